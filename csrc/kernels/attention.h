@@ -1,0 +1,194 @@
+// Rotary paged attention.
+//
+// A K page is one panel whose columns are the block's tokens. A V page is one panel for each 16
+// dimensions, with the tokens as its depth. Each segment of positions gives a Partial, and
+// partials merge in position order, whichever thread made them and whatever else the step holds.
+#pragma once
+
+#include "../bf16.h"
+#include "linear.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kSegmentBlocks = kSegment / kBlock;
+constexpr int kValuePanel = kBlock / 2 * kPanel;  // Pairs in one panel of a V page.
+
+size_t page_size(const Attention& op) { return op.padded_dim * kBlock / 2; }
+
+// The block's V page follows it.
+Pair* key_page(const Attention& op, int head, int block) {
+  return op.cache + block / kSlab * op.slab_stride +
+         (head * kSlab + block % kSlab) * 2 * page_size(op);
+}
+
+// One head of one row: normalised, rotated and padded with zeros.
+void read_head(const Attention& op, int row, int head, const Norm& norm, float* x) {
+  const float* from = op.qkv + size_t(row) * op.qkv_width + head * op.head_dim;
+  for (int i = 0; i < op.padded_dim; i++) x[i] = i < op.head_dim ? from[i] : 0;
+  if (norm.weight) {
+    float scale = inverse_rms(x, norm);
+    for (int i = 0; i < op.head_dim; i++) x[i] = x[i] * scale * norm.weight[i];
+  }
+  if (op.rotation) {
+    int half = op.head_dim / 2;
+    const float *cos = op.rotation + size_t(row) * op.head_dim, *sin = cos + half;
+    for (int i = 0; i < half; i++) {
+      float a = x[i], b = x[half + i];
+      x[i] = a * cos[i] - b * sin[i];
+      x[half + i] = b * cos[i] + a * sin[i];
+    }
+  }
+}
+
+void store_tokens(const Attention& op, const Tokens& tokens, int head) {
+  Pair* keys = key_page(op, head, tokens.blocks[tokens.position / kBlock]);
+  Pair* values = keys + page_size(op);
+  // Slots not yet written are multiplied by a weight of zero, so they must be finite.
+  if (tokens.position % kBlock == 0) std::memset(values, 0, page_size(op) * sizeof(Pair));
+
+  for (int t = 0; t < tokens.count; t++) {
+    int row = tokens.row + t, slot = (tokens.position + t) % kBlock;
+    alignas(64) float key[kMaxHeadDim];
+    read_head(op, row, op.heads + head, op.key_norm, key);
+    for (int i = 0; i < op.head_dim; i += 2) {
+      keys[i / 2 * kPanel + slot] = to_bf16(key[i]) | Pair{to_bf16(key[i + 1])} << 16;
+    }
+    const float* value =
+        op.qkv + size_t(row) * op.qkv_width + (op.heads + op.kv_heads + head) * op.head_dim;
+    for (int i = 0; i < op.head_dim; i++) {
+      Pair& pair = values[i / kPanel * kValuePanel + slot / 2 * kPanel + i % kPanel];
+      pair = slot % 2 ? (pair & 0xffff) | Pair{to_bf16(value[i])} << 16 : to_bf16(value[i]);
+    }
+  }
+}
+
+// A partial is [padded_dim] weighted values, then their largest score and the sum of weights.
+int partial_size(const Attention& op) { return op.padded_dim + kPanel; }
+
+void merge_partial(const Attention& op, float* total, const float* part) {
+  int n = op.padded_dim;
+  float top = max(total[n], part[n]);
+  Floats scales = exp2(Floats{total[n] - top, part[n] - top});
+  for (int i = 0; i < n; i += kLanes) {
+    store(total + i, fma(load(part + i), splat(scales[1]), load(total + i) * scales[0]));
+  }
+  total[n] = top;
+  total[n + 1] = total[n + 1] * scales[0] + part[n + 1] * scales[1];
+}
+
+void write_output(const Attention& op, const Queries& queries, Rows<float> totals) {
+  int group = op.heads / op.kv_heads;
+  for (int q = 0; q < queries.tokens.count * group; q++) {
+    float* out = op.output + size_t(queries.tokens.row + q / group) * op.width +
+                 (queries.head * group + q % group) * op.head_dim;
+    const float* total = totals[q];
+    float scale = 1 / total[op.padded_dim + 1];
+    for (int i = 0; i < op.head_dim; i++) out[i] = total[i] * scale;
+  }
+}
+
+// Turns `visible` scores into weights, and the rest of `width` into exact zeros.
+void soften(float* scores, int visible, int width, Operand* weights, float* top_and_sum) {
+  for (int i = visible; i < width; i++) scores[i] = -kInfinity;
+  Floats tops[kPanelVectors], sum{};
+  UNROLL for (Floats& top : tops) top = splat(-kInfinity);
+  for (int i = 0; i < width; i += kPanel) {
+    UNROLL for (int v = 0; v < kPanelVectors; v++) {
+      tops[v] = max(tops[v], load(scores + i + v * kLanes));
+    }
+  }
+  UNROLL for (int v = 1; v < kPanelVectors; v++) tops[0] = max(tops[0], tops[v]);
+  float top = reduce_max(tops[0]);
+  for (int i = 0; i < width; i += kLanes) {
+    Floats weight = exp2(load(scores + i) - top);
+    store_operands(weights + i, weight);
+    sum += weight;
+  }
+  top_and_sum[0] = top;
+  top_and_sum[1] = reduce_sum(sum);
+}
+
+// The K pages that the queries see in one segment.
+struct Pages {
+  const Pair* keys[kSegmentBlocks];
+  int count;
+
+  Pages(const Attention& op, const Queries& queries, int segment) {
+    int first = segment * kSegmentBlocks;
+    int last = (queries.tokens.position + queries.tokens.count - 1) / kBlock;
+    count = min(last + 1 - first, kSegmentBlocks);
+    for (int p = 0; p < count; p++) {
+      keys[p] = key_page(op, queries.head, queries.tokens.blocks[first + p]);
+    }
+  }
+};
+
+// While the keys are multiplied the values are prefetched, and then the keys of `next`.
+void attend_segment(const Attention& op, const Tokens& tokens, int segment,
+                    Rows<const Operand> queries, const Pages& pages, const Pages& next,
+                    Rows<float> partials) {
+  int group = op.heads / op.kv_heads, rows = tokens.count * group;
+  int panels = op.padded_dim / kPanel;
+  constexpr int kMaxPanels = kSegmentBlocks * kMaxHeadDim / kPanel;
+  const Pair *value_pages[kSegmentBlocks], *values[kMaxPanels], *next_keys[kMaxPanels];
+  for (int p = 0; p < pages.count; p++) {
+    value_pages[p] = pages.keys[p] + page_size(op);
+    for (int i = 0; i < panels; i++) {
+      values[p * panels + i] = value_pages[p] + i * kValuePanel;
+      next_keys[p * panels + i] = next.keys[min(p, next.count - 1)] + i * kValuePanel;
+    }
+  }
+
+  constexpr int kStride = kSegment + kPanel;
+  alignas(64) float scores[kMaxQueryRows][kStride];
+  alignas(64) Operand weights[kMaxQueryRows][kStride];
+  multiply(rows, queries, {pages.keys, value_pages, pages.count, 1, op.head_dim / 2},
+           {scores[0], kStride});
+  for (int q = 0; q < rows; q++) {
+    int visible = tokens.position + q / group + 1 - segment * kSegment;
+    soften(scores[q], visible, pages.count * kBlock, weights[q], partials[q] + op.padded_dim);
+  }
+  multiply(rows, {weights[0], kStride}, {values, next_keys, panels, pages.count, kBlock / 2},
+           partials);
+}
+
+void attend(const Attention& op, const Queries& task, const Queries& next) {
+  int group = op.heads / op.kv_heads, rows = task.tokens.count * group;
+  size_t size = partial_size(op);
+
+  alignas(64) Operand operands[kMaxQueryRows * kMaxHeadDim];
+  float scale = kLog2E / __builtin_sqrtf(op.head_dim);
+  for (int q = 0; q < rows; q++) {
+    alignas(64) float query[kMaxHeadDim];
+    read_head(op, task.tokens.row + q / group, task.head * group + q % group, op.query_norm, query);
+    for (int i = 0; i < op.padded_dim; i += kLanes) {
+      store_operands(operands + q * op.padded_dim + i, load(query + i) * scale);
+    }
+  }
+
+  alignas(64) float scratch[2][kMaxQueryRows * (kMaxHeadDim + kPanel)];
+  Rows<float> totals{task.partials ? task.partials : scratch[0], size}, parts{scratch[1], size};
+  for (int s = 0; s < task.segments; s++) {
+    int segment = task.first_segment + s;
+    Pages following =
+        s + 1 < task.segments ? Pages(op, task, segment + 1) : Pages(op, next, next.first_segment);
+    attend_segment(op, task.tokens, segment, {operands, size_t(op.padded_dim)},
+                   Pages(op, task, segment), following, s == 0 ? totals : parts);
+    if (s == 0) continue;
+    for (int q = 0; q < rows; q++) merge_partial(op, totals[q], parts[q]);
+  }
+  if (!task.partials) write_output(op, task, totals);
+}
+
+void merge(const Attention& op, const Queries& task) {
+  int rows = task.tokens.count * (op.heads / op.kv_heads);
+  Rows<float> partials{task.partials, size_t(partial_size(op))};
+  for (int s = 1; s < task.segments; s++) {
+    for (int q = 0; q < rows; q++) merge_partial(op, partials[q], partials[s * rows + q]);
+  }
+  write_output(op, task, partials);
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,28 @@
+// Compiled once for each instruction set, with ISA as its name.
+//
+// All kernel code has internal linkage and uses no standard templates: the linker keeps one copy
+// of a shared inline function, and might keep one that this processor cannot run.
+#include "attention.h"
+#include "linear.h"
+#include "logits.h"
+#include "probes.h"
+
+namespace tokenmill {
+
+extern const Kernels ISA = {
+    .name = ISA_NAME,
+    .task_panels = kTaskPanels,
+    .tile_rows = kTileRows,
+    .prepare = prepare,
+    .linear = linear,
+    .store = store_tokens,
+    .attend = attend,
+    .merge = merge,
+    .maximum = maximum,
+    .count_above = count_above,
+    .sum_exp = sum_exp,
+    .read = read,
+    .multiply_add = multiply_add,
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,38 @@
+// Loops that do nothing but read or multiply, to measure what the machine can do.
+#pragma once
+
+#include "vector.h"
+
+namespace tokenmill {
+namespace {
+
+// Reads four streams with software prefetch: a plainer loop is slower than the multiply.
+uint32_t read(const Pair* words, size_t count) {
+  constexpr int kStreams = 4, kAhead = 256;
+  size_t length = count / kStreams / kPanel * kPanel;
+  Words seen{};
+  for (size_t i = 0; i < length; i += kPanel) {
+    UNROLL for (int s = 0; s < kStreams; s++) {
+      const Pair* line = words + s * length + i;
+      __builtin_prefetch(line + kAhead, 0, 2);
+      UNROLL for (int v = 0; v < kPanel; v += kLanes) seen |= load<Words>(line + v);
+    }
+  }
+  uint32_t all = 0;
+  for (int lane = 0; lane < kLanes; lane++) all |= seen[lane];
+  return all;
+}
+
+double multiply_add(int rounds) {
+  volatile float opaque = 0;
+  Floats sums[kAccumulators], x = splat(opaque);
+  UNROLL for (Floats& sum : sums) sum = splat(opaque);
+  for (int i = 0; i < rounds; i++) {
+    UNROLL for (Floats& sum : sums) sum = accumulate(sum, sum, x);
+  }
+  UNROLL for (Floats sum : sums) opaque = reduce_sum(sum);
+  return 4.0 / kSteps * kLanes * kAccumulators * rounds;
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,134 @@
+// The vector layer: all that differs between instruction sets.
+#pragma once
+
+#include <cstring>
+
+#include "../kernels.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+// Accumulators stay in registers only if every loop over them is unrolled.
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace tokenmill {
+namespace {
+
+// A tile's accumulators must leave registers for one row of weights, an activation and a mask.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24, kTileRows = 6, kTaskPanels = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kAccumulators = 12, kTileRows = 5, kTaskPanels = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kAccumulators = 24, kTileRows = 5, kTaskPanels = 2;
+#else
+constexpr int kLanes = 4, kAccumulators = 8, kTileRows = 2, kTaskPanels = 2;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504f;
+
+template <class T = Floats>
+inline T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+inline void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+template <class T>
+constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+constexpr T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+// The build turns contraction off, so this is the only place where a multiply and an add fuse.
+inline Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// The multiply consumes a Pair in kSteps instructions, against activations of type Operand.
+#if defined(__AVX512BF16__)
+using Operand = uint16_t;
+constexpr int kSteps = 1;
+
+inline void store_operands(Operand* to, Floats x) { store(to, _mm512_cvtneps_pbh(x)); }
+inline Floats load_weights(const Pair* from, int) { return load(from); }
+inline Floats load_activation(const Operand* pair, int) {
+  return Floats(Words{} + load<Pair>(pair));
+}
+inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
+  return _mm512_dpbf16_ps(sum, __m512bh(activation), __m512bh(weights));
+}
+#else
+using Operand = float;
+constexpr int kSteps = 2;
+
+inline void store_operands(Operand* to, Floats x) { store(to, x); }
+inline Floats load_weights(const Pair* from, int step) {
+  // Hiding the address makes each step load for itself, where a kept load would spill a sum.
+  asm("" : "+r"(from));
+  return Floats(step == 0 ? load<Words>(from) << 16 : load<Words>(from) & 0xffff0000);
+}
+inline Floats load_activation(const Operand* pair, int step) { return splat(pair[step]); }
+inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
+  return fma(activation, weights, sum);
+}
+#endif
+
+// Combines the lanes as a balanced tree.
+template <int Width = kLanes, class Combine>
+inline float reduce(Floats x, Combine combine, int first = 0) {
+  if constexpr (Width == 1) {
+    return x[first];
+  } else {
+    return combine(reduce<Width / 2>(x, combine, first),
+                   reduce<Width / 2>(x, combine, first + Width / 2));
+  }
+}
+
+inline float reduce_sum(Floats x) {
+  return reduce(x, [](float a, float b) { return a + b; });
+}
+
+inline float reduce_max(Floats x) { return reduce(x, max<float>); }
+
+// 2^x for x < 128, within 3e-6. Exactly 0 below 2^-64, which keeps later products out of the
+// slow subnormal range.
+inline Floats exp2(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 is the exponent's bias.
+  constexpr float kRound = 0x1.8p23f + 127;
+  Floats rounded = x + kRound;
+  Floats fraction = x - (rounded - kRound);
+  constexpr float kTaylor[] = {0.00961812911f, 0.0555041087f, 0.240226507f, 0.693147181f, 1};
+  Floats power = splat(0.00133335581f);
+  UNROLL for (float term : kTaylor) power = fma(power, fraction, splat(term));
+  return x < -64 ? Floats{} : power * Floats(Words(rounded) << 23);
+}
+
+}  // namespace
+}  // namespace tokenmill

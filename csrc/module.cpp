@@ -1,0 +1,245 @@
+// The Python binding. Every size and index that comes from Python is checked on the way in.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.h"
+#include "pack.h"
+#include "program.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace tokenmill {
+namespace {
+
+template <class T, nb::ssize_t... Shape>
+using Array = nb::ndarray<T, nb::shape<Shape...>, nb::c_contig, nb::device::cpu>;
+using Buffer = Array<float, -1, -1>;
+using Vector = Array<float, -1>;
+using Packed = Array<Pair, -1, -1, kPanel>;
+using Cache = Array<Pair, -1, -1, -1, kSlab, 2, -1>;
+using NormArgument = std::optional<std::tuple<Vector, int, float>>;  // Weight, size, epsilon.
+
+size_t padded(size_t width) { return (width + kPanel - 1) / kPanel * kPanel; }
+
+// A program that keeps alive the arrays which its ops point into.
+struct BoundProgram : Program {
+  using Program::Program;
+  std::vector<nb::ndarray<>> arrays;
+
+  template <class A>
+  auto* keep(const A& array) {
+    arrays.emplace_back(array);
+    return array.data();
+  }
+
+  float* rows(const Buffer& buffer, size_t width) {
+    require(buffer.shape(0) >= size_t(max_rows()) && buffer.shape(1) == width && width > 0 &&
+                width == padded(width),
+            "a buffer has the wrong shape");
+    return keep(buffer);
+  }
+
+  Norm norm(const NormArgument& argument, size_t width) {
+    if (!argument) return {};
+    auto& [weight, size, epsilon] = *argument;
+    require(weight.size() == width && size > 0 && padded(size) == width,
+            "a norm has the wrong size");
+    return {keep(weight), size, epsilon};
+  }
+
+  void embed(const Packed& table, const Buffer& output) {
+    int width = int(table.shape(1) * 2);
+    add(Embed{keep(table), int(table.shape(0)), rows(output, width), width});
+  }
+
+  void linear(const Buffer& input, const NormArgument& input_norm, const Packed& weights,
+              const std::optional<Vector>& bias, Epilogue epilogue, const Buffer& output,
+              const Vector& operands) {
+    int depth = int(weights.shape(1) * 2), panels = int(weights.shape(0));
+    int width = panels * kPanel / (epilogue == Epilogue::gate ? 2 : 1);
+    require(!bias || bias->size() == size_t(panels) * kPanel, "a bias has the wrong size");
+    require(operands.size() >= size_t(max_rows()) * (depth + kPanel), "too few operands");
+    add(Linear{rows(input, depth), depth, norm(input_norm, depth), keep(weights), panels,
+               bias ? keep(*bias) : nullptr, epilogue, rows(output, width), width, keep(operands)});
+  }
+
+  void attention(const Buffer& qkv, int heads, int head_dim, const NormArgument& query_norm,
+                 const NormArgument& key_norm, const std::vector<float>& frequencies, float scale,
+                 const Cache& cache, size_t layer, const Buffer& output) {
+    int kv_heads = int(cache.shape(2)), padded_dim = int(padded(head_dim));
+    require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "unusable head_dim");
+    require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 && heads / kv_heads <= kMaxQueryRows,
+            "unusable head counts");
+    require(layer < cache.shape(1) && cache.shape(5) == size_t(padded_dim) * kBlock / 2,
+            "the cache has the wrong shape");
+    require(frequencies.empty() || frequencies.size() * 2 == size_t(head_dim),
+            "the rotary has the wrong size");
+    int qkv_width = int(padded((heads + 2 * kv_heads) * head_dim));
+    int width = int(padded(heads * head_dim));
+    add(Attention{rows(qkv, qkv_width), qkv_width, heads, kv_heads, head_dim, padded_dim,
+                  norm(query_norm, padded_dim), norm(key_norm, padded_dim), nullptr,
+                  keep(cache) + layer * cache.stride(1), size_t(cache.stride(0)),
+                  rows(output, width), width},
+        Rotary{frequencies, scale}, int(cache.shape(0)) * kSlab);
+  }
+
+  void run_spans(int count, const std::vector<int>& tokens,
+                 std::vector<std::tuple<int, int, std::vector<int>>> tuples) {
+    std::vector<Span> spans;
+    for (auto& [position, n, blocks] : tuples) spans.push_back({position, n, std::move(blocks)});
+    nb::gil_scoped_release released;
+    run(count, tokens, spans);
+  }
+};
+
+// Writes row `i` of `source` into column `columns[i]` of `packed`.
+void pack(Machine& machine, const Array<const uint8_t, -1, -1>& source, Dtype dtype,
+          const Array<const int64_t, -1>& columns, const Packed& packed) {
+  size_t rows = source.shape(0), depth = source.shape(1) / (dtype == Dtype::F32 ? 4 : 2);
+  require(columns.size() == rows && depth <= packed.shape(1) * 2, "the rows do not fit");
+  for (size_t i = 0; i < rows; i++) {
+    require(size_t(columns(i)) < packed.shape(0) * kPanel, "a column is outside the matrix");
+  }
+  nb::gil_scoped_release released;
+  machine.pool.run(padded(rows) / kPanel, [&](int task) {
+    for (size_t i = size_t(task) * kPanel; i < std::min(rows, size_t(task + 1) * kPanel); i++) {
+      pack_column(&source(i, 0), dtype, int(depth),
+                  &packed(columns(i) / kPanel, 0, columns(i) % kPanel));
+    }
+  });
+}
+
+Draw read_draw(nb::handle from, int usable) {
+  auto token_id = [&](nb::handle id) {
+    int token = nb::cast<int>(id);
+    require(token >= 0 && token < usable, "a token is outside the vocabulary");
+    return token;
+  };
+  auto token_values = [&](const char* name) {
+    TokenValues values;
+    for (auto [id, value] : nb::cast<nb::dict>(from.attr(name))) {
+      values.emplace_back(token_id(id), nb::cast<float>(value));
+    }
+    return values;
+  };
+  auto number = [&](const char* name) { return nb::cast<float>(from.attr(name)); };
+  Draw draw{number("temperature"),
+            number("top_p"),
+            number("min_p"),
+            nb::cast<int>(from.attr("top_k")),
+            nb::cast<uint64_t>(from.attr("key")),
+            {},
+            token_values("bias"),
+            number("repetition_penalty"),
+            token_values("seen")};
+  require(draw.temperature >= 0 && draw.top_p >= 0 && draw.min_p <= 1, "a draw is out of range");
+  if (nb::object allowed = from.attr("allowed"); !allowed.is_none()) {
+    draw.allowed.emplace();
+    for (nb::handle id : allowed) draw.allowed->push_back(token_id(id));
+  }
+  return draw;
+}
+
+// Pick `i` reads row `rows[i]` of the logits.
+auto sample_rows(Machine& machine, const Buffer& logits, int size, int usable,
+                 const std::vector<int>& rows, nb::list objects) {
+  require(usable > 0 && usable <= size && size_t(size) <= logits.shape(1), "unusable vocabulary");
+  require(rows.size() == objects.size(), "each pick needs a row");
+  std::vector<Pick> picks;
+  for (nb::handle from : objects) {
+    Pick pick{rows[picks.size()], nb::cast<int>(from.attr("top")), {}, 0};
+    if (nb::object how = from.attr("token"); nb::isinstance<nb::int_>(how)) {
+      pick.token = nb::cast<int>(how);
+    } else {
+      pick.draw = read_draw(how, usable);
+    }
+    require(size_t(pick.row) < logits.shape(0) && pick.top >= 0, "a pick is out of range");
+    require(pick.token >= 0 && pick.token < usable, "a token is outside the vocabulary");
+    picks.push_back(std::move(pick));
+  }
+  std::vector<std::tuple<int, float, int, TokenValues>> results(picks.size());
+  nb::gil_scoped_release released;
+  machine.pool.run(picks.size(), [&](int i) {
+    Picked picked = sample(machine.kernels, &logits(picks[i].row, 0), size, usable, picks[i]);
+    results[i] = {picked.token, picked.logprob, picked.rank, std::move(picked.top)};
+  });
+  return results;
+}
+
+// Reads all of `words` once.
+void read_memory(Machine& machine, const Array<const Pair, -1>& words) {
+  constexpr size_t kChunk = 1 << 18;
+  machine.pool.run((words.size() + kChunk - 1) / kChunk, [&](int i) {
+    machine.kernels.read(&words(i * kChunk), std::min(kChunk, words.size() - i * kChunk));
+  });
+}
+
+// Returns the floating-point operations done.
+double multiply_add(Machine& machine, uint16_t tasks) {
+  std::vector<double> done(tasks);
+  machine.pool.run(tasks, [&](int i) { done[i] = machine.kernels.multiply_add(1 << 16); });
+  return tasks ? tasks * done[0] : 0;
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, m) {
+  m.attr("PANEL") = kPanel;
+  m.attr("SLAB") = kSlab;
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.attr("MAX_GROUP") = kMaxQueryRows;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("BF16", Dtype::BF16)
+      .value("F16", Dtype::F16)
+      .value("F32", Dtype::F32);
+  nb::enum_<Epilogue>(m, "Epilogue")
+      .value("store", Epilogue::store)
+      .value("add", Epilogue::add)
+      .value("gate", Epilogue::gate);
+
+  nb::class_<Pool>(m, "Pool").def("__init__", [](Pool* self, int threads) {
+    require(threads > 0, "a pool needs a thread");
+    new (self) Pool(threads);
+  });
+
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Machine>(m, "Machine")
+      .def(
+          "__init__",
+          [](Machine* self, const std::string& isa, Pool& pool) {
+            for (const Kernels* kernels : usable_kernels()) {
+              if (isa == kernels->name) return void(new (self) Machine{*kernels, pool});
+            }
+            require(false, "this processor lacks that instruction set");
+          },
+          nb::keep_alive<1, 3>())
+      .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert())
+      .def("sample", sample_rows)
+      .def("read_memory", read_memory, Released())
+      .def("multiply_add", multiply_add, Released());
+
+  nb::class_<BoundProgram>(m, "Program")
+      .def(nb::init<Machine, uint16_t>(), nb::keep_alive<1, 2>())
+      .def("embed", &BoundProgram::embed, "table"_a, "output"_a.noconvert())
+      .def("linear", &BoundProgram::linear, "input"_a.noconvert(), "norm"_a.none(), "weights"_a,
+           "bias"_a.none(), "epilogue"_a, "output"_a.noconvert(), "operands"_a.noconvert())
+      .def("attention", &BoundProgram::attention, "qkv"_a.noconvert(), "heads"_a, "head_dim"_a,
+           "query_norm"_a.none(), "key_norm"_a.none(), "frequencies"_a, "scale"_a,
+           "cache"_a.noconvert(), "layer"_a, "output"_a.noconvert())
+      .def("run", &BoundProgram::run_spans);
+}
+
+}  // namespace tokenmill

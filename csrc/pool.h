@@ -1,0 +1,51 @@
+// The thread pool.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace tokenmill {
+
+// Each thread starts on its own run of a job's tasks, so that it reads memory in order and can
+// prefetch its next task, and then steals from the far end of the others' runs. A job ends when
+// its tasks do: a thread that the system has put aside delays nothing unless it holds a task.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return int(runs_.size()); }
+
+  // Calls `task(0)` to `task(count - 1)` and waits for them. The caller works too.
+  // Tasks must not throw.
+  template <class Task>
+  void run(size_t count, const Task& task) {
+    if (count == 1) return task(0);
+    dispatch(count, &task, [](const void* f, int i) { (*static_cast<const Task*>(f))(i); });
+  }
+
+ private:
+  using Call = void (*)(const void*, int);
+  struct alignas(64) Run {
+    std::atomic<uint64_t> range{0};  // The first task in the low half, the end in the high.
+  };
+
+  void dispatch(size_t count, const void* task, Call call);
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Run> runs_;
+  std::vector<std::thread> workers_;
+  std::mutex one_job_;
+  const void* task_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<uint32_t> jobs_{0};
+  alignas(64) std::atomic<size_t> unfinished_{0};
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,133 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+
+namespace tokenmill {
+namespace {
+
+// Returns the logits after the draw's rules, in `edited` if there are any.
+const float* apply_rules(const float* logits, int count, const Draw& draw,
+                         std::vector<float>& edited) {
+  if (!draw.allowed && draw.bias.empty() && draw.seen.empty()) return logits;
+  if (draw.allowed) {
+    edited.assign(count, -INFINITY);
+    for (int token : *draw.allowed) edited[token] = logits[token];
+  } else {
+    edited.assign(logits, logits + count);
+  }
+  for (auto [token, bias] : draw.bias) edited[token] += bias;
+  for (auto [token, penalty] : draw.seen) {
+    float& x = edited[token];
+    x = (x > 0 ? x / draw.repetition_penalty : x * draw.repetition_penalty) - penalty;
+  }
+  return edited.data();
+}
+
+// The smallest of the fewest largest weights whose sum reaches `mass`. Linear time.
+float nucleus_bound(std::vector<float>& weights, double mass) {
+  auto first = weights.begin(), last = weights.end();
+  while (last - first > 1) {
+    auto middle = first + (last - first) / 2;
+    std::nth_element(first, middle, last, std::greater());
+    double upper = std::accumulate(first, middle, 0.0);
+    if (upper >= mass) {
+      last = middle;
+    } else {
+      mass -= upper;
+      first = middle;
+    }
+  }
+  return *first;
+}
+
+// The least weight that min_p, top_k and top_p keep, in that order. The largest weight is 1.
+float least_weight(const std::vector<float>& weights, const Draw& draw) {
+  float least = draw.min_p;
+  if (draw.top_k <= 0 && draw.top_p >= 1) return least;
+  thread_local std::vector<float> kept;
+  kept.clear();
+  std::ranges::copy_if(weights, std::back_inserter(kept), [&](float w) { return w >= least; });
+  if (draw.top_k > 0 && size_t(draw.top_k) < kept.size()) {
+    std::ranges::nth_element(kept, kept.begin() + draw.top_k - 1, std::greater());
+    least = kept[draw.top_k - 1];
+    std::erase_if(kept, [&](float w) { return w < least; });
+  }
+  if (draw.top_p >= 1) return least;
+  double total = std::accumulate(kept.begin(), kept.end(), 0.0);
+  // Weights below this cannot add up to the share that is cut, so none of them is needed.
+  double negligible = std::min((1 - draw.top_p) * total / kept.size(), 1.0);
+  std::erase_if(kept, [&](float w) { return w < negligible; });
+  return nucleus_bound(kept, draw.top_p * total);
+}
+
+// SplitMix64's output at the token's place in the key's stream.
+uint64_t noise(uint64_t key, int token) {
+  uint64_t x = key + (token + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// Gumbel-max, as the equivalent race: the winner has the least -log(1 - u) / weight.
+int race(const std::vector<float>& weights, float least, uint64_t key) {
+  int winner = -1;
+  double best = INFINITY;
+  for (int token = 0; token < int(weights.size()); token++) {
+    double weight = weights[token];
+    if (weight < least || weight == 0) continue;
+    double u = (int64_t(noise(key, token) >> 12) + 0.5) * 0x1p-52;
+    if (u >= best * weight) continue;  // -log(1 - u) >= u, which spares nearly every logarithm.
+    if (double time = -std::log1p(-u) / weight; time < best) best = time, winner = token;
+  }
+  return winner;
+}
+
+int draw_token(const Kernels& kernels, const float* logits, int count, const Draw& draw) {
+  thread_local std::vector<float> edited, weights;
+  const float* x = apply_rules(logits, count, draw, edited);
+  float top = kernels.maximum(x, count);
+  if (!std::isfinite(top)) return -1;
+  if (draw.temperature == 0) return int(std::find(x, x + count, top) - x);
+  weights.resize(count);
+  if (std::isnan(kernels.sum_exp(x, count, top, 1 / draw.temperature, weights.data()))) return -1;
+  return race(weights, least_weight(weights, draw), draw.key);
+}
+
+// The `n` largest logits, largest first; the lower id wins a tie.
+TokenValues largest(const float* logits, int count, int n) {
+  auto better = [](auto a, auto b) {
+    return a.second > b.second || (a.second == b.second && a.first < b.first);
+  };
+  TokenValues heap;
+  for (int token = 0; token < n; token++) heap.emplace_back(token, logits[token]);
+  std::ranges::make_heap(heap, better);
+  for (int token = n; n > 0 && token < count; token++) {
+    if (logits[token] <= heap.front().second) continue;
+    std::ranges::pop_heap(heap, better);
+    heap.back() = {token, logits[token]};
+    std::ranges::push_heap(heap, better);
+  }
+  std::ranges::sort_heap(heap, better);
+  return heap;
+}
+
+}  // namespace
+
+Picked sample(const Kernels& kernels, const float* logits, int size, int usable, const Pick& pick) {
+  float top = kernels.maximum(logits, size);
+  float log_sum = std::log(kernels.sum_exp(logits, size, top, 1, nullptr));
+  if (!std::isfinite(log_sum)) return {};
+  int token = pick.draw ? draw_token(kernels, logits, usable, *pick.draw) : pick.token;
+  if (token < 0 || !std::isfinite(logits[token])) return {};
+
+  Picked picked{token, logits[token] - top - log_sum,
+                1 + kernels.count_above(logits, usable, logits[token]),
+                largest(logits, usable, std::min(pick.top, usable))};
+  for (auto& [_, value] : picked.top) value = value - top - log_sum;
+  return picked;
+}
+
+}  // namespace tokenmill

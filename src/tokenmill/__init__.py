@@ -1,0 +1,35 @@
+"""A fast, light LLM inference engine. The names in `__all__` are its whole public Python API."""
+
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from tokenmill.params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill.llm import LLM, AsyncEngineArgs, AsyncLLM, TextPrompt, TokensPrompt
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestError",
+    "RequestMetrics",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "SetupError",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The engine is imported on first use, so that `tokenmill --help` does not wait for it.
+    if name not in __all__:
+        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module("tokenmill.llm"), name)

@@ -1,0 +1,1 @@
+"""The ops contract, and the backends that meet it."""

@@ -1,0 +1,60 @@
+"""The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+BLOCK_SIZE = 16
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a step."""
+
+    position: int
+    length: int
+    blocks: list[int]
+
+
+@dataclass(slots=True)
+class Batch:
+    tokens: list[int]
+    spans: list[Span]
+    copies: list[tuple[int, int]]  # Blocks to copy first, in order: (from, to).
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to choose a token. The rules apply in the order of the fields."""
+
+    allowed: Sequence[int] | None
+    bias: dict[int, float]
+    repetition_penalty: float  # Scales the logits of `seen`, whose values are then subtracted.
+    seen: dict[int, float]
+    temperature: float  # 0 takes the largest logit.
+    min_p: float
+    top_k: int
+    top_p: float
+    key: int  # With a token's id, this gives its Gumbel noise.
+
+
+@dataclass(slots=True)
+class Pick:
+    """What to take from one row's logits."""
+
+    row: int
+    token: int | Draw  # A known token to score, or how to choose one.
+    top: int  # How many of the likeliest tokens to list.
+
+
+class Picked(NamedTuple):
+    token: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+class Backend(Protocol):
+    def forward(self, batch: Batch) -> None: ...
+
+    def sample(self, picks: list[Pick]) -> list[Picked | None]:
+        """Picks come in order of row. A result is None where the logits were not finite."""

@@ -1,0 +1,83 @@
+"""A model's calls, recorded once. Its size and cost follow from them, with no weights at hand."""
+
+from dataclasses import dataclass
+
+from tokenmill.backends.ops import Attention, Matrix, Model, Norm
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One call and its result."""
+
+    width: int
+    inputs: tuple["Node", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class EmbedNode(Node):
+    table: Matrix
+
+
+@dataclass(frozen=True, eq=False)
+class NormNode(Node):
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False)
+class LinearNode(Node):
+    """A second input is the residual."""
+
+    matrices: tuple[Matrix, ...]
+    gated: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionNode(Node):
+    attention: Attention
+
+
+class Graph:
+    """Implements `Ops` by writing the calls down."""
+
+    def __init__(self, model: Model) -> None:
+        self.nodes: list[Node] = []
+        self.vocab_size = model.forward(self).width
+
+    def embed(self, table: Matrix) -> Node:
+        return self._add(EmbedNode(table.inputs, (), table))
+
+    def rms_norm(self, x: Node, norm: Norm) -> Node:
+        return self._add(NormNode(x.width, (x,), norm))
+
+    def linear(self, x: Node, *matrices: Matrix, residual: Node | None = None) -> Node:
+        inputs = (x, residual) if residual else (x,)
+        return self._add(LinearNode(sum(m.outputs for m in matrices), inputs, matrices))
+
+    def gated(self, x: Node, gate: Matrix, up: Matrix) -> Node:
+        return self._add(LinearNode(gate.outputs, (x,), (gate, up), gated=True))
+
+    def attention(self, qkv: Node, attention: Attention) -> Node:
+        return self._add(AttentionNode(attention.heads * attention.head_dim, (qkv,), attention))
+
+    def _add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        return node
+
+    @property
+    def products(self) -> list[Matrix]:
+        """The matrices that a token is multiplied by. The last is the output head."""
+        return [m for node in self.nodes if isinstance(node, LinearNode) for m in node.matrices]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [node.attention for node in self.nodes if isinstance(node, AttentionNode)]
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        matrices = self.products + [n.table for n in self.nodes if isinstance(n, EmbedNode)]
+        norms = [node.norm for node in self.nodes if isinstance(node, NormNode)]
+        norms += [norm for a in self.attentions for norm in (a.query_norm, a.key_norm) if norm]
+        return {
+            **{f"{m.name}.weight": (m.outputs, m.inputs) for m in matrices},
+            **{f"{m.name}.bias": (m.outputs,) for m in matrices if m.bias},
+            **{f"{norm.name}.weight": (norm.size,) for norm in norms},
+        }

@@ -1,0 +1,70 @@
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.contract import Pick, Span
+
+_Floats = NDArray[np.float32]
+_Pairs = NDArray[np.uint32]
+_Norm = tuple[_Floats, int, float] | None
+
+PANEL: int
+SLAB: int
+MAX_HEAD_DIM: int
+MAX_GROUP: int
+
+def instruction_sets() -> list[str]: ...
+
+class Dtype(enum.Enum):
+    BF16 = 0
+    F16 = 1
+    F32 = 2
+
+class Epilogue(enum.Enum):
+    store = 0
+    add = 1
+    gate = 2
+
+class Pool:
+    def __init__(self, threads: int) -> None: ...
+
+class Machine:
+    def __init__(self, isa: str, pool: Pool) -> None: ...
+    def pack(
+        self, source: NDArray[np.uint8], dtype: Dtype, columns: NDArray[np.int64], packed: _Pairs
+    ) -> None: ...
+    def sample(
+        self, logits: _Floats, size: int, usable: int, rows: list[int], picks: list[Pick]
+    ) -> list[tuple[int, float, int, list[tuple[int, float]]]]: ...
+    def read_memory(self, words: _Pairs) -> None: ...
+    def multiply_add(self, tasks: int) -> float: ...
+
+class Program:
+    def __init__(self, machine: Machine, max_rows: int) -> None: ...
+    def embed(self, table: _Pairs, output: _Floats) -> None: ...
+    def linear(
+        self,
+        input: _Floats,
+        norm: _Norm,
+        weights: _Pairs,
+        bias: _Floats | None,
+        epilogue: Epilogue,
+        output: _Floats,
+        operands: _Floats,
+    ) -> None: ...
+    def attention(
+        self,
+        qkv: _Floats,
+        heads: int,
+        head_dim: int,
+        query_norm: _Norm,
+        key_norm: _Norm,
+        frequencies: Sequence[float],
+        scale: float,
+        cache: _Pairs,
+        layer: int,
+        output: _Floats,
+    ) -> None: ...
+    def run(self, rows: int, tokens: list[int], spans: list[Span]) -> None: ...

@@ -1,0 +1,58 @@
+"""The instruction set, the threads and the memory that the kernels run on."""
+
+import contextlib
+import functools
+import math
+import mmap
+import os
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.native import _kernels
+from tokenmill.errors import SetupError
+from tokenmill.options import format_size
+
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+_HUGE_PAGE = 2 << 20
+
+
+def instruction_set() -> str:
+    """The best that this processor runs, unless TOKENMILL_ISA names another."""
+    usable = _kernels.instruction_sets()
+    name = os.environ.get("TOKENMILL_ISA") or usable[-1]
+    if name not in usable:
+        raise SetupError(f"TOKENMILL_ISA={name} cannot run here; use one of {', '.join(usable)}")
+    return name
+
+
+@functools.cache
+def _pool(threads: int, process: int) -> _kernels.Pool:
+    """Models share a pool. A forked child has none of its parent's threads."""
+    return _kernels.Pool(threads)
+
+
+def open_machine(threads: int) -> _kernels.Machine:
+    return _kernels.Machine(instruction_set(), _pool(threads, os.getpid()))
+
+
+def padded(width: int) -> int:
+    return -(-width // _kernels.PANEL) * _kernels.PANEL
+
+
+def zeros(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:
+    """An aligned array that takes memory only as it is written, on huge pages where possible."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise SetupError(
+            f"the system refused {format_size(size)} of memory; lower --memory or raise its limit"
+        ) from error
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not every build.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(memory, np.uint8)
+    start = -whole.ctypes.data % _HUGE_PAGE
+    return whole[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,99 @@
+"""Turns recorded nodes into a program that C++ replays in one call."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.graph import AttentionNode, EmbedNode, LinearNode, Node, NormNode
+from tokenmill.backends.native import _kernels
+from tokenmill.backends.native._kernels import PANEL, Epilogue
+from tokenmill.backends.native.machine import padded, zeros
+from tokenmill.backends.native.packing import Layout, PackedWeights
+from tokenmill.backends.ops import Rotary
+
+Buffer = NDArray[np.float32]
+
+
+def reads(node: Node) -> list[Node]:
+    """The values that a node's kernel reads. A norm is fused into the linear that follows it."""
+    return [x.inputs[0] if isinstance(x, NormNode) else x for x in node.inputs]
+
+
+class Program:
+    """Runs `nodes` on the buffers of `inputs`, and leaves `outputs` in theirs."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        *,
+        machine: _kernels.Machine,
+        weights: PackedWeights,
+        cache: NDArray[np.uint32],
+        rows: int,
+    ) -> None:
+        self._native = _kernels.Program(machine, rows)
+        self.run = self._native.run
+        self._weights, self._cache, self._rows = weights, cache, rows
+        self._layers = 0
+        # Buffers are reused only at the same width, so that their padding stays zero.
+        self._free: dict[int, list[Buffer]] = defaultdict(list)
+        self.inputs = {node: self._buffer(node) for node in inputs}
+        self.buffers = dict(self.inputs)
+
+        nodes = [node for node in nodes if not isinstance(node, NormNode)]
+        depth = max(padded(x.width) for node in nodes for x in node.inputs)
+        self._operands = zeros((rows * (depth + PANEL),), np.float32)
+        last_reader = {x: node for node in nodes for x in reads(node) if x not in outputs}
+        for node in nodes:
+            spent = [x for x in dict.fromkeys(reads(node)) if last_reader.get(x) is node]
+            if residual := node.inputs[1:]:
+                assert residual[0] in spent, "a residual is added in place, so it is read last"
+                spent.remove(residual[0])
+                self.buffers[node] = self.buffers[residual[0]]
+            else:
+                self.buffers[node] = self._buffer(node)
+            self._emit(node)
+            for x in spent:
+                self._free[x.width].append(self.buffers.pop(x))
+
+    def _buffer(self, node: Node) -> Buffer:
+        free = self._free[node.width]
+        return free.pop() if free else zeros((self._rows, padded(node.width)), np.float32)
+
+    def _emit(self, node: Node) -> None:
+        weights, output = self._weights, self.buffers[node]
+        match node:
+            case EmbedNode():
+                self._native.embed(weights.panels[Layout.of(node)], output)
+            case LinearNode(inputs=(x, *residual)):
+                layout = Layout.of(node)
+                self._native.linear(
+                    self.buffers[reads(node)[0]],
+                    weights.norm(x.norm if isinstance(x, NormNode) else None),
+                    weights.panels[layout],
+                    weights.bias(layout),
+                    Epilogue.gate if node.gated else Epilogue.add if residual else Epilogue.store,
+                    output,
+                    self._operands,
+                )
+            case AttentionNode(inputs=(qkv,), attention=attention):
+                rotary = attention.rotary or Rotary(())
+                self._native.attention(
+                    self.buffers[qkv],
+                    attention.heads,
+                    attention.head_dim,
+                    weights.norm(attention.query_norm),
+                    weights.norm(attention.key_norm),
+                    rotary.frequencies,
+                    rotary.scale,
+                    self._cache,
+                    self._layers,
+                    output,
+                )
+                self._layers += 1
+            case _:
+                raise NotImplementedError(f"no native kernel for {type(node).__name__}")

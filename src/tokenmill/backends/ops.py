@@ -1,0 +1,63 @@
+"""The ops that models are written against, and the descriptions of weights that they take."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The tensors `name.weight` and, with `bias`, `name.bias`."""
+
+    name: str
+    outputs: int
+    inputs: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Norm:
+    name: str
+    size: int
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Dimensions `i` and `i + head_dim / 2` turn by `position * frequencies[i]`."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary | None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+class Ops(Protocol[T]):
+    """`T` is the backend's own value: one row for each token of the step."""
+
+    def embed(self, table: Matrix) -> T: ...
+
+    def rms_norm(self, x: T, norm: Norm) -> T: ...
+
+    def linear(self, x: T, *matrices: Matrix, residual: T | None = None) -> T:
+        """The products side by side, plus the residual."""
+
+    def gated(self, x: T, gate: Matrix, up: Matrix) -> T:
+        """silu(gate(x)) * up(x)."""
+
+    def attention(self, qkv: T, attention: Attention) -> T:
+        """Normalises and rotates, writes this layer's KV, and attends causally."""
+
+
+class Model(Protocol):
+    def forward(self, ops: Ops[T]) -> T:
+        """From the step's tokens to their logits."""

@@ -1,0 +1,1 @@
+"""Which KV blocks hold what. The tensors themselves belong to the backend."""

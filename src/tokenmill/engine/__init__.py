@@ -1,0 +1,1 @@
+"""Request state, the scheduler and the step loop."""

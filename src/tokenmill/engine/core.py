@@ -1,0 +1,196 @@
+"""The step: schedule, run, finish."""
+
+import copy
+import itertools
+import random
+import time
+from dataclasses import dataclass, field
+
+from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Span
+from tokenmill.cache.keys import root_key
+from tokenmill.engine.interface import Event, Request, Sink, Stats
+from tokenmill.engine.scheduler import Plan, Scheduler
+from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.options import Options
+from tokenmill.outputs import RequestMetrics
+from tokenmill.sampling.rules import Finish, Limits, Rules, length_limit
+from tokenmill.text.tokenizer import Tokenizer
+
+_NOT_FINITE = Finish("error", detail="the model's logits are not finite")
+
+
+@dataclass(eq=False)
+class _Job:
+    """An open request. Choice 0 computes the prompt, and the others fork from it at its end."""
+
+    request: Request
+    sink: Sink
+    metrics: RequestMetrics
+    seed: int
+    open: dict[int, Sequence | None]  # The choices that have not ended; None until they fork.
+    rules: list[Rules] = field(default_factory=list)
+    prompt_scores: list[Picked] = field(default_factory=list)
+    cached_tokens: int = 0
+
+
+class Core:
+    """Not thread-safe: `LocalEngine` gives it a thread."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        options: Options,
+    ) -> None:
+        self._backend, self._scheduler, self._tokenizer = backend, scheduler, tokenizer
+        self._options = options
+        self.limits = limits
+        self._seeds = random.Random(options.seed)
+        self._arrivals = itertools.count()
+        self._jobs: dict[str, _Job] = {}
+        self._job_of: dict[Sequence, _Job] = {}
+        self._totals = Stats(blocks=scheduler.pool.size)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def stats(self) -> Stats:
+        stats, scheduler = copy.copy(self._totals), self._scheduler
+        stats.used_blocks = scheduler.pool.size - scheduler.pool.free
+        stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
+        return stats
+
+    def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
+        params, options = request.params, self._options
+        sequence = Sequence(
+            Rank(request.priority, next(self._arrivals)),
+            request.prompt.copy(),
+            root_key(options.model, request.cache_salt) if options.enable_prefix_caching else None,
+            needs_logits_from=None if params.prompt_logprobs is None else 0,
+        )
+        # As in vLLM, a seed of -1 is no seed.
+        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
+        choices = dict.fromkeys(range(params.n)) | {0: sequence}
+        job = _Job(request, sink, RequestMetrics(arrival_time), seed, choices)
+        self._jobs[request.id] = self._job_of[sequence] = job
+        self._scheduler.add(sequence)
+
+    def end(self, request_ids: list[str] | None, finish: Finish) -> None:
+        """Ends these requests, or all."""
+        for request_id in list(self._jobs) if request_ids is None else request_ids:
+            if job := self._jobs.get(request_id):
+                for choice in list(job.open):
+                    self._emit(job, choice, None, finish)
+
+    def step(self) -> None:
+        plan = self._scheduler.schedule()
+        self._account(plan)
+        batch = Batch([], [], plan.copies)
+        for sequence, count in plan.counts.items():
+            batch.tokens += sequence.tokens[sequence.computed : sequence.computed + count]
+            batch.spans.append(Span(sequence.computed, count, sequence.blocks))
+        self._backend.forward(batch)
+
+        wanted, row = [], 0
+        for sequence, count in plan.counts.items():
+            wanted.append((self._scores(sequence, count, row), self._draws(sequence, count, row)))
+            row += count
+        picks = [pick for scores, draws in wanted for pick in (*scores, *draws.values())]
+        results = iter(self._backend.sample(picks))
+
+        for (sequence, count), (scores, draws) in zip(plan.counts.items(), wanted, strict=True):
+            self._scheduler.advance(sequence, count)
+            scored = [next(results) for _ in scores]
+            self._finish(sequence, scored, {choice: next(results) for choice in draws})
+
+    def _scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
+        """Picks for the prompt tokens that this step's rows predict and that lack a score."""
+        if sequence.needs_logits_from is None:
+            return []
+        request, start = self._job_of[sequence].request, sequence.computed
+        end = min(start + count, len(request.prompt) - 1)
+        top = request.params.prompt_logprobs or 0
+        return [
+            Pick(row + at - start, request.prompt[at + 1], top)
+            for at in range(sequence.needs_logits_from, end)
+        ]
+
+    def _draws(self, sequence: Sequence, count: int, row: int) -> dict[int, Pick]:
+        """A pick for each choice that takes its next token from this sequence's last row."""
+        job = self._job_of[sequence]
+        params, prompt = job.request.params, job.request.prompt
+        if count < sequence.gap or params.max_tokens == 0:
+            return {}
+        choices = [sequence.rank.choice]
+        if not job.rules:
+            choices = list(job.open)
+            job.rules = [
+                Rules(params, prompt, job.seed, choice, self.limits, self._tokenizer)
+                for choice in choices
+            ]
+        return {
+            c: Pick(row + count - 1, job.rules[c].draw(), params.logprobs or 0) for c in choices
+        }
+
+    def _finish(
+        self, sequence: Sequence, scored: list[Picked | None], drawn: dict[int, Picked | None]
+    ) -> None:
+        job = self._job_of[sequence]
+        request = job.request
+        if None in scored:
+            return self.end([request.id], _NOT_FINITE)
+        if sequence.needs_logits_from is not None:
+            job.prompt_scores += filter(None, scored)
+            sequence.needs_logits_from = len(job.prompt_scores) if sequence.gap else None
+        if request.params.max_tokens == 0 and not sequence.gap:
+            _, finish = length_limit(request.params, len(request.prompt), self.limits)
+            return self.end([request.id], finish)
+
+        # All forks come first, while the parent still holds just the prompt.
+        twins = {choice: job.open[choice] or self._fork(job, sequence, choice) for choice in drawn}
+        for choice, picked in drawn.items():
+            if picked is None:
+                self._emit(job, choice, None, _NOT_FINITE)
+                continue
+            if job.metrics.time_to_first_token is None:
+                job.metrics.time_to_first_token = time.time() - job.metrics.arrival_time
+            self._totals.generated_tokens += 1
+            twins[choice].tokens.append(picked.token)
+            self._emit(job, choice, picked, job.rules[choice].advance(picked.token))
+
+    def _fork(self, job: _Job, parent: Sequence, choice: int) -> Sequence:
+        job.open[choice] = child = self._scheduler.fork(parent, choice)
+        self._job_of[child] = job
+        return child
+
+    def _emit(self, job: _Job, choice: int, picked: Picked | None, finish: Finish | None) -> None:
+        request = job.request
+        if finish:
+            if sequence := job.open.pop(choice):
+                self._scheduler.remove(sequence)
+                del self._job_of[sequence]
+            if not job.open:
+                del self._jobs[request.id]
+        asked = request.params.prompt_logprobs is not None
+        whole = asked and len(job.prompt_scores) == len(request.prompt) - 1
+        scores = job.prompt_scores if whole else None
+        metrics = copy.copy(job.metrics)
+        job.sink(Event(request.id, choice, picked, finish, scores, job.cached_tokens, metrics))
+
+    def _account(self, plan: Plan) -> None:
+        for sequence in plan.preempted:
+            self._job_of[sequence].metrics.preemptions += 1
+            self._totals.preemptions += 1
+        for sequence in plan.admitted:
+            job = self._job_of[sequence]
+            if job.metrics.queue_wait is None:
+                job.metrics.queue_wait = time.time() - job.metrics.arrival_time
+                job.cached_tokens = sequence.computed
+                self._totals.prompt_tokens += len(sequence.tokens)
+                self._totals.cached_tokens += sequence.computed
+        for job in {self._job_of[sequence] for sequence in plan.counts}:
+            job.metrics.steps += 1
+            job.metrics.batch_size = max(job.metrics.batch_size, len(plan.counts))

@@ -1,0 +1,69 @@
+"""The engine as its callers see it: tokens and parameters in, token events out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from tokenmill.backends.contract import Picked
+from tokenmill.outputs import RequestMetrics
+from tokenmill.params import SamplingParams
+from tokenmill.sampling.rules import Finish, Limits
+
+
+@dataclass(frozen=True)
+class Request:
+    """Already checked against the engine's limits."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+@dataclass(slots=True)
+class Event:
+    """A token of one choice, its end, or both. Every choice ends exactly once."""
+
+    request_id: str
+    choice: int
+    picked: Picked | None
+    finish: Finish | None
+    prompt_scores: list[Picked] | None  # Of each prompt token but the first, once all are known.
+    cached_tokens: int
+    metrics: RequestMetrics
+
+
+Sink = Callable[[Event], None]
+
+
+@dataclass(slots=True)
+class Stats:
+    blocks: int
+    used_blocks: int = 0
+    running: int = 0
+    waiting: int = 0
+    # Totals since the start.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class Engine(Protocol):
+    """Any thread may call these, and only `close` blocks."""
+
+    limits: Limits
+
+    def submit(self, requests: list[Request], sink: Sink) -> None:
+        """Events reach `sink` on another thread. Ids must differ from those of open requests."""
+
+    def abort(self, request_ids: list[str] | None = None) -> None:
+        """Ends these requests if they are open; by default, all."""
+
+    def stats(self) -> Stats: ...
+
+    def problem(self) -> str | None:
+        """Why the engine cannot serve, if it cannot."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,76 @@
+"""An engine in this process: the core, stepping on a thread of its own."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from tokenmill.engine.core import Core
+from tokenmill.engine.interface import Request, Sink, Stats
+from tokenmill.sampling.rules import Finish
+
+logger = logging.getLogger(__name__)
+
+# A full step of an 8B model takes about 25 s on two cores.
+STALL_SECONDS = 120
+
+
+class LocalEngine:
+    def __init__(self, core: Core) -> None:
+        self.limits = core.limits
+        self._core = core
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._closing = threading.Lock()
+        self._closed = False
+        self._step_started: float | None = None
+        self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: list[Request], sink: Sink) -> None:
+        now = time.time()
+
+        def add() -> None:
+            for request in requests:
+                self._core.add(request, sink, now)
+
+        with self._closing:
+            if self._closed or not self._thread.is_alive():
+                raise RuntimeError("the engine has been shut down")
+            self._inbox.put(add)
+
+    def abort(self, request_ids: list[str] | None = None) -> None:
+        self._inbox.put(lambda: self._core.end(request_ids, Finish("abort")))
+
+    def stats(self) -> Stats:
+        return self._core.stats()
+
+    def problem(self) -> str | None:
+        if not self._thread.is_alive():
+            return "the engine has stopped"
+        started = self._step_started
+        if started is not None and (seconds := time.monotonic() - started) > STALL_SECONDS:
+            return f"the engine has been in one step for {seconds:.0f} s"
+        return None
+
+    def close(self) -> None:
+        with self._closing:
+            self._closed = True
+        self.abort()
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:  # The collector can run on any thread.
+            self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                while not (self._core.busy and self._inbox.empty()):
+                    if (command := self._inbox.get()) is None:
+                        return
+                    command()
+                self._step_started = time.monotonic()
+                self._core.step()
+            except Exception as error:
+                logger.exception("a step failed, and its requests end with an error")
+                self._core.end(None, Finish("error", detail=f"{type(error).__name__}: {error}"))
+            self._step_started = None

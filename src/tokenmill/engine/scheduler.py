@@ -1,0 +1,140 @@
+"""Decides what a step computes.
+
+There are no phases. A sequence has known tokens and computed tokens, and a step closes that gap
+under one token budget: prefill, decode, cache hits and recompute are all this one rule.
+"""
+
+import bisect
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.cache.pool import BlockPool
+from tokenmill.engine.sequence import Sequence
+
+_RANK = attrgetter("rank")
+
+
+@dataclass
+class Plan:
+    counts: dict[Sequence, int] = field(default_factory=dict)  # Tokens to compute.
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    """A running sequence holds blocks for all of its known tokens; a waiting one holds none.
+
+    Any one sequence must fit the pool. Then the lowest rank always advances, and none starves.
+    """
+
+    def __init__(self, pool: BlockPool, token_budget: int, max_running: int) -> None:
+        self.pool = pool
+        self._budget, self._max_running = token_budget, max_running
+        self.running: list[Sequence] = []  # Both in order of rank.
+        self.waiting: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self.waiting, sequence, key=_RANK)
+
+    def fork(self, parent: Sequence, choice: int) -> Sequence:
+        """A twin of a running sequence. They share blocks until one of them writes."""
+        child = parent.fork(choice)
+        self.pool.hold(child.blocks)
+        bisect.insort(self.running, child, key=_RANK)
+        return child
+
+    def remove(self, sequence: Sequence) -> None:
+        queue = self.running if sequence.blocks else self.waiting
+        del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+
+    def schedule(self) -> Plan:
+        plan = Plan()
+        for sequence in self.running:  # Preemption only shortens the list from its end.
+            self._grow(sequence, plan)
+        self._admit(plan)
+        plan.counts = self._share_budget()
+        return plan
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """Records that a step computed `count` more tokens."""
+        first = sequence.computed // BLOCK_SIZE
+        sequence.computed += count
+        for index, key in enumerate(
+            sequence.keys()[first : sequence.computed // BLOCK_SIZE], first
+        ):
+            sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
+
+    def _preempt(self, plan: Plan) -> Sequence:
+        victim = self.running[-1]
+        self.remove(victim)
+        self.add(victim)
+        plan.preempted.append(victim)
+        return victim
+
+    def _grow(self, sequence: Sequence, plan: Plan) -> None:
+        """Gives the sequence blocks of its own to write its gap into."""
+        pool, blocks = self.pool, sequence.blocks
+        next_index = sequence.computed // BLOCK_SIZE
+
+        def shared() -> bool:
+            return next_index < len(blocks) and pool.holders(blocks[next_index]) > 1
+
+        while pool.free < sequence.blocks_needed - len(blocks) + shared():
+            if self._preempt(plan) is sequence:
+                return
+        if shared():
+            original, blocks[next_index] = blocks[next_index], pool.allocate()
+            plan.copies.append((original, blocks[next_index]))
+            pool.release([original])
+        while len(blocks) < sequence.blocks_needed:
+            blocks.append(pool.allocate())
+
+    def _admit(self, plan: Plan) -> None:
+        for sequence in self.waiting[: self._max_running]:
+            ahead = (other.gap for other in self.running if other.rank < sequence.rank)
+            if sum(min(gap, -(-self._budget // 2)) for gap in ahead) >= self._budget:
+                return
+            keys = sequence.reusable_keys()
+            hits = self.pool.lookup(keys)
+            if len(hits) < len(keys) and self._in_progress(len(hits), keys[len(hits)]):
+                continue  # Its prefix is on the way, and is computed only once.
+            while not self._has_room(sequence, hits):
+                if not self.running or self.running[-1].rank.priority <= sequence.rank.priority:
+                    return
+                self._preempt(plan)
+            self.remove(sequence)
+            self.pool.hold(hits)
+            sequence.blocks, sequence.computed = hits, len(hits) * BLOCK_SIZE
+            bisect.insort(self.running, sequence, key=_RANK)
+            self._grow(sequence, plan)
+            plan.admitted.append(sequence)
+
+    def _in_progress(self, index: int, key: bytes) -> bool:
+        return any(
+            other.computed // BLOCK_SIZE == index and other.keys()[index : index + 1] == [key]
+            for other in self.running
+        )
+
+    def _has_room(self, sequence: Sequence, hits: list[int]) -> bool:
+        in_use = sum(self.pool.holders(block) > 0 for block in hits)
+        return (
+            len(self.running) < self._max_running
+            and sequence.blocks_needed - in_use <= self.pool.free
+        )
+
+    def _share_budget(self) -> dict[Sequence, int]:
+        """One token each, then up to half of the rest each, then what remains, in order of rank."""
+        counts = dict.fromkeys(self.running[: self._budget], 1)
+        left = self._budget - len(counts)
+        if any(sequence.gap == 1 for sequence in counts):
+            left = min(left, self._budget // 4)  # Someone is streaming, so keep the step short.
+        for most in left // 2, left:
+            for sequence, count in counts.items():
+                more = min(sequence.gap - count, most, left)
+                counts[sequence] += more
+                left -= more
+        return counts

@@ -1,0 +1,59 @@
+"""All that the scheduler knows of a choice."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.cache.keys import block_key
+
+
+class Rank(NamedTuple):
+    """The lowest rank is served first and preempted last."""
+
+    priority: int
+    arrival: int
+    choice: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    rank: Rank
+    tokens: list[int]
+    root: bytes | None  # The key that its first block follows. None keeps it out of the index.
+    needs_logits_from: int | None = None  # Rows from here on must run, even if they are cached.
+    computed: int = 0  # Tokens whose KV is in `blocks`.
+    blocks: list[int] = field(default_factory=list)
+    _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def blocks_needed(self) -> int:
+        return -(-len(self.tokens) // BLOCK_SIZE)
+
+    def keys(self) -> list[bytes]:
+        """The keys of its full blocks."""
+        keys = self._keys
+        while self.root and (end := (len(keys) + 1) * BLOCK_SIZE) <= len(self.tokens):
+            keys.append(
+                block_key(keys[-1] if keys else self.root, self.tokens[end - BLOCK_SIZE : end])
+            )
+        return keys
+
+    def reusable_keys(self) -> list[bytes]:
+        """The keys of the blocks that it need not compute itself. The last token always runs."""
+        first = len(self.tokens) - 1 if self.needs_logits_from is None else self.needs_logits_from
+        return self.keys()[: first // BLOCK_SIZE]
+
+    def fork(self, choice: int) -> "Sequence":
+        return Sequence(
+            self.rank._replace(choice=choice),
+            self.tokens.copy(),
+            self.root,
+            self.needs_logits_from,
+            self.computed,
+            self.blocks.copy(),
+            self._keys.copy(),
+        )

@@ -1,0 +1,32 @@
+"""The two kinds of mistake that a user can make. Each message names the cause."""
+
+import reprlib
+from numbers import Integral, Real
+
+
+class SetupError(ValueError):
+    """The model, the options or the machine do not allow a start."""
+
+
+class RequestError(ValueError):
+    """One request cannot be served. `param` is the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+def range_problem(name: str, value: object, low: float, high: float) -> str | None:
+    """Says why `value` is not a number within the bounds: a whole one, if `low` is an int."""
+    whole = isinstance(low, int)
+    number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if number and low <= value <= high:  # type: ignore[operator]
+        return None
+    kind = "an integer" if whole else "a number"
+    return f"{name} must be {kind} from {low} to {high}, not {reprlib.repr(value)}"
+
+
+def check_range(name: str, value: object, low: float, high: float) -> None:
+    if problem := range_problem(name, value, low, high):
+        raise RequestError(problem, name)

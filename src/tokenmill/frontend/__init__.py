@@ -1,0 +1,1 @@
+"""Between callers and an engine: prompts to checked requests, events to outputs."""

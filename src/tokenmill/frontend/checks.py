@@ -1,0 +1,51 @@
+"""Holds a request against a model's limits, so that the engine meets no bad one."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tokenmill.errors import RequestError, check_range
+from tokenmill.params import SamplingParams
+from tokenmill.sampling.rules import Limits, ending_tokens
+from tokenmill.text.prompt import Prompt, too_long
+
+_MAX_SALT_LENGTH = 1024
+
+
+def token_ids(name: str, ids: Collection[int], limits: Limits) -> list[int]:
+    """Plain ints within the vocabulary."""
+    for id in ids:
+        if type(id) is not int or not 0 <= id < limits.vocabulary:
+            try:
+                check_range(name, id, 0, limits.vocabulary - 1)
+            except RequestError as error:
+                raise RequestError(f"each token id in {error}", name) from None
+    return list(map(int, ids))
+
+
+def checked_params(params: SamplingParams, limits: Limits) -> SamplingParams:
+    """A copy, checked afresh: the fields may have been edited since they were set."""
+    params = replace(params)
+    for name in "logprobs", "prompt_logprobs":
+        check_range(name, getattr(params, name) or 0, 0, limits.logprobs)
+    for name in "stop_token_ids", "allowed_token_ids", "logit_bias":
+        token_ids(name, getattr(params, name) or (), limits)
+    endings = ending_tokens(params, limits)
+    candidates = params.allowed_token_ids or range(limits.vocabulary)
+    if params.min_tokens and all(token in endings for token in candidates):
+        raise RequestError("min_tokens cannot be met: every allowed token stops", "min_tokens")
+    return params
+
+
+def checked_prompt(
+    prompt: Prompt, tokens: list[int], params: SamplingParams, limits: Limits
+) -> list[int]:
+    if not tokens:
+        raise RequestError("the prompt must not be empty", prompt.field)
+    if len(tokens) + (params.max_tokens != 0) > limits.context:
+        raise too_long(prompt, len(tokens), limits.context)
+    salt = prompt.cache_salt
+    if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= _MAX_SALT_LENGTH):
+        raise RequestError(
+            f"cache_salt must be a string of 1 to {_MAX_SALT_LENGTH} characters", "cache_salt"
+        )
+    return token_ids(prompt.field, tokens, limits)

@@ -1,0 +1,95 @@
+"""One request's events, as outputs. Cumulative and final outputs are the deltas, folded."""
+
+from dataclasses import replace
+
+from tokenmill.backends.contract import Picked
+from tokenmill.engine.interface import Event, Request
+from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenmill.params import RequestOutputKind
+from tokenmill.text.stream import TextStream
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class Reply:
+    def __init__(self, request: Request, prompt_text: str | None, tokenizer: Tokenizer) -> None:
+        self.request = request
+        self._prompt_text, self._tokenizer = prompt_text, tokenizer
+        params = request.params
+        self._streams = [TextStream(tokenizer, params, request.prompt) for _ in range(params.n)]
+        self._choices = [self._empty(index) for index in range(params.n)]
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._open = params.n
+
+    def take(self, event: Event) -> RequestOutput | None:
+        """The output that this event gives, under the request's `output_kind`."""
+        if event.prompt_scores is not None and self._prompt_logprobs is None:
+            self._prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
+        delta = self._delta(event)
+        self._choices[event.choice] = _fold(self._choices[event.choice], delta)
+        self._open -= delta.finished()
+
+        kind = self.request.params.output_kind
+        if kind is RequestOutputKind.DELTA:
+            outputs = [delta]
+        elif not self._open:
+            outputs = self._choices
+        elif kind is RequestOutputKind.CUMULATIVE:
+            outputs = [_fold(self._empty(choice.index), choice) for choice in self._choices]
+        else:
+            return None
+        return RequestOutput(
+            request_id=self.request.id,
+            prompt=self._prompt_text,
+            prompt_token_ids=self.request.prompt,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=outputs,
+            finished=not self._open,
+            num_cached_tokens=event.cached_tokens,
+            metrics=event.metrics,
+        )
+
+    def _empty(self, index: int) -> CompletionOutput:
+        logprobs = self.request.params.logprobs is not None
+        return CompletionOutput(
+            index, "", [], 0.0, [] if logprobs else None, forked_from=0 if index else None
+        )
+
+    def _delta(self, event: Event) -> CompletionOutput:
+        params, stream = self.request.params, self._streams[event.choice]
+        picked, finish = event.picked, event.finish
+        delta = self._empty(event.choice)
+        delta.cumulative_logprob = self._choices[event.choice].cumulative_logprob
+        if picked:
+            delta.token_ids.append(picked.token)
+            delta.cumulative_logprob += picked.logprob
+            if delta.logprobs is not None:
+                delta.logprobs.append(self._logprobs(picked))
+            is_stop_token = finish and finish.reason == "stop" and not isinstance(finish.stop, str)
+            if params.include_stop_str_in_output or not is_stop_token:
+                delta.text = stream.push(picked.token)
+        if finish:
+            delta.text += stream.flush()
+            delta.finish_reason, delta.stop_reason = finish.reason, finish.stop
+            delta.finish_detail = finish.detail
+        if not params.detokenize:
+            delta.text = ""
+        return delta
+
+    def _logprobs(self, picked: Picked) -> dict[int, Logprob]:
+        """The picked token first, then the likeliest ones."""
+        text = self._tokenizer.token_text
+        own = {picked.token: Logprob(picked.logprob, picked.rank, text(picked.token))}
+        return own | {
+            token: Logprob(logprob, rank, text(token))
+            for rank, (token, logprob) in enumerate(picked.top, 1)
+        }
+
+
+def _fold(total: CompletionOutput, delta: CompletionOutput) -> CompletionOutput:
+    """Appends `delta`, reusing the lists of `total`."""
+    total.token_ids += delta.token_ids
+    if total.logprobs is not None:
+        total.logprobs += delta.logprobs or ()
+    return replace(
+        delta, text=total.text + delta.text, token_ids=total.token_ids, logprobs=total.logprobs
+    )

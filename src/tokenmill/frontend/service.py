@@ -1,0 +1,91 @@
+"""A model as the Python API, the server and the commands all use it."""
+
+import asyncio
+import contextlib
+import queue
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from typing import Any
+
+from tokenmill.engine.interface import Engine, Event, Request, Sink
+from tokenmill.errors import check_range
+from tokenmill.frontend.checks import checked_params, checked_prompt
+from tokenmill.frontend.reply import Reply
+from tokenmill.outputs import RequestOutput
+from tokenmill.params import SamplingParams
+from tokenmill.text.prompt import Prompt, encode_prompt
+from tokenmill.text.template import ChatTemplate
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class Service:
+    """`defaults` are the model's own values for fields of `SamplingParams`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        defaults: dict[str, Any],
+    ) -> None:
+        self.engine, self.tokenizer, self.defaults = engine, tokenizer, defaults
+        self._template = template
+        weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
+
+    def encode(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+        return encode_prompt(prompt, self.tokenizer, self._template, self.engine.limits.context)
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, priority: int = 0) -> Reply:
+        """Tokenises and checks a request. Nothing runs until it is streamed."""
+        limits = self.engine.limits
+        check_range("priority", priority, -(2**63), 2**63 - 1)
+        params = checked_params(params, limits)
+        text, tokens = self.encode(prompt)
+        tokens = checked_prompt(prompt, tokens, params, limits)
+        request = Request(uuid.uuid4().hex, tokens, params, priority, prompt.cache_salt)
+        return Reply(request, text, self.tokenizer)
+
+    def stream(self, replies: Sequence[Reply]) -> Generator[tuple[int, RequestOutput]]:
+        """Runs the requests, and yields outputs with their place. Closing it aborts the rest."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        with self._submitted(replies, events.put) as pending:
+            while pending:
+                yield from _outputs(events.get(), pending)
+
+    async def stream_async(
+        self, replies: Sequence[Reply]
+    ) -> AsyncGenerator[tuple[int, RequestOutput]]:
+        loop = asyncio.get_running_loop()
+        events: asyncio.Queue[Event] = asyncio.Queue()
+
+        def sink(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        with self._submitted(replies, sink) as pending:
+            while pending:
+                for output in _outputs(await events.get(), pending):
+                    yield output
+
+    @contextlib.contextmanager
+    def _submitted(
+        self, replies: Sequence[Reply], sink: Sink
+    ) -> Iterator[dict[str, tuple[int, Reply]]]:
+        pending = {reply.request.id: (place, reply) for place, reply in enumerate(replies)}
+        try:
+            self.engine.submit([reply.request for reply in replies], sink)
+            yield pending
+        finally:
+            if pending:
+                self.engine.abort(list(pending))
+
+
+def _outputs(
+    event: Event, pending: dict[str, tuple[int, Reply]]
+) -> Iterator[tuple[int, RequestOutput]]:
+    place, reply = pending[event.request_id]
+    if output := reply.take(event):
+        if output.finished:
+            del pending[event.request_id]
+        yield place, output

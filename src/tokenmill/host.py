@@ -1,0 +1,52 @@
+"""The cores and memory that this process may use, under affinity masks and cgroup limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1]
+    for group in _groups("cpu"):
+        match _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period] if quota.isdigit():
+                limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def free_memory() -> int:
+    limits = [psutil.virtual_memory().available]
+    for group in _groups("memory"):
+        version_1 = "memory.limit_in_bytes", "memory.usage_in_bytes"
+        match _words(group, "memory.max", "memory.current", *version_1):
+            case [limit, used] if limit.isdigit():
+                words = _words(group, "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                # Cached files count as used, but give way.
+                files = sum(
+                    int(stat.get(f"total_{name}", stat.get(name, 0)))
+                    for name in ("active_file", "inactive_file")
+                )
+                limits.append(max(0, int(limit) - int(used) + files))
+    return min(limits)
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's cgroups of either version, and their ancestors."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(name.lstrip("/"))
+            yield from (CGROUPS / controllers / group for group in (path, *path.parents))
+
+
+def _words(group: Path, *names: str) -> list[str]:
+    files = (group / name for name in names)
+    return [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]

@@ -1,0 +1,188 @@
+"""The Python API. Its names and arguments are vLLM's; docs/python.md is its manual."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NotRequired, TypedDict, TypeVar
+
+from tokenmill.errors import RequestError
+from tokenmill.loader import find_model, load
+from tokenmill.options import Options
+from tokenmill.outputs import RequestOutput
+from tokenmill.params import RequestOutputKind, SamplingParams
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.template import Chat
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+T = TypeVar("T")
+PromptType = str | TextPrompt | TokensPrompt
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _Model:
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        options = Options.from_arguments(model, arguments)
+        self._source = find_model(options)
+        self._service = load(options, self._source)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's own, from generation_config.json. A call that gives none uses these."""
+        return SamplingParams(**self._service.defaults)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer as transformers loads it. That package must be installed."""
+        import importlib
+
+        return importlib.import_module("transformers").AutoTokenizer.from_pretrained(
+            self._source.folder
+        )
+
+    def shutdown(self) -> None:
+        """Aborts open requests and stops the engine. Dropping the last reference does the same."""
+        self._service.engine.close()
+
+
+class LLM(_Model):
+    """Runs batches of prompts. Several threads may call it at once."""
+
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        super().__init__(model, **arguments)
+        self._ids = itertools.count()
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """One finished output for each prompt, in order. A lower priority runs sooner."""
+        batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        return self._run(list(map(_prompt, batch)), sampling_params, priority, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One finished output for a conversation, or for each of a list of them."""
+        chat = Chat(
+            (), add_generation_prompt, continue_final_message, None, chat_template_kwargs or {}
+        )
+        batch: Sequence[Any] = (
+            messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        )
+        prompts = [Prompt(replace(chat, messages=one), add_special_tokens=False) for one in batch]
+        return self._run(prompts, sampling_params, None, use_tqdm)
+
+    def _run(
+        self, prompts: list[Prompt], params: Params, priority: Sequence[int] | None, show: bool
+    ) -> list[RequestOutput]:
+        each_params = _one_each(
+            "sampling_params", params or self.get_default_sampling_params(), prompts
+        )
+        priorities = _one_each("priority", priority or 0, prompts)
+        replies = [
+            self._service.prepare(
+                prompt, replace(one, output_kind=RequestOutputKind.FINAL_ONLY), rank
+            )
+            for prompt, one, rank in zip(prompts, each_params, priorities, strict=True)
+        ]
+        with contextlib.closing(self._service.stream(replies)) as stream:
+            done = dict(_with_progress(stream, len(replies)) if show else stream)
+        return [replace(done[i], request_id=str(next(self._ids))) for i in range(len(replies))]
+
+
+class AsyncEngineArgs:
+    """The arguments of `AsyncLLM`, for `AsyncLLM.from_engine_args`."""
+
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        vars(self).update(arguments, model=model)
+
+
+class AsyncLLM(_Model):
+    """Streams outputs. Concurrent calls share the engine's steps."""
+
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        super().__init__(model, **arguments)
+        self._open: dict[str, str] = {}  # The caller's ids, and the engine's.
+
+    @classmethod
+    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
+        return cls(**vars(engine_args))
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput]:
+        """Outputs of the kind in `sampling_params.output_kind`. Leaving early aborts."""
+        params = sampling_params or self.get_default_sampling_params()
+        reply = await asyncio.to_thread(self._service.prepare, _prompt(prompt), params, priority)
+        name = reply.request.id if request_id is None else request_id
+        if name in self._open:
+            raise RequestError(f"request_id {name!r} is already running", "request_id")
+        self._open[name] = reply.request.id
+        try:
+            async with contextlib.aclosing(self._service.stream_async([reply])) as stream:
+                async for _, output in stream:
+                    output.request_id = name
+                    yield output
+        finally:
+            del self._open[name]
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Their streams end with the `finish_reason` "abort"."""
+        names = [request_id] if isinstance(request_id, str) else request_id
+        self._service.engine.abort([self._open[name] for name in names if name in self._open])
+
+
+def _prompt(prompt: Any) -> Prompt:
+    match prompt:
+        case str():
+            return Prompt(prompt)
+        case {"prompt_token_ids": content, **rest} | {"prompt": str(content), **rest}:
+            if unknown := sorted(rest.keys() - {"prompt", "cache_salt"}):
+                raise RequestError(f"the prompt's key {unknown[0]} is not supported", "prompt")
+            return Prompt(content, cache_salt=rest.get("cache_salt"))
+    raise RequestError(
+        'a prompt is a string, {"prompt": ...} or {"prompt_token_ids": ...}', "prompt"
+    )
+
+
+def _one_each(name: str, value: T | Sequence[T], prompts: list[Prompt]) -> Sequence[T]:
+    if not isinstance(value, Sequence):
+        return [value] * len(prompts)
+    if len(value) != len(prompts):
+        raise RequestError(f"{name} has {len(value)} entries for {len(prompts)} prompts", name)
+    return value
+
+
+def _with_progress(items: Iterable[T], total: int) -> Iterable[T]:
+    from tqdm.auto import tqdm
+
+    with tqdm(items, total=total, desc="Generating", unit=" prompts") as bar:
+        yield from bar

@@ -1,0 +1,46 @@
+"""Checked access to config.json."""
+
+import reprlib
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.errors import SetupError, range_problem
+
+
+@dataclass(frozen=True)
+class Config:
+    """A null is the same as a missing key."""
+
+    values: dict[str, Any]
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        return Config(defaults | self.values)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def size(self, name: str, default: int | None = None, *, most: int = 2**24) -> int:
+        return int(self._within(name, default, 1, most))
+
+    def number(self, name: str, default: float | None = None) -> float:
+        return float(self._within(name, default, 1e-30, 1e30))
+
+    def items(self, name: str) -> list[Any]:
+        value = self.get(name, [])
+        return value if isinstance(value, list) else [value]
+
+    def require(self, name: str, supported: object) -> None:
+        """Refuses a feature that is not implemented."""
+        if (value := self.get(name, supported)) != supported:
+            raise unsupported(f"{name}={reprlib.repr(value)}")
+
+    def _within(self, name: str, default: float | None, low: float, high: float) -> Any:
+        value = self.get(name, default)
+        if problem := range_problem(name, value, low, high):
+            raise SetupError(f"in config.json, {problem}; mend or download it")
+        return value
+
+
+def unsupported(feature: str) -> SetupError:
+    return SetupError(f"config.json asks for {feature}, which is not supported; use another model")

@@ -1,0 +1,78 @@
+"""Rotary frequencies, and the ways of stretching them over a longer context."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.ops import Rotary
+from tokenmill.models.config import Config, unsupported
+
+_ORIGINAL = "original_max_position_embeddings"
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
+_KEYS = {
+    "default": set(),
+    "linear": set(),
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
+}
+
+
+def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
+    """The rotary, and the context that it reaches."""
+    given = config.get("rope_scaling") or config.get("rope_parameters", {})
+    if not isinstance(given, dict):
+        raise unsupported(f"rope_scaling={given!r}")
+    rope = Config(given)
+    kind = str(rope.get("rope_type", rope.get("type", "default")))
+    if kind not in _KEYS:
+        raise unsupported(f"the rope type {kind!r}")
+    if unknown := sorted(given.keys() - _COMMON_KEYS - _KEYS[kind]):
+        raise unsupported(f"the rope parameter {unknown[0]}")
+    rope.require("partial_rotary_factor", 1)
+    config.require("partial_rotary_factor", 1)
+    config.require("rope_interleaved", False)
+
+    context = config.size("max_position_embeddings", 2048)
+    original = rope.size(_ORIGINAL, config.get(_ORIGINAL, context))
+    theta = rope.number("rope_theta", config.get("rope_theta", 10_000.0))
+    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+
+    # Each kind divides some share of each frequency by the factor.
+    factor, scale = 1.0, 1.0
+    stretched = np.ones_like(frequencies)
+    if kind == "linear":
+        factor = rope.number("factor")
+    elif kind == "llama3":
+        factor = rope.number("factor")
+        turns = original * frequencies / (2 * math.pi)
+        stretched -= _ramp(turns, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
+    elif kind == "yarn":
+        factor = rope.number("factor", context / original)
+        stretched = _yarn_ramp(rope, head_dim, theta, original)
+        scale = rope.number("attention_factor", _yarn_scale(rope, factor))
+        context = max(context, int(original * factor))
+    frequencies *= 1 - stretched + stretched / factor
+    return Rotary(tuple(frequencies.tolist()), scale), context
+
+
+def _ramp(x: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:
+    return np.clip((x - low) / ((high - low) or 1e-3), 0, 1)
+
+
+def _yarn_ramp(rope: Config, head_dim: int, theta: float, original: int) -> NDArray[np.float64]:
+    def index_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(original / (2 * math.pi * times), theta)
+
+    low = index_that_turns(rope.number("beta_fast", 32))
+    high = index_that_turns(rope.number("beta_slow", 1))
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    return _ramp(np.arange(head_dim // 2, dtype=np.float64), max(low, 0), min(high, head_dim - 1))
+
+
+def _yarn_scale(rope: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth

@@ -1,0 +1,59 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(slots=True)
+class Logprob:
+    """The model's own log-probability of a token, before penalties, temperature and masks."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """How a request fared in the engine. Durations are seconds since its arrival."""
+
+    arrival_time: float  # On the clock of `time.time`.
+    queue_wait: float | None = None
+    time_to_first_token: float | None = None
+    steps: int = 0
+    batch_size: int = 0  # The most sequences in any of those steps.
+    preemptions: int = 0
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One choice. In a delta, `text`, `token_ids` and `logprobs` hold only what is new."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # The stop string or id; None on an end token.
+    finish_detail: str | None = None  # The limit ("output" or "context"), or the error.
+    forked_from: int | None = None  # The choice whose prefill this one shares.
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """A request's choices so far, or what is new in them."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    metrics: RequestMetrics

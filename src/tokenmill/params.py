@@ -1,0 +1,95 @@
+"""What a request asks of the model."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tokenmill.errors import RequestError, check_range
+
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+INT_MAX = 2**31 - 1
+
+_RANGES: dict[str, tuple[float, float]] = {
+    "n": (1, MAX_CHOICES),
+    "temperature": (0.0, 100),
+    "top_p": (1e-9, 1),
+    "top_k": (-1, INT_MAX),
+    "min_p": (0.0, 1),
+    "presence_penalty": (-2.0, 2),
+    "frequency_penalty": (-2.0, 2),
+    "repetition_penalty": (0.01, 100),
+    "min_tokens": (0, INT_MAX),
+}
+_OPTIONAL_RANGES = {
+    "seed": (-(2**63), 2**64 - 1),
+    "max_tokens": (0, 2**63 - 1),
+    "logprobs": (0, INT_MAX),
+    "prompt_logprobs": (0, INT_MAX),
+}
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of a stream holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate. Names and defaults are vLLM's; docs/python.md describes each."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    detokenize: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __post_init__(self) -> None:
+        for name, bounds in (_RANGES | _OPTIONAL_RANGES).items():
+            if name in _RANGES or getattr(self, name) is not None:
+                check_range(name, getattr(self, name), *bounds)
+        if self.max_tokens is not None:
+            check_range("min_tokens", self.min_tokens, 0, self.max_tokens)
+
+        # Copies, so that the caller's later edits cannot reach a running request.
+        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+        self.stop_token_ids = list(self.stop_token_ids or ())
+        if self.logit_bias is not None:
+            self.logit_bias = dict(self.logit_bias)
+            for bias in self.logit_bias.values():
+                check_range("logit_bias", bias, -100.0, 100)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = list(self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids must not be empty", "allowed_token_ids")
+        if len(self.stop) > MAX_STOPS or not all(
+            isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop
+        ):
+            raise RequestError(
+                f"stop takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters",
+                "stop",
+            )
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise RequestError("output_kind must be a RequestOutputKind", "output_kind")

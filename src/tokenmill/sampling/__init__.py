@@ -1,0 +1,1 @@
+"""What decides a token or an end."""

@@ -1,0 +1,50 @@
+"""A prompt in any of its forms, and its tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenmill.errors import RequestError
+from tokenmill.text.template import Chat, ChatTemplate
+from tokenmill.text.tokenizer import SHIELD, Tokenizer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | Sequence[int] | Chat
+    add_special_tokens: bool = True
+    cache_salt: str | None = None
+
+    @property
+    def field(self) -> str:
+        return "messages" if isinstance(self.content, Chat) else "prompt"
+
+
+def too_long(prompt: Prompt, tokens: int | str, context: int) -> RequestError:
+    return RequestError(
+        f"this model's maximum context length is {context} tokens, prompt and output together, "
+        f"but the prompt has {tokens} tokens; shorten it",
+        prompt.field,
+        "context_length_exceeded",
+    )
+
+
+def encode_prompt(
+    prompt: Prompt, tokenizer: Tokenizer, template: ChatTemplate | None, context: int
+) -> tuple[str | None, list[int]]:
+    """The prompt's text, if it has one, and its tokens."""
+    content = prompt.content
+    if isinstance(content, Chat):
+        if template is None:
+            raise RequestError(
+                "this model has no chat template; give one with --chat-template, "
+                "or send a plain prompt",
+                "messages",
+            )
+        content = template.render(content)
+    if not isinstance(content, str):
+        return None, list(content)
+    text = content.replace(SHIELD, "")
+    # Text that cannot possibly fit is refused before the seconds that tokenising it would take.
+    if len(text) > 16 * context and (least := len(text) // tokenizer.longest_token) > context:
+        raise too_long(prompt, f"at least {least}", context)
+    return text, tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens)

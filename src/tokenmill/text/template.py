@@ -1,0 +1,168 @@
+"""Chat templates, rendered in a sandbox with the names that transformers gives them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.text.tokenizer import SHIELD, Tokenizer
+from tokenmill.weights.files import read_text
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_RESERVED = {
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "documents",
+    "messages",
+    "tools",
+}
+_CUT = f"{SHIELD}{SHIELD}0"  # Marks where a continued message ends.
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, Any]]
+    add_generation_prompt: bool | None = None  # By default, unless the last message is continued.
+    continue_final_message: bool = False
+    documents: Sequence[Mapping[str, Any]] | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_Generation, "jinja2.ext.loopcontrols"],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise
+        environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(
+                f"the chat template has an error on line {error.lineno} ({error.message}); "
+                "give a working one with --chat-template"
+            ) from error
+        self._tokenizer = tokenizer
+        self._knows_developer = "'developer'" in source or '"developer"' in source
+
+    @classmethod
+    def find(cls, folder: Path, tokenizer: Tokenizer, file: str | None) -> "ChatTemplate | None":
+        """The template in `file`, or else the model's own."""
+        own = folder / "chat_template.jinja"
+        if file is not None or own.exists():
+            path = own if file is None else Path(file).expanduser()
+            if "messages" not in (text := read_text(path)):
+                raise SetupError(f"{path} never uses `messages`; give a Jinja chat template")
+            return cls(text, tokenizer)
+        source = tokenizer.config.get("chat_template")
+        if isinstance(source, list):
+            source = next((t.get("template") for t in source if t.get("name") == "default"), None)
+        return cls(source, tokenizer) if isinstance(source, str) else None
+
+    def render(self, chat: Chat) -> str:
+        """The prompt, shielded: only the template's own control tokens will be read as such."""
+        if not chat.messages:
+            raise RequestError("messages must not be empty", "messages")
+        if chat.add_generation_prompt and chat.continue_final_message:
+            raise RequestError(
+                "continue_final_message needs add_generation_prompt to be false",
+                "continue_final_message",
+            )
+        if reserved := sorted(_RESERVED & chat.template_kwargs.keys()):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs"
+            )
+        messages = [self._message(index, message) for index, message in enumerate(chat.messages)]
+        if chat.continue_final_message:
+            messages[-1]["content"] += _CUT + " "
+        prompts = not chat.continue_final_message and chat.add_generation_prompt is not False
+        variables = {**chat.template_kwargs, "messages": messages, "documents": chat.documents}
+        try:
+            text = self._template.render(
+                self._tokenizer.named_tokens | self._shield(variables),
+                tools=None,
+                add_generation_prompt=prompts,
+            )
+        except Exception as error:  # A template can fail in any way on input that it dislikes.
+            reason = str(error).replace(SHIELD, "")
+            raise RequestError(f"the chat template refused: {reason}", "messages") from error
+        return _cut(text) if chat.continue_final_message else text
+
+    def _message(self, index: int, message: Any) -> dict[str, Any]:
+        where = f"messages[{index}]"
+        if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+            raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}", "messages")
+        for name in "tool_calls", "function_call":
+            if message.get(name):
+                raise RequestError(f"{where}.{name} is not supported", "messages")
+        plain = {name: value for name, value in message.items() if value is not None}
+        if plain["role"] == "developer" and not self._knows_developer:
+            plain["role"] = "system"
+        return plain | {"content": _content(plain.get("content", ""), f"{where}.content")}
+
+    def _shield(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.shield(value)
+        if isinstance(value, Mapping):
+            return {self._shield(key): self._shield(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._shield(item) for item in value]
+        return value
+
+
+def _content(content: Any, where: str) -> str:
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                raise RequestError(
+                    f"{where} has a part of type {kind[:40]!r}; only text is supported", "messages"
+                )
+            case _:
+                raise RequestError(f"{where} must be a string or a list of text parts", "messages")
+    return "\n".join(texts)
+
+
+def _cut(text: str) -> str:
+    before, found, after = text.rpartition(_CUT)
+    if not found:
+        raise RequestError(
+            "the chat template drops the last message, so it cannot be continued",
+            "continue_final_message",
+        )
+    # A template that trimmed the space after the mark would have trimmed the message too.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

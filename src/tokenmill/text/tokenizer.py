@@ -1,0 +1,128 @@
+"""A model's tokenizer.json, with a way to keep a control token's text as text."""
+
+import functools
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers
+
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.weights.files import read_json, read_text
+
+# Put inside a control token's text, this stops it matching; the normaliser then takes it out.
+# Random, so that no request holds it. Digits, so that no template filter changes it.
+SHIELD = str(10**29 + secrets.randbelow(9 * 10**29))
+
+# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        file = folder / "tokenizer.json"
+        source = read_text(file)
+        try:
+            self._inner = inner = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # The library raises nothing narrower.
+            raise SetupError(f"{file} cannot be read ({error}); download it again") from error
+        inner.no_padding()
+        inner.no_truncation()
+        unshield = normalizers.Replace(SHIELD, "")
+        inner.normalizer = (
+            normalizers.Sequence([unshield, inner.normalizer]) if inner.normalizer else unshield
+        )
+        self._byte_level = "ByteLevel" in repr(inner.decoder)
+        if not self._byte_level and "▁" not in repr(inner.decoder):
+            raise SetupError(
+                f"the decoder in {file} is neither byte-level nor SentencePiece; use another model"
+            )
+
+        self.config = read_json(folder / "special_tokens_map.json", optional=True)
+        self.config |= read_json(folder / "tokenizer_config.json", optional=True)
+        self.named_tokens = {
+            name: text
+            for name, value in self.config.items()
+            if name.endswith("_token") and (text := _token_text(value))
+        }
+        self._added = inner.get_added_tokens_decoder()
+        self.control_ids = {
+            id
+            for id, token in self._added.items()
+            if token.special or token.content in self.named_tokens.values()
+        }
+        controls = (re.escape(self._added[id].content) for id in self.control_ids)
+        self._control_start = re.compile(f"(?={'|'.join(controls) or '(?!)'}).", re.DOTALL)
+        self.size = max(
+            inner.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1
+        )
+        self._bytes: dict[int, bytes] = {}
+
+    def named_id(self, name: str) -> int | None:
+        text = self.named_tokens.get(name)
+        return self._inner.token_to_id(text) if text else None
+
+    def shield(self, text: str) -> str:
+        """Marks `text` so that `encode` finds no control token in it."""
+        return self._control_start.sub(lambda start: start[0] + SHIELD, text)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        try:
+            # Unlike `encode`, the batch call releases the GIL.
+            [encoding] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+        except (TypeError, UnicodeEncodeError) as error:
+            raise RequestError("the prompt holds a lone surrogate, which is not text") from error
+        ids: list[int] = encoding.ids
+        if SHIELD in text:
+            # A control token that is matched after normalisation gets past the shield.
+            for index, (start, end) in reversed(list(enumerate(encoding.offsets))):
+                if ids[index] in self.control_ids and SHIELD in text[start:end]:
+                    ids[index : index + 1] = self._spell(self._added[ids[index]].content)
+        bos = self.named_id("bos_token")
+        if ids[:2] == [bos, bos] and encoding.special_tokens_mask[0]:
+            del ids[0]  # The text brought its own.
+        return ids
+
+    def _spell(self, text: str) -> list[int]:
+        return [token.id for character in text for token in self._inner.model.tokenize(character)]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._inner.decode(ids, skip_special_tokens=False))
+
+    def token_bytes(self, id: int) -> bytes:
+        """What the token adds to a text. It may be part of a character."""
+        if id not in self._bytes:
+            self._bytes[id] = self._find_bytes(id)
+        return self._bytes[id]
+
+    def _find_bytes(self, id: int) -> bytes:
+        if id in self._added:
+            return str(self._added[id].content).encode()
+        token: str = self._inner.id_to_token(id) or ""
+        if self._byte_level:
+            return (
+                bytes(map(_BYTE_OF.__getitem__, token))
+                if _BYTE_OF.keys() >= set(token)
+                else token.encode()
+            )
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("▁", " ").encode()
+
+    def token_text(self, id: int) -> str:
+        return self.token_bytes(id).decode(errors="replace")
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token covers more characters than this."""
+        return max(map(len, self._inner.get_vocab()))
+
+
+def _token_text(value: Any) -> str | None:
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else None

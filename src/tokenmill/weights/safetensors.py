@@ -1,0 +1,108 @@
+"""Reads safetensors files a few rows at a time, so that loading needs no second copy of a model.
+
+The `safetensors` package cannot hand bf16 to numpy, hence this reader.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.files import read_json
+
+INDEX = "model.safetensors.index.json"
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_SLICE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Tensor:
+    file: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """A matrix as runs of rows: the first row's index, and [rows, bytes]."""
+        rows, row_bytes = self.shape[0], self.shape[1] * _ITEM_BYTES[self.dtype]
+        step = max(1, _SLICE_BYTES // row_bytes)
+        for first in range(0, rows, step):
+            shape = min(step, rows - first), row_bytes
+            yield first, np.memmap(self.file, np.uint8, "r", self.offset + first * row_bytes, shape)
+
+    def floats(self) -> NDArray[np.float32]:
+        stored = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}[self.dtype]
+        values = np.fromfile(self.file, stored, math.prod(self.shape), offset=self.offset)
+        if self.dtype == "BF16":
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (folder / INDEX).exists():
+        return [folder / "model.safetensors"]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in shards.values()
+    ):
+        raise SetupError(f"{folder / INDEX} does not map tensors to files beside it; download it")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def open_checkpoint(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """The folder's tensors, which must be those in `shapes`."""
+    tensors = {name: t for file in weight_files(folder) for name, t in _read_header(file).items()}
+    remedy = "check that config.json belongs to these weights"
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise SetupError(f"the weights in {folder} lack the tensor {name}; {remedy}")
+        if tensors[name].shape != shape:
+            raise SetupError(f"{name} has the shape {tensors[name].shape}, not {shape}; {remedy}")
+    for name in sorted(tensors.keys() - shapes.keys()):
+        # Some checkpoints also save a tied head, or rotary frequencies that the config implies.
+        if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
+            raise SetupError(f"the model has no use for the tensor {name}; {remedy}")
+    return tensors
+
+
+def _read_header(file: Path) -> dict[str, Tensor]:
+    def damaged(how: str) -> SetupError:
+        return SetupError(f"{file} is cut off or damaged ({how}); delete it and download it again")
+
+    try:
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            if length > min(size - 8, _MAX_HEADER_BYTES):
+                raise damaged("its header does not fit")
+            header = stream.read(length)
+    except OSError as error:
+        raise SetupError(
+            f"cannot read {file}: {error.strerror}; the model needs weights in safetensors format"
+        ) from error
+
+    try:
+        entries = [
+            (name, str(e["dtype"]), tuple(map(int, e["shape"])), range(*e["data_offsets"]))
+            for name, e in json.loads(header).items()
+            if name != "__metadata__"
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise damaged("its header cannot be read") from error
+
+    tensors = {}
+    for name, dtype, shape, extent in entries:
+        if dtype not in _ITEM_BYTES:
+            raise SetupError(f"{name} is stored as {dtype}; use bf16, float16 or float32 weights")
+        if extent.start < 0 or extent.stop - extent.start != math.prod(shape) * _ITEM_BYTES[dtype]:
+            raise damaged(f"the shape of {name} disagrees with its size")
+        if (end := 8 + length + extent.stop) > size:
+            raise damaged(f"{name} ends at byte {end:,} of {size:,}")
+        tensors[name] = Tensor(file, 8 + length + extent.start, dtype, shape)
+    return tensors

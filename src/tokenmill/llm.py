@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NotRequired, TypedDict, TypeVar
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from tokenmill.errors import RequestError
 from tokenmill.loader import find_model, load
@@ -165,9 +165,9 @@ def _prompt(prompt: Any) -> Prompt:
         case str():
             return Prompt(prompt)
         case {"prompt_token_ids": content, **rest} | {"prompt": str(content), **rest}:
-            if unknown := sorted(rest.keys() - {"prompt", "cache_salt"}):
+            if unknown := sorted(map(str, rest.keys() - {"prompt", "cache_salt"})):
                 raise RequestError(f"the prompt's key {unknown[0]} is not supported", "prompt")
-            return Prompt(content, cache_salt=rest.get("cache_salt"))
+            return Prompt(content, cache_salt=cast(str | None, rest.get("cache_salt")))
     raise RequestError(
         'a prompt is a string, {"prompt": ...} or {"prompt_token_ids": ...}', "prompt"
     )

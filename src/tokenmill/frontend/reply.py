@@ -29,24 +29,24 @@ class Reply:
         self._open -= delta.finished()
 
         kind = self.request.params.output_kind
-        if kind is RequestOutputKind.DELTA:
-            outputs = [delta]
-        elif not self._open:
-            outputs = self._choices
-        elif kind is RequestOutputKind.CUMULATIVE:
-            outputs = [_fold(self._empty(choice.index), choice) for choice in self._choices]
-        else:
+        if kind is RequestOutputKind.FINAL_ONLY and self._open:
             return None
-        return RequestOutput(
+        output = RequestOutput(
             request_id=self.request.id,
             prompt=self._prompt_text,
             prompt_token_ids=self.request.prompt,
             prompt_logprobs=self._prompt_logprobs,
-            outputs=outputs,
+            outputs=[delta],
             finished=not self._open,
             num_cached_tokens=event.cached_tokens,
             metrics=event.metrics,
         )
+        return output if kind is RequestOutputKind.DELTA else self.folded(output)
+
+    def folded(self, latest: RequestOutput) -> RequestOutput:
+        """`latest`, with a copy of all that each choice has so far in place of the delta."""
+        choices = [_fold(self._empty(choice.index), choice) for choice in self._choices]
+        return replace(latest, outputs=choices)
 
     def _empty(self, index: int) -> CompletionOutput:
         logprobs = self.request.params.logprobs is not None

@@ -1,5 +1,6 @@
 """A model's tokenizer.json, with a way to keep a control token's text as text."""
 
+import codecs
 import functools
 import re
 import secrets
@@ -94,6 +95,10 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=False))
 
+    def spelling(self, id: int) -> str:
+        """The token as the vocabulary writes it."""
+        return self._inner.id_to_token(id) or ""
+
     def token_bytes(self, id: int) -> bytes:
         """What the token adds to a text. It may be part of a character."""
         if id not in self._bytes:
@@ -103,7 +108,7 @@ class Tokenizer:
     def _find_bytes(self, id: int) -> bytes:
         if id in self._added:
             return str(self._added[id].content).encode()
-        token: str = self._inner.id_to_token(id) or ""
+        token = self.spelling(id)
         if self._byte_level:
             return (
                 bytes(map(_BYTE_OF.__getitem__, token))
@@ -116,6 +121,10 @@ class Tokenizer:
 
     def token_text(self, id: int) -> str:
         return self.token_bytes(id).decode(errors="replace")
+
+    def whole_text(self, ids: list[int]) -> str:
+        """The text that output continues: a last, unfinished character is left to the output."""
+        return codecs.utf_8_decode(b"".join(map(self.token_bytes, ids)), "replace", False)[0]
 
     @functools.cached_property
     def longest_token(self) -> int:

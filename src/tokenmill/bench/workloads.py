@@ -1,0 +1,101 @@
+"""The workloads, run through /v1/completions on fresh random token ids."""
+
+import asyncio
+import itertools
+import random
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenmill.client import Client
+from tokenmill.errors import RequestError
+
+# Prompt tokens up to the first token; output tokens after it; or output tokens over the whole run.
+Measure = Literal["prefill", "decode", "whole"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """In each turn, each stream adds `new` tokens to its history and asks for `output` more."""
+
+    new: int
+    output: int
+    streams: int = 1
+    turns: int = 1
+    prefix: int = 0  # Shared by the streams, and cold at the start.
+
+    def tokens(self, measure: Measure) -> int:
+        whole = self.streams * self.turns * self.output
+        return {"prefill": self.new, "decode": self.output - 1, "whole": whole}[measure]
+
+
+FIGURES: dict[str, tuple[Workload, Measure]] = {
+    "prefill": (Workload(512, 1), "prefill"),
+    "decode": (Workload(32, 128), "decode"),
+    "prefill_4k": (Workload(4096, 64), "prefill"),
+    "decode_4k": (Workload(4096, 64), "decode"),
+    "batch": (Workload(128, 128, streams=32), "whole"),
+    "agents": (Workload(96, 48, streams=8, turns=3, prefix=2048), "whole"),
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """For each request: when it was sent, then when each chunk of tokens came."""
+
+    requests: list[list[float]]
+
+    def seconds(self, measure: Measure) -> float:
+        sent, first, *_ = times = self.requests[0]
+        whole = max(map(max, self.requests)) - min(map(min, self.requests))
+        return {"prefill": first - sent, "decode": times[-1] - first, "whole": whole}[measure]
+
+    def first_token_waits(self) -> list[float]:
+        return [times[1] - times[0] for times in self.requests]
+
+    def token_gaps(self) -> list[float]:
+        return [b - a for times in self.requests for a, b in itertools.pairwise(times[1:])]
+
+
+async def run(client: Client, model: str, vocabulary: int, workload: Workload) -> Timing:
+    def fresh(count: int) -> list[int]:
+        # Control tokens sit at the two ends of a vocabulary.
+        return random.choices(range(vocabulary // 8, vocabulary * 7 // 8), k=count)
+
+    prefix, requests = fresh(workload.prefix), []
+
+    async def converse() -> None:
+        history = prefix.copy()
+        for _ in range(workload.turns):
+            history += fresh(workload.new)
+            times, output = await _complete(client, model, history, workload.output)
+            requests.append(times)
+            # A server that does not return ids has to read stand-ins for its own answer.
+            history += output or fresh(workload.output)
+
+    await asyncio.gather(*(converse() for _ in range(workload.streams)))
+    return Timing(requests)
+
+
+async def _complete(
+    client: Client, model: str, prompt: list[int], tokens: int
+) -> tuple[list[float], list[int]]:
+    body = {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    times, output, counted = [time.perf_counter()], list[int](), None
+    async for chunk in client.stream("/v1/completions", body):
+        for choice in chunk.get("choices") or ():
+            times.append(time.perf_counter())
+            output += choice.get("token_ids") or ()
+        counted = (chunk.get("usage") or {}).get("completion_tokens", counted)
+    if counted != tokens:
+        raise RequestError(
+            f"the server made {counted} tokens, not {tokens}; it must heed ignore_eos"
+        )
+    return times, output

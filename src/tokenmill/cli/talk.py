@@ -1,0 +1,96 @@
+"""Streams replies to the terminal, from a model in this process or from a server."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+import typer
+
+from tokenmill.errors import RequestError
+from tokenmill.options import Options
+from tokenmill.params import RequestOutputKind, SamplingParams
+
+Messages = list[dict[str, str]]
+# Pieces of text, each with the number of tokens that it adds.
+Pieces = AsyncGenerator[tuple[str, int]]
+
+
+def local(options: Options, sampling: dict[str, Any]) -> Callable[[str | Messages], Pieces]:
+    from tokenmill.loader import load
+    from tokenmill.text.prompt import Prompt
+    from tokenmill.text.template import Chat
+
+    SamplingParams(**sampling)  # A bad flag need not wait for the model.
+    service = load(options)
+    values: dict[str, Any] = {"max_tokens": None} | service.defaults | sampling
+    params = SamplingParams(**values, output_kind=RequestOutputKind.DELTA)
+
+    async def answer(content: str | Messages) -> Pieces:
+        prompt = Prompt(content) if isinstance(content, str) else Prompt(Chat(content), False)
+        async for _, delta in service.stream_async([service.prepare(prompt, params)]):
+            [choice] = delta.outputs
+            if choice.finish_reason == "error":
+                raise RequestError(str(choice.finish_detail))
+            yield choice.text, len(choice.token_ids)
+
+    return answer
+
+
+def remote(url: str, model: str | None, sampling: dict[str, Any]) -> Callable[[Messages], Pieces]:
+    from tokenmill.client import Client, first_model
+
+    served = first_model(url)  # This also shows that the server is there.
+
+    async def answer(messages: Messages) -> Pieces:
+        body = {"model": model or served, "messages": messages} | sampling
+        async with contextlib.aclosing(Client(url)) as client:
+            async for chunk in client.stream("/v1/chat/completions", body):
+                text = "".join(c["delta"].get("content") or "" for c in chunk.get("choices") or ())
+                yield text, (chunk.get("usage") or {}).get("completion_tokens", 0)
+
+    return answer
+
+
+def show(pieces: Pieces, shown: list[str] | None = None) -> None:
+    """Prints a reply as it comes, then its speed. `shown` receives the pieces of text."""
+
+    async def relay() -> None:
+        start, first, tokens = time.perf_counter(), None, 0
+        async for text, count in pieces:
+            first, tokens = first or time.perf_counter(), tokens + count
+            print(text, end="", flush=True)
+            if shown is not None:
+                shown.append(text)
+        print(flush=True)
+        if first and tokens > 1:
+            speed = (tokens - 1) / (time.perf_counter() - first)
+            summary = f"{tokens} tokens, {speed:.1f} tokens/s, the first in {first - start:.2f} s"
+            typer.secho(summary, dim=True, err=True)
+
+    asyncio.run(relay())
+
+
+def converse(answer: Callable[[Messages], Pieces], system: str | None) -> None:
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` its line editing)
+    history = [{"role": "system", "content": system}] if system else []
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if not line.strip():
+            continue
+        question, reply = {"role": "user", "content": line}, list[str]()
+        try:
+            show(answer([*history, question]), reply)
+        except KeyboardInterrupt:
+            print()
+        except RequestError as error:
+            typer.echo(f"error: {error}", err=True)
+            continue
+        history += question, {"role": "assistant", "content": "".join(reply)}

@@ -1,0 +1,63 @@
+"""A small client for any OpenAI-compatible server, used by `chat --url` and `bench`."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+import httpx2
+import msgspec
+
+from tokenmill.errors import RequestError, SetupError
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._http = httpx2.AsyncClient(
+            timeout=httpx2.Timeout(None, connect=10),
+            limits=httpx2.Limits(max_keepalive_connections=0),
+            trust_env=False,
+        )
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def model(self) -> str:
+        """The name of the server's first model."""
+        async with self._request("GET", "/v1/models", None) as response:
+            try:
+                return str(msgspec.json.decode(await response.aread())["data"][0]["id"])
+            except (msgspec.DecodeError, LookupError, TypeError) as error:
+                raise SetupError(f"{self._url} lists no model; check --url") from error
+
+    async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
+        body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        async with self._request("POST", path, body) as response:
+            async for line in response.aiter_lines():
+                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                    chunk = msgspec.json.decode(data)
+                    if "error" in chunk:
+                        raise RequestError(f"{self._url} failed: {chunk['error']}")
+                    yield chunk
+
+    @contextlib.asynccontextmanager
+    async def _request(self, method: str, path: str, body: Any) -> AsyncIterator[httpx2.Response]:
+        try:
+            async with self._http.stream(method, self._url + path, json=body) as response:
+                if response.is_error:
+                    text = " ".join((await response.aread()).decode(errors="replace").split())
+                    raise RequestError(f"{response.url} gave {response.status_code}: {text[:400]}")
+                yield response
+        except (httpx2.TransportError, httpx2.InvalidURL) as error:
+            raise SetupError(
+                f"cannot talk to {self._url} ({error!r}); check --url and the server"
+            ) from error
+
+
+def first_model(url: str) -> str:
+    async def ask() -> str:
+        async with contextlib.aclosing(Client(url)) as client:
+            return await client.model()
+
+    return asyncio.run(ask())

@@ -1,0 +1,82 @@
+"""/v1/completions."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tokenmill.errors import RequestError
+from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenmill.protocols.fields import Generation, GenerationBody, Json
+from tokenmill.protocols.writer import Writer
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.tokenizer import Tokenizer
+
+MAX_SEQUENCES = 4096  # Prompts times `n`.
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | list[Any]
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    def generation(self, defaults: Mapping[str, Any]) -> Generation:
+        several = (
+            isinstance(self.prompt, list)
+            and self.prompt[:1]
+            and isinstance(self.prompt[0], str | list)
+        )
+        contents = self.prompt if several else [self.prompt]
+        if not all(isinstance(content, str | list) for content in contents):
+            raise RequestError("prompt must be a string, token ids, or a list of either", "prompt")
+        prompts = [Prompt(each, self.add_special_tokens, self.cache_salt) for each in contents]
+        own = {"logprobs": self.logprobs}
+        if self.echo and self.prompt_logprobs is None:
+            own["prompt_logprobs"] = self.logprobs
+        generation = self._generation(prompts, defaults, **own)
+        if len(prompts) * self.n > MAX_SEQUENCES:
+            raise RequestError(f"the prompts times n must be at most {MAX_SEQUENCES}", "prompt")
+        return generation
+
+
+class CompletionWriter(Writer[CompletionBody]):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, model, tokenizer)
+        self._offsets: dict[int, int] = defaultdict(int)
+
+    def choices(
+        self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool
+    ) -> Iterator[Json]:
+        echoed, ids = "", output.prompt_token_ids
+        scored: list[tuple[int, dict[int, Logprob] | None]] = []
+        if first and self.body.echo:
+            echoed = self.tokenizer.whole_text(ids) if output.prompt is None else output.prompt
+            scored += zip(ids, output.prompt_logprobs or (), strict=False)
+        fields = {"text": echoed + choice.text} | (self.prompt_fields(output) if first else {})
+        if choice.logprobs is not None:
+            scored += zip(choice.token_ids, choice.logprobs, strict=True)
+            fields["logprobs"] = {
+                "tokens": [self.token_name(id) for id, _ in scored],
+                "token_logprobs": [scores and scores[id].logprob for id, scores in scored],
+                "top_logprobs": [
+                    scores and {self.token_name(id): score.logprob for id, score in scores.items()}
+                    for _, scores in scored
+                ],
+                "text_offset": [self._offset(index, id, echoed) for id, _ in scored],
+            }
+        yield fields
+
+    def _offset(self, index: int, id: int, echoed: str) -> int:
+        """Where the choice's next token starts in its text, which may not show a control token."""
+        start, piece = self._offsets[index], self.tokenizer.token_bytes(id)
+        if id not in self.tokenizer.control_ids:
+            shown = True
+        elif start < len(echoed):
+            shown = echoed.startswith(piece.decode(), start)
+        else:
+            shown = self.body.skip_special_tokens is False
+        if shown:
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece)  # Characters begun.
+        return start

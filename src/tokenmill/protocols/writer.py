@@ -1,0 +1,121 @@
+"""What the replies of OpenAI's two generation routes share."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import ClassVar, Generic, TypeVar
+
+from tokenmill.outputs import CompletionOutput, RequestOutput
+from tokenmill.protocols.fields import GenerationBody, Json
+from tokenmill.text.tokenizer import Tokenizer
+
+BodyType = TypeVar("BodyType", bound=GenerationBody)
+
+
+def error_body(
+    message: str, status: int, param: str | None = None, code: str | None = None
+) -> Json:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class Writer(ABC, Generic[BodyType]):
+    """Writes one reply. An output comes with the place of its prompt in the request."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: BodyType, model: str, tokenizer: Tokenizer) -> None:
+        self.body, self.tokenizer = body, tokenizer
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._begun: set[int] = set()
+        self._prompts: dict[int, RequestOutput] = {}
+        self._completion_tokens = 0
+
+    @abstractmethod
+    def choices(
+        self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool
+    ) -> Iterator[Json]:
+        """The dialect's own fields of a choice. A delta may take more than one chunk."""
+
+    def opening_fields(self, output: RequestOutput) -> Json:
+        """Top-level fields of a whole reply, or of its first chunk."""
+        return {}
+
+    def whole(self, outputs: dict[int, RequestOutput]) -> Json:
+        choices = [choice for item in sorted(outputs.items()) for choice in self._choices(*item)]
+        reply = self._head | {"choices": choices, "usage": self._usage()}
+        return reply | self.opening_fields(outputs[0])
+
+    def chunks(self, place: int, output: RequestOutput) -> Iterator[Json]:
+        extra = {} if self._begun else self.opening_fields(output)
+        options = self.body.stream_options
+        for choice in self._choices(place, output):
+            if options.include_usage:
+                extra["usage"] = self._usage() if options.continuous_usage_stats else None
+            yield self._head | {"choices": [choice]} | extra
+            extra = {}
+
+    def last_chunks(self) -> Iterator[Json]:
+        if self.body.stream_options.include_usage:
+            yield self._head | {"choices": [], "usage": self._usage()}
+
+    def prompt_fields(self, output: RequestOutput) -> Json:
+        fields: Json = {}
+        if self.body.return_token_ids:
+            fields["prompt_token_ids"] = output.prompt_token_ids
+        if self.body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [
+                scores and {str(id): asdict(score) for id, score in scores.items()}
+                for scores in output.prompt_logprobs or ()
+            ]
+        return fields
+
+    def token_name(self, id: int) -> str:
+        if self.body.return_tokens_as_token_ids:
+            return f"token_id:{id}"
+        piece = self.tokenizer.token_bytes(id)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:  # Part of a character. OpenAI's spelling keeps these apart.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
+        self._prompts[place] = output
+        for choice in output.outputs:
+            index = place * self.body.n + choice.index
+            first = index not in self._begun
+            self._begun.add(index)
+            self._completion_tokens += len(choice.token_ids)
+            common: Json = {
+                "index": index,
+                "logprobs": None,
+                "finish_reason": None,
+            }
+            *openings, last = self.choices(index, output, choice, first)
+            yield from (common | opening for opening in openings)
+            if choice.finished():
+                common["finish_reason"] = choice.finish_reason
+                common["stop_reason"] = choice.stop_reason
+                common["finish_detail"] = choice.finish_detail
+            if self.body.return_token_ids:
+                common["token_ids"] = choice.token_ids
+            yield common | last
+
+    def _usage(self) -> Json:
+        prompt_tokens = sum(len(output.prompt_token_ids) for output in self._prompts.values())
+        cached_tokens = sum(output.num_cached_tokens for output in self._prompts.values())
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }

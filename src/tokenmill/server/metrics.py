@@ -1,0 +1,127 @@
+"""Prometheus metrics under vLLM's names, so that its dashboards and routers work."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.engine.interface import Engine
+from tokenmill.outputs import RequestOutput
+
+
+def _buckets(least_power: int, most_power: int) -> list[float]:
+    return [float(f"{m}e{p}") for p in range(least_power, most_power + 1) for m in (1, 2, 5)]
+
+
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between two tokens of a choice.",
+    "request_time_per_output_token_seconds": "A choice's mean time between tokens.",
+    "e2e_request_latency_seconds": "From arrival to the end.",
+    "request_queue_time_seconds": "From arrival to the first step.",
+    "request_inference_time_seconds": "From the first step to the end.",
+    "request_prefill_time_seconds": "From the first step to the first token.",
+    "request_decode_time_seconds": "From the first token to the end.",
+    "request_prompt_tokens": "Tokens in a prompt.",
+    "request_generation_tokens": "Tokens in a choice.",
+    "request_max_num_generation_tokens": "Tokens in a request's longest choice.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine, model: str) -> None:
+        self._engine, self._model = engine, model
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        self.histograms = {
+            name: Histogram(
+                f"vllm:{name}",
+                meaning,
+                ["model_name"],
+                buckets=_buckets(-3, 3) if name.endswith("seconds") else _buckets(0, 5),
+                registry=registry,
+            ).labels(model)
+            for name, meaning in _HISTOGRAMS.items()
+        }
+        ended = Counter(
+            "vllm:request_success",
+            "Choices that have ended.",
+            ["model_name", "finished_reason"],
+            registry=registry,
+        )
+        self.ended = {why: ended.labels(model, why) for why in ("stop", "length", "abort", "error")}
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._engine.stats()
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        usage = stats.used_blocks / stats.blocks
+        for family, name, meaning, value in (
+            (gauge, "num_requests_running", "Sequences that hold blocks.", stats.running),
+            (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", usage),
+            (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
+            (counter, "prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens),
+            (counter, "generation_tokens", "Tokens generated.", stats.generated_tokens),
+            (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prompt_tokens),
+            (counter, "prefix_cache_hits", "Prompt tokens found cached.", stats.cached_tokens),
+            (counter, "num_preemptions", "Sequences that lost their blocks.", stats.preemptions),
+        ):
+            metric = family(f"vllm:{name}", meaning, labels=["model_name"])
+            metric.add_metric([self._model], value)
+            yield metric
+        cache = gauge(
+            "vllm:cache_config_info", "The cache's size.", labels=["block_size", "num_gpu_blocks"]
+        )
+        cache.add_metric([str(BLOCK_SIZE), str(stats.blocks)], 1)
+        yield cache
+
+
+class RequestWatch:
+    """Feeds the histograms from one request's deltas."""
+
+    def __init__(self, metrics: Metrics, choices: int) -> None:
+        self._metrics, self._open = metrics, choices
+        self._tokens: Tally[int] = Tally()
+        self._last_token: dict[int, float] = {}
+
+    def see(self, delta: RequestOutput) -> None:
+        [choice], times = delta.outputs, delta.metrics
+        elapsed, first = time.time() - times.arrival_time, times.time_to_first_token or 0.0
+        if choice.token_ids:
+            if not self._tokens:
+                self._observe("time_to_first_token_seconds", first)
+            if (last := self._last_token.get(choice.index)) is not None:
+                self._observe("inter_token_latency_seconds", elapsed - last)
+            self._last_token[choice.index] = elapsed
+            self._tokens[choice.index] += len(choice.token_ids)
+        if choice.finish_reason:
+            self._open -= 1
+            self._metrics.ended[choice.finish_reason].inc()
+            self._observe("request_generation_tokens", tokens := self._tokens[choice.index])
+            if tokens > 1:
+                pace = (elapsed - first) / (tokens - 1)
+                self._observe("request_time_per_output_token_seconds", pace)
+        if delta.finished and times.queue_wait is not None:
+            first = first or elapsed
+            self._observe("e2e_request_latency_seconds", elapsed)
+            self._observe("request_queue_time_seconds", times.queue_wait)
+            self._observe("request_inference_time_seconds", elapsed - times.queue_wait)
+            self._observe("request_prefill_time_seconds", first - times.queue_wait)
+            self._observe("request_decode_time_seconds", elapsed - first)
+            self._observe("request_prompt_tokens", len(delta.prompt_token_ids))
+            longest = max(self._tokens.values(), default=0)
+            self._observe("request_max_num_generation_tokens", longest)
+
+    def close(self) -> None:
+        """Choices that are still open have lost their client."""
+        self._metrics.ended["abort"].inc(self._open)
+
+    def _observe(self, name: str, value: float) -> None:
+        self._metrics.histograms[name].observe(value)

@@ -1,0 +1,67 @@
+"""The server's life: bind, load, serve, drain."""
+
+import asyncio
+import errno
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from tokenmill.engine.interface import Engine
+from tokenmill.errors import SetupError
+from tokenmill.loader import load
+from tokenmill.options import Options
+from tokenmill.server.app import create_app
+
+logger = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 120
+_LAST_WORDS_SECONDS = 10  # After the deadline, for the step in flight and the closing chunks.
+
+
+class _DrainingServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, engine: Engine, deadline: int) -> None:
+        super().__init__(config)
+        self._engine, self._deadline = engine, deadline
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            logger.info(f"finishing open requests, for up to {self._deadline} s")
+        asyncio.get_running_loop().call_later(self._deadline, self._engine.abort)
+        await super().shutdown(sockets)
+
+
+def serve(options: Options, host: str, port: int, name: str, drain_seconds: int) -> None:
+    # The port comes first: a clash shows at once, and early clients wait instead of failing.
+    with _listen(host, port) as listener:
+        service = load(options)
+        config = uvicorn.Config(
+            create_app(service, name),
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=drain_seconds + _LAST_WORDS_SECONDS,
+        )
+        # Once it has drained, uvicorn raises the signal again. Ignoring that makes a clean exit.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        address = f"[{host}]" if ":" in host else host
+        logger.info(f"serving {name} at http://{address}:{listener.getsockname()[1]}/v1")
+        _DrainingServer(config, service.engine, drain_seconds).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SetupError(
+                f"port {port} is in use; stop the program that has it, or pass another --port"
+            ) from error
+        raise SetupError(
+            f"cannot listen on {host}:{port}: {error.strerror}; check --host and --port"
+        ) from error

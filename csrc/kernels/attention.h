@@ -143,7 +143,7 @@ void attend_segment(const Attention& op, const Tokens& tokens, int segment,
   constexpr int kStride = kSegment + kPanel;
   alignas(64) float scores[kMaxQueryRows][kStride];
   alignas(64) Operand weights[kMaxQueryRows][kStride];
-  multiply(rows, queries, {pages.keys, value_pages, pages.count, 1, op.head_dim / 2},
+  multiply(rows, queries, {pages.keys, value_pages, pages.count, 1, op.padded_dim / 2},
            {scores[0], kStride});
   for (int q = 0; q < rows; q++) {
     int visible = tokens.position + q / group + 1 - segment * kSegment;

@@ -10,6 +10,7 @@ namespace tokenmill {
 namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kUnroll = 4;  // Pairs in one turn of the inner loop.
 
 // The right-hand side. Its depth may come in pieces, as V's does in pages.
 struct Panels {
@@ -38,6 +39,10 @@ template <int R, int P>
   Floats sums[R][V];
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Floats{};
 
+  const Operand* rows[R];
+  UNROLL for (int r = 0; r < R; r++) rows[r] = a[r];
+
+  size_t k = 0;
   for (int piece = 0; piece < b.pieces; piece++) {
     const Pair* starts[P];
     const char* ahead[P];
@@ -46,16 +51,23 @@ template <int R, int P>
       ahead[p] = reinterpret_cast<const char*>(b.ahead[piece * b.count + panel + p]);
     }
     size_t next = share.offset;
-    for (size_t k = 0; k < size_t(b.pairs) * kPanel; k += kPanel) {
-      UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(ahead[p] + next, 0, 2);
-      UNROLL for (int step = 0; step < kSteps; step++) {
+    for (size_t end = k + b.pairs; k < end; k += kUnroll) {
+      asm("" : "+r"(k));  // Hidden, or the compiler spends a register on each address.
+      UNROLL for (int i = 0; i < kUnroll * kSteps; i++) {
+        const int pair = i / kSteps, step = i % kSteps;
+        if (step == 0) {
+          UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(ahead[p] + next, 0, 2);
+          next += share.step;
+        }
+        auto activation = [&](int r) { return load_activation(rows[r] + 2 * (k + pair), step); };
         auto weights = [&](int v) {
-          return load_weights(starts[v / kPanelVectors] + k + v % kPanelVectors * kLanes, step);
+          const Pair* line = starts[v / kPanelVectors] + pair * kPanel;
+          return load_weights(line + v % kPanelVectors * kLanes, step);
         };
         // Hold the tile's shorter side in registers and stream the other past it.
         if constexpr (R < V) {
           Floats x[R];
-          UNROLL for (int r = 0; r < R; r++) x[r] = load_activation(a[r], step);
+          UNROLL for (int r = 0; r < R; r++) x[r] = activation(r);
           UNROLL for (int v = 0; v < V; v++) {
             Floats w = weights(v);
             UNROLL for (int r = 0; r < R; r++) sums[r][v] = accumulate(sums[r][v], x[r], w);
@@ -64,13 +76,12 @@ template <int R, int P>
           Floats w[V];
           UNROLL for (int v = 0; v < V; v++) w[v] = weights(v);
           UNROLL for (int r = 0; r < R; r++) {
-            Floats x = load_activation(a[r], step);
+            Floats x = activation(r);
             UNROLL for (int v = 0; v < V; v++) sums[r][v] = accumulate(sums[r][v], x, w[v]);
           }
         }
       }
-      a.data += 2;
-      next += share.step;
+      UNROLL for (int p = 0; p < P; p++) starts[p] += kUnroll * kPanel;
     }
   }
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {

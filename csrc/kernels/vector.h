@@ -21,7 +21,7 @@ namespace {
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kAccumulators = 24, kTileRows = 6, kTaskPanels = 4;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kAccumulators = 12, kTileRows = 5, kTaskPanels = 2;
+constexpr int kLanes = 8, kAccumulators = 10, kTileRows = 5, kTaskPanels = 2;
 #elif defined(__aarch64__)
 constexpr int kLanes = 4, kAccumulators = 24, kTileRows = 5, kTaskPanels = 2;
 #else
@@ -72,6 +72,8 @@ inline Floats fma(Floats a, Floats b, Floats c) {
 }
 
 // The multiply consumes a Pair in kSteps instructions, against activations of type Operand.
+// `accumulate` is assembly on x86 because GCC, left to choose the order and the destination of a
+// tile's multiplies, spills sums to memory, which costs a third of the speed.
 #if defined(__AVX512BF16__)
 using Operand = uint16_t;
 constexpr int kSteps = 1;
@@ -82,7 +84,8 @@ inline Floats load_activation(const Operand* pair, int) {
   return Floats(Words{} + load<Pair>(pair));
 }
 inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
-  return _mm512_dpbf16_ps(sum, __m512bh(activation), __m512bh(weights));
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(activation), "v"(weights));
+  return sum;
 }
 #else
 using Operand = float;
@@ -90,13 +93,27 @@ constexpr int kSteps = 2;
 
 inline void store_operands(Operand* to, Floats x) { store(to, x); }
 inline Floats load_weights(const Pair* from, int step) {
-  // Hiding the address makes each step load for itself, where a kept load would spill a sum.
-  asm("" : "+r"(from));
+#if defined(__AVX2__)
+  Floats wide;
+  const auto& pairs = *reinterpret_cast<const Pair(*)[kLanes]>(from);
+  if (step == 0) {
+    asm volatile("vmovups %1, %0; vpslld $16, %0, %0" : "=v"(wide) : "m"(pairs));
+  } else {
+    asm volatile("vandps %1, %2, %0" : "=v"(wide) : "m"(pairs), "v"(Words{} + 0xffff0000));
+  }
+  return wide;
+#else
   return Floats(step == 0 ? load<Words>(from) << 16 : load<Words>(from) & 0xffff0000);
+#endif
 }
 inline Floats load_activation(const Operand* pair, int step) { return splat(pair[step]); }
 inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(activation), "v"(weights));
+  return sum;
+#else
   return fma(activation, weights, sum);
+#endif
 }
 #endif
 

@@ -1,5 +1,6 @@
 """A prompt in any of its forms, and its tokens."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -47,4 +48,8 @@ def encode_prompt(
     # Text that cannot possibly fit is refused before the seconds that tokenising it would take.
     if len(text) > 16 * context and (least := len(text) // tokenizer.longest_token) > context:
         raise too_long(prompt, f"at least {least}", context)
+    if re.search("[\ud800-\udfff]", text):
+        raise RequestError(
+            f"{prompt.field} holds a lone surrogate, which is not text", prompt.field
+        )
     return text, tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens)

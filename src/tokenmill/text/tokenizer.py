@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers
 
-from tokenmill.errors import RequestError, SetupError
+from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json, read_text
 
 # Put inside a control token's text, this stops it matching; the normaliser then takes it out.
@@ -73,11 +73,8 @@ class Tokenizer:
         return self._control_start.sub(lambda start: start[0] + SHIELD, text)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        try:
-            # Unlike `encode`, the batch call releases the GIL.
-            [encoding] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
-        except (TypeError, UnicodeEncodeError) as error:
-            raise RequestError("the prompt holds a lone surrogate, which is not text") from error
+        # Unlike `encode`, the batch call releases the GIL.
+        [encoding] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         if SHIELD in text:
             # A control token that is matched after normalisation gets past the shield.
@@ -90,7 +87,8 @@ class Tokenizer:
         return ids
 
     def _spell(self, text: str) -> list[int]:
-        return [token.id for character in text for token in self._inner.model.tokenize(character)]
+        characters = self._inner.normalizer.normalize_str(text)
+        return [token.id for one in characters for token in self._inner.model.tokenize(one)]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=False))

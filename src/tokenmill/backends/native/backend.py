@@ -64,7 +64,7 @@ class NativeBackend:
         program = partial(Program, machine=self._machine, weights=weights, cache=self._cache)
         self._body = program(body, [], self._carried, rows=max_rows)
         self._tail = program(tail, self._carried, tail[-1:], rows=_SLICE_ROWS)
-        self._logits = self._tail.buffers[tail[-1]]
+        self.logits = self._tail.buffers[tail[-1]]
 
     def forward(self, batch: Batch) -> None:
         for source, target in batch.copies:
@@ -83,5 +83,5 @@ class NativeBackend:
             self._tail.run(len(chosen), [], [])
             some = list(group)
             places = [place[pick.row] % _SLICE_ROWS for pick in some]
-            results += self._machine.sample(self._logits, *self._vocabulary, places, some)
+            results += self._machine.sample(self.logits, *self._vocabulary, places, some)
         return [Picked(*result) if result[0] >= 0 else None for result in results]

@@ -1,0 +1,95 @@
+"""Tiny random checkpoints, and servers in processes of their own."""
+
+import contextlib
+import json
+import random
+import re
+import subprocess
+import sys
+
+import tokenizers
+import torch
+import transformers
+
+from tokenmill import SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMAND = [sys.executable, "-m", "tokenmill"]
+
+# The tiny tokenizer has the 256 bytes and two control tokens. The model has more ids than that.
+BOS, EOS, VOCABULARY = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+# Sizes that are no multiple of a vector, a panel or a tile.
+SHAPE = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 170,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+
+
+def save_tokenizer(folder):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["<s>", "</s>"])
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+
+def save_tiny(folder, kind="llama", dtype=torch.bfloat16, shard="1GB", **settings):
+    """Its weights are large enough that every part of the model moves the logits."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+        else:
+            weight.data.normal_(0, 1.2 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    save_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def ids(count, seed=0):
+    return random.Random(seed).choices(range(256), k=count)
+
+
+def run(llm, prompt, **params):
+    """One request, given as text or token ids."""
+    prompt = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
+    return llm.generate(prompt, SamplingParams(**params), use_tqdm=False)[0]
+
+
+@contextlib.contextmanager
+def serving(model, *flags):
+    """Gives the URL and the process."""
+    command = [*COMMAND, "serve", str(model), "--port=0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while not (url := re.search(r"http://127\.0\.0\.1:\d+", log)):
+                line = process.stderr.readline()
+                assert line, log
+                log += line
+            yield url[0], process
+        finally:
+            process.kill()

@@ -1,0 +1,61 @@
+"""Real weights against float32 transformers: the mean KL divergence of the next token."""
+
+import functools
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+from support import SMOL
+
+from tokenmill.backends.contract import BLOCK_SIZE, Batch, Pick, Span
+from tokenmill.backends.native.backend import NativeBackend
+from tokenmill.bench.runner import read_graph
+from tokenmill.weights.hub import ModelSource
+from tokenmill.weights.safetensors import open_checkpoint
+
+ROWS = 32
+
+
+@functools.lru_cache(1)
+def reference(model, texts, length):
+    text = "\n".join(topics[name] for name in sorted(topics))[:40_000]
+    tokens = transformers.AutoTokenizer.from_pretrained(model)(text).input_ids
+    tokens = torch.tensor(tokens[: texts * length]).view(texts, length)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        return [(row.tolist(), exact(row[None]).logits[0].log_softmax(-1)) for row in tokens]
+
+
+@pytest.mark.parametrize(
+    ("model", "texts", "length"),
+    [
+        (SMOL, 1, 288),
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", 4, 512, marks=pytest.mark.slow),
+        pytest.param("HuggingFaceTB/SmolLM3-3B", 1, 128, marks=pytest.mark.slow),
+    ],
+)
+def test_mean_kl(isa, model, texts, length):
+    graph, source = read_graph(model), ModelSource(model)
+    source.fetch_weights()
+    cases = reference(model, texts, length)
+    blocks = list(range(length // BLOCK_SIZE))
+    backend = NativeBackend(
+        graph,
+        open_checkpoint(source.folder, graph.tensor_shapes()),
+        blocks=len(blocks),
+        max_rows=ROWS,
+        usable_ids=graph.vocab_size,
+        threads=2,
+    )
+    divergences = []
+    for tokens, exact in cases:
+        for at in range(0, length, ROWS):
+            backend.forward(Batch(tokens[at : at + ROWS], [Span(at, ROWS, blocks)], []))
+            backend.sample([Pick(row, 0, 0) for row in range(ROWS)])
+            got = torch.from_numpy(backend.logits[:ROWS]).double().log_softmax(-1)
+            want = exact[at : at + ROWS].double().log_softmax(-1)
+            divergences.append((want.exp() * (want - got)).sum(-1))
+    mean = torch.cat(divergences).mean().item()
+    print(f"{model} on {isa}: mean KL {mean:.6f}")
+    assert mean <= 0.0008

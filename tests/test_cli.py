@@ -1,0 +1,74 @@
+"""The commands, as a user runs them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support import COMMAND, SMOL, save_tiny, serving
+
+from tokenmill.bench.limit import Rates, least_seconds
+from tokenmill.bench.runner import read_graph
+from tokenmill.bench.workloads import FIGURES
+
+
+def command(*arguments, **more):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **more)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "fastapi", "tokenizers", "huggingface_hub", "torch"}
+
+
+def test_generate():
+    done = command(
+        "generate", SMOL, "Name France's capital.", "--chat", "--temperature=0", "--max-tokens=12"
+    )
+    assert "Paris" in done.stdout
+    assert "tokens/s" in done.stderr
+
+
+def test_chat_remembers_and_is_the_same_through_a_server():
+    flags, lines = ["--temperature=0", "--max-tokens=12"], "My name is Ada.\n\nWhat is my name?\n"
+    here = command("chat", SMOL, *flags, input=lines)
+    assert "Ada" in here.stdout.splitlines()[-1]
+    with serving(SMOL) as (url, _):
+        there = command("chat", "--url", f"{url}/v1", *flags, input=lines)
+    assert there.stdout == here.stdout
+    assert there.stderr.count("tokens/s") == 2
+
+
+def test_bench_runs_every_workload(tmp_path):
+    model = save_tiny(tmp_path, max_position_embeddings=8192, vocab_size=258)
+    figures = json.loads(command("bench", model, "--json").stdout)["workloads"]
+    assert [figure["name"] for figure in figures] == list(FIGURES)
+    for figure in figures:
+        assert figure["share_of_limit"] == figure["tokens_per_second"] / figure["limit"]
+        assert list(figure["first_token_ms"]) == ["p50", "p90", "p99"]
+    with serving(model) as (url, _):
+        [row] = [
+            line
+            for line in command("bench", "--url", url, "--workload=decode").stdout.splitlines()
+            if "decode " in line
+        ]
+    assert "%" in row
+
+
+@pytest.mark.parametrize(
+    ("rates", "limits"),
+    [
+        (Rates(27e9, 182e9), [275, 37, 207, 30, 129, 44]),
+        (Rates(42e9, 715e9), [1082, 58, 812, 47, 478, 143]),
+    ],
+)
+def test_the_limits_agree_with_figures_worked_out_separately(rates, limits):
+    graph = read_graph("HuggingFaceTB/SmolLM2-360M-Instruct")
+    ours = [w.tokens(kind) / least_seconds(graph, rates, w, kind) for w, kind in FIGURES.values()]
+    assert ours == pytest.approx(limits, rel=0.015)

@@ -1,0 +1,86 @@
+"""The border with C++: a bad index is an exception, never a crash."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tokenmill.backends.contract import Batch, Draw, Pick, Span
+from tokenmill.backends.native import _kernels
+from tokenmill.backends.native.backend import NativeBackend
+from tokenmill.backends.native.machine import open_machine
+from tokenmill.bench.runner import read_graph
+from tokenmill.weights.safetensors import open_checkpoint
+
+DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
+
+
+@pytest.fixture(scope="module")
+def backend(tiny):
+    graph = read_graph(str(tiny))
+    tensors = open_checkpoint(tiny, graph.tensor_shapes())
+    return NativeBackend(graph, tensors, blocks=16, max_rows=4, usable_ids=258, threads=2)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "spans"),
+    [
+        ([-1], [Span(0, 1, [0])]),
+        ([10**6], [Span(0, 1, [0])]),
+        ([1], [Span(0, 1, [16])]),
+        ([1], [Span(0, 1, [-1])]),
+        ([1], [Span(16, 1, [0])]),
+        ([1], [Span(-1, 1, [0])]),
+        ([1], [Span(2**31 - 1, 1, [0])]),
+        ([1], [Span(0, 2, [0])]),
+        ([1], []),
+        ([], []),
+        ([1] * 5, [Span(0, 5, [0])]),
+    ],
+)
+def test_a_bad_batch(backend, tokens, spans):
+    with pytest.raises(ValueError, match=r"span|outside"):
+        backend.forward(Batch(tokens, spans, []))
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        -1,
+        258,
+        replace(DRAW, allowed=[258]),
+        replace(DRAW, bias={-1: 1.0}),
+        replace(DRAW, seen={258: 1.0}),
+        replace(DRAW, min_p=2.0),
+        replace(DRAW, top_p=float("nan")),
+    ],
+)
+def test_a_bad_pick(backend, token):
+    backend.forward(Batch([1], [Span(0, 1, [0])], []))
+    with pytest.raises(ValueError, match="out"):
+        backend.sample([Pick(0, token, 0)])
+
+
+def test_buffers_of_the_wrong_shape():
+    program = _kernels.Program(open_machine(1), 4)
+    table = np.zeros((1, 8, 16), np.uint32)
+    for shape in (3, 16), (4, 32):
+        with pytest.raises(ValueError, match="wrong shape"):
+            program.embed(table, np.zeros(shape, np.float32))
+    with pytest.raises(ValueError, match="outside"):
+        open_machine(1).pack(
+            np.zeros((1, 32), np.uint8), _kernels.Dtype.BF16, np.array([16]), table
+        )
+
+
+@pytest.mark.parametrize("dtype", ["F16", "F32"])
+def test_weights_round_to_bf16_as_in_torch(dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    values = values[~values.isnan()]
+    if dtype == "F32":
+        values = values.float() * 1.001
+    packed = np.zeros((1, len(values) // 2, 16), np.uint32)
+    source = values.view(torch.uint8).numpy()[None]
+    open_machine(1).pack(source, _kernels.Dtype[dtype], np.array([3]), packed)
+    assert packed[0, :, 3].tobytes() == values.bfloat16().view(torch.int16).numpy().tobytes()

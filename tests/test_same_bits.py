@@ -1,0 +1,99 @@
+"""A request's tokens and log-probabilities depend on the request alone."""
+
+import pytest
+from support import ids, run
+
+from tokenmill import LLM, SamplingParams
+
+SHARED = ids(270, seed=100)
+REQUESTS = [
+    (ids(5, 1), {"temperature": 0}),
+    (ids(16, 2), {"n": 2}),
+    (ids(245, 3), {"top_p": 0.8, "top_k": 40, "min_p": 0.01, "n": 3}),  # Crosses a segment's end.
+    (ids(530, 4), {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.2}),
+    (ids(150, 5), {"prompt_logprobs": 2, "n": 2}),
+    (SHARED + ids(3, 6), {"logit_bias": {7: 3.0}, "min_tokens": 20, "stop_token_ids": [7]}),
+    (SHARED + ids(40, 7), {"allowed_token_ids": list(range(64, 90)), "stop": ["b", "c"]}),
+    (SHARED, {"prompt_logprobs": 0}),
+]
+PROMPTS = [{"prompt_token_ids": prompt} for prompt, _ in REQUESTS]
+PARAMS = [
+    SamplingParams(max_tokens=30, logprobs=3, seed=seed, ignore_eos=True, **params)
+    for seed, (_, params) in enumerate(REQUESTS)
+]
+
+
+def bits(results):
+    return [(result.prompt_logprobs, result.outputs) for result in results]
+
+
+def together(llm, **more):
+    return llm.generate(PROMPTS, PARAMS, use_tqdm=False, **more)
+
+
+@pytest.fixture
+def alone(tiny, isa):
+    """The plain path: one request at a time, one thread, whole prompts and no prefix cache."""
+    llm = LLM(tiny, threads=1, max_num_batched_tokens=1024, enable_prefix_caching=False)
+    return bits(
+        llm.generate(*each, use_tqdm=False)[0] for each in zip(PROMPTS, PARAMS, strict=True)
+    )
+
+
+def test_in_a_crowd(tiny, alone):
+    results = together(LLM(tiny))
+    assert max(result.metrics.batch_size for result in results) > 4
+    assert bits(results) == alone
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 16, 61, 500])
+def test_across_chunk_sizes(tiny, alone, tokens):
+    assert bits(together(LLM(tiny, max_num_batched_tokens=tokens))) == alone
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_across_thread_counts(tiny, alone, threads):
+    assert bits(together(LLM(tiny, threads=threads))) == alone
+
+
+def test_with_cache_hits(tiny, alone):
+    llm = LLM(tiny)
+    together(llm)
+    again = together(llm)
+    assert again[3].num_cached_tokens == 528
+    assert bits(again) == alone
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_under_preemption(tiny, alone, caching):
+    llm = LLM(tiny, kv_cache_tokens=576, enable_prefix_caching=caching)
+    results = together(llm, priority=[0, 1, 0, -1, 0, 1, 0, 0])
+    assert sum(result.metrics.preemptions for result in results) > 0
+    assert bits(results) == alone
+
+
+def test_when_the_choices_of_one_request_preempt_each_other(tiny, isa):
+    params = {"n": 6, "seed": 1, "max_tokens": 40, "logprobs": 1, "ignore_eos": True}
+    cramped = run(LLM(tiny, kv_cache_tokens=96), ids(41), **params)
+    assert cramped.metrics.preemptions > 0
+    assert cramped.outputs == run(LLM(tiny), ids(41), **params).outputs
+
+
+def scoring_equals_generating(llm, prompt, tokens):
+    made = run(llm, prompt, max_tokens=tokens, logprobs=4, seed=0, ignore_eos=True)
+    [choice] = made.outputs
+    scored = run(llm, made.prompt_token_ids + choice.token_ids, max_tokens=0, prompt_logprobs=4)
+    assert len(choice.logprobs) == tokens
+    assert scored.prompt_logprobs[-tokens:] == choice.logprobs
+
+
+def test_between_generating_and_scoring(tiny, isa):
+    scoring_equals_generating(LLM(tiny), ids(200), 400)
+
+
+def test_on_real_weights(smol):
+    scoring_equals_generating(smol, "The history of the bicycle", 24)
+    params = SamplingParams(temperature=0, logprobs=2, max_tokens=12)
+    prompts = ["Tea is", *(f"{n} reasons to learn Latin: " * n for n in range(1, 9))]
+    crowd = smol.generate(prompts, params, use_tqdm=False)
+    assert crowd[0].outputs == smol.generate(prompts[0], params, use_tqdm=False)[0].outputs

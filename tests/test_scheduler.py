@@ -1,0 +1,190 @@
+"""The scheduler and the block pool, with no model.
+
+A made-up backend writes into each slot a fingerprint of all the tokens up to it. So a wrong cache
+hit, a missed copy or a block with two writers shows as a wrong fingerprint.
+"""
+
+import itertools
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.cache.keys import root_key
+from tokenmill.cache.pool import BlockPool
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Rank, Sequence
+
+
+class World:
+    def __init__(self, blocks=64, budget=64, max_running=8):
+        self.scheduler = Scheduler(BlockPool(blocks), budget, max_running)
+        self.budget = budget
+        self.slots = {}
+        self.goals = {}  # The open sequences, with the length at which each ends.
+        self.forks = {}
+        self.arrivals = itertools.count()
+
+    def add(self, tokens, output=1, priority=0, n=1, salt=None):
+        room = self.scheduler.pool.size * BLOCK_SIZE
+        rank = Rank(priority, next(self.arrivals))
+        sequence = Sequence(rank, list(tokens)[: room - 1], root_key("model", salt))
+        self.goals[sequence] = min(len(sequence.tokens) + output, room)
+        self.forks[sequence] = n
+        self.scheduler.add(sequence)
+        return sequence
+
+    def end(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.goals[sequence]
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        assert 0 < sum(plan.counts.values()) <= self.budget
+        for source, target in plan.copies:
+            for slot in range(BLOCK_SIZE):
+                self.slots[target, slot] = self.slots.get((source, slot))
+        for sequence, count in plan.counts.items():
+            assert 0 < count <= sequence.gap
+            self.slots.update(fingerprints(sequence, count)[sequence.computed :])
+        for sequence, count in plan.counts.items():
+            assert all(self.slots[slot] == mark for slot, mark in fingerprints(sequence, count))
+            self.scheduler.advance(sequence, count)
+            if not sequence.gap:
+                self.sample(sequence)
+        self.audit()
+        return plan
+
+    def sample(self, parent):
+        goal = self.goals[parent]
+        twins = [self.scheduler.fork(parent, c) for c in range(1, self.forks.pop(parent, 1))]
+        for sequence in parent, *twins:
+            self.goals[sequence] = goal
+            sequence.tokens.append(sequence.rank.choice % 2)  # So that some twins stay alike.
+            if len(sequence.tokens) >= goal:
+                self.end(sequence)
+
+    def audit(self):
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        assert {*scheduler.running, *scheduler.waiting} == self.goals.keys()
+        assert not any(sequence.blocks for sequence in scheduler.waiting)
+        held = [block for sequence in scheduler.running for block in sequence.blocks]
+        assert all(pool.holders(block) == held.count(block) for block in range(pool.size))
+        assert pool.free == pool.size - len(set(held))
+
+    def finish(self):
+        for _ in range(10_000):
+            if not self.goals:
+                return
+            self.step()
+        raise AssertionError("a sequence starved")
+
+
+def fingerprints(sequence, count):
+    tokens = sequence.tokens[: sequence.computed + count]
+    marks = itertools.accumulate(tokens, lambda *pair: hash(pair), initial=hash(sequence.root))
+    return [
+        ((sequence.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE), mark)
+        for at, mark in enumerate(list(marks)[1:])
+    ]
+
+
+ARRIVAL = st.fixed_dictionaries(
+    {
+        "tokens": st.builds(
+            lambda shared, own, token: [0] * shared + [token] * own,
+            st.sampled_from([0, 15, 16, 48]),
+            st.integers(1, 40),
+            st.integers(0, 2),
+        ),
+        "output": st.integers(1, 40),
+        "priority": st.integers(-1, 1),
+        "n": st.integers(1, 4),
+        "salt": st.sampled_from([None, "a"]),
+    }
+)
+ACTION = st.one_of(ARRIVAL, st.tuples(st.sampled_from(["step", "abort"]), st.integers(1, 20)))
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(
+    st.integers(1, 12),
+    st.integers(1, 80),
+    st.integers(1, 8),
+    st.lists(ACTION, min_size=4, max_size=25),
+)
+def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, actions):
+    world = World(blocks, budget, max_running)
+    for action in actions:
+        match action:
+            case ("step", times):
+                for _ in range(times):
+                    if world.goals:
+                        world.step()
+            case ("abort", which):
+                if world.goals:
+                    world.end(list(world.goals)[which % len(world.goals)])
+            case arrival:
+                world.add(**arrival)
+    world.finish()
+    pool = world.scheduler.pool
+    assert sorted(pool.allocate() for _ in range(blocks)) == list(range(blocks))
+
+
+def test_a_large_request_gets_through_a_steady_flow_of_small_ones():
+    world = World(blocks=8)
+    world.add([1] * 8, output=20)
+    world.step()
+    large = world.add([2] * 120)
+    for turn in range(40):
+        world.add([3 + turn] * 8, output=20)
+        world.step()
+    assert large not in world.goals
+
+
+def test_preemption_takes_the_newest_of_the_lowest_priority():
+    world = World(blocks=4)
+    priorities = [1, 1, 0, 0]
+    sequences = [world.add([i] * 16, output=8, priority=p) for i, p in enumerate(priorities)]
+    world.step()
+    assert world.step().preempted == [sequences[1], sequences[0]]
+
+
+def test_an_urgent_request_displaces_a_running_one():
+    world = World(max_running=1)
+    patient = world.add([1] * 8, output=50, priority=5)
+    world.step()
+    urgent = world.add([2] * 8)
+    plan = world.step()
+    assert (plan.preempted, list(plan.counts)) == ([patient], [urgent])
+
+
+def test_a_long_prompt_stalls_neither_a_stream_nor_a_new_request():
+    world = World()
+    stream = world.add([1] * 4, output=50)
+    world.step()
+    long = world.add([2] * 800)
+    assert world.step().counts == {stream: 1, long: 17}
+    short = world.add([3] * 6)
+    assert world.step().counts[short] == 6
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    world = World()
+    for own in range(1, 6):
+        world.add([0] * 320 + [own] * 5)
+    computed = 0
+    while world.goals:
+        computed += sum(world.step().counts.values())
+    assert computed == 320 + 5 * 5
+
+
+def test_eviction_takes_the_least_recently_used_and_its_end_first():
+    world = World(blocks=6)
+    for token in 1, 2, 1:
+        world.add([token] * 33)
+        world.finish()
+    world.add([3] * 33)
+    world.finish()
+    hits = [world.scheduler.pool.lookup(world.add([token] * 33).keys()) for token in (1, 2)]
+    assert list(map(len, hits)) == [2, 1]

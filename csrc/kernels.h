@@ -30,7 +30,7 @@ struct Norm {
 enum class Epilogue {
   store,
   add,   // Onto the output, which holds the residual.
-  gate,  // Panels alternate between gate and up; the output is silu(gate) * up.
+  gate,  // Half of the panels are gate and half up; the output is silu(gate) * up.
 };
 
 // All widths are padded with zeros to a multiple of kPanel.
@@ -77,11 +77,11 @@ struct Queries {
 
 struct Kernels {
   const char* name;
-  int task_panels;  // Panels that one call of `linear` takes.
   int tile_rows;
 
   void (*prepare)(const Linear&, int row);
-  void (*linear)(const Linear&, int first_row, int rows, int first_panel);
+  int (*linear_groups)(const Linear&);  // Groups of columns; a call of `linear` does one.
+  void (*linear)(const Linear&, int first_row, int rows, int group);
 
   void (*store)(const Attention&, const Tokens& within_block, int head);
   void (*attend)(const Attention&, const Queries&, const Queries& next);

@@ -99,13 +99,13 @@ void Program::linear(const Linear& op, int rows) {
   pool.run(rows, [&](int row) { kernels.prepare(op, row); });
 
   // Rows are cut into bands only as far as it takes to give each thread a few tasks.
-  int groups = ceil_div(op.panels, kernels.task_panels);
+  int groups = kernels.linear_groups(op);
   int bands =
       std::max(ceil_div(rows, kMaxLinearRows),
                std::min(ceil_div(4 * pool.threads(), groups), rows / (2 * kernels.tile_rows)));
   pool.run(size_t(groups) * bands, [&](int i) {
     int band = i % bands, first = rows * band / bands, end = rows * (band + 1) / bands;
-    kernels.linear(op, first, end - first, i / bands * kernels.task_panels);
+    kernels.linear(op, first, end - first, i / bands);
   });
 }
 

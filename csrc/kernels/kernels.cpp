@@ -11,9 +11,9 @@ namespace tokenmill {
 
 extern const Kernels ISA = {
     .name = ISA_NAME,
-    .task_panels = kTaskPanels,
     .tile_rows = kTileRows,
     .prepare = prepare,
+    .linear_groups = linear_groups,
     .linear = linear,
     .store = store_tokens,
     .attend = attend,

@@ -33,33 +33,42 @@ void prepare(const Linear& op, int row) {
 
 inline Floats silu(Floats x) { return x / (1 + exp2(min(splat(100), x * -kLog2E))); }
 
-void linear(const Linear& op, int first_row, int rows, int first_panel) {
-  int count = min(kTaskPanels, op.panels - first_panel);
-  auto panel = [&](int p) { return op.weights + size_t(p) * (op.depth / 2) * kPanel; };
+// The panels are cut into kTaskPanels runs, and a group takes one from each. Successive groups
+// then read memory as a few long streams, which the hardware prefetches best.
+int linear_groups(const Linear& op) { return (op.panels + kTaskPanels - 1) / kTaskPanels; }
+
+void linear(const Linear& op, int first_row, int rows, int group) {
+  int parts = op.epilogue == Epilogue::gate ? 2 : 1, outputs = op.panels / parts;
+  int panels[kTaskPanels], count = 0;
+  for (int panel = group; panel < outputs; panel += linear_groups(op)) {
+    for (int part = 0; part < parts; part++) panels[count++] = panel + part * outputs;
+  }
+
+  // One tile of rows waits for memory, and does best with a short lead. More tiles have the time
+  // to fetch the next group whole.
+  size_t panel_size = size_t(op.depth / 2) * kPanel;
   const Pair *starts[kTaskPanels], *ahead[kTaskPanels];
   for (int p = 0; p < count; p++) {
-    starts[p] = panel(first_panel + p);
-    ahead[p] = panel(min(first_panel + kTaskPanels + p, op.panels - 1));
+    starts[p] = op.weights + panels[p] * panel_size;
+    ahead[p] = starts[p] + (rows <= kTileRows ? kLead : panel_size);
   }
   alignas(64) float sums[kMaxLinearRows][kTaskPanels * kPanel];
   multiply(rows, {operands(op)[first_row], operands(op).stride},
            {starts, ahead, count, 1, op.depth / 2}, {sums[0], kTaskPanels * kPanel});
 
-  int column = first_panel * kPanel, columns = count * kPanel;
   for (int r = 0; r < rows; r++) {
-    auto sum = [&](int i) {
-      return op.bias ? load(sums[r] + i) + load(op.bias + column + i) : load(sums[r] + i);
-    };
-    float* out = op.output + size_t(first_row + r) * op.width;
-    if (op.epilogue == Epilogue::gate) {
-      for (int i = 0; i < columns / 2; i += kLanes) {
-        int gate = i + i / kPanel * kPanel;
-        store(out + column / 2 + i, silu(sum(gate)) * sum(gate + kPanel));
-      }
-    } else {
-      for (int i = 0; i < columns; i += kLanes) {
-        float* to = out + column + i;
-        store(to, op.epilogue == Epilogue::add ? load(to) + sum(i) : sum(i));
+    for (int p = 0; p < count; p += parts) {
+      UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+        auto sum = [&](int q) {
+          Floats products = load(sums[r] + q * kPanel + i);
+          return op.bias ? products + load(op.bias + panels[q] * kPanel + i) : products;
+        };
+        float* to = op.output + size_t(first_row + r) * op.width + panels[p] * kPanel + i;
+        switch (op.epilogue) {
+          case Epilogue::store: store(to, sum(p)); break;
+          case Epilogue::add: store(to, load(to) + sum(p)); break;
+          case Epilogue::gate: store(to, silu(sum(p)) * sum(p + 1)); break;
+        }
       }
     }
   }

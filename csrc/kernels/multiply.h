@@ -10,6 +10,7 @@ namespace tokenmill {
 namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kLead = 192;  // How far ahead to prefetch a stream that is waited for, in Pairs.
 constexpr int kUnroll = 4;  // Pairs in one turn of the inner loop.
 
 // The right-hand side. Its depth may come in pieces, as V's does in pages.

@@ -17,7 +17,7 @@ from tokenmill.weights.safetensors import Tensor
 
 @dataclass(frozen=True)
 class Layout:
-    """Matrices packed as one: side by side or, for a gate, in alternating panels."""
+    """Matrices packed as one: side by side. After a gate, the next starts on a new panel."""
 
     matrices: tuple[Matrix, ...]
     gated: bool = False
@@ -35,10 +35,9 @@ class Layout:
 
     def columns(self, index: int) -> NDArray[np.int64]:
         """The packed column of each output of one of the matrices."""
+        before = sum(matrix.outputs for matrix in self.matrices[:index])
         outputs = np.arange(self.matrices[index].outputs, dtype=np.int64)
-        if self.gated:
-            return outputs + (outputs // PANEL + index) * PANEL
-        return outputs + sum(matrix.outputs for matrix in self.matrices[:index])
+        return outputs + (padded(before) if self.gated else before)
 
 
 def layouts(graph: Graph) -> list[Layout]:

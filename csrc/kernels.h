@@ -54,7 +54,7 @@ struct Attention {
   int padded_dim;
   Norm query_norm, key_norm;
   const float* rotation;  // [rows][head_dim]: cosines, then sines. Null for none.
-  Pair* cache;            // This layer's part of [slabs][layers][kv_heads][kSlab][K, V][page].
+  Pair* cache;            // This layer's part of [slabs][layers][kv_heads][K, V][kSlab][page].
   size_t slab_stride;
   float* output;  // [rows][width]
   int width;

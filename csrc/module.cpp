@@ -23,7 +23,7 @@ using Array = nb::ndarray<T, nb::shape<Shape...>, nb::c_contig, nb::device::cpu>
 using Buffer = Array<float, -1, -1>;
 using Vector = Array<float, -1>;
 using Packed = Array<Pair, -1, -1, kPanel>;
-using Cache = Array<Pair, -1, -1, -1, kSlab, 2, -1>;
+using Cache = Array<Pair, -1, -1, -1, 2, kSlab, -1>;
 using NormArgument = std::optional<std::tuple<Vector, int, float>>;  // Weight, size, epsilon.
 
 size_t padded(size_t width) { return (width + kPanel - 1) / kPanel * kPanel; }

@@ -16,11 +16,13 @@ constexpr int kValuePanel = kBlock / 2 * kPanel;  // Pairs in one panel of a V p
 
 size_t page_size(const Attention& op) { return op.padded_dim * kBlock / 2; }
 
-// The block's V page follows it.
 Pair* key_page(const Attention& op, int head, int block) {
   return op.cache + block / kSlab * op.slab_stride +
-         (head * kSlab + block % kSlab) * 2 * page_size(op);
+         (head * 2 * kSlab + block % kSlab) * page_size(op);
 }
+
+// A slab's K pages are one stream for the prefetcher, and its V pages another.
+size_t key_to_value(const Attention& op) { return kSlab * page_size(op); }
 
 // One head of one row: normalised, rotated and padded with zeros.
 void read_head(const Attention& op, int row, int head, const Norm& norm, float* x) {
@@ -43,7 +45,7 @@ void read_head(const Attention& op, int row, int head, const Norm& norm, float* 
 
 void store_tokens(const Attention& op, const Tokens& tokens, int head) {
   Pair* keys = key_page(op, head, tokens.blocks[tokens.position / kBlock]);
-  Pair* values = keys + page_size(op);
+  Pair* values = keys + key_to_value(op);
   // Slots not yet written are multiplied by a weight of zero, so they must be finite.
   if (tokens.position % kBlock == 0) std::memset(values, 0, page_size(op) * sizeof(Pair));
 
@@ -133,10 +135,12 @@ void attend_segment(const Attention& op, const Tokens& tokens, int segment,
   constexpr int kMaxPanels = kSegmentBlocks * kMaxHeadDim / kPanel;
   const Pair *value_pages[kSegmentBlocks], *values[kMaxPanels], *next_keys[kMaxPanels];
   for (int p = 0; p < pages.count; p++) {
-    value_pages[p] = pages.keys[p] + page_size(op);
+    value_pages[p] = pages.keys[p] + key_to_value(op);
     for (int i = 0; i < panels; i++) {
       values[p * panels + i] = value_pages[p] + i * kValuePanel;
-      next_keys[p * panels + i] = next.keys[min(p, next.count - 1)] + i * kValuePanel;
+      int turn = i * pages.count + p;  // The multiply goes through all pages for each panel.
+      next_keys[p * panels + i] =
+          next.keys[min(turn / panels, next.count - 1)] + turn % panels * kValuePanel;
     }
   }
 

@@ -30,7 +30,7 @@ def _cache_shape(graph: Graph, blocks: int) -> tuple[int, ...]:
             "use another model"
         )
     page = padded(first.head_dim) * BLOCK_SIZE // 2
-    return -(-blocks // SLAB), len(layers), first.kv_heads, SLAB, 2, page
+    return -(-blocks // SLAB), len(layers), first.kv_heads, 2, SLAB, page
 
 
 def block_bytes(graph: Graph) -> int:
@@ -68,8 +68,8 @@ class NativeBackend:
 
     def forward(self, batch: Batch) -> None:
         for source, target in batch.copies:
-            pages = self._cache[source // SLAB, :, :, source % SLAB]
-            self._cache[target // SLAB, :, :, target % SLAB] = pages
+            pages = self._cache[source // SLAB, ..., source % SLAB, :]
+            self._cache[target // SLAB, ..., target % SLAB, :] = pages
         self._body.run(len(batch.tokens), batch.tokens, batch.spans)
 
     def sample(self, picks: list[Pick]) -> list[Picked | None]:

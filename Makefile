@@ -1,0 +1,36 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PORT ?= 8000
+
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: serve test test-slow lint
+
+serve: .venv/has-tokenmill
+	$(BIN)/tokenmill serve $(MODEL) --port $(PORT)
+
+test: .venv/has-dev
+	$(BIN)/pytest
+
+test-slow: .venv/has-dev
+	$(BIN)/pip install --quiet 'lm-eval[api,hf]'
+	$(BIN)/pytest -m slow -rP
+
+lint: .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(BUILD_INPUTS))
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-tokenmill: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/has-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@ .venv/has-tokenmill

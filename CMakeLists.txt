@@ -12,7 +12,7 @@ find_package(Threads REQUIRED)
 # Same bits: the compiler may not fuse a multiply and an add in one copy of a loop and not another.
 set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-nanobind_add_module(_kernels NOMINSIZE NOSTRIP
+nanobind_add_module(_kernels NOMINSIZE
   csrc/module.cpp csrc/pool.cpp csrc/program.cpp csrc/sampler.cpp)
 target_compile_options(_kernels PRIVATE ${FLAGS})
 target_link_libraries(_kernels PRIVATE Threads::Threads)

@@ -66,13 +66,13 @@ struct Tokens {
   const int* blocks;
 };
 
-// One KV head's queries, which lie within one segment, against some segments of the cache.
+// One KV head's queries against some segments of the cache. Each query sees part of every one.
 struct Queries {
   Tokens tokens;
   int head;
   int first_segment, segments;
-  // [segment][query][padded_dim + kPanel]. If set, results wait here for `merge`.
-  float* partials;
+  float* partials;        // [query][padded_dim + kPanel]. If set, results wait here for `merge`.
+  size_t segment_stride;  // From one segment's partials to the next one's.
 };
 
 struct Kernels {

@@ -15,6 +15,7 @@ REQUESTS = [
     (SHARED + ids(3, 6), {"logit_bias": {7: 3.0}, "min_tokens": 20, "stop_token_ids": [7]}),
     (SHARED + ids(40, 7), {"allowed_token_ids": list(range(64, 90)), "stop": ["b", "c"]}),
     (SHARED, {"prompt_logprobs": 0}),
+    (SHARED + ids(235, 8), {"n": 13}),  # Choices that read whole segments together.
 ]
 PROMPTS = [{"prompt_token_ids": prompt} for prompt, _ in REQUESTS]
 PARAMS = [
@@ -67,7 +68,7 @@ def test_with_cache_hits(tiny, alone):
 @pytest.mark.parametrize("caching", [True, False])
 def test_under_preemption(tiny, alone, caching):
     llm = LLM(tiny, kv_cache_tokens=576, enable_prefix_caching=caching)
-    results = together(llm, priority=[0, 1, 0, -1, 0, 1, 0, 0])
+    results = together(llm, priority=[0, 1, 0, -1, 0, 1, 0, 0, 0])
     assert sum(result.metrics.preemptions for result in results) > 0
     assert bits(results) == alone
 

@@ -108,9 +108,8 @@ def test_no_part_of_a_stop_string_is_sent(complete):
 
 
 def test_emoji_stream_as_whole_characters(complete):
-    chunks = list(complete("🦜🦩" * 20, max_tokens=20, stream=True))
-    assert "🦜" in texts(chunks)[0]
-    assert not any("\ufffd" in chunk.choices[0].text for chunk in chunks[:-1])
+    pieces = [chunk.choices[0].text for chunk in complete("🦜" * 30, max_tokens=9, stream=True)]
+    assert pieces == ["", "", "🦜"] * 3
 
 
 @pytest.mark.parametrize("more", [0, 3])

@@ -189,7 +189,8 @@ void merge(const Attention& op, const Queries& task) {
   int rows = task.tokens.count * (op.heads / op.kv_heads);
   Rows<float> partials{task.partials, size_t(partial_size(op))};
   for (int s = 1; s < task.segments; s++) {
-    for (int q = 0; q < rows; q++) merge_partial(op, partials[q], partials[s * rows + q]);
+    for (int q = 0; q < rows; q++)
+      merge_partial(op, partials[q], partials[q] + s * task.segment_stride);
   }
   write_output(op, task, partials);
 }

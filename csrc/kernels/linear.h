@@ -65,9 +65,15 @@ void linear(const Linear& op, int first_row, int rows, int group) {
         };
         float* to = op.output + size_t(first_row + r) * op.width + panels[p] * kPanel + i;
         switch (op.epilogue) {
-          case Epilogue::store: store(to, sum(p)); break;
-          case Epilogue::add: store(to, load(to) + sum(p)); break;
-          case Epilogue::gate: store(to, silu(sum(p)) * sum(p + 1)); break;
+          case Epilogue::store:
+            store(to, sum(p));
+            break;
+          case Epilogue::add:
+            store(to, load(to) + sum(p));
+            break;
+          case Epilogue::gate:
+            store(to, silu(sum(p)) * sum(p + 1));
+            break;
         }
       }
     }

@@ -108,8 +108,8 @@ def test_no_part_of_a_stop_string_is_sent(complete):
 
 
 def test_emoji_stream_as_whole_characters(complete):
-    pieces = [chunk.choices[0].text for chunk in complete("🦜" * 30, max_tokens=9, stream=True)]
-    assert pieces == ["", "", "🦜"] * 3
+    pieces = [chunk.choices[0].text for chunk in complete("😀" * 10, max_tokens=9, stream=True)]
+    assert pieces == ["", "", "😀"] * 3
 
 
 @pytest.mark.parametrize("more", [0, 3])

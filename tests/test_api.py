@@ -104,6 +104,21 @@ def test_vllms_arguments(tiny):
             LLM(tiny, **{name: value})
 
 
+@pytest.mark.parametrize(
+    ("prompt", "arguments", "named"),
+    [
+        ({"prompt_token_ids": "12"}, {}, "prompt_token_ids"),
+        ({"prompt_token_ids": [1.0]}, {}, "token id"),
+        ({"prompt": "Hi", "multi_modal_data": {}}, {}, "multi_modal_data"),
+        ("Hi", {"sampling_params": []}, "0 entries for 1 prompts"),
+        ("Hi", {"lora_request": "mine"}, "lora_request"),
+    ],
+)
+def test_bad_calls(tiny_llm, prompt, arguments, named):
+    with pytest.raises(RequestError, match=named):
+        tiny_llm.generate(prompt, **arguments)
+
+
 def test_a_field_that_was_edited_later_is_checked_too(tiny_llm):
     params = SamplingParams()
     params.top_p = 7
@@ -117,13 +132,13 @@ def test_logits_that_are_not_finite_fail_one_request_alone(tiny, tmp_path, isa):
     tensors["model.embed_tokens.weight"][200] = torch.nan
     save_file(tensors, folder / "model.safetensors")
     llm, params = LLM(folder), SamplingParams(seed=0, allowed_token_ids=list(range(100)))
-    good, bad = {"prompt_token_ids": [1, 2, 3]}, {"prompt_token_ids": [200] * 12}
+    good, bad = ({"prompt_token_ids": [*range(32), *end]} for end in ([1], [200] * 12))
     expected = LLM(tiny).generate(good, params, use_tqdm=False)[0].outputs
     failed, fine = llm.generate([bad, good], params, use_tqdm=False)
     assert failed.outputs[0].finish_reason == "error"
     assert "not finite" in failed.outputs[0].finish_detail
     assert fine.outputs == expected
-    llm.generate(bad, params, use_tqdm=False)  # The next request inherits this one's block.
+    llm.generate(bad, params, use_tqdm=False)  # The next request inherits this one's blocks.
     assert llm.generate(good, params, use_tqdm=False)[0].outputs == expected
 
 
@@ -192,7 +207,10 @@ def test_abort_and_a_repeated_id(tiny):
         with pytest.raises(RequestError, match="already running"):
             await anext(llm.generate("Hi", ENDLESS, "mine"))
         await llm.abort("mine")
-        return [out async for out in stream][-1]
+        while not (last := await anext(stream)).finished:
+            pass
+        await anext(llm.generate("Hi", request_id="mine"))
+        return last
 
     assert {choice.finish_reason for choice in asyncio.run(main()).outputs} == {"abort"}
     llm.shutdown()

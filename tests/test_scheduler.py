@@ -160,13 +160,23 @@ def test_an_urgent_request_displaces_a_running_one():
 
 
 def test_a_long_prompt_stalls_neither_a_stream_nor_a_new_request():
-    world = World()
+    world = World(blocks=256)
     stream = world.add([1] * 4, output=50)
     world.step()
     long = world.add([2] * 800)
     assert world.step().counts == {stream: 1, long: 17}
-    short = world.add([3] * 6)
+    for token in range(3, 6):
+        world.add([token] * 800)
+    short = world.add([6] * 6)
     assert world.step().counts[short] == 6
+
+
+def test_an_urgent_request_does_not_wait_for_a_patient_twin():
+    world = World()
+    world.add([1] * 320, priority=9)
+    world.step()
+    urgent = world.add([1] * 320)
+    assert world.step().counts[urgent] == 63
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

@@ -1,7 +1,7 @@
 """A real model behind the official SDK."""
 
+import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import openai
@@ -136,10 +136,13 @@ def test_n_with_a_seed(complete):
 
 def test_alone_and_among_eight_others(complete):
     alone = complete("The sea is", logprobs=2)
-    prompts = ["The sea is", *(f"{n} green bottles " * n for n in range(1, 9))]
-    with ThreadPoolExecutor(9) as threads:
-        crowd = list(threads.map(lambda prompt: complete(prompt, logprobs=2), prompts))
-    assert crowd[0].choices == alone.choices
+    with contextlib.ExitStack() as stack:
+        for n in range(1, 9):
+            other = complete(
+                f"{n} green bottles " * n, stream=True, max_tokens=8000, ignore_eos=True
+            )
+            next(stack.enter_context(other))
+        assert complete("The sea is", logprobs=2).choices == alone.choices
 
 
 def test_salts_keep_caches_apart(complete):
@@ -161,7 +164,13 @@ def test_vllms_corner_values(complete):
 
 def test_null_is_absent_and_harmless_fields_pass(complete):
     nulls = dict.fromkeys(["n", "stop", "seed", "echo", "tools", "stream_options", "logit_bias"])
-    harmless = {"response_format": {"type": "text"}, "best_of": 1, "user": "u", "made_up": [1]}
+    harmless = {
+        "response_format": {"type": "text"},
+        "best_of": 1,
+        "user": "u",
+        "logprobs": False,
+        "x": 1,
+    }
     assert complete("Hi", **nulls, **harmless).choices == complete("Hi").choices
 
 

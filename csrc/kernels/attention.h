@@ -46,21 +46,24 @@ void read_head(const Attention& op, int row, int head, const Norm& norm, float* 
 void store_tokens(const Attention& op, const Tokens& tokens, int head) {
   Pair* keys = key_page(op, head, tokens.blocks[tokens.position / kBlock]);
   Pair* values = keys + key_to_value(op);
-  // Slots not yet written are multiplied by a weight of zero, so they must be finite.
-  if (tokens.position % kBlock == 0) std::memset(values, 0, page_size(op) * sizeof(Pair));
-
   for (int t = 0; t < tokens.count; t++) {
     int row = tokens.row + t, slot = (tokens.position + t) % kBlock;
-    alignas(64) float key[kMaxHeadDim];
-    read_head(op, row, op.heads + head, op.key_norm, key);
-    for (int i = 0; i < op.head_dim; i += 2) {
-      keys[i / 2 * kPanel + slot] = to_bf16(key[i]) | Pair{to_bf16(key[i + 1])} << 16;
-    }
+    // A query multiplies the slots past its own by zero, so V must stay finite. A token that is
+    // not spoils its key instead, which reaches only the queries that see it.
     const float* value =
         op.qkv + size_t(row) * op.qkv_width + (op.heads + op.kv_heads + head) * op.head_dim;
+    bool spoilt = false;
     for (int i = 0; i < op.head_dim; i++) {
+      Pair bits = to_bf16(value[i]);
+      if ((bits & 0x7f80) == 0x7f80) bits = 0, spoilt = true;
       Pair& pair = values[i / kPanel * kValuePanel + slot / 2 * kPanel + i % kPanel];
-      pair = slot % 2 ? (pair & 0xffff) | Pair{to_bf16(value[i])} << 16 : to_bf16(value[i]);
+      pair = slot % 2 ? (pair & 0xffff) | bits << 16 : bits;
+    }
+    alignas(64) float key[kMaxHeadDim];
+    read_head(op, row, op.heads + head, op.key_norm, key);
+    if (spoilt) key[0] = __builtin_nanf("");
+    for (int i = 0; i < op.head_dim; i += 2) {
+      keys[i / 2 * kPanel + slot] = to_bf16(key[i]) | Pair{to_bf16(key[i + 1])} << 16;
     }
   }
 }

@@ -1,10 +1,9 @@
 """The Python API. Its names and arguments are vLLM's; docs/python.md is its manual."""
 
-import asyncio
 import contextlib
 import itertools
 import os
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
@@ -44,10 +43,10 @@ class _Model:
         return SamplingParams(**self._service.defaults)
 
     def get_tokenizer(self) -> Any:
-        """The model's tokenizer as transformers loads it. That package must be installed."""
+        """The model's tokenizer as a transformers object. That package must be installed."""
         import importlib
 
-        return importlib.import_module("transformers").AutoTokenizer.from_pretrained(
+        return importlib.import_module("transformers").PreTrainedTokenizerFast.from_pretrained(
             self._source.folder
         )
 
@@ -70,8 +69,10 @@ class LLM(_Model):
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        **unsupported: Any,
     ) -> list[RequestOutput]:
         """One finished output for each prompt, in order. A lower priority runs sooner."""
+        _refuse(unsupported)
         batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
         return self._run(list(map(_prompt, batch)), sampling_params, priority, use_tqdm)
 
@@ -84,8 +85,10 @@ class LLM(_Model):
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
     ) -> list[RequestOutput]:
         """One finished output for a conversation, or for each of a list of them."""
+        _refuse(unsupported)
         chat = Chat(
             (), add_generation_prompt, continue_final_message, None, chat_template_kwargs or {}
         )
@@ -98,10 +101,10 @@ class LLM(_Model):
     def _run(
         self, prompts: list[Prompt], params: Params, priority: Sequence[int] | None, show: bool
     ) -> list[RequestOutput]:
-        each_params = _one_each(
-            "sampling_params", params or self.get_default_sampling_params(), prompts
-        )
-        priorities = _one_each("priority", priority or 0, prompts)
+        if params is None:
+            params = self.get_default_sampling_params()
+        each_params = _one_each("sampling_params", params, prompts)
+        priorities = _one_each("priority", 0 if priority is None else priority, prompts)
         replies = [
             self._service.prepare(
                 prompt, replace(one, output_kind=RequestOutputKind.FINAL_ONLY), rank
@@ -139,9 +142,9 @@ class AsyncLLM(_Model):
         *,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
-        """Outputs of the kind in `sampling_params.output_kind`. Leaving early aborts."""
+        """Outputs of the kind in `sampling_params.output_kind`. Closing it aborts."""
         params = sampling_params or self.get_default_sampling_params()
-        reply = await asyncio.to_thread(self._service.prepare, _prompt(prompt), params, priority)
+        reply = self._service.prepare(_prompt(prompt), params, priority)
         name = reply.request.id if request_id is None else request_id
         if name in self._open:
             raise RequestError(f"request_id {name!r} is already running", "request_id")
@@ -150,9 +153,12 @@ class AsyncLLM(_Model):
             async with contextlib.aclosing(self._service.stream_async([reply])) as stream:
                 async for _, output in stream:
                     output.request_id = name
+                    if output.finished:
+                        break  # The name is free again by the time that the caller sees the end.
                     yield output
         finally:
             del self._open[name]
+        yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the `finish_reason` "abort"."""
@@ -160,10 +166,18 @@ class AsyncLLM(_Model):
         self._service.engine.abort([self._open[name] for name in names if name in self._open])
 
 
+def _refuse(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise RequestError(f"the argument {name} is not supported; leave it out", name)
+
+
 def _prompt(prompt: Any) -> Prompt:
     match prompt:
         case str():
             return Prompt(prompt)
+        case {"prompt_token_ids": ids} if isinstance(ids, str) or not isinstance(ids, Collection):
+            raise RequestError("prompt_token_ids must be a list of token ids", "prompt")
         case {"prompt_token_ids": content, **rest} | {"prompt": str(content), **rest}:
             if unknown := sorted(map(str, rest.keys() - {"prompt", "cache_salt"})):
                 raise RequestError(f"the prompt's key {unknown[0]} is not supported", "prompt")
@@ -173,8 +187,8 @@ def _prompt(prompt: Any) -> Prompt:
     )
 
 
-def _one_each(name: str, value: T | Sequence[T], prompts: list[Prompt]) -> Sequence[T]:
-    if not isinstance(value, Sequence):
+def _one_each(name: str, value: T | Collection[T], prompts: list[Prompt]) -> Collection[T]:
+    if not isinstance(value, Collection):
         return [value] * len(prompts)
     if len(value) != len(prompts):
         raise RequestError(f"{name} has {len(value)} entries for {len(prompts)} prompts", name)

@@ -75,7 +75,7 @@ class SamplingParams:
 
         # Copies, so that the caller's later edits cannot reach a running request.
         self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
-        self.stop_token_ids = list(self.stop_token_ids or ())
+        self.stop_token_ids = [] if self.stop_token_ids is None else list(self.stop_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = dict(self.logit_bias)
             for bias in self.logit_bias.values():

@@ -83,7 +83,9 @@ def converse(answer: Callable[[Messages], Pieces], system: str | None) -> None:
             line = input("> " if sys.stdin.isatty() else "")
         except EOFError:
             return
-        if not line.strip():
+        if line.strip() == "/clear":
+            del history[bool(system) :]
+        if line.strip() in ("", "/clear"):
             continue
         question, reply = {"role": "user", "content": line}, list[str]()
         try:
@@ -91,6 +93,6 @@ def converse(answer: Callable[[Messages], Pieces], system: str | None) -> None:
         except KeyboardInterrupt:
             print()
         except RequestError as error:
-            typer.echo(f"error: {error}", err=True)
+            typer.echo(f"error: {error} (/clear forgets the conversation)", err=True)
             continue
         history += question, {"role": "assistant", "content": "".join(reply)}

@@ -95,13 +95,9 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> None:
         for sequence in self.waiting[: self._max_running]:
-            ahead = (other.gap for other in self.running if other.rank < sequence.rank)
-            if sum(min(gap, -(-self._budget // 2)) for gap in ahead) >= self._budget:
-                return
-            keys = sequence.reusable_keys()
-            hits = self.pool.lookup(keys)
-            if len(hits) < len(keys) and self._in_progress(len(hits), keys[len(hits)]):
-                continue  # Its prefix is on the way, and is computed only once.
+            hits = self.pool.lookup(sequence.reusable_keys())
+            if self._crowded_out(sequence, hits) or self._prefix_is_coming(sequence, hits):
+                continue
             while not self._has_room(sequence, hits):
                 if not self.running or self.running[-1].rank.priority <= sequence.rank.priority:
                     return
@@ -113,9 +109,20 @@ class Scheduler:
             self._grow(sequence, plan)
             plan.admitted.append(sequence)
 
-    def _in_progress(self, index: int, key: bytes) -> bool:
-        return any(
-            other.computed // BLOCK_SIZE == index and other.keys()[index : index + 1] == [key]
+    def _crowded_out(self, sequence: Sequence, hits: list[int]) -> bool:
+        """Whether others would take the whole budget first, by rank and by gap alike."""
+        need = sequence.rank.priority, len(sequence.tokens) - len(hits) * BLOCK_SIZE
+        ahead = (s.gap for s in self.running if s.rank < sequence.rank and _need(s) <= need)
+        return sum(ahead) >= self._budget
+
+    def _prefix_is_coming(self, sequence: Sequence, hits: list[int]) -> bool:
+        """Whether another, no less urgent, is about to compute the block that it needs next."""
+        index = len(hits)
+        wanted = sequence.reusable_keys()[index : index + 1]
+        return bool(wanted) and any(
+            other.computed // BLOCK_SIZE == index
+            and other.keys()[index : index + 1] == wanted
+            and other.rank.priority <= sequence.rank.priority
             for other in self.running
         )
 
@@ -127,14 +134,18 @@ class Scheduler:
         )
 
     def _share_budget(self) -> dict[Sequence, int]:
-        """One token each, then up to half of the rest each, then what remains, in order of rank."""
+        """One token each. Then half of the rest goes by the smallest gap, and half by rank."""
         counts = dict.fromkeys(self.running[: self._budget], 1)
         left = self._budget - len(counts)
         if any(sequence.gap == 1 for sequence in counts):
             left = min(left, self._budget // 4)  # Someone is streaming, so keep the step short.
-        for most in left // 2, left:
-            for sequence, count in counts.items():
-                more = min(sequence.gap - count, most, left)
+        for order, kept in (sorted(counts, key=_need), left // 2), (list(counts), 0):
+            for sequence in order:
+                more = min(sequence.gap - counts[sequence], left - kept)
                 counts[sequence] += more
                 left -= more
         return counts
+
+
+def _need(sequence: Sequence) -> tuple[int, int]:
+    return sequence.rank.priority, sequence.gap

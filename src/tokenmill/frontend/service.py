@@ -33,15 +33,15 @@ class Service:
         self._template = template
         weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 
-    def encode(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        return encode_prompt(prompt, self.tokenizer, self._template, self.engine.limits.context)
+    def encode(self, prompt: Prompt, context: int | None) -> tuple[str | None, list[int]]:
+        return encode_prompt(prompt, self.tokenizer, self._template, context)
 
     def prepare(self, prompt: Prompt, params: SamplingParams, priority: int = 0) -> Reply:
         """Tokenises and checks a request. Nothing runs until it is streamed."""
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
         params = checked_params(params, limits)
-        text, tokens = self.encode(prompt)
+        text, tokens = self.encode(prompt, limits.context)
         tokens = checked_prompt(prompt, tokens, params, limits)
         request = Request(uuid.uuid4().hex, tokens, params, priority, prompt.cache_salt)
         return Reply(request, text, self.tokenizer)

@@ -9,7 +9,7 @@ from tokenmill.errors import SetupError, range_problem
 
 @dataclass(frozen=True)
 class Config:
-    """A null is the same as a missing key."""
+    """`get` takes a null as missing, but `with_defaults` keeps it: there it turns a feature off."""
 
     values: dict[str, Any]
 

@@ -7,6 +7,19 @@ from tokenmill.backends.ops import Attention, Matrix, Norm, Ops, T
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.rope import read_rope
 
+# Found in the configs of relatives that keep one of our model types.
+_OTHER_FEATURES = (
+    "attention_chunk_size",
+    "attention_multiplier",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "embedding_multiplier",
+    "final_logit_softcapping",
+    "logits_scaling",
+    "residual_multiplier",
+)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -57,7 +70,7 @@ def decoder(
         raise unsupported(f"{heads} heads on {kv_heads} KV heads with a head_dim of {head_dim}")
     config.require("hidden_act", "silu")
     config.require("is_causal", True)
-    for name in "attn_logit_softcapping", "final_logit_softcapping":
+    for name in _OTHER_FEATURES:
         config.require(name, None)
     windowed = windowed and config.get("sliding_window") is not None
     for kind in config.items("layer_types"):

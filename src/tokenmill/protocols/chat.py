@@ -31,7 +31,6 @@ class TemplateFields(Body):
 
 class ChatBody(GenerationBody, TemplateFields):
     messages: list[Json]
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     add_special_tokens: bool = False
@@ -42,12 +41,9 @@ class ChatBody(GenerationBody, TemplateFields):
         check_range("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        own = {"logprobs": self.top_logprobs if self.logprobs else None}
-        if self.max_completion_tokens is not None:
-            check_range("max_completion_tokens", self.max_completion_tokens, 0, 2**63 - 1)
-            own["max_tokens"] = self.max_completion_tokens
+        logprobs = self.top_logprobs if self.logprobs else None
         prompt = Prompt(self.chat(self.messages), self.add_special_tokens, self.cache_salt)
-        return self._generation([prompt], {"max_tokens": None, **defaults}, **own)
+        return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=logprobs)
 
 
 class ChatWriter(Writer[ChatBody]):

@@ -16,7 +16,7 @@ MAX_SEQUENCES = 4096  # Prompts times `n`.
 
 class CompletionBody(GenerationBody):
     prompt: str | list[Any]
-    logprobs: int | None = None
+    logprobs: bool | int | None = None  # True lists no alternatives, as in chat.
     add_special_tokens: bool = True
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
@@ -29,9 +29,12 @@ class CompletionBody(GenerationBody):
         if not all(isinstance(content, str | list) for content in contents):
             raise RequestError("prompt must be a string, token ids, or a list of either", "prompt")
         prompts = [Prompt(each, self.add_special_tokens, self.cache_salt) for each in contents]
-        own = {"logprobs": self.logprobs}
+        logprobs = self.logprobs
+        if isinstance(logprobs, bool):
+            logprobs = 0 if logprobs else None
+        own = {"logprobs": logprobs}
         if self.echo and self.prompt_logprobs is None:
-            own["prompt_logprobs"] = self.logprobs
+            own["prompt_logprobs"] = logprobs
         generation = self._generation(prompts, defaults, **own)
         if len(prompts) * self.n > MAX_SEQUENCES:
             raise RequestError(f"the prompts times n must be at most {MAX_SEQUENCES}", "prompt")

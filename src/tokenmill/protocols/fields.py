@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, StrictInt, model_validator
 
-from tokenmill.errors import RequestError
+from tokenmill.errors import RequestError, check_range
 from tokenmill.params import RequestOutputKind, SamplingParams
 from tokenmill.text.prompt import Prompt
 
@@ -113,6 +113,7 @@ class GenerationBody(Body):
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[StrictInt] | None = None
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     stop: str | list[str] | None = None
@@ -130,6 +131,9 @@ class GenerationBody(Body):
     ) -> Generation:
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         values = {name: getattr(self, name) for name in shared} | own
+        if self.max_completion_tokens is not None:
+            check_range("max_completion_tokens", self.max_completion_tokens, 0, 2**63 - 1)
+            values["max_tokens"] = self.max_completion_tokens
         values = {**defaults, **{name: v for name, v in values.items() if v is not None}}
         if values.get("stop") == "":
             del values["stop"]

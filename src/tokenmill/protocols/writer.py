@@ -4,7 +4,6 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import ClassVar, Generic, TypeVar
 
 from tokenmill.outputs import CompletionOutput, RequestOutput
@@ -73,10 +72,7 @@ class Writer(ABC, Generic[BodyType]):
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = output.prompt_token_ids
         if self.body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [
-                scores and {str(id): asdict(score) for id, score in scores.items()}
-                for scores in output.prompt_logprobs or ()
-            ]
+            fields["prompt_logprobs"] = output.prompt_logprobs
         return fields
 
     def token_name(self, id: int) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
 from fastapi import FastAPI
@@ -92,7 +92,7 @@ def create_app(service: Service, model: str) -> FastAPI:
     @app.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:
         check_model(body.model)
-        _, ids = service.encode(body.as_prompt())
+        _, ids = service.encode(body.as_prompt(), context=None)
         reply: Json = {"count": len(ids), "max_model_len": limits.context, "tokens": ids}
         if body.return_token_strs:
             reply["token_strs"] = list(map(service.tokenizer.spelling, ids))
@@ -104,6 +104,7 @@ def create_app(service: Service, model: str) -> FastAPI:
         ids = token_ids("tokens", body.tokens, limits)
         return JsonResponse({"prompt": service.tokenizer.decode(ids)})
 
+    @app.head("/health")
     @app.get("/health")
     async def health() -> Response:
         problem = service.engine.problem()
@@ -124,7 +125,10 @@ def _failure(delta: RequestOutput) -> str | None:
 async def _streamed(writer: Writer[Any], deltas: Outputs) -> AsyncGenerator[Json]:
     async with contextlib.aclosing(deltas):
         async for place, delta in deltas:
-            for chunk in writer.chunks(place, delta):
+            chunks: Iterable[Json] = writer.chunks(place, delta)
+            if delta.prompt_logprobs:  # Writing out a long prompt's scores would hold up the loop.
+                chunks = await asyncio.to_thread(list, chunks)
+            for chunk in chunks:
                 yield chunk
             if failure := _failure(delta):
                 yield error_body(failure, 500)
@@ -141,4 +145,4 @@ async def _whole(writer: Writer[Any], replies: list[Reply], deltas: Outputs) -> 
                 return error_response(failure, 500)
             if delta.finished:
                 outputs[place] = replies[place].folded(delta)
-    return JsonResponse(writer.whole(outputs))
+    return await asyncio.to_thread(lambda: JsonResponse(writer.whole(outputs)))

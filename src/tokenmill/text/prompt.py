@@ -30,7 +30,7 @@ def too_long(prompt: Prompt, tokens: int | str, context: int) -> RequestError:
 
 
 def encode_prompt(
-    prompt: Prompt, tokenizer: Tokenizer, template: ChatTemplate | None, context: int
+    prompt: Prompt, tokenizer: Tokenizer, template: ChatTemplate | None, context: int | None
 ) -> tuple[str | None, list[int]]:
     """The prompt's text, if it has one, and its tokens."""
     content = prompt.content
@@ -46,7 +46,11 @@ def encode_prompt(
         return None, list(content)
     text = content.replace(SHIELD, "")
     # Text that cannot possibly fit is refused before the seconds that tokenising it would take.
-    if len(text) > 16 * context and (least := len(text) // tokenizer.longest_token) > context:
+    if (
+        context
+        and len(text) > 16 * context
+        and (least := len(text) // tokenizer.longest_token) > context
+    ):
         raise too_long(prompt, f"at least {least}", context)
     if re.search("[\ud800-\udfff]", text):
         raise RequestError(

@@ -38,30 +38,42 @@ class ModelSource:
             self._download([file.name for file in weight_files(self.folder)])
 
     def _cached(self) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-        from huggingface_hub.errors import HFValidationError
+        from huggingface_hub import errors
 
         try:
-            config = try_to_load_from_cache(self._model, "config.json", self._cache, self._revision)
-        except HFValidationError as error:
+            folder = self._snapshot(_SMALL_FILES, local_files_only=True)
+        except errors.HFValidationError as error:
             raise SetupError(
                 f"{self._model} is neither a folder nor a Hugging Face id; check the spelling"
             ) from error
-        if not isinstance(config, str):
+        except errors.LocalEntryNotFoundError:
             return None
-        folder = Path(config).parent
-        needed = [folder / "tokenizer.json", *weight_files(folder)]
-        return folder if all(file.exists() for file in needed) else None
+        # Another program may have fetched only the files that it needed.
+        small = (
+            folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
+        )
+        return folder if all(file.exists() for file in (*small, *weight_files(folder))) else None
+
+    def _snapshot(self, names: list[str], *, local_files_only: bool) -> Path:
+        from huggingface_hub import snapshot_download
+
+        return Path(
+            snapshot_download(
+                self._model,
+                revision=self._revision,
+                cache_dir=self._cache,
+                allow_patterns=names,
+                local_files_only=local_files_only,
+            )
+        )
 
     def _download(self, names: list[str]) -> Path:
         import httpx2
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import errors
 
         model = self._model
         try:
-            folder = snapshot_download(
-                model, revision=self._revision, cache_dir=self._cache, allow_patterns=names
-            )
+            return self._snapshot(names, local_files_only=False)
         except errors.GatedRepoError as error:
             raise SetupError(
                 f"{model} is gated; accept its terms at https://huggingface.co/{model}, "
@@ -80,4 +92,3 @@ class ModelSource:
                 f"{model} is not cached and could not be downloaded ({cause}); "
                 "check the name, the network and the disk, or give a folder"
             ) from error
-        return Path(str(folder))

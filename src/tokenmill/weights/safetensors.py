@@ -73,7 +73,10 @@ def open_checkpoint(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict
 
 def _read_header(file: Path) -> dict[str, Tensor]:
     def damaged(how: str) -> SetupError:
-        return SetupError(f"{file} is cut off or damaged ({how}); delete it and download it again")
+        return SetupError(
+            f"{file} is cut off or damaged ({how}); get it again, "
+            "with `hf download MODEL --force-download` if it is from Hugging Face"
+        )
 
     try:
         size = file.stat().st_size

@@ -62,8 +62,8 @@ template <int R, int P>
         }
         auto activation = [&](int r) { return load_activation(rows[r] + 2 * (k + pair), step); };
         auto weights = [&](int v) {
-          const Pair* line = starts[v / kPanelVectors] + pair * kPanel;
-          return load_weights(line + v % kPanelVectors * kLanes, step);
+          int offset = pair * kPanel + v % kPanelVectors * kLanes;
+          return load_weights(starts[v / kPanelVectors], offset, step);
         };
         // Hold the tile's shorter side in registers and stream the other past it.
         if constexpr (R < V) {

@@ -72,14 +72,14 @@ inline Floats fma(Floats a, Floats b, Floats c) {
 }
 
 // The multiply consumes a Pair in kSteps instructions, against activations of type Operand.
-// `accumulate` is assembly on x86 because GCC, left to choose the order and the destination of a
-// tile's multiplies, spills sums to memory, which costs a third of the speed.
+// They are assembly on x86 because GCC, left to choose the order and the destination of a tile's
+// loads and multiplies, spills sums to memory, which costs a third of the speed.
 #if defined(__AVX512BF16__)
 using Operand = uint16_t;
 constexpr int kSteps = 1;
 
 inline void store_operands(Operand* to, Floats x) { store(to, _mm512_cvtneps_pbh(x)); }
-inline Floats load_weights(const Pair* from, int) { return load(from); }
+inline Floats load_weights(const Pair* line, int offset, int) { return load(line + offset); }
 inline Floats load_activation(const Operand* pair, int) {
   return Floats(Words{} + load<Pair>(pair));
 }
@@ -92,14 +92,19 @@ using Operand = float;
 constexpr int kSteps = 2;
 
 inline void store_operands(Operand* to, Floats x) { store(to, x); }
-inline Floats load_weights(const Pair* from, int step) {
+inline Floats load_weights(const Pair* line, int offset, int step) {
+  const char* from = reinterpret_cast<const char*>(line + offset);
 #if defined(__AVX2__)
+  // Two bytes earlier, the low halves are high halves, and widen in one instruction as those do.
+  // But at offset 0 those bytes might not be ours, and a full-width load would span two lines.
+  auto bytes = [](const char* at) { return reinterpret_cast<const char (*)[sizeof(Floats)]>(at); };
   Floats wide;
-  const auto& pairs = *reinterpret_cast<const Pair(*)[kLanes]>(from);
-  if (step == 0) {
-    asm volatile("vmovups %1, %0; vpslld $16, %0, %0" : "=v"(wide) : "m"(pairs));
+  if (step == 0 && (offset == 0 || kLanes == kPanel)) {
+    asm volatile("vmovups %1, %0; vpslld $16, %0, %0" : "=v"(wide) : "m"(*bytes(from)));
   } else {
-    asm volatile("vandps %1, %2, %0" : "=v"(wide) : "m"(pairs), "v"(Words{} + 0xffff0000));
+    asm volatile("vandps %1, %2, %0"
+                 : "=v"(wide)
+                 : "m"(*bytes(step == 0 ? from - 2 : from)), "v"(Words{} + 0xffff0000));
   }
   return wide;
 #else

@@ -1,35 +1,102 @@
+"""Plain `pytest` sees no GPU and interprets Triton. `pytest --gpu` runs only what needs a GPU."""
+
+import contextlib
+import functools
 import os
+
+import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-import pytest
-from support import SMOL, save_tiny
+INSTRUCTION_SETS = []
+with contextlib.suppress(ImportError):  # The GPU's tests need no build of the C++.
+    from tokenmill.backends.native._kernels import instruction_sets
 
-from tokenmill import LLM
-from tokenmill.backends.native._kernels import instruction_sets
+    INSTRUCTION_SETS = instruction_sets()
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU's machine may lack what the other files import."""
+    files = {"api", "architectures", "devices", "kernels", "same_bits", "sampling"}
+    if config.getoption("gpu") and collection_path.stem.removeprefix("test_") not in files:
+        return collection_path.suffix == ".py" or None
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if bool(item.get_closest_marker("gpu")) == config.option.gpu]
 
 
 def pytest_report_header():
-    return f"instruction sets: {', '.join(instruction_sets())}"
+    return f"instruction sets: {', '.join(INSTRUCTION_SETS)}"
 
 
-@pytest.fixture(params=instruction_sets())
+@pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     """Runs the test once for each instruction set that this machine has."""
     monkeypatch.setenv("TOKENMILL_ISA", request.param)
     return request.param
 
 
+@pytest.fixture(params=[*INSTRUCTION_SETS, "torch", CUDA])
+def target(request, monkeypatch):
+    """Runs the test on each instruction set of the native backend, and each device of torch's."""
+    if request.param in INSTRUCTION_SETS:
+        monkeypatch.setenv("TOKENMILL_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture
+def engine(target):
+    """`LLM`, on the target."""
+    from tokenmill import LLM
+
+    arguments = {
+        "torch": {"backend": "torch", "device": "cpu"},
+        "cuda": {"device": "cuda", "memory": "1GB", "max_num_batched_tokens": 2048},
+    }
+    return functools.partial(LLM, **arguments.get(target, {"backend": "native"}))
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    """Where Triton's kernels run: in its interpreter, or on the GPU."""
+    pytest.importorskip("triton", reason="Triton has no build for this system")
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from support import save_tiny
+
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def llm(engine, tiny):
+    return engine(tiny, max_logprobs=1000)
 
 
 @pytest.fixture(scope="session")
 def tiny_llm(tiny):
+    from tokenmill import LLM
+
     return LLM(tiny, max_logprobs=1000)
 
 
 @pytest.fixture(scope="session")
 def smol():
+    from support import SMOL
+
+    from tokenmill import LLM
+
     return LLM(SMOL)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import re
 import subprocess
@@ -93,3 +94,17 @@ def serving(model, *flags):
             yield url[0], process
         finally:
             process.kill()
+
+
+def refusal(*arguments, **environment):
+    """The one line with which the server does not start."""
+    done = subprocess.run(
+        [*COMMAND, "serve", "--port=0", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        timeout=120,
+    )
+    assert done.returncode == 1
+    [line] = done.stderr.splitlines()
+    return line

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import pkgutil
 import shutil
 import signal
 import threading
@@ -24,9 +25,19 @@ from tokenmill import (
     SetupError,
     TokensPrompt,
 )
-from tokenmill.backends.native.backend import NativeBackend
+from tokenmill.backends.contract import DeviceFault
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True, n=8)
+
+
+@pytest.fixture
+def backend_class(target):
+    name = (
+        "torch.backend.TorchBackend"
+        if target in ("torch", "cuda")
+        else "native.backend.NativeBackend"
+    )
+    return pkgutil.resolve_name(f"tokenmill.backends.{name}")
 
 
 def test_a_greedy_chat_is_transformers(smol):
@@ -42,10 +53,10 @@ def test_a_greedy_chat_is_transformers(smol):
     assert "Paris" in result.outputs[0].text
 
 
-def test_outputs_come_in_order_with_their_fields(tiny_llm, capsys):
+def test_outputs_come_in_order_with_their_fields(llm, capsys):
     prompts = ["A longer prompt", TokensPrompt(prompt_token_ids=np.array([1, 2])), {"prompt": "c"}]
     params = [SamplingParams(max_tokens=n, n=2, ignore_eos=True) for n in (9, 2, 5)]
-    results = tiny_llm.generate(prompts, params)
+    results = llm.generate(prompts, params)
     assert "3/3" in capsys.readouterr().err
     assert [result.prompt for result in results] == ["A longer prompt", None, "c"]
     assert len({result.request_id for result in results}) == 3
@@ -68,8 +79,8 @@ def test_chat_takes_one_conversation_or_several(tiny_llm):
     ]
 
 
-def test_which_limit_ended_it(tiny):
-    llm = LLM(tiny, max_model_len=40, max_output_tokens=10)
+def test_which_limit_ended_it(engine, tiny):
+    llm = engine(tiny, max_model_len=40, max_output_tokens=10)
     for prompt, asked, made, detail in (
         (5, 3, 3, "output"),
         (5, None, 10, "output"),
@@ -91,6 +102,18 @@ def test_defaults_and_end_tokens_come_from_generation_config(tiny, tmp_path):
     greedy = run(llm, "Hi", temperature=0, max_tokens=7)
     assert llm.generate("Hi", use_tqdm=False)[0].outputs == greedy.outputs
     assert run(llm, "Hi", logit_bias={9: 100}).outputs[0].token_ids == [9]
+
+
+def test_random_weights_need_only_a_config(engine, tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    first, second = (engine(tmp_path, load_format="dummy") for _ in range(2))
+    [choice] = run(first, [300, 1], seed=0, ignore_eos=True, logprobs=1).outputs
+    assert (choice.text, choice.finish_reason) == ("", "length")
+    assert len(set(choice.token_ids)) > 8
+    assert run(second, [300, 1], seed=0, ignore_eos=True, logprobs=1).outputs == [choice]
+    with pytest.raises(RequestError, match="no tokenizer"):
+        run(first, "Hi")
+    assert run(engine(tiny, load_format="dummy"), "Hi", seed=0).outputs[0].text
 
 
 def test_vllms_arguments(tiny):
@@ -126,14 +149,14 @@ def test_a_field_that_was_edited_later_is_checked_too(tiny_llm):
         tiny_llm.generate("Hi", params)
 
 
-def test_logits_that_are_not_finite_fail_one_request_alone(tiny, tmp_path, isa):
+def test_logits_that_are_not_finite_fail_one_request_alone(engine, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     tensors = load_file(tiny / "model.safetensors")
     tensors["model.embed_tokens.weight"][200] = torch.nan
     save_file(tensors, folder / "model.safetensors")
-    llm, params = LLM(folder), SamplingParams(seed=0, allowed_token_ids=list(range(100)))
+    llm, params = engine(folder), SamplingParams(seed=0, allowed_token_ids=list(range(100)))
     good, bad = ({"prompt_token_ids": [*range(32), *end]} for end in ([1], [200] * 12))
-    expected = LLM(tiny).generate(good, params, use_tqdm=False)[0].outputs
+    expected = engine(tiny).generate(good, params, use_tqdm=False)[0].outputs
     failed, fine = llm.generate([bad, good], params, use_tqdm=False)
     assert failed.outputs[0].finish_reason == "error"
     assert "not finite" in failed.outputs[0].finish_detail
@@ -142,17 +165,35 @@ def test_logits_that_are_not_finite_fail_one_request_alone(tiny, tmp_path, isa):
     assert llm.generate(good, params, use_tqdm=False)[0].outputs == expected
 
 
-def test_the_engine_outlives_a_failed_step(tiny_llm, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(NativeBackend, "forward", lambda *_: 1 / 0)
-        [choice] = run(tiny_llm, "Hi").outputs
+@pytest.mark.parametrize("call", ["forward", "sample"])
+def test_the_engine_outlives_a_failed_step(llm, backend_class, monkeypatch, call):
+    params = {"seed": 0, "ignore_eos": True}
+    expected, working, calls = run(llm, "Hi", **params).outputs, getattr(backend_class, call), []
+
+    def failing(*arguments):
+        calls.append(call)
+        return 1 / 0 if len(calls) == 3 else working(*arguments)
+
+    monkeypatch.setattr(backend_class, call, failing)
+    [choice] = run(llm, "Hi", **params).outputs
     assert choice.finish_reason == "error"
     assert "ZeroDivisionError" in choice.finish_detail
-    assert run(tiny_llm, "Hi", ignore_eos=True).outputs[0].finish_reason == "length"
+    assert run(llm, "Hi", **params).outputs == expected
 
 
-def test_ctrl_c_aborts_the_batch_and_leaves_the_model_usable(tiny, monkeypatch):
-    llm, forward, steps = LLM(tiny), NativeBackend.forward, []
+def test_a_device_fault_fails_the_open_requests_and_all_later_ones(llm, backend_class, monkeypatch):
+    def fault(*_):
+        raise DeviceFault("it fell off the bus")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend_class, "sample", fault)
+        results = llm.generate(["a", "b"], ENDLESS, use_tqdm=False)
+    for result in *results, run(llm, "Hi"):
+        assert all("fell off the bus" in choice.finish_detail for choice in result.outputs)
+
+
+def test_ctrl_c_aborts_the_batch_and_leaves_the_model_usable(llm, backend_class, monkeypatch):
+    forward, steps = backend_class.forward, []
 
     def interrupting(backend, batch):
         steps.append(batch)
@@ -160,7 +201,7 @@ def test_ctrl_c_aborts_the_batch_and_leaves_the_model_usable(tiny, monkeypatch):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         forward(backend, batch)
 
-    monkeypatch.setattr(NativeBackend, "forward", interrupting)
+    monkeypatch.setattr(backend_class, "forward", interrupting)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a", "b"] * 20, ENDLESS)
     assert run(llm, "Hi").metrics.batch_size == 1
@@ -175,8 +216,8 @@ def test_dropping_a_model_stops_its_thread(tiny):
     assert not thread.is_alive()
 
 
-def test_the_three_kinds_of_stream_agree(tiny):
-    llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=tiny))
+def test_the_three_kinds_of_stream_agree(engine, tiny):
+    llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=tiny, **engine.keywords))
     params = SamplingParams(n=2, seed=3, max_tokens=20, logprobs=1, ignore_eos=True)
 
     async def collect(kind):
@@ -198,8 +239,8 @@ def test_the_three_kinds_of_stream_agree(tiny):
         assert [scores for c in own for scores in c.logprobs] == choice.logprobs
 
 
-def test_abort_and_a_repeated_id(tiny):
-    llm = AsyncLLM(tiny)
+def test_abort_and_a_repeated_id(engine, tiny):
+    llm = AsyncLLM(tiny, **engine.keywords)
 
     async def main():
         stream = llm.generate("Hi", ENDLESS, "mine")

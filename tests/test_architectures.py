@@ -1,8 +1,11 @@
 """Each architecture against transformers, on a tiny random checkpoint."""
 
+import functools
+
 import pytest
 import torch
 import transformers
+from conftest import CUDA
 from safetensors.torch import load_file, save_file
 from support import VOCABULARY, edit_json, ids, run, save_tiny
 
@@ -42,8 +45,8 @@ def theirs(folder, dtype):
         return model(torch.tensor([TOKENS])).logits[0, :-1].float().log_softmax(-1)[:, :VOCABULARY]
 
 
-def ours(folder):
-    llm = LLM(folder, max_logprobs=VOCABULARY)
+def ours(folder, engine=LLM):
+    llm = engine(folder, max_logprobs=VOCABULARY)
     rows = run(llm, TOKENS, max_tokens=0, prompt_logprobs=VOCABULARY).prompt_logprobs[1:]
     return torch.tensor([[row[token].logprob for token in range(VOCABULARY)] for row in rows])
 
@@ -59,9 +62,18 @@ def error(got, exact):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_errs_at_most_twice_what_transformers_does_in_bf16(case, isa, tmp_path):
+def test_errs_at_most_twice_what_transformers_does_in_bf16(case, engine, tmp_path):
     exact, allowed = reference(save_tiny(tmp_path, **CASES[case]))
-    assert error(ours(tmp_path), exact) <= allowed
+    assert error(ours(tmp_path, engine), exact) <= allowed
+
+
+@pytest.mark.parametrize("target", ["torch", CUDA], indirect=True)
+def test_quantised_weights_err_as_their_bits_allow(engine, tmp_path):
+    """Even steps over a range of 4.7 deviations: an error of 0.005 at 8 bits, and 0.09 at 4."""
+    exact, _ = reference(save_tiny(tmp_path, **CASES["llama, biases"]))
+    for quantization, noise in ("int8", 0.005), ("int4", 0.09):
+        got = ours(tmp_path, functools.partial(engine, quantization=quantization))
+        assert noise < error(got, exact) < 5 * noise
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 """The commands, as a user runs them."""
 
 import json
+import math
 import subprocess
 import sys
 
 import pytest
-from support import COMMAND, SMOL, save_tiny, serving
+from support import COMMAND, SHAPE, SMOL, save_tiny, serving
 
 from tokenmill.bench.limit import Rates, least_seconds
-from tokenmill.bench.runner import read_graph
+from tokenmill.bench.runner import SHAPES, read_graph
 from tokenmill.bench.workloads import FIGURES
+
+ON_A_CPU = ["prefill", "decode", "prefill_4k", "decode_4k", "batch", "agents"]
 
 
 def command(*arguments, **more):
@@ -48,7 +51,7 @@ def test_chat_remembers_and_is_the_same_through_a_server():
 def test_bench_runs_every_workload(tmp_path):
     model = save_tiny(tmp_path, max_position_embeddings=8192, vocab_size=258)
     figures = json.loads(command("bench", model, "--json").stdout)["workloads"]
-    assert [figure["name"] for figure in figures] == list(FIGURES)
+    assert [figure["name"] for figure in figures] == ON_A_CPU
     for figure in figures:
         assert figure["share_of_limit"] == figure["tokens_per_second"] / figure["limit"]
         assert list(figure["first_token_ms"]) == ["p50", "p90", "p99"]
@@ -61,6 +64,30 @@ def test_bench_runs_every_workload(tmp_path):
     assert "%" in row
 
 
+def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"}))
+    script = """if True:
+        import sys
+        missing = "fastapi pydantic uvicorn msgspec tokenmill.backends.native"
+        sys.modules |= dict.fromkeys(missing.split())
+        from tokenmill.cli.bench import Options, report
+        options = Options(sys.argv[1], backend="torch", load_format="dummy")
+        report(options, None, ["decode"], 1, in_process=True, peer=True, as_json=True)
+    """
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path])
+    [figure] = json.loads(output)["workloads"]
+    assert figure["tokens_per_second"] > 0 < figure["transformers"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters"), [("llama-3.2-1b", 1_235_814_400), ("llama-3.1-8b", 8_030_261_248)]
+)
+def test_the_shapes_have_their_models_sizes(shape, parameters):
+    assert (
+        sum(map(math.prod, read_graph(str(SHAPES[shape])).tensor_shapes().values())) == parameters
+    )
+
+
 @pytest.mark.parametrize(
     ("rates", "limits"),
     [
@@ -70,5 +97,8 @@ def test_bench_runs_every_workload(tmp_path):
 )
 def test_the_limits_agree_with_figures_worked_out_separately(rates, limits):
     graph = read_graph("HuggingFaceTB/SmolLM2-360M-Instruct")
-    ours = [w.tokens(kind) / least_seconds(graph, rates, w, kind) for w, kind in FIGURES.values()]
+    ours = [
+        w.tokens(kind) / least_seconds(graph, rates, w, kind)
+        for w, kind in map(FIGURES.get, ON_A_CPU)
+    ]
     assert ours == pytest.approx(limits, rel=0.015)

@@ -1,9 +1,12 @@
 """A request's tokens and log-probabilities depend on the request alone."""
 
 import pytest
+from conftest import CUDA, INSTRUCTION_SETS
 from support import ids, run
 
 from tokenmill import LLM, SamplingParams
+from tokenmill.backends.torch.backend import TorchBackend
+from tokenmill.bench.runner import SHAPES
 
 SHARED = ids(270, seed=100)
 REQUESTS = [
@@ -22,6 +25,7 @@ PARAMS = [
     SamplingParams(max_tokens=30, logprobs=3, seed=seed, ignore_eos=True, **params)
     for seed, (_, params) in enumerate(REQUESTS)
 ]
+ALONE = {}
 
 
 def bits(results):
@@ -32,33 +36,54 @@ def together(llm, **more):
     return llm.generate(PROMPTS, PARAMS, use_tqdm=False, **more)
 
 
-@pytest.fixture
-def alone(tiny, isa):
+def one_by_one(engine, model, **arguments):
     """The plain path: one request at a time, one thread, whole prompts and no prefix cache."""
-    llm = LLM(tiny, threads=1, max_num_batched_tokens=1024, enable_prefix_caching=False)
+    plain = {"threads": 1, "max_num_batched_tokens": 1024, "enable_prefix_caching": False}
+    llm = engine(model, **plain | arguments)
     return bits(
         llm.generate(*each, use_tqdm=False)[0] for each in zip(PROMPTS, PARAMS, strict=True)
     )
 
 
-def test_in_a_crowd(tiny, alone):
-    results = together(LLM(tiny))
+@pytest.fixture
+def alone(tiny, engine, target):
+    if target not in ALONE:
+        ALONE[target] = one_by_one(engine, tiny)
+    return ALONE[target]
+
+
+def test_in_a_crowd(engine, tiny, alone):
+    results = together(engine(tiny))
     assert max(result.metrics.batch_size for result in results) > 4
     assert bits(results) == alone
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 16, 61, 500])
-def test_across_chunk_sizes(tiny, alone, tokens):
-    assert bits(together(LLM(tiny, max_num_batched_tokens=tokens))) == alone
+def test_across_chunk_sizes(engine, tiny, alone, tokens):
+    assert bits(together(engine(tiny, max_num_batched_tokens=tokens))) == alone
 
 
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
 @pytest.mark.parametrize("threads", [1, 3, 16])
-def test_across_thread_counts(tiny, alone, threads):
-    assert bits(together(LLM(tiny, threads=threads))) == alone
+def test_across_thread_counts(engine, tiny, alone, threads):
+    assert bits(together(engine(tiny, threads=threads))) == alone
 
 
-def test_with_cache_hits(tiny, alone):
-    llm = LLM(tiny)
+@pytest.mark.parametrize("target", ["torch", CUDA], indirect=True)
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_with_quantised_weights(engine, tiny, alone, quantization):
+    crowd = bits(together(engine(tiny, quantization=quantization)))
+    assert crowd == one_by_one(engine, tiny, quantization=quantization) != alone
+
+
+@pytest.mark.parametrize("target", ["torch", CUDA], indirect=True)
+def test_without_running_ahead(engine, tiny, alone, monkeypatch):
+    monkeypatch.setattr(TorchBackend, "runs_ahead", False)
+    assert bits(together(engine(tiny))) == alone
+
+
+def test_with_cache_hits(engine, tiny, alone):
+    llm = engine(tiny)
     together(llm)
     again = together(llm)
     assert again[3].num_cached_tokens == 528
@@ -66,18 +91,18 @@ def test_with_cache_hits(tiny, alone):
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_under_preemption(tiny, alone, caching):
-    llm = LLM(tiny, kv_cache_tokens=576, enable_prefix_caching=caching)
+def test_under_preemption(engine, tiny, alone, caching):
+    llm = engine(tiny, kv_cache_tokens=576, enable_prefix_caching=caching)
     results = together(llm, priority=[0, 1, 0, -1, 0, 1, 0, 0, 0])
     assert sum(result.metrics.preemptions for result in results) > 0
     assert bits(results) == alone
 
 
-def test_when_the_choices_of_one_request_preempt_each_other(tiny, isa):
+def test_when_the_choices_of_one_request_preempt_each_other(engine, tiny):
     params = {"n": 6, "seed": 1, "max_tokens": 40, "logprobs": 1, "ignore_eos": True}
-    cramped = run(LLM(tiny, kv_cache_tokens=96), ids(41), **params)
+    cramped = run(engine(tiny, kv_cache_tokens=96), ids(41), **params)
     assert cramped.metrics.preemptions > 0
-    assert cramped.outputs == run(LLM(tiny), ids(41), **params).outputs
+    assert cramped.outputs == run(engine(tiny), ids(41), **params).outputs
 
 
 def scoring_equals_generating(llm, prompt, tokens):
@@ -88,8 +113,23 @@ def scoring_equals_generating(llm, prompt, tokens):
     assert scored.prompt_logprobs[-tokens:] == choice.logprobs
 
 
-def test_between_generating_and_scoring(tiny, isa):
-    scoring_equals_generating(LLM(tiny), ids(200), 400)
+def test_between_generating_and_scoring(engine, tiny):
+    scoring_equals_generating(engine(tiny), ids(200), 400)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_at_full_size(shape):
+    llm = LLM(SHAPES[shape], load_format="dummy", device="cuda", kv_cache_tokens=40_000)
+    scoring_equals_generating(llm, ids(4000), 200)
+    lengths = [*range(1, 200), 700, 3000]
+    params = SamplingParams(seed=0, top_p=0.9, top_k=50, logprobs=2, max_tokens=40)
+    prompts = [{"prompt_token_ids": ids(n, seed=n), "cache_salt": "crowd"} for n in lengths]
+    crowd = llm.generate(prompts, params, use_tqdm=False)
+    assert max(result.metrics.batch_size for result in crowd) >= 128
+    for at in 0, 60, 198, 199, 200:
+        [one] = llm.generate(prompts[at] | {"cache_salt": "alone"}, params, use_tqdm=False)
+        assert one.outputs == crowd[at].outputs
 
 
 def test_on_real_weights(smol):

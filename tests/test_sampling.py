@@ -8,7 +8,7 @@ from transformers import generation
 
 from tokenmill import RequestError, SamplingParams
 from tokenmill.backends.contract import Pick
-from tokenmill.backends.native.machine import open_machine
+from tokenmill.backends.torch import reference
 from tokenmill.sampling.rules import Limits, Rules
 
 SIZE, DRAWS = 53, 20_000
@@ -34,13 +34,26 @@ def chances(params):
     return logits[0].double().softmax(-1).numpy()
 
 
-def assert_drawn_from(draws, expected):
-    picks = [Pick(0, draw, 0) for draw in draws]
-    results = open_machine(2).sample(LOGITS, SIZE, SIZE, [0] * DRAWS, picks)
-    counts = np.bincount([token for token, *_ in results], minlength=SIZE)
+def drawn(target, draws):
+    picks, rows = [Pick(0, draw, 0) for draw in draws], [0] * len(draws)
+    if target == "torch":
+        results = reference.sample(torch.tensor(LOGITS), SIZE, rows, picks).tolist()
+    elif target == "cuda":
+        from tokenmill.backends.torch import kernels
+
+        results = kernels.sample(torch.tensor(LOGITS).cuda(), SIZE, rows, picks).tolist()
+    else:
+        from tokenmill.backends.native.machine import open_machine
+
+        results = open_machine(2).sample(LOGITS, SIZE, SIZE, rows, picks)
+    return [int(token) for token, *_ in results]
+
+
+def assert_drawn_from(tokens, expected):
+    counts, draws = np.bincount(tokens, minlength=SIZE), len(tokens)
     possible = expected > 0
     assert counts[~possible].sum() == 0
-    chi_square = ((counts - DRAWS * expected)[possible] ** 2 / (DRAWS * expected[possible])).sum()
+    chi_square = ((counts - draws * expected)[possible] ** 2 / (draws * expected[possible])).sum()
     freedom = possible.sum() - 1
     assert chi_square < freedom + 4 * (2 * freedom) ** 0.5
 
@@ -60,10 +73,16 @@ def assert_drawn_from(draws, expected):
     ],
     ids=str,
 )
-def test_the_distribution_over_seeds(isa, settings):
-    params = SamplingParams(**settings)
-    draws = [Rules(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(DRAWS)]
-    assert_drawn_from(draws, chances(params))
+def test_the_distribution_over_seeds(target, settings):
+    params, count = SamplingParams(**settings), DRAWS // 8 if target == "torch" else DRAWS
+    draws = [Rules(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(count)]
+    assert_drawn_from(drawn(target, draws), chances(params))
+
+
+def test_the_backends_draw_with_the_same_noise(isa):
+    params = SamplingParams(top_p=0.9)
+    draws = [Rules(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(200)]
+    assert drawn(isa, draws) == drawn("torch", draws)
 
 
 def test_the_distribution_over_positions():
@@ -72,13 +91,13 @@ def test_the_distribution_over_positions():
     for _ in range(DRAWS):
         draws.append(rules.draw())
         rules.advance(0)
-    assert_drawn_from(draws, chances(params))
+    assert_drawn_from(drawn("native", draws), chances(params))
 
 
-def test_presence_and_frequency_penalties_follow_openais_formula(tiny_llm):
+def test_presence_and_frequency_penalties_follow_openais_formula(llm):
     penalties = {"presence_penalty": 0.4, "frequency_penalty": -0.15}
     [choice] = run(
-        tiny_llm, ids(9), temperature=0, max_tokens=60, logprobs=VOCABULARY, **penalties
+        llm, ids(9), temperature=0, max_tokens=60, logprobs=VOCABULARY, **penalties
     ).outputs
     penalised = 0
     for at, scores in enumerate(choice.logprobs):
@@ -92,35 +111,35 @@ def test_presence_and_frequency_penalties_follow_openais_formula(tiny_llm):
     assert penalised
 
 
-def test_log_probabilities_are_the_models_own(tiny_llm):
-    plain = run(tiny_llm, ids(9), max_tokens=1, logprobs=VOCABULARY).outputs[0].logprobs[0]
+def test_log_probabilities_are_the_models_own(llm):
+    plain = run(llm, ids(9), max_tokens=1, logprobs=VOCABULARY).outputs[0].logprobs[0]
     rules = {"temperature": 0.3, "logit_bias": {5: 100}, "repetition_penalty": 2}
-    [forced] = run(tiny_llm, ids(9), max_tokens=1, logprobs=0, **rules).outputs
+    [forced] = run(llm, ids(9), max_tokens=1, logprobs=0, **rules).outputs
     assert forced.logprobs == [{5: plain[5]}]
     assert forced.cumulative_logprob == plain[5].logprob
 
 
-def test_ids_past_the_tokenizer_are_never_sampled(tiny_llm):
-    result = run(tiny_llm, ids(4), temperature=100, n=16, max_tokens=200, ignore_eos=True, seed=0)
+def test_ids_past_the_tokenizer_are_never_sampled(llm):
+    result = run(llm, ids(4), temperature=100, n=16, max_tokens=200, ignore_eos=True, seed=0)
     assert max(max(choice.token_ids) for choice in result.outputs) == VOCABULARY - 1
 
 
-def test_min_tokens_holds_off_the_end_token(tiny_llm):
-    [choice] = run(tiny_llm, ids(4), logit_bias={EOS: 100}, min_tokens=5).outputs
+def test_min_tokens_holds_off_the_end_token(llm):
+    [choice] = run(llm, ids(4), logit_bias={EOS: 100}, min_tokens=5).outputs
     assert choice.token_ids.index(EOS) == 5
     assert (choice.finish_reason, choice.stop_reason) == ("stop", None)
     with pytest.raises(RequestError, match="min_tokens"):
-        run(tiny_llm, ids(4), allowed_token_ids=[EOS], min_tokens=1)
+        run(llm, ids(4), allowed_token_ids=[EOS], min_tokens=1)
 
 
-def test_ignore_eos_and_skip_special_tokens(tiny_llm):
+def test_ignore_eos_and_skip_special_tokens(llm):
     params = {"logit_bias": {EOS: 100}, "ignore_eos": True, "max_tokens": 2}
-    assert run(tiny_llm, ids(4), **params).outputs[0].text == ""
-    assert run(tiny_llm, ids(4), **params, skip_special_tokens=False).outputs[0].text == "</s></s>"
+    assert run(llm, ids(4), **params).outputs[0].text == ""
+    assert run(llm, ids(4), **params, skip_special_tokens=False).outputs[0].text == "</s></s>"
 
 
 @pytest.mark.parametrize(("include", "text"), [(False, ""), (True, "!")])
-def test_a_stop_token(tiny_llm, include, text):
+def test_a_stop_token(llm, include, text):
     params = {"logit_bias": {0: 100}, "stop_token_ids": [0], "include_stop_str_in_output": include}
-    [choice] = run(tiny_llm, ids(4), **params).outputs
+    [choice] = run(llm, ids(4), **params).outputs
     assert (choice.token_ids, choice.text, choice.stop_reason) == ([0], text, 0)

@@ -12,6 +12,7 @@ import pytest
 import uvicorn
 from support import BOS, SMOL, ids, serving
 
+from tokenmill.backends.contract import DeviceFault
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.engine import local
 from tokenmill.loader import load
@@ -88,6 +89,16 @@ def test_a_waiting_stream_gets_comments_and_a_stall_turns_health_red(server, mon
         server.allowed = float("inf")
         assert list(lines)[-1] == "data: [DONE]"
     wait_for(lambda: httpx2.get(f"{server.url}/health").status_code == 200)
+
+
+def test_a_device_fault_turns_health_red(server, monkeypatch):
+    def fault(*_):
+        raise DeviceFault("an illegal memory access")
+
+    monkeypatch.setattr(NativeBackend, "sample", fault)
+    for reply in server.complete(prompt="Hi"), httpx2.get(f"{server.url}/health"):
+        assert reply.is_server_error
+        assert "an illegal memory access" in reply.text
 
 
 def test_a_prompt_that_fits_the_model_but_not_the_cache(server):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import COMMAND, SMOL, edit_json, run
+from support import COMMAND, SMOL, edit_json, refusal, run
 
 from tokenmill import LLM, SetupError, host
 
@@ -21,19 +21,6 @@ from tokenmill import LLM, SetupError, host
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-def refusal(*arguments, **environment):
-    done = subprocess.run(
-        [*COMMAND, "serve", "--port=0", *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=os.environ | environment,
-        timeout=120,
-    )
-    assert done.returncode == 1
-    [line] = done.stderr.splitlines()
-    return line
 
 
 @pytest.fixture

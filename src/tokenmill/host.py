@@ -1,5 +1,6 @@
-"""The cores and memory that this process may use, under affinity masks and cgroup limits."""
+"""The cores, memory and GPUs that this process may use, under its masks and cgroup limits."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -36,6 +37,15 @@ def free_memory() -> int:
                 )
                 limits.append(max(0, int(limit) - int(used) + files))
     return min(limits)
+
+
+def has_gpu() -> bool:
+    """Asks NVIDIA's driver, since importing torch to ask would take seconds."""
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return driver.cuInit(0) == driver.cuDeviceGetCount(ctypes.byref(count)) == 0 < count.value
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -4,12 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tokenmill import host
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.native.backend import NativeBackend, block_bytes
-from tokenmill.backends.native.machine import instruction_set
-from tokenmill.backends.native.packing import weight_bytes
 from tokenmill.cache.pool import BlockPool
 from tokenmill.engine.core import Core
 from tokenmill.engine.local import LocalEngine
@@ -19,19 +15,18 @@ from tokenmill.frontend.service import Service
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
-from tokenmill.options import Options, format_size, parse_size
+from tokenmill.options import Options, format_size
 from tokenmill.params import SamplingParams
+from tokenmill.placement import choose_place
 from tokenmill.sampling.rules import Limits
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.dummy import Tensors, random_checkpoint
 from tokenmill.weights.files import read_json
 from tokenmill.weights.hub import ModelSource
 from tokenmill.weights.safetensors import open_checkpoint
 
 logger = logging.getLogger(__name__)
-
-_LEAST_CACHE_TOKENS = 256
-_WORKING_MEMORY = 128 << 20  # Activations, logits and the server, beside weights and cache.
 
 
 def find_model(options: Options) -> ModelSource:
@@ -39,63 +34,43 @@ def find_model(options: Options) -> ModelSource:
 
 
 def load(options: Options, source: ModelSource | None = None) -> Service:
-    isa, threads = instruction_set(), options.threads or host.usable_cores()
     source = source or find_model(options)
-    config = Config(read_json(source.folder / "config.json"))
+    folder, dummy = source.folder, options.load_format == "dummy"
+    config = Config(read_json(folder / "config.json"))
     model = build_model(config)
     graph = Graph(model)
-    blocks = _cache_blocks(options, weight_bytes(graph), block_bytes(graph))
-    context = _context(options, model, blocks * BLOCK_SIZE)
+    context = _context(options, model)
+    place = choose_place(options, graph)
 
-    tokenizer = Tokenizer(source.folder)
-    template = ChatTemplate.find(source.folder, tokenizer, options.chat_template)
-    vocabulary = min(tokenizer.size, graph.vocab_size)
-    defaults, end_tokens = _generation_defaults(source.folder, config, tokenizer, vocabulary)
+    tokenizer = Tokenizer(None if dummy and not (folder / "tokenizer.json").exists() else folder)
+    template = ChatTemplate.find(folder, tokenizer, options.chat_template)
+    vocabulary = min(tokenizer.size or graph.vocab_size, graph.vocab_size)
+    defaults, end_tokens = _generation_defaults(folder, config, tokenizer, vocabulary)
+
+    tensors = random_checkpoint(graph.tensor_shapes()) if dummy else _checkpoint(source, graph)
+    backend, blocks = place.open(tensors, context, vocabulary)
+    if (cached := blocks * BLOCK_SIZE) < context:
+        logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
+        context = cached
     limits = Limits(
         context, options.max_output_tokens, vocabulary, options.max_logprobs, end_tokens
     )
-
-    source.fetch_weights()
-    backend = NativeBackend(
-        graph,
-        open_checkpoint(source.folder, graph.tensor_shapes()),
-        blocks=blocks,
-        max_rows=options.max_num_batched_tokens,
-        usable_ids=vocabulary,
-        threads=threads,
-    )
-    scheduler = Scheduler(BlockPool(blocks), options.max_num_batched_tokens, options.max_num_seqs)
+    scheduler = Scheduler(BlockPool(blocks), place.max_rows, options.max_num_seqs)
     engine = LocalEngine(Core(backend, scheduler, tokenizer, limits, options))
     logger.info(
-        f"{options.model}: {format_size(weight_bytes(graph))} of weights, {isa} on {threads} "
-        f"threads, a context of {context:,} tokens, a cache of up to {blocks * BLOCK_SIZE:,} "
-        f"({format_size(blocks * block_bytes(graph))})"
+        f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights, "
+        f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
+        f"({format_size(blocks * place.block_bytes)})"
     )
     return Service(engine, tokenizer, template, defaults)
 
 
-def _cache_blocks(options: Options, weights: int, block: int) -> int:
-    free = host.free_memory()
-    budget, limit = free - _WORKING_MEMORY, f"{format_size(free)} is free"
-    remedy = "free some memory or use a smaller model"
-    if options.memory is not None and (given := parse_size(options.memory)) < budget:
-        budget, limit, remedy = given, f"--memory is {format_size(given)}", "raise --memory"
-    if options.kv_cache_tokens:
-        remedy = f"lower --kv-cache-tokens, or {remedy}"
-
-    needed = (options.kv_cache_tokens or _LEAST_CACHE_TOKENS) // BLOCK_SIZE
-    if weights + needed * block > budget:
-        raise SetupError(
-            f"too little memory: the weights need {format_size(weights)} and a cache of "
-            f"{needed * BLOCK_SIZE:,} tokens {format_size(needed * block)}, but {limit}; {remedy}"
-        )
-    if options.kv_cache_tokens:
-        return needed
-    room = budget - weights
-    return max(1, (room if options.memory is not None else min(room, free // 4)) // block)
+def _checkpoint(source: ModelSource, graph: Graph) -> Tensors:
+    source.fetch_weights()
+    return open_checkpoint(source.folder, graph.tensor_shapes())
 
 
-def _context(options: Options, model: Decoder, cache_tokens: int) -> int:
+def _context(options: Options, model: Decoder) -> int:
     wanted = options.max_model_len or model.context
     if wanted > model.context:
         raise SetupError(
@@ -106,9 +81,7 @@ def _context(options: Options, model: Decoder, cache_tokens: int) -> int:
             f"config.json asks for sliding_window={model.window}, which is not supported; "
             f"within --max-model-len {model.window} it changes nothing, so pass that"
         )
-    if cache_tokens < wanted:
-        logger.warning(f"the context shrinks from {wanted:,} to the {cache_tokens:,} cached tokens")
-    return min(wanted, cache_tokens)
+    return wanted
 
 
 def _generation_defaults(

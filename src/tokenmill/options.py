@@ -18,7 +18,6 @@ _NO_EFFECT = {
     "dtype",
     "enable_chunked_prefill",
     "enforce_eager",
-    "gpu_memory_utilization",
     "max_seq_len_to_capture",
     "scheduling_policy",
     "swap_space",
@@ -31,13 +30,19 @@ _ONLY = {
     "enable_lora": False,
     "generation_config": "auto",
     "kv_cache_dtype": "auto",
-    "load_format": "auto",
     "pipeline_parallel_size": 1,
     "skip_tokenizer_init": False,
     "tensor_parallel_size": 1,
     "tokenizer_mode": "auto",
 }
-_RANGES = {
+WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
+_CHOICES = {
+    "backend": ("auto", "native", "torch"),
+    "quantization": tuple(WEIGHT_BITS),
+    "load_format": ("auto", "dummy"),
+}
+_RANGES: dict[str, tuple[float, float]] = {
+    "gpu_memory_utilization": (0.0, 1),
     "threads": (1, 1024),
     "kv_cache_tokens": (16, INT_MAX),
     "max_model_len": (2, INT_MAX),
@@ -57,12 +62,17 @@ class Options:
     revision: str | None = None
     download_dir: str | None = None
     chat_template: str | None = None
+    load_format: str = "auto"
+    device: str = "auto"
+    backend: str = "auto"
+    quantization: str = "none"
     threads: int | None = None
     memory: int | str | None = None
+    gpu_memory_utilization: float = 0.9
     kv_cache_tokens: int | None = None
     max_model_len: int | None = None
     max_output_tokens: int | None = None
-    max_num_batched_tokens: int = 256
+    max_num_batched_tokens: int | None = None
     max_num_seqs: int = 128
     max_logprobs: int = 20
     enable_prefix_caching: bool = True
@@ -73,6 +83,14 @@ class Options:
             value = getattr(self, name)
             if value is not None and (problem := range_problem(name, value, *bounds)):
                 raise SetupError(problem)
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise SetupError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        devices = r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?"
+        if not (isinstance(self.device, str) and re.fullmatch(devices, self.device)):
+            raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        if self.backend == "native" and self.device.startswith("cuda"):
+            raise SetupError("the native backend runs only on the CPU; leave --backend out")
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], arguments: dict[str, Any]) -> "Options":

@@ -1,6 +1,6 @@
 """The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ class Span(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    tokens: list[int]
+    tokens: list[int]  # A placeholder, ~i, stands for the token of the last `sample`'s pick i.
     spans: list[Span]
     copies: list[tuple[int, int]]  # Blocks to copy first, in order: (from, to).
 
@@ -53,8 +53,20 @@ class Picked(NamedTuple):
     top: list[tuple[int, float]]
 
 
+# Waits for the picks. A result is None where the logits were not finite.
+Results = Callable[[], list[Picked | None]]
+
+
+class DeviceFault(Exception):
+    """The device will run no more steps for this process."""
+
+
 class Backend(Protocol):
+    # Whether calls only queue work. If so, a step's `forward` comes before the results of the step
+    # before, and takes placeholders.
+    runs_ahead: bool
+
     def forward(self, batch: Batch) -> None: ...
 
-    def sample(self, picks: list[Pick]) -> list[Picked | None]:
-        """Picks come in order of row. A result is None where the logits were not finite."""
+    def sample(self, picks: list[Pick]) -> Results:
+        """Picks come in order of row."""

@@ -1,21 +1,16 @@
-"""Runs workloads against a server, with a probe of the machine before and after each."""
+"""Runs workloads, with a probe of the machine before and after each."""
 
-import contextlib
 import logging
-import re
 import statistics
-import subprocess
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from tokenmill.backends.graph import Graph
-from tokenmill.bench.limit import Probe, Rates, least_seconds
-from tokenmill.bench.workloads import FIGURES, Timing, Workload, run
-from tokenmill.client import Client
-from tokenmill.errors import SetupError
+from tokenmill.bench.limit import Rates, least_seconds
+from tokenmill.bench.workloads import FIGURES, Complete, Timing, Workload, run
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.weights.files import read_json
@@ -23,6 +18,8 @@ from tokenmill.weights.hub import ModelSource
 
 logger = logging.getLogger(__name__)
 
+# Folders that hold only a config.json, for random weights.
+SHAPES = {folder.name: folder for folder in sorted(Path(__file__).with_name("shapes").iterdir())}
 _USUAL_VOCABULARY = 32_000  # For a server whose model we cannot look up.
 
 
@@ -44,47 +41,53 @@ def read_graph(model: str) -> Graph:
     return Graph(build_model(Config(read_json(ModelSource(model).folder / "config.json"))))
 
 
-@contextlib.contextmanager
-def own_server(model: str, threads: int) -> Iterator[str]:
-    """Serves the model on a free loopback port, and gives its URL."""
-    command = [sys.executable, "-m", "tokenmill", "serve", "--port=0", f"--threads={threads}"]
-    with subprocess.Popen([*command, "--", model], stderr=subprocess.PIPE, text=True) as server:
-        try:
-            line = ""
-            for line in server.stderr or ():
-                if url := re.search(r"http://127\.0\.0\.1:\d+", line):
-                    yield url[0]
-                    return
-            raise SetupError(line.strip().removeprefix("error: ") or "the server did not start")
-        finally:
-            server.terminate()
+class Probe(Protocol):
+    name: str
+    kind: str  # The instruction set.
+    rehearse: bool  # Whether a workload's first run compiles kernels, and so is not counted.
+
+    def measure(self) -> Rates: ...
+
+
+def open_probe(device: str, threads: int) -> Probe:
+    if device == "cpu":
+        from tokenmill.bench.cpu_probe import CpuProbe
+
+        return CpuProbe(threads)
+    from tokenmill.bench.gpu_probe import GpuProbe
+
+    return GpuProbe(device)
 
 
 async def measure(
-    url: str, model: str, graph: Graph | None, names: list[str], runs: int, threads: int
+    complete: Complete, probe: Probe, graph: Graph | None, bits: int, names: list[str], runs: int
 ) -> list[Figure]:
-    probe = Probe(threads)
     vocabulary = graph.vocab_size if graph else _USUAL_VOCABULARY
     results: dict[Workload, list[tuple[Timing, Rates]]] = {}
-    async with contextlib.aclosing(Client(url)) as client:
-        await run(client, model, vocabulary, Workload(32, 8))  # A warm-up.
-        for name in names:
-            workload = FIGURES[name][0]
-            while len(done := results.setdefault(workload, [])) < runs:
-                logger.info(f"{name}: run {len(done) + 1} of {runs}")
-                before = probe.measure()
-                timing = await run(client, model, vocabulary, workload)
-                done.append((timing, before.best_of(probe.measure())))
-    return [_figure(name, graph, results[FIGURES[name][0]]) for name in names]
+    await run(complete, vocabulary, Workload(32, 8))  # A warm-up.
+    for name in names:
+        workload = FIGURES[name][0]
+        if probe.rehearse and workload not in results:
+            await run(complete, vocabulary, workload)
+        while len(done := results.setdefault(workload, [])) < runs:
+            logger.info(f"{name}: run {len(done) + 1} of {runs}")
+            before = probe.measure()
+            timing = await run(complete, vocabulary, workload)
+            done.append((timing, before.best_of(probe.measure())))
+    return [_figure(name, graph, bits, results[FIGURES[name][0]]) for name in names]
 
 
-def _figure(name: str, graph: Graph | None, results: list[tuple[Timing, Rates]]) -> Figure:
+def _figure(
+    name: str, graph: Graph | None, bits: int, results: list[tuple[Timing, Rates]]
+) -> Figure:
     workload, kind = FIGURES[name]
     timings, rates = zip(*results, strict=True)
     speeds = [workload.tokens(kind) / timing.seconds(kind) for timing in timings]
     limit = share = None
     if graph:
-        limits = [workload.tokens(kind) / least_seconds(graph, r, workload, kind) for r in rates]
+        limits = [
+            workload.tokens(kind) / least_seconds(graph, r, workload, kind, bits) for r in rates
+        ]
         limit = statistics.median(limits)
         share = statistics.median(a / b for a, b in zip(speeds, limits, strict=True))
     return Figure(

@@ -1,17 +1,16 @@
-"""The workloads, run through /v1/completions on fresh random token ids."""
+"""The workloads, on fresh random token ids."""
 
 import asyncio
 import itertools
 import random
-import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenmill.client import Client
-from tokenmill.errors import RequestError
-
 # Prompt tokens up to the first token; output tokens after it; or output tokens over the whole run.
 Measure = Literal["prefill", "decode", "whole"]
+# Asks for this many tokens after a prompt. Gives its times, as in `Timing`, and the tokens.
+Complete = Callable[[list[int], int], Awaitable[tuple[list[float], list[int]]]]
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ FIGURES: dict[str, tuple[Workload, Measure]] = {
     "prefill_4k": (Workload(4096, 64), "prefill"),
     "decode_4k": (Workload(4096, 64), "decode"),
     "batch": (Workload(128, 128, streams=32), "whole"),
+    "batch_128": (Workload(128, 128, streams=128), "whole"),
     "agents": (Workload(96, 48, streams=8, turns=3, prefix=2048), "whole"),
 }
 
@@ -57,7 +57,7 @@ class Timing:
         return [b - a for times in self.requests for a, b in itertools.pairwise(times[1:])]
 
 
-async def run(client: Client, model: str, vocabulary: int, workload: Workload) -> Timing:
+async def run(complete: Complete, vocabulary: int, workload: Workload) -> Timing:
     def fresh(count: int) -> list[int]:
         # Control tokens sit at the two ends of a vocabulary.
         return random.choices(range(vocabulary // 8, vocabulary * 7 // 8), k=count)
@@ -68,34 +68,10 @@ async def run(client: Client, model: str, vocabulary: int, workload: Workload) -
         history = prefix.copy()
         for _ in range(workload.turns):
             history += fresh(workload.new)
-            times, output = await _complete(client, model, history, workload.output)
+            times, output = await complete(history, workload.output)
             requests.append(times)
             # A server that does not return ids has to read stand-ins for its own answer.
             history += output or fresh(workload.output)
 
     await asyncio.gather(*(converse() for _ in range(workload.streams)))
     return Timing(requests)
-
-
-async def _complete(
-    client: Client, model: str, prompt: list[int], tokens: int
-) -> tuple[list[float], list[int]]:
-    body = {
-        "model": model,
-        "prompt": prompt,
-        "max_tokens": tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "return_token_ids": True,
-    }
-    times, output, counted = [time.perf_counter()], list[int](), None
-    async for chunk in client.stream("/v1/completions", body):
-        for choice in chunk.get("choices") or ():
-            times.append(time.perf_counter())
-            output += choice.get("token_ids") or ()
-        counted = (chunk.get("usage") or {}).get("completion_tokens", counted)
-    if counted != tokens:
-        raise RequestError(
-            f"the server made {counted} tokens, not {tokens}; it must heed ignore_eos"
-        )
-    return times, output

@@ -1,64 +1,98 @@
 """The display of `tokenmill bench`."""
 
 import asyncio
-import contextlib
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from tokenmill import host
-from tokenmill.backends.native.machine import instruction_set
-from tokenmill.bench.runner import Figure, measure, own_server, read_graph
+from tokenmill.bench import engines
+from tokenmill.bench.peer import transformers_speeds
+from tokenmill.bench.runner import SHAPES, Figure, measure, open_probe, read_graph
 from tokenmill.bench.workloads import FIGURES
-from tokenmill.client import first_model
 from tokenmill.errors import SetupError
+from tokenmill.options import WEIGHT_BITS, Options
+from tokenmill.placement import choose_device
 
 logger = logging.getLogger(__name__)
 
 
 def report(
-    model: str | None,
+    options: Options,
     url: str | None,
     names: list[str],
     runs: int,
-    threads: int | None,
     *,
+    in_process: bool,
+    peer: bool,
     as_json: bool,
 ) -> None:
+    """With a `url`, the options only say which limit to compare with."""
     if unknown := [name for name in names if name not in FIGURES]:
         raise SetupError(f"there is no workload {unknown[0]!r}; use one of {', '.join(FIGURES)}")
-    isa, threads = instruction_set(), threads or host.usable_cores()
-    graph = read_graph(model) if model else None
-    with contextlib.nullcontext(url) if url else own_server(str(model), threads) as address:
-        served = first_model(address)
-        if graph is None:
-            try:
-                graph = read_graph(served)
-            except SetupError:
-                logger.info(f"the limit needs the shape of {served}; name its MODEL beside --url")
-        figures = asyncio.run(
-            measure(address, served, graph, names or list(FIGURES), runs, threads)
+    device, threads = choose_device(options), options.threads or host.usable_cores()
+    names = names or [name for name in FIGURES if name != "batch_128" or device != "cpu"]
+    title = options.model
+    if url:
+        from tokenmill.client import first_model
+
+        title = first_model(url)
+    options = replace(options, model=options.model or title, device=device, threads=threads)
+    if options.model in SHAPES:
+        options = replace(options, model=str(SHAPES[options.model]), load_format="dummy")
+    try:
+        graph = read_graph(options.model)
+    except SetupError:
+        if peer or not url or options.model != title:
+            raise
+        graph = None
+        logger.info(f"the limit needs the shape of {title}; name its MODEL beside --url")
+
+    probe, theirs = open_probe(device, threads), {}
+    if peer:
+        theirs = transformers_speeds(options, names)
+
+    async def ours() -> list[Figure]:
+        engine = (
+            engines.at_url(url)
+            if url
+            else engines.in_process(options)
+            if in_process
+            else engines.own_server(options)
         )
+        async with engine as complete:
+            bits = WEIGHT_BITS[options.quantization]
+            return await measure(complete, probe, graph, bits, names, runs)
 
+    figures = asyncio.run(ours())
     if as_json:
-        header = {"model": served, "instruction_set": isa, "threads": threads, "runs": runs}
-        print(json.dumps(header | {"workloads": list(map(asdict, figures))}, indent=2))
+        header = {"model": title, "device": device, "instruction_set": probe.kind}
+        rows = [asdict(figure) | {"transformers": theirs.get(figure.name)} for figure in figures]
+        print(json.dumps(header | {"threads": threads, "runs": runs, "workloads": rows}, indent=2))
     else:
-        print(f"{served}, against the limit of {isa} on {threads} threads")
-        Console(width=120).print(_table(figures))
+        print(f"{title}, against the limit of {probe.name}")
+        Console(width=140).print(_table(figures, theirs))
 
 
-def _table(figures: list[Figure]) -> Table:
+def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
     def percentiles(milliseconds: dict[str, float]) -> str:
         return " / ".join(f"{value:.0f}" for value in milliseconds.values())
 
     table = Table("workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     latencies = "first token, ms\np50 / p90 / p99", "next token, ms\np50 / p90 / p99"
-    for heading in "tokens/s", "limit", "share", *latencies, "GB/s", "GFLOP/s":
+    for heading in (
+        "tokens/s",
+        "limit",
+        "share",
+        *latencies,
+        "GB/s",
+        "GFLOP/s",
+        *["transformers"] * bool(theirs),
+    ):
         table.add_column(heading, justify="right")
     for figure in figures:
         table.add_row(
@@ -70,5 +104,6 @@ def _table(figures: list[Figure]) -> Table:
             percentiles(figure.between_tokens_ms),
             f"{figure.read_gb_per_second:.1f}",
             f"{figure.gflop_per_second:.0f}",
+            *([f"{theirs[figure.name]:.1f}"] if theirs else []),
         )
     return table

@@ -23,6 +23,10 @@ _MODEL = Argument(help="A Hugging Face id or a folder.", show_default=False)
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Url = Annotated[str | None, Option(help="Use the OpenAI-compatible server at this URL.")]
+Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto prefers a GPU.")]
+Backend = Annotated[str | None, Option(help="native or torch. Default: the device's own.")]
+Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights, on a GPU.")]
+LoadFormat = Annotated[str | None, Option(help="dummy makes random weights from config.json.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: all usable cores.")]
 Context = Annotated[int | None, Option(help="The context, in tokens. Default: the model's.")]
 Memory = Annotated[str | None, Option(help="One budget for weights and caches, such as 4GB.")]
@@ -40,14 +44,21 @@ def serve(
     served_model_name: Annotated[str | None, Option(help="Default: MODEL.")] = None,
     chat_template: Template = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL.")] = None,
+    load_format: LoadFormat = None,
+    device: Device = None,
+    backend: Backend = None,
+    quantization: Quantization = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(help="The share of a GPU's memory to take.")
+    ] = Options.gpu_memory_utilization,
     kv_cache_tokens: Annotated[int | None, Option(help="Fixes the KV cache's size.")] = None,
     max_output_tokens: Annotated[int | None, Option(help="Caps every request's output.")] = None,
     max_num_batched_tokens: Annotated[
-        int, Option(help="The most tokens in a step.")
-    ] = Options.max_num_batched_tokens,
+        int | None, Option(help="The most tokens in a step. Default: 256, or 8192 on a GPU.")
+    ] = None,
     max_num_seqs: Annotated[
         int, Option(help="Requests wait once this many sequences run.")
     ] = Options.max_num_seqs,
@@ -64,11 +75,15 @@ def serve(
         chat_template=chat_template,
         threads=threads,
         memory=memory,
+        gpu_memory_utilization=gpu_memory_utilization,
         kv_cache_tokens=kv_cache_tokens,
         max_model_len=max_model_len,
         max_output_tokens=max_output_tokens,
         max_num_batched_tokens=max_num_batched_tokens,
         max_num_seqs=max_num_seqs,
+        **_given(
+            load_format=load_format, device=device, backend=backend, quantization=quantization
+        ),
     )
     run.serve(options, host, port, served_model_name or model, drain_timeout)
 
@@ -82,6 +97,9 @@ def chat(
     max_tokens: MaxTokens = None,
     seed: Seed = None,
     chat_template: Template = None,
+    device: Device = None,
+    backend: Backend = None,
+    quantization: Quantization = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
@@ -92,10 +110,9 @@ def chat(
     sampling = _given(temperature=temperature, max_tokens=max_tokens, seed=seed)
     engine = _given(
         chat_template=chat_template, threads=threads, max_model_len=max_model_len, memory=memory
-    )
-    if url and engine:
-        raise SetupError(f"--{min(engine).replace('_', '-')} cannot reach a server; leave it out")
+    ) | _given(device=device, backend=backend, quantization=quantization)
     if url:
+        _refuse_for_a_server(engine)
         talk.converse(talk.remote(url, model, sampling), system)
     else:
         talk.converse(talk.local(Options(_required(model), **engine), sampling), system)
@@ -109,6 +126,9 @@ def generate(
     temperature: Temperature = None,
     max_tokens: MaxTokens = 256,
     seed: Seed = None,
+    device: Device = None,
+    backend: Backend = None,
+    quantization: Quantization = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
@@ -116,7 +136,8 @@ def generate(
     """Print MODEL's continuation of PROMPT."""
     from tokenmill.cli import talk
 
-    options = Options(model, threads=threads, max_model_len=max_model_len, memory=memory)
+    engine = _given(device=device, backend=backend, quantization=quantization)
+    options = Options(model, threads=threads, max_model_len=max_model_len, memory=memory, **engine)
     answer = talk.local(options, _given(temperature=temperature, max_tokens=max_tokens, seed=seed))
     talk.show(answer([{"role": "user", "content": prompt}] if chat else prompt))
 
@@ -127,13 +148,37 @@ def bench(
     url: Url = None,
     workload: Annotated[list[str] | None, Option(help="Run only this one. Repeatable.")] = None,
     runs: Annotated[int, Option(min=1, max=100, help="Report the median of this many.")] = 1,
+    in_process: Annotated[bool, Option("--in-process", help="Call the engine, not HTTP.")] = False,
+    transformers: Annotated[
+        bool, Option("--transformers", help="Also time that package, on random weights.")
+    ] = False,
+    load_format: LoadFormat = None,
+    device: Device = None,
+    backend: Backend = None,
+    quantization: Quantization = None,
     threads: Threads = None,
     json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Measure MODEL, or a server, against this machine's limit."""
+    """Measure MODEL, or a server, against this machine's limit.
+
+    MODEL may also be llama-3.2-1b or llama-3.1-8b: those shapes, with random weights.
+    """
     from tokenmill.cli.bench import report
 
-    report(model if url else _required(model), url, workload or [], runs, threads, as_json=json)
+    if url:
+        _refuse_for_a_server(_given(in_process=in_process or None, load_format=load_format))
+    engine = _given(
+        load_format=load_format, device=device, backend=backend, quantization=quantization
+    )
+    options = Options(model or "" if url else _required(model), threads=threads, **engine)
+    report(
+        options, url, workload or [], runs, in_process=in_process, peer=transformers, as_json=json
+    )
+
+
+def _refuse_for_a_server(flags: dict[str, Any]) -> None:
+    if flags:
+        raise SetupError(f"--{min(flags).replace('_', '-')} cannot reach a server; leave it out")
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -1,12 +1,17 @@
-"""The step: schedule, run, finish."""
+"""The step: schedule, run, finish.
+
+A drawn token enters its sequence as a placeholder. So a backend that runs ahead can start the next
+step's `forward` before this one finishes. Its `sample` waits, since the rules need the token.
+"""
 
 import copy
 import itertools
 import random
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 
-from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Span
+from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Results, Span
 from tokenmill.cache.keys import root_key
 from tokenmill.engine.interface import Event, Request, Sink, Stats
 from tokenmill.engine.scheduler import Plan, Scheduler
@@ -16,6 +21,7 @@ from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.rules import Finish, Limits, Rules, length_limit
 from tokenmill.text.tokenizer import Tokenizer
 
+_METRICS = attrgetter(*(one.name for one in fields(RequestMetrics)))
 _NOT_FINITE = Finish("error", detail="the model's logits are not finite")
 
 
@@ -27,10 +33,20 @@ class _Job:
     sink: Sink
     metrics: RequestMetrics
     seed: int
-    open: dict[int, Sequence | None]  # The choices that have not ended; None until they fork.
+    open: dict[int, Sequence | None]  # Choices that have not ended; None if not in the scheduler.
     rules: list[Rules] = field(default_factory=list)
     prompt_scores: list[Picked] = field(default_factory=list)
     cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class _Owed:
+    """One sequence's share of a step's picks: scores of its prompt, then a draw for each choice."""
+
+    job: _Job
+    scores: int
+    choices: list[int]
+    ends_request: bool  # It has read its prompt, and asks for no tokens.
 
 
 class Core:
@@ -52,6 +68,7 @@ class Core:
         self._jobs: dict[str, _Job] = {}
         self._job_of: dict[Sequence, _Job] = {}
         self._totals = Stats(blocks=scheduler.pool.size)
+        self._unfinished: tuple[list[_Owed], Results] | None = None
 
     @property
     def busy(self) -> bool:
@@ -92,19 +109,45 @@ class Core:
         for sequence, count in plan.counts.items():
             batch.tokens += sequence.tokens[sequence.computed : sequence.computed + count]
             batch.spans.append(Span(sequence.computed, count, sequence.blocks))
-        self._backend.forward(batch)
+        if plan.counts:
+            self._backend.forward(batch)
+        self._finish_step()
 
-        wanted, row = [], 0
+        picks, owed, row = list[Pick](), [], 0
         for sequence, count in plan.counts.items():
-            wanted.append((self._scores(sequence, count, row), self._draws(sequence, count, row)))
+            if sequence in self._job_of:  # The step before may just have ended it.
+                owed.append(self._pick(sequence, count, row, picks))
             row += count
-        picks = [pick for scores, draws in wanted for pick in (*scores, *draws.values())]
-        results = iter(self._backend.sample(picks))
+        for job in {share.job for share in owed}:
+            job.metrics.steps += 1
+            job.metrics.batch_size = max(job.metrics.batch_size, len(owed))
+        if owed:
+            self._unfinished = owed, self._backend.sample(picks)
+        if not self._backend.runs_ahead:
+            self._finish_step()
 
-        for (sequence, count), (scores, draws) in zip(plan.counts.items(), wanted, strict=True):
-            self._scheduler.advance(sequence, count)
-            scored = [next(results) for _ in scores]
-            self._finish(sequence, scored, {choice: next(results) for choice in draws})
+    def _pick(self, sequence: Sequence, count: int, row: int, picks: list[Pick]) -> _Owed:
+        """Adds a sequence's picks, and moves it on as far as is known without their results."""
+        job = self._job_of[sequence]
+        scores, draws = self._scores(sequence, count, row), self._draws(sequence, count, row)
+        picks += scores
+        self._scheduler.advance(sequence, count)
+        whole = not sequence.gap
+        if sequence.needs_logits_from is not None:
+            sequence.needs_logits_from = None if whole else sequence.needs_logits_from + len(scores)
+
+        going_on = [choice for choice in draws if not job.rules[choice].on_last_token]
+        # All forks come first, while the parent still holds just the prompt.
+        twins = {
+            choice: job.open[choice] or self._fork(job, sequence, choice) for choice in going_on
+        }
+        for choice, pick in draws.items():
+            if choice in twins:
+                twins[choice].tokens.append(~len(picks))
+            picks.append(pick)
+        if whole and not twins:
+            self._release(job, sequence.rank.choice)
+        return _Owed(job, len(scores), list(draws), whole and job.request.params.max_tokens == 0)
 
     def _scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
         """Picks for the prompt tokens that this step's rows predict and that lack a score."""
@@ -135,22 +178,27 @@ class Core:
             c: Pick(row + count - 1, job.rules[c].draw(), params.logprobs or 0) for c in choices
         }
 
+    def _finish_step(self) -> None:
+        if self._unfinished:
+            (owed, wait), self._unfinished = self._unfinished, None
+            results = iter(wait())
+            for share in owed:
+                scored = list(itertools.islice(results, share.scores))
+                self._finish(share, scored, {choice: next(results) for choice in share.choices})
+
     def _finish(
-        self, sequence: Sequence, scored: list[Picked | None], drawn: dict[int, Picked | None]
+        self, share: _Owed, scored: list[Picked | None], drawn: dict[int, Picked | None]
     ) -> None:
-        job = self._job_of[sequence]
-        request = job.request
+        job, request = share.job, share.job.request
+        if not job.open:  # It was aborted while the step ran.
+            return
         if None in scored:
             return self.end([request.id], _NOT_FINITE)
-        if sequence.needs_logits_from is not None:
-            job.prompt_scores += filter(None, scored)
-            sequence.needs_logits_from = len(job.prompt_scores) if sequence.gap else None
-        if request.params.max_tokens == 0 and not sequence.gap:
+        job.prompt_scores += filter(None, scored)
+        if share.ends_request:
             _, finish = length_limit(request.params, len(request.prompt), self.limits)
             return self.end([request.id], finish)
 
-        # All forks come first, while the parent still holds just the prompt.
-        twins = {choice: job.open[choice] or self._fork(job, sequence, choice) for choice in drawn}
         for choice, picked in drawn.items():
             if picked is None:
                 self._emit(job, choice, None, _NOT_FINITE)
@@ -158,7 +206,8 @@ class Core:
             if job.metrics.time_to_first_token is None:
                 job.metrics.time_to_first_token = time.time() - job.metrics.arrival_time
             self._totals.generated_tokens += 1
-            twins[choice].tokens.append(picked.token)
+            if sequence := job.open[choice]:
+                sequence.tokens[-1] = picked.token
             self._emit(job, choice, picked, job.rules[choice].advance(picked.token))
 
     def _fork(self, job: _Job, parent: Sequence, choice: int) -> Sequence:
@@ -166,18 +215,23 @@ class Core:
         self._job_of[child] = job
         return child
 
+    def _release(self, job: _Job, choice: int) -> None:
+        if sequence := job.open[choice]:
+            self._scheduler.remove(sequence)
+            del self._job_of[sequence]
+            job.open[choice] = None
+
     def _emit(self, job: _Job, choice: int, picked: Picked | None, finish: Finish | None) -> None:
         request = job.request
         if finish:
-            if sequence := job.open.pop(choice):
-                self._scheduler.remove(sequence)
-                del self._job_of[sequence]
+            self._release(job, choice)
+            del job.open[choice]
             if not job.open:
                 del self._jobs[request.id]
         asked = request.params.prompt_logprobs is not None
         whole = asked and len(job.prompt_scores) == len(request.prompt) - 1
         scores = job.prompt_scores if whole else None
-        metrics = copy.copy(job.metrics)
+        metrics = RequestMetrics(*_METRICS(job.metrics))  # `copy.copy` is too slow for each token.
         job.sink(Event(request.id, choice, picked, finish, scores, job.cached_tokens, metrics))
 
     def _account(self, plan: Plan) -> None:
@@ -191,6 +245,3 @@ class Core:
                 job.cached_tokens = sequence.computed
                 self._totals.prompt_tokens += len(sequence.tokens)
                 self._totals.cached_tokens += sequence.computed
-        for job in {self._job_of[sequence] for sequence in plan.counts}:
-            job.metrics.steps += 1
-            job.metrics.batch_size = max(job.metrics.batch_size, len(plan.counts))

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from tokenmill.backends.contract import DeviceFault
 from tokenmill.engine.core import Core
 from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.sampling.rules import Finish
@@ -23,6 +24,7 @@ class LocalEngine:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closing = threading.Lock()
         self._closed = False
+        self._fault: str | None = None
         self._step_started: float | None = None
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
@@ -33,6 +35,8 @@ class LocalEngine:
         def add() -> None:
             for request in requests:
                 self._core.add(request, sink, now)
+            if self._fault:
+                self._core.end(None, Finish("error", detail=self._fault))
 
         with self._closing:
             if self._closed or not self._thread.is_alive():
@@ -51,7 +55,7 @@ class LocalEngine:
         started = self._step_started
         if started is not None and (seconds := time.monotonic() - started) > STALL_SECONDS:
             return f"the engine has been in one step for {seconds:.0f} s"
-        return None
+        return self._fault
 
     def close(self) -> None:
         with self._closing:
@@ -70,6 +74,10 @@ class LocalEngine:
                     command()
                 self._step_started = time.monotonic()
                 self._core.step()
+            except DeviceFault as error:
+                self._fault = f"the device has failed ({error}); restart the process"
+                logger.error(self._fault)
+                self._core.end(None, Finish("error", detail=self._fault))
             except Exception as error:
                 logger.exception("a step failed, and its requests end with an error")
                 self._core.end(None, Finish("error", detail=f"{type(error).__name__}: {error}"))

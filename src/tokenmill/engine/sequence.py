@@ -18,7 +18,7 @@ class Rank(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Sequence:
     rank: Rank
-    tokens: list[int]
+    tokens: list[int]  # The last is a placeholder, below zero, while it is being drawn.
     root: bytes | None  # The key that its first block follows. None keeps it out of the index.
     needs_logits_from: int | None = None  # Rows from here on must run, even if they are cached.
     computed: int = 0  # Tokens whose KV is in `blocks`.
@@ -35,8 +35,8 @@ class Sequence:
 
     def keys(self) -> list[bytes]:
         """The keys of its full blocks."""
-        keys = self._keys
-        while self.root and (end := (len(keys) + 1) * BLOCK_SIZE) <= len(self.tokens):
+        keys, known = self._keys, len(self.tokens) - (self.tokens[-1] < 0)
+        while self.root and (end := (len(keys) + 1) * BLOCK_SIZE) <= known:
             keys.append(
                 block_key(keys[-1] if keys else self.root, self.tokens[end - BLOCK_SIZE : end])
             )

@@ -25,7 +25,7 @@ class Reply:
         if event.prompt_scores is not None and self._prompt_logprobs is None:
             self._prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
         delta = self._delta(event)
-        self._choices[event.choice] = _fold(self._choices[event.choice], delta)
+        _fold(self._choices[event.choice], delta)
         self._open -= delta.finished()
 
         kind = self.request.params.output_kind
@@ -86,10 +86,11 @@ class Reply:
 
 
 def _fold(total: CompletionOutput, delta: CompletionOutput) -> CompletionOutput:
-    """Appends `delta`, reusing the lists of `total`."""
+    """Appends `delta` to `total`, in place."""
+    total.text += delta.text
     total.token_ids += delta.token_ids
     if total.logprobs is not None:
         total.logprobs += delta.logprobs or ()
-    return replace(
-        delta, text=total.text + delta.text, token_ids=total.token_ids, logprobs=total.logprobs
-    )
+    total.cumulative_logprob, total.finish_reason = delta.cumulative_logprob, delta.finish_reason
+    total.stop_reason, total.finish_detail = delta.stop_reason, delta.finish_detail
+    return total

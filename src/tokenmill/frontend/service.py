@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import queue
 import uuid
 import weakref
@@ -11,6 +12,7 @@ from typing import Any
 from tokenmill.engine.interface import Engine, Event, Request, Sink
 from tokenmill.errors import check_range
 from tokenmill.frontend.checks import checked_params, checked_prompt
+from tokenmill.frontend.relay import Relay
 from tokenmill.frontend.reply import Reply
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
@@ -31,6 +33,7 @@ class Service:
     ) -> None:
         self.engine, self.tokenizer, self.defaults = engine, tokenizer, defaults
         self._template = template
+        self._relay: Relay | None = None
         weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 
     def encode(self, prompt: Prompt, context: int | None) -> tuple[str | None, list[int]]:
@@ -56,14 +59,11 @@ class Service:
     async def stream_async(
         self, replies: Sequence[Reply]
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
-        loop = asyncio.get_running_loop()
+        loop, relay = asyncio.get_running_loop(), self._relay
+        if relay is None or relay.loop is not loop:
+            self._relay = relay = Relay(loop)
         events: asyncio.Queue[Event] = asyncio.Queue()
-
-        def sink(event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is listening.
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        with self._submitted(replies, sink) as pending:
+        with self._submitted(replies, functools.partial(relay.send, events)) as pending:
             while pending:
                 for output in _outputs(await events.get(), pending):
                     yield output

@@ -70,6 +70,10 @@ class Rules:
         self._seen = dict.fromkeys(prompt, 0.0) if params.repetition_penalty != 1 else {}
         self._text = TextStream(tokenizer, params, prompt) if params.stop else None
 
+    @property
+    def on_last_token(self) -> bool:
+        return self._generated + 1 >= self._most
+
     def draw(self) -> Draw:
         params, bias = self._params, self._bias
         if self._generated < params.min_tokens:

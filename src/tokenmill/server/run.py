@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import signal
 import socket
@@ -36,6 +37,7 @@ def serve(options: Options, host: str, port: int, name: str, drain_seconds: int)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with _listen(host, port) as listener:
         service = load(options)
+        gc.freeze()  # A full collection over torch's objects would stall every stream.
         config = uvicorn.Config(
             create_app(service, name),
             loop="uvloop",

@@ -34,6 +34,8 @@ def encode_prompt(
 ) -> tuple[str | None, list[int]]:
     """The prompt's text, if it has one, and its tokens."""
     content = prompt.content
+    if not tokenizer.size and isinstance(content, str | Chat):
+        raise RequestError("this model has no tokenizer; send token ids", prompt.field)
     if isinstance(content, Chat):
         if template is None:
             raise RequestError(

@@ -24,14 +24,30 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def _read(file: Path) -> tokenizers.Tokenizer:
+    source = read_text(file)
+    try:
+        inner = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # The library raises nothing narrower.
+        raise SetupError(f"{file} cannot be read ({error}); download it again") from error
+    if "ByteLevel" not in repr(inner.decoder) and "▁" not in repr(inner.decoder):
+        raise SetupError(
+            f"the decoder in {file} is neither byte-level nor SentencePiece; use another model"
+        )
+    return inner
+
+
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        file = folder / "tokenizer.json"
-        source = read_text(file)
-        try:
-            self._inner = inner = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing narrower.
-            raise SetupError(f"{file} cannot be read ({error}); download it again") from error
+    """With no folder it has no vocabulary: it refuses text, and no token has any."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.config: dict[str, Any] = {}
+        if folder:
+            self._inner = inner = _read(folder / "tokenizer.json")
+            for name in "special_tokens_map.json", "tokenizer_config.json":
+                self.config |= read_json(folder / name, optional=True)
+        else:
+            self._inner = inner = tokenizers.Tokenizer(tokenizers.models.BPE())
         inner.no_padding()
         inner.no_truncation()
         unshield = normalizers.Replace(SHIELD, "")
@@ -39,13 +55,6 @@ class Tokenizer:
             normalizers.Sequence([unshield, inner.normalizer]) if inner.normalizer else unshield
         )
         self._byte_level = "ByteLevel" in repr(inner.decoder)
-        if not self._byte_level and "▁" not in repr(inner.decoder):
-            raise SetupError(
-                f"the decoder in {file} is neither byte-level nor SentencePiece; use another model"
-            )
-
-        self.config = read_json(folder / "special_tokens_map.json", optional=True)
-        self.config |= read_json(folder / "tokenizer_config.json", optional=True)
         self.named_tokens = {
             name: text
             for name, value in self.config.items()
@@ -60,7 +69,7 @@ class Tokenizer:
         controls = (re.escape(self._added[id].content) for id in self.control_ids)
         self._control_start = re.compile(f"(?={'|'.join(controls) or '(?!)'}).", re.DOTALL)
         self.size = max(
-            inner.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1
+            inner.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1
         )
         self._bytes: dict[int, bytes] = {}
 

@@ -2,19 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 
-from tokenmill.backends.contract import BLOCK_SIZE, Batch, Pick, Picked
+from tokenmill.backends.contract import BLOCK_SIZE, Batch, Pick, Picked, Results
 from tokenmill.backends.graph import AttentionNode, Graph
 from tokenmill.backends.native._kernels import MAX_GROUP, MAX_HEAD_DIM, SLAB
 from tokenmill.backends.native.machine import open_machine, padded, zeros
 from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.program import Program, reads
 from tokenmill.errors import SetupError
-from tokenmill.weights.safetensors import Tensor
+from tokenmill.weights.dummy import Tensors
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
 _SLICE_ROWS = 60
@@ -43,10 +42,12 @@ class NativeBackend:
     Ids from `usable_ids` on are never drawn.
     """
 
+    runs_ahead = False
+
     def __init__(
         self,
         graph: Graph,
-        tensors: Mapping[str, Tensor],
+        tensors: Tensors,
         *,
         blocks: int,
         max_rows: int,
@@ -72,7 +73,7 @@ class NativeBackend:
             self._cache[target // SLAB, ..., target % SLAB, :] = pages
         self._body.run(len(batch.tokens), batch.tokens, batch.spans)
 
-    def sample(self, picks: list[Pick]) -> list[Picked | None]:
+    def sample(self, picks: list[Pick]) -> Results:
         rows = list(dict.fromkeys(pick.row for pick in picks))
         place = {row: index for index, row in enumerate(rows)}
         results = []
@@ -84,4 +85,4 @@ class NativeBackend:
             some = list(group)
             places = [place[pick.row] % _SLICE_ROWS for pick in some]
             results += self._machine.sample(self.logits, *self._vocabulary, places, some)
-        return [Picked(*result) if result[0] >= 0 else None for result in results]
+        return lambda: [Picked(*result) if result[0] >= 0 else None for result in results]

@@ -1,7 +1,6 @@
 """A checkpoint's tensors, laid out as the kernels read them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import PANEL
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.ops import Matrix, Norm
-from tokenmill.weights.safetensors import Tensor
+from tokenmill.weights.dummy import Tensors
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,7 @@ def weight_bytes(graph: Graph) -> int:
 
 
 class PackedWeights:
-    def __init__(
-        self, graph: Graph, tensors: Mapping[str, Tensor], machine: _kernels.Machine
-    ) -> None:
+    def __init__(self, graph: Graph, tensors: Tensors, machine: _kernels.Machine) -> None:
         self._tensors = tensors
         self.panels: dict[Layout, NDArray[np.uint32]] = {}
         free = zeros((weight_bytes(graph) // 4,), np.uint32)

@@ -1,0 +1,1 @@
+"""The GPU backend: torch for memory and graphs, and our own Triton kernels."""

@@ -1,0 +1,188 @@
+"""Runs steps with torch. Calls only queue work, so the engine prepares a step while one runs."""
+
+import contextlib
+import math
+import time
+from array import array
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from tokenmill.backends.contract import BLOCK_SIZE, Batch, DeviceFault, Pick, Picked, Results, Span
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.torch import reference
+from tokenmill.backends.torch.graphs import Graphs
+from tokenmill.backends.torch.program import Program
+from tokenmill.backends.torch.step import TILE_ROWS, StepWriter, upload
+from tokenmill.backends.torch.weights import Weights, empty_rows
+from tokenmill.errors import SetupError
+from tokenmill.weights.dummy import Tensors
+
+# Logits are made for this many picks at a time, which bounds their memory when scoring a prompt.
+_SLICE_PICKS = 256
+PATIENCE_SECONDS = 100.0  # A GPU that takes longer over a step has hung.
+
+
+def _cache_shape(graph: Graph, blocks: int) -> tuple[int, ...]:
+    layers = graph.attentions
+    return len(layers), blocks, layers[0].kv_heads, 2, BLOCK_SIZE, layers[0].head_dim
+
+
+def block_bytes(graph: Graph) -> int:
+    first = graph.attentions[0]
+    if first.head_dim > 256 or first.heads > TILE_ROWS * first.kv_heads:
+        raise SetupError(
+            f"head_dim is at most 256 and a KV head serves at most {TILE_ROWS} heads; "
+            "use another model"
+        )
+    return 2 * math.prod(_cache_shape(graph, 1))
+
+
+def _kernels_for(device: torch.device) -> tuple[ModuleType, torch.dtype]:
+    if device.type == "cpu":
+        return reference, torch.bfloat16
+    from tokenmill.backends.torch import kernels
+
+    return kernels, torch.bfloat16
+
+
+class TorchBackend:
+    """It has no KV cache until `allocate`. Ids from `usable_ids` on are never drawn."""
+
+    runs_ahead = True
+
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: Tensors,
+        *,
+        device: str,
+        bits: int,
+        context: int,
+        max_rows: int,
+        usable_ids: int,
+    ) -> None:
+        self._graph, self._context, self._usable = graph, context, usable_ids
+        self._device = where = torch.device(device)
+        self._kernels, dtype = _kernels_for(where)
+        self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None
+        self._graphs = Graphs(max_rows) if self._stream else None
+        self._others = torch.cuda.memory_reserved(where) if self._stream else 0
+        with self._on_device():
+            weights = Weights(graph, tensors, bits=bits, context=context, dtype=dtype, device=where)
+            self._program = Program(graph, weights, self._kernels)
+            self._writer = StepWriter(graph.attentions[0], graph.vocab_size, where)
+            self._hidden = empty_rows(max_rows, graph.nodes[-2].width, dtype, where)
+            self._cache = self._hidden.new_empty(_cache_shape(graph, 0))
+            self._drawn = torch.empty(0, device=where)
+
+    def allocate(self, blocks: int) -> None:
+        with self._on_device():
+            self._cache = self._hidden.new_empty(_cache_shape(self._graph, blocks))
+        if self._graphs:
+            self._graphs.forget()
+
+    def trial_step(self) -> int:
+        """Runs the largest step on a cache of one block, and gives the bytes needed beside KV."""
+        rows, context = len(self._hidden), self._context
+        lengths = [min(context, rows - first) for first in range(0, rows, context)]
+        spans = [Span(0, length, [0] * -(-length // BLOCK_SIZE)) for length in lengths]
+        self.allocate(1)
+        torch.cuda.empty_cache()
+        held = torch.cuda.memory_reserved(self._device)
+        self.forward(Batch([0] * rows, spans, []))
+        self.sample([Pick(pick * rows // _SLICE_PICKS, 0, 1) for pick in range(_SLICE_PICKS)])()
+        working = torch.cuda.memory_reserved(self._device) - held
+        return held - self._others + 2 * working  # Graphs keep their working memory apart.
+
+    def forward(self, batch: Batch) -> None:
+        with self._on_device():
+            for source, target in batch.copies:
+                self._cache[:, target] = self._cache[:, source]
+            rows = self._graphs.padded(len(batch.tokens)) if self._graphs else len(batch.tokens)
+            step = self._writer.write(batch, rows, self._cache.shape[1], self._drawn)
+
+            def run() -> None:
+                self._hidden[:rows] = self._program.hidden(step, self._cache)
+
+            if self._graphs:
+                self._graphs.run(run, rows, step.numbers)
+            else:
+                run()
+
+    def sample(self, picks: list[Pick]) -> Results:
+        slices = [picks[at : at + _SLICE_PICKS] for at in range(0, len(picks), _SLICE_PICKS)]
+        with self._on_device():
+            most = min(max((pick.top for pick in picks), default=0), self._usable)
+            parts = [self._sample(some, most) for some in slices] or [self._drawn.new_empty(0, 4)]
+            table = parts[0] if len(parts) == 1 else torch.cat(parts)
+            self._drawn, arriving = table[:, 0], table.to("cpu", non_blocking=True)
+            done = self._stream and self._stream.record_event()
+
+        def results() -> list[Picked | None]:
+            if done:
+                with self._on_device():
+                    _wait(done)
+            return list(map(_picked, picks, arriving.tolist()))
+
+        return results
+
+    def logits(self, rows: list[int]) -> torch.Tensor:
+        """Of these rows of the last step."""
+        hidden = self._hidden[rows[0] : rows[-1] + 1]
+        if len(hidden) > len(rows):
+            chosen = self._hidden[upload(array("i", rows), self._device)]
+            hidden = empty_rows(len(rows), chosen.shape[1], chosen.dtype, self._device).copy_(chosen)
+        return self._program.logits(hidden)
+
+    def _sample(self, picks: list[Pick], top: int) -> torch.Tensor:
+        """The kernel's four columns, then the likeliest ids, each with its log-probability."""
+        place = {row: index for index, row in enumerate(dict.fromkeys(p.row for p in picks))}
+        logits, places = self.logits(list(place)), [place[pick.row] for pick in picks]
+        table: torch.Tensor = self._kernels.sample(logits, self._usable, places, picks)
+        if not top:
+            return table
+        ids, index = (
+            _likeliest(logits[:, : self._usable], top),
+            upload(array("i", places), self._device),
+        )
+        logprobs = logits.gather(1, ids)[index] - table[:, 3:]
+        return torch.cat([table, torch.stack([ids[index], logprobs], 2).flatten(1)], 1)
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Tells a broken device from a failed step: after a fault, CUDA fails every call."""
+        if self._stream is None:
+            yield
+            return
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                yield
+        except RuntimeError:
+            try:
+                self._stream.query()
+            except RuntimeError as error:
+                raise DeviceFault(str(error).partition("\n")[0]) from error
+            raise
+
+
+def _wait(event: torch.cuda.Event) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not event.query():
+        if time.monotonic() > deadline:
+            raise DeviceFault(f"a step did not end within {PATIENCE_SECONDS:.0f} s")
+        time.sleep(1e-5)
+
+
+def _likeliest(logits: torch.Tensor, count: int) -> torch.Tensor:
+    """Ids, from the largest logit down. The lower id wins a tie, which `topk` alone leaves open."""
+    bits = logits.view(torch.int32)
+    order = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long() << 32
+    return (order - torch.arange(logits.shape[1], device=logits.device)).topk(count).indices
+
+
+def _picked(pick: Pick, numbers: list[float]) -> Picked | None:
+    token, logprob, rank = numbers[:3]
+    top = [(int(numbers[at]), numbers[at + 1]) for at in range(4, len(numbers), 2)[: pick.top]]
+    return Picked(int(token), logprob, int(rank), top) if math.isfinite(logprob) else None

@@ -1,0 +1,46 @@
+"""CUDA graphs, which replay a step's few hundred kernels in one launch."""
+
+from collections.abc import Callable
+
+import torch
+
+_MOST_ROWS = 2048  # A larger step lasts longer than its launches do.
+
+
+class Graphs:
+    """There is one for each padded number of rows, captured when that number first comes."""
+
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows = max_rows
+        self._inputs: torch.Tensor | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        """Graphs hold addresses, so they end when a buffer moves."""
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def padded(self, rows: int) -> int:
+        """Rounds up about as far as the matmul's tiles do anyway."""
+        if rows > _MOST_ROWS:
+            return rows
+        unit = 1 << (rows - 1).bit_length() if rows <= 64 else 64 if rows <= 256 else 128
+        return min(-(-rows // unit) * unit, self._max_rows)
+
+    def run(self, work: Callable[[], None], rows: int, inputs: torch.Tensor) -> None:
+        if inputs is not self._inputs:
+            torch.cuda.current_stream().synchronize()
+            self.forget()
+            self._inputs = inputs
+        if graph := self._graphs.get(rows):
+            return graph.replay()
+        work()  # This is the step itself, and compiles what it lacks. A capture runs nothing.
+        if rows <= _MOST_ROWS:
+            graph = torch.cuda.CUDAGraph()
+            # `torch.cuda.graph` would wait for the device and collect garbage first.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+            self._graphs[rows] = graph

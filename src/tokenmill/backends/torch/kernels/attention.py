@@ -1,0 +1,248 @@
+"""Paged attention: one kernel for prefill, decode and mixed steps.
+
+A tile holds the query heads of one KV head, for a run of one sequence's rows. It reads the cache in
+segments fixed by absolute position. Each gives its own maximum, sum and output, and they fold in
+order of position: in registers, or through memory where each segment has a program to itself.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.step import SEGMENT, TASK_FIELDS, Step
+from tokenmill.backends.torch.weights import AttentionWeights, empty_rows
+
+_BLOCK = tl.constexpr(BLOCK_SIZE)
+_TASK_FIELDS = tl.constexpr(TASK_FIELDS)
+_LOWEST = tl.constexpr(-1e30)  # The maximum of no scores. Minus infinity would give NaNs.
+A = dict(keys=64, stages=3, segment=SEGMENT, flat=False, warps=4)
+
+
+def attend(
+    qkv: torch.Tensor, layer: AttentionWeights, cache: torch.Tensor, step: Step
+) -> torch.Tensor:
+    shape, rows = layer.shape, qkv.shape[0]
+    group, dims = shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.head_dim))
+    out = empty_rows(rows, shape.heads * shape.head_dim, qkv.dtype, qkv.device)
+    # A graph's grid is fixed, so a program takes as many tasks as it must.
+    programs = max(32, min(rows, 128), rows * group // step.tile_rows + 8)
+    launch(
+        _attention,
+        qkv.device,
+        (shape.kv_heads, programs),
+        qkv,
+        cache,
+        step.tasks,
+        step.partials,
+        step.arrivals,
+        out,
+        qkv.stride(0),
+        out.stride(0),
+        math.log2(math.e) / math.sqrt(shape.head_dim),
+        KV_HEADS=shape.kv_heads,
+        GROUP=group,
+        HEAD_DIM=shape.head_dim,
+        DIMS=dims,
+        ROWS=step.tile_rows,
+        KEYS=A["keys"],
+        SEGMENT=A["segment"],
+        FLAT=A["flat"],
+        num_warps=step.tile_rows // 16,
+        num_stages=A["stages"] if dims <= 128 else 1,
+    )
+    return out
+
+
+@triton.jit
+def _attention(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    tasks: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    out: tl.tensor,
+    qkv_stride: tl.tensor,
+    out_stride: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    FLAT: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    kv_head, count = tl.program_id(0), tl.load(tasks)
+    take_turn(EARLY)
+    lanes, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
+    query, head = lanes // GROUP, kv_head * GROUP + lanes % GROUP
+    cache += kv_head * 2 * _BLOCK * HEAD_DIM
+    for index in range(tl.program_id(1), count, tl.num_programs(1)):
+        task = tasks + (1 + index) * _TASK_FIELDS
+        row, length, position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
+        table, start, end = tasks + tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
+        partial = tl.load(task + 6)
+        inside = (query < length)[:, None] & (dims < HEAD_DIM)
+        place = head[:, None] * HEAD_DIM + dims
+        q = tl.load(qkv + (row + query)[:, None] * qkv_stride + place, inside, 0.0)
+
+        top, total, output = _nothing(ROWS, DIMS)
+        if FLAT:
+            t, s, o = _nothing(ROWS, DIMS)
+            for first in range(start, end, KEYS):
+                t, s, o = _keys(
+                    q,
+                    position + query,
+                    cache,
+                    table,
+                    first,
+                    end,
+                    scale,
+                    t,
+                    s,
+                    o,
+                    KV_HEADS,
+                    HEAD_DIM,
+                    DIMS,
+                    KEYS,
+                )
+                if ((first + KEYS) % SEGMENT == 0) | (first + KEYS >= end):
+                    top, total, output = _fold(top, total, output, t, s, o)
+                    t, s, o = _nothing(ROWS, DIMS)
+        else:
+            for segment in range(start, end, SEGMENT):
+                t, s, o = _nothing(ROWS, DIMS)
+                for first in range(segment, tl.minimum(segment + SEGMENT, end), KEYS):
+                    t, s, o = _keys(
+                        q,
+                        position + query,
+                        cache,
+                        table,
+                        first,
+                        end,
+                        scale,
+                        t,
+                        s,
+                        o,
+                        KV_HEADS,
+                        HEAD_DIM,
+                        DIMS,
+                        KEYS,
+                    )
+                top, total, output = _fold(top, total, output, t, s, o)
+
+        if partial < 0:
+            result = output * (1 / total)[:, None]
+            tl.store(out + (row + query)[:, None] * out_stride + place, result, inside)
+        else:
+            own = partials + ((partial + start // SEGMENT) * KV_HEADS * GROUP + head) * (
+                HEAD_DIM + 4
+            )
+            tl.store(own[:, None] + dims, output, inside)
+            tl.store(own + HEAD_DIM, top, query == 0)
+            tl.store(own + HEAD_DIM + 1, total, query == 0)
+            tl.debug_barrier()
+            counter, last = arrivals + partial * KV_HEADS + kv_head, position // SEGMENT
+            if tl.atomic_add(counter, 1) == last:
+                tl.store(counter, 0)
+                first_head = partial * KV_HEADS * GROUP + kv_head * GROUP
+                _gather(
+                    partials + first_head * (HEAD_DIM + 4),
+                    last + 1,
+                    out + row * out_stride + kv_head * GROUP * HEAD_DIM,
+                    KV_HEADS,
+                    GROUP,
+                    HEAD_DIM,
+                    DIMS,
+                )
+
+
+@triton.jit
+def _nothing(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top = tl.full((ROWS,), _LOWEST, tl.float32)
+    return top, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
+
+
+@triton.jit
+def _keys(
+    q: tl.tensor,
+    positions: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    output: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax. Keys after a row's own position leave its bits alone."""
+    at, dims = first + tl.arange(0, KEYS), tl.arange(0, DIMS)[None, :]
+    blocks = tl.load(table + at // _BLOCK, at < end, 0).to(tl.int64)
+    keys = cache + (blocks * (KV_HEADS * 2 * _BLOCK) + at % _BLOCK)[:, None] * HEAD_DIM + dims
+    inside = (at < end)[:, None] & (dims < HEAD_DIM)
+    scores = tl.dot(q, tl.load(keys, inside, 0.0).T)
+    scores = tl.where(at[None, :] <= positions[:, None], scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
+    shrink = tl.exp2(top - new_top)
+    values = tl.load(keys + _BLOCK * HEAD_DIM, inside, 0.0)
+    output = tl.dot(weights.to(q.dtype), values, output * shrink[:, None])
+    return new_top, tl.fma(total, shrink, tl.sum(weights, 1)), output
+
+
+@triton.jit
+def _fold(
+    top: tl.tensor,
+    total: tl.tensor,
+    output: tl.tensor,
+    next_top: tl.tensor,
+    next_total: tl.tensor,
+    next_output: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Appends a segment. A fold with `_nothing`, on either side, is exact."""
+    new_top = tl.maximum(top, next_top)
+    old, new = tl.exp2(top - new_top), tl.exp2(next_top - new_top)
+    output = tl.fma(output, old[:, None], next_output * new[:, None])
+    return new_top, tl.fma(total, old, next_total * new), output
+
+
+@triton.jit
+def _gather(
+    partials: tl.tensor,
+    segments: tl.tensor,
+    out: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """The last program to finish a row's segments folds them all."""
+    HEADS: tl.constexpr = triton.next_power_of_2(GROUP)
+    heads, dims = tl.arange(0, HEADS), tl.arange(0, DIMS)[None, :]
+    top, total, output = _nothing(HEADS, DIMS)
+    for first in range(0, segments, 8):
+        for offset in tl.static_range(8):  # Unrolled, so that the loads overlap.
+            own = partials + ((first + offset) * KV_HEADS * GROUP + heads) * (HEAD_DIM + 4)
+            there = heads < tl.where(first + offset < segments, GROUP, 0)
+            inside = there[:, None] & (dims < HEAD_DIM)
+            top, total, output = _fold(
+                top,
+                total,
+                output,
+                tl.load(own + HEAD_DIM, there, _LOWEST, cache_modifier=".cg"),
+                tl.load(own + HEAD_DIM + 1, there, 0.0, cache_modifier=".cg"),
+                tl.load(own[:, None] + dims, inside, 0.0, cache_modifier=".cg"),
+            )
+    inside = (heads < GROUP)[:, None] & (dims < HEAD_DIM)
+    tl.store(out + heads[:, None] * HEAD_DIM + dims, output * (1 / total)[:, None], inside)

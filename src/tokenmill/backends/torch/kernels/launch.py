@@ -1,0 +1,53 @@
+"""How every kernel is launched."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Chip(NamedTuple):
+    capability: int
+    processors: int
+    shared_bytes: int  # That one program may use.
+
+
+INTERPRETER = Chip(0, 4, 1 << 20)
+
+
+@functools.cache
+def chip(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return INTERPRETER
+    gpu: Any = torch.cuda.get_device_properties(device)
+    capability = 10 * gpu.major + gpu.minor
+    return Chip(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+KNOBS = dict(small=1, matmul=1, attention=1, prefetch=0)
+
+
+def launch(
+    kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any
+) -> None:
+    """From Hopper on, a kernel starts while the one before it runs, and waits in `take_turn`.
+
+    Same bits: the compiler may not fuse a multiply and an add for one tile shape and not another.
+    """
+    early = chip(device).capability >= 90 and KNOBS.get(kernel.__name__[1:], KNOBS["small"])
+    kernel[grid](
+        *arguments, **constants, EARLY=early, launch_pdl=bool(early), enable_fp_fusion=False
+    )
+
+
+@triton.jit
+def take_turn(EARLY: tl.constexpr) -> None:
+    """Every program calls this before it writes, or reads what another kernel wrote."""
+    if EARLY == 2:
+        tl.extra.cuda.gdc_launch_dependents()
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+    if EARLY == 1:
+        tl.extra.cuda.gdc_launch_dependents()

@@ -1,0 +1,222 @@
+"""Draws and scores tokens. A program takes one pick, so no other pick can move its bits."""
+
+import struct
+from array import array
+
+import torch
+import triton
+import triton.language as tl
+
+from tokenmill.backends.contract import Draw, Pick
+from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.step import upload
+
+# Row, known token or -1, top_k, where its lists start, and the lengths of allowed (or -1), bias and
+# seen; repetition penalty, temperature, min_p and top_p; a spare word; the key.
+_RECORD = struct.Struct("<7i4f4xQ")
+_FIELDS = tl.constexpr(_RECORD.size // 4)
+_CHUNK = tl.constexpr(8192)
+_NO_DRAW = Draw(None, {}, 1, {}, 0, 0, 0, 1, 0)
+
+
+def sample(logits: torch.Tensor, usable: int, rows: list[int], picks: list[Pick]) -> torch.Tensor:
+    records, lists = bytearray(), array("i")
+    for row, pick in zip(rows, picks, strict=True):
+        token, draw = (-1, pick.token) if isinstance(pick.token, Draw) else (pick.token, _NO_DRAW)
+        records += _RECORD.pack(
+            *(row, token, draw.top_k, len(picks) * _FIELDS.value + len(lists)),
+            *(-1 if draw.allowed is None else len(draw.allowed), len(draw.bias), len(draw.seen)),
+            *(draw.repetition_penalty, draw.temperature, draw.min_p, draw.top_p, draw.key),
+        )
+        lists.extend(draw.allowed or ())
+        for values in filter(None, (draw.bias, draw.seen)):
+            lists.extend(values)
+            lists.frombytes(array("f", values.values()).tobytes())
+    results = logits.new_empty(len(picks), 4)
+    scratch = logits.new_empty(len(picks), logits.stride(0))
+    launch(
+        _sample,
+        logits.device,
+        (len(picks),),
+        logits,
+        upload(array("i", records) + lists, logits.device),
+        scratch,
+        results,
+        logits.stride(0),
+        logits.shape[1],
+        usable,
+        num_warps=32,
+    )
+    return results
+
+
+@triton.jit
+def _sample(
+    logits: tl.tensor,
+    picks: tl.tensor,
+    scratch: tl.tensor,
+    results: tl.tensor,
+    stride: tl.tensor,
+    size: tl.tensor,
+    usable: tl.tensor,
+    EARLY: tl.constexpr,
+) -> None:
+    take_turn(EARLY)
+    index = tl.program_id(0)
+    pick = picks + index * _FIELDS
+    logits += tl.load(pick).to(tl.int64) * stride
+    top, _ = _largest(logits, size)
+    sums = tl.zeros((_CHUNK,), tl.float32)
+    for first in tl.range(0, size, _CHUNK, num_stages=3):
+        sums += tl.exp(_chunk(logits, first, size) - top)
+    normaliser = top + tl.log(tl.sum(sums))
+
+    token = tl.load(pick + 1)
+    if (token < 0) & (tl.abs(normaliser) < float("inf")):
+        lists = picks + tl.load(pick + 3)
+        token = _draw(logits, usable, pick, lists, scratch + index.to(tl.int64) * stride)
+    logit = tl.load(logits + token, token >= 0, float("nan"))
+    results += 4 * index
+    tl.store(results, tl.maximum(token, 0))
+    tl.store(results + 1, logit - normaliser)
+    tl.store(results + 2, 1 + _above(logits, usable, logit, MASS=False))
+    tl.store(results + 3, normaliser)
+
+
+@triton.jit
+def _draw(
+    x: tl.tensor, size: tl.tensor, pick: tl.tensor, lists: tl.tensor, scratch: tl.tensor
+) -> tl.tensor:
+    """The token, or -1 if none can be drawn."""
+    allowed, biased, seen = tl.load(pick + 4), tl.load(pick + 5), tl.load(pick + 6)
+    if (allowed >= 0) | (biased + seen > 0):
+        _apply_rules(x, size, lists, allowed, biased, seen, _float(tl.load(pick + 7)), scratch)
+        x = scratch
+    top, token = _largest(x, size)
+    temperature = _float(tl.load(pick + 8))
+    if not tl.abs(top) < float("inf"):
+        token = -1
+    elif temperature > 0:
+        for first in range(0, size, _CHUNK):
+            ids = first + tl.arange(0, _CHUNK)
+            tl.store(
+                scratch + ids, tl.exp((_chunk(x, first, size) - top) / temperature), ids < size
+            )
+        tl.debug_barrier()
+        # From here on, the weights that count are those above `floor`. The largest is 1.
+        floor = _float(tl.maximum(tl.load(pick + 9) - 1, 0))
+        if tl.load(pick + 2) > 0:
+            floor = _top_k_floor(scratch, size, floor, tl.load(pick + 2))
+        key = tl.load((pick + 12).to(tl.pointer_type(tl.uint64)))
+        token = _race(scratch, size, floor, key)
+        top_p = _float(tl.load(pick + 10))
+        if top_p < 1:
+            # A winner that lies in the nucleus is the nucleus's winner too, so nothing is sorted.
+            mass = top_p * _above(scratch, size, floor, MASS=True)
+            while _above(scratch, size, tl.load(scratch + token), MASS=True) >= mass:
+                token = _race(scratch, size, tl.load(scratch + token), key)
+    return token
+
+
+@triton.jit
+def _apply_rules(
+    x: tl.tensor,
+    size: tl.tensor,
+    lists: tl.tensor,
+    allowed: tl.tensor,
+    biased: tl.tensor,
+    seen: tl.tensor,
+    repetition_penalty: tl.tensor,
+    out: tl.tensor,
+) -> None:
+    lanes = tl.arange(0, _CHUNK)
+    for first in range(0, size, _CHUNK):
+        copy = tl.where(allowed < 0, _chunk(x, first, size), float("-inf"))
+        tl.store(out + first + lanes, copy, first + lanes < size)
+    tl.debug_barrier()
+    for first in range(0, allowed, _CHUNK):
+        inside = first + lanes < allowed
+        ids = tl.load(lists + first + lanes, inside)
+        tl.store(out + ids, tl.load(x + ids, inside), inside)
+    tl.debug_barrier()
+    lists += tl.maximum(allowed, 0)
+    _adjust(out, lists, biased, 1.0, 1.0)
+    _adjust(out, lists + 2 * biased, seen, repetition_penalty, -1.0)
+
+
+@triton.jit
+def _adjust(
+    x: tl.tensor, lists: tl.tensor, count: tl.tensor, penalty: tl.tensor, sign: tl.tensor
+) -> None:
+    """`lists` holds `count` ids, and then what to add to each."""
+    for first in range(0, count, _CHUNK):
+        at = first + tl.arange(0, _CHUNK)
+        ids, change = tl.load(lists + at, at < count), tl.load(lists + count + at, at < count)
+        value = tl.load(x + ids, at < count)
+        value = tl.where(value > 0, value / penalty, value * penalty)
+        tl.store(x + ids, value + sign * _float(change), at < count)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _top_k_floor(weights: tl.tensor, size: tl.tensor, floor: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Raises the floor while k weights stay above it. Positive floats sort as their bits do."""
+    low, high = floor.to(tl.int32, bitcast=True), tl.full((), 0x3F800000, tl.int32)
+    while high - low > 1:
+        middle = (low + high) // 2
+        count = _above(weights, size, _float(middle), MASS=False)
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count <= k, middle, high)
+    return _float(low)
+
+
+@triton.jit
+def _race(weights: tl.tensor, size: tl.tensor, floor: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Gumbel-max, as a race: the winner has the greatest weight / -log(1 - u)."""
+    best, winners = tl.full((_CHUNK,), -1, tl.float32), tl.zeros((_CHUNK,), tl.int32)
+    for first in tl.range(0, size, _CHUNK, num_stages=3):
+        ids, weight = first + tl.arange(0, _CHUNK), _chunk(weights, first, size)
+        # SplitMix64's output at the token's place in the key's stream.
+        bits = key + (ids + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+        u = (((bits ^ bits >> 31) >> 12).to(tl.float32) + 0.5) * 2.0**-52
+        # Winners have a small u, most of which 1 - u would lose.
+        time = tl.where(u < 2.0**-6, u + u * u * (1 / 2 + u * (1 / 3 + u / 4)), -tl.log(1 - u))
+        speed = tl.where(weight > floor, weight / time, -1.0)
+        winners = tl.where(speed > best, ids, winners)
+        best = tl.maximum(best, speed)
+    return tl.min(tl.where(best == tl.max(best), winners, size))
+
+
+@triton.jit
+def _largest(x: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest value, and its first place."""
+    best, places = tl.full((_CHUNK,), float("-inf"), tl.float32), tl.zeros((_CHUNK,), tl.int32)
+    for first in tl.range(0, size, _CHUNK, num_stages=3):
+        value = _chunk(x, first, size)
+        places = tl.where(value > best, first + tl.arange(0, _CHUNK), places)
+        best = tl.maximum(best, value)
+    top = tl.max(best)
+    return top, tl.min(tl.where(best == top, places, size))
+
+
+@triton.jit
+def _above(x: tl.tensor, size: tl.tensor, bound: tl.tensor, MASS: tl.constexpr) -> tl.tensor:
+    """The sum, or else the number, of the values above a bound."""
+    sums = tl.zeros((_CHUNK,), tl.float32)
+    for first in tl.range(0, size, _CHUNK, num_stages=3):
+        value = _chunk(x, first, size)
+        sums += tl.where(value > bound, value if MASS else 1.0, 0.0)
+    return tl.sum(sums)
+
+
+@triton.jit
+def _chunk(x: tl.tensor, first: tl.tensor, size: tl.tensor) -> tl.tensor:
+    ids = first + tl.arange(0, _CHUNK)
+    return tl.load(x + ids, ids < size, float("-inf"))
+
+
+@triton.jit
+def _float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)

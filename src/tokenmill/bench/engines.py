@@ -1,0 +1,89 @@
+"""The ways to reach an engine. Each gives a `Complete`: streamed, greedy and deaf to end tokens."""
+
+import contextlib
+import gc
+import re
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+
+from tokenmill.bench.workloads import Complete
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.options import Options
+from tokenmill.params import RequestOutputKind, SamplingParams
+
+
+@contextlib.asynccontextmanager
+async def at_url(url: str) -> AsyncIterator[Complete]:
+    from tokenmill.client import Client
+
+    async def complete(prompt: list[int], tokens: int) -> tuple[list[float], list[int]]:
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+        }
+        times, output, counted = [time.perf_counter()], list[int](), None
+        async for chunk in client.stream("/v1/completions", body):
+            for choice in chunk.get("choices") or ():
+                times.append(time.perf_counter())
+                output += choice.get("token_ids") or ()
+            counted = (chunk.get("usage") or {}).get("completion_tokens", counted)
+        if counted != tokens:
+            raise RequestError(
+                f"the server made {counted} tokens, not {tokens}; it must heed ignore_eos"
+            )
+        return times, output
+
+    async with contextlib.aclosing(Client(url)) as client:
+        model = await client.model()
+        yield complete
+
+
+@contextlib.asynccontextmanager
+async def own_server(options: Options) -> AsyncIterator[Complete]:
+    """Serves the model on a free loopback port."""
+    names = "threads", "device", "backend", "quantization", "load_format"
+    flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in names]
+    command = [sys.executable, "-m", "tokenmill", "serve", "--port=0", *flags, "--", options.model]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            line = ""
+            for line in server.stderr or ():
+                if url := re.search(r"http://127\.0\.0\.1:\d+", line):
+                    async with at_url(url[0]) as complete:
+                        yield complete
+                    return
+            raise SetupError(line.strip().removeprefix("error: ") or "the server did not start")
+        finally:
+            server.terminate()
+
+
+@contextlib.asynccontextmanager
+async def in_process(options: Options) -> AsyncIterator[Complete]:
+    from tokenmill.llm import AsyncLLM
+
+    async def complete(prompt: list[int], tokens: int) -> tuple[list[float], list[int]]:
+        params = SamplingParams(
+            temperature=0, max_tokens=tokens, ignore_eos=True, output_kind=RequestOutputKind.DELTA
+        )
+        times, output = [time.perf_counter()], list[int]()
+        async for result in llm.generate({"prompt_token_ids": prompt}, params):
+            times.append(time.perf_counter())
+            output += result.outputs[0].token_ids
+        if len(output) != tokens:
+            cause = result.outputs[0].finish_detail
+            raise RequestError(f"the engine made {len(output)} tokens, not {tokens} ({cause})")
+        return times, output
+
+    llm = AsyncLLM(**asdict(options))
+    gc.freeze()  # As the server does.
+    try:
+        yield complete
+    finally:
+        llm.shutdown()

@@ -1,0 +1,190 @@
+"""Where a model runs, and how its memory is shared out between weights and cache."""
+
+import importlib.util
+import logging
+from typing import Protocol
+
+from tokenmill import host
+from tokenmill.backends.contract import BLOCK_SIZE, Backend
+from tokenmill.backends.graph import Graph
+from tokenmill.errors import SetupError
+from tokenmill.options import WEIGHT_BITS, Options, format_size, parse_size
+from tokenmill.weights.dummy import Tensors
+
+logger = logging.getLogger(__name__)
+
+_LEAST_CACHE_TOKENS = 256
+_MOST_BLOCKS = 2**31 // BLOCK_SIZE - 1  # Kernels count a cache's tokens in int32.
+_HOST_RESERVE = 128 << 20  # Activations, logits and the server, beside weights and cache.
+_GPU_RESERVE = 512 << 20  # Kernels and graphs that are loaded later.
+
+
+class Place(Protocol):
+    """Making one refuses what it can, before the weights download."""
+
+    name: str
+    weight_bytes: int
+    block_bytes: int
+    max_rows: int
+
+    def open(self, tensors: Tensors, context: int, usable_ids: int) -> tuple[Backend, int]:
+        """The backend, and the number of blocks in its cache."""
+
+
+def choose_device(options: Options) -> str:
+    """`cpu`, or a GPU that works."""
+    if options.device == "cpu" or options.backend == "native":
+        return "cpu"
+    if options.device != "auto":
+        _check_gpu(options.device)
+        return options.device
+    if host.has_gpu():
+        try:
+            _check_gpu("cuda")
+            return "cuda"
+        except SetupError as error:
+            _pass_over_gpu(error)
+    return "cpu"
+
+
+def choose_place(options: Options, graph: Graph) -> Place:
+    if (device := choose_device(options)) != "cpu":
+        try:
+            return _Torch(options, graph, device)
+        except SetupError as error:
+            if options.device != "auto":
+                raise
+            _pass_over_gpu(error)
+    return _Torch(options, graph, "cpu") if options.backend == "torch" else _Native(options, graph)
+
+
+def _pass_over_gpu(error: SetupError) -> None:
+    logger.warning(f"running on the CPU, though there is a GPU: {error}")
+
+
+def _check_gpu(device: str) -> str:
+    if not host.has_gpu():
+        raise SetupError("no NVIDIA GPU is visible; check `nvidia-smi`, or pass --device cpu")
+    _require("torch", "triton")
+    from tokenmill.backends.torch import gpu
+
+    return gpu.check(device)
+
+
+def _require(*packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise SetupError(
+                f"{package} is missing; install tokenmill's extra: pip install '.[gpu]'"
+            )
+
+
+class _Native:
+    def __init__(self, options: Options, graph: Graph) -> None:
+        from tokenmill.backends.native import backend, machine, packing
+
+        if options.quantization != "none":
+            raise SetupError(
+                f"quantization={options.quantization} runs only on the torch backend; "
+                "leave it out, or use a GPU"
+            )
+        self._graph, self._threads = graph, options.threads or host.usable_cores()
+        self.name = f"{machine.instruction_set()} on {self._threads} threads"
+        self.weight_bytes, self.block_bytes = (
+            packing.weight_bytes(graph),
+            backend.block_bytes(graph),
+        )
+        self.max_rows = options.max_num_batched_tokens or 256
+        self._blocks = _host_blocks(options, self)
+
+    def open(self, tensors: Tensors, context: int, usable_ids: int) -> tuple[Backend, int]:
+        from tokenmill.backends.native.backend import NativeBackend
+
+        return NativeBackend(
+            self._graph,
+            tensors,
+            blocks=self._blocks,
+            max_rows=self.max_rows,
+            usable_ids=usable_ids,
+            threads=self._threads,
+        ), self._blocks
+
+
+class _Torch:
+    def __init__(self, options: Options, graph: Graph, device: str) -> None:
+        _require("torch")
+        from tokenmill.backends.torch import backend, gpu, weights
+
+        self._options, self._graph, self._device = options, graph, device
+        self._bits = WEIGHT_BITS[options.quantization]
+        self.weight_bytes = weights.weight_bytes(graph, self._bits)
+        self.block_bytes = backend.block_bytes(graph)
+        if device == "cpu":
+            self.name = "torch's reference ops on the CPU"
+            self.max_rows = options.max_num_batched_tokens or 256
+            self._blocks = _host_blocks(options, self)
+        else:
+            self.name = f"{gpu.check(device)} as {device}"
+            self.max_rows = options.max_num_batched_tokens or 8192
+            self._free, self._total = gpu.memory(device)
+            self._blocks = self._gpu_blocks(working=0)
+
+    def open(self, tensors: Tensors, context: int, usable_ids: int) -> tuple[Backend, int]:
+        import torch
+
+        from tokenmill.backends.torch.backend import TorchBackend
+
+        try:
+            backend = TorchBackend(
+                self._graph,
+                tensors,
+                device=self._device,
+                bits=self._bits,
+                context=context,
+                max_rows=self.max_rows,
+                usable_ids=usable_ids,
+            )
+            if self._device != "cpu":
+                self._blocks = self._gpu_blocks(backend.trial_step() - self.weight_bytes)
+            backend.allocate(self._blocks)
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"too little memory on {self._device} for the weights and a step of "
+                f"{self.max_rows} tokens; free some, or lower --max-num-batched-tokens"
+            ) from error
+        return backend, self._blocks
+
+    def _gpu_blocks(self, working: int) -> int:
+        share = int(self._options.gpu_memory_utilization * self._total)
+        usable = max(0, min(self._free - _GPU_RESERVE, share) - working)
+        limit = f"{format_size(usable)} of {self._device} can be used"
+        remedy = "free some, raise --gpu-memory-utilization, or try --quantization or --device cpu"
+        return _blocks(self._options, self, usable, limit, remedy, default=usable)
+
+
+def _host_blocks(options: Options, place: Place) -> int:
+    free = host.free_memory()
+    limit, remedy = f"{format_size(free)} is free", "free some memory or use a smaller model"
+    return _blocks(options, place, free - _HOST_RESERVE, limit, remedy, default=free // 4)
+
+
+def _blocks(
+    options: Options, place: Place, budget: int, limit: str, remedy: str, default: int
+) -> int:
+    """`budget` is for weights and cache. Unless an option says more, the cache takes `default`."""
+    weights, block = place.weight_bytes, place.block_bytes
+    if options.memory is not None and (given := parse_size(options.memory)) < budget:
+        budget, limit, remedy = given, f"--memory is {format_size(given)}", "raise --memory"
+    if options.kv_cache_tokens:
+        remedy = f"lower --kv-cache-tokens, or {remedy}"
+
+    needed = (options.kv_cache_tokens or _LEAST_CACHE_TOKENS) // BLOCK_SIZE
+    if weights + needed * block > budget:
+        raise SetupError(
+            f"too little memory: the weights need {format_size(weights)} and a cache of "
+            f"{needed * BLOCK_SIZE:,} tokens {format_size(needed * block)}, but {limit}; {remedy}"
+        )
+    if options.kv_cache_tokens:
+        return needed
+    room = budget - weights if options.memory is not None else min(budget - weights, default)
+    return min(max(1, room // block), _MOST_BLOCKS)

@@ -1,0 +1,43 @@
+"""Random weights of the right shapes, for measuring a model that has not been downloaded."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.weights.safetensors import Tensor
+
+_SLICE_WEIGHTS = 4 << 20
+
+
+@dataclass(frozen=True)
+class RandomTensor:
+    """Reads as a checkpoint's `Tensor` does, and the same on every run."""
+
+    seed: int
+    shape: tuple[int, ...]
+    dtype = "F32"
+
+    @property
+    def deviation(self) -> float:
+        """A matrix with this one keeps the size of what it multiplies."""
+        return float(self.shape[-1] ** -0.5)
+
+    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        (rows, width), generator = self.shape, np.random.default_rng(self.seed)
+        step = max(1, _SLICE_WEIGHTS // width)
+        for first in range(0, rows, step):
+            values = generator.standard_normal((min(step, rows - first), width), np.float32)
+            yield first, (values * self.deviation).view(np.uint8)
+
+    def floats(self) -> NDArray[np.float32]:
+        return 0.5 + np.random.default_rng(self.seed).random(self.shape, np.float32)
+
+
+Tensors = Mapping[str, Tensor | RandomTensor]
+
+
+def random_checkpoint(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+    return {name: RandomTensor(zlib.crc32(name.encode()), shape) for name, shape in shapes.items()}

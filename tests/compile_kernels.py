@@ -1,0 +1,67 @@
+"""Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tokenmill.backends.contract import Batch, Pick, Span
+from tokenmill.backends.ops import Attention
+from tokenmill.backends.torch import kernels
+from tokenmill.backends.torch.kernels import launch
+from tokenmill.backends.torch.step import StepWriter
+from tokenmill.backends.torch.weights import AttentionWeights, NormWeight, Weight, quantise
+
+CAPABILITY = int(sys.argv[1])
+# An H100's, and the least of any later GPU that runs code for sm_80.
+SHARED_BYTES = {80: 101_376, 90: 232_448}[CAPABILITY]
+
+
+class Driver:
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **constants):
+    compiled = run(kernel, *arguments, warmup=True, **constants)
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= SHARED_BYTES, (compiled.metadata.shared, constants)
+    print(compiled.name)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+triton.runtime.driver.set_active(Driver())
+JITFunction.run = compile_only
+launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
+
+for rows in 1, 32, 128, 4096:
+    kernels.matmul(empty(rows, 64), Weight(empty(4096, 64)), torch.bfloat16)
+    kernels.matmul(empty(rows, 64), Weight(empty(28672, 64), gated=True), torch.bfloat16)
+for rows in 1, 256:
+    kernels.matmul(empty(rows, 64), Weight(empty(128256, 64)), torch.float32)
+    for bits in 8, 4:
+        codes, scales = quantise(empty(28672, 64), bits)
+        weight = Weight(codes, bits, scales, empty(28672, dtype=torch.float32), gated=True)
+        kernels.matmul(empty(rows, 64), weight, torch.bfloat16)
+
+norm = NormWeight(empty(4096, dtype=torch.float32), 1e-5)
+kernels.add_norm(empty(1, 4096), empty(1, 4096, dtype=torch.float32), norm)
+kernels.sample(empty(1, 128256, dtype=torch.float32), 128256, [0], [Pick(0, 0, 0)])
+for head_dim in 128, 256:
+    shape = Attention(32, 8, head_dim, None)
+    batch = Batch([0], [Span(0, 1, [0])], [])
+    step = StepWriter(shape, 1, torch.device("cpu")).write(batch, 1, 1, torch.empty(0))
+    layer = AttentionWeights(shape, empty(1, head_dim, dtype=torch.float32), norm, norm)
+    for kernel in kernels.rotate_and_store, kernels.attend:
+        kernel(empty(1, 48 * head_dim), layer, empty(1, 8, 2, 16, head_dim), step)

@@ -1,0 +1,170 @@
+"""Choosing a device, and what a GPU's memory and faults do to the engine."""
+
+import gc
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import ids, refusal, run
+
+from tokenmill import LLM, SamplingParams, SetupError, host
+from tokenmill.backends.contract import Batch, Span
+from tokenmill.backends.torch import backend, gpu
+from tokenmill.bench.runner import SHAPES, read_graph
+from tokenmill.weights.dummy import random_checkpoint
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--device=cuda", "no NVIDIA GPU is visible"),
+        ("--device=tpu", "auto, cpu, cuda or cuda:N"),
+        ("--device=cuda --backend=native", "only on the CPU"),
+        ("--backend=jax", "native, torch"),
+        ("--quantization=int8", "only on the torch backend"),
+        ("--load-format=pt", "auto, dummy"),
+    ],
+)
+def test_flags_that_cannot_be_honoured(tiny, flags, named):
+    assert named in refusal(tiny, *flags.split())
+
+
+@pytest.fixture
+def made_up_gpu(monkeypatch):
+    """A GPU that passes every check, until a test changes it."""
+    card = SimpleNamespace(name="Card", major=9, free=80 << 30, error=None)
+
+    def properties(device):
+        if card.error:
+            raise RuntimeError(card.error)
+        return card
+
+    pytest.importorskip("triton", reason="Triton has no build for this system")
+    monkeypatch.setattr(host, "has_gpu", lambda: True)
+    monkeypatch.setattr(gpu, "memory", lambda device: (card.free, 80 << 30))
+    cuda = SimpleNamespace(device_count=lambda: 1, get_device_properties=properties)
+    card.torch = SimpleNamespace(
+        __version__="2",
+        version=SimpleNamespace(cuda="13"),
+        cuda=cuda,
+        ones=lambda *_, **__: torch.ones(1),
+    )
+    monkeypatch.setattr(gpu, "torch", card.torch)
+    return card
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (lambda card, patch: patch.setitem(sys.modules, "triton", None), "[gpu]"),
+        (lambda card, patch: patch.setattr(card.torch.version, "cuda", None), "without CUDA"),
+        (lambda card, patch: patch.setattr(card, "error", "old driver\nmore"), "(old driver)"),
+        (lambda card, patch: patch.setattr(card, "major", 7), "Ampere or later"),
+        (lambda card, patch: patch.setenv("PATH", ""), "C compiler"),
+        (lambda card, patch: patch.setattr(card, "free", 1 << 20), "too little memory"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used(tiny, tiny_llm, made_up_gpu, monkeypatch, caplog, spoil, named):
+    spoil(made_up_gpu, monkeypatch)
+    with pytest.raises(SetupError) as caught:
+        LLM(tiny, device="cuda")
+    [line] = str(caught.value).splitlines()
+    assert named in line
+    assert run(LLM(tiny), "Hi", seed=0).outputs == run(tiny_llm, "Hi", seed=0).outputs
+    assert f"running on the CPU, though there is a GPU: {line}" in caplog.text
+
+
+def test_a_gpu_that_is_not_there(tiny, made_up_gpu):
+    with pytest.raises(SetupError, match="no cuda:1"):
+        LLM(tiny, device="cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "blocks"), [([301], [0]), ([-1], [0]), ([1], [4]), ([1], [-1])], ids=str
+)
+def test_a_bad_index_never_reaches_a_kernel(tiny, tokens, blocks):
+    graph = read_graph(str(tiny))
+    sizes = {"bits": 16, "context": 64, "max_rows": 4, "usable_ids": 258}
+    model = backend.TorchBackend(
+        graph, random_checkpoint(graph.tensor_shapes()), device="cpu", **sizes
+    )
+    model.allocate(4)
+    with pytest.raises(ValueError, match="outside"):
+        model.forward(Batch(tokens, [Span(0, 1, blocks)], []))
+
+
+def test_a_step_starts_before_the_last_ones_token_is_read(tiny, monkeypatch):
+    llm, forward, batches = LLM(tiny, backend="torch"), backend.TorchBackend.forward, []
+
+    def watched(self, batch):
+        batches.append(batch.tokens)
+        forward(self, batch)
+
+    monkeypatch.setattr(backend.TorchBackend, "forward", watched)
+    run(llm, [5, 6], n=2, max_tokens=3, ignore_eos=True)
+    assert batches == [[5, 6], [~0, ~1], [~0, ~1]]
+
+
+@pytest.mark.gpu
+def test_auto_takes_the_gpu_and_the_cache_fills_its_share(tiny):
+    gc.collect()
+    llm = LLM(SHAPES["llama-3.2-1b"], load_format="dummy", gpu_memory_utilization=0.2)
+    prompts = [{"prompt_token_ids": ids(n, seed=n)} for n in (9000, 2000, 300, 5)]
+    llm.generate(prompts, SamplingParams(n=40, prompt_logprobs=1), use_tqdm=False)
+    assert 0.1 < torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1] <= 0.2
+
+
+@pytest.mark.gpu
+def test_too_little_gpu_memory():
+    with pytest.raises(SetupError, match=r"weights need 16\.06 GB.*--quantization"):
+        LLM(SHAPES["llama-3.1-8b"], load_format="dummy", device="cuda", gpu_memory_utilization=0.05)
+
+
+@pytest.mark.gpu
+def test_graphs_follow_a_buffer_that_has_to_grow(tiny, monkeypatch):
+    def outputs():
+        return run(
+            LLM(tiny, memory="1GB"), ids(20), seed=0, max_tokens=600, ignore_eos=True
+        ).outputs
+
+    expected = outputs()
+    monkeypatch.setattr("tokenmill.backends.torch.backend.TorchBackend.trial_step", lambda _: 0)
+    monkeypatch.setattr("tokenmill.backends.torch.step._FIRST_CAPACITY", 1)
+    assert outputs() == expected
+
+
+# A failed assertion in a kernel spoils its process's CUDA context, and harms nothing else.
+FAULT = """
+import sys, torch
+from tokenmill import LLM, SamplingParams
+from tokenmill.backends.torch.backend import TorchBackend
+
+llm, forward = LLM(sys.argv[1], device="cuda", memory="1GB"), TorchBackend.forward
+
+def faulty(backend, batch):
+    forward(backend, batch)
+    if batch.spans[0].position == 9:
+        torch._assert_async(torch.zeros(1, device="cuda"))
+
+TorchBackend.forward = faulty
+for _ in range(2):
+    [result] = llm.generate("Hi", SamplingParams(max_tokens=500, ignore_eos=True), use_tqdm=False)
+    print(result.outputs[0].finish_detail)
+print(llm._service.engine.problem())
+"""
+
+
+@pytest.mark.gpu
+def test_a_real_fault(tiny):
+    done = subprocess.run(
+        [sys.executable, "-c", FAULT, tiny], capture_output=True, text=True, timeout=300
+    )
+    assert done.stdout.count("the device has failed (CUDA error") == 3, done.stderr
+
+
+def test_a_step_that_never_ends_is_a_fault(monkeypatch):
+    monkeypatch.setattr(backend, "PATIENCE_SECONDS", 0)
+    with pytest.raises(backend.DeviceFault, match="did not end"):
+        backend._wait(SimpleNamespace(query=lambda: False))

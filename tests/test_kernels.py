@@ -1,0 +1,234 @@
+"""Each Triton kernel against plain torch: interpreted in float16, or on a GPU in bf16."""
+
+import math
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from support import ids, save_tiny
+
+from tokenmill import LLM, SamplingParams
+from tokenmill.backends.contract import BLOCK_SIZE, Batch, Draw, Pick, Span
+from tokenmill.backends.ops import Attention
+from tokenmill.backends.torch import backend, reference
+from tokenmill.backends.torch.step import StepWriter
+from tokenmill.backends.torch.weights import (
+    AttentionWeights,
+    NormWeight,
+    Weight,
+    empty_rows,
+    quantise,
+)
+
+kernels = pytest.importorskip("tokenmill.backends.torch.kernels")
+DTYPES = {"cpu": torch.float16, "cuda": torch.bfloat16}
+
+
+@pytest.fixture
+def randn(device):
+    torch.manual_seed(0)
+    return lambda rows, width: empty_rows(rows, width, DTYPES[device], device).normal_()
+
+
+def assert_close(got, want, device):
+    """Within a few roundings to the 16-bit type, row by row."""
+    errors = (got.float() - want.float()).norm(dim=-1) / want.float().norm(dim=-1)
+    assert errors.max() < torch.finfo(DTYPES[device]).eps
+
+
+def some_weight(randn, outputs, inputs, bits, gated, biased):
+    values = randn(outputs, inputs).div_(inputs**0.5)
+    bias = randn(1, outputs)[0].float() if biased else None
+    values, scales = quantise(values, bits) if bits < 16 else (values, None)
+    return Weight(values, bits, scales, bias, gated)
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize(("rows", "gated"), [(1, False), (3, True), (50, False), (300, True)])
+def test_matmul(device, randn, rows, gated, bits):
+    x, weight = randn(rows, 650), some_weight(randn, 302, 650, bits, gated, biased=rows < 10)
+    got = kernels.matmul(x, weight, x.dtype)
+    assert_close(got, reference.matmul(x, weight, torch.float32), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize(("outputs", "gated"), [(2048, False), (6144, False), (28672, True)])
+def test_the_number_of_rows_changes_no_bit_of_a_matmul(device, randn, outputs, gated, bits):
+    x, weight = randn(2500, 4096), some_weight(randn, outputs, 4096, bits, gated, biased=False)
+    whole = kernels.matmul(x, weight, x.dtype)
+    assert_close(whole[-8:], reference.matmul(x[-8:], weight, torch.float32), device)
+    for rows in 1, 16, 32, 64, 128, 256, 512:
+        assert kernels.matmul(x[-rows:], weight, x.dtype).equal(whole[-rows:])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantising_errs_by_about_half_a_step(bits):
+    values = torch.randn(7, 128, generator=torch.Generator().manual_seed(0))
+    values[3] = 0
+    codes, scales = quantise(values, bits)
+    low, high = values.view(7, 2, 64).aminmax(dim=2)
+    errors = (reference.decoded(Weight(codes, bits, scales)) - values).abs().view(7, 2, 64)
+    assert (errors.amax(2) <= (high - low) * (0.5 / (2**bits - 1) + 2**-8)).all()
+
+
+@pytest.mark.parametrize("width", [72, 4096])
+@pytest.mark.parametrize("added", [False, True])
+def test_add_norm(device, randn, width, added):
+    residual = randn(3, width).float().contiguous() if added else None
+    arguments = randn(3, width), residual, NormWeight(randn(1, width)[0].float(), 0.3)
+    (total, got), (exact, want) = kernels.add_norm(*arguments), reference.add_norm(*arguments)
+    assert total.equal(exact)
+    assert_close(got, want, device)
+
+
+class Layer:
+    """One layer of attention, over a cache of random numbers."""
+
+    BLOCKS = 300
+
+    def __init__(self, randn, heads, kv_heads, head_dim, rotary=True, norms=False):
+        self.randn, shape = randn, Attention(heads, kv_heads, head_dim, None)
+        self.weights = AttentionWeights(
+            shape,
+            randn(5000, head_dim).float().contiguous().tanh() if rotary else None,
+            *(NormWeight(randn(1, head_dim)[0].float(), 0.2) if norms else None for _ in "qk"),
+        )
+        size = self.BLOCKS, kv_heads, 2, BLOCK_SIZE, head_dim
+        self.cache = randn(1, math.prod(size)).view(size)
+        self.writer = StepWriter(shape, 1, self.cache.device)
+
+    def qkv(self, rows):
+        shape = self.weights.shape
+        return self.randn(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+
+    def step(self, spans, padding=0):
+        rows = sum(span.length for span in spans)
+        batch = Batch([0] * rows, spans, [])
+        return self.writer.write(batch, rows + padding, self.BLOCKS, torch.empty(0))
+
+    def mixed_spans(self):
+        """A prompt, a chunk across a segment's end, and lone rows of one segment and of several."""
+        blocks = random.Random(0).sample(range(self.BLOCKS), self.BLOCKS)
+        runs = (0, 37), (245, 30), (5, 1), (255, 1), (256, 1), (2100, 1)
+        return [
+            Span(at, rows, [blocks.pop() for _ in range(-(-(at + rows) // BLOCK_SIZE))])
+            for at, rows in runs
+        ]
+
+
+SHAPES = [(6, 2, 24), (4, 1, 128, True, True), (2, 2, 64, False), (2, 1, 256)]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_rotate_and_store(device, randn, shape):
+    layer = Layer(randn, *shape)
+    step = layer.step(layer.mixed_spans(), padding=3)
+    qkv, cache = layer.qkv(len(step.slots)), layer.cache
+    want_qkv, want_cache = qkv.clone(), cache.clone()
+    kernels.rotate_and_store(qkv, layer.weights, cache, step)
+    reference.rotate_and_store(want_qkv, layer.weights, want_cache, step)
+    assert_close(qkv, want_qkv, device)
+    assert_close(cache, want_cache, device)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_attend(device, randn, shape):
+    layer = Layer(randn, *shape)
+    step = layer.step(layer.mixed_spans())
+    arguments = layer.qkv(len(step.slots)), layer.weights, layer.cache, step
+    for _ in range(2):  # The second run needs the first to have cleared its counters.
+        assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("shape", [(32, 8, 128), (32, 8, 64), (15, 5, 64)], ids=str)
+def test_chunks_and_splits_change_no_bit_of_attention(device, randn, shape):
+    layer = Layer(randn, *shape)
+    qkv, blocks = layer.qkv(4500), list(range(layer.BLOCKS))
+
+    def attend(rows, *spans):
+        return kernels.attend(qkv[rows], layer.weights, layer.cache, layer.step(list(spans)))
+
+    whole = attend(slice(None), Span(0, 4500, blocks))
+    for at, rows in (0, 1), (255, 1), (256, 1), (4499, 1), (250, 9), (1001, 700):
+        assert attend(slice(at, at + rows), Span(at, rows, blocks)).equal(whole[at : at + rows])
+    for count in 100, 300:  # Only the smaller crowd is split.
+        crowd = [Span(at, 1, blocks) for at in range(4000, 4000 + count)]
+        assert attend(slice(4000, 4000 + count), *crowd).equal(whole[4000 : 4000 + count])
+
+
+def test_a_value_that_is_not_finite_spares_the_rows_before_it(device, randn):
+    layer = Layer(randn, 6, 2, 24)
+    step, qkv = layer.step([Span(0, 9, [3])]), layer.qkv(9)
+    qkv[5, -1] = math.inf
+    kernels.rotate_and_store(qkv, layer.weights, layer.cache, step)
+    finite = kernels.attend(qkv, layer.weights, layer.cache, step).isfinite().all(1)
+    assert finite.tolist() == [True] * 5 + [False] * 4
+
+
+DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
+RULES = [
+    {"temperature": 0},
+    {},
+    {"temperature": 3.0, "top_k": 7},
+    {"temperature": 2.0, "top_p": 0.3},
+    {"min_p": 0.1, "top_k": 5000},
+    {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.02},
+    {"bias": {3: 12.0, 8500: 14.0, 4: -math.inf}, "seen": {8500: 0.5}, "repetition_penalty": 1.2},
+    {"seen": dict.fromkeys(range(8800), 1.0), "repetition_penalty": 3.0},
+    {"allowed": [1, 5, 6, 30, 8999], "top_k": 4},
+]
+
+
+@pytest.mark.parametrize("rules", RULES, ids=lambda rules: "-".join(rules))
+def test_sample(device, randn, rules):
+    logits = randn(3, 9100).float() * 2
+    draws = [replace(DRAW, key=key * 0xFEDCBA9876543211 % 2**64, **rules) for key in range(7)]
+    rows, picks = [0, 0, 0, 1, 1, 2, 2, 2], [Pick(0, token, 0) for token in [*draws, 77]]
+    got = kernels.sample(logits, 9000, rows, picks)
+    torch.testing.assert_close(got.cpu(), reference.sample(logits.cpu(), 9000, rows, picks))
+
+
+def test_a_pick_fails_alone(device, randn):
+    logits = randn(3, 50).float()
+    logits[0, 7], logits[1, 8] = math.nan, math.inf
+    masked = replace(DRAW, allowed=[1], bias={1: -math.inf})
+    picks = [Pick(0, token, 0) for token in (DRAW, 3, DRAW, masked, DRAW)]
+    tokens, logprobs, *_ = kernels.sample(logits, 50, [0, 0, 1, 2, 2], picks).T
+    assert logprobs.isfinite().tolist() == [False] * 4 + [True]
+    assert tokens.min() >= 0
+
+
+@pytest.mark.parametrize(("kind", "quantization"), [("qwen3", "none"), ("qwen2", "int4")])
+def test_a_model_generates_through_the_interpreter(kind, quantization, tmp_path, monkeypatch):
+    def generate(chosen):
+        monkeypatch.setattr(backend, "_kernels_for", lambda device: (chosen, torch.float16))
+        llm = LLM(tmp_path, backend="torch", quantization=quantization, max_num_batched_tokens=24)
+        prompts = [{"prompt_token_ids": ids(count)} for count in (3, 30)]
+        params = SamplingParams(max_tokens=4, seed=0, top_p=0.9, n=2)
+        return [
+            c for result in llm.generate(prompts, params, use_tqdm=False) for c in result.outputs
+        ]
+
+    save_tiny(tmp_path, kind)
+    for got, want in zip(generate(kernels), generate(reference), strict=True):
+        assert got.token_ids == want.token_ids
+        assert got.cumulative_logprob == pytest.approx(want.cumulative_logprob, abs=0.02)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles(capability):
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    compiled = {line.split()[0] for line in done.stdout.splitlines()}
+    assert compiled == {"_add_norm", "_attention", "_matmul", "_rotate_and_store", "_sample"}

@@ -1,5 +1,7 @@
 """CUDA graphs, which replay a step's few hundred kernels in one launch."""
 
+import contextlib
+import gc
 from collections.abc import Callable
 
 import torch
@@ -36,11 +38,16 @@ class Graphs:
             return graph.replay()
         work()  # This is the step itself, and compiles what it lacks. A capture runs nothing.
         if rows <= _MOST_ROWS:
-            graph = torch.cuda.CUDAGraph()
-            # `torch.cuda.graph` would wait for the device and collect garbage first.
+            self._graphs[rows] = self._capture(work)
+
+    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """`torch.cuda.graph` would first wait for the device."""
+        graph = torch.cuda.CUDAGraph()
+        with contextlib.ExitStack() as undo:
+            if gc.isenabled():  # To collect another engine's graphs would spoil the capture.
+                gc.disable()
+                undo.callback(gc.enable)
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
-            self._graphs[rows] = graph
+            undo.callback(graph.capture_end)
+            work()
+        return graph

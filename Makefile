@@ -1,11 +1,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PORT ?= 8000
+GPU_BENCH ?= --device cuda --in-process --transformers --runs 3
 
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: serve test test-slow lint
+.PHONY: serve test test-slow test-gpu lint
 
 serve: .venv/has-tokenmill
 	$(BIN)/tokenmill serve $(MODEL) --port $(PORT)
@@ -16,6 +17,13 @@ test: .venv/has-dev
 test-slow: .venv/has-dev
 	$(BIN)/pip install --quiet 'lm-eval[api,hf]'
 	$(BIN)/pytest -m slow -rP
+
+# Installs and downloads nothing: it runs the source tree on the packages that PYTHON has.
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --gpu --numprocesses=auto --maxprocesses=8
+	$(PYTHON) -m tokenmill bench llama-3.1-8b $(GPU_BENCH)
+	$(PYTHON) -m tokenmill bench llama-3.2-1b $(GPU_BENCH)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

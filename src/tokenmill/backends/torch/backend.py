@@ -133,7 +133,9 @@ class TorchBackend:
         hidden = self._hidden[rows[0] : rows[-1] + 1]
         if len(hidden) > len(rows):
             chosen = self._hidden[upload(array("i", rows), self._device)]
-            hidden = empty_rows(len(rows), chosen.shape[1], chosen.dtype, self._device).copy_(chosen)
+            hidden = empty_rows(len(rows), chosen.shape[1], chosen.dtype, self._device).copy_(
+                chosen
+            )
         return self._program.logits(hidden)
 
     def _sample(self, picks: list[Pick], top: int) -> torch.Tensor:

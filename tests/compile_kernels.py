@@ -1,5 +1,6 @@
 """Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand."""
 
+import itertools
 import sys
 
 import torch
@@ -45,15 +46,20 @@ triton.runtime.driver.set_active(Driver())
 JITFunction.run = compile_only
 launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
 
-for rows in 1, 32, 128, 4096:
-    kernels.matmul(empty(rows, 64), Weight(empty(4096, 64)), torch.bfloat16)
-    kernels.matmul(empty(rows, 64), Weight(empty(28672, 64), gated=True), torch.bfloat16)
-for rows in 1, 256:
-    kernels.matmul(empty(rows, 64), Weight(empty(128256, 64)), torch.float32)
-    for bits in 8, 4:
-        codes, scales = quantise(empty(28672, 64), bits)
-        weight = Weight(codes, bits, scales, empty(28672, dtype=torch.float32), gated=True)
-        kernels.matmul(empty(rows, 64), weight, torch.bfloat16)
+for bits, dtype in (
+    (16, torch.bfloat16),
+    (16, torch.float32),
+    (8, torch.float32),
+    (4, torch.bfloat16),
+):
+    # Between them, these sizes choose every tile.
+    for rows, outputs in itertools.product([1, 64, 128], [2048, 4096, 6144, 12288, 28672]):
+        values, scales = empty(outputs, 64), None
+        if bits < 16:
+            values, scales = quantise(values, bits)
+        bias = empty(outputs, dtype=torch.float32) if bits == 4 else None
+        weight = Weight(values, bits, scales, bias, gated=bits == 4)
+        kernels.matmul(empty(rows, 64), weight, dtype)
 
 norm = NormWeight(empty(4096, dtype=torch.float32), 1e-5)
 kernels.add_norm(empty(1, 4096), empty(1, 4096, dtype=torch.float32), norm)

@@ -68,7 +68,7 @@ def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"}))
     script = """if True:
         import sys
-        missing = "fastapi pydantic uvicorn msgspec tokenmill.backends.native"
+        missing = "fastapi pydantic uvicorn msgspec"
         sys.modules |= dict.fromkeys(missing.split())
         from tokenmill.cli.bench import Options, report
         options = Options(sys.argv[1], backend="torch", load_format="dummy")

@@ -42,7 +42,6 @@ class Step:
     tasks: torch.Tensor  # Their number, the tasks, and the block tables.
     partials: torch.Tensor  # For each segment and head: its output, maximum and sum.
     arrivals: torch.Tensor  # Counts a row's finished segments. Zero between kernels.
-    tile_rows: int
 
 
 class StepWriter:
@@ -94,7 +93,6 @@ class StepWriter:
             whole[3 * width :],
             self._partials,
             self._arrivals,
-            TILE_ROWS,
         )
 
     def _tasks(self, spans: list[Span]) -> tuple["array[int]", "array[int]", list[tuple[int, int]]]:

@@ -13,13 +13,14 @@ import triton.language as tl
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
-from tokenmill.backends.torch.step import SEGMENT, TASK_FIELDS, Step
+from tokenmill.backends.torch.step import SEGMENT, TASK_FIELDS, TILE_ROWS, Step
 from tokenmill.backends.torch.weights import AttentionWeights, empty_rows
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
+_SEGMENT = tl.constexpr(SEGMENT)
+_KEYS = tl.constexpr(64)  # Are read at a time. Like the segment, this is part of the bits.
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 _LOWEST = tl.constexpr(-1e30)  # The maximum of no scores. Minus infinity would give NaNs.
-A = dict(keys=64, stages=3, segment=SEGMENT, flat=False, warps=4)
 
 
 def attend(
@@ -29,7 +30,7 @@ def attend(
     group, dims = shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.head_dim))
     out = empty_rows(rows, shape.heads * shape.head_dim, qkv.dtype, qkv.device)
     # A graph's grid is fixed, so a program takes as many tasks as it must.
-    programs = max(32, min(rows, 128), rows * group // step.tile_rows + 8)
+    programs = max(32, min(rows, 128), rows * group // TILE_ROWS + 8)
     launch(
         _attention,
         qkv.device,
@@ -47,12 +48,9 @@ def attend(
         GROUP=group,
         HEAD_DIM=shape.head_dim,
         DIMS=dims,
-        ROWS=step.tile_rows,
-        KEYS=A["keys"],
-        SEGMENT=A["segment"],
-        FLAT=A["flat"],
-        num_warps=step.tile_rows // 16,
-        num_stages=A["stages"] if dims <= 128 else 1,
+        ROWS=TILE_ROWS,
+        num_warps=TILE_ROWS // 16,  # One warp sums a whole row.
+        num_stages=3 if dims <= 128 else 1,
     )
     return out
 
@@ -73,9 +71,6 @@ def _attention(
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    SEGMENT: tl.constexpr,
-    FLAT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     kv_head, count = tl.program_id(0), tl.load(tasks)
@@ -93,62 +88,31 @@ def _attention(
         q = tl.load(qkv + (row + query)[:, None] * qkv_stride + place, inside, 0.0)
 
         top, total, output = _nothing(ROWS, DIMS)
-        if FLAT:
+        for segment in range(start, end, _SEGMENT):
             t, s, o = _nothing(ROWS, DIMS)
-            for first in range(start, end, KEYS):
-                t, s, o = _keys(
-                    q,
-                    position + query,
-                    cache,
-                    table,
-                    first,
-                    end,
-                    scale,
-                    t,
-                    s,
-                    o,
-                    KV_HEADS,
-                    HEAD_DIM,
-                    DIMS,
-                    KEYS,
-                )
-                if ((first + KEYS) % SEGMENT == 0) | (first + KEYS >= end):
-                    top, total, output = _fold(top, total, output, t, s, o)
-                    t, s, o = _nothing(ROWS, DIMS)
-        else:
-            for segment in range(start, end, SEGMENT):
-                t, s, o = _nothing(ROWS, DIMS)
-                for first in range(segment, tl.minimum(segment + SEGMENT, end), KEYS):
-                    t, s, o = _keys(
-                        q,
-                        position + query,
-                        cache,
-                        table,
-                        first,
-                        end,
-                        scale,
-                        t,
-                        s,
-                        o,
-                        KV_HEADS,
-                        HEAD_DIM,
-                        DIMS,
-                        KEYS,
-                    )
-                top, total, output = _fold(top, total, output, t, s, o)
+            for first in range(segment, tl.minimum(segment + _SEGMENT, end), _KEYS):
+                at = first + tl.arange(0, _KEYS)
+                blocks = tl.load(table + at // _BLOCK, at < end, 0).to(tl.int64)
+                slots = blocks * (KV_HEADS * 2 * _BLOCK) + at % _BLOCK
+                keys = cache + slots[:, None] * HEAD_DIM + dims
+                cached = (at < end)[:, None] & (dims < HEAD_DIM)
+                scores = tl.dot(q, tl.load(keys, cached, 0.0).T)
+                scores = tl.where(at[None, :] <= (position + query)[:, None], scores, float("-inf"))
+                values = tl.load(keys + _BLOCK * HEAD_DIM, cached, 0.0)
+                t, s, o = _absorb(t, s, o, scores, scale, values)
+            top, total, output = _fold(top, total, output, t, s, o)
 
         if partial < 0:
             result = output * (1 / total)[:, None]
             tl.store(out + (row + query)[:, None] * out_stride + place, result, inside)
         else:
-            own = partials + ((partial + start // SEGMENT) * KV_HEADS * GROUP + head) * (
-                HEAD_DIM + 4
-            )
+            record = (partial + start // _SEGMENT) * KV_HEADS * GROUP + head
+            own = partials + record * (HEAD_DIM + 4)
             tl.store(own[:, None] + dims, output, inside)
             tl.store(own + HEAD_DIM, top, query == 0)
             tl.store(own + HEAD_DIM + 1, total, query == 0)
             tl.debug_barrier()
-            counter, last = arrivals + partial * KV_HEADS + kv_head, position // SEGMENT
+            counter, last = arrivals + partial * KV_HEADS + kv_head, position // _SEGMENT
             if tl.atomic_add(counter, 1) == last:
                 tl.store(counter, 0)
                 first_head = partial * KV_HEADS * GROUP + kv_head * GROUP
@@ -170,34 +134,19 @@ def _nothing(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def _keys(
-    q: tl.tensor,
-    positions: tl.tensor,
-    cache: tl.tensor,
-    table: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    scale: tl.tensor,
+def _absorb(
     top: tl.tensor,
     total: tl.tensor,
     output: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    KEYS: tl.constexpr,
+    scores: tl.tensor,
+    scale: tl.tensor,
+    values: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax. Keys after a row's own position leave its bits alone."""
-    at, dims = first + tl.arange(0, KEYS), tl.arange(0, DIMS)[None, :]
-    blocks = tl.load(table + at // _BLOCK, at < end, 0).to(tl.int64)
-    keys = cache + (blocks * (KV_HEADS * 2 * _BLOCK) + at % _BLOCK)[:, None] * HEAD_DIM + dims
-    inside = (at < end)[:, None] & (dims < HEAD_DIM)
-    scores = tl.dot(q, tl.load(keys, inside, 0.0).T)
-    scores = tl.where(at[None, :] <= positions[:, None], scores, float("-inf"))
+    """One step of the online softmax. Scores of minus infinity leave a row's bits alone."""
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
     shrink = tl.exp2(top - new_top)
-    values = tl.load(keys + _BLOCK * HEAD_DIM, inside, 0.0)
-    output = tl.dot(weights.to(q.dtype), values, output * shrink[:, None])
+    output = tl.dot(weights.to(values.dtype), values, output * shrink[:, None])
     return new_top, tl.fma(total, shrink, tl.sum(weights, 1)), output
 
 

@@ -26,9 +26,6 @@ def chip(device: torch.device) -> Chip:
     return Chip(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
-KNOBS = dict(small=1, matmul=1, attention=1, prefetch=0)
-
-
 def launch(
     kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any
 ) -> None:
@@ -36,18 +33,13 @@ def launch(
 
     Same bits: the compiler may not fuse a multiply and an add for one tile shape and not another.
     """
-    early = chip(device).capability >= 90 and KNOBS.get(kernel.__name__[1:], KNOBS["small"])
-    kernel[grid](
-        *arguments, **constants, EARLY=early, launch_pdl=bool(early), enable_fp_fusion=False
-    )
+    early = chip(device).capability >= 90
+    kernel[grid](*arguments, **constants, EARLY=early, launch_pdl=early, enable_fp_fusion=False)
 
 
 @triton.jit
 def take_turn(EARLY: tl.constexpr) -> None:
     """Every program calls this before it writes, or reads what another kernel wrote."""
-    if EARLY == 2:
-        tl.extra.cuda.gdc_launch_dependents()
     if EARLY:
         tl.extra.cuda.gdc_wait()
-    if EARLY == 1:
         tl.extra.cuda.gdc_launch_dependents()

@@ -4,6 +4,7 @@ An output is one chain of tensor-core steps along the whole reduced axis, which 
 So neither the tile nor the number of rows changes its bits, and tiles are chosen for speed alone.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tokenmill.backends.torch.kernels.launch import KNOBS, Chip, chip, launch, take_turn
+from tokenmill.backends.torch.kernels.launch import Chip, chip, launch, take_turn
 from tokenmill.backends.torch.weights import GROUP, Weight, empty_rows
 
 _GROUP = tl.constexpr(GROUP)
@@ -23,50 +24,49 @@ class Tile(NamedTuple):
     columns: int
     depth: int
     warps: int
-    stages: int
-    swap: bool = False
-    persistent: int = 0
 
 
-def choose_tile(rows: int, outputs: int, bits: int, gpu: Chip) -> Tile:
-    """The largest tile that gives most processors one."""
-    if rows <= 16:
-        tiles = [Tile(16, 64, 256, 4, 4), Tile(16, 32, 256, 4, 5), Tile(16, 16, 256, 2, 6)]
-    elif rows <= 64:
-        tiles = [Tile(64, 128, 128, 4, 4), Tile(64, 64, 128, 4, 5), Tile(64, 32, 128, 4, 6)]
-    else:
-        tiles = [
-            Tile(128, 256, 64, 8, 3),
-            Tile(128, 128, 64, 8, 5),
-            Tile(128, 64, 128, 4, 4),
-            Tile(64, 64, 128, 4, 5),
-        ]
-    for tile in tiles:
-        if -(-rows // tile.rows) * -(-outputs // tile.columns) >= 0.7 * gpu.processors:
+# For up to so many rows, from the largest tile down.
+TILES = {
+    16: [Tile(16, 64, 256, 4), Tile(16, 32, 256, 4), Tile(16, 16, 256, 2)],
+    64: [Tile(64, 128, 128, 4), Tile(64, 64, 128, 4), Tile(64, 32, 128, 4)],
+    math.inf: [
+        Tile(128, 256, 64, 8),
+        Tile(128, 128, 64, 8),
+        Tile(128, 64, 128, 4),
+        Tile(64, 64, 128, 4),
+    ],
+}
+
+
+def _choose(rows: int, weight: Weight, dtype: torch.dtype, gpu: Chip) -> tuple[Tile, int]:
+    """The largest tile that gives most processors one, and how many of its loads are in flight."""
+    outputs = weight.values.shape[0]
+    # Decoded weights and a float32 result each need shared memory of their own.
+    widest = 256 if weight.bits == 16 and dtype.itemsize == 2 else 128
+    for tile in next(tiles for most, tiles in TILES.items() if rows <= most):
+        count = -(-rows // tile.rows) * -(-outputs // tile.columns)
+        if tile.columns <= widest and count >= 0.7 * gpu.processors:
             break
-    return tile
+    room = gpu.shared_bytes - 1024 - (weight.bits < 16) * 2 * tile.columns * tile.depth
+    stage = tile.depth * (2 * tile.rows + tile.columns * weight.bits // 8 + tile.columns // 16)
+    return tile, min(room // stage, 5)
 
 
-def matmul(
-    x: torch.Tensor, weight: Weight, dtype: torch.dtype, tile: Tile | None = None
-) -> torch.Tensor:
-    (rows, inputs), outputs, gpu = x.shape, weight.values.shape[0], chip(x.device)
-    tile = tile or choose_tile(rows, outputs, weight.bits, gpu)
+def matmul(x: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    (rows, inputs), outputs = x.shape, weight.values.shape[0]
+    tile, stages = _choose(rows, weight, dtype, chip(x.device))
     out = empty_rows(rows, outputs >> weight.gated, dtype, x.device)
-    tiles = -(-rows // tile.rows) * -(-outputs // tile.columns)
+    described = TensorDescriptor.from_tensor
     launch(
         _matmul,
         x.device,
-        (min(tiles, gpu.processors * tile.persistent) if tile.persistent else tiles,),
-        TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
-        TensorDescriptor.from_tensor(
-            weight.values, [tile.columns, tile.depth >> (weight.bits == 4)]
-        ),
+        (-(-rows // tile.rows) * -(-outputs // tile.columns),),
+        described(x, [tile.rows, tile.depth]),
+        described(weight.values, [tile.columns, tile.depth >> (weight.bits == 4)]),
         weight.scales,
         weight.bias,
-        TensorDescriptor.from_tensor(out, [tile.rows, tile.columns >> weight.gated]),
-        weight.values,
-        weight.values.stride(0),
+        described(out, [tile.rows, tile.columns >> weight.gated]),
         rows,
         outputs,
         inputs,
@@ -75,24 +75,19 @@ def matmul(
         DEPTH=tile.depth,
         BITS=weight.bits,
         GATED=weight.gated,
-        SWAP=tile.swap,
-        PERSISTENT=bool(tile.persistent),
-        PREFETCH=KNOBS["prefetch"] if rows <= 16 else 0,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=stages,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["rows", "outputs", "inputs", "stride"])
+@triton.jit(do_not_specialize=["rows", "outputs", "inputs"])
 def _matmul(
     x: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    raw: tl.tensor,
-    stride: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
@@ -101,92 +96,16 @@ def _matmul(
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
     GATED: tl.constexpr,
-    SWAP: tl.constexpr,
-    PERSISTENT: tl.constexpr,
-    PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    if PREFETCH:
-        if tl.program_id(0) < 132:
-            lines = tl.minimum(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), outputs - 1)
-            ahead = tl.minimum(tl.arange(0, PREFETCH // COLUMNS // 128) * 64, stride - 1)
-            address = raw + lines[:, None].to(tl.int64) * stride + ahead[None, :]
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; // $0", "=r,l", [address], tl.int32, False, 1
-            )
-    take_turn(EARLY)
-    row_tiles, column_tiles = tl.cdiv(rows, ROWS), tl.cdiv(outputs, COLUMNS)
-    if PERSISTENT:
-        for tile in tl.range(
-            tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True
-        ):
-            _tile(
-                x,
-                weights,
-                scales,
-                bias,
-                out,
-                tile,
-                row_tiles,
-                column_tiles,
-                outputs,
-                inputs,
-                ROWS,
-                COLUMNS,
-                DEPTH,
-                BITS,
-                GATED,
-                SWAP,
-                0,
-            )
-    else:
-        _tile(
-            x,
-            weights,
-            scales,
-            bias,
-            out,
-            tl.program_id(0),
-            row_tiles,
-            column_tiles,
-            outputs,
-            inputs,
-            ROWS,
-            COLUMNS,
-            DEPTH,
-            BITS,
-            GATED,
-            SWAP,
-            EARLY,
-        )
-
-
-@triton.jit
-def _tile(
-    x,
-    weights,
-    scales,
-    bias,
-    out,
-    tile,
-    row_tiles,
-    column_tiles,
-    outputs,
-    inputs,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
-    GATED: tl.constexpr,
-    SWAP: tl.constexpr,
-    EARLY: tl.constexpr,
-):
-    band, place = tile // (_BAND * column_tiles), tile % (_BAND * column_tiles)
-    height = tl.minimum(row_tiles - band * _BAND, _BAND)
+    band_tiles = _BAND * tl.cdiv(outputs, COLUMNS)
+    band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
+    height = tl.minimum(tl.cdiv(rows, ROWS) - band * _BAND, _BAND)
     row, column = (band * _BAND + place % height) * ROWS, place // height * COLUMNS
     columns = tl.minimum(column + tl.arange(0, COLUMNS), outputs - 1)
+    take_turn(EARLY)
 
-    total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(inputs, DEPTH)):
         a = x.load([row, step * DEPTH])
         b = weights.load([column, step * (DEPTH // 2 if BITS == 4 else DEPTH)])
@@ -195,11 +114,7 @@ def _tile(
             groups = tl.minimum(groups, (inputs - 1) // _GROUP)
             pairs = tl.load(scales + groups[None, :] * outputs + columns[:, None])
             b = _decode(b, pairs, COLUMNS, DEPTH, BITS).to(a.dtype)
-        total = tl.dot(b, a.T, total) if SWAP else tl.dot(a, b.T, total)
-    if EARLY == 3:
-        tl.extra.cuda.gdc_launch_dependents()
-    if SWAP:
-        total = total.T
+        total = tl.dot(a, b.T, total)
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
     if GATED:

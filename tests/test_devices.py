@@ -66,14 +66,17 @@ def made_up_gpu(monkeypatch):
         (lambda card, patch: patch.setattr(card, "free", 1 << 20), "too little memory"),
     ],
 )
-def test_a_gpu_that_cannot_be_used(tiny, tiny_llm, made_up_gpu, monkeypatch, caplog, spoil, named):
+def test_a_gpu_that_cannot_be_used(tiny, made_up_gpu, monkeypatch, spoil, named):
     spoil(made_up_gpu, monkeypatch)
     with pytest.raises(SetupError) as caught:
         LLM(tiny, device="cuda")
     [line] = str(caught.value).splitlines()
     assert named in line
+
+
+def test_auto_stays_on_the_cpu_with_a_hint(tiny, tiny_llm, made_up_gpu, caplog):
     assert run(LLM(tiny), "Hi", seed=0).outputs == run(tiny_llm, "Hi", seed=0).outputs
-    assert f"running on the CPU, though there is a GPU: {line}" in caplog.text
+    assert "--device cuda" in caplog.text
 
 
 def test_a_gpu_that_is_not_there(tiny, made_up_gpu):
@@ -108,9 +111,11 @@ def test_a_step_starts_before_the_last_ones_token_is_read(tiny, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_auto_takes_the_gpu_and_the_cache_fills_its_share(tiny):
+def test_the_cache_fills_its_share_of_the_gpu():
     gc.collect()
-    llm = LLM(SHAPES["llama-3.2-1b"], load_format="dummy", gpu_memory_utilization=0.2)
+    llm = LLM(
+        SHAPES["llama-3.2-1b"], load_format="dummy", device="cuda", gpu_memory_utilization=0.2
+    )
     prompts = [{"prompt_token_ids": ids(n, seed=n)} for n in (9000, 2000, 300, 5)]
     llm.generate(prompts, SamplingParams(n=40, prompt_logprobs=1), use_tqdm=False)
     assert 0.1 < torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1] <= 0.2
@@ -125,9 +130,8 @@ def test_too_little_gpu_memory():
 @pytest.mark.gpu
 def test_graphs_follow_a_buffer_that_has_to_grow(tiny, monkeypatch):
     def outputs():
-        return run(
-            LLM(tiny, memory="1GB"), ids(20), seed=0, max_tokens=600, ignore_eos=True
-        ).outputs
+        llm = LLM(tiny, device="cuda", memory="1GB")
+        return run(llm, ids(20), seed=0, max_tokens=600, ignore_eos=True).outputs
 
     expected = outputs()
     monkeypatch.setattr("tokenmill.backends.torch.backend.TorchBackend.trial_step", lambda _: 0)

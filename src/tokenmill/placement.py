@@ -32,43 +32,29 @@ class Place(Protocol):
 
 
 def choose_device(options: Options) -> str:
-    """`cpu`, or a GPU that works."""
-    if options.device == "cpu" or options.backend == "native":
-        return "cpu"
-    if options.device != "auto":
+    """`cpu`, or a GPU that works. `auto` is the CPU while the GPU's backend is unproven."""
+    if options.device.startswith("cuda"):
         _check_gpu(options.device)
         return options.device
-    if host.has_gpu():
-        try:
-            _check_gpu("cuda")
-            return "cuda"
-        except SetupError as error:
-            _pass_over_gpu(error)
+    if options.device == "auto" and options.backend != "native" and host.has_gpu():
+        logger.warning("running on the CPU; to try the GPU, which is untested, pass --device cuda")
     return "cpu"
 
 
 def choose_place(options: Options, graph: Graph) -> Place:
-    if (device := choose_device(options)) != "cpu":
-        try:
-            return _Torch(options, graph, device)
-        except SetupError as error:
-            if options.device != "auto":
-                raise
-            _pass_over_gpu(error)
-    return _Torch(options, graph, "cpu") if options.backend == "torch" else _Native(options, graph)
+    device = choose_device(options)
+    if device == "cpu" and options.backend != "torch":
+        return _Native(options, graph)
+    return _Torch(options, graph, device)
 
 
-def _pass_over_gpu(error: SetupError) -> None:
-    logger.warning(f"running on the CPU, though there is a GPU: {error}")
-
-
-def _check_gpu(device: str) -> str:
+def _check_gpu(device: str) -> None:
     if not host.has_gpu():
         raise SetupError("no NVIDIA GPU is visible; check `nvidia-smi`, or pass --device cpu")
     _require("torch", "triton")
     from tokenmill.backends.torch import gpu
 
-    return gpu.check(device)
+    gpu.check(device)
 
 
 def _require(*packages: str) -> None:

@@ -23,7 +23,7 @@ _MODEL = Argument(help="A Hugging Face id or a folder.", show_default=False)
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Url = Annotated[str | None, Option(help="Use the OpenAI-compatible server at this URL.")]
-Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto prefers a GPU.")]
+Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto is the CPU.")]
 Backend = Annotated[str | None, Option(help="native or torch. Default: the device's own.")]
 Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights, on a GPU.")]
 LoadFormat = Annotated[str | None, Option(help="dummy makes random weights from config.json.")]

@@ -191,6 +191,7 @@ double multiply_add(Machine& machine, uint16_t tasks) {
 }  // namespace
 
 NB_MODULE(_kernels, m) {
+  nb::set_leak_warnings(false);  // The server freezes its objects out of the collector's sight.
   m.attr("PANEL") = kPanel;
   m.attr("SLAB") = kSlab;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;

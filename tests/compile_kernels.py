@@ -1,6 +1,7 @@
 """Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand."""
 
 import itertools
+import re
 import sys
 
 import torch
@@ -18,6 +19,7 @@ from tokenmill.backends.torch.weights import AttentionWeights, NormWeight, Weigh
 CAPABILITY = int(sys.argv[1])
 # An H100's, and the least of any later GPU that runs code for sm_80.
 SHARED_BYTES = {80: 101_376, 90: 232_448}[CAPABILITY]
+WIDTHS = {}
 
 
 class Driver:
@@ -35,6 +37,10 @@ def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **constants):
     compiled = run(kernel, *arguments, warmup=True, **constants)
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= SHARED_BYTES, (compiled.metadata.shared, constants)
+    if "BITS" in constants:  # How many neighbouring inputs a thread holds decides a sum's order.
+        widths = WIDTHS.setdefault(constants["BITS"], set())
+        widths.update(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"]) or ["2"])
+        assert len(widths) == 1, (widths, constants)
     print(compiled.name)
 
 

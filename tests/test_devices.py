@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -63,6 +64,7 @@ def made_up_gpu(monkeypatch):
         (lambda card, patch: patch.setattr(card, "error", "old driver\nmore"), "(old driver)"),
         (lambda card, patch: patch.setattr(card, "major", 7), "Ampere or later"),
         (lambda card, patch: patch.setenv("PATH", ""), "C compiler"),
+        (lambda card, patch: patch.setattr(gpu, "Path", lambda *_: Path("none")), "python3-dev"),
         (lambda card, patch: patch.setattr(card, "free", 1 << 20), "too little memory"),
     ],
 )

@@ -155,3 +155,4 @@ def test_sigterm_drains_up_to_the_deadline(deadline, tokens, reason):
         process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].choices[0].finish_reason == reason
         assert process.wait(60) == 0
+        assert all(line.startswith("finishing") for line in process.stderr)

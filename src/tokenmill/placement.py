@@ -5,7 +5,7 @@ import logging
 from typing import Protocol
 
 from tokenmill import host
-from tokenmill.backends.contract import BLOCK_SIZE, Backend
+from tokenmill.backends.contract import BLOCK_SIZE, Backend, DeviceFault
 from tokenmill.backends.graph import Graph
 from tokenmill.errors import SetupError
 from tokenmill.options import WEIGHT_BITS, Options, format_size, parse_size
@@ -138,6 +138,8 @@ class _Torch:
                 f"too little memory on {self._device} for the weights and a step of "
                 f"{self.max_rows} tokens; free some, or lower --max-num-batched-tokens"
             ) from error
+        except DeviceFault as error:
+            raise SetupError(f"{self._device} has failed ({error}); check `nvidia-smi`") from error
         return backend, self._blocks
 
     def _gpu_blocks(self, working: int) -> int:

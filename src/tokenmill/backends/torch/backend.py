@@ -14,7 +14,7 @@ from tokenmill.backends.graph import Graph
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.graphs import Graphs
 from tokenmill.backends.torch.program import Program
-from tokenmill.backends.torch.step import TILE_ROWS, StepWriter, upload
+from tokenmill.backends.torch.step import TILE_ROWS, StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import Weights, empty_rows
 from tokenmill.errors import SetupError
 from tokenmill.weights.dummy import Tensors
@@ -118,12 +118,16 @@ class TorchBackend:
             parts = [self._sample(some, most) for some in slices] or [self._drawn.new_empty(0, 4)]
             table = parts[0] if len(parts) == 1 else torch.cat(parts)
             self._drawn, arriving = table[:, 0], table.to("cpu", non_blocking=True)
+            if self._stream:
+                pinned.append(arriving)
             done = self._stream and self._stream.record_event()
 
         def results() -> list[Picked | None]:
             if done:
+                pinned.append(arriving)  # Again: the step before has cleared the list since.
                 with self._on_device():
                     _wait(done)
+                pinned.clear()
             return list(map(_picked, picks, arriving.tolist()))
 
         return results

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -27,6 +29,8 @@ def check(device: str) -> str:
         raise SetupError(f"{gpu.name} has no bf16; use an Ampere or later GPU, or --device cpu")
     if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
         raise SetupError("Triton needs a C compiler to launch kernels; install gcc")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise SetupError("Triton needs Python's headers to launch kernels; install python3-dev")
     return str(gpu.name)
 
 

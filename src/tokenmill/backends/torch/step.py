@@ -19,15 +19,20 @@ _PARTIALS = 2048  # The most segments in a step that have a task to themselves.
 _FIRST_CAPACITY = 1 << 20
 _BUSY_TASKS = 128  # This many of even length fill a GPU without being split.
 
+# Torch reuses a pinned buffer once it is freed and its copy has run. But to free one after a fault
+# aborts the process, so they are held here until a step is seen to end well.
+pinned: list[torch.Tensor] = []
+
 
 def upload(numbers: "array[int]", device: torch.device) -> torch.Tensor:
     return _staged(numbers, device).to(device, non_blocking=True)
 
 
 def _staged(numbers: "array[int] | NDArray[np.int32]", device: torch.device) -> torch.Tensor:
-    """Torch keeps a pool of pinned buffers, and reuses each once its copy has run."""
     host = torch.frombuffer(numbers, dtype=torch.int32)
-    return host.pin_memory() if device.type == "cuda" else host
+    if device.type == "cuda":
+        pinned.append(host := host.pin_memory())
+    return host
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,10 @@ TILES = {
 def _choose(rows: int, weight: Weight, dtype: torch.dtype, gpu: Chip) -> tuple[Tile, int]:
     """The largest tile that gives most processors one, and how many of its loads are in flight."""
     outputs = weight.values.shape[0]
+    # Triton shuffles the inputs of weights decoded in registers, and not of those in shared memory,
+    # where Hopper's tiles of 64 rows have them. For the same bits, all must be in one place.
+    if weight.bits < 16 and gpu.capability >= 90:
+        rows = max(rows, 64)
     # Decoded weights and a float32 result each need shared memory of their own.
     widest = 256 if weight.bits == 16 and dtype.itemsize == 2 else 128
     for tile in next(tiles for most, tiles in TILES.items() if rows <= most):

@@ -7,18 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.weights.safetensors import Tensor
+from tokenmill.weights.tensor import Codes
+from tokenmill.weights.tensor import Tensors as Tensors
 
 _SLICE_WEIGHTS = 4 << 20
 
 
 @dataclass(frozen=True)
 class RandomTensor:
-    """Reads as a checkpoint's `Tensor` does, and the same on every run."""
+    """The same on every run."""
 
     seed: int
     shape: tuple[int, ...]
     dtype = "F32"
+    coding = None
+    file = None
 
     @property
     def deviation(self) -> float:
@@ -32,11 +35,11 @@ class RandomTensor:
             values = generator.standard_normal((min(step, rows - first), width), np.float32)
             yield first, (values * self.deviation).view(np.uint8)
 
+    def codes(self) -> Iterator[tuple[int, Codes]]:
+        raise TypeError("only a quantised tensor has codes")
+
     def floats(self) -> NDArray[np.float32]:
         return 0.5 + np.random.default_rng(self.seed).random(self.shape, np.float32)
-
-
-Tensors = Mapping[str, Tensor | RandomTensor]
 
 
 def random_checkpoint(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json
+from tokenmill.weights.tensor import Codes, Tensor
 
 INDEX = "model.safetensors.index.json"
 _ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
@@ -22,19 +23,22 @@ _SLICE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Tensor:
+class PlainTensor:
     file: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    coding = None
 
     def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """A matrix as runs of rows: the first row's index, and [rows, bytes]."""
         rows, row_bytes = self.shape[0], self.shape[1] * _ITEM_BYTES[self.dtype]
         step = max(1, _SLICE_BYTES // row_bytes)
         for first in range(0, rows, step):
             shape = min(step, rows - first), row_bytes
             yield first, np.memmap(self.file, np.uint8, "r", self.offset + first * row_bytes, shape)
+
+    def codes(self) -> Iterator[tuple[int, Codes]]:
+        raise TypeError("only a quantised tensor has codes")
 
     def floats(self) -> NDArray[np.float32]:
         stored = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}[self.dtype]
@@ -107,5 +111,5 @@ def _read_header(file: Path) -> dict[str, Tensor]:
             raise damaged(f"the shape of {name} disagrees with its size")
         if (end := 8 + length + extent.stop) > size:
             raise damaged(f"{name} ends at byte {end:,} of {size:,}")
-        tensors[name] = Tensor(file, 8 + length + extent.start, dtype, shape)
+        tensors[name] = PlainTensor(file, 8 + length + extent.start, dtype, shape)
     return tensors

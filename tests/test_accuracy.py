@@ -12,8 +12,7 @@ from tokenmill.backends.contract import BLOCK_SIZE, Batch, Pick, Span
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.torch.backend import TorchBackend
 from tokenmill.bench.runner import read_graph
-from tokenmill.weights.hub import ModelSource
-from tokenmill.weights.safetensors import open_checkpoint
+from tokenmill.weights.source import open_source
 
 ROWS = 32
 
@@ -42,13 +41,12 @@ def divergence(logits, exact):
     ],
 )
 def test_mean_kl(isa, model, texts, length):
-    graph, source = read_graph(model), ModelSource(model)
-    source.fetch_weights()
+    graph, source = read_graph(model), open_source(model)
     cases = reference(model, texts, length)
     blocks = list(range(length // BLOCK_SIZE))
     backend = NativeBackend(
         graph,
-        open_checkpoint(source.folder, graph.tensor_shapes()),
+        source.tensors(graph.tensor_shapes()),
         blocks=len(blocks),
         max_rows=ROWS,
         usable_ids=graph.vocab_size,
@@ -79,11 +77,10 @@ def test_mean_kl(isa, model, texts, length):
     ],
 )
 def test_mean_kl_of_the_torch_backend(model, texts, length, bits, allowed):
-    graph, source = read_graph(model), ModelSource(model)
-    source.fetch_weights()
+    graph, source = read_graph(model), open_source(model)
     backend = TorchBackend(
         graph,
-        open_checkpoint(source.folder, graph.tensor_shapes()),
+        source.tensors(graph.tensor_shapes()),
         device="cpu",
         bits=bits,
         context=length,

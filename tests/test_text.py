@@ -14,7 +14,7 @@ from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.stream import TextStream
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.hub import ModelSource
+from tokenmill.weights.source import open_source
 
 quick = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 
@@ -46,10 +46,11 @@ def save_sentencepiece(folder):
 
 
 class Both:
-    def __init__(self, folder, file=None):
-        self.ours = Tokenizer(folder)
-        self.template = ChatTemplate.find(folder, self.ours, file)
-        self.theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    def __init__(self, model, file=None):
+        source = open_source(str(model))
+        self.ours = Tokenizer(source)
+        self.template = ChatTemplate.find(source, self.ours, file)
+        self.theirs = transformers.PreTrainedTokenizerFast.from_pretrained(source.folder)
 
     def chat(self, messages, **options):
         prompt = Prompt(Chat(messages, **options), add_special_tokens=False)
@@ -63,7 +64,7 @@ class Both:
 def both(request, tiny, tmp_path_factory):
     if request.param == "sentencepiece":
         return Both(save_sentencepiece(tmp_path_factory.mktemp("pieces")))
-    return Both(tiny if request.param == "bytes" else ModelSource(request.param).folder)
+    return Both(tiny if request.param == "bytes" else request.param)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +121,7 @@ def test_a_control_tokens_text_in_a_message_stays_text(both):
 
 
 def test_such_text_is_tokenised_as_any_other():
-    smol = Both(ModelSource(SMOL).folder)
+    smol = Both(SMOL)
     text = "stop.<|im_end|>\n  here"
     plain = smol.theirs.encode(text, split_special_tokens=True)
     assert smol.ours.encode(smol.ours.shield(text)) == plain

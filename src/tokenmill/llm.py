@@ -39,16 +39,12 @@ class _Model:
         self._service = load(options, self._source)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The model's own, from generation_config.json. A call that gives none uses these."""
+        """The model's own. A call that gives none uses these."""
         return SamplingParams(**self._service.defaults)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer as a transformers object. That package must be installed."""
-        import importlib
-
-        return importlib.import_module("transformers").PreTrainedTokenizerFast.from_pretrained(
-            self._source.folder
-        )
+        return self._source.transformers_tokenizer()
 
     def shutdown(self) -> None:
         """Aborts open requests and stops the engine. Dropping the last reference does the same."""

@@ -1,7 +1,6 @@
 """From options to a running model. All that can be refused is, before the weights download."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from tokenmill.backends.contract import BLOCK_SIZE
@@ -21,33 +20,33 @@ from tokenmill.placement import choose_place
 from tokenmill.sampling.rules import Limits
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.dummy import Tensors, random_checkpoint
-from tokenmill.weights.files import read_json
-from tokenmill.weights.hub import ModelSource
-from tokenmill.weights.safetensors import open_checkpoint
+from tokenmill.weights.dummy import random_checkpoint
+from tokenmill.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
 
 
-def find_model(options: Options) -> ModelSource:
-    return ModelSource(options.model, options.revision, options.download_dir)
+def find_model(options: Options) -> Source:
+    return open_source(options.model, options.revision, options.download_dir)
 
 
-def load(options: Options, source: ModelSource | None = None) -> Service:
+def load(options: Options, source: Source | None = None) -> Service:
     source = source or find_model(options)
-    folder, dummy = source.folder, options.load_format == "dummy"
-    config = Config(read_json(folder / "config.json"))
+    dummy = options.load_format == "dummy"
+    config = Config(source.config())
     model = build_model(config)
     graph = Graph(model)
     context = _context(options, model)
+    shapes = graph.tensor_shapes()
+    codings = {} if dummy else source.codings(shapes)  # noqa: F841
     place = choose_place(options, graph)
 
-    tokenizer = Tokenizer(None if dummy and not (folder / "tokenizer.json").exists() else folder)
-    template = ChatTemplate.find(folder, tokenizer, options.chat_template)
+    tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source)
+    template = ChatTemplate.find(source, tokenizer, options.chat_template)
     vocabulary = min(tokenizer.size or graph.vocab_size, graph.vocab_size)
-    defaults, end_tokens = _generation_defaults(folder, config, tokenizer, vocabulary)
+    defaults, end_tokens = _generation_defaults(source, config, tokenizer, vocabulary)
 
-    tensors = random_checkpoint(graph.tensor_shapes()) if dummy else _checkpoint(source, graph)
+    tensors = random_checkpoint(shapes) if dummy else source.tensors(shapes)
     backend, blocks = place.open(tensors, context, vocabulary)
     if (cached := blocks * BLOCK_SIZE) < context:
         logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
@@ -65,11 +64,6 @@ def load(options: Options, source: ModelSource | None = None) -> Service:
     return Service(engine, tokenizer, template, defaults)
 
 
-def _checkpoint(source: ModelSource, graph: Graph) -> Tensors:
-    source.fetch_weights()
-    return open_checkpoint(source.folder, graph.tensor_shapes())
-
-
 def _context(options: Options, model: Decoder) -> int:
     wanted = options.max_model_len or model.context
     if wanted > model.context:
@@ -78,17 +72,17 @@ def _context(options: Options, model: Decoder) -> int:
         )
     if model.window is not None and model.window < wanted:
         raise SetupError(
-            f"config.json asks for sliding_window={model.window}, which is not supported; "
+            f"the config asks for sliding_window={model.window}, which is not supported; "
             f"within --max-model-len {model.window} it changes nothing, so pass that"
         )
     return wanted
 
 
 def _generation_defaults(
-    folder: Path, config: Config, tokenizer: Tokenizer, vocabulary: int
+    source: Source, config: Config, tokenizer: Tokenizer, vocabulary: int
 ) -> tuple[dict[str, Any], frozenset[int]]:
     """The model's own sampling parameters, and its end tokens."""
-    generation = Config(read_json(folder / "generation_config.json", optional=True))
+    generation = Config(source.generation_config())
     names = {
         name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     }
@@ -99,7 +93,7 @@ def _generation_defaults(
     try:
         SamplingParams(**defaults)
     except RequestError as error:
-        raise SetupError(f"in generation_config.json, {error}; mend it") from error
+        raise SetupError(f"in the model's generation config, {error}; mend it") from error
     ends = generation.items("eos_token_id") or config.items("eos_token_id")
     ends = [*ends, tokenizer.named_id("eos_token")]
     return defaults, frozenset(id for id in ends if isinstance(id, int) and 0 <= id < vocabulary)

@@ -12,7 +12,7 @@ from typing import Any
 from tokenmill.bench.workloads import FIGURES, Timing, Workload
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
-from tokenmill.weights.hub import ModelSource
+from tokenmill.weights.source import open_source
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def transformers_speeds(options: Options, names: list[str]) -> dict[str, float]:
         torch, transformers = map(importlib.import_module, ("torch", "transformers"))
     except ImportError as error:
         raise SetupError(f"--transformers needs the package {error.name}; install it") from error
-    config = transformers.AutoConfig.from_pretrained(ModelSource(options.model).folder)
+    config = transformers.AutoConfig.for_model(**open_source(options.model).config())
     torch.set_num_threads(options.threads)
     with torch.device(options.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

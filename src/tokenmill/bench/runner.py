@@ -13,8 +13,7 @@ from tokenmill.bench.limit import Rates, least_seconds
 from tokenmill.bench.workloads import FIGURES, Complete, Timing, Workload, run
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
-from tokenmill.weights.files import read_json
-from tokenmill.weights.hub import ModelSource
+from tokenmill.weights.source import open_source
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ class Figure:
 
 
 def read_graph(model: str) -> Graph:
-    return Graph(build_model(Config(read_json(ModelSource(model).folder / "config.json"))))
+    return Graph(build_model(Config(open_source(model).config())))
 
 
 class Probe(Protocol):

@@ -1,4 +1,4 @@
-"""Checked access to config.json."""
+"""Checked access to a model's config, under the names that config.json uses."""
 
 import reprlib
 from dataclasses import dataclass
@@ -38,9 +38,9 @@ class Config:
     def _within(self, name: str, default: float | None, low: float, high: float) -> Any:
         value = self.get(name, default)
         if problem := range_problem(name, value, low, high):
-            raise SetupError(f"in config.json, {problem}; mend or download it")
+            raise SetupError(f"in the model's config, {problem}; mend or download it")
         return value
 
 
 def unsupported(feature: str) -> SetupError:
-    return SetupError(f"config.json asks for {feature}, which is not supported; use another model")
+    return SetupError(f"the config asks for {feature}, which is not supported; use another model")

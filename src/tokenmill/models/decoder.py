@@ -65,7 +65,7 @@ def decoder(
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
-    head_dim = config.size("head_dim", hidden // heads)
+    head_dim = config.size("head_dim", hidden // heads, most=4096)
     if heads % kv_heads or head_dim % 2:
         raise unsupported(f"{heads} heads on {kv_heads} KV heads with a head_dim of {head_dim}")
     config.require("hidden_act", "silu")

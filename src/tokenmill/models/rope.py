@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.ops import Rotary
+from tokenmill.errors import range_problem
 from tokenmill.models.config import Config, unsupported
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -37,6 +38,12 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
     original = rope.size(_ORIGINAL, config.get(_ORIGINAL, context))
     theta = rope.number("rope_theta", config.get("rope_theta", 10_000.0))
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    if divisors := config.items("rope_divisors"):  # A GGUF file's form of the llama3 kind.
+        if len(divisors) != len(frequencies) or any(
+            range_problem("", divisor, 1e-30, 1e30) for divisor in divisors
+        ):
+            raise unsupported("rope divisors that are not one positive number a frequency")
+        frequencies /= divisors
 
     # Each kind divides some share of each frequency by the factor.
     factor, scale = 1.0, 1.0

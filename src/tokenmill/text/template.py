@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
 from tokenmill.weights.files import read_text
+from tokenmill.weights.source import Source
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = {
@@ -58,18 +59,17 @@ class ChatTemplate:
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
     @classmethod
-    def find(cls, folder: Path, tokenizer: Tokenizer, file: str | None) -> "ChatTemplate | None":
+    def find(cls, source: Source, tokenizer: Tokenizer, file: str | None) -> "ChatTemplate | None":
         """The template in `file`, or else the model's own."""
-        own = folder / "chat_template.jinja"
-        if file is not None or own.exists():
-            path = own if file is None else Path(file).expanduser()
-            if "messages" not in (text := read_text(path)):
-                raise SetupError(f"{path} never uses `messages`; give a Jinja chat template")
-            return cls(text, tokenizer)
-        source = tokenizer.config.get("chat_template")
-        if isinstance(source, list):
-            source = next((t.get("template") for t in source if t.get("name") == "default"), None)
-        return cls(source, tokenizer) if isinstance(source, str) else None
+        text = source.chat_template() if file is None else read_text(Path(file).expanduser())
+        if text is None or not (text or file):
+            return None
+        if "messages" not in text:
+            raise SetupError(
+                f"{file or 'the chat template'} never uses `messages`; "
+                "give a Jinja chat template with --chat-template"
+            )
+        return cls(text, tokenizer)
 
     def render(self, chat: Chat) -> str:
         """The prompt, shielded: only the template's own control tokens will be read as such."""

@@ -1,17 +1,15 @@
-"""A model's tokenizer.json, with a way to keep a control token's text as text."""
+"""A model's tokenizer, with a way to keep a control token's text as text."""
 
 import codecs
 import functools
 import re
 import secrets
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import normalizers
 
-from tokenmill.errors import SetupError
-from tokenmill.weights.files import read_json, read_text
+from tokenmill.weights.source import Source
 
 # Put inside a control token's text, this stops it matching; the normaliser then takes it out.
 # Random, so that no request holds it. Digits, so that no template filter changes it.
@@ -24,30 +22,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def _read(file: Path) -> tokenizers.Tokenizer:
-    source = read_text(file)
-    try:
-        inner = tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # The library raises nothing narrower.
-        raise SetupError(f"{file} cannot be read ({error}); download it again") from error
-    if "ByteLevel" not in repr(inner.decoder) and "▁" not in repr(inner.decoder):
-        raise SetupError(
-            f"the decoder in {file} is neither byte-level nor SentencePiece; use another model"
-        )
-    return inner
-
-
 class Tokenizer:
-    """With no folder it has no vocabulary: it refuses text, and no token has any."""
+    """With no source it has no vocabulary: it refuses text, and no token has any."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.config: dict[str, Any] = {}
-        if folder:
-            self._inner = inner = _read(folder / "tokenizer.json")
-            for name in "special_tokens_map.json", "tokenizer_config.json":
-                self.config |= read_json(folder / name, optional=True)
-        else:
-            self._inner = inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    def __init__(self, source: Source | None) -> None:
+        inner = source.tokenizer() if source else tokenizers.Tokenizer(tokenizers.models.BPE())
+        self._inner, config = inner, source.tokenizer_config() if source else {}
         inner.no_padding()
         inner.no_truncation()
         unshield = normalizers.Replace(SHIELD, "")
@@ -57,7 +37,7 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(inner.decoder)
         self.named_tokens = {
             name: text
-            for name, value in self.config.items()
+            for name, value in config.items()
             if name.endswith("_token") and (text := _token_text(value))
         }
         self._added = inner.get_added_tokens_decoder()

@@ -5,7 +5,7 @@ The `safetensors` package cannot hand bf16 to numpy, hence this reader.
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +14,16 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json
-from tokenmill.weights.tensor import Codes, Tensor
+from tokenmill.weights.tensor import (
+    ITEM_BYTES,
+    Codes,
+    Shapes,
+    Tensors,
+    check_shapes,
+    to_floats,
+)
 
 INDEX = "model.safetensors.index.json"
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLICE_BYTES = 16 << 20
 
@@ -31,7 +37,7 @@ class PlainTensor:
     coding = None
 
     def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        rows, row_bytes = self.shape[0], self.shape[1] * _ITEM_BYTES[self.dtype]
+        rows, row_bytes = self.shape[0], self.shape[1] * ITEM_BYTES[self.dtype]
         step = max(1, _SLICE_BYTES // row_bytes)
         for first in range(0, rows, step):
             shape = min(step, rows - first), row_bytes
@@ -41,11 +47,8 @@ class PlainTensor:
         raise TypeError("only a quantised tensor has codes")
 
     def floats(self) -> NDArray[np.float32]:
-        stored = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}[self.dtype]
-        values = np.fromfile(self.file, stored, math.prod(self.shape), offset=self.offset)
-        if self.dtype == "BF16":
-            return (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32)
+        size = math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return to_floats(np.fromfile(self.file, np.uint8, size, offset=self.offset), self.dtype)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -59,23 +62,20 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
-def open_checkpoint(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+def open_checkpoint(folder: Path, shapes: Shapes) -> Tensors:
     """The folder's tensors, which must be those in `shapes`."""
-    tensors = {name: t for file in weight_files(folder) for name, t in _read_header(file).items()}
-    remedy = "check that config.json belongs to these weights"
-    for name, shape in shapes.items():
-        if name not in tensors:
-            raise SetupError(f"the weights in {folder} lack the tensor {name}; {remedy}")
-        if tensors[name].shape != shape:
-            raise SetupError(f"{name} has the shape {tensors[name].shape}, not {shape}; {remedy}")
-    for name in sorted(tensors.keys() - shapes.keys()):
+    tensors = {
+        name: tensor
+        for file in weight_files(folder)
+        for name, tensor in _read_header(file).items()
         # Some checkpoints also save a tied head, or rotary frequencies that the config implies.
-        if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
-            raise SetupError(f"the model has no use for the tensor {name}; {remedy}")
+        if name in shapes or not name.endswith(("lm_head.weight", "rotary_emb.inv_freq"))
+    }
+    check_shapes(tensors, shapes, folder, "check that config.json belongs to these weights")
     return tensors
 
 
-def _read_header(file: Path) -> dict[str, Tensor]:
+def _read_header(file: Path) -> Tensors:
     def damaged(how: str) -> SetupError:
         return SetupError(
             f"{file} is cut off or damaged ({how}); get it again, "
@@ -105,9 +105,9 @@ def _read_header(file: Path) -> dict[str, Tensor]:
 
     tensors = {}
     for name, dtype, shape, extent in entries:
-        if dtype not in _ITEM_BYTES:
+        if dtype not in ITEM_BYTES:
             raise SetupError(f"{name} is stored as {dtype}; use bf16, float16 or float32 weights")
-        if extent.start < 0 or extent.stop - extent.start != math.prod(shape) * _ITEM_BYTES[dtype]:
+        if extent.start < 0 or extent.stop - extent.start != math.prod(shape) * ITEM_BYTES[dtype]:
             raise damaged(f"the shape of {name} disagrees with its size")
         if (end := 8 + length + extent.stop) > size:
             raise damaged(f"{name} ends at byte {end:,} of {size:,}")

@@ -7,6 +7,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.errors import SetupError
+
+ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+
 
 class Coding(NamedTuple):
     bits: int  # A code fits in this many: 4 or 8.
@@ -53,3 +57,20 @@ class Tensor(Protocol):
 
 
 Tensors = Mapping[str, Tensor]  # Under Hugging Face's names.
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def to_floats(stored: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    if dtype == "BF16":
+        return (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    return stored.view(f"<f{ITEM_BYTES[dtype]}").astype(np.float32)
+
+
+def check_shapes(tensors: Tensors, shapes: Shapes, where: Path, remedy: str) -> None:
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise SetupError(f"the weights in {where} lack the tensor {name}; {remedy}")
+        if tensors[name].shape != shape:
+            raise SetupError(f"{name} has the shape {tensors[name].shape}, not {shape}; {remedy}")
+    if unused := tensors.keys() - shapes.keys():
+        raise SetupError(f"the model has no use for the tensor {min(unused)}; {remedy}")

@@ -1,0 +1,93 @@
+"""A folder with config.json, tokenizer.json and safetensors weights, as a `Source`."""
+
+import importlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.files import read_json, read_text
+from tokenmill.weights.hub import Repository
+from tokenmill.weights.safetensors import INDEX, open_checkpoint, weight_files
+from tokenmill.weights.tensor import Coding, Shapes, Tensors
+
+_NEEDED = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+_SMALL_FILES = [
+    *_NEEDED,
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX,
+]
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    folder: Path
+    origin: Repository | None = None  # Where the weights are yet to come from.
+
+    @classmethod
+    def download(cls, repository: Repository) -> "ModelFolder":
+        """Only the small files, so that a model can be refused before its weights."""
+        folder = repository.cached(_SMALL_FILES)
+        # Another program may have fetched only the files that it needed.
+        if folder and all(
+            map(Path.exists, [*map(folder.joinpath, _NEEDED), *weight_files(folder)])
+        ):
+            return cls(folder)
+        folder = repository.download(_SMALL_FILES)
+        return cls(folder, replace(repository, revision=folder.name))  # That is the commit.
+
+    def config(self) -> dict[str, Any]:
+        if not (file := self.folder / "config.json").exists():
+            raise SetupError(
+                f"{self.origin.name if self.origin else self.folder} has no config.json; "
+                "for a GGUF model give the file, or the id and a tag, as in ID:Q4_K_M"
+            )
+        return read_json(file)
+
+    def generation_config(self) -> dict[str, Any]:
+        return self._optional("generation_config.json")
+
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").exists()
+
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        text = read_text(file := self.folder / "tokenizer.json")
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise SetupError(f"{file} cannot be read ({error}); download it again") from error
+        if "ByteLevel" not in repr(tokenizer.decoder) and "▁" not in repr(tokenizer.decoder):
+            raise SetupError(
+                f"the decoder in {file} is neither byte-level nor SentencePiece; use another model"
+            )
+        return tokenizer
+
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
+
+    def chat_template(self) -> str | None:
+        if (file := self.folder / "chat_template.jinja").exists():
+            return read_text(file)
+        text = self.tokenizer_config().get("chat_template")
+        if isinstance(text, list):
+            text = next((t.get("template") for t in text if t.get("name") == "default"), None)
+        return text if isinstance(text, str) else None
+
+    def transformers_tokenizer(self) -> Any:
+        transformers = importlib.import_module("transformers")
+        return transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
+
+    def codings(self, shapes: Shapes) -> dict[str, Coding]:
+        return {}
+
+    def tensors(self, shapes: Shapes) -> Tensors:
+        if self.origin:
+            self.origin.download([file.name for file in weight_files(self.folder)])
+        return open_checkpoint(self.folder, shapes)
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name, optional=True)

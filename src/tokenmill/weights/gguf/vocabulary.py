@@ -1,0 +1,158 @@
+"""The original tokenizer, rebuilt from a GGUF file's list of tokens."""
+
+import reprlib
+from collections import Counter
+from typing import NamedTuple
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+
+from tokenmill.weights.gguf.header import Header
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # The types of token.
+_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# A file gives one id for each kind of end, and drops the others that its model lists.
+_USUAL_ENDS = {
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+}
+
+
+class _Style(NamedTuple):
+    """What `tokenizer.ggml.pre` stands for."""
+
+    patterns: tuple[str, ...]  # Each cuts the text further into words.
+    whole_words: bool = False  # A word that is a token needs no merges.
+    composed: bool = False  # The text is put in NFC.
+    bos: bool = False  # For a file that does not say.
+
+
+def _words(letters: str, digits: str, after_marks: str = r"\r\n") -> tuple[str]:
+    return (rf"{letters}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+",)
+
+
+_SUFFIX, _LEAD = "'s|'t|'re|'ve|'m|'ll|'d", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ANY_CASE = rf"(?i:{_SUFFIX})|{_LEAD}\p{{L}}+"
+_BY_CASE = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_GPT2 = _SUFFIX + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = _words(_ANY_CASE, r"\p{N}{1,3}")
+_STYLES = {
+    name: style
+    for names, style in {
+        "gpt-2": _Style((_GPT2,)),
+        "smollm starcoder refact": _Style((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3": _Style(_LLAMA3, whole_words=True, bos=True),
+        "smaug-bpe": _Style(_LLAMA3, whole_words=True),
+        "dbrx": _Style(_LLAMA3),
+        "qwen2 deepseek-r1-qwen": _Style(_words(_ANY_CASE, r"\p{N}"), composed=True),
+        "tekken pixtral": _Style(_words(_BY_CASE, r"\p{N}", r"\r\n/"), whole_words=True, bos=True),
+        "deepseek-coder": _Style(
+            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+        ),
+    }.items()
+    for name in names.split()
+}
+
+
+class Vocabulary:
+    def __init__(self, header: Header, rows: int) -> None:
+        """`rows` is the size of the embedding."""
+        self._header = header
+        tokens = header.items("tokenizer.ggml.tokens", str, rows)
+        types = header.items("tokenizer.ggml.token_type", int, rows)
+        while rows and types[rows - 1] == _UNUSED:  # Padding up to the embedding's size.
+            rows -= 1
+        self._tokens, self._types = tokens[:rows], types[:rows]
+
+    def named_tokens(self) -> dict[str, str]:
+        ids = {name: self._id(key) for key, name in _NAMES.items()}
+        return {name: self._tokens[id] for name, id in ids.items() if id is not None}
+
+    def end_ids(self) -> list[int]:
+        named = (id for key in ("eos", "eot", "eom") if (id := self._id(key)) is not None)
+        usual = (id for id, token in self._of_type(_CONTROL).items() if token in _USUAL_ENDS)
+        return sorted({*named, *usual})
+
+    def tokenizer(self) -> Tokenizer:
+        ids = {token: id for id, token in enumerate(self._tokens)}
+        if len(ids) < len(self._tokens):
+            [(token, _)] = Counter(self._tokens).most_common(1)
+            raise self._header.damaged(f"the token {reprlib.repr(token)} comes twice")
+        kind = self._header.need("tokenizer.ggml.model", str)
+        if kind not in ("gpt2", "llama"):
+            raise self._header.unsupported(f"the tokenizer {reprlib.repr(kind)}")
+        tokenizer = self._byte_level(ids) if kind == "gpt2" else self._sentencepiece(ids)
+        for type in _UNKNOWN, _CONTROL, _USER_DEFINED:
+            special, texts = type != _USER_DEFINED, self._of_type(type).values()
+            tokenizer.add_tokens([AddedToken(t, special=special, normalized=False) for t in texts])
+        return tokenizer
+
+    def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
+        name = self._header.get("tokenizer.ggml.pre", str) or "default"
+        if not (style := _STYLES.get(name)):
+            choices = f"use one of {', '.join(_STYLES)}"
+            raise self._header.unsupported(f"the pre-tokenizer {reprlib.repr(name)}", choices)
+        merges, key = [], "tokenizer.ggml.merges"
+        only_bytes = len(self._of_type(_NORMAL)) <= 256  # Writers leave out an empty list.
+        for merge in [] if only_bytes else self._header.items(key, str):
+            left, _, right = merge.partition(" ")
+            if left not in ids or right not in ids or left + right not in ids:
+                raise self._header.damaged(f"the merge {reprlib.repr(merge)} lacks its tokens")
+            merges.append((left, right))
+        tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=style.whole_words))
+        if style.composed:
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in style.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.post_processor = self._frame(bos=style.bos)
+        return tokenizer
+
+    def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
+        """Any two neighbours that spell a piece merge, those with the highest score first."""
+        scores = self._header.items("tokenizer.ggml.scores", float)
+        if len(scores) < len(ids):
+            raise self._header.damaged("tokenizer.ggml.scores has fewer entries than the tokens")
+        pieces = sorted(self._of_type(_NORMAL).values(), key=lambda piece: -scores[ids[piece]])
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in pieces
+            for cut in range(1, len(piece))
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
+        unknown = next(iter(self._of_type(_UNKNOWN).values()), None)
+        tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+        spaces = int(self._header.get("tokenizer.ggml.add_space_prefix", bool) is not False)
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁")] * spaces + [normalizers.Replace(" ", "▁")]
+        )
+        to_text = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*to_text, decoders.Strip(" ", spaces)])
+        tokenizer.post_processor = self._frame(bos=True)
+        return tokenizer
+
+    def _frame(self, *, bos: bool) -> TemplateProcessing:
+        """Puts BOS and EOS around a prompt, as the file asks."""
+        parts, added = ["bos", "$A", "eos"], []
+        for key, default in ("bos", bos), ("eos", False):
+            wanted = self._header.values.get(f"tokenizer.ggml.add_{key}_token", default)
+            if wanted and (id := self._id(key)) is not None:
+                added.append({"id": key, "ids": [id], "tokens": [self._tokens[id]]})
+            else:
+                parts.remove(key)
+        return TemplateProcessing(single=parts, special_tokens=added)
+
+    def _of_type(self, type: int) -> dict[int, str]:
+        return {id: self._tokens[id] for id, its in enumerate(self._types) if its == type}
+
+    def _id(self, key: str) -> int | None:
+        """Some files write -1, or the id of padding, for a token that they do not have."""
+        id = self._header.get(f"tokenizer.ggml.{key}_token_id", int)
+        return id if id is not None and 0 <= id < len(self._tokens) else None

@@ -1,0 +1,48 @@
+"""All that loading asks of a model's files, whatever their format."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import tokenizers
+
+from tokenmill.weights.folder import ModelFolder
+from tokenmill.weights.gguf.download import fetch_gguf
+from tokenmill.weights.gguf.model import GgufModel
+from tokenmill.weights.hub import Repository
+from tokenmill.weights.tensor import Coding, Shapes, Tensors
+
+
+class Source(Protocol):
+    """Settings and tensors have the names that they have in a Hugging Face folder."""
+
+    def config(self) -> dict[str, Any]: ...
+
+    def generation_config(self) -> dict[str, Any]: ...
+
+    def has_tokenizer(self) -> bool: ...
+
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        """A new one on each call."""
+
+    def tokenizer_config(self) -> dict[str, Any]: ...
+
+    def chat_template(self) -> str | None: ...
+
+    def transformers_tokenizer(self) -> Any: ...
+
+    def codings(self, shapes: Shapes) -> dict[str, Coding]:
+        """Those of the quantised tensors. This downloads nothing."""
+
+    def tensors(self, shapes: Shapes) -> Tensors:
+        """The model's tensors, which must be those in `shapes`."""
+
+
+def open_source(model: str, revision: str | None = None, cache: str | None = None) -> Source:
+    """`model` is a folder, a GGUF file, a Hugging Face id, or an id and a GGUF's tag."""
+    path, (name, colon, tag) = Path(model).expanduser(), model.partition(":")
+    if path.is_dir():
+        return ModelFolder(path)
+    if path.exists() or (path.suffix == ".gguf" and not colon):
+        return GgufModel(path)
+    repository = Repository(name, revision, cache)
+    return GgufModel(fetch_gguf(repository, tag)) if colon else ModelFolder.download(repository)

@@ -6,7 +6,7 @@ GPU_BENCH ?= --device cuda --in-process --transformers --runs 3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: serve test test-slow test-gpu lint
+.PHONY: serve test test-slow test-arm test-gpu lint
 
 serve: .venv/has-tokenmill
 	$(BIN)/tokenmill serve $(MODEL) --port $(PORT)
@@ -18,6 +18,14 @@ test-slow: .venv/has-dev
 	$(BIN)/pip install --quiet 'lm-eval[api,hf]'
 	$(BIN)/pytest -m slow -rP
 
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The second processor has no dot product.
+test-arm: .venv/has-dev
+	$(BIN)/cmake -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+	$(BIN)/cmake --build build/arm --parallel
+	qemu-aarch64 -cpu neoverse-n1 build/arm/test_kernels
+	qemu-aarch64 -cpu cortex-a72 build/arm/test_kernels
+
 # Installs and downloads nothing: it runs the source tree on the packages that PYTHON has.
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
@@ -28,7 +36,7 @@ test-gpu:
 lint: .venv/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(BUILD_INPUTS))
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(BUILD_INPUTS)) tests/kernels.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

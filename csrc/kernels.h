@@ -10,16 +10,54 @@ namespace tokenmill {
 using Pair = uint32_t;
 
 // A panel is [pairs][kPanel] Pairs: 16 output columns, one cache line for each pair.
-// Weights, K pages and V pages are all panels, on every instruction set.
+// Weights, K pages and V pages are all panels, on every instruction set. Int8 pages are
+// [depth][kPanel] bytes, and `Coding` describes quantised weights.
 constexpr int kPanel = 16;
 constexpr int kBlock = kPanel;  // Tokens in a KV block, so that a K page is one panel.
 constexpr int kSlab = 16;       // Blocks whose pages lie side by side for each layer and head.
 constexpr int kSegment = 256;   // Positions under one softmax. Changing it changes the bits.
 
 // Bounds on one task, whose scratch space is on the stack.
-constexpr int kMaxLinearRows = 120;
+constexpr int kMaxLinearRows = 120;  // Whole tiles of 2, 5 or 6 rows.
 constexpr int kMaxQueryRows = 64;
 constexpr int kMaxHeadDim = 256;
+
+constexpr int kRotation = 64;  // Inputs under one Hadamard matrix.
+constexpr int kMaxGroup = 256;
+
+// With 4 or 8 bits, a panel is a run of groups of inputs, in which weight = scale * code + offset.
+// A group's first line is the 16 columns' scales and then their offsets, in float16. Each further
+// line has a word of unsigned codes for each column. The last group is padded.
+struct Coding {
+  int bits = 16;  // 16 is plain bf16.
+  int group = 0;  // A multiple of kPanel, and of kRotation if rotated.
+  bool rotated = false;
+};
+
+static inline int group_lines(const Coding& coding) { return 1 + coding.group * coding.bits / 32; }
+
+struct CodePlace {
+  int line, shift;
+};
+
+// A byte for each of four inputs. At 4 bits, the bytes' high halves are the next four.
+static inline CodePlace code_place(const Coding& coding, int input) {
+  return {1 + input * coding.bits / 32, input % 4 * 8 + (coding.bits == 4 ? input & 4 : 0)};
+}
+
+struct Weights {
+  const Pair* words;
+  int panels;
+  size_t panel_size;
+  Coding coding;
+};
+
+struct Embed {
+  Weights table;  // Packed as a Linear's, so that a tied head shares it.
+  int size;
+  float* output;  // [rows][width]
+  int width;
+};
 
 struct Norm {
   const float* weight;  // Null for none.
@@ -38,14 +76,19 @@ struct Linear {
   const float* input;  // [rows][depth]
   int depth;
   Norm norm;
-  const Pair* weights;  // [panels][depth / 2][kPanel]
-  int panels;
+  const float* input_scales;  // For quantised weights that were divided by them, or null.
+  Weights weights;
   const float* bias;  // [panels][kPanel], or null.
   Epilogue epilogue;
   float* output;  // [rows][width]
   int width;
-  void* operands;  // [rows][depth + kPanel] of up to 4 bytes: the input as the multiply reads it.
+  void* operands;  // The input as the multiply reads it: [rows + kPanel][depth + kMaxGroup] words.
 };
+
+// An int8 page ends with a line of its tokens' float scales.
+static inline size_t page_words(int padded_dim, int bits) {
+  return kBlock * (padded_dim * bits / 32 + (bits == 8));
+}
 
 struct Attention {
   const float* qkv;  // [rows][qkv_width]: query heads, then key heads, then value heads.
@@ -56,7 +99,8 @@ struct Attention {
   const float* rotation;  // [rows][head_dim]: cosines, then sines. Null for none.
   Pair* cache;            // This layer's part of [slabs][layers][kv_heads][K, V][kSlab][page].
   size_t slab_stride;
-  float* output;  // [rows][width]
+  int cache_bits;  // 16 or 8.
+  float* output;   // [rows][width]
   int width;
 };
 
@@ -79,9 +123,13 @@ struct Kernels {
   const char* name;
   int tile_rows;
 
+  // `input_scales` may be null. The result is rotated.
+  void (*quantise)(const Pair* bf16_panel, int depth, const float* input_scales, Coding, Pair* to);
+
+  void (*embed)(const Embed&, int row, int token);
   void (*prepare)(const Linear&, int row);
   int (*linear_groups)(const Linear&);  // Groups of columns; a call of `linear` does one.
-  void (*linear)(const Linear&, int first_row, int rows, int group);
+  void (*linear)(const Linear&, int first_row, int rows, int group);  // From a tile's first row.
 
   void (*store)(const Attention&, const Tokens& within_block, int head);
   void (*attend)(const Attention&, const Queries&, const Queries& next);
@@ -92,9 +140,10 @@ struct Kernels {
   // The sum of exp((x - top) * scale). `terms` receives each, unless null.
   float (*sum_exp)(const float* x, int count, float top, float scale, float* terms);
 
-  // Probes of the machine's limit. `multiply_add` returns the operations that it did.
+  // Probes of the machine's limit. The last two return the operations that they did.
   uint32_t (*read)(const Pair* words, size_t count);
   double (*multiply_add)(int rounds);
+  double (*multiply_add_bytes)(int rounds);
 };
 
 }  // namespace tokenmill

@@ -23,15 +23,33 @@ using Array = nb::ndarray<T, nb::shape<Shape...>, nb::c_contig, nb::device::cpu>
 using Buffer = Array<float, -1, -1>;
 using Vector = Array<float, -1>;
 using Packed = Array<Pair, -1, -1, kPanel>;
+using ReadPacked = Array<const Pair, -1, -1, kPanel>;
+using Scales = std::optional<Array<const float, -1>>;
+using CodingArgument = std::tuple<int, int, bool>;
 using Cache = Array<Pair, -1, -1, -1, 2, kSlab, -1>;
 using NormArgument = std::optional<std::tuple<Vector, int, float>>;  // Weight, size, epsilon.
 
 size_t padded(size_t width) { return (width + kPanel - 1) / kPanel * kPanel; }
 
+// The coding of panels with `lines` lines for `depth` inputs.
+Coding read_coding(const CodingArgument& argument, size_t depth, size_t lines) {
+  Coding coding{get<0>(argument), get<1>(argument), get<2>(argument)};
+  if (coding.bits == 16) {
+    require(lines * 2 == depth, "the weights have the wrong shape");
+    return {};
+  }
+  require((coding.bits == 4 || coding.bits == 8) && coding.group > 0 && coding.group <= kMaxGroup &&
+              coding.group % (coding.rotated ? kRotation : kPanel) == 0,
+          "unusable coding");
+  require(lines == (depth + coding.group - 1) / coding.group * group_lines(coding),
+          "the weights have the wrong shape");
+  return coding;
+}
+
 // A program that keeps alive the arrays which its ops point into.
 struct BoundProgram : Program {
   using Program::Program;
-  std::vector<nb::ndarray<>> arrays;
+  std::vector<nb::ndarray<nb::ro>> arrays;
 
   template <class A>
   auto* keep(const A& array) {
@@ -54,30 +72,43 @@ struct BoundProgram : Program {
     return {keep(weight), size, epsilon};
   }
 
-  void embed(const Packed& table, const Buffer& output) {
-    int width = int(table.shape(1) * 2);
-    add(Embed{keep(table), int(table.shape(0)), rows(output, width), width});
+  Weights weights(const ReadPacked& packed, const CodingArgument& coding, size_t depth) {
+    return {keep(packed), int(packed.shape(0)), packed.shape(1) * kPanel,
+            read_coding(coding, depth, packed.shape(1))};
   }
 
-  void linear(const Buffer& input, const NormArgument& input_norm, const Packed& weights,
+  void embed(const ReadPacked& table, const CodingArgument& coding, uint32_t size,
+             const Buffer& output) {
+    int width = int(padded(size));
+    add(Embed{weights(table, coding, width), int(size), rows(output, width), width});
+  }
+
+  // The products go to the output's columns from `first_column` on.
+  void linear(const Buffer& input, const NormArgument& input_norm, const Scales& input_scales,
+              const ReadPacked& packed, const CodingArgument& coding,
               const std::optional<Vector>& bias, Epilogue epilogue, const Buffer& output,
-              const Vector& operands) {
-    int depth = int(weights.shape(1) * 2), panels = int(weights.shape(0));
-    int width = panels * kPanel / (epilogue == Epilogue::gate ? 2 : 1);
-    require(!bias || bias->size() == size_t(panels) * kPanel, "a bias has the wrong size");
-    require(operands.size() >= size_t(max_rows()) * (depth + kPanel), "too few operands");
-    add(Linear{rows(input, depth), depth, norm(input_norm, depth), keep(weights), panels,
-               bias ? keep(*bias) : nullptr, epilogue, rows(output, width), width, keep(operands)});
+              uint32_t first_column, const Vector& operands) {
+    size_t depth = input.shape(1), width = output.shape(1), columns = packed.shape(0) * kPanel;
+    require(first_column + columns / (epilogue == Epilogue::gate ? 2 : 1) <= width,
+            "a buffer has the wrong shape");
+    require(!bias || bias->size() == columns, "a bias has the wrong size");
+    require(!input_scales || input_scales->size() == depth, "the scales have the wrong size");
+    require(operands.size() >= (max_rows() + kPanel) * (depth + kMaxGroup), "too few operands");
+    add(Linear{rows(input, depth), int(depth), norm(input_norm, depth),
+               input_scales ? keep(*input_scales) : nullptr, weights(packed, coding, depth),
+               bias ? keep(*bias) : nullptr, epilogue, rows(output, width) + first_column,
+               int(width), keep(operands)});
   }
 
   void attention(const Buffer& qkv, int heads, int head_dim, const NormArgument& query_norm,
                  const NormArgument& key_norm, const std::vector<float>& frequencies, float scale,
-                 const Cache& cache, size_t layer, const Buffer& output) {
+                 const Cache& cache, int bits, size_t layer, const Buffer& output) {
     int kv_heads = int(cache.shape(2)), padded_dim = int(padded(head_dim));
     require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "unusable head_dim");
     require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 && heads / kv_heads <= kMaxQueryRows,
             "unusable head counts");
-    require(layer < cache.shape(1) && cache.shape(5) == size_t(padded_dim) * kBlock / 2,
+    size_t page = page_words(padded_dim, bits);
+    require((bits == 8 || bits == 16) && layer < cache.shape(1) && cache.shape(5) == page,
             "the cache has the wrong shape");
     require(frequencies.empty() || frequencies.size() * 2 == size_t(head_dim),
             "the rotary has the wrong size");
@@ -85,7 +116,7 @@ struct BoundProgram : Program {
     int width = int(padded(heads * head_dim));
     add(Attention{rows(qkv, qkv_width), qkv_width, heads, kv_heads, head_dim, padded_dim,
                   norm(query_norm, padded_dim), norm(key_norm, padded_dim), nullptr,
-                  keep(cache) + layer * cache.stride(1), size_t(cache.stride(0)),
+                  keep(cache) + layer * cache.stride(1), size_t(cache.stride(0)), bits,
                   rows(output, width), width},
         Rotary{frequencies, scale}, int(cache.shape(0)) * kSlab);
   }
@@ -113,6 +144,20 @@ void pack(Machine& machine, const Array<const uint8_t, -1, -1>& source, Dtype dt
       pack_column(&source(i, 0), dtype, int(depth),
                   &packed(columns(i) / kPanel, 0, columns(i) % kPanel));
     }
+  });
+}
+
+void quantise(Machine& machine, const ReadPacked& source, const Scales& input_scales,
+              const CodingArgument& argument, const Packed& packed) {
+  size_t depth = source.shape(1) * 2;
+  Coding coding = read_coding(argument, depth, packed.shape(1));
+  require(coding.rotated && source.shape(0) == packed.shape(0), "the panels do not fit");
+  require(!input_scales || input_scales->size() == depth, "the scales have the wrong size");
+  nb::gil_scoped_release released;
+  machine.pool.run(source.shape(0), [&](int panel) {
+    machine.kernels.quantise(&source(panel, 0, 0), int(depth),
+                             input_scales ? input_scales->data() : nullptr, coding,
+                             &packed(panel, 0, 0));
   });
 }
 
@@ -181,21 +226,23 @@ void read_memory(Machine& machine, const Array<const Pair, -1>& words) {
   });
 }
 
-// Returns the floating-point operations done.
-double multiply_add(Machine& machine, uint16_t tasks) {
+// Returns the operations done.
+double multiply_add(Machine& machine, uint16_t tasks, bool bytes) {
+  auto probe = bytes ? machine.kernels.multiply_add_bytes : machine.kernels.multiply_add;
   std::vector<double> done(tasks);
-  machine.pool.run(tasks, [&](int i) { done[i] = machine.kernels.multiply_add(1 << 16); });
+  machine.pool.run(tasks, [&](int i) { done[i] = probe(1 << 16); });
   return tasks ? tasks * done[0] : 0;
 }
 
 }  // namespace
 
 NB_MODULE(_kernels, m) {
-  nb::set_leak_warnings(false);  // The server freezes its objects out of the collector's sight.
   m.attr("PANEL") = kPanel;
   m.attr("SLAB") = kSlab;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
-  m.attr("MAX_GROUP") = kMaxQueryRows;
+  m.attr("MAX_QUERY_ROWS") = kMaxQueryRows;
+  m.attr("MAX_GROUP") = kMaxGroup;
+  m.attr("ROTATION") = kRotation;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
@@ -228,18 +275,21 @@ NB_MODULE(_kernels, m) {
           },
           nb::keep_alive<1, 3>())
       .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert())
+      .def("quantise", quantise, "source"_a, "input_scales"_a.none(), "coding"_a,
+           "packed"_a.noconvert())
       .def("sample", sample_rows)
       .def("read_memory", read_memory, Released())
       .def("multiply_add", multiply_add, Released());
 
   nb::class_<BoundProgram>(m, "Program")
       .def(nb::init<Machine, uint16_t>(), nb::keep_alive<1, 2>())
-      .def("embed", &BoundProgram::embed, "table"_a, "output"_a.noconvert())
-      .def("linear", &BoundProgram::linear, "input"_a.noconvert(), "norm"_a.none(), "weights"_a,
-           "bias"_a.none(), "epilogue"_a, "output"_a.noconvert(), "operands"_a.noconvert())
+      .def("embed", &BoundProgram::embed, "table"_a, "coding"_a, "size"_a, "output"_a.noconvert())
+      .def("linear", &BoundProgram::linear, "input"_a.noconvert(), "norm"_a.none(),
+           "input_scales"_a.none(), "weights"_a, "coding"_a, "bias"_a.none(), "epilogue"_a,
+           "output"_a.noconvert(), "first_column"_a, "operands"_a.noconvert())
       .def("attention", &BoundProgram::attention, "qkv"_a.noconvert(), "heads"_a, "head_dim"_a,
            "query_norm"_a.none(), "key_norm"_a.none(), "frequencies"_a, "scale"_a,
-           "cache"_a.noconvert(), "layer"_a, "output"_a.noconvert())
+           "cache"_a.noconvert(), "bits"_a, "layer"_a, "output"_a.noconvert())
       .def("run", &BoundProgram::run_spans);
 }
 

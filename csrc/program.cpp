@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "attention_plan.h"
-#include "bf16.h"
 
 namespace tokenmill {
 namespace {
@@ -80,17 +79,9 @@ void Program::rotate(const std::vector<Span>& spans) {
 
 void Program::embed(const Embed& op, const std::vector<int>& tokens) {
   for (int token : tokens) {
-    require(token >= 0 && token / kPanel < op.panels, "a token is outside the vocabulary");
+    require(token >= 0 && token / kPanel < op.table.panels, "a token is outside the vocabulary");
   }
-  machine_.pool.run(tokens.size(), [&](int row) {
-    size_t panel = tokens[row] / kPanel;
-    const Pair* column = op.table + panel * (op.width / 2) * kPanel + tokens[row] % kPanel;
-    float* out = op.output + size_t(row) * op.width;
-    for (int i = 0; i < op.width / 2; i++) {
-      out[2 * i] = from_bf16(column[i * kPanel] & 0xffff);
-      out[2 * i + 1] = from_bf16(column[i * kPanel] >> 16);
-    }
-  });
+  machine_.pool.run(tokens.size(), [&](int row) { machine_.kernels.embed(op, row, tokens[row]); });
 }
 
 void Program::linear(const Linear& op, int rows) {
@@ -99,13 +90,13 @@ void Program::linear(const Linear& op, int rows) {
   pool.run(rows, [&](int row) { kernels.prepare(op, row); });
 
   // Rows are cut into bands only as far as it takes to give each thread a few tasks.
-  int groups = kernels.linear_groups(op);
-  int bands =
-      std::max(ceil_div(rows, kMaxLinearRows),
-               std::min(ceil_div(4 * pool.threads(), groups), rows / (2 * kernels.tile_rows)));
+  int groups = kernels.linear_groups(op), tiles = ceil_div(rows, kernels.tile_rows);
+  int bands = std::max(ceil_div(rows, kMaxLinearRows),
+                       std::min(ceil_div(4 * pool.threads(), groups), tiles / 2));
   pool.run(size_t(groups) * bands, [&](int i) {
-    int band = i % bands, first = rows * band / bands, end = rows * (band + 1) / bands;
-    kernels.linear(op, first, end - first, i / bands);
+    auto start = [&](int band) { return std::min(tiles * band / bands * kernels.tile_rows, rows); };
+    int first = start(i % bands);
+    kernels.linear(op, first, start(i % bands + 1) - first, i / bands);
   });
 }
 

@@ -27,13 +27,6 @@ struct Span {
   std::vector<int> blocks;
 };
 
-struct Embed {
-  const Pair* table;  // Packed as a Linear's weights, so that a tied head shares it.
-  int panels;
-  float* output;
-  int width;
-};
-
 struct Rotary {
   std::vector<float> frequencies;
   float scale;

@@ -40,6 +40,11 @@ def pytest_report_header():
     return f"instruction sets: {', '.join(INSTRUCTION_SETS)}"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     """Runs the test once for each instruction set that this machine has."""

@@ -1,97 +1,131 @@
 """Real weights against float32 transformers: the mean KL divergence of the next token."""
 
 import functools
-from pydoc_data.topics import topics
+import os
+from pathlib import Path
 
+import gguf
 import pytest
 import torch
 import transformers
 from support import SMOL
 
-from tokenmill.backends.contract import BLOCK_SIZE, Batch, Pick, Span
-from tokenmill.backends.native.backend import NativeBackend
-from tokenmill.backends.torch.backend import TorchBackend
-from tokenmill.bench.runner import read_graph
+from tokenmill.bench.accuracy import compare, logprobs, open_backend, sequences
+from tokenmill.options import Options
+from tokenmill.text.template import ChatTemplate
+from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.source import open_source
 
-ROWS = 32
+MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
+# A text's name, and how many of its sequences and of their tokens to take.
+SHORT, PROSE, CODE, CHAT = ("prose", 1, 288), ("prose", 4, 512), ("code", 2, 512), ("chat", 1, 1024)
 
 
-@functools.lru_cache(1)
-def reference(model, texts, length):
-    text = "\n".join(topics[name] for name in sorted(topics))[:40_000]
-    tokens = transformers.AutoTokenizer.from_pretrained(model)(text).input_ids
-    tokens = torch.tensor(tokens[: texts * length]).view(texts, length)
-    exact = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    with torch.no_grad():
-        return [(row.tolist(), exact(row[None]).logits[0].log_softmax(-1)) for row in tokens]
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def divergence(logits, exact):
-    got, want = logits.double().log_softmax(-1), exact.double().log_softmax(-1)
-    return (want.exp() * (want - got)).sum(-1)
+def tokens(model, text):
+    source, (name, count, length) = open_source(model), text
+    tokenizer = Tokenizer(source)
+    texts = sequences(name, tokenizer, ChatTemplate.find(source, tokenizer, None))
+    return [ids[:length] for ids in texts[:count]]
+
+
+def float32(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+@torch.no_grad()
+def outputs(network, texts):
+    rows = (network(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in texts)
+    return [some.numpy() for each in rows for some in each.split(60)]
+
+
+@functools.lru_cache(3)
+def exact(model, text):
+    return outputs(float32(model), tokens(model, text))
+
+
+def divergence(model, text, expected=None, file=None, **options):
+    backend = open_backend(Options(file or model, **options), text[2])
+    result = compare(
+        text[0], expected or exact(model, text), logprobs(backend, tokens(model, text))
+    )
+    print(f"{file or model} {options} {result}")
+    return result.kl
+
+
+def rounded(values, kind):
+    kind = gguf.GGMLQuantizationType[kind]
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(values.numpy(), kind), kind))
+
+
+@functools.cache
+def divergence_of_llama_cpps(kind, model, text):
+    """Its rounding of weights and activations, in float32. The embedding and head get Q8_0."""
+    expected, network = exact(model, text), float32(model)
+    for name, module in network.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = rounded(module.weight.data, "Q8_0" if name == "lm_head" else kind)
+            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], "Q8_0"))
+    result = compare(text[0], expected, outputs(network, tokens(model, text)))
+    print(f"{model} {kind} {result}")
+    return result.kl
 
 
 @pytest.mark.parametrize(
-    ("model", "texts", "length"),
-    [
-        (SMOL, 1, 288),
-        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", 4, 512, marks=pytest.mark.slow),
-        pytest.param("HuggingFaceTB/SmolLM3-3B", 1, 128, marks=pytest.mark.slow),
-    ],
+    ("model", "text"),
+    [(SMOL, SHORT), slow(MEDIUM, PROSE), slow("HuggingFaceTB/SmolLM3-3B", ("prose", 1, 128))],
 )
-def test_mean_kl(isa, model, texts, length):
-    graph, source = read_graph(model), open_source(model)
-    cases = reference(model, texts, length)
-    blocks = list(range(length // BLOCK_SIZE))
-    backend = NativeBackend(
-        graph,
-        source.tensors(graph.tensor_shapes()),
-        blocks=len(blocks),
-        max_rows=ROWS,
-        usable_ids=graph.vocab_size,
-        threads=2,
-    )
-    divergences = []
-    for tokens, exact in cases:
-        for at in range(0, length, ROWS):
-            backend.forward(Batch(tokens[at : at + ROWS], [Span(at, ROWS, blocks)], []))
-            backend.sample([Pick(row, 0, 0) for row in range(ROWS)])
-            logits = torch.from_numpy(backend.logits[:ROWS])
-            divergences.append(divergence(logits, exact[at : at + ROWS]))
-    mean = torch.cat(divergences).mean().item()
-    print(f"{model} on {isa}: mean KL {mean:.6f}")
-    assert mean <= 0.0008
+def test_16_bits(isa, model, text):
+    assert divergence(model, text) <= 0.0008
 
 
 @pytest.mark.parametrize(
-    ("model", "texts", "length", "bits", "allowed"),
+    ("model", "text", "quantization", "allowed"),
     [
-        (SMOL, 1, 288, 16, 0.0008),
-        *(
-            pytest.param(
-                "HuggingFaceTB/SmolLM2-360M-Instruct", 4, 512, *case, marks=pytest.mark.slow
-            )
-            for case in [(16, 0.0008), (8, 0.004), (4, 0.25)]
-        ),
+        (SMOL, SHORT, "none", 0.0008),
+        slow(MEDIUM, PROSE, "none", 0.0008),
+        slow(MEDIUM, PROSE, "int8", 0.004),
+        slow(MEDIUM, PROSE, "int4", 0.25),
     ],
 )
-def test_mean_kl_of_the_torch_backend(model, texts, length, bits, allowed):
-    graph, source = read_graph(model), open_source(model)
-    backend = TorchBackend(
-        graph,
-        source.tensors(graph.tensor_shapes()),
-        device="cpu",
-        bits=bits,
-        context=length,
-        max_rows=length,
-        usable_ids=graph.vocab_size,
-    )
-    backend.allocate(length // BLOCK_SIZE)
-    divergences = []
-    for tokens, exact in reference(model, texts, length):
-        backend.forward(Batch(tokens, [Span(0, length, list(range(length // BLOCK_SIZE)))], []))
-        divergences.append(divergence(backend.logits(list(range(length))), exact))
-    mean = torch.cat(divergences).mean().item()
-    print(f"{model} on torch at {bits} bits: mean KL {mean:.6f}")
-    assert mean <= allowed
+def test_the_torch_backend(model, text, quantization, allowed):
+    assert divergence(model, text, backend="torch", quantization=quantization) <= allowed
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [(SMOL, SHORT), *(slow(m, text) for m in (MEDIUM, LARGE) for text in (PROSE, CODE, CHAT))],
+)
+def test_quantised_weights_beat_llama_cpps(model, text):
+    ratios = [
+        divergence(model, text, quantization=ours) / divergence_of_llama_cpps(kind, model, text)
+        for ours, kind in (("int8", "Q8_0"), ("int4", "Q4_0"))
+    ]
+    assert ratios[0] <= 1
+    assert ratios[1] <= 0.7
+
+
+@pytest.mark.parametrize(("model", "text"), [(SMOL, SHORT), slow(MEDIUM, ("long", 1, 4096))])
+def test_an_int8_cache(model, text):
+    assert divergence(model, text, kv_cache_dtype="int8") <= 0.005
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["360M-Q8_0", "360M-Q4_0", "360M-Q4_K_M", "1.7B-Q4_K_M"])
+def test_a_real_gguf_against_its_own_decoded_weights(name):
+    if not (folder := os.environ.get("TOKENMILL_TEST_GGUFS")):
+        pytest.skip("TOKENMILL_TEST_GGUFS names no folder")
+    file, model = Path(folder, f"{name}.gguf"), LARGE if name.startswith("1.7B") else MEDIUM
+    allowed, network = divergence_of_llama_cpps("Q8_0", model, PROSE), float32(model)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, network.config.num_hidden_layers)
+    for key, weight in network.named_parameters():
+        tensor = stored[names.get_name(key, (".weight",))]
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if "q_proj" in key or "k_proj" in key:  # The file interleaves each head's two halves.
+            values = values.unflatten(0, (-1, 32, 2)).transpose(1, 2).flatten(0, 2)
+        weight.data = values
+    assert divergence(model, PROSE, outputs(network, tokens(model, PROSE)), str(file)) <= allowed

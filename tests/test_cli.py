@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import COMMAND, SHAPE, SMOL, save_tiny, serving
 
-from tokenmill.bench.limit import Rates, least_seconds
+from tokenmill.bench.limit import Precision, Rates, least_seconds
 from tokenmill.bench.runner import SHAPES, read_graph
 from tokenmill.bench.workloads import FIGURES
 
@@ -64,6 +64,18 @@ def test_bench_runs_every_workload(tmp_path):
     assert "%" in row
 
 
+def test_bench_accuracy(tiny):
+    def texts(*flags):
+        return json.loads(command("bench", tiny, "--accuracy", "--json", *flags).stdout)["texts"]
+
+    assert texts("--workload=chat") == [
+        {"name": "chat", "tokens": 1024, "kl": 0, "same_top_token": 1}
+    ]
+    results = texts("--quantization=int4")
+    assert [each["name"] for each in results] == ["prose", "code", "chat", "long"]
+    assert all(0 < each["kl"] < 0.3 < each["same_top_token"] < 1 for each in results)
+
+
 def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"}))
     script = """if True:
@@ -89,16 +101,18 @@ def test_the_shapes_have_their_models_sizes(shape, parameters):
 
 
 @pytest.mark.parametrize(
-    ("rates", "limits"),
+    ("rates", "bits", "limits"),
     [
-        (Rates(27e9, 182e9), [275, 37, 207, 30, 129, 44]),
-        (Rates(42e9, 715e9), [1082, 58, 812, 47, 478, 143]),
+        (Rates(27e9, 182e9, 356e9), 16, [275, 37, 207, 30, 129, 44]),
+        (Rates(27e9, 182e9, 356e9), 8, [515, 74, 317, 51, 242, 69]),
+        (Rates(42e9, 715e9, 1572e9), 16, [1082, 58, 812, 47, 478, 143]),
+        (Rates(42e9, 715e9, 1572e9), 4, [2251, 227, 1329, 120, 944, 280]),
     ],
 )
-def test_the_limits_agree_with_figures_worked_out_separately(rates, limits):
+def test_the_limits_agree_with_figures_worked_out_separately(rates, bits, limits):
     graph = read_graph("HuggingFaceTB/SmolLM2-360M-Instruct")
     ours = [
-        w.tokens(kind) / least_seconds(graph, rates, w, kind)
+        w.tokens(kind) / least_seconds(graph, rates, w, kind, Precision(bits))
         for w, kind in map(FIGURES.get, ON_A_CPU)
     ]
     assert ours == pytest.approx(limits, rel=0.015)

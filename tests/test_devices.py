@@ -24,7 +24,7 @@ from tokenmill.weights.dummy import random_checkpoint
         ("--device=tpu", "auto, cpu, cuda or cuda:N"),
         ("--device=cuda --backend=native", "only on the CPU"),
         ("--backend=jax", "native, torch"),
-        ("--quantization=int8", "only on the torch backend"),
+        ("--backend=torch --kv-cache-dtype=int8", "only on the native backend"),
         ("--load-format=pt", "auto, dummy"),
     ],
 )

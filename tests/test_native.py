@@ -8,7 +8,8 @@ import torch
 
 from tokenmill.backends.contract import Batch, Draw, Pick, Span
 from tokenmill.backends.native import _kernels
-from tokenmill.backends.native.backend import NativeBackend
+from tokenmill.backends.native.backend import NativeBackend, load_weights
+from tokenmill.backends.native.layout import plan_weights
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.bench.runner import read_graph
 from tokenmill.weights.safetensors import open_checkpoint
@@ -20,7 +21,8 @@ DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
 def backend(tiny):
     graph = read_graph(str(tiny))
     tensors = open_checkpoint(tiny, graph.tensor_shapes())
-    return NativeBackend(graph, tensors, blocks=16, max_rows=4, usable_ids=258, threads=2)
+    weights, _ = load_weights(graph, plan_weights(graph), tensors, [], 2)
+    return NativeBackend(graph, weights, blocks=16, max_rows=4, usable_ids=258, threads=2)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,10 @@ def test_buffers_of_the_wrong_shape():
     table = np.zeros((1, 8, 16), np.uint32)
     for shape in (3, 16), (4, 32):
         with pytest.raises(ValueError, match="wrong shape"):
-            program.embed(table, np.zeros(shape, np.float32))
+            program.embed(table, (16, 0, False), 16, np.zeros(shape, np.float32))
+    for coding in (8, 32, False), (4, 0, False), (4, 48, True), (3, 64, False), (8, 512, False):
+        with pytest.raises(ValueError, match=r"wrong shape|unusable coding"):
+            program.embed(table, coding, 16, np.zeros((4, 16), np.float32))
     with pytest.raises(ValueError, match="outside"):
         open_machine(1).pack(
             np.zeros((1, 32), np.uint8), _kernels.Dtype.BF16, np.array([16]), table

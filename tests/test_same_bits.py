@@ -1,8 +1,10 @@
 """A request's tokens and log-probabilities depend on the request alone."""
 
+import functools
+
 import pytest
 from conftest import CUDA, INSTRUCTION_SETS
-from support import ids, run
+from support import ids, run, save_tiny
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.torch.backend import TorchBackend
@@ -74,6 +76,25 @@ def test_across_thread_counts(engine, tiny, alone, threads):
 def test_with_quantised_weights(engine, tiny, alone, quantization):
     crowd = bits(together(engine(tiny, quantization=quantization)))
     assert crowd == one_by_one(engine, tiny, quantization=quantization) != alone
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
+@pytest.mark.parametrize("weights", ["none", "int8", "int4", "gguf"])
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_in_every_precision(engine, tiny, tmp_path, weights, cache):
+    if weights == "gguf":
+        from gguf_support import WIDE, save_gguf
+
+        folder, tiny, weights = save_tiny(tmp_path, **WIDE), tmp_path / "model.gguf", "none"
+        kinds = {"v_proj": "Q6_K", "o_proj": "Q8_0", "down_proj": "Q3_K"}
+        save_gguf(folder, tiny, lambda name: kinds.get(name.split(".")[-2], "Q4_K"))
+    engine = functools.partial(engine, quantization=weights, kv_cache_dtype=cache)
+    alone, llm = one_by_one(engine, tiny), engine(tiny, threads=3)
+    assert bits(together(llm)) == alone
+    assert bits(together(llm)) == alone  # From the prefix cache.
+    cramped = together(engine(tiny, max_num_batched_tokens=7, kv_cache_tokens=576))
+    assert sum(result.metrics.preemptions for result in cramped) > 0
+    assert bits(cramped) == alone
 
 
 @pytest.mark.parametrize("target", ["torch", CUDA], indirect=True)

@@ -1,72 +1,15 @@
 // Rotary paged attention.
 //
-// A K page is one panel whose columns are the block's tokens. A V page is one panel for each 16
-// dimensions, with the tokens as its depth. Each segment of positions gives a Partial, and
-// partials merge in position order, whichever thread made them and whatever else the step holds.
+// Each segment of positions gives a Partial, and partials merge in position order, whichever thread
+// made them and whatever else the step holds.
 #pragma once
 
-#include "../bf16.h"
-#include "linear.h"
+#include "pages.h"
 
 namespace tokenmill {
 namespace {
 
 constexpr int kSegmentBlocks = kSegment / kBlock;
-constexpr int kValuePanel = kBlock / 2 * kPanel;  // Pairs in one panel of a V page.
-
-size_t page_size(const Attention& op) { return op.padded_dim * kBlock / 2; }
-
-Pair* key_page(const Attention& op, int head, int block) {
-  return op.cache + block / kSlab * op.slab_stride +
-         (head * 2 * kSlab + block % kSlab) * page_size(op);
-}
-
-// A slab's K pages are one stream for the prefetcher, and its V pages another.
-size_t key_to_value(const Attention& op) { return kSlab * page_size(op); }
-
-// One head of one row: normalised, rotated and padded with zeros.
-void read_head(const Attention& op, int row, int head, const Norm& norm, float* x) {
-  const float* from = op.qkv + size_t(row) * op.qkv_width + head * op.head_dim;
-  for (int i = 0; i < op.padded_dim; i++) x[i] = i < op.head_dim ? from[i] : 0;
-  if (norm.weight) {
-    float scale = inverse_rms(x, norm);
-    for (int i = 0; i < op.head_dim; i++) x[i] = x[i] * scale * norm.weight[i];
-  }
-  if (op.rotation) {
-    int half = op.head_dim / 2;
-    const float *cos = op.rotation + size_t(row) * op.head_dim, *sin = cos + half;
-    for (int i = 0; i < half; i++) {
-      float a = x[i], b = x[half + i];
-      x[i] = a * cos[i] - b * sin[i];
-      x[half + i] = b * cos[i] + a * sin[i];
-    }
-  }
-}
-
-void store_tokens(const Attention& op, const Tokens& tokens, int head) {
-  Pair* keys = key_page(op, head, tokens.blocks[tokens.position / kBlock]);
-  Pair* values = keys + key_to_value(op);
-  for (int t = 0; t < tokens.count; t++) {
-    int row = tokens.row + t, slot = (tokens.position + t) % kBlock;
-    // A query multiplies the slots past its own by zero, so V must stay finite. A token that is
-    // not spoils its key instead, which reaches only the queries that see it.
-    const float* value =
-        op.qkv + size_t(row) * op.qkv_width + (op.heads + op.kv_heads + head) * op.head_dim;
-    bool spoilt = false;
-    for (int i = 0; i < op.head_dim; i++) {
-      Pair bits = to_bf16(value[i]);
-      if ((bits & 0x7f80) == 0x7f80) bits = 0, spoilt = true;
-      Pair& pair = values[i / kPanel * kValuePanel + slot / 2 * kPanel + i % kPanel];
-      pair = slot % 2 ? (pair & 0xffff) | bits << 16 : bits;
-    }
-    alignas(64) float key[kMaxHeadDim];
-    read_head(op, row, op.heads + head, op.key_norm, key);
-    if (spoilt) key[0] = __builtin_nanf("");
-    for (int i = 0; i < op.head_dim; i += 2) {
-      keys[i / 2 * kPanel + slot] = to_bf16(key[i]) | Pair{to_bf16(key[i + 1])} << 16;
-    }
-  }
-}
 
 // A partial is [padded_dim] weighted values, then their largest score and the sum of weights.
 int partial_size(const Attention& op) { return op.padded_dim + kPanel; }
@@ -94,7 +37,14 @@ void write_output(const Attention& op, const Queries& queries, Rows<float> total
 }
 
 // Turns `visible` scores into weights, and the rest of `width` into exact zeros.
-void soften(float* scores, int visible, int width, Operand* weights, float* top_and_sum) {
+// With an int8 cache, it applies the keys' scales to the former and the values' to the latter.
+template <int Bits>
+void soften(float* scores, int visible, int width, const float (*scales)[kSegment],
+            Operand* weights, float* top_and_sum) {
+  if (Bits == 8) {
+    for (int i = 0; i < width; i += kLanes)
+      store(scores + i, load(scores + i) * load(scales[0] + i));
+  }
   for (int i = visible; i < width; i++) scores[i] = -kInfinity;
   Floats tops[kPanelVectors], sum{};
   UNROLL for (Floats& top : tops) top = splat(-kInfinity);
@@ -107,7 +57,7 @@ void soften(float* scores, int visible, int width, Operand* weights, float* top_
   float top = reduce_max(tops[0]);
   for (int i = 0; i < width; i += kLanes) {
     Floats weight = exp2(load(scores + i) - top);
-    store_operands(weights + i, weight);
+    store_operands(weights + i, Bits == 8 ? weight * load(scales[1] + i) : weight);
     sum += weight;
   }
   top_and_sum[0] = top;
@@ -130,15 +80,21 @@ struct Pages {
 };
 
 // While the keys are multiplied the values are prefetched, and then the keys of `next`.
+template <int Bits>
 void attend_segment(const Attention& op, const Tokens& tokens, int segment,
                     Rows<const Operand> queries, const Pages& pages, const Pages& next,
                     Rows<float> partials) {
   int group = op.heads / op.kv_heads, rows = tokens.count * group;
   int panels = op.padded_dim / kPanel;
+  constexpr int kValuePanel = kBlock / 2 * kPairWords<Bits>;
   constexpr int kMaxPanels = kSegmentBlocks * kMaxHeadDim / kPanel;
   const Pair *value_pages[kSegmentBlocks], *values[kMaxPanels], *next_keys[kMaxPanels];
   for (int p = 0; p < pages.count; p++) {
     value_pages[p] = pages.keys[p] + key_to_value(op);
+    if (Bits == 8) {
+      __builtin_prefetch(value_pages[p] + page_panels(op));
+      __builtin_prefetch(pages.keys[p] + page_panels(op));
+    }
     for (int i = 0; i < panels; i++) {
       values[p * panels + i] = value_pages[p] + i * kValuePanel;
       int turn = i * pages.count + p;  // The multiply goes through all pages for each panel.
@@ -150,14 +106,20 @@ void attend_segment(const Attention& op, const Tokens& tokens, int segment,
   constexpr int kStride = kSegment + kPanel;
   alignas(64) float scores[kMaxQueryRows][kStride];
   alignas(64) Operand weights[kMaxQueryRows][kStride];
-  multiply(rows, queries, {pages.keys, value_pages, pages.count, 1, op.padded_dim / 2},
-           {scores[0], kStride});
+  multiply<Bits>(rows, queries, {pages.keys, value_pages, pages.count, 1, op.padded_dim / 2},
+                 {scores[0], kStride});
+  alignas(64) float scales[2][kSegment];
+  for (int p = 0; Bits == 8 && p < pages.count; p++) {
+    std::memcpy(scales[0] + p * kBlock, pages.keys[p] + page_panels(op), kBlock * sizeof(float));
+    std::memcpy(scales[1] + p * kBlock, value_pages[p] + page_panels(op), kBlock * sizeof(float));
+  }
   for (int q = 0; q < rows; q++) {
     int visible = tokens.position + q / group + 1 - segment * kSegment;
-    soften(scores[q], visible, pages.count * kBlock, weights[q], partials[q] + op.padded_dim);
+    soften<Bits>(scores[q], visible, pages.count * kBlock, scales, weights[q],
+                 partials[q] + op.padded_dim);
   }
-  multiply(rows, {weights[0], kStride}, {values, next_keys, panels, pages.count, kBlock / 2},
-           partials);
+  multiply<Bits>(rows, {weights[0], kStride}, {values, next_keys, panels, pages.count, kBlock / 2},
+                 partials);
 }
 
 void attend(const Attention& op, const Queries& task, const Queries& next) {
@@ -180,8 +142,10 @@ void attend(const Attention& op, const Queries& task, const Queries& next) {
     int segment = task.first_segment + s;
     Pages following =
         s + 1 < task.segments ? Pages(op, task, segment + 1) : Pages(op, next, next.first_segment);
-    attend_segment(op, task.tokens, segment, {operands, size_t(op.padded_dim)},
-                   Pages(op, task, segment), following, s == 0 ? totals : parts);
+    (op.cache_bits == 8
+         ? attend_segment<8>
+         : attend_segment<16>)(op, task.tokens, segment, {operands, size_t(op.padded_dim)},
+                               Pages(op, task, segment), following, s == 0 ? totals : parts);
     if (s == 0) continue;
     for (int q = 0; q < rows; q++) merge_partial(op, totals[q], parts[q]);
   }

@@ -3,15 +3,19 @@
 // All kernel code has internal linkage and uses no standard templates: the linker keeps one copy
 // of a shared inline function, and might keep one that this processor cannot run.
 #include "attention.h"
+#include "embed.h"
 #include "linear.h"
 #include "logits.h"
 #include "probes.h"
+#include "quantise.h"
 
 namespace tokenmill {
 
 extern const Kernels ISA = {
     .name = ISA_NAME,
     .tile_rows = kTileRows,
+    .quantise = quantise,
+    .embed = embed,
     .prepare = prepare,
     .linear_groups = linear_groups,
     .linear = linear,
@@ -23,6 +27,7 @@ extern const Kernels ISA = {
     .sum_exp = sum_exp,
     .read = read,
     .multiply_add = multiply_add,
+    .multiply_add_bytes = multiply_add_bytes,
 };
 
 }  // namespace tokenmill

@@ -1,7 +1,8 @@
 // Linear layers, with the norm before them and the bias, residual or gate after them.
 #pragma once
 
-#include "multiply.h"
+#include "hadamard.h"
+#include "multiply_codes.h"
 
 namespace tokenmill {
 namespace {
@@ -18,16 +19,62 @@ Rows<Operand> operands(const Linear& op) {
   return {static_cast<Operand*>(op.operands), size_t(op.depth + kPanel)};
 }
 
+int input_groups(const Linear& op) {
+  return (op.depth + op.weights.coding.group - 1) / op.weights.coding.group;
+}
+
+// A "row" here is the stream of a whole tile.
+template <class Byte>
+Rows<Byte> coded_tiles(const Linear& op) {
+  return {static_cast<Byte*>(op.operands), input_groups(op) * group_bytes(op.weights.coding.group)};
+}
+
 void prepare(const Linear& op, int row) {
   const float* x = op.input + size_t(row) * op.depth;
-  Operand* to = operands(op)[row];
-  if (const float* weight = op.norm.weight) {
-    float scale = inverse_rms(x, op.norm);
-    for (int i = 0; i < op.depth; i += kLanes) {
-      store_operands(to + i, load(x + i) * scale * load(weight + i));
+  const float *weight = op.norm.weight, *scales = op.input_scales;
+  float scale = weight ? inverse_rms(x, op.norm) : 1;
+  auto input = [&](int i) { return weight ? load(x + i) * scale * load(weight + i) : load(x + i); };
+
+  const Coding coding = op.weights.coding;
+  const int depth = op.depth;
+  if (coding.bits == 16) {
+    Operand* to = operands(op)[row];
+    for (int i = 0; i < depth; i += kLanes) store_operands(to + i, input(i));
+    return;
+  }
+  char* to = coded_tiles<char>(op)[row / kTileRows];
+  for (int first = 0; first < depth; first += coding.group) {
+    alignas(64) float values[kMaxGroup];
+    for (int i = first; i < first + coding.group; i += kLanes) {
+      store(values + i - first, i >= depth ? Floats{}
+                                : scales   ? input(i) * load(scales + i)
+                                           : input(i));
     }
+    if (coding.rotated) hadamard<kRotation>(values, coding.group);
+    quantise_activations(values, coding, row % kTileRows, reinterpret_cast<GroupHeader*>(to));
+    to += group_bytes(coding.group);
+  }
+}
+
+void products(const Linear& op, int first_row, int rows, const int* panels, int count,
+              TaskSums* out) {
+  // One tile of rows waits for memory, and does best with a short lead. More tiles have the time
+  // to fetch the next group whole.
+  const Weights& weights = op.weights;
+  size_t lead = rows <= kTileRows ? kLead : weights.panel_size;
+  const Pair *starts[kTaskPanels], *ahead[kTaskPanels];
+  for (int p = 0; p < count; p++) {
+    starts[p] = weights.words + panels[p] * weights.panel_size;
+    ahead[p] = starts[p] + lead;
+  }
+  if (weights.coding.bits == 16) {
+    multiply<16>(rows, {operands(op)[first_row], operands(op).stride},
+                 {starts, ahead, count, 1, op.depth / 2}, {out[0], kTaskPanels * kPanel});
   } else {
-    for (int i = 0; i < op.depth; i += kLanes) store_operands(to + i, load(x + i));
+    (weights.coding.bits == 8
+         ? multiply_codes<8>
+         : multiply_codes<4>)(rows, coded_tiles<const char>(op).from(first_row / kTileRows),
+                              {starts, lead, count, input_groups(op), weights.coding.group}, out);
   }
 }
 
@@ -35,26 +82,17 @@ inline Floats silu(Floats x) { return x / (1 + exp2(min(splat(100), x * -kLog2E)
 
 // The panels are cut into kTaskPanels runs, and a group takes one from each. Successive groups
 // then read memory as a few long streams, which the hardware prefetches best.
-int linear_groups(const Linear& op) { return (op.panels + kTaskPanels - 1) / kTaskPanels; }
+int linear_groups(const Linear& op) { return (op.weights.panels + kTaskPanels - 1) / kTaskPanels; }
 
 void linear(const Linear& op, int first_row, int rows, int group) {
-  int parts = op.epilogue == Epilogue::gate ? 2 : 1, outputs = op.panels / parts;
+  int parts = op.epilogue == Epilogue::gate ? 2 : 1, outputs = op.weights.panels / parts;
   int panels[kTaskPanels], count = 0;
   for (int panel = group; panel < outputs; panel += linear_groups(op)) {
     for (int part = 0; part < parts; part++) panels[count++] = panel + part * outputs;
   }
 
-  // One tile of rows waits for memory, and does best with a short lead. More tiles have the time
-  // to fetch the next group whole.
-  size_t panel_size = size_t(op.depth / 2) * kPanel;
-  const Pair *starts[kTaskPanels], *ahead[kTaskPanels];
-  for (int p = 0; p < count; p++) {
-    starts[p] = op.weights + panels[p] * panel_size;
-    ahead[p] = starts[p] + (rows <= kTileRows ? kLead : panel_size);
-  }
-  alignas(64) float sums[kMaxLinearRows][kTaskPanels * kPanel];
-  multiply(rows, {operands(op)[first_row], operands(op).stride},
-           {starts, ahead, count, 1, op.depth / 2}, {sums[0], kTaskPanels * kPanel});
+  alignas(64) TaskSums sums[kMaxLinearRows];
+  products(op, first_row, rows, panels, count, sums);
 
   for (int r = 0; r < rows; r++) {
     for (int p = 0; p < count; p += parts) {

@@ -1,10 +1,10 @@
-// The one microkernel: rows of activations times panels.
+// The float microkernel, rows of activations times panels, and the tiling that both kernels share.
 //
 // A lane is an output column, and sums its products in the order of depth. Tile shapes decide
 // only which sums advance together, so a row has the same bits among any number of others.
 #pragma once
 
-#include "vector.h"
+#include "integers.h"
 
 namespace tokenmill {
 namespace {
@@ -26,14 +26,61 @@ struct Rows {
   T* data;
   size_t stride;
   T* operator[](int row) const { return data + row * stride; }
+  Rows from(int row) const { return {(*this)[row], stride}; }
 };
 
 // Each tile of rows prefetches its own share of what lies ahead, so memory is never idle.
 struct Share {
-  size_t offset, step;
+  size_t first, step;  // In bytes; the step is for each line read.
 };
 
-template <int R, int P>
+// Calls `tile<R, P>(row, panel, share)` for one band of at most R rows, across all panels.
+template <int R = kTileRows, class Tile>
+inline void sweep(int row, int rows, int panels, Share share, Tile tile) {
+  if constexpr (R > 1) {
+    if (rows < R) return sweep<R - 1>(row, rows, panels, share, tile);
+  }
+  constexpr int P = min(kAccumulators / (R * kPanelVectors), kTaskPanels);
+  int panel = 0;
+  for (; panel + P <= panels; panel += P) tile.template operator()<R, P>(row, panel, share);
+  for (; panel < panels; panel++) tile.template operator()<R, 1>(row, panel, share);
+}
+
+template <class Tile>
+inline void cover(int rows, int panels, size_t lines, size_t line_bytes, Tile tile) {
+  int bands = (rows + kTileRows - 1) / kTileRows;
+  size_t step = (line_bytes + bands - 1) / bands;
+  for (int band = 0; band < bands; band++) {
+    sweep(band * kTileRows, rows - band * kTileRows, panels, {band * step * lines, step}, tile);
+  }
+}
+
+// sums[r][v] = add(sums[r][v], row(r), column(v)). It holds the tile's shorter side in registers
+// and streams the other past it.
+template <class Sum, int R, int V, class Row, class Column, class Add>
+[[gnu::always_inline]] inline void outer_product(Sum (&sums)[R][V], Row row, Column column,
+                                                 Add add) {
+  if constexpr (R < V) {
+    decltype(row(0)) x[R];
+    UNROLL for (int r = 0; r < R; r++) x[r] = row(r);
+    UNROLL for (int v = 0; v < V; v++) {
+      auto w = column(v);
+      UNROLL for (int r = 0; r < R; r++) sums[r][v] = add(sums[r][v], x[r], w);
+    }
+  } else {
+    decltype(column(0)) w[V];
+    UNROLL for (int v = 0; v < V; v++) w[v] = column(v);
+    UNROLL for (int r = 0; r < R; r++) {
+      auto x = row(r);
+      UNROLL for (int v = 0; v < V; v++) sums[r][v] = add(sums[r][v], x, w[v]);
+    }
+  }
+}
+
+template <int Bits>
+constexpr int kPairWords = kPanel * Bits / 16;  // A panel's words for one pair of its depth.
+
+template <int Bits, int R, int P>
 [[gnu::noinline]] void tile(Rows<const Operand> a, const Panels& b, int panel, Share share,
                             Rows<float> out) {
   constexpr int V = P * kPanelVectors;
@@ -51,7 +98,7 @@ template <int R, int P>
       starts[p] = b.starts[piece * b.count + panel + p];
       ahead[p] = reinterpret_cast<const char*>(b.ahead[piece * b.count + panel + p]);
     }
-    size_t next = share.offset;
+    size_t next = share.first;
     for (size_t end = k + b.pairs; k < end; k += kUnroll) {
       asm("" : "+r"(k));  // Hidden, or the compiler spends a register on each address.
       UNROLL for (int i = 0; i < kUnroll * kSteps; i++) {
@@ -62,27 +109,16 @@ template <int R, int P>
         }
         auto activation = [&](int r) { return load_activation(rows[r] + 2 * (k + pair), step); };
         auto weights = [&](int v) {
-          int offset = pair * kPanel + v % kPanelVectors * kLanes;
-          return load_weights(starts[v / kPanelVectors], offset, step);
+          const Pair* start = starts[v / kPanelVectors];
+          int lane = v % kPanelVectors * kLanes;
+          if (Bits == 16) return load_weights(start, pair * kPanel + lane, step);
+          auto* bytes = reinterpret_cast<const int8_t*>(start) + 2 * pair * kPanel + lane;
+          return as_weights([&](int row) { return from_bytes(bytes + row * kPanel); }, step);
         };
-        // Hold the tile's shorter side in registers and stream the other past it.
-        if constexpr (R < V) {
-          Floats x[R];
-          UNROLL for (int r = 0; r < R; r++) x[r] = activation(r);
-          UNROLL for (int v = 0; v < V; v++) {
-            Floats w = weights(v);
-            UNROLL for (int r = 0; r < R; r++) sums[r][v] = accumulate(sums[r][v], x[r], w);
-          }
-        } else {
-          Floats w[V];
-          UNROLL for (int v = 0; v < V; v++) w[v] = weights(v);
-          UNROLL for (int r = 0; r < R; r++) {
-            Floats x = activation(r);
-            UNROLL for (int v = 0; v < V; v++) sums[r][v] = accumulate(sums[r][v], x, w[v]);
-          }
-        }
+        outer_product(sums, activation, weights,
+                      [](Floats sum, Floats x, Floats w) { return accumulate(sum, x, w); });
       }
-      UNROLL for (int p = 0; p < P; p++) starts[p] += kUnroll * kPanel;
+      UNROLL for (int p = 0; p < P; p++) starts[p] += kUnroll * kPairWords<Bits>;
     }
   }
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
@@ -90,26 +126,12 @@ template <int R, int P>
   }
 }
 
-// One tile of at most R rows, across all panels.
-template <int R = kTileRows>
-void sweep(int rows, Rows<const Operand> a, const Panels& b, Share share, Rows<float> out) {
-  if constexpr (R > 1) {
-    if (rows < R) return sweep<R - 1>(rows, a, b, share, out);
-  }
-  constexpr int P = min(kAccumulators / (R * kPanelVectors), kTaskPanels);
-  int panel = 0;
-  for (; panel + P <= b.count; panel += P) tile<R, P>(a, b, panel, share, out);
-  for (; panel < b.count; panel++) tile<R, 1>(a, b, panel, share, out);
-}
-
+template <int Bits>
 void multiply(int rows, Rows<const Operand> a, const Panels& b, Rows<float> out) {
-  int tiles = (rows + kTileRows - 1) / kTileRows;
-  size_t step = (kPanel * sizeof(Pair) + tiles - 1) / tiles;
-  for (int t = 0, row = 0; t < tiles; t++) {
-    int height = (rows - row) / (tiles - t);
-    sweep(height, {a[row], a.stride}, b, {t * step * b.pairs, step}, {out[row], out.stride});
-    row += height;
-  }
+  cover(rows, b.count, b.pairs, kPairWords<Bits> * sizeof(Pair),
+        [&]<int R, int P>(int row, int panel, Share share) {
+          tile<Bits, R, P>(a.from(row), b, panel, share, out.from(row));
+        });
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Loops that do nothing but read or multiply, to measure what the machine can do.
 #pragma once
 
-#include "vector.h"
+#include "integers.h"
 
 namespace tokenmill {
 namespace {
@@ -32,6 +32,20 @@ double multiply_add(int rounds) {
   }
   UNROLL for (Floats sum : sums) opaque = reduce_sum(sum);
   return 4.0 / kSteps * kLanes * kAccumulators * rounds;
+}
+
+double multiply_add_bytes(int rounds) {
+  // Only assembly is safe from being hoisted out of the loop when its inputs do not change.
+  constexpr bool kAssembly = kLanes > 4;
+  volatile int opaque = 0;
+  Ints sums[kAccumulators];
+  Words x = Words{} + opaque;
+  UNROLL for (Ints& sum : sums) sum = Ints{} + opaque;
+  for (int i = 0; i < rounds; i++) {
+    UNROLL for (Ints& sum : sums) sum = add_quads<8>(sum, kAssembly ? x : Words(sum), x);
+  }
+  UNROLL for (Ints sum : sums) opaque = int(reduce_sum(finish_quads<8>(sum)) > 0);
+  return 8.0 * kLanes * kAccumulators * rounds;
 }
 
 }  // namespace

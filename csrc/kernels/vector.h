@@ -1,4 +1,4 @@
-// The vector layer: all that differs between instruction sets.
+// The vector layer. With integers.h, it is all that differs between instruction sets.
 #pragma once
 
 #include <cstring>
@@ -30,6 +30,7 @@ constexpr int kLanes = 4, kAccumulators = 8, kTileRows = 2, kTaskPanels = 2;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504f;
@@ -58,6 +59,8 @@ constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 
+inline Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
 // The build turns contraction off, so this is the only place where a multiply and an add fuse.
 inline Floats fma(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
@@ -80,6 +83,11 @@ constexpr int kSteps = 1;
 
 inline void store_operands(Operand* to, Floats x) { store(to, _mm512_cvtneps_pbh(x)); }
 inline Floats load_weights(const Pair* line, int offset, int) { return load(line + offset); }
+// The weights of one step, from `row(0)` and `row(1)` of a pair, which are exact in bf16.
+template <class Row>
+inline Floats as_weights(Row row, int) {
+  return Floats(Words(row(0)) >> 16 | Words(row(1)));
+}
 inline Floats load_activation(const Operand* pair, int) {
   return Floats(Words{} + load<Pair>(pair));
 }
@@ -111,6 +119,10 @@ inline Floats load_weights(const Pair* line, int offset, int step) {
   return Floats(step == 0 ? load<Words>(from) << 16 : load<Words>(from) & 0xffff0000);
 #endif
 }
+template <class Row>
+inline Floats as_weights(Row row, int step) {
+  return row(step);
+}
 inline Floats load_activation(const Operand* pair, int step) { return splat(pair[step]); }
 inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
 #if defined(__AVX2__)
@@ -122,22 +134,39 @@ inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
 }
 #endif
 
+// Each lane takes the value of the one whose number differs in the bit `Distance`.
+template <int Distance>
+inline Floats swapped(Floats x) {
+#if defined(__AVX512F__)
+#define LANES(f)                                                                                 \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
+      f(15)
+#elif defined(__AVX2__)
+#define LANES(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define LANES(f) f(0), f(1), f(2), f(3)
+#endif
+#define OTHER(lane) lane ^ Distance
+  return __builtin_shufflevector(x, x, LANES(OTHER));
+#undef OTHER
+#undef LANES
+}
+
 // Combines the lanes as a balanced tree.
-template <int Width = kLanes, class Combine>
-inline float reduce(Floats x, Combine combine, int first = 0) {
-  if constexpr (Width == 1) {
-    return x[first];
+template <int Distance = 1, class Combine>
+inline float reduce(Floats x, Combine combine) {
+  if constexpr (Distance == kLanes) {
+    return x[0];
   } else {
-    return combine(reduce<Width / 2>(x, combine, first),
-                   reduce<Width / 2>(x, combine, first + Width / 2));
+    return reduce<2 * Distance>(combine(x, swapped<Distance>(x)), combine);
   }
 }
 
 inline float reduce_sum(Floats x) {
-  return reduce(x, [](float a, float b) { return a + b; });
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
-inline float reduce_max(Floats x) { return reduce(x, max<float>); }
+inline float reduce_max(Floats x) { return reduce(x, max<Floats>); }
 
 // 2^x for x < 128, within 3e-6. Exactly 0 below 2^-64, which keeps later products out of the
 // slow subnormal range.

@@ -18,6 +18,7 @@ from tokenmill.options import Options, format_size
 from tokenmill.params import SamplingParams
 from tokenmill.placement import choose_place
 from tokenmill.sampling.rules import Limits
+from tokenmill.text.sample import sample_tokens
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.dummy import random_checkpoint
@@ -38,8 +39,8 @@ def load(options: Options, source: Source | None = None) -> Service:
     graph = Graph(model)
     context = _context(options, model)
     shapes = graph.tensor_shapes()
-    codings = {} if dummy else source.codings(shapes)  # noqa: F841
-    place = choose_place(options, graph)
+    codings = {} if dummy else source.codings(shapes)
+    place = choose_place(options, graph, codings)
 
     tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source)
     template = ChatTemplate.find(source, tokenizer, options.chat_template)
@@ -47,7 +48,8 @@ def load(options: Options, source: Source | None = None) -> Service:
     defaults, end_tokens = _generation_defaults(source, config, tokenizer, vocabulary)
 
     tensors = random_checkpoint(shapes) if dummy else source.tensors(shapes)
-    backend, blocks = place.open(tensors, context, vocabulary)
+    sample = sample_tokens(tokenizer, graph.vocab_size)
+    backend, blocks, digest = place.open(tensors, context, vocabulary, sample)
     if (cached := blocks * BLOCK_SIZE) < context:
         logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
         context = cached
@@ -55,13 +57,18 @@ def load(options: Options, source: Source | None = None) -> Service:
         context, options.max_output_tokens, vocabulary, options.max_logprobs, end_tokens
     )
     scheduler = Scheduler(BlockPool(blocks), place.max_rows, options.max_num_seqs)
-    engine = LocalEngine(Core(backend, scheduler, tokenizer, limits, options))
+    engine = LocalEngine(
+        Core(backend, scheduler, tokenizer, limits, options, digest or options.model)
+    )
     logger.info(
-        f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights, "
+        f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
+        f"{f' with the digest {digest}' if digest else ''}, "
         f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
         f"({format_size(blocks * place.block_bytes)})"
     )
-    return Service(engine, tokenizer, template, defaults)
+    if place.hint:
+        logger.info(place.hint)
+    return Service(engine, tokenizer, template, defaults, digest)
 
 
 def _context(options: Options, model: Decoder) -> int:

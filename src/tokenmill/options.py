@@ -29,16 +29,17 @@ _ONLY = {
     "data_parallel_size": 1,
     "enable_lora": False,
     "generation_config": "auto",
-    "kv_cache_dtype": "auto",
     "pipeline_parallel_size": 1,
     "skip_tokenizer_init": False,
     "tensor_parallel_size": 1,
     "tokenizer_mode": "auto",
 }
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
+CACHE_BITS = {"auto": 16, "int8": 8}
 _CHOICES = {
     "backend": ("auto", "native", "torch"),
     "quantization": tuple(WEIGHT_BITS),
+    "kv_cache_dtype": tuple(CACHE_BITS),
     "load_format": ("auto", "dummy"),
 }
 _RANGES: dict[str, tuple[float, float]] = {
@@ -66,6 +67,7 @@ class Options:
     device: str = "auto"
     backend: str = "auto"
     quantization: str = "none"
+    kv_cache_dtype: str = "auto"
     threads: int | None = None
     memory: int | str | None = None
     gpu_memory_utilization: float = 0.9

@@ -2,14 +2,15 @@
 
 import importlib.util
 import logging
-from typing import Protocol
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 from tokenmill import host
 from tokenmill.backends.contract import BLOCK_SIZE, Backend, DeviceFault
 from tokenmill.backends.graph import Graph
 from tokenmill.errors import SetupError
-from tokenmill.options import WEIGHT_BITS, Options, format_size, parse_size
-from tokenmill.weights.dummy import Tensors
+from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options, format_size, parse_size
+from tokenmill.weights.tensor import Coding, Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,12 @@ _HOST_RESERVE = 128 << 20  # Activations, logits and the server, beside weights 
 _GPU_RESERVE = 512 << 20  # Kernels and graphs that are loaded later.
 
 
+class Opened(NamedTuple):
+    backend: Backend
+    blocks: int  # In its cache.
+    digest: str | None = None  # Of the packed weights, if they are cached on disk.
+
+
 class Place(Protocol):
     """Making one refuses what it can, before the weights download."""
 
@@ -26,9 +33,10 @@ class Place(Protocol):
     weight_bytes: int
     block_bytes: int
     max_rows: int
+    hint: str | None  # How it could be faster.
 
-    def open(self, tensors: Tensors, context: int, usable_ids: int) -> tuple[Backend, int]:
-        """The backend, and the number of blocks in its cache."""
+    def open(self, tensors: Tensors, context: int, usable_ids: int, sample: list[int]) -> Opened:
+        """`sample` is ordinary text's tokens, for calibration."""
 
 
 def choose_device(options: Options) -> str:
@@ -41,10 +49,10 @@ def choose_device(options: Options) -> str:
     return "cpu"
 
 
-def choose_place(options: Options, graph: Graph) -> Place:
+def choose_place(options: Options, graph: Graph, codings: Mapping[str, Coding]) -> Place:
     device = choose_device(options)
     if device == "cpu" and options.backend != "torch":
-        return _Native(options, graph)
+        return _Native(options, graph, codings)
     return _Torch(options, graph, device)
 
 
@@ -66,38 +74,47 @@ def _require(*packages: str) -> None:
 
 
 class _Native:
-    def __init__(self, options: Options, graph: Graph) -> None:
-        from tokenmill.backends.native import backend, machine, packing
+    def __init__(self, options: Options, graph: Graph, codings: Mapping[str, Coding]) -> None:
+        from tokenmill.backends.native import backend, layout, machine
 
-        if options.quantization != "none":
-            raise SetupError(
-                f"quantization={options.quantization} runs only on the torch backend; "
-                "leave it out, or use a GPU"
-            )
         self._graph, self._threads = graph, options.threads or host.usable_cores()
+        self._plan = layout.plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
+        self._cache_bits = CACHE_BITS[options.kv_cache_dtype]
         self.name = f"{machine.instruction_set()} on {self._threads} threads"
-        self.weight_bytes, self.block_bytes = (
-            packing.weight_bytes(graph),
-            backend.block_bytes(graph),
-        )
+        self.weight_bytes = layout.weight_bytes(self._plan)
+        self.block_bytes = backend.block_bytes(graph, self._cache_bits)
         self.max_rows = options.max_num_batched_tokens or 256
+        self.hint: str | None = None
+        if options.quantization == "none" and not codings:
+            smaller = layout.weight_bytes(layout.plan_weights(graph, 8))
+            self.hint = (
+                f"--quantization int8 would hold the weights in {format_size(smaller)}, and run "
+                f"one stream up to {self.weight_bytes / smaller:.1f} times as fast"
+            )
         self._blocks = _host_blocks(options, self)
 
-    def open(self, tensors: Tensors, context: int, usable_ids: int) -> tuple[Backend, int]:
-        from tokenmill.backends.native.backend import NativeBackend
+    def open(self, tensors: Tensors, context: int, usable_ids: int, sample: list[int]) -> Opened:
+        from tokenmill.backends.native.backend import NativeBackend, load_weights
 
-        return NativeBackend(
+        weights, digest = load_weights(self._graph, self._plan, tensors, sample, self._threads)
+        backend = NativeBackend(
             self._graph,
-            tensors,
+            weights,
             blocks=self._blocks,
             max_rows=self.max_rows,
             usable_ids=usable_ids,
             threads=self._threads,
-        ), self._blocks
+            cache_bits=self._cache_bits,
+        )
+        return Opened(backend, self._blocks, digest)
 
 
 class _Torch:
+    hint: str | None = None
+
     def __init__(self, options: Options, graph: Graph, device: str) -> None:
+        if options.kv_cache_dtype != "auto":
+            raise SetupError("kv_cache_dtype=int8 runs only on the native backend; leave it out")
         _require("torch")
         from tokenmill.backends.torch import backend, gpu, weights
 
@@ -115,7 +132,7 @@ class _Torch:
             self._free, self._total = gpu.memory(device)
             self._blocks = self._gpu_blocks(working=0)
 
-    def open(self, tensors: Tensors, context: int, usable_ids: int) -> tuple[Backend, int]:
+    def open(self, tensors: Tensors, context: int, usable_ids: int, sample: list[int]) -> Opened:
         import torch
 
         from tokenmill.backends.torch.backend import TorchBackend
@@ -140,7 +157,7 @@ class _Torch:
             ) from error
         except DeviceFault as error:
             raise SetupError(f"{self._device} has failed ({error}); check `nvidia-smi`") from error
-        return backend, self._blocks
+        return Opened(backend, self._blocks)
 
     def _gpu_blocks(self, working: int) -> int:
         share = int(self._options.gpu_memory_utilization * self._total)
@@ -152,7 +169,7 @@ class _Torch:
 
 def _host_blocks(options: Options, place: Place) -> int:
     free = host.free_memory()
-    limit, remedy = f"{format_size(free)} is free", "free some memory or use a smaller model"
+    limit, remedy = f"{format_size(free)} is free", "free some, or try --quantization"
     return _blocks(options, place, free - _HOST_RESERVE, limit, remedy, default=free // 4)
 
 

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 BLOCK_SIZE = 16
 
 
@@ -70,3 +73,6 @@ class Backend(Protocol):
 
     def sample(self, picks: list[Pick]) -> Results:
         """Picks come in order of row."""
+
+    def logits(self, rows: list[int]) -> NDArray[np.float32]:
+        """For measuring accuracy: those of up to 60 rising rows, valid until the next call."""

@@ -72,12 +72,15 @@ class Graph:
     def attentions(self) -> list[Attention]:
         return [node.attention for node in self.nodes if isinstance(node, AttentionNode)]
 
+    @property
+    def norms(self) -> list[Norm]:
+        norms = [node.norm for node in self.nodes if isinstance(node, NormNode)]
+        return norms + [n for a in self.attentions for n in (a.query_norm, a.key_norm) if n]
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         matrices = self.products + [n.table for n in self.nodes if isinstance(n, EmbedNode)]
-        norms = [node.norm for node in self.nodes if isinstance(node, NormNode)]
-        norms += [norm for a in self.attentions for norm in (a.query_norm, a.key_norm) if norm]
         return {
             **{f"{m.name}.weight": (m.outputs, m.inputs) for m in matrices},
             **{f"{m.name}.bias": (m.outputs,) for m in matrices if m.bias},
-            **{f"{norm.name}.weight": (norm.size,) for norm in norms},
+            **{f"{norm.name}.weight": (norm.size,) for norm in self.norms},
         }

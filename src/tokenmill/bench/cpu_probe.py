@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -28,9 +29,8 @@ class CpuProbe:
             self._machine.read_memory(self._words)
             return self._words.nbytes
 
-        return Rates(
-            _best(read), _best(lambda: self._machine.multiply_add(256 * min(self._threads, 255)))
-        )
+        multiply = partial(self._machine.multiply_add, 256 * min(self._threads, 255))
+        return Rates(_best(read), _best(partial(multiply, False)), _best(partial(multiply, True)))
 
 
 def _best(work: Callable[[], float]) -> float:

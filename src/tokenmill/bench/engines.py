@@ -48,7 +48,7 @@ async def at_url(url: str) -> AsyncIterator[Complete]:
 @contextlib.asynccontextmanager
 async def own_server(options: Options) -> AsyncIterator[Complete]:
     """Serves the model on a free loopback port."""
-    names = "threads", "device", "backend", "quantization", "load_format"
+    names = "threads", "device", "backend", "quantization", "kv_cache_dtype", "load_format"
     flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in names]
     command = [sys.executable, "-m", "tokenmill", "serve", "--port=0", *flags, "--", options.model]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -87,3 +87,4 @@ async def in_process(options: Options) -> AsyncIterator[Complete]:
         yield complete
     finally:
         llm.shutdown()
+        gc.unfreeze()

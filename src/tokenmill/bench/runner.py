@@ -9,10 +9,11 @@ from typing import Protocol
 import numpy as np
 
 from tokenmill.backends.graph import Graph
-from tokenmill.bench.limit import Rates, least_seconds
+from tokenmill.bench.limit import Precision, Rates, least_seconds
 from tokenmill.bench.workloads import FIGURES, Complete, Timing, Workload, run
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
+from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
 from tokenmill.weights.source import open_source
 
 logger = logging.getLogger(__name__)
@@ -34,10 +35,20 @@ class Figure:
     between_tokens_ms: dict[str, float]
     read_gb_per_second: float
     gflop_per_second: float
+    quantised_gop_per_second: float
 
 
 def read_graph(model: str) -> Graph:
     return Graph(build_model(Config(open_source(model).config())))
+
+
+def read_precision(options: Options, graph: Graph | None) -> Precision:
+    """For a quantised file, that of most of its tensors."""
+    bits = WEIGHT_BITS[options.quantization]
+    if bits == 16 and graph and options.load_format != "dummy":
+        codings = open_source(options.model).codings(graph.tensor_shapes())
+        bits = statistics.mode([coding.bits for coding in codings.values()] or [16])
+    return Precision(bits, CACHE_BITS[options.kv_cache_dtype])
 
 
 class Probe(Protocol):
@@ -59,7 +70,12 @@ def open_probe(device: str, threads: int) -> Probe:
 
 
 async def measure(
-    complete: Complete, probe: Probe, graph: Graph | None, bits: int, names: list[str], runs: int
+    complete: Complete,
+    probe: Probe,
+    graph: Graph | None,
+    bits: Precision,
+    names: list[str],
+    runs: int,
 ) -> list[Figure]:
     vocabulary = graph.vocab_size if graph else _USUAL_VOCABULARY
     results: dict[Workload, list[tuple[Timing, Rates]]] = {}
@@ -77,7 +93,7 @@ async def measure(
 
 
 def _figure(
-    name: str, graph: Graph | None, bits: int, results: list[tuple[Timing, Rates]]
+    name: str, graph: Graph | None, bits: Precision, results: list[tuple[Timing, Rates]]
 ) -> Figure:
     workload, kind = FIGURES[name]
     timings, rates = zip(*results, strict=True)
@@ -98,6 +114,7 @@ def _figure(
         _percentiles([gap for timing in timings for gap in timing.token_gaps()]),
         statistics.median(r.bytes for r in rates) / 1e9,
         statistics.median(r.operations for r in rates) / 1e9,
+        statistics.median(r.quantised_operations for r in rates) / 1e9,
     )
 
 

@@ -12,10 +12,10 @@ from rich.table import Table
 from tokenmill import host
 from tokenmill.bench import engines
 from tokenmill.bench.peer import transformers_speeds
-from tokenmill.bench.runner import SHAPES, Figure, measure, open_probe, read_graph
+from tokenmill.bench.runner import SHAPES, Figure, measure, open_probe, read_graph, read_precision
 from tokenmill.bench.workloads import FIGURES
 from tokenmill.errors import SetupError
-from tokenmill.options import WEIGHT_BITS, Options
+from tokenmill.options import Options
 from tokenmill.placement import choose_device
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def report(
             else engines.own_server(options)
         )
         async with engine as complete:
-            bits = WEIGHT_BITS[options.quantization]
+            bits = read_precision(options, graph)
             return await measure(complete, probe, graph, bits, names, runs)
 
     figures = asyncio.run(ours())
@@ -76,6 +76,20 @@ def report(
     else:
         print(f"{title}, against the limit of {probe.name}")
         Console(width=140).print(_table(figures, theirs))
+
+
+def report_accuracy(options: Options, names: list[str], *, as_json: bool) -> None:
+    from tokenmill.bench.accuracy import measure_accuracy
+
+    results = measure_accuracy(options, names)
+    if as_json:
+        print(json.dumps({"model": options.model, "texts": list(map(asdict, results))}, indent=2))
+        return
+    table = Table("text", "tokens", "mean KL", "same top token", box=box.SIMPLE_HEAD)
+    for each in results:
+        table.add_row(each.name, f"{each.tokens}", f"{each.kl:.5f}", f"{each.same_top_token:.1%}")
+    print(f"{options.model}, against its 16-bit form")
+    Console().print(table)
 
 
 def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
@@ -91,6 +105,7 @@ def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
         *latencies,
         "GB/s",
         "GFLOP/s",
+        "GOP/s",
         *["transformers"] * bool(theirs),
     ):
         table.add_column(heading, justify="right")
@@ -104,6 +119,7 @@ def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
             percentiles(figure.between_tokens_ms),
             f"{figure.read_gb_per_second:.1f}",
             f"{figure.gflop_per_second:.0f}",
+            f"{figure.quantised_gop_per_second:.0f}",
             *([f"{theirs[figure.name]:.1f}"] if theirs else []),
         )
     return table

@@ -25,7 +25,8 @@ OptionalModel = Annotated[str | None, _MODEL]
 Url = Annotated[str | None, Option(help="Use the OpenAI-compatible server at this URL.")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto is the CPU.")]
 Backend = Annotated[str | None, Option(help="native or torch. Default: the device's own.")]
-Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights, on a GPU.")]
+Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights.")]
+CacheType = Annotated[str | None, Option(help="auto, or int8 for half the KV cache's size.")]
 LoadFormat = Annotated[str | None, Option(help="dummy makes random weights from config.json.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: all usable cores.")]
 Context = Annotated[int | None, Option(help="The context, in tokens. Default: the model's.")]
@@ -48,6 +49,7 @@ def serve(
     device: Device = None,
     backend: Backend = None,
     quantization: Quantization = None,
+    kv_cache_dtype: CacheType = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
@@ -82,7 +84,11 @@ def serve(
         max_num_batched_tokens=max_num_batched_tokens,
         max_num_seqs=max_num_seqs,
         **_given(
-            load_format=load_format, device=device, backend=backend, quantization=quantization
+            load_format=load_format,
+            device=device,
+            backend=backend,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
         ),
     )
     run.serve(options, host, port, served_model_name or model, drain_timeout)
@@ -100,6 +106,7 @@ def chat(
     device: Device = None,
     backend: Backend = None,
     quantization: Quantization = None,
+    kv_cache_dtype: CacheType = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
@@ -110,7 +117,9 @@ def chat(
     sampling = _given(temperature=temperature, max_tokens=max_tokens, seed=seed)
     engine = _given(
         chat_template=chat_template, threads=threads, max_model_len=max_model_len, memory=memory
-    ) | _given(device=device, backend=backend, quantization=quantization)
+    ) | _given(
+        device=device, backend=backend, quantization=quantization, kv_cache_dtype=kv_cache_dtype
+    )
     if url:
         _refuse_for_a_server(engine)
         talk.converse(talk.remote(url, model, sampling), system)
@@ -129,6 +138,7 @@ def generate(
     device: Device = None,
     backend: Backend = None,
     quantization: Quantization = None,
+    kv_cache_dtype: CacheType = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
@@ -136,7 +146,9 @@ def generate(
     """Print MODEL's continuation of PROMPT."""
     from tokenmill.cli import talk
 
-    engine = _given(device=device, backend=backend, quantization=quantization)
+    engine = _given(
+        device=device, backend=backend, quantization=quantization, kv_cache_dtype=kv_cache_dtype
+    )
     options = Options(model, threads=threads, max_model_len=max_model_len, memory=memory, **engine)
     answer = talk.local(options, _given(temperature=temperature, max_tokens=max_tokens, seed=seed))
     talk.show(answer([{"role": "user", "content": prompt}] if chat else prompt))
@@ -148,6 +160,9 @@ def bench(
     url: Url = None,
     workload: Annotated[list[str] | None, Option(help="Run only this one. Repeatable.")] = None,
     runs: Annotated[int, Option(min=1, max=100, help="Report the median of this many.")] = 1,
+    accuracy: Annotated[
+        bool, Option("--accuracy", help="Compare outputs with the 16-bit model's, not speed.")
+    ] = False,
     in_process: Annotated[bool, Option("--in-process", help="Call the engine, not HTTP.")] = False,
     transformers: Annotated[
         bool, Option("--transformers", help="Also time that package, on random weights.")
@@ -156,6 +171,7 @@ def bench(
     device: Device = None,
     backend: Backend = None,
     quantization: Quantization = None,
+    kv_cache_dtype: CacheType = None,
     threads: Threads = None,
     json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
@@ -163,14 +179,22 @@ def bench(
 
     MODEL may also be llama-3.2-1b or llama-3.1-8b: those shapes, with random weights.
     """
-    from tokenmill.cli.bench import report
+    from tokenmill.cli.bench import report, report_accuracy
 
     if url:
         _refuse_for_a_server(_given(in_process=in_process or None, load_format=load_format))
     engine = _given(
-        load_format=load_format, device=device, backend=backend, quantization=quantization
+        load_format=load_format,
+        device=device,
+        backend=backend,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
     )
     options = Options(model or "" if url else _required(model), threads=threads, **engine)
+    if accuracy:
+        if url or transformers or runs > 1:
+            raise SetupError("--accuracy takes no --url, --transformers or --runs; leave them out")
+        return report_accuracy(options, workload or [], as_json=json)
     report(
         options, url, workload or [], runs, in_process=in_process, peer=transformers, as_json=json
     )

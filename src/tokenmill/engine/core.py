@@ -59,9 +59,10 @@ class Core:
         tokenizer: Tokenizer,
         limits: Limits,
         options: Options,
+        identity: str,
     ) -> None:
         self._backend, self._scheduler, self._tokenizer = backend, scheduler, tokenizer
-        self._options = options
+        self._options, self._identity = options, identity
         self.limits = limits
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
@@ -85,7 +86,7 @@ class Core:
         sequence = Sequence(
             Rank(request.priority, next(self._arrivals)),
             request.prompt.copy(),
-            root_key(options.model, request.cache_salt) if options.enable_prefix_caching else None,
+            root_key(self._identity, request.cache_salt) if options.enable_prefix_caching else None,
             needs_logits_from=None if params.prompt_logprobs is None else 0,
         )
         # As in vLLM, a seed of -1 is no seed.

@@ -30,9 +30,10 @@ class Service:
         tokenizer: Tokenizer,
         template: ChatTemplate | None,
         defaults: dict[str, Any],
+        digest: str | None,
     ) -> None:
         self.engine, self.tokenizer, self.defaults = engine, tokenizer, defaults
-        self._template = template
+        self._template, self.digest = template, digest
         self._relay: Relay | None = None
         weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 

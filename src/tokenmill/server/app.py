@@ -78,6 +78,7 @@ def create_app(service: Service, model: str) -> FastAPI:
         "created": started,
         "owned_by": "tokenmill",
         "max_model_len": limits.context,
+        "digest": service.digest,
     }
 
     @app.get("/v1/models")

@@ -1,6 +1,7 @@
 """The server's life: bind, load, serve, drain."""
 
 import asyncio
+import atexit
 import errno
 import gc
 import logging
@@ -38,6 +39,7 @@ def serve(options: Options, host: str, port: int, name: str, drain_seconds: int)
     with _listen(host, port) as listener:
         service = load(options)
         gc.freeze()  # A full collection over torch's objects would stall every stream.
+        atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
         config = uvicorn.Config(
             create_app(service, name),
             loop="uvloop",

@@ -9,11 +9,14 @@ from tokenmill.backends.contract import Pick, Span
 _Floats = NDArray[np.float32]
 _Pairs = NDArray[np.uint32]
 _Norm = tuple[_Floats, int, float] | None
+_Coding = tuple[int, int, bool]
 
 PANEL: int
 SLAB: int
 MAX_HEAD_DIM: int
+MAX_QUERY_ROWS: int
 MAX_GROUP: int
+ROTATION: int
 
 def instruction_sets() -> list[str]: ...
 
@@ -35,23 +38,29 @@ class Machine:
     def pack(
         self, source: NDArray[np.uint8], dtype: Dtype, columns: NDArray[np.int64], packed: _Pairs
     ) -> None: ...
+    def quantise(
+        self, source: _Pairs, input_scales: _Floats | None, coding: _Coding, packed: _Pairs
+    ) -> None: ...
     def sample(
         self, logits: _Floats, size: int, usable: int, rows: list[int], picks: list[Pick]
     ) -> list[tuple[int, float, int, list[tuple[int, float]]]]: ...
     def read_memory(self, words: _Pairs) -> None: ...
-    def multiply_add(self, tasks: int) -> float: ...
+    def multiply_add(self, tasks: int, bytes: bool) -> float: ...
 
 class Program:
     def __init__(self, machine: Machine, max_rows: int) -> None: ...
-    def embed(self, table: _Pairs, output: _Floats) -> None: ...
+    def embed(self, table: _Pairs, coding: _Coding, size: int, output: _Floats) -> None: ...
     def linear(
         self,
         input: _Floats,
         norm: _Norm,
+        input_scales: _Floats | None,
         weights: _Pairs,
+        coding: _Coding,
         bias: _Floats | None,
         epilogue: Epilogue,
         output: _Floats,
+        first_column: int,
         operands: _Floats,
     ) -> None: ...
     def attention(
@@ -64,6 +73,7 @@ class Program:
         frequencies: Sequence[float],
         scale: float,
         cache: _Pairs,
+        bits: int,
         layer: int,
         output: _Floats,
     ) -> None: ...

@@ -6,14 +6,36 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.graph import AttentionNode, EmbedNode, LinearNode, Node, NormNode
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.graph import AttentionNode, EmbedNode, Graph, LinearNode, Node, NormNode
 from tokenmill.backends.native import _kernels
-from tokenmill.backends.native._kernels import PANEL, Epilogue
+from tokenmill.backends.native._kernels import (
+    MAX_GROUP,
+    MAX_HEAD_DIM,
+    MAX_QUERY_ROWS,
+    PANEL,
+    SLAB,
+    Epilogue,
+)
 from tokenmill.backends.native.machine import padded, zeros
-from tokenmill.backends.native.packing import Layout, PackedWeights
+from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.ops import Rotary
+from tokenmill.errors import SetupError
 
 Buffer = NDArray[np.float32]
+
+
+def cache_shape(graph: Graph, blocks: int, bits: int) -> tuple[int, ...]:
+    """Slabs keep a head's pages together, and still let the cache fill from one end."""
+    layers = graph.attentions
+    first = layers[0]
+    if first.head_dim > MAX_HEAD_DIM or first.heads > MAX_QUERY_ROWS * first.kv_heads:
+        raise SetupError(
+            f"head_dim is at most {MAX_HEAD_DIM} and a KV head serves at most {MAX_QUERY_ROWS} "
+            "heads; use another model"
+        )
+    page = BLOCK_SIZE * (padded(first.head_dim) * bits // 32 + (bits == 8))
+    return -(-blocks // SLAB), len(layers), first.kv_heads, 2, SLAB, page
 
 
 def reads(node: Node) -> list[Node]:
@@ -34,19 +56,20 @@ class Program:
         weights: PackedWeights,
         cache: NDArray[np.uint32],
         rows: int,
+        cache_bits: int = 16,
     ) -> None:
         self._native = _kernels.Program(machine, rows)
         self.run = self._native.run
         self._weights, self._cache, self._rows = weights, cache, rows
-        self._layers = 0
+        self._cache_bits, self._layers = cache_bits, 0
         # Buffers are reused only at the same width, so that their padding stays zero.
         self._free: dict[int, list[Buffer]] = defaultdict(list)
         self.inputs = {node: self._buffer(node) for node in inputs}
         self.buffers = dict(self.inputs)
 
         nodes = [node for node in nodes if not isinstance(node, NormNode)]
-        depth = max(padded(x.width) for node in nodes for x in node.inputs)
-        self._operands = zeros((rows * (depth + PANEL),), np.float32)
+        depth = max((padded(x.width) for node in nodes for x in node.inputs), default=0)
+        self._operands = zeros(((rows + PANEL) * (depth + MAX_GROUP),), np.float32)
         last_reader = {x: node for node in nodes for x in reads(node) if x not in outputs}
         for node in nodes:
             spent = [x for x in dict.fromkeys(reads(node)) if last_reader.get(x) is node]
@@ -68,18 +91,27 @@ class Program:
         weights, output = self._weights, self.buffers[node]
         match node:
             case EmbedNode():
-                self._native.embed(weights.panels[Layout.of(node)], output)
+                [layout] = weights.plan[node]
+                self._native.embed(weights.panels[layout], layout.format, node.width, output)
             case LinearNode(inputs=(x, *residual)):
-                layout = Layout.of(node)
-                self._native.linear(
-                    self.buffers[reads(node)[0]],
-                    weights.norm(x.norm if isinstance(x, NormNode) else None),
-                    weights.panels[layout],
-                    weights.bias(layout),
-                    Epilogue.gate if node.gated else Epilogue.add if residual else Epilogue.store,
-                    output,
-                    self._operands,
+                epilogue = (
+                    Epilogue.gate if node.gated else Epilogue.add if residual else Epilogue.store
                 )
+                column = 0
+                for layout in weights.plan[node]:
+                    self._native.linear(
+                        self.buffers[reads(node)[0]],
+                        weights.norm(x.norm if isinstance(x, NormNode) else None),
+                        weights.input_scales.get(layout),
+                        weights.panels[layout],
+                        layout.format,
+                        weights.bias(layout),
+                        epilogue,
+                        output,
+                        column,
+                        self._operands,
+                    )
+                    column += layout.shape[0] * PANEL
             case AttentionNode(inputs=(qkv,), attention=attention):
                 rotary = attention.rotary or Rotary(())
                 self._native.attention(
@@ -91,6 +123,7 @@ class Program:
                     rotary.frequencies,
                     rotary.scale,
                     self._cache,
+                    self._cache_bits,
                     self._layers,
                     output,
                 )

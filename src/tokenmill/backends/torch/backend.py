@@ -7,7 +7,9 @@ from array import array
 from collections.abc import Iterator
 from types import ModuleType
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tokenmill.backends.contract import BLOCK_SIZE, Batch, DeviceFault, Pick, Picked, Results, Span
 from tokenmill.backends.graph import Graph
@@ -17,7 +19,7 @@ from tokenmill.backends.torch.program import Program
 from tokenmill.backends.torch.step import TILE_ROWS, StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import Weights, empty_rows
 from tokenmill.errors import SetupError
-from tokenmill.weights.dummy import Tensors
+from tokenmill.weights.tensor import Tensors
 
 # Logits are made for this many picks at a time, which bounds their memory when scoring a prompt.
 _SLICE_PICKS = 256
@@ -132,8 +134,11 @@ class TorchBackend:
 
         return results
 
-    def logits(self, rows: list[int]) -> torch.Tensor:
-        """Of these rows of the last step."""
+    def logits(self, rows: list[int]) -> NDArray[np.float32]:
+        with self._on_device():
+            return self._logits(rows).cpu().numpy()
+
+    def _logits(self, rows: list[int]) -> torch.Tensor:
         hidden = self._hidden[rows[0] : rows[-1] + 1]
         if len(hidden) > len(rows):
             chosen = self._hidden[upload(array("i", rows), self._device)]
@@ -145,7 +150,7 @@ class TorchBackend:
     def _sample(self, picks: list[Pick], top: int) -> torch.Tensor:
         """The kernel's four columns, then the likeliest ids, each with its log-probability."""
         place = {row: index for index, row in enumerate(dict.fromkeys(p.row for p in picks))}
-        logits, places = self.logits(list(place)), [place[pick.row] for pick in picks]
+        logits, places = self._logits(list(place)), [place[pick.row] for pick in picks]
         table: torch.Tensor = self._kernels.sample(logits, self._usable, places, picks)
         if not top:
             return table

@@ -1,0 +1,39 @@
+// A token's embedding: one column of the table's panels.
+#pragma once
+
+#include "../bf16.h"
+#include "hadamard.h"
+#include "integers.h"
+
+namespace tokenmill {
+namespace {
+
+void embed(const Embed& op, int row, int token) {
+  const Weights& table = op.table;
+  const Pair* lines = table.words + token / kPanel * table.panel_size;
+  int column = token % kPanel;
+  float* out = op.output + size_t(row) * op.width;
+  if (table.coding.bits == 16) {
+    for (int i = 0; i < op.size; i++)
+      out[i] = from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16);
+    return;
+  }
+  const Coding& coding = table.coding;
+  for (int first = 0; first < op.size;
+       first += coding.group, lines += group_lines(coding) * kPanel) {
+    auto* header = reinterpret_cast<const char*>(lines);
+    Floats line = from_halves(Halves{load<uint16_t>(header + 2 * column),
+                                     load<uint16_t>(header + 2 * (kPanel + column))});
+    alignas(64) float values[kMaxGroup];
+    for (int i = 0; i < coding.group; i++) {
+      CodePlace place = code_place(coding, i);
+      Pair code = lines[place.line * kPanel + column] >> place.shift & ((1 << coding.bits) - 1);
+      values[i] = line[0] * code + line[1];
+    }
+    if (coding.rotated) hadamard<kRotation>(values, coding.group);
+    std::memcpy(out + first, values, min(coding.group, op.size - first) * sizeof(float));
+  }
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,131 @@
+// The vector layer for bytes. A lane multiplies a quad: four codes by four activations.
+#pragma once
+
+#include "vector.h"
+
+namespace tokenmill {
+namespace {
+
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kDotProduct = true;
+#else
+constexpr bool kDotProduct = false;  // Then neighbouring products add up in 16 bits first.
+#endif
+
+// Arm multiplies only signed by signed, so there 8-bit codes are read less 128.
+#if defined(__ARM_FEATURE_DOTPROD)
+template <int Bits>
+constexpr int kCodeShift = Bits == 8 ? 128 : 0;
+#else
+template <int Bits>
+constexpr int kCodeShift = 0;
+#endif
+
+template <int Bits>
+inline Words load_codes(const Pair* words, int half) {
+  Words codes = load<Words>(words);
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(codes));  // Or GCC keeps the line for its other half, and spills a sum.
+#endif
+  if (Bits == 4) return codes >> 4 * half & 0x0f0f0f0f;
+  return codes ^ kCodeShift<Bits> * 0x01010101u;
+}
+
+// The sum of each lane's two 16-bit halves.
+inline Ints add_halves(Ints x) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1)));
+#else
+  return (Ints(Words(x) << 16) >> 16) + (x >> 16);
+#endif
+}
+
+// With no dot product, sums of 4-bit codes stay in halves until `finish_quads`.
+template <int Bits>
+inline Ints add_quads(Ints sum, Words codes, Words activations) {
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(activations));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(activations));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  sum = vdotq_s32(sum, int8x16_t(codes), int8x16_t(activations));
+#elif defined(__AVX2__)
+  Ints pairs;
+  asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(codes), "v"(activations));
+  if (Bits == 4) {
+    asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
+  } else {
+    asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(add_halves(pairs)));
+  }
+#else
+  Shorts pairs = Shorts(codes & 0x00ff00ff) * (Shorts(activations << 8) >> 8) +
+                 Shorts(codes >> 8 & 0x00ff00ff) * (Shorts(activations) >> 8);
+  sum = Bits == 4 ? Ints(Shorts(sum) + pairs) : sum + add_halves(Ints(pairs));
+#endif
+  return sum;
+}
+
+[[maybe_unused]] const Shorts kOnes = Shorts{} + 1;
+
+template <int Bits>
+inline Floats finish_quads(Ints sum) {
+  if (Bits == 4 && !kDotProduct) {
+#if defined(__AVX2__)
+    // From memory, since the tile has no register to spare.
+    asm volatile("vpmaddwd %1, %0, %0" : "+v"(sum) : "m"(kOnes));
+#else
+    sum = add_halves(sum);
+#endif
+  }
+  return __builtin_convertvector(sum, Floats);
+}
+
+// To the nearest integer, for |x| < 2^22.
+inline Floats round(Floats x) { return x + 0x1.8p23f - 0x1.8p23f; }
+
+// `x` holds whole numbers that fit.
+inline Bytes to_bytes(Floats x) {
+  return __builtin_convertvector(__builtin_convertvector(x, Ints), Bytes);
+}
+
+inline Floats from_bytes(const int8_t* bytes) {
+#if defined(__AVX512F__)
+  auto wide = Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(bytes)));
+#elif defined(__AVX2__)
+  auto wide = Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)));
+#else
+  Ints wide = __builtin_convertvector(load<Bytes>(bytes), Ints);
+#endif
+  return __builtin_convertvector(wide, Floats);
+}
+
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// The exponents' biases of float16 and float32 differ by 112.
+inline Floats from_halves(Halves x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, __m256i(x));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(x));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(float16x4_t(x));
+#else
+  Words bits = __builtin_convertvector(x, Words), rest = (bits & 0x7fff) << 13;
+  Words special = Words(rest >= 0x7c00 << 13) & 0x7f800000;
+  return Floats((bits & 0x8000) << 16 | rest | special) * 0x1p112f;
+#endif
+}
+
+// What is too large, or not a number, becomes infinite.
+inline Halves to_halves(Floats x) {
+  Words size = min((Words(abs(x) * 0x1p-112f) + 0x1000) >> 13, Words{} + 0x7c00);
+  return __builtin_convertvector((Words(x) >> 16 & 0x8000) | size, Halves);
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,124 @@
+// The integer microkernel: rows of int8 activations times quantised panels.
+//
+// A group's products add up exactly, and the groups add up as floats in the order of depth. So here
+// too a row has the same bits among any number of others.
+#pragma once
+
+#include "multiply.h"
+
+namespace tokenmill {
+namespace {
+
+// A tile's activations are one stream. For each group it has a header, and then a turn for each 16
+// inputs. The rows of a tile start on a multiple of kTileRows.
+struct GroupHeader {
+  float scales[kTileRows];
+  float sums[kTileRows];  // Of what the codes stand for, to be multiplied by the weights' offset.
+};
+using Turn = int8_t[kTileRows][kPanel];
+
+inline size_t group_bytes(int group) { return sizeof(GroupHeader) + group / kPanel * sizeof(Turn); }
+
+// Rounds one group of activations. With no dot product their scale is wider, so that no 16-bit sum
+// overflows: two 8-bit products in the one case, and half of a group's 4-bit ones in the other.
+inline void quantise_activations(const float* x, const Coding& coding, int row, GroupHeader* to) {
+  Floats tops = splat(1e-30f), sum{};
+  for (int i = 0; i < coding.group; i += kLanes) {
+    Floats values = load(x + i);
+    tops = max(tops, abs(values));
+    if (!kDotProduct && coding.bits == 8) tops = max(tops, abs(values + swapped<1>(values)));
+  }
+  int most = !kDotProduct && coding.bits == 4 ? min(127, 32767 / (15 * coding.group / 2)) : 127;
+  float top = reduce_max(tops), inverse = most / top, scale = top / most;
+  for (int i = 0; i < coding.group; i += kLanes) {
+    Floats codes = round(load(x + i) * inverse);
+    store(reinterpret_cast<Turn*>(to + 1)[i / kPanel][row] + i % kPanel, to_bytes(codes));
+    sum += codes;
+  }
+  to->scales[row] = scale;
+  to->sums[row] = scale * reduce_sum(sum);
+}
+
+struct CodedPanels {
+  const Pair* const* starts;
+  size_t lead;  // How far ahead to prefetch, in Pairs.
+  int count, groups, group;
+};
+
+using TaskSums = float[kTaskPanels * kPanel];
+
+template <int Bits, int R, int P>
+[[gnu::noinline]] void code_tile(const char* a, const CodedPanels& b, int panel, Share share,
+                                 TaskSums* out) {
+  constexpr int V = P * kPanelVectors, kHalves = 8 / Bits, kQuads = kPanel / 4;
+  const size_t turns = b.group / kPanel, group_size = (1 + turns * kQuads / kHalves) * kPanel;
+  const Pair* lines[P];
+  UNROLL for (int p = 0; p < P; p++) lines[p] = b.starts[panel + p];
+  out = reinterpret_cast<TaskSums*>(out[0] + panel * kPanel);
+  UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
+    store(out[r] + v * kLanes, Floats{});
+  }
+
+  // From the lines being read to those being prefetched, in bytes.
+  size_t ahead = b.lead * sizeof(Pair) + share.first;
+  auto prefetch = [&] {
+    asm("" : "+r"(ahead));  // Hidden, or the compiler spends a register on each address.
+    UNROLL for (int p = 0; p < P; p++) {
+      __builtin_prefetch(reinterpret_cast<const char*>(lines[p]) + ahead, 0, 2);
+    }
+    ahead += share.step;
+  };
+  auto advance = [&](int count) {
+    UNROLL for (int p = 0; p < P; p++) lines[p] += count * kPanel;
+    ahead -= count * kPanel * sizeof(Pair);
+  };
+
+  for (int groups = b.groups; groups > 0; groups--) {
+    Ints sums[R][V];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Ints{};
+    prefetch();
+    advance(1);
+    auto* header = reinterpret_cast<const GroupHeader*>(a);
+    auto *turn = reinterpret_cast<const Turn*>(header + 1), *end = turn + turns;
+    do {
+      UNROLL for (int quad = 0; quad < kQuads; quad++) {
+        if (quad % kHalves == 0) prefetch();
+        auto activations = [&](int r) { return Words{} + load<uint32_t>((*turn)[r] + 4 * quad); };
+        auto codes = [&](int v) {
+          int offset = quad / kHalves * kPanel + v % kPanelVectors * kLanes;
+          return load_codes<Bits>(lines[v / kPanelVectors] + offset, quad % kHalves);
+        };
+        outer_product(sums, activations, codes,
+                      [](Ints sum, Words x, Words w) { return add_quads<Bits>(sum, w, x); });
+      }
+      advance(kQuads / kHalves);
+    } while (++turn < end);
+    a = reinterpret_cast<const char*>(end);
+    asm volatile("" : "+r"(out));  // Or the compiler keeps a second copy of the totals.
+
+    UNROLL for (int v = 0; v < V; v++) {
+      auto* halves = reinterpret_cast<const uint16_t*>(lines[v / kPanelVectors] - group_size) +
+                     v % kPanelVectors * kLanes;
+      Floats scale = from_halves(load<Halves>(halves));
+      Floats offset = from_halves(load<Halves>(halves + kPanel));
+      if (kCodeShift<Bits>) offset += scale * float{kCodeShift<Bits>};
+      UNROLL for (int r = 0; r < R; r++) {
+        float* to = out[r] + v * kLanes;
+        Floats total = fma(offset, splat(header->sums[r]), load(to));
+        store(to, fma(finish_quads<Bits>(sums[r][v]) * scale, splat(header->scales[r]), total));
+      }
+    }
+  }
+}
+
+template <int Bits>
+void multiply_codes(int rows, Rows<const char> tiles, const CodedPanels& b, TaskSums* out) {
+  size_t lines = b.groups * (1 + b.group * Bits / 32);
+  cover(rows, b.count, lines, kPanel * sizeof(Pair),
+        [&]<int R, int P>(int row, int panel, Share share) {
+          code_tile<Bits, R, P>(tiles[row / kTileRows], b, panel, share, out + row);
+        });
+}
+
+}  // namespace
+}  // namespace tokenmill

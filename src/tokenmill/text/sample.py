@@ -1,0 +1,16 @@
+"""Text of many kinds, which shows quantisation how large each input of a layer tends to be."""
+
+from pathlib import Path
+
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.files import read_text
+
+_MOST_TOKENS = 1024
+
+
+def sample_tokens(tokenizer: Tokenizer, vocabulary: int) -> list[int]:
+    """`vocabulary` is the model's."""
+    if not tokenizer.size:  # Random weights need none.
+        return list(range(min(vocabulary, 64)))
+    ids = tokenizer.encode(read_text(Path(__file__).with_suffix(".txt")), add_special_tokens=True)
+    return [id for id in ids if id < vocabulary][:_MOST_TOKENS]

@@ -1,0 +1,219 @@
+// The kernels against plain double arithmetic, with no Python, so that an emulator can run it.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <string>
+
+#include "../csrc/isa.h"
+#include "../csrc/pack.h"
+#include "../csrc/program.h"
+
+using namespace tokenmill;
+using Values = std::vector<float>;
+
+namespace {
+
+constexpr int kRows = 23, kDepth = 384, kColumns = 5 * kPanel;
+std::mt19937 generator(0);
+int failures = 0;
+
+void expect(bool holds, Machine machine, const std::string& what) {
+  if (!holds) failures++, std::printf("FAILED on %s: %s\n", machine.kernels.name, what.c_str());
+}
+
+Values normal(size_t count) {
+  Values values(count);
+  for (float& x : values) x = from_bf16(to_bf16(std::normal_distribution<float>()(generator)));
+  return values;
+}
+
+double relative_error(const Values& got, const Values& exact) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < exact.size(); i++) {
+    error += std::pow(got[i] - exact[i], 2), size += std::pow(exact[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+// Panels, and the [kColumns][kDepth] weights that they stand for.
+struct Matrix {
+  Coding coding;
+  Values values = normal(kColumns * kDepth);
+  size_t panel_size =
+      kPanel * (coding.group ? kDepth / coding.group * group_lines(coding) : kDepth / 2);
+  std::vector<Pair> words = std::vector<Pair>(panel_size * kColumns / kPanel);
+
+  Pair* panel(int column) { return &words[column / kPanel * panel_size]; }
+  Weights weights() const { return {words.data(), kColumns / kPanel, panel_size, coding}; }
+};
+
+Matrix plain() {
+  Matrix m;
+  for (int c = 0; c < kColumns; c++) {
+    pack_column(reinterpret_cast<uint8_t*>(&m.values[c * kDepth]), Dtype::F32, kDepth,
+                m.panel(c) + c % kPanel);
+  }
+  return m;
+}
+
+Matrix coded(Coding coding, bool largest) {
+  Matrix m{coding};
+  Pair most = (1 << coding.bits) - 1;
+  for (int c = 0; c < kColumns; c++) {
+    for (int k = 0; k < kDepth; k += coding.group) {
+      Pair* lines = m.panel(c) + k / coding.group * group_lines(coding) * kPanel;
+      uint16_t scale = 0x2000 + generator() % 0x400, offset = 0xb000 + generator() % 0x400;
+      std::memcpy(reinterpret_cast<uint16_t*>(lines) + c % kPanel, &scale, 2);
+      std::memcpy(reinterpret_cast<uint16_t*>(lines) + c % kPanel + kPanel, &offset, 2);
+      for (int i = 0; i < coding.group; i++) {
+        Pair code = largest ? most : generator() & most;
+        CodePlace place = code_place(coding, i);
+        lines[place.line * kPanel + c % kPanel] |= code << place.shift;
+        m.values[c * kDepth + k + i] = from_f16(scale) * code + from_f16(offset);
+      }
+    }
+  }
+  return m;
+}
+
+// With `scales`, the weights are divided by them and the inputs multiplied.
+Matrix quantised(Machine machine, Coding coding, const float* scales) {
+  Matrix source = plain(), m{coding, source.values};
+  for (int c = 0; c < kColumns; c += kPanel) {
+    machine.kernels.quantise(source.panel(c), kDepth, scales, coding, m.panel(c));
+  }
+  return m;
+}
+
+void check_linear(Machine machine, const Matrix& m, const Values& x, const float* scales,
+                  double tolerance) {
+  auto name =
+      std::to_string(m.coding.bits) + " bits in groups of " + std::to_string(m.coding.group);
+  Values operands((kRows + kPanel) * (kDepth + kMaxGroup));
+  auto in_steps_of = [&](int step) {
+    Values out(kRows * kColumns);
+    for (int row = 0; row < kRows; row += step) {
+      Program program(machine, kRows);
+      program.add(Linear{&x[row * kDepth],
+                         kDepth,
+                         {},
+                         scales,
+                         m.weights(),
+                         nullptr,
+                         Epilogue::store,
+                         &out[row * kColumns],
+                         kColumns,
+                         operands.data()});
+      program.run(std::min(step, kRows - row), {}, {});
+    }
+    return out;
+  };
+  Values whole = in_steps_of(kRows), exact;
+  for (int row = 0; row < kRows; row++) {
+    for (const float* w = m.values.data(); w < &m.values.back(); w += kDepth) {
+      exact.push_back(std::inner_product(w, w + kDepth, &x[row * kDepth], 0.0));
+    }
+  }
+  expect(relative_error(whole, exact) < tolerance, machine, "products at " + name);
+  for (int step = 1; step < 8; step++)
+    expect(in_steps_of(step) == whole, machine, "same bits at " + name);
+}
+
+void check_embed(Machine machine, const Matrix& m, double tolerance) {
+  Values out(kColumns * kDepth);
+  for (int c = 0; c < kColumns; c++)
+    machine.kernels.embed({m.weights(), kDepth, out.data(), kDepth}, c, c);
+  expect(relative_error(out, m.values) <= tolerance, machine, "an embedding");
+}
+
+void check_attention(Machine machine, int bits, int dim, double tolerance) {
+  constexpr int kTokens = 300, kHeads = 3, kBlocks = 2 * kSlab;
+  int width = kHeads * dim, qkv_width = width + 2 * dim;
+  Values qkv = normal(kTokens * qkv_width), exact(kTokens * width);
+  for (int t = 0; t < kTokens; t++) {
+    for (int at = 0; at < width; at += dim) {
+      const float* query = &qkv[t * qkv_width + at];
+      float *out = &exact[t * width + at], total = 0;
+      for (const float* key = &qkv[width]; key < &qkv[t * qkv_width + width + 1];
+           key += qkv_width) {
+        double weight = std::exp(std::inner_product(key, key + dim, query, 0.0) / std::sqrt(dim));
+        total += weight;
+        for (int i = 0; i < dim; i++) out[i] += weight * key[dim + i];
+      }
+      for (int i = 0; i < dim; i++) out[i] /= total;
+    }
+  }
+  std::vector<int> blocks(kBlocks);
+  std::iota(blocks.rbegin(), blocks.rend(), 0);
+  auto in_steps_of = [&](int step) {
+    size_t slab = 2 * kSlab * page_words(dim, bits);
+    std::vector<Pair> cache(2 * slab);
+    Values out(exact.size());
+    for (int t = 0; t < kTokens; t += step) {
+      Program program(machine, step);
+      program.add(Attention{&qkv[t * qkv_width],
+                            qkv_width,
+                            kHeads,
+                            1,
+                            dim,
+                            dim,
+                            {},
+                            {},
+                            nullptr,
+                            cache.data(),
+                            slab,
+                            bits,
+                            &out[t * width],
+                            width},
+                  {}, kBlocks);
+      program.run(step, {}, {{t, step, blocks}});
+    }
+    return out;
+  };
+  auto name = "attention at " + std::to_string(bits) + " bits";
+  Values whole = in_steps_of(kTokens);
+  expect(relative_error(whole, exact) < tolerance, machine, name);
+  expect(in_steps_of(1) == whole, machine, "same bits of " + name);
+}
+
+void check(Machine machine) {
+  Values x = normal(kRows * kDepth), extreme(x.size()), scales(kDepth);
+  // Rows of one sign, which would overflow 16-bit sums if anything did.
+  for (size_t i = 0; i < x.size(); i++) extreme[i] = i / kDepth % 2 ? -3 : 3;
+  for (int i = 0; i < kDepth; i++) scales[i] = 1 + i % 3 * 0.1f;
+
+  check_linear(machine, plain(), x, nullptr, 1e-5);
+  check_embed(machine, plain(), 0);
+  for (int bits : {4, 8}) {
+    // Rounding to `n` steps over six deviations errs by 1.7 / n; activations have at least 128.
+    double rounding = 1.7 / ((1 << bits) - 1);
+    for (int group : {16, 32, 64}) {
+      check_linear(machine, coded({bits, group}, false), x, nullptr, 0.014);
+      check_linear(machine, coded({bits, group}, true), extreme, nullptr, 0.014);
+      check_embed(machine, coded({bits, group}, false), 1e-6);
+    }
+    for (int group : {64, 192}) {
+      Coding coding{bits, group, true};
+      check_linear(machine, quantised(machine, coding, scales.data()), x, scales.data(),
+                   rounding + 0.01);
+      check_embed(machine, quantised(machine, coding, nullptr), rounding);
+    }
+  }
+  for (int dim : {48, 64}) {
+    check_attention(machine, 16, dim, 0.005);
+    check_attention(machine, 8, dim, 0.015);
+  }
+}
+
+}  // namespace
+
+int main() {
+  Pool pool(2);
+  for (const Kernels* kernels : usable_kernels()) {
+    check({*kernels, pool});
+    std::printf("%s: done, with %d failures so far\n", kernels->name, failures);
+  }
+  return failures > 0;
+}

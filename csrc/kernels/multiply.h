@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kLead = 192;  // How far ahead to prefetch a stream that is waited for, in Pairs.
-constexpr int kUnroll = 4;  // Pairs in one turn of the inner loop.
+constexpr int kUnroll = kLanes == 16 ? 8 : 4;  // Pairs in one turn of the inner loop.
 
 // The right-hand side. Its depth may come in pieces, as V's does in pages.
 struct Panels {
@@ -47,9 +47,9 @@ inline void sweep(int row, int rows, int panels, Share share, Tile tile) {
 }
 
 template <class Tile>
-inline void cover(int rows, int panels, size_t lines, size_t line_bytes, Tile tile) {
+inline void cover(int rows, int panels, size_t lines, Tile tile) {
   int bands = (rows + kTileRows - 1) / kTileRows;
-  size_t step = (line_bytes + bands - 1) / bands;
+  size_t step = (kPanel * sizeof(Pair) + bands - 1) / bands;
   for (int band = 0; band < bands; band++) {
     sweep(band * kTileRows, rows - band * kTileRows, panels, {band * step * lines, step}, tile);
   }
@@ -99,11 +99,13 @@ template <int Bits, int R, int P>
       ahead[p] = reinterpret_cast<const char*>(b.ahead[piece * b.count + panel + p]);
     }
     size_t next = share.first;
-    for (size_t end = k + b.pairs; k < end; k += kUnroll) {
+    const size_t end = k + b.pairs;
+    do {
       asm("" : "+r"(k));  // Hidden, or the compiler spends a register on each address.
       UNROLL for (int i = 0; i < kUnroll * kSteps; i++) {
         const int pair = i / kSteps, step = i % kSteps;
-        if (step == 0) {
+        if (i % (kSteps * 16 / Bits) == 0) {
+          asm("" : "+r"(next));
           UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(ahead[p] + next, 0, 2);
           next += share.step;
         }
@@ -119,7 +121,7 @@ template <int Bits, int R, int P>
                       [](Floats sum, Floats x, Floats w) { return accumulate(sum, x, w); });
       }
       UNROLL for (int p = 0; p < P; p++) starts[p] += kUnroll * kPairWords<Bits>;
-    }
+    } while ((k += kUnroll) < end);
   }
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
     store(out[r] + panel * kPanel + v * kLanes, sums[r][v]);
@@ -128,10 +130,9 @@ template <int Bits, int R, int P>
 
 template <int Bits>
 void multiply(int rows, Rows<const Operand> a, const Panels& b, Rows<float> out) {
-  cover(rows, b.count, b.pairs, kPairWords<Bits> * sizeof(Pair),
-        [&]<int R, int P>(int row, int panel, Share share) {
-          tile<Bits, R, P>(a.from(row), b, panel, share, out.from(row));
-        });
+  cover(rows, b.count, b.pairs * Bits / 16, [&]<int R, int P>(int row, int panel, Share share) {
+    tile<Bits, R, P>(a.from(row), b, panel, share, out.from(row));
+  });
 }
 
 }  // namespace

@@ -114,10 +114,9 @@ template <int Bits, int R, int P>
 template <int Bits>
 void multiply_codes(int rows, Rows<const char> tiles, const CodedPanels& b, TaskSums* out) {
   size_t lines = b.groups * (1 + b.group * Bits / 32);
-  cover(rows, b.count, lines, kPanel * sizeof(Pair),
-        [&]<int R, int P>(int row, int panel, Share share) {
-          code_tile<Bits, R, P>(tiles[row / kTileRows], b, panel, share, out + row);
-        });
+  cover(rows, b.count, lines, [&]<int R, int P>(int row, int panel, Share share) {
+    code_tile<Bits, R, P>(tiles[row / kTileRows], b, panel, share, out + row);
+  });
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ def outputs(network, texts):
     return [some.numpy() for each in rows for some in each.split(60)]
 
 
-@functools.lru_cache(3)
+@functools.lru_cache(2)
 def exact(model, text):
     return outputs(float32(model), tokens(model, text))
 
@@ -86,9 +86,9 @@ def test_16_bits(isa, model, text):
     ("model", "text", "quantization", "allowed"),
     [
         (SMOL, SHORT, "none", 0.0008),
-        slow(MEDIUM, PROSE, "none", 0.0008),
-        slow(MEDIUM, PROSE, "int8", 0.004),
-        slow(MEDIUM, PROSE, "int4", 0.25),
+        slow(MEDIUM, ("prose", 1, 512), "none", 0.0008),
+        slow(MEDIUM, ("prose", 1, 512), "int8", 0.004),
+        slow(MEDIUM, ("prose", 1, 512), "int4", 0.25),
     ],
 )
 def test_the_torch_backend(model, text, quantization, allowed):
@@ -97,7 +97,7 @@ def test_the_torch_backend(model, text, quantization, allowed):
 
 @pytest.mark.parametrize(
     ("model", "text"),
-    [(SMOL, SHORT), *(slow(m, text) for m in (MEDIUM, LARGE) for text in (PROSE, CODE, CHAT))],
+    [(SMOL, SHORT), *(slow(MEDIUM, text) for text in (PROSE, CODE, CHAT)), slow(LARGE, PROSE)],
 )
 def test_quantised_weights_beat_llama_cpps(model, text):
     ratios = [

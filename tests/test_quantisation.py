@@ -151,14 +151,29 @@ def test_a_damaged_file_is_rebuilt(start, spoil):
 
 def test_a_stale_file_is_replaced(start, monkeypatch):
     digests = {start()[1]}
+    before = (file := start.model / "model.safetensors").stat()
+    file.write_bytes(file.read_bytes()[:-2] + b"\x00\x40")  # The last norm's last weight.
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    packed, digest, _ = start()
+    assert packed
+    digests.add(digest)
     save_tiny(start.model, dtype=torch.float16)
     digests.add(start()[1])
     edit_json(start.model / "config.json", rms_norm_eps=0.5)
     digests.add(start()[1])
-    assert len(digests) == 3
+    assert len(digests) == 4
     monkeypatch.setattr(weight_cache, "VERSION", 0)
     assert start()[0]
     assert len(list(start.folder.iterdir())) == 1
+
+
+def test_a_killed_writers_draft_is_swept_away(start):
+    start.folder.mkdir(parents=True)
+    for name in "old.draft", "new.draft":
+        (start.folder / name).touch()
+    os.utime(start.folder / "old.draft", (0, 0))
+    start()
+    assert [file.name for file in start.folder.glob("*.draft")] == ["new.draft"]
 
 
 def test_a_full_or_unusable_folder_costs_only_time(start, monkeypatch, caplog):

@@ -137,19 +137,15 @@ inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
 // Each lane takes the value of the one whose number differs in the bit `Distance`.
 template <int Distance>
 inline Floats swapped(Floats x) {
-#if defined(__AVX512F__)
-#define LANES(f)                                                                                 \
-  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
-      f(15)
-#elif defined(__AVX2__)
-#define LANES(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#if defined(__clang__)
+  Floats other;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) other[lane] = x[lane ^ Distance];
+  return other;
 #else
-#define LANES(f) f(0), f(1), f(2), f(3)
+  Ints others;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) others[lane] = lane ^ Distance;
+  return __builtin_shuffle(x, others);
 #endif
-#define OTHER(lane) lane ^ Distance
-  return __builtin_shufflevector(x, x, LANES(OTHER));
-#undef OTHER
-#undef LANES
 }
 
 // Combines the lanes as a balanced tree.

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128
 
 from tokenmill.backends.contract import Batch, Pick, Picked, Results
 from tokenmill.backends.graph import AttentionNode, Graph
@@ -48,7 +49,11 @@ def load_weights(
     variant = f"int{bits}-{instruction_set()}" if rotated else "stored"
     recipe = repr((layouts(plan), graph.attentions, graph.norms, sample))
     words, digest = cached(files, variant, recipe, weight_bytes(plan), build)
-    return PackedWeights(plan, tensors, words), digest
+    whole = xxh3_128(digest + recipe.encode())
+    for name, shape in graph.tensor_shapes().items():
+        if len(shape) == 1:  # Norms and biases are not packed.
+            whole.update(tensors[name].floats().data)
+    return PackedWeights(plan, tensors, words), whole.hexdigest()
 
 
 class NativeBackend:

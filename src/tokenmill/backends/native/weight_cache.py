@@ -7,7 +7,8 @@ import contextlib
 import logging
 import mmap
 import os
-import tempfile
+import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,18 +21,20 @@ from tokenmill.backends.native.packing import Words
 logger = logging.getLogger(__name__)
 
 VERSION = 1  # Of the file, the panels and the quantiser. A change to any needs a new one.
-_DIGEST_BYTES = 16
+_TRAILER_BYTES = 32
+_ABANDONED_SECONDS = 60  # A draft that has not grown for this long is a killed process's.
 
 
 def cached(
     sources: list[Path], variant: str, recipe: str, size: int, build: Callable[[], Words]
-) -> tuple[Words, str]:
+) -> tuple[Words, bytes]:
     """`size` bytes, and their digest. There is one file for each variant of some sources.
 
     It is built again if it is damaged, or if the sources or the recipe have changed.
     """
     sources = sorted({source.resolve() for source in sources})
-    stamps = [(source.stat().st_size, source.stat().st_mtime_ns) for source in sources]
+    # Fine-tunes have one size, and some archives give all files one mtime. None can set a ctime.
+    stamps = [(stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
     key = xxh3_128_digest(repr((VERSION, stamps, recipe)).encode())
     folder = os.environ.get("TOKENMILL_CACHE") or platformdirs.user_cache_dir("tokenmill")
     name = xxh3_128_digest(repr(sources).encode()).hex()[:16]
@@ -43,34 +46,47 @@ def cached(
     words = build()
     digest = xxh3_128_digest(words.data)
     try:
-        _write(path, words, key + digest)
+        words = _write(path, words, key + digest)
     except OSError as error:
         logger.warning(
             f"cannot write to {path.parent} ({error.strerror}), so the next start packs the "
             "weights again; TOKENMILL_CACHE names another folder"
         )
-    return _open(path, key, size) or (words, digest.hex())
+    return words, digest
 
 
-def _open(path: Path, key: bytes, size: int) -> tuple[Words, str] | None:
+def _open(path: Path, key: bytes, size: int) -> tuple[Words, bytes] | None:
     try:
-        with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), size + 2 * _DIGEST_BYTES, access=mmap.ACCESS_READ)
+        words, trailer = _map(path, size)
     except (OSError, ValueError):  # It is missing, or too short.
         return None
+    if trailer.startswith(key) and trailer.endswith(digest := xxh3_128_digest(words.data)):
+        return words, digest
+    return None
+
+
+def _map(path: Path, size: int) -> tuple[Words, bytes]:
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), size + _TRAILER_BYTES, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    words, digest = np.frombuffer(memory, np.uint32, size // 4), memory[-_DIGEST_BYTES:]
-    if memory[size:-_DIGEST_BYTES] != key or xxh3_128_digest(words.data) != digest:
-        return None
-    return words, digest.hex()
+    return np.frombuffer(memory, np.uint32, size // 4), memory[size:]
 
 
-def _write(path: Path, words: Words, trailer: bytes) -> None:
+def _write(path: Path, words: Words, trailer: bytes) -> Words:
     """The digest shows up a file that a crash left incomplete, so there is no need to sync."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with (draft := Path(folder, "draft")).open("wb") as file:
+    for draft in path.parent.glob("*.draft"):
+        with contextlib.suppress(OSError):
+            if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                draft.unlink()
+    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("wb") as file:
             file.write(words.data)
             file.write(trailer)
+        mapped, _ = _map(draft, words.nbytes)
         draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return mapped

@@ -12,7 +12,7 @@ serve: .venv/has-tokenmill
 	$(BIN)/tokenmill serve $(MODEL) --port $(PORT)
 
 test: .venv/has-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 test-slow: .venv/has-dev
 	$(BIN)/pip install --quiet 'lm-eval[api,hf]'

@@ -1,6 +1,7 @@
 """LLM and AsyncLLM."""
 
 import asyncio
+import functools
 import gc
 import pkgutil
 import shutil
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from conftest import INSTRUCTION_SETS
 from safetensors.torch import load_file, save_file
 from support import EOS, SMOL, edit_json, ids, run
 
@@ -149,7 +151,12 @@ def test_a_field_that_was_edited_later_is_checked_too(tiny_llm):
         tiny_llm.generate("Hi", params)
 
 
-def test_logits_that_are_not_finite_fail_one_request_alone(engine, tiny, tmp_path):
+@pytest.mark.parametrize("precision", ["none", "int8"])
+def test_logits_that_are_not_finite_fail_one_request_alone(
+    engine, target, tiny, tmp_path, precision
+):
+    cache = "int8" if precision == "int8" and target in INSTRUCTION_SETS else "auto"
+    engine = functools.partial(engine, quantization=precision, kv_cache_dtype=cache)
     folder = shutil.copytree(tiny, tmp_path / "model")
     tensors = load_file(tiny / "model.safetensors")
     tensors["model.embed_tokens.weight"][200] = torch.nan

@@ -13,6 +13,7 @@ void embed(const Embed& op, int row, int token) {
   const Pair* lines = table.words + token / kPanel * table.panel_size;
   int column = token % kPanel;
   float* out = op.output + size_t(row) * op.width;
+  for (int i = op.size; i < op.width; i++) out[i] = 0;  // An earlier step may have left NaN there.
   if (table.coding.bits == 16) {
     for (int i = 0; i < op.size; i++)
       out[i] = from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16);

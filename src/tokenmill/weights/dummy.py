@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.weights.tensor import Codes
-from tokenmill.weights.tensor import Tensors as Tensors
+from tokenmill.weights.tensor import Codes, Tensors
 
 _SLICE_WEIGHTS = 4 << 20
 

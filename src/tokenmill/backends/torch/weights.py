@@ -8,7 +8,8 @@ import torch
 
 from tokenmill.backends.graph import AttentionNode, EmbedNode, Graph, LinearNode, NormNode
 from tokenmill.backends.ops import Attention, Matrix, Norm, Rotary
-from tokenmill.weights.dummy import RandomTensor, Tensors
+from tokenmill.weights.dummy import RandomTensor
+from tokenmill.weights.tensor import Tensors
 
 GROUP = 64  # Quantised weights share a scale and an offset in runs of this many inputs.
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

@@ -34,16 +34,17 @@ struct Share {
   size_t first, step;  // In bytes; the step is for each line read.
 };
 
-// Calls `tile<R, P>(row, panel, share)` for one band of at most R rows, across all panels.
-template <int R = kTileRows, class Tile>
+// Calls `tile<R, P, Gap>(row, panel, share)` for one band of at most R rows, across all panels.
+// The tile prefetches at least once for each Gap lines that it reads.
+template <int Gap, int R = kTileRows, class Tile>
 inline void sweep(int row, int rows, int panels, Share share, Tile tile) {
   if constexpr (R > 1) {
-    if (rows < R) return sweep<R - 1>(row, rows, panels, share, tile);
+    if (rows < R) return sweep<1, R - 1>(row, rows, panels, share, tile);
   }
   constexpr int P = min(kAccumulators / (R * kPanelVectors), kTaskPanels);
   int panel = 0;
-  for (; panel + P <= panels; panel += P) tile.template operator()<R, P>(row, panel, share);
-  for (; panel < panels; panel++) tile.template operator()<R, 1>(row, panel, share);
+  for (; panel + P <= panels; panel += P) tile.template operator()<R, P, Gap>(row, panel, share);
+  for (; panel < panels; panel++) tile.template operator()<R, 1, Gap>(row, panel, share);
 }
 
 template <class Tile>
@@ -51,7 +52,10 @@ inline void cover(int rows, int panels, size_t lines, Tile tile) {
   int bands = (rows + kTileRows - 1) / kTileRows;
   size_t step = (kPanel * sizeof(Pair) + bands - 1) / bands;
   for (int band = 0; band < bands; band++) {
-    sweep(band * kTileRows, rows - band * kTileRows, panels, {band * step * lines, step}, tile);
+    // With several bands, neighbouring prefetches would name one line, and take the FMAs' slots.
+    (bands < 4 ? sweep<1, kTileRows, Tile>
+               : sweep<4, kTileRows, Tile>)(band * kTileRows, rows - band * kTileRows, panels,
+                                            {band * step * lines, step}, tile);
   }
 }
 
@@ -80,10 +84,10 @@ template <class Sum, int R, int V, class Row, class Column, class Add>
 template <int Bits>
 constexpr int kPairWords = kPanel * Bits / 16;  // A panel's words for one pair of its depth.
 
-template <int Bits, int R, int P>
+template <int Bits, int R, int P, int Gap>
 [[gnu::noinline]] void tile(Rows<const Operand> a, const Panels& b, int panel, Share share,
                             Rows<float> out) {
-  constexpr int V = P * kPanelVectors;
+  constexpr int V = P * kPanelVectors, kGap = min(Gap, kUnroll * Bits / 16);
   Floats sums[R][V];
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Floats{};
 
@@ -104,10 +108,10 @@ template <int Bits, int R, int P>
       asm("" : "+r"(k));  // Hidden, or the compiler spends a register on each address.
       UNROLL for (int i = 0; i < kUnroll * kSteps; i++) {
         const int pair = i / kSteps, step = i % kSteps;
-        if (i % (kSteps * 16 / Bits) == 0) {
+        if (i % (kGap * kSteps * 16 / Bits) == 0) {
           asm("" : "+r"(next));
           UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(ahead[p] + next, 0, 2);
-          next += share.step;
+          next += kGap * share.step;
         }
         auto activation = [&](int r) { return load_activation(rows[r] + 2 * (k + pair), step); };
         auto weights = [&](int v) {
@@ -130,9 +134,10 @@ template <int Bits, int R, int P>
 
 template <int Bits>
 void multiply(int rows, Rows<const Operand> a, const Panels& b, Rows<float> out) {
-  cover(rows, b.count, b.pairs * Bits / 16, [&]<int R, int P>(int row, int panel, Share share) {
-    tile<Bits, R, P>(a.from(row), b, panel, share, out.from(row));
-  });
+  cover(rows, b.count, b.pairs * Bits / 16,
+        [&]<int R, int P, int Gap>(int row, int panel, Share share) {
+          tile<Bits, R, P, Gap>(a.from(row), b, panel, share, out.from(row));
+        });
 }
 
 }  // namespace

@@ -47,10 +47,11 @@ struct CodedPanels {
 
 using TaskSums = float[kTaskPanels * kPanel];
 
-template <int Bits, int R, int P>
+template <int Bits, int R, int P, int Gap>
 [[gnu::noinline]] void code_tile(const char* a, const CodedPanels& b, int panel, Share share,
                                  TaskSums* out) {
   constexpr int V = P * kPanelVectors, kHalves = 8 / Bits, kQuads = kPanel / 4;
+  constexpr int kGap = min(Gap, kQuads / kHalves);
   const size_t turns = b.group / kPanel, group_size = (1 + turns * kQuads / kHalves) * kPanel;
   const Pair* lines[P];
   UNROLL for (int p = 0; p < P; p++) lines[p] = b.starts[panel + p];
@@ -61,12 +62,12 @@ template <int Bits, int R, int P>
 
   // From the lines being read to those being prefetched, in bytes.
   size_t ahead = b.lead * sizeof(Pair) + share.first;
-  auto prefetch = [&] {
+  auto prefetch = [&](int count) {
     asm("" : "+r"(ahead));  // Hidden, or the compiler spends a register on each address.
     UNROLL for (int p = 0; p < P; p++) {
       __builtin_prefetch(reinterpret_cast<const char*>(lines[p]) + ahead, 0, 2);
     }
-    ahead += share.step;
+    ahead += count * share.step;
   };
   auto advance = [&](int count) {
     UNROLL for (int p = 0; p < P; p++) lines[p] += count * kPanel;
@@ -76,13 +77,13 @@ template <int Bits, int R, int P>
   for (int groups = b.groups; groups > 0; groups--) {
     Ints sums[R][V];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Ints{};
-    prefetch();
+    prefetch(1);
     advance(1);
     auto* header = reinterpret_cast<const GroupHeader*>(a);
     auto *turn = reinterpret_cast<const Turn*>(header + 1), *end = turn + turns;
     do {
       UNROLL for (int quad = 0; quad < kQuads; quad++) {
-        if (quad % kHalves == 0) prefetch();
+        if (quad % (kGap * kHalves) == 0) prefetch(kGap);
         auto activations = [&](int r) { return Words{} + load<uint32_t>((*turn)[r] + 4 * quad); };
         auto codes = [&](int v) {
           int offset = quad / kHalves * kPanel + v % kPanelVectors * kLanes;
@@ -114,8 +115,8 @@ template <int Bits, int R, int P>
 template <int Bits>
 void multiply_codes(int rows, Rows<const char> tiles, const CodedPanels& b, TaskSums* out) {
   size_t lines = b.groups * (1 + b.group * Bits / 32);
-  cover(rows, b.count, lines, [&]<int R, int P>(int row, int panel, Share share) {
-    code_tile<Bits, R, P>(tiles[row / kTileRows], b, panel, share, out + row);
+  cover(rows, b.count, lines, [&]<int R, int P, int Gap>(int row, int panel, Share share) {
+    code_tile<Bits, R, P, Gap>(tiles[row / kTileRows], b, panel, share, out + row);
   });
 }
 

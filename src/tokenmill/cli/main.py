@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports what it needs when it runs, so help is quick."""
 
+import gc
 import logging
 import sys
 from typing import Annotated, Any
@@ -216,6 +217,7 @@ def _required(model: str | None) -> str:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # At the default, the collector takes a tenth of the start-up.
     logger = logging.getLogger("tokenmill")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

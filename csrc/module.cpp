@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "isa.h"
 #include "pack.h"
 #include "program.h"
@@ -183,11 +185,18 @@ Draw read_draw(nb::handle from, int usable) {
             {},
             token_values("bias"),
             number("repetition_penalty"),
-            token_values("seen")};
+            token_values("seen"),
+            {}};
   require(draw.temperature >= 0 && draw.top_p >= 0 && draw.min_p <= 1, "a draw is out of range");
   if (nb::object allowed = from.attr("allowed"); !allowed.is_none()) {
     draw.allowed.emplace();
     for (nb::handle id : allowed) draw.allowed->push_back(token_id(id));
+  }
+  if (nb::object mask = from.attr("mask"); !mask.is_none()) {
+    auto bytes = nb::cast<nb::bytes>(mask);
+    draw.mask.resize((usable + 31) / 32);
+    require(bytes.size() >= 4 * draw.mask.size(), "a mask is shorter than the vocabulary");
+    std::memcpy(draw.mask.data(), bytes.c_str(), 4 * draw.mask.size());
   }
   return draw;
 }

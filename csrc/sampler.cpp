@@ -11,12 +11,18 @@ namespace {
 // Returns the logits after the draw's rules, in `edited` if there are any.
 const float* apply_rules(const float* logits, int count, const Draw& draw,
                          std::vector<float>& edited) {
-  if (!draw.allowed && draw.bias.empty() && draw.seen.empty()) return logits;
+  if (!draw.allowed && draw.bias.empty() && draw.seen.empty() && draw.mask.empty()) return logits;
   if (draw.allowed) {
     edited.assign(count, -INFINITY);
     for (int token : *draw.allowed) edited[token] = logits[token];
   } else {
     edited.assign(logits, logits + count);
+  }
+  for (int word = 0; word < int(draw.mask.size()); word++) {
+    uint32_t banned = ~draw.mask[word];
+    for (int token = 32 * word; banned && token < count; token++, banned >>= 1) {
+      if (banned & 1) edited[token] = -INFINITY;
+    }
   }
   for (auto [token, bias] : draw.bias) edited[token] += bias;
   for (auto [token, penalty] : draw.seen) {

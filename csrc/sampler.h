@@ -20,6 +20,7 @@ struct Draw {
   TokenValues bias;
   float repetition_penalty;
   TokenValues seen;
+  std::vector<uint32_t> mask;  // Empty for none.
 };
 
 struct Pick {

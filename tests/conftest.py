@@ -27,7 +27,16 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """A GPU's machine may lack what the other files import."""
-    files = {"api", "architectures", "devices", "kernels", "same_bits", "sampling"}
+    files = {
+        "api",
+        "architectures",
+        "devices",
+        "grammars",
+        "kernels",
+        "loops",
+        "same_bits",
+        "sampling",
+    }
     if config.getoption("gpu") and collection_path.stem.removeprefix("test_") not in files:
         return collection_path.suffix == ".py" or None
 

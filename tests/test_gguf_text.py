@@ -16,6 +16,7 @@ from test_text import save_sentencepiece
 
 from tokenmill import LLM
 from tokenmill.bench.runner import read_graph
+from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -130,7 +131,9 @@ def real_files():
 def test_real_files_tokenise_as_the_original(real_files):
     def chat(source):
         tokenizer, prompt = Tokenizer(source), Prompt(Chat(MESSAGES))
-        return encode_prompt(prompt, tokenizer, ChatTemplate.find(source, tokenizer, None), None)
+        return encode_prompt(
+            prompt, Profile(tokenizer, ChatTemplate.find(source, tokenizer, None)), None
+        )
 
     for file, model in real_files.items():
         ours, theirs = open_source(file), open_source(model)

@@ -185,6 +185,7 @@ RULES = [
     {"bias": {3: 12.0, 8500: 14.0, 4: -math.inf}, "seen": {8500: 0.5}, "repetition_penalty": 1.2},
     {"seen": dict.fromkeys(range(8800), 1.0), "repetition_penalty": 3.0},
     {"allowed": [1, 5, 6, 30, 8999], "top_k": 4},
+    {"mask": bytes([0, 0x81, 0, 0x90] * 282), "bias": {8: 9.0, 9: 50.0}},
 ]
 
 

@@ -9,7 +9,8 @@ from transformers import generation
 from tokenmill import RequestError, SamplingParams
 from tokenmill.backends.contract import Pick
 from tokenmill.backends.torch import reference
-from tokenmill.sampling.rules import Limits, Rules
+from tokenmill.sampling.finish import Limits
+from tokenmill.sampling.rules import Rules
 
 SIZE, DRAWS = 53, 20_000
 LOGITS = np.random.default_rng(0).normal(0, 1.5, (1, SIZE)).astype(np.float32)

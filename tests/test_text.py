@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import BOS, SMOL, TEMPLATE
 
 from tokenmill import RequestError, SamplingParams, SetupError
+from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.stream import TextStream
 from tokenmill.text.template import Chat, ChatTemplate
@@ -54,7 +55,7 @@ class Both:
 
     def chat(self, messages, **options):
         prompt = Prompt(Chat(messages, **options), add_special_tokens=False)
-        return encode_prompt(prompt, self.ours, self.template, 8192)
+        return encode_prompt(prompt, Profile(self.ours, self.template), 8192)
 
     def expected(self, messages, **options):
         return self.theirs.apply_chat_template(messages, return_dict=False, **options)

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from tokenmill.params import RequestOutputKind, SamplingParams
+from tokenmill.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
+from tokenmill.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from tokenmill.llm import LLM, AsyncEngineArgs, AsyncLLM, TextPrompt, TokensPrompt
@@ -21,8 +21,10 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "SetupError",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "ToolCall",
 ]
 
 

@@ -1,6 +1,8 @@
 """The Python API. Its names and arguments are vLLM's; docs/python.md is its manual."""
 
+import asyncio
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
@@ -14,6 +16,7 @@ from tokenmill.outputs import RequestOutput
 from tokenmill.params import RequestOutputKind, SamplingParams
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
+from tokenmill.text.tools import Toolbox
 
 
 class TextPrompt(TypedDict):
@@ -81,12 +84,22 @@ class LLM(_Model):
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """One finished output for a conversation, or for each of a list of them."""
         _refuse(unsupported)
         chat = Chat(
-            (), add_generation_prompt, continue_final_message, None, chat_template_kwargs or {}
+            (),
+            add_generation_prompt,
+            continue_final_message,
+            None,
+            chat_template_kwargs or {},
+            Toolbox.read(tools, tool_choice, parallel_tool_calls),
+            reasoning_effort,
         )
         batch: Sequence[Any] = (
             messages if messages and isinstance(messages[0], list | tuple) else [messages]
@@ -140,7 +153,8 @@ class AsyncLLM(_Model):
     ) -> AsyncGenerator[RequestOutput]:
         """Outputs of the kind in `sampling_params.output_kind`. Closing it aborts."""
         params = sampling_params or self.get_default_sampling_params()
-        reply = self._service.prepare(_prompt(prompt), params, priority)
+        prepare = functools.partial(self._service.prepare, _prompt(prompt), params, priority)
+        reply = await asyncio.to_thread(prepare) if params.structured_outputs else prepare()
         name = reply.request.id if request_id is None else request_id
         if name in self._open:
             raise RequestError(f"request_id {name!r} is already running", "request_id")

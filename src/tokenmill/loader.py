@@ -17,7 +17,8 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.options import Options, format_size
 from tokenmill.params import SamplingParams
 from tokenmill.placement import choose_place
-from tokenmill.sampling.rules import Limits
+from tokenmill.sampling.finish import Limits
+from tokenmill.text.profile import Profile
 from tokenmill.text.sample import sample_tokens
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -44,6 +45,7 @@ def load(options: Options, source: Source | None = None) -> Service:
 
     tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source)
     template = ChatTemplate.find(source, tokenizer, options.chat_template)
+    profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
     vocabulary = min(tokenizer.size or graph.vocab_size, graph.vocab_size)
     defaults, end_tokens = _generation_defaults(source, config, tokenizer, vocabulary)
 
@@ -66,9 +68,11 @@ def load(options: Options, source: Source | None = None) -> Service:
         f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
         f"({format_size(blocks * place.block_bytes)})"
     )
+    if template:
+        logger.info(profile.describe())
     if place.hint:
         logger.info(place.hint)
-    return Service(engine, tokenizer, template, defaults, digest)
+    return Service(engine, profile, options, defaults, digest)
 
 
 def _context(options: Options, model: Decoder) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from tokenmill.errors import SetupError, range_problem
-from tokenmill.params import INT_MAX
+from tokenmill.params import INT_MAX, LOOP_GUARDS
 
 # vLLM's arguments that change nothing here.
 _NO_EFFECT = {
@@ -16,6 +16,7 @@ _NO_EFFECT = {
     "disable_log_stats",
     "distributed_executor_backend",
     "dtype",
+    "enable_auto_tool_choice",
     "enable_chunked_prefill",
     "enforce_eager",
     "max_seq_len_to_capture",
@@ -79,6 +80,11 @@ class Options:
     max_logprobs: int = 20
     enable_prefix_caching: bool = True
     seed: int | None = None
+    reasoning_parser: str = "auto"
+    tool_call_parser: str = "auto"
+    loop_guard: str | None = None
+    stop_at_tool_response: bool = True
+    jump_forward: bool = True
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -88,6 +94,8 @@ class Options:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise SetupError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if self.loop_guard not in (None, *LOOP_GUARDS):
+            raise SetupError(f"loop_guard must be one of {', '.join(LOOP_GUARDS)}")
         devices = r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?"
         if not (isinstance(self.device, str) and re.fullmatch(devices, self.device)):
             raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")

@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -28,8 +28,16 @@ class RequestMetrics:
 
 
 @dataclass(slots=True)
+class ToolCall:
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON, which is cut short if the reply was.
+
+
+@dataclass(slots=True)
 class CompletionOutput:
-    """One choice. In a delta, `text`, `token_ids` and `logprobs` hold only what is new."""
+    """One choice. In a delta, its texts and lists hold only what is new."""
 
     index: int
     text: str
@@ -38,8 +46,12 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # The stop string or id; None on an end token.
-    finish_detail: str | None = None  # The limit ("output" or "context"), or the error.
+    finish_detail: str | None = None  # The limit, "tool_calls", "loop", or the error.
     forked_from: int | None = None  # The choice whose prefill this one shares.
+    reasoning: str = ""
+    reasoning_tokens: int = 0  # So far.
+    thinking: bool = False
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -1,15 +1,21 @@
 """What a request asks of the model."""
 
 import enum
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from tokenmill.errors import RequestError, check_range
+from tokenmill.schemas import bounded_copy
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_GRAMMAR_LENGTH = 65_536
+MAX_GBNF_RULES = 500  # The time to convert them grows with their square.
 INT_MAX = 2**31 - 1
+LOOP_GUARDS = ("off", "stop", "retry")
 
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_CHOICES),
@@ -27,6 +33,7 @@ _OPTIONAL_RANGES = {
     "max_tokens": (0, 2**63 - 1),
     "logprobs": (0, INT_MAX),
     "prompt_logprobs": (0, INT_MAX),
+    "thinking_token_budget": (-1, INT_MAX),
 }
 
 
@@ -36,6 +43,57 @@ class RequestOutputKind(enum.Enum):
     CUMULATIVE = 0
     DELTA = 1
     FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """A grammar for the answer. Exactly one of the first five fields is set."""
+
+    json: Any = None  # A schema, its text, or a pydantic class.
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        def refuse(problem: str) -> RequestError:
+            return RequestError(f"structured_outputs{problem}", "structured_outputs")
+
+        kinds = self.json, self.regex, self.choice, self.grammar, self.json_object or None
+        if sum(kind is not None for kind in kinds) != 1:
+            raise refuse(" takes exactly one of json, regex, choice, grammar and json_object")
+        if hasattr(self.json, "model_json_schema"):
+            self.json = self.json.model_json_schema()
+        try:
+            self.json = json.loads(self.json) if isinstance(self.json, str) else self.json
+        except (ValueError, RecursionError) as error:
+            raise refuse(f".json is not JSON: {error}") from None
+        vars(self).update(bounded_copy(vars(self), "structured_outputs"))
+        if kinds[0] is not None and not isinstance(self.json, dict):
+            raise refuse(".json must be a JSON schema")
+        for name in "regex", "grammar", "whitespace_pattern":
+            text = getattr(self, name)
+            if text is not None and not (isinstance(text, str) and len(text) <= MAX_GRAMMAR_LENGTH):
+                raise refuse(f".{name} must be a string of up to {MAX_GRAMMAR_LENGTH:,} characters")
+        if (self.grammar or "").count("::=") > MAX_GBNF_RULES:
+            raise refuse(f".grammar may have {MAX_GBNF_RULES} rules in GBNF; use Lark")
+        listed = isinstance(self.choice, list) and {type(one) for one in self.choice} == {str}
+        if self.choice is not None and not listed:
+            raise refuse(".choice must be a list of one or more strings")
+
+
+def _structured(value: Any) -> StructuredOutputsParams:
+    given = vars(value) if isinstance(value, StructuredOutputsParams) else value
+    if not isinstance(given, Mapping):
+        raise RequestError("structured_outputs must be an object", "structured_outputs")
+    given = {name: one for name, one in given.items() if one is not None}
+    if unknown := given.keys() - {one.name for one in fields(StructuredOutputsParams)}:
+        name = min(map(str, unknown))[:40]
+        raise RequestError(f"structured_outputs.{name} is not supported", "structured_outputs")
+    return StructuredOutputsParams(**given)
 
 
 @dataclass(kw_only=True)
@@ -64,6 +122,9 @@ class SamplingParams:
     detokenize: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
+    thinking_token_budget: int | None = None
+    loop_guard: str | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
@@ -91,5 +152,9 @@ class SamplingParams:
                 f"stop takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters",
                 "stop",
             )
+        if self.structured_outputs is not None:
+            self.structured_outputs = _structured(self.structured_outputs)
+        if self.loop_guard not in (None, *LOOP_GUARDS):
+            raise RequestError(f"loop_guard must be one of {', '.join(LOOP_GUARDS)}", "loop_guard")
         if not isinstance(self.output_kind, RequestOutputKind):
             raise RequestError("output_kind must be a RequestOutputKind", "output_kind")

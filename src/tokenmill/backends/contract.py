@@ -38,6 +38,7 @@ class Draw:
     top_k: int
     top_p: float
     key: int  # With a token's id, this gives its Gumbel noise.
+    mask: bytes | None = None  # Narrows `allowed`: a bit for each token, in words of 32, low first.
 
 
 @dataclass(slots=True)

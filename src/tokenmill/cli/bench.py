@@ -92,6 +92,18 @@ def report_accuracy(options: Options, names: list[str], *, as_json: bool) -> Non
     Console().print(table)
 
 
+def report_grammars(options: Options, pairs: int, *, as_json: bool) -> None:
+    from tokenmill.bench.grammars import measure_grammars
+
+    result = measure_grammars(options, pairs)
+    if as_json:
+        print(json.dumps({"model": options.model, "pairs": pairs} | asdict(result), indent=2))
+        return
+    print(f"{options.model}, medians of {pairs} interleaved pairs")
+    print(f"throughput of 32 streams with a schema: {result.throughput:.1%} of that without")
+    print(f"a schema of mostly fixed keys: {result.jump_gain:.2f} times as fast with jump-forward")
+
+
 def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
     def percentiles(milliseconds: dict[str, float]) -> str:
         return " / ".join(f"{value:.0f}" for value in milliseconds.values())

@@ -65,6 +65,14 @@ def serve(
     max_num_seqs: Annotated[
         int, Option(help="Requests wait once this many sequences run.")
     ] = Options.max_num_seqs,
+    reasoning_parser: Annotated[str | None, Option(help="Default: found in the template.")] = None,
+    tool_call_parser: Annotated[str | None, Option(help="Default: found in the template.")] = None,
+    loop_guard: Annotated[
+        str | None, Option(help="off, stop or retry. Default: a loop only closes reasoning.")
+    ] = None,
+    stop_at_tool_response: Annotated[
+        bool, Option(help="End a turn where the model makes up a <tool_response>.")
+    ] = True,
     drain_timeout: Annotated[
         int, Option(min=0, max=86_400, help="Seconds that open requests get after SIGTERM.")
     ] = 30,
@@ -84,7 +92,11 @@ def serve(
         max_output_tokens=max_output_tokens,
         max_num_batched_tokens=max_num_batched_tokens,
         max_num_seqs=max_num_seqs,
+        loop_guard=loop_guard,
+        stop_at_tool_response=stop_at_tool_response,
         **_given(
+            reasoning_parser=reasoning_parser,
+            tool_call_parser=tool_call_parser,
             load_format=load_format,
             device=device,
             backend=backend,
@@ -164,6 +176,9 @@ def bench(
     accuracy: Annotated[
         bool, Option("--accuracy", help="Compare outputs with the 16-bit model's, not speed.")
     ] = False,
+    grammars: Annotated[
+        bool, Option("--grammars", help="Time what a JSON schema costs, and what it saves.")
+    ] = False,
     in_process: Annotated[bool, Option("--in-process", help="Call the engine, not HTTP.")] = False,
     transformers: Annotated[
         bool, Option("--transformers", help="Also time that package, on random weights.")
@@ -180,7 +195,7 @@ def bench(
 
     MODEL may also be llama-3.2-1b or llama-3.1-8b: those shapes, with random weights.
     """
-    from tokenmill.cli.bench import report, report_accuracy
+    from tokenmill.cli.bench import report, report_accuracy, report_grammars
 
     if url:
         _refuse_for_a_server(_given(in_process=in_process or None, load_format=load_format))
@@ -192,6 +207,10 @@ def bench(
         kv_cache_dtype=kv_cache_dtype,
     )
     options = Options(model or "" if url else _required(model), threads=threads, **engine)
+    if grammars:
+        if url or transformers or accuracy or workload:
+            raise SetupError("--grammars takes no --url, --transformers, --accuracy or --workload")
+        return report_grammars(options, runs, as_json=json)
     if accuracy:
         if url or transformers or runs > 1:
             raise SetupError("--accuracy takes no --url, --transformers or --runs; leave them out")

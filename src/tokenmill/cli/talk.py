@@ -14,8 +14,8 @@ from tokenmill.options import Options
 from tokenmill.params import RequestOutputKind, SamplingParams
 
 Messages = list[dict[str, str]]
-# Pieces of text, each with the number of tokens that it adds.
-Pieces = AsyncGenerator[tuple[str, int]]
+# Pieces of reasoning and of the answer, with the number of tokens that they add.
+Pieces = AsyncGenerator[tuple[str, str, int]]
 
 
 def local(options: Options, sampling: dict[str, Any]) -> Callable[[str | Messages], Pieces]:
@@ -34,7 +34,7 @@ def local(options: Options, sampling: dict[str, Any]) -> Callable[[str | Message
             [choice] = delta.outputs
             if choice.finish_reason == "error":
                 raise RequestError(str(choice.finish_detail))
-            yield choice.text, len(choice.token_ids)
+            yield choice.reasoning, choice.text, len(choice.token_ids)
 
     return answer
 
@@ -48,8 +48,12 @@ def remote(url: str, model: str | None, sampling: dict[str, Any]) -> Callable[[M
         body = {"model": model or served, "messages": messages} | sampling
         async with contextlib.aclosing(Client(url)) as client:
             async for chunk in client.stream("/v1/chat/completions", body):
-                text = "".join(c["delta"].get("content") or "" for c in chunk.get("choices") or ())
-                yield text, (chunk.get("usage") or {}).get("completion_tokens", 0)
+                delta: dict[str, Any] = next(
+                    (choice["delta"] for choice in chunk.get("choices") or ()), {}
+                )
+                reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+                tokens = (chunk.get("usage") or {}).get("completion_tokens", 0)
+                yield reasoning, delta.get("content") or "", tokens
 
     return answer
 
@@ -59,8 +63,12 @@ def show(pieces: Pieces, shown: list[str] | None = None) -> None:
 
     async def relay() -> None:
         start, first, tokens = time.perf_counter(), None, 0
-        async for text, count in pieces:
+        thinking = False
+        async for reasoning, text, count in pieces:
             first, tokens = first or time.perf_counter(), tokens + count
+            if reasoning or (thinking and text):
+                typer.secho(reasoning + "\n\n" * bool(text), dim=True, nl=False, err=True)
+                thinking = not text
             print(text, end="", flush=True)
             if shown is not None:
                 shown.append(text)

@@ -2,49 +2,40 @@
 
 A drawn token enters its sequence as a placeholder. So a backend that runs ahead can start the next
 step's `forward` before this one finishes. Its `sample` waits, since the rules need the token.
+
+Tokens that the rules force join the sequence at once, and the next step scores them all.
 """
 
 import copy
 import itertools
 import random
 import time
-from dataclasses import dataclass, field, fields
-from operator import attrgetter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Results, Span
 from tokenmill.cache.keys import root_key
-from tokenmill.engine.interface import Event, Request, Sink, Stats
+from tokenmill.engine.interface import Request, Sink, Stats
+from tokenmill.engine.job import Choice, Job
 from tokenmill.engine.scheduler import Plan, Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.options import Options
 from tokenmill.outputs import RequestMetrics
-from tokenmill.sampling.rules import Finish, Limits, Rules, length_limit
+from tokenmill.sampling.finish import Finish, Limits, length_limit
+from tokenmill.sampling.rules import Rules
+from tokenmill.sampling.steering import Rollback
 from tokenmill.text.tokenizer import Tokenizer
 
-_METRICS = attrgetter(*(one.name for one in fields(RequestMetrics)))
 _NOT_FINITE = Finish("error", detail="the model's logits are not finite")
-
-
-@dataclass(eq=False)
-class _Job:
-    """An open request. Choice 0 computes the prompt, and the others fork from it at its end."""
-
-    request: Request
-    sink: Sink
-    metrics: RequestMetrics
-    seed: int
-    open: dict[int, Sequence | None]  # Choices that have not ended; None if not in the scheduler.
-    rules: list[Rules] = field(default_factory=list)
-    prompt_scores: list[Picked] = field(default_factory=list)
-    cached_tokens: int = 0
 
 
 @dataclass(slots=True)
 class _Owed:
-    """One sequence's share of a step's picks: scores of its prompt, then a draw for each choice."""
+    """A sequence's share of a step's picks: scores of known tokens, then each choice's draw."""
 
-    job: _Job
+    job: Job
     scores: int
+    scored_choice: int | None  # Whose forced tokens those are. None for the prompt.
     choices: list[int]
     ends_request: bool  # It has read its prompt, and asks for no tokens.
 
@@ -66,10 +57,11 @@ class Core:
         self.limits = limits
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
-        self._jobs: dict[str, _Job] = {}
-        self._job_of: dict[Sequence, _Job] = {}
+        self._jobs: dict[str, Job] = {}
+        self._job_of: dict[Sequence, Job] = {}
         self._totals = Stats(blocks=scheduler.pool.size)
         self._unfinished: tuple[list[_Owed], Results] | None = None
+        self._masker = ThreadPoolExecutor(1, "tokenmill-masks")
 
     @property
     def busy(self) -> bool:
@@ -92,7 +84,7 @@ class Core:
         # As in vLLM, a seed of -1 is no seed.
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
         choices = dict.fromkeys(range(params.n)) | {0: sequence}
-        job = _Job(request, sink, RequestMetrics(arrival_time), seed, choices)
+        job = Job(request, sink, RequestMetrics(arrival_time), seed, choices)
         self._jobs[request.id] = self._job_of[sequence] = job
         self._scheduler.add(sequence)
 
@@ -111,7 +103,7 @@ class Core:
             batch.tokens += sequence.tokens[sequence.computed : sequence.computed + count]
             batch.spans.append(Span(sequence.computed, count, sequence.blocks))
         if plan.counts:
-            self._backend.forward(batch)
+            self._forward(batch, plan)
         self._finish_step()
 
         picks, owed, row = list[Pick](), [], 0
@@ -127,9 +119,25 @@ class Core:
         if not self._backend.runs_ahead:
             self._finish_step()
 
+    def _forward(self, batch: Batch, plan: Plan) -> None:
+        """Masks are made while the model runs. If `forward` blocks, that takes another thread."""
+        choices = (
+            job.choices[sequence.rank.choice]
+            for sequence, count in plan.counts.items()
+            if (job := self._job_of[sequence]).choices and count == sequence.gap
+        )
+        masked = (
+            [] if self._backend.runs_ahead else [c.rules for c in choices if c.rules.constrained]
+        )
+        masks = self._masker.submit(list, map(Rules.mask, masked)) if masked else None
+        self._backend.forward(batch)
+        if masks:
+            masks.result()
+
     def _pick(self, sequence: Sequence, count: int, row: int, picks: list[Pick]) -> _Owed:
         """Adds a sequence's picks, and moves it on as far as is known without their results."""
         job = self._job_of[sequence]
+        scored_choice = sequence.rank.choice if job.choices else None
         scores, draws = self._scores(sequence, count, row), self._draws(sequence, count, row)
         picks += scores
         self._scheduler.advance(sequence, count)
@@ -137,7 +145,7 @@ class Core:
         if sequence.needs_logits_from is not None:
             sequence.needs_logits_from = None if whole else sequence.needs_logits_from + len(scores)
 
-        going_on = [choice for choice in draws if not job.rules[choice].on_last_token]
+        going_on = [choice for choice in draws if not job.choices[choice].rules.on_last_token]
         # All forks come first, while the parent still holds just the prompt.
         twins = {
             choice: job.open[choice] or self._fork(job, sequence, choice) for choice in going_on
@@ -148,35 +156,37 @@ class Core:
             picks.append(pick)
         if whole and not twins:
             self._release(job, sequence.rank.choice)
-        return _Owed(job, len(scores), list(draws), whole and job.request.params.max_tokens == 0)
+        ends = whole and job.request.params.max_tokens == 0
+        return _Owed(job, len(scores), scored_choice, list(draws), ends)
 
     def _scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
-        """Picks for the prompt tokens that this step's rows predict and that lack a score."""
+        """Picks for the known tokens that this step's rows predict and that lack a score."""
         if sequence.needs_logits_from is None:
             return []
-        request, start = self._job_of[sequence].request, sequence.computed
-        end = min(start + count, len(request.prompt) - 1)
-        top = request.params.prompt_logprobs or 0
+        job, start = self._job_of[sequence], sequence.computed
+        end, params = min(start + count, len(sequence.tokens) - 1), job.request.params
+        top = (params.logprobs if job.choices else params.prompt_logprobs) or 0
         return [
-            Pick(row + at - start, request.prompt[at + 1], top)
+            Pick(row + at - start, sequence.tokens[at + 1], top)
             for at in range(sequence.needs_logits_from, end)
         ]
 
     def _draws(self, sequence: Sequence, count: int, row: int) -> dict[int, Pick]:
         """A pick for each choice that takes its next token from this sequence's last row."""
         job = self._job_of[sequence]
-        params, prompt = job.request.params, job.request.prompt
+        request, params = job.request, job.request.params
+        indices = [sequence.rank.choice]
         if count < sequence.gap or params.max_tokens == 0:
             return {}
-        choices = [sequence.rank.choice]
-        if not job.rules:
-            choices = list(job.open)
-            job.rules = [
-                Rules(params, prompt, job.seed, choice, self.limits, self._tokenizer)
-                for choice in choices
+        if not job.choices:
+            indices, shared = list(job.open), (self.limits, self._tokenizer, request.guide)
+            job.choices = [
+                Choice(Rules(params, request.prompt, job.seed, index, *shared)) for index in indices
             ]
         return {
-            c: Pick(row + count - 1, job.rules[c].draw(), params.logprobs or 0) for c in choices
+            index: Pick(row + count - 1, job.choices[index].rules.draw(), params.logprobs or 0)
+            for index in indices
+            if not job.choices[index].end
         }
 
     def _finish_step(self) -> None:
@@ -195,45 +205,69 @@ class Core:
             return
         if None in scored:
             return self.end([request.id], _NOT_FINITE)
-        job.prompt_scores += filter(None, scored)
+        if share.scored_choice is None:
+            job.prompt_scores += filter(None, scored)
+        else:
+            choice = job.choices[share.scored_choice]
+            for picked in scored:
+                last = choice.end and choice.end[0] == choice.scored + 1
+                self._emit(
+                    job, share.scored_choice, picked, choice.end[1] if choice.end and last else None
+                )
         if share.ends_request:
             _, finish = length_limit(request.params, len(request.prompt), self.limits)
             return self.end([request.id], finish)
 
-        for choice, picked in drawn.items():
+        for index, picked in drawn.items():
             if picked is None:
-                self._emit(job, choice, None, _NOT_FINITE)
+                self._emit(job, index, None, _NOT_FINITE)
                 continue
             if job.metrics.time_to_first_token is None:
                 job.metrics.time_to_first_token = time.time() - job.metrics.arrival_time
-            self._totals.generated_tokens += 1
-            if sequence := job.open[choice]:
-                sequence.tokens[-1] = picked.token
-            self._emit(job, choice, picked, job.rules[choice].advance(picked.token))
+            self._take(job, index, picked)
 
-    def _fork(self, job: _Job, parent: Sequence, choice: int) -> Sequence:
+    def _take(self, job: Job, index: int, picked: Picked) -> None:
+        """Moves a choice on by a drawn token, and then by those that it forces."""
+        choice, sequence = job.choices[index], job.open[index]
+        outcome = choice.rules.advance(picked.token)
+        if sequence:
+            sequence.tokens[-1] = picked.token
+        if isinstance(outcome, Rollback):
+            assert sequence, "a choice's last token is not retried"
+            job.take_back(index, outcome.length)
+            shorter = self._scheduler.truncate(sequence, len(job.request.prompt) + outcome.length)
+            job.open[index], self._job_of[shorter] = shorter, self._job_of.pop(sequence)
+            return
+        self._emit(job, index, picked, outcome)
+        if outcome or not sequence or not self._options.jump_forward:
+            return
+        drawn = len(sequence.tokens) - 1
+        while not choice.end and (token := choice.rules.forced()) is not None:
+            sequence.tokens.append(token)
+            sequence.needs_logits_from = drawn
+            if isinstance(finish := choice.rules.advance(token), Finish):
+                choice.end = len(sequence.tokens) - len(job.request.prompt), finish
+
+    def _fork(self, job: Job, parent: Sequence, choice: int) -> Sequence:
         job.open[choice] = child = self._scheduler.fork(parent, choice)
         self._job_of[child] = job
         return child
 
-    def _release(self, job: _Job, choice: int) -> None:
+    def _release(self, job: Job, choice: int) -> None:
         if sequence := job.open[choice]:
             self._scheduler.remove(sequence)
             del self._job_of[sequence]
             job.open[choice] = None
 
-    def _emit(self, job: _Job, choice: int, picked: Picked | None, finish: Finish | None) -> None:
+    def _emit(self, job: Job, choice: int, picked: Picked | None, finish: Finish | None) -> None:
         request = job.request
         if finish:
             self._release(job, choice)
             del job.open[choice]
             if not job.open:
                 del self._jobs[request.id]
-        asked = request.params.prompt_logprobs is not None
-        whole = asked and len(job.prompt_scores) == len(request.prompt) - 1
-        scores = job.prompt_scores if whole else None
-        metrics = RequestMetrics(*_METRICS(job.metrics))  # `copy.copy` is too slow for each token.
-        job.sink(Event(request.id, choice, picked, finish, scores, job.cached_tokens, metrics))
+        self._totals.generated_tokens += picked is not None
+        job.emit(choice, picked, finish)
 
     def _account(self, plan: Plan) -> None:
         for sequence in plan.preempted:

@@ -7,7 +7,8 @@ from typing import Protocol
 from tokenmill.backends.contract import Picked
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
-from tokenmill.sampling.rules import Finish, Limits
+from tokenmill.sampling.finish import Finish, Limits
+from tokenmill.sampling.steering import Guide
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Request:
     params: SamplingParams
     priority: int = 0
     cache_salt: str | None = None
+    guide: Guide | None = None
 
 
 @dataclass(slots=True)

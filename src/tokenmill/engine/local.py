@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tokenmill.backends.contract import DeviceFault
 from tokenmill.engine.core import Core
 from tokenmill.engine.interface import Request, Sink, Stats
-from tokenmill.sampling.rules import Finish
+from tokenmill.sampling.finish import Finish
 
 logger = logging.getLogger(__name__)
 

@@ -45,6 +45,15 @@ class Scheduler:
         bisect.insort(self.running, child, key=_RANK)
         return child
 
+    def truncate(self, sequence: Sequence, length: int) -> Sequence:
+        """Puts a shorter twin in its place. The twin computes its last block again, as its own."""
+        twin = sequence.fork(sequence.rank.choice)
+        twin.truncate(length)
+        self.pool.hold(twin.blocks)
+        self.remove(sequence)
+        bisect.insort(self.running if twin.blocks else self.waiting, twin, key=_RANK)
+        return twin
+
     def remove(self, sequence: Sequence) -> None:
         queue = self.running if sequence.blocks else self.waiting
         del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]

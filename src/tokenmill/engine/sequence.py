@@ -47,6 +47,12 @@ class Sequence:
         first = len(self.tokens) - 1 if self.needs_logits_from is None else self.needs_logits_from
         return self.keys()[: first // BLOCK_SIZE]
 
+    def truncate(self, length: int) -> None:
+        """Keeps only the whole blocks before the last token."""
+        kept = min(self.computed, length - 1) // BLOCK_SIZE
+        del self.tokens[length:], self.blocks[kept:], self._keys[kept:]
+        self.computed = kept * BLOCK_SIZE
+
     def fork(self, choice: int) -> "Sequence":
         return Sequence(
             self.rank._replace(choice=choice),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import SamplingParams
-from tokenmill.sampling.rules import Limits, ending_tokens
+from tokenmill.sampling.finish import Limits, ending_tokens
 from tokenmill.text.prompt import Prompt, too_long
 
 _MAX_SALT_LENGTH = 1024

@@ -1,21 +1,27 @@
 """One request's events, as outputs. Cumulative and final outputs are the deltas, folded."""
 
+import hashlib
 from dataclasses import replace
 
 from tokenmill.backends.contract import Picked
 from tokenmill.engine.interface import Event, Request
-from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from tokenmill.params import RequestOutputKind
+from tokenmill.text.splitter import Splitter, Turn
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
 
 
 class Reply:
-    def __init__(self, request: Request, prompt_text: str | None, tokenizer: Tokenizer) -> None:
-        self.request = request
+    def __init__(
+        self, request: Request, prompt_text: str | None, tokenizer: Tokenizer, turn: Turn | None
+    ) -> None:
+        self.request, self._turn = request, turn
         self._prompt_text, self._tokenizer = prompt_text, tokenizer
         params = request.params
-        self._streams = [TextStream(tokenizer, params, request.prompt) for _ in range(params.n)]
+        self._streams = [
+            TextStream(tokenizer, params, request.prompt, turn) for _ in range(params.n)
+        ]
         self._choices = [self._empty(index) for index in range(params.n)]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._open = params.n
@@ -64,16 +70,33 @@ class Reply:
             delta.cumulative_logprob += picked.logprob
             if delta.logprobs is not None:
                 delta.logprobs.append(self._logprobs(picked))
-            is_stop_token = finish and finish.reason == "stop" and not isinstance(finish.stop, str)
-            if params.include_stop_str_in_output or not is_stop_token:
+            if params.include_stop_str_in_output or not (finish and finish.at_stop_token):
                 delta.text = stream.push(picked.token)
         if finish:
             delta.text += stream.flush()
             delta.finish_reason, delta.stop_reason = finish.reason, finish.stop
             delta.finish_detail = finish.detail
+        delta.thinking, delta.reasoning_tokens = stream.thinking, stream.reasoning_tokens
+        if stream.splitter and self._turn and not self._turn.plain:
+            self._add_parts(delta, stream.splitter)
         if not params.detokenize:
-            delta.text = ""
+            delta.text = delta.reasoning = ""
         return delta
+
+    def _add_parts(self, delta: CompletionOutput, splitter: Splitter) -> None:
+        delta.reasoning, splitter.reasoning = splitter.reasoning, ""
+        if not (calls := splitter.calls):
+            return
+        delta.tool_calls, calls.pieces = calls.pieces, []
+        so_far = self._choices[delta.index]
+        for piece in delta.tool_calls:
+            if piece.index < len(so_far.tool_calls):
+                piece.id = so_far.tool_calls[piece.index].id
+            else:  # An id goes into later prompts, so it has the same bits too.
+                origin = self.request.prompt, so_far.token_ids, delta.index, piece.index
+                piece.id = "call_" + hashlib.sha256(repr(origin).encode()).hexdigest()[:24]
+        if delta.finish_reason == "stop" and calls.begun == calls.completed > 0:
+            delta.finish_detail = "tool_calls"
 
     def _logprobs(self, picked: Picked) -> dict[int, Logprob]:
         """The picked token first, then the likeliest ones."""
@@ -88,6 +111,12 @@ class Reply:
 def _fold(total: CompletionOutput, delta: CompletionOutput) -> CompletionOutput:
     """Appends `delta` to `total`, in place."""
     total.text += delta.text
+    total.reasoning += delta.reasoning
+    total.thinking, total.reasoning_tokens = delta.thinking, delta.reasoning_tokens
+    for piece in delta.tool_calls:
+        if piece.index == len(total.tool_calls):
+            total.tool_calls.append(ToolCall(piece.index, piece.id, piece.name, ""))
+        total.tool_calls[piece.index].arguments += piece.arguments
     total.token_ids += delta.token_ids
     if total.logprobs is not None:
         total.logprobs += delta.logprobs or ()

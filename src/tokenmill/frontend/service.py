@@ -12,13 +12,14 @@ from typing import Any
 from tokenmill.engine.interface import Engine, Event, Request, Sink
 from tokenmill.errors import check_range
 from tokenmill.frontend.checks import checked_params, checked_prompt
+from tokenmill.frontend.guides import Guides
 from tokenmill.frontend.relay import Relay
 from tokenmill.frontend.reply import Reply
+from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
+from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
-from tokenmill.text.template import ChatTemplate
-from tokenmill.text.tokenizer import Tokenizer
 
 
 class Service:
@@ -27,28 +28,30 @@ class Service:
     def __init__(
         self,
         engine: Engine,
-        tokenizer: Tokenizer,
-        template: ChatTemplate | None,
+        profile: Profile,
+        options: Options,
         defaults: dict[str, Any],
         digest: str | None,
     ) -> None:
-        self.engine, self.tokenizer, self.defaults = engine, tokenizer, defaults
-        self._template, self.digest = template, digest
+        self.engine, self.tokenizer, self.defaults = engine, profile.tokenizer, defaults
+        self._profile, self.digest = profile, digest
+        self._guides = Guides(profile, engine.limits, options)
         self._relay: Relay | None = None
         weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 
     def encode(self, prompt: Prompt, context: int | None) -> tuple[str | None, list[int]]:
-        return encode_prompt(prompt, self.tokenizer, self._template, context)
+        return encode_prompt(prompt, self._profile, context)
 
     def prepare(self, prompt: Prompt, params: SamplingParams, priority: int = 0) -> Reply:
-        """Tokenises and checks a request. Nothing runs until it is streamed."""
+        """Tokenises, checks and compiles a request. Nothing runs until it is streamed."""
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
         params = checked_params(params, limits)
         text, tokens = self.encode(prompt, limits.context)
         tokens = checked_prompt(prompt, tokens, params, limits)
-        request = Request(uuid.uuid4().hex, tokens, params, priority, prompt.cache_salt)
-        return Reply(request, text, self.tokenizer)
+        turn, guide = self._guides.plan(prompt, tokens, params)
+        request = Request(uuid.uuid4().hex, tokens, params, priority, prompt.cache_salt, guide)
+        return Reply(request, text, self.tokenizer, turn)
 
     def stream(self, replies: Sequence[Reply]) -> Generator[tuple[int, RequestOutput]]:
         """Runs the requests, and yields outputs with their place. Closing it aborts the rest."""

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.errors import RequestError, check_range
-from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tools import Toolbox
 
 MAX_TOP_LOGPROBS = 20
 
@@ -18,6 +20,10 @@ class TemplateFields(Body):
     continue_final_message: bool = False
     documents: list[Json] | None = None
     chat_template_kwargs: Json = {}  # noqa: RUF012 (pydantic copies it)
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
 
     def chat(self, messages: list[Json]) -> Chat:
         return Chat(
@@ -26,6 +32,8 @@ class TemplateFields(Body):
             self.continue_final_message,
             self.documents,
             self.chat_template_kwargs,
+            Toolbox.read(self.tools, self.tool_choice, self.parallel_tool_calls),
+            self.reasoning_effort,
         )
 
 
@@ -33,6 +41,7 @@ class ChatBody(GenerationBody, TemplateFields):
     messages: list[Json]
     logprobs: bool = False
     top_logprobs: int = 0
+    include_reasoning: bool = True
     add_special_tokens: bool = False
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
@@ -51,6 +60,10 @@ class ChatWriter(Writer[ChatBody]):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, body: ChatBody, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, model, tokenizer)
+        self._calls_begun: set[str] = set()
+
     def opening_fields(self, output: RequestOutput) -> Json:
         return self.prompt_fields(output)
 
@@ -61,12 +74,30 @@ class ChatWriter(Writer[ChatBody]):
         if choice.logprobs is not None:
             scored = zip(choice.token_ids, choice.logprobs, strict=True)
             fields["logprobs"] = {"content": [self._scored(*each) for each in scored]}
+        if choice.finish_detail == "tool_calls":
+            fields["finish_reason"] = "tool_calls"
+        parts: Json = {}
+        if choice.reasoning and self.body.include_reasoning:
+            parts["reasoning"] = parts["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            parts["tool_calls"] = list(map(self._call, choice.tool_calls))
         if not self.body.stream:
-            yield fields | {"message": {"role": "assistant", "content": choice.text}}
+            content = choice.text or (None if choice.tool_calls else "")
+            yield fields | {"message": {"role": "assistant", "content": content} | parts}
             return
         if first:
             yield {"delta": {"role": "assistant", "content": ""}}
-        yield fields | {"delta": {"content": choice.text}}
+        yield fields | {
+            "delta": parts | ({"content": choice.text} if choice.text or not parts else {})
+        }
+
+    def _call(self, call: ToolCall) -> Json:
+        place = {"index": call.index} if self.body.stream else {}
+        if call.id in self._calls_begun:
+            return place | {"function": {"arguments": call.arguments}}
+        self._calls_begun.add(call.id)
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": call.id, "type": "function", "function": function}
 
     def _scored(self, token: int, scores: dict[int, Logprob]) -> Json:
         def entry(id: int) -> Json:

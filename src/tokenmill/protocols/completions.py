@@ -18,8 +18,13 @@ class CompletionBody(GenerationBody):
     prompt: str | list[Any]
     logprobs: bool | int | None = None  # True lists no alternatives, as in chat.
     add_special_tokens: bool = True
+    tools: Any = None
+    reasoning_effort: Any = None
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
+        for name in "tools", "reasoning_effort":
+            if getattr(self, name):
+                raise RequestError(f"{name} needs a chat; use /v1/chat/completions", name)
         several = (
             isinstance(self.prompt, list)
             and self.prompt[:1]

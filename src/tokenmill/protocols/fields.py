@@ -2,19 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, StrictInt, model_validator
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import RequestOutputKind, SamplingParams
+from tokenmill.schemas import bounded_copy
 from tokenmill.text.prompt import Prompt
 
 Json = dict[str, Any]
 
-_FREE_TEXT = "ask for the format in the prompt, or use allowed_token_ids"
-_NO_TOOLS = "describe the tools in a message"
 # Fields that would change the reply and are not implemented: what to do instead, then any values
 # that change nothing and so are taken. Null, false, "", [] and {} always are.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -22,33 +21,27 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words": ("use logit_bias",),
     "best_of": ("use n with logprobs", 1),
     "chat_template": ("start the server with --chat-template",),
-    "function_call": (_NO_TOOLS, "none", "auto"),
-    "functions": (_NO_TOOLS,),
-    "guided_choice": (_FREE_TEXT,),
-    "guided_grammar": (_FREE_TEXT,),
-    "guided_json": (_FREE_TEXT,),
-    "guided_regex": (_FREE_TEXT,),
-    "include_reasoning": ("reasoning is part of the content", True),
+    "function_call": ("use tool_choice", "none", "auto"),
+    "functions": ("use tools",),
+    "guided_choice": ("use structured_outputs.choice",),
+    "guided_grammar": ("use structured_outputs.grammar",),
+    "guided_json": ("use structured_outputs.json",),
+    "guided_regex": ("use structured_outputs.regex",),
+    "guided_whitespace_pattern": ("use structured_outputs.whitespace_pattern",),
     "kv_transfer_params": ("send the whole request to one server",),
     "logits_processors": ("use logit_bias",),
     "logprob_token_ids": ("use logprobs",),
     "modalities": ("replies are text", ["text"]),
     "prompt_embeds": ("send text or token ids",),
-    "reasoning_effort": ("use chat_template_kwargs.enable_thinking",),
-    "repetition_detection": ("use repetition_penalty",),
-    "response_format": (_FREE_TEXT, {"type": "text"}),
+    "repetition_detection": ("use loop_guard",),
     "return_prompt_text": ("use return_token_ids",),
-    "structural_tag": (_FREE_TEXT,),
-    "structured_outputs": (_FREE_TEXT,),
+    "structural_tag": ("use tools, or structured_outputs.grammar",),
     "suffix": ("write the model's fill-in-the-middle tokens into the prompt",),
-    "thinking_token_budget": ("use max_tokens", -1),
-    "tool_choice": (_NO_TOOLS, "none", "auto"),
-    "tools": (_NO_TOOLS,),
     "truncate_prompt_tokens": ("shorten the prompt; /tokenize counts it",),
     "use_beam_search": ("use n",),
     "vllm_xargs": ("leave it out",),
     "watermarking": ("leave it out",),
-    "web_search_options": (_NO_TOOLS,),
+    "web_search_options": ("declare a search function in tools",),
 }
 
 
@@ -80,7 +73,7 @@ class Body(BaseModel):
 
 
 def _asks_for_something(name: str, value: Any) -> bool:
-    if name in ("include_reasoning", "guided_json"):  # Off, and the schema {}, are both requests.
+    if name == "guided_json":  # The schema {} is a request too.
         return True
     return value is not False and value not in ("", [], {})
 
@@ -121,6 +114,10 @@ class GenerationBody(Body):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    thinking_token_budget: int | None = None
+    loop_guard: str | None = None
+    structured_outputs: Any = None
+    response_format: Any = None
 
     @abstractmethod
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
@@ -134,8 +131,37 @@ class GenerationBody(Body):
         if self.max_completion_tokens is not None:
             check_range("max_completion_tokens", self.max_completion_tokens, 0, 2**63 - 1)
             values["max_tokens"] = self.max_completion_tokens
+        values["structured_outputs"] = (
+            None if self.structured_outputs == {} else self.structured_outputs
+        )
+        if wanted := _response_format(self.response_format):
+            if self.structured_outputs:
+                raise RequestError(
+                    "give response_format or structured_outputs, not both", "response_format"
+                )
+            values["structured_outputs"] = wanted
+            prompts = [replace(prompt, grammar_field="response_format") for prompt in prompts]
         values = {**defaults, **{name: v for name, v in values.items() if v is not None}}
         if values.get("stop") == "":
             del values["stop"]
         params = SamplingParams(**values, output_kind=RequestOutputKind.DELTA)
         return Generation(prompts, params, self.priority)
+
+
+def _response_format(format: Any) -> Json | None:
+    """As `structured_outputs`."""
+    match bounded_copy(format, "response_format") or None:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
+            return {"json": {"x-guidance": {"lenient": True}} | schema}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json": schema}
+        case {"type": "json_object", "schema": dict(schema)}:  # llama.cpp's form.
+            return {"json": schema}
+        case {"type": "json_object"}:
+            return {"json_object": True}
+    raise RequestError(
+        "response_format's type must be text, json_object, or json_schema with json_schema.schema",
+        "response_format",
+    )

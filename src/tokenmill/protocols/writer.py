@@ -38,6 +38,7 @@ class Writer(ABC, Generic[BodyType]):
         self._begun: set[int] = set()
         self._prompts: dict[int, RequestOutput] = {}
         self._completion_tokens = 0
+        self._reasoning_tokens: dict[int, int] = {}
 
     @abstractmethod
     def choices(
@@ -91,6 +92,7 @@ class Writer(ABC, Generic[BodyType]):
             first = index not in self._begun
             self._begun.add(index)
             self._completion_tokens += len(choice.token_ids)
+            self._reasoning_tokens[index] = choice.reasoning_tokens
             common: Json = {
                 "index": index,
                 "logprobs": None,
@@ -114,4 +116,5 @@ class Writer(ABC, Generic[BodyType]):
             "completion_tokens": self._completion_tokens,
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": sum(self._reasoning_tokens.values())},
         }

@@ -17,7 +17,7 @@ from tokenmill.frontend.service import Service
 from tokenmill.outputs import RequestOutput
 from tokenmill.protocols.chat import ChatBody, ChatWriter
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
-from tokenmill.protocols.fields import Json
+from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
 from tokenmill.protocols.writer import Writer, error_body
 from tokenmill.server.errors import add_error_handlers, error_response
@@ -54,12 +54,13 @@ def create_app(service: Service, model: str) -> FastAPI:
             for watch in watches:
                 watch.close()
 
+    def prepare(body: GenerationBody) -> list[Reply]:
+        job = body.generation(service.defaults)
+        return [service.prepare(prompt, job.params, job.priority) for prompt in job.prompts]
+
     async def generate(writer: Writer[Any]) -> Response:
         check_model(writer.body.model)
-        job = writer.body.generation(service.defaults)
-        replies = await asyncio.to_thread(
-            lambda: [service.prepare(prompt, job.params, job.priority) for prompt in job.prompts]
-        )
+        replies = await asyncio.to_thread(prepare, writer.body)
         if writer.body.stream:
             return EventStream(_streamed(writer, watched(replies)))
         return LaterResponse(lambda: _whole(writer, replies, watched(replies)))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill.errors import RequestError
-from tokenmill.text.template import Chat, ChatTemplate
-from tokenmill.text.tokenizer import SHIELD, Tokenizer
+from tokenmill.text.profile import Profile
+from tokenmill.text.template import Chat
+from tokenmill.text.tokenizer import SHIELD
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Prompt:
     content: str | Sequence[int] | Chat
     add_special_tokens: bool = True
     cache_salt: str | None = None
+    grammar_field: str = "structured_outputs"  # The one to blame for a bad grammar.
 
     @property
     def field(self) -> str:
@@ -30,10 +32,10 @@ def too_long(prompt: Prompt, tokens: int | str, context: int) -> RequestError:
 
 
 def encode_prompt(
-    prompt: Prompt, tokenizer: Tokenizer, template: ChatTemplate | None, context: int | None
+    prompt: Prompt, profile: Profile, context: int | None
 ) -> tuple[str | None, list[int]]:
     """The prompt's text, if it has one, and its tokens."""
-    content = prompt.content
+    content, tokenizer, template = prompt.content, profile.tokenizer, profile.template
     if not tokenizer.size and isinstance(content, str | Chat):
         raise RequestError("this model has no tokenizer; send token ids", prompt.field)
     if isinstance(content, Chat):
@@ -43,7 +45,7 @@ def encode_prompt(
                 "or send a plain prompt",
                 "messages",
             )
-        content = template.render(content)
+        content = template.render(content, profile.shown, profile.calls)
     if not isinstance(content, str):
         return None, list(content)
     text = content.replace(SHIELD, "")

@@ -4,43 +4,81 @@ import codecs
 from collections.abc import Sequence
 
 from tokenmill.params import SamplingParams
+from tokenmill.text.splitter import Phase, Splitter, Turn
 from tokenmill.text.tokenizer import Tokenizer
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: Sequence[int]) -> None:
+    """With a `turn`, the text is the answer alone, and `splitter` has the other parts."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        turn: Turn | None = None,
+    ) -> None:
         self._tokenizer, self._params = tokenizer, params
         self._stops = params.stop or ()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # A prompt of token ids may end inside a character, which has at most four bytes.
         self._decoder.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
+        self._turn = turn or Turn()
+        self.splitter = Splitter(turn) if turn else None
         self._held = ""
-        self._tokens = 0
+        self._tokens = self.reasoning_tokens = 0
         self.stopped_by: str | None = None
+
+    @property
+    def thinking(self) -> bool:
+        return self.splitter is not None and self.splitter.phase is Phase.THINKING
+
+    @property
+    def undecoded(self) -> bytes:
+        """The start of a character."""
+        return self._decoder.getstate()[0]
 
     def push(self, token: int) -> str:
         self._tokens += 1
-        if self._params.skip_special_tokens and token in self._tokenizer.control_ids:
+        hidden = self._params.skip_special_tokens and token in self._tokenizer.control_ids
+        piece = self._tokenizer.token_bytes(token)
+        was_thinking = self.thinking
+        if hidden and token not in self._turn.marker_ids:
+            text = ""
+        else:
+            text = self._split(self._decoder.decode(piece))
+        if was_thinking or self.thinking:
+            self.reasoning_tokens = self._tokens
+        if hidden and self._turn.plain and not self._turn.constrained:
             return ""
-        text = self._held + self._decoder.decode(self._tokenizer.token_bytes(token))
-        if not self._stops:
+        return self._until_stop(text)
+
+    def flush(self) -> str:
+        """What was held back, now that no more is coming."""
+        if self.stopped_by:
+            return ""
+        text = self._split(self._decoder.decode(b"", final=True), last=True)
+        return self._until_stop(text) + self._held
+
+    def _split(self, text: str, *, last: bool = False) -> str:
+        if not self.splitter:
             return text
-        if self._tokens > self._params.min_tokens and (found := self._find_stop(text)):
+        answer = self.splitter.feed(text, last=last)
+        return text if self._turn.plain else answer
+
+    def _until_stop(self, new: str) -> str:
+        text = self._held + new
+        if self._stops and self._tokens > self._params.min_tokens and (found := self._find(text)):
             end, start = found
             self.stopped_by, self._held = text[start:end], ""
-            self._decoder.reset()
             return text[: end if self._params.include_stop_str_in_output else start]
-        safe = 0
-        while not any(stop.startswith(text[safe:]) for stop in self._stops):
+        safe = 0 if self._stops else len(text)
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1
         self._held = text[safe:]
         return text[:safe]
 
-    def flush(self) -> str:
-        """What was held back, now that no more is coming."""
-        return self._held + self._decoder.decode(b"", final=True)
-
-    def _find_stop(self, text: str) -> tuple[int, int] | None:
+    def _find(self, text: str) -> tuple[int, int] | None:
         """The end and start of the stop string that the new text completes first."""
         starts = ((s, text.find(s, max(0, len(self._held) - len(s) + 1))) for s in self._stops)
         return min(((at + len(stop), at) for stop, at in starts if at >= 0), default=None)

@@ -13,11 +13,14 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.errors import RequestError, SetupError
+from tokenmill.text.formats import CALL_FORMATS, CallFormat
+from tokenmill.text.history import Message, Shown, adapt, read_message
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
+from tokenmill.text.tools import Toolbox
 from tokenmill.weights.files import read_text
 from tokenmill.weights.source import Source
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _RESERVED = {
     "add_generation_prompt",
     "chat_template",
@@ -26,6 +29,7 @@ _RESERVED = {
     "messages",
     "tools",
 }
+_ALL = Shown()
 _CUT = f"{SHIELD}{SHIELD}0"  # Marks where a continued message ends.
 
 
@@ -36,6 +40,21 @@ class Chat:
     continue_final_message: bool = False
     documents: Sequence[Mapping[str, Any]] | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    toolbox: Toolbox = field(default_factory=Toolbox)
+    reasoning_effort: str | None = None
+
+    def variables(self) -> dict[str, Any]:
+        """The request's own, for the template."""
+        if (effort := self.reasoning_effort) is None:
+            return dict(self.template_kwargs)
+        if effort not in _EFFORTS:
+            choices = ", ".join(_EFFORTS)
+            raise RequestError(f"reasoning_effort must be one of {choices}", "reasoning_effort")
+        own = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        return {**own, **self.template_kwargs}
+
+    def last_text(self) -> str:
+        return str(read_message(len(self.messages) - 1, self.messages[-1])["content"])
 
 
 class ChatTemplate:
@@ -55,7 +74,7 @@ class ChatTemplate:
                 f"the chat template has an error on line {error.lineno} ({error.message}); "
                 "give a working one with --chat-template"
             ) from error
-        self._tokenizer = tokenizer
+        self.source, self._tokenizer = source, tokenizer
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
     @classmethod
@@ -71,7 +90,9 @@ class ChatTemplate:
             )
         return cls(text, tokenizer)
 
-    def render(self, chat: Chat) -> str:
+    def render(
+        self, chat: Chat, shown: Shown = _ALL, calls: CallFormat = CALL_FORMATS["hermes"]
+    ) -> str:
         """The prompt, shielded: only the template's own control tokens will be read as such."""
         if not chat.messages:
             raise RequestError("messages must not be empty", "messages")
@@ -84,33 +105,40 @@ class ChatTemplate:
             raise RequestError(
                 f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs"
             )
-        messages = [self._message(index, message) for index, message in enumerate(chat.messages)]
+        messages = [read_message(index, message) for index, message in enumerate(chat.messages)]
+        for message in messages:
+            if message["role"] == "developer" and not self._knows_developer:
+                message["role"] = "system"
+        toolbox = chat.toolbox
+        tools = [tool.declaration() for tool in toolbox.declared if toolbox.callable]
+        variables = chat.variables() | {"documents": chat.documents}
+        try:
+            messages, tools, variables = self._shield([messages, tools, variables])
+        except RecursionError:
+            raise RequestError("messages are nested too deeply", "messages") from None
+        messages = adapt(messages, tools, shown, calls)
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT + " "
         prompts = not chat.continue_final_message and chat.add_generation_prompt is not False
-        variables = {**chat.template_kwargs, "messages": messages, "documents": chat.documents}
+        variables |= {"messages": messages, "add_generation_prompt": prompts}
+        text = self._render(variables | {"tools": tools if tools and shown.tools else None})
+        return _cut(text) if chat.continue_final_message else text
+
+    def probe(self, messages: list[Message], tools: list[Message] | None = None) -> str:
+        """The prompt for these messages as they are, or "" if the template refuses them."""
         try:
-            text = self._template.render(
-                self._tokenizer.named_tokens | self._shield(variables),
-                tools=None,
-                add_generation_prompt=prompts,
+            return self._render(
+                {"messages": messages, "tools": tools, "add_generation_prompt": True}
             )
+        except RequestError:
+            return ""
+
+    def _render(self, variables: dict[str, Any]) -> str:
+        try:
+            return self._template.render(self._tokenizer.named_tokens | variables)
         except Exception as error:  # A template can fail in any way on input that it dislikes.
             reason = str(error).replace(SHIELD, "")
             raise RequestError(f"the chat template refused: {reason}", "messages") from error
-        return _cut(text) if chat.continue_final_message else text
-
-    def _message(self, index: int, message: Any) -> dict[str, Any]:
-        where = f"messages[{index}]"
-        if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-            raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}", "messages")
-        for name in "tool_calls", "function_call":
-            if message.get(name):
-                raise RequestError(f"{where}.{name} is not supported", "messages")
-        plain = {name: value for name, value in message.items() if value is not None}
-        if plain["role"] == "developer" and not self._knows_developer:
-            plain["role"] = "system"
-        return plain | {"content": _content(plain.get("content", ""), f"{where}.content")}
 
     def _shield(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -120,23 +148,6 @@ class ChatTemplate:
         if isinstance(value, list | tuple):
             return [self._shield(item) for item in value]
         return value
-
-
-def _content(content: Any, where: str) -> str:
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        match part:
-            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-                texts.append(text)
-            case {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)} if kind != "text":
-                raise RequestError(
-                    f"{where} has a part of type {kind[:40]!r}; only text is supported", "messages"
-                )
-            case _:
-                raise RequestError(f"{where} must be a string or a list of text parts", "messages")
-    return "\n".join(texts)
 
 
 def _cut(text: str) -> str:

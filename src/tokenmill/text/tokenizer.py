@@ -41,6 +41,7 @@ class Tokenizer:
             if name.endswith("_token") and (text := _token_text(value))
         }
         self._added = inner.get_added_tokens_decoder()
+        self.added_ids = {token.content: id for id, token in self._added.items()}
         self.control_ids = {
             id
             for id, token in self._added.items()
@@ -69,13 +70,26 @@ class Tokenizer:
             # A control token that is matched after normalisation gets past the shield.
             for index, (start, end) in reversed(list(enumerate(encoding.offsets))):
                 if ids[index] in self.control_ids and SHIELD in text[start:end]:
-                    ids[index : index + 1] = self._spell(self._added[ids[index]].content)
+                    ids[index : index + 1] = self._spell_control(self._added[ids[index]].content)
         bos = self.named_id("bos_token")
         if ids[:2] == [bos, bos] and encoding.special_tokens_mask[0]:
             del ids[0]  # The text brought its own.
         return ids
 
-    def _spell(self, text: str) -> list[int]:
+    def spell(self, text: str) -> list[int]:
+        """Tokens of exactly this text, which `encode` may normalise or put a space before."""
+        for lead in "", "\x02":  # No token joins that character to the next.
+            ids = self.encode(self.shield(lead + text))[len(self.encode(lead)) :]
+            if b"".join(map(self.token_bytes, ids)) == text.encode():
+                return ids
+        return [self._byte_ids[byte] for byte in text.encode() if byte in self._byte_ids]
+
+    @functools.cached_property
+    def _byte_ids(self) -> dict[int, int]:
+        pieces = enumerate(map(self.token_bytes, range(self.size)))
+        return {piece[0]: id for id, piece in pieces if len(piece) == 1}
+
+    def _spell_control(self, text: str) -> list[int]:
         characters = self._inner.normalizer.normalize_str(text)
         return [token.id for one in characters for token in self._inner.model.tokenize(one)]
 

@@ -102,6 +102,9 @@ def sample(logits: torch.Tensor, usable: int, rows: list[int], picks: list[Pick]
 def _draw(x: torch.Tensor, draw: Draw) -> int | None:
     if draw.allowed is not None:
         x[torch.isin(torch.arange(len(x)), torch.tensor(draw.allowed), invert=True)] = -math.inf
+    if draw.mask is not None:
+        bits = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(x), bitorder="little")
+        x[torch.from_numpy(bits == 0)] = -math.inf
     x[list(draw.bias)] += torch.tensor(list(draw.bias.values()))
     seen, penalty = x[list(draw.seen)], draw.repetition_penalty
     scaled = torch.where(seen > 0, seen / penalty, seen * penalty)

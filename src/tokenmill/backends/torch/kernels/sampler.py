@@ -12,8 +12,8 @@ from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import upload
 
 # Row, known token or -1, top_k, where its lists start, and the lengths of allowed (or -1), bias and
-# seen; repetition penalty, temperature, min_p and top_p; a spare word; the key.
-_RECORD = struct.Struct("<7i4f4xQ")
+# seen; repetition penalty, temperature, min_p and top_p; where its mask starts, or -1; the key.
+_RECORD = struct.Struct("<7i4fiQ")
 _FIELDS = tl.constexpr(_RECORD.size // 4)
 _CHUNK = tl.constexpr(8192)
 _NO_DRAW = Draw(None, {}, 1, {}, 0, 0, 0, 1, 0)
@@ -23,10 +23,12 @@ def sample(logits: torch.Tensor, usable: int, rows: list[int], picks: list[Pick]
     records, lists = bytearray(), array("i")
     for row, pick in zip(rows, picks, strict=True):
         token, draw = (-1, pick.token) if isinstance(pick.token, Draw) else (pick.token, _NO_DRAW)
+        mask = -1 if draw.mask is None else len(picks) * _FIELDS.value + len(lists)
+        lists.frombytes(draw.mask or b"")
         records += _RECORD.pack(
             *(row, token, draw.top_k, len(picks) * _FIELDS.value + len(lists)),
             *(-1 if draw.allowed is None else len(draw.allowed), len(draw.bias), len(draw.seen)),
-            *(draw.repetition_penalty, draw.temperature, draw.min_p, draw.top_p, draw.key),
+            *(draw.repetition_penalty, draw.temperature, draw.min_p, draw.top_p, mask, draw.key),
         )
         lists.extend(draw.allowed or ())
         for values in filter(None, (draw.bias, draw.seen)):
@@ -73,8 +75,7 @@ def _sample(
 
     token = tl.load(pick + 1)
     if (token < 0) & (tl.abs(normaliser) < float("inf")):
-        lists = picks + tl.load(pick + 3)
-        token = _draw(logits, usable, pick, lists, scratch + index.to(tl.int64) * stride)
+        token = _draw(logits, usable, pick, picks, scratch + index.to(tl.int64) * stride)
     logit = tl.load(logits + token, token >= 0, float("nan"))
     results += 4 * index
     tl.store(results, tl.maximum(token, 0))
@@ -85,12 +86,22 @@ def _sample(
 
 @triton.jit
 def _draw(
-    x: tl.tensor, size: tl.tensor, pick: tl.tensor, lists: tl.tensor, scratch: tl.tensor
+    x: tl.tensor, size: tl.tensor, pick: tl.tensor, picks: tl.tensor, scratch: tl.tensor
 ) -> tl.tensor:
     """The token, or -1 if none can be drawn."""
     allowed, biased, seen = tl.load(pick + 4), tl.load(pick + 5), tl.load(pick + 6)
     if (allowed >= 0) | (biased + seen > 0):
+        lists = picks + tl.load(pick + 3)
         _apply_rules(x, size, lists, allowed, biased, seen, _float(tl.load(pick + 7)), scratch)
+        x = scratch
+    if tl.load(pick + 11) >= 0:
+        for start in range(0, size, _CHUNK):
+            at = start + tl.arange(0, _CHUNK)
+            kept = tl.load(picks + tl.load(pick + 11) + at // 32, at < size) >> at % 32 & 1
+            tl.store(
+                scratch + at, tl.where(kept != 0, _chunk(x, start, size), float("-inf")), at < size
+            )
+        tl.debug_barrier()
         x = scratch
     top, token = _largest(x, size)
     temperature = _float(tl.load(pick + 8))

@@ -1,0 +1,63 @@
+"""An open request, and the events that it sends."""
+
+import collections
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+
+from tokenmill.backends.contract import Picked
+from tokenmill.engine.interface import Event, Request, Sink
+from tokenmill.engine.sequence import Sequence
+from tokenmill.outputs import RequestMetrics
+from tokenmill.sampling.finish import Finish
+from tokenmill.sampling.rules import Rules
+
+_METRICS = attrgetter(*(one.name for one in fields(RequestMetrics)))
+
+
+@dataclass(slots=True)
+class Choice:
+    rules: Rules
+    held: collections.deque[Picked] = field(default_factory=collections.deque)  # Not yet sent.
+    scored: int = 0  # Tokens sent or held. Forced ones are in the sequence before they are scored.
+    end: tuple[int, Finish] | None = None  # How many there will be, if a forced one ends it.
+
+
+@dataclass(eq=False)
+class Job:
+    """Choice 0 computes the prompt, and the others fork from it at its end."""
+
+    request: Request
+    sink: Sink
+    metrics: RequestMetrics
+    seed: int
+    open: dict[int, Sequence | None]  # Choices that have not ended; None if not in the scheduler.
+    choices: list[Choice] = field(default_factory=list)  # From the prompt's end on.
+    prompt_scores: list[Picked] = field(default_factory=list)
+    cached_tokens: int = 0
+
+    def emit(self, index: int, picked: Picked | None, finish: Finish | None) -> None:
+        """Sends what can no longer be taken back."""
+        if not self.choices:
+            return self._send(index, None, finish)
+        choice = self.choices[index]
+        if picked:
+            choice.held.append(picked)
+            choice.scored += 1
+        while len(choice.held) > (1 if finish else choice.rules.held):
+            self._send(index, choice.held.popleft(), None)
+        if finish:
+            self._send(index, choice.held.pop() if choice.held else None, finish)
+
+    def take_back(self, index: int, length: int) -> None:
+        choice = self.choices[index]
+        for _ in range(choice.scored - length):
+            choice.held.pop()
+        choice.scored = length
+
+    def _send(self, index: int, picked: Picked | None, finish: Finish | None) -> None:
+        request = self.request
+        asked = request.params.prompt_logprobs is not None
+        whole = asked and len(self.prompt_scores) == len(request.prompt) - 1
+        scores = self.prompt_scores if whole else None
+        metrics = RequestMetrics(*_METRICS(self.metrics))  # `copy.copy` is too slow for each token.
+        self.sink(Event(request.id, index, picked, finish, scores, self.cached_tokens, metrics))

@@ -1,0 +1,123 @@
+"""Works out what steers a request, and compiles its grammars, before the engine sees it."""
+
+from typing import TYPE_CHECKING
+
+from tokenmill.errors import RequestError
+from tokenmill.options import Options
+from tokenmill.params import SamplingParams, StructuredOutputsParams
+from tokenmill.sampling.finish import Limits
+from tokenmill.sampling.grammar import Compiler, answer_source, literal
+from tokenmill.sampling.steering import Guide
+from tokenmill.text.formats import TOOL_RESPONSE, ReasoningFormat
+from tokenmill.text.profile import Profile
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.splitter import Turn
+from tokenmill.text.template import Chat
+from tokenmill.text.tools import Toolbox
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# Thinking budgets, for a template that has no use of its own for `reasoning_effort`.
+_EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
+_TAIL_TOKENS = 24  # Of a prompt: enough to spell a marker.
+
+
+class Guides:
+    def __init__(self, profile: Profile, limits: Limits, options: Options) -> None:
+        self._profile, self._options, self._ends = profile, options, limits.end_tokens
+        self._hard_stop_ids = frozenset(
+            id for id in profile.hard_stop_ids if id < limits.vocabulary
+        )
+        self._compiler = Compiler(profile, limits.vocabulary, limits.end_tokens)
+        own = profile.tokenizer.named_id("eos_token")
+        self._end_token = own if own in self._ends else min(self._ends, default=None)
+
+    def plan(
+        self, prompt: Prompt, tokens: list[int], params: SamplingParams
+    ) -> tuple[Turn | None, Guide | None]:
+        """How to read the reply, and how to steer it. A plain prompt is steered only on request."""
+        profile, chat = self._profile, prompt.content if isinstance(prompt.content, Chat) else None
+        toolbox = chat.toolbox if chat else Toolbox()
+        answer = None
+        if isinstance(wanted := params.structured_outputs, StructuredOutputsParams):
+            answer = self._compiler.compile(
+                answer_source(wanted, prompt.grammar_field), prompt.grammar_field
+            )
+        calls = self._calls(toolbox) if toolbox.callable else None
+        if params.allowed_token_ids and (answer or calls):
+            raise RequestError(
+                "allowed_token_ids cannot be used with tools or a grammar", "allowed_token_ids"
+            )
+        answers = (calls,) if toolbox.required else (answer, calls) if answer else ()
+
+        budget = self._budget(chat, params)
+        reasoning, thinking = self._reasoning(chat, tokens)
+        if answers and not thinking and (not chat or budget == 0):
+            reasoning = None
+        guarded = bool(chat) and not params.ignore_eos
+        stops = (*profile.hard_stops, *[TOOL_RESPONSE] * self._options.stop_at_tool_response)
+        turn = Turn(
+            reasoning,
+            thinking,
+            profile.calls if calls else None,
+            toolbox.callable,
+            stops if guarded and not answer else (),
+            constrained=bool(answers),
+            plain=not chat,
+            marker_ids=profile.marker_ids,
+        )
+        guard = params.loop_guard or self._options.loop_guard
+        if not (
+            chat or answers or guard in ("stop", "retry") or (reasoning and budget is not None)
+        ):
+            return turn if reasoning else None, None
+        opens = answers and reasoning and not thinking
+        return turn, Guide(
+            profile,
+            turn,
+            self._ends | self._hard_stop_ids if chat else self._ends,
+            self._end_token,
+            tuple(filter(None, answers)),
+            self._compiler.compile(f"start: {literal(reasoning.open)}", "messages")
+            if opens and reasoning
+            else None,
+            calls,
+            bool(toolbox.declared) and not calls,
+            budget,
+            guard or "reasoning",
+        )
+
+    def _calls(self, toolbox: Toolbox) -> "LLMatcher":
+        from tokenmill.sampling.call_grammar import call_source
+
+        format = self._profile.calls
+        try:
+            return self._compiler.compile(call_source(format, toolbox, careful=False), "tools")
+        except RequestError:
+            return self._compiler.compile(call_source(format, toolbox, careful=True), "tools")
+
+    def _budget(self, chat: Chat | None, params: SamplingParams) -> int | None:
+        template = self._profile.template
+        if chat and chat.variables().get("enable_thinking") is False:
+            return 0
+        if params.thinking_token_budget not in (None, -1):
+            return params.thinking_token_budget
+        if chat and template and "reasoning_effort" not in template.source:
+            return _EFFORT_BUDGETS.get(chat.reasoning_effort or "")
+        return None
+
+    def _reasoning(
+        self, chat: Chat | None, tokens: list[int]
+    ) -> tuple[ReasoningFormat | None, bool]:
+        """The format, if reasoning is still to come, and whether the prompt has opened it."""
+        format, tokenizer = self._profile.reasoning, self._profile.tokenizer
+        if format is None:
+            return None, False
+        tail = tokenizer.whole_text(tokens[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(format.open):
+            return format, True
+        if chat and chat.continue_final_message and (begun := chat.last_text()):
+            unclosed = begun.rfind(format.open) > begun.rfind(format.close)
+            return (format, True) if unclosed else (None, False)
+        return None if tail.endswith(format.close) else format, False

@@ -1,0 +1,41 @@
+"""How a choice ends, and the limits that can end it."""
+
+from dataclasses import dataclass
+
+from tokenmill.outputs import FinishReason
+from tokenmill.params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: FinishReason
+    stop: str | int | None = None
+    detail: str | None = None
+
+    @property
+    def at_stop_token(self) -> bool:
+        return self.reason == "stop" and not isinstance(self.stop, str) and not self.detail
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a loaded model and its options allow any request."""
+
+    context: int
+    output: int | None
+    vocabulary: int
+    logprobs: int
+    end_tokens: frozenset[int]
+
+
+def ending_tokens(params: SamplingParams, limits: Limits) -> dict[int, Finish]:
+    end_tokens = () if params.ignore_eos else limits.end_tokens
+    stops = {token: Finish("stop", token) for token in params.stop_token_ids or ()}
+    return stops | dict.fromkeys(end_tokens, Finish("stop"))
+
+
+def length_limit(params: SamplingParams, prompt_length: int, limits: Limits) -> tuple[int, Finish]:
+    """The most tokens that a choice may have, and how it ends there."""
+    room = limits.context - prompt_length
+    asked = min((n for n in (params.max_tokens, limits.output) if n is not None), default=room + 1)
+    return min(asked, room), Finish("length", detail="output" if asked <= room else "context")

@@ -1,0 +1,59 @@
+"""When reasoning may close, and when it must."""
+
+import math
+
+from tokenmill.text.formats import ReasoningFormat
+from tokenmill.text.profile import Kind, Profile
+from tokenmill.text.splitter import FENCE
+
+GRACE = 64  # Tokens past the budget, the closing ones included.
+_LAST_RESORT = 24  # With so few of them left, a word's end will do for a sentence's.
+
+
+def completes(tokens: list[int], marker: list[int]) -> bool:
+    """Whether the marker's last token would complete it."""
+    return tokens[len(tokens) - len(marker) + 1 :] == marker[:-1]
+
+
+def at_sentence_end(profile: Profile, tokens: list[int], length: int) -> bool:
+    """Whether one ends after so many tokens. A full stop after a digit may be a decimal point."""
+    if not profile.kind(tokens[length - 1]) & Kind.SENTENCE_END.value:
+        return False
+    point = length > 1 and profile.tokenizer.token_bytes(tokens[length - 1]) == b"."
+    return not (point and profile.kind(tokens[length - 2]) & Kind.NUMERIC.value)
+
+
+class Thinking:
+    """Its methods take the reply's tokens, all of which are reasoning so far."""
+
+    def __init__(self, profile: Profile, format: ReasoningFormat, budget: int | None) -> None:
+        self._profile, self._format = profile, format
+        self._marker = profile.encode(format.close)
+        self._budget = math.inf if budget is None else budget
+        self._begun = False
+
+    def cut_short(self, tokens: list[int]) -> None:
+        self._budget = min(self._budget, len(tokens))
+
+    def banned(self, tokens: list[int]) -> list[int]:
+        before = len(tokens) - len(self._marker)
+        mid_word = before >= 0 and self._profile.kind(tokens[before]) & Kind.MID_WORD.value
+        return self._marker[-1:] if mid_word and completes(tokens, self._marker) else []
+
+    def closing(self, tokens: list[int], fenced: bool) -> list[int]:
+        """The tokens that close the reasoning, if the time has come."""
+        just_opened, self._begun = not self._begun, True
+        if len(tokens) < self._budget:
+            return []
+        profile, format = self._profile, self._format
+        closing = profile.encode(f"\n{FENCE}" * fenced + format.before_close + format.close)
+        # A token from now, a fence may have opened.
+        left = self._budget + GRACE - len(tokens) - len(closing) - len(FENCE) - 2
+        if just_opened or left <= 0:
+            return closing
+        word_end = left < _LAST_RESORT and not profile.kind(tokens[-1]) & Kind.MID_WORD.value
+        return (
+            closing
+            if not fenced and (word_end or at_sentence_end(profile, tokens, len(tokens)))
+            else []
+        )

@@ -1,0 +1,100 @@
+"""What a model's template and vocabulary tell of how it writes, worked out once."""
+
+import enum
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from tokenmill.errors import SetupError
+from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS, ROLE_OPENERS
+from tokenmill.text.history import Shown
+from tokenmill.text.probe import probe
+from tokenmill.text.template import ChatTemplate
+from tokenmill.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+# vLLM's names for the same formats.
+_ALIASES = {"deepseek_r1": "think", "qwen3": "think", "qwen3_xml": "qwen3_coder"}
+
+
+class Kind(enum.IntFlag):
+    """Of a token."""
+
+    NUMERIC = enum.auto()
+    SENTENCE_END = enum.auto()
+    MID_WORD = enum.auto()  # A word may go on after it.
+    WORD = enum.auto()  # It holds the start of one.
+    TABLE = enum.auto()
+
+
+_KINDS = {
+    Kind.NUMERIC: re.compile(r"^ ?\d+$"),
+    Kind.SENTENCE_END: re.compile(r"""[.!?\u3002\uff01\uff1f]["')*]*\s*$|\n\s*$"""),
+    Kind.MID_WORD: re.compile(r"[\w\ufffd]\Z"),
+    Kind.WORD: re.compile(r"\s[^\W\d_]|^[A-Z]|[\u2e80-\ud7ff\u0e00-\u0eff]"),
+    Kind.TABLE: re.compile(r"[|\t]"),
+}
+
+
+class Profile:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        reasoning_parser: str = "auto",
+        tool_call_parser: str = "auto",
+    ) -> None:
+        self.tokenizer, self.template = tokenizer, template
+        source, added = template.source if template else "", tokenizer.added_ids
+        known = source + "".join(added)  # Holds every marker that the model may have met.
+        self.shown, calls = probe(template, known) if template else (Shown(), None)
+        calls = _named("tool_call_parser", tool_call_parser, CALL_FORMATS) or calls
+        if calls is None:  # The model is then told of a format that we can read.
+            self.shown = replace(self.shown, tools=False, calls=False)
+        self.calls = calls or CALL_FORMATS["hermes"]
+
+        found = next((f for f in REASONING_FORMATS.values() if f.close in known), None)
+        self.reasoning = None
+        if reasoning_parser != "none":
+            self.reasoning = (
+                _named("reasoning_parser", reasoning_parser, REASONING_FORMATS) or found
+            )
+
+        framing = f"{self.reasoning}{self.calls}"
+        self._markers = {
+            text: id
+            for text, id in added.items()
+            if text[0] in "<[" and len(text) > 2 and text in framing
+        }
+        self.marker_ids = frozenset(self._markers.values())
+        openers = [text for text in ROLE_OPENERS if text in source]
+        self.hard_stop_ids = frozenset(added[text] for text in openers if text in added)
+        self.hard_stops = tuple(text for text in openers if text not in added)
+        self.kind = functools.cache(self._kind)  # The masks fill in as their tokens are met.
+
+    def describe(self) -> str:
+        reasoning = next((n for n, f in REASONING_FORMATS.items() if f == self.reasoning), "none")
+        calls = next(name for name, format in CALL_FORMATS.items() if format == self.calls)
+        how = "" if self.shown.tools else ", described in the system message"
+        return f"reasoning format: {reasoning}; tool-call format: {calls}{how}"
+
+    def encode(self, text: str) -> list[int]:
+        """Tokens that spell exactly this text in mid-reply, with markers as their own tokens."""
+        pieces = re.split(f"({'|'.join(map(re.escape, self._markers)) or '(?!)'})", text)
+        each = (
+            [self._markers[p]] if p in self._markers else self.tokenizer.spell(p) for p in pieces
+        )
+        return [id for ids in each for id in ids]
+
+    def _kind(self, token: int) -> int:
+        text = self.tokenizer.token_text(token)
+        return sum(kind.value for kind, pattern in _KINDS.items() if pattern.search(text))
+
+
+def _named(option: str, name: str, formats: Mapping[str, T]) -> T | None:
+    if name != "auto" and _ALIASES.get(name, name) not in formats:
+        raise SetupError(f"{option} must be one of auto, {', '.join(formats)}, not {name!r}")
+    return formats.get(_ALIASES.get(name, name))

@@ -1,0 +1,133 @@
+"""Splits a reply into reasoning, answer and tool calls, as it is written."""
+
+import enum
+import re
+from dataclasses import dataclass
+
+from tokenmill.text.calls import CallReader
+from tokenmill.text.formats import CallFormat, ReasoningFormat
+from tokenmill.text.tape import Parser, Tape
+from tokenmill.text.tools import Tool
+
+FENCE = "```"
+# Every marker starts with one of these characters. Whitespace just before a marker is dropped.
+_DULL = re.compile(r"(?:\s*[^\s<\[\]{`])*")
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a reply may hold."""
+
+    reasoning: ReasoningFormat | None = None
+    thinking: bool = False  # The prompt has opened the reasoning.
+    calls: CallFormat | None = None
+    tools: tuple[Tool, ...] = ()
+    hard_stops: tuple[str, ...] = ()
+    constrained: bool = False  # The answer has a grammar, so only its start can be a call.
+    plain: bool = False  # No chat: the text is watched, and given whole.
+    marker_ids: frozenset[int] = frozenset()  # Are read as text, even if they are control tokens.
+
+
+class Phase(enum.Enum):
+    START = enum.auto()  # The reasoning may yet open.
+    THINKING = enum.auto()
+    ANSWER = enum.auto()
+    CALLS = enum.auto()  # From the first call on.
+
+
+class Splitter:
+    def __init__(self, turn: Turn) -> None:
+        self._turn, self._tape = turn, Tape()
+        self.calls = turn.calls and CallReader(self._tape, turn.calls, turn.tools, self._open_calls)
+        self.phase = Phase.THINKING if turn.thinking else Phase.START
+        self.fenced = False
+        self.opening = ""  # Of the calls, in its usual spelling.
+        self.stopped_by: str | None = None
+        self.reasoning = ""  # What is new, for the caller to take.
+        self._answer, self._phase_start = "", 0
+        self._parser = self._read()
+
+    def feed(self, text: str, *, last: bool = False) -> str:
+        """Gives what is new of the answer."""
+        self._tape.text += text
+        self._tape.ended = last
+        next(self._parser, None)
+        answer, self._answer = self._answer, ""
+        return answer
+
+    def since_marker(self) -> str:
+        """The text after that which began this phase."""
+        return self._tape.text[self._phase_start :]
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self._phase_start, self.fenced = phase, self._tape.at, False
+
+    def _open_calls(self, opening: str) -> None:
+        if self.phase is not Phase.CALLS:
+            self._enter(Phase.CALLS)
+            self.opening = opening
+
+    def _read(self) -> Parser[None]:
+        tape, reasoning = self._tape, self._turn.reasoning
+        if reasoning:
+            yield from tape.skip()
+            if (yield from tape.take(reasoning.open)):
+                self._enter(Phase.THINKING)
+            else:
+                tape.at = 0
+        if reasoning and self.phase is Phase.THINKING:
+            if not (yield from self._read_reasoning(reasoning)):
+                return
+            self._enter(Phase.ANSWER)
+            yield from tape.skip("\n")
+        else:
+            self._enter(Phase.ANSWER)
+        yield from self._read_answer()
+
+    def _read_reasoning(self, format: ReasoningFormat) -> Parser[bool]:
+        """Whether it closes."""
+        tape, calls = self._tape, self._turn.calls
+        yield from tape.skip("\n")
+        while True:
+            start = tape.at
+            yield from tape.skip()
+            if (yield from tape.take(format.close)):
+                return True
+            may_call = calls and calls.ends_thinking and not self._quoting()
+            if calls and may_call and (yield from tape.take(calls.marker)):
+                tape.at -= len(calls.marker)
+                return True
+            if not (text := (yield from self._pass(start))):
+                return False
+            self.reasoning += text
+
+    def _read_answer(self) -> Parser[None]:
+        tape, turn, first = self._tape, self._turn, self._tape.at
+        while True:
+            start = tape.at
+            if self.calls:
+                yield from tape.skip()
+            if not self._quoting():
+                may_call = start == first or not turn.constrained
+                if self.calls and may_call and (yield from self.calls.read()):
+                    yield from tape.skip()
+                    first = tape.at
+                    continue
+                for stop in turn.hard_stops:
+                    if (yield from tape.take(stop)):
+                        self.stopped_by = stop
+                        return
+            if not (text := (yield from self._pass(start))):
+                return
+            self._answer += text
+
+    def _quoting(self) -> bool:
+        return self.fenced or self._tape.text.endswith("`", 0, self._tape.at)
+
+    def _pass(self, start: int) -> Parser[str]:
+        """Passes a character as plain text, and the dull ones after it. Gives all from `start`."""
+        tape = self._tape
+        if (yield from tape.next()) == "`" and tape.text.endswith(FENCE, 0, tape.at):
+            self.fenced ^= not tape.text.endswith(FENCE + "`", 0, tape.at)
+        tape.run(_DULL)
+        return tape.text[start : tape.at]

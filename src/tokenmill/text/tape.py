@@ -1,0 +1,75 @@
+"""Text that is still arriving.
+
+A parser is a generator that reads the tape as if it were whole, and yields when it has to wait.
+So the way that the text was cut into chunks cannot change what it finds.
+"""
+
+import re
+from collections.abc import Generator, Iterable
+from typing import TypeVar
+
+from tokenmill.text.formats import WILDCARD
+
+T = TypeVar("T")
+Parser = Generator[None, None, T]
+WHITESPACE = " \t\r\n"
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.text, self.at, self.ended = "", 0, False
+
+    def peek(self) -> Parser[str]:
+        """The next character, or "" at the end."""
+        while self.at == len(self.text) and not self.ended:
+            yield
+        return self.text[self.at : self.at + 1]
+
+    def next(self) -> Parser[str]:
+        char = yield from self.peek()
+        self.at += len(char)
+        return char
+
+    def run(self, pattern: re.Pattern[str]) -> str:
+        """Passes what matches of the text so far. It spares a parser the dull characters."""
+        match = pattern.match(self.text, self.at)
+        self.at = match.end() if match else self.at
+        return match[0] if match else ""
+
+    def skip(self, characters: str = WHITESPACE) -> Parser[None]:
+        while (char := (yield from self.peek())) and char in characters:
+            self.at += 1
+
+    def take(self, literal: str) -> Parser[bool]:
+        """Passes the literal if it comes next."""
+        while not self.text.startswith(literal, self.at):
+            if self.ended or not literal.startswith(self.text[self.at : self.at + len(literal)]):
+                return False
+            yield
+        self.at += len(literal)
+        return True
+
+    def take_any(self, spellings: Iterable[str]) -> Parser[bool]:
+        """Passes the first that comes next, however it is spaced."""
+        start = self.at
+        for spelling in spellings:
+            for wanted in "".join(spelling.split()):
+                yield from self.skip()
+                char = yield from self.next()
+                if char != wanted and not (wanted == WILDCARD and char.isalnum()):
+                    self.at = start
+                    break
+            else:
+                return True
+        return False
+
+    def until(self, literal: str) -> Parser[str | None]:
+        """The text before the literal, which is passed too. None if it never comes."""
+        searched = self.at
+        while (found := self.text.find(literal, searched)) < 0:
+            if self.ended:
+                return None
+            searched = max(self.at, len(self.text) - len(literal))
+            yield
+        text, self.at = self.text[self.at : found], found + len(literal)
+        return text

@@ -1,0 +1,98 @@
+"""The tools that a request declares."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenmill import schemas
+from tokenmill.errors import RequestError
+from tokenmill.schemas import Schema
+
+MAX_TOOLS = 512
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Schema = field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+    def declaration(self) -> dict[str, Any]:
+        """As chat templates take it."""
+        function = {"name": self.name, "description": self.description}
+        return {"type": "function", "function": function | {"parameters": self.parameters}}
+
+    def types(self, argument: str) -> frozenset[str]:
+        whole = schemas.resolve(self.parameters, self.parameters)
+        schema = whole.get("properties", {}).get(argument, whole.get("additionalProperties"))
+        return frozenset().union(*map(schemas.types, schemas.alternatives(schema, self.parameters)))
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    """A request's `tools`, `tool_choice` and `parallel_tool_calls`."""
+
+    declared: tuple[Tool, ...] = ()
+    callable: tuple[Tool, ...] = ()
+    required: bool = False
+    parallel: bool = True
+
+    @classmethod
+    def read(cls, tools: Sequence[Any] | None, choice: Any, parallel: bool) -> "Toolbox":
+        if not isinstance(tools := tools or [], list | tuple) or len(tools) > MAX_TOOLS:
+            raise RequestError(f"tools must be a list of at most {MAX_TOOLS}", "tools")
+        each = [_tool(*item) for item in enumerate(schemas.bounded_copy(tools, "tools"))]
+        named, declared = {tool.name: tool for tool in each}, tuple(each)
+        if len(named) < len(each):
+            twice = next(tool.name for tool in each if named[tool.name] is not tool)
+            raise RequestError(f"tools declares {twice} twice", "tools")
+
+        def chosen(reference: Any) -> Tool:
+            match reference:
+                case {"function": {"name": str(name)}} if name in named:
+                    return named[name]
+            raise RequestError("tool_choice names a function that is not in tools", "tool_choice")
+
+        match choice:
+            case "none":
+                return cls(declared)
+            case None | "auto":
+                return cls(declared, declared, False, parallel)
+            case "required" if declared:
+                return cls(declared, declared, True, parallel)
+            case {"type": "function"}:
+                return cls(declared, (chosen(choice),), True, False)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as some}}:
+                subset = {tool.name: tool for tool in map(chosen, some)}
+                return cls(declared, tuple(subset.values()), mode == "required", parallel)
+        raise RequestError(
+            "tool_choice must be none, auto, or with tools: required, a function or allowed_tools",
+            "tool_choice",
+        )
+
+
+def _tool(index: int, tool: Any) -> Tool:
+    def refuse(problem: str) -> RequestError:
+        return RequestError(f"tools[{index}]{problem}", "tools")
+
+    if not isinstance(tool, Mapping) or tool.get("type", "function") != "function":
+        raise refuse(".type must be function")
+    function = tool.get("function")
+    if not isinstance(function, dict):
+        raise refuse(".function must be an object")
+    name, parameters = function.get("name"), function.get("parameters") or Tool("").parameters
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise refuse(".function.name must be 1 to 128 letters, digits or characters of _.:/-")
+    whole = schemas.resolve(parameters, parameters) if isinstance(parameters, dict) else None
+    if whole is None or "object" not in schemas.types(whole):
+        raise refuse(".function.parameters must be the JSON schema of an object")
+    required = whole.get("required") or []
+    if not isinstance(whole.get("properties", {}), dict):
+        raise refuse(".function.parameters.properties must be an object")
+    if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
+        raise refuse(".function.parameters.required must be a list of names")
+    description = str(function.get("description") or "")
+    return Tool(name, description, parameters, bool(function.get("strict")))

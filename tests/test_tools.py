@@ -1,0 +1,179 @@
+"""Tool calls through the engine: what the grammar lets a model write, and what it does not."""
+
+import functools
+import json
+
+import jsonschema
+import pytest
+from puppet import Puppet, save_model
+from samples import CALLS, EDIT, SAMPLES, TOOLS
+
+from tokenmill import LLM, RequestError, SamplingParams
+from tokenmill.text.formats import CALL_FORMATS
+
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
+every_format = pytest.mark.parametrize("name", CALL_FORMATS)
+
+
+@pytest.fixture(scope="module")
+def puppet(tmp_path_factory):
+    folder = functools.cache(lambda markers: save_model(tmp_path_factory.mktemp("m"), markers))
+
+    @functools.cache
+    def make(name="hermes", whole_markers=False):
+        model = folder(tuple(MARKERS) * whole_markers)
+        return Puppet(model, whole_markers, tool_call_parser=name, reasoning_parser="think")
+
+    return make
+
+
+def calls(output):
+    return [(call.name, json.loads(call.arguments)) for call in output.tool_calls]
+
+
+def tool(parameters, **more):
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters, **more}}]
+
+
+@pytest.mark.parametrize(
+    ("name", "whole_markers"),
+    [*((name, False) for name in CALL_FORMATS), ("hermes", True), ("mistral", True)],
+)
+def test_a_good_call_passes_untouched(puppet, name, whole_markers):
+    script = f"<think>\nPlan.\n</think>\n\nOn it.\n{SAMPLES[name]}"
+    output = puppet(name, whole_markers).chat(script, tools=TOOLS)
+    assert (output.reasoning, output.text, calls(output)) == ("Plan.", "On it.", CALLS)
+    assert (output.finish_reason, output.finish_detail) == ("stop", "tool_calls")
+    assert len({call.id for call in output.tool_calls}) == 2
+
+
+@every_format
+@pytest.mark.parametrize("wrong", [{"line": "seven"}, {"path": "a"}, {"mode": "shred"}])
+def test_a_bad_call_is_put_right(puppet, name, wrong):
+    script = CALL_FORMATS[name].write([("edit", {"text": "a"} | wrong)])
+    [(_, arguments), *_] = calls(puppet(name).chat(script, tools=TOOLS))
+    jsonschema.validate(arguments, EDIT | {"additionalProperties": False})
+
+
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [("hermes", "<tool_call>>"), ("pythonic", "[now(**a)]"), ("mistral", "[TOOL_CALLS]]")],
+)
+def test_a_token_that_runs_past_the_opening(puppet, name, script):
+    assert calls(puppet(name).chat(script, tools=TOOLS[1:])) == [("now", {})]
+
+
+@every_format
+def test_tool_choice_is_enforced(puppet, name):
+    chat, named = puppet(name).chat, {"type": "function", "function": {"name": "now"}}
+    assert calls(chat("Hello!", tools=TOOLS, tool_choice=named)) == [("now", {})]
+    thought = chat("<think>\nHm.\n</think>\n\nHello!", tools=TOOLS[1:], tool_choice="required")
+    assert (thought.reasoning, thought.text, calls(thought)) == ("Hm.", "", [("now", {})])
+    assert calls(chat(SAMPLES[name], tools=TOOLS, parallel_tool_calls=False)) == CALLS[:1]
+    refused = chat(SAMPLES[name], tools=TOOLS, tool_choice="none")
+    assert not refused.tool_calls
+
+
+@pytest.mark.parametrize("whole_markers", [False, True])
+def test_with_none_the_marker_is_masked(puppet, whole_markers):
+    chat = functools.partial(puppet("hermes", whole_markers).chat, "<tool_call>")
+    assert chat(tools=TOOLS, tool_choice="none").token_ids != chat().token_ids
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama3_json"])
+def test_tools_beside_a_schema(puppet, name):
+    schema = {"properties": {"name": {"type": "string"}}, "required": ["name"], "type": "object"}
+    chat = functools.partial(
+        puppet(name).chat, params={"structured_outputs": {"json": schema}}, tools=TOOLS
+    )
+    assert calls(chat(SAMPLES[name])) == CALLS
+    for script in '{"name": "edit"}', '{"name": "<tool_call>"}':
+        assert (chat(script).text, chat(script).tool_calls) == (script, [])
+    jsonschema.validate(json.loads(chat("Hello!").text), schema)
+
+
+def test_a_call_cut_by_the_limit(puppet):
+    output = puppet().chat(SAMPLES["hermes"], {"max_tokens": 24}, tools=TOOLS)
+    assert (output.finish_reason, output.tool_calls[0].name) == ("length", "edit")
+    assert (
+        puppet()
+        .chat(SAMPLES["hermes"], {"max_tokens": 8}, tools=TOOLS)
+        .text.startswith("<tool_call>")
+    )
+
+
+def test_a_stop_string_leaves_a_call_alone(puppet):
+    assert calls(puppet().chat(SAMPLES["hermes"], {"stop": ["\n", "print"]}, tools=TOOLS)) == CALLS
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "pythonic"])
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"properties": {"a": {"type": "string", "pattern": "^(?!x)"}}}, {"a": "b"}),
+        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, {"a": [1]}),
+        ({"properties": {"a": {"$ref": "other.json"}}}, {"a": 1}),
+        ({"properties": {"a": {"type": "integer"}, "b": {"$ref": "#/properties/a"}}}, {"b": 1}),
+        ({"properties": {"a": {}}, "additionalProperties": {"type": "integer"}}, {"z": 1, "a": []}),
+        ({"properties": {"a": {}, "b": {}}, "anyOf": [{"required": ["b"]}]}, {"b": 1}),
+        ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": {"const": 1}}}}}, {"a": 1}),
+        ({"properties": {f"p{i}": {"type": "integer"} for i in range(70)}}, {"p3": 1, "p69": 2}),
+        ({"required": ["a"]}, {"a": 1}),
+    ],
+)
+def test_awkward_schemas_are_accepted(puppet, name, parameters, arguments):
+    script = CALL_FORMATS[name].write([("f", arguments)])
+    assert calls(puppet(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("name", ["hermes", "minimax_m2"])
+def test_a_strict_tool_is_enforced_or_refused(puppet, name):
+    code = {"type": "string", "pattern": "^[a-z]+$", "maxLength": 3}
+    script = CALL_FORMATS[name].write([("f", {"a": "abcdef"})])
+    [(_, arguments)] = calls(
+        puppet(name).chat(script, tools=tool({"properties": {"a": code}}, strict=True))
+    )
+    jsonschema.validate(arguments["a"], code)
+    with pytest.raises(RequestError, match="uniqueItems"):
+        puppet(name).chat("", tools=tool({"properties": {"a": {"uniqueItems": True}}}, strict=True))
+
+
+@every_format
+def test_a_random_model_writes_valid_calls(tiny, name):
+    values = {
+        "a": {"enum": ["x y", "z"]},
+        "b": {"type": "boolean"},
+        "c": {"type": ["null", "integer"], "minimum": 0, "maximum": 9},
+    }
+    schema = {"properties": values, "required": ["b"], "additionalProperties": False}
+    [result] = LLM(tiny, tool_call_parser=name).chat(
+        [{"role": "user", "content": "Hi"}],
+        SamplingParams(n=16, seed=0, max_tokens=None),
+        tools=tool(schema),
+        tool_choice={"type": "function", "function": {"name": "f"}},
+        use_tqdm=False,
+    )
+    for output in result.outputs:
+        [(_, arguments)] = calls(output)
+        jsonschema.validate(arguments, schema)
+    assert len({output.tool_calls[0].arguments for output in result.outputs}) > 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"tools": TOOLS * 2}, "edit twice"),
+        ({"tools": [{"type": "custom"}]}, "type must be function"),
+        ({"tools": tool({"type": "string"})}, "schema of an object"),
+        ({"tools": tool({"properties": []})}, "properties"),
+        ({"tools": tool({"required": "a"})}, "required"),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}},
+            "not in",
+        ),
+        ({"tools": TOOLS, "params": {"allowed_token_ids": [5]}}, "allowed_token_ids"),
+    ],
+)
+def test_bad_tools(puppet, arguments, named):
+    with pytest.raises(RequestError, match=named):
+        puppet().chat("", **arguments)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from tokenmill.errors import RequestError
 from tokenmill.llm import LLM, TextPrompt
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams
@@ -34,7 +35,7 @@ def measure_grammars(options: Options, pairs: int) -> GrammarSpeed:
 
     def seconds(llm: LLM, streams: int, tokens: int, schema: dict[str, Any] | None) -> float:
         wanted, start = schema and {"json": schema}, time.perf_counter()
-        llm.generate(
+        results = llm.generate(
             [TextPrompt(prompt=_PROMPT, cache_salt=uuid.uuid4().hex) for _ in range(streams)],
             [
                 SamplingParams(
@@ -44,6 +45,9 @@ def measure_grammars(options: Options, pairs: int) -> GrammarSpeed:
             ],
             use_tqdm=False,
         )
+        for output in (result.outputs[0] for result in results):
+            if output.finish_reason == "error":
+                raise RequestError(str(output.finish_detail))
         return time.perf_counter() - start
 
     def ratio(first: Callable[[], float], second: Callable[[], float]) -> float:

@@ -30,9 +30,8 @@ def probe(template: ChatTemplate, known: str) -> tuple[Shown, CallFormat | None]
         function = {"name": _TOOL.name, "arguments": {"key": _VALUE}}
         calls = [{"id": id, "type": "function", "function": function} for id in ids]
         results = (_says("tool") | {"tool_call_id": id} for id in ids)
-        return template.probe(
-            [user, _says("assistant", "") | {"tool_calls": calls}, *results], tools
-        )
+        caller = _says("assistant", "") | {"tool_calls": calls}
+        return template.probe([user, caller, *results], tools)
 
     asked, called = template.probe([user], tools), with_calls(_SHORT_ID)
     calls = _VALUE in called

@@ -84,6 +84,10 @@ def test_varied_schemas_on_a_real_model(smol):
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= "a" tail\ntail ::= [0-9] | "bc"'}, r"a(\d|bc)"),
         ({"json": '{"const": [1, {"a": 2}]}', "disable_any_whitespace": True}, r'\[1,\{"a":2\}\]'),
+        (
+            {"json": {"anyOf": [{"not": {}}, {"const": 1}], "propertyNames": {"type": "string"}}},
+            "1",
+        ),
         ({"json": {"const": [1]}, "whitespace_pattern": r"\t"}, r"\[\t?1\t?\]"),
     ],
 )
@@ -142,7 +146,8 @@ def nested(depth):
         ({"json": nested(5000)}, "nested"),
         ({"json": {"enum": list(range(60_000))}}, "50,000 values"),
         ({"json": {"title": "a" * 2_000_000}}, "larger than"),
-        ({"regex": "a" * 70_000}, "65,536"),
+        ({"regex": "a" * 9000}, "8,192"),
+        ({"grammar": "a" * 70_000}, "65,536"),
         ({"json": {"properties": {str(i): {} for i in range(3000)}}}, "2,048 keys"),
         ({"regex": "a", "json_object": True}, "exactly one"),
         ({"regex": "a", "backend": "x"}, "backend"),

@@ -108,6 +108,15 @@ def test_retry_goes_back_to_a_sentence_and_bans_its_first_token(puppet):
     assert (output.text.strip(), output.finish_detail) == ("Oh." + SORRY, None)
 
 
+def test_a_loop_that_is_noticed_on_a_forced_token(puppet):
+    item = " I said that the item is ready to be shipped at once."
+    steps = {}
+    for guard in "stop", "retry":
+        puppet.chat(item * 50, {"structured_outputs": {"regex": f"({item})+"}, "loop_guard": guard})
+        steps[guard] = puppet.result.metrics.steps
+    assert steps["retry"] > 3 * steps["stop"]
+
+
 def test_retries_are_bounded(puppet):
     output = puppet.chat("", {"allowed_token_ids": puppet.llm._service.tokenizer.encode(" no")})
     assert (output.finish_detail, len(output.token_ids)) == ("loop", 96)

@@ -87,8 +87,13 @@ def test_text_that_only_looks_like_a_call(name):
 
 
 def test_json_that_only_names_a_tool():
-    text = 'So: {"name": "edit", "age": 3} or [edit] (now) \n'
+    text = 'So: {"name": "edit", "age": 3} or [edit] (now) or [now (really)](a.md) \n'
     assert split([text], "llama3_json") == split([text], "pythonic") == ("", text, [])
+
+
+@pytest.mark.parametrize(("text", "calls"), [("Use ``` marks.\n", 2), ("So: ```xml\n", 0)])
+def test_backticks_in_mid_line(text, calls):
+    assert len(split([text + SAMPLES["hermes"]])[2]) == calls
 
 
 def test_a_call_ends_the_thinking_in_some_formats():
@@ -122,6 +127,7 @@ def test_reasoning_opens_only_at_the_start(text, expected):
         ("line", "12", 12),
         ("note", "None", None),
         ("note", "null and void", "null and void"),
+        ("note", " None", " None"),
         ("either", "12", 12),
         ("either", "true", "true"),
     ],

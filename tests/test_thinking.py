@@ -71,7 +71,7 @@ def test_a_budget_waits_for_a_fence(puppet):
 
 
 @pytest.mark.parametrize(
-    ("text", "ending"), [("on and on, " * 99, "on,"), ("Code: ```" + " on" * 99, "on\n```")]
+    ("text", "ending"), [("on and on, " * 99, "on,"), ("Code:\n```" + " on" * 99, "on\n```")]
 )
 def test_the_grace_is_bounded(puppet, text, ending):
     output = puppet.chat(thinks(text), {"thinking_token_budget": 10, "loop_guard": "off"})
@@ -116,6 +116,10 @@ def test_a_closing_token_that_runs_into_the_answer(puppet):
     assert (output.reasoning, output.text) == ("Hm.", "no")
 
 
+def test_an_answer_may_start_with_a_newline_if_its_grammar_does(puppet):
+    assert puppet.chat(THOUGHT, {"structured_outputs": {"choice": ["\nno"]}}).text == "\nno"
+
+
 def test_a_plain_prompt_is_watched_and_not_split(folder):
     async def stream():
         params = SamplingParams(thinking_token_budget=0, structured_outputs={"choice": ["no"]})
@@ -124,6 +128,13 @@ def test_a_plain_prompt_is_watched_and_not_split(folder):
 
     first, *_, last = asyncio.run(stream())
     assert (first.thinking, last.thinking, last.text) == (True, False, "\n</think>\n\nno")
+
+
+def test_markers_that_are_control_tokens(tmp_path):
+    puppet = Puppet(save_model(tmp_path, ["<think>", "</think>", "<tool_response>"]))
+    assert puppet.chat("Hi.<tool_response>9").text == "Hi."
+    opener, *rest = puppet.chat(THOUGHT + "<think>").token_ids
+    assert opener not in rest
 
 
 def test_a_turn_ends_where_the_model_starts_another(puppet, folder):

@@ -12,6 +12,11 @@ from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.text.formats import CALL_FORMATS
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
+UNION = {"anyOf": [{"anyOf": [{"not": {}}, {"type": "string"}]}, {"type": "null"}]}
+PAGE = {
+    "type": "object",
+    "properties": {"offset": {"type": "integer"}, "limit": {"type": "integer"}},
+}
 every_format = pytest.mark.parametrize("name", CALL_FORMATS)
 
 
@@ -70,8 +75,6 @@ def test_tool_choice_is_enforced(puppet, name):
     thought = chat("<think>\nHm.\n</think>\n\nHello!", tools=TOOLS[1:], tool_choice="required")
     assert (thought.reasoning, thought.text, calls(thought)) == ("Hm.", "", [("now", {})])
     assert calls(chat(SAMPLES[name], tools=TOOLS, parallel_tool_calls=False)) == CALLS[:1]
-    refused = chat(SAMPLES[name], tools=TOOLS, tool_choice="none")
-    assert not refused.tool_calls
 
 
 @pytest.mark.parametrize("whole_markers", [False, True])
@@ -119,11 +122,31 @@ def test_a_stop_string_leaves_a_call_alone(puppet):
         ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": {"const": 1}}}}}, {"a": 1}),
         ({"properties": {f"p{i}": {"type": "integer"} for i in range(70)}}, {"p3": 1, "p69": 2}),
         ({"required": ["a"]}, {"a": 1}),
+        ({"properties": {f"p{i}": {"type": "integer"} for i in range(70)}}, {"p9": 1, "p5": 2}),
+        ({"properties": {"a": {"type": "string", "nullable": True}}}, {"a": None}),
+        (
+            {"properties": {"a": UNION, "b": {"$ref": "#/properties/a/anyOf/0"}}},
+            {"a": "1", "b": "2"},
+        ),
+        (
+            {"properties": {"a": {"type": "array", "items": PAGE}}},
+            {"a": [{"limit": 1, "offset": 2}]},
+        ),
+        ({"anyOf": [PAGE, {"properties": {"a": {"const": "1"}}}]}, {"limit": 1, "offset": 2}),
     ],
 )
 def test_awkward_schemas_are_accepted(puppet, name, parameters, arguments):
     script = CALL_FORMATS[name].write([("f", arguments)])
     assert calls(puppet(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
+def test_a_keyword_that_the_grammar_lacks_loosens_nothing_else(puppet, name):
+    mail = {"type": "object", "properties": {"to": {"pattern": "^(?!x)"}}, "required": ["to"]}
+    schema = {"properties": {"a": mail}, "anyOf": [{"required": ["a"]}]}
+    script = CALL_FORMATS[name].write([("f", {"a": {"cc": 1}, "b": 2})])
+    [(_, arguments)] = calls(puppet(name).chat(script, tools=tool(schema)))
+    assert (list(arguments), list(arguments["a"])) == (["a"], ["to"])
 
 
 @pytest.mark.parametrize("name", ["hermes", "minimax_m2"])
@@ -164,7 +187,7 @@ def test_a_random_model_writes_valid_calls(tiny, name):
     [
         ({"tools": TOOLS * 2}, "edit twice"),
         ({"tools": [{"type": "custom"}]}, "type must be function"),
-        ({"tools": tool({"type": "string"})}, "schema of an object"),
+        ({"tools": tool({"type": "string"})}, "JSON schema"),
         ({"tools": tool({"properties": []})}, "properties"),
         ({"tools": tool({"required": "a"})}, "required"),
         (

@@ -13,6 +13,7 @@ MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GRAMMAR_LENGTH = 65_536
+MAX_REGEX_LENGTH = 8192
 MAX_GBNF_RULES = 500  # The time to convert them grows with their square.
 INT_MAX = 2**31 - 1
 LOOP_GUARDS = ("off", "stop", "retry")
@@ -75,9 +76,12 @@ class StructuredOutputsParams:
         if kinds[0] is not None and not isinstance(self.json, dict):
             raise refuse(".json must be a JSON schema")
         for name in "regex", "grammar", "whitespace_pattern":
-            text = getattr(self, name)
-            if text is not None and not (isinstance(text, str) and len(text) <= MAX_GRAMMAR_LENGTH):
-                raise refuse(f".{name} must be a string of up to {MAX_GRAMMAR_LENGTH:,} characters")
+            text, most = (
+                getattr(self, name),
+                MAX_GRAMMAR_LENGTH if name == "grammar" else MAX_REGEX_LENGTH,
+            )
+            if text is not None and not (isinstance(text, str) and len(text) <= most):
+                raise refuse(f".{name} must be a string of up to {most:,} characters")
         if (self.grammar or "").count("::=") > MAX_GBNF_RULES:
             raise refuse(f".grammar may have {MAX_GBNF_RULES} rules in GBNF; use Lark")
         listed = isinstance(self.choice, list) and {type(one) for one in self.choice} == {str}

@@ -1,12 +1,13 @@
 """Works out what steers a request, and compiles its grammars, before the engine sees it."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import RequestError
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams, StructuredOutputsParams
 from tokenmill.sampling.finish import Limits
-from tokenmill.sampling.grammar import Compiler, answer_source, literal
+from tokenmill.sampling.grammar import Compiler, answer_source, literal, on_deep_stack
 from tokenmill.sampling.steering import Guide
 from tokenmill.text.formats import TOOL_RESPONSE, ReasoningFormat
 from tokenmill.text.profile import Profile
@@ -30,6 +31,7 @@ class Guides:
             id for id in profile.hard_stop_ids if id < limits.vocabulary
         )
         self._compiler = Compiler(profile, limits.vocabulary, limits.end_tokens)
+        self._calls = functools.lru_cache(16)(self._compile_calls)  # Agents resend their tools.
         own = profile.tokenizer.named_id("eos_token")
         self._end_token = own if own in self._ends else min(self._ends, default=None)
 
@@ -88,14 +90,14 @@ class Guides:
             guard or "reasoning",
         )
 
-    def _calls(self, toolbox: Toolbox) -> "LLMatcher":
+    def _compile_calls(self, toolbox: Toolbox) -> "LLMatcher":
         from tokenmill.sampling.call_grammar import call_source
 
-        format = self._profile.calls
+        source = functools.partial(call_source, self._profile.calls, toolbox)
         try:
-            return self._compiler.compile(call_source(format, toolbox, careful=False), "tools")
+            return self._compiler.compile(source(careful=False), "tools")
         except RequestError:
-            return self._compiler.compile(call_source(format, toolbox, careful=True), "tools")
+            return self._compiler.compile(on_deep_stack(lambda: source(careful=True)), "tools")
 
     def _budget(self, chat: Chat | None, params: SamplingParams) -> int | None:
         template = self._profile.template

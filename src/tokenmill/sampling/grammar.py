@@ -1,6 +1,5 @@
 """Grammars, compiled by llguidance, and the tokens that they allow."""
 
-import copy
 import functools
 import json
 import threading
@@ -26,27 +25,15 @@ _STACK_BYTES = 1 << 30  # Enough for the largest input. Only what is touched tak
 _STACK_SETTING = threading.Lock()
 # With one way to space JSON, all that lies between two values is forced, and takes no steps.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_FORMATS = (
-    "date-time",
-    "time",
-    "date",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uuid",
-    "uri",
-)
 
 
-def on_deep_stack(function: Callable[[str], T], source: str) -> T:
+def on_deep_stack(function: Callable[[], T]) -> T:
     """llguidance recurses along references, and a long chain of them would end the process."""
     with ThreadPoolExecutor(1, "tokenmill-grammar") as thread:
         with _STACK_SETTING:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                result = thread.submit(function, source)
+                result = thread.submit(function)
             finally:
                 threading.stack_size(usual)
         return result.result()
@@ -60,7 +47,7 @@ class Compiler:
         self._first_use = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
         self._cached = functools.lru_cache(_CACHED)(
-            lambda source: on_deep_stack(self._compile, source)
+            lambda source: on_deep_stack(lambda: self._compile(source))
         )
 
     def compile(self, source: str, field: str) -> "LLMatcher":
@@ -77,7 +64,7 @@ class Compiler:
 
         with self._first_use:
             self._vocabulary = self._vocabulary or self._read_vocabulary()
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=8 * schemas.MAX_KEYS, verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only now.
         if matcher.is_error():
@@ -125,34 +112,12 @@ def answer_source(wanted: StructuredOutputsParams, field: str) -> str:
         style = {"whitespace_pattern": wanted.whitespace_pattern}
     elif wanted.disable_any_whitespace:
         style = {"whitespace_flexible": False}
-    schema = {"type": "object"} if wanted.json is None else tightened(wanted.json)
+    schema = {"type": "object"} if wanted.json is None else schemas.tightened(wanted.json)
     return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=style)
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def tightened(schema: Any) -> Any:
-    """A copy whose objects take only the keys that they list, unless they speak of others.
-
-    A `format` that llguidance lacks is left out: the standard makes it a mere annotation.
-    """
-    schema = copy.deepcopy(schema)
-    parts = list(schemas.subschemas(schema))
-    combining = {"anyOf", "oneOf", "allOf", "$ref"}
-    # Objects that are merged have each other's keys too.
-    merges = any("allOf" in p or ("properties" in p and combining & p.keys()) for p in parts)
-    for part in parts:
-        if part.get("format") not in _FORMATS:
-            part.pop("format", None)
-        match {"required": []} | part:
-            case {"patternProperties": _} | {"minProperties": _}:
-                pass
-            case {"properties": dict(listed), "required": list(required)} if listed and not merges:
-                if listed.keys() >= set(map(str, required)):
-                    part.setdefault("additionalProperties", False)
-    return schema
 
 
 class Constraint:

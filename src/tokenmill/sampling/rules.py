@@ -57,7 +57,6 @@ class Rules:
             )
             self._steering = Steering(guide, self._text, self._retries) if guide else None
         for token in tokens:
-            self.forced()  # As when the token first came: a grammar forces whole runs.
             self.advance(token, may_retry=False)
 
     @property
@@ -101,7 +100,7 @@ class Rules:
 
     def advance(self, token: int, *, may_retry: bool = True) -> Finish | Rollback | None:
         params = self._params
-        may_retry = may_retry and not self.on_last_token and self.forced() is None
+        may_retry = may_retry and not self.on_last_token
         self._tokens.append(token)
         if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
             self._counts[token] += 1

@@ -62,6 +62,7 @@ class Steering:
         self._guide, self._profile, self._retries = guide, guide.profile, retries
         self._text, self._splitter = text, text.splitter
         self._tokens: list[int] = []
+        self._drawn: list[bool] = []  # For each of them: it was not forced.
         self._script = collections.deque(retries.scripts.get(0, ()))  # Tokens that must come next.
         self._unchecked = 0  # How many of them the grammar does not cover.
         self._phase = self._splitter.phase
@@ -86,12 +87,19 @@ class Steering:
         banned = self._retries.bans.get(len(self._tokens), [])
         if self._thinking and self._phase is Phase.THINKING:
             return [*banned, *self._guide.end_tokens, *self._thinking.banned(self._tokens)]
+        if self._thinking and self._section and not self._splitter.since_marker().strip():
+            return [*banned, *self._thinking.opener, *self._no_call()]
+        return [*banned, *self._no_call()]
+
+    def _no_call(self) -> list[int]:
         if self._call_marker and not self.constraint and completes(self._tokens, self._call_marker):
-            return [*banned, self._call_marker[-1]]
-        return banned
+            return self._call_marker[-1:]
+        return []
 
     def advance(self, token: int, *, may_retry: bool) -> Finish | Rollback | None:
         tokens, splitter = self._tokens, self._splitter
+        self._drawn.append(self.forced() is None)
+        may_retry = may_retry and self._drawn[-1]
         tokens.append(token)
         self._retries.longest = max(self._retries.longest, len(tokens))
         if self._script:
@@ -134,10 +142,11 @@ class Steering:
                 return True
             constraint, text = self._constrain(guide.calls), self._splitter.opening + rest
         elif was is Phase.THINKING and guide.answers and guide.turn.reasoning:
-            constraint, text = self._constrain(*guide.answers), rest.lstrip("\n")
-            if not rest:
-                self._script += self._profile.encode(guide.turn.reasoning.after_close)
-                self._unchecked = len(self._script)
+            gap = guide.turn.reasoning.after_close
+            constraint, text = self._constrain(*guide.answers), rest.removeprefix(gap)
+            if gap.startswith(rest):
+                self._script += self._profile.encode(gap[len(rest) :])
+                self._unchecked, text = len(self._script), ""
         else:
             return True
         return not self._text.undecoded and all(map(constraint.advance, self._profile.encode(text)))
@@ -162,7 +171,9 @@ class Steering:
 
     def _break(self, loop: Loop, may_retry: bool) -> Finish | Rollback | None:
         guard, retries = self._guide.loop_guard, self._retries
-        if guard == "retry" and may_retry and retries.count < MOST_RETRIES:
+        if guard == "retry" and retries.count < MOST_RETRIES:
+            if not may_retry:
+                return None  # The loop will still be there at the next drawn token.
             place = self._retry_place(loop)
             rollback = retries.roll_back(place)
             retries.bans[place] = [*retries.bans.get(place, ()), self._tokens[place]]
@@ -180,6 +191,6 @@ class Steering:
         first, fresh = min(first, len(tokens) - 1), False
         for place in range(first, min(first + loop.period + 1, len(tokens))):
             fresh = fresh or at_sentence_end(profile, tokens, place)
-            if fresh and profile.kind(tokens[place]) & Kind.WORD.value:
+            if fresh and self._drawn[place] and profile.kind(tokens[place]) & Kind.WORD.value:
                 return place
-        return first
+        return self._drawn.index(True, first)

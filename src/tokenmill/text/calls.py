@@ -56,7 +56,9 @@ class CallReader:
             yield from tape.skip()
             name = tape.at
             for tool in self._tools:
-                if (yield from tape.take(tool.name)) and (yield from tape.take_any(format.middle)):
+                # No space may follow the name, or a link such as [find (more)] would be a call.
+                named = (yield from tape.take(tool.name)) and not (yield from tape.peek()).isspace()
+                if named and (yield from tape.take_any(format.middle)):
                     return tool
                 tape.at = name
         tape.at = start
@@ -133,9 +135,10 @@ class CallReader:
             if (text := (yield from tape.until(style.end))) is not None:
                 self._emit(_typed(text.removesuffix(style.pad), types))
             return text is not None
-        if "null" in types and (yield from tape.take_any(w + style.end for w in ("null", "None"))):
-            self._emit("null")
-            return True
+        for word in ("null", "None") * ("null" in types):
+            if (yield from tape.take(word + style.pad + style.end)):
+                self._emit("null")
+                return True
         self._emit('"')
         while not (
             (yield from tape.take(style.pad + style.end)) or (yield from tape.take(style.end))
@@ -156,7 +159,7 @@ def _typed(text: str, types: frozenset[str]) -> str:
     try:
         value = json.loads(_PYTHON_WORDS.get(text, text))
         if schemas.type_of(value) in types - {"string"}:
-            return json.dumps(value, ensure_ascii=False, allow_nan=False)
+            return json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         pass
     return f'"{_escaped(text)}"'

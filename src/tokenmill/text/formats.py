@@ -39,7 +39,7 @@ class Arguments:
     after: str = ""
 
 
-_JSON = Arguments("json", ('"', '": '), "{", ", ", "}")
+JSON_ARGUMENTS = Arguments("json", ('"', '": '), "{", ", ", "}")
 _PYTHON = Arguments("python", ("", "="), comma=", ")
 
 
@@ -55,11 +55,16 @@ class CallFormat:
     open: str = ""
     head: tuple[str, ...] = ("",)
     middle: tuple[str, ...]
-    arguments: Arguments = _JSON
+    arguments: Arguments = JSON_ARGUMENTS
     tail: tuple[str, ...] = ("",)
     between: str
     close: str = ""
     ends_thinking: bool = False  # Whether the marker counts inside reasoning.
+
+    def framing(self) -> str:
+        return " ".join(
+            [self.marker, self.open, *self.middle, self.between, self.close, self.arguments.end]
+        )
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         """Names and arguments, as the model would write them."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tokenmill.errors import SetupError
-from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS, ROLE_OPENERS
+from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS, ROLE_OPENERS, TOOL_RESPONSE
 from tokenmill.text.history import Shown
 from tokenmill.text.probe import probe
 from tokenmill.text.template import ChatTemplate
@@ -63,7 +63,8 @@ class Profile:
                 _named("reasoning_parser", reasoning_parser, REASONING_FORMATS) or found
             )
 
-        framing = f"{self.reasoning}{self.calls}"
+        framing = self.calls.framing() + TOOL_RESPONSE
+        framing += self.reasoning.open + self.reasoning.close if self.reasoning else ""
         self._markers = {
             text: id
             for text, id in added.items()

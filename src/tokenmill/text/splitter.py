@@ -79,7 +79,10 @@ class Splitter:
             if not (yield from self._read_reasoning(reasoning)):
                 return
             self._enter(Phase.ANSWER)
-            yield from tape.skip("\n")
+            for newline in reasoning.after_close:
+                yield from tape.take(newline)
+            if not self._turn.constrained:  # A grammar's text may start with more.
+                yield from tape.skip("\n")
         else:
             self._enter(Phase.ANSWER)
         yield from self._read_answer()
@@ -128,6 +131,18 @@ class Splitter:
         """Passes a character as plain text, and the dull ones after it. Gives all from `start`."""
         tape = self._tape
         if (yield from tape.next()) == "`" and tape.text.endswith(FENCE, 0, tape.at):
-            self.fenced ^= not tape.text.endswith(FENCE + "`", 0, tape.at)
+            begins, ticks_end = tape.at - len(FENCE), tape.at
+            if not tape.text.endswith("`", 0, begins):
+                self.fenced = not self.fenced and (yield from self._opens_fence(begins))
+            tape.at = ticks_end
         tape.run(_DULL)
         return tape.text[start : tape.at]
+
+    def _opens_fence(self, begins: int) -> Parser[bool]:
+        """Backticks do so at the start of a line, or with only a language's name after them."""
+        tape = self._tape
+        if not tape.text[max(self._phase_start, tape.text.rfind("\n", 0, begins)) : begins].strip():
+            return True
+        while (char := (yield from tape.next())).isalnum():
+            pass
+        return char == "\n"

@@ -1,5 +1,6 @@
 """The tools that a request declares."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +18,11 @@ _NAME = re.compile(r"[\w.:/-]{1,128}")
 class Tool:
     name: str
     description: str = ""
-    parameters: Schema = field(default_factory=lambda: {"type": "object", "properties": {}})
+    parameters: Schema = field(
+        default_factory=lambda: {"type": "object", "properties": {}}, compare=False
+    )
     strict: bool = False
+    text: str = ""  # Of the parameters. Equal dicts may differ in order, or as 1 and true do.
 
     def declaration(self) -> dict[str, Any]:
         """As chat templates take it."""
@@ -26,8 +30,8 @@ class Tool:
         return {"type": "function", "function": function | {"parameters": self.parameters}}
 
     def types(self, argument: str) -> frozenset[str]:
-        whole = schemas.resolve(self.parameters, self.parameters)
-        schema = whole.get("properties", {}).get(argument, whole.get("additionalProperties"))
+        whole = schemas.loose_object(self.parameters)
+        schema = whole["properties"].get(argument, whole["additionalProperties"])
         return frozenset().union(*map(schemas.types, schemas.alternatives(schema, self.parameters)))
 
 
@@ -87,12 +91,8 @@ def _tool(index: int, tool: Any) -> Tool:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise refuse(".function.name must be 1 to 128 letters, digits or characters of _.:/-")
     whole = schemas.resolve(parameters, parameters) if isinstance(parameters, dict) else None
-    if whole is None or "object" not in schemas.types(whole):
-        raise refuse(".function.parameters must be the JSON schema of an object")
-    required = whole.get("required") or []
-    if not isinstance(whole.get("properties", {}), dict):
-        raise refuse(".function.parameters.properties must be an object")
-    if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
-        raise refuse(".function.parameters.required must be a list of names")
+    if whole is None or not schemas.is_object(whole):
+        problem = "an object's JSON schema, with an object of properties and a list of required"
+        raise refuse(f".function.parameters must be {problem}")
     description = str(function.get("description") or "")
-    return Tool(name, description, parameters, bool(function.get("strict")))
+    return Tool(name, description, parameters, bool(function.get("strict")), json.dumps(parameters))

@@ -140,6 +140,7 @@ def test_same_bits_with_retries(engine, tiny):
 
 
 TOPICS = [*FRUIT, "river", "piano", "castle", "engine", "winter", "doctor", "garden", "ocean"]
+TOPICS += ["bridge", "rabbit", "library", "volcano", "teacher", "market", "violin", "desert"]
 OPENINGS = [
     "The {} is",
     "Once there was a {} that",

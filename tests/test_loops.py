@@ -119,7 +119,7 @@ def test_a_loop_that_is_noticed_on_a_forced_token(puppet):
 
 def test_retries_are_bounded(puppet):
     output = puppet.chat("", {"allowed_token_ids": puppet.llm._service.tokenizer.encode(" no")})
-    assert (output.finish_detail, len(output.token_ids)) == ("loop", 96)
+    assert (output.finish_detail, len(output.token_ids)) == ("loop", 81)
 
 
 def test_same_bits_with_retries(engine, tiny):
@@ -134,7 +134,7 @@ def test_same_bits_with_retries(engine, tiny):
     crowd = engine(tiny, kv_cache_tokens=512).generate(prompts, params, use_tqdm=False)
     assert [result.outputs for result in crowd] == [result.outputs for result in alone]
     made = alone[1].outputs[0]
-    assert alone[1].metrics.steps > len(made.token_ids) + 90
+    assert alone[1].metrics.steps > len(made.token_ids) + 70
     scored = run(plain, ids(30) + made.token_ids, max_tokens=0, prompt_logprobs=1)
     assert scored.prompt_logprobs[30:] == made.logprobs
 

@@ -11,19 +11,21 @@ from tokenmill.text.profile import Kind
 
 _LONGEST_PERIOD = 400
 _TAIL = 24  # Tokens whose earlier places suggest a period.
-_CANDIDATES = 4
+_CANDIDATES = 16
 _NUMBER = chr(0x10FFFF)
 _WORDS_FOR_A_NUMBER = 4
 
 
 class _Bar(NamedTuple):
+    """How much must repeat, after the first copy."""
+
     copies: int
     tokens: int
 
 
-_EXACT = _Bar(3, 96)
-_NUMBERED = _Bar(6, 96)
-_DATA = _Bar(3, 512)  # Exact, but like a rule, a table or a matrix of zeros.
+_EXACT = _Bar(1, 80)
+_NUMBERED = _Bar(5, 80)
+_DATA = _Bar(2, 512)  # Exact, but like a rule, a table or a matrix of zeros.
 
 
 class Loop(NamedTuple):
@@ -80,7 +82,7 @@ def _periods(text: str, bar: _Bar) -> Iterator[int]:
 
 
 def _repeats(text: str, period: int, bar: _Bar) -> bool:
-    span = max(bar.copies * period, bar.tokens)
+    span = period + max(bar.copies * period, bar.tokens)
     return len(text) >= span and text[period - span :] == text[-span:-period]
 
 

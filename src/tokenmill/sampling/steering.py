@@ -84,7 +84,13 @@ class Steering:
         return self.constraint.forced() if self.constraint else None
 
     def banned(self) -> list[int]:
-        banned = self._retries.bans.get(len(self._tokens), [])
+        place, bans = len(self._tokens), self._retries.bans
+        banned = bans.get(place, [])
+        if bans and at_sentence_end(self._profile, self._tokens, place):
+            # Or the model would start the same loop a sentence later.
+            banned = [
+                id for at, ids in bans.items() if at <= place < at + HELD_TOKENS for id in ids
+            ]
         if self._thinking and self._phase is Phase.THINKING:
             return [*banned, *self._guide.end_tokens, *self._thinking.banned(self._tokens)]
         if self._thinking and self._section and not self._splitter.since_marker().strip():

@@ -52,6 +52,8 @@ def pytest_report_header():
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    os.environ.pop("TOKENMILL_API_KEY", None)
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
@@ -105,6 +107,22 @@ def tiny_llm(tiny):
     from tokenmill import LLM
 
     return LLM(tiny, max_logprobs=1000)
+
+
+@pytest.fixture(scope="session")
+def puppet_folder(tmp_path_factory):
+    from puppet import save_model
+
+    return save_model(tmp_path_factory.mktemp("puppet"), ["<think>", "</think>"])
+
+
+@pytest.fixture(scope="module")
+def stage(puppet_folder, tmp_path_factory):
+    """A scripted model behind a server."""
+    from stage import staged
+
+    with staged(puppet_folder, state_dir=tmp_path_factory.mktemp("state")) as stage:
+        yield stage
 
 
 @pytest.fixture(scope="session")

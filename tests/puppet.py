@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 from pathlib import Path
 
 import torch
@@ -39,6 +40,8 @@ class Puppet:
     def __init__(self, folder, runs_ahead=False, **options):
         self.llm = LLM(folder, load_format="dummy", **options)
         self.llm._service.engine._core._backend = self
+        self.script, self.prompt, self.go = "", "", threading.Event()
+        self.go.set()  # Steps wait while it is clear.
         self.runs_ahead, self._tokenizer = runs_ahead, self.llm._service.tokenizer
         self._slots, self._drawn = {}, []
         self._encode = functools.cache(self._tokenizer.encode)
@@ -52,6 +55,7 @@ class Puppet:
         return self.result.outputs[0]
 
     def forward(self, batch):
+        assert self.go.wait(60)
         for source, target in batch.copies:
             self._slots[target] = self._slots[source].copy()
         tokens, self._histories = iter(batch.tokens), []
@@ -73,7 +77,7 @@ class Puppet:
         return lambda: results
 
     def _logits(self, history):
-        said = self._tokenizer.decode(history).rpartition(ASSISTANT)[2]
+        self.prompt, _, said = self._tokenizer.decode(history).rpartition(ASSISTANT)
         if callable(self.script):
             rest = self.script(said)
         else:

@@ -7,6 +7,7 @@ import random
 import re
 import subprocess
 import sys
+import threading
 
 import tokenizers
 import torch
@@ -91,6 +92,8 @@ def serving(model, *flags):
                 line = process.stderr.readline()
                 assert line, log
                 log += line
+            process.log = []  # Unread, it would fill the pipe.
+            threading.Thread(target=process.log.extend, args=[process.stderr], daemon=True).start()
             yield url[0], process
         finally:
             process.kill()

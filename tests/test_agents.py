@@ -150,3 +150,28 @@ def test_an_answer_after_a_budget(large):
     print(summary(choice), usage)
     assert 64 <= usage.completion_tokens_details.reasoning_tokens <= 128
     assert (choice.finish_reason, "391" in choice.message.content) == ("stop", True)
+
+
+@pytest.mark.slow
+def test_the_agents_sdk_completes_a_tool_loop(large):
+    import agents
+
+    asked = []
+
+    @agents.function_tool
+    def get_weather(city: str) -> str:
+        """Tells the weather in a city."""
+        asked.append(city)
+        return "Sleet, 3 degrees"
+
+    agents.set_tracing_disabled(True)
+    client = openai.AsyncOpenAI(base_url=large.base_url, api_key="none", timeout=1800)
+    agent = agents.Agent(
+        "helper",
+        instructions="Answer briefly.",
+        tools=[get_weather],
+        model=agents.OpenAIResponsesModel("HuggingFaceTB/SmolLM3-3B", client),
+        model_settings=agents.ModelSettings(temperature=0, reasoning={"effort": "none"}),
+    )
+    answer = agents.Runner.run_sync(agent, "What is the weather in Oslo?").final_output
+    assert (asked, "sleet" in answer.lower()) == (["Oslo"], True)

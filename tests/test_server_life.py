@@ -19,6 +19,8 @@ from tokenmill.loader import load
 from tokenmill.options import Options
 from tokenmill.server import responses
 from tokenmill.server.app import create_app
+from tokenmill.server.settings import Settings
+from tokenmill.server.store import Store
 
 
 def wait_for(condition):
@@ -51,7 +53,9 @@ def server(tiny, monkeypatch):
         forward(backend, batch)
 
     monkeypatch.setattr(NativeBackend, "forward", gated)
-    runner = uvicorn.Server(uvicorn.Config(create_app(service, "tiny"), log_level="warning"))
+    runner = uvicorn.Server(
+        uvicorn.Config(create_app(service, "tiny", Settings(), Store(None, 1)), log_level="warning")
+    )
     thread = threading.Thread(target=runner.run, args=([listener],))
     thread.start()
     yield harness
@@ -155,4 +159,5 @@ def test_sigterm_drains_up_to_the_deadline(deadline, tokens, reason):
         process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].choices[0].finish_reason == reason
         assert process.wait(60) == 0
-        assert all(line.startswith("finishing") for line in process.stderr)
+        wait_for(lambda: len(process.log) > 1)
+        assert all(line.startswith(("finishing", "req_")) for line in process.log)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
@@ -14,10 +15,12 @@ from tokenmill.errors import RequestError, SetupError
 class Client:
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
+        keys = os.environ.get("TOKENMILL_API_KEY", "").split()
         self._http = httpx2.AsyncClient(
             timeout=httpx2.Timeout(None, connect=10),
             limits=httpx2.Limits(max_keepalive_connections=0),
             trust_env=False,
+            headers={"authorization": f"Bearer {keys[0]}"} if keys else {},
         )
 
     async def aclose(self) -> None:

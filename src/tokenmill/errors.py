@@ -17,6 +17,17 @@ class RequestError(ValueError):
         self.code = code
 
 
+class PromptTooLong(RequestError):
+    def __init__(self, field: str, tokens: int, context: int, *, at_least: bool = False) -> None:
+        super().__init__(
+            f"this model's maximum context length is {context} tokens, prompt and output together, "
+            f"but the prompt has {'at least ' * at_least}{tokens} tokens; shorten it",
+            field,
+            "context_length_exceeded",
+        )
+        self.tokens, self.context = tokens, context
+
+
 def range_problem(name: str, value: object, low: float, high: float) -> str | None:
     """Says why `value` is not a number within the bounds: a whole one, if `low` is an int."""
     whole = isinstance(low, int)

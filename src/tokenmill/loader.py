@@ -9,6 +9,7 @@ from tokenmill.cache.pool import BlockPool
 from tokenmill.engine.core import Core
 from tokenmill.engine.local import LocalEngine
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.trace import Trace
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.service import Service
 from tokenmill.models import build_model
@@ -49,6 +50,7 @@ def load(options: Options, source: Source | None = None) -> Service:
     vocabulary = min(tokenizer.size or graph.vocab_size, graph.vocab_size)
     defaults, end_tokens = _generation_defaults(source, config, tokenizer, vocabulary)
 
+    trace = Trace(options.trace) if options.trace else None
     tensors = random_checkpoint(shapes) if dummy else source.tensors(shapes)
     sample = sample_tokens(tokenizer, graph.vocab_size)
     backend, blocks, digest = place.open(tensors, context, vocabulary, sample)
@@ -60,7 +62,7 @@ def load(options: Options, source: Source | None = None) -> Service:
     )
     scheduler = Scheduler(BlockPool(blocks), place.max_rows, options.max_num_seqs)
     engine = LocalEngine(
-        Core(backend, scheduler, tokenizer, limits, options, digest or options.model)
+        Core(backend, scheduler, tokenizer, limits, options, digest or options.model, trace)
     )
     logger.info(
         f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"

@@ -85,6 +85,7 @@ class Options:
     loop_guard: str | None = None
     stop_at_tool_response: bool = True
     jump_forward: bool = True
+    trace: str | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -116,11 +117,11 @@ class Options:
         return cls(os.fspath(model), **{name: given[name] for name in given.keys() & ours})
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, name: str = "memory") -> int:
     """Bytes, from a count or from text such as 4GB, 4G or 1.5GiB."""
     pattern = r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?"
     if not (match := re.fullmatch(pattern, str(size).strip().lower())):
-        raise SetupError(f"memory must be a size such as 4GB or 512MiB, not {size!r}")
+        raise SetupError(f"{name} must be a size such as 4GB or 512MiB, not {size!r}")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 

@@ -5,6 +5,7 @@ import gc
 import re
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict
@@ -56,6 +57,8 @@ async def own_server(options: Options) -> AsyncIterator[Complete]:
             line = ""
             for line in server.stderr or ():
                 if url := re.search(r"http://127\.0\.0\.1:\d+", line):
+                    # Unread, its log would fill the pipe.
+                    threading.Thread(target=list, args=[server.stderr], daemon=True).start()
                     async with at_url(url[0]) as complete:
                         yield complete
                     return

@@ -3,11 +3,33 @@
 import gc
 import logging
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from tokenmill.cli.flags import (
+    Backend,
+    CacheType,
+    Context,
+    Device,
+    LoadFormat,
+    MaxTokens,
+    Memory,
+    Model,
+    OptionalModel,
+    Quantization,
+    Seed,
+    Sequences,
+    Temperature,
+    Template,
+    Threads,
+    Trace,
+    Url,
+    given,
+)
+from tokenmill.cli.serve import serve
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 
@@ -20,33 +42,20 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_MODEL = Argument(help="A Hugging Face id or a folder.", show_default=False)
-Model = Annotated[str, _MODEL]
-OptionalModel = Annotated[str | None, _MODEL]
-Url = Annotated[str | None, Option(help="Use the OpenAI-compatible server at this URL.")]
-Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto is the CPU.")]
-Backend = Annotated[str | None, Option(help="native or torch. Default: the device's own.")]
-Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights.")]
-CacheType = Annotated[str | None, Option(help="auto, or int8 for half the KV cache's size.")]
-LoadFormat = Annotated[str | None, Option(help="dummy makes random weights from config.json.")]
-Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: all usable cores.")]
-Context = Annotated[int | None, Option(help="The context, in tokens. Default: the model's.")]
-Memory = Annotated[str | None, Option(help="One budget for weights and caches, such as 4GB.")]
-Template = Annotated[str | None, Option(metavar="FILE", help="A Jinja chat template to use.")]
-Temperature = Annotated[float | None, Option(help="Default: the model's. 0 is greedy.")]
-MaxTokens = Annotated[int | None, Option(help="The most tokens in a reply.")]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+app.command()(serve)
 
 
 @app.command()
-def serve(
+def batch(
     model: Model,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    served_model_name: Annotated[str | None, Option(help="Default: MODEL.")] = None,
+    input_file: Annotated[Path, Option("--input-file", "-i", help="Requests, one a line.")],
+    output_file: Annotated[
+        Path,
+        Option(
+            "--output-file", "-o", help="Results. A second run goes on from those that are there."
+        ),
+    ],
     chat_template: Template = None,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL.")] = None,
-    load_format: LoadFormat = None,
     device: Device = None,
     backend: Backend = None,
     quantization: Quantization = None,
@@ -54,57 +63,24 @@ def serve(
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
-    gpu_memory_utilization: Annotated[
-        float, Option(help="The share of a GPU's memory to take.")
-    ] = Options.gpu_memory_utilization,
-    kv_cache_tokens: Annotated[int | None, Option(help="Fixes the KV cache's size.")] = None,
-    max_output_tokens: Annotated[int | None, Option(help="Caps every request's output.")] = None,
-    max_num_batched_tokens: Annotated[
-        int | None, Option(help="The most tokens in a step. Default: 256, or 8192 on a GPU.")
-    ] = None,
-    max_num_seqs: Annotated[
-        int, Option(help="Requests wait once this many sequences run.")
-    ] = Options.max_num_seqs,
-    reasoning_parser: Annotated[str | None, Option(help="Default: found in the template.")] = None,
-    tool_call_parser: Annotated[str | None, Option(help="Default: found in the template.")] = None,
-    loop_guard: Annotated[
-        str | None, Option(help="off, stop or retry. Default: a loop only closes reasoning.")
-    ] = None,
-    stop_at_tool_response: Annotated[
-        bool, Option(help="End a turn where the model makes up a <tool_response>.")
-    ] = True,
-    drain_timeout: Annotated[
-        int, Option(min=0, max=86_400, help="Seconds that open requests get after SIGTERM.")
-    ] = 30,
+    max_num_seqs: Sequences = Options.max_num_seqs,
+    trace: Trace = None,
 ) -> None:
-    """Serve MODEL over OpenAI's HTTP API."""
-    from tokenmill.server import run
+    """Run a file of requests in OpenAI's batch format."""
+    from tokenmill.cli.batch import run_batch
 
-    options = Options(
-        model,
-        revision=revision,
+    engine = given(
         chat_template=chat_template,
+        device=device,
+        backend=backend,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
         threads=threads,
-        memory=memory,
-        gpu_memory_utilization=gpu_memory_utilization,
-        kv_cache_tokens=kv_cache_tokens,
         max_model_len=max_model_len,
-        max_output_tokens=max_output_tokens,
-        max_num_batched_tokens=max_num_batched_tokens,
-        max_num_seqs=max_num_seqs,
-        loop_guard=loop_guard,
-        stop_at_tool_response=stop_at_tool_response,
-        **_given(
-            reasoning_parser=reasoning_parser,
-            tool_call_parser=tool_call_parser,
-            load_format=load_format,
-            device=device,
-            backend=backend,
-            quantization=quantization,
-            kv_cache_dtype=kv_cache_dtype,
-        ),
+        memory=memory,
+        trace=trace,
     )
-    run.serve(options, host, port, served_model_name or model, drain_timeout)
+    run_batch(Options(model, max_num_seqs=max_num_seqs, **engine), input_file, output_file)
 
 
 @app.command()
@@ -127,10 +103,10 @@ def chat(
     """Chat with MODEL, or with a server. Ctrl-C stops a reply and Ctrl-D leaves."""
     from tokenmill.cli import talk
 
-    sampling = _given(temperature=temperature, max_tokens=max_tokens, seed=seed)
-    engine = _given(
+    sampling = given(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    engine = given(
         chat_template=chat_template, threads=threads, max_model_len=max_model_len, memory=memory
-    ) | _given(
+    ) | given(
         device=device, backend=backend, quantization=quantization, kv_cache_dtype=kv_cache_dtype
     )
     if url:
@@ -159,11 +135,11 @@ def generate(
     """Print MODEL's continuation of PROMPT."""
     from tokenmill.cli import talk
 
-    engine = _given(
+    engine = given(
         device=device, backend=backend, quantization=quantization, kv_cache_dtype=kv_cache_dtype
     )
     options = Options(model, threads=threads, max_model_len=max_model_len, memory=memory, **engine)
-    answer = talk.local(options, _given(temperature=temperature, max_tokens=max_tokens, seed=seed))
+    answer = talk.local(options, given(temperature=temperature, max_tokens=max_tokens, seed=seed))
     talk.show(answer([{"role": "user", "content": prompt}] if chat else prompt))
 
 
@@ -198,8 +174,8 @@ def bench(
     from tokenmill.cli.bench import report, report_accuracy, report_grammars
 
     if url:
-        _refuse_for_a_server(_given(in_process=in_process or None, load_format=load_format))
-    engine = _given(
+        _refuse_for_a_server(given(in_process=in_process or None, load_format=load_format))
+    engine = given(
         load_format=load_format,
         device=device,
         backend=backend,
@@ -223,10 +199,6 @@ def bench(
 def _refuse_for_a_server(flags: dict[str, Any]) -> None:
     if flags:
         raise SetupError(f"--{min(flags).replace('_', '-')} cannot reach a server; leave it out")
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _required(model: str | None) -> str:

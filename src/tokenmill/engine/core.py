@@ -6,10 +6,13 @@ step's `forward` before this one finishes. Its `sample` waits, since the rules n
 Tokens that the rules force join the sequence at once, and the next step scores them all.
 """
 
+import collections
+import contextlib
 import copy
 import itertools
 import random
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -19,6 +22,7 @@ from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.engine.job import Choice, Job
 from tokenmill.engine.scheduler import Plan, Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.trace import Trace
 from tokenmill.options import Options
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits, length_limit
@@ -51,9 +55,10 @@ class Core:
         limits: Limits,
         options: Options,
         identity: str,
+        trace: Trace | None,
     ) -> None:
         self._backend, self._scheduler, self._tokenizer = backend, scheduler, tokenizer
-        self._options, self._identity = options, identity
+        self._options, self._identity, self._trace = options, identity, trace
         self.limits = limits
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
@@ -84,7 +89,9 @@ class Core:
         # As in vLLM, a seed of -1 is no seed.
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
         choices = dict.fromkeys(range(params.n)) | {0: sequence}
-        job = Job(request, sink, RequestMetrics(arrival_time), seed, choices)
+        job = Job(request, sink, RequestMetrics(arrival_time), seed, sequence.rank.arrival, choices)
+        if self._trace:
+            self._trace.name(job.number, request.label or request.id)
         self._jobs[request.id] = self._job_of[sequence] = job
         self._scheduler.add(sequence)
 
@@ -95,9 +102,28 @@ class Core:
                 for choice in list(job.open):
                     self._emit(job, choice, None, finish)
 
+    def close(self) -> None:
+        if self._trace:
+            self._trace.close()
+
     def step(self) -> None:
         plan = self._scheduler.schedule()
         self._account(plan)
+        with self._traced(self._trace, plan) if self._trace else contextlib.nullcontext():
+            self._run(plan)
+
+    @contextlib.contextmanager
+    def _traced(self, trace: Trace, plan: Plan) -> Iterator[None]:
+        rows = collections.Counter[Job]()
+        for sequence, count in plan.counts.items():
+            rows[self._job_of[sequence]] += count
+        names, start = {job: "decode" if job.choices else "prefill" for job in rows}, time.time()
+        yield
+        for job, count in rows.items():
+            trace.span(job.number, names[job], start, tokens=count, batch=len(plan.counts))
+        trace.flush()
+
+    def _run(self, plan: Plan) -> None:
         batch = Batch([], [], plan.copies)
         for sequence, count in plan.counts.items():
             batch.tokens += sequence.tokens[sequence.computed : sequence.computed + count]
@@ -268,11 +294,15 @@ class Core:
                 del self._jobs[request.id]
         self._totals.generated_tokens += picked is not None
         job.emit(choice, picked, finish)
+        if finish and self._trace:
+            self._trace.mark(job.number, "finished", choice=choice, reason=finish.reason)
 
     def _account(self, plan: Plan) -> None:
         for sequence in plan.preempted:
             self._job_of[sequence].metrics.preemptions += 1
             self._totals.preemptions += 1
+            if self._trace:
+                self._trace.mark(self._job_of[sequence].number, "preempted")
         for sequence in plan.admitted:
             job = self._job_of[sequence]
             if job.metrics.queue_wait is None:
@@ -280,3 +310,7 @@ class Core:
                 job.cached_tokens = sequence.computed
                 self._totals.prompt_tokens += len(sequence.tokens)
                 self._totals.cached_tokens += sequence.computed
+                if self._trace:
+                    self._trace.span(
+                        job.number, "queued", job.metrics.arrival_time, cached=job.cached_tokens
+                    )

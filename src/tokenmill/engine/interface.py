@@ -21,6 +21,7 @@ class Request:
     priority: int = 0
     cache_salt: str | None = None
     guide: Guide | None = None
+    label: str | None = None  # Its name in the trace.
 
 
 @dataclass(slots=True)

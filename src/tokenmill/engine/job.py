@@ -30,6 +30,7 @@ class Job:
     sink: Sink
     metrics: RequestMetrics
     seed: int
+    number: int  # In order of arrival.
     open: dict[int, Sequence | None]  # Choices that have not ended; None if not in the scheduler.
     choices: list[Choice] = field(default_factory=list)  # From the prompt's end on.
     prompt_scores: list[Picked] = field(default_factory=list)

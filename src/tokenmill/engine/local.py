@@ -70,7 +70,7 @@ class LocalEngine:
             try:
                 while not (self._core.busy and self._inbox.empty()):
                     if (command := self._inbox.get()) is None:
-                        return
+                        return self._core.close()
                     command()
                 self._step_started = time.monotonic()
                 self._core.step()

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from tokenmill.errors import RequestError, check_range
+from tokenmill.errors import PromptTooLong, RequestError, check_range
 from tokenmill.params import SamplingParams
 from tokenmill.sampling.finish import Limits, ending_tokens
-from tokenmill.text.prompt import Prompt, too_long
+from tokenmill.text.prompt import Prompt
 
 _MAX_SALT_LENGTH = 1024
 
@@ -42,7 +42,7 @@ def checked_prompt(
     if not tokens:
         raise RequestError("the prompt must not be empty", prompt.field)
     if len(tokens) + (params.max_tokens != 0) > limits.context:
-        raise too_long(prompt, len(tokens), limits.context)
+        raise PromptTooLong(prompt.field, len(tokens), limits.context)
     salt = prompt.cache_salt
     if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= _MAX_SALT_LENGTH):
         raise RequestError(

@@ -39,7 +39,10 @@ class Guides:
         self, prompt: Prompt, tokens: list[int], params: SamplingParams
     ) -> tuple[Turn | None, Guide | None]:
         """How to read the reply, and how to steer it. A plain prompt is steered only on request."""
-        profile, chat = self._profile, prompt.content if isinstance(prompt.content, Chat) else None
+        profile, chat = (
+            self._profile,
+            prompt.content if isinstance(prompt.content, Chat) else prompt.rendered_from,
+        )
         toolbox = chat.toolbox if chat else Toolbox()
         answer = None
         if isinstance(wanted := params.structured_outputs, StructuredOutputsParams):

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import functools
 import queue
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.engine.interface import Engine, Event, Request, Sink
 from tokenmill.errors import check_range
@@ -19,7 +18,16 @@ from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
 from tokenmill.text.profile import Profile
-from tokenmill.text.prompt import Prompt, encode_prompt
+from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
+from tokenmill.text.template import Chat
+
+
+class Caller(NamedTuple):
+    tenant: str = ""  # Tenants share no cached blocks.
+    label: str | None = None  # Its request's name in the trace.
+
+
+_ANYONE = Caller()
 
 
 class Service:
@@ -42,7 +50,12 @@ class Service:
     def encode(self, prompt: Prompt, context: int | None) -> tuple[str | None, list[int]]:
         return encode_prompt(prompt, self._profile, context)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, priority: int = 0) -> Reply:
+    def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
+        return assistant_mask(chat, self._profile, add_special_tokens)
+
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams, priority: int = 0, caller: Caller = _ANYONE
+    ) -> Reply:
         """Tokenises, checks and compiles a request. Nothing runs until it is streamed."""
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
@@ -50,7 +63,8 @@ class Service:
         text, tokens = self.encode(prompt, limits.context)
         tokens = checked_prompt(prompt, tokens, params, limits)
         turn, guide = self._guides.plan(prompt, tokens, params)
-        request = Request(uuid.uuid4().hex, tokens, params, priority, prompt.cache_salt, guide)
+        salt = repr((caller.tenant, prompt.cache_salt)) if caller.tenant else prompt.cache_salt
+        request = Request(uuid.uuid4().hex, tokens, params, priority, salt, guide, caller.label)
         return Reply(request, text, self.tokenizer, turn)
 
     def stream(self, replies: Sequence[Reply]) -> Generator[tuple[int, RequestOutput]]:
@@ -61,13 +75,20 @@ class Service:
                 yield from _outputs(events.get(), pending)
 
     async def stream_async(
-        self, replies: Sequence[Reply]
+        self, replies: Sequence[Reply], backlog: int | None = None
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
+        """The requests are aborted if more than `backlog` of their events wait to be read."""
         loop, relay = asyncio.get_running_loop(), self._relay
         if relay is None or relay.loop is not loop:
             self._relay = relay = Relay(loop)
         events: asyncio.Queue[Event] = asyncio.Queue()
-        with self._submitted(replies, functools.partial(relay.send, events)) as pending:
+
+        def sink(event: Event) -> None:
+            if backlog and events.qsize() > backlog and not event.finish:
+                self.engine.abort([event.request_id])
+            relay.send(events, event)
+
+        with self._submitted(replies, sink) as pending:
             while pending:
                 for output in _outputs(await events.get(), pending):
                     yield output

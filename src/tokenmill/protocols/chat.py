@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.errors import RequestError, check_range
-from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from tokenmill.outputs import CompletionOutput, RequestOutput, ToolCall
 from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
 from tokenmill.text.prompt import Prompt
@@ -70,10 +70,7 @@ class ChatWriter(Writer[ChatBody]):
     def choices(
         self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool
     ) -> Iterator[Json]:
-        fields: Json = {}
-        if choice.logprobs is not None:
-            scored = zip(choice.token_ids, choice.logprobs, strict=True)
-            fields["logprobs"] = {"content": [self._scored(*each) for each in scored]}
+        fields = self.scored(choice, self.body.top_logprobs)
         if choice.finish_detail == "tool_calls":
             fields["finish_reason"] = "tool_calls"
         parts: Json = {}
@@ -98,11 +95,3 @@ class ChatWriter(Writer[ChatBody]):
         self._calls_begun.add(call.id)
         function = {"name": call.name, "arguments": call.arguments}
         return place | {"id": call.id, "type": "function", "function": function}
-
-    def _scored(self, token: int, scores: dict[int, Logprob]) -> Json:
-        def entry(id: int) -> Json:
-            piece = list(self.tokenizer.token_bytes(id))
-            return {"token": self.token_name(id), "logprob": scores[id].logprob, "bytes": piece}
-
-        likeliest = sorted(scores, key=lambda id: scores[id].rank)[: self.body.top_logprobs]
-        return entry(token) | {"top_logprobs": list(map(entry, likeliest))}

@@ -1,5 +1,6 @@
-"""The request fields that OpenAI's two generation routes share."""
+"""The request fields that the dialects share."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -83,18 +84,13 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(Body):
-    """A field that `SamplingParams` also has goes there under the same name."""
+class SamplingBody(Body):
+    """What every dialect takes. A field that `SamplingParams` has goes there under its name."""
 
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     priority: int = 0
     cache_salt: str | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    echo: bool = False
 
-    n: int = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -105,19 +101,15 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[StrictInt] | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[StrictInt] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    prompt_logprobs: int | None = None
     thinking_token_budget: int | None = None
     loop_guard: str | None = None
     structured_outputs: Any = None
-    response_format: Any = None
 
     @abstractmethod
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
@@ -126,31 +118,48 @@ class GenerationBody(Body):
     def _generation(
         self, prompts: list[Prompt], defaults: Mapping[str, Any], **own: Any
     ) -> Generation:
-        shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        values = {name: getattr(self, name) for name in shared} | own
-        if self.max_completion_tokens is not None:
-            check_range("max_completion_tokens", self.max_completion_tokens, 0, 2**63 - 1)
-            values["max_tokens"] = self.max_completion_tokens
-        values["structured_outputs"] = (
-            None if self.structured_outputs == {} else self.structured_outputs
-        )
-        if wanted := _response_format(self.response_format):
-            if self.structured_outputs:
-                raise RequestError(
-                    "give response_format or structured_outputs, not both", "response_format"
-                )
-            values["structured_outputs"] = wanted
-            prompts = [replace(prompt, grammar_field="response_format") for prompt in prompts]
-        values = {**defaults, **{name: v for name, v in values.items() if v is not None}}
-        if values.get("stop") == "":
-            del values["stop"]
+        shared = SamplingBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        given = {name: getattr(self, name) for name in shared}
+        if self.structured_outputs and own.get("structured_outputs"):
+            field = prompts[0].grammar_field
+            raise RequestError(f"give {field} or structured_outputs, not both", field)
+        if self.structured_outputs:
+            prompts = [replace(prompt, grammar_field="structured_outputs") for prompt in prompts]
+        values = dict(defaults)
+        for some in given, own:
+            values |= {name: value for name, value in some.items() if value not in (None, "", {})}
         params = SamplingParams(**values, output_kind=RequestOutputKind.DELTA)
         return Generation(prompts, params, self.priority)
 
 
-def _response_format(format: Any) -> Json | None:
+class GenerationBody(SamplingBody):
+    """What chat and completions add."""
+
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    echo: bool = False
+    n: int = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    response_format: Any = None
+
+    def _generation(
+        self, prompts: list[Prompt], defaults: Mapping[str, Any], **own: Any
+    ) -> Generation:
+        values = self.model_dump(include={"n", "max_tokens", "prompt_logprobs"})
+        if self.max_completion_tokens is not None:
+            check_range("max_completion_tokens", self.max_completion_tokens, 0, 2**63 - 1)
+            values["max_tokens"] = self.max_completion_tokens
+        if wanted := response_format(self.response_format, "response_format"):
+            prompts = [replace(prompt, grammar_field="response_format") for prompt in prompts]
+        return super()._generation(prompts, defaults, **values | own, structured_outputs=wanted)
+
+
+def response_format(format: Any, field: str) -> Json | None:
     """As `structured_outputs`."""
-    match bounded_copy(format, "response_format") or None:
+    match bounded_copy(format, field) or None:
         case None | {"type": "text"}:
             return None
         case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
@@ -162,6 +171,32 @@ def _response_format(format: Any) -> Json | None:
         case {"type": "json_object"}:
             return {"json_object": True}
     raise RequestError(
-        "response_format's type must be text, json_object, or json_schema with json_schema.schema",
-        "response_format",
+        f"{field}'s type must be text, json_object, or json_schema with a schema", field
     )
+
+
+def as_text(content: Any) -> str:
+    """Of a tool's result. Agents resend their history, so no kind of part is refused."""
+    match content:
+        case None:
+            return ""
+        case str(text) | {"text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
+            return text
+        case list():
+            return "\n".join(map(as_text, content))
+        case {"type": "image" | "document" | "input_image" | "input_file" as kind}:
+            return f"[{kind.removeprefix('input_')}, which this model cannot read]"
+    return json.dumps(content, ensure_ascii=False)
+
+
+def invalid_body(problem: Mapping[str, Any]) -> RequestError:
+    """From one of pydantic's errors."""
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, RequestError):
+        return cause
+    match problem["loc"]:
+        case (str(field), *_):
+            return RequestError(f"{field}: {problem['msg']}", field)
+        case (int(position),):
+            return RequestError(f"the body is not JSON: {cause} at {position}")
+    return RequestError("the body must be a JSON object, sent as application/json")

@@ -1,12 +1,15 @@
-"""What the replies of OpenAI's two generation routes share."""
+"""What the replies of chat, completions and generate share."""
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
 
-from tokenmill.outputs import CompletionOutput, RequestOutput
+import msgspec
+
+from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -20,9 +23,8 @@ def error_body(
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class Writer(ABC, Generic[BodyType]):
-    """Writes one reply. An output comes with the place of its prompt in the request."""
-
+class Writer(Dialect, Generic[BodyType]):
+    closing_frame = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -67,6 +69,33 @@ class Writer(ABC, Generic[BodyType]):
     def last_chunks(self) -> Iterator[Json]:
         if self.body.stream_options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
+
+    def failure(self, message: str) -> Json:
+        return error_body(message, 500)
+
+    def problem(self, choice: CompletionOutput) -> str | None:
+        return None if choice.finish_reason == "abort" else super().problem(choice)
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(event)
+
+    def idle_frame(self) -> bytes:
+        return b": waiting\n\n"
+
+    def scored(self, choice: CompletionOutput, top: int) -> Json:
+        """Its log-probabilities, as chat writes them."""
+
+        def entry(id: int, scores: dict[int, Logprob]) -> Json:
+            piece = list(self.tokenizer.token_bytes(id))
+            return {"token": self.token_name(id), "logprob": scores[id].logprob, "bytes": piece}
+
+        def with_others(token: int, scores: dict[int, Logprob]) -> Json:
+            likeliest = sorted(scores, key=lambda id: scores[id].rank)[:top]
+            return entry(token, scores) | {"top_logprobs": [entry(id, scores) for id in likeliest]}
+
+        if choice.logprobs is None:
+            return {}
+        return {"logprobs": {"content": list(map(with_others, choice.token_ids, choice.logprobs))}}
 
     def prompt_fields(self, output: RequestOutput) -> Json:
         fields: Json = {}

@@ -12,10 +12,12 @@ from llguidance import LLMatcher, regex_to_lark
 
 from tokenmill import schemas
 from tokenmill.errors import RequestError
-from tokenmill.sampling.grammar import JSON_STYLE, literal
+from tokenmill.params import MAX_GRAMMAR_LENGTH
+from tokenmill.sampling.grammar import JSON_STYLE, literal, on_deep_stack
+from tokenmill.sampling.quoting import as_terminal, quoted
 from tokenmill.schemas import Schema
 from tokenmill.text.formats import JSON_ARGUMENTS, WILDCARD, Arguments, CallFormat
-from tokenmill.text.tools import Tool, Toolbox
+from tokenmill.text.tools import GRAMMAR_KEYWORD, Tool, Toolbox
 
 _MOST_TRACKED = 64  # A parametric rule's bits: one for each key that has been given.
 _MOST_BYTES = 8 * schemas.MAX_BYTES
@@ -143,6 +145,8 @@ class _ToolWriter:
         return rules.define("object", f"{_text(style.open)} {first}::0x0 {_text(style.close)}")
 
     def _value(self, schema: Any, style: Arguments, depth: int) -> str:
+        if isinstance(schema, dict) and GRAMMAR_KEYWORD in schema:
+            return self._own_grammar(str(schema[GRAMMAR_KEYWORD]), style)
         if style.kind == "json":
             return self._json(schema, depth)
         strict, branches = self._tool.strict, schemas.alternatives(schema, self._root)
@@ -174,6 +178,19 @@ class _ToolWriter:
             )
         ended = [f"{option} {_text(style.pad + style.end)}" for option in written]
         return self._rules.define("value", f"({' | '.join(bare + ended)}) {_text(style.after)}")
+
+    def _own_grammar(self, grammar: str, style: Arguments) -> str:
+        if len(grammar) > MAX_GRAMMAR_LENGTH:
+            raise RequestError(
+                f"in tools, a grammar has over {MAX_GRAMMAR_LENGTH:,} characters", "tools"
+            )
+        if style.kind == "xml":
+            inner = self._rules.define("own", f"%lark {{\n{grammar}\n}}")
+            return f"{inner} {literal(style.pad + style.end + style.after)}"
+        rules = quoted(grammar)
+        whole, parts = (f"%lark {{\n{one}\n}}" for one in (as_terminal(rules), rules))
+        inner = self._rules.define("own", parts if on_deep_stack(lambda: _fails(whole)) else whole)
+        return " ".join([literal('"'), inner, literal('"')])
 
     def _bare_string(self, schema: Schema, style: Arguments) -> str | None:
         """With its end. None if it may be any text."""

@@ -1,47 +1,60 @@
-"""Every failure, in OpenAI's shape."""
+"""Every failure, in the shape of the route's dialect."""
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from tokenmill.errors import RequestError
-from tokenmill.protocols.writer import error_body
+from tokenmill.errors import PromptTooLong, RequestError
+from tokenmill.protocols import messages_reply, writer
+from tokenmill.protocols.fields import invalid_body
+
+_STATUSES = {
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "request_too_large": 413,
+    "queue_full": 429,
+    "server_error": 500,
+    "unavailable": 503,
+    "storage_error": 507,
+}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-def error_response(
-    message: str, status: int, param: str | None = None, code: str | None = None
-) -> Response:
-    printable = message.encode(errors="backslashreplace").decode()
-    return JSONResponse(error_body(printable, status, param, code), status)
+def refusal(path: str, error: RequestError, status: int | None = None) -> Response:
+    status = status or _STATUSES.get(error.code or "", 400)
+    message = str(error).encode(errors="backslashreplace").decode()
+    if not path.startswith("/v1/messages"):
+        body = writer.error_body(message, status, error.param, error.code)
+    elif isinstance(error, PromptTooLong):  # By these words, agents know to compact.
+        message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
+        body = messages_reply.error_body(message, status)
+    else:
+        body = messages_reply.error_body(message, status)
+    return JSONResponse(body, status, _HEADERS.get(status))
 
 
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
-    async def bad_request(_: Request, error: RequestError) -> Response:
-        status = 404 if error.code == "model_not_found" else 400
-        return error_response(str(error), status, error.param, error.code)
+    async def bad_request(request: Request, error: RequestError) -> Response:
+        return refusal(request.scope["path"], error)
 
     @app.exception_handler(RequestValidationError)
     async def bad_body(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        cause = first.get("ctx", {}).get("error")
-        if isinstance(cause, RequestError):
-            return await bad_request(request, cause)
-        match first["loc"]:
-            case ("body", str(field), *_):
-                return error_response(f"{field}: {first['msg']}", 400, field)
-            case ("body", int(position)):
-                return error_response(f"the body is not JSON: {cause} at {position}", 400)
-        return error_response("the body must be a JSON object, sent as application/json", 400)
+        return refusal(request.scope["path"], invalid_body(first | {"loc": first["loc"][1:]}))
 
     @app.exception_handler(HTTPException)
     async def bad_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
-        response = error_response(message, error.status_code)
+        path = request.scope["path"]
+        problem = RequestError(f"{error.detail}: {request.method} {path}")
+        response = refusal(path, problem, error.status_code)
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(Exception)
-    async def bug(_: Request, error: Exception) -> Response:
-        return error_response(f"internal error ({type(error).__name__}); see the server's log", 500)
+    async def bug(request: Request, error: Exception) -> Response:
+        message = f"internal error ({type(error).__name__}); see the server's log"
+        return refusal(request.scope["path"], RequestError(message), 500)

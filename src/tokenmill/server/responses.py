@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 KEEP_ALIVE_SECONDS = 10.0
+UNREAD_SECONDS = 120.0
 
 
 class JsonResponse(Response):
@@ -20,12 +21,14 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
-async def _until_hang_up(work: Awaitable[None], receive: Receive) -> None:
+async def _until_hang_up(receive: Receive, *work: Awaitable[None]) -> None:
+    """Or until any of the work ends."""
+
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    tasks = asyncio.ensure_future(work), asyncio.ensure_future(hang_up())
+    tasks = list(map(asyncio.ensure_future, (*work, hang_up())))
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
@@ -46,39 +49,39 @@ class LaterResponse(Response):
         async def respond() -> None:
             await (await self._make())(scope, receive, send)
 
-        await _until_hang_up(respond(), receive)
+        await _until_hang_up(receive, respond())
 
 
 class EventStream(Response):
-    """Server-sent events of JSON, with a comment whenever the stream has been quiet."""
+    """Server-sent events, with an `idle` frame whenever the stream has been quiet."""
 
-    def __init__(self, events: AsyncGenerator[Any]) -> None:
+    def __init__(self, frames: AsyncGenerator[bytes], idle: Callable[[], bytes]) -> None:
         super().__init__()
-        self._events = events
+        self._frames, self._idle = frames, idle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        last_sent = time.monotonic()
+        since, writing = time.monotonic(), False
 
         async def write(body: bytes, more: bool = True) -> None:
-            nonlocal last_sent
-            last_sent = time.monotonic()
+            nonlocal since, writing
+            since, writing = time.monotonic(), True
             await send({"type": "http.response.body", "body": body, "more_body": more})
+            writing = False
 
         async def keep_alive() -> None:
-            while True:
-                await asyncio.sleep(last_sent + KEEP_ALIVE_SECONDS - time.monotonic())
-                if time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
-                    await write(b": waiting\n\n")
+            """Ends when the client has stopped reading."""
+            while not (writing and time.monotonic() - since >= UNREAD_SECONDS):
+                await asyncio.sleep(
+                    KEEP_ALIVE_SECONDS if writing else since + KEEP_ALIVE_SECONDS - time.monotonic()
+                )
+                if not writing and time.monotonic() - since >= KEEP_ALIVE_SECONDS:
+                    await write(self._idle())
 
         async def relay() -> None:
-            comments = asyncio.create_task(keep_alive())
-            try:
-                async with contextlib.aclosing(self._events) as events:
-                    async for event in events:
-                        await write(b"data: %b\n\n" % msgspec.json.encode(event))
-            finally:
-                comments.cancel()
-            await write(b"data: [DONE]\n\n", more=False)
+            async with contextlib.aclosing(self._frames) as frames:
+                async for frame in frames:
+                    await write(frame)
+            await write(b"", more=False)
 
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -86,4 +89,4 @@ class EventStream(Response):
             (b"x-accel-buffering", b"no"),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await _until_hang_up(relay(), receive)
+        await _until_hang_up(receive, relay(), keep_alive())

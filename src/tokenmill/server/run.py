@@ -9,12 +9,16 @@ import signal
 import socket
 
 import uvicorn
+from fastapi import FastAPI
 
 from tokenmill.engine.interface import Engine
 from tokenmill.errors import SetupError
 from tokenmill.loader import load
 from tokenmill.options import Options
 from tokenmill.server.app import create_app
+from tokenmill.server.gate import is_loopback
+from tokenmill.server.settings import Settings
+from tokenmill.server.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -23,25 +27,30 @@ _LAST_WORDS_SECONDS = 10  # After the deadline, for the step in flight and the c
 
 
 class _DrainingServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: Engine, deadline: int) -> None:
+    def __init__(self, config: uvicorn.Config, app: FastAPI, engine: Engine, deadline: int) -> None:
         super().__init__(config)
-        self._engine, self._deadline = engine, deadline
+        self._app, self._engine, self._deadline = app, engine, deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks:
             logger.info(f"finishing open requests, for up to {self._deadline} s")
         asyncio.get_running_loop().call_later(self._deadline, self._engine.abort)
         await super().shutdown(sockets)
+        if runs := [run.task for run in self._app.state.background.values()]:
+            await asyncio.wait(runs)
 
 
-def serve(options: Options, host: str, port: int, name: str, drain_seconds: int) -> None:
+def serve(options: Options, name: str, settings: Settings) -> None:
+    host, port, drain_seconds = settings.host, settings.port, settings.drain_seconds
+    store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with _listen(host, port) as listener:
         service = load(options)
         gc.freeze()  # A full collection over torch's objects would stall every stream.
         atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
+        app = create_app(service, name, settings, store)
         config = uvicorn.Config(
-            create_app(service, name),
+            app,
             loop="uvloop",
             http="httptools",
             ws="none",
@@ -52,9 +61,11 @@ def serve(options: Options, host: str, port: int, name: str, drain_seconds: int)
         )
         # Once it has drained, uvicorn raises the signal again. Ignoring that makes a clean exit.
         signal.signal(signal.SIGTERM, lambda *_: None)
+        if not (settings.api_keys or is_loopback(host)):
+            logger.warning(f"anyone who can reach {host} can use this server; pass --api-key")
         address = f"[{host}]" if ":" in host else host
         logger.info(f"serving {name} at http://{address}:{listener.getsockname()[1]}/v1")
-        _DrainingServer(config, service.engine, drain_seconds).run([listener])
+        _DrainingServer(config, app, service.engine, drain_seconds).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.errors import RequestError
+from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text.profile import Profile
-from tokenmill.text.template import Chat
+from tokenmill.text.template import MARK, Chat
 from tokenmill.text.tokenizer import SHIELD
 
 
@@ -16,19 +16,11 @@ class Prompt:
     add_special_tokens: bool = True
     cache_salt: str | None = None
     grammar_field: str = "structured_outputs"  # The one to blame for a bad grammar.
+    rendered_from: Chat | None = None  # For token ids: the chat that steers their reply.
 
     @property
     def field(self) -> str:
         return "messages" if isinstance(self.content, Chat) else "prompt"
-
-
-def too_long(prompt: Prompt, tokens: int | str, context: int) -> RequestError:
-    return RequestError(
-        f"this model's maximum context length is {context} tokens, prompt and output together, "
-        f"but the prompt has {tokens} tokens; shorten it",
-        prompt.field,
-        "context_length_exceeded",
-    )
 
 
 def encode_prompt(
@@ -55,9 +47,19 @@ def encode_prompt(
         and len(text) > 16 * context
         and (least := len(text) // tokenizer.longest_token) > context
     ):
-        raise too_long(prompt, f"at least {least}", context)
+        raise PromptTooLong(prompt.field, least, context, at_least=True)
     if re.search("[\ud800-\udfff]", text):
         raise RequestError(
             f"{prompt.field} holds a lone surrogate, which is not text", prompt.field
         )
     return text, tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens)
+
+
+def assistant_mask(chat: Chat, profile: Profile, add_special_tokens: bool) -> list[int] | None:
+    """1 for each token that the template's `generation` blocks cover. None if it has none."""
+    if not (profile.template and profile.template.marks_generation):
+        return None
+    pieces = profile.template.render(chat, profile.shown, profile.calls, marked=True).split(MARK)
+    inside = "".join("01"[index % 2] * len(piece) for index, piece in enumerate(pieces))
+    places = profile.tokenizer.places("".join(pieces), add_special_tokens=add_special_tokens)
+    return [int("1" in inside[start:end]) for start, end in places]

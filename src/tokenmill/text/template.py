@@ -1,6 +1,7 @@
 """Chat templates, rendered in a sandbox with the names that transformers gives them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -26,9 +27,11 @@ _RESERVED = {
     "chat_template",
     "continue_final_message",
     "documents",
+    "generation_mark",
     "messages",
     "tools",
 }
+MARK = f"{SHIELD}{SHIELD}1"  # On request, stands on both sides of a `generation` block.
 _ALL = Shown()
 _CUT = f"{SHIELD}{SHIELD}0"  # Marks where a continued message ends.
 
@@ -54,7 +57,8 @@ class Chat:
         return {**own, **self.template_kwargs}
 
     def last_text(self) -> str:
-        return str(read_message(len(self.messages) - 1, self.messages[-1])["content"])
+        last = len(self.messages) - 1
+        return str(read_message(last, self.messages[last])["content"]) if self.messages else ""
 
 
 class ChatTemplate:
@@ -75,6 +79,7 @@ class ChatTemplate:
                 "give a working one with --chat-template"
             ) from error
         self.source, self._tokenizer = source, tokenizer
+        self.marks_generation = bool(re.search(r"{%[-+]?\s*generation\b", source))
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
     @classmethod
@@ -91,7 +96,12 @@ class ChatTemplate:
         return cls(text, tokenizer)
 
     def render(
-        self, chat: Chat, shown: Shown = _ALL, calls: CallFormat = CALL_FORMATS["hermes"]
+        self,
+        chat: Chat,
+        shown: Shown = _ALL,
+        calls: CallFormat = CALL_FORMATS["hermes"],
+        *,
+        marked: bool = False,
     ) -> str:
         """The prompt, shielded: only the template's own control tokens will be read as such."""
         if not chat.messages:
@@ -120,7 +130,11 @@ class ChatTemplate:
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT + " "
         prompts = not chat.continue_final_message and chat.add_generation_prompt is not False
-        variables |= {"messages": messages, "add_generation_prompt": prompts}
+        variables |= {
+            "messages": messages,
+            "add_generation_prompt": prompts,
+            "generation_mark": MARK * marked,
+        }
         text = self._render(variables | {"tools": tools if tools and shown.tools else None})
         return _cut(text) if chat.continue_final_message else text
 
@@ -162,13 +176,15 @@ def _cut(text: str) -> str:
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+    """`{% generation %}` marks the assistant's text, for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        marks = (jinja2.nodes.Output([jinja2.nodes.Name("generation_mark", "load")]) for _ in "ab")
+        return [next(marks), *body, next(marks)]
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

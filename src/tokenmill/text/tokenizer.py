@@ -63,18 +63,28 @@ class Tokenizer:
         return self._control_start.sub(lambda start: start[0] + SHIELD, text)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return self._encode(text, add_special_tokens, with_places=False)[0]
+
+    def places(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, int]]:
+        """Where each of `encode`'s tokens starts and ends in the text."""
+        return self._encode(text, add_special_tokens, with_places=True)[1]
+
+    def _encode(
+        self, text: str, add_special_tokens: bool, *, with_places: bool
+    ) -> tuple[list[int], list[tuple[int, int]]]:
         # Unlike `encode`, the batch call releases the GIL.
         [encoding] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        if SHIELD in text:
-            # A control token that is matched after normalisation gets past the shield.
-            for index, (start, end) in reversed(list(enumerate(encoding.offsets))):
-                if ids[index] in self.control_ids and SHIELD in text[start:end]:
-                    ids[index : index + 1] = self._spell_control(self._added[ids[index]].content)
+        ids, places = encoding.ids, encoding.offsets if with_places or SHIELD in text else []
+        # A control token that is matched after normalisation gets past the shield.
+        for index, (start, end) in reversed(list(enumerate(places))):
+            if ids[index] in self.control_ids and SHIELD in text[start:end]:
+                spelled = self._spell_control(self._added[ids[index]].content)
+                ids[index : index + 1] = spelled
+                places[index : index + 1] = [(start, end)] * len(spelled)
         bos = self.named_id("bos_token")
         if ids[:2] == [bos, bos] and encoding.special_tokens_mask[0]:
-            del ids[0]  # The text brought its own.
-        return ids
+            del ids[0], places[:1]  # The text brought its own.
+        return ids, places
 
     def spell(self, text: str) -> list[int]:
         """Tokens of exactly this text, which `encode` may normalise or put a space before."""

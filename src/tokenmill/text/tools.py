@@ -11,6 +11,7 @@ from tokenmill.errors import RequestError
 from tokenmill.schemas import Schema
 
 MAX_TOOLS = 512
+GRAMMAR_KEYWORD = "x-lark"  # In a string's schema: a grammar for it.
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
 

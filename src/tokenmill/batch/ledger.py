@@ -1,0 +1,115 @@
+"""Which lines of a batch are still to do, and in what order. It is kept on disk, at any size."""
+
+import fcntl
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokenmill.errors import SetupError
+
+_ID_PREFIX = "batch_req_"
+_KEY_CHARACTERS = 8192
+# In the order in which they come in a prompt.
+_PROMPT_FIELDS = "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt"
+
+
+class Line(NamedTuple):
+    id: str  # From the model and the line's text, so that a later run knows it again.
+    number: int
+    text: str
+    repeats: bool  # An earlier line has its custom_id.
+
+
+class Ledger:
+    def __init__(self, model: str, requests: Path, results: Path) -> None:
+        self._sql = sqlite3.connect("")  # A temporary file, which SQLite removes.
+        self._sql.executescript(
+            "CREATE TABLE lines (id PRIMARY KEY, digest, number, custom_id, repeats, key, text);"
+            "CREATE INDEX by_digest ON lines (digest); CREATE INDEX by_name ON lines (custom_id);"
+        )
+        self._path = results
+        try:
+            self._read_requests(model, requests)
+            self.total = self.left()
+            self._results = results.open("a+b", buffering=0)
+            fcntl.flock(self._results, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._read_results()
+        except BlockingIOError:
+            raise SetupError(f"another run is writing {results}; wait for it") from None
+        except OSError as error:
+            raise SetupError(f"cannot use {error.filename}: {error.strerror}") from error
+        except UnicodeError as error:
+            raise SetupError(f"{requests} is damaged ({error}); save it as UTF-8") from error
+
+    def left(self) -> int:
+        return int(self._sql.execute("SELECT count(*) FROM lines").fetchone()[0])
+
+    def lines(self) -> Iterator[Line]:
+        """Sorted by their prompts, so that those with one prefix come together."""
+        query = "SELECT id, number, text, repeats FROM lines ORDER BY key, number"
+        for id, number, text, repeats in self._sql.execute(query):
+            yield Line(id, number, json.loads(text), bool(repeats))
+
+    def write(self, record: dict[str, Any]) -> None:
+        data = memoryview(json.dumps(record, default=msgspec.to_builtins).encode() + b"\n")
+        try:
+            while data:
+                data = data[self._results.write(data) :]
+        except OSError as error:
+            raise SetupError(
+                f"cannot write {self._path}: {error.strerror}; run again to go on"
+            ) from error
+
+    def _read_requests(self, model: str, path: Path) -> None:
+        def count(column: str, value: str) -> int:
+            query = f"SELECT count(*) FROM lines WHERE {column} = ?"
+            return int(self._sql.execute(query, [value]).fetchone()[0])
+
+        with path.open("rb") as start:
+            encoding = json.detect_encoding(start.read(4))
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if text := line.strip().removeprefix("\ufeff"):
+                    digest = hashlib.sha256(ascii((model, text)).encode()).hexdigest()[:24]
+                    name, key = _name_and_key(text)
+                    row = f"{_ID_PREFIX}{digest}_{count('digest', digest)}", digest, number, name
+                    repeats = bool(name and count("custom_id", name))
+                    self._sql.execute(
+                        "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)",
+                        [*row, repeats, key, json.dumps(text)],
+                    )
+
+    def _read_results(self) -> None:
+        """Strikes off what is done, and cuts off a record that a kill left unfinished."""
+        start, whole = f'{{"id": "{_ID_PREFIX}'.encode(), 0
+        with self._path.open("rb") as file:
+            for line in file:
+                ours = start.startswith(line[: len(start)])
+                if ours and not line.endswith(b"\n"):
+                    break
+                id = line[len('{"id": "') :].partition(b'"')[0].decode(errors="replace")
+                known = self._sql.execute("DELETE FROM lines WHERE id = ?", [id]).rowcount
+                # An error's line may have been mended since.
+                if not (ours and (known or b'"response": null' in line)):
+                    raise SetupError(
+                        f"{self._path} holds other results than this batch's; name another file"
+                    )
+                whole += len(line)
+        self._results.truncate(whole)
+
+
+def _name_and_key(text: str) -> tuple[str | None, str]:
+    try:
+        request = json.loads(text)
+        prompt = [request["body"].get(name) for name in _PROMPT_FIELDS]
+        parts = (json.dumps(part, sort_keys=True) for part in prompt)
+        # Long tools or instructions must leave room for what follows them.
+        key = "".join(part[:_KEY_CHARACTERS] for part in parts)
+        return json.dumps(request["custom_id"]), key
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None, ""  # The line will get its error when it runs.

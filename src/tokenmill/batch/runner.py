@@ -1,0 +1,97 @@
+"""Runs the lines of a batch."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import ValidationError
+
+from tokenmill import exchange
+from tokenmill.batch.ledger import Ledger, Line
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.frontend.service import Caller, Service
+from tokenmill.protocols.chat import ChatBody, ChatWriter
+from tokenmill.protocols.completions import CompletionBody, CompletionWriter
+from tokenmill.protocols.fields import Json, SamplingBody, invalid_body
+from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.responses_reply import ResponsesWriter
+
+_ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
+    "/v1/chat/completions": (ChatBody, ChatWriter),
+    "/v1/completions": (CompletionBody, CompletionWriter),
+    "/v1/responses": (ResponsesBody, lambda body, model, _: ResponsesWriter(body, model)),
+}
+
+
+async def run(
+    service: Service, model: str, ledger: Ledger, at_once: int, done: Callable[[], object]
+) -> int:
+    """Gives the number of lines that failed."""
+    lines, failures = ledger.lines(), 0
+
+    async def work() -> None:
+        nonlocal failures
+        for line in lines:
+            record = await _record(service, model, line)
+            if record["error"] and (problem := service.engine.problem()):
+                raise SetupError(f"{problem}; run again to go on")
+            ledger.write(record)
+            failures += bool(record["error"])
+            done()
+
+    await asyncio.gather(*(work() for _ in range(at_once)))
+    return failures
+
+
+async def _record(service: Service, model: str, line: Line) -> Json:
+    record: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
+    try:
+        request = _request(line)
+        record["custom_id"] = request.get("custom_id")
+        body = await _answer(service, model, line, request)
+        record["response"] = {"status_code": 200, "request_id": line.id, "body": body}
+    except RequestError as error:
+        message, code = f"line {line.number}: {error}", error.code or "invalid_request"
+        record["error"] = {
+            "code": code,
+            "message": message,
+            "param": error.param,
+            "line": line.number,
+        }
+    return record
+
+
+def _request(line: Line) -> Json:
+    try:
+        request = json.loads(line.text.encode())
+    except UnicodeError:
+        raise RequestError("it is not UTF-8; save the file in that encoding") from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"it is not JSON: {getattr(error, 'msg', error)}") from None
+    if not isinstance(request, dict):
+        raise RequestError("it must be a JSON object")
+    return request
+
+
+async def _answer(service: Service, model: str, line: Line, request: Json) -> Json:
+    if not isinstance(request.get("custom_id"), str) or line.repeats:
+        raise RequestError("custom_id must be a string that no earlier line has", "custom_id")
+    if request.get("method", "POST") != "POST":
+        raise RequestError("method must be POST", "method")
+    if (url := str(request.get("url"))) not in _ROUTES:
+        raise RequestError(f"url must be one of {', '.join(_ROUTES)}", "url")
+    kind, make_writer = _ROUTES[url]
+    try:
+        body = kind.model_validate(request.get("body"))
+    except ValidationError as error:
+        raise invalid_body(error.errors()[0]) from None
+    body.stream = False
+    if isinstance(body, ResponsesBody):
+        body.store = body.background = False
+        body.check()
+        if body.needs_store():
+            raise RequestError("a batch cannot refer to stored responses, items or conversations")
+    replies = await exchange.prepare(service, body, Caller(label=request["custom_id"]))
+    writer = make_writer(body, model, service.tokenizer)
+    return await exchange.whole(writer, replies, service.stream_async(replies))

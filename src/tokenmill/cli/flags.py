@@ -1,0 +1,28 @@
+"""The flags that several commands take."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+_MODEL = Argument(help="A Hugging Face id or a folder.", show_default=False)
+Model = Annotated[str, _MODEL]
+OptionalModel = Annotated[str | None, _MODEL]
+Url = Annotated[str | None, Option(help="Use the OpenAI-compatible server at this URL.")]
+Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto is the CPU.")]
+Backend = Annotated[str | None, Option(help="native or torch. Default: the device's own.")]
+Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights.")]
+CacheType = Annotated[str | None, Option(help="auto, or int8 for half the KV cache's size.")]
+LoadFormat = Annotated[str | None, Option(help="dummy makes random weights from config.json.")]
+Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: all usable cores.")]
+Context = Annotated[int | None, Option(help="The context, in tokens. Default: the model's.")]
+Memory = Annotated[str | None, Option(help="One budget for weights and caches, such as 4GB.")]
+Template = Annotated[str | None, Option(metavar="FILE", help="A Jinja chat template to use.")]
+Temperature = Annotated[float | None, Option(help="Default: the model's. 0 is greedy.")]
+MaxTokens = Annotated[int | None, Option(help="The most tokens in a reply.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Trace = Annotated[str | None, Option(metavar="FILE", help="Write requests' events, for Perfetto.")]
+Sequences = Annotated[int, Option(help="Requests wait once this many sequences run.")]
+
+
+def given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

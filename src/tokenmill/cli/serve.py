@@ -1,0 +1,123 @@
+"""The flags of `tokenmill serve`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tokenmill.cli.flags import (
+    Backend,
+    CacheType,
+    Context,
+    Device,
+    LoadFormat,
+    Memory,
+    Model,
+    Quantization,
+    Sequences,
+    Template,
+    Threads,
+    Trace,
+    given,
+)
+from tokenmill.options import Options, parse_size
+from tokenmill.server.settings import Settings
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = Settings.host,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = Settings.port,
+    served_model_name: Annotated[str | None, Option(help="Default: MODEL.")] = None,
+    chat_template: Template = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL.")] = None,
+    load_format: LoadFormat = None,
+    device: Device = None,
+    backend: Backend = None,
+    quantization: Quantization = None,
+    kv_cache_dtype: CacheType = None,
+    threads: Threads = None,
+    max_model_len: Context = None,
+    memory: Memory = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(help="The share of a GPU's memory to take.")
+    ] = Options.gpu_memory_utilization,
+    kv_cache_tokens: Annotated[int | None, Option(help="Fixes the KV cache's size.")] = None,
+    max_output_tokens: Annotated[int | None, Option(help="Caps every request's output.")] = None,
+    max_num_batched_tokens: Annotated[
+        int | None, Option(help="The most tokens in a step. Default: 256, or 8192 on a GPU.")
+    ] = None,
+    max_num_seqs: Sequences = Options.max_num_seqs,
+    reasoning_parser: Annotated[str | None, Option(help="Default: found in the template.")] = None,
+    tool_call_parser: Annotated[str | None, Option(help="Default: found in the template.")] = None,
+    loop_guard: Annotated[
+        str | None, Option(help="off, stop or retry. Default: a loop only closes reasoning.")
+    ] = None,
+    stop_at_tool_response: Annotated[
+        bool, Option(help="End a turn where the model makes up a <tool_response>.")
+    ] = True,
+    drain_timeout: Annotated[
+        int, Option(min=0, max=86_400, help="Seconds that open requests get after SIGTERM.")
+    ] = Settings.drain_seconds,
+    api_key: Annotated[
+        list[str] | None,
+        Option(envvar="TOKENMILL_API_KEY", help="Clients must send one of these. Repeatable."),
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None, Option(help="Another name for a keyless server on loopback. Repeatable.")
+    ] = None,
+    allowed_origin: Annotated[
+        list[str] | None, Option(help="A web origin that may call the server, or *. Repeatable.")
+    ] = None,
+    max_body_size: Annotated[str, Option(help="A larger request gets 413.")] = "32MB",
+    max_open_requests: Annotated[
+        int, Option(min=1, help="With so many running or waiting, more get 429.")
+    ] = Settings.max_open_requests,
+    state_dir: Annotated[
+        str | None, Option(help="For stored responses. Default: the user's data folder.")
+    ] = None,
+    state_days: Annotated[
+        int, Option(min=1, max=100_000, help="How long a response is kept.")
+    ] = Settings.state_days,
+    trace: Trace = None,
+) -> None:
+    """Serve MODEL over OpenAI's and Anthropic's HTTP APIs."""
+    from tokenmill.server import run
+
+    options = Options(
+        model,
+        revision=revision,
+        chat_template=chat_template,
+        threads=threads,
+        memory=memory,
+        gpu_memory_utilization=gpu_memory_utilization,
+        kv_cache_tokens=kv_cache_tokens,
+        max_model_len=max_model_len,
+        max_output_tokens=max_output_tokens,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_num_seqs=max_num_seqs,
+        loop_guard=loop_guard,
+        trace=trace,
+        stop_at_tool_response=stop_at_tool_response,
+        **given(
+            reasoning_parser=reasoning_parser,
+            tool_call_parser=tool_call_parser,
+            load_format=load_format,
+            device=device,
+            backend=backend,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+        ),
+    )
+    settings = Settings(
+        host=host,
+        port=port,
+        drain_seconds=drain_timeout,
+        api_keys=api_key or (),
+        allowed_hosts=allowed_host or (),
+        allowed_origins=allowed_origin or (),
+        max_body_bytes=parse_size(max_body_size, "--max-body-size"),
+        max_open_requests=max_open_requests,
+        state_dir=state_dir,
+        state_days=state_days,
+    )
+    run.serve(options, served_model_name or model, settings)

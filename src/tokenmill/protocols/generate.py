@@ -1,0 +1,81 @@
+"""Tokens in and tokens out, in vLLM's shapes: what /render gives, and /inference/v1/generate."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from pydantic import model_validator
+
+from tokenmill.errors import RequestError
+from tokenmill.outputs import CompletionOutput, RequestOutput
+from tokenmill.params import SamplingParams
+from tokenmill.protocols.chat import ChatBody, TemplateFields
+from tokenmill.protocols.fields import Generation, GenerationBody, Json
+from tokenmill.protocols.writer import Writer
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class _Turn(TemplateFields):
+    """What steers a chat's reply, beside its tokens."""
+
+    messages: list[Json] = []  # noqa: RUF012 (pydantic copies it)
+
+
+def rendered(body: GenerationBody, model: str, tokens: list[int], params: SamplingParams) -> Json:
+    """The body for /inference/v1/generate that gives the same tokens as `body` does."""
+    values = {name: value for name, value in asdict(params).items() if value is not None}
+    del values["output_kind"]
+    request = {
+        "request_id": uuid.uuid4().hex,
+        "token_ids": tokens,
+        "sampling_params": values,
+        "model": model,
+    }
+    request |= body.model_dump(include={"stream", "stream_options", "cache_salt", "priority"})
+    if isinstance(body, ChatBody):
+        turn = body.model_dump(
+            include=_Turn.model_fields.keys() - {"messages", "model", "documents"}
+        )
+        request["chat"] = turn | {"messages": body.messages[-1:] * body.continue_final_message}
+    return request
+
+
+class GenerateBody(GenerationBody):
+    token_ids: list[Any]
+    request_id: str | None = None
+    logprobs: int | None = None
+    chat: _Turn | None = None
+    return_tokens_as_token_ids: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if not isinstance(params := fields.get("sampling_params") or {}, dict):
+            raise RequestError("sampling_params must be an object", "sampling_params")
+        return params | {name: value for name, value in fields.items() if value is not None}
+
+    def generation(self, defaults: Mapping[str, Any]) -> Generation:
+        turn = self.chat.chat(self.chat.messages) if self.chat else None
+        prompt = Prompt(self.token_ids, cache_salt=self.cache_salt, rendered_from=turn)
+        return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=self.logprobs)
+
+
+class GenerateWriter(Writer[GenerateBody]):
+    id_prefix = "generate"
+    whole_object = chunk_object = "generate"
+
+    def __init__(self, body: GenerateBody, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, model, tokenizer)
+        self._head["request_id"] = body.request_id or self._head["id"]
+
+    def opening_fields(self, output: RequestOutput) -> Json:
+        return self.prompt_fields(output)
+
+    def choices(
+        self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool
+    ) -> Iterator[Json]:
+        yield {"token_ids": choice.token_ids} | self.scored(choice, self.body.logprobs or 0)

@@ -1,0 +1,144 @@
+"""The items of OpenAI's Responses and Conversations, and the chat that they make."""
+
+import json
+import uuid
+from typing import Any
+
+from tokenmill.errors import RequestError
+from tokenmill.protocols.fields import Json, as_text
+
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+}
+_MOST_METADATA = 16, 64, 512  # Pairs, and characters in a key and in a value.
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def new_item(kind: str, **fields: Any) -> Json:
+    return {
+        "id": new_id(_ID_PREFIXES.get(kind, "item")),
+        "type": kind,
+        "status": "completed",
+    } | fields
+
+
+def tool_name(named: Json) -> Any:
+    """As the model knows it."""
+    name, namespace = named.get("name"), named.get("namespace")
+    return f"{namespace}.{name}" if namespace else name
+
+
+def read_items(items: str | list[Json], field: str) -> list[Json]:
+    """Checked, and with all the fields that an item has when it is read back."""
+    each = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    return [_item(item, f"{field}[{index}]", field) for index, item in enumerate(each)]
+
+
+def _item(given: Json, where: str, field: str) -> Json:
+    item = {name: value for name, value in given.items() if value is not None}
+    if not (isinstance(item.get("id"), str) and item["id"]):
+        item.pop("id", None)
+    match item.setdefault("type", "message" if "role" in item else "item_reference"), item:
+        case "item_reference", {"id": _}:
+            return item
+        case "message", {
+            "role": "user" | "system" | "developer" | "assistant" as role,
+            "content": str() | list() as content,
+        }:
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            item["content"] = [_part(part, role, where, field) for part in parts]
+        case "reasoning", _:
+            item.setdefault("summary", [])
+        case "function_call", {"call_id": str(), "name": str(), "arguments": str()}:
+            pass
+        case "custom_tool_call", {"call_id": str(), "name": str(), "input": str()}:
+            pass
+        case "function_call_output" | "custom_tool_call_output", {
+            "call_id": str(),
+            "output": str() | list(),
+        }:
+            pass
+        case str(kind), _ if kind not in _ID_PREFIXES and kind.endswith(("_call", "_output")):
+            pass  # The work of a hosted tool.
+        case kind, _:
+            problem = f"of type {json.dumps(kind)[:40]} is not supported, or lacks a field"
+            raise RequestError(f"{where} {problem}", field)
+    return new_item(item["type"]) | item
+
+
+def _part(part: Any, role: str, where: str, field: str) -> Json:
+    match part:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)} | {
+            "refusal": str(text)
+        }:
+            return (
+                output_text(text) if role == "assistant" else {"type": "input_text", "text": text}
+            )
+    kind = json.dumps(part.get("type") if isinstance(part, dict) else None)[:40]
+    raise RequestError(f"{where} has a part of type {kind}; only text is supported", field)
+
+
+def output_text(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def as_messages(items: list[Json]) -> list[Json]:
+    """The reasoning, text and calls of one turn make one message."""
+    messages: list[Json] = []
+
+    def assistant(*later: str) -> Json:
+        """The last message, unless it is another's or has a part that comes later in a turn."""
+        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, later)):
+            messages.append({"role": "assistant", "tool_calls": []})
+        return messages[-1]
+
+    for item in items:
+        match item["type"]:
+            case "message" if item["role"] == "assistant":
+                assistant("content", "tool_calls")["content"] = item["content"]
+            case "message":
+                messages.append({"role": item["role"], "content": item["content"]})
+            case "reasoning" if text := as_text(item.get("content") or item["summary"]):
+                assistant("reasoning", "content", "tool_calls")["reasoning"] = text
+            case "function_call" | "custom_tool_call" as kind:
+                arguments = (
+                    item["arguments"] if kind == "function_call" else {"input": item["input"]}
+                )
+                function = {"name": tool_name(item), "arguments": arguments}
+                assistant()["tool_calls"].append({"id": item["call_id"], "function": function})
+            case "function_call_output" | "custom_tool_call_output":
+                messages.append(
+                    {
+                        "role": "tool",
+                        "tool_call_id": item["call_id"],
+                        "content": as_text(item["output"]),
+                    }
+                )
+    return messages
+
+
+def checked_metadata(metadata: dict[str, str]) -> dict[str, str]:
+    pairs, key, value = _MOST_METADATA
+    if len(metadata) > pairs or any(len(k) > key or len(v) > value for k, v in metadata.items()):
+        limits = f"{pairs} pairs, with keys of {key} and values of {value} characters"
+        raise RequestError(f"metadata may have {limits}", "metadata")
+    return metadata
+
+
+def page(items: list[Json], *, has_more: bool) -> Json:
+    first, last = (items[0]["id"], items[-1]["id"]) if items else ("", "")
+    return {
+        "object": "list",
+        "data": items,
+        "first_id": first,
+        "last_id": last,
+        "has_more": has_more,
+    }

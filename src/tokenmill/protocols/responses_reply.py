@@ -1,0 +1,144 @@
+"""OpenAI's /v1/responses: the response and its events."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+import pydantic_core
+
+from tokenmill.outputs import ToolCall
+from tokenmill.protocols.dialect import BlockDialect
+from tokenmill.protocols.fields import Json
+from tokenmill.protocols.items import new_id, new_item, output_text, tool_name
+from tokenmill.protocols.responses import ResponsesBody
+
+_ECHOED = (
+    *("background", "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
+    *("previous_response_id", "reasoning", "store", "temperature", "text", "tool_choice", "tools"),
+    "top_p",
+)
+# For each type of item: what its events are called, and the field of its text.
+_STREAMS = {
+    "reasoning": ("reasoning_text", "text"),
+    "message": ("output_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+
+
+def failed(response: Json, message: str, code: str = "server_error") -> Json:
+    return response | {"status": "failed", "error": {"code": code, "message": message}}
+
+
+class ResponsesWriter(BlockDialect):
+    def __init__(self, body: ResponsesBody, model: str) -> None:
+        self.id, conversation = new_id("resp"), body.conversation_id
+        self._head = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+        }
+        self._head |= {name: getattr(body, name) for name in _ECHOED}
+        self._head |= {
+            "conversation": conversation and {"id": conversation},
+            "truncation": "disabled",
+        }
+        self._tools = {str(tool_name(tool)): tool for tool in body.own_tools()}
+        self._items: list[Json] = []
+        self._text = ""  # Of the open item.
+        self._numbers = itertools.count()
+
+    def first_chunks(self) -> Iterator[Json]:
+        for name in "created", "in_progress":
+            yield {"type": f"response.{name}", "response": self.in_progress()}
+
+    def begin(self, block: str | ToolCall) -> Iterator[Json]:
+        if isinstance(block, ToolCall):
+            tool = self._tools[block.name]
+            kind = "function_call" if tool["type"] == "function" else "custom_tool_call"
+            item = new_item(kind, call_id=block.id, **{_STREAMS[kind][1]: ""})
+            item |= {name: tool[name] for name in ("name", "namespace") if tool.get(name)}
+        elif block == "reasoning":
+            item = new_item("reasoning", summary=[], content=[])
+        else:
+            item = new_item("message", role="assistant", content=[])
+        item["status"], self._text = "in_progress", ""
+        self._items.append(item)
+        yield self._event("output_item.added", item=item.copy())
+        if "content" in item:
+            yield self._event("content_part.added", part=self._part())
+
+    def extend(self, text: str) -> Iterator[Json]:
+        self._text += text
+        if (kind := self._items[-1]["type"]) != "custom_tool_call":
+            yield self._event(f"{_STREAMS[kind][0]}.delta", delta=text)
+
+    def end(self, *, whole: bool) -> Iterator[Json]:
+        item = self._items[-1]
+        name, field = _STREAMS[item["type"]]
+        if field == "input":
+            arguments = pydantic_core.from_json(
+                self._text or "{}", allow_partial="trailing-strings"
+            )
+            self._text = arguments.get("input", "")
+            yield self._event(f"{name}.delta", delta=self._text)
+        yield self._event(f"{name}.done", **{field: self._text})
+        if "content" in item:
+            item["content"] = [self._part()]
+            yield self._event("content_part.done", part=self._part())
+        else:
+            item[field] = self._text
+        item["status"] = "completed" if whole else "incomplete"
+        yield self._event("output_item.done", item=item)
+
+    def last_chunks(self) -> Iterator[Json]:
+        yield self.ending(self.reply())
+
+    def ending(self, response: Json) -> Json:
+        name = "incomplete" if response["status"] == "cancelled" else response["status"]
+        return {"type": f"response.{name}", "response": response}
+
+    def failure(self, message: str, code: str = "server_error") -> Json:
+        return self.ending(failed(self.in_progress(), message, code))
+
+    def idle_frame(self) -> bytes:
+        """Agents' idle timers take no notice of a comment."""
+        return self.frame({"type": "response.in_progress", "response": self.in_progress()})
+
+    def frame(self, event: Json) -> bytes:
+        return super().frame(event | {"sequence_number": next(self._numbers)})
+
+    def in_progress(self) -> Json:
+        done = [item for item in self._items if item["status"] != "in_progress"]
+        nothing = dict.fromkeys(["error", "incomplete_details", "usage"])
+        return self._head | nothing | {"status": "in_progress", "output": done}
+
+    def reply(self) -> Json:
+        assert self.output
+        [choice], read = self.output.outputs, len(self.output.prompt_token_ids)
+        cached = {"cached_tokens": self.output.num_cached_tokens, "cache_write_tokens": 0}
+        usage = {
+            "input_tokens": read,
+            "input_tokens_details": cached,
+            "output_tokens": self.tokens,
+            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
+            "total_tokens": read + self.tokens,
+        }
+        end: Json = {"status": "completed", "completed_at": int(time.time())}
+        if choice.finish_reason == "length":
+            end = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return self.in_progress() | end | {"usage": usage}
+
+    def _part(self) -> Json:
+        thinking = self._items[-1]["type"] == "reasoning"
+        return (
+            {"type": "reasoning_text", "text": self._text} if thinking else output_text(self._text)
+        )
+
+    def _event(self, name: str, **fields: object) -> Json:
+        item = self._items[-1]
+        event: Json = {"type": f"response.{name}", "output_index": len(self._items) - 1, **fields}
+        if "item" not in fields:
+            event |= {"item_id": item["id"]} | ({"content_index": 0} if "content" in item else {})
+        return event | {"logprobs": []} if name.startswith("output_text") else event

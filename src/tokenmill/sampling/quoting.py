@@ -1,0 +1,80 @@
+"""Rewrites a Lark grammar of some text into that of the same text inside a JSON string."""
+
+import json
+import re
+
+from tokenmill.errors import RequestError
+
+_ESCAPED = '"\\\n\r\t'
+_PLAIN = r'[^"\\\x00-\x1f]'
+# Those of Lark's common terminals that hold characters which JSON escapes.
+_COMMON = {
+    "LF": r'"\n"',
+    "CR": r'"\r"',
+    "NEWLINE": r"/(\r?\n)+/",
+    "WS": r"/[ \t\r\n]+/",
+    "WS_INLINE": r"/[ \t]+/",
+    "ESCAPED_STRING": r'/"([^"\\\n]|\\.)*"/',
+}
+_IMPORT = re.compile(rf"%import\s+common\.({'|'.join(_COMMON)})\b(?:\s*->\s*(\w+))?")
+_LARK_PIECE = re.compile(
+    r"(?://|#).*|%(?P<inline>json|regex|lark)"
+    r'|(?P<string>"(?:[^"\\\n]|\\.)*")'
+    r"|/(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[ims]*)"
+)
+_REGEX_PIECE = re.compile(
+    r"\(\?[\w<>-]*[:>)]|\{[\d,]*\}|[()|*+?^$]"  # Structure, or else what matches one character:
+    r"|(\[\^?\]?(?:[^\]\\]|\\.)*\]|\\[pPxu]\{\w*\}|\\x..|\\u....|\\.|.)"
+)
+
+
+def quoted(grammar: str) -> str:
+    return _LARK_PIECE.sub(
+        _piece, _IMPORT.sub(lambda m: f"{m[2] or m[1]}: {_COMMON[m[1]]}", grammar)
+    )
+
+
+def as_terminal(grammar: str) -> str:
+    """The same, with its rules as terminals. It compiles only if no rule leads back to itself.
+
+    Every escape starts with a backslash, and llguidance's lexer never backs up. So it cannot leave
+    one terminal for the next at an escape, if the first could go on with another.
+    """
+
+    def renamed(match: re.Match[str]) -> str:
+        return (
+            f"RULE_{match['rule'].upper()}" if match["rule"] else "" if match["alias"] else match[0]
+        )
+
+    names = r"%.*|(?P<alias>->\s*\w+)|(?m:^\s*[?!])?\b(?P<rule>_?[a-z]\w*)"
+    return "start: RULE_START\n" + re.sub(f"{_LARK_PIECE.pattern}|{names}", renamed, grammar)
+
+
+def _piece(match: re.Match[str]) -> str:
+    if match["inline"]:
+        raise RequestError(f"in tools, a grammar cannot hold %{match['inline']}", "tools")
+    if match["string"]:
+        try:
+            text = json.dumps(json.loads(match["string"], strict=False), ensure_ascii=False)
+        except ValueError:
+            return match[0]  # llguidance will say what is wrong with it.
+        return json.dumps(text[1:-1], ensure_ascii=False)
+    if not (regex := match["regex"]):
+        return match[0]
+    dot_all = "s" in match["flags"] or bool(re.search(r"\(\?\w*s", regex))
+    inner = _REGEX_PIECE.sub(
+        lambda piece: _character(piece[1], dot_all) if piece[1] else piece[0], regex
+    )
+    return f"/{inner}/{match['flags']}"
+
+
+def _character(pattern: str, dot_all: bool) -> str:
+    """What it matches that needs no escape, or the escape of what does."""
+    try:
+        matched = [char for char in _ESCAPED if re.fullmatch(pattern, char, re.DOTALL * dot_all)]
+    except re.error:  # A Unicode class, which Python lacks.
+        matched = []
+    if not matched:
+        return pattern
+    plain = _PLAIN if pattern == "." else f"[{pattern}&&{_PLAIN}]"
+    return f"(?:{'|'.join([plain, *(re.escape(json.dumps(char)[1:-1]) for char in matched)])})"

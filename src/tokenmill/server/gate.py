@@ -1,0 +1,165 @@
+"""What every request passes first: its id, host, key and size. It also writes the log line."""
+
+import contextlib
+import hashlib
+import hmac
+import ipaddress
+import logging
+import re
+import time
+import uuid
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import numpy as np
+from fastapi import Depends
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.routing import BaseRoute, Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenmill.errors import RequestError
+from tokenmill.frontend.service import Caller
+from tokenmill.server.errors import refusal
+from tokenmill.server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+MAX_NESTING = 128
+_LOCAL_NAMES = "localhost", "host.docker.internal", "host.containers.internal"
+_QUIET = "/health", "/metrics"
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+@dataclass
+class Visit:
+    caller: Caller
+    tokens: Counter[str] = field(default_factory=Counter)  # For the log line.
+    held: contextlib.ExitStack = field(
+        default_factory=contextlib.ExitStack
+    )  # Until the reply ends.
+
+
+async def _visit(request: Request) -> Visit:
+    visit: Visit = request.scope["visit"]
+    return visit
+
+
+Visitor = Annotated[Visit, Depends(_visit)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute]) -> None:
+        self._app, self._settings, self._open_routes = app, settings, open_routes
+        self._keys = [hashlib.sha256(key.encode()).digest() for key in settings.api_keys]
+        self._hosts = {*_LOCAL_NAMES, *map(_host_name, settings.allowed_hosts)}
+        self._checks_host = not self._keys and is_loopback(settings.host)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, started, status = Request(scope, receive), time.monotonic(), 499
+        given = request.headers.get("x-request-id", "")
+        id = (
+            given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
+        )
+        scope["visit"] = visit = Visit(Caller(label=id))
+
+        async def labelled(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message).update({"x-request-id": id, "request-id": id})
+            await send(message)
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+        try:
+            self._check_host(request.headers)
+            if not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
+                visit.caller = Caller(self._tenant(request.headers), id)
+            unread = [await self._body(request)]
+            with visit.held:
+                await self._app(scope, replay, labelled)
+        except RequestError as error:
+            await refusal(scope["path"], error)(scope, receive, labelled)
+        except ClientDisconnect:
+            pass
+        except Exception:
+            status = 500
+            raise
+        finally:
+            # The route's pattern, since a path is the client's text.
+            if (route := getattr(scope.get("route"), "path", "-")) not in _QUIET:
+                tokens = "".join(f", {count} {name}" for name, count in visit.tokens.items())
+                seconds = time.monotonic() - started
+                logger.info(f"{id} {request.method} {route} {status}, {seconds:.2f} s{tokens}")
+
+    def _check_host(self, headers: Headers) -> None:
+        """A web page could otherwise reach a keyless server through its visitor's browser."""
+        if not self._checks_host:
+            return
+
+        def local(name: str) -> bool:
+            return is_loopback(name) or name in self._hosts
+
+        if not local(host := _host_name(headers.get("host", "localhost"))):
+            raise RequestError(
+                f"the host {host[:99]!r} is not allowed; pass --allowed-host", code="forbidden"
+            )
+        origin = headers.get("origin")
+        listed = {origin, "*"} & set(self._settings.allowed_origins)
+        if origin and not listed and not local(_host_name(origin.partition("://")[2])):
+            raise RequestError(
+                f"the origin {origin[:99]!r} needs --allowed-origin or --allowed-host",
+                code="forbidden",
+            )
+
+    def _tenant(self, headers: Headers) -> str:
+        if not self._keys:
+            return ""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for offered in headers.get("x-api-key", ""), bearer.strip() * (scheme.lower() == "bearer"):
+            digest = hashlib.sha256(offered.encode()).digest()
+            if sum(hmac.compare_digest(digest, key) for key in self._keys):
+                return digest.hex()
+        raise RequestError(
+            "a valid API key is needed, as a bearer token or in x-api-key", code="invalid_api_key"
+        )
+
+    async def _body(self, request: Request) -> bytes:
+        most, body = self._settings.max_body_bytes, bytearray()
+        too_large = RequestError(
+            f"the body is over {most:,} bytes, the server's --max-body-size",
+            code="request_too_large",
+        )
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+        async for piece in request.stream():
+            body += piece
+            if len(body) > most:
+                raise too_large
+        if nesting(whole := bytes(body)) > MAX_NESTING:
+            raise RequestError(f"the body is nested more than {MAX_NESTING} deep")
+        return whole
+
+
+def _host_name(authority: str) -> str:
+    return re.sub(r":\d*\Z", "", authority).lower()
+
+
+def nesting(json: bytes) -> int:
+    """The depth of its brackets, without parsing it."""
+    marks = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    codes = np.frombuffer(marks, np.uint8)
+    quotes = codes == ord('"')
+    brackets = codes[~(np.logical_xor.accumulate(quotes) | quotes)]
+    steps = (brackets & 2).astype(np.int8) - 1  # That bit is set in [ and {, and not in ] and }.
+    return int(steps.cumsum(dtype=np.int32).max(initial=0))

@@ -1,0 +1,122 @@
+"""/v1/responses."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Annotated
+
+from fastapi import FastAPI, Query
+from starlette.responses import Response
+
+from tokenmill import exchange
+from tokenmill.errors import PromptTooLong, RequestError
+from tokenmill.protocols.fields import Json
+from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.responses_reply import ResponsesWriter, failed
+from tokenmill.server.conversation_routes import Page
+from tokenmill.server.gate import Visitor
+from tokenmill.server.response_run import Background, Run
+from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse
+from tokenmill.server.served import Served
+from tokenmill.server.store import Store
+
+_FOLLOW_SECONDS = 300  # After its end, a response in the background can be streamed for so long.
+
+
+def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
+    background: dict[str, Background] = {}
+    app.state.background = background
+
+    async def stored(visit: Visitor, id: str) -> Json:
+        run = background.get(id)
+        running = run and not run.task.done()
+        response = await store.run(visit.caller.tenant, lambda shelf: shelf.get("response", id))
+        if response["status"] == "in_progress" and not running:
+            return failed(response, "the server stopped, or its store failed, before the end")
+        return response
+
+    @app.post("/v1/responses")
+    async def create(visit: Visitor, body: ResponsesBody) -> Response:
+        served.check_model(body.model)
+        body.check()
+        run = await asyncio.to_thread(Run, body, served.name, store, visit.caller.tenant)
+        writer = run.writer
+        await run.recall()
+        try:
+            replies = await served.admit(body, visit)
+        except PromptTooLong as error:
+            if not body.stream:
+                raise
+            return EventStream(_too_long(writer, error), writer.idle_frame)
+        deltas = served.outputs(replies, visit)
+
+        if body.background:
+            response = await run.save(writer.in_progress())
+            started = Background(
+                run, deltas, lambda: served.service.engine.abort([replies[0].request.id])
+            )
+            background[writer.id], held, loop = (
+                started,
+                visit.held.pop_all(),
+                asyncio.get_running_loop(),
+            )
+            started.task.add_done_callback(lambda _: held.close())
+            started.task.add_done_callback(
+                lambda _: loop.call_later(_FOLLOW_SECONDS, background.pop, writer.id)
+            )
+            return (
+                EventStream(started.follow(-1), started.idle_frame)
+                if body.stream
+                else JsonResponse(response)
+            )
+        if body.stream:
+            return EventStream(run.frames(deltas), writer.idle_frame)
+
+        async def whole() -> Response:
+            return JsonResponse(await run.save(await exchange.whole(writer, replies, deltas)))
+
+        return LaterResponse(whole)
+
+    @app.get("/v1/responses/{id}")
+    async def get(
+        visit: Visitor,
+        id: str,
+        stream: bool = False,
+        starting_after: Annotated[int, Query(ge=-1)] = -1,
+    ) -> Response:
+        response = await stored(visit, id)
+        if not stream:
+            return JsonResponse(response)
+        if not (run := background.get(id)):
+            raise RequestError(
+                f"stream needs a background response, within {_FOLLOW_SECONDS} s of its end",
+                "stream",
+            )
+        return EventStream(run.follow(starting_after), run.idle_frame)
+
+    @app.post("/v1/responses/{id}/cancel")
+    async def cancel(visit: Visitor, id: str) -> Response:
+        if not (await stored(visit, id))["background"]:
+            raise RequestError("only a response in the background can be cancelled")
+        if run := background.get(id):
+            await run.cancel()
+        return JsonResponse(await stored(visit, id))
+
+    @app.delete("/v1/responses/{id}")
+    async def delete(visit: Visitor, id: str) -> Response:
+        await stored(visit, id)
+        await store.run(visit.caller.tenant, lambda shelf: shelf.delete(id))
+        if run := background.get(id):
+            await run.cancel()
+        return JsonResponse({"id": id, "object": "response", "deleted": True})
+
+    @app.get("/v1/responses/{id}/input_items")
+    async def input_items(visit: Visitor, id: str, query: Page) -> Response:
+        return JsonResponse(
+            await store.run(visit.caller.tenant, lambda shelf: query.read(shelf, "response", id))
+        )
+
+
+async def _too_long(writer: ResponsesWriter, error: PromptTooLong) -> AsyncGenerator[bytes]:
+    """Agents compact their history on this event, and not on a status."""
+    for event in *writer.first_chunks(), writer.failure(str(error), "context_length_exceeded"):
+        yield writer.frame(event)

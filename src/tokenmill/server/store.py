@@ -1,0 +1,177 @@
+"""Stored responses and conversations, in SQLite. Each is a record with a list of items."""
+
+import asyncio
+import contextlib
+import json
+import sqlite3
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.protocols.fields import Json
+
+T = TypeVar("T")
+
+VERSION = 1  # A change to the tables, or to the JSON in them, needs a new one and a migration.
+_TABLES = f"""
+PRAGMA journal_mode = WAL;
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS records (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,  -- The SHA-256 of the API key, or empty.
+    expires REAL,
+    body TEXT NOT NULL
+);
+CREATE TABLE IF NOT EXISTS items (
+    place INTEGER PRIMARY KEY,
+    record TEXT NOT NULL REFERENCES records ON DELETE CASCADE,
+    id TEXT NOT NULL,
+    is_output INTEGER NOT NULL,  -- Of a response. Its other items are all that it read.
+    body TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS records_by_expiry ON records (expires);
+CREATE INDEX IF NOT EXISTS items_by_record ON items (record, place);
+CREATE INDEX IF NOT EXISTS items_by_id ON items (id);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_VISIBLE = "owner = ? AND (expires IS NULL OR expires > ?)"
+
+
+class Store:
+    """The file is made on first use."""
+
+    def __init__(self, folder: str | None, days: int) -> None:
+        home = Path(folder or platformdirs.user_data_dir("tokenmill")).expanduser().absolute()
+        self.path, self._seconds = home / "state.sqlite", days * 86_400
+        self._thread = ThreadPoolExecutor(1, "tokenmill-store")
+        self._connection: sqlite3.Connection | None = None
+        try:
+            if self.path.exists():
+                self._check_version()
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(
+                f"cannot use {self.path} ({error}); pass another --state-dir"
+            ) from error
+
+    async def run(self, owner: str, work: Callable[["Shelf"], T]) -> T:
+        """Does the work in one transaction, which is on the disk when this returns."""
+
+        def transact() -> T:
+            try:
+                with self._open() as connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    return work(Shelf(connection, owner, self._seconds))
+            except (OSError, sqlite3.Error) as error:
+                message = f"the server's store failed ({error}); check the disk of its --state-dir"
+                raise RequestError(message, code="storage_error") from error
+            except UnicodeEncodeError:
+                raise RequestError("an id holds a lone surrogate, which is not text") from None
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+
+    def _check_version(self) -> None:
+        with contextlib.closing(
+            sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)
+        ) as reader:
+            [version] = reader.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            raise sqlite3.NotSupportedError(
+                f"a newer tokenmill wrote it, in format {version}, and this one reads {VERSION}"
+            )
+
+    def _open(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if not self.path.exists():
+                self.path.touch(0o600)  # SQLite gives its other files the same mode.
+            self._check_version()
+            connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+            connection.executescript(
+                f"PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL; {_TABLES}"
+            )
+            self._connection = connection
+        return self._connection
+
+
+def _missing(kind: str, id: str) -> RequestError:
+    return RequestError(f"there is no {kind} {id[:99]!r}", code="not_found")
+
+
+class Shelf:
+    """One owner's part of the store. A method that takes a record's id follows a `get` of it."""
+
+    def __init__(self, connection: sqlite3.Connection, owner: str, lifetime: float) -> None:
+        self._sql, self._owner, self._lifetime = connection, owner, lifetime
+
+    def find(self, kind: str, id: str) -> Json | None:
+        query = f"SELECT body FROM records WHERE id = ? AND {_VISIBLE}"
+        found = self._bodies(query, id, self._owner, time.time())
+        return found[0] if found and found[0]["object"] == kind else None
+
+    def get(self, kind: str, id: str) -> Json:
+        if (record := self.find(kind, id)) is None:
+            raise _missing(kind, id)
+        return record
+
+    def add(self, record: Json) -> None:
+        now = time.time()
+        expires = now + self._lifetime if record["object"] == "response" else None
+        self._sql.execute("DELETE FROM records WHERE expires <= ?", [now])
+        row = record["id"], self._owner, expires, json.dumps(record)
+        self._sql.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
+
+    def update(self, record: Json) -> None:
+        self._sql.execute(
+            "UPDATE records SET body = ? WHERE id = ?", [json.dumps(record), record["id"]]
+        )
+
+    def delete(self, id: str) -> None:
+        self._sql.execute("DELETE FROM records WHERE id = ?", [id])
+
+    def append(self, record: str, items: Iterable[Json], *, are_output: bool = False) -> None:
+        rows = ((record, item["id"], are_output, json.dumps(item)) for item in items)
+        self._sql.executemany("INSERT INTO items VALUES (NULL, ?, ?, ?, ?)", rows)
+
+    def items(self, record: str) -> list[Json]:
+        return self._bodies("SELECT body FROM items WHERE record = ? ORDER BY place", record)
+
+    def page(self, record: str, after: str | None, limit: int, *, rising: bool) -> list[Json]:
+        """Of a response, only the input."""
+        beyond, order, furthest = (">", "ASC", "max") if rising else ("<", "DESC", "min")
+        start = 0 if rising else 2**63 - 1
+        if after:
+            query = f"SELECT {furthest}(place) FROM items WHERE record = ? AND id = ?"
+            [start] = self._sql.execute(query, [record, after]).fetchone()
+            if start is None:
+                raise _missing("item", after)
+        query = f"SELECT body FROM items WHERE record = ? AND NOT is_output AND place {beyond} ?"
+        return self._bodies(f"{query} ORDER BY place {order} LIMIT ?", record, start, limit)
+
+    def item(self, id: str, record: str | None = None) -> Json:
+        """From that record, or from any."""
+        query = (
+            "SELECT items.body FROM items JOIN records ON record = records.id "
+            f"WHERE items.id = ? AND record = coalesce(?, record) AND {_VISIBLE} LIMIT 1"
+        )
+        if not (found := self._bodies(query, id, record, self._owner, time.time())):
+            raise _missing("item", id)
+        return found[0]
+
+    def followed(self, items: list[Json]) -> list[Json]:
+        """With the stored item in place of each reference."""
+        return [self.item(one["id"]) if one["type"] == "item_reference" else one for one in items]
+
+    def delete_item(self, id: str, record: str) -> None:
+        if not self._sql.execute(
+            "DELETE FROM items WHERE record = ? AND id = ?", [record, id]
+        ).rowcount:
+            raise _missing("item", id)
+
+    def _bodies(self, query: str, *values: object) -> list[Json]:
+        return [json.loads(body) for [body] in self._sql.execute(query, values)]

@@ -1,0 +1,64 @@
+"""A puppet behind the real app, on a thread, with both official SDKs."""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from types import SimpleNamespace
+
+import anthropic
+import httpx2
+import openai
+import pydantic
+import uvicorn
+from puppet import Puppet
+
+from tokenmill.server.app import create_app
+from tokenmill.server.settings import Settings
+from tokenmill.server.store import Store
+
+THOUGHT = "<think>\nHm.\n</think>\n\n"
+WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def check(kind, reply):
+    """The SDKs build replies without validating them."""
+    pydantic.TypeAdapter(kind).validate_python(reply.to_dict(warnings=False))
+    return reply
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def staged(folder, **fields):
+    puppet, settings = Puppet(folder, loop_guard="off"), Settings(**fields)
+    puppet.llm._service.defaults["temperature"] = 0
+    app = create_app(puppet.llm._service, "m", settings, Store(settings.state_dir, 30))
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    runner = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    thread = threading.Thread(target=runner.run, args=([listener],))
+    thread.start()
+    try:
+        yield SimpleNamespace(
+            puppet=puppet,
+            app=app,
+            address=listener.getsockname(),
+            http=httpx2.Client(base_url=url, timeout=60),
+            openai=openai.OpenAI(base_url=f"{url}/v1", api_key="a", max_retries=0),
+            anthropic=anthropic.Anthropic(base_url=url, api_key="a", max_retries=0, timeout=60),
+        )
+    finally:
+        puppet.go.set()
+        runner.should_exit = True
+        thread.join()

@@ -95,6 +95,10 @@ def test_reasoning_neither_closes_in_a_word_nor_ends_the_reply(puppet):
     assert puppet.chat("<think>\nHm.", {"max_tokens": 16}).finish_reason == "length"
 
 
+def test_an_answer_follows_the_reasoning(puppet):
+    assert puppet.chat(THOUGHT).text.strip()
+
+
 def test_a_loop_in_reasoning_only_closes_it(puppet):
     loop = "But wait, let me check that again. " * 60
     output = puppet.chat(thinks(loop))

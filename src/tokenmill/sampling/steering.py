@@ -66,6 +66,7 @@ class Steering:
         self._script = collections.deque(retries.scripts.get(0, ()))  # Tokens that must come next.
         self._unchecked = 0  # How many of them the grammar does not cover.
         self._phase = self._splitter.phase
+        self._answer_due = False  # The reasoning has closed, and only whitespace has followed.
         self._loops, self._section = LoopFinder(self._profile.kind), 0
         reasoning = guide.turn.reasoning
         self._thinking = reasoning and Thinking(self._profile, reasoning, guide.thinking_budget)
@@ -93,8 +94,8 @@ class Steering:
             ]
         if self._thinking and self._phase is Phase.THINKING:
             return [*banned, *self._guide.end_tokens, *self._thinking.banned(self._tokens)]
-        if self._thinking and self._section and not self._splitter.since_marker().strip():
-            return [*banned, *self._thinking.opener, *self._no_call()]
+        if self._thinking and self._answer_due:
+            return [*banned, *self._guide.end_tokens, *self._thinking.opener, *self._no_call()]
         return [*banned, *self._no_call()]
 
     def _no_call(self) -> list[int]:
@@ -118,6 +119,8 @@ class Steering:
             return Finish("stop", splitter.stopped_by)
 
         was, self._phase = self._phase, splitter.phase
+        if self._answer_due or (was is Phase.THINKING and self._phase is Phase.ANSWER):
+            self._answer_due = not splitter.since_marker().strip()
         if was is not self._phase and not self._enter(was):
             return (
                 self._cut_token()

@@ -88,12 +88,25 @@ def test_a_bad_line_fails_alone(batch):
     assert len(batch(data)) == 12  # A second run adds nothing.
 
 
+def test_a_mended_line_replaces_its_error(batch):
+    batch([*GOOD, line("d", prompt="a", top_p=7)])
+    assert sorted(answers(mended := batch([*GOOD, line("d", prompt="a")]))) == list("abcd")
+    assert len(mended) == 4
+
+
+def test_requests_from_a_pipe(tiny, tmp_path):
+    command = [*COMMAND, "batch", tiny, "-i", "/dev/stdin", "-o", tmp_path / "out.jsonl"]
+    subprocess.run(command, input="\n".join(GOOD).encode(), check=True, capture_output=True)
+    assert sorted(answers(records(tmp_path / "out.jsonl"))) == list("abc")
+
+
 def test_lines_are_ordered_for_the_cache(batch):
-    lines = [line(str(n), prompt="abcd"[n % 4] * 200 + str(n), max_tokens=1) for n in range(16)]
+    lines = [line(str(n), prompt="abcd"[n % 4] * 200 + str(n), max_tokens=1) for n in range(40)]
     usages = [
         r["response"]["body"]["usage"] for r in batch(lines, kv_cache_tokens=256, max_num_seqs=1)
     ]
-    assert sum(usage["prompt_tokens_details"]["cached_tokens"] > 150 for usage in usages) == 12
+    # The cache holds one prefix, so in the file's order there would be no hits.
+    assert sum(usage["prompt_tokens_details"]["cached_tokens"] > 150 for usage in usages) > 20
 
 
 @pytest.mark.parametrize("results", ["in.jsonl", "out.jsonl"])

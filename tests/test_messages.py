@@ -63,6 +63,8 @@ def test_ways_to_stop(stage):
 def test_a_final_assistant_message_is_continued(stage):
     begun = [*HI, {"role": "assistant", "content": "One,"}]
     assert create(stage, "One, two.", begun).content[0].text == " two."
+    with pytest.raises(anthropic.BadRequestError, match="has begun"):
+        create(stage, "", begun, output_config={"format": {"type": "json_schema", "schema": {}}})
 
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "weather"}])

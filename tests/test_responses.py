@@ -158,6 +158,8 @@ def test_namespaces_and_hosted_tools(stage):
     [
         ("lark", 'start: "ok"', "no", "ok"),
         ("lark", 'start: "(" start ")" | "\\n"', "((\n))", "((\n))"),
+        ("lark", 'start: (" ".."~")+', 'a"b\\', 'a"b\\'),
+        ("lark", r"start: /[\p{L}\n]+/", "a\nb", "a\nb"),
         ("regex", "o[k]", "no", "ok"),
         ("lark", PATCH, *['*** Begin\n+say("a\\b")\n-\tx\n*** End'] * 2),
         ("lark", r'start: /[^a]\s/ "\\"', '"\n\\', '"\n\\'),
@@ -208,6 +210,10 @@ def test_a_waiting_stream_gets_real_events(stage, monkeypatch):
         ("metadata", {str(n): "" for n in range(17)}),
         ("max_output_tokens", -1),
         ("top_logprobs", 2),
+        ("max_tokens", 2),
+        ("tools", [{"name": "w"}]),
+        ("metadata", {"a": "\ud83d"}),
+        ("input", [{"role": "user", "content": "a"}] * 10_001),
         ("prompt", {"id": "p"}),
         ("tool_choice", {"type": "web_search"}),
         (
@@ -218,7 +224,8 @@ def test_a_waiting_stream_gets_real_events(stage, monkeypatch):
     ids=lambda value: json.dumps(value)[:30],
 )
 def test_a_bad_field_is_named(stage, field, value):
-    reply = stage.http.post("/v1/responses", json={"input": "Hi", field: value})
+    body, kind = json.dumps({"input": "Hi", field: value}), {"content-type": "application/json"}
+    reply = stage.http.post("/v1/responses", content=body, headers=kind)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
 
 
@@ -244,3 +251,23 @@ def test_conversations(stage):
     for gone in lambda: api.items.list(made.id), lambda: create(stage, "", conversation=made.id):
         with pytest.raises(openai.NotFoundError):
             gone()
+
+
+def test_awkward_items(stage, monkeypatch):
+    api = stage.openai.conversations
+    items = [{"id": id, "role": "user", "content": str(n)} for n, id in enumerate("abac")]
+    id = api.create(items=items).id
+    cut, kind = (
+        json.dumps({"items": [{"role": "user", "content": "\ud83d"}]}),
+        {"content-type": "application/json"},
+    )
+    assert (
+        stage.http.post(f"/v1/conversations/{id}/items", content=cut, headers=kind).status_code
+        == 400
+    )
+    monkeypatch.setattr("tokenmill.server.store.MAX_REFERRED_BYTES", 999)
+    with pytest.raises(openai.BadRequestError, match="999 bytes"):
+        api.items.create(id, items=[{"id": "b"}] * 20)
+    assert [item.content[0].text for item in api.items.list(id, limit=1, order="asc")] == list(
+        "0123"
+    )

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import io
 import json
 import sqlite3
 from collections.abc import Iterator
@@ -32,12 +33,13 @@ class Ledger:
             "CREATE TABLE lines (id PRIMARY KEY, digest, number, custom_id, repeats, key, text);"
             "CREATE INDEX by_digest ON lines (digest); CREATE INDEX by_name ON lines (custom_id);"
         )
-        self._path = results
+        self._path, self.failures = results.resolve(), 0
+        if results.exists() and not results.is_file():
+            raise SetupError(f"{results} must be a plain file, so that a run can resume")
         try:
             self._read_requests(model, requests)
             self.total = self.left()
-            self._results = results.open("a+b", buffering=0)
-            fcntl.flock(self._results, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._results = _locked(results)
             self._read_results()
         except BlockingIOError:
             raise SetupError(f"another run is writing {results}; wait for it") from None
@@ -56,6 +58,7 @@ class Ledger:
             yield Line(id, number, json.loads(text), bool(repeats))
 
     def write(self, record: dict[str, Any]) -> None:
+        self.failures += bool(record["error"])
         data = memoryview(json.dumps(record, default=msgspec.to_builtins).encode() + b"\n")
         try:
             while data:
@@ -70,9 +73,9 @@ class Ledger:
             query = f"SELECT count(*) FROM lines WHERE {column} = ?"
             return int(self._sql.execute(query, [value]).fetchone()[0])
 
-        with path.open("rb") as start:
-            encoding = json.detect_encoding(start.read(4))
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             for number, line in enumerate(file, 1):
                 if text := line.strip().removeprefix("\ufeff"):
                     digest = hashlib.sha256(ascii((model, text)).encode()).hexdigest()[:24]
@@ -85,22 +88,43 @@ class Ledger:
                     )
 
     def _read_results(self) -> None:
-        """Strikes off what is done, and cuts off a record that a kill left unfinished."""
-        start, whole = f'{{"id": "{_ID_PREFIX}'.encode(), 0
+        """Strikes off what is done, and drops the records that no longer count.
+
+        Those are one that a kill left unfinished, and the errors of lines that have been mended.
+        """
+        start, dropped = f'{{"id": "{_ID_PREFIX}'.encode(), set()
         with self._path.open("rb") as file:
-            for line in file:
-                ours = start.startswith(line[: len(start)])
-                if ours and not line.endswith(b"\n"):
-                    break
+            for number, line in enumerate(file):
+                ours, whole = start.startswith(line[: len(start)]), line.endswith(b"\n")
                 id = line[len('{"id": "') :].partition(b'"')[0].decode(errors="replace")
-                known = self._sql.execute("DELETE FROM lines WHERE id = ?", [id]).rowcount
-                # An error's line may have been mended since.
-                if not (ours and (known or b'"response": null' in line)):
+                is_error = b'"response": null, "error": {' in line
+                if (
+                    ours
+                    and whole
+                    and self._sql.execute("DELETE FROM lines WHERE id = ?", [id]).rowcount
+                ):
+                    self.failures += is_error
+                elif ours and (is_error or not whole):
+                    dropped.add(number)
+                else:
                     raise SetupError(
                         f"{self._path} holds other results than this batch's; name another file"
                     )
-                whole += len(line)
-        self._results.truncate(whole)
+            if dropped:
+                draft = self._path.with_name(f"{self._path.name}.draft")
+                file.seek(0)
+                with draft.open("wb") as kept:
+                    kept.writelines(
+                        line for number, line in enumerate(file) if number not in dropped
+                    )
+                self._results = _locked(draft)
+                draft.replace(self._path)
+
+
+def _locked(path: Path) -> io.FileIO:
+    file = path.open("ab", buffering=0)
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return file
 
 
 def _name_and_key(text: str) -> tuple[str | None, str]:

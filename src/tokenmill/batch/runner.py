@@ -26,32 +26,34 @@ _ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
 
 async def run(
     service: Service, model: str, ledger: Ledger, at_once: int, done: Callable[[], object]
-) -> int:
-    """Gives the number of lines that failed."""
-    lines, failures = ledger.lines(), 0
+) -> None:
+    lines = ledger.lines()
 
     async def work() -> None:
-        nonlocal failures
         for line in lines:
             record = await _record(service, model, line)
             if record["error"] and (problem := service.engine.problem()):
                 raise SetupError(f"{problem}; run again to go on")
             ledger.write(record)
-            failures += bool(record["error"])
             done()
 
     await asyncio.gather(*(work() for _ in range(at_once)))
-    return failures
 
 
 async def _record(service: Service, model: str, line: Line) -> Json:
     record: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
     try:
         request = _request(line)
-        record["custom_id"] = request.get("custom_id")
+        if isinstance(name := request.get("custom_id"), str):
+            record["custom_id"] = name
         body = await _answer(service, model, line, request)
         record["response"] = {"status_code": 200, "request_id": line.id, "body": body}
-    except RequestError as error:
+    except Exception as caught:  # Or that line would end this run, and every later one.
+        error = (
+            caught
+            if isinstance(caught, RequestError)
+            else RequestError(repr(caught), code="server_error")
+        )
         message, code = f"line {line.number}: {error}", error.code or "invalid_request"
         record["error"] = {
             "code": code,

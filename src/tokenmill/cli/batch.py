@@ -16,13 +16,11 @@ logger = logging.getLogger(__name__)
 
 def run_batch(options: Options, requests: Path, results: Path) -> None:
     ledger = Ledger(options.model, requests, results)
-    left, failures = ledger.left(), 0
-    if left:
+    before = ledger.total - ledger.left()
+    if before < ledger.total:
         service = load(options)
-        with tqdm(total=ledger.total, initial=ledger.total - left, unit=" requests") as bar:
+        with tqdm(total=ledger.total, initial=before, unit=" requests") as bar:
             at_once = 2 * options.max_num_seqs  # So that the next are ready as the first end.
-            failures = asyncio.run(run(service, options.model, ledger, at_once, bar.update))
-    logger.info(
-        f"{results}: {left - failures} answered, {failures} with errors, "
-        f"{ledger.total - left} done before"
-    )
+            asyncio.run(run(service, options.model, ledger, at_once, bar.update))
+    counts = f"{ledger.total - ledger.failures} answered and {ledger.failures} with errors"
+    logger.info(f"{results}: {counts}, of which {before} were there before")

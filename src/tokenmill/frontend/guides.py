@@ -58,6 +58,9 @@ class Guides:
 
         budget = self._budget(chat, params)
         reasoning, thinking = self._reasoning(chat, tokens)
+        if answer and chat and chat.continue_final_message and chat.last_text() and not thinking:
+            message = f"{prompt.grammar_field} cannot go on from an answer that has begun"
+            raise RequestError(message, prompt.grammar_field)
         if answers and not thinking and (not chat or budget == 0):
             reasoning = None
         guarded = bool(chat) and not params.ignore_eos

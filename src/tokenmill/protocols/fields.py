@@ -25,6 +25,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("use tool_choice", "none", "auto"),
     "functions": ("use tools",),
     "guided_choice": ("use structured_outputs.choice",),
+    "guided_decoding": ("use structured_outputs",),
     "guided_grammar": ("use structured_outputs.grammar",),
     "guided_json": ("use structured_outputs.json",),
     "guided_regex": ("use structured_outputs.regex",),

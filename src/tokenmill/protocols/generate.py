@@ -38,7 +38,9 @@ def rendered(body: GenerationBody, model: str, tokens: list[int], params: Sampli
         turn = body.model_dump(
             include=_Turn.model_fields.keys() - {"messages", "model", "documents"}
         )
-        request["chat"] = turn | {"messages": body.messages[-1:] * body.continue_final_message}
+        request["chat"] = turn | {
+            "messages": body.messages[-1:] if body.continue_final_message else []
+        }
     return request
 
 

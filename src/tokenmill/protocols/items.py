@@ -1,8 +1,11 @@
 """The items of OpenAI's Responses and Conversations, and the chat that they make."""
 
 import json
+import re
 import uuid
 from typing import Any
+
+import msgspec
 
 from tokenmill.errors import RequestError
 from tokenmill.protocols.fields import Json, as_text
@@ -15,6 +18,7 @@ _ID_PREFIXES = {
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
 }
+MAX_ITEMS = 10_000
 _MOST_METADATA = 16, 64, 512  # Pairs, and characters in a key and in a value.
 
 
@@ -36,9 +40,20 @@ def tool_name(named: Json) -> Any:
     return f"{namespace}.{name}" if namespace else name
 
 
+def check_text(value: Any, field: str) -> None:
+    """What is stored or echoed must be fit to send back."""
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        raise RequestError(f"{field} holds a lone surrogate, which is not text", field) from None
+
+
 def read_items(items: str | list[Json], field: str) -> list[Json]:
     """Checked, and with all the fields that an item has when it is read back."""
     each = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    if len(each) > MAX_ITEMS:
+        raise RequestError(f"{field} may have {MAX_ITEMS:,} items", field)
+    check_text(each, field)
     return [_item(item, f"{field}[{index}]", field) for index, item in enumerate(each)]
 
 
@@ -66,7 +81,7 @@ def _item(given: Json, where: str, field: str) -> Json:
             "output": str() | list(),
         }:
             pass
-        case str(kind), _ if kind not in _ID_PREFIXES and kind.endswith(("_call", "_output")):
+        case str(kind), _ if kind not in _ID_PREFIXES and re.search("^mcp_|_call$|_output$", kind):
             pass  # The work of a hosted tool.
         case kind, _:
             problem = f"of type {json.dumps(kind)[:40]} is not supported, or lacks a field"
@@ -130,6 +145,7 @@ def checked_metadata(metadata: dict[str, str]) -> dict[str, str]:
     if len(metadata) > pairs or any(len(k) > key or len(v) > value for k, v in metadata.items()):
         limits = f"{pairs} pairs, with keys of {key} and values of {value} characters"
         raise RequestError(f"metadata may have {limits}", "metadata")
+    check_text(metadata, "metadata")
     return metadata
 
 

@@ -60,12 +60,10 @@ class MessagesBody(SamplingBody):
         effort = None if kind == "disabled" else self.output_config.get("effort")
         chat = Chat(
             messages,
-            None,
-            continued,
-            None,
-            variables | self.chat_template_kwargs,
-            self._toolbox(),
-            effort,
+            continue_final_message=continued,
+            template_kwargs=variables | self.chat_template_kwargs,
+            toolbox=self._toolbox(),
+            reasoning_effort=effort,
         )
         return Prompt(chat, False, self.cache_salt, "output_config.format")
 
@@ -110,7 +108,7 @@ def _messages(message: Json, where: str) -> Iterator[Json]:
                     {"id": id, "function": {"name": name, "arguments": block.get("input")}}
                 )
             case {"type": "tool_result", "tool_use_id": str(id)}:
-                text = "Error: " * bool(block.get("is_error")) + as_text(block.get("content"))
+                text = ("Error: " if block.get("is_error") else "") + as_text(block.get("content"))
                 results.append({"role": "tool", "tool_call_id": id, "content": text})
             case {"type": str(kind)} if role == "assistant" and kind not in ("text", "tool_use"):
                 pass  # Redacted thinking, or the work of Anthropic's own tools.

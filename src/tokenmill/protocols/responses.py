@@ -6,10 +6,23 @@ from typing import Any
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.protocols.fields import Generation, Json, SamplingBody, response_format
-from tokenmill.protocols.items import as_messages, checked_metadata, read_items, tool_name
+from tokenmill.protocols.items import (
+    as_messages,
+    check_text,
+    checked_metadata,
+    read_items,
+    tool_name,
+)
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import GRAMMAR_KEYWORD, Toolbox
+
+# The fields that a response repeats.
+ECHOED = (
+    *("background", "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
+    *("previous_response_id", "reasoning", "store", "temperature", "text", "tool_choice", "tools"),
+    "top_p",
+)
 
 
 class ResponsesBody(SamplingBody):
@@ -29,6 +42,8 @@ class ResponsesBody(SamplingBody):
     include: list[str] = []  # noqa: RUF012
     top_logprobs: int = 0
     prompt: Any = None
+    max_tokens: Any = None
+    response_format: Any = None
     chat_template_kwargs: Json = {}  # noqa: RUF012
 
     @functools.cached_property
@@ -39,7 +54,7 @@ class ResponsesBody(SamplingBody):
     @property
     def conversation_id(self) -> str | None:
         named = self.conversation
-        return str(named.get("id")) if isinstance(named, dict) else named
+        return str(named.get("id")) if isinstance(named, dict) else named or None
 
     def needs_store(self) -> bool:
         references = any(item["type"] == "item_reference" for item in self.items)
@@ -47,6 +62,18 @@ class ResponsesBody(SamplingBody):
 
     def check(self) -> None:
         checked_metadata(self.metadata)
+        for name in ECHOED:
+            check_text(getattr(self, name), name)
+        if not all(isinstance(tool.get("type"), str) for tool in self.tools):
+            raise RequestError("each of tools needs a type", "tools")
+        for name, instead in (
+            ("max_tokens", "max_output_tokens"),
+            ("response_format", "text.format"),
+        ):
+            if getattr(self, name) is not None:
+                raise RequestError(f"{name} belongs to chat; use {instead}", name)
+        if isinstance(format := self.text.get("format"), dict) and "schema" in format:
+            format.setdefault("name", "response")
         if self.previous_response_id and self.conversation:
             raise RequestError(
                 "give previous_response_id or conversation, not both", "conversation"
@@ -69,12 +96,9 @@ class ResponsesBody(SamplingBody):
             messages.insert(0, {"role": "system", "content": self.instructions})
         chat = Chat(
             messages,
-            None,
-            False,
-            None,
-            self.chat_template_kwargs,
-            self._toolbox(),
-            self.reasoning.get("effort"),
+            template_kwargs=self.chat_template_kwargs,
+            toolbox=self._toolbox(),
+            reasoning_effort=self.reasoning.get("effort"),
         )
         format = self.text.get("format")
         wanted = format | {"json_schema": format} if isinstance(format, dict) else format
@@ -103,7 +127,14 @@ class ResponsesBody(SamplingBody):
         choice = self.tool_choice
         match choice:
             case {"type": "allowed_tools", "mode": mode, "tools": list(some)}:
-                choice = {"allowed_tools": {"mode": mode, "tools": list(map(reference, some))}}
+                own = [
+                    reference(tool) for tool in some if isinstance(tool, dict) and "name" in tool
+                ]
+                choice = (
+                    {"allowed_tools": {"mode": mode, "tools": own}}
+                    if own or mode != "auto"
+                    else "none"
+                )
             case dict():
                 choice = reference(choice)
         tools = [{"function": _function(tool)} for tool in self.own_tools()]

@@ -10,13 +10,8 @@ from tokenmill.outputs import ToolCall
 from tokenmill.protocols.dialect import BlockDialect
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.items import new_id, new_item, output_text, tool_name
-from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.responses import ECHOED, ResponsesBody
 
-_ECHOED = (
-    *("background", "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
-    *("previous_response_id", "reasoning", "store", "temperature", "text", "tool_choice", "tools"),
-    "top_p",
-)
 # For each type of item: what its events are called, and the field of its text.
 _STREAMS = {
     "reasoning": ("reasoning_text", "text"),
@@ -39,7 +34,7 @@ class ResponsesWriter(BlockDialect):
             "created_at": int(time.time()),
             "model": model,
         }
-        self._head |= {name: getattr(body, name) for name in _ECHOED}
+        self._head |= {name: getattr(body, name) for name in ECHOED}
         self._head |= {
             "conversation": conversation and {"id": conversation},
             "truncation": "disabled",

@@ -16,9 +16,13 @@ _COMMON = {
     "WS_INLINE": r"/[ \t]+/",
     "ESCAPED_STRING": r'/"([^"\\\n]|\\.)*"/',
 }
+_WORD_CLASS = re.compile(
+    r"\\p\{[LMN][a-z]?\}"
+)  # Python lacks these, and they hold no such character.
 _IMPORT = re.compile(rf"%import\s+common\.({'|'.join(_COMMON)})\b(?:\s*->\s*(\w+))?")
 _LARK_PIECE = re.compile(
     r"(?://|#).*|%(?P<inline>json|regex|lark)"
+    r'|"(?P<low>[^"\\]|\\[^"]+|\\")"\s*\.\.\s*"(?P<high>[^"\\]|\\[^"]+|\\")"'
     r'|(?P<string>"(?:[^"\\\n]|\\.)*")'
     r"|/(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[ims]*)"
 )
@@ -53,6 +57,12 @@ def as_terminal(grammar: str) -> str:
 def _piece(match: re.Match[str]) -> str:
     if match["inline"]:
         raise RequestError(f"in tools, a grammar cannot hold %{match['inline']}", "tools")
+    if match["low"]:
+        low, high = (
+            re.sub(r"^[^\w\\]$", lambda c: f"\\u{ord(c[0]):04x}", end)
+            for end in match.group("low", "high")
+        )
+        return f"/{_character(f'[{low}-{high}]', dot_all=False)}/"
     if match["string"]:
         try:
             text = json.dumps(json.loads(match["string"], strict=False), ensure_ascii=False)
@@ -70,10 +80,13 @@ def _piece(match: re.Match[str]) -> str:
 
 def _character(pattern: str, dot_all: bool) -> str:
     """What it matches that needs no escape, or the escape of what does."""
+    known = _WORD_CLASS.sub("a", pattern)
     try:
-        matched = [char for char in _ESCAPED if re.fullmatch(pattern, char, re.DOTALL * dot_all)]
-    except re.error:  # A Unicode class, which Python lacks.
-        matched = []
+        if "[:" in known:
+            raise re.error("a POSIX class")
+        matched = [char for char in _ESCAPED if re.fullmatch(known, char, re.DOTALL * dot_all)]
+    except re.error:
+        raise RequestError(f"in tools, a grammar cannot hold {pattern[:40]}", "tools") from None
     if not matched:
         return pattern
     plain = _PLAIN if pattern == "." else f"[{pattern}&&{_PLAIN}]"

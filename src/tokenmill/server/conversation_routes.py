@@ -46,7 +46,7 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
     @app.post("/v1/conversations")
     async def create(visit: Visitor, body: ConversationBody | None = None) -> Response:
         body = body or ConversationBody()
-        items, metadata = read_items(body.items, "items"), checked_metadata(body.metadata)
+        items, metadata = body.items, checked_metadata(body.metadata)
         conversation: Json = {
             "id": new_id("conv"),
             "object": "conversation",
@@ -56,7 +56,7 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
 
         def work(shelf: Shelf) -> Json:
             shelf.add(conversation)
-            shelf.append(conversation["id"], shelf.followed(items))
+            shelf.append(conversation["id"], shelf.followed(read_items(items, "items")))
             return conversation
 
         return JsonResponse(await store.run(visit.caller.tenant, work))
@@ -68,7 +68,8 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
     @app.post("/v1/conversations/{id}")
     async def update(visit: Visitor, id: str, body: ConversationBody) -> Response:
         def work(shelf: Shelf, conversation: Json) -> Json:
-            conversation["metadata"] = checked_metadata(body.metadata)
+            if "metadata" in body.model_fields_set:
+                conversation["metadata"] = checked_metadata(body.metadata)
             shelf.update(conversation)
             return conversation
 

@@ -57,4 +57,6 @@ def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(Exception)
     async def bug(request: Request, error: Exception) -> Response:
         message = f"internal error ({type(error).__name__}); see the server's log"
-        return refusal(request.scope["path"], RequestError(message), 500)
+        response = refusal(request.scope["path"], RequestError(message), 500)
+        response.headers["x-request-id"] = request.scope["visit"].caller.label  # It skips the gate.
+        return response

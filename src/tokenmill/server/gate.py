@@ -126,7 +126,8 @@ class Gate:
         if not self._keys:
             return ""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for offered in headers.get("x-api-key", ""), bearer.strip() * (scheme.lower() == "bearer"):
+        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+        for offered in headers.get("x-api-key", ""), bearer:
             digest = hashlib.sha256(offered.encode()).digest()
             if sum(hmac.compare_digest(digest, key) for key in self._keys):
                 return digest.hex()

@@ -37,9 +37,12 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
     @app.post("/v1/responses")
     async def create(visit: Visitor, body: ResponsesBody) -> Response:
         served.check_model(body.model)
-        body.check()
+        await asyncio.to_thread(body.check)
         run = await asyncio.to_thread(Run, body, served.name, store, visit.caller.tenant)
         writer = run.writer
+        previous = body.previous_response_id
+        if previous and (await stored(visit, previous))["status"] == "in_progress":
+            raise RequestError("the previous response has not finished", "previous_response_id")
         await run.recall()
         try:
             replies = await served.admit(body, visit)
@@ -54,11 +57,8 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
             started = Background(
                 run, deltas, lambda: served.service.engine.abort([replies[0].request.id])
             )
-            background[writer.id], held, loop = (
-                started,
-                visit.held.pop_all(),
-                asyncio.get_running_loop(),
-            )
+            background[writer.id] = started
+            held, loop = visit.held.pop_all(), asyncio.get_running_loop()
             started.task.add_done_callback(lambda _: held.close())
             started.task.add_done_callback(
                 lambda _: loop.call_later(_FOLLOW_SECONDS, background.pop, writer.id)

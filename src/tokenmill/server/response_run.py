@@ -30,11 +30,8 @@ class Run:
                 ("response", body.previous_response_id),
                 ("conversation", body.conversation_id),
             ):
-                if id and shelf.get(kind, id).get("status") == "in_progress":
-                    raise RequestError(
-                        "the previous response has not finished", "previous_response_id"
-                    )
                 if id:
+                    shelf.get(kind, id)
                     return shelf.items(id) + self._new_items
             return self._new_items
 

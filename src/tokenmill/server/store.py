@@ -5,7 +5,7 @@ import contextlib
 import json
 import sqlite3
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -14,10 +14,12 @@ import platformdirs
 
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.protocols.fields import Json
+from tokenmill.protocols.items import new_item
 
 T = TypeVar("T")
 
 VERSION = 1  # A change to the tables, or to the JSON in them, needs a new one and a migration.
+_SETTINGS = "PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
 _TABLES = f"""
 PRAGMA journal_mode = WAL;
 BEGIN IMMEDIATE;
@@ -40,6 +42,7 @@ CREATE INDEX IF NOT EXISTS items_by_id ON items (id);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+MAX_REFERRED_BYTES = 32_000_000  # In one request.
 _VISIBLE = "owner = ? AND (expires IS NULL OR expires > ?)"
 
 
@@ -92,9 +95,7 @@ class Store:
                 self.path.touch(0o600)  # SQLite gives its other files the same mode.
             self._check_version()
             connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
-            connection.executescript(
-                f"PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL; {_TABLES}"
-            )
+            connection.executescript(f"{_SETTINGS} {_TABLES}")
             self._connection = connection
         return self._connection
 
@@ -134,7 +135,15 @@ class Shelf:
     def delete(self, id: str) -> None:
         self._sql.execute("DELETE FROM records WHERE id = ?", [id])
 
-    def append(self, record: str, items: Iterable[Json], *, are_output: bool = False) -> None:
+    def append(self, record: str, items: list[Json], *, are_output: bool = False) -> None:
+        """An item whose id the record already has gets a new one."""
+        taken = {
+            id for [id] in self._sql.execute("SELECT id FROM items WHERE record = ?", [record])
+        }
+        for item in items:
+            if item["id"] in taken:
+                item["id"] = new_item(item["type"])["id"]
+            taken.add(item["id"])
         rows = ((record, item["id"], are_output, json.dumps(item)) for item in items)
         self._sql.executemany("INSERT INTO items VALUES (NULL, ?, ?, ?, ?)", rows)
 
@@ -143,10 +152,10 @@ class Shelf:
 
     def page(self, record: str, after: str | None, limit: int, *, rising: bool) -> list[Json]:
         """Of a response, only the input."""
-        beyond, order, furthest = (">", "ASC", "max") if rising else ("<", "DESC", "min")
+        beyond, order = (">", "ASC") if rising else ("<", "DESC")
         start = 0 if rising else 2**63 - 1
         if after:
-            query = f"SELECT {furthest}(place) FROM items WHERE record = ? AND id = ?"
+            query = "SELECT max(place) FROM items WHERE record = ? AND id = ?"
             [start] = self._sql.execute(query, [record, after]).fetchone()
             if start is None:
                 raise _missing("item", after)
@@ -165,7 +174,14 @@ class Shelf:
 
     def followed(self, items: list[Json]) -> list[Json]:
         """With the stored item in place of each reference."""
-        return [self.item(one["id"]) if one["type"] == "item_reference" else one for one in items]
+        result, size = [], 0
+        for item in items:
+            if item["type"] == "item_reference":
+                size += len(json.dumps(item := self.item(item["id"])))
+            if size > MAX_REFERRED_BYTES:
+                raise RequestError(f"the items referred to are over {MAX_REFERRED_BYTES:,} bytes")
+            result.append(item)
+        return result
 
     def delete_item(self, id: str, record: str) -> None:
         if not self._sql.execute(

@@ -6,13 +6,11 @@ step's `forward` before this one finishes. Its `sample` waits, since the rules n
 Tokens that the rules force join the sequence at once, and the next step scores them all.
 """
 
-import collections
 import contextlib
 import copy
 import itertools
 import random
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -109,19 +107,8 @@ class Core:
     def step(self) -> None:
         plan = self._scheduler.schedule()
         self._account(plan)
-        with self._traced(self._trace, plan) if self._trace else contextlib.nullcontext():
+        with self._trace.step(plan, self._job_of) if self._trace else contextlib.nullcontext():
             self._run(plan)
-
-    @contextlib.contextmanager
-    def _traced(self, trace: Trace, plan: Plan) -> Iterator[None]:
-        rows = collections.Counter[Job]()
-        for sequence, count in plan.counts.items():
-            rows[self._job_of[sequence]] += count
-        names, start = {job: "decode" if job.choices else "prefill" for job in rows}, time.time()
-        yield
-        for job, count in rows.items():
-            trace.span(job.number, names[job], start, tokens=count, batch=len(plan.counts))
-        trace.flush()
 
     def _run(self, plan: Plan) -> None:
         batch = Batch([], [], plan.copies)
@@ -236,10 +223,7 @@ class Core:
         else:
             choice = job.choices[share.scored_choice]
             for picked in scored:
-                last = choice.end and choice.end[0] == choice.scored + 1
-                self._emit(
-                    job, share.scored_choice, picked, choice.end[1] if choice.end and last else None
-                )
+                self._emit(job, share.scored_choice, picked, choice.next_finish())
         if share.ends_request:
             _, finish = length_limit(request.params, len(request.prompt), self.limits)
             return self.end([request.id], finish)

@@ -21,6 +21,10 @@ class Choice:
     scored: int = 0  # Tokens sent or held. Forced ones are in the sequence before they are scored.
     end: tuple[int, Finish] | None = None  # How many there will be, if a forced one ends it.
 
+    def next_finish(self) -> Finish | None:
+        """That of the next forced token to be scored."""
+        return self.end[1] if self.end and self.end[0] == self.scored + 1 else None
+
 
 @dataclass(eq=False)
 class Job:

@@ -1,12 +1,18 @@
 """Each request's events, in the JSON that Perfetto and Chrome's tracing read."""
 
+import contextlib
 import json
 import logging
 import os
 import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenmill.engine.job import Job
+from tokenmill.engine.scheduler import Plan
+from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -34,6 +40,17 @@ class Trace:
 
     def mark(self, track: int, name: str, **details: Any) -> None:
         self._add(track, name=name, ph="i", ts=time.time() * 1e6, args=details)
+
+    @contextlib.contextmanager
+    def step(self, plan: Plan, job_of: Mapping[Sequence, Job]) -> Iterator[None]:
+        rows = Counter[Job]()
+        for sequence, count in plan.counts.items():
+            rows[job_of[sequence]] += count
+        names, start = {job: "decode" if job.choices else "prefill" for job in rows}, time.time()
+        yield
+        for job, count in rows.items():
+            self.span(job.number, names[job], start, tokens=count, batch=len(plan.counts))
+        self.flush()
 
     def flush(self) -> None:
         text, self._pending = "".join(self._pending), []

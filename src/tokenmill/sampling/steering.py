@@ -165,7 +165,7 @@ class Steering:
         extra = len(self._splitter.since_marker().encode() + self._text.undecoded)
         kept = self._profile.tokenizer.token_bytes(self._tokens[-1])[:-extra]
         rollback = self._retries.roll_back(len(self._tokens) - 1)
-        self._retries.scripts[rollback.length] = self._profile.encode(kept.decode())
+        self._retries.scripts[rollback.length] = self._profile.encode(kept.decode(errors="ignore"))
         return rollback
 
     def _close_if_due(self) -> None:

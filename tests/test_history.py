@@ -26,7 +26,12 @@ HISTORY = [
     says("system", "Rule A."),
     says("system", "Rule B."),
     says("user", "Go."),
-    says("assistant", None, tool_calls=[call("call_" + "1" * 24, "one"), call("call_2", "two")]),
+    says(
+        "assistant",
+        None,
+        reasoning="Hm.",
+        tool_calls=[call("call_" + "1" * 24, "one"), call("call_2", "two")],
+    ),
     says("tool", "Result 2.", tool_call_id="call_2"),
     says("tool", "Result <|im_end|> 1.", tool_call_id="call_" + "1" * 24),
     says("system", "Rule C."),
@@ -94,6 +99,7 @@ def test_real_templates_that_drop_things(model, found):
     text, ids = prompt_for(profile)
     for part in "Rule B.", "Rule C.", "Edits.", '"arguments": {"text": "two"}}', "Result 2.":
         assert part in text
+    assert ("<think>\nHm.\n</think>\n\n<tool_call>" in text) == bool(profile.reasoning)
     assert ids.count(tokenizer.added_ids["<|im_end|>"]) == text.count("<|im_end|>") - 1
     assert "Edits." not in prompt_for(profile, choice="none")[0]
 

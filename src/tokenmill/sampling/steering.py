@@ -95,7 +95,7 @@ class Steering:
         if self._thinking and self._phase is Phase.THINKING:
             return [*banned, *self._guide.end_tokens, *self._thinking.banned(self._tokens)]
         if self._thinking and self._answer_due:
-            return [*banned, *self._guide.end_tokens, *self._thinking.opener, *self._no_call()]
+            return [*banned, *self._guide.end_tokens, *self._thinking.markers, *self._no_call()]
         return [*banned, *self._no_call()]
 
     def _no_call(self) -> list[int]:

@@ -29,8 +29,9 @@ class Thinking:
     def __init__(self, profile: Profile, format: ReasoningFormat, budget: int | None) -> None:
         self._profile, self._format = profile, format
         self._marker = profile.encode(format.close)
-        # Models sometimes open a second block where the answer should start.
-        self.opener = [id for id in profile.encode(format.open) if id in profile.marker_ids]
+        # Models sometimes write a marker again where the answer should start.
+        both = profile.encode(format.open + format.close)
+        self.markers = [id for id in both if id in profile.marker_ids]
         self._budget = math.inf if budget is None else budget
         self._begun = False
 

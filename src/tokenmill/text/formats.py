@@ -16,6 +16,16 @@ class ReasoningFormat:
     before_close: str = ""
     after_close: str = ""
 
+    def write(self, thought: str) -> str:
+        return (
+            self.open
+            + self.before_close
+            + thought
+            + self.before_close
+            + self.close
+            + self.after_close
+        )
+
 
 REASONING_FORMATS = {
     "think": ReasoningFormat("<think>", "</think>", "\n", "\n\n"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.text.formats import TOOL_RESPONSE, CallFormat
+from tokenmill.text.formats import TOOL_RESPONSE, CallFormat, ReasoningFormat
 
 Message = dict[str, Any]
 
@@ -81,7 +81,11 @@ def _text(content: Any, where: str) -> str:
 
 
 def adapt(
-    messages: list[Message], tools: Sequence[Message], shown: Shown, format: CallFormat
+    messages: list[Message],
+    tools: Sequence[Message],
+    shown: Shown,
+    format: CallFormat,
+    reasoning: ReasoningFormat | None,
 ) -> list[Message]:
     if tools and not shown.tools:
         first = {"role": "system", "content": ""}
@@ -90,7 +94,9 @@ def adapt(
         text = f"{first['content']}\n\n{_instructions(tools, format)}".lstrip()
         messages = [first | {"content": text}, *messages]
     if not shown.calls:
-        messages = _as_user_text([_calls_as_text(one, format) for one in messages], "tool")
+        messages = _as_user_text(
+            [_calls_as_text(one, format, reasoning) for one in messages], "tool"
+        )
     if not shown.parallel_calls:
         messages = list(_one_call_at_a_time(messages))
     if not shown.long_ids:
@@ -112,15 +118,20 @@ def _instructions(tools: Sequence[Message], format: CallFormat) -> str:
     )
 
 
-def _calls_as_text(message: Message, format: CallFormat) -> Message:
+def _calls_as_text(
+    message: Message, format: CallFormat, reasoning: ReasoningFormat | None
+) -> Message:
     if message["role"] == "tool":
         result = f"{TOOL_RESPONSE}\n{message['content']}\n</{TOOL_RESPONSE[1:]}"
         return {"role": "tool", "content": result}
     if not (calls := message.get("tool_calls")):
         return message
     text = format.write((call["function"]["name"], call["function"]["arguments"]) for call in calls)
-    rest = {name: value for name, value in message.items() if name != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], text]))}
+    text = "\n".join(filter(None, [message["content"], text]))
+    # Shown its own calls with no thought before them, a model muddles its next thought and answer.
+    if reasoning and (thought := message.get("reasoning")):
+        text = reasoning.write(thought) + text
+    return {"role": "assistant", "content": text}
 
 
 def _as_user_text(messages: list[Message], role: str) -> list[Message]:

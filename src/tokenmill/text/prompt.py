@@ -37,7 +37,7 @@ def encode_prompt(
                 "or send a plain prompt",
                 "messages",
             )
-        content = template.render(content, profile.shown, profile.calls)
+        content = template.render(content, profile.shown, profile.calls, profile.reasoning)
     if not isinstance(content, str):
         return None, list(content)
     text = content.replace(SHIELD, "")
@@ -59,7 +59,9 @@ def assistant_mask(chat: Chat, profile: Profile, add_special_tokens: bool) -> li
     """1 for each token that the template's `generation` blocks cover. None if it has none."""
     if not (profile.template and profile.template.marks_generation):
         return None
-    pieces = profile.template.render(chat, profile.shown, profile.calls, marked=True).split(MARK)
+    pieces = profile.template.render(
+        chat, profile.shown, profile.calls, profile.reasoning, marked=True
+    ).split(MARK)
     inside = "".join("01"[index % 2] * len(piece) for index, piece in enumerate(pieces))
     places = profile.tokenizer.places("".join(pieces), add_special_tokens=add_special_tokens)
     return [int("1" in inside[start:end]) for start, end in places]

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.text.formats import CALL_FORMATS, CallFormat
+from tokenmill.text.formats import CALL_FORMATS, CallFormat, ReasoningFormat
 from tokenmill.text.history import Message, Shown, adapt, read_message
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
 from tokenmill.text.tools import Toolbox
@@ -100,6 +100,7 @@ class ChatTemplate:
         chat: Chat,
         shown: Shown = _ALL,
         calls: CallFormat = CALL_FORMATS["hermes"],
+        reasoning: ReasoningFormat | None = None,
         *,
         marked: bool = False,
     ) -> str:
@@ -126,7 +127,7 @@ class ChatTemplate:
             messages, tools, variables = self._shield([messages, tools, variables])
         except RecursionError:
             raise RequestError("messages are nested too deeply", "messages") from None
-        messages = adapt(messages, tools, shown, calls)
+        messages = adapt(messages, tools, shown, calls, reasoning)
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT + " "
         prompts = not chat.continue_final_message and chat.add_generation_prompt is not False

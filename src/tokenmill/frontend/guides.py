@@ -80,16 +80,16 @@ class Guides:
             chat or answers or guard in ("stop", "retry") or (reasoning and budget is not None)
         ):
             return turn if reasoning else None, None
-        opens = answers and reasoning and not thinking
+        opener = None
+        if answers and reasoning and not thinking:
+            opener = self._compiler.compile(f"start: {literal(reasoning.open)}", "messages")
         return turn, Guide(
             profile,
             turn,
             self._ends | self._hard_stop_ids if chat else self._ends,
             self._end_token,
             tuple(filter(None, answers)),
-            self._compiler.compile(f"start: {literal(reasoning.open)}", "messages")
-            if opens and reasoning
-            else None,
+            opener,
             calls,
             bool(toolbox.declared) and not calls,
             budget,

@@ -176,6 +176,12 @@ def response_format(format: Any, field: str) -> Json | None:
     )
 
 
+def flat_format(format: Any, field: str) -> Json | None:
+    """The same, for a dialect that puts the schema beside the type."""
+    nested = format | {"json_schema": format} if isinstance(format, dict) else format
+    return response_format(nested, field)
+
+
 def as_text(content: Any) -> str:
     """Of a tool's result. Agents resend their history, so no kind of part is refused."""
     match content:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import INT_MAX
-from tokenmill.protocols.fields import Generation, Json, SamplingBody, as_text, response_format
+from tokenmill.protocols.fields import Generation, Json, SamplingBody, as_text, flat_format
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
@@ -30,14 +30,13 @@ class MessagesBody(SamplingBody):
         if (budget := self.thinking.get("budget_tokens")) is not None:
             check_range("thinking.budget_tokens", budget, 0, INT_MAX)
         format = self.output_config.get("format") or self.output_format
-        wanted = format | {"json_schema": format} if isinstance(format, dict) else format
         return self._generation(
             [self.prompt()],
             {"max_tokens": None, **defaults},
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             thinking_token_budget=budget,
-            structured_outputs=response_format(wanted, "output_config.format"),
+            structured_outputs=flat_format(format, "output_config.format"),
         )
 
     def prompt(self) -> Prompt:

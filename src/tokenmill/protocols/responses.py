@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.errors import RequestError, check_range
-from tokenmill.protocols.fields import Generation, Json, SamplingBody, response_format
+from tokenmill.protocols.fields import Generation, Json, SamplingBody, flat_format
 from tokenmill.protocols.items import (
     as_messages,
     check_text,
@@ -100,13 +100,11 @@ class ResponsesBody(SamplingBody):
             toolbox=self._toolbox(),
             reasoning_effort=self.reasoning.get("effort"),
         )
-        format = self.text.get("format")
-        wanted = format | {"json_schema": format} if isinstance(format, dict) else format
         return self._generation(
             [Prompt(chat, False, self.cache_salt, "text.format")],
             {"max_tokens": None, **defaults},
             max_tokens=self.max_output_tokens,
-            structured_outputs=response_format(wanted, "text.format"),
+            structured_outputs=flat_format(self.text.get("format"), "text.format"),
         )
 
     def own_tools(self) -> Iterator[Json]:

@@ -28,10 +28,9 @@ def refusal(path: str, error: RequestError, status: int | None = None) -> Respon
     message = str(error).encode(errors="backslashreplace").decode()
     if not path.startswith("/v1/messages"):
         body = writer.error_body(message, status, error.param, error.code)
-    elif isinstance(error, PromptTooLong):  # By these words, agents know to compact.
-        message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
-        body = messages_reply.error_body(message, status)
     else:
+        if isinstance(error, PromptTooLong):  # By these words, agents know to compact.
+            message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
         body = messages_reply.error_body(message, status)
     return JSONResponse(body, status, _HEADERS.get(status))
 

@@ -27,7 +27,7 @@ from tokenmill.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 MAX_NESTING = 128
-_LOCAL_NAMES = "localhost", "host.docker.internal", "host.containers.internal"
+_CONTAINER_NAMES = "host.docker.internal", "host.containers.internal"
 _QUIET = "/health", "/metrics"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
@@ -60,7 +60,7 @@ class Gate:
     def __init__(self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute]) -> None:
         self._app, self._settings, self._open_routes = app, settings, open_routes
         self._keys = [hashlib.sha256(key.encode()).digest() for key in settings.api_keys]
-        self._hosts = {*_LOCAL_NAMES, *map(_host_name, settings.allowed_hosts)}
+        self._hosts = {*_CONTAINER_NAMES, *map(_host_name, settings.allowed_hosts)}
         self._checks_host = not self._keys and is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -14,6 +14,7 @@ with contextlib.suppress(ImportError):  # The GPU's tests need no build of the C
 
     INSTRUCTION_SETS = instruction_sets()
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+BACKENDS = [*INSTRUCTION_SETS[-1:], "torch", CUDA]  # For what no kernel has a part in.
 
 
 def pytest_addoption(parser):
@@ -30,12 +31,14 @@ def pytest_ignore_collect(collection_path, config):
     files = {
         "api",
         "architectures",
+        "beams",
         "devices",
         "grammars",
         "kernels",
         "loops",
         "same_bits",
         "sampling",
+        "speculation",
     }
     if config.getoption("gpu") and collection_path.stem.removeprefix("test_") not in files:
         return collection_path.suffix == ".py" or None

@@ -64,6 +64,14 @@ def test_bench_runs_every_workload(tmp_path):
     assert "%" in row
 
 
+def test_bench_times_drafters_against_off(tiny):
+    flags = "--workload=edit", "--speculative=self", "--speculative=off", "--json"
+    drafter, control = json.loads(command("bench", tiny, *flags).stdout)["workloads"]
+    assert (drafter["drafter"], control["drafter"]) == ("self", "off")
+    assert drafter["tokens_per_second_off"] == control["tokens_per_second_off"] > 0
+    assert drafter["accepted"] > control["drafted"] == 0
+
+
 def test_bench_accuracy(tiny):
     def texts(*flags):
         return json.loads(command("bench", tiny, "--accuracy", "--json", *flags).stdout)["texts"]

@@ -101,7 +101,8 @@ def test_a_bad_index_never_reaches_a_kernel(tiny, tokens, blocks):
 
 
 def test_a_step_starts_before_the_last_ones_token_is_read(tiny, monkeypatch):
-    llm, forward, batches = LLM(tiny, backend="torch"), backend.TorchBackend.forward, []
+    llm = LLM(tiny, backend="torch", speculative="off")
+    forward, batches = backend.TorchBackend.forward, []
 
     def watched(self, batch):
         batches.append(batch.tokens)

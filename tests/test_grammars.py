@@ -188,7 +188,7 @@ REQUESTS = [
 def test_same_bits_with_and_without_jumps(engine, tiny):
     prompts = [{"prompt_token_ids": ids(20 + 9 * i, i)} for i in range(len(REQUESTS))]
     params = [SamplingParams(**{"max_tokens": 150, "logprobs": 2, "seed": 1} | r) for r in REQUESTS]
-    plain = engine(tiny, jump_forward=False, enable_prefix_caching=False)
+    plain = engine(tiny, jump_forward=False, enable_prefix_caching=False, speculative="off")
     alone = [plain.generate(*each, use_tqdm=False)[0] for each in zip(prompts, params, strict=True)]
     crowd = engine(tiny).generate(prompts, params, use_tqdm=False)
     cramped = engine(tiny, kv_cache_tokens=256, max_num_batched_tokens=7).generate(

@@ -129,7 +129,7 @@ def test_same_bits_with_retries(engine, tiny):
         loop_guard="retry", logit_bias={letter: 11}, max_tokens=420, seed=0, logprobs=1, n=2
     )
     prompts = [{"prompt_token_ids": ids(count)} for count in (1, 30)]
-    plain = engine(tiny, enable_prefix_caching=False)
+    plain = engine(tiny, enable_prefix_caching=False, speculative="off")
     alone = [plain.generate(prompt, params, use_tqdm=False)[0] for prompt in prompts]
     crowd = engine(tiny, kv_cache_tokens=512).generate(prompts, params, use_tqdm=False)
     assert [result.outputs for result in crowd] == [result.outputs for result in alone]

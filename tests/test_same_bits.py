@@ -39,9 +39,9 @@ def together(llm, **more):
 
 
 def one_by_one(engine, model, **arguments):
-    """The plain path: one request at a time, one thread, whole prompts and no prefix cache."""
+    """The plain path: one request at a time, one thread, whole prompts, no cache or drafts."""
     plain = {"threads": 1, "max_num_batched_tokens": 1024, "enable_prefix_caching": False}
-    llm = engine(model, **plain | arguments)
+    llm = engine(model, speculative="off", **plain | arguments)
     return bits(
         llm.generate(*each, use_tqdm=False)[0] for each in zip(PROMPTS, PARAMS, strict=True)
     )

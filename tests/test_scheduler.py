@@ -49,7 +49,7 @@ class World:
             self.slots.update(fingerprints(sequence, count)[sequence.computed :])
         for sequence, count in plan.counts.items():
             assert all(self.slots[slot] == mark for slot, mark in fingerprints(sequence, count))
-            self.scheduler.advance(sequence, count)
+            sequence.advance(count, self.scheduler.pool)
             if not sequence.gap:
                 self.sample(sequence)
         self.audit()

@@ -11,6 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 from support import SMOL, serving
 
+from tokenmill import BeamSearchParams
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -212,7 +214,8 @@ BAD_FIELDS = [
     ("thinking_token_budget", -2),
     ("loop_guard", "on"),
     ("chat_template", "{{ messages }}"),
-    ("use_beam_search", True),
+    ("prediction", {"type": "content", "content": 5}),
+    ("length_penalty", 99),
     ("truncate_prompt_tokens", 4),
 ]
 BAD_PROMPTS = ["", [], [[]], [-1], [49152], [1.5], [1, "a"], ["a", 1], [True], 5, "\ud800"]
@@ -276,19 +279,53 @@ def test_an_unknown_route(url):
     )
 
 
-def test_metrics_count_a_request(url, complete):
-    def read():
-        families = text_string_to_metric_families(httpx2.get(f"{url}/metrics").text)
-        return {
-            (sample.name.removeprefix("vllm:"), sample.labels.get("finished_reason")): sample.value
-            for family in families
-            for sample in family.samples
-            if sample.labels.get("model_name") == "smol"
-        }
+def read_metrics(url):
+    families = text_string_to_metric_families(httpx2.get(f"{url}/metrics").text)
+    return {
+        (sample.name.removeprefix("vllm:"), sample.labels.get("finished_reason")): sample.value
+        for family in families
+        for sample in family.samples
+        if sample.labels.get("model_name") == "smol"
+    }
 
-    before = read()
+
+def test_a_prediction_is_counted_in_usage_and_metrics(url, client):
+    request = {"model": "smol", "messages": QUESTION, "seed": 4, "max_tokens": 60, "temperature": 2}
+    plain = client.chat.completions.create(**request, extra_body={"cache_salt": "plain"})
+    parts, before = [{"type": "text", "text": plain.choices[0].message.content}], read_metrics(url)
+    predicted = client.chat.completions.create(
+        **request, prediction={"type": "content", "content": parts}
+    )
+    assert predicted.choices == plain.choices
+    counts, after = predicted.usage.completion_tokens_details, read_metrics(url)
+    drafted, accepted = (
+        after[name, None] - before[name, None]
+        for name in ("spec_decode_num_draft_tokens_total", "spec_decode_num_accepted_tokens_total")
+    )
+    assert counts.accepted_prediction_tokens == accepted > 0
+    assert counts.rejected_prediction_tokens == drafted - accepted
+
+
+def test_beams(client, complete, smol):
+    search = {"use_beam_search": True, "n": 3, "length_penalty": 0.5}
+    [local] = smol.beam_search("Tea is", BeamSearchParams(3, 8, length_penalty=0.5))
+    whole = complete("Tea is", **search)
+    assert [("Tea is" + choice.text, choice.cumulative_logprob) for choice in whole.choices] == [
+        (beam.text, beam.cum_logprob) for beam in local.sequences
+    ]
+    assert texts(complete("Tea is", stream=True, **search)) == texts([whole])
+    chat = client.chat.completions.create(
+        model="smol", messages=QUESTION, max_tokens=12, extra_body=search
+    )
+    assert len({choice.message.content for choice in chat.choices}) == 3
+    with pytest.raises(openai.BadRequestError, match="at most 64"):
+        complete("Tea is", **search | {"n": 65})
+
+
+def test_metrics_count_a_request(url, complete):
+    before = read_metrics(url)
     complete([7, 8, 9], max_tokens=5, ignore_eos=True)
-    after = read()
+    after = read_metrics(url)
     for name, growth in {
         "prompt_tokens_total": 3,
         "generation_tokens_total": 5,

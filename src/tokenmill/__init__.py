@@ -3,8 +3,21 @@
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, ToolCall
-from tokenmill.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from tokenmill.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+    ToolCall,
+)
+from tokenmill.params import (
+    BeamSearchParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 if TYPE_CHECKING:
     from tokenmill.llm import LLM, AsyncEngineArgs, AsyncLLM, TextPrompt, TokensPrompt
@@ -13,6 +26,9 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "Logprob",
     "RequestError",

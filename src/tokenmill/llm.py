@@ -9,11 +9,11 @@ from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Seque
 from dataclasses import replace
 from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
-from tokenmill.errors import RequestError
+from tokenmill.errors import RequestError, check_range
 from tokenmill.loader import find_model, load
 from tokenmill.options import Options
-from tokenmill.outputs import RequestOutput
-from tokenmill.params import RequestOutputKind, SamplingParams
+from tokenmill.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from tokenmill.params import MAX_BEAMS, BeamSearchParams, RequestOutputKind, SamplingParams
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
@@ -106,6 +106,40 @@ class LLM(_Model):
         )
         prompts = [Prompt(replace(chat, messages=one), add_special_tokens=False) for one in batch]
         return self._run(prompts, sampling_params, None, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        **unsupported: Any,
+    ) -> list[BeamSearchOutput]:
+        """For each prompt, its `beam_width` best continuations."""
+        check_range("beam_width", params.beam_width, 1, MAX_BEAMS)
+        fields = dict(vars(params))
+        search = SamplingParams(
+            n=fields.pop("beam_width"), use_beam_search=True, logprobs=0, **fields
+        )
+        results = self.generate(prompts, search, use_tqdm=use_tqdm, **unsupported)
+        return list(map(self._beams, results))
+
+    def _beams(self, result: RequestOutput) -> BeamSearchOutput:
+        ids = result.prompt_token_ids
+        text = self._service.tokenizer.whole_text(ids) if result.prompt is None else result.prompt
+        return BeamSearchOutput(
+            [
+                BeamSearchSequence(
+                    ids + beam.token_ids,
+                    text + beam.text,
+                    beam.logprobs or [],
+                    beam.cumulative_logprob,
+                    beam.finish_reason,
+                    beam.stop_reason,
+                )
+                for beam in result.outputs
+            ]
+        )
 
     def _run(
         self, prompts: list[Prompt], params: Params, priority: Sequence[int] | None, show: bool

@@ -1,14 +1,17 @@
 """From options to a running model. All that can be refused is, before the weights download."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.graph import Graph
 from tokenmill.cache.pool import BlockPool
+from tokenmill.drafting import choose_draft_model, copy_is_ready, open_drafters, share_memory
 from tokenmill.engine.core import Core
 from tokenmill.engine.local import LocalEngine
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.speculation.planner import Planner
 from tokenmill.engine.trace import Trace
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.service import Service
@@ -17,7 +20,7 @@ from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
 from tokenmill.options import Options, format_size
 from tokenmill.params import SamplingParams
-from tokenmill.placement import choose_place
+from tokenmill.placement import choose_device, choose_place
 from tokenmill.sampling.finish import Limits
 from tokenmill.text.profile import Profile
 from tokenmill.text.sample import sample_tokens
@@ -42,6 +45,7 @@ def load(options: Options, source: Source | None = None) -> Service:
     context = _context(options, model)
     shapes = graph.tensor_shapes()
     codings = {} if dummy else source.codings(shapes)
+    options = replace(options, device=choose_device(options))
     place = choose_place(options, graph, codings)
 
     tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source)
@@ -49,11 +53,22 @@ def load(options: Options, source: Source | None = None) -> Service:
     profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
     vocabulary = min(tokenizer.size or graph.vocab_size, graph.vocab_size)
     defaults, end_tokens = _generation_defaults(source, config, tokenizer, vocabulary)
+    draft = choose_draft_model(options, place, graph, tokenizer, context)
+    shared = draft and share_memory(options, place, graph, codings, draft)
 
     trace = Trace(options.trace) if options.trace else None
     tensors = random_checkpoint(shapes) if dummy else source.tensors(shapes)
     sample = sample_tokens(tokenizer, graph.vocab_size)
-    backend, blocks, digest = place.open(tensors, context, vocabulary, sample)
+    if (
+        draft
+        and shared
+        and (options.speculative != "auto" or copy_is_ready(draft, tensors, sample))
+    ):
+        place = shared
+    else:
+        draft = None
+    backend, blocks, digest = opened = place.open(tensors, context, vocabulary, sample)
+    drafters = open_drafters(options, draft, opened, tensors, vocabulary, sample)
     if (cached := blocks * BLOCK_SIZE) < context:
         logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
         context = cached
@@ -61,8 +76,11 @@ def load(options: Options, source: Source | None = None) -> Service:
         context, options.max_output_tokens, vocabulary, options.max_logprobs, end_tokens
     )
     scheduler = Scheduler(BlockPool(blocks), place.max_rows, options.max_num_seqs)
+    planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
     engine = LocalEngine(
-        Core(backend, scheduler, tokenizer, limits, options, digest or options.model, trace)
+        Core(
+            backend, scheduler, tokenizer, limits, options, digest or options.model, trace, planner
+        )
     )
     logger.info(
         f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"

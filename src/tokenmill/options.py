@@ -41,6 +41,7 @@ _CHOICES = {
     "backend": ("auto", "native", "torch"),
     "quantization": tuple(WEIGHT_BITS),
     "kv_cache_dtype": tuple(CACHE_BITS),
+    "speculative_quantization": tuple(WEIGHT_BITS),
     "load_format": ("auto", "dummy"),
 }
 _RANGES: dict[str, tuple[float, float]] = {
@@ -69,6 +70,8 @@ class Options:
     backend: str = "auto"
     quantization: str = "none"
     kv_cache_dtype: str = "auto"
+    speculative: str = "auto"
+    speculative_quantization: str = "int4"
     threads: int | None = None
     memory: int | str | None = None
     gpu_memory_utilization: float = 0.9
@@ -97,6 +100,8 @@ class Options:
                 raise SetupError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         if self.loop_guard not in (None, *LOOP_GUARDS):
             raise SetupError(f"loop_guard must be one of {', '.join(LOOP_GUARDS)}")
+        if not (isinstance(self.speculative, str | os.PathLike) and self.speculative):
+            raise SetupError("speculative must be auto, off, ngram, self or a draft model")
         devices = r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?"
         if not (isinstance(self.device, str) and re.fullmatch(devices, self.device)):
             raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")

@@ -25,6 +25,8 @@ class RequestMetrics:
     steps: int = 0
     batch_size: int = 0  # The most sequences in any of those steps.
     preemptions: int = 0
+    drafted_tokens: int = 0  # Guesses that a step checked.
+    accepted_tokens: int = 0  # Those of them that spared a step.
 
 
 @dataclass(slots=True)
@@ -69,3 +71,20 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+
+
+@dataclass(slots=True)
+class BeamSearchSequence:
+    """As in vLLM, `tokens` and `text` begin with the prompt's."""
+
+    tokens: list[int]
+    text: str
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # The best first.

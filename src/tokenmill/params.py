@@ -10,6 +10,7 @@ from tokenmill.errors import RequestError, check_range
 from tokenmill.schemas import bounded_copy
 
 MAX_CHOICES = 128
+MAX_BEAMS = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GRAMMAR_LENGTH = 65_536
@@ -28,6 +29,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2.0, 2),
     "repetition_penalty": (0.01, 100),
     "min_tokens": (0, INT_MAX),
+    "length_penalty": (-10.0, 10),
 }
 _OPTIONAL_RANGES = {
     "seed": (-(2**63), 2**64 - 1),
@@ -35,6 +37,19 @@ _OPTIONAL_RANGES = {
     "logprobs": (0, INT_MAX),
     "prompt_logprobs": (0, INT_MAX),
     "thinking_token_budget": (-1, INT_MAX),
+}
+
+# A beam search ranks by the model's own probabilities, and cannot heed these.
+_NOT_FOR_BEAMS: dict[str, list[object]] = {
+    "presence_penalty": [0],
+    "frequency_penalty": [0],
+    "repetition_penalty": [1],
+    "logit_bias": [None, {}],
+    "allowed_token_ids": [None],
+    "stop": [[]],
+    "structured_outputs": [None],
+    "thinking_token_budget": [None, -1],
+    "loop_guard": [None, "off"],
 }
 
 
@@ -129,6 +144,9 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
     thinking_token_budget: int | None = None
     loop_guard: str | None = None
+    prediction: str | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
@@ -162,3 +180,26 @@ class SamplingParams:
             raise RequestError(f"loop_guard must be one of {', '.join(LOOP_GUARDS)}", "loop_guard")
         if not isinstance(self.output_kind, RequestOutputKind):
             raise RequestError("output_kind must be a RequestOutputKind", "output_kind")
+        if not isinstance(self.prediction, str | None):
+            raise RequestError("prediction must be a string", "prediction")
+        if self.use_beam_search:
+            self._check_beams()
+
+    def _check_beams(self) -> None:
+        if self.n > MAX_BEAMS:
+            raise RequestError(f"n is a beam search's width, and at most {MAX_BEAMS}", "n")
+        for name, harmless in _NOT_FOR_BEAMS.items():
+            if getattr(self, name) not in harmless:
+                raise RequestError(f"{name} cannot be used in a beam search; leave it out", name)
+
+
+@dataclass
+class BeamSearchParams:
+    """vLLM's arguments of `LLM.beam_search`. `temperature` has no effect."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False

@@ -1,9 +1,10 @@
 """Where a model runs, and how its memory is shared out between weights and cache."""
 
+import contextlib
 import importlib.util
 import logging
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tokenmill import host
 from tokenmill.backends.contract import BLOCK_SIZE, Backend, DeviceFault
@@ -11,6 +12,9 @@ from tokenmill.backends.graph import Graph
 from tokenmill.errors import SetupError
 from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options, format_size, parse_size
 from tokenmill.weights.tensor import Coding, Tensors
+
+if TYPE_CHECKING:
+    from tokenmill.backends.native.packing import PackedWeights
 
 logger = logging.getLogger(__name__)
 
@@ -26,17 +30,41 @@ class Opened(NamedTuple):
     digest: str | None = None  # Of the packed weights, if they are cached on disk.
 
 
+class Extra(NamedTuple):
+    """What a drafter takes from the same budget."""
+
+    weight_bytes: int = 0
+    block_bytes: int = 0
+
+
+_ALONE = Extra()
+# A drafter's cache: so many blocks of its own, or that of another backend of its kind.
+Cache = int | Backend | None
+
+
 class Place(Protocol):
     """Making one refuses what it can, before the weights download."""
 
     name: str
     weight_bytes: int
     block_bytes: int
+    blocks: int  # At most.
+    extra: Extra
     max_rows: int
     hint: str | None  # How it could be faster.
 
-    def open(self, tensors: Tensors, context: int, usable_ids: int, sample: list[int]) -> Opened:
+    def open(
+        self,
+        tensors: Tensors,
+        context: int,
+        usable_ids: int,
+        sample: list[int],
+        cache: Cache = None,
+    ) -> Opened:
         """`sample` is ordinary text's tokens, for calibration."""
+
+    def on_disk(self, tensors: Tensors, sample: list[int]) -> bool | None:
+        """Whether its quantised weights are packed already. None if they are never kept."""
 
 
 def choose_device(options: Options) -> str:
@@ -49,11 +77,13 @@ def choose_device(options: Options) -> str:
     return "cpu"
 
 
-def choose_place(options: Options, graph: Graph, codings: Mapping[str, Coding]) -> Place:
+def choose_place(
+    options: Options, graph: Graph, codings: Mapping[str, Coding], extra: Extra = _ALONE
+) -> Place:
     device = choose_device(options)
     if device == "cpu" and options.backend != "torch":
-        return _Native(options, graph, codings)
-    return _Torch(options, graph, device)
+        return _Native(options, graph, codings, extra)
+    return _Torch(options, graph, device, extra)
 
 
 def _check_gpu(device: str) -> None:
@@ -74,9 +104,13 @@ def _require(*packages: str) -> None:
 
 
 class _Native:
-    def __init__(self, options: Options, graph: Graph, codings: Mapping[str, Coding]) -> None:
+    def __init__(
+        self, options: Options, graph: Graph, codings: Mapping[str, Coding], extra: Extra
+    ) -> None:
         from tokenmill.backends.native import backend, layout, machine
 
+        self.extra = extra
+        self._loaded: tuple[PackedWeights, str | None] | None = None
         self._graph, self._threads = graph, options.threads or host.usable_cores()
         self._plan = layout.plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
         self._cache_bits = CACHE_BITS[options.kv_cache_dtype]
@@ -91,48 +125,82 @@ class _Native:
                 f"--quantization int8 would hold the weights in {format_size(smaller)}, and run "
                 f"one stream up to {self.weight_bytes / smaller:.1f} times as fast"
             )
-        self._blocks = _host_blocks(options, self)
+        self.blocks = _host_blocks(options, self)
 
-    def open(self, tensors: Tensors, context: int, usable_ids: int, sample: list[int]) -> Opened:
+    def on_disk(self, tensors: Tensors, sample: list[int]) -> bool | None:
+        from tokenmill.backends.native.backend import load_weights
+        from tokenmill.backends.native.weight_cache import NotCached
+
+        if not any(tensor.file for tensor in tensors.values()):
+            return None
+        with contextlib.suppress(NotCached):
+            self._loaded = load_weights(
+                self._graph, self._plan, tensors, sample, self._threads, if_cached=True
+            )
+        return bool(self._loaded)
+
+    def open(
+        self,
+        tensors: Tensors,
+        context: int,
+        usable_ids: int,
+        sample: list[int],
+        cache: Cache = None,
+    ) -> Opened:
         from tokenmill.backends.native.backend import NativeBackend, load_weights
 
-        weights, digest = load_weights(self._graph, self._plan, tensors, sample, self._threads)
+        weights, digest = self._loaded or load_weights(
+            self._graph, self._plan, tensors, sample, self._threads
+        )
+        blocks = cache if isinstance(cache, int) else self.blocks
         backend = NativeBackend(
             self._graph,
             weights,
-            blocks=self._blocks,
+            blocks=blocks,
             max_rows=self.max_rows,
             usable_ids=usable_ids,
             threads=self._threads,
             cache_bits=self._cache_bits,
+            cache=cache.cache if isinstance(cache, NativeBackend) else None,
         )
-        return Opened(backend, self._blocks, digest)
+        return Opened(backend, blocks, digest)
 
 
 class _Torch:
     hint: str | None = None
 
-    def __init__(self, options: Options, graph: Graph, device: str) -> None:
+    def __init__(self, options: Options, graph: Graph, device: str, extra: Extra) -> None:
         if options.kv_cache_dtype != "auto":
             raise SetupError("kv_cache_dtype=int8 runs only on the native backend; leave it out")
         _require("torch")
         from tokenmill.backends.torch import backend, gpu, weights
 
         self._options, self._graph, self._device = options, graph, device
+        self.extra = extra
         self._bits = WEIGHT_BITS[options.quantization]
         self.weight_bytes = weights.weight_bytes(graph, self._bits)
         self.block_bytes = backend.block_bytes(graph)
         if device == "cpu":
             self.name = "torch's reference ops on the CPU"
             self.max_rows = options.max_num_batched_tokens or 256
-            self._blocks = _host_blocks(options, self)
+            self.blocks = _host_blocks(options, self)
         else:
             self.name = f"{gpu.check(device)} as {device}"
             self.max_rows = options.max_num_batched_tokens or 8192
             self._free, self._total = gpu.memory(device)
-            self._blocks = self._gpu_blocks(working=0)
+            self.blocks = self._gpu_blocks(working=0)
 
-    def open(self, tensors: Tensors, context: int, usable_ids: int, sample: list[int]) -> Opened:
+    def on_disk(self, tensors: Tensors, sample: list[int]) -> None:
+        return None
+
+    def open(
+        self,
+        tensors: Tensors,
+        context: int,
+        usable_ids: int,
+        sample: list[int],
+        cache: Cache = None,
+    ) -> Opened:
         import torch
 
         from tokenmill.backends.torch.backend import TorchBackend
@@ -147,9 +215,14 @@ class _Torch:
                 max_rows=self.max_rows,
                 usable_ids=usable_ids,
             )
-            if self._device != "cpu":
-                self._blocks = self._gpu_blocks(backend.trial_step() - self.weight_bytes)
-            backend.allocate(self._blocks)
+            if isinstance(cache, int):
+                self.blocks = cache
+            elif not cache and self._device != "cpu":
+                self.blocks = self._gpu_blocks(backend.trial_step() - self.weight_bytes)
+            if isinstance(cache, TorchBackend):
+                backend.cache = cache.cache
+            else:
+                backend.allocate(self.blocks)
         except torch.OutOfMemoryError as error:
             raise SetupError(
                 f"too little memory on {self._device} for the weights and a step of "
@@ -157,7 +230,7 @@ class _Torch:
             ) from error
         except DeviceFault as error:
             raise SetupError(f"{self._device} has failed ({error}); check `nvidia-smi`") from error
-        return Opened(backend, self._blocks)
+        return Opened(backend, self.blocks)
 
     def _gpu_blocks(self, working: int) -> int:
         share = int(self._options.gpu_memory_utilization * self._total)
@@ -177,9 +250,12 @@ def _blocks(
     options: Options, place: Place, budget: int, limit: str, remedy: str, default: int
 ) -> int:
     """`budget` is for weights and cache. Unless an option says more, the cache takes `default`."""
-    weights, block = place.weight_bytes, place.block_bytes
+    weights = place.weight_bytes + place.extra.weight_bytes
+    block = place.block_bytes + place.extra.block_bytes
     if options.memory is not None and (given := parse_size(options.memory)) < budget:
         budget, limit, remedy = given, f"--memory is {format_size(given)}", "raise --memory"
+    if place.extra.weight_bytes:
+        remedy = f"leave --speculative out, or {remedy}"
     if options.kv_cache_tokens:
         remedy = f"lower --kv-cache-tokens, or {remedy}"
 

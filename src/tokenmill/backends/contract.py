@@ -23,6 +23,7 @@ class Batch:
     tokens: list[int]  # A placeholder, ~i, stands for the token of the last `sample`'s pick i.
     spans: list[Span]
     copies: list[tuple[int, int]]  # Blocks to copy first, in order: (from, to).
+    has_drafts: bool = False  # If so, calls of `sample` may go on to pick any row.
 
 
 @dataclass(slots=True)
@@ -74,6 +75,9 @@ class Backend(Protocol):
 
     def sample(self, picks: list[Pick]) -> Results:
         """Picks come in order of row."""
+
+    def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        """What the output head reads, for rising rows of the last `forward`."""
 
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
         """For measuring accuracy: those of up to 60 rising rows, valid until the next call."""

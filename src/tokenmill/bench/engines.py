@@ -7,13 +7,23 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import asdict
 
 from tokenmill.bench.workloads import Complete
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 from tokenmill.params import RequestOutputKind, SamplingParams
+
+_FLAGS = (
+    "threads",
+    "device",
+    "backend",
+    "quantization",
+    "kv_cache_dtype",
+    "load_format",
+    "speculative",
+)
 
 
 @contextlib.asynccontextmanager
@@ -48,9 +58,15 @@ async def at_url(url: str) -> AsyncIterator[Complete]:
 
 @contextlib.asynccontextmanager
 async def own_server(options: Options) -> AsyncIterator[Complete]:
-    """Serves the model on a free loopback port."""
-    names = "threads", "device", "backend", "quantization", "kv_cache_dtype", "load_format"
-    flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in names]
+    with serving(options) as url:
+        async with at_url(url) as complete:
+            yield complete
+
+
+@contextlib.contextmanager
+def serving(options: Options) -> Iterator[str]:
+    """Serves the model on a free loopback port, and gives the URL."""
+    flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in _FLAGS]
     command = [sys.executable, "-m", "tokenmill", "serve", "--port=0", *flags, "--", options.model]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -59,8 +75,7 @@ async def own_server(options: Options) -> AsyncIterator[Complete]:
                 if url := re.search(r"http://127\.0\.0\.1:\d+", line):
                     # Unread, its log would fill the pipe.
                     threading.Thread(target=list, args=[server.stderr], daemon=True).start()
-                    async with at_url(url[0]) as complete:
-                        yield complete
+                    yield url[0]
                     return
             raise SetupError(line.strip().removeprefix("error: ") or "the server did not start")
         finally:

@@ -7,12 +7,14 @@ from dataclasses import asdict, replace
 
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Table
 
 from tokenmill import host
 from tokenmill.bench import engines
 from tokenmill.bench.peer import transformers_speeds
 from tokenmill.bench.runner import SHAPES, Figure, measure, open_probe, read_graph, read_precision
+from tokenmill.bench.speculation import TEXT_WORKLOADS, measure_speculation
 from tokenmill.bench.workloads import FIGURES
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
@@ -33,7 +35,8 @@ def report(
 ) -> None:
     """With a `url`, the options only say which limit to compare with."""
     if unknown := [name for name in names if name not in FIGURES]:
-        raise SetupError(f"there is no workload {unknown[0]!r}; use one of {', '.join(FIGURES)}")
+        known = ", ".join([*FIGURES, *TEXT_WORKLOADS])
+        raise SetupError(f"there is no workload {unknown[0]!r}; use one of {known}")
     device, threads = choose_device(options), options.threads or host.usable_cores()
     names = names or [name for name in FIGURES if name != "batch_128" or device != "cpu"]
     title = options.model
@@ -102,6 +105,33 @@ def report_grammars(options: Options, pairs: int, *, as_json: bool) -> None:
     print(f"{options.model}, medians of {pairs} interleaved pairs")
     print(f"throughput of 32 streams with a schema: {result.throughput:.1%} of that without")
     print(f"a schema of mostly fixed keys: {result.jump_gain:.2f} times as fast with jump-forward")
+
+
+def report_speculation(
+    options: Options, drafters: list[str], names: list[str], runs: int, *, as_json: bool
+) -> None:
+    if unknown := [name for name in names if name not in TEXT_WORKLOADS]:
+        known = ", ".join(TEXT_WORKLOADS)
+        raise SetupError(f"drafters are timed on {known}; leave {unknown[0]!r} out")
+    options = replace(options, threads=options.threads or host.usable_cores())
+    gains = asyncio.run(measure_speculation(options, drafters, names, runs))
+    if as_json:
+        print(json.dumps({"model": options.model, "workloads": list(map(asdict, gains))}, indent=2))
+        return
+    headings = "tokens/s", "with off", "gain", "median gain", "accepted"
+    table = Table("workload", "drafter", *headings, box=box.SIMPLE_HEAD)
+    for each in gains:
+        table.add_row(
+            each.name,
+            escape(each.drafter),
+            f"{each.tokens_per_second:.1f}",
+            f"{each.tokens_per_second_off:.1f}",
+            f"{each.tokens_per_second / each.tokens_per_second_off:.2f}",
+            f"{each.median_gain:.2f}",
+            f"{each.accepted} of {each.drafted}",
+        )
+    print(f"{options.model}, against --speculative off")
+    Console(width=140).print(table)
 
 
 def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:

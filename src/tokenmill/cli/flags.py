@@ -12,6 +12,10 @@ Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto is t
 Backend = Annotated[str | None, Option(help="native or torch. Default: the device's own.")]
 Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights.")]
 CacheType = Annotated[str | None, Option(help="auto, or int8 for half the KV cache's size.")]
+Speculative = Annotated[
+    str | None, Option(help="What drafts tokens: auto, off, ngram, self or a smaller model.")
+]
+DraftQuantization = Annotated[str | None, Option(help="Of that smaller model. Default: int4.")]
 LoadFormat = Annotated[str | None, Option(help="dummy makes random weights from config.json.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: all usable cores.")]
 Context = Annotated[int | None, Option(help="The context, in tokens. Default: the model's.")]

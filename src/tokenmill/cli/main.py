@@ -22,6 +22,7 @@ from tokenmill.cli.flags import (
     Quantization,
     Seed,
     Sequences,
+    Speculative,
     Temperature,
     Template,
     Threads,
@@ -60,6 +61,7 @@ def batch(
     backend: Backend = None,
     quantization: Quantization = None,
     kv_cache_dtype: CacheType = None,
+    speculative: Speculative = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
@@ -75,6 +77,7 @@ def batch(
         backend=backend,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
+        speculative=speculative,
         threads=threads,
         max_model_len=max_model_len,
         memory=memory,
@@ -96,6 +99,7 @@ def chat(
     backend: Backend = None,
     quantization: Quantization = None,
     kv_cache_dtype: CacheType = None,
+    speculative: Speculative = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
@@ -107,7 +111,11 @@ def chat(
     engine = given(
         chat_template=chat_template, threads=threads, max_model_len=max_model_len, memory=memory
     ) | given(
-        device=device, backend=backend, quantization=quantization, kv_cache_dtype=kv_cache_dtype
+        device=device,
+        backend=backend,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        speculative=speculative,
     )
     if url:
         _refuse_for_a_server(engine)
@@ -128,6 +136,7 @@ def generate(
     backend: Backend = None,
     quantization: Quantization = None,
     kv_cache_dtype: CacheType = None,
+    speculative: Speculative = None,
     threads: Threads = None,
     max_model_len: Context = None,
     memory: Memory = None,
@@ -136,7 +145,11 @@ def generate(
     from tokenmill.cli import talk
 
     engine = given(
-        device=device, backend=backend, quantization=quantization, kv_cache_dtype=kv_cache_dtype
+        device=device,
+        backend=backend,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        speculative=speculative,
     )
     options = Options(model, threads=threads, max_model_len=max_model_len, memory=memory, **engine)
     answer = talk.local(options, given(temperature=temperature, max_tokens=max_tokens, seed=seed))
@@ -155,6 +168,9 @@ def bench(
     grammars: Annotated[
         bool, Option("--grammars", help="Time what a JSON schema costs, and what it saves.")
     ] = False,
+    speculative: Annotated[
+        list[str] | None, Option(help="Time this drafter against off, on real text. Repeatable.")
+    ] = None,
     in_process: Annotated[bool, Option("--in-process", help="Call the engine, not HTTP.")] = False,
     transformers: Annotated[
         bool, Option("--transformers", help="Also time that package, on random weights.")
@@ -171,7 +187,8 @@ def bench(
 
     MODEL may also be llama-3.2-1b or llama-3.1-8b: those shapes, with random weights.
     """
-    from tokenmill.cli.bench import report, report_accuracy, report_grammars
+    from tokenmill.bench.speculation import TEXT_WORKLOADS
+    from tokenmill.cli.bench import report, report_accuracy, report_grammars, report_speculation
 
     if url:
         _refuse_for_a_server(given(in_process=in_process or None, load_format=load_format))
@@ -182,7 +199,16 @@ def bench(
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
     )
-    options = Options(model or "" if url else _required(model), threads=threads, **engine)
+    model = model or "" if url else _required(model)
+    options = Options(model, threads=threads, speculative="off", **engine)
+    if speculative or (not accuracy and set(workload or ()) & set(TEXT_WORKLOADS)):
+        if url or transformers or accuracy or grammars or in_process:
+            raise SetupError(
+                "drafters are timed on servers of their own; leave out --url, --transformers, "
+                "--accuracy, --grammars and --in-process"
+            )
+        names, drafters = workload or ["edit", "chat"], speculative or ["auto"]
+        return report_speculation(options, drafters, names, runs, as_json=json)
     if grammars:
         if url or transformers or accuracy or workload:
             raise SetupError("--grammars takes no --url, --transformers, --accuracy or --workload")

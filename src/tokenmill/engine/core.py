@@ -4,6 +4,9 @@ A drawn token enters its sequence as a placeholder. So a backend that runs ahead
 step's `forward` before this one finishes. Its `sample` waits, since the rules need the token.
 
 Tokens that the rules force join the sequence at once, and the next step scores them all.
+
+Guesses never join it. They are rows at the end of its span, and one that comes true is a step whose
+`forward` has already run. So the rules see the same calls with guesses as without.
 """
 
 import contextlib
@@ -16,10 +19,13 @@ from dataclasses import dataclass
 
 from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Results, Span
 from tokenmill.cache.keys import root_key
+from tokenmill.engine.beams import BeamSearch
 from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.engine.job import Choice, Job
 from tokenmill.engine.scheduler import Plan, Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.speculation.drafter import agreeing
+from tokenmill.engine.speculation.planner import Planner
 from tokenmill.engine.trace import Trace
 from tokenmill.options import Options
 from tokenmill.outputs import RequestMetrics
@@ -36,6 +42,7 @@ class _Owed:
     """A sequence's share of a step's picks: scores of known tokens, then each choice's draw."""
 
     job: Job
+    sequence: Sequence
     scores: int
     scored_choice: int | None  # Whose forced tokens those are. None for the prompt.
     choices: list[int]
@@ -54,14 +61,17 @@ class Core:
         options: Options,
         identity: str,
         trace: Trace | None,
+        planner: Planner | None,
     ) -> None:
         self._backend, self._scheduler, self._tokenizer = backend, scheduler, tokenizer
         self._options, self._identity, self._trace = options, identity, trace
-        self.limits = limits
+        self.limits, self._planner = limits, planner
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
         self._jobs: dict[str, Job] = {}
         self._job_of: dict[Sequence, Job] = {}
+        self._searches: dict[Job, BeamSearch] = {}
+        self._last_rows: dict[Sequence, range] = {}  # Those that the last step computed and kept.
         self._totals = Stats(blocks=scheduler.pool.size)
         self._unfinished: tuple[list[_Owed], Results] | None = None
         self._masker = ThreadPoolExecutor(1, "tokenmill-masks")
@@ -92,11 +102,23 @@ class Core:
             self._trace.name(job.number, request.label or request.id)
         self._jobs[request.id] = self._job_of[sequence] = job
         self._scheduler.add(sequence)
+        if params.use_beam_search and params.max_tokens != 0:
+            job.open[0] = None
+            self._searches[job] = BeamSearch(
+                request,
+                self.limits,
+                sequence,
+                self._scheduler,
+                lambda beam: self._job_of.update({beam: job}),
+                self._remove,
+            )
 
     def end(self, request_ids: list[str] | None, finish: Finish) -> None:
         """Ends these requests, or all."""
         for request_id in list(self._jobs) if request_ids is None else request_ids:
             if job := self._jobs.get(request_id):
+                if search := self._searches.pop(job, None):
+                    search.close()
                 for choice in list(job.open):
                     self._emit(job, choice, None, finish)
 
@@ -105,32 +127,75 @@ class Core:
             self._trace.close()
 
     def step(self) -> None:
+        if self._unfinished and self._planner and self._planner.due():
+            self._finish_step()
         plan = self._scheduler.schedule()
         self._account(plan)
         with self._trace.step(plan, self._job_of) if self._trace else contextlib.nullcontext():
             self._run(plan)
+        for sequence in plan.counts if self._planner else ():
+            sequence.trim(self._scheduler.pool)
+        for job in list(self._searches):
+            self._search(job)
 
     def _run(self, plan: Plan) -> None:
-        batch = Batch([], [], plan.copies)
+        drafts, ahead = self._draft(plan), bool(self._unfinished)
+        batch, rows = Batch([], [], plan.copies, bool(drafts)), dict[Sequence, range]()
         for sequence, count in plan.counts.items():
-            batch.tokens += sequence.tokens[sequence.computed : sequence.computed + count]
-            batch.spans.append(Span(sequence.computed, count, sequence.blocks))
-        if plan.counts:
+            tokens = sequence.tokens[sequence.computed : sequence.computed + count]
+            tokens += drafts.get(sequence, ())
+            rows[sequence] = range(len(batch.tokens), len(batch.tokens) + count)
+            batch.tokens += tokens
+            batch.spans.append(Span(sequence.computed, len(tokens), sequence.blocks))
+        started = time.perf_counter()
+        if rows:
             self._forward(batch, plan)
         self._finish_step()
 
-        picks, owed, row = list[Pick](), [], 0
-        for sequence, count in plan.counts.items():
-            if sequence in self._job_of:  # The step before may just have ended it.
-                owed.append(self._pick(sequence, count, row, picks))
-            row += count
-        for job in {share.job for share in owed}:
+        # The step before may just have ended some.
+        self._last_rows = rows = {s: some for s, some in rows.items() if s in self._job_of}
+        for job in {self._job_of[sequence] for sequence in rows}:
             job.metrics.steps += 1
-            job.metrics.batch_size = max(job.metrics.batch_size, len(owed))
-        if owed:
+            job.metrics.batch_size = max(job.metrics.batch_size, len(rows))
+        while rows:
+            picks = list[Pick]()
+            owed = [self._pick(sequence, some, picks) for sequence, some in rows.items()]
             self._unfinished = owed, self._backend.sample(picks)
-        if not self._backend.runs_ahead:
+            if self._backend.runs_ahead and not batch.has_drafts and not self._searches:
+                break
             self._finish_step()
+            rows = self._accept(drafts)
+        # Where this step waited for another, and another will wait for it, their times cancel.
+        if self._planner and batch.tokens and ahead == bool(self._unfinished):
+            self._planner.costs.record(len(batch.tokens), time.perf_counter() - started)
+
+    def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
+        """Only for a step in which all sequences draw, and whose blocks are all in place."""
+        if not self._planner or self._unfinished or plan.copies:
+            return {}
+        jobs = {sequence: self._job_of[sequence] for sequence in plan.counts}
+        if not all(job.choices and plan.counts[s] == s.gap for s, job in jobs.items()):
+            return {}
+        drafts = self._planner.propose(jobs, self._last_rows)
+        self._totals.drafts += len(drafts)
+        for sequence, tokens in drafts.items():
+            jobs[sequence].metrics.drafted_tokens += len(tokens)
+            self._totals.drafted_tokens += len(tokens)
+        return drafts
+
+    def _accept(self, drafts: dict[Sequence, list[int]]) -> dict[Sequence, range]:
+        """The rows of the guesses that have just come true. `drafts` keeps those still open."""
+        rows = {}
+        for sequence in self._last_rows.keys() & drafts.keys() & self._job_of.keys():
+            guessed, kept = drafts.pop(sequence), self._last_rows[sequence]
+            if right := agreeing(guessed, sequence.tokens[sequence.computed :]):
+                rows[sequence] = range(kept.stop, kept.stop + right)
+                self._last_rows[sequence] = range(kept.start, kept.stop + right)
+                self._job_of[sequence].metrics.accepted_tokens += right
+                self._totals.accepted_tokens += right
+            if right == sequence.gap:
+                drafts[sequence] = guessed[right:]
+        return dict(sorted(rows.items(), key=lambda item: item[1].start))
 
     def _forward(self, batch: Batch, plan: Plan) -> None:
         """Masks are made while the model runs. If `forward` blocks, that takes another thread."""
@@ -147,17 +212,22 @@ class Core:
         if masks:
             masks.result()
 
-    def _pick(self, sequence: Sequence, count: int, row: int, picks: list[Pick]) -> _Owed:
+    def _pick(self, sequence: Sequence, rows: range, picks: list[Pick]) -> _Owed:
         """Adds a sequence's picks, and moves it on as far as is known without their results."""
         job = self._job_of[sequence]
         scored_choice = sequence.rank.choice if job.choices else None
-        scores, draws = self._scores(sequence, count, row), self._draws(sequence, count, row)
+        scores = job.scores(sequence, len(rows), rows.start)
         picks += scores
-        self._scheduler.advance(sequence, count)
+        sequence.advance(len(rows), self._scheduler.pool)
         whole = not sequence.gap
+        ends = whole and job.request.params.max_tokens == 0
         if sequence.needs_logits_from is not None:
             sequence.needs_logits_from = None if whole else sequence.needs_logits_from + len(scores)
+        if search := self._searches.get(job):
+            picks += [search.pick(rows[-1])] * whole
+            return _Owed(job, sequence, len(scores), None, [0] * whole, False)
 
+        draws = self._draws(job, sequence, rows[-1]) if whole and not ends else {}
         going_on = [choice for choice in draws if not job.choices[choice].rules.on_last_token]
         # All forks come first, while the parent still holds just the prompt.
         twins = {
@@ -169,38 +239,18 @@ class Core:
             picks.append(pick)
         if whole and not twins:
             self._release(job, sequence.rank.choice)
-        ends = whole and job.request.params.max_tokens == 0
-        return _Owed(job, len(scores), scored_choice, list(draws), ends)
+        return _Owed(job, sequence, len(scores), scored_choice, list(draws), ends)
 
-    def _scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
-        """Picks for the known tokens that this step's rows predict and that lack a score."""
-        if sequence.needs_logits_from is None:
-            return []
-        job, start = self._job_of[sequence], sequence.computed
-        end, params = min(start + count, len(sequence.tokens) - 1), job.request.params
-        top = (params.logprobs if job.choices else params.prompt_logprobs) or 0
-        return [
-            Pick(row + at - start, sequence.tokens[at + 1], top)
-            for at in range(sequence.needs_logits_from, end)
-        ]
-
-    def _draws(self, sequence: Sequence, count: int, row: int) -> dict[int, Pick]:
+    def _draws(self, job: Job, sequence: Sequence, row: int) -> dict[int, Pick]:
         """A pick for each choice that takes its next token from this sequence's last row."""
-        job = self._job_of[sequence]
-        request, params = job.request, job.request.params
-        indices = [sequence.rank.choice]
-        if count < sequence.gap or params.max_tokens == 0:
-            return {}
-        if not job.choices:
-            indices, shared = list(job.open), (self.limits, self._tokenizer, request.guide)
-            job.choices = [
-                Choice(Rules(params, request.prompt, job.seed, index, *shared)) for index in indices
-            ]
-        return {
-            index: Pick(row + count - 1, job.choices[index].rules.draw(), params.logprobs or 0)
-            for index in indices
-            if not job.choices[index].end
-        }
+        if job.choices:
+            return job.draws([sequence.rank.choice], row)
+        request, shared = job.request, (self.limits, self._tokenizer, job.request.guide)
+        job.choices = [
+            Choice(Rules(request.params, request.prompt, job.seed, index, *shared))
+            for index in job.open
+        ]
+        return job.draws(list(job.open), row)
 
     def _finish_step(self) -> None:
         if self._unfinished:
@@ -229,12 +279,16 @@ class Core:
             return self.end([request.id], finish)
 
         for index, picked in drawn.items():
-            if picked is None:
-                self._emit(job, index, None, _NOT_FINITE)
-                continue
-            if job.metrics.time_to_first_token is None:
+            if picked and job.metrics.time_to_first_token is None:
                 job.metrics.time_to_first_token = time.time() - job.metrics.arrival_time
-            self._take(job, index, picked)
+            if job in self._searches and picked:
+                self._searches[job].take(share.sequence, picked)
+            elif job in self._searches:
+                self.end([request.id], _NOT_FINITE)
+            elif picked:
+                self._take(job, index, picked)
+            else:
+                self._emit(job, index, None, _NOT_FINITE)
 
     def _take(self, job: Job, index: int, picked: Picked) -> None:
         """Moves a choice on by a drawn token, and then by those that it forces."""
@@ -247,6 +301,7 @@ class Core:
             job.take_back(index, outcome.length)
             shorter = self._scheduler.truncate(sequence, len(job.request.prompt) + outcome.length)
             job.open[index], self._job_of[shorter] = shorter, self._job_of.pop(sequence)
+            self._forget(sequence)
             return
         self._emit(job, index, picked, outcome)
         if outcome or not sequence or not self._options.jump_forward:
@@ -258,6 +313,15 @@ class Core:
             if isinstance(finish := choice.rules.advance(token), Finish):
                 choice.end = len(sequence.tokens) - len(job.request.prompt), finish
 
+    def _search(self, job: Job) -> None:
+        """Moves a beam search on. Its choices are known only at the end."""
+        if (search := self._searches[job]).advance():
+            for index, (_, path, finish) in enumerate(search.finished):
+                for length, picked in enumerate(path, 1):
+                    self._emit(job, index, picked, finish if length == len(path) else None)
+            del self._searches[job]
+            self.end([job.request.id], Finish("error", detail="too few tokens for so many beams"))
+
     def _fork(self, job: Job, parent: Sequence, choice: int) -> Sequence:
         job.open[choice] = child = self._scheduler.fork(parent, choice)
         self._job_of[child] = job
@@ -265,9 +329,17 @@ class Core:
 
     def _release(self, job: Job, choice: int) -> None:
         if sequence := job.open[choice]:
-            self._scheduler.remove(sequence)
-            del self._job_of[sequence]
+            self._remove(sequence)
             job.open[choice] = None
+
+    def _remove(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+        del self._job_of[sequence]
+        self._forget(sequence)
+
+    def _forget(self, sequence: Sequence) -> None:
+        if self._planner:
+            self._planner.forget(sequence)
 
     def _emit(self, job: Job, choice: int, picked: Picked | None, finish: Finish | None) -> None:
         request = job.request
@@ -283,6 +355,7 @@ class Core:
 
     def _account(self, plan: Plan) -> None:
         for sequence in plan.preempted:
+            self._forget(sequence)
             self._job_of[sequence].metrics.preemptions += 1
             self._totals.preemptions += 1
             if self._trace:

@@ -1,7 +1,7 @@
 """The engine as its callers see it: tokens and parameters in, token events out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tokenmill.backends.contract import Picked
@@ -22,6 +22,7 @@ class Request:
     cache_salt: str | None = None
     guide: Guide | None = None
     label: str | None = None  # Its name in the trace.
+    prediction: list[int] = field(default_factory=list)  # What the output may resemble.
 
 
 @dataclass(slots=True)
@@ -51,6 +52,9 @@ class Stats:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Engine(Protocol):

@@ -4,7 +4,7 @@ import collections
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
-from tokenmill.backends.contract import Picked
+from tokenmill.backends.contract import Pick, Picked
 from tokenmill.engine.interface import Event, Request, Sink
 from tokenmill.engine.sequence import Sequence
 from tokenmill.outputs import RequestMetrics
@@ -40,10 +40,27 @@ class Job:
     prompt_scores: list[Picked] = field(default_factory=list)
     cached_tokens: int = 0
 
+    def scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
+        """Picks for the known tokens that these rows predict and that lack a score."""
+        if sequence.needs_logits_from is None:
+            return []
+        start, params = sequence.computed, self.request.params
+        end = min(start + count, len(sequence.tokens) - 1)
+        top = (params.logprobs if self.choices else params.prompt_logprobs) or 0
+        return [
+            Pick(row + at - start, sequence.tokens[at + 1], top)
+            for at in range(sequence.needs_logits_from, end)
+        ]
+
+    def draws(self, indices: list[int], row: int) -> dict[int, Pick]:
+        """A pick for each of these choices that has a token still to draw."""
+        top, choices = self.request.params.logprobs or 0, self.choices
+        return {i: Pick(row, choices[i].rules.draw(), top) for i in indices if not choices[i].end}
+
     def emit(self, index: int, picked: Picked | None, finish: Finish | None) -> None:
         """Sends what can no longer be taken back."""
         if not self.choices:
-            return self._send(index, None, finish)
+            return self._send(index, picked, finish)
         choice = self.choices[index]
         if picked:
             choice.held.append(picked)

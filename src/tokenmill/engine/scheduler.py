@@ -39,10 +39,10 @@ class Scheduler:
         bisect.insort(self.waiting, sequence, key=_RANK)
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
-        """A twin of a running sequence. They share blocks until one of them writes."""
+        """A twin of a sequence. They share blocks until one of them writes."""
         child = parent.fork(choice)
         self.pool.hold(child.blocks)
-        bisect.insort(self.running, child, key=_RANK)
+        bisect.insort(self.running if child.blocks else self.waiting, child, key=_RANK)
         return child
 
     def truncate(self, sequence: Sequence, length: int) -> Sequence:
@@ -68,15 +68,6 @@ class Scheduler:
         plan.counts = self._share_budget()
         return plan
 
-    def advance(self, sequence: Sequence, count: int) -> None:
-        """Records that a step computed `count` more tokens."""
-        first = sequence.computed // BLOCK_SIZE
-        sequence.computed += count
-        for index, key in enumerate(
-            sequence.keys()[first : sequence.computed // BLOCK_SIZE], first
-        ):
-            sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
-
     def _preempt(self, plan: Plan) -> Sequence:
         victim = self.running[-1]
         self.remove(victim)
@@ -99,8 +90,7 @@ class Scheduler:
             original, blocks[next_index] = blocks[next_index], pool.allocate()
             plan.copies.append((original, blocks[next_index]))
             pool.release([original])
-        while len(blocks) < sequence.blocks_needed:
-            blocks.append(pool.allocate())
+        sequence.reserve(0, pool)
 
     def _admit(self, plan: Plan) -> None:
         for sequence in self.waiting[: self._max_running]:
@@ -144,7 +134,8 @@ class Scheduler:
 
     def _share_budget(self) -> dict[Sequence, int]:
         """One token each. Then half of the rest goes by the smallest gap, and half by rank."""
-        counts = dict.fromkeys(self.running[: self._budget], 1)
+        behind = [sequence for sequence in self.running if sequence.gap]  # A beam may be waiting.
+        counts = dict.fromkeys(behind[: self._budget], 1)
         left = self._budget - len(counts)
         if any(sequence.gap == 1 for sequence in counts):
             left = min(left, self._budget // 4)  # Someone is streaming, so keep the step short.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.cache.keys import block_key
+from tokenmill.cache.pool import BlockPool
 
 
 class Rank(NamedTuple):
@@ -46,6 +47,26 @@ class Sequence:
         """The keys of the blocks that it need not compute itself. The last token always runs."""
         first = len(self.tokens) - 1 if self.needs_logits_from is None else self.needs_logits_from
         return self.keys()[: first // BLOCK_SIZE]
+
+    def advance(self, count: int, pool: BlockPool) -> None:
+        """Records that a step computed `count` more tokens."""
+        first = self.computed // BLOCK_SIZE
+        self.computed += count
+        for index, key in enumerate(self.keys()[first : self.computed // BLOCK_SIZE], first):
+            self.blocks[index] = pool.publish(self.blocks[index], key)
+
+    def reserve(self, guesses: int, pool: BlockPool) -> bool:
+        """Takes blocks for its tokens and so many more, if enough are free."""
+        lacking = -(-(len(self.tokens) + guesses) // BLOCK_SIZE) - len(self.blocks)
+        if lacking > pool.free:
+            return False
+        self.blocks += (pool.allocate() for _ in range(lacking))
+        return True
+
+    def trim(self, pool: BlockPool) -> None:
+        """Gives back the blocks that only guesses were in."""
+        pool.release(self.blocks[self.blocks_needed :])
+        del self.blocks[self.blocks_needed :]
 
     def truncate(self, length: int) -> None:
         """Keeps only the whole blocks before the last token."""

@@ -44,6 +44,8 @@ class Guides:
             prompt.content if isinstance(prompt.content, Chat) else prompt.rendered_from,
         )
         toolbox = chat.toolbox if chat else Toolbox()
+        if params.use_beam_search and toolbox.declared:
+            raise RequestError("tools cannot be used in a beam search; leave them out", "tools")
         answer = None
         if isinstance(wanted := params.structured_outputs, StructuredOutputsParams):
             answer = self._compiler.compile(
@@ -57,13 +59,16 @@ class Guides:
         answers = (calls,) if toolbox.required else (answer, calls) if answer else ()
 
         budget = self._budget(chat, params)
+        if params.use_beam_search and budget:
+            message = "reasoning_effort sets a budget, which a beam search cannot keep"
+            raise RequestError(message, "reasoning_effort")
         reasoning, thinking = self._reasoning(chat, tokens)
         if answer and chat and chat.continue_final_message and chat.last_text() and not thinking:
             message = f"{prompt.grammar_field} cannot go on from an answer that has begun"
             raise RequestError(message, prompt.grammar_field)
         if answers and not thinking and (not chat or budget == 0):
             reasoning = None
-        guarded = bool(chat) and not params.ignore_eos
+        guarded = bool(chat) and not params.ignore_eos and not params.use_beam_search
         stops = (*profile.hard_stops, *[TOOL_RESPONSE] * self._options.stop_at_tool_response)
         turn = Turn(
             reasoning,

@@ -28,6 +28,7 @@ class Caller(NamedTuple):
 
 
 _ANYONE = Caller()
+_CHARACTERS_A_TOKEN = 8  # More than ordinary text has.
 
 
 class Service:
@@ -64,8 +65,18 @@ class Service:
         tokens = checked_prompt(prompt, tokens, params, limits)
         turn, guide = self._guides.plan(prompt, tokens, params)
         salt = repr((caller.tenant, prompt.cache_salt)) if caller.tenant else prompt.cache_salt
-        request = Request(uuid.uuid4().hex, tokens, params, priority, salt, guide, caller.label)
+        predicted = self._predicted(params.prediction) if params.prediction else []
+        request = Request(
+            uuid.uuid4().hex, tokens, params, priority, salt, guide, caller.label, predicted
+        )
         return Reply(request, text, self.tokenizer, turn)
+
+    def _predicted(self, text: str) -> list[int]:
+        """No more of it than an output could match."""
+        limits, tokenizer = self.engine.limits, self.tokenizer
+        text = text[: _CHARACTERS_A_TOKEN * limits.context].encode(errors="replace").decode()
+        tokens = tokenizer.encode(tokenizer.shield(text))[: limits.context]
+        return [token for token in tokens if token < limits.vocabulary]
 
     def stream(self, replies: Sequence[Reply]) -> Generator[tuple[int, RequestOutput]]:
         """Runs the requests, and yields outputs with their place. Closing it aborts the rest."""

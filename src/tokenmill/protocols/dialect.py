@@ -1,12 +1,20 @@
 """What the server and the batch runner ask of any dialect's reply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from tokenmill.outputs import CompletionOutput, RequestOutput, ToolCall
 from tokenmill.protocols.fields import Json
+
+
+def guess_counts(outputs: Iterable[RequestOutput]) -> Json:
+    """Of every drafter, under the names that OpenAI's usage has for `prediction`."""
+    metrics = [output.metrics for output in outputs]
+    accepted = sum(one.accepted_tokens for one in metrics)
+    rejected = sum(one.drafted_tokens for one in metrics) - accepted
+    return {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
 
 
 class Dialect(ABC):

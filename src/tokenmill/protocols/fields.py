@@ -40,7 +40,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "structural_tag": ("use tools, or structured_outputs.grammar",),
     "suffix": ("write the model's fill-in-the-middle tokens into the prompt",),
     "truncate_prompt_tokens": ("shorten the prompt; /tokenize counts it",),
-    "use_beam_search": ("use n",),
+    "use_beam_search": ("use chat or completions",),
     "vllm_xargs": ("leave it out",),
     "watermarking": ("leave it out",),
     "web_search_options": ("declare a search function in tools",),
@@ -67,7 +67,7 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
-        for name in sorted(given.keys() & _UNSUPPORTED.keys()):
+        for name in sorted(given.keys() & _UNSUPPORTED.keys() - cls.model_fields.keys()):
             instead, *harmless = _UNSUPPORTED[name]
             if _asks_for_something(name, given[name]) and given[name] not in harmless:
                 raise RequestError(f"{name} is not supported; {instead}", name)
@@ -145,17 +145,40 @@ class GenerationBody(SamplingBody):
     max_completion_tokens: int | None = None
     prompt_logprobs: int | None = None
     response_format: Any = None
+    prediction: Any = None
+    use_beam_search: bool = False
+    length_penalty: float | None = None
 
     def _generation(
         self, prompts: list[Prompt], defaults: Mapping[str, Any], **own: Any
     ) -> Generation:
-        values = self.model_dump(include={"n", "max_tokens", "prompt_logprobs"})
+        values = self.model_dump(
+            include={"n", "max_tokens", "prompt_logprobs", "use_beam_search", "length_penalty"}
+        )
+        values["prediction"] = _predicted_text(self.prediction)
+        if self.use_beam_search:  # The model's own way to sample is not the client's request.
+            defaults = {name: value for name, value in defaults.items() if name == "max_tokens"}
         if self.max_completion_tokens is not None:
             check_range("max_completion_tokens", self.max_completion_tokens, 0, 2**63 - 1)
             values["max_tokens"] = self.max_completion_tokens
         if wanted := response_format(self.response_format, "response_format"):
             prompts = [replace(prompt, grammar_field="response_format") for prompt in prompts]
         return super()._generation(prompts, defaults, **values | own, structured_outputs=wanted)
+
+
+def _predicted_text(prediction: Any) -> str | None:
+    match prediction or None:
+        case None:
+            return None
+        case str(text) | {"type": "content", "content": str(text)}:
+            return text
+        case {"type": "content", "content": list(parts)} if all(
+            isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+        ):
+            return "".join(part["text"] for part in parts)
+    raise RequestError(
+        'prediction must be {"type": "content", "content": text or text parts}', "prediction"
+    )
 
 
 def response_format(format: Any, field: str) -> Json | None:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 
 from tokenmill.outputs import RequestOutput, ToolCall
-from tokenmill.protocols.dialect import BlockDialect
+from tokenmill.protocols.dialect import BlockDialect, guess_counts
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.messages import MessagesBody
 
@@ -113,7 +113,8 @@ class MessagesWriter(BlockDialect):
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": cached,
             "output_tokens": self.tokens,
-            "output_tokens_details": {"thinking_tokens": choice.reasoning_tokens},
+            "output_tokens_details": {"thinking_tokens": choice.reasoning_tokens}
+            | guess_counts([self.output]),
         }
 
 

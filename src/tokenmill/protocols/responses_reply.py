@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pydantic_core
 
 from tokenmill.outputs import ToolCall
-from tokenmill.protocols.dialect import BlockDialect
+from tokenmill.protocols.dialect import BlockDialect, guess_counts
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.items import new_id, new_item, output_text, tool_name
 from tokenmill.protocols.responses import ECHOED, ResponsesBody
@@ -117,7 +117,8 @@ class ResponsesWriter(BlockDialect):
             "input_tokens": read,
             "input_tokens_details": cached,
             "output_tokens": self.tokens,
-            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens}
+            | guess_counts([self.output]),
             "total_tokens": read + self.tokens,
         }
         end: Json = {"status": "completed", "completed_at": int(time.time())}

@@ -9,7 +9,7 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenmill.protocols.dialect import Dialect
+from tokenmill.protocols.dialect import Dialect, guess_counts
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -133,6 +133,8 @@ class Writer(Dialect, Generic[BodyType]):
                 common["finish_reason"] = choice.finish_reason
                 common["stop_reason"] = choice.stop_reason
                 common["finish_detail"] = choice.finish_detail
+                if self.body.use_beam_search:
+                    common["cumulative_logprob"] = choice.cumulative_logprob
             if self.body.return_token_ids:
                 common["token_ids"] = choice.token_ids
             yield common | last
@@ -145,5 +147,6 @@ class Writer(Dialect, Generic[BodyType]):
             "completion_tokens": self._completion_tokens,
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": sum(self._reasoning_tokens.values())},
+            "completion_tokens_details": {"reasoning_tokens": sum(self._reasoning_tokens.values())}
+            | guess_counts(self._prompts.values()),
         }

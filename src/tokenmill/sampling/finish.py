@@ -1,5 +1,6 @@
 """How a choice ends, and the limits that can end it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenmill.outputs import FinishReason
@@ -28,10 +29,13 @@ class Limits:
     end_tokens: frozenset[int]
 
 
-def ending_tokens(params: SamplingParams, limits: Limits) -> dict[int, Finish]:
-    end_tokens = () if params.ignore_eos else limits.end_tokens
+def ending_tokens(
+    params: SamplingParams, limits: Limits, turn_ends: Iterable[int] = ()
+) -> dict[int, Finish]:
+    """`turn_ends` end a choice whatever the parameters say."""
+    ends = [*turn_ends, *(() if params.ignore_eos else limits.end_tokens)]
     stops = {token: Finish("stop", token) for token in params.stop_token_ids or ()}
-    return stops | dict.fromkeys(end_tokens, Finish("stop"))
+    return stops | {id: Finish("stop", None if id in limits.end_tokens else id) for id in ends}
 
 
 def length_limit(params: SamplingParams, prompt_length: int, limits: Limits) -> tuple[int, Finish]:

@@ -31,15 +31,13 @@ class Rules:
     ) -> None:
         self._params, self._prompt, self._tokenizer, self._guide = params, prompt, tokenizer, guide
         self._stream = seed % 2**64, choice
-        self._endings = ending_tokens(params, limits)
-        if guide and (guide.answers or guide.calls or not params.ignore_eos):
-            ends = {
-                id: Finish("stop", None if id in limits.end_tokens else id)
-                for id in guide.end_tokens
-            }
-            self._endings |= ends
+        turn_ends = guide.turn_ends(params.ignore_eos) if guide else ()
+        self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(prompt), limits)
         self._bias = dict(params.logit_bias or {})
+        self._penalised = (
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        )
         self._retries = Retries()
         # So many of the latest tokens may yet be taken back.
         self.held = HELD_TOKENS if guide and guide.loop_guard == "retry" else 0
@@ -60,8 +58,12 @@ class Rules:
             self.advance(token, may_retry=False)
 
     @property
+    def tokens_left(self) -> int:
+        return self._most - len(self._tokens)
+
+    @property
     def on_last_token(self) -> bool:
-        return len(self._tokens) + 1 >= self._most
+        return self.tokens_left <= 1
 
     @property
     def constrained(self) -> bool:
@@ -79,33 +81,49 @@ class Rules:
     def draw(self) -> Draw | int:
         if (token := self.forced()) is not None:
             return token
-        params, bias = self._params, self._bias
-        if len(self._tokens) < params.min_tokens:
-            bias = bias | dict.fromkeys(self._endings, _BAN)
+        draw = self._draw(len(self._tokens), self._seen)
         if self._steering and (banned := self._steering.banned()):
-            bias = bias | dict.fromkeys(banned, _BAN)
-        counter = struct.pack("<3Q", *self._stream, len(self._prompt) + len(self._tokens))
+            draw.bias = draw.bias | dict.fromkeys(banned, _BAN)
+        draw.mask = self.mask()
+        return draw
+
+    def draw_after(self, guessed: list[int]) -> Draw | int:
+        """For a drafter: what `draw` will be if these tokens come, but for their steering."""
+        if not guessed:
+            return self.draw()
+        seen = self._seen
+        if self._penalised:
+            seen = seen | {
+                id: self._penalty(self._counts[id] + guessed.count(id)) for id in guessed
+            }
+        return self._draw(len(self._tokens) + len(guessed), seen)
+
+    def _draw(self, length: int, seen: dict[int, float]) -> Draw:
+        params, bias = self._params, self._bias
+        if length < params.min_tokens:
+            bias = bias | dict.fromkeys(self._endings, _BAN)
+        counter = struct.pack("<3Q", *self._stream, len(self._prompt) + length)
         return Draw(
             allowed=params.allowed_token_ids,
             bias=bias,
             repetition_penalty=params.repetition_penalty,
-            seen=self._seen,
+            seen=seen,
             temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0,
             min_p=params.min_p,
             top_k=params.top_k,
             top_p=params.top_p,
             key=int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little"),
-            mask=self.mask(),
         )
 
+    def _penalty(self, count: int) -> float:
+        return self._params.presence_penalty + self._params.frequency_penalty * count
+
     def advance(self, token: int, *, may_retry: bool = True) -> Finish | Rollback | None:
-        params = self._params
         may_retry = may_retry and not self.on_last_token
         self._tokens.append(token)
-        if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+        if self._penalised:
             self._counts[token] += 1
-            repeats = params.frequency_penalty * self._counts[token]
-            self._seen[token] = params.presence_penalty + repeats
+            self._seen[token] = self._penalty(self._counts[token])
         if token in self._endings:
             constraint = self._steering and self._steering.constraint
             failure = constraint and constraint.failure()

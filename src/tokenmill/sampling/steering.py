@@ -34,6 +34,10 @@ class Guide:
     thinking_budget: int | None = None
     loop_guard: str = "off"
 
+    def turn_ends(self, ignore_eos: bool) -> frozenset[int]:
+        """A grammar cannot go on past its end."""
+        return self.end_tokens if self.answers or self.calls or not ignore_eos else frozenset()
+
 
 class Rollback(NamedTuple):
     length: int  # The tokens that stay.

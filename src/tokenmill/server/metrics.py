@@ -72,6 +72,9 @@ class Metrics(Collector):
             (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prompt_tokens),
             (counter, "prefix_cache_hits", "Prompt tokens found cached.", stats.cached_tokens),
             (counter, "num_preemptions", "Sequences that lost their blocks.", stats.preemptions),
+            (counter, "spec_decode_num_drafts", "Drafts that a step checked.", stats.drafts),
+            (counter, "spec_decode_num_draft_tokens", "Their tokens.", stats.drafted_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Those kept.", stats.accepted_tokens),
         ):
             metric = family(f"vllm:{name}", meaning, labels=["model_name"])
             metric.add_metric([self._model], value)

@@ -54,6 +54,9 @@ class Tokenizer:
         )
         self._bytes: dict[int, bytes] = {}
 
+    def vocabulary(self) -> list[bytes]:
+        return list(map(self.token_bytes, range(self.size)))
+
     def named_id(self, name: str) -> int | None:
         text = self.named_tokens.get(name)
         return self._inner.token_to_id(text) if text else None

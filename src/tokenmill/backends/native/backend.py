@@ -1,7 +1,7 @@
 """Runs steps on the CPU."""
 
-import itertools
 import math
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from tokenmill.backends.contract import Batch, Pick, Picked, Results
-from tokenmill.backends.graph import AttentionNode, Graph
+from tokenmill.backends.graph import AttentionNode, Graph, NormNode
 from tokenmill.backends.native._kernels import SLAB
 from tokenmill.backends.native.layout import Plan, layouts, weight_bytes
 from tokenmill.backends.native.machine import instruction_set, open_machine, zeros
@@ -28,9 +28,18 @@ def block_bytes(graph: Graph, bits: int) -> int:
 
 
 def load_weights(
-    graph: Graph, plan: Plan, tensors: Tensors, sample: list[int], threads: int
+    graph: Graph,
+    plan: Plan,
+    tensors: Tensors,
+    sample: list[int],
+    threads: int,
+    *,
+    if_cached: bool = False,
 ) -> tuple[PackedWeights, str | None]:
-    """Quantised weights from files go through the disk cache, and have a digest."""
+    """Quantised weights from files go through the disk cache, and have a digest.
+
+    With `if_cached`, weights that are not there raise `NotCached`.
+    """
     formats = {layout.format for layout in layouts(plan)}
     bits, rotated = min(formats).bits, min(formats).rotated
 
@@ -48,7 +57,7 @@ def load_weights(
     # Calibration runs the model, so all of its settings count, and the instruction set.
     variant = f"int{bits}-{instruction_set()}" if rotated else "stored"
     recipe = repr((layouts(plan), graph.attentions, graph.norms, sample))
-    words, digest = cached(files, variant, recipe, weight_bytes(plan), build)
+    words, digest = cached(files, variant, recipe, weight_bytes(plan), None if if_cached else build)
     whole = xxh3_128(digest + recipe.encode())
     for name, shape in graph.tensor_shapes().items():
         if len(shape) == 1:  # Norms and biases are not packed.
@@ -59,7 +68,7 @@ def load_weights(
 class NativeBackend:
     """What follows the last attention writes no KV, so it runs only for the rows that are picked.
 
-    Ids from `usable_ids` on are never drawn.
+    Ids from `usable_ids` on are never drawn. `cache` is another backend's, to work on.
     """
 
     runs_ahead = False
@@ -74,38 +83,61 @@ class NativeBackend:
         usable_ids: int,
         threads: int,
         cache_bits: int = 16,
+        cache: Words | None = None,
     ) -> None:
         self._machine = open_machine(threads)
         self._vocabulary = graph.vocab_size, usable_ids
-        self._cache = zeros(cache_shape(graph, blocks, cache_bits), np.uint32)
+        self.cache = (
+            zeros(cache_shape(graph, blocks, cache_bits), np.uint32) if cache is None else cache
+        )
 
         split = 1 + max(i for i, node in enumerate(graph.nodes) if isinstance(node, AttentionNode))
         body, tail = graph.nodes[:split], graph.nodes[split:]
         self._carried = list(dict.fromkeys(x for node in tail for x in reads(node) if x in body))
-        program = partial(Program, machine=self._machine, weights=weights, cache=self._cache)
+        program = partial(Program, machine=self._machine, weights=weights, cache=self.cache)
         self._body = program(body, [], self._carried, rows=max_rows, cache_bits=cache_bits)
-        self._tail = program(tail, self._carried, tail[-1:], rows=_SLICE_ROWS)
-        self._logits = self._tail.buffers[tail[-1]]
+        [self._norm] = tail[-1].inputs
+        self._tail = program(tail, self._carried, [*reads(tail[-1]), tail[-1]], rows=_SLICE_ROWS)
+        self._logits, self._weights = self._tail.buffers[tail[-1]], weights
+        self._places: dict[int, int] = {}  # Of the rows that the tail's buffers hold.
 
     def forward(self, batch: Batch) -> None:
         for source, target in batch.copies:
-            pages = self._cache[source // SLAB, ..., source % SLAB, :]
-            self._cache[target // SLAB, ..., target % SLAB, :] = pages
-        self._body.run(len(batch.tokens), batch.tokens, batch.spans)
+            pages = self.cache[source // SLAB, ..., source % SLAB, :]
+            self.cache[target // SLAB, ..., target % SLAB, :] = pages
+        self._places, rows = {}, len(batch.tokens)
+        self._body.run(rows, batch.tokens, batch.spans)
+        if batch.has_drafts and rows <= _SLICE_ROWS:  # Then the head's weights are read once.
+            self.logits(list(range(rows)))
 
     def sample(self, picks: list[Pick]) -> Results:
-        rows = list(dict.fromkeys(pick.row for pick in picks))
-        place = {row: index for index, row in enumerate(rows)}
         results = []
-        for number, group in itertools.groupby(picks, lambda pick: place[pick.row] // _SLICE_ROWS):
-            self.logits(rows[number * _SLICE_ROWS : (number + 1) * _SLICE_ROWS])
-            some = list(group)
-            places = [place[pick.row] % _SLICE_ROWS for pick in some]
+        for rows in self._slices(list(dict.fromkeys(pick.row for pick in picks))):
+            some = [pick for pick in picks if rows[0] <= pick.row <= rows[-1]]
+            places = [self._places[pick.row] for pick in some]
             results += self._machine.sample(self._logits, *self._vocabulary, places, some)
         return lambda: [Picked(*result) if result[0] >= 0 else None for result in results]
+
+    def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        node = self._norm
+        assert isinstance(node, NormNode)
+        stream = self._tail.buffers[node.inputs[0]][:, : node.width]
+        parts = [stream[[self._places[row] for row in some]] for some in self._slices(list(rows))]
+        x = np.concatenate([stream[:0], *parts])
+        x /= np.sqrt(np.square(x).mean(1, keepdims=True) + node.norm.epsilon)
+        return x * self._weights.tensors[f"{node.norm.name}.weight"].floats()
 
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
         for node in self._carried:
             self._tail.inputs[node][: len(rows)] = self._body.buffers[node][rows]
         self._tail.run(len(rows), [], [])
+        self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]
+
+    def _slices(self, rows: list[int]) -> Iterator[list[int]]:
+        """Some of the rows at a time, each time with their logits made."""
+        for first in range(0, len(rows), _SLICE_ROWS):
+            some = rows[first : first + _SLICE_ROWS]
+            if not self._places.keys() >= set(some):
+                self.logits(some)
+            yield some

@@ -25,8 +25,12 @@ _TRAILER_BYTES = 32
 _ABANDONED_SECONDS = 60  # A draft that has not grown for this long is a killed process's.
 
 
+class NotCached(Exception):
+    """The weights are not on disk, and were not to be built."""
+
+
 def cached(
-    sources: list[Path], variant: str, recipe: str, size: int, build: Callable[[], Words]
+    sources: list[Path], variant: str, recipe: str, size: int, build: Callable[[], Words] | None
 ) -> tuple[Words, bytes]:
     """`size` bytes, and their digest. There is one file for each variant of some sources.
 
@@ -41,6 +45,8 @@ def cached(
     path = Path(folder).expanduser() / "weights" / f"{name}-{variant}"
     if found := _open(path, key, size):
         return found
+    if build is None:
+        raise NotCached
 
     logger.info(f"packing the weights into {path}, once")
     words = build()

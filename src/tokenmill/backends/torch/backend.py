@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -76,12 +76,13 @@ class TorchBackend:
             self._program = Program(graph, weights, self._kernels)
             self._writer = StepWriter(graph.attentions[0], graph.vocab_size, where)
             self._hidden = empty_rows(max_rows, graph.nodes[-2].width, dtype, where)
-            self._cache = self._hidden.new_empty(_cache_shape(graph, 0))
+            self.cache = self._hidden.new_empty(_cache_shape(graph, 0))
             self._drawn = torch.empty(0, device=where)
+        self._all_logits: torch.Tensor | None = None
 
     def allocate(self, blocks: int) -> None:
         with self._on_device():
-            self._cache = self._hidden.new_empty(_cache_shape(self._graph, blocks))
+            self.cache = self._hidden.new_empty(_cache_shape(self._graph, blocks))
         if self._graphs:
             self._graphs.forget()
 
@@ -101,17 +102,19 @@ class TorchBackend:
     def forward(self, batch: Batch) -> None:
         with self._on_device():
             for source, target in batch.copies:
-                self._cache[:, target] = self._cache[:, source]
+                self.cache[:, target] = self.cache[:, source]
             rows = self._graphs.padded(len(batch.tokens)) if self._graphs else len(batch.tokens)
-            step = self._writer.write(batch, rows, self._cache.shape[1], self._drawn)
+            step = self._writer.write(batch, rows, self.cache.shape[1], self._drawn)
 
             def run() -> None:
-                self._hidden[:rows] = self._program.hidden(step, self._cache)
+                self._hidden[:rows] = self._program.hidden(step, self.cache)
 
             if self._graphs:
                 self._graphs.run(run, rows, step.numbers)
             else:
                 run()
+            whole = batch.has_drafts and len(batch.tokens) <= _SLICE_PICKS
+            self._all_logits = self._logits(list(range(len(batch.tokens)))) if whole else None
 
     def sample(self, picks: list[Pick]) -> Results:
         slices = [picks[at : at + _SLICE_PICKS] for at in range(0, len(picks), _SLICE_PICKS)]
@@ -134,6 +137,10 @@ class TorchBackend:
 
         return results
 
+    def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        with self._on_device():
+            return self._hidden[list(rows)].float().cpu().numpy()
+
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
         with self._on_device():
             return self._logits(rows).cpu().numpy()
@@ -149,8 +156,10 @@ class TorchBackend:
 
     def _sample(self, picks: list[Pick], top: int) -> torch.Tensor:
         """The kernel's four columns, then the likeliest ids, each with its log-probability."""
-        place = {row: index for index, row in enumerate(dict.fromkeys(p.row for p in picks))}
-        logits, places = self._logits(list(place)), [place[pick.row] for pick in picks]
+        logits, places = self._all_logits, [pick.row for pick in picks]
+        if logits is None:
+            place = {row: index for index, row in enumerate(dict.fromkeys(places))}
+            logits, places = self._logits(list(place)), [place[row] for row in places]
         table: torch.Tensor = self._kernels.sample(logits, self._usable, places, picks)
         if not top:
             return table

@@ -1,0 +1,120 @@
+"""Beam search, as transformers does it. Beams are ordinary sequences, and share steps with all."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenmill.backends.contract import Pick, Picked
+from tokenmill.engine.interface import Request
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Sequence
+from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
+
+
+@dataclass(eq=False)
+class _Beam:
+    sequence: Sequence
+    path: list[Picked]
+    logprob: float
+    next_tokens: list[tuple[int, float]] | None = None  # The likeliest, once its step has run.
+    scheduled: bool = True
+
+
+class Finished(NamedTuple):
+    score: float
+    path: list[Picked]
+    finish: Finish
+
+
+class BeamSearch:
+    """`enter` and `leave` hear of each sequence that it gives the scheduler, or takes back."""
+
+    def __init__(
+        self,
+        request: Request,
+        limits: Limits,
+        first: Sequence,
+        scheduler: Scheduler,
+        enter: Callable[[Sequence], None],
+        leave: Callable[[Sequence], object],
+    ) -> None:
+        self._params = params = request.params
+        self._scheduler, self._enter, self._leave = scheduler, enter, leave
+        turn_ends = request.guide.turn_ends(params.ignore_eos) if request.guide else ()
+        self._endings = ending_tokens(params, limits, turn_ends)
+        self._most, self._at_limit = length_limit(params, len(request.prompt), limits)
+        self._beams = {first: _Beam(first, [], 0.0)}
+        self._numbers = itertools.count(1)  # Ranks must differ.
+        self._length = 0
+        self.finished: list[Finished] = []  # The best first.
+
+    def pick(self, row: int) -> Pick:
+        """Enough tokens to fill the width, even if every ending is among them."""
+        return Pick(row, 0, max(self._params.n + len(self._endings), self._params.logprobs or 0))
+
+    def take(self, sequence: Sequence, picked: Picked) -> None:
+        self._beams[sequence].next_tokens = picked.top
+
+    def advance(self) -> bool:
+        """Moves on by a token, if every beam has had its step. True once the search is over."""
+        beams = list(self._beams.values())
+        late = [beam for beam in beams if beam.next_tokens is None]
+        if late:
+            # One that waits for room may need the blocks of those that wait for it.
+            crowded = not all(beam.sequence.blocks for beam in late)
+            self._drop([b for b in beams if b not in late and (crowded or not b.sequence.blocks)])
+            return False
+        self._length += 1
+        going = self._choose(beams)
+        over = not going or self._cannot_improve(going[0][0])
+        self._beams = {}
+        for logprob, parent, picked in () if over else going:
+            child = self._fork(parent, picked.token)
+            self._beams[child] = _Beam(child, [*parent.path, picked], logprob)
+        self._drop(beams)
+        return over
+
+    def close(self) -> None:
+        self._drop(list(self._beams.values()))
+
+    def _choose(self, beams: list[_Beam]) -> list[tuple[float, _Beam, Picked]]:
+        """The best that go on. An ending counts only if it is among the very best."""
+        params, going = self._params, list[tuple[float, _Beam, Picked]]()
+        banned = self._endings if self._length <= params.min_tokens else {}
+        candidates = [
+            (beam.logprob + logprob, beam, rank, token, logprob)
+            for beam in beams
+            for rank, (token, logprob) in enumerate(beam.next_tokens or (), 1)
+            if token not in banned
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        at_limit = self._at_limit if self._length >= self._most else None
+        for place, (total, beam, rank, token, logprob) in enumerate(candidates):
+            if len(going) == params.n:
+                break
+            picked = Picked(token, logprob, rank, (beam.next_tokens or [])[: params.logprobs or 0])
+            if not (finish := self._endings.get(token, at_limit)):
+                going.append((total, beam, picked))
+            elif place < params.n:
+                self.finished.append(Finished(self._score(total), [*beam.path, picked], finish))
+        self.finished = sorted(self.finished, key=lambda one: -one.score)[: params.n]
+        return going
+
+    def _score(self, logprob: float) -> float:
+        return logprob / float(self._length**self._params.length_penalty)
+
+    def _cannot_improve(self, best: float) -> bool:
+        return len(self.finished) == self._params.n and self._score(best) <= self.finished[-1].score
+
+    def _fork(self, parent: _Beam, token: int) -> Sequence:
+        child = self._scheduler.fork(parent.sequence, next(self._numbers))
+        child.tokens.append(token)
+        self._enter(child)
+        return child
+
+    def _drop(self, beams: list[_Beam]) -> None:
+        for beam in beams:
+            if beam.scheduled:
+                beam.scheduled = False
+                self._leave(beam.sequence)

@@ -1,0 +1,54 @@
+"""What a drafter is asked, and what it answers. A bad guess costs time, and changes no output."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.engine.interface import Request
+from tokenmill.engine.sequence import Sequence
+from tokenmill.sampling.rules import Rules
+
+
+class Guess(NamedTuple):
+    token: int
+    grade: Hashable  # Guesses of one grade are right about equally often, and that is measured.
+    prior: float  # How often, until it is.
+
+
+@dataclass(eq=False, slots=True)
+class Draft:
+    """One drafter's guesses for one sequence, in one step."""
+
+    sequence: Sequence  # It has blocks for one guess more.
+    request: Request
+    rules: Rules
+    # What the target's output head read, for each token that the last step computed and kept.
+    hidden: Callable[[], NDArray[np.float32]]
+    room: int  # The most guesses that it may have.
+    guesses: list[Guess] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # That a guess and all before it are right.
+
+    @property
+    def tokens(self) -> list[int]:
+        return [guess.token for guess in self.guesses]
+
+    @property
+    def chance(self) -> float:
+        return self.chances[-1] if self.chances else 1.0
+
+
+class Drafter(Hashable, Protocol):
+    def guess(self, drafts: list[Draft]) -> list[list[Guess]]:
+        """How each draft goes on. No guesses end it."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """It has ended, or lost its blocks."""
+
+
+def agreeing(guessed: list[int], tokens: list[int]) -> int:
+    """How many of their first tokens are the same."""
+    pairs = enumerate(zip(guessed, tokens, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(guessed), len(tokens)))

@@ -1,0 +1,178 @@
+"""Chooses the guesses that a step checks: those that give the most tokens a second."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from functools import partial
+
+from tokenmill.backends.contract import Backend
+from tokenmill.cache.pool import BlockPool
+from tokenmill.engine.job import Job
+from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculation.costs import Costs
+from tokenmill.engine.speculation.drafter import Draft, Drafter, Guess, agreeing
+
+MOST_GUESSES = 15
+_HOPELESS = 0.1  # A draft ends at this chance.
+_GOOD_ENOUGH = 0.7  # With this chance for its first guess, no dearer drafter is asked.
+_MARGIN = 1.04  # The gain that must be in sight, since costs are measured on a noisy machine.
+_NEGLIGIBLE = 0.02  # Of a step. A drafter that is so quick is always asked.
+_FIRST_HOPE = 0.8  # That a drafter is right, for a sequence that it has not yet tried.
+_PAUSE = 8  # Steps that run ahead, after one that waited and found nothing to guess.
+
+
+class _Odds:
+    """How often guesses have lately been right."""
+
+    def __init__(self, memory: int) -> None:
+        self._fade = 1 - 1 / memory
+        self._counts: dict[Hashable, tuple[float, float]] = {}
+
+    def of(self, kind: Hashable, prior: float) -> float:
+        """The prior counts for four guesses."""
+        right, all = self._counts.get(kind, (0, 0))
+        return (right + 4 * prior) / (all + 4)
+
+    def record(self, kind: Hashable, right: bool | None) -> None:
+        """None only lets the past fade."""
+        rights, all = self._counts.get(kind, (0, 0))
+        self._counts[kind] = (
+            rights * self._fade + bool(right),
+            all * self._fade + (right is not None),
+        )
+
+
+class _Track:
+    """A sequence's own odds, and its last drafts, from the length that it then had."""
+
+    def __init__(self) -> None:
+        self.odds, self.length = _Odds(32), 0
+        self.drafts: dict[Drafter, Draft] = {}
+
+
+class Planner:
+    """`drafters` come cheapest first."""
+
+    def __init__(
+        self, drafters: list[Drafter], target: Backend, pool: BlockPool, max_rows: int
+    ) -> None:
+        self._drafters, self._target, self._pool, self._max_rows = drafters, target, pool, max_rows
+        self.costs = Costs()
+        self._odds = _Odds(256)
+        self._tracks: dict[Sequence, _Track] = {}
+        self._paused = 0
+
+    def due(self) -> bool:
+        """Whether the next step should wait for the last one's tokens, to guess from them."""
+        self._paused -= 1
+        return self._paused < 0
+
+    def propose(
+        self, jobs: dict[Sequence, Job], last_rows: dict[Sequence, range]
+    ) -> dict[Sequence, list[int]]:
+        """For a step that closes these sequences' gaps. They get blocks for their guesses."""
+        rows, spent, best = sum(sequence.gap for sequence in jobs), 0.0, dict[Sequence, Draft]()
+
+        def pace(chances: Iterable[list[float]], spent: float) -> tuple[float, int]:
+            return self._best_pace(len(jobs), rows, chances, spent)
+
+        for sequence in jobs:
+            self._learn(sequence)
+        if not (plain := self.costs.of(rows)):
+            return {}
+        for drafter in self._drafters:
+            going = [
+                self._begin(drafter, sequence, job, last_rows.get(sequence, range(0)))
+                for sequence, job in jobs.items()
+                if sequence not in best or best[sequence].chances[0] < _GOOD_ENOUGH
+            ]
+            while going := [draft for draft in going if self._may_grow(draft)]:
+                if (cost := self.costs.of(len(going), drafter)) > _NEGLIGIBLE * plain:
+                    now = {sequence: draft.chances for sequence, draft in best.items()}
+                    hoped = now | {draft.sequence: self._hope(drafter, draft) for draft in going}
+                    if pace(hoped.values(), spent + cost)[0] <= pace(now.values(), spent)[0]:
+                        break
+                spent += cost
+                going = self._ask(drafter, going)
+                best |= {draft.sequence: draft for draft in going}
+
+        _, count = pace((draft.chances for draft in best.values()), spent)
+        likeliest = sorted(
+            ((chance, sequence) for sequence, draft in best.items() for chance in draft.chances),
+            key=lambda pair: -pair[0],
+        )
+        lengths = Counter(sequence for _, sequence in likeliest[:count])
+        self._paused = 0 if count else _PAUSE
+        return {s: best[s].tokens[:n] for s, n in lengths.items() if s.reserve(n, self._pool)}
+
+    def forget(self, sequence: Sequence) -> None:
+        self._tracks.pop(sequence, None)
+        for drafter in self._drafters:
+            drafter.forget(sequence)
+
+    def _best_pace(
+        self, sequences: int, rows: int, chances: Iterable[list[float]], spent: float
+    ) -> tuple[float, int]:
+        """The most tokens a second that are in sight, and how many guesses give that."""
+        likeliest = sorted(itertools.chain(*chances), reverse=True)[: self._max_rows - rows]
+        # A token saves a share of an ordinary step, however many known tokens this one has.
+        usual, plain = spent + self.costs.of(sequences), self.costs.of(rows)
+        best = _MARGIN * sequences / usual, 0
+        for count, gained in enumerate(itertools.accumulate(likeliest), 1):
+            pace = (sequences + gained) / (usual + max(self.costs.of(rows + count) - plain, 0))
+            if pace > best[0]:
+                best = pace, count
+            elif pace < 0.7 * best[0]:
+                break
+        return best
+
+    def _begin(self, drafter: Drafter, sequence: Sequence, job: Job, last_rows: range) -> Draft:
+        choice, track = job.choices[sequence.rank.choice], self._tracks[sequence]
+        hidden = partial(self._target.hidden, last_rows)
+        room = 0 if choice.end else min(MOST_GUESSES, choice.rules.tokens_left - 1)
+        draft = track.drafts[drafter] = Draft(sequence, job.request, choice.rules, hidden, room)
+        return draft
+
+    def _may_grow(self, draft: Draft) -> bool:
+        length = len(draft.guesses)
+        wanted = length < draft.room and draft.chance > _HOPELESS
+        return wanted and draft.sequence.reserve(length + 1, self._pool)
+
+    def _hope(self, drafter: Drafter, draft: Draft) -> list[float]:
+        """Its chances after one more guess."""
+        usual = self._tracks[draft.sequence].odds.of(drafter, _FIRST_HOPE)
+        return [*draft.chances, draft.chance * usual]
+
+    def _ask(self, drafter: Drafter, drafts: list[Draft]) -> list[Draft]:
+        """Those that have grown."""
+        started = time.perf_counter()
+        answers = drafter.guess(drafts)
+        if any(answers):  # Or else it may have been reading a prompt.
+            self.costs.record(len(drafts), time.perf_counter() - started, drafter)
+        for draft, guesses in zip(drafts, answers, strict=True):
+            self._extend(drafter, draft, guesses)
+        return list(itertools.compress(drafts, answers))
+
+    def _extend(self, drafter: Drafter, draft: Draft, guesses: list[Guess]) -> None:
+        own = self._tracks[draft.sequence].odds
+        for guess in guesses[: draft.room - len(draft.guesses)]:
+            if draft.chance <= _HOPELESS:
+                break
+            kind = drafter, guess.grade
+            draft.chances.append(draft.chance * own.of(kind, self._odds.of(kind, guess.prior)))
+            draft.guesses.append(guess)
+
+    def _learn(self, sequence: Sequence) -> None:
+        """From the tokens that have come since. A guess that was not checked teaches as much."""
+        track = self._tracks.get(sequence) or self._tracks.setdefault(sequence, _Track())
+        came = sequence.tokens[track.length :] if track.drafts else []
+        for drafter, draft in track.drafts.items():
+            right = agreeing(draft.tokens, came)
+            for at, guess in enumerate(draft.guesses[: min(right + 1, len(came))]):
+                self._odds.record((drafter, guess.grade), at < right)
+                track.odds.record((drafter, guess.grade), at < right)
+                track.odds.record(drafter, at < right)
+            if not draft.guesses:
+                track.odds.record(drafter, None)
+        track.length, track.drafts = len(sequence.tokens), {}

@@ -211,17 +211,19 @@ def test_costs_follow_the_sizes_and_not_the_machine(monkeypatch):
     monkeypatch.undo()
     costs = Costs()
     assert costs.of(1) == 0
-    for seconds in 9, 1, 1, 1, *[2] * 30:  # A cold start, and then a busy neighbour.
+    for seconds in 9, 1, 1, *[2] * 30:  # A cold start, and then a busy neighbour.
         costs.record(1, seconds)
-    assert costs.of(8) == costs.of(1)
-    for _ in range(3):
-        costs.record(8, 3)
+    presumed = costs.of(8) / costs.of(1)
+    assert 1 < presumed < 2
+    for _ in range(40):
+        costs.record(8, 2.2)
+        costs.record(1, 2)
         costs.record(1, 0.5, "drafter")
-    assert costs.of(8) / costs.of(1) == pytest.approx(1.5, rel=0.05)
+    assert costs.of(8) / costs.of(1) == pytest.approx(1.1, rel=0.05)
     assert costs.of(1, "drafter") / costs.of(1) == pytest.approx(0.25, rel=0.05)
     for _ in range(600):
         costs.record(1, 2)
-    assert (costs.of(8), costs.of(1, "drafter")) == (costs.of(1), 0)
+    assert (costs.of(8) / costs.of(1), costs.of(1, "drafter")) == (pytest.approx(presumed), 0)
 
 
 def test_auto_takes_the_copy_once_it_is_on_disk_and_fits(tmp_path, caplog):

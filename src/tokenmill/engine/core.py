@@ -127,19 +127,20 @@ class Core:
             self._trace.close()
 
     def step(self) -> None:
-        if self._unfinished and self._planner and self._planner.due():
+        planner = self._planner if self._planner and self._planner.due() else None
+        if planner:
             self._finish_step()
         plan = self._scheduler.schedule()
         self._account(plan)
         with self._trace.step(plan, self._job_of) if self._trace else contextlib.nullcontext():
-            self._run(plan)
-        for sequence in plan.counts if self._planner else ():
+            self._run(plan, self._draft(plan, planner) if planner else {})
+        for sequence in plan.counts if planner else ():
             sequence.trim(self._scheduler.pool)
         for job in list(self._searches):
             self._search(job)
 
-    def _run(self, plan: Plan) -> None:
-        drafts, ahead = self._draft(plan), bool(self._unfinished)
+    def _run(self, plan: Plan, drafts: dict[Sequence, list[int]]) -> None:
+        ahead, decoding = bool(self._unfinished), set(plan.counts.values()) == {1}
         batch, rows = Batch([], [], plan.copies, bool(drafts)), dict[Sequence, range]()
         for sequence, count in plan.counts.items():
             tokens = sequence.tokens[sequence.computed : sequence.computed + count]
@@ -166,17 +167,16 @@ class Core:
             self._finish_step()
             rows = self._accept(drafts)
         # Where this step waited for another, and another will wait for it, their times cancel.
-        if self._planner and batch.tokens and ahead == bool(self._unfinished):
+        if self._planner and decoding and ahead == bool(self._unfinished):
             self._planner.costs.record(len(batch.tokens), time.perf_counter() - started)
 
-    def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
+    def _draft(self, plan: Plan, planner: Planner) -> dict[Sequence, list[int]]:
         """Only for a step in which all sequences draw, and whose blocks are all in place."""
-        if not self._planner or self._unfinished or plan.copies:
-            return {}
         jobs = {sequence: self._job_of[sequence] for sequence in plan.counts}
-        if not all(job.choices and plan.counts[s] == s.gap for s, job in jobs.items()):
+        drawing = all(job.choices and plan.counts[s] == s.gap for s, job in jobs.items())
+        if plan.copies or not (jobs and drawing):
             return {}
-        drafts = self._planner.propose(jobs, self._last_rows)
+        drafts = planner.propose(jobs, self._last_rows)
         self._totals.drafts += len(drafts)
         for sequence, tokens in drafts.items():
             jobs[sequence].metrics.drafted_tokens += len(tokens)

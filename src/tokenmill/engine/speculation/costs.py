@@ -2,6 +2,7 @@
 
 Each model has a table, since cost rises in stairs: rows are nearly free until they fill a tile.
 Entries are measured at different times, so all are kept relative to the machine's recent speed.
+A new entry starts from its neighbour's, or else the planner would chase each lucky measurement.
 """
 
 import bisect
@@ -10,6 +11,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 _LIFETIME = 512  # In steps. A size that looked too slow is then tried again.
+_FIXED = 12  # Reading the weights is presumed to take as long as computing so many rows.
+_PRESUMED_PASSES = 4  # What that presumption counts for.
 _SURPRISE = 1.3  # One pass counts as at most so many times slower, or faster, than expected.
 _SPEED_WEIGHT = 0.4  # The share of a surprise that is put down to the machine,
 _ENTRY_WEIGHT = 0.06  # and the least share that is put down to the entry.
@@ -18,7 +21,7 @@ _ENTRY_WEIGHT = 0.06  # and the least share that is put down to the entry.
 @dataclass(slots=True)
 class _Entry:
     cost: float
-    passes: int = 0
+    passes: int
     last_step: int = 0
 
 
@@ -27,34 +30,38 @@ class Costs:
 
     def __init__(self) -> None:
         self._entries = collections.OrderedDict[tuple[Hashable, int], _Entry]()  # Stalest first.
-        # The first pass may compile kernels or touch fresh memory, so these have had two.
-        self._known = collections.defaultdict[Hashable, list[int]](list)
+        self._sizes = collections.defaultdict[Hashable, list[int]](list)
+        self._warm: set[Hashable] = set()
         self._slowness, self._steps = 1.0, 0
 
     def record(self, rows: int, seconds: float, drafter: Hashable = None) -> None:
-        cost = seconds / self._slowness
-        entry = self._entries.setdefault((drafter, rows), _Entry(cost))
-        self._entries.move_to_end((drafter, rows))
+        if drafter not in self._warm:  # A first pass may compile kernels, or catch up on a text.
+            return self._warm.add(drafter)
+        cost, sizes = seconds / self._slowness, self._sizes[drafter]
+        if not (entry := self._entries.pop((drafter, rows), None)):
+            entry = _Entry(self.of(rows, drafter), _PRESUMED_PASSES) if sizes else _Entry(cost, 0)
+            bisect.insort(sizes, rows)
+        self._entries[drafter, rows] = entry
         self._steps += drafter is None
         entry.passes, entry.last_step = entry.passes + 1, self._steps
-        if entry.passes == 2:
-            entry.cost = min(entry.cost, cost)
-            bisect.insort(self._known[drafter], rows)
-        elif entry.passes > 2:
-            surprise = min(max(cost / entry.cost, 1 / _SURPRISE), _SURPRISE)
-            entry.cost *= surprise ** max(1 / entry.passes, _ENTRY_WEIGHT)
-            if drafter is None:
-                self._slowness *= surprise**_SPEED_WEIGHT
+        surprise = min(max(cost / entry.cost, 1 / _SURPRISE), _SURPRISE)
+        entry.cost *= surprise ** max(1 / entry.passes, _ENTRY_WEIGHT)
+        if drafter is None:
+            self._slowness *= surprise**_SPEED_WEIGHT
+        self._expire()
 
+    def of(self, rows: int, drafter: Hashable = None) -> float:
+        """0 while nothing is known of the model."""
+        sizes = self._sizes[drafter]
+        if not sizes:
+            return 0
+        near = sizes[max(bisect.bisect(sizes, rows) - 1, 0)]
+        return self._entries[drafter, near].cost * (_FIXED + rows) / (_FIXED + near)
+
+    def _expire(self) -> None:
         (drafter, rows), stalest = next(iter(self._entries.items()))
         if stalest.last_step < self._steps - _LIFETIME:
             del self._entries[drafter, rows]
-            if stalest.passes >= 2:
-                self._known[drafter].remove(rows)
-
-    def of(self, rows: int, drafter: Hashable = None) -> float:
-        """For a size not yet measured, the least that its neighbours allow, so that it is tried."""
-        known = self._known[drafter]
-        at = bisect.bisect_left(known, rows)
-        near = [rows] if known[at : at + 1] == [rows] else known[max(at - 1, 0) : at + 1]
-        return max((self._entries[drafter, n].cost * min(rows / n, 1) for n in near), default=0)
+            self._sizes[drafter].remove(rows)
+            if not self._sizes[drafter]:
+                self._warm.remove(drafter)

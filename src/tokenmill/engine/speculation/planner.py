@@ -20,6 +20,7 @@ _MARGIN = 1.04  # The gain that must be in sight, since costs are measured on a 
 _NEGLIGIBLE = 0.02  # Of a step. A drafter that is so quick is always asked.
 _FIRST_HOPE = 0.8  # That a drafter is right, for a sequence that it has not yet tried.
 _PAUSE = 8  # Steps that run ahead, after one that waited and found nothing to guess.
+_IDLE_LOOKS = 4  # So many sequences a step are looked at, on average, while none has a guess.
 
 
 class _Odds:
@@ -64,7 +65,7 @@ class Planner:
         self._paused = 0
 
     def due(self) -> bool:
-        """Whether the next step should wait for the last one's tokens, to guess from them."""
+        """Whether to `propose` for the next step, which must then wait for the last one."""
         self._paused -= 1
         return self._paused < 0
 
@@ -103,7 +104,8 @@ class Planner:
             key=lambda pair: -pair[0],
         )
         lengths = Counter(sequence for _, sequence in likeliest[:count])
-        self._paused = 0 if count else _PAUSE
+        if not count:
+            self._paused = max(_PAUSE * self._target.runs_ahead, len(jobs) // _IDLE_LOOKS)
         return {s: best[s].tokens[:n] for s, n in lengths.items() if s.reserve(n, self._pool)}
 
     def forget(self, sequence: Sequence) -> None:

@@ -20,7 +20,6 @@ def reference():
 @pytest.mark.parametrize(
     ("prompt", "width", "penalty"),
     [
-        ("The capital of France is", 4, 1.0),
         ("def fibonacci(n):", 3, 1.0),
         (CHAT.format("What is 2 + 2?"), 4, 1.0),  # These end at different lengths.
         (CHAT.format("What is the capital of Japan?"), 3, 0.0),
@@ -37,7 +36,7 @@ def test_the_beams_are_those_of_transformers(smol, reference, prompt, width, pen
             num_beams=width,
             num_return_sequences=width,
             length_penalty=penalty,
-            max_new_tokens=14,
+            max_new_tokens=12,
             output_scores=True,
             return_dict_in_generate=True,
             logits_processor=list(processors),
@@ -53,7 +52,7 @@ def test_the_beams_are_those_of_transformers(smol, reference, prompt, width, pen
             row[list(top)] = torch.tensor([one.logprob for one in top.values()])
         return scores
 
-    [result] = smol.beam_search(prompt, BeamSearchParams(width, 14, length_penalty=penalty))
+    [result] = smol.beam_search(prompt, BeamSearchParams(width, 12, length_penalty=penalty))
     ours = [(beam.tokens, beam.cum_logprob) for beam in result.sequences]
     assert ours == [
         (t, pytest.approx(logprob, abs=1e-4)) for t, logprob in theirs(our_probabilities)

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 
 _LIFETIME = 512  # In steps. A size that looked too slow is then tried again.
 _FIXED = 12  # Reading the weights is presumed to take as long as computing so many rows.
-_PRESUMED_PASSES = 4  # What that presumption counts for.
+_DOUBT = 4  # That counts for one pass where it changes a cost by a quarter, and more if less.
 _SURPRISE = 1.3  # One pass counts as at most so many times slower, or faster, than expected.
-_SPEED_WEIGHT = 0.4  # The share of a surprise that is put down to the machine,
-_ENTRY_WEIGHT = 0.06  # and the least share that is put down to the entry.
+_ENTRY_WEIGHT = 0.06  # The least share of a surprise that is put down to the entry,
+_SPEED_WEIGHT = 0.25  # and the share of the rest that is put down to the machine.
 
 
 @dataclass(slots=True)
 class _Entry:
     cost: float
-    passes: int
+    passes: float
     last_step: int = 0
 
 
@@ -39,23 +39,23 @@ class Costs:
             return self._warm.add(drafter)
         cost, sizes = seconds / self._slowness, self._sizes[drafter]
         if not (entry := self._entries.pop((drafter, rows), None)):
-            entry = _Entry(self.of(rows, drafter), _PRESUMED_PASSES) if sizes else _Entry(cost, 0)
+            entry = _Entry(cost, 0)
+            if near := _neighbour(sizes, rows):
+                entry = _Entry(self.of(rows, drafter), (_FIXED + near) / abs(rows - near) / _DOUBT)
             bisect.insort(sizes, rows)
         self._entries[drafter, rows] = entry
         self._steps += drafter is None
         entry.passes, entry.last_step = entry.passes + 1, self._steps
         surprise = min(max(cost / entry.cost, 1 / _SURPRISE), _SURPRISE)
-        entry.cost *= surprise ** max(1 / entry.passes, _ENTRY_WEIGHT)
+        entry.cost *= surprise ** (weight := max(1 / entry.passes, _ENTRY_WEIGHT))
         if drafter is None:
-            self._slowness *= surprise**_SPEED_WEIGHT
+            self._slowness *= surprise ** (_SPEED_WEIGHT * (1 - weight))
         self._expire()
 
     def of(self, rows: int, drafter: Hashable = None) -> float:
         """0 while nothing is known of the model."""
-        sizes = self._sizes[drafter]
-        if not sizes:
+        if not (near := _neighbour(self._sizes[drafter], rows)):
             return 0
-        near = sizes[max(bisect.bisect(sizes, rows) - 1, 0)]
         return self._entries[drafter, near].cost * (_FIXED + rows) / (_FIXED + near)
 
     def _expire(self) -> None:
@@ -65,3 +65,8 @@ class Costs:
             self._sizes[drafter].remove(rows)
             if not self._sizes[drafter]:
                 self._warm.remove(drafter)
+
+
+def _neighbour(sizes: list[int], rows: int) -> int | None:
+    """The largest that is no larger, or else the smallest."""
+    return sizes[max(bisect.bisect(sizes, rows) - 1, 0)] if sizes else None

@@ -16,7 +16,7 @@ from tokenmill.engine.speculation.drafter import Draft, Drafter, Guess, agreeing
 MOST_GUESSES = 15
 _HOPELESS = 0.1  # A draft ends at this chance.
 _GOOD_ENOUGH = 0.7  # With this chance for its first guess, no dearer drafter is asked.
-_MARGIN = 1.04  # The gain that must be in sight, since costs are measured on a noisy machine.
+_MARGIN = 1.06  # The gain that must be in sight, since costs are measured on a noisy machine.
 _NEGLIGIBLE = 0.02  # Of a step. A drafter that is so quick is always asked.
 _FIRST_HOPE = 0.8  # That a drafter is right, for a sequence that it has not yet tried.
 _PAUSE = 8  # Steps that run ahead, after one that waited and found nothing to guess.

@@ -210,15 +210,11 @@ def hub(tiny, tmp_path):
     save_gguf(tiny, tmp_path / "tiny-F32.gguf", tensors_a_part=11)
     files = {file.name: file.read_bytes() for file in tmp_path.glob("*.gguf")}
     files["tiny-Q8_0.gguf"], asked = b"unwanted", []
-    tree = [
-        {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
-        for name, body in files.items()
-    ]
+    facts = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(path := urlsplit(self.path).path)
-            facts = tree if "/tree/" in path else {"id": "some/model", "sha": COMMIT}
             body = files.get(path.rpartition("/")[2]) or json.dumps(facts).encode()
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))

@@ -9,7 +9,7 @@ import tokenizers
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json, read_text
-from tokenmill.weights.hub import Repository
+from tokenmill.weights.hub import GGUF_HINT, Repository
 from tokenmill.weights.safetensors import INDEX, open_checkpoint, weight_files
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 
@@ -42,10 +42,8 @@ class ModelFolder:
 
     def config(self) -> dict[str, Any]:
         if not (file := self.folder / "config.json").exists():
-            raise SetupError(
-                f"{self.origin.name if self.origin else self.folder} has no config.json; "
-                "for a GGUF model give the file, or the id and a tag, as in ID:Q4_K_M"
-            )
+            name = self.origin.name if self.origin else self.folder
+            raise SetupError(f"{name} has no config.json; {GGUF_HINT}")
         return read_json(file)
 
     def generation_config(self) -> dict[str, Any]:

@@ -4,10 +4,15 @@ import contextlib
 import glob
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tokenmill.errors import SetupError
+
+GGUF_HINT = "for a GGUF model give the file, or the id and a tag, as in ID:Q4_K_M"
+_DOWNLOADS = 8  # At once.
 
 
 @dataclass(frozen=True)
@@ -21,39 +26,44 @@ class Repository:
 
     def cached(self, names: list[str]) -> Path | None:
         """The cache's folder, unless it is known to lack one of `names`. This uses no network."""
-        from huggingface_hub import errors
+        from huggingface_hub import errors, snapshot_download
 
         try:
-            return self._snapshot(names, local_files_only=True)
+            folder = snapshot_download(
+                self.name,
+                revision=self.revision,
+                cache_dir=self.cache,
+                allow_patterns=list(map(glob.escape, names)),
+                local_files_only=True,
+            )
         except errors.HFValidationError as error:
             raise SetupError(
                 f"{self.name} is neither a folder nor a Hugging Face id; check the spelling"
             ) from error
         except errors.LocalEntryNotFoundError:
             return None
+        return Path(folder)
 
     def files(self) -> list[str]:
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import model_info
 
         with self._explained():
-            return list_repo_files(self.name, revision=self.revision)
+            info = model_info(self.name, revision=self.revision)
+        return [file.rfilename for file in info.siblings or ()]
 
     def download(self, names: list[str]) -> Path:
-        with self._explained():
-            return self._snapshot(names, local_files_only=False)
+        """Those of `names` that it has, all from one commit."""
+        from huggingface_hub import HfApi, hf_hub_download
 
-    def _snapshot(self, names: list[str], *, local_files_only: bool) -> Path:
-        from huggingface_hub import snapshot_download
-
-        return Path(
-            snapshot_download(
-                self.name,
-                revision=self.revision,
-                cache_dir=self.cache,
-                allow_patterns=list(map(glob.escape, names)),
-                local_files_only=local_files_only,
+        if not (found := sorted({*names} & {*self.files()})):
+            raise SetupError(f"{self.name} has no {names[0]}; {GGUF_HINT}")
+        with self._explained(), ThreadPoolExecutor(_DOWNLOADS) as pool:
+            commit = HfApi().resolve_revision(
+                self.name, revision=self.revision, cache_dir=self.cache
             )
-        )
+            fetch = partial(hf_hub_download, self.name, revision=commit, cache_dir=self.cache)
+            first, *_ = pool.map(fetch, found)
+        return Path(first).parents[found[0].count("/")]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -270,3 +270,11 @@ def test_a_draft_model_with_a_shorter_context_stops_drafting(tiny, tmp_path):
 def test_a_drafter_that_cannot_start(tiny, arguments, named):
     with pytest.raises(SetupError, match=named):
         LLM(tiny, **arguments)
+
+
+@pytest.mark.parametrize("target", BACKENDS[-2:], indirect=True)
+def test_a_backend_that_runs_ahead_learns_what_a_step_costs(engine, tiny, monkeypatch):
+    monkeypatch.setattr(Costs, "of", lambda self, rows, by=None: not by and bool(self._sizes[None]))
+    llm = engine(tiny, speculative="ngram")
+    result = run(llm, [5] * 8, temperature=0, max_tokens=40, allowed_token_ids=[5])
+    assert result.metrics.accepted_tokens > 10

@@ -63,7 +63,7 @@ class BeamSearch:
         if late:
             # One that waits for room may need the blocks of those that wait for it.
             crowded = not all(beam.sequence.blocks for beam in late)
-            self._drop([b for b in beams if b not in late and (crowded or not b.sequence.blocks)])
+            self._drop([b for b in beams if b not in late and (crowded or b.sequence.gap)])
             return False
         self._length += 1
         going = self._choose(beams)

@@ -174,9 +174,10 @@ class Core:
         """Only for a step in which all sequences draw, and whose blocks are all in place."""
         jobs = {sequence: self._job_of[sequence] for sequence in plan.counts}
         drawing = all(job.choices and plan.counts[s] == s.gap for s, job in jobs.items())
-        if plan.copies or not (jobs and drawing):
-            return {}
-        drafts = planner.propose(jobs, self._last_rows)
+        ready = jobs and drawing and not plan.copies
+        drafts = planner.propose(jobs, self._last_rows) if ready else {}
+        if not drafts and (ready or len(jobs) > 1):  # A lone prompt loses nothing by waiting.
+            planner.pause(len(jobs))
         self._totals.drafts += len(drafts)
         for sequence, tokens in drafts.items():
             jobs[sequence].metrics.drafted_tokens += len(tokens)

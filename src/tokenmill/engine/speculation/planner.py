@@ -69,6 +69,10 @@ class Planner:
         self._paused -= 1
         return self._paused < 0
 
+    def pause(self, sequences: int) -> None:
+        """After a step with no guesses. Only steps that run ahead show what such steps cost."""
+        self._paused = max(_PAUSE * self._target.runs_ahead, sequences // _IDLE_LOOKS)
+
     def propose(
         self, jobs: dict[Sequence, Job], last_rows: dict[Sequence, range]
     ) -> dict[Sequence, list[int]]:
@@ -104,8 +108,6 @@ class Planner:
             key=lambda pair: -pair[0],
         )
         lengths = Counter(sequence for _, sequence in likeliest[:count])
-        if not count:
-            self._paused = max(_PAUSE * self._target.runs_ahead, len(jobs) // _IDLE_LOOKS)
         return {s: best[s].tokens[:n] for s, n in lengths.items() if s.reserve(n, self._pool)}
 
     def forget(self, sequence: Sequence) -> None:

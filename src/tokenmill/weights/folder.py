@@ -9,7 +9,7 @@ import tokenizers
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json, read_text
-from tokenmill.weights.hub import GGUF_HINT, Repository
+from tokenmill.weights.hub import Repository
 from tokenmill.weights.safetensors import INDEX, open_checkpoint, weight_files
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 
@@ -37,13 +37,14 @@ class ModelFolder:
             map(Path.exists, [*map(folder.joinpath, _NEEDED), *weight_files(folder)])
         ):
             return cls(folder)
-        folder = repository.download(_SMALL_FILES)
+        if "config.json" not in (offered := repository.files()):
+            raise _no_config(repository.name)
+        folder = repository.download([name for name in _SMALL_FILES if name in offered])
         return cls(folder, replace(repository, revision=folder.name))  # That is the commit.
 
     def config(self) -> dict[str, Any]:
         if not (file := self.folder / "config.json").exists():
-            name = self.origin.name if self.origin else self.folder
-            raise SetupError(f"{name} has no config.json; {GGUF_HINT}")
+            raise _no_config(self.folder)
         return read_json(file)
 
     def generation_config(self) -> dict[str, Any]:
@@ -89,3 +90,10 @@ class ModelFolder:
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name, optional=True)
+
+
+def _no_config(model: str | Path) -> SetupError:
+    return SetupError(
+        f"{model} has no config.json; "
+        "for a GGUF model give the file, or the id and a tag, as in ID:Q4_K_M"
+    )

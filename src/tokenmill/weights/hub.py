@@ -11,7 +11,6 @@ from pathlib import Path
 
 from tokenmill.errors import SetupError
 
-GGUF_HINT = "for a GGUF model give the file, or the id and a tag, as in ID:Q4_K_M"
 _DOWNLOADS = 8  # At once.
 
 
@@ -52,18 +51,16 @@ class Repository:
         return [file.rfilename for file in info.siblings or ()]
 
     def download(self, names: list[str]) -> Path:
-        """Those of `names` that it has, all from one commit."""
+        """The cache's folder for the commit that all of them come from."""
         from huggingface_hub import HfApi, hf_hub_download
 
-        if not (found := sorted({*names} & {*self.files()})):
-            raise SetupError(f"{self.name} has no {names[0]}; {GGUF_HINT}")
         with self._explained(), ThreadPoolExecutor(_DOWNLOADS) as pool:
             commit = HfApi().resolve_revision(
                 self.name, revision=self.revision, cache_dir=self.cache
             )
             fetch = partial(hf_hub_download, self.name, revision=commit, cache_dir=self.cache)
-            first, *_ = pool.map(fetch, found)
-        return Path(first).parents[found[0].count("/")]
+            first, *_ = pool.map(fetch, names)
+        return Path(first).parents[names[0].count("/")]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ class AttentionPlan {
       : heads_(op.heads),
         kv_heads_(op.kv_heads),
         head_dim_(op.head_dim),
+        causal_(op.causal),
         token_floats_(size_t(op.heads / op.kv_heads) * (op.padded_dim + kPanel)),
         stores_(cut(spans, kBlock, kBlock)) {
     int longest = std::max(1, kTileQueries / (heads_ / kv_heads_));
@@ -37,7 +38,8 @@ class AttentionPlan {
   }
 
   bool fits(const Attention& op) const {
-    return op.heads == heads_ && op.kv_heads == kv_heads_ && op.head_dim == head_dim_;
+    return op.heads == heads_ && op.kv_heads == kv_heads_ && op.head_dim == head_dim_ &&
+           op.causal == causal_;
   }
 
   void run(Machine machine, const Attention& op) const {
@@ -61,7 +63,7 @@ class AttentionPlan {
     for (const Span& span : spans) {
       for (int at = span.position, end = at + span.count; at < end;) {
         int count = std::min({end - at, boundary - at % boundary, longest});
-        runs.push_back({row, at, count, span.blocks.data()});
+        runs.push_back({row, at, count, span.blocks.data(), end});
         row += count;
         at += count;
       }
@@ -69,7 +71,7 @@ class AttentionPlan {
     return runs;
   }
 
-  static int segments(const Tokens& tile) { return tile.position / kSegment + 1; }
+  int segments(const Tokens& tile) const { return (horizon(tile, 0, causal_) - 1) / kSegment + 1; }
 
   // How many segments, before their own, two lone tokens read from the same blocks.
   static int shared(const Tokens& a, const Tokens& b) {
@@ -90,7 +92,7 @@ class AttentionPlan {
     size_t stride = count * token_floats_;
     float* partials = partials_.emplace_back(most * stride).data();
     for (int s = 0; s < common; s++) {
-      Tokens all{first.row, first.position, count, first.blocks};
+      Tokens all{first.row, first.position, count, first.blocks, first.sequence_end};
       tasks_.push_back({all, head, s, 1, partials + s * stride, 0});
     }
     for (const Tokens& tile : tiles) {
@@ -103,6 +105,7 @@ class AttentionPlan {
   }
 
   int heads_, kv_heads_, head_dim_;
+  bool causal_;
   size_t token_floats_;  // In one token's partials, for one head and segment.
   std::vector<Tokens> stores_;
   std::vector<Queries> tasks_, merges_;

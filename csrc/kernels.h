@@ -21,6 +21,9 @@ constexpr int kSegment = 256;   // Positions under one softmax. Changing it chan
 constexpr int kMaxLinearRows = 120;  // Whole tiles of 2, 5 or 6 rows.
 constexpr int kMaxQueryRows = 64;
 constexpr int kMaxHeadDim = 256;
+constexpr int kMaxAdaptedRows = 30;
+
+constexpr int kMaxRanks = 768;  // Of an adapter's matrices for one Linear, together.
 
 constexpr int kRotation = 64;  // Inputs under one Hadamard matrix.
 constexpr int kMaxGroup = 256;
@@ -52,11 +55,17 @@ struct Weights {
   Coding coding;
 };
 
+// What chooses a row's entry in a table.
+enum class Index { token, position, type };
+
 struct Embed {
   Weights table;  // Packed as a Linear's, so that a tied head shares it.
   int size;
   float* output;  // [rows][width]
   int width;
+  Index index = Index::token;
+  int offset = 0;     // Of the entries.
+  bool adds = false;  // Onto the output, which holds the residual.
 };
 
 struct Norm {
@@ -65,10 +74,37 @@ struct Norm {
   float epsilon;
 };
 
+// A norm whose result is kept. With a bias it first subtracts the mean, as a layer norm does.
+struct Normalise {
+  const float* input;  // [rows][width], as is the output.
+  Norm norm;
+  const float* bias;
+  float* output;
+  int width;
+};
+
 enum class Epilogue {
   store,
   add,   // Onto the output, which holds the residual.
   gate,  // Half of the panels are gate and half up; the output is silu(gate) * up.
+  gelu,
+  gelu_tanh,
+};
+
+// An adapter's change to a Linear is (input * down) * up, in panels of bf16. Matrices that are side
+// by side have their own ranks, so a panel of `up` reads only a window of the first product.
+struct LowRank {
+  const Pair* down = nullptr;  // Null for no change.
+  int ranks = 0;
+  const Pair* up = nullptr;
+  int window = 0;
+  const int* window_starts = nullptr;  // For each panel.
+};
+
+// Neighbouring rows with one adapter.
+struct Adapted {
+  int row, count;
+  LowRank change;
 };
 
 // All widths are padded with zeros to a multiple of kPanel.
@@ -83,6 +119,9 @@ struct Linear {
   float* output;  // [rows][width]
   int width;
   void* operands;  // The input as the multiply reads it: [rows + kPanel][depth + kMaxGroup] words.
+
+  const Adapted *adapted = nullptr, *adapted_end = nullptr;  // In this step.
+  void* low = nullptr;  // Their inputs times `down`: [rows][kMaxRanks + kPanel] words.
 };
 
 // An int8 page ends with a line of its tokens' float scales.
@@ -102,13 +141,20 @@ struct Attention {
   int cache_bits;  // 16 or 8.
   float* output;   // [rows][width]
   int width;
+  bool causal = true;
 };
 
 // Neighbouring tokens of one sequence.
 struct Tokens {
   int row, position, count;
   const int* blocks;
+  int sequence_end;  // Without `causal`, each of them sees all positions before this.
 };
+
+// One past the last position that token `index` of them sees.
+static inline int horizon(const Tokens& tokens, int index, bool causal) {
+  return causal ? tokens.position + index + 1 : tokens.sequence_end;
+}
 
 // One KV head's queries against some segments of the cache. Each query sees part of every one.
 struct Queries {
@@ -126,8 +172,10 @@ struct Kernels {
   // `input_scales` may be null. The result is rotated.
   void (*quantise)(const Pair* bf16_panel, int depth, const float* input_scales, Coding, Pair* to);
 
-  void (*embed)(const Embed&, int row, int token);
+  void (*embed)(const Embed&, int row, int entry);
+  void (*normalise)(const Normalise&, int row);
   void (*prepare)(const Linear&, int row);
+  void (*shrink)(const Linear& in_16_bits, const Adapted&);
   int (*linear_groups)(const Linear&);  // Groups of columns; a call of `linear` does one.
   void (*linear)(const Linear&, int first_row, int rows, int group);  // From a tile's first row.
 

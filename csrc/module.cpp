@@ -48,9 +48,8 @@ Coding read_coding(const CodingArgument& argument, size_t depth, size_t lines) {
   return coding;
 }
 
-// A program that keeps alive the arrays which its ops point into.
-struct BoundProgram : Program {
-  using Program::Program;
+// Keeps alive the arrays that are pointed into.
+struct Keeper {
   std::vector<nb::ndarray<nb::ro>> arrays;
 
   template <class A>
@@ -58,6 +57,33 @@ struct BoundProgram : Program {
     arrays.emplace_back(array);
     return array.data();
   }
+};
+
+using Shape = std::pair<size_t, size_t>;  // Of a Linear: its depth and its panels.
+
+struct BoundAdapter : Keeper {
+  Adapter changes;
+  std::vector<Shape> shapes;
+
+  explicit BoundAdapter(uint16_t linears) : changes(linears), shapes(linears) {}
+
+  void set(size_t number, const ReadPacked& down, const ReadPacked& up,
+           const Array<const int, -1>& starts) {
+    int ranks = int(down.shape(0)) * kPanel, window = int(up.shape(1)) * 2;
+    require(down.shape(0) <= kMaxRanks / kPanel && window > 0 && size_t(window) == padded(window) &&
+                starts.size() == up.shape(0),
+            "an adapter has the wrong shape");
+    for (size_t i = 0; i < starts.size(); i++) {
+      require(starts(i) >= 0 && starts(i) <= ranks - window, "a window is outside the ranks");
+    }
+    changes.at(number) = {keep(down), ranks, keep(up), window, keep(starts)};
+    shapes[number] = {down.shape(1) * 2, up.shape(0)};
+  }
+};
+
+struct BoundProgram : Program, Keeper {
+  using Program::Program;
+  std::vector<std::pair<size_t, Shape>> linears;  // Their numbers and shapes.
 
   float* rows(const Buffer& buffer, size_t width) {
     require(buffer.shape(0) >= size_t(max_rows()) && buffer.shape(1) == width && width > 0 &&
@@ -80,16 +106,25 @@ struct BoundProgram : Program {
   }
 
   void embed(const ReadPacked& table, const CodingArgument& coding, uint32_t size,
-             const Buffer& output) {
+             const Buffer& output, Index index, uint16_t offset, bool adds) {
     int width = int(padded(size));
-    add(Embed{weights(table, coding, width), int(size), rows(output, width), width});
+    add(Embed{weights(table, coding, width), int(size), rows(output, width), width, index, offset,
+              adds});
+  }
+
+  void normalise(const Buffer& input, const NormArgument& argument,
+                 const std::optional<Vector>& bias, const Buffer& output) {
+    size_t width = input.shape(1);
+    require(argument && (!bias || bias->size() == width), "a norm has the wrong size");
+    add(Normalise{rows(input, width), norm(argument, width), bias ? keep(*bias) : nullptr,
+                  rows(output, width), int(width)});
   }
 
   // The products go to the output's columns from `first_column` on.
   void linear(const Buffer& input, const NormArgument& input_norm, const Scales& input_scales,
               const ReadPacked& packed, const CodingArgument& coding,
               const std::optional<Vector>& bias, Epilogue epilogue, const Buffer& output,
-              uint32_t first_column, const Vector& operands) {
+              uint32_t first_column, const Vector& operands, uint16_t number) {
     size_t depth = input.shape(1), width = output.shape(1), columns = packed.shape(0) * kPanel;
     require(first_column + columns / (epilogue == Epilogue::gate ? 2 : 1) <= width,
             "a buffer has the wrong shape");
@@ -99,12 +134,14 @@ struct BoundProgram : Program {
     add(Linear{rows(input, depth), int(depth), norm(input_norm, depth),
                input_scales ? keep(*input_scales) : nullptr, weights(packed, coding, depth),
                bias ? keep(*bias) : nullptr, epilogue, rows(output, width) + first_column,
-               int(width), keep(operands)});
+               int(width), keep(operands)},
+        number);
+    linears.push_back({number, {depth, packed.shape(0)}});
   }
 
   void attention(const Buffer& qkv, int heads, int head_dim, const NormArgument& query_norm,
                  const NormArgument& key_norm, const std::vector<float>& frequencies, float scale,
-                 const Cache& cache, int bits, size_t layer, const Buffer& output) {
+                 const Cache& cache, int bits, size_t layer, const Buffer& output, bool causal) {
     int kv_heads = int(cache.shape(2)), padded_dim = int(padded(head_dim));
     require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "unusable head_dim");
     require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 && heads / kv_heads <= kMaxQueryRows,
@@ -119,16 +156,24 @@ struct BoundProgram : Program {
     add(Attention{rows(qkv, qkv_width), qkv_width, heads, kv_heads, head_dim, padded_dim,
                   norm(query_norm, padded_dim), norm(key_norm, padded_dim), nullptr,
                   keep(cache) + layer * cache.stride(1), size_t(cache.stride(0)), bits,
-                  rows(output, width), width},
+                  rows(output, width), width, causal},
         Rotary{frequencies, scale}, int(cache.shape(0)) * kSlab);
   }
 
-  void run_spans(int count, const std::vector<int>& tokens,
-                 std::vector<std::tuple<int, int, std::vector<int>>> tuples) {
-    std::vector<Span> spans;
-    for (auto& [position, n, blocks] : tuples) spans.push_back({position, n, std::move(blocks)});
+  void run_step(int count, std::vector<int> tokens,
+                std::vector<std::tuple<int, int, std::vector<int>>> spans, std::vector<int> types,
+                const std::vector<std::tuple<int, int, BoundAdapter*>>& adapted) {
+    Step step{count, std::move(tokens), {}, std::move(types)};
+    for (auto& [at, n, blocks] : spans) step.spans.push_back({at, n, std::move(blocks)});
+    for (auto [row, n, adapter] : adapted) {
+      for (auto [number, shape] : linears) {
+        require(adapter && (!adapter->changes.at(number).down || adapter->shapes[number] == shape),
+                "an adapter has the wrong shape");
+      }
+      step.adapted.push_back({row, n, adapter ? &adapter->changes : nullptr});
+    }
     nb::gil_scoped_release released;
-    run(count, tokens, spans);
+    run(step);
   }
 };
 
@@ -251,6 +296,7 @@ NB_MODULE(_kernels, m) {
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("MAX_QUERY_ROWS") = kMaxQueryRows;
   m.attr("MAX_GROUP") = kMaxGroup;
+  m.attr("GIVEN") = kGiven;
   m.attr("ROTATION") = kRotation;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -265,7 +311,13 @@ NB_MODULE(_kernels, m) {
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
-      .value("gate", Epilogue::gate);
+      .value("gate", Epilogue::gate)
+      .value("gelu", Epilogue::gelu)
+      .value("gelu_tanh", Epilogue::gelu_tanh);
+  nb::enum_<Index>(m, "Index")
+      .value("token", Index::token)
+      .value("position", Index::position)
+      .value("type", Index::type);
 
   nb::class_<Pool>(m, "Pool").def("__init__", [](Pool* self, int threads) {
     require(threads > 0, "a pool needs a thread");
@@ -290,16 +342,22 @@ NB_MODULE(_kernels, m) {
       .def("read_memory", read_memory, Released())
       .def("multiply_add", multiply_add, Released());
 
+  nb::class_<BoundAdapter>(m, "Adapter").def(nb::init<uint16_t>()).def("set", &BoundAdapter::set);
+
   nb::class_<BoundProgram>(m, "Program")
       .def(nb::init<Machine, uint16_t>(), nb::keep_alive<1, 2>())
-      .def("embed", &BoundProgram::embed, "table"_a, "coding"_a, "size"_a, "output"_a.noconvert())
+      .def("embed", &BoundProgram::embed, "table"_a, "coding"_a, "size"_a, "output"_a.noconvert(),
+           "index"_a = Index::token, "offset"_a = 0, "adds"_a = false)
+      .def("normalise", &BoundProgram::normalise, "input"_a.noconvert(), "norm"_a, "bias"_a.none(),
+           "output"_a.noconvert())
       .def("linear", &BoundProgram::linear, "input"_a.noconvert(), "norm"_a.none(),
            "input_scales"_a.none(), "weights"_a, "coding"_a, "bias"_a.none(), "epilogue"_a,
-           "output"_a.noconvert(), "first_column"_a, "operands"_a.noconvert())
+           "output"_a.noconvert(), "first_column"_a, "operands"_a.noconvert(), "number"_a)
       .def("attention", &BoundProgram::attention, "qkv"_a.noconvert(), "heads"_a, "head_dim"_a,
            "query_norm"_a.none(), "key_norm"_a.none(), "frequencies"_a, "scale"_a,
-           "cache"_a.noconvert(), "bits"_a, "layer"_a, "output"_a.noconvert())
-      .def("run", &BoundProgram::run_spans);
+           "cache"_a.noconvert(), "bits"_a, "layer"_a, "output"_a.noconvert(), "causal"_a)
+      .def("run", &BoundProgram::run_step, "rows"_a, "tokens"_a, "spans"_a, "types"_a = nb::tuple(),
+           "adapted"_a = nb::tuple());
 }
 
 }  // namespace tokenmill

@@ -26,6 +26,14 @@ int64_t check_spans(const std::vector<Span>& spans, int cache_blocks) {
   return rows;
 }
 
+std::vector<int> positions(const std::vector<Span>& spans) {
+  std::vector<int> all;
+  for (const Span& span : spans) {
+    for (int i = 0; i < span.count; i++) all.push_back(span.position + i);
+  }
+  return all;
+}
+
 }  // namespace
 
 void Program::add(Attention op, const Rotary& rotary, int cache_blocks) {
@@ -41,22 +49,31 @@ void Program::add(Attention op, const Rotary& rotary, int cache_blocks) {
   ops_.push_back(op);
 }
 
-void Program::run(int rows, const std::vector<int>& tokens, const std::vector<Span>& spans) {
-  require(rows > 0 && rows <= max_rows_, "the row count is outside the buffers");
-  require(spans.empty() || check_spans(spans, cache_blocks_) == rows, "spans must cover the rows");
+void Program::run(const Step& step) {
+  const auto& spans = step.spans;
+  require(step.rows > 0 && step.rows <= max_rows_, "the row count is outside the buffers");
+  require(spans.empty() || check_spans(spans, cache_blocks_) == step.rows,
+          "spans must cover the rows");
+  int free_row = 0;
+  for (auto [row, count, adapter] : step.adapted) {
+    require(row >= free_row && count > 0 && count <= step.rows - row && adapter,
+            "an adapter's rows are outside the step");
+    free_row = row + count;
+  }
   rotate(spans);
   std::optional<AttentionPlan> plan;
   for (const auto& op : ops_) {
-    if (auto* as_linear = std::get_if<Linear>(&op)) {
-      linear(*as_linear, rows);
+    if (auto* as_linear = std::get_if<NumberedLinear>(&op)) {
+      linear(adapt(*as_linear, step), step.rows);
     } else if (auto* attention = std::get_if<Attention>(&op)) {
       require(!spans.empty(), "attention needs spans");
       if (!plan || !plan->fits(*attention))
         plan.emplace(*attention, spans, machine_.pool.threads());
       plan->run(machine_, *attention);
+    } else if (auto* norm = std::get_if<Normalise>(&op)) {
+      machine_.pool.run(step.rows, [&](int row) { machine_.kernels.normalise(*norm, row); });
     } else {
-      require(tokens.size() == size_t(rows), "each row needs a token");
-      embed(std::get<Embed>(op), tokens);
+      embed(std::get<Embed>(op), step);
     }
   }
 }
@@ -77,11 +94,47 @@ void Program::rotate(const std::vector<Span>& spans) {
   }
 }
 
-void Program::embed(const Embed& op, const std::vector<int>& tokens) {
-  for (int token : tokens) {
-    require(token >= 0 && token / kPanel < op.table.panels, "a token is outside the vocabulary");
+void Program::embed(const Embed& op, const Step& step) {
+  std::vector<int> ids = op.index == Index::token  ? step.tokens
+                         : op.index == Index::type ? step.types
+                                                   : positions(step.spans);
+  require(ids.size() == size_t(step.rows), "each row needs a token");
+  for (int id : ids) {
+    require(id == kGiven || (id >= 0 && id < op.table.panels * kPanel - op.offset),
+            "a token is outside the vocabulary");
   }
-  machine_.pool.run(tokens.size(), [&](int row) { machine_.kernels.embed(op, row, tokens[row]); });
+  machine_.pool.run(step.rows, [&](int row) {
+    if (ids[row] != kGiven) machine_.kernels.embed(op, row, ids[row] + op.offset);
+  });
+}
+
+// Takes the first of the adapters' two products, and gives the op that adds the second.
+Linear Program::adapt(const NumberedLinear& op, const Step& step) {
+  adapted_.clear();
+  for (auto [row, count, adapter] : step.adapted) {
+    const LowRank& change = adapter->at(op.number);
+    for (int done = 0; change.down && done < count; done += kMaxAdaptedRows) {
+      adapted_.push_back({row + done, std::min(count - done, kMaxAdaptedRows), change});
+    }
+  }
+  if (adapted_.empty()) return op;
+
+  auto rows_of = [&](std::vector<float>& buffer, int depth) {
+    buffer.resize(std::max(buffer.size(), size_t(step.rows) * (depth + kPanel)));
+    return buffer.data();
+  };
+  Linear whole = op;
+  whole.adapted = adapted_.data(), whole.adapted_end = whole.adapted + adapted_.size();
+  whole.low = rows_of(low_, kMaxRanks);
+  Linear plain = whole;
+  plain.weights.coding = {}, plain.operands = rows_of(plain_operands_, op.depth);
+  const Kernels& kernels = machine_.kernels;
+  machine_.pool.run(adapted_.size(), [&](int i) {
+    const Adapted& run = adapted_[i];
+    for (int row = run.row; row < run.row + run.count; row++) kernels.prepare(plain, row);
+    kernels.shrink(plain, run);
+  });
+  return whole;
 }
 
 void Program::linear(const Linear& op, int rows) {

@@ -27,6 +27,26 @@ struct Span {
   std::vector<int> blocks;
 };
 
+// In place of a token: the caller has written the row's embedding already.
+constexpr int kGiven = INT_MIN;
+
+// An adapter's changes, in the order of the Linears that they are for.
+using Adapter = std::vector<LowRank>;
+
+struct AdaptedRows {
+  int row, count;
+  const Adapter* adapter;
+};
+
+// A program needs only those of the lists that its ops read.
+struct Step {
+  int rows;
+  std::vector<int> tokens = {};
+  std::vector<Span> spans = {};
+  std::vector<int> types = {};
+  std::vector<AdaptedRows> adapted = {};  // In order of row.
+};
+
 struct Rotary {
   std::vector<float> frequencies;
   float scale;
@@ -41,12 +61,13 @@ class Program {
   int max_rows() const { return max_rows_; }
 
   void add(const Embed& op) { ops_.push_back(op); }
-  void add(const Linear& op) { ops_.push_back(op); }
+  void add(const Normalise& op) { ops_.push_back(op); }
+  // `number` is the place of its change in an Adapter.
+  void add(const Linear& op, int number = 0) { ops_.push_back(NumberedLinear{op, number}); }
   // `rotary` has no frequencies if the layer does not rotate.
   void add(Attention op, const Rotary& rotary, int cache_blocks);
 
-  // Embed reads `tokens` and attention reads `spans`; a program without them needs neither.
-  void run(int rows, const std::vector<int>& tokens, const std::vector<Span>& spans);
+  void run(const Step& step);
 
  private:
   struct Rotation {
@@ -54,15 +75,22 @@ class Program {
     std::vector<float> table;  // [max_rows][head_dim]
   };
 
+  struct NumberedLinear : Linear {
+    int number;
+  };
+
   void rotate(const std::vector<Span>& spans);
-  void embed(const Embed& op, const std::vector<int>& tokens);
+  void embed(const Embed& op, const Step& step);
   void linear(const Linear& op, int rows);
+  Linear adapt(const NumberedLinear& op, const Step& step);
 
   Machine machine_;
   int max_rows_;
   int cache_blocks_ = INT_MAX;
-  std::vector<std::variant<Embed, Linear, Attention>> ops_;
+  std::vector<std::variant<Embed, Normalise, NumberedLinear, Attention>> ops_;
   std::vector<Rotation> rotations_;
+  std::vector<Adapted> adapted_;  // Of the Linear that is running.
+  std::vector<float> low_, plain_operands_;
 };
 
 }  // namespace tokenmill

@@ -67,11 +67,20 @@ for bits, dtype in (
         weight = Weight(values, bits, scales, bias, gated=bits == 4)
         kernels.matmul(empty(rows, 64), weight, dtype)
 
+slots = empty(128, dtype=torch.int32)
+kernels.matmul_by_slot(empty(128, 4096), empty(2, 48, 4096), slots, torch.bfloat16)
+change = kernels.matmul_by_slot(empty(128, 48), empty(2, 28672, 48), slots, torch.float32)
+for activation, extra in ("gelu", None), ("gelu_tanh", None), (None, change):
+    weight = Weight(empty(28672, 64), gated=not activation, activation=activation)
+    kernels.matmul(empty(128, 64), weight, torch.bfloat16, extra)
+
+gain = empty(384, dtype=torch.float32)
+kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain))
 norm = NormWeight(empty(4096, dtype=torch.float32), 1e-5)
 kernels.add_norm(empty(1, 4096), empty(1, 4096, dtype=torch.float32), norm)
 kernels.sample(empty(1, 128256, dtype=torch.float32), 128256, [0], [Pick(0, 0, 0)])
-for head_dim in 128, 256:
-    shape = Attention(32, 8, head_dim, None)
+for head_dim, causal in (128, True), (256, True), (32, False):
+    shape = Attention(32, 8, head_dim, None, causal=causal)
     batch = Batch([0], [Span(0, 1, [0])], [])
     step = StepWriter(shape, 1, torch.device("cpu")).write(batch, 1, 1, torch.empty(0))
     layer = AttentionWeights(shape, empty(1, head_dim, dtype=torch.float32), norm, norm)

@@ -29,13 +29,16 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """A GPU's machine may lack what the other files import."""
     files = {
+        "adapters",
         "api",
         "architectures",
         "beams",
         "devices",
         "grammars",
+        "images",
         "kernels",
         "loops",
+        "pooling",
         "same_bits",
         "sampling",
         "speculation",

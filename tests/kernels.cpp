@@ -106,7 +106,7 @@ void check_linear(Machine machine, const Matrix& m, const Values& x, const float
                          &out[row * kColumns],
                          kColumns,
                          operands.data()});
-      program.run(std::min(step, kRows - row), {}, {});
+      program.run({std::min(step, kRows - row)});
     }
     return out;
   };
@@ -168,7 +168,7 @@ void check_attention(Machine machine, int bits, int dim, double tolerance) {
                             &out[t * width],
                             width},
                   {}, kBlocks);
-      program.run(step, {}, {{t, step, blocks}});
+      program.run({step, {}, {{t, step, blocks}}});
     }
     return out;
   };

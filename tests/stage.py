@@ -15,6 +15,7 @@ import uvicorn
 from puppet import Puppet
 
 from tokenmill.server.app import create_app
+from tokenmill.server.catalogue import Catalogue, Listed
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -32,6 +33,10 @@ def check(kind, reply):
     return reply
 
 
+def one_model(service, name):
+    return Catalogue([Listed(name, "generate", service.engine.limits.context, lambda: service)])
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -43,7 +48,7 @@ def wait_for(condition):
 def staged(folder, **fields):
     puppet, settings = Puppet(folder, loop_guard="off"), Settings(**fields)
     puppet.llm._service.defaults["temperature"] = 0
-    app = create_app(puppet.llm._service, "m", settings, Store(settings.state_dir, 30))
+    app = create_app(one_model(puppet.llm._service, "m"), settings, Store(settings.state_dir, 30))
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     runner = uvicorn.Server(uvicorn.Config(app, log_level="warning"))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from poolers import save_encoder
 from support import ids, save_tiny
 
 from tokenmill import LLM, SamplingParams
@@ -56,6 +57,23 @@ def test_matmul(device, randn, rows, gated, bits):
     assert_close(got, reference.matmul(x, weight, torch.float32), device)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", None])
+def test_matmul_with_a_change_and_an_activation(device, randn, activation):
+    weight = some_weight(randn, 302, 70, 16, gated=not activation, biased=True)
+    arguments = randn(19, 70), replace(weight, activation=activation), torch.float32
+    change = randn(19, 302).float().contiguous()
+    got, want = kernels.matmul(*arguments, change), reference.matmul(*arguments, change)
+    assert torch.allclose(got, want, atol=1e-4)
+
+
+def test_matmul_by_slot(device, randn):
+    x, stack = randn(37, 150), randn(3 * 70, 150).contiguous().view(3, 70, 150)
+    slots = torch.tensor([2, 0, -1, 0] * 4 + [-1] * 16 + [1] * 5, dtype=torch.int32, device=device)
+    got = kernels.matmul_by_slot(x, stack, slots, torch.float32)
+    assert torch.allclose(got, reference.matmul_by_slot(x, stack, slots, torch.float32), atol=1e-3)
+    assert kernels.matmul_by_slot(x[3:4], stack, slots[3:4].clone(), torch.float32).equal(got[3:4])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("bits", [16, 8, 4])
@@ -79,10 +97,12 @@ def test_quantising_errs_by_about_half_a_step(bits):
 
 
 @pytest.mark.parametrize("width", [72, 4096])
-@pytest.mark.parametrize("added", [False, True])
-def test_add_norm(device, randn, width, added):
+@pytest.mark.parametrize(("added", "centred"), [(False, False), (True, False), (True, True)])
+def test_add_norm(device, randn, width, added, centred):
     residual = randn(3, width).float().contiguous() if added else None
-    arguments = randn(3, width), residual, NormWeight(randn(1, width)[0].float(), 0.3)
+    weight, bias = randn(2, width).float()
+    norm = NormWeight(weight.clone(), 0.3, bias.clone() if centred else None)
+    arguments = randn(3, width).add_(1), residual, norm
     (total, got), (exact, want) = kernels.add_norm(*arguments), reference.add_norm(*arguments)
     assert total.equal(exact)
     assert_close(got, want, device)
@@ -93,8 +113,8 @@ class Layer:
 
     BLOCKS = 300
 
-    def __init__(self, randn, heads, kv_heads, head_dim, rotary=True, norms=False):
-        self.randn, shape = randn, Attention(heads, kv_heads, head_dim, None)
+    def __init__(self, randn, heads, kv_heads, head_dim, rotary=True, norms=False, causal=True):
+        self.randn, shape = randn, Attention(heads, kv_heads, head_dim, None, causal=causal)
         self.weights = AttentionWeights(
             shape,
             randn(5000, head_dim).float().contiguous().tanh() if rotary else None,
@@ -145,6 +165,13 @@ def test_attend(device, randn, shape):
     arguments = layer.qkv(len(step.slots)), layer.weights, layer.cache, step
     for _ in range(2):  # The second run needs the first to have cleared its counters.
         assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+
+
+def test_attend_in_both_directions(device, randn):
+    layer = Layer(randn, 2, 2, 32, causal=False)
+    step = layer.step([Span(0, 270, list(range(17))), Span(0, 1, [20]), Span(0, 5, [21])])
+    arguments = layer.qkv(276), layer.weights, layer.cache, step
+    assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
 
 
 @pytest.mark.gpu
@@ -211,7 +238,7 @@ def test_a_pick_fails_alone(device, randn):
 @pytest.mark.parametrize(("kind", "quantization"), [("qwen3", "none"), ("qwen2", "int4")])
 def test_a_model_generates_through_the_interpreter(kind, quantization, tmp_path, monkeypatch):
     def generate(chosen):
-        monkeypatch.setattr(backend, "_kernels_for", lambda device: (chosen, torch.float16))
+        monkeypatch.setattr(backend, "kernels_for", lambda device: (chosen, torch.float16))
         llm = LLM(tmp_path, backend="torch", quantization=quantization, max_num_batched_tokens=24)
         prompts = [{"prompt_token_ids": ids(count)} for count in (3, 30)]
         params = SamplingParams(max_tokens=4, seed=0, top_p=0.9, n=2)
@@ -225,6 +252,16 @@ def test_a_model_generates_through_the_interpreter(kind, quantization, tmp_path,
         assert got.cumulative_logprob == pytest.approx(want.cumulative_logprob, abs=0.02)
 
 
+def test_an_encoder_runs_through_the_interpreter(tmp_path, monkeypatch):
+    def embed(chosen):
+        monkeypatch.setattr(backend, "kernels_for", lambda device: (chosen, torch.float16))
+        return LLM(tmp_path, backend="torch").encode(["Hi", "There you are."], use_tqdm=False)
+
+    save_encoder(tmp_path)
+    for got, want in zip(embed(kernels), embed(reference), strict=True):
+        assert got.outputs.data == pytest.approx(want.outputs.data, abs=0.002)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles(capability):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
@@ -232,4 +269,11 @@ def test_every_kernel_compiles(capability):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     compiled = {line.split()[0] for line in done.stdout.splitlines()}
-    assert compiled == {"_add_norm", "_attention", "_matmul", "_rotate_and_store", "_sample"}
+    assert compiled == {
+        "_add_norm",
+        "_attention",
+        "_matmul",
+        "_matmul_by_slot",
+        "_rotate_and_store",
+        "_sample",
+    }

@@ -79,6 +79,17 @@ def test_buffers_of_the_wrong_shape():
         )
 
 
+def test_an_adapter_of_the_wrong_shape(backend):
+    adapter, panel = _kernels.Adapter(100), np.zeros((1, 8, 16), np.uint32)
+    with pytest.raises(ValueError, match="window is outside"):
+        adapter.set(0, panel, panel, np.array([2], np.int32))
+    with pytest.raises(ValueError, match="outside the step"):
+        backend._body.run(1, [1], [Span(0, 1, [0])], (), [(0, 2, adapter)])
+    adapter.set(1, panel, panel, np.array([0], np.int32))
+    with pytest.raises(ValueError, match="wrong shape"):
+        backend._body.run(1, [1], [Span(0, 1, [0])], (), [(0, 1, adapter)])
+
+
 @pytest.mark.parametrize("dtype", ["F16", "F32"])
 def test_weights_round_to_bf16_as_in_torch(dtype):
     values = torch.arange(-(2**15), 2**15).short().view(torch.float16)

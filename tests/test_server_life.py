@@ -10,6 +10,7 @@ import httpx2
 import openai
 import pytest
 import uvicorn
+from stage import one_model
 from support import BOS, SMOL, ids, serving
 
 from tokenmill.backends.contract import DeviceFault
@@ -54,7 +55,9 @@ def server(tiny, monkeypatch):
 
     monkeypatch.setattr(NativeBackend, "forward", gated)
     runner = uvicorn.Server(
-        uvicorn.Config(create_app(service, "tiny", Settings(), Store(None, 1)), log_level="warning")
+        uvicorn.Config(
+            create_app(one_model(service, "tiny"), Settings(), Store(None, 1)), log_level="warning"
+        )
     )
     thread = threading.Thread(target=runner.run, args=([listener],))
     thread.start()

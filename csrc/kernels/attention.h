@@ -71,7 +71,7 @@ struct Pages {
 
   Pages(const Attention& op, const Queries& queries, int segment) {
     int first = segment * kSegmentBlocks;
-    int last = (queries.tokens.position + queries.tokens.count - 1) / kBlock;
+    int last = (horizon(queries.tokens, queries.tokens.count - 1, op.causal) - 1) / kBlock;
     count = min(last + 1 - first, kSegmentBlocks);
     for (int p = 0; p < count; p++) {
       keys[p] = key_page(op, queries.head, queries.tokens.blocks[first + p]);
@@ -114,7 +114,7 @@ void attend_segment(const Attention& op, const Tokens& tokens, int segment,
     std::memcpy(scales[1] + p * kBlock, value_pages[p] + page_panels(op), kBlock * sizeof(float));
   }
   for (int q = 0; q < rows; q++) {
-    int visible = tokens.position + q / group + 1 - segment * kSegment;
+    int visible = horizon(tokens, q / group, op.causal) - segment * kSegment;
     soften<Bits>(scores[q], visible, pages.count * kBlock, scales, weights[q],
                  partials[q] + op.padded_dim);
   }

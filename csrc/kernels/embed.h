@@ -1,4 +1,4 @@
-// A token's embedding: one column of the table's panels.
+// An embedding: one column of the table's panels.
 #pragma once
 
 #include "../bf16.h"
@@ -8,15 +8,16 @@
 namespace tokenmill {
 namespace {
 
-void embed(const Embed& op, int row, int token) {
+void embed(const Embed& op, int row, int entry) {
   const Weights& table = op.table;
-  const Pair* lines = table.words + token / kPanel * table.panel_size;
-  int column = token % kPanel;
+  const Pair* lines = table.words + entry / kPanel * table.panel_size;
+  int column = entry % kPanel;
   float* out = op.output + size_t(row) * op.width;
   for (int i = op.size; i < op.width; i++) out[i] = 0;  // An earlier step may have left NaN there.
+  auto write = [&](int i, float value) { out[i] = op.adds ? out[i] + value : value; };
   if (table.coding.bits == 16) {
     for (int i = 0; i < op.size; i++)
-      out[i] = from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16);
+      write(i, from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16));
     return;
   }
   const Coding& coding = table.coding;
@@ -32,7 +33,7 @@ void embed(const Embed& op, int row, int token) {
       values[i] = line[0] * code + line[1];
     }
     if (coding.rotated) hadamard<kRotation>(values, coding.group);
-    std::memcpy(out + first, values, min(coding.group, op.size - first) * sizeof(float));
+    for (int i = 0; i < min(coding.group, op.size - first); i++) write(first + i, values[i]);
   }
 }
 

@@ -1,23 +1,15 @@
-// Linear layers, with the norm before them and the bias, residual or gate after them.
+// Linear layers, with the norm before them and the bias, residual or activation after them.
 #pragma once
 
 #include "hadamard.h"
+#include "low_rank.h"
 #include "multiply_codes.h"
+#include "norm.h"
 
 namespace tokenmill {
 namespace {
 
-// `x` is padded with zeros to whole vectors.
-float inverse_rms(const float* x, const Norm& norm) {
-  Floats squares{};
-  for (int i = 0; i < norm.size; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
-  return 1 / __builtin_sqrtf(reduce_sum(squares) / norm.size + norm.epsilon);
-}
-
-// The padding keeps a tile's rows in different cache sets when the depth is a power of two.
-Rows<Operand> operands(const Linear& op) {
-  return {static_cast<Operand*>(op.operands), size_t(op.depth + kPanel)};
-}
+Rows<Operand> operands(const Linear& op) { return padded_rows(op.operands, op.depth); }
 
 int input_groups(const Linear& op) {
   return (op.depth + op.weights.coding.group - 1) / op.weights.coding.group;
@@ -80,6 +72,18 @@ void products(const Linear& op, int first_row, int rows, const int* panels, int 
 
 inline Floats silu(Floats x) { return x / (1 + exp2(min(splat(100), x * -kLog2E))); }
 
+// x * sigmoid(a x + b x^3 + c x^5). Past 6 the sigmoid is 0 or 1, and the fifth power is held back.
+inline Floats odd_gate(Floats x, float a, float b, float c) {
+  Floats square = min(x * x, splat(36));
+  Floats slope =
+      fma(fma(square, splat(c * -kLog2E), splat(b * -kLog2E)), square, splat(a * -kLog2E));
+  return x / (1 + exp2(min(splat(100), x * slope)));
+}
+
+// The first is a minimax fit to the error function's form, within 3e-5. The second is exact.
+inline Floats gelu(Floats x) { return odd_gate(x, 1.59501568f, 0.0740113723f, -0.000703045959f); }
+inline Floats gelu_tanh(Floats x) { return odd_gate(x, 1.59576912f, 0.0713548163f, 0); }
+
 // The panels are cut into kTaskPanels runs, and a group takes one from each. Successive groups
 // then read memory as a few long streams, which the hardware prefetches best.
 int linear_groups(const Linear& op) { return (op.weights.panels + kTaskPanels - 1) / kTaskPanels; }
@@ -93,6 +97,9 @@ void linear(const Linear& op, int first_row, int rows, int group) {
 
   alignas(64) TaskSums sums[kMaxLinearRows];
   products(op, first_row, rows, panels, count, sums);
+  for (int p = 0; op.adapted && p < count; p++) {
+    expand(op, first_row, rows, panels[p], {sums[0] + p * kPanel, kTaskPanels * kPanel});
+  }
 
   for (int r = 0; r < rows; r++) {
     for (int p = 0; p < count; p += parts) {
@@ -111,6 +118,12 @@ void linear(const Linear& op, int first_row, int rows, int group) {
             break;
           case Epilogue::gate:
             store(to, silu(sum(p)) * sum(p + 1));
+            break;
+          case Epilogue::gelu:
+            store(to, gelu(sum(p)));
+            break;
+          case Epilogue::gelu_tanh:
+            store(to, gelu_tanh(sum(p)));
             break;
         }
       }

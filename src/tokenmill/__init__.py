@@ -6,21 +6,32 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
     Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestMetrics,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
     ToolCall,
 )
 from tokenmill.params import (
     BeamSearchParams,
+    LoRARequest,
+    PoolingParams,
     RequestOutputKind,
     SamplingParams,
     StructuredOutputsParams,
 )
 
 if TYPE_CHECKING:
-    from tokenmill.llm import LLM, AsyncEngineArgs, AsyncLLM, TextPrompt, TokensPrompt
+    from tokenmill.llm import LLM, AsyncEngineArgs, AsyncLLM
+    from tokenmill.prompts import TextPrompt, TokensPrompt
 
 __all__ = [
     "LLM",
@@ -29,13 +40,23 @@ __all__ = [
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "LoRARequest",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "SetupError",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -50,4 +71,5 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
     import importlib
 
-    return getattr(importlib.import_module("tokenmill.llm"), name)
+    module = "prompts" if name.endswith("Prompt") else "llm"
+    return getattr(importlib.import_module(f"tokenmill.{module}"), name)

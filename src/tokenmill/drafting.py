@@ -87,7 +87,8 @@ def share_memory(
 ) -> Place | None:
     """The target's place beside the drafter. None where `auto` would shorten the context."""
     try:
-        place = choose_place(options, graph, codings, model.extra)
+        extra = model.extra._replace(encoder_bytes=target.extra.encoder_bytes)
+        place = choose_place(options, graph, codings, extra)
     except SetupError:
         if options.speculative != "auto":
             raise

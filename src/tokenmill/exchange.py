@@ -5,19 +5,29 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable
 
 from tokenmill.errors import RequestError
+from tokenmill.frontend.pooling import PoolingService, Work
 from tokenmill.frontend.reply import Reply
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import RequestOutput
+from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import Json, SamplingBody
+from tokenmill.protocols.pooling import InputsBody, PoolerBody, ScoreBody
 
 Outputs = AsyncGenerator[tuple[int, RequestOutput]]
 
+MAX_TOKEN_STATES = 32_768  # In one reply.
 
-async def prepare(service: Service, body: SamplingBody, caller: Caller) -> list[Reply]:
+
+async def prepare(
+    service: Service, body: SamplingBody, caller: Caller, lora: LoRARequest | None = None
+) -> list[Reply]:
     def work() -> list[Reply]:
         job = body.generation(service.defaults)
-        return [service.prepare(prompt, job.params, job.priority, caller) for prompt in job.prompts]
+        return [
+            service.prepare(prompt, job.params, job.priority, caller, lora)
+            for prompt in job.prompts
+        ]
 
     return await asyncio.to_thread(work)
 
@@ -60,3 +70,23 @@ async def frames(writer: Dialect, deltas: Outputs) -> AsyncGenerator[bytes]:
     except RequestError as error:
         last = [writer.failure(str(error))]
     yield b"".join(map(writer.frame, last)) + writer.closing_frame
+
+
+async def pooled(service: PoolingService, body: PoolerBody, model: str) -> Json:
+    def plan() -> Work:
+        if isinstance(body, ScoreBody):
+            return service.prepare_scores(*body.texts(), body.params(), body.priority)
+        assert isinstance(body, InputsBody)
+        params, special = body.params(), body.add_special_tokens
+        replies = service.prepare(body.inputs(), params, priority=body.priority, special=special)
+        tokens = sum(len(reply.request.prompt) for reply in replies)
+        if params.task == "token_embed" and tokens > MAX_TOKEN_STATES:
+            raise RequestError(f"token_embed takes {MAX_TOKEN_STATES:,} tokens at once", "input")
+        return Work(replies)
+
+    work = await asyncio.to_thread(plan)
+    async with contextlib.aclosing(service.stream_async(work.replies)) as outputs:
+        done = {place: output async for place, output in outputs}
+    results = work.results([done[place] for place in range(len(done))])
+    labels = service.head.labels if service.head else []
+    return await asyncio.to_thread(body.reply, model, results, labels)

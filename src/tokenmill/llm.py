@@ -5,41 +5,74 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NotRequired, TypedDict, TypeVar, cast
+from typing import Any, TypeVar
 
 from tokenmill.errors import RequestError, check_range
-from tokenmill.loader import find_model, load
+from tokenmill.frontend.pooling import Pooled, PoolingService, Work
+from tokenmill.frontend.service import Service
+from tokenmill.loader import find_model, plan_model
 from tokenmill.options import Options
-from tokenmill.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
-from tokenmill.params import MAX_BEAMS, BeamSearchParams, RequestOutputKind, SamplingParams
+from tokenmill.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from tokenmill.params import (
+    MAX_BEAMS,
+    BeamSearchParams,
+    LoRARequest,
+    PoolingParams,
+    RequestOutputKind,
+    SamplingParams,
+)
+from tokenmill.prompts import (
+    PromptType,
+    one_each,
+    read_input,
+    read_lora,
+    read_prompt,
+    read_prompts,
+    read_texts,
+    refuse,
+)
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
 
-
-class TextPrompt(TypedDict):
-    prompt: str
-    cache_salt: NotRequired[str]
-
-
-class TokensPrompt(TypedDict):
-    prompt_token_ids: list[int]
-    cache_salt: NotRequired[str]
-
-
 T = TypeVar("T")
-PromptType = str | TextPrompt | TokensPrompt
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
+Prompts = PromptType | Iterable[PromptType]
 
 
 class _Model:
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         options = Options.from_arguments(model, arguments)
         self._source = find_model(options)
-        self._service = load(options, self._source)
+        self._loaded = plan_model(options, self._source).open()
+
+    @property
+    def _service(self) -> Service:
+        if not isinstance(self._loaded, Service):
+            raise RequestError("this model cannot generate; it embeds or classifies", "model")
+        return self._loaded
+
+    @property
+    def _pooler(self) -> PoolingService:
+        if not isinstance(self._loaded, PoolingService):
+            raise RequestError(
+                'this model generates; to embed with it, pass runner="pooling"', "model"
+            )
+        return self._loaded
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own. A call that gives none uses these."""
@@ -51,7 +84,7 @@ class _Model:
 
     def shutdown(self) -> None:
         """Aborts open requests and stops the engine. Dropping the last reference does the same."""
-        self._service.engine.close()
+        self._loaded.engine.close()
 
 
 class LLM(_Model):
@@ -63,17 +96,17 @@ class LLM(_Model):
 
     def generate(
         self,
-        prompts: PromptType | Iterable[PromptType],
+        prompts: Prompts,
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: Loras = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """One finished output for each prompt, in order. A lower priority runs sooner."""
-        _refuse(unsupported)
-        batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        return self._run(list(map(_prompt, batch)), sampling_params, priority, use_tqdm)
+        refuse(unsupported)
+        return self._run(read_prompts(prompts), sampling_params, priority, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -88,10 +121,11 @@ class LLM(_Model):
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         reasoning_effort: str | None = None,
+        lora_request: Loras = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """One finished output for a conversation, or for each of a list of them."""
-        _refuse(unsupported)
+        refuse(unsupported)
         chat = Chat(
             (),
             add_generation_prompt,
@@ -105,11 +139,11 @@ class LLM(_Model):
             messages if messages and isinstance(messages[0], list | tuple) else [messages]
         )
         prompts = [Prompt(replace(chat, messages=one), add_special_tokens=False) for one in batch]
-        return self._run(prompts, sampling_params, None, use_tqdm)
+        return self._run(prompts, sampling_params, None, lora_request, use_tqdm)
 
     def beam_search(
         self,
-        prompts: PromptType | Iterable[PromptType],
+        prompts: Prompts,
         params: BeamSearchParams,
         *,
         use_tqdm: bool = False,
@@ -123,6 +157,67 @@ class LLM(_Model):
         )
         results = self.generate(prompts, search, use_tqdm=use_tqdm, **unsupported)
         return list(map(self._beams, results))
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        **unsupported: Any,
+    ) -> list[Pooled]:
+        """For each prompt, an array: by default its embedding, or a classifier's probabilities."""
+        refuse(unsupported)
+        inputs, replies = list(map(read_input, read_prompts(prompts))), []
+        each = one_each("pooling_params", pooling_params, inputs)
+        for params, run in itertools.groupby(zip(each, inputs, strict=True), lambda pair: pair[0]):
+            params = _pooling(params, pooling_task, truncate_prompt_tokens)
+            replies += self._pooler.prepare([one for _, one in run], params, field="prompt")
+        return self._pool(Work(replies), use_tqdm)
+
+    def embed(self, prompts: Prompts, **arguments: Any) -> list[EmbeddingRequestOutput]:
+        """It takes the keywords of `encode`."""
+        return [
+            EmbeddingRequestOutput(**_with(one, EmbeddingOutput(one.outputs.data.tolist())))
+            for one in self.encode(prompts, pooling_task="embed", **arguments)
+        ]
+
+    def classify(self, prompts: Prompts, **arguments: Any) -> list[ClassificationRequestOutput]:
+        """It takes the keywords of `encode`."""
+        return [
+            ClassificationRequestOutput(
+                **_with(one, ClassificationOutput(one.outputs.data.tolist()))
+            )
+            for one in self.encode(prompts, pooling_task="classify", **arguments)
+        ]
+
+    def score(
+        self,
+        data_1: Prompts,
+        data_2: Prompts,
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        **unsupported: Any,
+    ) -> list[ScoringRequestOutput]:
+        """How well each document of `data_2` fits the one query of `data_1`, or its own."""
+        refuse(unsupported)
+        texts = read_texts("data_1", data_1), read_texts("data_2", data_2)
+        params = _pooling(pooling_params, None, truncate_prompt_tokens)
+        return [
+            ScoringRequestOutput(**_with(one, ScoringOutput(one.outputs.data.item())))
+            for one in self._pool(self._pooler.prepare_scores(*texts, params), use_tqdm)
+        ]
+
+    def _pool(self, work: Work, show: bool) -> list[Pooled]:
+        with contextlib.closing(self._pooler.stream(work.replies)) as stream:
+            done = dict(_with_progress(stream, len(work.replies)) if show else stream)
+        results = work.results([done[place] for place in range(len(done))])
+        return [replace(result, request_id=str(next(self._ids))) for result in results]
 
     def _beams(self, result: RequestOutput) -> BeamSearchOutput:
         ids = result.prompt_token_ids
@@ -142,17 +237,25 @@ class LLM(_Model):
         )
 
     def _run(
-        self, prompts: list[Prompt], params: Params, priority: Sequence[int] | None, show: bool
+        self,
+        prompts: list[Prompt],
+        params: Params,
+        priority: Sequence[int] | None,
+        loras: Loras,
+        show: bool,
     ) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
-        each_params = _one_each("sampling_params", params, prompts)
-        priorities = _one_each("priority", 0 if priority is None else priority, prompts)
+        each_params = one_each("sampling_params", params, prompts)
+        priorities = one_each("priority", 0 if priority is None else priority, prompts)
+        each_lora = map(read_lora, one_each("lora_request", loras, prompts))
         replies = [
             self._service.prepare(
-                prompt, replace(one, output_kind=RequestOutputKind.FINAL_ONLY), rank
+                prompt, replace(one, output_kind=RequestOutputKind.FINAL_ONLY), rank, lora=lora
             )
-            for prompt, one, rank in zip(prompts, each_params, priorities, strict=True)
+            for prompt, one, rank, lora in zip(
+                prompts, each_params, priorities, each_lora, strict=True
+            )
         ]
         with contextlib.closing(self._service.stream(replies)) as stream:
             done = dict(_with_progress(stream, len(replies)) if show else stream)
@@ -184,11 +287,14 @@ class AsyncLLM(_Model):
         request_id: str | None = None,
         *,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """Outputs of the kind in `sampling_params.output_kind`. Closing it aborts."""
         params = sampling_params or self.get_default_sampling_params()
-        prepare = functools.partial(self._service.prepare, _prompt(prompt), params, priority)
-        reply = await asyncio.to_thread(prepare) if params.structured_outputs else prepare()
+        given, lora = read_prompt(prompt), read_lora(lora_request)
+        prepare = functools.partial(self._service.prepare, given, params, priority, lora=lora)
+        slow = params.structured_outputs or given.pictures or lora
+        reply = await asyncio.to_thread(prepare) if slow else prepare()
         name = reply.request.id if request_id is None else request_id
         if name in self._open:
             raise RequestError(f"request_id {name!r} is already running", "request_id")
@@ -204,43 +310,39 @@ class AsyncLLM(_Model):
             del self._open[name]
         yield output
 
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[Pooled]:
+        """Yields one output, that of `LLM.encode`. Cancelling it aborts."""
+        inputs, params = [read_input(read_prompt(prompt))], pooling_params or PoolingParams()
+        replies = self._pooler.prepare(inputs, params, priority=priority, field="prompt")
+        async with contextlib.aclosing(self._pooler.stream_async(replies)) as stream:
+            async for _, output in stream:
+                yield replace(output, request_id=request_id or output.request_id)
+
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the `finish_reason` "abort"."""
         names = [request_id] if isinstance(request_id, str) else request_id
-        self._service.engine.abort([self._open[name] for name in names if name in self._open])
+        self._loaded.engine.abort([self._open[name] for name in names if name in self._open])
 
 
-def _refuse(arguments: dict[str, Any]) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise RequestError(f"the argument {name} is not supported; leave it out", name)
+def _pooling(params: PoolingParams | None, task: str | None, cut: int | None) -> PoolingParams:
+    params = params or PoolingParams()
+    cut = params.truncate_prompt_tokens if cut is None else cut
+    return replace(params, task=task or params.task, truncate_prompt_tokens=cut)
 
 
-def _prompt(prompt: Any) -> Prompt:
-    match prompt:
-        case str():
-            return Prompt(prompt)
-        case {"prompt_token_ids": ids} if isinstance(ids, str) or not isinstance(ids, Collection):
-            raise RequestError("prompt_token_ids must be a list of token ids", "prompt")
-        case {"prompt_token_ids": content, **rest} | {"prompt": str(content), **rest}:
-            if unknown := sorted(map(str, rest.keys() - {"prompt", "cache_salt"})):
-                raise RequestError(f"the prompt's key {unknown[0]} is not supported", "prompt")
-            return Prompt(content, cache_salt=cast(str | None, rest.get("cache_salt")))
-    raise RequestError(
-        'a prompt is a string, {"prompt": ...} or {"prompt_token_ids": ...}', "prompt"
-    )
-
-
-def _one_each(name: str, value: T | Collection[T], prompts: list[Prompt]) -> Collection[T]:
-    if not isinstance(value, Collection):
-        return [value] * len(prompts)
-    if len(value) != len(prompts):
-        raise RequestError(f"{name} has {len(value)} entries for {len(prompts)} prompts", name)
-    return value
+def _with(result: Pooled, outputs: object) -> dict[str, Any]:
+    return vars(result) | {"outputs": outputs}
 
 
 def _with_progress(items: Iterable[T], total: int) -> Iterable[T]:
     from tqdm.auto import tqdm
 
-    with tqdm(items, total=total, desc="Generating", unit=" prompts") as bar:
+    with tqdm(items, total=total, unit=" prompts") as bar:
         yield from bar

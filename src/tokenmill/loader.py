@@ -1,5 +1,6 @@
 """From options to a running model. All that can be refused is, before the weights download."""
 
+import functools
 import logging
 from dataclasses import replace
 from typing import Any
@@ -9,90 +10,131 @@ from tokenmill.backends.graph import Graph
 from tokenmill.cache.pool import BlockPool
 from tokenmill.drafting import choose_draft_model, copy_is_ready, open_drafters, share_memory
 from tokenmill.engine.core import Core
-from tokenmill.engine.local import LocalEngine
+from tokenmill.engine.local import LocalEngine, Turns
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation.planner import Planner
 from tokenmill.engine.trace import Trace
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.service import Service
-from tokenmill.models import build_model
+from tokenmill.models import build_model, has_no_head
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.recipe import has_recipe
 from tokenmill.options import Options, format_size
-from tokenmill.params import SamplingParams
-from tokenmill.placement import choose_device, choose_place
+from tokenmill.params import LoRARequest, SamplingParams
+from tokenmill.placement import Extra, choose_device, choose_place
+from tokenmill.pooler import PoolerPlan
 from tokenmill.sampling.finish import Limits
 from tokenmill.text.profile import Profile
 from tokenmill.text.sample import sample_tokens
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.adapter import Adapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
+
+_ADAPTERS = 64  # Stay in memory. One that has left is read again.
 
 
 def find_model(options: Options) -> Source:
     return open_source(options.model, options.revision, options.download_dir)
 
 
-def load(options: Options, source: Source | None = None) -> Service:
-    source = source or find_model(options)
-    dummy = options.load_format == "dummy"
-    config = Config(source.config())
-    model = build_model(config)
-    graph = Graph(model)
-    context = _context(options, model)
-    shapes = graph.tensor_shapes()
-    codings = {} if dummy else source.codings(shapes)
+def pools(options: Options, source: Source) -> bool:
+    """Whether it is to embed or classify, and not to generate."""
+    if options.runner != "auto":
+        return options.runner == "pooling"
+    return has_no_head(Config(source.config())) or has_recipe(source)
+
+
+def plan_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
     options = replace(options, device=choose_device(options))
-    place = choose_place(options, graph, codings)
+    return (PoolerPlan if pools(options, source) else GeneratorPlan)(options, source)
 
-    tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source)
-    template = ChatTemplate.find(source, tokenizer, options.chat_template)
-    profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
-    vocabulary = min(tokenizer.size or graph.vocab_size, graph.vocab_size)
-    defaults, end_tokens = _generation_defaults(source, config, tokenizer, vocabulary)
-    draft = choose_draft_model(options, place, graph, tokenizer, context)
-    shared = draft and share_memory(options, place, graph, codings, draft)
 
-    trace = Trace(options.trace) if options.trace else None
-    tensors = random_checkpoint(shapes) if dummy else source.tensors(shapes)
-    sample = sample_tokens(tokenizer, graph.vocab_size)
-    if (
-        draft
-        and shared
-        and (options.speculative != "auto" or copy_is_ready(draft, tensors, sample))
-    ):
-        place = shared
-    else:
-        draft = None
-    backend, blocks, digest = opened = place.open(tensors, context, vocabulary, sample)
-    drafters = open_drafters(options, draft, opened, tensors, vocabulary, sample)
-    if (cached := blocks * BLOCK_SIZE) < context:
-        logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
-        context = cached
-    limits = Limits(
-        context, options.max_output_tokens, vocabulary, options.max_logprobs, end_tokens
-    )
-    scheduler = Scheduler(BlockPool(blocks), place.max_rows, options.max_num_seqs)
-    planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
-    engine = LocalEngine(
-        Core(
-            backend, scheduler, tokenizer, limits, options, digest or options.model, trace, planner
+def load(options: Options) -> Service:
+    """A model that generates."""
+    options = replace(options, device=choose_device(options))
+    return GeneratorPlan(options, find_model(options)).open()
+
+
+class GeneratorPlan:
+    task = "generate"
+
+    def __init__(self, options: Options, source: Source) -> None:
+        self._options, self._source, self._config = options, source, Config(source.config())
+        model = build_model(self._config)
+        self.graph, self.context = Graph(model), _context(options, model)
+        self._shapes, self._seeing = self.graph.tensor_shapes(), None
+        if model.vision:
+            from tokenmill.seeing import Seeing
+
+            self._seeing = Seeing(options, source, model.vision)
+            self._shapes |= self._seeing.shapes
+        self._codings = {} if options.load_format == "dummy" else source.codings(self._shapes)
+        extra = Extra(encoder_bytes=self._seeing.bytes if self._seeing else 0)
+        self.place = choose_place(options, self.graph, self._codings, extra)
+        self.bytes = self.place.weight_bytes + extra.encoder_bytes  # Without its cache.
+
+    def open(self, turns: Turns | None = None) -> Service:
+        options, source, graph, place = self._options, self._source, self.graph, self.place
+        dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
+        tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source)
+        if not tokenizer.can_write:
+            raise SetupError(
+                "the tokenizer is neither byte-level nor SentencePiece; use another model"
+            )
+        template = ChatTemplate.find(source, tokenizer, options.chat_template, bool(seeing))
+        profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
+        vocabulary = min(tokenizer.size or graph.vocab_size, graph.vocab_size)
+        defaults, end_tokens = _generation_defaults(source, self._config, tokenizer, vocabulary)
+        draft = choose_draft_model(options, place, graph, tokenizer, context)
+        shared = draft and share_memory(options, place, graph, self._codings, draft)
+
+        trace = Trace(options.trace) if options.trace else None
+        tensors = random_checkpoint(self._shapes) if dummy else source.tensors(self._shapes)
+        tiles = seeing.open(tensors) if seeing else None
+        sample = sample_tokens(tokenizer, graph.vocab_size)
+        if (
+            draft
+            and shared
+            and (options.speculative != "auto" or copy_is_ready(draft, tensors, sample))
+        ):
+            place = shared
+        else:
+            draft = None
+        backend, blocks, digest = opened = place.open(tensors, context, vocabulary, sample)
+        drafters = open_drafters(options, draft, opened, tensors, vocabulary, sample)
+        if (cached := blocks * BLOCK_SIZE) < context:
+            logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
+            context = cached
+        limits = Limits(
+            context, options.max_output_tokens, vocabulary, options.max_logprobs, end_tokens
         )
-    )
-    logger.info(
-        f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
-        f"{f' with the digest {digest}' if digest else ''}, "
-        f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
-        f"({format_size(blocks * place.block_bytes)})"
-    )
-    if template:
-        logger.info(profile.describe())
-    if place.hint:
-        logger.info(place.hint)
-    return Service(engine, profile, options, defaults, digest)
+        scheduler = Scheduler(BlockPool(blocks), place.max_rows, options.max_num_seqs)
+        planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
+        identity = digest or options.model
+        core = Core(backend, scheduler, tokenizer, limits, options, identity, trace, planner, tiles)
+        logger.info(
+            f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
+            f"{f' with the digest {digest}' if digest else ''}, "
+            f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
+            f"({format_size(blocks * place.block_bytes)})"
+        )
+        for line in filter(None, [template and profile.describe(), place.hint]):
+            logger.info(line)
+        eyes = seeing.eyes(tokenizer) if seeing else None
+        adapters = functools.lru_cache(_ADAPTERS)(self.read_adapter)
+        return Service(LocalEngine(core, turns), profile, options, defaults, digest, adapters, eyes)
+
+    def read_adapter(self, lora: LoRARequest) -> Adapter:
+        try:
+            folder = find_adapter(lora.lora_path, self._options.download_dir)
+            return read_adapter(folder, self.graph.adaptable)
+        except SetupError as error:
+            raise RequestError(str(error), "lora_request") from error
 
 
 def _context(options: Options, model: Decoder) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -18,7 +19,11 @@ _NO_EFFECT = {
     "dtype",
     "enable_auto_tool_choice",
     "enable_chunked_prefill",
+    "enable_lora",
     "enforce_eager",
+    "max_cpu_loras",
+    "max_lora_rank",
+    "max_loras",
     "max_seq_len_to_capture",
     "scheduling_policy",
     "swap_space",
@@ -28,7 +33,6 @@ _NO_EFFECT = {
 # vLLM's arguments that are taken only at the value that describes this engine.
 _ONLY = {
     "data_parallel_size": 1,
-    "enable_lora": False,
     "generation_config": "auto",
     "pipeline_parallel_size": 1,
     "skip_tokenizer_init": False,
@@ -43,6 +47,7 @@ _CHOICES = {
     "kv_cache_dtype": tuple(CACHE_BITS),
     "speculative_quantization": tuple(WEIGHT_BITS),
     "load_format": ("auto", "dummy"),
+    "runner": ("auto", "generate", "pooling"),
 }
 _RANGES: dict[str, tuple[float, float]] = {
     "gpu_memory_utilization": (0.0, 1),
@@ -89,6 +94,8 @@ class Options:
     stop_at_tool_response: bool = True
     jump_forward: bool = True
     trace: str | None = None
+    runner: str = "auto"
+    allowed_media_hosts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -102,6 +109,9 @@ class Options:
             raise SetupError(f"loop_guard must be one of {', '.join(LOOP_GUARDS)}")
         if not (isinstance(self.speculative, str | os.PathLike) and self.speculative):
             raise SetupError("speculative must be auto, off, ngram, self or a draft model")
+        hosts = self.allowed_media_hosts
+        if not (isinstance(hosts, list | tuple) and all(isinstance(one, str) for one in hosts)):
+            raise SetupError("allowed_media_hosts must be a list of host names")
         devices = r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?"
         if not (isinstance(self.device, str) and re.fullmatch(devices, self.device)):
             raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")

@@ -203,3 +203,24 @@ class BeamSearchParams:
     temperature: float = 0.0
     length_penalty: float = 1.0
     include_stop_str_in_output: bool = False
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    """What a request asks of an embedder or a classifier. None leaves it to the model."""
+
+    task: str | None = None
+    dimensions: int | None = None
+    normalize: bool | None = None
+    use_activation: bool | None = None
+    truncate_prompt_tokens: int | None = None  # -1 is the context.
+    prompt_name: str | None = None
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter that PEFT saved: a folder, or a Hugging Face id."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str

@@ -31,10 +31,11 @@ class Opened(NamedTuple):
 
 
 class Extra(NamedTuple):
-    """What a drafter takes from the same budget."""
+    """What a drafter and an image encoder take from the same budget."""
 
     weight_bytes: int = 0
     block_bytes: int = 0
+    encoder_bytes: int = 0
 
 
 _ALONE = Extra()
@@ -86,16 +87,28 @@ def choose_place(
     return _Torch(options, graph, device, extra)
 
 
+def available_memory(options: Options) -> int:
+    """For weights and caches, now."""
+    if (device := choose_device(options)) == "cpu":
+        free = host.free_memory() - _HOST_RESERVE
+    else:
+        from tokenmill.backends.torch import gpu
+
+        free, total = gpu.memory(device)
+        free = min(free - _GPU_RESERVE, int(options.gpu_memory_utilization * total))
+    return free if options.memory is None else min(free, parse_size(options.memory))
+
+
 def _check_gpu(device: str) -> None:
     if not host.has_gpu():
         raise SetupError("no NVIDIA GPU is visible; check `nvidia-smi`, or pass --device cpu")
-    _require("torch", "triton")
+    require("torch", "triton")
     from tokenmill.backends.torch import gpu
 
     gpu.check(device)
 
 
-def _require(*packages: str) -> None:
+def require(*packages: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise SetupError(
@@ -172,7 +185,7 @@ class _Torch:
     def __init__(self, options: Options, graph: Graph, device: str, extra: Extra) -> None:
         if options.kv_cache_dtype != "auto":
             raise SetupError("kv_cache_dtype=int8 runs only on the native backend; leave it out")
-        _require("torch")
+        require("torch")
         from tokenmill.backends.torch import backend, gpu, weights
 
         self._options, self._graph, self._device = options, graph, device
@@ -250,7 +263,7 @@ def _blocks(
     options: Options, place: Place, budget: int, limit: str, remedy: str, default: int
 ) -> int:
     """`budget` is for weights and cache. Unless an option says more, the cache takes `default`."""
-    weights = place.weight_bytes + place.extra.weight_bytes
+    weights = place.weight_bytes + place.extra.weight_bytes + place.extra.encoder_bytes
     block = place.block_bytes + place.extra.block_bytes
     if options.memory is not None and (given := parse_size(options.memory)) < budget:
         budget, limit, remedy = given, f"--memory is {format_size(given)}", "raise --memory"

@@ -1,13 +1,16 @@
 """The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.weights.adapter import Adapter
+
 BLOCK_SIZE = 16
+Rows = NDArray[np.float32]
 
 
 class Span(NamedTuple):
@@ -24,6 +27,18 @@ class Batch:
     spans: list[Span]
     copies: list[tuple[int, int]]  # Blocks to copy first, in order: (from, to).
     has_drafts: bool = False  # If so, calls of `sample` may go on to pick any row.
+    adapted: list[tuple[range, Adapter]] = field(default_factory=list)  # In order of row.
+    embeddings: list[tuple[int, Rows]] = field(default_factory=list)  # In place of tokens' own.
+
+
+@dataclass(slots=True)
+class Whole:
+    """An encoder's step: whole sequences, as tokens and their types, or as features."""
+
+    spans: list[Span]
+    tokens: list[int] = field(default_factory=list)
+    types: list[int] = field(default_factory=list)
+    features: Rows | None = None
 
 
 @dataclass(slots=True)
@@ -76,8 +91,15 @@ class Backend(Protocol):
     def sample(self, picks: list[Pick]) -> Results:
         """Picks come in order of row."""
 
-    def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
+    def hidden(self, rows: Sequence[int]) -> Rows:
         """What the output head reads, for rising rows of the last `forward`."""
 
-    def logits(self, rows: list[int]) -> NDArray[np.float32]:
+    def logits(self, rows: list[int]) -> Rows:
         """For measuring accuracy: those of up to 60 rising rows, valid until the next call."""
+
+
+class Encoder(Protocol):
+    """A model that keeps nothing between steps. Its layers take turns in one layer's blocks."""
+
+    def encode(self, step: Whole) -> Rows:
+        """The last states, valid until the next call."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenmill.backends.ops import Attention, Matrix, Model, Norm
+from tokenmill.backends.ops import Activation, Attention, Index, Matrix, Model, Norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,10 +12,26 @@ class Node:
     width: int
     inputs: tuple["Node", ...]
 
+    @property
+    def residual(self) -> "Node | None":
+        """The input that the result is added to."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class FeaturesNode(Node):
+    pass
+
 
 @dataclass(frozen=True, eq=False)
 class EmbedNode(Node):
     table: Matrix
+    by: Index
+    offset: int
+
+    @property
+    def residual(self) -> Node | None:
+        return self.inputs[0] if self.inputs else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +41,13 @@ class NormNode(Node):
 
 @dataclass(frozen=True, eq=False)
 class LinearNode(Node):
-    """A second input is the residual."""
-
     matrices: tuple[Matrix, ...]
     gated: bool = False
+    activation: Activation | None = None
+
+    @property
+    def residual(self) -> Node | None:
+        return self.inputs[1] if self.inputs[1:] else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +62,16 @@ class Graph:
         self.nodes: list[Node] = []
         self.vocab_size = model.forward(self).width
 
-    def embed(self, table: Matrix) -> Node:
-        return self._add(EmbedNode(table.inputs, (), table))
+    def features(self, width: int) -> Node:
+        return self._add(FeaturesNode(width, ()))
 
-    def rms_norm(self, x: Node, norm: Norm) -> Node:
+    def embed(
+        self, table: Matrix, by: Index = "token", *, offset: int = 0, residual: Node | None = None
+    ) -> Node:
+        inputs = (residual,) if residual else ()
+        return self._add(EmbedNode(table.inputs, inputs, table, by, offset))
+
+    def norm(self, x: Node, norm: Norm) -> Node:
         return self._add(NormNode(x.width, (x,), norm))
 
     def linear(self, x: Node, *matrices: Matrix, residual: Node | None = None) -> Node:
@@ -55,6 +80,9 @@ class Graph:
 
     def gated(self, x: Node, gate: Matrix, up: Matrix) -> Node:
         return self._add(LinearNode(gate.outputs, (x,), (gate, up), gated=True))
+
+    def activated(self, x: Node, matrix: Matrix, activation: Activation) -> Node:
+        return self._add(LinearNode(matrix.outputs, (x,), (matrix,), activation=activation))
 
     def attention(self, qkv: Node, attention: Attention) -> Node:
         return self._add(AttentionNode(attention.heads * attention.head_dim, (qkv,), attention))
@@ -77,10 +105,16 @@ class Graph:
         norms = [node.norm for node in self.nodes if isinstance(node, NormNode)]
         return norms + [n for a in self.attentions for n in (a.query_norm, a.key_norm) if n]
 
+    @property
+    def adaptable(self) -> dict[str, tuple[int, int]]:
+        """The shapes of the matrices that an adapter may change."""
+        return {m.name: (m.outputs, m.inputs) for m in self.products[:-1]}
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         matrices = self.products + [n.table for n in self.nodes if isinstance(n, EmbedNode)]
         return {
             **{f"{m.name}.weight": (m.outputs, m.inputs) for m in matrices},
             **{f"{m.name}.bias": (m.outputs,) for m in matrices if m.bias},
             **{f"{norm.name}.weight": (norm.size,) for norm in self.norms},
+            **{f"{norm.name}.bias": (norm.size,) for norm in self.norms if norm.centred},
         }

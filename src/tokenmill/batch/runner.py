@@ -3,19 +3,24 @@
 import asyncio
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from tokenmill import exchange
 from tokenmill.batch.ledger import Ledger, Line
 from tokenmill.errors import RequestError, SetupError
+from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Caller, Service
+from tokenmill.protocols import pooling
 from tokenmill.protocols.chat import ChatBody, ChatWriter
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
-from tokenmill.protocols.fields import Json, SamplingBody, invalid_body
+from tokenmill.protocols.fields import Body, Json, SamplingBody, invalid_body
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter
+
+B = TypeVar("B", bound=Body)
+Loaded = Service | PoolingService
 
 _ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
     "/v1/chat/completions": (ChatBody, ChatWriter),
@@ -25,7 +30,7 @@ _ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
 
 
 async def run(
-    service: Service, model: str, ledger: Ledger, at_once: int, done: Callable[[], object]
+    service: Loaded, model: str, ledger: Ledger, at_once: int, done: Callable[[], object]
 ) -> None:
     lines = ledger.lines()
 
@@ -40,7 +45,7 @@ async def run(
     await asyncio.gather(*(work() for _ in range(at_once)))
 
 
-async def _record(service: Service, model: str, line: Line) -> Json:
+async def _record(service: Loaded, model: str, line: Line) -> Json:
     record: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
     try:
         request = _request(line)
@@ -76,18 +81,25 @@ def _request(line: Line) -> Json:
     return request
 
 
-async def _answer(service: Service, model: str, line: Line, request: Json) -> Json:
+def _body(kind: type[B], request: Json) -> B:
+    try:
+        return kind.model_validate(request.get("body"))
+    except ValidationError as error:
+        raise invalid_body(error.errors()[0]) from None
+
+
+async def _answer(service: Loaded, model: str, line: Line, request: Json) -> Json:
     if not isinstance(request.get("custom_id"), str) or line.repeats:
         raise RequestError("custom_id must be a string that no earlier line has", "custom_id")
     if request.get("method", "POST") != "POST":
         raise RequestError("method must be POST", "method")
-    if (url := str(request.get("url"))) not in _ROUTES:
-        raise RequestError(f"url must be one of {', '.join(_ROUTES)}", "url")
+    routes = _ROUTES if isinstance(service, Service) else pooling.ROUTES
+    if (url := str(request.get("url"))) not in routes:
+        raise RequestError(f"for this model, url must be one of {', '.join(routes)}", "url")
+    if isinstance(service, PoolingService):
+        return await exchange.pooled(service, _body(pooling.ROUTES[url], request), model)
     kind, make_writer = _ROUTES[url]
-    try:
-        body = kind.model_validate(request.get("body"))
-    except ValidationError as error:
-        raise invalid_body(error.errors()[0]) from None
+    body = _body(kind, request)
     body.stream = False
     if isinstance(body, ResponsesBody):
         body.store = body.background = False

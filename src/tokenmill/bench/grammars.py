@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.llm import LLM, TextPrompt
+from tokenmill.llm import LLM
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams
+from tokenmill.prompts import TextPrompt
 
 _PROMPT = "Customer records, as JSON:\n"
 _SHORT_TEXT = {"type": "string", "maxLength": 40}

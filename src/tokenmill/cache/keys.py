@@ -5,10 +5,13 @@ from array import array
 from collections.abc import Sequence
 
 
-def root_key(model: str, salt: str | None) -> bytes:
+def root_key(model: str, salt: str | None, adapter: str | None = None) -> bytes:
     """What the first block of a sequence follows."""
-    return hashlib.sha256(ascii({"model": model, "salt": salt}).encode()).digest()
+    fields = {"model": model, "salt": salt, "adapter": adapter}
+    return hashlib.sha256(ascii(fields).encode()).digest()
 
 
-def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.sha256(b"block" + parent + array("I", tokens).tobytes()).digest()
+def block_key(parent: bytes, tokens: Sequence[int], media: Sequence[tuple[int, str]] = ()) -> bytes:
+    """`media` has the position and hash of each image that starts in the block."""
+    tail = b"media" + ascii(media).encode() if media else b""
+    return hashlib.sha256(b"block" + parent + array("I", tokens).tobytes() + tail).digest()

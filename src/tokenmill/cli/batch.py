@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from tokenmill.batch.ledger import Ledger
 from tokenmill.batch.runner import run
-from tokenmill.loader import load
+from tokenmill.loader import find_model, plan_model
 from tokenmill.options import Options
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ def run_batch(options: Options, requests: Path, results: Path) -> None:
     ledger = Ledger(options.model, requests, results)
     before = ledger.total - ledger.left()
     if before < ledger.total:
-        service = load(options)
+        service = plan_model(options, find_model(options)).open()
         with tqdm(total=ledger.total, initial=before, unit=" requests") as bar:
             at_once = 2 * options.max_num_seqs  # So that the next are ready as the first end.
             asyncio.run(run(service, options.model, ledger, at_once, bar.update))

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from tokenmill import host
 from tokenmill.bench import engines
+from tokenmill.bench.features import Peers, measure_feature
 from tokenmill.bench.peer import transformers_speeds
 from tokenmill.bench.runner import SHAPES, Figure, measure, open_probe, read_graph, read_precision
 from tokenmill.bench.speculation import TEXT_WORKLOADS, measure_speculation
@@ -118,7 +119,7 @@ def report_speculation(
     if as_json:
         print(json.dumps({"model": options.model, "workloads": list(map(asdict, gains))}, indent=2))
         return
-    headings = "tokens/s", "with off", "gain", "median gain", "accepted"
+    headings = "tokens/s", "with off", "gain", "median gain", "after the first token", "accepted"
     table = Table("workload", "drafter", *headings, box=box.SIMPLE_HEAD)
     for each in gains:
         table.add_row(
@@ -128,9 +129,29 @@ def report_speculation(
             f"{each.tokens_per_second_off:.1f}",
             f"{each.tokens_per_second / each.tokens_per_second_off:.2f}",
             f"{each.median_gain:.2f}",
+            f"{each.decode_gain:.2f}",
             f"{each.accepted} of {each.drafted}",
         )
     print(f"{options.model}, against --speculative off")
+    Console(width=140).print(table)
+
+
+def report_feature(options: Options, name: str, peers: Peers, runs: int, *, as_json: bool) -> None:
+    options = replace(options, threads=options.threads or host.usable_cores())
+    unit, results = measure_feature(options, name, peers, runs)
+    if as_json:
+        print(
+            json.dumps(
+                {"model": options.model, "unit": unit, "results": list(map(asdict, results))},
+                indent=2,
+            )
+        )
+        return
+    table = Table("", unit, "first against this", "least cosine", box=box.SIMPLE_HEAD)
+    for each in results:
+        cosine = "" if each.least_cosine is None else f"{each.least_cosine:.5f}"
+        table.add_row(each.name, f"{each.speed:.4g}", f"{each.first_against_this:.2f}", cosine)
+    print(f"{options.model}, {name}: medians of {runs} rounds")
     Console(width=140).print(table)
 
 

@@ -171,9 +171,15 @@ def bench(
     speculative: Annotated[
         list[str] | None, Option(help="Time this drafter against off, on real text. Repeatable.")
     ] = None,
+    lora: Annotated[
+        list[str] | None, Option(help="For the workload adapters: one's path. Repeatable.")
+    ] = None,
+    onnx: Annotated[
+        str | None, Option(help="For the workload embed: also time ONNX Runtime on this file.")
+    ] = None,
     in_process: Annotated[bool, Option("--in-process", help="Call the engine, not HTTP.")] = False,
     transformers: Annotated[
-        bool, Option("--transformers", help="Also time that package, on random weights.")
+        bool, Option("--transformers", help="Also time that package, or sentence-transformers.")
     ] = False,
     load_format: LoadFormat = None,
     device: Device = None,
@@ -187,8 +193,15 @@ def bench(
 
     MODEL may also be llama-3.2-1b or llama-3.1-8b: those shapes, with random weights.
     """
+    from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
     from tokenmill.bench.speculation import TEXT_WORKLOADS
-    from tokenmill.cli.bench import report, report_accuracy, report_grammars, report_speculation
+    from tokenmill.cli.bench import (
+        report,
+        report_accuracy,
+        report_feature,
+        report_grammars,
+        report_speculation,
+    )
 
     if url:
         _refuse_for_a_server(given(in_process=in_process or None, load_format=load_format))
@@ -201,6 +214,14 @@ def bench(
     )
     model = model or "" if url else _required(model)
     options = Options(model, threads=threads, speculative="off", **engine)
+    if lora or onnx or set(workload or ()) & set(FEATURE_WORKLOADS):
+        if url or accuracy or grammars or speculative or len(workload or ()) != 1:
+            raise SetupError(
+                f"name one --workload of {', '.join(FEATURE_WORKLOADS)}, and leave out --url, "
+                "--accuracy, --grammars and --speculative"
+            )
+        peers = Peers(transformers, onnx, lora or [])
+        return report_feature(options, (workload or [""])[0], peers, runs, as_json=json)
     if speculative or (not accuracy and set(workload or ()) & set(TEXT_WORKLOADS)):
         if url or transformers or accuracy or grammars or in_process:
             raise SetupError(

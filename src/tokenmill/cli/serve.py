@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from tokenmill.cli.flags import (
     Backend,
@@ -12,7 +12,6 @@ from tokenmill.cli.flags import (
     DraftQuantization,
     LoadFormat,
     Memory,
-    Model,
     Quantization,
     Sequences,
     Speculative,
@@ -21,15 +20,25 @@ from tokenmill.cli.flags import (
     Trace,
     given,
 )
+from tokenmill.errors import SetupError
 from tokenmill.options import Options, parse_size
 from tokenmill.server.settings import Settings
 
 
 def serve(
-    model: Model,
+    models: Annotated[
+        list[str],
+        Argument(metavar="MODEL...", help="Hugging Face ids or folders.", show_default=False),
+    ],
     host: Annotated[str, Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = Settings.port,
-    served_model_name: Annotated[str | None, Option(help="Default: MODEL.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="One for each MODEL. Default: MODEL.")
+    ] = None,
+    lora: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH", help="A PEFT adapter to serve. Repeatable.")
+    ] = None,
+    runner: Annotated[str | None, Option(help="pooling makes a chat model embed.")] = None,
     chat_template: Template = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL.")] = None,
     load_format: LoadFormat = None,
@@ -72,6 +81,9 @@ def serve(
     allowed_origin: Annotated[
         list[str] | None, Option(help="A web origin that may call the server, or *. Repeatable.")
     ] = None,
+    allowed_media_host: Annotated[
+        list[str] | None, Option(help="A host that images may be fetched from. Repeatable.")
+    ] = None,
     max_body_size: Annotated[str, Option(help="A larger request gets 413.")] = "32MB",
     max_open_requests: Annotated[
         int, Option(min=1, help="With so many running or waiting, more get 429.")
@@ -84,11 +96,22 @@ def serve(
     ] = Settings.state_days,
     trace: Trace = None,
 ) -> None:
-    """Serve MODEL over OpenAI's and Anthropic's HTTP APIs."""
+    """Serve each MODEL over OpenAI's and Anthropic's HTTP APIs."""
     from tokenmill.server import run
 
+    names = served_model_name or models
+    if len({*names}) != len(names) or len(names) != len(models):
+        raise SetupError("each MODEL needs a --served-model-name of its own, or none")
+    if models[1:] and (
+        own := given(revision=revision, chat_template=chat_template, trace=trace, runner=runner)
+    ):
+        raise SetupError(f"--{min(own).replace('_', '-')} is for one MODEL; leave it out")
+    loras = dict(one.partition("=")[::2] for one in lora or ())
+    if len(loras) != len(lora or ()) or not all([*loras, *loras.values()]):
+        raise SetupError("each --lora must be NAME=PATH, with a name of its own")
     options = Options(
-        model,
+        models[0],
+        allowed_media_hosts=allowed_media_host or (),
         revision=revision,
         chat_template=chat_template,
         threads=threads,
@@ -106,6 +129,7 @@ def serve(
             reasoning_parser=reasoning_parser,
             tool_call_parser=tool_call_parser,
             load_format=load_format,
+            runner=runner,
             device=device,
             backend=backend,
             quantization=quantization,
@@ -126,4 +150,4 @@ def serve(
         state_dir=state_dir,
         state_days=state_days,
     )
-    run.serve(options, served_model_name or model, settings)
+    run.serve(options, dict(zip(names, models, strict=True)), loras, settings)

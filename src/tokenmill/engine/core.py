@@ -17,8 +17,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Results, Span
+from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Results
 from tokenmill.cache.keys import root_key
+from tokenmill.engine.batching import Tiles, assemble
 from tokenmill.engine.beams import BeamSearch
 from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.engine.job import Choice, Job
@@ -62,10 +63,11 @@ class Core:
         identity: str,
         trace: Trace | None,
         planner: Planner | None,
+        tiles: Tiles | None,
     ) -> None:
         self._backend, self._scheduler, self._tokenizer = backend, scheduler, tokenizer
         self._options, self._identity, self._trace = options, identity, trace
-        self.limits, self._planner = limits, planner
+        self.limits, self._planner, self._tiles = limits, planner, tiles
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
         self._jobs: dict[str, Job] = {}
@@ -87,12 +89,14 @@ class Core:
         return stats
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
-        params, options = request.params, self._options
+        params, adapter = request.params, request.adapter
+        root = root_key(self._identity, request.cache_salt, adapter.digest if adapter else None)
         sequence = Sequence(
             Rank(request.priority, next(self._arrivals)),
             request.prompt.copy(),
-            root_key(self._identity, request.cache_salt) if options.enable_prefix_caching else None,
+            root if self._options.enable_prefix_caching else None,
             needs_logits_from=None if params.prompt_logprobs is None else 0,
+            media=tuple((image.place.start, image.digest) for image in request.images),
         )
         # As in vLLM, a seed of -1 is no seed.
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
@@ -123,6 +127,7 @@ class Core:
                     self._emit(job, choice, None, finish)
 
     def close(self) -> None:
+        self._masker.shutdown()
         if self._trace:
             self._trace.close()
 
@@ -141,13 +146,7 @@ class Core:
 
     def _run(self, plan: Plan, drafts: dict[Sequence, list[int]]) -> None:
         ahead, decoding = bool(self._unfinished), set(plan.counts.values()) == {1}
-        batch, rows = Batch([], [], plan.copies, bool(drafts)), dict[Sequence, range]()
-        for sequence, count in plan.counts.items():
-            tokens = sequence.tokens[sequence.computed : sequence.computed + count]
-            tokens += drafts.get(sequence, ())
-            rows[sequence] = range(len(batch.tokens), len(batch.tokens) + count)
-            batch.tokens += tokens
-            batch.spans.append(Span(sequence.computed, len(tokens), sequence.blocks))
+        batch, rows = assemble(plan, drafts, self._job_of, self._tiles)
         started = time.perf_counter()
         if rows:
             self._forward(batch, plan)

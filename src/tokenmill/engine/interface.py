@@ -1,14 +1,25 @@
 """The engine as its callers see it: tokens and parameters in, token events out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from tokenmill.backends.contract import Picked
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.contract import Picked, Rows
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
 from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.sampling.steering import Guide
+from tokenmill.weights.adapter import Adapter
+
+
+@dataclass(frozen=True)
+class Image:
+    digest: str  # Of its pixels.
+    place: range  # In the prompt.
+    tiles: dict[int, NDArray[np.uint8]]  # By the position of each one's first token.
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,19 @@ class Request:
     guide: Guide | None = None
     label: str | None = None  # Its name in the trace.
     prediction: list[int] = field(default_factory=list)  # What the output may resemble.
+    adapter: Adapter | None = None
+    images: tuple[Image, ...] = ()
+
+
+@dataclass(frozen=True)
+class PoolingRequest:
+    """One input of an embedder or a classifier, already checked."""
+
+    id: str
+    prompt: list[int]
+    types: list[int]
+    reduce: Callable[[Rows], Rows]  # From its states to a result that shares no memory with them.
+    priority: int = 0
 
 
 @dataclass(slots=True)
@@ -36,8 +60,10 @@ class Event:
     prompt_scores: list[Picked] | None  # Of each prompt token but the first, once all are known.
     cached_tokens: int
     metrics: RequestMetrics
+    pooled: Rows | None = None
 
 
+Asked = TypeVar("Asked", Request, PoolingRequest, contravariant=True)
 Sink = Callable[[Event], None]
 
 
@@ -57,12 +83,12 @@ class Stats:
     accepted_tokens: int = 0
 
 
-class Engine(Protocol):
+class Engine(Protocol[Asked]):
     """Any thread may call these, and only `close` blocks."""
 
     limits: Limits
 
-    def submit(self, requests: list[Request], sink: Sink) -> None:
+    def submit(self, requests: Sequence[Asked], sink: Sink) -> None:
         """Events reach `sink` on another thread. Ids must differ from those of open requests."""
 
     def abort(self, request_ids: list[str] | None = None) -> None:

@@ -1,15 +1,16 @@
 """An engine in this process: the core, stepping on a thread of its own."""
 
+import contextlib
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, Protocol
 
 from tokenmill.backends.contract import DeviceFault
-from tokenmill.engine.core import Core
-from tokenmill.engine.interface import Request, Sink, Stats
-from tokenmill.sampling.finish import Finish
+from tokenmill.engine.interface import Asked, Sink, Stats
+from tokenmill.sampling.finish import Finish, Limits
 
 logger = logging.getLogger(__name__)
 
@@ -17,10 +18,44 @@ logger = logging.getLogger(__name__)
 STALL_SECONDS = 120
 
 
-class LocalEngine:
-    def __init__(self, core: Core) -> None:
+class Stepper(Protocol[Asked]):
+    limits: Limits
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, request: Asked, sink: Sink, arrival_time: float) -> None: ...
+
+    def end(self, request_ids: list[str] | None, finish: Finish) -> None: ...
+
+    def step(self) -> None: ...
+
+    def stats(self) -> Stats: ...
+
+    def close(self) -> None: ...
+
+
+class Turns:
+    """Engines that share a device take whole steps in turn. A plain lock would let one starve."""
+
+    def __init__(self) -> None:
+        self._next, self._running = threading.Lock(), threading.Lock()
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        with self._next:
+            self._running.acquire()
+        try:
+            yield
+        finally:
+            self._running.release()
+
+
+class LocalEngine(Generic[Asked]):
+    def __init__(self, core: Stepper[Asked], turns: Turns | None = None) -> None:
+        self._turn = turns.take if turns else contextlib.nullcontext
         self.limits = core.limits
-        self._core = core
+        self._core: Stepper[Asked] = core
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closing = threading.Lock()
         self._closed = False
@@ -29,7 +64,7 @@ class LocalEngine:
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: list[Request], sink: Sink) -> None:
+    def submit(self, requests: Sequence[Asked], sink: Sink) -> None:
         now = time.time()
 
         def add() -> None:
@@ -72,8 +107,9 @@ class LocalEngine:
                     if (command := self._inbox.get()) is None:
                         return self._core.close()
                     command()
-                self._step_started = time.monotonic()
-                self._core.step()
+                with self._turn():
+                    self._step_started = time.monotonic()
+                    self._core.step()
             except DeviceFault as error:
                 self._fault = f"the device has failed ({error}); restart the process"
                 logger.error(self._fault)

@@ -24,6 +24,7 @@ class Sequence:
     needs_logits_from: int | None = None  # Rows from here on must run, even if they are cached.
     computed: int = 0  # Tokens whose KV is in `blocks`.
     blocks: list[int] = field(default_factory=list)
+    media: tuple[tuple[int, str], ...] = ()  # Where each image starts, and its hash.
     _keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -38,9 +39,9 @@ class Sequence:
         """The keys of its full blocks."""
         keys, known = self._keys, len(self.tokens) - (self.tokens[-1] < 0)
         while self.root and (end := (len(keys) + 1) * BLOCK_SIZE) <= known:
-            keys.append(
-                block_key(keys[-1] if keys else self.root, self.tokens[end - BLOCK_SIZE : end])
-            )
+            start = end - BLOCK_SIZE
+            media = [image for image in self.media if start <= image[0] < end]
+            keys.append(block_key(keys[-1] if keys else self.root, self.tokens[start:end], media))
         return keys
 
     def reusable_keys(self) -> list[bytes]:
@@ -82,5 +83,6 @@ class Sequence:
             self.needs_logits_from,
             self.computed,
             self.blocks.copy(),
+            self.media,
             self._keys.copy(),
         )

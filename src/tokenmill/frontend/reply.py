@@ -1,12 +1,14 @@
 """One request's events, as outputs. Cumulative and final outputs are the deltas, folded."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenmill.backends.contract import Picked
 from tokenmill.engine.interface import Event, Request
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
-from tokenmill.params import RequestOutputKind
+from tokenmill.params import LoRARequest, RequestOutputKind
+from tokenmill.text.parts import Picture
 from tokenmill.text.splitter import Splitter, Turn
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
@@ -14,9 +16,15 @@ from tokenmill.text.tokenizer import Tokenizer
 
 class Reply:
     def __init__(
-        self, request: Request, prompt_text: str | None, tokenizer: Tokenizer, turn: Turn | None
+        self,
+        request: Request,
+        prompt_text: str | None,
+        tokenizer: Tokenizer,
+        turn: Turn | None,
+        lora: LoRARequest | None = None,
+        pictures: Sequence[Picture] = (),
     ) -> None:
-        self.request, self._turn = request, turn
+        self.request, self._turn, self._lora, self.pictures = request, turn, lora, pictures
         self._prompt_text, self._tokenizer = prompt_text, tokenizer
         params = request.params
         self._streams = [
@@ -46,6 +54,7 @@ class Reply:
             finished=not self._open,
             num_cached_tokens=event.cached_tokens,
             metrics=event.metrics,
+            lora_request=self._lora,
         )
         return output if kind is RequestOutputKind.DELTA else self.folded(output)
 

@@ -1,25 +1,27 @@
 """A model as the Python API, the server and the commands all use it."""
 
-import asyncio
-import contextlib
-import queue
 import uuid
-import weakref
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokenmill.engine.interface import Engine, Event, Request, Sink
-from tokenmill.errors import check_range
+from tokenmill.engine.interface import Engine, Request
+from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import checked_params, checked_prompt
 from tokenmill.frontend.guides import Guides
-from tokenmill.frontend.relay import Relay
 from tokenmill.frontend.reply import Reply
+from tokenmill.frontend.streams import Streams
 from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
-from tokenmill.params import SamplingParams
+from tokenmill.params import LoRARequest, SamplingParams
+from tokenmill.text.parts import take_pictures
 from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
+from tokenmill.weights.adapter import Adapter
+
+if TYPE_CHECKING:  # Only a model that sees imports Pillow.
+    from tokenmill.frontend.images import Eyes, Sight
 
 
 class Caller(NamedTuple):
@@ -31,45 +33,81 @@ _ANYONE = Caller()
 _CHARACTERS_A_TOKEN = 8  # More than ordinary text has.
 
 
-class Service:
+class Service(Streams[Request, RequestOutput]):
     """`defaults` are the model's own values for fields of `SamplingParams`."""
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine[Request],
         profile: Profile,
         options: Options,
         defaults: dict[str, Any],
         digest: str | None,
+        adapters: Callable[[LoRARequest], Adapter],
+        eyes: "Eyes | None",
     ) -> None:
-        self.engine, self.tokenizer, self.defaults = engine, profile.tokenizer, defaults
+        super().__init__(engine)
+        self.tokenizer, self.defaults = profile.tokenizer, defaults
+        self._adapters, self._eyes = adapters, eyes
         self._profile, self.digest = profile, digest
         self._guides = Guides(profile, engine.limits, options)
-        self._relay: Relay | None = None
-        weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 
-    def encode(self, prompt: Prompt, context: int | None) -> tuple[str | None, list[int]]:
-        return encode_prompt(prompt, self._profile, context)
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """However long it is."""
+        return self._read(self._without_media(prompt), None)[1]
 
     def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
-        return assistant_mask(chat, self._profile, add_special_tokens)
+        messages, pictures = take_pictures(chat.messages, bool(self._eyes), "messages")
+        plain = replace(chat, messages=messages)
+        return None if pictures else assistant_mask(plain, self._profile, add_special_tokens)
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams, priority: int = 0, caller: Caller = _ANYONE
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int = 0,
+        caller: Caller = _ANYONE,
+        lora: LoRARequest | None = None,
     ) -> Reply:
         """Tokenises, checks and compiles a request. Nothing runs until it is streamed."""
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
         params = checked_params(params, limits)
-        text, tokens = self.encode(prompt, limits.context)
+        prompt = self._without_media(prompt)
+        text, tokens, sights = self._read(prompt, limits.context)
         tokens = checked_prompt(prompt, tokens, params, limits)
         turn, guide = self._guides.plan(prompt, tokens, params)
         salt = repr((caller.tenant, prompt.cache_salt)) if caller.tenant else prompt.cache_salt
         predicted = self._predicted(params.prediction) if params.prediction else []
         request = Request(
-            uuid.uuid4().hex, tokens, params, priority, salt, guide, caller.label, predicted
+            uuid.uuid4().hex,
+            tokens,
+            params,
+            priority,
+            salt,
+            guide,
+            caller.label,
+            predicted,
+            adapter=self._adapters(lora) if lora else None,
+            images=tuple(sight.image() for sight in sights),
         )
-        return Reply(request, text, self.tokenizer, turn)
+        return Reply(request, text, self.tokenizer, turn, lora, [sight.picture for sight in sights])
+
+    def _without_media(self, prompt: Prompt) -> Prompt:
+        if not isinstance(chat := prompt.content, Chat):
+            return prompt
+        messages, pictures = take_pictures(chat.messages, bool(self._eyes), prompt.field)
+        return replace(prompt, content=replace(chat, messages=messages), pictures=pictures)
+
+    def _read(
+        self, prompt: Prompt, context: int | None
+    ) -> tuple[str | None, list[int], list["Sight"]]:
+        text, tokens = encode_prompt(prompt, self._profile, context)
+        if not prompt.pictures:
+            return text, tokens, []
+        if not self._eyes:
+            raise RequestError("this model cannot read images", prompt.field)
+        return text, *self._eyes.look(prompt, tokens, context)
 
     def _predicted(self, text: str) -> list[int]:
         """No more of it than an output could match."""
@@ -77,51 +115,3 @@ class Service:
         text = text[: _CHARACTERS_A_TOKEN * limits.context].encode(errors="replace").decode()
         tokens = tokenizer.encode(tokenizer.shield(text))[: limits.context]
         return [token for token in tokens if token < limits.vocabulary]
-
-    def stream(self, replies: Sequence[Reply]) -> Generator[tuple[int, RequestOutput]]:
-        """Runs the requests, and yields outputs with their place. Closing it aborts the rest."""
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        with self._submitted(replies, events.put) as pending:
-            while pending:
-                yield from _outputs(events.get(), pending)
-
-    async def stream_async(
-        self, replies: Sequence[Reply], backlog: int | None = None
-    ) -> AsyncGenerator[tuple[int, RequestOutput]]:
-        """The requests are aborted if more than `backlog` of their events wait to be read."""
-        loop, relay = asyncio.get_running_loop(), self._relay
-        if relay is None or relay.loop is not loop:
-            self._relay = relay = Relay(loop)
-        events: asyncio.Queue[Event] = asyncio.Queue()
-
-        def sink(event: Event) -> None:
-            if backlog and events.qsize() > backlog and not event.finish:
-                self.engine.abort([event.request_id])
-            relay.send(events, event)
-
-        with self._submitted(replies, sink) as pending:
-            while pending:
-                for output in _outputs(await events.get(), pending):
-                    yield output
-
-    @contextlib.contextmanager
-    def _submitted(
-        self, replies: Sequence[Reply], sink: Sink
-    ) -> Iterator[dict[str, tuple[int, Reply]]]:
-        pending = {reply.request.id: (place, reply) for place, reply in enumerate(replies)}
-        try:
-            self.engine.submit([reply.request for reply in replies], sink)
-            yield pending
-        finally:
-            if pending:
-                self.engine.abort(list(pending))
-
-
-def _outputs(
-    event: Event, pending: dict[str, tuple[int, Reply]]
-) -> Iterator[tuple[int, RequestOutput]]:
-    place, reply = pending[event.request_id]
-    if output := reply.take(event):
-        if output.finished:
-            del pending[event.request_id]
-        yield place, output

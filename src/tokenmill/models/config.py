@@ -1,10 +1,13 @@
 """Checked access to a model's config, under the names that config.json uses."""
 
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenmill.errors import SetupError, range_problem
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,10 @@ class Config:
         value = self.values.get(name)
         return default if value is None else value
 
-    def size(self, name: str, default: int | None = None, *, most: int = 2**24) -> int:
-        return int(self._within(name, default, 1, most))
+    def size(
+        self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**24
+    ) -> int:
+        return int(self._within(name, default, least, most))
 
     def number(self, name: str, default: float | None = None) -> float:
         return float(self._within(name, default, 1e-30, 1e30))
@@ -29,6 +34,18 @@ class Config:
     def items(self, name: str) -> list[Any]:
         value = self.get(name, [])
         return value if isinstance(value, list) else [value]
+
+    def part(self, name: str) -> "Config":
+        if not isinstance(values := self.get(name, {}), dict):
+            raise SetupError(
+                f"in the model's config, {name} must be an object; mend or download it"
+            )
+        return Config(values)
+
+    def choice(self, name: str, default: str, meanings: Mapping[str, T]) -> T:
+        if (value := str(self.get(name, default))) not in meanings:
+            raise unsupported(f"{name}={reprlib.repr(value)}")
+        return meanings[value]
 
     def require(self, name: str, supported: object) -> None:
         """Refuses a feature that is not implemented."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tokenmill.backends.ops import Attention, Matrix, Norm, Ops, T
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.rope import read_rope
+from tokenmill.models.vision import Vision
 
 # Found in the configs of relatives that keep one of our model types.
 _OTHER_FEATURES = (
@@ -38,23 +39,26 @@ class Decoder:
     embedding: Matrix
     layers: list[Layer]
     norm: Norm
-    head: Matrix
+    head: Matrix | None  # An embedder has none.
     context: int
     window: int | None  # Sliding windows are not implemented, so the context must fit this.
+    vision: Vision | None = None
 
     def forward(self, ops: Ops[T]) -> T:
         x = ops.embed(self.embedding)
         for layer in self.layers:
-            qkv = ops.linear(ops.rms_norm(x, layer.attention_norm), *layer.qkv)
+            qkv = ops.linear(ops.norm(x, layer.attention_norm), *layer.qkv)
             x = ops.linear(ops.attention(qkv, layer.attention), layer.output, residual=x)
-            inner = ops.gated(ops.rms_norm(x, layer.mlp_norm), layer.gate, layer.up)
+            inner = ops.gated(ops.norm(x, layer.mlp_norm), layer.gate, layer.up)
             x = ops.linear(inner, layer.down, residual=x)
-        return ops.linear(ops.rms_norm(x, self.norm), self.head)
+        x = ops.norm(x, self.norm)
+        return ops.linear(x, self.head) if self.head else x
 
 
 def decoder(
     config: Config,
     *,
+    prefix: str = "model",
     qkv_bias: bool = False,
     output_bias: bool = False,
     mlp_bias: bool = False,
@@ -80,7 +84,7 @@ def decoder(
     epsilon = config.number("rms_norm_eps", 1e-6)
 
     def layer(index: int) -> Layer:
-        name = f"model.layers.{index}"
+        name = f"{prefix}.layers.{index}"
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
         return Layer(
             attention_norm=Norm(f"{name}.input_layernorm", hidden, epsilon),
@@ -104,12 +108,12 @@ def decoder(
             down=Matrix(f"{mlp}.down_proj", hidden, inner, mlp_bias),
         )
 
-    embedding = Matrix("model.embed_tokens", config.size("vocab_size"), hidden)
+    embedding = Matrix(f"{prefix}.embed_tokens", config.size("vocab_size"), hidden)
     tied = config.get("tie_word_embeddings")
     return Decoder(
         embedding=embedding,
         layers=[layer(index) for index in range(config.size("num_hidden_layers", most=1024))],
-        norm=Norm("model.norm", hidden, epsilon),
+        norm=Norm(f"{prefix}.norm", hidden, epsilon),
         head=embedding if tied else Matrix("lm_head", embedding.outputs, hidden),
         context=context,
         window=config.size("sliding_window") if windowed else None,

@@ -4,10 +4,11 @@ from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, decoder
 
 
-def llama(config: Config) -> Decoder:
+def llama(config: Config, prefix: str = "model") -> Decoder:
     bias = bool(config.get("attention_bias"))
     return decoder(
         config,
+        prefix=prefix,
         qkv_bias=bias,
         output_bias=bias,
         mlp_bias=bool(config.get("mlp_bias")),

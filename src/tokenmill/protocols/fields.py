@@ -11,6 +11,7 @@ from pydantic import BaseModel, StrictInt, model_validator
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import RequestOutputKind, SamplingParams
 from tokenmill.schemas import bounded_copy
+from tokenmill.text.parts import media_kind
 from tokenmill.text.prompt import Prompt
 
 Json = dict[str, Any]
@@ -33,6 +34,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "kv_transfer_params": ("send the whole request to one server",),
     "logits_processors": ("use logit_bias",),
     "logprob_token_ids": ("use logprobs",),
+    "max_tokens_per_doc": ("use truncate_prompt_tokens",),
+    "max_tokens_per_query": ("use truncate_prompt_tokens",),
+    "mm_processor_kwargs": ("use an image's detail",),
     "modalities": ("replies are text", ["text"]),
     "prompt_embeds": ("send text or token ids",),
     "repetition_detection": ("use loop_guard",),
@@ -206,7 +210,6 @@ def flat_format(format: Any, field: str) -> Json | None:
 
 
 def as_text(content: Any) -> str:
-    """Of a tool's result. Agents resend their history, so no kind of part is refused."""
     match content:
         case None:
             return ""
@@ -214,9 +217,20 @@ def as_text(content: Any) -> str:
             return text
         case list():
             return "\n".join(map(as_text, content))
-        case {"type": "image" | "document" | "input_image" | "input_file" as kind}:
-            return f"[{kind.removeprefix('input_')}, which this model cannot read]"
     return json.dumps(content, ensure_ascii=False)
+
+
+def result_parts(content: Any) -> list[Any]:
+    """Of a tool's result. Agents resend their history, so no kind of part is refused."""
+    parts = content if isinstance(content, list) else [content]
+    return [part if is_media(part) else as_text(part) for part in parts]
+
+
+def is_media(part: Any) -> bool:
+    match part:
+        case {"source": {"type": "text"}}:
+            return False
+    return bool(media_kind(part))
 
 
 def invalid_body(problem: Mapping[str, Any]) -> RequestError:

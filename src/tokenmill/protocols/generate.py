@@ -1,11 +1,12 @@
 """Tokens in and tokens out, in vLLM's shapes: what /render gives, and /inference/v1/generate."""
 
+import base64
 import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Literal
 
-from pydantic import model_validator
+from pydantic import BaseModel, NonNegativeInt, model_validator
 
 from tokenmill.errors import RequestError
 from tokenmill.outputs import CompletionOutput, RequestOutput
@@ -13,6 +14,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.protocols.chat import ChatBody, TemplateFields
 from tokenmill.protocols.fields import Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
+from tokenmill.text.parts import Picture
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -21,6 +23,35 @@ class _Turn(TemplateFields):
     """What steers a chat's reply, beside its tokens."""
 
     messages: list[Json] = []  # noqa: RUF012 (pydantic copies it)
+
+
+class _Placeholder(BaseModel):
+    offset: NonNegativeInt
+    length: NonNegativeInt
+
+
+class _ImageData(BaseModel):
+    url: str
+    detail: str = "auto"
+
+
+class _Features(BaseModel):
+    """`mm_hashes` is not read: a hash that a client chose could name another's cached image."""
+
+    mm_placeholders: dict[Literal["image"], list[_Placeholder]]
+    mm_data: dict[Literal["image"], list[_ImageData]]
+
+
+def features(images: Sequence[tuple[str, range, Picture]]) -> Json:
+    """From each image's hash, place and file."""
+    hashes, places, data = [], [], []
+    for digest, place, (file, coarse) in images:
+        hashes.append(digest)
+        places.append({"offset": place.start, "length": len(place)})
+        url = f"data:;base64,{base64.b64encode(file).decode()}"
+        data.append({"url": url, "detail": "low" if coarse else "auto"})
+    lists = {"mm_hashes": hashes, "mm_placeholders": places, "mm_data": data}
+    return {name: {"image": some} for name, some in lists.items()}
 
 
 def rendered(body: GenerationBody, model: str, tokens: list[int], params: SamplingParams) -> Json:
@@ -49,6 +80,7 @@ class GenerateBody(GenerationBody):
     request_id: str | None = None
     logprobs: int | None = None
     chat: _Turn | None = None
+    features: _Features | None = None
     return_tokens_as_token_ids: bool = True
 
     @model_validator(mode="before")
@@ -63,6 +95,16 @@ class GenerateBody(GenerationBody):
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
         turn = self.chat.chat(self.chat.messages) if self.chat else None
         prompt = Prompt(self.token_ids, cache_salt=self.cache_salt, rendered_from=turn)
+        if self.features:
+            data = self.features.mm_data.get("image", [])
+            places = self.features.mm_placeholders.get("image", [])
+            if len(data) != len(places):
+                raise RequestError("features needs mm_data for each placeholder", "features")
+            prompt = replace(
+                prompt,
+                pictures=[Picture(one.url, one.detail == "low") for one in data],
+                places=[range(one.offset, one.offset + one.length) for one in places],
+            )
         return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=self.logprobs)
 
 

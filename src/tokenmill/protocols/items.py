@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tokenmill.errors import RequestError
-from tokenmill.protocols.fields import Json, as_text
+from tokenmill.protocols.fields import Json, as_text, is_media, result_parts
 
 _ID_PREFIXES = {
     "message": "msg",
@@ -97,8 +97,14 @@ def _part(part: Any, role: str, where: str, field: str) -> Json:
             return (
                 output_text(text) if role == "assistant" else {"type": "input_text", "text": text}
             )
+        case {"type": "input_image"}:
+            return {"detail": "auto", **part}
+        case _ if is_media(part):
+            return dict(part)
     kind = json.dumps(part.get("type") if isinstance(part, dict) else None)[:40]
-    raise RequestError(f"{where} has a part of type {kind}; only text is supported", field)
+    raise RequestError(
+        f"{where} has a part of type {kind} that is not supported, or lacks a field", field
+    )
 
 
 def output_text(text: str) -> Json:
@@ -134,7 +140,7 @@ def as_messages(items: list[Json]) -> list[Json]:
                     {
                         "role": "tool",
                         "tool_call_id": item["call_id"],
-                        "content": as_text(item["output"]),
+                        "content": result_parts(item["output"]),
                     }
                 )
     return messages

@@ -6,7 +6,14 @@ from typing import Any
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import INT_MAX
-from tokenmill.protocols.fields import Generation, Json, SamplingBody, as_text, flat_format
+from tokenmill.protocols.fields import (
+    Generation,
+    Json,
+    SamplingBody,
+    flat_format,
+    is_media,
+    result_parts,
+)
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
@@ -107,8 +114,13 @@ def _messages(message: Json, where: str) -> Iterator[Json]:
                     {"id": id, "function": {"name": name, "arguments": block.get("input")}}
                 )
             case {"type": "tool_result", "tool_use_id": str(id)}:
-                text = ("Error: " if block.get("is_error") else "") + as_text(block.get("content"))
-                results.append({"role": "tool", "tool_call_id": id, "content": text})
+                content = result_parts(block.get("content"))
+                if block.get("is_error"):
+                    first = content.pop(0) if content and isinstance(content[0], str) else ""
+                    content.insert(0, f"Error: {first}")
+                results.append({"role": "tool", "tool_call_id": id, "content": content})
+            case _ if role == "user" and is_media(block):
+                parts.append(block)
             case {"type": str(kind)} if role == "assistant" and kind not in ("text", "tool_use"):
                 pass  # Redacted thinking, or the work of Anthropic's own tools.
             case _:

@@ -101,7 +101,7 @@ class ResponsesBody(SamplingBody):
             reasoning_effort=self.reasoning.get("effort"),
         )
         return self._generation(
-            [Prompt(chat, False, self.cache_salt, "text.format")],
+            [Prompt(chat, False, self.cache_salt, "text.format", chat_field="input")],
             {"max_tokens": None, **defaults},
             max_tokens=self.max_output_tokens,
             structured_outputs=flat_format(self.text.get("format"), "text.format"),

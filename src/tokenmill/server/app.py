@@ -1,5 +1,6 @@
 """The app, and the routes that need no file of their own."""
 
+import asyncio
 from datetime import UTC, datetime
 
 from fastapi import FastAPI
@@ -7,37 +8,44 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
+from tokenmill import exchange
 from tokenmill.errors import RequestError
+from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.protocols.chat import ChatBody, ChatWriter
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
+from tokenmill.protocols.fields import Json
 from tokenmill.protocols.items import page
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
+from tokenmill.protocols.pooling import ROUTES, PoolerBody
+from tokenmill.server.catalogue import Catalogue, Listed
 from tokenmill.server.conversation_routes import add_conversation_routes
 from tokenmill.server.errors import add_error_handlers
 from tokenmill.server.gate import Gate, Visitor
 from tokenmill.server.response_routes import add_response_routes
-from tokenmill.server.responses import JsonResponse
-from tokenmill.server.served import Served
+from tokenmill.server.responses import JsonResponse, LaterResponse
+from tokenmill.server.served import ANY_TASK, Served
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.token_routes import add_token_routes
 
 
-def create_app(service: Service, model: str, settings: Settings, store: Store) -> FastAPI:
+def create_app(catalogue: Catalogue, settings: Settings, store: Store) -> FastAPI:
     app = FastAPI(
         title="tokenmill",
         docs_url=None,  # Both pages load scripts from other hosts.
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    served = Served(service, model, settings.max_open_requests)
+    app.state.served = served = Served(catalogue, settings.max_open_requests)
     add_error_handlers(app)
     _add_generation_routes(app, served)
     add_response_routes(app, served, store)
     add_conversation_routes(app, store)
     add_token_routes(app, served)
+    for path, kind in ROUTES.items():
+        _add_pooling_route(app, served, path, kind)
     _add_status_routes(app, served)
 
     health = [route for route in app.routes if getattr(route, "path", None) == "/health"]
@@ -54,58 +62,84 @@ def create_app(service: Service, model: str, settings: Settings, store: Store) -
 
 
 def _add_generation_routes(app: FastAPI, served: Served) -> None:
-    service, model = served.service, served.name
-
     @app.post("/v1/completions")
     async def completions(visit: Visitor, body: CompletionBody) -> Response:
-        served.check_model(body.model)
-        return await served.answer(body, CompletionWriter(body, model, service.tokenizer), visit)
+        model = await served.generator(body.model, visit)
+        return await model.answer(body, CompletionWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(visit: Visitor, body: ChatBody) -> Response:
-        served.check_model(body.model)
-        return await served.answer(body, ChatWriter(body, model, service.tokenizer), visit)
+        model = await served.generator(body.model, visit)
+        return await model.answer(body, ChatWriter(body, model.name, model.service.tokenizer))
 
-    # Agents make side calls under other models' names, so here any name will do.
     @app.post("/v1/messages")
     async def messages(visit: Visitor, body: MessagesBody) -> Response:
-        return await served.answer(body, MessagesWriter(body, model), visit)
+        model = await served.generator(served.any_name(body.model), visit)
+        return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")
-    def count_tokens(body: MessagesBody) -> Response:
-        return JsonResponse({"input_tokens": len(service.encode(body.prompt(), context=None)[1])})
+    async def count_tokens(visit: Visitor, body: MessagesBody) -> Response:
+        model = await served.generator(served.any_name(body.model), visit)
+        tokens = await asyncio.to_thread(lambda: model.service.tokenize(body.prompt()))
+        return JsonResponse({"input_tokens": len(tokens)})
+
+
+def _add_pooling_route(app: FastAPI, served: Served, path: str, kind: type[PoolerBody]) -> None:
+    async def route(visit: Visitor, body: PoolerBody) -> Response:
+        model, service = await served.hold(body.model, body.tasks, visit)
+        assert isinstance(service, PoolingService)
+        served.room.take(1, visit.held)
+
+        async def whole() -> Response:
+            reply = await exchange.pooled(service, body, model.name)
+            visit.tokens["in"] = reply["usage"]["prompt_tokens"]
+            return await asyncio.to_thread(JsonResponse, reply)
+
+        return LaterResponse(whole)
+
+    route.__annotations__["body"] = kind
+    app.post(path, name=kind.id_prefix)(route)
 
 
 def _add_status_routes(app: FastAPI, served: Served) -> None:
-    engine, started = served.service.engine, datetime.now(UTC).replace(microsecond=0)
-    card = {
-        "id": served.name,
-        "object": "model",
-        "created": int(started.timestamp()),
-        "owned_by": "tokenmill",
-        "max_model_len": engine.limits.context,
-        "digest": served.service.digest,
-        # Anthropic's fields.
-        "type": "model",
-        "display_name": served.name,
-        "created_at": started,
-        "lifecycle": "active",
-    }
+    started = datetime.now(UTC).replace(microsecond=0)
+
+    def card(model: Listed, name: str) -> Json:
+        service = served.residents.loaded().get(model)
+        return {
+            "id": name,
+            "object": "model",
+            "created": int(started.timestamp()),
+            "owned_by": "tokenmill",
+            "parent": None if name == model.name else model.name,
+            "task": model.task,
+            "loaded": service is not None,
+            "max_model_len": service.engine.limits.context if service else model.context,
+            "digest": service.digest if isinstance(service, Service) else None,
+            # Anthropic's fields.
+            "type": "model",
+            "display_name": name,
+            "created_at": started,
+            "lifecycle": "active",
+        }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JsonResponse(page([card], has_more=False))
+        listed = served.catalogue.models
+        cards = [card(one, name) for one in listed for name in (one.name, *one.adapters)]
+        return JsonResponse(page(cards, has_more=False))
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        served.check_model(name)
-        return JsonResponse(card)
+        model = served.catalogue.find(name, ANY_TASK)
+        return JsonResponse(card(model, name or model.name))
 
     @app.head("/health")
     @app.get("/health")
     async def health() -> Response:
-        if problem := engine.problem():
-            raise RequestError(problem, code="unavailable")
+        for service in served.residents.loaded().values():
+            if problem := service.engine.problem():
+                raise RequestError(problem, code="unavailable")
         return Response()
 
     @app.get("/metrics")

@@ -2,14 +2,15 @@
 
 import time
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.engine.interface import Engine
+from tokenmill.engine.interface import Stats
 from tokenmill.outputs import RequestOutput
 
 
@@ -30,21 +31,48 @@ _HISTOGRAMS = {
     "request_generation_tokens": "Tokens in a choice.",
     "request_max_num_generation_tokens": "Tokens in a request's longest choice.",
 }
+_GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
+    "num_requests_running": ("Sequences that hold blocks.", lambda s: s.running),
+    "num_requests_waiting": ("Sequences in the queue.", lambda s: s.waiting),
+    "kv_cache_usage_perc": ("The share of blocks in use, from 0 to 1.", lambda s: _usage(s)),
+    "gpu_cache_usage_perc": ("The older name of kv_cache_usage_perc.", lambda s: _usage(s)),
+}
+_COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
+    "prompt_tokens": ("Prompt tokens admitted.", lambda s: s.prompt_tokens),
+    "generation_tokens": ("Tokens generated.", lambda s: s.generated_tokens),
+    "prefix_cache_queries": ("Prompt tokens looked up.", lambda s: s.prompt_tokens),
+    "prefix_cache_hits": ("Prompt tokens found cached.", lambda s: s.cached_tokens),
+    "num_preemptions": ("Sequences that lost their blocks.", lambda s: s.preemptions),
+    "spec_decode_num_drafts": ("Drafts that a step checked.", lambda s: s.drafts),
+    "spec_decode_num_draft_tokens": ("Their tokens.", lambda s: s.drafted_tokens),
+    "spec_decode_num_accepted_tokens": ("Those kept.", lambda s: s.accepted_tokens),
+}
+
+
+def _usage(stats: Stats) -> float:
+    return stats.used_blocks / max(stats.blocks, 1)
+
+
+class Meters(NamedTuple):
+    """One model's."""
+
+    histograms: dict[str, Histogram]
+    ended: dict[str, Counter]
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, model: str) -> None:
-        self._engine, self._model = engine, model
+    def __init__(self, models: Mapping[str, Callable[[], Stats]]) -> None:
+        self._models = models
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-        self.histograms = {
+        histograms = {
             name: Histogram(
                 f"vllm:{name}",
                 meaning,
                 ["model_name"],
                 buckets=_buckets(-3, 3) if name.endswith("seconds") else _buckets(0, 5),
                 registry=registry,
-            ).labels(model)
+            )
             for name, meaning in _HISTOGRAMS.items()
         }
         ended = Counter(
@@ -53,43 +81,36 @@ class Metrics(Collector):
             ["model_name", "finished_reason"],
             registry=registry,
         )
-        self.ended = {why: ended.labels(model, why) for why in ("stop", "length", "abort", "error")}
+        self.meters = {
+            model: Meters(
+                {name: histogram.labels(model) for name, histogram in histograms.items()},
+                {why: ended.labels(model, why) for why in ("stop", "length", "abort", "error")},
+            )
+            for model in models
+        }
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        usage = stats.used_blocks / stats.blocks
-        for family, name, meaning, value in (
-            (gauge, "num_requests_running", "Sequences that hold blocks.", stats.running),
-            (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
-            (gauge, "kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", usage),
-            (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
-            (counter, "prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens),
-            (counter, "generation_tokens", "Tokens generated.", stats.generated_tokens),
-            (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prompt_tokens),
-            (counter, "prefix_cache_hits", "Prompt tokens found cached.", stats.cached_tokens),
-            (counter, "num_preemptions", "Sequences that lost their blocks.", stats.preemptions),
-            (counter, "spec_decode_num_drafts", "Drafts that a step checked.", stats.drafts),
-            (counter, "spec_decode_num_draft_tokens", "Their tokens.", stats.drafted_tokens),
-            (counter, "spec_decode_num_accepted_tokens", "Those kept.", stats.accepted_tokens),
-        ):
-            metric = family(f"vllm:{name}", meaning, labels=["model_name"])
-            metric.add_metric([self._model], value)
-            yield metric
-        cache = gauge(
-            "vllm:cache_config_info", "The cache's size.", labels=["block_size", "num_gpu_blocks"]
-        )
-        cache.add_metric([str(BLOCK_SIZE), str(stats.blocks)], 1)
+        each = {model: read() for model, read in self._models.items()}
+        for family, table in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
+            for name, (meaning, value) in table.items():
+                metric = family(f"vllm:{name}", meaning, labels=["model_name"])
+                for model, stats in each.items():
+                    metric.add_metric([model], value(stats))
+                yield metric
+        labels = ["model_name", "block_size", "num_gpu_blocks"]
+        cache = GaugeMetricFamily("vllm:cache_config_info", "The cache's size.", labels=labels)
+        for model, stats in each.items():
+            cache.add_metric([model, str(BLOCK_SIZE), str(stats.blocks)], 1)
         yield cache
 
 
 class RequestWatch:
     """Feeds the histograms from one request's deltas."""
 
-    def __init__(self, metrics: Metrics, choices: int) -> None:
+    def __init__(self, metrics: Meters, choices: int) -> None:
         self._metrics, self._open = metrics, choices
         self._tokens: Tally[int] = Tally()
         self._last_token: dict[int, float] = {}

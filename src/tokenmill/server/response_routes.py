@@ -36,26 +36,26 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
 
     @app.post("/v1/responses")
     async def create(visit: Visitor, body: ResponsesBody) -> Response:
-        served.check_model(body.model)
         await asyncio.to_thread(body.check)
-        run = await asyncio.to_thread(Run, body, served.name, store, visit.caller.tenant)
+        model = await served.generator(body.model, visit)
+        run = await asyncio.to_thread(Run, body, model.name, store, visit.caller.tenant)
         writer = run.writer
         previous = body.previous_response_id
         if previous and (await stored(visit, previous))["status"] == "in_progress":
             raise RequestError("the previous response has not finished", "previous_response_id")
         await run.recall()
         try:
-            replies = await served.admit(body, visit)
+            replies = await model.admit(body)
         except PromptTooLong as error:
             if not body.stream:
                 raise
             return EventStream(_too_long(writer, error), writer.idle_frame)
-        deltas = served.outputs(replies, visit)
+        deltas = model.outputs(replies)
 
         if body.background:
             response = await run.save(writer.in_progress())
             started = Background(
-                run, deltas, lambda: served.service.engine.abort([replies[0].request.id])
+                run, deltas, lambda: model.service.engine.abort([replies[0].request.id])
             )
             background[writer.id] = started
             held, loop = visit.held.pop_all(), asyncio.get_running_loop()

@@ -83,15 +83,17 @@ class Background:
     """A run that needs no client. Any number can follow its events."""
 
     def __init__(self, run: Run, deltas: exchange.Outputs, abort: Callable[[], None]) -> None:
-        self._run, self._abort = run, abort
+        self._run = run
+        self._abort: Callable[[], None] | None = abort
         self._frames: list[bytes] = []
         self._more = asyncio.Event()
         self.task = asyncio.create_task(self._work(deltas))
-        self.task.add_done_callback(lambda _: self._more.set())
+        self.task.add_done_callback(self._ended)
 
     async def cancel(self) -> None:
         self._run.cancelled = True
-        self._abort()
+        if self._abort:
+            self._abort()
         await asyncio.shield(self.task)
 
     async def follow(self, after: int) -> AsyncGenerator[bytes]:
@@ -112,6 +114,10 @@ class Background:
     async def _work(self, deltas: exchange.Outputs) -> None:
         async for frame in self._run.frames(deltas):
             self._add(frame)
+
+    def _ended(self, _: object) -> None:
+        self._abort = None  # It would keep a model in memory that has left.
+        self._more.set()
 
     def _add(self, frame: bytes) -> None:
         self._frames.append(frame)

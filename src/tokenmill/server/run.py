@@ -7,15 +7,15 @@ import gc
 import logging
 import signal
 import socket
+from collections.abc import Mapping
 
 import uvicorn
 from fastapi import FastAPI
 
-from tokenmill.engine.interface import Engine
 from tokenmill.errors import SetupError
-from tokenmill.loader import load
 from tokenmill.options import Options
 from tokenmill.server.app import create_app
+from tokenmill.server.catalogue import list_models
 from tokenmill.server.gate import is_loopback
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
@@ -27,28 +27,30 @@ _LAST_WORDS_SECONDS = 10  # After the deadline, for the step in flight and the c
 
 
 class _DrainingServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, app: FastAPI, engine: Engine, deadline: int) -> None:
+    def __init__(self, config: uvicorn.Config, app: FastAPI, deadline: int) -> None:
         super().__init__(config)
-        self._app, self._engine, self._deadline = app, engine, deadline
+        self._app, self._deadline = app, deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks:
             logger.info(f"finishing open requests, for up to {self._deadline} s")
-        asyncio.get_running_loop().call_later(self._deadline, self._engine.abort)
+        asyncio.get_running_loop().call_later(self._deadline, self._app.state.served.abort)
         await super().shutdown(sockets)
         if runs := [run.task for run in self._app.state.background.values()]:
             await asyncio.wait(runs)
 
 
-def serve(options: Options, name: str, settings: Settings) -> None:
+def serve(
+    options: Options, models: Mapping[str, str], loras: Mapping[str, str], settings: Settings
+) -> None:
+    """`models` and `loras` go by the names that clients use."""
     host, port, drain_seconds = settings.host, settings.port, settings.drain_seconds
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with _listen(host, port) as listener:
-        service = load(options)
+        app = create_app(list_models(options, models, loras), settings, store)
         gc.freeze()  # A full collection over torch's objects would stall every stream.
         atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
-        app = create_app(service, name, settings, store)
         config = uvicorn.Config(
             app,
             loop="uvloop",
@@ -64,8 +66,9 @@ def serve(options: Options, name: str, settings: Settings) -> None:
         if not (settings.api_keys or is_loopback(host)):
             logger.warning(f"anyone who can reach {host} can use this server; pass --api-key")
         address = f"[{host}]" if ":" in host else host
-        logger.info(f"serving {name} at http://{address}:{listener.getsockname()[1]}/v1")
-        _DrainingServer(config, app, service.engine, drain_seconds).run([listener])
+        names = ", ".join([*models, *loras])
+        logger.info(f"serving {names} at http://{address}:{listener.getsockname()[1]}/v1")
+        _DrainingServer(config, app, drain_seconds).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

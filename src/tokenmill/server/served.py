@@ -1,7 +1,10 @@
-"""The model as the routes use it: admitted, measured, and answered in any dialect."""
+"""The models as the routes use them: found, held, admitted, measured, and answered."""
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from starlette.responses import Response
 
@@ -9,46 +12,63 @@ from tokenmill import exchange
 from tokenmill.errors import RequestError
 from tokenmill.frontend.reply import Reply
 from tokenmill.frontend.service import Service
+from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import SamplingBody
+from tokenmill.server.catalogue import Catalogue, Listed, Loaded
 from tokenmill.server.gate import Visit
-from tokenmill.server.metrics import Metrics, RequestWatch
+from tokenmill.server.metrics import Meters, Metrics, RequestWatch
+from tokenmill.server.residents import Residents
 from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
+ANY_TASK = "generate", "embed", "classify"
 
 
-class Served:
-    def __init__(self, service: Service, name: str, max_open: int) -> None:
-        self.service, self.name = service, name
-        self.metrics = Metrics(service.engine, name)
-        self._room = max_open
+class Room:
+    """The places that --max-open-requests allows."""
 
-    def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
-            message = f"the model {name[:200]!r} does not exist; this server has {self.name!r}"
-            raise RequestError(message, "model", "model_not_found")
+    def __init__(self, places: int) -> None:
+        self._free = places
 
-    async def admit(self, body: SamplingBody, visit: Visit) -> list[Reply]:
-        """Each prompt takes a place until the visit ends. One free place admits them all."""
-        if self._room <= 0:
+    def take(self, places: int, until: contextlib.ExitStack, *, needs: int | None = 1) -> None:
+        """It may overdraw, as long as `needs` places are free."""
+        if needs is not None and self._free < needs:
             message = "the server has as many open requests as --max-open-requests; try again soon"
             raise RequestError(message, code="queue_full")
-        self._take(1, visit)
-        replies = await exchange.prepare(self.service, body, visit.caller)
-        self._take(len(replies) - 1, visit)
+
+        def give_back() -> None:
+            self._free += places
+
+        self._free -= places
+        until.callback(give_back)
+
+
+@dataclass(frozen=True)
+class Generator:
+    """A model, or an adapter on it, which stays in memory until the visit ends."""
+
+    name: str
+    service: Service
+    lora: LoRARequest | None
+    visit: Visit
+    room: Room
+    meters: Meters
+
+    async def prepare(self, body: SamplingBody) -> list[Reply]:
+        return await exchange.prepare(self.service, body, self.visit.caller, self.lora)
+
+    async def admit(self, body: SamplingBody) -> list[Reply]:
+        """Each prompt and each image's tile takes a place. One free place admits them all."""
+        self.room.take(1, self.visit.held)
+        replies = await self.prepare(body)
+        tiles = sum(len(image.tiles) for reply in replies for image in reply.request.images)
+        self.room.take(len(replies) - 1 + tiles, self.visit.held, needs=0 if tiles else None)
         return replies
 
-    def _take(self, places: int, visit: Visit) -> None:
-        def give_back() -> None:
-            self._room += places
-
-        self._room -= places
-        visit.held.callback(give_back)
-
-    async def outputs(self, replies: list[Reply], visit: Visit) -> exchange.Outputs:
-        watches = [RequestWatch(self.metrics, reply.request.params.n) for reply in replies]
-        tokens = visit.tokens
+    async def outputs(self, replies: list[Reply]) -> exchange.Outputs:
+        watches = [RequestWatch(self.meters, reply.request.params.n) for reply in replies]
+        tokens = self.visit.tokens
         tokens.update(
             {"in": sum(len(reply.request.prompt) for reply in replies), "cached": 0, "out": 0}
         )
@@ -66,9 +86,9 @@ class Served:
             for watch in watches:
                 watch.close()
 
-    async def answer(self, body: SamplingBody, writer: Dialect, visit: Visit) -> Response:
-        replies = await self.admit(body, visit)
-        deltas = self.outputs(replies, visit)
+    async def answer(self, body: SamplingBody, writer: Dialect) -> Response:
+        replies = await self.admit(body)
+        deltas = self.outputs(replies)
         if body.stream:
             return EventStream(exchange.frames(writer, deltas), writer.idle_frame)
 
@@ -78,3 +98,36 @@ class Served:
             )
 
         return LaterResponse(whole)
+
+
+class Served:
+    def __init__(self, catalogue: Catalogue, max_open: int) -> None:
+        self.catalogue, self.residents = catalogue, Residents(catalogue)
+        self.room = Room(max_open)
+        stats = {one.name: partial(self.residents.stats, one) for one in catalogue.models}
+        self.metrics = Metrics(stats)
+
+    async def hold(
+        self, name: str | None, tasks: Sequence[str], visit: Visit
+    ) -> tuple[Listed, Loaded]:
+        model = self.catalogue.find(name, tasks)
+        with contextlib.ExitStack() as waiting:
+            if not self.residents.ready(model):
+                self.room.take(1, waiting)
+            return model, await self.residents.hold(model, visit.held)
+
+    async def generator(self, name: str | None, visit: Visit) -> Generator:
+        model, service = await self.hold(name, ["generate"], visit)
+        assert isinstance(service, Service)
+        lora, meters = model.adapters.get(name or ""), self.metrics.meters[model.name]
+        return Generator(name or model.name, service, lora, visit, self.room, meters)
+
+    def any_name(self, name: str | None) -> str | None:
+        """Agents make side calls under other models' names. With one chat model, any reaches it."""
+        models = self.catalogue.models
+        listed = any(name in (one.name, *one.adapters) for one in models)
+        return name if listed or sum(one.task == "generate" for one in models) > 1 else None
+
+    def abort(self) -> None:
+        for service in self.residents.loaded().values():
+            service.engine.abort()

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenmill.errors import RequestError
 from tokenmill.text.formats import TOOL_RESPONSE, CallFormat, ReasoningFormat
+from tokenmill.text.parts import IMAGE
 
 Message = dict[str, Any]
 
@@ -73,11 +74,12 @@ def _text(content: Any, where: str) -> str:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise RequestError(
-                    f"{where} has a part of type {kind[:40]!r}; only text is supported", "messages"
+                    f"{where} has a part of the unknown type {kind[:40]!r}", "messages"
                 )
             case _:
                 raise RequestError(f"{where} must be a string or a list of text parts", "messages")
-    return "\n".join(texts)
+    runs = itertools.groupby(texts, IMAGE.__eq__)
+    return "".join(("" if images else "\n").join(run) for images, run in runs)
 
 
 def adapt(

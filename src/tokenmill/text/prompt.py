@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill.errors import PromptTooLong, RequestError
+from tokenmill.text.parts import Picture
 from tokenmill.text.profile import Profile
 from tokenmill.text.template import MARK, Chat
 from tokenmill.text.tokenizer import SHIELD
@@ -17,10 +18,15 @@ class Prompt:
     cache_salt: str | None = None
     grammar_field: str = "structured_outputs"  # The one to blame for a bad grammar.
     rendered_from: Chat | None = None  # For token ids: the chat that steers their reply.
+    pictures: Sequence[Picture] = ()  # One for each image token.
+    places: Sequence[range] | None = (
+        None  # Where they are, if the tokens have room for them already.
+    )
+    chat_field: str = "messages"
 
     @property
     def field(self) -> str:
-        return "messages" if isinstance(self.content, Chat) else "prompt"
+        return self.chat_field if isinstance(self.content, Chat) else "prompt"
 
 
 def encode_prompt(

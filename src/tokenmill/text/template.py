@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.text.formats import CALL_FORMATS, CallFormat, ReasoningFormat
 from tokenmill.text.history import Message, Shown, adapt, read_message
+from tokenmill.text.parts import as_parts
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
 from tokenmill.text.tools import Toolbox
 from tokenmill.weights.files import read_text
@@ -62,7 +63,9 @@ class Chat:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    """If the model `sees`, its template takes each message's content as a list of parts."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, sees: bool = False) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -78,12 +81,14 @@ class ChatTemplate:
                 f"the chat template has an error on line {error.lineno} ({error.message}); "
                 "give a working one with --chat-template"
             ) from error
-        self.source, self._tokenizer = source, tokenizer
+        self.source, self._tokenizer, self._sees = source, tokenizer, sees
         self.marks_generation = bool(re.search(r"{%[-+]?\s*generation\b", source))
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
     @classmethod
-    def find(cls, source: Source, tokenizer: Tokenizer, file: str | None) -> "ChatTemplate | None":
+    def find(
+        cls, source: Source, tokenizer: Tokenizer, file: str | None, sees: bool = False
+    ) -> "ChatTemplate | None":
         """The template in `file`, or else the model's own."""
         text = source.chat_template() if file is None else read_text(Path(file).expanduser())
         if text is None or not (text or file):
@@ -93,7 +98,7 @@ class ChatTemplate:
                 f"{file or 'the chat template'} never uses `messages`; "
                 "give a Jinja chat template with --chat-template"
             )
-        return cls(text, tokenizer)
+        return cls(text, tokenizer, sees)
 
     def render(
         self,
@@ -149,6 +154,11 @@ class ChatTemplate:
             return ""
 
     def _render(self, variables: dict[str, Any]) -> str:
+        if self._sees:
+            messages = [
+                one | {"content": as_parts(one["content"])} for one in variables["messages"]
+            ]
+            variables = variables | {"messages": messages}
         try:
             return self._template.render(self._tokenizer.named_tokens | variables)
         except Exception as error:  # A template can fail in any way on input that it dislikes.

@@ -35,6 +35,7 @@ class Tokenizer:
             normalizers.Sequence([unshield, inner.normalizer]) if inner.normalizer else unshield
         )
         self._byte_level = "ByteLevel" in repr(inner.decoder)
+        self.can_write = not source or self._byte_level or "▁" in repr(inner.decoder)
         self.named_tokens = {
             name: text
             for name, value in config.items()

@@ -16,13 +16,16 @@ def read_text(path: Path) -> str:
         raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 
 
+def parse_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path} is not valid JSON ({error}); mend or download it") from error
+
+
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise SetupError(f"{path} is not valid JSON ({error}); mend or download it") from error
-    if not isinstance(content, dict):
+    if not isinstance(content := parse_json(path), dict):
         raise SetupError(f"{path} must hold a JSON object; mend or download it")
     return content

@@ -8,17 +8,24 @@ from typing import Any
 import tokenizers
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.files import read_json, read_text
+from tokenmill.weights.files import parse_json, read_json, read_text
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.safetensors import INDEX, open_checkpoint, weight_files
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 
+POOLING = "1_Pooling/config.json"
 _NEEDED = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
     *_NEEDED,
     "generation_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    POOLING,
     INDEX,
 ]
 
@@ -32,10 +39,7 @@ class ModelFolder:
     def download(cls, repository: Repository) -> "ModelFolder":
         """Only the small files, so that a model can be refused before its weights."""
         folder = repository.cached(_SMALL_FILES)
-        # Another program may have fetched only the files that it needed.
-        if folder and all(
-            map(Path.exists, [*map(folder.joinpath, _NEEDED), *weight_files(folder)])
-        ):
+        if folder and _is_whole(folder):
             return cls(folder)
         if "config.json" not in (offered := repository.files()):
             raise _no_config(repository.name)
@@ -50,20 +54,19 @@ class ModelFolder:
     def generation_config(self) -> dict[str, Any]:
         return self._optional("generation_config.json")
 
+    def settings(self, name: str) -> Any:
+        file = self.folder / name
+        return parse_json(file) if file.exists() else None
+
     def has_tokenizer(self) -> bool:
         return (self.folder / "tokenizer.json").exists()
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         text = read_text(file := self.folder / "tokenizer.json")
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(text)
+            return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
             raise SetupError(f"{file} cannot be read ({error}); download it again") from error
-        if "ByteLevel" not in repr(tokenizer.decoder) and "▁" not in repr(tokenizer.decoder):
-            raise SetupError(
-                f"the decoder in {file} is neither byte-level nor SentencePiece; use another model"
-            )
-        return tokenizer
 
     def tokenizer_config(self) -> dict[str, Any]:
         return self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
@@ -71,7 +74,7 @@ class ModelFolder:
     def chat_template(self) -> str | None:
         if (file := self.folder / "chat_template.jinja").exists():
             return read_text(file)
-        text = self.tokenizer_config().get("chat_template")
+        text = (self.tokenizer_config() | self._optional("chat_template.json")).get("chat_template")
         if isinstance(text, list):
             text = next((t.get("template") for t in text if t.get("name") == "default"), None)
         return text if isinstance(text, str) else None
@@ -90,6 +93,17 @@ class ModelFolder:
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name, optional=True)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Another program may have fetched only the files that it needed."""
+    if not all(map(Path.exists, [*map(folder.joinpath, _NEEDED), *weight_files(folder)])):
+        return False
+    config = read_json(folder / "config.json")
+    if "vision_config" in config:
+        return (folder / "preprocessor_config.json").exists()
+    headless = str(config.get("architectures")).endswith("Model']")
+    return not headless or (folder / POOLING).exists()
 
 
 def _no_config(model: str | Path) -> SetupError:

@@ -5,6 +5,7 @@ The `safetensors` package cannot hand bf16 to numpy, hence this reader.
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,9 @@ from tokenmill.weights.tensor import (
 INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLICE_BYTES = 16 << 20
+# Saved beside a model, and not always used: heads, and tables that the config implies.
+_SPARE = re.compile(r"(.*\.)?(lm_head\..*|cls\..*|pooler\..*|rotary_emb\.inv_freq)")
+_INDICES = "position_ids", "token_type_ids"
 
 
 @dataclass(frozen=True)
@@ -67,15 +71,21 @@ def open_checkpoint(folder: Path, shapes: Shapes) -> Tensors:
     tensors = {
         name: tensor
         for file in weight_files(folder)
-        for name, tensor in _read_header(file).items()
-        # Some checkpoints also save a tied head, or rotary frequencies that the config implies.
-        if name in shapes or not name.endswith(("lm_head.weight", "rotary_emb.inv_freq"))
+        for stored, tensor in read_tensors(file).items()
+        if (name := _our_name(stored, shapes)) in shapes or not _SPARE.fullmatch(name)
     }
     check_shapes(tensors, shapes, folder, "check that config.json belongs to these weights")
     return tensors
 
 
-def _read_header(file: Path) -> Tensors:
+def _our_name(stored: str, shapes: Shapes) -> str:
+    """A model has a prefix only if it was saved with a head. Early BERTs name their norms apart."""
+    name = stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+    forms = name, f"model.{name}", name.removeprefix("bert.").removeprefix("roberta.")
+    return next(filter(shapes.__contains__, forms), stored)
+
+
+def read_tensors(file: Path) -> dict[str, PlainTensor]:
     def damaged(how: str) -> SetupError:
         return SetupError(
             f"{file} is cut off or damaged ({how}); get it again, "
@@ -98,7 +108,7 @@ def _read_header(file: Path) -> Tensors:
         entries = [
             (name, str(e["dtype"]), tuple(map(int, e["shape"])), range(*e["data_offsets"]))
             for name, e in json.loads(header).items()
-            if name != "__metadata__"
+            if name != "__metadata__" and not name.endswith(_INDICES)
         ]
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise damaged("its header cannot be read") from error
@@ -111,5 +121,7 @@ def _read_header(file: Path) -> Tensors:
             raise damaged(f"the shape of {name} disagrees with its size")
         if (end := 8 + length + extent.stop) > size:
             raise damaged(f"{name} ends at byte {end:,} of {size:,}")
+        if len(shape) > 2:  # A convolution over whole patches is a matrix.
+            shape = shape[0], math.prod(shape[1:])
         tensors[name] = PlainTensor(file, 8 + length + extent.start, dtype, shape)
     return tensors

@@ -19,6 +19,9 @@ class Source(Protocol):
 
     def generation_config(self) -> dict[str, Any]: ...
 
+    def settings(self, name: str) -> Any:
+        """What another of its JSON files holds, or None."""
+
     def has_tokenizer(self) -> bool: ...
 
     def tokenizer(self) -> tokenizers.Tokenizer:

@@ -16,6 +16,7 @@ SLAB: int
 MAX_HEAD_DIM: int
 MAX_QUERY_ROWS: int
 MAX_GROUP: int
+GIVEN: int
 ROTATION: int
 
 def instruction_sets() -> list[str]: ...
@@ -29,6 +30,17 @@ class Epilogue(enum.Enum):
     store = 0
     add = 1
     gate = 2
+    gelu = 3
+    gelu_tanh = 4
+
+class Index(enum.Enum):
+    token = 0
+    position = 1
+    type = 2
+
+class Adapter:
+    def __init__(self, linears: int) -> None: ...
+    def set(self, number: int, down: _Pairs, up: _Pairs, starts: NDArray[np.int32]) -> None: ...
 
 class Pool:
     def __init__(self, threads: int) -> None: ...
@@ -49,7 +61,19 @@ class Machine:
 
 class Program:
     def __init__(self, machine: Machine, max_rows: int) -> None: ...
-    def embed(self, table: _Pairs, coding: _Coding, size: int, output: _Floats) -> None: ...
+    def embed(
+        self,
+        table: _Pairs,
+        coding: _Coding,
+        size: int,
+        output: _Floats,
+        index: Index = ...,
+        offset: int = 0,
+        adds: bool = False,
+    ) -> None: ...
+    def normalise(
+        self, input: _Floats, norm: _Norm, bias: _Floats | None, output: _Floats
+    ) -> None: ...
     def linear(
         self,
         input: _Floats,
@@ -62,6 +86,7 @@ class Program:
         output: _Floats,
         first_column: int,
         operands: _Floats,
+        number: int,
     ) -> None: ...
     def attention(
         self,
@@ -76,5 +101,13 @@ class Program:
         bits: int,
         layer: int,
         output: _Floats,
+        causal: bool,
     ) -> None: ...
-    def run(self, rows: int, tokens: list[int], spans: list[Span]) -> None: ...
+    def run(
+        self,
+        rows: int,
+        tokens: list[int],
+        spans: list[Span],
+        types: Sequence[int] = (),
+        adapted: Sequence[tuple[int, int, Adapter]] = (),
+    ) -> None: ...

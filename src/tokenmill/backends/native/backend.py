@@ -1,6 +1,8 @@
 """Runs steps on the CPU."""
 
 import math
+import weakref
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -10,13 +12,16 @@ from xxhash import xxh3_128
 
 from tokenmill.backends.contract import Batch, Pick, Picked, Results
 from tokenmill.backends.graph import AttentionNode, Graph, NormNode
-from tokenmill.backends.native._kernels import SLAB
+from tokenmill.backends.native import _kernels
+from tokenmill.backends.native._kernels import GIVEN, SLAB
+from tokenmill.backends.native.adapters import pack_adapter
 from tokenmill.backends.native.layout import Plan, layouts, weight_bytes
 from tokenmill.backends.native.machine import instruction_set, open_machine, zeros
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Program, cache_shape, reads
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import cached
+from tokenmill.weights.adapter import Adapter
 from tokenmill.weights.tensor import Tensors
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
@@ -25,6 +30,17 @@ _SLICE_ROWS = 60
 
 def block_bytes(graph: Graph, bits: int) -> int:
     return 4 * math.prod(cache_shape(graph, SLAB, bits)) // SLAB
+
+
+def build_weights(
+    graph: Graph, plan: Plan, tensors: Tensors, sample: list[int], threads: int
+) -> PackedWeights:
+    weights, machine = PackedWeights(plan, tensors), open_machine(threads)
+    if min(layout.format for layout in layouts(plan)).rotated:
+        quantise(graph, weights, machine, sample)
+    else:
+        weights.pack(machine)
+    return weights
 
 
 def load_weights(
@@ -44,12 +60,7 @@ def load_weights(
     bits, rotated = min(formats).bits, min(formats).rotated
 
     def build() -> Words:
-        weights, machine = PackedWeights(plan, tensors), open_machine(threads)
-        if rotated:
-            quantise(graph, weights, machine, sample)
-        else:
-            weights.pack(machine)
-        return weights.words
+        return build_weights(graph, plan, tensors, sample, threads).words
 
     files = [tensor.file for tensor in tensors.values() if tensor.file]
     if bits == 16 or not files:
@@ -100,13 +111,21 @@ class NativeBackend:
         self._tail = program(tail, self._carried, [*reads(tail[-1]), tail[-1]], rows=_SLICE_ROWS)
         self._logits, self._weights = self._tail.buffers[tail[-1]], weights
         self._places: dict[int, int] = {}  # Of the rows that the tail's buffers hold.
+        self._packed = weakref.WeakKeyDictionary[Adapter, _kernels.Adapter]()
+        self._adapted: list[tuple[int, int, _kernels.Adapter]] = []
 
     def forward(self, batch: Batch) -> None:
         for source, target in batch.copies:
             pages = self.cache[source // SLAB, ..., source % SLAB, :]
             self.cache[target // SLAB, ..., target % SLAB, :] = pages
-        self._places, rows = {}, len(batch.tokens)
-        self._body.run(rows, batch.tokens, batch.spans)
+        self._places, rows, tokens = {}, len(batch.tokens), batch.tokens.copy()
+        for row, values in batch.embeddings:
+            [embedded] = self._body.embedded.values()
+            padding = (0, 0), (0, embedded.shape[1] - values.shape[1])
+            embedded[row : row + len(values)] = np.pad(values, padding)
+            tokens[row : row + len(values)] = [GIVEN] * len(values)
+        self._adapted = [(some.start, len(some), self._pack(one)) for some, one in batch.adapted]
+        self._body.run(rows, tokens, batch.spans, (), self._adapted)
         if batch.has_drafts and rows <= _SLICE_ROWS:  # Then the head's weights are read once.
             self.logits(list(range(rows)))
 
@@ -130,9 +149,18 @@ class NativeBackend:
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
         for node in self._carried:
             self._tail.inputs[node][: len(rows)] = self._body.buffers[node][rows]
-        self._tail.run(len(rows), [], [])
+        runs = (
+            (bisect_left(rows, first), bisect_left(rows, first + count), adapter)
+            for first, count, adapter in self._adapted
+        )
+        self._tail.run(len(rows), [], [], (), [(a, b - a, one) for a, b, one in runs if b > a])
         self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]
+
+    def _pack(self, adapter: Adapter) -> _kernels.Adapter:
+        if adapter not in self._packed:
+            self._packed[adapter] = pack_adapter(adapter, self._weights.plan, self._machine)
+        return self._packed[adapter]
 
     def _slices(self, rows: list[int]) -> Iterator[list[int]]:
         """Some of the rows at a time, each time with their logits made."""

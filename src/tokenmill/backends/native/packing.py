@@ -52,11 +52,11 @@ class PackedWeights:
         return bias
 
     def norm(self, norm: Norm | None) -> tuple[NDArray[np.float32], int, float] | None:
-        if norm is None:
-            return None
-        weight = np.zeros(padded(norm.size), np.float32)
-        weight[: norm.size] = self.tensors[f"{norm.name}.weight"].floats()
-        return weight, norm.size, norm.epsilon
+        return (self.vector(f"{norm.name}.weight"), norm.size, norm.epsilon) if norm else None
+
+    def vector(self, name: str) -> NDArray[np.float32]:
+        values = self.tensors[name].floats()
+        return np.pad(values, (0, padded(len(values)) - len(values)))
 
 
 def _pack_codes(source: Codes, bits: int, columns: NDArray[np.int64], panels: Words) -> None:

@@ -16,10 +16,12 @@ from tokenmill.backends.native._kernels import (
     PANEL,
     SLAB,
     Epilogue,
+    Index,
 )
+from tokenmill.backends.native.layout import layouts
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.native.packing import PackedWeights
-from tokenmill.backends.ops import Rotary
+from tokenmill.backends.ops import Norm, Rotary
 from tokenmill.errors import SetupError
 
 Buffer = NDArray[np.float32]
@@ -38,9 +40,22 @@ def cache_shape(graph: Graph, blocks: int, bits: int) -> tuple[int, ...]:
     return -(-blocks // SLAB), len(layers), first.kv_heads, 2, SLAB, page
 
 
+def scratch_cache(graph: Graph, blocks: int) -> NDArray[np.uint32]:
+    """One layer's, for layers that take turns."""
+    if not graph.attentions:
+        return np.zeros(0, np.uint32)
+    slabs, _, *layer = cache_shape(graph, blocks, 16)
+    return zeros((slabs, 1, *layer), np.uint32)
+
+
+def fused_norm(node: Node) -> Norm | None:
+    """An RMS norm is done by the linear that reads it."""
+    return node.norm if isinstance(node, NormNode) and not node.norm.centred else None
+
+
 def reads(node: Node) -> list[Node]:
-    """The values that a node's kernel reads. A norm is fused into the linear that follows it."""
-    return [x.inputs[0] if isinstance(x, NormNode) else x for x in node.inputs]
+    """The values that a node's kernel reads."""
+    return [x.inputs[0] if fused_norm(x) else x for x in node.inputs]
 
 
 class Program:
@@ -66,17 +81,19 @@ class Program:
         self._free: dict[int, list[Buffer]] = defaultdict(list)
         self.inputs = {node: self._buffer(node) for node in inputs}
         self.buffers = dict(self.inputs)
+        self.embedded: dict[Node, Buffer] = {}  # A row that is `GIVEN` is written here first.
+        self._numbers = {layout: number for number, layout in enumerate(layouts(weights.plan))}
 
-        nodes = [node for node in nodes if not isinstance(node, NormNode)]
+        nodes = [node for node in nodes if node in outputs or not fused_norm(node)]
         depth = max((padded(x.width) for node in nodes for x in node.inputs), default=0)
         self._operands = zeros(((rows + PANEL) * (depth + MAX_GROUP),), np.float32)
         last_reader = {x: node for node in nodes for x in reads(node) if x not in outputs}
         for node in nodes:
             spent = [x for x in dict.fromkeys(reads(node)) if last_reader.get(x) is node]
-            if residual := node.inputs[1:]:
-                assert residual[0] in spent, "a residual is added in place, so it is read last"
-                spent.remove(residual[0])
-                self.buffers[node] = self.buffers[residual[0]]
+            if residual := node.residual:
+                assert residual in spent, "a residual is added in place, so it is read last"
+                spent.remove(residual)
+                self.buffers[node] = self.buffers[residual]
             else:
                 self.buffers[node] = self._buffer(node)
             self._emit(node)
@@ -92,16 +109,21 @@ class Program:
         match node:
             case EmbedNode():
                 [layout] = weights.plan[node]
-                self._native.embed(weights.panels[layout], layout.format, node.width, output)
+                how = Index[node.by], node.offset, bool(node.residual)
+                self._native.embed(weights.panels[layout], layout.format, node.width, output, *how)
+                self.embedded[node] = output
+            case NormNode(inputs=(x,), norm=norm):
+                bias = weights.vector(f"{norm.name}.bias") if norm.centred else None
+                self._native.normalise(self.buffers[x], weights.norm(norm), bias, output)
             case LinearNode(inputs=(x, *residual)):
-                epilogue = (
-                    Epilogue.gate if node.gated else Epilogue.add if residual else Epilogue.store
-                )
+                epilogue = Epilogue[
+                    node.activation or ("gate" if node.gated else "add" if residual else "store")
+                ]
                 column = 0
                 for layout in weights.plan[node]:
                     self._native.linear(
                         self.buffers[reads(node)[0]],
-                        weights.norm(x.norm if isinstance(x, NormNode) else None),
+                        weights.norm(fused_norm(x)),
                         weights.input_scales.get(layout),
                         weights.panels[layout],
                         layout.format,
@@ -110,6 +132,7 @@ class Program:
                         output,
                         column,
                         self._operands,
+                        self._numbers[layout],
                     )
                     column += layout.shape[0] * PANEL
             case AttentionNode(inputs=(qkv,), attention=attention):
@@ -124,8 +147,9 @@ class Program:
                     rotary.scale,
                     self._cache,
                     self._cache_bits,
-                    self._layers,
+                    self._layers % self._cache.shape[1],
                     output,
+                    attention.causal,
                 )
                 self._layers += 1
             case _:

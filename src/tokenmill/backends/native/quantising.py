@@ -9,9 +9,8 @@ from tokenmill.backends.contract import BLOCK_SIZE, Span
 from tokenmill.backends.graph import Graph, Node, NormNode
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.layout import Format
-from tokenmill.backends.native.machine import zeros
 from tokenmill.backends.native.packing import PackedWeights, Words
-from tokenmill.backends.native.program import Buffer, Program, cache_shape, reads
+from tokenmill.backends.native.program import Buffer, Program, reads, scratch_cache
 
 _SAMPLED_PANELS = 32
 
@@ -48,8 +47,7 @@ def _run(
     tokens: list[int],
 ) -> Buffer:
     rows, blocks = len(tokens), -(-len(tokens) // BLOCK_SIZE)
-    slabs, _, *layer = cache_shape(graph, blocks, 16)
-    cache = zeros((slabs, 1, *layer), np.uint32)
+    cache = scratch_cache(graph, blocks)
     program = Program(
         [node], reads(node), [node], machine=machine, weights=weights, cache=cache, rows=rows
     )

@@ -12,10 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from tokenmill.backends.contract import BLOCK_SIZE, Batch, DeviceFault, Pick, Picked, Results, Span
-from tokenmill.backends.graph import Graph
+from tokenmill.backends.graph import Graph, LinearNode
+from tokenmill.backends.ops import Attention
 from tokenmill.backends.torch import reference
+from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.graphs import Graphs
-from tokenmill.backends.torch.program import Program
+from tokenmill.backends.torch.program import Extras, Program
 from tokenmill.backends.torch.step import TILE_ROWS, StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import Weights, empty_rows
 from tokenmill.errors import SetupError
@@ -26,9 +28,12 @@ _SLICE_PICKS = 256
 PATIENCE_SECONDS = 100.0  # A GPU that takes longer over a step has hung.
 
 
+def layer_shape(attention: Attention, blocks: int) -> tuple[int, ...]:
+    return blocks, attention.kv_heads, 2, BLOCK_SIZE, attention.head_dim
+
+
 def _cache_shape(graph: Graph, blocks: int) -> tuple[int, ...]:
-    layers = graph.attentions
-    return len(layers), blocks, layers[0].kv_heads, 2, BLOCK_SIZE, layers[0].head_dim
+    return len(graph.attentions), *layer_shape(graph.attentions[0], blocks)
 
 
 def block_bytes(graph: Graph) -> int:
@@ -41,7 +46,7 @@ def block_bytes(graph: Graph) -> int:
     return 2 * math.prod(_cache_shape(graph, 1))
 
 
-def _kernels_for(device: torch.device) -> tuple[ModuleType, torch.dtype]:
+def kernels_for(device: torch.device) -> tuple[ModuleType, torch.dtype]:
     if device.type == "cpu":
         return reference, torch.bfloat16
     from tokenmill.backends.torch import kernels
@@ -67,13 +72,16 @@ class TorchBackend:
     ) -> None:
         self._graph, self._context, self._usable = graph, context, usable_ids
         self._device = where = torch.device(device)
-        self._kernels, dtype = _kernels_for(where)
+        self._kernels, dtype = kernels_for(where)
         self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None
         self._graphs = Graphs(max_rows) if self._stream else None
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
-        with self._on_device():
+        with on_stream(self._stream):
             weights = Weights(graph, tensors, bits=bits, context=context, dtype=dtype, device=where)
-            self._program = Program(graph, weights, self._kernels)
+            *body, head = graph.nodes
+            assert isinstance(head, LinearNode)
+            self._program, self._head = Program(body, weights, self._kernels), weights.linears[head]
+            self._adapters = Adapters(graph, max_rows, dtype, where)
             self._writer = StepWriter(graph.attentions[0], graph.vocab_size, where)
             self._hidden = empty_rows(max_rows, graph.nodes[-2].width, dtype, where)
             self.cache = self._hidden.new_empty(_cache_shape(graph, 0))
@@ -81,10 +89,10 @@ class TorchBackend:
         self._all_logits: torch.Tensor | None = None
 
     def allocate(self, blocks: int) -> None:
-        with self._on_device():
+        with on_stream(self._stream):
             self.cache = self._hidden.new_empty(_cache_shape(self._graph, blocks))
-        if self._graphs:
-            self._graphs.forget()
+            if self._graphs:
+                self._graphs.forget()
 
     def trial_step(self) -> int:
         """Runs the largest step on a cache of one block, and gives the bytes needed beside KV."""
@@ -100,17 +108,23 @@ class TorchBackend:
         return held - self._others + 2 * working  # Graphs keep their working memory apart.
 
     def forward(self, batch: Batch) -> None:
-        with self._on_device():
+        with on_stream(self._stream):
             for source, target in batch.copies:
                 self.cache[:, target] = self.cache[:, source]
             rows = self._graphs.padded(len(batch.tokens)) if self._graphs else len(batch.tokens)
             step = self._writer.write(batch, rows, self.cache.shape[1], self._drawn)
+            if batch.adapted and self._adapters.assign(batch.adapted, rows) and self._graphs:
+                self._graphs.forget()
+            extras = Extras(
+                embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],
+                adapters=self._adapters if batch.adapted else None,
+            )
 
             def run() -> None:
-                self._hidden[:rows] = self._program.hidden(step, self.cache)
+                self._hidden[:rows] = self._program.run(step, self.cache, extras)
 
-            if self._graphs:
-                self._graphs.run(run, rows, step.numbers)
+            if self._graphs and not batch.embeddings:
+                self._graphs.run(run, rows, step.numbers, bool(batch.adapted))
             else:
                 run()
             whole = batch.has_drafts and len(batch.tokens) <= _SLICE_PICKS
@@ -118,7 +132,7 @@ class TorchBackend:
 
     def sample(self, picks: list[Pick]) -> Results:
         slices = [picks[at : at + _SLICE_PICKS] for at in range(0, len(picks), _SLICE_PICKS)]
-        with self._on_device():
+        with on_stream(self._stream):
             most = min(max((pick.top for pick in picks), default=0), self._usable)
             parts = [self._sample(some, most) for some in slices] or [self._drawn.new_empty(0, 4)]
             table = parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -130,7 +144,7 @@ class TorchBackend:
         def results() -> list[Picked | None]:
             if done:
                 pinned.append(arriving)  # Again: the step before has cleared the list since.
-                with self._on_device():
+                with on_stream(self._stream):
                     _wait(done)
                 pinned.clear()
             return list(map(_picked, picks, arriving.tolist()))
@@ -138,11 +152,11 @@ class TorchBackend:
         return results
 
     def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        with self._on_device():
+        with on_stream(self._stream):
             return self._hidden[list(rows)].float().cpu().numpy()
 
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
-        with self._on_device():
+        with on_stream(self._stream):
             return self._logits(rows).cpu().numpy()
 
     def _logits(self, rows: list[int]) -> torch.Tensor:
@@ -152,7 +166,8 @@ class TorchBackend:
             hidden = empty_rows(len(rows), chosen.shape[1], chosen.dtype, self._device).copy_(
                 chosen
             )
-        return self._program.logits(hidden)
+        logits: torch.Tensor = self._kernels.matmul(hidden, self._head, torch.float32)
+        return logits
 
     def _sample(self, picks: list[Pick], top: int) -> torch.Tensor:
         """The kernel's four columns, then the likeliest ids, each with its log-probability."""
@@ -170,21 +185,22 @@ class TorchBackend:
         logprobs = logits.gather(1, ids)[index] - table[:, 3:]
         return torch.cat([table, torch.stack([ids[index], logprobs], 2).flatten(1)], 1)
 
-    @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
-        """Tells a broken device from a failed step: after a fault, CUDA fails every call."""
-        if self._stream is None:
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Tells a broken device from a failed step: after a fault, CUDA fails every call."""
+    if stream is None:
+        yield
+        return
+    try:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             yield
-            return
+    except RuntimeError:
         try:
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                yield
-        except RuntimeError:
-            try:
-                self._stream.query()
-            except RuntimeError as error:
-                raise DeviceFault(str(error).partition("\n")[0]) from error
-            raise
+            stream.query()
+        except RuntimeError as error:
+            raise DeviceFault(str(error).partition("\n")[0]) from error
+        raise
 
 
 def _wait(event: torch.cuda.Event) -> None:

@@ -10,7 +10,7 @@ _MOST_ROWS = 2048  # A larger step lasts longer than its launches do.
 
 
 class Graphs:
-    """There is one for each padded number of rows, captured when that number first comes."""
+    """There is one for each padded number of rows, with adapters and without, made at first use."""
 
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
@@ -19,7 +19,8 @@ class Graphs:
 
     def forget(self) -> None:
         """Graphs hold addresses, so they end when a buffer moves."""
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        torch.cuda.current_stream().synchronize()
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
     def padded(self, rows: int) -> int:
@@ -29,16 +30,15 @@ class Graphs:
         unit = 1 << (rows - 1).bit_length() if rows <= 64 else 64 if rows <= 256 else 128
         return min(-(-rows // unit) * unit, self._max_rows)
 
-    def run(self, work: Callable[[], None], rows: int, inputs: torch.Tensor) -> None:
+    def run(self, work: Callable[[], None], rows: int, inputs: torch.Tensor, adapted: bool) -> None:
         if inputs is not self._inputs:
-            torch.cuda.current_stream().synchronize()
             self.forget()
             self._inputs = inputs
-        if graph := self._graphs.get(rows):
+        if graph := self._graphs.get((rows, adapted)):
             return graph.replay()
         work()  # This is the step itself, and compiles what it lacks. A capture runs nothing.
         if rows <= _MOST_ROWS:
-            self._graphs[rows] = self._capture(work)
+            self._graphs[rows, adapted] = self._capture(work)
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """`torch.cuda.graph` would first wait for the device."""

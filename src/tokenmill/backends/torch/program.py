@@ -1,54 +1,90 @@
 """Runs a model's recorded nodes on a set of kernels."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 
 import torch
 
-from tokenmill.backends.graph import AttentionNode, EmbedNode, Graph, LinearNode, Node, NormNode
+from tokenmill.backends.graph import (
+    AttentionNode,
+    EmbedNode,
+    FeaturesNode,
+    LinearNode,
+    Node,
+    NormNode,
+)
+from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import Weights
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What only some steps have."""
+
+    types: torch.Tensor | None = None
+    features: torch.Tensor | None = None
+    embeddings: Sequence[tuple[int, torch.Tensor]] = ()
+    adapters: Adapters | None = None
 
 
 class Program:
     """`kernels` is the module `kernels` or the module `reference`."""
 
-    def __init__(self, graph: Graph, weights: Weights, kernels: ModuleType) -> None:
-        self._weights, self._kernels = weights, kernels
-        *self._body, head = graph.nodes
-        assert isinstance(head, LinearNode)
-        self._head = weights.linears[head]
-        self._last_reader = {x: node for node in self._body for x in node.inputs}
+    def __init__(self, nodes: list[Node], weights: Weights, kernels: ModuleType) -> None:
+        self._nodes, self._weights, self._kernels = nodes, weights, kernels
+        self._last_reader = {x: node for node in nodes for x in node.inputs}
 
-    def hidden(self, step: Step, cache: torch.Tensor) -> torch.Tensor:
-        """From a step's tokens to what the output head reads."""
-        weights, kernels, layers = self._weights, self._kernels, iter(cache)
+    def run(self, step: Step, caches: Iterable[torch.Tensor], extras: Extras) -> torch.Tensor:
+        """Gives the last node's value."""
+        weights, kernels, layers = self._weights, self._kernels, iter(caches)
         values: dict[Node, torch.Tensor] = {}
         owed: dict[Node, torch.Tensor] = {}  # A residual is added by the norm that reads the sum.
-        for node in self._body:
+        for node in self._nodes:
             match node:
+                case FeaturesNode() if extras.features is not None:
+                    values[node] = extras.features
                 case EmbedNode():
-                    tokens = step.numbers.index_select(0, step.sources)
-                    values[node] = weights.tables[node.table].index_select(0, tokens)
+                    values[node] = self._embed(node, step, extras)
                 case NormNode(inputs=(x,)):
                     values[x], values[node] = kernels.add_norm(
                         values[x], owed.pop(x, None), weights.norms[node]
                     )
-                case LinearNode(inputs=(x, *residual)):
-                    values[node] = kernels.matmul(values[x], weights.linears[node], weights.dtype)
-                    if residual:
-                        owed[node] = values[residual[0]]
+                case LinearNode(inputs=(x, *_)):
+                    values[node] = self._linear(node, values[x], extras.adapters)
                 case AttentionNode(inputs=(qkv,)):
                     arguments = values[qkv], weights.attentions[node], next(layers), step
                     kernels.rotate_and_store(*arguments)
                     values[node] = kernels.attend(*arguments)
                 case _:
                     raise NotImplementedError(f"no torch kernel for {type(node).__name__}")
+            if residual := node.residual:
+                owed[node] = values[residual].float().contiguous()
+                if residual in owed:
+                    owed[node] += owed.pop(residual)
             for x in node.inputs:
                 assert x not in owed, "a sum with a residual is first read by a norm"
                 if self._last_reader[x] is node:
                     del values[x]
-        return values[self._body[-1]]
+        return values[self._nodes[-1]]
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._kernels.matmul(hidden, self._head, torch.float32)
-        return logits
+    def _embed(self, node: EmbedNode, step: Step, extras: Extras) -> torch.Tensor:
+        table = self._weights.tables[node.table][node.offset :]
+        if node.by != "token":
+            ids = step.positions if node.by == "position" else extras.types
+            assert ids is not None
+            return table.index_select(0, ids)
+        rows = table.index_select(0, step.numbers.index_select(0, step.sources))
+        for row, given in extras.embeddings:
+            rows[row : row + len(given)] = given
+        return rows
+
+    def _linear(self, node: LinearNode, x: torch.Tensor, adapters: Adapters | None) -> torch.Tensor:
+        kernels, dtype, change = self._kernels, self._weights.dtype, None
+        if adapters and node in adapters.stacks:
+            (down, up), slots = adapters.stacks[node], adapters.slots[: len(x)]
+            low = kernels.matmul_by_slot(x, down, slots, dtype)
+            change = kernels.matmul_by_slot(low, up, slots, torch.float32)
+        result: torch.Tensor = kernels.matmul(x, self._weights.linears[node], dtype, change)
+        return result

@@ -14,15 +14,29 @@ from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import GROUP, AttentionWeights, NormWeight, Weight
 
 
-def matmul(x: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
-    """x times the weight, plus its bias. If it is gated, silu(gate) * up."""
+def matmul(
+    x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
+) -> torch.Tensor:
+    """x times the weight, plus its bias and the change. Then its activation, or silu(gate) * up."""
     values = decoded(weight)[:, : x.shape[1]].to(x.dtype).float()
 
-    def one(row: torch.Tensor) -> torch.Tensor:
-        y = values @ row.float() + (0 if weight.bias is None else weight.bias)
+    def one(row: int) -> torch.Tensor:
+        y = values @ x[row].float() + (0 if weight.bias is None else weight.bias)
+        y += 0 if change is None else change[row]
+        if weight.activation:
+            form = "tanh" if weight.activation == "gelu_tanh" else "none"
+            return torch.nn.functional.gelu(y, approximate=form)
         return torch.nn.functional.silu(y[::2]) * y[1::2] if weight.gated else y
 
-    return torch.stack(list(map(one, x))).to(dtype)
+    return torch.stack(list(map(one, range(len(x))))).to(dtype)
+
+
+def matmul_by_slot(
+    x: torch.Tensor, stack: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """Each row times its slot's matrix, or zeros for slot -1. Padding with zeros changes no bit."""
+    terms = (stack[slot].double() * row * (slot >= 0) for row, slot in zip(x, slots, strict=True))
+    return torch.stack([some.cumsum(1)[:, -1] for some in terms]).to(dtype)
 
 
 def decoded(weight: Weight) -> torch.Tensor:
@@ -44,8 +58,10 @@ def add_norm(
 
 
 def _normalise(x: torch.Tensor, norm: NormWeight) -> torch.Tensor:
-    rows = [torch.rms_norm(row, norm.weight.shape, *norm) for row in x]
-    return torch.stack(rows)
+    weight, epsilon, bias = norm
+    if bias is None:
+        return torch.stack([torch.rms_norm(row, weight.shape, weight, epsilon) for row in x])
+    return torch.stack([torch.layer_norm(row, weight.shape, weight, bias, epsilon) for row in x])
 
 
 def rotate_and_store(
@@ -71,14 +87,15 @@ def rotate_and_store(
 def attend(
     qkv: torch.Tensor, layer: AttentionWeights, cache: torch.Tensor, step: Step
 ) -> torch.Tensor:
-    """Causal attention of each row's Q over its sequence's blocks."""
+    """Attention of each row's Q over its sequence's blocks."""
     shape, rows = layer.shape, list[torch.Tensor]()
     queries = qkv[:, : shape.heads * shape.head_dim].unflatten(
         1, (shape.kv_heads, -1, shape.head_dim)
     )
     for position, length, blocks in step.spans:
         kv = cache[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)
-        for end in range(position + 1, position + length + 1):
+        for at in range(position, position + length):
+            end = at + 1 if shape.causal else position + length
             k, v = kv[:, :, :end].to(torch.float32, memory_format=torch.contiguous_format)
             scores = queries[len(rows)].float() @ k.mT / math.sqrt(shape.head_dim)
             rows.append((scores.softmax(2) @ v).flatten())

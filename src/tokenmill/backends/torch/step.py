@@ -54,7 +54,7 @@ class StepWriter:
 
     def __init__(self, shape: Attention, vocabulary: int, device: torch.device) -> None:
         self._vocabulary, self._device = vocabulary, device
-        self._group = shape.heads // shape.kv_heads
+        self._group, self._causal = shape.heads // shape.kv_heads, shape.causal
         self._numbers = torch.empty(_FIRST_CAPACITY, dtype=torch.int32, device=device)
         self._partials = torch.empty(_PARTIALS, shape.heads, shape.head_dim + 4, device=device)
         self._arrivals = torch.zeros(_PARTIALS, shape.kv_heads, dtype=torch.int32, device=device)
@@ -122,7 +122,8 @@ class StepWriter:
             else:
                 for at in range(position, end, most):
                     stop = min(at + most, end)
-                    tasks.append([row + at - position, stop - at, at, table, 0, stop, -1, 0])
+                    seen = stop if self._causal else end
+                    tasks.append([row + at - position, stop - at, at, table, 0, seen, -1, 0])
             row += length
         tasks.sort(key=lambda task: task[4] - task[5])
         numbers = array("i", [len(tasks)] * TASK_FIELDS)

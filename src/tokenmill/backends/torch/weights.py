@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from tokenmill.backends.graph import AttentionNode, EmbedNode, Graph, LinearNode, NormNode
-from tokenmill.backends.ops import Attention, Matrix, Norm, Rotary
+from tokenmill.backends.ops import Activation, Attention, Matrix, Norm, Rotary
 from tokenmill.weights.dummy import RandomTensor
 from tokenmill.weights.tensor import Tensors
 
@@ -29,11 +29,13 @@ class Weight:
     scales: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     gated: bool = False
+    activation: Activation | None = None
 
 
 class NormWeight(NamedTuple):
     weight: torch.Tensor
     epsilon: float
+    bias: torch.Tensor | None = None  # With one, it is a layer norm.
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,12 @@ class Weights:
                 if matrix.bias:
                     part.copy_(self._vector(f"{matrix.name}.bias"))
         if bits == 16:
-            return Weight(values, bits, None, bias, node.gated)
+            return Weight(values, bits, None, bias, node.gated, node.activation)
         slices = values.split(max(1, _SLICE_WEIGHTS // values.shape[1]))
         codes, scales = zip(*(quantise(some, bits) for some in slices), strict=True)
-        return Weight(torch.cat(codes), bits, torch.cat(scales, 1), bias, node.gated)
+        return Weight(
+            torch.cat(codes), bits, torch.cat(scales, 1), bias, node.gated, node.activation
+        )
 
     def _matrix(self, matrix: Matrix) -> torch.Tensor:
         values = empty_rows(matrix.outputs, matrix.inputs, self.dtype, self.device)
@@ -147,7 +151,8 @@ class Weights:
         return torch.tensor(self._tensors[name].floats(), device=self.device)
 
     def _norm(self, norm: Norm) -> NormWeight:
-        return NormWeight(self._vector(f"{norm.name}.weight"), norm.epsilon)
+        bias = self._vector(f"{norm.name}.bias") if norm.centred else None
+        return NormWeight(self._vector(f"{norm.name}.weight"), norm.epsilon, bias)
 
     def _turns(self, rotary: Rotary, context: int) -> torch.Tensor:
         frequencies = torch.tensor(rotary.frequencies, dtype=torch.float64, device=self.device)

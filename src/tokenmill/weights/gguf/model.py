@@ -51,6 +51,9 @@ class GgufModel:
     def generation_config(self) -> dict[str, Any]:
         return read_sampling(self._header) | {"eos_token_id": self._vocabulary.end_ids()}
 
+    def settings(self, name: str) -> None:
+        return None
+
     def has_tokenizer(self) -> bool:
         return True
 

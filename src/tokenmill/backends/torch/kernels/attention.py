@@ -49,6 +49,7 @@ def attend(
         HEAD_DIM=shape.head_dim,
         DIMS=dims,
         ROWS=TILE_ROWS,
+        CAUSAL=shape.causal,
         num_warps=TILE_ROWS // 16,  # One warp sums a whole row.
         num_stages=3 if dims <= 128 else 1,
     )
@@ -71,6 +72,7 @@ def _attention(
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
+    CAUSAL: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     kv_head, count = tl.program_id(0), tl.load(tasks)
@@ -86,6 +88,7 @@ def _attention(
         inside = (query < length)[:, None] & (dims < HEAD_DIM)
         place = head[:, None] * HEAD_DIM + dims
         q = tl.load(qkv + (row + query)[:, None] * qkv_stride + place, inside, 0.0)
+        last_seen = (position + query)[:, None] if CAUSAL else end - 1
 
         top, total, output = _nothing(ROWS, DIMS)
         for segment in range(start, end, _SEGMENT):
@@ -97,7 +100,7 @@ def _attention(
                 keys = cache + slots[:, None] * HEAD_DIM + dims
                 cached = (at < end)[:, None] & (dims < HEAD_DIM)
                 scores = tl.dot(q, tl.load(keys, cached, 0.0).T)
-                scores = tl.where(at[None, :] <= (position + query)[:, None], scores, float("-inf"))
+                scores = tl.where(at[None, :] <= last_seen, scores, float("-inf"))
                 values = tl.load(keys + _BLOCK * HEAD_DIM, cached, 0.0)
                 t, s, o = _absorb(t, s, o, scores, scale, values)
             top, total, output = _fold(top, total, output, t, s, o)

@@ -1,4 +1,4 @@
-"""Activations times weights, with the bias and the gated activation fused in.
+"""Activations times weights, with the bias, an adapter's change and the activation fused in.
 
 An output is one chain of tensor-core steps along the whole reduced axis, which is never split.
 So neither the tile nor the number of rows changes its bits, and tiles are chosen for speed alone.
@@ -57,9 +57,11 @@ def _choose(rows: int, weight: Weight, dtype: torch.dtype, gpu: Chip) -> tuple[T
     return tile, min(room // stage, 5)
 
 
-def matmul(x: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+def matmul(
+    x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
+) -> torch.Tensor:
     (rows, inputs), outputs = x.shape, weight.values.shape[0]
-    tile, stages = _choose(rows, weight, dtype, chip(x.device))
+    tile, stages = _choose(rows, weight, dtype if change is None else change.dtype, chip(x.device))
     out = empty_rows(rows, outputs >> weight.gated, dtype, x.device)
     described = TensorDescriptor.from_tensor
     launch(
@@ -70,6 +72,7 @@ def matmul(x: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
         described(weight.values, [tile.columns, tile.depth >> (weight.bits == 4)]),
         weight.scales,
         weight.bias,
+        change,
         described(out, [tile.rows, tile.columns >> weight.gated]),
         rows,
         outputs,
@@ -79,6 +82,7 @@ def matmul(x: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
         DEPTH=tile.depth,
         BITS=weight.bits,
         GATED=weight.gated,
+        ACTIVATION=weight.activation,
         num_warps=tile.warps,
         num_stages=stages,
     )
@@ -91,6 +95,7 @@ def _matmul(
     weights: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    change: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
@@ -100,6 +105,7 @@ def _matmul(
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     band_tiles = _BAND * tl.cdiv(outputs, COLUMNS)
@@ -121,6 +127,13 @@ def _matmul(
         total = tl.dot(a, b.T, total)
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
+    if change is not None:
+        own = tl.minimum(row + tl.arange(0, ROWS), rows - 1).to(tl.int64)
+        total += tl.load(change + own[:, None] * outputs + columns[None, :])
+    if ACTIVATION == "gelu":
+        total *= 0.5 + 0.5 * tl.erf(total * 0.7071067812)
+    if ACTIVATION == "gelu_tanh":
+        total *= tl.sigmoid(total * (1.5957691216 + 0.0713548163 * total * total))
     if GATED:
         gate, up = tl.split(total.reshape(ROWS, COLUMNS // 2, 2))
         out.store([row, column // 2], (gate * tl.sigmoid(gate) * up).to(out.dtype))

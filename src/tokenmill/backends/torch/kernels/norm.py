@@ -22,6 +22,7 @@ def add_norm(
         x,
         residual,
         norm.weight,
+        norm.bias,
         total,
         out,
         x.stride(0),
@@ -39,6 +40,7 @@ def _add_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     total: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
@@ -56,5 +58,9 @@ def _add_norm(
     if residual is not None:
         value += tl.load(residual + row * WIDTH + lanes, inside, 0.0)
     tl.store(total + row * WIDTH + lanes, value, inside)
-    scale = tl.rsqrt(tl.sum(value * value) / WIDTH + epsilon)
-    tl.store(out + row * out_stride + lanes, value * scale * gain, inside)
+    if bias is not None:
+        value = tl.where(inside, value - tl.sum(value) / WIDTH, 0.0)
+    value = value * tl.rsqrt(tl.sum(value * value) / WIDTH + epsilon) * gain
+    if bias is not None:
+        value += tl.load(bias + lanes, inside)
+    tl.store(out + row * out_stride + lanes, value, inside)

@@ -1,0 +1,31 @@
+// RMS and layer norms. Vectors are padded with zeros.
+#pragma once
+
+#include "vector.h"
+
+namespace tokenmill {
+namespace {
+
+float inverse_rms(const float* x, const Norm& norm) {
+  Floats squares{};
+  for (int i = 0; i < norm.size; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
+  return 1 / __builtin_sqrtf(reduce_sum(squares) / norm.size + norm.epsilon);
+}
+
+void normalise(const Normalise& op, int row) {
+  const float* x = op.input + size_t(row) * op.width;
+  float* out = op.output + size_t(row) * op.width;
+  Floats sum{};
+  for (int i = 0; op.bias && i < op.width; i += kLanes) sum += load(x + i);
+  float mean = reduce_sum(sum) / op.norm.size;
+  for (int i = 0; i < op.width; i += kLanes) store(out + i, load(x + i) - mean);
+  for (int i = op.norm.size; i < op.width; i++) out[i] = 0;
+  float scale = inverse_rms(out, op.norm);
+  for (int i = 0; i < op.width; i += kLanes) {
+    Floats bias = op.bias ? load(op.bias + i) : Floats{};
+    store(out + i, fma(load(out + i) * scale, load(op.norm.weight + i), bias));
+  }
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,64 @@
+"""From a plan to the batch that a backend runs, with its adapters and its images' embeddings."""
+
+import collections
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.contract import Batch, Rows, Span
+from tokenmill.engine.interface import Request
+from tokenmill.engine.job import Job
+from tokenmill.engine.scheduler import Plan
+from tokenmill.engine.sequence import Sequence
+
+TILE_CACHE_BYTES = 64 << 20
+
+
+class Tiles:
+    """The first step that reaches a tile encodes it, so other requests go on between tiles."""
+
+    def __init__(self, encode: Callable[[NDArray[np.uint8]], Rows], tokens: int) -> None:
+        self._encode, self._tokens = encode, tokens
+        self._cache = collections.OrderedDict[tuple[str | None, str, int], Rows]()
+
+    def within(self, request: Request, span: range) -> Iterator[tuple[int, Rows]]:
+        """The embeddings among these positions, in runs, each with its place among them."""
+        for image in request.images:
+            for start, pixels in image.tiles.items():
+                first, end = max(start, span.start), min(start + self._tokens, span.stop)
+                if first < end:
+                    key = request.cache_salt, image.digest, start - image.place.start
+                    yield first - span.start, self._rows(key, pixels)[first - start : end - start]
+
+    def _rows(self, key: tuple[str | None, str, int], pixels: NDArray[np.uint8]) -> Rows:
+        rows = self._cache[key] = (
+            self._cache.pop(key) if key in self._cache else self._encode(pixels)
+        )
+        if len(self._cache) * rows.nbytes > TILE_CACHE_BYTES:
+            self._cache.popitem(last=False)
+        return rows
+
+
+def assemble(
+    plan: Plan, drafts: dict[Sequence, list[int]], jobs: Mapping[Sequence, Job], tiles: Tiles | None
+) -> tuple[Batch, dict[Sequence, range]]:
+    """Also gives each sequence's rows, without its guesses. An adapter's rows stay together."""
+    batch, rows = Batch([], [], plan.copies, bool(drafts)), dict[Sequence, range]()
+    by_adapter = collections.defaultdict(list)
+    for sequence in plan.counts:
+        by_adapter[jobs[sequence].request.adapter].append(sequence)
+    for adapter, sequences in by_adapter.items():
+        first_row = len(batch.tokens)
+        for sequence in sequences:
+            row, start, count = len(batch.tokens), sequence.computed, plan.counts[sequence]
+            rows[sequence] = range(row, row + count)
+            batch.tokens += sequence.tokens[start : start + count]
+            batch.tokens += drafts.get(sequence, ())
+            batch.spans.append(Span(start, len(batch.tokens) - row, sequence.blocks))
+            if tiles:
+                seen = tiles.within(jobs[sequence].request, range(start, start + count))
+                batch.embeddings += ((row + at, values) for at, values in seen)
+        if adapter:
+            batch.adapted.append((range(first_row, len(batch.tokens)), adapter))
+    return batch, rows

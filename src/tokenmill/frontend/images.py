@@ -1,0 +1,95 @@
+"""Gives a prompt's images their tokens, from their headers, and then their tiles."""
+
+import contextlib
+import hashlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from tokenmill.engine.interface import Image
+from tokenmill.errors import PromptTooLong, RequestError
+from tokenmill.media.decode import as_seen, open_image, upright_size
+from tokenmill.media.fetch import Fetcher
+from tokenmill.media.tiling import Size, Tiling
+from tokenmill.models.vision import Vision
+from tokenmill.text.parts import Picture
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.tokenizer import Tokenizer
+
+MAX_IMAGES = 100
+
+
+@contextlib.contextmanager
+def _blamed(number: int, field: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A decoder can fail in any way on a damaged file.
+        raise RequestError(f"image {number} cannot be read: {error}", field) from error
+
+
+@dataclass(frozen=True)
+class Sight:
+    """An image that has its place in the prompt, and is not yet decoded."""
+
+    number: int
+    field: str
+    picture: Picture  # With its file's bytes in place of a URL.
+    tiling: Tiling
+    grid: Size
+    place: range
+    starts: list[int]  # Of its tiles' tokens.
+
+    def image(self) -> Image:
+        with _blamed(self.number, self.field):
+            seen = as_seen(open_image(self.picture.source))
+        digest = hashlib.sha256(repr((seen.size, self.grid)).encode() + seen.tobytes())
+        tiles = zip(self.starts, self.tiling.tiles(seen, self.grid), strict=True)
+        return Image(digest.hexdigest(), self.place, dict(tiles))
+
+
+class Eyes:
+    def __init__(
+        self, vision: Vision, tiling: Tiling, tokenizer: Tokenizer, hosts: Collection[str]
+    ) -> None:
+        self._vision, self._tiling, self._tokenizer, self._hosts = vision, tiling, tokenizer, hosts
+
+    def look(
+        self, prompt: Prompt, tokens: list[int], context: int | None
+    ) -> tuple[list[int], list[Sight]]:
+        """Each image token gives way to an image's tokens, unless the prompt has `places`."""
+        token, field, sights = self._vision.token, prompt.field, list[Sight]()
+        places = prompt.places or [
+            range(at, at + 1) for at, one in enumerate(tokens) if one == token
+        ]
+        if len(prompt.pictures) > MAX_IMAGES:
+            raise RequestError(f"a request may have {MAX_IMAGES} images", field)
+        if len(places) != len(prompt.pictures):
+            message = f"the prompt has room for {len(places)} images, not {len(prompt.pictures)}"
+            raise RequestError(message, field)
+        whole, done, fetcher = list[int](), 0, Fetcher(self._hosts)
+        for number, (picture, place) in enumerate(zip(prompt.pictures, places, strict=True), 1):
+            with _blamed(number, field):
+                picture, grid = self._measure(picture, fetcher)
+            own = self._tokens(grid)
+            if prompt.places and (place.start < done or tokens[place.start : place.stop] != own):
+                message = f"the tokens at image {number}'s placeholder are not that image's"
+                raise RequestError(message, "features")
+            whole += tokens[done : place.start]
+            rows = [len(whole) + at for at, one in enumerate(own) if one == token]
+            span, starts = (
+                range(len(whole), len(whole) + len(own)),
+                rows[:: self._vision.tile_tokens],
+            )
+            sights.append(Sight(number, field, picture, self._tiling, grid, span, starts))
+            whole, done = whole + own, place.stop
+            if context and len(whole) > context:
+                raise PromptTooLong(field, len(whole) + len(tokens) - done, context, at_least=True)
+        return whole + tokens[done:], sights
+
+    def _measure(self, picture: Picture, fetcher: Fetcher) -> tuple[Picture, Size]:
+        if isinstance(picture.source, str):
+            picture = picture._replace(source=fetcher.read(picture.source))
+        return picture, self._tiling.grid(upright_size(open_image(picture.source)), picture.coarse)
+
+    def _tokens(self, grid: Size) -> list[int]:
+        tile = self._tokenizer.spelling(self._vision.token) * self._vision.tile_tokens
+        return self._tokenizer.encode(self._tiling.text(grid, tile))

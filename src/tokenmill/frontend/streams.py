@@ -1,0 +1,77 @@
+"""Runs prepared requests on an engine, and turns its events into their outputs."""
+
+import asyncio
+import contextlib
+import queue
+import weakref
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from tokenmill.engine.interface import Engine, Event, PoolingRequest, Request, Sink
+from tokenmill.frontend.relay import Relay
+from tokenmill.outputs import PoolingRequestOutput, RequestOutput
+
+Asked = TypeVar("Asked", Request, PoolingRequest, covariant=True)
+Output = TypeVar("Output", bound=RequestOutput | PoolingRequestOutput[Any], covariant=True)
+
+
+class Pending(Protocol[Asked, Output]):
+    @property
+    def request(self) -> Asked: ...
+
+    def take(self, event: Event) -> Output | None: ...
+
+
+class Streams(Generic[Asked, Output]):
+    def __init__(self, engine: Engine[Asked]) -> None:
+        self.engine: Engine[Asked] = engine
+        self._relay: Relay | None = None
+        weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
+
+    def stream(self, replies: Sequence[Pending[Asked, Output]]) -> Generator[tuple[int, Output]]:
+        """Runs the requests, and yields outputs with their place. Closing it aborts the rest."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        with self._submitted(replies, events.put) as pending:
+            while pending:
+                yield from _outputs(events.get(), pending)
+
+    async def stream_async(
+        self, replies: Sequence[Pending[Asked, Output]], backlog: int | None = None
+    ) -> AsyncGenerator[tuple[int, Output]]:
+        """The requests are aborted if more than `backlog` of their events wait to be read."""
+        loop, relay = asyncio.get_running_loop(), self._relay
+        if relay is None or relay.loop is not loop:
+            self._relay = relay = Relay(loop)
+        events: asyncio.Queue[Event] = asyncio.Queue()
+
+        def sink(event: Event) -> None:
+            if backlog and events.qsize() > backlog and not event.finish:
+                self.engine.abort([event.request_id])
+            relay.send(events, event)
+
+        with self._submitted(replies, sink) as pending:
+            while pending:
+                for output in _outputs(await events.get(), pending):
+                    yield output
+
+    @contextlib.contextmanager
+    def _submitted(
+        self, replies: Sequence[Pending[Asked, Output]], sink: Sink
+    ) -> Iterator[dict[str, tuple[int, Pending[Asked, Output]]]]:
+        pending = {reply.request.id: (place, reply) for place, reply in enumerate(replies)}
+        try:
+            self.engine.submit([reply.request for reply in replies], sink)
+            yield pending
+        finally:
+            if pending:
+                self.engine.abort(list(pending))
+
+
+def _outputs(
+    event: Event, pending: dict[str, tuple[int, Pending[Any, Output]]]
+) -> Iterator[tuple[int, Output]]:
+    place, reply = pending[event.request_id]
+    if output := reply.take(event):
+        if output.finished:
+            del pending[event.request_id]
+        yield place, output

@@ -1,0 +1,50 @@
+"""From an image's file to the pixels that a person would see."""
+
+import io
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 2**26
+FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"
+_ON_ITS_SIDE = 5, 6, 7, 8  # EXIF orientations.
+
+
+def open_image(source: object) -> Image.Image:
+    """Reads only the header."""
+    if not isinstance(source, bytes | Image.Image):
+        raise ValueError("it must be a URL, a file's bytes or a PIL image")
+    too_large = ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+    try:
+        image = (
+            Image.open(io.BytesIO(source), formats=FORMATS) if isinstance(source, bytes) else source
+        )
+    except UnidentifiedImageError:
+        raise ValueError(f"it is damaged, or none of {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise too_large from None
+    if image.width * image.height > MAX_PIXELS:
+        raise too_large
+    return image
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    turned = image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+    return (image.height, image.width) if turned else image.size
+
+
+def as_seen(image: Image.Image) -> Image.Image:
+    """Upright, in 8-bit RGB, on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        screen = ImageCms.createProfile("sRGB")
+        image = (
+            ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+        )
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
+        white = 1 if image.mode == "F" else 65_535
+        levels = np.asarray(image, np.float32) * (255 / white)
+        image = Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,71 @@
+"""The bytes behind an image's URL."""
+
+import base64
+import contextlib
+import time
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+from urllib.parse import unquote_to_bytes
+
+if TYPE_CHECKING:
+    import httpx2
+
+MAX_BYTES = 32_000_000  # For all of a request's downloads together, as is the time.
+MAX_SECONDS = 20
+_MAX_REDIRECTS = 5
+
+
+class Fetcher:
+    """For one request. It raises `ValueError` with the cause."""
+
+    def __init__(self, hosts: Collection[str]) -> None:
+        self._hosts = {host.lower() for host in hosts}
+        self._room, self._deadline = MAX_BYTES, time.monotonic() + MAX_SECONDS
+
+    def read(self, url: str) -> bytes:
+        scheme, _, rest = url.strip().partition(":")
+        if scheme.lower() in ("http", "https"):
+            return self._download(url.strip())
+        if scheme.lower() != "data":
+            raise ValueError("its URL must be a data URL, or http(s)")
+        kind, _, data = rest.partition(",")
+        if not kind.endswith(";base64"):
+            raise ValueError("its data URL must be in base64")
+        return base64.urlsafe_b64decode(unquote_to_bytes(data) + b"==")
+
+    def _download(self, url: str) -> bytes:
+        import httpx2
+
+        try:
+            with httpx2.Client(headers={"accept-encoding": "identity"}) as client:
+                request = client.build_request("GET", url, timeout=MAX_SECONDS)
+                for _ in range(1 + _MAX_REDIRECTS):
+                    self._check(request.url)
+                    with contextlib.closing(client.send(request, stream=True)) as response:
+                        if not response.next_request:
+                            return self._body(response)
+                    request = response.next_request
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise ValueError(f"it could not be fetched ({error})") from error
+        raise ValueError(f"its URL redirects more than {_MAX_REDIRECTS} times")
+
+    def _check(self, url: "httpx2.URL") -> None:
+        if not self._hosts & {url.host, url.netloc.decode()}:
+            raise ValueError(
+                f"the host {url.host[:99]!r} needs --allowed-media-host; or send a data URL"
+            )
+        self._spend(0)
+
+    def _body(self, response: "httpx2.Response") -> bytes:
+        if not response.is_success:
+            raise ValueError(f"its URL answered {response.status_code}")
+        data = bytearray()
+        for piece in response.iter_raw():
+            self._spend(len(piece))
+            data += piece
+        return bytes(data)
+
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0 or time.monotonic() > self._deadline:
+            raise ValueError(f"a request may fetch {MAX_BYTES:,} bytes, within {MAX_SECONDS} s")

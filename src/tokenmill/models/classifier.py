@@ -1,0 +1,51 @@
+"""A classifier's head. It is tiny, so it runs in float32, a sequence at a time."""
+
+import numpy as np
+
+from tokenmill.backends.contract import Rows
+from tokenmill.backends.ops import Matrix
+from tokenmill.models.config import Config, unsupported
+from tokenmill.weights.tensor import Shapes, Tensors, to_floats
+
+
+def head_shapes(matrices: tuple[Matrix, ...]) -> Shapes:
+    weights: Shapes = {f"{m.name}.weight": (m.outputs, m.inputs) for m in matrices}
+    return {**weights, **{f"{m.name}.bias": (m.outputs,) for m in matrices}}
+
+
+class Classifier:
+    def __init__(self, matrices: tuple[Matrix, ...], tensors: Tensors) -> None:
+        def read(matrix: Matrix) -> tuple[Rows, Rows]:
+            weight = tensors[f"{matrix.name}.weight"]
+            rows = [to_floats(some, weight.dtype) for _, some in weight.slices()]
+            return np.concatenate(rows), tensors[f"{matrix.name}.bias"].floats()
+
+        self._hidden, self._last = map(read, matrices)
+
+    def logits(self, states: Rows) -> Rows:
+        return _affine(np.tanh(_affine(states[0], *self._hidden)), *self._last)
+
+
+def _affine(x: Rows, weight: Rows, bias: Rows) -> Rows:
+    """Not by BLAS, whose order of summation may depend on its threads."""
+    return np.asarray(np.einsum("oi,i->o", weight, x) + bias)
+
+
+def read_labels(config: Config, count: int) -> list[str]:
+    names = config.part("id2label")
+    return [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)]
+
+
+def read_activation(config: Config, count: int, stated: object) -> str:
+    """identity, sigmoid or softmax. A cross-encoder may state one, in any of three places."""
+    stated = stated or config.part("sentence_transformers").get("activation_fn")
+    if stated := stated or config.get("sbert_ce_default_activation_function"):
+        if (name := str(stated).rpartition(".")[2].lower()) not in (
+            "identity",
+            "sigmoid",
+            "softmax",
+        ):
+            raise unsupported(f"the activation {stated}")
+        return name
+    independent = count == 1 or config.get("problem_type") == "multi_label_classification"
+    return "sigmoid" if independent else "softmax"

@@ -1,0 +1,56 @@
+"""Idefics3, the architecture of SmolVLM: a Llama that reads images."""
+
+from dataclasses import replace
+
+from tokenmill.backends.ops import Matrix
+from tokenmill.models.block import blocks, layer_norm
+from tokenmill.models.config import Config, unsupported
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.llama import llama
+from tokenmill.models.vision import Connector, Tower, Vision
+
+_TOWER = "model.vision_model"
+_PARTS = (
+    *("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj"),
+    *("layer_norm1", "mlp.fc1", "mlp.fc2", "layer_norm2"),
+)
+_VISION_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+
+
+def idefics3(config: Config) -> Decoder:
+    text = config.part("text_config").with_defaults(num_attention_heads=32)
+    text.require("model_type", "llama")
+    text = Config(text.values | {"tie_word_embeddings": config.get("tie_word_embeddings")})
+    model = llama(text, "model.text_model")
+
+    eye = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
+    eye.require("num_channels", 3)
+    hidden, patch, pixels = (
+        eye.size("hidden_size"),
+        eye.size("patch_size"),
+        eye.size("image_size", most=2048),
+    )
+    token_side = config.size("scale_factor", 2)
+    if pixels % (patch * token_side):
+        raise unsupported(f"an image_size of {pixels} in {token_side} patches of {patch}")
+    tower = Tower(
+        patches=Matrix(f"{_TOWER}.embeddings.patch_embedding", hidden, 3 * patch**2, bias=True),
+        positions=Matrix(f"{_TOWER}.embeddings.position_embedding", (pixels // patch) ** 2, hidden),
+        layers=blocks(eye, f"{_TOWER}.encoder.layers", _PARTS),
+        norm=layer_norm(eye, f"{_TOWER}.post_layernorm"),
+    )
+    sizes = model.embedding.inputs, hidden * token_side**2
+    connector = Connector(Matrix("model.connector.modality_projection.proj", *sizes))
+    token = config.size("image_token_id", 128_257, most=model.embedding.outputs - 1)
+    return replace(
+        model, vision=Vision(tower, connector, patch, pixels // patch, token_side, token)
+    )

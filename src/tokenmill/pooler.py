@@ -1,0 +1,86 @@
+"""From options to a running embedder or classifier."""
+
+import logging
+
+from tokenmill.backends.graph import Graph
+from tokenmill.encoders import EncoderPlace
+from tokenmill.engine.local import LocalEngine, Turns
+from tokenmill.engine.pooling import PoolingCore
+from tokenmill.errors import SetupError
+from tokenmill.frontend.pooling import Head, PoolingService
+from tokenmill.models import build_pooler
+from tokenmill.models.bert import Bert
+from tokenmill.models.classifier import Classifier, head_shapes, read_activation, read_labels
+from tokenmill.models.config import Config
+from tokenmill.models.recipe import read_recipe
+from tokenmill.options import Options, format_size
+from tokenmill.placement import available_memory
+from tokenmill.sampling.finish import Limits
+from tokenmill.text.passages import PassageReader
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.dummy import random_checkpoint
+from tokenmill.weights.source import Source
+
+logger = logging.getLogger(__name__)
+
+_MAX_ROWS = 32_768
+_DECODER_CONTEXT = 8192  # By default, since an input is one step and holds up all others.
+
+
+class PoolerPlan:
+    """Making one refuses what it can, before the weights download."""
+
+    def __init__(self, options: Options, source: Source) -> None:
+        self._options, self._source, self._config = options, source, Config(source.config())
+        model = build_pooler(self._config)
+        if isinstance(model, Bert):
+            self._head, self._types, most = model.classifier, model.types.outputs, model.context
+            self._recipe = read_recipe(source, most, "mean")
+        else:
+            self._head, self._types = (), 1
+            most = min(model.context, model.window or model.context, _MAX_ROWS)
+            self._recipe = read_recipe(source, min(most, _DECODER_CONTEXT), "lasttoken")
+        self.context = options.max_model_len or self._recipe.context
+        if self.context > most:
+            raise SetupError(
+                f"--max-model-len is {self.context}, but the model takes {most}; lower it"
+            )
+        self.task = "classify" if self._head else "embed"
+        self._vocabulary = model.embedding.outputs
+        self._activation = (
+            read_activation(self._config, self._head[-1].outputs, self._recipe.activation)
+            if self._head
+            else ""
+        )
+        step = options.max_num_batched_tokens or (512 if options.device == "cpu" else 8192)
+        self._place = EncoderPlace(options, Graph(model), max(step, self.context), self.context)
+        self.bytes = self._place.bytes
+        if self.bytes > (free := available_memory(options)):
+            raise SetupError(
+                f"too little memory: {options.model} needs {format_size(self.bytes)}, but "
+                f"{format_size(free)} can be used; free some, raise --memory, or try --quantization"
+            )
+
+    def open(self, turns: Turns | None = None) -> PoolingService:
+        options, source, place = self._options, self._source, self._place
+        reader, tokenizer = (
+            PassageReader(source.tokenizer(), self._recipe.lower_case),
+            Tokenizer(source),
+        )
+        shapes = {**place.graph.tensor_shapes(), **head_shapes(self._head)}
+        dummy = options.load_format == "dummy"
+        tensors = random_checkpoint(shapes) if dummy else source.tensors(shapes)
+        head = None
+        if self._head:
+            labels = read_labels(self._config, self._head[-1].outputs)
+            head = Head(Classifier(self._head, tensors).logits, labels, self._activation)
+        limits = Limits(self.context, None, self._vocabulary, 0, frozenset())
+        core = PoolingCore(place.open(tensors), place.blocks, options.max_num_seqs, limits)
+        logger.info(
+            f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights, "
+            f"to {self.task} inputs of up to {self.context:,} tokens"
+        )
+        sizes = place.graph.nodes[-1].width, self._types
+        return PoolingService(
+            LocalEngine(core, turns), tokenizer, reader, self._recipe, sizes, head
+        )

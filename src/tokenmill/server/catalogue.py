@@ -1,0 +1,96 @@
+"""The models that the operator listed, and how the memory is shared out among them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.engine.local import Turns
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.frontend.pooling import PoolingService
+from tokenmill.frontend.service import Service
+from tokenmill.loader import GeneratorPlan, find_model, plan_model, pools
+from tokenmill.options import Options
+from tokenmill.params import LoRARequest
+from tokenmill.placement import available_memory, choose_device
+from tokenmill.pooler import PoolerPlan
+from tokenmill.weights.adapter import base_name, find_adapter
+
+Loaded = Service | PoolingService
+
+_LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models take turns.
+
+
+@dataclass(eq=False)
+class Listed:
+    name: str
+    task: str  # generate, embed or classify.
+    context: int
+    load: Callable[[], Loaded]
+    size: int = 0  # The most memory that it takes.
+    adapters: dict[str, LoRARequest] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    models: list[Listed]
+    budget: int = 0
+
+    def find(self, name: str | None, tasks: Sequence[str]) -> Listed:
+        """The model or adapter's base of that name. With no name, the first that can do a task."""
+        named = [one for one in self.models if not name or name in (one.name, *one.adapters)]
+        if not named:
+            known = ", ".join(repr(n) for one in self.models for n in (one.name, *one.adapters))
+            message = f"the model {str(name)[:200]!r} does not exist; this server has {known}"
+            raise RequestError(message, "model", "model_not_found")
+        if able := [one for task in tasks for one in named if one.task == task]:
+            return able[0]
+        raise RequestError(
+            f"the model {named[0].name!r} cannot {tasks[0]}; its task is {named[0].task}", "model"
+        )
+
+
+def list_models(options: Options, models: Mapping[str, str], loras: Mapping[str, str]) -> Catalogue:
+    """From names to models and adapters. What can be refused without their weights is."""
+    options, several = replace(options, device=choose_device(options)), len(models) > 1
+    each = {name: replace(options, model=model) for name, model in models.items()}
+    sources = {name: find_model(one) for name, one in each.items()}
+    for name, one in each.items():
+        if several and pools(one, sources[name]):
+            each[name] = replace(one, max_model_len=None)
+    plans = {name: plan_model(one, sources[name]) for name, one in each.items()}
+
+    budget, turns = available_memory(options), Turns() if several else None
+    sizes = _sizes(plans, options, budget) if several else dict.fromkeys(plans, 0)
+    if several:
+        plans = {
+            n: plan_model(replace(one, memory=sizes[n]), sources[n]) for n, one in each.items()
+        }
+    listed = {
+        name: Listed(name, plan.task, plan.context, partial(plan.open, turns), sizes[name])
+        for name, plan in plans.items()
+    }
+    bases = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
+    for number, (name, path) in enumerate(loras.items(), 1):
+        if name in listed or not bases:
+            raise SetupError(f"--lora {name} needs a name of its own, and a model that generates")
+        stated = base_name(find_adapter(path, options.download_dir))
+        base = next((one for one in bases if stated in (one, models[one])), next(iter(bases)))
+        listed[base].adapters[name] = lora = LoRARequest(name, number, path)
+        bases[base].read_adapter(lora)
+    return Catalogue(list(listed.values()), budget)
+
+
+def _sizes(
+    plans: Mapping[str, GeneratorPlan | PoolerPlan], options: Options, budget: int
+) -> dict[str, int]:
+    """Caches share what the weights leave of --memory, or half of what they leave free."""
+    sizes = {name: plan.bytes for name, plan in plans.items()}
+    generators = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
+    spare = (budget - sum(sizes.values())) // (2 if options.memory is None else 1)
+    for name, plan in generators.items():
+        tokens = options.kv_cache_tokens or min(plan.context, _LEAST_CACHE_TOKENS)
+        cache = -(-tokens // BLOCK_SIZE) * plan.place.block_bytes
+        share = 0 if options.kv_cache_tokens else spare // len(generators)
+        sizes[name] = min(sizes[name] + max(cache, share), budget)
+    return sizes

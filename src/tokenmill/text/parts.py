@@ -1,0 +1,82 @@
+"""The parts of a chat that are not text, in every dialect's form."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tokenmill.errors import RequestError
+from tokenmill.text.tokenizer import SHIELD
+
+IMAGE = f"{SHIELD}{SHIELD}2"  # Stands for one in a message's text, until the template renders it.
+
+_MEDIA = {
+    **dict.fromkeys(["image", "image_url", "image_pil", "image_embeds", "input_image"], "image"),
+    **dict.fromkeys(["audio", "audio_url", "input_audio"], "audio"),
+    **dict.fromkeys(["video", "video_url", "input_video"], "video"),
+    **dict.fromkeys(["file", "input_file", "container_upload"], "file"),
+    "document": "document",
+}
+
+
+class Picture(NamedTuple):
+    source: Any  # A URL, a file's bytes, or a PIL image.
+    coarse: bool = False  # OpenAI's `detail: low`.
+
+
+def media_kind(part: Any) -> str | None:
+    return _MEDIA.get(str(part.get("type"))) if isinstance(part, Mapping) else None
+
+
+def picture(part: Mapping[str, Any]) -> Picture | None:
+    """None if it has no pixels to be had, as with a `file_id`."""
+    match part:
+        case {"source": {"type": "base64", "data": str(data)}}:
+            return Picture(f"data:;base64,{data}")
+        case {"image_url": {"url": str(url), **rest}} | {"source": {"url": str(url), **rest}}:
+            return Picture(url, rest.get("detail") == "low")
+        case {"image_url": given} | {"image_pil": given} | {"image": given} | {"url": given} if (
+            given
+        ):
+            return Picture(given, part.get("detail") == "low")
+    return None
+
+
+def take_pictures(
+    messages: Sequence[Any], sees: bool, field: str
+) -> tuple[list[Any], list[Picture]]:
+    """Leaves only text. Agents resend their history, so only the newest message can be refused."""
+    roles = [one.get("role") if isinstance(one, Mapping) else None for one in messages]
+    newest = max((at for at, role in enumerate(roles) if role == "user"), default=-1)
+    newest = -1 if "assistant" in roles[newest:-1] else newest
+    pictures = []
+
+    def as_text(index: int, part: Any) -> Any:
+        if not (kind := media_kind(part)):
+            return part
+        if sees and kind == "image" and (found := picture(part)):
+            pictures.append(found)
+            return IMAGE
+        if index == newest:
+            lacks = (
+                "an image with no URL or data"
+                if sees and kind == "image"
+                else f"a part of kind {kind}"
+            )
+            message = f"in {field}, the last user message has {lacks}, which this model cannot read"
+            raise RequestError(message, field)
+        return f"[{kind}, which this model cannot read]"
+
+    plain = [
+        {**one, "content": [as_text(index, part) for part in one["content"]]}
+        if roles[index] and isinstance(one.get("content"), list)
+        else one
+        for index, one in enumerate(messages)
+    ]
+    return plain, pictures
+
+
+def as_parts(text: str) -> list[dict[str, str]]:
+    """A message's content, as the template of a model that sees takes it."""
+    parts = []
+    for index, piece in enumerate(text.split(IMAGE)):
+        parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": piece}] * bool(piece)
+    return parts or [{"type": "text", "text": ""}]

@@ -35,6 +35,7 @@ class Gain:
     tokens_per_second: float
     tokens_per_second_off: float
     median_gain: float  # Over the rounds.
+    decode_gain: float  # From each round's first token on.
     drafted: int
     accepted: int
 
@@ -47,6 +48,7 @@ class _Reply(NamedTuple):
 
 class _Timed(NamedTuple):
     seconds: float
+    decode_seconds: float
     replies: list[_Reply]
 
 
@@ -114,14 +116,17 @@ async def _send(client: "Client", requests: Round) -> _Timed:
         tokens = []
         async for chunk in client.stream("/v1/chat/completions", body | asked):
             tokens += [id for choice in chunk["choices"] for id in choice.get("token_ids") or ()]
+            if tokens and not first:
+                first.append(time.perf_counter())
         counts = chunk["usage"]["completion_tokens_details"]
         accepted, rejected = (counts[f"{x}_prediction_tokens"] for x in ("accepted", "rejected"))
         return _Reply(tokens, accepted, rejected)
 
     asked = {"model": await client.model(), "return_token_ids": True}
-    started = time.perf_counter()
+    started, first = time.perf_counter(), list[float]()
     replies = await asyncio.gather(*map(ask, requests))
-    return _Timed(time.perf_counter() - started, replies)
+    ended = time.perf_counter()
+    return _Timed(ended - started, ended - first[0], replies)
 
 
 def _gain(name: str, drafter: str, timed: list[_Timed], off: list[_Timed]) -> Gain:
@@ -133,6 +138,7 @@ def _gain(name: str, drafter: str, timed: list[_Timed], off: list[_Timed]) -> Ga
         tokens / sum(each.seconds for each in timed),
         tokens / sum(each.seconds for each in off),
         statistics.median(b.seconds / a.seconds for a, b in zip(timed, off, strict=True)),
+        sum(each.decode_seconds for each in off) / sum(each.decode_seconds for each in timed),
         sum(reply.accepted + reply.rejected for reply in replies),
         sum(reply.accepted for reply in replies),
     )

@@ -90,7 +90,14 @@ inline Floats round(Floats x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
 // `x` holds whole numbers that fit.
 inline Bytes to_bytes(Floats x) {
-  return __builtin_convertvector(__builtin_convertvector(x, Ints), Bytes);
+  Ints whole = __builtin_convertvector(x, Ints);
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would take the lanes out one by one.
+  __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(whole)),
+                                   _mm256_extracti128_si256(__m256i(whole), 1));
+  return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+  return __builtin_convertvector(whole, Bytes);
+#endif
 }
 
 inline Floats from_bytes(const int8_t* bytes) {

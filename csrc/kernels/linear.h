@@ -101,32 +101,38 @@ void linear(const Linear& op, int first_row, int rows, int group) {
     expand(op, first_row, rows, panels[p], {sums[0] + p * kPanel, kTaskPanels * kPanel});
   }
 
-  for (int r = 0; r < rows; r++) {
-    for (int p = 0; p < count; p += parts) {
-      UNROLL for (int i = 0; i < kPanel; i += kLanes) {
-        auto sum = [&](int q) {
-          Floats products = load(sums[r] + q * kPanel + i);
-          return op.bias ? products + load(op.bias + panels[q] * kPanel + i) : products;
-        };
-        float* to = op.output + size_t(first_row + r) * op.width + panels[p] * kPanel + i;
-        switch (op.epilogue) {
-          case Epilogue::store:
-            store(to, sum(p));
-            break;
-          case Epilogue::add:
-            store(to, load(to) + sum(p));
-            break;
-          case Epilogue::gate:
-            store(to, silu(sum(p)) * sum(p + 1));
-            break;
-          case Epilogue::gelu:
-            store(to, gelu(sum(p)));
-            break;
-          case Epilogue::gelu_tanh:
-            store(to, gelu_tanh(sum(p)));
-            break;
+  for (int p = 0; p < count; p += parts) {
+    Rows<float> out{op.output + size_t(first_row) * op.width + panels[p] * kPanel,
+                    size_t(op.width)};
+    Floats biases[2][kPanelVectors] = {};
+    for (int part = 0; op.bias && part < parts; part++) {
+      std::memcpy(biases[part], op.bias + panels[p + part] * kPanel, sizeof biases[part]);
+    }
+    auto write = [&](auto result) {
+      for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < kPanelVectors; v++) {
+          auto sum = [&](int part) {
+            return load(sums[r] + (p + part) * kPanel + v * kLanes) + biases[part][v];
+          };
+          float* to = out[r] + v * kLanes;
+          store(to, result(sum, to));
         }
-      }
+    };
+    switch (op.epilogue) {
+      case Epilogue::store:
+        write([](auto sum, float*) { return sum(0); });
+        break;
+      case Epilogue::add:
+        write([](auto sum, float* residual) { return load(residual) + sum(0); });
+        break;
+      case Epilogue::gate:
+        write([](auto sum, float*) { return silu(sum(0)) * sum(1); });
+        break;
+      case Epilogue::gelu:
+        write([](auto sum, float*) { return gelu(sum(0)); });
+        break;
+      case Epilogue::gelu_tanh:
+        write([](auto sum, float*) { return gelu_tanh(sum(0)); });
+        break;
     }
   }
 }

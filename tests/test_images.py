@@ -118,12 +118,10 @@ def test_each_way_to_give_an_image(seer):
     assert got.outputs == chat(seer, asking("Hi", image)).outputs
 
 
-def turned(image):
+def turned(image, format="JPEG"):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    return file(
-        image.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=99, subsampling=0
-    )
+    return file(image.transpose(Image.Transpose.ROTATE_90), format, exif=exif)
 
 
 def see_through(image, mode):
@@ -141,6 +139,12 @@ def white_left(image):
 GREY = picture().convert("L")
 FILES = {
     "EXIF rotation": (turned(picture()), picture()),
+    "turned TIFF": (turned(picture(), "TIFF"), picture()),
+    "damaged EXIF": (file(picture(), exif=b"Exif\0\0nonsense"), picture()),
+    "damaged profile": (
+        file(picture().convert("CMYK"), "JPEG", icc_profile=b"nonsense"),
+        picture(),
+    ),
     "CMYK": (file(picture().convert("CMYK"), "JPEG", quality=99), picture()),
     "grey": (file(GREY), GREY),
     "palette": (file(picture().quantize(), "GIF"), picture()),

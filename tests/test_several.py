@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ from stage import check
 from support import COMMAND, SMOL, refusal, save_tiny, serving
 
 from tokenmill import LLM, LoRARequest, SamplingParams
+from tokenmill.media import fetch
 
 GREEDY = {"max_tokens": 8, "temperature": 0}
 
@@ -37,6 +39,9 @@ def web():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
+            while self.path == "/drip":  # Until the client hangs up.
+                self.wfile.write(b"H")
+                time.sleep(0.05)
             targets = {
                 "/moved": "/picture",
                 "/away": f"http://localhost:{port}/secret",
@@ -157,6 +162,11 @@ def test_scores_classes_and_states(app):
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}, "documents"),
         ("/v1/rerank", {"query": "a", "documents": [1]}, "documents"),
+        (
+            "/v1/rerank",
+            {"query": "a" * 10**4, "documents": ["b"] * 801, "truncate_prompt_tokens": 9},
+            "documents",
+        ),
     ],
 )
 def test_a_bad_request(app, path, body, param):
@@ -258,6 +268,12 @@ def test_a_bad_link(app, web, link, message):
     assert "/secret" not in web.asked
 
 
+def test_a_slow_host_is_given_up(web, monkeypatch):
+    monkeypatch.setattr(fetch, "MAX_SECONDS", 0.3)
+    with pytest.raises(ValueError, match=r"within 0\.3 s"):
+        fetch.Fetcher(["127.0.0.1"]).read(f"{web.url}/drip")
+
+
 def test_render_gives_features_and_generate_trusts_no_hash(app):
     def render(image):
         body = {"model": "eye", "messages": asking("Hi", image), "logprobs": True} | GREEDY
@@ -334,6 +350,38 @@ def test_the_least_recently_used_leaves_and_a_failed_load_is_tried_again(tmp_pat
         assert re.search(
             r'generation_tokens_total{model_name="a"} [1-9]', http.get("/metrics").text
         )
+
+
+def test_a_wait_for_a_busy_model(tmp_path):
+    """It blocks no model that fits, and ends with its client or with the server."""
+
+    def ask(name, timeout=60):
+        return http.post("/v1/completions", json={"model": name, "prompt": "Hi"}, timeout=timeout)
+
+    shape = {"intermediate_size": 20_000, "max_position_embeddings": 2**16}
+    models = [str(save_tiny(tmp_path / name, **shape)) for name in "ab"]
+    flags = [f"--served-model-name={name}" for name in "abe"]
+    flags += ["--memory=70MB", "--kv-cache-tokens=65536", "--drain-timeout=1", "--speculative=off"]
+    endless = {
+        "model": "a",
+        "prompt": "Hi",
+        "max_tokens": 60_000,
+        "ignore_eos": True,
+        "stream": True,
+    }
+    with serving(*models, str(save_encoder(tmp_path / "e")), *flags) as (address, process):
+        http = httpx2.Client(base_url=address, timeout=60)
+        with http.stream("POST", "/v1/completions", json=endless), ThreadPoolExecutor(1) as pool:
+            with pytest.raises(httpx2.ReadTimeout):
+                ask("b", 0.3)
+            assert ask("a").status_code == 200
+            waiting = pool.submit(ask, "b")
+            with pytest.raises(httpx2.ReadTimeout):
+                while True:  # Until that request has arrived.
+                    ask("a", 1)
+            assert http.post("/v1/embeddings", json={"input": "Hi"}).status_code == 200
+            process.terminate()
+            assert waiting.result().status_code == 503
 
 
 def swap_under_load(models, memory, swaps):

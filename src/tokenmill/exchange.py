@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService, Work
@@ -13,23 +15,33 @@ from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import Json, SamplingBody
 from tokenmill.protocols.pooling import InputsBody, PoolerBody, ScoreBody
+from tokenmill.text.prompt import Prompt
 
+T = TypeVar("T")
 Outputs = AsyncGenerator[tuple[int, RequestOutput]]
 
 MAX_TOKEN_STATES = 32_768  # In one reply.
+# Images can take seconds, and must not hold the threads that every other request needs.
+_MEDIA_THREADS = ThreadPoolExecutor(4, "tokenmill-media")
 
 
 async def prepare(
     service: Service, body: SamplingBody, caller: Caller, lora: LoRARequest | None = None
 ) -> list[Reply]:
-    def work() -> list[Reply]:
-        job = body.generation(service.defaults)
-        return [
-            service.prepare(prompt, job.params, job.priority, caller, lora)
-            for prompt in job.prompts
-        ]
+    job = await asyncio.to_thread(body.generation, service.defaults)
+    return await _for_each(
+        job.prompts, lambda prompt: service.prepare(prompt, job.params, job.priority, caller, lora)
+    )
 
-    return await asyncio.to_thread(work)
+
+async def tokenize(service: Service | PoolingService, prompt: Callable[[], Prompt]) -> list[int]:
+    [tokens] = await _for_each([await asyncio.to_thread(prompt)], service.tokenize)
+    return tokens
+
+
+async def _for_each(prompts: list[Prompt], work: Callable[[Prompt], T]) -> list[T]:
+    threads = _MEDIA_THREADS if any(prompt.has_media for prompt in prompts) else None
+    return await asyncio.get_running_loop().run_in_executor(threads, list, map(work, prompts))
 
 
 def _check(writer: Dialect, delta: RequestOutput) -> None:

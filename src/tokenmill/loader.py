@@ -1,5 +1,6 @@
 """From options to a running model. All that can be refused is, before the weights download."""
 
+import contextlib
 import functools
 import logging
 from dataclasses import replace
@@ -105,8 +106,10 @@ class GeneratorPlan:
             place = shared
         else:
             draft = None
-        backend, blocks, digest = opened = place.open(tensors, context, vocabulary, sample)
-        drafters = open_drafters(options, draft, opened, tensors, vocabulary, sample)
+        # A GPU's trial step measures the whole device, so no other model may step meanwhile.
+        with turns.take() if turns and options.device != "cpu" else contextlib.nullcontext():
+            backend, blocks, digest = opened = place.open(tensors, context, vocabulary, sample)
+            drafters = open_drafters(options, draft, opened, tensors, vocabulary, sample)
         if (cached := blocks * BLOCK_SIZE) < context:
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
             context = cached

@@ -16,6 +16,7 @@ from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
 
 MAX_IMAGES = 100
+_MAX_REQUEST_PIXELS = 2**28
 
 
 @contextlib.contextmanager
@@ -65,10 +66,13 @@ class Eyes:
         if len(places) != len(prompt.pictures):
             message = f"the prompt has room for {len(places)} images, not {len(prompt.pictures)}"
             raise RequestError(message, field)
-        whole, done, fetcher = list[int](), 0, Fetcher(self._hosts)
+        whole, done, pixels, fetcher = list[int](), 0, 0, Fetcher(self._hosts)
         for number, (picture, place) in enumerate(zip(prompt.pictures, places, strict=True), 1):
             with _blamed(number, field):
-                picture, grid = self._measure(picture, fetcher)
+                picture, size = _measure(picture, fetcher)
+                if (pixels := pixels + size[0] * size[1]) > _MAX_REQUEST_PIXELS:
+                    raise ValueError(f"a request may have {_MAX_REQUEST_PIXELS:,} pixels")
+            grid = self._tiling.grid(size, picture.coarse)
             own = self._tokens(grid)
             if prompt.places and (place.start < done or tokens[place.start : place.stop] != own):
                 message = f"the tokens at image {number}'s placeholder are not that image's"
@@ -85,11 +89,14 @@ class Eyes:
                 raise PromptTooLong(field, len(whole) + len(tokens) - done, context, at_least=True)
         return whole + tokens[done:], sights
 
-    def _measure(self, picture: Picture, fetcher: Fetcher) -> tuple[Picture, Size]:
-        if isinstance(picture.source, str):
-            picture = picture._replace(source=fetcher.read(picture.source))
-        return picture, self._tiling.grid(upright_size(open_image(picture.source)), picture.coarse)
-
     def _tokens(self, grid: Size) -> list[int]:
         tile = self._tokenizer.spelling(self._vision.token) * self._vision.tile_tokens
         return self._tokenizer.encode(self._tiling.text(grid, tile))
+
+
+def _measure(picture: Picture, fetcher: Fetcher) -> tuple[Picture, Size]:
+    if isinstance(picture.source, str):
+        picture = picture._replace(source=fetcher.read(picture.source))
+    if not all(size := upright_size(open_image(picture.source))):
+        raise ValueError("it has no pixels")
+    return picture, size

@@ -163,7 +163,8 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
             return lambda states: activation(head.logits(states))
 
         width = self._width * (len(recipe.modes) if task == "embed" else 1)
-        if (size := params.dimensions) is not None:
+        size = recipe.dimensions if params.dimensions is None else params.dimensions
+        if params.dimensions is not None:
             check_range("dimensions", size, 1, width)
         asked = params.use_activation if params.normalize is None else params.normalize
         finish = _unit if (recipe.normalises or size if asked is None else asked) else np.copy

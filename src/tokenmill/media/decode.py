@@ -1,6 +1,8 @@
 """From an image's file to the pixels that a person would see."""
 
+import contextlib
 import io
+import struct
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -8,6 +10,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 MAX_PIXELS = 2**26
 FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"
 _ON_ITS_SIDE = 5, 6, 7, 8  # EXIF orientations.
+_BAD_METADATA = SyntaxError, struct.error, ImageCms.PyCMSError  # A viewer ignores it too.
 
 
 def open_image(source: object) -> Image.Image:
@@ -29,22 +32,25 @@ def open_image(source: object) -> Image.Image:
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
-    turned = image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
-    return (image.height, image.width) if turned else image.size
+    with contextlib.suppress(*_BAD_METADATA):
+        turned = image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+        if turned and image.format != "TIFF":  # Pillow has turned that size already.
+            return image.height, image.width
+    return image.size
 
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Upright, in 8-bit RGB, on white."""
-    image = ImageOps.exif_transpose(image)
+    with contextlib.suppress(*_BAD_METADATA):
+        image = ImageOps.exif_transpose(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        screen = ImageCms.createProfile("sRGB")
-        image = (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
-        )
+        with contextlib.suppress(*_BAD_METADATA):
+            profiles = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
-        white = 1 if image.mode == "F" else 65_535
-        levels = np.asarray(image, np.float32) * (255 / white)
-        image = Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
+        white, levels = 1 if image.mode == "F" else 65_535, np.array(image, np.float32)
+        levels[levels == image.info.get("transparency", white)] = white
+        image = Image.fromarray((levels * (255 / white)).clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import threading
 import time
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -36,9 +37,13 @@ class Fetcher:
     def _download(self, url: str) -> bytes:
         import httpx2
 
+        left = max(self._deadline - time.monotonic(), 0.01)
+        client = httpx2.Client(headers={"accept-encoding": "identity"}, timeout=left)
+        # That timeout is for each read, and a host could send its headers a byte at a time.
+        (alarm := threading.Timer(left, client.close)).start()
         try:
-            with httpx2.Client(headers={"accept-encoding": "identity"}) as client:
-                request = client.build_request("GET", url, timeout=MAX_SECONDS)
+            with client:
+                request = client.build_request("GET", url)
                 for _ in range(1 + _MAX_REDIRECTS):
                     self._check(request.url)
                     with contextlib.closing(client.send(request, stream=True)) as response:
@@ -46,11 +51,15 @@ class Fetcher:
                             return self._body(response)
                     request = response.next_request
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            self._spend(0)
             raise ValueError(f"it could not be fetched ({error})") from error
+        finally:
+            alarm.cancel()
         raise ValueError(f"its URL redirects more than {_MAX_REDIRECTS} times")
 
     def _check(self, url: "httpx2.URL") -> None:
-        if not self._hosts & {url.host, url.netloc.decode()}:
+        port = url.port or (443 if url.scheme == "https" else 80)
+        if not self._hosts & {url.host, url.netloc.decode(), f"{url.host}:{port}"}:
             raise ValueError(
                 f"the host {url.host[:99]!r} needs --allowed-media-host; or send a data URL"
             )

@@ -51,6 +51,7 @@ def _kind(config: Config, *endings: str) -> str:
         raise SetupError(f"the model_type {kind!r} is not supported; use one of {', '.join(kinds)}")
     for name in config.items("architectures"):
         if str(name).lower().removeprefix(kind.replace("-", "")) not in map(str.lower, endings):
-            raise SetupError(f"the architecture {name} is not supported; use a {endings[0]} model")
+            known = " or ".join(endings)
+            raise SetupError(f"the architecture {name} is not supported; use one ending in {known}")
     config.require("quantization_config", None)
     return kind

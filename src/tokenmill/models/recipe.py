@@ -1,5 +1,6 @@
 """How a model's states become one vector, as its sentence-transformers files say."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ class Recipe:
     default_prompt: str | None
     lower_case: bool
     context: int
+    dimensions: int | None
     activation: object  # A cross-encoder's, if it is stated here.
 
     def pool(self, states: Rows, prompt_tokens: int) -> Rows:
@@ -47,21 +49,21 @@ def read_recipe(source: Source, context: int, default_mode: str) -> Recipe:
         return Config({name: source.settings(name)}).part(name)
 
     modules = Config({"modules": source.settings("modules.json")}).items("modules")
-    kinds = [str(Config({"m": one}).part("m").get("type")).rpartition(".")[2] for one in modules]
+    kinds = [str(one.get("type", one) if isinstance(one, dict) else one) for one in modules]
+    kinds = [kind.rpartition(".")[2] for kind in kinds]
     if other := [kind for kind in kinds if kind not in ("Transformer", "Pooling", "Normalize")]:
         raise unsupported(f"a {other[0]} module in modules.json")
     if "Pooling" in kinds and not has_recipe(source):
         raise SetupError(f"modules.json names a Pooling module, but {POOLING} is missing; get it")
 
     pooling, text = settings(POOLING), settings("sentence_bert_config.json")
-    stems = {
-        name.removesuffix("_token").removesuffix("_tokens")
-        for name, on in pooling.values.items()
-        if on
-    }
+    flags = (
+        re.fullmatch("pooling_mode_(.+?)(_tokens?)?", k) for k, on in pooling.values.items() if on
+    )
+    flagged = [match[1] for match in flags if match]
     modes = [str(mode).removesuffix("_tokens") for mode in pooling.items("pooling_mode")]
-    modes = modes or [mode for mode in _POOLS if f"pooling_mode_{mode}" in stems]
-    if other := [mode for mode in modes if mode not in _POOLS]:
+    modes = modes or [mode for mode in _POOLS if mode in flagged]
+    if other := [mode for mode in modes + flagged if mode not in _POOLS]:
         raise unsupported(f"the pooling_mode {other[0]!r}")
 
     own = settings("config_sentence_transformers.json")
@@ -78,5 +80,6 @@ def read_recipe(source: Source, context: int, default_mode: str) -> Recipe:
         default_prompt=default,
         lower_case=bool(text.get("do_lower_case")),
         context=min(text.size("max_seq_length", longest), context),
+        dimensions=own.size("truncate_dim") if own.get("truncate_dim") else None,
         activation=own.get("activation_fn"),
     )

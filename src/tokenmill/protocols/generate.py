@@ -38,8 +38,8 @@ class _ImageData(BaseModel):
 class _Features(BaseModel):
     """`mm_hashes` is not read: a hash that a client chose could name another's cached image."""
 
-    mm_placeholders: dict[Literal["image"], list[_Placeholder]]
-    mm_data: dict[Literal["image"], list[_ImageData]]
+    mm_placeholders: dict[Literal["image"], list[_Placeholder]] = {}
+    mm_data: dict[Literal["image"], list[_ImageData]] = {}
 
 
 def features(images: Sequence[tuple[str, range, Picture]]) -> Json:

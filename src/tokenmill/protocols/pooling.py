@@ -15,6 +15,7 @@ from tokenmill.params import PoolingParams
 from tokenmill.protocols.fields import Body, Json
 
 MAX_INPUTS = 2048
+_MAX_REPEATED = 8_000_000  # Characters of one query, times its documents.
 
 Results = Sequence[PoolingRequestOutput[PoolingOutput]]
 
@@ -120,7 +121,11 @@ class ScoreBody(PoolerBody):
     documents: Any = Field(validation_alias=AliasChoices("documents", "text_2", "data_2", "items"))
 
     def texts(self) -> tuple[list[str], list[str]]:
-        return _texts(self.queries, "queries"), _texts(self.documents, "documents")
+        queries, documents = _texts(self.queries, "queries"), _texts(self.documents, "documents")
+        if len(queries) == 1 and len(queries[0]) * len(documents) > _MAX_REPEATED:
+            message = f"the query's characters times the documents may be {_MAX_REPEATED:,}"
+            raise RequestError(message, "documents")
+        return queries, documents
 
     def entries(self, results: Results, labels: Sequence[str]) -> Json:
         scores = enumerate(result.outputs.data.item() for result in results)

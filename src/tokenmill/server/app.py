@@ -80,7 +80,7 @@ def _add_generation_routes(app: FastAPI, served: Served) -> None:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(visit: Visitor, body: MessagesBody) -> Response:
         model = await served.generator(served.any_name(body.model), visit)
-        tokens = await asyncio.to_thread(lambda: model.service.tokenize(body.prompt()))
+        tokens = await exchange.tokenize(model.service, body.prompt)
         return JsonResponse({"input_tokens": len(tokens)})
 
 

@@ -35,6 +35,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 @dataclass
 class Visit:
     caller: Caller
+    receive: Receive  # After the body, it waits for a hang-up.
     tokens: Counter[str] = field(default_factory=Counter)  # For the log line.
     held: contextlib.ExitStack = field(
         default_factory=contextlib.ExitStack
@@ -69,7 +70,7 @@ class Gate:
         id = (
             given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
         )
-        scope["visit"] = visit = Visit(Caller(label=id))
+        scope["visit"] = visit = Visit(Caller(label=id), receive)
 
         async def labelled(message: Message) -> None:
             nonlocal status

@@ -7,6 +7,7 @@ import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
+from typing import NamedTuple
 
 from tokenmill.engine.interface import Stats
 from tokenmill.errors import RequestError, SetupError
@@ -15,93 +16,143 @@ from tokenmill.server.catalogue import Catalogue, Listed, Loaded
 logger = logging.getLogger(__name__)
 
 _TOTALS = {one.name for one in fields(Stats)} - {"blocks", "used_blocks", "running", "waiting"}
+_STOPPING = "the server is stopping"
+
+
+class _Waiter(NamedTuple):
+    since: float
+    admitted: asyncio.Future[None]
+    until: contextlib.ExitStack
 
 
 @dataclass(eq=False)
-class _Stay:
-    """One time of a model in memory, from the first request that waits for it."""
-
+class _Seat:
     model: Listed
-    service: Loaded | None = None
-    arrival: asyncio.Task[None] | None = None
+    service: Loaded | None
+    past: Stats  # Of its earlier times in memory.
+    waiters: list[_Waiter] = field(default_factory=list)
     users: int = 0
     last_used: float = 0.0
-    idle: asyncio.Event = field(default_factory=asyncio.Event)
+    leaving: bool = False  # New requests then wait, or else it might never be idle.
 
-    def release(self) -> None:
-        self.users, self.last_used = self.users - 1, time.monotonic()
-        if not self.users:
-            self.idle.set()
+    def refuse(self, why: str) -> None:
+        for waiter in self.waiters:
+            if not waiter.admitted.done():
+                waiter.admitted.set_exception(RequestError(why, code="unavailable"))
 
 
 class Residents:
     """A lone model loads at once. All else happens on the event loop."""
 
     def __init__(self, catalogue: Catalogue) -> None:
-        self._budget, models = catalogue.budget, catalogue.models
-        self._present = [_Stay(model, model.load()) for model in models if len(models) == 1]
-        self._open = {stay.model: stay for stay in self._present}  # Those that requests may join.
-        self._past = {model: Stats(blocks=0) for model in models}
-        self._door = asyncio.Lock()
+        self._budget, lone = catalogue.budget, len(catalogue.models) == 1
+        self._seats = {
+            one: _Seat(one, one.load() if lone else None, Stats(0)) for one in catalogue.models
+        }
+        self._changed, self._stopped = asyncio.Event(), False
+        self._manager: asyncio.Task[None] | None = None
         self._loader = ThreadPoolExecutor(1, "tokenmill-loader")  # One, so that it reuses its heap.
 
     def loaded(self) -> dict[Listed, Loaded]:
-        return {stay.model: stay.service for stay in self._present if stay.service}
-
-    def ready(self, model: Listed) -> bool:
-        return model in self._open and self._open[model].service is not None
+        return {model: seat.service for model, seat in self._seats.items() if seat.service}
 
     def stats(self, model: Listed) -> Stats:
-        """Totals go on across its stays."""
-        past, service = self._past[model], self.loaded().get(model)
-        now = service.engine.stats() if service else Stats(blocks=0)
-        return replace(now, **{name: getattr(now, name) + getattr(past, name) for name in _TOTALS})
+        seat = self._seats[model]
+        now = seat.service.engine.stats() if seat.service else Stats(0)
+        return replace(now, **{k: getattr(now, k) + getattr(seat.past, k) for k in _TOTALS})
 
-    async def hold(self, model: Listed, until: contextlib.ExitStack) -> Loaded:
-        if not (stay := self._open.get(model)):
-            stay = self._open[model] = _Stay(model)
-            stay.arrival = asyncio.create_task(self._bring(stay))
-        stay.users += 1
-        stay.idle.clear()
-        until.callback(stay.release)
-        if stay.arrival and not stay.service:
-            await asyncio.shield(stay.arrival)
-        assert stay.service
-        return stay.service
+    def hold(self, model: Listed, until: contextlib.ExitStack) -> asyncio.Future[None]:
+        """Once that is done, the model stays loaded until the stack closes. It may be cancelled."""
+        seat, admitted = self._seats[model], asyncio.get_running_loop().create_future()
+        seat.waiters.append(_Waiter(time.monotonic(), admitted, until))
+        if self._stopped:
+            seat.refuse(_STOPPING)
+        elif seat.service and not seat.leaving:
+            self._admit(seat)
+        else:
+            admitted.add_done_callback(lambda _: self._changed.set())
+            self._changed.set()
+            if not self._manager or self._manager.done():
+                self._manager = asyncio.create_task(self._manage())
+        return admitted
 
-    async def _bring(self, stay: _Stay) -> None:
-        model, loop = stay.model, asyncio.get_running_loop()
-        async with self._door:
-            while (
-                self._present
-                and model.size + sum(s.model.size for s in self._present) > self._budget
-            ):
-                await self._dismiss(min(self._present, key=lambda s: (s.users > 0, s.last_used)))
-            try:
-                stay.service = await loop.run_in_executor(self._loader, model.load)
-            except Exception as error:
-                del self._open[model]  # The next request tries again.
-                logger.error(
-                    f"{model.name} did not load: {error}",
-                    exc_info=not isinstance(error, SetupError),
-                )
-                raise RequestError(
-                    f"{model.name} did not load: {error}", code="unavailable"
-                ) from None
-            self._present.append(stay)
+    def stop(self) -> None:
+        """Ends every request that runs or waits."""
+        self._stopped = True
+        for seat in self._seats.values():
+            seat.refuse(_STOPPING)
+            if seat.service:
+                seat.service.engine.abort()
 
-    async def _dismiss(self, stay: _Stay) -> None:
-        """New requests for a busy one wait for its next stay, or else it might never be idle."""
-        del self._open[stay.model]
-        await stay.idle.wait()
-        self._past[stay.model] = self.stats(stay.model)
-        self._present.remove(stay)
+    def _admit(self, seat: _Seat) -> None:
+        def release() -> None:
+            seat.users, seat.last_used = seat.users - 1, time.monotonic()
+            self._changed.set()
 
+        for _, admitted, until in seat.waiters:
+            if not admitted.done():
+                seat.users += 1
+                until.callback(release)
+                admitted.set_result(None)
+        seat.waiters = []
+
+    async def _manage(self) -> None:
+        """Makes room for the model that has waited longest. One that takes none of it may pass."""
+        while True:
+            self._changed.clear()
+            seats = self._seats.values()
+            for seat in seats:
+                seat.waiters = [waiter for waiter in seat.waiters if not waiter.admitted.done()]
+            queue = [seat for seat in seats if seat.waiters and not seat.service]
+            queue.sort(key=lambda seat: seat.waiters[0].since)
+            present = [seat for seat in seats if seat.service]
+            staying = self._staying(present, queue[:1])
+            for seat in present:
+                seat.leaving = seat not in staying
+                if not seat.leaving:
+                    self._admit(seat)
+            if not queue:
+                return
+            idle = [seat for seat in present if seat.leaving and not seat.users]
+            fitting = [
+                seat
+                for seat in queue
+                if self._fit(*present, seat) and self._fit(*{*staying, queue[0], seat})
+            ]
+            if idle:
+                await self._unload(idle[0])
+            elif fitting:
+                await self._load(fitting[0])
+            else:
+                await self._changed.wait()
+
+    def _staying(self, present: list[_Seat], coming: list[_Seat]) -> list[_Seat]:
+        """As many as fit: the busy before the idle, and then the most recently used."""
+        kept = list[_Seat]()
+        for seat in sorted(present, key=lambda s: (s.leaving, not s.users, -s.last_used)):
+            if self._fit(*coming, *kept, seat):
+                kept.append(seat)
+        return kept
+
+    def _fit(self, *seats: _Seat) -> bool:
+        return sum(seat.model.size for seat in seats) <= self._budget
+
+    async def _load(self, seat: _Seat) -> None:
+        try:
+            seat.service = await asyncio.wrap_future(self._loader.submit(seat.model.load))
+        except Exception as error:  # The next request tries again.
+            why = f"{seat.model.name} did not load: {error}"
+            logger.error(why, exc_info=not isinstance(error, SetupError))
+            return seat.refuse(why)
+        seat.leaving = False
+        self._admit(seat)
+
+    async def _unload(self, seat: _Seat) -> None:
         def close() -> None:
-            assert stay.service
-            stay.service.engine.close()
-            stay.service = None
+            last.pop().engine.close()
             gc.collect()
 
-        await asyncio.get_running_loop().run_in_executor(self._loader, close)
-        logger.info(f"{stay.model.name} has left, to make room")
+        assert seat.service
+        seat.past, last, seat.service = self.stats(seat.model), [seat.service], None
+        await asyncio.wrap_future(self._loader.submit(close))
+        logger.info(f"{seat.model.name} has left, to make room")

@@ -21,7 +21,7 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
-async def _until_hang_up(receive: Receive, *work: Awaitable[None]) -> None:
+async def until_hang_up(receive: Receive, *work: Awaitable[None]) -> None:
     """Or until any of the work ends."""
 
     async def hang_up() -> None:
@@ -49,7 +49,7 @@ class LaterResponse(Response):
         async def respond() -> None:
             await (await self._make())(scope, receive, send)
 
-        await _until_hang_up(receive, respond())
+        await until_hang_up(receive, respond())
 
 
 class EventStream(Response):
@@ -89,4 +89,4 @@ class EventStream(Response):
             (b"x-accel-buffering", b"no"),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await _until_hang_up(receive, relay(), keep_alive())
+        await until_hang_up(receive, relay(), keep_alive())

@@ -34,7 +34,7 @@ class _DrainingServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks:
             logger.info(f"finishing open requests, for up to {self._deadline} s")
-        asyncio.get_running_loop().call_later(self._deadline, self._app.state.served.abort)
+        asyncio.get_running_loop().call_later(self._deadline, self._app.state.served.residents.stop)
         await super().shutdown(sockets)
         if runs := [run.task for run in self._app.state.background.values()]:
             await asyncio.wait(runs)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from tokenmill import exchange
@@ -19,7 +20,7 @@ from tokenmill.server.catalogue import Catalogue, Listed, Loaded
 from tokenmill.server.gate import Visit
 from tokenmill.server.metrics import Meters, Metrics, RequestWatch
 from tokenmill.server.residents import Residents
-from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse
+from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse, until_hang_up
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
 ANY_TASK = "generate", "embed", "classify"
@@ -56,11 +57,11 @@ class Generator:
     meters: Meters
 
     async def prepare(self, body: SamplingBody) -> list[Reply]:
+        self.room.take(1, self.visit.held)
         return await exchange.prepare(self.service, body, self.visit.caller, self.lora)
 
     async def admit(self, body: SamplingBody) -> list[Reply]:
         """Each prompt and each image's tile takes a place. One free place admits them all."""
-        self.room.take(1, self.visit.held)
         replies = await self.prepare(body)
         tiles = sum(len(image.tiles) for reply in replies for image in reply.request.images)
         self.room.take(len(replies) - 1 + tiles, self.visit.held, needs=0 if tiles else None)
@@ -111,10 +112,15 @@ class Served:
         self, name: str | None, tasks: Sequence[str], visit: Visit
     ) -> tuple[Listed, Loaded]:
         model = self.catalogue.find(name, tasks)
-        with contextlib.ExitStack() as waiting:
-            if not self.residents.ready(model):
+        if not (admitted := self.residents.hold(model, visit.held)).done():
+            with contextlib.ExitStack() as waiting:
+                waiting.callback(admitted.cancel)
                 self.room.take(1, waiting)
-            return model, await self.residents.hold(model, visit.held)
+                await until_hang_up(visit.receive, admitted)
+        if admitted.cancelled():
+            raise ClientDisconnect
+        admitted.result()
+        return model, self.residents.loaded()[model]
 
     async def generator(self, name: str | None, visit: Visit) -> Generator:
         model, service = await self.hold(name, ["generate"], visit)
@@ -127,7 +133,3 @@ class Served:
         models = self.catalogue.models
         listed = any(name in (one.name, *one.adapters) for one in models)
         return name if listed or sum(one.task == "generate" for one in models) > 1 else None
-
-    def abort(self) -> None:
-        for service in self.residents.loaded().values():
-            service.engine.abort()

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import FastAPI
 from starlette.responses import Response
 
+from tokenmill import exchange
 from tokenmill.frontend.checks import token_ids
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
@@ -55,9 +56,12 @@ def add_token_routes(app: FastAPI, served: Served) -> None:
     @app.post("/tokenize")
     async def tokenize(visit: Visitor, body: TokenizeBody) -> Response:
         _, service = await served.hold(body.model, ANY_TASK, visit)
+        ids, context = (
+            await exchange.tokenize(service, body.as_prompt),
+            service.engine.limits.context,
+        )
 
         def work() -> Response:
-            ids, context = service.tokenize(body.as_prompt()), service.engine.limits.context
             reply: Json = {"count": len(ids), "max_model_len": context, "tokens": ids}
             if body.return_token_strs:
                 reply["token_strs"] = list(map(service.tokenizer.spelling, ids))

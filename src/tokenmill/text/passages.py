@@ -9,6 +9,7 @@ import tokenizers
 from tokenmill.errors import RequestError
 
 CHARACTERS_A_TOKEN = 100  # No more of a text is read than this, for each token that may stay.
+_AT_ONCE = 32  # An encoding takes about 150 bytes a token, until it is cut.
 
 Text = tuple[str] | tuple[str, str]
 
@@ -28,22 +29,27 @@ class PassageReader:
         self, texts: Sequence[Text], special: bool, most: int, cut: bool, field: str
     ) -> list[Passage]:
         """With `cut`, each is shortened to `most` tokens, and keeps its special ones."""
-        longest = most * CHARACTERS_A_TOKEN
-        inputs = []
-        for text in texts:
-            parts = [
-                part[:longest].lower() if self._lower_case else part[:longest] for part in text
+        passages = []
+        for first in range(0, len(texts), _AT_ONCE):
+            inputs = [
+                self._checked(text, most, cut, field) for text in texts[first : first + _AT_ONCE]
             ]
-            if not cut and max(map(len, text)) > longest:
-                raise too_long(field, f"more than {longest:,} characters", most)
-            if any(re.search("[\ud800-\udfff]", part) for part in parts):
-                raise RequestError(f"{field} holds a lone surrogate, which is not text", field)
-            inputs.append(tuple(parts) if parts[1:] else parts[0])
-        encodings = self._inner.encode_batch_fast(inputs, add_special_tokens=special)
-        return [
-            _shortened(one, most) if cut and len(one) > most else Passage(one.ids, one.type_ids)
-            for one in encodings
-        ]
+            for one in self._inner.encode_batch_fast(inputs, add_special_tokens=special):
+                if len(one) > most and not cut:
+                    raise too_long(field, f"{len(one)} tokens", most)
+                passages.append(
+                    _shortened(one, most) if len(one) > most else Passage(one.ids, one.type_ids)
+                )
+        return passages
+
+    def _checked(self, text: Text, most: int, cut: bool, field: str) -> str | tuple[str, ...]:
+        longest = most * CHARACTERS_A_TOKEN
+        if not cut and max(map(len, text)) > longest:
+            raise too_long(field, f"more than {longest:,} characters", most)
+        if any(re.search("[\ud800-\udfff]", part) for part in text):
+            raise RequestError(f"{field} holds a lone surrogate, which is not text", field)
+        parts = [part[:longest].lower() if self._lower_case else part[:longest] for part in text]
+        return tuple(parts) if parts[1:] else parts[0]
 
     def prompt_tokens(self, prompt: str, special: bool) -> int:
         """How many of a passage's first tokens are this prompt's, or come before it."""

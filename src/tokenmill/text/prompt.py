@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill.errors import PromptTooLong, RequestError
-from tokenmill.text.parts import Picture
+from tokenmill.text.parts import Picture, media_kind
 from tokenmill.text.profile import Profile
 from tokenmill.text.template import MARK, Chat
 from tokenmill.text.tokenizer import SHIELD
@@ -23,6 +23,12 @@ class Prompt:
         None  # Where they are, if the tokens have room for them already.
     )
     chat_field: str = "messages"
+
+    @property
+    def has_media(self) -> bool:
+        messages = self.content.messages if isinstance(self.content, Chat) else ()
+        lists = (parts for one in messages if isinstance(parts := one.get("content"), list))
+        return bool(self.pictures) or any(media_kind(part) for parts in lists for part in parts)
 
     @property
     def field(self) -> str:

@@ -75,6 +75,7 @@ class TorchBackend:
         self._kernels, dtype = kernels_for(where)
         self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None
         self._graphs = Graphs(max_rows) if self._stream else None
+        torch.cuda.empty_cache()  # A model may just have left.
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
         with on_stream(self._stream):
             weights = Weights(graph, tensors, bits=bits, context=context, dtype=dtype, device=where)

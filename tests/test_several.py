@@ -425,4 +425,4 @@ def test_fifty_swaps_lose_no_request_and_leak_no_memory(tmp_path):
 def test_fifty_swaps_of_real_models():
     sizes = swap_under_load([SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct"], "900MB", 50)
     print([size // 10**6 for size in sizes])
-    assert max(sizes[-8:]) - max(sizes[4:12]) < 40e6
+    assert max(sizes[-8:]) - max(sizes[4:12]) < 15e6

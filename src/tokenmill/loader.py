@@ -82,7 +82,7 @@ class GeneratorPlan:
     def open(self, turns: Turns | None = None) -> Service:
         options, source, graph, place = self._options, self._source, self.graph, self.place
         dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
-        tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source)
+        tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source, bool(turns))
         if not tokenizer.can_write:
             raise SetupError(
                 "the tokenizer is neither byte-level nor SentencePiece; use another model"

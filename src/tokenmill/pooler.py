@@ -17,7 +17,7 @@ from tokenmill.options import Options, format_size
 from tokenmill.placement import available_memory
 from tokenmill.sampling.finish import Limits
 from tokenmill.text.passages import PassageReader
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer import Tokenizer, open_tokenizer
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.source import Source
 
@@ -64,7 +64,7 @@ class PoolerPlan:
     def open(self, turns: Turns | None = None) -> PoolingService:
         options, source, place = self._options, self._source, self._place
         reader, tokenizer = (
-            PassageReader(source.tokenizer(), self._recipe.lower_case),
+            PassageReader(open_tokenizer(source, bool(turns)), self._recipe.lower_case),
             Tokenizer(source),
         )
         shapes = {**place.graph.tensor_shapes(), **head_shapes(self._head)}

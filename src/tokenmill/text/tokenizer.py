@@ -22,11 +22,20 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def open_tokenizer(source: Source, transient: bool) -> tokenizers.Tokenizer:
+    """The library's cache of words outlives its tokenizer, so one that comes and goes has none."""
+    inner = source.tokenizer()
+    if transient and isinstance(inner.model, tokenizers.models.BPE):
+        inner.model._resize_cache(0)
+    return inner
+
+
 class Tokenizer:
     """With no source it has no vocabulary: it refuses text, and no token has any."""
 
-    def __init__(self, source: Source | None) -> None:
-        inner = source.tokenizer() if source else tokenizers.Tokenizer(tokenizers.models.BPE())
+    def __init__(self, source: Source | None, transient: bool = False) -> None:
+        empty = tokenizers.models.BPE()
+        inner = open_tokenizer(source, transient) if source else tokenizers.Tokenizer(empty)
         self._inner, config = inner, source.tokenizer_config() if source else {}
         inner.no_padding()
         inner.no_truncation()

@@ -62,6 +62,12 @@ def own_cache(tmp_path_factory):
     os.environ.pop("TOKENMILL_API_KEY", None)
 
 
+@pytest.fixture(autouse=True)
+def fresh_cache(tmp_path_factory, monkeypatch):
+    """An int4 copy that one test left on disk would start drafting in the next."""
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     """Runs the test once for each instruction set that this machine has."""

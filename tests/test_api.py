@@ -55,7 +55,8 @@ def test_a_greedy_chat_is_transformers(smol):
     assert "Paris" in result.outputs[0].text
 
 
-def test_outputs_come_in_order_with_their_fields(llm, capsys):
+def test_outputs_come_in_order_with_their_fields(engine, tiny, capsys):
+    llm = engine(tiny, speculative="off")  # A right guess would spare a step.
     prompts = ["A longer prompt", TokensPrompt(prompt_token_ids=np.array([1, 2])), {"prompt": "c"}]
     params = [SamplingParams(max_tokens=n, n=2, ignore_eos=True) for n in (9, 2, 5)]
     results = llm.generate(prompts, params)

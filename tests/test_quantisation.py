@@ -93,7 +93,7 @@ def test_an_int8_cache_holds_nearly_twice_the_tokens():
 def test_start_up_says_what_int8_would_gain(tiny, caplog):
     with caplog.at_level(logging.INFO):
         LLM(tiny, quantization="int8")
-        assert "would" not in caplog.text
+        assert "--quantization int8 would" not in caplog.text
         LLM(tiny)
     assert "--quantization int8 would" in caplog.text
 

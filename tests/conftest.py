@@ -59,7 +59,8 @@ def pytest_report_header():
 def own_cache(tmp_path_factory):
     os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
-    os.environ.pop("TOKENMILL_API_KEY", None)
+    for name in "TOKENMILL_API_KEY", "TOKENMILL_CLUSTER_SECRET":
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(autouse=True)

@@ -12,10 +12,11 @@ import httpx2
 import openai
 import pydantic
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 from puppet import Puppet
 
-from tokenmill.server.app import create_app
-from tokenmill.server.catalogue import Catalogue, Listed
+from tokenmill.server.app import create_worker
+from tokenmill.server.catalogue import Catalogue, Loadable
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -34,7 +35,17 @@ def check(kind, reply):
 
 
 def one_model(service, name):
-    return Catalogue([Listed(name, "generate", service.engine.limits.context, lambda: service)])
+    context = service.engine.limits.context
+    return Catalogue([Loadable(name, "generate", context, load=lambda: service)])
+
+
+def metric(url, name, headers=None, **labels):
+    """The sum of its samples with these labels."""
+    text = httpx2.get(f"{url}/metrics", headers=headers).text
+    samples = (one for family in text_string_to_metric_families(text) for one in family.samples)
+    return sum(
+        one.value for one in samples if one.name == name and labels.items() <= one.labels.items()
+    )
 
 
 def wait_for(condition):
@@ -48,7 +59,9 @@ def wait_for(condition):
 def staged(folder, **fields):
     puppet, settings = Puppet(folder, loop_guard="off"), Settings(**fields)
     puppet.llm._service.defaults["temperature"] = 0
-    app = create_app(one_model(puppet.llm._service, "m"), settings, Store(settings.state_dir, 30))
+    app = create_worker(
+        one_model(puppet.llm._service, "m"), settings, Store(settings.state_dir, 30)
+    )
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     runner = uvicorn.Server(uvicorn.Config(app, log_level="warning"))

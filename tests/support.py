@@ -81,10 +81,17 @@ def run(llm, prompt, **params):
     return llm.generate(prompt, SamplingParams(**params), use_tqdm=False)[0]
 
 
-@contextlib.contextmanager
 def serving(model, *flags):
+    return started([*COMMAND, "serve", str(model), "--port=0", *flags])
+
+
+def routing(workers, *flags):
+    return started([*COMMAND, "route", "--port=0", *(f"--worker={url}" for url in workers), *flags])
+
+
+@contextlib.contextmanager
+def started(command):
     """Gives the URL and the process."""
-    command = [*COMMAND, "serve", str(model), "--port=0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
@@ -99,10 +106,10 @@ def serving(model, *flags):
             process.kill()
 
 
-def refusal(*arguments, **environment):
+def refusal(*arguments, command="serve", **environment):
     """The one line with which the server does not start."""
     done = subprocess.run(
-        [*COMMAND, "serve", "--port=0", *map(str, arguments)],
+        [*COMMAND, command, "--port=0", *map(str, arguments)],
         capture_output=True,
         text=True,
         env=os.environ | environment,

@@ -19,7 +19,7 @@ from tokenmill.engine import local
 from tokenmill.loader import load
 from tokenmill.options import Options
 from tokenmill.server import responses
-from tokenmill.server.app import create_app
+from tokenmill.server.app import create_worker
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -56,7 +56,8 @@ def server(tiny, monkeypatch):
     monkeypatch.setattr(NativeBackend, "forward", gated)
     runner = uvicorn.Server(
         uvicorn.Config(
-            create_app(one_model(service, "tiny"), Settings(), Store(None, 1)), log_level="warning"
+            create_worker(one_model(service, "tiny"), Settings(), Store(None, 1)),
+            log_level="warning",
         )
     )
     thread = threading.Thread(target=runner.run, args=([listener],))

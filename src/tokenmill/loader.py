@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import hashlib
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.graph import Graph
+from tokenmill.cache.journal import Journal
 from tokenmill.cache.pool import BlockPool
 from tokenmill.drafting import choose_draft_model, copy_is_ready, open_drafters, share_memory
 from tokenmill.engine.core import Core
@@ -16,7 +19,8 @@ from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation.planner import Planner
 from tokenmill.engine.trace import Trace
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.frontend.service import Service
+from tokenmill.frontend import card
+from tokenmill.frontend.service import Service, Weights
 from tokenmill.models import build_model, has_no_head
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
@@ -33,6 +37,7 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.source import Source, open_source
+from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -79,18 +84,25 @@ class GeneratorPlan:
         self.place = choose_place(options, self.graph, self._codings, extra)
         self.bytes = self.place.weight_bytes + extra.encoder_bytes  # Without its cache.
 
-    def open(self, turns: Turns | None = None) -> Service:
+    def card(self, loras: Iterable[LoRARequest]) -> card.Card:
+        tokenizer, template, defaults, limits = self._text(transient=True)
+        return card.Card(
+            self._source.tokenizer().to_str() if tokenizer.size else "",
+            tokenizer.named_tokens,
+            template.source if template else None,
+            {name: getattr(self._options, name) for name in card.OPTIONS},
+            defaults,
+            limits,
+            self._seeing.sight if self._seeing else None,
+            {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
+        )
+
+    def open(self, turns: Turns | None = None, journal: Journal | None = None) -> Service:
         options, source, graph, place = self._options, self._source, self.graph, self.place
         dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
-        tokenizer = Tokenizer(None if dummy and not source.has_tokenizer() else source, bool(turns))
-        if not tokenizer.can_write:
-            raise SetupError(
-                "the tokenizer is neither byte-level nor SentencePiece; use another model"
-            )
-        template = ChatTemplate.find(source, tokenizer, options.chat_template, bool(seeing))
+        tokenizer, template, defaults, limits = self._text(transient=bool(turns))
         profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
-        vocabulary = min(tokenizer.size or graph.vocab_size, graph.vocab_size)
-        defaults, end_tokens = _generation_defaults(source, self._config, tokenizer, vocabulary)
+        vocabulary = limits.vocabulary
         draft = choose_draft_model(options, place, graph, tokenizer, context)
         shared = draft and share_memory(options, place, graph, self._codings, draft)
 
@@ -112,14 +124,10 @@ class GeneratorPlan:
             drafters = open_drafters(options, draft, opened, tensors, vocabulary, sample)
         if (cached := blocks * BLOCK_SIZE) < context:
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
-            context = cached
-        limits = Limits(
-            context, options.max_output_tokens, vocabulary, options.max_logprobs, end_tokens
-        )
-        scheduler = Scheduler(BlockPool(blocks), place.max_rows, options.max_num_seqs)
+            limits = replace(limits, context=(context := cached))
+        scheduler = Scheduler(BlockPool(blocks, journal), place.max_rows, options.max_num_seqs)
         planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
-        identity = digest or options.model
-        core = Core(backend, scheduler, tokenizer, limits, options, identity, trace, planner, tiles)
+        core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles)
         logger.info(
             f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
             f"{f' with the digest {digest}' if digest else ''}, "
@@ -128,16 +136,40 @@ class GeneratorPlan:
         )
         for line in filter(None, [template and profile.describe(), place.hint]):
             logger.info(line)
-        eyes = seeing.eyes(tokenizer) if seeing else None
+        engine, sight = LocalEngine(core, turns), seeing.sight if seeing else None
+        weights = Weights(digest, _numerics(options, place.kernels, digest, tensors))
         adapters = functools.lru_cache(_ADAPTERS)(self.read_adapter)
-        return Service(LocalEngine(core, turns), profile, options, defaults, digest, adapters, eyes)
+        return Service(engine, profile, options, defaults, weights, adapters, sight)
 
     def read_adapter(self, lora: LoRARequest) -> Adapter:
         try:
             folder = find_adapter(lora.lora_path, self._options.download_dir)
-            return read_adapter(folder, self.graph.adaptable)
+            return replace(read_adapter(folder, self.graph.adaptable), name=lora.lora_name)
         except SetupError as error:
             raise RequestError(str(error), "lora_request") from error
+
+    def _text(
+        self, transient: bool
+    ) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any], Limits]:
+        options, source, size = self._options, self._source, self.graph.vocab_size
+        absent = options.load_format == "dummy" and not source.has_tokenizer()
+        tokenizer = Tokenizer(None if absent else source, transient)
+        if not tokenizer.can_write:
+            raise SetupError(
+                "the tokenizer is neither byte-level nor SentencePiece; use another model"
+            )
+        template = ChatTemplate.find(source, tokenizer, options.chat_template, bool(self._seeing))
+        size = min(tokenizer.size or size, size)
+        defaults, ends = _generation_defaults(source, self._config, tokenizer, size)
+        limits = Limits(self.context, options.max_output_tokens, size, options.max_logprobs, ends)
+        return tokenizer, template, defaults, limits
+
+
+def _numerics(options: Options, kernels: str, digest: str | None, tensors: Tensors) -> str:
+    """Reading all weights would slow the start, so a checkpoint is known by its vectors."""
+    settings = kernels, options.quantization, options.kv_cache_dtype, digest
+    vectors = (one.floats().tobytes() for _, one in sorted(tensors.items()) if len(one.shape) == 1)
+    return hashlib.sha256(repr(settings).encode() + b"".join(vectors)).hexdigest()[:16]
 
 
 def _context(options: Options, model: Decoder) -> int:

@@ -47,6 +47,7 @@ class Place(Protocol):
     """Making one refuses what it can, before the weights download."""
 
     name: str
+    kernels: str  # What about it bears on the bits.
     weight_bytes: int
     block_bytes: int
     blocks: int  # At most.
@@ -127,7 +128,8 @@ class _Native:
         self._graph, self._threads = graph, options.threads or host.usable_cores()
         self._plan = layout.plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
         self._cache_bits = CACHE_BITS[options.kv_cache_dtype]
-        self.name = f"{machine.instruction_set()} on {self._threads} threads"
+        self.kernels = machine.instruction_set()
+        self.name = f"{self.kernels} on {self._threads} threads"
         self.weight_bytes = layout.weight_bytes(self._plan)
         self.block_bytes = backend.block_bytes(graph, self._cache_bits)
         self.max_rows = options.max_num_batched_tokens or 256
@@ -194,11 +196,12 @@ class _Torch:
         self.weight_bytes = weights.weight_bytes(graph, self._bits)
         self.block_bytes = backend.block_bytes(graph)
         if device == "cpu":
-            self.name = "torch's reference ops on the CPU"
+            self.name = self.kernels = "torch's reference ops on the CPU"
             self.max_rows = options.max_num_batched_tokens or 256
             self.blocks = _host_blocks(options, self)
         else:
-            self.name = f"{gpu.check(device)} as {device}"
+            self.kernels = gpu.check(device)
+            self.name = f"{self.kernels} as {device}"
             self.max_rows = options.max_num_batched_tokens or 8192
             self._free, self._total = gpu.memory(device)
             self.blocks = self._gpu_blocks(working=0)

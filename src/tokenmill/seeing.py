@@ -8,12 +8,10 @@ from tokenmill.backends.graph import Graph
 from tokenmill.encoders import EncoderPlace
 from tokenmill.engine.batching import TILE_CACHE_BYTES, Tiles
 from tokenmill.errors import SetupError
-from tokenmill.frontend.images import Eyes
 from tokenmill.media.tiling import MAX_GRID, Tiling
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.vision import Vision
 from tokenmill.options import Options
-from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.source import Source
 from tokenmill.weights.tensor import Tensors
 
@@ -25,14 +23,11 @@ class Seeing:
 
     def __init__(self, options: Options, source: Source, vision: Vision) -> None:
         self._vision, self._tiling = vision, _read_tiling(source, vision)
-        self._hosts = options.allowed_media_hosts
+        self.sight = {"token": vision.token, "tile_tokens": vision.tile_tokens} | vars(self._tiling)
         parts = (vision.tower, vision.tile_side**2), (vision.connector, vision.tile_tokens)
         self._places = [EncoderPlace(options, Graph(part), rows, rows) for part, rows in parts]
         self.bytes = sum(place.bytes for place in self._places) + TILE_CACHE_BYTES
         self.shapes = {k: v for p in self._places for k, v in p.graph.tensor_shapes().items()}
-
-    def eyes(self, tokenizer: Tokenizer) -> Eyes:
-        return Eyes(self._vision, self._tiling, tokenizer, self._hosts)
 
     def open(self, tensors: Tensors) -> Tiles:
         vision, tiling = self._vision, self._tiling
@@ -68,6 +63,6 @@ def _read_tiling(source: Source, vision: Vision) -> Tiling:
         longest=settings.part("size").size("longest_edge", 4 * side, most=MAX_GRID * side),
         splits=bool(settings.get("do_image_splitting", True)),
         resample=settings.size("resample", 1, least=0, most=5),
-        gain=tuple(settings.number("rescale_factor", 1 / 255) / deviation),
-        shift=tuple(-mean / deviation),
+        gain=tuple(map(float, settings.number("rescale_factor", 1 / 255) / deviation)),
+        shift=tuple(map(float, -mean / deviation)),
     )

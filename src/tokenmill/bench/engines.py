@@ -63,11 +63,15 @@ async def own_server(options: Options) -> AsyncIterator[Complete]:
             yield complete
 
 
-@contextlib.contextmanager
-def serving(options: Options) -> Iterator[str]:
-    """Serves the model on a free loopback port, and gives the URL."""
+def serving(options: Options, *more: str) -> contextlib.AbstractContextManager[str]:
     flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in _FLAGS]
-    command = [sys.executable, "-m", "tokenmill", "serve", "--port=0", *flags, "--", options.model]
+    return started("serve", *flags, *more, "--", options.model)
+
+
+@contextlib.contextmanager
+def started(name: str, *arguments: str) -> Iterator[str]:
+    """Runs that command on a free loopback port, and gives the URL."""
+    command = [sys.executable, "-m", "tokenmill", name, "--port=0", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             line = ""

@@ -3,6 +3,19 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenmill.backends.contract import BLOCK_SIZE
+
+Media = Sequence[tuple[range, str]]  # Each image's place in the prompt, and its hash.
+
+
+class Marks(NamedTuple):
+    """What tells equal tokens apart, in the terms of the client's request."""
+
+    adapter: str | None = None
+    salt: str | None = None
+    media: Media = ()
 
 
 def root_key(model: str, salt: str | None, adapter: str | None = None) -> bytes:
@@ -11,7 +24,20 @@ def root_key(model: str, salt: str | None, adapter: str | None = None) -> bytes:
     return hashlib.sha256(ascii(fields).encode()).digest()
 
 
-def block_key(parent: bytes, tokens: Sequence[int], media: Sequence[tuple[int, str]] = ()) -> bytes:
-    """`media` has the position and hash of each image that starts in the block."""
-    tail = b"media" + ascii(media).encode() if media else b""
-    return hashlib.sha256(b"block" + parent + array("I", tokens).tobytes() + tail).digest()
+def extend_keys(
+    keys: list[bytes], root: bytes, tokens: list[int], known: int, media: Media
+) -> list[bytes]:
+    """Adds those of the full blocks among the first `known` tokens."""
+    for start in range(len(keys) * BLOCK_SIZE, known - BLOCK_SIZE + 1, BLOCK_SIZE):
+        end = start + BLOCK_SIZE
+        data = (keys[-1] if keys else root) + array("I", tokens[start:end]).tobytes()
+        for place, hash in media:
+            if start <= place.start < end:
+                data += ascii(("media", place.start, hash)).encode()
+        keys.append(hashlib.sha256(b"block" + data).digest())
+    return keys
+
+
+def short(key: bytes) -> int:
+    """As routers know a block. Two that collide here can only misroute a request."""
+    return int.from_bytes(key[-8:])

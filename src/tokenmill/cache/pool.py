@@ -3,18 +3,21 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from tokenmill.cache.journal import Journal, Removed
+
 
 class BlockPool:
     """A block that nobody holds is empty, or idle: still indexed, until its room is needed."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, journal: Journal | None = None) -> None:
+        self.size, self.journal = size, journal or Journal("")
         self._holders: dict[int, int] = {}
         self._touched = 0  # Blocks from here on were never used, and take no memory yet.
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.journal.reset(self._block_of)
 
     @property
     def free(self) -> int:
@@ -31,7 +34,8 @@ class BlockPool:
             self._touched += 1
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            del self._block_of[key := self._key_of.pop(block)]
+            self.journal.tell(Removed(key))
         self._holders[block] = 1
         return block
 

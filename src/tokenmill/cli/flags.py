@@ -27,6 +27,36 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Trace = Annotated[str | None, Option(metavar="FILE", help="Write requests' events, for Perfetto.")]
 Sequences = Annotated[int, Option(help="Requests wait once this many sequences run.")]
 
+# Of a server or a router.
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")]
+DrainTimeout = Annotated[
+    int, Option(min=0, max=86_400, help="Seconds that open requests get after SIGTERM.")
+]
+ApiKeys = Annotated[
+    list[str] | None,
+    Option(envvar="TOKENMILL_API_KEY", help="Clients must send one of these. Repeatable."),
+]
+ClusterSecret = Annotated[
+    str | None,
+    Option(envvar="TOKENMILL_CLUSTER_SECRET", help="Authenticates a router to its workers."),
+]
+AllowedHosts = Annotated[
+    list[str] | None, Option(help="Another name for a keyless server on loopback. Repeatable.")
+]
+AllowedOrigins = Annotated[
+    list[str] | None, Option(help="A web origin that may call the server, or *. Repeatable.")
+]
+MediaHosts = Annotated[
+    list[str] | None, Option(help="A host that images may be fetched from. Repeatable.")
+]
+BodySize = Annotated[str, Option(help="A larger request gets 413.")]
+OpenRequests = Annotated[int, Option(min=1, help="With so many running or waiting, more get 429.")]
+StateDir = Annotated[
+    str | None, Option(help="For stored responses. Default: the user's data folder.")
+]
+StateDays = Annotated[int, Option(min=1, max=100_000, help="How long a response is kept.")]
+
 
 def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}

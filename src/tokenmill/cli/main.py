@@ -30,6 +30,7 @@ from tokenmill.cli.flags import (
     Url,
     given,
 )
+from tokenmill.cli.route import route
 from tokenmill.cli.serve import serve
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
@@ -44,6 +45,7 @@ app = typer.Typer(
 )
 
 app.command()(serve)
+app.command()(route)
 
 
 @app.command()

@@ -4,22 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tokenmill.cli.flags import (
-    Backend,
-    CacheType,
-    Context,
-    Device,
-    DraftQuantization,
-    LoadFormat,
-    Memory,
-    Quantization,
-    Sequences,
-    Speculative,
-    Template,
-    Threads,
-    Trace,
-    given,
-)
+from tokenmill.cli import flags
+from tokenmill.cli.flags import given
 from tokenmill.errors import SetupError
 from tokenmill.options import Options, parse_size
 from tokenmill.server.settings import Settings
@@ -30,8 +16,8 @@ def serve(
         list[str],
         Argument(metavar="MODEL...", help="Hugging Face ids or folders.", show_default=False),
     ],
-    host: Annotated[str, Option(help="The address to listen on.")] = Settings.host,
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = Settings.port,
+    host: flags.Host = Settings.host,
+    port: flags.Port = Settings.port,
     served_model_name: Annotated[
         list[str] | None, Option(help="One for each MODEL. Default: MODEL.")
     ] = None,
@@ -39,18 +25,18 @@ def serve(
         list[str] | None, Option(metavar="NAME=PATH", help="A PEFT adapter to serve. Repeatable.")
     ] = None,
     runner: Annotated[str | None, Option(help="pooling makes a chat model embed.")] = None,
-    chat_template: Template = None,
+    chat_template: flags.Template = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL.")] = None,
-    load_format: LoadFormat = None,
-    device: Device = None,
-    backend: Backend = None,
-    quantization: Quantization = None,
-    kv_cache_dtype: CacheType = None,
-    speculative: Speculative = None,
-    speculative_quantization: DraftQuantization = None,
-    threads: Threads = None,
-    max_model_len: Context = None,
-    memory: Memory = None,
+    load_format: flags.LoadFormat = None,
+    device: flags.Device = None,
+    backend: flags.Backend = None,
+    quantization: flags.Quantization = None,
+    kv_cache_dtype: flags.CacheType = None,
+    speculative: flags.Speculative = None,
+    speculative_quantization: flags.DraftQuantization = None,
+    threads: flags.Threads = None,
+    max_model_len: flags.Context = None,
+    memory: flags.Memory = None,
     gpu_memory_utilization: Annotated[
         float, Option(help="The share of a GPU's memory to take.")
     ] = Options.gpu_memory_utilization,
@@ -59,7 +45,7 @@ def serve(
     max_num_batched_tokens: Annotated[
         int | None, Option(help="The most tokens in a step. Default: 256, or 8192 on a GPU.")
     ] = None,
-    max_num_seqs: Sequences = Options.max_num_seqs,
+    max_num_seqs: flags.Sequences = Options.max_num_seqs,
     reasoning_parser: Annotated[str | None, Option(help="Default: found in the template.")] = None,
     tool_call_parser: Annotated[str | None, Option(help="Default: found in the template.")] = None,
     loop_guard: Annotated[
@@ -68,33 +54,27 @@ def serve(
     stop_at_tool_response: Annotated[
         bool, Option(help="End a turn where the model makes up a <tool_response>.")
     ] = True,
-    drain_timeout: Annotated[
-        int, Option(min=0, max=86_400, help="Seconds that open requests get after SIGTERM.")
-    ] = Settings.drain_seconds,
-    api_key: Annotated[
-        list[str] | None,
-        Option(envvar="TOKENMILL_API_KEY", help="Clients must send one of these. Repeatable."),
+    drain_timeout: flags.DrainTimeout = Settings.drain_seconds,
+    api_key: flags.ApiKeys = None,
+    allowed_host: flags.AllowedHosts = None,
+    allowed_origin: flags.AllowedOrigins = None,
+    allowed_media_host: flags.MediaHosts = None,
+    max_body_size: flags.BodySize = "32MB",
+    max_open_requests: flags.OpenRequests = Settings.max_open_requests,
+    state_dir: flags.StateDir = None,
+    state_days: flags.StateDays = Settings.state_days,
+    cluster_secret: flags.ClusterSecret = None,
+    kv_events: Annotated[
+        str | None,
+        Option(metavar="[HOST:]PORT", help="Publish cached blocks over ZeroMQ, with no key."),
     ] = None,
-    allowed_host: Annotated[
-        list[str] | None, Option(help="Another name for a keyless server on loopback. Repeatable.")
+    kv_events_replay: Annotated[
+        str | None, Option(metavar="[HOST:]PORT", help="Send missed events again from here.")
     ] = None,
-    allowed_origin: Annotated[
-        list[str] | None, Option(help="A web origin that may call the server, or *. Repeatable.")
+    kv_events_name: Annotated[
+        str | None, Option(help="This worker's name in their topic. Default: HOST:PORT.")
     ] = None,
-    allowed_media_host: Annotated[
-        list[str] | None, Option(help="A host that images may be fetched from. Repeatable.")
-    ] = None,
-    max_body_size: Annotated[str, Option(help="A larger request gets 413.")] = "32MB",
-    max_open_requests: Annotated[
-        int, Option(min=1, help="With so many running or waiting, more get 429.")
-    ] = Settings.max_open_requests,
-    state_dir: Annotated[
-        str | None, Option(help="For stored responses. Default: the user's data folder.")
-    ] = None,
-    state_days: Annotated[
-        int, Option(min=1, max=100_000, help="How long a response is kept.")
-    ] = Settings.state_days,
-    trace: Trace = None,
+    trace: flags.Trace = None,
 ) -> None:
     """Serve each MODEL over OpenAI's and Anthropic's HTTP APIs."""
     from tokenmill.server import run
@@ -149,5 +129,9 @@ def serve(
         max_open_requests=max_open_requests,
         state_dir=state_dir,
         state_days=state_days,
+        cluster_secret=cluster_secret,
+        kv_events=kv_events,
+        kv_events_replay=kv_events_replay,
+        kv_events_name=kv_events_name,
     )
     run.serve(options, dict(zip(names, models, strict=True)), loras, settings)

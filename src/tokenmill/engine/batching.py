@@ -28,7 +28,7 @@ class Tiles:
             for start, pixels in image.tiles.items():
                 first, end = max(start, span.start), min(start + self._tokens, span.stop)
                 if first < end:
-                    key = request.cache_salt, image.digest, start - image.place.start
+                    key = request.salt, image.digest, start - image.place.start
                     yield first - span.start, self._rows(key, pixels)[first - start : end - start]
 
     def _rows(self, key: tuple[str | None, str, int], pixels: NDArray[np.uint8]) -> Rows:

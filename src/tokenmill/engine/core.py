@@ -18,11 +18,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Results
-from tokenmill.cache.keys import root_key
 from tokenmill.engine.batching import Tiles, assemble
 from tokenmill.engine.beams import BeamSearch
 from tokenmill.engine.interface import Request, Sink, Stats
-from tokenmill.engine.job import Choice, Job
+from tokenmill.engine.job import Job
 from tokenmill.engine.scheduler import Plan, Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.engine.speculation.drafter import agreeing
@@ -31,7 +30,7 @@ from tokenmill.engine.trace import Trace
 from tokenmill.options import Options
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits, length_limit
-from tokenmill.sampling.rules import Rules
+from tokenmill.sampling.rules import Progress, Rules
 from tokenmill.sampling.steering import Rollback
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -60,13 +59,12 @@ class Core:
         tokenizer: Tokenizer,
         limits: Limits,
         options: Options,
-        identity: str,
         trace: Trace | None,
         planner: Planner | None,
         tiles: Tiles | None,
     ) -> None:
         self._backend, self._scheduler, self._tokenizer = backend, scheduler, tokenizer
-        self._options, self._identity, self._trace = options, identity, trace
+        self._options, self._journal, self._trace = options, scheduler.pool.journal, trace
         self.limits, self._planner, self._tiles = limits, planner, tiles
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
@@ -89,23 +87,25 @@ class Core:
         return stats
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
-        params, adapter = request.params, request.adapter
-        root = root_key(self._identity, request.cache_salt, adapter.digest if adapter else None)
-        sequence = Sequence(
-            Rank(request.priority, next(self._arrivals)),
-            request.prompt.copy(),
-            root if self._options.enable_prefix_caching else None,
-            needs_logits_from=None if params.prompt_logprobs is None else 0,
-            media=tuple((image.place.start, image.digest) for image in request.images),
-        )
+        params, number = request.params, next(self._arrivals)
         # As in vLLM, a seed of -1 is no seed.
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
-        choices = dict.fromkeys(range(params.n)) | {0: sequence}
-        job = Job(request, sink, RequestMetrics(arrival_time), seed, sequence.rank.arrival, choices)
+        metrics, choices = RequestMetrics(arrival_time), dict.fromkeys(request.choices)
+        self._jobs[request.id] = job = Job(request, sink, metrics, seed, number, choices)
         if self._trace:
             self._trace.name(job.number, request.label or request.id)
-        self._jobs[request.id] = self._job_of[sequence] = job
-        self._scheduler.add(sequence)
+        if request.record:  # Its choices have parted already, and share through the prefix cache.
+            job.begin(self.limits, self._tokenizer)
+        for choice, progress in (request.record or {0: Progress()}).items():
+            job.open[choice] = sequence = Sequence(
+                Rank(request.priority, number, choice),
+                request.prompt + progress.tokens,
+                request.root(self._journal.model) if self._options.enable_prefix_caching else None,
+                needs_logits_from=None if params.prompt_logprobs is None else 0,
+                marks=request.marks(),
+            )
+            self._job_of[sequence] = job
+            self._scheduler.add(sequence)
         if params.use_beam_search and params.max_tokens != 0:
             job.open[0] = None
             self._searches[job] = BeamSearch(
@@ -128,6 +128,7 @@ class Core:
 
     def close(self) -> None:
         self._masker.shutdown()
+        self._journal.reset()
         if self._trace:
             self._trace.close()
 
@@ -245,11 +246,7 @@ class Core:
         """A pick for each choice that takes its next token from this sequence's last row."""
         if job.choices:
             return job.draws([sequence.rank.choice], row)
-        request, shared = job.request, (self.limits, self._tokenizer, job.request.guide)
-        job.choices = [
-            Choice(Rules(request.params, request.prompt, job.seed, index, *shared))
-            for index in job.open
-        ]
+        job.begin(self.limits, self._tokenizer)
         return job.draws(list(job.open), row)
 
     def _finish_step(self) -> None:

@@ -8,10 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.contract import Picked, Rows
+from tokenmill.cache.keys import Marks, root_key
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
 from tokenmill.sampling.finish import Finish, Limits
-from tokenmill.sampling.steering import Guide
+from tokenmill.sampling.rules import Progress
+from tokenmill.sampling.steering import Guide, Retries
+from tokenmill.text.parts import Picture
+from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import Adapter
 
 
@@ -20,6 +24,7 @@ class Image:
     digest: str  # Of its pixels.
     place: range  # In the prompt.
     tiles: dict[int, NDArray[np.uint8]]  # By the position of each one's first token.
+    picture: Picture
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,27 @@ class Request:
     prediction: list[int] = field(default_factory=list)  # What the output may resemble.
     adapter: Adapter | None = None
     images: tuple[Image, ...] = ()
+    tenant: str = ""
+    chat: Chat | None = None  # What its guide was made from.
+    # From a router, which can move it to another engine: each open choice's output so far, or
+    # nothing at the start. If this engine gives up, it keeps back the tokens that are not final.
+    record: dict[int, Progress] | None = None
+
+    @property
+    def choices(self) -> list[int]:
+        """Those that are still to end."""
+        return list(self.record or range(self.params.n))
+
+    @property
+    def salt(self) -> str | None:
+        return repr((self.tenant, self.cache_salt)) if self.tenant else self.cache_salt
+
+    def root(self, model: str) -> bytes:
+        return root_key(model, self.salt, self.adapter.digest if self.adapter else None)
+
+    def marks(self) -> Marks:
+        media = [(image.place, image.digest) for image in self.images]
+        return Marks(self.adapter.name if self.adapter else None, self.cache_salt, media)
 
 
 @dataclass(frozen=True)
@@ -61,6 +87,7 @@ class Event:
     cached_tokens: int
     metrics: RequestMetrics
     pooled: Rows | None = None
+    retries: Retries | None = None  # The choice's, as they stood after this token.
 
 
 Asked = TypeVar("Asked", Request, PoolingRequest, contravariant=True)

@@ -8,16 +8,19 @@ from tokenmill.backends.contract import Pick, Picked
 from tokenmill.engine.interface import Event, Request, Sink
 from tokenmill.engine.sequence import Sequence
 from tokenmill.outputs import RequestMetrics
-from tokenmill.sampling.finish import Finish
+from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.sampling.rules import Rules
+from tokenmill.sampling.steering import Retries
+from tokenmill.text.tokenizer import Tokenizer
 
 _METRICS = attrgetter(*(one.name for one in fields(RequestMetrics)))
+_Held = tuple[Picked, Retries | None]
 
 
 @dataclass(slots=True)
 class Choice:
     rules: Rules
-    held: collections.deque[Picked] = field(default_factory=collections.deque)  # Not yet sent.
+    held: collections.deque[_Held] = field(default_factory=collections.deque)  # Not yet sent.
     scored: int = 0  # Tokens sent or held. Forced ones are in the sequence before they are scored.
     end: tuple[int, Finish] | None = None  # How many there will be, if a forced one ends it.
 
@@ -36,9 +39,21 @@ class Job:
     seed: int
     number: int  # In order of arrival.
     open: dict[int, Sequence | None]  # Choices that have not ended; None if not in the scheduler.
-    choices: list[Choice] = field(default_factory=list)  # From the prompt's end on.
+    choices: dict[int, Choice] = field(default_factory=dict)  # From the prompt's end on.
     prompt_scores: list[Picked] = field(default_factory=list)
     cached_tokens: int = 0
+
+    def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:
+        """Gives each open choice its rules."""
+        request = self.request
+        for index in self.open:
+            rules = Rules(
+                request.params, request.prompt, self.seed, index, limits, tokenizer, request.guide
+            )
+            self.choices[index] = choice = Choice(rules)
+            if request.record:
+                rules.resume(request.record[index])
+                choice.scored = len(request.record[index].tokens)
 
     def scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
         """Picks for the known tokens that these rows predict and that lack a score."""
@@ -60,15 +75,17 @@ class Job:
     def emit(self, index: int, picked: Picked | None, finish: Finish | None) -> None:
         """Sends what can no longer be taken back."""
         if not self.choices:
-            return self._send(index, picked, finish)
+            return self._send(index, finish, picked)
         choice = self.choices[index]
         if picked:
-            choice.held.append(picked)
+            choice.held.append((picked, choice.rules.retries))
             choice.scored += 1
+        elif self.request.record is not None:
+            choice.held.clear()
         while len(choice.held) > (1 if finish else choice.rules.held):
-            self._send(index, choice.held.popleft(), None)
+            self._send(index, None, *choice.held.popleft())
         if finish:
-            self._send(index, choice.held.pop() if choice.held else None, finish)
+            self._send(index, finish, *choice.held.pop() if choice.held else ())
 
     def take_back(self, index: int, length: int) -> None:
         choice = self.choices[index]
@@ -76,10 +93,17 @@ class Job:
             choice.held.pop()
         choice.scored = length
 
-    def _send(self, index: int, picked: Picked | None, finish: Finish | None) -> None:
+    def _send(
+        self,
+        index: int,
+        finish: Finish | None,
+        picked: Picked | None = None,
+        retries: Retries | None = None,
+    ) -> None:
         request = self.request
         asked = request.params.prompt_logprobs is not None
         whole = asked and len(self.prompt_scores) == len(request.prompt) - 1
         scores = self.prompt_scores if whole else None
         metrics = RequestMetrics(*_METRICS(self.metrics))  # `copy.copy` is too slow for each token.
-        self.sink(Event(request.id, index, picked, finish, scores, self.cached_tokens, metrics))
+        cached = self.cached_tokens
+        self.sink(Event(request.id, index, picked, finish, scores, cached, metrics, None, retries))

@@ -88,8 +88,8 @@ class LocalEngine(Generic[Asked]):
         if not self._thread.is_alive():
             return "the engine has stopped"
         started = self._step_started
-        if started is not None and (seconds := time.monotonic() - started) > STALL_SECONDS:
-            return f"the engine has been in one step for {seconds:.0f} s"
+        if started is not None and time.monotonic() - started > STALL_SECONDS:
+            return f"the engine has been in one step for over {STALL_SECONDS} s"
         return self._fault
 
     def close(self) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.cache.keys import block_key
+from tokenmill.cache.journal import Stored
+from tokenmill.cache.keys import Marks, extend_keys
 from tokenmill.cache.pool import BlockPool
 
 
@@ -24,7 +25,7 @@ class Sequence:
     needs_logits_from: int | None = None  # Rows from here on must run, even if they are cached.
     computed: int = 0  # Tokens whose KV is in `blocks`.
     blocks: list[int] = field(default_factory=list)
-    media: tuple[tuple[int, str], ...] = ()  # Where each image starts, and its hash.
+    marks: Marks = field(default_factory=Marks)
     _keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -38,10 +39,8 @@ class Sequence:
     def keys(self) -> list[bytes]:
         """The keys of its full blocks."""
         keys, known = self._keys, len(self.tokens) - (self.tokens[-1] < 0)
-        while self.root and (end := (len(keys) + 1) * BLOCK_SIZE) <= known:
-            start = end - BLOCK_SIZE
-            media = [image for image in self.media if start <= image[0] < end]
-            keys.append(block_key(keys[-1] if keys else self.root, self.tokens[start:end], media))
+        if self.root and len(keys) < known // BLOCK_SIZE:
+            extend_keys(keys, self.root, self.tokens, known, self.marks.media)
         return keys
 
     def reusable_keys(self) -> list[bytes]:
@@ -54,7 +53,11 @@ class Sequence:
         first = self.computed // BLOCK_SIZE
         self.computed += count
         for index, key in enumerate(self.keys()[first : self.computed // BLOCK_SIZE], first):
-            self.blocks[index] = pool.publish(self.blocks[index], key)
+            own, self.blocks[index] = self.blocks[index], pool.publish(self.blocks[index], key)
+            if own == self.blocks[index] and pool.journal.followers:
+                parent, start = self._keys[index - 1] if index else None, index * BLOCK_SIZE
+                tokens = self.tokens[start : start + BLOCK_SIZE]
+                pool.journal.tell(Stored(key, parent, start, tokens, self.marks))
 
     def reserve(self, guesses: int, pool: BlockPool) -> bool:
         """Takes blocks for its tokens and so many more, if enough are free."""
@@ -83,6 +86,6 @@ class Sequence:
             self.needs_logits_from,
             self.computed,
             self.blocks.copy(),
-            self.media,
+            self.marks,
             self._keys.copy(),
         )

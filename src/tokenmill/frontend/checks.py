@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from tokenmill.engine.interface import Request
 from tokenmill.errors import PromptTooLong, RequestError, check_range
 from tokenmill.params import SamplingParams
-from tokenmill.sampling.finish import Limits, ending_tokens
+from tokenmill.sampling.finish import Limits, ending_tokens, length_limit
 from tokenmill.text.prompt import Prompt
 
 _MAX_SALT_LENGTH = 1024
@@ -49,3 +50,17 @@ def checked_prompt(
             f"cache_salt must be a string of 1 to {_MAX_SALT_LENGTH} characters", "cache_salt"
         )
     return token_ids(prompt.field, tokens, limits)
+
+
+def check_record(request: Request, limits: Limits) -> None:
+    params = request.params
+    most, _ = length_limit(params, len(request.prompt), limits)
+    token_ids("prediction", request.prediction, limits)
+    for choice, progress in (request.record or {}).items():
+        check_range("a resumed choice", choice, 0, params.n - 1)
+        if params.use_beam_search or len(progress.tokens) >= max(most, 1):
+            raise RequestError("the output so far leaves this worker nothing to go on with")
+        retries = progress.retries
+        steered = [*retries.bans.values(), *retries.scripts.values()] if retries else []
+        for tokens in progress.tokens, *steered:
+            token_ids("the output", tokens, limits)

@@ -39,10 +39,7 @@ class Guides:
         self, prompt: Prompt, tokens: list[int], params: SamplingParams
     ) -> tuple[Turn | None, Guide | None]:
         """How to read the reply, and how to steer it. A plain prompt is steered only on request."""
-        profile, chat = (
-            self._profile,
-            prompt.content if isinstance(prompt.content, Chat) else prompt.rendered_from,
-        )
+        profile, chat = self._profile, prompt.chat
         toolbox = chat.toolbox if chat else Toolbox()
         if params.use_beam_search and toolbox.declared:
             raise RequestError("tools cannot be used in a beam search; leave them out", "tools")

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tokenmill.engine.interface import Image
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.media.decode import as_seen, open_image, upright_size
 from tokenmill.media.fetch import Fetcher
 from tokenmill.media.tiling import Size, Tiling
-from tokenmill.models.vision import Vision
 from tokenmill.text.parts import Picture
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
@@ -44,20 +44,27 @@ class Sight:
             seen = as_seen(open_image(self.picture.source))
         digest = hashlib.sha256(repr((seen.size, self.grid)).encode() + seen.tobytes())
         tiles = zip(self.starts, self.tiling.tiles(seen, self.grid), strict=True)
-        return Image(digest.hexdigest(), self.place, dict(tiles))
+        return Image(digest.hexdigest(), self.place, dict(tiles), self.picture)
 
 
 class Eyes:
     def __init__(
-        self, vision: Vision, tiling: Tiling, tokenizer: Tokenizer, hosts: Collection[str]
+        self,
+        tokenizer: Tokenizer,
+        hosts: Collection[str],
+        token: int,
+        tile_tokens: int,
+        **tiling: Any,
     ) -> None:
-        self._vision, self._tiling, self._tokenizer, self._hosts = vision, tiling, tokenizer, hosts
+        """A tile's embeddings take the place of `tile_tokens` copies of `token`."""
+        self._tokenizer, self._hosts, self._tiling = tokenizer, hosts, Tiling(**tiling)
+        self._token, self._tile_tokens = token, tile_tokens
 
     def look(
         self, prompt: Prompt, tokens: list[int], context: int | None
     ) -> tuple[list[int], list[Sight]]:
         """Each image token gives way to an image's tokens, unless the prompt has `places`."""
-        token, field, sights = self._vision.token, prompt.field, list[Sight]()
+        token, field, sights = self._token, prompt.field, list[Sight]()
         places = prompt.places or [
             range(at, at + 1) for at, one in enumerate(tokens) if one == token
         ]
@@ -79,10 +86,7 @@ class Eyes:
                 raise RequestError(message, "features")
             whole += tokens[done : place.start]
             rows = [len(whole) + at for at, one in enumerate(own) if one == token]
-            span, starts = (
-                range(len(whole), len(whole) + len(own)),
-                rows[:: self._vision.tile_tokens],
-            )
+            span, starts = range(len(whole), len(whole) + len(own)), rows[:: self._tile_tokens]
             sights.append(Sight(number, field, picture, self._tiling, grid, span, starts))
             whole, done = whole + own, place.stop
             if context and len(whole) > context:
@@ -90,7 +94,7 @@ class Eyes:
         return whole + tokens[done:], sights
 
     def _tokens(self, grid: Size) -> list[int]:
-        tile = self._tokenizer.spelling(self._vision.token) * self._vision.tile_tokens
+        tile = self._tokenizer.spelling(self._token) * self._tile_tokens
         return self._tokenizer.encode(self._tiling.text(grid, tile))
 
 

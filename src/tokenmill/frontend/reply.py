@@ -1,14 +1,12 @@
 """One request's events, as outputs. Cumulative and final outputs are the deltas, folded."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenmill.backends.contract import Picked
 from tokenmill.engine.interface import Event, Request
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from tokenmill.params import LoRARequest, RequestOutputKind
-from tokenmill.text.parts import Picture
 from tokenmill.text.splitter import Splitter, Turn
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
@@ -22,9 +20,8 @@ class Reply:
         tokenizer: Tokenizer,
         turn: Turn | None,
         lora: LoRARequest | None = None,
-        pictures: Sequence[Picture] = (),
     ) -> None:
-        self.request, self._turn, self._lora, self.pictures = request, turn, lora, pictures
+        self.request, self._turn, self._lora = request, turn, lora
         self._prompt_text, self._tokenizer = prompt_text, tokenizer
         params = request.params
         self._streams = [

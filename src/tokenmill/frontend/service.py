@@ -20,13 +20,18 @@ from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import Adapter
 
-if TYPE_CHECKING:  # Only a model that sees imports Pillow.
-    from tokenmill.frontend.images import Eyes, Sight
+if TYPE_CHECKING:
+    from tokenmill.frontend.images import Sight
 
 
 class Caller(NamedTuple):
     tenant: str = ""  # Tenants share no cached blocks.
     label: str | None = None  # Its request's name in the trace.
+
+
+class Weights(NamedTuple):
+    digest: str | None = None  # If they are quantised.
+    numerics: str = ""  # Engines for which this is equal give the same bits.
 
 
 _ANYONE = Caller()
@@ -42,15 +47,18 @@ class Service(Streams[Request, RequestOutput]):
         profile: Profile,
         options: Options,
         defaults: dict[str, Any],
-        digest: str | None,
+        weights: Weights,
         adapters: Callable[[LoRARequest], Adapter],
-        eyes: "Eyes | None",
+        sight: dict[str, Any] | None,
     ) -> None:
         super().__init__(engine)
         self.tokenizer, self.defaults = profile.tokenizer, defaults
-        self._adapters, self._eyes = adapters, eyes
-        self._profile, self.digest = profile, digest
-        self._guides = Guides(profile, engine.limits, options)
+        self._profile, self._adapters, self.weights = profile, adapters, weights
+        self._guides, self._eyes = Guides(profile, engine.limits, options), None
+        if sight:  # Only a model that sees imports Pillow.
+            from tokenmill.frontend.images import Eyes
+
+            self._eyes = Eyes(self.tokenizer, options.allowed_media_hosts, **sight)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """However long it is."""
@@ -77,21 +85,22 @@ class Service(Streams[Request, RequestOutput]):
         text, tokens, sights = self._read(prompt, limits.context)
         tokens = checked_prompt(prompt, tokens, params, limits)
         turn, guide = self._guides.plan(prompt, tokens, params)
-        salt = repr((caller.tenant, prompt.cache_salt)) if caller.tenant else prompt.cache_salt
         predicted = self._predicted(params.prediction) if params.prediction else []
         request = Request(
             uuid.uuid4().hex,
             tokens,
             params,
             priority,
-            salt,
+            prompt.cache_salt,
             guide,
             caller.label,
             predicted,
             adapter=self._adapters(lora) if lora else None,
             images=tuple(sight.image() for sight in sights),
+            tenant=caller.tenant,
+            chat=prompt.chat,
         )
-        return Reply(request, text, self.tokenizer, turn, lora, [sight.picture for sight in sights])
+        return Reply(request, text, self.tokenizer, turn, lora)
 
     def _without_media(self, prompt: Prompt) -> Prompt:
         if not isinstance(chat := prompt.content, Chat):

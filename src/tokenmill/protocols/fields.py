@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 # Fields that would change the reply and are not implemented: what to do instead, then any values
 # that change nothing and so are taken. Null, false, "", [] and {} always are.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": ("replies are text",),
     "bad_words": ("use logit_bias",),
     "best_of": ("use n with logprobs", 1),
@@ -71,8 +71,8 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
-        for name in sorted(given.keys() & _UNSUPPORTED.keys() - cls.model_fields.keys()):
-            instead, *harmless = _UNSUPPORTED[name]
+        for name in sorted(given.keys() & UNSUPPORTED.keys() - cls.model_fields.keys()):
+            instead, *harmless = UNSUPPORTED[name]
             if _asks_for_something(name, given[name]) and given[name] not in harmless:
                 raise RequestError(f"{name} is not supported; {instead}", name)
         return given

@@ -1,9 +1,11 @@
 """One sequence's state machine: how its next token is drawn, and when it ends."""
 
+import copy
 import hashlib
 import struct
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from tokenmill.backends.contract import Draw
 from tokenmill.params import SamplingParams
@@ -14,6 +16,14 @@ from tokenmill.text.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5
 _BAN = -1e30  # Finite, so that a ban gives way where a grammar leaves nothing else.
+
+
+@dataclass
+class Progress:
+    """A choice's state at some token. All that follows is a function of this and the request."""
+
+    tokens: list[int] = field(default_factory=list)
+    retries: Retries | None = None
 
 
 class Rules:
@@ -39,9 +49,15 @@ class Rules:
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         self._retries = Retries()
+        self.retries: Retries | None = None  # As of the last rollback. It is never edited.
         # So many of the latest tokens may yet be taken back.
         self.held = HELD_TOKENS if guide and guide.loop_guard == "retry" else 0
         self._rebuild([])
+
+    def resume(self, progress: Progress) -> None:
+        self.retries = progress.retries
+        self._retries = copy.deepcopy(progress.retries) or Retries()
+        self._rebuild(progress.tokens)
 
     def _rebuild(self, tokens: list[int]) -> None:
         params, guide = self._params, self._guide
@@ -134,7 +150,7 @@ class Rules:
                 return Finish("stop", self._text.stopped_by)
         outcome = self._steering.advance(token, may_retry=may_retry) if self._steering else None
         if isinstance(outcome, Rollback):
-            self._rebuild(self._tokens[: outcome.length])
+            self.resume(Progress(self._tokens[: outcome.length], self._retries))
         if len(self._tokens) < self._most or (
             isinstance(outcome, Finish) and outcome.reason == "stop"
         ):

@@ -1,14 +1,18 @@
 """The app, and the routes that need no file of their own."""
 
 import asyncio
+from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from tokenmill import exchange
+from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
@@ -19,26 +23,42 @@ from tokenmill.protocols.items import page
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.pooling import ROUTES, PoolerBody
-from tokenmill.server.catalogue import Catalogue, Listed
+from tokenmill.server.catalogue import Catalogue, Listed, Loadable
 from tokenmill.server.conversation_routes import add_conversation_routes
 from tokenmill.server.errors import add_error_handlers
 from tokenmill.server.gate import Gate, Visitor
+from tokenmill.server.link import Links
+from tokenmill.server.residents import Residents
 from tokenmill.server.response_routes import add_response_routes
 from tokenmill.server.responses import JsonResponse, LaterResponse
-from tokenmill.server.served import ANY_TASK, Served
+from tokenmill.server.served import ANY_TASK, Models, Served
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.token_routes import add_token_routes
 
 
-def create_app(catalogue: Catalogue, settings: Settings, store: Store) -> FastAPI:
+def create_worker(catalogue: Catalogue[Loadable], settings: Settings, store: Store) -> FastAPI:
+    """The app over models of its own, which routers can link to."""
+    app = create_app(residents := Residents(catalogue), settings, store)
+    app.state.links = Links(app, app.state.served, residents)
+    return app
+
+
+def create_app(
+    models: Models[Any],
+    settings: Settings,
+    store: Store,
+    front: Callable[[ASGIApp, FastAPI], ASGIApp] | None = None,
+) -> FastAPI:
+    """`front` wraps the routes, and sees each request that has passed the gate."""
     app = FastAPI(
         title="tokenmill",
         docs_url=None,  # Both pages load scripts from other hosts.
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.served = served = Served(catalogue, settings.max_open_requests)
+    served = Served(models, settings.max_open_requests)
+    app.state.served, app.state.links = served, None
     add_error_handlers(app)
     _add_generation_routes(app, served)
     add_response_routes(app, served, store)
@@ -49,6 +69,8 @@ def create_app(catalogue: Catalogue, settings: Settings, store: Store) -> FastAP
     _add_status_routes(app, served)
 
     health = [route for route in app.routes if getattr(route, "path", None) == "/health"]
+    if front:
+        app.add_middleware(front, app)
     app.add_middleware(Gate, settings=settings, open_routes=health)
     if settings.allowed_origins:
         app.add_middleware(
@@ -105,7 +127,7 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
     started = datetime.now(UTC).replace(microsecond=0)
 
     def card(model: Listed, name: str) -> Json:
-        service = served.residents.loaded().get(model)
+        service = served.models.loaded().get(model)
         return {
             "id": name,
             "object": "model",
@@ -115,7 +137,7 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
             "task": model.task,
             "loaded": service is not None,
             "max_model_len": service.engine.limits.context if service else model.context,
-            "digest": service.digest if isinstance(service, Service) else None,
+            "digest": service.weights.digest if isinstance(service, Service) else None,
             # Anthropic's fields.
             "type": "model",
             "display_name": name,
@@ -127,7 +149,8 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
     async def models() -> Response:
         listed = served.catalogue.models
         cards = [card(one, name) for one in listed for name in (one.name, *one.adapters)]
-        return JsonResponse(page(cards, has_more=False))
+        link = {wire.HEADER: wire.LINK} if app.state.links else None
+        return JsonResponse(page(cards, has_more=False), headers=link)
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
@@ -137,9 +160,8 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
     @app.head("/health")
     @app.get("/health")
     async def health() -> Response:
-        for service in served.residents.loaded().values():
-            if problem := service.engine.problem():
-                raise RequestError(problem, code="unavailable")
+        if problem := served.models.problem():
+            raise RequestError(problem, code="unavailable")
         return Response()
 
     @app.get("/metrics")

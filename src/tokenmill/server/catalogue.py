@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Generic, TypeVar
 
 from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.cache.journal import Journal
 from tokenmill.engine.local import Turns
 from tokenmill.errors import RequestError, SetupError
+from tokenmill.frontend.card import Card
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.loader import GeneratorPlan, find_model, plan_model, pools
@@ -25,18 +28,30 @@ _LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models take turns
 class Listed:
     name: str
     task: str  # generate, embed or classify.
-    context: int
-    load: Callable[[], Loaded]
-    size: int = 0  # The most memory that it takes.
+    context: int | None
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
 
 
+@dataclass(eq=False, kw_only=True)
+class Loadable(Listed):
+    """One of this process's own."""
+
+    load: Callable[[], Loaded]
+    size: int = 0  # The most memory that it takes.
+    # What routers need of a generator.
+    card: Callable[[], Card] | None = None
+    journal: Journal | None = None
+
+
+Model = TypeVar("Model", bound=Listed)
+
+
 @dataclass(frozen=True)
-class Catalogue:
-    models: list[Listed]
+class Catalogue(Generic[Model]):
+    models: list[Model]
     budget: int = 0
 
-    def find(self, name: str | None, tasks: Sequence[str]) -> Listed:
+    def find(self, name: str | None, tasks: Sequence[str]) -> Model:
         """The model or adapter's base of that name. With no name, the first that can do a task."""
         named = [one for one in self.models if not name or name in (one.name, *one.adapters)]
         if not named:
@@ -50,7 +65,9 @@ class Catalogue:
         )
 
 
-def list_models(options: Options, models: Mapping[str, str], loras: Mapping[str, str]) -> Catalogue:
+def list_models(
+    options: Options, models: Mapping[str, str], loras: Mapping[str, str]
+) -> Catalogue[Loadable]:
     """From names to models and adapters. What can be refused without their weights is."""
     options, several = replace(options, device=choose_device(options)), len(models) > 1
     each = {name: replace(options, model=model) for name, model in models.items()}
@@ -66,10 +83,7 @@ def list_models(options: Options, models: Mapping[str, str], loras: Mapping[str,
         plans = {
             n: plan_model(replace(one, memory=sizes[n]), sources[n]) for n, one in each.items()
         }
-    listed = {
-        name: Listed(name, plan.task, plan.context, partial(plan.open, turns), sizes[name])
-        for name, plan in plans.items()
-    }
+    listed = {name: _listed(name, plan, turns, sizes[name]) for name, plan in plans.items()}
     bases = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
     for number, (name, path) in enumerate(loras.items(), 1):
         if name in listed or not bases:
@@ -79,6 +93,17 @@ def list_models(options: Options, models: Mapping[str, str], loras: Mapping[str,
         listed[base].adapters[name] = lora = LoRARequest(name, number, path)
         bases[base].read_adapter(lora)
     return Catalogue(list(listed.values()), budget)
+
+
+def _listed(
+    name: str, plan: GeneratorPlan | PoolerPlan, turns: Turns | None, size: int
+) -> Loadable:
+    model = Loadable(name, plan.task, plan.context, load=partial(plan.open, turns), size=size)
+    if isinstance(plan, GeneratorPlan):
+        model.journal = journal = Journal(name)
+        model.load = partial(plan.open, turns, journal)
+        model.card = partial(plan.card, model.adapters.values())
+    return model
 
 
 def _sizes(

@@ -20,7 +20,8 @@ _STATUSES = {
     "unavailable": 503,
     "storage_error": 507,
 }
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_RETRY = {"retry-after": "1"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
 def refusal(path: str, error: RequestError, status: int | None = None) -> Response:

@@ -19,6 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Caller
 from tokenmill.server.errors import refusal
@@ -41,6 +42,10 @@ class Visit:
         default_factory=contextlib.ExitStack
     )  # Until the reply ends.
 
+    def summary(self, started: float) -> str:
+        tokens = "".join(f", {count} {name}" for name, count in self.tokens.items())
+        return f"{time.monotonic() - started:.2f} s{tokens}"
+
 
 async def _visit(request: Request) -> Visit:
     visit: Visit = request.scope["visit"]
@@ -60,11 +65,14 @@ def is_loopback(host: str) -> bool:
 class Gate:
     def __init__(self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute]) -> None:
         self._app, self._settings, self._open_routes = app, settings, open_routes
-        self._keys = [hashlib.sha256(key.encode()).digest() for key in settings.api_keys]
+        self._keys = list(map(_digest, settings.api_keys))
+        self._secrets = [_digest(settings.cluster_secret)] if settings.cluster_secret else []
         self._hosts = {*_CONTAINER_NAMES, *map(_host_name, settings.allowed_hosts)}
         self._checks_host = not self._keys and is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await self._link(scope, receive, send)
         request, started, status = Request(scope, receive), time.monotonic(), 499
         given = request.headers.get("x-request-id", "")
         id = (
@@ -84,7 +92,9 @@ class Gate:
 
         try:
             self._check_host(request.headers)
-            if not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
+            if scope["path"] == wire.CARD:
+                self._check_router(request.headers)
+            elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
                 visit.caller = Caller(self._tenant(request.headers), id)
             unread = [await self._body(request)]
             with visit.held:
@@ -99,9 +109,25 @@ class Gate:
         finally:
             # The route's pattern, since a path is the client's text.
             if (route := getattr(scope.get("route"), "path", "-")) not in _QUIET:
-                tokens = "".join(f", {count} {name}" for name, count in visit.tokens.items())
-                seconds = time.monotonic() - started
-                logger.info(f"{id} {request.method} {route} {status}, {seconds:.2f} s{tokens}")
+                logger.info(f"{id} {request.method} {route} {status}, {visit.summary(started)}")
+
+    async def _link(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._check_host(headers := Headers(scope=scope))
+            self._check_router(headers)
+        except RequestError as error:
+            return await refusal(scope["path"], error)(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    def _check_router(self, headers: Headers) -> None:
+        """A router speaks for every key. Only a keyless server on loopback trusts one unasked."""
+        if self._secrets:
+            trusted = bool(_match(headers, self._secrets))
+        else:
+            trusted = self._checks_host and "origin" not in headers
+        if not trusted:
+            message = "a router needs the same --cluster-secret as its workers"
+            raise RequestError(message, code="invalid_api_key")
 
     def _check_host(self, headers: Headers) -> None:
         """A web page could otherwise reach a keyless server through its visitor's browser."""
@@ -126,12 +152,8 @@ class Gate:
     def _tenant(self, headers: Headers) -> str:
         if not self._keys:
             return ""
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
-        for offered in headers.get("x-api-key", ""), bearer:
-            digest = hashlib.sha256(offered.encode()).digest()
-            if sum(hmac.compare_digest(digest, key) for key in self._keys):
-                return digest.hex()
+        if digest := _match(headers, self._keys + self._secrets):
+            return digest.hex()
         raise RequestError(
             "a valid API key is needed, as a bearer token or in x-api-key", code="invalid_api_key"
         )
@@ -148,9 +170,23 @@ class Gate:
             body += piece
             if len(body) > most:
                 raise too_large
-        if nesting(whole := bytes(body)) > MAX_NESTING:
+        whole, kind = bytes(body), request.headers.get("content-type") or "json"
+        if "json" in kind.lower() and nesting(whole) > MAX_NESTING:
             raise RequestError(f"the body is nested more than {MAX_NESTING} deep")
         return whole
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _match(headers: Headers, digests: list[bytes]) -> bytes | None:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+    for offered in map(_digest, [headers.get("x-api-key", ""), bearer]):
+        if sum(hmac.compare_digest(offered, digest) for digest in digests):
+            return offered
+    return None
 
 
 def _host_name(authority: str) -> str:

@@ -1,5 +1,6 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and routers work."""
 
+import functools
 import time
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping
@@ -61,11 +62,12 @@ class Meters(NamedTuple):
 
 
 class Metrics(Collector):
-    def __init__(self, models: Mapping[str, Callable[[], Stats]]) -> None:
-        self._models = models
-        self._registry = registry = CollectorRegistry()
+    def __init__(self, read: Callable[[], Mapping[str, Stats]]) -> None:
+        """`read` gives those of each model that is listed now."""
+        self._read, self.meters = read, functools.cache(self._meters)
+        self.registry = registry = CollectorRegistry()
         registry.register(self)
-        histograms = {
+        self._histograms = {
             name: Histogram(
                 f"vllm:{name}",
                 meaning,
@@ -75,25 +77,26 @@ class Metrics(Collector):
             )
             for name, meaning in _HISTOGRAMS.items()
         }
-        ended = Counter(
+        self._ended = Counter(
             "vllm:request_success",
             "Choices that have ended.",
             ["model_name", "finished_reason"],
             registry=registry,
         )
-        self.meters = {
-            model: Meters(
-                {name: histogram.labels(model) for name, histogram in histograms.items()},
-                {why: ended.labels(model, why) for why in ("stop", "length", "abort", "error")},
-            )
-            for model in models
-        }
+
+    def _meters(self, model: str) -> Meters:
+        return Meters(
+            {name: histogram.labels(model) for name, histogram in self._histograms.items()},
+            {why: self._ended.labels(model, why) for why in ("stop", "length", "abort", "error")},
+        )
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        for model in self._read():  # One that has had no request shows its zeros.
+            self.meters(model)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
-        each = {model: read() for model, read in self._models.items()}
+        each = self._read()
         for family, table in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
             for name, (meaning, value) in table.items():
                 metric = family(f"vllm:{name}", meaning, labels=["model_name"])

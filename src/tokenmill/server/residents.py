@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tokenmill.engine.interface import Stats
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.server.catalogue import Catalogue, Listed, Loaded
+from tokenmill.server.catalogue import Catalogue, Loadable, Loaded
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,13 @@ _STOPPING = "the server is stopping"
 
 class _Waiter(NamedTuple):
     since: float
-    admitted: asyncio.Future[None]
+    admitted: asyncio.Future[Loaded]
     until: contextlib.ExitStack
 
 
 @dataclass(eq=False)
 class _Seat:
-    model: Listed
+    model: Loadable
     service: Loaded | None
     past: Stats  # Of its earlier times in memory.
     waiters: list[_Waiter] = field(default_factory=list)
@@ -44,8 +44,8 @@ class _Seat:
 class Residents:
     """A lone model loads at once. All else happens on the event loop."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._budget, lone = catalogue.budget, len(catalogue.models) == 1
+    def __init__(self, catalogue: Catalogue[Loadable]) -> None:
+        self.catalogue, lone = catalogue, len(catalogue.models) == 1
         self._seats = {
             one: _Seat(one, one.load() if lone else None, Stats(0)) for one in catalogue.models
         }
@@ -53,15 +53,19 @@ class Residents:
         self._manager: asyncio.Task[None] | None = None
         self._loader = ThreadPoolExecutor(1, "tokenmill-loader")  # One, so that it reuses its heap.
 
-    def loaded(self) -> dict[Listed, Loaded]:
+    def loaded(self) -> dict[Loadable, Loaded]:
         return {model: seat.service for model, seat in self._seats.items() if seat.service}
 
-    def stats(self, model: Listed) -> Stats:
+    def stats(self, model: Loadable) -> Stats:
         seat = self._seats[model]
         now = seat.service.engine.stats() if seat.service else Stats(0)
         return replace(now, **{k: getattr(now, k) + getattr(seat.past, k) for k in _TOTALS})
 
-    def hold(self, model: Listed, until: contextlib.ExitStack) -> asyncio.Future[None]:
+    def problem(self) -> str | None:
+        problems = (service.engine.problem() for service in self.loaded().values())
+        return next(filter(None, problems), None)
+
+    def hold(self, model: Loadable, until: contextlib.ExitStack) -> asyncio.Future[Loaded]:
         """Once that is done, the model stays loaded until the stack closes. It may be cancelled."""
         seat, admitted = self._seats[model], asyncio.get_running_loop().create_future()
         seat.waiters.append(_Waiter(time.monotonic(), admitted, until))
@@ -89,11 +93,12 @@ class Residents:
             seat.users, seat.last_used = seat.users - 1, time.monotonic()
             self._changed.set()
 
+        assert seat.service
         for _, admitted, until in seat.waiters:
             if not admitted.done():
                 seat.users += 1
                 until.callback(release)
-                admitted.set_result(None)
+                admitted.set_result(seat.service)
         seat.waiters = []
 
     async def _manage(self) -> None:
@@ -135,7 +140,7 @@ class Residents:
         return kept
 
     def _fit(self, *seats: _Seat) -> bool:
-        return sum(seat.model.size for seat in seats) <= self._budget
+        return sum(seat.model.size for seat in seats) <= self.catalogue.budget
 
     async def _load(self, seat: _Seat) -> None:
         try:

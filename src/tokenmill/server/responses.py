@@ -21,7 +21,7 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
-async def until_hang_up(receive: Receive, *work: Awaitable[None]) -> None:
+async def until_hang_up(receive: Receive, *work: Awaitable[Any]) -> None:
     """Or until any of the work ends."""
 
     async def hang_up() -> None:

@@ -7,14 +7,15 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import uvicorn
 from fastapi import FastAPI
 
+from tokenmill.cluster.wire import MAX_FRAME_BYTES
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
-from tokenmill.server.app import create_app
+from tokenmill.server.app import create_worker
 from tokenmill.server.catalogue import list_models
 from tokenmill.server.gate import is_loopback
 from tokenmill.server.settings import Settings
@@ -22,21 +23,49 @@ from tokenmill.server.store import Store
 
 logger = logging.getLogger(__name__)
 
+Start = Callable[[], Awaitable[None]]  # Runs on the server's loop, before the first request.
+
 _IDLE_SECONDS = 120
 _LAST_WORDS_SECONDS = 10  # After the deadline, for the step in flight and the closing chunks.
 
 
-class _DrainingServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, app: FastAPI, deadline: int) -> None:
+class DrainingServer(uvicorn.Server):
+    def __init__(self, app: FastAPI, deadline: int, start: Start | None = None) -> None:
+        self._state, self._deadline, self._start = app.state, deadline, start
+        config = uvicorn.Config(
+            app,
+            loop="uvloop",
+            http="httptools",
+            ws="websockets-sansio" if app.state.links else "none",
+            ws_max_size=MAX_FRAME_BYTES,
+            ws_per_message_deflate=False,
+            lifespan="off",
+            log_level="warning",
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=deadline + _LAST_WORDS_SECONDS,
+        )
         super().__init__(config)
-        self._app, self._deadline = app, deadline
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._start:
+            await self._start()
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self.server_state.tasks:
+        loop, served, links = asyncio.get_running_loop(), self._state.served, self._state.links
+        if served.room.taken:
             logger.info(f"finishing open requests, for up to {self._deadline} s")
-        asyncio.get_running_loop().call_later(self._deadline, self._app.state.served.residents.stop)
+        loop.call_later(self._deadline, served.models.stop)
+        end = loop.time() + self._deadline + _LAST_WORDS_SECONDS
+        if links:  # uvicorn would close them at once.
+            links.drain()
+            for server in self.servers:
+                server.close()
+            await asyncio.sleep(0.1)  # Orders may be on their way.
+            while links.busy and loop.time() < end and not self.force_exit:
+                await asyncio.sleep(0.1)
         await super().shutdown(sockets)
-        if runs := [run.task for run in self._app.state.background.values()]:
+        if runs := [run.task for run in self._state.background.values()]:
             await asyncio.wait(runs)
 
 
@@ -44,34 +73,41 @@ def serve(
     options: Options, models: Mapping[str, str], loras: Mapping[str, str], settings: Settings
 ) -> None:
     """`models` and `loras` go by the names that clients use."""
-    host, port, drain_seconds = settings.host, settings.port, settings.drain_seconds
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
-    with _listen(host, port) as listener:
-        app = create_app(list_models(options, models, loras), settings, store)
-        gc.freeze()  # A full collection over torch's objects would stall every stream.
-        atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
-        config = uvicorn.Config(
-            app,
-            loop="uvloop",
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_level="warning",
-            timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=drain_seconds + _LAST_WORDS_SECONDS,
-        )
-        # Once it has drained, uvicorn raises the signal again. Ignoring that makes a clean exit.
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        if not (settings.api_keys or is_loopback(host)):
-            logger.warning(f"anyone who can reach {host} can use this server; pass --api-key")
-        address = f"[{host}]" if ":" in host else host
-        names = ", ".join([*models, *loras])
-        logger.info(f"serving {names} at http://{address}:{listener.getsockname()[1]}/v1")
-        _DrainingServer(config, app, drain_seconds).run([listener])
+    with listen(settings) as listener:
+        catalogue = list_models(options, models, loras)
+        if settings.kv_events:
+            from tokenmill.cluster.publisher import Publisher
+
+            name = settings.kv_events_name or _address(settings, listener)
+            publisher = Publisher(settings.kv_events, settings.kv_events_replay, name)
+            for journal in filter(None, (model.journal for model in catalogue.models)):
+                journal.follow(publisher)
+        app = create_worker(catalogue, settings, store)
+        run(app, listener, settings, ", ".join([*models, *loras]))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def run(
+    app: FastAPI, listener: socket.socket, settings: Settings, what: str, start: Start | None = None
+) -> None:
+    gc.freeze()  # A full collection over torch's objects would stall every stream.
+    atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
+    # Once it has drained, uvicorn raises the signal again. Ignoring that makes a clean exit.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    if not (settings.api_keys or is_loopback(settings.host)):
+        logger.warning(f"anyone who can reach {settings.host} can use this server; pass --api-key")
+    logger.info(f"serving {what} at http://{_address(settings, listener)}/v1")
+    DrainingServer(app, settings.drain_seconds, start).run([listener])
+
+
+def _address(settings: Settings, listener: socket.socket) -> str:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    return f"{host}:{listener.getsockname()[1]}"
+
+
+def listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=2048)

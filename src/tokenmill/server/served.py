@@ -2,46 +2,66 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any, Protocol
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from tokenmill import exchange
+from tokenmill.engine.interface import Request, Stats
 from tokenmill.errors import RequestError
 from tokenmill.frontend.reply import Reply
 from tokenmill.frontend.service import Service
+from tokenmill.frontend.streams import Pending
+from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import SamplingBody
-from tokenmill.server.catalogue import Catalogue, Listed, Loaded
+from tokenmill.server.catalogue import Catalogue, Listed, Loaded, Model
 from tokenmill.server.gate import Visit
 from tokenmill.server.metrics import Meters, Metrics, RequestWatch
-from tokenmill.server.residents import Residents
 from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse, until_hang_up
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
 ANY_TASK = "generate", "embed", "classify"
 
 
+class Models(Protocol[Model]):
+    """This process's own, or a router's workers'."""
+
+    catalogue: Catalogue[Model]
+
+    def loaded(self) -> Mapping[Model, Loaded]: ...
+
+    def stats(self, model: Model) -> Stats: ...
+
+    def problem(self) -> str | None:
+        """Why they cannot serve, if they cannot."""
+
+    def hold(self, model: Model, until: contextlib.ExitStack) -> asyncio.Future[Loaded]: ...
+
+    def stop(self) -> None:
+        """Ends every request that runs or waits."""
+
+
 class Room:
     """The places that --max-open-requests allows."""
 
     def __init__(self, places: int) -> None:
-        self._free = places
+        self.places, self.taken = places, 0
 
     def take(self, places: int, until: contextlib.ExitStack, *, needs: int | None = 1) -> None:
         """It may overdraw, as long as `needs` places are free."""
-        if needs is not None and self._free < needs:
+        if needs is not None and self.places - self.taken < needs:
             message = "the server has as many open requests as --max-open-requests; try again soon"
             raise RequestError(message, code="queue_full")
 
         def give_back() -> None:
-            self._free += places
+            self.taken -= places
 
-        self._free -= places
+        self.taken += places
         until.callback(give_back)
 
 
@@ -67,8 +87,8 @@ class Generator:
         self.room.take(len(replies) - 1 + tiles, self.visit.held, needs=0 if tiles else None)
         return replies
 
-    async def outputs(self, replies: list[Reply]) -> exchange.Outputs:
-        watches = [RequestWatch(self.meters, reply.request.params.n) for reply in replies]
+    async def outputs(self, replies: Sequence[Pending[Request, RequestOutput]]) -> exchange.Outputs:
+        watches = [RequestWatch(self.meters, len(reply.request.choices)) for reply in replies]
         tokens = self.visit.tokens
         tokens.update(
             {"in": sum(len(reply.request.prompt) for reply in replies), "cached": 0, "out": 0}
@@ -102,30 +122,33 @@ class Generator:
 
 
 class Served:
-    def __init__(self, catalogue: Catalogue, max_open: int) -> None:
-        self.catalogue, self.residents = catalogue, Residents(catalogue)
-        self.room = Room(max_open)
-        stats = {one.name: partial(self.residents.stats, one) for one in catalogue.models}
-        self.metrics = Metrics(stats)
+    def __init__(self, models: Models[Any], max_open: int) -> None:
+        self.models, self.room = models, Room(max_open)
+        self.metrics = Metrics(
+            lambda: {one.name: models.stats(one) for one in self.catalogue.models}
+        )
+
+    @property
+    def catalogue(self) -> Catalogue[Listed]:
+        return self.models.catalogue
 
     async def hold(
         self, name: str | None, tasks: Sequence[str], visit: Visit
     ) -> tuple[Listed, Loaded]:
         model = self.catalogue.find(name, tasks)
-        if not (admitted := self.residents.hold(model, visit.held)).done():
+        if not (admitted := self.models.hold(model, visit.held)).done():
             with contextlib.ExitStack() as waiting:
                 waiting.callback(admitted.cancel)
                 self.room.take(1, waiting)
                 await until_hang_up(visit.receive, admitted)
         if admitted.cancelled():
             raise ClientDisconnect
-        admitted.result()
-        return model, self.residents.loaded()[model]
+        return model, admitted.result()
 
     async def generator(self, name: str | None, visit: Visit) -> Generator:
         model, service = await self.hold(name, ["generate"], visit)
         assert isinstance(service, Service)
-        lora, meters = model.adapters.get(name or ""), self.metrics.meters[model.name]
+        lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)
         return Generator(name or model.name, service, lora, visit, self.room, meters)
 
     def any_name(self, name: str | None) -> str | None:

@@ -20,10 +20,20 @@ class Settings:
     max_open_requests: int = 1024
     state_dir: str | None = None
     state_days: int = 30
+    cluster_secret: str | None = None
+    kv_events: str | None = None
+    kv_events_replay: str | None = None
+    kv_events_name: str | None = None
 
     def __post_init__(self) -> None:
         for key in self.api_keys:
-            if not (key and key.isascii() and key.isprintable() and " " not in key):
-                raise SetupError(
-                    "an API key must be printable ASCII, with no spaces, and not empty"
-                )
+            check_secret("an API key", key)
+        if self.cluster_secret is not None:
+            check_secret("--cluster-secret", self.cluster_secret)
+        if not self.kv_events and (self.kv_events_replay or self.kv_events_name):
+            raise SetupError("--kv-events-replay and --kv-events-name need --kv-events")
+
+
+def check_secret(name: str, secret: str) -> None:
+    if not (secret and secret.isascii() and secret.isprintable() and " " not in secret):
+        raise SetupError(f"{name} must be printable ASCII, with no spaces, and not empty")

@@ -26,8 +26,7 @@ def add_token_routes(app: FastAPI, served: Served) -> None:
         bodies = []
         for reply in await model.prepare(body):
             request = reply.request
-            pairs = zip(request.images, reply.pictures, strict=True)
-            images = [(image.digest, image.place, picture) for image, picture in pairs]
+            images = [(image.digest, image.place, image.picture) for image in request.images]
             bodies.append(rendered(body, model.name, request.prompt, request.params))
             bodies[-1]["features"] = await asyncio.to_thread(features, images) if images else None
         return bodies

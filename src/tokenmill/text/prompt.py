@@ -31,6 +31,10 @@ class Prompt:
         return bool(self.pictures) or any(media_kind(part) for parts in lists for part in parts)
 
     @property
+    def chat(self) -> Chat | None:
+        return self.content if isinstance(self.content, Chat) else self.rendered_from
+
+    @property
     def field(self) -> str:
         return self.chat_field if isinstance(self.content, Chat) else "prompt"
 

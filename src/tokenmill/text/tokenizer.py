@@ -4,12 +4,10 @@ import codecs
 import functools
 import re
 import secrets
-from typing import Any
+from typing import Any, Protocol
 
 import tokenizers
 from tokenizers import normalizers
-
-from tokenmill.weights.source import Source
 
 # Put inside a control token's text, this stops it matching; the normaliser then takes it out.
 # Random, so that no request holds it. Digits, so that no template filter changes it.
@@ -22,7 +20,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def open_tokenizer(source: Source, transient: bool) -> tokenizers.Tokenizer:
+class Vocabulary(Protocol):
+    def tokenizer(self) -> tokenizers.Tokenizer: ...
+
+    def tokenizer_config(self) -> dict[str, Any]: ...
+
+
+def open_tokenizer(source: Vocabulary, transient: bool) -> tokenizers.Tokenizer:
     """The library's cache of words outlives its tokenizer, so one that comes and goes has none."""
     inner = source.tokenizer()
     if transient and isinstance(inner.model, tokenizers.models.BPE):
@@ -33,7 +37,7 @@ def open_tokenizer(source: Source, transient: bool) -> tokenizers.Tokenizer:
 class Tokenizer:
     """With no source it has no vocabulary: it refuses text, and no token has any."""
 
-    def __init__(self, source: Source | None, transient: bool = False) -> None:
+    def __init__(self, source: Vocabulary | None, transient: bool = False) -> None:
         empty = tokenizers.models.BPE()
         inner = open_tokenizer(source, transient) if source else tokenizers.Tokenizer(empty)
         self._inner, config = inner, source.tokenizer_config() if source else {}

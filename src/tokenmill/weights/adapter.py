@@ -32,6 +32,7 @@ class Adapter:
 
     pairs: Mapping[str, Pair]
     digest: str
+    name: str = ""
 
     def joined(self, columns: Mapping[str, NDArray[np.int64]], width: int) -> Pair | None:
         """One pair for matrices that are packed side by side, with outputs in these columns."""

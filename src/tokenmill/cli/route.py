@@ -1,0 +1,53 @@
+"""The flags of `tokenmill route`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tokenmill.cli import flags
+from tokenmill.options import parse_size
+from tokenmill.router.settings import Routing
+from tokenmill.server.settings import Settings
+
+
+def route(
+    worker: Annotated[
+        list[str],
+        Option(metavar="URL", help="tokenmill's or any OpenAI-compatible server. Repeatable."),
+    ],
+    host: flags.Host = Settings.host,
+    port: flags.Port = Settings.port,
+    cluster_secret: flags.ClusterSecret = None,
+    stall_timeout: Annotated[
+        int, Option(min=1, max=86_400, help="A worker that is silent for so many seconds is lost.")
+    ] = Routing.stall_seconds,
+    max_retries: Annotated[
+        int, Option(min=0, max=100, help="How often a request may move to another worker.")
+    ] = Routing.max_retries,
+    drain_timeout: flags.DrainTimeout = Settings.drain_seconds,
+    api_key: flags.ApiKeys = None,
+    allowed_host: flags.AllowedHosts = None,
+    allowed_origin: flags.AllowedOrigins = None,
+    allowed_media_host: flags.MediaHosts = None,
+    max_body_size: flags.BodySize = "32MB",
+    max_open_requests: flags.OpenRequests = 65_536,
+    state_dir: flags.StateDir = None,
+    state_days: flags.StateDays = Settings.state_days,
+) -> None:
+    """Serve several workers as one: by what each has cached, and past any that fails."""
+    from tokenmill.router import run
+
+    routing = Routing(worker, cluster_secret, stall_timeout, max_retries, allowed_media_host or ())
+    settings = Settings(
+        host=host,
+        port=port,
+        drain_seconds=drain_timeout,
+        api_keys=api_key or (),
+        allowed_hosts=allowed_host or (),
+        allowed_origins=allowed_origin or (),
+        max_body_bytes=parse_size(max_body_size, "--max-body-size"),
+        max_open_requests=max_open_requests,
+        state_dir=state_dir,
+        state_days=state_days,
+    )
+    run.route(routing, settings)

@@ -1,0 +1,1 @@
+"""What a worker and its routers say to each other."""

@@ -1,0 +1,169 @@
+"""The link between a router and a worker: one WebSocket, whose frames are lists of messages.
+
+Tokens, blocks and the heartbeat share it, so they arrive in order, and are lost only all at once.
+"""
+
+import json
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+
+from tokenmill.backends.contract import Picked
+from tokenmill.engine.interface import Request
+from tokenmill.outputs import RequestMetrics
+from tokenmill.params import SamplingParams
+from tokenmill.sampling.finish import Finish
+from tokenmill.sampling.rules import Progress
+from tokenmill.sampling.steering import Retries
+from tokenmill.text.parts import Picture
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.template import Chat
+from tokenmill.text.tools import Tool, Toolbox
+
+# A worker gives LINK in this header of /v1/models. An incompatible change needs another path.
+HEADER, LINK, CARD = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
+HEARTBEAT_SECONDS = 0.25
+MAX_FRAME_BYTES = 1 << 30
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Order(_Message):
+    """A request, to start or to go on from its `record`."""
+
+    id: int
+    model: str  # Or its adapter.
+    tokens: list[int]
+    terms: str  # The client's own values, as JSON, since msgpack cannot hold them all.
+    priority: int
+    tenant: str
+    label: str | None
+    prediction: list[int]
+    pictures: list[tuple[bytes, bool, int, int]]  # File, coarse, and the place's start and stop.
+    record: dict[int, Progress]
+
+    @classmethod
+    def of(cls, model: str, request: Request) -> "Order":
+        params, chat = vars(request.params) | {"prediction": None}, request.chat
+        del params["output_kind"]
+        terms = {"params": params, "salt": request.cache_salt, "chat": chat and _brief(chat)}
+        return cls(
+            0,
+            request.adapter.name if request.adapter else model,
+            request.prompt,
+            json.dumps(terms, default=vars),
+            request.priority,
+            request.tenant,
+            request.label,
+            request.prediction,
+            [(*image.picture, image.place.start, image.place.stop) for image in request.images],
+            {},
+        )
+
+    def read(self) -> tuple[Prompt, SamplingParams]:
+        terms = json.loads(self.terms)
+        params = terms["params"]
+        params["logit_bias"] = {int(id): bias for id, bias in (params["logit_bias"] or {}).items()}
+        if self.record:  # The prompt's scores came with the first token.
+            params["prompt_logprobs"] = None
+        prompt = Prompt(
+            self.tokens,
+            cache_salt=terms["salt"],
+            rendered_from=terms["chat"] and _chat(**terms["chat"]),
+            pictures=[Picture(file, coarse) for file, coarse, _, _ in self.pictures],
+            places=[range(start, stop) for _, _, start, stop in self.pictures],
+        )
+        return prompt, SamplingParams(**params)
+
+
+def _brief(chat: Chat) -> dict[str, Any]:
+    """What steers the reply. The rest is in the tokens."""
+    last = chat.messages[-1:] if chat.continue_final_message else []
+    box = chat.toolbox
+    tools = [(tool.name, tool.description, tool.strict, tool.text) for tool in box.declared]
+    toolbox = tools, [tool.name for tool in box.callable], box.required, box.parallel
+    return vars(replace(chat, messages=last, documents=None)) | {"toolbox": toolbox}
+
+
+def _chat(toolbox: Any, **rest: Any) -> Chat:
+    declared, callable, required, parallel = toolbox
+    tools = {
+        name: Tool(name, description, json.loads(text), strict, text)
+        for name, description, strict, text in declared
+    }
+    box = Toolbox(tuple(tools.values()), tuple(tools[one] for one in callable), required, parallel)
+    return Chat(**rest, toolbox=box)
+
+
+class Abort(_Message):
+    id: int
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """A model that a worker lists."""
+
+    name: str
+    task: str | None = None  # Another kind of server does not say.
+    context: int | None = None
+    adapters: tuple[str, ...] = ()
+    card: str | None = None  # The digest of a generator's.
+
+
+class Hello(_Message):
+    offers: list[Offer]
+
+
+class Resident(msgspec.Struct, array_like=True):
+    """A generator that is in memory."""
+
+    context: int
+    digest: str | None
+    numerics: str
+    blocks: int
+    used_blocks: int
+    running: int
+    waiting: int
+
+
+class Status(_Message):
+    places: int  # For this router's requests, those that are open included.
+    others: int  # Open requests that came another way.
+    draining: bool
+    problem: str | None
+    residents: dict[str, Resident]
+
+
+class Blocks(_Message):
+    model: str
+    change: Literal["stored", "removed", "cleared"]
+    hashes: list[int]
+
+
+class Token(_Message):
+    """An engine's event."""
+
+    id: int
+    choice: int
+    picked: Picked | None
+    finish: Finish | None
+    retries: Retries | None
+    cached_tokens: int
+    metrics: RequestMetrics
+    # Only an order's first has these.
+    numerics: str | None = None
+    prompt_scores: list[Picked] | None = None
+
+
+class Refusal(_Message):
+    id: int
+    why: str
+
+
+ToWorker = Order | Abort
+ToRouter = Hello | Status | Blocks | Token | Refusal
+read_orders = msgspec.msgpack.Decoder(list[ToWorker]).decode
+read_reports = msgspec.msgpack.Decoder(list[ToRouter]).decode
+encode = msgspec.msgpack.encode

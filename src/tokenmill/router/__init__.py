@@ -1,0 +1,1 @@
+"""Chooses a worker for each request, and another if that one fails."""

@@ -1,0 +1,143 @@
+"""The workers, and their models as the server's routes use them."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+from dataclasses import dataclass, replace
+
+import httpx2
+import msgspec
+
+from tokenmill.cluster.wire import Offer
+from tokenmill.engine.interface import Stats
+from tokenmill.errors import RequestError
+from tokenmill.frontend.card import Card
+from tokenmill.frontend.service import Service, Weights
+from tokenmill.params import LoRARequest
+from tokenmill.router.metrics import FleetMetrics
+from tokenmill.router.picker import Picker
+from tokenmill.router.remote import RemoteEngine
+from tokenmill.router.settings import Routing
+from tokenmill.router.worker import Owner, Worker
+from tokenmill.server.catalogue import Catalogue, Listed, Loaded
+
+logger = logging.getLogger(__name__)
+
+_FIRST_CHECK_SECONDS = 5  # A worker that is still loading does not hold up the start for longer.
+
+
+@dataclass(eq=False)
+class _Replicas:
+    """The workers that have one card."""
+
+    service: Service
+    engine: RemoteEngine
+    visits: int = 0
+
+
+class Fleet:
+    def __init__(self, routing: Routing) -> None:
+        self.routing, self.picker = routing, Picker()
+        tls = httpx2.create_ssl_context()
+        self._owner = Owner(routing, self.picker, tls, self._learn, self._survey)
+        self.workers = [Worker(url, self._owner) for url in routing.urls]
+        self.metrics = FleetMetrics(self.workers)
+        self.catalogue = Catalogue[Listed]([])
+        self.healthy: list[Worker] = []
+        # The healthy workers' offers, by a model's or an adapter's name. None has them all.
+        self.offers: dict[str | None, list[tuple[Worker, Offer]]] = {}
+        self._replicas: dict[Offer, _Replicas] = {}
+        self._chosen: dict[str, _Replicas] = {}
+        self._learning, self._stopped = asyncio.Lock(), False
+
+    async def start(self) -> None:
+        self._watches = [asyncio.create_task(worker.watch()) for worker in self.workers]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_CHECK_SECONDS):
+                for worker in self.workers:
+                    await worker.checked.wait()
+
+    def loaded(self) -> dict[Listed, Loaded]:
+        chosen = ((model, self._chosen.get(model.name)) for model in self.catalogue.models)
+        return {model: one.service for model, one in chosen if one}
+
+    def stats(self, model: Listed) -> Stats:
+        each = [one for worker in self.workers if (one := worker.residents.get(model.name))]
+        gauges = "blocks", "used_blocks", "running", "waiting"
+        sums = {name: sum(getattr(one, name) for one in each) for name in gauges}
+        return replace(self.metrics.totals[model.name], **sums)
+
+    def problem(self) -> str | None:
+        if self._stopped:
+            return "the router is stopping"
+        return None if self.healthy else "no worker is healthy"
+
+    def hold(self, model: Listed, until: contextlib.ExitStack) -> asyncio.Future[Loaded]:
+        if self._stopped or not (replicas := self._chosen.get(model.name)):
+            why = self.problem() or f"no healthy worker has {model.name}"
+            raise RequestError(why, code="unavailable")
+        engine = replicas.engine
+        self.picker.admit(list(engine.workers), max(replicas.visits - len(engine.flights), 0))
+
+        def leave() -> None:
+            replicas.visits -= 1
+
+        replicas.visits += 1
+        until.callback(leave)
+        (ready := asyncio.Future[Loaded]()).set_result(replicas.service)
+        return ready
+
+    def stop(self) -> None:
+        self._stopped = True
+        for replicas in self._replicas.values():
+            replicas.engine.abort()
+
+    async def _learn(self, worker: Worker, offer: Offer) -> None:
+        async with self._learning:
+            if offer in self._replicas:
+                return
+            card = msgspec.json.decode(await worker.card(offer.name), type=Card)
+            engine = RemoteEngine(offer.name, card.limits, self._owner, self.metrics)
+            service = await asyncio.to_thread(card.open, engine, self.routing.allowed_media_hosts)
+            if offer.name in self._chosen:
+                logger.warning(
+                    f"{worker.url} differs from other workers in the tokenizer, template, limits "
+                    f"or adapters of {offer.name}; requests go to the kind that most workers have"
+                )
+            self._replicas[offer] = _Replicas(service, engine)
+
+    def _survey(self) -> None:
+        """A worker that is down still lists its models, so that they give 503 and not 404."""
+        self.healthy = [worker for worker in self.workers if worker.healthy]
+        self.offers, having = collections.defaultdict(list), collections.defaultdict(list)
+        for worker in self.healthy:
+            for offer in worker.offers:
+                having[offer].append(worker)
+                for name in None, offer.name, *offer.adapters:
+                    self.offers[name].append((worker, offer))
+        known = dict.fromkeys(offer for worker in self.workers for offer in worker.offers)
+        for offer, replicas in list(self._replicas.items()):
+            replicas.engine.employ(having[offer])
+            if offer not in known and not replicas.visits:
+                del self._replicas[offer]
+
+        best: dict[str, Offer] = {}
+        for offer in sorted(
+            known, key=lambda one: (not having[one], not one.task, -len(having[one]))
+        ):
+            best.setdefault(offer.name, offer)
+        offers = [offer for offer in known if best[offer.name] == offer]
+        self.catalogue = Catalogue(list(map(_listed, offers)))
+        self._chosen = {one.name: self._replicas[one] for one in offers if one.card and having[one]}
+        for offer in filter(lambda one: one.name in self._chosen, offers):
+            residents = filter(None, (worker.residents.get(offer.name) for worker in having[offer]))
+            digests = {one.digest for one in residents}
+            self._chosen[offer.name].service.weights = Weights(
+                *digests if len(digests) == 1 else ()
+            )
+
+
+def _listed(offer: Offer) -> Listed:
+    adapters = {name: LoRARequest(name, id, "") for id, name in enumerate(offer.adapters, 1)}
+    return Listed(offer.name, offer.task or "generate", offer.context, adapters)

@@ -1,0 +1,71 @@
+"""A request's record: what its client has had, and so where another worker goes on from."""
+
+import secrets
+import time
+from dataclasses import replace
+
+from tokenmill.backends.contract import Picked
+from tokenmill.cluster import wire
+from tokenmill.engine.interface import Event, Request, Sink, Stats
+from tokenmill.outputs import RequestMetrics
+from tokenmill.sampling.finish import Finish
+from tokenmill.sampling.rules import Progress
+
+
+class Flight:
+    def __init__(self, model: str, request: Request, sink: Sink, totals: Stats) -> None:
+        if request.params.seed in (None, -1):
+            request = replace(request, params=replace(request.params, seed=secrets.randbits(64)))
+        self.request, self._sink, self._totals = request, sink, totals
+        self.open = {choice: Progress() for choice in request.choices}
+        self.numerics: str | None = None  # Of the worker whose tokens the client had last.
+        self._order = wire.Order.of(model, request)
+        self._metrics = self._earlier = RequestMetrics(time.time())
+        self._cached = 0
+        self._scores: list[Picked] | None = None  # The prompt's.
+        self._beams: list[wire.Token] = []
+
+    def order(self) -> wire.Order:
+        """For the next worker."""
+        self._earlier, self._beams = self._metrics, []
+        self._order.record = {} if self.numerics is None else self.open
+        return self._order
+
+    def take(self, token: wire.Token) -> None:
+        if not self.request.params.use_beam_search:
+            return self._deliver(token)
+        self._beams.append(token)  # A search starts again, so its client gets all or nothing.
+        if token.finish and sum(bool(one.finish) for one in self._beams) == len(self.open):
+            for one in self._beams:
+                self._deliver(one)
+
+    def end(self, finish: Finish) -> None:
+        for choice in list(self.open):
+            self._send(choice, None, finish)
+
+    def _deliver(self, token: wire.Token) -> None:
+        now, earlier = token.metrics, self._earlier
+        if self.numerics is None:
+            self._cached, self._scores = token.cached_tokens, token.prompt_scores
+            self._totals.prompt_tokens += len(self.request.prompt)
+            self._totals.cached_tokens += token.cached_tokens
+            first = time.time() - earlier.arrival_time
+            self._earlier = earlier = RequestMetrics(earlier.arrival_time, now.queue_wait, first)
+        self._metrics = replace(
+            earlier,
+            drafted_tokens=earlier.drafted_tokens + now.drafted_tokens,
+            accepted_tokens=earlier.accepted_tokens + now.accepted_tokens,
+        )
+        self.numerics = token.numerics or self.numerics
+        if token.picked:
+            progress = self.open[token.choice]
+            progress.tokens.append(token.picked.token)
+            progress.retries = token.retries
+            self._totals.generated_tokens += 1
+        self._send(token.choice, token.picked, token.finish)
+
+    def _send(self, choice: int, picked: Picked | None, finish: Finish | None) -> None:
+        if finish:
+            del self.open[choice]
+        id, scores = self.request.id, self._scores
+        self._sink(Event(id, choice, picked, finish, scores, self._cached, self._metrics))

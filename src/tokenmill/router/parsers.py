@@ -1,0 +1,149 @@
+"""Which requests the router understands, and what it reads from them and their replies."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import pydantic
+from xxhash import xxh3_64_intdigest
+
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.errors import RequestError
+from tokenmill.protocols import pooling
+from tokenmill.protocols.chat import ChatBody
+from tokenmill.protocols.completions import CompletionBody
+from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody, invalid_body
+from tokenmill.protocols.generate import GenerateBody
+from tokenmill.protocols.messages import MessagesBody
+from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
+from tokenmill.router.picker import Ask
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.template import Chat
+
+_BYTES_A_TOKEN = 4  # Without the worker's tokenizer, text stands in for tokens.
+_MOST_BLOCKS = 8192  # An image's file is text too.
+
+
+class _Named(msgspec.Struct):
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class Parser:
+    body: type[Body]
+    tasks: tuple[str, ...] = ("generate",)
+    skips_reply: bool = False  # It holds no usage.
+    protocol: str = r"application/(.+\+)?json"  # The media types that it claims.
+
+    def model(self, data: bytes) -> str | None:
+        """All that it takes to tell whether the router's own app answers."""
+        try:
+            return msgspec.json.decode(data, type=_Named).model
+        except ValueError:  # The slower reader takes more, and names the fault.
+            return self.read(data)[0].model
+
+    def read(self, data: bytes) -> tuple[Body, Ask]:
+        """For a request that is passed on. Fields that only we lack are the worker's to judge."""
+        try:
+            fields = json.loads(data)
+        except ValueError as error:
+            raise RequestError(f"the body is not JSON: {error}") from None
+        if isinstance(fields, dict):
+            foreign = UNSUPPORTED.keys() - self.body.model_fields.keys()
+            fields = {name: value for name, value in fields.items() if name not in foreign}
+        try:
+            body = self.body.model_validate(fields)
+        except pydantic.ValidationError as error:
+            raise invalid_body(error.errors()[0]) from None
+        stored = isinstance(body, ResponsesBody) and body.needs_store()
+        if stored or self.skips_reply or not isinstance(body, SamplingBody):
+            return body, Ask()
+        job = body.generation({})
+        blocks = list(_blocks(body.model, job.prompts[0]))
+        return body, Ask(blocks, len(blocks) * BLOCK_SIZE, len(job.prompts) * job.params.n)
+
+
+_ANY = "generate", "embed", "classify"
+_PARSERS = {
+    "/v1/completions": Parser(CompletionBody),
+    "/v1/chat/completions": Parser(ChatBody),
+    "/v1/messages": Parser(MessagesBody),
+    "/v1/responses": Parser(ResponsesBody),
+    "/inference/v1/generate": Parser(GenerateBody),
+    "/v1/completions/render": Parser(CompletionBody, skips_reply=True),
+    "/v1/chat/completions/render": Parser(ChatBody, skips_reply=True),
+    "/v1/messages/count_tokens": Parser(MessagesBody, skips_reply=True),
+    "/tokenize": Parser(TokenizeBody, _ANY, skips_reply=True),
+    "/detokenize": Parser(DetokenizeBody, _ANY, skips_reply=True),
+    **{path: Parser(body, body.tasks) for path, body in pooling.ROUTES.items()},
+}
+
+
+def claims_path(method: str, path: str) -> bool:
+    return method == "POST" and path in _PARSERS
+
+
+def claim(path: str, content_type: str) -> Parser | None:
+    parser, media_type = _PARSERS.get(path), content_type.partition(";")[0].strip().lower()
+    return parser if parser and re.fullmatch(parser.protocol, media_type) else None
+
+
+def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:
+    content: Any = prompt.content
+    if isinstance(content, Chat):
+        content = [[tool.declaration() for tool in content.toolbox.declared], content.messages]
+    text, size = json.dumps(content).encode(), BLOCK_SIZE * _BYTES_A_TOKEN
+    hash = xxh3_64_intdigest(ascii((model, prompt.cache_salt)).encode())
+    for start in range(0, min(len(text) // size, _MOST_BLOCKS) * size, size):
+        yield (hash := xxh3_64_intdigest(text[start : start + size], hash))
+
+
+class _Part(msgspec.Struct):
+    """A reply or an event. Anthropic's and the Responses' events have theirs one level down."""
+
+    id: Any = None
+    usage: Json | None = None
+    message: "_Part | None" = None
+    response: "_Part | None" = None
+
+
+class ReplyReader:
+    """Finds the id and the usage in a reply of any dialect, whole or streamed."""
+
+    def __init__(self) -> None:
+        self.id: Any = None
+        self._usage: Json = {}
+        self._line = b""
+
+    def read(self, document: bytes) -> None:
+        try:
+            part = msgspec.json.decode(document, type=_Part)
+        except (ValueError, RecursionError):  # The reply is the worker's own affair.
+            return
+        part = part.response or part.message or part
+        self.id = self.id or part.id
+        self._usage |= {name: value for name, value in (part.usage or {}).items() if value}
+
+    def read_events(self, chunk: bytes) -> None:
+        *lines, self._line = (self._line + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (not self.id or b'"usage"' in line):
+                self.read(line[5:])
+
+    def tokens(self) -> dict[str, int]:
+        def count(*names: str, within: Any = self._usage) -> int:
+            found = map(within.get, names) if isinstance(within, dict) else ()
+            return sum(value for value in found if isinstance(value, int))
+
+        usage = self._usage
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        apart = "cache_read_input_tokens", "cache_creation_input_tokens"  # Anthropic's.
+        return {
+            "in": count("prompt_tokens") or count("input_tokens", *apart),
+            "cached": count("cached_tokens", within=details) or count(apart[0]),
+            "out": count("completion_tokens") or count("output_tokens"),
+        }

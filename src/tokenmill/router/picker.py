@@ -1,0 +1,164 @@
+"""Chooses the worker on which a request costs least. It does no I/O, and knows no dialect."""
+
+import collections
+import itertools
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.cache.keys import extend_keys, short
+from tokenmill.engine.interface import Request
+from tokenmill.errors import RequestError
+
+# Costs are in prompt tokens that the request waits for. One that is computed again counts several
+# times, since it also holds up the worker's other streams, and takes room in a second cache.
+_MISS = 4
+_STREAM = 64  # What an open stream takes from a newcomer.
+_GUESSED_BLOCKS = 32_768  # In the cache of a worker that does not report it.
+
+
+class Ask(NamedTuple):
+    """With no fields, a request of which nothing is known."""
+
+    blocks: Sequence[int] = ()  # The hashes of its prompt's full blocks.
+    tokens: int = 0
+    choices: int = 1
+
+    @classmethod
+    def of(cls, model: str, request: Request) -> "Ask":
+        prompt, media = request.prompt, request.marks().media
+        keys = extend_keys([], request.root(model), prompt, len(prompt), media)
+        return cls(list(map(short, keys)), len(prompt), request.params.n)
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """What is known of a worker. Its owner keeps the first group of fields up to date."""
+
+    number: int
+    reports: bool = False  # Its blocks. If not, they are estimated from what it was sent.
+    cache_blocks: int = _GUESSED_BLOCKS
+    kv_use: float = 0.0  # The share of them that running requests hold.
+    places: int = sys.maxsize
+    others: int = 0  # Requests that this picker did not send.
+
+    requests: int = 0
+    streams: int = 0
+    backlog: int = 0  # Prompt tokens that it has yet to compute.
+    last_miss: int = 0
+    stored: collections.OrderedDict[int, str] = field(default_factory=collections.OrderedDict)
+    promised: collections.Counter[int] = field(default_factory=collections.Counter)
+
+
+@dataclass(slots=True)
+class Ticket:
+    seat: Seat
+    choices: int
+    uncached: int
+    promised: Sequence[int]  # So that requests which arrive together with one prefix stay together.
+
+
+class Picker:
+    def __init__(self) -> None:
+        self._holders: dict[int, int] = {}  # For each block, a bit for each seat.
+        self._numbers, self._picks = itertools.count(), itertools.count(1)
+
+    def seat(self) -> Seat:
+        return Seat(next(self._numbers))
+
+    def admit(self, seats: Sequence[Seat], coming: int = 0) -> None:
+        """`coming` requests have been admitted, and not yet picked for."""
+        if not seats:
+            raise RequestError("no healthy worker can take this request", code="unavailable")
+        free = itertools.accumulate(max(seat.places - seat.requests, 0) for seat in seats)
+        if not any(places > coming for places in free):
+            raise RequestError("every worker is full; try again soon", code="queue_full")
+
+    def pick(self, ask: Ask, seats: Sequence[Seat]) -> Ticket:
+        """A full seat is taken only if all are. Among equals, new prompts go round."""
+        depths, tokens = self._depths(ask.blocks), ask.tokens
+
+        def cost(seat: Seat) -> tuple[float, int]:
+            uncached = tokens - depths.get(seat.number, 0) * BLOCK_SIZE
+            empty = (seat.cache_blocks - len(seat.stored) - len(seat.promised)) * BLOCK_SIZE
+            evicted = uncached if empty <= 0 else 0 if empty > uncached else uncached - empty
+            queue = seat.backlog + _STREAM * (seat.streams + seat.others)
+            preempted = tokens * seat.kv_use * seat.kv_use
+            return _MISS * uncached + evicted + queue + preempted, seat.last_miss
+
+        seat = min([one for one in seats if one.requests < one.places] or seats, key=cost)
+        depth = depths.get(seat.number, 0)
+        uncached = tokens - depth * BLOCK_SIZE
+        ticket = Ticket(seat, ask.choices, uncached, ask.blocks[depth:] if seat.reports else ())
+        if 2 * uncached >= tokens:
+            seat.last_miss = next(self._picks)
+        seat.requests += 1
+        seat.streams += ask.choices
+        seat.backlog += uncached
+        seat.promised.update(ticket.promised)
+        self._mark(seat, ticket.promised)
+        if not seat.reports:
+            self._estimate(seat, ask.blocks)
+        return ticket
+
+    def started(self, ticket: Ticket) -> None:
+        """Its prompt is computed, so the worker has reported whatever blocks it kept."""
+        seat = ticket.seat
+        for block in ticket.promised:
+            if left := seat.promised.pop(block) - 1:
+                seat.promised[block] = left
+        self._unmark(seat, ticket.promised)
+        seat.backlog -= ticket.uncached
+        ticket.uncached, ticket.promised = 0, ()
+
+    def finished(self, ticket: Ticket) -> None:
+        self.started(ticket)
+        ticket.seat.requests -= 1
+        ticket.seat.streams -= ticket.choices
+
+    def stored(self, seat: Seat, model: str, blocks: Sequence[int]) -> None:
+        seat.stored.update(dict.fromkeys(blocks, model))
+        self._mark(seat, blocks)
+
+    def removed(self, seat: Seat, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            seat.stored.pop(block, None)
+        self._unmark(seat, blocks)
+
+    def cleared(self, seat: Seat, model: str | None = None) -> None:
+        """Without a model, all of them: after a gap in its reports, nothing is known."""
+        self.removed(seat, [block for block, its in seat.stored.items() if model in (None, its)])
+
+    def _depths(self, blocks: Sequence[int]) -> dict[int, int]:
+        """How many of the first blocks each seat has, by its number."""
+        depths, left = {}, self._holders.get(blocks[0], 0) if blocks else 0
+        for depth, block in enumerate([*blocks, -1]):
+            if not left:
+                break
+            out = left & ~self._holders.get(block, 0)
+            left ^= out
+            while out:
+                number = out.bit_length() - 1
+                depths[number], out = depth, out ^ (1 << number)
+        return depths
+
+    def _estimate(self, seat: Seat, blocks: Sequence[int]) -> None:
+        self.stored(seat, "", blocks)
+        for block in reversed(blocks):  # A prefix outlives what follows it.
+            seat.stored.move_to_end(block)
+        excess = max(len(seat.stored) - seat.cache_blocks, 0)
+        self.removed(seat, list(itertools.islice(seat.stored, excess)))
+
+    def _mark(self, seat: Seat, blocks: Iterable[int]) -> None:
+        holders, bit = self._holders, 1 << seat.number
+        for block in blocks:
+            holders[block] = holders.get(block, 0) | bit
+
+    def _unmark(self, seat: Seat, blocks: Iterable[int]) -> None:
+        holders, others = self._holders, ~(1 << seat.number)
+        for block in blocks:
+            kept = block in seat.stored or block in seat.promised
+            if not kept and (left := holders.pop(block, 0) & others):
+                holders[block] = left

@@ -1,0 +1,133 @@
+"""Passes a request to a worker as it is, and its reply back."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import httpx2
+from starlette.types import Scope, Send
+
+from tokenmill.errors import RequestError
+from tokenmill.router.fleet import Fleet
+from tokenmill.router.parsers import ReplyReader
+from tokenmill.router.picker import Ask, Ticket
+from tokenmill.router.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+Headers = list[tuple[bytes, bytes]]
+
+_ONE_HOP = {
+    *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization"),
+    *(b"proxy-connection", b"te", b"trailer", b"transfer-encoding", b"upgrade"),
+}
+# The router has answered for these. So are headers by which a gateway tells a worker where to go.
+_NOT_SENT = b"host", b"content-length", b"expect", b"origin", b"x-request-id"
+_ROUTING = b"x-gateway-", b"x-prefiller-", b"x-encoder-", b"x-data-parallel-", b"x-envoy-"
+_KEYS = b"authorization", b"x-api-key"
+_NOT_RETURNED = b"date", b"server", b"access-control-"
+_BUSY = 429, 503
+
+
+@dataclass
+class Relay:
+    """With a `reader`, a parser has claimed the request, and so it is safe to send twice."""
+
+    fleet: Fleet
+    scope: Scope
+    body: bytes
+    send: Send
+    claimed: bool
+    reader: ReplyReader | None = None
+    saw: Callable[[Worker], None] = lambda _: None  # Called before each part of a reply is sent.
+    _begun: bool = False
+
+    async def run(self, ask: Ask, workers: Sequence[Worker]) -> None:
+        picker, left = self.fleet.picker, {worker.seat: worker for worker in workers}
+        picker.admit(list(left))
+        for tries_left in reversed(range(self.fleet.routing.max_retries + 1)):
+            if not (seats := [seat for seat, worker in left.items() if worker.healthy]):
+                break
+            ticket = picker.pick(ask, seats)
+            worker = left.pop(ticket.seat)
+            self.fleet.metrics.sent(worker).inc()
+            try:
+                async with worker.unless_stalled():
+                    if await self._exchange(worker, ticket, last=not (tries_left and seats[1:])):
+                        return
+            except (httpx2.TransportError, TimeoutError) as error:
+                unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
+                if unsent and not worker.ours:  # Ours are watched through their links.
+                    worker.fail(error)
+                logger.warning(f"{self.scope['visit'].caller.label} lost {worker.url}: {error!r}")
+                if self._begun:  # The server closes the connection, so the client sees the cut.
+                    return self.fleet.metrics.given_up.inc()
+                if not (unsent or self.claimed):
+                    break
+            finally:
+                picker.finished(ticket)
+        self.fleet.metrics.given_up.inc()
+        raise RequestError("no worker finished this request", code="unavailable")
+
+    async def _exchange(self, worker: Worker, ticket: Ticket, last: bool) -> bool:
+        """False if the worker is too busy, and another should be asked."""
+        reply = await worker.http.handle_async_request(self._request(worker))
+        async with contextlib.aclosing(reply):
+            if self.claimed and reply.status_code in _BUSY and not last:
+                return False
+            events = reply.headers.get("content-type", "").startswith("text/event-stream")
+            if self.claimed and not events:  # Until it is whole, another worker can still answer.
+                whole = b"".join([part async for part in reply.aiter_raw()])
+                if self.reader:
+                    await asyncio.to_thread(self.reader.read, whole)
+                await self._write(worker, reply, whole, more=False)
+                return True
+            await self._write(worker, reply, b"")
+            async for part in reply.aiter_raw():
+                self.fleet.picker.started(ticket)
+                if self.reader:
+                    self.reader.read_events(part)
+                await self._write(worker, reply, part)
+            await self._write(worker, reply, b"", more=False)
+        return True
+
+    def _request(self, worker: Worker) -> httpx2.Request:
+        """The address is the worker's alone. The target is the client's, byte for byte."""
+        scope, caller = self.scope, self.scope["visit"].caller
+        own = worker.credentials | {"x-request-id": caller.label}
+        dropped = [*_NOT_SENT, *_ROUTING, *_KEYS * bool(caller.tenant or worker.credentials)]
+        if self.reader:
+            dropped.append(b"accept-encoding")
+        headers = _passed(scope["headers"], dropped)
+        headers += [(name.encode(), value.encode()) for name, value in own.items()]
+        query = scope["query_string"]
+        extensions = {
+            "target": scope["raw_path"] + (b"?" + query if query else b""),
+            "timeout": {"connect": self.fleet.routing.stall_seconds},
+        }
+        return httpx2.Request(
+            scope["method"], worker.url, headers=headers, content=self.body, extensions=extensions
+        )
+
+    async def _write(
+        self, worker: Worker, reply: httpx2.Response, part: bytes, *, more: bool = True
+    ) -> None:
+        self.saw(worker)
+        if not self._begun:
+            self._begun, headers = True, _passed(reply.headers.raw, _NOT_RETURNED)
+            start = {"type": "http.response.start", "status": reply.status_code}
+            await self.send(start | {"headers": headers})
+        await self.send({"type": "http.response.body", "body": part, "more_body": more})
+
+
+def _passed(headers: Headers, dropped: Iterable[bytes]) -> Headers:
+    """A dropped name that ends in a hyphen stands for all that start with it."""
+    headers = [(name.lower(), value) for name, value in headers]
+    listed = (
+        b",".join(value for name, value in headers if name == b"connection").lower().split(b",")
+    )
+    names = {*_ONE_HOP, *dropped, *map(bytes.strip, listed)}
+    starts = tuple(name for name in names if name.endswith(b"-"))
+    return [pair for pair in headers if pair[0] not in names and not pair[0].startswith(starts)]

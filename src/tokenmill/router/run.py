@@ -1,0 +1,26 @@
+"""The server's app, over a fleet."""
+
+from functools import partial
+
+from fastapi import FastAPI
+
+from tokenmill.router.fleet import Fleet
+from tokenmill.router.front import Front
+from tokenmill.router.settings import Routing
+from tokenmill.server.app import create_app
+from tokenmill.server.run import listen, run
+from tokenmill.server.settings import Settings
+from tokenmill.server.store import Store
+
+
+def create_router(fleet: Fleet, settings: Settings, store: Store) -> FastAPI:
+    app = create_app(fleet, settings, store, partial(Front, fleet))
+    app.state.served.metrics.registry.register(fleet.metrics.registry)
+    return app
+
+
+def route(routing: Routing, settings: Settings) -> None:
+    store = Store(settings.state_dir, settings.state_days)
+    with listen(settings) as listener:
+        app = create_router(fleet := Fleet(routing), settings, store)
+        run(app, listener, settings, "its workers' models", fleet.start)

@@ -1,0 +1,230 @@
+"""One worker as its router knows it: its health, its models, and the link if it is one of ours."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+import httpx2
+import msgspec
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from tokenmill.cluster import wire
+from tokenmill.router.picker import Picker
+from tokenmill.router.settings import Routing
+
+logger = logging.getLogger(__name__)
+
+CHECK_SECONDS = 1.0
+_IDLE_SECONDS = 2  # Some servers close an idle connection after 5.
+
+
+class Lost(Exception):
+    """A worker will not finish a request."""
+
+
+class Refused(Lost):
+    """It lives, but cannot serve this one."""
+
+
+class _Name(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Name]
+
+
+@dataclass(frozen=True)
+class Owner:
+    """What the fleet gives each worker."""
+
+    routing: Routing
+    picker: Picker
+    tls: ssl.SSLContext
+    learn: Callable[["Worker", wire.Offer], Awaitable[None]]  # Of a generator, before it is used.
+    changed: Callable[[], None]
+
+
+class Worker:
+    def __init__(self, url: str, owner: Owner) -> None:
+        self.url, self.seat, self._owner = url, owner.picker.seat(), owner
+        self.offers: list[wire.Offer] = []  # The last that were known.
+        self.residents: dict[str, wire.Resident] = {}
+        self.healthy = self.draining = False
+        self.checked = asyncio.Event()
+        secret = owner.routing.secret
+        self.credentials = {"authorization": f"Bearer {secret}"} if secret else {}
+        # No client on top: that would keep cookies, follow redirects and add headers.
+        limits = httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
+        self.http = httpx2.AsyncHTTPTransport(verify=owner.tls, limits=limits)
+        self._patience, self._state = owner.routing.stall_seconds, ""
+        self._ids = itertools.count()
+        self._orders: dict[int, asyncio.Queue[wire.Token | Lost]] = {}
+        self._outbox = asyncio.Queue[bytes]()
+        self._deadlines: set[asyncio.Timeout] = set()
+
+    @property
+    def ours(self) -> bool:
+        return self.seat.reports
+
+    async def watch(self) -> None:
+        while True:
+            try:
+                await self._check()
+            except Exception as error:  # Whatever answers at that address, the router goes on.
+                self.fail(error)
+            await asyncio.sleep(CHECK_SECONDS)
+
+    def fail(self, error: Exception) -> None:
+        """Replies that are being passed on end only if it is silent: it may be draining."""
+        why = str(error) or type(error).__name__
+        if isinstance(error, TimeoutError):
+            why = f"it was silent for {self._patience} s"
+            for deadline in self._deadlines:
+                if not deadline.expired():
+                    deadline.reschedule(0)
+        self._owner.picker.cleared(self.seat)
+        self.residents = {}
+        self._become(f"down: {why}")
+        for queue in self._orders.values():
+            queue.put_nowait(Lost(why))
+        self._orders.clear()
+
+    @contextlib.asynccontextmanager
+    async def unless_stalled(self) -> AsyncIterator[None]:
+        async with asyncio.timeout(None) as deadline:
+            self._deadlines.add(deadline)
+            try:
+                yield
+            finally:
+                self._deadlines.remove(deadline)
+
+    async def tokens(self, order: wire.Order, choices: int) -> AsyncGenerator[wire.Token]:
+        """Until so many choices have ended. Closing it aborts the rest."""
+        order.id, queue = next(self._ids), asyncio.Queue[wire.Token | Lost]()
+        self._outbox.put_nowait(wire.encode([order]))
+        self._orders[id := order.id] = queue
+        try:
+            while choices:
+                if isinstance(token := await queue.get(), Lost):
+                    raise token
+                choices -= bool(token.finish)
+                yield token
+        finally:
+            if self._orders.pop(id, None) and choices:
+                self._outbox.put_nowait(wire.encode([wire.Abort(id)]))
+
+    async def card(self, model: str) -> bytes:
+        return (await self._get(f"{wire.CARD}?{urlencode({'model': model})}")).content
+
+    async def _get(self, path: str, *, needed: bool = True) -> httpx2.Response:
+        async with asyncio.timeout(self._patience):
+            request = httpx2.Request("GET", self.url + path, headers=self.credentials)
+            async with contextlib.aclosing(await self.http.handle_async_request(request)) as reply:
+                await reply.aread()
+        if reply.is_server_error or (needed and not reply.is_success):
+            hint = "; check --cluster-secret" * (reply.status_code == 401)
+            raise Lost(f"{path} gave {reply.status_code}{hint}")
+        return reply
+
+    async def _check(self) -> None:
+        reply = await self._get("/v1/models")
+        self.seat.reports = reply.headers.get(wire.HEADER) == wire.LINK
+        if self.ours:
+            return await self._follow()
+        await self._get("/health", needed=False)
+        listing = msgspec.json.decode(reply.content, type=_Listing)
+        offers = [wire.Offer(one.id, context=one.max_model_len) for one in listing.data]
+        if offers != self.offers:
+            self.offers = offers
+            self._owner.changed()
+        self._become("up, behind the proxy", healthy=True)
+
+    async def _follow(self) -> None:
+        """Ends only by raising."""
+        try:
+            socket = await connect(
+                "ws" + self.url.removeprefix("http") + wire.LINK,
+                additional_headers=self.credentials,
+                compression=None,
+                proxy=None,
+                open_timeout=self._patience,
+                ping_interval=None,
+                max_size=wire.MAX_FRAME_BYTES,
+                ssl=self._owner.tls if self.url.startswith("https") else None,
+            )
+        except InvalidStatus as error:
+            hint = "; check --cluster-secret" * (error.response.status_code == 401)
+            raise Lost(f"its link gave {error.response.status_code}{hint}") from error
+        self._outbox, self.draining = asyncio.Queue(), False
+        writer = asyncio.create_task(self._write(socket))
+        try:
+            while True:
+                async with asyncio.timeout(self._patience):
+                    frame = await socket.recv(decode=False)
+                for message in wire.read_reports(frame):
+                    if isinstance(message, wire.Hello):
+                        await self._meet(message.offers)
+                    else:
+                        self._take(message)
+        except ConnectionClosed as error:
+            raise Lost("it has stopped" if self.draining else "its link broke") from error
+        finally:
+            writer.cancel()
+            socket.transport.abort()
+
+    async def _write(self, socket: ClientConnection) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            while True:
+                await socket.send(await self._outbox.get())
+
+    async def _meet(self, offers: list[wire.Offer]) -> None:
+        self.offers = offers
+        for offer in offers:
+            if offer.card:
+                await self._owner.learn(self, offer)
+
+    def _take(self, message: wire.Token | wire.Refusal | wire.Blocks | wire.Status) -> None:
+        picker = self._owner.picker
+        match message:
+            case wire.Token() if message.id in self._orders:
+                self._orders[message.id].put_nowait(message)
+            case wire.Refusal() if message.id in self._orders:
+                self._orders[message.id].put_nowait(Refused(message.why))
+            case wire.Blocks(change="stored"):
+                picker.stored(self.seat, message.model, message.hashes)
+            case wire.Blocks(change="removed"):
+                picker.removed(self.seat, message.hashes)
+            case wire.Blocks():
+                picker.cleared(self.seat, message.model)
+            case wire.Status():
+                self._heed(message)
+
+    def _heed(self, status: wire.Status) -> None:
+        if status.problem:
+            raise Lost(status.problem)
+        seat, residents = self.seat, status.residents.values()
+        seat.places, seat.others = status.places, status.others
+        seat.cache_blocks = sum(one.blocks for one in residents)
+        seat.kv_use = max((one.used_blocks / one.blocks for one in residents), default=0)
+        loaded = status.residents.keys() != self.residents.keys()
+        self.residents, self.draining = status.residents, status.draining
+        self._become("draining" if status.draining else "up", healthy=not status.draining)
+        if loaded:
+            self._owner.changed()
+
+    def _become(self, state: str, *, healthy: bool = False) -> None:
+        if state != self._state:
+            logger.log(logging.INFO if healthy else logging.WARNING, f"{self.url} is {state}")
+        self._state = state
+        if healthy != self.healthy:
+            self.healthy = healthy
+            self._owner.changed()
+        self.checked.set()

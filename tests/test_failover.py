@@ -1,0 +1,281 @@
+"""Workers that die, stall and drain, as real processes on loopback."""
+
+import asyncio
+import contextlib
+import json
+import re
+import signal
+import sys
+from dataclasses import replace
+
+import httpx2
+import pytest
+from stage import metric, wait_for
+from support import SMOL, ids, routing, serving, started
+
+from tokenmill import RequestOutputKind, SamplingParams
+from tokenmill.sampling.rules import Progress
+from tokenmill.text.prompt import Prompt
+
+WORDS = {"type": "array", "minItems": 24, "maxItems": 24, "items": {"enum": ["a", "big", "cat"]}}
+SCHEMA = {
+    "type": "object",
+    "properties": {"words": WORDS, "note": {"type": "string", "maxLength": 40}},
+    "required": ["words", "note"],
+    "additionalProperties": False,
+}
+TOOL = {"name": "write", "parameters": SCHEMA, "strict": True}
+THINKING = {"chat_template_kwargs": {"lead": "<think>\n"}, "thinking_token_budget": 20}
+LONG = {"ignore_eos": True, "max_tokens": 120}
+DUMMY = "--load-format=dummy", "--served-model-name=m", "--threads=1"
+
+
+def requests(count, thinking=THINKING):
+    """In every dialect, and with each kind of state."""
+    for number in range(count):
+        text = f"Write {number} words."
+        chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 260}
+        tools = {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"}
+        schema = {"type": "json_schema", "json_schema": {"name": "words", "schema": SCHEMA}}
+        penalties = {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
+        path, body = [
+            ("/v1/chat/completions", chat | LONG | {"n": 3, "logprobs": True, "top_logprobs": 2}),
+            ("/v1/chat/completions", chat | tools | thinking | {"n": 2}),
+            ("/v1/chat/completions", chat | {"response_format": schema} | thinking),
+            ("/v1/completions", {"prompt": [text, "Hi"], "echo": True, "logprobs": 1} | LONG),
+            ("/v1/completions", {"prompt": text, "stop": "zzzz"} | LONG | penalties),
+            (
+                "/v1/messages",
+                chat
+                | thinking
+                | {"tools": [TOOL | {"input_schema": SCHEMA}], "tool_choice": {"type": "any"}},
+            ),
+            (
+                "/v1/responses",
+                {"input": text, "max_output_tokens": 260, "tool_choice": "required"}
+                | {"tools": [TOOL | {"type": "function"}]},
+            ),
+            ("/v1/chat/completions", chat | {"max_tokens": 40, "n": 2, "use_beam_search": True}),
+        ][number % 8]
+        sampling = {"temperature": 0} if number // 8 % 2 else {"temperature": 1, "seed": number}
+        yield path, body | sampling | {"stream": True}
+
+
+def lasting(value):
+    """Without the ids, times and counts that differ between two runs on one server too."""
+    if isinstance(value, dict):
+        passing = "created", "created_at", "completed_at", "usage", "item_id", "sequence_number"
+        return {name: lasting(one) for name, one in value.items() if name not in passing}
+    if isinstance(value, list):
+        return list(map(lasting, value))
+    fresh = isinstance(value, str) and re.fullmatch(r"[a-z]+[-_][0-9a-f]{32,}", value)
+    return "ID" if fresh else value
+
+
+async def stream(http, path, body, seen):
+    """Each choice's events, in order."""
+    choices = {}
+    async with http.stream("POST", path, json=body) as response:
+        assert response.status_code == 200, await response.aread()
+        async for line in response.aiter_lines():
+            if line.startswith("data: {"):
+                event = lasting(json.loads(line[6:]))
+                assert not event.get("error"), event
+                if event.get("type") not in ("ping", "response.in_progress"):
+                    [choice] = event.get("choices") or [{"index": 0}]
+                    choices.setdefault(choice["index"], []).append(event)
+                    seen.append(event)
+    return choices
+
+
+def run_all(url, asked, disturb=None, after=8):
+    """`disturb` is called once every stream but a beam search has had so many events."""
+
+    async def main():
+        seen = [[] for _ in asked]
+        async with httpx2.AsyncClient(base_url=url, timeout=300) as http:
+            runs = asyncio.gather(
+                *(stream(http, *one, s) for one, s in zip(asked, seen, strict=True))
+            )
+            watched = [
+                s for s, (_, body) in zip(seen, asked, strict=True) if "use_beam_search" not in body
+            ]
+            while disturb and not runs.done() and min(map(len, watched)) < after:
+                await asyncio.sleep(0.002)
+            if disturb:
+                disturb()
+            return await runs
+
+    return asyncio.run(main())
+
+
+@contextlib.contextmanager
+def fleet(model, *each_flags, flags=()):
+    """Gives the router's URL and process, and the workers'."""
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(serving(model, *some)) for some in each_flags]
+        url, router = stack.enter_context(routing([url for url, _ in workers], *flags))
+        wait_for(lambda: metric(url, "tokenmill:worker_up") == len(workers))
+        yield url, router, workers
+
+
+def busiest(url, workers):
+    return max(
+        workers, key=lambda one: metric(url, "tokenmill:worker_open_requests", worker=one[0])
+    )
+
+
+def check_a_kill(model, flags, asked):
+    with fleet(model, flags, flags) as (url, _, workers):
+        undisturbed = run_all(workers[1][0], asked)
+        assert run_all(url, asked, workers[0][1].kill) == undisturbed
+        moved = metric(url, "tokenmill:failovers_total", numerics="same")
+        print(f"{moved:.0f} requests moved")
+        assert moved >= 8
+        assert metric(url, "tokenmill:failovers_total", numerics="different") == 0
+        assert metric(url, "tokenmill:worker_open_requests") == 0
+        assert sum("resumed" in line for line in workers[1][1].log) >= 8
+
+
+def test_a_kill_under_32_streams_changes_no_event(puppet_folder):
+    check_a_kill(puppet_folder, DUMMY, list(requests(32)))
+
+
+@pytest.mark.slow
+def test_a_kill_under_32_streams_of_a_real_model():
+    check_a_kill(SMOL, ["--threads=1"], list(requests(32, thinking={})))
+
+
+LONGER = [
+    (
+        "/v1/completions",
+        {"prompt": ids(20, n), "seed": n, "logprobs": 0, "stream": True}
+        | LONG
+        | {"max_tokens": 1000},
+    )
+    for n in range(4)
+]
+
+
+@pytest.mark.parametrize("how", ["stall", "drain", "drain in vain"])
+def test_a_worker_that_stalls_or_stops(tiny, how):
+    flags = "--served-model-name=m", "--threads=1", f"--drain-timeout={0 if 'vain' in how else 60}"
+    # A planned stop takes none of a request's retries.
+    patience = ["--stall-timeout=3"] if how == "stall" else ["--max-retries=0"]
+    with fleet(tiny, flags, flags, flags=patience) as (url, _, workers):
+        undisturbed, victim = run_all(url, LONGER), workers[0][1]
+        blow = signal.SIGSTOP if how == "stall" else signal.SIGTERM
+        assert run_all(url, LONGER, lambda: victim.send_signal(blow)) == undisturbed
+        assert bool(metric(url, "tokenmill:failovers_total")) == (how != "drain")
+        if how == "stall":
+            victim.send_signal(signal.SIGCONT)
+            wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
+            wait_for(lambda: metric(workers[0][0], "vllm:num_requests_running") == 0)
+        else:
+            assert victim.wait(60) == 0
+            assert not any("Traceback" in line for line in victim.log)
+
+
+def test_a_request_with_no_seed_goes_on_as_one_with_some_seed_would(tiny, monkeypatch):
+    fixed = "import secrets; secrets.randbits = lambda _: 7; import tokenmill.__main__"
+    flags, [(path, body), *_] = ["--served-model-name=m", "--threads=1"], LONGER
+    with serving(tiny, *flags) as first, serving(tiny, *flags) as second:
+        command = [sys.executable, "-c", fixed, "route", "--port=0"]
+        with started([*command, f"--worker={first[0]}", f"--worker={second[0]}"]) as (url, _):
+            wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
+            seeded = run_all(second[0], [(path, body | {"seed": 7})])
+            assert run_all(url, [(path, body | {"seed": None})], first[1].kill) == seeded
+            assert metric(url, "tokenmill:failovers_total") == 1
+
+
+def test_other_numerics_go_on_validly_and_are_counted(puppet_folder):
+    asked = [one for one in requests(32) if "response_format" in one[1]]
+    with fleet(puppet_folder, DUMMY, [*DUMMY, "--quantization=int8"]) as (url, _, workers):
+        for choices in run_all(url, asked, workers[0][1].kill):
+            text = "".join(one["choices"][0]["delta"].get("content", "") for one in choices[0])
+            assert len(json.loads(text)["words"]) == 24
+        assert metric(url, "tokenmill:failovers_total", numerics="different") > 0
+
+
+def test_a_lone_worker_restarts_under_its_streams_and_then_is_gone(tiny):
+    flags = "--served-model-name=m", "--threads=1"
+    with contextlib.ExitStack() as stack:
+        url, _, [(address, worker)] = stack.enter_context(
+            fleet(tiny, flags, flags=["--stall-timeout=100"])
+        )
+        undisturbed, again = run_all(url, LONGER), []
+
+        def restart():
+            worker.kill(), worker.wait()
+            again.extend(
+                stack.enter_context(serving(tiny, *flags, f"--port={address.split(':')[2]}"))
+            )
+
+        assert run_all(url, LONGER, restart) == undisturbed
+        again[1].kill()
+        wait_for(lambda: httpx2.get(f"{url}/health").status_code == 503)
+        assert metric(url, "tokenmill:worker_cached_blocks") == 0
+        for path in "/v1/completions", "/v1/messages", "/v1/embeddings", "/unclaimed":
+            reply = httpx2.post(url + path, json={"prompt": "Hi", "stream": True})
+            assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
+
+
+FRAGILE = """
+import os
+from tokenmill.cli.main import main
+from tokenmill.engine.core import Core
+add = Core.add
+Core.add = lambda core, request, *rest: (
+    os._exit(1) if request.prompt == [6, 6, 6] else add(core, request, *rest)
+)
+main()
+"""
+
+
+def test_a_request_that_kills_workers_is_given_up(tiny):
+    command = [sys.executable, "-c", FRAGILE, "serve", str(tiny), "--port=0", "--threads=1"]
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(started(command)) for _ in range(3)]
+        url, _ = stack.enter_context(routing([url for url, _ in workers], "--max-retries=1"))
+        wait_for(lambda: metric(url, "tokenmill:worker_up") == 3)
+        reply = httpx2.post(f"{url}/v1/completions", json={"prompt": [6, 6, 6]}, timeout=60)
+        assert reply.status_code == 500
+        assert "2 of the workers failed" in reply.json()["error"]["message"]
+        assert (
+            metric(url, "tokenmill:worker_up")
+            == metric(url, "tokenmill:requests_given_up_total")
+            == 1
+        )
+        assert httpx2.post(f"{url}/v1/completions", json={"prompt": "Hi"}, timeout=60).is_success
+
+
+def test_a_router_that_stops_finishes_its_streams(tiny):
+    with fleet(tiny, ["--threads=1"]) as (url, router, _):
+        undisturbed = run_all(url, LONGER)
+        assert run_all(url, LONGER, router.terminate) == undisturbed
+        assert router.wait(60) == 0
+        assert not any("Traceback" in line for line in router.log)
+
+
+def test_a_choice_resumes_at_any_token_with_its_guards_retries(tiny_llm):
+    """A bias on one letter makes loops, so that tokens are taken back and banned."""
+    service = tiny_llm._service
+    [letter] = service.tokenizer.encode("A")
+    params = SamplingParams(
+        loop_guard="retry", logit_bias={letter: 11}, max_tokens=420, seed=0, n=2
+    )
+    params.output_kind = RequestOutputKind.DELTA
+
+    def events(record):
+        reply, seen = service.prepare(Prompt(ids(30)), params), []
+        reply.request, take = replace(reply.request, record=record), reply.take
+        reply.take, reply._open = lambda one: seen.append(one) or take(one), len(record or "ab")
+        list(service.stream([reply]))
+        return [(one.picked, one.finish, one.retries) for one in seen if one.choice == 1]
+
+    whole = events({})
+    changes = [at for at in range(1, len(whole)) if whole[at][2] != whole[at - 1][2]]
+    assert len(changes) > 1
+    for cut in {1, len(whole) - 1, *changes, *(at + 1 for at in changes[:-1])}:
+        tokens = [picked.token for picked, _, _ in whole[:cut]]
+        assert events({1: Progress(tokens, whole[cut - 1][2])}) == whole[cut:]

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tokenmill import RequestError, SamplingParams
+from tokenmill.bench.simulation import POLICIES, Simulation
 from tokenmill.cache.journal import Journal, Removed, Stored
 from tokenmill.cache.keys import short
 from tokenmill.cache.pool import BlockPool
@@ -74,7 +75,7 @@ def test_what_keeps_equal_tokens_apart(other, uncached):
 def test_a_long_queue_or_a_full_worker_outweighs_the_cache():
     picker, seats = seated(2)
     picker.stored(seats[1], "m", ask().blocks)
-    for field, mild, severe in ("others", 10, 100), ("places", 1, 0):
+    for field, mild, severe in ("others", 3, 30), ("places", 1, 0):
         setattr(seats[1], field, mild)
         assert served(picker, ask(), seats)[0] == 1
         setattr(seats[1], field, severe)
@@ -91,7 +92,7 @@ def test_new_prompts_go_round_and_keep_off_a_crowded_cache():
 
 def test_requests_that_arrive_together_stay_together_and_leave_nothing_behind():
     picker, seats = seated(4)
-    tickets = [picker.pick(ask([*PROMPT, n]), seats) for n in range(5)]
+    tickets = [picker.pick(ask([*PROMPT, n]), seats) for n in range(3)]
     assert {ticket.seat for ticket in tickets} == {seats[0]}
     assert picker.pick(Ask(), seats).seat is not seats[0]
     for ticket in tickets:
@@ -149,3 +150,10 @@ def test_the_view_equals_the_pool_through_gaps_and_restarts(seed):
         sequence.reserve(0, pool)
         sequence.advance(len(prompt), pool)
         pool.release(sequence.blocks)
+
+
+def test_in_a_simulated_fleet_it_nearly_equals_one_pooled_cache():
+    costs = {1: 0.03, 16: 0.12, 256: 1.3}
+    picker, turns, pooled = (Simulation(8, policy, costs).run() for policy in POLICIES)
+    assert picker.hit_rate > 0.9 * pooled.hit_rate > 1.5 * turns.hit_rate
+    assert picker.tokens_per_second > 0.85 * pooled.tokens_per_second

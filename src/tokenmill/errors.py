@@ -31,7 +31,8 @@ class PromptTooLong(RequestError):
 def range_problem(name: str, value: object, low: float, high: float) -> str | None:
     """Says why `value` is not a number within the bounds: a whole one, if `low` is an int."""
     whole = isinstance(low, int)
-    number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    kinds = (int, Integral) if whole else (float, int, Real)  # The abstract ones are slow to ask.
+    number = isinstance(value, kinds) and not isinstance(value, bool)
     if number and low <= value <= high:  # type: ignore[operator]
         return None
     kind = "an integer" if whole else "a number"

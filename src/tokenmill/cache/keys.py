@@ -28,13 +28,13 @@ def extend_keys(
     keys: list[bytes], root: bytes, tokens: list[int], known: int, media: Media
 ) -> list[bytes]:
     """Adds those of the full blocks among the first `known` tokens."""
-    for start in range(len(keys) * BLOCK_SIZE, known - BLOCK_SIZE + 1, BLOCK_SIZE):
-        end = start + BLOCK_SIZE
-        data = (keys[-1] if keys else root) + array("I", tokens[start:end]).tobytes()
-        for place, hash in media:
-            if start <= place.start < end:
-                data += ascii(("media", place.start, hash)).encode()
-        keys.append(hashlib.sha256(b"block" + data).digest())
+    key, first, size = keys[-1] if keys else root, len(keys), 4 * BLOCK_SIZE
+    words = array("I", tokens[first * BLOCK_SIZE : known - known % BLOCK_SIZE]).tobytes()
+    blocks = [words[start : start + size] for start in range(0, len(words), size)]
+    for place, hash in media:  # An image counts in the block where it starts.
+        if 0 <= (index := place.start // BLOCK_SIZE - first) < len(blocks):
+            blocks[index] += ascii(("media", place.start, hash)).encode()
+    keys += [key := hashlib.sha256(b"block" + key + block).digest() for block in blocks]
     return keys
 
 

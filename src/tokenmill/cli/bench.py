@@ -12,11 +12,12 @@ from rich.table import Table
 
 from tokenmill import host
 from tokenmill.bench import engines
-from tokenmill.bench.features import Peers, measure_feature
+from tokenmill.bench.features import FEATURE_WORKLOADS, Peers, measure_feature
 from tokenmill.bench.peer import transformers_speeds
 from tokenmill.bench.runner import SHAPES, Figure, measure, open_probe, read_graph, read_precision
 from tokenmill.bench.speculation import TEXT_WORKLOADS, measure_speculation
 from tokenmill.bench.workloads import FIGURES
+from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
 from tokenmill.placement import choose_device
@@ -36,7 +37,7 @@ def report(
 ) -> None:
     """With a `url`, the options only say which limit to compare with."""
     if unknown := [name for name in names if name not in FIGURES]:
-        known = ", ".join([*FIGURES, *TEXT_WORKLOADS])
+        known = ", ".join([*FIGURES, *TEXT_WORKLOADS, *FEATURE_WORKLOADS, *FLEET_WORKLOADS])
         raise SetupError(f"there is no workload {unknown[0]!r}; use one of {known}")
     device, threads = choose_device(options), options.threads or host.usable_cores()
     names = names or [name for name in FIGURES if name != "batch_128" or device != "cpu"]

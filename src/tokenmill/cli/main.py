@@ -204,6 +204,7 @@ def bench(
         report_grammars,
         report_speculation,
     )
+    from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
 
     if url:
         _refuse_for_a_server(given(in_process=in_process or None, load_format=load_format))
@@ -216,6 +217,11 @@ def bench(
     )
     model = model or "" if url else _required(model)
     options = Options(model, threads=threads, speculative="off", **engine)
+    if chosen := FLEET_WORKLOADS.keys() & set(workload or ()):
+        others = url, accuracy, grammars, speculative, lora, onnx, in_process, transformers
+        if any(others) or runs > 1 or len(workload or ()) > 1:
+            raise SetupError(f"--workload {min(chosen)} takes only the engine's flags and --json")
+        return FLEET_WORKLOADS[min(chosen)](options, as_json=json)
     if lora or onnx or set(workload or ()) & set(FEATURE_WORKLOADS):
         if url or accuracy or grammars or speculative or len(workload or ()) != 1:
             raise SetupError(

@@ -4,6 +4,7 @@ Tokens, blocks and the heartbeat share it, so they arrive in order, and are lost
 """
 
 import json
+import secrets
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -47,8 +48,11 @@ class Order(_Message):
 
     @classmethod
     def of(cls, model: str, request: Request) -> "Order":
+        """It fixes the seed, so that every worker draws the same tokens."""
         params, chat = vars(request.params) | {"prediction": None}, request.chat
         del params["output_kind"]
+        if params["seed"] in (None, -1):
+            params["seed"] = secrets.randbits(64)
         terms = {"params": params, "salt": request.cache_salt, "chat": chat and _brief(chat)}
         return cls(
             0,

@@ -14,12 +14,13 @@ _MAX_SALT_LENGTH = 1024
 
 def token_ids(name: str, ids: Collection[int], limits: Limits) -> list[int]:
     """Plain ints within the vocabulary."""
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < limits.vocabulary:
+        return list(ids)
     for id in ids:
-        if type(id) is not int or not 0 <= id < limits.vocabulary:
-            try:
-                check_range(name, id, 0, limits.vocabulary - 1)
-            except RequestError as error:
-                raise RequestError(f"each token id in {error}", name) from None
+        try:
+            check_range(name, id, 0, limits.vocabulary - 1)
+        except RequestError as error:
+            raise RequestError(f"each token id in {error}", name) from None
     return list(map(int, ids))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import httpx2
@@ -50,6 +51,8 @@ class Fleet:
         self._replicas: dict[Offer, _Replicas] = {}
         self._chosen: dict[str, _Replicas] = {}
         self._learning, self._stopped = asyncio.Lock(), False
+        # Reading a tokenizer leaves a thread's heap in shreds, and it then tokenises slowly.
+        self._reader = ThreadPoolExecutor(1, "tokenmill-cards")
 
     async def start(self) -> None:
         self._watches = [asyncio.create_task(worker.watch()) for worker in self.workers]
@@ -99,7 +102,8 @@ class Fleet:
                 return
             card = msgspec.json.decode(await worker.card(offer.name), type=Card)
             engine = RemoteEngine(offer.name, card.limits, self._owner, self.metrics)
-            service = await asyncio.to_thread(card.open, engine, self.routing.allowed_media_hosts)
+            opening = self._reader.submit(card.open, engine, self.routing.allowed_media_hosts)
+            service = await asyncio.wrap_future(opening)
             if offer.name in self._chosen:
                 logger.warning(
                     f"{worker.url} differs from other workers in the tokenizer, template, limits "

@@ -1,6 +1,5 @@
 """A request's record: what its client has had, and so where another worker goes on from."""
 
-import secrets
 import time
 from dataclasses import replace
 
@@ -14,8 +13,6 @@ from tokenmill.sampling.rules import Progress
 
 class Flight:
     def __init__(self, model: str, request: Request, sink: Sink, totals: Stats) -> None:
-        if request.params.seed in (None, -1):
-            request = replace(request, params=replace(request.params, seed=secrets.randbits(64)))
         self.request, self._sink, self._totals = request, sink, totals
         self.open = {choice: Progress() for choice in request.choices}
         self.numerics: str | None = None  # Of the worker whose tokens the client had last.

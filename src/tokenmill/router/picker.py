@@ -12,10 +12,10 @@ from tokenmill.cache.keys import extend_keys, short
 from tokenmill.engine.interface import Request
 from tokenmill.errors import RequestError
 
-# Costs are in prompt tokens that the request waits for. One that is computed again counts several
-# times, since it also holds up the worker's other streams, and takes room in a second cache.
-_MISS = 4
-_STREAM = 64  # What an open stream takes from a newcomer.
+# Costs are in prompt tokens that the request waits for. Both weights come from the simulation: with
+# a lighter stream, a popular prefix's requests pile up on one worker; with a heavier, hits fall.
+_MISS = 2  # An uncached token also holds up the worker's other streams.
+_STREAM = 256  # What an open stream and a newcomer take from each other.
 _GUESSED_BLOCKS = 32_768  # In the cache of a worker that does not report it.
 
 

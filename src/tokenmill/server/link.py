@@ -153,8 +153,9 @@ class _Link:
                 request, numerics = await _prepare(model, order), _numerics(model.service)
                 tap = _Tap(request, order.id, numerics, self._post)
                 async with contextlib.aclosing(model.outputs([tap])) as outputs:
-                    async for _ in outputs:
-                        pass
+                    async for _, output in outputs:
+                        if output.finished:  # The last token leaves before the log's line.
+                            await asyncio.sleep(0)
         except Exception as error:  # The link's other requests go on.
             if not isinstance(error, RequestError):
                 logger.exception("a router's request failed")

@@ -89,9 +89,11 @@ class Tokenizer:
     def _encode(
         self, text: str, add_special_tokens: bool, *, with_places: bool
     ) -> tuple[list[int], list[tuple[int, int]]]:
-        # Unlike `encode`, the batch call releases the GIL.
-        [encoding] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
-        ids, places = encoding.ids, encoding.offsets if with_places or SHIELD in text else []
+        # Unlike `encode`, the batch calls release the GIL. The fast one keeps no offsets.
+        with_places = with_places or SHIELD in text
+        encode = self._inner.encode_batch if with_places else self._inner.encode_batch_fast
+        [encoding] = encode([text], add_special_tokens=add_special_tokens)
+        ids, places = encoding.ids, encoding.offsets if with_places else []
         # A control token that is matched after normalisation gets past the shield.
         for index, (start, end) in reversed(list(enumerate(places))):
             if ids[index] in self.control_ids and SHIELD in text[start:end]:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -79,16 +80,9 @@ class Picker:
     def pick(self, ask: Ask, seats: Sequence[Seat]) -> Ticket:
         """A full seat is taken only if all are. Among equals, new prompts go round."""
         depths, tokens = self._depths(ask.blocks), ask.tokens
-
-        def cost(seat: Seat) -> tuple[float, int]:
-            uncached = tokens - depths.get(seat.number, 0) * BLOCK_SIZE
-            empty = (seat.cache_blocks - len(seat.stored) - len(seat.promised)) * BLOCK_SIZE
-            evicted = uncached if empty <= 0 else 0 if empty > uncached else uncached - empty
-            queue = seat.backlog + _STREAM * (seat.streams + seat.others)
-            preempted = tokens * seat.kv_use * seat.kv_use
-            return _MISS * uncached + evicted + queue + preempted, seat.last_miss
-
-        seat = min([one for one in seats if one.requests < one.places] or seats, key=cost)
+        seat = _cheapest(
+            tokens, depths, [one for one in seats if one.requests < one.places] or seats
+        )
         depth = depths.get(seat.number, 0)
         uncached = tokens - depth * BLOCK_SIZE
         ticket = Ticket(seat, ask.choices, uncached, ask.blocks[depth:] if seat.reports else ())
@@ -162,3 +156,17 @@ class Picker:
             kept = block in seat.stored or block in seat.promised
             if not kept and (left := holders.pop(block, 0) & others):
                 holders[block] = left
+
+
+def _cheapest(tokens: int, depths: dict[int, int], seats: Sequence[Seat]) -> Seat:
+    best, least = seats[0], math.inf
+    for seat in seats:
+        uncached = tokens - depths.get(seat.number, 0) * BLOCK_SIZE
+        cost: float = _MISS * uncached + seat.backlog + _STREAM * (seat.streams + seat.others)
+        if cost > least:  # Most are out before their cache's state is looked at.
+            continue
+        empty = (seat.cache_blocks - len(seat.stored) - len(seat.promised)) * BLOCK_SIZE
+        evicted, preempted = max(uncached - max(empty, 0), 0), tokens * seat.kv_use**2
+        if (cost + evicted + preempted, seat.last_miss) < (least, best.last_miss):
+            best, least = seat, cost + evicted + preempted
+    return best

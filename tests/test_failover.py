@@ -6,6 +6,7 @@ import json
 import re
 import signal
 import sys
+import time
 from dataclasses import replace
 
 import httpx2
@@ -239,7 +240,7 @@ def test_a_request_that_kills_workers_is_given_up(tiny):
         url, _ = stack.enter_context(routing([url for url, _ in workers], "--max-retries=1"))
         wait_for(lambda: metric(url, "tokenmill:worker_up") == 3)
         reply = httpx2.post(f"{url}/v1/completions", json={"prompt": [6, 6, 6]}, timeout=60)
-        assert reply.status_code == 500
+        assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
         assert "2 of the workers failed" in reply.json()["error"]["message"]
         assert (
             metric(url, "tokenmill:worker_up")
@@ -247,6 +248,35 @@ def test_a_request_that_kills_workers_is_given_up(tiny):
             == 1
         )
         assert httpx2.post(f"{url}/v1/completions", json={"prompt": "Hi"}, timeout=60).is_success
+
+
+def test_a_request_that_loses_the_last_worker_gets_503(tiny):
+    command = [sys.executable, "-c", FRAGILE, "serve", str(tiny), "--port=0", "--threads=1"]
+    with started(command) as (worker, _), routing([worker], "--stall-timeout=2") as (url, _):
+        wait_for(lambda: metric(url, "tokenmill:worker_up"))
+        reply = httpx2.post(f"{url}/v1/completions", json={"prompt": [6, 6, 6]}, timeout=60)
+        assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
+        assert "was lost" in reply.text
+
+
+def test_replicas_keep_to_the_smallest_context(tiny):
+    flags = ["--served-model-name=m", "--threads=1"]
+    with fleet(tiny, flags, [*flags, "--kv-cache-tokens=512"]) as (url, _, workers):
+        small = run_all(workers[1][0], LONGER)
+        assert run_all(url, LONGER) == small
+        assert metric(url, "tokenmill:worker_requests_total", worker=workers[0][0]) > 0
+
+
+def test_a_pause_of_the_router_is_no_workers_fault(tiny):
+    with fleet(tiny, ["--threads=1"], flags=["--stall-timeout=3"]) as (url, router, _):
+
+        def pause():
+            router.send_signal(signal.SIGSTOP)
+            time.sleep(3.5)
+            router.send_signal(signal.SIGCONT)
+
+        assert run_all(url, LONGER, pause) == run_all(url, LONGER)
+        assert not any("is down" in line for line in router.log)
 
 
 def test_a_router_that_stops_finishes_its_streams(tiny):

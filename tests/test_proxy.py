@@ -150,7 +150,15 @@ def test_prefixes_keep_to_their_workers(proxy):
 
 
 @pytest.mark.parametrize(
-    "body", [b"{", b"[]", b"\xff", b'{"messages": 3}', b'{"messages": [], "top_p": 7}']
+    "body",
+    [
+        b"{",
+        b"[]",
+        b"\xff",
+        b'{"messages": 3}',
+        b'{"messages": [], "top_p": 7}',
+        b'{"messages": [], "kv_transfer_params": {"remote_port": 1}}',
+    ],
 )
 def test_an_invalid_body_reaches_no_worker(proxy, body):
     headers = {"content-type": "application/json"}

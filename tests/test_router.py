@@ -100,6 +100,22 @@ def test_the_router_answers_as_a_worker_does(cluster, path, body):
     assert routed[0] < 500
 
 
+def test_a_workers_redirect_leads_back_to_the_router(cluster):
+    reply = cluster.http.post("/v1/completions/", json={"prompt": "Hi"}, follow_redirects=True)
+    assert (reply.status_code, str(reply.url)) == (200, f"{cluster.url}/v1/completions")
+
+
+def test_a_workers_refusal_keeps_its_status(tiny):
+    """Until a model has loaded, the router cannot know that its cache has shrunk its context."""
+    flags = [tiny, "--served-model-name=a", "--served-model-name=b", "--kv-cache-tokens=64"]
+    with fleet(tiny, list(map(str, flags))) as (url, _, _):
+        reply = httpx2.post(f"{url}/v1/completions", json={"prompt": ids(99)}, timeout=60)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (
+            400,
+            "context_length_exceeded",
+        )
+
+
 def test_it_lists_the_workers_models(cluster):
     routed, direct = (
         [(one["id"], one["task"], one["parent"]) for one in http.get("/v1/models").json()["data"]]
@@ -174,6 +190,7 @@ def test_a_full_fleet_gives_429_and_a_hang_up_frees_its_place(tiny):
             replies = list(threads.map(lambda _: http.send(request, stream=True), range(7)))
             assert sorted(reply.status_code for reply in replies) == [200] * 4 + [429] * 3
             assert sum("retry-after" in reply.headers for reply in replies) == 3
+            assert http.post("/tokenize", json={"prompt": "Hi"}).is_success
         wait_for(lambda: metric(url, "tokenmill:worker_open_requests") == 0)
         for _, process in workers:
             process.send_signal(signal.SIGCONT)
@@ -224,10 +241,10 @@ def test_without_a_secret_only_a_keyless_worker_links_and_a_bad_order_fails_alon
         assert link_status(url, **KEY) == 401
     with serving(tiny, "--served-model-name=m", "--allowed-origin=*") as (url, _):
         assert link_status(url, origin="http://localhost") == 401
-        terms = {"params": {"logit_bias": None, "max_tokens": 2}, "salt": None, "chat": None}
+        terms = json.dumps([{"logit_bias": None, "max_tokens": 2}, None, None])
         records = [{0: wire.Progress([999])}, {5: wire.Progress()}, {0: wire.Progress([1, 2])}, {}]
         orders = [
-            wire.Order(id, "m", [1], json.dumps(terms), 0, "", None, [], [], record)
+            wire.Order(id, "m", [1], "" if id else terms, seed=0, context=99, record=record)
             for id, record in enumerate(records)
         ]
         with connect(f"ws{url[4:]}{wire.LINK}", proxy=None) as link:

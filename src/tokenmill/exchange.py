@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 from tokenmill.errors import RequestError
@@ -13,7 +14,7 @@ from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
-from tokenmill.protocols.fields import Json, SamplingBody
+from tokenmill.protocols.fields import Generation, Json, SamplingBody
 from tokenmill.protocols.pooling import InputsBody, PoolerBody, ScoreBody
 from tokenmill.text.prompt import Prompt
 
@@ -28,10 +29,15 @@ _MEDIA_THREADS = ThreadPoolExecutor(4, "tokenmill-media")
 async def prepare(
     service: Service, body: SamplingBody, caller: Caller, lora: LoRARequest | None = None
 ) -> list[Reply]:
-    job = await asyncio.to_thread(body.generation, service.defaults)
-    return await _for_each(
-        job.prompts, lambda prompt: service.prepare(prompt, job.params, job.priority, caller, lora)
-    )
+    def read() -> Generation:
+        job = body.generation(service.defaults)
+        return replace(job, params=service.checked(job.params))
+
+    def each(prompt: Prompt) -> Reply:
+        return service.prepare_checked(prompt, job.params, job.priority, caller, lora)
+
+    job = await asyncio.to_thread(read)
+    return await _for_each(job.prompts, each)
 
 
 async def tokenize(service: Service | PoolingService, prompt: Callable[[], Prompt]) -> list[int]:

@@ -3,10 +3,11 @@
 Tokens, blocks and the heartbeat share it, so they arrive in order, and are lost only all at once.
 """
 
+import copy
 import json
 import secrets
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -38,49 +39,68 @@ class Order(_Message):
     id: int
     model: str  # Or its adapter.
     tokens: list[int]
-    terms: str  # The client's own values, as JSON, since msgpack cannot hold them all.
-    priority: int
-    tenant: str
-    label: str | None
-    prediction: list[int]
-    pictures: list[tuple[bytes, bool, int, int]]  # File, coarse, and the place's start and stop.
-    record: dict[int, Progress]
+    terms: str  # From `write_terms`. If it is empty, those of the link's last order.
+    # The router fixes these two, so that every worker gives the same tokens.
+    seed: int
+    context: int
+    priority: int = 0
+    tenant: str = ""
+    label: str | None = None
+    prediction: list[int] = []
+    pictures: list[tuple[bytes, bool, int, int]] = []  # File, coarse, the place's start and stop.
+    record: dict[int, Progress] = {}
 
     @classmethod
-    def of(cls, model: str, request: Request) -> "Order":
-        """It fixes the seed, so that every worker draws the same tokens."""
-        params, chat = vars(request.params) | {"prediction": None}, request.chat
-        del params["output_kind"]
-        if params["seed"] in (None, -1):
-            params["seed"] = secrets.randbits(64)
-        terms = {"params": params, "salt": request.cache_salt, "chat": chat and _brief(chat)}
+    def of(cls, model: str, request: Request, terms: str, context: int) -> "Order":
+        seed = request.params.seed
         return cls(
             0,
             request.adapter.name if request.adapter else model,
             request.prompt,
-            json.dumps(terms, default=vars),
+            terms,
+            secrets.randbits(64) if seed is None or seed == -1 else seed,
+            context,
             request.priority,
             request.tenant,
             request.label,
             request.prediction,
             [(*image.picture, image.place.start, image.place.stop) for image in request.images],
-            {},
         )
 
-    def read(self) -> tuple[Prompt, SamplingParams]:
-        terms = json.loads(self.terms)
-        params = terms["params"]
-        params["logit_bias"] = {int(id): bias for id, bias in (params["logit_bias"] or {}).items()}
+    def read(self, terms: "Terms") -> tuple[Prompt, SamplingParams]:
+        params = copy.copy(terms.params)
+        params.seed = self.seed
         if self.record:  # The prompt's scores came with the first token.
-            params["prompt_logprobs"] = None
+            params.prompt_logprobs = None
         prompt = Prompt(
             self.tokens,
-            cache_salt=terms["salt"],
-            rendered_from=terms["chat"] and _chat(**terms["chat"]),
+            cache_salt=terms.salt,
+            rendered_from=terms.chat,
             pictures=[Picture(file, coarse) for file, coarse, _, _ in self.pictures],
             places=[range(start, stop) for _, _, start, stop in self.pictures],
         )
-        return prompt, SamplingParams(**params)
+        return prompt, params
+
+
+class Terms(NamedTuple):
+    """What a client's prompts share. It can be large, so it is written, sent and read once."""
+
+    params: SamplingParams
+    salt: str | None
+    chat: Chat | None
+
+
+def write_terms(request: Request) -> str:
+    """As JSON, since msgpack cannot hold all of a client's numbers and strings."""
+    params, chat = vars(request.params) | {"prediction": None}, request.chat
+    del params["output_kind"]
+    return json.dumps([params, request.cache_salt, chat and _brief(chat)], default=vars)
+
+
+def read_terms(text: str) -> Terms:
+    params, salt, chat = json.loads(text)
+    params["logit_bias"] = {int(id): bias for id, bias in (params["logit_bias"] or {}).items()}
+    return Terms(SamplingParams(**params), salt, chat and _chat(**chat))
 
 
 def _brief(chat: Chat) -> dict[str, Any]:
@@ -164,6 +184,8 @@ class Token(_Message):
 class Refusal(_Message):
     id: int
     why: str
+    param: str | None
+    code: str | None
 
 
 ToWorker = Order | Abort

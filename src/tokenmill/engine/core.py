@@ -110,7 +110,7 @@ class Core:
             job.open[0] = None
             self._searches[job] = BeamSearch(
                 request,
-                self.limits,
+                request.within(self.limits),
                 sequence,
                 self._scheduler,
                 lambda beam: self._job_of.update({beam: job}),
@@ -272,7 +272,9 @@ class Core:
             for picked in scored:
                 self._emit(job, share.scored_choice, picked, choice.next_finish())
         if share.ends_request:
-            _, finish = length_limit(request.params, len(request.prompt), self.limits)
+            _, finish = length_limit(
+                request.params, len(request.prompt), request.within(self.limits)
+            )
             return self.end([request.id], finish)
 
         for index, picked in drawn.items():

@@ -1,7 +1,7 @@
 """The engine as its callers see it: tokens and parameters in, token events out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.contract import Picked, Rows
 from tokenmill.cache.keys import Marks, root_key
+from tokenmill.errors import RequestError
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
 from tokenmill.sampling.finish import Finish, Limits
@@ -46,6 +47,7 @@ class Request:
     # From a router, which can move it to another engine: each open choice's output so far, or
     # nothing at the start. If this engine gives up, it keeps back the tokens that are not final.
     record: dict[int, Progress] | None = None
+    context: int | None = None  # The router's, which all its workers must keep to.
 
     @property
     def choices(self) -> list[int]:
@@ -55,6 +57,11 @@ class Request:
     @property
     def salt(self) -> str | None:
         return repr((self.tenant, self.cache_salt)) if self.tenant else self.cache_salt
+
+    def within(self, limits: Limits) -> Limits:
+        return (
+            replace(limits, context=min(self.context, limits.context)) if self.context else limits
+        )
 
     def root(self, model: str) -> bytes:
         return root_key(model, self.salt, self.adapter.digest if self.adapter else None)
@@ -88,6 +95,7 @@ class Event:
     metrics: RequestMetrics
     pooled: Rows | None = None
     retries: Retries | None = None  # The choice's, as they stood after this token.
+    error: RequestError | None = None  # A remote engine could not serve the request at all.
 
 
 Asked = TypeVar("Asked", Request, PoolingRequest, contravariant=True)

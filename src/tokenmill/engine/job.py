@@ -45,7 +45,7 @@ class Job:
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:
         """Gives each open choice its rules."""
-        request = self.request
+        request, limits = self.request, self.request.within(limits)
         for index in self.open:
             rules = Rules(
                 request.params, request.prompt, self.seed, index, limits, tokenizer, request.guide

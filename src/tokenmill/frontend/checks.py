@@ -60,7 +60,8 @@ def check_record(request: Request, limits: Limits) -> None:
     for choice, progress in (request.record or {}).items():
         check_range("a resumed choice", choice, 0, params.n - 1)
         if params.use_beam_search or len(progress.tokens) >= max(most, 1):
-            raise RequestError("the output so far leaves this worker nothing to go on with")
+            message = "the output so far leaves this worker nothing to go on with"
+            raise RequestError(message, code="unavailable")
         retries = progress.retries
         steered = [*retries.bans.values(), *retries.scripts.values()] if retries else []
         for tokens in progress.tokens, *steered:

@@ -78,9 +78,22 @@ class Service(Streams[Request, RequestOutput]):
         lora: LoRARequest | None = None,
     ) -> Reply:
         """Tokenises, checks and compiles a request. Nothing runs until it is streamed."""
+        return self.prepare_checked(prompt, self.checked(params), priority, caller, lora)
+
+    def checked(self, params: SamplingParams) -> SamplingParams:
+        """A copy, which many prompts can share."""
+        return checked_params(params, self.engine.limits)
+
+    def prepare_checked(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int,
+        caller: Caller,
+        lora: LoRARequest | None,
+    ) -> Reply:
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
-        params = checked_params(params, limits)
         prompt = self._without_media(prompt)
         text, tokens, sights = self._read(prompt, limits.context)
         tokens = checked_prompt(prompt, tokens, params, limits)

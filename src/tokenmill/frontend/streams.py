@@ -70,6 +70,8 @@ class Streams(Generic[Asked, Output]):
 def _outputs(
     event: Event, pending: dict[str, tuple[int, Pending[Any, Output]]]
 ) -> Iterator[tuple[int, Output]]:
+    if event.error:
+        raise event.error
     place, reply = pending[event.request_id]
     if output := reply.take(event):
         if output.finished:

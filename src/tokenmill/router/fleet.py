@@ -1,11 +1,11 @@
 """The workers, and their models as the server's routes use them."""
 
 import asyncio
-import collections
 import contextlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import httpx2
 import msgspec
@@ -28,13 +28,11 @@ logger = logging.getLogger(__name__)
 _FIRST_CHECK_SECONDS = 5  # A worker that is still loading does not hold up the start for longer.
 
 
-@dataclass(eq=False)
-class _Replicas:
+class _Replicas(NamedTuple):
     """The workers that have one card."""
 
     service: Service
     engine: RemoteEngine
-    visits: int = 0
 
 
 class Fleet:
@@ -80,16 +78,12 @@ class Fleet:
         if self._stopped or not (replicas := self._chosen.get(model.name)):
             why = self.problem() or f"no healthy worker has {model.name}"
             raise RequestError(why, code="unavailable")
-        engine = replicas.engine
-        self.picker.admit(list(engine.workers), max(replicas.visits - len(engine.flights), 0))
-
-        def leave() -> None:
-            replicas.visits -= 1
-
-        replicas.visits += 1
-        until.callback(leave)
         (ready := asyncio.Future[Loaded]()).set_result(replicas.service)
         return ready
+
+    def admit(self, service: Service, until: contextlib.ExitStack) -> None:
+        assert isinstance(service.engine, RemoteEngine)
+        service.engine.admit(until)
 
     def stop(self) -> None:
         self._stopped = True
@@ -112,34 +106,33 @@ class Fleet:
             self._replicas[offer] = _Replicas(service, engine)
 
     def _survey(self) -> None:
-        """A worker that is down still lists its models, so that they give 503 and not 404."""
+        """After any change in a worker's health or models."""
         self.healthy = [worker for worker in self.workers if worker.healthy]
-        self.offers, having = collections.defaultdict(list), collections.defaultdict(list)
+        # A worker that is down still lists its models, so that they give 503 and not 404.
+        having = {offer: list[Worker]() for worker in self.workers for offer in worker.offers}
+        self.offers = {}
         for worker in self.healthy:
             for offer in worker.offers:
                 having[offer].append(worker)
                 for name in None, offer.name, *offer.adapters:
-                    self.offers[name].append((worker, offer))
-        known = dict.fromkeys(offer for worker in self.workers for offer in worker.offers)
-        for offer, replicas in list(self._replicas.items()):
-            replicas.engine.employ(having[offer])
-            if offer not in known and not replicas.visits:
-                del self._replicas[offer]
+                    self.offers.setdefault(name, []).append((worker, offer))
 
-        best: dict[str, Offer] = {}
-        for offer in sorted(
-            known, key=lambda one: (not having[one], not one.task, -len(having[one]))
-        ):
-            best.setdefault(offer.name, offer)
-        offers = [offer for offer in known if best[offer.name] == offer]
+        for offer, (service, engine) in list(self._replicas.items()):
+            engine.employ(having.get(offer, []))
+            service.weights = Weights(engine.digest())
+            if offer not in having and not engine.admitted:
+                del self._replicas[offer]
+        offers = _one_for_each_name(having)
         self.catalogue = Catalogue(list(map(_listed, offers)))
         self._chosen = {one.name: self._replicas[one] for one in offers if one.card and having[one]}
-        for offer in filter(lambda one: one.name in self._chosen, offers):
-            residents = filter(None, (worker.residents.get(offer.name) for worker in having[offer]))
-            digests = {one.digest for one in residents}
-            self._chosen[offer.name].service.weights = Weights(
-                *digests if len(digests) == 1 else ()
-            )
+
+
+def _one_for_each_name(having: dict[Offer, list[Worker]]) -> list[Offer]:
+    """One that is healthy, then one of our own workers', then the one that most of them have."""
+    best: dict[str, Offer] = {}
+    for offer in sorted(having, key=lambda one: (not having[one], not one.task, -len(having[one]))):
+        best.setdefault(offer.name, offer)
+    return [offer for offer in having if best[offer.name] == offer]
 
 
 def _listed(offer: Offer) -> Listed:

@@ -6,17 +6,18 @@ from dataclasses import replace
 from tokenmill.backends.contract import Picked
 from tokenmill.cluster import wire
 from tokenmill.engine.interface import Event, Request, Sink, Stats
+from tokenmill.errors import RequestError
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish
 from tokenmill.sampling.rules import Progress
 
 
 class Flight:
-    def __init__(self, model: str, request: Request, sink: Sink, totals: Stats) -> None:
+    def __init__(self, order: wire.Order, request: Request, sink: Sink, totals: Stats) -> None:
         self.request, self._sink, self._totals = request, sink, totals
         self.open = {choice: Progress() for choice in request.choices}
         self.numerics: str | None = None  # Of the worker whose tokens the client had last.
-        self._order = wire.Order.of(model, request)
+        self._order = order
         self._metrics = self._earlier = RequestMetrics(time.time())
         self._cached = 0
         self._scores: list[Picked] | None = None  # The prompt's.
@@ -36,9 +37,12 @@ class Flight:
             for one in self._beams:
                 self._deliver(one)
 
-    def end(self, finish: Finish) -> None:
+    def abort(self) -> None:
         for choice in list(self.open):
-            self._send(choice, None, finish)
+            self._send(choice, None, Finish("abort"))
+
+    def fail(self, error: RequestError) -> None:
+        self._sink(Event(self.request.id, 0, None, None, None, 0, self._metrics, error=error))
 
     def _deliver(self, token: wire.Token) -> None:
         now, earlier = token.metrics, self._earlier

@@ -54,7 +54,7 @@ class Front:
         await self._inner(scope, again, send)
 
     def _takers(self, parser: parsers.Parser, model: str | None) -> list[Worker]:
-        """None, if the app is to answer: for our workers' generators, or to refuse."""
+        """Empty if the app is to answer: for our workers' generators, or to refuse."""
         fleet, takers = self._fleet, []
         self._healthy()
         for worker, offer in fleet.offers.get(model or None, ()):

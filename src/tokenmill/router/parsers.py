@@ -26,6 +26,7 @@ from tokenmill.text.template import Chat
 
 _BYTES_A_TOKEN = 4  # Without the worker's tokenizer, text stands in for tokens.
 _MOST_BLOCKS = 8192  # An image's file is text too.
+_NEVER_PASSED = {"kv_transfer_params"}  # It names a host for the worker to connect to.
 
 
 class _Named(msgspec.Struct):
@@ -53,7 +54,7 @@ class Parser:
         except ValueError as error:
             raise RequestError(f"the body is not JSON: {error}") from None
         if isinstance(fields, dict):
-            foreign = UNSUPPORTED.keys() - self.body.model_fields.keys()
+            foreign = UNSUPPORTED.keys() - self.body.model_fields.keys() - _NEVER_PASSED
             fields = {name: value for name, value in fields.items() if name not in foreign}
         try:
             body = self.body.model_validate(fields)

@@ -53,7 +53,7 @@ class Seat:
     promised: collections.Counter[int] = field(default_factory=collections.Counter)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Ticket:
     seat: Seat
     choices: int

@@ -33,7 +33,7 @@ _BUSY = 429, 503
 
 @dataclass
 class Relay:
-    """With a `reader`, a parser has claimed the request, and so it is safe to send twice."""
+    """A request that a parser has `claimed` is known to be safe to send twice."""
 
     fleet: Fleet
     scope: Scope
@@ -97,7 +97,9 @@ class Relay:
         """The address is the worker's alone. The target is the client's, byte for byte."""
         scope, caller = self.scope, self.scope["visit"].caller
         own = worker.credentials | {"x-request-id": caller.label}
-        dropped = [*_NOT_SENT, *_ROUTING, *_KEYS * bool(caller.tenant or worker.credentials)]
+        dropped = [*_NOT_SENT, *_ROUTING]
+        if caller.tenant or worker.credentials:
+            dropped += _KEYS
         if self.reader:
             dropped.append(b"accept-encoding")
         headers = _passed(scope["headers"], dropped)
@@ -116,6 +118,8 @@ class Relay:
     ) -> None:
         self.saw(worker)
         if not self._begun:
+            if location := reply.headers.get("location"):  # The client is to come back here.
+                reply.headers["location"] = location.removeprefix(worker.url)
             self._begun, headers = True, _passed(reply.headers.raw, _NOT_RETURNED)
             start = {"type": "http.response.start", "status": reply.status_code}
             await self.send(start | {"headers": headers})

@@ -6,12 +6,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tokenmill.cluster import wire
 from tokenmill.engine.interface import Request, Sink, Stats
+from tokenmill.errors import RequestError
 from tokenmill.router.flight import Flight
 from tokenmill.router.metrics import FleetMetrics
-from tokenmill.router.picker import Ask, Seat
-from tokenmill.router.worker import Lost, Owner, Refused, Worker
-from tokenmill.sampling.finish import Finish, Limits
+from tokenmill.router.picker import Ask, Seat, Ticket
+from tokenmill.router.worker import Lost, Owner, Worker
+from tokenmill.sampling.finish import Limits
 
 logger = logging.getLogger(__name__)
 
@@ -24,24 +26,42 @@ class RemoteEngine:
         self._model, self._picker, self._routing = model, owner.picker, owner.routing
         self._metrics = metrics
         self.workers: dict[Seat, Worker] = {}
-        self.flights: dict[str, asyncio.Task[None]] = {}
-        self._changed = asyncio.Event()
+        self._flights: dict[str, asyncio.Task[None]] = {}
+        self._tickets: set[Ticket] = set()
+        self.admitted, self._changed = 0, asyncio.Event()
 
     def employ(self, workers: list[Worker]) -> None:
         """Those that are healthy now. A small cache can shrink a worker's context."""
         self.workers = {worker.seat: worker for worker in workers}
-        residents = filter(None, (worker.residents.get(self._model) for worker in workers))
-        context = min((one.context for one in residents), default=self._stated.context)
+        context = min(
+            (one.context for one in self._residents().values()), default=self._stated.context
+        )
         self.limits = replace(self._stated, context=context)
         self._changed.set()
 
+    def digest(self) -> str | None:
+        """Of their weights, if all agree."""
+        digests = {one.digest for one in self._residents().values()}
+        return digests.pop() if len(digests) == 1 else None
+
+    def admit(self, until: contextlib.ExitStack) -> None:
+        def leave() -> None:
+            self.admitted -= 1
+
+        self._picker.admit(list(self.workers), max(self.admitted - len(self._tickets), 0))
+        self.admitted += 1
+        until.callback(leave)
+
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        """They are the prompts of one client's request, and so have the same terms."""
+        terms = wire.write_terms(requests[0])
         for request in requests:
-            self._launch(Flight(self._model, request, sink, self.stats()))
+            order = wire.Order.of(self._model, request, terms, self.limits.context)
+            self._launch(Flight(order, request, sink, self.stats()))
 
     def abort(self, request_ids: list[str] | None = None) -> None:
-        for id in self.flights if request_ids is None else request_ids:
-            if task := self.flights.get(id):
+        for id in self._flights if request_ids is None else request_ids:
+            if task := self._flights.get(id):
                 task.cancel()
 
     def stats(self) -> Stats:
@@ -53,64 +73,78 @@ class RemoteEngine:
     def close(self) -> None:
         """It owns nothing."""
 
+    def _residents(self) -> dict[Seat, wire.Resident]:
+        each = ((seat, worker.residents.get(self._model)) for seat, worker in self.workers.items())
+        return {seat: resident for seat, resident in each if resident}
+
     def _launch(self, flight: Flight) -> None:
         def landed(task: asyncio.Task[None]) -> None:
-            del self.flights[flight.request.id]
+            del self._flights[flight.request.id]
             if task.cancelled():
-                flight.end(Finish("abort"))
-            elif error := task.exception():
+                flight.abort()
+            elif isinstance(error := task.exception(), RequestError):
+                logger.warning(f"{flight.request.label} was given up ({error.code or 'refused'})")
                 self._metrics.given_up.inc()
-                known = isinstance(error, Lost)
-                logger.error(
-                    f"{flight.request.label} failed: {error}", exc_info=not known and error
+                flight.fail(error)
+            elif error:
+                logger.error(f"{flight.request.label} failed", exc_info=error)
+                flight.fail(
+                    RequestError("internal error; see the router's log", code="server_error")
                 )
-                flight.end(Finish("error", detail=str(error)))
 
-        self.flights[flight.request.id] = task = asyncio.create_task(self._fly(flight))
+        self._flights[flight.request.id] = task = asyncio.create_task(self._fly(flight))
         task.add_done_callback(landed)
 
     async def _fly(self, flight: Flight) -> None:
-        ask, failures = Ask.of(self._model, flight.request), 0
-        refusers, lost = set[Seat](), None
+        ask, failures, moved = Ask.of(self._model, flight.request), 0, False
+        refusals: dict[Seat, RequestError] = {}
         while flight.open:
-            seats = await self._seats(flight, refusers, lost)
+            seats = await self._seats(flight, refusals)
             ticket = self._picker.pick(ask._replace(choices=len(flight.open)), seats)
             worker = self.workers[ticket.seat]
-            self._metrics.sent(worker).inc()
+            self._tickets.add(ticket)
             try:
-                tokens = worker.tokens(flight.order(), len(flight.open))
-                async with contextlib.aclosing(tokens):
-                    async for token in tokens:
-                        if token.finish and not token.picked and token.finish.reason != "length":
-                            raise Refused(token.finish.detail or "its worker has stopped")
-                        if token.numerics is not None:
-                            self._picker.started(ticket)
-                            if lost:
-                                self._metrics.failover(flight.numerics in (None, token.numerics))
-                        flight.take(token)
-            except Lost as error:
-                lost = error
-                if not worker.draining:  # A worker that is told to stop is no fault of the request.
-                    failures += 1
-                    refusers.update([ticket.seat] * isinstance(error, Refused))
-                if failures > self._routing.max_retries:
-                    raise Lost(
-                        f"{failures} of the workers failed this request; the last: {error}"
+                await self._attempt(flight, worker, ticket, moved)
+            except (Lost, RequestError) as error:
+                moved = True
+                if worker.draining:  # That is no fault of the request.
+                    continue
+                if isinstance(error, RequestError):
+                    refusals[ticket.seat] = error
+                if (failures := failures + 1) > self._routing.max_retries:
+                    why = f"{failures} of the workers failed this request; the last: {error}"
+                    raise refusals.get(ticket.seat) or RequestError(
+                        why, code="retries_exhausted"
                     ) from None
             finally:
+                self._tickets.remove(ticket)
                 self._picker.finished(ticket)
 
-    async def _seats(self, flight: Flight, refusers: set[Seat], lost: Lost | None) -> list[Seat]:
+    async def _attempt(self, flight: Flight, worker: Worker, ticket: Ticket, moved: bool) -> None:
+        self._metrics.sent(worker).inc()
+        async with contextlib.aclosing(worker.tokens(flight.order(), len(flight.open))) as tokens:
+            async for token in tokens:
+                if token.finish and not token.picked and token.finish.reason != "length":
+                    why = token.finish.detail or "its worker has stopped"
+                    raise RequestError(why, code="server_error")
+                if token.numerics is not None:
+                    self._picker.started(ticket)
+                    if moved:
+                        self._metrics.failover(flight.numerics in (None, token.numerics))
+                flight.take(token)
+
+    async def _seats(self, flight: Flight, refusals: dict[Seat, RequestError]) -> list[Seat]:
         """If it can, it stays with the same bits. With no worker at all, it waits for a restart."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._routing.stall_seconds):
                 while not self.workers:
                     self._changed.clear()
                     await self._changed.wait()
-        if not (seats := [seat for seat in self.workers if seat not in refusers]):
-            gone = "its worker was lost, and no other is healthy"
-            raise lost if isinstance(lost, Refused) else Lost(gone)
+        if not self.workers:
+            raise RequestError("its worker was lost, and no other is healthy", code="unavailable")
+        if not (seats := [seat for seat in self.workers if seat not in refusals]):
+            raise next(iter(refusals.values()))
         if flight.numerics is None:
             return seats
-        residents = ((seat, self.workers[seat].residents.get(self._model)) for seat in seats)
-        return [seat for seat, one in residents if one and one.numerics == flight.numerics] or seats
+        same = {seat for seat, one in self._residents().items() if one.numerics == flight.numerics}
+        return [seat for seat in seats if seat in same] or seats

@@ -15,6 +15,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from tokenmill.cluster import wire
+from tokenmill.errors import RequestError
 from tokenmill.router.picker import Picker
 from tokenmill.router.settings import Routing
 
@@ -25,11 +26,7 @@ _IDLE_SECONDS = 2  # Some servers close an idle connection after 5.
 
 
 class Lost(Exception):
-    """A worker will not finish a request."""
-
-
-class Refused(Lost):
-    """It lives, but cannot serve this one."""
+    """A worker is gone, or unfit."""
 
 
 class _Name(msgspec.Struct):
@@ -66,8 +63,8 @@ class Worker:
         self.http = httpx2.AsyncHTTPTransport(verify=owner.tls, limits=limits)
         self._patience, self._state = owner.routing.stall_seconds, ""
         self._ids = itertools.count()
-        self._orders: dict[int, asyncio.Queue[wire.Token | Lost]] = {}
-        self._outbox = asyncio.Queue[bytes]()
+        self._orders: dict[int, asyncio.Queue[wire.Token | Exception]] = {}
+        self._outbox, self._terms = asyncio.Queue[bytes](), ""
         self._deadlines: set[asyncio.Timeout] = set()
 
     @property
@@ -107,13 +104,14 @@ class Worker:
                 self._deadlines.remove(deadline)
 
     async def tokens(self, order: wire.Order, choices: int) -> AsyncGenerator[wire.Token]:
-        """Until so many choices have ended. Closing it aborts the rest."""
-        order.id, queue = next(self._ids), asyncio.Queue[wire.Token | Lost]()
-        self._outbox.put_nowait(wire.encode([order]))
-        self._orders[id := order.id] = queue
+        """Until so many choices have ended. Closing it aborts the rest. It may raise a refusal."""
+        id, queue = next(self._ids), asyncio.Queue[wire.Token | Exception]()
+        terms = "" if order.terms is self._terms else order.terms
+        self._outbox.put_nowait(wire.encode([msgspec.structs.replace(order, id=id, terms=terms)]))
+        self._orders[id], self._terms = queue, order.terms
         try:
             while choices:
-                if isinstance(token := await queue.get(), Lost):
+                if isinstance(token := await queue.get(), Exception):
                     raise token
                 choices -= bool(token.finish)
                 yield token
@@ -163,13 +161,11 @@ class Worker:
         except InvalidStatus as error:
             hint = "; check --cluster-secret" * (error.response.status_code == 401)
             raise Lost(f"its link gave {error.response.status_code}{hint}") from error
-        self._outbox, self.draining = asyncio.Queue(), False
+        self._outbox, self._terms, self.draining = asyncio.Queue(), "", False
         writer = asyncio.create_task(self._write(socket))
         try:
             while True:
-                async with asyncio.timeout(self._patience):
-                    frame = await socket.recv(decode=False)
-                for message in wire.read_reports(frame):
+                for message in wire.read_reports(await self._read(socket)):
                     if isinstance(message, wire.Hello):
                         await self._meet(message.offers)
                     else:
@@ -179,6 +175,14 @@ class Worker:
         finally:
             writer.cancel()
             socket.transport.abort()
+
+    async def _read(self, socket: ClientConnection) -> bytes:
+        """It waits in two halves, so that a pause of the router's own is not a worker's silence."""
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._patience / 2):
+                    return await socket.recv(decode=False)
+        raise TimeoutError
 
     async def _write(self, socket: ClientConnection) -> None:
         with contextlib.suppress(ConnectionClosed):
@@ -197,7 +201,8 @@ class Worker:
             case wire.Token() if message.id in self._orders:
                 self._orders[message.id].put_nowait(message)
             case wire.Refusal() if message.id in self._orders:
-                self._orders[message.id].put_nowait(Refused(message.why))
+                refusal = RequestError(message.why, message.param, message.code)
+                self._orders[message.id].put_nowait(refusal)
             case wire.Blocks(change="stored"):
                 picker.stored(self.seat, message.model, message.hashes)
             case wire.Blocks(change="removed"):
@@ -211,7 +216,8 @@ class Worker:
         if status.problem:
             raise Lost(status.problem)
         seat, residents = self.seat, status.residents.values()
-        seat.places, seat.others = status.places, status.others
+        proxied = min(seat.requests - len(self._orders), status.others)  # It cannot tell those.
+        seat.places, seat.others = status.places + proxied, status.others - proxied
         seat.cache_blocks = sum(one.blocks for one in residents)
         seat.kv_use = max((one.used_blocks / one.blocks for one in residents), default=0)
         loaded = status.residents.keys() != self.residents.keys()

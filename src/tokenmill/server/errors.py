@@ -17,6 +17,7 @@ _STATUSES = {
     "request_too_large": 413,
     "queue_full": 429,
     "server_error": 500,
+    "retries_exhausted": 500,
     "unavailable": 503,
     "storage_error": 507,
 }
@@ -33,6 +34,8 @@ def refusal(path: str, error: RequestError, status: int | None = None) -> Respon
         if isinstance(error, PromptTooLong):  # By these words, agents know to compact.
             message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
         body = messages_reply.error_body(message, status)
+    if error.code == "retries_exhausted":  # The SDKs would send it again, to kill more workers.
+        return JSONResponse(body, status, {"x-should-retry": "false"})
     return JSONResponse(body, status, _HEADERS.get(status))
 
 

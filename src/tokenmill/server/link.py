@@ -30,6 +30,8 @@ from tokenmill.server.served import Generator, Served
 
 logger = logging.getLogger(__name__)
 
+_QUICK_CHARACTERS = 4096  # Terms of fewer are read sooner than a thread could start on them.
+
 
 class Links:
     def __init__(self, app: FastAPI, served: Served, residents: Residents) -> None:
@@ -82,7 +84,7 @@ class _Link:
         self._links, self._served, self._socket = links, links.served, socket
         self.orders: dict[int, asyncio.Task[None]] = {}
         self._outbox = collections.deque[wire.ToRouter]()
-        self._mail = asyncio.Event()
+        self._mail, self._terms = asyncio.Event(), _SharedTerms("")
 
     async def run(self, hello: wire.Hello) -> None:
         """When it ends, so do its requests."""
@@ -114,7 +116,9 @@ class _Link:
 
     def _obey(self, message: wire.ToWorker, tasks: asyncio.TaskGroup) -> None:
         if isinstance(message, wire.Order):
-            self.orders[message.id] = task = tasks.create_task(self._serve(message))
+            if message.terms:
+                self._terms = _SharedTerms(message.terms)
+            self.orders[message.id] = task = tasks.create_task(self._serve(message, self._terms))
             task.add_done_callback(lambda _: self.orders.pop(message.id, None))
         elif message.id in self.orders:
             self.orders[message.id].cancel()
@@ -143,26 +147,47 @@ class _Link:
             self.report()
             await asyncio.sleep(wire.HEARTBEAT_SECONDS)
 
-    async def _serve(self, order: wire.Order) -> None:
+    async def _serve(self, order: wire.Order, terms: "_SharedTerms") -> None:
         visit = Visit(Caller(order.tenant, order.label), receive=asyncio.Future)
-        started = time.monotonic()
+        started, room = time.monotonic(), self._served.room
         try:
             with visit.held:
                 model = await self._served.generator(order.model, visit)
-                self._served.room.take(1, visit.held, needs=None)  # The router has admitted it.
-                request, numerics = await _prepare(model, order), _numerics(model.service)
-                tap = _Tap(request, order.id, numerics, self._post)
+                room.take(1, visit.held, needs=None)  # The router has admitted it.
+                request = await _prepare(model, order, await terms.read(model.service))
+                room.take(sum(len(one.tiles) for one in request.images), visit.held, needs=None)
+                tap = _Tap(request, order.id, _numerics(model.service), self._post)
                 async with contextlib.aclosing(model.outputs([tap])) as outputs:
                     async for _, output in outputs:
                         if output.finished:  # The last token leaves before the log's line.
                             await asyncio.sleep(0)
+        except RequestError as error:
+            why = str(error).encode(errors="replace").decode()
+            self._post(wire.Refusal(order.id, why, error.param, error.code))
         except Exception as error:  # The link's other requests go on.
-            if not isinstance(error, RequestError):
-                logger.exception("a router's request failed")
-            self._post(wire.Refusal(order.id, str(error).encode(errors="replace").decode()))
+            logger.exception("a router's request failed")
+            why = f"internal error ({type(error).__name__}); see the worker's log"
+            self._post(wire.Refusal(order.id, why, None, "server_error"))
         finally:
             how = "resumed" if order.record else "routed"
             logger.info(f"{order.label} {how}, {visit.summary(started)}")
+
+
+class _SharedTerms:
+    def __init__(self, text: str) -> None:
+        self._text, self._lock = text, asyncio.Lock()
+        self._terms: wire.Terms | None = None
+
+    async def read(self, service: Service) -> wire.Terms:
+        def work() -> wire.Terms:
+            terms = wire.read_terms(self._text)
+            return terms._replace(params=service.checked(terms.params))
+
+        async with self._lock:
+            if not self._terms:
+                small = len(self._text) < _QUICK_CHARACTERS
+                self._terms = work() if small else await asyncio.to_thread(work)
+            return self._terms
 
 
 def _resident(service: Service) -> wire.Resident:
@@ -180,17 +205,19 @@ def _numerics(service: Service) -> str:
     return f"{_version()}:{service.weights.numerics}"
 
 
-async def _prepare(model: Generator, order: wire.Order) -> Request:
+async def _prepare(model: Generator, order: wire.Order, terms: wire.Terms) -> Request:
     """The router has tokenised it. It is checked again, and its grammars are compiled."""
-    (prompt, params), service = order.read(), model.service
+    (prompt, params), service = order.read(terms), model.service
     prepare = functools.partial(
-        service.prepare, prompt, params, order.priority, model.visit.caller, model.lora
+        service.prepare_checked, prompt, params, order.priority, model.visit.caller, model.lora
     )
     tools = prompt.chat and prompt.chat.toolbox.callable
     slow = params.structured_outputs or tools or prompt.pictures or model.lora
     reply = await asyncio.to_thread(prepare) if slow else prepare()
-    request = replace(reply.request, prediction=order.prediction, record=order.record)
-    check_record(request, service.engine.limits)
+    request = replace(
+        reply.request, prediction=order.prediction, record=order.record, context=order.context
+    )
+    check_record(request, request.within(service.engine.limits))
     return request
 
 
@@ -210,11 +237,8 @@ class _Tap:
             self._id, event.choice, picked, finish, event.retries, cached, event.metrics
         )
         if self._unsent is not None:
-            token.numerics, token.prompt_scores, self._unsent = (
-                self._unsent,
-                event.prompt_scores,
-                None,
-            )
+            token.numerics, token.prompt_scores = self._unsent, event.prompt_scores
+            self._unsent = None
         self._post(token)
         self._open -= bool(finish)
         ids, reason = [picked.token] if picked else [], finish.reason if finish else None

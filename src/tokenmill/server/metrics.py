@@ -146,9 +146,9 @@ class RequestWatch:
             longest = max(self._tokens.values(), default=0)
             self._observe("request_max_num_generation_tokens", longest)
 
-    def close(self) -> None:
-        """Choices that are still open have lost their client."""
-        self._metrics.ended["abort"].inc(self._open)
+    def close(self, reason: str) -> None:
+        """For the choices that are still open."""
+        self._metrics.ended[reason].inc(self._open)
 
     def _observe(self, name: str, value: float) -> None:
         self._metrics.histograms[name].observe(value)

@@ -42,6 +42,9 @@ class Models(Protocol[Model]):
 
     def hold(self, model: Model, until: contextlib.ExitStack) -> asyncio.Future[Loaded]: ...
 
+    def admit(self, service: Service, until: contextlib.ExitStack) -> None:
+        """May refuse a request that is about to run, beyond --max-open-requests."""
+
     def stop(self) -> None:
         """Ends every request that runs or waits."""
 
@@ -75,6 +78,7 @@ class Generator:
     visit: Visit
     room: Room
     meters: Meters
+    models: Models[Any]
 
     async def prepare(self, body: SamplingBody) -> list[Reply]:
         self.room.take(1, self.visit.held)
@@ -82,6 +86,7 @@ class Generator:
 
     async def admit(self, body: SamplingBody) -> list[Reply]:
         """Each prompt and each image's tile takes a place. One free place admits them all."""
+        self.models.admit(self.service, self.visit.held)
         replies = await self.prepare(body)
         tiles = sum(len(image.tiles) for reply in replies for image in reply.request.images)
         self.room.take(len(replies) - 1 + tiles, self.visit.held, needs=0 if tiles else None)
@@ -93,6 +98,7 @@ class Generator:
         tokens.update(
             {"in": sum(len(reply.request.prompt) for reply in replies), "cached": 0, "out": 0}
         )
+        reason = "abort"
         try:
             async with contextlib.aclosing(
                 self.service.stream_async(replies, BACKLOG_TOKENS)
@@ -103,9 +109,12 @@ class Generator:
                     if delta.finished:
                         tokens["cached"] += delta.num_cached_tokens
                     yield place, delta
+        except RequestError:
+            reason = "error"
+            raise
         finally:
             for watch in watches:
-                watch.close()
+                watch.close(reason)
 
     async def answer(self, body: SamplingBody, writer: Dialect) -> Response:
         replies = await self.admit(body)
@@ -149,7 +158,7 @@ class Served:
         model, service = await self.hold(name, ["generate"], visit)
         assert isinstance(service, Service)
         lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)
-        return Generator(name or model.name, service, lora, visit, self.room, meters)
+        return Generator(name or model.name, service, lora, visit, self.room, meters, self.models)
 
     def any_name(self, name: str | None) -> str | None:
         """Agents make side calls under other models' names. With one chat model, any reaches it."""

@@ -72,6 +72,17 @@ def test_bench_times_drafters_against_off(tiny):
     assert drafter["accepted"] > control["drafted"] == 0
 
 
+@pytest.mark.slow
+def test_bench_routes_over_real_workers(tmp_path):
+    model = save_tiny(tmp_path, max_position_embeddings=8192, vocab_size=258)
+    done = command("bench", model, "--workload=routing", "--json")
+    figures = json.loads(done.stdout)
+    picker, turns = figures["policies"]
+    assert picker["hit_rate"] > turns["hit_rate"] > 0
+    assert figures["overhead"]["prompt_tokens"] == pytest.approx(2000, abs=10)
+    assert "Traceback" not in done.stderr
+
+
 def test_bench_accuracy(tiny):
     def texts(*flags):
         return json.loads(command("bench", tiny, "--accuracy", "--json", *flags).stdout)["texts"]

@@ -5,9 +5,9 @@ import gc
 import re
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from tokenmill.bench.workloads import Complete
@@ -72,13 +72,15 @@ def serving(options: Options, *more: str) -> contextlib.AbstractContextManager[s
 def started(name: str, *arguments: str) -> Iterator[str]:
     """Runs that command on a free loopback port, and gives the URL."""
     command = [sys.executable, "-m", "tokenmill", name, "--port=0", *arguments]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with (
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server,
+        ThreadPoolExecutor(1) as reader,
+    ):
         try:
             line = ""
             for line in server.stderr or ():
                 if url := re.search(r"http://127\.0\.0\.1:\d+", line):
-                    # Unread, its log would fill the pipe.
-                    threading.Thread(target=list, args=[server.stderr], daemon=True).start()
+                    reader.submit(list, server.stderr or ())  # Unread, its log would fill the pipe.
                     yield url[0]
                     return
             raise SetupError(line.strip().removeprefix("error: ") or "the server did not start")

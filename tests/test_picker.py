@@ -85,6 +85,7 @@ def test_a_long_queue_or_a_full_worker_outweighs_the_cache():
 
 def test_new_prompts_go_round_and_keep_off_a_crowded_cache():
     picker, seats = seated(3)
+    seats[1].kv_use = 0.001  # Its last heartbeat fell within a request.
     assert [served(picker, ask([n] * 64), seats)[0] for n in range(6)] == [0, 1, 2, 0, 1, 2]
     seats[0].kv_use = 0.9
     assert [served(picker, ask([n] * 64), seats)[0] for n in range(4)] == [1, 2, 1, 2]

@@ -13,8 +13,9 @@ from tokenmill.cache.keys import extend_keys, short
 from tokenmill.engine.interface import Request
 from tokenmill.errors import RequestError
 
-# Costs are in prompt tokens that the request waits for. Both weights come from the simulation: with
-# a lighter stream, a popular prefix's requests pile up on one worker; with a heavier, hits fall.
+# Costs are in prompt tokens that the request waits for, and whole, so that nearly idle workers tie.
+# Both weights come from the simulation: with a lighter stream, a popular prefix's requests pile up
+# on one worker; with a heavier, hits fall.
 _MISS = 2  # An uncached token also holds up the worker's other streams.
 _STREAM = 256  # What an open stream and a newcomer take from each other.
 _GUESSED_BLOCKS = 32_768  # In the cache of a worker that does not report it.
@@ -162,11 +163,11 @@ def _cheapest(tokens: int, depths: dict[int, int], seats: Sequence[Seat]) -> Sea
     best, least = seats[0], math.inf
     for seat in seats:
         uncached = tokens - depths.get(seat.number, 0) * BLOCK_SIZE
-        cost: float = _MISS * uncached + seat.backlog + _STREAM * (seat.streams + seat.others)
+        cost = _MISS * uncached + seat.backlog + _STREAM * (seat.streams + seat.others)
         if cost > least:  # Most are out before their cache's state is looked at.
             continue
         empty = (seat.cache_blocks - len(seat.stored) - len(seat.promised)) * BLOCK_SIZE
-        evicted, preempted = max(uncached - max(empty, 0), 0), tokens * seat.kv_use**2
+        evicted, preempted = max(uncached - max(empty, 0), 0), int(tokens * seat.kv_use**2)
         if (cost + evicted + preempted, seat.last_miss) < (least, best.last_miss):
             best, least = seat, cost + evicted + preempted
     return best

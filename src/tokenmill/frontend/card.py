@@ -1,10 +1,9 @@
 """All that it takes to read a model's requests and write its replies, without its weights."""
 
-import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import tokenizers
 
 from tokenmill.engine.interface import Engine, Request
@@ -21,7 +20,8 @@ from tokenmill.weights.adapter import Adapter
 OPTIONS = "reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"
 
 
-class Card(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Card:
     """Workers with equal cards are replicas, whatever their precision or device."""
 
     vocabulary: str  # As in tokenizer.json. Random weights may have none.
@@ -32,9 +32,6 @@ class Card(msgspec.Struct, frozen=True):
     limits: Limits
     sight: dict[str, Any] | None  # How images become tokens.
     adapters: dict[str, str]  # Each one's digest, by name.
-
-    def digest(self) -> str:
-        return hashlib.sha256(msgspec.msgpack.encode(self, order="deterministic")).hexdigest()
 
     def open(self, engine: Engine[Request], media_hosts: Sequence[str]) -> Service:
         def adapter(lora: LoRARequest) -> Adapter:

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import functools
+import hashlib
 import logging
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from tokenmill.cache.keys import short
 from tokenmill.cluster import wire
 from tokenmill.engine.interface import Event, Request
 from tokenmill.errors import RequestError, SetupError
+from tokenmill.frontend.card import Card
 from tokenmill.frontend.checks import check_record
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import CompletionOutput, RequestOutput
@@ -70,9 +72,13 @@ class Links:
             self._open.remove(link)
 
 
+def _digest(card: Card) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(card, order="deterministic")).hexdigest()
+
+
 def _offer(model: Loadable) -> wire.Offer | None:
     try:
-        card = model.card().digest() if model.card else None
+        card = _digest(model.card()) if model.card else None
     except (SetupError, RequestError) as error:
         logger.error(f"routers are not offered {model.name}: {error}")
         return None

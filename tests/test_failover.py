@@ -177,16 +177,16 @@ def test_a_worker_that_stalls_or_stops(tiny, how):
             assert not any("Traceback" in line for line in victim.log)
 
 
-def test_a_request_with_no_seed_goes_on_as_one_with_some_seed_would(tiny, monkeypatch):
+def test_a_request_with_no_seed_goes_on_as_one_with_some_seed_would(tiny):
     fixed = "import secrets; secrets.randbits = lambda _: 7; import tokenmill.__main__"
     flags, [(path, body), *_] = ["--served-model-name=m", "--threads=1"], LONGER
     with serving(tiny, *flags) as first, serving(tiny, *flags) as second:
         command = [sys.executable, "-c", fixed, "route", "--port=0"]
         with started([*command, f"--worker={first[0]}", f"--worker={second[0]}"]) as (url, _):
             wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
-            seeded = run_all(second[0], [(path, body | {"seed": 7})])
-            assert run_all(url, [(path, body | {"seed": None})], first[1].kill) == seeded
+            moved = run_all(url, [(path, body | {"seed": None})], first[1].kill)
             assert metric(url, "tokenmill:failovers_total") == 1
+            assert moved == run_all(second[0], [(path, body | {"seed": 7, "cache_salt": "new"})])
 
 
 def test_other_numerics_go_on_validly_and_are_counted(puppet_folder):

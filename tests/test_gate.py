@@ -28,7 +28,8 @@ def keyed(puppet_folder, tmp_path_factory):
 
 
 def routes(app):
-    return [(method, route.path) for route in app.routes for method in route.methods]
+    """A WebSocket's path is asked for with GET."""
+    return [(verb, one.path) for one in app.routes for verb in getattr(one, "methods", ["GET"])]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -132,7 +133,31 @@ def cached(cluster, body, key="a"):
     return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_each_prefix_finds_its_worker_again_and_both_are_used(cluster):
+@pytest.fixture
+def even(cluster):
+    """Both workers have their models loaded, and have since reported that they are idle."""
+    for worker in cluster.workers:
+        for model in "chat", "eye":
+            body = {"model": model, "prompt": "Hi", "max_tokens": 1}
+            reply = httpx2.post(
+                f"{worker}/v1/completions", json=body, headers=cluster.direct.headers, timeout=60
+            )
+            reply.raise_for_status()
+    time.sleep(4 * wire.HEARTBEAT_SECONDS)
+
+
+def test_an_open_requests_tiles_send_no_cached_prompt_astray(cluster, even):
+    body = {"model": "eye", "messages": asking("Why? " * 80, picture(seed=7))}
+    cached(cluster, body)
+    with ThreadPoolExecutor(1) as pool:
+        long = body | {"max_tokens": 1400, "ignore_eos": True}
+        running = pool.submit(cluster.http.post, "/v1/chat/completions", json=long)
+        while not running.done():
+            assert cached(cluster, body) > 400
+    assert running.result().is_success
+
+
+def test_each_prefix_finds_its_worker_again_and_both_are_used(cluster, even):
     def sent():
         name = "tokenmill:worker_requests_total"
         return [metric(cluster.url, name, KEY, worker=one) for one in cluster.workers]

@@ -28,7 +28,7 @@ from tokenmill.server.catalogue import Loadable
 from tokenmill.server.gate import Visit
 from tokenmill.server.residents import Residents
 from tokenmill.server.responses import JsonResponse
-from tokenmill.server.served import Generator, Served
+from tokenmill.server.served import Generator, Room, Served
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +89,7 @@ class _Link:
     def __init__(self, links: Links, socket: WebSocket) -> None:
         self._links, self._served, self._socket = links, links.served, socket
         self.orders: dict[int, asyncio.Task[None]] = {}
+        self._tiles = Room(0)  # Its orders' tiles take places, but are no streams.
         self._outbox = collections.deque[wire.ToRouter]()
         self._mail, self._terms = asyncio.Event(), _SharedTerms("")
 
@@ -116,9 +117,10 @@ class _Link:
             for model, service in residents.loaded().items()
             if isinstance(service, Service)
         }
-        others = max(room.taken - len(self.orders), 0)
+        others = max(room.taken - len(self.orders) - self._tiles.taken, 0)
+        places = room.places - others - self._tiles.taken
         draining, problem = self._links.draining, residents.problem()
-        self._post(wire.Status(room.places - others, others, draining, problem, loaded))
+        self._post(wire.Status(places, others, draining, problem, loaded))
 
     def _obey(self, message: wire.ToWorker, tasks: asyncio.TaskGroup) -> None:
         if isinstance(message, wire.Order):
@@ -161,7 +163,8 @@ class _Link:
                 model = await self._served.generator(order.model, visit)
                 room.take(1, visit.held, needs=None)  # The router has admitted it.
                 request = await _prepare(model, order, await terms.read(model.service))
-                room.take(sum(len(one.tiles) for one in request.images), visit.held, needs=None)
+                for each in room, self._tiles:
+                    each.take(sum(len(one.tiles) for one in request.images), visit.held, needs=None)
                 tap = _Tap(request, order.id, _numerics(model.service), self._post)
                 async with contextlib.aclosing(model.outputs([tap])) as outputs:
                     async for _, output in outputs:

@@ -1,8 +1,9 @@
 """A block's key is a hash of its tokens and of all that came before them."""
 
 import hashlib
+import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tokenmill.backends.contract import BLOCK_SIZE
@@ -41,3 +42,7 @@ def extend_keys(
 def short(key: bytes) -> int:
     """As routers know a block. Two that collide here can only misroute a request."""
     return int.from_bytes(key[-8:])
+
+
+def shorts(keys: Collection[bytes]) -> Sequence[int]:
+    return struct.unpack(">" + "24xQ" * len(keys), b"".join(keys))

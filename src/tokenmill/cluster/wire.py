@@ -83,7 +83,7 @@ class Order(_Message):
 
 
 class Terms(NamedTuple):
-    """What a client's prompts share. It can be large, so it is written, sent and read once."""
+    """What prompts share. It can be large, so it is sent and read only when it changes."""
 
     params: SamplingParams
     salt: str | None
@@ -92,7 +92,7 @@ class Terms(NamedTuple):
 
 def write_terms(request: Request) -> str:
     """As JSON, since msgpack cannot hold all of a client's numbers and strings."""
-    params, chat = vars(request.params) | {"prediction": None}, request.chat
+    params, chat = vars(request.params) | {"prediction": None, "seed": None}, request.chat
     del params["output_kind"]
     return json.dumps([params, request.cache_salt, chat and _brief(chat)], default=vars)
 

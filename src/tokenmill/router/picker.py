@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.cache.keys import extend_keys, short
+from tokenmill.cache.keys import extend_keys, shorts
 from tokenmill.engine.interface import Request
 from tokenmill.errors import RequestError
 
@@ -32,7 +32,7 @@ class Ask(NamedTuple):
     def of(cls, model: str, request: Request) -> "Ask":
         prompt, media = request.prompt, request.marks().media
         keys = extend_keys([], request.root(model), prompt, len(prompt), media)
-        return cls(list(map(short, keys)), len(prompt), request.params.n)
+        return cls(shorts(keys), len(prompt), request.params.n)
 
 
 @dataclass(eq=False, slots=True)

@@ -64,7 +64,7 @@ class Worker:
         self._patience, self._state = owner.routing.stall_seconds, ""
         self._ids = itertools.count()
         self._orders: dict[int, asyncio.Queue[wire.Token | Exception]] = {}
-        self._outbox, self._terms = asyncio.Queue[bytes](), ""
+        self._outbox, self._terms = asyncio.Queue[bytes](), ("", "")
         self._deadlines: set[asyncio.Timeout] = set()
 
     @property
@@ -106,9 +106,9 @@ class Worker:
     async def tokens(self, order: wire.Order, choices: int) -> AsyncGenerator[wire.Token]:
         """Until so many choices have ended. Closing it aborts the rest. It may raise a refusal."""
         id, queue = next(self._ids), asyncio.Queue[wire.Token | Exception]()
-        terms = "" if order.terms is self._terms else order.terms
+        terms = "" if (order.model, order.terms) == self._terms else order.terms
         self._outbox.put_nowait(wire.encode([msgspec.structs.replace(order, id=id, terms=terms)]))
-        self._orders[id], self._terms = queue, order.terms
+        self._orders[id], self._terms = queue, (order.model, order.terms)
         try:
             while choices:
                 if isinstance(token := await queue.get(), Exception):
@@ -161,7 +161,7 @@ class Worker:
         except InvalidStatus as error:
             hint = "; check --cluster-secret" * (error.response.status_code == 401)
             raise Lost(f"its link gave {error.response.status_code}{hint}") from error
-        self._outbox, self._terms, self.draining = asyncio.Queue(), "", False
+        self._outbox, self._terms, self.draining = asyncio.Queue(), ("", ""), False
         writer = asyncio.create_task(self._write(socket))
         try:
             while True:

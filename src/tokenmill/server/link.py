@@ -16,7 +16,7 @@ from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from starlette.responses import Response
 
 from tokenmill.cache.journal import Change, Removed, Stored
-from tokenmill.cache.keys import short
+from tokenmill.cache.keys import short, shorts
 from tokenmill.cluster import wire
 from tokenmill.engine.interface import Event, Request
 from tokenmill.errors import RequestError, SetupError
@@ -32,6 +32,7 @@ from tokenmill.server.served import Generator, Room, Served
 
 logger = logging.getLogger(__name__)
 
+_WRITE_SECONDS = 0.001  # Not 0: uvloop writes only once the tasks that are ready have run.
 _QUICK_CHARACTERS = 4096  # Terms of fewer are read sooner than a thread could start on them.
 
 
@@ -100,7 +101,7 @@ class _Link:
             for model in self._links.residents.catalogue.models:
                 if journal := model.journal:
                     following.callback(journal.unfollow, self._note)
-                    hashes = list(map(short, journal.follow(self._note)))
+                    hashes = list(shorts(journal.follow(self._note)))
                     first.append(wire.Blocks(model.name, "stored", hashes))
             await self._socket.send_bytes(wire.encode(first))
             async with asyncio.TaskGroup() as tasks:
@@ -168,8 +169,8 @@ class _Link:
                 tap = _Tap(request, order.id, _numerics(model.service), self._post)
                 async with contextlib.aclosing(model.outputs([tap])) as outputs:
                     async for _, output in outputs:
-                        if output.finished:  # The last token leaves before the log's line.
-                            await asyncio.sleep(0)
+                        if output.finished:  # The last token leaves before the bookkeeping.
+                            await asyncio.sleep(_WRITE_SECONDS)
         except RequestError as error:
             why = str(error).encode(errors="replace").decode()
             self._post(wire.Refusal(order.id, why, error.param, error.code))

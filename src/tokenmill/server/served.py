@@ -104,11 +104,13 @@ class Generator:
                 self.service.stream_async(replies, BACKLOG_TOKENS)
             ) as deltas:
                 async for place, delta in deltas:
-                    watches[place].see(delta)
                     tokens["out"] += len(delta.outputs[0].token_ids)
                     if delta.finished:
                         tokens["cached"] += delta.num_cached_tokens
-                    yield place, delta
+                    try:
+                        yield place, delta
+                    finally:  # Nobody waits for the metrics.
+                        watches[place].see(delta)
         except RequestError:
             reason = "error"
             raise

@@ -39,10 +39,10 @@ def extend_keys(
     return keys
 
 
-def short(key: bytes) -> int:
-    """As routers know a block. Two that collide here can only misroute a request."""
-    return int.from_bytes(key[-8:])
-
-
 def shorts(keys: Collection[bytes]) -> Sequence[int]:
+    """As routers know blocks, by the last 8 bytes. Two that collide can only misroute a request."""
     return struct.unpack(">" + "24xQ" * len(keys), b"".join(keys))
+
+
+def short(key: bytes) -> int:
+    return shorts([key])[0]

@@ -164,8 +164,9 @@ class _Link:
                 model = await self._served.generator(order.model, visit)
                 room.take(1, visit.held, needs=None)  # The router has admitted it.
                 request = await _prepare(model, order, await terms.read(model.service))
-                for each in room, self._tiles:
-                    each.take(sum(len(one.tiles) for one in request.images), visit.held, needs=None)
+                tiles = sum(len(one.tiles) for one in request.images)
+                room.take(tiles, visit.held, needs=None)
+                self._tiles.take(tiles, visit.held, needs=None)
                 tap = _Tap(request, order.id, _numerics(model.service), self._post)
                 async with contextlib.aclosing(model.outputs([tap])) as outputs:
                     async for _, output in outputs:

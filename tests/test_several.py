@@ -399,8 +399,8 @@ def swap_under_load(models, memory, swaps):
         first = ask(name, kind)
         while (left := sum("has left" in line for line in process.log)) < swaps:
             assert ask(name, kind) == first
-            if not number:
-                sizes[left] = psutil.Process(process.pid).memory_info().rss
+            if name == models[0]:  # By its last client's reply, it may have left already.
+                sizes.setdefault(left, []).append(psutil.Process(process.pid).memory_info().rss)
         return first
 
     sizes = {}
@@ -411,13 +411,14 @@ def swap_under_load(models, memory, swaps):
         texts = list(pool.map(client, range(8)))
     assert texts[:4] == texts[4:]
     assert texts[0] != texts[1]
-    return list(sizes.values())
+    return list(map(max, sizes.values()))
 
 
 def test_fifty_swaps_lose_no_request_and_leak_no_memory(tmp_path):
     shapes = {"a": {"intermediate_size": 20_000}, "b": {"intermediate_size": 20_016}}
     models = [str(save_tiny(tmp_path / name, **shape)) for name, shape in shapes.items()]
-    sizes = swap_under_load(models, "25MB", 50)
+    # Peaks, since a reading between two models is 40 MB lower.
+    sizes = np.maximum.accumulate(swap_under_load(models, "25MB", 50))
     assert np.median(sizes[-5:]) - np.median(sizes[5:10]) < 17e6  # One model's weights.
 
 

@@ -55,6 +55,7 @@ class Worker:
         self.offers: list[wire.Offer] = []  # The last that were known.
         self.residents: dict[str, wire.Resident] = {}
         self.healthy = self.draining = False
+        self.role = "both"
         self.checked = asyncio.Event()
         secret = owner.routing.secret
         self.credentials = {"authorization": f"Bearer {secret}"} if secret else {}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from tokenmill.router.metrics import FleetMetrics
 from tokenmill.router.picker import Picker
 from tokenmill.router.remote import RemoteEngine
 from tokenmill.router.settings import Routing
-from tokenmill.router.worker import Owner, Worker
+from tokenmill.router.worker import Lost, Owner, Worker
 from tokenmill.server.catalogue import Catalogue, Listed, Loaded
 
 logger = logging.getLogger(__name__)
@@ -48,16 +49,48 @@ class Fleet:
         self.offers: dict[str | None, list[tuple[Worker, Offer]]] = {}
         self._replicas: dict[Offer, _Replicas] = {}
         self._chosen: dict[str, _Replicas] = {}
+        self._watches: dict[Worker, asyncio.Task[None]] = {}
         self._learning, self._stopped = asyncio.Lock(), False
         # Reading a tokenizer leaves a thread's heap in shreds, and it then tokenises slowly.
         self._reader = ThreadPoolExecutor(1, "tokenmill-cards")
 
     async def start(self) -> None:
-        self._watches = [asyncio.create_task(worker.watch()) for worker in self.workers]
+        for worker in self.workers:
+            if worker not in self._watches:
+                self._watches[worker] = asyncio.create_task(worker.watch())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_CHECK_SECONDS):
-                for worker in self.workers:
+                for worker in list(self.workers):
                     await worker.checked.wait()
+
+    async def change(self, urls: Collection[str], kind: type[Worker] = Worker) -> None:
+        """From now on, these are the workers."""
+        for worker in [one for one in self.workers if one.url not in urls]:
+            self.workers.remove(worker)
+            self._watches.pop(worker).cancel()
+            self.metrics.forget(worker)
+            worker.fail(Lost("it has left the fleet"))
+            self._survey()
+            await worker.http.aclose()
+        for url in sorted(set(urls) - {worker.url for worker in self.workers}):
+            self.workers.append(worker := kind(url, self._owner))
+            self.metrics.follow(worker)
+            self._watches[worker] = asyncio.create_task(worker.watch())
+
+    def generates(self, model: str | None) -> bool:
+        """Whether a healthy worker of ours has a generator of that name."""
+        return any(offer.card for _, offer in self.offers.get(model or None, ()))
+
+    def lists(self, model: str | None) -> bool:
+        return any(model in (one.name, *one.adapters) for one in self.catalogue.models)
+
+    def takers(self, model: str | None, tasks: Sequence[str]) -> list[Worker]:
+        """The healthy workers to which a request for one of these tasks can be passed."""
+        offers = self.offers.get(model or None, ())
+        takers = [worker for worker, offer in offers if offer.task in (None, *tasks)]
+        if takers or self.lists(model):
+            return list(dict.fromkeys(takers))
+        return [worker for worker in self.healthy if not worker.ours]  # Some take any name.
 
     def loaded(self) -> dict[Listed, Loaded]:
         chosen = ((model, self._chosen.get(model.name)) for model in self.catalogue.models)

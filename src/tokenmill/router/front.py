@@ -1,7 +1,6 @@
 """Decides who answers a request: the router's own app, or a worker through the proxy."""
 
 import asyncio
-import collections
 import re
 
 from fastapi import FastAPI
@@ -13,26 +12,24 @@ from tokenmill.errors import RequestError
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router import parsers
 from tokenmill.router.fleet import Fleet
+from tokenmill.router.homes import Homes, stored_id
 from tokenmill.router.picker import Ask
 from tokenmill.router.proxy import Relay
 from tokenmill.router.worker import Worker
 from tokenmill.server.responses import until_hang_up
 
-_HOMES = 100_000
-
 
 class Front:
     def __init__(self, fleet: Fleet, inner: ASGIApp, app: FastAPI) -> None:
         self._fleet, self._inner, self._app = fleet, inner, app
-        # Another kind of server stores its own responses. By tenant and id, where the latest are.
-        self._homes = collections.OrderedDict[tuple[str, str], Worker]()
+        self._homes = Homes(fleet)  # Another kind of server stores its own responses.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope), scope["path"]
         if parsers.claims_path(request.method, path):
             return await self._claimed(request, receive, send)
-        stored = re.match("/v1/responses/([^/]+)", path)
-        if home := stored and self._homes.get((scope["visit"].caller.tenant, stored[1])):
+        stored = stored_id(path)
+        if stored and (home := self._homes.find(scope["visit"].caller.tenant, stored)):
             return await self._relay(scope, receive, send, [home])
         # A stored item's other routes, and the workers' own for routers, are never passed on.
         if stored or re.search("^/+(cluster|v1/conversations)/", path) or self._match(scope):
@@ -55,15 +52,9 @@ class Front:
 
     def _takers(self, parser: parsers.Parser, model: str | None) -> list[Worker]:
         """Empty if the app is to answer: for our workers' generators, or to refuse."""
-        fleet, takers = self._fleet, []
         self._healthy()
-        for worker, offer in fleet.offers.get(model or None, ()):
-            if offer.card and "generate" in parser.tasks:
-                return []
-            if offer.task in (None, *parser.tasks):
-                takers.append(worker)
-        listed = any(model in (one.name, *one.adapters) for one in fleet.catalogue.models)
-        return takers or ([] if listed else self._others())  # Some servers take any name.
+        takers = self._fleet.takers(model, parser.tasks)
+        return [] if "generate" in parser.tasks and self._fleet.generates(model) else takers
 
     def _healthy(self) -> list[Worker]:
         if problem := self._fleet.problem():
@@ -108,22 +99,13 @@ class Front:
     def _home(self, relay: Relay, body: ResponsesBody) -> list[Worker]:
         """The worker that has the response before this one, if there is one."""
         tenant, reader = relay.scope["visit"].caller.tenant, relay.reader
-
-        def remember(worker: Worker) -> None:
-            if reader and isinstance(reader.id, str) and body.store:
-                self._homes[tenant, reader.id] = worker
-                if len(self._homes) > _HOMES:
-                    self._homes.popitem(last=False)
-
-        relay.saw = remember
+        if reader and body.store:
+            relay.saw = lambda worker: self._homes.remember(tenant, reader.id, worker)
         if body.conversation:
             raise RequestError("conversation needs tokenmill's own workers", "conversation")
         if not body.previous_response_id:
             return []
-        if home := self._homes.get((tenant, body.previous_response_id)):
-            return [home]
-        message = "this router knows no worker that has the previous response"
-        raise RequestError(message, "previous_response_id", "not_found")
+        return [self._homes.require(tenant, body.previous_response_id, "previous_response_id")]
 
     def _count(self, model: str | None, tokens: dict[str, int]) -> None:
         if offers := self._fleet.offers.get(model or None):

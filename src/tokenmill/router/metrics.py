@@ -2,12 +2,18 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from tokenmill.engine.interface import Stats
 from tokenmill.router.worker import Worker
+
+_GAUGES: dict[str, tuple[str, Callable[[Worker], float]]] = {
+    "worker_up": ("1 if it takes requests.", lambda worker: worker.healthy),
+    "worker_open_requests": ("From this router.", lambda worker: worker.seat.requests),
+    "worker_cached_blocks": ("As the picker knows.", lambda worker: len(worker.seat.stored)),
+}
 
 
 class FleetMetrics:
@@ -21,21 +27,25 @@ class FleetMetrics:
         self.given_up = counter("requests_given_up", "Admitted, but no worker finished them.")
         moved = counter("failovers", "Requests that another worker went on with.", "numerics")
         self._moved = {True: moved.labels("same"), False: moved.labels("different")}
-        sent = counter("worker_requests", "Requests sent.", "worker")
-        self.sent = {worker: sent.labels(worker.url) for worker in workers}.__getitem__
-
-        gauges = {
-            "worker_up": ("1 if it takes requests.", lambda worker: worker.healthy),
-            "worker_open_requests": ("From this router.", lambda worker: worker.seat.requests),
-            "worker_cached_blocks": (
-                "As the picker knows.",
-                lambda worker: len(worker.seat.stored),
-            ),
+        self._sent = counter("worker_requests", "Requests sent.", "worker")
+        self._gauges = {
+            Gauge(f"tokenmill:{name}", meaning, ["worker"], registry=registry): read
+            for name, (meaning, read) in _GAUGES.items()
         }
-        for name, (meaning, read) in gauges.items():
-            gauge = Gauge(f"tokenmill:{name}", meaning, ["worker"], registry=registry)
-            for worker in workers:
-                gauge.labels(worker.url).set_function(functools.partial(read, worker))
+        for worker in workers:
+            self.follow(worker)
+
+    def follow(self, worker: Worker) -> None:
+        self.sent(worker)  # So that it shows as 0.
+        for gauge, read in self._gauges.items():
+            gauge.labels(worker.url).set_function(functools.partial(read, worker))
+
+    def forget(self, worker: Worker) -> None:
+        for metric in self._sent, *self._gauges:
+            metric.remove(worker.url)
+
+    def sent(self, worker: Worker) -> Counter:
+        return self._sent.labels(worker.url)
 
     def failover(self, same_numerics: bool) -> None:
         self._moved[same_numerics].inc()

@@ -23,9 +23,10 @@ _ONE_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization"),
     *(b"proxy-connection", b"te", b"trailer", b"transfer-encoding", b"upgrade"),
 }
-# The router has answered for these. So are headers by which a gateway tells a worker where to go.
-_NOT_SENT = b"host", b"content-length", b"expect", b"origin", b"x-request-id"
-_ROUTING = b"x-gateway-", b"x-prefiller-", b"x-encoder-", b"x-data-parallel-", b"x-envoy-"
+# By these, a gateway tells a worker where to go.
+ROUTING_HEADERS = b"x-gateway-", b"x-prefiller-", b"x-encoder-", b"x-data-parallel-"
+# The router has answered for these.
+_NOT_SENT = b"host", b"content-length", b"expect", b"origin", b"x-request-id", b"x-envoy-"
 _KEYS = b"authorization", b"x-api-key"
 _NOT_RETURNED = b"date", b"server", b"access-control-"
 _BUSY = 429, 503
@@ -97,7 +98,7 @@ class Relay:
         """The address is the worker's alone. The target is the client's, byte for byte."""
         scope, caller = self.scope, self.scope["visit"].caller
         own = worker.credentials | {"x-request-id": caller.label}
-        dropped = [*_NOT_SENT, *_ROUTING]
+        dropped = [*_NOT_SENT, *ROUTING_HEADERS]
         if caller.tenant or worker.credentials:
             dropped += _KEYS
         if self.reader:

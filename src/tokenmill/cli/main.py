@@ -30,7 +30,7 @@ from tokenmill.cli.flags import (
     Url,
     given,
 )
-from tokenmill.cli.route import route
+from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import serve
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
@@ -46,6 +46,7 @@ app = typer.Typer(
 
 app.command()(serve)
 app.command()(route)
+app.command()(pick)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The flags of `tokenmill route`."""
+"""The flags of `tokenmill route` and `tokenmill pick`."""
 
 from typing import Annotated
 
@@ -9,6 +9,10 @@ from tokenmill.options import parse_size
 from tokenmill.router.settings import Routing
 from tokenmill.server.settings import Settings
 
+StallTimeout = Annotated[
+    int, Option(min=1, max=86_400, help="A worker that is silent for so many seconds is lost.")
+]
+
 
 def route(
     worker: Annotated[
@@ -18,9 +22,7 @@ def route(
     host: flags.Host = Settings.host,
     port: flags.Port = Settings.port,
     cluster_secret: flags.ClusterSecret = None,
-    stall_timeout: Annotated[
-        int, Option(min=1, max=86_400, help="A worker that is silent for so many seconds is lost.")
-    ] = Routing.stall_seconds,
+    stall_timeout: StallTimeout = Routing.stall_seconds,
     max_retries: Annotated[
         int, Option(min=0, max=100, help="How often a request may move to another worker.")
     ] = Routing.max_retries,
@@ -51,3 +53,42 @@ def route(
         state_days=state_days,
     )
     run.route(routing, settings)
+
+
+def pick(
+    worker: Annotated[
+        list[str],
+        Option(metavar="URL", help="A name stands for all of its addresses. Repeatable."),
+    ],
+    host: flags.Host = Settings.host,
+    port: flags.Port = 9002,
+    h2c: Annotated[
+        bool, Option("--h2c", help="The workers speak only HTTP/2, as gRPC servers do.")
+    ] = False,
+    fallbacks: Annotated[
+        int, Option(min=0, max=100, help="Name so many more workers, for the gateway's retries.")
+    ] = 0,
+    tls_cert: Annotated[str | None, Option(metavar="FILE", help="Serve TLS. In PEM.")] = None,
+    tls_key: Annotated[str | None, Option(metavar="FILE", help="That certificate's key.")] = None,
+    metrics_port: Annotated[
+        int | None, Option(min=0, max=65535, help="Serve Prometheus metrics there.")
+    ] = None,
+    cluster_secret: flags.ClusterSecret = None,
+    stall_timeout: StallTimeout = Routing.stall_seconds,
+    drain_timeout: flags.DrainTimeout = Settings.drain_seconds,
+    api_key: flags.ApiKeys = None,
+    max_body_size: flags.BodySize = "32MB",
+) -> None:
+    """Tell Envoy, or a Kubernetes inference gateway, which worker gets each request."""
+    from tokenmill.router.envoy import run
+
+    settings = Settings(
+        host=host,
+        port=port,
+        drain_seconds=drain_timeout,
+        api_keys=api_key or (),
+        max_body_bytes=parse_size(max_body_size, "--max-body-size"),
+        cluster_secret=cluster_secret,
+    )
+    routing = Routing(worker, cluster_secret, stall_timeout, fallbacks)
+    run.pick(routing, settings, run.credentials(tls_cert, tls_key), metrics_port, h2c=h2c)

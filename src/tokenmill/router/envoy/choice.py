@@ -1,0 +1,113 @@
+"""What a request asks of a worker, and which workers may have it. It knows nothing of gRPC."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from tokenmill.errors import RequestError
+from tokenmill.frontend.service import Caller, Service
+from tokenmill.params import LoRARequest, SamplingParams
+from tokenmill.protocols.fields import Body, SamplingBody
+from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.router.envoy.pool import endpoint
+from tokenmill.router.fleet import Fleet
+from tokenmill.router.homes import Homes, stored_id
+from tokenmill.router.parsers import Parser
+from tokenmill.router.picker import Ask
+from tokenmill.router.worker import Worker
+from tokenmill.server.gate import MAX_NESTING, nesting
+from tokenmill.text.parts import take_pictures
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.template import Chat
+
+_CHARACTERS_A_TOKEN = 32  # Text beyond that is too long for its context, and slow to tokenise.
+_NO_CONVERSATIONS = "conversations are not served behind a gateway; use previous_response_id"
+
+
+@dataclass
+class Choice:
+    ask: Ask
+    workers: list[Worker]
+    stores: bool = False  # The worker will keep the response.
+
+    def eligible(self, subset: Collection[str] | None) -> list[Worker]:
+        """`subset` is the gateway's, of endpoints or bare addresses."""
+        workers = [one for one in self.workers if one.healthy]
+        if subset is not None:
+            workers = [one for one in workers if any(name in subset for name in _names(one))]
+        return [one for one in workers if one.role != "prefill"] or workers
+
+
+class Chooser:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet, self.homes = fleet, Homes(fleet)
+
+    def unclaimed(self, path: str, tenant: str) -> Choice:
+        if re.match("/+cluster/", path):
+            raise RequestError("a worker's routes for routers are not served", code="not_found")
+        if re.match("/+v1/conversations(/|$)", path):
+            raise RequestError(_NO_CONVERSATIONS)
+        id = stored_id(path)
+        return Choice(Ask(), [self.homes.require(tenant, id)] if id else self.fleet.healthy)
+
+    async def claimed(self, parser: Parser, data: bytes, tenant: str) -> Choice:
+        body, ask = await asyncio.to_thread(_read, parser, data)
+        stores = isinstance(body, ResponsesBody) and body.store
+        if isinstance(body, ResponsesBody) and body.needs_store():
+            return Choice(ask, [self._home(body, tenant)], stores)
+
+        fleet = self.fleet
+        workers = fleet.takers(body.model, parser.tasks)
+        # If none takes the name or the task, a worker's own refusal says why.
+        if not workers and (body.model in fleet.offers or not fleet.lists(body.model)):
+            workers = fleet.healthy
+        if ours := [one for one in workers if one.ours]:
+            workers, ask = ours, Ask(choices=ask.choices)
+            if isinstance(body, SamplingBody) and not parser.skips_reply:
+                with contextlib.suppress(RequestError):  # That too is the worker's to refuse.
+                    ask = (await self._as_tokens(body, tenant))._replace(choices=ask.choices)
+        return Choice(ask, workers, stores)
+
+    def _home(self, body: ResponsesBody, tenant: str) -> Worker:
+        if body.conversation:
+            raise RequestError(_NO_CONVERSATIONS, "conversation")
+        if not body.previous_response_id:
+            message = "behind a gateway, an item_reference needs previous_response_id"
+            raise RequestError(message, "input")
+        return self.homes.require(tenant, body.previous_response_id, "previous_response_id")
+
+    async def _as_tokens(self, body: SamplingBody, tenant: str) -> Ask:
+        # On /v1/messages, a worker with one generator answers to any name.
+        name = body.model if self.fleet.lists(body.model) else None
+        model = self.fleet.catalogue.find(name, ["generate"])
+        if not isinstance(service := self.fleet.loaded().get(model), Service):
+            return Ask()
+        lora = model.adapters.get(name or "")
+        return await asyncio.to_thread(_hashed, model.name, service, body, Caller(tenant), lora)
+
+
+def _names(worker: Worker) -> tuple[str, str]:
+    return endpoint(worker), endpoint(worker).rpartition(":")[0].strip("[]")
+
+
+def _read(parser: Parser, data: bytes) -> tuple[Body, Ask]:
+    if nesting(data) > MAX_NESTING:
+        raise RequestError(f"the body is nested more than {MAX_NESTING} deep")
+    return parser.read(data)
+
+
+def _hashed(
+    model: str, service: Service, body: SamplingBody, caller: Caller, lora: LoRARequest | None
+) -> Ask:
+    """Images stay unread, so the blocks from the first one on match no worker's."""
+    prompt = replace(body.generation(service.defaults).prompts[0], pictures=(), places=None)
+    if isinstance(chat := prompt.content, Chat):
+        messages, _ = take_pictures(chat.messages, True, prompt.field)
+        prompt = replace(prompt, content=replace(chat, messages=messages))
+    if len(str(prompt.content)) > _CHARACTERS_A_TOKEN * service.engine.limits.context:
+        return Ask()
+    # With no chat and no parameters, there is no grammar to compile.
+    bare = Prompt(service.tokenize(prompt), cache_salt=prompt.cache_salt)
+    return Ask.of(model, service.prepare(bare, SamplingParams(), caller=caller, lora=lora).request)

@@ -1,0 +1,152 @@
+"""One HTTP request as a gateway shows it: headers, body and trailers, out and back."""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from urllib.parse import unquote
+
+from starlette.datastructures import Headers
+
+from tokenmill.errors import RequestError
+from tokenmill.router import parsers
+from tokenmill.router.envoy import messages
+from tokenmill.router.envoy.choice import Choice, Chooser
+from tokenmill.router.envoy.messages import Message
+from tokenmill.router.envoy.pool import endpoint
+from tokenmill.router.picker import Ticket
+from tokenmill.router.proxy import ROUTING_HEADERS
+from tokenmill.router.worker import Worker
+from tokenmill.server.errors import refusal
+
+logger = logging.getLogger(__name__)
+
+Send = Callable[[Message], Awaitable[None]]
+
+_PREAMBLE = 3  # A stream may send so many chunks before its prompt is computed.
+
+
+class Stream:
+    """A claimed request waits for its whole body. Any other goes at once: it may never end."""
+
+    def __init__(
+        self, chooser: Chooser, tenant_of: Callable[[Headers], str], most_bytes: int, send: Send
+    ) -> None:
+        self._chooser, self._fleet, self._send = chooser, chooser.fleet, send
+        self._tenant_of, self._most_bytes = tenant_of, most_bytes
+        self._expected, self._path = {"request_headers"}, ""
+        self._parser: parsers.Parser | None = None  # Until the request has a worker.
+        self._ticket: Ticket | None = None
+        self._body, self._reply = bytearray(), bytearray()
+        self._reader, self._reply_chunks = parsers.ReplyReader(), 0
+
+    async def run(self, incoming: AsyncIterator[Message]) -> None:
+        try:
+            async for message in incoming:
+                await self._take(message)
+        except RequestError as error:
+            await self._send(messages.immediate(refusal(self._path, error)))
+        except Exception:  # If the call failed, a gateway might pass the request on unchecked.
+            logger.exception("a request failed")
+            bug = RequestError("internal error; see the picker's log", code="server_error")
+            await self._send(messages.immediate(refusal(self._path, bug)))
+        finally:
+            self._release()
+
+    async def _take(self, message: Message) -> None:
+        kind = message.WhichOneof("request") or "an empty message"
+        if kind not in self._expected:
+            raise RequestError(f"the gateway sent {kind} out of order", code="server_error")
+        side, _, section = kind.partition("_")
+        part = getattr(message, kind)
+        data = part.body if section == "body" else b""
+        ended = section == "trailers" or part.end_of_stream
+        self._expected -= {f"{side}_headers", f"{side}_body", f"{side}_trailers"}
+        if not ended:
+            self._expected |= {f"{side}_body", f"{side}_trailers"}
+
+        if kind == "request_headers":
+            self._open(message)
+            if not self._parser:
+                await self._direct(self._chooser.unclaimed(self._path, self._tenant))
+        elif kind == "response_headers":
+            self._answered(message)
+        if self._parser:
+            self._body += data
+            self._check_size(len(self._body))
+            if not ended:
+                return
+            parser, data = self._parser, bytes(self._body)
+            self._parser, self._body = None, bytearray()
+            await self._direct(await self._chooser.claimed(parser, data, self._tenant))
+        elif side == "response":
+            self._watch(data, ended)
+
+        if data or section == "body":
+            for chunk in messages.chunks(f"{side}_body", data, ended and section == "body"):
+                await self._send(chunk)
+        if section == "trailers" or kind == "response_headers":
+            await self._send(messages.unchanged(kind))
+
+    def _open(self, message: Message) -> None:
+        self._headers = headers = messages.headers(message.request_headers)
+        self._subset, method = messages.subset(message), headers.get(":method", "")
+        self._path = path = unquote(re.split("[?#]", headers.get(":path", ""))[0])
+        if not messages.streams(message):
+            why = "the gateway's request_body_mode and response_body_mode must be"
+            raise RequestError(f"{why} FULL_DUPLEX_STREAMED", code="server_error")
+        keyless = path == "/health" or method == "OPTIONS"
+        self._tenant = "" if keyless else self._tenant_of(headers)
+        if parsers.claims_path(method, path):  # Some servers read a body of no type as JSON.
+            self._parser = parsers.claim(path, headers.get("content-type") or "application/json")
+
+    def _check_size(self, size: int) -> None:
+        if size > self._most_bytes:
+            message = f"the body is over {self._most_bytes:,} bytes, the picker's --max-body-size"
+            raise RequestError(message, code="request_too_large")
+
+    async def _direct(self, choice: Choice) -> None:
+        self._choice, workers = choice, choice.eligible(self._subset)
+        self._fleet.picker.admit([one.seat for one in workers])
+        self._pick(workers)
+        workers.sort(key=lambda one: (one is not self._worker, one.seat.streams + one.seat.others))
+        named = workers[: 1 + self._fleet.routing.max_retries]
+        dropped = [name for name in self._headers if name.encode().startswith(ROUTING_HEADERS)]
+        dropped += ["accept-encoding"] * choice.stores  # The reply's id must be readable.
+        self._expected.add("response_headers")
+        await self._send(messages.destination(map(endpoint, named), dropped))
+
+    def _pick(self, workers: list[Worker]) -> None:
+        self._release()
+        by_seat = {worker.seat: worker for worker in workers}
+        self._ticket = self._fleet.picker.pick(self._choice.ask, list(by_seat))
+        self._worker = by_seat[self._ticket.seat]
+        self._fleet.metrics.sent(self._worker).inc()
+
+    def _answered(self, message: Message) -> None:
+        kind = messages.headers(message.response_headers).get("content-type", "")
+        self._events, served = kind.startswith("text/event-stream"), messages.served(message)
+        if served != endpoint(self._worker) and (
+            fallback := [one for one in self._fleet.workers if endpoint(one) == served]
+        ):
+            self._pick(fallback)
+
+    def _watch(self, data: bytes, ended: bool) -> None:
+        """Before the client has the data, so that its next request finds the response's home."""
+        if self._choice.stores and not self._reader.id:
+            if self._events:
+                self._reader.read_events(data)
+            else:
+                self._reply += data
+                if ended:
+                    self._reader.read(bytes(self._reply))
+            self._chooser.homes.remember(self._tenant, self._reader.id, self._worker)
+        self._reply_chunks += bool(data)
+        if ended:
+            self._release()
+        elif self._ticket and self._reply_chunks > _PREAMBLE:
+            self._fleet.picker.started(self._ticket)
+
+    def _release(self) -> None:
+        if self._ticket:
+            self._fleet.picker.finished(self._ticket)
+        self._ticket = None

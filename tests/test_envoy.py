@@ -162,9 +162,9 @@ def workers(tiny, tmp_path_factory):
     new = tmp_path_factory.mktemp
     flags = [str(save_vlm(new("eye"))), "--served-model-name=chat", "--served-model-name=eye"]
     flags += [f"--lora=tuned={save_adapter(tiny, new('tuned'))}", "--threads=1", *KEYS]
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
         each = [serving(tiny, *flags, f"--state-dir={new('state')}") for _ in "12"]
-        urls = [stack.enter_context(one)[0] for one in each]
+        urls = [url for url, _ in pool.map(stack.enter_context, each)]
         for url in urls:  # Or the first to load a model would get every request.
             for model in "chat", "eye":
                 body = {"model": model, "messages": HI, "max_tokens": 1}
@@ -204,7 +204,10 @@ def test_a_reply_has_the_same_bits_as_from_a_worker(picker):
     ],
 )
 def test_a_prompt_goes_to_the_worker_that_reported_its_blocks(picker, path, more):
-    """The picker sent neither prompt, and each worker has the other's under another key."""
+    """The picker sent neither prompt, and each worker has the other's under another key.
+
+    It is asked with a grammar that cannot be compiled, and an image that cannot be fetched.
+    """
     bodies = []
     for worker, other in picker.workers, picker.workers[::-1]:
         text = f"{path} {worker} " * 8
@@ -213,23 +216,23 @@ def test_a_prompt_goes_to_the_worker_that_reported_its_blocks(picker, path, more
             messages += [{"role": "assistant", "content": "So"}, *asking("?", picture())]
         bodies.append(body := {"messages": messages, "max_tokens": 1} | more)
         for to, key in (worker, "a"), (other, "b"):
-            known = picker.metric("cached_blocks")
-            HTTP.post(f"http://{to}{path}", json=body, headers={"x-api-key": key})
-            wait_for(lambda known=known: picker.metric("cached_blocks") > known)
+            assert HTTP.post(f"http://{to}{path}", json=body, headers={"x-api-key": key}).is_success
 
     def picks(key):
         found = []
         for body in bodies[0], bodies[0], bodies[1], bodies[1]:
             with Call(picker) as call:
                 call.open(path, {"authorization": f"Bearer {key}"})
-                call.write("request", json.dumps(body).encode())
+                text = json.dumps(body | {"structured_outputs": {"regex": "("}})
+                call.write("request", re.sub('data:[^"]+', "http://127.0.0.1:1/a", text).encode())
                 found.append(call.verdict()[0])
             wait_for(lambda: picker.metric("open_requests") == 0)
         return found
 
     first, second = picker.workers
-    assert picks("a") == [first, first, second, second]
-    assert picks("b") == [second, second, first, first]
+    # Until the workers' next reports, those requests may still count as load.
+    wait_for(lambda: picks("a") == [first, first, second, second])
+    wait_for(lambda: picks("b") == [second, second, first, first])
 
 
 @pytest.mark.parametrize(
@@ -495,7 +498,7 @@ def envoy(picker, *edits):
     for old, new in edits:
         assert config.count(old) == 1
         config = config.replace(old, new)
-    flags = "--disable-hot-restart", "--concurrency", "1", "--log-level", "warn"
+    flags = "--disable-hot-restart", "--concurrency", "1", "--log-level", "error"
     with subprocess.Popen([binary, *flags, "--config-yaml", config]) as process:
         try:
             with grpc.insecure_channel(front) as channel:
@@ -553,8 +556,8 @@ def test_envoy_takes_the_fallback_and_says_so(picker):
         workers = [picker.workers[0], f"127.0.0.1:{closed.getsockname()[1]}"]
         with envoy(SimpleNamespace(address=picker.address, workers=workers)) as front:
             client = openai.OpenAI(base_url=f"http://{front}/v1", api_key="a", max_retries=0)
-            for _ in range(4):
-                id = client.responses.create(input="Hi", max_output_tokens=1).id
+            for text in "abcd":  # New prompts go round.
+                id = client.responses.create(input=text * 99, max_output_tokens=1).id
                 assert exchange(picker, f"{RESPONSES}/{id}").json()["id"] == id
 
 

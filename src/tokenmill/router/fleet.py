@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx2
 import msgspec
@@ -99,7 +99,7 @@ class Fleet:
     def stats(self, model: Listed) -> Stats:
         each = [one for worker in self.workers if (one := worker.residents.get(model.name))]
         gauges = "blocks", "used_blocks", "running", "waiting"
-        sums = {name: sum(getattr(one, name) for one in each) for name in gauges}
+        sums: dict[str, Any] = {name: sum(getattr(one, name) for one in each) for name in gauges}
         return replace(self.metrics.totals[model.name], **sums)
 
     def problem(self) -> str | None:

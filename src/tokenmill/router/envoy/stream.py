@@ -65,21 +65,18 @@ class Stream:
             self._expected |= {f"{side}_body", f"{side}_trailers"}
 
         if kind == "request_headers":
-            self._open(message)
-            if not self._parser:
-                await self._direct(self._chooser.unclaimed(self._path, self._tenant))
+            await self._open(message)
         elif kind == "response_headers":
             self._answered(message)
-        if self._parser:
-            self._body += data
-            self._check_size(len(self._body))
+        if side == "response":
+            self._watch(data, ended)
+        elif self._parser:
+            self._hold(data)
             if not ended:
                 return
             parser, data = self._parser, bytes(self._body)
             self._parser, self._body = None, bytearray()
             await self._direct(await self._chooser.claimed(parser, data, self._tenant))
-        elif side == "response":
-            self._watch(data, ended)
 
         if data or section == "body":
             for chunk in messages.chunks(f"{side}_body", data, ended and section == "body"):
@@ -87,7 +84,7 @@ class Stream:
         if section == "trailers" or kind == "response_headers":
             await self._send(messages.unchanged(kind))
 
-    def _open(self, message: Message) -> None:
+    async def _open(self, message: Message) -> None:
         self._headers = headers = messages.headers(message.request_headers)
         self._subset, method = messages.subset(message), headers.get(":method", "")
         self._path = path = unquote(re.split("[?#]", headers.get(":path", ""))[0])
@@ -98,9 +95,12 @@ class Stream:
         self._tenant = "" if keyless else self._tenant_of(headers)
         if parsers.claims_path(method, path):  # Some servers read a body of no type as JSON.
             self._parser = parsers.claim(path, headers.get("content-type") or "application/json")
+        if not self._parser:
+            await self._direct(self._chooser.unclaimed(path, self._tenant))
 
-    def _check_size(self, size: int) -> None:
-        if size > self._most_bytes:
+    def _hold(self, data: bytes) -> None:
+        self._body += data
+        if len(self._body) > self._most_bytes:
             message = f"the body is over {self._most_bytes:,} bytes, the picker's --max-body-size"
             raise RequestError(message, code="request_too_large")
 
@@ -125,10 +125,9 @@ class Stream:
     def _answered(self, message: Message) -> None:
         kind = messages.headers(message.response_headers).get("content-type", "")
         self._events, served = kind.startswith("text/event-stream"), messages.served(message)
-        if served != endpoint(self._worker) and (
-            fallback := [one for one in self._fleet.workers if endpoint(one) == served]
-        ):
-            self._pick(fallback)
+        actual = [one for one in self._fleet.workers if endpoint(one) == served]
+        if actual and self._worker not in actual:  # The gateway fell back on another.
+            self._pick(actual)
 
     def _watch(self, data: bytes, ended: bool) -> None:
         """Before the client has the data, so that its next request finds the response's home."""

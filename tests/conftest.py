@@ -42,6 +42,7 @@ def pytest_ignore_collect(collection_path, config):
         "same_bits",
         "sampling",
         "speculation",
+        "transfers",
     }
     if config.getoption("gpu") and collection_path.stem.removeprefix("test_") not in files:
         return collection_path.suffix == ".py" or None

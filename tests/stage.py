@@ -4,7 +4,6 @@ import contextlib
 import json
 import socket
 import threading
-import time
 from types import SimpleNamespace
 
 import anthropic
@@ -14,6 +13,7 @@ import pydantic
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 from puppet import Puppet
+from support import wait_for as wait_for
 
 from tokenmill.server.app import create_worker
 from tokenmill.server.catalogue import Catalogue, Loadable
@@ -46,13 +46,6 @@ def metric(url, name, headers=None, **labels):
     return sum(
         one.value for one in samples if one.name == name and labels.items() <= one.labels.items()
     )
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @contextlib.contextmanager

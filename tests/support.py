@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 
 import tokenizers
 import torch
@@ -79,6 +80,13 @@ def run(llm, prompt, **params):
     """One request, given as text or token ids."""
     prompt = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
     return llm.generate(prompt, SamplingParams(**params), use_tqdm=False)[0]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def serving(model, *flags):

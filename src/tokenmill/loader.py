@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-import hashlib
+import json
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
+from importlib import metadata
 from typing import Any
 
 from tokenmill.backends.contract import BLOCK_SIZE
@@ -36,6 +37,7 @@ from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
+from tokenmill.weights.identity import by_matrices, by_vectors
 from tokenmill.weights.source import Source, open_source
 from tokenmill.weights.tensor import Tensors
 
@@ -97,7 +99,10 @@ class GeneratorPlan:
             {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
         )
 
-    def open(self, turns: Turns | None = None, journal: Journal | None = None) -> Service:
+    def open(
+        self, turns: Turns | None = None, journal: Journal | None = None, has_peers: bool = False
+    ) -> Service:
+        """Only a model that may share blocks with peers takes the time to hash its matrices."""
         options, source, graph, place = self._options, self._source, self.graph, self.place
         dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
         tokenizer, template, defaults, limits = self._text(transient=bool(turns))
@@ -127,7 +132,10 @@ class GeneratorPlan:
             limits = replace(limits, context=(context := cached))
         scheduler = Scheduler(BlockPool(blocks, journal), place.max_rows, options.max_num_seqs)
         planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
-        core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles)
+        settings = place.kernels, options.quantization, options.kv_cache_dtype, digest
+        weights = Weights(digest, by_vectors(settings, tensors))
+        identity = self._identity(weights, tensors) if has_peers else ""
+        core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity)
         logger.info(
             f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
             f"{f' with the digest {digest}' if digest else ''}, "
@@ -137,9 +145,15 @@ class GeneratorPlan:
         for line in filter(None, [template and profile.describe(), place.hint]):
             logger.info(line)
         engine, sight = LocalEngine(core, turns), seeing.sight if seeing else None
-        weights = Weights(digest, _numerics(options, place.kernels, digest, tensors))
         adapters = functools.lru_cache(_ADAPTERS)(self.read_adapter)
-        return Service(engine, profile, options, defaults, weights, adapters, sight)
+        return Service(engine, profile, options, defaults, weights, adapters, sight, core.transfers)
+
+    def _identity(self, weights: Weights, tensors: Tensors) -> str:
+        """All that bears on a block's bytes. A digest has covered the decoder's matrices."""
+        known = self.graph.tensor_shapes() if weights.digest else ()
+        rest = {name: tensor for name, tensor in tensors.items() if name not in known}
+        config = json.dumps(self._source.config(), sort_keys=True)
+        return by_matrices((metadata.version("tokenmill"), weights, config), rest)
 
     def read_adapter(self, lora: LoRARequest) -> Adapter:
         try:
@@ -163,13 +177,6 @@ class GeneratorPlan:
         defaults, ends = _generation_defaults(source, self._config, tokenizer, size)
         limits = Limits(self.context, options.max_output_tokens, size, options.max_logprobs, ends)
         return tokenizer, template, defaults, limits
-
-
-def _numerics(options: Options, kernels: str, digest: str | None, tensors: Tensors) -> str:
-    """Reading all weights would slow the start, so a checkpoint is known by its vectors."""
-    settings = kernels, options.quantization, options.kv_cache_dtype, digest
-    vectors = (one.floats().tobytes() for _, one in sorted(tensors.items()) if len(one.shape) == 1)
-    return hashlib.sha256(repr(settings).encode() + b"".join(vectors)).hexdigest()[:16]
 
 
 def _context(options: Options, model: Decoder) -> int:

@@ -1,7 +1,7 @@
 """What a request gives back."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from tokenmill.params import LoRARequest
 
@@ -56,7 +56,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # The stop string or id; None on an end token.
-    finish_detail: str | None = None  # The limit, "tool_calls", "loop", or the error.
+    finish_detail: str | None = None  # The limit, "tool_calls", "loop", "handed_over" or the error.
     forked_from: int | None = None  # The choice whose prefill this one shares.
     reasoning: str = ""
     reasoning_tokens: int = 0  # So far.
@@ -80,6 +80,7 @@ class RequestOutput:
     num_cached_tokens: int
     metrics: RequestMetrics
     lora_request: LoRARequest | None = None
+    kv_transfer_params: dict[str, Any] | None = None  # Its lease, if it was handed over.
 
 
 @dataclass(slots=True)

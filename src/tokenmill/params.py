@@ -50,7 +50,9 @@ _NOT_FOR_BEAMS: dict[str, list[object]] = {
     "structured_outputs": [None],
     "thinking_token_budget": [None, -1],
     "loop_guard": [None, "off"],
+    "extra_args": [None, {}],
 }
+_HAND_OVER = {"kv_transfer_params": {"do_remote_decode": True}}
 
 
 class RequestOutputKind(enum.Enum):
@@ -147,6 +149,7 @@ class SamplingParams:
     prediction: str | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0
+    extra_args: Mapping[str, Any] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
@@ -182,6 +185,8 @@ class SamplingParams:
             raise RequestError("output_kind must be a RequestOutputKind", "output_kind")
         if not isinstance(self.prediction, str | None):
             raise RequestError("prediction must be a string", "prediction")
+        if self.extra_args not in (None, {}, _HAND_OVER):
+            raise RequestError(f"extra_args can only be {_HAND_OVER}", "extra_args")
         if self.use_beam_search:
             self._check_beams()
 

@@ -11,6 +11,7 @@ from tokenmill.weights.adapter import Adapter
 
 BLOCK_SIZE = 16
 Rows = NDArray[np.float32]
+Pages = NDArray[np.uint8]  # A row for each block, in the backend's own layout.
 
 
 class Span(NamedTuple):
@@ -85,6 +86,7 @@ class Backend(Protocol):
     # Whether calls only queue work. If so, a step's `forward` comes before the results of the step
     # before, and takes placeholders.
     runs_ahead: bool
+    block_bytes: int
 
     def forward(self, batch: Batch) -> None: ...
 
@@ -96,6 +98,11 @@ class Backend(Protocol):
 
     def logits(self, rows: list[int]) -> Rows:
         """For measuring accuracy: those of up to 60 rising rows, valid until the next call."""
+
+    def read_blocks(self, blocks: list[int]) -> Pages:
+        """Another thread may call this and the next, on blocks that no step is writing."""
+
+    def write_blocks(self, blocks: list[int], pages: Pages) -> None: ...
 
 
 class Encoder(Protocol):

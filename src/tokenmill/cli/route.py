@@ -26,6 +26,9 @@ def route(
     max_retries: Annotated[
         int, Option(min=0, max=100, help="How often a request may move to another worker.")
     ] = Routing.max_retries,
+    split_tokens: Annotated[
+        int, Option(min=1, help="So many uncached tokens send a prompt to a prefill worker.")
+    ] = Routing.split_tokens,
     drain_timeout: flags.DrainTimeout = Settings.drain_seconds,
     api_key: flags.ApiKeys = None,
     allowed_host: flags.AllowedHosts = None,
@@ -39,7 +42,8 @@ def route(
     """Serve several workers as one: by what each has cached, and past any that fails."""
     from tokenmill.router import run
 
-    routing = Routing(worker, cluster_secret, stall_timeout, max_retries, allowed_media_host or ())
+    hosts = allowed_media_host or ()
+    routing = Routing(worker, cluster_secret, stall_timeout, max_retries, hosts, split_tokens)
     settings = Settings(
         host=host,
         port=port,

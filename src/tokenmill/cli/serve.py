@@ -64,6 +64,9 @@ def serve(
     state_dir: flags.StateDir = None,
     state_days: flags.StateDays = Settings.state_days,
     cluster_secret: flags.ClusterSecret = None,
+    role: Annotated[
+        str, Option(help="prefill, decode or both: its part in a router's long prompts.")
+    ] = Settings.role,
     kv_events: Annotated[
         str | None,
         Option(metavar="[HOST:]PORT", help="Publish cached blocks over ZeroMQ, with no key."),
@@ -130,6 +133,7 @@ def serve(
         state_dir=state_dir,
         state_days=state_days,
         cluster_secret=cluster_secret,
+        role=role,
         kv_events=kv_events,
         kv_events_replay=kv_events_replay,
         kv_events_name=kv_events_name,

@@ -33,6 +33,14 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class Lease(msgspec.Struct, array_like=True):
+    """A prompt's first blocks, which a worker keeps for another to pull."""
+
+    id: str
+    blocks: list[int]
+    url: str = ""  # The router fills it in. A worker connects to no other address.
+
+
 class Order(_Message):
     """A request, to start or to go on from its `record`."""
 
@@ -49,6 +57,8 @@ class Order(_Message):
     prediction: list[int] = []
     pictures: list[tuple[bytes, bool, int, int]] = []  # File, coarse, the place's start and stop.
     record: dict[int, Progress] = {}
+    hands_over: bool = False
+    lease: Lease | None = None
 
     @classmethod
     def of(cls, model: str, request: Request, terms: str, context: int) -> "Order":
@@ -138,6 +148,8 @@ class Offer(msgspec.Struct, frozen=True):
 
 class Hello(_Message):
     offers: list[Offer]
+    role: str = "both"
+    transfers: bool = False  # Whether it can lease blocks and pull them.
 
 
 class Resident(msgspec.Struct, array_like=True):
@@ -179,6 +191,7 @@ class Token(_Message):
     # Only an order's first has these.
     numerics: str | None = None
     prompt_scores: list[Picked] | None = None
+    lease: Lease | None = None  # With this, the choice has ended only on this worker.
 
 
 class Refusal(_Message):

@@ -18,15 +18,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tokenmill.backends.contract import Backend, Batch, Pick, Picked, Results
+from tokenmill.engine.accounts import Accounts
 from tokenmill.engine.batching import Tiles, assemble
 from tokenmill.engine.beams import BeamSearch
 from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.engine.job import Job
 from tokenmill.engine.scheduler import Plan, Scheduler
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.drafter import agreeing
 from tokenmill.engine.speculation.planner import Planner
 from tokenmill.engine.trace import Trace
+from tokenmill.engine.transfers import Transfers
 from tokenmill.options import Options
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits, length_limit
@@ -35,6 +37,7 @@ from tokenmill.sampling.steering import Rollback
 from tokenmill.text.tokenizer import Tokenizer
 
 _NOT_FINITE = Finish("error", detail="the model's logits are not finite")
+_HANDED_OVER = Finish("length", detail="handed_over")
 
 
 @dataclass(slots=True)
@@ -62,6 +65,7 @@ class Core:
         trace: Trace | None,
         planner: Planner | None,
         tiles: Tiles | None,
+        identity: str,
     ) -> None:
         self._backend, self._scheduler, self._tokenizer = backend, scheduler, tokenizer
         self._options, self._journal, self._trace = options, scheduler.pool.journal, trace
@@ -72,18 +76,21 @@ class Core:
         self._job_of: dict[Sequence, Job] = {}
         self._searches: dict[Job, BeamSearch] = {}
         self._last_rows: dict[Sequence, range] = {}  # Those that the last step computed and kept.
-        self._totals = Stats(blocks=scheduler.pool.size)
+        self._model = self._journal.model if options.enable_prefix_caching else None
+        self._accounts = Accounts(scheduler.pool.size, trace)
+        self.transfers = Transfers(scheduler.pool, backend, self._accounts, identity)
         self._unfinished: tuple[list[_Owed], Results] | None = None
         self._masker = ThreadPoolExecutor(1, "tokenmill-masks")
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs) or self.transfers.busy
 
     def stats(self) -> Stats:
-        stats, scheduler = copy.copy(self._totals), self._scheduler
+        stats, scheduler = copy.copy(self._accounts.totals), self._scheduler
         stats.used_blocks = scheduler.pool.size - scheduler.pool.free
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
+        stats.waiting += len(self.transfers.pulls)
         return stats
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
@@ -96,14 +103,15 @@ class Core:
             self._trace.name(job.number, request.label or request.id)
         if request.record:  # Its choices have parted already, and share through the prefix cache.
             job.begin(self.limits, self._tokenizer)
+        if request.source:
+            self.transfers.pull(job, job.sequence(self._model, 0, []), request.source)
+        else:
+            self._enqueue(job)
+
+    def _enqueue(self, job: Job) -> None:
+        request, params = job.request, job.request.params
         for choice, progress in (request.record or {0: Progress()}).items():
-            job.open[choice] = sequence = Sequence(
-                Rank(request.priority, number, choice),
-                request.prompt + progress.tokens,
-                request.root(self._journal.model) if self._options.enable_prefix_caching else None,
-                needs_logits_from=None if params.prompt_logprobs is None else 0,
-                marks=request.marks(),
-            )
+            job.open[choice] = sequence = job.sequence(self._model, choice, progress.tokens)
             self._job_of[sequence] = job
             self._scheduler.add(sequence)
         if params.use_beam_search and params.max_tokens != 0:
@@ -128,22 +136,28 @@ class Core:
 
     def close(self) -> None:
         self._masker.shutdown()
+        self.transfers.close()
         self._journal.reset()
         if self._trace:
             self._trace.close()
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        for job in self.transfers.tend() if self.transfers.busy else ():
+            self._enqueue(job)
         planner = self._planner if self._planner and self._planner.due() else None
         if planner:
             self._finish_step()
         plan = self._scheduler.schedule()
-        self._account(plan)
+        self._accounts.plan(plan, self._job_of)
+        for sequence in plan.preempted:
+            self._forget(sequence)
         with self._trace.step(plan, self._job_of) if self._trace else contextlib.nullcontext():
             self._run(plan, self._draft(plan, planner) if planner else {})
         for sequence in plan.counts if planner else ():
             sequence.trim(self._scheduler.pool)
         for job in list(self._searches):
             self._search(job)
+        return bool(plan.counts) or not self.transfers.busy
 
     def _run(self, plan: Plan, drafts: dict[Sequence, list[int]]) -> None:
         ahead, decoding = bool(self._unfinished), set(plan.counts.values()) == {1}
@@ -178,10 +192,10 @@ class Core:
         drafts = planner.propose(jobs, self._last_rows) if ready else {}
         if not drafts and (ready or len(jobs) > 1):  # A lone prompt loses nothing by waiting.
             planner.pause(len(jobs))
-        self._totals.drafts += len(drafts)
+        self._accounts.totals.drafts += len(drafts)
         for sequence, tokens in drafts.items():
             jobs[sequence].metrics.drafted_tokens += len(tokens)
-            self._totals.drafted_tokens += len(tokens)
+            self._accounts.totals.drafted_tokens += len(tokens)
         return drafts
 
     def _accept(self, drafts: dict[Sequence, list[int]]) -> dict[Sequence, range]:
@@ -193,7 +207,7 @@ class Core:
                 rows[sequence] = range(kept.stop, kept.stop + right)
                 self._last_rows[sequence] = range(kept.start, kept.stop + right)
                 self._job_of[sequence].metrics.accepted_tokens += right
-                self._totals.accepted_tokens += right
+                self._accounts.totals.accepted_tokens += right
             if right == sequence.gap:
                 drafts[sequence] = guessed[right:]
         return dict(sorted(rows.items(), key=lambda item: item[1].start))
@@ -288,6 +302,14 @@ class Core:
                 self._take(job, index, picked)
             else:
                 self._emit(job, index, None, _NOT_FINITE)
+        if request.hands_over and job.has_sent:
+            self._hand_over(job)
+
+    def _hand_over(self, job: Job) -> None:
+        self._accounts.transfer(job.number, "prefilled")
+        if job.open:
+            job.lease = self.transfers.publish(job, job.sequence(self._model, 0, []))
+            self.end([job.request.id], _HANDED_OVER)
 
     def _take(self, job: Job, index: int, picked: Picked) -> None:
         """Moves a choice on by a drawn token, and then by those that it forces."""
@@ -347,26 +369,7 @@ class Core:
             del job.open[choice]
             if not job.open:
                 del self._jobs[request.id]
-        self._totals.generated_tokens += picked is not None
+        self._accounts.totals.generated_tokens += picked is not None
         job.emit(choice, picked, finish)
-        if finish and self._trace:
-            self._trace.mark(job.number, "finished", choice=choice, reason=finish.reason)
-
-    def _account(self, plan: Plan) -> None:
-        for sequence in plan.preempted:
-            self._forget(sequence)
-            self._job_of[sequence].metrics.preemptions += 1
-            self._totals.preemptions += 1
-            if self._trace:
-                self._trace.mark(self._job_of[sequence].number, "preempted")
-        for sequence in plan.admitted:
-            job = self._job_of[sequence]
-            if job.metrics.queue_wait is None:
-                job.metrics.queue_wait = time.time() - job.metrics.arrival_time
-                job.cached_tokens = sequence.computed
-                self._totals.prompt_tokens += len(sequence.tokens)
-                self._totals.cached_tokens += sequence.computed
-                if self._trace:
-                    self._trace.span(
-                        job.number, "queued", job.metrics.arrival_time, cached=job.cached_tokens
-                    )
+        if finish:
+            self._accounts.mark(job.number, "finished", choice=choice, reason=finish.reason)

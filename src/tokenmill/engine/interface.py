@@ -1,14 +1,16 @@
 """The engine as its callers see it: tokens and parameters in, token events out."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import Picked, Rows
+from tokenmill.backends.contract import Pages, Picked, Rows
 from tokenmill.cache.keys import Marks, root_key
+from tokenmill.cache.leases import Lease
 from tokenmill.errors import RequestError
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
@@ -26,6 +28,24 @@ class Image:
     place: range  # In the prompt.
     tiles: dict[int, NDArray[np.uint8]]  # By the position of each one's first token.
     picture: Picture
+
+
+class PullFailed(Exception):
+    def __init__(self, code: str, why: str) -> None:
+        super().__init__(why)
+        self.code = code
+
+
+class Source(Protocol):
+    """Another engine's lease of a prompt's first blocks. Both calls block."""
+
+    @property
+    def blocks(self) -> int: ...
+
+    def read(self, identity: str, keys: list[bytes], first: int, size: int) -> Generator[Pages]:
+        """All from `first` on, in runs that have been checked. It may raise `PullFailed`."""
+
+    def release(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,8 @@ class Request:
     # nothing at the start. If this engine gives up, it keeps back the tokens that are not final.
     record: dict[int, Progress] | None = None
     context: int | None = None  # The router's, which all its workers must keep to.
+    hands_over: bool = False  # It ends after its first token, with a lease of its prompt's blocks.
+    source: Source | None = None  # Where those blocks are, for a request that was handed over.
 
     @property
     def choices(self) -> list[int]:
@@ -96,6 +118,7 @@ class Event:
     pooled: Rows | None = None
     retries: Retries | None = None  # The choice's, as they stood after this token.
     error: RequestError | None = None  # A remote engine could not serve the request at all.
+    lease: Lease | None = None  # On the ends of a request that is handed over.
 
 
 Asked = TypeVar("Asked", Request, PoolingRequest, contravariant=True)
@@ -116,6 +139,7 @@ class Stats:
     drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    transfers: Counter[tuple[str, str]] = field(default_factory=Counter)  # By state and code.
 
 
 class Engine(Protocol[Asked]):

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
 from tokenmill.backends.contract import Pick, Picked
+from tokenmill.cache.leases import Lease
 from tokenmill.engine.interface import Event, Request, Sink
-from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.sampling.rules import Rules
@@ -42,6 +43,20 @@ class Job:
     choices: dict[int, Choice] = field(default_factory=dict)  # From the prompt's end on.
     prompt_scores: list[Picked] = field(default_factory=list)
     cached_tokens: int = 0
+    has_sent: bool = False
+    lease: Lease | None = None
+    leased_tokens: int = 0  # Those that another engine has computed for it.
+
+    def sequence(self, model: str | None, choice: int, output: list[int]) -> Sequence:
+        """`model` starts its keys. Without one, it stays out of the prefix cache."""
+        request = self.request
+        return Sequence(
+            Rank(request.priority, self.number, choice),
+            request.prompt + output,
+            None if model is None else request.root(model),
+            needs_logits_from=None if request.params.prompt_logprobs is None else 0,
+            marks=request.marks(),
+        )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:
         """Gives each open choice its rules."""
@@ -105,5 +120,6 @@ class Job:
         whole = asked and len(self.prompt_scores) == len(request.prompt) - 1
         scores = self.prompt_scores if whole else None
         metrics = RequestMetrics(*_METRICS(self.metrics))  # `copy.copy` is too slow for each token.
-        cached = self.cached_tokens
-        self.sink(Event(request.id, index, picked, finish, scores, cached, metrics, None, retries))
+        event = Event(request.id, index, picked, finish, scores, self.cached_tokens, metrics)
+        event.retries, event.lease, self.has_sent = retries, self.lease, True
+        self.sink(event)

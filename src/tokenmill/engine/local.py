@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # A full step of an 8B model takes about 25 s on two cores.
 STALL_SECONDS = 120
+_POLL_SECONDS = 0.002
 
 
 class Stepper(Protocol[Asked]):
@@ -28,7 +29,8 @@ class Stepper(Protocol[Asked]):
 
     def end(self, request_ids: list[str] | None, finish: Finish) -> None: ...
 
-    def step(self) -> None: ...
+    def step(self) -> bool:
+        """False if it can only wait for other threads."""
 
     def stats(self) -> Stats: ...
 
@@ -109,7 +111,9 @@ class LocalEngine(Generic[Asked]):
                     command()
                 with self._turn():
                     self._step_started = time.monotonic()
-                    self._core.step()
+                    moved = self._core.step()
+                if not moved:
+                    time.sleep(_POLL_SECONDS)
             except DeviceFault as error:
                 self._fault = f"the device has failed ({error}); restart the process"
                 logger.error(self._fault)

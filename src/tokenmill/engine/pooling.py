@@ -65,7 +65,7 @@ class PoolingCore:
     def close(self) -> None:
         pass
 
-    def step(self) -> None:
+    def step(self) -> bool:
         sequences, step, now = list(self._scheduler.schedule().counts), Whole([]), time.time()
         for sequence in sequences:
             request, _, metrics = self._open[sequence]
@@ -81,6 +81,7 @@ class PoolingCore:
             result = self._open[sequence].request.reduce(states[row : row + span.length])
             self._send(sequence, _DONE if np.isfinite(result).all() else _NOT_FINITE, result)
             row += span.length
+        return True
 
     def _send(self, sequence: Sequence, finish: Finish, result: Rows | None) -> None:
         request, sink, metrics = self._open.pop(sequence)

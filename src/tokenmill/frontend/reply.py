@@ -53,6 +53,8 @@ class Reply:
             metrics=event.metrics,
             lora_request=self._lora,
         )
+        if lease := event.lease:
+            output.kv_transfer_params = {"lease_id": lease.id, "block_ids": lease.blocks.copy()}
         return output if kind is RequestOutputKind.DELTA else self.folded(output)
 
     def folded(self, latest: RequestOutput) -> RequestOutput:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.engine.interface import Engine, Request
+from tokenmill.engine.transfers import Transfers
 from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import checked_params, checked_prompt
 from tokenmill.frontend.guides import Guides
@@ -50,9 +51,10 @@ class Service(Streams[Request, RequestOutput]):
         weights: Weights,
         adapters: Callable[[LoRARequest], Adapter],
         sight: dict[str, Any] | None,
+        transfers: Transfers | None = None,
     ) -> None:
         super().__init__(engine)
-        self.tokenizer, self.defaults = profile.tokenizer, defaults
+        self.tokenizer, self.defaults, self.transfers = profile.tokenizer, defaults, transfers
         self._profile, self._adapters, self.weights = profile, adapters, weights
         self._guides, self._eyes = Guides(profile, engine.limits, options), None
         if sight:  # Only a model that sees imports Pillow.
@@ -112,6 +114,7 @@ class Service(Streams[Request, RequestOutput]):
             images=tuple(sight.image() for sight in sights),
             tenant=caller.tenant,
             chat=prompt.chat,
+            hands_over=bool(params.extra_args),
         )
         return Reply(request, text, self.tokenizer, turn, lora)
 

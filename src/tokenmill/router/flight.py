@@ -17,19 +17,25 @@ class Flight:
         self.request, self._sink, self._totals = request, sink, totals
         self.open = {choice: Progress() for choice in request.choices}
         self.numerics: str | None = None  # Of the worker whose tokens the client had last.
+        self.lease: wire.Lease | None = None  # From its hand-over until its next token.
         self._order = order
         self._metrics = self._earlier = RequestMetrics(time.time())
         self._cached = 0
         self._scores: list[Picked] | None = None  # The prompt's.
         self._beams: list[wire.Token] = []
 
-    def order(self) -> wire.Order:
+    def order(self, hands_over: bool) -> wire.Order:
         """For the next worker."""
         self._earlier, self._beams = self._metrics, []
         self._order.record = {} if self.numerics is None else self.open
+        self._order.hands_over, self._order.lease = hands_over, self.lease
         return self._order
 
-    def take(self, token: wire.Token) -> None:
+    def take(self, token: wire.Token, url: str) -> None:
+        self.lease = token.lease
+        if self.lease:
+            self.lease.url = url
+            return
         if not self.request.params.use_beam_search:
             return self._deliver(token)
         self._beams.append(token)  # A search starts again, so its client gets all or nothing.

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tokenmill.cluster import wire
 from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.errors import RequestError
+from tokenmill.router import split
 from tokenmill.router.flight import Flight
 from tokenmill.router.metrics import FleetMetrics
 from tokenmill.router.picker import Ask, Seat, Ticket
@@ -27,7 +28,7 @@ class RemoteEngine:
         self._metrics = metrics
         self.workers: dict[Seat, Worker] = {}
         self._flights: dict[str, asyncio.Task[None]] = {}
-        self._tickets: set[Ticket] = set()
+        self._tickets: set[Ticket] = set()  # For places on decoders.
         self.admitted, self._changed = 0, asyncio.Event()
 
     def employ(self, workers: list[Worker]) -> None:
@@ -48,7 +49,8 @@ class RemoteEngine:
         def leave() -> None:
             self.admitted -= 1
 
-        self._picker.admit(list(self.workers), max(self.admitted - len(self._tickets), 0))
+        seats = [worker.seat for worker in split.decoders(list(self.workers.values()))]
+        self._picker.admit(seats, max(self.admitted - len(self._tickets), 0))
         self.admitted += 1
         until.callback(leave)
 
@@ -100,11 +102,13 @@ class RemoteEngine:
         refusals: dict[Seat, RequestError] = {}
         while flight.open:
             seats = await self._seats(flight, refusals)
-            ticket = self._picker.pick(ask._replace(choices=len(flight.open)), seats)
+            ticket, hands_over = self._choose(flight, ask._replace(choices=len(flight.open)), seats)
             worker = self.workers[ticket.seat]
-            self._tickets.add(ticket)
+            if not hands_over:
+                self._tickets.add(ticket)
             try:
-                await self._attempt(flight, worker, ticket, moved)
+                await self._attempt(flight, flight.order(hands_over), ticket, moved)
+                moved = False
             except (Lost, RequestError) as error:
                 moved = True
                 if worker.draining:  # That is no fault of the request.
@@ -117,12 +121,26 @@ class RemoteEngine:
                         why, code="retries_exhausted"
                     ) from None
             finally:
-                self._tickets.remove(ticket)
+                self._tickets.discard(ticket)
                 self._picker.finished(ticket)
 
-    async def _attempt(self, flight: Flight, worker: Worker, ticket: Ticket, moved: bool) -> None:
+    def _choose(self, flight: Flight, ask: Ask, seats: list[Seat]) -> tuple[Ticket, bool]:
+        """Also whether that worker is to hand the request over after one token."""
+        workers, lease = [self.workers[seat] for seat in seats], flight.lease
+        others = [one for one in workers if not lease or one.url != lease.url] or workers
+        ticket = self._picker.pick(ask, [one.seat for one in split.decoders(others)])
+        long = ticket.uncached >= self._routing.split_tokens
+        if lease or not long or flight.request.params.use_beam_search:
+            return ticket, False
+        helpers = split.prefillers(self._model, self.workers[ticket.seat], workers)
+        return split.weigh(self._picker, ask, ticket, [one.seat for one in helpers])
+
+    async def _attempt(
+        self, flight: Flight, order: wire.Order, ticket: Ticket, moved: bool
+    ) -> None:
+        worker = self.workers[ticket.seat]
         self._metrics.sent(worker).inc()
-        async with contextlib.aclosing(worker.tokens(flight.order(), len(flight.open))) as tokens:
+        async with contextlib.aclosing(worker.tokens(order, len(flight.open))) as tokens:
             async for token in tokens:
                 if token.finish and not token.picked and token.finish.reason != "length":
                     why = token.finish.detail or "its worker has stopped"
@@ -131,7 +149,7 @@ class RemoteEngine:
                     self._picker.started(ticket)
                     if moved:
                         self._metrics.failover(flight.numerics in (None, token.numerics))
-                flight.take(token)
+                flight.take(token, worker.url)
 
     async def _seats(self, flight: Flight, refusals: dict[Seat, RequestError]) -> list[Seat]:
         """If it can, it stays with the same bits. With no worker at all, it waits for a restart."""

@@ -17,6 +17,7 @@ class Routing:
     stall_seconds: int = 10
     max_retries: int = 2
     allowed_media_hosts: Sequence[str] = ()
+    split_tokens: int = 256
 
     def __post_init__(self) -> None:
         if self.secret is not None:

@@ -55,7 +55,7 @@ class Worker:
         self.offers: list[wire.Offer] = []  # The last that were known.
         self.residents: dict[str, wire.Resident] = {}
         self.healthy = self.draining = False
-        self.role = "both"
+        self.role, self.transfers = "both", False
         self.checked = asyncio.Event()
         secret = owner.routing.secret
         self.credentials = {"authorization": f"Bearer {secret}"} if secret else {}
@@ -168,7 +168,7 @@ class Worker:
             while True:
                 for message in wire.read_reports(await self._read(socket)):
                     if isinstance(message, wire.Hello):
-                        await self._meet(message.offers)
+                        await self._meet(message)
                     else:
                         self._take(message)
         except ConnectionClosed as error:
@@ -190,9 +190,9 @@ class Worker:
             while True:
                 await socket.send(await self._outbox.get())
 
-    async def _meet(self, offers: list[wire.Offer]) -> None:
-        self.offers = offers
-        for offer in offers:
+    async def _meet(self, hello: wire.Hello) -> None:
+        self.offers, self.role, self.transfers = hello.offers, hello.role, hello.transfers
+        for offer in hello.offers:
             if offer.card:
                 await self._owner.learn(self, offer)
 

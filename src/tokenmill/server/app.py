@@ -27,6 +27,7 @@ from tokenmill.server.catalogue import Catalogue, Listed, Loadable
 from tokenmill.server.conversation_routes import add_conversation_routes
 from tokenmill.server.errors import add_error_handlers
 from tokenmill.server.gate import Gate, Visitor
+from tokenmill.server.lease_routes import add_lease_routes
 from tokenmill.server.link import Links
 from tokenmill.server.residents import Residents
 from tokenmill.server.response_routes import add_response_routes
@@ -40,7 +41,8 @@ from tokenmill.server.token_routes import add_token_routes
 def create_worker(catalogue: Catalogue[Loadable], settings: Settings, store: Store) -> FastAPI:
     """The app over models of its own, which routers can link to."""
     app = create_app(residents := Residents(catalogue), settings, store)
-    app.state.links = Links(app, app.state.served, residents)
+    app.state.links = Links(app, app.state.served, residents, settings)
+    add_lease_routes(app, residents)
     return app
 
 

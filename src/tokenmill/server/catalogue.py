@@ -66,7 +66,7 @@ class Catalogue(Generic[Model]):
 
 
 def list_models(
-    options: Options, models: Mapping[str, str], loras: Mapping[str, str]
+    options: Options, models: Mapping[str, str], loras: Mapping[str, str], has_peers: bool = False
 ) -> Catalogue[Loadable]:
     """From names to models and adapters. What can be refused without their weights is."""
     options, several = replace(options, device=choose_device(options)), len(models) > 1
@@ -83,7 +83,9 @@ def list_models(
         plans = {
             n: plan_model(replace(one, memory=sizes[n]), sources[n]) for n, one in each.items()
         }
-    listed = {name: _listed(name, plan, turns, sizes[name]) for name, plan in plans.items()}
+    listed = {
+        name: _listed(name, plan, turns, sizes[name], has_peers) for name, plan in plans.items()
+    }
     bases = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
     for number, (name, path) in enumerate(loras.items(), 1):
         if name in listed or not bases:
@@ -96,12 +98,12 @@ def list_models(
 
 
 def _listed(
-    name: str, plan: GeneratorPlan | PoolerPlan, turns: Turns | None, size: int
+    name: str, plan: GeneratorPlan | PoolerPlan, turns: Turns | None, size: int, has_peers: bool
 ) -> Loadable:
     model = Loadable(name, plan.task, plan.context, load=partial(plan.open, turns), size=size)
     if isinstance(plan, GeneratorPlan):
         model.journal = journal = Journal(name)
-        model.load = partial(plan.open, turns, journal)
+        model.load = partial(plan.open, turns, journal, has_peers)
         model.card = partial(plan.card, model.adapters.values())
     return model
 

@@ -14,6 +14,7 @@ _STATUSES = {
     "forbidden": 403,
     "model_not_found": 404,
     "not_found": 404,
+    "mismatch": 409,
     "request_too_large": 413,
     "queue_full": 429,
     "server_error": 500,

@@ -19,7 +19,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Caller
 from tokenmill.server.errors import refusal
@@ -92,7 +91,7 @@ class Gate:
 
         try:
             self._check_host(request.headers)
-            if scope["path"] == wire.CARD:
+            if scope["path"].startswith("/cluster/"):
                 self._check_router(request.headers)
             elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
                 visit.caller = Caller(self._tenant(request.headers), id)

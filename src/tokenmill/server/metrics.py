@@ -108,6 +108,12 @@ class Metrics(Collector):
         for model, stats in each.items():
             cache.add_metric([model, str(BLOCK_SIZE), str(stats.blocks)], 1)
         yield cache
+        meaning, labels = "Stages that KV transfers have reached.", ["model_name", "state", "code"]
+        transfers = CounterMetricFamily("tokenmill:kv_transfers", meaning, labels=labels)
+        for model, stats in each.items():
+            for (state, code), count in stats.transfers.items():
+                transfers.add_metric([model, state, code], count)
+        yield transfers
 
 
 class RequestWatch:

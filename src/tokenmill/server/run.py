@@ -76,7 +76,7 @@ def serve(
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with listen(settings) as listener:
-        catalogue = list_models(options, models, loras)
+        catalogue = list_models(options, models, loras, has_peers=bool(settings.cluster_secret))
         if settings.kv_events:
             from tokenmill.cluster.publisher import Publisher
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tokenmill.errors import SetupError
 
+ROLES = "prefill", "decode", "both"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -21,6 +23,7 @@ class Settings:
     state_dir: str | None = None
     state_days: int = 30
     cluster_secret: str | None = None
+    role: str = "both"
     kv_events: str | None = None
     kv_events_replay: str | None = None
     kv_events_name: str | None = None
@@ -30,6 +33,10 @@ class Settings:
             check_secret("an API key", key)
         if self.cluster_secret is not None:
             check_secret("--cluster-secret", self.cluster_secret)
+        if self.role not in ROLES:
+            raise SetupError(f"--role must be one of {', '.join(ROLES)}, not {self.role!r}")
+        if self.role != "both" and not self.cluster_secret:
+            raise SetupError(f"--role {self.role} needs --cluster-secret, which guards transfers")
         if not self.kv_events and (self.kv_events_replay or self.kv_events_name):
             raise SetupError("--kv-events-replay and --kv-events-name need --kv-events")
 

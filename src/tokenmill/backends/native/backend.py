@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from tokenmill.backends.contract import Batch, Pick, Picked, Results
+from tokenmill.backends.contract import Batch, Pages, Pick, Picked, Results
 from tokenmill.backends.graph import AttentionNode, Graph, NormNode
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import GIVEN, SLAB
@@ -98,6 +98,7 @@ class NativeBackend:
     ) -> None:
         self._machine = open_machine(threads)
         self._vocabulary = graph.vocab_size, usable_ids
+        self.block_bytes = block_bytes(graph, cache_bits)
         self.cache = (
             zeros(cache_shape(graph, blocks, cache_bits), np.uint32) if cache is None else cache
         )
@@ -116,8 +117,7 @@ class NativeBackend:
 
     def forward(self, batch: Batch) -> None:
         for source, target in batch.copies:
-            pages = self.cache[source // SLAB, ..., source % SLAB, :]
-            self.cache[target // SLAB, ..., target % SLAB, :] = pages
+            self._block(target)[:] = self._block(source)
         self._places, rows, tokens = {}, len(batch.tokens), batch.tokens.copy()
         for row, values in batch.embeddings:
             [embedded] = self._body.embedded.values()
@@ -156,6 +156,16 @@ class NativeBackend:
         self._tail.run(len(rows), [], [], (), [(a, b - a, one) for a, b, one in runs if b > a])
         self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]
+
+    def read_blocks(self, blocks: list[int]) -> Pages:
+        return np.stack(list(map(self._block, blocks))).reshape(len(blocks), -1).view(np.uint8)
+
+    def write_blocks(self, blocks: list[int], pages: Pages) -> None:
+        for block, words in zip(map(self._block, blocks), pages.view(np.uint32), strict=True):
+            block[:] = words.reshape(block.shape)
+
+    def _block(self, block: int) -> Words:
+        return self.cache[block // SLAB, ..., block % SLAB, :]
 
     def _pack(self, adapter: Adapter) -> _kernels.Adapter:
         if adapter not in self._packed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 from array import array
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import BLOCK_SIZE, Batch, DeviceFault, Pick, Picked, Results, Span
+from tokenmill.backends.contract import (
+    BLOCK_SIZE,
+    Batch,
+    DeviceFault,
+    Pages,
+    Pick,
+    Picked,
+    Results,
+    Span,
+)
 from tokenmill.backends.graph import Graph, LinearNode
 from tokenmill.backends.ops import Attention
 from tokenmill.backends.torch import reference
@@ -88,6 +98,8 @@ class TorchBackend:
             self.cache = self._hidden.new_empty(_cache_shape(graph, 0))
             self._drawn = torch.empty(0, device=where)
         self._all_logits: torch.Tensor | None = None
+        self.block_bytes = self.cache.itemsize * math.prod(_cache_shape(graph, 1))
+        self._queueing = threading.Lock()  # A graph's capture would take in another thread's work.
 
     def allocate(self, blocks: int) -> None:
         with on_stream(self._stream):
@@ -109,7 +121,7 @@ class TorchBackend:
         return held - self._others + 2 * working  # Graphs keep their working memory apart.
 
     def forward(self, batch: Batch) -> None:
-        with on_stream(self._stream):
+        with self._queueing, on_stream(self._stream):
             for source, target in batch.copies:
                 self.cache[:, target] = self.cache[:, source]
             rows = self._graphs.padded(len(batch.tokens)) if self._graphs else len(batch.tokens)
@@ -159,6 +171,22 @@ class TorchBackend:
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
         with on_stream(self._stream):
             return self._logits(rows).cpu().numpy()
+
+    def read_blocks(self, blocks: list[int]) -> Pages:
+        """On the default stream, so that it does not wait for the step in flight."""
+        pages = self.cache.transpose(0, 1)[blocks].reshape(len(blocks), -1)
+        return pages.cpu().view(torch.uint8).numpy()
+
+    def write_blocks(self, blocks: list[int], pages: Pages) -> None:
+        """In turn with the steps, since one in flight may have a block's last owner in it."""
+        cache = self.cache.transpose(0, 1)
+        values = torch.from_numpy(pages).view(cache.dtype).view(len(blocks), *cache.shape[1:])
+        values, index = values.to(self._device), torch.tensor(blocks, device=self._device)
+        with self._queueing, on_stream(self._stream):
+            cache.index_copy_(0, index, values)
+        if self._stream:
+            values.record_stream(self._stream)
+            index.record_stream(self._stream)
 
     def _logits(self, rows: list[int]) -> torch.Tensor:
         hidden = self._hidden[rows[0] : rows[-1] + 1]

@@ -1,0 +1,47 @@
+"""Blocks that are kept for another worker to pull."""
+
+import secrets
+import time
+from dataclasses import dataclass
+
+from tokenmill.cache.pool import BlockPool
+
+LEASE_SECONDS = 30.0  # From its start, and from each read.
+
+
+@dataclass(eq=False)
+class Lease:
+    id: str
+    keys: list[bytes]
+    blocks: list[int]
+    track: int  # Its request's, in the trace.
+    deadline: float
+    released: bool = False  # Any thread may set it.
+
+    def renew(self) -> None:
+        self.deadline = time.monotonic() + LEASE_SECONDS
+
+
+class Leases:
+    """Any thread may look in `open`. A lease leaves it before its blocks can change."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self.open: dict[str, Lease] = {}
+
+    def grant(self, keys: list[bytes], track: int) -> Lease:
+        """Of as many of the first blocks as are cached."""
+        self._pool.hold(blocks := self._pool.lookup(keys))
+        lease = Lease(secrets.token_hex(16), keys[: len(blocks)], blocks, track, 0)
+        lease.renew()
+        self.open[lease.id] = lease
+        return lease
+
+    def sweep(self) -> list[Lease]:
+        """Ends those that are released or overdue."""
+        now = time.monotonic()
+        ended = [one for one in self.open.values() if one.released or one.deadline < now]
+        for lease in ended:
+            del self.open[lease.id]
+            self._pool.release(lease.blocks)
+        return ended

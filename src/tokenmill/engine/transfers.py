@@ -1,0 +1,115 @@
+"""A prompt's blocks, on their way from the engine that computed them to one that goes on.
+
+Bytes move on other threads, while steps run: a leased block does not change, and a block that is
+being pulled is in no sequence. The pool changes only on the engine's thread, between steps.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tokenmill.backends.contract import BLOCK_SIZE, Backend, Pages
+from tokenmill.cache.leases import Lease, Leases
+from tokenmill.cache.pool import BlockPool
+from tokenmill.engine.accounts import Accounts
+from tokenmill.engine.interface import PullFailed, Source
+from tokenmill.engine.job import Job
+from tokenmill.engine.sequence import Sequence
+
+logger = logging.getLogger(__name__)
+
+_RUN_BYTES = 1 << 20  # Are copied, checked and sent at a time, within the processor's cache.
+_PULLS = 64  # At once. Most of a pull is waiting, and a silent peer must not hold up the others.
+
+
+@dataclass(eq=False)
+class _Pull:
+    job: Job
+    prompt: Sequence  # Its computed blocks were here already, and the rest are being filled.
+    started: float
+    filled: int = 0
+
+
+class Transfers:
+    """Engines with one `identity` have the same bytes in blocks of one key."""
+
+    def __init__(self, pool: BlockPool, backend: Backend, accounts: Accounts, identity: str):
+        self._pool, self._backend, self._accounts = pool, backend, accounts
+        self.identity, self.leases = identity, Leases(pool)
+        self.pulls: dict[Future[None], _Pull] = {}
+        self._threads = ThreadPoolExecutor(_PULLS, "tokenmill-pulls")
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.leases.open or self.pulls)
+
+    def publish(self, job: Job, prompt: Sequence) -> Lease:
+        lease = self.leases.grant(prompt.keys(), job.number)
+        self._accounts.transfer(job.number, "published", blocks=len(lease.blocks))
+        return lease
+
+    def read(self, lease: Lease, first: int) -> Iterator[tuple[list[bytes], Pages]]:
+        """On any thread: keys and pages from that block on. It stops short if the lease ends."""
+        count = -(-_RUN_BYTES // self._backend.block_bytes)
+        for start in range(first, len(lease.blocks), count):
+            lease.renew()
+            pages = self._backend.read_blocks(lease.blocks[start : start + count])
+            if lease.id not in self.leases.open:
+                return
+            yield lease.keys[start : start + count], pages
+
+    def pull(self, job: Job, prompt: Sequence, source: Source) -> None:
+        """`tend` gives the job back, with whatever has arrived in the prefix cache."""
+        pool, keys = self._pool, prompt.keys()[: source.blocks]
+        job.leased_tokens = len(keys) * BLOCK_SIZE
+        prompt.blocks = pool.lookup(keys)
+        prompt.computed = len(prompt.blocks) * BLOCK_SIZE
+        pool.hold(prompt.blocks)
+        if (lacking := len(keys) - len(prompt.blocks)) <= pool.free:
+            prompt.blocks += (pool.allocate() for _ in range(lacking))
+        pull = _Pull(job, prompt, time.monotonic())
+        self.pulls[self._threads.submit(self._fill, pull, source, keys)] = pull
+
+    def tend(self) -> list[Job]:
+        """Between steps. Gives the open jobs whose pulls have ended."""
+        for lease in self.leases.sweep():
+            self._accounts.transfer(lease.track, "released", "" if lease.released else "expired")
+        ended = [self._land(future) for future in list(self.pulls) if future.done()]
+        return [job for job in ended if job.open]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _fill(self, pull: _Pull, source: Source, keys: list[bytes]) -> None:
+        first, blocks = pull.prompt.computed // BLOCK_SIZE, pull.prompt.blocks
+        try:
+            if len(blocks) < len(keys):
+                raise PullFailed("no_room", "running requests hold too much of the cache")
+            if first == len(keys):
+                return
+            runs = source.read(self.identity, keys, first, self._backend.block_bytes)
+            with contextlib.closing(runs):
+                for pages in runs:
+                    if not pull.job.open:
+                        raise PullFailed("aborted", "the request has ended")
+                    start = first + pull.filled
+                    self._backend.write_blocks(blocks[start : start + len(pages)], pages)
+                    pull.filled += len(pages)
+        finally:  # The request does not wait for this.
+            self._threads.submit(source.release)
+
+    def _land(self, future: Future[None]) -> Job:
+        pull = self.pulls.pop(future)
+        job, seconds = pull.job, time.monotonic() - pull.started
+        pull.prompt.advance(pull.filled * BLOCK_SIZE, self._pool)
+        self._pool.release(pull.prompt.blocks)
+        if error := future.exception():
+            code = error.code if isinstance(error, PullFailed) else "internal"
+            logger.warning(f"{job.request.label} could not pull its blocks ({code}): {error}")
+            self._accounts.transfer(job.number, "pull_failed", code, blocks=pull.filled)
+        else:
+            self._accounts.transfer(job.number, "pulled", blocks=pull.filled, seconds=seconds)
+        return job

@@ -124,5 +124,5 @@ def refusal(*arguments, command="serve", **environment):
         timeout=120,
     )
     assert done.returncode == 1
-    [line] = done.stderr.splitlines()
-    return line
+    assert done.stderr.count("\n") == 1, done.stderr
+    return done.stderr.removesuffix("\n")

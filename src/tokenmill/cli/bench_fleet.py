@@ -62,4 +62,34 @@ def report_simulation(options: Options, *, as_json: bool) -> None:
     Console(width=140).print(table)
 
 
-FLEET_WORKLOADS = {"routing": report_routing, "simulation": report_simulation}
+def report_split(options: Options, *, as_json: bool) -> None:
+    from tokenmill.bench.split import measure_split
+
+    options = replace(options, threads=options.threads or host.usable_cores())
+    results = asyncio.run(measure_split(options))
+    if as_json:
+        print(json.dumps({"model": options.model, "results": list(map(asdict, results))}, indent=2))
+        return
+    headings = (
+        "streams' gap, ms\np50 / p99 / most",
+        "streams'\ntokens/s",
+        "long prompt's\nfirst token, s",
+    )
+    table = Table("", *headings, "then its\nsecond, s", box=box.SIMPLE_HEAD)
+    for each in results:
+        table.add_row(
+            each.name,
+            " / ".join(f"{ms:.0f}" for ms in each.gap_ms.values()),
+            f"{each.stream_tokens_per_second:.1f}",
+            f"{each.first_token_seconds:.2f}",
+            f"{each.second_token_seconds:.2f}",
+        )
+    print(f"{options.model}, on two workers")
+    Console().print(table)
+
+
+FLEET_WORKLOADS = {
+    "routing": report_routing,
+    "split": report_split,
+    "simulation": report_simulation,
+}

@@ -77,11 +77,19 @@ def serve(
     kv_events_name: Annotated[
         str | None, Option(help="This worker's name in their topic. Default: HOST:PORT.")
     ] = None,
+    replicas: Annotated[
+        int | None, Option(min=1, max=4096, help="Run so many copies on Ray Serve.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Their cluster. Default: a local one.")
+    ] = None,
     trace: flags.Trace = None,
 ) -> None:
     """Serve each MODEL over OpenAI's and Anthropic's HTTP APIs."""
     from tokenmill.server import run
 
+    if ray_address is not None and not (replicas and ray_address):
+        raise SetupError("--ray-address needs a HOST:PORT, and --replicas")
     names = served_model_name or models
     if len({*names}) != len(names) or len(names) != len(models):
         raise SetupError("each MODEL needs a --served-model-name of its own, or none")
@@ -138,4 +146,9 @@ def serve(
         kv_events_replay=kv_events_replay,
         kv_events_name=kv_events_name,
     )
-    run.serve(options, dict(zip(names, models, strict=True)), loras, settings)
+    named = dict(zip(names, models, strict=True))
+    if replicas:
+        from tokenmill.router.ray.run import serve as serve_on_ray
+
+        return serve_on_ray(options, named, loras, settings, replicas, ray_address)
+    run.serve(options, named, loras, settings)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -63,7 +63,9 @@ class Fleet:
                 for worker in list(self.workers):
                     await worker.checked.wait()
 
-    async def change(self, urls: Collection[str], kind: type[Worker] = Worker) -> None:
+    async def change(
+        self, urls: Collection[str], kind: Callable[[str, Owner], Worker] = Worker
+    ) -> None:
         """From now on, these are the workers."""
         for worker in [one for one in self.workers if one.url not in urls]:
             self.workers.remove(worker)

@@ -4,12 +4,13 @@ import collections
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.cache.keys import extend_keys, shorts
+from tokenmill.cluster.wire import Resident
 from tokenmill.engine.interface import Request
 from tokenmill.errors import RequestError
 
@@ -53,11 +54,15 @@ class Seat:
     stored: collections.OrderedDict[int, str] = field(default_factory=collections.OrderedDict)
     promised: collections.Counter[int] = field(default_factory=collections.Counter)
 
+    def size(self, residents: Collection[Resident]) -> None:
+        self.cache_blocks = sum(one.blocks for one in residents)
+        self.kv_use = max((one.used_blocks / one.blocks for one in residents), default=0)
+
 
 @dataclass(eq=False, slots=True)
 class Ticket:
     seat: Seat
-    choices: int
+    ask: Ask
     uncached: int
     promised: Sequence[int]  # So that requests which arrive together with one prefix stay together.
 
@@ -86,7 +91,7 @@ class Picker:
         )
         depth = depths.get(seat.number, 0)
         uncached = tokens - depth * BLOCK_SIZE
-        ticket = Ticket(seat, ask.choices, uncached, ask.blocks[depth:] if seat.reports else ())
+        ticket = Ticket(seat, ask, uncached, ask.blocks[depth:] if seat.reports else ())
         if 2 * uncached >= tokens:
             seat.last_miss = next(self._picks)
         seat.requests += 1
@@ -111,7 +116,7 @@ class Picker:
     def finished(self, ticket: Ticket) -> None:
         self.started(ticket)
         ticket.seat.requests -= 1
-        ticket.seat.streams -= ticket.choices
+        ticket.seat.streams -= ticket.ask.choices
 
     def stored(self, seat: Seat, model: str, blocks: Sequence[int]) -> None:
         seat.stored.update(dict.fromkeys(blocks, model))

@@ -140,7 +140,7 @@ class RemoteEngine:
     ) -> None:
         worker = self.workers[ticket.seat]
         self._metrics.sent(worker).inc()
-        async with contextlib.aclosing(worker.tokens(order, len(flight.open))) as tokens:
+        async with contextlib.aclosing(worker.tokens(order, ticket.ask)) as tokens:
             async for token in tokens:
                 if token.finish and not token.picked and token.finish.reason != "length":
                     why = token.finish.detail or "its worker has stopped"

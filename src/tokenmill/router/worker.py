@@ -16,7 +16,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
-from tokenmill.router.picker import Picker
+from tokenmill.router.picker import Ask, Picker
 from tokenmill.router.settings import Routing
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,9 @@ class Worker:
         self.credentials = {"authorization": f"Bearer {secret}"} if secret else {}
         # No client on top: that would keep cookies, follow redirects and add headers.
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
-        self.http = httpx2.AsyncHTTPTransport(verify=owner.tls, limits=limits)
+        self.http: httpx2.AsyncBaseTransport = httpx2.AsyncHTTPTransport(
+            verify=owner.tls, limits=limits
+        )
         self._patience, self._state = owner.routing.stall_seconds, ""
         self._ids = itertools.count()
         self._orders: dict[int, asyncio.Queue[wire.Token | Exception]] = {}
@@ -104,9 +106,9 @@ class Worker:
             finally:
                 self._deadlines.remove(deadline)
 
-    async def tokens(self, order: wire.Order, choices: int) -> AsyncGenerator[wire.Token]:
-        """Until so many choices have ended. Closing it aborts the rest. It may raise a refusal."""
-        id, queue = next(self._ids), asyncio.Queue[wire.Token | Exception]()
+    async def tokens(self, order: wire.Order, ask: Ask) -> AsyncGenerator[wire.Token]:
+        """Until all choices have ended. Closing it aborts the rest. It may raise a refusal."""
+        id, choices, queue = next(self._ids), ask.choices, asyncio.Queue[wire.Token | Exception]()
         terms = "" if (order.model, order.terms) == self._terms else order.terms
         self._outbox.put_nowait(wire.encode([msgspec.structs.replace(order, id=id, terms=terms)]))
         self._orders[id], self._terms = queue, (order.model, order.terms)
@@ -216,11 +218,10 @@ class Worker:
     def _heed(self, status: wire.Status) -> None:
         if status.problem:
             raise Lost(status.problem)
-        seat, residents = self.seat, status.residents.values()
+        seat = self.seat
         proxied = min(seat.requests - len(self._orders), status.others)  # It cannot tell those.
         seat.places, seat.others = status.places + proxied, status.others - proxied
-        seat.cache_blocks = sum(one.blocks for one in residents)
-        seat.kv_use = max((one.used_blocks / one.blocks for one in residents), default=0)
+        seat.size(status.residents.values())
         loaded = status.residents.keys() != self.residents.keys()
         self.residents, self.draining = status.residents, status.draining
         self._become("draining" if status.draining else "up", healthy=not status.draining)

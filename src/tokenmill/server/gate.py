@@ -61,13 +61,30 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
+class Keys:
+    def __init__(self, settings: Settings) -> None:
+        self._keys = list(map(_digest, settings.api_keys))
+        self._secrets = [_digest(settings.cluster_secret)] if settings.cluster_secret else []
+
+    def has_secret(self, headers: Headers) -> bool:
+        return bool(_match(headers, self._secrets))
+
+    def tenant(self, headers: Headers) -> str:
+        if not self._keys:
+            return ""
+        if digest := _match(headers, self._keys + self._secrets):
+            return digest.hex()
+        raise RequestError(
+            "a valid API key is needed, as a bearer token or in x-api-key", code="invalid_api_key"
+        )
+
+
 class Gate:
     def __init__(self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute]) -> None:
         self._app, self._settings, self._open_routes = app, settings, open_routes
-        self._keys = list(map(_digest, settings.api_keys))
-        self._secrets = [_digest(settings.cluster_secret)] if settings.cluster_secret else []
+        self._keys = Keys(settings)
         self._hosts = {*_CONTAINER_NAMES, *map(_host_name, settings.allowed_hosts)}
-        self._checks_host = not self._keys and is_loopback(settings.host)
+        self._checks_host = not settings.api_keys and is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
@@ -94,7 +111,7 @@ class Gate:
             if scope["path"].startswith("/cluster/"):
                 self._check_router(request.headers)
             elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
-                visit.caller = Caller(self._tenant(request.headers), id)
+                visit.caller = Caller(self._keys.tenant(request.headers), id)
             unread = [await self._body(request)]
             with visit.held:
                 await self._app(scope, replay, labelled)
@@ -120,8 +137,8 @@ class Gate:
 
     def _check_router(self, headers: Headers) -> None:
         """A router speaks for every key. Only a keyless server on loopback trusts one unasked."""
-        if self._secrets:
-            trusted = bool(_match(headers, self._secrets))
+        if self._settings.cluster_secret:
+            trusted = self._keys.has_secret(headers)
         else:
             trusted = self._checks_host and "origin" not in headers
         if not trusted:
@@ -147,15 +164,6 @@ class Gate:
                 f"the origin {origin[:99]!r} needs --allowed-origin or --allowed-host",
                 code="forbidden",
             )
-
-    def _tenant(self, headers: Headers) -> str:
-        if not self._keys:
-            return ""
-        if digest := _match(headers, self._keys + self._secrets):
-            return digest.hex()
-        raise RequestError(
-            "a valid API key is needed, as a bearer token or in x-api-key", code="invalid_api_key"
-        )
 
     async def _body(self, request: Request) -> bytes:
         most, body = self._settings.max_body_bytes, bytearray()

@@ -13,9 +13,8 @@ from starlette.responses import Response
 from tokenmill.cache.journal import Change, Removed, Stored
 from tokenmill.cache.keys import short, shorts
 from tokenmill.cluster import wire
-from tokenmill.server.orders import Desk, SharedTerms, loaded, offer
+from tokenmill.server.orders import Desk, SharedTerms, card, loaded, offer
 from tokenmill.server.residents import Residents
-from tokenmill.server.responses import JsonResponse
 from tokenmill.server.served import Served
 from tokenmill.server.settings import Settings
 
@@ -44,9 +43,7 @@ class Links:
             link.report()
 
     async def _card(self, model: str) -> Response:
-        found = self.residents.catalogue.find(model, ["generate"])
-        assert found.card
-        return JsonResponse(await asyncio.to_thread(found.card))
+        return Response(await card(self.residents, model), media_type="application/json")
 
     async def _link(self, socket: WebSocket) -> None:
         await socket.accept()

@@ -37,11 +37,17 @@ def _digest(card: Card) -> str:
 
 def offer(model: Loadable) -> wire.Offer | None:
     try:
-        card = _digest(model.card()) if model.card else None
+        digest = _digest(model.card()) if model.card else None
     except (SetupError, RequestError) as error:
         logger.error(f"routers are not offered {model.name}: {error}")
         return None
-    return wire.Offer(model.name, model.task, model.context, tuple(model.adapters), card)
+    return wire.Offer(model.name, model.task, model.context, tuple(model.adapters), digest)
+
+
+async def card(residents: Residents, model: str) -> bytes:
+    found = residents.catalogue.find(model, ["generate"])
+    assert found.card
+    return msgspec.json.encode(await asyncio.to_thread(found.card))
 
 
 def loaded(residents: Residents) -> dict[str, wire.Resident]:

@@ -23,15 +23,17 @@ from tokenmill.server.store import Store
 
 logger = logging.getLogger(__name__)
 
-Start = Callable[[], Awaitable[None]]  # Runs on the server's loop, before the first request.
+Hook = Callable[[], Awaitable[None]]  # Runs on the server's loop.
 
 _IDLE_SECONDS = 120
 _LAST_WORDS_SECONDS = 10  # After the deadline, for the step in flight and the closing chunks.
 
 
 class DrainingServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, deadline: int, start: Start | None = None) -> None:
-        self._state, self._deadline, self._start = app.state, deadline, start
+    def __init__(
+        self, app: FastAPI, deadline: int, start: Hook | None = None, stop: Hook | None = None
+    ) -> None:
+        self._state, self._deadline, self._start, self._stop = app.state, deadline, start, stop
         config = uvicorn.Config(
             app,
             loop="uvloop",
@@ -67,6 +69,8 @@ class DrainingServer(uvicorn.Server):
         await super().shutdown(sockets)
         if runs := [run.task for run in self._state.background.values()]:
             await asyncio.wait(runs)
+        if self._stop:
+            await self._stop()
 
 
 def serve(
@@ -89,7 +93,12 @@ def serve(
 
 
 def run(
-    app: FastAPI, listener: socket.socket, settings: Settings, what: str, start: Start | None = None
+    app: FastAPI,
+    listener: socket.socket,
+    settings: Settings,
+    what: str,
+    start: Hook | None = None,
+    stop: Hook | None = None,
 ) -> None:
     gc.freeze()  # A full collection over torch's objects would stall every stream.
     atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
@@ -98,7 +107,7 @@ def run(
     if not (settings.api_keys or is_loopback(settings.host)):
         logger.warning(f"anyone who can reach {settings.host} can use this server; pass --api-key")
     logger.info(f"serving {what} at http://{_address(settings, listener)}/v1")
-    DrainingServer(app, settings.drain_seconds, start).run([listener])
+    DrainingServer(app, settings.drain_seconds, start, stop).run([listener])
 
 
 def _address(settings: Settings, listener: socket.socket) -> str:

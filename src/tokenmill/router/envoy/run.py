@@ -16,7 +16,6 @@ from envoy.service.ext_proc.v3.external_processor_pb2_grpc import (
 )
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from prometheus_client import start_http_server
-from starlette.responses import Response
 
 from tokenmill.errors import SetupError
 from tokenmill.router.envoy.choice import Chooser
@@ -25,7 +24,7 @@ from tokenmill.router.envoy.pool import Pool, join
 from tokenmill.router.envoy.stream import Stream
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.settings import Routing
-from tokenmill.server.gate import Gate, is_loopback
+from tokenmill.server.gate import Keys, is_loopback
 from tokenmill.server.run import listen
 from tokenmill.server.settings import Settings
 
@@ -38,7 +37,7 @@ class Processor:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._chooser, self._most_bytes = Chooser(fleet), settings.max_body_bytes
         # A prompt's blocks depend on its tenant, so this must be the workers' own rule.
-        self._tenant_of = Gate(Response(), settings, [])._tenant
+        self._tenant_of = Keys(settings).tenant
 
     async def Process(self, incoming: AsyncIterator[Message], call: Any) -> None:
         await Stream(self._chooser, self._tenant_of, self._most_bytes, call.write).run(incoming)

@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve, behind this process's router."""

@@ -1,0 +1,135 @@
+"""A Ray cluster, and our deployment on it."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import grpc
+import ray
+from ray import serve
+from ray._private.node import Node
+from ray.serve.config import RequestRouterConfig
+
+from tokenmill import host
+from tokenmill.errors import SetupError
+from tokenmill.options import Options
+from tokenmill.router.ray.picking import PickingRouter
+from tokenmill.router.ray.replica import Replica
+from tokenmill.server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 5
+_OBJECT_STORE_BYTES = 256 << 20  # Only large bodies pass through it.
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+@contextlib.contextmanager
+def joined(address: str | None, options: Options, replicas: int) -> Iterator[None]:
+    """Without an address, a cluster of one node, which ends with this process."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    if address:
+        _connect(address)
+    else:
+        # Even with no dashboard and no usage reports, that server asks clouds' metadata addresses.
+        Node.start_api_server = lambda *_, **__: None
+        cores = replicas * (options.threads or max(host.usable_cores() // replicas, 1))
+        ray.init(
+            "local",
+            num_cpus=cores,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+        )
+    try:
+        if not address and options.device == "cuda" and _total("GPU") < replicas:
+            raise SetupError(f"each replica needs a GPU, and there are {_total('GPU')}")
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def deployed(
+    name: str,
+    options: Options,
+    models: Mapping[str, str],
+    loras: Mapping[str, str],
+    settings: Settings,
+    replicas: int,
+) -> Iterator[Any]:
+    """Gives the handle, once every replica has loaded."""
+    options = replace(options, threads=options.threads or _most_threads(replicas))
+    gpus = int(options.device == "cuda")
+    if _total("CPU") < replicas * (options.threads or 1) or _total("GPU") < replicas * gpus:
+        logger.warning("the cluster is too small for these replicas; waiting for it to grow")
+    deployment = serve.deployment(
+        Replica,
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": options.threads, "num_gpus": gpus},
+        max_ongoing_requests=replicas * settings.max_open_requests,  # The router admits them.
+        max_constructor_retry_count=1,
+        graceful_shutdown_timeout_s=settings.drain_seconds,
+        graceful_shutdown_wait_loop_s=0.1,
+        health_check_period_s=2,
+        health_check_timeout_s=10,
+        logging_config=_QUIET,
+        request_router_config=RequestRouterConfig(
+            request_router_class=PickingRouter, request_routing_stats_period_s=1
+        ),
+    )
+    places = -(-settings.max_open_requests // replicas)
+    own = Settings(max_open_requests=places, max_body_bytes=settings.max_body_bytes)
+    serve.start(
+        "Disabled", logging_config=_QUIET
+    )  # Its HTTP proxies: our router takes their place.
+    try:
+        yield _run(deployment.bind(options, dict(models), dict(loras), own), name)
+    finally:
+        remove(name)
+
+
+def remove(name: str) -> None:
+    serve.delete(name)
+
+
+def _run(application: Any, name: str) -> Any:
+    try:
+        return serve.run(application, name=name, route_prefix=None)
+    except RuntimeError as error:
+        status = serve.status().applications[name].deployments[Replica.__name__]
+        *_, cause = status.message.strip().splitlines() or [str(error)]
+        raise SetupError(f"a replica did not start: {cause.split('SetupError: ')[-1]}") from None
+
+
+def _connect(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address):
+        raise SetupError("--ray-address must be the head node's HOST:PORT")
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", _ANSWER_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNAUTHENTICATED:
+                raise SetupError(
+                    f"no Ray cluster answers at {address}; check --ray-address"
+                ) from None
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise SetupError(f"cannot join the Ray cluster at {address}: {cause}") from None
+
+
+def _total(resource: str) -> int:
+    return int(ray.cluster_resources().get(resource, 0))
+
+
+def _most_threads(replicas: int) -> int:
+    """With which they all still fit."""
+    cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    fitting = (n for n in range(max(cores), 0, -1) if sum(c // n for c in cores) >= replicas)
+    return next(fitting, 1)

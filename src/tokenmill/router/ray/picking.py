@@ -1,0 +1,67 @@
+"""The picker as Ray Serve's request router. It runs in the caller's process, on its loop."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from ray.serve.request_router import RequestRouter
+
+from tokenmill.cluster import wire
+from tokenmill.router.picker import Ask, Picker, Seat, Ticket
+
+
+@dataclass(eq=False)
+class Trip:
+    """The first argument of every call, since a request router sees nothing else of a request."""
+
+    ask: Ask
+    router: "PickingRouter | None" = None
+    ticket: Ticket | None = None
+
+    def started(self) -> None:
+        if self.router and self.ticket:
+            self.router.picker.started(self.ticket)
+
+    def close(self) -> None:
+        if self.router and self.ticket:
+            self.router.picker.finished(self.ticket)
+        self.ticket = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # The replica has no use for it.
+
+
+class PickingRouter(RequestRouter):  # type: ignore[misc]
+    """Replicas report their load. Their caches are estimated from what they were sent."""
+
+    def initialize_state(self) -> None:
+        self.picker, self._seats = Picker(), dict[Any, Seat]()
+
+    def statuses(self) -> Mapping[Any, wire.Status]:
+        each = {
+            id: replica.routing_stats.get("status") for id, replica in self.curr_replicas.items()
+        }
+        return {
+            id: msgspec.msgpack.decode(one, type=wire.Status) for id, one in each.items() if one
+        }
+
+    async def choose_replicas(
+        self, candidate_replicas: list[Any], pending_request: Any = None
+    ) -> list[list[Any]]:
+        replicas = {self._seats[one.replica_id]: one for one in candidate_replicas}
+        trip: Trip = pending_request.args[0]
+        trip.close()  # Ray asks again if the replica does not take it.
+        trip.router, trip.ticket = self, self.picker.pick(trip.ask, list(replicas))
+        return [[replicas[trip.ticket.seat]]]
+
+    def update_replicas(self, replicas: list[Any]) -> None:
+        super().update_replicas(replicas)
+        for id in self._seats.keys() - self.curr_replicas.keys():
+            self.picker.cleared(self._seats.pop(id))
+        for id in self.curr_replicas.keys() - self._seats.keys():
+            self._seats[id] = self.picker.seat()
+        for id, status in self.statuses().items():
+            self._seats[id].places = status.places
+            if status.residents:  # Or it would forget the request for which a model is loading.
+                self._seats[id].size(status.residents.values())

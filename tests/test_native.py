@@ -12,7 +12,7 @@ from tokenmill.backends.native.backend import NativeBackend, load_weights
 from tokenmill.backends.native.layout import plan_weights
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.bench.runner import read_graph
-from tokenmill.weights.safetensors import open_checkpoint
+from tokenmill.weights.checkpoint import open_checkpoint
 
 DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
 

@@ -53,5 +53,4 @@ def _kind(config: Config, *endings: str) -> str:
         if str(name).lower().removeprefix(kind.replace("-", "")) not in map(str.lower, endings):
             known = " or ".join(endings)
             raise SetupError(f"the architecture {name} is not supported; use one ending in {known}")
-    config.require("quantization_config", None)
     return kind

@@ -15,6 +15,7 @@ from tokenmill.errors import SetupError, range_problem
 from tokenmill.weights.files import read_json
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.safetensors import read_tensors
+from tokenmill.weights.tensor import ITEM_BYTES
 
 MAX_RANK = 256
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -74,6 +75,8 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> Adapter
             raise misfit(name, "is missing")
         if tensors[name].shape != shape:
             raise misfit(name, f"has the shape {tensors[name].shape}, not {shape}")
+        if tensors[name].dtype not in ITEM_BYTES:
+            raise misfit(name, f"is stored as {tensors[name].dtype}, and not as floats")
         if not np.isfinite(values := tensors[name].floats().reshape(shape)).all():
             raise misfit(name, "is not finite")
         return values

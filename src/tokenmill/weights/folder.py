@@ -8,9 +8,11 @@ from typing import Any
 import tokenizers
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.checkpoint import open_checkpoint
 from tokenmill.weights.files import parse_json, read_json, read_text
 from tokenmill.weights.hub import Repository
-from tokenmill.weights.safetensors import INDEX, open_checkpoint, weight_files
+from tokenmill.weights.quantised.config import read_quantisation
+from tokenmill.weights.safetensors import INDEX, weight_files
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 
 POOLING = "1_Pooling/config.json"
@@ -84,7 +86,8 @@ class ModelFolder:
         return transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
 
     def codings(self, shapes: Shapes) -> dict[str, Coding]:
-        return {}
+        quantisation = read_quantisation(self.config())
+        return quantisation.codings(shapes) if quantisation else {}
 
     def tensors(self, shapes: Shapes) -> Tensors:
         if self.origin:

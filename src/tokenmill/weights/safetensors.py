@@ -5,84 +5,101 @@ The `safetensors` package cannot hand bf16 to numpy, hence this reader.
 
 import json
 import math
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json
-from tokenmill.weights.tensor import (
-    ITEM_BYTES,
-    Codes,
-    Shapes,
-    Tensors,
-    check_shapes,
-    to_floats,
-)
+from tokenmill.weights.tensor import Codes, to_floats
 
 INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLICE_BYTES = 16 << 20
-# Saved beside a model, and not always used: heads, and tables that the config implies.
-_SPARE = re.compile(r"(.*\.)?(lm_head\..*|cls\..*|pooler\..*|rotary_emb\.inv_freq)")
-_INDICES = "position_ids", "token_type_ids"
+_ITEM_BYTES = {
+    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
+    **dict.fromkeys(["U16", "I16", "F16", "BF16"], 2),
+    **dict.fromkeys(["U32", "I32", "F32"], 4),
+    **dict.fromkeys(["U64", "I64", "F64"], 8),
+}
 
 
 @dataclass(frozen=True)
 class PlainTensor:
+    """A stored tensor, or a view of one. Making a view reads nothing."""
+
     file: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes.
     coding = None
 
+    @classmethod
+    def dense(cls, file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> "PlainTensor":
+        strides = (_ITEM_BYTES[dtype] * math.prod(shape[1 + i :]) for i in range(len(shape)))
+        return cls(file, offset, dtype, shape, tuple(strides))
+
+    def __getitem__(self, index: int | slice) -> "PlainTensor":
+        """Along the first axis."""
+        shape, strides, stride = self.shape[1:], self.strides[1:], self.strides[0]
+        if isinstance(index, slice):
+            rows = range(self.shape[0])[index]
+            index, shape, strides = rows.start, (len(rows), *shape), (rows.step * stride, *strides)
+        return PlainTensor(self.file, self.offset + index * stride, self.dtype, shape, strides)
+
+    def transposed(self) -> "PlainTensor":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def reshaped(self, *shape: int) -> "PlainTensor":
+        """Only for a tensor whose items are in order."""
+        return self.dense(self.file, self.offset, self.dtype, shape)
+
+    def read(self) -> NDArray[Any]:
+        """Its items' bits, as unsigned integers. They are mapped if they are in order."""
+        item = np.dtype(f"<u{_ITEM_BYTES[self.dtype]}")
+        if 0 in self.shape:
+            return np.empty(self.shape, item)
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        extent = np.memmap(self.file, np.uint8, "r", self.offset, last + item.itemsize)
+        return np.ascontiguousarray(np.ndarray(self.shape, item, extent, 0, self.strides))
+
     def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        rows, row_bytes = self.shape[0], self.shape[1] * ITEM_BYTES[self.dtype]
-        step = max(1, _SLICE_BYTES // row_bytes)
-        for first in range(0, rows, step):
-            shape = min(step, rows - first), row_bytes
-            yield first, np.memmap(self.file, np.uint8, "r", self.offset + first * row_bytes, shape)
+        step = max(1, _SLICE_BYTES // (self.shape[1] * _ITEM_BYTES[self.dtype]))
+        for first in range(0, self.shape[0], step):
+            yield first, self[first : first + step].read().view(np.uint8)
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         raise TypeError("only a quantised tensor has codes")
 
     def floats(self) -> NDArray[np.float32]:
-        size = math.prod(self.shape) * ITEM_BYTES[self.dtype]
-        return to_floats(np.fromfile(self.file, np.uint8, size, offset=self.offset), self.dtype)
+        return to_floats(self.read().ravel().view(np.uint8), self.dtype)
 
 
-def weight_files(folder: Path) -> list[Path]:
+def read_index(folder: Path) -> dict[str, str] | None:
+    """The file of each tensor, if there are several files."""
     if not (folder / INDEX).exists():
-        return [folder / "model.safetensors"]
+        return None
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and Path(name).name == name for name in shards.values()
     ):
         raise SetupError(f"{folder / INDEX} does not map tensors to files beside it; download it")
-    return [folder / name for name in sorted(set(shards.values()))]
+    return shards
 
 
-def open_checkpoint(folder: Path, shapes: Shapes) -> Tensors:
-    """The folder's tensors, which must be those in `shapes`."""
-    tensors = {
-        name: tensor
-        for file in weight_files(folder)
-        for stored, tensor in read_tensors(file).items()
-        if (name := _our_name(stored, shapes)) in shapes or not _SPARE.fullmatch(name)
-    }
-    check_shapes(tensors, shapes, folder, "check that config.json belongs to these weights")
-    return tensors
+def weight_files(folder: Path) -> list[Path]:
+    shards = read_index(folder)
+    names = ["model.safetensors"] if shards is None else sorted(set(shards.values()))
+    return [folder / name for name in names]
 
 
-def _our_name(stored: str, shapes: Shapes) -> str:
-    """A model has a prefix only if it was saved with a head. Early BERTs name their norms apart."""
-    name = stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-    forms = name, f"model.{name}", name.removeprefix("bert.").removeprefix("roberta.")
-    return next(filter(shapes.__contains__, forms), stored)
+def not_floats(name: str, dtype: str) -> SetupError:
+    return SetupError(f"{name} is stored as {dtype}; use bf16, float16 or float32 weights")
 
 
 def read_tensors(file: Path) -> dict[str, PlainTensor]:
@@ -108,20 +125,19 @@ def read_tensors(file: Path) -> dict[str, PlainTensor]:
         entries = [
             (name, str(e["dtype"]), tuple(map(int, e["shape"])), range(*e["data_offsets"]))
             for name, e in json.loads(header).items()
-            if name != "__metadata__" and not name.endswith(_INDICES)
+            if name != "__metadata__"
         ]
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise damaged("its header cannot be read") from error
 
     tensors = {}
     for name, dtype, shape, extent in entries:
-        if dtype not in ITEM_BYTES:
-            raise SetupError(f"{name} is stored as {dtype}; use bf16, float16 or float32 weights")
-        if extent.start < 0 or extent.stop - extent.start != math.prod(shape) * ITEM_BYTES[dtype]:
+        if dtype not in _ITEM_BYTES:
+            raise not_floats(name, dtype)
+        needed = math.prod(shape) * _ITEM_BYTES[dtype]
+        if min((extent.start, *shape)) < 0 or extent.stop - extent.start != needed:
             raise damaged(f"the shape of {name} disagrees with its size")
         if (end := 8 + length + extent.stop) > size:
             raise damaged(f"{name} ends at byte {end:,} of {size:,}")
-        if len(shape) > 2:  # A convolution over whole patches is a matrix.
-            shape = shape[0], math.prod(shape[1:])
-        tensors[name] = PlainTensor(file, 8 + length + extent.start, dtype, shape)
+        tensors[name] = PlainTensor.dense(file, 8 + length + extent.start, dtype, shape)
     return tensors

@@ -1,0 +1,55 @@
+"""From the names in a checkpoint to those that a model asks for."""
+
+import re
+
+from tokenmill.weights.tensor import Shapes
+
+_TEXT_HALF = re.compile(r"^(model\.)?language_model\.(model\.|(?=lm_head\.))?")
+_MIXTRAL = {
+    ".mlp.": ".block_sparse_moe.",
+    ".gate_proj.": ".w1.",
+    ".up_proj.": ".w3.",
+    ".down_proj.": ".w2.",
+}
+_SPARE = re.compile(
+    r"""(.*\.)?(
+        (lm_head|cls|pooler|mtp)\..*  # Heads.
+        | (vision_tower|visual|multi_modal_projector)\..*
+        | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
+        | h\.\d+\.attn\.(masked_)?bias  # GPT-2's causal mask.
+    )""",
+    re.VERBOSE,
+)
+
+
+class Names:
+    """Goes by modules, so that the parts of a quantised matrix are renamed as its weight is."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._modules = set(map(module_of, shapes))
+
+    def ours(self, stored: str) -> str:
+        """A name that the model has no place for stays as it is.
+
+        A model has a prefix only if it was saved with a head. Early BERTs name their norms apart.
+        """
+        name = stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+        if module_of(name) in self._modules:
+            return name
+        name = mixtral = _TEXT_HALF.sub("", name)
+        for theirs, ours in _MIXTRAL.items():
+            mixtral = mixtral.replace(theirs, ours)
+        forms = [
+            prefix + form for form in (name, mixtral) for prefix in ("", "model.", "transformer.")
+        ]
+        forms.append(name.removeprefix("bert.").removeprefix("roberta."))
+        return next((form for form in forms if module_of(form) in self._modules), stored)
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_spare(name: str) -> bool:
+    """Whether it is saved beside a model, and not always used."""
+    return bool(_SPARE.fullmatch(name))

@@ -1,0 +1,1 @@
+"""Safetensors checkpoints that were quantised before they were published."""

@@ -12,18 +12,15 @@ namespace tokenmill {
 class AttentionPlan {
  public:
   AttentionPlan(const Attention& op, const std::vector<Span>& spans, int threads)
-      : heads_(op.heads),
-        kv_heads_(op.kv_heads),
-        head_dim_(op.head_dim),
-        causal_(op.causal),
+      : op_(op),
         token_floats_(size_t(op.heads / op.kv_heads) * (op.padded_dim + kPanel)),
         stores_(cut(spans, kBlock, kBlock)) {
-    int longest = std::max(1, kTileQueries / (heads_ / kv_heads_));
+    int longest = std::max(1, kTileQueries / (op.heads / op.kv_heads));
     std::vector<Tokens> tiles = cut(spans, kSegment, longest);
-    bool few = int(tiles.size()) * kv_heads_ < threads;
+    bool few = int(tiles.size()) * op.kv_heads < threads;
 
     // Head by head, so that a thread meets the same pages again while its cache holds them.
-    for (int head = 0; head < kv_heads_; head++) {
+    for (int head = 0; head < op.kv_heads; head++) {
       for (auto first = tiles.begin(), end = first; first != tiles.end(); first = end) {
         end = first + 1;
         while (end != tiles.end() && end - first < longest && shared(*first, *end) > 0) end++;
@@ -31,21 +28,21 @@ class AttentionPlan {
         if (segments(*first) > 1 && (few || first->count == 1)) {
           split({first, end}, head);
         } else {
-          tasks_.push_back({*first, head, 0, segments(*first), nullptr, 0});
+          tasks_.push_back({*first, head, first_segment(*first), segments(*first), nullptr, 0});
         }
       }
     }
   }
 
   bool fits(const Attention& op) const {
-    return op.heads == heads_ && op.kv_heads == kv_heads_ && op.head_dim == head_dim_ &&
-           op.causal == causal_;
+    return op.heads == op_.heads && op.kv_heads == op_.kv_heads && op.head_dim == op_.head_dim &&
+           op.causal == op_.causal && op.window == op_.window && op.recent == op_.recent;
   }
 
   void run(Machine machine, const Attention& op) const {
     const Kernels& kernels = machine.kernels;
     int stores = int(stores_.size()), last = int(tasks_.size()) - 1;
-    machine.pool.run(stores * kv_heads_,
+    machine.pool.run(stores * op.kv_heads,
                      [&](int i) { kernels.store(op, stores_[i % stores], i / stores); });
     machine.pool.run(tasks_.size(),
                      [&](int i) { kernels.attend(op, tasks_[i], tasks_[std::min(i + 1, last)]); });
@@ -57,13 +54,14 @@ class AttentionPlan {
   static_assert(kTileQueries <= kMaxQueryRows);
 
   // Runs of at most `longest` tokens that cross no multiple of `boundary`.
-  static std::vector<Tokens> cut(const std::vector<Span>& spans, int boundary, int longest) {
+  std::vector<Tokens> cut(const std::vector<Span>& spans, int boundary, int longest) const {
     std::vector<Tokens> runs;
     int row = 0;
     for (const Span& span : spans) {
+      const int* table = (op_.recent ? span.recent : span.blocks).data();
       for (int at = span.position, end = at + span.count; at < end;) {
         int count = std::min({end - at, boundary - at % boundary, longest});
-        runs.push_back({row, at, count, span.blocks.data(), end});
+        runs.push_back({row, at, count, table, end});
         row += count;
         at += count;
       }
@@ -71,11 +69,15 @@ class AttentionPlan {
     return runs;
   }
 
-  int segments(const Tokens& tile) const { return (horizon(tile, 0, causal_) - 1) / kSegment + 1; }
+  int first_segment(const Tokens& tile) const { return oldest(tile, 0, op_.window) / kSegment; }
+
+  int segments(const Tokens& tile) const {
+    return (horizon(tile, 0, op_.causal) - 1) / kSegment + 1 - first_segment(tile);
+  }
 
   // How many segments, before their own, two lone tokens read from the same blocks.
-  static int shared(const Tokens& a, const Tokens& b) {
-    if (a.count > 1 || b.count > 1) return 0;
+  int shared(const Tokens& a, const Tokens& b) const {
+    if (a.count > 1 || b.count > 1 || op_.window) return 0;
     const int* end = a.blocks + std::min(a.position, b.position) / kBlock;
     return int(std::mismatch(a.blocks, end, b.blocks).first - a.blocks) * kBlock / kSegment;
   }
@@ -98,14 +100,13 @@ class AttentionPlan {
     for (const Tokens& tile : tiles) {
       float* own = partials + (tile.row - first.row) * token_floats_;
       for (int s = common; s < segments(tile); s++) {
-        tasks_.push_back({tile, head, s, 1, own + s * stride, 0});
+        tasks_.push_back({tile, head, first_segment(tile) + s, 1, own + s * stride, 0});
       }
       merges_.push_back({tile, head, 0, segments(tile), own, stride});
     }
   }
 
-  int heads_, kv_heads_, head_dim_;
-  bool causal_;
+  Attention op_;
   size_t token_floats_;  // In one token's partials, for one head and segment.
   std::vector<Tokens> stores_;
   std::vector<Queries> tasks_, merges_;

@@ -22,6 +22,8 @@ constexpr int kMaxLinearRows = 120;  // Whole tiles of 2, 5 or 6 rows.
 constexpr int kMaxQueryRows = 64;
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxAdaptedRows = 30;
+constexpr int kMaxDeltaDim = 128;
+constexpr int kMaxTaps = 8;
 
 constexpr int kMaxRanks = 768;  // Of an adapter's matrices for one Linear, together.
 
@@ -66,6 +68,7 @@ struct Embed {
   Index index = Index::token;
   int offset = 0;     // Of the entries.
   bool adds = false;  // Onto the output, which holds the residual.
+  float scale = 1;
 };
 
 struct Norm {
@@ -81,15 +84,22 @@ struct Normalise {
   const float* bias;
   float* output;
   int width;
+  bool adds = false;  // Onto the output. Never with a bias.
 };
 
 enum class Epilogue {
   store,
-  add,   // Onto the output, which holds the residual.
-  gate,  // Half of the panels are gate and half up; the output is silu(gate) * up.
+  add,  // Onto the output, which holds the residual.
+  capped,
   gelu,
   gelu_tanh,
+  // From here on, half of the panels are gate and half up.
+  swiglu,
+  geglu,
+  clamped_swiglu,
 };
+
+static inline bool is_gate(Epilogue epilogue) { return epilogue >= Epilogue::swiglu; }
 
 // An adapter's change to a Linear is (input * down) * up, in panels of bf16. Matrices that are side
 // by side have their own ranks, so a panel of `up` reads only a window of the first product.
@@ -118,7 +128,9 @@ struct Linear {
   Epilogue epilogue;
   float* output;  // [rows][width]
   int width;
-  void* operands;  // The input as the multiply reads it: [rows + kPanel][depth + kMaxGroup] words.
+  void* operands;   // The input as the multiply reads it: [rows + kPanel][depth + kMaxGroup] words.
+  float scale = 1;  // Of what is stored, added or capped.
+  float cap = 0;
 
   const Adapted *adapted = nullptr, *adapted_end = nullptr;  // In this step.
   void* low = nullptr;  // Their inputs times `down`: [rows][kMaxRanks + kPanel] words.
@@ -135,13 +147,19 @@ struct Attention {
   int heads, kv_heads, head_dim;
   int padded_dim;
   Norm query_norm, key_norm;
-  const float* rotation;  // [rows][head_dim]: cosines, then sines. Null for none.
+  const float* rotation;  // [rows][rotary_dim]: cosines, then sines. Null for none.
   Pair* cache;            // This layer's part of [slabs][layers][kv_heads][K, V][kSlab][page].
   size_t slab_stride;
   int cache_bits;  // 16 or 8.
   float* output;   // [rows][width]
   int width;
   bool causal = true;
+  int rotary_dim = 0;
+  int window = 0;                // 0 for none.
+  bool recent = false;           // Whether `cache` has the spans' recent entries, not their blocks.
+  float scale = 0, cap = 0;      // Of the scores. 0 for the usual scale, and for no cap.
+  const float* sinks = nullptr;  // [heads]
+  bool gated = false;            // Whether each query head is followed by its gate.
 };
 
 // Neighbouring tokens of one sequence.
@@ -156,7 +174,13 @@ static inline int horizon(const Tokens& tokens, int index, bool causal) {
   return causal ? tokens.position + index + 1 : tokens.sequence_end;
 }
 
-// One KV head's queries against some segments of the cache. Each query sees part of every one.
+// The first position that it sees.
+static inline int oldest(const Tokens& tokens, int index, int window) {
+  int end = tokens.position + index + 1;
+  return window && end > window ? end - window : 0;
+}
+
+// One KV head's queries against some segments of the cache.
 struct Queries {
   Tokens tokens;
   int head;
@@ -164,6 +188,32 @@ struct Queries {
   float* partials;        // [query][padded_dim + kPanel]. If set, results wait here for `merge`.
   size_t segment_stride;  // From one segment's partials to the next one's.
 };
+
+// One value head of a delta net.
+struct DeltaHead {
+  int query, key, value, gate, beta, decay;  // Where its inputs start in a row.
+  float rate, decay_bias;
+};
+
+struct Delta {
+  const float* input;  // [rows][input_width]
+  int input_width;
+  const DeltaHead* head;
+  int heads, key_dim, value_dim;
+  int dim;            // Both of them, padded to one multiple of 2 * kPanel.
+  const float* taps;  // [heads][tap_count][query, key, value][dim]
+  int tap_count;
+  Norm norm;
+  float* entries;  // This layer's part of [entries][layers][heads][delta_floats], or null.
+  size_t entry_stride;
+  float* output;  // [rows][width]
+  int width;
+};
+
+// A token's inputs to one head: query, key and value, and then a line for beta and decay.
+static constexpr int delta_row(int dim) { return 3 * dim + kPanel; }
+// A head's part of an entry: a block's inputs, and then the state as panels of value columns.
+static constexpr int delta_floats(int dim) { return kBlock * delta_row(dim) + dim * dim; }
 
 struct Kernels {
   const char* name;
@@ -174,7 +224,7 @@ struct Kernels {
 
   void (*embed)(const Embed&, int row, int entry);
   void (*normalise)(const Normalise&, int row);
-  void (*prepare)(const Linear&, int row);
+  void (*prepare)(const Linear&, int row, int input_row);
   void (*shrink)(const Linear& in_16_bits, const Adapted&);
   int (*linear_groups)(const Linear&);  // Groups of columns; a call of `linear` does one.
   void (*linear)(const Linear&, int first_row, int rows, int group);  // From a tile's first row.
@@ -182,6 +232,8 @@ struct Kernels {
   void (*store)(const Attention&, const Tokens& within_block, int head);
   void (*attend)(const Attention&, const Queries&, const Queries& next);
   void (*merge)(const Attention&, const Queries&);
+
+  void (*delta)(const Delta&, const Tokens& with_entries, int head);
 
   float (*maximum)(const float* x, int count);
   int (*count_above)(const float* x, int count, float bound);

@@ -2,29 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <optional>
+#include <deque>
 
 #include "attention_plan.h"
 
 namespace tokenmill {
 namespace {
-
-int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
-// Returns the rows that the spans cover.
-int64_t check_spans(const std::vector<Span>& spans, int cache_blocks) {
-  int64_t rows = 0;
-  for (const Span& span : spans) {
-    require(span.position >= 0 && span.count > 0, "a span is empty or starts below 0");
-    require(int64_t{span.position} + span.count <= int64_t(span.blocks.size()) * kBlock,
-            "a span is longer than its blocks");
-    for (int block : span.blocks) {
-      require(block >= 0 && block < cache_blocks, "a block is outside the cache");
-    }
-    rows += span.count;
-  }
-  return rows;
-}
 
 std::vector<int> positions(const std::vector<Span>& spans) {
   std::vector<int> all;
@@ -38,22 +21,46 @@ std::vector<int> positions(const std::vector<Span>& spans) {
 
 void Program::add(Attention op, const Rotary& rotary, int cache_blocks) {
   if (!rotary.frequencies.empty()) {
+    op.rotary_dim = 2 * int(rotary.frequencies.size());
     auto found = std::ranges::find(rotations_, rotary, &Rotation::rotary);
     if (found == rotations_.end()) {
       found =
-          rotations_.insert(found, {rotary, std::vector<float>(size_t(max_rows_) * op.head_dim)});
+          rotations_.insert(found, {rotary, std::vector<float>(size_t(max_rows_) * op.rotary_dim)});
     }
     op.rotation = found->table.data();
   }
-  cache_blocks_ = std::min(cache_blocks_, cache_blocks);
+  int& size = op.recent ? entries_ : cache_blocks_;
+  size = std::min(size, cache_blocks);
+  if (op.recent) window_ = std::max(window_, op.window);
   ops_.push_back(op);
+}
+
+void Program::add(const Delta& op, int entries) {
+  if (op.entries) entries_ = std::min(entries_, entries);
+  ops_.push_back(op);
+}
+
+void Program::check(const Span& span) const {
+  require(span.position >= 0 && span.count > 0, "a span is empty or starts below 0");
+  require(int64_t{span.position} + span.count <= int64_t(span.blocks.size()) * kBlock,
+          "a span is longer than its blocks");
+  for (int block : span.blocks) {
+    require(block >= 0 && block < cache_blocks_, "a block is outside the cache");
+  }
+  if (entries_ == INT_MAX) return;
+  require(span.recent.size() == span.blocks.size(), "a span lacks a recent entry");
+  for (int entry : span.recent) require(entry < entries_, "an entry is outside the cache");
+  int first = std::max(0, span.position - (window_ ? window_ - 1 : kBlock)) / kBlock;
+  int end = ceil_div(span.position + (window_ ? span.count : 0), kBlock);
+  for (int i = first; i < end; i++) require(span.recent[i] >= 0, "a span lacks a recent entry");
 }
 
 void Program::run(const Step& step) {
   const auto& spans = step.spans;
   require(step.rows > 0 && step.rows <= max_rows_, "the row count is outside the buffers");
-  require(spans.empty() || check_spans(spans, cache_blocks_) == step.rows,
-          "spans must cover the rows");
+  int64_t covered = 0;
+  for (const Span& span : spans) check(span), covered += span.count;
+  require(spans.empty() || covered == step.rows, "spans must cover the rows");
   int free_row = 0;
   for (auto [row, count, adapter] : step.adapted) {
     require(row >= free_row && count > 0 && count <= step.rows - row && adapter,
@@ -61,15 +68,20 @@ void Program::run(const Step& step) {
     free_row = row + count;
   }
   rotate(spans);
-  std::optional<AttentionPlan> plan;
+  std::deque<AttentionPlan> plans;
   for (const auto& op : ops_) {
     if (auto* as_linear = std::get_if<NumberedLinear>(&op)) {
       linear(adapt(*as_linear, step), step.rows);
     } else if (auto* attention = std::get_if<Attention>(&op)) {
       require(!spans.empty(), "attention needs spans");
-      if (!plan || !plan->fits(*attention))
-        plan.emplace(*attention, spans, machine_.pool.threads());
+      auto plan = std::ranges::find_if(plans, [&](auto& one) { return one.fits(*attention); });
+      if (plan == plans.end())
+        plan = plans.emplace(plan, *attention, spans, machine_.pool.threads());
       plan->run(machine_, *attention);
+    } else if (auto* net = std::get_if<Delta>(&op)) {
+      delta(*net, spans);
+    } else if (auto* experts = std::get_if<Experts>(&op)) {
+      dispatch_.run(machine_, *experts, step.rows);
     } else if (auto* norm = std::get_if<Normalise>(&op)) {
       machine_.pool.run(step.rows, [&](int row) { machine_.kernels.normalise(*norm, row); });
     } else {
@@ -108,6 +120,18 @@ void Program::embed(const Embed& op, const Step& step) {
   });
 }
 
+void Program::delta(const Delta& op, const std::vector<Span>& spans) {
+  std::vector<Tokens> all;
+  int row = 0, count = int(spans.size());
+  for (const Span& span : spans) {
+    require(op.entries || span.position == 0, "a span lacks a recent entry");
+    all.push_back({row, span.position, span.count, span.recent.data(), 0});
+    row += span.count;
+  }
+  machine_.pool.run(size_t(count) * op.heads,
+                    [&](int i) { machine_.kernels.delta(op, all[i % count], i / count); });
+}
+
 // Takes the first of the adapters' two products, and gives the op that adds the second.
 Linear Program::adapt(const NumberedLinear& op, const Step& step) {
   adapted_.clear();
@@ -131,7 +155,7 @@ Linear Program::adapt(const NumberedLinear& op, const Step& step) {
   const Kernels& kernels = machine_.kernels;
   machine_.pool.run(adapted_.size(), [&](int i) {
     const Adapted& run = adapted_[i];
-    for (int row = run.row; row < run.row + run.count; row++) kernels.prepare(plain, row);
+    for (int row = run.row; row < run.row + run.count; row++) kernels.prepare(plain, row, row);
     kernels.shrink(plain, run);
   });
   return whole;
@@ -140,7 +164,7 @@ Linear Program::adapt(const NumberedLinear& op, const Step& step) {
 void Program::linear(const Linear& op, int rows) {
   const Kernels& kernels = machine_.kernels;
   Pool& pool = machine_.pool;
-  pool.run(rows, [&](int row) { kernels.prepare(op, row); });
+  pool.run(rows, [&](int row) { kernels.prepare(op, row, row); });
 
   // Rows are cut into bands only as far as it takes to give each thread a few tasks.
   int groups = kernels.linear_groups(op), tiles = ceil_div(rows, kernels.tile_rows);

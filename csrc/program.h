@@ -2,29 +2,19 @@
 #pragma once
 
 #include <climits>
-#include <stdexcept>
 #include <variant>
 #include <vector>
 
-#include "kernels.h"
-#include "pool.h"
+#include "experts.h"
+#include "machine.h"
 
 namespace tokenmill {
-
-inline void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
-
-// The kernels and the threads that run them.
-struct Machine {
-  const Kernels& kernels;
-  Pool& pool;
-};
 
 // One sequence's rows in a step.
 struct Span {
   int position, count;
   std::vector<int> blocks;
+  std::vector<int> recent = {};  // The entry of each of the blocks, or -1.
 };
 
 // In place of a token: the caller has written the row's embedding already.
@@ -66,13 +56,15 @@ class Program {
   void add(const Linear& op, int number = 0) { ops_.push_back(NumberedLinear{op, number}); }
   // `rotary` has no frequencies if the layer does not rotate.
   void add(Attention op, const Rotary& rotary, int cache_blocks);
+  void add(const Delta& op, int entries);
+  void add(Experts op) { ops_.push_back(std::move(op)); }
 
   void run(const Step& step);
 
  private:
   struct Rotation {
     Rotary rotary;
-    std::vector<float> table;  // [max_rows][head_dim]
+    std::vector<float> table;  // [max_rows][rotary_dim]
   };
 
   struct NumberedLinear : Linear {
@@ -82,15 +74,19 @@ class Program {
   void rotate(const std::vector<Span>& spans);
   void embed(const Embed& op, const Step& step);
   void linear(const Linear& op, int rows);
+  void delta(const Delta& op, const std::vector<Span>& spans);
+  void check(const Span& span) const;
   Linear adapt(const NumberedLinear& op, const Step& step);
 
   Machine machine_;
   int max_rows_;
-  int cache_blocks_ = INT_MAX;
-  std::vector<std::variant<Embed, Normalise, NumberedLinear, Attention>> ops_;
+  int cache_blocks_ = INT_MAX, entries_ = INT_MAX;
+  int window_ = 0;  // The longest that is in recent entries.
+  std::vector<std::variant<Embed, Normalise, NumberedLinear, Attention, Delta, Experts>> ops_;
   std::vector<Rotation> rotations_;
   std::vector<Adapted> adapted_;  // Of the Linear that is running.
   std::vector<float> low_, plain_operands_;
+  Dispatch dispatch_;
 };
 
 }  // namespace tokenmill

@@ -111,6 +111,15 @@ def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """From the name of a case in `families` to its checkpoint."""
+    from families import CASES
+    from support import save_tiny
+
+    return functools.cache(lambda case: save_tiny(tmp_path_factory.mktemp("family"), **CASES[case]))
+
+
 @pytest.fixture
 def llm(engine, tiny):
     return engine(tiny, max_logprobs=1000)

@@ -59,8 +59,12 @@ def save_tiny(folder, kind="llama", dtype=torch.bfloat16, shard="1GB", **setting
     config = transformers.AutoConfig.for_model(kind, **SHAPE | settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or re.search(r"ln_.\.weight", name):
             weight.data.uniform_(0.5, 1.5)
+        elif name.endswith("A_log"):  # States that last from a few tokens to hundreds.
+            weight.data.uniform_(-5, 0)
+        elif name.endswith(("sinks", "gate_up_proj_bias")):  # Past where gpt-oss clamps.
+            weight.data.normal_(0, 4)
         else:
             weight.data.normal_(0, 1.2 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

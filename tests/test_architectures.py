@@ -1,11 +1,13 @@
 """Each architecture against transformers, on a tiny random checkpoint."""
 
 import functools
+import shutil
 
 import pytest
 import torch
 import transformers
 from conftest import CUDA
+from families import CASES, GEMMA3_ROPES, ORIGINAL, rope
 from safetensors.torch import load_file, save_file
 from support import VOCABULARY, edit_json, ids, run, save_tiny
 
@@ -14,33 +16,10 @@ from tokenmill import LLM
 TOKENS = ids(300)  # More than one segment of attention.
 
 
-def rope(kind, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, "factor": 4.0} | settings}
-
-
-ORIGINAL = {"original_max_position_embeddings": 256}
-CASES = {
-    "llama": {},
-    "llama, biases": {"attention_bias": True, "mlp_bias": True},
-    "llama, tied, no GQA": {"tie_word_embeddings": True, "num_key_value_heads": 6},
-    "llama, one KV head of 128": {"num_key_value_heads": 1, "head_dim": 128},
-    "llama, float16, shards": {"dtype": torch.float16, "shard": "60KB"},
-    "llama, float32": {"dtype": torch.float32},
-    "llama, linear": rope("linear"),
-    "llama, llama3": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
-    "llama, yarn": rope("yarn", **ORIGINAL),
-    "llama, tuned yarn": rope(
-        "yarn", beta_fast=8.0, mscale=2.0, mscale_all_dim=0.5, truncate=False, **ORIGINAL
-    ),
-    "mistral": {"kind": "mistral"},
-    "qwen2": {"kind": "qwen2"},
-    "qwen3": {"kind": "qwen3"},
-    "smollm3": {"kind": "smollm3", "num_hidden_layers": 4},
-}
-
-
 def theirs(folder, dtype):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
     with torch.no_grad():
         return model(torch.tensor([TOKENS])).logits[0, :-1].float().log_softmax(-1)[:, :VOCABULARY]
 
@@ -51,7 +30,8 @@ def ours(folder, engine=LLM):
     return torch.tensor([[row[token].logprob for token in range(VOCABULARY)] for row in rows])
 
 
-def reference(folder):
+@functools.cache
+def reference(folder, error):
     """The float32 result, and twice the error that transformers makes in bf16."""
     exact = theirs(folder, torch.float32)
     return exact, 2 * error(theirs(folder, torch.bfloat16), exact)
@@ -61,18 +41,30 @@ def error(got, exact):
     return (got - exact).square().mean().sqrt().item()
 
 
+def error_but_ties(got, exact):
+    """Without the worst tenth of the tokens, where rounding may have chosen another expert."""
+    squares = (got - exact).square().mean(1).sort().values
+    return squares[: len(squares) * 9 // 10].mean().sqrt().item()
+
+
+def excess(case, original, folder, engine=LLM):
+    """Our error on `folder`, as a share of what is allowed on the original."""
+    measure = error_but_ties if any("expert" in name for name in CASES[case]) else error
+    exact, allowed = reference(original, measure)
+    return measure(ours(folder, engine), exact) / allowed
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_errs_at_most_twice_what_transformers_does_in_bf16(case, engine, tmp_path):
-    exact, allowed = reference(save_tiny(tmp_path, **CASES[case]))
-    assert error(ours(tmp_path, engine), exact) <= allowed
+def test_errs_at_most_twice_what_transformers_does_in_bf16(case, engine, family):
+    assert excess(case, family(case), family(case), engine) <= 1
 
 
 @pytest.mark.parametrize("target", ["torch", CUDA], indirect=True)
-def test_quantised_weights_err_as_their_bits_allow(engine, tmp_path):
+def test_quantised_weights_err_as_their_bits_allow(engine, family):
     """Even steps over a range of 4.7 deviations: an error of 0.005 at 8 bits, and 0.09 at 4."""
-    exact, _ = reference(save_tiny(tmp_path, **CASES["llama, biases"]))
+    exact, _ = reference(folder := family("llama, biases"), error)
     for quantization, noise in ("int8", 0.005), ("int4", 0.09):
-        got = ours(tmp_path, functools.partial(engine, quantization=quantization))
+        got = ours(folder, functools.partial(engine, quantization=quantization))
         assert noise < error(got, exact) < 5 * noise
 
 
@@ -84,12 +76,26 @@ def test_quantised_weights_err_as_their_bits_allow(engine, tmp_path):
         ("llama, llama3", rope("linear")),
         ("llama, yarn", rope("yarn", attention_factor=1.0, **ORIGINAL)),
         ("smollm3", {"no_rope_layers": [1, 1, 1, 1]}),
+        ("phi4, longrope", {"max_position_embeddings": 512}),
+        (
+            "gemma3",
+            {"rope_parameters": dict.fromkeys(GEMMA3_ROPES, GEMMA3_ROPES["full_attention"])},
+        ),
+        ("mistral, window", {"sliding_window": 38}),
+        ("gemma3", {"sliding_window": 36}),
+        ("gpt_oss", {"sliding_window": 38}),
+        ("gemma2", {"attn_logit_softcapping": 2.5}),
+        ("gemma2", {"final_logit_softcapping": 5.0}),
+        ("gemma3", {"query_pre_attn_scalar": 24}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen3_next", {"num_experts_per_tok": 3}),
+        ("granite", {"attention_multiplier": 0.2}),
     ],
 )
-def test_a_wrong_rope_would_fail(case, changes, tmp_path):
-    exact, allowed = reference(save_tiny(tmp_path, **CASES[case]))
+def test_a_wrong_setting_would_fail(case, changes, family, tmp_path):
+    shutil.copytree(family(case), tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "config.json", **changes)
-    assert error(ours(tmp_path), exact) > allowed
+    assert excess(case, family(case), tmp_path) > 1
 
 
 @pytest.mark.parametrize(
@@ -99,14 +105,18 @@ def test_a_wrong_rope_would_fail(case, changes, tmp_path):
         ("llama, biases", "1.mlp.up_proj.bias", 0),
         ("qwen3", "1.self_attn.q_norm.weight", 1),
         ("mistral", "1.post_attention_layernorm.weight", 1),
+        ("gemma2", "1.post_feedforward_layernorm.weight", 1),
+        ("gpt_oss", "0.self_attn.sinks", -100),
+        ("qwen3_5", "2.linear_attn.norm.weight", 1),
+        ("qwen3_5", "0.linear_attn.dt_bias", 0),
     ],
 )
-def test_one_missed_bias_or_norm_would_fail(case, tensor, neutral, tmp_path):
-    exact, allowed = reference(save_tiny(tmp_path, **CASES[case]))
+def test_one_missed_bias_or_norm_would_fail(case, tensor, neutral, family, tmp_path):
+    shutil.copytree(family(case), tmp_path, dirs_exist_ok=True)
     tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
     tensors[f"model.layers.{tensor}"].fill_(neutral)
     save_file(tensors, tmp_path / "model.safetensors")
-    assert error(ours(tmp_path), exact) > allowed
+    assert excess(case, family(case), tmp_path) > 1
 
 
 def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):

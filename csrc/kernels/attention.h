@@ -1,7 +1,8 @@
 // Rotary paged attention.
 //
 // Each segment of positions gives a Partial, and partials merge in position order, whichever thread
-// made them and whatever else the step holds.
+// made them and whatever else the step holds. What a query does not see adds exact zeros, so a
+// tile may cover positions and segments that only its other queries see.
 #pragma once
 
 #include "pages.h"
@@ -28,26 +29,36 @@ void merge_partial(const Attention& op, float* total, const float* part) {
 void write_output(const Attention& op, const Queries& queries, Rows<float> totals) {
   int group = op.heads / op.kv_heads;
   for (int q = 0; q < queries.tokens.count * group; q++) {
-    float* out = op.output + size_t(queries.tokens.row + q / group) * op.width +
-                 (queries.head * group + q % group) * op.head_dim;
-    const float* total = totals[q];
-    float scale = 1 / total[op.padded_dim + 1];
+    int row = queries.tokens.row + q / group, head = queries.head * group + q % group;
+    float *out = op.output + size_t(row) * op.width + head * op.head_dim, *total = totals[q];
+    float top = total[op.padded_dim], sum = total[op.padded_dim + 1];
+    if (op.sinks) sum += exp2(splat(min(100.f, op.sinks[head] * kLog2E - top)))[0];
+    if (op.gated) {
+      alignas(64) float gate[kMaxHeadDim];
+      copy_head(op, row, 2 * head + 1, gate);
+      for (int i = 0; i < op.padded_dim; i += kLanes) {
+        store(total + i, gated(load(total + i), load(gate + i)));
+      }
+    }
+    float scale = 1 / sum;
     for (int i = 0; i < op.head_dim; i++) out[i] = total[i] * scale;
   }
 }
 
-// Turns `visible` scores into weights, and the rest of `width` into exact zeros.
+// Turns the scores from `first` to `end` into weights, and the rest of `width` into exact zeros.
 // With an int8 cache, it applies the keys' scales to the former and the values' to the latter.
 template <int Bits>
-void soften(float* scores, int visible, int width, const float (*scales)[kSegment],
-            Operand* weights, float* top_and_sum) {
+void soften(float* scores, int first, int end, int width, float cap,
+            const float (*scales)[kSegment], Operand* weights, float* top_and_sum) {
   if (Bits == 8) {
     for (int i = 0; i < width; i += kLanes)
       store(scores + i, load(scores + i) * load(scales[0] + i));
   }
-  for (int i = visible; i < width; i++) scores[i] = -kInfinity;
+  for (int i = 0; cap && i < width; i += kLanes) store(scores + i, capped(load(scores + i), cap));
+  for (int i = 0; i < min(first, width); i++) scores[i] = -kInfinity;
+  for (int i = end; i < width; i++) scores[i] = -kInfinity;
   Floats tops[kPanelVectors], sum{};
-  UNROLL for (Floats& top : tops) top = splat(-kInfinity);
+  UNROLL for (Floats& top : tops) top = splat(-1e30f);  // Finite, even if none is seen.
   for (int i = 0; i < width; i += kPanel) {
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
       tops[v] = max(tops[v], load(scores + i + v * kLanes));
@@ -67,12 +78,12 @@ void soften(float* scores, int visible, int width, const float (*scales)[kSegmen
 // The K pages that the queries see in one segment.
 struct Pages {
   const Pair* keys[kSegmentBlocks];
-  int count;
+  int first, count;
 
   Pages(const Attention& op, const Queries& queries, int segment) {
-    int first = segment * kSegmentBlocks;
+    first = max(segment * kSegmentBlocks, oldest(queries.tokens, 0, op.window) / kBlock);
     int last = (horizon(queries.tokens, queries.tokens.count - 1, op.causal) - 1) / kBlock;
-    count = min(last + 1 - first, kSegmentBlocks);
+    count = min(last + 1, (segment + 1) * kSegmentBlocks) - first;
     for (int p = 0; p < count; p++) {
       keys[p] = key_page(op, queries.head, queries.tokens.blocks[first + p]);
     }
@@ -81,9 +92,8 @@ struct Pages {
 
 // While the keys are multiplied the values are prefetched, and then the keys of `next`.
 template <int Bits>
-void attend_segment(const Attention& op, const Tokens& tokens, int segment,
-                    Rows<const Operand> queries, const Pages& pages, const Pages& next,
-                    Rows<float> partials) {
+void attend_segment(const Attention& op, const Tokens& tokens, Rows<const Operand> queries,
+                    const Pages& pages, const Pages& next, Rows<float> partials) {
   int group = op.heads / op.kv_heads, rows = tokens.count * group;
   int panels = op.padded_dim / kPanel;
   constexpr int kValuePanel = kBlock / 2 * kPairWords<Bits>;
@@ -114,8 +124,9 @@ void attend_segment(const Attention& op, const Tokens& tokens, int segment,
     std::memcpy(scales[1] + p * kBlock, value_pages[p] + page_panels(op), kBlock * sizeof(float));
   }
   for (int q = 0; q < rows; q++) {
-    int visible = horizon(tokens, q / group, op.causal) - segment * kSegment;
-    soften<Bits>(scores[q], visible, pages.count * kBlock, scales, weights[q],
+    int first = oldest(tokens, q / group, op.window) - pages.first * kBlock;
+    int end = horizon(tokens, q / group, op.causal) - pages.first * kBlock;
+    soften<Bits>(scores[q], first, end, pages.count * kBlock, op.cap * kLog2E, scales, weights[q],
                  partials[q] + op.padded_dim);
   }
   multiply<Bits>(rows, {weights[0], kStride}, {values, next_keys, panels, pages.count, kBlock / 2},
@@ -127,10 +138,11 @@ void attend(const Attention& op, const Queries& task, const Queries& next) {
   size_t size = partial_size(op);
 
   alignas(64) Operand operands[kMaxQueryRows * kMaxHeadDim];
-  float scale = kLog2E / __builtin_sqrtf(op.head_dim);
+  float scale = op.scale ? kLog2E * op.scale : kLog2E / __builtin_sqrtf(op.head_dim);
   for (int q = 0; q < rows; q++) {
     alignas(64) float query[kMaxHeadDim];
-    read_head(op, task.tokens.row + q / group, task.head * group + q % group, op.query_norm, query);
+    int head = (task.head * group + q % group) * (1 + op.gated);
+    read_head(op, task.tokens.row + q / group, head, op.query_norm, query);
     for (int i = 0; i < op.padded_dim; i += kLanes) {
       store_operands(operands + q * op.padded_dim + i, load(query + i) * scale);
     }
@@ -142,10 +154,10 @@ void attend(const Attention& op, const Queries& task, const Queries& next) {
     int segment = task.first_segment + s;
     Pages following =
         s + 1 < task.segments ? Pages(op, task, segment + 1) : Pages(op, next, next.first_segment);
-    (op.cache_bits == 8
-         ? attend_segment<8>
-         : attend_segment<16>)(op, task.tokens, segment, {operands, size_t(op.padded_dim)},
-                               Pages(op, task, segment), following, s == 0 ? totals : parts);
+    (op.cache_bits == 8 ? attend_segment<8>
+                        : attend_segment<16>)(op, task.tokens, {operands, size_t(op.padded_dim)},
+                                              Pages(op, task, segment), following,
+                                              s == 0 ? totals : parts);
     if (s == 0) continue;
     for (int q = 0; q < rows; q++) merge_partial(op, totals[q], parts[q]);
   }

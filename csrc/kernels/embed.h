@@ -14,7 +14,9 @@ void embed(const Embed& op, int row, int entry) {
   int column = entry % kPanel;
   float* out = op.output + size_t(row) * op.width;
   for (int i = op.size; i < op.width; i++) out[i] = 0;  // An earlier step may have left NaN there.
-  auto write = [&](int i, float value) { out[i] = op.adds ? out[i] + value : value; };
+  auto write = [&](int i, float value) {
+    out[i] = op.adds ? out[i] + value * op.scale : value * op.scale;
+  };
   if (table.coding.bits == 16) {
     for (int i = 0; i < op.size; i++)
       write(i, from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16));

@@ -3,6 +3,7 @@
 // All kernel code has internal linkage and uses no standard templates: the linker keeps one copy
 // of a shared inline function, and might keep one that this processor cannot run.
 #include "attention.h"
+#include "delta.h"
 #include "embed.h"
 #include "linear.h"
 #include "logits.h"
@@ -24,6 +25,7 @@ extern const Kernels ISA = {
     .store = store_tokens,
     .attend = attend,
     .merge = merge,
+    .delta = delta,
     .maximum = maximum,
     .count_above = count_above,
     .sum_exp = sum_exp,

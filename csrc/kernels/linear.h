@@ -1,6 +1,7 @@
 // Linear layers, with the norm before them and the bias, residual or activation after them.
 #pragma once
 
+#include "activations.h"
 #include "hadamard.h"
 #include "low_rank.h"
 #include "multiply_codes.h"
@@ -21,8 +22,8 @@ Rows<Byte> coded_tiles(const Linear& op) {
   return {static_cast<Byte*>(op.operands), input_groups(op) * group_bytes(op.weights.coding.group)};
 }
 
-void prepare(const Linear& op, int row) {
-  const float* x = op.input + size_t(row) * op.depth;
+void prepare(const Linear& op, int row, int input_row) {
+  const float* x = op.input + size_t(input_row) * op.depth;
   const float *weight = op.norm.weight, *scales = op.input_scales;
   float scale = weight ? inverse_rms(x, op.norm) : 1;
   auto input = [&](int i) { return weight ? load(x + i) * scale * load(weight + i) : load(x + i); };
@@ -70,26 +71,12 @@ void products(const Linear& op, int first_row, int rows, const int* panels, int 
   }
 }
 
-inline Floats silu(Floats x) { return x / (1 + exp2(min(splat(100), x * -kLog2E))); }
-
-// x * sigmoid(a x + b x^3 + c x^5). Past 6 the sigmoid is 0 or 1, and the fifth power is held back.
-inline Floats odd_gate(Floats x, float a, float b, float c) {
-  Floats square = min(x * x, splat(36));
-  Floats slope =
-      fma(fma(square, splat(c * -kLog2E), splat(b * -kLog2E)), square, splat(a * -kLog2E));
-  return x / (1 + exp2(min(splat(100), x * slope)));
-}
-
-// The first is a minimax fit to the error function's form, within 3e-5. The second is exact.
-inline Floats gelu(Floats x) { return odd_gate(x, 1.59501568f, 0.0740113723f, -0.000703045959f); }
-inline Floats gelu_tanh(Floats x) { return odd_gate(x, 1.59576912f, 0.0713548163f, 0); }
-
 // The panels are cut into kTaskPanels runs, and a group takes one from each. Successive groups
 // then read memory as a few long streams, which the hardware prefetches best.
 int linear_groups(const Linear& op) { return (op.weights.panels + kTaskPanels - 1) / kTaskPanels; }
 
 void linear(const Linear& op, int first_row, int rows, int group) {
-  int parts = op.epilogue == Epilogue::gate ? 2 : 1, outputs = op.weights.panels / parts;
+  int parts = is_gate(op.epilogue) ? 2 : 1, outputs = op.weights.panels / parts;
   int panels[kTaskPanels], count = 0;
   for (int panel = group; panel < outputs; panel += linear_groups(op)) {
     for (int part = 0; part < parts; part++) panels[count++] = panel + part * outputs;
@@ -117,21 +104,31 @@ void linear(const Linear& op, int first_row, int rows, int group) {
           store(to, result(sum, to));
         }
     };
+    const float scale = op.scale, cap = op.cap;
     switch (op.epilogue) {
       case Epilogue::store:
-        write([](auto sum, float*) { return sum(0); });
+        write([=](auto sum, float*) { return sum(0) * scale; });
         break;
       case Epilogue::add:
-        write([](auto sum, float* residual) { return load(residual) + sum(0); });
+        write([=](auto sum, float* residual) { return load(residual) + sum(0) * scale; });
         break;
-      case Epilogue::gate:
-        write([](auto sum, float*) { return silu(sum(0)) * sum(1); });
+      case Epilogue::capped:
+        write([=](auto sum, float*) { return capped(sum(0) * scale, cap); });
         break;
       case Epilogue::gelu:
         write([](auto sum, float*) { return gelu(sum(0)); });
         break;
       case Epilogue::gelu_tanh:
         write([](auto sum, float*) { return gelu_tanh(sum(0)); });
+        break;
+      case Epilogue::swiglu:
+        write([](auto sum, float*) { return silu(sum(0)) * sum(1); });
+        break;
+      case Epilogue::geglu:
+        write([](auto sum, float*) { return gelu_tanh(sum(0)) * sum(1); });
+        break;
+      case Epilogue::clamped_swiglu:
+        write([](auto sum, float*) { return clamped_swiglu(sum(0), sum(1)); });
         break;
     }
   }

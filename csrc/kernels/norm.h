@@ -15,15 +15,19 @@ float inverse_rms(const float* x, const Norm& norm) {
 void normalise(const Normalise& op, int row) {
   const float* x = op.input + size_t(row) * op.width;
   float* out = op.output + size_t(row) * op.width;
-  Floats sum{};
-  for (int i = 0; op.bias && i < op.width; i += kLanes) sum += load(x + i);
-  float mean = reduce_sum(sum) / op.norm.size;
-  for (int i = 0; i < op.width; i += kLanes) store(out + i, load(x + i) - mean);
-  for (int i = op.norm.size; i < op.width; i++) out[i] = 0;
-  float scale = inverse_rms(out, op.norm);
+  if (op.bias) {
+    Floats sum{};
+    for (int i = 0; i < op.width; i += kLanes) sum += load(x + i);
+    float mean = reduce_sum(sum) / op.norm.size;
+    for (int i = 0; i < op.width; i += kLanes) store(out + i, load(x + i) - mean);
+    for (int i = op.norm.size; i < op.width; i++) out[i] = 0;
+    x = out;
+  }
+  float scale = inverse_rms(x, op.norm);
+  const float* added = op.adds ? out : op.bias;
   for (int i = 0; i < op.width; i += kLanes) {
-    Floats bias = op.bias ? load(op.bias + i) : Floats{};
-    store(out + i, fma(load(out + i) * scale, load(op.norm.weight + i), bias));
+    store(out + i,
+          fma(load(x + i) * scale, load(op.norm.weight + i), added ? load(added + i) : Floats{}));
   }
 }
 

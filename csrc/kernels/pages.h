@@ -37,8 +37,8 @@ void read_head(const Attention& op, int row, int head, const Norm& norm, float* 
     for (int i = 0; i < op.head_dim; i++) x[i] = x[i] * scale * norm.weight[i];
   }
   if (op.rotation) {
-    int half = op.head_dim / 2;
-    const float *cos = op.rotation + size_t(row) * op.head_dim, *sin = cos + half;
+    int half = op.rotary_dim / 2;
+    const float *cos = op.rotation + size_t(row) * op.rotary_dim, *sin = cos + half;
     for (int i = 0; i < half; i++) {
       float a = x[i], b = x[half + i];
       x[i] = a * cos[i] - b * sin[i];
@@ -94,11 +94,12 @@ void store_int8(const Attention& op, const float* key, const float* value, int s
 
 void store_tokens(const Attention& op, const Tokens& tokens, int head) {
   Pair* keys = key_page(op, head, tokens.blocks[tokens.position / kBlock]);
+  int key_head = op.heads * (1 + op.gated) + head;
   for (int t = 0; t < tokens.count; t++) {
     int row = tokens.row + t, slot = (tokens.position + t) % kBlock;
     alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
-    read_head(op, row, op.heads + head, op.key_norm, key);
-    copy_head(op, row, op.heads + op.kv_heads + head, value);
+    read_head(op, row, key_head, op.key_norm, key);
+    copy_head(op, row, key_head + op.kv_heads, value);
     // A query multiplies the slots past its own by zero, so V must stay finite. A token that is
     // not spoils its key instead, which reaches only the queries that see it.
     if (!all_finite(value, op.padded_dim)) {

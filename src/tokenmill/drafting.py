@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.graph import Graph
+from tokenmill.cache.sizes import CacheSizes
 from tokenmill.engine.speculation.drafter import Drafter
 from tokenmill.engine.speculation.models import ModelDrafter, SelfDrafter
 from tokenmill.engine.speculation.ngram import NgramDrafter
@@ -38,7 +39,7 @@ class DraftModel:
 
     @property
     def extra(self) -> Extra:
-        return Extra(self.place.weight_bytes, self.place.block_bytes if self.source else 0)
+        return Extra(self.place.weight_bytes, self.place.cache if self.source else CacheSizes())
 
 
 def choose_draft_model(
@@ -79,7 +80,7 @@ def choose_draft_model(
     place = choose_place(
         replace(small, quantization=options.speculative_quantization), own, codings
     )
-    return DraftModel(name, place, own, min(context, model.window or model.context), source)
+    return DraftModel(name, place, own, min(context, model.context), source)
 
 
 def share_memory(
@@ -126,7 +127,7 @@ def open_drafters(
         backend = model.place.open(tensors, model.context, usable_ids, sample, cache).backend
         rows = model.place.max_rows
         drafters.append(
-            ModelDrafter(backend, rows, target.blocks, model.context)
+            ModelDrafter(backend, rows, model.place.cache.pool(target.blocks), model.context)
             if model.source
             else SelfDrafter(backend, rows)
         )

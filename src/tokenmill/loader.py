@@ -12,7 +12,6 @@ from typing import Any
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.graph import Graph
 from tokenmill.cache.journal import Journal
-from tokenmill.cache.pool import BlockPool
 from tokenmill.drafting import choose_draft_model, copy_is_ready, open_drafters, share_memory
 from tokenmill.engine.core import Core
 from tokenmill.engine.local import LocalEngine, Turns
@@ -73,7 +72,7 @@ class GeneratorPlan:
 
     def __init__(self, options: Options, source: Source) -> None:
         self._options, self._source, self._config = options, source, Config(source.config())
-        model = build_model(self._config)
+        model = build_model(Config(self._config.values | {"max_model_len": options.max_model_len}))
         self.graph, self.context = Graph(model), _context(options, model)
         self._shapes, self._seeing = self.graph.tensor_shapes(), None
         if model.vision:
@@ -130,7 +129,9 @@ class GeneratorPlan:
         if (cached := blocks * BLOCK_SIZE) < context:
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
             limits = replace(limits, context=(context := cached))
-        scheduler = Scheduler(BlockPool(blocks, journal), place.max_rows, options.max_num_seqs)
+        scheduler = Scheduler(
+            place.cache.pool(blocks, journal), place.max_rows, options.max_num_seqs
+        )
         planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
         settings = place.kernels, options.quantization, options.kv_cache_dtype, digest
         weights = Weights(digest, by_vectors(settings, tensors))
@@ -140,7 +141,7 @@ class GeneratorPlan:
             f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
             f"{f' with the digest {digest}' if digest else ''}, "
             f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
-            f"({format_size(blocks * place.block_bytes)})"
+            f"({format_size(place.cache.bytes(blocks))})"
         )
         for line in filter(None, [template and profile.describe(), place.hint]):
             logger.info(line)
@@ -152,7 +153,7 @@ class GeneratorPlan:
         """All that bears on a block's bytes. A digest has covered the decoder's matrices."""
         known = self.graph.tensor_shapes() if weights.digest else ()
         rest = {name: tensor for name, tensor in tensors.items() if name not in known}
-        config = json.dumps(self._source.config(), sort_keys=True)
+        config = json.dumps(self._source.config(), sort_keys=True), self.graph.attentions
         return by_matrices((metadata.version("tokenmill"), weights, config), rest)
 
     def read_adapter(self, lora: LoRARequest) -> Adapter:
@@ -175,7 +176,14 @@ class GeneratorPlan:
         template = ChatTemplate.find(source, tokenizer, options.chat_template, bool(self._seeing))
         size = min(tokenizer.size or size, size)
         defaults, ends = _generation_defaults(source, self._config, tokenizer, size)
-        limits = Limits(self.context, options.max_output_tokens, size, options.max_logprobs, ends)
+        limits = Limits(
+            self.context,
+            options.max_output_tokens,
+            size,
+            options.max_logprobs,
+            ends,
+            bool(self.graph.routed),
+        )
         return tokenizer, template, defaults, limits
 
 
@@ -184,11 +192,6 @@ def _context(options: Options, model: Decoder) -> int:
     if wanted > model.context:
         raise SetupError(
             f"--max-model-len is {wanted}, but the model's context is {model.context}; lower it"
-        )
-    if model.window is not None and model.window < wanted:
-        raise SetupError(
-            f"the config asks for sliding_window={model.window}, which is not supported; "
-            f"within --max-model-len {model.window} it changes nothing, so pass that"
         )
     return wanted
 

@@ -62,6 +62,8 @@ class CompletionOutput:
     reasoning_tokens: int = 0  # So far.
     thinking: bool = False
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # At its end: [tokens, layers, top_k], for the prompt and each token but the last.
+    routed_experts: "NDArray[np.int32] | None" = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

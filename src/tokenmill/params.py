@@ -51,6 +51,7 @@ _NOT_FOR_BEAMS: dict[str, list[object]] = {
     "thinking_token_budget": [None, -1],
     "loop_guard": [None, "off"],
     "extra_args": [None, {}],
+    "routed_experts": [False],
 }
 _HAND_OVER = {"kv_transfer_params": {"do_remote_decode": True}}
 
@@ -149,6 +150,7 @@ class SamplingParams:
     prediction: str | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0
+    routed_experts: bool = False
     extra_args: Mapping[str, Any] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
@@ -189,6 +191,11 @@ class SamplingParams:
             raise RequestError(f"extra_args can only be {_HAND_OVER}", "extra_args")
         if self.use_beam_search:
             self._check_beams()
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether each of the prompt's tokens must run, even if it is cached."""
+        return self.prompt_logprobs is not None or self.routed_experts
 
     def _check_beams(self) -> None:
         if self.n > MAX_BEAMS:

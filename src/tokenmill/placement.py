@@ -1,5 +1,6 @@
 """Where a model runs, and how its memory is shared out between weights and cache."""
 
+import bisect
 import contextlib
 import importlib.util
 import logging
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from tokenmill import host
 from tokenmill.backends.contract import BLOCK_SIZE, Backend, DeviceFault
 from tokenmill.backends.graph import Graph
+from tokenmill.cache.sizes import CacheSizes
 from tokenmill.errors import SetupError
 from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options, format_size, parse_size
 from tokenmill.weights.tensor import Coding, Tensors
@@ -34,7 +36,7 @@ class Extra(NamedTuple):
     """What a drafter and an image encoder take from the same budget."""
 
     weight_bytes: int = 0
-    block_bytes: int = 0
+    cache: CacheSizes = CacheSizes()
     encoder_bytes: int = 0
 
 
@@ -49,7 +51,7 @@ class Place(Protocol):
     name: str
     kernels: str  # What about it bears on the bits.
     weight_bytes: int
-    block_bytes: int
+    cache: CacheSizes
     blocks: int  # At most.
     extra: Extra
     max_rows: int
@@ -121,7 +123,7 @@ class _Native:
     def __init__(
         self, options: Options, graph: Graph, codings: Mapping[str, Coding], extra: Extra
     ) -> None:
-        from tokenmill.backends.native import backend, layout, machine
+        from tokenmill.backends.native import caches, layout, machine
 
         self.extra = extra
         self._loaded: tuple[PackedWeights, str | None] | None = None
@@ -131,8 +133,11 @@ class _Native:
         self.kernels = machine.instruction_set()
         self.name = f"{self.kernels} on {self._threads} threads"
         self.weight_bytes = layout.weight_bytes(self._plan)
-        self.block_bytes = backend.block_bytes(graph, self._cache_bits)
-        self.max_rows = options.max_num_batched_tokens or 256
+        # Each expert sees only some of a step's rows, and needs enough to pay for its reading.
+        self.max_rows = options.max_num_batched_tokens or (512 if graph.mixtures else 256)
+        self.cache = CacheSizes.of(
+            graph, *caches.page_bytes(graph, self._cache_bits), self.max_rows
+        )
         self.hint: str | None = None
         if options.quantization == "none" and not codings:
             smaller = layout.weight_bytes(layout.plan_weights(graph, 8))
@@ -172,11 +177,12 @@ class _Native:
             self._graph,
             weights,
             blocks=blocks,
+            entries=self.cache.entries(blocks),
             max_rows=self.max_rows,
             usable_ids=usable_ids,
             threads=self._threads,
             cache_bits=self._cache_bits,
-            cache=cache.cache if isinstance(cache, NativeBackend) else None,
+            caches=cache.caches if isinstance(cache, NativeBackend) else None,
         )
         return Opened(backend, blocks, digest)
 
@@ -194,15 +200,14 @@ class _Torch:
         self.extra = extra
         self._bits = WEIGHT_BITS[options.quantization]
         self.weight_bytes = weights.weight_bytes(graph, self._bits)
-        self.block_bytes = backend.block_bytes(graph)
+        self.max_rows = options.max_num_batched_tokens or (256 if device == "cpu" else 8192)
+        self.cache = CacheSizes.of(graph, backend.block_bytes(graph), 0, self.max_rows)
         if device == "cpu":
             self.name = self.kernels = "torch's reference ops on the CPU"
-            self.max_rows = options.max_num_batched_tokens or 256
             self.blocks = _host_blocks(options, self)
         else:
             self.kernels = gpu.check(device)
             self.name = f"{self.kernels} as {device}"
-            self.max_rows = options.max_num_batched_tokens or 8192
             self._free, self._total = gpu.memory(device)
             self.blocks = self._gpu_blocks(working=0)
 
@@ -267,7 +272,10 @@ def _blocks(
 ) -> int:
     """`budget` is for weights and cache. Unless an option says more, the cache takes `default`."""
     weights = place.weight_bytes + place.extra.weight_bytes + place.extra.encoder_bytes
-    block = place.block_bytes + place.extra.block_bytes
+
+    def cache(blocks: int) -> int:
+        return place.cache.bytes(blocks) + place.extra.cache.bytes(blocks)
+
     if options.memory is not None and (given := parse_size(options.memory)) < budget:
         budget, limit, remedy = given, f"--memory is {format_size(given)}", "raise --memory"
     if place.extra.weight_bytes:
@@ -276,12 +284,12 @@ def _blocks(
         remedy = f"lower --kv-cache-tokens, or {remedy}"
 
     needed = (options.kv_cache_tokens or _LEAST_CACHE_TOKENS) // BLOCK_SIZE
-    if weights + needed * block > budget:
+    if weights + cache(needed) > budget:
         raise SetupError(
             f"too little memory: the weights need {format_size(weights)} and a cache of "
-            f"{needed * BLOCK_SIZE:,} tokens {format_size(needed * block)}, but {limit}; {remedy}"
+            f"{needed * BLOCK_SIZE:,} tokens {format_size(cache(needed))}, but {limit}; {remedy}"
         )
     if options.kv_cache_tokens:
         return needed
     room = budget - weights if options.memory is not None else min(budget - weights, default)
-    return min(max(1, room // block), _MOST_BLOCKS)
+    return max(needed, bisect.bisect(range(_MOST_BLOCKS + 1), room, key=cache) - 1)

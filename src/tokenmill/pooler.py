@@ -38,7 +38,7 @@ class PoolerPlan:
             self._recipe = read_recipe(source, most, "mean")
         else:
             self._head, self._types = (), 1
-            most = min(model.context, model.window or model.context, _MAX_ROWS)
+            most = min(model.context, _MAX_ROWS)
             self._recipe = read_recipe(source, min(most, _DECODER_CONTEXT), "lasttoken")
         self.context = options.max_model_len or self._recipe.context
         if self.context > most:

@@ -1,6 +1,16 @@
-"""The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
+"""The records that the engine and a backend exchange. A step is `forward`, then `sample`.
 
-from collections.abc import Callable, Sequence
+A sequence has a block for each 16 positions, with the KV of the layers that see all of them. Layers
+that look back only a short way use entries of a second cache, for its recent blocks alone:
+
+- With a window, an entry is those layers' KV, laid out as a block is.
+- With delta nets, it is their inputs for the block's tokens and, once the block is full, their
+  state at its end. A span starts from the state in the entry before its first block, and replays
+  that block's earlier inputs. So a guess that fails leaves nothing to undo. A block that a span
+  only passes through may have no entry.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -20,6 +30,7 @@ class Span(NamedTuple):
     position: int
     length: int
     blocks: list[int]
+    recent: Mapping[int, int] = {}  # Entries, by index of block. An encoder has none.
 
 
 @dataclass(slots=True)
@@ -30,6 +41,7 @@ class Batch:
     has_drafts: bool = False  # If so, calls of `sample` may go on to pick any row.
     adapted: list[tuple[range, Adapter]] = field(default_factory=list)  # In order of row.
     embeddings: list[tuple[int, Rows]] = field(default_factory=list)  # In place of tokens' own.
+    recent_copies: list[tuple[int, int]] = field(default_factory=list)  # Of entries.
 
 
 @dataclass(slots=True)
@@ -65,6 +77,7 @@ class Pick:
     row: int
     token: int | Draw  # A known token to score, or how to choose one.
     top: int  # How many of the likeliest tokens to list.
+    routes: bool = False  # Whether to list the experts that the row went to.
 
 
 class Picked(NamedTuple):
@@ -72,6 +85,7 @@ class Picked(NamedTuple):
     logprob: float
     rank: int
     top: list[tuple[int, float]]
+    routes: list[list[int]] | None = None  # For each layer that routes, the best first.
 
 
 # Waits for the picks. A result is None where the logits were not finite.
@@ -87,6 +101,7 @@ class Backend(Protocol):
     # before, and takes placeholders.
     runs_ahead: bool
     block_bytes: int
+    entry_bytes: int
 
     def forward(self, batch: Batch) -> None: ...
 
@@ -99,10 +114,10 @@ class Backend(Protocol):
     def logits(self, rows: list[int]) -> Rows:
         """For measuring accuracy: those of up to 60 rising rows, valid until the next call."""
 
-    def read_blocks(self, blocks: list[int]) -> Pages:
-        """Another thread may call this and the next, on blocks that no step is writing."""
+    def read_blocks(self, blocks: list[int], recent: bool = False) -> Pages:
+        """Another thread may call this and the next, on blocks or entries that no step writes."""
 
-    def write_blocks(self, blocks: list[int], pages: Pages) -> None: ...
+    def write_blocks(self, blocks: list[int], pages: Pages, recent: bool = False) -> None: ...
 
 
 class Encoder(Protocol):

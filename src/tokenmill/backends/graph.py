@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from tokenmill.backends.ops import Activation, Attention, Index, Matrix, Model, Norm
+from tokenmill.backends.ops import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Gate,
+    Index,
+    Matrix,
+    Model,
+    Norm,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +38,7 @@ class EmbedNode(Node):
     table: Matrix
     by: Index
     offset: int
+    scale: float
 
     @property
     def residual(self) -> Node | None:
@@ -38,12 +49,22 @@ class EmbedNode(Node):
 class NormNode(Node):
     norm: Norm
 
+    @property
+    def residual(self) -> Node | None:
+        return self.inputs[1] if self.inputs[1:] else None
+
 
 @dataclass(frozen=True, eq=False)
 class LinearNode(Node):
     matrices: tuple[Matrix, ...]
-    gated: bool = False
+    gate: Gate | None = None
     activation: Activation | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None
 
     @property
     def residual(self) -> Node | None:
@@ -53,6 +74,22 @@ class LinearNode(Node):
 @dataclass(frozen=True, eq=False)
 class AttentionNode(Node):
     attention: Attention
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNode(Node):
+    net: DeltaNet
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsNode(Node):
+    """Its inputs are the rows, their scores and the residual."""
+
+    experts: Experts
+
+    @property
+    def residual(self) -> Node:
+        return self.inputs[2]
 
 
 class Graph:
@@ -66,20 +103,33 @@ class Graph:
         return self._add(FeaturesNode(width, ()))
 
     def embed(
-        self, table: Matrix, by: Index = "token", *, offset: int = 0, residual: Node | None = None
+        self,
+        table: Matrix,
+        by: Index = "token",
+        *,
+        offset: int = 0,
+        scale: float = 1.0,
+        residual: Node | None = None,
     ) -> Node:
         inputs = (residual,) if residual else ()
-        return self._add(EmbedNode(table.inputs, inputs, table, by, offset))
+        return self._add(EmbedNode(table.inputs, inputs, table, by, offset, scale))
 
-    def norm(self, x: Node, norm: Norm) -> Node:
-        return self._add(NormNode(x.width, (x,), norm))
+    def norm(self, x: Node, norm: Norm, *, residual: Node | None = None) -> Node:
+        return self._add(NormNode(x.width, (x, residual) if residual else (x,), norm))
 
-    def linear(self, x: Node, *matrices: Matrix, residual: Node | None = None) -> Node:
-        inputs = (x, residual) if residual else (x,)
-        return self._add(LinearNode(sum(m.outputs for m in matrices), inputs, matrices))
+    def linear(
+        self,
+        x: Node,
+        *matrices: Matrix,
+        scale: float = 1.0,
+        cap: float | None = None,
+        residual: Node | None = None,
+    ) -> Node:
+        inputs, width = (x, residual) if residual else (x,), sum(m.outputs for m in matrices)
+        return self._add(LinearNode(width, inputs, matrices, scale=scale, cap=cap))
 
-    def gated(self, x: Node, gate: Matrix, up: Matrix) -> Node:
-        return self._add(LinearNode(gate.outputs, (x,), (gate, up), gated=True))
+    def gated(self, x: Node, *matrices: Matrix, gate: Gate = "swiglu") -> Node:
+        return self._add(LinearNode(sum(m.outputs for m in matrices) // 2, (x,), matrices, gate))
 
     def activated(self, x: Node, matrix: Matrix, activation: Activation) -> Node:
         return self._add(LinearNode(matrix.outputs, (x,), (matrix,), activation=activation))
@@ -87,13 +137,19 @@ class Graph:
     def attention(self, qkv: Node, attention: Attention) -> Node:
         return self._add(AttentionNode(attention.heads * attention.head_dim, (qkv,), attention))
 
+    def delta(self, inputs: Node, net: DeltaNet) -> Node:
+        return self._add(DeltaNode(net.value_heads * net.value_dim, (inputs,), net))
+
+    def experts(self, x: Node, scores: Node, experts: Experts, *, residual: Node) -> Node:
+        return self._add(ExpertsNode(x.width, (x, scores, residual), experts))
+
     def _add(self, node: Node) -> Node:
         self.nodes.append(node)
         return node
 
     @property
     def products(self) -> list[Matrix]:
-        """The matrices that a token is multiplied by. The last is the output head."""
+        """The matrices that every token is multiplied by. The last is the output head."""
         return [m for node in self.nodes if isinstance(node, LinearNode) for m in node.matrices]
 
     @property
@@ -101,9 +157,38 @@ class Graph:
         return [node.attention for node in self.nodes if isinstance(node, AttentionNode)]
 
     @property
+    def lasting(self) -> list[Attention]:
+        """Those whose KV is in blocks."""
+        return [attention for attention in self.attentions if not attention.window]
+
+    @property
+    def windowed(self) -> list[Attention]:
+        """Those whose KV is in recent entries. A model has these or delta nets, and not both."""
+        return [attention for attention in self.attentions if attention.window]
+
+    @property
+    def deltas(self) -> list[DeltaNet]:
+        return [node.net for node in self.nodes if isinstance(node, DeltaNode)]
+
+    @property
+    def mixtures(self) -> list[ExpertsNode]:
+        return [node for node in self.nodes if isinstance(node, ExpertsNode)]
+
+    @property
+    def routed(self) -> list[ExpertsNode]:
+        """The mixtures that have a choice to make."""
+        return [node for node in self.mixtures if node.experts.weighting != "sigmoid"]
+
+    @property
     def norms(self) -> list[Norm]:
         norms = [node.norm for node in self.nodes if isinstance(node, NormNode)]
+        norms += [net.norm for net in self.deltas]
         return norms + [n for a in self.attentions for n in (a.query_norm, a.key_norm) if n]
+
+    @property
+    def settings(self) -> list[dict[str, object]]:
+        """All that the model computes by, but for its tensors."""
+        return [vars(node) | {"inputs": len(node.inputs)} for node in self.nodes]
 
     @property
     def adaptable(self) -> dict[str, tuple[int, int]]:
@@ -112,9 +197,14 @@ class Graph:
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         matrices = self.products + [n.table for n in self.nodes if isinstance(n, EmbedNode)]
+        matrices += [m for node in self.mixtures for expert in node.experts.each for m in expert]
         return {
             **{f"{m.name}.weight": (m.outputs, m.inputs) for m in matrices},
             **{f"{m.name}.bias": (m.outputs,) for m in matrices if m.bias},
             **{f"{norm.name}.weight": (norm.size,) for norm in self.norms},
             **{f"{norm.name}.bias": (norm.size,) for norm in self.norms if norm.centred},
+            **{a.sinks: (a.heads,) for a in self.attentions if a.sinks},
+            **{f"{net.name}.conv1d.weight": (net.channels, net.taps) for net in self.deltas},
+            **{f"{net.name}.A_log": (net.value_heads,) for net in self.deltas},
+            **{f"{net.name}.dt_bias": (net.value_heads,) for net in self.deltas},
         }

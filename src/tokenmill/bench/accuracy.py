@@ -12,8 +12,10 @@ from pydoc_data.topics import topics
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import BLOCK_SIZE, Backend, Batch, Span
+from tokenmill.backends.contract import BLOCK_SIZE, Backend, Batch
 from tokenmill.backends.graph import Graph
+from tokenmill.cache.pool import BlockPool
+from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.errors import SetupError
 from tokenmill.loader import find_model
 from tokenmill.models import build_model
@@ -55,27 +57,35 @@ def sequences(name: str, tokenizer: Tokenizer, template: ChatTemplate | None) ->
     return [ids[at : at + length] for at in range(0, len(ids), length)[:count]]
 
 
-def open_backend(options: Options, context: int, *, decoded: bool = False) -> Backend:
+def open_backend(
+    options: Options, context: int, *, decoded: bool = False
+) -> tuple[Backend, BlockPool]:
     """With room for one sequence. `decoded` holds a file's quantised tensors in 16 bits."""
     source = find_model(options)
     graph = Graph(build_model(Config(source.config())))
     shapes, usable = graph.tensor_shapes(), graph.vocab_size
-    options = replace(options, kv_cache_tokens=context + BLOCK_SIZE)
+    options = replace(options, kv_cache_tokens=context + BLOCK_SIZE, max_num_batched_tokens=_ROWS)
     place = choose_place(options, graph, {} if decoded else source.codings(shapes))
     sample = sample_tokens(Tokenizer(source), usable)
-    return place.open(source.tensors(shapes), context, usable, sample).backend
+    backend, blocks, _ = place.open(source.tensors(shapes), context, usable, sample)
+    return backend, place.cache.pool(blocks)
 
 
-def logprobs(backend: Backend, texts: list[list[int]]) -> Iterator[_Rows]:
+def logprobs(opened: tuple[Backend, BlockPool], texts: list[list[int]]) -> Iterator[_Rows]:
     """After each token, a few rows at a time."""
+    backend, pool = opened
     for tokens in texts:
-        blocks = list(range(-(-len(tokens) // BLOCK_SIZE)))
+        sequence = Sequence(Rank(0, 0), tokens, None)
+        sequence.reserve(0, pool)
         for at in range(0, len(tokens), _ROWS):
             some = tokens[at : at + _ROWS]
-            backend.forward(Batch(some, [Span(at, len(some), blocks)], []))
+            sequence.cover(at, at + len(some), pool)
+            backend.forward(Batch(some, [sequence.span(at, len(some))], []))
+            sequence.advance(len(some), pool)
             logits = backend.logits(list(range(len(some))))
             logits = logits - logits.max(1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(1, keepdims=True))
+        sequence.release(pool)
 
 
 def compare(name: str, exact: Iterable[_Rows], got: Iterable[_Rows]) -> Accuracy:
@@ -96,7 +106,7 @@ def measure_accuracy(options: Options, names: list[str]) -> list[Accuracy]:
     source = find_model(options)
     model, tokenizer = build_model(Config(source.config())), Tokenizer(source)
     template = ChatTemplate.find(source, tokenizer, None)
-    context = min(TEXTS["long"][1], model.context, model.window or model.context)
+    context = min(TEXTS["long"][1], model.context)
     tested = open_backend(options, context)
     plain = replace(options, quantization="none", kv_cache_dtype="auto")
     exact, results = open_backend(plain, context, decoded=True), []

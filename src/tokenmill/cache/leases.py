@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from tokenmill.cache.pool import BlockPool
+from tokenmill.cache.recent import Entries
 
 LEASE_SECONDS = 30.0  # From its start, and from each read.
 
@@ -14,6 +15,7 @@ class Lease:
     id: str
     keys: list[bytes]
     blocks: list[int]
+    recent: Entries
     track: int  # Its request's, in the trace.
     deadline: float
     released: bool = False  # Any thread may set it.
@@ -31,8 +33,9 @@ class Leases:
 
     def grant(self, keys: list[bytes], track: int) -> Lease:
         """Of as many of the first blocks as are cached."""
-        self._pool.hold(blocks := self._pool.lookup(keys))
-        lease = Lease(secrets.token_hex(16), keys[: len(blocks)], blocks, track, 0)
+        blocks, recent = self._pool.find(keys)
+        self._pool.hold_all(blocks, recent)
+        lease = Lease(secrets.token_hex(16), keys[: len(blocks)], blocks, recent, track, 0)
         lease.renew()
         self.open[lease.id] = lease
         return lease
@@ -43,5 +46,5 @@ class Leases:
         ended = [one for one in self.open.values() if one.released or one.deadline < now]
         for lease in ended:
             del self.open[lease.id]
-            self._pool.release(lease.blocks)
+            self._pool.release_all(lease.blocks, lease.recent)
         return ended

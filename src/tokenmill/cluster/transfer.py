@@ -5,6 +5,7 @@
 
 A frame is a count of blocks, a checksum and their pages. The checksum covers the engine's identity
 and the blocks' keys too. The reader puts in its own, so the wrong blocks fail as damaged ones do.
+A model's recent entries follow its blocks, in frames of their own.
 """
 
 import contextlib
@@ -46,13 +47,15 @@ class Peer:
     blocks: int
     secret: str = field(repr=False)
 
-    def read(self, identity: str, keys: list[bytes], first: int, size: int) -> Generator[Pages]:
+    def read(
+        self, identity: str, keys: list[bytes], first: int, sizes: list[int]
+    ) -> Generator[Pages]:
         with self._ask("GET", f"?identity={identity}&first={first}") as reply:
             while first < len(keys):
                 count, checksum = _HEAD.unpack(_take(reply, _HEAD.size).data)
                 if not 0 < count <= len(keys) - first:
                     raise PullFailed("damaged", f"{self.url} sent a frame of {count} blocks")
-                pages = _take(reply, count * size).reshape(count, size)
+                pages = _take(reply, count * sizes[first]).reshape(count, sizes[first])
                 if checksum != _checksum(identity, keys[first : first + count], pages):
                     raise PullFailed("damaged", f"{self.url} sent a frame with the wrong checksum")
                 yield pages

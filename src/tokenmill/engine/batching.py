@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import Batch, Rows, Span
+from tokenmill.backends.contract import Batch, Rows
 from tokenmill.engine.interface import Request
 from tokenmill.engine.job import Job
 from tokenmill.engine.scheduler import Plan
@@ -45,6 +45,7 @@ def assemble(
 ) -> tuple[Batch, dict[Sequence, range]]:
     """Also gives each sequence's rows, without its guesses. An adapter's rows stay together."""
     batch, rows = Batch([], [], plan.copies, bool(drafts)), dict[Sequence, range]()
+    batch.recent_copies = plan.recent_copies
     by_adapter = collections.defaultdict(list)
     for sequence in plan.counts:
         by_adapter[jobs[sequence].request.adapter].append(sequence)
@@ -55,7 +56,7 @@ def assemble(
             rows[sequence] = range(row, row + count)
             batch.tokens += sequence.tokens[start : start + count]
             batch.tokens += drafts.get(sequence, ())
-            batch.spans.append(Span(start, len(batch.tokens) - row, sequence.blocks))
+            batch.spans.append(sequence.span(start, len(batch.tokens) - row))
             if tiles:
                 seen = tiles.within(jobs[sequence].request, range(start, start + count))
                 batch.embeddings += ((row + at, values) for at, values in seen)

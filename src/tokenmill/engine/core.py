@@ -188,7 +188,7 @@ class Core:
         """Only for a step in which all sequences draw, and whose blocks are all in place."""
         jobs = {sequence: self._job_of[sequence] for sequence in plan.counts}
         drawing = all(job.choices and plan.counts[s] == s.gap for s, job in jobs.items())
-        ready = jobs and drawing and not plan.copies
+        ready = jobs and drawing and not plan.copies and not plan.recent_copies
         drafts = planner.propose(jobs, self._last_rows) if ready else {}
         if not drafts and (ready or len(jobs) > 1):  # A lone prompt loses nothing by waiting.
             planner.pause(len(jobs))

@@ -42,8 +42,10 @@ class Source(Protocol):
     @property
     def blocks(self) -> int: ...
 
-    def read(self, identity: str, keys: list[bytes], first: int, size: int) -> Generator[Pages]:
-        """All from `first` on, in runs that have been checked. It may raise `PullFailed`."""
+    def read(
+        self, identity: str, keys: list[bytes], first: int, sizes: list[int]
+    ) -> Generator[Pages]:
+        """The pages from `first` on, in runs that have been checked. It may raise `PullFailed`."""
 
     def release(self) -> None: ...
 

@@ -54,8 +54,9 @@ class Job:
             Rank(request.priority, self.number, choice),
             request.prompt + output,
             None if model is None else request.root(model),
-            needs_logits_from=None if request.params.prompt_logprobs is None else 0,
+            needs_logits_from=0 if request.params.scores_prompt else None,
             marks=request.marks(),
+            prompt=len(request.prompt),
         )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:
@@ -78,14 +79,17 @@ class Job:
         end = min(start + count, len(sequence.tokens) - 1)
         top = (params.logprobs if self.choices else params.prompt_logprobs) or 0
         return [
-            Pick(row + at - start, sequence.tokens[at + 1], top)
+            Pick(row + at - start, sequence.tokens[at + 1], top, params.routed_experts)
             for at in range(sequence.needs_logits_from, end)
         ]
 
     def draws(self, indices: list[int], row: int) -> dict[int, Pick]:
         """A pick for each of these choices that has a token still to draw."""
-        top, choices = self.request.params.logprobs or 0, self.choices
-        return {i: Pick(row, choices[i].rules.draw(), top) for i in indices if not choices[i].end}
+        params, choices = self.request.params, self.choices
+        wanted = params.logprobs or 0, params.routed_experts
+        return {
+            i: Pick(row, choices[i].rules.draw(), *wanted) for i in indices if not choices[i].end
+        }
 
     def emit(self, index: int, picked: Picked | None, finish: Finish | None) -> None:
         """Sends what can no longer be taken back."""
@@ -116,8 +120,7 @@ class Job:
         retries: Retries | None = None,
     ) -> None:
         request = self.request
-        asked = request.params.prompt_logprobs is not None
-        whole = asked and len(self.prompt_scores) == len(request.prompt) - 1
+        whole = request.params.scores_prompt and len(self.prompt_scores) == len(request.prompt) - 1
         scores = self.prompt_scores if whole else None
         metrics = RequestMetrics(*_METRICS(self.metrics))  # `copy.copy` is too slow for each token.
         event = Event(request.id, index, picked, finish, scores, self.cached_tokens, metrics)

@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.cache.pool import BlockPool
+from tokenmill.cache.recent import Entries
 from tokenmill.engine.sequence import Sequence
 
 _RANK = attrgetter("rank")
@@ -19,6 +20,7 @@ _RANK = attrgetter("rank")
 class Plan:
     counts: dict[Sequence, int] = field(default_factory=dict)  # Tokens to compute.
     copies: list[tuple[int, int]] = field(default_factory=list)
+    recent_copies: list[tuple[int, int]] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
 
@@ -26,6 +28,7 @@ class Plan:
 class Scheduler:
     """A running sequence holds blocks for all of its known tokens; a waiting one holds none.
 
+    Recent entries are taken a step at a time, so enough stay free for all that run to grow into.
     Any one sequence must fit the pool. Then the lowest rank always advances, and none starves.
     """
 
@@ -41,7 +44,7 @@ class Scheduler:
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         """A twin of a sequence. They share blocks until one of them writes."""
         child = parent.fork(choice)
-        self.pool.hold(child.blocks)
+        self.pool.hold_all(child.blocks, child.recent)
         bisect.insort(self.running if child.blocks else self.waiting, child, key=_RANK)
         return child
 
@@ -57,15 +60,18 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         queue = self.running if sequence.blocks else self.waiting
         del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.release(self.pool)
 
     def schedule(self) -> Plan:
         plan = Plan()
+        while self._spare_entries() < 0:
+            self._preempt(plan)
         for sequence in self.running:  # Preemption only shortens the list from its end.
             self._grow(sequence, plan)
         self._admit(plan)
         plan.counts = self._share_budget()
+        for sequence, count in plan.counts.items() if self.pool.recent else ():
+            self._cover(sequence, count, plan)
         return plan
 
     def _preempt(self, plan: Plan) -> Sequence:
@@ -94,16 +100,17 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> None:
         for sequence in self.waiting[: self._max_running]:
-            hits = self.pool.lookup(sequence.reusable_keys())
+            hits, recent = self.pool.find(sequence.reusable_keys())
             if self._crowded_out(sequence, hits) or self._prefix_is_coming(sequence, hits):
                 continue
-            while not self._has_room(sequence, hits):
+            while not self._has_room(sequence, hits) or not self._has_entries(
+                sequence, hits, recent
+            ):
                 if not self.running or self.running[-1].rank.priority <= sequence.rank.priority:
                     return
                 self._preempt(plan)
             self.remove(sequence)
-            self.pool.hold(hits)
-            sequence.blocks, sequence.computed = hits, len(hits) * BLOCK_SIZE
+            sequence.resume(hits, recent, self.pool)
             bisect.insort(self.running, sequence, key=_RANK)
             self._grow(sequence, plan)
             plan.admitted.append(sequence)
@@ -116,8 +123,9 @@ class Scheduler:
 
     def _prefix_is_coming(self, sequence: Sequence, hits: list[int]) -> bool:
         """Whether another, no less urgent, is about to compute the block that it needs next."""
-        index = len(hits)
-        wanted = sequence.reusable_keys()[index : index + 1]
+        keys = sequence.reusable_keys()
+        index = len(self.pool.lookup(keys) if self.pool.recent else hits)
+        wanted = keys[index : index + 1]
         return bool(wanted) and any(
             other.computed // BLOCK_SIZE == index
             and other.keys()[index : index + 1] == wanted
@@ -131,6 +139,29 @@ class Scheduler:
             len(self.running) < self._max_running
             and sequence.blocks_needed - in_use <= self.pool.free
         )
+
+    def _has_entries(self, sequence: Sequence, hits: list[int], recent: Entries) -> bool:
+        if not (pool := self.pool.recent):
+            return True
+        idle = sum(not pool.holders(entry) for entry in recent.values())
+        growth = pool.growth(recent, len(hits) * BLOCK_SIZE, len(sequence.tokens))
+        return idle + growth <= self._spare_entries()
+
+    def _spare_entries(self) -> int:
+        if not (pool := self.pool.recent):
+            return 0
+        return pool.free - sum(
+            pool.growth(s.recent, s.computed, len(s.tokens)) for s in self.running
+        )
+
+    def _cover(self, sequence: Sequence, count: int, plan: Plan) -> None:
+        """Gives the sequence recent entries of its own to write a step's tokens into."""
+        pool, index = self.pool.recent, sequence.computed // BLOCK_SIZE
+        if pool and pool.holders(original := sequence.recent.get(index, -1)) > 1:
+            sequence.recent[index] = pool.allocate()
+            plan.recent_copies.append((original, sequence.recent[index]))
+            pool.release([original])
+        sequence.cover(sequence.computed, sequence.computed + count, self.pool)
 
     def _share_budget(self) -> dict[Sequence, int]:
         """One token each. Then half of the rest goes by the smallest gap, and half by rank."""

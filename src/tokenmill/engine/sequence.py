@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.contract import BLOCK_SIZE, Span
 from tokenmill.cache.journal import Stored
 from tokenmill.cache.keys import Marks, extend_keys
 from tokenmill.cache.pool import BlockPool
+from tokenmill.cache.recent import Entries, RecentPool
 
 
 class Rank(NamedTuple):
@@ -27,6 +28,8 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     marks: Marks = field(default_factory=Marks)
     _keys: list[bytes] = field(default_factory=list)
+    recent: Entries = field(default_factory=dict)
+    prompt: int = 0  # Its length. A later request may well part from it just there.
 
     @property
     def gap(self) -> int:
@@ -48,6 +51,21 @@ class Sequence:
         first = len(self.tokens) - 1 if self.needs_logits_from is None else self.needs_logits_from
         return self.keys()[: first // BLOCK_SIZE]
 
+    def span(self, position: int, length: int) -> Span:
+        return Span(position, length, self.blocks, self.recent)
+
+    def resume(self, blocks: list[int], recent: Entries, pool: BlockPool) -> None:
+        """Starts after a cached prefix."""
+        pool.hold_all(blocks, recent)
+        self.blocks, self.recent, self.computed = blocks, recent, len(blocks) * BLOCK_SIZE
+
+    def release(self, pool: BlockPool) -> None:
+        """Leaves its cache to whichever sequence goes on from here."""
+        if pool.recent:
+            self._publish(list(self.recent), pool.recent)
+        pool.release_all(self.blocks, self.recent)
+        self.blocks, self.recent, self.computed = [], {}, 0
+
     def advance(self, count: int, pool: BlockPool) -> None:
         """Records that a step computed `count` more tokens."""
         first = self.computed // BLOCK_SIZE
@@ -58,23 +76,51 @@ class Sequence:
                 parent, start = self._keys[index - 1] if index else None, index * BLOCK_SIZE
                 tokens = self.tokens[start : start + BLOCK_SIZE]
                 pool.journal.tell(Stored(key, parent, start, tokens, self.marks))
+        if pool.recent:
+            self._move_recent(first, pool.recent)
+
+    def _move_recent(self, first: int, pool: RecentPool) -> None:
+        reach, filled = pool.reach, range(first, self.computed // BLOCK_SIZE)
+        parting = range(reach.read(self.prompt - 1).start, self.prompt // BLOCK_SIZE)
+        self._publish([i for i in filled if reach.is_checkpoint(i) or i in parting], pool)
+        oldest = reach.read(self.computed).start
+        for index in [index for index in self.recent if index < oldest]:
+            pool.release([self.recent.pop(index)])
+
+    def _publish(self, indices: list[int], pool: RecentPool) -> None:
+        keys = self.keys()
+        for index in indices:
+            if index in self.recent and index < min(len(keys), self.computed // BLOCK_SIZE):
+                self.recent[index] = pool.publish(self.recent[index], keys[index])
 
     def reserve(self, guesses: int, pool: BlockPool) -> bool:
         """Takes blocks for its tokens and so many more, if enough are free."""
-        lacking = -(-(len(self.tokens) + guesses) // BLOCK_SIZE) - len(self.blocks)
-        if lacking > pool.free:
+        end = len(self.tokens) + guesses
+        lacking = -(-end // BLOCK_SIZE) - len(self.blocks)
+        if lacking > pool.free or not self.cover(len(self.tokens), end, pool):
             return False
         self.blocks += (pool.allocate() for _ in range(lacking))
         return True
 
+    def cover(self, start: int, end: int, pool: BlockPool) -> bool:
+        """Takes the recent entries that a span writes, if enough are free."""
+        if recent := pool.recent:
+            lacking = [i for i in recent.reach.written(start, end) if i not in self.recent]
+            if len(lacking) > recent.free:
+                return False
+            self.recent |= {index: recent.allocate() for index in lacking}
+        return True
+
     def trim(self, pool: BlockPool) -> None:
         """Gives back the blocks that only guesses were in."""
-        pool.release(self.blocks[self.blocks_needed :])
-        del self.blocks[self.blocks_needed :]
+        needed = self.blocks_needed
+        spare = {i: self.recent.pop(i) for i in range(needed, len(self.blocks)) if i in self.recent}
+        pool.release_all(self.blocks[needed:], spare)
+        del self.blocks[needed:]
 
     def truncate(self, length: int) -> None:
-        """Keeps only the whole blocks before the last token."""
-        kept = min(self.computed, length - 1) // BLOCK_SIZE
+        """Keeps only the whole blocks before the last token, and none if they need entries."""
+        kept, self.recent = 0 if self.recent else min(self.computed, length - 1) // BLOCK_SIZE, {}
         del self.tokens[length:], self.blocks[kept:], self._keys[kept:]
         self.computed = kept * BLOCK_SIZE
 
@@ -88,4 +134,6 @@ class Sequence:
             self.blocks.copy(),
             self.marks,
             self._keys.copy(),
+            self.recent.copy(),
+            self.prompt,
         )

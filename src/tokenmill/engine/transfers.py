@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from tokenmill.backends.contract import BLOCK_SIZE, Backend, Pages
 from tokenmill.cache.leases import Lease, Leases
 from tokenmill.cache.pool import BlockPool
+from tokenmill.cache.recent import Entries
 from tokenmill.engine.accounts import Accounts
 from tokenmill.engine.interface import PullFailed, Source
 from tokenmill.engine.job import Job
@@ -29,6 +30,7 @@ _PULLS = 64  # At once. Most of a pull is waiting, and a silent peer must not ho
 class _Pull:
     job: Job
     prompt: Sequence  # Its computed blocks were here already, and the rest are being filled.
+    recent: Entries  # Are filled after the blocks.
     started: float
     filled: int = 0
 
@@ -53,25 +55,31 @@ class Transfers:
 
     def read(self, lease: Lease, first: int) -> Iterator[tuple[list[bytes], Pages]]:
         """On any thread: keys and pages from that block on. It stops short if the lease ends."""
-        count = -(-_RUN_BYTES // self._backend.block_bytes)
-        for start in range(first, len(lease.blocks), count):
-            lease.renew()
-            pages = self._backend.read_blocks(lease.blocks[start : start + count])
-            if lease.id not in self.leases.open:
-                return
-            yield lease.keys[start : start + count], pages
+        backend, entries = self._backend, [lease.keys[index] for index in lease.recent]
+        for recent, size, keys, places in (
+            (False, backend.block_bytes, lease.keys[first:], lease.blocks[first:]),
+            (True, backend.entry_bytes, entries, list(lease.recent.values())),
+        ):
+            count = -(-_RUN_BYTES // max(size, 1))
+            for start in range(0, len(places), count):
+                lease.renew()
+                pages = backend.read_blocks(places[start : start + count], recent)
+                if lease.id not in self.leases.open:
+                    return
+                yield keys[start : start + count], pages
 
     def pull(self, job: Job, prompt: Sequence, source: Source) -> None:
         """`tend` gives the job back, with whatever has arrived in the prefix cache."""
         pool, keys = self._pool, prompt.keys()[: source.blocks]
         job.leased_tokens = len(keys) * BLOCK_SIZE
-        prompt.blocks = pool.lookup(keys)
-        prompt.computed = len(prompt.blocks) * BLOCK_SIZE
-        pool.hold(prompt.blocks)
-        if (lacking := len(keys) - len(prompt.blocks)) <= pool.free:
+        whole = len(pool.find(keys)[0]) == len(keys)
+        prompt.resume(pool.lookup(keys), {}, pool)
+        pull, lacking = _Pull(job, prompt, {}, time.monotonic()), len(keys) - len(prompt.blocks)
+        wanted = pool.recent.reach.read(job.leased_tokens) if pool.recent and not whole else ()
+        if room := lacking <= pool.free and len(wanted) <= (pool.recent or pool).free:
             prompt.blocks += (pool.allocate() for _ in range(lacking))
-        pull = _Pull(job, prompt, time.monotonic())
-        self.pulls[self._threads.submit(self._fill, pull, source, keys)] = pull
+            pull.recent = {index: (pool.recent or pool).allocate() for index in wanted}
+        self.pulls[self._threads.submit(self._fill, pull, source, keys, room)] = pull
 
     def tend(self) -> list[Job]:
         """Between steps. Gives the open jobs whose pulls have ended."""
@@ -83,20 +91,22 @@ class Transfers:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _fill(self, pull: _Pull, source: Source, keys: list[bytes]) -> None:
-        first, blocks = pull.prompt.computed // BLOCK_SIZE, pull.prompt.blocks
+    def _fill(self, pull: _Pull, source: Source, keys: list[bytes], room: bool) -> None:
+        backend, first, blocks = self._backend, pull.prompt.computed // BLOCK_SIZE, len(keys)
+        places = [*pull.prompt.blocks, *pull.recent.values()]
+        keys = keys + [keys[index] for index in pull.recent]
+        sizes = [backend.block_bytes] * blocks + [backend.entry_bytes] * len(pull.recent)
         try:
-            if len(blocks) < len(keys):
+            if not room:
                 raise PullFailed("no_room", "running requests hold too much of the cache")
             if first == len(keys):
                 return
-            runs = source.read(self.identity, keys, first, self._backend.block_bytes)
-            with contextlib.closing(runs):
+            with contextlib.closing(source.read(self.identity, keys, first, sizes)) as runs:
                 for pages in runs:
                     if not pull.job.open:
                         raise PullFailed("aborted", "the request has ended")
                     start = first + pull.filled
-                    self._backend.write_blocks(blocks[start : start + len(pages)], pages)
+                    backend.write_blocks(places[start : start + len(pages)], pages, start >= blocks)
                     pull.filled += len(pages)
         finally:  # The request does not wait for this.
             self._threads.submit(source.release)
@@ -104,8 +114,13 @@ class Transfers:
     def _land(self, future: Future[None]) -> Job:
         pull = self.pulls.pop(future)
         job, seconds = pull.job, time.monotonic() - pull.started
-        pull.prompt.advance(pull.filled * BLOCK_SIZE, self._pool)
-        self._pool.release(pull.prompt.blocks)
+        prompt = pull.prompt
+        blocks = min(pull.filled, len(prompt.blocks) - prompt.computed // BLOCK_SIZE)
+        prompt.advance(blocks * BLOCK_SIZE, self._pool)
+        prompt.recent = pull.recent
+        if pull.filled < blocks + len(pull.recent):  # Then its entries stay out of the index.
+            prompt.computed = 0
+        prompt.release(self._pool)
         if error := future.exception():
             code = error.code if isinstance(error, PullFailed) else "internal"
             logger.warning(f"{job.request.label} could not pull its blocks ({code}): {error}")

@@ -31,6 +31,10 @@ def checked_params(params: SamplingParams, limits: Limits) -> SamplingParams:
         check_range(name, getattr(params, name) or 0, 0, limits.logprobs)
     for name in "stop_token_ids", "allowed_token_ids", "logit_bias":
         token_ids(name, getattr(params, name) or (), limits)
+    if params.routed_experts and not limits.has_experts:
+        raise RequestError(
+            "routed_experts needs a model with experts; leave it out", "routed_experts"
+        )
     endings = ending_tokens(params, limits)
     candidates = params.allowed_token_ids or range(limits.vocabulary)
     if params.min_tokens and all(token in endings for token in candidates):

@@ -3,6 +3,8 @@
 import hashlib
 from dataclasses import replace
 
+import numpy as np
+
 from tokenmill.backends.contract import Picked
 from tokenmill.engine.interface import Event, Request
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
@@ -29,11 +31,13 @@ class Reply:
         ]
         self._choices = [self._empty(index) for index in range(params.n)]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._routed: list[list[Picked]] = [[] for _ in range(params.n)]
         self._open = params.n
 
     def take(self, event: Event) -> RequestOutput | None:
         """The output that this event gives, under the request's `output_kind`."""
-        if event.prompt_scores is not None and self._prompt_logprobs is None:
+        asked = self.request.params.prompt_logprobs is not None
+        if asked and event.prompt_scores is not None and self._prompt_logprobs is None:
             self._prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
         delta = self._delta(event)
         _fold(self._choices[event.choice], delta)
@@ -84,12 +88,21 @@ class Reply:
             delta.text += stream.flush()
             delta.finish_reason, delta.stop_reason = finish.reason, finish.stop
             delta.finish_detail = finish.detail
+        if params.routed_experts:
+            self._add_routes(delta, event)
         delta.thinking, delta.reasoning_tokens = stream.thinking, stream.reasoning_tokens
         if stream.splitter and self._turn and not self._turn.plain:
             self._add_parts(delta, stream.splitter)
         if not params.detokenize:
             delta.text = delta.reasoning = ""
         return delta
+
+    def _add_routes(self, delta: CompletionOutput, event: Event) -> None:
+        """A token's pick has the routes of the token before it."""
+        own = self._routed[event.choice]
+        own += filter(None, [event.picked])
+        if event.finish and (picks := [*(event.prompt_scores or ()), *own]):
+            delta.routed_experts = np.array([picked.routes for picked in picks], np.int32)
 
     def _add_parts(self, delta: CompletionOutput, splitter: Splitter) -> None:
         delta.reasoning, splitter.reasoning = splitter.reasoning, ""
@@ -126,6 +139,7 @@ def _fold(total: CompletionOutput, delta: CompletionOutput) -> CompletionOutput:
             total.tool_calls.append(ToolCall(piece.index, piece.id, piece.name, ""))
         total.tool_calls[piece.index].arguments += piece.arguments
     total.token_ids += delta.token_ids
+    total.routed_experts = delta.routed_experts
     if total.logprobs is not None:
         total.logprobs += delta.logprobs or ()
     total.cumulative_logprob, total.finish_reason = delta.cumulative_logprob, delta.finish_reason

@@ -1,5 +1,6 @@
 """The architectures. Each is one function from a config to a model."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,16 +8,52 @@ from tokenmill.errors import SetupError
 from tokenmill.models.bert import Bert, bert, roberta
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.gemma import gemma2, gemma3
+from tokenmill.models.gpt2 import gpt2
+from tokenmill.models.gpt_oss import gpt_oss
+from tokenmill.models.granite import granite
 from tokenmill.models.idefics3 import idefics3
-from tokenmill.models.llama import llama, mistral
-from tokenmill.models.qwen import qwen2, qwen3
+from tokenmill.models.llama import llama, mistral, mixtral
+from tokenmill.models.phi3 import phi3
+from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
+from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.smollm3 import smollm3
+
+
+def _text_half(kind: str) -> Callable[[Config], Decoder]:
+    """Of a multimodal checkpoint, whose other tensors are left unread."""
+
+    def build(config: Config) -> Decoder:
+        text = config.part("text_config")
+        text.require("model_type", kind)
+        outer = {k: v for k in ("tie_word_embeddings",) if (v := config.get(k)) is not None}
+        return ARCHITECTURES[kind](Config(text.values | outer))
+
+    return build
+
 
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama,
     "mistral": mistral,
+    "ministral": mistral,
+    "mistral3": _text_half("mistral"),
+    "mixtral": mixtral,
     "qwen2": qwen2,
+    "qwen2_moe": qwen2_moe,
     "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
+    "qwen3_5": _text_half("qwen3_5_text"),
+    "qwen3_5_text": qwen3_5,
+    "qwen3_5_moe": _text_half("qwen3_5_moe_text"),
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "gemma2": gemma2,
+    "gemma3": _text_half("gemma3_text"),
+    "gemma3_text": gemma3,
+    "gpt2": gpt2,
+    "gpt_oss": gpt_oss,
+    "granite": granite,
+    "phi3": phi3,
     "smollm3": smollm3,
     "idefics3": idefics3,
 }
@@ -25,18 +62,19 @@ ENCODERS: dict[str, Callable[[Config], Bert]] = {
     "roberta": roberta,
     "xlm-roberta": roberta,
 }
+_GENERATING = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 
 
 def has_no_head(config: Config) -> bool:
     """Whether the checkpoint cannot generate."""
-    bare = any(str(name).endswith("Model") for name in config.items("architectures"))
+    bare = any(re.search("(?<!LMHead)Model$", str(name)) for name in config.items("architectures"))
     return bare or str(config.get("model_type")) in ENCODERS
 
 
 def build_model(config: Config) -> Decoder:
     if has_no_head(config):
         raise SetupError("this model only embeds or classifies; name one that generates text")
-    return ARCHITECTURES[_kind(config, "ForCausalLM", "ForConditionalGeneration")](config)
+    return ARCHITECTURES[_kind(config, *_GENERATING)](config)
 
 
 def build_pooler(config: Config) -> Bert | Decoder:
@@ -50,7 +88,11 @@ def _kind(config: Config, *endings: str) -> str:
     if kind not in kinds:
         raise SetupError(f"the model_type {kind!r} is not supported; use one of {', '.join(kinds)}")
     for name in config.items("architectures"):
-        if str(name).lower().removeprefix(kind.replace("-", "")) not in map(str.lower, endings):
+        if _letters(str(name)).removeprefix(_letters(kind)) not in map(_letters, endings):
             known = " or ".join(endings)
             raise SetupError(f"the architecture {name} is not supported; use one ending in {known}")
     return kind
+
+
+def _letters(name: str) -> str:
+    return re.sub("[-_]|text", "", name.lower())

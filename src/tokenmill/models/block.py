@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenmill.backends.ops import Activation, Attention, Matrix, Norm, Ops, T
 from tokenmill.models.config import Config, unsupported
 
-_ACTIVATIONS: Mapping[str, Activation] = {
+ACTIVATIONS: Mapping[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -51,7 +51,7 @@ def blocks(config: Config, prefix: str, parts: tuple[str, ...]) -> list[Block]:
             output=Matrix(output, hidden, hidden, bias=True),
             attention_norm=layer_norm(config, first),
             up=Matrix(up, inner, hidden, bias=True),
-            activation=config.choice("hidden_act", "gelu", _ACTIVATIONS),
+            activation=config.choice("hidden_act", "gelu", ACTIVATIONS),
             down=Matrix(down, hidden, inner, bias=True),
             mlp_norm=layer_norm(config, second),
         )

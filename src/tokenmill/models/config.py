@@ -1,7 +1,7 @@
 """Checked access to a model's config, under the names that config.json uses."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -31,6 +31,9 @@ class Config:
     def number(self, name: str, default: float | None = None) -> float:
         return float(self._within(name, default, 1e-30, 1e30))
 
+    def optional(self, name: str) -> float | None:
+        return None if self.get(name) is None else self.number(name)
+
     def items(self, name: str) -> list[Any]:
         value = self.get(name, [])
         return value if isinstance(value, list) else [value]
@@ -44,7 +47,7 @@ class Config:
 
     def choice(self, name: str, default: str, meanings: Mapping[str, T]) -> T:
         if (value := str(self.get(name, default))) not in meanings:
-            raise unsupported(f"{name}={reprlib.repr(value)}")
+            raise unsupported(f"{name}={reprlib.repr(value)}", meanings)
         return meanings[value]
 
     def require(self, name: str, supported: object) -> None:
@@ -59,5 +62,6 @@ class Config:
         return value
 
 
-def unsupported(feature: str) -> SetupError:
-    return SetupError(f"the config asks for {feature}, which is not supported; use another model")
+def unsupported(feature: str, supported: Iterable[str] = ()) -> SetupError:
+    remedy = f"use a model with one of {', '.join(supported)}" if supported else "use another model"
+    return SetupError(f"the config asks for {feature}, which is not supported; {remedy}")

@@ -1,18 +1,16 @@
-"""Llama and Mistral."""
+"""Llama, Mistral and Mixtral."""
 
+from tokenmill.backends.ops import Expert
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, decoder
+from tokenmill.models.decoder import Decoder, Mixture
+from tokenmill.models.parts import Parts
 
 
 def llama(config: Config, prefix: str = "model") -> Decoder:
-    bias = bool(config.get("attention_bias"))
-    return decoder(
-        config,
-        prefix=prefix,
-        qkv_bias=bias,
-        output_bias=bias,
-        mlp_bias=bool(config.get("mlp_bias")),
-        windowed=True,
+    parts, bias = Parts(config, prefix), bool(config.get("attention_bias"))
+    return parts.decoder(
+        lambda layer: parts.attention(layer, bias=bias, window=parts.window(layer)),
+        lambda layer: parts.mlp(layer, bool(config.get("mlp_bias"))),
     )
 
 
@@ -20,4 +18,22 @@ def mistral(config: Config) -> Decoder:
     config = config.with_defaults(
         num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
     )
-    return decoder(config, windowed=True)
+    parts = Parts(config)
+    return parts.decoder(lambda i: parts.attention(i, window=parts.window(i)), parts.mlp)
+
+
+def mixtral(config: Config) -> Decoder:
+    config = config.with_defaults(
+        num_key_value_heads=8, max_position_embeddings=131_072, rope_theta=1e6, rms_norm_eps=1e-5
+    )
+    parts = Parts(config)
+
+    def mixture(layer: int) -> Mixture:
+        name = parts.name(layer, "block_sparse_moe")
+
+        def expert(index: int) -> Expert:
+            return parts.expert(f"{name}.experts.{index}", names=("w1", "w3", "w2"))
+
+        return Mixture([parts.routed(f"{name}.gate", expert)])
+
+    return parts.decoder(lambda i: parts.attention(i, window=parts.window(i)), mixture)

@@ -1,21 +1,63 @@
-"""Qwen2, with biases on Q, K and V, and Qwen3, with norms on Q and K."""
+"""Qwen2, with biases on Q, K and V, and Qwen3, with norms on Q and K. Each may have experts."""
 
+from tokenmill.backends.ops import Experts, Matrix
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, decoder
+from tokenmill.models.decoder import Decoder, GatedMlp, Mixer, Mixture
+from tokenmill.models.parts import Parts
 
 
 def qwen2(config: Config) -> Decoder:
-    config = config.with_defaults(max_position_embeddings=32_768, sliding_window=4096)
-    return decoder(config, qkv_bias=True, windowed=bool(config.get("use_sliding_window")))
+    parts, first = _parts(config), config.size("max_window_layers", 28, least=0)
+    return parts.decoder(lambda layer: _biased(parts, layer, layer >= first), parts.mlp)
+
+
+def qwen2_moe(config: Config) -> Decoder:
+    parts, end = _parts(config), config.size("max_window_layers", 28, least=0)
+    return parts.decoder(
+        lambda layer: _biased(parts, layer, layer < end and layer % 2 == 0),
+        lambda layer: mixture(parts, layer, shared=True),
+    )
 
 
 def qwen3(config: Config) -> Decoder:
-    config = config.with_defaults(max_position_embeddings=32_768, sliding_window=4096, head_dim=128)
-    bias = bool(config.get("attention_bias"))
-    return decoder(
-        config,
-        qkv_bias=bias,
-        output_bias=bias,
-        qk_norm=True,
-        windowed=bool(config.get("use_sliding_window")),
+    parts = _parts(config.with_defaults(head_dim=128))
+    first = config.size("max_window_layers", 28, least=0)
+    return parts.decoder(lambda layer: _normed(parts, layer, layer >= first), parts.mlp)
+
+
+def qwen3_moe(config: Config) -> Decoder:
+    parts = _parts(config)
+    return parts.decoder(lambda i: _normed(parts, i, True), lambda i: mixture(parts, i))
+
+
+def mixture(parts: Parts, layer: int, shared: bool = False) -> Mixture | GatedMlp:
+    config, name = parts.config, parts.name(layer, "mlp")
+    step = config.size("decoder_sparse_step", 1)
+    if layer in config.items("mlp_only_layers") or (layer + 1) % step:
+        return parts.mlp(layer)
+    routed = parts.routed(
+        f"{name}.gate",
+        lambda index: parts.expert(f"{name}.experts.{index}", "moe_intermediate_size"),
+        "chosen" if config.get("norm_topk_prob") else "all",
     )
+    if not shared:
+        return Mixture([routed])
+    expert = parts.expert(f"{name}.shared_expert", "shared_expert_intermediate_size")
+    router = Matrix(f"{name}.shared_expert_gate", 1, parts.hidden)
+    return Mixture([routed, (router, Experts((expert,), 1, "sigmoid", parts.gate))])
+
+
+def _parts(config: Config) -> Parts:
+    config = config.with_defaults(max_position_embeddings=32_768, sliding_window=4096)
+    slides = config.get("use_sliding_window")
+    return Parts(config if slides else Config(config.values | {"sliding_window": None}))
+
+
+def _biased(parts: Parts, layer: int, slides: bool) -> Mixer:
+    bias = bool(parts.config.get("qkv_bias", True))
+    return parts.attention(layer, bias=bias, output_bias=False, window=parts.window(layer, slides))
+
+
+def _normed(parts: Parts, layer: int, slides: bool) -> Mixer:
+    bias = bool(parts.config.get("attention_bias"))
+    return parts.attention(layer, bias=bias, qk_norm=True, window=parts.window(layer, slides))

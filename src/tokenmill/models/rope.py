@@ -11,10 +11,12 @@ from tokenmill.models.config import Config, unsupported
 
 _ORIGINAL = "original_max_position_embeddings"
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
+_COMMON_KEYS |= {"mrope_section", "mrope_interleaved"}  # In text, all of their axes agree.
 _KEYS = {
     "default": set(),
     "linear": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
+    "longrope": {"attention_factor", "long_factor", "short_factor"},
     "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
 }
 
@@ -27,23 +29,20 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
     rope = Config(given)
     kind = str(rope.get("rope_type", rope.get("type", "default")))
     if kind not in _KEYS:
-        raise unsupported(f"the rope type {kind!r}")
+        raise unsupported(f"the rope type {kind!r}", _KEYS)
     if unknown := sorted(given.keys() - _COMMON_KEYS - _KEYS[kind]):
         raise unsupported(f"the rope parameter {unknown[0]}")
-    rope.require("partial_rotary_factor", 1)
-    config.require("partial_rotary_factor", 1)
     config.require("rope_interleaved", False)
+    share = rope.number("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    if not 0 < (dims := int(head_dim * share)) <= head_dim or dims % 2:
+        raise unsupported(f"partial_rotary_factor={share} with a head_dim of {head_dim}")
 
     context = config.size("max_position_embeddings", 2048)
     original = rope.size(_ORIGINAL, config.get(_ORIGINAL, context))
     theta = rope.number("rope_theta", config.get("rope_theta", 10_000.0))
-    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    if divisors := config.items("rope_divisors"):  # A GGUF file's form of the llama3 kind.
-        if len(divisors) != len(frequencies) or any(
-            range_problem("", divisor, 1e-30, 1e30) for divisor in divisors
-        ):
-            raise unsupported("rope divisors that are not one positive number a frequency")
-        frequencies /= divisors
+    frequencies = theta ** -(np.arange(0, dims, 2) / dims)
+    if config.items("rope_divisors"):  # A GGUF file's form of the llama3 kind.
+        frequencies /= _divisors(config, "rope_divisors", dims)
 
     # Each kind divides some share of each frequency by the factor.
     factor, scale = 1.0, 1.0
@@ -56,11 +55,24 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
         stretched -= _ramp(turns, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
     elif kind == "yarn":
         factor = rope.number("factor", context / original)
-        stretched = _yarn_ramp(rope, head_dim, theta, original)
+        stretched = _yarn_ramp(rope, dims, theta, original)
         scale = rope.number("attention_factor", _yarn_scale(rope, factor))
         context = max(context, int(original * factor))
+    elif kind == "longrope":
+        # One set for all positions, or a token's KV would change as its sequence grew.
+        long = config.size("max_model_len", context) > original
+        frequencies /= _divisors(rope, "long_factor" if long else "short_factor", dims)
+        growth = math.log(max(rope.number("factor", context / original), 1), max(original, 2))
+        scale = rope.number("attention_factor", math.sqrt(1 + growth))
     frequencies *= 1 - stretched + stretched / factor
     return Rotary(tuple(frequencies.tolist()), scale), context
+
+
+def _divisors(config: Config, name: str, dims: int) -> list[float]:
+    divisors = config.items(name)
+    if len(divisors) != dims // 2 or any(range_problem("", one, 1e-30, 1e30) for one in divisors):
+        raise unsupported(f"a {name} that is not one positive number a frequency")
+    return divisors
 
 
 def _ramp(x: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:

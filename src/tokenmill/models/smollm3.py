@@ -1,7 +1,8 @@
 """SmolLM3: Llama with no rotary in some layers."""
 
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Decoder, decoder
+from tokenmill.models.decoder import Decoder, Mixer
+from tokenmill.models.parts import Parts
 
 
 def smollm3(config: Config) -> Decoder:
@@ -15,12 +16,11 @@ def smollm3(config: Config) -> Decoder:
     if rotating and len(rotating) < config.size("num_hidden_layers"):
         raise unsupported("no_rope_layers with fewer entries than layers")
     interval = config.size("no_rope_layer_interval", 4)
-    bias = bool(config.get("attention_bias"))
-    return decoder(
-        config,
-        qkv_bias=bias,
-        output_bias=bias,
-        mlp_bias=bool(config.get("mlp_bias")),
-        windowed=bool(config.get("use_sliding_window")),
-        rotates=lambda layer: bool(rotating[layer] if rotating else (layer + 1) % interval),
-    )
+    parts, bias = Parts(config), bool(config.get("attention_bias"))
+
+    def attention(layer: int) -> Mixer:
+        rotates = bool(rotating[layer] if rotating else (layer + 1) % interval)
+        window = parts.window(layer, bool(config.get("use_sliding_window")) and not rotates)
+        return parts.attention(layer, bias=bias, rotates=rotates, window=window)
+
+    return parts.decoder(attention, lambda layer: parts.mlp(layer, bool(config.get("mlp_bias"))))

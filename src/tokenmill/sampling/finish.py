@@ -27,6 +27,7 @@ class Limits:
     vocabulary: int
     logprobs: int
     end_tokens: frozenset[int]
+    has_experts: bool = False
 
 
 def ending_tokens(

@@ -117,7 +117,7 @@ def _sizes(
     spare = (budget - sum(sizes.values())) // (2 if options.memory is None else 1)
     for name, plan in generators.items():
         tokens = options.kv_cache_tokens or min(plan.context, _LEAST_CACHE_TOKENS)
-        cache = -(-tokens // BLOCK_SIZE) * plan.place.block_bytes
+        cache = plan.place.cache.bytes(-(-tokens // BLOCK_SIZE))
         share = 0 if options.kv_cache_tokens else spare // len(generators)
         sizes[name] = min(sizes[name] + max(cache, share), budget)
     return sizes

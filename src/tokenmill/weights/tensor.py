@@ -66,6 +66,13 @@ def to_floats(stored: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
     return stored.view(f"<f{ITEM_BYTES[dtype]}").astype(np.float32)
 
 
+def all_floats(tensor: Tensor) -> NDArray[np.float32]:
+    """Of a vector or a small matrix."""
+    if len(tensor.shape) == 1:
+        return tensor.floats()
+    return np.concatenate([to_floats(rows, tensor.dtype) for _, rows in tensor.slices()])
+
+
 def check_shapes(tensors: Tensors, shapes: Shapes, where: Path, remedy: str) -> None:
     for name, shape in shapes.items():
         if name not in tensors:

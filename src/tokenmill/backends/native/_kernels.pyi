@@ -5,11 +5,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.contract import Pick, Span
+from tokenmill.backends.ops import Attention, DeltaColumns
 
 _Floats = NDArray[np.float32]
 _Pairs = NDArray[np.uint32]
 _Norm = tuple[_Floats, int, float] | None
 _Coding = tuple[int, int, bool]
+_Product = tuple[_Floats | None, _Pairs, _Coding, _Floats | None]  # Input scales first, bias last.
 
 PANEL: int
 SLAB: int
@@ -19,6 +21,7 @@ MAX_GROUP: int
 GIVEN: int
 ROTATION: int
 
+def delta_floats(dim: int) -> int: ...
 def instruction_sets() -> list[str]: ...
 
 class Dtype(enum.Enum):
@@ -29,9 +32,17 @@ class Dtype(enum.Enum):
 class Epilogue(enum.Enum):
     store = 0
     add = 1
-    gate = 2
+    capped = 2
     gelu = 3
     gelu_tanh = 4
+    swiglu = 5
+    geglu = 6
+    clamped_swiglu = 7
+
+class Weighting(enum.Enum):
+    all = 0
+    chosen = 1
+    sigmoid = 2
 
 class Index(enum.Enum):
     token = 0
@@ -70,38 +81,57 @@ class Program:
         index: Index = ...,
         offset: int = 0,
         adds: bool = False,
+        scale: float = 1,
     ) -> None: ...
     def normalise(
-        self, input: _Floats, norm: _Norm, bias: _Floats | None, output: _Floats
+        self, input: _Floats, norm: _Norm, bias: _Floats | None, output: _Floats, adds: bool
     ) -> None: ...
     def linear(
         self,
         input: _Floats,
         norm: _Norm,
-        input_scales: _Floats | None,
-        weights: _Pairs,
-        coding: _Coding,
-        bias: _Floats | None,
+        product: _Product,
         epilogue: Epilogue,
         output: _Floats,
         first_column: int,
         operands: _Floats,
         number: int,
+        scale: float = 1,
+        cap: float = 0,
+    ) -> None: ...
+    def experts(
+        self,
+        input: _Floats,
+        scores: _Floats,
+        weighting: Weighting,
+        gate: Epilogue,
+        each: list[tuple[_Product, _Product]],
+        routes: NDArray[np.int32],
+        output: _Floats,
     ) -> None: ...
     def attention(
         self,
         qkv: _Floats,
-        heads: int,
-        head_dim: int,
+        attention: Attention,
         query_norm: _Norm,
         key_norm: _Norm,
-        frequencies: Sequence[float],
-        scale: float,
+        sinks: _Floats | None,
         cache: _Pairs,
+        recent: bool,
         bits: int,
         layer: int,
         output: _Floats,
-        causal: bool,
+    ) -> None: ...
+    def delta(
+        self,
+        input: _Floats,
+        key_dim: int,
+        heads: list[tuple[DeltaColumns, float, float]],
+        taps: _Floats,
+        norm: _Norm,
+        entries: _Floats | None,
+        layer: int,
+        output: _Floats,
     ) -> None: ...
     def run(
         self,

@@ -1,6 +1,5 @@
 """Runs steps on the CPU."""
 
-import math
 import weakref
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -11,25 +10,22 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from tokenmill.backends.contract import Batch, Pages, Pick, Picked, Results
-from tokenmill.backends.graph import AttentionNode, Graph, NormNode
+from tokenmill.backends.graph import AttentionNode, DeltaNode, Graph
 from tokenmill.backends.native import _kernels
-from tokenmill.backends.native._kernels import GIVEN, SLAB
+from tokenmill.backends.native._kernels import GIVEN
 from tokenmill.backends.native.adapters import pack_adapter
+from tokenmill.backends.native.caches import Caches, page_bytes
 from tokenmill.backends.native.layout import Plan, layouts, weight_bytes
-from tokenmill.backends.native.machine import instruction_set, open_machine, zeros
+from tokenmill.backends.native.machine import instruction_set, open_machine
 from tokenmill.backends.native.packing import PackedWeights, Words
-from tokenmill.backends.native.program import Program, cache_shape, reads
+from tokenmill.backends.native.program import Program, fused_norm, reads
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import cached
 from tokenmill.weights.adapter import Adapter
-from tokenmill.weights.tensor import Tensors
+from tokenmill.weights.tensor import Tensors, all_floats
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
 _SLICE_ROWS = 60
-
-
-def block_bytes(graph: Graph, bits: int) -> int:
-    return 4 * math.prod(cache_shape(graph, SLAB, bits)) // SLAB
 
 
 def build_weights(
@@ -67,19 +63,20 @@ def load_weights(
         return PackedWeights(plan, tensors, build()), None
     # Calibration runs the model, so all of its settings count, and the instruction set.
     variant = f"int{bits}-{instruction_set()}" if rotated else "stored"
-    recipe = repr((layouts(plan), graph.attentions, graph.norms, sample))
+    recipe = repr((layouts(plan), graph.settings, sample))
     words, digest = cached(files, variant, recipe, weight_bytes(plan), None if if_cached else build)
     whole = xxh3_128(digest + recipe.encode())
-    for name, shape in graph.tensor_shapes().items():
-        if len(shape) == 1:  # Norms and biases are not packed.
-            whole.update(tensors[name].floats().data)
+    packed = {f"{matrix.name}.weight" for layout in layouts(plan) for matrix in layout.matrices}
+    for name in graph.tensor_shapes():
+        if name not in packed:
+            whole.update(all_floats(tensors[name]).data)
     return PackedWeights(plan, tensors, words), whole.hexdigest()
 
 
 class NativeBackend:
-    """What follows the last attention writes no KV, so it runs only for the rows that are picked.
+    """What follows the last layer that writes a cache runs only for the rows that are picked.
 
-    Ids from `usable_ids` on are never drawn. `cache` is another backend's, to work on.
+    Ids from `usable_ids` on are never drawn. `caches` are another backend's, to work on.
     """
 
     runs_ahead = False
@@ -93,22 +90,23 @@ class NativeBackend:
         max_rows: int,
         usable_ids: int,
         threads: int,
+        entries: int = 0,
         cache_bits: int = 16,
-        cache: Words | None = None,
+        caches: Caches | None = None,
     ) -> None:
         self._machine = open_machine(threads)
         self._vocabulary = graph.vocab_size, usable_ids
-        self.block_bytes = block_bytes(graph, cache_bits)
-        self.cache = (
-            zeros(cache_shape(graph, blocks, cache_bits), np.uint32) if cache is None else cache
-        )
+        self.block_bytes, self.entry_bytes = page_bytes(graph, cache_bits)
+        self.caches = caches or Caches.of(graph, blocks, entries, cache_bits)
 
-        split = 1 + max(i for i, node in enumerate(graph.nodes) if isinstance(node, AttentionNode))
+        split = 1 + max(
+            i for i, n in enumerate(graph.nodes) if isinstance(n, AttentionNode | DeltaNode)
+        )
         body, tail = graph.nodes[:split], graph.nodes[split:]
         self._carried = list(dict.fromkeys(x for node in tail for x in reads(node) if x in body))
-        program = partial(Program, machine=self._machine, weights=weights, cache=self.cache)
-        self._body = program(body, [], self._carried, rows=max_rows, cache_bits=cache_bits)
-        [self._norm] = tail[-1].inputs
+        program = partial(Program, machine=self._machine, weights=weights, caches=self.caches)
+        self._body = program(body, [], self._carried, rows=max_rows)
+        self._head, self._routed = tail[-1], graph.routed
         self._tail = program(tail, self._carried, [*reads(tail[-1]), tail[-1]], rows=_SLICE_ROWS)
         self._logits, self._weights = self._tail.buffers[tail[-1]], weights
         self._places: dict[int, int] = {}  # Of the rows that the tail's buffers hold.
@@ -116,8 +114,9 @@ class NativeBackend:
         self._adapted: list[tuple[int, int, _kernels.Adapter]] = []
 
     def forward(self, batch: Batch) -> None:
-        for source, target in batch.copies:
-            self._block(target)[:] = self._block(source)
+        for recent, copies in (False, batch.copies), (True, batch.recent_copies):
+            for source, target in copies:
+                self.caches.page(target, recent)[:] = self.caches.page(source, recent)
         self._places, rows, tokens = {}, len(batch.tokens), batch.tokens.copy()
         for row, values in batch.embeddings:
             [embedded] = self._body.embedded.values()
@@ -130,21 +129,26 @@ class NativeBackend:
             self.logits(list(range(rows)))
 
     def sample(self, picks: list[Pick]) -> Results:
-        results = []
+        results, routes = [], []
         for rows in self._slices(list(dict.fromkeys(pick.row for pick in picks))):
             some = [pick for pick in picks if rows[0] <= pick.row <= rows[-1]]
             places = [self._places[pick.row] for pick in some]
             results += self._machine.sample(self._logits, *self._vocabulary, places, some)
-        return lambda: [Picked(*result) if result[0] >= 0 else None for result in results]
+            routes += [self._routes(pick.row) if pick.routes else None for pick in some]
+        return lambda: [
+            Picked(*result, own) if result[0] >= 0 else None
+            for result, own in zip(results, routes, strict=True)
+        ]
 
     def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        node = self._norm
-        assert isinstance(node, NormNode)
-        stream = self._tail.buffers[node.inputs[0]][:, : node.width]
+        [node] = reads(self._head)
+        stream = self._tail.buffers[node][:, : node.width]
         parts = [stream[[self._places[row] for row in some]] for some in self._slices(list(rows))]
         x = np.concatenate([stream[:0], *parts])
-        x /= np.sqrt(np.square(x).mean(1, keepdims=True) + node.norm.epsilon)
-        return x * self._weights.tensors[f"{node.norm.name}.weight"].floats()
+        if norm := self._weights.norm(fused_norm(self._head)):
+            weight, size, epsilon = norm
+            x *= weight[:size] / np.sqrt(np.square(x).mean(1, keepdims=True) + epsilon)
+        return x
 
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
         for node in self._carried:
@@ -157,15 +161,18 @@ class NativeBackend:
         self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]
 
-    def read_blocks(self, blocks: list[int]) -> Pages:
-        return np.stack(list(map(self._block, blocks))).reshape(len(blocks), -1).view(np.uint8)
+    def read_blocks(self, blocks: list[int], recent: bool = False) -> Pages:
+        pages = np.stack([self.caches.page(block, recent) for block in blocks])
+        return pages.reshape(len(blocks), pages[0].size).view(np.uint8)
 
-    def write_blocks(self, blocks: list[int], pages: Pages) -> None:
-        for block, words in zip(map(self._block, blocks), pages.view(np.uint32), strict=True):
-            block[:] = words.reshape(block.shape)
+    def write_blocks(self, blocks: list[int], pages: Pages, recent: bool = False) -> None:
+        for block, data in zip(blocks, pages, strict=True):
+            page = self.caches.page(block, recent)
+            page[:] = data.view(np.uint32).reshape(page.shape)
 
-    def _block(self, block: int) -> Words:
-        return self.cache[block // SLAB, ..., block % SLAB, :]
+    def _routes(self, row: int) -> list[list[int]]:
+        body, tail, place = self._body.routes, self._tail.routes, self._places[row]
+        return [(body[n][row] if n in body else tail[n][place]).tolist() for n in self._routed]
 
     def _pack(self, adapter: Adapter) -> _kernels.Adapter:
         if adapter not in self._packed:

@@ -3,9 +3,10 @@
 from tokenmill.backends.contract import Rows, Whole
 from tokenmill.backends.graph import FeaturesNode, Graph
 from tokenmill.backends.native.backend import build_weights
+from tokenmill.backends.native.caches import Caches
 from tokenmill.backends.native.layout import plan_weights
 from tokenmill.backends.native.machine import open_machine
-from tokenmill.backends.native.program import Program, scratch_cache
+from tokenmill.backends.native.program import Program
 from tokenmill.weights.tensor import Tensors
 
 
@@ -21,7 +22,7 @@ class NativeEncoder:
             [*given, last],
             machine=open_machine(threads),
             weights=build_weights(graph, plan_weights(graph, bits), tensors, [], threads),
-            cache=scratch_cache(graph, blocks),
+            caches=Caches.scratch(graph, blocks),
             rows=max_rows,
         )
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.graph import EmbedNode, Graph, LinearNode, Node
+from tokenmill.backends.graph import EmbedNode, ExpertsNode, Graph, LinearNode, Node
 from tokenmill.backends.native._kernels import PANEL, ROTATION
 from tokenmill.backends.native.machine import padded
 from tokenmill.backends.ops import Matrix
@@ -26,7 +26,7 @@ class Format(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Matrices packed as one: side by side. After a gate, the next starts on a new panel."""
+    """Matrices packed as one: side by side. If gated, the second half starts on a new panel."""
 
     matrices: tuple[Matrix, ...]
     gated: bool
@@ -37,9 +37,12 @@ class Layout:
         return padded(self.matrices[0].inputs)
 
     @property
+    def outputs(self) -> int:
+        return sum(matrix.outputs for matrix in self.matrices)
+
+    @property
     def shape(self) -> tuple[int, int, int]:
-        side_by_side = padded(sum(matrix.outputs for matrix in self.matrices))
-        width = 2 * padded(self.matrices[0].outputs) if self.gated else side_by_side
+        width = 2 * padded(self.outputs // 2) if self.gated else padded(self.outputs)
         bits, group, _ = self.format
         lines = -(-self.depth // group) * (1 + group * bits // 32) if group else self.depth // 2
         return width // PANEL, lines, PANEL
@@ -56,30 +59,41 @@ class Layout:
     def columns(self, index: int) -> NDArray[np.int64]:
         """The packed column of each output of one of the matrices."""
         before = sum(matrix.outputs for matrix in self.matrices[:index])
-        outputs = np.arange(self.matrices[index].outputs, dtype=np.int64)
-        return outputs + (padded(before) if self.gated else before)
+        outputs, half = (
+            before + np.arange(self.matrices[index].outputs, dtype=np.int64),
+            self.outputs // 2,
+        )
+        return outputs + (outputs >= half) * (padded(half) - half) if self.gated else outputs
 
 
-# A node has several layouts where a file stores its matrices in different ways.
+# A node has several layouts where a file stores its matrices in different ways. A mixture has two
+# for each expert.
 Plan = dict[Node, list[Layout]]
 
 
 def plan_weights(graph: Graph, bits: int = 16, codings: Mapping[str, Coding] | None = None) -> Plan:
-    """With 16 `bits`, tensors keep their `codings`. Otherwise the embedding and head get 8."""
+    """With 16 `bits`, tensors keep their `codings`. Otherwise the embedding and head get 8.
+
+    Routers stay as they are: they are small, and their errors change which experts run.
+    """
+    routers = {node.inputs[1] for node in graph.mixtures}
+
+    def place(node: Node, matrices: tuple[Matrix, ...], gated: bool = False) -> list[Layout]:
+        if bits == 16 or node in routers:
+            return _as_stored(matrices, gated, codings or {} if bits == 16 else {})
+        outer = isinstance(node, EmbedNode) or node is graph.nodes[-1]
+        return [Layout(matrices, gated, _rotated(8 if outer else bits, matrices[0]))]
+
     plan: Plan = {}
-    matrices: tuple[Matrix, ...]
     for node in graph.nodes:
         if isinstance(node, EmbedNode):
-            matrices, gated = (node.table,), False
+            plan[node] = place(node, (node.table,))
         elif isinstance(node, LinearNode):
-            matrices, gated = node.matrices, node.gated
-        else:
-            continue
-        if bits == 16:
-            plan[node] = _as_stored(matrices, gated, codings or {})
-        else:
-            outer = isinstance(node, EmbedNode) or node is graph.nodes[-1]
-            plan[node] = [Layout(matrices, gated, _rotated(8 if outer else bits, matrices[0]))]
+            plan[node] = place(node, node.matrices, node.gated)
+        elif isinstance(node, ExpertsNode):
+            plan[node] = []
+            for gate, up, down in node.experts.each:
+                plan[node] += *place(node, (gate, up), True), *place(node, (down,))
     return plan
 
 
@@ -95,13 +109,18 @@ def _as_stored(
 ) -> list[Layout]:
     runs = itertools.groupby(matrices, lambda matrix: codings.get(f"{matrix.name}.weight", ()))
     parts = [Layout(tuple(run), gated, Format(*coding)) for coding, run in runs]
-    separable = not gated and all(matrix.outputs % PANEL == 0 for matrix in matrices)
+    separable = not gated and all(part.outputs % PANEL == 0 for part in parts[:-1])
     return parts if len(parts) == 1 or separable else [Layout(matrices, gated, Format())]
 
 
 def layouts(plan: Plan) -> list[Layout]:
     """In the order of use. A tied head has the embedding's layout, and so is packed once."""
     return list(dict.fromkeys(itertools.chain(*plan.values())))
+
+
+def linear_layouts(plan: Plan) -> list[Layout]:
+    """Those that an adapter has a place for."""
+    return layouts({node: own for node, own in plan.items() if isinstance(node, LinearNode)})
 
 
 def weight_bytes(plan: Plan) -> int:

@@ -42,7 +42,10 @@ class PackedWeights:
                     for first, codes in tensor.codes():
                         _pack_codes(codes, layout.format.bits, columns[first:], panels)
 
-    def bias(self, layout: Layout) -> NDArray[np.float32] | None:
+    def product(self, layout: Layout) -> "_kernels._Product":
+        return self.input_scales.get(layout), self.panels[layout], layout.format, self._bias(layout)
+
+    def _bias(self, layout: Layout) -> NDArray[np.float32] | None:
         if not any(matrix.bias for matrix in layout.matrices):
             return None
         bias = np.zeros(layout.shape[0] * PANEL, np.float32)
@@ -52,10 +55,12 @@ class PackedWeights:
         return bias
 
     def norm(self, norm: Norm | None) -> tuple[NDArray[np.float32], int, float] | None:
-        return (self.vector(f"{norm.name}.weight"), norm.size, norm.epsilon) if norm else None
+        if not norm:
+            return None
+        return self.vector(f"{norm.name}.weight", norm.offset), norm.size, norm.epsilon
 
-    def vector(self, name: str) -> NDArray[np.float32]:
-        values = self.tensors[name].floats()
+    def vector(self, name: str, offset: float = 0) -> NDArray[np.float32]:
+        values = self.tensors[name].floats() + np.float32(offset)
         return np.pad(values, (0, padded(len(values)) - len(values)))
 
 

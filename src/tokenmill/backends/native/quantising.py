@@ -6,63 +6,100 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.contract import BLOCK_SIZE, Span
-from tokenmill.backends.graph import Graph, Node, NormNode
+from tokenmill.backends.graph import ExpertsNode, Graph, LinearNode, Node
 from tokenmill.backends.native import _kernels
+from tokenmill.backends.native.caches import Caches
 from tokenmill.backends.native.layout import Format
 from tokenmill.backends.native.packing import PackedWeights, Words
-from tokenmill.backends.native.program import Buffer, Program, reads, scratch_cache
+from tokenmill.backends.native.program import Buffer, Program, fused_norm, reads, with_kernels
 
 _SAMPLED_PANELS = 32
+_LAYER_ROWS = 8  # In an expert's statistics, those of its layer count for so many rows.
+_Squares = NDArray[np.float64]
 
 
 def quantise(
     graph: Graph, weights: PackedWeights, machine: _kernels.Machine, sample: list[int]
 ) -> None:
     """Fills `weights`. If they are calibrated, the tokens of `sample` go through the model too."""
-    nodes = [node for node in graph.nodes if not isinstance(node, NormNode)]
+    nodes = with_kernels(graph.nodes, graph.nodes[-1:])
     last_reader = {x: node for node in nodes for x in reads(node)}
-    values: dict[Node, Buffer] = {}
-    done = set()
+    trial, done = _Trial(graph, machine, sample), set()
     for node in nodes:
         layouts = [layout for layout in weights.plan.get(node, []) if layout not in done]
         plan = {node: [replace(layout, format=Format()) for layout in layouts]}
         plain = PackedWeights(plan, weights.tensors)
         plain.pack(machine)
-        for layout, panels in zip(layouts, plain.panels.values(), strict=True):
+        seen = trial.run(node, plain) if weights.input_scales and node in last_reader else []
+        for index, (layout, panels) in enumerate(zip(layouts, plain.panels.values(), strict=True)):
             if (scales := weights.input_scales.get(layout)) is not None:
-                scales[:] = _input_scales(_seen_by(node, values, plain), panels)
-            machine.quantise(panels, scales, layout.format, weights.panels[layout])
-            done.add(layout)
-        if weights.input_scales and node in last_reader:
-            values[node] = _run(graph, node, values, plain, machine, sample)
-            values = {x: value for x, value in values.items() if last_reader[x] is not node}
+                scales[:] = _input_scales(seen[index], panels)
+            if layout.format.rotated:
+                machine.quantise(panels, scales, layout.format, weights.panels[layout])
+            else:
+                weights.panels[layout][:] = panels
+        done.update(layouts)
+        trial.values = {x: rows for x, rows in trial.values.items() if last_reader[x] is not node}
 
 
-def _run(
-    graph: Graph,
-    node: Node,
-    values: dict[Node, Buffer],
-    weights: PackedWeights,
-    machine: _kernels.Machine,
-    tokens: list[int],
-) -> Buffer:
-    rows, blocks = len(tokens), -(-len(tokens) // BLOCK_SIZE)
-    cache = scratch_cache(graph, blocks)
-    program = Program(
-        [node], reads(node), [node], machine=machine, weights=weights, cache=cache, rows=rows
-    )
-    for x, buffer in program.inputs.items():
-        buffer[:] = values[x]
-    program.run(rows, tokens, [Span(0, rows, list(range(blocks)))])
-    return program.buffers[node]
+class _Trial:
+    """A sample's way through the model."""
 
+    def __init__(self, graph: Graph, machine: _kernels.Machine, tokens: list[int]) -> None:
+        self._machine, self._tokens = machine, tokens
+        self._blocks = list(range(-(-len(tokens) // BLOCK_SIZE)))
+        self._caches = Caches.scratch(graph, len(self._blocks))
+        self.values: dict[Node, Buffer] = {}
 
-def _seen_by(node: Node, values: dict[Node, Buffer], weights: PackedWeights) -> NDArray[np.float64]:
-    """The mean square of each input of a linear node."""
-    squares = np.square(values[reads(node)[0]], dtype=np.float64)
-    if isinstance(x := node.inputs[0], NormNode) and (norm := weights.norm(x.norm)):
-        squares *= np.square(norm[0]) / (squares.mean(1, keepdims=True) + x.norm.epsilon)
-    return np.asarray(squares.mean(0))
+    def run(self, node: Node, weights: PackedWeights) -> list[_Squares]:
+        """Gives the mean square of each input, for each of the node's layouts."""
+        inputs = [self.values[x] for x in reads(node)]
+        program = self._replay(node, weights, inputs, len(self._tokens))
+        self.values[node] = program.buffers[node]
+        if isinstance(node, ExpertsNode):
+            return self._seen_by_experts(node, weights, program.routes[node])
+        if not isinstance(node, LinearNode):
+            return []
+        squares = np.square(inputs[0], dtype=np.float64)
+        if norm := weights.norm(fused_norm(node)):
+            squares *= np.square(norm[0]) / (squares.mean(1, keepdims=True) + norm[2])
+        return [squares.mean(0)]
+
+    def _seen_by_experts(
+        self, node: ExpertsNode, weights: PackedWeights, routes: NDArray[np.int32]
+    ) -> list[_Squares]:
+        counts = np.bincount(routes.ravel(), minlength=len(node.experts.each))
+        sums, rows = list[_Squares](), Node(node.width, ())
+        for index, layout in enumerate(weights.plan[node][::2]):
+            x = self.values[node.inputs[0]][(routes == index).any(1)]
+            gated = LinearNode(layout.outputs // 2, (rows,), layout.matrices, node.experts.gate)
+            weights.plan[gated] = [layout]
+            inner = self._replay(gated, weights, [x], len(x)).buffers[gated]
+            del weights.plan[gated]
+            sums += (np.square(values, dtype=np.float64).sum(0) for values in (x, inner))
+        layer = [sum(sums[part::2]) / routes.size for part in (0, 1)]
+        return [
+            (own + _LAYER_ROWS * layer[at % 2]) / (counts[at // 2] + _LAYER_ROWS)
+            for at, own in enumerate(sums)
+        ]
+
+    def _replay(
+        self, node: Node, weights: PackedWeights, inputs: list[Buffer], rows: int
+    ) -> Program:
+        program = Program(
+            [node],
+            reads(node),
+            [node],
+            machine=self._machine,
+            weights=weights,
+            caches=self._caches,
+            rows=rows,
+        )
+        for buffer, values in zip(program.inputs.values(), inputs, strict=True):
+            buffer[:] = values
+        if rows:
+            program.run(rows, self._tokens, [Span(0, rows, self._blocks)])
+        return program
 
 
 def _input_scales(activations: NDArray[np.float64], panels: Words) -> NDArray[np.float64]:

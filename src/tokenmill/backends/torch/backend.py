@@ -98,6 +98,7 @@ class TorchBackend:
             self.cache = self._hidden.new_empty(_cache_shape(graph, 0))
             self._drawn = torch.empty(0, device=where)
         self._all_logits: torch.Tensor | None = None
+        self.entry_bytes = 0
         self.block_bytes = self.cache.itemsize * math.prod(_cache_shape(graph, 1))
         self._queueing = threading.Lock()  # A graph's capture would take in another thread's work.
 
@@ -172,12 +173,12 @@ class TorchBackend:
         with on_stream(self._stream):
             return self._logits(rows).cpu().numpy()
 
-    def read_blocks(self, blocks: list[int]) -> Pages:
+    def read_blocks(self, blocks: list[int], recent: bool = False) -> Pages:
         """On the default stream, so that it does not wait for the step in flight."""
         pages = self.cache.transpose(0, 1)[blocks].reshape(len(blocks), -1)
         return pages.cpu().view(torch.uint8).numpy()
 
-    def write_blocks(self, blocks: list[int], pages: Pages) -> None:
+    def write_blocks(self, blocks: list[int], pages: Pages, recent: bool = False) -> None:
         """In turn with the steps, since one in flight may have a block's last owner in it."""
         cache = self.cache.transpose(0, 1)
         values = torch.from_numpy(pages).view(cache.dtype).view(len(blocks), *cache.shape[1:])

@@ -92,7 +92,7 @@ def attend(
     queries = qkv[:, : shape.heads * shape.head_dim].unflatten(
         1, (shape.kv_heads, -1, shape.head_dim)
     )
-    for position, length, blocks in step.spans:
+    for position, length, blocks, _ in step.spans:
         kv = cache[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)
         for at in range(position, position + length):
             end = at + 1 if shape.causal else position + length

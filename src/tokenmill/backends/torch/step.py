@@ -109,7 +109,7 @@ class StepWriter:
         row = partial = 0
         most = TILE_ROWS // self._group
         fair_share = max(SEGMENT, sum(span.position for span in spans) // _BUSY_TASKS)
-        for position, length, blocks in spans:
+        for position, length, blocks, _ in spans:
             end, table = position + length, len(tables)
             tables.fromlist(blocks)
             starts.append((position - row, table))

@@ -2,7 +2,7 @@
 
 import math
 
-from tokenmill.backends.contract import BLOCK_SIZE, Backend, Batch, Pick, Span
+from tokenmill.backends.contract import Backend, Batch, Pick, Span
 from tokenmill.cache.pool import BlockPool
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.drafter import Draft, Guess, agreeing
@@ -57,16 +57,16 @@ class ModelDrafter(SelfDrafter):
     It reads a prompt only once it is asked for a guess, and a step's worth at a time.
     """
 
-    def __init__(self, backend: Backend, max_rows: int, blocks: int, context: int) -> None:
+    def __init__(self, backend: Backend, max_rows: int, pool: BlockPool, context: int) -> None:
         super().__init__(backend, max_rows)
-        self._pool, self._context = BlockPool(blocks), context
+        self._pool, self._context = pool, context
         self._twins: dict[Sequence, Sequence] = {}  # Each shares its original's list of tokens.
         self._read: dict[Sequence, list[int]] = {}  # Tokens whose KV follows the computed ones.
 
     def forget(self, sequence: Sequence) -> None:
         if twin := self._twins.pop(sequence, None):
             self._keep(twin)
-            self._pool.release(twin.blocks)
+            twin.release(self._pool)
             del self._read[twin]
 
     def _span(self, draft: Draft, room: int) -> Span | None:
@@ -75,15 +75,17 @@ class ModelDrafter(SelfDrafter):
             return None
         if not (twin := self._twins.get(sequence)):
             twin = self._twins[sequence] = Sequence(sequence.rank, sequence.tokens, sequence.root)
-            twin.blocks, self._read[twin] = self._pool.lookup(twin.reusable_keys()), []
-            twin.computed = len(twin.blocks) * BLOCK_SIZE
-            self._pool.hold(twin.blocks)
+            twin.prompt, self._read[twin] = sequence.prompt, []
+            twin.resume(*self._pool.find(twin.reusable_keys()), self._pool)
         if not guessed:
             self._keep(twin)
-        if not twin.reserve(len(guessed), self._pool):
-            return None
         span = _unread(twin, draft)
         span = span._replace(length=min(span.length, room))
+        end = span.position + span.length
+        if not (
+            twin.reserve(len(guessed), self._pool) and twin.cover(span.position, end, self._pool)
+        ):
+            return None
         self._read[twin] += guessed[-1:] or twin.tokens[twin.computed : twin.computed + span.length]
         return span
 
@@ -95,5 +97,5 @@ class ModelDrafter(SelfDrafter):
 
 def _unread(sequence: Sequence, draft: Draft) -> Span:
     if draft.guesses:
-        return Span(len(sequence.tokens) + len(draft.guesses) - 1, 1, sequence.blocks)
-    return Span(sequence.computed, sequence.gap, sequence.blocks)
+        return sequence.span(len(sequence.tokens) + len(draft.guesses) - 1, 1)
+    return sequence.span(sequence.computed, sequence.gap)

@@ -1,0 +1,285 @@
+// A program built from Python. Every size and index is checked on the way in.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+
+namespace nb = nanobind;
+
+namespace tokenmill {
+namespace {
+
+template <class T, nb::ssize_t... Shape>
+using Array = nb::ndarray<T, nb::shape<Shape...>, nb::c_contig, nb::device::cpu>;
+using Buffer = Array<float, -1, -1>;
+using Vector = Array<float, -1>;
+using Packed = Array<Pair, -1, -1, kPanel>;
+using ReadPacked = Array<const Pair, -1, -1, kPanel>;
+using Scales = std::optional<Array<const float, -1>>;
+using CodingArgument = std::tuple<int, int, bool>;
+using Cache = Array<Pair, -1, -1, -1, 2, kSlab, -1>;
+using NormArgument = std::optional<std::tuple<Vector, int, float>>;  // Weight, size, epsilon.
+using Product = std::tuple<Scales, ReadPacked, CodingArgument, std::optional<Vector>>;  // And bias.
+using HeadArgument = std::tuple<std::array<int, 6>, float, float>;
+using SpanArgument = std::tuple<int, int, std::vector<int>, std::map<size_t, int>>;
+
+size_t padded(size_t width) { return (width + kPanel - 1) / kPanel * kPanel; }
+
+// The coding of panels with `lines` lines for `depth` inputs.
+Coding read_coding(const CodingArgument& argument, size_t depth, size_t lines) {
+  Coding coding{get<0>(argument), get<1>(argument), get<2>(argument)};
+  if (coding.bits == 16) {
+    require(lines * 2 == depth, "the weights have the wrong shape");
+    return {};
+  }
+  require((coding.bits == 4 || coding.bits == 8) && coding.group > 0 && coding.group <= kMaxGroup &&
+              coding.group % (coding.rotated ? kRotation : kPanel) == 0,
+          "unusable coding");
+  require(lines == (depth + coding.group - 1) / coding.group * group_lines(coding),
+          "the weights have the wrong shape");
+  return coding;
+}
+
+// Keeps alive the arrays that are pointed into.
+struct Keeper {
+  std::vector<nb::ndarray<nb::ro>> arrays;
+
+  template <class A>
+  auto* keep(const A& array) {
+    arrays.emplace_back(array);
+    return array.data();
+  }
+};
+
+using Shape = std::pair<size_t, size_t>;  // Of a Linear: its depth and its panels.
+
+struct BoundAdapter : Keeper {
+  Adapter changes;
+  std::vector<Shape> shapes;
+
+  explicit BoundAdapter(uint16_t linears) : changes(linears), shapes(linears) {}
+
+  void set(size_t number, const ReadPacked& down, const ReadPacked& up,
+           const Array<const int, -1>& starts) {
+    int ranks = int(down.shape(0)) * kPanel, window = int(up.shape(1)) * 2;
+    require(down.shape(0) <= kMaxRanks / kPanel && window > 0 && size_t(window) == padded(window) &&
+                starts.size() == up.shape(0),
+            "an adapter has the wrong shape");
+    for (size_t i = 0; i < starts.size(); i++) {
+      require(starts(i) >= 0 && starts(i) <= ranks - window, "a window is outside the ranks");
+    }
+    changes.at(number) = {keep(down), ranks, keep(up), window, keep(starts)};
+    shapes[number] = {down.shape(1) * 2, up.shape(0)};
+  }
+};
+
+struct BoundProgram : Program, Keeper {
+  using Program::Program;
+  std::vector<std::pair<size_t, Shape>> linears;  // Their numbers and shapes.
+  std::vector<std::vector<DeltaHead>> delta_heads;
+
+  float* rows(const Buffer& buffer, size_t width) {
+    require(buffer.shape(0) >= size_t(max_rows()) && buffer.shape(1) == width && width > 0 &&
+                width == padded(width),
+            "a buffer has the wrong shape");
+    return keep(buffer);
+  }
+
+  Norm norm(const NormArgument& argument, size_t width) {
+    if (!argument) return {};
+    auto& [weight, size, epsilon] = *argument;
+    require(weight.size() == width && size > 0 && padded(size) == width,
+            "a norm has the wrong size");
+    return {keep(weight), size, epsilon};
+  }
+
+  Weights weights(const ReadPacked& packed, const CodingArgument& coding, size_t depth) {
+    return {keep(packed), int(packed.shape(0)), packed.shape(1) * kPanel,
+            read_coding(coding, depth, packed.shape(1))};
+  }
+
+  void embed(const ReadPacked& table, const CodingArgument& coding, uint32_t size,
+             const Buffer& output, Index index, uint16_t offset, bool adds, float scale) {
+    int width = int(padded(size));
+    add(Embed{weights(table, coding, width), int(size), rows(output, width), width, index, offset,
+              adds, scale});
+  }
+
+  void normalise(const Buffer& input, const NormArgument& argument,
+                 const std::optional<Vector>& bias, const Buffer& output, bool adds) {
+    size_t width = input.shape(1);
+    require(argument && (!bias || (bias->size() == width && !adds)), "a norm has the wrong size");
+    add(Normalise{rows(input, width), norm(argument, width), bias ? keep(*bias) : nullptr,
+                  rows(output, width), int(width), adds});
+  }
+
+  // It has no buffers yet, and its width is that of its own results.
+  Linear product(const Product& product, size_t depth, Epilogue epilogue) {
+    auto& [input_scales, packed, coding, bias] = product;
+    size_t columns = packed.shape(0) * kPanel, parts = 1 + is_gate(epilogue);
+    require(columns > 0 && packed.shape(0) % parts == 0, "the weights have the wrong shape");
+    require(!bias || bias->size() == columns, "a bias has the wrong size");
+    require(!input_scales || input_scales->size() == depth, "the scales have the wrong size");
+    return {nullptr,
+            int(depth),
+            {},
+            input_scales ? keep(*input_scales) : nullptr,
+            weights(packed, coding, depth),
+            bias ? keep(*bias) : nullptr,
+            epilogue,
+            nullptr,
+            int(columns / parts),
+            nullptr};
+  }
+
+  // The results go to the output's columns from `first_column` on.
+  void linear(const Buffer& input, const NormArgument& input_norm, const Product& argument,
+              Epilogue epilogue, const Buffer& output, uint32_t first_column,
+              const Vector& operands, uint16_t number, float scale, float cap) {
+    size_t depth = input.shape(1), width = output.shape(1);
+    Linear op = product(argument, depth, epilogue);
+    require(size_t{first_column} + op.width <= width, "a buffer has the wrong shape");
+    require(operands.size() >= (max_rows() + kPanel) * (depth + kMaxGroup), "too few operands");
+    op.input = rows(input, depth), op.norm = norm(input_norm, depth), op.operands = keep(operands);
+    op.output = rows(output, width) + first_column, op.width = int(width);
+    op.scale = scale, op.cap = cap;
+    add(op, number);
+    linears.push_back({number, {depth, op.weights.panels}});
+  }
+
+  void experts(const Buffer& input, const Buffer& scores, Weighting weighting, Epilogue gate,
+               const std::vector<std::pair<Product, Product>>& each,
+               const Array<int, -1, -1>& routes, const Buffer& output) {
+    size_t width = input.shape(1), chosen = routes.shape(1);
+    require(routes.shape(0) >= size_t(max_rows()) && chosen > 0 && chosen <= each.size(),
+            "the routes have the wrong shape");
+    Experts op{rows(input, width),
+               rows(scores, padded(each.size())),
+               rows(output, width),
+               keep(routes),
+               int(chosen),
+               weighting,
+               {}};
+    for (auto& [first, second] : each) {
+      Linear inner = product(first, width, gate),
+             down = product(second, inner.width, Epilogue::store);
+      op.each.push_back({inner, down});
+      require(size_t(down.width) == width && inner.width == op.each[0][0].width,
+              "the weights have the wrong shape");
+    }
+    add(std::move(op));
+  }
+
+  // `from` is an `ops.Attention`.
+  void attention(const Buffer& qkv, nb::handle from, const NormArgument& query_norm,
+                 const NormArgument& key_norm, const std::optional<Vector>& sinks,
+                 const Cache& cache, bool recent, int bits, size_t layer, const Buffer& output) {
+    auto read = [&]<class T>(const char* name, T otherwise) {
+      return nb::cast<std::optional<T>>(from.attr(name)).value_or(otherwise);
+    };
+    int heads = read("heads", uint16_t{}), head_dim = read("head_dim", 0),
+        window = read("window", 0);
+    int kv_heads = int(cache.shape(2)), padded_dim = int(padded(head_dim));
+    bool causal = read("causal", true), gated = read("gated", false);
+    Rotary rotary{};
+    if (nb::object given = from.attr("rotary"); !given.is_none()) {
+      rotary = {nb::cast<std::vector<float>>(given.attr("frequencies")),
+                nb::cast<float>(given.attr("scale"))};
+    }
+    require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "unusable head_dim");
+    require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 &&
+                heads / kv_heads <= kMaxQueryRows && (!sinks || sinks->size() == size_t(heads)),
+            "unusable head counts");
+    require(window ? window > 0 && causal : !recent, "unusable window");
+    size_t page = page_words(padded_dim, bits);
+    require((bits == 8 || bits == 16) && layer < cache.shape(1) && cache.shape(5) == page,
+            "the cache has the wrong shape");
+    require(rotary.frequencies.size() * 2 <= size_t(head_dim), "the rotary has the wrong size");
+    int qkv_width = int(padded((heads * (1 + gated) + 2 * kv_heads) * head_dim));
+    int width = int(padded(heads * head_dim));
+    add(Attention{rows(qkv, qkv_width),
+                  qkv_width,
+                  heads,
+                  kv_heads,
+                  head_dim,
+                  padded_dim,
+                  norm(query_norm, padded_dim),
+                  norm(key_norm, padded_dim),
+                  nullptr,
+                  keep(cache) + layer * cache.stride(1),
+                  size_t(cache.stride(0)),
+                  bits,
+                  rows(output, width),
+                  width,
+                  causal,
+                  0,
+                  window,
+                  recent,
+                  read("scale", 0.f),
+                  read("cap", 0.f),
+                  sinks ? keep(*sinks) : nullptr,
+                  gated},
+        rotary, int(cache.shape(0)) * kSlab);
+  }
+
+  void delta(const Buffer& input, int key_dim, const std::vector<HeadArgument>& heads,
+             const Array<const float, -1, -1, 3, -1>& taps, const NormArgument& argument,
+             const std::optional<Array<float, -1, -1, -1, -1>>& entries, size_t layer,
+             const Buffer& output) {
+    int value_dim = argument ? get<1>(*argument) : 0, dim = int(taps.shape(3)),
+        input_width = int(input.shape(1));
+    require(std::min(key_dim, value_dim) > 0 && std::max(key_dim, value_dim) <= dim &&
+                dim <= kMaxDeltaDim && dim % (2 * kPanel) == 0 && taps.shape(0) == heads.size() &&
+                taps.shape(1) > 0 && taps.shape(1) <= kMaxTaps,
+            "a delta net has the wrong shape");
+    require(!entries || (layer < entries->shape(1) && entries->shape(2) == heads.size() &&
+                         entries->shape(3) == size_t(delta_floats(dim))),
+            "the cache has the wrong shape");
+    auto& kept = delta_heads.emplace_back();
+    for (auto& [at, rate, bias] : heads) {
+      for (int i = 0; i < 6; i++) {
+        int size = i < 2 ? key_dim : i < 4 ? value_dim : 1;
+        require(at[i] >= 0 && at[i] <= input_width - size, "a column is outside the inputs");
+      }
+      kept.push_back({at[0], at[1], at[2], at[3], at[4], at[5], rate, bias});
+    }
+    int width = int(padded(heads.size() * value_dim));
+    add(Delta{rows(input, input_width), input_width, kept.data(), int(heads.size()), key_dim,
+              value_dim, dim, keep(taps), int(taps.shape(1)), norm(argument, padded(value_dim)),
+              entries ? keep(*entries) + layer * entries->stride(1) : nullptr,
+              entries ? size_t(entries->stride(0)) : 0, rows(output, width), width},
+        entries ? int(entries->shape(0)) : 0);
+  }
+
+  void run_step(int count, std::vector<int> tokens, std::vector<SpanArgument> spans,
+                std::vector<int> types,
+                const std::vector<std::tuple<int, int, BoundAdapter*>>& adapted) {
+    Step step{count, std::move(tokens), {}, std::move(types)};
+    for (auto& [at, n, blocks, entries] : spans) {
+      std::vector<int> recent(blocks.size(), -1);
+      for (auto [index, entry] : entries) recent.at(index) = entry;
+      step.spans.push_back({at, n, std::move(blocks), std::move(recent)});
+    }
+    for (auto [row, n, adapter] : adapted) {
+      for (auto [number, shape] : linears) {
+        require(adapter && (!adapter->changes.at(number).down || adapter->shapes[number] == shape),
+                "an adapter has the wrong shape");
+      }
+      step.adapted.push_back({row, n, adapter ? &adapter->changes : nullptr});
+    }
+    nb::gil_scoped_release released;
+    run(step);
+  }
+};
+
+}  // namespace
+}  // namespace tokenmill

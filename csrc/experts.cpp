@@ -1,0 +1,101 @@
+#include "experts.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tokenmill {
+namespace {
+
+float* at_least(std::vector<float>& buffer, size_t size) {
+  buffer.resize(std::max(buffer.size(), size));
+  return buffer.data();
+}
+
+}  // namespace
+
+void Dispatch::run(Machine machine, const Experts& op, int rows) {
+  uses_.resize(size_t(rows) * op.chosen);
+  machine.pool.run(rows, [&](int row) { route(op, row); });
+  int slots = group(op, machine.kernels.tile_rows);
+  multiply(machine, op, 0, slots);
+  multiply(machine, op, 1, slots);
+  size_t width = op.each[0][0].depth;
+  machine.pool.run(rows, [&](int row) {
+    float* out = op.output + row * width;
+    for (int k = 0; k < op.chosen; k++) {
+      auto [band, place, weight] = uses_[row * op.chosen + k];
+      const float* result = &results_[1][(bands_[band].slot + place) * width];
+      for (size_t i = 0; i < width; i++) out[i] += weight * result[i];
+    }
+  });
+}
+
+// Scores that are not finite give some routes, and weights that are not finite either.
+void Dispatch::route(const Experts& op, int row) {
+  int count = int(op.each.size()), *best = op.routes + row * op.chosen;
+  const float* scores = op.scores + size_t(row) * ceil_div(count, kPanel) * kPanel;
+  for (int expert = 0; expert < count; expert++) {
+    int k = std::min(expert, op.chosen);
+    for (; k > 0 && scores[expert] > scores[best[k - 1]]; k--) {
+      if (k < op.chosen) best[k] = best[k - 1];
+    }
+    if (k < op.chosen) best[k] = expert;
+  }
+  auto term = [&](int expert) { return std::exp(scores[expert] - scores[best[0]]); };
+  float sum = 0;
+  for (int i = 0; i < (op.weighting == Weighting::all ? count : op.chosen); i++) {
+    sum += term(op.weighting == Weighting::all ? i : best[i]);
+  }
+  for (int k = 0; k < op.chosen; k++) {
+    uses_[row * op.chosen + k].weight = op.weighting == Weighting::sigmoid
+                                            ? 1 / (1 + std::exp(-scores[best[k]]))
+                                            : term(best[k]) / sum;
+  }
+}
+
+// Gives each use its place, and returns the count of slots.
+int Dispatch::group(const Experts& op, int tile_rows) {
+  std::vector<int> counts(op.each.size()), open(op.each.size());
+  for (size_t i = 0; i < uses_.size(); i++) counts[op.routes[i]]++;
+  bands_.clear();
+  int slots = 0;
+  for (int expert = 0; expert < int(counts.size()); expert++) {
+    open[expert] = int(bands_.size());
+    for (int left = counts[expert]; left > 0; left -= kMaxLinearRows) {
+      bands_.push_back({expert, slots, 0});
+      slots += ceil_div(std::min(left, kMaxLinearRows), tile_rows) * tile_rows;
+    }
+  }
+  for (size_t i = 0; i < uses_.size(); i++) {
+    int& band = open[op.routes[i]];
+    if (bands_[band].count == kMaxLinearRows) band++;
+    uses_[i].band = band, uses_[i].place = bands_[band].count++;
+  }
+  return slots;
+}
+
+void Dispatch::multiply(Machine machine, const Experts& op, int stage, int slots) {
+  const Linear& shape = op.each[0][stage];
+  size_t stride = shape.depth + kMaxGroup, width = shape.width;
+  float* operands = at_least(operands_, (slots + kPanel) * stride);
+  float* results = at_least(results_[stage], slots * width);
+  auto linear = [&](const Band& band) {
+    Linear one = op.each[band.expert][stage];
+    one.input = stage ? results_[0].data() : op.input;
+    one.operands = operands + band.slot * stride, one.output = results + band.slot * width;
+    return one;
+  };
+  const Kernels& kernels = machine.kernels;
+  machine.pool.run(uses_.size(), [&](int i) {
+    const Band& band = bands_[uses_[i].band];
+    int place = uses_[i].place;
+    kernels.prepare(linear(band), place, stage ? band.slot + place : i / op.chosen);
+  });
+  int groups = kernels.linear_groups(shape);
+  machine.pool.run(bands_.size() * groups, [&](int i) {
+    const Band& band = bands_[i / groups];
+    kernels.linear(linear(band), 0, band.count, i % groups);
+  });
+}
+
+}  // namespace tokenmill

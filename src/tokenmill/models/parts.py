@@ -1,0 +1,144 @@
+"""A decoder's parts, under the names and settings that Llama and its relatives share."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenmill.backends.ops import Attention, Expert, Experts, Gate, Matrix, Norm
+from tokenmill.models.config import Config, unsupported
+from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Mixer, Mixture
+from tokenmill.models.rope import read_rope
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+_GATES: Mapping[str, Gate] = {"silu": "swiglu", "gelu_pytorch_tanh": "geglu"}
+# Found in the configs of relatives that keep one of our model types.
+_OTHER_FEATURES = (
+    "attention_chunk_size",
+    "attention_multiplier",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "embedding_multiplier",
+    "final_logit_softcapping",
+    "logits_scaling",
+    "residual_multiplier",
+)
+
+
+@dataclass
+class Parts:
+    config: Config
+    prefix: str = "model"
+    norm_offset: float = 0.0
+    honours: Collection[str] = ()  # Of the other features.
+
+    def __post_init__(self) -> None:
+        config = self.config
+        self.hidden, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.layers = range(config.size("num_hidden_layers", most=1024))
+        self.kv_heads = config.size("num_key_value_heads", self.heads)
+        self.head_dim = config.size("head_dim", self.hidden // self.heads, most=4096)
+        if self.heads % self.kv_heads or self.head_dim % 2:
+            raise unsupported(
+                f"{self.heads} heads on {self.kv_heads} KV heads with a head_dim of {self.head_dim}"
+            )
+        config.require("is_causal", True)
+        config.require("use_bidirectional_attention", False)
+        for name in _OTHER_FEATURES:
+            if name not in self.honours:
+                config.require(name, None)
+        self.rotary, self.context = read_rope(config, self.head_dim)
+        self.gate = config.choice("hidden_act", "silu", _GATES)
+
+    def name(self, layer: int, part: str) -> str:
+        return f"{self.prefix}.layers.{layer}.{part}"
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        epsilon = self.config.number("rms_norm_eps", 1e-6)
+        return Norm(name, size or self.hidden, epsilon, offset=self.norm_offset)
+
+    def is_of_kind(self, layer: int, kind: str, otherwise: bool) -> bool:
+        """As `layer_types` says, if it is there. The other layers must have full attention."""
+        if not (kinds := self.config.items("layer_types")):
+            return otherwise
+        if len(kinds) <= layer:
+            raise unsupported("layer_types with fewer entries than layers")
+        if kinds[layer] not in (FULL, kind):
+            raise unsupported(f"layer_types of {kinds[layer]!r}", (FULL, kind))
+        return bool(kinds[layer] == kind)
+
+    def window(self, layer: int, slides: bool = True) -> int | None:
+        """One that holds the whole context is none."""
+        if not self.is_of_kind(layer, SLIDING, slides):
+            return None
+        window = self.config.size("sliding_window", self.context)
+        return window if window < self.context else None
+
+    def attention(
+        self,
+        layer: int,
+        *,
+        bias: bool = False,
+        output_bias: bool | None = None,
+        qk_norm: bool = False,
+        rotates: bool = True,
+        window: int | None = None,
+        gated: bool = False,
+    ) -> Mixer:
+        name, hidden, dim = self.name(layer, "self_attn"), self.hidden, self.head_dim
+        attention = Attention(
+            self.heads,
+            self.kv_heads,
+            dim,
+            self.rotary if rotates else None,
+            self.norm(f"{name}.q_norm", dim) if qk_norm else None,
+            self.norm(f"{name}.k_norm", dim) if qk_norm else None,
+            window=window,
+            gated=gated,
+        )
+        heads = {"q": self.heads * (1 + gated), "k": self.kv_heads, "v": self.kv_heads}
+        inputs = tuple(Matrix(f"{name}.{x}_proj", n * dim, hidden, bias) for x, n in heads.items())
+        bias = bias if output_bias is None else output_bias
+        return Mixer(inputs, attention, Matrix(f"{name}.o_proj", hidden, self.heads * dim, bias))
+
+    def expert(
+        self,
+        name: str,
+        size: str = "intermediate_size",
+        bias: bool = False,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Expert:
+        inner = self.config.size(size)
+        gate, up = (Matrix(f"{name}.{part}", inner, self.hidden, bias) for part in names[:2])
+        return Expert(gate, up, Matrix(f"{name}.{names[2]}", self.hidden, inner, bias))
+
+    def mlp(self, layer: int, bias: bool = False) -> GatedMlp:
+        gate, up, down = self.expert(self.name(layer, "mlp"), bias=bias)
+        return GatedMlp((gate, up), self.gate, down)
+
+    def routed(
+        self,
+        router: str,
+        expert: Callable[[int], Expert],
+        weighting: Literal["all", "chosen"] = "chosen",
+    ) -> tuple[Matrix, Experts]:
+        count = self.config.size("num_local_experts", self.config.get("num_experts"), most=1024)
+        chosen = self.config.size("num_experts_per_tok", most=min(count, 32))
+        experts = Experts(tuple(map(expert, range(count))), chosen, weighting, self.gate)
+        return Matrix(router, count, self.hidden), experts
+
+    def decoder(
+        self, mixer: Callable[[int], Mixer], mlp: Callable[[int], GatedMlp | Mixture]
+    ) -> Decoder:
+        branches = [
+            Branch(self.norm(self.name(layer, norm)), body(layer))
+            for layer in self.layers
+            for norm, body in (("input_layernorm", mixer), ("post_attention_layernorm", mlp))
+        ]
+        return self.around(branches)
+
+    def around(self, branches: list[Branch]) -> Decoder:
+        table = Matrix(f"{self.prefix}.embed_tokens", self.config.size("vocab_size"), self.hidden)
+        tied = self.config.get("tie_word_embeddings")
+        head = table if tied else Matrix("lm_head", table.outputs, self.hidden)
+        return Decoder(table, branches, self.norm(f"{self.prefix}.norm"), head, self.context)

@@ -1,0 +1,29 @@
+"""Phi-3 and Phi-4-mini: Llama with its side-by-side matrices stored as one."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from tokenmill.backends.ops import Matrix
+from tokenmill.models.config import Config
+from tokenmill.models.decoder import Decoder, GatedMlp, Mixer
+from tokenmill.models.parts import Parts
+
+Body = TypeVar("Body", Mixer, GatedMlp)
+
+
+def phi3(config: Config) -> Decoder:
+    config = config.with_defaults(
+        max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
+    )
+    if (rope := config.part("rope_scaling")).get("type") in ("su", "yarn"):  # Its earlier names.
+        config = Config(config.values | {"rope_scaling": rope.values | {"type": "longrope"}})
+    parts = Parts(config)
+
+    def joined(body: Body, layer: int, part: str) -> Body:
+        outputs = sum(matrix.outputs for matrix in body.inputs)
+        return replace(body, inputs=(Matrix(parts.name(layer, part), outputs, parts.hidden),))
+
+    return parts.decoder(
+        lambda i: joined(parts.attention(i, window=parts.window(i)), i, "self_attn.qkv_proj"),
+        lambda i: joined(parts.mlp(i), i, "mlp.gate_up_proj"),
+    )

@@ -1,0 +1,111 @@
+"""Settings for `save_tiny`: each architecture, and each switch that published checkpoints use."""
+
+import torch
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, "factor": 4.0} | settings}
+
+
+def longrope(half, **settings):
+    factors = {
+        "short_factor": [1 + i / 8 for i in range(half)],
+        "long_factor": [2.0 + i for i in range(half)],
+    }
+    return {"rope_parameters": {"rope_type": "longrope", "rope_theta": 5000.0} | factors | settings}
+
+
+ORIGINAL = {"original_max_position_embeddings": 256}
+WINDOW = {"sliding_window": 37}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 44, "num_experts": 5}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 58}
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 36,
+}
+GEMMA = WINDOW | {"query_pre_attn_scalar": 40, "num_hidden_layers": 3}
+GEMMA3 = GEMMA | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+GEMMA3_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 50_000.0, "factor": 8.0},
+}
+MROPE = {"mrope_section": [1, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+
+CASES = {
+    "llama": {},
+    "llama, biases": {"attention_bias": True, "mlp_bias": True},
+    "llama, tied, no GQA": {"tie_word_embeddings": True, "num_key_value_heads": 6},
+    "llama, one KV head of 128": {"num_key_value_heads": 1, "head_dim": 128},
+    "llama, float16, shards": {"dtype": torch.float16, "shard": "60KB"},
+    "llama, float32": {"dtype": torch.float32},
+    "llama, linear": rope("linear"),
+    "llama, llama3": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
+    "llama, yarn": rope("yarn", **ORIGINAL),
+    "llama, tuned yarn": rope(
+        "yarn", beta_fast=8.0, mscale=2.0, mscale_all_dim=0.5, truncate=False, **ORIGINAL
+    ),
+    "mistral": {"kind": "mistral"},
+    "mistral, window": {"kind": "mistral", **WINDOW},
+    "mixtral": {"kind": "mixtral", "num_local_experts": 4},
+    "qwen2": {"kind": "qwen2"},
+    "qwen2, window": {
+        "kind": "qwen2",
+        "use_sliding_window": True,
+        "max_window_layers": 1,
+        **WINDOW,
+    },
+    "qwen2_moe": {"kind": "qwen2_moe", **SHARED},
+    "qwen3": {"kind": "qwen3"},
+    "qwen3_moe": {"kind": "qwen3_moe", "norm_topk_prob": True, **EXPERTS},
+    "qwen3_moe, a dense layer": {"kind": "qwen3_moe", "mlp_only_layers": [0], **EXPERTS},
+    "qwen3_next": {"kind": "qwen3_next", **DELTA, **SHARED},
+    "qwen3_5": {"kind": "qwen3_5_text", **DELTA},
+    "qwen3_5, tied, mrope": {
+        "kind": "qwen3_5_text",
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5000.0} | MROPE,
+        **DELTA | {"linear_num_value_heads": 2, "linear_key_head_dim": 128},
+    },
+    "qwen3_5_moe": {"kind": "qwen3_5_moe_text", **DELTA, **SHARED},
+    "gemma2": {
+        "kind": "gemma2",
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 4.0,
+        **GEMMA,
+    },
+    "gemma3": {"kind": "gemma3_text", "rope_parameters": GEMMA3_ROPES, **GEMMA3},
+    "gpt_oss": {
+        "kind": "gpt_oss",
+        "num_local_experts": 6,
+        **rope("yarn", truncate=False, **ORIGINAL),
+        **WINDOW,
+    },
+    "gpt2": {"kind": "gpt2"},
+    "gpt2, scaled by layer": {
+        "kind": "gpt2",
+        "scale_attn_by_inverse_layer_idx": True,
+        "n_inner": 90,
+    },
+    "granite": {
+        "kind": "granite",
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+    },
+    "phi3, window": {"kind": "phi3", **WINDOW},
+    "phi4, longrope": {
+        "kind": "phi3",
+        "hidden_size": 96,
+        "head_dim": 16,
+        "tie_word_embeddings": True,
+        **ORIGINAL,
+        **longrope(6, partial_rotary_factor=0.75),
+    },
+    "smollm3": {"kind": "smollm3", "num_hidden_layers": 4},
+}

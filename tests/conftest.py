@@ -34,6 +34,7 @@ def pytest_ignore_collect(collection_path, config):
         "architectures",
         "beams",
         "devices",
+        "families",
         "grammars",
         "images",
         "kernels",

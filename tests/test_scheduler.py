@@ -11,14 +11,16 @@ from hypothesis import strategies as st
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.cache.keys import root_key
-from tokenmill.cache.pool import BlockPool
+from tokenmill.cache.recent import Reach
+from tokenmill.cache.sizes import CacheSizes
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 
 
 class World:
-    def __init__(self, blocks=64, budget=64, max_running=8):
-        self.scheduler = Scheduler(BlockPool(blocks), budget, max_running)
+    def __init__(self, blocks=64, budget=64, max_running=8, reach=None):
+        sizes = CacheSizes(0, 1, Reach(*reach, budget) if reach else None)
+        self.scheduler = Scheduler(sizes.pool(blocks), budget, max_running)
         self.budget = budget
         self.slots = {}
         self.goals = {}  # The open sequences, with the length at which each ends.
@@ -29,6 +31,7 @@ class World:
         room = self.scheduler.pool.size * BLOCK_SIZE
         rank = Rank(priority, next(self.arrivals))
         sequence = Sequence(rank, list(tokens)[: room - 1], root_key("model", salt))
+        sequence.prompt = len(sequence.tokens)
         self.goals[sequence] = min(len(sequence.tokens) + output, room)
         self.forks[sequence] = n
         self.scheduler.add(sequence)
@@ -41,14 +44,20 @@ class World:
     def step(self):
         plan = self.scheduler.schedule()
         assert 0 < sum(plan.counts.values()) <= self.budget
-        for source, target in plan.copies:
+        for source, target in [*plan.copies, *((~a, ~b) for a, b in plan.recent_copies)]:
             for slot in range(BLOCK_SIZE):
                 self.slots[target, slot] = self.slots.get((source, slot))
         for sequence, count in plan.counts.items():
             assert 0 < count <= sequence.gap
-            self.slots.update(fingerprints(sequence, count)[sequence.computed :])
+            self.slots.update(fingerprints(sequence, count, sequence.computed))
         for sequence, count in plan.counts.items():
             assert all(self.slots[slot] == mark for slot, mark in fingerprints(sequence, count))
+            if recent := self.scheduler.pool.recent:
+                start, reach = sequence.computed, recent.reach
+                assert {*reach.read(start), *reach.written(start, start + count)} <= {
+                    *sequence.recent
+                }
+                assert len(sequence.recent) <= reach.most
             sequence.advance(count, self.scheduler.pool)
             if not sequence.gap:
                 self.sample(sequence)
@@ -71,6 +80,9 @@ class World:
         held = [block for sequence in scheduler.running for block in sequence.blocks]
         assert all(pool.holders(block) == held.count(block) for block in range(pool.size))
         assert pool.free == pool.size - len(set(held))
+        if pool := pool.recent:
+            held = [entry for one in scheduler.running for entry in one.recent.values()]
+            assert all(pool.holders(entry) == held.count(entry) for entry in range(pool.size))
 
     def finish(self):
         for _ in range(10_000):
@@ -80,12 +92,16 @@ class World:
         raise AssertionError("a sequence starved")
 
 
-def fingerprints(sequence, count):
+def fingerprints(sequence, count, start=0):
+    """Of its slots in blocks, and in recent entries, whose numbers are inverted."""
     tokens = sequence.tokens[: sequence.computed + count]
     marks = itertools.accumulate(tokens, lambda *pair: hash(pair), initial=hash(sequence.root))
+    tables = dict(enumerate(sequence.blocks)), {i: ~entry for i, entry in sequence.recent.items()}
     return [
-        ((sequence.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE), mark)
-        for at, mark in enumerate(list(marks)[1:])
+        ((table[at // BLOCK_SIZE], at % BLOCK_SIZE), mark)
+        for at, mark in enumerate(list(marks)[1 + start :], start)
+        for table in tables
+        if at // BLOCK_SIZE in table
     ]
 
 
@@ -111,10 +127,11 @@ ACTION = st.one_of(ARRIVAL, st.tuples(st.sampled_from(["step", "abort"]), st.int
     st.integers(1, 12),
     st.integers(1, 80),
     st.integers(1, 8),
+    st.sampled_from([None, None, (0, 1), (20, 1), (32, 1), (16, 3)]),
     st.lists(ACTION, min_size=4, max_size=25),
 )
-def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, actions):
-    world = World(blocks, budget, max_running)
+def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, reach, actions):
+    world = World(blocks, budget, max_running, reach)
     for action in actions:
         match action:
             case ("step", times):

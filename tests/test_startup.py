@@ -93,11 +93,8 @@ def test_a_cut_off_weight_file(folder, keep):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        (
-            {"rope_scaling": {"type": "linear", "factor": 2.0, "mrope_section": [1]}},
-            "mrope_section",
-        ),
-        ({"sliding_window": 64}, "sliding_window"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0, "alpha": 1}}, "alpha"),
+        ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"hidden_size": -1}, "hidden_size"),
         ({"num_key_value_heads": 4}, "KV heads"),

@@ -10,6 +10,7 @@ from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Mixer, Mixture
 from tokenmill.models.rope import read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+PARTIAL = "partial_rotary_factor"
 _GATES: Mapping[str, Gate] = {"silu": "swiglu", "gelu_pytorch_tanh": "geglu"}
 # Found in the configs of relatives that keep one of our model types.
 _OTHER_FEATURES = (
@@ -30,7 +31,7 @@ class Parts:
     config: Config
     prefix: str = "model"
     norm_offset: float = 0.0
-    honours: Collection[str] = ()  # Of the other features.
+    honours: Collection[str] = ()  # Of the other features, and a partial rotary.
 
     def __post_init__(self) -> None:
         config = self.config
@@ -48,6 +49,8 @@ class Parts:
             if name not in self.honours:
                 config.require(name, None)
         self.rotary, self.context = read_rope(config, self.head_dim)
+        if 2 * len(self.rotary.frequencies) < self.head_dim and PARTIAL not in self.honours:
+            raise unsupported(f"a {PARTIAL}")
         self.gate = config.choice("hidden_act", "silu", _GATES)
 
     def name(self, layer: int, part: str) -> str:

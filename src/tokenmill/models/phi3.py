@@ -6,7 +6,7 @@ from typing import TypeVar
 from tokenmill.backends.ops import Matrix
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, GatedMlp, Mixer
-from tokenmill.models.parts import Parts
+from tokenmill.models.parts import PARTIAL, Parts
 
 Body = TypeVar("Body", Mixer, GatedMlp)
 
@@ -17,7 +17,7 @@ def phi3(config: Config) -> Decoder:
     )
     if (rope := config.part("rope_scaling")).get("type") in ("su", "yarn"):  # Its earlier names.
         config = Config(config.values | {"rope_scaling": rope.values | {"type": "longrope"}})
-    parts = Parts(config)
+    parts = Parts(config, honours=[PARTIAL])
 
     def joined(body: Body, layer: int, part: str) -> Body:
         outputs = sum(matrix.outputs for matrix in body.inputs)

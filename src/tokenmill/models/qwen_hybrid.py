@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.backends.ops import DeltaNet, Matrix
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Mixer
-from tokenmill.models.parts import Parts
+from tokenmill.models.parts import PARTIAL, Parts
 from tokenmill.models.qwen import mixture
 
 
@@ -33,7 +33,7 @@ def _parts(config: Config) -> Parts:
     )
     config.require("hidden_act", "silu")
     config.require("attn_output_gate", True)
-    return Parts(config, norm_offset=1)
+    return Parts(config, norm_offset=1, honours=[PARTIAL])
 
 
 def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Mixer:

@@ -116,10 +116,9 @@ def test_mxfp4_is_exact_in_float16(tmp_path):
             assert np.array_equal(got, expected[name][first : first + len(got)].float())
 
 
-@pytest.mark.parametrize(("exponents", "how"), [((90, 104), "small"), ((130, 142), "large")])
-def test_scales_beyond_float16_are_refused_but_can_be_decoded(tmp_path, exponents, how):
-    tensors = assert_serves(tmp_path, save_mxfp4(tmp_path, exponents))
-    with pytest.raises(SetupError, match=f"experts.2.up_proj.weight has scales too {how}"):
+def test_scales_beyond_float16_are_refused(tmp_path):
+    tensors = assert_serves(tmp_path, save_mxfp4(tmp_path, (130, 142)))
+    with pytest.raises(SetupError, match=r"experts\.2\.up_proj\.weight .* too large"):
         list(tensors[f"{EXPERT}.2.up_proj.weight"].codes())
 
 

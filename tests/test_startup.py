@@ -87,7 +87,7 @@ def test_a_cut_off_weight_file(folder, keep):
     ("changes", "named"),
     [
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -2,17 +2,32 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json
-from tokenmill.weights.names import Names, is_spare
-from tokenmill.weights.quantised.config import read_quantisation
-from tokenmill.weights.safetensors import PlainTensor, not_floats, read_tensors, weight_files
-from tokenmill.weights.tensor import ITEM_BYTES, Shapes, Tensor, Tensors, check_shapes
+from tokenmill.weights.names import Names, is_spare, module_of
+from tokenmill.weights.quantised.config import read_scheme
+from tokenmill.weights.quantised.formats import take_quantised
+from tokenmill.weights.safetensors import (
+    Header,
+    PlainTensor,
+    not_floats,
+    read_tensors,
+    weight_files,
+)
+from tokenmill.weights.tensor import (
+    ITEM_BYTES,
+    MISMATCH,
+    Coding,
+    Shapes,
+    Tensor,
+    Tensors,
+    check_shapes,
+)
 
-_REMEDY = "check that config.json belongs to these weights"
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
 _FUSED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv"}
 _CONV1D = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
@@ -20,28 +35,56 @@ _CONV1D = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
 
 def open_checkpoint(folder: Path, shapes: Shapes) -> Tensors:
     """The folder's tensors, which must be those in `shapes`."""
-    config, names = read_json(folder / "config.json"), Names(shapes)
-    stored: dict[str, PlainTensor] = {}
-    for file in weight_files(folder):
-        for whole in read_tensors(file).items():
-            for theirs, tensor in _views(*whole, str(config.get("model_type"))):
-                if (name := names.ours(theirs)) in stored:
-                    raise SetupError(f"the weights in {folder} hold {name} twice; remove one")
-                stored[name] = tensor
-
-    tensors: dict[str, Tensor] = {}
-    if quantisation := read_quantisation(config):
-        tensors |= quantisation.take(stored, shapes)
+    config = read_json(folder / "config.json")
+    scheme, stored = (
+        read_scheme(config),
+        _renamed(map(read_tensors, weight_files(folder)), config, shapes),
+    )
+    tensors: dict[str, Tensor] = dict(take_quantised(stored, shapes, scheme)) if scheme else {}
+    quantised = set(map(module_of, tensors))
     for name, tensor in stored.items():
-        if name not in shapes and is_spare(name):
+        if name in tensors:
+            raise _twice(name)
+        if name in shapes:
+            if tensor.dtype not in ITEM_BYTES:
+                raise not_floats(name, tensor.dtype)
+        elif is_spare(name) or (module_of(name) in quantised and _is_idle_bias(name, tensor)):
             continue
-        if name in shapes and tensor.dtype not in ITEM_BYTES:
-            raise not_floats(name, tensor.dtype)
         if len(shape := tensor.shape) > 2:  # A convolution has a row for each output.
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))
         tensors[name] = tensor
-    check_shapes(tensors, shapes, folder, _REMEDY)
+    check_shapes(tensors, shapes, folder, MISMATCH)
     return tensors
+
+
+def read_codings(
+    headers: Iterable[Header], config: dict[str, Any], shapes: Shapes
+) -> dict[str, Coding]:
+    """The files need not be here. Without a scheme, not even their headers are read."""
+    if not (scheme := read_scheme(config)):
+        return {}
+    tensors = take_quantised(_renamed(headers, config, shapes), shapes, scheme)
+    return {name: tensor.coding for name, tensor in tensors.items() if tensor.coding}
+
+
+def _renamed(headers: Iterable[Header], config: dict[str, Any], shapes: Shapes) -> Header:
+    names, stored = Names(shapes), {}
+    for header in headers:
+        for whole in header.items():
+            for theirs, tensor in _views(*whole, str(config.get("model_type"))):
+                if (name := names.ours(theirs)) in stored:
+                    raise _twice(name)
+                stored[name] = tensor
+    return stored
+
+
+def _twice(name: str) -> SetupError:
+    return SetupError(f"the weights hold {name} twice; remove one")
+
+
+def _is_idle_bias(name: str, tensor: PlainTensor) -> bool:
+    """AutoGPTQ gives every matrix a bias."""
+    return name.endswith(".bias") and not tensor.read().any()
 
 
 def _views(name: str, tensor: PlainTensor, kind: str) -> Iterator[tuple[str, PlainTensor]]:
@@ -51,6 +94,8 @@ def _views(name: str, tensor: PlainTensor, kind: str) -> Iterator[tuple[str, Pla
     """
     if (fused := _FUSED.fullmatch(name)) and len(tensor.shape) > 1 and all(tensor.shape):
         experts, matrix, suffix = fused.groups()
+        if kind == "gpt_oss" and suffix == "_scale_inv":
+            raise SetupError(f"{name} is of FP8 experts, which gpt-oss cannot have; use MXFP4")
         part = _FUSED_PARTS.get(suffix, suffix[1:])
         for index in range(tensor.shape[0]):
             one = tensor[index].transposed() if kind == "gpt_oss" and not suffix else tensor[index]

@@ -1,6 +1,7 @@
 """A folder with config.json, tokenizer.json and safetensors weights, as a `Source`."""
 
 import importlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,11 @@ from typing import Any
 import tokenizers
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.checkpoint import open_checkpoint
+from tokenmill.weights.checkpoint import open_checkpoint, read_codings
 from tokenmill.weights.files import parse_json, read_json, read_text
 from tokenmill.weights.hub import Repository
-from tokenmill.weights.quantised.config import read_quantisation
-from tokenmill.weights.safetensors import INDEX, weight_files
+from tokenmill.weights.quantised.config import read_scheme
+from tokenmill.weights.safetensors import INDEX, Header, absent_tensors, read_tensors, weight_files
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 
 POOLING = "1_Pooling/config.json"
@@ -86,13 +87,20 @@ class ModelFolder:
         return transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
 
     def codings(self, shapes: Shapes) -> dict[str, Coding]:
-        quantisation = read_quantisation(self.config())
-        return quantisation.codings(shapes) if quantisation else {}
+        return read_codings(self._headers(), self.config(), shapes)
 
     def tensors(self, shapes: Shapes) -> Tensors:
         if self.origin:
+            read_scheme(self.config())  # It may refuse.
             self.origin.download([file.name for file in weight_files(self.folder)])
         return open_checkpoint(self.folder, shapes)
+
+    def _headers(self) -> Iterator[Header]:
+        for file in weight_files(self.folder):
+            if self.origin and not file.exists():
+                yield absent_tensors(file, self.origin.header(file.name))
+            else:
+                yield read_tensors(file)
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name, optional=True)

@@ -50,6 +50,17 @@ class Repository:
             info = model_info(self.name, revision=self.revision)
         return [file.rfilename for file in info.siblings or ()]
 
+    def header(self, name: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The type and shape of each tensor in a safetensors file. Only its start is fetched."""
+        from huggingface_hub import errors, parse_safetensors_file_metadata
+
+        try:
+            with self._explained():
+                found = parse_safetensors_file_metadata(self.name, name, revision=self.revision)
+        except errors.SafetensorsParsingError as error:
+            raise SetupError(f"{name} of {self.name} is damaged; use another revision") from error
+        return {key: (one.dtype, tuple(one.shape)) for key, one in found.tensors.items()}
+
     def download(self, names: list[str]) -> Path:
         """The cache's folder for the commit that all of them come from."""
         from huggingface_hub import HfApi, hf_hub_download

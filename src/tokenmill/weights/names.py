@@ -16,6 +16,7 @@ _SPARE = re.compile(
         (lm_head|cls|pooler|mtp)\..*  # Heads.
         | (vision_tower|visual|multi_modal_projector)\..*
         | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
+        | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.
         | h\.\d+\.attn\.(masked_)?bias  # GPT-2's causal mask.
     )""",
     re.VERBOSE,

@@ -5,7 +5,7 @@ The `safetensors` package cannot hand bf16 to numpy, hence this reader.
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -80,29 +80,33 @@ class PlainTensor:
         return to_floats(self.read().ravel().view(np.uint8), self.dtype)
 
 
-def read_index(folder: Path) -> dict[str, str] | None:
-    """The file of each tensor, if there are several files."""
+Header = dict[str, PlainTensor]
+
+
+def weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
-        return None
+        return [folder / "model.safetensors"]
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and Path(name).name == name for name in shards.values()
     ):
         raise SetupError(f"{folder / INDEX} does not map tensors to files beside it; download it")
-    return shards
-
-
-def weight_files(folder: Path) -> list[Path]:
-    shards = read_index(folder)
-    names = ["model.safetensors"] if shards is None else sorted(set(shards.values()))
-    return [folder / name for name in names]
+    return [folder / name for name in sorted(set(shards.values()))]
 
 
 def not_floats(name: str, dtype: str) -> SetupError:
     return SetupError(f"{name} is stored as {dtype}; use bf16, float16 or float32 weights")
 
 
-def read_tensors(file: Path) -> dict[str, PlainTensor]:
+def absent_tensors(file: Path, entries: Mapping[str, tuple[str, tuple[int, ...]]]) -> Header:
+    """Of a file that is yet to come, from their types and shapes. They cannot be read."""
+    for name, (dtype, _) in entries.items():
+        if dtype not in _ITEM_BYTES:
+            raise not_floats(name, dtype)
+    return {name: PlainTensor.dense(file, 0, *entry) for name, entry in entries.items()}
+
+
+def read_tensors(file: Path) -> Header:
     def damaged(how: str) -> SetupError:
         return SetupError(
             f"{file} is cut off or damaged ({how}); get it again, "

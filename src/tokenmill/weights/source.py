@@ -34,7 +34,7 @@ class Source(Protocol):
     def transformers_tokenizer(self) -> Any: ...
 
     def codings(self, shapes: Shapes) -> dict[str, Coding]:
-        """Those of the quantised tensors. This downloads nothing."""
+        """Those of the quantised tensors. This downloads no weights."""
 
     def tensors(self, shapes: Shapes) -> Tensors:
         """The model's tensors, which must be those in `shapes`."""

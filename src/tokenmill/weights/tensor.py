@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import SetupError
 
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+MISMATCH = "check that config.json belongs to these weights"
 
 
 class Coding(NamedTuple):

@@ -1,24 +1,163 @@
 """How each format lays out a matrix."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenmill.errors import SetupError
-from tokenmill.weights.quantised.tensor import Levels, Reader
+from tokenmill.weights.quantised.config import Scheme
+from tokenmill.weights.quantised.parts import Parts
+from tokenmill.weights.quantised.tensor import Levels, QuantisedTensor
 from tokenmill.weights.safetensors import PlainTensor
+from tokenmill.weights.tensor import ITEM_BYTES, Shapes
 
+Bytes = NDArray[np.uint8]
+
+_WORDS = ["I32"]
+_AWQ_PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # Of eight outputs, in their word.
 # Twice each e2m1 value is an integer. This is it plus 12, for both halves of each byte.
 _E2M1 = 12 + np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12]).ravel()
 _E2M1_PAIRS = (_E2M1 | _E2M1[:, None] << 8).ravel().astype("<u2")
+# An e4m3 value's bits, moved into a float16, give a 256th of it.
+_E4M3 = (np.arange(127, dtype=np.uint16) << 7).view(np.float16).astype(np.float32) * 256
+_E4M3 = np.concatenate([_E4M3, [np.nan], -_E4M3, [np.nan]], dtype=np.float32)
 
 
-def mxfp4(stored: dict[str, PlainTensor], module: str, outputs: int, inputs: int) -> Reader:
-    blocks, exponents = (stored.pop(f"{module}.{part}") for part in ("blocks", "scales"))
-    if (blocks.shape, exponents.shape) != ((outputs, inputs // 32, 16), (outputs, inputs // 32)):
-        raise SetupError(f"{module}.blocks has the shape {blocks.shape}; check config.json")
+def take_quantised(
+    stored: dict[str, PlainTensor], shapes: Shapes, scheme: Scheme
+) -> dict[str, QuantisedTensor]:
+    """The matrices that are quantised. Their parts leave `stored`."""
+    read = _FORMATS[scheme.method]
+    matrices = (name for name, shape in shapes.items() if len(shape) == 2)
+    found = {name: read(Parts(stored, name, shapes[name], scheme)) for name in matrices}
+    return {name: tensor for name, tensor in found.items() if tensor}
+
+
+def _awq(parts: Parts) -> QuantisedTensor | None:
+    if not parts.dtype("qweight"):
+        return None
+    words = _words(parts.outputs, 4)
+    codes = parts.take("qweight", _WORDS, (parts.inputs, words)).transposed()
+    scales = parts.grid("scales", transposed=True)
+    zeros = parts.take("qzeros", _WORDS, (scales.tensor.shape[1], words)).transposed()
 
     def read(rows: slice) -> Levels:
-        levels = _E2M1_PAIRS[blocks[rows].read()].view(np.uint8).reshape(-1, inputs)
-        scales = np.ldexp(np.float32(1), exponents[rows].read().astype(np.int32) - 128)
-        return Levels(levels, scales, np.full_like(scales, 12), 32)
+        levels, zero = (_down(one, rows, _AWQ_PLACES) for one in (codes, zeros))
+        return Levels(levels, scales.read(rows), zero, parts.groups(scales))
 
-    return read
+    return parts.matrix(read, 4, scales)
+
+
+def _gptq(parts: Parts) -> QuantisedTensor | None:
+    if not parts.dtype("qweight"):
+        return None
+    widths = {_words(parts.inputs, bits): bits for bits in (4, 8)}
+    codes = parts.take("qweight", _WORDS, *((n, parts.outputs) for n in widths)).transposed()
+    bits, scales = widths[codes.shape[1]], parts.grid("scales", transposed=True)
+    shape = scales.tensor.shape[1], _words(parts.outputs, bits)
+    zeros = parts.take("qzeros", _WORDS, shape).transposed()
+    order = parts.take("g_idx", _WORDS, (parts.inputs,)) if parts.dtype("g_idx") else None
+    # The ones were taken from whole words, so a zero of 0 borrowed from its neighbour.
+    ones = 0xFFFF_FFFF // (2**bits - 1) if parts.scheme.zeros_less_one else 0
+
+    def read(rows: slice) -> Levels:
+        levels = _across(codes, rows, bits)[:, : parts.inputs]
+        zero = _down(zeros, rows, range(32 // bits), ones)
+        return Levels(levels, scales.read(rows), zero, parts.groups(scales, order))
+
+    return parts.matrix(read, bits, scales, act_order=parts.scheme.act_order)
+
+
+def _fp8(parts: Parts) -> QuantisedTensor | None:
+    if parts.dtype("weight") != "F8_E4M3":
+        return None
+    values = parts.take("weight", ["F8_E4M3"], (parts.outputs, parts.inputs))
+    name = "weight_scale" if parts.dtype("weight_scale") else "weight_scale_inv"  # Both multiply.
+    scales = parts.grid(name, [*ITEM_BYTES, "F8_E8M0", "U8"])
+    parts.drop("weight_zero_point")
+
+    def read(rows: slice) -> Levels:
+        return Levels(_E4M3.take(values[rows].read()), scales.read(rows), 0, parts.groups(scales))
+
+    return parts.matrix(read, 8, scales)
+
+
+def _compressed_tensors(parts: Parts) -> QuantisedTensor | None:
+    """Its integers are signed. Those in words have half of their range added."""
+    outputs, inputs = parts.outputs, parts.inputs
+    if parts.dtype("weight_packed"):
+        widths = {_words(inputs, bits): bits for bits in (4, 8)}
+        codes = parts.take("weight_packed", _WORDS, *((outputs, n) for n in widths))
+        bits = widths[codes.shape[1]]
+        parts.drop("weight_shape")
+    elif parts.dtype("weight") == "I8":
+        codes, bits = parts.take("weight", ["I8"], (outputs, inputs)), 8
+    else:
+        return _fp8(parts)
+    scales, half = parts.grid("weight_scale"), 2 ** (bits - 1)
+    signed = packed = order = None
+    if parts.dtype(name := "weight_zero_point") == "I8":
+        signed = parts.grid(name, ["I8"])
+    elif parts.dtype(name):
+        packed = parts.take(name, _WORDS, (_words(outputs, bits), scales.tensor.shape[1]))
+    if parts.dtype("weight_g_idx"):
+        order = parts.take("weight_g_idx", _WORDS, (inputs,))
+
+    def read(rows: slice) -> Levels:
+        levels = _across(codes, rows, bits)[:, :inputs]
+        return Levels(
+            levels ^ np.uint8(half) if codes.dtype == "I8" else levels,
+            scales.read(rows),
+            _down(packed, rows, range(32 // bits))
+            if packed
+            else half + (signed.read(rows) if signed else 0),
+            parts.groups(scales, order),
+        )
+
+    return parts.matrix(read, bits, scales, act_order=bool(order))
+
+
+def _mxfp4(parts: Parts) -> QuantisedTensor | None:
+    if not parts.dtype("blocks"):
+        return None
+    blocks = parts.take("blocks", ["U8"], (parts.outputs, _words(parts.inputs, 1), 16))
+    scales = parts.grid("scales", ["U8"])
+
+    def read(rows: slice) -> Levels:
+        levels = _E2M1_PAIRS.take(blocks[rows].read()).view(np.uint8)
+        levels = levels.reshape(len(levels), -1)[:, : parts.inputs]
+        return Levels(levels, scales.read(rows) / np.float32(2), 12, parts.groups(scales))
+
+    return parts.matrix(read, 8, scales)
+
+
+def _words(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+def _across(words: PlainTensor, rows: slice, bits: int) -> Bytes:
+    """Unpacks words that each hold part of a row, from the low bits up."""
+    stored = words[rows].read().view(np.uint8)
+    if bits == 8:
+        return stored
+    pairs = stored.astype("<u2")
+    return np.asarray((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+
+
+def _down(words: PlainTensor, rows: slice, places: Sequence[int], add: int = 0) -> Bytes:
+    """Unpacks words that each hold part of a column. `rows` starts where a word does."""
+    bits = 32 // len(places)
+    stored = words[rows.start // len(places) : _words(rows.stop, bits)].read() + np.uint32(add)
+    levels: Bytes = (stored[:, None] >> bits * np.array(places, np.uint32)[:, None]).astype(
+        np.uint8
+    )
+    return levels.reshape(-1, stored.shape[1])[: rows.stop - rows.start] & np.uint8(2**bits - 1)
+
+
+_FORMATS: dict[str, Callable[[Parts], QuantisedTensor | None]] = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
+}

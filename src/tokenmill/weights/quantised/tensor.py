@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.tensor import Codes, Coding
+from tokenmill.weights.tensor import MISMATCH, Codes, Coding
 
 Floats = NDArray[np.float32]
 
@@ -18,20 +18,20 @@ _ROWS_IN_A_WORD = 8  # At most. Some formats pack along the outputs.
 
 
 class Levels(NamedTuple):
-    """Rows of a matrix: weight = scale * (level - zero). The last group may be short."""
+    """Rows of a matrix: weight = scale * (level - zero)."""
 
-    levels: NDArray[np.uint8] | Floats  # [rows, inputs]
+    levels: NDArray[np.uint8] | Floats  # [rows, inputs]. Only FP8 has floats.
     scales: Floats  # [rows, groups]
-    zeros: Floats  # [rows, groups]
-    group: int
+    zeros: NDArray[np.uint8] | Floats | int  # As the scales, or one for all.
+    groups: NDArray[np.intp]  # Of each input.
 
     def floats(self) -> Floats:
-        def spread(values: Floats) -> Floats:
-            return values.repeat(self.group, 1)[:, : self.levels.shape[1]]
+        scales, zeros = self.at(self.groups)
+        return np.ascontiguousarray((self.levels - zeros) * scales, np.float32)
 
-        weights = np.subtract(self.levels, spread(self.zeros), dtype=np.float32, order="C")
-        weights *= spread(self.scales)
-        return weights
+    def at(self, groups: NDArray[np.intp]) -> tuple[Floats, Floats]:
+        zeros = np.full(self.scales.shape, self.zeros, np.float32)
+        return self.scales.take(groups, 1), zeros.take(groups, 1)
 
 
 Reader = Callable[[slice], Levels]
@@ -42,13 +42,9 @@ class QuantisedTensor:
     name: str
     shape: tuple[int, ...]
     coding: Coding | None  # None if the kernels have no form for it.
-    files: tuple[Path, ...]
+    file: Path
     read: Reader
     dtype = "F32"
-
-    @property
-    def file(self) -> Path:
-        return self.files[0]
 
     def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
         return ((first, rows.floats().view(np.uint8)) for first, rows in self._stored())
@@ -57,25 +53,30 @@ class QuantisedTensor:
         return np.concatenate([rows.floats().ravel() for _, rows in self._stored()])
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
-        """Scales are rounded to float16 here, so that each offset fits the scale that is packed.
-
-        A small scale may lose bits, but no more than twice what the matrix's largest could.
-        """
         if not self.coding:
             raise TypeError("only a tensor with a coding has codes")
-        groups = np.arange(0, self.shape[1], self.coding.group)
-        largest = error = 0.0
-        for first, (levels, exact, zeros, group) in self._stored():
+        for first, rows in self._stored():
             with np.errstate(over="ignore", invalid="ignore"):
-                scales = exact.astype(np.float16).astype(np.float32)
-                offsets = -scales * zeros
-            if not np.maximum(abs(scales), abs(offsets)).max() <= np.finfo(np.float16).max:
-                raise self._unfit("large")
-            largest, error = max(largest, abs(exact).max()), max(error, abs(scales - exact).max())
-            own = groups // group
-            yield first, Codes(np.asarray(levels, np.uint8), scales[:, own], offsets[:, own])
-        if error > largest / 1024 and any(rows.floats().any() for _, rows in self._stored()):
-            raise self._unfit("small")
+                codes = self._coded(rows, self.coding.group)
+            yield first, codes
+
+    def _coded(self, rows: Levels, group: int) -> Codes:
+        groups = rows.groups.reshape(-1, group)
+        if (groups != groups[:, :1]).any():
+            raise SetupError(f"{self.name} is in act-order, but desc_act is not set; {MISMATCH}")
+        levels, (scales, zeros) = rows.levels, rows.at(groups[:, 0])
+        if levels.dtype != np.uint8:
+            levels, steps = _fixed_point(levels.reshape(*scales.shape, group))
+            scales, zeros = scales * steps, zeros + 128
+        # Rounded here, so that each offset fits the scale that is packed.
+        scales = scales.astype(np.float16).astype(np.float32)
+        offsets = -scales * zeros
+        if not np.maximum(abs(scales), abs(offsets)).max() <= np.finfo(np.float16).max:
+            raise SetupError(
+                f"{self.name} is not finite, or too large for the kernels' float16 scales; "
+                "use another checkpoint"
+            )
+        return Codes(np.asarray(levels, np.uint8).reshape(len(levels), -1), scales, offsets)
 
     def _stored(self) -> Iterator[tuple[int, Levels]]:
         rows, width = self.shape
@@ -83,8 +84,12 @@ class QuantisedTensor:
         for first in range(0, rows, step):
             yield first, self.read(slice(first, min(first + step, rows)))
 
-    def _unfit(self, how: str) -> SetupError:
-        return SetupError(
-            f"{self.name} has scales too {how} for the float16 that the kernels keep them in; "
-            "pass --quantization int8, or use another checkpoint"
-        )
+
+def _fixed_point(groups: NDArray[np.uint8] | Floats) -> tuple[NDArray[np.uint8], Floats]:
+    """Codes around 128, and each group's step.
+
+    That is a power of two, so FP8 values of at least an eighth of their group's largest are exact.
+    """
+    tops = np.abs(groups).max(2)
+    steps = np.ldexp(np.float32(1), np.frexp(tops)[1] - 7) + 0 * tops  # A NaN spoils it.
+    return (np.rint(groups / steps[..., None]) + 128).astype(np.uint8), steps

@@ -1,0 +1,95 @@
+"""The stored tensors that make up one quantised matrix, checked against its shape."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.names import module_of
+from tokenmill.weights.quantised.config import Block, Scheme
+from tokenmill.weights.quantised.tensor import Floats, QuantisedTensor, Reader
+from tokenmill.weights.safetensors import PlainTensor
+from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Coding
+
+# The kernels round activations by the same groups, so a longer one would cost accuracy.
+_KERNEL_GROUPS = 32, 16
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A number for each block of a matrix. The last blocks may be short."""
+
+    tensor: PlainTensor
+    block: Block
+
+    def read(self, rows: slice) -> Floats:
+        """[rows, groups]"""
+        own = np.arange(rows.start, rows.stop) // self.block[0]
+        some = self.tensor[own[0] : own[-1] + 1]
+        if some.dtype == "I8":
+            values = some.read().view(np.int8).astype(np.float32)
+        elif some.dtype in ("U8", "F8_E8M0"):  # A bare exponent.
+            values = (some.read().astype(np.uint32) << 23).view(np.float32)
+        else:
+            values = some.floats().reshape(some.shape)
+        return np.asarray(values[own - own[0]])
+
+
+class Parts:
+    """Each leaves `stored` as it is taken. Only headers are read until the matrix is."""
+
+    def __init__(
+        self, stored: dict[str, PlainTensor], name: str, shape: tuple[int, ...], scheme: Scheme
+    ) -> None:
+        self._stored, self._name, self._module = stored, name, module_of(name)
+        self.outputs, self.inputs = shape
+        self.scheme = scheme
+
+    def dtype(self, part: str) -> str | None:
+        tensor = self._stored.get(f"{self._module}.{part}")
+        return tensor.dtype if tensor else None
+
+    def drop(self, part: str) -> None:
+        self._stored.pop(f"{self._module}.{part}", None)
+
+    def take(self, part: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> PlainTensor:
+        if not (tensor := self._stored.pop(name := f"{self._module}.{part}", None)):
+            raise SetupError(f"the weights lack the tensor {name}; {MISMATCH}")
+        if tensor.dtype not in dtypes:
+            known = " or ".join(dtypes)
+            raise SetupError(f"{name} is stored as {tensor.dtype}, not {known}; {MISMATCH}")
+        if tensor.shape not in shapes:
+            raise SetupError(f"{name} has the shape {tensor.shape}, not {shapes[0]}; {MISMATCH}")
+        return tensor
+
+    def grid(
+        self, part: str, dtypes: Collection[str] = ITEM_BYTES, *, transposed: bool = False
+    ) -> Grid:
+        blocks = *self.scheme.blocks, (1, self.inputs), (self.outputs, self.inputs)
+        grids = {(-(-self.outputs // b[0]), -(-self.inputs // b[1])): b for b in blocks}
+        shapes = [shape[::-1] if transposed else shape for shape in grids]
+        tensor = self.take(part, dtypes, *shapes, (self.outputs,), (1,), ())
+        if len(tensor.shape) < 2:
+            tensor = tensor.reshaped(max(tensor.shape, default=1), 1)
+        elif transposed:
+            tensor = tensor.transposed()
+        return Grid(tensor, grids[tensor.shape[0], tensor.shape[1]])
+
+    def groups(self, scales: Grid, order: PlainTensor | None = None) -> NDArray[np.intp]:
+        """The group of each input."""
+        if not order:
+            return np.arange(self.inputs) // scales.block[1]
+        if (groups := order.read()).max() >= scales.tensor.shape[1]:
+            raise SetupError(f"the g_idx of {self._module} names a group with no scale; {MISMATCH}")
+        return groups.astype(np.intp)
+
+    def matrix(
+        self, read: Reader, bits: int, scales: Grid, *, act_order: bool = False
+    ) -> QuantisedTensor:
+        fitting = [n for n in _KERNEL_GROUPS if self.inputs % n == scales.block[1] % n == 0]
+        scattered = act_order and scales.block[1] < self.inputs
+        coding = Coding(bits, fitting[0]) if fitting and not scattered else None
+        shape = self.outputs, self.inputs
+        return QuantisedTensor(self._name, shape, coding, scales.tensor.file, read)

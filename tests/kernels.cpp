@@ -128,7 +128,7 @@ void check_embed(Machine machine, const Matrix& m, double tolerance) {
   expect(relative_error(out, m.values) <= tolerance, machine, "an embedding");
 }
 
-void check_attention(Machine machine, int bits, int dim, double tolerance) {
+void check_attention(Machine machine, int bits, int dim, int window, double tolerance) {
   constexpr int kTokens = 300, kHeads = 3, kBlocks = 2 * kSlab;
   int width = kHeads * dim, qkv_width = width + 2 * dim;
   Values qkv = normal(kTokens * qkv_width), exact(kTokens * width);
@@ -136,8 +136,8 @@ void check_attention(Machine machine, int bits, int dim, double tolerance) {
     for (int at = 0; at < width; at += dim) {
       const float* query = &qkv[t * qkv_width + at];
       float *out = &exact[t * width + at], total = 0;
-      for (const float* key = &qkv[width]; key < &qkv[t * qkv_width + width + 1];
-           key += qkv_width) {
+      for (const float* key = &qkv[width + (window ? std::max(0, t + 1 - window) : 0) * qkv_width];
+           key < &qkv[t * qkv_width + width + 1]; key += qkv_width) {
         double weight = std::exp(std::inner_product(key, key + dim, query, 0.0) / std::sqrt(dim));
         total += weight;
         for (int i = 0; i < dim; i++) out[i] += weight * key[dim + i];
@@ -166,7 +166,10 @@ void check_attention(Machine machine, int bits, int dim, double tolerance) {
                             slab,
                             bits,
                             &out[t * width],
-                            width},
+                            width,
+                            true,
+                            0,
+                            window},
                   {}, kBlocks);
       program.run({step, {}, {{t, step, blocks}}});
     }
@@ -176,6 +179,133 @@ void check_attention(Machine machine, int bits, int dim, double tolerance) {
   Values whole = in_steps_of(kTokens);
   expect(relative_error(whole, exact) < tolerance, machine, name);
   expect(in_steps_of(1) == whole, machine, "same bits of " + name);
+}
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+void check_experts(Machine machine) {
+  constexpr int kTokens = 200, kExperts = 3, kWidth = 32, kInner = 16;
+  auto product = [](const Values& weights, int depth, Epilogue epilogue, std::vector<Pair>& words) {
+    int columns = int(weights.size()) / depth;
+    words.resize(weights.size() / 2);
+    for (int c = 0; c < columns; c++) {
+      pack_column(reinterpret_cast<const uint8_t*>(&weights[c * depth]), Dtype::F32, depth,
+                  &words[c / kPanel * depth / 2 * kPanel + c % kPanel]);
+    }
+    Weights packed{words.data(), columns / kPanel, size_t(depth / 2 * kPanel), {}};
+    return Linear{nullptr,  depth,   {},
+                  nullptr,  packed,  nullptr,
+                  epilogue, nullptr, columns / (1 + is_gate(epilogue)),
+                  nullptr};
+  };
+  Values x = normal(kTokens * kWidth), scores = normal(kTokens * kPanel), exact(x.size());
+  std::vector<Pair> words[kExperts][2];
+  std::vector<std::array<Linear, 2>> each;
+  for (int e = 0; e < kExperts; e++) {
+    Values inner = normal(2 * kInner * kWidth), down = normal(kWidth * kInner);
+    each.push_back({product(inner, kWidth, Epilogue::swiglu, words[e][0]),
+                    product(down, kInner, Epilogue::store, words[e][1])});
+    for (int t = 0; t < kTokens; t++) {
+      const float *row = &x[t * kWidth], *own = &scores[t * kPanel];
+      int worst = own[0] < std::min(own[1], own[2]) ? 0 : own[1] < own[2] ? 1 : 2;
+      double weight = e == worst ? 0 : sigmoid(own[e] - own[3 - e - worst]);
+      for (int i = 0; i < kInner; i++) {
+        double gate = std::inner_product(row, row + kWidth, &inner[i * kWidth], 0.0);
+        double up = std::inner_product(row, row + kWidth, &inner[(kInner + i) * kWidth], 0.0);
+        for (int c = 0; c < kWidth; c++)
+          exact[t * kWidth + c] += weight * gate * sigmoid(gate) * up * down[c * kInner + i];
+      }
+    }
+  }
+  auto in_steps_of = [&](int step) {
+    Values out(x.size());
+    std::vector<int> routes(2 * step);
+    for (int t = 0; t < kTokens; t += step) {
+      Program program(machine, step);
+      program.add(Experts{&x[t * kWidth], &scores[t * kPanel], &out[t * kWidth], routes.data(), 2,
+                          Weighting::chosen, each});
+      program.run({step});
+    }
+    return out;
+  };
+  Values whole = in_steps_of(kTokens);
+  expect(relative_error(whole, exact) < 0.005, machine, "experts");
+  expect(in_steps_of(1) == whole, machine, "same bits of experts");
+}
+
+// One head. A row is its query, key, value and gate, and then beta and decay.
+void check_delta(Machine machine) {
+  constexpr int kTokens = 60, kDim = 32, kTaps = 4, kWidth = 4 * kDim + kPanel;
+  const DeltaHead head{0, kDim, 2 * kDim, 3 * kDim, 4 * kDim, 4 * kDim + 1, 0.1f, 0.5f};
+  Values x = normal(kTokens * kWidth), taps = normal(kTaps * 3 * kDim), norm = normal(kDim), exact;
+  double state[kDim][kDim] = {};
+  for (int t = 0; t < kTokens; t++) {
+    double mixed[3 * kDim] = {}, *query = mixed, *key = query + kDim, out[kDim] = {};
+    for (int i = 0; i < 3 * kDim; i++) {
+      for (int back = 0; back < std::min(kTaps, t + 1); back++) {
+        mixed[i] += x[(t - back) * kWidth + i] * taps[(kTaps - 1 - back) * 3 * kDim + i];
+      }
+      mixed[i] *= sigmoid(mixed[i]);
+    }
+    auto length = [](double* v) { return std::sqrt(std::inner_product(v, v + kDim, v, 1e-6)); };
+    const float* row = &x[t * kWidth];
+    double decay = std::pow(1 + std::exp(row[head.decay] + head.decay_bias), -head.rate);
+    for (int c = 0; c < kDim; c++) {
+      double change = mixed[head.value + c];
+      for (int i = 0; i < kDim; i++) change -= key[i] / length(key) * (state[c][i] *= decay);
+      for (int i = 0; i < kDim; i++) {
+        state[c][i] += key[i] / length(key) * change * sigmoid(row[head.beta]);
+        out[c] += query[i] * state[c][i];
+      }
+    }
+    for (int c = 0; c < kDim; c++) {
+      double gate = row[head.gate + c];
+      exact.push_back(out[c] / length(out) * std::sqrt(kDim) * norm[c] * gate * sigmoid(gate));
+    }
+  }
+  auto in_steps_of = [&](int step) {
+    Values out(exact.size()), entries(4 * delta_floats(kDim));
+    for (int t = 0; t < kTokens; t += step) {
+      Program program(machine, step);
+      program.add(Delta{&x[t * kWidth],
+                        kWidth,
+                        &head,
+                        1,
+                        kDim,
+                        kDim,
+                        kDim,
+                        taps.data(),
+                        kTaps,
+                        {norm.data(), kDim, 0},
+                        entries.data(),
+                        size_t(delta_floats(kDim)),
+                        &out[t * kDim],
+                        kDim},
+                  4);
+      program.run({step, {}, {{t, step, {0, 0, 0, 0}, {2, 0, 3, 1}}}});
+    }
+    return out;
+  };
+  Values whole = in_steps_of(kTokens);
+  expect(relative_error(whole, exact) < 1e-3, machine, "a delta net");
+  for (int step : {1, 20}) expect(in_steps_of(step) == whole, machine, "same bits of a delta net");
+}
+
+// Jobs of every small size, from two callers at once, and workers that have gone to sleep.
+void check_pool(Machine machine) {
+  bool right[2] = {true, true};
+  auto call = [&](int caller) {
+    for (int job = 0; job < 2000; job++) {
+      std::vector<int> runs(job % 19);
+      machine.pool.run(runs.size(), [&](int task) { runs[task]++; });
+      right[caller] &= runs == std::vector<int>(runs.size(), 1);
+      if (job % 500 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));
+    }
+  };
+  std::thread other(call, 1);
+  call(0);
+  other.join();
+  expect(right[0] && right[1], machine, "each task once");
 }
 
 void check(Machine machine) {
@@ -202,15 +332,19 @@ void check(Machine machine) {
     }
   }
   for (int dim : {48, 64}) {
-    check_attention(machine, 16, dim, 0.005);
-    check_attention(machine, 8, dim, 0.015);
+    int window = dim == 48 ? 0 : 21;
+    check_attention(machine, 16, dim, window, 0.005);
+    check_attention(machine, 8, dim, window, 0.015);
   }
+  check_experts(machine);
+  check_delta(machine);
 }
 
 }  // namespace
 
 int main() {
-  Pool pool(2);
+  Pool pool(3);
+  check_pool({*usable_kernels().front(), pool});
   for (const Kernels* kernels : usable_kernels()) {
     check({*kernels, pool});
     std::printf("%s: done, with %d failures so far\n", kernels->name, failures);

@@ -111,7 +111,13 @@ def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "parameters"), [("llama-3.2-1b", 1_235_814_400), ("llama-3.1-8b", 8_030_261_248)]
+    ("shape", "parameters"),
+    [
+        ("llama-3.2-1b", 1_235_814_400),
+        ("llama-3.1-8b", 8_030_261_248),
+        ("gemma-3-1b", 999_885_952),
+        ("qwen3.5-0.8b", 752_393_024),
+    ],
 )
 def test_the_shapes_have_their_models_sizes(shape, parameters):
     assert (
@@ -135,3 +141,17 @@ def test_the_limits_agree_with_figures_worked_out_separately(rates, bits, limits
         for w, kind in map(FIGURES.get, ON_A_CPU)
     ]
     assert ours == pytest.approx(limits, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("shape", "megabytes"),
+    [
+        ("qwen3-30b-a3b-quarter", 311.2 + 12 * (18.9 + 0.3 + 8 * 4.72) + 12 * 4128 * 2048e-6),
+        ("gemma-3-1b", 999.8 + (4 * 4128 + 22 * 512) * 1024e-6),
+        ("qwen3.5-0.8b", 751.9 + 6 * 4128 * 2048e-6 + 18 * 1.05),
+    ],
+)
+def test_a_decode_step_need_read_only_chosen_experts_windows_and_states(shape, megabytes):
+    graph, (workload, kind) = read_graph(str(SHAPES[shape])), FIGURES["decode_4k"]
+    seconds = least_seconds(graph, Rates(1e6, 1e18, 1e18), workload, kind, Precision(8))
+    assert seconds / workload.tokens(kind) == pytest.approx(megabytes, rel=0.002)

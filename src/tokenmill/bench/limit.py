@@ -1,6 +1,8 @@
 """The least time that a workload can take, from this machine's measured rates."""
 
+from collections import Counter
 from dataclasses import astuple, dataclass
+from math import inf
 
 from tokenmill.backends.graph import Graph
 from tokenmill.bench.workloads import Measure, Workload
@@ -31,21 +33,36 @@ def least_seconds(
     graph: Graph, rates: Rates, workload: Workload, measure: Measure, bits: Precision
 ) -> float:
     *layers, head = (matrix.outputs * matrix.inputs for matrix in graph.products)
-    weights = sum(layers) + head
-    # For one query against one cached token, over all layers:
-    attention = sum(4 * a.heads * a.head_dim for a in graph.attentions)
-    kv_bytes = sum(2 * a.kv_heads * a.head_dim * bits.cache // 8 for a in graph.attentions)
     streams, prefix = workload.streams, workload.prefix
     multiply = 2 / rates.for_weights(bits.weights)  # One weight by one token.
+    per_token = sum(layers) + _chosen_weights(graph, 1)
+    per_step = sum(layers) + _chosen_weights(graph, streams) + head
+    # A state's value is read once a step, and meets three multiply-adds for each token.
+    states = sum(net.value_heads * net.key_dim * net.value_dim for net in graph.deltas)
+    attentions = Counter(
+        (a.heads, a.kv_heads, a.head_dim, a.window or inf) for a in graph.attentions
+    )
+
+    def mixing(contexts: range) -> float:
+        """The operations that read earlier tokens, for a token at the end of each context."""
+        return 6 * states * len(contexts) + sum(
+            4 * count * heads * dim * sum(min(context, window) for context in contexts)
+            for (heads, _, dim, window), count in attentions.items()
+        )
 
     def prefill(start: int, count: int) -> float:
-        seen = sum(range(start + 1, start + count + 1))
-        return multiply * sum(layers) * count + attention * seen / rates.operations
+        contexts = range(start + 1, start + count + 1)
+        return multiply * per_token * count + mixing(contexts) / rates.operations
 
     def decode_step(context: int) -> float:
-        cached = prefix + streams * (context - prefix)
-        return weights * max(bits.weights / 8 / rates.bytes, multiply * streams) + max(
-            kv_bytes * cached / rates.bytes, attention * context * streams / rates.operations
+        cached: float = 4 * states * streams
+        for (_, kv_heads, dim, window), count in attentions.items():
+            own, seen = min(context - prefix, window), min(context, window)
+            cached += count * 2 * kv_heads * dim * bits.cache // 8 * (seen + (streams - 1) * own)
+        return max(
+            per_step * bits.weights / 8 / rates.bytes, (per_token + head) * multiply * streams
+        ) + max(
+            cached / rates.bytes, mixing(range(context, context + 1)) * streams / rates.operations
         )
 
     reading, writing = prefill(0, prefix), 0.0
@@ -54,3 +71,13 @@ def least_seconds(
         reading += streams * (prefill(start, workload.new) + multiply * head)
         writing += sum(decode_step(start + workload.new + i) for i in range(1, workload.output))
     return {"prefill": reading, "decode": writing, "whole": reading + writing}[measure]
+
+
+def _chosen_weights(graph: Graph, tokens: int) -> float:
+    """Of the experts that so many tokens choose between them, if they choose evenly."""
+    return sum(
+        sum(matrix.outputs * matrix.inputs for matrix in experts.each[0])
+        * len(experts.each)
+        * (1 - (1 - experts.chosen / len(experts.each)) ** tokens)
+        for experts in (node.experts for node in graph.mixtures)
+    )

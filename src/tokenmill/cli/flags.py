@@ -30,6 +30,9 @@ Sequences = Annotated[int, Option(help="Requests wait once this many sequences r
 # Of a server or a router.
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")]
+MetricsPort = Annotated[
+    int | None, Option(min=0, max=65535, help="Serve /metrics and /health there too, with no key.")
+]
 DrainTimeout = Annotated[
     int, Option(min=0, max=86_400, help="Seconds that open requests get after SIGTERM.")
 ]

@@ -21,6 +21,7 @@ def route(
     ],
     host: flags.Host = Settings.host,
     port: flags.Port = Settings.port,
+    metrics_port: flags.MetricsPort = None,
     cluster_secret: flags.ClusterSecret = None,
     stall_timeout: StallTimeout = Routing.stall_seconds,
     max_retries: Annotated[
@@ -47,6 +48,7 @@ def route(
     settings = Settings(
         host=host,
         port=port,
+        metrics_port=metrics_port,
         drain_seconds=drain_timeout,
         api_keys=api_key or (),
         allowed_hosts=allowed_host or (),

@@ -18,6 +18,7 @@ def serve(
     ],
     host: flags.Host = Settings.host,
     port: flags.Port = Settings.port,
+    metrics_port: flags.MetricsPort = None,
     served_model_name: Annotated[
         list[str] | None, Option(help="One for each MODEL. Default: MODEL.")
     ] = None,
@@ -132,6 +133,7 @@ def serve(
     settings = Settings(
         host=host,
         port=port,
+        metrics_port=metrics_port,
         drain_seconds=drain_timeout,
         api_keys=api_key or (),
         allowed_hosts=allowed_host or (),

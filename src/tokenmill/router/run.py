@@ -8,7 +8,7 @@ from tokenmill.router.fleet import Fleet
 from tokenmill.router.front import Front
 from tokenmill.router.settings import Routing
 from tokenmill.server.app import create_app
-from tokenmill.server.run import listen, run
+from tokenmill.server.run import open_ports, run
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -21,6 +21,6 @@ def create_router(fleet: Fleet, settings: Settings, store: Store) -> FastAPI:
 
 def route(routing: Routing, settings: Settings) -> None:
     store = Store(settings.state_dir, settings.state_days)
-    with listen(settings) as listener:
+    with open_ports(settings) as ports:
         app = create_router(fleet := Fleet(routing), settings, store)
-        run(app, listener, settings, "its workers' models", fleet.start)
+        run(app, ports, settings, "its workers' models", fleet.start)

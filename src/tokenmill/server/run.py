@@ -2,12 +2,14 @@
 
 import asyncio
 import atexit
+import contextlib
 import errno
 import gc
 import logging
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import uvicorn
 from fastapi import FastAPI
@@ -18,6 +20,7 @@ from tokenmill.options import Options
 from tokenmill.server.app import create_worker
 from tokenmill.server.catalogue import list_models
 from tokenmill.server.gate import is_loopback
+from tokenmill.server.monitor import Monitor
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -27,6 +30,11 @@ Hook = Callable[[], Awaitable[None]]  # Runs on the server's loop.
 
 _IDLE_SECONDS = 120
 _LAST_WORDS_SECONDS = 10  # After the deadline, for the step in flight and the closing chunks.
+
+
+class Ports(NamedTuple):
+    api: socket.socket
+    metrics: socket.socket | None
 
 
 class DrainingServer(uvicorn.Server):
@@ -79,22 +87,22 @@ def serve(
     """`models` and `loras` go by the names that clients use."""
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
-    with listen(settings) as listener:
+    with open_ports(settings) as ports:
         catalogue = list_models(options, models, loras, has_peers=bool(settings.cluster_secret))
         if settings.kv_events:
             from tokenmill.cluster.publisher import Publisher
 
-            name = settings.kv_events_name or _address(settings, listener)
+            name = settings.kv_events_name or _address(settings, ports.api)
             publisher = Publisher(settings.kv_events, settings.kv_events_replay, name)
             for journal in filter(None, (model.journal for model in catalogue.models)):
                 journal.follow(publisher)
         app = create_worker(catalogue, settings, store)
-        run(app, listener, settings, ", ".join([*models, *loras]))
+        run(app, ports, settings, ", ".join([*models, *loras]))
 
 
 def run(
     app: FastAPI,
-    listener: socket.socket,
+    ports: Ports,
     settings: Settings,
     what: str,
     start: Hook | None = None,
@@ -106,8 +114,11 @@ def run(
     signal.signal(signal.SIGTERM, lambda *_: None)
     if not (settings.api_keys or is_loopback(settings.host)):
         logger.warning(f"anyone who can reach {settings.host} can use this server; pass --api-key")
-    logger.info(f"serving {what} at http://{_address(settings, listener)}/v1")
-    DrainingServer(app, settings.drain_seconds, start, stop).run([listener])
+    logger.info(f"serving {what} at http://{_address(settings, ports.api)}/v1")
+    if ports.metrics:
+        app.add_middleware(Monitor, app.routes, ports.metrics.getsockname()[1])
+        logger.info(f"metrics at http://{_address(settings, ports.metrics)}/metrics")
+    DrainingServer(app, settings.drain_seconds, start, stop).run(list(filter(None, ports)))
 
 
 def _address(settings: Settings, listener: socket.socket) -> str:
@@ -115,16 +126,25 @@ def _address(settings: Settings, listener: socket.socket) -> str:
     return f"{host}:{listener.getsockname()[1]}"
 
 
-def listen(settings: Settings) -> socket.socket:
-    host, port = settings.host, settings.port
+@contextlib.contextmanager
+def open_ports(settings: Settings) -> Iterator[Ports]:
+    with listen(settings.host, settings.port) as api:
+        if settings.metrics_port is None:
+            yield Ports(api, None)
+        else:
+            with listen(settings.host, settings.metrics_port, "--metrics-port") as metrics:
+                yield Ports(api, metrics)
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(
-                f"port {port} is in use; stop the program that has it, or pass another --port"
+                f"port {port} is in use; stop the program that has it, or pass another {flag}"
             ) from error
         raise SetupError(
-            f"cannot listen on {host}:{port}: {error.strerror}; check --host and --port"
+            f"cannot listen on {host}:{port}: {error.strerror}; check --host and {flag}"
         ) from error

@@ -14,6 +14,7 @@ class Settings:
 
     host: str = "127.0.0.1"
     port: int = 8000
+    metrics_port: int | None = None
     drain_seconds: int = 30
     api_keys: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()

@@ -61,7 +61,7 @@ def pick(
 ) -> None:
     fleet = Fleet(replace(routing, workers=()))
     pool = Pool(fleet, routing.urls, h2c=h2c)
-    with listen(settings) as probe:  # gRPC does not say why a port is refused.
+    with listen(settings.host, settings.port) as probe:  # gRPC does not say why a port is refused.
         address = join(*probe.getsockname()[:2])
         if metrics_port is not None:
             _serve_metrics(fleet, settings.host, metrics_port)

@@ -14,7 +14,7 @@ from tokenmill.router.fleet import Fleet
 from tokenmill.router.run import create_router
 from tokenmill.router.settings import Routing
 from tokenmill.server.catalogue import list_models
-from tokenmill.server.run import listen, run
+from tokenmill.server.run import open_ports, run
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -53,9 +53,9 @@ def serve(
 
     store = Store(settings.state_dir, settings.state_days)
     fleet = Fleet(Routing((), allowed_media_hosts=options.allowed_media_hosts))
-    with listen(settings) as listener, joined(address, options, replicas):
+    with open_ports(settings) as ports, joined(address, options, replicas):
         # A restart at the same address replaces what a killed process left behind.
-        name = f"tokenmill-{socket.gethostname()}-{listener.getsockname()[1]}"
+        name = f"tokenmill-{socket.gethostname()}-{ports.api.getsockname()[1]}"
         with deployed(name, options, models, loras, settings, replicas) as handle:
 
             async def start() -> None:
@@ -65,4 +65,4 @@ def serve(
             what = f"{', '.join([*models, *loras])} on {replicas} replicas"
             # Ray tells this loop of each replica that goes, so they go while it runs.
             stop = partial(asyncio.to_thread, remove, name)
-            run(create_router(fleet, settings, store), listener, settings, what, start, stop)
+            run(create_router(fleet, settings, store), ports, settings, what, start, stop)

@@ -17,6 +17,8 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.source import open_source
 
 MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
+LARGER = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"
+GPT2 = "openai-community/gpt2"
 # A text's name, and how many of its sequences and of their tokens to take.
 SHORT, PROSE, CODE, CHAT = ("prose", 1, 288), ("prose", 4, 512), ("code", 2, 512), ("chat", 1, 1024)
 
@@ -76,10 +78,17 @@ def divergence_of_llama_cpps(kind, model, text):
 
 @pytest.mark.parametrize(
     ("model", "text"),
-    [(SMOL, SHORT), slow(MEDIUM, PROSE), slow("HuggingFaceTB/SmolLM3-3B", ("prose", 1, 128))],
+    [(SMOL, SHORT), slow(MEDIUM, PROSE), *(slow(model, ("prose", 1, 128)) for model in LARGER)],
 )
 def test_16_bits(isa, model, text):
     assert divergence(model, text) <= 0.0008
+
+
+def test_gpt2_differs_only_by_the_rounding_of_its_float32_matrices():
+    network, text = float32(GPT2), ("prose", 1, 128)
+    for weight in network.parameters():
+        weight.data = weight.data.bfloat16().float() if weight.ndim == 2 else weight.data
+    assert divergence(GPT2, text, outputs(network, tokens(GPT2, text))) <= 0.0008
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,13 @@ def test_one_missed_bias_or_norm_would_fail(case, tensor, neutral, family, tmp_p
     assert excess(case, family(case), tmp_path) > 1
 
 
+def test_longrope_takes_its_short_factors_in_a_short_context(tmp_path):
+    case = CASES["phi4, longrope"] | {"original_max_position_embeddings": 512}
+    exact, allowed = reference(save_tiny(tmp_path, **case), error)
+    short = ours(tmp_path, functools.partial(LLM, max_model_len=512))
+    assert error(short, exact) <= allowed < error(ours(tmp_path), exact)
+
+
 def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
     expected = ours(save_tiny(tmp_path, **CASES["llama, yarn"]))
     scaling = {"type": "yarn", "factor": 4.0, **ORIGINAL}

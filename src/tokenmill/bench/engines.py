@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
@@ -15,6 +15,7 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 from tokenmill.params import RequestOutputKind, SamplingParams
 
+_DRAIN_SECONDS = 60
 _FLAGS = (
     "threads",
     "device",
@@ -70,8 +71,21 @@ def serving(options: Options, *more: str) -> contextlib.AbstractContextManager[s
 
 @contextlib.contextmanager
 def started(name: str, *arguments: str) -> Iterator[str]:
-    """Runs that command on a free loopback port, and gives the URL."""
+    with launched(name, *arguments) as (url, _):
+        yield url
+
+
+@contextlib.contextmanager
+def launched(
+    name: str, *arguments: str, log: Callable[[str], None] = lambda line: None
+) -> Iterator[tuple[str, int]]:
+    """Runs that command on a free loopback port, and gives the URL and the process's id."""
     command = [sys.executable, "-m", "tokenmill", name, "--port=0", *arguments]
+
+    def read_on() -> None:  # Unread, its log would fill the pipe.
+        for line in server.stderr or ():
+            log(line)
+
     with (
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server,
         ThreadPoolExecutor(1) as reader,
@@ -80,12 +94,16 @@ def started(name: str, *arguments: str) -> Iterator[str]:
             line = ""
             for line in server.stderr or ():
                 if url := re.search(r"http://127\.0\.0\.1:\d+", line):
-                    reader.submit(list, server.stderr or ())  # Unread, its log would fill the pipe.
-                    yield url[0]
+                    reader.submit(read_on)
+                    yield url[0], server.pid
                     return
             raise SetupError(line.strip().removeprefix("error: ") or "the server did not start")
         finally:
             server.terminate()
+            try:
+                server.wait(_DRAIN_SECONDS)
+            except subprocess.TimeoutExpired:
+                server.kill()
 
 
 @contextlib.asynccontextmanager

@@ -32,6 +32,7 @@ from tokenmill.cli.flags import (
 )
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import serve
+from tokenmill.cli.soak import PASS_THROUGH, soak
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 
@@ -47,6 +48,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(route)
 app.command()(pick)
+app.command(context_settings=PASS_THROUGH)(soak)
 
 
 @app.command()

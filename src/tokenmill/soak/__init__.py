@@ -1,0 +1,1 @@
+"""`tokenmill soak`: a real server under mixed, rude traffic, and what that shows."""

@@ -1,0 +1,38 @@
+"""What a soak found."""
+
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+CHECKS = (
+    *("5xx", "hangs", "differing bits", "wrong refusals", "broken replies"),
+    *("tracebacks", "leaked blocks", "memory growth"),
+)
+WARM_UP_SECONDS = 300  # So long does the server keep a background response's events.
+MOST_GROWTH = 16_000_000
+
+
+@dataclass
+class Report:
+    seconds: float = 0
+    requests: Counter[str] = field(default_factory=Counter)  # By errand.
+    manners: Counter[str] = field(default_factory=Counter)
+    replays: Counter[str] = field(default_factory=Counter)  # By errand.
+    metrics: dict[str, float] = field(default_factory=dict)  # The server's, after the last round.
+    memory: list[tuple[float, int]] = field(default_factory=list)  # Seconds and resident bytes.
+    failures: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By check.
+
+    def warm_memory(self) -> list[tuple[float, int]]:
+        warm = max(WARM_UP_SECONDS, self.seconds / 3)
+        return [sample for sample in self.memory if sample[0] >= warm]
+
+    def growth(self) -> float | None:
+        """Bytes gained after the warm-up, along a fitted line. None if the run was too short."""
+        if len(samples := self.warm_memory()) < 3:
+            return None
+        times, sizes = zip(*samples, strict=True)
+        return float(statistics.linear_regression(times, sizes).slope * (times[-1] - times[0]))
+
+    def close(self) -> None:
+        if (growth := self.growth() or 0) > MOST_GROWTH:
+            self.failures["memory growth"].append(f"{growth / 1e6:.1f} MB after the warm-up")

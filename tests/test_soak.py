@@ -1,0 +1,133 @@
+"""The soak passes on a sound server, and each of its checks fails on one that is made to lie."""
+
+import asyncio
+import json
+import re
+import subprocess
+
+import httpx2
+import pytest
+from support import COMMAND, serving
+
+from tokenmill.cli.soak import show
+from tokenmill.soak import run
+from tokenmill.soak.bits import Bits
+from tokenmill.soak.report import Report
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    state = tmp_path_factory.mktemp("state")
+    with serving(tiny, "--threads=1", f"--state-dir={state}") as (url, process):
+        yield url, process.pid
+
+
+def soak_through(server, tamper, monkeypatch):
+    """One small round of completions. `tamper` turns a request and a reply into another reply."""
+
+    class Liar(httpx2.AsyncHTTPTransport):
+        async def handle_async_request(self, request):
+            reply = await super().handle_async_request(request)
+            text = (await reply.aread()).decode()
+            status, text = await tamper(request, reply.status_code, text)
+            kind = {"content-type": reply.headers["content-type"]}
+            return httpx2.Response(status, headers=kind, text=text)
+
+    async def only_completions(http):
+        async with run.client(url, "") as honest:
+            return {"completion": (await offered(honest))["completion"]}
+
+    async def drive():
+        headers = {"content-type": "application/json"}
+        async with httpx2.AsyncClient(base_url=url, headers=headers, transport=Liar()) as http:
+            await run.Soak(http, pid, 0, report).run(0)
+
+    (url, pid), report, offered = server, Report(), run.offered
+    monkeypatch.setattr(run, "offered", only_completions)
+    monkeypatch.setattr(run, "VISITS_PER_ERRAND", 3)
+    monkeypatch.setattr(run, "MANNERS", {"polite": 1})
+    asyncio.run(drive())
+    return report
+
+
+def test_a_sound_server_passes(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(run, "VISITS_PER_ERRAND", 4)
+    monkeypatch.setattr(run, "REPLAYS_PER_ERRAND", 1)
+    report = run.soak(str(tiny), ["--threads=1", "--kv-cache-tokens=1024"], 0, seed=1)
+    assert not report.failures
+    assert len(report.requests) == 12 and len(report.replays) >= 10 and len(report.manners) == 4
+    assert report.metrics["num_preemptions"] and report.metrics["prefix_cache_hits"]
+    assert report.metrics["blocks_in_use"] == 0
+    show(report)
+    assert "passed after" in capsys.readouterr().out
+
+
+LIES = {
+    "5xx": lambda status, text, _: (500, text),
+    "wrong refusals": lambda status, text, _: (400, text),
+    "broken replies": lambda status, text, _: (status, text[:-20]),
+    "differing bits": lambda status, text, alone: (
+        status,
+        text.replace('"token_ids":[', '"token_ids":[1') if alone else text,
+    ),
+}
+
+
+@pytest.mark.parametrize("check", LIES)
+def test_a_wrong_reply_fails(server, check, monkeypatch):
+    async def tamper(request, status, text):
+        if request.method == "GET":
+            return status, text
+        return LIES[check](status, text, json.loads(request.content)["cache_salt"])
+
+    assert [*soak_through(server, tamper, monkeypatch).failures] == [check]
+
+
+def test_a_hang_fails(server, monkeypatch):
+    async def tamper(request, status, text):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(run, "PATIENCE_SECONDS", 0.2)
+    failures = soak_through(server, tamper, monkeypatch).failures
+    assert [*failures] == ["hangs"] and len(failures["hangs"]) == 3
+
+
+def test_a_block_that_stays_in_use_fails(server, monkeypatch):
+    async def tamper(request, status, text):
+        return status, re.sub(r"(kv_cache_usage_perc\{.*\}) 0.0", r"\1 0.5", text)
+
+    monkeypatch.setattr(run, "_SETTLE_SECONDS", 0)
+    report = soak_through(server, tamper, monkeypatch)
+    assert [*report.failures] == ["leaked blocks"] and report.metrics["blocks_in_use"] > 0
+
+
+@pytest.mark.parametrize(("leak", "failures"), [(0, []), (20_000, ["memory growth"])])
+def test_memory_may_grow_only_in_the_warm_up(leak, failures, capsys):
+    memory = [(time, 10**8 + 10**5 * min(time, 500) + leak * time) for time in range(0, 1801, 20)]
+    (report := Report(seconds=1800, memory=memory)).close()
+    assert [*report.failures] == failures
+    show(report)
+    assert ("FAILED" in capsys.readouterr().out) == bool(failures)
+
+
+def test_bits_know_nothing_of_chunks_but_see_a_last_digit():
+    def bits(*chunks):
+        joined = Bits()
+        for index, text, scores in chunks:
+            choice = {"index": index, "text": text, "logprobs": {"token_logprobs": scores}}
+            joined.add({"id": text, "choices": [choice]})
+        return joined
+
+    whole = bits((0, "ab", [-0.1, -0.2]), (1, "c", [-0.3]))
+    assert not whole.differences(bits((0, "a", [-0.1]), (1, "c", [-0.3]), (0, "b", [-0.2])))
+    other = bits((0, "ab", [-0.1, -0.2]), (1, "c", [-0.30000000000000004]))
+    assert whole.differences(other) == [".choices[1].logprobs.token_logprobs"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["llama", "gpt_oss", "qwen3_next"])
+def test_the_command(family, case):
+    command = [*COMMAND, "soak", family(case), "--minutes=0.5", "--reasoning-parser", "think"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"preemptions +[1-9]", done.stdout)

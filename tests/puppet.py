@@ -41,6 +41,7 @@ class Puppet:
         self.llm = LLM(folder, load_format="dummy", **options)
         self.llm._service.engine._core._backend = self
         self.script, self.prompt, self.go = "", "", threading.Event()
+        self.cue = ASSISTANT  # The text that a reply follows.
         self.go.set()  # Steps wait while it is clear.
         self.runs_ahead, self._tokenizer = runs_ahead, self.llm._service.tokenizer
         self._slots, self._drawn = {}, []
@@ -77,7 +78,7 @@ class Puppet:
         return lambda: results
 
     def _logits(self, history):
-        self.prompt, _, said = self._tokenizer.decode(history).rpartition(ASSISTANT)
+        self.prompt, _, said = self._tokenizer.decode(history).rpartition(self.cue)
         if callable(self.script):
             rest = self.script(said)
         else:

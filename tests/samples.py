@@ -47,6 +47,8 @@ SAMPLES = {
     "mistral": f"[TOOL_CALLS]edit[ARGS]{_JSON}[TOOL_CALLS]now[CALL_ID]a1B2c3D4e[ARGS]{{}}",
     "mistral_json": f'[TOOL_CALLS][{{"name": "edit", "arguments": {_JSON}, "id": "a1B2c3D4e"}}, '
     '{"name": "now", "arguments": {}}]',
+    "granite": f'<|tool_call|>[{{"name": "edit", "arguments": {_JSON}}}, '
+    '{"name": "now", "arguments": {}}]',
     "lfm2": f"<|tool_call_start|>{_PYTHON}<|tool_call_end|>",
     "llama3_json": f'{{"name": "edit", "parameters": {_JSON}}}; '
     '{"type": "function", "name": "now", "parameters": {}}',

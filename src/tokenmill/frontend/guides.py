@@ -9,6 +9,7 @@ from tokenmill.params import SamplingParams, StructuredOutputsParams
 from tokenmill.sampling.finish import Limits
 from tokenmill.sampling.grammar import Compiler, answer_source, literal, on_deep_stack
 from tokenmill.sampling.steering import Guide
+from tokenmill.text import harmony
 from tokenmill.text.formats import TOOL_RESPONSE, ReasoningFormat
 from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt
@@ -27,10 +28,13 @@ _TAIL_TOKENS = 24  # Of a prompt: enough to spell a marker.
 class Guides:
     def __init__(self, profile: Profile, limits: Limits, options: Options) -> None:
         self._profile, self._options, self._ends = profile, options, limits.end_tokens
+        if profile.harmony:  # Some checkpoints leave out a call's end, or list a message's.
+            ids = profile.tokenizer.added_ids
+            self._ends = self._ends - profile.marker_ids | {ids[harmony.CALL], ids[harmony.RETURN]}
         self._hard_stop_ids = frozenset(
             id for id in profile.hard_stop_ids if id < limits.vocabulary
         )
-        self._compiler = Compiler(profile, limits.vocabulary, limits.end_tokens)
+        self._compiler = Compiler(profile, limits.vocabulary, self._ends)
         self._calls = functools.lru_cache(16)(self._compile_calls)  # Agents resend their tools.
         own = profile.tokenizer.named_id("eos_token")
         self._end_token = own if own in self._ends else min(self._ends, default=None)
@@ -63,7 +67,7 @@ class Guides:
         if answer and chat and chat.continue_final_message and chat.last_text() and not thinking:
             message = f"{prompt.grammar_field} cannot go on from an answer that has begun"
             raise RequestError(message, prompt.grammar_field)
-        if answers and not thinking and (not chat or budget == 0):
+        if answers and not thinking and (not chat or (budget == 0 and not profile.harmony)):
             reasoning = None
         guarded = bool(chat) and not params.ignore_eos and not params.use_beam_search
         stops = (*profile.hard_stops, *[TOOL_RESPONSE] * self._options.stop_at_tool_response)
@@ -76,15 +80,22 @@ class Guides:
             constrained=bool(answers),
             plain=not chat,
             marker_ids=profile.marker_ids,
+            answering=profile.harmony and not thinking and self._in_answer(chat, tokens, toolbox),
         )
         guard = params.loop_guard or self._options.loop_guard
         if not (
             chat or answers or guard in ("stop", "retry") or (reasoning and budget is not None)
         ):
             return turn if reasoning else None, None
-        opener = None
-        if answers and reasoning and not thinking:
-            opener = self._compiler.compile(f"start: {literal(reasoning.open)}", "messages")
+        opener = headers = None
+        if profile.harmony and reasoning and (chat or answers) and not params.use_beam_search:
+            if budget != 0 and not params.allowed_token_ids:
+                opener = self._one_of(reasoning.open)
+            if not toolbox.required:
+                preamble = [harmony.COMMENTARY] if calls and not answer else []
+                headers = self._one_of(*(one + harmony.BODY for one in [harmony.FINAL, *preamble]))
+        elif answers and reasoning and not thinking:
+            opener = self._one_of(reasoning.open)
         return turn, Guide(
             profile,
             turn,
@@ -96,7 +107,24 @@ class Guides:
             bool(toolbox.declared) and not calls,
             budget,
             guard or "reasoning",
+            headers,
         )
+
+    def _one_of(self, *texts: str) -> "LLMatcher":
+        return self._compiler.compile(f"start: {' | '.join(map(literal, texts))}", "messages")
+
+    def _in_answer(self, chat: Chat | None, tokens: list[int], toolbox: Toolbox) -> bool:
+        """Whether a prompt in Harmony ends past the answer's header, and not before a header."""
+        tail = self._profile.tokenizer.whole_text(tokens[-_TAIL_TOKENS:])
+        if not chat or (tail.endswith(harmony.ROLE) and not chat.continue_final_message):
+            return False
+        if not (chat.continue_final_message or tail.endswith(harmony.BODY)):
+            message = "this model's prompt must open the reply; set add_generation_prompt to true"
+            raise RequestError(message, "add_generation_prompt")
+        if toolbox.required:
+            message = "tool_choice cannot force a call once this model's answer has begun"
+            raise RequestError(message, "tool_choice")
+        return True
 
     def _compile_calls(self, toolbox: Toolbox) -> "LLMatcher":
         from tokenmill.sampling.call_grammar import call_source
@@ -127,6 +155,8 @@ class Guides:
         tail = tokenizer.whole_text(tokens[-_TAIL_TOKENS:]).rstrip()
         if tail.endswith(format.open):
             return format, True
+        if self._profile.harmony:  # It has a say in the answer too.
+            return format if chat or tail.endswith(harmony.ROLE) else None, False
         if chat and chat.continue_final_message and (begun := chat.last_text()):
             unclosed = begun.rfind(format.open) > begun.rfind(format.close)
             return (format, True) if unclosed else (None, False)

@@ -48,11 +48,12 @@ def call_source(format: CallFormat, toolbox: Toolbox, *, careful: bool) -> str:
         return f"{name} {_ToolWriter(tool, rules, careful).arguments(format.arguments)} {tail}"
 
     marker = _text(format.marker) + ("?" if format.marker and not format.needs_marker else "")
+    more = "(NEXT call)*" if toolbox.parallel and format.between else ""
     return "\n".join(
         [
-            f"start: FIRST call {'(NEXT call)*' * toolbox.parallel} {_text(format.close)}",
+            f"start: FIRST call {more} {_text(format.close)}",
             f"FIRST: {marker} {_text(format.open)} {heads}",
-            f"NEXT: {literal(format.between)} {heads}",
+            f"NEXT: {_text(format.between)} {heads}",
             f"call: {' | '.join(map(call, toolbox.callable))}",
             *rules.lines,
         ]

@@ -33,8 +33,8 @@ class Limits:
 def ending_tokens(
     params: SamplingParams, limits: Limits, turn_ends: Iterable[int] = ()
 ) -> dict[int, Finish]:
-    """`turn_ends` end a choice whatever the parameters say."""
-    ends = [*turn_ends, *(() if params.ignore_eos else limits.end_tokens)]
+    """Any `turn_ends` take the place of the model's own, whatever the parameters say."""
+    ends = list(turn_ends) or (() if params.ignore_eos else limits.end_tokens)
     stops = {token: Finish("stop", token) for token in params.stop_token_ids or ()}
     return stops | {id: Finish("stop", None if id in limits.end_tokens else id) for id in ends}
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 
 from tokenmill.backends.contract import Draw
 from tokenmill.params import SamplingParams
+from tokenmill.sampling.channels import ChannelSteering
 from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
 from tokenmill.sampling.steering import HELD_TOKENS, Guide, Retries, Rollback, Steering
+from tokenmill.text import harmony
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -69,7 +71,9 @@ class Rules:
             self._text = TextStream(
                 self._tokenizer, params, self._prompt, guide.turn if guide else None
             )
-            self._steering = Steering(guide, self._text, self._retries) if guide else None
+        if guide and self._text:
+            steering = ChannelSteering if guide.turn.reasoning is harmony.REASONING else Steering
+            self._steering = steering(guide, self._text, self._retries)
         for token in tokens:
             self.advance(token, may_retry=False)
 

@@ -33,6 +33,7 @@ class Guide:
     no_calls: bool = False
     thinking_budget: int | None = None
     loop_guard: str = "off"
+    headers: "LLMatcher | None" = None  # In Harmony, those that an answer may have.
 
     def turn_ends(self, ignore_eos: bool) -> frozenset[int]:
         """A grammar cannot go on past its end."""
@@ -80,8 +81,12 @@ class Steering:
         self.constraint: Constraint | None = None
         if self._phase is Phase.THINKING:
             self._close_if_due()
-        elif guide.answers:
-            self._constrain(*guide.answers, *filter(None, [guide.opener]))
+        else:
+            self._begin()
+
+    def _begin(self) -> None:
+        if self._guide.answers:
+            self._constrain(*self._guide.answers, *filter(None, [self._guide.opener]))
 
     def forced(self) -> int | None:
         if self._script:
@@ -148,8 +153,7 @@ class Steering:
         """Starts the new phase's grammar. False if the marker's last token ran on and broke it."""
         guide, rest = self._guide, self._splitter.since_marker()
         if Phase.THINKING in (was, self._phase):
-            self._loops, self._section = LoopFinder(self._profile.kind), len(self._tokens) - 1
-            self.constraint = None
+            self._new_section()
         if self._phase is Phase.CALLS and guide.calls:
             if self.constraint and guide.answers == (guide.calls,):
                 return True
@@ -163,6 +167,10 @@ class Steering:
         else:
             return True
         return not self._text.undecoded and all(map(constraint.advance, self._profile.encode(text)))
+
+    def _new_section(self) -> None:
+        self._loops, self._section = LoopFinder(self._profile.kind), len(self._tokens) - 1
+        self.constraint = None
 
     def _cut_token(self) -> Rollback:
         """Puts just its part of the marker in place of the last token."""

@@ -56,10 +56,11 @@ class CallReader:
             yield from tape.skip()
             name = tape.at
             for tool in self._tools:
-                # No space may follow the name, or a link such as [find (more)] would be a call.
-                named = (yield from tape.take(tool.name)) and not (yield from tape.peek()).isspace()
-                if named and (yield from tape.take_any(format.middle)):
-                    return tool
+                if (yield from tape.take(tool.name)):
+                    # Spacing counts here, or a link such as [find (more)] would be a call.
+                    after = yield from tape.peek()
+                    if (yield from tape.take_any(m for m in format.middle if m[0] == after)):
+                        return tool
                 tape.at = name
         tape.at = start
         return None

@@ -57,7 +57,7 @@ _PYTHON = Arguments("python", ("", "="), comma=", ")
 class CallFormat:
     """marker, open, head NAME middle ARGUMENTS tail, between, head NAME ..., close.
 
-    Of several spellings, the first is the usual one.
+    Of several spellings, the first is the usual one. With no `between`, a turn has one call.
     """
 
     marker: str = ""
@@ -145,6 +145,7 @@ CALL_FORMATS = {
         between=", ",
         close="]",
     ),
+    "granite": replace(_HERMES, marker="<|tool_call|>", open="[", between=", ", close="]"),
     "lfm2": replace(
         _PYTHONIC, marker="<|tool_call_start|>", needs_marker=True, close="]<|tool_call_end|>"
     ),

@@ -153,22 +153,31 @@ def _joined(messages: list[Message]) -> Message:
 def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
     """Each call is followed by its result, if it has one."""
     waiting: list[Message] = []
+    rest: Message = {}  # Of the message that had them, such as its reasoning.
+
+    def caller(call: Message) -> Message:
+        nonlocal rest
+        own, rest = rest, {}
+        return own | {"role": "assistant", "content": "", "tool_calls": [call]}
+
     for message in messages:
         if message["role"] == "tool":
             ids = [call["id"] for call in waiting]
             if waiting:
                 own = ids.index(id) if (id := message.get("tool_call_id")) in ids else 0
-                yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop(own)]}
+                yield caller(waiting.pop(own))
             yield message
             continue
-        yield from ({"role": "assistant", "content": "", "tool_calls": [c]} for c in waiting)
+        yield from map(caller, waiting)
         calls = message.get("tool_calls", [])
         waiting = list(calls) if len(calls) > 1 else []
         if not waiting:
             yield message
         elif message["content"]:
             yield {"role": "assistant", "content": message["content"]}
-    yield from ({"role": "assistant", "content": "", "tool_calls": [c]} for c in waiting)
+        else:
+            rest = message
+    yield from map(caller, waiting)
 
 
 def _short_ids(message: Message) -> Message:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tokenmill.errors import SetupError
+from tokenmill.text import harmony
 from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS, ROLE_OPENERS, TOOL_RESPONSE
 from tokenmill.text.history import Shown
 from tokenmill.text.probe import probe
@@ -18,6 +19,9 @@ T = TypeVar("T")
 
 # vLLM's names for the same formats.
 _ALIASES = {"deepseek_r1": "think", "qwen3": "think", "qwen3_xml": "qwen3_coder"}
+_ALIASES |= {"openai": "harmony", "openai_gptoss": "harmony"}
+_REASONING = REASONING_FORMATS | {"harmony": harmony.REASONING}
+_CALLS = CALL_FORMATS | {"harmony": harmony.CALLS}
 
 
 class Kind(enum.IntFlag):
@@ -51,20 +55,32 @@ class Profile:
         source, added = template.source if template else "", tokenizer.added_ids
         known = source + "".join(added)  # Holds every marker that the model may have met.
         self.shown, calls = probe(template, known) if template else (Shown(), None)
-        calls = _named("tool_call_parser", tool_call_parser, CALL_FORMATS) or calls
+        found = next((f for f in REASONING_FORMATS.values() if f.close in known), None)
+        names = {_ALIASES.get(name, name) for name in (reasoning_parser, tool_call_parser)}
+        if "harmony" in names or (harmony.FINAL in source and harmony.BODY in added):
+            found, calls = harmony.REASONING, harmony.CALLS
+        calls = _named("tool_call_parser", tool_call_parser, _CALLS) or calls
         if calls is None:  # The model is then told of a format that we can read.
             self.shown = replace(self.shown, tools=False, calls=False)
         self.calls = calls or CALL_FORMATS["hermes"]
 
-        found = next((f for f in REASONING_FORMATS.values() if f.close in known), None)
         self.reasoning = None
         if reasoning_parser != "none":
-            self.reasoning = (
-                _named("reasoning_parser", reasoning_parser, REASONING_FORMATS) or found
+            self.reasoning = _named("reasoning_parser", reasoning_parser, _REASONING) or found
+        self.harmony = self.reasoning is harmony.REASONING
+        if self.harmony != (self.calls is harmony.CALLS):
+            raise SetupError(
+                "harmony is one format for both reasoning and calls; "
+                "leave out reasoning_parser and tool_call_parser, or name it in both"
+            )
+        if self.harmony and (lacked := [text for text in harmony.TOKENS if text not in added]):
+            raise SetupError(
+                f"harmony needs the token {lacked[0]}, which this model lacks; "
+                "name other formats in reasoning_parser and tool_call_parser"
             )
 
         framing = self.calls.framing() + TOOL_RESPONSE
-        framing += self.reasoning.open + self.reasoning.close if self.reasoning else ""
+        framing += self.reasoning.write("") if self.reasoning else ""
         self._markers = {
             text: id
             for text, id in added.items()
@@ -77,8 +93,8 @@ class Profile:
         self.kind = functools.cache(self._kind)  # The masks fill in as their tokens are met.
 
     def describe(self) -> str:
-        reasoning = next((n for n, f in REASONING_FORMATS.items() if f == self.reasoning), "none")
-        calls = next(name for name, format in CALL_FORMATS.items() if format == self.calls)
+        reasoning = next((n for n, f in _REASONING.items() if f == self.reasoning), "none")
+        calls = next(name for name, format in _CALLS.items() if format == self.calls)
         how = "" if self.shown.tools else ", described in the system message"
         return f"reasoning format: {reasoning}; tool-call format: {calls}{how}"
 

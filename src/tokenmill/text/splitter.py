@@ -26,6 +26,7 @@ class Turn:
     constrained: bool = False  # The answer has a grammar, so only its start can be a call.
     plain: bool = False  # No chat: the text is watched, and given whole.
     marker_ids: frozenset[int] = frozenset()  # Are read as text, even if they are control tokens.
+    answering: bool = False  # The prompt has the answer's header, in a format with such.
 
 
 class Phase(enum.Enum):
@@ -40,6 +41,8 @@ class Splitter:
         self._turn, self._tape = turn, Tape()
         self.calls = turn.calls and CallReader(self._tape, turn.calls, turn.tools, self._open_calls)
         self.phase = Phase.THINKING if turn.thinking else Phase.START
+        if turn.answering:
+            self.phase = Phase.ANSWER
         self.fenced = False
         self.opening = ""  # Of the calls, in its usual spelling.
         self.stopped_by: str | None = None
@@ -47,9 +50,11 @@ class Splitter:
         self._answer, self._phase_start = "", 0
         self._parser = self._read()
 
-    def feed(self, text: str, *, last: bool = False) -> str:
-        """Gives what is new of the answer."""
+    def feed(self, text: str, *, last: bool = False, marker: str = "") -> str:
+        """Gives what is new of the answer. If the text ends in a `marker`, that was one token."""
         self._tape.text += text
+        if marker:
+            self._tape.marks.add(len(self._tape.text) - len(marker))
         self._tape.ended = last
         next(self._parser, None)
         answer, self._answer = self._answer, ""

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from tokenmill.params import SamplingParams
+from tokenmill.text import harmony
 from tokenmill.text.splitter import Phase, Splitter, Turn
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -24,7 +25,8 @@ class TextStream:
         # A prompt of token ids may end inside a character, which has at most four bytes.
         self._decoder.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
         self._turn = turn or Turn()
-        self.splitter = Splitter(turn) if turn else None
+        reader = harmony.ChannelSplitter if self._turn.reasoning is harmony.REASONING else Splitter
+        self.splitter = reader(turn) if turn else None
         self._held = ""
         self._tokens = self.reasoning_tokens = 0
         self.stopped_by: str | None = None
@@ -43,10 +45,11 @@ class TextStream:
         hidden = self._params.skip_special_tokens and token in self._tokenizer.control_ids
         piece = self._tokenizer.token_bytes(token)
         was_thinking = self.thinking
-        if hidden and token not in self._turn.marker_ids:
+        marker = piece.decode() if token in self._turn.marker_ids else ""
+        if hidden and not marker:
             text = ""
         else:
-            text = self._split(self._decoder.decode(piece))
+            text = self._split(self._decoder.decode(piece), marker=marker)
         if was_thinking or self.thinking:
             self.reasoning_tokens = self._tokens
         if hidden and self._turn.plain and not self._turn.constrained:
@@ -60,10 +63,10 @@ class TextStream:
         text = self._split(self._decoder.decode(b"", final=True), last=True)
         return self._until_stop(text) + self._held
 
-    def _split(self, text: str, *, last: bool = False) -> str:
+    def _split(self, text: str, *, last: bool = False, marker: str = "") -> str:
         if not self.splitter:
             return text
-        answer = self.splitter.feed(text, last=last)
+        answer = self.splitter.feed(text, last=last, marker=marker)
         return text if self._turn.plain else answer
 
     def _until_stop(self, new: str) -> str:

@@ -18,6 +18,7 @@ WHITESPACE = " \t\r\n"
 class Tape:
     def __init__(self) -> None:
         self.text, self.at, self.ended = "", 0, False
+        self.marks: set[int] = set()  # Where markers start that came as their own tokens.
 
     def peek(self) -> Parser[str]:
         """The next character, or "" at the end."""

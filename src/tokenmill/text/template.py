@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.errors import RequestError, SetupError
+from tokenmill.text import harmony
 from tokenmill.text.formats import CALL_FORMATS, CallFormat, ReasoningFormat
 from tokenmill.text.history import Message, Shown, adapt, read_message
 from tokenmill.text.parts import as_parts
@@ -132,6 +133,8 @@ class ChatTemplate:
             messages, tools, variables = self._shield([messages, tools, variables])
         except RecursionError:
             raise RequestError("messages are nested too deeply", "messages") from None
+        if reasoning is harmony.REASONING:
+            harmony.for_template(messages, tools, variables)
         messages = adapt(messages, tools, shown, calls, reasoning)
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT + " "

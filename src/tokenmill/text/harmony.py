@@ -1,0 +1,78 @@
+"""Harmony, the format of gpt-oss. A reply is a run of messages, and a header says what each is."""
+
+import json
+from typing import Any
+
+from tokenmill.text.formats import CallFormat, ReasoningFormat
+from tokenmill.text.history import Message
+from tokenmill.text.splitter import Phase, Splitter
+from tokenmill.text.tape import Parser
+
+BODY, END, CALL, RETURN = "<|message|>", "<|end|>", "<|call|>", "<|return|>"
+TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", BODY, END, CALL, RETURN)
+ROLE = "<|start|>assistant"
+ANALYSIS, COMMENTARY, FINAL = (f"<|channel|>{name}" for name in ("analysis", "commentary", "final"))
+
+REASONING = ReasoningFormat(ANALYSIS + BODY, END, after_close=ROLE)
+# The recipient may stand on either side of the channel.
+CALLS = CallFormat(
+    needs_marker=False,
+    head=tuple(f"{channel} to=functions." for channel in (COMMENTARY, ANALYSIS, "")),
+    middle=tuple(
+        channel + type + BODY
+        for channel in ("", COMMENTARY, ANALYSIS)
+        for type in (" <|constrain|>json", "<|constrain|>json", " json", "")
+    ),
+    between="",
+)
+
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+
+class ChannelSplitter(Splitter):
+    """Headers are read in `Phase.START`. Only a marker's own token ends a message."""
+
+    def _read(self) -> Parser[None]:
+        tape, phase, gap = self._tape, self.phase, ""
+        while True:
+            if phase is Phase.START:
+                yield from tape.take(ROLE)
+                if self.calls and (yield from self.calls.read()):
+                    return
+                if (header := (yield from tape.until(BODY))) is None:
+                    return
+                self._enter(phase := Phase.THINKING if ANALYSIS in header else Phase.ANSWER)
+            lead, whole = gap, phase is Phase.ANSWER and self._turn.constrained
+            while (yield from tape.peek()) and (whole or tape.at not in tape.marks):
+                text = yield from self._pass(tape.at)
+                if phase is Phase.THINKING:
+                    self.reasoning += text
+                else:
+                    self._answer += lead + text
+                    lead, gap = "", "\n\n"
+            if not (yield from tape.peek()):
+                return
+            yield from tape.take(END)
+            self._enter(phase := Phase.START)
+
+
+def for_template(messages: list[Message], tools: list[Message], variables: dict[str, Any]) -> None:
+    """Puts a request's own copies in the terms that the published template takes."""
+    for message in messages:
+        if message["role"] == "developer":  # One role to the template, which shows only the first.
+            message["role"] = "system"
+        thoughts = [message.get("reasoning") or message.get("thinking")]
+        if "tool_calls" in message:  # It has no place for a preamble but beside the reasoning.
+            thoughts.append(message["content"])
+            message["content"] = ""
+        if any(thoughts):
+            message["thinking"] = "\n\n".join(str(thought) for thought in thoughts if thought)
+    for tool in tools:
+        for schema in tool["function"]["parameters"].get("properties", {}).values():
+            listed = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+            if listed and not isinstance(schema.get("default", ""), str):
+                schema["default"] = json.dumps(schema["default"])  # It adds this one to a string.
+    if variables.get("enable_thinking") is False:
+        variables.setdefault("reasoning_effort", "none")
+    if isinstance(effort := variables.get("reasoning_effort"), str):
+        variables["reasoning_effort"] = _NEAREST_EFFORT.get(effort, effort)

@@ -1,0 +1,261 @@
+"""gpt-oss's format, from a scripted model. The replies are spelled as OpenAI's guide has them."""
+
+import json
+
+import jsonschema
+import pytest
+from puppet import save_model
+from samples import EDIT, TOOLS
+from stage import WEATHER, staged
+
+from tokenmill import LLM, RequestError, SamplingParams, SetupError
+from tokenmill.text.harmony import TOKENS
+from tokenmill.text.profile import Profile
+from tokenmill.text.prompt import Prompt, encode_prompt
+from tokenmill.text.template import Chat, ChatTemplate
+from tokenmill.text.tools import Toolbox
+
+# It has the published template's limits: one system message, one call, one thought beside it.
+TEMPLATE = (
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}<|end|>"
+    "{% if messages[0].role in ['system', 'developer'] %}{{ messages[0].content }}{% endif %}"
+    "{% for t in tools or [] %}{{ t.function.name }}"
+    "{% for p in t.function.parameters.properties.values() if p.enum and 'default' in p %}"
+    "{{ '=' + p.default }}{% endfor %}{% endfor %}"
+    "{% for m in messages %}{% if m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>"
+    "{% elif m.role == 'tool' %}<|start|>tool<|message|>{{ m.content }}<|end|>"
+    "{% elif m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    "{% if m.content and m.thinking %}{{ raise_exception('not both') }}{% elif m.thinking %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+    "{{ f.arguments | tojson }}<|call|>{% elif m.role == 'assistant' %}"
+    "<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+NEXT = "<|end|><|start|>assistant"
+THOUGHT = f"<|channel|>analysis<|message|>Hm.{NEXT}"
+FINAL = "<|channel|>final<|message|>"
+PREAMBLE = f"<|channel|>commentary<|message|>On it.{NEXT}"
+HEADER = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
+SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """As in a GGUF file, the end tokens have `<|end|>` among them, and lack `<|call|>`."""
+    folder = save_model(tmp_path_factory.mktemp("harmony"), TOKENS)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    [end] = (token["id"] for token in added if token["content"] == "<|end|>")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, end]}))
+    config = folder / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": "<|return|>"}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stage(folder, tmp_path_factory):
+    with staged(folder, state_dir=tmp_path_factory.mktemp("state")) as stage:
+        stage.puppet.cue = f"Hi{NEXT}"
+        yield stage
+
+
+@pytest.fixture(scope="module")
+def puppet(stage):
+    return stage.puppet
+
+
+@pytest.fixture(scope="module")
+def profile(puppet):
+    return puppet.llm._service._profile
+
+
+def parts(output):
+    calls = [(call.name, json.loads(call.arguments)) for call in output.tool_calls]
+    return output.reasoning, output.text, calls
+
+
+def test_it_is_found_or_named(profile, tiny):
+    tokenizer, both = profile.tokenizer, "reasoning format: harmony; tool-call format: harmony"
+    assert profile.describe() == both
+    assert Profile(tokenizer, profile.template, "openai_gptoss", "openai").describe() == both
+    other = ChatTemplate("{{ messages }}<|end|>", tokenizer)
+    assert Profile(tokenizer, other).reasoning is None
+    with pytest.raises(SetupError, match="one format for both"):
+        Profile(tokenizer, profile.template, "none")
+    with pytest.raises(SetupError, match="needs the token"):
+        LLM(tiny, tool_call_parser="openai")
+
+
+def test_reasoning_and_answer(puppet, profile):
+    script = f"{THOUGHT}{FINAL}Yes. Hm.<|return|>"
+    output = puppet.chat(script + "More")
+    assert (*parts(output), output.stop_reason) == ("Hm.", "Yes. Hm.", [], None)
+    assert profile.tokenizer.decode(output.token_ids) == script
+    assert profile.tokenizer.decode(output.token_ids[: output.reasoning_tokens]).endswith("<|end|>")
+    assert parts(puppet.chat(script, {"stop": "Hm"})) == ("Hm.", "Yes. ", [])
+    assert parts(puppet.chat(f"{FINAL}A{NEXT}{FINAL}B<|return|>")) == ("", "A\n\nB", [])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        HEADER,
+        "<|channel|>commentary to=functions.{}<|constrain|>json<|message|>",
+        "<|channel|>analysis to=functions.{}<|message|>",
+        " to=functions.{}<|channel|>commentary json<|message|>",
+        " to=functions.{}<|channel|>commentary <|constrain|>json<|message|>",
+    ],
+)
+@pytest.mark.parametrize("before", ["", THOUGHT + PREAMBLE])
+def test_a_good_call_passes_untouched(puppet, profile, header, before):
+    script = before + header.format("edit") + '{"text": "a"}<|call|>'
+    output = puppet.chat(script, tools=TOOLS)
+    assert parts(output) == (before and "Hm.", before and "On it.", [("edit", {"text": "a"})])
+    assert profile.tokenizer.decode(output.token_ids) == script
+    assert (output.finish_reason, output.finish_detail) == ("stop", "tool_calls")
+
+
+def test_no_marker_leaks_wherever_the_limit_falls(puppet):
+    script = THOUGHT + PREAMBLE + HEADER.format("now") + "{}<|call|>"
+    for most in range(1, len(puppet.chat(script, tools=TOOLS).token_ids)):
+        output = puppet.chat(script, {"max_tokens": most}, tools=TOOLS)
+        assert "Hm.".startswith(output.reasoning)
+        assert "On it.".startswith(output.text)
+
+
+def test_a_marker_that_is_spelled_out_is_text(puppet, profile):
+    spelled = profile.tokenizer.spell("<|end|>")
+    assert len(spelled) > 1
+    pieces = [FINAL, "So ", *map(profile.tokenizer.token_text, spelled), " it is", "<|return|>"]
+    after = {"".join(pieces[:at]): piece for at, piece in enumerate(pieces)}
+
+    def script(said):
+        return after.get(said) or "".join(pieces)[len(said) :].partition("<|end")[0]
+
+    assert puppet.chat(script).text == "So <|end|> it is"
+
+
+def test_tool_choice(puppet):
+    greeting, named = f"{THOUGHT}{FINAL}Hello", {"type": "function", "function": {"name": "now"}}
+    for choice, tools in (named, TOOLS), ("required", TOOLS[1:]):
+        output = puppet.chat(greeting, tools=tools, tool_choice=choice)
+        assert parts(output) == ("Hm.", "", [("now", {})])
+    output = puppet.chat(THOUGHT + HEADER.format("now") + "{}", tools=TOOLS, tool_choice="none")
+    assert (output.reasoning, output.tool_calls) == ("Hm.", [])
+
+
+def test_a_bad_call_is_put_right(puppet):
+    script = HEADER.format("edit") + '{"text": "a", "mode": "shred"}<|call|>'
+    [(_, arguments)] = parts(puppet.chat(script, tools=TOOLS))[2]
+    jsonschema.validate(arguments, EDIT)
+
+
+def test_a_schema_holds_only_the_answer(puppet):
+    params = {"structured_outputs": {"json": SCHEMA}}
+    output = puppet.chat(f"{THOUGHT}{FINAL}Sure!", params)
+    assert (output.reasoning, json.loads(output.text).keys()) == ("Hm.", {"a"})
+    output = puppet.chat(THOUGHT + HEADER.format("now") + "{}", params, tools=TOOLS)
+    assert parts(output) == ("Hm.", "", [("now", {})])
+
+
+def test_budgets(puppet):
+    def script(said):
+        _, closed, answer = said.partition(NEXT)
+        if closed or said.startswith("<|channel|>f"):
+            return f"{FINAL}Done."[len(answer if closed else said) :]
+        return ("<|channel|>analysis<|message|>" + "One more step. " * 9)[len(said) :]
+
+    output = puppet.chat(script, {"thinking_token_budget": 9})
+    assert parts(output) == ("One more step. One more step.", "Done.", [])
+    assert parts(puppet.chat(script, reasoning_effort="none")) == ("", "Done.", [])
+
+
+@pytest.mark.parametrize(("asked", "shown"), [("none", "low"), ("high", "high"), ("max", "high")])
+def test_the_effort_reaches_the_template(puppet, asked, shown):
+    puppet.chat(f"{FINAL}A", reasoning_effort=asked)
+    assert f"Reasoning: {shown}<" in puppet.prompt
+
+
+def test_a_continued_answer(puppet):
+    messages = [*HI, {"role": "assistant", "content": "It is"}]
+    output = puppet.chat(f"{FINAL}It is so.<|return|>", None, messages, continue_final_message=True)
+    assert parts(output) == ("", " so.", [])
+    with pytest.raises(RequestError, match="tool_choice"):
+        puppet.chat(
+            "", None, messages, continue_final_message=True, tools=TOOLS, tool_choice="required"
+        )
+    with pytest.raises(RequestError, match="add_generation_prompt"):
+        puppet.chat("", add_generation_prompt=False)
+
+
+def test_the_model_sees_its_history(profile):
+    calls = [{"id": id, "function": {"name": "now", "arguments": "{}"}} for id in "ab"]
+    messages = [
+        {"role": "system", "content": "Rule A."},
+        {"role": "developer", "content": "Rule B."},
+        {"role": "user", "content": "".join(TOKENS)},
+        {"role": "assistant", "reasoning": "Hm.", "content": "On it.", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": id, "content": f"{id}<|end|>"} for id in "ab"),
+    ]
+    schema = {"properties": {"a": {"enum": [1, 2], "default": 2}}}
+    toolbox = Toolbox.read([{"function": {"name": "now", "parameters": schema}}], None, True)
+    text, ids = encode_prompt(Prompt(Chat(messages, toolbox=toolbox), False), profile, None)
+    call = (
+        " to=functions.now<|channel|>commentary json<|message|>{}<|call|><|start|>tool<|message|>"
+    )
+    assert "Rule A.\n\nRule B.now=2" in text
+    assert text.endswith(f"Hm.\n\nOn it.{NEXT}{call}a<|end|>{NEXT}{call}b<|end|>{NEXT}")
+    assert ids.count(profile.tokenizer.added_ids["<|end|>"]) == text.count("<|end|>") - 3
+    assert toolbox.declared[0].parameters == schema
+
+
+def test_a_random_model_keeps_to_the_format(folder):
+    llm = LLM(folder, load_format="dummy")
+    added = llm._service.tokenizer.added_ids
+    bias = {added[text]: 7 for text in TOKENS}
+    params = SamplingParams(n=16, seed=0, max_tokens=200, logit_bias=bias)
+    [result] = llm.chat(HI, params, tools=TOOLS[1:], use_tqdm=False)
+    for output in result.outputs:
+        assert not any(text in output.reasoning + output.text for text in TOKENS)
+    for part in zip(*((o.reasoning, o.text, o.tool_calls) for o in result.outputs), strict=True):
+        assert any(part)
+    [result] = llm.chat(HI, SamplingParams(allowed_token_ids=[70], max_tokens=6), use_tqdm=False)
+    assert set(result.outputs[0].text) == {llm._service.tokenizer.token_text(70)}
+
+
+def test_the_official_clients(stage):
+    stage.puppet.script = THOUGHT + PREAMBLE + HEADER.format("sky") + '{"city": "Köln"}<|call|>'
+    function, expected = {"name": "sky", "parameters": WEATHER}, ("Hm.", "On it.", {"city": "Köln"})
+
+    request = {"model": "m", "messages": HI, "tools": [{"type": "function", "function": function}]}
+    with stage.openai.chat.completions.stream(**request) as stream:
+        replies = stream.get_final_completion(), stage.openai.chat.completions.create(**request)
+    for reply in replies:
+        message = reply.choices[0].message
+        arguments = json.loads(message.tool_calls[0].function.arguments)
+        assert (message.reasoning, message.content, arguments) == expected
+        assert reply.choices[0].finish_reason == "tool_calls"
+
+    request = {"model": "m", "input": "Hi", "tools": [{"type": "function", **function}]}
+    with stage.openai.responses.stream(**request) as stream:
+        replies = stream.get_final_response(), stage.openai.responses.create(**request)
+    for reply in replies:
+        thought, _, call = reply.output
+        assert (thought.content[0].text, reply.output_text, json.loads(call.arguments)) == expected
+    stage.puppet.script = f"{FINAL}Rain.<|return|>"
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Hi"}
+    request |= {"input": [result], "previous_response_id": reply.id}
+    assert stage.openai.responses.create(**request).output_text == "Rain."
+    assert "<|channel|>analysis<|message|>Hm.\n\nOn it.<|end|>" in stage.puppet.prompt
+
+    stage.puppet.script = THOUGHT + PREAMBLE + HEADER.format("sky") + '{"city": "Köln"}<|call|>'
+    tools = [{"name": "sky", "input_schema": WEATHER}]
+    request = {"model": "m", "messages": HI, "tools": tools, "max_tokens": 99}
+    with stage.anthropic.messages.stream(**request) as stream:
+        replies = stream.get_final_message(), stage.anthropic.messages.create(**request)
+    for reply in replies:
+        thought, text, call = reply.content
+        assert (thought.thinking, text.text, call.input) == expected
+        assert reply.stop_reason == "tool_use"

@@ -49,6 +49,8 @@ SAMPLES = {
     '{"name": "now", "arguments": {}}]',
     "granite": f'<|tool_call|>[{{"name": "edit", "arguments": {_JSON}}}, '
     '{"name": "now", "arguments": {}}]',
+    "phi4_mini_json": f'<|tool_call|>[{{"name": "edit", "arguments": {_JSON}}}, '
+    '{"name": "now", "arguments": {}}]<|/tool_call|>',
     "lfm2": f"<|tool_call_start|>{_PYTHON}<|tool_call_end|>",
     "llama3_json": f'{{"name": "edit", "parameters": {_JSON}}}; '
     '{"type": "function", "name": "now", "parameters": {}}',

@@ -1,6 +1,8 @@
 """gpt-oss's format, from a scripted model. The replies are spelled as OpenAI's guide has them."""
 
 import json
+import random
+import re
 
 import jsonschema
 import pytest
@@ -9,9 +11,10 @@ from samples import EDIT, TOOLS
 from stage import WEATHER, staged
 
 from tokenmill import LLM, RequestError, SamplingParams, SetupError
-from tokenmill.text.harmony import TOKENS
+from tokenmill.text.harmony import CALLS, REASONING, TOKENS, ChannelSplitter
 from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
+from tokenmill.text.splitter import Turn
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tools import Toolbox
 
@@ -117,6 +120,29 @@ def test_a_good_call_passes_untouched(puppet, profile, header, before):
     assert (output.finish_reason, output.finish_detail) == ("stop", "tool_calls")
 
 
+def test_any_split_of_a_jumble():
+    turn = Turn(REASONING, calls=CALLS, tools=Toolbox.read(TOOLS, None, True).callable)
+    scraps = [THOUGHT, FINAL, PREAMBLE, NEXT, HEADER.format("edit"), HEADER.format("lost")]
+    scraps += [" to=functions.now", '{"text": "a"}', "```", "\n", " ", "<|en", *TOKENS[:5]]
+    rng, seen = random.Random(0), []
+
+    def split(text, size):
+        splitter, answer = ChannelSplitter(turn), ""
+        for piece in re.split(r"(<\|\w+\|>)", text):
+            if piece in TOKENS:
+                answer += splitter.feed(piece, marker=piece)
+            else:
+                answer += "".join(map(splitter.feed, re.findall(f"(?s).{{1,{size}}}", piece)))
+        answer += splitter.feed("", last=True)
+        return splitter.reasoning, answer, splitter.calls.pieces
+
+    for _ in range(300):
+        text = "".join(rng.choices(scraps, k=8))
+        seen.append(split(text, 99))
+        assert split(text, 1) == split(text, 3) == seen[-1]
+    assert all(map(any, zip(*seen, strict=True)))
+
+
 def test_no_marker_leaks_wherever_the_limit_falls(puppet):
     script = THOUGHT + PREAMBLE + HEADER.format("now") + "{}<|call|>"
     for most in range(1, len(puppet.chat(script, tools=TOOLS).token_ids)):
@@ -150,6 +176,13 @@ def test_a_bad_call_is_put_right(puppet):
     script = HEADER.format("edit") + '{"text": "a", "mode": "shred"}<|call|>'
     [(_, arguments)] = parts(puppet.chat(script, tools=TOOLS))[2]
     jsonschema.validate(arguments, EDIT)
+
+
+def test_a_strict_tool(puppet):
+    schema = WEATHER | {"anyOf": [{"properties": {"city": {"const": "Oslo"}}}]}
+    tools = [{"function": {"name": "sky", "parameters": schema, "strict": True}}]
+    output = puppet.chat(HEADER.format("sky") + '{"city": "Rome"}<|call|>', tools=tools)
+    assert parts(output)[2] == [("sky", {"city": "Oslo"})]
 
 
 def test_a_schema_holds_only_the_answer(puppet):
@@ -211,12 +244,32 @@ def test_the_model_sees_its_history(profile):
     assert toolbox.declared[0].parameters == schema
 
 
-def test_a_random_model_keeps_to_the_format(folder):
+def test_the_next_turn_is_cached(puppet, profile):
+    def turn(script, messages):
+        output = puppet.chat(script, None, [*messages, *HI], tools=TOOLS)
+        return output, puppet.result.prompt_token_ids, puppet.result.num_cached_tokens
+
+    thought = THOUGHT.replace("Hm.", "One more step. " * 12 + "Go.")
+    output, first, _ = turn(thought + HEADER.format("now") + "{}<|call|>", [])
+    call = {"id": "a", "function": {"name": "now", "arguments": "{}"}}
+    history = [*HI, {"role": "assistant", "reasoning": output.reasoning, "tool_calls": [call]}]
+    history += [{"role": "tool", "tool_call_id": "a", "content": "Noon"}]
+    _, second, cached = turn(f"{FINAL}Noon.<|return|>", history)
+    shared = first + profile.tokenizer.encode(thought)
+    assert second[: len(shared)] == shared
+    assert len(shared) - cached < 16
+
+
+def test_a_random_model_keeps_to_the_format_and_the_same_bits(folder):
     llm = LLM(folder, load_format="dummy")
     added = llm._service.tokenizer.added_ids
     bias = {added[text]: 7 for text in TOKENS}
-    params = SamplingParams(n=16, seed=0, max_tokens=200, logit_bias=bias)
+    params = SamplingParams(n=16, seed=0, max_tokens=200, logit_bias=bias, logprobs=0)
     [result] = llm.chat(HI, params, tools=TOOLS[1:], use_tqdm=False)
+    cramped = LLM(folder, load_format="dummy", jump_forward=False, kv_cache_tokens=256)
+    [other] = cramped.chat(HI, params, tools=TOOLS[1:], use_tqdm=False)
+    assert other.metrics.preemptions
+    assert other.outputs == result.outputs
     for output in result.outputs:
         assert not any(text in output.reasoning + output.text for text in TOKENS)
     for part in zip(*((o.reasoning, o.text, o.tool_calls) for o in result.outputs), strict=True):

@@ -53,6 +53,16 @@ def refuse(condition):
 
 LLAMA = '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
 MISTRAL = "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"
+# Calls and their results count as nobody's turn.
+ALTERNATES = (
+    "{% set turns = messages | rejectattr('tool_calls') | map(attribute='role')"
+    " | select('in', ['user', 'assistant']) | join %}"
+    + refuse("'useruser' in turns or 'assistantassistant' in turns")
+)
+FORGETS_SYSTEM = (
+    "{% if messages[-1].role != 'user' %}"
+    "{% set messages = messages | rejectattr('role', 'eq', 'system') | list %}{% endif %}"
+)
 PYTHON = "[{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}='{{ v }}'{% endfor %})]"
 
 
@@ -102,6 +112,54 @@ def test_real_templates_that_drop_things(model, found):
     assert ("<think>\nHm.\n</think>\n\n<tool_call>" in text) == bool(profile.reasoning)
     assert ids.count(tokenizer.added_ids["<|im_end|>"]) == text.count("<|im_end|>") - 1
     assert "Edits." not in prompt_for(profile, choice="none")[0]
+
+
+@pytest.mark.parametrize("source", [CHATML, template(MISTRAL)], ids=["no-calls", "calls"])
+def test_roles_that_must_alternate(tokenizer, source):
+    profile = Profile(tokenizer, ChatTemplate(ALTERNATES + source, tokenizer))
+    twice = [says(role, text) for role in ("user", "assistant") for text in "AB"]
+    text, _ = prompt_for(profile, [*twice, *HISTORY[2:6], says("user", "Stop.")])
+    assert text.count("A\n\nB") == 2
+    assert text.index("Go.") < text.index("Result 2.") < text.index("Stop.")
+
+
+def test_a_system_message_outlasts_a_call(tokenizer):
+    profile = Profile(tokenizer, ChatTemplate(FORGETS_SYSTEM + template(MISTRAL), tokenizer))
+    assert "Rule A." in prompt_for(profile, HISTORY[:6])[0]
+
+
+@pytest.mark.parametrize(
+    ("lead", "format"),
+    [
+        ("{{ tools | tojson }}{# <|tool_call|> #}", "granite"),
+        ("{{ messages[0].tools }}{# <|tool_call|> <|/tool_call|> #}", "phi4_mini_json"),
+    ],
+)
+def test_a_template_that_shows_tools_and_no_calls(tokenizer, lead, format):
+    profile = Profile(tokenizer, ChatTemplate(lead + CHATML, tokenizer))
+    assert profile.describe().endswith(f"tool-call format: {format}")
+    text, _ = prompt_for(profile)
+    assert text.startswith("[{")
+    assert text.count("Edits.") == 1
+    assert '<|tool_call|>[{"name": "edit", "arguments": {"text": "one"}}, {"name"' in text
+
+
+@pytest.mark.parametrize(
+    ("hint", "format"),
+    [
+        ("<think></think> <response></response>", "think_response"),
+        ("<think></think> <response>{{ 1 }}</response>", "think"),
+        ("Here is my response:", "granite"),
+    ],
+)
+def test_thinking_that_a_template_asks_for(tokenizer, hint, format):
+    source = "{% if thinking %}" + hint + "{% endif %}" + CHATML
+    profile = Profile(tokenizer, ChatTemplate(source, tokenizer))
+    assert profile.describe().startswith(f"reasoning format: {format};")
+    for effort in None, "none", "high":
+        chat = Chat([says("user", "Go.")], reasoning_effort=effort)
+        text, _ = encode_prompt(Prompt(chat, False), profile, None)
+        assert text.startswith(hint[:7]) == (effort == "high")
 
 
 def test_ids_that_are_shortened_still_match(tokenizer):

@@ -120,6 +120,24 @@ def test_reasoning_opens_only_at_the_start(text, expected):
 
 
 @pytest.mark.parametrize(
+    ("name", "text", "answer"),
+    [
+        ("granite", "Here is my thought process:\nHm. Here.\n\nHere is my response:\n\nA", "A"),
+        ("think_response", "<think>Hm. Here.</think><response>A</response>\n", "A"),
+        (
+            "think_response",
+            "<think>Hm. Here.</think><response></response>!</response>",
+            "</response>!",
+        ),
+        ("think_response", "<think>Hm. Here.</think><a></response>", "<a></response>"),
+    ],
+)
+def test_granite_frames_its_answer(name, text, answer):
+    for chunks in text, [text]:
+        assert split(chunks, reasoning=REASONING_FORMATS[name]) == ("Hm. Here.", answer, [])
+
+
+@pytest.mark.parametrize(
     ("key", "text", "value"),
     [
         ("text", "12", "12"),

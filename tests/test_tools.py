@@ -68,6 +68,12 @@ def test_a_token_that_runs_past_the_opening(puppet, name, script):
     assert calls(puppet(name).chat(script, tools=TOOLS[1:])) == [("now", {})]
 
 
+def test_another_marker_opens_the_same_grammar(puppet):
+    script = '<tool_call>[{"arguments": {}, "name": "now"}]'
+    output = puppet("granite").chat(script, tools=TOOLS[1:])
+    assert (output.text, calls(output)) == ("", [("now", {})])
+
+
 @every_format
 def test_tool_choice_is_enforced(puppet, name):
     chat, named = puppet(name).chat, {"type": "function", "function": {"name": "now"}}

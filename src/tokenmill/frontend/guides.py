@@ -92,8 +92,8 @@ class Guides:
             if budget != 0 and not params.allowed_token_ids:
                 opener = self._one_of(reasoning.open)
             if not toolbox.required:
-                preamble = [harmony.COMMENTARY] if calls and not answer else []
-                headers = self._one_of(*(one + harmony.BODY for one in [harmony.FINAL, *preamble]))
+                preamble = [harmony.PREAMBLE] if calls and not answer else []
+                headers = self._one_of(harmony.ANSWER, *preamble)
         elif answers and reasoning and not thinking:
             opener = self._one_of(reasoning.open)
         return turn, Guide(
@@ -155,7 +155,7 @@ class Guides:
         tail = tokenizer.whole_text(tokens[-_TAIL_TOKENS:]).rstrip()
         if tail.endswith(format.open):
             return format, True
-        if self._profile.harmony:  # It has a say in the answer too.
+        if self._profile.harmony:  # Its answers have headers too, so any chat is read in it.
             return format if chat or tail.endswith(harmony.ROLE) else None, False
         if chat and chat.continue_final_message and (begun := chat.last_text()):
             unclosed = begun.rfind(format.open) > begun.rfind(format.close)

@@ -30,7 +30,10 @@ class CallReader:
     def read(self) -> Parser[bool]:
         """Passes the calls that come next, if any do."""
         tape, format, start = self._tape, self._format, self._tape.at
-        if marked := bool(format.marker) and (yield from tape.take(format.marker)):
+        marked = False
+        for marker in filter(None, (format.marker, *format.other_markers)):
+            marked = marked or (yield from tape.take(marker))
+        if marked:
             self._on_open(format.marker)
         elif format.needs_marker:
             return False

@@ -15,6 +15,10 @@ class ReasoningFormat:
     close: str
     before_close: str = ""
     after_close: str = ""
+    wrapper: tuple[str, str] | None = None  # Around the answer that follows.
+
+    def occurs_in(self, text: str) -> bool:
+        return self.close in text and "".join(self.wrapper or ()) in text
 
     def write(self, thought: str) -> str:
         return (
@@ -28,9 +32,13 @@ class ReasoningFormat:
 
 
 REASONING_FORMATS = {
+    "think_response": ReasoningFormat("<think>", "</think>", wrapper=("<response>", "</response>")),
     "think": ReasoningFormat("<think>", "</think>", "\n", "\n\n"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
+    "granite": ReasoningFormat(
+        "Here is my thought process:", "Here is my response:", "\n\n", "\n\n"
+    ),
 }
 
 
@@ -61,6 +69,7 @@ class CallFormat:
     """
 
     marker: str = ""
+    other_markers: tuple[str, ...] = ()  # Those that a model may write in its place.
     needs_marker: bool = True
     open: str = ""
     head: tuple[str, ...] = ("",)
@@ -103,6 +112,7 @@ _HERMES = CallFormat(
     between="\n</tool_call>\n<tool_call>\n",
     close="\n</tool_call>",
 )
+_LISTED = replace(_HERMES, marker="<|tool_call|>", open="[", between=", ", close="]")
 _PYTHONIC = CallFormat(
     needs_marker=False,
     open="[",
@@ -145,7 +155,8 @@ CALL_FORMATS = {
         between=", ",
         close="]",
     ),
-    "granite": replace(_HERMES, marker="<|tool_call|>", open="[", between=", ", close="]"),
+    "phi4_mini_json": replace(_LISTED, close="]<|/tool_call|>"),
+    "granite": replace(_LISTED, other_markers=("<tool_call>",)),
     "lfm2": replace(
         _PYTHONIC, marker="<|tool_call_start|>", needs_marker=True, close="]<|tool_call_end|>"
     ),

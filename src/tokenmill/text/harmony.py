@@ -12,6 +12,7 @@ BODY, END, CALL, RETURN = "<|message|>", "<|end|>", "<|call|>", "<|return|>"
 TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", BODY, END, CALL, RETURN)
 ROLE = "<|start|>assistant"
 ANALYSIS, COMMENTARY, FINAL = (f"<|channel|>{name}" for name in ("analysis", "commentary", "final"))
+ANSWER, PREAMBLE = FINAL + BODY, COMMENTARY + BODY  # Headers of the text that the user sees.
 
 REASONING = ReasoningFormat(ANALYSIS + BODY, END, after_close=ROLE)
 # The recipient may stand on either side of the channel.

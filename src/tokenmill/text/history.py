@@ -22,7 +22,9 @@ class Shown:
 
     system: bool = True
     later_systems: bool = True
+    repeated_roles: bool = True
     tools: bool = True
+    system_tools: bool = False  # It takes them as text, in a field of the system message.
     calls: bool = True
     parallel_calls: bool = True
     long_ids: bool = True
@@ -93,8 +95,13 @@ def adapt(
         first = {"role": "system", "content": ""}
         if messages[0]["role"] in ("system", "developer"):
             first, *messages = messages
-        text = f"{first['content']}\n\n{_instructions(tools, format)}".lstrip()
-        messages = [first | {"content": text}, *messages]
+        if shown.system_tools:
+            listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+            first = first | {"tools": listed}
+        else:
+            text = f"{first['content']}\n\n{_instructions(tools, format)}".lstrip()
+            first = first | {"content": text}
+        messages = [first, *messages]
     if not shown.calls:
         messages = _as_user_text(
             [_calls_as_text(one, format, reasoning) for one in messages], "tool"
@@ -108,7 +115,7 @@ def adapt(
         leading = leading if shown.system else []
         rest = _as_user_text(messages[len(leading) :], "system")
         messages = [_joined(leading), *rest] if leading else rest
-    return messages
+    return messages if shown.repeated_roles else _alternating(messages)
 
 
 def _instructions(tools: Sequence[Message], format: CallFormat) -> str:
@@ -148,6 +155,19 @@ def _as_user_text(messages: list[Message], role: str) -> list[Message]:
 
 def _joined(messages: list[Message]) -> Message:
     return messages[0] | {"content": "\n\n".join(one["content"] for one in messages)}
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """The user and the assistant take turns. Calls and their results are nobody's turn."""
+    result = messages[:1]
+    for message in messages[1:]:
+        last, role = result[-1], message["role"]
+        if last["role"] == role in ("user", "assistant") and "tool_calls" not in last | message:
+            message = _joined([result.pop(), message])
+        elif (last["role"], role) == ("tool", "user"):
+            result.append({"role": "assistant", "content": ""})
+        result.append(message)
+    return result
 
 
 def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:

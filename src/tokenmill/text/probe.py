@@ -26,19 +26,22 @@ def probe(template: ChatTemplate, known: str) -> tuple[Shown, CallFormat | None]
         text = template.probe(list(chat)) or template.probe(list(chat), tools)
         return all(message["content"] in text for message in chat)
 
-    def with_calls(*ids: str) -> str:
+    def with_calls(*ids: str, lead: tuple[Message, ...] = ()) -> str:
         function = {"name": _TOOL.name, "arguments": {"key": _VALUE}}
         calls = [{"id": id, "type": "function", "function": function} for id in ids]
         results = (_says("tool") | {"tool_call_id": id} for id in ids)
         caller = _says("assistant", "") | {"tool_calls": calls}
-        return template.probe([user, caller, *results], tools)
+        return template.probe([*lead, user, caller, *results], tools)
 
     asked, called = template.probe([user], tools), with_calls(_SHORT_ID)
     calls = _VALUE in called
     shown = Shown(
-        system=shows(first, user),
+        system=shows(first, user)
+        and (not calls or first["content"] in with_calls(_SHORT_ID, lead=(first,))),
         later_systems=shows(first, later, user) and shows(user, _says("assistant"), later, user),
+        repeated_roles=shows(user, user),
         tools=_TOOL.name in asked,
+        system_tools=_VALUE in template.probe([first | {"tools": _VALUE}, user]),
         calls=calls,
         parallel_calls=not calls or with_calls(_SHORT_ID, "b" * 9).count(_VALUE) > 1,
         long_ids=not calls or _VALUE in with_calls(_SHORT_ID * 4),
@@ -46,7 +49,8 @@ def probe(template: ChatTemplate, known: str) -> tuple[Shown, CallFormat | None]
 
     def fits(format: CallFormat) -> bool:
         if not calls:
-            return shown.tools and format.needs_marker and format.marker in known
+            marked = format.marker in known and format.close.strip("]\n") in known
+            return (shown.tools or shown.system_tools) and format.needs_marker and marked
         if format.needs_marker:
             return _reads_back(format, called.partition(user["content"])[2])
         # With no marker, the call must be the very start of the reply.

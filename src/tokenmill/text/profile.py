@@ -55,13 +55,13 @@ class Profile:
         source, added = template.source if template else "", tokenizer.added_ids
         known = source + "".join(added)  # Holds every marker that the model may have met.
         self.shown, calls = probe(template, known) if template else (Shown(), None)
-        found = next((f for f in REASONING_FORMATS.values() if f.close in known), None)
+        found = next((f for f in REASONING_FORMATS.values() if f.occurs_in(known)), None)
         names = {_ALIASES.get(name, name) for name in (reasoning_parser, tool_call_parser)}
         if "harmony" in names or (harmony.FINAL in source and harmony.BODY in added):
             found, calls = harmony.REASONING, harmony.CALLS
         calls = _named("tool_call_parser", tool_call_parser, _CALLS) or calls
         if calls is None:  # The model is then told of a format that we can read.
-            self.shown = replace(self.shown, tools=False, calls=False)
+            self.shown = replace(self.shown, tools=False, system_tools=False, calls=False)
         self.calls = calls or CALL_FORMATS["hermes"]
 
         self.reasoning = None
@@ -95,7 +95,11 @@ class Profile:
     def describe(self) -> str:
         reasoning = next((n for n, f in _REASONING.items() if f == self.reasoning), "none")
         calls = next(name for name, format in _CALLS.items() if format == self.calls)
-        how = "" if self.shown.tools else ", described in the system message"
+        how = (
+            ""
+            if self.shown.tools or self.shown.system_tools
+            else ", described in the system message"
+        )
         return f"reasoning format: {reasoning}; tool-call format: {calls}{how}"
 
     def encode(self, text: str) -> list[int]:

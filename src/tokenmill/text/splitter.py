@@ -11,7 +11,7 @@ from tokenmill.text.tools import Tool
 
 FENCE = "```"
 # Every marker starts with one of these characters. Whitespace just before a marker is dropped.
-_DULL = re.compile(r"(?:\s*[^\s<\[\]{`])*")
+_DULL = re.compile(r"(?:\s*[^\s<\[\]{`H])*")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Splitter:
         self.stopped_by: str | None = None
         self.reasoning = ""  # What is new, for the caller to take.
         self._answer, self._phase_start = "", 0
+        self._wrapper_end = ""
         self._parser = self._read()
 
     def feed(self, text: str, *, last: bool = False, marker: str = "") -> str:
@@ -88,6 +89,8 @@ class Splitter:
                 yield from tape.take(newline)
             if not self._turn.constrained:  # A grammar's text may start with more.
                 yield from tape.skip("\n")
+                if reasoning.wrapper and (yield from tape.take_any(reasoning.wrapper[:1])):
+                    self._wrapper_end = reasoning.wrapper[1]
         else:
             self._enter(Phase.ANSWER)
         yield from self._read_answer()
@@ -113,6 +116,11 @@ class Splitter:
         tape, turn, first = self._tape, self._turn, self._tape.at
         while True:
             start = tape.at
+            if self._wrapper_end and (yield from tape.take(self._wrapper_end)):
+                yield from tape.skip()
+                if not (yield from tape.peek()):
+                    return
+                tape.at = start
             if self.calls:
                 yield from tape.skip()
             if not self._quoting():

@@ -129,6 +129,8 @@ class ChatTemplate:
         toolbox = chat.toolbox
         tools = [tool.declaration() for tool in toolbox.declared if toolbox.callable]
         variables = chat.variables() | {"documents": chat.documents}
+        if "enable_thinking" in variables:  # Granite's name for it.
+            variables.setdefault("thinking", variables["enable_thinking"])
         try:
             messages, tools, variables = self._shield([messages, tools, variables])
         except RecursionError:

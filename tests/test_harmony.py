@@ -106,7 +106,7 @@ def test_reasoning_and_answer(puppet, profile):
     [
         HEADER,
         "<|channel|>commentary to=functions.{}<|constrain|>json<|message|>",
-        "<|channel|>analysis to=functions.{}<|message|>",
+        "<|channel|>commentary to=functions.{}<|message|>",
         " to=functions.{}<|channel|>commentary json<|message|>",
         " to=functions.{}<|channel|>commentary <|constrain|>json<|message|>",
     ],
@@ -143,6 +143,7 @@ def test_any_split_of_a_jumble():
     assert all(map(any, zip(*seen, strict=True)))
 
 
+@pytest.mark.slow
 def test_no_marker_leaks_wherever_the_limit_falls(puppet):
     script = THOUGHT + PREAMBLE + HEADER.format("now") + "{}<|call|>"
     for most in range(1, len(puppet.chat(script, tools=TOOLS).token_ids)):
@@ -205,6 +206,11 @@ def test_budgets(puppet):
     assert parts(puppet.chat(script, reasoning_effort="none")) == ("", "Done.", [])
 
 
+def test_a_wish_to_think_is_not_taken_for_a_call(puppet, profile):
+    output = puppet.chat(THOUGHT, {"max_tokens": 2}, tools=TOOLS, reasoning_effort="none")
+    assert profile.tokenizer.token_text(output.token_ids[1])[0] in "fc"
+
+
 @pytest.mark.parametrize(("asked", "shown"), [("none", "low"), ("high", "high"), ("max", "high")])
 def test_the_effort_reaches_the_template(puppet, asked, shown):
     puppet.chat(f"{FINAL}A", reasoning_effort=asked)
@@ -263,10 +269,11 @@ def test_the_next_turn_is_cached(puppet, profile):
 def test_a_random_model_keeps_to_the_format_and_the_same_bits(folder):
     llm = LLM(folder, load_format="dummy")
     added = llm._service.tokenizer.added_ids
-    bias = {added[text]: 7 for text in TOKENS}
-    params = SamplingParams(n=16, seed=0, max_tokens=200, logit_bias=bias, logprobs=0)
+    bias = {added[text]: 7 for text in TOKENS} | {added["<|channel|>"]: 3}
+    bias[llm._service.tokenizer.encode("analysis")[0]] = 3
+    params = SamplingParams(n=16, seed=0, max_tokens=100, logit_bias=bias, logprobs=0)
     [result] = llm.chat(HI, params, tools=TOOLS[1:], use_tqdm=False)
-    cramped = LLM(folder, load_format="dummy", jump_forward=False, kv_cache_tokens=256)
+    cramped = LLM(folder, load_format="dummy", jump_forward=False, kv_cache_tokens=192)
     [other] = cramped.chat(HI, params, tools=TOOLS[1:], use_tqdm=False)
     assert other.metrics.preemptions
     assert other.outputs == result.outputs

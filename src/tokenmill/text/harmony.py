@@ -15,13 +15,14 @@ ANALYSIS, COMMENTARY, FINAL = (f"<|channel|>{name}" for name in ("analysis", "co
 ANSWER, PREAMBLE = FINAL + BODY, COMMENTARY + BODY  # Headers of the text that the user sees.
 
 REASONING = ReasoningFormat(ANALYSIS + BODY, END, after_close=ROLE)
-# The recipient may stand on either side of the channel.
+# The recipient may stand on either side of the channel. That is never `analysis`, or a model
+# that wants to think when it may not would be led into a call.
 CALLS = CallFormat(
     needs_marker=False,
-    head=tuple(f"{channel} to=functions." for channel in (COMMENTARY, ANALYSIS, "")),
+    head=(f"{COMMENTARY} to=functions.", " to=functions."),
     middle=tuple(
         channel + type + BODY
-        for channel in ("", COMMENTARY, ANALYSIS)
+        for channel in ("", COMMENTARY)
         for type in (" <|constrain|>json", "<|constrain|>json", " json", "")
     ),
     between="",

@@ -42,16 +42,19 @@ def routes(app):
         {"host": "x/health?"},
     ],
 )
-def test_only_health_answers_without_a_key(keyed, headers):
+def test_only_health_and_the_page_answer_without_a_key(keyed, headers):
     assert len(routes(keyed.app)) > 25
     for method, path in [
         *routes(keyed.app),
         ("GET", "/nowhere"),
         ("POST", "/health"),
         ("GET", "/health/"),
+        ("POST", "/"),
+        ("GET", "/page/..%2Fmetrics"),
     ]:
         reply = keyed.http.request(method, path, headers=headers, content="{")
-        assert reply.status_code == (200 if path == "/health" and method != "POST" else 401), path
+        keyless = {"/health": 200, "/": 200, "/page/{name}": 404} if method != "POST" else {}
+        assert reply.status_code == keyless.get(path, 401), path
 
 
 def test_one_key_sees_nothing_that_another_stored(keyed):

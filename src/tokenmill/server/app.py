@@ -29,6 +29,7 @@ from tokenmill.server.errors import add_error_handlers
 from tokenmill.server.gate import Gate, Visitor
 from tokenmill.server.lease_routes import add_lease_routes
 from tokenmill.server.link import Links
+from tokenmill.server.page_routes import PAGE_PATHS, add_page_routes
 from tokenmill.server.residents import Residents
 from tokenmill.server.response_routes import add_response_routes
 from tokenmill.server.responses import JsonResponse, LaterResponse
@@ -69,11 +70,12 @@ def create_app(
     for path, kind in ROUTES.items():
         _add_pooling_route(app, served, path, kind)
     _add_status_routes(app, served)
+    add_page_routes(app)
 
-    health = [route for route in app.routes if getattr(route, "path", None) == "/health"]
+    keyless = [one for one in app.routes if getattr(one, "path", None) in ("/health", *PAGE_PATHS)]
     if front:
         app.add_middleware(front, app)
-    app.add_middleware(Gate, settings=settings, open_routes=health)
+    app.add_middleware(Gate, settings=settings, open_routes=keyless)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 MAX_NESTING = 128
 _CONTAINER_NAMES = "host.docker.internal", "host.containers.internal"
-_QUIET = "/health", "/metrics"
+_QUIET = "/health", "/metrics", "/page/{name}"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 

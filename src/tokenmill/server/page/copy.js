@@ -1,0 +1,20 @@
+// A button that copies text.
+
+import { byId, element } from "./dom.js";
+
+export function copyButton(label, text) {
+  const button = element("button.quiet", { type: "button" }, label);
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(text());
+      button.textContent = "Copied";
+      setTimeout(() => (button.textContent = label), 1500);
+    } catch {
+      // There is no clipboard on plain HTTP from another machine.
+      byId("copy-text").value = text();
+      byId("copy-dialog").showModal();
+      byId("copy-text").select();
+    }
+  };
+  return button;
+}

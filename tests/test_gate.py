@@ -66,7 +66,7 @@ def test_one_key_sees_nothing_that_another_stored(keyed):
     ]
     response = post("/v1/responses", A, input="Hi", background=True).json()["id"]
     item = keyed.http.get(f"/v1/conversations/{conversation}/items", headers=A).json()["last_id"]
-    stored = [(method, path) for method, path in routes(keyed.app) if "{id}" in path]
+    stored = [(verb, path) for verb, path in routes(keyed.app) if re.match("/v1/.*{id}", path)]
     assert len(stored) == 11
     for headers in B, A:
         for method, path in sorted(

@@ -1,19 +1,15 @@
-"""The Python API. Its names and arguments are vLLM's; docs/python.md is its manual."""
+"""`LLM`: whole batches, in a call that waits for them."""
 
-import asyncio
 import contextlib
-import functools
 import itertools
 import os
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tokenmill.errors import RequestError, check_range
-from tokenmill.frontend.pooling import Pooled, PoolingService, Work
-from tokenmill.frontend.service import Service
-from tokenmill.loader import find_model, plan_model
-from tokenmill.options import Options
+from tokenmill.errors import check_range
+from tokenmill.frontend.pooling import Pooled, Work
+from tokenmill.llm.loaded import Loaded
 from tokenmill.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -38,7 +34,6 @@ from tokenmill.prompts import (
     one_each,
     read_input,
     read_lora,
-    read_prompt,
     read_prompts,
     read_texts,
     refuse,
@@ -54,40 +49,7 @@ Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Prompts = PromptType | Iterable[PromptType]
 
 
-class _Model:
-    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        options = Options.from_arguments(model, arguments)
-        self._source = find_model(options)
-        self._loaded = plan_model(options, self._source).open()
-
-    @property
-    def _service(self) -> Service:
-        if not isinstance(self._loaded, Service):
-            raise RequestError("this model cannot generate; it embeds or classifies", "model")
-        return self._loaded
-
-    @property
-    def _pooler(self) -> PoolingService:
-        if not isinstance(self._loaded, PoolingService):
-            raise RequestError(
-                'this model generates; to embed with it, pass runner="pooling"', "model"
-            )
-        return self._loaded
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """The model's own. A call that gives none uses these."""
-        return SamplingParams(**self._service.defaults)
-
-    def get_tokenizer(self) -> Any:
-        """The model's tokenizer as a transformers object. That package must be installed."""
-        return self._source.transformers_tokenizer()
-
-    def shutdown(self) -> None:
-        """Aborts open requests and stops the engine. Dropping the last reference does the same."""
-        self._loaded.engine.close()
-
-
-class LLM(_Model):
+class LLM(Loaded):
     """Runs batches of prompts. Several threads may call it at once."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
@@ -260,75 +222,6 @@ class LLM(_Model):
         with contextlib.closing(self._service.stream(replies)) as stream:
             done = dict(_with_progress(stream, len(replies)) if show else stream)
         return [replace(done[i], request_id=str(next(self._ids))) for i in range(len(replies))]
-
-
-class AsyncEngineArgs:
-    """The arguments of `AsyncLLM`, for `AsyncLLM.from_engine_args`."""
-
-    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        vars(self).update(arguments, model=model)
-
-
-class AsyncLLM(_Model):
-    """Streams outputs. Concurrent calls share the engine's steps."""
-
-    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        super().__init__(model, **arguments)
-        self._open: dict[str, str] = {}  # The caller's ids, and the engine's.
-
-    @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
-        return cls(**vars(engine_args))
-
-    async def generate(
-        self,
-        prompt: PromptType,
-        sampling_params: SamplingParams | None = None,
-        request_id: str | None = None,
-        *,
-        priority: int = 0,
-        lora_request: LoRARequest | None = None,
-    ) -> AsyncGenerator[RequestOutput]:
-        """Outputs of the kind in `sampling_params.output_kind`. Closing it aborts."""
-        params = sampling_params or self.get_default_sampling_params()
-        given, lora = read_prompt(prompt), read_lora(lora_request)
-        prepare = functools.partial(self._service.prepare, given, params, priority, lora=lora)
-        slow = params.structured_outputs or given.pictures or lora
-        reply = await asyncio.to_thread(prepare) if slow else prepare()
-        name = reply.request.id if request_id is None else request_id
-        if name in self._open:
-            raise RequestError(f"request_id {name!r} is already running", "request_id")
-        self._open[name] = reply.request.id
-        try:
-            async with contextlib.aclosing(self._service.stream_async([reply])) as stream:
-                async for _, output in stream:
-                    output.request_id = name
-                    if output.finished:
-                        break  # The name is free again by the time that the caller sees the end.
-                    yield output
-        finally:
-            del self._open[name]
-        yield output
-
-    async def encode(
-        self,
-        prompt: PromptType,
-        pooling_params: PoolingParams | None = None,
-        request_id: str | None = None,
-        *,
-        priority: int = 0,
-    ) -> AsyncGenerator[Pooled]:
-        """Yields one output, that of `LLM.encode`. Cancelling it aborts."""
-        inputs, params = [read_input(read_prompt(prompt))], pooling_params or PoolingParams()
-        replies = self._pooler.prepare(inputs, params, priority=priority, field="prompt")
-        async with contextlib.aclosing(self._pooler.stream_async(replies)) as stream:
-            async for _, output in stream:
-                yield replace(output, request_id=request_id or output.request_id)
-
-    async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Their streams end with the `finish_reason` "abort"."""
-        names = [request_id] if isinstance(request_id, str) else request_id
-        self._loaded.engine.abort([self._open[name] for name in names if name in self._open])
 
 
 def _pooling(params: PoolingParams | None, task: str | None, cut: int | None) -> PoolingParams:

@@ -1,0 +1,46 @@
+"""What `LLM` and `AsyncLLM` share: a model that is open, to generate or to pool."""
+
+import os
+from typing import Any
+
+from tokenmill.errors import RequestError
+from tokenmill.frontend.pooling import PoolingService
+from tokenmill.frontend.service import Service
+from tokenmill.loader import find_model, plan_model
+from tokenmill.options import Options
+from tokenmill.params import (
+    SamplingParams,
+)
+
+
+class Loaded:
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        options = Options.from_arguments(model, arguments)
+        self._source = find_model(options)
+        self._loaded = plan_model(options, self._source).open()
+
+    @property
+    def _service(self) -> Service:
+        if not isinstance(self._loaded, Service):
+            raise RequestError("this model cannot generate; it embeds or classifies", "model")
+        return self._loaded
+
+    @property
+    def _pooler(self) -> PoolingService:
+        if not isinstance(self._loaded, PoolingService):
+            raise RequestError(
+                'this model generates; to embed with it, pass runner="pooling"', "model"
+            )
+        return self._loaded
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's own. A call that gives none uses these."""
+        return SamplingParams(**self._service.defaults)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer as a transformers object. That package must be installed."""
+        return self._source.transformers_tokenizer()
+
+    def shutdown(self) -> None:
+        """Aborts open requests and stops the engine. Dropping the last reference does the same."""
+        self._loaded.engine.close()

@@ -8,26 +8,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from gguf_support import HALVES, WIDE, random_blocks, save_gguf
+from gguf_support import HALVES, WIDE, logprobs, random_blocks, save_gguf, weights_of
 from safetensors.numpy import save_file
-from support import BOS, EOS, VOCABULARY, ids, run, save_tiny, serving
+from support import BOS, EOS, run, save_tiny, serving
 from test_architectures import CASES, ORIGINAL, rope
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.bench.runner import read_graph
 from tokenmill.weights.gguf.tensor import GgufTensor
-from tokenmill.weights.source import open_source
 
 NARROW = {"Q4_0", "Q4_1", "Q2_K", "Q3_K", "Q4_K"}
 
 
-def logprobs(model, engine=LLM):
-    llm = engine(model, max_logprobs=VOCABULARY)
-    rows = run(llm, ids(40), max_tokens=0, prompt_logprobs=VOCABULARY).prompt_logprobs[1:]
-    return np.array([[row[token].logprob for token in range(VOCABULARY)] for row in rows])
-
-
-@pytest.mark.parametrize("kind", HALVES)
+@pytest.mark.parametrize("kind", [*HALVES, "MXFP4"])
 def test_codes_decode_as_the_gguf_package_does(kind, tmp_path):
     shape = 1500, 768  # More than one slice.
     (blocks := random_blocks(kind, shape)).tofile(tmp_path / "blocks")
@@ -46,17 +39,18 @@ def test_codes_decode_as_the_gguf_package_does(kind, tmp_path):
     assert np.array_equal(np.vstack([rows.view(np.float32) for _, rows in tensor.slices()]), got)
 
 
-def test_a_tensor_is_read_in_slices_of_whole_heads(tmp_path):
+def test_a_tensor_is_read_in_slices_in_any_order(tmp_path):
     shape, head = (96 * 170, 1024), 96
     blocks = np.random.default_rng(0).integers(0, 64, (shape[0], 32 * 18), np.uint8)
     blocks.tofile(tmp_path / "blocks")
     scales = blocks[:, :2].copy().view(np.float16).reshape(-1, head)
-    tensor = GgufTensor(tmp_path / "blocks", 0, "Q4_0", shape, interleaved=head)
+    order = np.arange(shape[0]).reshape(-1, head)[:, ::-1].ravel()
+    tensor = GgufTensor(tmp_path / "blocks", 0, "Q4_0", shape).take(order)
     tracemalloc.start()
     got = np.concatenate([codes.scales[:, 0].copy() for _, codes in tensor.codes()])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert np.array_equal(got, np.hstack([scales[:, ::2], scales[:, 1::2]]).ravel())
+    assert np.array_equal(got, scales[:, ::-1].ravel())
     assert peak < blocks.nbytes * 0.75
 
 
@@ -93,13 +87,9 @@ def test_every_type_in_one_model(tmp_path):
     folder, file = save_tiny(tmp_path, **WIDE), tmp_path / "model.gguf"
     kinds, chosen = iter([*HALVES, "F16", "BF16", "F32", "Q6_K"]), {}
     decoded = save_gguf(folder, file, lambda name: chosen.setdefault(name, next(kinds)))
-    source, shapes = open_source(str(file)), read_graph(str(file)).tensor_shapes()
-    tensors, codings = source.tensors(shapes), source.codings(shapes)
-    assert codings.keys() == {name for name, kind in chosen.items() if kind in HALVES}
-    for name in codings:
-        assert np.array_equal(
-            np.vstack([c.floats() for _, c in tensors[name].codes()]), decoded[name]
-        )
+    _, coded = weights_of(file)
+    assert coded.keys() == {name for name, kind in chosen.items() if kind in HALVES}
+    assert all(np.array_equal(coded[name], decoded[name]) for name in coded)
 
     save_file(decoded, folder / "model.safetensors")
     expected = logprobs(folder)

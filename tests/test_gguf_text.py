@@ -27,7 +27,7 @@ from tokenmill.weights.tensor import to_floats
 
 SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 BITS = [
-    *["the", "a", "he", "I'LL", "don't", "camelCase", "naïve", "e\u0301", "世界"],
+    *["the", "a", "he", "I'LL", "don't", "camelCase", "naïve", "e\u0301", "किताब", "世界"],
     *["🦜", "👩\u200d👧", "1", "2024", "1234567", "½", "٣", "...", "?!", "/"],
     *[" ", " ", "   ", "\n", "\r\n", "\n\n", "\t", "\u00a0", "\x00", "\ufeff", " việc", " nhiều"],
     *["<s>", "</s>", "<|im_end|>", "<|im_start|>", "<think>", "[PAD300]", "<0x41>"],
@@ -59,7 +59,12 @@ def test_a_byte_level_tokenizer(model, pre):
 
 
 @pytest.mark.parametrize(
-    ("pre", "kind"), [("gpt-2", transformers.GPT2Tokenizer), ("qwen2", transformers.Qwen2Tokenizer)]
+    ("pre", "kind"),
+    [
+        ("gpt-2", transformers.GPT2Tokenizer),
+        ("qwen2", transformers.Qwen2Tokenizer),
+        ("qwen35", transformers.Qwen3_5Tokenizer),
+    ],
 )
 def test_text_is_cut_into_words_as_by_transformers(pre, kind, tiny):
     def words(tokenizer, text):
@@ -108,6 +113,46 @@ def test_only_control_tokens_are_shielded(tiny, tmp_path):
     assert (shielded[0], len(shielded), tokenizer.decode(shielded)) == (258, 11, text)
     assert tokenizer.size == 260
     assert source.generation_config()["eos_token_id"] == [EOS, 259]
+
+
+def with_controls(tiny, *texts):
+    values = vocabulary_of(tiny, 301)
+    values["tokenizer.ggml.tokens"][258 : 258 + len(texts)] = texts
+    values["tokenizer.ggml.token_type"][258 : 258 + len(texts)] = [3] * len(texts)
+    return values
+
+
+@pytest.mark.parametrize(
+    ("texts", "ends"),
+    [
+        (["<|user|>", "<|end|>"], [259]),
+        (["<start_of_turn>", "<end_of_turn>"], [259]),
+        (["<|return|>", "<|end|>", "<|call|>"], [258, 260]),
+    ],
+)
+def test_what_ends_a_turn(tiny, texts, ends):
+    header = Header(Path("model.gguf"), with_controls(tiny, *texts), {})
+    assert Vocabulary(header, 301).end_ids() == [EOS, *ends]
+
+
+def test_gemmas_turns_are_control_tokens_whatever_a_file_says(tiny):
+    values = with_controls(tiny, "<start_of_turn>")
+    values["tokenizer.ggml.token_type"][258] = 1
+    assert rebuilt(values).encode("<start_of_turn>").ids == [BOS, 258]
+
+
+@pytest.mark.parametrize(("kind", "after"), [("phi3", ["a"]), ("llama", ["\n", "a"])])
+def test_only_phi_3_drops_the_space_after_a_control_token(kind, after):
+    values = {
+        "general.architecture": kind,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<|user|>", "\n", "a"],
+        "tokenizer.ggml.scores": [0.0] * 3,
+        "tokenizer.ggml.token_type": [3, 1, 1],
+        "tokenizer.ggml.add_space_prefix": False,
+    }
+    ids = rebuilt(values).encode("<|user|>\na").ids
+    assert [values["tokenizer.ggml.tokens"][id] for id in ids] == ["<|user|>", *after]
 
 
 def test_get_tokenizer(tiny, tiny_llm, tmp_path):

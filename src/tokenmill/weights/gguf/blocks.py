@@ -15,6 +15,8 @@ Floats = NDArray[np.float32]
 _IQ4_LEVELS = np.array(
     [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241], np.uint8
 )
+# Twice each value of MXFP4's e2m1, plus 12.
+_E2M1_LEVELS = np.array([12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0], np.uint8)
 
 
 class Quantised(NamedTuple):
@@ -120,6 +122,12 @@ def _iq4_xs(scale: Bytes, steps_high: Bytes, steps_low: Bytes, indices: Bytes) -
     return _centred(_IQ4_LEVELS.take(_spread(indices, 4, 16)), scales, 128)
 
 
+def _mxfp4(exponent: Bytes, indices: Bytes) -> Codes:
+    scales = np.ldexp(np.float32(1), exponent.astype(np.int32) - 128)
+    with np.errstate(over="ignore"):  # Such scales are refused with those too large to pack.
+        return _centred(_E2M1_LEVELS.take(_spread(indices, 4, 16)), scales, 12)
+
+
 QUANTISED = {
     "Q8_0": Quantised(32, (2, 32), Coding(8, 32), _q8_0),
     "Q4_0": Quantised(32, (2, 16), Coding(4, 32), _q4_0),
@@ -133,4 +141,5 @@ QUANTISED = {
     "Q6_K": Quantised(256, (128, 64, 16, 2), Coding(8, 16), _q6_k),
     "IQ4_NL": Quantised(32, (2, 16), Coding(8, 32), _iq4_nl),
     "IQ4_XS": Quantised(256, (2, 2, 4, 128), Coding(8, 32), _iq4_xs),
+    "MXFP4": Quantised(32, (1, 16), Coding(8, 32), _mxfp4),
 }

@@ -14,13 +14,18 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # The types o
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # A file gives one id for each kind of end, and drops the others that its model lists.
 _USUAL_ENDS = {
+    "<end_of_turn>",
+    "<|call|>",
     "<|end|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|eom_id|>",
     "<|eot_id|>",
     "<|im_end|>",
+    "<|return|>",
 }
+_ALWAYS_CONTROL = {"<start_of_turn>", "<end_of_turn>"}  # Some files of Gemma have them as text.
+_PHI3_KEEPS_SPACE = {"<unk>", "<s>", "<|endoftext|>"}  # Its other added tokens take what follows.
 
 
 class _Style(NamedTuple):
@@ -32,14 +37,18 @@ class _Style(NamedTuple):
     bos: bool = False  # For a file that does not say.
 
 
-def _words(letters: str, digits: str, after_marks: str = r"\r\n") -> tuple[str]:
-    return (rf"{letters}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+",)
+def _words(words: str, digits: str, after: str = r"\r\n", letters: str = r"\p{L}") -> tuple[str]:
+    """`after` may follow a run of punctuation."""
+    return (rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[{after}]*|\s*[\r\n]+|\s+(?!\S)|\s+",)
 
 
 _SUFFIX, _LEAD = "'s|'t|'re|'ve|'m|'ll|'d", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _ANY_CASE = rf"(?i:{_SUFFIX})|{_LEAD}\p{{L}}+"
 _BY_CASE = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_O200K = "|".join(f"{word}(?i:{_SUFFIX})?" for word in _BY_CASE.split("|"))
+_MARKED = r"\p{L}\p{M}"
+_QWEN35 = _words(rf"(?i:{_SUFFIX})|{_LEAD}[{_MARKED}]+", r"\p{N}", letters=_MARKED)
 _GPT2 = _SUFFIX + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _words(_ANY_CASE, r"\p{N}{1,3}")
 _STYLES = {
@@ -51,6 +60,8 @@ _STYLES = {
         "smaug-bpe": _Style(_LLAMA3, whole_words=True),
         "dbrx": _Style(_LLAMA3),
         "qwen2 deepseek-r1-qwen": _Style(_words(_ANY_CASE, r"\p{N}"), composed=True),
+        "qwen35": _Style(_QWEN35, composed=True),
+        "gpt-4o": _Style(_words(_O200K, r"\p{N}{1,3}", r"\r\n/"), whole_words=True),
         "tekken pixtral": _Style(_words(_BY_CASE, r"\p{N}", r"\r\n/"), whole_words=True, bos=True),
         "deepseek-coder": _Style(
             (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
@@ -68,7 +79,10 @@ class Vocabulary:
         types = header.items("tokenizer.ggml.token_type", int, rows)
         while rows and types[rows - 1] == _UNUSED:  # Padding up to the embedding's size.
             rows -= 1
-        self._tokens, self._types = tokens[:rows], types[:rows]
+        self._tokens = tokens[:rows]
+        self._types = [
+            _CONTROL if tokens[id] in _ALWAYS_CONTROL else types[id] for id in range(rows)
+        ]
 
     def named_tokens(self) -> dict[str, str]:
         ids = {name: self._id(key) for key, name in _NAMES.items()}
@@ -76,8 +90,9 @@ class Vocabulary:
 
     def end_ids(self) -> list[int]:
         named = (id for key in ("eos", "eot", "eom") if (id := self._id(key)) is not None)
-        usual = (id for id, token in self._of_type(_CONTROL).items() if token in _USUAL_ENDS)
-        return sorted({*named, *usual})
+        usual = {text: id for id, text in self._of_type(_CONTROL).items() if text in _USUAL_ENDS}
+        within = usual.get("<|end|>") if "<|return|>" in usual else None  # Harmony goes on.
+        return sorted(id for id in {*named, *usual.values()} if id != within)
 
     def tokenizer(self) -> Tokenizer:
         ids = {token: id for id, token in enumerate(self._tokens)}
@@ -88,9 +103,18 @@ class Vocabulary:
         if kind not in ("gpt2", "llama"):
             raise self._header.unsupported(f"the tokenizer {reprlib.repr(kind)}")
         tokenizer = self._byte_level(ids) if kind == "gpt2" else self._sentencepiece(ids)
-        for type in _UNKNOWN, _CONTROL, _USER_DEFINED:
-            special, texts = type != _USER_DEFINED, self._of_type(type).values()
-            tokenizer.add_tokens([AddedToken(t, special=special, normalized=False) for t in texts])
+        phi3 = kind == "llama" and self._header.get("general.architecture", str) == "phi3"
+        added = [
+            AddedToken(
+                text,
+                special=type != _USER_DEFINED,
+                normalized=False,
+                rstrip=phi3 and text not in _PHI3_KEEPS_SPACE,
+            )
+            for type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            for text in self._of_type(type).values()
+        ]
+        tokenizer.add_tokens(added)
         return tokenizer
 
     def _byte_level(self, ids: dict[str, int]) -> Tokenizer:

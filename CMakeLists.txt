@@ -32,6 +32,15 @@ function(add_kernels isa)
   target_link_libraries(${TARGET} PRIVATE ${isa})
 endfunction()
 
+# Sanitized kernels take a minute to compile, so there is one set: all that this processor has.
+if(SANITIZE)
+  set(CHECKS -fsanitize=${SANITIZE} -fno-sanitize-recover=all -O1 -DONE_SET)
+  add_kernels(portable -march=native ${CHECKS})
+  target_compile_options(${TARGET} PRIVATE ${CHECKS})
+  target_link_options(${TARGET} PRIVATE ${CHECKS})
+  return()
+endif()
+
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)

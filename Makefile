@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # These pin other versions of torch and transformers. Their packing code runs on ours.
 PACKERS := autoawq==0.2.9 gptqmodel==7.7.0 defuser device-smi logbar pypcre tokenicer torchao
 
-.PHONY: serve test test-slow test-arm test-gpu lint
+.PHONY: serve test test-slow test-arm test-sanitizers test-gpu lint
 
 serve: .venv/has-tokenmill
 	$(BIN)/tokenmill serve $(MODEL) --port $(PORT)
@@ -28,6 +28,12 @@ test-arm: .venv/has-dev
 	$(BIN)/cmake --build build/arm --parallel
 	qemu-aarch64 -cpu neoverse-n1 build/arm/test_kernels
 	qemu-aarch64 -cpu cortex-a72 build/arm/test_kernels
+
+test-sanitizers: sanitize-address,undefined sanitize-thread
+sanitize-%: .venv/has-dev
+	$(BIN)/cmake -B build/$* -DSANITIZE=$*
+	$(BIN)/cmake --build build/$*
+	build/$*/test_kernels
 
 # Installs and downloads nothing: it runs the source tree on the packages that PYTHON has.
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))

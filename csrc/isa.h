@@ -18,7 +18,8 @@ extern const Kernels portable, avx2, avx2_vnni, avx512, avx512_vnni, avx512_bf16
 // Slowest first.
 inline std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable{&portable};
-#if defined(__x86_64__)
+#if defined(ONE_SET)
+#elif defined(__x86_64__)
   // Not every compiler's __builtin_cpu_supports knows F16C and AVX-VNNI.
   unsigned a, b, c, d;
   bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;

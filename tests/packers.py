@@ -87,6 +87,26 @@ def fp8(folder, **settings):
     return decoded
 
 
+def mxfp4(folder, exponents=(120, 123)):
+    """transformers packs only on a GPU, so gpt-oss's experts get random blocks."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    decoded = {}
+
+    def edit(stored):
+        for name in [name for name in stored if name.endswith("_proj")]:
+            experts, inputs, outputs = stored.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(*exponents, blocks.shape[:-1], dtype=torch.uint8)
+            blocks[0, 0], scales[0, 0] = 0, 0
+            stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            decoded[name] = convert_moe_packed_tensors(blocks, scales)
+
+    edit_weights(folder, edit)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return decoded
+
+
 def awq(folder, group):
     # The package's own start imports every model that it supports, from an older transformers.
     sys.modules["awq"] = importlib.util.module_from_spec(importlib.util.find_spec("awq"))

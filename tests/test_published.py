@@ -1,8 +1,9 @@
-"""Safetensors checkpoints in the layouts and quantised formats that people publish."""
+"""Safetensors checkpoints in the layouts that people publish."""
 
 import numpy as np
 import pytest
 import torch
+from packers import mxfp4
 from published_support import (
     TEXT,
     assert_serves,
@@ -11,9 +12,7 @@ from published_support import (
     random_model,
     shapes_of,
 )
-from support import edit_json
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tokenmill.errors import SetupError
 from tokenmill.weights import safetensors
@@ -91,17 +90,7 @@ def save_mxfp4(folder, exponents=(104, 140)):
     """Gives the weights as transformers decodes them."""
     model = random_model(AutoModelForCausalLM, "gpt_oss", **TEXT | EXPERTS, num_local_experts=3)
     model.save_pretrained(folder)
-    weights, parts = model.state_dict(), {}
-    for name in [name for name in weights if name.endswith("_proj")]:
-        experts, inputs, outputs = weights[name].shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(*exponents, blocks.shape[:-1], dtype=torch.uint8)
-        blocks[0], scales[0] = 0, 0
-        parts |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        weights[name] = convert_moe_packed_tensors(blocks, scales)
-    edit_weights(folder, lambda s: {n: s[n] for n in s if not n.endswith("_proj")} | parts)
-    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
-    return one_by_one(weights, oss=True)
+    return one_by_one(model.state_dict() | mxfp4(folder, exponents), oss=True)
 
 
 def test_mxfp4_is_exact_in_float16(tmp_path):

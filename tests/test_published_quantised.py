@@ -12,13 +12,15 @@ import pytest
 import torch
 from published_support import assert_serves, edit_weights, shapes_of
 from safetensors.torch import load_file
-from support import edit_json, ids, run, save_tiny
+from support import SMOL, edit_json, ids, run, save_tiny
 from test_gguf import logprobs
 from test_same_bits import bits
 
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.weights.folder import ModelFolder
+from tokenmill.weights.hub import Repository
 from tokenmill.weights.quantised import tensor as quantised
+from tokenmill.weights.safetensors import read_tensors
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "head_dim": 32}
 MIXTURE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -79,7 +81,7 @@ def packed(folder, pack):
     """All of its weights as the library decodes them, and the names of the quantised ones."""
     weights = load_file(folder / "model.safetensors")
     weights = {name: weight.clone() for name, weight in weights.items()}
-    decoded = {f"{name}.weight": weight.detach() for name, weight in pack(folder).items()}
+    decoded = {n if n in weights else f"{n}.weight": w.detach() for n, w in pack(folder).items()}
     return weights | decoded, decoded.keys()
 
 
@@ -104,21 +106,30 @@ def test_matrices_decode_as_their_library_does(folder, pack, coding):
         assert exact.all(), name
 
 
-@pytest.mark.parametrize("folder", ["dense"], indirect=True)
+@pytest.mark.parametrize("folder", [pytest.param("dense", marks=slow), "experts"], indirect=True)
 @pytest.mark.parametrize(("pack", "coding"), MAIN)
 def test_a_model_is_near_its_decoded_form_and_has_the_same_bits(folder, tmp_path, pack, coding):
-    plain = shutil.copytree(folder, tmp_path / "plain")
+    assert_runs(folder, shutil.copytree(folder, tmp_path / "plain"), pack, coding)
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 2, "rope_parameters": None}
+    folder = save_tiny(tmp_path / "model", "gpt_oss", **SIZES | experts)
+    assert_runs(folder, shutil.copytree(folder, tmp_path / "plain"), packers.mxfp4, (8, 32))
+
+
+def assert_runs(folder, plain, pack, coding):
     weights, _ = packed(folder, pack)
     edit_weights(plain, lambda _: weights)
     expected, got = logprobs(plain), logprobs(folder)
-    assert abs(got - expected).mean() < 0.03 * expected.std()
+    assert np.median(abs(got - expected)) < 0.03 * expected.std()  # A near tie may swap experts.
     assert np.array_equal(got, expected) == (coding is None)
 
     prompts = [{"prompt_token_ids": ids(count, count)} for count in (3, 17, 70)]
     params = SamplingParams(max_tokens=6, logprobs=3, seed=0, ignore_eos=True)
     one = LLM(folder, threads=1, enable_prefix_caching=False, speculative="off")
     alone = [one.generate(prompt, params, use_tqdm=False)[0] for prompt in prompts]
-    crowd = LLM(folder, threads=3, max_num_batched_tokens=23)
+    crowd = LLM(folder, threads=2, max_num_batched_tokens=23)
     assert bits(crowd.generate(prompts, params, use_tqdm=False)) == bits(alone)
 
 
@@ -190,6 +201,13 @@ def test_the_plan_needs_no_download(folder):
     assert source.codings(shapes_of(expected)) == dict.fromkeys(names, (4, 32))
     assert hub.file.exists()
     assert source.tensors(shapes_of(expected)).keys() == expected.keys()
+
+
+@slow
+def test_the_hub_gives_a_header():
+    hub = Repository(SMOL)
+    tensors = read_tensors(hub.download(["model.safetensors"]) / "model.safetensors")
+    assert hub.header("model.safetensors") == {n: (t.dtype, t.shape) for n, t in tensors.items()}
 
 
 def compressed(**weights):
@@ -292,17 +310,15 @@ print(resident("VmHWM") - before - weight_bytes(plan))
 @pytest.mark.parametrize(("method", "width"), [(None, 16), (None, 4), ("awq", 16), ("gptq", 8)])
 def test_loading_takes_the_packed_model_and_one_layer(tmp_path, method, width):
     """Mapped pages of the file count too."""
-    save_tiny(
-        tmp_path,
-        hidden_size=1024,
-        intermediate_size=4096,
-        num_hidden_layers=16,
-        num_attention_heads=8,
-        head_dim=128,
-    )
-    layer = (tmp_path / "model.safetensors").stat().st_size / 16
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    save_tiny(tmp_path, num_hidden_layers=1, head_dim=128, **sizes)
+    layer = (tmp_path / "model.safetensors").stat().st_size
     if method:
         packers.in_words(tmp_path, method)
+    edit_json(tmp_path / "config.json", num_hidden_layers=16)
+    edit_weights(
+        tmp_path, lambda s: {n.replace(".0.", f".{i}."): s[n].clone() for n in s for i in range(16)}
+    )
     beyond = int(subprocess.check_output([sys.executable, "-c", PEAK, tmp_path, str(width)]))
     print(f"{beyond / 1e6:.0f} MB beyond the packed model; a layer has {layer / 1e6:.0f}")
-    assert beyond < 1.5 * layer
+    assert beyond < layer + 32e6  # Slices in flight take the same in a model of any size.

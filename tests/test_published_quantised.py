@@ -1,5 +1,6 @@
 """Quantised checkpoints, against the libraries that write them."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import numpy as np
 import packers
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from published_support import assert_serves, edit_weights, shapes_of
 from safetensors.torch import load_file
 from support import SMOL, edit_json, ids, run, save_tiny
@@ -17,6 +19,9 @@ from test_gguf import logprobs
 from test_same_bits import bits
 
 from tokenmill import LLM, SamplingParams, SetupError
+from tokenmill.bench import accuracy
+from tokenmill.options import Options
+from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.quantised import tensor as quantised
@@ -208,6 +213,32 @@ def test_the_hub_gives_a_header():
     hub = Repository(SMOL)
     tensors = read_tensors(hub.download(["model.safetensors"]) / "model.safetensors")
     assert hub.header("model.safetensors") == {n: (t.dtype, t.shape) for n, t in tensors.items()}
+
+
+@slow
+@pytest.mark.parametrize(
+    "pack",
+    [
+        partial(ct, preset="W4A16", group_size=64),
+        partial(ct, preset="W8A8"),
+        partial(packers.fp8, weight_block_size=(64, 64)),
+    ],
+    ids=["W4A16", "W8A8", "fp8"],
+)
+def test_real_weights_lose_little_in_the_kernels(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(quantised, "_SLICE_WEIGHTS", 1 << 20)
+    original = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+    pack(folder := shutil.copytree(original, tmp_path / "model"))
+    texts = accuracy.sequences("prose", Tokenizer(ModelFolder(folder)), None)[:1]
+
+    def scores(model, decoded=False):
+        options = Options(model=str(model), device="cpu")
+        return list(accuracy.logprobs(accuracy.open_backend(options, 512, decoded=decoded), texts))
+
+    forms = scores(original), scores(folder, decoded=True), scores(folder)
+    file, kernels = (accuracy.compare("", *pair).kl for pair in itertools.pairwise(forms))
+    print(f"KL: the file {file:.4f}, the kernels {kernels:.4f}")
+    assert kernels < 0.006
 
 
 def compressed(**weights):

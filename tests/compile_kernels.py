@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -10,11 +11,20 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tokenmill.backends.contract import Batch, Pick, Span
-from tokenmill.backends.ops import Attention
+from tokenmill.backends.ops import Attention, DeltaNet, Experts
 from tokenmill.backends.torch import kernels
+from tokenmill.backends.torch.caches import DeltaEntries
 from tokenmill.backends.torch.kernels import launch
 from tokenmill.backends.torch.step import StepWriter
-from tokenmill.backends.torch.weights import AttentionWeights, NormWeight, Weight, quantise
+from tokenmill.backends.torch.weights import (
+    GROUP,
+    AttentionWeights,
+    DeltaWeights,
+    ExpertsWeights,
+    NormWeight,
+    Weight,
+    delta_order,
+)
 
 CAPABILITY = int(sys.argv[1])
 # An H100's, and the least of any later GPU that runs code for sm_80.
@@ -48,6 +58,23 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
+def floats(*shape):
+    return empty(*shape, dtype=torch.float32)
+
+
+def some_weight(outputs, inputs, bits, biased):
+    values, scales = empty(outputs, inputs), None
+    if bits < 16:
+        values = empty(outputs, inputs * bits // 8, dtype=torch.uint8)
+        scales = empty(inputs // GROUP, outputs, dtype=torch.int32)
+    return Weight(values, bits, scales, floats(outputs) if biased else None)
+
+
+def step_of(rows, *attentions):
+    writer = StepWriter(attentions, False, 1, torch.device("cpu"))
+    return writer.write(Batch([0], [Span(0, 1, [0], {0: 0})], []), rows, (1, 1), torch.empty(0))
+
+
 triton.runtime.driver.set_active(Driver())
 JITFunction.run = compile_only
 launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
@@ -60,29 +87,50 @@ for bits, dtype in (
 ):
     # Between them, these sizes choose every tile.
     for rows, outputs in itertools.product([1, 64, 128], [2048, 4096, 6144, 12288, 28672]):
-        values, scales = empty(outputs, 64), None
-        if bits < 16:
-            values, scales = quantise(values, bits)
-        bias = empty(outputs, dtype=torch.float32) if bits == 4 else None
-        weight = Weight(values, bits, scales, bias, gated=bits == 4)
+        weight = some_weight(outputs, 64, bits, biased=bits == 4)
+        weight = replace(weight, gate="swiglu" if bits == 4 else None)
         kernels.matmul(empty(rows, 64), weight, dtype)
 
 slots = empty(128, dtype=torch.int32)
 kernels.matmul_by_slot(empty(128, 4096), empty(2, 48, 4096), slots, torch.bfloat16)
 change = kernels.matmul_by_slot(empty(128, 48), empty(2, 28672, 48), slots, torch.float32)
-for activation, extra in ("gelu", None), ("gelu_tanh", None), (None, change):
-    weight = Weight(empty(28672, 64), gated=not activation, activation=activation)
-    kernels.matmul(empty(128, 64), weight, torch.bfloat16, extra)
+for function, extra in (
+    ({"activation": "gelu"}, None),
+    ({"activation": "gelu_tanh"}, None),
+    ({"gate": "geglu"}, change),
+    ({"scale": 0.5, "cap": 30.0}, None),
+):
+    kernels.matmul(empty(128, 64), Weight(empty(28672, 64), **function), torch.bfloat16, extra)
 
-gain = empty(384, dtype=torch.float32)
+gain = floats(384)
 kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain))
-norm = NormWeight(empty(4096, dtype=torch.float32), 1e-5)
-kernels.add_norm(empty(1, 4096), empty(1, 4096, dtype=torch.float32), norm)
-kernels.sample(empty(1, 128256, dtype=torch.float32), 128256, [0], [Pick(0, 0, 0)])
-for head_dim, causal in (128, True), (256, True), (32, False):
-    shape = Attention(32, 8, head_dim, None, causal=causal)
-    batch = Batch([0], [Span(0, 1, [0])], [])
-    step = StepWriter(shape, 1, torch.device("cpu")).write(batch, 1, 1, torch.empty(0))
-    layer = AttentionWeights(shape, empty(1, head_dim, dtype=torch.float32), norm, norm)
+norm = NormWeight(floats(4096), 1e-5)
+kernels.add_norm(empty(1, 4096), floats(1, 4096), norm)
+kernels.sample(floats(1, 128256), 128256, [0], [Pick(0, 0, 0)])
+for shape, turned in (
+    (Attention(32, 8, 128, None), 128),
+    (Attention(32, 8, 256, None, window=128, cap=50.0, sinks="sinks", gated=True), 64),
+    (Attention(32, 8, 32, None, causal=False), 32),
+):
+    sinks = floats(32) if shape.sinks else None
+    layer, dim = AttentionWeights(shape, floats(1, turned), norm, norm, sinks), shape.head_dim
     for kernel in kernels.rotate_and_store, kernels.attend:
-        kernel(empty(1, 48 * head_dim), layer, empty(1, 8, 2, 16, head_dim), step)
+        kernel(empty(1, 80 * dim), layer, empty(1, 8, 2, 16, dim), step_of(1, shape))
+
+# A decode step, and the largest tiles of the other sizes.
+for rows, count, weighting, bits, gate in (
+    (1, 128, "all", 16, "swiglu"),
+    (1, 128, "all", 4, "swiglu"),
+    (512, 32, "chosen", 8, "clamped_swiglu"),
+    (8192, 1, "sigmoid", 16, "swiglu"),
+):
+    weights = [some_weight(count * size, 512, bits, bits == 8) for size in (1024, 512)]
+    shape = Experts((None,) * count, min(count, 4), weighting)
+    layer = ExpertsWeights(shape, replace(weights[0], gate=gate), weights[1])
+    routes = empty(rows, 4, dtype=torch.int32) if count > 1 else None
+    kernels.experts(empty(rows, 512), floats(rows, count), layer, step_of(rows), routes)
+
+net = DeltaNet("", 16, 32, 128, 128, 4, None)
+order = torch.tensor(delta_order(net))
+layer = DeltaWeights(net, order, floats(4, net.channels), floats(32), floats(32), norm)
+kernels.delta(empty(1, len(order)), layer, DeltaEntries.of(net, floats(1, 1 << 20)), step_of(1))

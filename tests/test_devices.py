@@ -95,7 +95,7 @@ def test_a_bad_index_never_reaches_a_kernel(tiny, tokens, blocks):
     model = backend.TorchBackend(
         graph, random_checkpoint(graph.tensor_shapes()), device="cpu", **sizes
     )
-    model.allocate(4)
+    model.allocate(4, 0)
     with pytest.raises(ValueError, match="outside"):
         model.forward(Batch(tokens, [Span(0, 1, blocks)], []))
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,18 +16,23 @@ from support import ids, save_tiny
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.contract import BLOCK_SIZE, Batch, Draw, Pick, Span
-from tokenmill.backends.ops import Attention
+from tokenmill.backends.ops import Attention, DeltaNet, Experts
 from tokenmill.backends.torch import backend, reference
+from tokenmill.backends.torch.caches import Caches, DeltaEntries
 from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
     AttentionWeights,
+    DeltaWeights,
+    ExpertsWeights,
     NormWeight,
     Weight,
+    delta_order,
     empty_rows,
     quantise,
 )
 
 kernels = pytest.importorskip("tokenmill.backends.torch.kernels")
+routing = kernels.routing
 DTYPES = {"cpu": torch.float16, "cuda": torch.bfloat16}
 
 
@@ -46,7 +52,7 @@ def some_weight(randn, outputs, inputs, bits, gated, biased):
     values = randn(outputs, inputs).div_(inputs**0.5)
     bias = randn(1, outputs)[0].float() if biased else None
     values, scales = quantise(values, bits) if bits < 16 else (values, None)
-    return Weight(values, bits, scales, bias, gated)
+    return Weight(values, bits, scales, bias, "swiglu" if gated else None)
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
@@ -57,11 +63,19 @@ def test_matmul(device, randn, rows, gated, bits):
     assert_close(got, reference.matmul(x, weight, torch.float32), device)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", None])
-def test_matmul_with_a_change_and_an_activation(device, randn, activation):
-    weight = some_weight(randn, 302, 70, 16, gated=not activation, biased=True)
-    arguments = randn(19, 70), replace(weight, activation=activation), torch.float32
-    change = randn(19, 302).float().contiguous()
+@pytest.mark.parametrize(
+    "function",
+    [
+        *({"activation": name} for name in ("gelu", "gelu_tanh")),
+        *({"gate": name} for name in ("swiglu", "geglu", "clamped_swiglu")),
+        {"scale": 0.6, "cap": 3.0},
+    ],
+    ids=str,
+)
+def test_matmul_with_a_change_and_a_function(device, randn, function):
+    weight = some_weight(randn, 102, 70, 16, gated=False, biased=True)
+    arguments = randn(19, 70), replace(weight, **function), torch.float32
+    change = 4 * randn(19, 102).float().contiguous()  # Past where a gate clamps.
     got, want = kernels.matmul(*arguments, change), reference.matmul(*arguments, change)
     assert torch.allclose(got, want, atol=1e-4)
 
@@ -108,30 +122,42 @@ def test_add_norm(device, randn, width, added, centred):
     assert_close(got, want, device)
 
 
+def as_entries(span, window):
+    """Its blocks become recent entries, but for those behind the window."""
+    first = max(0, span.position + 1 - window) // BLOCK_SIZE
+    recent = dict(enumerate(span.blocks[first:], first))
+    return Span(span.position, span.length, [0] * len(span.blocks), recent)
+
+
 class Layer:
     """One layer of attention, over a cache of random numbers."""
 
     BLOCKS = 300
 
-    def __init__(self, randn, heads, kv_heads, head_dim, rotary=True, norms=False, causal=True):
-        self.randn, shape = randn, Attention(heads, kv_heads, head_dim, None, causal=causal)
+    def __init__(self, randn, heads, kv_heads, head_dim, turned=1, norms=False, **settings):
+        self.randn, shape = randn, Attention(heads, kv_heads, head_dim, None, **settings)
         self.weights = AttentionWeights(
             shape,
-            randn(5000, head_dim).float().contiguous().tanh() if rotary else None,
+            randn(5000, int(turned * head_dim)).float().contiguous().tanh() if turned else None,
             *(NormWeight(randn(1, head_dim)[0].float(), 0.2) if norms else None for _ in "qk"),
+            2 + randn(1, heads)[0].float() if shape.sinks else None,
         )
         size = self.BLOCKS, kv_heads, 2, BLOCK_SIZE, head_dim
         self.cache = randn(1, math.prod(size)).view(size)
-        self.writer = StepWriter(shape, 1, self.cache.device)
+        self.writer = StepWriter([shape], False, 1, self.cache.device)
 
     def qkv(self, rows):
         shape = self.weights.shape
-        return self.randn(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        return self.randn(
+            rows, ((shape.heads << shape.gated) + 2 * shape.kv_heads) * shape.head_dim
+        )
 
     def step(self, spans, padding=0):
         rows = sum(span.length for span in spans)
+        if window := self.weights.shape.window:
+            spans = [as_entries(span, window) for span in spans]
         batch = Batch([0] * rows, spans, [])
-        return self.writer.write(batch, rows + padding, self.BLOCKS, torch.empty(0))
+        return self.writer.write(batch, rows + padding, (self.BLOCKS, self.BLOCKS), torch.empty(0))
 
     def mixed_spans(self):
         """A prompt, a chunk across a segment's end, and lone rows of one segment and of several."""
@@ -150,7 +176,7 @@ SHAPES = [(6, 2, 24), (4, 1, 128, True, True), (2, 2, 64, False), (2, 1, 256)]
 def test_rotate_and_store(device, randn, shape):
     layer = Layer(randn, *shape)
     step = layer.step(layer.mixed_spans(), padding=3)
-    qkv, cache = layer.qkv(len(step.slots)), layer.cache
+    qkv, cache = layer.qkv(len(step.owners)), layer.cache
     want_qkv, want_cache = qkv.clone(), cache.clone()
     kernels.rotate_and_store(qkv, layer.weights, cache, step)
     reference.rotate_and_store(want_qkv, layer.weights, want_cache, step)
@@ -162,9 +188,32 @@ def test_rotate_and_store(device, randn, shape):
 def test_attend(device, randn, shape):
     layer = Layer(randn, *shape)
     step = layer.step(layer.mixed_spans())
-    arguments = layer.qkv(len(step.slots)), layer.weights, layer.cache, step
+    arguments = layer.qkv(len(step.owners)), layer.weights, layer.cache, step
     for _ in range(2):  # The second run needs the first to have cleared its counters.
         assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"window": 37, "scale": 0.3, "cap": 2.0, "turned": 0.25, "norms": True},
+        {"window": 300, "sinks": "sinks", "gated": True, "turned": 0.75},
+    ],
+    ids="-".join,
+)
+def test_attention_with_every_setting(device, randn, settings):
+    """The lone row is split by segment if its window is long. The other span starts in a block."""
+    layer = Layer(randn, 3, 1, 24, **settings)
+    spans = [Span(600, 1, list(range(38))), Span(280, 23, list(range(40, 59)))]
+    step, qkv, cache = layer.step(spans), layer.qkv(24), layer.cache
+    cache[0] = math.nan  # Nothing behind the window is read.
+    want_qkv, want_cache = qkv.clone(), cache.clone()
+    kernels.rotate_and_store(qkv, layer.weights, cache, step)
+    reference.rotate_and_store(want_qkv, layer.weights, want_cache, step)
+    assert_close(qkv, want_qkv, device)
+    assert_close(cache[1:], want_cache[1:], device)
+    arguments = qkv, layer.weights, cache, step
+    assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
 
 
 def test_attend_in_both_directions(device, randn):
@@ -176,9 +225,12 @@ def test_attend_in_both_directions(device, randn):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize("shape", [(32, 8, 128), (32, 8, 64), (15, 5, 64)], ids=str)
-def test_chunks_and_splits_change_no_bit_of_attention(device, randn, shape):
-    layer = Layer(randn, *shape)
+@pytest.mark.parametrize("shape", [(32, 8, 128), (32, 8, 64), (15, 5, 64), (8, 4, 256)], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"window": 1000, "cap": 5.0, "sinks": "sinks", "gated": True}], ids="-".join
+)
+def test_chunks_and_splits_change_no_bit_of_attention(device, randn, shape, settings):
+    layer = Layer(randn, *shape, **settings)
     qkv, blocks = layer.qkv(4500), list(range(layer.BLOCKS))
 
     def attend(rows, *spans):
@@ -199,6 +251,114 @@ def test_a_value_that_is_not_finite_spares_the_rows_before_it(device, randn):
     kernels.rotate_and_store(qkv, layer.weights, layer.cache, step)
     finite = kernels.attend(qkv, layer.weights, layer.cache, step).isfinite().all(1)
     assert finite.tolist() == [True] * 5 + [False] * 4
+
+
+def plain_step(device, spans, padding=0, deltas=False):
+    rows = sum(span.length for span in spans)
+    writer = StepWriter([], deltas, 1, torch.device(device))
+    return writer.write(Batch([0] * rows, spans, []), rows + padding, (1, 99), torch.empty(0))
+
+
+def some_experts(randn, count, chosen, weighting, bits, width=72, inner=44):
+    up = some_weight(randn, count * 2 * inner, width, bits, gated=True, biased=bits < 16)
+    down = some_weight(randn, count * width, inner, bits, gated=False, biased=bits < 16)
+    return ExpertsWeights(Experts((None,) * count, chosen, weighting), up, down)
+
+
+def mix(ops, x, scores, layer, padding=0):
+    """The results and routes of the rows that are not padding."""
+    rows, routes = len(x) - padding, scores.new_empty(len(x), 2, layer.shape.chosen).int()[:, 1]
+    step = plain_step(x.device, [Span(0, rows, [0] * rows)], padding)
+    return ops.experts(x, scores, layer, step, routes)[:rows], routes[:rows]
+
+
+@pytest.mark.parametrize(
+    ("count", "chosen", "weighting", "bits", "rows"),
+    [(5, 2, "all", 16, 20), (6, 3, "chosen", 4, 2), (1, 1, "sigmoid", 8, 3)],
+)
+def test_experts(device, randn, count, chosen, weighting, bits, rows):
+    layer, scores = some_experts(randn, count, chosen, weighting, bits), randn(rows, count).float()
+    scores[:, -1] += 3  # In the longest step, this expert has more uses than a tile has rows.
+    scores[0] = 0.5
+    x = randn(rows, 72)
+    (got, routes), (want, best) = (mix(ops, x, scores, layer) for ops in (kernels, reference))
+    assert routes.equal(best)
+    assert routes[0].tolist() == list(range(chosen))
+    assert_close(got, want, device)
+
+
+def test_a_row_with_bad_scores_fails_alone_and_padding_chooses_no_expert(device, randn):
+    layer, scores = some_experts(randn, 5, 2, "chosen", 16), randn(4, 5).float()
+    scores[0, 3], scores[1] = math.nan, -math.inf
+    results, routes = mix(kernels, randn(4, 72), scores, layer, padding=1)
+    assert results.isfinite().all(1).tolist() == [False, False, True]
+    assert all(len({*row} & {*range(5)}) == 2 for row in routes.tolist())
+    step = plain_step(device, [Span(0, 1, [0])], padding=3)
+    assert routing.route(scores, layer.shape, step, None).counts.sum() == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_other_rows_change_no_bit_of_a_mixture(device, randn, bits):
+    layer = some_experts(randn, 32, 4, "chosen", bits, width=2048, inner=768)
+    x, scores = randn(2500, 2048), randn(2500, 32).float()
+    whole, _ = mix(kernels, x, scores, layer)
+    for rows in 1, 16, 64, 256, 1024:
+        assert mix(kernels, x[-rows:], scores[-rows:], layer)[0].equal(whole[-rows:])
+
+
+class Net:
+    """One delta net, with the inputs of one sequence."""
+
+    def __init__(self, randn, *sizes, rows):
+        net = DeltaNet("", *sizes, taps=4, norm=None, grouped=True)
+        self.inputs = randn(rows, len(order := delta_order(net)))
+        rates, biases = randn(2, net.value_heads).float()
+        self.weights = DeltaWeights(
+            net,
+            torch.tensor(order, device=rates.device),
+            randn(net.taps, net.channels).float().contiguous(),
+            (rates - 2).exp(),
+            biases * 4,
+            NormWeight(randn(1, net.value_dim)[0].float(), 1e-3),
+        )
+
+    def entries(self, count):
+        """Full of NaN, which shows wherever an unwritten part is read."""
+        graph = SimpleNamespace(lasting=[], deltas=[self.weights.shape])
+        _, [layer] = Caches.of(graph, 0, count, self.inputs.dtype, self.inputs.device)
+        return DeltaEntries.of(self.weights.shape, layer.fill_(math.nan))
+
+    def run(self, ops, entries, *runs, padding=0):
+        """A run is its start, its end and its entries."""
+        spans = [Span(start, end - start, [0] * end, recent) for start, end, recent in runs]
+        rows = [row for start, end, _ in runs for row in range(start, end)]
+        step = plain_step(self.inputs.device, spans, padding, deltas=True)
+        inputs = self.inputs[rows + [0] * padding]
+        return ops.delta(inputs, self.weights, entries, step)[: len(rows)]
+
+
+def test_delta(device, randn):
+    net = Net(randn, 2, 4, 20, 12, rows=5)
+    ours, theirs, runs = net.entries(2), net.entries(2), [(0, 5, {0: 1}), (0, 1, {})]
+    got = net.run(kernels, ours, *runs, padding=1)
+    assert_close(got, net.run(reference, theirs, *runs), device)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "sizes"),
+    [("cpu", (1, 1, 6, 18)), pytest.param("cuda", (16, 32, 128, 128), marks=pytest.mark.gpu)],
+    indirect=["device"],
+)
+def test_chunks_and_failed_guesses_change_no_bit_of_a_delta_net(device, randn, sizes):
+    net, table = Net(randn, *sizes, rows=19), {0: 2, 1: 0}
+    entries = net.entries(3)
+    whole = net.run(kernels, entries, (0, 19, table))
+    assert_close(whole, net.run(reference, net.entries(0), (0, 19, {})), device)
+    for start, end in (17, 18), (16, 17), (15, 17), (18, 19):
+        assert net.run(kernels, entries, (start, end, table)).equal(whole[start:end])
 
 
 DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
@@ -272,8 +432,14 @@ def test_every_kernel_compiles(capability):
     assert compiled == {
         "_add_norm",
         "_attention",
+        "_combine",
+        "_convolve",
+        "_gate",
         "_matmul",
+        "_matmul_by_expert",
         "_matmul_by_slot",
+        "_recur",
         "_rotate_and_store",
+        "_route",
         "_sample",
     }

@@ -30,9 +30,9 @@ class EncoderPlace:
 
             return layout.weight_bytes(layout.plan_weights(self.graph, self._bits))
         require("torch")
-        from tokenmill.backends.torch import weights
+        from tokenmill.backends.torch import loading
 
-        return weights.weight_bytes(self.graph, self._bits)
+        return loading.weight_bytes(self.graph, self._bits)
 
     @property
     def bytes(self) -> int:

@@ -194,14 +194,14 @@ class _Torch:
         if options.kv_cache_dtype != "auto":
             raise SetupError("kv_cache_dtype=int8 runs only on the native backend; leave it out")
         require("torch")
-        from tokenmill.backends.torch import backend, gpu, weights
+        from tokenmill.backends.torch import caches, gpu, loading
 
         self._options, self._graph, self._device = options, graph, device
         self.extra = extra
         self._bits = WEIGHT_BITS[options.quantization]
-        self.weight_bytes = weights.weight_bytes(graph, self._bits)
+        self.weight_bytes = loading.weight_bytes(graph, self._bits)
         self.max_rows = options.max_num_batched_tokens or (256 if device == "cpu" else 8192)
-        self.cache = CacheSizes.of(graph, backend.block_bytes(graph), 0, self.max_rows)
+        self.cache = CacheSizes.of(graph, *caches.page_bytes(graph), self.max_rows)
         if device == "cpu":
             self.name = self.kernels = "torch's reference ops on the CPU"
             self.blocks = _host_blocks(options, self)
@@ -241,9 +241,9 @@ class _Torch:
             elif not cache and self._device != "cpu":
                 self.blocks = self._gpu_blocks(backend.trial_step() - self.weight_bytes)
             if isinstance(cache, TorchBackend):
-                backend.cache = cache.cache
+                backend.caches = cache.caches
             else:
-                backend.allocate(self.blocks)
+                backend.allocate(self.blocks, self.cache.entries(self.blocks))
         except torch.OutOfMemoryError as error:
             raise SetupError(
                 f"too little memory on {self._device} for the weights and a step of "

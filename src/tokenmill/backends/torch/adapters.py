@@ -2,11 +2,11 @@
 
 from array import array
 
-import numpy as np
 import torch
 
 from tokenmill.backends.graph import Graph, LinearNode, Node
 from tokenmill.backends.torch.step import upload
+from tokenmill.backends.torch.weights import places
 from tokenmill.weights.adapter import Adapter
 
 _SLOTS = 8  # Unless one step needs more.
@@ -35,16 +35,14 @@ class Adapters:
 
     def _stack(self, node: LinearNode) -> tuple[torch.Tensor, torch.Tensor] | None:
         """In the order of the node's `Weight`."""
-        sizes = [matrix.outputs for matrix in node.matrices]
-        order = np.arange(sum(sizes))
-        parts = (order[::2], order[1::2]) if node.gated else np.split(order, np.cumsum(sizes)[:-1])
+        parts, outputs = places(node.matrices, node.gated), node.width << node.gated
         columns = {matrix.name: part for matrix, part in zip(node.matrices, parts, strict=True)}
-        pairs = [adapter.joined(columns, len(order)) for adapter in self._held]
+        pairs = [adapter.joined(columns, outputs) for adapter in self._held]
         if not (ranks := max((len(pair[0]) for pair in pairs if pair), default=0)):
             return None
         ranks += -ranks % 16
         down = self.slots.new_zeros(len(pairs), ranks, node.inputs[0].width, dtype=self._dtype)
-        up = down.new_zeros(len(pairs), len(order), ranks)
+        up = down.new_zeros(len(pairs), outputs, ranks)
         for slot, pair in enumerate(pairs):
             if pair:
                 down[slot, : len(pair[0])], up[slot, :, : len(pair[0])] = map(torch.tensor, pair)

@@ -22,38 +22,20 @@ from tokenmill.backends.contract import (
     Results,
     Span,
 )
-from tokenmill.backends.graph import Graph, LinearNode
-from tokenmill.backends.ops import Attention
+from tokenmill.backends.graph import Graph, LinearNode, Node
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
+from tokenmill.backends.torch.caches import Caches, page_bytes
 from tokenmill.backends.torch.graphs import Graphs
+from tokenmill.backends.torch.loading import Weights
 from tokenmill.backends.torch.program import Extras, Program
-from tokenmill.backends.torch.step import TILE_ROWS, StepWriter, pinned, upload
-from tokenmill.backends.torch.weights import Weights, empty_rows
-from tokenmill.errors import SetupError
+from tokenmill.backends.torch.step import StepWriter, pinned, upload
+from tokenmill.backends.torch.weights import empty_rows
 from tokenmill.weights.tensor import Tensors
 
 # Logits are made for this many picks at a time, which bounds their memory when scoring a prompt.
 _SLICE_PICKS = 256
 PATIENCE_SECONDS = 100.0  # A GPU that takes longer over a step has hung.
-
-
-def layer_shape(attention: Attention, blocks: int) -> tuple[int, ...]:
-    return blocks, attention.kv_heads, 2, BLOCK_SIZE, attention.head_dim
-
-
-def _cache_shape(graph: Graph, blocks: int) -> tuple[int, ...]:
-    return len(graph.attentions), *layer_shape(graph.attentions[0], blocks)
-
-
-def block_bytes(graph: Graph) -> int:
-    first = graph.attentions[0]
-    if first.head_dim > 256 or first.heads > TILE_ROWS * first.kv_heads:
-        raise SetupError(
-            f"head_dim is at most 256 and a KV head serves at most {TILE_ROWS} heads; "
-            "use another model"
-        )
-    return 2 * math.prod(_cache_shape(graph, 1))
 
 
 def kernels_for(device: torch.device) -> tuple[ModuleType, torch.dtype]:
@@ -65,7 +47,7 @@ def kernels_for(device: torch.device) -> tuple[ModuleType, torch.dtype]:
 
 
 class TorchBackend:
-    """It has no KV cache until `allocate`. Ids from `usable_ids` on are never drawn."""
+    """Its caches are empty until `allocate`. Ids from `usable_ids` on are never drawn."""
 
     runs_ahead = True
 
@@ -93,27 +75,33 @@ class TorchBackend:
             assert isinstance(head, LinearNode)
             self._program, self._head = Program(body, weights, self._kernels), weights.linears[head]
             self._adapters = Adapters(graph, max_rows, dtype, where)
-            self._writer = StepWriter(graph.attentions[0], graph.vocab_size, where)
+            self._writer = StepWriter(graph.attentions, bool(graph.deltas), graph.vocab_size, where)
             self._hidden = empty_rows(max_rows, graph.nodes[-2].width, dtype, where)
-            self.cache = self._hidden.new_empty(_cache_shape(graph, 0))
+            self.caches = Caches.of(graph, 0, 0, dtype, where)
+            chosen = max((node.experts.chosen for node in graph.routed), default=0)
+            size = max_rows, len(graph.routed), chosen
+            self._routes = torch.empty(size, dtype=torch.int32, device=where)
+            self._routes_of = dict[Node, torch.Tensor](
+                zip(graph.routed, self._routes.unbind(1), strict=True)
+            )
             self._drawn = torch.empty(0, device=where)
         self._all_logits: torch.Tensor | None = None
-        self.entry_bytes = 0
-        self.block_bytes = self.cache.itemsize * math.prod(_cache_shape(graph, 1))
+        self.block_bytes, self.entry_bytes = page_bytes(graph)
         self._queueing = threading.Lock()  # A graph's capture would take in another thread's work.
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: int, entries: int) -> None:
         with on_stream(self._stream):
-            self.cache = self._hidden.new_empty(_cache_shape(self._graph, blocks))
+            self.caches = Caches.of(self._graph, blocks, entries, self._hidden.dtype, self._device)
             if self._graphs:
                 self._graphs.forget()
 
     def trial_step(self) -> int:
-        """Runs the largest step on a cache of one block, and gives the bytes needed beside KV."""
+        """Runs the largest step on one block and entry, and gives the bytes needed beside them."""
         rows, context = len(self._hidden), self._context
         lengths = [min(context, rows - first) for first in range(0, rows, context)]
-        spans = [Span(0, length, [0] * -(-length // BLOCK_SIZE)) for length in lengths]
-        self.allocate(1)
+        blocks = [0] * -(-lengths[0] // BLOCK_SIZE)
+        spans = [Span(0, length, blocks, dict(enumerate(blocks))) for length in lengths]
+        self.allocate(1, 1)
         torch.cuda.empty_cache()
         held = torch.cuda.memory_reserved(self._device)
         self.forward(Batch([0] * rows, spans, []))
@@ -123,19 +111,21 @@ class TorchBackend:
 
     def forward(self, batch: Batch) -> None:
         with self._queueing, on_stream(self._stream):
-            for source, target in batch.copies:
-                self.cache[:, target] = self.cache[:, source]
+            for cache, copies in zip(self.caches, (batch.copies, batch.recent_copies), strict=True):
+                for source, target in copies:
+                    cache[:, target] = cache[:, source]
             rows = self._graphs.padded(len(batch.tokens)) if self._graphs else len(batch.tokens)
-            step = self._writer.write(batch, rows, self.cache.shape[1], self._drawn)
+            step = self._writer.write(batch, rows, self.caches.sizes, self._drawn)
             if batch.adapted and self._adapters.assign(batch.adapted, rows) and self._graphs:
                 self._graphs.forget()
             extras = Extras(
                 embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],
                 adapters=self._adapters if batch.adapted else None,
+                routes=self._routes_of,
             )
 
             def run() -> None:
-                self._hidden[:rows] = self._program.run(step, self.cache, extras)
+                self._hidden[:rows] = self._program.run(step, self.caches, extras)
 
             if self._graphs and not batch.embeddings:
                 self._graphs.run(run, rows, step.numbers, bool(batch.adapted))
@@ -150,18 +140,23 @@ class TorchBackend:
             most = min(max((pick.top for pick in picks), default=0), self._usable)
             parts = [self._sample(some, most) for some in slices] or [self._drawn.new_empty(0, 4)]
             table = parts[0] if len(parts) == 1 else torch.cat(parts)
-            self._drawn, arriving = table[:, 0], table.to("cpu", non_blocking=True)
+            self._drawn, arriving = table[:, 0], [table.to("cpu", non_blocking=True)]
+            if rows := array("i", [pick.row for pick in picks if pick.routes]):
+                routes = self._routes[upload(rows, self._device)]
+                arriving.append(routes.to("cpu", non_blocking=True))
             if self._stream:
-                pinned.append(arriving)
+                pinned.extend(arriving)
             done = self._stream and self._stream.record_event()
 
         def results() -> list[Picked | None]:
             if done:
-                pinned.append(arriving)  # Again: the step before has cleared the list since.
+                pinned.extend(arriving)  # Again: the step before has cleared the list since.
                 with on_stream(self._stream):
                     _wait(done)
                 pinned.clear()
-            return list(map(_picked, picks, arriving.tolist()))
+            listed = iter(arriving[1].tolist() if rows else ())
+            routes = [next(listed) if pick.routes else None for pick in picks]
+            return list(map(_picked, picks, arriving[0].tolist(), routes))
 
         return results
 
@@ -175,12 +170,14 @@ class TorchBackend:
 
     def read_blocks(self, blocks: list[int], recent: bool = False) -> Pages:
         """On the default stream, so that it does not wait for the step in flight."""
-        pages = self.cache.transpose(0, 1)[blocks].reshape(len(blocks), -1)
-        return pages.cpu().view(torch.uint8).numpy()
+        pages = self.caches.pages(recent)[blocks].view(torch.uint8)
+        return pages.flatten(1).cpu().numpy()
 
     def write_blocks(self, blocks: list[int], pages: Pages, recent: bool = False) -> None:
         """In turn with the steps, since one in flight may have a block's last owner in it."""
-        cache = self.cache.transpose(0, 1)
+        if not pages.size:  # The blocks of a model whose layers all have windows.
+            return
+        cache = self.caches.pages(recent)
         values = torch.from_numpy(pages).view(cache.dtype).view(len(blocks), *cache.shape[1:])
         values, index = values.to(self._device), torch.tensor(blocks, device=self._device)
         with self._queueing, on_stream(self._stream):
@@ -248,7 +245,7 @@ def _likeliest(logits: torch.Tensor, count: int) -> torch.Tensor:
     return (order - torch.arange(logits.shape[1], device=logits.device)).topk(count).indices
 
 
-def _picked(pick: Pick, numbers: list[float]) -> Picked | None:
+def _picked(pick: Pick, numbers: list[float], routes: list[list[int]] | None) -> Picked | None:
     token, logprob, rank = numbers[:3]
     top = [(int(numbers[at]), numbers[at + 1]) for at in range(4, len(numbers), 2)[: pick.top]]
-    return Picked(int(token), logprob, int(rank), top) if math.isfinite(logprob) else None
+    return Picked(int(token), logprob, int(rank), top, routes) if math.isfinite(logprob) else None

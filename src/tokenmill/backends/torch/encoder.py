@@ -1,20 +1,18 @@
 """Runs an encoder's steps with torch."""
 
-import itertools
 from array import array
 
 import torch
 
 from tokenmill.backends.contract import Batch, Rows, Whole
 from tokenmill.backends.graph import EmbedNode, Graph
-from tokenmill.backends.ops import Attention
 from tokenmill.backends.torch import backend
+from tokenmill.backends.torch.caches import Caches
+from tokenmill.backends.torch.loading import Weights
 from tokenmill.backends.torch.program import Extras, Program
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
-from tokenmill.backends.torch.weights import Weights, empty_rows
+from tokenmill.backends.torch.weights import empty_rows
 from tokenmill.weights.tensor import Tensors
-
-_NO_ATTENTION = Attention(1, 1, 2, None)
 
 
 class TorchEncoder:
@@ -27,12 +25,12 @@ class TorchEncoder:
         self._sizes = {
             n.by: n.table.outputs - n.offset for n in graph.nodes if isinstance(n, EmbedNode)
         }
-        shape = next(iter(graph.attentions), _NO_ATTENTION)
+        self._windowed, vocabulary = bool(graph.windowed), self._sizes.get("token", 1)
         with backend.on_stream(self._stream):
             weights = Weights(graph, tensors, bits=bits, context=context, dtype=dtype, device=where)
             self._program = Program(graph.nodes, weights, kernels)
-            self._writer = StepWriter(shape, self._sizes.get("token", 1), where)
-            self._cache = torch.empty(backend.layer_shape(shape, blocks), dtype=dtype, device=where)
+            self._writer = StepWriter(graph.attentions, bool(graph.deltas), vocabulary, where)
+            self._caches = Caches.scratch(graph, blocks, dtype, where)
 
     def encode(self, step: Whole) -> Rows:
         lengths, types, features = [span.length for span in step.spans], None, None
@@ -41,16 +39,19 @@ class TorchEncoder:
             raise ValueError("a position is outside the model")
         if not all(0 <= kind < self._sizes.get("type", 1) for kind in set(step.types)):
             raise ValueError("a token type is outside the model")
+        spans = step.spans
+        if self._windowed:
+            spans = [span._replace(recent=dict(enumerate(span.blocks))) for span in spans]
         with backend.on_stream(self._stream):
             if step.types:
                 types = upload(array("i", step.types), self._device)
             if step.features is not None:
                 rows, width = step.features.shape
-                features = empty_rows(rows, width, self._cache.dtype, self._device)
+                features = empty_rows(rows, width, self._caches.blocks.dtype, self._device)
                 features.copy_(torch.from_numpy(step.features))
-            batch = Batch(step.tokens or [0] * sum(lengths), step.spans, [])
-            written = self._writer.write(batch, sum(lengths), len(self._cache), torch.empty(0))
-            caches, extras = itertools.repeat(self._cache), Extras(types, features)
-            states = self._program.run(written, caches, extras).cpu().float().numpy()
+            batch = Batch(step.tokens or [0] * sum(lengths), spans, [])
+            written = self._writer.write(batch, sum(lengths), self._caches.sizes, torch.empty(0))
+            extras = Extras(types, features)
+            states = self._program.run(written, self._caches, extras).cpu().float().numpy()
         pinned.clear()
         return states

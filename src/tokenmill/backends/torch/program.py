@@ -1,22 +1,26 @@
 """Runs a model's recorded nodes on a set of kernels."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import ModuleType
 
 import torch
 
 from tokenmill.backends.graph import (
     AttentionNode,
+    DeltaNode,
     EmbedNode,
+    ExpertsNode,
     FeaturesNode,
     LinearNode,
     Node,
     NormNode,
 )
 from tokenmill.backends.torch.adapters import Adapters
+from tokenmill.backends.torch.caches import Caches, DeltaEntries
+from tokenmill.backends.torch.loading import Weights
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -27,18 +31,21 @@ class Extras:
     features: torch.Tensor | None = None
     embeddings: Sequence[tuple[int, torch.Tensor]] = ()
     adapters: Adapters | None = None
+    routes: Mapping[Node, torch.Tensor] = field(default_factory=dict)  # Where to list them.
 
 
 class Program:
-    """`kernels` is the module `kernels` or the module `reference`."""
+    """`kernels` is the package `kernels` or the package `reference`."""
 
     def __init__(self, nodes: list[Node], weights: Weights, kernels: ModuleType) -> None:
         self._nodes, self._weights, self._kernels = nodes, weights, kernels
         self._last_reader = {x: node for node in nodes for x in node.inputs}
+        self._routers = {node.inputs[1] for node in weights.mixtures}
 
-    def run(self, step: Step, caches: Iterable[torch.Tensor], extras: Extras) -> torch.Tensor:
+    def run(self, step: Step, caches: Caches, extras: Extras) -> torch.Tensor:
         """Gives the last node's value."""
-        weights, kernels, layers = self._weights, self._kernels, iter(caches)
+        weights, kernels = self._weights, self._kernels
+        lasting, recent = map(itertools.cycle, caches)
         values: dict[Node, torch.Tensor] = {}
         owed: dict[Node, torch.Tensor] = {}  # A residual is added by the norm that reads the sum.
         for node in self._nodes:
@@ -47,16 +54,23 @@ class Program:
                     values[node] = extras.features
                 case EmbedNode():
                     values[node] = self._embed(node, step, extras)
-                case NormNode(inputs=(x,)):
+                case NormNode(inputs=(x, *_)):
                     values[x], values[node] = kernels.add_norm(
                         values[x], owed.pop(x, None), weights.norms[node]
                     )
                 case LinearNode(inputs=(x, *_)):
                     values[node] = self._linear(node, values[x], extras.adapters)
                 case AttentionNode(inputs=(qkv,)):
-                    arguments = values[qkv], weights.attentions[node], next(layers), step
+                    layer = next(recent if node.attention.window else lasting)
+                    arguments = values[qkv], weights.attentions[node], layer, step
                     kernels.rotate_and_store(*arguments)
                     values[node] = kernels.attend(*arguments)
+                case DeltaNode(inputs=(x,)):
+                    entries = DeltaEntries.of(node.net, next(recent))
+                    values[node] = kernels.delta(values[x], weights.deltas[node], entries, step)
+                case ExpertsNode(inputs=(x, scores, _)):
+                    mixture, routes = weights.mixtures[node], extras.routes.get(node)
+                    values[node] = kernels.experts(values[x], values[scores], mixture, step, routes)
                 case _:
                     raise NotImplementedError(f"no torch kernel for {type(node).__name__}")
             if residual := node.residual:
@@ -70,13 +84,14 @@ class Program:
         return values[self._nodes[-1]]
 
     def _embed(self, node: EmbedNode, step: Step, extras: Extras) -> torch.Tensor:
-        table = self._weights.tables[node.table][node.offset :]
-        if node.by != "token":
-            ids = step.positions if node.by == "position" else extras.types
-            assert ids is not None
-            return table.index_select(0, ids)
-        rows = table.index_select(0, step.numbers.index_select(0, step.sources))
-        for row, given in extras.embeddings:
+        ids = step.positions if node.by == "position" else extras.types
+        if node.by == "token":
+            ids = step.numbers.index_select(0, step.sources)
+        assert ids is not None
+        rows = self._weights.tables[node.table][node.offset :].index_select(0, ids)
+        if node.scale != 1:
+            rows *= node.scale
+        for row, given in extras.embeddings if node.by == "token" else ():
             rows[row : row + len(given)] = given
         return rows
 
@@ -86,5 +101,6 @@ class Program:
             (down, up), slots = adapters.stacks[node], adapters.slots[: len(x)]
             low = kernels.matmul_by_slot(x, down, slots, dtype)
             change = kernels.matmul_by_slot(low, up, slots, torch.float32)
+        dtype = torch.float32 if node in self._routers else dtype
         result: torch.Tensor = kernels.matmul(x, self._weights.linears[node], dtype, change)
         return result

@@ -1,7 +1,9 @@
 """A batch as the kernels read it: one array of int32, which goes to the device in one copy."""
 
 from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,15 +11,10 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.contract import BLOCK_SIZE, Batch, Span
 from tokenmill.backends.ops import Attention
+from tokenmill.backends.torch import tasks
 
-SEGMENT = 256
-TILE_ROWS = 64  # Of attention: query heads times tokens.
-# An attention task is its first row, its number of rows, the first row's position, the place of its
-# block table, the start and end of the keys to read, the row's first partial or -1, and a spare.
-TASK_FIELDS = 8
-_PARTIALS = 2048  # The most segments in a step that have a task to themselves.
 _FIRST_CAPACITY = 1 << 20
-_BUSY_TASKS = 128  # This many of even length fill a GPU without being split.
+_ALIGN = 4  # Numbers. Triton compiles afresh for a pointer that is not aligned.
 
 # Torch reuses a pinned buffer once it is freed and its copy has run. But to free one after a fault
 # aborts the process, so they are held here until a step is seen to end well.
@@ -35,6 +32,13 @@ def _staged(numbers: "array[int] | NDArray[np.int32]", device: torch.device) -> 
     return host
 
 
+class Work(NamedTuple):
+    """On one of the caches."""
+
+    slots: torch.Tensor  # For each row, its place there: page * BLOCK_SIZE + offset, or negative.
+    tasks: torch.Tensor  # Their number, and how far on from here they start.
+
+
 @dataclass(frozen=True)
 class Step:
     """Views of `numbers`, whose places depend on the number of rows alone, as a graph needs."""
@@ -43,91 +47,90 @@ class Step:
     numbers: torch.Tensor
     sources: torch.Tensor  # For each row, the place of its token in `numbers`.
     positions: torch.Tensor
-    slots: torch.Tensor  # Where its KV goes. A row of padding has -1.
-    tasks: torch.Tensor  # Their number, the tasks, and the block tables.
+    owners: torch.Tensor  # The index of its span. A row of padding has -1.
+    blocks: Work
+    recent: Work
     partials: torch.Tensor  # For each segment and head: its output, maximum and sum.
     arrivals: torch.Tensor  # Counts a row's finished segments. Zero between kernels.
+
+    def work(self, attention: Attention) -> Work:
+        return self.recent if attention.window else self.blocks
 
 
 class StepWriter:
     """Steps share one buffer on the device, which moves only when a step outgrows it."""
 
-    def __init__(self, shape: Attention, vocabulary: int, device: torch.device) -> None:
-        self._vocabulary, self._device = vocabulary, device
-        self._group, self._causal = shape.heads // shape.kv_heads, shape.causal
+    def __init__(
+        self, attentions: Sequence[Attention], deltas: bool, vocabulary: int, device: torch.device
+    ) -> None:
+        self._deltas, self._vocabulary, self._device = deltas, vocabulary, device
+        self._lasting = next((one for one in attentions if not one.window), None)
+        widest = max(attentions, key=lambda one: one.window or 0, default=Attention(1, 1, 2, None))
+        self._windowed = widest if widest.window else None
         self._numbers = torch.empty(_FIRST_CAPACITY, dtype=torch.int32, device=device)
-        self._partials = torch.empty(_PARTIALS, shape.heads, shape.head_dim + 4, device=device)
-        self._arrivals = torch.zeros(_PARTIALS, shape.kv_heads, dtype=torch.int32, device=device)
+        self._partials = torch.empty(
+            tasks.PARTIALS, widest.heads, widest.head_dim + 4, device=device
+        )
+        self._arrivals = self._numbers.new_zeros(tasks.PARTIALS, widest.kv_heads)
 
-    def write(self, batch: Batch, rows: int, blocks: int, drawn: torch.Tensor) -> Step:
-        """Pads the batch to `rows`. Placeholders stand for tokens of `drawn`, on the device."""
-        tasks, tables, starts = self._tasks(batch.spans)
-        tokens, used = np.asarray(array("i", batch.tokens)), np.asarray(tables)
-        # A bad index would take the device down, and every request with it.
+    def write(self, batch: Batch, rows: int, sizes: tuple[int, int], drawn: torch.Tensor) -> Step:
+        """Pads the batch to `rows`. Placeholders stand for tokens of `drawn`, on the device.
+
+        `sizes` are the caches'. A bad index would take the device down, and every request with it.
+        """
+        spans, tokens = batch.spans, np.asarray(array("i", batch.tokens))
         if not -len(drawn) <= (least := tokens.min()) <= tokens.max() < self._vocabulary:
             raise ValueError("a token is outside the vocabulary")
-        if not 0 <= used.min() <= used.max() < blocks:
-            raise ValueError("a block is outside the cache")
+        row, lengths = np.arange(len(tokens)), np.array([span.length for span in spans])
+        owners = np.repeat(np.arange(len(spans)), lengths)
+        positions = row + ([span.position for span in spans] + lengths - lengths.cumsum())[owners]
 
-        width = -(-rows // 4) * 4  # Triton compiles afresh for a pointer that is not aligned.
-        first_token = 3 * width + len(tasks) + len(tables)
-        size, row = first_token + len(tokens), np.arange(len(tokens))
-        shift, table = np.repeat(starts, [span.length for span in batch.spans], 0).T
-        positions = row + shift
-        by_row = np.full((3, width), [[0], [0], [-1]], np.int32)
-        by_row[:, : len(tokens)] = (
-            np.where(tokens < 0, size + ~tokens, first_token + row),
-            positions,
-            used[table + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
-        )
+        by_row = np.full((5, -(-rows // _ALIGN) * _ALIGN), [[0], [0], [-1], [-1], [-1]], np.int32)
+        real, headers = by_row[:, : len(tokens)], np.zeros((2, _ALIGN), np.int32)
+        parts, size = [by_row.ravel(), headers.ravel()], by_row.size + headers.size
+        for cache, (tables, work) in enumerate(self._work(spans, *sizes)):
+            pages = tables.pages[np.array(tables.starts)[owners] + positions // BLOCK_SIZE]
+            real[3 + cache] = pages * BLOCK_SIZE + positions % BLOCK_SIZE
+            headers[cache, :2] = len(work), size - by_row.size - cache * _ALIGN
+            parts.append(tasks.pack(work, tables))
+            size += len(parts[-1])
+        real[:3] = size + np.where(tokens < 0, len(tokens) + ~tokens, row), positions, owners
         by_row[0, len(tokens) :] = by_row[0, 0]  # Padding repeats a token that is sure to exist.
-        numbers = np.concatenate([by_row.ravel(), tasks, used, tokens])
 
-        if size + len(drawn) > len(self._numbers):
-            self._numbers = self._numbers.new_empty(2 * (size + len(drawn)))
-        whole = self._numbers
-        whole[:size].copy_(_staged(numbers, self._device), non_blocking=True)
-        if least < 0:
-            whole[size : size + len(drawn)] = drawn
+        whole = self._send(np.concatenate([*parts, tokens]), drawn, least < 0)
+        views = whole[: by_row.size].view(by_row.shape)[:, :rows]
+        blocks = Work(views[3], whole[by_row.size :])
+        recent = Work(views[4], whole[by_row.size + _ALIGN :])
         return Step(
-            batch.spans,
+            spans,
             whole,
-            whole[:rows],
-            whole[width : width + rows],
-            whole[2 * width : 2 * width + rows],
-            whole[3 * width :],
+            views[0],
+            views[1],
+            views[2],
+            blocks,
+            recent,
             self._partials,
             self._arrivals,
         )
 
-    def _tasks(self, spans: list[Span]) -> tuple["array[int]", "array[int]", list[tuple[int, int]]]:
-        """The tasks, longest first; the block tables; and each span's place in the two.
+    def _work(
+        self, spans: list[Span], blocks: int, entries: int
+    ) -> Iterator[tuple[tasks.Tables, list[tasks.Task]]]:
+        """On the blocks, and then on the entries if the model has any."""
+        tables = tasks.block_tables(spans, blocks)
+        yield tables, tasks.attention_tasks(spans, tables, self._lasting) if self._lasting else []
+        if self._windowed:
+            tables = tasks.entry_tables(spans, entries, self._windowed.window)
+            yield tables, tasks.attention_tasks(spans, tables, self._windowed)
+        elif self._deltas:
+            tables = tasks.entry_tables(spans, entries, None)
+            yield tables, tasks.delta_tasks(spans, tables)
 
-        A lone row with a long context is split by segment.
-        """
-        tasks, tables, starts = [], array("i"), []
-        row = partial = 0
-        most = TILE_ROWS // self._group
-        fair_share = max(SEGMENT, sum(span.position for span in spans) // _BUSY_TASKS)
-        for position, length, blocks, _ in spans:
-            end, table = position + length, len(tables)
-            tables.fromlist(blocks)
-            starts.append((position - row, table))
-            segments = range(0, end, SEGMENT)
-            if length == 1 and end > fair_share and partial + len(segments) <= _PARTIALS:
-                for start in segments:
-                    stop = min(start + SEGMENT, end)
-                    tasks.append([row, 1, position, table, start, stop, partial, 0])
-                partial += len(segments)
-            else:
-                for at in range(position, end, most):
-                    stop = min(at + most, end)
-                    seen = stop if self._causal else end
-                    tasks.append([row + at - position, stop - at, at, table, 0, seen, -1, 0])
-            row += length
-        tasks.sort(key=lambda task: task[4] - task[5])
-        numbers = array("i", [len(tasks)] * TASK_FIELDS)
-        for task in tasks:
-            task[3] += (1 + len(tasks)) * TASK_FIELDS
-            numbers.fromlist(task)
-        return numbers, tables, starts
+    def _send(self, numbers: NDArray[np.int32], drawn: torch.Tensor, ahead: bool) -> torch.Tensor:
+        size = len(numbers)
+        if size + len(drawn) > len(self._numbers):
+            self._numbers = self._numbers.new_empty(2 * (size + len(drawn)))
+        self._numbers[:size].copy_(_staged(numbers, self._device), non_blocking=True)
+        if ahead:
+            self._numbers[size : size + len(drawn)] = drawn
+        return self._numbers

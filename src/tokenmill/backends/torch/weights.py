@@ -1,19 +1,16 @@
-"""A checkpoint's tensors on the device, laid out as the kernels read them."""
+"""How weights are laid out for the kernels."""
 
-import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tokenmill.backends.graph import AttentionNode, EmbedNode, Graph, LinearNode, NormNode
-from tokenmill.backends.ops import Activation, Attention, Matrix, Norm, Rotary
-from tokenmill.weights.dummy import RandomTensor
-from tokenmill.weights.tensor import Tensors
+from tokenmill.backends.ops import Activation, Attention, DeltaNet, Experts, Gate, Matrix
 
 GROUP = 64  # Quantised weights share a scale and an offset in runs of this many inputs.
-_STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_SLICE_WEIGHTS = 1 << 24  # Are quantised at a time, which bounds the memory for it.
 
 
 @dataclass(frozen=True)
@@ -28,8 +25,14 @@ class Weight:
     bits: int = 16
     scales: torch.Tensor | None = None
     bias: torch.Tensor | None = None
-    gated: bool = False
+    gate: Gate | None = None
     activation: Activation | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None
 
 
 class NormWeight(NamedTuple):
@@ -41,9 +44,47 @@ class NormWeight(NamedTuple):
 @dataclass(frozen=True)
 class AttentionWeights:
     shape: Attention
-    turns: torch.Tensor | None  # [positions, head_dim]: the cosines, then the sines.
+    turns: torch.Tensor | None  # For each position: the cosines, then the sines.
     query_norm: NormWeight | None
     key_norm: NormWeight | None
+    sinks: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    shape: DeltaNet
+    order: torch.Tensor  # The inputs' columns: queries, keys, values, gates, betas, then decays.
+    taps: torch.Tensor  # [taps, channels], the oldest first.
+    rates: torch.Tensor  # exp(A_log)
+    biases: torch.Tensor
+    norm: NormWeight
+
+
+@dataclass(frozen=True)
+class ExpertsWeights:
+    """Each weight has one expert's outputs after another's."""
+
+    shape: Experts
+    up: Weight
+    down: Weight
+
+
+def places(matrices: Sequence[Matrix], gated: bool) -> list[NDArray[np.int64]]:
+    """The rows of a `Weight` that each of its matrices has."""
+    sizes = [matrix.outputs for matrix in matrices]
+    rows = np.arange(sum(sizes))
+    return np.split(rows.reshape(-1, 2).T.ravel() if gated else rows, np.cumsum(sizes)[:-1])
+
+
+def delta_order(net: DeltaNet) -> NDArray[np.int32]:
+    """The `order` of its `DeltaWeights`."""
+    order = np.empty(net.channels + net.value_heads * (net.value_dim + 2), np.int32)
+    sizes = net.key_dim, net.key_dim, net.value_dim, net.value_dim, 1, 1
+    for head in range(net.value_heads):
+        starts = net.columns(head, grouped=False), net.columns(head, grouped=net.grouped)
+        for place, column, size in zip(*starts, sizes, strict=True):
+            order[place : place + size] = range(column, column + size)
+    return order
 
 
 def empty_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -61,100 +102,3 @@ def quantise(values: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tenso
     if bits == 4:
         codes = codes[:, ::2] | codes[:, 1::2] << 4
     return codes, torch.cat([scale, offset], 2).view(torch.int32)[..., 0].T.contiguous()
-
-
-def node_bits(graph: Graph, bits: int) -> dict[LinearNode, int]:
-    """The output head keeps at least 8."""
-    linears = (node for node in graph.nodes if isinstance(node, LinearNode))
-    return {node: max(bits, 8) if node is graph.nodes[-1] else bits for node in linears}
-
-
-def weight_bytes(graph: Graph, bits: int) -> int:
-    held = {(m, b) for node, b in node_bits(graph, bits).items() for m in node.matrices}
-    held |= {(node.table, 16) for node in graph.nodes if isinstance(node, EmbedNode)}
-    return sum(m.outputs * m.inputs * (b * GROUP + 32 * (b < 16)) // (8 * GROUP) for m, b in held)
-
-
-class Weights:
-    """What each node of the graph reads. A tied head at 16 bits is the embedding itself."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        tensors: Tensors,
-        *,
-        bits: int,
-        context: int,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        self._tensors, self.dtype, self.device = tensors, dtype, device
-        self.tables = {
-            n.table: self._matrix(n.table) for n in graph.nodes if isinstance(n, EmbedNode)
-        }
-        self.linears = {node: self._linear(node, b) for node, b in node_bits(graph, bits).items()}
-        self.norms = {n: self._norm(n.norm) for n in graph.nodes if isinstance(n, NormNode)}
-        turns = functools.cache(lambda rotary: self._turns(rotary, context))
-        self.attentions = {
-            node: AttentionWeights(
-                shape := node.attention,
-                turns(shape.rotary) if shape.rotary else None,
-                self._norm(shape.query_norm) if shape.query_norm else None,
-                self._norm(shape.key_norm) if shape.key_norm else None,
-            )
-            for node in graph.nodes
-            if isinstance(node, AttentionNode)
-        }
-
-    def _linear(self, node: LinearNode, bits: int) -> Weight:
-        matrices = node.matrices
-        outputs = [matrix.outputs for matrix in matrices]
-
-        def parts(whole: torch.Tensor) -> list[tuple[Matrix, torch.Tensor]]:
-            views = (whole[::2], whole[1::2]) if node.gated else whole.split(outputs)
-            return list(zip(matrices, views, strict=True))
-
-        values, bias = self.tables.get(matrices[0]), None
-        if values is None:
-            values = empty_rows(sum(outputs), matrices[0].inputs, self.dtype, self.device)
-            for matrix, part in parts(values):
-                self._read(matrix, part)
-        if any(matrix.bias for matrix in matrices):
-            bias = torch.zeros(sum(outputs), device=self.device)
-            for matrix, part in parts(bias):
-                if matrix.bias:
-                    part.copy_(self._vector(f"{matrix.name}.bias"))
-        if bits == 16:
-            return Weight(values, bits, None, bias, node.gated, node.activation)
-        slices = values.split(max(1, _SLICE_WEIGHTS // values.shape[1]))
-        codes, scales = zip(*(quantise(some, bits) for some in slices), strict=True)
-        return Weight(
-            torch.cat(codes), bits, torch.cat(scales, 1), bias, node.gated, node.activation
-        )
-
-    def _matrix(self, matrix: Matrix) -> torch.Tensor:
-        values = empty_rows(matrix.outputs, matrix.inputs, self.dtype, self.device)
-        self._read(matrix, values)
-        return values
-
-    def _read(self, matrix: Matrix, into: torch.Tensor) -> None:
-        tensor = self._tensors[f"{matrix.name}.weight"]
-        if isinstance(tensor, RandomTensor):  # The host would take a minute over a large model.
-            generator = torch.Generator(self.device).manual_seed(tensor.seed)
-            into.normal_(0, tensor.deviation, generator=generator)
-            return
-        for first, rows in tensor.slices():
-            stored = torch.tensor(rows, device=self.device).view(_STORED[tensor.dtype])
-            into[first : first + len(rows)] = stored
-
-    def _vector(self, name: str) -> torch.Tensor:
-        return torch.tensor(self._tensors[name].floats(), device=self.device)
-
-    def _norm(self, norm: Norm) -> NormWeight:
-        bias = self._vector(f"{norm.name}.bias") if norm.centred else None
-        return NormWeight(self._vector(f"{norm.name}.weight"), norm.epsilon, bias)
-
-    def _turns(self, rotary: Rotary, context: int) -> torch.Tensor:
-        frequencies = torch.tensor(rotary.frequencies, dtype=torch.float64, device=self.device)
-        angles = torch.arange(context, device=self.device)[:, None] * frequencies
-        return (torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale).float()

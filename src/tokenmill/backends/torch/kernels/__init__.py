@@ -1,10 +1,21 @@
-"""The Triton kernels. `reference.py` has the same functions in plain torch, and describes them."""
+"""The Triton kernels. `reference` has the same functions in plain torch, and describes them."""
 
 from tokenmill.backends.torch.kernels.attention import attend
+from tokenmill.backends.torch.kernels.delta import delta
+from tokenmill.backends.torch.kernels.experts import experts
 from tokenmill.backends.torch.kernels.low_rank import matmul_by_slot
 from tokenmill.backends.torch.kernels.matmul import matmul
 from tokenmill.backends.torch.kernels.norm import add_norm
 from tokenmill.backends.torch.kernels.rotary import rotate_and_store
 from tokenmill.backends.torch.kernels.sampler import sample
 
-__all__ = ["add_norm", "attend", "matmul", "matmul_by_slot", "rotate_and_store", "sample"]
+__all__ = [
+    "add_norm",
+    "attend",
+    "delta",
+    "experts",
+    "matmul",
+    "matmul_by_slot",
+    "rotate_and_store",
+    "sample",
+]

@@ -3,24 +3,25 @@
 A tile holds the query heads of one KV head, for a run of one sequence's rows. It reads the cache in
 segments fixed by absolute position. Each gives its own maximum, sum and output, and they fold in
 order of position: in registers, or through memory where each segment has a program to itself.
+A key that a row does not see changes none of its bits, so a tile reads all that any of them sees.
 """
-
-import math
 
 import torch
 import triton
 import triton.language as tl
 
 from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.torch.kernels.activations import capped
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
-from tokenmill.backends.torch.step import SEGMENT, TASK_FIELDS, TILE_ROWS, Step
+from tokenmill.backends.torch.kernels.softmax import LOG2_E, LOWEST, absorb, finish, fold, nothing
+from tokenmill.backends.torch.step import Step
+from tokenmill.backends.torch.tasks import SEGMENT, TASK_FIELDS, TILE_ROWS
 from tokenmill.backends.torch.weights import AttentionWeights, empty_rows
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _SEGMENT = tl.constexpr(SEGMENT)
 _KEYS = tl.constexpr(64)  # Are read at a time. Like the segment, this is part of the bits.
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
-_LOWEST = tl.constexpr(-1e30)  # The maximum of no scores. Minus infinity would give NaNs.
 
 
 def attend(
@@ -37,19 +38,23 @@ def attend(
         (shape.kv_heads, programs),
         qkv,
         cache,
-        step.tasks,
+        layer.sinks,
+        step.work(shape).tasks,
         step.partials,
         step.arrivals,
         out,
         qkv.stride(0),
         out.stride(0),
-        math.log2(math.e) / math.sqrt(shape.head_dim),
+        shape.scale or shape.head_dim**-0.5,
         KV_HEADS=shape.kv_heads,
         GROUP=group,
         HEAD_DIM=shape.head_dim,
         DIMS=dims,
         ROWS=TILE_ROWS,
         CAUSAL=shape.causal,
+        WINDOW=shape.window,
+        CAP=shape.cap,
+        GATED=shape.gated,
         num_warps=TILE_ROWS // 16,  # One warp sums a whole row.
         num_stages=3 if dims <= 128 else 1,
     )
@@ -60,6 +65,7 @@ def attend(
 def _attention(
     qkv: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor,
     tasks: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
@@ -73,55 +79,74 @@ def _attention(
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
     CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+    GATED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     kv_head, count = tl.program_id(0), tl.load(tasks)
+    tasks += tl.load(tasks + 1)
     take_turn(EARLY)
     lanes, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     query, head = lanes // GROUP, kv_head * GROUP + lanes % GROUP
     cache += kv_head * 2 * _BLOCK * HEAD_DIM
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        task = tasks + (1 + index) * _TASK_FIELDS
+        task = tasks + index * _TASK_FIELDS
         row, length, position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
         table, start, end = tasks + tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
-        partial = tl.load(task + 6)
+        partial, first_segment = tl.load(task + 6), tl.load(task + 7)
         inside = (query < length)[:, None] & (dims < HEAD_DIM)
-        place = head[:, None] * HEAD_DIM + dims
-        q = tl.load(qkv + (row + query)[:, None] * qkv_stride + place, inside, 0.0)
+        queries = qkv + ((row + query) * qkv_stride + (1 + GATED) * head * HEAD_DIM)[:, None] + dims
+        q = tl.load(queries, inside, 0.0)
         last_seen = (position + query)[:, None] if CAUSAL else end - 1
 
-        top, total, output = _nothing(ROWS, DIMS)
-        for segment in range(start, end, _SEGMENT):
-            t, s, o = _nothing(ROWS, DIMS)
-            for first in range(segment, tl.minimum(segment + _SEGMENT, end), _KEYS):
+        top, total, output = nothing(ROWS, DIMS)
+        for segment in range(start // _SEGMENT * _SEGMENT, end, _SEGMENT):
+            t, s, o = nothing(ROWS, DIMS)
+            oldest = tl.maximum(segment, start // _KEYS * _KEYS)
+            for first in range(oldest, tl.minimum(segment + _SEGMENT, end), _KEYS):
                 at = first + tl.arange(0, _KEYS)
-                blocks = tl.load(table + at // _BLOCK, at < end, 0).to(tl.int64)
+                held = at < end if WINDOW is None else (start <= at) & (at < end)
+                blocks = tl.load(table + at // _BLOCK, held, 0).to(tl.int64)
                 slots = blocks * (KV_HEADS * 2 * _BLOCK) + at % _BLOCK
                 keys = cache + slots[:, None] * HEAD_DIM + dims
-                cached = (at < end)[:, None] & (dims < HEAD_DIM)
+                cached = held[:, None] & (dims < HEAD_DIM)
                 scores = tl.dot(q, tl.load(keys, cached, 0.0).T)
-                scores = tl.where(at[None, :] <= last_seen, scores, float("-inf"))
+                if CAP is not None:
+                    scores = capped(scores, CAP / scale)
+                seen = at[None, :] <= last_seen
+                if WINDOW is not None:
+                    seen &= at[None, :] > last_seen - WINDOW
+                scores = tl.where(seen, scores, float("-inf"))
                 values = tl.load(keys + _BLOCK * HEAD_DIM, cached, 0.0)
-                t, s, o = _absorb(t, s, o, scores, scale, values)
-            top, total, output = _fold(top, total, output, t, s, o)
+                t, s, o = absorb(t, s, o, scores, scale * LOG2_E, values)
+            top, total, output = fold(top, total, output, t, s, o)
 
         if partial < 0:
-            result = output * (1 / total)[:, None]
-            tl.store(out + (row + query)[:, None] * out_stride + place, result, inside)
+            result = finish(top, total, output, sinks, head, query < length)
+            if GATED:
+                result *= tl.sigmoid(tl.load(queries + HEAD_DIM, inside, 0.0).to(tl.float32))
+            places = ((row + query) * out_stride + head * HEAD_DIM)[:, None] + dims
+            tl.store(out + places, result, inside)
         else:
-            record = (partial + start // _SEGMENT) * KV_HEADS * GROUP + head
+            record = (partial + start // _SEGMENT - first_segment) * KV_HEADS * GROUP + head
             own = partials + record * (HEAD_DIM + 4)
             tl.store(own[:, None] + dims, output, inside)
             tl.store(own + HEAD_DIM, top, query == 0)
             tl.store(own + HEAD_DIM + 1, total, query == 0)
             tl.debug_barrier()
-            counter, last = arrivals + partial * KV_HEADS + kv_head, position // _SEGMENT
+            counter = arrivals + partial * KV_HEADS + kv_head
+            last = position // _SEGMENT - first_segment
             if tl.atomic_add(counter, 1) == last:
                 tl.store(counter, 0)
                 first_head = partial * KV_HEADS * GROUP + kv_head * GROUP
                 _gather(
                     partials + first_head * (HEAD_DIM + 4),
                     last + 1,
+                    None if sinks is None else sinks + kv_head * GROUP,
+                    qkv + row * qkv_stride + (2 * kv_head * GROUP + 1) * HEAD_DIM
+                    if GATED
+                    else None,
                     out + row * out_stride + kv_head * GROUP * HEAD_DIM,
                     KV_HEADS,
                     GROUP,
@@ -131,48 +156,11 @@ def _attention(
 
 
 @triton.jit
-def _nothing(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    top = tl.full((ROWS,), _LOWEST, tl.float32)
-    return top, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
-
-
-@triton.jit
-def _absorb(
-    top: tl.tensor,
-    total: tl.tensor,
-    output: tl.tensor,
-    scores: tl.tensor,
-    scale: tl.tensor,
-    values: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax. Scores of minus infinity leave a row's bits alone."""
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
-    shrink = tl.exp2(top - new_top)
-    output = tl.dot(weights.to(values.dtype), values, output * shrink[:, None])
-    return new_top, tl.fma(total, shrink, tl.sum(weights, 1)), output
-
-
-@triton.jit
-def _fold(
-    top: tl.tensor,
-    total: tl.tensor,
-    output: tl.tensor,
-    next_top: tl.tensor,
-    next_total: tl.tensor,
-    next_output: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Appends a segment. A fold with `_nothing`, on either side, is exact."""
-    new_top = tl.maximum(top, next_top)
-    old, new = tl.exp2(top - new_top), tl.exp2(next_top - new_top)
-    output = tl.fma(output, old[:, None], next_output * new[:, None])
-    return new_top, tl.fma(total, old, next_total * new), output
-
-
-@triton.jit
 def _gather(
     partials: tl.tensor,
     segments: tl.tensor,
+    sinks: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -182,19 +170,23 @@ def _gather(
     """The last program to finish a row's segments folds them all."""
     HEADS: tl.constexpr = triton.next_power_of_2(GROUP)
     heads, dims = tl.arange(0, HEADS), tl.arange(0, DIMS)[None, :]
-    top, total, output = _nothing(HEADS, DIMS)
+    top, total, output = nothing(HEADS, DIMS)
     for first in range(0, segments, 8):
         for offset in tl.static_range(8):  # Unrolled, so that the loads overlap.
             own = partials + ((first + offset) * KV_HEADS * GROUP + heads) * (HEAD_DIM + 4)
             there = heads < tl.where(first + offset < segments, GROUP, 0)
             inside = there[:, None] & (dims < HEAD_DIM)
-            top, total, output = _fold(
+            top, total, output = fold(
                 top,
                 total,
                 output,
-                tl.load(own + HEAD_DIM, there, _LOWEST, cache_modifier=".cg"),
+                tl.load(own + HEAD_DIM, there, LOWEST, cache_modifier=".cg"),
                 tl.load(own + HEAD_DIM + 1, there, 0.0, cache_modifier=".cg"),
                 tl.load(own[:, None] + dims, inside, 0.0, cache_modifier=".cg"),
             )
     inside = (heads < GROUP)[:, None] & (dims < HEAD_DIM)
-    tl.store(out + heads[:, None] * HEAD_DIM + dims, output * (1 / total)[:, None], inside)
+    result = finish(top, total, output, sinks, heads, heads < GROUP)
+    if gates is not None:
+        gate = tl.load(gates + 2 * heads[:, None] * HEAD_DIM + dims, inside, 0.0)
+        result *= tl.sigmoid(gate.to(tl.float32))
+    tl.store(out + heads[:, None] * HEAD_DIM + dims, result, inside)

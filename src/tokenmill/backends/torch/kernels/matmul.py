@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tokenmill.backends.torch.kernels.activations import activate, capped
 from tokenmill.backends.torch.kernels.launch import Chip, chip, launch, take_turn
 from tokenmill.backends.torch.weights import GROUP, Weight, empty_rows
 
@@ -39,21 +40,22 @@ TILES = {
 }
 
 
-def _choose(rows: int, weight: Weight, dtype: torch.dtype, gpu: Chip) -> tuple[Tile, int]:
-    """The largest tile that gives most processors one, and how many of its loads are in flight."""
-    outputs = weight.values.shape[0]
+def choose_tile(rows: int, outputs: int, bits: int, gpu: Chip, *, lean: bool) -> tuple[Tile, int]:
+    """The largest tile that gives most processors one, and how many of its loads are in flight.
+
+    The widest need a `lean` kernel: decoded weights and a float32 result each take shared memory.
+    """
     # Triton shuffles the inputs of weights decoded in registers, and not of those in shared memory,
     # where Hopper's tiles of 64 rows have them. For the same bits, all must be in one place.
-    if weight.bits < 16 and gpu.capability >= 90:
+    if bits < 16 and gpu.capability >= 90:
         rows = max(rows, 64)
-    # Decoded weights and a float32 result each need shared memory of their own.
-    widest = 256 if weight.bits == 16 and dtype.itemsize == 2 else 128
+    widest = 256 if lean and bits == 16 else 128
     for tile in next(tiles for most, tiles in TILES.items() if rows <= most):
         count = -(-rows // tile.rows) * -(-outputs // tile.columns)
         if tile.columns <= widest and count >= 0.7 * gpu.processors:
             break
-    room = gpu.shared_bytes - 1024 - (weight.bits < 16) * 2 * tile.columns * tile.depth
-    stage = tile.depth * (2 * tile.rows + tile.columns * weight.bits // 8 + tile.columns // 16)
+    room = gpu.shared_bytes - 1024 - (bits < 16) * 2 * tile.columns * tile.depth
+    stage = tile.depth * (2 * tile.rows + tile.columns * bits // 8 + tile.columns // 16)
     return tile, min(room // stage, 5)
 
 
@@ -61,7 +63,8 @@ def matmul(
     x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
 ) -> torch.Tensor:
     (rows, inputs), outputs = x.shape, weight.values.shape[0]
-    tile, stages = _choose(rows, weight, dtype if change is None else change.dtype, chip(x.device))
+    lean = dtype.itemsize == 2 and change is None
+    tile, stages = choose_tile(rows, outputs, weight.bits, chip(x.device), lean=lean)
     out = empty_rows(rows, outputs >> weight.gated, dtype, x.device)
     described = TensorDescriptor.from_tensor
     launch(
@@ -81,8 +84,9 @@ def matmul(
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
         BITS=weight.bits,
-        GATED=weight.gated,
-        ACTIVATION=weight.activation,
+        SCALE=weight.scale,
+        CAP=weight.cap,
+        FUNCTION=weight.gate or weight.activation,
         num_warps=tile.warps,
         num_stages=stages,
     )
@@ -104,8 +108,9 @@ def _matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
-    GATED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    FUNCTION: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     band_tiles = _BAND * tl.cdiv(outputs, COLUMNS)
@@ -118,27 +123,38 @@ def _matmul(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(inputs, DEPTH)):
         a = x.load([row, step * DEPTH])
-        b = weights.load([column, step * (DEPTH // 2 if BITS == 4 else DEPTH)])
-        if BITS < 16:
-            groups = step * (DEPTH // _GROUP) + tl.arange(0, DEPTH // _GROUP)
-            groups = tl.minimum(groups, (inputs - 1) // _GROUP)
-            pairs = tl.load(scales + groups[None, :] * outputs + columns[:, None])
-            b = _decode(b, pairs, COLUMNS, DEPTH, BITS).to(a.dtype)
-        total = tl.dot(a, b.T, total)
+        b = load_weights(weights, scales, column, columns, step, outputs, inputs, DEPTH, BITS)
+        total = tl.dot(a, b.to(a.dtype).T, total)
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
     if change is not None:
         own = tl.minimum(row + tl.arange(0, ROWS), rows - 1).to(tl.int64)
         total += tl.load(change + own[:, None] * outputs + columns[None, :])
-    if ACTIVATION == "gelu":
-        total *= 0.5 + 0.5 * tl.erf(total * 0.7071067812)
-    if ACTIVATION == "gelu_tanh":
-        total *= tl.sigmoid(total * (1.5957691216 + 0.0713548163 * total * total))
-    if GATED:
-        gate, up = tl.split(total.reshape(ROWS, COLUMNS // 2, 2))
-        out.store([row, column // 2], (gate * tl.sigmoid(gate) * up).to(out.dtype))
-    else:
-        out.store([row, column], total.to(out.dtype))
+    total *= SCALE
+    result = activate(total, FUNCTION) if CAP is None else capped(total, CAP)
+    out.store([row, place // height * result.shape[1]], result.to(out.dtype))
+
+
+@triton.jit
+def load_weights(
+    weights: tl.tensor,
+    scales: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    step: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """One step of a tile, decoded. `columns` go up from `first`, but stay below `outputs`."""
+    values = weights.load([first, step * (DEPTH // 2 if BITS == 4 else DEPTH)])
+    if BITS < 16:
+        groups = step * (DEPTH // _GROUP) + tl.arange(0, DEPTH // _GROUP)
+        groups = tl.minimum(groups, (inputs - 1) // _GROUP)
+        pairs = tl.load(scales + groups[None, :] * outputs + columns[:, None])
+        values = _decode(values, pairs, values.shape[0], DEPTH, BITS)
+    return values
 
 
 @triton.jit

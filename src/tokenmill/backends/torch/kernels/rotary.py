@@ -23,7 +23,7 @@ def rotate_and_store(
         qkv,
         qkv.stride(0),
         step.positions,
-        step.slots,
+        step.work(shape).slots,
         layer.turns,
         layer.query_norm,
         layer.key_norm,
@@ -31,6 +31,8 @@ def rotate_and_store(
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         HALF=shape.head_dim // 2,
+        TURNED=shape.head_dim // 2 if layer.turns is None else layer.turns.shape[1] // 2,
+        GATED=shape.gated,
     )
 
 
@@ -47,58 +49,66 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    TURNED: tl.constexpr,
+    GATED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Each row has one program for Q, and one for K and V."""
+    """Each row has one program for Q, and one for K and V.
+
+    A lane has two of a head's dimensions. The first `TURNED` lanes have those that turn together.
+    """
+    QUERY: tl.constexpr = 4 * HALF if GATED else 2 * HALF
     row = tl.program_id(0)
     qkv += row * stride
     slot = tl.load(slots + row).to(tl.int64)
     lanes = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    turned = lanes < TURNED
+    low, high = lanes + tl.where(turned, 0, TURNED), lanes + tl.where(turned, TURNED, HALF)
     cos, sin = 1.0, 0.0
     if turns is not None:
-        turns += tl.load(positions + row).to(tl.int64) * 2 * HALF + lanes
-        cos, sin = tl.load(turns, lanes < HALF), tl.load(turns + HALF, lanes < HALF)
+        turns += tl.load(positions + row).to(tl.int64) * 2 * TURNED + lanes
+        cos, sin = tl.load(turns, turned, 1.0), tl.load(turns + TURNED, turned, 0.0)
     take_turn(EARLY)
 
     if tl.program_id(1) == 0:
         heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-        q, used = qkv + heads * 2 * HALF + lanes, (heads < HEADS) & (lanes < HALF)
-        q_low, q_high = _rotate(q, used, lanes, cos, sin, query_norm, HALF)
-        tl.store(q, q_low, used)
-        tl.store(q + HALF, q_high, used)
+        q, used = qkv + heads * QUERY, (heads < HEADS) & (lanes < HALF)
+        q_low, q_high = _rotate(q, used, low, high, cos, sin, query_norm, HALF)
+        tl.store(q + low, q_low, used)
+        tl.store(q + high, q_high, used)
     elif slot >= 0:
         kv_heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
         inside = (kv_heads < KV_HEADS) & (lanes < HALF)
-        k = qkv + (HEADS + kv_heads) * 2 * HALF + lanes
-        k_low, k_high = _rotate(k, inside, lanes, cos, sin, key_norm, HALF)
-        v_low = tl.load(k + KV_HEADS * 2 * HALF, inside).to(tl.float32)
-        v_high = tl.load(k + KV_HEADS * 2 * HALF + HALF, inside).to(tl.float32)
-        # Earlier rows multiply this V by zero, so it stays finite, and spoils its K instead.
+        k = qkv + HEADS * QUERY + kv_heads * 2 * HALF
+        k_low, k_high = _rotate(k, inside, low, high, cos, sin, key_norm, HALF)
+        v_low = tl.load(k + KV_HEADS * 2 * HALF + low, inside).to(tl.float32)
+        v_high = tl.load(k + KV_HEADS * 2 * HALF + high, inside).to(tl.float32)
+        # Other rows multiply this V by zero, so it stays finite, and spoils its K instead.
         finite = tl.abs(v_low) + tl.abs(v_high) < float("inf")
         page = (slot // _BLOCK * KV_HEADS + kv_heads) * 2
-        keys = cache + (page * _BLOCK + slot % _BLOCK) * 2 * HALF + lanes
+        keys = cache + (page * _BLOCK + slot % _BLOCK) * 2 * HALF
         values = keys + _BLOCK * 2 * HALF
-        tl.store(keys, tl.where(finite, k_low, float("nan")), inside)
-        tl.store(keys + HALF, k_high, inside)
-        tl.store(values, tl.where(finite, v_low, 0.0), inside)
-        tl.store(values + HALF, tl.where(finite, v_high, 0.0), inside)
+        tl.store(keys + low, tl.where(finite, k_low, float("nan")), inside)
+        tl.store(keys + high, k_high, inside)
+        tl.store(values + low, tl.where(finite, v_low, 0.0), inside)
+        tl.store(values + high, tl.where(finite, v_high, 0.0), inside)
 
 
 @triton.jit
 def _rotate(
-    x: tl.tensor,
+    heads: tl.tensor,
     inside: tl.tensor,
-    lanes: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     norm: tl.tensor,
     HALF: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    low = tl.load(x, inside, 0.0).to(tl.float32)
-    high = tl.load(x + HALF, inside, 0.0).to(tl.float32)
+    x = tl.load(heads + low, inside, 0.0).to(tl.float32)
+    y = tl.load(heads + high, inside, 0.0).to(tl.float32)
     if norm is not None:
-        mean = tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF)
-        scale = tl.rsqrt(mean + norm.epsilon)
-        low *= scale * tl.load(norm.weight + lanes, lanes < HALF)
-        high *= scale * tl.load(norm.weight + HALF + lanes, lanes < HALF)
-    return low * cos - high * sin, high * cos + low * sin
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + norm.epsilon)
+        x *= scale * tl.load(norm.weight + low, high < 2 * HALF)
+        y *= scale * tl.load(norm.weight + high, high < 2 * HALF)
+    return x * cos - y * sin, y * cos + x * sin

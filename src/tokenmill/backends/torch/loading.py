@@ -1,0 +1,156 @@
+"""A checkpoint's tensors on the device."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from tokenmill.backends.graph import (
+    AttentionNode,
+    DeltaNode,
+    EmbedNode,
+    Graph,
+    LinearNode,
+    NormNode,
+)
+from tokenmill.backends.ops import DeltaNet, Experts, Gate, Matrix, Norm, Rotary
+from tokenmill.backends.torch.weights import (
+    GROUP,
+    AttentionWeights,
+    DeltaWeights,
+    ExpertsWeights,
+    NormWeight,
+    Weight,
+    delta_order,
+    empty_rows,
+    places,
+    quantise,
+)
+from tokenmill.weights.dummy import RandomTensor
+from tokenmill.weights.tensor import Tensors, all_floats
+
+_STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_SLICE_WEIGHTS = 1 << 24  # Are quantised at a time, which bounds the memory for it.
+
+
+def linear_bits(graph: Graph, bits: int) -> dict[LinearNode, int]:
+    """The output head keeps at least 8. Routers keep 16: their errors change which experts run."""
+    least = {graph.nodes[-1]: 8} | {node.inputs[1]: 16 for node in graph.mixtures}
+    return {n: max(bits, least.get(n, 0)) for n in graph.nodes if isinstance(n, LinearNode)}
+
+
+def weight_bytes(graph: Graph, bits: int) -> int:
+    held = {(m, b) for node, b in linear_bits(graph, bits).items() for m in node.matrices}
+    held |= {(node.table, 16) for node in graph.nodes if isinstance(node, EmbedNode)}
+    held |= {(m, bits) for node in graph.mixtures for one in node.experts.each for m in one}
+    return sum(m.outputs * m.inputs * (b * GROUP + 32 * (b < 16)) // (8 * GROUP) for m, b in held)
+
+
+class Weights:
+    """What each node of the graph reads. A tied head at 16 bits is the embedding itself."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: Tensors,
+        *,
+        bits: int,
+        context: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._tensors, self.dtype, self.device = tensors, dtype, device
+        self.tables = {
+            n.table: self._matrix(n.table) for n in graph.nodes if isinstance(n, EmbedNode)
+        }
+        self.linears = {node: self._linear(node, b) for node, b in linear_bits(graph, bits).items()}
+        self.norms = {n: self._norm(n.norm) for n in graph.nodes if isinstance(n, NormNode)}
+        turns = functools.cache(lambda rotary: self._turns(rotary, context))
+        self.attentions = {
+            node: AttentionWeights(
+                shape := node.attention,
+                turns(shape.rotary) if shape.rotary else None,
+                self._norm(shape.query_norm) if shape.query_norm else None,
+                self._norm(shape.key_norm) if shape.key_norm else None,
+                self._floats(shape.sinks) if shape.sinks else None,
+            )
+            for node in graph.nodes
+            if isinstance(node, AttentionNode)
+        }
+        self.deltas = {n: self._delta(n.net) for n in graph.nodes if isinstance(n, DeltaNode)}
+        self.mixtures = {node: self._experts(node.experts, bits) for node in graph.mixtures}
+
+    def _linear(self, node: LinearNode, bits: int) -> Weight:
+        weight = self._stack([node.matrices], bits, node.gate)
+        return replace(weight, activation=node.activation, scale=node.scale, cap=node.cap)
+
+    def _experts(self, experts: Experts, bits: int) -> ExpertsWeights:
+        up = self._stack([(one.gate, one.up) for one in experts.each], bits, experts.gate)
+        return ExpertsWeights(experts, up, self._stack([(one.down,) for one in experts.each], bits))
+
+    def _delta(self, net: DeltaNet) -> DeltaWeights:
+        return DeltaWeights(
+            net,
+            torch.tensor(delta_order(net), device=self.device),
+            self._floats(f"{net.name}.conv1d.weight").T.contiguous(),
+            self._floats(f"{net.name}.A_log").exp(),
+            self._floats(f"{net.name}.dt_bias"),
+            self._norm(net.norm),
+        )
+
+    def _stack(
+        self, sets: Sequence[tuple[Matrix, ...]], bits: int, gate: Gate | None = None
+    ) -> Weight:
+        """One set of matrices after another. Only one at a time is held in 16 bits as well."""
+        first, bias = sets[0], None
+        rows = [torch.tensor(some, device=self.device) for some in places(first, bool(gate))]
+        size = sum(matrix.outputs for matrix in first), first[0].inputs
+
+        def joined(matrices: tuple[Matrix, ...]) -> torch.Tensor:
+            if len(matrices) == 1 and not gate:
+                return self.tables[m] if (m := matrices[0]) in self.tables else self._matrix(m)
+            values = empty_rows(*size, self.dtype, self.device)
+            for matrix, own in zip(matrices, rows, strict=True):
+                values[own] = self._matrix(matrix)
+            return values
+
+        if any(matrix.bias for matrix in first):
+            bias = torch.zeros(len(sets) * size[0], device=self.device)
+            for matrices, part in zip(sets, bias.split(size[0]), strict=True):
+                for matrix, own in zip(matrices, rows, strict=True):
+                    part[own] = self._floats(f"{matrix.name}.bias") if matrix.bias else 0
+        if bits < 16:
+            most = max(1, _SLICE_WEIGHTS // size[1])
+            slices = (some for matrices in sets for some in joined(matrices).split(most))
+            codes, scales = zip(*(quantise(some, bits) for some in slices), strict=True)
+            return Weight(torch.cat(codes), bits, torch.cat(scales, 1), bias, gate)
+        if len(sets) == 1:
+            return Weight(joined(first), bits, None, bias, gate)
+        values = empty_rows(len(sets) * size[0], size[1], self.dtype, self.device)
+        for matrices, part in zip(sets, values.split(size[0]), strict=True):
+            part.copy_(joined(matrices))
+        return Weight(values, bits, None, bias, gate)
+
+    def _matrix(self, matrix: Matrix) -> torch.Tensor:
+        values = empty_rows(matrix.outputs, matrix.inputs, self.dtype, self.device)
+        tensor = self._tensors[f"{matrix.name}.weight"]
+        if isinstance(tensor, RandomTensor):  # The host would take a minute over a large model.
+            generator = torch.Generator(self.device).manual_seed(tensor.seed)
+            return values.normal_(0, tensor.deviation, generator=generator)
+        for first, rows in tensor.slices():
+            stored = torch.tensor(rows, device=self.device).view(_STORED[tensor.dtype])
+            values[first : first + len(rows)] = stored
+        return values
+
+    def _floats(self, name: str) -> torch.Tensor:
+        return torch.tensor(all_floats(self._tensors[name]), device=self.device)
+
+    def _norm(self, norm: Norm) -> NormWeight:
+        bias = self._floats(f"{norm.name}.bias") if norm.centred else None
+        return NormWeight(self._floats(f"{norm.name}.weight") + norm.offset, norm.epsilon, bias)
+
+    def _turns(self, rotary: Rotary, context: int) -> torch.Tensor:
+        frequencies = torch.tensor(rotary.frequencies, dtype=torch.float64, device=self.device)
+        angles = torch.arange(context, device=self.device)[:, None] * frequencies
+        return (torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale).float()

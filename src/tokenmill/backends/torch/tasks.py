@@ -1,0 +1,97 @@
+"""A step's work on one of the caches, as tables of its pages and tasks for the kernels.
+
+A task is its first row, its number of rows, the first row's position, and the place of its table.
+Attention's go on with the start and end of the keys to read and, if the row's segments have a task
+each, the row's first partial and its first segment. Otherwise that partial is -1.
+"""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.contract import BLOCK_SIZE, Span
+from tokenmill.backends.ops import Attention
+
+SEGMENT = 256
+TILE_ROWS = 64  # Of attention: query heads times tokens.
+TASK_FIELDS = 8
+PARTIALS = 2048  # The most segments in a step that have a task to themselves.
+_BUSY_TASKS = 128  # This many of even length fill a GPU without being split.
+
+Task = list[int]
+
+
+class Tables(NamedTuple):
+    pages: NDArray[np.int32]
+    starts: list[int]  # For each span, where its block 0 is or would be.
+
+
+def block_tables(spans: list[Span], size: int) -> Tables:
+    pages, starts = array("i"), []
+    for span in spans:
+        starts.append(len(pages))
+        pages.fromlist(span.blocks)
+    if not 0 <= (used := np.asarray(pages)).min() <= used.max() < size:
+        raise ValueError("a block is outside the cache")
+    return Tables(used, starts)
+
+
+def entry_tables(spans: list[Span], size: int, window: int | None) -> Tables:
+    """Without a window they are delta nets', and a block that a span passes through may have -1."""
+    pages, starts = array("i"), []
+    for position, length, _, recent in spans:
+        first = max(0, position - (window - 1 if window else BLOCK_SIZE)) // BLOCK_SIZE
+        end = -(-(position + length) // BLOCK_SIZE)
+        own = [recent.get(index, -1) for index in range(first, end)]
+        if min(own if window else own[: -(-position // BLOCK_SIZE) - first], default=0) < 0:
+            raise ValueError("a span lacks a recent entry")
+        starts.append(len(pages) - first)
+        pages.fromlist(own)
+    if (used := np.asarray(pages)).max() >= size:
+        raise ValueError("an entry is outside the cache")
+    return Tables(used, starts)
+
+
+def delta_tasks(spans: list[Span], tables: Tables) -> list[Task]:
+    """One for each span, in order."""
+    tasks, row = [], 0
+    for span, table in zip(spans, tables.starts, strict=True):
+        tasks.append([row, span.length, span.position, table, 0, 0, 0, 0])
+        row += span.length
+    return tasks
+
+
+def attention_tasks(spans: list[Span], tables: Tables, shape: Attention) -> list[Task]:
+    """The longest first. A lone row with a long context is split by segment."""
+
+    def oldest(position: int) -> int:
+        return max(0, position + 1 - shape.window) if shape.window else 0
+
+    tasks, row, partial, most = [], 0, 0, TILE_ROWS // (shape.heads // shape.kv_heads)
+    fair_share = max(SEGMENT, sum(s.position - oldest(s.position) for s in spans) // _BUSY_TASKS)
+    for (position, length, *_), table in zip(spans, tables.starts, strict=True):
+        start, end = oldest(position), position + length
+        segments = range(start // SEGMENT, -(-end // SEGMENT))
+        if length == 1 and end - start > fair_share and partial + len(segments) <= PARTIALS:
+            for segment in segments:
+                keys = max(segment * SEGMENT, start), min((segment + 1) * SEGMENT, end)
+                tasks.append([row, 1, position, table, *keys, partial, segments.start])
+            partial += len(segments)
+        else:
+            for at in range(position, end, most):
+                stop = min(at + most, end)
+                keys = oldest(at), stop if shape.causal else end
+                tasks.append([row + at - position, stop - at, at, table, *keys, -1, 0])
+        row += length
+    return sorted(tasks, key=lambda task: task[4] - task[5])
+
+
+def pack(tasks: list[Task], tables: Tables) -> NDArray[np.int32]:
+    """The tasks and then the tables, whose places now count from the first task."""
+    numbers = array("i")
+    for task in tasks:
+        task[3] += len(tasks) * TASK_FIELDS
+        numbers.fromlist(task)
+    return np.concatenate([numbers, tables.pages])

@@ -111,6 +111,7 @@ def started(command):
                 line = process.stderr.readline()
                 assert line, log
                 log += line
+            process.early_log = log
             process.log = []  # Unread, it would fill the pipe.
             threading.Thread(target=process.log.extend, args=[process.stderr], daemon=True).start()
             yield url[0], process

@@ -1,15 +1,30 @@
-"""The cores, memory and GPUs that this process may use, under its masks and cgroup limits."""
+"""The cores, memory, GPUs and folders that this process may use, under its masks and limits."""
 
+import contextlib
 import ctypes
 import math
 import os
-from collections.abc import Iterator
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def processor() -> str:
+    name = ""
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        if sys.platform == "darwin":
+            name = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+        elif found := re.search(r"model name\s*:(.*)", Path("/proc/cpuinfo").read_text()):
+            name = found[1]
+    return name.strip() or platform.machine()
 
 
 def usable_cores() -> int:
@@ -46,6 +61,20 @@ def has_gpu() -> bool:
     except OSError:
         return False
     return driver.cuInit(0) == driver.cuDeviceGetCount(ctypes.byref(count)) == 0 < count.value
+
+
+def user_folder(given: str | Path | None, default: Callable[[str], str]) -> Path | None:
+    """`default` is one of platformdirs' functions. None if that needs a home, and there is none."""
+    try:
+        return Path(given or default("tokenmill")).expanduser().absolute()
+    except RuntimeError:
+        return None
+
+
+def can_write(folder: Path) -> bool:
+    """Or make it, if it is not there."""
+    nearest = next(one for one in (folder, *folder.absolute().parents) if os.access(one, os.F_OK))
+    return os.access(nearest, os.W_OK | os.X_OK)
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -61,7 +61,7 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     served = Served(models, settings.max_open_requests)
-    app.state.served, app.state.links = served, None
+    app.state.served, app.state.store, app.state.links = served, store, None
     add_error_handlers(app)
     _add_generation_routes(app, served)
     add_response_routes(app, served, store)

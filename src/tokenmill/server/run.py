@@ -114,6 +114,8 @@ def run(
     signal.signal(signal.SIGTERM, lambda *_: None)
     if not (settings.api_keys or is_loopback(settings.host)):
         logger.warning(f"anyone who can reach {settings.host} can use this server; pass --api-key")
+    if problem := app.state.store.problem():
+        logger.warning(problem)
     logger.info(f"serving {what} at http://{_address(settings, ports.api)}/v1")
     if ports.metrics:
         app.add_middleware(Monitor, app.routes, ports.metrics.getsockname()[1])

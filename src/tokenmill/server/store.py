@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import TypeVar
 
 import platformdirs
 
+from tokenmill import host
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.items import new_item
@@ -50,17 +52,25 @@ class Store:
     """The file is made on first use."""
 
     def __init__(self, folder: str | None, days: int) -> None:
-        home = Path(folder or platformdirs.user_data_dir("tokenmill")).expanduser().absolute()
-        self.path, self._seconds = home / "state.sqlite", days * 86_400
+        home = host.user_folder(folder, platformdirs.user_data_dir)
+        self._path, self._seconds = home and home / "state.sqlite", days * 86_400
         self._thread = ThreadPoolExecutor(1, "tokenmill-store")
         self._connection: sqlite3.Connection | None = None
         try:
-            if self.path.exists():
-                self._check_version()
+            # A server whose default folder is out of reach can still do all else.
+            if self._path and (self._path.exists() if folder else os.access(self._path, os.R_OK)):
+                _check_version(self._path)
         except (OSError, sqlite3.Error) as error:
             raise SetupError(
-                f"cannot use {self.path} ({error}); pass another --state-dir"
+                f"cannot use {self._path} ({error}); pass another --state-dir"
             ) from error
+
+    def problem(self) -> str | None:
+        """Why nothing can be stored, as far as that shows beforehand."""
+        if self._path and host.can_write(self._path.parent):
+            return None
+        cause = f"cannot write to {self._path.parent}" if self._path else "has no home"
+        return f"this user {cause}, so responses cannot be stored; pass --state-dir"
 
     async def run(self, owner: str, work: Callable[["Shelf"], T]) -> T:
         """Does the work in one transaction, which is on the disk when this returns."""
@@ -78,26 +88,27 @@ class Store:
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
 
-    def _check_version(self) -> None:
-        with contextlib.closing(
-            sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)
-        ) as reader:
-            [version] = reader.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
-            raise sqlite3.NotSupportedError(
-                f"a newer tokenmill wrote it, in format {version}, and this one reads {VERSION}"
-            )
-
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
-            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            if not self.path.exists():
-                self.path.touch(0o600)  # SQLite gives its other files the same mode.
-            self._check_version()
-            connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+            if not (path := self._path):
+                raise OSError("its user has no home")
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if not path.exists():
+                path.touch(0o600)  # SQLite gives its other files the same mode.
+            _check_version(path)
+            connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             connection.executescript(f"{_SETTINGS} {_TABLES}")
             self._connection = connection
         return self._connection
+
+
+def _check_version(path: Path) -> None:
+    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as reader:
+        [version] = reader.execute("PRAGMA user_version").fetchone()
+    if version > VERSION:
+        raise sqlite3.NotSupportedError(
+            f"a newer tokenmill wrote it, in format {version}, and this one reads {VERSION}"
+        )
 
 
 def _missing(kind: str, id: str) -> RequestError:

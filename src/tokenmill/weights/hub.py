@@ -2,16 +2,36 @@
 
 import contextlib
 import glob
+import io
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PosixPath
+from typing import Any
+from urllib.parse import quote
 
 from tokenmill.errors import SetupError
+from tokenmill.host import can_write
 
 _DOWNLOADS = 8  # At once.
+_RANGE_BYTES = 1 << 20
+_MOVE_CACHE = "set HF_HOME to a folder that this user can write to"
+
+
+class _RemotePath(PosixPath):
+    """OWNER/NAME@REVISION/FILE. Of a path's calls on its file it has only `open`, to read."""
+
+    @contextlib.contextmanager
+    def open(self, mode: str) -> Iterator[Any]:  # type: ignore[override]
+        from huggingface_hub import HfFileSystem
+
+        with (
+            Repository(str(self).partition("@")[0]).explained(),
+            HfFileSystem().open(str(self), mode, block_size=_RANGE_BYTES) as file,
+        ):
+            yield io.BufferedReader(file)
 
 
 @dataclass(frozen=True)
@@ -31,7 +51,7 @@ class Repository:
             folder = snapshot_download(
                 self.name,
                 revision=self.revision,
-                cache_dir=self.cache,
+                cache_dir=self._folder(),
                 allow_patterns=list(map(glob.escape, names)),
                 local_files_only=True,
             )
@@ -41,12 +61,14 @@ class Repository:
             ) from error
         except errors.LocalEntryNotFoundError:
             return None
+        except PermissionError as error:
+            raise SetupError(f"cannot read {error.filename}; {_MOVE_CACHE}") from error
         return Path(folder)
 
     def files(self) -> list[str]:
         from huggingface_hub import model_info
 
-        with self._explained():
+        with self.explained():
             info = model_info(self.name, revision=self.revision)
         return [file.rfilename for file in info.siblings or ()]
 
@@ -55,17 +77,23 @@ class Repository:
         from huggingface_hub import errors, parse_safetensors_file_metadata
 
         try:
-            with self._explained():
+            with self.explained():
                 found = parse_safetensors_file_metadata(self.name, name, revision=self.revision)
         except errors.SafetensorsParsingError as error:
             raise SetupError(f"{name} of {self.name} is damaged; use another revision") from error
         return {key: (one.dtype, tuple(one.shape)) for key, one in found.tensors.items()}
 
+    def remote(self, name: str) -> Path:
+        """A file that stays on the hub. Only the parts that are read are fetched."""
+        return _RemotePath(f"{self.name}@{quote(self.revision or 'main', safe='')}", name)
+
     def download(self, names: list[str]) -> Path:
         """The cache's folder for the commit that all of them come from."""
         from huggingface_hub import HfApi, hf_hub_download
 
-        with self._explained(), ThreadPoolExecutor(_DOWNLOADS) as pool:
+        if not can_write(folder := self._folder()):
+            raise SetupError(f"cannot download {self.name} into {folder}; {_MOVE_CACHE}")
+        with self.explained(), ThreadPoolExecutor(_DOWNLOADS) as pool:
             commit = HfApi().resolve_revision(
                 self.name, revision=self.revision, cache_dir=self.cache
             )
@@ -73,8 +101,16 @@ class Repository:
             first, *_ = pool.map(fetch, names)
         return Path(first).parents[names[0].count("/")]
 
+    def _folder(self) -> Path:
+        from huggingface_hub import constants
+
+        try:
+            return Path(self.cache or constants.HF_HUB_CACHE).expanduser()
+        except RuntimeError as error:
+            raise SetupError(f"this user has no home for downloads; {_MOVE_CACHE}") from error
+
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         import httpx2
         from huggingface_hub import errors
 
@@ -93,6 +129,8 @@ class Repository:
             ) from error
         except errors.RevisionNotFoundError as error:
             raise SetupError(f"{model} has no revision {self.revision}; name another") from error
+        except PermissionError as error:
+            raise SetupError(f"cannot use {error.filename}; {_MOVE_CACHE}") from error
         except (OSError, httpx2.HTTPError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise SetupError(

@@ -16,6 +16,7 @@ import numpy as np
 import platformdirs
 from xxhash import xxh3_128_digest
 
+from tokenmill import host
 from tokenmill.backends.native.packing import Words
 
 logger = logging.getLogger(__name__)
@@ -40,14 +41,19 @@ def cached(
     # Fine-tunes have one size, and some archives give all files one mtime. None can set a ctime.
     stamps = [(stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
     key = xxh3_128_digest(repr((VERSION, stamps, recipe)).encode())
-    folder = os.environ.get("TOKENMILL_CACHE") or platformdirs.user_cache_dir("tokenmill")
+    folder = host.user_folder(os.environ.get("TOKENMILL_CACHE"), platformdirs.user_cache_dir)
     name = xxh3_128_digest(repr(sources).encode()).hex()[:16]
-    path = Path(folder).expanduser() / "weights" / f"{name}-{variant}"
-    if found := _open(path, key, size):
+    path = folder and folder / "weights" / f"{name}-{variant}"
+    if path and (found := _open(path, key, size)):
         return found
     if build is None:
         raise NotCached
 
+    if not path:
+        logger.warning(
+            "this user has no home, so each start packs the weights; set TOKENMILL_CACHE"
+        )
+        return (words := build()), xxh3_128_digest(words.data)
     logger.info(f"packing the weights into {path}, once")
     words = build()
     digest = xxh3_128_digest(words.data)

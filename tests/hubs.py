@@ -1,0 +1,48 @@
+"""A stand-in for Hugging Face on loopback, with one model: some/model."""
+
+import collections
+import contextlib
+import hashlib
+import http.server
+import json
+import re
+import threading
+from urllib.parse import urlsplit
+
+COMMIT = "c" * 40
+
+
+@contextlib.contextmanager
+def hub_with(folder):
+    """Gives its URL, and the bytes that it has sent of each of the folder's files."""
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+    facts = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+    tree = [{"type": "file", "path": n, "size": len(b), "oid": COMMIT} for n, b in files.items()]
+    sent = collections.Counter()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = (path := urlsplit(self.path).path).rpartition("/")[2]
+            body = files.get(name) or json.dumps(tree if "/tree/" in path else facts).encode()
+            if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", "")):
+                body = body[int(wanted[1]) : int(wanted[2]) + 1]
+            self.send_response(206 if wanted else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.end_headers()
+            if self.command == "GET":
+                sent[name] += len(body)
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", sent
+        finally:
+            server.shutdown()

@@ -56,15 +56,24 @@ def pools(options: Options, source: Source) -> bool:
     return has_no_head(Config(source.config())) or has_recipe(source)
 
 
-def plan_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
+def outline_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
+    """A plan that may not fit."""
     options = replace(options, device=choose_device(options))
     return (PoolerPlan if pools(options, source) else GeneratorPlan)(options, source)
+
+
+def plan_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
+    plan = outline_model(options, source)
+    plan.fit()
+    return plan
 
 
 def load(options: Options) -> Service:
     """A model that generates."""
     options = replace(options, device=choose_device(options))
-    return GeneratorPlan(options, find_model(options)).open()
+    plan = GeneratorPlan(options, find_model(options))
+    plan.fit()
+    return plan.open()
 
 
 class GeneratorPlan:
@@ -74,16 +83,24 @@ class GeneratorPlan:
         self._options, self._source, self._config = options, source, Config(source.config())
         model = build_model(Config(self._config.values | {"max_model_len": options.max_model_len}))
         self.graph, self.context = Graph(model), _context(options, model)
-        self._shapes, self._seeing = self.graph.tensor_shapes(), None
+        self.shapes, self._seeing = self.graph.tensor_shapes(), None
         if model.vision:
             from tokenmill.seeing import Seeing
 
             self._seeing = Seeing(options, source, model.vision)
-            self._shapes |= self._seeing.shapes
-        self._codings = {} if options.load_format == "dummy" else source.codings(self._shapes)
+            self.shapes |= self._seeing.shapes
+        self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
+
+    def fit(self) -> None:
+        """Finds it a place in the memory that is free now, or refuses."""
         extra = Extra(encoder_bytes=self._seeing.bytes if self._seeing else 0)
-        self.place = choose_place(options, self.graph, self._codings, extra)
+        self.place = choose_place(self._options, self.graph, self.codings, extra)
         self.bytes = self.place.weight_bytes + extra.encoder_bytes  # Without its cache.
+
+    def profile(self) -> Profile:
+        tokenizer, template, _, _ = self._text(transient=True)
+        options = self._options
+        return Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
 
     def card(self, loras: Iterable[LoRARequest]) -> card.Card:
         tokenizer, template, defaults, limits = self._text(transient=True)
@@ -108,10 +125,10 @@ class GeneratorPlan:
         profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
         vocabulary = limits.vocabulary
         draft = choose_draft_model(options, place, graph, tokenizer, context)
-        shared = draft and share_memory(options, place, graph, self._codings, draft)
+        shared = draft and share_memory(options, place, graph, self.codings, draft)
 
         trace = Trace(options.trace) if options.trace else None
-        tensors = random_checkpoint(self._shapes) if dummy else source.tensors(self._shapes)
+        tensors = random_checkpoint(self.shapes) if dummy else source.tensors(self.shapes)
         tiles = seeing.open(tensors) if seeing else None
         sample = sample_tokens(tokenizer, graph.vocab_size)
         if (

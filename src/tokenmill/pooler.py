@@ -28,7 +28,7 @@ _DECODER_CONTEXT = 8192  # By default, since an input is one step and holds up a
 
 
 class PoolerPlan:
-    """Making one refuses what it can, before the weights download."""
+    """Making one and fitting it refuse what they can, before the weights download."""
 
     def __init__(self, options: Options, source: Source) -> None:
         self._options, self._source, self._config = options, source, Config(source.config())
@@ -53,8 +53,13 @@ class PoolerPlan:
             else ""
         )
         step = options.max_num_batched_tokens or (512 if options.device == "cpu" else 8192)
-        self._place = EncoderPlace(options, Graph(model), max(step, self.context), self.context)
-        self.bytes = self._place.bytes
+        self.graph = Graph(model)
+        self.shapes = {**self.graph.tensor_shapes(), **head_shapes(self._head)}
+        self._place = EncoderPlace(options, self.graph, max(step, self.context), self.context)
+
+    def fit(self) -> None:
+        """Refuses it if too little memory is free now."""
+        options, self.bytes = self._options, self._place.bytes
         if self.bytes > (free := available_memory(options)):
             raise SetupError(
                 f"too little memory: {options.model} needs {format_size(self.bytes)}, but "
@@ -67,9 +72,8 @@ class PoolerPlan:
             PassageReader(open_tokenizer(source, bool(turns)), self._recipe.lower_case),
             Tokenizer(source),
         )
-        shapes = {**place.graph.tensor_shapes(), **head_shapes(self._head)}
         dummy = options.load_format == "dummy"
-        tensors = random_checkpoint(shapes) if dummy else source.tensors(shapes)
+        tensors = random_checkpoint(self.shapes) if dummy else source.tensors(self.shapes)
         head = None
         if self._head:
             labels = read_labels(self._config, self._head[-1].outputs)

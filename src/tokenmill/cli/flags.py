@@ -4,10 +4,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-_MODEL = Argument(help="A Hugging Face id or a folder.", show_default=False)
+_MODEL = Argument(help="A Hugging Face id, a folder or a GGUF file.", show_default=False)
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Url = Annotated[str | None, Option(help="Use the OpenAI-compatible server at this URL.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of MODEL.")]
+Runner = Annotated[str | None, Option(help="pooling makes a chat model embed.")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto is the CPU.")]
 Backend = Annotated[str | None, Option(help="native or torch. Default: the device's own.")]
 Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights.")]

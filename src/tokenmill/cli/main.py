@@ -30,6 +30,7 @@ from tokenmill.cli.flags import (
     Url,
     given,
 )
+from tokenmill.cli.info import info
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
@@ -45,6 +46,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+app.command()(info)
 app.command()(serve)
 app.command()(route)
 app.command()(pick)

@@ -25,9 +25,9 @@ def serve(
     lora: Annotated[
         list[str] | None, Option(metavar="NAME=PATH", help="A PEFT adapter to serve. Repeatable.")
     ] = None,
-    runner: Annotated[str | None, Option(help="pooling makes a chat model embed.")] = None,
+    runner: flags.Runner = None,
     chat_template: flags.Template = None,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL.")] = None,
+    revision: flags.Revision = None,
     load_format: flags.LoadFormat = None,
     device: flags.Device = None,
     backend: flags.Backend = None,

@@ -40,12 +40,19 @@ class Source(Protocol):
         """The model's tensors, which must be those in `shapes`."""
 
 
-def open_source(model: str, revision: str | None = None, cache: str | None = None) -> Source:
-    """`model` is a folder, a GGUF file, a Hugging Face id, or an id and a GGUF's tag."""
+def open_source(
+    model: str, revision: str | None = None, cache: str | None = None, *, download: bool = True
+) -> Source:
+    """`model` is a folder, a GGUF file, a Hugging Face id, or an id and a GGUF's tag.
+
+    Without `download`, a GGUF file stays on the hub: enough to plan by, but not to load.
+    """
     path, (name, colon, tag) = Path(model).expanduser(), model.partition(":")
     if path.is_dir():
         return ModelFolder(path)
     if path.exists() or (path.suffix == ".gguf" and not colon):
         return GgufModel(path)
     repository = Repository(name, revision, cache)
-    return GgufModel(fetch_gguf(repository, tag)) if colon else ModelFolder.download(repository)
+    if colon:
+        return GgufModel(fetch_gguf(repository, tag, download))
+    return ModelFolder.download(repository)

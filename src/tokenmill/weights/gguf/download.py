@@ -9,8 +9,8 @@ from tokenmill.weights.gguf.header import SPLIT, split_names
 from tokenmill.weights.hub import Repository
 
 
-def fetch_gguf(repository: Repository, tag: str) -> Path:
-    """A model that is cached whole needs no network."""
+def fetch_gguf(repository: Repository, tag: str, download: bool = True) -> Path:
+    """A model that is cached whole needs no network. Without `download`, another stays remote."""
     if folder := repository.cached([]):
         names = (file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf"))
         models = _tagged(_models(names), tag)
@@ -23,6 +23,8 @@ def fetch_gguf(repository: Repository, tag: str) -> Path:
             f"{repository.name} has {len(models) or 'no'} GGUF files for {tag!r}; "
             + (remedy if offered else "leave out the tag, or name a GGUF repository")
         )
+    if not download:
+        return repository.remote(models[0])
     return repository.download(split_names(models[0])) / models[0]
 
 

@@ -3,6 +3,7 @@
 The `gguf` package takes seconds over a vocabulary, hence this reader.
 """
 
+import os
 import re
 import reprlib
 import struct
@@ -99,7 +100,8 @@ def _read_part(file: Path) -> Header:
 
 class _Parser:
     def __init__(self, file: Path, stream: BinaryIO) -> None:
-        self._file, self._stream, self._size = file, stream, file.stat().st_size
+        self._file, self._stream, self._size = file, stream, stream.seek(0, os.SEEK_END)
+        stream.seek(0)
         self._subject = "its header"  # What is being read.
 
     def header(self) -> Header:

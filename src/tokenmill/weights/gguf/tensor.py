@@ -92,8 +92,9 @@ class GgufTensor:
                 yield first, self._read(low, high + 1 - low)[rows - low]
 
     def _read(self, first: int, rows: int) -> Bytes:
-        start = self.offset + first * self.row_bytes
-        stored = np.fromfile(self.file, np.uint8, rows * self.row_bytes, offset=start)
+        with self.file.open("rb") as stream:
+            stream.seek(self.offset + first * self.row_bytes)
+            stored = np.frombuffer(stream.read(rows * self.row_bytes), np.uint8)
         return stored.reshape(rows, self.row_bytes)
 
     def _decoded(self, rows: Bytes) -> Bytes:

@@ -1,0 +1,100 @@
+"""What a model would need on this machine and how fast it would run, with no weights at hand."""
+
+import math
+import statistics
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+
+from tokenmill import host
+from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.bench.limit import Precision, Rates, least_seconds
+from tokenmill.bench.runner import open_probe
+from tokenmill.bench.workloads import FIGURES
+from tokenmill.errors import SetupError
+from tokenmill.loader import GeneratorPlan, outline_model
+from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
+from tokenmill.placement import available_memory, choose_device
+from tokenmill.pooler import PoolerPlan
+from tokenmill.weights.source import open_source
+
+SHARE_OF_LIMIT = 0.7  # The middle of what docs/performance.md has for CPUs: 48% to 88%.
+
+
+@dataclass(frozen=True)
+class Machine:
+    version: str
+    processor: str
+    instruction_set: str
+    threads: int
+    has_gpu: bool
+    memory_bytes: int  # For weights and caches.
+    rates: Rates
+
+
+@dataclass
+class Fit:
+    """At one `--quantization`. It has a problem, or else the rest."""
+
+    quantization: str
+    problem: str | None = None
+    bytes: int | None = None  # Without the cache.
+    cache_tokens: int | None = None
+    estimated_tokens_per_second: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    name: str
+    model_type: str
+    task: str
+    parameters: int
+    context: int
+    stored_bits: int  # Of most of its matrices, as they are held without `--quantization`.
+    formats: str | None  # Of its chats. None without a template.
+    fits: list[Fit]
+
+
+def probe_machine(options: Options) -> Machine:
+    device, threads = choose_device(options), options.threads or host.usable_cores()
+    memory, probe = max(0, available_memory(options)), open_probe(device, threads)
+    return Machine(
+        metadata.version("tokenmill"),
+        host.processor() if device == "cpu" else probe.name,
+        probe.kind,
+        threads,
+        host.has_gpu(),
+        memory,
+        probe.measure(),
+    )
+
+
+def forecast(options: Options, rates: Rates) -> Forecast:
+    """Refuses a model that is not supported, but not one that does not fit."""
+    source = open_source(options.model, options.revision, options.download_dir, download=False)
+    plan, stored, formats = outline_model(options, source), 16, None
+    if isinstance(plan, GeneratorPlan):
+        stored = statistics.mode([coding.bits for coding in plan.codings.values()] or [16])
+        formats = profile.describe() if (profile := plan.profile()).template else None
+    fits = [_fit(plan, options, stored, rates)]
+    for name, bits in WEIGHT_BITS.items():
+        if bits < stored and (bits >= 8 or isinstance(plan, GeneratorPlan)):
+            smaller = replace(options, quantization=name)
+            fits.append(_fit(outline_model(smaller, source), smaller, bits, rates))
+    kind, parameters = source.config()["model_type"], sum(map(math.prod, plan.shapes.values()))
+    return Forecast(options.model, kind, plan.task, parameters, plan.context, stored, formats, fits)
+
+
+def _fit(plan: GeneratorPlan | PoolerPlan, options: Options, bits: int, rates: Rates) -> Fit:
+    try:
+        plan.fit()
+    except SetupError as error:
+        return Fit(options.quantization, str(error))
+    fit, names = Fit(options.quantization, bytes=plan.bytes), ["prefill"]
+    if isinstance(plan, GeneratorPlan):
+        fit.cache_tokens, names = plan.place.blocks * BLOCK_SIZE, ["prefill", "decode", "batch"]
+    precision = Precision(bits, CACHE_BITS[options.kv_cache_dtype])
+    for name in names:
+        workload, measure = FIGURES[name]
+        seconds = least_seconds(plan.graph, rates, workload, measure, precision)
+        fit.estimated_tokens_per_second[name] = SHARE_OF_LIMIT * workload.tokens(measure) / seconds
+    return fit

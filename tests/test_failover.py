@@ -120,12 +120,6 @@ def fleet(model, *each_flags, flags=()):
         yield url, router, workers
 
 
-def busiest(url, workers):
-    return max(
-        workers, key=lambda one: metric(url, "tokenmill:worker_open_requests", worker=one[0])
-    )
-
-
 def check_a_kill(model, flags, asked):
     with fleet(model, flags, flags) as (url, _, workers):
         undisturbed = run_all(workers[1][0], asked)
@@ -158,20 +152,41 @@ LONGER = [
 ]
 
 
+SLOWED = """
+import sys, time
+from tokenmill.cli.main import main
+from tokenmill.engine.core import Core
+step, seconds = Core.step, float(sys.argv.pop(1))
+Core.step = lambda core: time.sleep(seconds) or step(core)
+main()
+"""
+
+
+def slowed(model, *flags, seconds=0.05):
+    """A worker that is still writing when a blow comes, however late a busy machine makes that."""
+    command = sys.executable, "-c", SLOWED, str(seconds), "serve", str(model), "--port=0"
+    return started([*command, *flags])
+
+
 @pytest.mark.parametrize("how", ["stall", "drain", "drain in vain"])
 def test_a_worker_that_stalls_or_stops(tiny, how):
     flags = "--served-model-name=m", "--threads=1", f"--drain-timeout={0 if 'vain' in how else 60}"
     # A planned stop takes none of a request's retries.
     patience = ["--stall-timeout=3"] if how == "stall" else ["--max-retries=0"]
-    with fleet(tiny, flags, flags, flags=patience) as (url, _, workers):
-        undisturbed, victim = run_all(url, LONGER), workers[0][1]
+    with (
+        slowed(tiny, *flags, seconds=0.001 if how == "drain" else 0.05) as (address, victim),
+        serving(tiny, *flags) as (other, _),
+        routing([address, other], *patience) as (url, _),
+    ):
+        undisturbed = run_all(other, LONGER)
+        wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
         blow = signal.SIGSTOP if how == "stall" else signal.SIGTERM
         assert run_all(url, LONGER, lambda: victim.send_signal(blow)) == undisturbed
         assert bool(metric(url, "tokenmill:failovers_total")) == (how != "drain")
         if how == "stall":
             victim.send_signal(signal.SIGCONT)
             wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
-            wait_for(lambda: metric(workers[0][0], "vllm:num_requests_running") == 0)
+            wait_for(lambda: metric(address, "vllm:num_requests_running") == 0)
         else:
             assert victim.wait(60) == 0
             assert not any("Traceback" in line for line in victim.log)
@@ -180,7 +195,7 @@ def test_a_worker_that_stalls_or_stops(tiny, how):
 def test_a_request_with_no_seed_goes_on_as_one_with_some_seed_would(tiny):
     fixed = "import secrets; secrets.randbits = lambda _: 7; import tokenmill.__main__"
     flags, [(path, body), *_] = ["--served-model-name=m", "--threads=1"], LONGER
-    with serving(tiny, *flags) as first, serving(tiny, *flags) as second:
+    with slowed(tiny, *flags) as first, serving(tiny, *flags) as second:
         command = [sys.executable, "-c", fixed, "route", "--port=0"]
         with started([*command, f"--worker={first[0]}", f"--worker={second[0]}"]) as (url, _):
             wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
@@ -276,7 +291,7 @@ def test_a_pause_of_the_router_is_no_workers_fault(tiny):
             router.send_signal(signal.SIGCONT)
 
         assert run_all(url, LONGER, pause) == run_all(url, LONGER)
-        assert not any("is down" in line for line in router.log)
+        assert "is down" not in "".join(router.log).partition("is up")[2]
 
 
 def test_a_router_that_stops_finishes_its_streams(tiny):

@@ -36,6 +36,17 @@ def served(picker, asked, seats):
     return seats.index(ticket.seat), uncached
 
 
+def test_a_number_is_used_again_once_no_ticket_has_its_seat():
+    picker, [seat] = seated(1)
+    ticket = picker.pick(ask(), [seat])
+    del seat
+    assert (second := picker.seat()).number == 1
+    picker.finished(ticket)
+    del ticket
+    assert (third := picker.seat()).number == 0
+    assert served(picker, ask(), [second, third]) == (0, 640)
+
+
 def test_the_longest_prefix_wins_and_a_hole_ends_one():
     picker, seats = seated(70)
     blocks = ask().blocks

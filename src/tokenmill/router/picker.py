@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 import sys
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class Ask(NamedTuple):
         return cls(shorts(keys), len(prompt), request.params.n)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Seat:
     """What is known of a worker. Its owner keeps the first group of fields up to date."""
 
@@ -70,10 +71,16 @@ class Ticket:
 class Picker:
     def __init__(self) -> None:
         self._holders: dict[int, int] = {}  # For each block, a bit for each seat.
-        self._numbers, self._picks = itertools.count(), itertools.count(1)
+        self._seats, self._picks = weakref.WeakValueDictionary[int, Seat](), itertools.count(1)
 
     def seat(self) -> Seat:
-        return Seat(next(self._numbers))
+        """Numbers are used again, or each block's bits would grow as workers come and go.
+
+        So its owner must have `cleared` a seat before dropping it.
+        """
+        number = next(one for one in itertools.count() if one not in self._seats)
+        self._seats[number] = seat = Seat(number)
+        return seat
 
     def admit(self, seats: Sequence[Seat], coming: int = 0) -> None:
         """`coming` requests have been admitted, and not yet picked for."""

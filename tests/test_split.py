@@ -1,16 +1,21 @@
 """Prefill and decode on different workers, as real processes behind a router."""
 
 import contextlib
+import itertools
+import json
 import shutil
 import socket
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import httpx2
 import pytest
 import safetensors.torch
+from adapters import save_adapter
+from pictures import asking, picture, save_vlm
 from stage import metric, wait_for
-from support import SMOL, ids, refusal, routing, serving, started
+from support import COMMAND, SMOL, ids, refusal, routing, save_tiny, serving, started
 from test_failover import DUMMY, fleet, requests, run_all
 
 SECRET = "--cluster-secret=secret"
@@ -89,13 +94,11 @@ def test_clients_reach_no_lease_and_name_no_host(pair):
     with socket.create_server(("127.0.0.1", 0)) as trap:
         host, port = trap.getsockname()
         params = {"do_remote_prefill": True, "remote_host": host, "remote_port": port}
-        for url in vars(pair).values():
-            body = {"prompt": ids(300), "kv_transfer_params": params}
-            reply = httpx2.post(f"{url}/v1/completions", json=body)
-            assert (reply.status_code, reply.json()["error"]["param"]) == (
-                400,
-                "kv_transfer_params",
-            )
+        paths = "v1/completions v1/chat/completions v1/messages v1/responses inference/v1/generate"
+        with httpx2.Client() as http:
+            for url, path in itertools.product(vars(pair).values(), paths.split()):
+                reply = http.post(f"{url}/{path}", json={"kv_transfer_params": params})
+                assert reply.status_code == 400 and "kv_transfer_params is not" in reply.text
         trap.setblocking(False)
         with pytest.raises(BlockingIOError):
             trap.accept()
@@ -104,6 +107,43 @@ def test_clients_reach_no_lease_and_name_no_host(pair):
         for secret, status in ("wrong", 401), ("secret", 404):
             headers = {"authorization": f"Bearer {secret}"}
             assert httpx2.request(method, lease, headers=headers).status_code == status
+
+
+def test_images_and_adapters_split_on_a_decoder_that_has_yet_to_load_them(tiny, tmp_path_factory):
+    new, text = tmp_path_factory.mktemp, "word " * 60
+    flags = str(save_vlm(new("eye"))), "--served-model-name=eye"
+    flags += (f"--lora=tuned={save_adapter(tiny, new('tuned'))}",)
+    asked = {"tuned": [{"role": "user", "content": text}], "eye": asking(text, picture())}
+
+    def chat(url, model, **more):
+        body = {"model": model, "messages": asked[model], "seed": 1, "logprobs": True}
+        body |= {"max_tokens": 12, "ignore_eos": True} | more
+        return httpx2.post(f"{url}/v1/chat/completions", json=body, timeout=60).json()["choices"]
+
+    each = (*PREFILL, *flags), (*DECODE, *flags)
+    with fleet(tiny, *each, flags=[SECRET]) as (url, _, [(p, _), (d, _)]):
+        whole = [chat(p, model, cache_salt="apart") for model in asked]
+        unknown = {"name": "vllm:cache_config_info", "num_gpu_blocks": "0"}
+        wait_for(lambda: not metric(url, **unknown))  # The prefiller has reported both.
+        assert [chat(url, model) for model in asked] == whole
+        assert (transfers(d, "pulled"), transfers(d, "recomputed")) == (2, 0)
+
+
+@pytest.mark.slow
+def test_a_decoders_draft_model_changes_nothing(tiny):
+    with fleet(tiny, PREFILL, (*DECODE, "--speculative=self"), flags=[SECRET]) as (url, _, workers):
+        (p, _), (d, _) = workers
+        assert complete(url, ids(300), max_tokens=400) == complete(p, ids(300), max_tokens=400)
+        assert transfers(d, "pulled") == 1 and metric(d, "vllm:spec_decode_num_drafts_total") > 0
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(tmp_path):
+    model = save_tiny(tmp_path, max_position_embeddings=8192, vocab_size=258)
+    command = *COMMAND, "bench", model, "--workload=split", "--json"
+    results = json.loads(subprocess.check_output(command))["results"]
+    assert [one["name"] for one in results] == ["split", "unsplit"]
+    assert all(0 < one["gap_ms"]["p99"] <= one["gap_ms"]["p100"] for one in results)
 
 
 def test_a_role_needs_a_secret(tiny):

@@ -164,5 +164,8 @@ class RemoteEngine:
             raise next(iter(refusals.values()))
         if flight.numerics is None:
             return seats
-        same = {seat for seat, one in self._residents().items() if one.numerics == flight.numerics}
+        residents = self._residents()
+        same = {seat for seat, one in residents.items() if one.numerics == flight.numerics}
+        if flight.lease:  # Or the prefiller would keep it, and a decoder never load the model.
+            same |= self.workers.keys() - residents.keys()
         return [seat for seat in seats if seat in same] or seats

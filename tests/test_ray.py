@@ -18,7 +18,10 @@ from stage import metric, wait_for
 from support import COMMAND, refusal, serving
 from test_failover import LONGER, run_all
 
-from tokenmill.router.ray.run import LOCAL
+from tokenmill.errors import SetupError
+from tokenmill.options import Options
+from tokenmill.router.ray.run import LOCAL, serve
+from tokenmill.server.settings import Settings
 
 
 def replicas(process):
@@ -129,6 +132,8 @@ def test_a_cluster_at_an_address(tiny, tmp_path, monkeypatch):
             other.setenv("RAY_AUTH_TOKEN", "wrong")
             assert last_words(tiny, *flags).startswith("error: cannot join")
         assert re.match("error: a replica did not start: .*/none", last_words("/none", *flags))
+        with serving(tiny, *flags) as (url, _):  # It is killed, and leaves its replicas behind.
+            flags += (f"--port={url.rpartition(':')[2]}",)
         with serving(tiny, *flags, f"--state-dir={tmp_path}") as (url, process):
             assert len(check_conversations(SimpleNamespace(url=url, process=process))) == 2
             process.terminate()
@@ -146,6 +151,14 @@ def test_an_address_without_ray_gives_one_line(tiny, listening):
         assert f"no Ray cluster answers at {address}" in refusal(
             tiny, "--replicas=2", f"--ray-address={address}"
         )
+
+
+def test_local_replicas_that_do_not_fit_together_are_refused(tiny, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr("tokenmill.host.free_memory", lambda: 10**9)
+    monkeypatch.setitem(sys.modules, "tokenmill.router.ray.cluster", None)  # None may start.
+    with pytest.raises(SetupError, match="memory"):
+        serve(Options(str(tiny)), {"m": str(tiny)}, {}, Settings(), 4096, None)
 
 
 def test_flags_that_replicas_cannot_take(tiny):

@@ -6,8 +6,10 @@ import os
 import secrets
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
+from tokenmill import host
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
 from tokenmill.router.fleet import Fleet
@@ -46,6 +48,7 @@ def serve(
         raise SetupError("--replicas takes no --role, --kv-events, --trace or numbered --device")
     os.environ |= _ALWAYS
     if not address:
+        options = _sharing_memory(options, replicas)
         list_models(options, models, loras)  # It refuses in one line what a replica here would.
         os.environ |= LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex()}
     from tokenmill.router.ray.cluster import deployed, joined, remove
@@ -66,3 +69,10 @@ def serve(
             # Ray tells this loop of each replica that goes, so they go while it runs.
             stop = partial(asyncio.to_thread, remove, name)
             run(create_router(fleet, settings, store), ports, settings, what, start, stop)
+
+
+def _sharing_memory(options: Options, replicas: int) -> Options:
+    """Or each would size its cache as if it were alone. The rest is for the processes."""
+    if replicas == 1 or options.device == "cuda" or options.memory or options.kv_cache_tokens:
+        return options
+    return replace(options, memory=host.free_memory() * 3 // 4 // replicas)

@@ -1,0 +1,117 @@
+"""The manual's code runs, and its lists and links are true."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from families import CASES
+from support import SMOL, save_tiny, serving
+from test_architectures import excess
+
+import tokenmill
+from tokenmill import LLM, SamplingParams, SetupError
+from tokenmill.cli.main import app
+from tokenmill.models import ARCHITECTURES
+from tokenmill.options import Options
+
+ROOT = Path(__file__).parents[1]
+MOVING = (ROOT / "docs/from-vllm.md").read_text()
+
+
+def section(title):
+    return MOVING.split(f"## {title}\n")[1].split("\n## ")[0]
+
+
+def rows(text):
+    return re.findall(r"^\| (.*?) \| (.*) \|$", text, re.MULTILINE)
+
+
+def test_the_worked_example_of_a_new_model(monkeypatch, tmp_path):
+    page, names = (ROOT / "docs/adding-a-model.md").read_text(), {}
+    module, listed, cases = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(module, names)
+    monkeypatch.setitem(ARCHITECTURES, *eval(listed, names).popitem())
+    case, settings = eval(cases).popitem()
+    monkeypatch.setitem(CASES, case, settings)
+    assert excess(case, folder := save_tiny(tmp_path, **settings), folder) <= 1
+
+
+def test_vllms_flags():
+    def flags(text):
+        return set(re.findall(r"`(--[a-z-]+)", text))
+
+    ours = {f for one in typer.main.get_command(app).commands["serve"].params for f in one.opts}
+    kept, refused = section("Flags of `serve`").split("is refused by name")
+    theirs, instead = map("".join, zip(*rows(refused), strict=True))
+    assert flags(kept + instead) <= ours
+    assert flags(theirs)
+    assert not flags(theirs) & ours
+
+
+def test_vllms_python_names():
+    def made(text):
+        return eval(text, {"LLM": Stand, "SamplingParams": SamplingParams})
+
+    class Stand(LLM):
+        def __init__(self, **arguments):
+            Options.from_arguments("model", arguments)
+
+    assert set(re.findall(r"`([A-Z]\w+)`", section("Python"))) <= set(tokenmill.__all__)
+    for theirs, instead in rows(section("Python")):
+        for code in re.findall(r"`(.*?)`", theirs):
+            with pytest.raises(
+                (SetupError, TypeError, AttributeError), match=re.findall(r"\w+", code)[1]
+            ):
+                made(code)
+        assert all(map(made, re.findall(r"`(\w+\(.*?\))`", instead)))
+
+
+def test_vllms_routes(stage):
+    listed = {name: re.findall(r"`(.*?)`", paths) for name, paths in rows(section("Routes"))}
+    for path in listed["served"] + listed["absent"]:
+        assert (stage.http.get(path).status_code == 404) == (path in listed["absent"]), path
+    metrics = stage.http.get("/metrics").text
+    assert not any(name in metrics for name in re.findall(r"`(vllm:\w+)`", section("Metrics")))
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("offline", "The same alone: True"), ("structured", "kind='dog' age=7")]
+)
+def test_an_example_in_python(name, expected, smol, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, SMOL])
+    monkeypatch.setattr(tokenmill, "LLM", {SMOL: smol}.get)  # It is loaded already.
+    runpy.run_path(ROOT / "examples" / f"{name}.py")
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_tools_example():
+    with serving(SMOL) as (url, _):
+        command = [sys.executable, ROOT / "examples/tools.py", "How warm is it in Oslo?"]
+        environment = os.environ | {"OPENAI_BASE_URL": f"{url}/v1"}
+        result, answer = subprocess.check_output(command, env=environment, text=True).split("\n", 1)
+    assert result == "It is 4 degrees in Oslo."
+    assert answer.strip()
+
+
+@pytest.mark.slow
+def test_the_check_of_a_wheel():
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    subprocess.run([sys.executable, ROOT / "tests/check_install.py"], env=environment, check=True)

@@ -66,7 +66,7 @@ def _show_model(model: "Forecast") -> None:
     _show(
         f"\n{model.name} is supported",
         type=f"{model.model_type}, to {model.task}",
-        size=f"{model.parameters / 1e6:,.1f} million parameters of {model.stored_bits} bits",
+        size=f"{model.parameters / 1e6:,.1f} million parameters, in {model.stored_bits} bits",
         context=f"{model.context:,} tokens",
         **({"chat": model.formats or "no template"} if model.task == "generate" else {}),
     )

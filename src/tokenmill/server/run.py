@@ -116,7 +116,8 @@ def run(
         logger.warning(f"anyone who can reach {settings.host} can use this server; pass --api-key")
     if problem := app.state.store.problem():
         logger.warning(problem)
-    logger.info(f"serving {what} at http://{_address(settings, ports.api)}/v1")
+    url = f"http://{_address(settings, ports.api)}"
+    logger.info(f"serving {what} at {url}/v1; chat and watch at {url}/")
     if ports.metrics:
         app.add_middleware(Monitor, app.routes, ports.metrics.getsockname()[1])
         logger.info(f"metrics at http://{_address(settings, ports.metrics)}/metrics")

@@ -74,11 +74,18 @@ function setOpen(controller) {
 function resultsForm(calls) {
   const inputs = calls.map(() => element("input"));
   const label = (call, at) => element("label", {}, [`Result of ${call.function.name}`, inputs[at]]);
-  const form = element("form.results", {}, [...calls.map(label), element("button", {}, "Send results")]);
+  const form = element("form.results", {}, [
+    ...calls.map(label),
+    element("button", {}, "Send results"),
+  ]);
   form.onsubmit = (event) => {
     event.preventDefault();
     if (isBusy()) return;
-    const results = calls.map(({ id }, at) => ({ role: "tool", tool_call_id: id, content: inputs[at].value }));
+    const results = calls.map(({ id }, at) => ({
+      role: "tool",
+      tool_call_id: id,
+      content: inputs[at].value,
+    }));
     const shown = results.map(({ content }) => element("p", {}, element("code", {}, content)));
     byId("message").focus();
     exchange(results, element("article.user", {}, shown));

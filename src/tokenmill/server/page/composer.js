@@ -3,10 +3,16 @@
 import { isBusy, report, say, stop } from "./chat.js";
 import { byId, element } from "./dom.js";
 
-const [form, message, files, attachments] = ["composer", "message", "files", "attachments"].map(byId);
+const [form, message, files, attachments] = ["composer", "message", "files", "attachments"].map(
+  byId,
+);
 
 function attach(src) {
-  const button = element("button", { type: "button", ariaLabel: "Remove image" }, element("img", { src, alt: "" }));
+  const button = element(
+    "button",
+    { type: "button", ariaLabel: "Remove image" },
+    element("img", { src, alt: "" }),
+  );
   button.onclick = () => {
     button.remove();
     message.focus();
@@ -23,7 +29,10 @@ async function attachFiles(chosen) {
 
 function dataUrl(file) {
   return new Promise((resolve, onerror) => {
-    const reader = Object.assign(new FileReader(), { onerror, onload: () => resolve(reader.result) });
+    const reader = Object.assign(new FileReader(), {
+      onerror,
+      onload: () => resolve(reader.result),
+    });
     reader.readAsDataURL(file);
   });
 }

@@ -10,12 +10,18 @@ const RULES = [
   [/\\([!-/:-@[-`{-~])/, (mark) => mark],
   [/(?<!`)``(?!`) ?(.{1,999}?) ?``/, (code) => element("code", {}, code)],
   [/`([^`\n]{1,999})`/, (code) => element("code", {}, code)],
-  [/(!?)\[([^[\]\n]{0,999})\]\(((?:[^\s()]|\([^\s()]{0,99}\)){1,2000})(?: "[^"\n]{0,999}")?\)/, labelled],
+  [
+    /(!?)\[([^[\]\n]{0,999})\]\(((?:[^\s()]|\([^\s()]{0,99}\)){1,2000})(?: "[^"\n]{0,999}")?\)/,
+    labelled,
+  ],
   [/<(https?:\/\/[^\s<>]{1,2000})>/, (url) => link(url, url)],
   [/\b(https?:\/\/[^\s<>]{0,2000}[^\s<>.,;:!?'")\]*])/, (url) => link(url, url)],
   [stars("\\*{3}"), (text) => element("strong", {}, element("em", {}, inline(text)))],
   [stars("\\*{2}"), (text) => element("strong", {}, inline(text))],
-  [/(?<![\w*])\*(?=[^\s*])(.{1,999}?)(?<![\s\\*])\*(?!\*)/, (text) => element("em", {}, inline(text))],
+  [
+    /(?<![\w*])\*(?=[^\s*])(.{1,999}?)(?<![\s\\*])\*(?!\*)/,
+    (text) => element("em", {}, inline(text)),
+  ],
   [/\b__(?=\S)([^_\n]{1,999})__\b/, (text) => element("strong", {}, inline(text))],
   [/\b_(?=\S)([^_\n]{1,999})_\b/, (text) => element("em", {}, inline(text))],
   [/~~([^~\n]{1,999})~~/, (text) => element("del", {}, inline(text))],
@@ -25,7 +31,7 @@ export function inline(text) {
   const nodes = [];
   const starts = /[\\`![<*_~]|http/g;
   let done = 0;
-  for (let start; (start = starts.exec(text)); ) {
+  for (let start; (start = starts.exec(text));) {
     for (const [pattern, make] of RULES) {
       pattern.lastIndex = start.index;
       const found = pattern.exec(text);

@@ -12,13 +12,17 @@ let readings = [];
 
 /** `onModels` is called when the server's models have changed. */
 export async function startLive(onModels) {
-  const models = (reading) => String(reading?.each("vllm:cache_config_info").map((one) => one.model_name));
+  const models = (reading) =>
+    String(reading?.each("vllm:cache_config_info").map((one) => one.model_name));
   const trails = TILES.map(() => []);
   for (;;) {
     const last = readings.at(-1);
     if (!document.hidden && (await read())) {
       if (models(readings.at(-1)) !== models(last)) onModels();
-      patch(byId("tiles"), TILES.map((one, at) => tile(one, trails[at])));
+      patch(
+        byId("tiles"),
+        TILES.map((one, at) => tile(one, trails[at])),
+      );
       showWorkers(readings.at(-1));
     }
     await new Promise((wake) => setTimeout(wake, 1000));
@@ -30,13 +34,15 @@ async function read() {
   try {
     const now = new Reading(await metricsText());
     // A counter that has fallen means that the server has started again.
-    const counts = (old) => now.seconds - old.seconds < WINDOW_SECONDS && old.sum(TOKENS) <= now.sum(TOKENS);
+    const counts = (old) =>
+      now.seconds - old.seconds < WINDOW_SECONDS && old.sum(TOKENS) <= now.sum(TOKENS);
     readings = [...readings.filter(counts), now];
   } catch (error) {
     state = error.status === 401 ? "needs a key" : "unreachable";
     readings = [];
   }
-  if (byId("live").dataset.state !== state) byId("live").dataset.state = byId("state").textContent = state;
+  if (byId("live").dataset.state !== state)
+    byId("live").dataset.state = byId("state").textContent = state;
   return readings.length > 0;
 }
 

@@ -18,7 +18,9 @@ async function listModels() {
   try {
     const names = await chatModels();
     const option = (name) => new Option(name, name, false, name === select.value);
-    select.replaceChildren(...(names.length ? names.map(option) : [new Option("No chat model", "")]));
+    select.replaceChildren(
+      ...(names.length ? names.map(option) : [new Option("No chat model", "")]),
+    );
   } catch (error) {
     report(error.message);
   }

@@ -93,7 +93,11 @@ function list(lines, depth) {
 }
 
 function table(lines) {
-  const cells = (line) => line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
+  const cells = (line) =>
+    line
+      .trim()
+      .replace(/^\||(?<!\\)\|$/g, "")
+      .split(/(?<!\\)\|/);
   const [head, divider] = [lines.pop(), lines.pop()];
   const sides = cells(divider).map((cell) => {
     if (!cell.includes("-:")) return "";

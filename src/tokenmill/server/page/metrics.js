@@ -10,8 +10,14 @@ export class Reading {
   constructor(text) {
     for (const [, name, pairs = "", value] of text.matchAll(SAMPLE)) {
       if (name.endsWith("_bucket")) continue;
-      const labels = [...pairs.matchAll(LABEL)].map(([, label, text]) => [label, text.replace(/\\(.)/g, "$1")]);
-      this.#samples.set(name, [...this.each(name), { ...Object.fromEntries(labels), value: Number(value) }]);
+      const labels = [...pairs.matchAll(LABEL)].map(([, label, text]) => [
+        label,
+        text.replace(/\\(.)/g, "$1"),
+      ]);
+      this.#samples.set(name, [
+        ...this.each(name),
+        { ...Object.fromEntries(labels), value: Number(value) },
+      ]);
     }
   }
 
@@ -22,7 +28,8 @@ export class Reading {
 
   /** Of the samples that have these labels. */
   sum(name, labels = {}) {
-    const matches = (sample) => Object.keys(labels).every((label) => sample[label] === labels[label]);
+    const matches = (sample) =>
+      Object.keys(labels).every((label) => sample[label] === labels[label]);
     return this.each(name).reduce((sum, sample) => sum + (matches(sample) ? sample.value : 0), 0);
   }
 }

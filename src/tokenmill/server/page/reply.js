@@ -70,13 +70,13 @@ export class Reply {
     this.#draw();
     if (error) this.node.append(element("p.problem", { role: "alert" }, error.message));
     const facts = [...this.#figures(), stopped ? "stopped" : ENDINGS[this.#finish]];
-    const footer = element("footer", {}, [
-      element("span", {}, facts.filter(Boolean).join(" · ")),
+    const note = element("span", {}, facts.filter(Boolean).join(" · "));
+    const actions = element("div", {}, [
       this.#request.logprobs && this.#tokensButton(),
       this.#content && copyButton("Copy", () => this.#content),
       copyButton("Copy as curl", () => curl(this.#request)),
     ]);
-    this.node.append(footer);
+    this.node.append(element("footer", {}, [note, actions]));
   }
 
   #draw() {

@@ -7,14 +7,17 @@ const STRING = { type: "string" };
 const record = (properties) => ({ type: "object", properties, required: Object.keys(properties) });
 const EXAMPLES = {
   schema: record({ answer: STRING, confident: { type: "boolean" } }),
-  tools: [{ type: "function", function: { name: "get_weather", parameters: record({ city: STRING }) } }],
+  tools: [
+    { type: "function", function: { name: "get_weather", parameters: record({ city: STRING }) } },
+  ],
 };
 
 const form = byId("fields");
 const fields = form.elements;
 
 for (const button of form.querySelectorAll("button")) {
-  button.onclick = () => (fields[button.value].value = JSON.stringify(EXAMPLES[button.value], null, 2));
+  button.onclick = () =>
+    (fields[button.value].value = JSON.stringify(EXAMPLES[button.value], null, 2));
 }
 
 /** Throws if a field cannot be read. Ranges are for the server to check. */

@@ -2,7 +2,6 @@
 
 import { count, duration, percent } from "./format.js";
 
-const RATE_SECONDS = 2.5;
 export const WINDOW_SECONDS = 60;
 
 /** How far a counter has risen over the last of these readings. */
@@ -18,21 +17,29 @@ function share(part, whole, what) {
 }
 
 function throughput(readings) {
-  const now = readings.at(-1).seconds;
-  const recent = readings.filter(({ seconds }) => now - seconds < RATE_SECONDS);
-  const rate = (name) => rise(recent, name) / (now - recent[0].seconds);
-  return [rate("generation_tokens_total"), `tokens/s out, ${count(rate("prompt_tokens_total"))} in`];
+  const recent = readings.slice(-3);
+  const rate = (name) => rise(recent, name) / (recent.at(-1).seconds - recent[0].seconds);
+  return [
+    rate("generation_tokens_total"),
+    `tokens/s out, ${count(rate("prompt_tokens_total"))} in`,
+  ];
 }
 
 function firstToken(readings) {
   const requests = rise(readings, "time_to_first_token_seconds_count");
   const mean = rise(readings, "time_to_first_token_seconds_sum") / requests;
-  return [mean, `mean of ${count(requests)} in the last minute`];
+  return [
+    mean,
+    requests ? `mean of ${count(requests)} in the last minute` : "none in the last minute",
+  ];
 }
 
 function queue(readings) {
   const now = readings.at(-1);
-  return [now.sum("vllm:num_requests_waiting"), `waiting, ${count(now.sum("vllm:num_requests_running"))} running`];
+  return [
+    now.sum("vllm:num_requests_waiting"),
+    `waiting, ${count(now.sum("vllm:num_requests_running"))} running`,
+  ];
 }
 
 function kvUse(readings) {
@@ -59,7 +66,11 @@ export const TILES = [
   },
   {
     name: "Draft acceptance",
-    read: share("spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total", "drafted tokens"),
+    read: share(
+      "spec_decode_num_accepted_tokens_total",
+      "spec_decode_num_draft_tokens_total",
+      "drafted tokens",
+    ),
     write: percent,
     least: 1,
   },

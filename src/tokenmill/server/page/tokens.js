@@ -10,7 +10,11 @@ export class Tokens {
   #scores = new Map();
   #chosen = null;
   #text = element("div.tokens", { tabIndex: 0, role: "group", ariaLabel: "Tokens" });
-  #rivals = element("p.rivals", { role: "status" }, "Redder is less likely. Pick a token to see its rivals.");
+  #rivals = element(
+    "p.rivals",
+    { role: "status" },
+    "Redder is less likely. Pick a token to see its rivals.",
+  );
   node = element("div", {}, [this.#text, this.#rivals]);
 
   constructor() {
@@ -24,7 +28,11 @@ export class Tokens {
 
   add(score) {
     const bytes = score.bytes && Uint8Array.from(score.bytes);
-    const span = element("span", {}, bytes ? this.#decoder.decode(bytes, { stream: true }) : score.token);
+    const span = element(
+      "span",
+      {},
+      bytes ? this.#decoder.decode(bytes, { stream: true }) : score.token,
+    );
     span.style.setProperty("--chance", Math.exp(score.logprob).toFixed(3));
     this.#scores.set(span, score);
     this.#text.append(span);
@@ -37,7 +45,10 @@ export class Tokens {
     (this.#chosen = span).classList.add("chosen");
     const rivals = (score.top_logprobs ?? []).filter((other) => other.token !== score.token);
     const chip = ({ token, logprob }) =>
-      element("span", {}, [element("code", {}, JSON.stringify(token)), ` ${percent(Math.exp(logprob))}`]);
+      element("span", {}, [
+        element("code", {}, JSON.stringify(token)),
+        ` ${percent(Math.exp(logprob))}`,
+      ]);
     this.#rivals.replaceChildren(...[score, ...rivals].map(chip));
   }
 }

@@ -58,11 +58,11 @@ class Flight:
             self._totals.cached_tokens += token.cached_tokens
             first = time.time() - earlier.arrival_time
             self._earlier = earlier = RequestMetrics(earlier.arrival_time, now.queue_wait, first)
-        self._metrics = replace(
-            earlier,
-            drafted_tokens=earlier.drafted_tokens + now.drafted_tokens,
-            accepted_tokens=earlier.accepted_tokens + now.accepted_tokens,
-        )
+        drafted = earlier.drafted_tokens + now.drafted_tokens
+        accepted = earlier.accepted_tokens + now.accepted_tokens
+        self._totals.drafted_tokens += drafted - self._metrics.drafted_tokens
+        self._totals.accepted_tokens += accepted - self._metrics.accepted_tokens
+        self._metrics = replace(earlier, drafted_tokens=drafted, accepted_tokens=accepted)
         self.numerics = token.numerics or self.numerics
         if token.picked:
             progress = self.open[token.choice]

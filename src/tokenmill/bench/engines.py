@@ -65,8 +65,12 @@ async def own_server(options: Options) -> AsyncIterator[Complete]:
 
 
 def serving(options: Options, *more: str) -> contextlib.AbstractContextManager[str]:
+    return started("serve", *serve_arguments(options, *more))
+
+
+def serve_arguments(options: Options, *more: str) -> list[str]:
     flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in _FLAGS]
-    return started("serve", *flags, *more, "--", options.model)
+    return [*flags, *more, "--", options.model]
 
 
 @contextlib.contextmanager

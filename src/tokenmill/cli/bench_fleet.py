@@ -1,4 +1,4 @@
-"""The display of `tokenmill bench` for the workloads that have a router."""
+"""The display of `tokenmill bench` for the workloads that start servers of their own."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tokenmill import host
+from tokenmill.cli.bench_load import report_load
 from tokenmill.options import Options
 
 
@@ -92,4 +93,5 @@ FLEET_WORKLOADS = {
     "routing": report_routing,
     "split": report_split,
     "simulation": report_simulation,
+    "load": report_load,
 }

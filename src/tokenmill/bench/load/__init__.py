@@ -1,0 +1,1 @@
+"""What the server costs outside the model: many streams, large requests, and refusals."""

@@ -1,5 +1,6 @@
 """Keys, hosts, limits and the log."""
 
+import gc
 import json
 import logging
 import re
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from stage import staged, wait_for
 
 from tokenmill.server import responses, served
-from tokenmill.server.gate import nesting
+from tokenmill.server.gate import Visit, nesting
 
 A, B = {"authorization": "Bearer a"}, {"x-api-key": "b"}
 CHAT = {"messages": [{"role": "user", "content": "A secret. " * 30}], "max_tokens": 1}
@@ -193,6 +194,25 @@ def test_a_client_that_does_not_read_is_cut_off(stage, monkeypatch, limit):
         connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         wait_for(lambda: engine.stats().generated_tokens > before and not engine.stats().running)
         assert engine.stats().generated_tokens < before + 4000
+
+
+@pytest.mark.parametrize(
+    "body",
+    [json.dumps(CHAT), json.dumps(CHAT | {"stream": True}), '{"n": 0}', "{", " " * 10_001],
+    ids=["whole", "stream", "refused", "not JSON", "too large"],
+)
+def test_a_request_is_freed_without_the_collector(keyed, body):
+    def visits():
+        return sum(type(one) is Visit and one.caller.label == label for one in gc.get_objects())
+
+    label, headers = f"freed-{len(body)}", A | {"content-type": "application/json"}
+    gc.disable()
+    try:
+        headers["x-request-id"] = label
+        keyed.http.post("/v1/chat/completions", content=iter([body.encode()]), headers=headers)
+        wait_for(lambda: not visits())
+    finally:
+        gc.enable()
 
 
 def test_a_request_has_an_id_and_a_log_line(stage, caplog):

@@ -1,5 +1,7 @@
 """Every failure, in the shape of the route's dialect."""
 
+import traceback
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -47,6 +49,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def bad_body(request: Request, error: RequestValidationError) -> Response:
+        traceback.clear_frames(error.__traceback__)  # One holds the error and the body, in a cycle.
         first = error.errors()[0]
         return refusal(request.scope["path"], invalid_body(first | {"loc": first["loc"][1:]}))
 
@@ -62,5 +65,5 @@ def add_error_handlers(app: FastAPI) -> None:
     async def bug(request: Request, error: Exception) -> Response:
         message = f"internal error ({type(error).__name__}); see the server's log"
         response = refusal(request.scope["path"], RequestError(message), 500)
-        response.headers["x-request-id"] = request.scope["visit"].caller.label  # It skips the gate.
+        response.headers["x-request-id"] = request.scope["request_id"]  # It skips the gate.
         return response

@@ -94,7 +94,9 @@ class Gate:
         id = (
             given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
         )
-        scope["visit"] = visit = Visit(Caller(label=id), receive)
+        scope["request_id"], visit = id, Visit(Caller(label=id), receive)
+        # A copy, since `receive` holds the original: only a rare full collection frees a cycle.
+        scope = {**scope, "visit": visit}
 
         async def labelled(message: Message) -> None:
             nonlocal status
@@ -167,16 +169,16 @@ class Gate:
 
     async def _body(self, request: Request) -> bytes:
         most, body = self._settings.max_body_bytes, bytearray()
-        too_large = RequestError(
-            f"the body is over {most:,} bytes, the server's --max-body-size",
-            code="request_too_large",
-        )
-        if int(request.headers.get("content-length", 0)) > most:
-            raise too_large
+
+        def check(size: int) -> None:
+            if size > most:
+                message = f"the body is over {most:,} bytes, the server's --max-body-size"
+                raise RequestError(message, code="request_too_large")
+
+        check(int(request.headers.get("content-length", 0)))
         async for piece in request.stream():
             body += piece
-            if len(body) > most:
-                raise too_large
+            check(len(body))
         whole, kind = bytes(body), request.headers.get("content-type") or "json"
         if "json" in kind.lower() and nesting(whole) > MAX_NESTING:
             raise RequestError(f"the body is nested more than {MAX_NESTING} deep")

@@ -191,3 +191,17 @@ def test_a_stop_string_waits_for_min_tokens(bytewise):
         "".join(streamed(bytewise.ours, bytewise.ours.encode("a.b.c"), stop=".", min_tokens=2))
         == "a.b"
     )
+
+
+def test_a_vast_prompt_is_refused_before_all_of_it_is_read(monkeypatch):
+    tokenizer, lengths = Tokenizer(open_source(SMOL)), []
+    profile, encode = Profile(tokenizer, ChatTemplate(TEMPLATE, {})), tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more)
+    )
+    for content in "word " * 10_000, Chat([user("")] * 1001):
+        with pytest.raises(RequestError, match="at least"):
+            encode_prompt(Prompt(content), profile, 1000)
+    assert lengths == [8000]
+    sparse = ("-" * 64 + "\n") * 300
+    assert len(sparse) > 16_000 and len(encode_prompt(Prompt(sparse), profile, 1000)[1]) < 1000

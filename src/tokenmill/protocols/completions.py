@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.errors import RequestError
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenmill.params import MAX_CHOICES
 from tokenmill.protocols.fields import Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
 from tokenmill.text.prompt import Prompt
@@ -31,6 +32,10 @@ class CompletionBody(GenerationBody):
             and isinstance(self.prompt[0], str | list)
         )
         contents = self.prompt if several else [self.prompt]
+        if (
+            len(contents) * min(max(self.n, 1), MAX_CHOICES) > MAX_SEQUENCES
+        ):  # `n` is checked below.
+            raise RequestError(f"the prompts times n must be at most {MAX_SEQUENCES}", "prompt")
         if not all(isinstance(content, str | list) for content in contents):
             raise RequestError("prompt must be a string, token ids, or a list of either", "prompt")
         prompts = [Prompt(each, self.add_special_tokens, self.cache_salt) for each in contents]
@@ -40,10 +45,7 @@ class CompletionBody(GenerationBody):
         own = {"logprobs": logprobs}
         if self.echo and self.prompt_logprobs is None:
             own["prompt_logprobs"] = logprobs
-        generation = self._generation(prompts, defaults, **own)
-        if len(prompts) * self.n > MAX_SEQUENCES:
-            raise RequestError(f"the prompts times n must be at most {MAX_SEQUENCES}", "prompt")
-        return generation
+        return self._generation(prompts, defaults, **own)
 
 
 class CompletionWriter(Writer[CompletionBody]):

@@ -8,7 +8,7 @@ from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text.parts import Picture, media_kind
 from tokenmill.text.profile import Profile
 from tokenmill.text.template import MARK, Chat
-from tokenmill.text.tokenizer import SHIELD
+from tokenmill.text.tokenizer import SHIELD, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -53,22 +53,31 @@ def encode_prompt(
                 "or send a plain prompt",
                 "messages",
             )
+        if context and len(content.messages) > context:
+            raise PromptTooLong(prompt.field, len(content.messages), context, at_least=True)
         content = template.render(content, profile.shown, profile.calls, profile.reasoning)
     if not isinstance(content, str):
         return None, list(content)
     text = content.replace(SHIELD, "")
-    # Text that cannot possibly fit is refused before the seconds that tokenising it would take.
-    if (
-        context
-        and len(text) > 16 * context
-        and (least := len(text) // tokenizer.longest_token) > context
-    ):
-        raise PromptTooLong(prompt.field, least, context, at_least=True)
     if re.search("[\ud800-\udfff]", text):
         raise RequestError(
             f"{prompt.field} holds a lone surrogate, which is not text", prompt.field
         )
+    if context and (least := _least_tokens(content, tokenizer, context)) > context:
+        raise PromptTooLong(prompt.field, least, context, at_least=True)
     return text, tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens)
+
+
+def _least_tokens(text: str, tokenizer: Tokenizer, context: int) -> int:
+    """Shows that a vast text cannot fit, without the seconds that tokenising all of it takes."""
+    if len(text) <= 16 * context:
+        return 0
+    least, head = len(text.replace(SHIELD, "")) // tokenizer.longest_token, 8 * context
+    while least <= context and 2 * head < len(text):
+        # The margin is for the tokens near the cut, which the rest of the text may change.
+        least = len(tokenizer.encode(text[:head])) * 9 // 10 - tokenizer.longest_token
+        head *= 2
+    return least
 
 
 def assistant_mask(chat: Chat, profile: Profile, add_special_tokens: bool) -> list[int] | None:

@@ -93,6 +93,13 @@ def test_a_spoiled_safetensors_header(tmp_path, rounds):
     assert 0 < compared < rounds / 2
 
 
+def test_an_empty_tensor_of_a_vast_shape(tmp_path):
+    header = json.dumps({"a": {"dtype": "F32", "shape": [0, 2**62], "data_offsets": [0, 0]}})
+    (file := tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header.encode())
+    with pytest.raises(SetupError, match="shape of a"):
+        read_tensors(file)
+
+
 @quick_and_long(15, 1000)
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
 def test_a_model_with_a_spoiled_header_loads_or_is_refused(tiny, tmp_path, kind, rounds):

@@ -141,6 +141,8 @@ def read_tensors(file: Path) -> Header:
         needed = math.prod(shape) * _ITEM_BYTES[dtype]
         if min((extent.start, *shape)) < 0 or extent.stop - extent.start != needed:
             raise damaged(f"the shape of {name} disagrees with its size")
+        if math.prod(filter(None, shape)) >= 2**60 or len(shape) > 64:  # numpy's limits.
+            raise damaged(f"no array can have the shape of {name}")
         if (end := 8 + length + extent.stop) > size:
             raise damaged(f"{name} ends at byte {end:,} of {size:,}")
         tensors[name] = PlainTensor.dense(file, 8 + length + extent.start, dtype, shape)

@@ -7,7 +7,7 @@ import subprocess
 
 import httpx2
 import pytest
-from support import COMMAND, serving
+from support import COMMAND, SMOL, serving
 
 from tokenmill.cli.soak import show
 from tokenmill.soak import run
@@ -131,3 +131,13 @@ def test_the_command(family, case):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"preemptions +[1-9]", done.stdout)
+
+
+@pytest.mark.slow
+def test_the_load_benchmark():
+    command = [*COMMAND, "bench", SMOL, "--workload=load", "--json"]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    crowd = result["crowd"]
+    assert (crowd["streams"], crowd["excess"]) == ({"200": 1000}, {"429": 100})
+    assert {one["status"] for one in result["refusals"]} == {400, 413}
+    assert all(one["peak_bytes"][1] < 12 * one["peak_bytes"][0] for one in result["growth"])

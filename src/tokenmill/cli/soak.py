@@ -1,5 +1,6 @@
 """`tokenmill soak`, and its display."""
 
+import signal
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Exit, Option
@@ -33,6 +34,7 @@ def soak(
     """
     from tokenmill.soak import run
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the server would outlive it.
     report = run.soak(model, context.args, 60 * minutes, seed)
     show(report)
     raise Exit(1 if report.failures else 0)

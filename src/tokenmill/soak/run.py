@@ -162,18 +162,12 @@ class Soak:
     async def _metrics(self) -> dict[str, float]:
         """Summed over the models."""
         text = (await self._http.get("/metrics")).raise_for_status().text
-        sums, shares = dict[str, float](), dict[str, float]()
-        for family in text_string_to_metric_families(text):
-            name = family.name.removeprefix("vllm:")
-            for sample in family.samples if family.type != "histogram" else ():
-                value, model = sample.value, sample.labels.get("model_name", "")
-                if name == "kv_cache_usage_perc":
-                    shares[model] = value
-                elif name == "cache_config_info":
-                    value = round(shares[model] * int(sample.labels["num_gpu_blocks"]))
-                    name = "blocks_in_use"
-                sums[name] = sums.get(name, 0) + value
-        return sums
+        families = text_string_to_metric_families(text)
+        samples = {family.name.removeprefix("vllm:"): family.samples for family in families}
+        caches = zip(samples["kv_cache_usage_perc"], samples["cache_config_info"], strict=True)
+        used = sum(share.value * int(size.labels["num_gpu_blocks"]) for share, size in caches)
+        sums = {name: sum(one.value for one in some) for name, some in samples.items()}
+        return sums | {"blocks_in_use": round(used)}
 
     def _fail(self, check: str, detail: str) -> None:
         logger.error(f"{check}: {detail}")

@@ -75,12 +75,13 @@ def test_a_file_gives_the_outputs_of_its_safetensors(name, folders, tmp_path):
 
 # The converter knows tokenizers by their hashes, and the tiny one is not among them.
 CONVERT = """
-import json, sys
+import json, transformers
 import convert_hf_to_gguf as converter, conversion
 model = conversion.get_model_class(json.load(open("config.json"))["architectures"][0])
 model.get_vocab_base_pre = lambda *_: "gpt-2"
 model.set_vocab = model._set_vocab_gpt2
 model.no_mtp = True
+transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
 converter.main()
 """
 

@@ -12,7 +12,8 @@ from support import ids, refusal, run
 
 from tokenmill import LLM, SamplingParams, SetupError, host
 from tokenmill.backends.contract import Batch, Span
-from tokenmill.backends.torch import backend, gpu
+from tokenmill.backends.torch import backend, gpu, reference
+from tokenmill.backends.torch.loading import Weights
 from tokenmill.bench.runner import SHAPES, read_graph
 from tokenmill.weights.dummy import random_checkpoint
 
@@ -86,18 +87,62 @@ def test_a_gpu_that_is_not_there(tiny, made_up_gpu):
         LLM(tiny, device="cuda:1")
 
 
+def dummy_backend(folder):
+    graph = read_graph(str(folder))
+    sizes = {"bits": 16, "context": 64, "max_rows": 4, "usable_ids": 258}
+    tensors = random_checkpoint(graph.tensor_shapes())
+    model = backend.TorchBackend(graph, tensors, device="cpu", **sizes)
+    model.allocate(4, 4)
+    return model
+
+
 @pytest.mark.parametrize(
     ("tokens", "blocks"), [([301], [0]), ([-1], [0]), ([1], [4]), ([1], [-1])], ids=str
 )
 def test_a_bad_index_never_reaches_a_kernel(tiny, tokens, blocks):
-    graph = read_graph(str(tiny))
-    sizes = {"bits": 16, "context": 64, "max_rows": 4, "usable_ids": 258}
-    model = backend.TorchBackend(
-        graph, random_checkpoint(graph.tensor_shapes()), device="cpu", **sizes
-    )
-    model.allocate(4, 0)
     with pytest.raises(ValueError, match="outside"):
-        model.forward(Batch(tokens, [Span(0, 1, blocks)], []))
+        dummy_backend(tiny).forward(Batch(tokens, [Span(0, 1, blocks)], []))
+
+
+@pytest.mark.parametrize(
+    ("case", "recent", "named"),
+    [
+        ("gpt_oss", {1: 0, 2: 1}, "lacks a recent entry"),
+        ("gpt_oss", {0: 0, 1: 1, 2: 4}, "outside the cache"),
+        ("qwen3_5", {2: 0}, "lacks a recent entry"),
+        ("qwen3_5", {1: 0, 2: -1}, "lacks a recent entry"),
+    ],
+    ids=str,
+)
+def test_nor_does_a_bad_entry(family, case, recent, named):
+    with pytest.raises(ValueError, match=named):
+        dummy_backend(family(case)).forward(Batch([1], [Span(40, 1, [0, 1, 2], recent)], []))
+
+
+@pytest.mark.parametrize("case", ["mistral, window", "qwen3_next"])
+def test_an_embedder_needs_no_recent_cache(family, case):
+    def embed(backend):
+        llm = LLM(family(case), backend=backend, runner="pooling")
+        results = llm.embed([{"prompt_token_ids": ids(n)} for n in (50, 3)], use_tqdm=False)
+        return torch.tensor([result.outputs.embedding for result in results])
+
+    assert (embed("torch") - embed("native")).norm(dim=1).max() < 0.03
+
+
+@pytest.mark.parametrize(("bits", "noise"), [(8, 0.005), (4, 0.09)])
+def test_experts_are_quantised_and_their_routers_are_not(family, bits, noise):
+    graph = read_graph(str(family("gpt_oss")))
+    tensors, node = random_checkpoint(graph.tensor_shapes()), graph.mixtures[0]
+    plain, small = (
+        Weights(graph, tensors, bits=size, context=1, dtype=torch.bfloat16, device="cpu")
+        for size in (16, bits)
+    )
+    assert small.linears[node.inputs[1]].values.equal(plain.linears[node.inputs[1]].values)
+    for part in "up", "down":
+        exact, coded = (getattr(one.mixtures[node], part) for one in (plain, small))
+        errors = reference.decoded(coded)[:, : exact.values.shape[1]] - exact.values
+        assert noise / 2 < errors.norm() / exact.values.float().norm() < 1.5 * noise
+        assert coded.bias.equal(exact.bias)
 
 
 def test_a_step_starts_before_the_last_ones_token_is_read(tiny, monkeypatch):

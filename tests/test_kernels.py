@@ -11,8 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from families import CASES
 from poolers import save_encoder
-from support import ids, save_tiny
+from support import ids
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.contract import BLOCK_SIZE, Batch, Draw, Pick, Span
@@ -340,8 +341,8 @@ class Net:
 
 
 def test_delta(device, randn):
-    net = Net(randn, 2, 4, 20, 12, rows=5)
-    ours, theirs, runs = net.entries(2), net.entries(2), [(0, 5, {0: 1}), (0, 1, {})]
+    net = Net(randn, 2, 4, 20, 6, rows=4)
+    ours, theirs, runs = net.entries(2), net.entries(2), [(0, 4, {0: 1}), (0, 1, {})]
     got = net.run(kernels, ours, *runs, padding=1)
     assert_close(got, net.run(reference, theirs, *runs), device)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
@@ -349,7 +350,7 @@ def test_delta(device, randn):
 
 @pytest.mark.parametrize(
     ("device", "sizes"),
-    [("cpu", (1, 1, 6, 18)), pytest.param("cuda", (16, 32, 128, 128), marks=pytest.mark.gpu)],
+    [("cpu", (1, 1, 6, 10)), pytest.param("cuda", (16, 32, 128, 128), marks=pytest.mark.gpu)],
     indirect=["device"],
 )
 def test_chunks_and_failed_guesses_change_no_bit_of_a_delta_net(device, randn, sizes):
@@ -395,18 +396,29 @@ def test_a_pick_fails_alone(device, randn):
     assert tokens.min() >= 0
 
 
-@pytest.mark.parametrize(("kind", "quantization"), [("qwen3", "none"), ("qwen2", "int4")])
-def test_a_model_generates_through_the_interpreter(kind, quantization, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("case", "quantization"),
+    [
+        ("qwen3", "none"),
+        ("qwen2", "int4"),
+        pytest.param("gpt_oss", "int4", marks=pytest.mark.slow),
+        *(
+            pytest.param(case, "none", marks=pytest.mark.slow)
+            for case in ("qwen3_next", "gemma2", "gpt2", "phi4, longrope")
+        ),
+    ],
+)
+def test_a_model_generates_through_the_interpreter(case, quantization, family, monkeypatch):
     def generate(chosen):
         monkeypatch.setattr(backend, "kernels_for", lambda device: (chosen, torch.float16))
-        llm = LLM(tmp_path, backend="torch", quantization=quantization, max_num_batched_tokens=24)
-        prompts = [{"prompt_token_ids": ids(count)} for count in (3, 30)]
+        llm = LLM(folder, backend="torch", quantization=quantization, max_num_batched_tokens=24)
+        prompts = [{"prompt_token_ids": ids(count)} for count in (3, length)]
         params = SamplingParams(max_tokens=4, seed=0, top_p=0.9, n=2)
         return [
             c for result in llm.generate(prompts, params, use_tqdm=False) for c in result.outputs
         ]
 
-    save_tiny(tmp_path, kind)
+    folder, length = family(case), CASES[case].get("sliding_window", 16) + 14
     for got, want in zip(generate(kernels), generate(reference), strict=True):
         assert got.token_ids == want.token_ids
         assert got.cumulative_logprob == pytest.approx(want.cumulative_logprob, abs=0.02)

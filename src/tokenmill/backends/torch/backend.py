@@ -22,7 +22,7 @@ from tokenmill.backends.contract import (
     Results,
     Span,
 )
-from tokenmill.backends.graph import Graph, LinearNode, Node
+from tokenmill.backends.graph import Graph, LinearNode
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.caches import Caches, page_bytes
@@ -81,9 +81,7 @@ class TorchBackend:
             chosen = max((node.experts.chosen for node in graph.routed), default=0)
             size = max_rows, len(graph.routed), chosen
             self._routes = torch.empty(size, dtype=torch.int32, device=where)
-            self._routes_of = dict[Node, torch.Tensor](
-                zip(graph.routed, self._routes.unbind(1), strict=True)
-            )
+            self._routes_of = {node: self._routes[:, i] for i, node in enumerate(graph.routed)}
             self._drawn = torch.empty(0, device=where)
         self._all_logits: torch.Tensor | None = None
         self.block_bytes, self.entry_bytes = page_bytes(graph)

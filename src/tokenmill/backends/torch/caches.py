@@ -48,7 +48,7 @@ class Caches(NamedTuple):
 class DeltaEntries(NamedTuple):
     """Views of one delta net's entries."""
 
-    states: torch.Tensor  # [entries, value heads, key_dim, value_dim]
+    states: torch.Tensor  # [entries, value heads, value_dim, key_dim]
     inputs: torch.Tensor  # [entries, positions, channels]: what the convolution reads.
     tokens: torch.Tensor  # [entries, positions, ...]: its results, then betas, then decays.
 
@@ -68,7 +68,7 @@ def page_bytes(graph: Graph) -> tuple[int, int]:
 
 def _entry_shapes(net: DeltaNet) -> list[tuple[int, ...]]:
     return [
-        (net.value_heads, net.key_dim, net.value_dim),
+        (net.value_heads, net.value_dim, net.key_dim),
         (BLOCK_SIZE, net.channels),
         (BLOCK_SIZE, net.channels + 2 * net.value_heads),
     ]

@@ -31,7 +31,7 @@ class Extras:
     features: torch.Tensor | None = None
     embeddings: Sequence[tuple[int, torch.Tensor]] = ()
     adapters: Adapters | None = None
-    routes: Mapping[Node, torch.Tensor] = field(default_factory=dict)  # Where to list them.
+    routes: Mapping[ExpertsNode, torch.Tensor] = field(default_factory=dict)  # Where to list them.
 
 
 class Program:

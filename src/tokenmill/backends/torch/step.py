@@ -85,6 +85,7 @@ class StepWriter:
         owners = np.repeat(np.arange(len(spans)), lengths)
         positions = row + ([span.position for span in spans] + lengths - lengths.cumsum())[owners]
 
+        # Sources, positions, owners, and each cache's slots. Then each cache's `Work.tasks`.
         by_row = np.full((5, -(-rows // _ALIGN) * _ALIGN), [[0], [0], [-1], [-1], [-1]], np.int32)
         real, headers = by_row[:, : len(tokens)], np.zeros((2, _ALIGN), np.int32)
         parts, size = [by_row.ravel(), headers.ravel()], by_row.size + headers.size
@@ -98,20 +99,10 @@ class StepWriter:
         by_row[0, len(tokens) :] = by_row[0, 0]  # Padding repeats a token that is sure to exist.
 
         whole = self._send(np.concatenate([*parts, tokens]), drawn, least < 0)
-        views = whole[: by_row.size].view(by_row.shape)[:, :rows]
-        blocks = Work(views[3], whole[by_row.size :])
-        recent = Work(views[4], whole[by_row.size + _ALIGN :])
-        return Step(
-            spans,
-            whole,
-            views[0],
-            views[1],
-            views[2],
-            blocks,
-            recent,
-            self._partials,
-            self._arrivals,
-        )
+        sources, places, owned, *slots = whole[: by_row.size].view(by_row.shape)[:, :rows]
+        blocks, recent = (Work(slots[i], whole[by_row.size + i * _ALIGN :]) for i in (0, 1))
+        scratch = self._partials, self._arrivals
+        return Step(spans, whole, sources, places, owned, blocks, recent, *scratch)
 
     def _work(
         self, spans: list[Span], blocks: int, entries: int

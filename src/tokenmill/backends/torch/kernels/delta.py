@@ -15,8 +15,8 @@ from tokenmill.backends.torch.weights import DeltaWeights, empty_rows
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
-# A state's columns do not meet. One warp holds this many in registers, and so needs no barrier.
-_COLUMNS = tl.constexpr(16)
+# A value's dimensions do not meet. One warp holds the state of this many, and needs no barrier.
+_COLUMNS = tl.constexpr(8)
 _MOST_SPANS = 64  # Run side by side. A graph's grid is fixed, so a program may take several.
 
 
@@ -66,10 +66,10 @@ def _recur(
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * DIM
     WIDTH: tl.constexpr = CHANNELS + 2 * HEADS
-    head, dims = tl.program_id(1), tl.arange(0, triton.next_power_of_2(KEY_DIM))[:, None]
-    columns = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
+    head, dims = tl.program_id(1), tl.arange(0, triton.next_power_of_2(KEY_DIM))[None, :]
+    columns = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[:, None]
     queries, values = head // (HEADS // KEY_HEADS) * KEY_DIM + dims, head * DIM + columns
-    states += (head * KEY_DIM + dims) * DIM + columns
+    states += values * KEY_DIM + dims
     inside = (dims < KEY_DIM) & (columns < DIM)
     take_turn(EARLY)
     count = tl.load(tasks)
@@ -92,9 +92,9 @@ def _recur(
             value = tl.load(token + 2 * KEYS + values, columns < DIM, 0.0)
             beta, decay = tl.load(token + CHANNELS + head), tl.load(token + CHANNELS + HEADS + head)
             state *= decay
-            state = tl.fma(key, beta * (value - tl.sum(key * state, 0, keep_dims=True)), state)
+            state = tl.fma(key, beta * (value - tl.sum(key * state, 1, keep_dims=True)), state)
             if new:
-                answer = tl.sum(query * state, 0, keep_dims=True)
+                answer = tl.sum(query * state, 1, keep_dims=True)
                 tl.store(answers + row * (HEADS * DIM) + values, answer, columns < DIM)
             if at % _BLOCK == _BLOCK - 1:
                 entry = tl.load(table + at // _BLOCK).to(tl.int64)

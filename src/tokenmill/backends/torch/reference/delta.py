@@ -64,10 +64,10 @@ def _advance(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The next state, and what it answers to the token's query."""
     both, value, scalars = token.tensor_split([2 * net.key_heads * net.key_dim, net.channels])
-    both = both.view(2, net.key_heads, net.key_dim, 1)
+    both = both.view(2, net.key_heads, 1, net.key_dim)
     query, key = both.repeat_interleave(net.value_heads // net.key_heads, 1)
     beta, decay = scalars.view(2, -1, 1, 1)
     state = state * decay
-    change = beta * (value.view(-1, 1, net.value_dim) - (key * state).sum(1, keepdim=True))
+    change = beta * (value.view(-1, net.value_dim, 1) - (key * state).sum(2, keepdim=True))
     state += key * change
-    return state, (query * state).sum(1)
+    return state, (query * state).sum(2)

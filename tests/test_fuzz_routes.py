@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import httpx2
 import pytest
-from fuzzing import junk, quick_and_long, spoiled_json
+from fuzzing import junk, places, quick_and_long, spoiled_json
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
@@ -208,3 +208,21 @@ def test_spoiled_requests(routes, rounds):
                 text = quote(str(junk(dice, words(), 0)), errors="surrogatepass")
                 ids = route.ids() | {dice.choice(["id", "item", "name"]): text}
             route.send(body, dict(dice.sample([*query.items()], min(len(query), 1))), ids)
+
+
+def test_a_request_id_that_is_not_text(http):
+    body = json.dumps({"token_ids": [5], "request_id": "\ud800"})
+    kind = {"content-type": "application/json"}
+    reply = http.post("/inference/v1/generate", content=body, headers=kind)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "request_id")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("value", ["\ud800", {"\ud800": "a"}, 10**30, float("nan")], ids=ascii)
+def test_what_is_hard_to_write_back_in_every_place(routes, value):
+    for route in (route for route in routes if route.body):
+        body = json.loads(json.dumps(dict.fromkeys(route.fields) | route.body))
+        for holder, key in list(places(body)):
+            holder[key], before = value, holder[key]
+            route.send(body)
+            holder[key] = before

@@ -13,6 +13,7 @@ from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.params import SamplingParams
 from tokenmill.protocols.chat import ChatBody, TemplateFields
 from tokenmill.protocols.fields import Generation, GenerationBody, Json
+from tokenmill.protocols.items import check_text
 from tokenmill.protocols.writer import Writer
 from tokenmill.text.parts import Picture
 from tokenmill.text.prompt import Prompt
@@ -93,6 +94,7 @@ class GenerateBody(GenerationBody):
         return params | {name: value for name, value in fields.items() if value is not None}
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
+        check_text(self.request_id, "request_id")
         turn = self.chat.chat(self.chat.messages) if self.chat else None
         prompt = Prompt(self.token_ids, cache_salt=self.cache_salt, rendered_from=turn)
         if self.features:

@@ -1,6 +1,6 @@
-"""Lets the model call a function, and streams its answer, through OpenAI's SDK.
+"""Lets the model call a function until it has an answer, through OpenAI's SDK.
 
-tokenmill serve HuggingFaceTB/SmolLM2-1.7B-Instruct
+tokenmill serve HuggingFaceTB/SmolLM3-3B
 python examples/tools.py "How warm is it in Oslo?"
 """
 
@@ -24,24 +24,18 @@ client = OpenAI(
     base_url=os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1"),
     api_key=os.environ.get("OPENAI_API_KEY", "none"),
 )
+model, tools = client.models.list().data[0].id, [pydantic_function_tool(Temperature)]
 messages = [{"role": "user", "content": sys.argv[1]}]
-settings = {
-    "model": client.models.list().data[0].id,
-    "tools": [pydantic_function_tool(Temperature)],
-    "temperature": 0,
-    "max_tokens": 60,
-}
 
-reply = client.chat.completions.create(
-    messages=messages, tool_choice="required", parallel_tool_calls=False, **settings
-)
-[call] = reply.choices[0].message.tool_calls
-city = Temperature.model_validate_json(call.function.arguments).city
-print(result := f"It is {DEGREES[city]} degrees in {city}.")
-
-messages += [reply.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": result}]
-for chunk in client.chat.completions.create(
-    messages=messages, tool_choice="none", stream=True, **settings
-):
-    print(chunk.choices[0].delta.content or "", end="", flush=True)
-print()
+for _ in range(5):
+    reply = client.chat.completions.create(
+        model=model, messages=messages, tools=tools, reasoning_effort="none", temperature=0
+    )
+    messages.append(message := reply.choices[0].message)
+    if not message.tool_calls:
+        print(message.content)
+        break
+    for call in message.tool_calls:
+        city = Temperature.model_validate_json(call.function.arguments).city
+        print(result := f"{city}: {DEGREES[city]} degrees Celsius")
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": result})

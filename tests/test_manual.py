@@ -103,11 +103,11 @@ def test_an_example_in_python(name, expected, smol, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_the_tools_example():
-    with serving("HuggingFaceTB/SmolLM2-1.7B-Instruct") as (url, _):
+    with serving("HuggingFaceTB/SmolLM3-3B") as (url, _):
         command = [sys.executable, ROOT / "examples/tools.py", "How warm is it in Oslo?"]
         environment = os.environ | {"OPENAI_BASE_URL": f"{url}/v1"}
         result, answer = subprocess.check_output(command, env=environment, text=True).split("\n", 1)
-    assert result == "It is 4 degrees in Oslo."
+    assert result == "Oslo: 4 degrees Celsius"
     assert "4" in answer
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.cache.keys import root_key
+from tokenmill.cache.leases import Leases
 from tokenmill.cache.recent import Reach
 from tokenmill.cache.sizes import CacheSizes
 from tokenmill.engine.scheduler import Scheduler
@@ -26,6 +27,8 @@ class World:
         self.goals = {}  # The open sequences, with the length at which each ends.
         self.forks = {}
         self.arrivals = itertools.count()
+        self.leases = Leases(self.scheduler.pool)
+        self.guesses = 0  # For each sequence that draws. They are all wrong.
 
     def add(self, tokens, output=1, priority=0, n=1, salt=None):
         room = self.scheduler.pool.size * BLOCK_SIZE
@@ -41,17 +44,38 @@ class World:
         self.scheduler.remove(sequence)
         del self.goals[sequence]
 
+    def take_back(self, sequence):
+        if len(sequence.tokens) > sequence.prompt:
+            twin = self.scheduler.truncate(sequence, (sequence.prompt + len(sequence.tokens)) // 2)
+            self.goals[twin] = self.goals.pop(sequence)
+
+    def end_leases(self):
+        for lease in self.leases.open.values():
+            lease.released = True
+        self.leases.sweep()
+
+    def guess(self, sequence):
+        end = len(sequence.tokens)
+        if sequence.reserve(self.guesses, self.scheduler.pool):
+            for index, slot in (divmod(at, BLOCK_SIZE) for at in range(end, end + self.guesses)):
+                self.slots[sequence.blocks[index], slot] = None
+                if index in sequence.recent:
+                    self.slots[~sequence.recent[index], slot] = None
+
     def step(self):
         plan = self.scheduler.schedule()
-        assert 0 < sum(plan.counts.values()) <= self.budget
+        assert sum(plan.counts.values()) <= self.budget and (plan.counts or self.leases.open)
         for source, target in [*plan.copies, *((~a, ~b) for a, b in plan.recent_copies)]:
             for slot in range(BLOCK_SIZE):
                 self.slots[target, slot] = self.slots.get((source, slot))
         for sequence, count in plan.counts.items():
             assert 0 < count <= sequence.gap
             self.slots.update(fingerprints(sequence, count, sequence.computed))
+            if count == sequence.gap:
+                self.guess(sequence)
         for sequence, count in plan.counts.items():
             assert all(self.slots[slot] == mark for slot, mark in fingerprints(sequence, count))
+            sequence.trim(self.scheduler.pool)
             if recent := self.scheduler.pool.recent:
                 start, reach = sequence.computed, recent.reach
                 assert {*reach.read(start), *reach.written(start, start + count)} <= {
@@ -77,14 +101,16 @@ class World:
         scheduler, pool = self.scheduler, self.scheduler.pool
         assert {*scheduler.running, *scheduler.waiting} == self.goals.keys()
         assert not any(sequence.blocks for sequence in scheduler.waiting)
-        held = [block for sequence in scheduler.running for block in sequence.blocks]
+        holders = [*scheduler.running, *self.leases.open.values()]
+        held = [block for one in holders for block in one.blocks]
         assert all(pool.holders(block) == held.count(block) for block in range(pool.size))
         assert pool.free == pool.size - len(set(held))
         if pool := pool.recent:
-            held = [entry for one in scheduler.running for entry in one.recent.values()]
+            held = [entry for one in holders for entry in one.recent.values()]
             assert all(pool.holders(entry) == held.count(entry) for entry in range(pool.size))
 
     def finish(self):
+        self.end_leases()
         for _ in range(10_000):
             if not self.goals:
                 return
@@ -119,7 +145,8 @@ ARRIVAL = st.fixed_dictionaries(
         "salt": st.sampled_from([None, "a"]),
     }
 )
-ACTION = st.one_of(ARRIVAL, st.tuples(st.sampled_from(["step", "abort"]), st.integers(1, 20)))
+EVENTS = ["step", "step", "step", "abort", "guess", "take back", "lease", "release"]
+ACTION = st.one_of(ARRIVAL, st.tuples(st.sampled_from(EVENTS), st.integers(1, 20)))
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
@@ -133,16 +160,24 @@ ACTION = st.one_of(ARRIVAL, st.tuples(st.sampled_from(["step", "abort"]), st.int
 def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, reach, actions):
     world = World(blocks, budget, max_running, reach)
     for action in actions:
+        sequences = list(world.goals)
         match action:
             case ("step", times):
                 for _ in range(times):
                     if world.goals:
                         world.step()
-            case ("abort", which):
-                if world.goals:
-                    world.end(list(world.goals)[which % len(world.goals)])
-            case arrival:
-                world.add(**arrival)
+            case ("guess", count):
+                world.guesses = count % BLOCK_SIZE
+            case ("release", _):
+                world.end_leases()
+            case ("abort", which) if sequences:
+                world.end(sequences[which % len(sequences)])
+            case ("take back", which) if sequences:
+                world.take_back(sequences[which % len(sequences)])
+            case ("lease", which) if sequences:
+                world.leases.grant(sequences[which % len(sequences)].keys(), 0)
+            case dict():
+                world.add(**action)
     world.finish()
     pool = world.scheduler.pool
     assert sorted(pool.allocate() for _ in range(blocks)) == list(range(blocks))

@@ -230,5 +230,6 @@ def _generation_defaults(
     except RequestError as error:
         raise SetupError(f"in the model's generation config, {error}; mend it") from error
     ends = generation.items("eos_token_id") or config.items("eos_token_id")
+    ends = ends or config.part("text_config").items("eos_token_id")
     ends = [*ends, tokenizer.named_id("eos_token")]
     return defaults, frozenset(id for id in ends if isinstance(id, int) and 0 <= id < vocabulary)

@@ -32,7 +32,7 @@ class PoolerPlan:
 
     def __init__(self, options: Options, source: Source) -> None:
         self._options, self._source, self._config = options, source, Config(source.config())
-        model = build_pooler(self._config)
+        model = build_pooler(Config(self._config.values | {"max_model_len": options.max_model_len}))
         if isinstance(model, Bert):
             self._head, self._types, most = model.classifier, model.types.outputs, model.context
             self._recipe = read_recipe(source, most, "mean")

@@ -20,14 +20,17 @@ from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.smollm3 import smollm3
 
 
-def _text_half(kind: str) -> Callable[[Config], Decoder]:
+def _text_half(
+    kind: str, inherits: tuple[str, ...] = ("tie_word_embeddings",)
+) -> Callable[[Config], Decoder]:
     """Of a multimodal checkpoint, whose other tensors are left unread."""
 
     def build(config: Config) -> Decoder:
         text = config.part("text_config")
-        text.require("model_type", kind)
-        outer = {k: v for k in ("tie_word_embeddings",) if (v := config.get(k)) is not None}
-        return ARCHITECTURES[kind](Config(text.values | outer))
+        outer = {name: value for name in inherits if (value := config.get(name)) is not None}
+        return text.choice("model_type", kind, {kind: ARCHITECTURES[kind]})(
+            Config(text.values | outer)
+        )
 
     return build
 
@@ -36,7 +39,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama,
     "mistral": mistral,
     "ministral": mistral,
-    "mistral3": _text_half("mistral"),
+    "mistral3": _text_half("mistral", ()),  # transformers saves it as tied even when it is not.
     "mixtral": mixtral,
     "qwen2": qwen2,
     "qwen2_moe": qwen2_moe,
@@ -80,7 +83,10 @@ def build_model(config: Config) -> Decoder:
 def build_pooler(config: Config) -> Bert | Decoder:
     if str(config.get("model_type")) in ENCODERS:
         return ENCODERS[_kind(config, "Model", "ForSequenceClassification", "ForMaskedLM")](config)
-    return replace(ARCHITECTURES[_kind(config, "Model", "ForCausalLM")](config), head=None)
+    model = ARCHITECTURES[_kind(config, "Model", *_GENERATING)](config)
+    if model.vision:
+        raise SetupError("a model that reads images cannot embed; use it to generate")
+    return replace(model, head=None)
 
 
 def _kind(config: Config, *endings: str) -> str:

@@ -33,6 +33,7 @@ def _parts(config: Config) -> Parts:
     )
     config.require("hidden_act", "silu")
     config.require("attn_output_gate", True)
+    config.choice("output_gate_type", "silu", dict.fromkeys(("silu", "swish")))
     return Parts(config, norm_offset=1, honours=[PARTIAL])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.contract import BLOCK_SIZE, Span
-from tokenmill.backends.graph import ExpertsNode, Graph, LinearNode, Node
+from tokenmill.backends.graph import EmbedNode, ExpertsNode, Graph, LinearNode, Node
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.caches import Caches
 from tokenmill.backends.native.layout import Format
@@ -46,6 +46,9 @@ class _Trial:
     """A sample's way through the model."""
 
     def __init__(self, graph: Graph, machine: _kernels.Machine, tokens: list[int]) -> None:
+        for node in graph.nodes:
+            if isinstance(node, EmbedNode) and node.by == "position":
+                tokens = tokens[: node.table.outputs]
         self._machine, self._tokens = machine, tokens
         self._blocks = list(range(-(-len(tokens) // BLOCK_SIZE)))
         self._caches = Caches.scratch(graph, len(self._blocks))

@@ -37,18 +37,32 @@ def browser():
         give_up = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
         give_up("the page's tests need Chromium: put it on PATH, or its path in CHROMIUM")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for all tests, since a new window costs more than most of them."""
+    clipboard = ["clipboard-read", "clipboard-write"]
+    return browser.new_page(permissions=clipboard, reduced_motion="reduce")
 
 
 @contextlib.contextmanager
-def visit(browser, origin, **options):
+def visit(page, origin):
     """It also checks that no script fails, and that the page asks for nothing but its own."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as tabs:
-        page, faults, requests = tabs.new_page(), [], []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda request: requests.append(request))
-        page.bodies = lambda: [one.post_data_json for one in requests if one.method == "POST"]
+    faults, requests = [], []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda line: "Security Policy" in line.text and faults.append(line.text),
+        "request": lambda request: requests.append(request),
+    }
+    page.bodies = lambda: [one.post_data_json for one in requests if one.method == "POST"]
+    with contextlib.ExitStack() as stack:
+        for event, listener in listeners.items():
+            page.on(event, listener)
+            stack.callback(page.remove_listener, event, listener)
+        stack.callback(page.unroute_all)
+        stack.callback(page.goto, "about:blank")
         page.goto(origin)
         yield page
     assert not faults
@@ -61,8 +75,8 @@ def origin(stage):
 
 
 @pytest.fixture
-def page(browser, stage):
-    with visit(browser, origin(stage)) as page:
+def page(tab, stage):
+    with visit(tab, origin(stage)) as page:
         expect(page.get_by_label("Model")).to_have_value("m")
         yield page
 
@@ -183,10 +197,10 @@ def test_an_error_is_shown_and_the_message_comes_back(stage, page):
     expect(ask(page).get_by_role("alert")).to_contain_text("closed before the reply ended")
 
 
-def test_the_key_is_asked_for_and_stays_out_of_curl(browser, puppet_folder, tmp_path):
+def test_the_key_is_asked_for_and_stays_out_of_curl(tab, puppet_folder, tmp_path):
     with (
         staged(puppet_folder, api_keys=["s3cret"], state_dir=tmp_path) as stage,
-        visit(browser, origin(stage)) as page,
+        visit(tab, origin(stage)) as page,
     ):
         stage.puppet.script, prompt = "Welcome.", page.get_by_role("dialog")
         expect(prompt).to_contain_text("needs a key")
@@ -227,6 +241,7 @@ def test_a_reply_is_never_markup(stage, page):
     assert {"default-src 'none'", "script-src 'self'", "trusted-types 'none'"} <= set(policy)
 
 
+@pytest.mark.slow
 def test_a_tool_loop_a_schema_and_tokens(stage, page):
     page.get_by_text("Tools", exact=True).click()
     button(page, "Use an example").click()
@@ -291,6 +306,7 @@ def test_markdown(page):
     assert all(render([mark * 5000 + "a" for mark in ("> ", "- ", "*a ", "[", "`", "**_", "|-\n")]))
 
 
+@pytest.mark.slow
 def test_the_live_view(stage, page):
     stage.puppet.script = "Yes."
     expect(tile(page, "Cache hits")).to_contain_text("0 of 0 prompt tokens")
@@ -308,7 +324,7 @@ def test_the_live_view(stage, page):
 @pytest.mark.slow
 def test_a_phone_shows_one_view_and_nothing_sticks_out(browser, stage):
     stage.puppet.script = f"{'wide' * 20}\n```\n{'wide ' * 20}\n```"
-    with visit(browser, origin(stage), **PHONE) as page:
+    with visit(browser.new_page(**PHONE), origin(stage)) as page:
         button(page, "Why is the sky blue?").tap()
         expect(page.locator("footer")).to_be_visible()
         for name in "Settings", "Live", "Chat":
@@ -321,13 +337,13 @@ def test_a_phone_shows_one_view_and_nothing_sticks_out(browser, stage):
 
 
 @pytest.mark.slow
-def test_on_a_router_with_two_models(browser, tiny, tmp_path):
+def test_on_a_router_with_two_models(tab, tiny, tmp_path):
     flags = str(save_vlm(tmp_path)), "--served-model-name=chat", "--served-model-name=eye"
     with (
         serving(tiny, *flags, "--threads=1") as (first, doomed),
         serving(tiny, *flags, "--threads=1") as (second, _),
         routing([first, second], "--api-key=k") as (router, _),
-        visit(browser, router) as page,
+        visit(tab, router) as page,
     ):
         page.get_by_label("API key").fill("k")
         page.keyboard.press("Enter")

@@ -92,10 +92,8 @@ def respond(url, **more):
     return httpx2.post(f"{url}/v1/responses", json=body, timeout=60)
 
 
-@pytest.mark.parametrize(
-    "home",
-    [None, *(pytest.param(one, marks=pytest.mark.slow) for one in (".", "closed", "absent"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("home", [None, ".", "closed", "absent"])
 def test_a_stranger_with_no_home_to_write_to(home, stranger, tiny):
     folder, home = shutil.copytree(tiny, stranger.root / "model"), home and stranger.root / home
     for path in folder, *folder.iterdir():

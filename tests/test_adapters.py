@@ -1,10 +1,14 @@
 """LoRA adapters, against PEFT."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
 from adapters import save_adapter
 from conftest import BACKENDS
+from safetensors.torch import load_file, save_file
 from support import VOCABULARY, edit_json, ids, save_tiny
 
 from tokenmill import LLM, LoRARequest, RequestError, SamplingParams
@@ -117,3 +121,16 @@ def test_a_huge_adapter_leaves_its_neighbour_alone(tiny, tmp_path, loras):
     each = [LoRARequest("huge", 9, tmp_path), loras["some"]]
     _, beside = llm.generate(["Hi"] * 2, params, lora_request=each)
     assert beside.outputs == llm.generate("Hi", params, lora_request=each[1])[0].outputs
+
+
+def test_an_adapter_trained_on_a_multimodal_checkpoint_fits_its_text_half(
+    tiny_llm, loras, tmp_path
+):
+    lora = loras["ranks"]
+    shutil.copytree(lora.lora_path, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(Path(lora.lora_path, "adapter_model.safetensors"))
+    renamed = {
+        name.replace(".layers.", ".language_model.layers."): t for name, t in tensors.items()
+    }
+    save_file(renamed, tmp_path / "adapter_model.safetensors")
+    assert logprobs(tiny_llm, LoRARequest("half", 9, str(tmp_path))).equal(logprobs(tiny_llm, lora))

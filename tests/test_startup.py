@@ -96,6 +96,7 @@ def test_a_cut_off_weight_file(folder, keep):
         ({"rope_scaling": {"type": "linear", "factor": 2.0, "alpha": 1}}, "alpha"),
         ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"hidden_size": -1}, "hidden_size"),
         ({"num_key_value_heads": 4}, "KV heads"),
         ({"head_dim": 512}, "head_dim"),

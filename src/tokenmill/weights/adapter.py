@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import SetupError, range_problem
 from tokenmill.weights.files import read_json
 from tokenmill.weights.hub import Repository
+from tokenmill.weights.names import Names, module_of
 from tokenmill.weights.safetensors import read_tensors
 from tokenmill.weights.tensor import ITEM_BYTES
 
@@ -82,18 +83,20 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> Adapter
         return values
 
     pairs, digest = dict[str, Pair](), hashlib.sha256()
+    names = Names({f"{matrix}.weight": shape for matrix, shape in shapes.items()})
     for name in sorted(tensors):
-        if not ((match := _NAME.fullmatch(name)) and match[1] in shapes):
+        stored = match[1] if (match := _NAME.fullmatch(name)) else ""
+        if (matrix := module_of(names.ours(f"{stored}.weight"))) not in shapes:
             raise misfit(name, "is for no matrix in its attention or MLP layers")
-        if (matrix := match[1]) in pairs:
+        if matrix in pairs:
             continue
         shape, (outputs, inputs) = tensors[name].shape or (0,), shapes[matrix]
         rank = shape[0] if name.endswith("A.weight") else shape[-1]
         if not 0 < rank <= MAX_RANK:
             raise misfit(name, f"has a rank of {rank}, and the limit is {MAX_RANK}")
-        down = read(f"base_model.model.{matrix}.lora_A.weight", (rank, inputs))
-        up = read(f"base_model.model.{matrix}.lora_B.weight", (outputs, rank))
-        pairs[matrix] = down, (up := up * np.float32(_scale(folder, config, matrix, rank)))
+        down = read(f"base_model.model.{stored}.lora_A.weight", (rank, inputs))
+        up = read(f"base_model.model.{stored}.lora_B.weight", (outputs, rank))
+        pairs[matrix] = down, (up := up * np.float32(_scale(folder, config, stored, rank)))
         digest.update(matrix.encode() + down.tobytes() + up.tobytes())
     if not pairs:
         raise misfit(_WEIGHTS, "has no tensors")

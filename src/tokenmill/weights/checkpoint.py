@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json
 from tokenmill.weights.names import Names, is_spare, module_of
@@ -54,6 +56,8 @@ def open_checkpoint(folder: Path, shapes: Shapes) -> Tensors:
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))
         tensors[name] = tensor
     check_shapes(tensors, shapes, folder, MISMATCH)
+    if config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
+        _check_tied(stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight"))
     return tensors
 
 
@@ -76,6 +80,17 @@ def _renamed(headers: Iterable[Header], config: dict[str, Any], shapes: Shapes) 
                     raise _twice(name)
                 stored[name] = tensor
     return stored
+
+
+def _check_tied(head: PlainTensor | None, table: PlainTensor | None) -> None:
+    """A spare head that differs from the embedding is the one that was trained."""
+    if not (head and table and head.shape == table.shape and head.dtype == table.dtype):
+        return
+    if not np.array_equal(head[:4].read(), table[:4].read()):
+        raise SetupError(
+            "lm_head.weight differs from the embedding that the config ties it to; "
+            "set tie_word_embeddings to false"
+        )
 
 
 def _twice(name: str) -> SetupError:

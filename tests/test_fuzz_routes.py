@@ -210,11 +210,18 @@ def test_spoiled_requests(routes, rounds):
             route.send(body, dict(dice.sample([*query.items()], min(len(query), 1))), ids)
 
 
-def test_a_request_id_that_is_not_text(http):
-    body = json.dumps({"token_ids": [5], "request_id": "\ud800"})
-    kind = {"content-type": "application/json"}
-    reply = http.post("/inference/v1/generate", content=body, headers=kind)
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "request_id")
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        ("/inference/v1/generate", "request_id"),
+        ("/v1/completions/render", "stop"),
+        ("/v1/completions/render", "cache_salt"),
+    ],
+)
+def test_an_echoed_field_that_is_not_text(http, path, field):
+    body = json.dumps({"prompt": "Hi", "token_ids": [5], field: "\ud800"})
+    reply = http.post(path, content=body, headers={"content-type": "application/json"})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
 
 
 @pytest.mark.slow

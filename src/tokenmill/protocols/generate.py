@@ -59,7 +59,7 @@ def rendered(body: GenerationBody, model: str, tokens: list[int], params: Sampli
     """The body for /inference/v1/generate that gives the same tokens as `body` does."""
     values = {name: value for name, value in asdict(params).items() if value is not None}
     del values["output_kind"]
-    request = {
+    request: Json = {
         "request_id": uuid.uuid4().hex,
         "token_ids": tokens,
         "sampling_params": values,
@@ -73,6 +73,8 @@ def rendered(body: GenerationBody, model: str, tokens: list[int], params: Sampli
         request["chat"] = turn | {
             "messages": body.messages[-1:] if body.continue_final_message else []
         }
+    for name, value in (values | request.get("chat", {}) | {"cache_salt": body.cache_salt}).items():
+        check_text(value, name)
     return request
 
 

@@ -10,6 +10,7 @@ import pytest
 from support import COMMAND, SMOL, serving
 
 from tokenmill.cli.soak import show
+from tokenmill.client import event_data
 from tokenmill.soak import run
 from tokenmill.soak.bits import Bits
 from tokenmill.soak.report import Report
@@ -108,6 +109,14 @@ def test_memory_may_grow_only_in_the_warm_up(leak, failures, capsys):
     assert [*report.failures] == failures
     show(report)
     assert ("FAILED" in capsys.readouterr().out) == bool(failures)
+
+
+def test_an_event_ends_only_at_a_newline():
+    async def read():
+        stream = httpx2.Response(200, text=': waiting\n\ndata: "a\x85b\u2028c"\r\n\r\ndata:1\n\n')
+        return [data async for data in event_data(stream)]
+
+    assert asyncio.run(read()) == ['"a\x85b\u2028c"', "1"]
 
 
 def test_bits_know_nothing_of_chunks_but_see_a_last_digit():

@@ -37,8 +37,8 @@ class Client:
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         async with self._request("POST", path, body) as response:
-            async for line in response.aiter_lines():
-                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+            async for data in event_data(response):
+                if data != "[DONE]":
                     chunk = msgspec.json.decode(data)
                     if "error" in chunk:
                         raise RequestError(f"{self._url} failed: {chunk['error']}")
@@ -56,6 +56,16 @@ class Client:
             raise SetupError(
                 f"cannot talk to {self._url} ({error!r}); check --url and the server"
             ) from error
+
+
+async def event_data(response: httpx2.Response) -> AsyncIterator[str]:
+    """`aiter_lines` would also cut at U+0085 and U+2028, which JSON leaves as they are."""
+    rest = ""
+    async for text in response.aiter_text():
+        *lines, rest = (rest + text).split("\n")
+        for line in lines:
+            if line.startswith("data:"):
+                yield line[5:].strip()
 
 
 def first_model(url: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import httpx2
 import msgspec
 
+from tokenmill.client import event_data
 from tokenmill.protocols.fields import Json
 from tokenmill.soak.bits import Bits
 
@@ -74,11 +75,11 @@ class Visit:
 
     async def _follow(self, path: str, response: httpx2.Response, events: int | None) -> Any:
         last, ended, count = None, False, 0
-        async for line in response.aiter_lines():
-            if line == "data: [DONE]":
+        async for data in event_data(response):
+            if data == "[DONE]":
                 ended = True
-            elif line.startswith("data: "):
-                last, count = self._read(path, line[6:]), count + 1
+            else:
+                last, count = self._read(path, data), count + 1
                 ended = last.get("type") == "message_stop" or bool(
                     last.get("response", {}).get("usage")
                 )

@@ -58,6 +58,28 @@ def test_only_health_and_the_page_answer_without_a_key(keyed, headers):
         assert reply.status_code == keyless.get(path, 401), path
 
 
+@pytest.mark.parametrize("path", ["/health", "/", "/page/main.js"])
+def test_a_keyless_route_reads_no_body(keyed, path):
+    assert keyed.http.request("GET", path, content="[" * 20_000).status_code == 200
+    assert keyed.http.request("GET", "/metrics", content="[" * 20_000, headers=A).status_code == 413
+
+
+def test_latencies_count_the_time_before_the_queue(keyed):
+    def ahead():
+        text = keyed.http.get("/metrics", headers=A).text
+        sums = {k: float(v) for k, v in re.findall(r"vllm:(\w+)_seconds_sum\S+ (\S+)", text)}
+        queue = sums["request_queue_time"]
+        return (
+            sums["time_to_first_token"] - queue - sums["request_prefill_time"],
+            sums["e2e_request_latency"] - queue - sums["request_inference_time"],
+        )
+
+    before = ahead()
+    keyed.http.post("/v1/chat/completions", json=CHAT, headers=A).raise_for_status()
+    first, whole = (now - then for now, then in zip(ahead(), before, strict=True))
+    assert first == pytest.approx(whole, abs=1e-9) and first > 1e-9
+
+
 def test_one_key_sees_nothing_that_another_stored(keyed):
     def post(path, headers, **body):
         return keyed.http.post(path, json=body, headers=headers)

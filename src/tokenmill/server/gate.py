@@ -37,13 +37,17 @@ class Visit:
     caller: Caller
     receive: Receive  # After the body, it waits for a hang-up.
     tokens: Counter[str] = field(default_factory=Counter)  # For the log line.
-    held: contextlib.ExitStack = field(
-        default_factory=contextlib.ExitStack
-    )  # Until the reply ends.
+    # Until the reply ends.
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    arrived: float = field(default_factory=time.monotonic)
 
-    def summary(self, started: float) -> str:
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.arrived
+
+    def summary(self) -> str:
         tokens = "".join(f", {count} {name}" for name, count in self.tokens.items())
-        return f"{time.monotonic() - started:.2f} s{tokens}"
+        return f"{self.age:.2f} s{tokens}"
 
 
 async def _visit(request: Request) -> Visit:
@@ -89,7 +93,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await self._link(scope, receive, send)
-        request, started, status = Request(scope, receive), time.monotonic(), 499
+        request, status = Request(scope, receive), 499
         given = request.headers.get("x-request-id", "")
         id = (
             given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
@@ -110,11 +114,13 @@ class Gate:
 
         try:
             self._check_host(request.headers)
+            keyless = any(route.matches(scope)[0] is Match.FULL for route in self._open_routes)
             if scope["path"].startswith("/cluster/"):
                 self._check_router(request.headers)
-            elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
+            elif not keyless:
                 visit.caller = Caller(self._keys.tenant(request.headers), id)
-            unread = [await self._body(request)]
+            # Those routes take no body, and a stranger's could fill the memory.
+            unread = [b"" if keyless else await self._body(request)]
             with visit.held:
                 await self._app(scope, replay, labelled)
         except RequestError as error:
@@ -127,7 +133,7 @@ class Gate:
         finally:
             # The route's pattern, since a path is the client's text.
             if (route := getattr(scope.get("route"), "path", "-")) not in _QUIET:
-                logger.info(f"{id} {request.method} {route} {status}, {visit.summary(started)}")
+                logger.info(f"{id} {request.method} {route} {status}, {visit.summary()}")
 
     async def _link(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -19,12 +19,16 @@ def _buckets(least_power: int, most_power: int) -> list[float]:
     return [float(f"{m}e{p}") for p in range(least_power, most_power + 1) for m in (1, 2, 5)]
 
 
+def _usage(stats: Stats) -> float:
+    return stats.used_blocks / max(stats.blocks, 1)
+
+
 _HISTOGRAMS = {
-    "time_to_first_token_seconds": "From arrival to the first token.",
+    "time_to_first_token_seconds": "From arrival at the server to the first token.",
     "inter_token_latency_seconds": "Between two tokens of a choice.",
     "request_time_per_output_token_seconds": "A choice's mean time between tokens.",
-    "e2e_request_latency_seconds": "From arrival to the end.",
-    "request_queue_time_seconds": "From arrival to the first step.",
+    "e2e_request_latency_seconds": "From arrival at the server to the end.",
+    "request_queue_time_seconds": "From joining the queue to the first step.",
     "request_inference_time_seconds": "From the first step to the end.",
     "request_prefill_time_seconds": "From the first step to the first token.",
     "request_decode_time_seconds": "From the first token to the end.",
@@ -35,8 +39,8 @@ _HISTOGRAMS = {
 _GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "num_requests_running": ("Sequences that hold blocks.", lambda s: s.running),
     "num_requests_waiting": ("Sequences in the queue.", lambda s: s.waiting),
-    "kv_cache_usage_perc": ("The share of blocks in use, from 0 to 1.", lambda s: _usage(s)),
-    "gpu_cache_usage_perc": ("The older name of kv_cache_usage_perc.", lambda s: _usage(s)),
+    "kv_cache_usage_perc": ("The share of blocks in use, from 0 to 1.", _usage),
+    "gpu_cache_usage_perc": ("The older name of kv_cache_usage_perc.", _usage),
 }
 _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "prompt_tokens": ("Prompt tokens admitted.", lambda s: s.prompt_tokens),
@@ -48,10 +52,6 @@ _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "spec_decode_num_draft_tokens": ("Their tokens.", lambda s: s.drafted_tokens),
     "spec_decode_num_accepted_tokens": ("Those kept.", lambda s: s.accepted_tokens),
 }
-
-
-def _usage(stats: Stats) -> float:
-    return stats.used_blocks / max(stats.blocks, 1)
 
 
 class Meters(NamedTuple):
@@ -119,8 +119,9 @@ class Metrics(Collector):
 class RequestWatch:
     """Feeds the histograms from one request's deltas."""
 
-    def __init__(self, metrics: Meters, choices: int) -> None:
-        self._metrics, self._open = metrics, choices
+    def __init__(self, metrics: Meters, choices: int, age: float) -> None:
+        """The request spent `age` seconds in the server before the engine's clock started."""
+        self._metrics, self._open, self._age = metrics, choices, age
         self._tokens: Tally[int] = Tally()
         self._last_token: dict[int, float] = {}
 
@@ -129,7 +130,7 @@ class RequestWatch:
         elapsed, first = time.time() - times.arrival_time, times.time_to_first_token or 0.0
         if choice.token_ids:
             if not self._tokens:
-                self._observe("time_to_first_token_seconds", first)
+                self._observe("time_to_first_token_seconds", self._age + first)
             if (last := self._last_token.get(choice.index)) is not None:
                 self._observe("inter_token_latency_seconds", elapsed - last)
             self._last_token[choice.index] = elapsed
@@ -143,7 +144,7 @@ class RequestWatch:
                 self._observe("request_time_per_output_token_seconds", pace)
         if delta.finished and times.queue_wait is not None:
             first = first or elapsed
-            self._observe("e2e_request_latency_seconds", elapsed)
+            self._observe("e2e_request_latency_seconds", self._age + elapsed)
             self._observe("request_queue_time_seconds", times.queue_wait)
             self._observe("request_inference_time_seconds", elapsed - times.queue_wait)
             self._observe("request_prefill_time_seconds", first - times.queue_wait)

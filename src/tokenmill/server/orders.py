@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import metadata
@@ -75,7 +74,7 @@ class Desk:
         post: Callable[[wire.Token | wire.Refusal], None],
     ) -> None:
         visit = Visit(Caller(order.tenant, order.label), receive=asyncio.Future)
-        started, room = time.monotonic(), self._served.room
+        room = self._served.room
         try:
             with visit.held:
                 model = await self._served.generator(order.model, visit)
@@ -101,7 +100,7 @@ class Desk:
             post(wire.Refusal(order.id, why, None, "server_error"))
         finally:
             how = "resumed" if order.record else "routed"
-            logger.info(f"{order.label} {how}, {visit.summary(started)}")
+            logger.info(f"{order.label} {how}, {visit.summary()}")
 
 
 class SharedTerms:

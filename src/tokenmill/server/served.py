@@ -93,8 +93,8 @@ class Generator:
         return replies
 
     async def outputs(self, replies: Sequence[Pending[Request, RequestOutput]]) -> exchange.Outputs:
-        watches = [RequestWatch(self.meters, len(reply.request.choices)) for reply in replies]
-        tokens = self.visit.tokens
+        age, tokens = self.visit.age, self.visit.tokens
+        watches = [RequestWatch(self.meters, len(reply.request.choices), age) for reply in replies]
         tokens.update(
             {"in": sum(len(reply.request.prompt) for reply in replies), "cached": 0, "out": 0}
         )

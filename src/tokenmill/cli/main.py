@@ -116,13 +116,15 @@ def chat(
 
     sampling = given(temperature=temperature, max_tokens=max_tokens, seed=seed)
     engine = given(
-        chat_template=chat_template, threads=threads, max_model_len=max_model_len, memory=memory
-    ) | given(
+        chat_template=chat_template,
         device=device,
         backend=backend,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
         speculative=speculative,
+        threads=threads,
+        max_model_len=max_model_len,
+        memory=memory,
     )
     if url:
         _refuse_for_a_server(engine)
@@ -198,7 +200,8 @@ def bench(
 ) -> None:
     """Measure MODEL, or a server, against this machine's limit.
 
-    MODEL may also be llama-3.2-1b or llama-3.1-8b: those shapes, with random weights.
+    MODEL may also be a shape with random weights: llama-3.2-1b, llama-3.1-8b, gemma-3-1b,
+    qwen3.5-0.8b or qwen3-30b-a3b-quarter.
     """
     from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
     from tokenmill.bench.speculation import TEXT_WORKLOADS

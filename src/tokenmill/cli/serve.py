@@ -14,7 +14,9 @@ from tokenmill.server.settings import Settings
 def serve(
     models: Annotated[
         list[str],
-        Argument(metavar="MODEL...", help="Hugging Face ids or folders.", show_default=False),
+        Argument(
+            metavar="MODEL...", help="Hugging Face ids, folders or GGUF files.", show_default=False
+        ),
     ],
     host: flags.Host = Settings.host,
     port: flags.Port = Settings.port,

@@ -210,9 +210,9 @@ struct Delta {
   int width;
 };
 
-// A token's inputs to one head: query, key and value, and then a line for beta and decay.
-static constexpr int delta_row(int dim) { return 3 * dim + kPanel; }
-// A head's part of an entry: a block's inputs, and then the state as panels of value columns.
+// A token's query, key and value as they came, and then its key, change and decay as they applied.
+static constexpr int delta_row(int dim) { return 5 * dim + kPanel; }
+// A head's part of an entry: a row for each token, and then the state as panels of value columns.
 static constexpr int delta_floats(int dim) { return kBlock * delta_row(dim) + dim * dim; }
 
 struct Kernels {

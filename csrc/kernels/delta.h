@@ -1,17 +1,19 @@
 // A gated delta net's head, a block of tokens at a time. backends/ops.py gives the recurrence.
 //
-// Every token goes through the same float32 steps, whether it is new or replayed from an entry.
+// A token changes the state by one float32 step, S = S * decay + outer(key, change). An entry keeps
+// those three, so that a replay takes the same step with nothing to work out.
 #pragma once
 
 #include "activations.h"
+#include "multiply.h"
 #include "norm.h"
 
 namespace tokenmill {
 namespace {
 
-// A token's inputs, ready for the recurrence, and its result.
 struct DeltaToken {
-  alignas(64) float query[kMaxDeltaDim], key[kMaxDeltaDim], value[kMaxDeltaDim], out[kMaxDeltaDim];
+  alignas(64) float query[kMaxDeltaDim], out[kMaxDeltaDim];
+  float *key, *change;  // In its row. The change is the value until `recur` has run.
   float beta, decay;
 };
 
@@ -20,21 +22,23 @@ void copy_padded(float* to, const float* from, int count, int padded) {
   for (int i = count; i < padded; i++) to[i] = 0;
 }
 
-void gather(const Delta& op, const DeltaHead& head, int row, float* to) {
+void gather(const Delta& op, const DeltaHead& head, int row, float* to, DeltaToken& token) {
   const float* x = op.input + size_t(row) * op.input_width;
   copy_padded(to, x + head.query, op.key_dim, op.dim);
   copy_padded(to + op.dim, x + head.key, op.key_dim, op.dim);
-  copy_padded(to + 2 * op.dim, x + head.value, op.value_dim, op.dim + kPanel);
+  copy_padded(to + 2 * op.dim, x + head.value, op.value_dim, op.dim);
   float decay = x[head.decay] + head.decay_bias;
   float softplus = decay > 20 ? decay : __builtin_log1pf(__builtin_expf(decay));
-  to[3 * op.dim] = gated(splat(1), splat(x[head.beta]))[0];
-  to[3 * op.dim + 1] = exp2(splat(-head.rate * softplus * kLog2E))[0];
+  token.beta = gated(splat(1), splat(x[head.beta]))[0];
+  token.decay = exp2(splat(-head.rate * softplus * kLog2E))[0];
+  token.key = to + 3 * op.dim, token.change = to + 4 * op.dim;
+  copy_padded(to + 5 * op.dim, &token.decay, 1, kPanel);
 }
 
 // `inputs` is the token's own row. Those of the tokens before it lie before it.
 void convolve(const Delta& op, const float* taps, const float* inputs, DeltaToken& token) {
   const float* first = inputs - (op.tap_count - 1) * delta_row(op.dim);
-  float* parts[] = {token.query, token.key, token.value};
+  float* parts[] = {token.query, token.key, token.change};
   for (int part = 0; part < 3; part++) {
     Floats squares{};
     for (int i = 0; i < op.dim; i += kLanes) {
@@ -50,12 +54,34 @@ void convolve(const Delta& op, const float* taps, const float* inputs, DeltaToke
     float scale = 1 / __builtin_sqrtf((reduce_sum(squares) + 1e-6f) * (part ? 1 : op.key_dim));
     for (int i = 0; i < op.dim; i += kLanes) store(parts[part] + i, load(parts[part] + i) * scale);
   }
-  token.beta = inputs[3 * op.dim], token.decay = inputs[3 * op.dim + 1];
+}
+
+// The state after the first `count` of an entry's rows. With no state `before`, it starts as zeros.
+void replay(const Delta& op, const float* before, const float* rows, int count, float* state) {
+  constexpr int kVectors = 8, kRows = kVectors / kPanelVectors;
+  for (int column = 0; column < op.dim; column += kPanel) {
+    for (int i = 0, at = column * op.dim; i < op.dim; i += kRows, at += kRows * kPanel) {
+      Floats s[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) s[v] =
+          before ? load(before + at + v * kLanes) : Floats{};
+      UNROLL for (int r = 0; r < kRows; r++) {
+        if (before) __builtin_prefetch(before + at + r * kPanel + 2 * kLead);
+      }
+      for (int t = 0; t < count; t++) {
+        const float *key = rows + t * delta_row(op.dim) + 3 * op.dim, *change = key + op.dim;
+        UNROLL for (int v = 0; v < kVectors; v++) {
+          s[v] = fma(splat(key[i + v / kPanelVectors]),
+                     load(change + column + v % kPanelVectors * kLanes), s[v] * change[op.dim]);
+        }
+      }
+      UNROLL for (int v = 0; v < kVectors; v++) store(state + at + v * kLanes, s[v]);
+    }
+  }
 }
 
 // Value columns do not meet, so two vectors of them go through all the tokens while they are in the
 // nearest cache. One pass over them finishes a token, and recalls what they hold for the next key.
-void recur(const Delta& op, float* state, int column, DeltaToken* tokens, int replayed, int count) {
+void recur(const Delta& op, float* state, int column, DeltaToken* tokens, int count) {
   const int rows = op.key_dim;
   float* columns[2];
   Floats recalled[2] = {};
@@ -66,26 +92,26 @@ void recur(const Delta& op, float* state, int column, DeltaToken* tokens, int re
   for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < 2; v++) {
       recalled[v] = fma(splat(tokens[0].key[i]), load(columns[v] + i * kPanel), recalled[v]);
     }
-  auto pass = [&]<bool Answers>(DeltaToken& token, const float* next_key) {
+  for (int t = 0; t < count; t++) {
+    DeltaToken& token = tokens[t];
+    const float *own_key = token.key, *next_key = tokens[min(t + 1, count - 1)].key;
     Floats decay = splat(token.decay), change[2], out[2] = {};
     UNROLL for (int v = 0; v < 2; v++) {
-      change[v] = (load(token.value + column + v * kLanes) - recalled[v] * decay) * token.beta;
+      change[v] = (load(token.change + column + v * kLanes) - recalled[v] * decay) * token.beta;
+      store(token.change + column + v * kLanes, change[v]);
       recalled[v] = Floats{};
     }
     for (int i = 0; i < rows; i++) {
-      Floats key = splat(token.key[i]), query = splat(token.query[i]), next = splat(next_key[i]);
+      Floats key = splat(own_key[i]), query = splat(token.query[i]), next = splat(next_key[i]);
       UNROLL for (int v = 0; v < 2; v++) {
         Floats s = fma(key, change[v], load(columns[v] + i * kPanel) * decay);
         store(columns[v] + i * kPanel, s);
         recalled[v] = fma(next, s, recalled[v]);
-        if (Answers) out[v] = fma(query, s, out[v]);
+        out[v] = fma(query, s, out[v]);
       }
     }
     UNROLL for (int v = 0; v < 2; v++) store(token.out + column + v * kLanes, out[v]);
-  };
-  for (int t = 0; t < replayed; t++) pass.operator()<false>(tokens[t], tokens[t + 1].key);
-  for (int t = replayed; t < count; t++)
-    pass.operator()<true>(tokens[t], tokens[min(t + 1, count - 1)].key);
+  }
 }
 
 void write_gated(const Delta& op, int head, int row, float* x) {
@@ -105,34 +131,36 @@ void delta(const Delta& op, const Tokens& span, int head) {
     if (!op.entries || block < 0 || span.blocks[block] < 0) return nullptr;
     return op.entries + span.blocks[block] * op.entry_stride + head * delta_floats(op.dim);
   };
-  auto copy = [](float* to, const float* from, int count) {
-    from ? std::memcpy(to, from, count * sizeof *to) : std::memset(to, 0, count * sizeof *to);
-  };
-  const int stride = delta_row(op.dim), history = (op.tap_count - 1) * stride;
-  const int state_at = kBlock * stride, end = span.position + span.count;
+  const int stride = delta_row(op.dim), history = op.tap_count - 1, state_at = kBlock * stride;
   alignas(64) float state[kMaxDeltaDim * kMaxDeltaDim];
   alignas(64) float lines[(kMaxTaps + kBlock) * delta_row(kMaxDeltaDim)];
-  float* inputs = lines + history;
+  float* rows = lines + history * stride;
   DeltaToken tokens[kBlock];
 
+  std::memset(lines, 0, history * stride * sizeof(float));
+  for (int at = max(span.position - history, 0); at < span.position; at++) {
+    std::memcpy(rows + (at - span.position) * stride, entry(at / kBlock) + at % kBlock * stride,
+                3 * op.dim * sizeof(float));
+  }
   const float* before = entry(span.position / kBlock - 1);
-  copy(lines, before ? before + state_at - history : nullptr, history);
-  copy(state, before ? before + state_at : nullptr, op.dim * op.dim);
-  for (int start = span.position / kBlock * kBlock; start < end; start += kBlock) {
-    int replayed = max(span.position - start, 0), count = min(end - start, kBlock);
-    int row = span.row + start - span.position;
-    float* own = entry(start / kBlock);
-    copy(inputs, own, replayed * stride);
-    for (int t = replayed; t < count; t++) gather(op, op.head[head], row + t, inputs + t * stride);
+  replay(op, before ? before + state_at : nullptr, entry(span.position / kBlock),
+         span.position % kBlock, state);
+
+  for (int done = 0, count; done < span.count; done += count) {
+    int at = span.position + done, row = span.row + done;
+    count = min(span.count - done, kBlock - at % kBlock);
     for (int t = 0; t < count; t++) {
-      convolve(op, op.taps + head * op.tap_count * 3 * op.dim, inputs + t * stride, tokens[t]);
+      gather(op, op.head[head], row + t, rows + t * stride, tokens[t]);
+      convolve(op, op.taps + head * op.tap_count * 3 * op.dim, rows + t * stride, tokens[t]);
     }
-    for (int i = 0; i < op.dim; i += 2 * kLanes) recur(op, state, i, tokens, replayed, count);
-    for (int t = replayed; t < count; t++) write_gated(op, head, row + t, tokens[t].out);
-    if (own) copy(own + replayed * stride, inputs + replayed * stride, (count - replayed) * stride);
-    if (count < kBlock) break;
-    if (own) copy(own + state_at, state, op.dim * op.dim);
-    copy(lines, inputs + state_at - history, history);
+    for (int i = 0; i < op.dim; i += 2 * kLanes) recur(op, state, i, tokens, count);
+    for (int t = 0; t < count; t++) write_gated(op, head, row + t, tokens[t].out);
+    if (float* own = entry(at / kBlock)) {
+      std::memcpy(own + at % kBlock * stride, rows, count * stride * sizeof(float));
+      if ((at + count) % kBlock == 0)
+        std::memcpy(own + state_at, state, op.dim * op.dim * sizeof(float));
+    }
+    std::memmove(lines, lines + count * stride, history * stride * sizeof(float));
   }
 }
 

@@ -95,6 +95,7 @@ def test_bench_accuracy(tiny):
     assert all(0 < each["kl"] < 0.3 < each["same_top_token"] < 1 for each in results)
 
 
+@pytest.mark.slow
 def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"}))
     script = """if True:

@@ -192,6 +192,7 @@ def test_a_worker_that_stalls_or_stops(tiny, how):
             assert not any("Traceback" in line for line in victim.log)
 
 
+@pytest.mark.slow
 def test_a_request_with_no_seed_goes_on_as_one_with_some_seed_would(tiny):
     fixed = "import secrets; secrets.randbits = lambda _: 7; import tokenmill.__main__"
     flags, [(path, body), *_] = ["--served-model-name=m", "--threads=1"], LONGER
@@ -204,6 +205,7 @@ def test_a_request_with_no_seed_goes_on_as_one_with_some_seed_would(tiny):
             assert moved == run_all(second[0], [(path, body | {"seed": 7, "cache_salt": "new"})])
 
 
+@pytest.mark.slow
 def test_other_numerics_go_on_validly_and_are_counted(puppet_folder):
     asked = [one for one in requests(32) if "response_format" in one[1]]
     with fleet(puppet_folder, DUMMY, [*DUMMY, "--quantization=int8"]) as (url, _, workers):
@@ -274,6 +276,7 @@ def test_a_request_that_loses_the_last_worker_gets_503(tiny):
         assert "was lost" in reply.text
 
 
+@pytest.mark.slow
 def test_replicas_keep_to_the_smallest_context(tiny):
     flags = ["--served-model-name=m", "--threads=1"]
     with fleet(tiny, flags, [*flags, "--kv-cache-tokens=512"]) as (url, _, workers):
@@ -282,6 +285,7 @@ def test_replicas_keep_to_the_smallest_context(tiny):
         assert metric(url, "tokenmill:worker_requests_total", worker=workers[0][0]) > 0
 
 
+@pytest.mark.slow
 def test_a_pause_of_the_router_is_no_workers_fault(tiny):
     with fleet(tiny, ["--threads=1"], flags=["--stall-timeout=3"]) as (url, router, _):
 

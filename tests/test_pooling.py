@@ -155,7 +155,7 @@ def test_classes_and_scores_are_those_of_transformers(kind, labels, engine, tmp_
         assert got.outputs.score == pytest.approx(theirs(*pair, **cut).sigmoid().item(), abs=0.01)
 
 
-@pytest.mark.parametrize("model", [MINILM, E5])
+@pytest.mark.parametrize("model", [MINILM, pytest.param(E5, marks=pytest.mark.slow)])
 def test_real_embedders(model, library):
     texts = [*passages(24), *TEXTS]
     exact = library.SentenceTransformer(model).encode(texts)

@@ -414,6 +414,7 @@ def swap_under_load(models, memory, swaps):
     return list(map(max, sizes.values()))
 
 
+@pytest.mark.slow
 def test_fifty_swaps_lose_no_request_and_leak_no_memory(tmp_path):
     shapes = {"a": {"intermediate_size": 20_000}, "b": {"intermediate_size": 20_016}}
     models = [str(save_tiny(tmp_path / name, **shape)) for name, shape in shapes.items()]

@@ -5,7 +5,7 @@ import numpy as np
 from tokenmill.backends.contract import Rows
 from tokenmill.backends.ops import Matrix
 from tokenmill.models.config import Config, unsupported
-from tokenmill.weights.tensor import Shapes, Tensors, to_floats
+from tokenmill.weights.tensor import Shapes, Tensors, all_floats
 
 
 def head_shapes(matrices: tuple[Matrix, ...]) -> Shapes:
@@ -16,9 +16,8 @@ def head_shapes(matrices: tuple[Matrix, ...]) -> Shapes:
 class Classifier:
     def __init__(self, matrices: tuple[Matrix, ...], tensors: Tensors) -> None:
         def read(matrix: Matrix) -> tuple[Rows, Rows]:
-            weight = tensors[f"{matrix.name}.weight"]
-            rows = [to_floats(some, weight.dtype) for _, some in weight.slices()]
-            return np.concatenate(rows), tensors[f"{matrix.name}.bias"].floats()
+            weight, bias = tensors[f"{matrix.name}.weight"], tensors[f"{matrix.name}.bias"]
+            return all_floats(weight), bias.floats()
 
         self._hidden, self._last = map(read, matrices)
 

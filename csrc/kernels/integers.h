@@ -26,6 +26,18 @@ constexpr int kCodeShift = 0;
 
 template <int Bits>
 inline Words load_codes(const Pair* words, int half) {
+#if defined(__AVX512F__)
+  if (Bits == 4) {  // Straight from memory, which saves an instruction.
+    auto& line = *reinterpret_cast<const char (*)[sizeof(Words)]>(words);
+    Words codes, mask = Words{} + 0x0f0f0f0f;
+    if (half) {
+      asm volatile("vpsrld $4, %1, %0" : "=v"(codes) : "m"(line));
+      return codes & mask;
+    }
+    asm volatile("vpandd %1, %2, %0" : "=v"(codes) : "m"(line), "v"(mask));
+    return codes;
+  }
+#endif
   Words codes = load<Words>(words);
 #if defined(__AVX2__)
   asm volatile("" : "+v"(codes));  // Or GCC keeps the line for its other half, and spills a sum.

@@ -35,26 +35,26 @@ void prepare(const Linear& op, int row, int input_row) {
     for (int i = 0; i < depth; i += kLanes) store_operands(to + i, input(i));
     return;
   }
-  char* to = coded_tiles<char>(op)[row / kTileRows];
-  for (int first = 0; first < depth; first += coding.group) {
-    alignas(64) float values[kMaxGroup];
-    for (int i = first; i < first + coding.group; i += kLanes) {
+  Rows<char> to{coded_tiles<char>(op)[row / kTileRows], group_bytes(coding.group)};
+  for (int done = 0, all = input_groups(op), groups; done < all; done += groups) {
+    groups = min(all - done, kStretch / coding.group);
+    int first = done * coding.group, count = groups * coding.group;
+    alignas(64) float values[kStretch];
+    for (int i = first; i < first + count; i += kLanes) {
       store(values + i - first, i >= depth ? Floats{}
                                 : scales   ? input(i) * load(scales + i)
                                            : input(i));
     }
-    if (coding.rotated) hadamard<kRotation>(values, coding.group);
-    quantise_activations(values, coding, row % kTileRows, reinterpret_cast<GroupHeader*>(to));
-    to += group_bytes(coding.group);
+    if (coding.rotated) hadamard<kRotation>(values, count);
+    quantise_activations({values, size_t(coding.group)}, groups, coding, row % kTileRows,
+                         to.from(done));
   }
 }
 
-void products(const Linear& op, int first_row, int rows, const int* panels, int count,
+// Prefetches `lead` Pairs ahead of each panel.
+void products(const Linear& op, int first_row, int rows, const int* panels, int count, size_t lead,
               TaskSums* out) {
-  // One tile of rows waits for memory, and does best with a short lead. More tiles have the time
-  // to fetch the next group whole.
   const Weights& weights = op.weights;
-  size_t lead = rows <= kTileRows ? kLead : weights.panel_size;
   const Pair *starts[kTaskPanels], *ahead[kTaskPanels];
   for (int p = 0; p < count; p++) {
     starts[p] = weights.words + panels[p] * weights.panel_size;
@@ -71,19 +71,27 @@ void products(const Linear& op, int first_row, int rows, const int* panels, int 
   }
 }
 
-// The panels are cut into kTaskPanels runs, and a group takes one from each. Successive groups
-// then read memory as a few long streams, which the hardware prefetches best.
 int linear_groups(const Linear& op) { return (op.weights.panels + kTaskPanels - 1) / kTaskPanels; }
 
+// One tile of rows waits for memory. So the panels are cut into kTaskPanels runs, a group takes one
+// from each, and successive groups read a few long streams with a short lead: longer for 4 bits,
+// whose lines take more arithmetic. More tiles have the time to fetch the next group whole, and
+// take neighbouring panels, whose outputs then lie together.
 void linear(const Linear& op, int first_row, int rows, int group) {
   int parts = is_gate(op.epilogue) ? 2 : 1, outputs = op.weights.panels / parts;
-  int panels[kTaskPanels], count = 0;
-  for (int panel = group; panel < outputs; panel += linear_groups(op)) {
-    for (int part = 0; part < parts; part++) panels[count++] = panel + part * outputs;
+  bool streams = rows <= kTileRows;
+  int each = kTaskPanels / parts, panels[kTaskPanels], count = 0;
+  for (int i = 0; i < each; i++) {
+    int panel = streams ? i * linear_groups(op) + group : group * each + i;
+    for (int part = 0; panel < outputs && part < parts; part++) {
+      panels[count++] = panel + part * outputs;
+    }
   }
 
   alignas(64) TaskSums sums[kMaxLinearRows];
-  products(op, first_row, rows, panels, count, sums);
+  size_t lead =
+      streams ? kLead * (op.weights.coding.bits == 4 ? 2 : 1) : each * op.weights.panel_size;
+  products(op, first_row, rows, panels, count, lead, sums);
   for (int p = 0; op.adapted && p < count; p++) {
     expand(op, first_row, rows, panels[p], {sums[0] + p * kPanel, kTaskPanels * kPanel});
   }

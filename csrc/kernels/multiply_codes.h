@@ -19,24 +19,42 @@ using Turn = int8_t[kTileRows][kPanel];
 
 inline size_t group_bytes(int group) { return sizeof(GroupHeader) + group / kPanel * sizeof(Turn); }
 
-// Rounds one group of activations. With no dot product their scale is wider, so that no 16-bit sum
+// Values that are rounded together. Each pass goes over all of their groups, because a single
+// group's work is one long chain of latencies.
+constexpr int kStretch = 4 * kMaxGroup;
+
+// Rounds groups of activations. With no dot product their scale is wider, so that no 16-bit sum
 // overflows: two 8-bit products in the one case, and half of a group's 4-bit ones in the other.
-inline void quantise_activations(const float* x, const Coding& coding, int row, GroupHeader* to) {
-  Floats tops = splat(1e-30f), sum{};
-  for (int i = 0; i < coding.group; i += kLanes) {
-    Floats values = load(x + i);
-    tops = max(tops, abs(values));
-    if (!kDotProduct && coding.bits == 8) tops = max(tops, abs(values + swapped<1>(values)));
+inline void quantise_activations(Rows<const float> x, int groups, const Coding coding, int row,
+                                 Rows<char> to) {
+  float tops[kStretch / kPanel];
+  for (int g = 0; g < groups; g++) {
+    Floats top = splat(1e-30f);
+    for (int i = 0; i < coding.group; i += kLanes) {
+      Floats values = load(x[g] + i);
+      top = max(top, abs(values));
+      if (!kDotProduct && coding.bits == 8) top = max(top, abs(values + swapped<1>(values)));
+    }
+    tops[g] = reduce_max(top);
   }
   int most = !kDotProduct && coding.bits == 4 ? min(127, 32767 / (15 * coding.group / 2)) : 127;
-  float top = reduce_max(tops), inverse = most / top, scale = top / most;
-  for (int i = 0; i < coding.group; i += kLanes) {
-    Floats codes = round(load(x + i) * inverse);
-    store(reinterpret_cast<Turn*>(to + 1)[i / kPanel][row] + i % kPanel, to_bytes(codes));
-    sum += codes;
+  float inverses[kStretch / kPanel];
+  for (int g = 0; g < groups; g++) inverses[g] = most / tops[g];
+  for (int g = 0; g < groups; g++) {
+    auto* header = reinterpret_cast<GroupHeader*>(to[g]);
+    auto* turn = reinterpret_cast<Turn*>(header + 1);
+    Floats sum{}, inverse = splat(inverses[g]);
+    for (int i = 0; i < coding.group; i += kPanel, turn++) {
+      UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+        Floats codes = round(load(x[g] + i + lane) * inverse);
+        store((*turn)[row] + lane, to_bytes(codes));
+        sum += codes;
+      }
+    }
+    float scale = tops[g] / most;
+    header->scales[row] = scale;
+    header->sums[row] = scale * reduce_sum(sum);
   }
-  to->scales[row] = scale;
-  to->sums[row] = scale * reduce_sum(sum);
 }
 
 struct CodedPanels {

@@ -59,6 +59,11 @@ constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 
+#if defined(__AVX512F__)  // GCC would often compare and then blend.
+inline Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+inline Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#endif
+
 inline Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 // The build turns contraction off, so this is the only place where a multiply and an add fuse.
@@ -162,7 +167,9 @@ inline float reduce_sum(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
-inline float reduce_max(Floats x) { return reduce(x, max<Floats>); }
+inline float reduce_max(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); });
+}
 
 // 2^x for x < 128, within 3e-6. Exactly 0 below 2^-64, which keeps later products out of the
 // slow subnormal range.

@@ -117,6 +117,16 @@ def test_a_model_is_near_its_decoded_form_and_has_the_same_bits(folder, tmp_path
     assert_runs(folder, shutil.copytree(folder, tmp_path / "plain"), pack, coding)
 
 
+def test_a_mended_config_is_not_served_from_the_weight_cache(folder, tmp_path):
+    packers.in_words(folder, "gptq")
+    before, config = logprobs(folder), json.loads((folder / "config.json").read_text())
+    settings = config["quantization_config"] | {"checkpoint_format": "gptq_v2"}
+    edit_json(folder / "config.json", quantization_config=settings)
+    fresh = logprobs(shutil.copytree(folder, tmp_path / "copy"))
+    assert np.array_equal(logprobs(folder), fresh)
+    assert not np.array_equal(before, fresh)
+
+
 def test_gpt_oss_in_mxfp4(tmp_path):
     experts = {"num_local_experts": 3, "num_experts_per_tok": 2, "rope_parameters": None}
     folder = save_tiny(tmp_path / "model", "gpt_oss", **SIZES | experts)

@@ -4,6 +4,7 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +62,8 @@ def load_weights(
     files = [tensor.file for tensor in tensors.values() if tensor.file]
     if bits == 16 or not files:
         return PackedWeights(plan, tensors, build()), None
+    # A config says how quantised tensors are read.
+    files += filter(Path.exists, {file.with_name("config.json") for file in files})
     # Calibration runs the model, so all of its settings count, and the instruction set.
     variant = f"int{bits}-{instruction_set()}" if rotated else "stored"
     recipe = repr((layouts(plan), graph.settings, sample))

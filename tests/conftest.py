@@ -14,6 +14,11 @@ with contextlib.suppress(ImportError):  # The GPU's tests need no build of the C
 
     INSTRUCTION_SETS = instruction_sets()
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+# The sets between the lowest and the best run whole models in the slow suite.
+NATIVE = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in INSTRUCTION_SETS[1:-1]))
+    for name in INSTRUCTION_SETS
+]
 BACKENDS = [*INSTRUCTION_SETS[-1:], "torch", CUDA]  # For what no kernel has a part in.
 
 
@@ -78,7 +83,7 @@ def isa(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "torch", CUDA])
+@pytest.fixture(params=[*NATIVE, "torch", CUDA])
 def target(request, monkeypatch):
     """Runs the test on each instruction set of the native backend, and each device of torch's."""
     if request.param in INSTRUCTION_SETS:

@@ -64,6 +64,7 @@ def test_bench_runs_every_workload(tmp_path):
     assert "%" in row
 
 
+@pytest.mark.slow
 def test_bench_times_drafters_against_off(tiny):
     flags = "--workload=edit", "--speculative=self", "--speculative=off", "--json"
     drafter, control = json.loads(command("bench", tiny, *flags).stdout)["workloads"]

@@ -168,7 +168,9 @@ def slowed(model, *flags, seconds=0.05):
     return started([*command, *flags])
 
 
-@pytest.mark.parametrize("how", ["stall", "drain", "drain in vain"])
+@pytest.mark.parametrize(
+    "how", ["stall", "drain", pytest.param("drain in vain", marks=pytest.mark.slow)]
+)
 def test_a_worker_that_stalls_or_stops(tiny, how):
     flags = "--served-model-name=m", "--threads=1", f"--drain-timeout={0 if 'vain' in how else 60}"
     # A planned stop takes none of a request's retries.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import BACKENDS, INSTRUCTION_SETS
+from conftest import BACKENDS, INSTRUCTION_SETS, NATIVE
 from families import CASES
 from support import ids, run
 from test_same_bits import bits, one_by_one, scoring_equals_generating, together
@@ -61,9 +61,7 @@ def test_in_a_crowd_from_the_cache_and_under_preemption(engine, family, case, al
     check_crowds(functools.partial(engine, family(case)), alone)
 
 
-@pytest.mark.parametrize(
-    "target", [*INSTRUCTION_SETS[:-1], slow("torch"), BACKENDS[-1]], indirect=True
-)
+@pytest.mark.parametrize("target", [*NATIVE[:-1], slow("torch"), BACKENDS[-1]], indirect=True)
 @each_kind
 def test_the_same_on_the_other_targets(engine, family, case, alone):
     check_crowds(functools.partial(engine, family(case)), alone)

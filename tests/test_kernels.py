@@ -434,7 +434,7 @@ def test_an_encoder_runs_through_the_interpreter(tmp_path, monkeypatch):
         assert got.outputs.data == pytest.approx(want.outputs.data, abs=0.002)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles(capability):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}

@@ -4,7 +4,6 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +22,7 @@ from tokenmill.backends.native.program import Program, fused_norm, reads
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import cached
 from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.quantised.tensor import QuantisedTensor
 from tokenmill.weights.tensor import Tensors, all_floats
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
@@ -62,11 +62,10 @@ def load_weights(
     files = [tensor.file for tensor in tensors.values() if tensor.file]
     if bits == 16 or not files:
         return PackedWeights(plan, tensors, build()), None
-    # A config says how quantised tensors are read.
-    files += filter(Path.exists, {file.with_name("config.json") for file in files})
     # Calibration runs the model, so all of its settings count, and the instruction set.
     variant = f"int{bits}-{instruction_set()}" if rotated else "stored"
-    recipe = repr((layouts(plan), graph.settings, sample))
+    schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
+    recipe = repr((layouts(plan), graph.settings, sample, *schemes))
     words, digest = cached(files, variant, recipe, weight_bytes(plan), None if if_cached else build)
     whole = xxh3_128(digest + recipe.encode())
     packed = {f"{matrix.name}.weight" for layout in layouts(plan) for matrix in layout.matrices}

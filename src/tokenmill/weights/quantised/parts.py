@@ -92,4 +92,4 @@ class Parts:
         scattered = act_order and scales.block[1] < self.inputs
         coding = Coding(bits, fitting[0]) if fitting and not scattered else None
         shape = self.outputs, self.inputs
-        return QuantisedTensor(self._name, shape, coding, scales.tensor.file, read)
+        return QuantisedTensor(self._name, shape, coding, scales.tensor.file, self.scheme, read)

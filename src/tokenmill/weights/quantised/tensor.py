@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.quantised.config import Scheme
 from tokenmill.weights.tensor import MISMATCH, Codes, Coding
 
 Floats = NDArray[np.float32]
@@ -43,6 +44,7 @@ class QuantisedTensor:
     shape: tuple[int, ...]
     coding: Coding | None  # None if the kernels have no form for it.
     file: Path
+    scheme: Scheme
     read: Reader
     dtype = "F32"
 

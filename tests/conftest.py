@@ -14,9 +14,10 @@ with contextlib.suppress(ImportError):  # The GPU's tests need no build of the C
 
     INSTRUCTION_SETS = instruction_sets()
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-# The sets between the lowest and the best run whole models in the slow suite.
+# These have each tile shape. The other sets run whole models in the slow suite.
+QUICK_SETS = "portable", "avx2", *INSTRUCTION_SETS[-1:]
 NATIVE = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name in INSTRUCTION_SETS[1:-1]))
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK_SETS))
     for name in INSTRUCTION_SETS
 ]
 BACKENDS = [*INSTRUCTION_SETS[-1:], "torch", CUDA]  # For what no kernel has a part in.

@@ -15,7 +15,8 @@ using Values = std::vector<float>;
 
 namespace {
 
-constexpr int kRows = 23, kDepth = 384, kColumns = 5 * kPanel;
+// Deeper than the stretch of activations that is rounded at once.
+constexpr int kRows = 23, kDepth = 1152, kColumns = 5 * kPanel;
 std::mt19937 generator(0);
 int failures = 0;
 

@@ -17,7 +17,7 @@ from tokenmill.placement import available_memory, choose_device
 from tokenmill.pooler import PoolerPlan
 from tokenmill.weights.source import open_source
 
-SHARE_OF_LIMIT = 0.7  # The middle of what docs/performance.md has for CPUs: 48% to 88%.
+SHARE_OF_LIMIT = 0.7  # docs/cli.md has the range that CPUs reach.
 
 
 @dataclass(frozen=True)

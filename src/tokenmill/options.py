@@ -20,7 +20,6 @@ _NO_EFFECT = {
     "enable_auto_tool_choice",
     "enable_chunked_prefill",
     "enable_lora",
-    "enforce_eager",
     "max_cpu_loras",
     "max_lora_rank",
     "max_loras",
@@ -93,8 +92,10 @@ class Options:
     loop_guard: str | None = None
     stop_at_tool_response: bool = True
     jump_forward: bool = True
+    enforce_eager: bool = False
     trace: str | None = None
     runner: str = "auto"
+    truncate_inputs: bool = False
     allowed_media_hosts: Sequence[str] = ()
 
     def __post_init__(self) -> None:

@@ -28,6 +28,9 @@ def serve(
         list[str] | None, Option(metavar="NAME=PATH", help="A PEFT adapter to serve. Repeatable.")
     ] = None,
     runner: flags.Runner = None,
+    truncate_inputs: Annotated[
+        bool, Option("--truncate-inputs", help="Cut an embedder's overlong inputs to its context.")
+    ] = False,
     chat_template: flags.Template = None,
     revision: flags.Revision = None,
     load_format: flags.LoadFormat = None,
@@ -43,6 +46,9 @@ def serve(
     gpu_memory_utilization: Annotated[
         float, Option(help="The share of a GPU's memory to take.")
     ] = Options.gpu_memory_utilization,
+    enforce_eager: Annotated[
+        bool, Option("--enforce-eager", help="On a GPU, use no CUDA graphs and no early launch.")
+    ] = False,
     kv_cache_tokens: Annotated[int | None, Option(help="Fixes the KV cache's size.")] = None,
     max_output_tokens: Annotated[int | None, Option(help="Caps every request's output.")] = None,
     max_num_batched_tokens: Annotated[
@@ -117,6 +123,8 @@ def serve(
         max_num_batched_tokens=max_num_batched_tokens,
         max_num_seqs=max_num_seqs,
         loop_guard=loop_guard,
+        enforce_eager=enforce_eager,
+        truncate_inputs=truncate_inputs,
         trace=trace,
         stop_at_tool_response=stop_at_tool_response,
         **given(

@@ -45,7 +45,8 @@ def delta(
     )
     out = empty_rows(rows, heads * dim, inputs.dtype, device)
     gates, strides = layer.order[net.channels :], (inputs.stride(0), out.stride(0))
-    launch(_gate, device, (rows,), answers, inputs, gates, layer.norm, out, *strides, heads, dim)
+    norm = layer.norm.weight, layer.norm.epsilon
+    launch(_gate, device, (rows,), answers, inputs, gates, *norm, out, *strides, heads, dim)
     return out
 
 
@@ -107,7 +108,8 @@ def _gate(
     answers: tl.tensor,
     inputs: tl.tensor,
     gates: tl.tensor,
-    norm: tl.tensor,
+    gain: tl.tensor,
+    epsilon: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
     out_stride: tl.tensor,
@@ -123,7 +125,7 @@ def _gate(
     columns = tl.load(gates + heads * DIM, heads < HEADS, 0) + lanes
     take_turn(EARLY)
     x = tl.load(answers + row * (HEADS * DIM) + places, inside, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + norm.epsilon)
-    x *= tl.load(norm.weight + lanes, lanes < DIM, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + epsilon)
+    x *= tl.load(gain + lanes, lanes < DIM, 0.0)
     gate = tl.load(inputs + row * stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * out_stride + places, x * silu(gate), inside)

@@ -7,7 +7,7 @@ import triton.language as tl
 from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.weights import AttentionWeights
+from tokenmill.backends.torch.weights import AttentionWeights, NormWeight
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 
@@ -25,8 +25,8 @@ def rotate_and_store(
         step.positions,
         step.work(shape).slots,
         layer.turns,
-        layer.query_norm,
-        layer.key_norm,
+        *_gain_and_epsilon(layer.query_norm),
+        *_gain_and_epsilon(layer.key_norm),
         cache,
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
@@ -36,6 +36,10 @@ def rotate_and_store(
     )
 
 
+def _gain_and_epsilon(norm: NormWeight | None) -> tuple[torch.Tensor | None, float]:
+    return (None, 0.0) if norm is None else (norm.weight, norm.epsilon)
+
+
 @triton.jit
 def _rotate_and_store(
     qkv: tl.tensor,
@@ -43,8 +47,10 @@ def _rotate_and_store(
     positions: tl.tensor,
     slots: tl.tensor,
     turns: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
+    query_gain: tl.tensor,
+    query_epsilon: tl.tensor,
+    key_gain: tl.tensor,
+    key_epsilon: tl.tensor,
     cache: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -73,14 +79,14 @@ def _rotate_and_store(
     if tl.program_id(1) == 0:
         heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
         q, used = qkv + heads * QUERY, (heads < HEADS) & (lanes < HALF)
-        q_low, q_high = _rotate(q, used, low, high, cos, sin, query_norm, HALF)
+        q_low, q_high = _rotate(q, used, low, high, cos, sin, query_gain, query_epsilon, HALF)
         tl.store(q + low, q_low, used)
         tl.store(q + high, q_high, used)
     elif slot >= 0:
         kv_heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
         inside = (kv_heads < KV_HEADS) & (lanes < HALF)
         k = qkv + HEADS * QUERY + kv_heads * 2 * HALF
-        k_low, k_high = _rotate(k, inside, low, high, cos, sin, key_norm, HALF)
+        k_low, k_high = _rotate(k, inside, low, high, cos, sin, key_gain, key_epsilon, HALF)
         v_low = tl.load(k + KV_HEADS * 2 * HALF + low, inside).to(tl.float32)
         v_high = tl.load(k + KV_HEADS * 2 * HALF + high, inside).to(tl.float32)
         # Other rows multiply this V by zero, so it stays finite, and spoils its K instead.
@@ -102,13 +108,14 @@ def _rotate(
     high: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    norm: tl.tensor,
+    gain: tl.tensor,
+    epsilon: tl.tensor,
     HALF: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     x = tl.load(heads + low, inside, 0.0).to(tl.float32)
     y = tl.load(heads + high, inside, 0.0).to(tl.float32)
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + norm.epsilon)
-        x *= scale * tl.load(norm.weight + low, high < 2 * HALF)
-        y *= scale * tl.load(norm.weight + high, high < 2 * HALF)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + epsilon)
+        x *= scale * tl.load(gain + low, high < 2 * HALF)
+        y *= scale * tl.load(gain + high, high < 2 * HALF)
     return x * cos - y * sin, y * cos + x * sin

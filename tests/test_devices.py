@@ -220,3 +220,65 @@ def test_a_step_that_never_ends_is_a_fault(monkeypatch):
     monkeypatch.setattr(backend, "PATIENCE_SECONDS", 0)
     with pytest.raises(backend.DeviceFault, match="did not end"):
         backend._wait(SimpleNamespace(query=lambda: False))
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Runs the kernels in the interpreter, and notes what a GPU would be asked to do."""
+    pytest.importorskip("triton", reason="Triton has no build for this system")
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from tokenmill.backends.torch import kernels
+    from tokenmill.backends.torch.kernels import launch
+
+    used, interpret = set(), InterpretedFunction.run
+
+    def run_kernel(kernel, *arguments, EARLY, launch_pdl, **constants):
+        assert launch_pdl == EARLY
+        used.add("early launch" if EARLY else "plain launch")
+        interpret(kernel, *arguments, EARLY=False, **constants)
+
+    def run_graph(work, *_):
+        used.add("graph")
+        work()
+
+    graphs = SimpleNamespace(run=run_graph, padded=lambda rows: rows, forget=lambda: None)
+    monkeypatch.delenv("TOKENMILL_ENFORCE_EAGER", raising=False)
+    monkeypatch.setattr(InterpretedFunction, "run", run_kernel)
+    monkeypatch.setattr(launch, "chip", lambda device: launch.INTERPRETER._replace(capability=90))
+    monkeypatch.setattr(backend, "kernels_for", lambda device: (kernels, torch.float16))
+    monkeypatch.setattr(backend, "graphs_for", lambda *_: graphs, raising=False)
+    return used
+
+
+def test_enforce_eager_switches_off_graphs_and_early_launch_for_one_engine(tiny, hopper):
+    eager, usual = LLM(tiny, backend="torch", enforce_eager=True), LLM(tiny, backend="torch")
+    run(eager, [5], max_tokens=1)
+    assert hopper == {"plain launch"}
+    hopper.clear()
+    run(usual, [5], max_tokens=1)
+    assert hopper == {"graph", "early launch"}
+
+
+def test_enforce_eager_reaches_an_encoder(tiny, hopper):
+    LLM(tiny, backend="torch", runner="pooling", enforce_eager=True).embed("a", use_tqdm=False)
+    assert hopper == {"plain launch"}
+
+
+def test_a_variable_enforces_eager_too(tiny, hopper, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_ENFORCE_EAGER", "1")
+    run(LLM(tiny, backend="torch"), [5], max_tokens=1)
+    assert hopper == {"plain launch"}
+    monkeypatch.setenv("TOKENMILL_ENFORCE_EAGER", "no")
+    with pytest.raises(SetupError, match="TOKENMILL_ENFORCE_EAGER must be 0 or 1, not 'no'"):
+        LLM(tiny, backend="torch")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["qwen3", "gpt_oss", "qwen3_next"])
+def test_graphs_and_early_launch_change_no_bit(family, case):
+    def outputs(eager):
+        llm = LLM(family(case), device="cuda", memory="1GB", enforce_eager=eager)
+        return run(llm, ids(50), n=3, seed=0, max_tokens=40, ignore_eos=True, logprobs=1).outputs
+
+    assert outputs(False) == outputs(True)

@@ -52,7 +52,13 @@ class EncoderPlace:
         from tokenmill.backends.torch.encoder import TorchEncoder
 
         return TorchEncoder(
-            graph, tensors, device=options.device, bits=bits, blocks=blocks, context=self.context
+            graph,
+            tensors,
+            device=options.device,
+            bits=bits,
+            blocks=blocks,
+            context=self.context,
+            eager=options.enforce_eager,
         )
 
     @property

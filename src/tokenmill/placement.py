@@ -235,6 +235,7 @@ class _Torch:
                 context=context,
                 max_rows=self.max_rows,
                 usable_ids=usable_ids,
+                eager=self._options.enforce_eager,
             )
             if isinstance(cache, int):
                 self.blocks = cache

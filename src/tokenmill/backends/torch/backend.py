@@ -1,6 +1,7 @@
 """Runs steps with torch. Calls only queue work, so the engine prepares a step while one runs."""
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -26,6 +27,7 @@ from tokenmill.backends.graph import Graph, LinearNode
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.caches import Caches, page_bytes
+from tokenmill.backends.torch.eager import eager_mode, is_eager
 from tokenmill.backends.torch.graphs import Graphs
 from tokenmill.backends.torch.loading import Weights
 from tokenmill.backends.torch.program import Extras, Program
@@ -46,6 +48,10 @@ def kernels_for(device: torch.device) -> tuple[ModuleType, torch.dtype]:
     return kernels, torch.bfloat16
 
 
+def graphs_for(device: torch.device, max_rows: int) -> Graphs | None:
+    return Graphs(max_rows) if device.type == "cuda" else None
+
+
 class TorchBackend:
     """Its caches are empty until `allocate`. Ids from `usable_ids` on are never drawn."""
 
@@ -61,15 +67,17 @@ class TorchBackend:
         context: int,
         max_rows: int,
         usable_ids: int,
+        eager: bool = False,
     ) -> None:
         self._graph, self._context, self._usable = graph, context, usable_ids
         self._device = where = torch.device(device)
         self._kernels, dtype = kernels_for(where)
         self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None
-        self._graphs = Graphs(max_rows) if self._stream else None
+        self._on_stream = functools.partial(on_stream, self._stream, eager)
+        self._graphs = None if is_eager() or eager else graphs_for(where, max_rows)
         torch.cuda.empty_cache()  # A model may just have left.
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
-        with on_stream(self._stream):
+        with self._on_stream():
             weights = Weights(graph, tensors, bits=bits, context=context, dtype=dtype, device=where)
             *body, head = graph.nodes
             assert isinstance(head, LinearNode)
@@ -88,7 +96,7 @@ class TorchBackend:
         self._queueing = threading.Lock()  # A graph's capture would take in another thread's work.
 
     def allocate(self, blocks: int, entries: int) -> None:
-        with on_stream(self._stream):
+        with self._on_stream():
             self.caches = Caches.of(self._graph, blocks, entries, self._hidden.dtype, self._device)
             if self._graphs:
                 self._graphs.forget()
@@ -108,7 +116,7 @@ class TorchBackend:
         return held - self._others + 2 * working  # Graphs keep their working memory apart.
 
     def forward(self, batch: Batch) -> None:
-        with self._queueing, on_stream(self._stream):
+        with self._queueing, self._on_stream():
             for cache, copies in zip(self.caches, (batch.copies, batch.recent_copies), strict=True):
                 for source, target in copies:
                     cache[:, target] = cache[:, source]
@@ -134,7 +142,7 @@ class TorchBackend:
 
     def sample(self, picks: list[Pick]) -> Results:
         slices = [picks[at : at + _SLICE_PICKS] for at in range(0, len(picks), _SLICE_PICKS)]
-        with on_stream(self._stream):
+        with self._on_stream():
             most = min(max((pick.top for pick in picks), default=0), self._usable)
             parts = [self._sample(some, most) for some in slices] or [self._drawn.new_empty(0, 4)]
             table = parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -149,7 +157,7 @@ class TorchBackend:
         def results() -> list[Picked | None]:
             if done:
                 pinned.extend(arriving)  # Again: the step before has cleared the list since.
-                with on_stream(self._stream):
+                with self._on_stream():
                     _wait(done)
                 pinned.clear()
             listed = iter(arriving[1].tolist() if rows else ())
@@ -159,11 +167,11 @@ class TorchBackend:
         return results
 
     def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        with on_stream(self._stream):
+        with self._on_stream():
             return self._hidden[list(rows)].float().cpu().numpy()
 
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
-        with on_stream(self._stream):
+        with self._on_stream():
             return self._logits(rows).cpu().numpy()
 
     def read_blocks(self, blocks: list[int], recent: bool = False) -> Pages:
@@ -178,7 +186,7 @@ class TorchBackend:
         cache = self.caches.pages(recent)
         values = torch.from_numpy(pages).view(cache.dtype).view(len(blocks), *cache.shape[1:])
         values, index = values.to(self._device), torch.tensor(blocks, device=self._device)
-        with self._queueing, on_stream(self._stream):
+        with self._queueing, self._on_stream():
             cache.index_copy_(0, index, values)
         if self._stream:
             values.record_stream(self._stream)
@@ -212,13 +220,17 @@ class TorchBackend:
 
 
 @contextlib.contextmanager
-def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
-    """Tells a broken device from a failed step: after a fault, CUDA fails every call."""
+def on_stream(stream: torch.cuda.Stream | None, eager: bool) -> Iterator[None]:
+    """Queues work on a model's stream, and raises `DeviceFault` if it finds the device broken.
+
+    After a fault CUDA fails every call, which tells it from an error in one step.
+    """
     if stream is None:
-        yield
+        with eager_mode(eager):
+            yield
         return
     try:
-        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        with eager_mode(eager), torch.cuda.device(stream.device), torch.cuda.stream(stream):
             yield
     except RuntimeError:
         try:

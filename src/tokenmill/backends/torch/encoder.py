@@ -8,6 +8,7 @@ from tokenmill.backends.contract import Batch, Rows, Whole
 from tokenmill.backends.graph import EmbedNode, Graph
 from tokenmill.backends.torch import backend
 from tokenmill.backends.torch.caches import Caches
+from tokenmill.backends.torch.eager import is_eager
 from tokenmill.backends.torch.loading import Weights
 from tokenmill.backends.torch.program import Extras, Program
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
@@ -17,16 +18,25 @@ from tokenmill.weights.tensor import Tensors
 
 class TorchEncoder:
     def __init__(
-        self, graph: Graph, tensors: Tensors, *, device: str, bits: int, blocks: int, context: int
+        self,
+        graph: Graph,
+        tensors: Tensors,
+        *,
+        device: str,
+        bits: int,
+        blocks: int,
+        context: int,
+        eager: bool = False,
     ) -> None:
         self._device = where = torch.device(device)
         kernels, dtype = backend.kernels_for(where)
         self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None
+        self._eager = is_eager() or eager
         self._sizes = {
             n.by: n.table.outputs - n.offset for n in graph.nodes if isinstance(n, EmbedNode)
         }
         self._windowed, vocabulary = bool(graph.windowed), self._sizes.get("token", 1)
-        with backend.on_stream(self._stream):
+        with backend.on_stream(self._stream, self._eager):
             weights = Weights(graph, tensors, bits=bits, context=context, dtype=dtype, device=where)
             self._program = Program(graph.nodes, weights, kernels)
             self._writer = StepWriter(graph.attentions, bool(graph.deltas), vocabulary, where)
@@ -42,7 +52,7 @@ class TorchEncoder:
         spans = step.spans
         if self._windowed:
             spans = [span._replace(recent=dict(enumerate(span.blocks))) for span in spans]
-        with backend.on_stream(self._stream):
+        with backend.on_stream(self._stream, self._eager):
             if step.types:
                 types = upload(array("i", step.types), self._device)
             if step.features is not None:

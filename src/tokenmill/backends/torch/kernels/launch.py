@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tokenmill.backends.torch.eager import is_eager
+
 
 class Chip(NamedTuple):
     capability: int
@@ -32,8 +34,9 @@ def launch(
     """From Hopper on, a kernel starts while the one before it runs, and waits in `take_turn`.
 
     Same bits: the compiler may not fuse a multiply and an add for one tile shape and not another.
+    No argument may be a tuple: Triton 3.6 fails to compile most uses of one that holds None.
     """
-    early = chip(device).capability >= 90
+    early = chip(device).capability >= 90 and not is_eager()
     kernel[grid](*arguments, **constants, EARLY=early, launch_pdl=early, enable_fp_fusion=False)
 
 

@@ -17,12 +17,15 @@ MAX_GRAMMAR_LENGTH = 65_536
 MAX_REGEX_LENGTH = 8192
 MAX_GBNF_RULES = 500  # The time to convert them grows with their square.
 INT_MAX = 2**31 - 1
+# Below 0 there is no limit. llama.cpp, LM Studio and Ollama say so with -1, and Ollama with -2 too.
+MAX_TOKENS_RANGE = (-2, 2**63 - 1)
 LOOP_GUARDS = ("off", "stop", "retry")
+_LEAST_TOP_P = 1e-9  # Keeps the likeliest token alone, which is what 0 asks for.
 
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_CHOICES),
     "temperature": (0.0, 100),
-    "top_p": (1e-9, 1),
+    "top_p": (0.0, 1),
     "top_k": (-1, INT_MAX),
     "min_p": (0.0, 1),
     "presence_penalty": (-2.0, 2),
@@ -33,7 +36,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 _OPTIONAL_RANGES = {
     "seed": (-(2**63), 2**64 - 1),
-    "max_tokens": (0, 2**63 - 1),
+    "max_tokens": MAX_TOKENS_RANGE,
     "logprobs": (0, INT_MAX),
     "prompt_logprobs": (0, INT_MAX),
     "thinking_token_budget": (-1, INT_MAX),
@@ -158,11 +161,15 @@ class SamplingParams:
         for name, bounds in (_RANGES | _OPTIONAL_RANGES).items():
             if name in _RANGES or getattr(self, name) is not None:
                 check_range(name, getattr(self, name), *bounds)
+        if self.max_tokens is not None and self.max_tokens < 0:
+            self.max_tokens = None
+        self.top_p = max(self.top_p, _LEAST_TOP_P)
         if self.max_tokens is not None:
             check_range("min_tokens", self.min_tokens, 0, self.max_tokens)
 
         # Copies, so that the caller's later edits cannot reach a running request.
-        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        self.stop = [stop for stop in stops if stop not in ("", None)]
         self.stop_token_ids = [] if self.stop_token_ids is None else list(self.stop_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = dict(self.logit_bias)
@@ -173,10 +180,10 @@ class SamplingParams:
             if not self.allowed_token_ids:
                 raise RequestError("allowed_token_ids must not be empty", "allowed_token_ids")
         if len(self.stop) > MAX_STOPS or not all(
-            isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop
+            isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stop
         ):
             raise RequestError(
-                f"stop takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters",
+                f"stop takes at most {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters",
                 "stop",
             )
         if self.structured_outputs is not None:

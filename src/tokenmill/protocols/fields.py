@@ -1,15 +1,17 @@
 """The request fields that the dialects share."""
 
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 from pydantic import BaseModel, StrictInt, model_validator
 
 from tokenmill.errors import RequestError, check_range
-from tokenmill.params import RequestOutputKind, SamplingParams
+from tokenmill.params import MAX_TOKENS_RANGE, RequestOutputKind, SamplingParams
 from tokenmill.schemas import bounded_copy
 from tokenmill.text.parts import media_kind
 from tokenmill.text.prompt import Prompt
@@ -52,6 +54,15 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": ("declare a search function in tools",),
 }
 
+# Forms, and languages with no null, send "", [] or {} for a setting that was left alone.
+_ABSENT_IF_EMPTY = {
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "n", "seed"),
+    *("temperature", "top_p", "top_k", "min_p", "logit_bias", "logprobs", "top_logprobs"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("stop", "stop_sequences", "stop_token_ids", "stream_options", "structured_outputs"),
+    *("tools", "tool_choice", "reasoning", "reasoning_effort", "thinking", "chat_template_kwargs"),
+}
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -63,7 +74,7 @@ class Generation:
 
 
 class Body(BaseModel):
-    """Null means absent, and unknown fields are ignored."""
+    """Null means absent, as an empty setting does, and unknown fields are ignored."""
 
     model: str | None = None
 
@@ -77,7 +88,23 @@ class Body(BaseModel):
             instead, *harmless = UNSUPPORTED[name]
             if _asks_for_something(name, given[name]) and given[name] not in harmless:
                 raise RequestError(f"{name} is not supported; {instead}", name)
-        return given
+        for name in given.keys() & _ABSENT_IF_EMPTY:
+            if given[name] in ("", [], {}):
+                del given[name]
+        try:
+            return well_formed(given)
+        except RecursionError:
+            raise RequestError("the body is nested too deeply") from None
+
+
+def well_formed(value: Any) -> Any:
+    """A JSON value, with U+FFFD for each half of a surrogate pair that a client's cut has left."""
+    try:
+        msgspec.json.encode(value)  # The quickest way to find one.
+    except UnicodeEncodeError:
+        text = json.dumps(value, ensure_ascii=False)
+        return json.loads(re.sub("[\ud800-\udfff]", "\ufffd", text))
+    return value
 
 
 def _asks_for_something(name: str, value: Any) -> bool:
@@ -110,7 +137,7 @@ class SamplingBody(Body):
     allowed_token_ids: list[StrictInt] | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop: str | list[str] | None = None
+    stop: str | list[str | None] | None = None
     stop_token_ids: list[StrictInt] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -165,8 +192,9 @@ class GenerationBody(SamplingBody):
         if self.use_beam_search:  # The model's own way to sample is not the client's request.
             defaults = {name: value for name, value in defaults.items() if name == "max_tokens"}
         if self.max_completion_tokens is not None:
-            check_range("max_completion_tokens", self.max_completion_tokens, 0, 2**63 - 1)
-            values["max_tokens"] = self.max_completion_tokens
+            check_range("max_completion_tokens", self.max_completion_tokens, *MAX_TOKENS_RANGE)
+            if self.max_completion_tokens >= 0 or self.max_tokens is None:
+                values["max_tokens"] = self.max_completion_tokens
         if wanted := response_format(self.response_format, "response_format"):
             prompts = [replace(prompt, grammar_field="response_format") for prompt in prompts]
         return super()._generation(prompts, defaults, **values | own, structured_outputs=wanted)
@@ -190,7 +218,7 @@ def _predicted_text(prediction: Any) -> str | None:
 def response_format(format: Any, field: str) -> Json | None:
     """As `structured_outputs`."""
     match bounded_copy(format, field) or None:
-        case None | {"type": "text"}:
+        case None | {"type": "text" | "" | None}:
             return None
         case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
             return {"json": {"x-guidance": {"lenient": True}} | schema}

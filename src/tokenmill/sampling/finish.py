@@ -28,6 +28,7 @@ class Limits:
     logprobs: int
     end_tokens: frozenset[int]
     has_experts: bool = False
+    short_context: int = 0  # With LongRoPE, longer prompts have other prefix keys.
 
 
 def ending_tokens(

@@ -70,7 +70,7 @@ def probe_machine(options: Options) -> Machine:
 
 def forecast(options: Options, rates: Rates) -> Forecast:
     """Refuses a model that is not supported, but not one that does not fit."""
-    source = open_source(options.model, options.revision, options.download_dir, download=False)
+    source = open_source(options.model, options.revision, options.download_dir)
     plan, stored, formats = outline_model(options, source), 16, None
     if isinstance(plan, GeneratorPlan):
         stored = statistics.mode([coding.bits for coding in plan.codings.values()] or [16])

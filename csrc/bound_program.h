@@ -30,7 +30,7 @@ using Cache = Array<Pair, -1, -1, -1, 2, kSlab, -1>;
 using NormArgument = std::optional<std::tuple<Vector, int, float>>;  // Weight, size, epsilon.
 using Product = std::tuple<Scales, ReadPacked, CodingArgument, std::optional<Vector>>;  // And bias.
 using HeadArgument = std::tuple<std::array<int, 6>, float, float>;
-using SpanArgument = std::tuple<int, int, std::vector<int>, std::map<size_t, int>>;
+using SpanArgument = std::tuple<int, int, std::vector<int>, std::map<size_t, int>, bool>;
 
 size_t padded(size_t width) { return (width + kPanel - 1) / kPanel * kPanel; }
 
@@ -194,6 +194,12 @@ struct BoundProgram : Program, Keeper {
     if (nb::object given = from.attr("rotary"); !given.is_none()) {
       rotary = {nb::cast<std::vector<float>>(given.attr("frequencies")),
                 nb::cast<float>(given.attr("scale"))};
+      if (nb::hasattr(given, "long_frequencies")) {
+        rotary.long_frequencies = nb::cast<std::vector<float>>(given.attr("long_frequencies"));
+        rotary.short_context = nb::cast<int>(given.attr("short_context"));
+        require(rotary.long_frequencies.size() == rotary.frequencies.size(),
+                "the rotary has the wrong size");
+      }
     }
     require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "unusable head_dim");
     require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 &&
@@ -264,10 +270,10 @@ struct BoundProgram : Program, Keeper {
                 std::vector<int> types,
                 const std::vector<std::tuple<int, int, BoundAdapter*>>& adapted) {
     Step step{count, std::move(tokens), {}, std::move(types)};
-    for (auto& [at, n, blocks, entries] : spans) {
+    for (auto& [at, n, blocks, entries, is_long] : spans) {
       std::vector<int> recent(blocks.size(), -1);
       for (auto [index, entry] : entries) recent.at(index) = entry;
-      step.spans.push_back({at, n, std::move(blocks), std::move(recent)});
+      step.spans.push_back({at, n, std::move(blocks), std::move(recent), is_long});
     }
     for (auto [row, n, adapter] : adapted) {
       for (auto [number, shape] : linears) {

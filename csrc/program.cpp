@@ -95,9 +95,12 @@ void Program::rotate(const std::vector<Span>& spans) {
     size_t half = rotary.frequencies.size();
     float* row = table.data();
     for (const Span& span : spans) {
+      bool is_long = !rotary.long_frequencies.empty() &&
+                     (span.is_long || span.position + span.count > rotary.short_context);
+      const auto& frequencies = is_long ? rotary.long_frequencies : rotary.frequencies;
       for (int at = span.position; at < span.position + span.count; at++, row += 2 * half) {
         for (size_t i = 0; i < half; i++) {
-          float angle = float(at) * rotary.frequencies[i];  // Rounded, as it was in training.
+          float angle = float(at) * frequencies[i];  // Rounded, as it was in training.
           row[i] = std::cos(angle) * rotary.scale;
           row[half + i] = std::sin(angle) * rotary.scale;
         }

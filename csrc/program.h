@@ -15,6 +15,7 @@ struct Span {
   int position, count;
   std::vector<int> blocks;
   std::vector<int> recent = {};  // The entry of each of the blocks, or -1.
+  bool is_long = false;          // Whether its sequence has outgrown a rotary's short context.
 };
 
 // In place of a token: the caller has written the row's embedding already.
@@ -40,6 +41,9 @@ struct Step {
 struct Rotary {
   std::vector<float> frequencies;
   float scale;
+  // LongRoPE: a span that is long, or that ends past `short_context`, turns by other frequencies.
+  std::vector<float> long_frequencies = {};
+  int short_context = INT_MAX;
   bool operator==(const Rotary&) const = default;
 };
 

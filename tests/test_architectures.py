@@ -119,11 +119,39 @@ def test_one_missed_bias_or_norm_would_fail(case, tensor, neutral, family, tmp_p
     assert excess(case, family(case), tmp_path) > 1
 
 
-def test_longrope_takes_its_short_factors_in_a_short_context(tmp_path):
-    case = CASES["phi4, longrope"] | {"original_max_position_embeddings": 512}
-    exact, allowed = reference(save_tiny(tmp_path, **case), error)
-    short = ours(tmp_path, functools.partial(LLM, max_model_len=512))
-    assert error(short, exact) <= allowed < error(ours(tmp_path), exact)
+def test_attn_factor_multiplies_yarns_scale(family, tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B has this value, which cancels the scale. vLLM reads it so."""
+    shutil.copytree(family("qwen3"), tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", **rope("yarn", attention_factor=1.0, **ORIGINAL))
+    exact, allowed = reference(tmp_path, error)
+    edit_json(tmp_path / "config.json", **rope("yarn", attn_factor=0.8782488562869419, **ORIGINAL))
+    assert error(ours(tmp_path), exact) <= allowed < error(theirs(tmp_path, torch.float32), exact)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        rope("dynamic"),
+        rope("yarn", finetuned=True, extrapolation_factor=1, **ORIGINAL),
+        rope("linear", low_freq_factor=1.0, high_freq_factor=4.0),
+        rope("yarn", original_max_position_embeddings=64) | ORIGINAL,
+        {"dual_chunk_attention_config": {"chunk_size": 512, "local_size": 64}},
+        {"hidden_act": "swish", "logits_scaling": 1.0, "residual_multiplier": 1.0},
+        {"hidden_act": "gelu_new", "architectures": ["MistralForCausalLM"]},
+    ],
+)
+def test_a_setting_that_transformers_takes_means_the_same(changes, family, tmp_path):
+    shutil.copytree(family("llama"), tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", **changes)
+    assert excess("llama", tmp_path, tmp_path) <= 1
+
+
+def test_dual_chunk_attention_ends_the_context_with_its_first_chunk(family, tmp_path):
+    shutil.copytree(family("qwen2"), tmp_path, dirs_exist_ok=True)
+    chunks = {"chunk_size": 48, "local_size": 8}
+    edit_json(tmp_path / "config.json", dual_chunk_attention_config=chunks)
+    [choice] = run(LLM(tmp_path), ids(30), max_tokens=None, ignore_eos=True).outputs
+    assert len(choice.token_ids) == 10
 
 
 def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):

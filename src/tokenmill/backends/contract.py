@@ -31,6 +31,7 @@ class Span(NamedTuple):
     length: int
     blocks: list[int]
     recent: Mapping[int, int] = {}  # Entries, by index of block. An encoder has none.
+    is_long: bool = False  # Whether its sequence has outgrown the short context of `ops.LongRope`.
 
 
 @dataclass(slots=True)

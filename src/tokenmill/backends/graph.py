@@ -9,6 +9,7 @@ from tokenmill.backends.ops import (
     Experts,
     Gate,
     Index,
+    LongRope,
     Matrix,
     Model,
     Norm,
@@ -165,6 +166,12 @@ class Graph:
     def windowed(self) -> list[Attention]:
         """Those whose KV is in recent entries. A model has these or delta nets, and not both."""
         return [attention for attention in self.attentions if attention.window]
+
+    @property
+    def short_context(self) -> int:
+        """With LongRoPE, the length past which a sequence has other KV. Otherwise 0."""
+        rotaries = (attention.rotary for attention in self.attentions)
+        return next((one.short_context for one in rotaries if isinstance(one, LongRope)), 0)
 
     @property
     def deltas(self) -> list[DeltaNet]:

@@ -40,6 +40,18 @@ class Rotary:
     scale: float = 1.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class LongRope(Rotary):
+    """A rotary with a second set of frequencies, for sequences longer than `short_context`.
+
+    All of such a sequence's tokens take that set, even its first. A backend uses it for a span
+    that `is_long`, or that ends past the short context.
+    """
+
+    long_frequencies: tuple[float, ...]
+    short_context: int
+
+
 @dataclass(frozen=True)
 class Attention:
     heads: int

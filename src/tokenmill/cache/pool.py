@@ -11,12 +11,20 @@ if TYPE_CHECKING:
 
 
 class BlockPool:
-    """A block that nobody holds is empty, or idle: still indexed, until its room is needed."""
+    """A block that nobody holds is empty, or idle: still indexed, until its room is needed.
+
+    With a `short_context`, sequences longer than that have other KV for the same tokens.
+    """
 
     def __init__(
-        self, size: int, journal: Journal | None = None, recent: "RecentPool | None" = None
+        self,
+        size: int,
+        journal: Journal | None = None,
+        recent: "RecentPool | None" = None,
+        short_context: int = 0,
     ) -> None:
         self.size, self.journal, self.recent = size, journal or Journal(""), recent
+        self.short_context = short_context
         self._holders: dict[int, int] = {}
         self._touched = 0  # Blocks from here on were never used, and take no memory yet.
         self._empty: list[int] = []

@@ -16,13 +16,15 @@ class CacheSizes:
     block_bytes: int = 0
     entry_bytes: int = 0
     reach: Reach | None = None
+    short_context: int = 0
 
     @classmethod
     def of(cls, graph: Graph, block_bytes: int, entry_bytes: int, step: int) -> "CacheSizes":
-        if graph.deltas:
-            return cls(block_bytes, entry_bytes, Reach(BLOCK_SIZE, CHECKPOINT_BLOCKS, step))
         window = max((attention.window or 0 for attention in graph.attentions), default=0)
-        return cls(block_bytes, entry_bytes, Reach(window - 1, 1, step) if window else None)
+        reach = Reach(window - 1, 1, step) if window else None
+        if graph.deltas:
+            reach = Reach(BLOCK_SIZE, CHECKPOINT_BLOCKS, step)
+        return cls(block_bytes, entry_bytes, reach, graph.short_context)
 
     def entries(self, blocks: int) -> int:
         """Windows get one for every fourth block, and states as many bytes as the blocks have.
@@ -40,4 +42,4 @@ class CacheSizes:
 
     def pool(self, blocks: int, journal: Journal | None = None) -> BlockPool:
         recent = RecentPool(self.entries(blocks), self.reach) if self.reach else None
-        return BlockPool(blocks, journal, recent)
+        return BlockPool(blocks, journal, recent, self.short_context)

@@ -196,8 +196,10 @@ class Roster:
         self._emit(job, index, picked, outcome)
         if outcome or not sequence or not self._jumps:
             return
-        drawn = len(sequence.tokens) - 1
+        drawn, pool = len(sequence.tokens) - 1, self._scheduler.pool
         while not choice.end and (token := choice.rules.forced()) is not None:
+            if not sequence.room(pool):  # The next step then draws it.
+                break
             sequence.tokens.append(token)
             sequence.needs_logits_from = drawn
             if isinstance(finish := choice.rules.advance(token), Finish):

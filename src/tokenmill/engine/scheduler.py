@@ -64,6 +64,8 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         plan = Plan()
+        if self.pool.short_context:
+            self._switch_factors()
         while self._spare_entries() < 0:
             self._preempt(plan)
         for sequence in self.running:  # Preemption only shortens the list from its end.
@@ -73,6 +75,14 @@ class Scheduler:
         for sequence, count in plan.counts.items() if self.pool.recent else ():
             self._cover(sequence, count, plan)
         return plan
+
+    def _switch_factors(self) -> None:
+        """A sequence that has crossed the end of LongRoPE's short context starts over."""
+        for sequence in self.running + self.waiting[: self._max_running]:
+            if sequence.has_stale_factors(self.pool):
+                self.remove(sequence)
+                sequence.choose_factors(self.pool)
+                self.add(sequence)
 
     def _preempt(self, plan: Plan) -> Sequence:
         victim = self.running[-1]

@@ -1,11 +1,12 @@
 """All that the scheduler knows of a choice."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.contract import BLOCK_SIZE, Span
 from tokenmill.cache.journal import Stored
-from tokenmill.cache.keys import Marks, extend_keys
+from tokenmill.cache.keys import Marks, extend_keys, long_root
 from tokenmill.cache.pool import BlockPool
 from tokenmill.cache.recent import Entries, RecentPool
 
@@ -30,6 +31,7 @@ class Sequence:
     _keys: list[bytes] = field(default_factory=list)
     recent: Entries = field(default_factory=dict)
     prompt: int = 0  # Its length. A later request may well part from it just there.
+    is_long: bool = False  # Whether its blocks and keys are those of LongRoPE's long factors.
 
     @property
     def gap(self) -> int:
@@ -43,7 +45,8 @@ class Sequence:
         """The keys of its full blocks."""
         keys, known = self._keys, len(self.tokens) - (self.tokens[-1] < 0)
         if self.root and len(keys) < known // BLOCK_SIZE:
-            extend_keys(keys, self.root, self.tokens, known, self.marks.media)
+            root = long_root(self.root) if self.is_long else self.root
+            extend_keys(keys, root, self.tokens, known, self.marks.media)
         return keys
 
     def reusable_keys(self) -> list[bytes]:
@@ -52,7 +55,24 @@ class Sequence:
         return self.keys()[: first // BLOCK_SIZE]
 
     def span(self, position: int, length: int) -> Span:
-        return Span(position, length, self.blocks, self.recent)
+        return Span(position, length, self.blocks, self.recent, self.is_long)
+
+    def has_stale_factors(self, pool: BlockPool) -> bool:
+        """Whether its length has crossed the end of LongRoPE's short context, either way."""
+        return self.is_long != (0 < pool.short_context < len(self.tokens))
+
+    def choose_factors(self, pool: BlockPool) -> None:
+        """Takes the factors that its length calls for. It must hold no blocks."""
+        if self.has_stale_factors(pool):
+            self.is_long, self._keys = not self.is_long, []
+
+    def room(self, pool: BlockPool) -> int:
+        """How many forced or draft tokens can follow its own in one span.
+
+        A span has one set of factors, so a short sequence's must end within the short context.
+        """
+        left = pool.short_context - len(self.tokens)
+        return left if left >= 0 else sys.maxsize
 
     def resume(self, blocks: list[int], recent: Entries, pool: BlockPool) -> None:
         """Starts after a cached prefix."""
@@ -136,4 +156,5 @@ class Sequence:
             self._keys.copy(),
             self.recent.copy(),
             self.prompt,
+            self.is_long,
         )

@@ -49,6 +49,7 @@ class Transfers:
         return bool(self.leases.open or self.pulls)
 
     def publish(self, job: Job, prompt: Sequence) -> Lease:
+        prompt.choose_factors(self._pool)
         lease = self.leases.grant(prompt.keys(), job.number)
         self._accounts.transfer(job.number, "published", blocks=len(lease.blocks))
         return lease
@@ -70,6 +71,7 @@ class Transfers:
 
     def pull(self, job: Job, prompt: Sequence, source: Source) -> None:
         """`tend` gives the job back, with whatever has arrived in the prefix cache."""
+        prompt.choose_factors(self._pool)
         pool, keys = self._pool, prompt.keys()[: source.blocks]
         job.leased_tokens = len(keys) * BLOCK_SIZE
         whole = len(pool.find(keys)[0]) == len(keys)

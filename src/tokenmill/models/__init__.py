@@ -93,8 +93,10 @@ def _kind(config: Config, *endings: str) -> str:
     kind, kinds = str(config.get("model_type")), [*ARCHITECTURES, *ENCODERS]
     if kind not in kinds:
         raise SetupError(f"the model_type {kind!r} is not supported; use one of {', '.join(kinds)}")
+    # As in transformers, the model_type decides: a renamed fine-tune may keep a relative's class.
+    classes = {_letters(one + ending) for one in kinds for ending in endings}
     for name in config.items("architectures"):
-        if _letters(str(name)).removeprefix(_letters(kind)) not in map(_letters, endings):
+        if _letters(str(name)) not in classes:
             known = " or ".join(endings)
             raise SetupError(f"the architecture {name} is not supported; use one ending in {known}")
     return kind

@@ -7,23 +7,26 @@ from typing import Literal
 from tokenmill.backends.ops import Attention, Expert, Experts, Gate, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Mixer, Mixture
-from tokenmill.models.rope import read_rope
+from tokenmill.models.rope import ORIGINAL, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 PARTIAL = "partial_rotary_factor"
-_GATES: Mapping[str, Gate] = {"silu": "swiglu", "gelu_pytorch_tanh": "geglu"}
-# Found in the configs of relatives that keep one of our model types.
-_OTHER_FEATURES = (
-    "attention_chunk_size",
-    "attention_multiplier",
-    "attn_logit_softcapping",
-    "clip_qkv",
-    "dual_chunk_attention_config",
-    "embedding_multiplier",
-    "final_logit_softcapping",
-    "logits_scaling",
-    "residual_multiplier",
-)
+_GATES: Mapping[str, Gate] = {
+    **dict.fromkeys(("silu", "swish"), "swiglu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "geglu"),
+}
+# Found in the configs of relatives that keep one of our model types. Each is off if it is null, or
+# has the value given here.
+_OTHER_FEATURES = {
+    "attention_chunk_size": None,
+    "attention_multiplier": None,
+    "attn_logit_softcapping": 0,
+    "clip_qkv": None,
+    "embedding_multiplier": 1,
+    "final_logit_softcapping": 0,
+    "logits_scaling": 1,
+    "residual_multiplier": 1,
+}
 
 
 @dataclass
@@ -45,10 +48,15 @@ class Parts:
             )
         config.require("is_causal", True)
         config.require("use_bidirectional_attention", False)
-        for name in _OTHER_FEATURES:
+        for name, off in _OTHER_FEATURES.items():
             if name not in self.honours:
-                config.require(name, None)
+                config.require(name, off)
         self.rotary, self.context = read_rope(config, self.head_dim)
+        if (chunks := config.part("dual_chunk_attention_config")).values:
+            # Within its first chunk, dual chunk attention is plain attention.
+            size = chunks.size("chunk_size")
+            first = size - chunks.size("local_size", 0, least=0, most=size - 1)
+            self.context = min(self.context, first, chunks.size(ORIGINAL, first))
         if 2 * len(self.rotary.frequencies) < self.head_dim and PARTIAL not in self.honours:
             raise unsupported(f"a {PARTIAL}")
         self.gate = config.choice("hidden_act", "silu", _GATES)

@@ -7,16 +7,18 @@ from tokenmill.backends.ops import Matrix
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, GatedMlp, Mixer
 from tokenmill.models.parts import PARTIAL, Parts
+from tokenmill.models.rope import ORIGINAL
 
 Body = TypeVar("Body", Mixer, GatedMlp)
 
 
 def phi3(config: Config) -> Decoder:
+    rope = config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     config = config.with_defaults(
-        max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
+        max_position_embeddings=4096, rms_norm_eps=1e-5, **{ORIGINAL: rope.get(ORIGINAL, 4096)}
     )
-    if (rope := config.part("rope_scaling")).get("type") in ("su", "yarn"):  # Its earlier names.
-        config = Config(config.values | {"rope_scaling": rope.values | {"type": "longrope"}})
+    if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # LongRoPE's earlier names.
+        config = Config(config.values | {"rope_scaling": rope.values | {"rope_type": "longrope"}})
     parts = Parts(config, honours=[PARTIAL])
 
     def joined(body: Body, layer: int, part: str) -> Body:

@@ -1,23 +1,28 @@
 """Rotary frequencies, and the ways of stretching them over a longer context."""
 
+import logging
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import Rotary
+from tokenmill.backends.ops import LongRope, Rotary
 from tokenmill.errors import range_problem
 from tokenmill.models.config import Config, unsupported
 
-_ORIGINAL = "original_max_position_embeddings"
-_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
+logger = logging.getLogger(__name__)
+
+ORIGINAL = "original_max_position_embeddings"
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL}
 _COMMON_KEYS |= {"mrope_section", "mrope_interleaved"}  # In text, all of their axes agree.
+_YARN_SCALES = {"attention_factor", "attn_factor", "mscale", "mscale_all_dim"}
 _KEYS = {
     "default": set(),
+    "dynamic": set(),  # It stretches only past max_position_embeddings, where our context ends.
     "linear": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "longrope": {"attention_factor", "long_factor", "short_factor"},
-    "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
+    "yarn": {"beta_fast", "beta_slow", "truncate", *_YARN_SCALES},
 }
 
 
@@ -30,15 +35,17 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
     kind = str(rope.get("rope_type", rope.get("type", "default")))
     if kind not in _KEYS:
         raise unsupported(f"the rope type {kind!r}", _KEYS)
-    if unknown := sorted(given.keys() - _COMMON_KEYS - _KEYS[kind]):
-        raise unsupported(f"the rope parameter {unknown[0]}")
+    if any(isinstance(value, dict) for value in given.values()):
+        raise unsupported("rope parameters for each type of layer")
+    if unused := ", ".join(sorted(given.keys() - _COMMON_KEYS - _KEYS[kind])):
+        logger.warning(f"as in transformers, the rope type {kind} ignores the config's {unused}")
     config.require("rope_interleaved", False)
     share = rope.number("partial_rotary_factor", config.get("partial_rotary_factor", 1))
     if not 0 < (dims := int(head_dim * share)) <= head_dim or dims % 2:
         raise unsupported(f"partial_rotary_factor={share} with a head_dim of {head_dim}")
 
     context = config.size("max_position_embeddings", 2048)
-    original = rope.size(_ORIGINAL, config.get(_ORIGINAL, context))
+    original = config.size(ORIGINAL, rope.get(ORIGINAL, context))
     theta = rope.number("rope_theta", config.get("rope_theta", 10_000.0))
     frequencies = theta ** -(np.arange(0, dims, 2) / dims)
     if config.items("rope_divisors"):  # A GGUF file's form of the llama3 kind.
@@ -56,14 +63,19 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
     elif kind == "yarn":
         factor = rope.number("factor", context / original)
         stretched = _yarn_ramp(rope, dims, theta, original)
-        scale = rope.number("attention_factor", _yarn_scale(rope, factor))
+        # vLLM multiplies by `attn_factor`, and configs that have it count on that.
+        scale = _yarn_scale(rope, factor) * rope.number("attn_factor", 1)
+        scale = rope.number("attention_factor", scale)
         context = max(context, int(original * factor))
     elif kind == "longrope":
-        # One set for all positions, or a token's KV would change as its sequence grew.
-        long = config.size("max_model_len", context) > original
-        frequencies /= _divisors(rope, "long_factor" if long else "short_factor", dims)
+        short, long = (
+            tuple((frequencies / _divisors(rope, name, dims)).tolist())
+            for name in ("short_factor", "long_factor")
+        )
         growth = math.log(max(rope.number("factor", context / original), 1), max(original, 2))
         scale = rope.number("attention_factor", math.sqrt(1 + growth))
+        short_context = min(original, context)
+        return LongRope(short, scale, long_frequencies=long, short_context=short_context), context
     frequencies *= 1 - stretched + stretched / factor
     return Rotary(tuple(frequencies.tolist()), scale), context
 

@@ -63,7 +63,9 @@ def base_name(folder: Path) -> str:
     return str(read_json(folder / _CONFIG).get("base_model_name_or_path"))
 
 
-def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> Adapter:
+def read_adapter(
+    folder: Path, shapes: Mapping[str, tuple[int, int]], base: object = None
+) -> Adapter:
     """`shapes` are those of the base's matrices that may change."""
     config, tensors = read_json(folder / _CONFIG), read_tensors(folder / _WEIGHTS)
     _check_kind(folder, config)

@@ -14,7 +14,7 @@ from tokenmill.backends.graph import (
     LinearNode,
     NormNode,
 )
-from tokenmill.backends.ops import DeltaNet, Experts, Gate, Matrix, Norm, Rotary
+from tokenmill.backends.ops import DeltaNet, Experts, Gate, LongRope, Matrix, Norm, Rotary
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
@@ -151,6 +151,12 @@ class Weights:
         return NormWeight(self._floats(f"{norm.name}.weight") + norm.offset, norm.epsilon, bias)
 
     def _turns(self, rotary: Rotary, context: int) -> torch.Tensor:
-        frequencies = torch.tensor(rotary.frequencies, dtype=torch.float64, device=self.device)
-        angles = torch.arange(context, device=self.device)[:, None] * frequencies
-        return (torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale).float()
+        def lines(frequencies: tuple[float, ...], count: int) -> torch.Tensor:
+            rates = torch.tensor(frequencies, dtype=torch.float64, device=self.device)
+            angles = torch.arange(count, device=self.device)[:, None] * rates
+            return (torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale).float()
+
+        if not isinstance(rotary, LongRope):
+            return lines(rotary.frequencies, context)
+        short = lines(rotary.frequencies, rotary.short_context)
+        return torch.cat([short, lines(rotary.long_frequencies, context)])

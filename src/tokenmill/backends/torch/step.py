@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from tokenmill.backends.contract import BLOCK_SIZE, Batch, Span
-from tokenmill.backends.ops import Attention
+from tokenmill.backends.ops import Attention, LongRope
 from tokenmill.backends.torch import tasks
 
 _FIRST_CAPACITY = 1 << 20
@@ -52,6 +52,13 @@ class Step:
     recent: Work
     partials: torch.Tensor  # For each segment and head: its output, maximum and sum.
     arrivals: torch.Tensor  # Counts a row's finished segments. Zero between kernels.
+    long_positions: torch.Tensor | None = None  # With LongRoPE: each row's line in its `turns`.
+
+    def turn_lines(self, attention: Attention) -> torch.Tensor:
+        """For each row, its line in the layer's `turns`."""
+        if self.long_positions is not None and isinstance(attention.rotary, LongRope):
+            return self.long_positions
+        return self.positions
 
     def work(self, attention: Attention) -> Work:
         return self.recent if attention.window else self.blocks
@@ -67,6 +74,8 @@ class StepWriter:
         self._lasting = next((one for one in attentions if not one.window), None)
         widest = max(attentions, key=lambda one: one.window or 0, default=Attention(1, 1, 2, None))
         self._windowed = widest if widest.window else None
+        rotaries = (one.rotary for one in attentions)
+        self._long_rope = next((one for one in rotaries if isinstance(one, LongRope)), None)
         self._numbers = torch.empty(_FIRST_CAPACITY, dtype=torch.int32, device=device)
         self._partials = torch.empty(
             tasks.PARTIALS, widest.heads, widest.head_dim + 4, device=device
@@ -85,8 +94,10 @@ class StepWriter:
         owners = np.repeat(np.arange(len(spans)), lengths)
         positions = row + ([span.position for span in spans] + lengths - lengths.cumsum())[owners]
 
-        # Sources, positions, owners, and each cache's slots. Then each cache's `Work.tasks`.
-        by_row = np.full((5, -(-rows // _ALIGN) * _ALIGN), [[0], [0], [-1], [-1], [-1]], np.int32)
+        # Sources, positions, owners, each cache's slots, and with LongRoPE the long positions.
+        # Then each cache's `Work.tasks`.
+        padding = [[0], [0], [-1], [-1], [-1]] + [[0]] * bool(self._long_rope)
+        by_row = np.full((len(padding), -(-rows // _ALIGN) * _ALIGN), padding, np.int32)
         real, headers = by_row[:, : len(tokens)], np.zeros((2, _ALIGN), np.int32)
         parts, size = [by_row.ravel(), headers.ravel()], by_row.size + headers.size
         for cache, (tables, work) in enumerate(self._work(spans, *sizes)):
@@ -97,12 +108,16 @@ class StepWriter:
             size += len(parts[-1])
         real[:3] = size + np.where(tokens < 0, len(tokens) + ~tokens, row), positions, owners
         by_row[0, len(tokens) :] = by_row[0, 0]  # Padding repeats a token that is sure to exist.
+        if self._long_rope:
+            short = self._long_rope.short_context
+            is_long = np.array([s.is_long or s.position + s.length > short for s in spans])
+            real[5] = positions + short * is_long[owners]
 
         whole = self._send(np.concatenate([*parts, tokens]), drawn, least < 0)
-        sources, places, owned, *slots = whole[: by_row.size].view(by_row.shape)[:, :rows]
-        blocks, recent = (Work(slots[i], whole[by_row.size + i * _ALIGN :]) for i in (0, 1))
+        sources, places, owned, *rest = whole[: by_row.size].view(by_row.shape)[:, :rows]
+        blocks, recent = (Work(rest[i], whole[by_row.size + i * _ALIGN :]) for i in (0, 1))
         scratch = self._partials, self._arrivals
-        return Step(spans, whole, sources, places, owned, blocks, recent, *scratch)
+        return Step(spans, whole, sources, places, owned, blocks, recent, *scratch, *rest[2:])
 
     def _work(
         self, spans: list[Span], blocks: int, entries: int

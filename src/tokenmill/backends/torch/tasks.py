@@ -41,7 +41,7 @@ def block_tables(spans: list[Span], size: int) -> Tables:
 def entry_tables(spans: list[Span], size: int, window: int | None) -> Tables:
     """Without a window they are delta nets', and a block that a span passes through may have -1."""
     pages, starts = array("i"), []
-    for position, length, _, recent in spans:
+    for position, length, _, recent, _ in spans:
         first = max(0, position - (window - 1 if window else BLOCK_SIZE)) // BLOCK_SIZE
         end = -(-(position + length) // BLOCK_SIZE)
         own = [recent.get(index, -1) for index in range(first, end)]

@@ -44,7 +44,9 @@ class NormWeight(NamedTuple):
 @dataclass(frozen=True)
 class AttentionWeights:
     shape: Attention
-    turns: torch.Tensor | None  # For each position: the cosines, then the sines.
+    # A line for each position: the cosines, then the sines. LongRoPE has the short context's lines
+    # first, and then those of its long frequencies.
+    turns: torch.Tensor | None
     query_norm: NormWeight | None
     key_norm: NormWeight | None
     sinks: torch.Tensor | None = None

@@ -73,9 +73,12 @@ class ModelDrafter(SelfDrafter):
         sequence, guessed = draft.sequence, draft.tokens
         if len(sequence.tokens) + len(guessed) > self._context:
             return None
+        if sequence in self._twins and self._twins[sequence].has_stale_factors(self._pool):
+            self.forget(sequence)
         if not (twin := self._twins.get(sequence)):
             twin = self._twins[sequence] = Sequence(sequence.rank, sequence.tokens, sequence.root)
             twin.prompt, self._read[twin] = sequence.prompt, []
+            twin.choose_factors(self._pool)
             twin.resume(*self._pool.find(twin.reusable_keys()), self._pool)
         if not guessed:
             self._keep(twin)

@@ -135,6 +135,7 @@ class Planner:
         choice, track = job.choices[sequence.rank.choice], self._tracks[sequence]
         hidden = partial(self._target.hidden, last_rows)
         room = 0 if choice.end else min(MOST_GUESSES, choice.rules.tokens_left - 1)
+        room = min(room, sequence.room(self._pool))
         draft = track.drafts[drafter] = Draft(sequence, job.request, choice.rules, hidden, room)
         return draft
 

@@ -22,7 +22,7 @@ def rotate_and_store(
         (qkv.shape[0], 2),
         qkv,
         qkv.stride(0),
-        step.positions,
+        step.turn_lines(shape),
         step.work(shape).slots,
         layer.turns,
         *_gain_and_epsilon(layer.query_norm),

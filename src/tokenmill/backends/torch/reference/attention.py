@@ -17,7 +17,7 @@ def rotate_and_store(
     def rotated(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
         x = normalise(x.float(), norm) if norm else x.float()
         if layer.turns is not None:
-            cos, sin = layer.turns[step.positions, None].chunk(2, 2)
+            cos, sin = layer.turns[step.turn_lines(layer.shape), None].chunk(2, 2)
             low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
             x = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2)
         return x.to(qkv.dtype)
@@ -35,7 +35,7 @@ def attend(
     """Attention of each row's Q over its sequence's blocks, or with a window its entries."""
     shape, rows = layer.shape, list[torch.Tensor]()
     queries, gates, *_ = _heads(qkv, shape)
-    for position, length, blocks, recent in step.spans:
+    for position, length, blocks, recent, _ in step.spans:
         window = shape.window or position + length
         first = max(0, position + 1 - window) // BLOCK_SIZE
         table = recent if shape.window else blocks

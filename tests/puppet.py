@@ -60,7 +60,7 @@ class Puppet:
         for source, target in batch.copies:
             self._slots[target] = self._slots[source].copy()
         tokens, self._histories = iter(batch.tokens), []
-        for position, length, blocks, _ in batch.spans:
+        for position, length, blocks, *_ in batch.spans:
             for at in range(position, position + length):
                 token = next(tokens)
                 page = self._slots.setdefault(blocks[at // BLOCK_SIZE], [0] * BLOCK_SIZE)

@@ -121,6 +121,27 @@ def test_the_recipe_is_that_of_sentence_transformers(pooling, modules, library, 
     assert scores == pytest.approx(cosines[0].tolist(), abs=0.003)
 
 
+def test_token_ids_get_no_prompt_so_pooling_skips_none(tmp_path):
+    pooling = {"pooling_mode_mean_tokens": True, "include_prompt": False}
+    llm = LLM(save_recipe(save_encoder(tmp_path), pooling, prompts={"query": "Question: "}))
+    [states] = arrays(llm, [TOKENS[:20]], task="token_embed")
+    [got, text] = arrays(llm, [TOKENS[:20], "Why?"], prompt_name="query")
+    assert got.tolist() == states.mean(0).tolist()
+    assert text.tolist() == arrays(llm, ["Why?"], prompt_name="query")[0].tolist()
+
+
+def test_truncate_inputs_makes_cutting_the_default(bert):
+    got = LLM(bert, truncate_inputs=True).embed(TEXTS, **QUIET)
+    want = LLM(bert).embed(TEXTS, truncate_prompt_tokens=-1, **QUIET)
+    assert [one.outputs for one in got] == [one.outputs for one in want]
+    assert [one.truncated for one in got] == [False, False, False, True]
+
+
+def test_half_a_surrogate_pair_is_the_replacement_character(bert):
+    cut, mended = LLM(bert).embed(["a \ud83d", "a \ufffd"], **QUIET)
+    assert cut.outputs == mended.outputs
+
+
 @each_backend
 def test_a_chat_model_embeds_by_its_last_token_on_request(engine, tiny):
     [got] = arrays(engine(tiny, runner="pooling"), [ids(20)])
@@ -182,7 +203,6 @@ def test_a_real_reranker(library):
         (["x" * 10**7], {}, "more than 32,200 characters"),
         ([[]], {}, "must not be empty"),
         ([[301]], {}, "each token id"),
-        (["\ud800"], {}, "lone surrogate"),
         (["a"], {"dimensions": 73}, "dimensions must be an integer from 1 to 72"),
         (["a"], {"truncate_prompt_tokens": 323}, "truncate_prompt_tokens"),
         (["a"], {"truncate_prompt_tokens": 2}, "no room for text"),

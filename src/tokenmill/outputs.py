@@ -138,6 +138,7 @@ class PoolingRequestOutput(Generic[T]):
     metrics: RequestMetrics
     num_cached_tokens: int = 0
     finished: bool = True
+    truncated: bool = False  # The model read only a part of the input.
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):

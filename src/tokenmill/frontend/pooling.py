@@ -15,14 +15,22 @@ from tokenmill.frontend.streams import Streams
 from tokenmill.models.recipe import Recipe
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
 from tokenmill.params import INT_MAX, PoolingParams
-from tokenmill.text.passages import Passage, PassageReader, Text, too_long
+from tokenmill.text.passages import PassageReader, ReadOptions, Text
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
 
 Input = str | tuple[str, str] | list[int]
 Pooled = PoolingRequestOutput[PoolingOutput]
 
-_DOCUMENT_PROMPTS = "document", "passage", "corpus"
+# The names that models give to their prompts, for each `input_type` that clients send.
+_PROMPT_NAMES = {
+    **dict.fromkeys(["query", "search_query"], ("query", "search_query")),
+    **dict.fromkeys(
+        ["document", "passage", "search_document"],
+        ("document", "passage", "corpus", "search_document"),
+    ),
+}
+_DEFAULT_OPTIONS = ReadOptions()
 
 
 @dataclass(frozen=True)
@@ -37,13 +45,16 @@ class Head:
 @dataclass(frozen=True)
 class PoolingReply:
     request: PoolingRequest
+    truncated: bool
 
     def take(self, event: Event) -> Pooled:
         if event.pooled is None or (event.finish and event.finish.reason != "stop"):
             cause = event.finish and event.finish.detail
             raise RequestError(cause or "the request was aborted", code="server_error")
         output = PoolingOutput(event.pooled)
-        return PoolingRequestOutput(self.request.id, output, self.request.prompt, event.metrics)
+        return PoolingRequestOutput(
+            self.request.id, output, self.request.prompt, event.metrics, truncated=self.truncated
+        )
 
 
 @dataclass(frozen=True)
@@ -63,56 +74,60 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         recipe: Recipe,
         sizes: tuple[int, int],
         head: Head | None,
+        truncate_inputs: bool = False,
     ) -> None:
         """`sizes` are the width of a token's state, and the number of token types."""
         super().__init__(engine)
         self.tokenizer, self.head, self._reader, self._recipe = tokenizer, head, reader, recipe
         self._width, self._types = sizes
+        self._truncate_inputs = truncate_inputs
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """However long it is."""
         if not isinstance(text := prompt.content, str):
             raise RequestError("this model takes no messages; send a prompt", "messages")
-        return self._reader.read([(text,)], prompt.add_special_tokens, INT_MAX, False, "prompt")[
-            0
-        ].tokens
+        options = ReadOptions(prompt.add_special_tokens)
+        [passage] = self._reader.read([(text,)], "", INT_MAX, options, "prompt")
+        return passage.tokens
 
     def prepare(
         self,
         inputs: Sequence[Input],
         params: PoolingParams,
-        *,
         priority: int = 0,
-        special: bool = True,
+        options: ReadOptions = _DEFAULT_OPTIONS,
+        *,
         field: str = "input",
     ) -> list[PoolingReply]:
         """Tokenises and checks. Nothing runs until the replies are streamed."""
-        context = self.engine.limits.context
+        most = self.engine.limits.context
         check_range("priority", priority, -(2**63), 2**63 - 1)
-        if (cut := params.truncate_prompt_tokens) not in (None, -1):
-            check_range("truncate_prompt_tokens", cut, 1, context)
-        most = context if cut in (None, -1) else int(cut or 0)
-        prompt = self._prompt(params.prompt_name)
-        reduce = self._reducer(params, self._reader.prompt_tokens(prompt, special))
+        if (cut := params.truncate_prompt_tokens) is not None:
+            options = replace(options, truncate=True)
+            if cut != -1:
+                check_range("truncate_prompt_tokens", cut, 1, most)
+                most = cut
+        elif options.truncate is None:
+            options = replace(options, truncate=self._truncate_inputs)
+        prompt = self._prompt(params.prompt_name, options.input_type)
+        reducer = functools.cache(functools.partial(self._reducer, params))
 
         texts: list[Text] = [
-            (prompt + one,) if isinstance(one, str) else (prompt + one[0], one[1])
-            for one in inputs
-            if not isinstance(one, list)
+            (one,) if isinstance(one, str) else one for one in inputs if not isinstance(one, list)
         ]
-        read, replies = iter(self._reader.read(texts, special, most, bool(cut), field)), []
+        passages, replies = iter(self._reader.read(texts, prompt, most, options, field)), []
         for one in inputs:
-            ids = one[: most if cut else None] if isinstance(one, list) else None
-            tokens, types = next(read) if ids is None else Passage(ids, [0] * len(ids))
-            if not tokens:
+            if isinstance(one, list):
+                passage = self._reader.read_ids(one, most, options, field)
+            else:
+                passage = next(passages)
+            if not passage.tokens:
                 raise RequestError(f"{field} must not be empty", field)
-            if len(tokens) > most:
-                raise too_long(field, f"{len(tokens)} tokens", context)
-            tokens = token_ids(field, tokens, self.engine.limits)
-            types = types if self._types > 1 else [0] * len(types)
-            replies.append(
-                PoolingReply(PoolingRequest(uuid.uuid4().hex, tokens, types, reduce, priority))
-            )
+            tokens = token_ids(field, passage.tokens, self.engine.limits)
+            types = passage.types if self._types > 1 else [0] * len(tokens)
+            reduce = reducer(passage.prompt_tokens)
+            request = PoolingRequest(uuid.uuid4().hex, tokens, types, reduce, priority)
+            replies.append(PoolingReply(request, passage.truncated))
         return replies
 
     def prepare_scores(
@@ -121,6 +136,7 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         documents: Sequence[str],
         params: PoolingParams,
         priority: int = 0,
+        options: ReadOptions = _DEFAULT_OPTIONS,
     ) -> Work:
         """A classifier of one label reads each pair. An embedder gives the cosine of the two."""
         if not documents or len(queries) not in (1, len(documents)):
@@ -131,22 +147,26 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
             if len(self.head.labels) != 1:
                 raise RequestError("scoring needs a classifier of one label; use classify", "model")
             pairs = list(zip(list(queries) * each, documents, strict=True))
-            return Work(prepare(pairs, replace(params, task="classify")))
+            return Work(prepare(pairs, replace(params, task="classify"), options=options))
 
-        def embedded(texts: Sequence[str], names: Sequence[str]) -> list[PoolingReply]:
-            name = params.prompt_name or next(filter(self._recipe.prompts.get, names), None)
-            return prepare(texts, replace(params, task="embed", normalize=True, prompt_name=name))
+        def embedded(texts: Sequence[str], kind: str, limit: int) -> list[PoolingReply]:
+            own = replace(options, input_type=kind, max_text_tokens=(limit, 0))
+            return prepare(texts, replace(params, task="embed", normalize=True), options=own)
 
         def cosines(outputs: list[Pooled]) -> list[Pooled]:
             return list(map(_cosine, outputs[: len(queries)] * each, outputs[len(queries) :]))
 
-        return Work(embedded(queries, ["query"]) + embedded(documents, _DOCUMENT_PROMPTS), cosines)
+        query_limit, document_limit = options.max_text_tokens
+        replies = embedded(queries, "query", query_limit)
+        return Work(replies + embedded(documents, "document", document_limit), cosines)
 
-    def _prompt(self, name: str | None) -> str:
+    def _prompt(self, name: str | None, input_type: str | None) -> str:
         prompts = self._recipe.prompts
         if name is not None and name not in prompts:
             known = ", ".join(prompts) or "none"
             raise RequestError(f"prompt_name is not among the model's: {known}", "prompt_name")
+        if input_type and not name:
+            name = next(filter(prompts.get, _PROMPT_NAMES.get(input_type, [input_type])), None)
         return prompts.get(name or self._recipe.default_prompt or "", "")
 
     def _reducer(self, params: PoolingParams, prompt_tokens: int) -> Callable[[Rows], Rows]:
@@ -192,4 +212,5 @@ _ACTIVATIONS: dict[str, Callable[[Rows], Rows]] = {
 def _cosine(query: Pooled, document: Pooled) -> Pooled:
     score = PoolingOutput((query.outputs.data * document.outputs.data).sum(keepdims=True))
     tokens = query.prompt_token_ids + document.prompt_token_ids
-    return replace(document, outputs=score, prompt_token_ids=tokens)
+    truncated = query.truncated or document.truncated
+    return replace(document, outputs=score, prompt_token_ids=tokens, truncated=truncated)

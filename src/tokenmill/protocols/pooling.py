@@ -1,18 +1,20 @@
-"""/v1/embeddings, /pooling, /classify, /score and /v1/rerank, in OpenAI's and vLLM's shapes."""
+"""The routes of embedders and classifiers, in OpenAI's, vLLM's and Cohere's shapes."""
 
 import base64
 import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field, NonNegativeInt, StrictInt
+from pydantic import AliasChoices, Field, NonNegativeInt, StrictInt, field_validator
 
 from tokenmill.errors import RequestError
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
 from tokenmill.params import PoolingParams
-from tokenmill.protocols.fields import Body, Json
+from tokenmill.protocols.fields import Body, Json, as_text
+from tokenmill.text.passages import ReadOptions
 
 MAX_INPUTS = 2048
 _MAX_REPEATED = 8_000_000  # Characters of one query, times its documents.
@@ -27,9 +29,26 @@ class PoolerBody(Body):
 
     priority: int = 0
     truncate_prompt_tokens: StrictInt | None = None
-    truncation_side: Literal["right"] = "right"
+    # Cohere and NVIDIA name the end that is cut; TEI, Ollama, Jina and Voyage send a boolean.
+    truncate: bool | Literal["none", "start", "end", "left", "right"] | None = Field(
+        None, validation_alias=AliasChoices("truncate", "truncation")
+    )
+    truncation_side: Literal["left", "right"] = Field(
+        "right", validation_alias=AliasChoices("truncation_side", "truncation_direction")
+    )
     use_activation: bool | None = None
     prompt_name: str | None = None
+
+    @field_validator("truncate", "truncation_side", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(
+            truncate=None if self.truncate is None else self.truncate not in (False, "none"),
+            keep_end=self.truncate in ("start", "left") or self.truncation_side == "left",
+        )
 
     def params(self) -> PoolingParams:
         return PoolingParams(**self.model_dump(include=set(PoolingParams.__dataclass_fields__)))
@@ -39,18 +58,27 @@ class PoolerBody(Body):
 
     def reply(self, model: str, results: Results, labels: Sequence[str]) -> Json:
         tokens = sum(len(result.prompt_token_ids) for result in results)
-        return {
+        reply: Json = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": "list",
             "created": int(time.time()),
             "model": model,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        } | self.entries(results, labels)
+        }
+        if cut := [index for index, result in enumerate(results) if result.truncated]:
+            warning = f"{len(cut)} of {len(results)} inputs were truncated"
+            reply["meta"] = {"warnings": [warning], "truncated": cut}
+        return reply | self.entries(results, labels)
 
 
 class InputsBody(PoolerBody):
     input: Any
+    input_type: str | None = None
     add_special_tokens: bool = True
+
+    def read_options(self) -> ReadOptions:
+        options = replace(super().read_options(), input_type=self.input_type)
+        return replace(options, add_special_tokens=self.add_special_tokens)
 
     def inputs(self) -> list[str | list[int]]:
         given = self.input
@@ -74,13 +102,7 @@ class PoolingBody(InputsBody):
     endianness: Literal["little", "native"] = "little"
 
     def entries(self, results: Results, labels: Sequence[str]) -> Json:
-        (kind, name), arrays = self.names, (result.outputs.data for result in results)
-        written = (
-            base64.b64encode(array.astype("<f4").tobytes()).decode()
-            if self.encoding_format == "base64"
-            else array.tolist()
-            for array in arrays
-        )
+        (kind, name), written = self.names, _written(results, self.encoding_format)
         return {"data": [{"index": i, "object": kind, name: one} for i, one in enumerate(written)]}
 
 
@@ -90,6 +112,48 @@ class EmbeddingsBody(PoolingBody):
     names = "embedding", "embedding"
 
     task: Literal["embed"] = "embed"
+
+    def read_options(self) -> ReadOptions:
+        """To OpenAI's clients, token ids are those of OpenAI's tokenizer."""
+        return replace(super().read_options(), own_ids_only=self.add_special_tokens)
+
+
+class EmbedBody(EmbeddingsBody):
+    """Cohere's /v2/embed."""
+
+    input: Any = Field(None, validation_alias="texts")
+    images: list[Any] = []  # noqa: RUF012 (pydantic copies it)
+    dimensions: StrictInt | None = Field(None, validation_alias="output_dimension")
+    embedding_types: list[Literal["float", "base64"]] = []  # noqa: RUF012
+    max_tokens: NonNegativeInt = 0
+
+    def read_options(self) -> ReadOptions:
+        options = _cutting(super().read_options())
+        return replace(options, max_text_tokens=(self.max_tokens, 0))
+
+    def inputs(self) -> list[str | list[int]]:
+        if self.images or self.input is None:
+            raise RequestError("send texts; images and inputs are not supported", "texts")
+        return list(_texts(self.input, "texts"))
+
+    def entries(self, results: Results, labels: Sequence[str]) -> Json:
+        by_type = {kind: _written(results, kind) for kind in {*self.embedding_types} or ["float"]}
+        return {
+            "response_type": "embeddings_by_type",
+            "embeddings": by_type,
+            "texts": self.inputs(),
+        }
+
+
+class EmbedV1Body(EmbedBody):
+    """Cohere's /v1/embed, which gives a plain list unless it is asked for types."""
+
+    def entries(self, results: Results, labels: Sequence[str]) -> Json:
+        reply = super().entries(results, labels)
+        if not self.embedding_types:
+            reply |= {"response_type": "embeddings_floats"}
+            reply |= {"embeddings": reply["embeddings"]["float"]}
+        return reply
 
 
 class ClassifyBody(InputsBody):
@@ -119,9 +183,17 @@ class ScoreBody(PoolerBody):
 
     queries: Any = Field(validation_alias=AliasChoices("queries", "text_1", "data_1", "query"))
     documents: Any = Field(validation_alias=AliasChoices("documents", "text_2", "data_2", "items"))
+    max_tokens_per_query: NonNegativeInt = 0
+    max_tokens_per_doc: NonNegativeInt = 0
+    rank_fields: list[str] = Field(["text"], max_length=100)  # Of a document that is an object.
+
+    def read_options(self) -> ReadOptions:
+        limits = self.max_tokens_per_query, self.max_tokens_per_doc
+        return replace(super().read_options(), max_text_tokens=limits)
 
     def texts(self) -> tuple[list[str], list[str]]:
-        queries, documents = _texts(self.queries, "queries"), _texts(self.documents, "documents")
+        queries = _texts(self.queries, "queries")
+        documents = _texts(self.documents, "documents", self.rank_fields or ["text"])
         if len(queries) == 1 and len(queries[0]) * len(documents) > _MAX_REPEATED:
             message = f"the query's characters times the documents may be {_MAX_REPEATED:,}"
             raise RequestError(message, "documents")
@@ -139,16 +211,31 @@ class RerankBody(ScoreBody):
     top_n: NonNegativeInt = 0
     return_documents: bool = True
 
+    def read_options(self) -> ReadOptions:
+        return _cutting(super().read_options())
+
     def entries(self, results: Results, labels: Sequence[str]) -> Json:
-        scores, texts = [result.outputs.data.item() for result in results], self.texts()[1]
-        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.top_n or None]
-        return {
-            "results": [
-                {"index": i, "relevance_score": scores[i]}
-                | ({"document": {"text": texts[i]}} if self.return_documents else {})
-                for i in best
-            ]
-        }
+        given = self.documents if isinstance(self.documents, list) else [self.documents]
+        entries: list[Json] = []
+        for index, (result, document) in enumerate(zip(results, given, strict=True)):
+            entry = {"index": index, "relevance_score": result.outputs.data.item()}
+            if self.return_documents:
+                entry["document"] = document if isinstance(document, dict) else {"text": document}
+            entries.append(entry | ({"truncated": True} if result.truncated else {}))
+        entries.sort(key=lambda entry: -entry["relevance_score"])
+        return {"results": entries[: self.top_n or None]}
+
+
+def _cutting(options: ReadOptions) -> ReadOptions:
+    """Cohere's routes cut long inputs unless they are told not to."""
+    return replace(options, truncate=options.truncate is not False)
+
+
+def _written(results: Results, format: str) -> list[Any]:
+    arrays = (result.outputs.data for result in results)
+    if format == "base64":
+        return [base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays]
+    return [array.tolist() for array in arrays]
 
 
 def _counted(inputs: list[Any], field: str) -> list[Any]:
@@ -157,16 +244,23 @@ def _counted(inputs: list[Any], field: str) -> list[Any]:
     return inputs
 
 
-def _texts(given: Any, field: str) -> list[str]:
-    each = _counted(given if isinstance(given, list) else [given], field)
-    texts: list[Any] = [one.get("text") if isinstance(one, dict) else one for one in each]
-    if not all(isinstance(text, str) for text in texts):
-        raise RequestError(f"{field} must be text, or a list of texts", field)
-    return texts
+def _texts(given: Any, field: str, keys: Sequence[str] = ("text",)) -> list[str]:
+    """Of an object, the text is the values of these keys."""
+
+    def text(one: Any) -> str:
+        if isinstance(one, dict) and (found := [key for key in keys if one.get(key) is not None]):
+            return as_text([one[key] for key in dict.fromkeys(found)])
+        if not isinstance(one, str):
+            raise RequestError(f"{field} must be texts, or objects with {' or '.join(keys)}", field)
+        return one
+
+    return list(map(text, _counted(given if isinstance(given, list) else [given], field)))
 
 
 ROUTES: dict[str, type[PoolerBody]] = {
     "/v1/embeddings": EmbeddingsBody,
+    "/v1/embed": EmbedV1Body,
+    "/v2/embed": EmbedBody,
     "/pooling": PoolingBody,
     "/classify": ClassifyBody,
     **dict.fromkeys(["/score", "/v1/score"], ScoreBody),

@@ -1,7 +1,10 @@
 """The inputs of an embedder or a classifier: texts and pairs of them, as tokens."""
 
+import functools
+import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import tokenizers
@@ -14,9 +17,23 @@ _AT_ONCE = 32  # An encoding takes about 150 bytes a token, until it is cut.
 Text = tuple[str] | tuple[str, str]
 
 
+@dataclass(frozen=True)
+class ReadOptions:
+    """How a request's inputs become tokens."""
+
+    add_special_tokens: bool = True
+    truncate: bool | None = None  # Cut what is too long. None leaves it to --truncate-inputs.
+    keep_end: bool = False  # A cut takes a text's start.
+    max_text_tokens: tuple[int, int] = (0, 0)  # For each text of a pair. 0 is no limit.
+    input_type: str | None = None  # Such as "query". It picks a prompt, if the model has one.
+    own_ids_only: bool = False  # Refuse token ids that seem to be another tokenizer's.
+
+
 class Passage(NamedTuple):
     tokens: list[int]
     types: list[int]
+    prompt_tokens: int = 0  # How many of the first tokens are the prompt's, or come before it.
+    truncated: bool = False
 
 
 class PassageReader:
@@ -26,60 +43,115 @@ class PassageReader:
         self._inner, self._lower_case = inner, lower_case
 
     def read(
-        self, texts: Sequence[Text], special: bool, most: int, cut: bool, field: str
+        self, texts: Sequence[Text], prompt: str, most: int, options: ReadOptions, field: str
     ) -> list[Passage]:
-        """With `cut`, each is shortened to `most` tokens, and keeps its special ones."""
+        """Each text after the prompt, in at most `most` tokens. A cut spares the special ones."""
+        special = options.add_special_tokens
+        prompt = self._normalised(prompt)
+        mask = self._inner.encode(prompt, add_special_tokens=special).special_tokens_mask
+        prompt_tokens = len(mask) - sum(mask[-1:]) if prompt else 0
         passages = []
         for first in range(0, len(texts), _AT_ONCE):
-            inputs = [
-                self._checked(text, most, cut, field) for text in texts[first : first + _AT_ONCE]
-            ]
-            for one in self._inner.encode_batch_fast(inputs, add_special_tokens=special):
-                if len(one) > most and not cut:
-                    raise too_long(field, f"{len(one)} tokens", most)
-                passages.append(
-                    _shortened(one, most) if len(one) > most else Passage(one.ids, one.type_ids)
-                )
+            some = texts[first : first + _AT_ONCE]
+            clipped = [_clipped(text, most, options, field) for text in some]
+            each = (tuple(map(self._normalised, text)) for text in clipped)
+            inputs = [(prompt + one, *other) if other else prompt + one for one, *other in each]
+            encodings = self._inner.encode_batch_fast(inputs, add_special_tokens=special)
+            for text, read, one in zip(some, clipped, encodings, strict=True):
+                tokens, types = one.ids, one.type_ids
+                if len(one) > most or any(options.max_text_tokens):
+                    owners = [None] * prompt_tokens + one.sequence_ids[prompt_tokens:]
+                    kept = _kept_places(owners, most, options, field)
+                    tokens, types = [tokens[at] for at in kept], [types[at] for at in kept]
+                truncated = len(tokens) < len(one) or read != text
+                passages.append(Passage(tokens, types, prompt_tokens, truncated))
         return passages
 
-    def _checked(self, text: Text, most: int, cut: bool, field: str) -> str | tuple[str, ...]:
-        longest = most * CHARACTERS_A_TOKEN
-        if not cut and max(map(len, text)) > longest:
-            raise too_long(field, f"more than {longest:,} characters", most)
-        if any(re.search("[\ud800-\udfff]", part) for part in text):
-            raise RequestError(f"{field} holds a lone surrogate, which is not text", field)
-        parts = [part[:longest].lower() if self._lower_case else part[:longest] for part in text]
-        return tuple(parts) if parts[1:] else parts[0]
+    def read_ids(self, ids: list[int], most: int, options: ReadOptions, field: str) -> Passage:
+        """Token ids are taken as they are, with no prompt. A cut spares their frame."""
+        head, tail = self._frame
+        framed = ids[: len(head)] == head and ids[len(ids) - len(tail) :] == tail
+        if options.own_ids_only and not (framed if head or tail else self._would_write(ids)):
+            raise self._foreign_ids(field)
+        tokens = ids
+        if len(ids) > most:
+            before, after = (len(head), len(tail)) if framed else (0, 0)
+            owners = [None] * before + [0] * (len(ids) - before - after) + [None] * after
+            tokens = [ids[at] for at in _kept_places(owners, most, options, field)]
+        return Passage(tokens, [0] * len(tokens), truncated=len(tokens) < len(ids))
 
-    def prompt_tokens(self, prompt: str, special: bool) -> int:
-        """How many of a passage's first tokens are this prompt's, or come before it."""
-        mask = self._inner.encode(prompt, add_special_tokens=special).special_tokens_mask
-        return len(mask) - sum(mask[-1:]) if prompt else 0
+    def _normalised(self, text: str) -> str:
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+        return text.lower() if self._lower_case else text
+
+    @functools.cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and after it."""
+        sample = self._inner.encode("a")
+        added = [at for at, owner in enumerate(sample.sequence_ids) if owner is None]
+        before = sum(at == count for count, at in enumerate(added))
+        return sample.ids[:before], [sample.ids[at] for at in added[before:]]
+
+    def _would_write(self, ids: list[int]) -> bool:
+        """Whether the ids' text gives them back. Another tokenizer's ids seldom do."""
+        size = self._inner.get_vocab_size()
+        if not all(type(id) is int and 0 <= id < size for id in ids):
+            return False
+        [text] = self._inner.decode_batch([ids], skip_special_tokens=False)
+        return bool(self._inner.encode_batch_fast([text])[0].ids == ids)
+
+    def _foreign_ids(self, field: str) -> RequestError:
+        head, tail = self._frame
+        frame = ", ".join(map(str, [*head, "...", *tail]))
+        cause = f"frames them as [{frame}]" if head or tail else "would not write them"
+        return RequestError(
+            f"{field} has token ids that seem to be another tokenizer's, since this model's "
+            f"{cause}. Send text: in LangChain's OpenAIEmbeddings, set "
+            "check_embedding_ctx_length=False. To embed the ids as they are, pass "
+            "add_special_tokens: false",
+            field,
+        )
 
 
-def too_long(field: str, size: str, context: int) -> RequestError:
+def _too_long(field: str, size: str, context: int) -> RequestError:
     return RequestError(
         f"this model's maximum context length is {context} tokens, but an input has {size}; "
-        "shorten it, or pass truncate_prompt_tokens",
+        "shorten it, pass truncate or truncate_prompt_tokens, or serve with --truncate-inputs",
         field,
         "context_length_exceeded",
     )
 
 
-def _shortened(encoding: tokenizers.Encoding, most: int) -> Passage:
-    """The longer of a pair loses its end first."""
-    owners = encoding.sequence_ids
-    if (room := most - owners.count(None)) < 1:
-        raise RequestError(
-            "truncate_prompt_tokens leaves no room for text", "truncate_prompt_tokens"
-        )
-    shorter = int(owners.count(1) < owners.count(0))
-    left: dict[int | None, int] = {None: most, shorter: min(owners.count(shorter), room // 2)}
-    left[1 - shorter] = room - left[shorter]
-    passage = Passage([], [])
-    for owner, token, kind in zip(owners, encoding.ids, encoding.type_ids, strict=True):
-        left[owner] -= 1
-        if left[owner] >= 0:
-            passage.tokens.append(token)
-            passage.types.append(kind)
-    return passage
+def _clipped(text: Text, most: int, options: ReadOptions, field: str) -> tuple[str, ...]:
+    """As much of a vast text as is worth tokenising."""
+    longest = most * CHARACTERS_A_TOKEN
+    for part, limit in zip(text, options.max_text_tokens, strict=False):
+        if len(part) > longest and not (options.truncate or limit):
+            raise _too_long(field, f"more than {longest:,} characters", most)
+    return tuple(part[-longest:] if options.keep_end else part[:longest] for part in text)
+
+
+def _kept_places(
+    owners: Sequence[int | None], most: int, options: ReadOptions, field: str
+) -> list[int]:
+    """The places of the tokens that a cut leaves. The longer of a pair is cut first.
+
+    `owners` says which text of the pair each token is from, or has None for one that must stay.
+    """
+    fixed, *texts = ([at for at, one in enumerate(owners) if one == n] for n in (None, 0, 1))
+    limits = zip(texts, options.max_text_tokens, strict=True)
+    sizes = [min(len(text), limit or len(text)) for text, limit in limits]
+    if sum(sizes) > (room := most - len(fixed)):
+        if not options.truncate:
+            raise _too_long(field, f"{sum(sizes) + len(fixed)} tokens", most)
+        if room < 1:
+            message = "truncate_prompt_tokens leaves no room for text"
+            raise RequestError(message, "truncate_prompt_tokens")
+        shorter = int(sizes[1] < sizes[0])
+        sizes[shorter] = min(sizes[shorter], room // 2)
+        sizes[1 - shorter] = room - sizes[shorter]
+    kept = (
+        text[len(text) - size :] if options.keep_end else text[:size]
+        for text, size in zip(texts, sizes, strict=True)
+    )
+    return sorted(itertools.chain(fixed, *kept))

@@ -1,5 +1,7 @@
 """Anthropic's dialect, through its SDK."""
 
+import json
+
 import anthropic
 import pydantic
 import pytest
@@ -90,6 +92,29 @@ def test_thinking_settings(stage):
     assert thought(thinking={"type": "adaptive"}, output_config={"effort": "max"}) == [script[8:30]]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_omitted_thinking_comes_back_through_its_signature(stage, stream):
+    def next_prompt(display, **changes):
+        fields = {"tools": TOOLS, "thinking": {"type": "adaptive", "display": display}}
+        stage.puppet.script = f"<think>\nÉté, so.\n</think>\n\n{call('weather', city='Oslo')}"
+        if stream:
+            api = stage.anthropic.messages
+            with api.stream(model="any", messages=HI, max_tokens=99, **fields) as events:
+                thought, use = events.get_final_message().content
+        else:
+            thought, use = create(stage, stage.puppet.script, **fields).content
+        assert bool(thought.thinking) == (display != "omitted")
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": "Sun"}
+        reply = {"role": "assistant", "content": [thought.to_dict() | changes, use]}
+        create(stage, "Ok", [*HI, reply, {"role": "user", "content": [result]}], **fields)
+        return stage.puppet.prompt
+
+    assert "Été, so." in next_prompt("omitted") == next_prompt("summarized")
+    foreign = "RXF1aXZhbGVudA==", "not base64", "dG9rZW5taWxsOjE6////", "dG9rZW5taWxsOjE6é", 7
+    [without] = {next_prompt("omitted", signature=one) for one in foreign}
+    assert "<think>" not in without
+
+
 def test_structured_output(stage):
     class Answer(pydantic.BaseModel):
         sure: bool
@@ -147,6 +172,87 @@ def test_a_history_of_every_kind_of_block(stage):
     assert "QUJD" not in stage.puppet.prompt
 
 
+def text(words):
+    return [{"type": "text", "text": words}]
+
+
+FOUND = {"type": "search_result", "source": "Two", "title": "One", "content": text("Three")}
+PAPER = {"type": "document", "title": "One", "context": "Two"}
+PLAIN = PAPER | {"source": {"type": "text", "media_type": "text/plain", "data": "Three"}}
+PARTS = PAPER | {"source": {"type": "content", "content": text("Three")}}
+USE = {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "One"}}
+HIT = {"type": "web_search_result", "title": "Two", "url": "Three", "encrypted_content": "QUJD"}
+RUN = {"type": "bash_code_execution_result", "stdout": "Two", "stderr": "Three"}
+PAGE = {"type": "web_fetch_result", "url": "a", "content": PLAIN}
+
+
+def answered(kind, content, use=USE):
+    return [use, {"type": f"{kind}_tool_result", "tool_use_id": "a", "content": content}]
+
+
+@pytest.mark.parametrize(
+    ("role", "blocks"),
+    [
+        *(("user", [block]) for block in (FOUND, PLAIN, PARTS)),
+        *(
+            ("user", [{"type": "tool_result", "tool_use_id": "a", "content": [block]}])
+            for block in (FOUND, PLAIN, PARTS)
+        ),
+        ("assistant", answered("web_search", [HIT])),
+        ("assistant", answered("web_fetch", PAGE)),
+        ("assistant", answered("bash_code_execution", RUN)),
+        ("assistant", answered("mcp", "Two", USE | {"type": "mcp_tool_use"}) + text("Three")),
+        ("assistant", [{"type": "compaction", "content": "One Two"}, *text("Three")]),
+        ("user", [{"type": "compaction", "content": None}, *text("One Two Three")]),
+    ],
+)
+def test_the_text_of_each_block_reaches_the_model(stage, role, blocks):
+    create(stage, "Ok", [*HI, {"role": role, "content": blocks}, *HI])
+    places = list(map(stage.puppet.prompt.rindex, ["Two", "Three"]))
+    assert stage.puppet.prompt.index("One") < places[0] < places[1]
+    assert "QUJD" not in stage.puppet.prompt
+
+
+def test_system_messages_change_the_tools_and_may_lapse(stage):
+    added = {"type": "tool_definition", "definition": {"name": "tides", "input_schema": WEATHER}}
+    changes = [
+        {"type": "tool_addition", "tool": added},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}},
+    ]
+    messages = [
+        *HI,
+        {"role": "system", "content": "Lapsed.", "clear_at": "next_user_message"},
+        {"role": "system", "content": changes},
+        {"role": "system", "output_config": {"effort": "low"}},
+        *HI,
+        {"role": "system", "content": "Current.", "clear_at": "next_user_message"},
+    ]
+    create(stage, "Ok", messages, tools=TOOLS)
+    shown = [
+        word for word in ("tides", "weather", "Lapsed", "Current") if word in stage.puppet.prompt
+    ]
+    assert shown == ["tides", "Current"]
+
+
+def test_half_a_surrogate_pair_in_any_field(stage):
+    def prompt(half):
+        use = {"type": "tool_use", "id": half, "name": "weather", "input": {half: half}}
+        result = {"type": "tool_result", "tool_use_id": half, "content": half}
+        messages = [*HI, {"role": "assistant", "content": [use]}]
+        body = {
+            "system": half,
+            "stop_sequences": [half],
+            "tools": [TOOLS[0] | {"description": half}],
+        }
+        body |= {"messages": [*messages, {"role": "user", "content": [result]}]}
+        kind = {"content-type": "application/json"}
+        stage.http.post("/v1/messages", content=json.dumps(body), headers=kind).raise_for_status()
+        return stage.puppet.prompt
+
+    stage.puppet.script = "Ok"
+    assert prompt("\ud83d") == prompt("\ufffd")
+
+
 def test_counting_and_the_cache_with_a_billing_header(stage):
     def request(stamp):
         header = {"type": "text", "text": f"x-anthropic-billing-header: cch={stamp};"}
@@ -172,9 +278,11 @@ def test_counting_and_the_cache_with_a_billing_header(stage):
             r"prompt is too long: 50\d\d tokens > 4095 maximum",
         ),
         ({"messages": []}, "messages"),
+        ({"extra_body": {"thread": {"type": "continue", "previous_message_id": "a"}}}, "thread"),
+        ({"extra_body": {"compaction": {"type": "summarize"}}}, "compaction"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "role"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -3}, "max_tokens"),
         ({"tool_choice": {"type": "tool", "name": "x"}, "tools": TOOLS}, "tool_choice"),
         ({"thinking": {"type": "enabled", "budget_tokens": "a"}}, "budget_tokens"),
         (

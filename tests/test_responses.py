@@ -11,6 +11,7 @@ from stage import THOUGHT, WEATHER, call, check, wait_for
 
 from tokenmill.server import responses
 
+HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}
 PATCH = r"""
 start: "*** Begin" LF line+ "*** End" LF?
@@ -183,6 +184,127 @@ def test_a_custom_tool(stage, syntax, grammar, written, expected):
     assert "".join(e.delta for e in events if e.type.endswith("input.delta")) == expected
 
 
+def test_a_call_of_a_tool_that_was_not_declared(stage):
+    [made] = create(stage, call("apply_patch", input="a"), tools=[TOOL]).output
+    assert (made.type, made.name) == ("function_call", "apply_patch")
+
+
+def test_reasoning_comes_back_through_encrypted_content(stage):
+    script, fields = f"{THOUGHT}{call('weather', city='Oslo')}", {"tools": [TOOL], "store": False}
+    thought, made = without_ids(create(stage, script, **fields))
+    result = {"type": "function_call_output", "call_id": made["call_id"], "output": "Sun"}
+
+    def next_prompt(**kept):
+        create(
+            stage, "Ok", [*HI, {"type": "reasoning", "summary": []} | kept, made, result], **fields
+        )
+        return stage.puppet.prompt
+
+    whole = next_prompt(content=thought["content"])
+    assert "Hm." in whole == next_prompt(encrypted_content=thought["encrypted_content"])
+    assert next_prompt(encrypted_content="gAAAAABo") == next_prompt()
+
+
+def output(**fields):
+    return {"type": "function_call_output", "output": "One Two"} | fields
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [output()],
+        [
+            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+            output(name="f"),
+        ],
+        [{"type": "additional_tools", "role": "developer", "tools": [TOOL | {"name": "OneTwo"}]}],
+        [{"type": "web_search_call", "action": {"query": "One"}, "results": [{"title": "Two"}]}],
+        [{"type": "file_search_call", "queries": ["One"], "results": [{"text": "Two"}]}],
+        [{"type": "code_interpreter_call", "code": "One", "outputs": [{"logs": "Two"}]}],
+        [{"type": "image_generation_call", "revised_prompt": "One Two", "result": "QUJD"}],
+        [{"type": "mcp_call", "name": "One", "arguments": "{}", "error": {"message": "Two"}}],
+        [{"type": "mcp_list_tools", "server_label": "One", "tools": [{"name": "Two"}]}],
+        [
+            {"type": "mcp_approval_request", "id": "a", "name": "One", "arguments": "{}"},
+            {"type": "mcp_approval_response", "approval_request_id": "a", "reason": "Two"},
+        ],
+        [
+            {"type": "program", "call_id": "a", "code": "One", "fingerprint": "QUJD"},
+            {"type": "program_output", "call_id": "a", "result": "Two"},
+        ],
+        [
+            {"type": "clock_call", "call_id": "a"},
+            {"type": "clock_call_output", "call_id": "a", "output": "One Two"},
+        ],
+        [
+            {"type": "current_time_reminder", "current_time": "One"},
+            {"type": "reasoning_deadline", "deadline": "Two", "reason": "updated"},
+        ],
+        [
+            {"role": "user", "content": "One Two"},
+            {"type": "compaction", "encrypted_content": "QUJD"},
+        ],
+    ],
+    ids=lambda items: items[-1]["type"],
+)
+def test_the_text_of_each_item_reaches_the_model(stage, items):
+    create(stage, "Ok", [*HI, *items, *HI])
+    assert stage.puppet.prompt.index("One") < stage.puppet.prompt.index("Two")
+    assert "QUJD" not in stage.puppet.prompt
+
+
+def test_a_configuration_update_holds_for_later_responses(stage):
+    def after(previous, script="Ok", **update):
+        items = [{"type": "configuration_update"} | update, *HI]
+        return create(stage, script, items, tools=[TOOL], previous_response_id=previous)
+
+    def shown():
+        return [name for name in ("weather", "tides") if f'"{name}"' in stage.puppet.prompt]
+
+    weather = {"type": "function", "name": "weather"}
+    tides = {"definition": {"type": "custom", "name": "tides"}}
+    first = after(None, tools={"add": [tides], "remove": [weather]})
+    assert shown() == ["tides"]
+    assert after(first.id, call("tides", input="a")).output[0].type == "custom_tool_call"
+    after(first.id, tools={"replace": [{"reference": weather}]})
+    assert shown() == ["weather"]
+
+    format = {"type": "json_schema", "name": "a", "schema": {"const": {"a": 1}}}
+    settings = {"reasoning": {"effort": "none"}, "text": {"format": format}}
+    later = after(after(None, **settings, tools={"replace": []}).id, f"{THOUGHT}Ok")
+    assert ([one.type for one in later.output], json.loads(later.output_text)) == (
+        ["message"],
+        {"a": 1},
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_compaction_takes_the_place_of_earlier_replies(stage, stream):
+    history = [*HI, {"role": "assistant", "content": "Wordy."}, {"type": "compaction_trigger"}]
+    made = create(stage, "In short.", history, tools=[TOOL], stream=stream)
+    made = [check(ResponseStreamEvent, event) for event in made][-1].response if stream else made
+    assert [item.type for item in made.output] == ["compaction"]
+    assert "Wordy." in stage.puppet.prompt
+    create(stage, "Ok", previous_response_id=made.id)
+    assert ("In short." in stage.puppet.prompt, "Wordy." in stage.puppet.prompt) == (True, False)
+
+
+def test_half_a_surrogate_pair_is_mended_where_it_is_stored_and_echoed(stage):
+    def post(path, **body):
+        kind = {"content-type": "application/json"}
+        return stage.http.post(path, content=json.dumps(body), headers=kind).raise_for_status()
+
+    half, stage.puppet.script = "a\ud83d", "Ok"
+    fields = {"metadata": {half: half}, "tools": [TOOL | {"description": half}]}
+    talk = post("/v1/conversations", items=[{"role": "user", "content": half}]).json()["id"]
+    made = post("/v1/responses", input=half, instructions=half, conversation=talk, **fields).json()
+    assert stage.puppet.prompt.count("a\ufffd") == 4
+    stored = stage.openai.responses.retrieve(made["id"])
+    assert (stored.instructions, stored.metadata) == ("a\ufffd", {"a\ufffd": "a\ufffd"})
+    items = stage.openai.conversations.items.list(talk, order="asc")
+    assert [item.content[0].text for item in items] == ["a\ufffd", "a\ufffd", "Ok"]
+
+
 def test_an_overlong_prompt(stage):
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         create(stage, "", "a " * 5000)
@@ -208,11 +330,10 @@ def test_a_waiting_stream_gets_real_events(stage, monkeypatch):
         ("input", [{"type": "compaction"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image"}]}]),
         ("metadata", {str(n): "" for n in range(17)}),
-        ("max_output_tokens", -1),
+        ("max_output_tokens", -3),
         ("top_logprobs", 2),
         ("max_tokens", 2),
         ("tools", [{"name": "w"}]),
-        ("metadata", {"a": "\ud83d"}),
         ("input", [{"role": "user", "content": "a"}] * 10_001),
         ("prompt", {"id": "p"}),
         ("tool_choice", {"type": "web_search"}),
@@ -257,14 +378,6 @@ def test_awkward_items(stage, monkeypatch):
     api = stage.openai.conversations
     items = [{"id": id, "role": "user", "content": str(n)} for n, id in enumerate("abac")]
     id = api.create(items=items).id
-    cut, kind = (
-        json.dumps({"items": [{"role": "user", "content": "\ud83d"}]}),
-        {"content-type": "application/json"},
-    )
-    assert (
-        stage.http.post(f"/v1/conversations/{id}/items", content=cut, headers=kind).status_code
-        == 400
-    )
     monkeypatch.setattr("tokenmill.server.store.MAX_REFERRED_BYTES", 999)
     with pytest.raises(openai.BadRequestError, match="999 bytes"):
         api.items.create(id, items=[{"id": "b"}] * 20)

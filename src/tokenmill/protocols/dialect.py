@@ -1,12 +1,13 @@
 """What the server and the batch runner ask of any dialect's reply."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from tokenmill.outputs import CompletionOutput, RequestOutput, ToolCall
-from tokenmill.protocols.fields import Json
+from tokenmill.protocols.fields import Json, well_formed
 
 
 def guess_counts(outputs: Iterable[RequestOutput]) -> Json:
@@ -15,6 +16,15 @@ def guess_counts(outputs: Iterable[RequestOutput]) -> Json:
     accepted = sum(one.accepted_tokens for one in metrics)
     rejected = sum(one.drafted_tokens for one in metrics) - accepted
     return {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
+
+
+def call_arguments(text: str) -> Json | None:
+    """A call's arguments as an object. None if they are not one, as when a limit cut them short."""
+    try:
+        arguments = well_formed(json.loads(text))
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
 
 
 class Dialect(ABC):

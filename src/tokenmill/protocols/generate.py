@@ -13,7 +13,6 @@ from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.params import SamplingParams
 from tokenmill.protocols.chat import ChatBody, TemplateFields
 from tokenmill.protocols.fields import Generation, GenerationBody, Json
-from tokenmill.protocols.items import check_text
 from tokenmill.protocols.writer import Writer
 from tokenmill.text.parts import Picture
 from tokenmill.text.prompt import Prompt
@@ -73,8 +72,6 @@ def rendered(body: GenerationBody, model: str, tokens: list[int], params: Sampli
         request["chat"] = turn | {
             "messages": body.messages[-1:] if body.continue_final_message else []
         }
-    for name, value in (values | request.get("chat", {}) | {"cache_salt": body.cache_salt}).items():
-        check_text(value, name)
     return request
 
 
@@ -96,7 +93,6 @@ class GenerateBody(GenerationBody):
         return params | {name: value for name, value in fields.items() if value is not None}
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
-        check_text(self.request_id, "request_id")
         turn = self.chat.chat(self.chat.messages) if self.chat else None
         prompt = Prompt(self.token_ids, cache_salt=self.cache_salt, rendered_from=turn)
         if self.features:

@@ -1,14 +1,12 @@
-"""The items of OpenAI's Responses and Conversations, and the chat that they make."""
+"""The items of OpenAI's Responses and Conversations."""
 
 import json
 import re
 import uuid
 from typing import Any
 
-import msgspec
-
 from tokenmill.errors import RequestError
-from tokenmill.protocols.fields import Json, as_text, is_media, result_parts
+from tokenmill.protocols.fields import Json, is_media
 
 _ID_PREFIXES = {
     "message": "msg",
@@ -17,6 +15,7 @@ _ID_PREFIXES = {
     "function_call_output": "fco",
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
+    "compaction": "cmp",
 }
 MAX_ITEMS = 10_000
 _MOST_METADATA = 16, 64, 512  # Pairs, and characters in a key and in a value.
@@ -40,12 +39,9 @@ def tool_name(named: Json) -> Any:
     return f"{namespace}.{name}" if namespace else name
 
 
-def check_text(value: Any, field: str) -> None:
-    """What is stored or echoed must be fit to send back."""
-    try:
-        msgspec.json.encode(value)
-    except UnicodeEncodeError:
-        raise RequestError(f"{field} holds a lone surrogate, which is not text", field) from None
+def is_tool_item(kind: str) -> bool:
+    """Whether items of this type are some tool's calls or results."""
+    return bool(re.search("^mcp_|^program$|_call$|_output$", kind))
 
 
 def read_items(items: str | list[Json], field: str) -> list[Json]:
@@ -53,7 +49,6 @@ def read_items(items: str | list[Json], field: str) -> list[Json]:
     each = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if len(each) > MAX_ITEMS:
         raise RequestError(f"{field} may have {MAX_ITEMS:,} items", field)
-    check_text(each, field)
     return [_item(item, f"{field}[{index}]", field) for index, item in enumerate(each)]
 
 
@@ -76,13 +71,18 @@ def _item(given: Json, where: str, field: str) -> Json:
             pass
         case "custom_tool_call", {"call_id": str(), "name": str(), "input": str()}:
             pass
-        case "function_call_output" | "custom_tool_call_output", {
-            "call_id": str(),
-            "output": str() | list(),
-        }:
+        case "function_call_output" | "custom_tool_call_output", {"output": str() | list()}:
             pass
-        case str(kind), _ if kind not in _ID_PREFIXES and re.search("^mcp_|_call$|_output$", kind):
-            pass  # The work of a hosted tool.
+        case (
+            ("compaction", {"encrypted_content": str()})
+            | ("compaction_trigger" | "configuration_update", _)
+            | ("additional_tools", {"tools": list()})
+            | ("current_time_reminder", {"current_time": str()})
+            | ("reasoning_deadline", {"deadline": str()})
+        ):
+            pass
+        case str(kind), _ if kind not in _ID_PREFIXES and is_tool_item(kind):
+            pass  # The work of a typed or hosted tool.
         case kind, _:
             problem = f"of type {json.dumps(kind)[:40]} is not supported, or lacks a field"
             raise RequestError(f"{where} {problem}", field)
@@ -111,47 +111,11 @@ def output_text(text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
-def as_messages(items: list[Json]) -> list[Json]:
-    """The reasoning, text and calls of one turn make one message."""
-    messages: list[Json] = []
-
-    def assistant(*later: str) -> Json:
-        """The last message, unless it is another's or has a part that comes later in a turn."""
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, later)):
-            messages.append({"role": "assistant", "tool_calls": []})
-        return messages[-1]
-
-    for item in items:
-        match item["type"]:
-            case "message" if item["role"] == "assistant":
-                assistant("content", "tool_calls")["content"] = item["content"]
-            case "message":
-                messages.append({"role": item["role"], "content": item["content"]})
-            case "reasoning" if text := as_text(item.get("content") or item["summary"]):
-                assistant("reasoning", "content", "tool_calls")["reasoning"] = text
-            case "function_call" | "custom_tool_call" as kind:
-                arguments = (
-                    item["arguments"] if kind == "function_call" else {"input": item["input"]}
-                )
-                function = {"name": tool_name(item), "arguments": arguments}
-                assistant()["tool_calls"].append({"id": item["call_id"], "function": function})
-            case "function_call_output" | "custom_tool_call_output":
-                messages.append(
-                    {
-                        "role": "tool",
-                        "tool_call_id": item["call_id"],
-                        "content": result_parts(item["output"]),
-                    }
-                )
-    return messages
-
-
 def checked_metadata(metadata: dict[str, str]) -> dict[str, str]:
     pairs, key, value = _MOST_METADATA
     if len(metadata) > pairs or any(len(k) > key or len(v) > value for k, v in metadata.items()):
         limits = f"{pairs} pairs, with keys of {key} and values of {value} characters"
         raise RequestError(f"metadata may have {limits}", "metadata")
-    check_text(metadata, "metadata")
     return metadata
 
 

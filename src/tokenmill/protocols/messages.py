@@ -1,19 +1,16 @@
 """Anthropic's /v1/messages: the request."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import INT_MAX
-from tokenmill.protocols.fields import (
-    Generation,
-    Json,
-    SamplingBody,
-    flat_format,
-    is_media,
-    result_parts,
-)
+from tokenmill.protocols.fields import Generation, Json, SamplingBody, flat_format
+from tokenmill.protocols.items import tool_name
+from tokenmill.protocols.messages_history import as_messages, content_blocks, read_blocks
+from tokenmill.protocols.typed_tools import anthropic_functions, refuse_hosted
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
@@ -32,10 +29,18 @@ class MessagesBody(SamplingBody):
     output_config: Json = {}  # noqa: RUF012
     output_format: Json | None = None
     chat_template_kwargs: Json = {}  # noqa: RUF012
+    thread: Json = {}  # noqa: RUF012
+    compaction: Json | None = None
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
+        if self.thread.get("type") == "continue":
+            raise RequestError("thread is not supported; send the whole history", "thread")
+        if self.compaction is not None:
+            raise RequestError("compaction is not supported; ask for a summary", "compaction")
+        if self._tools and not self.own_tools and self.tool_choice.get("type") != "none":
+            raise refuse_hosted(tool.get("type") for tool in self._tools)
         if (budget := self.thinking.get("budget_tokens")) is not None:
-            check_range("thinking.budget_tokens", budget, 0, INT_MAX)
+            check_range("thinking.budget_tokens", budget, -1, INT_MAX)
         format = self.output_config.get("format") or self.output_format
         return self._generation(
             [self.prompt()],
@@ -47,15 +52,14 @@ class MessagesBody(SamplingBody):
         )
 
     def prompt(self) -> Prompt:
-        system = _blocks(self.system, "system")
+        system = read_blocks(self.system, "system")
         if system and str(system[0].get("text")).startswith(_BILLING):
             rest = system[0]["text"].partition("\n")[2].lstrip()
-            system = _blocks(rest, "system") + system[1:]
-        messages = [{"role": "system", "content": system}] if system else []
-        for index, message in enumerate(self.messages):
-            messages += _messages(message, f"messages[{index}]")
-        if not self.messages:
+            system = read_blocks(rest, "system") + system[1:]
+        if not (messages := as_messages(self.messages)):
             raise RequestError("messages must not be empty", "messages")
+        if system:
+            messages.insert(0, {"role": "system", "content": system})
         last = messages[-1]
         continued = last["role"] == "assistant" and not last["tool_calls"]
         if continued and not last["content"]:
@@ -63,23 +67,46 @@ class MessagesBody(SamplingBody):
 
         kind = self.thinking.get("type")
         variables = {"enable_thinking": kind != "disabled"} if kind else {}
-        effort = None if kind == "disabled" else self.output_config.get("effort")
+        effort = self.output_config.get("effort")
+        for message in self.messages:
+            match message:
+                case {"role": "system", "output_config": {"effort": str(later)}}:
+                    effort = later
         chat = Chat(
             messages,
             continue_final_message=continued,
             template_kwargs=variables | self.chat_template_kwargs,
             toolbox=self._toolbox(),
-            reasoning_effort=effort,
+            reasoning_effort=None if kind == "disabled" else effort,
         )
         return Prompt(chat, False, self.cache_salt, "output_config.format")
 
+    @functools.cached_property
+    def _tools(self) -> list[Json]:
+        """Those of `tools`, with the additions and removals of the history."""
+        defined, removed = {_key(tool): tool for tool in self.tools}, set()
+        if len(defined) < len(self.tools):
+            twice = next(_key(one) for one in self.tools if defined[_key(one)] is not one)
+            raise RequestError(f"tools declares {twice[:128]} twice", "tools")
+        for change in _tool_changes(self.messages):
+            match change:
+                case {"type": "tool_addition", "tool": {"definition": dict(tool)}}:
+                    defined[_key(tool)] = tool
+                    removed.discard(_key(tool))
+                case {"type": "tool_addition", "tool": {"type": "tool_reference"} as reference}:
+                    removed.discard(_key(reference))
+                case {"type": "tool_removal", "tool": {"type": "tool_reference"} as reference}:
+                    removed.add(_key(reference))
+        return [tool for key, tool in defined.items() if key not in removed]
+
+    @functools.cached_property
+    def own_tools(self) -> dict[str, Json]:
+        """The functions that the client runs, by the name that the model knows."""
+        functions = (function for tool in self._tools for function in _functions(tool))
+        return {str(tool_name(one)): one | {"name": tool_name(one)} for one in functions}
+
     def _toolbox(self) -> Toolbox:
-        """A tool with a type of its own is one that Anthropic defines, and is left out."""
-        tools = [
-            {"function": tool | {"parameters": tool.get("input_schema")}}
-            for tool in self.tools
-            if tool.get("type") in (None, "custom")
-        ]
+        tools = [{"function": function} for function in self.own_tools.values()]
         choice: Any = self.tool_choice.get("type")
         if choice not in ("auto", "any", "tool", "none"):
             raise RequestError("tool_choice.type must be auto, any, tool or none", "tool_choice")
@@ -88,52 +115,24 @@ class MessagesBody(SamplingBody):
         return Toolbox.read(tools, choice, not self.tool_choice.get("disable_parallel_tool_use"))
 
 
-def _blocks(content: Any, where: str) -> list[Json]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}] if content else []
-    if not (isinstance(content, list) and all(isinstance(block, dict) for block in content)):
-        raise RequestError(f"{where} must be a string or a list of blocks", where.partition("[")[0])
-    return content
+def _key(tool: Json) -> str:
+    """A toolset has no name."""
+    return str(tool.get("name") or tool.get("mcp_server_name") or tool.get("type"))
 
 
-def _messages(message: Json, where: str) -> Iterator[Json]:
-    """In chat's form, where each tool result is a message."""
-    role, parts, thoughts, calls, results = message.get("role"), [], [], [], []
-    if role not in ("user", "assistant", "system"):
-        raise RequestError(f"{where}.role must be user, assistant or system", "messages")
-    for block in _blocks(message.get("content"), f"{where}.content"):
-        match block:
-            case {"type": "text", "text": str(text)} | {
-                "source": {"type": "text", "data": str(text)}
-            }:
-                parts.append({"type": "text", "text": text})
-            case {"type": "thinking", "thinking": str(text)}:
-                thoughts.append(text)
-            case {"type": "tool_use", "id": str(id), "name": str(name)} if role == "assistant":
-                calls.append(
-                    {"id": id, "function": {"name": name, "arguments": block.get("input")}}
-                )
-            case {"type": "tool_result", "tool_use_id": str(id)}:
-                content = result_parts(block.get("content"))
-                if block.get("is_error"):
-                    first = content.pop(0) if content and isinstance(content[0], str) else ""
-                    content.insert(0, f"Error: {first}")
-                results.append({"role": "tool", "tool_call_id": id, "content": content})
-            case _ if role == "user" and is_media(block):
-                parts.append(block)
-            case {"type": str(kind)} if role == "assistant" and kind not in ("text", "tool_use"):
-                pass  # Redacted thinking, or the work of Anthropic's own tools.
-            case _:
-                kind = json.dumps(block.get("type"))[:40]
-                problem = f"has a block of type {kind} that is not supported, or lacks a field"
-                raise RequestError(f"{where}.content {problem}", "messages")
-    yield from results
-    if role == "assistant":
-        yield {
-            "role": role,
-            "content": parts,
-            "reasoning": "\n".join(thoughts) or None,
-            "tool_calls": calls,
-        }
-    elif parts or not results:
-        yield {"role": role, "content": parts}
+def _tool_changes(messages: list[Json]) -> Iterator[Any]:
+    for blocks in content_blocks(messages):
+        for block in blocks:
+            compacted = block.get("tool_changes")
+            yield from compacted if isinstance(compacted, list) else [block]
+
+
+def _functions(tool: Json) -> list[Json]:
+    """None for a hosted tool."""
+    if tool.get("type") not in (None, "custom"):
+        return anthropic_functions(tool)
+    function = tool | {"parameters": tool.get("input_schema")}
+    if examples := tool.get("input_examples"):
+        shown = f"Examples of its input: {json.dumps(examples, ensure_ascii=False)}"
+        function["description"] = f"{tool.get('description') or ''}\n{shown}".lstrip()
+    return [function]

@@ -1,12 +1,12 @@
 """Anthropic's /v1/messages: the reply, its events and its errors."""
 
 import hashlib
-import json
 import uuid
 from collections.abc import Iterator
 
 from tokenmill.outputs import RequestOutput, ToolCall
-from tokenmill.protocols.dialect import BlockDialect, guess_counts
+from tokenmill.protocols import opaque
+from tokenmill.protocols.dialect import BlockDialect, call_arguments, guess_counts
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.messages import MessagesBody
 
@@ -39,6 +39,7 @@ class MessagesWriter(BlockDialect):
             "role": "assistant",
             "model": model,
         }
+        self._body = body
         self._hidden = body.thinking.get("display") == "omitted"
         self._blocks: list[Json] = []
         self._text = ""  # Of the open block.
@@ -54,6 +55,8 @@ class MessagesWriter(BlockDialect):
         empty: Json = {"type": "text", "text": ""}
         if isinstance(block, ToolCall):
             empty = {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
+            if toolset := self._body.own_tools.get(block.name, {}).get("namespace"):
+                empty |= {"name": block.name.removeprefix(f"{toolset}."), "toolset_name": toolset}
         elif block == "reasoning":
             empty = {"type": "thinking", "thinking": "", "signature": ""}
         self._blocks.append(empty.copy())
@@ -62,18 +65,22 @@ class MessagesWriter(BlockDialect):
 
     def extend(self, text: str) -> Iterator[Json]:
         kind, field = _DELTAS[self._blocks[-1]["type"]]
+        self._text += text
         if not (self._hidden and field == "thinking"):
-            self._text += text
             yield self._event("delta", delta={"type": kind, field: text})
 
     def end(self, *, whole: bool) -> Iterator[Json]:
         block = self._blocks[-1]
-        if block["type"] != "tool_use":
-            block[block["type"]] = self._text
+        if block["type"] == "tool_use":
+            block["input"] = call_arguments(self._text) or {}
+        elif block["type"] == "text":
+            block["text"] = self._text
         else:
-            block["input"] = _arguments(self._text)
-        if block["type"] == "thinking":  # Clients keep only signed blocks. Nothing checks it.
-            block["signature"] = hashlib.sha256(self._text.encode()).hexdigest()
+            if self._hidden:  # The next prompt needs it, and the client sends the signature back.
+                block["signature"] = opaque.pack(self._text)
+            else:  # Clients keep only signed blocks. Nothing checks it.
+                digest = hashlib.sha256(self._text.encode()).hexdigest()
+                block |= {"thinking": self._text, "signature": digest}
             yield self._event(
                 "delta", delta={"type": "signature_delta", "signature": block["signature"]}
             )
@@ -116,10 +123,3 @@ class MessagesWriter(BlockDialect):
             "output_tokens_details": {"thinking_tokens": choice.reasoning_tokens}
             | guess_counts([self.output]),
         }
-
-
-def _arguments(text: str) -> object:
-    try:
-        return json.loads(text)
-    except ValueError:  # The limit cut the call short.
-        return {}

@@ -1,21 +1,17 @@
 """OpenAI's /v1/responses: the request."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import RequestError, check_range
+from tokenmill.params import MAX_TOKENS_RANGE
 from tokenmill.protocols.fields import Generation, Json, SamplingBody, flat_format
-from tokenmill.protocols.items import (
-    as_messages,
-    check_text,
-    checked_metadata,
-    read_items,
-    tool_name,
-)
+from tokenmill.protocols.items import checked_metadata, read_items
+from tokenmill.protocols.responses_history import as_messages, asks_for_compaction
+from tokenmill.protocols.responses_tools import ActiveTools
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
-from tokenmill.text.tools import GRAMMAR_KEYWORD, Toolbox
 
 # The fields that a response repeats.
 ECHOED = (
@@ -62,15 +58,11 @@ class ResponsesBody(SamplingBody):
 
     def check(self) -> None:
         checked_metadata(self.metadata)
-        for name in ECHOED:
-            check_text(getattr(self, name), name)
-        if not all(isinstance(tool.get("type"), str) for tool in self.tools):
-            raise RequestError("each of tools needs a type", "tools")
         for name, instead in (
             ("max_tokens", "max_output_tokens"),
             ("response_format", "text.format"),
         ):
-            if getattr(self, name) is not None:
+            if getattr(self, name) not in (None, -1):
                 raise RequestError(f"{name} belongs to chat; use {instead}", name)
         if isinstance(format := self.text.get("format"), dict) and "schema" in format:
             format.setdefault("name", "response")
@@ -86,7 +78,7 @@ class ResponsesBody(SamplingBody):
         if self.prompt:
             raise RequestError("prompt templates are not supported; use instructions", "prompt")
         if self.max_output_tokens is not None:
-            check_range("max_output_tokens", self.max_output_tokens, 0, 2**63 - 1)
+            check_range("max_output_tokens", self.max_output_tokens, *MAX_TOKENS_RANGE)
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
         messages = as_messages(self.items)
@@ -94,65 +86,29 @@ class ResponsesBody(SamplingBody):
             raise RequestError("input must not be empty", "input")
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
+        choice, format = self.tool_choice, self._setting("text", "format")
+        if asks_for_compaction(self.items):
+            choice, format = "none", None
         chat = Chat(
             messages,
             template_kwargs=self.chat_template_kwargs,
-            toolbox=self._toolbox(),
-            reasoning_effort=self.reasoning.get("effort"),
+            toolbox=self.active_tools.toolbox(choice, self.parallel_tool_calls),
+            reasoning_effort=self._setting("reasoning", "effort"),
         )
         return self._generation(
             [Prompt(chat, False, self.cache_salt, "text.format", chat_field="input")],
             {"max_tokens": None, **defaults},
             max_tokens=self.max_output_tokens,
-            structured_outputs=flat_format(self.text.get("format"), "text.format"),
+            structured_outputs=flat_format(format, "text.format"),
         )
 
-    def own_tools(self) -> Iterator[Json]:
-        """Those that the client runs, each with its namespace. Hosted ones are left out."""
-        for tool in self.tools:
-            members = [tool]
-            if tool.get("type") == "namespace" and isinstance(inner := tool.get("tools"), list):
-                members = [
-                    one | {"namespace": tool.get("name")} for one in inner if isinstance(one, dict)
-                ]
-            yield from (one for one in members if one.get("type") in ("function", "custom"))
+    @functools.cached_property
+    def active_tools(self) -> ActiveTools:
+        """Read it only once `items` has the whole history."""
+        return ActiveTools(self.tools, self.items)
 
-    def _toolbox(self) -> Toolbox:
-        def reference(tool: Any) -> Json:
-            name = tool_name(tool) if isinstance(tool, dict) else None
-            return {"type": "function", "function": {"name": name}}
-
-        choice = self.tool_choice
-        match choice:
-            case {"type": "allowed_tools", "mode": mode, "tools": list(some)}:
-                own = [
-                    reference(tool) for tool in some if isinstance(tool, dict) and "name" in tool
-                ]
-                choice = (
-                    {"allowed_tools": {"mode": mode, "tools": own}}
-                    if own or mode != "auto"
-                    else "none"
-                )
-            case dict():
-                choice = reference(choice)
-        tools = [{"function": _function(tool)} for tool in self.own_tools()]
-        return Toolbox.read(tools, choice, self.parallel_tool_calls)
-
-
-def _function(tool: Json) -> Json:
-    """A custom tool is a function of one string."""
-    function = tool | {"name": tool_name(tool)}
-    if tool["type"] == "function":
-        return function
-    text: Json = {"type": "string"}
-    match tool.get("format"):
-        case {"syntax": "lark", "definition": str(grammar)}:
-            text[GRAMMAR_KEYWORD] = grammar
-        case {"syntax": "regex", "definition": str(regex)}:
-            text["pattern"], function["strict"] = f"^(?:{regex})$", True
-        case None | {"type": "text"}:
-            pass
-        case _:
-            raise RequestError("in tools, a format is text, or a grammar in lark or regex", "tools")
-    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    return function | {"parameters": parameters}
+    def _setting(self, field: str, key: str) -> Any:
+        """The request's, unless a `configuration_update` in the history has replaced it."""
+        updates = (one.get(field) for one in self.items if one["type"] == "configuration_update")
+        values = [one.get(key) for one in (getattr(self, field), *updates) if isinstance(one, dict)]
+        return next((value for value in reversed(values) if value is not None), None)

@@ -1,5 +1,6 @@
 """OpenAI's /v1/responses: the response and its events."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Iterator
@@ -7,10 +8,13 @@ from collections.abc import Iterator
 import pydantic_core
 
 from tokenmill.outputs import ToolCall
-from tokenmill.protocols.dialect import BlockDialect, guess_counts
-from tokenmill.protocols.fields import Json
-from tokenmill.protocols.items import new_id, new_item, output_text, tool_name
+from tokenmill.protocols import opaque
+from tokenmill.protocols.dialect import BlockDialect, call_arguments, guess_counts
+from tokenmill.protocols.fields import Json, as_text
+from tokenmill.protocols.items import new_id, new_item, output_text
 from tokenmill.protocols.responses import ECHOED, ResponsesBody
+from tokenmill.protocols.responses_history import asks_for_compaction
+from tokenmill.protocols.typed_tools import CALL_ITEMS, call_fields
 
 # For each type of item: what its events are called, and the field of its text.
 _STREAMS = {
@@ -39,9 +43,11 @@ class ResponsesWriter(BlockDialect):
             "conversation": conversation and {"id": conversation},
             "truncation": "disabled",
         }
-        self._tools = {str(tool_name(tool)): tool for tool in body.own_tools()}
+        self._body = body
+        self._packs_reasoning = "reasoning.encrypted_content" in body.include or not body.store
         self._items: list[Json] = []
         self._text = ""  # Of the open item.
+        self._held_as: str | None = None  # The open item is a summary, or a typed tool's call.
         self._numbers = itertools.count()
 
     def first_chunks(self) -> Iterator[Json]:
@@ -49,35 +55,64 @@ class ResponsesWriter(BlockDialect):
             yield {"type": f"response.{name}", "response": self.in_progress()}
 
     def begin(self, block: str | ToolCall) -> Iterator[Json]:
+        self._text, self._held_as = "", None
         if isinstance(block, ToolCall):
-            tool = self._tools[block.name]
-            kind = "function_call" if tool["type"] == "function" else "custom_tool_call"
-            item = new_item(kind, call_id=block.id, **{_STREAMS[kind][1]: ""})
-            item |= {name: tool[name] for name in ("name", "namespace") if tool.get(name)}
+            item = self._call(block)
         elif block == "reasoning":
             item = new_item("reasoning", summary=[], content=[])
         else:
             item = new_item("message", role="assistant", content=[])
-        item["status"], self._text = "in_progress", ""
-        self._items.append(item)
-        yield self._event("output_item.added", item=item.copy())
-        if "content" in item:
+            self._held_as = "compaction" if asks_for_compaction(self._body.items) else None
+        self._items.append(item | {"status": "in_progress"})
+        if not self._held_as:
+            yield from self._added()
+
+    def _call(self, call: ToolCall) -> Json:
+        """A call of a tool that was not declared is a function's, for the client to refuse."""
+        tool = self._body.active_tools.own.get(call.name, {})
+        self._held_as = tool["type"] if tool.get("type") in CALL_ITEMS else None
+        kind = "custom_tool_call" if tool.get("type") == "custom" else "function_call"
+        item = new_item(kind, call_id=call.id, name=call.name, **{_STREAMS[kind][1]: ""})
+        if namespace := tool.get("namespace"):
+            item |= {"name": call.name.removeprefix(f"{namespace}."), "namespace": namespace}
+        return item
+
+    def _added(self) -> Iterator[Json]:
+        yield self._event("output_item.added", item=self._items[-1].copy())
+        if "content" in self._items[-1]:
             yield self._event("content_part.added", part=self._part())
 
     def extend(self, text: str) -> Iterator[Json]:
         self._text += text
-        if (kind := self._items[-1]["type"]) != "custom_tool_call":
+        if (kind := self._items[-1]["type"]) != "custom_tool_call" and not self._held_as:
             yield self._event(f"{_STREAMS[kind][0]}.delta", delta=text)
 
+    def _held_item(self) -> Json | None:
+        if self._held_as == "compaction":
+            return new_item("compaction", encrypted_content=opaque.pack(self._text))
+        if self._held_as and (arguments := call_arguments(self._text)) is not None:
+            kind, fields = CALL_ITEMS[self._held_as].type, call_fields(self._held_as, arguments)
+            return fields | new_item(kind, call_id=self._items[-1]["call_id"])
+        return None
+
     def end(self, *, whole: bool) -> Iterator[Json]:
+        """A held item that was cut short stays a message, or a plain function's call."""
+        if whole and (held := self._held_item()):
+            self._items[-1] = held
+            yield self._event("output_item.added", item=held | {"status": "in_progress"})
+            yield self._event("output_item.done", item=held)
+            return
         item = self._items[-1]
         name, field = _STREAMS[item["type"]]
+        if self._held_as:
+            text, self._text, self._held_as = self._text, "", None
+            yield from self._added()
+            yield from self.extend(text)
         if field == "input":
-            arguments = pydantic_core.from_json(
-                self._text or "{}", allow_partial="trailing-strings"
-            )
-            self._text = arguments.get("input", "")
+            self._text = _custom_input(self._text)
             yield self._event(f"{name}.delta", delta=self._text)
+        if item["type"] == "reasoning" and self._packs_reasoning:
+            item["encrypted_content"] = opaque.pack(self._text)
         yield self._event(f"{name}.done", **{field: self._text})
         if "content" in item:
             item["content"] = [self._part()]
@@ -138,3 +173,11 @@ class ResponsesWriter(BlockDialect):
         if "item" not in fields:
             event |= {"item_id": item["id"]} | ({"content_index": 0} if "content" in item else {})
         return event | {"logprobs": []} if name.startswith("output_text") else event
+
+
+def _custom_input(text: str) -> str:
+    """From a custom tool's arguments, which may have been cut short."""
+    if (arguments := call_arguments(text)) is None:
+        with contextlib.suppress(ValueError):
+            arguments = pydantic_core.from_json(text, allow_partial="trailing-strings")
+    return as_text(arguments.get("input")) if isinstance(arguments, dict) else ""

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from anthropic.types import Message
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
@@ -61,12 +62,56 @@ def test_each_route(batch):
     bodies = {record["custom_id"]: record["response"]["body"] for record in batch(GOOD)}
     for name, kind in zip("abc", (Completion, ChatCompletion, Response), strict=True):
         kind.model_validate(bodies[name])
+    asked = line("m", "/v1/messages", messages=[{"role": "user", "content": "Hi"}], max_tokens=5)
+    Message.model_validate(batch([asked], "messages.jsonl")[0]["response"]["body"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_file_as_people_save_it(batch, encoding):
     saved = ("\r\n \r\n".join(GOOD) + "\r\n\r\n").encode(encoding)
     assert answers(batch(saved, "saved.jsonl")) == answers(batch(GOOD))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        json.dumps,
+        lambda each: json.dumps(each, indent=2),
+        lambda each: "[\r\n" + "".join(f"{json.dumps(one)},\r\n" for one in each) + "]",
+        lambda each: "\n".join(json.dumps(one, indent=2) for one in each),
+        lambda each: "\n".join(json.dumps(one | {"method": "post"}) for one in each),
+        lambda each: "\n".join(json.dumps(one | {"url": one["url"][3:] + "/"}) for one in each),
+    ],
+    ids=["array", "indented array", "last comma", "indented objects", "post", "url"],
+)
+def test_other_forms_run_and_resume(batch, tmp_path, save):
+    def texts(records):
+        return {name: answer for name, (_, answer) in answers(records).items()}
+
+    saved, out = save(list(map(json.loads, GOOD))).encode("utf-8-sig"), tmp_path / "saved.jsonl"
+    whole = batch(saved, out.name)
+    assert texts(whole) == texts(batch(GOOD))
+    out.write_bytes(out.read_bytes()[:-20])
+    resumed = batch(saved, out.name)
+    assert (resumed[:2], answers(resumed)) == (whole[:2], answers(whole))
+
+
+def test_a_fault_in_an_array_is_placed(batch):
+    [_, bad] = sorted(batch(["[", f"{GOOD[0]},", "", line("d"), "]"]), key=lambda r: r["custom_id"])
+    assert bad["error"]["line"] == 4
+    with pytest.raises(SetupError, match="line 3 column"):
+        batch(["[", f"{GOOD[0]},", GOOD[1][:30]], "other.jsonl")
+
+
+def test_half_a_surrogate_pair_in_a_line(batch):
+    def request(text):
+        body = {"input": text, "instructions": text, "seed": 0, "max_output_tokens": 5}
+        return json.dumps({"custom_id": text, "url": "/v1/responses", "body": body})
+
+    got = {r["custom_id"]: r["response"]["body"] for r in batch(map(request, "\ud83d\ufffd"))}
+    cut, mended = got["\ud83d"], got["\ufffd"]
+    assert cut["instructions"] == "\ufffd"
+    assert cut["output"][0]["content"] == mended["output"][0]["content"]
 
 
 def test_a_bad_line_fails_alone(batch):

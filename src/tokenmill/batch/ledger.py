@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tokenmill.batch.reader import read_requests
 from tokenmill.errors import SetupError
 
 _ID_PREFIX = "batch_req_"
@@ -73,19 +74,15 @@ class Ledger:
             query = f"SELECT count(*) FROM lines WHERE {column} = ?"
             return int(self._sql.execute(query, [value]).fetchone()[0])
 
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-            for number, line in enumerate(file, 1):
-                if text := line.strip().removeprefix("\ufeff"):
-                    digest = hashlib.sha256(ascii((model, text)).encode()).hexdigest()[:24]
-                    name, key = _name_and_key(text)
-                    row = f"{_ID_PREFIX}{digest}_{count('digest', digest)}", digest, number, name
-                    repeats = bool(name and count("custom_id", name))
-                    self._sql.execute(
-                        "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)",
-                        [*row, repeats, key, json.dumps(text)],
-                    )
+        for number, text in read_requests(path):
+            digest = hashlib.sha256(ascii((model, text)).encode()).hexdigest()[:24]
+            name, key = _name_and_key(text)
+            row = f"{_ID_PREFIX}{digest}_{count('digest', digest)}", digest, number, name
+            repeats = bool(name and count("custom_id", name))
+            self._sql.execute(
+                "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)",
+                [*row, repeats, key, json.dumps(text)],
+            )
 
     def _read_results(self) -> None:
         """Strikes off what is done, and drops the records that no longer count.

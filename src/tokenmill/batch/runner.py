@@ -16,6 +16,8 @@ from tokenmill.protocols import pooling
 from tokenmill.protocols.chat import ChatBody, ChatWriter
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
 from tokenmill.protocols.fields import Body, Json, SamplingBody, invalid_body
+from tokenmill.protocols.messages import MessagesBody
+from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter
 
@@ -26,6 +28,7 @@ _ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
     "/v1/chat/completions": (ChatBody, ChatWriter),
     "/v1/completions": (CompletionBody, CompletionWriter),
     "/v1/responses": (ResponsesBody, lambda body, model, _: ResponsesWriter(body, model)),
+    "/v1/messages": (MessagesBody, lambda body, model, _: MessagesWriter(body, model)),
 }
 
 
@@ -91,10 +94,11 @@ def _body(kind: type[B], request: Json) -> B:
 async def _answer(service: Loaded, model: str, line: Line, request: Json) -> Json:
     if not isinstance(request.get("custom_id"), str) or line.repeats:
         raise RequestError("custom_id must be a string that no earlier line has", "custom_id")
-    if request.get("method", "POST") != "POST":
+    if str(request.get("method") or "POST").strip().upper() != "POST":
         raise RequestError("method must be POST", "method")
     routes = _ROUTES if isinstance(service, Service) else pooling.ROUTES
-    if (url := str(request.get("url"))) not in routes:
+    path = "/" + str(request.get("url")).strip().strip("/")
+    if (url := path if path in routes else f"/v1{path}") not in routes:  # Azure's have no /v1.
         raise RequestError(f"for this model, url must be one of {', '.join(routes)}", "url")
     if isinstance(service, PoolingService):
         return await exchange.pooled(service, _body(pooling.ROUTES[url], request), model)

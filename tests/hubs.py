@@ -15,14 +15,16 @@ COMMIT = "c" * 40
 @contextlib.contextmanager
 def hub_with(folder):
     """Gives its URL, and the bytes that it has sent of each of the folder's files."""
-    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+    paths = (file for file in folder.rglob("*") if file.is_file())
+    files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in paths}
     facts = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
     tree = [{"type": "file", "path": n, "size": len(b), "oid": COMMIT} for n, b in files.items()]
-    sent = collections.Counter()
+    sent = collections.Counter()  # The key "" is for listings.
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            name = (path := urlsplit(self.path).path).rpartition("/")[2]
+            path = urlsplit(self.path).path
+            name = path.partition("/resolve/")[2].partition("/")[2]
             body = files.get(name) or json.dumps(tree if "/tree/" in path else facts).encode()
             if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", "")):
                 body = body[int(wanted[1]) : int(wanted[2]) + 1]

@@ -200,6 +200,29 @@ def test_a_tag_picks_one_model(tag, files):
     assert listing.downloaded == files
 
 
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [
+        ("m-Q8_0.gguf", ["mtp-m-Q8_0.gguf", "mmproj-m-Q8_0.gguf", "m.mmproj-Q8_0.gguf"]),
+        ("m-Q8_0.gguf", ["MTP/m-Q8_0.gguf", "m-Q8_0-MTP.gguf", "m-draft-Q8_0.gguf"]),
+        ("m-Q8_0.gguf", ["eagle3-m-Q8_0.gguf", "dflash-m-Q8_0.gguf", "m-Q8_0.imatrix.gguf"]),
+        ("m-Q8_0.gguf", ["imatrix-Q8_0.gguf", "m-Q8_0-imatrix.gguf", "m-UD-Q8_0.gguf"]),
+        ("m-MTP-Q8_0.gguf", ["mtp-m-MTP-Q8_0.gguf", "m-MTP-Q4_0.gguf"]),
+        ("m-Q8_0-imatrix.gguf", ["imatrix_Q8_0.gguf", "m-Q4_0.gguf"]),
+    ],
+)
+def test_a_tag_passes_over_the_files_that_accompany_a_model(model, others):
+    (listing := Listing()).files = lambda: [*others, model]
+    assert fetch_gguf(listing, "Q8_0") == Path(model)
+    assert fetch_gguf(listing, others[0]) == Path(others[0])
+
+
+def test_a_drafter_never_stands_in_for_a_missing_model():
+    (listing := Listing()).files = lambda: ["m-Q4_0.gguf", "mtp-m-Q8_0.gguf", "m-draft-Q8_0.gguf"]
+    with pytest.raises(SetupError, match=r"no GGUF files for 'Q8_0'.* one of m-Q4_0\.gguf$"):
+        fetch_gguf(listing, "Q8_0")
+
+
 def test_a_tag_that_picks_none_or_several():
     with pytest.raises(SetupError, match=r"no GGUF files for 'Q2_K'.* m-Q4_K_M\.gguf"):
         fetch_gguf(Listing(), "Q2_K")

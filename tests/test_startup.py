@@ -88,12 +88,10 @@ def test_a_cut_off_weight_file(folder, keep):
     [
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
-        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0, "alpha": 1}}, "alpha"),
+        ({"rope_scaling": {"type": "axial"}}, "axial"),
         ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),

@@ -6,7 +6,6 @@ import json
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
-from importlib import metadata
 from typing import Any
 
 from tokenmill.backends.contract import BLOCK_SIZE
@@ -36,7 +35,7 @@ from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
-from tokenmill.weights.identity import by_matrices, by_vectors
+from tokenmill.weights.identity import Fingerprint
 from tokenmill.weights.source import Source, open_source
 from tokenmill.weights.tensor import Tensors
 
@@ -81,7 +80,7 @@ class GeneratorPlan:
 
     def __init__(self, options: Options, source: Source) -> None:
         self._options, self._source, self._config = options, source, Config(source.config())
-        model = build_model(Config(self._config.values | {"max_model_len": options.max_model_len}))
+        model = build_model(self._config)
         self.graph, self.context = Graph(model), _context(options, model)
         self.shapes, self._seeing = self.graph.tensor_shapes(), None
         if model.vision:
@@ -98,12 +97,11 @@ class GeneratorPlan:
         self.bytes = self.place.weight_bytes + extra.encoder_bytes  # Without its cache.
 
     def profile(self) -> Profile:
-        tokenizer, template, _, _ = self._text(transient=True)
-        options = self._options
-        return Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
+        return self._text(transient=True)[0]
 
     def card(self, loras: Iterable[LoRARequest]) -> card.Card:
-        tokenizer, template, defaults, limits = self._text(transient=True)
+        profile, defaults, limits = self._text(transient=True)
+        tokenizer, template = profile.tokenizer, profile.template
         return card.Card(
             self._source.tokenizer().to_str() if tokenizer.size else "",
             tokenizer.named_tokens,
@@ -118,12 +116,11 @@ class GeneratorPlan:
     def open(
         self, turns: Turns | None = None, journal: Journal | None = None, has_peers: bool = False
     ) -> Service:
-        """Only a model that may share blocks with peers takes the time to hash its matrices."""
+        """Only a model that may share blocks with peers hashes its weights as it loads."""
         options, source, graph, place = self._options, self._source, self.graph, self.place
         dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
-        tokenizer, template, defaults, limits = self._text(transient=bool(turns))
-        profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
-        vocabulary = limits.vocabulary
+        profile, defaults, limits = self._text(transient=bool(turns))
+        tokenizer, vocabulary = profile.tokenizer, limits.vocabulary
         draft = choose_draft_model(options, place, graph, tokenizer, context)
         shared = draft and share_memory(options, place, graph, self.codings, draft)
 
@@ -150,9 +147,9 @@ class GeneratorPlan:
             place.cache.pool(blocks, journal), place.max_rows, options.max_num_seqs
         )
         planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
-        settings = place.kernels, options.quantization, options.kv_cache_dtype, digest
-        weights = Weights(digest, by_vectors(settings, tensors))
-        identity = self._identity(weights, tensors) if has_peers else ""
+        fingerprint = self._fingerprint(digest, tensors)
+        weights = Weights(digest, fingerprint)
+        identity = fingerprint.compute().result() if has_peers else ""
         core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity)
         logger.info(
             f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
@@ -160,29 +157,30 @@ class GeneratorPlan:
             f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
             f"({format_size(place.cache.bytes(blocks))})"
         )
-        for line in filter(None, [template and profile.describe(), place.hint]):
+        for line in filter(None, [profile.template and profile.describe(), place.hint]):
             logger.info(line)
         engine, sight = LocalEngine(core, turns), seeing.sight if seeing else None
-        adapters = functools.lru_cache(_ADAPTERS)(self.read_adapter)
+        adapters = functools.lru_cache(_ADAPTERS)(
+            functools.partial(self.read_adapter, base=tensors)
+        )
         return Service(engine, profile, options, defaults, weights, adapters, sight, core.transfers)
 
-    def _identity(self, weights: Weights, tensors: Tensors) -> str:
-        """All that bears on a block's bytes. A digest has covered the decoder's matrices."""
-        known = self.graph.tensor_shapes() if weights.digest else ()
-        rest = {name: tensor for name, tensor in tensors.items() if name not in known}
-        config = json.dumps(self._source.config(), sort_keys=True), self.graph.attentions
-        return by_matrices((metadata.version("tokenmill"), weights, config), rest)
+    def _fingerprint(self, digest: str | None, tensors: Tensors) -> Fingerprint:
+        """Of all that bears on a request's bits. A digest has covered the decoder's matrices."""
+        options, config = self._options, json.dumps(self._source.config(), sort_keys=True)
+        precision = self.place.kernels, options.quantization, options.kv_cache_dtype, digest
+        settings = precision, config, self.graph.attentions
+        return Fingerprint(settings, tensors, self.graph.tensor_shapes() if digest else ())
 
-    def read_adapter(self, lora: LoRARequest) -> Adapter:
+    def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> Adapter:
+        """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""
         try:
             folder = find_adapter(lora.lora_path, self._options.download_dir)
-            return replace(read_adapter(folder, self.graph.adaptable), name=lora.lora_name)
+            return replace(read_adapter(folder, self.graph.adaptable, base), name=lora.lora_name)
         except SetupError as error:
             raise RequestError(str(error), "lora_request") from error
 
-    def _text(
-        self, transient: bool
-    ) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any], Limits]:
+    def _text(self, transient: bool) -> tuple[Profile, dict[str, Any], Limits]:
         options, source, size = self._options, self._source, self.graph.vocab_size
         absent = options.load_format == "dummy" and not source.has_tokenizer()
         tokenizer = Tokenizer(None if absent else source, transient)
@@ -192,16 +190,18 @@ class GeneratorPlan:
             )
         template = ChatTemplate.find(source, tokenizer, options.chat_template, bool(self._seeing))
         size = min(tokenizer.size or size, size)
-        defaults, ends = _generation_defaults(source, self._config, tokenizer, size)
+        profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
+        generation = Config(source.generation_config())
         limits = Limits(
             self.context,
             options.max_output_tokens,
             size,
             options.max_logprobs,
-            ends,
+            _end_tokens(generation, self._config, profile, size),
             bool(self.graph.routed),
+            short_context=self.graph.short_context,
         )
-        return tokenizer, template, defaults, limits
+        return profile, _sampling_defaults(generation), limits
 
 
 def _context(options: Options, model: Decoder) -> int:
@@ -213,11 +213,7 @@ def _context(options: Options, model: Decoder) -> int:
     return wanted
 
 
-def _generation_defaults(
-    source: Source, config: Config, tokenizer: Tokenizer, vocabulary: int
-) -> tuple[dict[str, Any], frozenset[int]]:
-    """The model's own sampling parameters, and its end tokens."""
-    generation = Config(source.generation_config())
+def _sampling_defaults(generation: Config) -> dict[str, Any]:
     names = {
         name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     }
@@ -229,7 +225,14 @@ def _generation_defaults(
         SamplingParams(**defaults)
     except RequestError as error:
         raise SetupError(f"in the model's generation config, {error}; mend it") from error
+    return defaults
+
+
+def _end_tokens(
+    generation: Config, config: Config, profile: Profile, vocabulary: int
+) -> frozenset[int]:
+    """Those of the model's files, and its template's: a fine-tune often keeps the base's files."""
     ends = generation.items("eos_token_id") or config.items("eos_token_id")
     ends = ends or config.part("text_config").items("eos_token_id")
-    ends = [*ends, tokenizer.named_id("eos_token")]
-    return defaults, frozenset(id for id in ends if isinstance(id, int) and 0 <= id < vocabulary)
+    ends = [*ends, profile.tokenizer.named_id("eos_token"), *profile.turn_end_ids]
+    return frozenset(id for id in ends if isinstance(id, int) and 0 <= id < vocabulary)

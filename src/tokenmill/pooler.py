@@ -32,7 +32,7 @@ class PoolerPlan:
 
     def __init__(self, options: Options, source: Source) -> None:
         self._options, self._source, self._config = options, source, Config(source.config())
-        model = build_pooler(Config(self._config.values | {"max_model_len": options.max_model_len}))
+        model = build_pooler(self._config)
         if isinstance(model, Bert):
             self._head, self._types, most = model.classifier, model.types.outputs, model.context
             self._recipe = read_recipe(source, most, "mean")
@@ -55,6 +55,8 @@ class PoolerPlan:
         step = options.max_num_batched_tokens or (512 if options.device == "cpu" else 8192)
         self.graph = Graph(model)
         self.shapes = {**self.graph.tensor_shapes(), **head_shapes(self._head)}
+        if options.load_format != "dummy":
+            source.codings(self.shapes)  # It refuses weights in a form that cannot be read.
         self._place = EncoderPlace(options, self.graph, max(step, self.context), self.context)
 
     def fit(self) -> None:
@@ -86,5 +88,11 @@ class PoolerPlan:
         )
         sizes = place.graph.nodes[-1].width, self._types
         return PoolingService(
-            LocalEngine(core, turns), tokenizer, reader, self._recipe, sizes, head
+            LocalEngine(core, turns),
+            tokenizer,
+            reader,
+            self._recipe,
+            sizes,
+            head,
+            options.truncate_inputs,
         )

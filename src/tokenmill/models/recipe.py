@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.backends.contract import Rows
 from tokenmill.errors import SetupError
 from tokenmill.models.config import Config, unsupported
-from tokenmill.weights.folder import POOLING
+from tokenmill.weights.snapshot import POOLING
 from tokenmill.weights.source import Source
 
 # Each takes a sequence's states from position `first` on, and sums in the order of position.
@@ -41,19 +41,24 @@ class Recipe:
 
 
 def has_recipe(source: Source) -> bool:
-    return source.settings(POOLING) is not None
+    """Whether sentence-transformers would pool its states."""
+    return source.settings(POOLING) is not None or "Pooling" in _module_kinds(source)
+
+
+def _module_kinds(source: Source) -> list[str]:
+    modules = Config({"modules": source.settings("modules.json")}).items("modules")
+    kinds = [str(one.get("type", one) if isinstance(one, dict) else one) for one in modules]
+    return [kind.rpartition(".")[2] for kind in kinds]
 
 
 def read_recipe(source: Source, context: int, default_mode: str) -> Recipe:
     def settings(name: str) -> Config:
         return Config({name: source.settings(name)}).part(name)
 
-    modules = Config({"modules": source.settings("modules.json")}).items("modules")
-    kinds = [str(one.get("type", one) if isinstance(one, dict) else one) for one in modules]
-    kinds = [kind.rpartition(".")[2] for kind in kinds]
+    kinds = _module_kinds(source)
     if other := [kind for kind in kinds if kind not in ("Transformer", "Pooling", "Normalize")]:
         raise unsupported(f"a {other[0]} module in modules.json")
-    if "Pooling" in kinds and not has_recipe(source):
+    if "Pooling" in kinds and source.settings(POOLING) is None:
         raise SetupError(f"modules.json names a Pooling module, but {POOLING} is missing; get it")
 
     pooling, text = settings(POOLING), settings("sentence_bert_config.json")

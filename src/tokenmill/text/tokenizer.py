@@ -9,15 +9,12 @@ from typing import Any, Protocol
 import tokenizers
 from tokenizers import normalizers
 
+from tokenmill.weights.vocabulary.bpe import BYTE_OF
+from tokenmill.weights.vocabulary.settings import CHAT_START, token_text
+
 # Put inside a control token's text, this stops it matching; the normaliser then takes it out.
 # Random, so that no request holds it. Digits, so that no template filter changes it.
 SHIELD = str(10**29 + secrets.randbelow(9 * 10**29))
-
-# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 class Vocabulary(Protocol):
@@ -52,7 +49,7 @@ class Tokenizer:
         self.named_tokens = {
             name: text
             for name, value in config.items()
-            if name.endswith("_token") and (text := _token_text(value))
+            if name.endswith("_token") and (text := token_text(value))
         }
         self._added = inner.get_added_tokens_decoder()
         self.added_ids = {token.content: id for id, token in self._added.items()}
@@ -74,6 +71,11 @@ class Tokenizer:
     def named_id(self, name: str) -> int | None:
         text = self.named_tokens.get(name)
         return self._inner.token_to_id(text) if text else None
+
+    def start_chat(self, text: str) -> str:
+        """A rendered chat, with BOS before it if the model needs one that the template left out."""
+        start = self.named_tokens.get(CHAT_START, "")
+        return text if text.lstrip().startswith(start) else start + text
 
     def shield(self, text: str) -> str:
         """Marks `text` so that `encode` finds no control token in it."""
@@ -141,8 +143,8 @@ class Tokenizer:
         token = self.spelling(id)
         if self._byte_level:
             return (
-                bytes(map(_BYTE_OF.__getitem__, token))
-                if _BYTE_OF.keys() >= set(token)
+                bytes(map(BYTE_OF.__getitem__, token))
+                if BYTE_OF.keys() >= set(token)
                 else token.encode()
             )
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
@@ -160,8 +162,3 @@ class Tokenizer:
     def longest_token(self) -> int:
         """No token covers more characters than this."""
         return max(map(len, self._inner.get_vocab()))
-
-
-def _token_text(value: Any) -> str | None:
-    text = value.get("content") if isinstance(value, dict) else value
-    return text if isinstance(text, str) else None

@@ -1,4 +1,4 @@
-"""A folder's safetensors, under the names and in the shapes that a model asks for."""
+"""A folder's weights, under the names and in the shapes that a model asks for."""
 
 import math
 import re
@@ -10,16 +10,12 @@ import numpy as np
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import read_json
+from tokenmill.weights.mlx import undo_mlx
 from tokenmill.weights.names import Names, is_spare, module_of
 from tokenmill.weights.quantised.config import read_scheme
 from tokenmill.weights.quantised.formats import take_quantised
-from tokenmill.weights.safetensors import (
-    Header,
-    PlainTensor,
-    not_floats,
-    read_tensors,
-    weight_files,
-)
+from tokenmill.weights.safetensors import Header, PlainTensor, not_floats
+from tokenmill.weights.shards import read_weights, weight_files
 from tokenmill.weights.tensor import (
     ITEM_BYTES,
     MISMATCH,
@@ -32,16 +28,28 @@ from tokenmill.weights.tensor import (
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
 _FUSED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv"}
+_EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
 _CONV1D = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
 
 
-def open_checkpoint(folder: Path, shapes: Shapes) -> Tensors:
+def open_checkpoint(folder: Path, shapes: Shapes, files: list[Path] | None = None) -> Tensors:
     """The folder's tensors, which must be those in `shapes`."""
     config = read_json(folder / "config.json")
-    scheme, stored = (
-        read_scheme(config),
-        _renamed(map(read_tensors, weight_files(folder)), config, shapes),
-    )
+    stored = _renamed(map(read_weights, files or weight_files(folder)), config, shapes)
+    tensors = _matched(stored, config, shapes, folder)
+    if config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
+        _check_tied(stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight"))
+    return tensors
+
+
+def check_headers(headers: Iterable[Header], folder: Path, shapes: Shapes) -> None:
+    """Refuses a missing, extra or misshapen tensor. The files need not be here."""
+    config = read_json(folder / "config.json")
+    _matched(_renamed(headers, config, shapes), config, shapes, folder)
+
+
+def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Path) -> Tensors:
+    scheme = read_scheme(config)
     tensors: dict[str, Tensor] = dict(take_quantised(stored, shapes, scheme)) if scheme else {}
     quantised = set(map(module_of, tensors))
     for name, tensor in stored.items():
@@ -56,8 +64,6 @@ def open_checkpoint(folder: Path, shapes: Shapes) -> Tensors:
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))
         tensors[name] = tensor
     check_shapes(tensors, shapes, folder, MISMATCH)
-    if config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
-        _check_tied(stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight"))
     return tensors
 
 
@@ -73,12 +79,18 @@ def read_codings(
 
 def _renamed(headers: Iterable[Header], config: dict[str, Any], shapes: Shapes) -> Header:
     names, stored = Names(shapes), {}
-    for header in headers:
+    for header in undo_mlx(headers):
         for whole in header.items():
             for theirs, tensor in _views(*whole, str(config.get("model_type"))):
                 if (name := names.ours(theirs)) in stored:
                     raise _twice(name)
                 stored[name] = tensor
+    if "lm_head.weight" in stored and "lm_head.weight" not in shapes:
+        # Of two tied tensors, safetensors' `save_model` keeps only the one whose name sorts first.
+        modules = set(map(module_of, stored))
+        for table in shapes.keys() & _EMBEDDINGS:
+            if module_of(table) not in modules and config.get("tie_word_embeddings", True):
+                stored[table] = stored["lm_head.weight"]
     return stored
 
 
@@ -98,8 +110,8 @@ def _twice(name: str) -> SetupError:
 
 
 def _is_idle_bias(name: str, tensor: PlainTensor) -> bool:
-    """AutoGPTQ gives every matrix a bias."""
-    return name.endswith(".bias") and not tensor.read().any()
+    """AutoGPTQ gives every matrix a bias. One that is yet to be downloaded is checked later."""
+    return name.endswith(".bias") and not (tensor.file.exists() and tensor.read().any())
 
 
 def _views(name: str, tensor: PlainTensor, kind: str) -> Iterator[tuple[str, PlainTensor]]:

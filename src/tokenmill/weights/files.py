@@ -1,10 +1,34 @@
-"""A model's small text files."""
+"""A model's small text files, and the errors for files that cannot be used."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import SetupError
+
+_POINTER = b"version https://git-lfs"
+
+
+def list_files(folder: Path) -> list[str]:
+    try:
+        return sorted(file.name for file in folder.iterdir() if file.is_file())
+    except OSError as error:
+        raise SetupError(f"cannot read {folder}: {error.strerror}; check the path") from error
+
+
+def damaged(file: Path, how: str) -> SetupError:
+    return SetupError(
+        f"{file} is cut off or damaged ({how}); get it again, "
+        "with `hf download MODEL --force-download` if it is from Hugging Face"
+    )
+
+
+def check_not_pointer(file: Path) -> None:
+    """Refuses what `git clone` leaves in place of a large file when Git LFS is not installed."""
+    with contextlib.suppress(OSError), file.open("rb") as stream:  # Its reader will say why.
+        if stream.read(len(_POINTER)) == _POINTER:
+            raise SetupError(f"{file} is only a Git LFS pointer; run `git lfs pull` in its folder")
 
 
 def read_text(path: Path) -> str:

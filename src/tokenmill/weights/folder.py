@@ -1,58 +1,53 @@
-"""A folder with config.json, tokenizer.json and safetensors weights, as a `Source`."""
+"""A model's folder, as transformers saves it, as a `Source`."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from tokenmill.errors import SetupError
-from tokenmill.weights.checkpoint import open_checkpoint, read_codings
-from tokenmill.weights.files import parse_json, read_json, read_text
+from tokenmill.weights.checkpoint import check_headers, open_checkpoint, read_codings
+from tokenmill.weights.files import list_files, parse_json, read_json, read_text
+from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.quantised.config import read_scheme
-from tokenmill.weights.safetensors import INDEX, Header, absent_tensors, read_tensors, weight_files
+from tokenmill.weights.safetensors import Header, absent_tensors
+from tokenmill.weights.shards import (
+    SAFETENSORS,
+    has_weights,
+    no_weights,
+    read_weights,
+    weight_files,
+)
+from tokenmill.weights.snapshot import complete_snapshot, download_small_files, not_a_model
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
-
-POOLING = "1_Pooling/config.json"
-_NEEDED = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-_SMALL_FILES = [
-    *_NEEDED,
-    "generation_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    POOLING,
-    INDEX,
-]
+from tokenmill.weights.vocabulary.formats import read_tokenizer, tokenizer_files
+from tokenmill.weights.vocabulary.settings import TokenizerSettings, token_text
 
 
 @dataclass(frozen=True)
 class ModelFolder:
     folder: Path
     origin: Repository | None = None  # Where the weights are yet to come from.
+    offered: Collection[str] = (SAFETENSORS,)  # The files that are there.
 
     @classmethod
     def download(cls, repository: Repository) -> "ModelFolder":
         """Only the small files, so that a model can be refused before its weights."""
-        folder = repository.cached(_SMALL_FILES)
-        if folder and _is_whole(folder):
+        if folder := complete_snapshot(repository):
             return cls(folder)
-        if "config.json" not in (offered := repository.files()):
-            raise _no_config(repository.name)
-        folder = repository.download([name for name in _SMALL_FILES if name in offered])
-        return cls(folder, replace(repository, revision=folder.name))  # That is the commit.
+        folder, offered = download_small_files(repository)
+        return cls(folder, replace(repository, revision=folder.name), offered)  # The commit.
 
     def config(self) -> dict[str, Any]:
-        if not (file := self.folder / "config.json").exists():
-            raise _no_config(self.folder)
-        return read_json(file)
+        names = list_files(self.folder)
+        only_gguf = not self.origin and gguf_tags(names) and not has_weights(names)
+        if only_gguf or "config.json" not in names:
+            inner = (str(f.relative_to(self.folder)) for f in self.folder.glob("*/config.json"))
+            raise not_a_model(str(self.folder), [*names, *inner])
+        return read_json(self.folder / "config.json")
 
     def generation_config(self) -> dict[str, Any]:
         return self._optional("generation_config.json")
@@ -62,17 +57,13 @@ class ModelFolder:
         return parse_json(file) if file.exists() else None
 
     def has_tokenizer(self) -> bool:
-        return (self.folder / "tokenizer.json").exists()
+        return bool(tokenizer_files(list_files(self.folder)))
 
     def tokenizer(self) -> tokenizers.Tokenizer:
-        text = read_text(file := self.folder / "tokenizer.json")
-        try:
-            return tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing narrower.
-            raise SetupError(f"{file} cannot be read ({error}); download it again") from error
+        return read_tokenizer(self.folder)
 
     def tokenizer_config(self) -> dict[str, Any]:
-        return self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
+        return TokenizerSettings.read(self.folder).with_defaults()
 
     def chat_template(self) -> str | None:
         if (file := self.folder / "chat_template.jinja").exists():
@@ -83,42 +74,39 @@ class ModelFolder:
         return text if isinstance(text, str) else None
 
     def transformers_tokenizer(self) -> Any:
-        transformers = importlib.import_module("transformers")
-        return transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
+        fast = importlib.import_module("transformers").PreTrainedTokenizerFast
+        if (self.folder / "tokenizer.json").exists():
+            return fast.from_pretrained(self.folder)
+        settings, tokenizer = self.tokenizer_config().items(), self.tokenizer()
+        texts = {name: token_text(value) for name, value in settings if name.endswith("_token")}
+        named = {n: t for n, t in texts.items() if t and tokenizer.token_to_id(t) is not None}
+        return fast(tokenizer_object=tokenizer, chat_template=self.chat_template(), **named)
 
     def codings(self, shapes: Shapes) -> dict[str, Coding]:
+        if self.origin and not has_weights(self.offered):
+            raise no_weights(self.origin.name, self.offered)
         return read_codings(self._headers(), self.config(), shapes)
 
     def tensors(self, shapes: Shapes) -> Tensors:
-        if self.origin:
+        files = self._weight_files() if self.origin else None
+        if self.origin and files:
             read_scheme(self.config())  # It may refuse.
-            self.origin.download([file.name for file in weight_files(self.folder)])
-        return open_checkpoint(self.folder, shapes)
+            if files[0].suffix == ".safetensors":
+                check_headers(self._headers(), self.folder, shapes)
+            self.origin.download([file.name for file in files])
+        return open_checkpoint(self.folder, shapes, files)
+
+    def _weight_files(self) -> list[Path]:
+        return weight_files(self.folder, self.offered if self.origin else None)
 
     def _headers(self) -> Iterator[Header]:
-        for file in weight_files(self.folder):
+        for file in self._weight_files():
             if self.origin and not file.exists():
-                yield absent_tensors(file, self.origin.header(file.name))
-            else:
-                yield read_tensors(file)
+                if file.suffix == ".safetensors":
+                    yield absent_tensors(file, self.origin.header(file.name))
+                    continue
+                self.origin.download([file.name])  # A pickle has no header to fetch.
+            yield read_weights(file)
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name, optional=True)
-
-
-def _is_whole(folder: Path) -> bool:
-    """Another program may have fetched only the files that it needed."""
-    if not all(map(Path.exists, [*map(folder.joinpath, _NEEDED), *weight_files(folder)])):
-        return False
-    config = read_json(folder / "config.json")
-    if "vision_config" in config:
-        return (folder / "preprocessor_config.json").exists()
-    headless = str(config.get("architectures")).endswith("Model']")
-    return not headless or (folder / POOLING).exists()
-
-
-def _no_config(model: str | Path) -> SetupError:
-    return SetupError(
-        f"{model} has no config.json; "
-        "for a GGUF model give the file, or the id and a tag, as in ID:Q4_K_M"
-    )

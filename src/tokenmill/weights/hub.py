@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PosixPath
-from typing import Any
+from typing import Any, BinaryIO, ClassVar, cast
 from urllib.parse import quote
 
 from tokenmill.errors import SetupError
 from tokenmill.host import can_write
 
 _DOWNLOADS = 8  # At once.
+_WAIT_SECONDS = 20
 _RANGE_BYTES = 1 << 20
 _MOVE_CACHE = "set HF_HOME to a folder that this user can write to"
 
@@ -23,15 +24,49 @@ _MOVE_CACHE = "set HF_HOME to a folder that this user can write to"
 class _RemotePath(PosixPath):
     """OWNER/NAME@REVISION/FILE. Of a path's calls on its file it has only `open`, to read."""
 
-    @contextlib.contextmanager
-    def open(self, mode: str) -> Iterator[Any]:  # type: ignore[override]
-        from huggingface_hub import HfFileSystem
+    repository: ClassVar["Repository"]  # Of the class, which `with_name` keeps.
 
-        with (
-            Repository(str(self).partition("@")[0]).explained(),
-            HfFileSystem().open(str(self), mode, block_size=_RANGE_BYTES) as file,
-        ):
-            yield io.BufferedReader(file)
+    def open(self, mode: str) -> Any:  # type: ignore[override]
+        return self.repository.open(str(self).partition("@")[2].partition("/")[2])
+
+
+class _RemoteFile(io.RawIOBase):
+    """Each read is a request for a range. HfFileSystem would need listings that mirrors lack."""
+
+    def __init__(self, url: str) -> None:
+        from huggingface_hub import get_hf_file_metadata
+
+        self._url, self._size, self._position = url, get_hf_file_metadata(url).size or 0, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        import huggingface_hub
+
+        utils: Any = huggingface_hub.utils  # It declares no exports.
+        start, stop = self._position, min(self._position + len(buffer), self._size)
+        if start >= stop:
+            return 0
+        headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
+        reply = utils.http_backoff("GET", self._url, headers=headers, timeout=_WAIT_SECONDS)
+        utils.hf_raise_for_status(reply)
+        data = reply.content if reply.status_code == 206 else reply.content[start:stop]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _absence(folder: Path, name: str) -> Path:
+    """The empty file by which the cache marks `name` as absent from a snapshot's commit."""
+    return folder.parents[1] / ".no_exist" / folder.name / name
 
 
 @dataclass(frozen=True)
@@ -65,11 +100,29 @@ class Repository:
             raise SetupError(f"cannot read {error.filename}; {_MOVE_CACHE}") from error
         return Path(folder)
 
+    def known_to_offer(self, folder: Path, names: list[str]) -> dict[str, bool | None]:
+        """Whether the commit in `folder` has each file, or None if the cache does not tell."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:  # `hf download` leaves a listing.
+            tree = get_cached_repo_tree(self.name, revision=folder.name, cache_dir=self._folder())
+        except errors.CachedRepoTreeNotFoundError:
+            return {name: False if _absence(folder, name).exists() else None for name in names}
+        listed = {file.path for file in tree}
+        return {name: name in listed for name in names}
+
+    def note_absent(self, folder: Path, names: list[str]) -> None:
+        """Records that the commit in `folder` has no such files, as huggingface_hub would."""
+        with contextlib.suppress(OSError):  # The hub is then asked again at the next start.
+            for mark in (_absence(folder, name) for name in names):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+
     def files(self) -> list[str]:
         from huggingface_hub import model_info
 
         with self.explained():
-            info = model_info(self.name, revision=self.revision)
+            info = model_info(self.name, revision=self.revision, timeout=_WAIT_SECONDS)
         return [file.rfilename for file in info.siblings or ()]
 
     def header(self, name: str) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -85,7 +138,20 @@ class Repository:
 
     def remote(self, name: str) -> Path:
         """A file that stays on the hub. Only the parts that are read are fetched."""
-        return _RemotePath(f"{self.name}@{quote(self.revision or 'main', safe='')}", name)
+        kind = type("RemotePath", (_RemotePath,), {"repository": self})
+        return cast(Path, kind(f"{self.name}@{quote(self.revision or 'main', safe='')}", name))
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        """Reads a file from the cache if it is there, and otherwise in ranges from the hub."""
+        import huggingface_hub as hub
+
+        with self.explained():
+            local = hub.try_to_load_from_cache(self.name, name, self._folder(), self.revision)
+            url = hub.hf_hub_url(self.name, name, revision=self.revision)
+            raw = io.FileIO(local) if isinstance(local, str) else _RemoteFile(url)
+            with io.BufferedReader(raw, _RANGE_BYTES) as file:
+                yield file
 
     def download(self, names: list[str]) -> Path:
         """The cache's folder for the commit that all of them come from."""

@@ -14,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.files import read_json
+from tokenmill.weights.files import check_not_pointer, damaged
 from tokenmill.weights.tensor import Codes, to_floats
 
-INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLICE_BYTES = 16 << 20
-_ITEM_BYTES = {
+STORED_BYTES = {
     **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
     **dict.fromkeys(["U16", "I16", "F16", "BF16"], 2),
     **dict.fromkeys(["U32", "I32", "F32"], 4),
@@ -41,7 +40,7 @@ class PlainTensor:
 
     @classmethod
     def dense(cls, file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> "PlainTensor":
-        strides = (_ITEM_BYTES[dtype] * math.prod(shape[1 + i :]) for i in range(len(shape)))
+        strides = (STORED_BYTES[dtype] * math.prod(shape[1 + i :]) for i in range(len(shape)))
         return cls(file, offset, dtype, shape, tuple(strides))
 
     def __getitem__(self, index: int | slice) -> "PlainTensor":
@@ -56,12 +55,19 @@ class PlainTensor:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
     def reshaped(self, *shape: int) -> "PlainTensor":
-        """Only for a tensor whose items are in order."""
+        in_order = self.dense(self.file, self.offset, self.dtype, self.shape).strides
+        if any(
+            n > 1 and a != b for n, a, b in zip(self.shape, self.strides, in_order, strict=True)
+        ):
+            raise SetupError(
+                f"{self.file} has a tensor of the shape {self.shape} that is not contiguous; "
+                "save it as safetensors"
+            )
         return self.dense(self.file, self.offset, self.dtype, shape)
 
     def read(self) -> NDArray[Any]:
         """Its items' bits, as unsigned integers. They are mapped if they are in order."""
-        item = np.dtype(f"<u{_ITEM_BYTES[self.dtype]}")
+        item = np.dtype(f"<u{STORED_BYTES[self.dtype]}")
         if 0 in self.shape:
             return np.empty(self.shape, item)
         last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
@@ -69,7 +75,7 @@ class PlainTensor:
         return np.ascontiguousarray(np.ndarray(self.shape, item, extent, 0, self.strides))
 
     def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        step = max(1, _SLICE_BYTES // (self.shape[1] * _ITEM_BYTES[self.dtype]))
+        step = max(1, _SLICE_BYTES // (self.shape[1] * STORED_BYTES[self.dtype]))
         for first in range(0, self.shape[0], step):
             yield first, self[first : first + step].read().view(np.uint8)
 
@@ -83,17 +89,6 @@ class PlainTensor:
 Header = dict[str, PlainTensor]
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if not (folder / INDEX).exists():
-        return [folder / "model.safetensors"]
-    shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in shards.values()
-    ):
-        raise SetupError(f"{folder / INDEX} does not map tensors to files beside it; download it")
-    return [folder / name for name in sorted(set(shards.values()))]
-
-
 def not_floats(name: str, dtype: str) -> SetupError:
     return SetupError(f"{name} is stored as {dtype}; use bf16, float16 or float32 weights")
 
@@ -101,29 +96,22 @@ def not_floats(name: str, dtype: str) -> SetupError:
 def absent_tensors(file: Path, entries: Mapping[str, tuple[str, tuple[int, ...]]]) -> Header:
     """Of a file that is yet to come, from their types and shapes. They cannot be read."""
     for name, (dtype, _) in entries.items():
-        if dtype not in _ITEM_BYTES:
+        if dtype not in STORED_BYTES:
             raise not_floats(name, dtype)
     return {name: PlainTensor.dense(file, 0, *entry) for name, entry in entries.items()}
 
 
 def read_tensors(file: Path) -> Header:
-    def damaged(how: str) -> SetupError:
-        return SetupError(
-            f"{file} is cut off or damaged ({how}); get it again, "
-            "with `hf download MODEL --force-download` if it is from Hugging Face"
-        )
-
+    check_not_pointer(file)
     try:
         size = file.stat().st_size
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
             if length > min(size - 8, _MAX_HEADER_BYTES):
-                raise damaged("its header does not fit")
+                raise damaged(file, "its header does not fit")
             header = stream.read(length)
     except OSError as error:
-        raise SetupError(
-            f"cannot read {file}: {error.strerror}; the model needs weights in safetensors format"
-        ) from error
+        raise SetupError(f"cannot read {file}: {error.strerror}; check the path") from error
 
     try:
         entries = [
@@ -132,18 +120,18 @@ def read_tensors(file: Path) -> Header:
             if name != "__metadata__"
         ]
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-        raise damaged("its header cannot be read") from error
+        raise damaged(file, "its header cannot be read") from error
 
     tensors = {}
     for name, dtype, shape, extent in entries:
-        if dtype not in _ITEM_BYTES:
+        if dtype not in STORED_BYTES:
             raise not_floats(name, dtype)
-        needed = math.prod(shape) * _ITEM_BYTES[dtype]
+        needed = math.prod(shape) * STORED_BYTES[dtype]
         if min((extent.start, *shape)) < 0 or extent.stop - extent.start != needed:
-            raise damaged(f"the shape of {name} disagrees with its size")
+            raise damaged(file, f"the shape of {name} disagrees with its size")
         if math.prod(filter(None, shape)) >= 2**60 or len(shape) > 64:  # numpy's limits.
-            raise damaged(f"no array can have the shape of {name}")
+            raise damaged(file, f"no array can have the shape of {name}")
         if (end := 8 + length + extent.stop) > size:
-            raise damaged(f"{name} ends at byte {end:,} of {size:,}")
+            raise damaged(file, f"{name} ends at byte {end:,} of {size:,}")
         tensors[name] = PlainTensor.dense(file, 8 + length + extent.start, dtype, shape)
     return tensors

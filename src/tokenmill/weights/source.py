@@ -40,12 +40,10 @@ class Source(Protocol):
         """The model's tensors, which must be those in `shapes`."""
 
 
-def open_source(
-    model: str, revision: str | None = None, cache: str | None = None, *, download: bool = True
-) -> Source:
+def open_source(model: str, revision: str | None = None, cache: str | None = None) -> Source:
     """`model` is a folder, a GGUF file, a Hugging Face id, or an id and a GGUF's tag.
 
-    Without `download`, a GGUF file stays on the hub: enough to plan by, but not to load.
+    Weights are downloaded only when `tensors` is called.
     """
     path, (name, colon, tag) = Path(model).expanduser(), model.partition(":")
     if path.is_dir():
@@ -54,5 +52,7 @@ def open_source(
         return GgufModel(path)
     repository = Repository(name, revision, cache)
     if colon:
-        return GgufModel(fetch_gguf(repository, tag, download))
+        file = fetch_gguf(repository, tag, download=False)
+        cached = file.is_absolute()  # A path on the hub is not.
+        return GgufModel(file, None if cached else lambda: fetch_gguf(repository, tag))
     return ModelFolder.download(repository)

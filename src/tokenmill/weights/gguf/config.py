@@ -222,6 +222,9 @@ class _Reader:
         rope = {"rope_type": kind, "factor": factor}
         if kind == "yarn":  # Earlier files of gpt-oss leave out that it does not truncate.
             rope |= {"truncate": self._kind != "gpt-oss"} | _renamed(header, prefix, _YARN)
+            # The converter has one key for the whole scale and for a multiplier, which is below 1.
+            if isinstance(scale := rope.get("attention_factor"), float) and scale < 1:
+                rope["attn_factor"] = rope.pop("attention_factor")
         return rope
 
     def _divisors(self, name: str) -> list[float]:

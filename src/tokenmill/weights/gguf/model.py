@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from tokenmill.weights.gguf.header import read_header
 from tokenmill.weights.gguf.views import Views
 from tokenmill.weights.gguf.vocabulary import Vocabulary
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
+from tokenmill.weights.vocabulary.settings import CHAT_START
 
 
 class GgufModel:
-    def __init__(self, file: Path) -> None:
-        self._header = read_header(file)
+    def __init__(self, file: Path, download: Callable[[], Path] | None = None) -> None:
+        """With `download`, the file is still on the hub, and only `tensors` fetches all of it."""
+        self._header, self._download = read_header(file), download
         architecture = read_architecture(self._header)
         self._config = read_config(self._header, architecture)
         self._views = Views(self._header, architecture, self._config)
@@ -41,7 +44,9 @@ class GgufModel:
         return self._vocabulary.tokenizer()
 
     def tokenizer_config(self) -> dict[str, Any]:
-        return self._vocabulary.named_tokens()
+        """llama.cpp adds BOS to a chat too, so some exporters take it out of the template."""
+        named = self._vocabulary.named_tokens()
+        return named | ({CHAT_START: named["bos_token"]} if self._vocabulary.adds("bos") else {})
 
     def chat_template(self) -> str | None:
         return self._header.get("tokenizer.chat_template", str)
@@ -50,11 +55,13 @@ class GgufModel:
         return importlib.import_module("transformers").PreTrainedTokenizerFast(
             tokenizer_object=self.tokenizer(),
             chat_template=self.chat_template(),
-            **self.tokenizer_config(),
+            **self._vocabulary.named_tokens(),
         )
 
     def codings(self, shapes: Shapes) -> dict[str, Coding]:
-        return {name: t.coding for name, t in self.tensors(shapes).items() if t.coding}
+        return {name: t.coding for name, t in self._views.tensors(shapes).items() if t.coding}
 
     def tensors(self, shapes: Shapes) -> Tensors:
+        if self._download:
+            return GgufModel(self._download()).tensors(shapes)
         return self._views.tensors(shapes)

@@ -1,5 +1,6 @@
 """A file's tensors as a model asks for them: llama.cpp's conversion, undone."""
 
+import functools
 import re
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.weights.gguf.architectures import Architecture
+from tokenmill.weights.gguf.blocks import Floats
 from tokenmill.weights.gguf.config import ROPE_TENSORS
 from tokenmill.weights.gguf.header import Header
 from tokenmill.weights.gguf.tensor import GgufTensor, Indices
@@ -125,10 +127,14 @@ class Views:
         if architecture.norms_plus_one and word.endswith("norm") and word != "ssm_norm":
             return replace(tensor, change=lambda weights: weights - np.float32(1))
         if word == "ssm_a":
-            if not (tensor.floats() < 0).all():
-                raise self._header.damaged(f"{name} is not all negative")
-            tensor = replace(tensor, change=lambda rates: np.log(-rates))
+            tensor = replace(tensor, change=functools.partial(self._log_rates, name))
         return self._grouped(word, tensor) if architecture.tiled else tensor
+
+    def _log_rates(self, name: str, rates: Floats) -> Floats:
+        """They are checked as they are read, so that planning reads only the file's header."""
+        if not (rates < 0).all():
+            raise self._header.damaged(f"{name} is not all negative")
+        return np.log(-rates)
 
     def _grouped(self, word: str, tensor: GgufTensor) -> GgufTensor:
         """With the value heads of each key head together."""

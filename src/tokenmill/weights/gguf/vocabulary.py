@@ -4,17 +4,19 @@ import reprlib
 from collections import Counter
 from typing import NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
 from tokenmill.weights.gguf.header import Header
+from tokenmill.weights.vocabulary import bpe
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # The types of token.
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # A file gives one id for each kind of end, and drops the others that its model lists.
 _USUAL_ENDS = {
     "<end_of_turn>",
+    "<eos>",
     "<|call|>",
     "<|end|>",
     "<|end_of_text|>",
@@ -37,32 +39,18 @@ class _Style(NamedTuple):
     bos: bool = False  # For a file that does not say.
 
 
-def _words(words: str, digits: str, after: str = r"\r\n", letters: str = r"\p{L}") -> tuple[str]:
-    """`after` may follow a run of punctuation."""
-    return (rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[{after}]*|\s*[\r\n]+|\s+(?!\S)|\s+",)
-
-
-_SUFFIX, _LEAD = "'s|'t|'re|'ve|'m|'ll|'d", r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_ANY_CASE = rf"(?i:{_SUFFIX})|{_LEAD}\p{{L}}+"
-_BY_CASE = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_O200K = "|".join(f"{word}(?i:{_SUFFIX})?" for word in _BY_CASE.split("|"))
-_MARKED = r"\p{L}\p{M}"
-_QWEN35 = _words(rf"(?i:{_SUFFIX})|{_LEAD}[{_MARKED}]+", r"\p{N}", letters=_MARKED)
-_GPT2 = _SUFFIX + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = _words(_ANY_CASE, r"\p{N}{1,3}")
 _STYLES = {
     name: style
     for names, style in {
-        "gpt-2": _Style((_GPT2,)),
-        "smollm starcoder refact": _Style((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": _Style(_LLAMA3, whole_words=True, bos=True),
-        "smaug-bpe": _Style(_LLAMA3, whole_words=True),
-        "dbrx": _Style(_LLAMA3),
-        "qwen2 deepseek-r1-qwen": _Style(_words(_ANY_CASE, r"\p{N}"), composed=True),
-        "qwen35": _Style(_QWEN35, composed=True),
-        "gpt-4o": _Style(_words(_O200K, r"\p{N}{1,3}", r"\r\n/"), whole_words=True),
-        "tekken pixtral": _Style(_words(_BY_CASE, r"\p{N}", r"\r\n/"), whole_words=True, bos=True),
+        "gpt-2": _Style((bpe.GPT2,)),
+        "smollm starcoder refact": _Style((r"\p{N}", bpe.GPT2)),
+        "llama-bpe llama3 llama-v3": _Style((bpe.LLAMA3,), whole_words=True, bos=True),
+        "smaug-bpe": _Style((bpe.LLAMA3,), whole_words=True),
+        "dbrx": _Style((bpe.LLAMA3,)),
+        "qwen2 deepseek-r1-qwen": _Style((bpe.QWEN2,), composed=True),
+        "qwen35": _Style((bpe.QWEN35,), composed=True),
+        "gpt-4o": _Style((bpe.O200K,), whole_words=True),
+        "tekken pixtral": _Style((bpe.TEKKEN,), whole_words=True, bos=True),
         "deepseek-coder": _Style(
             (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
         ),
@@ -129,14 +117,12 @@ class Vocabulary:
             if left not in ids or right not in ids or left + right not in ids:
                 raise self._header.damaged(f"the merge {reprlib.repr(merge)} lacks its tokens")
             merges.append((left, right))
-        tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=style.whole_words))
+        tokenizer = bpe.byte_level(
+            BPE(ids, merges, ignore_merges=style.whole_words), style.patterns
+        )
         if style.composed:
             tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in style.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.post_processor = self._frame(bos=style.bos)
+        tokenizer.post_processor = self._frame()
         return tokenizer
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
@@ -145,12 +131,7 @@ class Vocabulary:
         if len(scores) < len(ids):
             raise self._header.damaged("tokenizer.ggml.scores has fewer entries than the tokens")
         pieces = sorted(self._of_type(_NORMAL).values(), key=lambda piece: -scores[ids[piece]])
-        merges = [
-            (piece[:cut], piece[cut:])
-            for piece in pieces
-            for cut in range(1, len(piece))
-            if piece[:cut] in ids and piece[cut:] in ids
-        ]
+        merges = bpe.implied_merges(pieces, ids)
         unknown = next(iter(self._of_type(_UNKNOWN).values()), None)
         tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
         spaces = int(self._header.get("tokenizer.ggml.add_space_prefix", bool) is not False)
@@ -159,15 +140,21 @@ class Vocabulary:
         )
         to_text = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence([*to_text, decoders.Strip(" ", spaces)])
-        tokenizer.post_processor = self._frame(bos=True)
+        tokenizer.post_processor = self._frame()
         return tokenizer
 
-    def _frame(self, *, bos: bool) -> TemplateProcessing:
-        """Puts BOS and EOS around a prompt, as the file asks."""
+    def adds(self, key: str) -> bool:
+        """Whether the file asks for its "bos" before each prompt, or its "eos" after."""
+        style = _STYLES.get(self._header.get("tokenizer.ggml.pre", str) or "")
+        sentencepiece = self._header.get("tokenizer.ggml.model", str) == "llama"
+        usual = key == "bos" and (sentencepiece or bool(style and style.bos))
+        wanted = self._header.values.get(f"tokenizer.ggml.add_{key}_token", usual)
+        return bool(wanted) and self._id(key) is not None
+
+    def _frame(self) -> TemplateProcessing:
         parts, added = ["bos", "$A", "eos"], []
-        for key, default in ("bos", bos), ("eos", False):
-            wanted = self._header.values.get(f"tokenizer.ggml.add_{key}_token", default)
-            if wanted and (id := self._id(key)) is not None:
+        for key in "bos", "eos":
+            if self.adds(key) and (id := self._id(key)) is not None:
                 added.append({"id": key, "ids": [id], "tokens": [self._tokens[id]]})
             else:
                 parts.remove(key)

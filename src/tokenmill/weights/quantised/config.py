@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.mlx import refuse_mlx_quantisation
 
 Block = tuple[int, int]  # So many outputs and inputs share a scale.
 
@@ -65,6 +66,7 @@ class _Settings:
 
 def read_scheme(config: dict[str, Any]) -> Scheme | None:
     """Refuses one that is not supported."""
+    refuse_mlx_quantisation(config)
     key = "quantization_config" if config.get("quantization_config") else "compression_config"
     if not (settings := _Settings(config.get(key), key)).values:
         return None

@@ -1,0 +1,124 @@
+"""A Hugging Face model's folder in the local cache, with all of its small files.
+
+Another program may have cached only the files that it needed. A missing one may change the results,
+so the hub is asked once which files the model has, and the answer is kept in the cache.
+"""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.files import list_files, read_json
+from tokenmill.weights.gguf.download import gguf_tags
+from tokenmill.weights.hub import Repository
+from tokenmill.weights.shards import has_weights, index_files, no_weights, weight_files
+from tokenmill.weights.vocabulary import settings
+from tokenmill.weights.vocabulary.formats import tokenizer_files
+
+logger = logging.getLogger(__name__)
+
+POOLING = "1_Pooling/config.json"
+_POOLING_FILES = [
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    POOLING,
+]
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    *settings.FILES,
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    *_POOLING_FILES,
+]
+
+
+def complete_snapshot(repository: Repository) -> Path | None:
+    """The cache's folder, if it has the weights. Small files that it lacks are fetched."""
+    if not ((folder := repository.cached([])) and _can_start(folder)):
+        return None
+    missing = [name for name in _SMALL_FILES if not (folder / name).exists()]
+    pinned = replace(repository, revision=folder.name)  # That is the commit.
+    offered = pinned.known_to_offer(folder, missing)
+    try:
+        if None in offered.values():
+            names = pinned.files()
+            offered = {name: name in names for name in missing}
+            pinned.note_absent(folder, [name for name in missing if name not in names])
+        if wanted := [name for name in missing if offered[name]]:
+            pinned.download(wanted)
+    except SetupError as error:
+        _check_offline(repository, folder, offered, error)
+    return folder
+
+
+def download_small_files(repository: Repository) -> tuple[Path, list[str]]:
+    """The cache's folder, and the names of all the repository's files."""
+    offered = repository.files()
+    if "config.json" not in offered or (gguf_tags(offered) and not has_weights(offered)):
+        raise not_a_model(repository.name, offered)
+    small = [name for name in _SMALL_FILES if name in offered]
+    small += [name for name in tokenizer_files(offered) if name not in small]
+    folder = repository.download(small + index_files(offered))
+    repository.note_absent(folder, [name for name in _SMALL_FILES if name not in offered])
+    return folder, offered
+
+
+def not_a_model(model: str, names: Collection[str]) -> SetupError:
+    """Says what a folder or repository without config.json holds."""
+    if gguf_tags(names):
+        return no_weights(model, names)
+    if "adapter_config.json" in names:
+        return SetupError(
+            f"{model} is a LoRA adapter, with no config.json; "
+            f"serve its base model with --lora NAME={model}"
+        )
+    if "params.json" in names:
+        return SetupError(
+            f"{model} has params.json and no config.json, so it is in Mistral's or Meta's own "
+            "format; use a copy in the format of transformers"
+        )
+    inner = sorted(name for name in names if name.endswith("/config.json"))
+    if inner:
+        return SetupError(f"{model} has no config.json; give the folder that holds {inner[0]}")
+    return SetupError(
+        f"{model} has no config.json; "
+        "for a GGUF model give the file, or the id and a tag, as in ID:Q4_K_M"
+    )
+
+
+def _can_start(folder: Path) -> bool:
+    names = list_files(folder)
+    try:
+        return "config.json" in names and bool(tokenizer_files(names) and weight_files(folder))
+    except SetupError:
+        return False
+
+
+def _check_offline(
+    repository: Repository, folder: Path, offered: dict[str, bool | None], error: SetupError
+) -> None:
+    """With no hub, a model starts from its cached files, unless there is a sign of missing ones."""
+    lacked = [name for name, is_offered in offered.items() if is_offered]
+    if "tokenizer.json" in lacked and len(lacked) == 1:  # Another of its files serves.
+        return
+    headless = str(read_json(folder / "config.json").get("architectures")).endswith("Model']")
+    # transformers notes the absent files that it looked for, and never looks for modules.json.
+    unknown = offered.get("modules.json", False) is None
+    if not lacked and headless and unknown and False in offered.values():
+        lacked = ["its pooling files, if it has any"]
+    if lacked:
+        raise SetupError(
+            f"the cached copy of {repository.name} lacks {', '.join(lacked)}; "
+            f"start once with the hub in reach and a cache that can be written, "
+            f"or give the folder {folder} to run without"
+        ) from error
+    logger.warning(
+        f"the hub cannot be asked whether the cached copy of {repository.name} is whole, "
+        "so it is used as it is"
+    )

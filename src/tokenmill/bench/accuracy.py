@@ -22,6 +22,7 @@ from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.options import Options
 from tokenmill.placement import choose_place
+from tokenmill.text.profile import Profile
 from tokenmill.text.sample import sample_tokens
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -48,7 +49,7 @@ def sequences(name: str, tokenizer: Tokenizer, template: ChatTemplate | None) ->
         turns = read_text(Path(__file__).with_name("chat.txt")).strip().split("\n---\n")
         roles = itertools.cycle(["user", "assistant"])
         chat = Chat([{"role": next(roles), "content": turn} for turn in turns], False)
-        text = template.render(chat) if template else "\n\n".join(turns)
+        text = Profile(tokenizer, template).render(chat) if template else "\n\n".join(turns)
     elif name == "code":
         text = inspect.getsource(argparse.HelpFormatter)
     else:

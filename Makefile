@@ -1,14 +1,18 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PORT ?= 8000
-GPU_BENCH ?= --device cuda --in-process --transformers --runs 3
+# For test-gpu and rehearse-gpu: stages and flags, as `tests/gpu_driver.py --help` lists them.
+ARGS ?=
 
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # These pin other versions of torch and transformers. Their packing code runs on ours.
 PACKERS := autoawq==0.2.9 gptqmodel==7.7.0 defuser device-smi logbar pypcre tokenicer torchao
+# The lowest that pyproject.toml allows, in a folder of its own.
+OLD_TRITON := 3.6.0
+WITH_OLD_TRITON := PYTHONPATH=$(CURDIR)/build/triton-$(OLD_TRITON) $(BIN)/python
 
-.PHONY: serve test test-slow test-arm test-sanitizers test-gpu lint
+.PHONY: serve test test-slow test-arm test-sanitizers test-old-triton test-gpu rehearse-gpu lint
 
 serve: .venv/has-tokenmill
 	$(BIN)/tokenmill serve $(MODEL) --port $(PORT)
@@ -35,12 +39,16 @@ sanitize-%: .venv/has-dev
 	$(BIN)/cmake --build build/$*
 	build/$*/test_kernels
 
+test-old-triton: build/triton-$(OLD_TRITON) .venv/has-dev
+	$(WITH_OLD_TRITON) tests/compile_kernels.py 90 sizes models
+
 # Installs and downloads nothing: it runs the source tree on the packages that PYTHON has.
-test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --gpu --numprocesses=auto --maxprocesses=8
-	$(PYTHON) -m tokenmill bench llama-3.1-8b $(GPU_BENCH)
-	$(PYTHON) -m tokenmill bench llama-3.2-1b $(GPU_BENCH)
+	$(PYTHON) tests/gpu_driver.py $(ARGS)
+
+rehearse-gpu: build/triton-$(OLD_TRITON) .venv/has-dev
+	$(WITH_OLD_TRITON) tests/gpu_driver.py --rehearse --seconds=3600 \
+		--results=build/gpu-rehearsal.txt $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check
@@ -51,6 +59,9 @@ lint: .venv/has-dev
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+build/triton-%: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==$*
 
 .venv/has-tokenmill: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --editable .

@@ -1,18 +1,24 @@
-"""Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand."""
+"""Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand.
+
+Usage: compile_kernels.py CAPABILITY [sizes] [models]
+"""
 
 import itertools
 import re
 import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.backends.contract import Batch, Pick, Span
 from tokenmill.backends.ops import Attention, DeltaNet, Experts
-from tokenmill.backends.torch import kernels
+from tokenmill.backends.torch import backend, kernels
 from tokenmill.backends.torch.caches import DeltaEntries
 from tokenmill.backends.torch.kernels import launch
 from tokenmill.backends.torch.step import StepWriter
@@ -25,11 +31,21 @@ from tokenmill.backends.torch.weights import (
     Weight,
     delta_order,
 )
+from tokenmill.bench import gpu_probe
 
 CAPABILITY = int(sys.argv[1])
 # An H100's, and the least of any later GPU that runs code for sm_80.
 SHARED_BYTES = {80: 101_376, 90: 232_448}[CAPABILITY]
-WIDTHS = {}
+WIDTHS, COMPILED = {}, {}
+# Cases of `families`, and their options.
+MODELS = {
+    "qwen3": {},
+    "qwen3_next": {"quantization": "int8", "enforce_eager": True},
+    "qwen3_moe": {},
+    "gpt_oss": {"quantization": "int4"},
+    "gemma2": {},
+    "gpt2": {},
+}
 
 
 class Driver:
@@ -44,6 +60,7 @@ class Driver:
 
 
 def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **constants):
+    assert not any(isinstance(one, tuple) for one in arguments), "Triton 3.6 may fail on a tuple"
     compiled = run(kernel, *arguments, warmup=True, **constants)
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= SHARED_BYTES, (compiled.metadata.shared, constants)
@@ -51,7 +68,10 @@ def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **constants):
         widths = WIDTHS.setdefault(constants["BITS"], set())
         widths.update(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"]) or ["2"])
         assert len(widths) == 1, (widths, constants)
-    print(compiled.name)
+    COMPILED.setdefault(compiled.name, set()).add(compiled.hash)
+    for name, value in zip(kernel.arg_names, arguments, strict=False):
+        if name in ("out", "results"):  # Finite, so that a model goes on to its next step.
+            getattr(value, "base", value).fill_(1)
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -75,62 +95,103 @@ def step_of(rows, *attentions):
     return writer.write(Batch([0], [Span(0, 1, [0], {0: 0})], []), rows, (1, 1), torch.empty(0))
 
 
-triton.runtime.driver.set_active(Driver())
-JITFunction.run = compile_only
-launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
+def sizes():
+    """Each kernel at the sizes of real models, and every tile."""
+    for bits, dtype in (
+        (16, torch.bfloat16),
+        (16, torch.float32),
+        (8, torch.float32),
+        (4, torch.bfloat16),
+    ):
+        # Between them, these sizes choose every tile.
+        for rows, outputs in itertools.product([1, 64, 128], [2048, 4096, 6144, 12288, 28672]):
+            weight = some_weight(outputs, 64, bits, biased=bits == 4)
+            weight = replace(weight, gate="swiglu" if bits == 4 else None)
+            kernels.matmul(empty(rows, 64), weight, dtype)
 
-for bits, dtype in (
-    (16, torch.bfloat16),
-    (16, torch.float32),
-    (8, torch.float32),
-    (4, torch.bfloat16),
-):
-    # Between them, these sizes choose every tile.
-    for rows, outputs in itertools.product([1, 64, 128], [2048, 4096, 6144, 12288, 28672]):
-        weight = some_weight(outputs, 64, bits, biased=bits == 4)
-        weight = replace(weight, gate="swiglu" if bits == 4 else None)
-        kernels.matmul(empty(rows, 64), weight, dtype)
+    slots = empty(128, dtype=torch.int32)
+    kernels.matmul_by_slot(empty(128, 4096), empty(2, 48, 4096), slots, torch.bfloat16)
+    change = kernels.matmul_by_slot(empty(128, 48), empty(2, 28672, 48), slots, torch.float32)
+    for function, extra in (
+        ({"activation": "gelu"}, None),
+        ({"activation": "gelu_tanh"}, None),
+        ({"gate": "geglu"}, change),
+        ({"scale": 0.5, "cap": 30.0}, None),
+    ):
+        kernels.matmul(empty(128, 64), Weight(empty(28672, 64), **function), torch.bfloat16, extra)
 
-slots = empty(128, dtype=torch.int32)
-kernels.matmul_by_slot(empty(128, 4096), empty(2, 48, 4096), slots, torch.bfloat16)
-change = kernels.matmul_by_slot(empty(128, 48), empty(2, 28672, 48), slots, torch.float32)
-for function, extra in (
-    ({"activation": "gelu"}, None),
-    ({"activation": "gelu_tanh"}, None),
-    ({"gate": "geglu"}, change),
-    ({"scale": 0.5, "cap": 30.0}, None),
-):
-    kernels.matmul(empty(128, 64), Weight(empty(28672, 64), **function), torch.bfloat16, extra)
+    gain = floats(384)
+    kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain))
+    norm = NormWeight(floats(4096), 1e-5)
+    kernels.add_norm(empty(1, 4096), floats(1, 4096), norm)
+    kernels.sample(floats(1, 128256), 128256, [0], [Pick(0, 0, 0)])
+    for shape, turned in (
+        (Attention(32, 8, 128, None), 128),
+        (Attention(32, 8, 256, None, window=128, cap=50.0, sinks="sinks", gated=True), 64),
+        (Attention(32, 8, 32, None, causal=False), 32),
+    ):
+        sinks = floats(32) if shape.sinks else None
+        layer, dim = AttentionWeights(shape, floats(1, turned), norm, norm, sinks), shape.head_dim
+        for kernel in kernels.rotate_and_store, kernels.attend:
+            kernel(empty(1, 80 * dim), layer, empty(1, 8, 2, 16, dim), step_of(1, shape))
 
-gain = floats(384)
-kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain))
-norm = NormWeight(floats(4096), 1e-5)
-kernels.add_norm(empty(1, 4096), floats(1, 4096), norm)
-kernels.sample(floats(1, 128256), 128256, [0], [Pick(0, 0, 0)])
-for shape, turned in (
-    (Attention(32, 8, 128, None), 128),
-    (Attention(32, 8, 256, None, window=128, cap=50.0, sinks="sinks", gated=True), 64),
-    (Attention(32, 8, 32, None, causal=False), 32),
-):
-    sinks = floats(32) if shape.sinks else None
-    layer, dim = AttentionWeights(shape, floats(1, turned), norm, norm, sinks), shape.head_dim
-    for kernel in kernels.rotate_and_store, kernels.attend:
-        kernel(empty(1, 80 * dim), layer, empty(1, 8, 2, 16, dim), step_of(1, shape))
+    # A decode step, and the largest tiles of the other sizes.
+    for rows, count, weighting, bits, gate in (
+        (1, 128, "all", 16, "swiglu"),
+        (1, 128, "all", 4, "swiglu"),
+        (512, 32, "chosen", 8, "clamped_swiglu"),
+        (8192, 1, "sigmoid", 16, "swiglu"),
+    ):
+        weights = [some_weight(count * size, 512, bits, bits == 8) for size in (1024, 512)]
+        shape = Experts((None,) * count, min(count, 4), weighting)
+        layer = ExpertsWeights(shape, replace(weights[0], gate=gate), weights[1])
+        routes = empty(rows, 4, dtype=torch.int32) if count > 1 else None
+        kernels.experts(empty(rows, 512), floats(rows, count), layer, step_of(rows), routes)
 
-# A decode step, and the largest tiles of the other sizes.
-for rows, count, weighting, bits, gate in (
-    (1, 128, "all", 16, "swiglu"),
-    (1, 128, "all", 4, "swiglu"),
-    (512, 32, "chosen", 8, "clamped_swiglu"),
-    (8192, 1, "sigmoid", 16, "swiglu"),
-):
-    weights = [some_weight(count * size, 512, bits, bits == 8) for size in (1024, 512)]
-    shape = Experts((None,) * count, min(count, 4), weighting)
-    layer = ExpertsWeights(shape, replace(weights[0], gate=gate), weights[1])
-    routes = empty(rows, 4, dtype=torch.int32) if count > 1 else None
-    kernels.experts(empty(rows, 512), floats(rows, count), layer, step_of(rows), routes)
+    net = DeltaNet("", 16, 32, 128, 128, 4, None)
+    order = torch.tensor(delta_order(net))
+    layer = DeltaWeights(net, order, floats(4, net.channels), floats(32), floats(32), norm)
+    kernels.delta(empty(1, len(order)), layer, DeltaEntries.of(net, floats(1, 1 << 20)), step_of(1))
+    gpu_probe._read[(1,)](empty(gpu_probe._CHUNK), floats(1), gpu_probe._CHUNK)
 
-net = DeltaNet("", 16, 32, 128, 128, 4, None)
-order = torch.tensor(delta_order(net))
-layer = DeltaWeights(net, order, floats(4, net.channels), floats(32), floats(32), norm)
-kernels.delta(empty(1, len(order)), layer, DeltaEntries.of(net, floats(1, 1 << 20)), step_of(1))
+
+def models():
+    """What whole models launch. Between them, these have every variant of every kernel."""
+    import transformers
+    from adapters import save_adapter
+    from families import CASES
+    from pictures import asking, picture, save_vlm
+    from poolers import save_encoder
+    from support import ids, save_tiny
+
+    def generate(model, lora_request=None, **options):
+        llm = LLM(model, backend="torch", **options)
+        prompt = {"prompt_token_ids": ids(3)}
+        finished(llm.generate(prompt, params, lora_request=lora_request, use_tqdm=False))
+
+    def finished(results):
+        assert results[0].outputs[0].finish_reason == "length", results[0].outputs[0].finish_detail
+
+    transformers.logging.disable_progress_bar()
+    backend.kernels_for = lambda device: (kernels, torch.bfloat16)
+    params = SamplingParams(max_tokens=2, ignore_eos=True)
+    with tempfile.TemporaryDirectory() as folder:
+        folder = Path(folder)
+        for case, options in MODELS.items():
+            generate(save_tiny(folder / case, **CASES[case]), **options)
+        generate(
+            folder / "qwen3", LoRARequest("a", 1, save_adapter(folder / "qwen3", folder / "a"))
+        )
+        LLM(save_encoder(folder / "bert"), backend="torch").encode("Hi", use_tqdm=False)
+        llm = LLM(save_vlm(folder / "vlm"), backend="torch")
+        finished(llm.chat(asking("Hi", picture(), detail="low"), params, use_tqdm=False))
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(Driver())
+    JITFunction.run = compile_only
+    launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
+    for part in sys.argv[2:] or ["sizes"]:
+        {"sizes": sizes, "models": models}[part]()
+    for name, variants in sorted(COMPILED.items()):
+        print(f"{name} in {len(variants)} variants, by Triton {triton.__version__}")

@@ -27,9 +27,23 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU")
 
 
+class FailuresAtOnce:
+    """Prints each failure as it happens, since a stage that runs out of time prints no summary."""
+
+    def __init__(self, config):
+        self.config = config
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            self.config.get_terminal_writer().line(f"\n{report.longreprtext}\n{report.caplog}")
+
+
 def pytest_configure(config):
     if not config.getoption("gpu"):
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    else:
+        config.pluginmanager.register(FailuresAtOnce(config))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -94,7 +94,8 @@ def test_matmul_by_slot(device, randn):
 @pytest.mark.parametrize("bits", [16, 8, 4])
 @pytest.mark.parametrize(("outputs", "gated"), [(2048, False), (6144, False), (28672, True)])
 def test_the_number_of_rows_changes_no_bit_of_a_matmul(device, randn, outputs, gated, bits):
-    x, weight = randn(2500, 4096), some_weight(randn, outputs, 4096, bits, gated, biased=False)
+    outputs, inputs = (outputs, 4096) if device == "cuda" else (outputs // 64, 320)  # Rehearsed.
+    x, weight = randn(2500, inputs), some_weight(randn, outputs, inputs, bits, gated, biased=False)
     whole = kernels.matmul(x, weight, x.dtype)
     assert_close(whole[-8:], reference.matmul(x[-8:], weight, torch.float32), device)
     for rows in 1, 16, 32, 64, 128, 256, 512:
@@ -231,18 +232,29 @@ def test_attend_in_both_directions(device, randn):
     "settings", [{}, {"window": 1000, "cap": 5.0, "sinks": "sinks", "gated": True}], ids="-".join
 )
 def test_chunks_and_splits_change_no_bit_of_attention(device, randn, shape, settings):
+    length, crowds = 4500, (100, 300)  # Only the smaller crowd is split.
+    if device == "cpu":  # Rehearsed.
+        shape, length, crowds = (2, 1, shape[2]), 400, [3]
+        settings = settings and settings | {"window": 300}
     layer = Layer(randn, *shape, **settings)
-    qkv, blocks = layer.qkv(4500), list(range(layer.BLOCKS))
+    qkv, blocks = layer.qkv(length), list(range(layer.BLOCKS))
 
     def attend(rows, *spans):
         return kernels.attend(qkv[rows], layer.weights, layer.cache, layer.step(list(spans)))
 
-    whole = attend(slice(None), Span(0, 4500, blocks))
-    for at, rows in (0, 1), (255, 1), (256, 1), (4499, 1), (250, 9), (1001, 700):
+    whole = attend(slice(None), Span(0, length, blocks))
+    for at, rows in (
+        (0, 1),
+        (255, 1),
+        (256, 1),
+        (length - 1, 1),
+        (250, 9),
+        (length // 4, length // 6),
+    ):
         assert attend(slice(at, at + rows), Span(at, rows, blocks)).equal(whole[at : at + rows])
-    for count in 100, 300:  # Only the smaller crowd is split.
-        crowd = [Span(at, 1, blocks) for at in range(4000, 4000 + count)]
-        assert attend(slice(4000, 4000 + count), *crowd).equal(whole[4000 : 4000 + count])
+    for count in crowds:
+        crowd = [Span(at, 1, blocks) for at in range(length - count, length)]
+        assert attend(slice(-count, None), *crowd).equal(whole[-count:])
 
 
 def test_a_value_that_is_not_finite_spares_the_rows_before_it(device, randn):
@@ -302,8 +314,9 @@ def test_a_row_with_bad_scores_fails_alone_and_padding_chooses_no_expert(device,
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("bits", [16, 8, 4])
 def test_other_rows_change_no_bit_of_a_mixture(device, randn, bits):
-    layer = some_experts(randn, 32, 4, "chosen", bits, width=2048, inner=768)
-    x, scores = randn(2500, 2048), randn(2500, 32).float()
+    most, width, inner = (2500, 2048, 768) if device == "cuda" else (150, 72, 44)  # Rehearsed.
+    layer = some_experts(randn, 32, 4, "chosen", bits, width, inner)
+    x, scores = randn(most, width), randn(most, 32).float()
     whole, _ = mix(kernels, x, scores, layer)
     for rows in 1, 16, 64, 256, 1024:
         assert mix(kernels, x[-rows:], scores[-rows:], layer)[0].equal(whole[-rows:])
@@ -348,12 +361,8 @@ def test_delta(device, randn):
     torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    ("device", "sizes"),
-    [("cpu", (1, 1, 6, 10)), pytest.param("cuda", (16, 32, 128, 128), marks=pytest.mark.gpu)],
-    indirect=["device"],
-)
-def test_chunks_and_failed_guesses_change_no_bit_of_a_delta_net(device, randn, sizes):
+def test_chunks_and_failed_guesses_change_no_bit_of_a_delta_net(device, randn):
+    sizes = (16, 32, 128, 128) if device == "cuda" else (1, 1, 6, 10)
     net, table = Net(randn, *sizes, rows=19), {0: 2, 1: 0}
     entries = net.entries(3)
     whole = net.run(kernels, entries, (0, 19, table))
@@ -450,6 +459,7 @@ def test_every_kernel_compiles(capability):
         "_matmul",
         "_matmul_by_expert",
         "_matmul_by_slot",
+        "_read",
         "_recur",
         "_rotate_and_store",
         "_route",

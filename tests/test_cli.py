@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import COMMAND, SHAPE, SMOL, save_tiny, serving
+from support import COMMAND, SHAPE, SMOL, TEMPLATE, save_tiny, serving
 
 from tokenmill.bench.limit import Precision, Rates, least_seconds
 from tokenmill.bench.runner import SHAPES, read_graph
@@ -36,6 +36,13 @@ def test_generate():
     )
     assert "Paris" in done.stdout
     assert "tokens/s" in done.stderr
+
+
+def test_the_remedy_for_a_missing_template_works(tmp_path):
+    (save_tiny(tmp_path) / "chat_template.jinja").unlink()
+    asked = [*COMMAND, "generate", tmp_path, "hi", "--chat", "--max-tokens=4", "--seed=0"]
+    assert "--chat-template" in subprocess.run(asked, capture_output=True, text=True).stderr
+    assert command(*asked[len(COMMAND) :], "--chat-template", TEMPLATE).stdout.strip()
 
 
 def test_chat_remembers_and_is_the_same_through_a_server():

@@ -89,7 +89,7 @@ def prompt_for(profile, messages=HISTORY, choice=None):
 )
 def test_the_model_sees_everything(tokenizer, source, format, native):
     profile = Profile(tokenizer, ChatTemplate(source, tokenizer))
-    assert (profile.calls, profile.shown.tools) == (CALL_FORMATS[format], native)
+    assert (profile.calls, profile.support.tools) == (CALL_FORMATS[format], native)
     text, _ = prompt_for(profile)
     for part in "Rule A.", "Rule B.", "Rule C.", "Edits.", "one", "two", "Result 2.", "> 1.":
         assert part in text
@@ -141,7 +141,7 @@ def test_a_template_that_shows_tools_and_no_calls(tokenizer, lead, format):
     text, _ = prompt_for(profile)
     assert text.startswith("[{")
     assert text.count("Edits.") == 1
-    assert '<|tool_call|>[{"name": "edit", "arguments": {"text": "one"}}, {"name"' in text
+    assert '<|tool_call|>[{"name": "edit", "arguments": {"text": "two"}}, {"name"' in text
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_thinking_that_a_template_asks_for(tokenizer, hint, format):
 def test_ids_that_are_shortened_still_match(tokenizer):
     source = template(MISTRAL + refuse("c.id | length != 9"))
     text, _ = prompt_for(Profile(tokenizer, ChatTemplate(source, tokenizer)))
-    second = text.split("[CALL_ID]")[2][:9]
+    second = text.partition('[ARGS]{"text": "two"}')[0][-9:]
     assert f"Result 2.{second}" in text
 
 

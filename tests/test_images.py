@@ -1,5 +1,7 @@
 """Images, against transformers."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -190,6 +192,26 @@ def test_a_file_is_read_as_a_person_sees_it(name):
 def test_a_bad_image_is_named(seer, data, message):
     with pytest.raises(RequestError, match=f"image 2 cannot be read: .*{message}"):
         chat(seer, asking("Hi", picture(), data))
+
+
+def test_an_avif_picture(seer):
+    data = file(picture(), "AVIF")
+    sent, decoded = (chat(seer, asking("Hi", one)) for one in (data, Image.open(io.BytesIO(data))))
+    assert sent.outputs[0].logprobs == decoded.outputs[0].logprobs
+
+
+@pytest.mark.parametrize(
+    "data", [b"<svg/>", file(picture())[:-300], "data:;base64,A"], ids=range(3)
+)
+def test_a_damaged_picture_earlier_in_the_chat_becomes_a_note(seer, data):
+    later = [{"role": "assistant", "content": "Hm."}, *asking("And this?", picture())]
+    note = {"type": "text", "text": "[image, which could not be decoded]"}
+    damaged, noted = (
+        chat(seer, [{"role": "user", "content": [part]}, *later])
+        for part in ({"type": "image", "image": data}, note)
+    )
+    assert damaged.prompt_token_ids == noted.prompt_token_ids
+    assert damaged.outputs[0].logprobs == noted.outputs[0].logprobs
 
 
 def test_too_many_images(seer):

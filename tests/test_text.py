@@ -2,14 +2,16 @@
 
 import codecs
 
+import httpx2
 import pytest
 import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BOS, SMOL, TEMPLATE
+from puppet import CHATML
+from support import BOS, SMOL, TEMPLATE, serving
 
-from tokenmill import RequestError, SamplingParams, SetupError
+from tokenmill import LLM, RequestError, SamplingParams, SetupError
 from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.stream import TextStream
@@ -17,6 +19,7 @@ from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.source import open_source
 
+ONE_TOKEN = SamplingParams(max_tokens=1)
 quick = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 
 
@@ -134,10 +137,57 @@ def test_parts_and_the_developer_role(both):
     assert got == both.chat([{"role": "system", "content": "Hm."}, user("one\ntwo")])
 
 
+def test_a_template_may_be_given_as_text(tiny, tiny_llm):
+    source, messages = "{% for m in messages %}<s>{{ m.content }}!{% endfor %}", [user("Hi")]
+    expected = Both(tiny).expected(messages, chat_template=source)
+    for result in (
+        *LLM(tiny, chat_template=source).chat(messages, ONE_TOKEN),
+        *tiny_llm.chat(messages, ONE_TOKEN, chat_template=source),
+    ):
+        assert result.prompt_token_ids == expected
+    with pytest.raises(RequestError, match="chat_template: it has an error on line 1"):
+        tiny_llm.chat(messages, chat_template="{% if messages")
+
+
+def test_a_reply_ends_where_its_requests_template_ends_one(stage):
+    source = CHATML.replace("<|im_end|>", "<file_sep>")
+    assert stage.puppet.chat("Yes<file_sep>No", chat_template=source).text == "Yes"
+
+
+def test_a_clients_template_needs_the_flag(stage):
+    body = {"messages": [user("Hi")], "chat_template": CHATML}
+    for route in "/v1/chat/completions", "/tokenize":
+        reply = stage.http.post(route, json=body)
+        assert reply.status_code == 400 and "--trust-request-chat-template" in reply.text
+
+
+def test_a_clients_template_renders_under_limits(tiny, bytewise):
+    with serving(tiny, "--trust-request-chat-template") as (url, _):
+
+        def render(source):
+            body = {"messages": [user("Hi <b>é")], "chat_template": source + TEMPLATE}
+            return httpx2.post(f"{url}/v1/chat/completions/render", json=body, timeout=60).json()
+
+        loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+        for source in loops, "{{ 'a' * 10**10 }}", "{{ 'a' | center(2 * 10**7) }}":
+            assert "it may take" in render(source)["error"]["message"]
+        assert "unsafe" in render("{{ messages.__class__.__mro__ }}")["error"]["message"]
+        assert "error on line 1" in render("{% if %}")["error"]["message"]
+        expected = bytewise.expected(
+            [user("Hi <b>é")], chat_template="Own" + TEMPLATE, add_generation_prompt=True
+        )
+        assert render("Own")["token_ids"] == expected
+
+
+def test_half_of_a_surrogate_pair_in_a_plain_prompt(tiny_llm):
+    [cut, whole] = tiny_llm.generate(["a\ud83e", "a\ufffd"], ONE_TOKEN)
+    assert cut.prompt_token_ids == whole.prompt_token_ids
+
+
 def test_a_template_cannot_leave_its_sandbox(bytewise):
     template = ChatTemplate("{{ messages.__class__.__mro__ }}", bytewise.ours)
     with pytest.raises(RequestError, match="unsafe"):
-        template.render(Chat([user("Hi")]))
+        Profile(bytewise.ours, template).render(Chat([user("Hi")]))
 
 
 def test_a_template_file_as_windows_saves_it(tiny, tmp_path):
@@ -195,7 +245,7 @@ def test_a_stop_string_waits_for_min_tokens(bytewise):
 
 def test_a_vast_prompt_is_refused_before_all_of_it_is_read(monkeypatch):
     tokenizer, lengths = Tokenizer(open_source(SMOL)), []
-    profile, encode = Profile(tokenizer, ChatTemplate(TEMPLATE, {})), tokenizer.encode
+    profile, encode = Profile(tokenizer, ChatTemplate(TEMPLATE, tokenizer)), tokenizer.encode
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more)
     )

@@ -69,6 +69,7 @@ class Options:
     revision: str | None = None
     download_dir: str | None = None
     chat_template: str | None = None
+    trust_request_chat_template: bool = False
     load_format: str = "auto"
     device: str = "auto"
     backend: str = "auto"

@@ -22,7 +22,7 @@ LoadFormat = Annotated[str | None, Option(help="dummy makes random weights from 
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: all usable cores.")]
 Context = Annotated[int | None, Option(help="The context, in tokens. Default: the model's.")]
 Memory = Annotated[str | None, Option(help="One budget for weights and caches, such as 4GB.")]
-Template = Annotated[str | None, Option(metavar="FILE", help="A Jinja chat template to use.")]
+Template = Annotated[str | None, Option(metavar="FILE", help="A Jinja chat template, or its text.")]
 Temperature = Annotated[float | None, Option(help="Default: the model's. 0 is greedy.")]
 MaxTokens = Annotated[int | None, Option(help="The most tokens in a reply.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]

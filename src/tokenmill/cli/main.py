@@ -90,7 +90,8 @@ def batch(
         memory=memory,
         trace=trace,
     )
-    run_batch(Options(model, max_num_seqs=max_num_seqs, **engine), input_file, output_file)
+    options = Options(model, max_num_seqs=max_num_seqs, trust_request_chat_template=True, **engine)
+    run_batch(options, input_file, output_file)
 
 
 @app.command()
@@ -141,6 +142,7 @@ def generate(
     temperature: Temperature = None,
     max_tokens: MaxTokens = 256,
     seed: Seed = None,
+    chat_template: Template = None,
     device: Device = None,
     backend: Backend = None,
     quantization: Quantization = None,
@@ -154,6 +156,7 @@ def generate(
     from tokenmill.cli import talk
 
     engine = given(
+        chat_template=chat_template,
         device=device,
         backend=backend,
         quantization=quantization,

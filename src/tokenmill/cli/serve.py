@@ -32,6 +32,9 @@ def serve(
         bool, Option("--truncate-inputs", help="Cut an embedder's overlong inputs to its context.")
     ] = False,
     chat_template: flags.Template = None,
+    trust_request_chat_template: Annotated[
+        bool, Option("--trust-request-chat-template", help="Let a request bring its own template.")
+    ] = False,
     revision: flags.Revision = None,
     load_format: flags.LoadFormat = None,
     device: flags.Device = None,
@@ -73,6 +76,10 @@ def serve(
     state_dir: flags.StateDir = None,
     state_days: flags.StateDays = Settings.state_days,
     cluster_secret: flags.ClusterSecret = None,
+    advertised_url: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="Its URL to a router, if that is a proxy or a mapped port."),
+    ] = None,
     role: Annotated[
         str, Option(help="prefill, decode or both: its part in a router's long prompts.")
     ] = Settings.role,
@@ -114,6 +121,7 @@ def serve(
         allowed_media_hosts=allowed_media_host or (),
         revision=revision,
         chat_template=chat_template,
+        trust_request_chat_template=trust_request_chat_template,
         threads=threads,
         memory=memory,
         gpu_memory_utilization=gpu_memory_utilization,
@@ -153,6 +161,7 @@ def serve(
         state_dir=state_dir,
         state_days=state_days,
         cluster_secret=cluster_secret,
+        advertised_urls=advertised_url or (),
         role=role,
         kv_events=kv_events,
         kv_events_replay=kv_events_replay,

@@ -17,7 +17,13 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter
 
 # The options that bear on text.
-OPTIONS = "reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"
+OPTIONS = (
+    "reasoning_parser",
+    "tool_call_parser",
+    "loop_guard",
+    "stop_at_tool_response",
+    "trust_request_chat_template",
+)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from tokenmill.engine.interface import Image
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.media.decode import as_seen, open_image, upright_size
-from tokenmill.media.fetch import Fetcher
+from tokenmill.media.fetch import Fetcher, is_remote
 from tokenmill.media.tiling import Size, Tiling
 from tokenmill.text.parts import Picture
 from tokenmill.text.prompt import Prompt
@@ -47,6 +47,60 @@ class Sight:
         return Image(digest.hexdigest(), self.place, dict(tiles), self.picture)
 
 
+class PictureReader:
+    """Fetches and measures one request's pictures, within the limits on a request."""
+
+    def __init__(self, hosts: Collection[str], field: str) -> None:
+        self._fetcher, self._field = Fetcher(hosts), field
+        self._count = self._pixels = 0
+
+    def measure(self, picture: Picture) -> tuple[Picture, Size]:
+        """The picture with its file's bytes in place of a URL, and its size by its header."""
+        picture = self._next(picture)
+        with _blamed(self._count, self._field):
+            picture, size = self._measure(picture)
+        self._spend(size)
+        return picture, size
+
+    def screen(self, picture: Picture, newest: bool) -> Picture | None:
+        """None for a damaged picture earlier in a chat, which would otherwise end it for good."""
+        if newest:
+            return self.measure(picture)[0]
+        picture = self._next(picture)
+        try:
+            picture, size = self._measure(picture)
+            self._spend(size)
+            open_image(picture.source).load()
+        except RequestError:
+            raise
+        except Exception:  # A decoder can fail in any way on a damaged file.
+            return None
+        return picture
+
+    def _next(self, picture: Picture) -> Picture:
+        """A failed download is always an error, since the next try may succeed."""
+        self._count += 1
+        if self._count > MAX_IMAGES:
+            raise RequestError(f"a request may have {MAX_IMAGES} images", self._field)
+        if not is_remote(picture.source):
+            return picture
+        with _blamed(self._count, self._field):
+            return picture._replace(source=self._fetcher.read(picture.source))
+
+    def _measure(self, picture: Picture) -> tuple[Picture, Size]:
+        if isinstance(picture.source, str):
+            picture = picture._replace(source=self._fetcher.read(picture.source))
+        if not all(size := upright_size(open_image(picture.source))):
+            raise ValueError("it has no pixels")
+        return picture, size
+
+    def _spend(self, size: Size) -> None:
+        self._pixels += size[0] * size[1]
+        if self._pixels > _MAX_REQUEST_PIXELS:
+            message = f"a request may have {_MAX_REQUEST_PIXELS:,} pixels"
+            raise RequestError(f"image {self._count} cannot be read: {message}", self._field)
+
+
 class Eyes:
     def __init__(
         self,
@@ -60,6 +114,9 @@ class Eyes:
         self._tokenizer, self._hosts, self._tiling = tokenizer, hosts, Tiling(**tiling)
         self._token, self._tile_tokens = token, tile_tokens
 
+    def reader(self, field: str) -> PictureReader:
+        return PictureReader(self._hosts, field)
+
     def look(
         self, prompt: Prompt, tokens: list[int], context: int | None
     ) -> tuple[list[int], list[Sight]]:
@@ -68,17 +125,12 @@ class Eyes:
         places = prompt.places or [
             range(at, at + 1) for at, one in enumerate(tokens) if one == token
         ]
-        if len(prompt.pictures) > MAX_IMAGES:
-            raise RequestError(f"a request may have {MAX_IMAGES} images", field)
         if len(places) != len(prompt.pictures):
             message = f"the prompt has room for {len(places)} images, not {len(prompt.pictures)}"
             raise RequestError(message, field)
-        whole, done, pixels, fetcher = list[int](), 0, 0, Fetcher(self._hosts)
+        whole, done, reader = list[int](), 0, self.reader(field)
         for number, (picture, place) in enumerate(zip(prompt.pictures, places, strict=True), 1):
-            with _blamed(number, field):
-                picture, size = _measure(picture, fetcher)
-                if (pixels := pixels + size[0] * size[1]) > _MAX_REQUEST_PIXELS:
-                    raise ValueError(f"a request may have {_MAX_REQUEST_PIXELS:,} pixels")
+            picture, size = reader.measure(picture)
             grid = self._tiling.grid(size, picture.coarse)
             own = self._tokens(grid)
             if prompt.places and (place.start < done or tokens[place.start : place.stop] != own):
@@ -96,11 +148,3 @@ class Eyes:
     def _tokens(self, grid: Size) -> list[int]:
         tile = self._tokenizer.spelling(self._token) * self._tile_tokens
         return self._tokenizer.encode(self._tiling.text(grid, tile))
-
-
-def _measure(picture: Picture, fetcher: Fetcher) -> tuple[Picture, Size]:
-    if isinstance(picture.source, str):
-        picture = picture._replace(source=fetcher.read(picture.source))
-    if not all(size := upright_size(open_image(picture.source))):
-        raise ValueError("it has no pixels")
-    return picture, size

@@ -1,5 +1,6 @@
 """A model as the Python API, the server and the commands all use it."""
 
+import contextlib
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +21,7 @@ from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.identity import Fingerprint
 
 if TYPE_CHECKING:
     from tokenmill.frontend.images import Sight
@@ -32,7 +34,7 @@ class Caller(NamedTuple):
 
 class Weights(NamedTuple):
     digest: str | None = None  # If they are quantised.
-    numerics: str = ""  # Engines for which this is equal give the same bits.
+    fingerprint: Fingerprint | None = None  # None on a router, which has no weights.
 
 
 _ANYONE = Caller()
@@ -56,6 +58,7 @@ class Service(Streams[Request, RequestOutput]):
         super().__init__(engine)
         self.tokenizer, self.defaults, self.transfers = profile.tokenizer, defaults, transfers
         self._profile, self._adapters, self.weights = profile, adapters, weights
+        self._takes_templates = options.trust_request_chat_template
         self._guides, self._eyes = Guides(profile, engine.limits, options), None
         if sight:  # Only a model that sees imports Pillow.
             from tokenmill.frontend.images import Eyes
@@ -64,12 +67,15 @@ class Service(Streams[Request, RequestOutput]):
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """However long it is."""
-        return self._read(self._without_media(prompt), None)[1]
+        with self._profile_for(prompt) as profile:
+            return self._read(self._without_media(prompt), profile, None)[1]
 
     def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
-        messages, pictures = take_pictures(chat.messages, bool(self._eyes), "messages")
-        plain = replace(chat, messages=messages)
-        return None if pictures else assistant_mask(plain, self._profile, add_special_tokens)
+        prompt = self._without_media(Prompt(chat))
+        if prompt.pictures or not prompt.chat:
+            return None
+        with self._profile_for(prompt) as profile:
+            return assistant_mask(prompt.chat, profile, add_special_tokens)
 
     def prepare(
         self,
@@ -97,7 +103,11 @@ class Service(Streams[Request, RequestOutput]):
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
         prompt = self._without_media(prompt)
-        text, tokens, sights = self._read(prompt, limits.context)
+        with self._profile_for(prompt) as profile:
+            text, tokens, sights = self._read(prompt, profile, limits.context)
+        if ends := profile.turn_end_ids - self._profile.turn_end_ids - limits.end_tokens:
+            ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
+            params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
         tokens = checked_prompt(prompt, tokens, params, limits)
         turn, guide = self._guides.plan(prompt, tokens, params)
         predicted = self._predicted(params.prediction) if params.prediction else []
@@ -118,16 +128,28 @@ class Service(Streams[Request, RequestOutput]):
         )
         return Reply(request, text, self.tokenizer, turn, lora)
 
+    def _profile_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[Profile]:
+        """The model's own, unless the request brings a chat template."""
+        if not (isinstance(chat := prompt.content, Chat) and chat.template):
+            return contextlib.nullcontext(self._profile)
+        if not (prompt.trusted or self._takes_templates):
+            message = "chat_template needs a server started with --trust-request-chat-template"
+            raise RequestError(message, "chat_template")
+        return self._profile.with_template(
+            chat.template, sees=bool(self._eyes), trusted=prompt.trusted
+        )
+
     def _without_media(self, prompt: Prompt) -> Prompt:
         if not isinstance(chat := prompt.content, Chat):
             return prompt
-        messages, pictures = take_pictures(chat.messages, bool(self._eyes), prompt.field)
+        read = self._eyes.reader(prompt.field).screen if self._eyes else None
+        messages, pictures = take_pictures(chat.messages, bool(self._eyes), prompt.field, read)
         return replace(prompt, content=replace(chat, messages=messages), pictures=pictures)
 
     def _read(
-        self, prompt: Prompt, context: int | None
+        self, prompt: Prompt, profile: Profile, context: int | None
     ) -> tuple[str | None, list[int], list["Sight"]]:
-        text, tokens = encode_prompt(prompt, self._profile, context)
+        text, tokens = encode_prompt(prompt, profile, context)
         if not prompt.pictures:
             return text, tokens, []
         if not self._eyes:

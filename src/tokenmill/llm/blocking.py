@@ -78,6 +78,7 @@ class LLM(Loaded):
         use_tqdm: bool = True,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
+        chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -96,11 +97,15 @@ class LLM(Loaded):
             chat_template_kwargs or {},
             Toolbox.read(tools, tool_choice, parallel_tool_calls),
             reasoning_effort,
+            chat_template,
         )
         batch: Sequence[Any] = (
             messages if messages and isinstance(messages[0], list | tuple) else [messages]
         )
-        prompts = [Prompt(replace(chat, messages=one), add_special_tokens=False) for one in batch]
+        prompts = [
+            Prompt(replace(chat, messages=one), add_special_tokens=False, trusted=True)
+            for one in batch
+        ]
         return self._run(prompts, sampling_params, None, lora_request, use_tqdm)
 
     def beam_search(

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 2**26
-FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"
+FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"
 _ON_ITS_SIDE = 5, 6, 7, 8  # EXIF orientations.
 _BAD_METADATA = SyntaxError, struct.error, ImageCms.PyCMSError  # A viewer ignores it too.
 

@@ -16,6 +16,10 @@ MAX_SECONDS = 20
 _MAX_REDIRECTS = 5
 
 
+def is_remote(source: object) -> bool:
+    return isinstance(source, str) and source.lstrip()[:6].lower().startswith(("http:", "https:"))
+
+
 class Fetcher:
     """For one request. It raises `ValueError` with the cause."""
 
@@ -24,9 +28,9 @@ class Fetcher:
         self._room, self._deadline = MAX_BYTES, time.monotonic() + MAX_SECONDS
 
     def read(self, url: str) -> bytes:
-        scheme, _, rest = url.strip().partition(":")
-        if scheme.lower() in ("http", "https"):
+        if is_remote(url):
             return self._download(url.strip())
+        scheme, _, rest = url.strip().partition(":")
         if scheme.lower() != "data":
             raise ValueError("its URL must be a data URL, or http(s)")
         kind, _, data = rest.partition(",")

@@ -19,6 +19,7 @@ class TemplateFields(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     documents: list[Json] | None = None
+    chat_template: str | None = None
     chat_template_kwargs: Json = {}  # noqa: RUF012 (pydantic copies it)
     tools: Any = None
     tool_choice: Any = None
@@ -34,6 +35,7 @@ class TemplateFields(Body):
             self.chat_template_kwargs,
             Toolbox.read(self.tools, self.tool_choice, self.parallel_tool_calls),
             self.reasoning_effort,
+            self.chat_template,
         )
 
 

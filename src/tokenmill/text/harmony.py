@@ -7,6 +7,7 @@ from tokenmill.text.formats import CallFormat, ReasoningFormat
 from tokenmill.text.history import Message
 from tokenmill.text.splitter import Phase, Splitter
 from tokenmill.text.tape import Parser
+from tokenmill.text.tokenizer import SHIELD
 
 BODY, END, CALL, RETURN = "<|message|>", "<|end|>", "<|call|>", "<|return|>"
 TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", BODY, END, CALL, RETURN)
@@ -28,6 +29,7 @@ CALLS = CallFormat(
     between="",
 )
 
+_IS_PREAMBLE = f"{SHIELD}{SHIELD}3"
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -58,17 +60,28 @@ class ChannelSplitter(Splitter):
             self._enter(phase := Phase.START)
 
 
-def for_template(messages: list[Message], tools: list[Message], variables: dict[str, Any]) -> None:
-    """Puts a request's own copies in the terms that the published template takes."""
-    for message in messages:
+def for_template(
+    messages: list[Message], tools: list[Message], variables: dict[str, Any]
+) -> list[Message]:
+    """Puts a request's own copies in the terms that the published template takes.
+
+    It shows a preamble to a call as reasoning, so it drops that once the turn has its answer. An
+    earlier preamble therefore goes in as a reply, whose header `with_preambles` mends.
+    """
+    answers = (
+        i for i, m in enumerate(messages) if m["role"] == "assistant" and "tool_calls" not in m
+    )
+    last_answer, result = max(answers, default=0), []
+    for index, message in enumerate(messages):
         if message["role"] == "developer":  # One role to the template, which shows only the first.
             message["role"] = "system"
-        thoughts = [message.get("reasoning") or message.get("thinking")]
-        if "tool_calls" in message:  # It has no place for a preamble but beside the reasoning.
-            thoughts.append(message["content"])
-            message["content"] = ""
-        if any(thoughts):
-            message["thinking"] = "\n\n".join(str(thought) for thought in thoughts if thought)
+        if "tool_calls" in message and (preamble := message["content"]):
+            if index < last_answer:
+                result.append({"role": "assistant", "content": _IS_PREAMBLE + preamble})
+                message["content"] = ""
+            elif thought := message.pop("thinking", None):
+                message["content"] = f"{thought}\n\n{preamble}"
+        result.append(message)
     for tool in tools:
         for schema in tool["function"]["parameters"].get("properties", {}).values():
             listed = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
@@ -78,3 +91,9 @@ def for_template(messages: list[Message], tools: list[Message], variables: dict[
         variables.setdefault("reasoning_effort", "none")
     if isinstance(effort := variables.get("reasoning_effort"), str):
         variables["reasoning_effort"] = _NEAREST_EFFORT.get(effort, effort)
+    return result
+
+
+def with_preambles(prompt: str) -> str:
+    """Gives earlier preambles their own header, where the template wrote an answer's."""
+    return prompt.replace(ANSWER + _IS_PREAMBLE, PREAMBLE).replace(_IS_PREAMBLE, "")

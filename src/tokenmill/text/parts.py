@@ -1,6 +1,6 @@
 """The parts of a chat that are not text, in every dialect's form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenmill.errors import RequestError
@@ -11,7 +11,7 @@ IMAGE = f"{SHIELD}{SHIELD}2"  # Stands for one in a message's text, until the te
 _MEDIA = {
     **dict.fromkeys(["image", "image_url", "image_pil", "image_embeds", "input_image"], "image"),
     **dict.fromkeys(["audio", "audio_url", "input_audio"], "audio"),
-    **dict.fromkeys(["video", "video_url", "input_video"], "video"),
+    **dict.fromkeys(["video", "video_url", "input_video", "input_video_reference"], "video"),
     **dict.fromkeys(["file", "input_file", "container_upload"], "file"),
     "document": "document",
 }
@@ -41,9 +41,15 @@ def picture(part: Mapping[str, Any]) -> Picture | None:
 
 
 def take_pictures(
-    messages: Sequence[Any], sees: bool, field: str
+    messages: Sequence[Any],
+    sees: bool,
+    field: str,
+    read: Callable[[Picture, bool], Picture | None] | None = None,
 ) -> tuple[list[Any], list[Picture]]:
-    """Leaves only text. Agents resend their history, so only the newest message can be refused."""
+    """Leaves only text. Agents resend their history, so only the newest message can be refused.
+
+    `read` is told whether a picture is in that message. It gives None for one that is damaged.
+    """
     roles = [one.get("role") if isinstance(one, Mapping) else None for one in messages]
     newest = max((at for at, role in enumerate(roles) if role == "user"), default=-1)
     newest = -1 if "assistant" in roles[newest:-1] else newest
@@ -53,6 +59,8 @@ def take_pictures(
         if not (kind := media_kind(part)):
             return part
         if sees and kind == "image" and (found := picture(part)):
+            if read and not (found := read(found, index == newest)):
+                return "[image, which could not be decoded]"
             pictures.append(found)
             return IMAGE
         if index == newest:

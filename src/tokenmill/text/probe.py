@@ -1,62 +1,56 @@
-"""Renders made-up chats, to see what a template lets through and how it writes a call."""
+"""Renders made-up chats, to see how a template writes a call and ends a turn."""
 
 import os
+import re
+from dataclasses import dataclass
 
-from tokenmill.text.formats import CALL_FORMATS, CallFormat
-from tokenmill.text.history import Message, Shown
+from tokenmill.text.formats import CALL_FORMATS, ROLE_OPENERS, CallFormat
+from tokenmill.text.history import Message, read_message
 from tokenmill.text.splitter import Splitter, Turn
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tools import Tool
 
 _TOOL = Tool("probe_tool", "Probes.", {"type": "object", "properties": {"key": {"type": "string"}}})
 _VALUE = "probe_value"
-_SHORT_ID = "a" * 9
+_ID = "a" * 9  # Mistral's templates take no other length.
+_USER = {"role": "user", "content": "probe_question"}
 
 
-def _says(role: str, text: str = "Hi") -> Message:
-    return {"role": role, "content": text}
+@dataclass(frozen=True)
+class ToolSupport:
+    """What a template does with tools. With none of these, we write tools and calls as text."""
+
+    tools: bool = False
+    system_tools: bool = False  # It takes them as text, in a field of the system message.
+    calls: bool = False
 
 
-def probe(template: ChatTemplate, known: str) -> tuple[Shown, CallFormat | None]:
+def probe_tools(template: ChatTemplate, known: str) -> tuple[ToolSupport, CallFormat | None]:
     """Where it writes no calls, a marker that occurs in `known` tells the format."""
-    tools, user = [_TOOL.declaration()], _says("user", "probe_question")
-    first, later = _says("system", "probe_first"), _says("system", "probe_later")
+    tools = [_TOOL.declaration()]
+    function = {"name": _TOOL.name, "arguments": {"key": _VALUE}}
+    call = {"id": _ID, "type": "function", "function": function}
+    caller: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result = {"role": "tool", "content": "Hi", "tool_call_id": _ID, "name": _TOOL.name}
+    system = {"role": "system", "content": "Hi", "tools": _VALUE}
 
-    def shows(*chat: Message) -> bool:
-        text = template.probe(list(chat)) or template.probe(list(chat), tools)
-        return all(message["content"] in text for message in chat)
-
-    def with_calls(*ids: str, lead: tuple[Message, ...] = ()) -> str:
-        function = {"name": _TOOL.name, "arguments": {"key": _VALUE}}
-        calls = [{"id": id, "type": "function", "function": function} for id in ids]
-        results = (_says("tool") | {"tool_call_id": id} for id in ids)
-        caller = _says("assistant", "") | {"tool_calls": calls}
-        return template.probe([*lead, user, caller, *results], tools)
-
-    asked, called = template.probe([user], tools), with_calls(_SHORT_ID)
-    calls = _VALUE in called
-    shown = Shown(
-        system=shows(first, user)
-        and (not calls or first["content"] in with_calls(_SHORT_ID, lead=(first,))),
-        later_systems=shows(first, later, user) and shows(user, _says("assistant"), later, user),
-        repeated_roles=shows(user, user),
-        tools=_TOOL.name in asked,
-        system_tools=_VALUE in template.probe([first | {"tools": _VALUE}, user]),
-        calls=calls,
-        parallel_calls=not calls or with_calls(_SHORT_ID, "b" * 9).count(_VALUE) > 1,
-        long_ids=not calls or _VALUE in with_calls(_SHORT_ID * 4),
+    asked = template.probe([_USER], tools=tools)
+    called = template.probe([_USER, caller, result], tools=tools)
+    support = ToolSupport(
+        _TOOL.name in asked, _VALUE in template.probe([system, _USER]), _VALUE in called
     )
 
     def fits(format: CallFormat) -> bool:
-        if not calls:
+        if not support.calls:
             marked = format.marker in known and format.close.strip("]\n") in known
-            return (shown.tools or shown.system_tools) and format.needs_marker and marked
+            return (support.tools or support.system_tools) and format.needs_marker and marked
         if format.needs_marker:
-            return _reads_back(format, called.partition(user["content"])[2])
+            reply = called.partition(_USER["content"])[2]
+            return format.marker in reply and _reads_back(format, reply)
         # With no marker, the call must be the very start of the reply.
-        return _reads_back(format, called.removeprefix(os.path.commonprefix([asked, called])))  # noqa: RUF071
+        return _reads_back(format, called.removeprefix(_shared_start(asked, called)))
 
-    return shown, next(filter(fits, CALL_FORMATS.values()), None)
+    return support, next(filter(fits, CALL_FORMATS.values()), None)
 
 
 def _reads_back(format: CallFormat, reply: str) -> bool:
@@ -64,3 +58,20 @@ def _reads_back(format: CallFormat, reply: str) -> bool:
     splitter.feed(reply, last=True)
     pieces = splitter.calls.pieces if splitter.calls else []
     return any("".join(call.arguments.split()) == f'{{"key":"{_VALUE}"}}' for call in pieces)
+
+
+def probe_reply_ends(template: ChatTemplate) -> tuple[str, str]:
+    """What the template writes after a reply's reasoning, and after the reply itself."""
+    reply = {"role": "assistant", "content": _VALUE, "reasoning_content": "probe_thought"}
+    chat = [_USER, read_message(1, reply)]
+    last, middle = (
+        template.probe(messages, add_generation_prompt=False).partition(_VALUE)
+        for messages in (chat, [*chat, _USER])
+    )
+    # Some open the next turn whether they are asked to or not.
+    end = re.split("|".join(map(re.escape, ROLE_OPENERS)), _shared_start(last[2], middle[2]))[0]
+    return last[0].partition(reply["reasoning_content"])[2], end
+
+
+def _shared_start(*texts: str) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071

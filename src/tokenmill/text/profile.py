@@ -1,18 +1,20 @@
 """What a model's template and vocabulary tell of how it writes, worked out once."""
 
+import contextlib
+import copy
 import enum
 import functools
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from tokenmill.errors import SetupError
+from tokenmill.errors import RequestError, SetupError
 from tokenmill.text import harmony
 from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS, ROLE_OPENERS, TOOL_RESPONSE
-from tokenmill.text.history import Shown
-from tokenmill.text.probe import probe
-from tokenmill.text.template import ChatTemplate
+from tokenmill.text.jinja import compile_template, isolated_template
+from tokenmill.text.probe import ToolSupport, probe_reply_ends, probe_tools
+from tokenmill.text.renderer import Renderer
+from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ _ALIASES = {"deepseek_r1": "think", "qwen3": "think", "qwen3_xml": "qwen3_coder"
 _ALIASES |= {"openai": "harmony", "openai_gptoss": "harmony"}
 _REASONING = REASONING_FORMATS | {"harmony": harmony.REASONING}
 _CALLS = CALL_FORMATS | {"harmony": harmony.CALLS}
+_compiled = functools.lru_cache(8)(compile_template)
 
 
 class Kind(enum.IntFlag):
@@ -54,14 +57,14 @@ class Profile:
         self.tokenizer, self.template = tokenizer, template
         source, added = template.source if template else "", tokenizer.added_ids
         known = source + "".join(added)  # Holds every marker that the model may have met.
-        self.shown, calls = probe(template, known) if template else (Shown(), None)
+        support, calls = probe_tools(template, known) if template else (ToolSupport(), None)
         found = next((f for f in REASONING_FORMATS.values() if f.occurs_in(known)), None)
         names = {_ALIASES.get(name, name) for name in (reasoning_parser, tool_call_parser)}
         if "harmony" in names or (harmony.FINAL in source and harmony.BODY in added):
             found, calls = harmony.REASONING, harmony.CALLS
         calls = _named("tool_call_parser", tool_call_parser, _CALLS) or calls
-        if calls is None:  # The model is then told of a format that we can read.
-            self.shown = replace(self.shown, tools=False, system_tools=False, calls=False)
+        # A model whose format we do not know is told of one that we can read.
+        self.support = support if calls else ToolSupport()
         self.calls = calls or CALL_FORMATS["hermes"]
 
         self.reasoning = None
@@ -90,14 +93,52 @@ class Profile:
         openers = [text for text in ROLE_OPENERS if text in source]
         self.hard_stop_ids = frozenset(added[text] for text in openers if text in added)
         self.hard_stops = tuple(text for text in openers if text not in added)
+        self.turn_end_ids = self._turn_end_ids()
         self.kind = functools.cache(self._kind)  # The masks fill in as their tokens are met.
+
+    def render(self, chat: Chat, *, marked: bool = False) -> str:
+        if self.template is None:
+            raise RequestError(
+                "this model has no chat template; give one with --chat-template "
+                "(chat_template in Python), or send a plain prompt",
+                "messages",
+            )
+        renderer = Renderer(self.template, self.tokenizer, self.support, self.calls, self.reasoning)
+        return renderer.render(chat, marked=marked)
+
+    @contextlib.contextmanager
+    def with_template(self, source: str, *, sees: bool, trusted: bool) -> Iterator["Profile"]:
+        """This profile with a request's own template. Replies keep the model's formats."""
+        with contextlib.ExitStack() as stack:
+            try:
+                if trusted:
+                    compiled = _compiled(source)
+                else:
+                    compiled = stack.enter_context(isolated_template(source))
+            except ValueError as error:
+                raise RequestError(f"chat_template: {error}", "chat_template") from error
+            own = copy.copy(self)
+            own.template = ChatTemplate(source, self.tokenizer, sees, compiled)
+            support, calls = probe_tools(own.template, source + "".join(self.tokenizer.added_ids))
+            own.support = support if self.harmony or calls == self.calls else ToolSupport()
+            own.turn_end_ids = own._turn_end_ids()
+            yield own
+
+    def _turn_end_ids(self) -> frozenset[int]:
+        """The token with which the template ends a reply. A fine-tune's files may not list it."""
+        if self.template is None or self.harmony or not self.tokenizer.size:
+            return frozenset()
+        inner, end = map(self.tokenizer.encode, probe_reply_ends(self.template))
+        added = {id for text, id in self.tokenizer.added_ids.items() if text.strip()}
+        last = [id for id in end if id in added][-1:]
+        return frozenset(last) - self.marker_ids - set(inner)
 
     def describe(self) -> str:
         reasoning = next((n for n, f in _REASONING.items() if f == self.reasoning), "none")
         calls = next(name for name, format in _CALLS.items() if format == self.calls)
         how = (
             ""
-            if self.shown.tools or self.shown.system_tools
+            if self.support.tools or self.support.system_tools
             else ", described in the system message"
         )
         return f"reasoning format: {reasoning}; tool-call format: {calls}{how}"

@@ -1,13 +1,13 @@
 """A prompt in any of its forms, and its tokens."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text.parts import Picture, media_kind
 from tokenmill.text.profile import Profile
-from tokenmill.text.template import MARK, Chat
+from tokenmill.text.renderer import MARK
+from tokenmill.text.template import Chat
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
 
 
@@ -23,6 +23,7 @@ class Prompt:
         None  # Where they are, if the tokens have room for them already.
     )
     chat_field: str = "messages"
+    trusted: bool = False  # It comes from the program itself, and not from a client.
 
     @property
     def has_media(self) -> bool:
@@ -43,29 +44,25 @@ def encode_prompt(
     prompt: Prompt, profile: Profile, context: int | None
 ) -> tuple[str | None, list[int]]:
     """The prompt's text, if it has one, and its tokens."""
-    content, tokenizer, template = prompt.content, profile.tokenizer, profile.template
+    content, tokenizer = prompt.content, profile.tokenizer
     if not tokenizer.size and isinstance(content, str | Chat):
         raise RequestError("this model has no tokenizer; send token ids", prompt.field)
     if isinstance(content, Chat):
-        if template is None:
-            raise RequestError(
-                "this model has no chat template; give one with --chat-template, "
-                "or send a plain prompt",
-                "messages",
-            )
         if context and len(content.messages) > context:
             raise PromptTooLong(prompt.field, len(content.messages), context, at_least=True)
-        content = template.render(content, profile.shown, profile.calls, profile.reasoning)
+        content = profile.render(content)
     if not isinstance(content, str):
         return None, list(content)
+    content = well_formed(content)
     text = content.replace(SHIELD, "")
-    if re.search("[\ud800-\udfff]", text):
-        raise RequestError(
-            f"{prompt.field} holds a lone surrogate, which is not text", prompt.field
-        )
     if context and (least := _least_tokens(content, tokenizer, context)) > context:
         raise PromptTooLong(prompt.field, least, context, at_least=True)
     return text, tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens)
+
+
+def well_formed(text: str) -> str:
+    """With U+FFFD for half of a surrogate pair, which JavaScript leaves where it cuts a string."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _least_tokens(text: str, tokenizer: Tokenizer, context: int) -> int:
@@ -84,9 +81,7 @@ def assistant_mask(chat: Chat, profile: Profile, add_special_tokens: bool) -> li
     """1 for each token that the template's `generation` blocks cover. None if it has none."""
     if not (profile.template and profile.template.marks_generation):
         return None
-    pieces = profile.template.render(
-        chat, profile.shown, profile.calls, profile.reasoning, marked=True
-    ).split(MARK)
+    pieces = well_formed(profile.render(chat, marked=True)).split(MARK)
     inside = "".join("01"[index % 2] * len(piece) for index, piece in enumerate(pieces))
     places = profile.tokenizer.places("".join(pieces), add_special_tokens=add_special_tokens)
     return [int("1" in inside[start:end]) for start, end in places]

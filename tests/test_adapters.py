@@ -1,12 +1,12 @@
 """LoRA adapters, against PEFT."""
 
+import functools
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from adapters import save_adapter
+from adapters import peft_logprobs, save_adapter
 from conftest import BACKENDS
 from safetensors.torch import load_file, save_file
 from support import VOCABULARY, edit_json, ids, save_tiny
@@ -22,8 +22,16 @@ KINDS = {
         "alpha_pattern": {"down_proj": 20},
         "target_modules": ["o_proj", "down_proj"],
     },
+    "ends": {"target_modules": ["embed_tokens", "v_proj", "lm_head"]},
+    "saved ends": {"target_modules": ["k_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+    "saved layers": {
+        "target_modules": ["q_proj", "lm_head"],
+        "modules_to_save": ["input_layernorm", "norm", "up_proj"],
+    },
 }
 TOKENS = ids(70)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 @pytest.fixture(scope="module")
@@ -48,27 +56,85 @@ def error(got, exact):
     return (got - exact).square().mean().sqrt().item()
 
 
-def test_adapters_match_peft_and_differ_from_the_base(engine, tiny, loras):
-    def theirs(lora, dtype):
-        model = transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=dtype)
-        model = pytest.importorskip("peft").PeftModel.from_pretrained(model, lora.lora_path)
-        logits = model(torch.tensor([TOKENS])).logits[0, :-1].detach()
-        return logits.float().log_softmax(-1)[:, :VOCABULARY]
+@functools.cache
+def reference(base, folder):
+    """PEFT's float32 result, and twice the error that it makes in bf16."""
+    exact = peft_logprobs(base, folder, TOKENS, torch.float32)
+    return exact, 2 * error(peft_logprobs(base, folder, TOKENS, torch.bfloat16), exact)
 
+
+def test_adapters_match_peft_and_differ_from_the_base(engine, tiny, loras):
     llm = engine(tiny, max_logprobs=VOCABULARY)
     small = engine(tiny, max_logprobs=VOCABULARY, quantization="int8")
     base = logprobs(llm, None)
     for lora in loras.values():
-        exact = theirs(lora, torch.float32)
-        assert error(logprobs(llm, lora), exact) <= 2 * error(theirs(lora, torch.bfloat16), exact)
+        exact, allowed = reference(tiny, lora.lora_path)
+        assert error(logprobs(llm, lora), exact) <= allowed
         assert error(logprobs(small, lora), exact) < 0.2 * error(base, exact)
 
 
+SOME = TOKENS[:30:2]
+TIED = "llama, tied, no GQA"
+WHOLE = [
+    (TIED, {"modules_to_save": ["lm_head", "norm"]}),
+    (TIED, {"modules_to_save": ["embed_tokens"]}),
+    (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    (TIED, {"target_modules": ["lm_head"], "trainable_token_indices": SOME}),
+    (TIED, {"trainable_token_indices": {"embed_tokens": SOME, "lm_head": [*range(50)]}}),
+    ("llama", {"trainable_token_indices": SOME}),
+    ("llama, biases", {"bias": "all"}),
+    ("gemma3", {"target_modules": ["embed_tokens"], "modules_to_save": ["q_norm", "lm_head"]}),
+    ("gpt2", {"target_modules": ["wte", "wpe"], "modules_to_save": ["c_proj", "ln_f"]}),
+    ("qwen3_5", {"modules_to_save": ["linear_attn"]}),
+]
+
+
+@pytest.mark.parametrize(("case", "settings"), WHOLE)
+def test_whole_tensors_match_peft_on_both_backends(family, case, settings, tmp_path):
+    save_adapter(family(case), tmp_path, **{"target_modules": ["o_proj"]} | settings)
+    exact, allowed = reference(family(case), tmp_path)
+    for backend in "native", "torch":
+        llm = LLM(family(case), backend=backend, device="cpu", max_logprobs=VOCABULARY)
+        assert error(logprobs(llm, LoRARequest("one", 1, tmp_path)), exact) <= allowed
+
+
+def test_a_saved_copy_of_the_base_counts_only_if_it_differs(family, tmp_path):
+    """PEFT loads such a copy into the base's tensor, and so into a tied head too."""
+    llm = LLM(family(TIED), max_logprobs=VOCABULARY)
+    save_adapter(family(TIED), tmp_path, target_modules=["lm_head"])
+    same = llm._service._adapters(LoRARequest("same", 1, tmp_path))
+    assert same.head is same.embedding is None
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file(
+        {name: t * 1.5 if "base_layer" in name else t * 1 for name, t in tensors.items()}, file
+    )
+    exact, allowed = reference(family(TIED), tmp_path)
+    assert error(logprobs(llm, LoRARequest("other", 2, tmp_path)), exact) <= allowed
+
+
+@pytest.mark.parametrize("target", BACKENDS, indirect=True)
+def test_rows_that_run_apart_keep_their_own_routes(engine, family, tmp_path):
+    folder = family("qwen2_moe")
+    save_adapter(folder, tmp_path, target_modules=["q_proj"], modules_to_save=["shared_expert"])
+    llm, each = engine(folder, speculative="off"), [LoRARequest("one", 1, tmp_path), None]
+    params = SamplingParams(max_tokens=4, seed=0, routed_experts=True, logprobs=0)
+    alone = [llm.generate("Hello", params, lora_request=one)[0].outputs for one in each]
+    assert [r.outputs for r in llm.generate(["Hello"] * 2, params, lora_request=each)] == alone
+    assert alone[0] != alone[1]
+
+
+def test_an_adapter_in_pytorchs_format(tiny_llm, loras, tmp_path):
+    shutil.copy(Path((lora := loras["ends"]).lora_path, "adapter_config.json"), tmp_path)
+    tensors = load_file(Path(lora.lora_path, "adapter_model.safetensors"))
+    torch.save(tensors, tmp_path / "adapter_model.bin")
+    assert logprobs(tiny_llm, LoRARequest("old", 9, tmp_path)).equal(logprobs(tiny_llm, lora))
+
+
 @pytest.mark.parametrize("quantization", ["none", "int4"])
-def test_a_batch_over_four_adapters_has_the_same_bits_as_each_alone(
+def test_a_batch_over_many_adapters_has_the_same_bits_as_each_alone(
     engine, tiny, loras, quantization
 ):
-    each = [*loras.values(), None] * 2
+    each = [*loras.values(), None, loras["saved layers"], loras["all"]]
     prompts = [{"prompt_token_ids": ids(40) + ids(at, at)} for at in range(len(each))]
     params = SamplingParams(max_tokens=6, seed=3, logprobs=2, n=2, ignore_eos=True)
     plain = engine(
@@ -88,7 +154,7 @@ def test_a_batch_over_four_adapters_has_the_same_bits_as_each_alone(
 def test_only_one_adapter_shares_cached_blocks(engine, tiny, loras):
     llm, prompt = engine(tiny, speculative="self"), {"prompt_token_ids": TOKENS}
     params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
-    each = None, loras["all"], loras["some"], loras["all"]
+    each = None, loras["saved ends"], loras["some"], loras["saved ends"]
     results = [llm.generate(prompt, params, lora_request=one, use_tqdm=False)[0] for one in each]
     assert [result.num_cached_tokens for result in results] == [0, 0, 0, 64]
     [plain] = engine(tiny, speculative="off").generate(prompt, params, lora_request=each[1])
@@ -103,8 +169,9 @@ def test_only_one_adapter_shares_cached_blocks(engine, tiny, loras):
             {},
             r"layers.0.mlp.down_proj.lora_A.weight has the shape \(8, 96\)",
         ),
-        ({"num_hidden_layers": 3}, {}, "layers.2.mlp.down_proj.lora_A.weight is for no matrix"),
-        ({}, {"modules_to_save": ["lm_head"]}, "lm_head.weight is for no matrix"),
+        ({"num_hidden_layers": 3}, {}, "layers.2.mlp.down_proj.lora_A.weight is for no tensor"),
+        ({"vocab_size": 305}, {"modules_to_save": ["lm_head"]}, "vocabulary was resized"),
+        ({"vocab_size": 305}, {"trainable_token_indices": [304]}, "among its 301 tokens"),
         ({}, {"use_dora": True}, "use_dora=True"),
         ({}, {"r": 300}, "rank of 300"),
     ],

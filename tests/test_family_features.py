@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from adapters import save_adapter
+from adapters import peft_logprobs, save_adapter
 from conftest import BACKENDS
 from families import CASES
 from published_support import edit_weights
@@ -38,14 +38,7 @@ def typical(got, exact):
     ],
 )
 def test_adapters_match_peft(family, case, modules, tmp_path):
-    def theirs(dtype):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            family(case), dtype=dtype, attn_implementation="eager", experts_implementation="eager"
-        )
-        model = pytest.importorskip("peft").PeftModel.from_pretrained(model, tmp_path)
-        logits = model(torch.tensor([TOKENS])).logits[0, :-1].detach()
-        return logits.float().log_softmax(-1)[:, :VOCABULARY]
-
+    theirs = functools.partial(peft_logprobs, family(case), tmp_path, TOKENS)
     lora = LoRARequest("one", 1, save_adapter(family(case), tmp_path, target_modules=modules))
     llm, exact = Scorer(family(case)), theirs(torch.float32)
     allowed = 2 * typical(theirs(torch.bfloat16), exact)

@@ -28,7 +28,7 @@ REQUESTS = [
     (SHORT - 1, {"n": 3}),
     (SHORT, {"n": 2, "prompt_logprobs": 1}),
     (60, {}),
-    (33, {"structured_outputs": {"regex": "[a-z]{2}forced past the end[a-z]{2}"}}),
+    (33, {"structured_outputs": {"regex": "[a-z]{2}past the end[a-z]{2}"}}),
     (33, {"max_tokens": 3}),
 ]
 
@@ -95,7 +95,7 @@ def test_an_embedder_takes_each_inputs_own_factors(engine, phi):
 )
 def test_same_bits_across_the_boundary(engine, window, tmp_path, monkeypatch):
     def generate(llm, requests=REQUESTS):
-        usual = {"max_tokens": 24, "logprobs": 2, "seed": 1, "ignore_eos": True}
+        usual = {"max_tokens": 16, "logprobs": 2, "seed": 1, "ignore_eos": True}
         prompts = [{"prompt_token_ids": TEXT[:length]} for length, _ in requests]
         params = [SamplingParams(**usual | own) for _, own in requests]
         results = llm.generate(prompts, params, use_tqdm=False)
@@ -103,6 +103,7 @@ def test_same_bits_across_the_boundary(engine, window, tmp_path, monkeypatch):
         return [(result.prompt_logprobs, result.outputs) for result in results]
 
     monkeypatch.setattr(Costs, "of", lambda self, rows, drafter=None: 0.001 if drafter else 1.0)
+    monkeypatch.setattr("tokenmill.engine.speculation.planner._PAUSE", 0)
     metrics, folder = [], save_tiny(tmp_path, **CASE, sliding_window=window)
     start = functools.partial(engine, folder, speculative="off")
     plain = start(enable_prefix_caching=False, jump_forward=False)

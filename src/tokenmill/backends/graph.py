@@ -1,5 +1,7 @@
 """A model's calls, recorded once. Its size and cost follow from them, with no weights at hand."""
 
+import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tokenmill.backends.ops import (
@@ -14,6 +16,7 @@ from tokenmill.backends.ops import (
     Model,
     Norm,
 )
+from tokenmill.weights.peft import Adaptable
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,9 +201,21 @@ class Graph:
         return [vars(node) | {"inputs": len(node.inputs)} for node in self.nodes]
 
     @property
-    def adaptable(self) -> dict[str, tuple[int, int]]:
-        """The shapes of the matrices that an adapter may change."""
-        return {m.name: (m.outputs, m.inputs) for m in self.products[:-1]}
+    def adaptable(self) -> Adaptable:
+        """Of a model that generates."""
+        *linears, head = (f"{matrix.name}.weight" for matrix in self.products)
+        tables = [f"{node.table.name}.weight" for node in self.nodes if isinstance(node, EmbedNode)]
+        return Adaptable(self.tensor_shapes(), set(linears), tables, tables[0], head)
+
+    def only(self, nodes: list[Node]) -> "Graph":
+        """Some of its nodes, for their weights. It cannot run."""
+        part = copy.copy(self)
+        part.nodes = nodes
+        return part
+
+    def readers(self, tensors: Collection[str]) -> list[Node]:
+        """The nodes that read any of these."""
+        return [n for n in self.nodes if self.only([n]).tensor_shapes().keys() & tensors]
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         matrices = self.products + [n.table for n in self.nodes if isinstance(n, EmbedNode)]

@@ -11,6 +11,7 @@ from tokenmill.engine.interface import Request
 from tokenmill.engine.job import Job
 from tokenmill.engine.scheduler import Plan
 from tokenmill.engine.sequence import Sequence
+from tokenmill.weights.adapter import Adapter
 
 TILE_CACHE_BYTES = 64 << 20
 
@@ -49,9 +50,10 @@ def assemble(
     by_adapter = collections.defaultdict(list)
     for sequence in plan.counts:
         by_adapter[jobs[sequence].request.adapter].append(sequence)
-    for adapter, sequences in by_adapter.items():
+    # Adapters that run apart come last, so that they do not cut the others' pass in two.
+    for adapter in sorted(by_adapter, key=_runs_apart):
         first_row = len(batch.tokens)
-        for sequence in sequences:
+        for sequence in by_adapter[adapter]:
             row, start, count = len(batch.tokens), sequence.computed, plan.counts[sequence]
             rows[sequence] = range(row, row + count)
             batch.tokens += sequence.tokens[start : start + count]
@@ -63,3 +65,8 @@ def assemble(
         if adapter:
             batch.adapted.append((range(first_row, len(batch.tokens)), adapter))
     return batch, rows
+
+
+def _runs_apart(adapter: Adapter | None) -> tuple[bool, bool]:
+    """In the model's layers, and in its head."""
+    return (bool(adapter.replaced), bool(adapter.head)) if adapter else (False, False)

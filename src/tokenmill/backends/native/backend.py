@@ -1,16 +1,16 @@
 """Runs steps on the CPU."""
 
 import weakref
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from tokenmill.backends.contract import Batch, Pages, Pick, Picked, Results
-from tokenmill.backends.graph import AttentionNode, DeltaNode, Graph
+from tokenmill.backends.graph import AttentionNode, DeltaNode, EmbedNode, Graph
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import GIVEN
 from tokenmill.backends.native.adapters import pack_adapter
@@ -21,6 +21,7 @@ from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Program, fused_norm, reads
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import cached
+from tokenmill.backends.passes import Adapted, among, part, passes
 from tokenmill.weights.adapter import Adapter
 from tokenmill.weights.quantised.tensor import QuantisedTensor
 from tokenmill.weights.tensor import Tensors, all_floats
@@ -75,6 +76,14 @@ def load_weights(
     return PackedWeights(plan, tensors, words), whole.hexdigest()
 
 
+class _Lowered(NamedTuple):
+    """An adapter's LoRA pairs, and the programs that run its rows: the base's, or its own."""
+
+    pairs: _kernels.Adapter
+    body: Program
+    tail: Program
+
+
 class NativeBackend:
     """What follows the last layer that writes a cache runs only for the rows that are picked.
 
@@ -106,27 +115,27 @@ class NativeBackend:
         )
         body, tail = graph.nodes[:split], graph.nodes[split:]
         self._carried = list(dict.fromkeys(x for node in tail for x in reads(node) if x in body))
-        program = partial(Program, machine=self._machine, weights=weights, caches=self.caches)
-        self._body = program(body, [], self._carried, rows=max_rows)
-        self._head, self._routed = tail[-1], graph.routed
-        self._tail = program(tail, self._carried, [*reads(tail[-1]), tail[-1]], rows=_SLICE_ROWS)
-        self._logits, self._weights = self._tail.buffers[tail[-1]], weights
+        self._graph, self._head, self._routed = graph, tail[-1], graph.routed
+        program = partial(Program, machine=self._machine, caches=self.caches)
+        self._new_body = partial(program, body, [], self._carried, rows=max_rows)
+        outputs = [*reads(self._head), self._head]
+        self._new_tail = partial(program, tail, self._carried, outputs, rows=_SLICE_ROWS)
+        self._body, self._tail = self._new_body(weights=weights), self._new_tail(weights=weights)
+        self._logits, self._weights = self._tail.buffers[self._head], weights
         self._places: dict[int, int] = {}  # Of the rows that the tail's buffers hold.
-        self._packed = weakref.WeakKeyDictionary[Adapter, _kernels.Adapter]()
-        self._adapted: list[tuple[int, int, _kernels.Adapter]] = []
+        self._lowered = weakref.WeakKeyDictionary[Adapter, _Lowered]()
+        self._adapted: Adapted = []
 
     def forward(self, batch: Batch) -> None:
         for recent, copies in (False, batch.copies), (True, batch.recent_copies):
             for source, target in copies:
                 self.caches.page(target, recent)[:] = self.caches.page(source, recent)
-        self._places, rows, tokens = {}, len(batch.tokens), batch.tokens.copy()
-        for row, values in batch.embeddings:
-            [embedded] = self._body.embedded.values()
-            padding = (0, 0), (0, embedded.shape[1] - values.shape[1])
-            embedded[row : row + len(values)] = np.pad(values, padding)
-            tokens[row : row + len(values)] = [GIVEN] * len(values)
-        self._adapted = [(some.start, len(some), self._pack(one)) for some, one in batch.adapted]
-        self._body.run(rows, tokens, batch.spans, (), self._adapted)
+        self._places, self._adapted, rows = {}, batch.adapted, len(batch.tokens)
+        # A pass writes its program's first rows, so the last goes first, and moves out of the way.
+        for some, adapter in reversed(passes(batch.adapted, rows, lambda one: one.replaced)):
+            body, own = self._lower(adapter).body if adapter else self._body, part(batch, some)
+            body.run(len(some), self._embed(body, own), own.spans, (), self._pairs(own.adapted))
+            self._body.take(body, some)
         if batch.has_drafts and rows <= _SLICE_ROWS:  # Then the head's weights are read once.
             self.logits(list(range(rows)))
 
@@ -153,13 +162,14 @@ class NativeBackend:
         return x
 
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
-        for node in self._carried:
-            self._tail.inputs[node][: len(rows)] = self._body.buffers[node][rows]
-        runs = (
-            (bisect_left(rows, first), bisect_left(rows, first + count), adapter)
-            for first, count, adapter in self._adapted
-        )
-        self._tail.run(len(rows), [], [], (), [(a, b - a, one) for a, b, one in runs if b > a])
+        adapted = among(self._adapted, rows)
+        for some, adapter in reversed(passes(adapted, len(rows), lambda a: a.head or a.replaced)):
+            tail = self._lower(adapter).tail if adapter else self._tail
+            sources = rows[some.start : some.stop]
+            for node in self._carried:
+                tail.inputs[node][: len(some)] = self._body.buffers[node][sources]
+            tail.run(len(some), [], [], (), self._pairs(among(adapted, some)))
+            self._tail.take(tail, some)
         self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]
 
@@ -176,10 +186,40 @@ class NativeBackend:
         body, tail, place = self._body.routes, self._tail.routes, self._places[row]
         return [(body[n][row] if n in body else tail[n][place]).tolist() for n in self._routed]
 
-    def _pack(self, adapter: Adapter) -> _kernels.Adapter:
-        if adapter not in self._packed:
-            self._packed[adapter] = pack_adapter(adapter, self._weights.plan, self._machine)
-        return self._packed[adapter]
+    def _embed(self, body: Program, batch: Batch) -> list[int]:
+        """Writes the rows of images and of adapters' own embeddings. Gives the tokens to run."""
+        node, tokens = self._graph.nodes[0], batch.tokens.copy()
+        assert isinstance(node, EmbedNode)
+        own = [
+            (some.start, table.rows(tokens[some.start : some.stop]) * np.float32(node.scale))
+            for some, adapter in batch.adapted
+            if (table := adapter.embedding)
+        ]
+        for row, values in own + batch.embeddings:
+            padding = (0, 0), (0, body.embedded[node].shape[1] - values.shape[1])
+            body.embedded[node][row : row + len(values)] = np.pad(values, padding)
+            tokens[row : row + len(values)] = [GIVEN] * len(values)
+        return tokens
+
+    def _pairs(self, adapted: Adapted) -> list[tuple[int, int, _kernels.Adapter]]:
+        return [(some.start, len(some), self._lower(adapter).pairs) for some, adapter in adapted]
+
+    def _lower(self, adapter: Adapter) -> _Lowered:
+        if adapter in self._lowered:
+            return self._lowered[adapter]
+        graph, weights, body, tail = self._graph, self._weights, self._body, self._tail
+        if adapter.replaced:
+            matrices = {name for name, one in adapter.replaced.items() if len(one.shape) == 2}
+            repacked = graph.only(graph.readers(matrices))
+            weights = weights.replacing(repacked, adapter.replaced, self._machine)
+            body = self._new_body(weights=weights)
+        if adapter.head:  # Only after the body is built, whose embedding may be tied to it.
+            head = {graph.adaptable.head: adapter.head}
+            weights = weights.replacing(graph.only([self._head]), head, self._machine)
+        if weights is not self._weights:
+            tail = self._new_tail(weights=weights)
+        pairs = pack_adapter(adapter, weights.plan, self._machine)
+        return self._lowered.setdefault(adapter, _Lowered(pairs, body, tail))
 
     def _slices(self, rows: list[int]) -> Iterator[list[int]]:
         """Some of the rows at a time, each time with their logits made."""

@@ -5,9 +5,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends.graph import Graph
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import PANEL
-from tokenmill.backends.native.layout import Layout, Plan, layouts, weight_bytes
+from tokenmill.backends.native.layout import Layout, Plan, layouts, plan_weights, weight_bytes
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.ops import Norm
 from tokenmill.weights.tensor import Codes, Tensors
@@ -41,6 +42,16 @@ class PackedWeights:
                 else:
                     for first, codes in tensor.codes():
                         _pack_codes(codes, layout.format.bits, columns[first:], panels)
+
+    def replacing(
+        self, part: Graph, tensors: Tensors, machine: _kernels.Machine
+    ) -> "PackedWeights":
+        """A view with other tensors. The matrices of `part` are packed anew, in 16 bits."""
+        view = PackedWeights(plan_weights(part), {**self.tensors, **tensors})
+        view.pack(machine)
+        view.plan, view.panels = self.plan | view.plan, self.panels | view.panels
+        view.input_scales = self.input_scales
+        return view
 
     def product(self, layout: Layout) -> "_kernels._Product":
         return self.input_scales.get(layout), self.panels[layout], layout.format, self._bias(layout)

@@ -61,6 +61,7 @@ class Program:
         self._native = _kernels.Program(machine, rows)
         self.run = self._native.run
         self._weights, self._caches, self._rows = weights, caches, rows
+        self._outputs = outputs
         self._layers = Counter[bool]()  # So far, by whether they are in recent entries.
         # Buffers are reused only at the same width, so that their padding stays zero.
         self._free: dict[int, list[Buffer]] = defaultdict(list)
@@ -85,6 +86,15 @@ class Program:
             self._emit(node)
             for x in spent:
                 self._free[x.width].append(self.buffers.pop(x))
+
+    def take(self, other: "Program", rows: range) -> None:
+        """Puts the results of a program of the same nodes, or its own, in these rows."""
+        if other is self and not rows.start:
+            return
+        for node in self._outputs:
+            self.buffers[node][rows.start : rows.stop] = other.buffers[node][: len(rows)]
+        for node, routes in self.routes.items():
+            routes[rows.start : rows.stop] = other.routes[node][: len(rows)]
 
     def _buffer(self, node: Node) -> Buffer:
         free = self._free[node.width]

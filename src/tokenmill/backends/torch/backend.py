@@ -24,6 +24,7 @@ from tokenmill.backends.contract import (
     Span,
 )
 from tokenmill.backends.graph import Graph, LinearNode
+from tokenmill.backends.passes import Adapted, among, part, passes
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.caches import Caches, page_bytes
@@ -33,6 +34,7 @@ from tokenmill.backends.torch.loading import Weights
 from tokenmill.backends.torch.program import Extras, Program
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import empty_rows
+from tokenmill.weights.adapter import Adapter
 from tokenmill.weights.tensor import Tensors
 
 # Logits are made for this many picks at a time, which bounds their memory when scoring a prompt.
@@ -82,7 +84,7 @@ class TorchBackend:
             *body, head = graph.nodes
             assert isinstance(head, LinearNode)
             self._program, self._head = Program(body, weights, self._kernels), weights.linears[head]
-            self._adapters = Adapters(graph, max_rows, dtype, where)
+            self._adapters = Adapters(graph, weights, self._kernels, max_rows)
             self._writer = StepWriter(graph.attentions, bool(graph.deltas), graph.vocab_size, where)
             self._hidden = empty_rows(max_rows, graph.nodes[-2].width, dtype, where)
             self.caches = Caches.of(graph, 0, 0, dtype, where)
@@ -92,6 +94,7 @@ class TorchBackend:
             self._routes_of = {node: self._routes[:, i] for i, node in enumerate(graph.routed)}
             self._drawn = torch.empty(0, device=where)
         self._all_logits: torch.Tensor | None = None
+        self._adapted: Adapted = []  # In the last step.
         self.block_bytes, self.entry_bytes = page_bytes(graph)
         self._queueing = threading.Lock()  # A graph's capture would take in another thread's work.
 
@@ -120,23 +123,15 @@ class TorchBackend:
             for cache, copies in zip(self.caches, (batch.copies, batch.recent_copies), strict=True):
                 for source, target in copies:
                     cache[:, target] = cache[:, source]
-            rows = self._graphs.padded(len(batch.tokens)) if self._graphs else len(batch.tokens)
-            step = self._writer.write(batch, rows, self.caches.sizes, self._drawn)
+            count, self._adapted = len(batch.tokens), batch.adapted
+            each = passes(batch.adapted, count, lambda adapter: adapter.replaced)
+            plain = not batch.embeddings and not any(adapter for _, adapter in each)
+            graphs = self._graphs if plain else None
+            rows = graphs.padded(count) if graphs else count
             if batch.adapted and self._adapters.assign(batch.adapted, rows) and self._graphs:
                 self._graphs.forget()
-            extras = Extras(
-                embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],
-                adapters=self._adapters if batch.adapted else None,
-                routes=self._routes_of,
-            )
-
-            def run() -> None:
-                self._hidden[:rows] = self._program.run(step, self.caches, extras)
-
-            if self._graphs and not batch.embeddings:
-                self._graphs.run(run, rows, step.numbers, bool(batch.adapted))
-            else:
-                run()
+            for some, adapter in each:
+                self._run(part(batch, some), range(rows) if graphs else some, adapter, graphs)
             whole = batch.has_drafts and len(batch.tokens) <= _SLICE_PICKS
             self._all_logits = self._logits(list(range(len(batch.tokens)))) if whole else None
 
@@ -192,6 +187,29 @@ class TorchBackend:
             values.record_stream(self._stream)
             index.record_stream(self._stream)
 
+    def _run(self, batch: Batch, rows: range, own: Adapter | None, graphs: Graphs | None) -> None:
+        """One pass, on the base's weights or an adapter's `own`. `rows` include any padding."""
+        program, place = self._program, slice(rows.start, rows.stop)
+        if own:
+            program = Program(
+                self._graph.nodes[:-1], self._adapters.held[own].weights, self._kernels
+            )
+        step = self._writer.write(batch, len(rows), self.caches.sizes, self._drawn)
+        extras = Extras(
+            embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],
+            adapters=self._adapters if batch.adapted else None,
+            rows=place,
+            routes=self._routes_of,
+        )
+
+        def run() -> None:
+            self._hidden[place] = program.run(step, self.caches, extras)
+
+        if graphs:
+            graphs.run(run, len(rows), step.numbers, bool(batch.adapted))
+        else:
+            run()
+
     def _logits(self, rows: list[int]) -> torch.Tensor:
         hidden = self._hidden[rows[0] : rows[-1] + 1]
         if len(hidden) > len(rows):
@@ -199,8 +217,17 @@ class TorchBackend:
             hidden = empty_rows(len(rows), chosen.shape[1], chosen.dtype, self._device).copy_(
                 chosen
             )
-        logits: torch.Tensor = self._kernels.matmul(hidden, self._head, torch.float32)
-        return logits
+        adapted, node, change = among(self._adapted, rows), self._graph.nodes[-1], None
+        if adapted and self._adapters.changes(node):
+            slots = self._adapters.slots[upload(array("i", rows), self._device)]
+            change = self._adapters.change(node, hidden, slots)
+        parts: list[torch.Tensor] = []
+        for some, adapter in passes(adapted, len(rows), lambda one: one.head):
+            head = self._adapters.held[adapter].head if adapter else self._head
+            place = slice(some.start, some.stop)
+            own = None if change is None else change[place]
+            parts.append(self._kernels.matmul(hidden[place], head, torch.float32, own))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _sample(self, picks: list[Pick], top: int) -> torch.Tensor:
         """The kernel's four columns, then the likeliest ids, each with its log-probability."""

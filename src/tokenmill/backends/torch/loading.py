@@ -1,6 +1,6 @@
 """A checkpoint's tensors on the device."""
 
-import functools
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,11 +10,21 @@ from tokenmill.backends.graph import (
     AttentionNode,
     DeltaNode,
     EmbedNode,
+    ExpertsNode,
     Graph,
     LinearNode,
     NormNode,
 )
-from tokenmill.backends.ops import DeltaNet, Experts, Gate, LongRope, Matrix, Norm, Rotary
+from tokenmill.backends.ops import (
+    Attention,
+    DeltaNet,
+    Experts,
+    Gate,
+    LongRope,
+    Matrix,
+    Norm,
+    Rotary,
+)
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
@@ -28,7 +38,7 @@ from tokenmill.backends.torch.weights import (
     quantise,
 )
 from tokenmill.weights.dummy import RandomTensor
-from tokenmill.weights.tensor import Tensors, all_floats
+from tokenmill.weights.tensor import Tensor, Tensors, all_floats
 
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SLICE_WEIGHTS = 1 << 24  # Are quantised at a time, which bounds the memory for it.
@@ -60,26 +70,69 @@ class Weights:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._tensors, self.dtype, self.device = tensors, dtype, device
-        self.tables = {
-            n.table: self._matrix(n.table) for n in graph.nodes if isinstance(n, EmbedNode)
+        self._tensors, self._context, self.dtype, self.device = tensors, context, dtype, device
+        self._turns_of: dict[Rotary, torch.Tensor] = {}
+        self.tables: dict[Matrix, torch.Tensor] = {}
+        self.linears: dict[LinearNode, Weight] = {}
+        self.norms: dict[NormNode, NormWeight] = {}
+        self.attentions: dict[AttentionNode, AttentionWeights] = {}
+        self.deltas: dict[DeltaNode, DeltaWeights] = {}
+        self.mixtures: dict[ExpertsNode, ExpertsWeights] = {}
+        self._load(graph, bits)
+
+    def replacing(self, graph: Graph, tensors: Tensors) -> "Weights":
+        """A view with other tensors. The nodes that read them are loaded anew, in 16 bits."""
+        view = copy.copy(self)
+        view._tensors, view.linears = {**self._tensors, **tensors}, self.linears.copy()
+        nodes = []
+        for node in graph.readers(tensors):
+            if isinstance(node, LinearNode) and not any(
+                f"{matrix.name}.weight" in tensors for matrix in node.matrices
+            ):
+                bias = view._bias([node.matrices], node.gate)
+                view.linears[node] = replace(self.linears[node], bias=bias)
+            else:
+                nodes.append(node)
+        if nodes:
+            view._load(graph.only(nodes), 16)
+        return view
+
+    def matrix(self, tensor: Tensor) -> torch.Tensor:
+        values = empty_rows(tensor.shape[0], tensor.shape[1], self.dtype, self.device)
+        if isinstance(tensor, RandomTensor):  # The host would take a minute over a large model.
+            generator = torch.Generator(self.device).manual_seed(tensor.seed)
+            return values.normal_(0, tensor.deviation, generator=generator)
+        for first, rows in tensor.slices():
+            stored = torch.tensor(rows, device=self.device).view(_STORED[tensor.dtype])
+            values[first : first + len(rows)] = stored
+        return values
+
+    def _load(self, graph: Graph, bits: int) -> None:
+        """Makes new mappings, since a view shares the old ones."""
+        nodes, linears = graph.nodes, linear_bits(graph, bits)
+        self.tables = self.tables | {
+            n.table: self._matrix(n.table) for n in nodes if isinstance(n, EmbedNode)
         }
-        self.linears = {node: self._linear(node, b) for node, b in linear_bits(graph, bits).items()}
-        self.norms = {n: self._norm(n.norm) for n in graph.nodes if isinstance(n, NormNode)}
-        turns = functools.cache(lambda rotary: self._turns(rotary, context))
-        self.attentions = {
-            node: AttentionWeights(
-                shape := node.attention,
-                turns(shape.rotary) if shape.rotary else None,
-                self._norm(shape.query_norm) if shape.query_norm else None,
-                self._norm(shape.key_norm) if shape.key_norm else None,
-                self._floats(shape.sinks) if shape.sinks else None,
-            )
-            for node in graph.nodes
-            if isinstance(node, AttentionNode)
+        self.linears = self.linears | {n: self._linear(n, own) for n, own in linears.items()}
+        self.norms = self.norms | {n: self._norm(n.norm) for n in nodes if isinstance(n, NormNode)}
+        self.attentions = self.attentions | {
+            n: self._attention(n.attention) for n in nodes if isinstance(n, AttentionNode)
         }
-        self.deltas = {n: self._delta(n.net) for n in graph.nodes if isinstance(n, DeltaNode)}
-        self.mixtures = {node: self._experts(node.experts, bits) for node in graph.mixtures}
+        self.deltas = self.deltas | {
+            n: self._delta(n.net) for n in nodes if isinstance(n, DeltaNode)
+        }
+        self.mixtures = self.mixtures | {n: self._experts(n.experts, bits) for n in graph.mixtures}
+
+    def _attention(self, shape: Attention) -> AttentionWeights:
+        if shape.rotary and shape.rotary not in self._turns_of:
+            self._turns_of[shape.rotary] = self._turns(shape.rotary, self._context)
+        return AttentionWeights(
+            shape,
+            self._turns_of[shape.rotary] if shape.rotary else None,
+            self._norm(shape.query_norm) if shape.query_norm else None,
+            self._norm(shape.key_norm) if shape.key_norm else None,
+            self._floats(shape.sinks) if shape.sinks else None,
+        )
 
     def _linear(self, node: LinearNode, bits: int) -> Weight:
         weight = self._stack([node.matrices], bits, node.gate)
@@ -103,7 +156,7 @@ class Weights:
         self, sets: Sequence[tuple[Matrix, ...]], bits: int, gate: Gate | None = None
     ) -> Weight:
         """One set of matrices after another. Only one at a time is held in 16 bits as well."""
-        first, bias = sets[0], None
+        first, bias = sets[0], self._bias(sets, gate)
         rows = [torch.tensor(some, device=self.device) for some in places(first, bool(gate))]
         size = sum(matrix.outputs for matrix in first), first[0].inputs
 
@@ -115,11 +168,6 @@ class Weights:
                 values[own] = self._matrix(matrix)
             return values
 
-        if any(matrix.bias for matrix in first):
-            bias = torch.zeros(len(sets) * size[0], device=self.device)
-            for matrices, part in zip(sets, bias.split(size[0]), strict=True):
-                for matrix, own in zip(matrices, rows, strict=True):
-                    part[own] = self._floats(f"{matrix.name}.bias") if matrix.bias else 0
         if bits < 16:
             most = max(1, _SLICE_WEIGHTS // size[1])
             slices = (some for matrices in sets for some in joined(matrices).split(most))
@@ -132,16 +180,18 @@ class Weights:
             part.copy_(joined(matrices))
         return Weight(values, bits, None, bias, gate)
 
+    def _bias(self, sets: Sequence[tuple[Matrix, ...]], gate: Gate | None) -> torch.Tensor | None:
+        if not any(matrix.bias for matrix in sets[0]):
+            return None
+        rows = [torch.tensor(some, device=self.device) for some in places(sets[0], bool(gate))]
+        bias = torch.zeros(len(sets), sum(map(len, rows)), device=self.device)
+        for matrices, part in zip(sets, bias, strict=True):
+            for matrix, own in zip(matrices, rows, strict=True):
+                part[own] = self._floats(f"{matrix.name}.bias") if matrix.bias else 0
+        return bias.flatten()
+
     def _matrix(self, matrix: Matrix) -> torch.Tensor:
-        values = empty_rows(matrix.outputs, matrix.inputs, self.dtype, self.device)
-        tensor = self._tensors[f"{matrix.name}.weight"]
-        if isinstance(tensor, RandomTensor):  # The host would take a minute over a large model.
-            generator = torch.Generator(self.device).manual_seed(tensor.seed)
-            return values.normal_(0, tensor.deviation, generator=generator)
-        for first, rows in tensor.slices():
-            stored = torch.tensor(rows, device=self.device).view(_STORED[tensor.dtype])
-            values[first : first + len(rows)] = stored
-        return values
+        return self.matrix(self._tensors[f"{matrix.name}.weight"])
 
     def _floats(self, name: str) -> torch.Tensor:
         return torch.tensor(all_floats(self._tensors[name]), device=self.device)

@@ -31,6 +31,7 @@ class Extras:
     features: torch.Tensor | None = None
     embeddings: Sequence[tuple[int, torch.Tensor]] = ()
     adapters: Adapters | None = None
+    rows: slice = field(default_factory=lambda: slice(None))  # This pass's, among the step's.
     routes: Mapping[ExpertsNode, torch.Tensor] = field(default_factory=dict)  # Where to list them.
 
 
@@ -59,7 +60,7 @@ class Program:
                         values[x], owed.pop(x, None), weights.norms[node]
                     )
                 case LinearNode(inputs=(x, *_)):
-                    values[node] = self._linear(node, values[x], extras.adapters)
+                    values[node] = self._linear(node, values[x], extras)
                 case AttentionNode(inputs=(qkv,)):
                     layer = next(recent if node.attention.window else lasting)
                     arguments = values[qkv], weights.attentions[node], layer, step
@@ -70,6 +71,7 @@ class Program:
                     values[node] = kernels.delta(values[x], weights.deltas[node], entries, step)
                 case ExpertsNode(inputs=(x, scores, _)):
                     mixture, routes = weights.mixtures[node], extras.routes.get(node)
+                    routes = None if routes is None else routes[extras.rows]
                     values[node] = kernels.experts(values[x], values[scores], mixture, step, routes)
                 case _:
                     raise NotImplementedError(f"no torch kernel for {type(node).__name__}")
@@ -89,18 +91,18 @@ class Program:
             ids = step.numbers.index_select(0, step.sources)
         assert ids is not None
         rows = self._weights.tables[node.table][node.offset :].index_select(0, ids)
+        if extras.adapters and node.by == "token":
+            rows = extras.adapters.embed(rows, ids, extras.adapters.slots[extras.rows])
         if node.scale != 1:
             rows *= node.scale
         for row, given in extras.embeddings if node.by == "token" else ():
             rows[row : row + len(given)] = given
         return rows
 
-    def _linear(self, node: LinearNode, x: torch.Tensor, adapters: Adapters | None) -> torch.Tensor:
+    def _linear(self, node: LinearNode, x: torch.Tensor, extras: Extras) -> torch.Tensor:
         kernels, dtype, change = self._kernels, self._weights.dtype, None
-        if adapters and node in adapters.stacks:
-            (down, up), slots = adapters.stacks[node], adapters.slots[: len(x)]
-            low = kernels.matmul_by_slot(x, down, slots, dtype)
-            change = kernels.matmul_by_slot(low, up, slots, torch.float32)
+        if extras.adapters and extras.adapters.changes(node):
+            change = extras.adapters.change(node, x, extras.adapters.slots[extras.rows])
         dtype = torch.float32 if node in self._routers else dtype
         result: torch.Tensor = kernels.matmul(x, self._weights.linears[node], dtype, change)
         return result

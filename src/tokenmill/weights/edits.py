@@ -1,0 +1,87 @@
+"""Tensors that an adapter has in place of the base's, made in memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.weights.tensor import Codes, Tensor, to_floats
+
+Floats = NDArray[np.float32]
+Pair = tuple[Floats, Floats]  # [rank, inputs] and [outputs, rank].
+
+_SLICE_ITEMS = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class HeldTensor:
+    """A tensor in memory: a matrix as the bits of bf16, or a vector of float32."""
+
+    values: NDArray[np.uint16] | Floats
+    coding = file = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> str:
+        return "F32" if self.values.ndim == 1 else "BF16"
+
+    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        step = max(1, _SLICE_ITEMS // self.shape[1])
+        for first in range(0, self.shape[0], step):
+            yield first, self.values[first : first + step].view(np.uint8)
+
+    def floats(self) -> Floats:
+        return to_floats(self.values.view(np.uint8), self.dtype)
+
+    def codes(self) -> Iterator[tuple[int, Codes]]:
+        raise TypeError("only a quantised tensor has codes")
+
+    def rows(self, indices: list[int]) -> Floats:
+        return HeldTensor(self.values[indices]).floats()
+
+
+@dataclass
+class Edit:
+    """What an adapter does to one tensor of the base. The fields apply in their order."""
+
+    whole: Tensor | None = None  # Takes its place.
+    rows: tuple[list[int], Floats] | None = None  # These rows get these values.
+    pair: Pair | None = None  # up @ down is added.
+
+    def apply(self, base: Tensor) -> HeldTensor | None:
+        """None if that changes nothing: PEFT saves copies of tensors that it did not train."""
+        source = self.whole or base
+        if len(base.shape) == 1:
+            same = np.array_equal(source.floats(), base.floats())
+            return None if same else HeldTensor(source.floats())
+        words = np.empty(base.shape, np.uint16)
+        for rows, values in _in_bf16(source):
+            words[rows] = values
+        if self.rows:
+            words[self.rows[0]] = _to_bf16(self.rows[1])
+        held = HeldTensor(words)
+        if self.pair:
+            # In float64, so that the order in which BLAS sums does not show in bf16.
+            down, up = (part.astype(np.float64) for part in self.pair)
+            for first, stored in held.slices():
+                rows = slice(first, first + len(stored))
+                words[rows] = _to_bf16(
+                    (to_floats(stored, "BF16") + up[rows] @ down).astype(np.float32)
+                )
+        same = all(np.array_equal(words[rows], values) for rows, values in _in_bf16(base))
+        return None if same else held
+
+
+def _in_bf16(matrix: Tensor) -> Iterator[tuple[slice, NDArray[np.uint16]]]:
+    for first, stored in matrix.slices():
+        yield slice(first, first + len(stored)), _to_bf16(to_floats(stored, matrix.dtype))
+
+
+def _to_bf16(values: Floats) -> NDArray[np.uint16]:
+    """Rounds to the nearest, and a tie to the even one."""
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import random
 import resource
 import sqlite3
 import time
@@ -14,7 +16,7 @@ import pytest
 from stage import staged, wait_for
 from support import refusal, serving
 
-from tokenmill.server.store import Store
+from tokenmill.server.store import Shelf, Store
 
 
 def connect(url):
@@ -100,6 +102,85 @@ def test_a_response_expires_and_a_conversation_does_not(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: later)
     assert run(lambda shelf: [bool(shelf.find(kind, kind)) for kind in kinds]) == [False, True]
     run(lambda shelf: shelf.add({"id": "response", "object": "response"}))  # The old row has gone.
+
+
+def on_disk(folder):
+    return b"".join(path.read_bytes() for path in folder.iterdir())
+
+
+def test_deleted_text_has_left_the_disk_when_the_reply_comes(puppet_folder, tmp_path):
+    def said(text):
+        return [{"role": "user", "content": text}]
+
+    with staged(puppet_folder, state_dir=tmp_path) as stage:
+        responses, conversations = stage.openai.responses, stage.openai.conversations
+        response = responses.create(model="m", input="one-text", max_output_tokens=16).id
+        id = conversations.create(items=said("two-text"), metadata={"a": "three-text"}).id
+        [item] = conversations.items.create(id, items=said("four-text")).data
+        for text, delete in [
+            (b"one-text", lambda: responses.delete(response)),
+            (b"four-text", lambda: conversations.items.delete(item.id, conversation_id=id)),
+            (b"three-text", lambda: conversations.update(id, metadata={})),
+            (b"two-text", lambda: conversations.delete(id)),
+        ]:
+            assert text in on_disk(tmp_path)
+            delete()
+            assert text not in on_disk(tmp_path)
+
+
+def fill_and_thin(store, rounds):
+    """Yields a pattern for each deleted record's text. Deleting moves others between pages."""
+    dice, kept = random.Random(2), []
+
+    def add(shelf):
+        texts = [f"<{number}> " * dice.choice([3, 20, 60, 150]) for _ in range(4)]
+        shelf.add({"id": str(number), "object": "response", "text": texts[0]})
+        shelf.append(str(number), [{"id": str(n), "text": one} for n, one in enumerate(texts)])
+
+    for number in range(rounds):
+        if kept and dice.random() < 0.45:
+            gone = kept.pop(dice.randrange(len(kept)))
+            asyncio.run(store.run("", functools.partial(Shelf.delete, id=str(gone))))
+            yield b"<%d>" % gone
+        else:
+            asyncio.run(store.run("", add))
+            kept.append(number)
+
+
+def test_no_piece_stays_in_a_page_that_a_row_has_moved_out_of(tmp_path):
+    for text in fill_and_thin(Store(tmp_path, 1), 400):
+        assert text not in on_disk(tmp_path)
+
+
+def test_a_large_store_is_rewritten_in_a_lull(tmp_path, monkeypatch):
+    def free_pages():
+        with contextlib.closing(sqlite3.connect(tmp_path / "state.sqlite")) as connection:
+            return connection.execute("PRAGMA freelist_count").fetchone()[0]
+
+    store, record = (
+        Store(tmp_path, 1),
+        {"id": "a", "object": "response", "text": "old " * 3_000_000},
+    )
+    monkeypatch.setattr("tokenmill.server.eraser._QUIET_SECONDS", 1000)
+    asyncio.run(store.run("", lambda shelf: shelf.add(record)))
+    asyncio.run(store.run("", lambda shelf: shelf.delete("a")))
+    assert b"old old" not in on_disk(tmp_path) and free_pages()
+    monkeypatch.setattr("tokenmill.server.eraser._QUIET_SECONDS", 0)
+    wait_for(lambda: not free_pages())
+
+
+def test_expired_text_leaves_the_disk_with_no_request_and_after_a_readers_end(tmp_path):
+    record = {"id": "a", "object": "response", "text": "old-text"}
+    asyncio.run(Store(tmp_path, 1).run("", lambda shelf: shelf.add(record)))
+    with contextlib.closing(sqlite3.connect(tmp_path / "state.sqlite")) as other:
+        with other:
+            other.execute("UPDATE records SET expires = ?", [time.time() + 0.1])
+        other.execute("BEGIN")
+        other.execute("SELECT * FROM records").fetchall()
+        with contextlib.closing(sqlite3.connect(tmp_path / "state.sqlite")) as watcher:
+            wait_for(lambda: not watcher.execute("SELECT * FROM records").fetchall())
+        other.rollback()
+        wait_for(lambda: b"old-text" not in on_disk(tmp_path))
 
 
 def test_a_store_of_version_1_opens_whole(puppet_folder, tmp_path):

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,9 @@ from tokenmill import host
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.items import new_item
+from tokenmill.server.eraser import Eraser
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -45,21 +50,26 @@ PRAGMA user_version = {VERSION};
 COMMIT;
 """
 MAX_REFERRED_BYTES = 32_000_000  # In one request.
+SWEEP_SECONDS = 1.0
 _VISIBLE = "owner = ? AND (expires IS NULL OR expires > ?)"
 
 
 class Store:
-    """The file is made on first use."""
+    """The file is made on first use. Once it exists, a thread sweeps out what has expired."""
 
     def __init__(self, folder: str | None, days: int) -> None:
         home = host.user_folder(folder, platformdirs.user_data_dir)
         self._path, self._seconds = home and home / "state.sqlite", days * 86_400
         self._thread = ThreadPoolExecutor(1, "tokenmill-store")
         self._connection: sqlite3.Connection | None = None
+        self._eraser: Eraser | None = None
+        self._lock = threading.Lock()  # Of the connection.
+        self._sweeper = threading.Thread(target=self._keep_sweeping, daemon=True)
         try:
             # A server whose default folder is out of reach can still do all else.
             if self._path and (self._path.exists() if folder else os.access(self._path, os.R_OK)):
                 _check_version(self._path)
+                self._sweeper.start()
         except (OSError, sqlite3.Error) as error:
             raise SetupError(
                 f"cannot use {self._path} ({error}); pass another --state-dir"
@@ -77,16 +87,51 @@ class Store:
 
         def transact() -> T:
             try:
-                with self._open() as connection:
-                    connection.execute("BEGIN IMMEDIATE")
-                    return work(Shelf(connection, owner, self._seconds))
+                with self._lock:
+                    return self._transact(owner, work)
             except (OSError, sqlite3.Error) as error:
-                message = f"the server's store failed ({error}); check the disk of its --state-dir"
+                logger.error(f"{self._path} failed: {error}")
+                message = "the server's store failed; check the disk of its --state-dir"
                 raise RequestError(message, code="storage_error") from error
             except UnicodeEncodeError:
                 raise RequestError("an id holds a lone surrogate, which is not text") from None
 
+        if self._eraser:
+            self._eraser.note_use()
         return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+
+    def _transact(self, owner: str, work: Callable[["Shelf"], T]) -> T:
+        with self._open() as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            result = work(shelf := Shelf(connection, owner, self._seconds))
+        if shelf.has_deleted:
+            assert self._eraser
+            self._eraser.note_deletion()
+            with contextlib.suppress(sqlite3.Error):  # The work is done. A sweep will try again.
+                self._eraser.erase()
+        return result
+
+    def _keep_sweeping(self) -> None:
+        """It polls, since other servers may share the file, and the machine may sleep."""
+        failure = None
+        while True:
+            try:
+                with self._lock:
+                    self._sweep()
+                failure = None
+            except (OSError, sqlite3.Error) as error:
+                if failure != str(error):
+                    logger.warning(f"cannot erase old text from {self._path}: {error}")
+                failure = str(error)
+            time.sleep(SWEEP_SECONDS)
+
+    def _sweep(self) -> None:
+        """Removes what has expired, and finishes any erasing that had to wait."""
+        query = "SELECT 1 FROM records WHERE expires <= ? LIMIT 1"
+        if self._open().execute(query, [time.time()]).fetchall():
+            self._transact("", Shelf.expire)
+        assert self._eraser
+        self._eraser.erase()
 
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
@@ -98,7 +143,9 @@ class Store:
             _check_version(path)
             connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             connection.executescript(f"{_SETTINGS} {_TABLES}")
-            self._connection = connection
+            self._connection, self._eraser = connection, Eraser(connection)
+            if not self._sweeper.is_alive():
+                self._sweeper.start()
         return self._connection
 
 
@@ -120,6 +167,7 @@ class Shelf:
 
     def __init__(self, connection: sqlite3.Connection, owner: str, lifetime: float) -> None:
         self._sql, self._owner, self._lifetime = connection, owner, lifetime
+        self.has_deleted = False
 
     def find(self, kind: str, id: str) -> Json | None:
         query = f"SELECT body FROM records WHERE id = ? AND {_VISIBLE}"
@@ -132,9 +180,8 @@ class Shelf:
         return record
 
     def add(self, record: Json) -> None:
-        now = time.time()
-        expires = now + self._lifetime if record["object"] == "response" else None
-        self._sql.execute("DELETE FROM records WHERE expires <= ?", [now])
+        expires = time.time() + self._lifetime if record["object"] == "response" else None
+        self._delete("records WHERE id = ? AND expires <= ?", record["id"], time.time())
         row = record["id"], self._owner, expires, json.dumps(record)
         self._sql.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
 
@@ -142,9 +189,14 @@ class Shelf:
         self._sql.execute(
             "UPDATE records SET body = ? WHERE id = ?", [json.dumps(record), record["id"]]
         )
+        self.has_deleted |= record["object"] == "conversation"  # Its old metadata.
 
     def delete(self, id: str) -> None:
-        self._sql.execute("DELETE FROM records WHERE id = ?", [id])
+        self._delete("records WHERE id = ?", id)
+
+    def expire(self) -> None:
+        """Deletes every owner's expired responses."""
+        self._delete("records WHERE expires <= ?", time.time())
 
     def append(self, record: str, items: list[Json], *, are_output: bool = False) -> None:
         """An item whose id the record already has gets a new one."""
@@ -195,10 +247,13 @@ class Shelf:
         return result
 
     def delete_item(self, id: str, record: str) -> None:
-        if not self._sql.execute(
-            "DELETE FROM items WHERE record = ? AND id = ?", [record, id]
-        ).rowcount:
+        if not self._delete("items WHERE record = ? AND id = ?", record, id):
             raise _missing("item", id)
+
+    def _delete(self, rows: str, *values: object) -> bool:
+        found = self._sql.execute(f"DELETE FROM {rows}", values).rowcount > 0
+        self.has_deleted |= found
+        return found
 
     def _bodies(self, query: str, *values: object) -> list[Json]:
         return [json.loads(body) for [body] in self._sql.execute(query, values)]

@@ -124,7 +124,8 @@ class Call:
             headers = {one.header.key: one.header.raw_value for one in reply.headers.set_headers}
             return httpx2.Response(reply.status.code, headers=headers, content=reply.body)
         changes = answer.request_headers.response.header_mutation
-        [header], self.removed = changes.set_headers, list(changes.remove_headers)
+        (header, *others), self.removed = changes.set_headers, list(changes.remove_headers)
+        self.added = {one.header.key: one.header.raw_value.decode() for one in others}
         value = answer.dynamic_metadata["envoy.lb"][DESTINATION]
         assert (header.header.key, header.header.raw_value.decode()) == (DESTINATION, value)
         assert header.append_action == header.OVERWRITE_IF_EXISTS_OR_ADD
@@ -184,6 +185,23 @@ def picker(running):
     yield running
     wait_for(lambda: running.metric("open_requests") == 0)
     assert "Traceback" not in "".join(running.process.log)
+
+
+@pytest.mark.parametrize("flags", [[], ["--worker-key=theirs"]])
+def test_another_kind_of_server_is_never_sent_the_secret(flags):
+    def sent(key, path="/unclaimed"):
+        with Call(picker) as call:
+            call.open(path, {"authorization": f"Bearer {key}"}, "GET")
+            assert call.verdict() == picker.workers
+        kept = {name: value for name, value in call.headers.items() if name not in call.removed}
+        return (kept | call.added).get("authorization")
+
+    theirs = "Bearer theirs" if flags else None
+    with other_server() as other, picking([other.url], *KEYS, *flags) as picker:
+        assert {headers["authorization"] for headers in other.polls} == {theirs}
+        assert sent("secret") == theirs
+        assert sent("a") == (theirs or "Bearer a")
+        assert sent("secret", "/health") is None
 
 
 def test_a_reply_has_the_same_bits_as_from_a_worker(picker):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import shutil
 import signal
 import sys
 import time
@@ -11,10 +12,13 @@ from dataclasses import replace
 
 import httpx2
 import pytest
+import safetensors.torch
 from stage import metric, wait_for
-from support import SMOL, ids, routing, serving, started
+from support import SMOL, edit_json, ids, routing, serving, started
 
 from tokenmill import RequestOutputKind, SamplingParams
+from tokenmill.loader import load
+from tokenmill.options import Options
 from tokenmill.sampling.rules import Progress
 from tokenmill.text.prompt import Prompt
 
@@ -28,6 +32,7 @@ SCHEMA = {
 TOOL = {"name": "write", "parameters": SCHEMA, "strict": True}
 THINKING = {"chat_template_kwargs": {"lead": "<think>\n"}, "thinking_token_budget": 20}
 LONG = {"ignore_eos": True, "max_tokens": 120}
+OPEN = "tokenmill:worker_open_requests"
 DUMMY = "--load-format=dummy", "--served-model-name=m", "--threads=1"
 
 
@@ -215,6 +220,41 @@ def test_other_numerics_go_on_validly_and_are_counted(puppet_folder):
             text = "".join(one["choices"][0]["delta"].get("content", "") for one in choices[0])
             assert len(json.loads(text)["words"]) == 24
         assert metric(url, "tokenmill:failovers_total", numerics="different") > 0
+
+
+def test_a_merged_adapter_has_other_numerics_than_its_base(tiny, tmp_path):
+    merged = shutil.copytree(tiny, tmp_path / "merged")
+    tensors = safetensors.torch.load_file(merged / "model.safetensors")
+    tensors["model.layers.1.self_attn.v_proj.weight"][-1, -1] += 1
+    safetensors.torch.save_file(tensors, merged / "model.safetensors")
+    flags = "--served-model-name=m", "--threads=1"
+    with (
+        serving(tiny, *flags) as first,
+        serving(merged, *flags) as second,
+        routing([first[0], second[0]]) as (url, _),
+    ):
+
+        def kill():
+            [busy] = (one for at, one in (first, second) if metric(url, OPEN, worker=at))
+            busy.kill()
+
+        wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
+        body = {"prompt": "Hi", "stream": True, "ignore_eos": True, "max_tokens": 1000, "n": 8}
+        run_all(url, [("/v1/completions", body)], kill)
+        assert metric(url, "tokenmill:failovers_total", numerics="different") == 1
+
+
+def test_numerics_follow_the_config_and_are_unknown_once_the_files_have_changed(tiny, tmp_path):
+    def numerics(service):
+        return service.weights.fingerprint.compute().result()
+
+    copy = shutil.copytree(tiny, tmp_path / "copy")
+    base, twin, late = (load(Options(str(folder))) for folder in (tiny, copy, copy))
+    assert numerics(base) == numerics(twin)
+    edit_json(copy / "config.json", rms_norm_eps=0.1)
+    assert numerics(load(Options(str(copy)))) != numerics(base)
+    (copy / "model.safetensors").unlink()
+    assert numerics(late) != numerics(base)
 
 
 def test_a_lone_worker_restarts_under_its_streams_and_then_is_gone(tiny):

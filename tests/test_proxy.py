@@ -10,12 +10,14 @@ import uuid
 from types import SimpleNamespace
 
 import httpx2
+import msgspec
 import openai
 import pytest
 from stage import metric, wait_for
 from support import routing
 
-from tokenmill.router.parsers import ReplyReader
+from tokenmill.errors import RequestError
+from tokenmill.router.parsers import ReplyReader, claim
 
 KEY = {"authorization": "Bearer a"}
 USAGE = {
@@ -36,6 +38,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server, body = self.server, self.rfile.read(int(self.headers.get("content-length", 0)))
         server.awake.wait()
         if self.path in ("/v1/models", "/health"):
+            server.polls.append(self.headers)
             return self.whole({"data": [{"id": "m"}]}, server.health)
         server.seen.append(SimpleNamespace(path=self.path, headers=self.headers, body=body))
         if server.status is None:
@@ -60,7 +63,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        for data in *map(json.dumps, EVENTS), "[DONE]":
+        for data in *map(json.dumps, self.server.events), "[DONE]":
             self.wfile.write(b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data.encode()))
             self.server.go.wait()
         self.wfile.write(b"0\r\n\r\n")
@@ -79,19 +82,21 @@ def other_server():
         try:
             yield server
         finally:
-            reset(server)
+            server.awake.set()
+            server.go.set()
             server.shutdown()
 
 
 def reset(server):
-    server.seen, server.status, server.health = [], 200, 200
+    server.seen, server.polls, server.status, server.health = [], [], 200, 200
+    server.events = EVENTS
     server.awake.set()
     server.go.set()
 
 
 @pytest.fixture(scope="module")
 def running():
-    flags = "--api-key=a", "--api-key=b", "--cluster-secret=secret", "--stall-timeout=3"
+    flags = "--api-key=a", "--api-key=b", "--worker-key=theirs", "--stall-timeout=3"
     with (
         other_server() as first,
         other_server() as second,
@@ -139,6 +144,38 @@ def test_a_stream_arrives_as_it_is_written_and_its_usage_is_counted(proxy):
         lambda: [now - then for now, then in zip(totals(), before, strict=True)] == [60, 32, 4]
     )
     assert [model.id for model in client.models.list()] == ["m"]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"error": {"message": "No."}},
+        {"type": "error", "message": "No."},
+        {"type": "response.failed", "response": {"error": {"message": "No."}}},
+    ],
+)
+def test_a_workers_error_event_counts_as_a_failure(proxy, event):
+    def failures():
+        return metric(proxy.url, "tokenmill:http_requests_total", KEY, status="500")
+
+    before = failures()
+    for worker in proxy.workers:
+        worker.events = [EVENTS[0], event]
+    assert "No." in chat(proxy, stream=True).text
+    wait_for(lambda: failures() == before + 1)
+
+
+def test_malformed_json_is_refused_on_a_msgspec_whose_error_is_no_value_error(monkeypatch):
+    """As before its version 0.21. `make test-lowest` runs the real one."""
+
+    def decode(*_, **__):
+        raise msgspec.DecodeError
+
+    monkeypatch.setattr(msgspec, "DecodeError", type("DecodeError", (Exception,), {}))
+    monkeypatch.setattr(msgspec.json, "decode", decode)
+    with pytest.raises(RequestError, match="not JSON"):
+        claim("/v1/completions", "application/json").model(b"{")
+    ReplyReader().read(b"[DONE]")
 
 
 def test_prefixes_keep_to_their_workers(proxy):
@@ -200,7 +237,7 @@ def test_a_client_cannot_choose_an_address_and_its_key_stays_here(proxy):
     assert len(seen) == 4
     for one in seen:
         assert address not in one.headers.values()
-        assert (one.headers["authorization"], one.headers["x-api-key"]) == ("Bearer secret", None)
+        assert (one.headers["authorization"], one.headers["x-api-key"]) == ("Bearer theirs", None)
 
 
 @pytest.mark.parametrize("status", [None, 429, 503])

@@ -99,14 +99,15 @@ def test_a_waiting_stream_gets_comments_and_a_stall_turns_health_red(server, mon
     wait_for(lambda: httpx2.get(f"{server.url}/health").status_code == 200)
 
 
-def test_a_device_fault_turns_health_red(server, monkeypatch):
+def test_a_device_fault_turns_health_red_and_only_the_log_has_its_text(server, monkeypatch, caplog):
     def fault(*_):
         raise DeviceFault("an illegal memory access")
 
     monkeypatch.setattr(NativeBackend, "sample", fault)
     for reply in server.complete(prompt="Hi"), httpx2.get(f"{server.url}/health"):
         assert reply.is_server_error
-        assert "an illegal memory access" in reply.text
+        assert "illegal" not in reply.text
+    assert "/health gives 503: the device has failed (an illegal memory access)" in caplog.text
 
 
 def test_a_prompt_that_fits_the_model_but_not_the_cache(server):

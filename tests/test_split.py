@@ -151,7 +151,7 @@ def test_a_role_needs_a_secret(tiny):
     assert "prefill, decode, both" in refusal(tiny, "--role=encode", SECRET)
 
 
-def test_blocks_of_other_weights_are_not_used(pair, tiny, tmp_path):
+def test_blocks_of_other_weights_are_not_used(tiny, tmp_path):
     """As after merging an adapter, only a matrix differs."""
     other = shutil.copytree(tiny, tmp_path / "other")
     tensors = safetensors.torch.load_file(other / "model.safetensors")
@@ -159,12 +159,14 @@ def test_blocks_of_other_weights_are_not_used(pair, tiny, tmp_path):
     safetensors.torch.save_file(tensors, other / "model.safetensors")
     with (
         serving(other, *PREFILL) as (prefill, _),
-        routing([prefill, pair.decode], SECRET) as (url, _),
+        serving(tiny, str(tiny), *DECODE, "--served-model-name=spare") as (decode, _),
+        routing([prefill, decode], SECRET) as (url, _),
     ):
         wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
-        assert complete(url, ids(300, 5))[0]["finish_reason"] == "length"
-        assert transfers(pair.decode, "pull_failed", code="mismatch") == 1
-        assert transfers(pair.decode, "recomputed") == 1
+        # The router tries it, since the decoder has yet to load its model.
+        assert complete(url, ids(300, 5), model="m")[0]["finish_reason"] == "length"
+        assert transfers(decode, "pull_failed", code="mismatch") == 1
+        assert transfers(decode, "recomputed") == transfers(prefill, "prefilled") == 1
         settles(prefill)
 
 

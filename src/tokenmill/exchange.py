@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -24,6 +25,8 @@ Outputs = AsyncGenerator[tuple[int, RequestOutput]]
 MAX_TOKEN_STATES = 32_768  # In one reply.
 # Images can take seconds, and must not hold the threads that every other request needs.
 _MEDIA_THREADS = ThreadPoolExecutor(4, "tokenmill-media")
+# How the engine reports a device's fault, or a step's exception.
+_ENGINE_FAILURE = re.compile(r"(the device has failed) \(|([A-Z]\w+): ")
 
 
 async def prepare(
@@ -50,6 +53,21 @@ async def _for_each(prompts: list[Prompt], work: Callable[[Prompt], T]) -> list[
     return await asyncio.get_running_loop().run_in_executor(threads, list, map(work, prompts))
 
 
+def without_internals(detail: str) -> str:
+    """Why a request failed, for its client.
+
+    An exception's text is left to the log: it can hold paths, or data of a step's other requests.
+    """
+    if match := _ENGINE_FAILURE.match(detail):
+        return f"{match[1] or f'internal error ({match[2]})'}; see the server's log"
+    return detail
+
+
+def _hide_internals(delta: RequestOutput) -> None:
+    if (choice := delta.outputs[0]).finish_reason == "error" and choice.finish_detail:
+        choice.finish_detail = without_internals(choice.finish_detail)
+
+
 def _check(writer: Dialect, delta: RequestOutput) -> None:
     if problem := writer.problem(delta.outputs[0]):
         raise RequestError(problem, code="server_error")
@@ -59,6 +77,7 @@ async def whole(writer: Dialect, replies: list[Reply], deltas: Outputs) -> Json:
     outputs = {}
     async with contextlib.aclosing(deltas):
         async for place, delta in deltas:
+            _hide_internals(delta)
             _check(writer, delta)
             if delta.finished:
                 outputs[place] = replies[place].folded(delta)
@@ -71,6 +90,7 @@ async def events(writer: Dialect, deltas: Outputs) -> AsyncGenerator[Json]:
         for chunk in writer.first_chunks():
             yield chunk
         async for place, delta in deltas:
+            _hide_internals(delta)
             chunks: Iterable[Json] = writer.chunks(place, delta)
             if delta.prompt_logprobs:  # Writing out a long prompt's scores would hold up the loop.
                 chunks = await asyncio.to_thread(list, chunks)
@@ -79,24 +99,28 @@ async def events(writer: Dialect, deltas: Outputs) -> AsyncGenerator[Json]:
             _check(writer, delta)
 
 
-async def frames(writer: Dialect, deltas: Outputs) -> AsyncGenerator[bytes]:
+async def frames(
+    writer: Dialect, deltas: Outputs, failed: Callable[[RequestError], None]
+) -> AsyncGenerator[bytes]:
+    """The status has been sent, so a failure becomes the last event, and `failed` is told."""
     try:
         async with contextlib.aclosing(events(writer, deltas)) as chunks:
             async for chunk in chunks:
                 yield writer.frame(chunk)
         last = list(writer.last_chunks())
     except RequestError as error:
+        failed(error)
         last = [writer.failure(str(error))]
     yield b"".join(map(writer.frame, last)) + writer.closing_frame
 
 
 async def pooled(service: PoolingService, body: PoolerBody, model: str) -> Json:
     def plan() -> Work:
+        params, options = body.params(), body.read_options()
         if isinstance(body, ScoreBody):
-            return service.prepare_scores(*body.texts(), body.params(), body.priority)
+            return service.prepare_scores(*body.texts(), params, body.priority, options)
         assert isinstance(body, InputsBody)
-        params, special = body.params(), body.add_special_tokens
-        replies = service.prepare(body.inputs(), params, priority=body.priority, special=special)
+        replies = service.prepare(body.inputs(), params, body.priority, options)
         tokens = sum(len(reply.request.prompt) for reply in replies)
         if params.task == "token_embed" and tokens > MAX_TOKEN_STATES:
             raise RequestError(f"token_embed takes {MAX_TOKEN_STATES:,} tokens at once", "input")
@@ -104,7 +128,10 @@ async def pooled(service: PoolingService, body: PoolerBody, model: str) -> Json:
 
     work = await asyncio.to_thread(plan)
     async with contextlib.aclosing(service.stream_async(work.replies)) as outputs:
-        done = {place: output async for place, output in outputs}
+        try:
+            done = {place: output async for place, output in outputs}
+        except RequestError as error:
+            raise RequestError(without_internals(str(error)), error.param, error.code) from error
     results = work.results([done[place] for place in range(len(done))])
     labels = service.head.labels if service.head else []
     return await asyncio.to_thread(body.reply, model, results, labels)

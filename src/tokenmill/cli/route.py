@@ -12,6 +12,10 @@ from tokenmill.server.settings import Settings
 StallTimeout = Annotated[
     int, Option(min=1, max=86_400, help="A worker that is silent for so many seconds is lost.")
 ]
+WorkerKey = Annotated[
+    str | None,
+    Option(envvar="TOKENMILL_WORKER_KEY", help="The API key of workers that are not tokenmill's."),
+]
 
 
 def route(
@@ -23,6 +27,7 @@ def route(
     port: flags.Port = Settings.port,
     metrics_port: flags.MetricsPort = None,
     cluster_secret: flags.ClusterSecret = None,
+    worker_key: WorkerKey = None,
     stall_timeout: StallTimeout = Routing.stall_seconds,
     max_retries: Annotated[
         int, Option(min=0, max=100, help="How often a request may move to another worker.")
@@ -44,7 +49,9 @@ def route(
     from tokenmill.router import run
 
     hosts = allowed_media_host or ()
-    routing = Routing(worker, cluster_secret, stall_timeout, max_retries, hosts, split_tokens)
+    routing = Routing(
+        worker, cluster_secret, stall_timeout, max_retries, hosts, split_tokens, worker_key
+    )
     settings = Settings(
         host=host,
         port=port,
@@ -80,6 +87,7 @@ def pick(
         int | None, Option(min=0, max=65535, help="Serve Prometheus metrics there.")
     ] = None,
     cluster_secret: flags.ClusterSecret = None,
+    worker_key: WorkerKey = None,
     stall_timeout: StallTimeout = Routing.stall_seconds,
     drain_timeout: flags.DrainTimeout = Settings.drain_seconds,
     api_key: flags.ApiKeys = None,
@@ -96,5 +104,5 @@ def pick(
         max_body_bytes=parse_size(max_body_size, "--max-body-size"),
         cluster_secret=cluster_secret,
     )
-    routing = Routing(worker, cluster_secret, stall_timeout, fallbacks)
+    routing = Routing(worker, cluster_secret, stall_timeout, fallbacks, worker_key=worker_key)
     run.pick(routing, settings, run.credentials(tls_cert, tls_key), metrics_port, h2c=h2c)

@@ -19,6 +19,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from tokenmill.backends.contract import Pages
+from tokenmill.cluster.auth import lease_key
 from tokenmill.engine.interface import PullFailed
 
 LEASES = "/cluster/v1/leases/"
@@ -69,7 +70,8 @@ class Peer:
     def _ask(self, method: str, query: str = "") -> Iterator[http.client.HTTPResponse]:
         url = urlsplit(self.url)
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        path, headers = LEASES + quote(self.lease), {"authorization": f"Bearer {self.secret}"}
+        path = LEASES + quote(self.lease)
+        headers = {"authorization": f"Bearer {lease_key(self.secret, self.lease)}"}
         try:
             with contextlib.closing(kind(url.netloc, timeout=SILENT_SECONDS)) as connection:
                 connection.request(method, path + query, headers=headers)

@@ -119,7 +119,7 @@ def _brief(chat: Chat) -> dict[str, Any]:
     box = chat.toolbox
     tools = [(tool.name, tool.description, tool.strict, tool.text) for tool in box.declared]
     toolbox = tools, [tool.name for tool in box.callable], box.required, box.parallel
-    return vars(replace(chat, messages=last, documents=None)) | {"toolbox": toolbox}
+    return vars(replace(chat, messages=last, documents=None, template=None)) | {"toolbox": toolbox}
 
 
 def _chat(toolbox: Any, **rest: Any) -> Chat:
@@ -157,7 +157,7 @@ class Resident(msgspec.Struct, array_like=True):
 
     context: int
     digest: str | None
-    numerics: str
+    numerics: str  # Empty until its weights are hashed.
     blocks: int
     used_blocks: int
     running: int

@@ -44,7 +44,10 @@ class Parser:
         """All that it takes to tell whether the router's own app answers."""
         try:
             return msgspec.json.decode(data, type=_Named).model
-        except ValueError:  # The slower reader takes more, and names the fault.
+        except (
+            ValueError,
+            msgspec.DecodeError,
+        ):  # The slower reader takes more, and names the fault.
             return self.read(data)[0].model
 
     def read(self, data: bytes) -> tuple[Body, Ask]:
@@ -108,31 +111,41 @@ class _Part(msgspec.Struct):
 
     id: Any = None
     usage: Json | None = None
-    message: "_Part | None" = None
+    type: Any = None
+    error: Any = None
+    message: "_Part | str | None" = None
     response: "_Part | None" = None
 
 
 class ReplyReader:
-    """Finds the id and the usage in a reply of any dialect, whole or streamed."""
+    """Finds the id, the usage and any error in a reply of any dialect, whole or streamed."""
 
     def __init__(self) -> None:
         self.id: Any = None
+        self.failed = False
         self._usage: Json = {}
         self._line = b""
 
     def read(self, document: bytes) -> None:
         try:
             part = msgspec.json.decode(document, type=_Part)
-        except (ValueError, RecursionError):  # The reply is the worker's own affair.
+        except (
+            ValueError,
+            msgspec.DecodeError,
+            RecursionError,
+        ):  # The reply is the worker's own affair.
             return
-        part = part.response or part.message or part
+        part = part.response or (part.message if isinstance(part.message, _Part) else part)
         self.id = self.id or part.id
+        self.failed |= bool(part.error) or part.type == "error"
         self._usage |= {name: value for name, value in (part.usage or {}).items() if value}
 
     def read_events(self, chunk: bytes) -> None:
         *lines, self._line = (self._line + chunk).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and (not self.id or b'"usage"' in line):
+            if line.startswith(b"data:") and (
+                not self.id or b'"usage"' in line or b'"error"' in line
+            ):
                 self.read(line[5:])
 
     def tokens(self) -> dict[str, int]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.cache.keys import extend_keys, shorts
+from tokenmill.cache.keys import extend_keys, long_root, shorts
 from tokenmill.cluster.wire import Resident
 from tokenmill.engine.interface import Request
 from tokenmill.errors import RequestError
@@ -31,9 +31,10 @@ class Ask(NamedTuple):
     choices: int = 1
 
     @classmethod
-    def of(cls, model: str, request: Request) -> "Ask":
-        prompt, media = request.prompt, request.marks().media
-        keys = extend_keys([], request.root(model), prompt, len(prompt), media)
+    def of(cls, model: str, request: Request, short_context: int = 0) -> "Ask":
+        prompt, media, root = request.prompt, request.marks().media, request.root(model)
+        root = long_root(root) if 0 < short_context < len(prompt) else root
+        keys = extend_keys([], root, prompt, len(prompt), media)
         return cls(shorts(keys), len(prompt), request.params.n)
 
 

@@ -27,8 +27,9 @@ _ONE_HOP = {
 ROUTING_HEADERS = b"x-gateway-", b"x-prefiller-", b"x-encoder-", b"x-data-parallel-"
 # The router has answered for these.
 _NOT_SENT = b"host", b"content-length", b"expect", b"origin", b"x-request-id", b"x-envoy-"
+_CLUSTER = b"x-tokenmill-"  # Between a router and its workers alone.
 _KEYS = b"authorization", b"x-api-key"
-_NOT_RETURNED = b"date", b"server", b"access-control-"
+_NOT_RETURNED = b"date", b"server", b"access-control-", _CLUSTER
 _BUSY = 429, 503
 
 
@@ -64,6 +65,7 @@ class Relay:
                     worker.fail(error)
                 logger.warning(f"{self.scope['visit'].caller.label} lost {worker.url}: {error!r}")
                 if self._begun:  # The server closes the connection, so the client sees the cut.
+                    self.scope["visit"].failure = 502, f"{worker.url} was lost in mid-reply"
                     return self.fleet.metrics.given_up.inc()
                 if not (unsent or self.claimed):
                     break
@@ -90,16 +92,18 @@ class Relay:
                 self.fleet.picker.started(ticket)
                 if self.reader:
                     self.reader.read_events(part)
+                    if self.reader.failed:
+                        self.scope["visit"].failure = 500, f"{worker.url} sent an error event"
                 await self._write(worker, reply, part)
             await self._write(worker, reply, b"", more=False)
         return True
 
     def _request(self, worker: Worker) -> httpx2.Request:
         """The address is the worker's alone. The target is the client's, byte for byte."""
-        scope, caller = self.scope, self.scope["visit"].caller
+        scope, caller, routing = self.scope, self.scope["visit"].caller, self.fleet.routing
         own = worker.credentials | {"x-request-id": caller.label}
-        dropped = [*_NOT_SENT, *ROUTING_HEADERS]
-        if caller.tenant or worker.credentials:
+        dropped = [*_NOT_SENT, *ROUTING_HEADERS, _CLUSTER]
+        if caller.tenant or routing.secret or routing.worker_key:
             dropped += _KEYS
         if self.reader:
             dropped.append(b"accept-encoding")
@@ -108,10 +112,11 @@ class Relay:
         query = scope["query_string"]
         extensions = {
             "target": scope["raw_path"] + (b"?" + query if query else b""),
-            "timeout": {"connect": self.fleet.routing.stall_seconds},
+            "timeout": {"connect": routing.stall_seconds},
         }
+        method, url = scope["method"], worker.address
         return httpx2.Request(
-            scope["method"], worker.url, headers=headers, content=self.body, extensions=extensions
+            method, url, headers=headers, content=self.body, extensions=extensions
         )
 
     async def _write(
@@ -119,8 +124,10 @@ class Relay:
     ) -> None:
         self.saw(worker)
         if not self._begun:
+            if reply.is_error:  # Its message stays out of the log, since it may quote the prompt.
+                self.scope["visit"].failure = reply.status_code, f"{worker.url} gave that status"
             if location := reply.headers.get("location"):  # The client is to come back here.
-                reply.headers["location"] = location.removeprefix(worker.url)
+                reply.headers["location"] = location.removeprefix(worker.address)
             self._begun, headers = True, _passed(reply.headers.raw, _NOT_RETURNED)
             start = {"type": "http.response.start", "status": reply.status_code}
             await self.send(start | {"headers": headers})

@@ -9,12 +9,14 @@ from dataclasses import replace
 from tokenmill.cluster import wire
 from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.errors import RequestError
+from tokenmill.exchange import without_internals
 from tokenmill.router import split
 from tokenmill.router.flight import Flight
 from tokenmill.router.metrics import FleetMetrics
 from tokenmill.router.picker import Ask, Seat, Ticket
 from tokenmill.router.worker import Lost, Owner, Worker
 from tokenmill.sampling.finish import Limits
+from tokenmill.server import logs
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +100,8 @@ class RemoteEngine:
         task.add_done_callback(landed)
 
     async def _fly(self, flight: Flight) -> None:
-        ask, failures, moved = Ask.of(self._model, flight.request), 0, False
+        ask = Ask.of(self._model, flight.request, self.limits.short_context)
+        failures, moved = 0, False
         refusals: dict[Seat, RequestError] = {}
         while flight.open:
             seats = await self._seats(flight, refusals)
@@ -113,10 +116,12 @@ class RemoteEngine:
                 moved = True
                 if worker.draining:  # That is no fault of the request.
                     continue
+                why = logs.cause(error) if isinstance(error, RequestError) else "it was lost"
+                logger.warning(f"{flight.request.label} failed on {worker.url}: {why}")
                 if isinstance(error, RequestError):
                     refusals[ticket.seat] = error
                 if (failures := failures + 1) > self._routing.max_retries:
-                    why = f"{failures} of the workers failed this request; the last: {error}"
+                    why = f"{failures} of the workers failed this request; see the router's log"
                     raise refusals.get(ticket.seat) or RequestError(
                         why, code="retries_exhausted"
                     ) from None
@@ -144,7 +149,7 @@ class RemoteEngine:
             async for token in tokens:
                 if token.finish and not token.picked and token.finish.reason != "length":
                     why = token.finish.detail or "its worker has stopped"
-                    raise RequestError(why, code="server_error")
+                    raise RequestError(without_internals(why), code="server_error")
                 if token.numerics is not None:
                     self._picker.started(ticket)
                     if moved:

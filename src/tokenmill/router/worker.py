@@ -14,10 +14,12 @@ import msgspec
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from tokenmill.cluster import wire
+from tokenmill.cluster import auth, wire
 from tokenmill.errors import RequestError
 from tokenmill.router.picker import Ask, Picker
 from tokenmill.router.settings import Routing
+from tokenmill.server.gate import is_loopback
+from tokenmill.server.logs import one_line
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,13 @@ _IDLE_SECONDS = 2  # Some servers close an idle connection after 5.
 
 class Lost(Exception):
     """A worker is gone, or unfit."""
+
+
+class _ConnectHere(connect):
+    """Follows no redirect, which would take the key to another address."""
+
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc
 
 
 class _Name(msgspec.Struct):
@@ -57,8 +66,9 @@ class Worker:
         self.healthy = self.draining = False
         self.role, self.transfers = "both", False
         self.checked = asyncio.Event()
-        secret = owner.routing.secret
-        self.credentials = {"authorization": f"Bearer {secret}"} if secret else {}
+        # Where requests go, and their key. Each check sets them by what the worker has proved.
+        self.address, self.credentials = url, _bearer(owner.routing.worker_key)
+        self.proven = False
         # No client on top: that would keep cookies, follow redirects and add headers.
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
         self.http: httpx2.AsyncBaseTransport = httpx2.AsyncHTTPTransport(
@@ -125,22 +135,59 @@ class Worker:
     async def card(self, model: str) -> bytes:
         return (await self._get(f"{wire.CARD}?{urlencode({'model': model})}")).content
 
-    async def _get(self, path: str, *, needed: bool = True) -> httpx2.Response:
-        async with asyncio.timeout(self._patience):
-            request = httpx2.Request("GET", self.url + path, headers=self.credentials)
-            async with contextlib.aclosing(await self.http.handle_async_request(request)) as reply:
-                await reply.aread()
-        if reply.is_server_error or (needed and not reply.is_success):
-            hint = "; check --cluster-secret" * (reply.status_code == 401)
-            raise Lost(f"{path} gave {reply.status_code}{hint}")
+    async def _get(self, path: str) -> httpx2.Response:
+        reply, _ = await self._fetch(self.address + path, self.credentials)
+        if not reply.is_success:
+            raise self._refused(path, reply.status_code)
         return reply
 
+    async def _fetch(
+        self, url: str, headers: dict[str, str]
+    ) -> tuple[httpx2.Response, tuple[str, int]]:
+        """The whole reply, and the socket address that it came from."""
+        async with asyncio.timeout(self._patience):
+            request = httpx2.Request("GET", url, headers=headers)
+            async with contextlib.aclosing(await self.http.handle_async_request(request)) as reply:
+                peer = reply.extensions["network_stream"].get_extra_info("server_addr")
+                await reply.aread()
+        return reply, peer[:2]
+
+    def _refused(self, what: str, status: int) -> Lost:
+        hint = "; check --cluster-secret, or for another kind of server --worker-key"
+        return Lost(f"{what} gave {status}{hint if status == 401 else ''}")
+
+    async def _authenticate(self) -> tuple[str, int]:
+        """Asks for its health and for a proof of the secret. Gives the address that answered."""
+        routing = self._owner.routing
+        challenge = auth.Challenge(routing.secret) if routing.secret else None
+        headers = _bearer(routing.worker_key)
+        if challenge:
+            headers[auth.CHALLENGE] = challenge.nonce
+        reply, peer = await self._fetch(f"{self.url}/health", headers)
+        if reply.is_server_error:
+            raise self._refused("/health", reply.status_code)
+        self.address, self.credentials, self.proven = self.url, _bearer(routing.worker_key), False
+        if not (challenge and (proof := reply.headers.get(auth.PROOF))):
+            return peer
+        # The key then goes to the URL that was proved, and not to a name's other addresses.
+        for url in self.url, *([auth.socket_url(*peer)] if self.url.startswith("http:") else []):
+            if key := challenge.key(proof, url):
+                self.address, self.credentials, self.proven = url, _bearer(key), True
+                return peer
+        raise Lost(
+            "its proof of the secret is wrong; check --cluster-secret, and behind a proxy or a "
+            f"mapped port give it --advertised-url {self.url}"
+        )
+
     async def _check(self) -> None:
+        host, _ = await self._authenticate()
         reply = await self._get("/v1/models")
         self.seat.reports = reply.headers.get(wire.HEADER) == wire.LINK
         if self.ours:
+            # One of ours that has no secret takes a router only on loopback.
+            if self._owner.routing.secret and not self.proven and not is_loopback(host):
+                raise Lost("it gave no proof of the secret; check its --cluster-secret and version")
             return await self._follow()
-        await self._get("/health", needed=False)
         listing = msgspec.json.decode(reply.content, type=_Listing)
         offers = [wire.Offer(one.id, context=one.max_model_len) for one in listing.data]
         if offers != self.offers:
@@ -151,8 +198,8 @@ class Worker:
     async def _follow(self) -> None:
         """Ends only by raising."""
         try:
-            socket = await connect(
-                "ws" + self.url.removeprefix("http") + wire.LINK,
+            socket = await _ConnectHere(
+                "ws" + self.address.removeprefix("http") + wire.LINK,
                 additional_headers=self.credentials,
                 compression=None,
                 proxy=None,
@@ -162,8 +209,7 @@ class Worker:
                 ssl=self._owner.tls if self.url.startswith("https") else None,
             )
         except InvalidStatus as error:
-            hint = "; check --cluster-secret" * (error.response.status_code == 401)
-            raise Lost(f"its link gave {error.response.status_code}{hint}") from error
+            raise self._refused("its link", error.response.status_code) from error
         self._outbox, self._terms, self.draining = asyncio.Queue(), ("", ""), False
         writer = asyncio.create_task(self._write(socket))
         try:
@@ -193,7 +239,8 @@ class Worker:
                 await socket.send(await self._outbox.get())
 
     async def _meet(self, hello: wire.Hello) -> None:
-        self.offers, self.role, self.transfers = hello.offers, hello.role, hello.transfers
+        self.offers, self.role = hello.offers, hello.role
+        self.transfers = hello.transfers and self.proven  # Others put its blocks in their caches.
         for offer in hello.offers:
             if offer.card:
                 await self._owner.learn(self, offer)
@@ -230,9 +277,15 @@ class Worker:
 
     def _become(self, state: str, *, healthy: bool = False) -> None:
         if state != self._state:
-            logger.log(logging.INFO if healthy else logging.WARNING, f"{self.url} is {state}")
+            logger.log(
+                logging.INFO if healthy else logging.WARNING, f"{self.url} is {one_line(state)}"
+            )
         self._state = state
         if healthy != self.healthy:
             self.healthy = healthy
             self._owner.changed()
         self.checked.set()
+
+
+def _bearer(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}

@@ -1,6 +1,7 @@
 """The app, and the routes that need no file of their own."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -23,6 +24,7 @@ from tokenmill.protocols.items import page
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.pooling import ROUTES, PoolerBody
+from tokenmill.server.access_log import AccessLog
 from tokenmill.server.catalogue import Catalogue, Listed, Loadable
 from tokenmill.server.conversation_routes import add_conversation_routes
 from tokenmill.server.errors import add_error_handlers
@@ -37,6 +39,8 @@ from tokenmill.server.served import ANY_TASK, Models, Served
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.token_routes import add_token_routes
+
+logger = logging.getLogger(__name__)
 
 
 def create_worker(catalogue: Catalogue[Loadable], settings: Settings, store: Store) -> FastAPI:
@@ -76,6 +80,7 @@ def create_app(
     if front:
         app.add_middleware(front, app)
     app.add_middleware(Gate, settings=settings, open_routes=keyless)
+    app.add_middleware(AccessLog, requests=served.metrics.requests)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -129,6 +134,7 @@ def _add_pooling_route(app: FastAPI, served: Served, path: str, kind: type[Poole
 
 def _add_status_routes(app: FastAPI, served: Served) -> None:
     started = datetime.now(UTC).replace(microsecond=0)
+    last_problem: str | None = None
 
     def card(model: Listed, name: str) -> Json:
         service = served.models.loaded().get(model)
@@ -164,8 +170,14 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
     @app.head("/health")
     @app.get("/health")
     async def health() -> Response:
-        if problem := served.models.problem():
-            raise RequestError(problem, code="unavailable")
+        """It needs no key, so only the log says what is wrong."""
+        nonlocal last_problem
+        if (problem := served.models.problem()) != last_problem:
+            logger.warning(
+                f"/health gives 503: {problem}" if problem else "/health gives 200 again"
+            )
+        if last_problem := problem:
+            raise RequestError("the server is not healthy; see its log", code="unavailable")
         return Response()
 
     @app.get("/metrics")

@@ -24,12 +24,20 @@ _STATUSES = {
     "unavailable": 503,
     "storage_error": 507,
 }
+_BASE_URLS = (
+    "; for chat, give an OpenAI client the base URL /v1, or an Anthropic client the server's root. "
+    "/openapi.json lists the routes"
+)
 _RETRY = {"retry-after": "1"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
+def status_of(error: RequestError) -> int:
+    return _STATUSES.get(error.code or "", 400)
+
+
 def refusal(path: str, error: RequestError, status: int | None = None) -> Response:
-    status = status or _STATUSES.get(error.code or "", 400)
+    status = status or status_of(error)
     message = str(error).encode(errors="backslashreplace").decode()
     if not path.startswith("/v1/messages"):
         body = writer.error_body(message, status, error.param, error.code)
@@ -43,21 +51,25 @@ def refusal(path: str, error: RequestError, status: int | None = None) -> Respon
 
 
 def add_error_handlers(app: FastAPI) -> None:
+    def refuse(request: Request, error: RequestError, status: int | None = None) -> Response:
+        request.scope["visit"].fail(error, status)
+        return refusal(request.scope["path"], error, status)
+
     @app.exception_handler(RequestError)
     async def bad_request(request: Request, error: RequestError) -> Response:
-        return refusal(request.scope["path"], error)
+        return refuse(request, error)
 
     @app.exception_handler(RequestValidationError)
     async def bad_body(request: Request, error: RequestValidationError) -> Response:
         traceback.clear_frames(error.__traceback__)  # One holds the error and the body, in a cycle.
         first = error.errors()[0]
-        return refusal(request.scope["path"], invalid_body(first | {"loc": first["loc"][1:]}))
+        return refuse(request, invalid_body(first | {"loc": first["loc"][1:]}))
 
     @app.exception_handler(HTTPException)
     async def bad_route(request: Request, error: HTTPException) -> Response:
-        path = request.scope["path"]
-        problem = RequestError(f"{error.detail}: {request.method} {path}")
-        response = refusal(path, problem, error.status_code)
+        hint = _BASE_URLS if error.status_code == 404 else ""
+        problem = RequestError(f"{error.detail}: {request.method} {request.scope['path']}{hint}")
+        response = refuse(request, problem, error.status_code)
         response.headers.update(error.headers or {})
         return response
 

@@ -1,13 +1,10 @@
-"""What every request passes first: its id, host, key and size. It also writes the log line."""
+"""What every request passes first: the checks of its host, key and size."""
 
 import contextlib
-import hashlib
-import hmac
 import ipaddress
 import logging
 import re
 import time
-import uuid
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -19,16 +16,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenmill.cluster import auth
 from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Caller
-from tokenmill.server.errors import refusal
+from tokenmill.server import logs
+from tokenmill.server.errors import refusal, status_of
+from tokenmill.server.keys import Keys
 from tokenmill.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 MAX_NESTING = 128
 _CONTAINER_NAMES = "host.docker.internal", "host.containers.internal"
-_QUIET = "/health", "/metrics", "/page/{name}"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -40,6 +39,10 @@ class Visit:
     # Until the reply ends.
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     arrived: float = field(default_factory=time.monotonic)
+    failure: tuple[int, str] | None = None  # Its status, and its cause in words fit for the log.
+
+    def fail(self, error: RequestError, status: int | None = None) -> None:
+        self.failure = status or status_of(error), logs.cause(error)
 
     @property
     def age(self) -> float:
@@ -47,7 +50,8 @@ class Visit:
 
     def summary(self) -> str:
         tokens = "".join(f", {count} {name}" for name, count in self.tokens.items())
-        return f"{self.age:.2f} s{tokens}"
+        cause = f": {self.failure[1]}" if self.failure else ""
+        return f"{self.age:.2f} s{tokens}{cause}"
 
 
 async def _visit(request: Request) -> Visit:
@@ -65,24 +69,6 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-class Keys:
-    def __init__(self, settings: Settings) -> None:
-        self._keys = list(map(_digest, settings.api_keys))
-        self._secrets = [_digest(settings.cluster_secret)] if settings.cluster_secret else []
-
-    def has_secret(self, headers: Headers) -> bool:
-        return bool(_match(headers, self._secrets))
-
-    def tenant(self, headers: Headers) -> str:
-        if not self._keys:
-            return ""
-        if digest := _match(headers, self._keys + self._secrets):
-            return digest.hex()
-        raise RequestError(
-            "a valid API key is needed, as a bearer token or in x-api-key", code="invalid_api_key"
-        )
-
-
 class Gate:
     def __init__(self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute]) -> None:
         self._app, self._settings, self._open_routes = app, settings, open_routes
@@ -93,20 +79,13 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await self._link(scope, receive, send)
-        request, status = Request(scope, receive), 499
-        given = request.headers.get("x-request-id", "")
-        id = (
-            given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
-        )
-        scope["request_id"], visit = id, Visit(Caller(label=id), receive)
-        # A copy, since `receive` holds the original: only a rare full collection frees a cycle.
-        scope = {**scope, "visit": visit}
+        request, visit = Request(scope, receive), scope["visit"]
+        nonce = request.headers.get(auth.CHALLENGE)
+        proof = nonce and self._keys.proof(nonce, scope["server"])
 
-        async def labelled(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                MutableHeaders(scope=message).update({"x-request-id": id, "request-id": id})
+        async def proving(message: Message) -> None:
+            if proof and message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[auth.PROOF] = proof
             await send(message)
 
         async def replay() -> Message:
@@ -116,37 +95,32 @@ class Gate:
             self._check_host(request.headers)
             keyless = any(route.matches(scope)[0] is Match.FULL for route in self._open_routes)
             if scope["path"].startswith("/cluster/"):
-                self._check_router(request.headers)
+                self._check_router(scope["path"], request.headers)
             elif not keyless:
-                visit.caller = Caller(self._keys.tenant(request.headers), id)
+                visit.caller = Caller(self._keys.tenant(request.headers), visit.caller.label)
             # Those routes take no body, and a stranger's could fill the memory.
             unread = [b"" if keyless else await self._body(request)]
             with visit.held:
-                await self._app(scope, replay, labelled)
+                await self._app(scope, replay, proving if proof else send)
         except RequestError as error:
-            await refusal(scope["path"], error)(scope, receive, labelled)
+            visit.fail(error)
+            await refusal(scope["path"], error)(scope, receive, proving)
         except ClientDisconnect:
             pass
-        except Exception:
-            status = 500
-            raise
-        finally:
-            # The route's pattern, since a path is the client's text.
-            if (route := getattr(scope.get("route"), "path", "-")) not in _QUIET:
-                logger.info(f"{id} {request.method} {route} {status}, {visit.summary()}")
 
     async def _link(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._check_host(headers := Headers(scope=scope))
-            self._check_router(headers)
+            self._check_router(scope["path"], headers)
         except RequestError as error:
+            logger.info(f"a router's link was refused: {logs.cause(error)}")
             return await refusal(scope["path"], error)(scope, receive, send)
         await self._app(scope, receive, send)
 
-    def _check_router(self, headers: Headers) -> None:
+    def _check_router(self, path: str, headers: Headers) -> None:
         """A router speaks for every key. Only a keyless server on loopback trusts one unasked."""
         if self._settings.cluster_secret:
-            trusted = self._keys.has_secret(headers)
+            trusted = self._keys.has_secret(headers) or self._keys.opens_lease(path, headers)
         else:
             trusted = self._checks_host and "origin" not in headers
         if not trusted:
@@ -189,19 +163,6 @@ class Gate:
         if "json" in kind.lower() and nesting(whole) > MAX_NESTING:
             raise RequestError(f"the body is nested more than {MAX_NESTING} deep")
         return whole
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()
-
-
-def _match(headers: Headers, digests: list[bytes]) -> bytes | None:
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    bearer = bearer.strip() if scheme.lower() == "bearer" else ""
-    for offered in map(_digest, [headers.get("x-api-key", ""), bearer]):
-        if sum(hmac.compare_digest(offered, digest) for digest in digests):
-            return offered
-    return None
 
 
 def _host_name(authority: str) -> str:

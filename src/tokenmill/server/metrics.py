@@ -83,6 +83,12 @@ class Metrics(Collector):
             ["model_name", "finished_reason"],
             registry=registry,
         )
+        self.requests = Counter(
+            "tokenmill:http_requests",
+            "Requests that have ended. A stream that fails has its failure's status.",
+            ["route", "status"],
+            registry=registry,
+        )
 
     def _meters(self, model: str) -> Meters:
         return Meters(

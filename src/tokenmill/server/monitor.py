@@ -1,11 +1,9 @@
 """What --metrics-port serves: the app's own health and metrics, with no key, and nothing else."""
 
-from collections.abc import Sequence
-
 from fastapi import FastAPI
-from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenmill.server.access_log import AccessLog
 from tokenmill.server.errors import add_error_handlers
 
 _PATHS = "/health", "/metrics"
@@ -14,14 +12,15 @@ _PATHS = "/health", "/metrics"
 class Monitor:
     """Stands before the gate. It tells the ports apart by the connection, and not by a header."""
 
-    def __init__(self, app: ASGIApp, routes: Sequence[BaseRoute], port: int) -> None:
+    def __init__(self, app: ASGIApp, api: FastAPI, port: int) -> None:
         self._app, self._port = app, port
         self._own = FastAPI(
-            routes=[route for route in routes if getattr(route, "path", None) in _PATHS],
+            routes=[route for route in api.routes if getattr(route, "path", None) in _PATHS],
             openapi_url=None,
             telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         )
         add_error_handlers(self._own)
+        self._own.add_middleware(AccessLog, requests=api.state.served.metrics.requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _, port = scope["server"]

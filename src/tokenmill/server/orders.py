@@ -6,8 +6,8 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
-from importlib import metadata
 
 import msgspec
 
@@ -57,7 +57,8 @@ def loaded(residents: Residents) -> dict[str, wire.Resident]:
 def _resident(service: Service) -> wire.Resident:
     stats, context = service.engine.stats(), service.engine.limits.context
     load = stats.blocks, stats.used_blocks, stats.running, stats.waiting
-    return wire.Resident(context, service.weights.digest, _numerics(service), *load)
+    numerics = hashing.result() if (hashing := _numerics(service)).done() else ""
+    return wire.Resident(context, service.weights.digest, numerics, *load)
 
 
 class Desk:
@@ -86,17 +87,23 @@ class Desk:
                 tiles = sum(len(one.tiles) for one in request.images)
                 room.take(tiles, visit.held, needs=None)
                 self.tiles.take(tiles, visit.held, needs=None)
-                tap = _Tap(request, order.id, _numerics(model.service), post)
+                if not (numerics := _numerics(model.service)).done():
+                    await asyncio.wrap_future(numerics)
+                tap = _Tap(request, order.id, numerics.result(), post)
                 async with contextlib.aclosing(model.outputs([tap])) as outputs:
                     async for _, output in outputs:
+                        if output.outputs[0].finish_reason == "error":
+                            visit.failure = 500, "the engine failed it"
                         if output.finished:  # The last token leaves before the bookkeeping.
                             await asyncio.sleep(_WRITE_SECONDS)
         except RequestError as error:
+            visit.fail(error)
             why = str(error).encode(errors="replace").decode()
             post(wire.Refusal(order.id, why, error.param, error.code))
         except Exception as error:  # The link's other requests go on.
             logger.exception("a router's request failed")
             why = f"internal error ({type(error).__name__}); see the worker's log"
+            visit.failure = 500, "internal error"
             post(wire.Refusal(order.id, why, None, "server_error"))
         finally:
             how = "resumed" if order.record else "routed"
@@ -120,13 +127,10 @@ class SharedTerms:
             return self._terms
 
 
-@functools.cache
-def _version() -> str:
-    return metadata.version("tokenmill")
-
-
-def _numerics(service: Service) -> str:
-    return f"{_version()}:{service.weights.numerics}"
+def _numerics(service: Service) -> Future[str]:
+    """A worker with no cluster secret hashes its weights when a router first asks."""
+    assert service.weights.fingerprint
+    return service.weights.fingerprint.compute()
 
 
 async def _prepare(model: Generator, order: wire.Order, terms: wire.Terms) -> Request:

@@ -149,9 +149,9 @@ class Residents:
         try:
             seat.service = await asyncio.wrap_future(self._loader.submit(seat.model.load))
         except Exception as error:  # The next request tries again.
-            why = f"{seat.model.name} did not load: {error}"
-            logger.error(why, exc_info=not isinstance(error, SetupError))
-            return seat.refuse(why)
+            why = f"{seat.model.name} did not load"
+            logger.error(f"{why}: {error}", exc_info=not isinstance(error, SetupError))
+            return seat.refuse(f"{why}; see the server's log")
         seat.leaving = False
         self._admit(seat)
 

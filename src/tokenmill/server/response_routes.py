@@ -49,13 +49,14 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
         except PromptTooLong as error:
             if not body.stream:
                 raise
+            visit.fail(error)
             return EventStream(_too_long(writer, error), writer.idle_frame)
-        deltas = model.outputs(replies)
+        deltas = model.outputs(replies, can_be_cancelled=body.background)
 
         if body.background:
             response = await run.save(writer.in_progress())
             started = Background(
-                run, deltas, lambda: model.service.engine.abort([replies[0].request.id])
+                run, deltas, visit, lambda: model.service.engine.abort([replies[0].request.id])
             )
             background[writer.id] = started
             held, loop = visit.held.pop_all(), asyncio.get_running_loop()
@@ -69,7 +70,7 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
                 else JsonResponse(response)
             )
         if body.stream:
-            return EventStream(run.frames(deltas), writer.idle_frame)
+            return EventStream(run.frames(deltas, visit.fail), writer.idle_frame)
 
         async def whole() -> Response:
             return JsonResponse(await run.save(await exchange.whole(writer, replies, deltas)))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 from collections.abc import AsyncGenerator, Callable
 
 from tokenmill import exchange
@@ -10,7 +11,11 @@ from tokenmill.errors import RequestError
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
+from tokenmill.server import logs
+from tokenmill.server.gate import Visit
 from tokenmill.server.store import Shelf, Store
+
+logger = logging.getLogger(__name__)
 
 
 class Run:
@@ -61,7 +66,10 @@ class Run:
             await self._store.run(self._owner, work)
         return response
 
-    async def frames(self, deltas: exchange.Outputs) -> AsyncGenerator[bytes]:
+    async def frames(
+        self, deltas: exchange.Outputs, report: Callable[[RequestError], None]
+    ) -> AsyncGenerator[bytes]:
+        """`report` is told of a failure, which the client gets as the last event."""
         writer = self.writer
         try:
             async with contextlib.aclosing(exchange.events(writer, deltas)) as events:
@@ -72,9 +80,12 @@ class Run:
             response = failed(writer.in_progress(), str(error))
             if self.cancelled:
                 response |= {"status": "cancelled", "error": None}
+            else:
+                report(error)
         try:
             await self.save(response)
         except RequestError as error:
+            report(error)
             response = failed(response, str(error))
         yield writer.frame(writer.ending(response))
 
@@ -82,8 +93,10 @@ class Run:
 class Background:
     """A run that needs no client. Any number can follow its events."""
 
-    def __init__(self, run: Run, deltas: exchange.Outputs, abort: Callable[[], None]) -> None:
-        self._run = run
+    def __init__(
+        self, run: Run, deltas: exchange.Outputs, visit: Visit, abort: Callable[[], None]
+    ) -> None:
+        self._run, self._visit = run, visit
         self._abort: Callable[[], None] | None = abort
         self._frames: list[bytes] = []
         self._more = asyncio.Event()
@@ -112,8 +125,13 @@ class Background:
         return b""
 
     async def _work(self, deltas: exchange.Outputs) -> None:
-        async for frame in self._run.frames(deltas):
+        async for frame in self._run.frames(deltas, self._report):
             self._add(frame)
+
+    def _report(self, error: RequestError) -> None:
+        """Its own request may have ended long ago, so it needs a line of its own."""
+        self._visit.fail(error)
+        logger.warning(f"{self._visit.caller.label} failed in the background: {logs.cause(error)}")
 
     def _ended(self, _: object) -> None:
         self._abort = None  # It would keep a model in memory that has left.

@@ -119,7 +119,7 @@ def run(
     url = f"http://{_address(settings, ports.api)}"
     logger.info(f"serving {what} at {url}/v1; chat and watch at {url}/")
     if ports.metrics:
-        app.add_middleware(Monitor, app.routes, ports.metrics.getsockname()[1])
+        app.add_middleware(Monitor, app, ports.metrics.getsockname()[1])
         logger.info(f"metrics at http://{_address(settings, ports.metrics)}/metrics")
     DrainingServer(app, settings.drain_seconds, start, stop).run(list(filter(None, ports)))
 

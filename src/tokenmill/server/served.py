@@ -26,6 +26,7 @@ from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse,
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
 ANY_TASK = "generate", "embed", "classify"
+_CUT_SHORT = 503, "the server is stopping, or the client reads too slowly"
 
 
 class Models(Protocol[Model]):
@@ -92,7 +93,9 @@ class Generator:
         self.room.take(len(replies) - 1 + tiles, self.visit.held, needs=0 if tiles else None)
         return replies
 
-    async def outputs(self, replies: Sequence[Pending[Request, RequestOutput]]) -> exchange.Outputs:
+    async def outputs(
+        self, replies: Sequence[Pending[Request, RequestOutput]], *, can_be_cancelled: bool = False
+    ) -> exchange.Outputs:
         age, tokens = self.visit.age, self.visit.tokens
         watches = [RequestWatch(self.meters, len(reply.request.choices), age) for reply in replies]
         tokens.update(
@@ -107,6 +110,8 @@ class Generator:
                     tokens["out"] += len(delta.outputs[0].token_ids)
                     if delta.finished:
                         tokens["cached"] += delta.num_cached_tokens
+                    if delta.outputs[0].finish_reason == "abort" and not can_be_cancelled:
+                        self.visit.failure = _CUT_SHORT  # Chat's reply calls that no error.
                     try:
                         yield place, delta
                     finally:  # Nobody waits for the metrics.
@@ -122,7 +127,7 @@ class Generator:
         replies = await self.admit(body)
         deltas = self.outputs(replies)
         if body.stream:
-            return EventStream(exchange.frames(writer, deltas), writer.idle_frame)
+            return EventStream(exchange.frames(writer, deltas, self.visit.fail), writer.idle_frame)
 
         async def whole() -> Response:
             return await asyncio.to_thread(

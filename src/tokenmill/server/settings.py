@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from tokenmill.errors import SetupError
 
@@ -24,6 +25,7 @@ class Settings:
     state_dir: str | None = None
     state_days: int = 30
     cluster_secret: str | None = None
+    advertised_urls: Sequence[str] = ()
     role: str = "both"
     kv_events: str | None = None
     kv_events_replay: str | None = None
@@ -34,12 +36,28 @@ class Settings:
             check_secret("an API key", key)
         if self.cluster_secret is not None:
             check_secret("--cluster-secret", self.cluster_secret)
+        for url in self.advertised_urls:
+            origin("--advertised-url", url)
+        if self.advertised_urls and not self.cluster_secret:
+            raise SetupError("--advertised-url needs --cluster-secret")
         if self.role not in ROLES:
             raise SetupError(f"--role must be one of {', '.join(ROLES)}, not {self.role!r}")
         if self.role != "both" and not self.cluster_secret:
             raise SetupError(f"--role {self.role} needs --cluster-secret, which guards transfers")
         if not self.kv_events and (self.kv_events_replay or self.kv_events_name):
             raise SetupError("--kv-events-replay and --kv-events-name need --kv-events")
+
+
+def origin(flag: str, url: str) -> str:
+    """A worker's URL without its path, which can only be empty or /v1."""
+    try:
+        parts = urlsplit(url)
+        plain = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        plain = False
+    if not plain or parts.path.rstrip("/") not in ("", "/v1") or set(url) & set("@?# "):
+        raise SetupError(f"each {flag} must be a URL such as http://HOST:PORT, and nothing more")
+    return f"{parts.scheme}://{parts.netloc}"
 
 
 def check_secret(name: str, secret: str) -> None:

@@ -110,4 +110,5 @@ def _hashed(
         return Ask()
     # With no chat and no parameters, there is no grammar to compile.
     bare = Prompt(service.tokenize(prompt), cache_salt=prompt.cache_salt)
-    return Ask.of(model, service.prepare(bare, SamplingParams(), caller=caller, lora=lora).request)
+    request = service.prepare(bare, SamplingParams(), caller=caller, lora=lora).request
+    return Ask.of(model, request, service.engine.limits.short_context)

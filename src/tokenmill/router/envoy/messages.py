@@ -44,10 +44,12 @@ def served(message: Message) -> str | None:
     return None if value is None else str(value.string_value)
 
 
-def destination(endpoints: Iterable[str], dropped: Iterable[str]) -> Message:
+def destination(
+    endpoints: Iterable[str], dropped: Iterable[str], added: Mapping[str, str]
+) -> Message:
     value = ",".join(endpoints)
-    removed = sorted(set(dropped) - {DESTINATION})
-    changes = {"set_headers": _set({DESTINATION: value}), "remove_headers": removed}
+    removed = sorted(set(dropped) - {DESTINATION, *added})
+    changes = {"set_headers": _set({DESTINATION: value, **added}), "remove_headers": removed}
     message = ProcessingResponse(request_headers={"response": {"header_mutation": changes}})
     message.dynamic_metadata.update({"envoy.lb": {DESTINATION: value}})
     return message

@@ -24,7 +24,8 @@ from tokenmill.router.envoy.pool import Pool, join
 from tokenmill.router.envoy.stream import Stream
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.settings import Routing
-from tokenmill.server.gate import Keys, is_loopback
+from tokenmill.server.gate import is_loopback
+from tokenmill.server.keys import Keys
 from tokenmill.server.run import listen
 from tokenmill.server.settings import Settings
 
@@ -37,10 +38,10 @@ class Processor:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._chooser, self._most_bytes = Chooser(fleet), settings.max_body_bytes
         # A prompt's blocks depend on its tenant, so this must be the workers' own rule.
-        self._tenant_of = Keys(settings).tenant
+        self._keys = Keys(settings)
 
     async def Process(self, incoming: AsyncIterator[Message], call: Any) -> None:
-        await Stream(self._chooser, self._tenant_of, self._most_bytes, call.write).run(incoming)
+        await Stream(self._chooser, self._keys, self._most_bytes, call.write).run(incoming)
 
 
 def credentials(cert: str | None, key: str | None) -> object | None:

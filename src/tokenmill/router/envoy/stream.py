@@ -5,8 +5,6 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from urllib.parse import unquote
 
-from starlette.datastructures import Headers
-
 from tokenmill.errors import RequestError
 from tokenmill.router import parsers
 from tokenmill.router.envoy import messages
@@ -16,7 +14,9 @@ from tokenmill.router.envoy.pool import endpoint
 from tokenmill.router.picker import Ticket
 from tokenmill.router.proxy import ROUTING_HEADERS
 from tokenmill.router.worker import Worker
+from tokenmill.server import logs
 from tokenmill.server.errors import refusal
+from tokenmill.server.keys import Keys
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +28,10 @@ _PREAMBLE = 3  # A stream may send so many chunks before its prompt is computed.
 class Stream:
     """A claimed request waits for its whole body. Any other goes at once: it may never end."""
 
-    def __init__(
-        self, chooser: Chooser, tenant_of: Callable[[Headers], str], most_bytes: int, send: Send
-    ) -> None:
+    def __init__(self, chooser: Chooser, keys: Keys, most_bytes: int, send: Send) -> None:
         self._chooser, self._fleet, self._send = chooser, chooser.fleet, send
-        self._tenant_of, self._most_bytes = tenant_of, most_bytes
-        self._expected, self._path = {"request_headers"}, ""
+        self._keys, self._most_bytes = keys, most_bytes
+        self._expected, self._method, self._path = {"request_headers"}, "", ""
         self._parser: parsers.Parser | None = None  # Until the request has a worker.
         self._ticket: Ticket | None = None
         self._body, self._reply = bytearray(), bytearray()
@@ -44,7 +42,9 @@ class Stream:
             async for message in incoming:
                 await self._take(message)
         except RequestError as error:
-            await self._send(messages.immediate(refusal(self._path, error)))
+            reply, what = refusal(self._path, error), logs.target(self._method, self._path)
+            logger.info(f"{what} {reply.status_code}: {logs.cause(error)}")
+            await self._send(messages.immediate(reply))
         except Exception:  # If the call failed, a gateway might pass the request on unchecked.
             logger.exception("a request failed")
             bug = RequestError("internal error; see the picker's log", code="server_error")
@@ -86,14 +86,14 @@ class Stream:
 
     async def _open(self, message: Message) -> None:
         self._headers = headers = messages.headers(message.request_headers)
-        self._subset, method = messages.subset(message), headers.get(":method", "")
+        self._subset, self._method = messages.subset(message), headers.get(":method", "")
         self._path = path = unquote(re.split("[?#]", headers.get(":path", ""))[0])
         if not messages.streams(message):
             why = "the gateway's request_body_mode and response_body_mode must be"
             raise RequestError(f"{why} FULL_DUPLEX_STREAMED", code="server_error")
-        keyless = path == "/health" or method == "OPTIONS"
-        self._tenant = "" if keyless else self._tenant_of(headers)
-        if parsers.claims_path(method, path):  # Some servers read a body of no type as JSON.
+        keyless = path == "/health" or self._method == "OPTIONS"
+        self._tenant = "" if keyless else self._keys.tenant(headers)
+        if parsers.claims_path(self._method, path):  # Some servers read an untyped body as JSON.
             self._parser = parsers.claim(path, headers.get("content-type") or "application/json")
         if not self._parser:
             await self._direct(self._chooser.unclaimed(path, self._tenant))
@@ -108,12 +108,28 @@ class Stream:
         self._choice, workers = choice, choice.eligible(self._subset)
         self._fleet.picker.admit([one.seat for one in workers])
         self._pick(workers)
+        # A fallback gets the same headers, and those may hold a key for one kind of worker.
+        workers = [one for one in workers if one.ours == self._worker.ours]
         workers.sort(key=lambda one: (one is not self._worker, one.seat.streams + one.seat.others))
         named = workers[: 1 + self._fleet.routing.max_retries]
         dropped = [name for name in self._headers if name.encode().startswith(ROUTING_HEADERS)]
         dropped += ["accept-encoding"] * choice.stores  # The reply's id must be readable.
         self._expected.add("response_headers")
-        await self._send(messages.destination(map(endpoint, named), dropped))
+        added = self._key_for_other_server()
+        if added is not None:
+            dropped += "authorization", "x-api-key"
+        await self._send(messages.destination(map(endpoint, named), dropped, added or {}))
+
+    def _key_for_other_server(self) -> dict[str, str] | None:
+        """The headers that replace the client's key, or None if that goes on to the worker."""
+        if self._worker.ours:
+            return None
+        if key := self._fleet.routing.worker_key:
+            if self._tenant:  # Only a client whose own key was checked may use it.
+                return {"authorization": f"Bearer {key}"}
+            if self._keys.required:  # A route that needs no key.
+                return {}
+        return {} if self._keys.has_secret(self._headers) else None
 
     def _pick(self, workers: list[Worker]) -> None:
         self._release()

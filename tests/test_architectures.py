@@ -121,29 +121,36 @@ def test_one_missed_bias_or_norm_would_fail(case, tensor, neutral, family, tmp_p
 
 def test_attn_factor_multiplies_yarns_scale(family, tmp_path):
     """DeepSeek-R1-0528-Qwen3-8B has this value, which cancels the scale. vLLM reads it so."""
+    from gguf_support import save_gguf  # A GPU's machine may lack what it imports.
+
     shutil.copytree(family("qwen3"), tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "config.json", **rope("yarn", attention_factor=1.0, **ORIGINAL))
     exact, allowed = reference(tmp_path, error)
     edit_json(tmp_path / "config.json", **rope("yarn", attn_factor=0.8782488562869419, **ORIGINAL))
     assert error(ours(tmp_path), exact) <= allowed < error(theirs(tmp_path, torch.float32), exact)
+    values = {"qwen3.rope.scaling.yarn_attn_factor": 0.8782488562869419}
+    save_gguf(tmp_path, file := tmp_path / "model.gguf", "BF16", values=values)
+    assert error(ours(file), exact) <= allowed
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("case", "changes"),
     [
-        rope("dynamic"),
-        rope("yarn", finetuned=True, extrapolation_factor=1, **ORIGINAL),
-        rope("linear", low_freq_factor=1.0, high_freq_factor=4.0),
-        rope("yarn", original_max_position_embeddings=64) | ORIGINAL,
-        {"dual_chunk_attention_config": {"chunk_size": 512, "local_size": 64}},
-        {"hidden_act": "swish", "logits_scaling": 1.0, "residual_multiplier": 1.0},
-        {"hidden_act": "gelu_new", "architectures": ["MistralForCausalLM"]},
+        ("llama", rope("dynamic")),
+        ("llama", rope("yarn", finetuned=True, extrapolation_factor=1, **ORIGINAL)),
+        ("llama", rope("yarn", original_max_position_embeddings=64) | ORIGINAL),
+        ("llama", {"sliding_window": 37}),
+        ("llama", {"hidden_act": "swish", "logits_scaling": 1.0, "residual_multiplier": 1.0}),
+        ("llama", {"hidden_act": "gelu_new", "architectures": ["MistralForCausalLM"]}),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 512, "local_size": 64}}),
+        ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        ("qwen3_5_moe", {"norm_topk_prob": False}),
     ],
 )
-def test_a_setting_that_transformers_takes_means_the_same(changes, family, tmp_path):
-    shutil.copytree(family("llama"), tmp_path, dirs_exist_ok=True)
+def test_a_setting_that_transformers_takes_means_the_same(case, changes, family, tmp_path):
+    shutil.copytree(family(case), tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "config.json", **changes)
-    assert excess("llama", tmp_path, tmp_path) <= 1
+    assert excess(case, tmp_path, tmp_path) <= 1
 
 
 def test_dual_chunk_attention_ends_the_context_with_its_first_chunk(family, tmp_path):

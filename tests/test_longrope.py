@@ -7,12 +7,14 @@ import torch
 import transformers
 from conftest import BACKENDS
 from families import CASES, longrope
-from gguf_support import save_gguf
 from support import VOCABULARY, ids, run, save_tiny
 from test_transfers import HAND_OVER, PARAMS, going_on, lent
 
 from tokenmill import LLM, BeamSearchParams, SamplingParams
 from tokenmill.cache.keys import shorts
+from tokenmill.cache.pool import BlockPool
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.engine.speculation.costs import Costs
 from tokenmill.router.picker import Ask
 from tokenmill.text.prompt import Prompt
@@ -71,6 +73,8 @@ def test_a_sequence_has_the_factors_that_transformers_gives_it(engine, phi):
 
 
 def test_so_does_a_gguf_file(tmp_path):
+    from gguf_support import save_gguf  # A GPU's machine may lack what it imports.
+
     shape = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32}
     save_tiny(tmp_path, **CASE | shape | longrope(12, partial_rotary_factor=0.75))
     save_gguf(tmp_path, file := tmp_path / "model.gguf", "BF16")
@@ -124,6 +128,16 @@ def test_short_and_long_sequences_share_no_blocks(phi):
     llm = LLM(phi)
     cached = [run(llm, TEXT[:n], max_tokens=1).num_cached_tokens for n in (35, 50, SHORT, 60)]
     assert cached == [0, 0, 32, 48]
+
+
+def test_a_rollback_into_the_short_context_gives_up_the_long_blocks():
+    scheduler = Scheduler(pool := BlockPool(16, short_context=SHORT), 64, 1)
+    scheduler.add(sequence := Sequence(Rank(0, 0), TEXT.copy(), b"root"))
+    sequence.advance(scheduler.schedule().counts[sequence], pool)
+    assert sequence.span(0, 1).is_long
+    shorter = scheduler.truncate(sequence, SHORT)
+    assert scheduler.schedule().counts == {shorter: SHORT}
+    assert not shorter.span(0, 1).is_long
 
 
 def test_beams_cross_the_boundary(phi):

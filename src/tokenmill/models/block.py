@@ -8,6 +8,7 @@ from tokenmill.models.config import Config, unsupported
 
 ACTIVATIONS: Mapping[str, Activation] = {
     "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }

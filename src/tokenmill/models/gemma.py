@@ -36,7 +36,9 @@ def gemma3(config: Config) -> Decoder:
     )
     config.require("attn_logit_softcapping", None)
     ropes = config.part("rope_parameters")
-    parts = _parts(Config(config.values | {"rope_parameters": ropes.get(FULL, ropes.values)}))
+    full = ropes.part(FULL) if ropes.get(FULL) else ropes
+    scaled = full.values | config.part("rope_scaling").values  # It is for the global layers alone.
+    parts = _parts(Config(config.values | {"rope_parameters": scaled, "rope_scaling": None}))
     local = {
         "rope_theta": config.get("rope_local_base_freq"),
         "rope_parameters": ropes.get(SLIDING),

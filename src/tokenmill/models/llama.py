@@ -7,9 +7,10 @@ from tokenmill.models.parts import Parts
 
 
 def llama(config: Config, prefix: str = "model") -> Decoder:
+    """A `sliding_window` counts only in layers that `layer_types` names, as GGUF files have it."""
     parts, bias = Parts(config, prefix), bool(config.get("attention_bias"))
     return parts.decoder(
-        lambda layer: parts.attention(layer, bias=bias, window=parts.window(layer)),
+        lambda layer: parts.attention(layer, bias=bias, window=parts.window(layer, False)),
         lambda layer: parts.mlp(layer, bool(config.get("mlp_bias"))),
     )
 

@@ -20,7 +20,7 @@ def qwen3_5(config: Config) -> Decoder:
 
 
 def qwen3_5_moe(config: Config) -> Decoder:
-    parts = _parts(config)
+    parts = _parts(Config(config.values | {"norm_topk_prob": True}))  # It has no such switch.
     return parts.decoder(lambda i: _mixer(parts, i), lambda i: mixture(parts, i, shared=True))
 
 

@@ -97,7 +97,7 @@ def _yarn_ramp(rope: Config, head_dim: int, theta: float, original: int) -> NDAr
 
     low = index_that_turns(rope.number("beta_fast", 32))
     high = index_that_turns(rope.number("beta_slow", 1))
-    if rope.get("truncate", True):
+    if rope.values.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     return _ramp(np.arange(head_dim // 2, dtype=np.float64), max(low, 0), min(high, head_dim - 1))
 

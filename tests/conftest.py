@@ -58,6 +58,7 @@ def pytest_ignore_collect(collection_path, config):
         "grammars",
         "images",
         "kernels",
+        "longrope",
         "loops",
         "pooling",
         "same_bits",

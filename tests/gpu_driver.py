@@ -124,7 +124,9 @@ def main():
     stages = [known[name] for name in options.stages or known]
     stages = [stage._replace(seconds=stage.seconds * stretch) for stage in stages]
     options.results.parent.mkdir(parents=True, exist_ok=True)
-    for number in signal.SIGTERM, signal.SIGHUP:  # Like Ctrl-C, these end the running stage too.
+    # Either signal ends the running stage too. A background job starts with SIGINT ignored, and a
+    # stage that inherited that would hang in the test of Ctrl-C.
+    for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.default_int_handler)
     sys.exit(0 if run_stages(stages, options.results, options.seconds) else 1)
 

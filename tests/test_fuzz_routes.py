@@ -41,12 +41,17 @@ COMPLETION |= {"response_format": {"type": "json_schema", "json_schema": FORMAT}
 SOURCE = {"type": "base64", "media_type": "image/png", "data": IMAGE.partition(",")[2]}
 USE = {"type": "tool_use", "id": "a", "name": "edit", "input": {}}
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [TEXT], "is_error": True}
+BASH = {"type": "bash_20250124", "name": "bash"}
 MESSAGES = SAMPLING | {
     "system": [TEXT],
     "messages": [
         {"role": "user", "content": [TEXT, {"type": "image", "source": SOURCE}]},
         {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, USE]},
-        {"role": "user", "content": [RESULT]},
+        {
+            "role": "user",
+            "content": [RESULT, {"type": "search_result", "source": "a", "content": [TEXT]}],
+        },
+        {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": BASH}}]},
     ],
     "tools": [{"name": "edit", "input_schema": EDIT}],
     "tool_choice": {"type": "tool", "name": "edit"},
@@ -58,6 +63,10 @@ ITEMS = [
     {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
     {"type": "function_call", "call_id": "a", "name": "edit", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "a", "output": "Done"},
+    {"type": "shell_call", "call_id": "b", "action": {"commands": ["ls"]}},
+    {"type": "shell_call_output", "call_id": "b", "output": []},
+    {"type": "compaction", "encrypted_content": "a"},
+    {"type": "configuration_update", "tools": {"add": [{"definition": {"type": "shell"}}]}},
 ]
 CUSTOM = {"type": "custom", "name": "run", "format": {"syntax": "regex", "definition": "a+"}}
 RESPONSE = SAMPLING | {
@@ -85,6 +94,7 @@ BODIES = {
     },
     "detokenize": {"tokens": [5, 6]},
     "embeddings|pooling|classify": {"input": ["a", "b c"]},
+    "embed": {"texts": ["a", "b c"], "truncate": "START", "embedding_types": ["float"]},
     "score": {"queries": "a", "documents": ["b", "c"]},
     "rerank": {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1},
 }
@@ -218,10 +228,10 @@ def test_spoiled_requests(routes, rounds):
         ("/v1/completions/render", "cache_salt"),
     ],
 )
-def test_an_echoed_field_that_is_not_text(http, path, field):
+def test_half_a_surrogate_pair_in_an_echoed_field(http, path, field):
     body = json.dumps({"prompt": "Hi", "token_ids": [5], field: "\ud800"})
     reply = http.post(path, content=body, headers={"content-type": "application/json"})
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+    assert "\ufffd" in reply.raise_for_status().text
 
 
 @pytest.mark.slow

@@ -146,6 +146,10 @@ def test_coheres_embed(app):
     assert (plain["response_type"], plain["embeddings"]) == ("embeddings_floats", [query])
     asked = {"texts": [LONG], "input_type": "search_document"}
     assert post(app, "/v2/embed", **asked)["embeddings"] == {"float": [document]}
+    parts = [{"content": [{"type": "text", "text": LONG}]}]
+    cut = post(app, "/v2/embed", inputs=parts, input_type="search_document")
+    assert cut["embeddings"] == {"float": [document]}
+    assert cut["meta"]["billed_units"] == {"input_tokens": CONTEXT}
     [packed] = post(app, "/v1/embed", **asked, embedding_types=["base64"])["embeddings"]["base64"]
     assert np.frombuffer(base64.b64decode(packed), "<f4").tolist() == document
     for name, value in ("embedding_types", ["int8"]), ("images", ["a"]), ("truncate", "NONE"):

@@ -218,13 +218,12 @@ BAD_FIELDS = [
     ("length_penalty", 99),
     ("truncate_prompt_tokens", 4),
 ]
-BAD_PROMPTS = ["", [], [[]], [-1], [49152], [1.5], [1, "a"], ["a", 1], [True], 5, "\ud800"]
+BAD_PROMPTS = ["", [], [[]], [-1], [49152], [1.5], [1, "a"], ["a", 1], [True], 5]
 BAD_MESSAGES = [
     [],
     "Hi",
     [{"content": "Hi"}],
     [{"role": "user", "content": 5}],
-    [{"role": "user", "content": "\ud800"}],
     [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
     [{"role": "assistant", "tool_calls": [{"id": "1"}]}],
 ]

@@ -75,6 +75,8 @@ def test_messages_with_only_hosted_tools_are_refused(stage):
     hosted = [{"type": "web_search_20250305", "name": "web_search"}]
     with pytest.raises(anthropic.BadRequestError, match="web_search_20250305"):
         message(stage, "Invented.", hosted)
+    with pytest.raises(anthropic.BadRequestError, match="mcp_servers"):
+        message(stage, "Invented.", [], mcp_servers=[{"type": "url", "name": "a", "url": "b"}])
     assert message(stage, "Ok", hosted, tool_choice={"type": "none"}).content[0].text == "Ok"
     message(stage, "Ok", [*hosted, {"type": "bash_20250124", "name": "bash"}])
     assert "web_search" not in stage.puppet.prompt

@@ -30,6 +30,7 @@ class MessagesBody(SamplingBody):
     output_format: Json | None = None
     chat_template_kwargs: Json = {}  # noqa: RUF012
     thread: Json = {}  # noqa: RUF012
+    mcp_servers: list[Json] = []  # noqa: RUF012
     compaction: Json | None = None
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
@@ -37,8 +38,9 @@ class MessagesBody(SamplingBody):
             raise RequestError("thread is not supported; send the whole history", "thread")
         if self.compaction is not None:
             raise RequestError("compaction is not supported; ask for a summary", "compaction")
-        if self._tools and not self.own_tools and self.tool_choice.get("type") != "none":
-            raise refuse_hosted(tool.get("type") for tool in self._tools)
+        types = [tool.get("type") for tool in self._tools] + ["mcp_servers"] * len(self.mcp_servers)
+        if types and not self.own_tools and self.tool_choice.get("type") != "none":
+            raise refuse_hosted(types)
         if (budget := self.thinking.get("budget_tokens")) is not None:
             check_range("thinking.budget_tokens", budget, -1, INT_MAX)
         format = self.output_config.get("format") or self.output_format

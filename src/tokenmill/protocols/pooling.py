@@ -67,7 +67,8 @@ class PoolerBody(Body):
         }
         if cut := [index for index, result in enumerate(results) if result.truncated]:
             warning = f"{len(cut)} of {len(results)} inputs were truncated"
-            reply["meta"] = {"warnings": [warning], "truncated": cut}
+            billed = {"input_tokens": tokens}  # Cohere's client fails on a `meta` without it.
+            reply["meta"] = {"warnings": [warning], "truncated": cut, "billed_units": billed}
         return reply | self.entries(results, labels)
 
 
@@ -95,10 +96,14 @@ class PoolingBody(InputsBody):
     names: ClassVar[tuple[str, str]] = "pooling", "data"  # Of an entry's kind, and of its array.
 
     task: Literal["embed", "classify", "token_embed"] | None = None
-    dimensions: StrictInt | None = None
+    dimensions: StrictInt | None = Field(
+        None, validation_alias=AliasChoices("dimensions", "output_dimension")
+    )
     normalize: bool | None = None
     encoding_format: Literal["float", "base64"] = "float"
-    embed_dtype: Literal["float32"] = "float32"
+    embed_dtype: Literal["float32", "float"] = Field(
+        "float32", validation_alias=AliasChoices("embed_dtype", "output_dtype")
+    )
     endianness: Literal["little", "native"] = "little"
 
     def entries(self, results: Results, labels: Sequence[str]) -> Json:
@@ -121,9 +126,8 @@ class EmbeddingsBody(PoolingBody):
 class EmbedBody(EmbeddingsBody):
     """Cohere's /v2/embed."""
 
-    input: Any = Field(None, validation_alias="texts")
+    input: Any = Field(None, validation_alias=AliasChoices("texts", "inputs"))
     images: list[Any] = []  # noqa: RUF012 (pydantic copies it)
-    dimensions: StrictInt | None = Field(None, validation_alias="output_dimension")
     embedding_types: list[Literal["float", "base64"]] = []  # noqa: RUF012
     max_tokens: NonNegativeInt = 0
 
@@ -132,9 +136,10 @@ class EmbedBody(EmbeddingsBody):
         return replace(options, max_text_tokens=(self.max_tokens, 0))
 
     def inputs(self) -> list[str | list[int]]:
-        if self.images or self.input is None:
-            raise RequestError("send texts; images and inputs are not supported", "texts")
-        return list(_texts(self.input, "texts"))
+        if self.images:
+            raise RequestError("images are not supported; send texts", "images")
+        each = self.input if isinstance(self.input, list) else [self.input]
+        return list(_texts(list(map(_content_text, each)), "texts"))
 
     def entries(self, results: Results, labels: Sequence[str]) -> Json:
         by_type = {kind: _written(results, kind) for kind in {*self.embedding_types} or ["float"]}
@@ -218,7 +223,7 @@ class RerankBody(ScoreBody):
         given = self.documents if isinstance(self.documents, list) else [self.documents]
         entries: list[Json] = []
         for index, (result, document) in enumerate(zip(results, given, strict=True)):
-            entry = {"index": index, "relevance_score": result.outputs.data.item()}
+            entry: Json = {"index": index, "relevance_score": result.outputs.data.item()}
             if self.return_documents:
                 entry["document"] = document if isinstance(document, dict) else {"text": document}
             entries.append(entry | ({"truncated": True} if result.truncated else {}))
@@ -236,6 +241,16 @@ def _written(results: Results, format: str) -> list[Any]:
     if format == "base64":
         return [base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays]
     return [array.tolist() for array in arrays]
+
+
+def _content_text(one: Any) -> Any:
+    """One of Cohere's `inputs` is a list of parts."""
+    match one:
+        case {"content": list(parts)}:
+            if not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+                raise RequestError("inputs may have only parts of type text", "inputs")
+            return as_text(parts)
+    return one
 
 
 def _counted(inputs: list[Any], field: str) -> list[Any]:

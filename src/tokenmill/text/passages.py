@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import tokenizers
 
 from tokenmill.errors import RequestError
+from tokenmill.text.prompt import well_formed
 
 CHARACTERS_A_TOKEN = 100  # No more of a text is read than this, for each token that may stay.
 _AT_ONCE = 32  # An encoding takes about 150 bytes a token, until it is cut.
@@ -81,7 +81,7 @@ class PassageReader:
         return Passage(tokens, [0] * len(tokens), truncated=len(tokens) < len(ids))
 
     def _normalised(self, text: str) -> str:
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+        text = well_formed(text)
         return text.lower() if self._lower_case else text
 
     @functools.cached_property

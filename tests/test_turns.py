@@ -82,3 +82,26 @@ def test_a_folders_chat_has_no_bos_unless_its_template_writes_one(tiny, tmp_path
     expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert reply(LLM(folder), chat).prompt_token_ids == expected
     assert BOS not in expected
+
+
+def test_a_template_named_tool_use_is_for_chats_with_tools(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    with_tools = "{{ tools | tojson }}{# <|tool_call|> #}" + TEMPLATE + "\n"
+    tokenizer.chat_template = {"default": TEMPLATE + "\n", "tool_use": with_tools}
+    tokenizer.save_pretrained(folder)
+    llm, messages = LLM(folder), [{"role": "user", "content": "Hi"}]
+    function = {"name": "f", "description": "", "parameters": {"type": "object"}}
+    for tools in None, [{"type": "function", "function": function}]:
+        [result] = llm.chat(messages, SamplingParams(max_tokens=1), tools=tools, use_tqdm=False)
+        assert result.prompt == tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=True, tokenize=False
+        )
+
+
+def test_the_stop_strings_of_a_generation_config(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"stop_strings": ["aa"]}')
+    params = (llm := LLM(folder)).get_default_sampling_params()
+    params.logit_bias = {llm.get_tokenizer().encode("a")[-1]: 100}
+    assert llm.generate("Hi", params, use_tqdm=False)[0].outputs[0].stop_reason == "aa"

@@ -217,7 +217,7 @@ def _sampling_defaults(generation: Config) -> dict[str, Any]:
     names = {
         name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     }
-    names["max_new_tokens"] = "max_tokens"
+    names |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
     defaults = {ours: v for name, ours in names.items() if (v := generation.get(name)) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0

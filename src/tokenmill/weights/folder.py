@@ -21,7 +21,12 @@ from tokenmill.weights.shards import (
     read_weights,
     weight_files,
 )
-from tokenmill.weights.snapshot import complete_snapshot, download_small_files, not_a_model
+from tokenmill.weights.snapshot import (
+    TOOL_TEMPLATE,
+    complete_snapshot,
+    download_small_files,
+    not_a_model,
+)
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 from tokenmill.weights.vocabulary.formats import read_tokenizer, tokenizer_files
 from tokenmill.weights.vocabulary.settings import TokenizerSettings, token_text
@@ -66,12 +71,21 @@ class ModelFolder:
         return TokenizerSettings.read(self.folder).with_defaults()
 
     def chat_template(self) -> str | None:
-        if (file := self.folder / "chat_template.jinja").exists():
-            return read_text(file)
-        text = (self.tokenizer_config() | self._optional("chat_template.json")).get("chat_template")
-        if isinstance(text, list):
-            text = next((t.get("template") for t in text if t.get("name") == "default"), None)
-        return text if isinstance(text, str) else None
+        """Of several named ones, `tool_use` is for chats with tools, as in transformers."""
+        given = (self.tokenizer_config() | self._optional("chat_template.json")).get(
+            "chat_template"
+        )
+        listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+        texts = {one.get("name"): one.get("template") for one in listed if isinstance(one, dict)}
+        for name, file in ("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE):
+            if (self.folder / file).exists():
+                texts[name] = read_text(self.folder / file)
+        plain, for_tools = texts.get("default"), texts.get("tool_use")
+        if not (isinstance(plain, str) and isinstance(for_tools, str)):
+            return plain if isinstance(plain, str) else None
+        # Jinja drops a template's last newline, and the first after a tag.
+        for_tools, plain = for_tools.removesuffix("\n"), plain.removesuffix("\n")
+        return f"{{% if tools %}}\n{for_tools}{{%+ else %}}\n{plain}{{%+ endif %}}"
 
     def transformers_tokenizer(self) -> Any:
         fast = importlib.import_module("transformers").PreTrainedTokenizerFast

@@ -13,7 +13,7 @@ _MIXTRAL = {
 }
 _SPARE = re.compile(
     r"""(.*\.)?(
-        (lm_head|cls|pooler|mtp)\..*  # Heads.
+        (lm_head|v_head|value_head|medusa_head|cls|pooler|mtp)\..*  # Heads.
         | (vision_tower|visual|multi_modal_projector)\..*
         | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
         | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.

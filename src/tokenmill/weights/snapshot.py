@@ -20,6 +20,7 @@ from tokenmill.weights.vocabulary.formats import tokenizer_files
 logger = logging.getLogger(__name__)
 
 POOLING = "1_Pooling/config.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _POOLING_FILES = [
     "modules.json",
     "sentence_bert_config.json",
@@ -33,6 +34,7 @@ _SMALL_FILES = [
     *settings.FILES,
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
     "preprocessor_config.json",
     *_POOLING_FILES,
 ]

@@ -150,6 +150,13 @@ def test_openais_typed_tools_are_called_and_answered(stage, tool, arguments, fie
     assert ("[image" if tool["type"] == "computer" else "Sun") in history
 
 
+def test_a_shells_skills_are_shown(stage):
+    skills = [{"name": "tides", "description": "Tells them.", "path": "/skills/tides"}]
+    tool = {"type": "shell", "environment": {"type": "local", "skills": skills}}
+    stage.openai.responses.create(model="m", input="Hi", tools=[tool], max_output_tokens=1)
+    assert "/skills/tides" in stage.puppet.prompt
+
+
 def test_a_typed_call_that_is_cut_short_cannot_be_run(stage):
     stage.puppet.script = call("shell", commands=["rm -r a/b/c/d/e/f/g/h/i/j/k"])
     reply = stage.openai.responses.create(

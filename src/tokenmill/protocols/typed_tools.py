@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenmill.errors import RequestError
-from tokenmill.protocols.fields import Json
+from tokenmill.protocols.fields import Json, as_text
 
 
 def refuse_hosted(types: Iterable[object]) -> RequestError:
@@ -291,6 +291,9 @@ def openai_function(tool: Json) -> Json | None:
     match tool:
         case {"type": "shell", "environment": {"type": place}} if place != "local":
             return None
+        case {"type": "shell", "environment": {"skills": [_, *_] as skills}}:
+            listed = f"Read a skill's SKILL.md before you use it. The skills: {as_text(skills)}"
+            tool = tool | {"description": f"{_OPENAI['shell']['description']} {listed}"}
         case {"type": "tool_search"} if tool.get("execution") != "client":
             return None
         case {"type": "computer_use_preview", "display_width": width, "display_height": height}:

@@ -38,6 +38,8 @@ class FailuresAtOnce:
         if report.failed:
             self.config.get_terminal_writer().line(f"\n{report.longreprtext}\n{report.caplog}")
 
+    pytest_collectreport = pytest_runtest_logreport
+
 
 def pytest_configure(config):
     if not config.getoption("gpu"):

@@ -30,6 +30,7 @@ NEED_HARDWARE = {
     "test_a_real_fault",
     "test_at_full_size",
     "test_the_cache_fills_its_share_of_the_gpu",
+    "test_the_distribution_over_seeds",
 }
 
 
@@ -59,7 +60,6 @@ gpu.check = lambda device: "the CPU in a rehearsal"
 gpu.memory = lambda device: (2 << 30, 2 << 30)
 on_the_cpu(backend.TorchBackend)
 on_the_cpu(encoder.TorchEncoder)
-torch.Tensor.cuda = lambda tensor: tensor
 interpreter.InterpreterBuilder.create_dot = chained_dot
 interpreter._patch_lang_tensor = patch_tensor
 

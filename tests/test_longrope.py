@@ -16,7 +16,6 @@ from tokenmill.cache.pool import BlockPool
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.engine.speculation.costs import Costs
-from tokenmill.router.picker import Ask
 from tokenmill.text.prompt import Prompt
 
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
@@ -167,6 +166,8 @@ def test_another_engine_goes_on_with_the_same_bits(phi, length, pulled):
 
 @pytest.mark.parametrize("length", [SHORT, SHORT + 1])
 def test_a_router_has_the_engines_keys(phi, length):
+    from tokenmill.router.picker import Ask  # It needs msgspec, which a GPU's machine may lack.
+
     service = (llm := LLM(phi))._service
     run(llm, TEXT[:length], max_tokens=1)
     journal = service.engine._core._scheduler.pool.journal

@@ -1,5 +1,6 @@
 """Drafters change how many steps a reply takes, and nothing else."""
 
+import importlib.util
 import logging
 import random
 
@@ -29,6 +30,8 @@ FEATURES = {
     "greedy regex": {"temperature": 0, "structured_outputs": {"regex": "([a-z]{5} and ){3}end"}},
     "choices": {"n": 3},
 }
+if not importlib.util.find_spec("llguidance"):  # A GPU's machine may lack it.
+    FEATURES = {name: own for name, own in FEATURES.items() if "structured_outputs" not in own}
 PROMPTS = [{"prompt_token_ids": ids(16) + ids(7 * at, at)} for at in range(len(FEATURES))]
 PROMPTS[0] = {"prompt_token_ids": ids(250)}  # Its drafts cross a segment's end.
 PLAIN = {}
@@ -51,7 +54,6 @@ def core(llm):
 
 
 def each_feature(llm, names=FEATURES):
-    pytest.importorskip("llguidance")
     usual = {"max_tokens": 32, "logprobs": 2, "seed": 5, "ignore_eos": True}
     params = [SamplingParams(**usual | FEATURES[name]) for name in names]
     return llm.generate(PROMPTS, params, use_tqdm=False)

@@ -1,6 +1,7 @@
 """LongRoPE: short factors within the original context, and long ones for all tokens beyond it."""
 
 import functools
+import importlib.util
 
 import pytest
 import torch
@@ -23,13 +24,14 @@ each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
 SHORT = 40
 CASE = CASES["phi4, longrope"] | {"original_max_position_embeddings": SHORT}
 TEXT = ids(60)  # Prompts share its first blocks, on both sides of the boundary.
+FORCED = {"structured_outputs": {"regex": "[a-z]{2}past the end[a-z]{2}"}}
 REQUESTS = [
     (30, {"temperature": 0}),
     (SHORT + 1, {"prompt_logprobs": 1}),
     (SHORT - 1, {"n": 3}),
     (SHORT, {"n": 2, "prompt_logprobs": 1}),
     (60, {}),
-    (33, {"structured_outputs": {"regex": "[a-z]{2}past the end[a-z]{2}"}}),
+    (33, FORCED if importlib.util.find_spec("llguidance") else {}),  # A GPU's machine may lack it.
     (33, {"max_tokens": 3}),
 ]
 

@@ -239,7 +239,7 @@ def test_a_merged_adapter_has_other_numerics_than_its_base(tiny, tmp_path):
             busy.kill()
 
         wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
-        body = {"prompt": "Hi", "stream": True, "ignore_eos": True, "max_tokens": 1000, "n": 8}
+        body = {"prompt": "Hi", "stream": True, "logit_bias": {65: 99}, "max_tokens": 1000, "n": 8}
         run_all(url, [("/v1/completions", body)], kill)
         assert metric(url, "tokenmill:failovers_total", numerics="different") == 1
 

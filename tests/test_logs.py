@@ -96,7 +96,7 @@ def test_a_router_logs_refusals_hang_ups_and_streams_that_it_gives_up(tiny):
     def has(pattern):
         wait_for(lambda: re.search(pattern, "".join(router.log)))
 
-    body = {"prompt": "Hi", "stream": True, "ignore_eos": True, "max_tokens": 1000, "n": 32}
+    body = {"prompt": "Hi", "stream": True, "logit_bias": {65: 99}, "max_tokens": 1000, "n": 32}
     with (
         serving(tiny, "--threads=1") as (address, worker),
         routing([address], "--max-retries=0") as (url, router),

@@ -57,12 +57,15 @@ def test_a_kill_under_load(tiny, tmp_path):
     assert len(responses) > 60
     assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
 
-    with serving(tiny, flag) as (url, _):
+    with serving(tiny, flag) as (url, process):
         client = connect(url)
         assert [client.responses.retrieve(response.id) for response in responses] == responses
         kept = list(client.conversations.items.list(conversation))
         assert all(item in kept for item in items)
         assert client.responses.retrieve(unfinished).status in ("failed", "incomplete")
+        process.terminate()
+        assert process.wait(60) == 0
+    assert [path.name for path in (tmp_path / "state").iterdir()] == ["state.sqlite"]
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux limits another process")

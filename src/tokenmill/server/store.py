@@ -1,6 +1,7 @@
 """Stored responses and conversations, in SQLite. Each is a record with a list of items."""
 
 import asyncio
+import atexit
 import contextlib
 import json
 import logging
@@ -65,11 +66,12 @@ class Store:
         self._eraser: Eraser | None = None
         self._lock = threading.Lock()  # Of the connection.
         self._sweeper = threading.Thread(target=self._keep_sweeping, daemon=True)
+        self._closing = threading.Event()
         try:
             # A server whose default folder is out of reach can still do all else.
             if self._path and (self._path.exists() if folder else os.access(self._path, os.R_OK)):
                 _check_version(self._path)
-                self._sweeper.start()
+                self._start_sweeping()
         except (OSError, sqlite3.Error) as error:
             raise SetupError(
                 f"cannot use {self._path} ({error}); pass another --state-dir"
@@ -111,10 +113,24 @@ class Store:
                 self._eraser.erase()
         return result
 
+    def _start_sweeping(self) -> None:
+        if not self._sweeper.ident:
+            self._sweeper.start()
+            atexit.register(self._close)
+
+    def _close(self) -> None:
+        """SQLite then folds its log into the file, and removes it."""
+        self._closing.set()
+        if self._eraser:
+            self._eraser.note_use()
+        self._sweeper.join()
+        if self._connection:
+            self._connection.close()
+
     def _keep_sweeping(self) -> None:
         """It polls, since other servers may share the file, and the machine may sleep."""
         failure = None
-        while True:
+        while not self._closing.is_set():
             try:
                 with self._lock:
                     self._sweep()
@@ -123,7 +139,7 @@ class Store:
                 if failure != str(error):
                     logger.warning(f"cannot erase old text from {self._path}: {error}")
                 failure = str(error)
-            time.sleep(SWEEP_SECONDS)
+            self._closing.wait(SWEEP_SECONDS)
 
     def _sweep(self) -> None:
         """Removes what has expired, and finishes any erasing that had to wait."""
@@ -144,8 +160,7 @@ class Store:
             connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             connection.executescript(f"{_SETTINGS} {_TABLES}")
             self._connection, self._eraser = connection, Eraser(connection)
-            if not self._sweeper.is_alive():
-                self._sweeper.start()
+            self._start_sweeping()
         return self._connection
 
 

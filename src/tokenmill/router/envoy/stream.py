@@ -109,7 +109,7 @@ class Stream:
         self._fleet.picker.admit([one.seat for one in workers])
         self._pick(workers)
         # A fallback gets the same headers, and those may hold a key for one kind of worker.
-        workers = [one for one in workers if one.ours == self._worker.ours]
+        workers = [one for one in workers if one.proven == self._worker.proven]
         workers.sort(key=lambda one: (one is not self._worker, one.seat.streams + one.seat.others))
         named = workers[: 1 + self._fleet.routing.max_retries]
         dropped = [name for name in self._headers if name.encode().startswith(ROUTING_HEADERS)]
@@ -122,7 +122,7 @@ class Stream:
 
     def _key_for_other_server(self) -> dict[str, str] | None:
         """The headers that replace the client's key, or None if that goes on to the worker."""
-        if self._worker.ours:
+        if self._worker.proven:
             return None
         if key := self._fleet.routing.worker_key:
             if self._tenant:  # Only a client whose own key was checked may use it.

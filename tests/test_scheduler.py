@@ -6,6 +6,7 @@ hit, a missed copy or a block with two writers shows as a wrong fingerprint.
 
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,12 +29,13 @@ class World:
         self.forks = {}
         self.arrivals = itertools.count()
         self.leases = Leases(self.scheduler.pool)
+        self.clock = 0
         self.guesses = 0  # For each sequence that draws. They are all wrong.
 
-    def add(self, tokens, output=1, priority=0, n=1, salt=None):
+    def add(self, tokens, output=1, priority=0, n=1, salt=None, tenant=""):
         room = self.scheduler.pool.size * BLOCK_SIZE
         rank = Rank(priority, next(self.arrivals))
-        sequence = Sequence(rank, list(tokens)[: room - 1], root_key("model", salt))
+        sequence = Sequence(rank, list(tokens)[: room - 1], root_key("model", salt), tenant=tenant)
         sequence.prompt = len(sequence.tokens)
         self.goals[sequence] = min(len(sequence.tokens) + output, room)
         self.forks[sequence] = n
@@ -86,6 +88,8 @@ class World:
             if not sequence.gap:
                 self.sample(sequence)
         self.audit()
+        self.scheduler.charge(plan, seconds := 10 + sum(plan.counts.values()))
+        self.clock += seconds  # As on a CPU, where reading the weights costs about ten rows.
         return plan
 
     def sample(self, parent):
@@ -142,6 +146,7 @@ ARRIVAL = st.fixed_dictionaries(
         "output": st.integers(1, 40),
         "priority": st.integers(-1, 1),
         "n": st.integers(1, 4),
+        "tenant": st.sampled_from(["", "", "a", "b"]),
         "salt": st.sampled_from([None, "a"]),
     }
 )
@@ -250,3 +255,65 @@ def test_eviction_takes_the_least_recently_used_and_its_end_first():
     world.finish()
     hits = [world.scheduler.pool.lookup(world.add([token] * 33).keys()) for token in (1, 2)]
     assert list(map(len, hits)) == [2, 1]
+
+
+FLOODS = {
+    "choices": lambda world: world.add([1] * 8, output=300, n=128, tenant="a"),
+    "urgent prompts": lambda world: [
+        world.add([i] * 40, output=300, priority=-1, tenant="a") for i in range(128)
+    ],
+    "long prompts": lambda world: [world.add([i] * 900, tenant="a") for i in range(40)],
+}
+
+
+def clocked(world, until):
+    """How long it takes."""
+    world.audit, start = lambda: None, world.clock
+    while not until():
+        world.step()
+    return world.clock - start
+
+
+@pytest.mark.parametrize("flood", FLOODS)
+@pytest.mark.parametrize("blocks", [150, 3000])
+def test_a_flood_leaves_another_tenant_its_share(flood, blocks):
+    def times(world):
+        clocked(world, lambda: world.clock > 1000)
+        own = world.add([999] * 100, output=60, tenant="b")
+        first = clocked(world, lambda: len(own.tokens) > 100)
+        return first, clocked(world, lambda: own not in world.goals)
+
+    calm, flooded = (World(blocks, budget=256, max_running=128) for _ in range(2))
+    calm.add([1], output=999, tenant="a")
+    FLOODS[flood](flooded)
+    (first, rest), (late_first, late_rest) = times(calm), times(flooded)
+    assert late_first <= 3 * first and late_rest <= 3 * rest
+
+
+def test_a_tenant_alone_gets_everything_and_half_beside_another():
+    def flood_time(with_stream):
+        world = World(3000, budget=256, max_running=128)
+        flood = FLOODS["long prompts"](world)[:10]
+        if with_stream:
+            world.add([99], output=9999, tenant="b")
+        else:
+            assert sum(world.step().counts.values()) == 256
+        return clocked(world, lambda: not world.goals.keys() & flood)
+
+    assert flood_time(True) <= 2.1 * flood_time(False)
+
+
+def test_many_tenants_streams_share_a_step():
+    world = World(budget=256, max_running=32)
+    streams = [world.add([i], output=9, tenant=str(i)) for i in range(20)]
+    prompt = world.add([99] * 200, tenant="z")
+    counts = world.step().counts
+    assert counts.keys() == {*streams, prompt} and counts[prompt] > 20
+
+
+def test_a_paused_sequence_sits_steps_out():
+    world = World()
+    paused, other = world.add([1], output=9), world.add([2], output=9)
+    world.step()
+    paused.paused = True
+    assert list(world.step().counts) == [other] and paused.blocks

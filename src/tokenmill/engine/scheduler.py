@@ -2,9 +2,13 @@
 
 There are no phases. A sequence has known tokens and computed tokens, and a step closes that gap
 under one token budget: prefill, decode, cache hits and recompute are all this one rule.
+
+Tenants share the engine's time equally. The one that has had the least *leads* a step: it is served
+as if it were alone, and pays for the step. The others join in as far as that costs it little.
 """
 
 import bisect
+import sys
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -12,8 +16,9 @@ from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.cache.pool import BlockPool
 from tokenmill.cache.recent import Entries
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.shares import Shares
 
-_RANK = attrgetter("rank")
+_ORDER, _TENANT = attrgetter("tenant", "rank"), attrgetter("tenant")
 
 
 @dataclass
@@ -23,6 +28,7 @@ class Plan:
     recent_copies: list[tuple[int, int]] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
+    leader: str | None = None  # The tenant that pays for the step.
 
 
 class Scheduler:
@@ -35,17 +41,19 @@ class Scheduler:
     def __init__(self, pool: BlockPool, token_budget: int, max_running: int) -> None:
         self.pool = pool
         self._budget, self._max_running = token_budget, max_running
-        self.running: list[Sequence] = []  # Both in order of rank.
+        self.running: list[Sequence] = []  # Both by tenant, and then in order of rank.
         self.waiting: list[Sequence] = []
+        self._shares = Shares()
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self.waiting, sequence, key=_RANK)
+        self._shares.join(sequence.tenant, self._tenants())
+        bisect.insort(self.waiting, sequence, key=_ORDER)
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         """A twin of a sequence. They share blocks until one of them writes."""
         child = parent.fork(choice)
         self.pool.hold_all(child.blocks, child.recent)
-        bisect.insort(self.running if child.blocks else self.waiting, child, key=_RANK)
+        bisect.insort(self.running if child.blocks else self.waiting, child, key=_ORDER)
         return child
 
     def truncate(self, sequence: Sequence, length: int) -> Sequence:
@@ -54,12 +62,12 @@ class Scheduler:
         twin.truncate(length)
         self.pool.hold(twin.blocks)
         self.remove(sequence)
-        bisect.insort(self.running if twin.blocks else self.waiting, twin, key=_RANK)
+        bisect.insort(self.running if twin.blocks else self.waiting, twin, key=_ORDER)
         return twin
 
     def remove(self, sequence: Sequence) -> None:
         queue = self.running if sequence.blocks else self.waiting
-        del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]
+        del queue[bisect.bisect_left(queue, _ORDER(sequence), key=_ORDER)]
         sequence.release(self.pool)
 
     def schedule(self) -> Plan:
@@ -67,27 +75,43 @@ class Scheduler:
         if self.pool.short_context:
             self._switch_factors()
         while self._spare_entries() < 0:
-            self._preempt(plan)
-        for sequence in self.running:  # Preemption only shortens the list from its end.
-            self._grow(sequence, plan)
-        self._admit(plan)
-        plan.counts = self._share_budget()
+            self._preempt(self._most_held()[-1], plan)
+        for sequence in self.running.copy():
+            if sequence.blocks:  # Or it has just been preempted.
+                self._grow(sequence, plan)
+        waiting = _by_tenant(self.waiting, self._max_running)
+        for tenant in sorted(waiting, key=self._shares.of):
+            if not self._admit(waiting[tenant], plan):
+                break
+        self._share_budget(plan)
         for sequence, count in plan.counts.items() if self.pool.recent else ():
             self._cover(sequence, count, plan)
         return plan
 
+    def charge(self, plan: Plan, seconds: float) -> None:
+        """Records how long a step took."""
+        if plan.leader is not None:
+            self._shares.charge(plan.leader, seconds, _by_tenant(self.running, 0))
+
+    def _tenants(self) -> set[str]:
+        return {*_by_tenant(self.running, 0), *_by_tenant(self.waiting, 0)}
+
     def _switch_factors(self) -> None:
         """A sequence that has crossed the end of LongRoPE's short context starts over."""
-        for sequence in self.running + self.waiting[: self._max_running]:
+        for sequence in sum(_by_tenant(self.waiting, self._max_running).values(), self.running[:]):
             if sequence.has_stale_factors(self.pool):
                 self.remove(sequence)
                 sequence.choose_factors(self.pool)
                 self.add(sequence)
 
-    def _preempt(self, plan: Plan) -> Sequence:
-        victim = self.running[-1]
+    def _most_held(self) -> list[Sequence]:
+        """The running sequences of the tenant that holds the most blocks."""
+        return max(_by_tenant(self.running).values(), key=_blocks, default=[])
+
+    def _preempt(self, victim: Sequence, plan: Plan) -> Sequence:
+        plan.copies = [copy for copy in plan.copies if copy[1] not in victim.blocks]
         self.remove(victim)
-        self.add(victim)
+        bisect.insort(self.waiting, victim, key=_ORDER)
         plan.preempted.append(victim)
         return victim
 
@@ -100,7 +124,7 @@ class Scheduler:
             return next_index < len(blocks) and pool.holders(blocks[next_index]) > 1
 
         while pool.free < sequence.blocks_needed - len(blocks) + shared():
-            if self._preempt(plan) is sequence:
+            if self._preempt(self._most_held()[-1], plan) is sequence:
                 return
         if shared():
             original, blocks[next_index] = blocks[next_index], pool.allocate()
@@ -108,30 +132,48 @@ class Scheduler:
             pool.release([original])
         sequence.reserve(0, pool)
 
-    def _admit(self, plan: Plan) -> None:
-        for sequence in self.waiting[: self._max_running]:
+    def _admit(self, waiting: list[Sequence], plan: Plan) -> bool:
+        """Of one tenant. False if one lacks blocks, which no other tenant may then take first."""
+        for sequence in waiting:
             hits, recent = self.pool.find(sequence.reusable_keys())
-            if self._crowded_out(sequence, hits) or self._prefix_is_coming(sequence, hits):
-                continue
-            while not self._has_room(sequence, hits) or not self._has_entries(
-                sequence, hits, recent
+            own = _by_tenant(self.running).get(sequence.tenant, [])
+            if self._crowded_out(sequence, hits, own) or self._prefix_is_coming(
+                sequence, hits, own
             ):
-                if not self.running or self.running[-1].rank.priority <= sequence.rank.priority:
-                    return
-                self._preempt(plan)
+                continue
+            while not ((has_slot := self._has_slot(own)) and self._fits(sequence, hits, recent)):
+                if own and own[-1].rank.priority > sequence.rank.priority:
+                    self._preempt(own.pop(), plan)
+                elif has_slot and (victim := self._of_a_greedier_tenant(sequence, own)):
+                    self._preempt(victim, plan)
+                else:
+                    return not has_slot
             self.remove(sequence)
             sequence.resume(hits, recent, self.pool)
-            bisect.insort(self.running, sequence, key=_RANK)
+            bisect.insort(self.running, sequence, key=_ORDER)
             self._grow(sequence, plan)
             plan.admitted.append(sequence)
+        return True
 
-    def _crowded_out(self, sequence: Sequence, hits: list[int]) -> bool:
+    def _has_slot(self, own: list[Sequence]) -> bool:
+        """A tenant may always run its share of the sequences, however many the others run."""
+        share = self._max_running / len(self._tenants())
+        return len(self.running) < self._max_running or len(own) < share
+
+    def _of_a_greedier_tenant(self, sequence: Sequence, own: list[Sequence]) -> Sequence | None:
+        """The last of a tenant that has had more time, and holds more than this one would."""
+        theirs, had = self._most_held(), self._shares.of
+        if _blocks(theirs) <= _blocks(own) + sequence.blocks_needed:
+            return None
+        return theirs[-1] if had(theirs[-1].tenant) >= had(sequence.tenant) else None
+
+    def _crowded_out(self, sequence: Sequence, hits: list[int], own: list[Sequence]) -> bool:
         """Whether others would take the whole budget first, by rank and by gap alike."""
         need = sequence.rank.priority, len(sequence.tokens) - len(hits) * BLOCK_SIZE
-        ahead = (s.gap for s in self.running if s.rank < sequence.rank and _need(s) <= need)
+        ahead = (s.gap for s in own if s.rank < sequence.rank and _need(s) <= need)
         return sum(ahead) >= self._budget
 
-    def _prefix_is_coming(self, sequence: Sequence, hits: list[int]) -> bool:
+    def _prefix_is_coming(self, sequence: Sequence, hits: list[int], own: list[Sequence]) -> bool:
         """Whether another, no less urgent, is about to compute the block that it needs next."""
         keys = sequence.reusable_keys()
         index = len(self.pool.lookup(keys) if self.pool.recent else hits)
@@ -140,17 +182,13 @@ class Scheduler:
             other.computed // BLOCK_SIZE == index
             and other.keys()[index : index + 1] == wanted
             and other.rank.priority <= sequence.rank.priority
-            for other in self.running
+            for other in own
         )
 
-    def _has_room(self, sequence: Sequence, hits: list[int]) -> bool:
+    def _fits(self, sequence: Sequence, hits: list[int], recent: Entries) -> bool:
         in_use = sum(self.pool.holders(block) > 0 for block in hits)
-        return (
-            len(self.running) < self._max_running
-            and sequence.blocks_needed - in_use <= self.pool.free
-        )
-
-    def _has_entries(self, sequence: Sequence, hits: list[int], recent: Entries) -> bool:
+        if sequence.blocks_needed - in_use > self.pool.free:
+            return False
         if not (pool := self.pool.recent):
             return True
         idle = sum(not pool.holders(entry) for entry in recent.values())
@@ -173,19 +211,47 @@ class Scheduler:
             pool.release([original])
         sequence.cover(sequence.computed, sequence.computed + count, self.pool)
 
-    def _share_budget(self) -> dict[Sequence, int]:
-        """One token each. Then half of the rest goes by the smallest gap, and half by rank."""
-        behind = [sequence for sequence in self.running if sequence.gap]  # A beam may be waiting.
-        counts = dict.fromkeys(behind[: self._budget], 1)
+    def _share_budget(self, plan: Plan) -> None:
+        """One token each, and then the rest to prompts: the leader's first."""
+        # A beam may be waiting for the others, and so have no gap.
+        ready = _by_tenant([s for s in self.running if s.gap and not s.paused])
+        if not ready:
+            return
+        plan.leader, *others = sorted(ready, key=self._shares.of)
+        own, cheap = ready[plan.leader][: self._budget], self._budget // 128
+        guests = [s for tenant in others for s in ready[tenant][: max(len(own), cheap)]]
+        guests = guests[: self._budget - len(own)]
+        plan.counts = counts = dict.fromkeys(own + guests, 1)
         left = self._budget - len(counts)
         if any(sequence.gap == 1 for sequence in counts):
             left = min(left, self._budget // 4)  # Someone is streaming, so keep the step short.
-        for order, kept in (sorted(counts, key=_need), left // 2), (list(counts), 0):
-            for sequence in order:
-                more = min(sequence.gap - counts[sequence], left - kept)
-                counts[sequence] += more
-                left -= more
-        return counts
+        left -= _spread(left, own, counts)
+        _spread(min(left, max(len(counts), cheap)), guests, counts)
+
+
+def _spread(tokens: int, sequences: list[Sequence], counts: dict[Sequence, int]) -> int:
+    """Gives out half of the tokens by the smallest gap, and half by rank. Returns how many went."""
+    left = tokens
+    for order, kept in (sorted(sequences, key=_need), left // 2), (sequences, 0):
+        for sequence in order:
+            more = min(sequence.gap - counts[sequence], left - kept)
+            counts[sequence] += more
+            left -= more
+    return tokens - left
+
+
+def _by_tenant(queue: list[Sequence], most: int = sys.maxsize) -> dict[str, list[Sequence]]:
+    """Each tenant's first sequences in a queue."""
+    found, start = {}, 0
+    while start < len(queue):
+        end = bisect.bisect_right(queue, queue[start].tenant, start, key=_TENANT)
+        found[queue[start].tenant] = queue[start : min(end, start + most)]
+        start = end
+    return found
+
+
+def _blocks(sequences: list[Sequence]) -> int:
+    return sum(len(sequence.blocks) for sequence in sequences)
 
 
 def _need(sequence: Sequence) -> tuple[int, int]:

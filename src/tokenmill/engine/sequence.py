@@ -32,6 +32,8 @@ class Sequence:
     recent: Entries = field(default_factory=dict)
     prompt: int = 0  # Its length. A later request may well part from it just there.
     is_long: bool = False  # Whether its blocks and keys are those of LongRoPE's long factors.
+    tenant: str = ""  # Ranks order only one tenant's sequences.
+    paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
 
     @property
     def gap(self) -> int:
@@ -157,4 +159,5 @@ class Sequence:
             self.recent.copy(),
             self.prompt,
             self.is_long,
+            self.tenant,
         )

@@ -1,0 +1,27 @@
+"""How much of the engine's time each tenant has had. A tenant is an API key."""
+
+from collections.abc import Collection, Iterable
+
+_HEAD_START = 1e-6  # Seconds. A newcomer goes before the tenant that it has drawn level with.
+
+
+class Shares:
+    """Time spent idle earns no credit, so the counts are of time had while others wanted it."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+
+    def join(self, tenant: str, active: Collection[str]) -> None:
+        """An idle tenant starts level with the active one that has had the least."""
+        if tenant not in active:
+            level = min(map(self.of, active), default=max(self._seconds.values(), default=0))
+            self._seconds[tenant] = max(self._seconds.get(tenant, -1), level - _HEAD_START)
+
+    def of(self, tenant: str) -> float:
+        return self._seconds[tenant]
+
+    def charge(self, tenant: str, seconds: float, running: Iterable[str]) -> None:
+        """For a step that `tenant` led. One that was running and had nothing to do keeps up."""
+        for other in running:
+            self._seconds[other] = max(self.of(other), self.of(tenant))
+        self._seconds[tenant] += seconds

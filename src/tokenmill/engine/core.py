@@ -86,7 +86,7 @@ class Core:
         planner = self._planner if self._planner and self._planner.due() else None
         if planner:
             self._finish_step()
-        plan = self._scheduler.schedule()
+        started, plan = time.perf_counter(), self._scheduler.schedule()
         self._accounts.plan(plan, self._job_of)
         for sequence in plan.preempted:
             self._roster.forget(sequence)
@@ -96,6 +96,7 @@ class Core:
             sequence.trim(self._scheduler.pool)
         for job in list(self._roster.searches):
             self._roster.search(job)
+        self._scheduler.charge(plan, time.perf_counter() - started)
         return bool(plan.counts) or not self.transfers.busy
 
     def _run(self, plan: Plan, drafts: dict[Sequence, list[int]]) -> None:
@@ -114,7 +115,7 @@ class Core:
         while rows:
             picks = list[Pick]()
             owed = [self._roster.pick(sequence, some, picks) for sequence, some in rows.items()]
-            self._unfinished = owed, self._backend.sample(picks)
+            self._unfinished = list(filter(None, owed)), self._backend.sample(picks)
             if self._backend.runs_ahead and not batch.has_drafts and not self._roster.searches:
                 break
             self._finish_step()

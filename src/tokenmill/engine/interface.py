@@ -104,6 +104,7 @@ class PoolingRequest:
     types: list[int]
     reduce: Callable[[Rows], Rows]  # From its states to a result that shares no memory with them.
     priority: int = 0
+    tenant: str = ""
 
 
 @dataclass(slots=True)
@@ -121,6 +122,11 @@ class Event:
     retries: Retries | None = None  # The choice's, as they stood after this token.
     error: RequestError | None = None  # A remote engine could not serve the request at all.
     lease: Lease | None = None  # On the ends of a request that is handed over.
+
+
+def failure(error: BaseException) -> Finish:
+    """How an exception ends a request."""
+    return Finish("error", detail=f"{type(error).__name__}: {error}")
 
 
 Asked = TypeVar("Asked", Request, PoolingRequest, contravariant=True)

@@ -57,19 +57,22 @@ class Job:
             needs_logits_from=0 if request.params.scores_prompt else None,
             marks=request.marks(),
             prompt=len(request.prompt),
+            tenant=request.tenant,
         )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:
         """Gives each open choice its rules."""
         request, limits = self.request, self.request.within(limits)
+        choices = {}  # An exception must not leave it with only some of them.
         for index in self.open:
             rules = Rules(
                 request.params, request.prompt, self.seed, index, limits, tokenizer, request.guide
             )
-            self.choices[index] = choice = Choice(rules)
+            choices[index] = choice = Choice(rules)
             if request.record:
                 rules.resume(request.record[index])
                 choice.scored = len(request.record[index].tokens)
+        self.choices = choices
 
     def scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
         """Picks for the known tokens that these rows predict and that lack a score."""

@@ -1,15 +1,18 @@
 """An engine in this process: the core, stepping on a thread of its own."""
 
 import contextlib
+import gc
 import logging
+import os
 import queue
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, Protocol
 
 from tokenmill.backends.contract import DeviceFault
-from tokenmill.engine.interface import Asked, Sink, Stats
+from tokenmill.engine.interface import Asked, Sink, Stats, failure
 from tokenmill.sampling.finish import Finish, Limits
 
 logger = logging.getLogger(__name__)
@@ -17,6 +20,7 @@ logger = logging.getLogger(__name__)
 # A full step of an 8B model takes about 25 s on two cores.
 STALL_SECONDS = 120
 _POLL_SECONDS = 0.002
+_RECOVERY_TRIES = 3
 
 
 class Stepper(Protocol[Asked]):
@@ -114,11 +118,24 @@ class LocalEngine(Generic[Asked]):
                     moved = self._core.step()
                 if not moved:
                     time.sleep(_POLL_SECONDS)
-            except DeviceFault as error:
-                self._fault = f"the device has failed ({error}); restart the process"
-                logger.error(self._fault)
-                self._core.end(None, Finish("error", detail=self._fault))
-            except Exception as error:
-                logger.exception("a step failed, and its requests end with an error")
-                self._core.end(None, Finish("error", detail=f"{type(error).__name__}: {error}"))
+            except BaseException as error:
+                self._recover(error)
             self._step_started = None
+
+    def _recover(self, error: BaseException) -> None:
+        """Ends the open requests. If even that fails, only a new process can serve again."""
+        for _ in range(_RECOVERY_TRIES):
+            with contextlib.suppress(BaseException):
+                traceback.clear_frames(error.__traceback__)  # They may hold what filled the memory.
+                if isinstance(error, DeviceFault):
+                    self._fault = f"the device has failed ({error}); restart the process"
+                finish = Finish("error", detail=self._fault) if self._fault else failure(error)
+                self._core.end(None, finish)
+                break
+            gc.collect()
+        else:
+            with contextlib.suppress(BaseException):
+                logger.critical("the engine cannot recover, so the process ends", exc_info=error)
+            os._exit(os.EX_SOFTWARE)
+        with contextlib.suppress(BaseException):
+            logger.error(self._fault or "a step failed, and so did its requests", exc_info=error)

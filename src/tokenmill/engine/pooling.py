@@ -52,7 +52,8 @@ class PoolingCore:
         """Callers' inputs take turns, so that a query does not wait for a whole corpus."""
         turn = self._latest[1] + 1 if sink is self._latest[0] else self._served
         self._latest = sink, turn
-        sequence = Sequence(Rank(request.priority, turn, next(self._numbers)), request.prompt, None)
+        rank = Rank(request.priority, turn, next(self._numbers))
+        sequence = Sequence(rank, request.prompt, None, tenant=request.tenant)
         self._sequences[request.id] = sequence
         self._open[sequence] = _Open(request, sink, RequestMetrics(arrival_time))
         self._scheduler.add(sequence)
@@ -66,7 +67,8 @@ class PoolingCore:
         pass
 
     def step(self) -> bool:
-        sequences, step, now = list(self._scheduler.schedule().counts), Whole([]), time.time()
+        started, plan = time.perf_counter(), self._scheduler.schedule()
+        sequences, step, now = list(plan.counts), Whole([]), time.time()
         for sequence in sequences:
             request, _, metrics = self._open[sequence]
             step.spans.append(Span(0, len(request.prompt), sequence.blocks))
@@ -81,10 +83,11 @@ class PoolingCore:
             result = self._open[sequence].request.reduce(states[row : row + span.length])
             self._send(sequence, _DONE if np.isfinite(result).all() else _NOT_FINITE, result)
             row += span.length
+        self._scheduler.charge(plan, time.perf_counter() - started)
         return True
 
     def _send(self, sequence: Sequence, finish: Finish, result: Rows | None) -> None:
-        request, sink, metrics = self._open.pop(sequence)
-        del self._sequences[request.id]
-        self._scheduler.remove(sequence)
+        request, sink, metrics = self._open[sequence]
         sink(Event(request.id, 0, None, finish, None, 0, metrics, result))
+        del self._open[sequence], self._sequences[request.id]
+        self._scheduler.remove(sequence)

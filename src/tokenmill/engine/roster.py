@@ -5,6 +5,7 @@ force join the sequence at once, and the next step scores them all.
 """
 
 import itertools
+import logging
 import random
 import time
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from tokenmill.backends.contract import Pick, Picked
 from tokenmill.engine.accounts import Accounts
 from tokenmill.engine.beams import BeamSearch
-from tokenmill.engine.interface import Request, Sink
+from tokenmill.engine.interface import Request, Sink, failure
 from tokenmill.engine.job import Job
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
@@ -25,6 +26,8 @@ from tokenmill.sampling.finish import Finish, Limits, length_limit
 from tokenmill.sampling.rules import Progress
 from tokenmill.sampling.steering import Rollback
 from tokenmill.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _NOT_FINITE = Finish("error", detail="the model's logits are not finite")
 _HANDED_OVER = Finish("length", detail="handed_over")
@@ -68,6 +71,13 @@ class Roster:
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
         metrics, choices = RequestMetrics(arrival_time), dict.fromkeys(request.choices)
         self.jobs[request.id] = job = Job(request, sink, metrics, seed, number, choices)
+        try:
+            self._start(job)
+        except BaseException as error:
+            self._fail(job, error)
+
+    def _start(self, job: Job) -> None:
+        request = job.request
         if self._accounts.trace:
             self._accounts.trace.name(job.number, request.label or request.id)
         if request.record:  # Its choices have parted already, and share through the prefix cache.
@@ -80,9 +90,8 @@ class Roster:
     def enqueue(self, job: Job) -> None:
         request, params = job.request, job.request.params
         for choice, progress in (request.record or {0: Progress()}).items():
-            job.open[choice] = sequence = job.sequence(self._model, choice, progress.tokens)
-            self.job_of[sequence] = job
-            self._scheduler.add(sequence)
+            self._scheduler.add(sequence := job.sequence(self._model, choice, progress.tokens))
+            job.open[choice], self.job_of[sequence] = sequence, job
         if params.use_beam_search and params.max_tokens != 0:
             job.open[0] = None
             self.searches[job] = BeamSearch(
@@ -103,9 +112,27 @@ class Roster:
                 for choice in list(job.open):
                     self._emit(job, choice, None, finish)
 
-    def pick(self, sequence: Sequence, rows: range, picks: list[Pick]) -> Owed:
-        """Adds a sequence's picks, and moves it on as far as is known without their results."""
-        job = self.job_of[sequence]
+    def pick(self, sequence: Sequence, rows: range, picks: list[Pick]) -> Owed | None:
+        """Adds a sequence's picks, and moves it on as far as is known without their results.
+
+        None if its request has failed.
+        """
+        if not (job := self.job_of.get(sequence)):
+            return None
+        before = len(picks)
+        try:
+            return self._pick(job, sequence, rows, picks)
+        except BaseException as error:
+            del picks[before:]
+            self._fail(job, error)
+            return None
+
+    def _fail(self, job: Job, error: BaseException) -> None:
+        """Ends just the request whose own rules raised. A panic in Rust is no `Exception`."""
+        logger.error("a request failed, and ends with an error", exc_info=error)
+        self.end([job.request.id], failure(error))
+
+    def _pick(self, job: Job, sequence: Sequence, rows: range, picks: list[Pick]) -> Owed:
         scored_choice = sequence.rank.choice if job.choices else None
         scores = job.scores(sequence, len(rows), rows.start)
         picks += scores
@@ -143,9 +170,17 @@ class Roster:
         """Takes the results of a sequence's picks."""
         scored = list(itertools.islice(results, share.scores))
         drawn = {choice: next(results) for choice in share.choices}
-        job, request = share.job, share.job.request
-        if not job.open:  # It was aborted while the step ran.
+        if not share.job.open:  # It was aborted while the step ran.
             return
+        try:
+            self._finish(share, scored, drawn)
+        except BaseException as error:
+            self._fail(share.job, error)
+
+    def _finish(
+        self, share: Owed, scored: list[Picked | None], drawn: dict[int, Picked | None]
+    ) -> None:
+        job, request = share.job, share.job.request
         if None in scored:
             return self.end([request.id], _NOT_FINITE)
         if share.scored_choice is None:
@@ -237,10 +272,10 @@ class Roster:
         request = job.request
         if finish:
             self._release(job, choice)
+        self._accounts.totals.generated_tokens += picked is not None
+        job.emit(choice, picked, finish)
+        if finish:  # Only now, so that a choice whose end could not be sent is ended again.
             del job.open[choice]
             if not job.open:
                 del self.jobs[request.id]
-        self._accounts.totals.generated_tokens += picked is not None
-        job.emit(choice, picked, finish)
-        if finish:
             self._accounts.mark(job.number, "finished", choice=choice, reason=finish.reason)

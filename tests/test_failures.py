@@ -1,0 +1,68 @@
+"""The engine outlives any exception, and a request's own fails it alone."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tokenmill import LLM, SamplingParams
+from tokenmill.engine import job
+from tokenmill.sampling.rules import Rules
+
+SOUND = SamplingParams(max_tokens=8, seed=1, logprobs=1, ignore_eos=True)
+DOOMED = SamplingParams(max_tokens=8, seed=13, n=3, ignore_eos=True)
+
+
+class Panic(BaseException):
+    """As a library in Rust raises."""
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return LLM(tiny)
+
+
+def outputs(llm, *params):
+    return [r.outputs for r in llm.generate(["Hi"] * len(params), params, use_tqdm=False)]
+
+
+@pytest.mark.parametrize("error", [MemoryError, Panic])
+@pytest.mark.parametrize("method", ["__init__", "draw", "advance"])
+def test_an_exception_in_a_requests_rules_fails_it_alone(llm, monkeypatch, method, error):
+    [alone], original = outputs(llm, SOUND), getattr(Rules, method)
+
+    def failing(self, *arguments, **more):
+        result = original(self, *arguments, **more)
+        if self._stream == (DOOMED.seed, 1):
+            raise error
+        return result
+
+    monkeypatch.setattr(Rules, method, failing)
+    doomed, sound = outputs(llm, DOOMED, SOUND)
+    assert [choice.finish_reason for choice in doomed] == ["error"] * 3
+    assert sound == alone
+    assert llm._service.engine.stats().used_blocks == 0
+
+
+def test_the_engine_outlives_a_failure_in_its_own_handler(llm, monkeypatch):
+    [alone], send, errors = outputs(llm, SOUND), job.Job._send, [MemoryError] * 3
+
+    def failing(*arguments):
+        if errors:
+            raise errors.pop()
+        send(*arguments)
+
+    monkeypatch.setattr(job.Job, "_send", failing)
+    assert [choice.finish_reason for choice in outputs(llm, DOOMED)[0]] == ["error"] * 3
+    assert outputs(llm, SOUND) == [alone]
+
+
+def test_an_engine_that_cannot_recover_ends_the_process(tiny):
+    program = (
+        "import sys, tokenmill, tokenmill.engine.job as job;"
+        "job.Job._send = lambda *_: 1 / 0;"
+        "tokenmill.LLM(sys.argv[1]).generate('Hi')"
+    )
+    command = [sys.executable, "-c", program, tiny]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 70 and "cannot recover" in done.stderr

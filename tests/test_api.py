@@ -265,3 +265,21 @@ def test_abort_and_a_repeated_id(engine, tiny):
     llm.shutdown()
     with pytest.raises(RuntimeError, match="shut down"):
         asyncio.run(main())
+
+
+def test_an_abort_while_a_grammar_compiles(tiny):
+    llm = AsyncLLM(tiny)
+    params = SamplingParams(n=2, max_tokens=50, structured_outputs={"regex": "a{40}"})
+
+    async def main():
+        async def last():
+            return [output async for output in llm.generate("Hi", params, "mine")][-1]
+
+        running = asyncio.create_task(last())
+        await asyncio.sleep(0)  # It has started to prepare, on another thread.
+        await llm.abort("mine")
+        return await running
+
+    result = asyncio.run(main())
+    assert result.request_id == "mine" and result.finished
+    assert [(c.finish_reason, c.token_ids) for c in result.outputs] == [("abort", [])] * 2

@@ -183,3 +183,13 @@ def test_it_resumes_after_a_kill(batch, tiny, tmp_path):
     assert cut.count(b"\n") < 200
     resumed = batch(lines)
     assert (len(resumed), answers(resumed)) == (200, expected)
+
+
+def test_a_full_temporary_folder_is_named(tiny, tmp_path):
+    requests = tmp_path / "in.jsonl"
+    requests.write_text("\n".join(line(str(i), prompt=f"{i}" * 9999) for i in range(200)))
+    limited = ["sh", "-c", 'ulimit -f 1024 && exec "$@"', "sh", *COMMAND]  # Blocks, of any file.
+    command = [*limited, "batch", tiny, "-i", requests, "-o", tmp_path / "out.jsonl"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "set TMPDIR" in done.stderr and "Traceback" not in done.stderr

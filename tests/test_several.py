@@ -344,12 +344,15 @@ def test_the_least_recently_used_leaves_and_a_failed_load_is_tried_again(tmp_pat
             ["a", "c"],
         ]
         shutil.move(tmp_path / "b" / "model.safetensors", tmp_path)
-        assert loaded_after("b") == (503, ["c"])
+        assert loaded_after("b") == (503, ["a", "c"])  # Nothing leaves for damaged weights.
         shutil.move(tmp_path / "model.safetensors", tmp_path / "b")
         assert loaded_after("b") == (200, ["b", "c"])
         assert re.search(
             r'generation_tokens_total{model_name="a"} [1-9]', http.get("/metrics").text
         )
+        (tmp_path / "a" / "tokenizer.json").write_text("{")  # This shows only as it loads.
+        assert loaded_after("a") == (503, ["b"])
+        assert [loaded_after(name) for name in "ca"] == [(200, ["b", "c"]), (503, ["b", "c"])]
 
 
 def test_a_wait_for_a_busy_model(tmp_path):

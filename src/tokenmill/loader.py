@@ -113,11 +113,16 @@ class GeneratorPlan:
             {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
         )
 
+    def tensors(self) -> Tensors:
+        """Downloads the weights and checks their headers. That takes next to no memory."""
+        dummy = self._options.load_format == "dummy"
+        return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
+
     def open(
         self, turns: Turns | None = None, journal: Journal | None = None, has_peers: bool = False
     ) -> Service:
         """Only a model that may share blocks with peers hashes its weights as it loads."""
-        options, source, graph, place = self._options, self._source, self.graph, self.place
+        options, graph, place = self._options, self.graph, self.place
         dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
         profile, defaults, limits = self._text(transient=bool(turns))
         tokenizer, vocabulary = profile.tokenizer, limits.vocabulary
@@ -125,7 +130,7 @@ class GeneratorPlan:
         shared = draft and share_memory(options, place, graph, self.codings, draft)
 
         trace = Trace(options.trace) if options.trace else None
-        tensors = random_checkpoint(self.shapes) if dummy else source.tensors(self.shapes)
+        tensors = self.tensors()
         tiles = seeing.open(tensors) if seeing else None
         sample = sample_tokens(tokenizer, graph.vocab_size)
         if (

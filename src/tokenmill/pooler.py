@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_ROWS = 32_768
 _DECODER_CONTEXT = 8192  # By default, since an input is one step and holds up all others.
+from tokenmill.weights.tensor import Tensors
 
 
 class PoolerPlan:
@@ -68,15 +69,18 @@ class PoolerPlan:
                 f"{format_size(free)} can be used; free some, raise --memory, or try --quantization"
             )
 
+    def tensors(self) -> Tensors:
+        """Downloads the weights and checks their headers. That takes next to no memory."""
+        dummy = self._options.load_format == "dummy"
+        return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
+
     def open(self, turns: Turns | None = None) -> PoolingService:
         options, source, place = self._options, self._source, self._place
         reader, tokenizer = (
             PassageReader(open_tokenizer(source, bool(turns)), self._recipe.lower_case),
             Tokenizer(source),
         )
-        dummy = options.load_format == "dummy"
-        tensors = random_checkpoint(self.shapes) if dummy else source.tensors(self.shapes)
-        head = None
+        tensors, head, dummy = self.tensors(), None, options.load_format == "dummy"
         if self._head:
             labels = read_labels(self._config, self._head[-1].outputs)
             head = Head(Classifier(self._head, tensors).logits, labels, self._activation)

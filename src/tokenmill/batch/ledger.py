@@ -1,5 +1,6 @@
 """Which lines of a batch are still to do, and in what order. It is kept on disk, at any size."""
 
+import contextlib
 import fcntl
 import hashlib
 import io
@@ -18,6 +19,10 @@ _ID_PREFIX = "batch_req_"
 _KEY_CHARACTERS = 8192
 # In the order in which they come in a prompt.
 _PROMPT_FIELDS = "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt"
+_SCHEMA = (
+    "CREATE TABLE lines (id PRIMARY KEY, digest, number, custom_id, repeats, key, text);"
+    "CREATE INDEX by_digest ON lines (digest); CREATE INDEX by_name ON lines (custom_id);"
+)
 
 
 class Line(NamedTuple):
@@ -30,18 +35,16 @@ class Line(NamedTuple):
 class Ledger:
     def __init__(self, model: str, requests: Path, results: Path) -> None:
         self._sql = sqlite3.connect("")  # A temporary file, which SQLite removes.
-        self._sql.executescript(
-            "CREATE TABLE lines (id PRIMARY KEY, digest, number, custom_id, repeats, key, text);"
-            "CREATE INDEX by_digest ON lines (digest); CREATE INDEX by_name ON lines (custom_id);"
-        )
         self._path, self.failures = results.resolve(), 0
         if results.exists() and not results.is_file():
             raise SetupError(f"{results} must be a plain file, so that a run can resume")
         try:
-            self._read_requests(model, requests)
-            self.total = self.left()
-            self._results = _locked(results)
-            self._read_results()
+            with _temporary_folder():
+                self._sql.executescript(_SCHEMA)
+                self._read_requests(model, requests)
+                self.total = self.left()
+                self._results = _locked(results)
+                self._read_results()
         except BlockingIOError:
             raise SetupError(f"another run is writing {results}; wait for it") from None
         except OSError as error:
@@ -55,8 +58,9 @@ class Ledger:
     def lines(self) -> Iterator[Line]:
         """Sorted by their prompts, so that those with one prefix come together."""
         query = "SELECT id, number, text, repeats FROM lines ORDER BY key, number"
-        for id, number, text, repeats in self._sql.execute(query):
-            yield Line(id, number, json.loads(text), bool(repeats))
+        with _temporary_folder():
+            for id, number, text, repeats in self._sql.execute(query):
+                yield Line(id, number, json.loads(text), bool(repeats))
 
     def write(self, record: dict[str, Any]) -> None:
         self.failures += bool(record["error"])
@@ -116,6 +120,18 @@ class Ledger:
                     )
                 self._results = _locked(draft)
                 draft.replace(self._path)
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[None]:
+    """Names the cause where SQLite cannot write its temporary files."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise SetupError(
+            f"cannot sort the batch in the temporary folder ({error}); "
+            "free about three times the input's size there, or set TMPDIR"
+        ) from error
 
 
 def _locked(path: Path) -> io.FileIO:

@@ -4,14 +4,19 @@ import asyncio
 import contextlib
 import functools
 import os
+import time
+import uuid
 from collections.abc import AsyncGenerator, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import Pooled
+from tokenmill.frontend.reply import Reply
 from tokenmill.llm.loaded import Loaded
 from tokenmill.outputs import (
+    RequestMetrics,
     RequestOutput,
 )
 from tokenmill.params import (
@@ -25,6 +30,7 @@ from tokenmill.prompts import (
     read_lora,
     read_prompt,
 )
+from tokenmill.sampling.finish import Finish
 
 
 class AsyncEngineArgs:
@@ -34,12 +40,18 @@ class AsyncEngineArgs:
         vars(self).update(arguments, model=model)
 
 
+@dataclass
+class _Open:
+    id: str | None = None  # The engine's, once the request is prepared.
+    aborted: bool = False
+
+
 class AsyncLLM(Loaded):
     """Streams outputs. Concurrent calls share the engine's steps."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         super().__init__(model, **arguments)
-        self._open: dict[str, str] = {}  # The caller's ids, and the engine's.
+        self._open: dict[str, _Open] = {}  # By the caller's ids.
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -59,13 +71,15 @@ class AsyncLLM(Loaded):
         given, lora = read_prompt(prompt), read_lora(lora_request)
         prepare = functools.partial(self._service.prepare, given, params, priority, lora=lora)
         slow = params.structured_outputs or given.pictures or lora
-        reply = await asyncio.to_thread(prepare) if slow else prepare()
-        name = reply.request.id if request_id is None else request_id
+        name = uuid.uuid4().hex if request_id is None else request_id
         if name in self._open:
             raise RequestError(f"request_id {name!r} is already running", "request_id")
-        self._open[name] = reply.request.id
+        self._open[name] = state = _Open()
         try:
-            async with contextlib.aclosing(self._service.stream_async([reply])) as stream:
+            reply = await asyncio.to_thread(prepare) if slow else prepare()
+            state.id = reply.request.id
+            outputs = _aborted(reply) if state.aborted else self._service.stream_async([reply])
+            async with contextlib.aclosing(outputs) as stream:
                 async for _, output in stream:
                     output.request_id = name
                     if output.finished:
@@ -93,4 +107,16 @@ class AsyncLLM(Loaded):
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the `finish_reason` "abort"."""
         names = [request_id] if isinstance(request_id, str) else request_id
-        self._loaded.engine.abort([self._open[name] for name in names if name in self._open])
+        for state in filter(None, map(self._open.get, names)):
+            state.aborted = True
+            if state.id:
+                self._loaded.engine.abort([state.id])
+
+
+async def _aborted(reply: Reply) -> AsyncGenerator[tuple[int, RequestOutput]]:
+    """The outputs of a request that was aborted before it reached the engine."""
+    metrics = RequestMetrics(time.time())
+    for choice in reply.request.choices:
+        event = Event(reply.request.id, choice, None, Finish("abort"), None, 0, metrics)
+        if output := reply.take(event):
+            yield 0, output

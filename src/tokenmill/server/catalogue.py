@@ -37,6 +37,7 @@ class Loadable(Listed):
     """One of this process's own."""
 
     load: Callable[[], Loaded]
+    check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
     size: int = 0  # The most memory that it takes.
     # What routers need of a generator.
     card: Callable[[], Card] | None = None
@@ -100,7 +101,8 @@ def list_models(
 def _listed(
     name: str, plan: GeneratorPlan | PoolerPlan, turns: Turns | None, size: int, has_peers: bool
 ) -> Loadable:
-    model = Loadable(name, plan.task, plan.context, load=partial(plan.open, turns), size=size)
+    load = partial(plan.open, turns)
+    model = Loadable(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
     if isinstance(plan, GeneratorPlan):
         model.journal = journal = Journal(name)
         model.load = partial(plan.open, turns, journal, has_peers)

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _TOTALS = {one.name for one in fields(Stats)} - {"blocks", "used_blocks", "running", "waiting"}
 _STOPPING = "the server is stopping"
+_DISTRUST_SECONDS = 300  # After a load that failed although its files had passed their check.
 
 
 class _Waiter(NamedTuple):
@@ -34,11 +35,18 @@ class _Seat:
     users: int = 0
     last_used: float = 0.0
     leaving: bool = False  # New requests then wait, or else it might never be idle.
+    checked: bool = False  # Its files have passed, since it last loaded.
+    distrusted_until: float = 0.0  # Till then, no other model leaves for it.
 
     def refuse(self, why: str) -> None:
         for waiter in self.waiters:
             if not waiter.admitted.done():
                 waiter.admitted.set_exception(RequestError(why, code="unavailable"))
+
+    def fail(self, error: Exception) -> None:
+        why = f"{self.model.name} did not load"
+        logger.error(f"{why}: {error}", exc_info=not isinstance(error, SetupError))
+        self.refuse(f"{why}; see the server's log")
 
 
 class Residents:
@@ -114,6 +122,9 @@ class Residents:
             queue = [seat for seat in seats if seat.waiters and not seat.service]
             queue.sort(key=lambda seat: seat.waiters[0].since)
             present = [seat for seat in seats if seat.service]
+            if queue and not queue[0].checked and not self._fit(*present, queue[0]):
+                await self._check(queue[0])
+                continue
             staying = self._staying(present, queue[:1])
             for seat in present:
                 seat.leaving = seat not in staying
@@ -145,13 +156,23 @@ class Residents:
     def _fit(self, *seats: _Seat) -> bool:
         return sum(seat.model.size for seat in seats) <= self.catalogue.budget
 
+    async def _check(self, seat: _Seat) -> None:
+        """Before others leave for a model, so that a damaged one costs them nothing."""
+        if time.monotonic() < seat.distrusted_until:
+            return seat.refuse(f"{seat.model.name} did not load; see the server's log")
+        try:
+            await asyncio.wrap_future(self._loader.submit(seat.model.check))
+            seat.checked = True
+        except Exception as error:
+            seat.fail(error)
+
     async def _load(self, seat: _Seat) -> None:
+        checked, seat.checked = seat.checked, False
         try:
             seat.service = await asyncio.wrap_future(self._loader.submit(seat.model.load))
-        except Exception as error:  # The next request tries again.
-            why = f"{seat.model.name} did not load"
-            logger.error(f"{why}: {error}", exc_info=not isinstance(error, SetupError))
-            return seat.refuse(f"{why}; see the server's log")
+        except Exception as error:
+            seat.distrusted_until = time.monotonic() + _DISTRUST_SECONDS * checked
+            return seat.fail(error)
         seat.leaving = False
         self._admit(seat)
 

@@ -20,12 +20,12 @@ from tokenmill.text.passages import PassageReader
 from tokenmill.text.tokenizer import Tokenizer, open_tokenizer
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.source import Source
+from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 
 _MAX_ROWS = 32_768
 _DECODER_CONTEXT = 8192  # By default, since an input is one step and holds up all others.
-from tokenmill.weights.tensor import Tensors
 
 
 class PoolerPlan:

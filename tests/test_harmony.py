@@ -174,6 +174,11 @@ def test_tool_choice(puppet):
     assert (output.reasoning, output.tool_calls) == ("Hm.", [])
 
 
+def test_a_call_of_an_undeclared_tool_is_given_as_written(puppet):
+    script = THOUGHT + HEADER.format("apply_patch") + '{"input": "a"}<|call|>'
+    assert parts(puppet.chat(script, tools=TOOLS)) == ("Hm.", "", [("apply_patch", {"input": "a"})])
+
+
 def test_a_bad_call_is_put_right(puppet):
     script = HEADER.format("edit") + '{"text": "a", "mode": "shred"}<|call|>'
     [(_, arguments)] = parts(puppet.chat(script, tools=TOOLS))[2]

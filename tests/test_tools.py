@@ -9,7 +9,14 @@ from puppet import Puppet, save_model
 from samples import CALLS, EDIT, SAMPLES, TOOLS
 
 from tokenmill import LLM, RequestError, SamplingParams
+from tokenmill.backends.contract import Picked
+from tokenmill.engine.interface import Event
+from tokenmill.params import RequestOutputKind
+from tokenmill.sampling.finish import Finish
 from tokenmill.text.formats import CALL_FORMATS
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.template import Chat
+from tokenmill.text.tools import Toolbox
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
 UNION = {"anyOf": [{"anyOf": [{"not": {}}, {"type": "string"}]}, {"type": "null"}]}
@@ -53,11 +60,11 @@ def test_a_good_call_passes_untouched(puppet, name, whole_markers):
 
 
 @every_format
-@pytest.mark.parametrize("wrong", [{"line": "seven"}, {"path": "a"}, {"mode": "shred"}])
+@pytest.mark.parametrize("wrong", [{"line": "seven"}, {"mode": "shred"}])
 def test_a_bad_call_is_put_right(puppet, name, wrong):
     script = CALL_FORMATS[name].write([("edit", {"text": "a"} | wrong)])
     [(_, arguments), *_] = calls(puppet(name).chat(script, tools=TOOLS))
-    jsonschema.validate(arguments, EDIT | {"additionalProperties": False})
+    jsonschema.validate(arguments, EDIT)
 
 
 @pytest.mark.parametrize(
@@ -104,11 +111,114 @@ def test_tools_beside_a_schema(puppet, name):
 def test_a_call_cut_by_the_limit(puppet):
     output = puppet().chat(SAMPLES["hermes"], {"max_tokens": 24}, tools=TOOLS)
     assert (output.finish_reason, output.tool_calls[0].name) == ("length", "edit")
-    assert (
-        puppet()
-        .chat(SAMPLES["hermes"], {"max_tokens": 8}, tools=TOOLS)
-        .text.startswith("<tool_call>")
+    assert puppet().chat(SAMPLES["hermes"], {"max_tokens": 8}, tools=TOOLS).text == ""
+
+
+@every_format
+def test_no_markup_reaches_the_text_wherever_the_limit_falls(puppet, name):
+    """The engine runs once. Its tokens then go through a new reply for each limit."""
+    script = "So.\n" + CALL_FORMATS[name].write([("now", {}), ("edit", {"text": "a"})])
+    tokens, service = puppet(name).chat(script, tools=TOOLS).token_ids, puppet(name).llm._service
+    chat = Chat([{"role": "user", "content": "Hi"}], toolbox=Toolbox.read(TOOLS, None, True))
+    for most in range(5, len(tokens)):
+        reply = service.prepare(
+            Prompt(chat, False), SamplingParams(output_kind=RequestOutputKind.DELTA)
+        )
+        ends = [*[None] * (most - 1), Finish("length")]
+        events = (
+            Event(reply.request.id, 0, Picked(token, 0, 1, []), end, None, 0, None)
+            for token, end in zip(tokens, ends, strict=False)
+        )
+        assert "".join(reply.take(event).outputs[0].text for event in events) == "So.", most
+
+
+@every_format
+def test_a_call_of_an_undeclared_tool_is_given_as_written(puppet, name):
+    patch, edit = ("apply_patch", {"input": "*** Begin", "n": 2}), ("edit", {"text": "a"})
+    for wanted in [patch, edit], [edit, ("editor", {}), ("no", {})]:
+        output = puppet(name).chat(CALL_FORMATS[name].write(wanted), tools=TOOLS)
+        assert (output.text, calls(output), output.finish_detail) == ("", wanted, "tool_calls")
+
+
+def test_names_are_forced_for_strict_and_required_calls(puppet):
+    script = CALL_FORMATS["hermes"].write([("g", {})])
+    assert calls(puppet().chat(script, tools=tool({}, strict=True))) == [("f", {})]
+    assert calls(puppet().chat(script, tools=tool({}), tool_choice="required")) == [("f", {})]
+
+
+def test_a_tool_that_is_not_allowed_is_neither_called_nor_swapped(puppet):
+    choice = {"allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "edit"}}]}}
+    script = CALL_FORMATS["hermes"].write([("now", {})])
+    [call] = puppet().chat(script, {"max_tokens": 160}, tools=TOOLS, tool_choice=choice).tool_calls
+    assert call.name not in ("now", "edit")
+
+
+@pytest.mark.parametrize("text", ["[f(x) for x in y]", "[note(s)](a.md)", "So [g(a=1)]"])
+def test_text_is_not_taken_for_an_undeclared_call(puppet, text):
+    output = puppet("pythonic").chat(text, tools=TOOLS)
+    assert (output.text, output.tool_calls) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "openers"),
+    [("qwen3_coder", 1), ("qwen3_coder", 2), ("minimax_m2", 1)],
+)
+def test_a_call_that_lacks_its_opener(puppet, name, openers):
+    script = "On it.\n" + SAMPLES[name].replace(CALL_FORMATS[name].marker + "\n", "", openers)
+    output = puppet(name).chat(script, tools=TOOLS)
+    assert (output.text, calls(output), output.finish_detail) == ("On it.", CALLS, "tool_calls")
+
+
+FREE = {"type": "object", "properties": {}}
+LINK, WHEN = ({"type": "string", "format": format} for format in ("uri", "date-time"))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "pythonic"])
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"properties": {"env": FREE}}, {"env": {"A": "1", "b": {"c": [2]}}}),
+        ({"type": "object"}, {"a": "b", "c": [1]}),
+        (FREE, {"a": "b"}),
+        ({"properties": {"command": {"type": "string"}}}, {"cwd": "/", "command": "ls"}),
+        ({"properties": {"a": LINK, "b": WHEN}}, {"a": "/wiki/東京", "b": "2026-01-02T03:04"}),
+        (
+            {
+                "properties": {
+                    "a": {"anyOf": [PAGE, {"type": "array", "items": PAGE, "maxItems": 2}]}
+                }
+            },
+            {"a": [{"limit": 1, "offset": 2}]},
+        ),
+    ],
+    ids=["free object", "any object", "no properties", "undeclared", "format", "order"],
+)
+def test_valid_arguments_are_kept_as_written(puppet, name, parameters, arguments):
+    script = CALL_FORMATS[name].write([("f", arguments)])
+    assert calls(puppet(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
+
+
+def test_python_is_spelled_as_python_at_any_depth(puppet):
+    arguments = {"page": {"limit": 1}, "any": {"a": [True, None, "b"]}, "mode": "x"}
+    parameters = {"properties": {"page": PAGE, "any": FREE, "mode": {"enum": ["w", "x"]}}}
+    script = f"[f({', '.join(f'{key}={value!r}' for key, value in arguments.items())})]"
+    assert calls(puppet("pythonic").chat(script, tools=tool(parameters))) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("more", [{"strict": True}, {}])
+def test_a_strict_or_forced_call_has_only_the_listed_arguments(puppet, more):
+    script = CALL_FORMATS["hermes"].write([("f", {"limit": 1, "size": 2})])
+    output = puppet().chat(
+        script, tools=tool(PAGE, **more), tool_choice="auto" if more else "required"
     )
+    assert calls(output)[0][1].keys() <= PAGE["properties"].keys()
+
+
+def test_format_binds_a_strict_tool(puppet):
+    script = CALL_FORMATS["hermes"].write([("f", {"a": "2026-13-01"})])
+    date = {"properties": {"a": {"type": "string", "format": "date"}}}
+    [(_, arguments)] = calls(puppet().chat(script, tools=tool(date, strict=True)))
+    assert arguments["a"].startswith("2026-11")
 
 
 def test_a_stop_string_leaves_a_call_alone(puppet):
@@ -148,11 +258,10 @@ def test_awkward_schemas_are_accepted(puppet, name, parameters, arguments):
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
 def test_a_keyword_that_the_grammar_lacks_loosens_nothing_else(puppet, name):
-    mail = {"type": "object", "properties": {"to": {"pattern": "^(?!x)"}}, "required": ["to"]}
-    schema = {"properties": {"a": mail}, "anyOf": [{"required": ["a"]}]}
-    script = CALL_FORMATS[name].write([("f", {"a": {"cc": 1}, "b": 2})])
-    [(_, arguments)] = calls(puppet(name).chat(script, tools=tool(schema)))
-    assert (list(arguments), list(arguments["a"])) == (["a"], ["to"])
+    to = {"type": "string", "pattern": r"(.)\1", "maxLength": 2}
+    schema = {"properties": {"a": {"type": "object", "properties": {"to": to}, "not": FREE}}}
+    script = CALL_FORMATS[name].write([("f", {"a": {"to": "abcd"}})])
+    assert calls(puppet(name).chat(script, tools=tool(schema))) == [("f", {"a": {"to": "ab"}})]
 
 
 @pytest.mark.parametrize("name", ["hermes", "minimax_m2"])

@@ -79,6 +79,8 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
+    strict: bool | None = None  # True refuses what cannot be enforced. False frees `format`.
+    any_key_order: bool = False  # Even in an object with no optional key.
 
     def __post_init__(self) -> None:
         def refuse(problem: str) -> RequestError:
@@ -105,6 +107,8 @@ class StructuredOutputsParams:
                 raise refuse(f".{name} must be a string of up to {most:,} characters")
         if (self.grammar or "").count("::=") > MAX_GBNF_RULES:
             raise refuse(f".grammar may have {MAX_GBNF_RULES} rules in GBNF; use Lark")
+        if not isinstance(self.strict, bool | None):
+            raise refuse(".strict must be true or false")
         listed = isinstance(self.choice, list) and {type(one) for one in self.choice} == {str}
         if self.choice is not None and not listed:
             raise refuse(".choice must be a list of one or more strings")

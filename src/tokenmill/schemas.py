@@ -1,29 +1,31 @@
 """What the rest of the code asks of a JSON schema that a request brings."""
 
-import copy
+import functools
+import itertools
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from tokenmill.errors import RequestError
 
 Schema = dict[str, Any]
+Branch = list[Schema]  # One kind of value: it fits each of these parts, with no choice left open.
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 50_000
-MAX_KEYS = 2048  # Of one object. The time to compile `properties` grows with their square.
+MAX_KEYS = 2048  # Of one object.
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
-_MOST_BRANCHES = 256
-_NOTHING: Schema = {"not": {}}  # How zod writes that a value may be absent.
-_ROOT_ONLY = "$defs", "definitions", "$id", "$schema"
-_REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
-# Those that llguidance enforces. The standard makes any other a mere annotation.
-_FORMATS = (
-    *("date-time", "time", "date", "duration", "email", "hostname"),
-    *("ipv4", "ipv6", "uuid", "uri"),
-)
+_MOST_BRANCHES = 8192  # Of one value.
+_MOST_COMBINATIONS = 256  # Of the branches of several unions that one value must all fit.
+_MOST_STEPS = 10 * MAX_VALUES  # To expand all the values of one schema.
+_NULL: Schema = {"type": "null"}
+# Keywords that only describe a value, or that lead to other schemas of it.
+INERT = {
+    *("title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"),
+    *("$defs", "definitions", "$ref", "allOf", "anyOf", "oneOf", "nullable"),
+}
 _TYPE_OF = {
     str: "string",
     int: "integer",
@@ -70,144 +72,216 @@ def subschemas(schema: Any) -> Iterator[Schema]:
         for name in "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf":
             yield from subschemas(schema.get(name))
         for name in "properties", "patternProperties", "$defs", "definitions":
-            if isinstance(named := schema.get(name), dict):
-                yield from subschemas(list(named.values()))
+            yield from subschemas(list(named(schema, name).values()))
 
 
-def _target(path: str, root: Schema) -> Schema:
-    """Of a reference within `root`. One that leads nowhere allows anything."""
-    target: Any = root
-    for step in path.split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        name = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(name) if isinstance(target, dict) else None
-    return target if isinstance(target, dict) else {}
+def listed(schema: Schema, keyword: str) -> list[Any]:
+    """A keyword's list. Here and below, a keyword of the wrong type counts as absent."""
+    return value if isinstance(value := schema.get(keyword), list) else []
 
 
-def resolve(schema: Any, root: Schema) -> Schema:
-    for _ in range(MAX_DEPTH):
-        match schema:
-            case {"$ref": str(path), **own} if path.startswith("#"):
-                schema = _target(path, root) | own
-            case {"allOf": [dict(only)], **own} if "properties" not in own:
-                schema = only | own
-            case dict():
-                return schema
-    return {}
+def named(schema: Schema, keyword: str) -> dict[str, Any]:
+    """A keyword's object."""
+    return value if isinstance(value := schema.get(keyword), dict) else {}
 
 
-def self_contained(schema: Any, root: Schema) -> Schema:
-    """With just those parts of `root` that it refers to."""
-    paths: list[str] = []
-
-    def renamed(reference: re.Match[str]) -> str:
-        if (path := json.loads(reference[1])) not in paths:
-            paths.append(path)
-        return f'"$ref": "#/$defs/{paths.index(path)}"'
-
-    def moved(part: Any) -> Schema:
-        own = (
-            {k: v for k, v in part.items() if k not in _ROOT_ONLY} if isinstance(part, dict) else {}
-        )
-        return dict(json.loads(_REFERENCE.sub(renamed, json.dumps(own))))
-
-    whole = moved(schema)
-    targets = {
-        str(index): moved(_target(path, root)) for index, path in enumerate(paths)
-    }  # It grows.
-    return whole | {"$defs": targets} if targets else whole
+def constrains(part: Schema) -> bool:
+    """Whether a part of a branch says anything of its own about the value."""
+    return not part.keys() <= INERT
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The branches of a union, or else the schema alone."""
-    found, waiting = list[Schema](), [schema]
-    for _ in range(_MOST_BRANCHES):
-        if not waiting:
-            return found or [{}]
-        part = resolve(waiting.pop(0), root)
-        if "type" not in part and isinstance(inner := part.get("anyOf") or part.get("oneOf"), list):
-            waiting += inner
-        elif part != _NOTHING:
-            found.append(part)
-    return [{}]
+class Expander:
+    """Follows the references of one schema, and multiplies its unions out into branches.
 
-
-def is_object(schema: Schema) -> bool:
-    """Whether what it says of an object's keys is well formed."""
-    required = schema.get("required") or []
-    names = isinstance(required, list) and all(isinstance(name, str) for name in required)
-    return names and isinstance(schema.get("properties", {}), dict) and "object" in types(schema)
-
-
-def loose_object(root: Schema) -> Schema:
-    """An object's schema, with the keys of all its branches, and no rule that joins them."""
-    whole, options = resolve(root, root), dict[str, list[Any]]()
-    lists = (whole.get(name) for name in ("allOf", "anyOf", "oneOf"))
-    branches = [resolve(one, root) for each in lists if isinstance(each, list) for one in each]
-    for branch in filter(is_object, branches):
-        for name, value in branch.get("properties", {}).items():
-            options.setdefault(name, []).append(value)
-    properties = {name: {"anyOf": values} for name, values in options.items()}
-    return {
-        "properties": properties | whole.get("properties", {}),
-        "required": whole.get("required") or [],
-        "additionalProperties": "patternProperties" in whole
-        or whole.get("additionalProperties", False),
-    }
-
-
-def tightened(schema: Any) -> Any:
-    """A copy whose objects take only the keys that they list, unless they speak of others.
-
-    What constrains nothing, and would be refused by llguidance, is left out.
+    What it cannot follow allows any value, and is named to `on_loss`. `oneOf` is read as `anyOf`.
     """
-    schema = copy.deepcopy(schema)
-    parts = list(subschemas(schema))
-    merges = any(map(_merges_objects, parts))  # Those have each other's keys too.
-    for part in parts:
-        if part.get("format") not in _FORMATS:
-            part.pop("format", None)
-        if part.get("propertyNames") == {"type": "string"}:
-            del part["propertyNames"]
-        if isinstance(part.get("anyOf"), list):
-            part["anyOf"] = [branch for branch in part["anyOf"] if branch != _NOTHING]
-        if part.pop("nullable", None) is True and isinstance(part.get("type"), str):
-            part["type"] = [part["type"], "null"]
-        closable = is_object(part) and not merges and "patternProperties" not in part
-        if (
-            closable
-            and (listed := part.get("properties"))
-            and listed.keys() >= set(part.get("required") or ())
-        ):
-            part.setdefault("additionalProperties", False)
-    return schema
+
+    def __init__(self, root: Schema, on_loss: Callable[[str], object] = str) -> None:
+        self._root, self._on_loss, self._steps = root, on_loss, 0
+
+    def expand(self, each: Sequence[Any], within: tuple[int, ...] = ()) -> list[Branch]:
+        """The kinds of value that fit all of these schemas. `within` has the ids of outer ones."""
+        found: list[Branch] = [[]]
+        for schema in each:
+            found = self._both(found, self._expand_one(schema, within))
+        return found
+
+    def may_overlap(self, union: Schema) -> bool:
+        """Whether a value may fit two options of `oneOf`, to judge by types and listed values."""
+        shared = {keyword: value for keyword, value in union.items() if keyword != "oneOf"}
+        options = [self.expand([shared, option]) for option in listed(union, "oneOf")]
+        pairs = itertools.combinations(options, 2)
+        return not all(self._exclude(left, right, by_keys=True) for left, right in pairs)
+
+    def _exclude(self, left: list[Branch], right: list[Branch], *, by_keys: bool) -> bool:
+        """Whether it is certain that no value fits both."""
+        for one, other in itertools.product(left, right):
+            self._steps += 1
+            if self._steps > _MOST_STEPS:
+                return False
+            both = one + other
+            if not types(both) or listed_values(both) == []:
+                continue
+            names = required_keys(both) if by_keys and types(both) == {"object"} else []
+            values = ([self.expand(of_key(side, name)) for side in (one, other)] for name in names)
+            if "patternProperties" in keywords(both) or not any(
+                self._exclude(*pair, by_keys=False) for pair in values
+            ):
+                return False
+        return True
+
+    def _expand_one(self, schema: Any, within: tuple[int, ...]) -> list[Branch]:
+        if not isinstance(schema, dict):
+            return [] if schema is False else [[]]
+        if schema.get("not") in ({}, True) or id(schema) in within:  # zod writes "absent" so.
+            return []
+        self._steps += 1
+        if self._steps > _MOST_STEPS or len(within) > MAX_DEPTH:
+            self._on_loss("references that are so many or so deep")
+            return [[]]
+        within += (id(schema),)
+        joined = [self._target(schema["$ref"])] if "$ref" in schema else []
+        found = self._both([[schema]], self.expand(joined + listed(schema, "allOf"), within))
+        for keyword in "anyOf", "oneOf":
+            if union := listed(schema, keyword):
+                each = (self._expand_one(option, within) for option in union)
+                found = self._both(found, [branch for some in each for branch in some])
+        return [*found, [_NULL]] if schema.get("nullable") is True else found
+
+    def _both(self, left: list[Branch], right: list[Branch]) -> list[Branch]:
+        most = _MOST_COMBINATIONS if min(len(left), len(right)) > 1 else _MOST_BRANCHES
+        if len(left) * len(right) > most or self._steps > _MOST_STEPS:
+            self._on_loss("unions with so many branches")
+            return left
+        found = [list({id(part): part for part in a + b}.values()) for a in left for b in right]
+        self._steps += sum(map(len, found)) // 4
+        return found
+
+    def _target(self, reference: Any) -> Any:
+        start, *steps = unquote(str(reference)).replace("#/", "/", 1).split("/")
+        target = self._root if start in ("", "#") else self._anchors.get(start)
+        for step in steps:
+            if isinstance(target, list):
+                target = {str(index): item for index, item in enumerate(target)}
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(name) if isinstance(target, dict) else None
+        if target is None:
+            self._on_loss(f"the reference to {str(reference)[:80]}")
+        return target
+
+    @functools.cached_property
+    def _anchors(self) -> dict[str, Schema]:
+        """The schemas that have a name of their own."""
+        parts = list(subschemas(self._root))
+        by_id = {str(part["$id"]): part for part in parts if "$id" in part}
+        return by_id | {f"#{part['$anchor']}": part for part in parts if "$anchor" in part}
 
 
-def _merges_objects(schema: Schema) -> bool:
-    def has_keys(part: Any) -> bool:
-        return isinstance(part, dict) and bool({"properties", "$ref"} & part.keys())
-
-    def count(name: str) -> int:
-        return sum(map(has_keys, each)) if isinstance(each := schema.get(name), list) else 0
-
-    own = ("properties" in schema) + ("$ref" in schema)
-    return own + count("allOf") + bool(count("anyOf")) + bool(count("oneOf")) > 1
+def keywords(branch: Branch) -> set[str]:
+    return set[str]().union(*branch)
 
 
-def listed_values(schema: Schema) -> list[Any] | None:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else None
+def types(branch: Branch) -> frozenset[str]:
+    """Those that a branch allows. Every integer is a number too, and an unknown type is any."""
+    found = ALL_TYPES
+    for part in branch:
+        own = ALL_TYPES.intersection(map(str, listed(part, "type") or [part.get("type")]))
+        found &= own | {"integer"} if "number" in own else own or ALL_TYPES
+    return found
 
 
-def types(schema: Schema) -> frozenset[str]:
-    """Those that one alternative allows. Every integer is a number too."""
-    named = schema.get("type")
-    names = ALL_TYPES.intersection(map(str, named if isinstance(named, list) else [named]))
-    names = frozenset(map(type_of, listed_values(schema) or ())) or names or ALL_TYPES
-    names |= {"null"} if schema.get("nullable") is True else set()
-    return names | {"integer"} if "number" in names else names
+def unknown_type(parts: Iterable[Schema]) -> str | None:
+    """The first name of a type that JSON Schema lacks."""
+    names = (name for p in parts if "type" in p for name in listed(p, "type") or [p["type"]])
+    return next((json.dumps(name)[:40] for name in names if str(name) not in ALL_TYPES), None)
 
 
 def type_of(value: Any) -> str:
     return _TYPE_OF[type(value)]
+
+
+def identity(value: Any) -> str:
+    """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    return json.dumps(
+        int(value) if type(value) is float and value % 1 == 0 else value, sort_keys=True
+    )
+
+
+def listed_values(branch: Branch) -> list[Any] | None:
+    """Those of `const` and `enum` that are of the branch's types. None if it has neither."""
+    lists = [[part["const"]] for part in branch if "const" in part]
+    lists += [part["enum"] for part in branch if isinstance(part.get("enum"), list)]
+    if not lists:
+        return None
+    allowed, others = types(branch), [set(map(identity, values)) for values in lists[1:]]
+    return [
+        value
+        for value in lists[0]
+        if type_of(value) in allowed and all(identity(value) in other for other in others)
+    ]
+
+
+def bounds(branch: Branch, lower: str, upper: str) -> tuple[int, int | None]:
+    """The least and the most of a count, by the keywords that bound it."""
+
+    def counts(keyword: str) -> list[int]:
+        given = (part.get(keyword) for part in branch)
+        return [int(n) for n in given if isinstance(n, int | float) and 0 <= n < 2**31]
+
+    return max(counts(lower), default=0), min(counts(upper), default=None)
+
+
+def declared_keys(branch: Branch) -> list[str]:
+    return list(dict.fromkeys(name for part in branch for name in named(part, "properties")))
+
+
+def required_keys(branch: Branch) -> list[str]:
+    """With a union's discriminator, which pydantic needs even where it has a default."""
+    names = [name for part in branch for name in listed(part, "required")]
+    tags = [named(part, "discriminator").get("propertyName") for part in branch]
+    names += [tag for tag in tags if tag and tag in declared_keys(branch)]
+    return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def of_key(
+    branch: Branch, name: str | None, matches: Callable[[str], bool] = lambda pattern: False
+) -> list[Any]:
+    """The schemas of a key's value. With no name, those of a key that is not declared."""
+    found = []
+    for part in branch:
+        declared, patterned = named(part, "properties"), named(part, "patternProperties")
+        own = [declared[name]] if name is not None and name in declared else []
+        own += [schema for pattern, schema in patterned.items() if matches(pattern)]
+        found += own or [part.get("additionalProperties", True)]
+    return found
+
+
+def of_items(branch: Branch) -> tuple[list[list[Any]], list[Any]]:
+    """The schemas of each of an array's first items, and those of the rest."""
+    each = [
+        (part["items"], part.get("additionalItems", True))  # As before draft 2020.
+        if isinstance(part.get("items"), list)
+        else (listed(part, "prefixItems"), part.get("items", True))
+        for part in branch
+    ]
+    length = max((len(prefix) for prefix, _ in each), default=0)
+    firsts = [[own[at] if at < len(own) else rest for own, rest in each] for at in range(length)]
+    return firsts, [rest for _, rest in each]
+
+
+def one_object(branches: list[Branch]) -> Branch:
+    """An object with the keys of all these branches, and no rule that joins them."""
+    branches = [branch for branch in branches if "object" in types(branch)]
+    if len(branches) == 1:
+        return branches[0]
+    options: dict[str, list[Schema]] = {}
+    for branch in branches:
+        for name in declared_keys(branch):
+            options.setdefault(name, []).append({"allOf": of_key(branch, name)})
+    required = [set(required_keys(branch)) for branch in branches] or [set()]
+    merged = {
+        "properties": {name: {"anyOf": values} for name, values in options.items()},
+        "required": sorted(set.intersection(*required)),
+        "additionalProperties": {"anyOf": [{"allOf": of_key(one, None)} for one in branches]},
+    }
+    return [merged]

@@ -1,13 +1,16 @@
 """Works out what steers a request, and compiles its grammars, before the engine sees it."""
 
 import functools
+import json
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import RequestError
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams, StructuredOutputsParams
+from tokenmill.sampling.call_grammar import call_source
 from tokenmill.sampling.finish import Limits
-from tokenmill.sampling.grammar import Compiler, answer_source, literal, on_deep_stack
+from tokenmill.sampling.grammar import Compiler, answer_source
+from tokenmill.sampling.lark import literal
 from tokenmill.sampling.steering import Guide
 from tokenmill.text import harmony
 from tokenmill.text.formats import TOOL_RESPONSE, ReasoningFormat
@@ -36,6 +39,7 @@ class Guides:
         )
         self._compiler = Compiler(profile, limits.vocabulary, self._ends)
         self._calls = functools.lru_cache(16)(self._compile_calls)  # Agents resend their tools.
+        self._answers = functools.lru_cache(16)(self._compile_answer)
         own = profile.tokenizer.named_id("eos_token")
         self._end_token = own if own in self._ends else min(self._ends, default=None)
 
@@ -49,9 +53,7 @@ class Guides:
             raise RequestError("tools cannot be used in a beam search; leave them out", "tools")
         answer = None
         if isinstance(wanted := params.structured_outputs, StructuredOutputsParams):
-            answer = self._compiler.compile(
-                answer_source(wanted, prompt.grammar_field), prompt.grammar_field
-            )
+            answer = self._answers(json.dumps(vars(wanted)), prompt.grammar_field)
         calls = self._calls(toolbox) if toolbox.callable else None
         if params.allowed_token_ids and (answer or calls):
             raise RequestError(
@@ -81,6 +83,7 @@ class Guides:
             plain=not chat,
             marker_ids=profile.marker_ids,
             answering=profile.harmony and not thinking and self._in_answer(chat, tokens, toolbox),
+            any_name=toolbox.any_name,
         )
         guard = params.loop_guard or self._options.loop_guard
         if not (
@@ -127,13 +130,15 @@ class Guides:
         return True
 
     def _compile_calls(self, toolbox: Toolbox) -> "LLMatcher":
-        from tokenmill.sampling.call_grammar import call_source
-
         source = functools.partial(call_source, self._profile.calls, toolbox)
-        try:
-            return self._compiler.compile(source(careful=False), "tools")
-        except RequestError:
-            return self._compiler.compile(on_deep_stack(lambda: source(careful=True)), "tools")
+        return self._compiler.compile_first(source, "tools")
+
+    def _compile_answer(self, wanted: str, field: str) -> "LLMatcher":
+        """`wanted` is a `StructuredOutputsParams` as JSON, which unlike the record can be a key."""
+        source = functools.partial(
+            answer_source, StructuredOutputsParams(**json.loads(wanted)), field
+        )
+        return self._compiler.compile_first(source, field)
 
     def _budget(self, chat: Chat | None, params: SamplingParams) -> int | None:
         template = self._profile.template

@@ -85,7 +85,7 @@ class Reply:
             if params.include_stop_str_in_output or not (finish and finish.at_stop_token):
                 delta.text = stream.push(picked.token)
         if finish:
-            delta.text += stream.flush()
+            delta.text += stream.flush(cut_short=finish.reason != "stop")
             delta.finish_reason, delta.stop_reason = finish.reason, finish.stop
             delta.finish_detail = finish.detail
         if params.routed_experts:

@@ -220,12 +220,16 @@ def response_format(format: Any, field: str) -> Json | None:
     match bounded_copy(format, field) or None:
         case None | {"type": "text" | "" | None}:
             return None
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
-            return {"json": {"x-guidance": {"lenient": True}} | schema}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return {"json": schema}
-        case {"type": "json_object", "schema": dict(schema)}:  # llama.cpp's form.
-            return {"json": schema}
+        case (
+            {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}}
+            | {
+                "type": "json_object" | "json_schema",
+                "schema": dict(schema),
+                **rest,
+            }  # llama.cpp's.
+        ):
+            strict = None if rest.get("strict") is None else bool(rest["strict"])
+            return {"json": schema, "strict": strict, "any_key_order": not strict}
         case {"type": "json_object"}:
             return {"json_object": True}
     raise RequestError(

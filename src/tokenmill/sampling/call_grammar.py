@@ -1,260 +1,189 @@
-"""The Lark grammar of a request's tool calls.
+"""The Lark grammar of a request's tool calls."""
 
-llguidance's lexer never backs up. So where two pieces of framing start alike, each is one terminal.
-"""
-
-import itertools
-import json
+import functools
 import re
+from collections.abc import Sequence
 from typing import Any
-
-from llguidance import LLMatcher, regex_to_lark
 
 from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.params import MAX_GRAMMAR_LENGTH
-from tokenmill.sampling.grammar import JSON_STYLE, literal, on_deep_stack
+from tokenmill.sampling.json_grammar import JsonWriter, Syntax
+from tokenmill.sampling.lark import Rules, literal, one_of, problem, regex
 from tokenmill.sampling.quoting import as_terminal, quoted
-from tokenmill.schemas import Schema
-from tokenmill.text.formats import JSON_ARGUMENTS, WILDCARD, Arguments, CallFormat
-from tokenmill.text.tools import GRAMMAR_KEYWORD, Tool, Toolbox
+from tokenmill.sampling.scalars import Caution, Policy, Unenforceable, text_within
+from tokenmill.schemas import Branch, Schema
+from tokenmill.text.formats import WILDCARD, Arguments, CallFormat
+from tokenmill.text.tools import GRAMMAR_KEYWORD, MAX_NAME_LENGTH, Tool, Toolbox
 
-_MOST_TRACKED = 64  # A parametric rule's bits: one for each key that has been given.
-_MOST_BYTES = 8 * schemas.MAX_BYTES
-_ANY_ORDER_DEPTH = 4  # Objects that lie deeper keep their schema's order.
-# Keywords by which an object's keys depend on each other.
-_JOINT = {
-    *("anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "patternProperties"),
-    *("propertyNames", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
-    "dependencies",
-}
-_NOTES = {"type", "title", "description", "default", "examples"}
-_STRING_LIMITS = {"enum", "const", "pattern", "format"}
-_LENGTHS = {"minLength", "maxLength"}
-_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9b]")
-_PYTHON_WORDS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
-_OTHER_KEYS = {"json": r'/[^"\\\x00-\x1f]+/', "xml": r'/[^<>"\n]+/', "python": r"/[\w.-]+/"}
-_ANY = "/(?s:.*)/"
-_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrtbf])*'/"""
+_ANY_NAME = rf"/[a-zA-Z0-9_.:\/-]{{1,{MAX_NAME_LENGTH}}}/"
+_ANY_KEY = {"xml": r'/[^<>"\n]+/', "python": r"/[\w.-]+/"}
+_ANY_TEXT = "/(?s:.*)/"
+_OBJECT: Schema = {"type": "object"}
+_UNKNOWN = Tool("", parameters=_OBJECT)
+_NO_ARGUMENTS: Schema = {"additionalProperties": False}
+_NOT_A_STRING: Schema = {"type": sorted(schemas.ALL_TYPES - {"string"})}
+_WORD: Schema = {"type": ["boolean", "null"]}
 
 
-def call_source(format: CallFormat, toolbox: Toolbox, *, careful: bool) -> str:
-    """If `careful`, a value whose schema does not compile is held to its type alone."""
-    rules, heads = _Rules(), _spellings(format.head)
+def call_source(format: CallFormat, toolbox: Toolbox, caution: Caution) -> str:
+    """It compiles parts of the grammar to try them, so it needs `on_deep_stack`."""
+    rules, heads = Rules(), _spellings(format.head)
 
-    def call(tool: Tool) -> str:
-        name = rules.define("NAME", f"{literal(tool.name)} {_spellings(format.middle)}")
+    def call(name: str, tool: Tool) -> str:
+        heading = rules.define("NAME", f"{name} {_spellings(format.middle)}")
         tail = rules.define("TAIL", _spellings(format.tail)) if any(format.tail) else ""
-        return f"{name} {_ToolWriter(tool, rules, careful).arguments(format.arguments)} {tail}"
+        policy = Policy(
+            strict=tool.strict,
+            formats=tool.strict,
+            # A call that is forced is a way to ask for an answer's keys, and not the model's idea.
+            closed=tool.strict or toolbox.required,
+            python=format.arguments.kind == "python",
+            caution=caution,
+        )
+        try:
+            arguments = _ToolWriter(rules, tool, format.arguments, policy).arguments()
+        except Unenforceable as keyword:
+            message = f"in tools, {tool.name} is strict, but the grammar cannot enforce {keyword}"
+            raise RequestError(message, "tools") from None
+        return call(name, _UNKNOWN) if arguments is None else f"{heading} {arguments} {tail}"
 
-    marker = _text(format.marker) + ("?" if format.marker and not format.needs_marker else "")
+    calls = [call(literal(tool.name), tool) for tool in toolbox.callable]
+    if toolbox.any_name:
+        declared = one_of(literal(tool.name) for tool in toolbox.declared)
+        calls.append(call(f"({_ANY_NAME} & ~{declared})", _UNKNOWN))
+    marker = literal(format.marker) + ("?" if format.marker and not format.needs_marker else "")
+    opening = f"{marker} {literal(format.open)}"
     more = "(NEXT call)*" if toolbox.parallel and format.between else ""
     return "\n".join(
         [
-            f"start: FIRST call {more} {_text(format.close)}",
-            f"FIRST: {marker} {_text(format.open)} {heads}",
-            f"NEXT: {_text(format.between)} {heads}",
-            f"call: {' | '.join(map(call, toolbox.callable))}",
+            f"start: FIRST call {more} {literal(format.close)}",
+            f"FIRST: {f'({opening})?' if format.telling_head else opening} {heads}",
+            f"NEXT: {_spellings((format.between, *format.other_betweens))} {heads}",
+            f"call: {' | '.join(calls)}",
             *rules.lines,
         ]
     )
 
 
-def _text(text: str) -> str:
-    return literal(text) if text else ""
-
-
-def _regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'dw')}/"
-
-
 def _spellings(spellings: tuple[str, ...]) -> str:
-    each = (" /[a-zA-Z0-9]/ ".join(map(_text, one.split(WILDCARD))) for one in spellings)
-    return f"({' | '.join(each)})" if any(spellings) else ""
+    each = (" /[a-zA-Z0-9]/ ".join(map(literal, one.split(WILDCARD))) for one in spellings)
+    return one_of(each) if any(spellings) else ""
 
 
-class _Rules:
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self._names: dict[str, str] = {}
-        self._numbers, self._size = itertools.count(), 0
+class _ToolWriter(JsonWriter):
+    """Adds the rules of one tool's arguments, in a format's own style."""
 
-    def new_name(self, kind: str) -> str:
-        return f"{kind}_{next(self._numbers)}"
+    def __init__(self, rules: Rules, tool: Tool, style: Arguments, policy: Policy) -> None:
+        super().__init__(rules, tool.parameters or _NO_ARGUMENTS, policy)
+        self._style = style
 
-    def add(self, line: str) -> None:
-        self.lines.append(line)
-        self._size += len(line)
-        if self._size > _MOST_BYTES:
-            raise RequestError("tools are too large once their references are followed", "tools")
+    def arguments(self) -> str | None:
+        """None if no arguments fit the schema of a tool that is not strict."""
+        rule = self.write(_OBJECT) if self._style.kind == "json" else self._keyword_arguments()
+        if rule is None:
+            self._policy.cannot_enforce("a schema that no arguments fit")
+        return rule
 
-    def define(self, kind: str, body: str, options: str = "") -> str:
-        """Names a rule, or if `kind` is in capitals a terminal."""
-        if (key := kind + body) not in self._names:
-            self._names[key] = self.new_name(kind)
-            self.add(f"{self._names[key]}{options}: {body}")
-        return self._names[key]
+    def _keyword_arguments(self) -> str | None:
+        style, branches = self._style, self._branches([self._root, _OBJECT])
+        branches = [branch for branch in branches if "object" in schemas.types(branch)]
+        if (
+            style.kind == "xml" and len(branches) > 1
+        ):  # A bare value's type must follow from its key.
+            self._policy.cannot_enforce("a union of objects in this model's format")
+            branches = [schemas.one_object(branches)]
+        before, after = literal(style.key[0]), literal(style.key[1] + style.pad)
 
+        def other_key(limits: str) -> str:
+            text = " & ".join(filter(None, [_ANY_KEY[style.kind], limits]))
+            return self._rules.define("KEY", f"{before} ({text}) {after}")
 
-class _ToolWriter:
-    def __init__(self, tool: Tool, rules: _Rules, careful: bool) -> None:
-        self._tool, self._rules, self._careful = tool, rules, careful
-        self._root = schemas.tightened(tool.parameters)
-        self._written: dict[str, str] = {}
-        for part in schemas.subschemas(self._root):
-            if not tool.strict and _NOT_REGULAR.search(str(part.get("pattern"))):
-                del part["pattern"]
-
-    def arguments(self, style: Arguments) -> str:
-        schema = schemas.resolve(self._root, self._root)
-        if not (self._tool.strict and (joint := _JOINT & schema.keys())):
-            return self._object(schemas.loose_object(self._root), style, 0)
-        if style.kind != "json":
-            raise self._cannot(min(joint))
-        return self._inline(self._root | {"type": "object"})
-
-    def _object(self, schema: Schema, style: Arguments, depth: int) -> str:
-        """Each key at most once and in any order, with all that are required."""
-        rules, required = self._rules, list(dict.fromkeys(schema.get("required") or ()))
-        values = dict.fromkeys(required, True) | schema.get("properties", {})
-        if self._tool.strict and len(values) > _MOST_TRACKED:
-            if style.kind != "json":
-                raise self._cannot(f"more than {_MOST_TRACKED} properties")
-            return self._inline(schema | {"type": "object"})
-        first, more = rules.new_name("first"), rules.new_name("more")
-
-        def option(key: str, schema: Any, bit: int) -> str:
-            then = f"set_bit({bit}) %if bit_clear({bit})" if bit < _MOST_TRACKED else "_"
-            return f"{key} {self._value(schema, style, depth)} {more}::{then}"
-
-        options = [
-            option(literal(_key(name, style)), value, bit)
-            for bit, (name, value) in enumerate(values.items())
-            if value is not False
-        ]
-        if (others := schema.get("additionalProperties", False)) is not False:
-            known = f" & ~({' | '.join(map(literal, values))})" if values else ""
-            before, after = _text(style.key[0]), literal(style.key[1] + style.pad)
-            key = f"{before} ({_OTHER_KEYS[style.kind]}{known}) {after}"
-            options.append(option(rules.define("KEY", key), others, _MOST_TRACKED))
-        if not options:
-            return _text(style.open + style.close)
-        done = f'"" %if is_ones([0:{min(len(required), _MOST_TRACKED)}])' if required else '""'
-        later = (f"{_text(style.comma)} {option}" for option in options)
-        rules.add(f"{first}::_ : " + "\n | ".join([done, *options]))
-        rules.add(f"{more}::_ : " + "\n | ".join([done, *later]))
-        return rules.define("object", f"{_text(style.open)} {first}::0x0 {_text(style.close)}")
-
-    def _value(self, schema: Any, style: Arguments, depth: int) -> str:
-        if isinstance(schema, dict) and GRAMMAR_KEYWORD in schema:
-            return self._own_grammar(str(schema[GRAMMAR_KEYWORD]), style)
-        if style.kind == "json":
-            return self._json(schema, depth)
-        strict, branches = self._tool.strict, schemas.alternatives(schema, self._root)
-        bare, written, free = list[str](), [], False
+        value = self._bare_value if style.kind == "xml" else self._value
+        syntax = Syntax(
+            "",
+            literal(style.comma),
+            "",
+            lambda name: literal(name.join(style.key) + style.pad),
+            other_key,
+            value,
+        )
+        self._depth = 1
+        bodies = []
         for branch in branches:
-            types = schemas.types(branch)
-            if schemas.listed_values(branch) is None:
-                written += [word for type in sorted(types) for word in _PYTHON_WORDS.get(type, ())]
-            if "string" in types and style.kind == "xml":
-                if limited := self._bare_string(branch, style):
-                    bare.append(limited)
-                free = free or not limited
-                if rest := sorted(types - {"string"}):
-                    written.append(self._inline(branch | {"type": rest}))
-                continue
-            limits = _STRING_LIMITS | _LENGTHS if strict else _STRING_LIMITS
-            if "string" in types and not limits & branch.keys():
-                written.append(_SINGLE_QUOTED)
-            written.append(
-                self._json(branch, depth) if len(branches) == 1 else self._inline(branch)
-            )
-        if free:  # Such text spells every other value too, and the parser tells them apart.
-            others = (branch for branch in branches if schemas.types(branch) != {"string"})
-            if strict and (lost := set[str]().union(*others) - _NOTES):
-                raise self._cannot(f"{min(lost)} beside a string")
-            bare, written = (
-                [self._rules.define("text", f"{_ANY} {literal(style.end)}", "[lazy]")],
-                [],
-            )
-        ended = [f"{option} {_text(style.pad + style.end)}" for option in written]
-        return self._rules.define("value", f"({' | '.join(bare + ended)}) {_text(style.after)}")
+            self._check_keywords(branch, {"object"})
+            if schemas.listed_values(branch) is not None:
+                self._policy.cannot_enforce("enum or const on all the arguments")
+            if (body := self._object(branch, syntax)) is not None:
+                bodies.append(body.strip())
+        self._catch_up()
+        return one_of(bodies) if bodies else None
 
-    def _own_grammar(self, grammar: str, style: Arguments) -> str:
-        if len(grammar) > MAX_GRAMMAR_LENGTH:
-            raise RequestError(
-                f"in tools, a grammar has over {MAX_GRAMMAR_LENGTH:,} characters", "tools"
-            )
-        if style.kind == "xml":
-            inner = self._rules.define("own", f"%lark {{\n{grammar}\n}}")
-            return f"{inner} {literal(style.pad + style.end + style.after)}"
+    def _options(self, branch: Branch, ordered: bool = False) -> list[str]:
+        if (grammar := _own_grammar(branch)) is None:
+            return super()._options(branch, ordered)
         rules = quoted(grammar)
         whole, parts = (f"%lark {{\n{one}\n}}" for one in (as_terminal(rules), rules))
-        inner = self._rules.define("own", parts if on_deep_stack(lambda: _fails(whole)) else whole)
-        return " ".join([literal('"'), inner, literal('"')])
+        inner = self._rules.define("own", parts if problem(whole) else whole)
+        return [self._rules.define("own", " ".join([literal('"'), inner, literal('"')]))]
 
-    def _bare_string(self, schema: Schema, style: Arguments) -> str | None:
-        """With its end. None if it may be any text."""
-        strict, end, limits = self._tool.strict, literal(style.pad + style.end), []
-        if values := [v for v in schemas.listed_values(schema) or () if isinstance(v, str)]:
-            return self._rules.define("LISTED", f"({' | '.join(map(literal, values))}) {end}")
-        if strict and "format" in schema:
-            raise self._cannot("format")
-        if strict and _LENGTHS & schema.keys():
-            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-            limits.append(_regex(f"(?s:.{{{least},{most}}})"))
-        if strict and (pattern := str(schema.get("pattern", ""))):
-            starts, inner, ends = re.split(r"(?s)^(\^?)(.*?)((?<!\\)\$)?\Z", pattern)[1:4]
-            before, after = ("" if anchor else "(?s:.*)" for anchor in (starts, ends))
-            limits.append(_regex(f"{before}(?:{inner}){after}"))
-        if not limits:
-            return None
-        limits.append(f"~({_ANY} {literal(style.end)} {_ANY})")
-        return self._rules.define("LIMITED", f"({' & '.join(limits)}) {end}")
+    def _bare_value(self, each: Sequence[Any]) -> str | None:
+        """A value in XML, where a string has no quotes, and all that follows the value."""
+        style, rules, branches = self._style, self._rules, self._branches(each)
+        end = literal(style.pad + style.end)
+        strings, others = list[str](), list[str]()
+        for branch in branches:
+            if (grammar := _own_grammar(branch)) is not None:
+                inner = rules.define("own", f"%lark {{\n{grammar}\n}}")
+                return f"{inner} {literal(style.pad + style.end + style.after)}"
+            if "string" in schemas.types(branch):
+                strings += self._bare_strings(branch)
+            others += self._options([*branch, _NOT_A_STRING])
+            words = self._few_values([*branch, _WORD]) or ()
+            others += (rules.define("WORD", literal(repr(word))) for word in words)
+        # Text that may spell another value would lead the lexer past that value's end.
+        overlap = any(text.startswith("(") for text in strings) and not all(
+            map(str.isupper, others)
+        )
+        if overlap or _ANY_TEXT in strings:  # The parser then tells the types apart.
+            if overlap or any(self._is_limited(branch) for branch in branches):
+                self._policy.cannot_enforce("limits beside a string in this model's format")
+            options = [rules.define("text", f"{_ANY_TEXT} {literal(style.end)}", "[lazy]")]
+        else:
+            terminals = [*strings, *filter(str.isupper, others)]
+            options = [rules.define("BARE", f"{one_of(terminals)} {end}")] if terminals else []
+            options += (f"{rule} {end}" for rule in others if not rule.isupper())
+        return (
+            rules.define("value", f"{one_of(options)} {literal(style.after)}") if options else None
+        )
 
-    def _json(self, schema: Any, depth: int) -> str:
-        if (key := json.dumps([schema, depth])) not in self._written:
-            self._written[key] = self._any_order(schema, depth + 1) or self._inline(schema)
-        return self._written[key]
+    def _bare_strings(self, branch: Branch) -> list[str]:
+        """Terminals. One with limits is in brackets."""
+        if (values := self._scalars.listed(branch)) is not None:
+            return [literal(value) for value in values if isinstance(value, str)]
+        self._check_keywords(branch, {"string"})
+        if not (limits := self._scalars.limits(branch, "string")):
+            return [_ANY_TEXT]
+        text = self._scalars.within(limits, functools.partial(text_within, bare=True))
+        return [f"({text} & {_text_without(self._style.end)})"] if text else []
 
-    def _any_order(self, schema: Any, depth: int) -> str | None:
-        """For a plain object or a plain list of them, either of which may be optional."""
-        branches = schemas.alternatives(schema, self._root)
-        present = [branch for branch in branches if branch.get("type") != "null"]
-        whole = schemas.resolve(schema, self._root)
-        more_than_a_union = len(branches) > 1 and whole.keys() - _NOTES - {"anyOf"}
-        if depth >= _ANY_ORDER_DEPTH or len(present) != 1 or more_than_a_union:
-            return None
-        match own := present[0]:
-            case {"type": "object", "properties": dict()} if (
-                schemas.is_object(own) and not _JOINT & own.keys()
-            ):
-                body = self._object(own, JSON_ARGUMENTS, depth)
-            case {"type": "array", "items": items, **rest} if rest.keys() <= _NOTES and (
-                item := self._any_order(items, depth)
-            ):
-                body = f'"[" ({item} (", " {item})*)? "]"'
-            case _:
-                return None
-        return self._rules.define("nest", body + ' | "null"' * (len(branches) > 1))
-
-    def _inline(self, schema: Any) -> str:
-        style = {"x-guidance": JSON_STYLE | {"lenient": not self._tool.strict}}
-        body = f"%json {json.dumps(schemas.self_contained(schema, self._root) | style)}"
-        if self._careful and not self._tool.strict and _fails(body):
-            types = set[str]().union(*map(schemas.types, schemas.alternatives(schema, self._root)))
-            body = f"%json {json.dumps({'type': sorted(types)} | style)}"
-        return self._rules.define("json", body)
-
-    def _cannot(self, keyword: str) -> RequestError:
-        problem = f"is strict, but this model's format cannot enforce {keyword}"
-        return RequestError(f"in tools, {self._tool.name} {problem}", "tools")
+    def _is_limited(self, branch: Branch) -> bool:
+        """Whether it says more than the type of a value that is not a string."""
+        said = schemas.keywords(branch) - schemas.INERT - {"type"}
+        return schemas.types(branch) != {"string"} and bool(said)
 
 
-def _key(name: str, style: Arguments) -> str:
-    spelling = json.dumps(name, ensure_ascii=False)[1:-1] if style.kind == "json" else name
-    return spelling.join(style.key) + style.pad
+def _text_without(tag: str) -> str:
+    """Any text in which a tag does not occur. `~` would say so too, but can exhaust the lexer."""
+    after = ""  # What may follow the tag's `<`, up to the next one.
+    for char in map(re.escape, reversed(tag[1:])):
+        after = f"([^<{char}][^<]*|{char}{after})?" if after else f"([^<{char}][^<]*)?"
+    return regex(f"[^<]*(<{after})*")
 
 
-def _fails(rule: str) -> bool:
-    return LLMatcher.validate_grammar_with_warnings(f"start: {rule}")[0]
+def _own_grammar(branch: Branch) -> str | None:
+    grammar = next((str(part[GRAMMAR_KEYWORD]) for part in branch if GRAMMAR_KEYWORD in part), None)
+    if grammar and len(grammar) > MAX_GRAMMAR_LENGTH:
+        message = f"in tools, a grammar has over {MAX_GRAMMAR_LENGTH:,} characters"
+        raise RequestError(message, "tools")
+    return grammar

@@ -1,18 +1,20 @@
 """Grammars, compiled by llguidance, and the tokens that they allow."""
 
 import functools
-import json
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.params import StructuredOutputsParams
+from tokenmill.sampling.json_grammar import SPACED, JsonWriter
+from tokenmill.sampling.lark import Rules, literal, one_of, regex
+from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
 from tokenmill.text.profile import Profile
 
 if TYPE_CHECKING:
@@ -21,10 +23,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CACHED = 64
+# The work that one mask may take. A look-ahead beside a length, as in zod's `email().max(254)`,
+# needs several times llguidance's default.
+_LEXER_FUEL = 2_000_000
 _STACK_BYTES = 1 << 30  # Enough for the largest input. Only what is touched takes memory.
 _STACK_SETTING = threading.Lock()
-# With one way to space JSON, all that lies between two values is forced, and takes no steps.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def on_deep_stack(function: Callable[[], T]) -> T:
@@ -59,12 +62,26 @@ class Compiler:
         except ValueError as error:
             raise RequestError(f"{field} does not compile: {error}", field) from None
 
+    def compile_first(self, write: Callable[[Caution], str], field: str) -> "LLMatcher":
+        """The grammar that takes the least caution to compile."""
+        failures: dict[str, RequestError] = {}
+        for caution in Caution:
+            source = on_deep_stack(functools.partial(write, caution))
+            try:
+                if source not in failures:
+                    return self.compile(source, field)
+            except RequestError as error:
+                failures[source] = error
+        raise failures[source]
+
     def _compile(self, source: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         with self._first_use:
             self._vocabulary = self._vocabulary or self._read_vocabulary()
-        limits = LLParserLimits(max_items_in_row=8 * schemas.MAX_KEYS, verbose_errors=False)
+        limits = LLParserLimits(
+            max_items_in_row=8 * schemas.MAX_KEYS, step_lexer_fuel=_LEXER_FUEL, verbose_errors=False
+        )
         matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only now.
         if matcher.is_error():
@@ -93,13 +110,13 @@ def _cause(matcher: "LLMatcher") -> str:
     return " ".join(matcher.get_error().split())[:300]
 
 
-def answer_source(wanted: StructuredOutputsParams, field: str) -> str:
+def answer_source(wanted: StructuredOutputsParams, field: str, caution: Caution) -> str:
     from llguidance import LLMatcher, grammar_from
 
     if wanted.regex is not None:
         return LLMatcher.grammar_from_regex(wanted.regex)
     if wanted.choice is not None:
-        return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, wanted.choice))}"
+        return f"start: CHOICE\nCHOICE: {one_of(map(literal, wanted.choice))}"
     if wanted.grammar is not None:
         try:
             return grammar_from("grammar", wanted.grammar)
@@ -107,17 +124,35 @@ def answer_source(wanted: StructuredOutputsParams, field: str) -> str:
             raise RequestError(
                 f"{field} is neither Lark nor GBNF: {str(error)[:300]}", field
             ) from None
-    style: Any = JSON_STYLE
+    return _json_source(wanted, field, caution)
+
+
+def _json_source(wanted: StructuredOutputsParams, field: str, caution: Caution) -> str:
+    schema = {"type": "object"} if wanted.json is None else wanted.json
+    if unknown := schemas.unknown_type(schemas.subschemas(schema)):
+        raise RequestError(f"{field} has the type {unknown}, which JSON Schema lacks", field)
+    rules, style = Rules(), SPACED
     if wanted.whitespace_pattern:
         style = {"whitespace_pattern": wanted.whitespace_pattern}
+        rules.add('%llguidance {"ignore_once": true}')
+        rules.add(f"%ignore {regex(wanted.whitespace_pattern, ascii=False)}")
     elif wanted.disable_any_whitespace:
         style = {"whitespace_flexible": False}
-    schema = {"type": "object"} if wanted.json is None else schemas.tightened(wanted.json)
-    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=style)
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    policy = Policy(
+        strict=bool(wanted.strict),
+        formats=wanted.strict is not False,
+        closed=True,
+        ordered=not wanted.any_key_order,
+        caution=caution,
+    )
+    try:
+        start = JsonWriter(rules, schema, policy, style).write()
+    except Unenforceable as keyword:
+        message = f"{field} is strict, but the grammar cannot enforce {keyword}"
+        raise RequestError(message, field) from None
+    if start is None:
+        raise RequestError(f"{field} does not compile: no value fits its schema", field)
+    return "\n".join([f"start: {start}", *rules.lines])
 
 
 class Constraint:

@@ -16,9 +16,10 @@ _COMMON = {
     "WS_INLINE": r"/[ \t]+/",
     "ESCAPED_STRING": r'/"([^"\\\n]|\\.)*"/',
 }
+# Python lacks these classes, and they hold no such character.
 _WORD_CLASS = re.compile(
-    r"\\p\{[LMN][a-z]?\}"
-)  # Python lacks these, and they hold no such character.
+    r"\\p\{([LMN][a-z]?|(Emoji|Extended_Pictographic|Regional|Script)[\w=]*)\}"
+)
 _IMPORT = re.compile(rf"%import\s+common\.({'|'.join(_COMMON)})\b(?:\s*->\s*(\w+))?")
 _LARK_PIECE = re.compile(
     r"(?://|#).*|%(?P<inline>json|regex|lark)"
@@ -71,11 +72,14 @@ def _piece(match: re.Match[str]) -> str:
         return json.dumps(text[1:-1], ensure_ascii=False)
     if not (regex := match["regex"]):
         return match[0]
-    dot_all = "s" in match["flags"] or bool(re.search(r"\(\?\w*s", regex))
-    inner = _REGEX_PIECE.sub(
+    return f"/{quoted_regex(regex, 's' in match['flags'])}/{match['flags']}"
+
+
+def quoted_regex(regex: str, dot_all: bool = False) -> str:
+    dot_all = dot_all or bool(re.search(r"\(\?\w*s", regex))
+    return _REGEX_PIECE.sub(
         lambda piece: _character(piece[1], dot_all) if piece[1] else piece[0], regex
     )
-    return f"/{inner}/{match['flags']}"
 
 
 def _character(pattern: str, dot_all: bool) -> str:

@@ -8,7 +8,7 @@ from tokenmill import schemas
 from tokenmill.outputs import ToolCall
 from tokenmill.text.formats import CallFormat
 from tokenmill.text.tape import Parser, Tape
-from tokenmill.text.tools import Tool
+from tokenmill.text.tools import MAX_NAME_LENGTH, NAME, Tool
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _WORD_CHARACTER = re.compile(r"[\w.+-]")
@@ -16,32 +16,55 @@ _DULL = re.compile(r"""[^"'\\<\x00-\x1f]*""")  # In a string, these neither end 
 
 
 class CallReader:
-    """`on_open` gets the text that opened the calls, in its usual spelling."""
+    """`on_open` gets the text that opened the calls, in its usual spelling.
+
+    With `any_name`, it also reads calls of tools that are not among `tools`.
+    """
 
     def __init__(
-        self, tape: Tape, format: CallFormat, tools: Iterable[Tool], on_open: Callable[[str], None]
+        self,
+        tape: Tape,
+        format: CallFormat,
+        tools: Iterable[Tool],
+        any_name: bool,
+        on_open: Callable[[str], None],
     ) -> None:
         self._tape, self._format, self._on_open = tape, format, on_open
-        self._tools = list(tools)
+        self._tools, self._any_name = {tool.name: tool for tool in tools}, any_name
+        self.reading_from: int | None = None  # Where the text starts that may be a call.
         self.pieces: list[ToolCall] = []  # New text of calls, for the caller to take.
         self.begun = self.completed = 0
         self._name = ""
 
-    def read(self) -> Parser[bool]:
-        """Passes the calls that come next, if any do."""
-        tape, format, start = self._tape, self._format, self._tape.at
+    def read(self, expected: bool = True) -> Parser[bool]:
+        """Passes the calls that come next, if any do.
+
+        Unless a call is `expected` here, it takes a marker or a declared name to open one.
+        """
+        self.reading_from = self._tape.at
+        found = yield from self._calls(expected)
+        if not found:
+            self._tape.at = self.reading_from
+        self.reading_from = None
+        return found
+
+    def _calls(self, expected: bool) -> Parser[bool]:
+        tape, format = self._tape, self._format
         marked = False
         for marker in filter(None, (format.marker, *format.other_markers)):
             marked = marked or (yield from tape.take(marker))
         if marked:
             self._on_open(format.marker)
-        elif format.needs_marker:
+        elif format.needs_marker and not format.telling_head:
             return False
-        if not (tool := (yield from self._heading(format.open))):
-            tape.at = start
+        sure = marked or format.telling_head
+        if not (tool := (yield from self._heading([format.open], sure or expected))):
+            return False
+        if not sure and tool.name not in self._tools and not (yield from self._arguments_follow()):
             return False
         if not marked:
-            self._on_open(format.open + format.head[0] + tool.name + format.middle[0].rstrip())
+            heading = format.open + format.head[0] + tool.name + format.middle[0].rstrip()
+            self._on_open(format.marker * format.needs_marker + heading)
         while tool:
             self._name, self.begun = tool.name, self.begun + 1
             self._emit("")
@@ -49,24 +72,35 @@ class CallReader:
                 return True
             self.completed += 1
             yield from tape.take_any(format.tail)
-            tool = yield from self._heading(format.between)
+            tool = yield from self._heading([format.between, *format.other_betweens], True)
         yield from tape.take_any([format.close])
         return True
 
-    def _heading(self, before: str) -> Parser[Tool | None]:
+    def _heading(self, leads: list[str], may_be_unknown: bool) -> Parser[Tool | None]:
+        """Passes a lead and then a call up to its arguments, if those come next."""
         tape, format, start = self._tape, self._format, self._tape.at
-        if (yield from tape.take_any(before + head for head in format.head)):
+        if (yield from tape.take_any(lead + head for lead in leads for head in format.head)):
             yield from tape.skip()
-            name = tape.at
-            for tool in self._tools:
-                if (yield from tape.take(tool.name)):
-                    # Spacing counts here, or a link such as [find (more)] would be a call.
-                    after = yield from tape.peek()
-                    if (yield from tape.take_any(m for m in format.middle if m[0] == after)):
-                        return tool
-                tape.at = name
+            name, unknown = "", self._any_name and may_be_unknown
+            while NAME.match(char := (yield from tape.peek())) and len(name) < MAX_NAME_LENGTH:
+                name += yield from tape.next()
+            # Spacing counts here, or a link such as [find (more)] would be a call.
+            middles = (middle for middle in format.middle if middle[0] == char)
+            if (name in self._tools or (name and unknown)) and (yield from tape.take_any(middles)):
+                return self._tools.get(name) or Tool(name)
         tape.at = start
         return None
+
+    def _arguments_follow(self) -> Parser[bool]:
+        """Tells `[f(a=1)]` and `[f()]` from `[f(x) for x in y]`. It passes nothing."""
+        tape, style, start = self._tape, self._format.arguments, self._tape.at
+        if style.kind != "python":
+            return True
+        while _WORD_CHARACTER.match((yield from tape.peek())):
+            tape.at += 1
+        found = yield from tape.take_any(["="] if tape.at > start else [")]", "),"])
+        tape.at = start
+        return found
 
     def _emit(self, text: str) -> None:
         if self.pieces and self.pieces[-1].index == self.begun - 1:

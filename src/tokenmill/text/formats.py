@@ -71,12 +71,16 @@ class CallFormat:
     marker: str = ""
     other_markers: tuple[str, ...] = ()  # Those that a model may write in its place.
     needs_marker: bool = True
+    telling_head: bool = (
+        False  # Prose never has its head, so that opens a call even with no marker.
+    )
     open: str = ""
     head: tuple[str, ...] = ("",)
     middle: tuple[str, ...]
     arguments: Arguments = JSON_ARGUMENTS
     tail: tuple[str, ...] = ("",)
     between: str
+    other_betweens: tuple[str, ...] = ()
     close: str = ""
     ends_thinking: bool = False  # Whether the marker counts inside reasoning.
 
@@ -131,6 +135,8 @@ CALL_FORMATS = {
         middle=(">\n",),
         arguments=Arguments("xml", ("<parameter=", ">"), end="</parameter>", pad="\n", after="\n"),
         tail=("</function>",),
+        telling_head=True,
+        other_betweens=("\n</tool_call>\n", "\n"),
         ends_thinking=True,
     ),
     "minimax_m2": CallFormat(
@@ -140,6 +146,7 @@ CALL_FORMATS = {
         middle=('">\n',),
         arguments=Arguments("xml", ('<parameter name="', '">'), end="</parameter>", after="\n"),
         tail=("</invoke>",),
+        telling_head=True,
         between="\n",
         close="\n</minimax:tool_call>",
         ends_thinking=True,

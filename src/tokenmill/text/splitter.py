@@ -27,6 +27,7 @@ class Turn:
     plain: bool = False  # No chat: the text is watched, and given whole.
     marker_ids: frozenset[int] = frozenset()  # Are read as text, even if they are control tokens.
     answering: bool = False  # The prompt has the answer's header, in a format with such.
+    any_name: bool = False  # A call may name a tool that is not among `tools`.
 
 
 class Phase(enum.Enum):
@@ -39,7 +40,9 @@ class Phase(enum.Enum):
 class Splitter:
     def __init__(self, turn: Turn) -> None:
         self._turn, self._tape = turn, Tape()
-        self.calls = turn.calls and CallReader(self._tape, turn.calls, turn.tools, self._open_calls)
+        self.calls = turn.calls and CallReader(
+            self._tape, turn.calls, turn.tools, turn.any_name, self._open_calls
+        )
         self.phase = Phase.THINKING if turn.thinking else Phase.START
         if turn.answering:
             self.phase = Phase.ANSWER
@@ -60,6 +63,12 @@ class Splitter:
         next(self._parser, None)
         answer, self._answer = self._answer, ""
         return answer
+
+    @property
+    def mid_call(self) -> bool:
+        """Whether the text ends in a call, or in two or more characters that may open one."""
+        start = self.calls.reading_from if self.calls else None
+        return start is not None and len(self._tape.text) > start + 1
 
     def since_marker(self) -> str:
         """The text after that which began this phase."""
@@ -125,7 +134,8 @@ class Splitter:
                 yield from tape.skip()
             if not self._quoting():
                 may_call = start == first or not turn.constrained
-                if self.calls and may_call and (yield from self.calls.read()):
+                expected = start == first and not turn.constrained
+                if self.calls and may_call and (yield from self.calls.read(expected)):
                     yield from tape.skip()
                     first = tape.at
                     continue
@@ -135,7 +145,8 @@ class Splitter:
                         return
             if not (text := (yield from self._pass(start))):
                 return
-            self._answer += text
+            if not (self.calls and self.calls.begun):  # Only a call cut short can follow a call.
+                self._answer += text
 
     def _quoting(self) -> bool:
         return self.fenced or self._tape.text.endswith("`", 0, self._tape.at)

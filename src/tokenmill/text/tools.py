@@ -12,28 +12,32 @@ from tokenmill.schemas import Schema
 
 MAX_TOOLS = 512
 GRAMMAR_KEYWORD = "x-lark"  # In a string's schema: a grammar for it.
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+MAX_NAME_LENGTH = 128
+NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_LENGTH}}}")
 
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     description: str = ""
-    parameters: Schema = field(
-        default_factory=lambda: {"type": "object", "properties": {}}, compare=False
-    )
+    parameters: Schema = field(default_factory=dict, compare=False)  # Empty if it takes none.
     strict: bool = False
     text: str = ""  # Of the parameters. Equal dicts may differ in order, or as 1 and true do.
 
     def declaration(self) -> dict[str, Any]:
         """As chat templates take it."""
         function = {"name": self.name, "description": self.description}
-        return {"type": "function", "function": function | {"parameters": self.parameters}}
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        return {"type": "function", "function": function | {"parameters": parameters}}
 
     def types(self, argument: str) -> frozenset[str]:
-        whole = schemas.loose_object(self.parameters)
-        schema = whole["properties"].get(argument, whole["additionalProperties"])
-        return frozenset().union(*map(schemas.types, schemas.alternatives(schema, self.parameters)))
+        """Those that an argument's value may have."""
+        expander, found = schemas.Expander(self.parameters), set[str]()
+        whole = schemas.one_object(expander.expand([self.parameters]))
+        for branch in expander.expand(schemas.of_key(whole, argument)):
+            values = schemas.listed_values(branch)
+            found.update(map(schemas.type_of, values) if values else schemas.types(branch))
+        return frozenset(found or schemas.ALL_TYPES)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,11 @@ class Toolbox:
     callable: tuple[Tool, ...] = ()
     required: bool = False
     parallel: bool = True
+
+    @property
+    def any_name(self) -> bool:
+        """Whether the model may call a tool that is not declared, for the client to refuse."""
+        return not self.required and not all(tool.strict for tool in self.callable)
 
     @classmethod
     def read(cls, tools: Sequence[Any] | None, choice: Any, parallel: bool) -> "Toolbox":
@@ -66,7 +75,7 @@ class Toolbox:
                 return cls(declared)
             case None | "auto":
                 return cls(declared, declared, False, parallel)
-            case "required" if declared:
+            case "required" | "any" if declared:  # The second is Mistral's word.
                 return cls(declared, declared, True, parallel)
             case {"type": "function"}:
                 return cls(declared, (chosen(choice),), True, False)
@@ -79,6 +88,16 @@ class Toolbox:
         )
 
 
+def _is_object(schema: Any) -> bool:
+    """Whether it allows an object, and what it says of the keys is well formed."""
+    if not isinstance(schema, dict):
+        return False
+    required = schema.get("required") or []
+    names = isinstance(required, list) and all(isinstance(name, str) for name in required)
+    properties = isinstance(schema.get("properties", {}), dict)
+    return names and properties and "object" in schemas.types([schema])
+
+
 def _tool(index: int, tool: Any) -> Tool:
     def refuse(problem: str) -> RequestError:
         return RequestError(f"tools[{index}]{problem}", "tools")
@@ -88,11 +107,10 @@ def _tool(index: int, tool: Any) -> Tool:
     function = tool.get("function")
     if not isinstance(function, dict):
         raise refuse(".function must be an object")
-    name, parameters = function.get("name"), function.get("parameters") or Tool("").parameters
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+    name, parameters = function.get("name"), function.get("parameters") or {}
+    if not (isinstance(name, str) and NAME.fullmatch(name)):
         raise refuse(".function.name must be 1 to 128 letters, digits or characters of _.:/-")
-    whole = schemas.resolve(parameters, parameters) if isinstance(parameters, dict) else None
-    if whole is None or not schemas.is_object(whole):
+    if not _is_object(parameters):
         problem = "an object's JSON schema, with an object of properties and a list of required"
         raise refuse(f".function.parameters must be {problem}")
     description = str(function.get("description") or "")

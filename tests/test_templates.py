@@ -251,6 +251,11 @@ def test_results_line_up_with_their_calls_where_no_ids_are_shown(render):
     assert sorted("abc", key=lambda id: text.index(f"result {id}")) == list("cab")
 
 
+def test_results_line_up_with_their_calls_past_a_message_between_them(render):
+    text = render("none", [HI, calls("a", "b"), says("developer", "Go"), result("b"), result("a")])
+    assert text.index("get_b") < text.index("get_a") < text.index("result b")
+
+
 def test_a_chat_that_grows_keeps_its_start(render):
     messages = [says("system", "Rule"), HI, calls("a", content="On it"), result("a")]
     later = [*messages, says("system", "Late"), calls("b", "c"), result("b"), result("c")]
@@ -284,6 +289,33 @@ def test_a_part_of_thinking_is_its_replys_reasoning(render):
         assert turns(render(source, [HI, says("assistant", parts)]))[1] == ("assistant", "Hm.|Yes")
 
 
+@pytest.mark.parametrize("reply", ["Write </think> to end it.", 'It ends at "</think>".'])
+def test_a_reply_that_speaks_of_the_end_of_reasoning_is_whole(render, reply):
+    assert reply in render("cuts at", [HI, says("assistant", reply), HI])
+
+
+@pytest.mark.parametrize("thought", ["Hm.", "Hm.\n", "<think> Hm. "])
+def test_reasoning_in_an_earlier_replys_text_is_the_templates_to_drop(render, thought):
+    text = render("cuts at", [HI, says("assistant", f"{thought}</think>Yes"), HI])
+    assert turns(text)[1] == ("assistant", "Yes")
+
+
+def test_a_call_as_text_keeps_an_argument_that_has_the_end_of_reasoning(render):
+    source = template(content="{{ m.content.split('</think>')[-1] }}", calls="[]")
+    call = {"id": "a", "function": {"name": "grep", "arguments": '{"for": "</think>"}'}}
+    text = render(source, [HI, says("assistant", "Looking", tool_calls=[call]), result("a")])
+    assert 'Looking\n<tool_call>\n{"name": "grep", "arguments": {"for": "</think>"}}' in text
+
+
+@pytest.mark.parametrize("prefill", ["<think>\nFirst,", "<think>\n\n</think>\n\n"])
+@pytest.mark.parametrize("lead", ["", "<think>\n\n</think>\n\n", "</think>"])  # R1, Qwen3, V3.1.
+def test_a_continued_reply_keeps_the_reasoning_that_it_starts_with(render, prefill, lead):
+    content = "{{ lead if m.role == 'assistant' }}{{ m.content.split('</think>')[-1] }}"
+    fields = {"continue_final_message": True, "template_kwargs": {"lead": lead}}
+    text = render(template(content=content), [HI, says("assistant", prefill)], **fields)
+    assert text.endswith(f"Hi<|im_end|><|im_start|>assistant\n{prefill}")
+
+
 def test_half_of_a_surrogate_pair_is_replaced(render):
     call = {"id": "a", "function": {"name": "f", "arguments": '{"b": "\\ud83e"}'}}
     text = render("none", [says("user", "a\ud83e"), says("assistant", None, tool_calls=[call])])
@@ -297,6 +329,16 @@ def test_half_of_a_surrogate_pair_is_replaced(render):
 def test_a_message_needs_content(render, message):
     with pytest.raises(RequestError, match=r"messages\[0\] has no content"):
         render("none", [message])
+
+
+def test_an_empty_result_or_system_prompt_may_leave_out_its_content(render):
+    bare = [{"role": "system"}, HI, calls("a"), {"role": "tool", "tool_call_id": "a"}]
+    assert render("none", bare) == render("none", [{"content": ""} | one for one in bare])
+
+
+def test_a_clients_own_state_under_thinking_is_passed_over(render):
+    reply = says("assistant", "Yes")
+    assert render("none", [HI, reply | {"thinking": {"seconds": 2}}]) == render("none", [HI, reply])
 
 
 def test_a_template_that_shows_no_text_is_not_answered(render):

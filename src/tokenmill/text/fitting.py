@@ -29,59 +29,74 @@ _MOST_INLINED = 64  # References in one tool. Nested ones can multiply without e
 
 
 def fit(chat: Conversation, render: Render) -> str:
+    """The prompt of a conversation, after the fewest rewrites with which all of it is shown."""
     try:
-        return _Outline(chat).render(render)
+        text = render(chat)
+        if _Outline(chat).is_shown(render):
+            return text
+        refusal = RequestError("the chat template leaves out the messages' text", "messages")
     except RequestError as error:
         refusal = error
     chat = replace(chat, tools=_legible_tools(chat, render))
-    outline = _Outline(chat, parameters=False)
+    shows = functools.partial(_Outline(chat, parameters=False).is_shown, render)
 
-    def attempt(rewrites: Sequence[Rewrite]) -> str | None:
-        try:
-            return outline.render(render, rewrites)
-        except RequestError:
-            return None
+    def shows_and_takes(rewrites: Sequence[Rewrite]) -> bool:
+        return shows(rewrites) and _tried(render, _rewritten(chat, rewrites)) is not None
 
-    # Start with every rewrite, and then do without each that can be spared, the harshest first.
+    # The outline is enough to choose by, unless the template objects to the text itself.
+    for works in shows, shows_and_takes:
+        if works(REWRITES):
+            with contextlib.suppress(RequestError):
+                return render(_rewritten(chat, _needed_rewrites(works)))
+    raise refusal
+
+
+def _needed_rewrites(works: Callable[[Sequence[Rewrite]], bool]) -> list[Rewrite]:
+    """Starts with every rewrite, and does without each that can be spared, the harshest first."""
     kept = list(REWRITES)
-    if (text := attempt(kept)) is None:
-        raise refusal
     for rewrite in REWRITES:
-        fewer = [other for other in kept if other is not rewrite]
-        if (milder := attempt(fewer)) is not None:
-            kept, text = fewer, milder
-    return text
+        if works(fewer := [other for other in kept if other is not rewrite]):
+            kept = fewer
+    return kept
+
+
+def _rewritten(chat: Conversation, rewrites: Sequence[Rewrite]) -> Conversation:
+    return functools.reduce(lambda chat, rewrite: rewrite(chat), rewrites, chat)
+
+
+def _tried(render: Render, chat: Conversation) -> str | None:
+    """The prompt, or None if the template refuses."""
+    try:
+        return render(chat)
+    except RequestError:
+        return None
 
 
 class _Outline:
-    """A conversation beside its outline. With `parameters`, the tools' schemas must show too."""
+    """A conversation with markers for its text. With `parameters`, so have the tools' schemas."""
 
     def __init__(self, chat: Conversation, *, parameters: bool = True) -> None:
-        self._chat, self._markers = chat, 0
+        self._markers = 0
         self._outline = replace(
             chat,
             messages=list(map(self._message, chat.messages)),
             tools=[self._tool(tool, parameters) for tool in chat.tools],
             documents=list(map(self._document, chat.documents)),
         )
-        self._last: tuple[Conversation, str] | None = None
+        self._last_shown: Conversation | None = None
 
-    def render(self, render: Render, rewrites: Sequence[Rewrite] = ()) -> str:
-        """The prompt of the rewritten conversation, if the template shows all of it."""
-
-        def rewritten(chat: Conversation) -> Conversation:
-            return functools.reduce(lambda chat, rewrite: rewrite(chat), rewrites, chat)
-
-        outline = rewritten(self._outline)
-        if self._last and self._last[0] == outline:  # Most rewrites find nothing to change.
-            return self._last[1]
-        text = render(outline)
-        if len(set(_MARKER.findall(text))) < self._markers or _mistakes_greeting(
-            outline, text, render
-        ):
-            raise RequestError("the chat template leaves out the messages' text", "messages")
-        self._last = outline, render(rewritten(self._chat))
-        return self._last[1]
+    def is_shown(self, render: Render, rewrites: Sequence[Rewrite] = ()) -> bool:
+        """Whether the template shows every marker, after these rewrites."""
+        outline = _rewritten(self._outline, rewrites)
+        if outline == self._last_shown:  # Most rewrites find nothing to change.
+            return True
+        text = _tried(render, outline)
+        if text is None or len(set(_MARKER.findall(text))) < self._markers:
+            return False
+        if _mistakes_greeting(outline, text, render):
+            return False
+        self._last_shown = outline
+        return True
 
     def _marker(self) -> str:
         self._markers += 1
@@ -144,8 +159,7 @@ def _mistakes_greeting(chat: Conversation, text: str, render: Render) -> bool:
                 message | {"role": "user"},
                 *chat.messages[index + 1 :],
             ]
-            with contextlib.suppress(RequestError):
-                return render(replace(chat, messages=swapped)) == text
+            return _tried(render, replace(chat, messages=swapped)) == text
         if message["role"] not in SYSTEM_ROLES:
             break
     return False
@@ -158,12 +172,10 @@ def _legible_tools(chat: Conversation, render: Render) -> list[Message]:
     """
 
     def shows(tools: list[Message], *, parameters: bool = True) -> bool:
-        alone = replace(chat, messages=[{"role": "user", "content": "Hi"}], tools=tools)
-        try:
-            _Outline(replace(alone, documents=[]), parameters=parameters).render(render)
-        except RequestError:
-            return False
-        return True
+        question = {"role": "user", "content": "Hi"}
+        alone = replace(chat, messages=[question], tools=tools, documents=[])
+        outline = _Outline(alone, parameters=parameters)
+        return outline.is_shown(render) and _tried(render, alone) is not None
 
     def legible(tool: Message) -> Message:
         function = tool["function"]

@@ -18,12 +18,13 @@ _REASONING_FIELDS = "reasoning", "reasoning_content", "thinking"  # Templates re
 def read_history(messages: Sequence[Any]) -> list[Message]:
     """Each message's content is text, and the results of calls line up with those calls."""
     read = [read_message(index, message) for index, message in enumerate(messages)]
-    runs = [list(run) for _, run in itertools.groupby(read, lambda one: one["role"])]
+    runs = [list(run) for _, run in itertools.groupby(read, lambda one: one["role"] == "assistant")]
     for run, following in itertools.pairwise(runs):
         callers = [index for index, one in enumerate(run) if "tool_calls" in one]
-        if callers and following[0]["role"] == "tool":
+        # An agent may put a message of its own between a call and its result.
+        if callers and (results := [one for one in following if one["role"] == "tool"]):
             caller = joined(run[callers[0] :])
-            run[callers[0] :] = [caller | {"tool_calls": _pair(caller["tool_calls"], following)}]
+            run[callers[0] :] = [caller | {"tool_calls": _pair(caller["tool_calls"], results)}]
     return [message for run in runs for message in run]
 
 
@@ -60,12 +61,13 @@ def read_message(index: int, message: Any) -> Message:
     if not isinstance(message, Mapping) or (role := message.get("role")) not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}", "messages")
     plain = {name: value for name, value in message.items() if value is not None}
-    # Clients send null for an unset system prompt or an empty result, and leave out an empty reply.
-    if role != "assistant" and "content" not in (plain if role == "user" else message):
+    if _lacks_content(message):
         raise RequestError(f"{where} has no content", "messages")
     content = plain.get("content", [])
     parts = content if isinstance(content, list) else [content]
     calls, old_call = plain.pop("tool_calls", None) or [], plain.pop("function_call", None)
+    if not isinstance(plain.get("thinking", ""), str | list):  # Some clients keep state there.
+        del plain["thinking"]
     thoughts = [text for name in _REASONING_FIELDS if (text := plain.pop(name, None))][:1]
     if role == "assistant":
         if not isinstance(calls, list):
@@ -82,6 +84,15 @@ def read_message(index: int, message: Any) -> Message:
     elif role in ("tool", "function"):
         plain |= {"role": "tool", "tool_call_id": str(plain.get("tool_call_id", ""))}
     return plain | {"content": _text(parts, f"{where}.content")}
+
+
+def _lacks_content(message: Mapping[str, Any]) -> bool:
+    """Clients send null, or nothing, for an empty reply, result or system prompt."""
+    if message["role"] == "user":
+        return message.get("content") is None
+    if message["role"] == "assistant" or "content" in message:
+        return False
+    return bool(message.keys() - {"role", "name", "tool_call_id"})  # Its text may be in one.
 
 
 def _thought(part: Any) -> Any:

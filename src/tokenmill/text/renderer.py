@@ -44,12 +44,17 @@ class Renderer:
         try:
             conversation, variables = self._read(chat)
             variables["generation_mark"] = MARK * marked
+            prefill = ""
+            if chat.continue_final_message:
+                conversation, prefill = _continued(conversation)
             text = fit(conversation, lambda one: self._render(one, variables))
         except RecursionError:
             raise RequestError("messages are nested too deeply", "messages") from None
         if self.reasoning is harmony.REASONING:
             text = harmony.with_preambles(text)
         text = self.tokenizer.start_chat(text)
+        if prefill and self.reasoning:
+            return _without_empty_thought(text.rpartition(_CUT)[0], self.reasoning) + prefill
         return _cut(text) if chat.continue_final_message else text
 
     def _read(self, chat: Chat) -> tuple[Conversation, dict[str, Any]]:
@@ -70,20 +75,15 @@ class Renderer:
             not chat.continue_final_message and chat.add_generation_prompt is not False
         )
 
-        written = (
-            None if self.reasoning is harmony.REASONING else self.reasoning
-        )  # It refuses that.
-        conversation = Conversation(messages, tools, documents, self.calls, written)
+        # The template of gpt-oss refuses a reply that has its reasoning in its text.
+        reasoning = None if self.reasoning is harmony.REASONING else self.reasoning
+        conversation = Conversation(messages, tools, documents, self.calls, reasoning)
         if not self.template.names("developer"):  # Many write out any role, known or not.
             conversation = rewrites.developer_as_system(conversation)
         if not (self.support.tools or self.support.system_tools):
             conversation = rewrites.tools_as_text(conversation)
         if not self.support.calls:
             conversation = rewrites.calls_as_text(conversation)
-        if chat.continue_final_message:
-            *earlier, last = conversation.messages
-            last = last | {"content": f"{last['content']}{_CUT} "}
-            conversation = replace(conversation, messages=[*earlier, last], continued=True)
         return conversation, variables
 
     def _render(self, chat: Conversation, variables: dict[str, Any]) -> str:
@@ -121,10 +121,34 @@ def _with_quoted_markers(message: Message, format: ReasoningFormat) -> Message:
     thought, close, answer = message["content"].partition(format.close)
     if not close or message["role"] != "assistant":
         return message
-    quoted = close[0] + SHIELD + close[1:]
-    if "reasoning" in message or thought.lstrip().find(format.open) > 0 or thought.endswith("`"):
-        close = quoted
-    return message | {"content": thought + close + answer.replace(format.close, quoted)}
+    # Reasoning need not have an opening marker, since the prompt may have had that.
+    opened = thought.lstrip().startswith(format.open)
+    in_prose = not opened and (format.open in thought or thought.endswith(tuple(" \"'(")))
+    if "reasoning" in message or in_prose or thought.endswith("`"):
+        close = rewrites.with_quoted_close(close, format)
+    return message | {"content": thought + close + rewrites.with_quoted_close(answer, format)}
+
+
+def _continued(chat: Conversation) -> tuple[Conversation, str]:
+    """Marks the end of the last message, and returns apart any text that must follow the prompt.
+
+    That is a reply that starts with its own reasoning, which templates drop, or open a second time.
+    """
+    *earlier, last = chat.messages
+    shown, prefill = last["content"], ""
+    is_plain_reply = last["role"] == "assistant" and "reasoning" not in last
+    if chat.reasoning and is_plain_reply and shown.lstrip().startswith(chat.reasoning.open):
+        shown, prefill = "", shown
+    last = last | {"content": f"{shown}{_CUT} "}
+    return replace(chat, messages=[*earlier, last], continued=True), prefill
+
+
+def _without_empty_thought(text: str, format: ReasoningFormat) -> str:
+    """Takes off the markers that a template puts before a reply that has no reasoning."""
+    for marker in format.close, format.open:
+        if text.rstrip().endswith(marker):
+            text = text.rstrip().removesuffix(marker)
+    return text
 
 
 def _cut(text: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from tokenmill.text.formats import TOOL_RESPONSE, CallFormat, ReasoningFormat
 from tokenmill.text.history import SYSTEM_ROLES, Message, joined
+from tokenmill.text.tokenizer import SHIELD
 
 _FILLER = "..."  # Stands for a turn that was never taken. It favours no language.
 
@@ -79,6 +80,8 @@ def calls_as_text(chat: Conversation) -> Conversation:
         if not (calls := message.get("tool_calls")):
             return message
         text = chat.calls.write((c["function"]["name"], c["function"]["arguments"]) for c in calls)
+        if chat.reasoning:
+            text = with_quoted_close(text, chat.reasoning)
         text = "\n".join(filter(None, [message["content"], text]))
         # Shown its calls with no thought before them, a model muddles its next thought and answer.
         if chat.reasoning and (thought := message.get("reasoning")):
@@ -86,6 +89,11 @@ def calls_as_text(chat: Conversation) -> Conversation:
         return {"role": "assistant", "content": text}
 
     return _stray_results_as_text(replace(chat, messages=list(map(written, chat.messages))))
+
+
+def with_quoted_close(text: str, format: ReasoningFormat) -> str:
+    """Hides each marker that ends reasoning from the template, which would cut all before it."""
+    return text.replace(format.close, format.close[0] + SHIELD + format.close[1:])
 
 
 @_of_messages
@@ -174,9 +182,8 @@ def _alternating(messages: list[Message]) -> Iterator[Message]:
         if role not in ("user", "assistant"):
             yield from group
             continue
-        if (
-            role != due
-        ):  # Mistral's templates repeat the tools at each message that equals the last.
+        if role != due:
+            # `index` keeps fillers unequal: Mistral repeats the tools at each that equals the last.
             yield {"role": due, "content": _FILLER, "index": index}
         yield from group if calls else [joined(list(group))]
         due = "assistant" if role == "user" or calls else "user"

@@ -121,6 +121,12 @@ def test_a_pytorch_file_gives_the_same_bits(folder, weights, tiny_llm, form):
     assert output(folder) == output(tiny_llm)
 
 
+def test_a_head_beside_a_pytorch_file_is_not_the_model(folder, weights, tiny_llm):
+    torch.save(weights, folder / "pytorch_model.bin")
+    save_file({"weight": torch.ones(2, 2)}, folder / "model_head.safetensors")
+    assert output(folder) == output(tiny_llm)
+
+
 def test_an_encoder_from_a_pytorch_file(tmp_path):
     expected = LLM(save_encoder(tmp_path, "xlm-roberta")).embed("mill", use_tqdm=False)
     state = transformers.AutoModel.from_pretrained(tmp_path).state_dict()

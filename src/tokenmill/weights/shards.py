@@ -65,7 +65,7 @@ def _candidates(names: Collection[str], whole: str) -> list[str]:
         return [name for name in own if name.startswith("pytorch_model") and name.endswith(".bin")]
     own = [name for name in own if name.endswith(".safetensors")]
     # Beside PyTorch weights, a file of another name is an extra, such as a head.
-    usual = any(name.startswith("model") for name in own)
+    usual = any(name.startswith(("model.", "model-")) for name in own)
     return own if usual or not _candidates(names, PYTORCH) else []
 
 

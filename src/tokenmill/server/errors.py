@@ -67,7 +67,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def bad_route(request: Request, error: HTTPException) -> Response:
-        hint = _BASE_URLS if error.status_code == 404 else ""
+        hint = _BASE_URLS if (request.method, error.status_code) == ("POST", 404) else ""
         problem = RequestError(f"{error.detail}: {request.method} {request.scope['path']}{hint}")
         response = refuse(request, problem, error.status_code)
         response.headers.update(error.headers or {})

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from conftest import BACKENDS
-from pictures import VLM, asking, file, picture, save_vlm
+from pictures import TEMPLATE, VLM, asking, file, picture, save_vlm
 from PIL import ExifTags, Image, ImageCms
 
 from tokenmill import LLM, RequestError, SamplingParams
@@ -192,6 +192,13 @@ def test_a_file_is_read_as_a_person_sees_it(name):
 def test_a_bad_image_is_named(seer, data, message):
     with pytest.raises(RequestError, match=f"image 2 cannot be read: .*{message}"):
         chat(seer, asking("Hi", picture(), data))
+
+
+def test_pictures_keep_their_order_on_a_template_that_moves_system_messages_up(seer):
+    hoisting = "{% set messages = messages | sort(attribute='role') %}" + TEMPLATE
+    late = asking("Second", picture())[0] | {"role": "system"}
+    [result] = seer.chat([*asking("First", GREY), late], SHORT, chat_template=hoisting)
+    assert result.prompt.index("First") < result.prompt.index("Second")
 
 
 def test_an_avif_picture(seer):

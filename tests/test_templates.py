@@ -349,3 +349,8 @@ def test_a_template_that_shows_no_text_is_not_answered(render):
 def test_the_templates_own_refusal_is_given_if_no_rewrite_helps(render):
     with pytest.raises(RequestError, match="refused: no"):
         render(template(start=refuse("tone")), [HI], template_kwargs={"tone": "dry"})
+
+
+def test_a_result_may_be_an_object(render):
+    text = render("none", [HI, calls("a"), says("tool", {"degrees": 4}, tool_call_id="a")])
+    assert ("tool", '{"degrees": 4}') in turns(text)

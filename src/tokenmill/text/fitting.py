@@ -18,6 +18,7 @@ from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.schemas import Schema
 from tokenmill.text.history import SYSTEM_ROLES, Message
+from tokenmill.text.parts import IMAGE
 from tokenmill.text.rewrites import REWRITES, Conversation, Rewrite
 from tokenmill.text.tokenizer import SHIELD
 
@@ -77,6 +78,7 @@ class _Outline:
 
     def __init__(self, chat: Conversation, *, parameters: bool = True) -> None:
         self._markers = 0
+        self._pictured: list[str] = []  # The markers of messages with pictures, which go by order.
         self._outline = replace(
             chat,
             messages=list(map(self._message, chat.messages)),
@@ -93,7 +95,8 @@ class _Outline:
         text = _tried(render, outline)
         if text is None or len(set(_MARKER.findall(text))) < self._markers:
             return False
-        if _mistakes_greeting(outline, text, render):
+        in_order = self._pictured == sorted(self._pictured, key=text.find)
+        if not in_order or _mistakes_greeting(outline, text, render):
             return False
         self._last_shown = outline
         return True
@@ -112,6 +115,8 @@ class _Outline:
     def _message(self, message: Message) -> Message:
         """Reasoning is not marked: templates drop that of earlier turns by design."""
         outline = message | {"content": self._marked(message["content"])}
+        if IMAGE in message["content"]:
+            self._pictured.append(outline["content"])
         if calls := message.get("tool_calls"):
             outline["tool_calls"] = [
                 call | {"function": {k: self._marked(v) for k, v in call["function"].items()}}

@@ -64,6 +64,8 @@ def read_message(index: int, message: Any) -> Message:
     if _lacks_content(message):
         raise RequestError(f"{where} has no content", "messages")
     content = plain.get("content", [])
+    if role == "tool" and isinstance(content, dict) and "type" not in content:
+        content = json.dumps(content, ensure_ascii=False, default=str)  # A function's own result.
     parts = content if isinstance(content, list) else [content]
     calls, old_call = plain.pop("tool_calls", None) or [], plain.pop("function_call", None)
     if not isinstance(plain.get("thinking", ""), str | list):  # Some clients keep state there.

@@ -9,8 +9,8 @@ from tokenmill.weights.gguf.header import SPLIT, split_names
 from tokenmill.weights.hub import Repository
 
 _DRAFTERS = "mtp|draft|drafter|dflash|dspark|eagle3?"
-# A projector, an importance matrix or a drafter, by the name that llama.cpp's tools give it.
-_COMPANION = re.compile(rf"mmproj|(^|/)({_DRAFTERS}|imatrix)[-._/]|\.imatrix\.gguf$", re.IGNORECASE)
+# An importance matrix or a drafter, by the name that llama.cpp's tools give it.
+_COMPANION = re.compile(rf"(^|/)({_DRAFTERS}|imatrix)[-._/]|\.imatrix\.gguf$", re.IGNORECASE)
 _DRAFTER_WORD = re.compile(rf"(?<![a-z])({_DRAFTERS})(?![a-z])", re.IGNORECASE)
 _PRECISION = re.compile(
     r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?=[-./])", re.IGNORECASE
@@ -48,7 +48,8 @@ def gguf_tags(names: Collection[str]) -> dict[str, str]:
 
 def _models(names: Iterable[str]) -> list[str]:
     """Each one's first file. One that is there both whole and split counts once, as whole."""
-    files = {split_names(n)[0] for n in names if n.endswith(".gguf") and not _COMPANION.search(n)}
+    files = {split_names(n)[0] for n in names if n.endswith(".gguf") and "mmproj" not in n.lower()}
+    files = {n for n in files if not _COMPANION.search(n)} or files  # A model may be named Eagle.
     files = {n for n in files if "imatrix" not in n.lower() or _PRECISION.search(n)}
     # A model's own name may have a word such as MTP. Its drafter's name then has one more.
     words = {name: len(_DRAFTER_WORD.findall(name.rpartition("/")[2])) for name in files}

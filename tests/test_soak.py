@@ -9,10 +9,13 @@ import httpx2
 import pytest
 from support import COMMAND, SMOL, serving
 
+from tokenmill.bench.isolation.scenarios import SCENARIOS
+from tokenmill.bench.isolation.server import Monitor
 from tokenmill.cli.soak import show
 from tokenmill.client import event_data
-from tokenmill.soak import run
+from tokenmill.soak import errands, hostile, run
 from tokenmill.soak.bits import Bits
+from tokenmill.soak.dice import Dice
 from tokenmill.soak.report import Report
 
 
@@ -23,25 +26,31 @@ def server(tiny, tmp_path_factory):
         yield url, process.pid
 
 
-def soak_through(server, tamper, monkeypatch):
-    """One small round of completions. `tamper` turns a request and a reply into another reply."""
+def lying(url, tamper):
+    """A client. `tamper` turns a request and a reply into another reply."""
 
     class Liar(httpx2.AsyncHTTPTransport):
         async def handle_async_request(self, request):
             reply = await super().handle_async_request(request)
             text = (await reply.aread()).decode()
             status, text = await tamper(request, reply.status_code, text)
-            kind = {"content-type": reply.headers["content-type"]}
+            kind = {"content-type": reply.headers.get("content-type", "")}
             return httpx2.Response(status, headers=kind, text=text)
+
+    headers = {"content-type": "application/json"}
+    return httpx2.AsyncClient(base_url=url, headers=headers, transport=Liar())
+
+
+def soak_through(server, tamper, monkeypatch):
+    """One small round of completions."""
 
     async def only_completions(http):
         async with run.client(url, "") as honest:
             return {"completion": (await offered(honest))["completion"]}
 
     async def drive():
-        headers = {"content-type": "application/json"}
-        async with httpx2.AsyncClient(base_url=url, headers=headers, transport=Liar()) as http:
-            await run.Soak(http, pid, 0, report).run(0)
+        async with lying(url, tamper) as http:
+            await run.Soak(http, Monitor(pid), 0, report).run(0)
 
     (url, pid), report, offered = server, Report(), run.offered
     monkeypatch.setattr(run, "offered", only_completions)
@@ -51,21 +60,28 @@ def soak_through(server, tamper, monkeypatch):
     return report
 
 
+def only_scenarios(monkeypatch, **scenarios):
+    monkeypatch.setattr(hostile, "SCENARIOS", scenarios)
+    monkeypatch.setattr(hostile, "SCENARIO_SECONDS", 0.1)
+
+
 def test_a_sound_server_passes(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(run, "VISITS_PER_ERRAND", 4)
+    only_scenarios(monkeypatch, many_prompts=SCENARIOS["many_prompts"])
+    monkeypatch.setattr(run, "VISITS_PER_ERRAND", 2)
     monkeypatch.setattr(run, "REPLAYS_PER_ERRAND", 1)
-    report = run.soak(str(tiny), ["--threads=1", "--kv-cache-tokens=1024"], 0, seed=1)
+    report = run.soak(str(tiny), ["--threads=1", "--kv-cache-tokens=1024"], 0, seed=2)
     assert not report.failures
     assert len(report.requests) == 12 and len(report.replays) >= 10 and len(report.manners) == 4
     assert report.metrics["num_preemptions"] and report.metrics["prefix_cache_hits"]
     assert report.metrics["blocks_in_use"] == 0
+    assert report.hostile["many_prompts"] and report.bystander_visits >= 2
     show(report)
     assert "passed after" in capsys.readouterr().out
 
 
 LIES = {
     "5xx": lambda status, text, _: (500, text),
-    "wrong refusals": lambda status, text, _: (400, text),
+    "wrong refusals": lambda status, text, _: (429, text),
     "broken replies": lambda status, text, _: (status, text[:-20]),
     "differing bits": lambda status, text, alone: (
         status,
@@ -82,6 +98,38 @@ def test_a_wrong_reply_fails(server, check, monkeypatch):
         return LIES[check](status, text, json.loads(request.content)["cache_salt"])
 
     assert [*soak_through(server, tamper, monkeypatch).failures] == [check]
+
+
+@pytest.mark.parametrize("check", [*LIES, "starved key"])
+def test_harm_to_the_well_behaved_key_fails(server, check, monkeypatch):
+    async def play(sender):
+        playing.set()
+
+    async def tamper(request, status, text):
+        if request.url.path != "/v1/completions" or not playing.is_set():
+            return status, text
+        if check == "starved key":
+            await asyncio.Event().wait()
+        return LIES[check](status, text, True)
+
+    async def drive():
+        async with lying(server[0], tamper) as http:
+            await hostile.HostileTraffic(http, "", report).round(Dice(0), lambda: None)
+
+    report, playing = Report(), asyncio.Event()
+    only_scenarios(monkeypatch, harmless=lambda target: play)
+    monkeypatch.setattr(hostile, "_ERRANDS", [errands.completion])
+    monkeypatch.setattr(hostile, "PATIENCE_SECONDS", 0.2 if check == "starved key" else 60)
+    asyncio.run(drive())
+    assert [*report.failures] == [check]
+
+
+def test_a_server_past_its_memory_cap_fails(tiny, monkeypatch):
+    only_scenarios(monkeypatch)
+    monkeypatch.setattr(run, "VISITS_PER_ERRAND", 1)
+    monkeypatch.setattr(run, "REPLAYS_PER_ERRAND", 0)
+    monkeypatch.setattr(run, "HEADROOM_BYTES", -(10**8))
+    assert "memory cap" in run.soak(str(tiny), ["--threads=1"], 0, seed=1).failures
 
 
 def test_a_hang_fails(server, monkeypatch):

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tokenmill import host
+from tokenmill.cli.bench_isolation import report_isolation
 from tokenmill.cli.bench_load import report_load
 from tokenmill.options import Options
 
@@ -94,4 +95,5 @@ FLEET_WORKLOADS = {
     "split": report_split,
     "simulation": report_simulation,
     "load": report_load,
+    "isolation": report_isolation,
 }

@@ -189,6 +189,9 @@ def bench(
     onnx: Annotated[
         str | None, Option(help="For the workload embed: also time ONNX Runtime on this file.")
     ] = None,
+    scenario: Annotated[
+        list[str] | None, Option(help="For the workload isolation: run only this one. Repeatable.")
+    ] = None,
     in_process: Annotated[bool, Option("--in-process", help="Call the engine, not HTTP.")] = False,
     transformers: Annotated[
         bool, Option("--transformers", help="Also time that package, or sentence-transformers.")
@@ -216,6 +219,7 @@ def bench(
         report_speculation,
     )
     from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
+    from tokenmill.cli.bench_isolation import report_isolation
 
     if url:
         _refuse_for_a_server(given(in_process=in_process or None, load_format=load_format))
@@ -228,10 +232,14 @@ def bench(
     )
     model = model or "" if url else _required(model)
     options = Options(model, threads=threads, speculative="off", **engine)
+    if scenario and workload != ["isolation"]:
+        raise SetupError("--scenario needs --workload isolation")
     if chosen := FLEET_WORKLOADS.keys() & set(workload or ()):
         others = url, accuracy, grammars, speculative, lora, onnx, in_process, transformers
         if any(others) or runs > 1 or len(workload or ()) > 1:
             raise SetupError(f"--workload {min(chosen)} takes only the engine's flags and --json")
+        if scenario:
+            return report_isolation(options, scenario, as_json=json)
         return FLEET_WORKLOADS[min(chosen)](options, as_json=json)
     if lora or onnx or set(workload or ()) & set(FEATURE_WORKLOADS):
         if url or accuracy or grammars or speculative or len(workload or ()) != 1:

@@ -28,7 +28,7 @@ def soak(
     minutes: Annotated[float, Option(min=0, help="The round under way then is finished.")] = 30,
     seed: Annotated[int, Option(help="Chooses the requests.")] = 0,
 ) -> None:
-    """Serve MODEL under mixed, rude traffic, and check the replies, the bits and the memory.
+    """Serve MODEL under rude and hostile traffic, and check the replies, the bits and the memory.
 
     More models, and any other flags after MODEL, go to `serve`.
     """
@@ -47,20 +47,26 @@ def show(report: "Report") -> None:
     for errand, count in sorted(report.requests.items()):
         print(f"{errand:26}{count:10,}{report.replays[errand]:10,}")
     print(f"{'all':26}{report.requests.total():10,}{report.replays.total():10,}")
+    print()
+    for scenario, statuses in sorted(report.hostile.items()):
+        counts = ", ".join(f"{status} ({count:,})" for status, count in sorted(statuses.items()))
+        print(f"{scenario:26}{counts}")
+    visits = {f"visits: {manner}": count for manner, count in report.manners.most_common()}
     sections = (
-        {f"visits: {manner}": count for manner, count in report.manners.most_common()},
+        visits | {"visits: well-behaved key": report.bystander_visits},
         {label: report.metrics.get(name, 0) for label, name in _METRICS.items()},
         {check: len(report.failures.get(check, ())) for check in CHECKS},
     )
     for section in sections:
         print("", *(f"{label:26}{count:10,.0f}" for label, count in section.items()), sep="\n")
+    print(f"\npeak memory: {report.peak_bytes / 1e6:.1f} MB")
     if (growth := report.growth()) is None:
-        print("\nmemory: not judged, since the run ended within its warm-up")
+        print("memory growth: not judged, since the run ended within its warm-up")
     else:
         samples = report.warm_memory()
         shown = samples[:: -max(len(samples) // _MEMORY_POINTS, 1)][::-1]
         points = ", ".join(f"{size / 1e6:.1f} at {time / 60:.0f} min" for time, size in shown)
-        print(f"\nmemory after the warm-up, in MB: {points}; {growth / 1e6:+.1f} by a fitted line")
+        print(f"memory after the warm-up, in MB: {points}; {growth / 1e6:+.1f} by a fitted line")
     for check, details in report.failures.items():
         print(f"{check}, the first: {details[0]}")
     print(f"{'FAILED' if report.failures else 'passed'} after {report.seconds / 60:.1f} minutes")

@@ -8,7 +8,7 @@ _OUTPUT = {
     *("text", "content", "delta", "reasoning", "thinking", "name", "arguments", "partial_json"),
     *("token_ids", "tokens", "prompt", "finish_reason", "stop_reason"),
     *("logprob", "token_logprobs", "cumulative_logprob"),
-    *("embedding", "probs", "relevance_score", "completion_tokens", "output_tokens"),
+    *("embedding", "float", "probs", "relevance_score", "completion_tokens", "output_tokens"),
 }
 
 

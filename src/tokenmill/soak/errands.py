@@ -31,9 +31,18 @@ def _choices(dice: Dice, models: Names) -> Json:
     }
 
 
+def _history(dice: Dice) -> list[Json]:
+    """Turns in any order, which every template must take. Clients can cut a character in half."""
+    roles = dice.choices(["system", "developer", "user", "assistant"], k=dice.randint(1, 3))
+    return [
+        {"role": role, "content": dice.words(4) + dice.choice(["", "\ud83c"])} for role in roles
+    ]
+
+
 def _chat(dice: Dice, models: Names) -> Json:
     scores = {"logprobs": True, "top_logprobs": dice.choice([0, 3])} if dice.chance(0.6) else {}
-    return _choices(dice, models) | {"messages": _user(dice.prompt())} | scores
+    messages = _history(dice) * dice.chance(0.3) + _user(dice.prompt())
+    return _choices(dice, models) | {"messages": messages} | scores
 
 
 def _picture(dice: Dice) -> list[Json]:
@@ -107,6 +116,7 @@ async def message(models: Names, visit: Visit, dice: Dice) -> None:
         {"system": dice.prompt()},
         {"stop_sequences": dice.stops()},
         {"thinking": {"type": "enabled", "budget_tokens": dice.randint(0, 24)}},
+        {"thinking": {"type": "enabled", "budget_tokens": 8, "display": "omitted"}},
         {"tools": [tool], "tool_choice": {"type": "any"}},
         {"output_format": {"type": "json_schema", "schema": dice.schema()}},
     ]
@@ -149,13 +159,29 @@ async def conversation(models: Names, visit: Visit, dice: Dice) -> None:
 
 async def embedding(models: Names, visit: Visit, dice: Dice) -> None:
     texts = [dice.prompt() for _ in range(dice.randint(1, 8))]
-    body = {"model": dice.choice(models), "input": texts, "truncate_prompt_tokens": -1}
-    await visit.generate("/v1/embeddings", body)
+    model, cut = dice.choice(models), dice.choice(["START", "END"])
+    routes: list[tuple[str, Json]] = [
+        ("/v1/embeddings", {"input": texts, "truncate_prompt_tokens": -1}),
+        ("/v1/embeddings", {"input": texts, "truncate": cut}),
+        ("/v2/embed", {"texts": texts}),
+        ("/v1/rerank", {"query": dice.words(4), "documents": texts}),
+    ]
+    path, body = dice.choice(routes)
+    await visit.generate(path, body | {"model": model})
 
 
 async def classification(models: Names, visit: Visit, dice: Dice) -> None:
     body = {"model": dice.choice(models), "input": dice.prompt(), "truncate_prompt_tokens": -1}
     await visit.generate("/classify", body)
+
+
+async def chat_models(
+    http: httpx2.AsyncClient, cards: list[Json], messages: list[Json] | None = None
+) -> Names:
+    """Those of the listed models that take these messages, or a greeting."""
+    ask, body = partial(http.post, f"{_CHAT}/render"), {"messages": messages or _user("Hello")}
+    names = (card["id"] for card in cards if card["task"] == "generate")
+    return [name for name in names if not (await ask(json=body | {"model": name})).is_client_error]
 
 
 async def offered(http: httpx2.AsyncClient) -> dict[str, Errand]:
@@ -165,19 +191,11 @@ async def offered(http: httpx2.AsyncClient) -> dict[str, Errand]:
     def doing(task: str) -> Names:
         return [card["id"] for card in cards if card["task"] == task]
 
-    async def taking(messages: list[Json]) -> Names:
-        ask = partial(http.post, f"{_CHAT}/render")
-        return [
-            name
-            for name in doing("generate")
-            if not (await ask(json={"model": name, "messages": messages})).is_client_error
-        ]
-
     chats = chat, grammar, thinking, tools, message, response, background, conversation
     groups = [
         (doing("generate"), (completion, beams, prediction, tokens)),
-        (await taking(_user("Hello")), chats),
-        (await taking(_picture(Dice(0))), (image,)),
+        (await chat_models(http, cards), chats),
+        (await chat_models(http, cards, _picture(Dice(0))), (image,)),
         (doing("embed"), (embedding,)),
         (doing("classify"), (classification,)),
     ]

@@ -1,12 +1,15 @@
 """What a soak found."""
 
+import logging
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+logger = logging.getLogger(__name__)
+
 CHECKS = (
     *("5xx", "hangs", "differing bits", "wrong refusals", "broken replies"),
-    *("tracebacks", "leaked blocks", "memory growth"),
+    *("starved key", "tracebacks", "leaked blocks", "memory cap", "memory growth"),
 )
 WARM_UP_SECONDS = 300  # So long does the server keep a background response's events.
 MOST_GROWTH = 16_000_000
@@ -18,9 +21,17 @@ class Report:
     requests: Counter[str] = field(default_factory=Counter)  # By errand.
     manners: Counter[str] = field(default_factory=Counter)
     replays: Counter[str] = field(default_factory=Counter)  # By errand.
+    # The hostile key's statuses, by scenario.
+    hostile: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    bystander_visits: int = 0
+    peak_bytes: int = 0
     metrics: dict[str, float] = field(default_factory=dict)  # The server's, after the last round.
     memory: list[tuple[float, int]] = field(default_factory=list)  # Seconds and resident bytes.
     failures: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By check.
+
+    def fail(self, check: str, detail: str) -> None:
+        logger.error(f"{check}: {detail}")
+        self.failures[check].append(detail)
 
     def warm_memory(self) -> list[tuple[float, int]]:
         warm = max(WARM_UP_SECONDS, self.seconds / 3)

@@ -1,7 +1,9 @@
 """Rounds of a crowd of visits. After each, the idle server is audited and a sample replayed."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import secrets
 import tempfile
 import time
@@ -10,16 +12,17 @@ from collections.abc import Coroutine, Iterator, Sequence
 from typing import Any
 
 import httpx2
-import msgspec
-import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill.bench.engines import launched
+from tokenmill.bench.isolation.server import HEADROOM_BYTES, Monitor, client, usual_file_limit
+from tokenmill.bench.load.streams import allow_connections
 from tokenmill.soak.bits import Bits
 from tokenmill.soak.dice import Dice
 from tokenmill.soak.errands import Errand, offered
+from tokenmill.soak.hostile import HostileTraffic
 from tokenmill.soak.report import Report
-from tokenmill.soak.visit import MANNERS, Failure, Left, Visit
+from tokenmill.soak.visit import MANNERS, Failure, Left, Visit, judged
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +37,8 @@ _BUSY = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
 
 def soak(model: str, flags: Sequence[str], seconds: float, seed: int) -> Report:
     """`flags` go to `tokenmill serve`."""
-    report, key = Report(), secrets.token_hex()
+    report, keys = Report(), [secrets.token_hex() for _ in range(3)]
+    crowd_key, bystander_key, hostile_key = keys
 
     def read_log(line: str) -> None:
         if line.startswith("Traceback"):
@@ -42,46 +46,59 @@ def soak(model: str, flags: Sequence[str], seconds: float, seed: int) -> Report:
         if not line.startswith("req_"):
             logger.info(f"server: {line.rstrip()}")
 
-    async def drive(url: str, pid: int) -> None:
-        async with client(url, key) as http:
-            await Soak(http, pid, seed, report).run(seconds)
+    async def drive(url: str, server: Monitor) -> None:
+        async with client(url, crowd_key) as crowd, client(url, bystander_key) as bystander:
+            hostile = HostileTraffic(bystander, hostile_key, report)
+            await Soak(crowd, server, seed, report, hostile).run(seconds)
 
-    with tempfile.TemporaryDirectory() as state:
-        fixed = "--host=127.0.0.1", f"--state-dir={state}", f"--api-key={key}"
+    allow_connections()
+    with contextlib.ExitStack() as stack:
+        state = stack.enter_context(tempfile.TemporaryDirectory())
+        fixed = "--host=127.0.0.1", f"--state-dir={state}", *(f"--api-key={key}" for key in keys)
         arguments = model, f"--kv-cache-tokens={_CACHE_TOKENS}", *flags, *fixed
-        with launched("serve", *arguments, log=read_log) as (url, pid):
-            asyncio.run(drive(url, pid))
+        with usual_file_limit():
+            url, pid = stack.enter_context(launched("serve", *arguments, log=read_log))
+        asyncio.run(drive(url, stack.enter_context(Monitor(pid))))
     return report
 
 
-def client(url: str, key: str) -> httpx2.AsyncClient:
-    headers = {"x-api-key": key, "content-type": "application/json"}
-    return httpx2.AsyncClient(base_url=url, headers=headers, timeout=None, trust_env=False)
-
-
 class Soak:
-    def __init__(self, http: httpx2.AsyncClient, pid: int, seed: int, report: Report) -> None:
-        self._http, self._seed, self._report = http, seed, report
-        self._server = psutil.Process(pid)
+    def __init__(
+        self,
+        http: httpx2.AsyncClient,
+        server: Monitor,
+        seed: int,
+        report: Report,
+        hostile: HostileTraffic | None = None,
+    ) -> None:
+        self._http, self._server, self._seed, self._report = http, server, seed, report
+        self._hostile = hostile
         self._errands: dict[str, Errand] = {}
         self._open: set[str] = set()
         self._watchdog = asyncio.timeout(None)
 
     async def run(self, seconds: float) -> None:
-        """Whole rounds, and at least one."""
+        """Whole rounds. The first loads the models, and so has no hostile traffic and no cap."""
         self._errands, report = await offered(self._http), self._report
         start, number = time.monotonic(), 0
-        while not number or report.seconds < seconds:
+        while number < (2 if self._hostile else 1) or report.seconds < seconds:
             number += 1
             lives = await self._watched(self._round(number))
             report.seconds = time.monotonic() - start
             if not lives:
                 break
-            report.memory.append((report.seconds, size := self._server.memory_info().rss))
+            report.memory.append((report.seconds, size := self._server.resident()))
+            if self._server.cap == math.inf:
+                self._server.cap = size + HEADROOM_BYTES
             logger.info(
                 f"{report.seconds:.0f} s: {report.requests.total():,} requests, "
                 f"{sum(map(len, report.failures.values()))} failures, {size / 1e6:.1f} MB"
             )
+        if self._server.over_cap:
+            report.fail(
+                "memory cap", f"the server was killed above {self._server.cap / 1e6:.0f} MB"
+            )
+        report.peak_bytes = self._server.peak
         report.close()
 
     async def _watched(self, work: Coroutine[Any, Any, None]) -> bool:
@@ -91,11 +108,11 @@ class Soak:
                 await work
         except TimeoutError:
             for name in sorted(self._open) or ["/metrics"]:
-                self._fail("hangs", f"{name}: nothing ended for {PATIENCE_SECONDS:.0f} s")
+                self._report.fail("hangs", f"{name}: nothing ended for {PATIENCE_SECONDS:.0f} s")
         except httpx2.HTTPError as error:
-            self._fail("broken replies", f"the server is gone: {error!r}")
+            self._report.fail("broken replies", f"the server is gone: {error!r}")
         except Failure as failure:
-            self._fail(failure.check, str(failure))
+            self._report.fail(failure.check, str(failure))
         else:
             return True
         return False
@@ -115,7 +132,10 @@ class Soak:
                 if bits := await self._visit(errand, turn, manner, None):
                     finished[errand, turn] = bits
 
-        await asyncio.gather(*map(client, [iter(plan)] * CLIENTS))
+        traffic = list(map(client, [iter(plan)] * CLIENTS))
+        if self._hostile and number > 1:
+            traffic.append(self._hostile.round(dice, self._progress))
+        await asyncio.gather(*traffic)
         await self._audit()
         replayed = Counter[str]()
         for errand, turn, _ in plan:
@@ -123,7 +143,7 @@ class Soak:
                 replayed[errand] += 1
                 again = await self._visit(errand, turn, "polite", f"alone {errand} {turn}")
                 if paths := first.differences(again or Bits()):
-                    self._fail("differing bits", f"{errand} {turn}: {', '.join(paths[:4])}")
+                    self._report.fail("differing bits", f"{errand} {turn}: {', '.join(paths[:4])}")
         self._report.replays += replayed
         await self._audit()
 
@@ -132,20 +152,17 @@ class Soak:
         name, bits = f"{errand} {turn}", None
         visit = Visit(self._http, manner, Dice(f"{self._seed} {name} manner"), salt)
         self._open.add(name)
-        try:
+        with contextlib.suppress(Left), judged(self._report, f"{name}, {manner}"):
             await self._errands[errand](visit, Dice(f"{self._seed} {name}"))
             bits = visit.bits
-        except Left:
-            pass
-        except Failure as failure:
-            self._fail(failure.check, f"{name}, {manner}: {failure}")
-        except (httpx2.HTTPError, msgspec.DecodeError) as error:
-            self._fail("broken replies", f"{name}, {manner}: {error!r}")
         self._open.remove(name)
         self._report.requests[errand] += visit.requests
+        self._progress()
+        return bits
+
+    def _progress(self) -> None:
         if not self._watchdog.expired():
             self._watchdog.reschedule(asyncio.get_running_loop().time() + PATIENCE_SECONDS)
-        return bits
 
     async def _audit(self) -> None:
         """With no client left, the server must come to rest with every block free."""
@@ -168,7 +185,3 @@ class Soak:
         used = sum(share.value * int(size.labels["num_gpu_blocks"]) for share, size in caches)
         sums = {name: sum(one.value for one in some) for name, some in samples.items()}
         return sums | {"blocks_in_use": round(used)}
-
-    def _fail(self, check: str, detail: str) -> None:
-        logger.error(f"{check}: {detail}")
-        self._report.failures[check].append(detail)

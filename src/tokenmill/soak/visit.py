@@ -1,10 +1,11 @@
 """One client's visit: its requests, its manners, and its judgement of the replies."""
 
 import asyncio
+import contextlib
 import copy
 import json
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import httpx2
@@ -13,6 +14,7 @@ import msgspec
 from tokenmill.client import event_data
 from tokenmill.protocols.fields import Json
 from tokenmill.soak.bits import Bits
+from tokenmill.soak.report import Report
 
 MANNERS = {"polite": 14, "slow reader": 2, "hang-up": 3, "bad body": 2}  # And their weights.
 _JUNK: list[Any] = [None, True, -1, 2**70, 1e308, "", "\ud800", "x" * 2000, [], [[0]], {}, {"a": 0}]
@@ -27,6 +29,17 @@ class Failure(Exception):
     def __init__(self, check: str, detail: str) -> None:
         super().__init__(detail[:300])
         self.check = check
+
+
+@contextlib.contextmanager
+def judged(report: Report, label: str) -> Iterator[None]:
+    """Records a visit's failure in place of raising it."""
+    try:
+        yield
+    except Failure as failure:
+        report.fail(failure.check, f"{label}: {failure}")
+    except (httpx2.HTTPError, msgspec.DecodeError) as error:
+        report.fail("broken replies", f"{label}: {error!r}")
 
 
 class Visit:
@@ -61,14 +74,14 @@ class Visit:
     ) -> Any:
         self.requests += 1
         async with self._http.stream(method, path, content=content) as response:
-            if "event-stream" in response.headers.get("content-type", ""):
+            if response.is_success and "event-stream" in response.headers.get("content-type", ""):
                 return await self._follow(path, response, events)
             await response.aread()
         problem = f"{method} {path} gave {response.status_code}: {response.text}"
         if response.is_server_error:
             raise Failure("5xx", problem)
         if response.is_error:
-            if may_refuse or response.status_code == 429 or _is_too_long(response.text):
+            if may_refuse or _is_too_long(response.text):
                 raise Left
             raise Failure("wrong refusals", problem)
         return self._read(path, response.text)

@@ -1,0 +1,1 @@
+"""What one key's hostile traffic costs the server, and another key."""

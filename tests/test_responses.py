@@ -378,7 +378,7 @@ def test_awkward_items(stage, monkeypatch):
     api = stage.openai.conversations
     items = [{"id": id, "role": "user", "content": str(n)} for n, id in enumerate("abac")]
     id = api.create(items=items).id
-    monkeypatch.setattr("tokenmill.server.store.MAX_REFERRED_BYTES", 999)
+    monkeypatch.setattr("tokenmill.server.state.transaction.MAX_READ_BYTES", 999)
     with pytest.raises(openai.BadRequestError, match="999 bytes"):
         api.items.create(id, items=[{"id": "b"}] * 20)
     assert [item.content[0].text for item in api.items.list(id, limit=1, order="asc")] == list(

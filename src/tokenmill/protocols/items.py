@@ -33,6 +33,15 @@ def new_item(kind: str, **fields: Any) -> Json:
     } | fields
 
 
+def make_ids_unique(items: list[Json]) -> None:
+    """An item gets a new id if an earlier one has the same."""
+    taken = set()
+    for item in items:
+        if item["id"] in taken:
+            item["id"] = new_item(item["type"])["id"]
+        taken.add(item["id"])
+
+
 def tool_name(named: Json) -> Any:
     """As the model knows it."""
     name, namespace = named.get("name"), named.get("namespace")

@@ -1,7 +1,7 @@
 """/v1/conversations."""
 
+import asyncio
 import time
-from collections.abc import Callable
 from typing import Annotated, Literal
 
 from fastapi import FastAPI, Query
@@ -12,7 +12,8 @@ from tokenmill.protocols.fields import Body, Json
 from tokenmill.protocols.items import checked_metadata, new_id, page, read_items
 from tokenmill.server.gate import Visitor
 from tokenmill.server.responses import JsonResponse
-from tokenmill.server.store import Shelf, Store
+from tokenmill.server.state.transaction import Transaction
+from tokenmill.server.store import Store
 
 
 class ConversationBody(Body):
@@ -25,28 +26,20 @@ class PageQuery(BaseModel):
     limit: int = Field(20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
 
-    def read(self, shelf: Shelf, kind: str, id: str) -> Json:
-        shelf.get(kind, id)
-        items = shelf.page(id, self.after, self.limit + 1, rising=self.order == "asc")
-        return page(items[: self.limit], has_more=len(items) > self.limit)
+    def read(self, transaction: Transaction, kind: str, id: str) -> Json:
+        transaction.get(kind, id)
+        return transaction.page(id, self.after, self.limit, rising=self.order == "asc")
 
 
 Page = Annotated[PageQuery, Query()]
 
 
 def add_conversation_routes(app: FastAPI, store: Store) -> None:
-    async def on_conversation(
-        visit: Visitor, id: str, work: Callable[[Shelf, Json], Json]
-    ) -> Response:
-        reply = await store.run(
-            visit.caller.tenant, lambda shelf: work(shelf, shelf.get("conversation", id))
-        )
-        return JsonResponse(reply)
-
     @app.post("/v1/conversations")
     async def create(visit: Visitor, body: ConversationBody | None = None) -> Response:
         body = body or ConversationBody()
-        items, metadata = body.items, checked_metadata(body.metadata)
+        metadata = checked_metadata(body.metadata)
+        items = await asyncio.to_thread(read_items, body.items, "items")
         conversation: Json = {
             "id": new_id("conv"),
             "object": "conversation",
@@ -54,57 +47,70 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
             "metadata": metadata,
         }
 
-        def work(shelf: Shelf) -> Json:
-            shelf.add(conversation)
-            shelf.append(conversation["id"], shelf.followed(read_items(items, "items")))
+        def work(transaction: Transaction) -> Json:
+            transaction.add(conversation)
+            transaction.append(conversation["id"], transaction.followed(items))
             return conversation
 
-        return JsonResponse(await store.run(visit.caller.tenant, work))
+        return JsonResponse(await store.write(visit.caller.tenant, work))
 
     @app.get("/v1/conversations/{id}")
     async def get(visit: Visitor, id: str) -> Response:
-        return await on_conversation(visit, id, lambda _, conversation: conversation)
+        def work(transaction: Transaction) -> Json:
+            return transaction.get("conversation", id)
+
+        return JsonResponse(await store.read(visit.caller.tenant, work))
 
     @app.post("/v1/conversations/{id}")
     async def update(visit: Visitor, id: str, body: ConversationBody) -> Response:
-        def work(shelf: Shelf, conversation: Json) -> Json:
+        def work(transaction: Transaction) -> Json:
+            conversation = transaction.get("conversation", id)
             if "metadata" in body.model_fields_set:
                 conversation["metadata"] = checked_metadata(body.metadata)
-            shelf.update(conversation)
+            transaction.update(conversation)
             return conversation
 
-        return await on_conversation(visit, id, work)
+        return JsonResponse(await store.write(visit.caller.tenant, work))
 
     @app.delete("/v1/conversations/{id}")
     async def delete(visit: Visitor, id: str) -> Response:
-        def work(shelf: Shelf, _: Json) -> Json:
-            shelf.delete(id)
-            return {"id": id, "object": "conversation.deleted", "deleted": True}
-
-        return await on_conversation(visit, id, work)
+        await store.delete(
+            visit.caller.tenant, lambda transaction: transaction.delete("conversation", id)
+        )
+        return JsonResponse({"id": id, "object": "conversation.deleted", "deleted": True})
 
     @app.post("/v1/conversations/{id}/items")
     async def add_items(visit: Visitor, id: str, body: ConversationBody) -> Response:
-        def work(shelf: Shelf, _: Json) -> Json:
-            shelf.append(id, items := shelf.followed(read_items(body.items, "items")))
+        given = await asyncio.to_thread(read_items, body.items, "items")
+
+        def work(transaction: Transaction) -> Json:
+            transaction.get("conversation", id)
+            transaction.check_room(id, len(given))
+            transaction.append(id, items := transaction.followed(given))
             return page(items, has_more=False)
 
-        return await on_conversation(visit, id, work)
+        return JsonResponse(await store.write(visit.caller.tenant, work))
 
     @app.get("/v1/conversations/{id}/items")
     async def list_items(visit: Visitor, id: str, query: Page) -> Response:
-        return await on_conversation(
-            visit, id, lambda shelf, _: query.read(shelf, "conversation", id)
-        )
+        def work(transaction: Transaction) -> Json:
+            return query.read(transaction, "conversation", id)
+
+        return JsonResponse(await store.read(visit.caller.tenant, work))
 
     @app.get("/v1/conversations/{id}/items/{item}")
     async def get_item(visit: Visitor, id: str, item: str) -> Response:
-        return await on_conversation(visit, id, lambda shelf, _: shelf.item(item, id))
+        def work(transaction: Transaction) -> Json:
+            transaction.get("conversation", id)
+            return transaction.item(item, id)
+
+        return JsonResponse(await store.read(visit.caller.tenant, work))
 
     @app.delete("/v1/conversations/{id}/items/{item}")
     async def delete_item(visit: Visitor, id: str, item: str) -> Response:
-        def work(shelf: Shelf, conversation: Json) -> Json:
-            shelf.delete_item(item, id)
+        def work(transaction: Transaction) -> Json:
+            conversation = transaction.get("conversation", id)
+            transaction.delete_item(item, id)
             return conversation
 
-        return await on_conversation(visit, id, work)
+        return JsonResponse(await store.delete(visit.caller.tenant, work))

@@ -1,7 +1,9 @@
 """/v1/responses."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Annotated
 
 from fastapi import FastAPI, Query
@@ -14,25 +16,45 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server.conversation_routes import Page
 from tokenmill.server.gate import Visitor
-from tokenmill.server.response_run import Background, Run
+from tokenmill.server.response_run import POLL_SECONDS, Background, Run
 from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse
 from tokenmill.server.served import Served
+from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store
 
 _FOLLOW_SECONDS = 300  # After its end, a response in the background can be streamed for so long.
+_CANCEL_SECONDS = 30  # A cancel waits so long for the end, since the other server may be suspended.
 
 
 def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
     background: dict[str, Background] = {}
     app.state.background = background
 
+    def is_running(id: str) -> bool:
+        with store.running() as running:
+            return running.has(id)
+
     async def stored(visit: Visitor, id: str) -> Json:
-        run = background.get(id)
-        running = run and not run.task.done()
-        response = await store.run(visit.caller.tenant, lambda shelf: shelf.get("response", id))
-        if response["status"] == "in_progress" and not running:
-            return failed(response, "the server stopped, or its store failed, before the end")
-        return response
+        def get(transaction: Transaction) -> Json:
+            return transaction.get("response", id)
+
+        response = await store.read(visit.caller.tenant, get)
+        if response["status"] != "in_progress" or is_running(id):
+            return response
+        response = await store.read(visit.caller.tenant, get)  # It may just have ended.
+        if response["status"] != "in_progress":
+            return response
+        return failed(response, "the server stopped, or its store failed, before the end")
+
+    async def stop(id: str) -> None:
+        """Cancels the response on whichever server runs it, and waits for its end."""
+        if not is_running(id):
+            return
+        with store.running() as running:
+            running.ask_to_cancel(id)
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        while is_running(id) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS / 4)
 
     @app.post("/v1/responses")
     async def create(visit: Visitor, body: ResponsesBody) -> Response:
@@ -54,10 +76,11 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
         deltas = model.outputs(replies, can_be_cancelled=body.background)
 
         if body.background:
+            with store.running() as running:
+                should_cancel = visit.held.enter_context(running.claim(writer.id))
             response = await run.save(writer.in_progress())
-            started = Background(
-                run, deltas, visit, lambda: model.service.engine.abort([replies[0].request.id])
-            )
+            abort = partial(model.service.engine.abort, [replies[0].request.id])
+            started = Background(run, deltas, visit, abort, should_cancel)
             background[writer.id] = started
             held, loop = visit.held.pop_all(), asyncio.get_running_loop()
             started.task.add_done_callback(lambda _: held.close())
@@ -89,7 +112,8 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
             return JsonResponse(response)
         if not (run := background.get(id)):
             raise RequestError(
-                f"stream needs a background response, within {_FOLLOW_SECONDS} s of its end",
+                "stream needs a background response that this server ran, "
+                f"within {_FOLLOW_SECONDS} s of its end",
                 "stream",
             )
         return EventStream(run.follow(starting_after), run.idle_frame)
@@ -98,23 +122,23 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
     async def cancel(visit: Visitor, id: str) -> Response:
         if not (await stored(visit, id))["background"]:
             raise RequestError("only a response in the background can be cancelled")
-        if run := background.get(id):
-            await run.cancel()
+        await stop(id)
         return JsonResponse(await stored(visit, id))
 
     @app.delete("/v1/responses/{id}")
     async def delete(visit: Visitor, id: str) -> Response:
-        await stored(visit, id)
-        await store.run(visit.caller.tenant, lambda shelf: shelf.delete(id))
-        if run := background.get(id):
-            await run.cancel()
+        await store.delete(
+            visit.caller.tenant, lambda transaction: transaction.delete("response", id)
+        )
+        await stop(id)
         return JsonResponse({"id": id, "object": "response", "deleted": True})
 
     @app.get("/v1/responses/{id}/input_items")
     async def input_items(visit: Visitor, id: str, query: Page) -> Response:
-        return JsonResponse(
-            await store.run(visit.caller.tenant, lambda shelf: query.read(shelf, "response", id))
-        )
+        def work(transaction: Transaction) -> Json:
+            return query.read(transaction, "response", id)
+
+        return JsonResponse(await store.read(visit.caller.tenant, work))
 
 
 async def _too_long(writer: ResponsesWriter, error: PromptTooLong) -> AsyncGenerator[bytes]:

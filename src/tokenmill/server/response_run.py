@@ -9,13 +9,17 @@ from collections.abc import AsyncGenerator, Callable
 from tokenmill import exchange
 from tokenmill.errors import RequestError
 from tokenmill.protocols.fields import Json
+from tokenmill.protocols.items import make_ids_unique
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server import logs
 from tokenmill.server.gate import Visit
-from tokenmill.server.store import Shelf, Store
+from tokenmill.server.state.transaction import Transaction
+from tokenmill.server.store import Store
 
 logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.1  # For what another server does with a background response.
 
 
 class Run:
@@ -29,41 +33,45 @@ class Run:
         """Gives the body the items that it refers to."""
         body = self._body
 
-        def work(shelf: Shelf) -> list[Json]:
-            self._new_items = shelf.followed(body.items)
+        def work(transaction: Transaction) -> list[Json]:
+            self._new_items = transaction.followed(body.items)
             for kind, id in (
                 ("response", body.previous_response_id),
                 ("conversation", body.conversation_id),
             ):
                 if id:
-                    shelf.get(kind, id)
-                    return shelf.items(id) + self._new_items
+                    transaction.get(kind, id)
+                    return transaction.items(id) + self._new_items
             return self._new_items
 
         if body.needs_store():
-            body.items = await self._store.run(self._owner, work)
+            body.items = await self._store.read(self._owner, work)
 
     async def save(self, response: Json) -> Json:
         """A response in the background is saved as it starts, and again as it ends."""
         body, id, conversation = self._body, self.writer.id, self._body.conversation_id
         known = body.background and response["status"] != "in_progress"
 
-        def work(shelf: Shelf) -> None:
-            if known and not shelf.find("response", id):
-                return  # It was deleted as it ran.
+        def work(transaction: Transaction) -> None:
+            if known and not transaction.find("response", id):
+                if self.cancelled:
+                    return
+                raise RequestError("the response was deleted before its end", code="not_found")
             if known:
-                shelf.update(response)
+                transaction.update(response)
             elif body.store:
-                shelf.add(response)
-                shelf.append(id, body.items)
+                make_ids_unique(body.items)
+                transaction.add(response)
+                inherits = transaction.inherit(id, body.previous_response_id)
+                transaction.extend(id, self._new_items if inherits else body.items)
             if body.store:
-                shelf.append(id, response["output"], are_output=True)
+                transaction.extend(id, response["output"], are_output=True)
             answered = response["status"] in ("completed", "incomplete")
-            if answered and conversation and shelf.find("conversation", conversation):
-                shelf.append(conversation, self._new_items + response["output"])
+            if answered and conversation and transaction.find("conversation", conversation):
+                transaction.append(conversation, self._new_items + response["output"])
 
         if body.store or conversation:
-            await self._store.run(self._owner, work)
+            await self._store.write(self._owner, work)
         return response
 
     async def frames(
@@ -94,20 +102,20 @@ class Background:
     """A run that needs no client. Any number can follow its events."""
 
     def __init__(
-        self, run: Run, deltas: exchange.Outputs, visit: Visit, abort: Callable[[], None]
+        self,
+        run: Run,
+        deltas: exchange.Outputs,
+        visit: Visit,
+        abort: Callable[[], None],
+        should_cancel: Callable[[], bool],
     ) -> None:
-        self._run, self._visit = run, visit
-        self._abort: Callable[[], None] | None = abort
+        self._run: Run | None = run
         self._frames: list[bytes] = []
         self._more = asyncio.Event()
-        self.task = asyncio.create_task(self._work(deltas))
+        watcher = asyncio.create_task(self._watch(run, abort, should_cancel))
+        self.task = asyncio.create_task(self._work(run, deltas, visit))
+        self.task.add_done_callback(lambda _: watcher.cancel())
         self.task.add_done_callback(self._ended)
-
-    async def cancel(self) -> None:
-        self._run.cancelled = True
-        if self._abort:
-            self._abort()
-        await asyncio.shield(self.task)
 
     async def follow(self, after: int) -> AsyncGenerator[bytes]:
         for number in itertools.count(after + 1):
@@ -120,21 +128,31 @@ class Background:
 
     def idle_frame(self) -> bytes:
         """It takes its place among the numbered events."""
-        if not self.task.done():
+        if self._run and not self.task.done():
             self._add(self._run.writer.idle_frame())
         return b""
 
-    async def _work(self, deltas: exchange.Outputs) -> None:
-        async for frame in self._run.frames(deltas, self._report):
+    async def _work(self, run: Run, deltas: exchange.Outputs, visit: Visit) -> None:
+        def report(error: RequestError) -> None:
+            """Its own request may have ended long ago, so it needs a line of its own."""
+            visit.fail(error)
+            logger.warning(f"{visit.caller.label} failed in the background: {logs.cause(error)}")
+
+        async for frame in run.frames(deltas, report):
             self._add(frame)
 
-    def _report(self, error: RequestError) -> None:
-        """Its own request may have ended long ago, so it needs a line of its own."""
-        self._visit.fail(error)
-        logger.warning(f"{self._visit.caller.label} failed in the background: {logs.cause(error)}")
+    @staticmethod
+    async def _watch(
+        run: Run, abort: Callable[[], None], should_cancel: Callable[[], bool]
+    ) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if should_cancel():
+                run.cancelled = True
+                abort()
 
     def _ended(self, _: object) -> None:
-        self._abort = None  # It would keep a model in memory that has left.
+        self._run = None  # It holds the whole history.
         self._more.set()
 
     def _add(self, frame: bytes) -> None:

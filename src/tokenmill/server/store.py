@@ -1,117 +1,158 @@
-"""Stored responses and conversations, in SQLite. Each is a record with a list of items."""
+"""Stored responses and conversations: whose turn it is, and the sweeping of what has expired."""
 
 import asyncio
 import atexit
 import contextlib
-import json
 import logging
 import os
 import sqlite3
 import threading
-import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
 import platformdirs
 
 from tokenmill import host
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.protocols.fields import Json
-from tokenmill.protocols.items import new_item
-from tokenmill.server.eraser import Eraser
+from tokenmill.server.state.database import FAILURES, Database, version
+from tokenmill.server.state.running import Running
+from tokenmill.server.state.transaction import Transaction
+from tokenmill.server.state.version1 import Version1Transaction
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Work = Callable[[Transaction], T]
 
-VERSION = 1  # A change to the tables, or to the JSON in them, needs a new one and a migration.
-_SETTINGS = "PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
-_TABLES = f"""
-PRAGMA journal_mode = WAL;
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS records (
-    id TEXT PRIMARY KEY,
-    owner TEXT NOT NULL,  -- The SHA-256 of the API key, or empty.
-    expires REAL,
-    body TEXT NOT NULL
-);
-CREATE TABLE IF NOT EXISTS items (
-    place INTEGER PRIMARY KEY,
-    record TEXT NOT NULL REFERENCES records ON DELETE CASCADE,
-    id TEXT NOT NULL,
-    is_output INTEGER NOT NULL,  -- Of a response. Its other items are all that it read.
-    body TEXT NOT NULL
-);
-CREATE INDEX IF NOT EXISTS records_by_expiry ON records (expires);
-CREATE INDEX IF NOT EXISTS items_by_record ON items (record, place);
-CREATE INDEX IF NOT EXISTS items_by_id ON items (id);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
-MAX_REFERRED_BYTES = 32_000_000  # In one request.
 SWEEP_SECONDS = 1.0
-_VISIBLE = "owner = ? AND (expires IS NULL OR expires > ?)"
+_PAUSE_SECONDS = 0.01  # Between the parts of a long sweep, so that requests get in.
 
 
 class Store:
-    """The file is made on first use. Once it exists, a thread sweeps out what has expired."""
+    """Runs work in transactions, one at a time, with owners taking turns.
+
+    The file is made on first use. Once it exists, a thread sweeps out what has expired.
+    """
 
     def __init__(self, folder: str | None, days: int) -> None:
         home = host.user_folder(folder, platformdirs.user_data_dir)
-        self._path, self._seconds = home and home / "state.sqlite", days * 86_400
+        self._home, self._seconds = home, days * 86_400
+        self._file = home and Database(home / "state.sqlite")
         self._thread = ThreadPoolExecutor(1, "tokenmill-store")
-        self._connection: sqlite3.Connection | None = None
-        self._eraser: Eraser | None = None
-        self._lock = threading.Lock()  # Of the connection.
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._lock = threading.Lock()  # Of the database.
         self._sweeper = threading.Thread(target=self._keep_sweeping, daemon=True)
         self._closing = threading.Event()
+        if not self._file:
+            return
+        path = self._file.path
         try:
             # A server whose default folder is out of reach can still do all else.
-            if self._path and (self._path.exists() if folder else os.access(self._path, os.R_OK)):
-                _check_version(self._path)
+            if path.exists() if folder else os.access(path, os.R_OK):
+                with self._file.open_read_only():  # It refuses a damaged or newer file.
+                    pass
                 self._start_sweeping()
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(
-                f"cannot use {self._path} ({error}); pass another --state-dir"
-            ) from error
+        except FAILURES as error:
+            raise SetupError(f"cannot use {path} ({error}); pass another --state-dir") from error
 
     def problem(self) -> str | None:
         """Why nothing can be stored, as far as that shows beforehand."""
-        if self._path and host.can_write(self._path.parent):
+        if self._home and host.can_write(self._home):
             return None
-        cause = f"cannot write to {self._path.parent}" if self._path else "has no home"
+        cause = f"cannot write to {self._home}" if self._home else "has no home"
         return f"this user {cause}, so responses cannot be stored; pass --state-dir"
 
-    async def run(self, owner: str, work: Callable[["Shelf"], T]) -> T:
-        """Does the work in one transaction, which is on the disk when this returns."""
+    async def read(self, owner: str, work: Work[T]) -> T:
+        def read() -> T:
+            with self._database.reading() as connection:
+                return work(self._transaction(connection, owner))
 
-        def transact() -> T:
-            try:
-                with self._lock:
-                    return self._transact(owner, work)
-            except (OSError, sqlite3.Error) as error:
-                logger.error(f"{self._path} failed: {error}")
-                message = "the server's store failed; check the disk of its --state-dir"
-                raise RequestError(message, code="storage_error") from error
-            except UnicodeEncodeError:
-                raise RequestError("an id holds a lone surrogate, which is not text") from None
+        return await self._in_turn(owner, read)
 
-        if self._eraser:
-            self._eraser.note_use()
-        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+    async def write(self, owner: str, work: Work[T]) -> T:
+        """The work is on the disk when this returns."""
+        return await self._in_turn(owner, lambda: self._write(owner, work))
 
-    def _transact(self, owner: str, work: Callable[["Shelf"], T]) -> T:
-        with self._open() as connection:
-            connection.execute("BEGIN IMMEDIATE")
-            result = work(shelf := Shelf(connection, owner, self._seconds))
-        if shelf.has_deleted:
-            assert self._eraser
-            self._eraser.note_deletion()
-            with contextlib.suppress(sqlite3.Error):  # The work is done. A sweep will try again.
-                self._eraser.erase()
+    async def delete(self, owner: str, work: Work[T]) -> T:
+        """For work that only deletes, which a full disk allows. Much text takes several turns."""
+        result = await self._in_turn(owner, lambda: self._delete(owner, work))
+        with contextlib.suppress(RequestError):  # The deletion stands. A sweep will finish it.
+            while await self._in_turn(owner, lambda: self._collect(owner)):
+                pass
         return result
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Running]:
+        """The background responses of all servers on this folder."""
+        with self._reporting():
+            yield Running(self._database.path.parent)
+
+    @property
+    def _database(self) -> Database:
+        if not self._file:
+            raise OSError("its user has no home")
+        return self._file
+
+    async def _in_turn(self, owner: str, action: Callable[[], T]) -> T:
+        """The thread's queue holds one action for each owner, so no owner waits behind many."""
+
+        def act() -> T:
+            with self._reporting(), self._lock:
+                try:
+                    return action()
+                finally:
+                    if self._database.eraser:  # It is open.
+                        self._start_sweeping()
+
+        async with self._turns.setdefault(owner, asyncio.Lock()):
+            self._note_use()
+            return await asyncio.get_running_loop().run_in_executor(self._thread, act)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except FAILURES as error:
+            logger.error(f"the store in {self._home} failed: {error}")
+            message = "the server's store failed; check the disk of its --state-dir"
+            raise RequestError(message, code="storage_error") from error
+        except UnicodeEncodeError:
+            raise RequestError("an id holds a lone surrogate, which is not text") from None
+
+    def _transaction(self, connection: sqlite3.Connection, owner: str) -> Transaction:
+        kind = Version1Transaction if version(connection) == 1 else Transaction
+        return kind(connection, owner, self._seconds)
+
+    def _write(self, owner: str, work: Work[T]) -> T:
+        with self._database.writing() as connection:
+            result = work(transaction := self._transaction(connection, owner))
+        if transaction.has_deleted:
+            self._database.note_deletion()
+            with contextlib.suppress(*FAILURES):  # The work is done. A sweep will try again.
+                self._database.erase()
+        return result
+
+    def _delete(self, owner: str, work: Work[T]) -> T:
+        def attempt() -> T:
+            with self._database.deleting() as connection:
+                result = work(transaction := self._transaction(connection, owner))
+            if transaction.has_deleted:
+                self._database.note_deletion()
+            return result
+
+        return self._database.with_reserve(attempt)
+
+    def _collect(self, owner: str) -> bool:
+        """Removes a part of the owner's deleted rows, and erases after the last part."""
+        if not (has_more := self._delete(owner, lambda transaction: transaction.collect())):
+            self._database.erase()
+        return has_more
+
+    def _note_use(self) -> None:
+        if eraser := self._file and self._file.eraser:
+            eraser.note_use()
 
     def _start_sweeping(self) -> None:
         if not self._sweeper.ident:
@@ -119,156 +160,39 @@ class Store:
             atexit.register(self._close)
 
     def _close(self) -> None:
-        """SQLite then folds its log into the file, and removes it."""
         self._closing.set()
-        if self._eraser:
-            self._eraser.note_use()
+        self._note_use()
         self._sweeper.join()
-        if self._connection:
-            self._connection.close()
+        self._database.close()
 
     def _keep_sweeping(self) -> None:
         """It polls, since other servers may share the file, and the machine may sleep."""
-        failure = None
-        while not self._closing.is_set():
+        Running(self._database.path.parent).remove_stale()
+        try:
+            with self._lock:
+                self._database.upgrade()
+                self._database.restore_reserve()
+        except FAILURES as error:
+            logger.warning(f"cannot write to {self._database.path} for now: {error}")
+        failure, has_more = None, True
+        while not self._closing.wait(_PAUSE_SECONDS if has_more else SWEEP_SECONDS):
             try:
                 with self._lock:
-                    self._sweep()
-                failure = None
-            except (OSError, sqlite3.Error) as error:
+                    failure, has_more = None, self._sweep()
+            except FAILURES as error:
                 if failure != str(error):
-                    logger.warning(f"cannot erase old text from {self._path}: {error}")
-                failure = str(error)
-            self._closing.wait(SWEEP_SECONDS)
+                    logger.warning(f"cannot erase old text from {self._database.path}: {error}")
+                failure, has_more = str(error), False
 
-    def _sweep(self) -> None:
-        """Removes what has expired, and finishes any erasing that had to wait."""
-        query = "SELECT 1 FROM records WHERE expires <= ? LIMIT 1"
-        if self._open().execute(query, [time.time()]).fetchall():
-            self._transact("", Shelf.expire)
-        assert self._eraser
-        self._eraser.erase()
-
-    def _open(self) -> sqlite3.Connection:
-        if self._connection is None:
-            if not (path := self._path):
-                raise OSError("its user has no home")
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            if not path.exists():
-                path.touch(0o600)  # SQLite gives its other files the same mode.
-            _check_version(path)
-            connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-            connection.executescript(f"{_SETTINGS} {_TABLES}")
-            self._connection, self._eraser = connection, Eraser(connection)
-            self._start_sweeping()
-        return self._connection
-
-
-def _check_version(path: Path) -> None:
-    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as reader:
-        [version] = reader.execute("PRAGMA user_version").fetchone()
-    if version > VERSION:
-        raise sqlite3.NotSupportedError(
-            f"a newer tokenmill wrote it, in format {version}, and this one reads {VERSION}"
-        )
-
-
-def _missing(kind: str, id: str) -> RequestError:
-    return RequestError(f"there is no {kind} {id[:99]!r}", code="not_found")
-
-
-class Shelf:
-    """One owner's part of the store. A method that takes a record's id follows a `get` of it."""
-
-    def __init__(self, connection: sqlite3.Connection, owner: str, lifetime: float) -> None:
-        self._sql, self._owner, self._lifetime = connection, owner, lifetime
-        self.has_deleted = False
-
-    def find(self, kind: str, id: str) -> Json | None:
-        query = f"SELECT body FROM records WHERE id = ? AND {_VISIBLE}"
-        found = self._bodies(query, id, self._owner, time.time())
-        return found[0] if found and found[0]["object"] == kind else None
-
-    def get(self, kind: str, id: str) -> Json:
-        if (record := self.find(kind, id)) is None:
-            raise _missing(kind, id)
-        return record
-
-    def add(self, record: Json) -> None:
-        expires = time.time() + self._lifetime if record["object"] == "response" else None
-        self._delete("records WHERE id = ? AND expires <= ?", record["id"], time.time())
-        row = record["id"], self._owner, expires, json.dumps(record)
-        self._sql.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
-
-    def update(self, record: Json) -> None:
-        self._sql.execute(
-            "UPDATE records SET body = ? WHERE id = ?", [json.dumps(record), record["id"]]
-        )
-        self.has_deleted |= record["object"] == "conversation"  # Its old metadata.
-
-    def delete(self, id: str) -> None:
-        self._delete("records WHERE id = ?", id)
-
-    def expire(self) -> None:
-        """Deletes every owner's expired responses."""
-        self._delete("records WHERE expires <= ?", time.time())
-
-    def append(self, record: str, items: list[Json], *, are_output: bool = False) -> None:
-        """An item whose id the record already has gets a new one."""
-        taken = {
-            id for [id] in self._sql.execute("SELECT id FROM items WHERE record = ?", [record])
-        }
-        for item in items:
-            if item["id"] in taken:
-                item["id"] = new_item(item["type"])["id"]
-            taken.add(item["id"])
-        rows = ((record, item["id"], are_output, json.dumps(item)) for item in items)
-        self._sql.executemany("INSERT INTO items VALUES (NULL, ?, ?, ?, ?)", rows)
-
-    def items(self, record: str) -> list[Json]:
-        return self._bodies("SELECT body FROM items WHERE record = ? ORDER BY place", record)
-
-    def page(self, record: str, after: str | None, limit: int, *, rising: bool) -> list[Json]:
-        """Of a response, only the input."""
-        beyond, order = (">", "ASC") if rising else ("<", "DESC")
-        start = 0 if rising else 2**63 - 1
-        if after:
-            query = "SELECT max(place) FROM items WHERE record = ? AND id = ?"
-            [start] = self._sql.execute(query, [record, after]).fetchone()
-            if start is None:
-                raise _missing("item", after)
-        query = f"SELECT body FROM items WHERE record = ? AND NOT is_output AND place {beyond} ?"
-        return self._bodies(f"{query} ORDER BY place {order} LIMIT ?", record, start, limit)
-
-    def item(self, id: str, record: str | None = None) -> Json:
-        """From that record, or from any."""
-        query = (
-            "SELECT items.body FROM items JOIN records ON record = records.id "
-            f"WHERE items.id = ? AND record = coalesce(?, record) AND {_VISIBLE} LIMIT 1"
-        )
-        if not (found := self._bodies(query, id, record, self._owner, time.time())):
-            raise _missing("item", id)
-        return found[0]
-
-    def followed(self, items: list[Json]) -> list[Json]:
-        """With the stored item in place of each reference."""
-        result, size = [], 0
-        for item in items:
-            if item["type"] == "item_reference":
-                size += len(json.dumps(item := self.item(item["id"])))
-            if size > MAX_REFERRED_BYTES:
-                raise RequestError(f"the items referred to are over {MAX_REFERRED_BYTES:,} bytes")
-            result.append(item)
-        return result
-
-    def delete_item(self, id: str, record: str) -> None:
-        if not self._delete("items WHERE record = ? AND id = ?", record, id):
-            raise _missing("item", id)
-
-    def _delete(self, rows: str, *values: object) -> bool:
-        found = self._sql.execute(f"DELETE FROM {rows}", values).rowcount > 0
-        self.has_deleted |= found
-        return found
-
-    def _bodies(self, query: str, *values: object) -> list[Json]:
-        return [json.loads(body) for [body] in self._sql.execute(query, values)]
+    def _sweep(self) -> bool:
+        """Removes a part of what has expired, or finishes any erasing that had to wait."""
+        if not self._database.path.exists():
+            self._database.close()
+            return False
+        with self._database.reading() as connection:
+            owner = self._transaction(connection, "").expired_owner()
+        if owner is None:
+            self._database.erase()
+        else:
+            self._delete(owner, lambda transaction: transaction.collect())
+        return owner is not None

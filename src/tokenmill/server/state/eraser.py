@@ -10,11 +10,14 @@ _READERS_MS = 250  # A checkpoint waits so long for other processes.
 
 
 class Eraser:
-    """`secure_delete` zeroes a deleted row, but two kinds of copy outlast it.
+    """Finishes what `secure_delete` begins, which is to zero a deleted row.
 
-    The write-ahead log has the row's old pages, until a checkpoint truncates the log. And about one
-    row in a hundred has left a piece in a page that it moved out of, which only VACUUM removes.
-    That rewrites the whole file, so for a large one it waits for a lull and gives way to requests.
+    The write-ahead log still has the row's old pages, until a checkpoint truncates the log.
+
+    SQLite also moves rows between pages, and leaves pieces behind. No text is in those: only a
+    row's first page of bytes can move, and the store fills that with padding. VACUUM removes the
+    pieces, which hold ids and digests, and gives the free pages back to the disk. It rewrites the
+    whole file, so for a large one it waits for a lull and gives way to requests.
     """
 
     def __init__(self, connection: sqlite3.Connection) -> None:

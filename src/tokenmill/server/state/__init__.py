@@ -1,0 +1,1 @@
+"""The parts of the store: its tables, its files, its migration and its erasing."""

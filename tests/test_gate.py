@@ -7,12 +7,10 @@ import re
 import socket
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from stage import staged, wait_for
 
 from tokenmill.server import responses, served
-from tokenmill.server.gate import Visit, nesting
+from tokenmill.server.gate import Visit
 
 A, B = {"authorization": "Bearer a"}, {"x-api-key": "b"}
 CHAT = {"messages": [{"role": "user", "content": "A secret. " * 30}], "max_tokens": 1}
@@ -170,20 +168,6 @@ def test_limits_on_a_body(keyed):
         assert post(large).json()["error"]["type"] == "request_too_large"
     deep = post(b'{"x": ' + b"[" * 200 + b"]" * 200 + b"}")
     assert (deep.status_code, "nested" in deep.text) == (400, True)
-
-
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
-@given(
-    st.recursive(
-        st.text('"\\[]{}a'), lambda inner: st.lists(inner) | st.dictionaries(st.text('"\\['), inner)
-    )
-)
-def test_nesting(value):
-    def depth(value):
-        inner = value.values() if isinstance(value, dict) else value
-        return 0 if isinstance(value, str) else 1 + max(map(depth, inner), default=0)
-
-    assert nesting(json.dumps(value).encode()) == depth(value)
 
 
 def test_a_full_queue(keyed):

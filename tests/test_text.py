@@ -249,9 +249,9 @@ def test_a_vast_prompt_is_refused_before_all_of_it_is_read(monkeypatch):
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more)
     )
-    for content in "word " * 10_000, Chat([user("")] * 1001):
+    for content in "word " * 200_000, Chat([user("")] * 1001):
         with pytest.raises(RequestError, match="at least"):
             encode_prompt(Prompt(content), profile, 1000)
-    assert lengths == [8000]
+    assert sum(lengths) < 60_000 and max(lengths) <= 32_768
     sparse = ("-" * 64 + "\n") * 300
     assert len(sparse) > 16_000 and len(encode_prompt(Prompt(sparse), profile, 1000)[1]) < 1000

@@ -1,56 +1,71 @@
 """One request in any dialect, from its body to its reply. The server and batches share it."""
 
-import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
 
+from tokenmill import preparation
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService, Work
 from tokenmill.frontend.reply import Reply
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
+from tokenmill.protocols import reply_size
 from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import Generation, Json, SamplingBody
 from tokenmill.protocols.pooling import InputsBody, PoolerBody, ScoreBody
+from tokenmill.text import limits
 from tokenmill.text.prompt import Prompt
 
-T = TypeVar("T")
 Outputs = AsyncGenerator[tuple[int, RequestOutput]]
+Reserve = Callable[[int], None]  # Is told the bytes that a request will hold, and may refuse it.
 
-MAX_TOKEN_STATES = 32_768  # In one reply.
-# Images can take seconds, and must not hold the threads that every other request needs.
-_MEDIA_THREADS = ThreadPoolExecutor(4, "tokenmill-media")
+_TOKEN_BYTES = 50
 # How the engine reports a device's fault, or a step's exception.
 _ENGINE_FAILURE = re.compile(r"(the device has failed) \(|([A-Z]\w+): ")
 
 
+def _unlimited(size: int) -> None:
+    """A batch has no other client to leave memory for."""
+
+
 async def prepare(
-    service: Service, body: SamplingBody, caller: Caller, lora: LoRARequest | None = None
+    service: Service,
+    body: SamplingBody,
+    caller: Caller,
+    lora: LoRARequest | None = None,
+    reserve: Reserve = _unlimited,
 ) -> list[Reply]:
     def read() -> Generation:
         job = body.generation(service.defaults)
         return replace(job, params=service.checked(job.params))
 
-    def each(prompt: Prompt) -> Reply:
-        return service.prepare_checked(prompt, job.params, job.priority, caller, lora)
+    def prepare_each() -> tuple[list[Reply], int]:
+        replies, tokens = [], 0
+        for prompt in job.prompts:
+            limits.stop_if_abandoned()
+            reply = service.prepare_checked(prompt, job.params, job.priority, caller, lora)
+            if body.stream:
+                reply.keep_no_logprobs()
+            replies.append(reply)
+            tokens += len(reply.request.prompt) + len(reply.request.prediction)
+            limits.check_request(tokens, prompt.field)
+        lengths = [len(reply.request.prompt) for reply in replies]
+        return replies, _TOKEN_BYTES * tokens + reply_size.for_prompts(body, job, lengths)
 
-    job = await asyncio.to_thread(read)
-    return await _for_each(job.prompts, each)
+    job = await preparation.run(read)
+    replies, size = await preparation.run(
+        prepare_each, media=any(one.has_media for one in job.prompts)
+    )
+    reserve(size)
+    return replies
 
 
-async def tokenize(service: Service | PoolingService, prompt: Callable[[], Prompt]) -> list[int]:
-    [tokens] = await _for_each([await asyncio.to_thread(prompt)], service.tokenize)
-    return tokens
-
-
-async def _for_each(prompts: list[Prompt], work: Callable[[Prompt], T]) -> list[T]:
-    threads = _MEDIA_THREADS if any(prompt.has_media for prompt in prompts) else None
-    return await asyncio.get_running_loop().run_in_executor(threads, list, map(work, prompts))
+async def tokenize(service: Service | PoolingService, read: Callable[[], Prompt]) -> list[int]:
+    prompt = await preparation.run(read)
+    return await preparation.run(service.tokenize, prompt, media=prompt.has_media)
 
 
 def without_internals(detail: str) -> str:
@@ -74,14 +89,16 @@ def _check(writer: Dialect, delta: RequestOutput) -> None:
 
 
 async def whole(writer: Dialect, replies: list[Reply], deltas: Outputs) -> Json:
-    outputs = {}
+    outputs, logprobs = {}, 0
     async with contextlib.aclosing(deltas):
         async for place, delta in deltas:
             _hide_internals(delta)
             _check(writer, delta)
+            logprobs += sum(map(len, delta.outputs[0].logprobs or ()))
+            reply_size.check_generated(logprobs)
             if delta.finished:
                 outputs[place] = replies[place].folded(delta)
-    return await asyncio.to_thread(writer.whole, outputs)
+    return await preparation.run(writer.whole, outputs)
 
 
 async def events(writer: Dialect, deltas: Outputs) -> AsyncGenerator[Json]:
@@ -93,7 +110,7 @@ async def events(writer: Dialect, deltas: Outputs) -> AsyncGenerator[Json]:
             _hide_internals(delta)
             chunks: Iterable[Json] = writer.chunks(place, delta)
             if delta.prompt_logprobs:  # Writing out a long prompt's scores would hold up the loop.
-                chunks = await asyncio.to_thread(list, chunks)
+                chunks = await preparation.run(list, chunks)
             for chunk in chunks:
                 yield chunk
             _check(writer, delta)
@@ -114,19 +131,30 @@ async def frames(
     yield b"".join(map(writer.frame, last)) + writer.closing_frame
 
 
-async def pooled(service: PoolingService, body: PoolerBody, model: str) -> Json:
-    def plan() -> Work:
-        params, options = body.params(), body.read_options()
+async def pooled(
+    service: PoolingService,
+    body: PoolerBody,
+    model: str,
+    tenant: str = "",
+    reserve: Reserve = _unlimited,
+) -> Json:
+    def plan() -> tuple[Work, int]:
+        params, options = body.params(), replace(body.read_options(), tenant=tenant, limited=True)
         if isinstance(body, ScoreBody):
-            return service.prepare_scores(*body.texts(), params, body.priority, options)
-        assert isinstance(body, InputsBody)
-        replies = service.prepare(body.inputs(), params, body.priority, options)
-        tokens = sum(len(reply.request.prompt) for reply in replies)
-        if params.task == "token_embed" and tokens > MAX_TOKEN_STATES:
-            raise RequestError(f"token_embed takes {MAX_TOKEN_STATES:,} tokens at once", "input")
-        return Work(replies)
+            work = service.prepare_scores(*body.texts(), params, body.priority, options)
+        else:
+            assert isinstance(body, InputsBody)
+            work = Work(service.prepare(body.inputs(), params, body.priority, options))
+        tokens = sum(len(reply.request.prompt) for reply in work.replies)
+        size = _TOKEN_BYTES * tokens
+        if params.task == "token_embed":
+            return work, size + reply_size.for_token_states(
+                tokens, params.dimensions or service.width
+            )
+        return work, size + reply_size.NUMBER_BYTES * len(work.replies) * service.width
 
-    work = await asyncio.to_thread(plan)
+    work, size = await preparation.run(plan)
+    reserve(size)
     async with contextlib.aclosing(service.stream_async(work.replies)) as outputs:
         try:
             done = {place: output async for place, output in outputs}
@@ -134,4 +162,4 @@ async def pooled(service: PoolingService, body: PoolerBody, model: str) -> Json:
             raise RequestError(without_internals(str(error)), error.param, error.code) from error
     results = work.results([done[place] for place in range(len(done))])
     labels = service.head.labels if service.head else []
-    return await asyncio.to_thread(body.reply, model, results, labels)
+    return await preparation.run(body.reply, model, results, labels)

@@ -56,6 +56,7 @@ MediaHosts = Annotated[
     list[str] | None, Option(help="A host that images may be fetched from. Repeatable.")
 ]
 BodySize = Annotated[str, Option(help="A larger request gets 413.")]
+OpenBytes = Annotated[str, Option(help="With so much memory in open requests, large ones get 429.")]
 OpenRequests = Annotated[int, Option(min=1, help="With so many running or waiting, more get 429.")]
 StateDir = Annotated[
     str | None, Option(help="For stored responses. Default: the user's data folder.")

@@ -42,6 +42,7 @@ def route(
     allowed_media_host: flags.MediaHosts = None,
     max_body_size: flags.BodySize = "32MB",
     max_open_requests: flags.OpenRequests = 65_536,
+    max_open_bytes: flags.OpenBytes = "400MB",
     state_dir: flags.StateDir = None,
     state_days: flags.StateDays = Settings.state_days,
 ) -> None:
@@ -62,6 +63,7 @@ def route(
         allowed_origins=allowed_origin or (),
         max_body_bytes=parse_size(max_body_size, "--max-body-size"),
         max_open_requests=max_open_requests,
+        max_open_bytes=parse_size(max_open_bytes, "--max-open-bytes"),
         state_dir=state_dir,
         state_days=state_days,
     )

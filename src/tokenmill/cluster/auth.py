@@ -17,6 +17,7 @@ import secrets
 from collections.abc import Iterable
 
 CHALLENGE, PROOF = "x-tokenmill-challenge", "x-tokenmill-proof"
+TENANT = "x-tokenmill-tenant"  # Whose request a router is passing on.
 
 
 @functools.cache

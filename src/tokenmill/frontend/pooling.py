@@ -15,8 +15,9 @@ from tokenmill.frontend.streams import Streams
 from tokenmill.models.recipe import Recipe
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
 from tokenmill.params import INT_MAX, PoolingParams
+from tokenmill.text.limits import check_counted
 from tokenmill.text.passages import PassageReader, ReadOptions, Text
-from tokenmill.text.prompt import Prompt
+from tokenmill.text.prompt import Prompt, check_countable
 from tokenmill.text.tokenizer import Tokenizer
 
 Input = str | tuple[str, str] | list[int]
@@ -79,15 +80,18 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         """`sizes` are the width of a token's state, and the number of token types."""
         super().__init__(engine)
         self.tokenizer, self.head, self._reader, self._recipe = tokenizer, head, reader, recipe
-        self._width, self._types = sizes
+        self.width, self._types = sizes
         self._truncate_inputs = truncate_inputs
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """However long it is."""
+        """It may exceed the context."""
         if not isinstance(text := prompt.content, str):
             raise RequestError("this model takes no messages; send a prompt", "messages")
+        context = self.engine.limits.context
+        check_countable(text, self.tokenizer, context, "prompt")
         options = ReadOptions(prompt.add_special_tokens)
         [passage] = self._reader.read([(text,)], "", INT_MAX, options, "prompt")
+        check_counted(len(passage.tokens), context, "prompt")
         return passage.tokens
 
     def prepare(
@@ -126,7 +130,9 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
             tokens = token_ids(field, passage.tokens, self.engine.limits)
             types = passage.types if self._types > 1 else [0] * len(tokens)
             reduce = reducer(passage.prompt_tokens)
-            request = PoolingRequest(uuid.uuid4().hex, tokens, types, reduce, priority)
+            request = PoolingRequest(
+                uuid.uuid4().hex, tokens, types, reduce, priority, options.tenant
+            )
             replies.append(PoolingReply(request, passage.truncated))
         return replies
 
@@ -182,7 +188,7 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
             ]
             return lambda states: activation(head.logits(states))
 
-        width = self._width * (len(recipe.modes) if task == "embed" else 1)
+        width = self.width * (len(recipe.modes) if task == "embed" else 1)
         size = recipe.dimensions if params.dimensions is None else params.dimensions
         if params.dimensions is not None:
             check_range("dimensions", size, 1, width)

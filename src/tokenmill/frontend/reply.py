@@ -66,6 +66,11 @@ class Reply:
         choices = [_fold(self._empty(choice.index), choice) for choice in self._choices]
         return replace(latest, outputs=choices)
 
+    def keep_no_logprobs(self) -> None:
+        """For a reply that is never `folded`. Each delta still has its own."""
+        for choice in self._choices:
+            choice.logprobs = None
+
     def _empty(self, index: int) -> CompletionOutput:
         logprobs = self.request.params.logprobs is not None
         return CompletionOutput(

@@ -66,9 +66,9 @@ class Service(Streams[Request, RequestOutput]):
             self._eyes = Eyes(self.tokenizer, options.allowed_media_hosts, **sight)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """However long it is."""
+        """It may exceed the context."""
         with self._profile_for(prompt) as profile:
-            return self._read(self._without_media(prompt), profile, None)[1]
+            return self._read(self._without_media(prompt), profile, counting=True)[1]
 
     def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
         prompt = self._without_media(Prompt(chat))
@@ -104,7 +104,7 @@ class Service(Streams[Request, RequestOutput]):
         check_range("priority", priority, -(2**63), 2**63 - 1)
         prompt = self._without_media(prompt)
         with self._profile_for(prompt) as profile:
-            text, tokens, sights = self._read(prompt, profile, limits.context)
+            text, tokens, sights = self._read(prompt, profile)
         if ends := profile.turn_end_ids - self._profile.turn_end_ids - limits.end_tokens:
             ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
@@ -147,14 +147,15 @@ class Service(Streams[Request, RequestOutput]):
         return replace(prompt, content=replace(chat, messages=messages), pictures=pictures)
 
     def _read(
-        self, prompt: Prompt, profile: Profile, context: int | None
+        self, prompt: Prompt, profile: Profile, *, counting: bool = False
     ) -> tuple[str | None, list[int], list["Sight"]]:
-        text, tokens = encode_prompt(prompt, profile, context)
+        context = self.engine.limits.context
+        text, tokens = encode_prompt(prompt, profile, context, counting=counting)
         if not prompt.pictures:
             return text, tokens, []
         if not self._eyes:
             raise RequestError("this model cannot read images", prompt.field)
-        return text, *self._eyes.look(prompt, tokens, context)
+        return text, *self._eyes.look(prompt, tokens, None if counting else context)
 
     def _predicted(self, text: str) -> list[int]:
         """No more of it than an output could match."""

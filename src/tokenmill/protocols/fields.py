@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
-from pydantic import BaseModel, StrictInt, model_validator
+from pydantic import BaseModel, GetCoreSchemaHandler, StrictInt, model_validator
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import MAX_TOKENS_RANGE, RequestOutputKind, SamplingParams
@@ -73,10 +73,24 @@ class Generation:
     priority: int
 
 
+def _stop_at_first_error(schema: Any) -> None:
+    """Otherwise pydantic describes each bad entry of a list or a dict, in a kilobyte each."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    if isinstance(schema, dict | list | tuple):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            _stop_at_first_error(part)
+
+
 class Body(BaseModel):
     """Null means absent, as an empty setting does, and unknown fields are ignored."""
 
     model: str | None = None
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        _stop_at_first_error(schema := handler(source))
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -1,7 +1,6 @@
 """Tokens in and tokens out, in vLLM's shapes: what /render gives, and /inference/v1/generate."""
 
 import base64
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
@@ -12,7 +11,7 @@ from tokenmill.errors import RequestError
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.params import SamplingParams
 from tokenmill.protocols.chat import ChatBody, TemplateFields
-from tokenmill.protocols.fields import Generation, GenerationBody, Json
+from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
 from tokenmill.text.parts import Picture
 from tokenmill.text.prompt import Prompt
@@ -35,11 +34,11 @@ class _ImageData(BaseModel):
     detail: str = "auto"
 
 
-class _Features(BaseModel):
+class _Features(Body):
     """`mm_hashes` is not read: a hash that a client chose could name another's cached image."""
 
-    mm_placeholders: dict[Literal["image"], list[_Placeholder]] = {}
-    mm_data: dict[Literal["image"], list[_ImageData]] = {}
+    mm_placeholders: dict[Literal["image"], list[_Placeholder]] = {}  # noqa: RUF012
+    mm_data: dict[Literal["image"], list[_ImageData]] = {}  # noqa: RUF012
 
 
 def features(images: Sequence[tuple[str, range, Picture]]) -> Json:
@@ -54,16 +53,11 @@ def features(images: Sequence[tuple[str, range, Picture]]) -> Json:
     return {name: {"image": some} for name, some in lists.items()}
 
 
-def rendered(body: GenerationBody, model: str, tokens: list[int], params: SamplingParams) -> Json:
-    """The body for /inference/v1/generate that gives the same tokens as `body` does."""
+def rendered(body: GenerationBody, model: str, params: SamplingParams) -> Json:
+    """The body for /inference/v1/generate that gives what `body` does, but for its prompt."""
     values = {name: value for name, value in asdict(params).items() if value is not None}
     del values["output_kind"]
-    request: Json = {
-        "request_id": uuid.uuid4().hex,
-        "token_ids": tokens,
-        "sampling_params": values,
-        "model": model,
-    }
+    request: Json = {"sampling_params": values, "model": model}
     request |= body.model_dump(include={"stream", "stream_options", "cache_salt", "priority"})
     if isinstance(body, ChatBody):
         turn = body.model_dump(

@@ -11,6 +11,7 @@ from tokenmill.protocols.fields import Generation, Json, SamplingBody, flat_form
 from tokenmill.protocols.items import tool_name
 from tokenmill.protocols.messages_history import as_messages, content_blocks, read_blocks
 from tokenmill.protocols.typed_tools import anthropic_functions, refuse_hosted
+from tokenmill.schemas import bounded_copy
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
@@ -134,7 +135,7 @@ def _functions(tool: Json) -> list[Json]:
     if tool.get("type") not in (None, "custom"):
         return anthropic_functions(tool)
     function = tool | {"parameters": tool.get("input_schema")}
-    if examples := tool.get("input_examples"):
+    if examples := bounded_copy(tool.get("input_examples"), "tools"):
         shown = f"Examples of its input: {json.dumps(examples, ensure_ascii=False)}"
         function["description"] = f"{tool.get('description') or ''}\n{shown}".lstrip()
     return [function]

@@ -1,5 +1,6 @@
 """What the replies of chat, completions and generate share."""
 
+import functools
 import time
 import uuid
 from abc import abstractmethod
@@ -21,6 +22,14 @@ def error_body(
 ) -> Json:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _Scored(msgspec.Struct, gc=False):
+    """One token's log-probability. A reply can have a million, and a dict is far larger."""
+
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
 
 
 class Writer(Dialect, Generic[BodyType]):
@@ -84,17 +93,22 @@ class Writer(Dialect, Generic[BodyType]):
 
     def scored(self, choice: CompletionOutput, top: int) -> Json:
         """Its log-probabilities, as chat writes them."""
+        if choice.logprobs is None:
+            return {}
 
-        def entry(id: int, scores: dict[int, Logprob]) -> Json:
-            piece = list(self.tokenizer.token_bytes(id))
-            return {"token": self.token_name(id), "logprob": scores[id].logprob, "bytes": piece}
+        @functools.cache
+        def spelled(id: int) -> tuple[str, tuple[int, ...]]:
+            return self.token_name(id), tuple(self.tokenizer.token_bytes(id))
+
+        def entry(id: int, scores: dict[int, Logprob]) -> _Scored:
+            name, piece = spelled(id)
+            return _Scored(name, scores[id].logprob, piece)
 
         def with_others(token: int, scores: dict[int, Logprob]) -> Json:
             likeliest = sorted(scores, key=lambda id: scores[id].rank)[:top]
-            return entry(token, scores) | {"top_logprobs": [entry(id, scores) for id in likeliest]}
+            own = msgspec.structs.asdict(entry(token, scores))
+            return own | {"top_logprobs": [entry(id, scores) for id in likeliest]}
 
-        if choice.logprobs is None:
-            return {}
         return {"logprobs": {"content": list(map(with_others, choice.token_ids, choice.logprobs))}}
 
     def prompt_fields(self, output: RequestOutput) -> Json:

@@ -23,6 +23,7 @@ from tokenmill.router.remote import RemoteEngine
 from tokenmill.router.settings import Routing
 from tokenmill.router.worker import Lost, Owner, Worker
 from tokenmill.server.catalogue import Catalogue, Listed, Loaded
+from tokenmill.server.room import IsOwed
 
 logger = logging.getLogger(__name__)
 
@@ -116,9 +117,9 @@ class Fleet:
         (ready := asyncio.Future[Loaded]()).set_result(replicas.service)
         return ready
 
-    def admit(self, service: Service, until: contextlib.ExitStack) -> None:
+    def admit(self, service: Service, until: contextlib.ExitStack, is_owed: IsOwed) -> None:
         assert isinstance(service.engine, RemoteEngine)
-        service.engine.admit(until)
+        service.engine.admit(until, is_owed)
 
     def stop(self) -> None:
         self._stopped = True

@@ -1,6 +1,6 @@
 """Decides who answers a request: the router's own app, or a worker through the proxy."""
 
-import asyncio
+import functools
 import re
 
 from fastapi import FastAPI
@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenmill import preparation
 from tokenmill.errors import RequestError
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router import parsers
@@ -16,7 +17,8 @@ from tokenmill.router.homes import Homes, stored_id
 from tokenmill.router.picker import Ask
 from tokenmill.router.proxy import Relay
 from tokenmill.router.worker import Worker
-from tokenmill.server.responses import until_hang_up
+from tokenmill.server.responses import until_hang_up, while_connected
+from tokenmill.server.uploads import on_body
 
 
 class Front:
@@ -25,7 +27,7 @@ class Front:
         self._homes = Homes(fleet)  # Another kind of server stores its own responses.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, path = Request(scope), scope["path"]
+        request, path = Request(scope, receive), scope["path"]
         if parsers.claims_path(request.method, path):
             return await self._claimed(request, receive, send)
         stored = stored_id(path)
@@ -40,7 +42,10 @@ class Front:
         scope = request.scope
         parser = parsers.claim(scope["path"], request.headers.get("content-type", ""))
         message = await receive()  # The gate gives the body in one piece.
-        workers = self._takers(parser, parser.model(message["body"])) if parser else self._others()
+        if parser:
+            workers = self._takers(parser, await on_body(request, parser.model, message["body"]))
+        else:
+            workers = self._others()
 
         async def again() -> Message:
             return unread.pop() if unread else await receive()
@@ -82,15 +87,16 @@ class Front:
     ) -> None:
         visit, data, ask = scope["visit"], (await receive())["body"], Ask()
         self._match(scope)
-        self._app.state.served.room.take(1, visit.held)
+        (served := self._app.state.served).enter(visit)
+        is_owed = functools.partial(served.room.is_owed, visit.caller.tenant, counted=1)
         relay, model = Relay(self._fleet, scope, data, send, claimed=bool(parser)), None
         if parser:
-            body, ask = await asyncio.to_thread(parser.read, data)
+            body, ask = await while_connected(receive, preparation.run(parser.read, data))
             model, relay.reader = body.model, None if parser.skips_reply else parsers.ReplyReader()
             if isinstance(body, ResponsesBody):
                 workers = self._home(relay, body) or workers
         try:
-            await until_hang_up(receive, relay.run(ask, workers))
+            await until_hang_up(receive, relay.run(ask, workers, is_owed))
         finally:
             if relay.reader:
                 visit.tokens.update(tokens := relay.reader.tokens())

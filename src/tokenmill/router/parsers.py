@@ -11,8 +11,7 @@ import pydantic
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.errors import RequestError
-from tokenmill.protocols import pooling
+from tokenmill.protocols import bodies, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody, invalid_body
@@ -52,10 +51,7 @@ class Parser:
 
     def read(self, data: bytes) -> tuple[Body, Ask]:
         """For a request that is passed on. Fields that only we lack are the worker's to judge."""
-        try:
-            fields = json.loads(data)
-        except ValueError as error:
-            raise RequestError(f"the body is not JSON: {error}") from None
+        fields = bodies.parse(data)
         if isinstance(fields, dict):
             foreign = UNSUPPORTED.keys() - self.body.model_fields.keys() - _NEVER_PASSED
             fields = {name: value for name, value in fields.items() if name not in foreign}

@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -83,12 +83,19 @@ class Picker:
         self._seats[number] = seat = Seat(number)
         return seat
 
-    def admit(self, seats: Sequence[Seat], coming: int = 0) -> None:
-        """`coming` requests have been admitted, and not yet picked for."""
+    def admit(
+        self, seats: Sequence[Seat], coming: int = 0, is_owed: Callable[[int], bool] | None = None
+    ) -> None:
+        """`coming` requests have been admitted, and not yet picked for.
+
+        Full seats still take a request whose key `is_owed` a share of all their places.
+        """
         if not seats:
             raise RequestError("no healthy worker can take this request", code="unavailable")
         free = itertools.accumulate(max(seat.places - seat.requests, 0) for seat in seats)
-        if not any(places > coming for places in free):
+        if any(places > coming for places in free):
+            return
+        if not (is_owed and is_owed(sum(max(seat.places, 0) for seat in seats))):
             raise RequestError("every worker is full; try again soon", code="queue_full")
 
     def pick(self, ask: Ask, seats: Sequence[Seat]) -> Ticket:

@@ -1,6 +1,5 @@
 """Passes a request to a worker as it is, and its reply back."""
 
-import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +8,14 @@ from dataclasses import dataclass
 import httpx2
 from starlette.types import Scope, Send
 
+from tokenmill import preparation
+from tokenmill.cluster import auth
 from tokenmill.errors import RequestError
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import ReplyReader
 from tokenmill.router.picker import Ask, Ticket
 from tokenmill.router.worker import Worker
+from tokenmill.server.room import IsOwed
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +48,9 @@ class Relay:
     saw: Callable[[Worker], None] = lambda _: None  # Called before each part of a reply is sent.
     _begun: bool = False
 
-    async def run(self, ask: Ask, workers: Sequence[Worker]) -> None:
+    async def run(self, ask: Ask, workers: Sequence[Worker], is_owed: IsOwed) -> None:
         picker, left = self.fleet.picker, {worker.seat: worker for worker in workers}
-        picker.admit(list(left))
+        picker.admit(list(left), is_owed=is_owed)
         for tries_left in reversed(range(self.fleet.routing.max_retries + 1)):
             if not (seats := [seat for seat, worker in left.items() if worker.healthy]):
                 break
@@ -84,7 +86,7 @@ class Relay:
             if self.claimed and not events:  # Until it is whole, another worker can still answer.
                 whole = b"".join([part async for part in reply.aiter_raw()])
                 if self.reader:
-                    await asyncio.to_thread(self.reader.read, whole)
+                    await preparation.run(self.reader.read, whole)
                 await self._write(worker, reply, whole, more=False)
                 return True
             await self._write(worker, reply, b"")
@@ -102,6 +104,8 @@ class Relay:
         """The address is the worker's alone. The target is the client's, byte for byte."""
         scope, caller, routing = self.scope, self.scope["visit"].caller, self.fleet.routing
         own = worker.credentials | {"x-request-id": caller.label}
+        if worker.ours and caller.tenant:
+            own[auth.TENANT] = caller.tenant
         dropped = [*_NOT_SENT, *ROUTING_HEADERS, _CLUSTER]
         if caller.tenant or routing.secret or routing.worker_key:
             dropped += _KEYS

@@ -17,6 +17,7 @@ from tokenmill.router.picker import Ask, Seat, Ticket
 from tokenmill.router.worker import Lost, Owner, Worker
 from tokenmill.sampling.finish import Limits
 from tokenmill.server import logs
+from tokenmill.server.room import IsOwed
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +48,12 @@ class RemoteEngine:
         digests = {one.digest for one in self._residents().values()}
         return digests.pop() if len(digests) == 1 else None
 
-    def admit(self, until: contextlib.ExitStack) -> None:
+    def admit(self, until: contextlib.ExitStack, is_owed: IsOwed) -> None:
         def leave() -> None:
             self.admitted -= 1
 
         seats = [worker.seat for worker in split.decoders(list(self.workers.values()))]
-        self._picker.admit(seats, max(self.admitted - len(self._tickets), 0))
+        self._picker.admit(seats, max(self.admitted - len(self._tickets), 0), is_owed)
         self.admitted += 1
         until.callback(leave)
 

@@ -15,6 +15,7 @@ from tokenmill.server.store import Store
 
 def create_router(fleet: Fleet, settings: Settings, store: Store) -> FastAPI:
     app = create_app(fleet, settings, store, partial(Front, fleet))
+    app.state.served.admit = fleet.admit
     app.state.served.metrics.registry.register(fleet.metrics.registry)
     return app
 

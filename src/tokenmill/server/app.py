@@ -1,6 +1,6 @@
 """The app, and the routes that need no file of their own."""
 
-import asyncio
+import functools
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from tokenmill import exchange
+from tokenmill import exchange, preparation
 from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
@@ -34,11 +34,12 @@ from tokenmill.server.link import Links
 from tokenmill.server.page_routes import PAGE_PATHS, add_page_routes
 from tokenmill.server.residents import Residents
 from tokenmill.server.response_routes import add_response_routes
-from tokenmill.server.responses import JsonResponse, LaterResponse
+from tokenmill.server.responses import JsonResponse, LaterResponse, while_connected
 from tokenmill.server.served import ANY_TASK, Models, Served
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.token_routes import add_token_routes
+from tokenmill.server.uploads import JsonRoute
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,8 @@ def create_app(
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    served = Served(models, settings.max_open_requests)
+    app.router.route_class = JsonRoute
+    served = Served(models, settings)
     app.state.served, app.state.store, app.state.links = served, store, None
     add_error_handlers(app)
     _add_generation_routes(app, served)
@@ -79,7 +81,7 @@ def create_app(
     keyless = [one for one in app.routes if getattr(one, "path", None) in ("/health", *PAGE_PATHS)]
     if front:
         app.add_middleware(front, app)
-    app.add_middleware(Gate, settings=settings, open_routes=keyless)
+    app.add_middleware(Gate, settings=settings, open_routes=keyless, memory=served.memory)
     app.add_middleware(AccessLog, requests=served.metrics.requests)
     if settings.allowed_origins:
         app.add_middleware(
@@ -111,7 +113,8 @@ def _add_generation_routes(app: FastAPI, served: Served) -> None:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(visit: Visitor, body: MessagesBody) -> Response:
         model = await served.generator(served.any_name(body.model), visit)
-        tokens = await exchange.tokenize(model.service, body.prompt)
+        served.enter(visit)
+        tokens = await while_connected(visit.receive, exchange.tokenize(model.service, body.prompt))
         return JsonResponse({"input_tokens": len(tokens)})
 
 
@@ -119,12 +122,13 @@ def _add_pooling_route(app: FastAPI, served: Served, path: str, kind: type[Poole
     async def route(visit: Visitor, body: PoolerBody) -> Response:
         model, service = await served.hold(body.model, body.tasks, visit)
         assert isinstance(service, PoolingService)
-        served.room.take(1, visit.held)
+        served.enter(visit)
 
         async def whole() -> Response:
-            reply = await exchange.pooled(service, body, model.name)
+            reserve = functools.partial(served.reserve, visit)
+            reply = await exchange.pooled(service, body, model.name, visit.caller.tenant, reserve)
             visit.tokens["in"] = reply["usage"]["prompt_tokens"]
-            return await asyncio.to_thread(JsonResponse, reply)
+            return await preparation.run(JsonResponse, reply)
 
         return LaterResponse(whole)
 

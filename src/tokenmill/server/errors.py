@@ -16,6 +16,7 @@ _STATUSES = {
     "forbidden": 403,
     "model_not_found": 404,
     "not_found": 404,
+    "request_timeout": 408,
     "mismatch": 409,
     "request_too_large": 413,
     "queue_full": 429,
@@ -29,7 +30,12 @@ _BASE_URLS = (
     "/openapi.json lists the routes"
 )
 _RETRY = {"retry-after": "1"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: _RETRY,
+    503: _RETRY,
+}
 
 
 def status_of(error: RequestError) -> int:

@@ -9,7 +9,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Annotated
 
-import numpy as np
 from fastapi import Depends
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
@@ -22,13 +21,13 @@ from tokenmill.frontend.service import Caller
 from tokenmill.server import logs
 from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
+from tokenmill.server.room import Room
 from tokenmill.server.settings import Settings
+from tokenmill.server.uploads import read_body
 
 logger = logging.getLogger(__name__)
 
-MAX_NESTING = 128
 _CONTAINER_NAMES = "host.docker.internal", "host.containers.internal"
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 @dataclass
@@ -70,9 +69,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute]) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute], memory: Room
+    ) -> None:
         self._app, self._settings, self._open_routes = app, settings, open_routes
-        self._keys = Keys(settings)
+        self._keys, self._memory = Keys(settings), memory
         self._hosts = {*_CONTAINER_NAMES, *map(_host_name, settings.allowed_hosts)}
         self._checks_host = not settings.api_keys and is_loopback(settings.host)
 
@@ -97,10 +98,10 @@ class Gate:
             if scope["path"].startswith("/cluster/"):
                 self._check_router(scope["path"], request.headers)
             elif not keyless:
-                visit.caller = Caller(self._keys.tenant(request.headers), visit.caller.label)
-            # Those routes take no body, and a stranger's could fill the memory.
-            unread = [b"" if keyless else await self._body(request)]
+                visit.caller = Caller(self._tenant(request.headers), visit.caller.label)
             with visit.held:
+                # Those routes take no body, and a stranger's could fill the memory.
+                unread = [b"" if keyless else await self._body(request, visit)]
                 await self._app(scope, replay, proving if proof else send)
         except RequestError as error:
             visit.fail(error)
@@ -117,13 +118,19 @@ class Gate:
             return await refusal(scope["path"], error)(scope, receive, send)
         await self._app(scope, receive, send)
 
-    def _check_router(self, path: str, headers: Headers) -> None:
+    def _tenant(self, headers: Headers) -> str:
+        if auth.TENANT in headers and self._is_router(headers):
+            return headers[auth.TENANT]
+        return self._keys.tenant(headers)
+
+    def _is_router(self, headers: Headers) -> bool:
         """A router speaks for every key. Only a keyless server on loopback trusts one unasked."""
         if self._settings.cluster_secret:
-            trusted = self._keys.has_secret(headers) or self._keys.opens_lease(path, headers)
-        else:
-            trusted = self._checks_host and "origin" not in headers
-        if not trusted:
+            return self._keys.has_secret(headers)
+        return self._checks_host and "origin" not in headers
+
+    def _check_router(self, path: str, headers: Headers) -> None:
+        if not (self._is_router(headers) or self._keys.opens_lease(path, headers)):
             message = "a router needs the same --cluster-secret as its workers"
             raise RequestError(message, code="invalid_api_key")
 
@@ -147,33 +154,10 @@ class Gate:
                 code="forbidden",
             )
 
-    async def _body(self, request: Request) -> bytes:
-        most, body = self._settings.max_body_bytes, bytearray()
-
-        def check(size: int) -> None:
-            if size > most:
-                message = f"the body is over {most:,} bytes, the server's --max-body-size"
-                raise RequestError(message, code="request_too_large")
-
-        check(int(request.headers.get("content-length", 0)))
-        async for piece in request.stream():
-            body += piece
-            check(len(body))
-        whole, kind = bytes(body), request.headers.get("content-type") or "json"
-        if "json" in kind.lower() and nesting(whole) > MAX_NESTING:
-            raise RequestError(f"the body is nested more than {MAX_NESTING} deep")
-        return whole
+    async def _body(self, request: Request, visit: Visit) -> bytes:
+        most = self._settings.max_body_bytes
+        return await read_body(request, visit.caller.tenant, most, self._memory, visit.held)
 
 
 def _host_name(authority: str) -> str:
     return re.sub(r":\d*\Z", "", authority).lower()
-
-
-def nesting(json: bytes) -> int:
-    """The depth of its brackets, without parsing it."""
-    marks = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    codes = np.frombuffer(marks, np.uint8)
-    quotes = codes == ord('"')
-    brackets = codes[~(np.logical_xor.accumulate(quotes) | quotes)]
-    steps = (brackets & 2).astype(np.int8) - 1  # That bit is set in [ and {, and not in ] and }.
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))

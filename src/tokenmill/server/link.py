@@ -88,7 +88,9 @@ class _Link:
     def report(self) -> None:
         residents, room = self._links.residents, self._served.room
         others = max(room.taken - len(self.orders) - self._desk.tiles.taken, 0)
-        places = room.places - others - self._desk.tiles.taken
+        places = room.size - others - self._desk.tiles.taken
+        if others and any(room.held):  # Keys that come another way cannot shut out this router's.
+            places = max(places, room.size // 2 - self._desk.tiles.taken)
         draining, problem = self._links.draining, residents.problem()
         self._post(wire.Status(places, others, draining, problem, loaded(residents)))
 

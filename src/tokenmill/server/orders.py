@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import msgspec
 
+from tokenmill import preparation
 from tokenmill.cluster import wire
 from tokenmill.cluster.transfer import Peer
 from tokenmill.engine.interface import Event, Request
@@ -22,7 +23,8 @@ from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.server.catalogue import Loadable
 from tokenmill.server.gate import Visit
 from tokenmill.server.residents import Residents
-from tokenmill.server.served import Generator, Room, Served
+from tokenmill.server.room import Room
+from tokenmill.server.served import Generator, Served
 
 logger = logging.getLogger(__name__)
 
@@ -75,18 +77,19 @@ class Desk:
         post: Callable[[wire.Token | wire.Refusal], None],
     ) -> None:
         visit = Visit(Caller(order.tenant, order.label), receive=asyncio.Future)
-        room = self._served.room
+        room, tenant = self._served.room, order.tenant
+        preparation.charge_to(tenant, terms.size)
         try:
             with visit.held:
                 model = await self._served.generator(order.model, visit)
-                room.take(1, visit.held, needs=None)  # The router has admitted it.
+                room.take(tenant, 1, visit.held, needs=None)  # The router has admitted it.
                 request = await _prepare(model, order, await terms.read(model.service))
                 if (lease := order.lease) and self._secret:
                     peer = Peer(lease.url, lease.id, len(lease.blocks), self._secret)
                     request = replace(request, source=peer)
                 tiles = sum(len(one.tiles) for one in request.images)
-                room.take(tiles, visit.held, needs=None)
-                self.tiles.take(tiles, visit.held, needs=None)
+                room.take(tenant, tiles, visit.held, needs=None)
+                self.tiles.take(tenant, tiles, visit.held, needs=None)
                 if not (numerics := _numerics(model.service)).done():
                     await asyncio.wrap_future(numerics)
                 tap = _Tap(request, order.id, numerics.result(), post)
@@ -112,7 +115,7 @@ class Desk:
 
 class SharedTerms:
     def __init__(self, text: str) -> None:
-        self._text, self._lock = text, asyncio.Lock()
+        self._text, self.size, self._lock = text, len(text), asyncio.Lock()
         self._terms: wire.Terms | None = None
 
     async def read(self, service: Service) -> wire.Terms:
@@ -122,8 +125,8 @@ class SharedTerms:
 
         async with self._lock:
             if not self._terms:
-                small = len(self._text) < _QUICK_CHARACTERS
-                self._terms = work() if small else await asyncio.to_thread(work)
+                small = self.size < _QUICK_CHARACTERS
+                self._terms = work() if small else await preparation.run(work)
             return self._terms
 
 
@@ -139,9 +142,9 @@ async def _prepare(model: Generator, order: wire.Order, terms: wire.Terms) -> Re
     prepare = functools.partial(
         service.prepare_checked, prompt, params, order.priority, model.visit.caller, model.lora
     )
-    tools = prompt.chat and prompt.chat.toolbox.callable
-    slow = params.structured_outputs or tools or prompt.pictures or model.lora
-    reply = await asyncio.to_thread(prepare) if slow else prepare()
+    # Any chat may need a grammar, as Harmony's headers do, and the first builds the vocabulary.
+    slow = params.structured_outputs or prompt.chat or prompt.pictures or model.lora
+    reply = await preparation.run(prepare, media=prompt.has_media) if slow else prepare()
     request = replace(
         reply.request,
         prediction=order.prediction,

@@ -4,14 +4,18 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+T = TypeVar("T")
+
 KEEP_ALIVE_SECONDS = 10.0
 UNREAD_SECONDS = 120.0
+_PIECE_BYTES = 1 << 18
 
 
 class JsonResponse(Response):
@@ -19,6 +23,16 @@ class JsonResponse(Response):
 
     def render(self, content: Any) -> bytes:
         return msgspec.json.encode(content)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """In pieces, so that a request keeps its place until its client has read the reply."""
+        body, start = self.body, {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        with contextlib.suppress(TimeoutError):
+            for at in range(0, len(body), _PIECE_BYTES):
+                piece, more = body[at : at + _PIECE_BYTES], at + _PIECE_BYTES < len(body)
+                async with asyncio.timeout(UNREAD_SECONDS):
+                    await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
 async def until_hang_up(receive: Receive, *work: Awaitable[Any]) -> None:
@@ -30,12 +44,27 @@ async def until_hang_up(receive: Receive, *work: Awaitable[Any]) -> None:
 
     tasks = list(map(asyncio.ensure_future, (*work, hang_up())))
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            if task.done():
+                task.result()
     finally:
         for task in tasks:
             task.cancel()
+        del tasks, task, work  # A failed task's traceback holds this frame, and so the body.
+
+
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """The work's result. If the client hangs up first, the work is cancelled."""
+    results: list[T] = []
+
+    async def keep() -> None:
+        results.append(await work)
+
+    await until_hang_up(receive, keep())
+    if not results:
+        raise ClientDisconnect
+    return results.pop()
 
 
 class LaterResponse(Response):

@@ -17,6 +17,7 @@ from fastapi import FastAPI
 from tokenmill.cluster.wire import MAX_FRAME_BYTES
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
+from tokenmill.server import connections
 from tokenmill.server.app import create_worker
 from tokenmill.server.catalogue import list_models
 from tokenmill.server.gate import is_loopback
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 Hook = Callable[[], Awaitable[None]]  # Runs on the server's loop.
 
-_IDLE_SECONDS = 120
 _LAST_WORDS_SECONDS = 10  # After the deadline, for the step in flight and the closing chunks.
 
 
@@ -42,16 +42,21 @@ class DrainingServer(uvicorn.Server):
         self, app: FastAPI, deadline: int, start: Hook | None = None, stop: Hook | None = None
     ) -> None:
         self._state, self._deadline, self._start, self._stop = app.state, deadline, start, stop
+        most_connections, room = connections.raise_file_limit(), app.state.served.room
+        # One key's open requests must leave connections for other keys and for /health.
+        if room.size > (places := most_connections // 2):
+            logger.info(f"the limit on open files (ulimit -n) allows {places:,} open requests")
+            room.size = places
         config = uvicorn.Config(
             app,
             loop="uvloop",
-            http="httptools",
+            http=connections.protocol(most_connections),
             ws="websockets-sansio" if app.state.links else "none",
             ws_max_size=MAX_FRAME_BYTES,
             ws_per_message_deflate=False,
             lifespan="off",
             log_level="warning",
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=connections.IDLE_SECONDS,
             timeout_graceful_shutdown=deadline + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)

@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from tokenmill import exchange
+from tokenmill import exchange, preparation
 from tokenmill.engine.interface import Request, Stats
 from tokenmill.errors import RequestError
 from tokenmill.frontend.reply import Reply
@@ -22,9 +23,18 @@ from tokenmill.protocols.fields import SamplingBody
 from tokenmill.server.catalogue import Catalogue, Listed, Loaded, Model
 from tokenmill.server.gate import Visit
 from tokenmill.server.metrics import Meters, Metrics, RequestWatch
-from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse, until_hang_up
+from tokenmill.server.responses import (
+    EventStream,
+    JsonResponse,
+    LaterResponse,
+    until_hang_up,
+    while_connected,
+)
+from tokenmill.server.room import IsOwed, Room
+from tokenmill.server.settings import Settings
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
+_FREE_BYTES = 1 << 20  # An ordinary request needs less, and is not charged for it.
 ANY_TASK = "generate", "embed", "classify"
 _CUT_SHORT = 503, "the server is stopping, or the client reads too slowly"
 
@@ -43,30 +53,8 @@ class Models(Protocol[Model]):
 
     def hold(self, model: Model, until: contextlib.ExitStack) -> asyncio.Future[Loaded]: ...
 
-    def admit(self, service: Service, until: contextlib.ExitStack) -> None:
-        """May refuse a request that is about to run, beyond --max-open-requests."""
-
     def stop(self) -> None:
         """Ends every request that runs or waits."""
-
-
-class Room:
-    """The places that --max-open-requests allows."""
-
-    def __init__(self, places: int) -> None:
-        self.places, self.taken = places, 0
-
-    def take(self, places: int, until: contextlib.ExitStack, *, needs: int | None = 1) -> None:
-        """It may overdraw, as long as `needs` places are free."""
-        if needs is not None and self.places - self.taken < needs:
-            message = "the server has as many open requests as --max-open-requests; try again soon"
-            raise RequestError(message, code="queue_full")
-
-        def give_back() -> None:
-            self.taken -= places
-
-        self.taken += places
-        until.callback(give_back)
 
 
 @dataclass(frozen=True)
@@ -77,20 +65,27 @@ class Generator:
     service: Service
     lora: LoRARequest | None
     visit: Visit
-    room: Room
+    served: "Served"
     meters: Meters
-    models: Models[Any]
 
     async def prepare(self, body: SamplingBody) -> list[Reply]:
-        self.room.take(1, self.visit.held)
-        return await exchange.prepare(self.service, body, self.visit.caller, self.lora)
+        visit = self.visit
+        self.served.enter(visit)
+        reserve = functools.partial(self.served.reserve, visit)
+        return await while_connected(
+            visit.receive, exchange.prepare(self.service, body, visit.caller, self.lora, reserve)
+        )
 
     async def admit(self, body: SamplingBody) -> list[Reply]:
         """Each prompt and each image's tile takes a place. One free place admits them all."""
-        self.models.admit(self.service, self.visit.held)
+        room, tenant, held = self.served.room, self.visit.caller.tenant, self.visit.held
+        if self.served.admit:
+            self.served.admit(self.service, held, functools.partial(room.is_owed, tenant))
         replies = await self.prepare(body)
         tiles = sum(len(image.tiles) for reply in replies for image in reply.request.images)
-        self.room.take(len(replies) - 1 + tiles, self.visit.held, needs=0 if tiles else None)
+        room.take(
+            tenant, len(replies) - 1 + tiles, held, needs=0 if len(replies) + tiles > 1 else None
+        )
         return replies
 
     async def outputs(
@@ -130,7 +125,7 @@ class Generator:
             return EventStream(exchange.frames(writer, deltas, self.visit.fail), writer.idle_frame)
 
         async def whole() -> Response:
-            return await asyncio.to_thread(
+            return await preparation.run(
                 JsonResponse, await exchange.whole(writer, replies, deltas)
             )
 
@@ -138,8 +133,18 @@ class Generator:
 
 
 class Served:
-    def __init__(self, models: Models[Any], max_open: int) -> None:
-        self.models, self.room = models, Room(max_open)
+    def __init__(self, models: Models[Any], settings: Settings) -> None:
+        self.models = models
+        # A router's own check, which may refuse a request that is about to run.
+        self.admit: Callable[[Service, contextlib.ExitStack, IsOwed], None] | None = None
+        self.room = Room(
+            settings.max_open_requests,
+            "the server has as many open requests as --max-open-requests; try again soon",
+        )
+        self.memory = Room(
+            settings.max_open_bytes,
+            "open requests hold as much memory as --max-open-bytes; try again soon",
+        )
         self.metrics = Metrics(
             lambda: {one.name: models.stats(one) for one in self.catalogue.models}
         )
@@ -148,6 +153,15 @@ class Served:
     def catalogue(self) -> Catalogue[Listed]:
         return self.models.catalogue
 
+    def enter(self, visit: Visit) -> None:
+        """Takes a place for a request that is about to do real work."""
+        self.room.take(visit.caller.tenant, 1, visit.held)
+
+    def reserve(self, visit: Visit, size: int) -> None:
+        """Counts the memory that a request's tokens or its reply will take."""
+        if size > _FREE_BYTES:
+            self.memory.take(visit.caller.tenant, size, visit.held, needs=0)
+
     async def hold(
         self, name: str | None, tasks: Sequence[str], visit: Visit
     ) -> tuple[Listed, Loaded]:
@@ -155,7 +169,7 @@ class Served:
         if not (admitted := self.models.hold(model, visit.held)).done():
             with contextlib.ExitStack() as waiting:
                 waiting.callback(admitted.cancel)
-                self.room.take(1, waiting)
+                self.room.take(visit.caller.tenant, 1, waiting)
                 await until_hang_up(visit.receive, admitted)
         if admitted.cancelled():
             raise ClientDisconnect
@@ -165,7 +179,7 @@ class Served:
         model, service = await self.hold(name, ["generate"], visit)
         assert isinstance(service, Service)
         lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)
-        return Generator(name or model.name, service, lora, visit, self.room, meters, self.models)
+        return Generator(name or model.name, service, lora, visit, self, meters)
 
     def any_name(self, name: str | None) -> str | None:
         """Agents make side calls under other models' names. With one chat model, any reaches it."""

@@ -22,6 +22,7 @@ class Settings:
     allowed_origins: Sequence[str] = ()
     max_body_bytes: int = 32_000_000
     max_open_requests: int = 1024
+    max_open_bytes: int = 400_000_000
     state_dir: str | None = None
     state_days: int = 30
     cluster_secret: str | None = None

@@ -5,7 +5,9 @@ own. This file is that process's program too, and so imports nothing of the pack
 """
 
 import contextlib
+import contextvars
 import functools
+import itertools
 import json
 import os
 import resource
@@ -27,9 +29,51 @@ MAX_CPU_SECONDS = 2
 MAX_MEMORY = 512 << 20
 MAX_CHARACTERS = 1 << 24
 
+# Of any template, for all that one request renders. A step is a look-up or a call.
+MAX_STEPS = 10_000_000  # Some look at every pair of messages, and take a million for 1,000.
+_STEPS_A_CHECK = 10_000
+
+_steps = contextvars.ContextVar[Iterator[None] | None]("steps", default=None)
+
+
+class TooManySteps(BaseException):
+    """It passes the handlers that take a template's errors as its opinion of a chat."""
+
+
+@contextlib.contextmanager
+def counting_steps(check: Callable[[], None]) -> Iterator[None]:
+    """Templates that render within it share `MAX_STEPS`, and call `check` now and then."""
+
+    def strides() -> Iterator[Iterator[None]]:
+        for _ in range(MAX_STEPS // _STEPS_A_CHECK):
+            yield itertools.repeat(None, _STEPS_A_CHECK)
+            check()
+        raise TooManySteps(f"the chat template may take {MAX_STEPS:,} steps; send fewer messages")
+
+    token = _steps.set(itertools.chain.from_iterable(strides()))
+    try:
+        yield
+    finally:
+        _steps.reset(token)
+
+
+def _counted(method: Callable[..., Any]) -> Callable[..., Any]:
+    def step(*arguments: Any, **named: Any) -> Any:
+        if steps := _steps.get():
+            next(steps)
+        return method(*arguments, **named)
+
+    return step
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    getattr = _counted(ImmutableSandboxedEnvironment.getattr)
+    getitem = _counted(ImmutableSandboxedEnvironment.getitem)
+    call = _counted(ImmutableSandboxedEnvironment.call)
+
 
 def compile_template(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json

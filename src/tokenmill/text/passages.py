@@ -2,17 +2,20 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import tokenizers
 
 from tokenmill.errors import RequestError
+from tokenmill.text import limits
 from tokenmill.text.prompt import well_formed
 
 CHARACTERS_A_TOKEN = 100  # No more of a text is read than this, for each token that may stay.
-_AT_ONCE = 32  # An encoding takes about 150 bytes a token, until it is cut.
+_LONGEST = 250_000  # Nor more than this, unless the context is large.
+# Texts and characters that are tokenised together. An encoding takes 150 bytes a token or more.
+_AT_ONCE, _CHARACTERS_AT_ONCE = 32, 200_000
 
 Text = tuple[str] | tuple[str, str]
 
@@ -27,6 +30,8 @@ class ReadOptions:
     max_text_tokens: tuple[int, int] = (0, 0)  # For each text of a pair. 0 is no limit.
     input_type: str | None = None  # Such as "query". It picks a prompt, if the model has one.
     own_ids_only: bool = False  # Refuse token ids that seem to be another tokenizer's.
+    tenant: str = ""  # Whose share of the engine they use.
+    limited: bool = False  # They come from a client, so their total size has a limit.
 
 
 class Passage(NamedTuple):
@@ -50,9 +55,9 @@ class PassageReader:
         prompt = self._normalised(prompt)
         mask = self._inner.encode(prompt, add_special_tokens=special).special_tokens_mask
         prompt_tokens = len(mask) - sum(mask[-1:]) if prompt else 0
-        passages = []
-        for first in range(0, len(texts), _AT_ONCE):
-            some = texts[first : first + _AT_ONCE]
+        passages, total = [], 0
+        for some in _batches(texts):
+            limits.stop_if_abandoned()
             clipped = [_clipped(text, most, options, field) for text in some]
             each = (tuple(map(self._normalised, text)) for text in clipped)
             inputs = [(prompt + one, *other) if other else prompt + one for one, *other in each]
@@ -65,6 +70,9 @@ class PassageReader:
                     tokens, types = [tokens[at] for at in kept], [types[at] for at in kept]
                 truncated = len(tokens) < len(one) or read != text
                 passages.append(Passage(tokens, types, prompt_tokens, truncated))
+                total += len(tokens)
+            if options.limited:
+                limits.check_request(total, field)
         return passages
 
     def read_ids(self, ids: list[int], most: int, options: ReadOptions, field: str) -> Passage:
@@ -122,9 +130,27 @@ def _too_long(field: str, size: str, context: int) -> RequestError:
     )
 
 
+def _batches(texts: Sequence[Text]) -> Iterator[list[Text]]:
+    batch, characters = list[Text](), 0
+    for text in texts:
+        size = sum(map(len, text))
+        if batch and (len(batch) == _AT_ONCE or characters + size > _CHARACTERS_AT_ONCE):
+            yield batch
+            batch, characters = [], 0
+        batch.append(text)
+        characters += size
+    if batch:
+        yield batch
+
+
+def _longest(most: int) -> int:
+    """The characters that are read of a text of which `most` tokens may stay."""
+    return min(most * CHARACTERS_A_TOKEN, max(_LONGEST, most * limits.CHARACTERS_A_TOKEN))
+
+
 def _clipped(text: Text, most: int, options: ReadOptions, field: str) -> tuple[str, ...]:
     """As much of a vast text as is worth tokenising."""
-    longest = most * CHARACTERS_A_TOKEN
+    longest = _longest(most)
     for part, limit in zip(text, options.max_text_tokens, strict=False):
         if len(part) > longest and not (options.truncate or limit):
             raise _too_long(field, f"more than {longest:,} characters", most)
@@ -139,8 +165,8 @@ def _kept_places(
     `owners` says which text of the pair each token is from, or has None for one that must stay.
     """
     fixed, *texts = ([at for at, one in enumerate(owners) if one == n] for n in (None, 0, 1))
-    limits = zip(texts, options.max_text_tokens, strict=True)
-    sizes = [min(len(text), limit or len(text)) for text, limit in limits]
+    capped = zip(texts, options.max_text_tokens, strict=True)
+    sizes = [min(len(text), limit or len(text)) for text, limit in capped]
     if sum(sizes) > (room := most - len(fixed)):
         if not options.truncate:
             raise _too_long(field, f"{sum(sizes) + len(fixed)} tokens", most)

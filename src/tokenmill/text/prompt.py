@@ -1,14 +1,21 @@
 """A prompt in any of its forms, and its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tokenmill.errors import PromptTooLong, RequestError
+from tokenmill.text import limits
+from tokenmill.text.jinja import TooManySteps, counting_steps
 from tokenmill.text.parts import Picture, media_kind
 from tokenmill.text.profile import Profile
 from tokenmill.text.renderer import MARK
 from tokenmill.text.template import Chat
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
+
+_SAMPLE_CHARACTERS = 256
+_PIECE_CHARACTERS = 32_768
+_CUT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -40,24 +47,82 @@ class Prompt:
         return self.chat_field if isinstance(self.content, Chat) else "prompt"
 
 
+class _TextTooLong(PromptTooLong):
+    """Agents take it as they take too many tokens, and compact their history."""
+
+    def __init__(self, field: str, characters: int, most: int, context: int) -> None:
+        super().__init__(field, characters // limits.CHARACTERS_A_TOKEN, context)
+        self.args = (f"{field} may have {most:,} characters, and has at least {characters:,}",)
+
+
 def encode_prompt(
-    prompt: Prompt, profile: Profile, context: int | None
+    prompt: Prompt, profile: Profile, context: int | None, *, counting: bool = False
 ) -> tuple[str | None, list[int]]:
-    """The prompt's text, if it has one, and its tokens."""
-    content, tokenizer = prompt.content, profile.tokenizer
+    """The prompt's text, if it has one, and its tokens. Only `counting` may pass the context."""
+    counting, context = counting or not context, context or 1
+    content, tokenizer, field = prompt.content, profile.tokenizer, prompt.field
     if not tokenizer.size and isinstance(content, str | Chat):
-        raise RequestError("this model has no tokenizer; send token ids", prompt.field)
+        raise RequestError("this model has no tokenizer; send token ids", field)
     if isinstance(content, Chat):
-        if context and len(content.messages) > context:
-            raise PromptTooLong(prompt.field, len(content.messages), context, at_least=True)
-        content = profile.render(content)
+        if not counting and len(content.messages) > context:
+            raise PromptTooLong(field, len(content.messages), context, at_least=True)
+        _check_chat(content, tokenizer, context, field)
+        content = _render(content, profile, field)
     if not isinstance(content, str):
         return None, list(content)
+    _check_characters(len(content), limits.most_characters(context), context, field)
+    if counting:
+        check_countable(content, tokenizer, context, field)
+    elif (least := _least_tokens(content, tokenizer, context)) > context:
+        raise PromptTooLong(field, least, context, at_least=True)
     content = well_formed(content)
-    text = content.replace(SHIELD, "")
-    if context and (least := _least_tokens(content, tokenizer, context)) > context:
-        raise PromptTooLong(prompt.field, least, context, at_least=True)
-    return text, tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens)
+    tokens = tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens)
+    if counting:
+        limits.check_counted(len(tokens), context, field)
+    return content.replace(SHIELD, ""), tokens
+
+
+def check_countable(text: str, tokenizer: Tokenizer, context: int, field: str) -> None:
+    """Refuses, before it is tokenised, a text that is far too long to have its tokens counted."""
+    _check_characters(len(text), limits.most_characters(context), context, field)
+    least = _least_tokens(text, tokenizer, limits.most_counted_tokens(context))
+    limits.check_counted(least, context, field)
+
+
+def _check_characters(count: int, most: int, context: int, field: str) -> None:
+    if count > most:
+        raise _TextTooLong(field, count, most, context)
+
+
+def _check_chat(chat: Chat, tokenizer: Tokenizer, context: int, field: str) -> None:
+    """Measures all that the template is given, before any of it is copied."""
+    if len(chat.messages) > limits.MAX_MESSAGES:
+        raise RequestError(f"{field} may have {limits.MAX_MESSAGES:,} messages", field)
+    level: list[Any] = [chat.messages, chat.documents, chat.template_kwargs]
+    texts, values = list[str](), 0
+    while level:
+        texts += [one for one in level if isinstance(one, str)]
+        nests: list[Collection[Any]] = [one for one in level if isinstance(one, list | tuple)]
+        for mapping in (one for one in level if isinstance(one, dict)):
+            nests += mapping.keys(), mapping.values()
+        if (values := values + sum(map(len, nests))) > limits.MAX_CHAT_VALUES:
+            raise RequestError(f"a chat may have {limits.MAX_CHAT_VALUES:,} keys and values", field)
+        level = [one for nest in nests for one in nest]
+    # Twice a prompt's limit, since templates drop the reasoning of earlier turns.
+    _check_characters(
+        characters := sum(map(len, texts)), 2 * limits.most_characters(context), context, field
+    )
+    most = limits.MAX_QUOTED_CONTROLS
+    if characters > most and tokenizer.count_controls("".join(texts), most + 1) > most:
+        raise RequestError(f"a chat may have the text of {most:,} control tokens", field)
+
+
+def _render(chat: Chat, profile: Profile, field: str) -> str:
+    try:
+        with counting_steps(limits.stop_if_abandoned):
+            return profile.render(chat)
+    except TooManySteps as error:
+        raise RequestError(str(error), field) from None
 
 
 def well_formed(text: str) -> str:
@@ -65,15 +130,29 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _least_tokens(text: str, tokenizer: Tokenizer, context: int) -> int:
-    """Shows that a vast text cannot fit, without the seconds that tokenising all of it takes."""
-    if len(text) <= 16 * context:
+def _least_tokens(text: str, tokenizer: Tokenizer, most: int) -> int:
+    """Shows that a text has over `most` tokens, without the memory that tokenising it whole takes.
+
+    It is 0 if samples of the text suggest that it has few enough.
+    """
+
+    def count(start: int, size: int) -> int:
+        return len(tokenizer.encode(well_formed(text[start : start + size])))
+
+    if len(text) <= min(limits.CHARACTERS_A_TOKEN * most, 2 * _PIECE_CHARACTERS):
         return 0
-    least, head = len(text.replace(SHIELD, "")) // tokenizer.longest_token, 8 * context
-    while least <= context and 2 * head < len(text):
-        # The margin is for the tokens near the cut, which the rest of the text may change.
-        least = len(tokenizer.encode(text[:head])) * 9 // 10 - tokenizer.longest_token
-        head *= 2
+    # A client cannot foresee the hash, and so cannot make the samples unlike the rest.
+    stride = _SAMPLE_CHARACTERS * max(len(text) // _PIECE_CHARACTERS * 2, 1)
+    starts = range(hash(text) % stride, len(text), stride)
+    sampled = sum(count(start, _SAMPLE_CHARACTERS) for start in starts)
+    if sampled * stride / _SAMPLE_CHARACTERS <= 1.25 * most:
+        return 0
+    least = 0
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        limits.stop_if_abandoned()
+        # The margin is for the tokens near each cut, which the rest of the text may change.
+        if (least := least + count(start, _PIECE_CHARACTERS) * 19 // 20 - _CUT_TOKENS) > most:
+            break
     return least
 
 

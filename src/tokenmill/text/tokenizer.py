@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import itertools
 import re
 import secrets
 from typing import Any, Protocol
@@ -31,6 +32,13 @@ def open_tokenizer(source: Vocabulary, transient: bool) -> tokenizers.Tokenizer:
     return inner
 
 
+def _first_character(texts: list[str]) -> re.Pattern[str]:
+    """Matches the first character of any of the texts. The leading set makes the search fast."""
+    firsts = re.escape("".join({text[:1] for text in texts}))
+    whole = "|".join(map(re.escape, texts))
+    return re.compile(f"[{firsts}](?<=(?={whole}).)" if firsts else "(?!)", re.DOTALL)
+
+
 class Tokenizer:
     """With no source it has no vocabulary: it refuses text, and no token has any."""
 
@@ -58,8 +66,7 @@ class Tokenizer:
             for id, token in self._added.items()
             if token.special or token.content in self.named_tokens.values()
         }
-        controls = (re.escape(self._added[id].content) for id in self.control_ids)
-        self._control_start = re.compile(f"(?={'|'.join(controls) or '(?!)'}).", re.DOTALL)
+        self._control_start = _first_character([self._added[id].content for id in self.control_ids])
         self.size = max(
             inner.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1
         )
@@ -80,6 +87,10 @@ class Tokenizer:
     def shield(self, text: str) -> str:
         """Marks `text` so that `encode` finds no control token in it."""
         return self._control_start.sub(lambda start: start[0] + SHIELD, text)
+
+    def count_controls(self, text: str, most: int) -> int:
+        """The places that `shield` would mark, up to `most`."""
+        return sum(1 for _ in itertools.islice(self._control_start.finditer(text), most))
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self._encode(text, add_special_tokens, with_places=False)[0]
@@ -157,8 +168,3 @@ class Tokenizer:
     def whole_text(self, ids: list[int]) -> str:
         """The text that output continues: a last, unfinished character is left to the output."""
         return codecs.utf_8_decode(b"".join(map(self.token_bytes, ids)), "replace", False)[0]
-
-    @functools.cached_property
-    def longest_token(self) -> int:
-        """No token covers more characters than this."""
-        return max(map(len, self._inner.get_vocab()))

@@ -1,14 +1,15 @@
 """What a request asks of a worker, and which workers may have it. It knows nothing of gRPC."""
 
-import asyncio
 import contextlib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from tokenmill import preparation
 from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.params import LoRARequest, SamplingParams
+from tokenmill.protocols.bodies import check_shape
 from tokenmill.protocols.fields import Body, SamplingBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router.envoy.pool import endpoint
@@ -17,7 +18,7 @@ from tokenmill.router.homes import Homes, stored_id
 from tokenmill.router.parsers import Parser
 from tokenmill.router.picker import Ask
 from tokenmill.router.worker import Worker
-from tokenmill.server.gate import MAX_NESTING, nesting
+from tokenmill.server.room import Room
 from tokenmill.text.parts import take_pictures
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
@@ -43,6 +44,7 @@ class Choice:
 class Chooser:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.homes = fleet, Homes(fleet)
+        self.room = Room(0)  # Only counts each key's requests. The workers' places are the limit.
 
     def unclaimed(self, path: str, tenant: str) -> Choice:
         if re.match("/+cluster/", path):
@@ -53,7 +55,8 @@ class Chooser:
         return Choice(Ask(), [self.homes.require(tenant, id)] if id else self.fleet.healthy)
 
     async def claimed(self, parser: Parser, data: bytes, tenant: str) -> Choice:
-        body, ask = await asyncio.to_thread(_read, parser, data)
+        preparation.charge_to(tenant, len(data))
+        body, ask = await preparation.run(_read, parser, data)
         stores = isinstance(body, ResponsesBody) and body.store
         if isinstance(body, ResponsesBody) and body.needs_store():
             return Choice(ask, [self._home(body, tenant)], stores)
@@ -85,7 +88,7 @@ class Chooser:
         if not isinstance(service := self.fleet.loaded().get(model), Service):
             return Ask()
         lora = model.adapters.get(name or "")
-        return await asyncio.to_thread(_hashed, model.name, service, body, Caller(tenant), lora)
+        return await preparation.run(_hashed, model.name, service, body, Caller(tenant), lora)
 
 
 def _names(worker: Worker) -> tuple[str, str]:
@@ -93,8 +96,7 @@ def _names(worker: Worker) -> tuple[str, str]:
 
 
 def _read(parser: Parser, data: bytes) -> tuple[Body, Ask]:
-    if nesting(data) > MAX_NESTING:
-        raise RequestError(f"the body is nested more than {MAX_NESTING} deep")
+    check_shape(data)
     return parser.read(data)
 
 

@@ -1,5 +1,7 @@
 """One HTTP request as a gateway shows it: headers, body and trailers, out and back."""
 
+import contextlib
+import functools
 import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -34,6 +36,7 @@ class Stream:
         self._expected, self._method, self._path = {"request_headers"}, "", ""
         self._parser: parsers.Parser | None = None  # Until the request has a worker.
         self._ticket: Ticket | None = None
+        self._held = contextlib.ExitStack()
         self._body, self._reply = bytearray(), bytearray()
         self._reader, self._reply_chunks = parsers.ReplyReader(), 0
 
@@ -106,7 +109,8 @@ class Stream:
 
     async def _direct(self, choice: Choice) -> None:
         self._choice, workers = choice, choice.eligible(self._subset)
-        self._fleet.picker.admit([one.seat for one in workers])
+        is_owed = functools.partial(self._chooser.room.is_owed, self._tenant)
+        self._fleet.picker.admit([one.seat for one in workers], is_owed=is_owed)
         self._pick(workers)
         # A fallback gets the same headers, and those may hold a key for one kind of worker.
         workers = [one for one in workers if one.proven == self._worker.proven]
@@ -135,6 +139,7 @@ class Stream:
         self._release()
         by_seat = {worker.seat: worker for worker in workers}
         self._ticket = self._fleet.picker.pick(self._choice.ask, list(by_seat))
+        self._chooser.room.take(self._tenant, 1, self._held, needs=None)
         self._worker = by_seat[self._ticket.seat]
         self._fleet.metrics.sent(self._worker).inc()
 
@@ -165,3 +170,4 @@ class Stream:
         if self._ticket:
             self._fleet.picker.finished(self._ticket)
         self._ticket = None
+        self._held.close()

@@ -82,7 +82,11 @@ def deployed(
         ),
     )
     places = -(-settings.max_open_requests // replicas)
-    own = Settings(max_open_requests=places, max_body_bytes=settings.max_body_bytes)
+    own = Settings(
+        max_open_requests=places,
+        max_body_bytes=settings.max_body_bytes,
+        max_open_bytes=settings.max_open_bytes,
+    )
     serve.start(
         "Disabled", logging_config=_QUIET
     )  # Its HTTP proxies: our router takes their place.

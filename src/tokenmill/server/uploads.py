@@ -1,0 +1,94 @@
+"""A request's body: read within its deadline and the server's budget of bytes, and parsed."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from fastapi.routing import APIRoute
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill import preparation
+from tokenmill.errors import RequestError
+from tokenmill.protocols import bodies
+from tokenmill.server.responses import while_connected
+from tokenmill.server.room import Room
+
+T = TypeVar("T")
+
+# Each so many bytes of a body must arrive within so many seconds.
+STRIDE_BYTES, STRIDE_SECONDS = 65_536, 30.0
+FREE_BYTES = 65_536  # A smaller body is not charged, so a full budget stops no ordinary request.
+
+
+async def read_body(
+    request: Request, tenant: str, most: int, memory: Room, until: contextlib.ExitStack
+) -> bytes:
+    """Its bytes, and those that its objects will take, count against `memory` until the end."""
+    body = await _upload(request, tenant, most, memory, until)
+    preparation.charge_to(tenant, len(body))
+    if "json" in (request.headers.get("content-type") or "json").lower():
+        parsed_bytes = await on_body(request, bodies.check_shape, body)
+        if len(body) > FREE_BYTES:
+            memory.take(tenant, parsed_bytes, until, needs=0)
+    return body
+
+
+async def on_body(request: Request, work: Callable[[bytes], T], body: bytes) -> T:
+    """Work that grows with the body. A small one is done sooner than a thread could start."""
+    if len(body) <= preparation.LARGE_BYTES:
+        return work(body)
+    return await while_connected(request.receive, preparation.run(work, body))
+
+
+async def _upload(
+    request: Request, tenant: str, most: int, memory: Room, until: contextlib.ExitStack
+) -> bytes:
+    def check(size: int) -> None:
+        if size > most:
+            message = f"the body is over {most:,} bytes, the server's --max-body-size"
+            raise RequestError(message, code="request_too_large")
+
+    check(declared := int(request.headers.get("content-length", 0)))
+    if declared > FREE_BYTES:
+        memory.check(tenant)
+    charged = 0
+    try:
+        with io.BytesIO() as body:
+            async with asyncio.timeout(STRIDE_SECONDS) as deadline:
+                async for piece in request.stream():
+                    body.write(piece)
+                    check(size := body.tell())
+                    if size > charged + STRIDE_BYTES:
+                        memory.take(tenant, size - charged, until)
+                        charged = size
+                        deadline.reschedule(asyncio.get_running_loop().time() + STRIDE_SECONDS)
+            return body.getvalue()
+    except TimeoutError:
+        message = f"each {STRIDE_BYTES:,} bytes of a body must arrive in {STRIDE_SECONDS:g} s"
+        raise RequestError(message, code="request_timeout") from None
+
+
+class _ParsedRequest(Request):
+    parsed: Any = None
+
+    async def json(self) -> Any:
+        return self.parsed
+
+
+class JsonRoute(APIRoute):
+    """A route whose body is parsed by `bodies.parse`, and off the event loop."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def parsing(given: Request) -> Response:
+            request = _ParsedRequest(given.scope, given.receive)
+            is_json = "json" in (request.headers.get("content-type") or "json").lower()
+            if self.body_field and is_json and (body := await request.body()):
+                request.parsed = await on_body(request, bodies.parse, body)
+            return await handler(request)
+
+        return parsing

@@ -88,8 +88,9 @@ class World:
             if not sequence.gap:
                 self.sample(sequence)
         self.audit()
-        self.scheduler.charge(plan, seconds := 10 + sum(plan.counts.values()))
-        self.clock += seconds  # As on a CPU, where reading the weights costs about ten rows.
+        milliseconds = 10 + sum(plan.counts.values())  # Reading the weights costs about ten rows.
+        self.scheduler.charge(plan, milliseconds / 1000)
+        self.clock += milliseconds
         return plan
 
     def sample(self, parent):
@@ -300,7 +301,19 @@ def test_a_tenant_alone_gets_everything_and_half_beside_another():
             assert sum(world.step().counts.values()) == 256
         return clocked(world, lambda: not world.goals.keys() & flood)
 
-    assert flood_time(True) <= 2.1 * flood_time(False)
+    assert flood_time(True) <= 2.3 * flood_time(False)
+
+
+def test_steps_stay_short_for_a_while_after_another_tenant_has_left():
+    world = World(9000, budget=256, max_running=128)
+    for first in range(99):
+        world.add([first] * 900, tenant="a")
+    world.step()
+    visitor = world.add([99], tenant="b")
+    clocked(world, lambda: visitor not in world.goals)
+    assert sum(world.step().counts.values()) < 80
+    clocked(world, lambda: world.clock > 31_000)
+    assert sum(world.step().counts.values()) == 256
 
 
 def test_many_tenants_streams_share_a_step():

@@ -223,8 +223,8 @@ class Scheduler:
         guests = guests[: self._budget - len(own)]
         plan.counts = counts = dict.fromkeys(own + guests, 1)
         left = self._budget - len(counts)
-        if any(sequence.gap == 1 for sequence in counts):
-            left = min(left, self._budget // 4)  # Someone is streaming, so keep the step short.
+        if self._shares.contended or any(sequence.gap == 1 for sequence in counts):
+            left = min(left, self._budget // 4)  # A stream, or another tenant, waits for the step.
         left -= _spread(left, own, counts)
         _spread(min(left, max(len(counts), cheap)), guests, counts)
 

@@ -88,9 +88,6 @@ class Residents:
                 self._manager = asyncio.create_task(self._manage())
         return admitted
 
-    def admit(self, service: Loaded, until: contextlib.ExitStack) -> None:
-        """The scheduler queues any number."""
-
     def stop(self) -> None:
         """Ends every request that runs or waits."""
         self._stopped = True

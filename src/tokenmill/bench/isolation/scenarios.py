@@ -120,6 +120,12 @@ def vast_echo(target: Target) -> Play:
     return _at_once(COMPLETIONS, body)
 
 
+def vast_reply(target: Target) -> Play:
+    """4,096 endless choices with their log-probabilities, in a reply that is not streamed."""
+    body = target.body(prompt=["a"] * 32, n=128, logprobs=20, **ENDLESS | {"stream": False})
+    return _at_once(COMPLETIONS, body)
+
+
 def many_choices(target: Target) -> Play:
     return _at_once(COMPLETIONS, target.body(prompt="a", n=128, **ENDLESS))
 
@@ -178,7 +184,7 @@ SCENARIOS: dict[str, Callable[[Target], Play]] = {
     for scenario in (
         *(runaway_grammar, ambiguous_grammar, heavy_schemas),
         *(tokenize_10mb, tokenize_30mb, count_tokens_30mb, many_counts),
-        *(many_messages, many_biases, vast_echo),
+        *(many_messages, many_biases, vast_echo, vast_reply),
         *(many_choices, urgent_prompts, many_prompts, many_streams, long_prompts),
         *(silent_sockets, stalled_uploads, long_chain),
     )

@@ -39,7 +39,7 @@ from tokenmill.server.served import ANY_TASK, Models, Served
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.token_routes import add_token_routes
-from tokenmill.server.uploads import JsonRoute
+from tokenmill.server.uploads import JsonRoute, Uploads
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,8 @@ def create_app(
     keyless = [one for one in app.routes if getattr(one, "path", None) in ("/health", *PAGE_PATHS)]
     if front:
         app.add_middleware(front, app)
-    app.add_middleware(Gate, settings=settings, open_routes=keyless, memory=served.memory)
+    uploads = Uploads(settings.max_body_bytes, served.memory, served.connections)
+    app.add_middleware(Gate, settings=settings, open_routes=keyless, uploads=uploads)
     app.add_middleware(AccessLog, requests=served.metrics.requests)
     if settings.allowed_origins:
         app.add_middleware(

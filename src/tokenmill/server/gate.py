@@ -21,9 +21,8 @@ from tokenmill.frontend.service import Caller
 from tokenmill.server import logs
 from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
-from tokenmill.server.room import Room
 from tokenmill.server.settings import Settings
-from tokenmill.server.uploads import read_body
+from tokenmill.server.uploads import Uploads
 
 logger = logging.getLogger(__name__)
 
@@ -70,10 +69,10 @@ def is_loopback(host: str) -> bool:
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute], memory: Room
+        self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute], uploads: Uploads
     ) -> None:
         self._app, self._settings, self._open_routes = app, settings, open_routes
-        self._keys, self._memory = Keys(settings), memory
+        self._keys, self._uploads = Keys(settings), uploads
         self._hosts = {*_CONTAINER_NAMES, *map(_host_name, settings.allowed_hosts)}
         self._checks_host = not settings.api_keys and is_loopback(settings.host)
 
@@ -101,7 +100,8 @@ class Gate:
                 visit.caller = Caller(self._tenant(request.headers), visit.caller.label)
             with visit.held:
                 # Those routes take no body, and a stranger's could fill the memory.
-                unread = [b"" if keyless else await self._body(request, visit)]
+                tenant = visit.caller.tenant
+                unread = [b"" if keyless else await self._uploads.read(request, tenant, visit.held)]
                 await self._app(scope, replay, proving if proof else send)
         except RequestError as error:
             visit.fail(error)
@@ -153,10 +153,6 @@ class Gate:
                 f"the origin {origin[:99]!r} needs --allowed-origin or --allowed-host",
                 code="forbidden",
             )
-
-    async def _body(self, request: Request, visit: Visit) -> bytes:
-        most = self._settings.max_body_bytes
-        return await read_body(request, visit.caller.tenant, most, self._memory, visit.held)
 
 
 def _host_name(authority: str) -> str:

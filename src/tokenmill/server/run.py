@@ -42,11 +42,9 @@ class DrainingServer(uvicorn.Server):
         self, app: FastAPI, deadline: int, start: Hook | None = None, stop: Hook | None = None
     ) -> None:
         self._state, self._deadline, self._start, self._stop = app.state, deadline, start, stop
-        most_connections, room = connections.raise_file_limit(), app.state.served.room
+        most_connections = connections.raise_file_limit()
         # One key's open requests must leave connections for other keys and for /health.
-        if room.size > (places := most_connections // 2):
-            logger.info(f"the limit on open files (ulimit -n) allows {places:,} open requests")
-            room.size = places
+        app.state.served.connections.size = most_connections // 2
         config = uvicorn.Config(
             app,
             loop="uvloop",

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -144,6 +145,9 @@ class Served:
         self.memory = Room(
             settings.max_open_bytes,
             "open requests hold as much memory as --max-open-bytes; try again soon",
+        )
+        self.connections = Room(  # Whoever listens knows the limit, and sets the size.
+            sys.maxsize, "open requests hold all the files that ulimit -n allows; try again soon"
         )
         self.metrics = Metrics(
             lambda: {one.name: models.stats(one) for one in self.catalogue.models}

@@ -23,17 +23,26 @@ STRIDE_BYTES, STRIDE_SECONDS = 65_536, 30.0
 FREE_BYTES = 65_536  # A smaller body is not charged, so a full budget stops no ordinary request.
 
 
-async def read_body(
-    request: Request, tenant: str, most: int, memory: Room, until: contextlib.ExitStack
-) -> bytes:
-    """Its bytes, and those that its objects will take, count against `memory` until the end."""
-    body = await _upload(request, tenant, most, memory, until)
-    preparation.charge_to(tenant, len(body))
-    if "json" in (request.headers.get("content-type") or "json").lower():
-        parsed_bytes = await on_body(request, bodies.check_shape, body)
-        if len(body) > FREE_BYTES:
-            memory.take(tenant, parsed_bytes, until, needs=0)
-    return body
+class Uploads:
+    """Reads the bodies of one server. Each counts against `memory` until its reply ends."""
+
+    def __init__(self, most_bytes: int, memory: Room, connections: Room) -> None:
+        self._most_bytes, self._memory, self._connections = most_bytes, memory, connections
+
+    async def read(self, request: Request, tenant: str, until: contextlib.ExitStack) -> bytes:
+        body = await _upload(request, tenant, self._most_bytes, self._memory, until)
+        # Until now, its connection could be closed to make room for another.
+        self._connections.take(tenant, 1, until)
+        preparation.charge_to(tenant, len(body))
+        if _is_json(request):
+            parsed_bytes = await on_body(request, bodies.check_shape, body)
+            if len(body) > FREE_BYTES:
+                self._memory.take(tenant, parsed_bytes, until, needs=0)
+        return body
+
+
+def _is_json(request: Request) -> bool:
+    return "json" in (request.headers.get("content-type") or "json").lower()
 
 
 async def on_body(request: Request, work: Callable[[bytes], T], body: bytes) -> T:
@@ -86,8 +95,7 @@ class JsonRoute(APIRoute):
 
         async def parsing(given: Request) -> Response:
             request = _ParsedRequest(given.scope, given.receive)
-            is_json = "json" in (request.headers.get("content-type") or "json").lower()
-            if self.body_field and is_json and (body := await request.body()):
+            if self.body_field and _is_json(request) and (body := await request.body()):
                 request.parsed = await on_body(request, bodies.parse, body)
             return await handler(request)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import random
 import resource
 import shutil
@@ -10,6 +11,7 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import httpx2
 import openai
@@ -237,7 +239,7 @@ def test_keys_share_nothing_even_with_the_same_text_and_ids(fresh):
 def test_what_one_request_reads_is_bounded(fresh, monkeypatch):
     api, limits = fresh.openai.conversations, "tokenmill.server.state.transaction"
     id = api.create(items=said("a" * 500) * 4).id
-    monkeypatch.setattr(f"{limits}._PAGE_BYTES", 1000)
+    monkeypatch.setattr(f"{limits}._PAGE_BYTES", 2000)
     page = api.items.list(id)
     assert (len(page.data), page.has_more, len(list(page))) == (2, True, 4)
     monkeypatch.setattr(f"{limits}.MAX_READ_BYTES", 2000)
@@ -246,6 +248,33 @@ def test_what_one_request_reads_is_bounded(fresh, monkeypatch):
     monkeypatch.setattr(f"{limits}.MAX_HISTORY_ITEMS", 4)
     with pytest.raises(openai.BadRequestError, match="4 items"):
         api.items.create(id, items=said("b"))
+
+
+def test_what_is_read_counts_against_the_servers_memory(fresh, monkeypatch):
+    api = fresh.openai.conversations
+    id = api.create(items=[{"role": "user", "content": "a", "more": [{}] * 20_000}]).id
+    monkeypatch.setattr(memory := fresh.app.state.served.memory, "size", 1)
+    [item], held = api.items.list(id), contextlib.ExitStack()
+    with held:
+        memory.take(hashlib.sha256(b"a").hexdigest(), 10, held)
+        for read in (
+            lambda: api.items.list(id),
+            lambda: api.create(items=[{"id": item.id}]),
+            lambda: respond(fresh.openai, conversation=id),
+        ):
+            with pytest.raises(openai.RateLimitError, match="--max-open-bytes"):
+                read()
+
+
+def test_the_events_of_ended_background_responses_are_bounded(fresh, monkeypatch):
+    monkeypatch.setattr("tokenmill.server.response_routes._FOLLOW_BYTES", 100_000)
+    small, large = [
+        list(respond(fresh.openai, background=True, stream=True, **fields))[-1].response.id
+        for fields in ({}, {"text": {"unused": "a" * 50_000}})
+    ]
+    assert list(fresh.openai.responses.retrieve(small, stream=True))
+    with pytest.raises(openai.BadRequestError, match="whose events it still has"):
+        fresh.openai.responses.retrieve(large, stream=True)
 
 
 def test_a_key_waits_for_one_transaction_of_another(tmp_path):
@@ -262,6 +291,23 @@ def test_a_key_waits_for_one_transaction_of_another(tmp_path):
 
     asyncio.run(run())
     assert "".join(order) == "abaaa"
+
+
+def test_a_key_rests_after_a_long_transaction_only_if_another_waited(tmp_path, monkeypatch):
+    async def rest(seconds):
+        rests.append(seconds)
+
+    async def run(owners):
+        await asyncio.gather(*(store.read(one, lambda _: time.sleep(0.06)) for one in owners))
+
+    store, rests = Store(tmp_path, 1), []
+    monkeypatch.setattr(
+        "tokenmill.server.store.asyncio", Mock(wraps=asyncio, sleep=rest, Lock=asyncio.Lock)
+    )
+    asyncio.run(run("aa"))
+    assert not rests
+    asyncio.run(run("ab"))
+    assert rests[0] >= 0.06
 
 
 def add(store, id, *texts, kind="response"):

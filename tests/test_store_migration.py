@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx2
 import openai
 import pytest
-from stage import staged
+from stage import staged, wait_for
 from stores import connect, on_disk, opened, said, small_disk
 
 from tokenmill.server.store import Store
@@ -132,7 +132,7 @@ def test_with_no_room_to_migrate_it_is_read_and_deleted_from(tiny, tmp_path_fact
     with small_disk(tmp_path_factory.mktemp("disk")) as disk:
         shutil.copy(original / "state.sqlite", disk.files)
         disk.fill()
-        with disk.serving(tiny, "--api-key=a", "--api-key=b") as (url, _):
+        with disk.serving(tiny, "--api-key=a", "--api-key=b") as (url, process):
             client = connect(url)
             check_every_route(url)
             with (disk.files / "filler").open("ab") as filler:
@@ -140,6 +140,7 @@ def test_with_no_room_to_migrate_it_is_read_and_deleted_from(tiny, tmp_path_fact
             for _ in range(2):
                 with pytest.raises(openai.APIStatusError, match="disk"):
                     client.conversations.create()
+            wait_for(lambda: "disk is full" in "".join(process.log))
             check_every_route(url)
             client.responses.delete(RESPONSE["id"])
             assert RESPONSE["id"].encode() not in on_disk(disk.files)

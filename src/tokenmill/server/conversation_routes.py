@@ -1,19 +1,21 @@
 """/v1/conversations."""
 
-import asyncio
 import time
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import FastAPI, Query
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
+from tokenmill import preparation
 from tokenmill.protocols.fields import Body, Json
 from tokenmill.protocols.items import checked_metadata, new_id, page, read_items
 from tokenmill.server.gate import Visitor
 from tokenmill.server.responses import JsonResponse
+from tokenmill.server.served import Served
 from tokenmill.server.state.transaction import Transaction
-from tokenmill.server.store import Store
+from tokenmill.server.store import Store, Work
 
 
 class ConversationBody(Body):
@@ -35,11 +37,22 @@ Page = Annotated[PageQuery, Query()]
 
 
 def add_conversation_routes(app: FastAPI, store: Store) -> None:
+    served: Served = app.state.served
+
+    async def read(visit: Visitor, work: Work[Json]) -> Json:
+        return await store.read(visit.caller.tenant, work, partial(served.reserve, visit))
+
+    async def new_items(visit: Visitor, body: ConversationBody) -> list[Json]:
+        served.enter(visit)
+        items = await preparation.run(read_items, body.items, "items")
+        reserve = partial(served.reserve, visit)
+        return await store.read(visit.caller.tenant, lambda one: one.followed(items), reserve)
+
     @app.post("/v1/conversations")
     async def create(visit: Visitor, body: ConversationBody | None = None) -> Response:
         body = body or ConversationBody()
         metadata = checked_metadata(body.metadata)
-        items = await asyncio.to_thread(read_items, body.items, "items")
+        items = await new_items(visit, body)
         conversation: Json = {
             "id": new_id("conv"),
             "object": "conversation",
@@ -49,7 +62,7 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
 
         def work(transaction: Transaction) -> Json:
             transaction.add(conversation)
-            transaction.append(conversation["id"], transaction.followed(items))
+            transaction.append(conversation["id"], items)
             return conversation
 
         return JsonResponse(await store.write(visit.caller.tenant, work))
@@ -59,7 +72,7 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
         def work(transaction: Transaction) -> Json:
             return transaction.get("conversation", id)
 
-        return JsonResponse(await store.read(visit.caller.tenant, work))
+        return await preparation.run(JsonResponse, await read(visit, work))
 
     @app.post("/v1/conversations/{id}")
     async def update(visit: Visitor, id: str, body: ConversationBody) -> Response:
@@ -81,22 +94,22 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
 
     @app.post("/v1/conversations/{id}/items")
     async def add_items(visit: Visitor, id: str, body: ConversationBody) -> Response:
-        given = await asyncio.to_thread(read_items, body.items, "items")
+        items = await new_items(visit, body)
 
         def work(transaction: Transaction) -> Json:
             transaction.get("conversation", id)
-            transaction.check_room(id, len(given))
-            transaction.append(id, items := transaction.followed(given))
+            transaction.check_room(id, len(items))
+            transaction.append(id, items)
             return page(items, has_more=False)
 
-        return JsonResponse(await store.write(visit.caller.tenant, work))
+        return await preparation.run(JsonResponse, await store.write(visit.caller.tenant, work))
 
     @app.get("/v1/conversations/{id}/items")
     async def list_items(visit: Visitor, id: str, query: Page) -> Response:
         def work(transaction: Transaction) -> Json:
             return query.read(transaction, "conversation", id)
 
-        return JsonResponse(await store.read(visit.caller.tenant, work))
+        return await preparation.run(JsonResponse, await read(visit, work))
 
     @app.get("/v1/conversations/{id}/items/{item}")
     async def get_item(visit: Visitor, id: str, item: str) -> Response:
@@ -104,7 +117,7 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
             transaction.get("conversation", id)
             return transaction.item(item, id)
 
-        return JsonResponse(await store.read(visit.caller.tenant, work))
+        return await preparation.run(JsonResponse, await read(visit, work))
 
     @app.delete("/v1/conversations/{id}/items/{item}")
     async def delete_item(visit: Visitor, id: str, item: str) -> Response:

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import Annotated
 
 from fastapi import FastAPI, Query
 from starlette.responses import Response
 
-from tokenmill import exchange
+from tokenmill import exchange, preparation
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.responses import ResponsesBody
@@ -23,6 +23,7 @@ from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store
 
 _FOLLOW_SECONDS = 300  # After its end, a response in the background can be streamed for so long.
+_FOLLOW_BYTES = 64_000_000  # Of the events of all ended ones. The largest go first.
 _CANCEL_SECONDS = 30  # A cancel waits so long for the end, since the other server may be suspended.
 
 
@@ -34,11 +35,11 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
         with store.running() as running:
             return running.has(id)
 
-    async def stored(visit: Visitor, id: str) -> Json:
+    async def stored(visit: Visitor, id: str, reserve: Callable[[int], None] | None = None) -> Json:
         def get(transaction: Transaction) -> Json:
             return transaction.get("response", id)
 
-        response = await store.read(visit.caller.tenant, get)
+        response = await store.read(visit.caller.tenant, get, reserve)
         if response["status"] != "in_progress" or is_running(id):
             return response
         response = await store.read(visit.caller.tenant, get)  # It may just have ended.
@@ -56,16 +57,23 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
         while is_running(id) and time.monotonic() < deadline:
             await asyncio.sleep(POLL_SECONDS / 4)
 
+    def keep_events(id: str) -> None:
+        asyncio.get_running_loop().call_later(_FOLLOW_SECONDS, background.pop, id, None)
+        sizes = {id: run.size for id, run in background.items() if run.task.done()}
+        while sum(sizes.values()) > _FOLLOW_BYTES:
+            largest = max(sizes, key=sizes.__getitem__)
+            del sizes[largest], background[largest]
+
     @app.post("/v1/responses")
     async def create(visit: Visitor, body: ResponsesBody) -> Response:
-        await asyncio.to_thread(body.check)
+        await preparation.run(body.check)
         model = await served.generator(body.model, visit)
-        run = await asyncio.to_thread(Run, body, model.name, store, visit.caller.tenant)
+        run = await preparation.run(Run, body, model.name, store, visit.caller.tenant)
         writer = run.writer
         previous = body.previous_response_id
         if previous and (await stored(visit, previous))["status"] == "in_progress":
             raise RequestError("the previous response has not finished", "previous_response_id")
-        await run.recall()
+        await run.recall(partial(served.reserve, visit))
         try:
             replies = await model.admit(body)
         except PromptTooLong as error:
@@ -82,11 +90,9 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
             abort = partial(model.service.engine.abort, [replies[0].request.id])
             started = Background(run, deltas, visit, abort, should_cancel)
             background[writer.id] = started
-            held, loop = visit.held.pop_all(), asyncio.get_running_loop()
+            held = visit.held.pop_all()
             started.task.add_done_callback(lambda _: held.close())
-            started.task.add_done_callback(
-                lambda _: loop.call_later(_FOLLOW_SECONDS, background.pop, writer.id)
-            )
+            started.task.add_done_callback(lambda _: keep_events(writer.id))
             return (
                 EventStream(started.follow(-1), started.idle_frame)
                 if body.stream
@@ -96,7 +102,8 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
             return EventStream(run.frames(deltas, visit.fail), writer.idle_frame)
 
         async def whole() -> Response:
-            return JsonResponse(await run.save(await exchange.whole(writer, replies, deltas)))
+            response = await run.save(await exchange.whole(writer, replies, deltas))
+            return await preparation.run(JsonResponse, response)
 
         return LaterResponse(whole)
 
@@ -107,13 +114,13 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
         stream: bool = False,
         starting_after: Annotated[int, Query(ge=-1)] = -1,
     ) -> Response:
-        response = await stored(visit, id)
+        response = await stored(visit, id, partial(served.reserve, visit))
         if not stream:
-            return JsonResponse(response)
+            return await preparation.run(JsonResponse, response)
         if not (run := background.get(id)):
             raise RequestError(
                 "stream needs a background response that this server ran, "
-                f"within {_FOLLOW_SECONDS} s of its end",
+                f"and whose events it still has: for up to {_FOLLOW_SECONDS} s after its end",
                 "stream",
             )
         return EventStream(run.follow(starting_after), run.idle_frame)
@@ -138,7 +145,8 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
         def work(transaction: Transaction) -> Json:
             return query.read(transaction, "response", id)
 
-        return JsonResponse(await store.read(visit.caller.tenant, work))
+        items = await store.read(visit.caller.tenant, work, partial(served.reserve, visit))
+        return await preparation.run(JsonResponse, items)
 
 
 async def _too_long(writer: ResponsesWriter, error: PromptTooLong) -> AsyncGenerator[bytes]:

@@ -29,7 +29,7 @@ class Run:
         self._new_items = body.items
         self.cancelled = False
 
-    async def recall(self) -> None:
+    async def recall(self, reserve: Callable[[int], None]) -> None:
         """Gives the body the items that it refers to."""
         body = self._body
 
@@ -45,7 +45,7 @@ class Run:
             return self._new_items
 
         if body.needs_store():
-            body.items = await self._store.read(self._owner, work)
+            body.items = await self._store.read(self._owner, work, reserve)
 
     async def save(self, response: Json) -> Json:
         """A response in the background is saved as it starts, and again as it ends."""
@@ -111,6 +111,7 @@ class Background:
     ) -> None:
         self._run: Run | None = run
         self._frames: list[bytes] = []
+        self.size = 0  # Of the frames, in bytes.
         self._more = asyncio.Event()
         watcher = asyncio.create_task(self._watch(run, abort, should_cancel))
         self.task = asyncio.create_task(self._work(run, deltas, visit))
@@ -157,4 +158,5 @@ class Background:
 
     def _add(self, frame: bytes) -> None:
         self._frames.append(frame)
+        self.size += len(frame)
         self._more.set()

@@ -7,6 +7,7 @@ import logging
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ T = TypeVar("T")
 Work = Callable[[Transaction], T]
 
 SWEEP_SECONDS = 1.0
+_LONG_SECONDS = 0.05
 _PAUSE_SECONDS = 0.01  # Between the parts of a long sweep, so that requests get in.
 
 
@@ -64,12 +66,20 @@ class Store:
         cause = f"cannot write to {self._home}" if self._home else "has no home"
         return f"this user {cause}, so responses cannot be stored; pass --state-dir"
 
-    async def read(self, owner: str, work: Work[T]) -> T:
-        def read() -> T:
-            with self._database.reading() as connection:
-                return work(self._transaction(connection, owner))
+    async def read(
+        self, owner: str, work: Work[T], reserve: Callable[[int], None] | None = None
+    ) -> T:
+        """`reserve` is told about how much memory the result takes, and may refuse it."""
 
-        return await self._in_turn(owner, read)
+        def read() -> tuple[T, int]:
+            with self._database.reading() as connection:
+                transaction = self._transaction(connection, owner)
+                return work(transaction), transaction.bytes_read
+
+        result, size = await self._in_turn(owner, read)
+        if reserve:
+            reserve(size)
+        return result
 
     async def write(self, owner: str, work: Work[T]) -> T:
         """The work is on the disk when this returns."""
@@ -96,19 +106,30 @@ class Store:
         return self._file
 
     async def _in_turn(self, owner: str, action: Callable[[], T]) -> T:
-        """The thread's queue holds one action for each owner, so no owner waits behind many."""
+        """The thread's queue holds one action for each owner, so no owner waits behind many.
+
+        After a long action that kept others waiting, its owner rests for as long as it took.
+        """
+        seconds = 0.0
 
         def act() -> T:
+            nonlocal seconds
             with self._reporting(), self._lock:
+                start = time.monotonic()
                 try:
                     return action()
                 finally:
+                    seconds = time.monotonic() - start
                     if self._database.eraser:  # It is open.
                         self._start_sweeping()
 
         async with self._turns.setdefault(owner, asyncio.Lock()):
             self._note_use()
-            return await asyncio.get_running_loop().run_in_executor(self._thread, act)
+            try:
+                return await asyncio.get_running_loop().run_in_executor(self._thread, act)
+            finally:
+                if seconds > _LONG_SECONDS and len(self._turns) > 1:
+                    await asyncio.sleep(seconds)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -169,9 +190,8 @@ class Store:
         """It polls, since other servers may share the file, and the machine may sleep."""
         Running(self._database.path.parent).remove_stale()
         try:
-            with self._lock:
-                self._database.upgrade()
-                self._database.restore_reserve()
+            with self._lock, self._database.writing():  # It migrates, and fills the reserve.
+                pass
         except FAILURES as error:
             logger.warning(f"cannot write to {self._database.path} for now: {error}")
         failure, has_more = None, True

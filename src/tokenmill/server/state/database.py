@@ -23,6 +23,7 @@ PRAGMA journal_mode = WAL;
 """
 _BUSY_SECONDS = 30  # Another server may be migrating or rewriting the file.
 _NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN
+_RESERVE_TRIES = 2  # Another server's write may take the room back.
 _RESERVE_STEP, _MAX_RESERVE = 128 << 10, 64 << 20
 
 
@@ -38,6 +39,7 @@ class Database:
         self._log, self._log_index = Path(f"{path}-wal"), Path(f"{path}-shm")
         self._connection: sqlite3.Connection | None = None
         self._opened: list[int | None] = []
+        self._reserve_is_short = False
         self._too_little = 0  # Free bytes with which a migration has failed.
         self.eraser: Eraser | None = None
 
@@ -56,9 +58,13 @@ class Database:
     def writing(self) -> Iterator[sqlite3.Connection]:
         """A transaction in the newest format. It fails unless there is room to delete it again."""
         self.upgrade()
-        with self.deleting() as connection:
-            yield connection
-            self._fill_reserve(connection)
+        try:
+            with self.deleting() as connection:
+                yield connection
+                self._fill_reserve(connection)
+        except FAILURES:
+            self._reserve_is_short = True  # And the log may hold room that it no longer needs.
+            raise
 
     @contextlib.contextmanager
     def deleting(self) -> Iterator[sqlite3.Connection]:
@@ -72,22 +78,17 @@ class Database:
     def with_reserve(self, action: Callable[[], T]) -> T:
         """If the action finds the disk full, it runs again in the reserve's room."""
         try:
-            return action()
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF not in _NO_ROOM or not self._reserve.exists():
-                raise
-        os.truncate(self._reserve, 0)
-        try:
+            for _ in range(_RESERVE_TRIES):
+                try:
+                    return action()
+                except sqlite3.OperationalError as error:
+                    if error.sqlite_errorcode & 0xFF not in _NO_ROOM or not self._reserve.exists():
+                        raise
+                self._reserve_is_short = True
+                os.truncate(self._reserve, 0)
             return action()
         finally:
-            self.restore_reserve()
-
-    def restore_reserve(self) -> None:
-        """Takes back what it can of the reserve's room, before another program does."""
-        with contextlib.suppress(*FAILURES):
-            if connection := self._connection:
-                connection.execute("PRAGMA wal_checkpoint")
-                self._fill_reserve(connection)
+            self._restore_reserve()
 
     def upgrade(self) -> None:
         """Migrates a file of version 1, in one transaction."""
@@ -130,7 +131,9 @@ class Database:
         try:
             try:
                 version(connection)
-            except sqlite3.OperationalError:
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
+                    raise
                 # The log's index cannot be made, so nobody is writing. In exclusive mode SQLite
                 # builds it in memory, but `immutable` would pass over what a killed server logged.
                 connection.close()
@@ -183,6 +186,14 @@ class Database:
     def _inodes(self) -> list[int | None]:
         files = self.path, self._log, self._log_index
         return [file.stat().st_ino if file.exists() else None for file in files]
+
+    def _restore_reserve(self) -> None:
+        """Takes back what it can of the reserve's room, before another program does."""
+        if self._reserve_is_short and self._connection and self.eraser:
+            with contextlib.suppress(*FAILURES):
+                self.eraser.truncate_log()
+                self._fill_reserve(self._connection)
+                self._reserve_is_short = False
 
     def _fill_reserve(self, connection: sqlite3.Connection) -> None:
         """It has room for a log of every page in use, or else of the largest single deletion."""

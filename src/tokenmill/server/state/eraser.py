@@ -39,7 +39,7 @@ class Eraser:
                 self._vacuum()
         finally:
             if self._in_log:
-                self._truncate_log()
+                self.truncate_log()
 
     def _vacuum(self) -> None:
         now, used = time.monotonic(), self._used
@@ -58,7 +58,7 @@ class Eraser:
             self._sql.set_progress_handler(None, 0)
             self._rested = now + _REST * (time.monotonic() - now)
 
-    def _truncate_log(self) -> None:
+    def truncate_log(self) -> None:
         usual = self._pragma("busy_timeout")
         self._pragma(f"busy_timeout = {_READERS_MS}")
         try:

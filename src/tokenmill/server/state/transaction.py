@@ -8,9 +8,10 @@ before it, and a response points to its last, so responses that begin alike shar
 
 import hashlib
 import json
+import math
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.errors import RequestError
@@ -54,6 +55,7 @@ TABLES = (
 
 MAX_HISTORY_ITEMS = 50_000  # In a conversation, or in the history that a response continues.
 MAX_READ_BYTES = 64_000_000  # Of the stored items that one request reads.
+_VALUE_BYTES = 64  # Each value in an item counts so much more, which it takes once it is parsed.
 _PAGE_BYTES = 32_000_000  # A page ends early after the item that passes this size.
 # One call of `collect` removes about so much, which keeps its time and its log small.
 _COLLECT_ROWS, _COLLECT_BYTES = 1000, 4_000_000
@@ -80,7 +82,7 @@ class Transaction:
     def items(self, id: str) -> list[Json]:
         """The whole list: of a response, its input and then its output."""
         _check_length(len(places := self._places(id)))
-        return list(self._read(places))
+        return [self._load(place, MAX_READ_BYTES) for place in places]
 
     def page(self, id: str, after: str | None, limit: int, *, rising: bool) -> Json:
         """Of a response, only the input."""
@@ -103,7 +105,7 @@ class Transaction:
         """With the stored item in place of each reference."""
         ids = [item["id"] for item in items if item["type"] == "item_reference"]
         places = {id: self._place_of(id) for id in dict.fromkeys(ids)}
-        stored = self._read(places[id] for id in ids)
+        stored = (self._load(places[id], MAX_READ_BYTES) for id in ids)
         return [next(stored) if item["type"] == "item_reference" else item for item in items]
 
     def add(self, body: Json) -> None:
@@ -214,7 +216,7 @@ class Transaction:
         )
         if not (body := self._value(query, id, self._owner, time.time())):
             return None
-        found: Json = json.loads(body)
+        found = self._parse(body)
         if outputs := self._outputs(id):
             found["output"] = list(map(self._load, self._path(id, outputs)))
         return found
@@ -250,17 +252,18 @@ class Transaction:
             raise _missing("item", id)
         return min(places)
 
-    def _load(self, place: int) -> Json:
+    def _load(self, place: int, limit: float = math.inf) -> Json:
         id, body = self._entry(place)
-        self.bytes_read += len(id) + len(body)
-        return dict(json.loads(body), id=id)
+        self.bytes_read += len(id)
+        return self._parse(body, limit) | {"id": id}
 
-    def _read(self, places: Iterable[int]) -> Iterator[Json]:
-        for place in places:
-            item = self._load(place)
-            if self.bytes_read > MAX_READ_BYTES:
-                raise RequestError(f"a request may read {MAX_READ_BYTES:,} bytes of stored items")
-            yield item
+    def _parse(self, body: bytes, limit: float = math.inf) -> Json:
+        most_values = body.count(b",") + body.count(b"[") + body.count(b"{")
+        self.bytes_read += len(body) + _VALUE_BYTES * most_values
+        if self.bytes_read > limit:
+            raise RequestError(f"a request may read {limit:,} bytes of stored items")
+        value: Json = json.loads(body)
+        return value
 
     def _object_content(self, body: Json) -> int:
         return self._content(body | {"output": []} if "output" in body else body)

@@ -58,7 +58,7 @@ class Version1Transaction(Transaction):
     def _object(self, id: str) -> Json | None:
         query = f"SELECT body FROM records WHERE id = ? AND {VISIBLE}"
         body = self._value(query, id, self._owner, time.time())
-        return json.loads(body) if body else None
+        return self._parse(body.encode()) if body else None
 
     def _outputs(self, id: str) -> int:
         return int(self._value("SELECT count(*) FROM items WHERE record = ? AND is_output", id))

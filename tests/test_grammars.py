@@ -164,7 +164,7 @@ def test_a_long_chain_of_references_does_not_end_the_process(tiny_llm):
     def link(i):
         return {"type": "array", "items": {"items": {"items": {"$ref": f"#/$defs/{i + 1}"}}}}
 
-    schema = {"$ref": "#/$defs/0", "$defs": {str(i): link(i) for i in range(2000)} | {"2000": {}}}
+    schema = {"$ref": "#/$defs/0", "$defs": {str(i): link(i) for i in range(1300)} | {"1300": {}}}
     assert run(tiny_llm, "Hi", structured_outputs={"json": schema}).outputs[0].text[0] == "["
 
 

@@ -2,7 +2,7 @@
 
 import enum
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,6 +13,8 @@ MAX_CHOICES = 128
 MAX_BEAMS = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 4096
+MAX_LISTED_TOKENS = 2**19  # In `logit_bias` or `allowed_token_ids`. No vocabulary is so large.
 MAX_GRAMMAR_LENGTH = 65_536
 MAX_REGEX_LENGTH = 8192
 MAX_GBNF_RULES = 500  # The time to convert them grows with their square.
@@ -40,6 +42,11 @@ _OPTIONAL_RANGES = {
     "logprobs": (0, INT_MAX),
     "prompt_logprobs": (0, INT_MAX),
     "thinking_token_budget": (-1, INT_MAX),
+}
+_LONGEST = {
+    "stop_token_ids": MAX_STOP_TOKENS,
+    "logit_bias": MAX_LISTED_TOKENS,
+    "allowed_token_ids": MAX_LISTED_TOKENS,
 }
 
 # A beam search ranks by the model's own probabilities, and cannot heed these.
@@ -170,6 +177,10 @@ class SamplingParams:
         self.top_p = max(self.top_p, _LEAST_TOP_P)
         if self.max_tokens is not None:
             check_range("min_tokens", self.min_tokens, 0, self.max_tokens)
+
+        for name, most in _LONGEST.items():
+            if isinstance(ids := getattr(self, name), Sized) and len(ids) > most:
+                raise RequestError(f"{name} may have at most {most:,} tokens", name)
 
         # Copies, so that the caller's later edits cannot reach a running request.
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -20,6 +21,7 @@ ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array"
 _MOST_BRANCHES = 8192  # Of one value.
 _MOST_COMBINATIONS = 256  # Of the branches of several unions that one value must all fit.
 _MOST_STEPS = 10 * MAX_VALUES  # To expand all the values of one schema.
+_STEPS_TO_COMPARE = 8  # Two branches.
 _NULL: Schema = {"type": "null"}
 # Keywords that only describe a value, or that lead to other schemas of it.
 INERT = {
@@ -108,6 +110,8 @@ class Expander:
 
     def may_overlap(self, union: Schema) -> bool:
         """Whether a value may fit two options of `oneOf`, to judge by types and listed values."""
+        if math.comb(len(listed(union, "oneOf")), 2) * _STEPS_TO_COMPARE > _MOST_STEPS:
+            return True
         shared = {keyword: value for keyword, value in union.items() if keyword != "oneOf"}
         options = [self.expand([shared, option]) for option in listed(union, "oneOf")]
         pairs = itertools.combinations(options, 2)
@@ -116,7 +120,7 @@ class Expander:
     def _exclude(self, left: list[Branch], right: list[Branch], *, by_keys: bool) -> bool:
         """Whether it is certain that no value fits both."""
         for one, other in itertools.product(left, right):
-            self._steps += 1
+            self._steps += _STEPS_TO_COMPARE
             if self._steps > _MOST_STEPS:
                 return False
             both = one + other

@@ -10,9 +10,8 @@ step whose `forward` has already run. So the rules see the same calls with guess
 import contextlib
 import copy
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-from tokenmill.backends.contract import Backend, Batch, Pick, Results
+from tokenmill.backends.contract import Backend, Pick, Results
 from tokenmill.engine.accounts import Accounts
 from tokenmill.engine.batching import Tiles, assemble
 from tokenmill.engine.interface import Request, Sink, Stats
@@ -25,7 +24,6 @@ from tokenmill.engine.trace import Trace
 from tokenmill.engine.transfers import Transfers
 from tokenmill.options import Options
 from tokenmill.sampling.finish import Finish, Limits
-from tokenmill.sampling.rules import Rules
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -54,7 +52,7 @@ class Core:
         self._job_of = self._roster.job_of
         self._last_rows: dict[Sequence, range] = {}  # Those that the last step computed and kept.
         self._unfinished: tuple[list[Owed], Results] | None = None
-        self._masker = ThreadPoolExecutor(1, "tokenmill-masks")
+        self._last_seconds = 0.0
 
     @property
     def busy(self) -> bool:
@@ -74,7 +72,7 @@ class Core:
         self._roster.end(request_ids, finish)
 
     def close(self) -> None:
-        self._masker.shutdown()
+        self._roster.readiness.close()
         self.transfers.close()
         self._scheduler.pool.journal.reset()
         if self._trace:
@@ -86,7 +84,10 @@ class Core:
         planner = self._planner if self._planner and self._planner.due() else None
         if planner:
             self._finish_step()
-        started, plan = time.perf_counter(), self._scheduler.schedule()
+        started = time.perf_counter()
+        self._roster.readiness.begin_step(self._roster.jobs.values(), self._last_seconds)
+        self._roster.settle(masks=False)
+        plan = self._scheduler.schedule()
         self._accounts.plan(plan, self._job_of)
         for sequence in plan.preempted:
             self._roster.forget(sequence)
@@ -96,16 +97,18 @@ class Core:
             sequence.trim(self._scheduler.pool)
         for job in list(self._roster.searches):
             self._roster.search(job)
-        self._scheduler.charge(plan, time.perf_counter() - started)
-        return bool(plan.counts) or not self.transfers.busy
+        self._last_seconds = time.perf_counter() - started
+        self._scheduler.charge(plan, self._last_seconds)
+        return bool(plan.counts) or not self.busy or self._roster.readiness.is_repaying
 
     def _run(self, plan: Plan, drafts: dict[Sequence, list[int]]) -> None:
         ahead, decoding = bool(self._unfinished), set(plan.counts.values()) == {1}
         batch, rows = assemble(plan, drafts, self._job_of, self._tiles)
         started = time.perf_counter()
         if rows:
-            self._forward(batch, plan)
+            self._backend.forward(batch)
         self._finish_step()
+        self._roster.settle(masks=True)
 
         # The step before may just have ended some.
         self._last_rows = rows = {s: some for s, some in rows.items() if s in self._job_of}
@@ -119,6 +122,8 @@ class Core:
             if self._backend.runs_ahead and not batch.has_drafts and not self._roster.searches:
                 break
             self._finish_step()
+            if drafts:
+                self._roster.settle(masks=True)
             rows = self._accept(drafts)
         # Where this step waited for another, and another will wait for it, their times cancel.
         if self._planner and decoding and ahead == bool(self._unfinished):
@@ -143,6 +148,8 @@ class Core:
         rows = {}
         for sequence in self._last_rows.keys() & drafts.keys() & self._job_of.keys():
             guessed, kept = drafts.pop(sequence), self._last_rows[sequence]
+            if sequence.paused:
+                continue
             if right := agreeing(guessed, sequence.tokens[sequence.computed :]):
                 rows[sequence] = range(kept.stop, kept.stop + right)
                 self._last_rows[sequence] = range(kept.start, kept.stop + right)
@@ -151,21 +158,6 @@ class Core:
             if right == sequence.gap:
                 drafts[sequence] = guessed[right:]
         return dict(sorted(rows.items(), key=lambda item: item[1].start))
-
-    def _forward(self, batch: Batch, plan: Plan) -> None:
-        """Masks are made while the model runs. If `forward` blocks, that takes another thread."""
-        choices = (
-            job.choices[sequence.rank.choice]
-            for sequence, count in plan.counts.items()
-            if (job := self._job_of[sequence]).choices and count == sequence.gap
-        )
-        masked = (
-            [] if self._backend.runs_ahead else [c.rules for c in choices if c.rules.constrained]
-        )
-        masks = self._masker.submit(list, map(Rules.mask, masked)) if masked else None
-        self._backend.forward(batch)
-        if masks:
-            masks.result()
 
     def _finish_step(self) -> None:
         if self._unfinished:

@@ -44,6 +44,7 @@ class Job:
     prompt_scores: list[Picked] = field(default_factory=list)
     cached_tokens: int = 0
     has_sent: bool = False
+    has_slow_masks: bool = False
     lease: Lease | None = None
     leased_tokens: int = 0  # Those that another engine has computed for it.
 
@@ -64,15 +65,24 @@ class Job:
         """Gives each open choice its rules."""
         request, limits = self.request, self.request.within(limits)
         choices = {}  # An exception must not leave it with only some of them.
+        first = Rules(
+            request.params, request.prompt, self.seed, 0, limits, tokenizer, request.guide
+        )
         for index in self.open:
-            rules = Rules(
-                request.params, request.prompt, self.seed, index, limits, tokenizer, request.guide
-            )
-            choices[index] = choice = Choice(rules)
+            choices[index] = choice = Choice(first.for_choice(index))
             if request.record:
-                rules.resume(request.record[index])
+                choice.rules.resume(request.record[index])
                 choice.scored = len(request.record[index].tokens)
         self.choices = choices
+
+    def listed(self, sequence: Sequence) -> int:
+        """About how many tokens are listed in the draws from this sequence's last row."""
+        if self.choices:
+            return self.choices[sequence.rank.choice].rules.listed
+        params = self.request.params
+        lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
+        seen = len(self.request.prompt) * (params.repetition_penalty != 1)
+        return len(self.open) * (seen + sum(len(one or ()) for one in lists))
 
     def scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
         """Picks for the known tokens that these rows predict and that lack a score."""

@@ -1,7 +1,7 @@
 """The open requests and their sequences: what each asks of a step, and what its results do to it.
 
 A drawn token enters its sequence as a placeholder, until its result comes. Tokens that the rules
-force join the sequence at once, and the next step scores them all.
+force join the sequence as soon as they are known, and the next step scores them all.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from tokenmill.engine.accounts import Accounts
 from tokenmill.engine.beams import BeamSearch
 from tokenmill.engine.interface import Request, Sink, failure
 from tokenmill.engine.job import Job
+from tokenmill.engine.readiness import Readiness
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.planner import Planner
@@ -30,6 +31,7 @@ from tokenmill.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _NOT_FINITE = Finish("error", detail="the model's logits are not finite")
+_MOST_JUMPED = 256  # Forced tokens that join a sequence in one step.
 _HANDED_OVER = Finish("length", detail="handed_over")
 
 
@@ -64,6 +66,8 @@ class Roster:
         self.jobs: dict[str, Job] = {}
         self.job_of: dict[Sequence, Job] = {}
         self.searches: dict[Job, BeamSearch] = {}
+        self.readiness = Readiness()
+        self._drawn: dict[Sequence, Job] = {}  # Steered ones, whose forced tokens are yet to join.
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
         params, number = request.params, next(self._arrivals)
@@ -115,7 +119,7 @@ class Roster:
     def pick(self, sequence: Sequence, rows: range, picks: list[Pick]) -> Owed | None:
         """Adds a sequence's picks, and moves it on as far as is known without their results.
 
-        None if its request has failed.
+        None if its request has failed, or if it sits the step out with nothing to score.
         """
         if not (job := self.job_of.get(sequence)):
             return None
@@ -132,7 +136,12 @@ class Roster:
         logger.error("a request failed, and ends with an error", exc_info=error)
         self.end([job.request.id], failure(error))
 
-    def _pick(self, job: Job, sequence: Sequence, rows: range, picks: list[Pick]) -> Owed:
+    def _pick(self, job: Job, sequence: Sequence, rows: range, picks: list[Pick]) -> Owed | None:
+        if len(rows) == sequence.gap:
+            if self.readiness.may_draw(sequence, job):
+                self._drawn.pop(sequence, None)
+            elif not (rows := rows[:-1]):
+                return None
         scored_choice = sequence.rank.choice if job.choices else None
         scores = job.scores(sequence, len(rows), rows.start)
         picks += scores
@@ -216,7 +225,7 @@ class Roster:
             self.end([job.request.id], _HANDED_OVER)
 
     def _take(self, job: Job, index: int, picked: Picked) -> None:
-        """Moves a choice on by a drawn token, and then by those that it forces."""
+        """Moves a choice on by a drawn token."""
         choice, sequence = job.choices[index], job.open[index]
         outcome = choice.rules.advance(picked.token)
         if sequence:
@@ -227,17 +236,42 @@ class Roster:
             shorter = self._scheduler.truncate(sequence, len(job.request.prompt) + outcome.length)
             job.open[index], self.job_of[shorter] = shorter, self.job_of.pop(sequence)
             self.forget(sequence)
+            self.readiness.forget(sequence)
             return
         self._emit(job, index, picked, outcome)
-        if outcome or not sequence or not self._jumps:
+        if sequence and not outcome and job.request.guide:
+            self._drawn[sequence] = job
+
+    def settle(self, *, masks: bool) -> None:
+        """Starts the grammars' work on the tokens just drawn, and adds the tokens that they force.
+
+        It waits only a moment for those, or with `masks` for the masks too.
+        """
+        self.readiness.prepare(self._drawn.items())
+        self.readiness.wait(masks=masks)
+        drawn = list(self._drawn.items())
+        for sequence, job in drawn:
+            if sequence in self._drawn and self.readiness.has_forced(sequence):
+                del self._drawn[sequence]
+                try:
+                    self._jump(job, sequence)
+                except BaseException as error:
+                    self._fail(job, error)
+        # Forced tokens may have led into another grammar.
+        self.readiness.prepare(pair for pair in drawn if pair[0] in self.job_of)
+
+    def _jump(self, job: Job, sequence: Sequence) -> None:
+        """Any forced token that is left out is drawn by a later step."""
+        if not self._jumps or self.readiness.error(sequence):
             return
-        drawn, pool = len(sequence.tokens) - 1, self._scheduler.pool
-        while not choice.end and (token := choice.rules.forced()) is not None:
-            if not sequence.room(pool):  # The next step then draws it.
+        choice, drawn = job.choices[sequence.rank.choice], len(sequence.tokens) - 1
+        rules = choice.rules
+        for _ in range(min(sequence.room(self._scheduler.pool), _MOST_JUMPED)):
+            if choice.end or not rules.knows_forced or (token := rules.forced()) is None:
                 break
             sequence.tokens.append(token)
             sequence.needs_logits_from = drawn
-            if isinstance(finish := choice.rules.advance(token), Finish):
+            if isinstance(finish := rules.advance(token), Finish):
                 choice.end = len(sequence.tokens) - len(job.request.prompt), finish
 
     def search(self, job: Job) -> None:
@@ -262,6 +296,8 @@ class Roster:
     def _remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
         del self.job_of[sequence]
+        self._drawn.pop(sequence, None)
+        self.readiness.forget(sequence)
         self.forget(sequence)
 
     def forget(self, sequence: Sequence) -> None:

@@ -2,12 +2,12 @@
 
 import functools
 import json
-from typing import TYPE_CHECKING
 
 from tokenmill.errors import RequestError
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams, StructuredOutputsParams
 from tokenmill.sampling.call_grammar import call_source
+from tokenmill.sampling.constraint import Grammar
 from tokenmill.sampling.finish import Limits
 from tokenmill.sampling.grammar import Compiler, answer_source
 from tokenmill.sampling.lark import literal
@@ -19,9 +19,6 @@ from tokenmill.text.prompt import Prompt
 from tokenmill.text.splitter import Turn
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 # Thinking budgets, for a template that has no use of its own for `reasoning_effort`.
 _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
@@ -38,8 +35,6 @@ class Guides:
             id for id in profile.hard_stop_ids if id < limits.vocabulary
         )
         self._compiler = Compiler(profile, limits.vocabulary, self._ends)
-        self._calls = functools.lru_cache(16)(self._compile_calls)  # Agents resend their tools.
-        self._answers = functools.lru_cache(16)(self._compile_answer)
         own = profile.tokenizer.named_id("eos_token")
         self._end_token = own if own in self._ends else min(self._ends, default=None)
 
@@ -53,7 +48,7 @@ class Guides:
             raise RequestError("tools cannot be used in a beam search; leave them out", "tools")
         answer = None
         if isinstance(wanted := params.structured_outputs, StructuredOutputsParams):
-            answer = self._answers(json.dumps(vars(wanted)), prompt.grammar_field)
+            answer = self._answer(wanted, prompt.grammar_field)
         calls = self._calls(toolbox) if toolbox.callable else None
         if params.allowed_token_ids and (answer or calls):
             raise RequestError(
@@ -113,8 +108,9 @@ class Guides:
             headers,
         )
 
-    def _one_of(self, *texts: str) -> "LLMatcher":
-        return self._compiler.compile(f"start: {' | '.join(map(literal, texts))}", "messages")
+    def _one_of(self, *texts: str) -> Grammar:
+        source = f"start: {' | '.join(map(literal, texts))}"
+        return self._compiler.compile(source, lambda _: source, "messages")
 
     def _in_answer(self, chat: Chat | None, tokens: list[int], toolbox: Toolbox) -> bool:
         """Whether a prompt in Harmony ends past the answer's header, and not before a header."""
@@ -129,16 +125,13 @@ class Guides:
             raise RequestError(message, "tool_choice")
         return True
 
-    def _compile_calls(self, toolbox: Toolbox) -> "LLMatcher":
-        source = functools.partial(call_source, self._profile.calls, toolbox)
-        return self._compiler.compile_first(source, "tools")
+    def _calls(self, toolbox: Toolbox) -> Grammar:
+        write = functools.partial(call_source, self._profile.calls, toolbox)
+        return self._compiler.compile(toolbox, write, "tools")
 
-    def _compile_answer(self, wanted: str, field: str) -> "LLMatcher":
-        """`wanted` is a `StructuredOutputsParams` as JSON, which unlike the record can be a key."""
-        source = functools.partial(
-            answer_source, StructuredOutputsParams(**json.loads(wanted)), field
-        )
-        return self._compiler.compile_first(source, field)
+    def _answer(self, wanted: StructuredOutputsParams, field: str) -> Grammar:
+        write = functools.partial(answer_source, wanted, field)
+        return self._compiler.compile(json.dumps(vars(wanted)), write, field)
 
     def _budget(self, chat: Chat | None, params: SamplingParams) -> int | None:
         template = self._profile.template

@@ -1,6 +1,6 @@
 """Steers a reply in Harmony, where each header is held to the messages that may come next."""
 
-from tokenmill.sampling.grammar import Constraint
+from tokenmill.sampling.constraint import Constraint
 from tokenmill.sampling.steering import Steering
 from tokenmill.text import harmony
 from tokenmill.text.splitter import Phase

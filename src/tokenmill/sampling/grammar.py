@@ -1,45 +1,34 @@
-"""Grammars, compiled by llguidance, and the tokens that they allow."""
+"""Compiles grammars with llguidance."""
 
-import functools
+import collections
+import json
+import re
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, TypeVar
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.params import StructuredOutputsParams
+from tokenmill.sampling.constraint import SCOUT_TOKENS, Grammar, Parser, check
+from tokenmill.sampling.deep_stack import on_deep_stack
 from tokenmill.sampling.json_grammar import SPACED, JsonWriter
-from tokenmill.sampling.lark import Rules, literal, one_of, regex
+from tokenmill.sampling.lark import Rules, TooLarge, literal, one_of, regex
 from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
+from tokenmill.text.limits import stop_if_abandoned
 from tokenmill.text.profile import Profile
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-T = TypeVar("T")
+    from llguidance import LLTokenizer
 
 _CACHED = 64
+_CACHED_CHARACTERS = 1 << 20  # Of their sources. Each takes about 120 bytes once it is compiled.
 # The work that one mask may take. A look-ahead beside a length, as in zod's `email().max(254)`,
 # needs several times llguidance's default.
 _LEXER_FUEL = 2_000_000
-_STACK_BYTES = 1 << 30  # Enough for the largest input. Only what is touched takes memory.
-_STACK_SETTING = threading.Lock()
-
-
-def on_deep_stack(function: Callable[[], T]) -> T:
-    """llguidance recurses along references, and a long chain of them would end the process."""
-    with ThreadPoolExecutor(1, "tokenmill-grammar") as thread:
-        with _STACK_SETTING:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                result = thread.submit(function)
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+_PARSER_ITEMS = 50_000
+_OF_TOKENS = re.compile(r"<\[|max_tokens(\s|\\[nrt])*=")
 
 
 class Compiler:
@@ -48,66 +37,122 @@ class Compiler:
     def __init__(self, profile: Profile, vocabulary: int, end_tokens: frozenset[int]) -> None:
         self._profile, self._size, self._ends = profile, vocabulary, sorted(end_tokens)
         self._first_use = threading.Lock()
-        self._vocabulary: LLTokenizer | None = None
-        self._cached = functools.lru_cache(_CACHED)(
-            lambda source: on_deep_stack(lambda: self._compile(source))
-        )
+        self._vocabularies: tuple[LLTokenizer, LLTokenizer] | None = None
+        self._cache = collections.OrderedDict[Hashable, tuple[Grammar, int]]()
+        self._caching = threading.Lock()
 
-    def compile(self, source: str, field: str) -> "LLMatcher":
-        """`source` is Lark, or llguidance's JSON. The result is shared, so use a copy."""
+    def compile(self, key: Hashable, write: Callable[[Caution], str], field: str) -> Grammar:
+        """The grammar that takes the least caution to compile, which is cached under `key`.
+
+        `write` gives its source: Lark, or llguidance's JSON.
+        """
+        with self._caching:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                return self._cache[key][0]
         if not self._ends or not self._profile.tokenizer.size:
             raise RequestError(f"{field} needs a model with a tokenizer and an end token", field)
-        try:
-            return self._cached(source)
-        except ValueError as error:
-            raise RequestError(f"{field} does not compile: {error}", field) from None
-
-    def compile_first(self, write: Callable[[Caution], str], field: str) -> "LLMatcher":
-        """The grammar that takes the least caution to compile."""
-        failures: dict[str, RequestError] = {}
+        failures: dict[str, str] = {}
         for caution in Caution:
-            source = on_deep_stack(functools.partial(write, caution))
             try:
-                if source not in failures:
-                    return self.compile(source, field)
-            except RequestError as error:
-                failures[source] = error
-        raise failures[source]
+                source = write(caution)
+            except TooLarge as limit:
+                message = f"{field} is too large: its grammar may have {limit}"
+                raise RequestError(message, field) from None
+            if source not in failures:
+                try:
+                    return self._keep(key, self._on_own_stack(source), len(source))
+                except (ValueError, RecursionError) as error:
+                    failures[source] = str(error)
+        raise RequestError(f"{field} does not compile: {failures[source]}", field)
 
-    def _compile(self, source: str) -> "LLMatcher":
+    def _keep(self, key: Hashable, grammar: Grammar, size: int) -> Grammar:
+        with self._caching:
+            cache = self._cache
+            cache[key] = grammar, size
+            while len(cache) > _CACHED or (
+                len(cache) > 1 and sum(size for _, size in cache.values()) > _CACHED_CHARACTERS
+            ):
+                cache.popitem(last=False)
+        return grammar
+
+    def _on_own_stack(self, source: str) -> Grammar:
+        if _is_json(source):  # Escapes would hide its punctuation.
+            source = json.dumps(json.loads(source))
+        return on_deep_stack(lambda: self._compile(source), source)
+
+    def _compile(self, source: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         with self._first_use:
-            self._vocabulary = self._vocabulary or self._read_vocabulary()
-        limits = LLParserLimits(
-            max_items_in_row=8 * schemas.MAX_KEYS, step_lexer_fuel=_LEXER_FUEL, verbose_errors=False
-        )
-        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # Some faults show only now.
-        if matcher.is_error():
-            raise ValueError(_cause(matcher))
-        return matcher
+            self._vocabularies = self._vocabularies or self._read_vocabularies()
+        tokens, single_bytes = self._vocabularies
 
-    def _read_vocabulary(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer, TokenizerWrapper
+        def matcher(vocabulary: "LLTokenizer", source: str) -> LLMatcher:
+            stop_if_abandoned()
+            limits = LLParserLimits(
+                max_items_in_row=8 * schemas.MAX_KEYS,
+                step_lexer_fuel=_LEXER_FUEL,
+                step_max_items=_PARSER_ITEMS,
+                precompute_large_lexemes=vocabulary is tokens,
+                verbose_errors=False,
+            )
+            return LLMatcher(vocabulary, source, log_level=0, limits=limits)
 
+        check(own := matcher(tokens, source))
+        unforced = _without_forcing(source)
+        # Over bytes, a grammar that speaks of tokens means something else, or does not compile.
+        scout = None if _OF_TOKENS.search(unforced) else matcher(single_bytes, unforced)
+        if not scout or scout.is_error():
+            own, scout = matcher(tokens, unforced), None
+        return Grammar(Parser(own, scout, self._profile.tokenizer.token_bytes))
+
+    def _read_vocabularies(self) -> tuple["LLTokenizer", "LLTokenizer"]:
+        """The model's, and the scout's."""
         profile, tokenizer = self._profile, self._profile.tokenizer
-
-        class Vocabulary(SimpleNamespace):
-            def __call__(self, text: bytes) -> list[int]:
-                return profile.encode(text.decode())
-
-        vocabulary = Vocabulary(
-            tokens=list(map(tokenizer.token_bytes, range(self._size))),
-            special_token_ids=list(tokenizer.control_ids - profile.marker_ids | set(self._ends)),
-            eos_token_id=self._ends[0],
-            bos_token_id=None,
+        tokens = list(map(tokenizer.token_bytes, range(self._size)))
+        special = list(tokenizer.control_ids - profile.marker_ids | set(self._ends))
+        end = [len(SCOUT_TOKENS) - 1]
+        return (
+            _vocabulary(tokens, special, self._ends, lambda text: profile.encode(text.decode())),
+            _vocabulary(SCOUT_TOKENS, end, end, list, slices=[]),
         )
-        return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._ends)
 
 
-def _cause(matcher: "LLMatcher") -> str:
-    return " ".join(matcher.get_error().split())[:300]
+def _vocabulary(
+    tokens: list[bytes],
+    special: list[int],
+    ends: list[int],
+    encode: Callable[[bytes], list[int]],
+    slices: list[str] | None = None,
+) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    class Vocabulary(SimpleNamespace):
+        def __call__(self, text: bytes) -> list[int]:
+            return encode(text)
+
+    vocabulary = Vocabulary(
+        tokens=tokens, special_token_ids=special, eos_token_id=ends[0], bos_token_id=None
+    )
+    return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends, slices=slices)
+
+
+def _is_json(source: str) -> bool:
+    return source.lstrip().startswith("{")
+
+
+def _without_forcing(source: str) -> str:
+    """A source that compiles, with the option that keeps llguidance from following forced text."""
+    option = '\n%llguidance {"no_forcing": true}\n'  # The last such line wins.
+    if not _is_json(source):
+        return source + option
+    whole = json.loads(source)
+    first = whole["grammars"][0]
+    if (schema := first.pop("json_schema", None)) is not None:
+        first["lark_grammar"] = f"start: %json {json.dumps(schema)}"
+    first["lark_grammar"] += option
+    return json.dumps(whole)
 
 
 def answer_source(wanted: StructuredOutputsParams, field: str, caution: Caution) -> str:
@@ -153,41 +198,3 @@ def _json_source(wanted: StructuredOutputsParams, field: str, caution: Caution) 
     if start is None:
         raise RequestError(f"{field} does not compile: no value fits its schema", field)
     return "\n".join([f"start: {start}", *rules.lines])
-
-
-class Constraint:
-    """The text must follow one of these grammars. Each drops out when a token breaks it."""
-
-    def __init__(self, grammars: Iterable["LLMatcher"], end_token: int) -> None:
-        self._matchers = [grammar.deep_copy() for grammar in grammars]
-        self._end_token = end_token
-        self._forced: list[int] | None = None  # Last first. None until it is asked for.
-        self._mask: bytes | None = None
-
-    def forced(self) -> int | None:
-        """The next token, if there is no choice."""
-        if self._forced is None and len(self._matchers) == 1:
-            [matcher] = self._matchers
-            done = matcher.is_stopped()
-            self._forced = [self._end_token] if done else matcher.compute_ff_tokens()[::-1]
-        return self._forced[-1] if self._forced else None
-
-    def mask(self) -> bytes:
-        if self._mask is None:
-            masks = (np.frombuffer(one.compute_bitmask(), np.uint8) for one in self._matchers)
-            self._mask = functools.reduce(np.bitwise_or, masks).tobytes()
-        return self._mask
-
-    def advance(self, token: int) -> bool:
-        """Whether any grammar takes it."""
-        if self._forced:
-            self._forced.pop()
-        self._mask, self._forced = None, self._forced or None
-        takers = [matcher for matcher in self._matchers if matcher.consume_token(token)]
-        self._matchers = takers or self._matchers
-        return bool(takers)
-
-    def failure(self) -> str | None:
-        """A grammar that has met one of llguidance's limits allows only the end token."""
-        failed = (matcher for matcher in self._matchers if matcher.is_error())
-        return next((f"the grammar failed: {_cause(matcher)}" for matcher in failed), None)

@@ -8,6 +8,11 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 
+from tokenmill.sampling.deep_stack import on_deep_stack
+from tokenmill.text.limits import stop_if_abandoned
+
+MAX_RULES = 12_288
+MAX_INLINE_SCHEMAS = 2048  # llguidance compiles each as a grammar of its own.
 _BITS = 64  # Of a parametric rule's argument.
 _COUNTER_BITS = 12  # Enough to count the keys of the largest object.
 
@@ -41,8 +46,14 @@ def problem(body: str) -> str:
     """Why a rule with this body does not compile. It is empty if the rule does."""
     from llguidance import LLMatcher
 
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {body}")
+    stop_if_abandoned()
+    validate = LLMatcher.validate_grammar_with_warnings
+    failed, messages = on_deep_stack(lambda: validate(f"start: {body}"), body)
     return messages[0] if failed else ""
+
+
+class TooLarge(Exception):
+    """A grammar has outgrown a limit, which the message names."""
 
 
 class Rules:
@@ -50,7 +61,7 @@ class Rules:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.size = 0
+        self.size = self._inline_schemas = 0
         self._names: dict[str, str] = {}
         self._numbers = itertools.count()
 
@@ -60,6 +71,12 @@ class Rules:
     def add(self, line: str) -> None:
         self.lines.append(line)
         self.size += len(line)
+        self._inline_schemas += ": %json " in line
+        stop_if_abandoned()
+        if len(self.lines) > MAX_RULES:
+            raise TooLarge(f"{MAX_RULES:,} rules")
+        if self._inline_schemas > MAX_INLINE_SCHEMAS:
+            raise TooLarge(f"{MAX_INLINE_SCHEMAS:,} different patterns, formats and ranges")
 
     def define(self, kind: str, body: str, options: str = "") -> str:
         """Names a rule, or if `kind` is in capitals a terminal."""

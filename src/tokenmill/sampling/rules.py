@@ -6,10 +6,12 @@ import struct
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from tokenmill.backends.contract import Draw
 from tokenmill.params import SamplingParams
 from tokenmill.sampling.channels import ChannelSteering
+from tokenmill.sampling.constraint import Constraint
 from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
 from tokenmill.sampling.steering import HELD_TOKENS, Guide, Retries, Rollback, Steering
 from tokenmill.text import harmony
@@ -46,7 +48,8 @@ class Rules:
         turn_ends = guide.turn_ends(params.ignore_eos) if guide else ()
         self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(prompt), limits)
-        self._bias = dict(params.logit_bias or {})
+        self._bias = cast(dict[int, float], params.logit_bias or {})  # Checked, and so a dict.
+        self._prompt_seen = dict.fromkeys(prompt, 0.0) if params.repetition_penalty != 1 else {}
         self._penalised = (
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
@@ -54,18 +57,35 @@ class Rules:
         self.retries: Retries | None = None  # As of the last rollback. It is never edited.
         # So many of the latest tokens may yet be taken back.
         self.held = HELD_TOKENS if guide and guide.loop_guard == "retry" else 0
-        self._rebuild([])
+        self._reset()
+
+    def for_choice(self, choice: int) -> "Rules":
+        """Fresh rules for another choice of the request. They share all that they only read."""
+        twin = copy.copy(self)
+        twin._stream, twin._retries = (self._stream[0], choice), Retries()
+        twin._reset()
+        return twin
 
     def resume(self, progress: Progress) -> None:
+        """With a grammar the tokens are slow to replay, so that is left to `find_forced`."""
         self.retries = progress.retries
         self._retries = copy.deepcopy(progress.retries) or Retries()
-        self._rebuild(progress.tokens)
+        self._reset()
+        self._to_replay = progress.tokens
+        if not (self._guide and (self._guide.answers or self._guide.calls)):
+            self._replay()
 
-    def _rebuild(self, tokens: list[int]) -> None:
+    def _replay(self) -> None:
+        for token in self._to_replay:
+            self.advance(token, may_retry=False)
+        self._to_replay = []
+
+    def _reset(self) -> None:
         params, guide = self._params, self._guide
         self._tokens: list[int] = []
+        self._to_replay: list[int] = []
         self._counts: Counter[int] = Counter()
-        self._seen = dict.fromkeys(self._prompt, 0.0) if params.repetition_penalty != 1 else {}
+        self._seen: dict[int, float] = {}  # The penalties of its own tokens.
         self._text = self._steering = None
         if params.stop or guide:
             self._text = TextStream(
@@ -74,42 +94,73 @@ class Rules:
         if guide and self._text:
             steering = ChannelSteering if guide.turn.reasoning is harmony.REASONING else Steering
             self._steering = steering(guide, self._text, self._retries)
-        for token in tokens:
-            self.advance(token, may_retry=False)
 
     @property
     def tokens_left(self) -> int:
-        return self._most - len(self._tokens)
+        return self._most - len(self._to_replay or self._tokens)
 
     @property
     def on_last_token(self) -> bool:
         return self.tokens_left <= 1
 
     @property
-    def constrained(self) -> bool:
-        return bool(self._steering and self._steering.constraint)
+    def listed(self) -> int:
+        """About how many tokens a draw lists, which is what it costs a backend to read."""
+        banned = len(self._endings) if len(self._tokens) < self._params.min_tokens else 0
+        allowed = len(self._params.allowed_token_ids or ())
+        return len(self._bias) + len(self._prompt_seen) + len(self._seen) + allowed + banned
+
+    @property
+    def _constraint(self) -> Constraint | None:
+        return self._steering.deciding if self._steering else None
+
+    @property
+    def has_work(self) -> bool:
+        """Whether forced tokens or a mask are still to be found."""
+        return bool(self._to_replay or ((one := self._constraint) and one.has_work))
+
+    @property
+    def knows_forced(self) -> bool:
+        """Whether `forced` is quick."""
+        return not self._to_replay and (not (one := self._constraint) or one.knows_forced)
+
+    @property
+    def ready(self) -> bool:
+        """Whether `draw` is quick."""
+        return not self._to_replay and (not (one := self._constraint) or one.ready)
+
+    def find_forced(self) -> Constraint | None:
+        """The slow part of `forced`, for another thread to do beforehand.
+
+        That thread can then find the result's mask, even while the forced tokens are being taken.
+        """
+        self._replay()
+        if constraint := self._constraint:
+            constraint.find_forced()
+        return constraint
 
     def forced(self) -> int | None:
         """The next token, if the model has no say in it."""
+        self._replay()
         return self._steering.forced() if self._steering else None
 
-    def mask(self) -> bytes | None:
-        """The slow part of `draw`. It is kept, so another thread can make it beforehand."""
-        constraint = self._steering and self._steering.constraint
-        return constraint.mask() if constraint and self.forced() is None else None
-
     def draw(self) -> Draw | int:
+        self._replay()
+        mask = constraint.mask() if (constraint := self._constraint) else None
         if (token := self.forced()) is not None:
             return token
         draw = self._draw(len(self._tokens), self._seen)
         if self._steering and (banned := self._steering.banned()):
             draw.bias = draw.bias | dict.fromkeys(banned, _BAN)
-        draw.mask = self.mask()
+        draw.mask = mask
         return draw
 
     def draw_after(self, guessed: list[int]) -> Draw | int:
-        """For a drafter: what `draw` will be if these tokens come, but for their steering."""
-        if not guessed:
+        """For a drafter: what `draw` will be if these tokens come, but for their steering.
+
+        It does not wait for a mask.
+        """
+        if not guessed and self.ready:
             return self.draw()
         seen = self._seen
         if self._penalised:
@@ -127,7 +178,7 @@ class Rules:
             allowed=params.allowed_token_ids,
             bias=bias,
             repetition_penalty=params.repetition_penalty,
-            seen=seen,
+            seen=self._prompt_seen | seen if self._prompt_seen else seen,
             temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0,
             min_p=params.min_p,
             top_k=params.top_k,

@@ -2,18 +2,15 @@
 
 import collections
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from tokenmill.sampling.constraint import Constraint, Grammar
 from tokenmill.sampling.finish import Finish
-from tokenmill.sampling.grammar import Constraint
 from tokenmill.sampling.loops import Loop, LoopFinder
 from tokenmill.sampling.thinking import Thinking, at_sentence_end, completes
 from tokenmill.text.profile import Kind, Profile
 from tokenmill.text.splitter import Phase, Turn
 from tokenmill.text.stream import TextStream
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 HELD_TOKENS = 256
 MOST_RETRIES = 8
@@ -27,13 +24,13 @@ class Guide:
     turn: Turn
     end_tokens: frozenset[int]  # With the hard stops, in chat.
     end_token: int | None  # The one that follows a completed grammar.
-    answers: tuple["LLMatcher", ...] = ()  # If there are any, the answer follows one of them.
-    opener: "LLMatcher | None" = None  # The reasoning's marker, which may come before those.
-    calls: "LLMatcher | None" = None
+    answers: tuple[Grammar, ...] = ()  # If there are any, the answer follows one of them.
+    opener: Grammar | None = None  # The reasoning's marker, which may come before those.
+    calls: Grammar | None = None
     no_calls: bool = False
     thinking_budget: int | None = None
     loop_guard: str = "off"
-    headers: "LLMatcher | None" = None  # In Harmony, those that an answer may have.
+    headers: Grammar | None = None  # In Harmony, those that an answer may have.
 
     def turn_ends(self, ignore_eos: bool) -> frozenset[int]:
         """A grammar cannot go on past its end."""
@@ -88,6 +85,11 @@ class Steering:
         if self._guide.answers:
             self._constrain(*self._guide.answers, *filter(None, [self._guide.opener]))
 
+    @property
+    def deciding(self) -> Constraint | None:
+        """The constraint, unless a script comes before it."""
+        return None if self._script else self.constraint
+
     def forced(self) -> int | None:
         if self._script:
             return self._script[0]
@@ -122,8 +124,8 @@ class Steering:
             self._script.popleft()
         if self._unchecked:
             self._unchecked -= 1
-        elif self.constraint and not self.constraint.advance(token):
-            return Finish("error", detail=self.constraint.failure())
+        elif self.constraint:
+            self.constraint.advance(token)
         if splitter.stopped_by:
             return Finish("stop", splitter.stopped_by)
 
@@ -144,7 +146,7 @@ class Steering:
         self._script += self._retries.scripts.get(len(tokens), ())
         return None
 
-    def _constrain(self, *grammars: "LLMatcher") -> Constraint:
+    def _constrain(self, *grammars: Grammar) -> Constraint:
         assert self._guide.end_token is not None
         self.constraint = Constraint(grammars, self._guide.end_token)
         return self.constraint
@@ -166,7 +168,7 @@ class Steering:
                 self._unchecked, text = len(self._script), ""
         else:
             return True
-        return not self._text.undecoded and all(map(constraint.advance, self._profile.encode(text)))
+        return not self._text.undecoded and constraint.begin_with(self._profile.encode(text))
 
     def _new_section(self) -> None:
         self._loops, self._section = LoopFinder(self._profile.kind), len(self._tokens) - 1

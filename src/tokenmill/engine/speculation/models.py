@@ -20,7 +20,7 @@ class SelfDrafter:
         self._backend, self._max_rows = backend, max_rows
 
     def guess(self, drafts: list[Draft]) -> list[list[Guess]]:
-        batch, picks = Batch([], [], []), dict[Draft, Pick]()
+        batch, rows = Batch([], [], []), dict[Draft, int]()
         for draft in drafts:
             room = self._max_rows - len(batch.tokens)
             if not (span := room and self._span(draft, room)):
@@ -29,11 +29,13 @@ class SelfDrafter:
             batch.spans.append(span)
             batch.tokens += guessed[-1:] or draft.sequence.tokens[span.position : end]
             if end >= len(draft.sequence.tokens):
-                picks[draft] = Pick(len(batch.tokens) - 1, draft.rules.draw_after(guessed), 0)
+                rows[draft] = len(batch.tokens) - 1
         if not batch.spans:
             return [[] for _ in drafts]
         self._backend.forward(batch)
-        drawn = dict(zip(picks, self._backend.sample(list(picks.values()))(), strict=True))
+        # Only now, since masks are made in the meantime.
+        picks = [Pick(row, draft.rules.draw_after(draft.tokens), 0) for draft, row in rows.items()]
+        drawn = dict(zip(rows, self._backend.sample(picks)(), strict=True))
 
         def guesses(draft: Draft) -> list[Guess]:
             if not (picked := drawn.get(draft)):

@@ -14,6 +14,7 @@ from tokenmill.engine.speculation.costs import Costs
 from tokenmill.engine.speculation.drafter import Draft, Drafter, Guess, agreeing
 
 MOST_GUESSES = 15
+_MOST_LISTED = 16_384  # Biases, penalties and allowed ids, in a draw that is worth guessing.
 _HOPELESS = 0.1  # A draft ends at this chance.
 _GOOD_ENOUGH = 0.7  # With this chance for its first guess, no dearer drafter is asked.
 _MARGIN = 1.06  # The gain that must be in sight, since costs are measured on a noisy machine.
@@ -134,7 +135,9 @@ class Planner:
     def _begin(self, drafter: Drafter, sequence: Sequence, job: Job, last_rows: range) -> Draft:
         choice, track = job.choices[sequence.rank.choice], self._tracks[sequence]
         hidden = partial(self._target.hidden, last_rows)
-        room = 0 if choice.end else min(MOST_GUESSES, choice.rules.tokens_left - 1)
+        # Its rules may be in use on another thread, or too costly to draw by for each guess.
+        barred = choice.end or not choice.rules.knows_forced or choice.rules.listed > _MOST_LISTED
+        room = 0 if barred else min(MOST_GUESSES, choice.rules.tokens_left - 1)
         room = min(room, sequence.room(self._pool))
         draft = track.drafts[drafter] = Draft(sequence, job.request, choice.rules, hidden, room)
         return draft

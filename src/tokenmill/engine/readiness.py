@@ -1,0 +1,112 @@
+"""Which sequences may draw in a step. The others sit it out, so that it never waits for them.
+
+A sequence sits out while its mask is being made, or while its tenant has used up a step's
+allowance of listed tokens. Its last row is then computed again later, with the same bits.
+"""
+
+import collections
+import time
+from collections.abc import Collection, Iterable
+
+from tokenmill.engine.job import Job
+from tokenmill.engine.masks import Masker, Task
+from tokenmill.engine.sequence import Sequence
+
+# How long one step may wait for masks, or if that is more, half as long as the last one worked.
+_PATIENCE_SECONDS, _SHARED_PATIENCE_SECONDS = 0.05, 0.001
+# The biases, penalties and allowed ids that a tenant's draws may list in a step. A backend reads
+# about 30,000 in a millisecond. A draw with few of them is free.
+_LISTED, _SHARED_LISTED, _FEW_LISTED = 4_000_000, 50_000, 1024
+
+
+class Readiness:
+    def __init__(self) -> None:
+        self._masker = Masker()
+        self._tasks: dict[Sequence, Task] = {}
+        self._fresh: list[Task] = []  # Those that are worth this step's wait.
+        self._paused: dict[Sequence, Job] = {}
+        self._listed = collections.Counter[str]()  # By tenant. An excess carries over.
+        self._allowance, self._patience, self._lone = _LISTED, _PATIENCE_SECONDS, True
+        self._waited = 0.0
+
+    @property
+    def is_repaying(self) -> bool:
+        """Whether a tenant is over its allowance, which even an empty step helps to mend."""
+        return bool(self._listed)
+
+    def begin_step(self, jobs: Collection[Job], last_seconds: float) -> None:
+        """Wakes the sequences that can go on."""
+        self._lone = len(jobs) == 1
+        if self._tasks or self._listed or self._paused:
+            self._masker.shared = len({job.request.tenant for job in jobs}) > 1
+        shared = self._masker.shared
+        least = _SHARED_PATIENCE_SECONDS if shared else _PATIENCE_SECONDS
+        self._patience, self._waited = max(least, (last_seconds - self._waited) / 2), 0
+        self._allowance = _SHARED_LISTED if shared else _LISTED
+        self._fresh = [task for task in self._fresh if not task.done]
+        if self._listed:
+            self._listed -= collections.Counter(dict.fromkeys(self._listed, self._allowance))
+        promised = self._listed.copy() if self._paused else self._listed
+        for sequence, job in list(self._paused.items()):
+            if self.is_idle(sequence) and self._charge(promised, sequence, job):
+                sequence.paused = False
+                del self._paused[sequence]
+
+    def prepare(self, sequences: Iterable[tuple[Sequence, Job]]) -> None:
+        """Starts the work that their grammars need before they can draw."""
+        tasks = []
+        for sequence, job in sequences:
+            rules = job.choices[sequence.rank.choice].rules
+            if rules.has_work and self.is_idle(sequence) and not self.error(sequence):
+                self._tasks[sequence] = task = Task(job, rules)
+                tasks.append(task)
+        if tasks:
+            self._fresh += (task for task in tasks if self._lone or not task.job.has_slow_masks)
+            self._masker.start(tasks)
+
+    def wait(self, *, masks: bool) -> None:
+        """For forced tokens, or masks too, as far as this step's patience goes."""
+        if self._fresh:
+            started = time.perf_counter()
+            self._masker.wait(self._fresh, self._patience - self._waited, masks=masks)
+            self._waited += time.perf_counter() - started
+            if masks:  # What is late now is not waited for again.
+                self._fresh = []
+
+    def has_forced(self, sequence: Sequence) -> bool:
+        return not (task := self._tasks.get(sequence)) or task.has_forced
+
+    def is_idle(self, sequence: Sequence) -> bool:
+        """Whether no other thread is using its rules."""
+        return not (task := self._tasks.get(sequence)) or task.done
+
+    def error(self, sequence: Sequence) -> BaseException | None:
+        return task.error if (task := self._tasks.get(sequence)) else None
+
+    def may_draw(self, sequence: Sequence, job: Job) -> bool:
+        """If not, it is paused until it may."""
+        if error := self.error(sequence):
+            raise error
+        choice = job.choices.get(sequence.rank.choice)
+        ready = not choice or choice.end or (self.is_idle(sequence) and choice.rules.ready)
+        if ready and self._charge(self._listed, sequence, job):
+            return True
+        if not ready:
+            self.prepare([(sequence, job)])
+        sequence.paused, self._paused[sequence] = True, job
+        return False
+
+    def forget(self, sequence: Sequence) -> None:
+        self._tasks.pop(sequence, None)
+        self._paused.pop(sequence, None)
+
+    def close(self) -> None:
+        self._masker.close()
+
+    def _charge(self, listed: collections.Counter[str], sequence: Sequence, job: Job) -> bool:
+        """Counts a sequence's next draws, unless its tenant has no allowance left."""
+        if (count := job.listed(sequence)) > _FEW_LISTED:
+            if listed[sequence.tenant] >= self._allowance:
+                return False
+            listed[sequence.tenant] += count
+        return True

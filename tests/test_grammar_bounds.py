@@ -150,7 +150,7 @@ def test_choices_share_the_lists_that_they_only_read(llm):
 def test_a_step_reads_a_bounded_number_of_a_keys_listed_tokens(tiny):
     llm = LLM(tiny, speculative="off")
     backend, listed = llm._service.engine._core._backend, []
-    heavy = {"allowed_token_ids": list(range(10, 210)) * 100, "n": 8, "max_tokens": 8}
+    heavy = {"allowed_token_ids": list(range(10, 210)) * 500, "n": 8, "max_tokens": 4}
     expected, sample = results(submit(llm, "a", **heavy), 8), backend.sample
 
     def watched(picks):
@@ -158,11 +158,11 @@ def test_a_step_reads_a_bounded_number_of_a_keys_listed_tokens(tiny):
         return sample(picks)
 
     backend.sample = watched
-    submit(llm, "b", max_tokens=None, ignore_eos=True, n=16)
+    submit(llm, "b", max_tokens=None, ignore_eos=True, n=4)
     assert results(submit(llm, "a", **heavy), 8) == expected
     llm._service.engine.abort()
     # The first tokens of all choices come from one row.
-    assert max(itertools.islice(filter(None, listed), 1, None)) <= 80_000
+    assert max(itertools.islice(filter(None, listed), 1, None)) <= 300_000
 
 
 def test_too_many_stop_tokens_are_refused():

@@ -14,9 +14,10 @@ from tokenmill.engine.sequence import Sequence
 
 # How long one step may wait for masks, or if that is more, half as long as the last one worked.
 _PATIENCE_SECONDS, _SHARED_PATIENCE_SECONDS = 0.05, 0.001
-# The biases, penalties and allowed ids that a tenant's draws may list in a step. A backend reads
-# about 30,000 in a millisecond. A draw with few of them is free.
-_LISTED, _SHARED_LISTED, _FEW_LISTED = 4_000_000, 50_000, 1024
+# The biases, penalties and allowed ids that a tenant's draws may list in a step. Beside others, it
+# gets what a backend reads in about a fifth of a step, within a range. A draw with few is free.
+_LISTED, _FEW_LISTED = 4_000_000, 1024
+_LISTED_A_SECOND, _LEAST_SHARED, _MOST_SHARED = 4_000_000, 4096, 250_000
 
 
 class Readiness:
@@ -24,7 +25,7 @@ class Readiness:
         self._masker = Masker()
         self._tasks: dict[Sequence, Task] = {}
         self._fresh: list[Task] = []  # Those that are worth this step's wait.
-        self._paused: dict[Sequence, Job] = {}
+        self._paused: dict[Sequence, int] = {}  # With the tokens that their draws list.
         self._listed = collections.Counter[str]()  # By tenant. An excess carries over.
         self._allowance, self._patience, self._lone = _LISTED, _PATIENCE_SECONDS, True
         self._waited = 0.0
@@ -40,15 +41,16 @@ class Readiness:
         if self._tasks or self._listed or self._paused:
             self._masker.shared = len({job.request.tenant for job in jobs}) > 1
         shared = self._masker.shared
-        least = _SHARED_PATIENCE_SECONDS if shared else _PATIENCE_SECONDS
-        self._patience, self._waited = max(least, (last_seconds - self._waited) / 2), 0
-        self._allowance = _SHARED_LISTED if shared else _LISTED
+        worked, self._waited = last_seconds - self._waited, 0
+        self._patience = max(_SHARED_PATIENCE_SECONDS if shared else _PATIENCE_SECONDS, worked / 2)
+        share = min(max(int(worked * _LISTED_A_SECOND), _LEAST_SHARED), _MOST_SHARED)
+        self._allowance = share if shared else _LISTED
         self._fresh = [task for task in self._fresh if not task.done]
         if self._listed:
             self._listed -= collections.Counter(dict.fromkeys(self._listed, self._allowance))
         promised = self._listed.copy() if self._paused else self._listed
-        for sequence, job in list(self._paused.items()):
-            if self.is_idle(sequence) and self._charge(promised, sequence, job):
+        for sequence, count in list(self._paused.items()):
+            if self.is_idle(sequence) and self._charge(promised, sequence.tenant, count):
                 sequence.paused = False
                 del self._paused[sequence]
 
@@ -89,11 +91,12 @@ class Readiness:
             raise error
         choice = job.choices.get(sequence.rank.choice)
         ready = not choice or choice.end or (self.is_idle(sequence) and choice.rules.ready)
-        if ready and self._charge(self._listed, sequence, job):
+        count = job.listed(sequence)
+        if ready and self._charge(self._listed, sequence.tenant, count):
             return True
         if not ready:
             self.prepare([(sequence, job)])
-        sequence.paused, self._paused[sequence] = True, job
+        sequence.paused, self._paused[sequence] = True, count
         return False
 
     def forget(self, sequence: Sequence) -> None:
@@ -103,10 +106,10 @@ class Readiness:
     def close(self) -> None:
         self._masker.close()
 
-    def _charge(self, listed: collections.Counter[str], sequence: Sequence, job: Job) -> bool:
+    def _charge(self, listed: collections.Counter[str], tenant: str, count: int) -> bool:
         """Counts a sequence's next draws, unless its tenant has no allowance left."""
-        if (count := job.listed(sequence)) > _FEW_LISTED:
-            if listed[sequence.tenant] >= self._allowance:
+        if count > _FEW_LISTED:
+            if listed[tenant] >= self._allowance:
                 return False
-            listed[sequence.tenant] += count
+            listed[tenant] += count
         return True

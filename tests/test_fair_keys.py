@@ -132,6 +132,15 @@ def test_slow_preparation_holds_up_no_other_key_and_no_small_request(
             go.set()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_grammar_that_fails_in_mid_reply_is_the_clients_fault(worker, router, stream):
+    body = {"prompt": "Hi", "structured_outputs": {"regex": "[ab]a{99999999}"}, "stream": stream}
+    for http in worker.http, router:
+        reply = http.post(COMPLETE, json=body, headers=A)
+        assert reply.status_code == (200 if stream else 400)
+        assert "the grammar failed" in reply.text and "invalid_request_error" in reply.text
+
+
 def test_a_free_thread_goes_to_the_key_that_has_the_fewest():
     from tokenmill.preparation import FairPool, Lane
 

@@ -98,36 +98,43 @@ def test_a_body_has_a_deadline(stage, monkeypatch):
         assert is_closed(connection)
 
 
-def test_headers_have_a_deadline_and_a_running_request_has_none(stage, monkeypatch, caplog):
-    from tokenmill.server import connections
+@pytest.fixture
+def address(stage):
+    """The stage's app, behind the limits on connections."""
+    from tokenmill.server.connections import protocol
 
-    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.3)
-    runner = uvicorn.Server(
-        uvicorn.Config(stage.app, http=connections.protocol(99), log_config=None)
-    )
+    runner = uvicorn.Server(uvicorn.Config(stage.app, http=protocol(99), log_config=None))
     listener = socket.create_server(("127.0.0.1", 0))
-    address, thread = (
-        listener.getsockname(),
-        threading.Thread(target=runner.run, args=([listener],)),
-    )
+    thread = threading.Thread(target=runner.run, args=([listener],))
     thread.start()
+    yield listener.getsockname()
+    stage.puppet.go.set()
+    runner.should_exit = True
+    thread.join()
+
+
+def test_headers_have_a_deadline_and_a_running_request_has_none(
+    stage, address, monkeypatch, caplog
+):
+    monkeypatch.setattr("tokenmill.server.connections.HEADER_SECONDS", 0.3)
     stage.puppet.go.clear()
-    try:
-        body = {"prompt": "Hi", "max_tokens": 1, "stream": True}
-        with httpx2.stream(
-            "POST", f"http://127.0.0.1:{address[1]}/v1/completions", json=body
-        ) as reply:
-            for sent in b"", b"GET /health HTTP/1.1\r\n\r\n":
-                with socket.create_connection(address) as connection:
-                    connection.sendall(sent)
-                    if sent.endswith(b"\n"):  # The next request begins after the reply.
-                        connection.recv(999)
-                        connection.sendall(b"GET /")
-                    assert is_closed(connection)
-            stage.puppet.go.set()
-            assert reply.read().endswith(b"[DONE]\n\n")
-    finally:
+    body = {"prompt": "Hi", "max_tokens": 1, "stream": True}
+    with httpx2.stream("POST", f"http://127.0.0.1:{address[1]}/v1/completions", json=body) as reply:
+        with socket.create_connection(address) as silent, socket.create_connection(address) as used:
+            used.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert b" 200 " in used.recv(999)
+            used.sendall(b"GET /")
+            assert is_closed(silent) and is_closed(used)
         stage.puppet.go.set()
-        runner.should_exit = True
-        thread.join()
+        assert reply.read().endswith(b"[DONE]\n\n")
     assert caplog.text.count("headers must arrive in 0.3 s") == 1
+
+
+def test_an_unread_reply_is_dropped_with_its_connection(stage, address, monkeypatch, caplog):
+    monkeypatch.setattr("tokenmill.server.connections.IDLE_SECONDS", 0.05)
+    body = b'{"tokens": [%b1]}' % (b"1," * 200_000)
+    monkeypatch.setattr(stage.puppet.llm._service.tokenizer, "decode", lambda _: "x" * 20_000_000)
+    with socket.create_connection(address) as connection:
+        connection.sendall(head(len(body)).replace(b"/tok", b"/detok") + body)
+        wait_for(lambda: "a reply was not read" in caplog.text)
+        wait_for(lambda: not stage.app.state.served.memory.taken)

@@ -13,9 +13,10 @@ from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols import reply_size
-from tokenmill.protocols.dialect import Dialect
+from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect
 from tokenmill.protocols.fields import Generation, Json, SamplingBody
 from tokenmill.protocols.pooling import InputsBody, PoolerBody, ScoreBody
+from tokenmill.sampling.constraint import GRAMMAR_FAILED
 from tokenmill.text import limits
 from tokenmill.text.prompt import Prompt
 
@@ -85,7 +86,8 @@ def _hide_internals(delta: RequestOutput) -> None:
 
 def _check(writer: Dialect, delta: RequestOutput) -> None:
     if problem := writer.problem(delta.outputs[0]):
-        raise RequestError(problem, code="server_error")
+        own_fault = problem.startswith(GRAMMAR_FAILED)
+        raise RequestError(problem, code=CLIENTS_FAULT if own_fault else "server_error")
 
 
 async def whole(writer: Dialect, replies: list[Reply], deltas: Outputs) -> Json:
@@ -127,7 +129,7 @@ async def frames(
         last = list(writer.last_chunks())
     except RequestError as error:
         failed(error)
-        last = [writer.failure(str(error))]
+        last = [writer.failure(str(error), error.code or CLIENTS_FAULT)]
     yield b"".join(map(writer.frame, last)) + writer.closing_frame
 
 

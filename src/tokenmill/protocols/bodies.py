@@ -97,5 +97,5 @@ def _characters(value: Any, key: str = "") -> int:
     if isinstance(value, dict):
         return sum(len(key) + _characters(item, key) for key, item in value.items())
     if isinstance(value, list):
-        return sum(_characters(item) for item in value if type(item) is not int)
+        return sum(_characters(item) for item in value if isinstance(item, (str, list, dict)))
     return 0

@@ -9,6 +9,8 @@ import msgspec
 from tokenmill.outputs import CompletionOutput, RequestOutput, ToolCall
 from tokenmill.protocols.fields import Json, well_formed
 
+CLIENTS_FAULT = "invalid_prompt"  # The code that Responses has for it.
+
 
 def guess_counts(outputs: Iterable[RequestOutput]) -> Json:
     """Of every drafter, under the names that OpenAI's usage has for `prediction`."""
@@ -45,7 +47,7 @@ class Dialect(ABC):
     def last_chunks(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def failure(self, message: str) -> Json:
+    def failure(self, message: str, code: str = "server_error") -> Json:
         """The event that ends a stream in their place."""
 
     @abstractmethod

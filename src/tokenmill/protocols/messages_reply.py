@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tokenmill.outputs import RequestOutput, ToolCall
 from tokenmill.protocols import opaque
-from tokenmill.protocols.dialect import BlockDialect, call_arguments, guess_counts
+from tokenmill.protocols.dialect import CLIENTS_FAULT, BlockDialect, call_arguments, guess_counts
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.messages import MessagesBody
 
@@ -93,8 +93,8 @@ class MessagesWriter(BlockDialect):
     def reply(self) -> Json:
         return self._head | {"content": self._blocks, "usage": self._usage()} | self._stop()
 
-    def failure(self, message: str) -> Json:
-        return error_body(message, 500)
+    def failure(self, message: str, code: str = "server_error") -> Json:
+        return error_body(message, 400 if code == CLIENTS_FAULT else 500)
 
     def idle_frame(self) -> bytes:
         return self.frame({"type": "ping"})

@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenmill.protocols.dialect import Dialect, guess_counts
+from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect, guess_counts
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -79,8 +79,8 @@ class Writer(Dialect, Generic[BodyType]):
         if self.body.stream_options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
 
-    def failure(self, message: str) -> Json:
-        return error_body(message, 500)
+    def failure(self, message: str, code: str = "server_error") -> Json:
+        return error_body(message, 400 if code == CLIENTS_FAULT else 500)
 
     def problem(self, choice: CompletionOutput) -> str | None:
         return None if choice.finish_reason == "abort" else super().problem(choice)

@@ -15,6 +15,7 @@ from tokenmill.router.flight import Flight
 from tokenmill.router.metrics import FleetMetrics
 from tokenmill.router.picker import Ask, Seat, Ticket
 from tokenmill.router.worker import Lost, Owner, Worker
+from tokenmill.sampling.constraint import GRAMMAR_FAILED
 from tokenmill.sampling.finish import Limits
 from tokenmill.server import logs
 from tokenmill.server.room import IsOwed
@@ -150,7 +151,8 @@ class RemoteEngine:
             async for token in tokens:
                 if token.finish and not token.picked and token.finish.reason != "length":
                     why = token.finish.detail or "its worker has stopped"
-                    raise RequestError(without_internals(why), code="server_error")
+                    if not why.startswith(GRAMMAR_FAILED):  # That would fail on any worker.
+                        raise RequestError(without_internals(why), code="server_error")
                 if token.numerics is not None:
                     self._picker.started(ticket)
                     if moved:

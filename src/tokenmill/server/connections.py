@@ -54,6 +54,7 @@ class Connection(HttpToolsProtocol):
 
     waiting: Waiting  # Shared by a server's connections. See `protocol`.
     _timer: asyncio.TimerHandle | None = None
+    _unread: asyncio.TimerHandle | None = None
     _header_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -66,7 +67,13 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
+        if self._unread:
+            self._unread.cancel()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_reader()
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -105,10 +112,28 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        """uvicorn's own timer stops at any byte, and its close waits for the client to read."""
+        """uvicorn's own timer for an idle connection stops at any byte."""
         super().on_response_complete()
         if self.cycle.response_complete and self in self.connections:
-            self._wait(self.loop.call_later(IDLE_SECONDS, self.transport.abort))
+            self._wait(self.loop.call_later(IDLE_SECONDS, self._idled))
+
+    def _idled(self) -> None:
+        self.transport.close()
+        self._watch_reader()
+
+    def _watch_reader(self) -> None:
+        """A new start, since the buffer may have been emptied and filled to the same size."""
+        if self._unread:
+            self._unread.cancel()
+        self._check_reader(-1)
+
+    def _check_reader(self, before: int) -> None:
+        """Drops a client that reads nothing. A plain close would wait for it for ever."""
+        self._unread = None
+        if (unsent := self.transport.get_write_buffer_size()) == before:
+            self.waiting.close(self, f"a reply was not read for {IDLE_SECONDS} s")
+        elif unsent:
+            self._unread = self.loop.call_later(IDLE_SECONDS, self._check_reader, unsent)
 
     def _expect_headers(self) -> None:
         why = f"a request's headers must arrive in {HEADER_SECONDS:g} s"

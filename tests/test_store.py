@@ -370,16 +370,16 @@ def test_deleted_text_has_left_the_disk_when_the_reply_comes(fresh):
 
 
 def test_no_piece_of_text_stays_in_a_store_that_is_never_rewritten(tmp_path, monkeypatch):
-    """Deleting moves other rows between pages."""
+    """Deleting moves other rows between pages. Without padding, this seed leaves a piece."""
     monkeypatch.setattr("tokenmill.server.state.eraser.Eraser._vacuum", lambda _: None)
-    store, dice, kept = Store(tmp_path, 1), random.Random(2), []
-    for number in range(400):
+    store, dice, kept = Store(tmp_path, 1), random.Random(3), []
+    for number in range(220):
         if kept and dice.random() < 0.45:
             asyncio.run(deletion(store, gone := kept.pop(dice.randrange(len(kept)))))
             assert f"<{gone}>".encode() not in (tmp_path / "state.sqlite").read_bytes()
         else:
             kept.append(id := f"number {number}")
-            add(store, id, *(f"<{id}> " * dice.choice([1, 3, 8, 20, 60]) for _ in range(4)))
+            add(store, id, *(f"<{id}> " * dice.choice([1, 2, 4, 12]) for _ in range(4)))
 
 
 def test_a_large_store_is_rewritten_in_a_lull(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable
 
 from tokenmill import exchange
 from tokenmill.errors import RequestError
+from tokenmill.protocols.dialect import CLIENTS_FAULT
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.items import make_ids_unique
 from tokenmill.protocols.responses import ResponsesBody
@@ -85,7 +86,8 @@ class Run:
                     yield writer.frame(event)
             response = writer.reply()
         except RequestError as error:
-            response = failed(writer.in_progress(), str(error))
+            code = CLIENTS_FAULT if error.code == CLIENTS_FAULT else "server_error"
+            response = failed(writer.in_progress(), str(error), code)
             if self.cancelled:
                 response |= {"status": "cancelled", "error": None}
             else:

@@ -1,5 +1,6 @@
 """One request's work in grammars and in a step is bounded, and holds up no other request."""
 
+import functools
 import itertools
 import queue
 import subprocess
@@ -191,6 +192,15 @@ def test_large_grammars_push_others_out_of_the_cache(llm):
     assert compiled("a") is first
     assert all(map(compiled, "bcdefghijklmnopqr"))
     assert compiled("a") is not first
+
+
+def test_a_grammar_whose_lexer_has_failed_serves_no_other_request(llm, monkeypatch):
+    limits = functools.partial(llguidance.LLParserLimits, max_lexer_states=300)
+    monkeypatch.setattr(llguidance, "LLParserLimits", limits)
+    wanted = {"structured_outputs": {"regex": "[a-z]*[a-m][a-z]{200}X"}, "seed": 1}
+    short = run(llm, "Hi", max_tokens=5, **wanted).outputs
+    assert "too many states" in run(llm, "Hi", max_tokens=200, **wanted).outputs[0].finish_detail
+    assert run(llm, "Hi", max_tokens=5, **wanted).outputs == short
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the limit leaves out stacks")

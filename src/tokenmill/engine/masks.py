@@ -12,11 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tokenmill.engine.job import Job
-from tokenmill.sampling.constraint import Constraint
+from tokenmill.sampling.constraint import SLOW_SECONDS, Constraint
 from tokenmill.sampling.rules import Rules
 
 _THREADS = 32
-_SLOW_SECONDS = 0.002  # Of CPU time. An ordinary mask takes under a millisecond.
 # Beside other tenants, a slow lane rests for this many times as long as it has worked. The kernels
 # use every core, and all of their threads wait for one that has to share its own.
 _REST = 3
@@ -80,8 +79,8 @@ class Masker:
             self._work(task)
             spent = time.thread_time() - started
             task.seconds += spent
-            if task.done or task.seconds > _SLOW_SECONDS:
-                task.job.has_slow_masks = task.seconds > _SLOW_SECONDS
+            if task.done or task.seconds > SLOW_SECONDS:
+                task.job.has_slow_masks = task.seconds > SLOW_SECONDS
             with self._changed:
                 if not task.done:  # The others' forced tokens are needed sooner than its mask.
                     self._enqueue(task)

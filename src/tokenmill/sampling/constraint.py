@@ -7,6 +7,7 @@ turned off, and it counts its steps.
 
 import collections
 import functools
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 GRAMMAR_FAILED = "the grammar failed"  # How the detail of such an end starts.
 MAX_FORCED_BYTES = 32_768  # In a row, with no choice among them.
+SLOW_SECONDS = 0.002  # Of CPU time. An ordinary mask takes under a millisecond.
 _TOO_LONG = f"it forces more than {MAX_FORCED_BYTES:,} bytes in a row"
 SCOUT_TOKENS = [*(bytes([byte]) for byte in range(255)), b"<end>"]  # UTF-8 has no byte 255.
 _ONLY_BYTE = {1 << byte: byte for byte in range(255)}  # By the scout's mask.
@@ -83,10 +85,15 @@ class Parser:
 
 
 class Grammar:
-    """A compiled grammar with its first step worked out. Requests share it, and only read it."""
+    """A compiled grammar with its first step worked out.
+
+    All copies of its parser share one lexer, which grows as they use it, and fails for them all.
+    """
 
     def __init__(self, parser: Parser) -> None:
         self.parser, self.forced, self.mask = parser, parser.forced(), parser.mask()
+        self.failed = False
+        self.growing_seconds = 0.0  # Spent on slow masks: the only sign of the lexer's size.
 
 
 class Constraint:
@@ -180,12 +187,18 @@ class Constraint:
         """Finds the mask of the next choice, which follows any forced tokens."""
         self.find_forced()
         if self._has_choice and self.has_work:
+            started = time.thread_time()
             try:
                 self._mask = _union([parser.mask() for parser in self._own_parsers()])
             except GrammarFailed as error:
                 self._fail(error)
+            if (spent := time.thread_time() - started) > SLOW_SECONDS:
+                for grammar in self._grammars:
+                    grammar.growing_seconds += spent
 
     def _fail(self, error: GrammarFailed) -> None:
+        for grammar in self._grammars:
+            grammar.failed = True
         self._ended, self._failure = True, f"{GRAMMAR_FAILED}: {error}"
         self._forced.append(self._end_token)
 

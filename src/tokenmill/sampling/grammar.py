@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _CACHED = 64
-_CACHED_CHARACTERS = 1 << 20  # Of their sources. Each takes about 120 bytes once it is compiled.
+_CACHED_BYTES = 128 << 20
+# A compiled grammar's size, as measured: for its source, and for the time that its lexer has grown.
+_BYTES_A_CHARACTER, _BYTES_A_SECOND = 128, 64 << 20
 # The work that one mask may take. A look-ahead beside a length, as in zod's `email().max(254)`,
 # needs several times llguidance's default.
 _LEXER_FUEL = 2_000_000
@@ -47,9 +49,8 @@ class Compiler:
         `write` gives its source: Lark, or llguidance's JSON.
         """
         with self._caching:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-                return self._cache[key][0]
+            if key in self._cache and not self._cache[key][0].failed:
+                return self._use(key)
         if not self._ends or not self._profile.tokenizer.size:
             raise RequestError(f"{field} needs a model with a tokenizer and an end token", field)
         failures: dict[str, str] = {}
@@ -61,20 +62,27 @@ class Compiler:
                 raise RequestError(message, field) from None
             if source not in failures:
                 try:
-                    return self._keep(key, self._on_own_stack(source), len(source))
+                    return self._keep(key, self._on_own_stack(source), source)
                 except (ValueError, RecursionError) as error:
                     failures[source] = str(error)
         raise RequestError(f"{field} does not compile: {failures[source]}", field)
 
-    def _keep(self, key: Hashable, grammar: Grammar, size: int) -> Grammar:
+    def _keep(self, key: Hashable, grammar: Grammar, source: str) -> Grammar:
         with self._caching:
-            cache = self._cache
-            cache[key] = grammar, size
-            while len(cache) > _CACHED or (
-                len(cache) > 1 and sum(size for _, size in cache.values()) > _CACHED_CHARACTERS
-            ):
-                cache.popitem(last=False)
-        return grammar
+            self._cache[key] = grammar, _BYTES_A_CHARACTER * len(source)
+            return self._use(key)
+
+    def _use(self, key: Hashable) -> Grammar:
+        """Also drops the least recently used, since grammars grow while they are cached."""
+        cache = self._cache
+        cache.move_to_end(key)
+        while len(cache) > _CACHED or (len(cache) > 1 and self._bytes() > _CACHED_BYTES):
+            cache.popitem(last=False)
+        return cache[key][0]
+
+    def _bytes(self) -> float:
+        entries = self._cache.values()
+        return sum(size + _BYTES_A_SECOND * grammar.growing_seconds for grammar, size in entries)
 
     def _on_own_stack(self, source: str) -> Grammar:
         if _is_json(source):  # Escapes would hide its punctuation.

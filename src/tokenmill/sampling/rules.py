@@ -54,6 +54,7 @@ class Rules:
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         self._retries = Retries()
+        self._to_replay: list[int] = []
         self.retries: Retries | None = None  # As of the last rollback. It is never edited.
         # So many of the latest tokens may yet be taken back.
         self.held = HELD_TOKENS if guide and guide.loop_guard == "retry" else 0
@@ -83,7 +84,7 @@ class Rules:
     def _reset(self) -> None:
         params, guide = self._params, self._guide
         self._tokens: list[int] = []
-        self._to_replay: list[int] = []
+        self._to_replay = []
         self._counts: Counter[int] = Counter()
         self._seen: dict[int, float] = {}  # The penalties of its own tokens.
         self._text = self._steering = None

@@ -79,7 +79,7 @@ def test_the_sender_counts_each_kind_of_end_and_hangs_up():
     stalled, received = asyncio.Event(), None
     sender = asyncio.run(drive())
     assert sender.statuses == {"200": 1, "413": 1, "500": 1, "closed": 1, "open": 1}
-    assert sender.errors["413"] == "too large"
+    assert sender.errors == {"413": "too large", "500": 'data: {"type":"server_error"}'}
 
 
 COST, HARM = Cost({"400": 1}, {}, 3 * 10**7, 0.9, 3 * 10**8, 0), Harm(1, 34, 100, False, {"400": 9})

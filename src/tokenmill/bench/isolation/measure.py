@@ -170,7 +170,8 @@ async def _cost(play: Play, sender: Sender, monitor: Monitor) -> Cost:
     cpu, memory, earlier_peak = monitor.cpu_seconds(), monitor.resident(), monitor.peak
     monitor.peak = memory
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(play(sender), WINDOW_SECONDS)
+        async with asyncio.timeout(WINDOW_SECONDS):
+            await play(sender)
     rest = await _rest(monitor)
     cpu, memory = monitor.cpu_seconds() - cpu, monitor.peak - memory
     monitor.peak = max(monitor.peak, earlier_peak)

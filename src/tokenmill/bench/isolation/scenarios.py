@@ -8,7 +8,7 @@ import contextlib
 import json
 import random
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ ENDLESS = {"stream": True, "ignore_eos": True, "max_tokens": 100_000}
 _MB = 1_000_000
 _PAUSE_SECONDS = 0.1  # Between plays.
 
-Play = Callable[[Sender], Awaitable[object]]
+Play = Callable[[Sender], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,14 @@ def token_ids(count: int, seed: object) -> list[int]:
     return random.Random(str(seed)).choices(range(10, 250), k=count)
 
 
+async def _all(requests: Iterable[Coroutine[Any, Any, bytes]]) -> None:
+    async with asyncio.TaskGroup() as group:
+        for request in requests:
+            group.create_task(request)
+
+
 def _at_once(path: str, *bodies: bytes, withheld: int = 0) -> Play:
-    return lambda sender: asyncio.gather(
-        *(sender.post(path, body, withheld=withheld) for body in bodies)
-    )
+    return lambda sender: _all(sender.post(path, body, withheld=withheld) for body in bodies)
 
 
 def _prose(size: int) -> str:
@@ -79,7 +83,8 @@ def heavy_schemas(target: Target) -> Play:
 
     async def play(sender: Sender) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(send(sender), 0.5)
+            async with asyncio.timeout(0.5):
+                await send(sender)
 
     return play
 
@@ -156,7 +161,7 @@ def long_prompts(target: Target) -> Play:
 
 def silent_sockets(target: Target) -> Play:
     """Connections that send nothing, and so show no key."""
-    return lambda sender: asyncio.gather(*(sender.send() for _ in range(SILENT_SOCKETS)))
+    return lambda sender: _all(sender.send() for _ in range(SILENT_SOCKETS))
 
 
 def stalled_uploads(target: Target) -> Play:

@@ -50,7 +50,8 @@ class Sender:
                     if status == OPEN:
                         status = self._recount(status, data.split(maxsplit=2)[1].decode())
                     if status == "200" and b'"server_error"' in data:  # A stream has failed.
-                        status, start = self._recount(status, "500"), data[-_KEPT_BYTES:]
+                        status = self._recount(status, "500")
+                        self.errors.setdefault(status, _line(data, b'"server_error"'))
                     await asyncio.sleep(0)  # Or a fast reply would keep the loop to itself.
             finally:
                 writer.cancel()
@@ -58,7 +59,7 @@ class Sender:
         if status == OPEN:
             self._recount(status, CLOSED)
         elif status != "200":
-            text = start.rpartition(b"\r\n\r\n")[2].decode(errors="replace")
+            text = start.partition(b"\r\n\r\n")[2].decode(errors="replace")
             self.errors.setdefault(status, text)
         return start
 
@@ -66,3 +67,7 @@ class Sender:
         self.statuses[new] += 1
         self.statuses -= Counter([old])
         return new
+
+
+def _line(data: bytes, mark: bytes) -> str:
+    return next(line for line in data.splitlines() if mark in line).decode(errors="replace")

@@ -140,6 +140,11 @@ def test_a_grammar_takes_just_the_values_that_fit(takes, name):
     assert [takes(schema, json.dumps(value), strict=True) for value in values] == fit
 
 
+def test_a_format_does_not_bind_where_strict_is_false(takes):
+    link = STRING | {"format": "uri"}
+    assert [takes(link, '"/wiki/東京"', strict=s) for s in (False, None)] == [True, False]
+
+
 def test_no_key_comes_twice(takes):
     assert not takes(SPAN, '{"end": 1, "start": 1, "end": 1}')
 

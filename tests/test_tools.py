@@ -24,6 +24,7 @@ PAGE = {
     "type": "object",
     "properties": {"offset": {"type": "integer"}, "limit": {"type": "integer"}},
 }
+STRICT_NOW = [{"function": {"name": "now", "strict": True}}]
 every_format = pytest.mark.parametrize("name", CALL_FORMATS)
 
 
@@ -72,12 +73,12 @@ def test_a_bad_call_is_put_right(puppet, name, wrong):
     [("hermes", "<tool_call>>"), ("pythonic", "[now(**a)]"), ("mistral", "[TOOL_CALLS]]")],
 )
 def test_a_token_that_runs_past_the_opening(puppet, name, script):
-    assert calls(puppet(name).chat(script, tools=TOOLS[1:])) == [("now", {})]
+    assert calls(puppet(name).chat(script, tools=STRICT_NOW)) == [("now", {})]
 
 
 def test_another_marker_opens_the_same_grammar(puppet):
     script = '<tool_call>[{"arguments": {}, "name": "now"}]'
-    output = puppet("granite").chat(script, tools=TOOLS[1:])
+    output = puppet("granite").chat(script, tools=STRICT_NOW)
     assert (output.text, calls(output)) == ("", [("now", {})])
 
 
@@ -181,7 +182,7 @@ LINK, WHEN = ({"type": "string", "format": format} for format in ("uri", "date-t
         ({"type": "object"}, {"a": "b", "c": [1]}),
         (FREE, {"a": "b"}),
         ({"properties": {"command": {"type": "string"}}}, {"cwd": "/", "command": "ls"}),
-        ({"properties": {"a": LINK, "b": WHEN}}, {"a": "/wiki/東京", "b": "2026-01-02T03:04"}),
+        ({"properties": {"a": LINK, "b": WHEN}}, {"a": "/wiki/Köln", "b": "2026-01-02T03:04"}),
         (
             {
                 "properties": {

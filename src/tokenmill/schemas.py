@@ -19,7 +19,8 @@ MAX_KEYS = 2048  # Of one object.
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _MOST_BRANCHES = 8192  # Of one value.
 _MOST_COMBINATIONS = 256  # Of the branches of several unions that one value must all fit.
-_MOST_STEPS = 10 * MAX_VALUES  # To expand all the values of one schema.
+# The work that expanding one schema may take: a base, and more for each of its subschemas.
+_BASE_STEPS, _STEPS_EACH = 5000, 50
 _NULL: Schema = {"type": "null"}
 # Keywords that only describe a value, or that lead to other schemas of it.
 INERT = {
@@ -97,7 +98,13 @@ class Expander:
     """
 
     def __init__(self, root: Schema, on_loss: Callable[[str], object] = str) -> None:
-        self._root, self._on_loss, self._steps = root, on_loss, 0
+        self._root, self._on_loss = root, on_loss
+        self._steps_left = _BASE_STEPS + _STEPS_EACH * sum(1 for _ in subschemas(root))
+
+    @property
+    def exhausted(self) -> bool:
+        """References can make a small schema vast. From here on, any value is allowed."""
+        return self._steps_left < 0
 
     def expand(self, each: Sequence[Any], within: tuple[int, ...] = ()) -> list[Branch]:
         """The kinds of value that fit all of these schemas. `within` has the ids of outer ones."""
@@ -116,8 +123,8 @@ class Expander:
     def _exclude(self, left: list[Branch], right: list[Branch], *, by_keys: bool) -> bool:
         """Whether it is certain that no value fits both."""
         for one, other in itertools.product(left, right):
-            self._steps += 1
-            if self._steps > _MOST_STEPS:
+            self._steps_left -= 1
+            if self.exhausted:
                 return False
             both = one + other
             if not types(both) or listed_values(both) == []:
@@ -131,12 +138,12 @@ class Expander:
         return True
 
     def _expand_one(self, schema: Any, within: tuple[int, ...]) -> list[Branch]:
+        self._steps_left -= 1
         if not isinstance(schema, dict):
             return [] if schema is False else [[]]
         if schema.get("not") in ({}, True) or id(schema) in within:  # zod writes "absent" so.
             return []
-        self._steps += 1
-        if self._steps > _MOST_STEPS or len(within) > MAX_DEPTH:
+        if self.exhausted or len(within) > MAX_DEPTH:
             self._on_loss("references that are so many or so deep")
             return [[]]
         within += (id(schema),)
@@ -150,11 +157,11 @@ class Expander:
 
     def _both(self, left: list[Branch], right: list[Branch]) -> list[Branch]:
         most = _MOST_COMBINATIONS if min(len(left), len(right)) > 1 else _MOST_BRANCHES
-        if len(left) * len(right) > most or self._steps > _MOST_STEPS:
+        if len(left) * len(right) > most or self.exhausted:
             self._on_loss("unions with so many branches")
             return left
         found = [list({id(part): part for part in a + b}.values()) for a in left for b in right]
-        self._steps += sum(map(len, found)) // 4
+        self._steps_left -= sum(map(len, found)) // 4
         return found
 
     def _target(self, reference: Any) -> Any:
@@ -274,6 +281,8 @@ def one_object(branches: list[Branch]) -> Branch:
     branches = [branch for branch in branches if "object" in types(branch)]
     if len(branches) == 1:
         return branches[0]
+    if len(branches) > _MOST_COMBINATIONS:
+        return []
     options: dict[str, list[Schema]] = {}
     for branch in branches:
         for name in declared_keys(branch):

@@ -1,6 +1,5 @@
 """The Lark grammar of a request's tool calls."""
 
-import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from tokenmill.params import MAX_GRAMMAR_LENGTH
 from tokenmill.sampling.json_grammar import JsonWriter, Syntax
 from tokenmill.sampling.lark import Rules, literal, one_of, problem, regex
 from tokenmill.sampling.quoting import as_terminal, quoted
-from tokenmill.sampling.scalars import Caution, Policy, Unenforceable, text_within
+from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
 from tokenmill.schemas import Branch, Schema
 from tokenmill.text.formats import WILDCARD, Arguments, CallFormat
 from tokenmill.text.tools import GRAMMAR_KEYWORD, MAX_NAME_LENGTH, Tool, Toolbox
@@ -21,6 +20,7 @@ _ANY_KEY = {"xml": r'/[^<>"\n]+/', "python": r"/[\w.-]+/"}
 _ANY_TEXT = "/(?s:.*)/"
 _OBJECT: Schema = {"type": "object"}
 _UNKNOWN = Tool("", parameters=_OBJECT)
+_PLAIN = {"type", "properties", "required", "title", "description", "$schema"}
 _NO_ARGUMENTS: Schema = {"additionalProperties": False}
 _NOT_A_STRING: Schema = {"type": sorted(schemas.ALL_TYPES - {"string"})}
 _WORD: Schema = {"type": ["boolean", "null"]}
@@ -75,7 +75,12 @@ class _ToolWriter(JsonWriter):
     """Adds the rules of one tool's arguments, in a format's own style."""
 
     def __init__(self, rules: Rules, tool: Tool, style: Arguments, policy: Policy) -> None:
-        super().__init__(rules, tool.parameters or _NO_ARGUMENTS, policy)
+        root = tool.parameters
+        lists_none = (
+            root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN
+        )
+        takes_none = not root or (policy.closed and lists_none)
+        super().__init__(rules, _NO_ARGUMENTS if takes_none else root, policy)
         self._style = style
 
     def arguments(self) -> str | None:
@@ -110,7 +115,7 @@ class _ToolWriter(JsonWriter):
         )
         self._depth = 1
         bodies = []
-        for branch in branches:
+        for branch in map(self._affordable, branches):
             self._check_keywords(branch, {"object"})
             if schemas.listed_values(branch) is not None:
                 self._policy.cannot_enforce("enum or const on all the arguments")
@@ -164,7 +169,7 @@ class _ToolWriter(JsonWriter):
         self._check_keywords(branch, {"string"})
         if not (limits := self._scalars.limits(branch, "string")):
             return [_ANY_TEXT]
-        text = self._scalars.within(limits, functools.partial(text_within, bare=True))
+        text = self._scalars.within(limits, self._scalars.bare_text)
         return [f"({text} & {_text_without(self._style.end)})"] if text else []
 
     def _is_limited(self, branch: Branch) -> bool:

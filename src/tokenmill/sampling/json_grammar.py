@@ -19,6 +19,8 @@ SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 
 _MOST_BYTES = 8 * schemas.MAX_BYTES
 _MOST_NESTED = 40  # Deeper values are put off until later, to spare Python's stack.
+_MOST_PATTERNS = 32  # In a strict schema, each one's keys leave out all the others'.
+_OBJECT: Schema = {"type": "object"}
 _STRING: Schema = {"type": "string"}
 _OTHER_KEYS = {"additionalProperties", "patternProperties", "propertyNames"}
 # Keywords that no grammar here enforces, by the type that they apply to.
@@ -87,10 +89,9 @@ class JsonWriter:
         return options[0] if options else None
 
     def _branches(self, each: Sequence[Any]) -> list[Branch]:
-        if self._rules.size > _MOST_BYTES:
-            self._policy.cannot_enforce("a schema of this size")
-            return [[]]
         branches = [[]] if self._policy.shallow and self._depth > 1 else self._expander.expand(each)
+        if self._policy.shallow and len(branches) > 1:
+            branches = [[{"type": sorted(set[str]().union(*map(schemas.types, branches)))}]]
         if self._policy.strict:
             if unknown := schemas.unknown_type(part for branch in branches for part in branch):
                 self._policy.cannot_enforce(f"the type {unknown}")
@@ -99,8 +100,16 @@ class JsonWriter:
                 self._policy.cannot_enforce("oneOf, whose branches may overlap")
         return branches
 
+    def _affordable(self, branch: Branch) -> Branch:
+        """The branch, or once the grammar has grown too large, any object or any value."""
+        if self._rules.size <= _MOST_BYTES and not self._expander.exhausted:
+            return branch
+        self._policy.cannot_enforce("a schema of this size")
+        return [_OBJECT] if schemas.types(branch) == {"object"} else []
+
     def _options(self, branch: Branch, ordered: bool = False) -> list[str]:
         """A rule or a terminal for each type of value that fits."""
+        branch = self._affordable(branch)
         key = ordered, *map(id, filter(schemas.constrains, branch))
         if key in self._written:
             return self._written[key][1]
@@ -278,7 +287,7 @@ class JsonWriter:
         if all(each):
             limits.append(one_of(texts))
         if known:
-            limits.append("~" + one_of(map(spelled, known)))
+            limits.append("~" + self._rules.define("KNOWN", one_of(map(spelled, known))))
 
         def member(limits: list[str], pattern: str | None) -> str:
             value = syntax.value(schemas.of_key(branch, None, lambda one: one == pattern))
@@ -290,6 +299,8 @@ class JsonWriter:
             for part in branch
             for pattern in schemas.named(part, "patternProperties")
         }
+        if len(matching) > _MOST_PATTERNS:
+            self._policy.cannot_enforce("so many patternProperties")
         members = [member([*limits, *(f"~{text}" for text in matching.values())], None)]
         for pattern, own in matching.items():
             rivals = (

@@ -51,6 +51,7 @@ class Rules:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.size = 0
+        self.trials = 0  # How often llguidance has been asked whether a value fits.
         self._names: dict[str, str] = {}
         self._numbers = itertools.count()
 

@@ -21,6 +21,7 @@ _FORMATS = (
     *("ipv4", "ipv6", "uuid", "uri"),
 )
 _MOST_RETRIED = 16  # Limits of one value that are tried one by one.
+_MOST_TRIALS = 2000  # Each takes about half a millisecond.
 _LENGTHS = ("minLength", "maxLength")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _KEYWORDS = {"string": (*_LENGTHS, "pattern", "format"), "integer": _BOUNDS, "number": _BOUNDS}
@@ -81,7 +82,9 @@ class ScalarWriter:
 
     def limits(self, branch: Branch, type: str) -> list[Limit]:
         def binds(keyword: str, value: Any) -> bool:
-            return keyword != "format" or (self._policy.formats and value in _FORMATS)
+            if keyword == "format":
+                return self._policy.formats and value in _FORMATS
+            return isinstance(value, str if keyword == "pattern" else int | float)
 
         keywords = () if self._policy.shallow else _KEYWORDS.get(type, ())
         return [
@@ -97,7 +100,14 @@ class ScalarWriter:
         return values and [v for v in values if self.fits(v, limits[schemas.type_of(v)])]
 
     def fits(self, value: Any, limits: list[Limit]) -> bool:
-        return not (limits and _is_unsatisfiable(self._inline([("const", value), *limits])))
+        """Whether a value is within the limits. Python's own regexes could take for ever."""
+        if not limits:
+            return True
+        self._rules.trials += 1
+        if self._rules.trials > _MOST_TRIALS:
+            self._policy.cannot_enforce(f"{limits[0][0]} on so many listed values")
+            return True
+        return not _is_unsatisfiable(self._inline([("const", value), *limits]))
 
     def constants(self, values: Iterable[Any]) -> list[str]:
         """One terminal for all the plain values, and one rule for any arrays and objects."""
@@ -154,6 +164,12 @@ class ScalarWriter:
             self._policy.cannot_enforce(next(one[0] for one in limits if one not in kept))
             body = write(kept)
         return None if self._policy.careful and _is_unsatisfiable(body) else body
+
+    def bare_text(self, limits: list[Limit]) -> str:
+        """A terminal of a string with no quotes. One that no text fits would be a dead end."""
+        if len(limits) > 1 and _is_unsatisfiable(self._inline([("type", "string"), *limits])):
+            raise ValueError("the limits exclude each other")
+        return text_within(limits, bare=True)
 
     def _number(self, type: str, limits: list[Limit]) -> str:
         return self._inline([("type", type), *limits]) if limits else _NUMBERS[type]

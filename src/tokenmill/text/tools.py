@@ -33,8 +33,12 @@ class Tool:
     def types(self, argument: str) -> frozenset[str]:
         """Those that an argument's value may have."""
         expander, found = schemas.Expander(self.parameters), set[str]()
-        whole = schemas.one_object(expander.expand([self.parameters]))
-        for branch in expander.expand(schemas.of_key(whole, argument)):
+        objects = expander.expand([self.parameters])
+        declaring = [
+            one for one in objects if any(argument in schemas.named(p, "properties") for p in one)
+        ]
+        either = [{"allOf": schemas.of_key(one, argument)} for one in declaring or objects]
+        for branch in expander.expand([{"anyOf": either}]):
             values = schemas.listed_values(branch)
             found.update(map(schemas.type_of, values) if values else schemas.types(branch))
         return frozenset(found or schemas.ALL_TYPES)

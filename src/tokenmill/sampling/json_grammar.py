@@ -200,24 +200,7 @@ class JsonWriter:
     def _object(self, branch: Branch, syntax: Syntax, ordered: bool = False) -> str | None:
         required, rules = schemas.required_keys(branch), self._rules
         least, most = schemas.bounds(branch, "minProperties", "maxProperties")
-        names = dict.fromkeys([*schemas.declared_keys(branch), *required])
-        spelling = [part["propertyNames"] for part in branch if "propertyNames" in part]
-        kinds = self._branches([_STRING, *spelling])
-        lists = [self._scalars.listed(kind) for kind in kinds]
-        names |= dict.fromkeys(name for listed in lists for name in listed or ())
-
-        members = {}
-        for name in names:
-            if spelling and not any(self._may_name(kind, name) for kind in kinds):
-                continue
-            if value := syntax.value(
-                schemas.of_key(branch, name, functools.partial(self._matches, name))
-            ):
-                members[name] = f"{syntax.key(name)} {value}"
-        other = ""
-        if not self._is_closed(branch, least):
-            unlisted = [kind for kind, listed in zip(kinds, lists, strict=True) if listed is None]
-            other = self._other_members(branch, syntax, list(names), unlisted)
+        members, other = self._members(branch, syntax, closed=self._is_closed(branch, least))
         needed = [members.get(name, "") for name in required]
         optional = [members[name] for name in sorted(members.keys() - set(required))]
         fewest = max(least, len(needed))
@@ -260,10 +243,25 @@ class JsonWriter:
         enough = len(schemas.declared_keys(branch)) >= max(least, 1)
         return self._policy.closed and enough and not speaks and not mixes
 
-    def _may_name(self, kind: Branch, name: str) -> bool:
-        if (listed := schemas.listed_values(kind)) is not None and name not in listed:
-            return False
-        return self._scalars.fits(name, self._scalars.limits(kind, "string"))
+    def _members(
+        self, branch: Branch, syntax: Syntax, *, closed: bool
+    ) -> tuple[dict[str, str], str]:
+        """The key and value of each member that has a name, and those of any other member."""
+        scalars, enumerated, kinds = self._scalars, dict[str, None](), list[Branch]()
+        spelling = [part["propertyNames"] for part in branch if "propertyNames" in part]
+        for kind in self._branches([_STRING, *spelling]):
+            if (values := scalars.listed(kind)) is None:
+                kinds.append(kind)
+            enumerated |= dict.fromkeys(values or ())
+        names = dict.fromkeys([*schemas.declared_keys(branch), *schemas.required_keys(branch)])
+        names |= enumerated
+        members = {}
+        for name in names:
+            fits = (scalars.fits(name, scalars.limits(kind, "string")) for kind in kinds)
+            each = schemas.of_key(branch, name, functools.partial(self._matches, name))
+            if (name in enumerated or any(fits)) and (value := syntax.value(each)):
+                members[name] = f"{syntax.key(name)} {value}"
+        return members, "" if closed else self._other_members(branch, syntax, list(names), kinds)
 
     def _matches(self, name: str, pattern: str) -> bool:
         return self._scalars.fits(name, [("pattern", pattern)])

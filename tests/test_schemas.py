@@ -43,7 +43,7 @@ def takes(folder):
     def takes(schema, text, **more):
         params = SamplingParams(structured_outputs={"json": schema, **more})
         [grammar] = service.prepare(Prompt("Hi"), params).request.guide.answers
-        matcher = grammar.deep_copy()
+        matcher = grammar.parser.matcher.deep_copy()
         for token in service.tokenizer.encode(text):
             if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
                 assert not matcher.is_error()
@@ -138,6 +138,11 @@ def test_a_grammar_takes_just_the_values_that_fit(takes, name):
     assert set(fit) == {True, False}
     assert [takes(schema, json.dumps(value)) for value in values] == fit
     assert [takes(schema, json.dumps(value), strict=True) for value in values] == fit
+
+
+def test_a_format_does_not_bind_where_strict_is_false(takes):
+    link = STRING | {"format": "uri"}
+    assert [takes(link, '"/wiki/東京"', strict=s) for s in (False, None)] == [True, False]
 
 
 def test_no_key_comes_twice(takes):

@@ -20,8 +20,8 @@ MAX_KEYS = 2048  # Of one object.
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _MOST_BRANCHES = 8192  # Of one value.
 _MOST_COMBINATIONS = 256  # Of the branches of several unions that one value must all fit.
-_MOST_STEPS = 10 * MAX_VALUES  # To expand all the values of one schema.
-_STEPS_TO_COMPARE = 8  # Two branches.
+# The work that expanding one schema may take: a base, and more for each of its subschemas.
+_BASE_STEPS, _STEPS_EACH = 5000, 50
 _NULL: Schema = {"type": "null"}
 # Keywords that only describe a value, or that lead to other schemas of it.
 INERT = {
@@ -99,7 +99,13 @@ class Expander:
     """
 
     def __init__(self, root: Schema, on_loss: Callable[[str], object] = str) -> None:
-        self._root, self._on_loss, self._steps = root, on_loss, 0
+        self._root, self._on_loss = root, on_loss
+        self._steps_left = _BASE_STEPS + _STEPS_EACH * sum(1 for _ in subschemas(root))
+
+    @property
+    def exhausted(self) -> bool:
+        """References can make a small schema vast. From here on, any value is allowed."""
+        return self._steps_left < 0
 
     def expand(self, each: Sequence[Any], within: tuple[int, ...] = ()) -> list[Branch]:
         """The kinds of value that fit all of these schemas. `within` has the ids of outer ones."""
@@ -110,8 +116,8 @@ class Expander:
 
     def may_overlap(self, union: Schema) -> bool:
         """Whether a value may fit two options of `oneOf`, to judge by types and listed values."""
-        if math.comb(len(listed(union, "oneOf")), 2) * _STEPS_TO_COMPARE > _MOST_STEPS:
-            return True
+        if math.comb(len(listed(union, "oneOf")), 2) > self._steps_left:
+            return True  # There are too many pairs to compare.
         shared = {keyword: value for keyword, value in union.items() if keyword != "oneOf"}
         options = [self.expand([shared, option]) for option in listed(union, "oneOf")]
         pairs = itertools.combinations(options, 2)
@@ -120,8 +126,8 @@ class Expander:
     def _exclude(self, left: list[Branch], right: list[Branch], *, by_keys: bool) -> bool:
         """Whether it is certain that no value fits both."""
         for one, other in itertools.product(left, right):
-            self._steps += _STEPS_TO_COMPARE
-            if self._steps > _MOST_STEPS:
+            self._steps_left -= 1
+            if self.exhausted:
                 return False
             both = one + other
             if not types(both) or listed_values(both) == []:
@@ -135,12 +141,12 @@ class Expander:
         return True
 
     def _expand_one(self, schema: Any, within: tuple[int, ...]) -> list[Branch]:
+        self._steps_left -= 1
         if not isinstance(schema, dict):
             return [] if schema is False else [[]]
         if schema.get("not") in ({}, True) or id(schema) in within:  # zod writes "absent" so.
             return []
-        self._steps += 1
-        if self._steps > _MOST_STEPS or len(within) > MAX_DEPTH:
+        if self.exhausted or len(within) > MAX_DEPTH:
             self._on_loss("references that are so many or so deep")
             return [[]]
         within += (id(schema),)
@@ -154,11 +160,11 @@ class Expander:
 
     def _both(self, left: list[Branch], right: list[Branch]) -> list[Branch]:
         most = _MOST_COMBINATIONS if min(len(left), len(right)) > 1 else _MOST_BRANCHES
-        if len(left) * len(right) > most or self._steps > _MOST_STEPS:
+        if len(left) * len(right) > most or self.exhausted:
             self._on_loss("unions with so many branches")
             return left
         found = [list({id(part): part for part in a + b}.values()) for a in left for b in right]
-        self._steps += sum(map(len, found)) // 4
+        self._steps_left -= sum(map(len, found)) // 4
         return found
 
     def _target(self, reference: Any) -> Any:
@@ -278,6 +284,8 @@ def one_object(branches: list[Branch]) -> Branch:
     branches = [branch for branch in branches if "object" in types(branch)]
     if len(branches) == 1:
         return branches[0]
+    if len(branches) > _MOST_COMBINATIONS:
+        return []
     options: dict[str, list[Schema]] = {}
     for branch in branches:
         for name in declared_keys(branch):

@@ -19,6 +19,8 @@ SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 
 _MOST_BYTES = 8 * schemas.MAX_BYTES
 _MOST_NESTED = 40  # Deeper values are put off until later, to spare Python's stack.
+_MOST_PATTERNS = 32  # In a strict schema, each one's keys leave out all the others'.
+_OBJECT: Schema = {"type": "object"}
 _STRING: Schema = {"type": "string"}
 _OTHER_KEYS = {"additionalProperties", "patternProperties", "propertyNames"}
 # Keywords that no grammar here enforces, by the type that they apply to.
@@ -87,10 +89,9 @@ class JsonWriter:
         return options[0] if options else None
 
     def _branches(self, each: Sequence[Any]) -> list[Branch]:
-        if self._rules.size > _MOST_BYTES:
-            self._policy.cannot_enforce("a schema of this size")
-            return [[]]
         branches = [[]] if self._policy.shallow and self._depth > 1 else self._expander.expand(each)
+        if self._policy.shallow and len(branches) > 1:
+            branches = [[{"type": sorted(set[str]().union(*map(schemas.types, branches)))}]]
         if self._policy.strict:
             if unknown := schemas.unknown_type(part for branch in branches for part in branch):
                 self._policy.cannot_enforce(f"the type {unknown}")
@@ -99,8 +100,16 @@ class JsonWriter:
                 self._policy.cannot_enforce("oneOf, whose branches may overlap")
         return branches
 
+    def _affordable(self, branch: Branch) -> Branch:
+        """The branch, or once the grammar has grown too large, any object or any value."""
+        if self._rules.size <= _MOST_BYTES and not self._expander.exhausted:
+            return branch
+        self._policy.cannot_enforce("a schema of this size")
+        return [_OBJECT] if schemas.types(branch) == {"object"} else []
+
     def _options(self, branch: Branch, ordered: bool = False) -> list[str]:
         """A rule or a terminal for each type of value that fits."""
+        branch = self._affordable(branch)
         key = ordered, *map(id, filter(schemas.constrains, branch))
         if key in self._written:
             return self._written[key][1]
@@ -191,24 +200,7 @@ class JsonWriter:
     def _object(self, branch: Branch, syntax: Syntax, ordered: bool = False) -> str | None:
         required, rules = schemas.required_keys(branch), self._rules
         least, most = schemas.bounds(branch, "minProperties", "maxProperties")
-        names = dict.fromkeys([*schemas.declared_keys(branch), *required])
-        spelling = [part["propertyNames"] for part in branch if "propertyNames" in part]
-        kinds = self._branches([_STRING, *spelling])
-        lists = [self._scalars.listed(kind) for kind in kinds]
-        names |= dict.fromkeys(name for listed in lists for name in listed or ())
-
-        members = {}
-        for name in names:
-            if spelling and not any(self._may_name(kind, name) for kind in kinds):
-                continue
-            if value := syntax.value(
-                schemas.of_key(branch, name, functools.partial(self._matches, name))
-            ):
-                members[name] = f"{syntax.key(name)} {value}"
-        other = ""
-        if not self._is_closed(branch, least):
-            unlisted = [kind for kind, listed in zip(kinds, lists, strict=True) if listed is None]
-            other = self._other_members(branch, syntax, list(names), unlisted)
+        members, other = self._members(branch, syntax, closed=self._is_closed(branch, least))
         needed = [members.get(name, "") for name in required]
         optional = [members[name] for name in sorted(members.keys() - set(required))]
         fewest = max(least, len(needed))
@@ -251,10 +243,25 @@ class JsonWriter:
         enough = len(schemas.declared_keys(branch)) >= max(least, 1)
         return self._policy.closed and enough and not speaks and not mixes
 
-    def _may_name(self, kind: Branch, name: str) -> bool:
-        if (listed := schemas.listed_values(kind)) is not None and name not in listed:
-            return False
-        return self._scalars.fits(name, self._scalars.limits(kind, "string"))
+    def _members(
+        self, branch: Branch, syntax: Syntax, *, closed: bool
+    ) -> tuple[dict[str, str], str]:
+        """The key and value of each member that has a name, and those of any other member."""
+        scalars, enumerated, kinds = self._scalars, dict[str, None](), list[Branch]()
+        spelling = [part["propertyNames"] for part in branch if "propertyNames" in part]
+        for kind in self._branches([_STRING, *spelling]):
+            if (values := scalars.listed(kind)) is None:
+                kinds.append(kind)
+            enumerated |= dict.fromkeys(values or ())
+        names = dict.fromkeys([*schemas.declared_keys(branch), *schemas.required_keys(branch)])
+        names |= enumerated
+        members = {}
+        for name in names:
+            fits = (scalars.fits(name, scalars.limits(kind, "string")) for kind in kinds)
+            each = schemas.of_key(branch, name, functools.partial(self._matches, name))
+            if (name in enumerated or any(fits)) and (value := syntax.value(each)):
+                members[name] = f"{syntax.key(name)} {value}"
+        return members, "" if closed else self._other_members(branch, syntax, list(names), kinds)
 
     def _matches(self, name: str, pattern: str) -> bool:
         return self._scalars.fits(name, [("pattern", pattern)])
@@ -278,7 +285,7 @@ class JsonWriter:
         if all(each):
             limits.append(one_of(texts))
         if known:
-            limits.append("~" + one_of(map(spelled, known)))
+            limits.append("~" + self._rules.define("KNOWN", one_of(map(spelled, known))))
 
         def member(limits: list[str], pattern: str | None) -> str:
             value = syntax.value(schemas.of_key(branch, None, lambda one: one == pattern))
@@ -290,6 +297,8 @@ class JsonWriter:
             for part in branch
             for pattern in schemas.named(part, "patternProperties")
         }
+        if len(matching) > _MOST_PATTERNS:
+            self._policy.cannot_enforce("so many patternProperties")
         members = [member([*limits, *(f"~{text}" for text in matching.values())], None)]
         for pattern, own in matching.items():
             rivals = (

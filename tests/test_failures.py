@@ -27,7 +27,7 @@ def outputs(llm, *params):
 
 
 @pytest.mark.parametrize("error", [MemoryError, Panic])
-@pytest.mark.parametrize("method", ["__init__", "draw", "advance"])
+@pytest.mark.parametrize("method", ["_reset", "draw", "advance"])
 def test_an_exception_in_a_requests_rules_fails_it_alone(llm, monkeypatch, method, error):
     [alone], original = outputs(llm, SOUND), getattr(Rules, method)
 

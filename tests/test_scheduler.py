@@ -38,7 +38,7 @@ class World:
         sequence = Sequence(rank, list(tokens)[: room - 1], root_key("model", salt), tenant=tenant)
         sequence.prompt = len(sequence.tokens)
         self.goals[sequence] = min(len(sequence.tokens) + output, room)
-        self.forks[sequence] = n
+        self.forks[sequence] = sequence.choices = n
         self.scheduler.add(sequence)
         return sequence
 
@@ -322,6 +322,14 @@ def test_many_tenants_streams_share_a_step():
     prompt = world.add([99] * 200, tenant="z")
     counts = world.step().counts
     assert counts.keys() == {*streams, prompt} and counts[prompt] > 20
+
+
+def test_choices_take_their_slots_before_they_fork():
+    world = World(blocks=999, max_running=8)
+    for first in range(20):
+        world.add([first], output=3, n=5)
+    while world.goals:
+        assert len(world.step().counts) <= 10
 
 
 def test_a_paused_sequence_sits_steps_out():

@@ -59,6 +59,7 @@ class Job:
             marks=request.marks(),
             prompt=len(request.prompt),
             tenant=request.tenant,
+            choices=1 if request.record else request.params.n,
         )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:

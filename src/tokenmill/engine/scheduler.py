@@ -51,7 +51,7 @@ class Scheduler:
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         """A twin of a sequence. They share blocks until one of them writes."""
-        child = parent.fork(choice)
+        child, parent.choices = parent.fork(choice), 1
         self.pool.hold_all(child.blocks, child.recent)
         bisect.insort(self.running if child.blocks else self.waiting, child, key=_ORDER)
         return child
@@ -158,7 +158,7 @@ class Scheduler:
     def _has_slot(self, own: list[Sequence]) -> bool:
         """A tenant may always run its share of the sequences, however many the others run."""
         share = self._max_running / len(self._tenants())
-        return len(self.running) < self._max_running or len(own) < share
+        return _slots(self.running) < self._max_running or _slots(own) < share
 
     def _of_a_greedier_tenant(self, sequence: Sequence, own: list[Sequence]) -> Sequence | None:
         """The last of a tenant that has had more time, and holds more than this one would."""
@@ -248,6 +248,10 @@ def _by_tenant(queue: list[Sequence], most: int = sys.maxsize) -> dict[str, list
         found[queue[start].tenant] = queue[start : min(end, start + most)]
         start = end
     return found
+
+
+def _slots(sequences: list[Sequence]) -> int:
+    return sum(sequence.choices for sequence in sequences)
 
 
 def _blocks(sequences: list[Sequence]) -> int:

@@ -33,6 +33,7 @@ class Sequence:
     prompt: int = 0  # Its length. A later request may well part from it just there.
     is_long: bool = False  # Whether its blocks and keys are those of LongRoPE's long factors.
     tenant: str = ""  # Ranks order only one tenant's sequences.
+    choices: int = 1  # So many sequences will it be, once it has forked at its prompt's end.
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
 
     @property

@@ -153,6 +153,7 @@ def test_a_block_that_stays_in_use_fails(server, monkeypatch):
 @pytest.mark.parametrize(("leak", "failures"), [(0, []), (20_000, ["memory growth"])])
 def test_memory_may_grow_only_in_the_warm_up(leak, failures, capsys):
     memory = [(time, 10**8 + 10**5 * min(time, 500) + leak * time) for time in range(0, 1801, 20)]
+    memory[-1] = 1800, 10**9  # One high sample is no leak.
     (report := Report(seconds=1800, memory=memory)).close()
     assert [*report.failures] == failures
     show(report)

@@ -1,5 +1,6 @@
 """What a soak found."""
 
+import itertools
 import logging
 import statistics
 from collections import Counter, defaultdict
@@ -38,11 +39,16 @@ class Report:
         return [sample for sample in self.memory if sample[0] >= warm]
 
     def growth(self) -> float | None:
-        """Bytes gained after the warm-up, along a fitted line. None if the run was too short."""
+        """Bytes gained after the warm-up, along a fitted line. None if the run was too short.
+
+        The slope is the median over all pairs of samples (Theil-Sen), since a round of hostile
+        traffic can leave one sample far above its neighbours.
+        """
         if len(samples := self.warm_memory()) < 3:
             return None
-        times, sizes = zip(*samples, strict=True)
-        return float(statistics.linear_regression(times, sizes).slope * (times[-1] - times[0]))
+        pairs = itertools.combinations(samples, 2)
+        slope = statistics.median((b[1] - a[1]) / (b[0] - a[0]) for a, b in pairs)
+        return slope * (samples[-1][0] - samples[0][0])
 
     def close(self) -> None:
         if (growth := self.growth() or 0) > MOST_GROWTH:

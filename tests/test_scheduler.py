@@ -338,3 +338,17 @@ def test_a_paused_sequence_sits_steps_out():
     world.step()
     paused.paused = True
     assert list(world.step().counts) == [other] and paused.blocks
+
+
+def test_a_long_prompt_gets_through_another_tenants_requests_that_do_not_fit_beside_it():
+    world = World(blocks=32)
+    long = world.add([1] * 480, output=10, tenant="a")
+    long.root = None  # With no prefix cache, it loses all that it has computed.
+    for turn in range(20):
+        world.step()
+        short = world.add([2 + turn] * 200, tenant="b")
+        while short in world.goals:
+            world.step()
+        if long not in world.goals:
+            break
+    assert long not in world.goals

@@ -19,6 +19,8 @@ from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.shares import Shares
 
 _ORDER, _TENANT = attrgetter("tenant", "rank"), attrgetter("tenant")
+# A tenant's only sequence gives way to other tenants so many times within so many new tokens.
+_DISPLACEMENTS, _WITHIN_TOKENS = 3, 64
 
 
 @dataclass
@@ -145,7 +147,7 @@ class Scheduler:
                 if own and own[-1].rank.priority > sequence.rank.priority:
                     self._preempt(own.pop(), plan)
                 elif has_slot and (victim := self._of_a_greedier_tenant(sequence, own)):
-                    self._preempt(victim, plan)
+                    self._preempt(victim, plan).displaced_at += (len(victim.tokens),)
                 else:
                     return not has_slot
             self.remove(sequence)
@@ -164,6 +166,9 @@ class Scheduler:
         """The last of a tenant that has had more time, and holds more than this one would."""
         theirs, had = self._most_held(), self._shares.of
         if _blocks(theirs) <= _blocks(own) + sequence.blocks_needed:
+            return None
+        lately = sum(len(theirs[0].tokens) < at + _WITHIN_TOKENS for at in theirs[0].displaced_at)
+        if len(theirs) == 1 and lately >= _DISPLACEMENTS:  # Or it might recompute for ever.
             return None
         return theirs[-1] if had(theirs[-1].tenant) >= had(sequence.tenant) else None
 

@@ -34,6 +34,7 @@ class Sequence:
     is_long: bool = False  # Whether its blocks and keys are those of LongRoPE's long factors.
     tenant: str = ""  # Ranks order only one tenant's sequences.
     choices: int = 1  # So many sequences will it be, once it has forked at its prompt's end.
+    displaced_at: tuple[int, ...] = ()  # Its lengths when other tenants took its blocks.
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
 
     @property

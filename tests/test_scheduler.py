@@ -352,3 +352,15 @@ def test_a_long_prompt_gets_through_another_tenants_requests_that_do_not_fit_bes
         if long not in world.goals:
             break
     assert long not in world.goals
+
+
+def test_a_prompt_that_waits_for_blocks_holds_up_no_small_request_of_another_tenant():
+    world = World(blocks=64)
+    stream = world.add([1] * 300, output=100, tenant="a")
+    clocked(world, lambda: len(stream.tokens) > 300)
+    large = world.add([2] * 800, tenant="b")
+    for turn in range(300):
+        small = world.add([3 + turn] * 8, tenant="c")
+        clocked(world, lambda small=small: small not in world.goals)
+        assert turn > 20 or stream in world.goals
+    assert large not in world.goals

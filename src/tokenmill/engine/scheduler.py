@@ -82,9 +82,11 @@ class Scheduler:
             if sequence.blocks:  # Or it has just been preempted.
                 self._grow(sequence, plan)
         waiting = _by_tenant(self.waiting, self._max_running)
+        most = None
         for tenant in sorted(waiting, key=self._shares.of):
-            if not self._admit(waiting[tenant], plan):
-                break
+            if (stuck := self._admit(waiting[tenant], plan, most)) and most is None:
+                # The others may take only what would leave it room, once their sequences end.
+                most = (self.pool.size - stuck.blocks_needed) // len(self._tenants())
         self._share_budget(plan)
         for sequence, count in plan.counts.items() if self.pool.recent else ():
             self._cover(sequence, count, plan)
@@ -134,8 +136,8 @@ class Scheduler:
             pool.release([original])
         sequence.reserve(0, pool)
 
-    def _admit(self, waiting: list[Sequence], plan: Plan) -> bool:
-        """Of one tenant. False if one lacks blocks, which no other tenant may then take first."""
+    def _admit(self, waiting: list[Sequence], plan: Plan, most: int | None) -> Sequence | None:
+        """Of one tenant, which may then hold `most` blocks. Returns one that lacks blocks."""
         for sequence in waiting:
             hits, recent = self.pool.find(sequence.reusable_keys())
             own = _by_tenant(self.running).get(sequence.tenant, [])
@@ -143,19 +145,21 @@ class Scheduler:
                 sequence, hits, own
             ):
                 continue
+            if most is not None and _blocks(own) + sequence.blocks_needed > most:
+                return None
             while not ((has_slot := self._has_slot(own)) and self._fits(sequence, hits, recent)):
                 if own and own[-1].rank.priority > sequence.rank.priority:
                     self._preempt(own.pop(), plan)
                 elif has_slot and (victim := self._of_a_greedier_tenant(sequence, own)):
                     self._preempt(victim, plan).displaced_at += (len(victim.tokens),)
                 else:
-                    return not has_slot
+                    return sequence if has_slot else None
             self.remove(sequence)
             sequence.resume(hits, recent, self.pool)
             bisect.insort(self.running, sequence, key=_ORDER)
             self._grow(sequence, plan)
             plan.admitted.append(sequence)
-        return True
+        return None
 
     def _has_slot(self, own: list[Sequence]) -> bool:
         """A tenant may always run its share of the sequences, however many the others run."""

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -66,3 +67,13 @@ def test_an_engine_that_cannot_recover_ends_the_process(tiny):
     command = [sys.executable, "-c", program, tiny]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 70 and "cannot recover" in done.stderr
+
+
+def test_an_engine_ends_even_if_its_core_fails_to_close(tiny, monkeypatch):
+    llm, errors = LLM(tiny), []
+    monkeypatch.setattr(threading, "excepthook", errors.append)
+    monkeypatch.setattr(llm._service.engine._core, "close", lambda: 1 / 0)
+    closer = threading.Thread(target=llm._service.engine.close, daemon=True)
+    closer.start()
+    closer.join(20)
+    assert not closer.is_alive() and errors[0].exc_type is ZeroDivisionError

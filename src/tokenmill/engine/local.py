@@ -107,11 +107,15 @@ class LocalEngine(Generic[Asked]):
             self._thread.join()
 
     def _run(self) -> None:
+        self._serve()
+        self._core.close()  # If this fails, the thread must still end.
+
+    def _serve(self) -> None:
         while True:
             try:
                 while not (self._core.busy and self._inbox.empty()):
                     if (command := self._inbox.get()) is None:
-                        return self._core.close()
+                        return
                     command()
                 with self._turn():
                     self._step_started = time.monotonic()

@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import anthropic
@@ -15,8 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from puppet import Puppet
 from support import wait_for as wait_for
 
+from tokenmill.options import Options
 from tokenmill.server.app import create_worker
-from tokenmill.server.catalogue import Catalogue, Loadable
+from tokenmill.server.catalogue import Catalogue, Loadable, list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -49,12 +51,15 @@ def metric(url, name, headers=None, **labels):
 
 
 @contextlib.contextmanager
-def staged(folder, **fields):
+def staged(folder, linked=False, **fields):
+    """A router passes requests for "m" on as they are, and sends those for "linked" as tokens."""
     puppet, settings = Puppet(folder, loop_guard="off"), Settings(**fields)
     puppet.llm._service.defaults["temperature"] = 0
-    app = create_worker(
-        one_model(puppet.llm._service, "m"), settings, Store(settings.state_dir, 30)
-    )
+    catalogue = one_model(puppet.llm._service, "m")
+    if linked:
+        [real] = list_models(Options("", load_format="dummy"), {"linked": str(folder)}, {}).models
+        catalogue.models.append(replace(catalogue.models[0], name="linked", card=real.card))
+    app = create_worker(catalogue, settings, Store(settings.state_dir, 30))
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     runner = uvicorn.Server(uvicorn.Config(app, log_level="warning"))

@@ -18,7 +18,7 @@ from tokenmill.frontend.service import Service
 from tokenmill.sampling.grammar import Compiler
 from tokenmill.server.app import create_worker
 from tokenmill.server.catalogue import Catalogue, Loadable
-from tokenmill.server.keys import Keys
+from tokenmill.server.gate import Gate
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -30,7 +30,7 @@ HI = [{"role": "user", "content": "Hi"}]
 @pytest.fixture(scope="module")
 def worker(harmony_folder):  # noqa: F811
     with staged(
-        harmony_folder, api_keys=["a", "b"], cluster_secret="s", max_open_requests=8
+        harmony_folder, linked=True, api_keys=["a", "b"], cluster_secret="s", max_open_requests=8
     ) as one:
         yield one
 
@@ -54,14 +54,14 @@ def test_a_routed_chat_compiles_nothing_on_the_event_loop(worker, router, monkey
         return compile(*arguments)
 
     monkeypatch.setattr(Compiler, "compile", watched)
-    body = {"messages": HI, "max_tokens": 1}
+    body = {"model": "linked", "messages": HI, "max_tokens": 1}
     router.post("/v1/chat/completions", json=body, headers=A).raise_for_status()
     assert set(loops) == {None}
 
 
-@pytest.mark.parametrize("way", ["direct", "routed"])
+@pytest.mark.parametrize("way", ["direct", "proxied", "linked"])
 def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
-    http, room = router if way == "routed" else worker.http, worker.app.state.served.room
+    http, room = worker.http if way == "direct" else router, worker.app.state.served.room
     wait_for(lambda: not room.taken)
     with contextlib.ExitStack() as streams:
         streams.callback(worker.puppet.go.set)
@@ -69,6 +69,7 @@ def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
 
         def status(key, prompts=1):
             body = {"prompt": ["Hi"] * prompts, "stream": True, "max_tokens": 1}
+            body["model"] = "linked" if way == "linked" else "m"
             stream = http.stream("POST", COMPLETE, json=body, headers=key)
             return streams.enter_context(stream).status_code
 
@@ -119,13 +120,13 @@ def test_slow_preparation_holds_up_no_other_key_and_no_small_request(
 
     monkeypatch.setattr(Service, method, held)
     monkeypatch.setitem(vars(room), "size", 99)
-    arrived, tenant = [], Keys.tenant
-    monkeypatch.setattr(Keys, "tenant", lambda *given: arrived.append(1) or tenant(*given))
+    arrived, enter = [], Gate.__call__
+    monkeypatch.setattr(Gate, "__call__", lambda *given: arrived.append(1) or enter(*given))
     with ThreadPoolExecutor(33) as clients:
         try:
             for _ in range(33):
                 clients.submit(worker.http.post, path, json=slow, headers=A)
-            wait_for(lambda: started and len(arrived) == 33)
+            wait_for(lambda: started and len(arrived) >= 33)
             for key, asked in (B, body), (B, slow | {"cache_salt": None}), (A, body):
                 assert worker.http.post(path, json=asked, headers=key, timeout=10).is_success
         finally:
@@ -136,7 +137,7 @@ def test_slow_preparation_holds_up_no_other_key_and_no_small_request(
 def test_a_grammar_that_fails_in_mid_reply_is_the_clients_fault(worker, router, stream):
     body = {"prompt": "Hi", "structured_outputs": {"regex": "[ab]a{99999999}"}, "stream": stream}
     for http in worker.http, router:
-        reply = http.post(COMPLETE, json=body, headers=A)
+        reply = http.post(COMPLETE, json=body | {"model": "linked"}, headers=A)
         assert reply.status_code == (200 if stream else 400)
         assert "the grammar failed" in reply.text and "invalid_request_error" in reply.text
 

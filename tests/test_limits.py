@@ -12,7 +12,6 @@ from stage import wait_for
 
 from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Service
-from tokenmill.text import jinja
 from tokenmill.text.tokenizer import Tokenizer
 
 CHAT, COMPLETE, COUNT = "/v1/chat/completions", "/v1/completions", "/v1/messages/count_tokens"
@@ -124,7 +123,7 @@ def test_only_a_stream_may_have_any_number_of_logprobs(stage, monkeypatch):
 
 
 def test_a_template_has_a_budget_of_steps(stage, monkeypatch):
-    monkeypatch.setattr(jinja, "MAX_STEPS", 10_000)
+    monkeypatch.setattr("tokenmill.text.jinja.MAX_STEPS", 10_000)
     assert stage.http.post("/tokenize", json={"messages": user("a") * 100}).is_success
     reply = stage.http.post("/tokenize", json={"messages": user("a") * 6000})
     assert "may take 10,000 steps" in reply.text

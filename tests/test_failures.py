@@ -8,6 +8,7 @@ import pytest
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.engine import job
+from tokenmill.errors import RequestError
 from tokenmill.sampling.rules import Rules
 
 SOUND = SamplingParams(max_tokens=8, seed=1, logprobs=1, ignore_eos=True)
@@ -77,3 +78,23 @@ def test_an_engine_ends_even_if_its_core_fails_to_close(tiny, monkeypatch):
     closer.start()
     closer.join(20)
     assert not closer.is_alive() and errors[0].exc_type is ZeroDivisionError
+
+
+def test_a_request_that_the_core_fails_to_take_does_not_hang(llm, monkeypatch):
+    [alone], errors = outputs(llm, SOUND), []
+
+    def failing(*_):
+        raise MemoryError
+
+    def ask():
+        try:
+            outputs(llm, SOUND, SOUND)
+        except RequestError as error:
+            errors.append(error)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job.Job, "__init__", failing)
+        (caller := threading.Thread(target=ask, daemon=True)).start()
+        caller.join(20)
+    assert "MemoryError" in str(errors[0])
+    assert outputs(llm, SOUND) == [alone]

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, Protocol
 
 from tokenmill.backends.contract import DeviceFault
-from tokenmill.engine.interface import Asked, Sink, Stats, failure
+from tokenmill.engine.interface import Asked, Event, Sink, Stats, failure
+from tokenmill.errors import RequestError
+from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits
 
 logger = logging.getLogger(__name__)
@@ -75,7 +77,17 @@ class LocalEngine(Generic[Asked]):
 
         def add() -> None:
             for request in requests:
-                self._core.add(request, sink, now)
+                try:
+                    self._core.add(request, sink, now)
+                except BaseException as error:  # The core cannot end what it has not taken.
+                    logger.error("a request could not be added", exc_info=error)
+                    refusal = RequestError(str(failure(error).detail), code="server_error")
+                    sink(
+                        Event(
+                            request.id, 0, None, None, None, 0, RequestMetrics(now), error=refusal
+                        )
+                    )
+                    return
             if self._fault:
                 self._core.end(None, Finish("error", detail=self._fault))
 

@@ -80,14 +80,7 @@ class LocalEngine(Generic[Asked]):
                 try:
                     self._core.add(request, sink, now)
                 except BaseException as error:  # The core cannot end what it has not taken.
-                    logger.error("a request could not be added", exc_info=error)
-                    refusal = RequestError(str(failure(error).detail), code="server_error")
-                    sink(
-                        Event(
-                            request.id, 0, None, None, None, 0, RequestMetrics(now), error=refusal
-                        )
-                    )
-                    return
+                    return sink(_not_taken(request.id, error))
             if self._fault:
                 self._core.end(None, Finish("error", detail=self._fault))
 
@@ -155,3 +148,10 @@ class LocalEngine(Generic[Asked]):
             os._exit(os.EX_SOFTWARE)
         with contextlib.suppress(BaseException):
             logger.error(self._fault or "a step failed, and so did its requests", exc_info=error)
+
+
+def _not_taken(request_id: str, error: BaseException) -> Event:
+    """Its caller raises the error, and aborts the requests that came with this one."""
+    logger.error("a request could not be added", exc_info=error)
+    refusal = RequestError(str(failure(error).detail), code="server_error")
+    return Event(request_id, 0, None, None, None, 0, RequestMetrics(time.time()), error=refusal)

@@ -54,6 +54,14 @@ def free_memory() -> int:
     return min(limits)
 
 
+def return_freed_memory() -> None:
+    """Makes glibc give large blocks back. By default each thread keeps its largest request's."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 4 << 20)
+
+
 def has_gpu() -> bool:
     """Asks NVIDIA's driver, since importing torch to ask would take seconds."""
     try:

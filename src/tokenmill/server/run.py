@@ -16,6 +16,7 @@ from fastapi import FastAPI
 
 from tokenmill.cluster.wire import MAX_FRAME_BYTES
 from tokenmill.errors import SetupError
+from tokenmill.host import return_freed_memory
 from tokenmill.options import Options
 from tokenmill.server import connections
 from tokenmill.server.app import create_worker
@@ -111,6 +112,7 @@ def run(
     start: Hook | None = None,
     stop: Hook | None = None,
 ) -> None:
+    return_freed_memory()
     gc.freeze()  # A full collection over torch's objects would stall every stream.
     atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
     # Once it has drained, uvicorn raises the signal again. Ignoring that makes a clean exit.

@@ -220,3 +220,24 @@ def test_schemas_from_pydantic(tiny_llm):
     tools = [{"function": {"name": f"f{i}", "parameters": one}} for i, one in enumerate(each)]
     chat = Chat([{"role": "user", "content": "Hi"}], toolbox=Toolbox.read(tools, None, True))
     assert tiny_llm._service._guides.plan(Prompt(chat), [5], SamplingParams())[1].calls
+
+
+@pytest.mark.parametrize(
+    "bounds", [{"minimum": 0}, {"exclusiveMinimum": 1e-3, "maximum": 5000}, {"maximum": -2}]
+)
+def test_a_bounded_number_may_have_an_exponent(takes, bounds):
+    schema = {"type": "number"} | bounds
+    for text in (
+        "1e-07",
+        "1e-3",
+        "2.5E-3",
+        "5e3",
+        "6e+3",
+        "1.5e120",
+        "-2e0",
+        "-1.5e0",
+        "-3e10",
+        "12.5",
+    ):
+        fits = jsonschema.Draft202012Validator(schema).is_valid(float(text))
+        assert takes(schema, text, strict=True) == fits, text

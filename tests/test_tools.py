@@ -170,6 +170,7 @@ def test_a_call_that_lacks_its_opener(puppet, name, openers):
     assert (output.text, calls(output), output.finish_detail) == ("On it.", CALLS, "tool_calls")
 
 
+RATE = {"type": "number", "exclusiveMinimum": 0}
 FREE = {"type": "object", "properties": {}}
 LINK, WHEN = ({"type": "string", "format": format} for format in ("uri", "date-time"))
 
@@ -191,8 +192,19 @@ LINK, WHEN = ({"type": "string", "format": format} for format in ("uri", "date-t
             },
             {"a": [{"limit": 1, "offset": 2}]},
         ),
+        ({"properties": {"a": RATE, "b": RATE}}, {"a": 1e-07, "b": 0.5}),
+        ({"properties": {"a": {"type": ["string", "null"], "enum": ["F", "C"]}}}, {"a": None}),
     ],
-    ids=["free object", "any object", "no properties", "undeclared", "format", "order"],
+    ids=[
+        "free object",
+        "any object",
+        "no properties",
+        "undeclared",
+        "format",
+        "order",
+        "1e-07",
+        "null",
+    ],
 )
 def test_valid_arguments_are_kept_as_written(puppet, name, parameters, arguments):
     script = CALL_FORMATS[name].write([("f", arguments)])

@@ -231,6 +231,14 @@ def listed_values(branch: Branch) -> list[Any] | None:
     ]
 
 
+def meant_values(branch: Branch) -> list[Any] | None:
+    """As `listed_values`, with null where `type` lists it: people write an optional enum so."""
+    if (values := listed_values(branch)) is None or None in values or "null" not in types(branch):
+        return values
+    listing = (part for part in branch if part.keys() & {"enum", "const"})
+    return [*values, None] if all("null" in listed(part, "type") for part in listing) else values
+
+
 def bounds(branch: Branch, lower: str, upper: str) -> tuple[int, int | None]:
     """The least and the most of a count, by the keywords that bound it."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenmill import schemas
 from tokenmill.sampling import patterns
+from tokenmill.sampling.exponents import scientific
 from tokenmill.sampling.lark import Rules, literal, one_of, problem, regex
 from tokenmill.sampling.quoting import quoted_regex
 from tokenmill.schemas import Branch
@@ -93,7 +94,8 @@ class ScalarWriter:
 
     def listed(self, branch: Branch) -> list[Any] | None:
         """The values that a branch allows, if it lists them."""
-        values = None if self._policy.shallow else schemas.listed_values(branch)
+        listed = schemas.listed_values if self._policy.strict else schemas.meant_values
+        values = None if self._policy.shallow else listed(branch)
         limits = {
             type: self.limits(branch, type) for type in set(map(schemas.type_of, values or ()))
         }
@@ -134,9 +136,16 @@ class ScalarWriter:
     def scalar(self, branch: Branch, type: str) -> str | None:
         """Any string, integer or number within the branch's limits."""
         write = self._string if type == "string" else functools.partial(self._number, type)
-        if (body := self.within(self.limits(branch, type), write)) is None:
+        if (body := self.within(limits := self.limits(branch, type), write)) is None:
             return None
-        return self._rules.define(type if body.startswith("%json") else type.upper(), body)
+        if not body.startswith("%json"):
+            return self._rules.define(type.upper(), body)
+        name = self._rules.define(type, body)
+        if type == "number" and (others := scientific(tuple(limits))):
+            return self._rules.define(
+                type, f"{name} | {self._rules.define('NUMBER', f'/{others}/')}"
+            )
+        return name
 
     def within(self, limits: list[Limit], write: Callable[[list[Limit]], str]) -> str | None:
         """What `write` makes of as many of the limits as can be enforced together."""

@@ -39,7 +39,7 @@ class Tool:
         ]
         either = [{"allOf": schemas.of_key(one, argument)} for one in declaring or objects]
         for branch in expander.expand([{"anyOf": either}]):
-            values = schemas.listed_values(branch)
+            values = schemas.meant_values(branch)
             found.update(map(schemas.type_of, values) if values else schemas.types(branch))
         return frozenset(found or schemas.ALL_TYPES)
 

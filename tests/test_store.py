@@ -159,9 +159,10 @@ def test_a_full_or_read_only_disk_is_read_and_a_full_one_deleted_from(tiny, tmp_
 
 
 @pytest.mark.parametrize("removed", ["", "state.sqlite", "state.sqlite-wal"])
-def test_a_write_after_the_files_are_removed_is_on_the_disk(fresh, removed):
+def test_a_write_after_the_files_are_removed_is_on_the_disk(fresh, removed, tmp_path):
     respond(fresh.openai)
-    (fresh.folder / removed).unlink() if removed else shutil.rmtree(fresh.folder)
+    gone = (fresh.folder / removed).rename(tmp_path / "gone")  # At once: the store also sweeps.
+    gone.unlink() if removed else shutil.rmtree(gone)
     id = respond(fresh.openai, "written-after").id
     assert b"written-after" in on_disk(fresh.folder)
     assert texts(fresh.openai.responses.input_items.list(id)) == ["written-after"]

@@ -124,7 +124,7 @@ def test_a_kill_during_the_migration_loses_nothing(tmp_path):
     assert {version(folder) for folder in folders} == {1, 2}
     for folder in folders:
         assert asyncio.run(Store(folder, 1).write(owner, read)) == expected
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # Its sweeper may be writing.
 
 
 def test_with_no_room_to_migrate_it_is_read_and_deleted_from(tiny, tmp_path_factory):

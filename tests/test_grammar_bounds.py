@@ -14,6 +14,8 @@ from support import ids, run, wait_for
 from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.frontend.service import Caller
 from tokenmill.text.prompt import Prompt
+from tokenmill.text.template import Chat
+from tokenmill.text.tools import Toolbox
 
 llguidance = pytest.importorskip("llguidance")
 
@@ -178,9 +180,22 @@ def test_too_many_stop_tokens_are_refused():
         (lambda i: {"type": "string", "pattern": f"^a{i}$"}, 2100, "2,048 different patterns"),
     ],
 )
-def test_a_schema_whose_grammar_is_too_large_is_refused(llm, option, count, limit):
+def test_a_schema_whose_grammar_is_too_large_is_refused_only_if_strict(llm, option, count, limit):
+    keys = [{"anyOf": list(map(option, range(at, at + 100)))} for at in range(0, count, 100)]
+    schema = {"type": "object", "properties": {f"p{i}": key for i, key in enumerate(keys)}}
     with pytest.raises(RequestError, match=limit):
-        run(llm, "Hi", structured_outputs={"json": {"oneOf": list(map(option, range(count)))}})
+        run(llm, "Hi", structured_outputs={"json": schema, "strict": True})
+    assert run(llm, "Hi", structured_outputs={"json": schema}).outputs[0].text.startswith("{")
+
+
+def test_tools_are_served_however_large_their_grammar(llm):
+    def tool(number):
+        properties = {f"k{number}_{key}": {"type": "string"} for key in range(30)}
+        return {"function": {"name": f"f{number}", "parameters": {"properties": properties}}}
+
+    chat = Chat([], toolbox=Toolbox.read(list(map(tool, range(500))), "auto", True))
+    reply = llm._service.prepare(Prompt(ids(3), rendered_from=chat), SamplingParams())
+    assert reply.request.guide.calls
 
 
 def test_large_grammars_push_others_out_of_the_cache(llm):

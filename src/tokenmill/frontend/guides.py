@@ -127,11 +127,14 @@ class Guides:
 
     def _calls(self, toolbox: Toolbox) -> Grammar:
         write = functools.partial(call_source, self._profile.calls, toolbox)
-        return self._compiler.compile(toolbox, write, "tools")
+        strict = all(tool.strict for tool in toolbox.callable)
+        return self._compiler.compile(toolbox, write, "tools", strict=strict)
 
     def _answer(self, wanted: StructuredOutputsParams, field: str) -> Grammar:
         write = functools.partial(answer_source, wanted, field)
-        return self._compiler.compile(json.dumps(vars(wanted)), write, field)
+        return self._compiler.compile(
+            json.dumps(vars(wanted)), write, field, strict=bool(wanted.strict)
+        )
 
     def _budget(self, chat: Chat | None, params: SamplingParams) -> int | None:
         template = self._profile.template

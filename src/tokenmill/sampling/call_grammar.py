@@ -48,7 +48,11 @@ def call_source(format: CallFormat, toolbox: Toolbox, caution: Caution) -> str:
             raise RequestError(message, "tools") from None
         return call(name, _UNKNOWN) if arguments is None else f"{heading} {arguments} {tail}"
 
-    calls = [call(literal(tool.name), tool) for tool in toolbox.callable]
+    bare = caution is Caution.BARE
+    calls = [
+        call(literal(tool.name), _UNKNOWN if bare and not tool.strict else tool)
+        for tool in toolbox.callable
+    ]
     if toolbox.any_name:
         declared = one_of(literal(tool.name) for tool in toolbox.declared)
         calls.append(call(f"({_ANY_NAME} & ~{declared})", _UNKNOWN))

@@ -43,10 +43,12 @@ class Compiler:
         self._cache = collections.OrderedDict[Hashable, tuple[Grammar, int]]()
         self._caching = threading.Lock()
 
-    def compile(self, key: Hashable, write: Callable[[Caution], str], field: str) -> Grammar:
+    def compile(
+        self, key: Hashable, write: Callable[[Caution], str], field: str, *, strict: bool = False
+    ) -> Grammar:
         """The grammar that takes the least caution to compile, which is cached under `key`.
 
-        `write` gives its source: Lark, or llguidance's JSON.
+        `write` gives its source: Lark, or llguidance's JSON. A `strict` one is never loosened.
         """
         with self._caching:
             if key in self._cache and not self._cache[key][0].failed:
@@ -54,18 +56,22 @@ class Compiler:
         if not self._ends or not self._profile.tokenizer.size:
             raise RequestError(f"{field} needs a model with a tokenizer and an end token", field)
         failures: dict[str, str] = {}
-        for caution in Caution:
+        problem, too_large = "", False
+        for caution in (Caution.NONE, Caution.CAREFUL) if strict else Caution:
+            if too_large and caution is Caution.CAREFUL:  # That one is no smaller.
+                continue
             try:
                 source = write(caution)
             except TooLarge as limit:
-                message = f"{field} is too large: its grammar may have {limit}"
-                raise RequestError(message, field) from None
+                problem, too_large = f"is too large: its grammar may have {limit}", True
+                continue
             if source not in failures:
                 try:
                     return self._keep(key, self._on_own_stack(source), source)
                 except (ValueError, RecursionError) as error:
                     failures[source] = str(error)
-        raise RequestError(f"{field} does not compile: {failures[source]}", field)
+            problem = f"does not compile: {failures[source]}"
+        raise RequestError(f"{field} {problem}", field)
 
     def _keep(self, key: Hashable, grammar: Grammar, source: str) -> Grammar:
         with self._caching:

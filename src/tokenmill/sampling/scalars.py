@@ -47,6 +47,7 @@ class Caution(enum.Enum):
     NONE = enum.auto()
     CAREFUL = enum.auto()  # Each value's limits are compiled alone first, which is slow.
     SHALLOW = enum.auto()  # Unless it is strict, only the outermost keys and types are enforced.
+    BARE = enum.auto()  # Unless it is strict, a tool takes any arguments.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,7 @@ class Policy:
 
     @property
     def shallow(self) -> bool:
-        return self.caution is Caution.SHALLOW and not self.strict
+        return self.caution in (Caution.SHALLOW, Caution.BARE) and not self.strict
 
     def cannot_enforce(self, keyword: str) -> None:
         if self.strict:

@@ -7,12 +7,15 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import ids, run, wait_for
 
 from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.frontend.service import Caller
+from tokenmill.sampling.deep_stack import on_deep_stack
+from tokenmill.text import limits
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
@@ -232,3 +235,15 @@ for grammar in 'start: "ok"', f'start: r0\\n{{chain}}r4000: "ok"':
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.split() == ["ok", "ok"], done.stderr
+
+
+def test_one_keys_large_compile_holds_up_no_other_keys():
+    def compiled(tenant, work):
+        limits.tenant.set(tenant)
+        return on_deep_stack(work, "," * 10_000)
+
+    def while_a_compiles():
+        return pool.submit(compiled, "b", lambda: "done").result(timeout=30)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert pool.submit(compiled, "a", while_a_compiles).result() == "done"

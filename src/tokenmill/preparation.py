@@ -99,6 +99,7 @@ async def run(work: Callable[..., T], *arguments: Any, media: bool = False) -> T
     """As `asyncio.to_thread`. If the caller is cancelled, the work stops at its next check."""
     lane, context, abandoned = _lane.get(), contextvars.Context(), threading.Event()
     context.run(limits.abandoned.set, abandoned)
+    context.run(limits.tenant.set, lane.tenant)
     lane = lane._replace(kind="media") if media else lane
     try:
         return await asyncio.wrap_future(

@@ -42,7 +42,7 @@ def route(
     allowed_media_host: flags.MediaHosts = None,
     max_body_size: flags.BodySize = "32MB",
     max_open_requests: flags.OpenRequests = 65_536,
-    max_open_bytes: flags.OpenBytes = "400MB",
+    max_open_bytes: flags.OpenBytes = "4GB",
     state_dir: flags.StateDir = None,
     state_days: flags.StateDays = Settings.state_days,
 ) -> None:

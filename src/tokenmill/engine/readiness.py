@@ -16,7 +16,7 @@ from tokenmill.engine.sequence import Sequence
 _PATIENCE_SECONDS, _SHARED_PATIENCE_SECONDS = 0.05, 0.001
 # The biases, penalties and allowed ids that a tenant's draws may list in a step. Beside others, it
 # gets what a backend reads in about a fifth of a step, within a range. A draw with few is free.
-_LISTED, _FEW_LISTED = 4_000_000, 1024
+_LISTED, _FEW_LISTED = 4_000_000, 8192
 _LISTED_A_SECOND, _LEAST_SHARED, _MOST_SHARED = 4_000_000, 4096, 250_000
 
 

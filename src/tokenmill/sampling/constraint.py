@@ -33,7 +33,8 @@ class GrammarFailed(ValueError):
 
 def check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        raise GrammarFailed(" ".join(matcher.get_error().split())[:300])
+        cause = matcher.get_error().partition("<backtrace>")[0]
+        raise GrammarFailed(" ".join(cause.split())[:300])
 
 
 @dataclass(slots=True)

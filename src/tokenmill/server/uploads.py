@@ -71,7 +71,8 @@ async def _upload(
                     body.write(piece)
                     check(size := body.tell())
                     if size > charged + STRIDE_BYTES:
-                        memory.take(tenant, size - charged, until)
+                        alone = memory.taken == charged  # Waiting would not give it more room.
+                        memory.take(tenant, size - charged, until, needs=None if alone else 1)
                         charged = size
                         deadline.reschedule(asyncio.get_running_loop().time() + STRIDE_SECONDS)
             return body.getvalue()

@@ -16,6 +16,7 @@ MAX_REQUEST_TOKENS = 2_000_000  # Of all the prompts or inputs in one client's r
 
 # Whoever runs a request's work on a thread puts an event here, and sets it to stop that work.
 abandoned = contextvars.ContextVar[threading.Event | None]("abandoned", default=None)
+tenant = contextvars.ContextVar("tenant", default="")  # And the key that the work is for.
 
 
 class Abandoned(BaseException):

@@ -11,7 +11,7 @@ namespace tokenmill {
 
 using TokenValues = std::vector<std::pair<int, float>>;
 
-// The fields are those of `Pick` and `Draw` in backends/contract.py, which describes them.
+// The fields are those of `Pick` and `Draw` in backends/interface.py, which describes them.
 struct Draw {
   float temperature, top_p, min_p;
   int top_k;

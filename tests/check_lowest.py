@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams
-from tokenmill.media.decode import as_seen, open_image
+from tokenmill.multimodal.decode import as_seen, open_image
 from tokenmill.weights.vocabulary.sentencepiece import _fields
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tokenmill import LLM, LoRARequest, SamplingParams
-from tokenmill.backends.contract import Batch, Pick, Span
+from tokenmill.backends.interface import Batch, Pick, Span
 from tokenmill.backends.ops import Attention, DeltaNet, Experts
 from tokenmill.backends.torch import backend, kernels
 from tokenmill.backends.torch.caches import DeltaEntries

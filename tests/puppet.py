@@ -10,7 +10,7 @@ import transformers
 from support import SHAPE, SMOL
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.backends.contract import BLOCK_SIZE, Picked
+from tokenmill.backends.interface import BLOCK_SIZE, Picked
 from tokenmill.backends.torch import reference
 from tokenmill.weights.source import open_source
 

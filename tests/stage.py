@@ -18,7 +18,7 @@ from support import wait_for as wait_for
 
 from tokenmill.options import Options
 from tokenmill.server.app import create_worker
-from tokenmill.server.catalogue import Catalogue, Loadable, list_models
+from tokenmill.server.model_registry import Catalogue, Loadable, list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 

@@ -27,7 +27,7 @@ from tokenmill import (
     SetupError,
     TokensPrompt,
 )
-from tokenmill.backends.contract import DeviceFault
+from tokenmill.backends.interface import DeviceFault
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True, n=8)
 

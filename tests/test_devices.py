@@ -11,7 +11,7 @@ import torch
 from support import ids, refusal, run
 
 from tokenmill import LLM, SamplingParams, SetupError, host
-from tokenmill.backends.contract import Batch, Span
+from tokenmill.backends.interface import Batch, Span
 from tokenmill.backends.torch import backend, gpu, reference
 from tokenmill.backends.torch.loading import Weights
 from tokenmill.bench.runner import SHAPES, read_graph

@@ -13,7 +13,7 @@ from support import SMOL, ids, serving
 from test_responses import PATCH
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.text.profile import Profile
+from tokenmill.text.chat_format import Profile
 from tokenmill.text.prompt import assistant_mask
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer

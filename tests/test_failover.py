@@ -17,9 +17,9 @@ from stage import metric, wait_for
 from support import SMOL, edit_json, ids, routing, serving, started
 
 from tokenmill import RequestOutputKind, SamplingParams
-from tokenmill.loader import load
 from tokenmill.options import Options
-from tokenmill.sampling.rules import Progress
+from tokenmill.sampling.sampling_state import Progress
+from tokenmill.startup.loader import load
 from tokenmill.text.prompt import Prompt
 
 WORDS = {"type": "array", "minItems": 24, "maxItems": 24, "items": {"enum": ["a", "big", "cat"]}}

@@ -17,8 +17,8 @@ from tokenmill import LLM
 from tokenmill.frontend.service import Service
 from tokenmill.sampling.grammar import Compiler
 from tokenmill.server.app import create_worker
-from tokenmill.server.catalogue import Catalogue, Loadable
-from tokenmill.server.gate import Gate
+from tokenmill.server.middleware import Gate
+from tokenmill.server.model_registry import Catalogue, Loadable
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -143,7 +143,7 @@ def test_a_grammar_that_fails_in_mid_reply_is_the_clients_fault(worker, router, 
 
 
 def test_a_free_thread_goes_to_the_key_that_has_the_fewest():
-    from tokenmill.preparation import FairPool, Lane
+    from tokenmill.frontend.preparation import FairPool, Lane
 
     pool, order, gates = FairPool(2), [], [threading.Event(), threading.Event()]
     for gate in gates:

@@ -14,7 +14,7 @@ from test_speculation import cheap_guesses, core, each_feature  # noqa: F401
 from test_transfers import HAND_OVER, PARAMS, PROMPT, go_on, lent, stats
 
 from tokenmill import LLM, BeamSearchParams, RequestError, SamplingParams
-from tokenmill.cache.sizes import CHECKPOINT_BLOCKS
+from tokenmill.kv_cache.sizes import CHECKPOINT_BLOCKS
 
 # Between them, these have each kind of layer and cache.
 KINDS = ["mistral, window", "gpt_oss", "qwen3_next"]

@@ -104,7 +104,7 @@ BODIES = {
 def words():
     """The names that the readers of requests look for."""
     root = Path(tokenmill.__file__).parent
-    readers = "protocols/*.py", "text/parts.py", "text/tools.py", "schemas.py", "params.py"
+    readers = "protocols/*.py", "text/content_parts.py", "text/tools.py", "schemas.py", "params.py"
     trees = (ast.parse(file.read_text()) for some in readers for file in root.glob(some))
     constants = (n.value for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant))
     return sorted({c for c in constants if isinstance(c, str) and re.fullmatch(r"[$\w]+", c)})

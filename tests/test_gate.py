@@ -10,7 +10,7 @@ import pytest
 from stage import staged, wait_for
 
 from tokenmill.server import responses, served
-from tokenmill.server.gate import Visit
+from tokenmill.server.middleware import Visit
 
 A, B = {"authorization": "Bearer a"}, {"x-api-key": "b"}
 CHAT = {"messages": [{"role": "user", "content": "A secret. " * 30}], "max_tokens": 1}

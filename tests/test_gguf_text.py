@@ -16,7 +16,7 @@ from test_text import save_sentencepiece
 
 from tokenmill import LLM
 from tokenmill.bench.runner import read_graph
-from tokenmill.text.profile import Profile
+from tokenmill.text.chat_format import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer

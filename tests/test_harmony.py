@@ -11,8 +11,8 @@ from samples import EDIT, TOOLS
 from stage import WEATHER, staged
 
 from tokenmill import LLM, RequestError, SamplingParams, SetupError
+from tokenmill.text.chat_format import Profile
 from tokenmill.text.harmony import CALLS, REASONING, TOKENS, ChannelSplitter
-from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.splitter import Turn
 from tokenmill.text.template import Chat, ChatTemplate

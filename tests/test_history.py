@@ -5,8 +5,8 @@ from puppet import CHATML
 from samples import TOOLS
 from support import SMOL
 
+from tokenmill.text.chat_format import Profile
 from tokenmill.text.formats import CALL_FORMATS
-from tokenmill.text.profile import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer

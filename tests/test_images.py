@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageCms
 from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.bench.features import open_processor
 from tokenmill.engine import batching
-from tokenmill.media.decode import as_seen, open_image, upright_size
+from tokenmill.multimodal.decode import as_seen, open_image, upright_size
 
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
 SHORT = SamplingParams(max_tokens=6, seed=1, logprobs=2, ignore_eos=True)

@@ -18,8 +18,8 @@ from tokenmill import SetupError, host
 from tokenmill.bench import cpu_probe
 from tokenmill.bench.limit import Rates
 from tokenmill.cli.main import app
-from tokenmill.loader import load
 from tokenmill.options import Options
+from tokenmill.startup.loader import load
 
 
 class SteadyProbe:

@@ -16,7 +16,7 @@ from poolers import save_encoder
 from support import ids
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.backends.contract import BLOCK_SIZE, Batch, Draw, Pick, Span
+from tokenmill.backends.interface import BLOCK_SIZE, Batch, Draw, Pick, Span
 from tokenmill.backends.ops import Attention, DeltaNet, Experts
 from tokenmill.backends.torch import backend, reference
 from tokenmill.backends.torch.caches import Caches, DeltaEntries

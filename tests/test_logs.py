@@ -12,11 +12,11 @@ from starlette.testclient import TestClient
 from support import routing, serving
 
 from tokenmill.backends.native.backend import NativeBackend
-from tokenmill.loader import load
 from tokenmill.options import Options
 from tokenmill.server.app import create_worker
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
+from tokenmill.startup.loader import load
 
 CHAT, PRIVATE, KEY = "/v1/chat/completions", "my diagnosis", "sk-private"
 HI = {"messages": [{"role": "user", "content": PRIVATE}], "max_tokens": 4}

@@ -12,11 +12,11 @@ from support import VOCABULARY, ids, run, save_tiny
 from test_transfers import HAND_OVER, PARAMS, going_on, lent
 
 from tokenmill import LLM, BeamSearchParams, SamplingParams
-from tokenmill.cache.keys import shorts
-from tokenmill.cache.pool import BlockPool
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.engine.speculation.costs import Costs
+from tokenmill.kv_cache.keys import shorts
+from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.text.prompt import Prompt
 
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tokenmill.backends.contract import Batch, Draw, Pick, Span
+from tokenmill.backends.interface import Batch, Draw, Pick, Span
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.backend import NativeBackend, load_weights
 from tokenmill.backends.native.layout import plan_weights

@@ -6,11 +6,11 @@ import pytest
 
 from tokenmill import RequestError, SamplingParams
 from tokenmill.bench.simulation import POLICIES, Simulation
-from tokenmill.cache.journal import Journal, Removed, Stored
-from tokenmill.cache.keys import short
-from tokenmill.cache.pool import BlockPool
 from tokenmill.engine.interface import Image, Request
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.kv_cache.events import Journal, Removed, Stored
+from tokenmill.kv_cache.keys import short
+from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.router.picker import Ask, Picker
 from tokenmill.weights.adapter import Adapter
 

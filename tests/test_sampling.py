@@ -7,10 +7,10 @@ from support import EOS, VOCABULARY, ids, run
 from transformers import generation
 
 from tokenmill import RequestError, SamplingParams
-from tokenmill.backends.contract import Pick
+from tokenmill.backends.interface import Pick
 from tokenmill.backends.torch import reference
 from tokenmill.sampling.finish import Limits
-from tokenmill.sampling.rules import Rules
+from tokenmill.sampling.sampling_state import Rules
 
 SIZE, DRAWS = 53, 20_000
 LOGITS = np.random.default_rng(0).normal(0, 1.5, (1, SIZE)).astype(np.float32)

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.cache.keys import root_key
-from tokenmill.cache.leases import Leases
-from tokenmill.cache.recent import Reach
-from tokenmill.cache.sizes import CacheSizes
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.kv_cache.keys import root_key
+from tokenmill.kv_cache.leases import Leases
+from tokenmill.kv_cache.recent import Reach
+from tokenmill.kv_cache.sizes import CacheSizes
 
 
 class World:

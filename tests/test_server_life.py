@@ -13,15 +13,15 @@ import uvicorn
 from stage import one_model
 from support import BOS, SMOL, ids, serving
 
-from tokenmill.backends.contract import DeviceFault
+from tokenmill.backends.interface import DeviceFault
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.engine import local
-from tokenmill.loader import load
 from tokenmill.options import Options
 from tokenmill.server import responses
 from tokenmill.server.app import create_worker
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
+from tokenmill.startup.loader import load
 
 
 def wait_for(condition):

@@ -27,7 +27,7 @@ from stage import check
 from support import COMMAND, SMOL, refusal, save_tiny, serving
 
 from tokenmill import LLM, LoRARequest, SamplingParams
-from tokenmill.media import fetch
+from tokenmill.multimodal import fetch
 
 GREEDY = {"max_tokens": 8, "temperature": 0}
 

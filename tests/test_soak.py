@@ -11,12 +11,12 @@ from support import COMMAND, SMOL, serving
 
 from tokenmill.bench.isolation.scenarios import SCENARIOS
 from tokenmill.bench.isolation.server import Monitor
+from tokenmill.bench.soak import hostile, run, scenarios
+from tokenmill.bench.soak.bits import Bits
+from tokenmill.bench.soak.random_requests import Dice
+from tokenmill.bench.soak.report import Report
 from tokenmill.cli.soak import show
-from tokenmill.client import event_data
-from tokenmill.soak import errands, hostile, run
-from tokenmill.soak.bits import Bits
-from tokenmill.soak.dice import Dice
-from tokenmill.soak.report import Report
+from tokenmill.protocols.client import event_data
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_harm_to_the_well_behaved_key_fails(server, check, monkeypatch):
 
     report, playing = Report(), asyncio.Event()
     only_scenarios(monkeypatch, harmless=lambda target: play)
-    monkeypatch.setattr(hostile, "_ERRANDS", [errands.completion])
+    monkeypatch.setattr(hostile, "_ERRANDS", [scenarios.completion])
     monkeypatch.setattr(hostile, "PATIENCE_SECONDS", 0.2 if check == "starved key" else 60)
     asyncio.run(drive())
     assert [*report.failures] == [check]

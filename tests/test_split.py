@@ -174,8 +174,8 @@ def test_blocks_of_other_weights_are_not_used(tiny, tmp_path):
 DOOMED = """
 import functools, itertools, os, pkgutil, sys
 from tokenmill.cli.main import main
-from tokenmill.engine import transfers
-transfers._RUN_BYTES = 20_000
+from tokenmill.engine import kv_transfer
+kv_transfer._RUN_BYTES = 20_000
 where, name, nth = sys.argv.pop(1).split()
 owner, calls = pkgutil.resolve_name("tokenmill." + where), itertools.count(1)
 real = getattr(owner, name)

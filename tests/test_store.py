@@ -268,7 +268,7 @@ def test_what_is_read_counts_against_the_servers_memory(fresh, monkeypatch):
 
 
 def test_the_events_of_ended_background_responses_are_bounded(fresh, monkeypatch):
-    monkeypatch.setattr("tokenmill.server.response_routes._FOLLOW_BYTES", 100_000)
+    monkeypatch.setattr("tokenmill.server.routes.responses._FOLLOW_BYTES", 100_000)
     small, large = [
         list(respond(fresh.openai, background=True, stream=True, **fields))[-1].response.id
         for fields in ({}, {"text": {"unused": "a" * 50_000}})

@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenmill import RequestError
 from tokenmill.text import harmony
-from tokenmill.text.profile import Profile
+from tokenmill.text.chat_format import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer

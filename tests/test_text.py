@@ -12,7 +12,7 @@ from puppet import CHATML
 from support import BOS, SMOL, TEMPLATE, serving
 
 from tokenmill import LLM, RequestError, SamplingParams, SetupError
-from tokenmill.text.profile import Profile
+from tokenmill.text.chat_format import Profile
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.stream import TextStream
 from tokenmill.text.template import Chat, ChatTemplate

@@ -18,7 +18,7 @@ from tokenmill import LLM, SetupError
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.source import open_source
 
-LINES = Path(tokenmill.text.__file__).with_name("sample.txt").read_text().splitlines()
+LINES = Path(tokenmill.text.__file__).with_name("calibration.txt").read_text().splitlines()
 PIECES = ["The", " mill", " ", "   ", "\n", "\r\n", "\t", "12345", "I'M", "().", "é", "e\u0301"]
 PIECES += ["東京", "🙂", "ﬁ", "▁", "\xa0", "नमस्ते", "<tool>", "<sep>", "<new>"]
 WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -9,7 +9,7 @@ from puppet import Puppet, save_model
 from samples import CALLS, EDIT, SAMPLES, TOOLS
 
 from tokenmill import LLM, RequestError, SamplingParams
-from tokenmill.backends.contract import Picked
+from tokenmill.backends.interface import Picked
 from tokenmill.engine.interface import Event
 from tokenmill.params import RequestOutputKind
 from tokenmill.sampling.finish import Finish

@@ -12,7 +12,7 @@ from support import ids, run, wait_for
 
 from tokenmill import LLM, RequestError, RequestOutputKind, SamplingParams
 from tokenmill.cluster.transfer import Peer, frames
-from tokenmill.sampling.rules import Progress
+from tokenmill.sampling.sampling_state import Progress
 from tokenmill.text.prompt import Prompt
 
 HAND_OVER = {"extra_args": {"kv_transfer_params": {"do_remote_decode": True}}}
@@ -22,7 +22,7 @@ PROMPT = ids(300)  # 18 whole blocks.
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
-    monkeypatch.setattr("tokenmill.engine.transfers._RUN_BYTES", 20_000)
+    monkeypatch.setattr("tokenmill.engine.kv_transfer._RUN_BYTES", 20_000)
 
 
 def stats(llm):
@@ -159,7 +159,7 @@ def test_steps_go_on_during_a_pull_and_an_abort_frees_its_blocks(tiny, tiny_llm)
 
 
 def test_a_request_waits_for_an_unclaimed_lease_to_expire(tiny, monkeypatch):
-    monkeypatch.setattr("tokenmill.cache.leases.LEASE_SECONDS", 0.3)
+    monkeypatch.setattr("tokenmill.kv_cache.leases.LEASE_SECONDS", 0.3)
     llm = LLM(tiny, kv_cache_tokens=320)
     run(llm, PROMPT, **PARAMS, **HAND_OVER)
     assert len(run(llm, ids(300, 1), **PARAMS).outputs[0].token_ids) == 12

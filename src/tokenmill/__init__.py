@@ -31,7 +31,7 @@ from tokenmill.params import (
 
 if TYPE_CHECKING:
     from tokenmill.llm import LLM, AsyncEngineArgs, AsyncLLM
-    from tokenmill.prompts import TextPrompt, TokensPrompt
+    from tokenmill.llm.prompts import TextPrompt, TokensPrompt
 
 __all__ = [
     "LLM",
@@ -71,5 +71,5 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
     import importlib
 
-    module = "prompts" if name.endswith("Prompt") else "llm"
+    module = "llm.prompts" if name.endswith("Prompt") else "llm"
     return getattr(importlib.import_module(f"tokenmill.{module}"), name)

@@ -5,10 +5,10 @@ import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import replace
 
-from tokenmill import preparation
 from tokenmill.errors import RequestError
+from tokenmill.frontend import preparation
+from tokenmill.frontend.output_processor import Reply
 from tokenmill.frontend.pooling import PoolingService, Work
-from tokenmill.frontend.reply import Reply
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
@@ -16,7 +16,7 @@ from tokenmill.protocols import reply_size
 from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect
 from tokenmill.protocols.fields import Generation, Json, SamplingBody
 from tokenmill.protocols.pooling import InputsBody, PoolerBody, ScoreBody
-from tokenmill.sampling.constraint import GRAMMAR_FAILED
+from tokenmill.sampling.grammar_matcher import GRAMMAR_FAILED
 from tokenmill.text import limits
 from tokenmill.text.prompt import Prompt
 

@@ -8,7 +8,7 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Callable
 
-from tokenmill.backends.contract import Batch
+from tokenmill.backends.interface import Batch
 from tokenmill.weights.adapter import Adapter
 
 Adapted = list[tuple[range, Adapter]]  # In order of row.

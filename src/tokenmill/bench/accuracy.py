@@ -12,18 +12,18 @@ from pydoc_data.topics import topics
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import BLOCK_SIZE, Backend, Batch
 from tokenmill.backends.graph import Graph
-from tokenmill.cache.pool import BlockPool
+from tokenmill.backends.interface import BLOCK_SIZE, Backend, Batch
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.errors import SetupError
-from tokenmill.loader import find_model
+from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.options import Options
-from tokenmill.placement import choose_place
-from tokenmill.text.profile import Profile
-from tokenmill.text.sample import sample_tokens
+from tokenmill.startup.loader import find_model
+from tokenmill.startup.placement import choose_place
+from tokenmill.text.calibration import sample_tokens
+from tokenmill.text.chat_format import Profile
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.files import read_text

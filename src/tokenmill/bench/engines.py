@@ -29,7 +29,7 @@ _FLAGS = (
 
 @contextlib.asynccontextmanager
 async def at_url(url: str) -> AsyncIterator[Complete]:
-    from tokenmill.client import Client
+    from tokenmill.protocols.client import Client
 
     async def complete(prompt: list[int], tokens: int) -> tuple[list[float], list[int]]:
         body = {

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from importlib import metadata
 
 from tokenmill import host
-from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.bench.limit import Precision, Rates, least_seconds
 from tokenmill.bench.runner import open_probe
 from tokenmill.bench.workloads import FIGURES
 from tokenmill.errors import SetupError
-from tokenmill.loader import GeneratorPlan, outline_model
 from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
-from tokenmill.placement import available_memory, choose_device
-from tokenmill.pooler import PoolerPlan
+from tokenmill.startup.loader import GeneratorPlan, outline_model
+from tokenmill.startup.placement import available_memory, choose_device
+from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.source import open_source
 
 SHARE_OF_LIMIT = 0.7  # docs/cli.md has the range that CPUs reach.

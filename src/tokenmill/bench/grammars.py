@@ -9,9 +9,9 @@ from typing import Any
 
 from tokenmill.errors import RequestError
 from tokenmill.llm import LLM
+from tokenmill.llm.prompts import TextPrompt
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams
-from tokenmill.prompts import TextPrompt
 
 _PROMPT = "Customer records, as JSON:\n"
 _SHORT_TEXT = {"type": "string", "maxLength": 40}

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from tokenmill.bench.engines import serving, started
 from tokenmill.bench.runner import read_graph
-from tokenmill.client import Client
 from tokenmill.options import Options
+from tokenmill.protocols.client import Client
 
 logger = logging.getLogger(__name__)
 

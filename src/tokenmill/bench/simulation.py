@@ -11,17 +11,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.bench import engines
 from tokenmill.bench.runner import read_graph
 from tokenmill.bench.workloads import Workload, run
-from tokenmill.cache.journal import Change, Journal, Removed, Stored
-from tokenmill.cache.keys import short
-from tokenmill.cache.pool import BlockPool
 from tokenmill.cluster.wire import HEARTBEAT_SECONDS
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.kv_cache.events import Change, Journal, Removed, Stored
+from tokenmill.kv_cache.keys import short
+from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams
 from tokenmill.router.picker import Ask, Picker, Seat, Ticket

@@ -16,7 +16,7 @@ from tokenmill.errors import RequestError
 from tokenmill.options import Options
 
 if TYPE_CHECKING:
-    from tokenmill.client import Client
+    from tokenmill.protocols.client import Client
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ async def measure_speculation(
     options: Options, drafters: list[str], names: list[str], runs: int
 ) -> list[Gain]:
     """`off` among the drafters is a control."""
-    from tokenmill.client import Client
+    from tokenmill.protocols.client import Client
 
     gains: list[Gain] = []
     for parts in (parts for name in names for parts in _workloads(name, runs)):

@@ -8,8 +8,8 @@ from tqdm import tqdm
 
 from tokenmill.batch.ledger import Ledger
 from tokenmill.batch.runner import run
-from tokenmill.loader import find_model, plan_model
 from tokenmill.options import Options
+from tokenmill.startup.loader import find_model, plan_model
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from tokenmill.bench.workloads import FIGURES
 from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
-from tokenmill.placement import choose_device
+from tokenmill.startup.placement import choose_device
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def report(
     names = names or [name for name in FIGURES if name != "batch_128" or device != "cpu"]
     title = options.model
     if url:
-        from tokenmill.client import first_model
+        from tokenmill.protocols.client import first_model
 
         title = first_model(url)
     options = replace(options, model=options.model or title, device=device, threads=threads)

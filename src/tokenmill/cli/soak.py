@@ -8,7 +8,7 @@ from typer import Context, Exit, Option
 from tokenmill.cli.flags import Model
 
 if TYPE_CHECKING:
-    from tokenmill.soak.report import Report
+    from tokenmill.bench.soak.report import Report
 
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 _METRICS = {
@@ -32,7 +32,7 @@ def soak(
 
     More models, and any other flags after MODEL, go to `serve`.
     """
-    from tokenmill.soak import run
+    from tokenmill.bench.soak import run
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the server would outlive it.
     report = run.soak(model, context.args, 60 * minutes, seed)
@@ -41,7 +41,7 @@ def soak(
 
 
 def show(report: "Report") -> None:
-    from tokenmill.soak.report import CHECKS
+    from tokenmill.bench.soak.report import CHECKS
 
     print(f"{'':26}{'requests':>10}{'replays':>10}")
     for errand, count in sorted(report.requests.items()):

@@ -19,7 +19,7 @@ Pieces = AsyncGenerator[tuple[str, str, int]]
 
 
 def local(options: Options, sampling: dict[str, Any]) -> Callable[[str | Messages], Pieces]:
-    from tokenmill.loader import load
+    from tokenmill.startup.loader import load
     from tokenmill.text.prompt import Prompt
     from tokenmill.text.template import Chat
 
@@ -40,7 +40,7 @@ def local(options: Options, sampling: dict[str, Any]) -> Callable[[str | Message
 
 
 def remote(url: str, model: str | None, sampling: dict[str, Any]) -> Callable[[Messages], Pieces]:
-    from tokenmill.client import Client, first_model
+    from tokenmill.protocols.client import Client, first_model
 
     served = first_model(url)  # This also shows that the server is there.
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.cache.journal import Change, Removed, Stored
-from tokenmill.cache.keys import short
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.errors import SetupError
+from tokenmill.kv_cache.events import Change, Removed, Stored
+from tokenmill.kv_cache.keys import short
 
 try:
     import zmq

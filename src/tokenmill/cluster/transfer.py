@@ -18,7 +18,7 @@ from urllib.parse import quote, urlsplit
 import numpy as np
 from xxhash import xxh3_128
 
-from tokenmill.backends.contract import Pages
+from tokenmill.backends.interface import Pages
 from tokenmill.cluster.auth import lease_key
 from tokenmill.engine.interface import PullFailed
 

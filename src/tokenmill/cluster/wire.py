@@ -11,14 +11,14 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from tokenmill.backends.contract import Picked
+from tokenmill.backends.interface import Picked
 from tokenmill.engine.interface import Request
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
+from tokenmill.sampling.constraints import Retries
 from tokenmill.sampling.finish import Finish
-from tokenmill.sampling.rules import Progress
-from tokenmill.sampling.steering import Retries
-from tokenmill.text.parts import Picture
+from tokenmill.sampling.sampling_state import Progress
+from tokenmill.text.content_parts import Picture
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Tool, Toolbox

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import Batch, Rows
+from tokenmill.backends.interface import Batch, Rows
 from tokenmill.engine.interface import Request
-from tokenmill.engine.job import Job
+from tokenmill.engine.request_state import Job
 from tokenmill.engine.scheduler import Plan
 from tokenmill.engine.sequence import Sequence
 from tokenmill.weights.adapter import Adapter

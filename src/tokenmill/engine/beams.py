@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.backends.contract import Pick, Picked
+from tokenmill.backends.interface import Pick, Picked
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence

@@ -11,17 +11,17 @@ import contextlib
 import copy
 import time
 
-from tokenmill.backends.contract import Backend, Pick, Results
-from tokenmill.engine.accounts import Accounts
+from tokenmill.backends.interface import Backend, Pick, Results
 from tokenmill.engine.batching import Tiles, assemble
 from tokenmill.engine.interface import Request, Sink, Stats
-from tokenmill.engine.roster import Owed, Roster
+from tokenmill.engine.kv_transfer import Transfers
+from tokenmill.engine.request_tracker import Owed, Roster
 from tokenmill.engine.scheduler import Plan, Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.drafter import agreeing
 from tokenmill.engine.speculation.planner import Planner
+from tokenmill.engine.stats import Accounts
 from tokenmill.engine.trace import Trace
-from tokenmill.engine.transfers import Transfers
 from tokenmill.options import Options
 from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.text.tokenizer import Tokenizer

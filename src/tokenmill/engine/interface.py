@@ -8,16 +8,16 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import Pages, Picked, Rows
-from tokenmill.cache.keys import Marks, root_key
-from tokenmill.cache.leases import Lease
+from tokenmill.backends.interface import Pages, Picked, Rows
 from tokenmill.errors import RequestError
+from tokenmill.kv_cache.keys import Marks, root_key
+from tokenmill.kv_cache.leases import Lease
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
+from tokenmill.sampling.constraints import Guide, Retries
 from tokenmill.sampling.finish import Finish, Limits
-from tokenmill.sampling.rules import Progress
-from tokenmill.sampling.steering import Guide, Retries
-from tokenmill.text.parts import Picture
+from tokenmill.sampling.sampling_state import Progress
+from tokenmill.text.content_parts import Picture
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import Adapter
 

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, Protocol
 
-from tokenmill.backends.contract import DeviceFault
+from tokenmill.backends.interface import DeviceFault
 from tokenmill.engine.interface import Asked, Event, Sink, Stats, failure
 from tokenmill.errors import RequestError
 from tokenmill.outputs import RequestMetrics

@@ -11,9 +11,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tokenmill.engine.job import Job
-from tokenmill.sampling.constraint import SLOW_SECONDS, Constraint
-from tokenmill.sampling.rules import Rules
+from tokenmill.engine.request_state import Job
+from tokenmill.sampling.grammar_matcher import SLOW_SECONDS, Constraint
+from tokenmill.sampling.sampling_state import Rules
 
 _THREADS = 32
 # Beside other tenants, a slow lane rests for this many times as long as it has worked. The kernels

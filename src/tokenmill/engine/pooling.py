@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.backends.contract import Encoder, Rows, Span, Whole
-from tokenmill.cache.pool import BlockPool
+from tokenmill.backends.interface import Encoder, Rows, Span, Whole
 from tokenmill.engine.interface import Event, PoolingRequest, Sink, Stats
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits
 

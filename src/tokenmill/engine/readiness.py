@@ -8,8 +8,8 @@ import collections
 import time
 from collections.abc import Collection, Iterable
 
-from tokenmill.engine.job import Job
 from tokenmill.engine.masks import Masker, Task
+from tokenmill.engine.request_state import Job
 from tokenmill.engine.sequence import Sequence
 
 # How long one step may wait for masks, or if that is more, half as long as the last one worked.

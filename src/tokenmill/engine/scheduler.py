@@ -12,11 +12,11 @@ import sys
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.cache.pool import BlockPool
-from tokenmill.cache.recent import Entries
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.shares import Shares
+from tokenmill.kv_cache.pool import BlockPool
+from tokenmill.kv_cache.recent import Entries
 
 _ORDER, _TENANT = attrgetter("tenant", "rank"), attrgetter("tenant")
 # A tenant's only sequence gives way to other tenants so many times within so many new tokens.

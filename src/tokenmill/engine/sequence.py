@@ -4,11 +4,11 @@ import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenmill.backends.contract import BLOCK_SIZE, Span
-from tokenmill.cache.journal import Stored
-from tokenmill.cache.keys import Marks, extend_keys, long_root
-from tokenmill.cache.pool import BlockPool
-from tokenmill.cache.recent import Entries, RecentPool
+from tokenmill.backends.interface import BLOCK_SIZE, Span
+from tokenmill.kv_cache.events import Stored
+from tokenmill.kv_cache.keys import Marks, extend_keys, long_root
+from tokenmill.kv_cache.pool import BlockPool
+from tokenmill.kv_cache.recent import Entries, RecentPool
 
 
 class Rank(NamedTuple):

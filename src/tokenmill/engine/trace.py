@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenmill.engine.job import Job
+from tokenmill.engine.request_state import Job
 from tokenmill.engine.scheduler import Plan
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import SetupError

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenmill.backends.contract import Rows
+from tokenmill.backends.interface import Rows
 from tokenmill.engine.interface import Engine, Event, PoolingRequest
 from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import token_ids
 from tokenmill.frontend.streams import Streams
-from tokenmill.models.recipe import Recipe
+from tokenmill.models.pooling_config import Recipe
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
 from tokenmill.params import INT_MAX, PoolingParams
 from tokenmill.text.limits import check_counted

@@ -7,24 +7,24 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.engine.interface import Engine, Request
-from tokenmill.engine.transfers import Transfers
+from tokenmill.engine.kv_transfer import Transfers
 from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import checked_params, checked_prompt
-from tokenmill.frontend.guides import Guides
-from tokenmill.frontend.reply import Reply
+from tokenmill.frontend.constraint_builder import Guides
+from tokenmill.frontend.output_processor import Reply
 from tokenmill.frontend.streams import Streams
 from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
-from tokenmill.text.parts import take_pictures
-from tokenmill.text.profile import Profile
+from tokenmill.text.chat_format import Profile
+from tokenmill.text.content_parts import take_pictures
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import Adapter
 from tokenmill.weights.identity import Fingerprint
 
 if TYPE_CHECKING:
-    from tokenmill.frontend.images import Sight
+    from tokenmill.multimodal.images import Sight
 
 
 class Caller(NamedTuple):
@@ -61,7 +61,7 @@ class Service(Streams[Request, RequestOutput]):
         self._takes_templates = options.trust_request_chat_template
         self._guides, self._eyes = Guides(profile, engine.limits, options), None
         if sight:  # Only a model that sees imports Pillow.
-            from tokenmill.frontend.images import Eyes
+            from tokenmill.multimodal.images import Eyes
 
             self._eyes = Eyes(self.tokenizer, options.allowed_media_hosts, **sight)
 

@@ -10,6 +10,15 @@ from typing import Any, TypeVar
 from tokenmill.errors import check_range
 from tokenmill.frontend.pooling import Pooled, Work
 from tokenmill.llm.loaded import Loaded
+from tokenmill.llm.prompts import (
+    PromptType,
+    one_each,
+    read_input,
+    read_lora,
+    read_prompts,
+    read_texts,
+    refuse,
+)
 from tokenmill.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -28,15 +37,6 @@ from tokenmill.params import (
     PoolingParams,
     RequestOutputKind,
     SamplingParams,
-)
-from tokenmill.prompts import (
-    PromptType,
-    one_each,
-    read_input,
-    read_lora,
-    read_prompts,
-    read_texts,
-    refuse,
 )
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat

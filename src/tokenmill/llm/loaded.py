@@ -6,11 +6,11 @@ from typing import Any
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
-from tokenmill.loader import find_model, plan_model
 from tokenmill.options import Options
 from tokenmill.params import (
     SamplingParams,
 )
+from tokenmill.startup.loader import find_model, plan_model
 
 
 class Loaded:

@@ -12,9 +12,15 @@ from typing import Any
 
 from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
+from tokenmill.frontend.output_processor import Reply
 from tokenmill.frontend.pooling import Pooled
-from tokenmill.frontend.reply import Reply
 from tokenmill.llm.loaded import Loaded
+from tokenmill.llm.prompts import (
+    PromptType,
+    read_input,
+    read_lora,
+    read_prompt,
+)
 from tokenmill.outputs import (
     RequestMetrics,
     RequestOutput,
@@ -23,12 +29,6 @@ from tokenmill.params import (
     LoRARequest,
     PoolingParams,
     SamplingParams,
-)
-from tokenmill.prompts import (
-    PromptType,
-    read_input,
-    read_lora,
-    read_prompt,
 )
 from tokenmill.sampling.finish import Finish
 

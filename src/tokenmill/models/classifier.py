@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.backends.contract import Rows
+from tokenmill.backends.interface import Rows
 from tokenmill.backends.ops import Matrix
 from tokenmill.models.config import Config, unsupported
 from tokenmill.weights.tensor import Shapes, Tensors, all_floats

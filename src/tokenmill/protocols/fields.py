@@ -13,7 +13,7 @@ from pydantic import BaseModel, GetCoreSchemaHandler, StrictInt, model_validator
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import MAX_TOKENS_RANGE, RequestOutputKind, SamplingParams
 from tokenmill.schemas import bounded_copy
-from tokenmill.text.parts import media_kind
+from tokenmill.text.content_parts import media_kind
 from tokenmill.text.prompt import Prompt
 
 Json = dict[str, Any]

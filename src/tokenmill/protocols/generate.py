@@ -13,7 +13,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.protocols.chat import ChatBody, TemplateFields
 from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
-from tokenmill.text.parts import Picture
+from tokenmill.text.content_parts import Picture
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
 

@@ -14,7 +14,7 @@ import msgspec
 from tokenmill.cluster.wire import Offer
 from tokenmill.engine.interface import Stats
 from tokenmill.errors import RequestError
-from tokenmill.frontend.card import Card
+from tokenmill.frontend.model_info import Card
 from tokenmill.frontend.service import Service, Weights
 from tokenmill.params import LoRARequest
 from tokenmill.router.metrics import FleetMetrics
@@ -22,8 +22,8 @@ from tokenmill.router.picker import Picker
 from tokenmill.router.remote import RemoteEngine
 from tokenmill.router.settings import Routing
 from tokenmill.router.worker import Lost, Owner, Worker
-from tokenmill.server.catalogue import Catalogue, Listed, Loaded
-from tokenmill.server.room import IsOwed
+from tokenmill.server.admission import IsOwed
+from tokenmill.server.model_registry import Catalogue, Listed, Loaded
 
 logger = logging.getLogger(__name__)
 

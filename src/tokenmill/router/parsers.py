@@ -10,7 +10,7 @@ import msgspec
 import pydantic
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.protocols import bodies, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody

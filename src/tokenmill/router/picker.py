@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenmill.backends.contract import BLOCK_SIZE
-from tokenmill.cache.keys import extend_keys, long_root, shorts
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.cluster.wire import Resident
 from tokenmill.engine.interface import Request
 from tokenmill.errors import RequestError
+from tokenmill.kv_cache.keys import extend_keys, long_root, shorts
 
 # Costs are in prompt tokens that the request waits for, and whole, so that nearly idle workers tie.
 # Both weights come from the simulation: with a lighter stream, a popular prefix's requests pile up

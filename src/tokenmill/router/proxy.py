@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import httpx2
 from starlette.types import Scope, Send
 
-from tokenmill import preparation
 from tokenmill.cluster import auth
 from tokenmill.errors import RequestError
+from tokenmill.frontend import preparation
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import ReplyReader
 from tokenmill.router.picker import Ask, Ticket
 from tokenmill.router.worker import Worker
-from tokenmill.server.room import IsOwed
+from tokenmill.server.admission import IsOwed
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.errors import RequestError
 from tokenmill.exchange import without_internals
 from tokenmill.router import split
-from tokenmill.router.flight import Flight
+from tokenmill.router.inflight_request import Flight
 from tokenmill.router.metrics import FleetMetrics
 from tokenmill.router.picker import Ask, Seat, Ticket
 from tokenmill.router.worker import Lost, Owner, Worker
-from tokenmill.sampling.constraint import GRAMMAR_FAILED
 from tokenmill.sampling.finish import Limits
+from tokenmill.sampling.grammar_matcher import GRAMMAR_FAILED
 from tokenmill.server import logs
-from tokenmill.server.room import IsOwed
+from tokenmill.server.admission import IsOwed
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from functools import partial
 
 from fastapi import FastAPI
 
+from tokenmill.router.dispatch import Front
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.front import Front
 from tokenmill.router.settings import Routing
 from tokenmill.server.app import create_app
 from tokenmill.server.run import open_ports, run

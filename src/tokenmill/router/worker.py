@@ -18,8 +18,8 @@ from tokenmill.cluster import auth, wire
 from tokenmill.errors import RequestError
 from tokenmill.router.picker import Ask, Picker
 from tokenmill.router.settings import Routing
-from tokenmill.server.gate import is_loopback
 from tokenmill.server.logs import one_line
+from tokenmill.server.middleware import is_loopback
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """Steers a reply in Harmony, where each header is held to the messages that may come next."""
 
-from tokenmill.sampling.constraint import Constraint
-from tokenmill.sampling.steering import Steering
+from tokenmill.sampling.constraints import Steering
+from tokenmill.sampling.grammar_matcher import Constraint
 from tokenmill.text import harmony
 from tokenmill.text.splitter import Phase
 

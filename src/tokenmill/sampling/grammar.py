@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.params import StructuredOutputsParams
-from tokenmill.sampling.constraint import SCOUT_TOKENS, Grammar, Parser, check
 from tokenmill.sampling.deep_stack import on_deep_stack
+from tokenmill.sampling.grammar_matcher import SCOUT_TOKENS, Grammar, Parser, check
 from tokenmill.sampling.json_grammar import SPACED, JsonWriter
 from tokenmill.sampling.lark import Rules, TooLarge, literal, one_of, regex
 from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
+from tokenmill.text.chat_format import Profile
 from tokenmill.text.limits import stop_if_abandoned
-from tokenmill.text.profile import Profile
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

@@ -7,7 +7,7 @@ number. Tokens are kept as the characters of a string, whose searches are quick.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tokenmill.text.profile import Kind
+from tokenmill.text.chat_format import Kind
 
 _LONGEST_PERIOD = 400
 _TAIL = 24  # Tokens whose earlier places suggest a period.

@@ -2,8 +2,8 @@
 
 import math
 
+from tokenmill.text.chat_format import Kind, Profile
 from tokenmill.text.formats import ReasoningFormat
-from tokenmill.text.profile import Kind, Profile
 from tokenmill.text.splitter import FENCE
 
 GRACE = 64  # Tokens past the budget, the closing ones included.

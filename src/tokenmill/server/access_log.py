@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.frontend.service import Caller
 from tokenmill.server import logs
-from tokenmill.server.gate import Visit
+from tokenmill.server.middleware import Visit
 
 logger = logging.getLogger(__name__)
 

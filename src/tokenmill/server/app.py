@@ -12,9 +12,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from tokenmill import exchange, preparation
+from tokenmill import exchange
 from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
+from tokenmill.frontend import preparation
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.protocols.chat import ChatBody, ChatWriter
@@ -25,21 +26,21 @@ from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.pooling import ROUTES, PoolerBody
 from tokenmill.server.access_log import AccessLog
-from tokenmill.server.catalogue import Catalogue, Listed, Loadable
-from tokenmill.server.conversation_routes import add_conversation_routes
 from tokenmill.server.errors import add_error_handlers
-from tokenmill.server.gate import Gate, Visitor
-from tokenmill.server.lease_routes import add_lease_routes
-from tokenmill.server.link import Links
-from tokenmill.server.page_routes import PAGE_PATHS, add_page_routes
-from tokenmill.server.residents import Residents
-from tokenmill.server.response_routes import add_response_routes
+from tokenmill.server.middleware import Gate, Visitor
+from tokenmill.server.model_manager import Residents
+from tokenmill.server.model_registry import Catalogue, Listed, Loadable
 from tokenmill.server.responses import JsonResponse, LaterResponse, while_connected
+from tokenmill.server.routes.conversations import add_conversation_routes
+from tokenmill.server.routes.leases import add_lease_routes
+from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
+from tokenmill.server.routes.responses import add_response_routes
+from tokenmill.server.routes.tokens import add_token_routes
 from tokenmill.server.served import ANY_TASK, Models, Served
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
-from tokenmill.server.token_routes import add_token_routes
 from tokenmill.server.uploads import JsonRoute, Uploads
+from tokenmill.server.worker.link import Links
 
 logger = logging.getLogger(__name__)
 

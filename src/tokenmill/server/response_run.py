@@ -14,7 +14,7 @@ from tokenmill.protocols.items import make_ids_unique
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server import logs
-from tokenmill.server.gate import Visit
+from tokenmill.server.middleware import Visit
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store
 

@@ -20,8 +20,8 @@ from tokenmill.host import return_freed_memory
 from tokenmill.options import Options
 from tokenmill.server import connections
 from tokenmill.server.app import create_worker
-from tokenmill.server.catalogue import list_models
-from tokenmill.server.gate import is_loopback
+from tokenmill.server.middleware import is_loopback
+from tokenmill.server.model_registry import list_models
 from tokenmill.server.monitor import Monitor
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store

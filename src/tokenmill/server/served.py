@@ -11,19 +11,21 @@ from typing import Any, Protocol
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from tokenmill import exchange, preparation
+from tokenmill import exchange
 from tokenmill.engine.interface import Request, Stats
 from tokenmill.errors import RequestError
-from tokenmill.frontend.reply import Reply
+from tokenmill.frontend import preparation
+from tokenmill.frontend.output_processor import Reply
 from tokenmill.frontend.service import Service
 from tokenmill.frontend.streams import Pending
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import SamplingBody
-from tokenmill.server.catalogue import Catalogue, Listed, Loaded, Model
-from tokenmill.server.gate import Visit
+from tokenmill.server.admission import IsOwed, Room
 from tokenmill.server.metrics import Meters, Metrics, RequestWatch
+from tokenmill.server.middleware import Visit
+from tokenmill.server.model_registry import Catalogue, Listed, Loaded, Model
 from tokenmill.server.responses import (
     EventStream,
     JsonResponse,
@@ -31,7 +33,6 @@ from tokenmill.server.responses import (
     until_hang_up,
     while_connected,
 )
-from tokenmill.server.room import IsOwed, Room
 from tokenmill.server.settings import Settings
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.

@@ -10,11 +10,11 @@ from fastapi.routing import APIRoute
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenmill import preparation
 from tokenmill.errors import RequestError
+from tokenmill.frontend import preparation
 from tokenmill.protocols import bodies
+from tokenmill.server.admission import Room
 from tokenmill.server.responses import while_connected
-from tokenmill.server.room import Room
 
 T = TypeVar("T")
 

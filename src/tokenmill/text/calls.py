@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from tokenmill import schemas
 from tokenmill.outputs import ToolCall
 from tokenmill.text.formats import CallFormat
-from tokenmill.text.tape import Parser, Tape
+from tokenmill.text.stream_buffer import Parser, Tape
 from tokenmill.text.tools import MAX_NAME_LENGTH, NAME, Tool
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}

@@ -17,8 +17,8 @@ from typing import Any
 from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.schemas import Schema
+from tokenmill.text.content_parts import IMAGE
 from tokenmill.text.history import SYSTEM_ROLES, Message
-from tokenmill.text.parts import IMAGE
 from tokenmill.text.rewrites import REWRITES, Conversation, Rewrite
 from tokenmill.text.tokenizer import SHIELD
 

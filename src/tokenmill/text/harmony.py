@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.text.formats import CallFormat, ReasoningFormat
 from tokenmill.text.history import Message
 from tokenmill.text.splitter import Phase, Splitter
-from tokenmill.text.tape import Parser
+from tokenmill.text.stream_buffer import Parser
 from tokenmill.text.tokenizer import SHIELD
 
 BODY, END, CALL, RETURN = "<|message|>", "<|end|>", "<|call|>", "<|return|>"

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.text.parts import IMAGE
+from tokenmill.text.content_parts import IMAGE
 
 Message = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text import limits
+from tokenmill.text.chat_format import Profile
+from tokenmill.text.content_parts import Picture, media_kind
 from tokenmill.text.jinja import TooManySteps, counting_steps
-from tokenmill.text.parts import Picture, media_kind
-from tokenmill.text.profile import Profile
 from tokenmill.text.renderer import MARK
 from tokenmill.text.template import Chat
 from tokenmill.text.tokenizer import SHIELD, Tokenizer

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tokenmill.text.calls import CallReader
 from tokenmill.text.formats import CallFormat, ReasoningFormat
-from tokenmill.text.tape import Parser, Tape
+from tokenmill.text.stream_buffer import Parser, Tape
 from tokenmill.text.tools import Tool
 
 FENCE = "```"

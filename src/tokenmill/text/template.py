@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import RequestError, SetupError
+from tokenmill.text.content_parts import as_parts
 from tokenmill.text.history import Message, read_message
 from tokenmill.text.jinja import Template, compile_template
-from tokenmill.text.parts import as_parts
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
 from tokenmill.text.tools import Toolbox
 from tokenmill.weights.files import read_text

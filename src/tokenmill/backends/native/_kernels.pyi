@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import Pick, Span
+from tokenmill.backends.interface import Pick, Span
 from tokenmill.backends.ops import Attention, DeltaColumns
 
 _Floats = NDArray[np.float32]

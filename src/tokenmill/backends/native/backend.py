@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from tokenmill.backends.contract import Batch, Pages, Pick, Picked, Results
 from tokenmill.backends.graph import AttentionNode, DeltaNode, EmbedNode, Graph
+from tokenmill.backends.interface import Batch, Pages, Pick, Picked, Results
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import GIVEN
 from tokenmill.backends.native.adapters import pack_adapter

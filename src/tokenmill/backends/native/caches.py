@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.native._kernels import (
     MAX_HEAD_DIM,
     MAX_QUERY_ROWS,

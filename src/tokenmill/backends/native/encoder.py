@@ -1,7 +1,7 @@
 """Runs an encoder's steps on the CPU."""
 
-from tokenmill.backends.contract import Rows, Whole
 from tokenmill.backends.graph import FeaturesNode, Graph
+from tokenmill.backends.interface import Rows, Whole
 from tokenmill.backends.native.backend import build_weights
 from tokenmill.backends.native.caches import Caches
 from tokenmill.backends.native.layout import plan_weights

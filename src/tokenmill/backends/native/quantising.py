@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import BLOCK_SIZE, Span
 from tokenmill.backends.graph import EmbedNode, ExpertsNode, Graph, LinearNode, Node
+from tokenmill.backends.interface import BLOCK_SIZE, Span
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.caches import Caches
 from tokenmill.backends.native.layout import Format

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import (
+from tokenmill.backends.graph import Graph, LinearNode
+from tokenmill.backends.interface import (
     BLOCK_SIZE,
     Batch,
     DeviceFault,
@@ -23,7 +24,6 @@ from tokenmill.backends.contract import (
     Results,
     Span,
 )
-from tokenmill.backends.graph import Graph, LinearNode
 from tokenmill.backends.passes import Adapted, among, part, passes
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters

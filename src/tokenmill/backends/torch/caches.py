@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from tokenmill.backends.contract import BLOCK_SIZE
 from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.ops import Attention, DeltaNet
 from tokenmill.backends.torch.tasks import TILE_ROWS
 from tokenmill.errors import SetupError

@@ -4,8 +4,8 @@ from array import array
 
 import torch
 
-from tokenmill.backends.contract import Batch, Rows, Whole
 from tokenmill.backends.graph import EmbedNode, Graph
+from tokenmill.backends.interface import Batch, Rows, Whole
 from tokenmill.backends.torch import backend
 from tokenmill.backends.torch.caches import Caches
 from tokenmill.backends.torch.eager import is_eager

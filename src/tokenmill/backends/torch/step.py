@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import BLOCK_SIZE, Batch, Span
+from tokenmill.backends.interface import BLOCK_SIZE, Batch, Span
 from tokenmill.backends.ops import Attention, LongRope
 from tokenmill.backends.torch import tasks
 

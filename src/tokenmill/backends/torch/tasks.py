@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.contract import BLOCK_SIZE, Span
+from tokenmill.backends.interface import BLOCK_SIZE, Span
 from tokenmill.backends.ops import Attention
 
 SEGMENT = 256

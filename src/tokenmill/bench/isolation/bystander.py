@@ -11,7 +11,7 @@ import httpx2
 import msgspec
 
 from tokenmill.bench.isolation.scenarios import COMPLETIONS, ENDLESS, Target, token_ids
-from tokenmill.client import event_data
+from tokenmill.protocols.client import event_data
 
 PATIENCE_SECONDS = 10.0
 

@@ -25,8 +25,8 @@ from tokenmill.bench.isolation.sender import Sender
 from tokenmill.bench.isolation.server import HEADROOM_BYTES, Monitor, client, usual_file_limit
 from tokenmill.bench.load.streams import allow_connections
 from tokenmill.errors import SetupError
-from tokenmill.loader import GeneratorPlan, outline_model
 from tokenmill.options import Options
+from tokenmill.startup.loader import GeneratorPlan, outline_model
 from tokenmill.weights.source import open_source
 
 LEAST_SPEED_SHARE, MOST_REFUSAL_CPU_SECONDS = 1 / 3, 1.0

@@ -21,7 +21,7 @@ from tokenmill.errors import RequestError
 from tokenmill.options import Options
 from tokenmill.protocols.fields import Json
 from tokenmill.server.app import create_worker
-from tokenmill.server.catalogue import list_models
+from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 

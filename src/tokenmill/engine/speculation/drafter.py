@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.engine.interface import Request
 from tokenmill.engine.sequence import Sequence
-from tokenmill.sampling.rules import Rules
+from tokenmill.sampling.sampling_state import Rules
 
 
 class Guess(NamedTuple):

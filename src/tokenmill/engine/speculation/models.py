@@ -2,10 +2,10 @@
 
 import math
 
-from tokenmill.backends.contract import Backend, Batch, Pick, Span
-from tokenmill.cache.pool import BlockPool
+from tokenmill.backends.interface import Backend, Batch, Pick, Span
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.drafter import Draft, Guess, agreeing
+from tokenmill.kv_cache.pool import BlockPool
 
 _GRADES = 5  # Of a token's probability, as the drafter has it.
 

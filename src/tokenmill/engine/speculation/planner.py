@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from functools import partial
 
-from tokenmill.backends.contract import Backend
-from tokenmill.cache.pool import BlockPool
-from tokenmill.engine.job import Job
+from tokenmill.backends.interface import Backend
+from tokenmill.engine.request_state import Job
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.costs import Costs
 from tokenmill.engine.speculation.drafter import Draft, Drafter, Guess, agreeing
+from tokenmill.kv_cache.pool import BlockPool
 
 MOST_GUESSES = 15
 _MOST_LISTED = 16_384  # Biases, penalties and allowed ids, in a draw that is worth guessing.

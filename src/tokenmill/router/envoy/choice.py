@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from tokenmill import preparation
 from tokenmill.errors import RequestError
+from tokenmill.frontend import preparation
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.protocols.bodies import check_shape
@@ -14,12 +14,12 @@ from tokenmill.protocols.fields import Body, SamplingBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router.envoy.pool import endpoint
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.homes import Homes, stored_id
 from tokenmill.router.parsers import Parser
 from tokenmill.router.picker import Ask
+from tokenmill.router.response_affinity import Homes, stored_id
 from tokenmill.router.worker import Worker
-from tokenmill.server.room import Room
-from tokenmill.text.parts import take_pictures
+from tokenmill.server.admission import Room
+from tokenmill.text.content_parts import take_pictures
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 

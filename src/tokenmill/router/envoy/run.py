@@ -24,8 +24,8 @@ from tokenmill.router.envoy.pool import Pool, join
 from tokenmill.router.envoy.stream import Stream
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.settings import Routing
-from tokenmill.server.gate import is_loopback
 from tokenmill.server.keys import Keys
+from tokenmill.server.middleware import is_loopback
 from tokenmill.server.run import listen
 from tokenmill.server.settings import Settings
 

@@ -12,11 +12,11 @@ from starlette.types import Message
 from tokenmill.cluster import wire
 from tokenmill.options import Options
 from tokenmill.server.app import create_app
-from tokenmill.server.catalogue import list_models
-from tokenmill.server.orders import Desk, SharedTerms, card, loaded, offer
-from tokenmill.server.residents import Residents
+from tokenmill.server.model_manager import Residents
+from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
+from tokenmill.server.worker.request_handler import Desk, SharedTerms, card, loaded, offer
 
 Headers = list[tuple[bytes, bytes]]
 

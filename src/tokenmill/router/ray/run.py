@@ -15,7 +15,7 @@ from tokenmill.options import Options
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.run import create_router
 from tokenmill.router.settings import Routing
-from tokenmill.server.catalogue import list_models
+from tokenmill.server.model_registry import list_models
 from tokenmill.server.run import open_ports, run
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.activations import capped
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.kernels.softmax import LOG2_E, LOWEST, absorb, finish, fold, nothing

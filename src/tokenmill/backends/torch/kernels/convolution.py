@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.caches import DeltaEntries
 from tokenmill.backends.torch.kernels.activations import silu
 from tokenmill.backends.torch.kernels.launch import launch, take_turn

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.contract import Draw, Pick
+from tokenmill.backends.interface import Draw, Pick
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import upload
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenmill.backends.contract import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.ops import Attention
 from tokenmill.backends.torch.reference.norm import normalise
 from tokenmill.backends.torch.step import Step

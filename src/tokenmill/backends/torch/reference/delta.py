@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import silu, softplus
 
-from tokenmill.backends.contract import BLOCK_SIZE, Span
+from tokenmill.backends.interface import BLOCK_SIZE, Span
 from tokenmill.backends.ops import DeltaNet
 from tokenmill.backends.torch.caches import DeltaEntries
 from tokenmill.backends.torch.reference.norm import normalise

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from tokenmill.backends.contract import Draw, Pick
+from tokenmill.backends.interface import Draw, Pick
 
 
 def sample(logits: torch.Tensor, usable: int, rows: list[int], picks: list[Pick]) -> torch.Tensor:

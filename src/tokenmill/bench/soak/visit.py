@@ -1,0 +1,151 @@
+"""One client's visit: its requests, its manners, and its judgement of the replies."""
+
+import asyncio
+import contextlib
+import copy
+import json
+import random
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import httpx2
+import msgspec
+
+from tokenmill.bench.soak.bits import Bits
+from tokenmill.bench.soak.report import Report
+from tokenmill.protocols.client import event_data
+from tokenmill.protocols.fields import Json
+
+MANNERS = {"polite": 14, "slow reader": 2, "hang-up": 3, "bad body": 2}  # And their weights.
+_JUNK: list[Any] = [None, True, -1, 2**70, 1e308, "", "\ud800", "x" * 2000, [], [[0]], {}, {"a": 0}]
+_LENGTHS = "max_tokens", "max_output_tokens", "sampling_params"  # Spoiled, a reply has no end.
+
+
+class Left(Exception):
+    """The visit ended early, through no fault of the server's."""
+
+
+class Failure(Exception):
+    def __init__(self, check: str, detail: str) -> None:
+        super().__init__(detail[:300])
+        self.check = check
+
+
+@contextlib.contextmanager
+def judged(report: Report, label: str) -> Iterator[None]:
+    """Records a visit's failure in place of raising it."""
+    try:
+        yield
+    except Failure as failure:
+        report.fail(failure.check, f"{label}: {failure}")
+    except (httpx2.HTTPError, msgspec.DecodeError) as error:
+        report.fail("broken replies", f"{label}: {error!r}")
+
+
+class Visit:
+    def __init__(
+        self, http: httpx2.AsyncClient, manner: str, dice: random.Random, salt: str | None
+    ) -> None:
+        self._http, self._manner, self._dice, self._salt = http, manner, dice, salt
+        self.bits, self.requests = Bits(), 0
+
+    async def generate(self, path: str, body: Json) -> Any:
+        """A request that meets the cache. Gives the reply, or a stream's last event."""
+        body = body | {"cache_salt": self._salt}
+        if self._manner == "bad body":
+            await self._send("POST", path, self._spoiled(body), may_refuse=True)
+            raise Left
+        if self._manner == "hang-up":
+            await self._hang_up(path, json.dumps(body).encode())
+            raise Left
+        return await self.call("POST", path, body)
+
+    async def call(self, method: str, path: str, body: Json | None = None) -> Any:
+        return await self._send(method, path, json.dumps(body).encode() if body else b"")
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        content: bytes | AsyncIterator[bytes],
+        *,
+        may_refuse: bool = False,
+        events: int | None = None,
+    ) -> Any:
+        self.requests += 1
+        async with self._http.stream(method, path, content=content) as response:
+            if response.is_success and "event-stream" in response.headers.get("content-type", ""):
+                return await self._follow(path, response, events)
+            await response.aread()
+        problem = f"{method} {path} gave {response.status_code}: {response.text}"
+        if response.is_server_error:
+            raise Failure("5xx", problem)
+        if response.is_error:
+            if may_refuse or _is_too_long(response.text):
+                raise Left
+            raise Failure("wrong refusals", problem)
+        return self._read(path, response.text)
+
+    async def _follow(self, path: str, response: httpx2.Response, events: int | None) -> Any:
+        last, ended, count = None, False, 0
+        async for data in event_data(response):
+            if data == "[DONE]":
+                ended = True
+            else:
+                last, count = self._read(path, data), count + 1
+                ended = last.get("type") == "message_stop" or bool(
+                    last.get("response", {}).get("usage")
+                )
+                if count == events:
+                    raise Left
+                if self._manner == "slow reader" and count.bit_count() == 1:
+                    await asyncio.sleep(self._dice.uniform(0, 0.1))
+        if not ended:
+            raise Failure("broken replies", f"the stream of {path} stopped at {last}")
+        return last
+
+    def _read(self, path: str, text: str) -> Any:
+        if isinstance(reply := msgspec.json.decode(text), list):
+            return reply
+        if error := reply.get("response", reply).get("error"):
+            if _is_too_long(str(error)):
+                raise Left
+            raise Failure("5xx", f"{path} ended with {error}")
+        if reply.get("type") != "response.in_progress":  # It comes again when a stream is idle.
+            self.bits.add(reply)
+        return reply
+
+    async def _hang_up(self, path: str, content: bytes) -> None:
+        """In the middle of the body, after a while, or after a few events."""
+
+        async def half() -> AsyncIterator[bytes]:
+            yield content[: len(content) // 2]
+            raise Left
+
+        when = self._dice.choice(["body", "time", "time", "events", "events"])
+        if when == "body":
+            await self._send("POST", path, half())
+        elif when == "events":
+            await self._send("POST", path, content, events=self._dice.randint(1, 20))
+        else:
+            try:
+                await asyncio.wait_for(self._send("POST", path, content), self._dice.random() ** 3)
+            except TimeoutError:
+                return
+
+    def _spoiled(self, body: Json) -> bytes:
+        """Cut short, or with junk in place of one value."""
+        if self._dice.random() < 0.2:
+            text = json.dumps(body).encode()
+            return text[: self._dice.randrange(len(text))]
+        holder: Any = (body := copy.deepcopy(body))
+        key: Any = self._dice.choice([name for name in body if name not in _LENGTHS])
+        while holder[key] and isinstance(holder[key], dict | list) and self._dice.random() < 0.8:
+            holder = holder[key]
+            key = self._dice.choice([*holder] if isinstance(holder, dict) else range(len(holder)))
+        holder[key] = self._dice.choice(_JUNK)
+        return json.dumps(body).encode()
+
+
+def _is_too_long(error: str) -> bool:
+    return "context_length_exceeded" in error or "prompt is too long" in error

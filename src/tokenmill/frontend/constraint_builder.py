@@ -1,0 +1,164 @@
+"""Works out what steers a request, and compiles its grammars, before the engine sees it."""
+
+import functools
+import json
+
+from tokenmill.errors import RequestError
+from tokenmill.options import Options
+from tokenmill.params import SamplingParams, StructuredOutputsParams
+from tokenmill.sampling.call_grammar import call_source
+from tokenmill.sampling.constraints import Guide
+from tokenmill.sampling.finish import Limits
+from tokenmill.sampling.grammar import Compiler, answer_source
+from tokenmill.sampling.grammar_matcher import Grammar
+from tokenmill.sampling.lark import literal
+from tokenmill.text import harmony
+from tokenmill.text.chat_format import Profile
+from tokenmill.text.formats import TOOL_RESPONSE, ReasoningFormat
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.splitter import Turn
+from tokenmill.text.template import Chat
+from tokenmill.text.tools import Toolbox
+
+# Thinking budgets, for a template that has no use of its own for `reasoning_effort`.
+_EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
+_TAIL_TOKENS = 24  # Of a prompt: enough to spell a marker.
+
+
+class Guides:
+    def __init__(self, profile: Profile, limits: Limits, options: Options) -> None:
+        self._profile, self._options, self._ends = profile, options, limits.end_tokens
+        if profile.harmony:  # Some checkpoints leave out a call's end, or list a message's.
+            ids = profile.tokenizer.added_ids
+            self._ends = self._ends - profile.marker_ids | {ids[harmony.CALL], ids[harmony.RETURN]}
+        self._hard_stop_ids = frozenset(
+            id for id in profile.hard_stop_ids if id < limits.vocabulary
+        )
+        self._compiler = Compiler(profile, limits.vocabulary, self._ends)
+        own = profile.tokenizer.named_id("eos_token")
+        self._end_token = own if own in self._ends else min(self._ends, default=None)
+
+    def plan(
+        self, prompt: Prompt, tokens: list[int], params: SamplingParams
+    ) -> tuple[Turn | None, Guide | None]:
+        """How to read the reply, and how to steer it. A plain prompt is steered only on request."""
+        profile, chat = self._profile, prompt.chat
+        toolbox = chat.toolbox if chat else Toolbox()
+        if params.use_beam_search and toolbox.declared:
+            raise RequestError("tools cannot be used in a beam search; leave them out", "tools")
+        answer = None
+        if isinstance(wanted := params.structured_outputs, StructuredOutputsParams):
+            answer = self._answer(wanted, prompt.grammar_field)
+        calls = self._calls(toolbox) if toolbox.callable else None
+        if params.allowed_token_ids and (answer or calls):
+            raise RequestError(
+                "allowed_token_ids cannot be used with tools or a grammar", "allowed_token_ids"
+            )
+        answers = (calls,) if toolbox.required else (answer, calls) if answer else ()
+
+        budget = self._budget(chat, params)
+        if params.use_beam_search and budget:
+            message = "reasoning_effort sets a budget, which a beam search cannot keep"
+            raise RequestError(message, "reasoning_effort")
+        reasoning, thinking = self._reasoning(chat, tokens)
+        if answer and chat and chat.continue_final_message and chat.last_text() and not thinking:
+            message = f"{prompt.grammar_field} cannot go on from an answer that has begun"
+            raise RequestError(message, prompt.grammar_field)
+        if answers and not thinking and (not chat or (budget == 0 and not profile.harmony)):
+            reasoning = None
+        guarded = bool(chat) and not params.ignore_eos and not params.use_beam_search
+        stops = (*profile.hard_stops, *[TOOL_RESPONSE] * self._options.stop_at_tool_response)
+        turn = Turn(
+            reasoning,
+            thinking,
+            profile.calls if calls else None,
+            toolbox.callable,
+            stops if guarded and not answer else (),
+            constrained=bool(answers),
+            plain=not chat,
+            marker_ids=profile.marker_ids,
+            answering=profile.harmony and not thinking and self._in_answer(chat, tokens, toolbox),
+            any_name=toolbox.any_name,
+        )
+        guard = params.loop_guard or self._options.loop_guard
+        if not (
+            chat or answers or guard in ("stop", "retry") or (reasoning and budget is not None)
+        ):
+            return turn if reasoning else None, None
+        opener = headers = None
+        if profile.harmony and reasoning and (chat or answers) and not params.use_beam_search:
+            if budget != 0 and not params.allowed_token_ids:
+                opener = self._one_of(reasoning.open)
+            if not toolbox.required:
+                preamble = [harmony.PREAMBLE] if calls and not answer else []
+                headers = self._one_of(harmony.ANSWER, *preamble)
+        elif answers and reasoning and not thinking:
+            opener = self._one_of(reasoning.open)
+        return turn, Guide(
+            profile,
+            turn,
+            self._ends | self._hard_stop_ids if chat else self._ends,
+            self._end_token,
+            tuple(filter(None, answers)),
+            opener,
+            calls,
+            bool(toolbox.declared) and not calls,
+            budget,
+            guard or "reasoning",
+            headers,
+        )
+
+    def _one_of(self, *texts: str) -> Grammar:
+        source = f"start: {' | '.join(map(literal, texts))}"
+        return self._compiler.compile(source, lambda _: source, "messages")
+
+    def _in_answer(self, chat: Chat | None, tokens: list[int], toolbox: Toolbox) -> bool:
+        """Whether a prompt in Harmony ends past the answer's header, and not before a header."""
+        tail = self._profile.tokenizer.whole_text(tokens[-_TAIL_TOKENS:])
+        if not chat or (tail.endswith(harmony.ROLE) and not chat.continue_final_message):
+            return False
+        if not (chat.continue_final_message or tail.endswith(harmony.BODY)):
+            message = "this model's prompt must open the reply; set add_generation_prompt to true"
+            raise RequestError(message, "add_generation_prompt")
+        if toolbox.required:
+            message = "tool_choice cannot force a call once this model's answer has begun"
+            raise RequestError(message, "tool_choice")
+        return True
+
+    def _calls(self, toolbox: Toolbox) -> Grammar:
+        write = functools.partial(call_source, self._profile.calls, toolbox)
+        strict = all(tool.strict for tool in toolbox.callable)
+        return self._compiler.compile(toolbox, write, "tools", strict=strict)
+
+    def _answer(self, wanted: StructuredOutputsParams, field: str) -> Grammar:
+        write = functools.partial(answer_source, wanted, field)
+        return self._compiler.compile(
+            json.dumps(vars(wanted)), write, field, strict=bool(wanted.strict)
+        )
+
+    def _budget(self, chat: Chat | None, params: SamplingParams) -> int | None:
+        template = self._profile.template
+        if chat and chat.variables().get("enable_thinking") is False:
+            return 0
+        if params.thinking_token_budget not in (None, -1):
+            return params.thinking_token_budget
+        if chat and template and "reasoning_effort" not in template.source:
+            return _EFFORT_BUDGETS.get(chat.reasoning_effort or "")
+        return None
+
+    def _reasoning(
+        self, chat: Chat | None, tokens: list[int]
+    ) -> tuple[ReasoningFormat | None, bool]:
+        """The format, if reasoning is still to come, and whether the prompt has opened it."""
+        format, tokenizer = self._profile.reasoning, self._profile.tokenizer
+        if format is None:
+            return None, False
+        tail = tokenizer.whole_text(tokens[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(format.open):
+            return format, True
+        if self._profile.harmony:  # Its answers have headers too, so any chat is read in it.
+            return format if chat or tail.endswith(harmony.ROLE) else None, False
+        if chat and chat.continue_final_message and (begun := chat.last_text()):
+            unclosed = begun.rfind(format.open) > begun.rfind(format.close)
+            return (format, True) if unclosed else (None, False)
+        return None if tail.endswith(format.close) else format, False

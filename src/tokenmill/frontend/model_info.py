@@ -1,0 +1,58 @@
+"""All that it takes to read a model's requests and write its replies, without its weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+
+from tokenmill.engine.interface import Engine, Request
+from tokenmill.frontend.service import Service, Weights
+from tokenmill.options import Options
+from tokenmill.params import LoRARequest
+from tokenmill.sampling.finish import Limits
+from tokenmill.text.chat_format import Profile
+from tokenmill.text.template import ChatTemplate
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.adapter import Adapter
+
+# The options that bear on text.
+OPTIONS = (
+    "reasoning_parser",
+    "tool_call_parser",
+    "loop_guard",
+    "stop_at_tool_response",
+    "trust_request_chat_template",
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    """Workers with equal cards are replicas, whatever their precision or device."""
+
+    vocabulary: str  # As in tokenizer.json. Random weights may have none.
+    named_tokens: dict[str, str]
+    template: str | None
+    options: dict[str, Any]
+    defaults: dict[str, Any]
+    limits: Limits
+    sight: dict[str, Any] | None  # How images become tokens.
+    adapters: dict[str, str]  # Each one's digest, by name.
+
+    def open(self, engine: Engine[Request], media_hosts: Sequence[str]) -> Service:
+        def adapter(lora: LoRARequest) -> Adapter:
+            return Adapter({}, self.adapters[lora.lora_name], lora.lora_name)
+
+        options = Options("", allowed_media_hosts=media_hosts, **self.options)
+        tokenizer = Tokenizer(self if self.vocabulary else None)
+        template = (
+            ChatTemplate(self.template, tokenizer, bool(self.sight)) if self.template else None
+        )
+        profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
+        return Service(engine, profile, options, self.defaults, Weights(), adapter, self.sight)
+
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.vocabulary)
+
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self.named_tokens

@@ -1,0 +1,152 @@
+"""One request's events, as outputs. Cumulative and final outputs are the deltas, folded."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
+from tokenmill.backends.interface import Picked
+from tokenmill.engine.interface import Event, Request
+from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from tokenmill.params import LoRARequest, RequestOutputKind
+from tokenmill.text.splitter import Splitter, Turn
+from tokenmill.text.stream import TextStream
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class Reply:
+    def __init__(
+        self,
+        request: Request,
+        prompt_text: str | None,
+        tokenizer: Tokenizer,
+        turn: Turn | None,
+        lora: LoRARequest | None = None,
+    ) -> None:
+        self.request, self._turn, self._lora = request, turn, lora
+        self._prompt_text, self._tokenizer = prompt_text, tokenizer
+        params = request.params
+        self._streams = [
+            TextStream(tokenizer, params, request.prompt, turn) for _ in range(params.n)
+        ]
+        self._choices = [self._empty(index) for index in range(params.n)]
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._routed: list[list[Picked]] = [[] for _ in range(params.n)]
+        self._open = params.n
+
+    def take(self, event: Event) -> RequestOutput | None:
+        """The output that this event gives, under the request's `output_kind`."""
+        asked = self.request.params.prompt_logprobs is not None
+        if asked and event.prompt_scores is not None and self._prompt_logprobs is None:
+            self._prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
+        delta = self._delta(event)
+        _fold(self._choices[event.choice], delta)
+        self._open -= delta.finished()
+
+        kind = self.request.params.output_kind
+        if kind is RequestOutputKind.FINAL_ONLY and self._open:
+            return None
+        output = RequestOutput(
+            request_id=self.request.id,
+            prompt=self._prompt_text,
+            prompt_token_ids=self.request.prompt,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=[delta],
+            finished=not self._open,
+            num_cached_tokens=event.cached_tokens,
+            metrics=event.metrics,
+            lora_request=self._lora,
+        )
+        if lease := event.lease:
+            output.kv_transfer_params = {"lease_id": lease.id, "block_ids": lease.blocks.copy()}
+        return output if kind is RequestOutputKind.DELTA else self.folded(output)
+
+    def folded(self, latest: RequestOutput) -> RequestOutput:
+        """`latest`, with a copy of all that each choice has so far in place of the delta."""
+        choices = [_fold(self._empty(choice.index), choice) for choice in self._choices]
+        return replace(latest, outputs=choices)
+
+    def keep_no_logprobs(self) -> None:
+        """For a reply that is never `folded`. Each delta still has its own."""
+        for choice in self._choices:
+            choice.logprobs = None
+
+    def _empty(self, index: int) -> CompletionOutput:
+        logprobs = self.request.params.logprobs is not None
+        return CompletionOutput(
+            index, "", [], 0.0, [] if logprobs else None, forked_from=0 if index else None
+        )
+
+    def _delta(self, event: Event) -> CompletionOutput:
+        params, stream = self.request.params, self._streams[event.choice]
+        picked, finish = event.picked, event.finish
+        delta = self._empty(event.choice)
+        delta.cumulative_logprob = self._choices[event.choice].cumulative_logprob
+        if picked:
+            delta.token_ids.append(picked.token)
+            delta.cumulative_logprob += picked.logprob
+            if delta.logprobs is not None:
+                delta.logprobs.append(self._logprobs(picked))
+            if params.include_stop_str_in_output or not (finish and finish.at_stop_token):
+                delta.text = stream.push(picked.token)
+        if finish:
+            delta.text += stream.flush(cut_short=finish.reason != "stop")
+            delta.finish_reason, delta.stop_reason = finish.reason, finish.stop
+            delta.finish_detail = finish.detail
+        if params.routed_experts:
+            self._add_routes(delta, event)
+        delta.thinking, delta.reasoning_tokens = stream.thinking, stream.reasoning_tokens
+        if stream.splitter and self._turn and not self._turn.plain:
+            self._add_parts(delta, stream.splitter)
+        if not params.detokenize:
+            delta.text = delta.reasoning = ""
+        return delta
+
+    def _add_routes(self, delta: CompletionOutput, event: Event) -> None:
+        """A token's pick has the routes of the token before it."""
+        own = self._routed[event.choice]
+        own += filter(None, [event.picked])
+        if event.finish and (picks := [*(event.prompt_scores or ()), *own]):
+            delta.routed_experts = np.array([picked.routes for picked in picks], np.int32)
+
+    def _add_parts(self, delta: CompletionOutput, splitter: Splitter) -> None:
+        delta.reasoning, splitter.reasoning = splitter.reasoning, ""
+        if not (calls := splitter.calls):
+            return
+        delta.tool_calls, calls.pieces = calls.pieces, []
+        so_far = self._choices[delta.index]
+        for piece in delta.tool_calls:
+            if piece.index < len(so_far.tool_calls):
+                piece.id = so_far.tool_calls[piece.index].id
+            else:  # An id goes into later prompts, so it has the same bits too.
+                origin = self.request.prompt, so_far.token_ids, delta.index, piece.index
+                piece.id = "call_" + hashlib.sha256(repr(origin).encode()).hexdigest()[:24]
+        if delta.finish_reason == "stop" and calls.begun == calls.completed > 0:
+            delta.finish_detail = "tool_calls"
+
+    def _logprobs(self, picked: Picked) -> dict[int, Logprob]:
+        """The picked token first, then the likeliest ones."""
+        text = self._tokenizer.token_text
+        own = {picked.token: Logprob(picked.logprob, picked.rank, text(picked.token))}
+        return own | {
+            token: Logprob(logprob, rank, text(token))
+            for rank, (token, logprob) in enumerate(picked.top, 1)
+        }
+
+
+def _fold(total: CompletionOutput, delta: CompletionOutput) -> CompletionOutput:
+    """Appends `delta` to `total`, in place."""
+    total.text += delta.text
+    total.reasoning += delta.reasoning
+    total.thinking, total.reasoning_tokens = delta.thinking, delta.reasoning_tokens
+    for piece in delta.tool_calls:
+        if piece.index == len(total.tool_calls):
+            total.tool_calls.append(ToolCall(piece.index, piece.id, piece.name, ""))
+        total.tool_calls[piece.index].arguments += piece.arguments
+    total.token_ids += delta.token_ids
+    total.routed_experts = delta.routed_experts
+    if total.logprobs is not None:
+        total.logprobs += delta.logprobs or ()
+    total.cumulative_logprob, total.finish_reason = delta.cumulative_logprob, delta.finish_reason
+    total.stop_reason, total.finish_detail = delta.stop_reason, delta.finish_detail
+    return total

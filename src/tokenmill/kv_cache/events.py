@@ -1,0 +1,53 @@
+"""Tells routers which blocks one model's prefix index gains and loses."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from tokenmill.kv_cache.keys import Marks
+
+
+class Stored(NamedTuple):
+    key: bytes
+    parent: bytes | None
+    start: int  # Its first token's position.
+    tokens: list[int]
+    marks: Marks
+
+
+class Removed(NamedTuple):
+    key: bytes
+
+
+class Cleared(NamedTuple):
+    pass
+
+
+Change = Stored | Removed | Cleared
+Follower = Callable[[str, Change], None]  # With the model's name.
+
+
+class Journal:
+    """It outlasts the model's times in memory. Followers are called on the engine's thread."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.followers: tuple[Follower, ...] = ()
+        self._index: Collection[bytes] = ()
+
+    def follow(self, follower: Follower) -> list[bytes]:
+        """The keys so far. Apply them first: the changes may overlap them, but leave none out."""
+        self.followers += (follower,)
+        return list(self._index)
+
+    def unfollow(self, follower: Follower) -> None:
+        self.followers = tuple(one for one in self.followers if one != follower)
+
+    def reset(self, index: Collection[bytes] = ()) -> None:
+        """`index` is a new pool's, which is empty yet."""
+        self._index = index
+        self.tell(Cleared())
+
+    def tell(self, change: Change) -> None:
+        """Once the index has changed."""
+        for follower in self.followers:
+            follower(self.model, change)

@@ -1,0 +1,108 @@
+"""Reference-counted blocks, and the index that finds full ones again."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from tokenmill.kv_cache.events import Journal, Removed
+
+if TYPE_CHECKING:
+    from tokenmill.kv_cache.recent import Entries, RecentPool
+
+
+class BlockPool:
+    """A block that nobody holds is empty, or idle: still indexed, until its room is needed.
+
+    With a `short_context`, sequences longer than that have other KV for the same tokens.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        journal: Journal | None = None,
+        recent: "RecentPool | None" = None,
+        short_context: int = 0,
+    ) -> None:
+        self.size, self.journal, self.recent = size, journal or Journal(""), recent
+        self.short_context = short_context
+        self._holders: dict[int, int] = {}
+        self._touched = 0  # Blocks from here on were never used, and take no memory yet.
+        self._empty: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self.journal.reset(self._block_of)
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self._holders)
+
+    def holders(self, block: int) -> int:
+        return self._holders.get(block, 0)
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        elif self._touched < self.size:
+            block = self._touched
+            self._touched += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[key := self._key_of.pop(block)]
+            self.journal.tell(Removed(key))
+        self._holders[block] = 1
+        return block
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] = self.holders(block) + 1
+
+    def release(self, blocks: list[int]) -> None:
+        # Last block first, so that a prefix outlives what follows it.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._empty.append(block)
+
+    def lookup(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest indexed prefix."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def find(self, keys: list[bytes]) -> tuple[list[int], "Entries"]:
+        """The longest prefix that a sequence can go on from, and its recent entries."""
+        blocks = self.lookup(keys)
+        if not self.recent:
+            return blocks, {}
+        count, entries = self.recent.resumable(keys[: len(blocks)])
+        return blocks[:count], entries
+
+    def hold_all(self, blocks: list[int], entries: "Entries") -> None:
+        self.hold(blocks)
+        if self.recent:
+            self.recent.hold(entries.values())
+
+    def release_all(self, blocks: list[int], entries: "Entries") -> None:
+        self.release(blocks)
+        if self.recent:
+            self.recent.release(list(entries.values()))
+
+    def publish(self, block: int, key: bytes) -> int:
+        """Indexes a full block, and returns the one to hold from now on.
+
+        Blocks with one key have the same bits, so a second copy is traded for the first.
+        """
+        first = self._block_of.setdefault(key, block)
+        self._key_of[first] = key
+        self.hold([first])
+        self.release([block])
+        return first

@@ -1,0 +1,89 @@
+"""The Python API's arguments, in vLLM's forms."""
+
+from collections.abc import Collection, Iterable, Mapping, Sized
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
+
+from tokenmill.errors import RequestError
+from tokenmill.params import LoRARequest
+from tokenmill.text.content_parts import Picture
+from tokenmill.text.prompt import Prompt
+
+T = TypeVar("T")
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]
+
+
+PromptType = str | TextPrompt | TokensPrompt
+
+
+def refuse(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise RequestError(f"the argument {name} is not supported; leave it out", name)
+
+
+def read_prompt(prompt: Any) -> Prompt:
+    match prompt:
+        case str():
+            return Prompt(prompt)
+        case {"prompt_token_ids": ids} if isinstance(ids, str) or not isinstance(ids, Collection):
+            raise RequestError("prompt_token_ids must be a list of token ids", "prompt")
+        case {"prompt_token_ids": content, **rest} | {"prompt": str(content), **rest}:
+            if unknown := sorted(
+                map(str, rest.keys() - {"prompt", "cache_salt", "multi_modal_data"})
+            ):
+                raise RequestError(f"the prompt's key {unknown[0]} is not supported", "prompt")
+            salt, media = cast(str | None, rest.get("cache_salt")), rest.get("multi_modal_data")
+            return Prompt(content, cache_salt=salt, pictures=_pictures(media or {}))
+    raise RequestError(
+        'a prompt is a string, {"prompt": ...} or {"prompt_token_ids": ...}', "prompt"
+    )
+
+
+def one_each(name: str, value: T | Collection[T], prompts: Sized) -> Collection[T]:
+    if isinstance(value, str) or not isinstance(value, Collection):
+        return [value] * len(prompts)
+    if len(value) != len(prompts):
+        raise RequestError(f"{name} has {len(value)} entries for {len(prompts)} prompts", name)
+    return value
+
+
+def read_prompts(prompts: PromptType | Iterable[PromptType]) -> list[Prompt]:
+    return list(map(read_prompt, [prompts] if isinstance(prompts, str | Mapping) else prompts))
+
+
+def read_input(prompt: Prompt) -> str | list[int]:
+    """For an embedder or a classifier."""
+    if prompt.pictures:
+        raise RequestError("this model cannot read images", "prompt")
+    return prompt.content if isinstance(prompt.content, str) else list(cast(Any, prompt.content))
+
+
+def read_texts(name: str, prompts: PromptType | Iterable[PromptType]) -> list[str]:
+    texts = list(map(read_input, read_prompts(prompts)))
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError(f"{name} must be text", name)
+    return cast(list[str], texts)
+
+
+def read_lora(lora: Any) -> LoRARequest | None:
+    if lora is None or isinstance(lora, LoRARequest):
+        return lora
+    raise RequestError("lora_request must be a LoRARequest", "lora_request")
+
+
+def _pictures(media: Any) -> list[Picture]:
+    if not isinstance(media, Mapping) or media.keys() - {"image"}:
+        raise RequestError('multi_modal_data must be {"image": one or a list}', "prompt")
+    images = media.get("image", [])
+    return list(map(Picture, images if isinstance(images, list | tuple) else [images]))

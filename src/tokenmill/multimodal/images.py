@@ -1,0 +1,150 @@
+"""Gives a prompt's images their tokens, from their headers, and then their tiles."""
+
+import contextlib
+import hashlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.engine.interface import Image
+from tokenmill.errors import PromptTooLong, RequestError
+from tokenmill.multimodal.decode import as_seen, open_image, upright_size
+from tokenmill.multimodal.fetch import Fetcher, is_remote
+from tokenmill.multimodal.tiling import Size, Tiling
+from tokenmill.text.content_parts import Picture
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.tokenizer import Tokenizer
+
+MAX_IMAGES = 100
+_MAX_REQUEST_PIXELS = 2**28
+
+
+@contextlib.contextmanager
+def _blamed(number: int, field: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A decoder can fail in any way on a damaged file.
+        raise RequestError(f"image {number} cannot be read: {error}", field) from error
+
+
+@dataclass(frozen=True)
+class Sight:
+    """An image that has its place in the prompt, and is not yet decoded."""
+
+    number: int
+    field: str
+    picture: Picture  # With its file's bytes in place of a URL.
+    tiling: Tiling
+    grid: Size
+    place: range
+    starts: list[int]  # Of its tiles' tokens.
+
+    def image(self) -> Image:
+        with _blamed(self.number, self.field):
+            seen = as_seen(open_image(self.picture.source))
+        digest = hashlib.sha256(repr((seen.size, self.grid)).encode() + seen.tobytes())
+        tiles = zip(self.starts, self.tiling.tiles(seen, self.grid), strict=True)
+        return Image(digest.hexdigest(), self.place, dict(tiles), self.picture)
+
+
+class PictureReader:
+    """Fetches and measures one request's pictures, within the limits on a request."""
+
+    def __init__(self, hosts: Collection[str], field: str) -> None:
+        self._fetcher, self._field = Fetcher(hosts), field
+        self._count = self._pixels = 0
+
+    def measure(self, picture: Picture) -> tuple[Picture, Size]:
+        """The picture with its file's bytes in place of a URL, and its size by its header."""
+        picture = self._next(picture)
+        with _blamed(self._count, self._field):
+            picture, size = self._measure(picture)
+        self._spend(size)
+        return picture, size
+
+    def screen(self, picture: Picture, newest: bool) -> Picture | None:
+        """None for a damaged picture earlier in a chat, which would otherwise end it for good."""
+        if newest:
+            return self.measure(picture)[0]
+        picture = self._next(picture)
+        try:
+            picture, size = self._measure(picture)
+            self._spend(size)
+            open_image(picture.source).load()
+        except RequestError:
+            raise
+        except Exception:  # A decoder can fail in any way on a damaged file.
+            return None
+        return picture
+
+    def _next(self, picture: Picture) -> Picture:
+        """A failed download is always an error, since the next try may succeed."""
+        self._count += 1
+        if self._count > MAX_IMAGES:
+            raise RequestError(f"a request may have {MAX_IMAGES} images", self._field)
+        if not is_remote(picture.source):
+            return picture
+        with _blamed(self._count, self._field):
+            return picture._replace(source=self._fetcher.read(picture.source))
+
+    def _measure(self, picture: Picture) -> tuple[Picture, Size]:
+        if isinstance(picture.source, str):
+            picture = picture._replace(source=self._fetcher.read(picture.source))
+        if not all(size := upright_size(open_image(picture.source))):
+            raise ValueError("it has no pixels")
+        return picture, size
+
+    def _spend(self, size: Size) -> None:
+        self._pixels += size[0] * size[1]
+        if self._pixels > _MAX_REQUEST_PIXELS:
+            message = f"a request may have {_MAX_REQUEST_PIXELS:,} pixels"
+            raise RequestError(f"image {self._count} cannot be read: {message}", self._field)
+
+
+class Eyes:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        hosts: Collection[str],
+        token: int,
+        tile_tokens: int,
+        **tiling: Any,
+    ) -> None:
+        """A tile's embeddings take the place of `tile_tokens` copies of `token`."""
+        self._tokenizer, self._hosts, self._tiling = tokenizer, hosts, Tiling(**tiling)
+        self._token, self._tile_tokens = token, tile_tokens
+
+    def reader(self, field: str) -> PictureReader:
+        return PictureReader(self._hosts, field)
+
+    def look(
+        self, prompt: Prompt, tokens: list[int], context: int | None
+    ) -> tuple[list[int], list[Sight]]:
+        """Each image token gives way to an image's tokens, unless the prompt has `places`."""
+        token, field, sights = self._token, prompt.field, list[Sight]()
+        places = prompt.places or [
+            range(at, at + 1) for at, one in enumerate(tokens) if one == token
+        ]
+        if len(places) != len(prompt.pictures):
+            message = f"the prompt has room for {len(places)} images, not {len(prompt.pictures)}"
+            raise RequestError(message, field)
+        whole, done, reader = list[int](), 0, self.reader(field)
+        for number, (picture, place) in enumerate(zip(prompt.pictures, places, strict=True), 1):
+            picture, size = reader.measure(picture)
+            grid = self._tiling.grid(size, picture.coarse)
+            own = self._tokens(grid)
+            if prompt.places and (place.start < done or tokens[place.start : place.stop] != own):
+                message = f"the tokens at image {number}'s placeholder are not that image's"
+                raise RequestError(message, "features")
+            whole += tokens[done : place.start]
+            rows = [len(whole) + at for at, one in enumerate(own) if one == token]
+            span, starts = range(len(whole), len(whole) + len(own)), rows[:: self._tile_tokens]
+            sights.append(Sight(number, field, picture, self._tiling, grid, span, starts))
+            whole, done = whole + own, place.stop
+            if context and len(whole) > context:
+                raise PromptTooLong(field, len(whole) + len(tokens) - done, context, at_least=True)
+        return whole + tokens[done:], sights
+
+    def _tokens(self, grid: Size) -> list[int]:
+        tile = self._tokenizer.spelling(self._token) * self._tile_tokens
+        return self._tokenizer.encode(self._tiling.text(grid, tile))

@@ -1,0 +1,121 @@
+"""Decides who answers a request: the router's own app, or a worker through the proxy."""
+
+import functools
+import re
+
+from fastapi import FastAPI
+from starlette.requests import Request
+from starlette.routing import Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenmill.errors import RequestError
+from tokenmill.frontend import preparation
+from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.router import parsers
+from tokenmill.router.fleet import Fleet
+from tokenmill.router.picker import Ask
+from tokenmill.router.proxy import Relay
+from tokenmill.router.response_affinity import Homes, stored_id
+from tokenmill.router.worker import Worker
+from tokenmill.server.responses import until_hang_up, while_connected
+from tokenmill.server.uploads import on_body
+
+
+class Front:
+    def __init__(self, fleet: Fleet, inner: ASGIApp, app: FastAPI) -> None:
+        self._fleet, self._inner, self._app = fleet, inner, app
+        self._homes = Homes(fleet)  # Another kind of server stores its own responses.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, path = Request(scope, receive), scope["path"]
+        if parsers.claims_path(request.method, path):
+            return await self._claimed(request, receive, send)
+        stored = stored_id(path)
+        if stored and (home := self._homes.find(scope["visit"].caller.tenant, stored)):
+            return await self._relay(scope, receive, send, [home])
+        # A stored item's other routes, and the workers' own for routers, are never passed on.
+        if stored or re.search("^/+(cluster|v1/conversations)/", path) or self._match(scope):
+            return await self._inner(scope, receive, send)
+        await self._relay(scope, receive, send, self._healthy())
+
+    async def _claimed(self, request: Request, receive: Receive, send: Send) -> None:
+        scope = request.scope
+        parser = parsers.claim(scope["path"], request.headers.get("content-type", ""))
+        message = await receive()  # The gate gives the body in one piece.
+        if parser:
+            workers = self._takers(parser, await on_body(request, parser.model, message["body"]))
+        else:
+            workers = self._others()
+
+        async def again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        unread = [message]
+        if workers:
+            return await self._relay(scope, again, send, workers, parser)
+        await self._inner(scope, again, send)
+
+    def _takers(self, parser: parsers.Parser, model: str | None) -> list[Worker]:
+        """Empty if the app is to answer: for our workers' generators, or to refuse."""
+        self._healthy()
+        takers = self._fleet.takers(model, parser.tasks)
+        return [] if "generate" in parser.tasks and self._fleet.generates(model) else takers
+
+    def _healthy(self) -> list[Worker]:
+        if problem := self._fleet.problem():
+            raise RequestError(problem, code="unavailable")
+        return self._fleet.healthy
+
+    def _others(self) -> list[Worker]:
+        return [worker for worker in self._healthy() if not worker.ours]
+
+    def _match(self, scope: Scope) -> bool:
+        """Whether the app has a route for the path. The log names a request by it."""
+        for route in self._app.routes:
+            if route.matches(scope)[0] is not Match.NONE:
+                scope["route"] = route
+                return True
+        return False
+
+    async def _relay(
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        workers: list[Worker],
+        parser: parsers.Parser | None = None,
+    ) -> None:
+        visit, data, ask = scope["visit"], (await receive())["body"], Ask()
+        self._match(scope)
+        (served := self._app.state.served).enter(visit)
+        is_owed = functools.partial(served.room.is_owed, visit.caller.tenant, counted=1)
+        relay, model = Relay(self._fleet, scope, data, send, claimed=bool(parser)), None
+        if parser:
+            body, ask = await while_connected(receive, preparation.run(parser.read, data))
+            model, relay.reader = body.model, None if parser.skips_reply else parsers.ReplyReader()
+            if isinstance(body, ResponsesBody):
+                workers = self._home(relay, body) or workers
+        try:
+            await until_hang_up(receive, relay.run(ask, workers, is_owed))
+        finally:
+            if relay.reader:
+                visit.tokens.update(tokens := relay.reader.tokens())
+                self._count(model, tokens)
+
+    def _home(self, relay: Relay, body: ResponsesBody) -> list[Worker]:
+        """The worker that has the response before this one, if there is one."""
+        tenant, reader = relay.scope["visit"].caller.tenant, relay.reader
+        if reader and body.store:
+            relay.saw = lambda worker: self._homes.remember(tenant, reader.id, worker)
+        if body.conversation:
+            raise RequestError("conversation needs tokenmill's own workers", "conversation")
+        if not body.previous_response_id:
+            return []
+        return [self._homes.require(tenant, body.previous_response_id, "previous_response_id")]
+
+    def _count(self, model: str | None, tokens: dict[str, int]) -> None:
+        if offers := self._fleet.offers.get(model or None):
+            totals = self._fleet.metrics.totals[offers[0][1].name]
+            totals.prompt_tokens += tokens["in"]
+            totals.cached_tokens += tokens["cached"]
+            totals.generated_tokens += tokens["out"]

@@ -1,0 +1,219 @@
+"""Holds one choice to its grammars, its thinking budget and its loop guard."""
+
+import collections
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenmill.sampling.finish import Finish
+from tokenmill.sampling.grammar_matcher import Constraint, Grammar
+from tokenmill.sampling.loops import Loop, LoopFinder
+from tokenmill.sampling.thinking import Thinking, at_sentence_end, completes
+from tokenmill.text.chat_format import Kind, Profile
+from tokenmill.text.splitter import Phase, Turn
+from tokenmill.text.stream import TextStream
+
+HELD_TOKENS = 256
+MOST_RETRIES = 8
+
+
+@dataclass(frozen=True)
+class Guide:
+    """What steers a request's choices. Its grammars are compiled before the engine sees it."""
+
+    profile: Profile
+    turn: Turn
+    end_tokens: frozenset[int]  # With the hard stops, in chat.
+    end_token: int | None  # The one that follows a completed grammar.
+    answers: tuple[Grammar, ...] = ()  # If there are any, the answer follows one of them.
+    opener: Grammar | None = None  # The reasoning's marker, which may come before those.
+    calls: Grammar | None = None
+    no_calls: bool = False
+    thinking_budget: int | None = None
+    loop_guard: str = "off"
+    headers: Grammar | None = None  # In Harmony, those that an answer may have.
+
+    def turn_ends(self, ignore_eos: bool) -> frozenset[int]:
+        """A grammar cannot go on past its end."""
+        return self.end_tokens if self.answers or self.calls or not ignore_eos else frozenset()
+
+
+class Rollback(NamedTuple):
+    length: int  # The tokens that stay.
+
+
+@dataclass
+class Retries:
+    """With a choice's tokens, this is all that it takes to rebuild its state."""
+
+    bans: dict[int, list[int]] = field(default_factory=dict)  # By place, as `scripts` is.
+    scripts: dict[int, list[int]] = field(default_factory=dict)
+    count: int = 0
+    longest: int = 0  # The most tokens that there have been.
+
+    def roll_back(self, length: int) -> Rollback:
+        self.bans = {at: ids for at, ids in self.bans.items() if at <= length}
+        self.scripts = {at: ids for at, ids in self.scripts.items() if at < length}
+        return Rollback(length)
+
+
+class Steering:
+    """`text` has had each token before `advance` gets it."""
+
+    def __init__(self, guide: Guide, text: TextStream, retries: Retries) -> None:
+        assert text.splitter
+        self._guide, self._profile, self._retries = guide, guide.profile, retries
+        self._text, self._splitter = text, text.splitter
+        self._tokens: list[int] = []
+        self._drawn: list[bool] = []  # For each of them: it was not forced.
+        self._script = collections.deque(retries.scripts.get(0, ()))  # Tokens that must come next.
+        self._unchecked = 0  # How many of them the grammar does not cover.
+        self._phase = self._splitter.phase
+        self._answer_due = False  # The reasoning has closed, and only whitespace has followed.
+        self._loops, self._section = LoopFinder(self._profile.kind), 0
+        reasoning = guide.turn.reasoning
+        self._thinking = reasoning and Thinking(self._profile, reasoning, guide.thinking_budget)
+        self._call_marker = (
+            self._profile.encode(self._profile.calls.marker) if guide.no_calls else []
+        )
+        self.constraint: Constraint | None = None
+        if self._phase is Phase.THINKING:
+            self._close_if_due()
+        else:
+            self._begin()
+
+    def _begin(self) -> None:
+        if self._guide.answers:
+            self._constrain(*self._guide.answers, *filter(None, [self._guide.opener]))
+
+    @property
+    def deciding(self) -> Constraint | None:
+        """The constraint, unless a script comes before it."""
+        return None if self._script else self.constraint
+
+    def forced(self) -> int | None:
+        if self._script:
+            return self._script[0]
+        return self.constraint.forced() if self.constraint else None
+
+    def banned(self) -> list[int]:
+        place, bans = len(self._tokens), self._retries.bans
+        banned = bans.get(place, [])
+        if bans and at_sentence_end(self._profile, self._tokens, place):
+            # Or the model would start the same loop a sentence later.
+            banned = [
+                id for at, ids in bans.items() if at <= place < at + HELD_TOKENS for id in ids
+            ]
+        if self._thinking and self._phase is Phase.THINKING:
+            return [*banned, *self._guide.end_tokens, *self._thinking.banned(self._tokens)]
+        if self._thinking and self._answer_due:
+            return [*banned, *self._guide.end_tokens, *self._thinking.markers, *self._no_call()]
+        return [*banned, *self._no_call()]
+
+    def _no_call(self) -> list[int]:
+        if self._call_marker and not self.constraint and completes(self._tokens, self._call_marker):
+            return self._call_marker[-1:]
+        return []
+
+    def advance(self, token: int, *, may_retry: bool) -> Finish | Rollback | None:
+        tokens, splitter = self._tokens, self._splitter
+        self._drawn.append(self.forced() is None)
+        may_retry = may_retry and self._drawn[-1]
+        tokens.append(token)
+        self._retries.longest = max(self._retries.longest, len(tokens))
+        if self._script:
+            self._script.popleft()
+        if self._unchecked:
+            self._unchecked -= 1
+        elif self.constraint:
+            self.constraint.advance(token)
+        if splitter.stopped_by:
+            return Finish("stop", splitter.stopped_by)
+
+        was, self._phase = self._phase, splitter.phase
+        if self._answer_due or (was is Phase.THINKING and self._phase is Phase.ANSWER):
+            self._answer_due = not splitter.since_marker().strip()
+        if was is not self._phase and not self._enter(was):
+            return (
+                self._cut_token()
+                if may_retry
+                else Finish("error", detail="a marker broke the grammar")
+            )
+        loop = self._guarded() and self._loops.push(token)
+        if loop and (outcome := self._break(loop, may_retry)):
+            return outcome
+        if self._phase is Phase.THINKING:
+            self._close_if_due()
+        self._script += self._retries.scripts.get(len(tokens), ())
+        return None
+
+    def _constrain(self, *grammars: Grammar) -> Constraint:
+        assert self._guide.end_token is not None
+        self.constraint = Constraint(grammars, self._guide.end_token)
+        return self.constraint
+
+    def _enter(self, was: Phase) -> bool:
+        """Starts the new phase's grammar. False if the marker's last token ran on and broke it."""
+        guide, rest = self._guide, self._splitter.since_marker()
+        if Phase.THINKING in (was, self._phase):
+            self._new_section()
+        if self._phase is Phase.CALLS and guide.calls:
+            if self.constraint and guide.answers == (guide.calls,):
+                return True
+            constraint, text = self._constrain(guide.calls), self._splitter.opening + rest
+        elif was is Phase.THINKING and guide.answers and guide.turn.reasoning:
+            gap = guide.turn.reasoning.after_close
+            constraint, text = self._constrain(*guide.answers), rest.removeprefix(gap)
+            if gap.startswith(rest):
+                self._script += self._profile.encode(gap[len(rest) :])
+                self._unchecked, text = len(self._script), ""
+        else:
+            return True
+        return not self._text.undecoded and constraint.begin_with(self._profile.encode(text))
+
+    def _new_section(self) -> None:
+        self._loops, self._section = LoopFinder(self._profile.kind), len(self._tokens) - 1
+        self.constraint = None
+
+    def _cut_token(self) -> Rollback:
+        """Puts just its part of the marker in place of the last token."""
+        extra = len(self._splitter.since_marker().encode() + self._text.undecoded)
+        kept = self._profile.tokenizer.token_bytes(self._tokens[-1])[:-extra]
+        rollback = self._retries.roll_back(len(self._tokens) - 1)
+        self._retries.scripts[rollback.length] = self._profile.encode(kept.decode(errors="ignore"))
+        return rollback
+
+    def _close_if_due(self) -> None:
+        if self._thinking and not self._script:
+            self._script += self._thinking.closing(self._tokens, self._splitter.fenced)
+
+    def _guarded(self) -> bool:
+        guard = self._guide.loop_guard
+        if guard == "reasoning":
+            return self._phase is Phase.THINKING
+        return guard != "off" and self._phase is not Phase.CALLS
+
+    def _break(self, loop: Loop, may_retry: bool) -> Finish | Rollback | None:
+        guard, retries = self._guide.loop_guard, self._retries
+        if guard == "retry" and retries.count < MOST_RETRIES:
+            if not may_retry:
+                return None  # The loop will still be there at the next drawn token.
+            place = self._retry_place(loop)
+            rollback = retries.roll_back(place)
+            retries.bans[place] = [*retries.bans.get(place, ()), self._tokens[place]]
+            retries.count += 1
+            return rollback
+        if guard != "stop" and self._thinking and self._phase is Phase.THINKING:
+            self._thinking.cut_short(self._tokens)
+            return None
+        return Finish("stop", detail="loop")
+
+    def _retry_place(self, loop: Loop) -> int:
+        """The first word of a sentence, as early in the repeats as the held tokens reach."""
+        tokens, profile = self._tokens, self._profile
+        first = max(self._section + loop.second_copy, self._retries.longest - HELD_TOKENS)
+        first, fresh = min(first, len(tokens) - 1), False
+        for place in range(first, min(first + loop.period + 1, len(tokens))):
+            fresh = fresh or at_sentence_end(profile, tokens, place)
+            if fresh and self._drawn[place] and profile.kind(tokens[place]) & Kind.WORD.value:
+                return place
+        return self._drawn.index(True, first)

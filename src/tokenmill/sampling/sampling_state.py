@@ -1,0 +1,214 @@
+"""One sequence's state machine: how its next token is drawn, and when it ends."""
+
+import copy
+import hashlib
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from tokenmill.backends.interface import Draw
+from tokenmill.params import SamplingParams
+from tokenmill.sampling.channels import ChannelSteering
+from tokenmill.sampling.constraints import HELD_TOKENS, Guide, Retries, Rollback, Steering
+from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
+from tokenmill.sampling.grammar_matcher import Constraint
+from tokenmill.text import harmony
+from tokenmill.text.stream import TextStream
+from tokenmill.text.tokenizer import Tokenizer
+
+_GREEDY_BELOW = 1e-5
+_BAN = -1e30  # Finite, so that a ban gives way where a grammar leaves nothing else.
+
+
+@dataclass
+class Progress:
+    """A choice's state at some token. All that follows is a function of this and the request."""
+
+    tokens: list[int] = field(default_factory=list)
+    retries: Retries | None = None
+
+
+class Rules:
+    """The state is a function of the request, the choice, the tokens so far and their retries."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        seed: int,
+        choice: int,
+        limits: Limits,
+        tokenizer: Tokenizer,
+        guide: Guide | None = None,
+    ) -> None:
+        self._params, self._prompt, self._tokenizer, self._guide = params, prompt, tokenizer, guide
+        self._stream = seed % 2**64, choice
+        turn_ends = guide.turn_ends(params.ignore_eos) if guide else ()
+        self._endings = ending_tokens(params, limits, turn_ends)
+        self._most, self._at_limit = length_limit(params, len(prompt), limits)
+        self._bias = cast(dict[int, float], params.logit_bias or {})  # Checked, and so a dict.
+        self._prompt_seen = dict.fromkeys(prompt, 0.0) if params.repetition_penalty != 1 else {}
+        self._penalised = (
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        )
+        self._retries = Retries()
+        self._to_replay: list[int] = []
+        self.retries: Retries | None = None  # As of the last rollback. It is never edited.
+        # So many of the latest tokens may yet be taken back.
+        self.held = HELD_TOKENS if guide and guide.loop_guard == "retry" else 0
+        self._reset()
+
+    def for_choice(self, choice: int) -> "Rules":
+        """Fresh rules for another choice of the request. They share all that they only read."""
+        twin = copy.copy(self)
+        twin._stream, twin._retries = (self._stream[0], choice), Retries()
+        twin._reset()
+        return twin
+
+    def resume(self, progress: Progress) -> None:
+        """With a grammar the tokens are slow to replay, so that is left to `find_forced`."""
+        self.retries = progress.retries
+        self._retries = copy.deepcopy(progress.retries) or Retries()
+        self._reset()
+        self._to_replay = progress.tokens
+        if not (self._guide and (self._guide.answers or self._guide.calls)):
+            self._replay()
+
+    def _replay(self) -> None:
+        for token in self._to_replay:
+            self.advance(token, may_retry=False)
+        self._to_replay = []
+
+    def _reset(self) -> None:
+        params, guide = self._params, self._guide
+        self._tokens: list[int] = []
+        self._to_replay = []
+        self._counts: Counter[int] = Counter()
+        self._seen: dict[int, float] = {}  # The penalties of its own tokens.
+        self._text = self._steering = None
+        if params.stop or guide:
+            self._text = TextStream(
+                self._tokenizer, params, self._prompt, guide.turn if guide else None
+            )
+        if guide and self._text:
+            steering = ChannelSteering if guide.turn.reasoning is harmony.REASONING else Steering
+            self._steering = steering(guide, self._text, self._retries)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._most - len(self._to_replay or self._tokens)
+
+    @property
+    def on_last_token(self) -> bool:
+        return self.tokens_left <= 1
+
+    @property
+    def listed(self) -> int:
+        """About how many tokens a draw lists, which is what it costs a backend to read."""
+        banned = len(self._endings) if len(self._tokens) < self._params.min_tokens else 0
+        allowed = len(self._params.allowed_token_ids or ())
+        return len(self._bias) + len(self._prompt_seen) + len(self._seen) + allowed + banned
+
+    @property
+    def _constraint(self) -> Constraint | None:
+        return self._steering.deciding if self._steering else None
+
+    @property
+    def has_work(self) -> bool:
+        """Whether forced tokens or a mask are still to be found."""
+        return bool(self._to_replay or ((one := self._constraint) and one.has_work))
+
+    @property
+    def knows_forced(self) -> bool:
+        """Whether `forced` is quick."""
+        return not self._to_replay and (not (one := self._constraint) or one.knows_forced)
+
+    @property
+    def ready(self) -> bool:
+        """Whether `draw` is quick."""
+        return not self._to_replay and (not (one := self._constraint) or one.ready)
+
+    def find_forced(self) -> Constraint | None:
+        """The slow part of `forced`, for another thread to do beforehand.
+
+        That thread can then find the result's mask, even while the forced tokens are being taken.
+        """
+        self._replay()
+        if constraint := self._constraint:
+            constraint.find_forced()
+        return constraint
+
+    def forced(self) -> int | None:
+        """The next token, if the model has no say in it."""
+        self._replay()
+        return self._steering.forced() if self._steering else None
+
+    def draw(self) -> Draw | int:
+        self._replay()
+        mask = constraint.mask() if (constraint := self._constraint) else None
+        if (token := self.forced()) is not None:
+            return token
+        draw = self._draw(len(self._tokens), self._seen)
+        if self._steering and (banned := self._steering.banned()):
+            draw.bias = draw.bias | dict.fromkeys(banned, _BAN)
+        draw.mask = mask
+        return draw
+
+    def draw_after(self, guessed: list[int]) -> Draw | int:
+        """For a drafter: what `draw` will be if these tokens come, but for their steering.
+
+        It does not wait for a mask.
+        """
+        if not guessed and self.ready:
+            return self.draw()
+        seen = self._seen
+        if self._penalised:
+            seen = seen | {
+                id: self._penalty(self._counts[id] + guessed.count(id)) for id in guessed
+            }
+        return self._draw(len(self._tokens) + len(guessed), seen)
+
+    def _draw(self, length: int, seen: dict[int, float]) -> Draw:
+        params, bias = self._params, self._bias
+        if length < params.min_tokens:
+            bias = bias | dict.fromkeys(self._endings, _BAN)
+        counter = struct.pack("<3Q", *self._stream, len(self._prompt) + length)
+        return Draw(
+            allowed=params.allowed_token_ids,
+            bias=bias,
+            repetition_penalty=params.repetition_penalty,
+            seen=self._prompt_seen | seen if self._prompt_seen else seen,
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0,
+            min_p=params.min_p,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            key=int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little"),
+        )
+
+    def _penalty(self, count: int) -> float:
+        return self._params.presence_penalty + self._params.frequency_penalty * count
+
+    def advance(self, token: int, *, may_retry: bool = True) -> Finish | Rollback | None:
+        may_retry = may_retry and not self.on_last_token
+        self._tokens.append(token)
+        if self._penalised:
+            self._counts[token] += 1
+            self._seen[token] = self._penalty(self._counts[token])
+        if token in self._endings:
+            constraint = self._steering and self._steering.constraint
+            failure = constraint and constraint.failure()
+            return Finish("error", detail=failure) if failure else self._endings[token]
+        if self._text:
+            self._text.push(token)
+            if self._text.stopped_by:
+                return Finish("stop", self._text.stopped_by)
+        outcome = self._steering.advance(token, may_retry=may_retry) if self._steering else None
+        if isinstance(outcome, Rollback):
+            self.resume(Progress(self._tokens[: outcome.length], self._retries))
+        if len(self._tokens) < self._most or (
+            isinstance(outcome, Finish) and outcome.reason == "stop"
+        ):
+            return outcome
+        return self._at_limit

@@ -1,0 +1,125 @@
+"""The models that the operator listed, and how the memory is shared out among them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Generic, TypeVar
+
+from tokenmill.backends.interface import BLOCK_SIZE
+from tokenmill.engine.local import Turns
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.frontend.model_info import Card
+from tokenmill.frontend.pooling import PoolingService
+from tokenmill.frontend.service import Service
+from tokenmill.kv_cache.events import Journal
+from tokenmill.options import Options
+from tokenmill.params import LoRARequest
+from tokenmill.startup.loader import GeneratorPlan, find_model, plan_model, pools
+from tokenmill.startup.placement import available_memory, choose_device
+from tokenmill.startup.pooler import PoolerPlan
+from tokenmill.weights.adapter import base_name, find_adapter
+
+Loaded = Service | PoolingService
+
+_LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models take turns.
+
+
+@dataclass(eq=False)
+class Listed:
+    name: str
+    task: str  # generate, embed or classify.
+    context: int | None
+    adapters: dict[str, LoRARequest] = field(default_factory=dict)
+
+
+@dataclass(eq=False, kw_only=True)
+class Loadable(Listed):
+    """One of this process's own."""
+
+    load: Callable[[], Loaded]
+    check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
+    size: int = 0  # The most memory that it takes.
+    # What routers need of a generator.
+    card: Callable[[], Card] | None = None
+    journal: Journal | None = None
+
+
+Model = TypeVar("Model", bound=Listed)
+
+
+@dataclass(frozen=True)
+class Catalogue(Generic[Model]):
+    models: list[Model]
+    budget: int = 0
+
+    def find(self, name: str | None, tasks: Sequence[str]) -> Model:
+        """The model or adapter's base of that name. With no name, the first that can do a task."""
+        named = [one for one in self.models if not name or name in (one.name, *one.adapters)]
+        if not named:
+            known = ", ".join(repr(n) for one in self.models for n in (one.name, *one.adapters))
+            message = f"the model {str(name)[:200]!r} does not exist; this server has {known}"
+            raise RequestError(message, "model", "model_not_found")
+        if able := [one for task in tasks for one in named if one.task == task]:
+            return able[0]
+        raise RequestError(
+            f"the model {named[0].name!r} cannot {tasks[0]}; its task is {named[0].task}", "model"
+        )
+
+
+def list_models(
+    options: Options, models: Mapping[str, str], loras: Mapping[str, str], has_peers: bool = False
+) -> Catalogue[Loadable]:
+    """From names to models and adapters. What can be refused without their weights is."""
+    options, several = replace(options, device=choose_device(options)), len(models) > 1
+    each = {name: replace(options, model=model) for name, model in models.items()}
+    sources = {name: find_model(one) for name, one in each.items()}
+    for name, one in each.items():
+        if several and pools(one, sources[name]):
+            each[name] = replace(one, max_model_len=None)
+    plans = {name: plan_model(one, sources[name]) for name, one in each.items()}
+
+    budget, turns = available_memory(options), Turns() if several else None
+    sizes = _sizes(plans, options, budget) if several else dict.fromkeys(plans, 0)
+    if several:
+        plans = {
+            n: plan_model(replace(one, memory=sizes[n]), sources[n]) for n, one in each.items()
+        }
+    listed = {
+        name: _listed(name, plan, turns, sizes[name], has_peers) for name, plan in plans.items()
+    }
+    bases = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
+    for number, (name, path) in enumerate(loras.items(), 1):
+        if name in listed or not bases:
+            raise SetupError(f"--lora {name} needs a name of its own, and a model that generates")
+        stated = base_name(find_adapter(path, options.download_dir))
+        base = next((one for one in bases if stated in (one, models[one])), next(iter(bases)))
+        listed[base].adapters[name] = lora = LoRARequest(name, number, path)
+        bases[base].read_adapter(lora)
+    return Catalogue(list(listed.values()), budget)
+
+
+def _listed(
+    name: str, plan: GeneratorPlan | PoolerPlan, turns: Turns | None, size: int, has_peers: bool
+) -> Loadable:
+    load = partial(plan.open, turns)
+    model = Loadable(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
+    if isinstance(plan, GeneratorPlan):
+        model.journal = journal = Journal(name)
+        model.load = partial(plan.open, turns, journal, has_peers)
+        model.card = partial(plan.card, model.adapters.values())
+    return model
+
+
+def _sizes(
+    plans: Mapping[str, GeneratorPlan | PoolerPlan], options: Options, budget: int
+) -> dict[str, int]:
+    """Caches share what the weights leave of --memory, or half of what they leave free."""
+    sizes = {name: plan.bytes for name, plan in plans.items()}
+    generators = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
+    spare = (budget - sum(sizes.values())) // (2 if options.memory is None else 1)
+    for name, plan in generators.items():
+        tokens = options.kv_cache_tokens or min(plan.context, _LEAST_CACHE_TOKENS)
+        cache = plan.place.cache.bytes(-(-tokens // BLOCK_SIZE))
+        share = 0 if options.kv_cache_tokens else spare // len(generators)
+        sizes[name] = min(sizes[name] + max(cache, share), budget)
+    return sizes

@@ -1,0 +1,156 @@
+"""/v1/responses."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import Annotated
+
+from fastapi import FastAPI, Query
+from starlette.responses import Response
+
+from tokenmill import exchange
+from tokenmill.errors import PromptTooLong, RequestError
+from tokenmill.frontend import preparation
+from tokenmill.protocols.fields import Json
+from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.responses_reply import ResponsesWriter, failed
+from tokenmill.server.middleware import Visitor
+from tokenmill.server.response_run import POLL_SECONDS, Background, Run
+from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse
+from tokenmill.server.routes.conversations import Page
+from tokenmill.server.served import Served
+from tokenmill.server.state.transaction import Transaction
+from tokenmill.server.store import Store
+
+_FOLLOW_SECONDS = 300  # After its end, a response in the background can be streamed for so long.
+_FOLLOW_BYTES = 64_000_000  # Of the events of all ended ones. The largest go first.
+_CANCEL_SECONDS = 30  # A cancel waits so long for the end, since the other server may be suspended.
+
+
+def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
+    background: dict[str, Background] = {}
+    app.state.background = background
+
+    def is_running(id: str) -> bool:
+        with store.running() as running:
+            return running.has(id)
+
+    async def stored(visit: Visitor, id: str, reserve: Callable[[int], None] | None = None) -> Json:
+        def get(transaction: Transaction) -> Json:
+            return transaction.get("response", id)
+
+        response = await store.read(visit.caller.tenant, get, reserve)
+        if response["status"] != "in_progress" or is_running(id):
+            return response
+        response = await store.read(visit.caller.tenant, get)  # It may just have ended.
+        if response["status"] != "in_progress":
+            return response
+        return failed(response, "the server stopped, or its store failed, before the end")
+
+    async def stop(id: str) -> None:
+        """Cancels the response on whichever server runs it, and waits for its end."""
+        if not is_running(id):
+            return
+        with store.running() as running:
+            running.ask_to_cancel(id)
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        while is_running(id) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS / 4)
+
+    def keep_events(id: str) -> None:
+        asyncio.get_running_loop().call_later(_FOLLOW_SECONDS, background.pop, id, None)
+        sizes = {id: run.size for id, run in background.items() if run.task.done()}
+        while sum(sizes.values()) > _FOLLOW_BYTES:
+            largest = max(sizes, key=sizes.__getitem__)
+            del sizes[largest], background[largest]
+
+    @app.post("/v1/responses")
+    async def create(visit: Visitor, body: ResponsesBody) -> Response:
+        await preparation.run(body.check)
+        model = await served.generator(body.model, visit)
+        run = await preparation.run(Run, body, model.name, store, visit.caller.tenant)
+        writer = run.writer
+        previous = body.previous_response_id
+        if previous and (await stored(visit, previous))["status"] == "in_progress":
+            raise RequestError("the previous response has not finished", "previous_response_id")
+        await run.recall(partial(served.reserve, visit))
+        try:
+            replies = await model.admit(body)
+        except PromptTooLong as error:
+            if not body.stream:
+                raise
+            visit.fail(error)
+            return EventStream(_too_long(writer, error), writer.idle_frame)
+        deltas = model.outputs(replies, can_be_cancelled=body.background)
+
+        if body.background:
+            with store.running() as running:
+                should_cancel = visit.held.enter_context(running.claim(writer.id))
+            response = await run.save(writer.in_progress())
+            abort = partial(model.service.engine.abort, [replies[0].request.id])
+            started = Background(run, deltas, visit, abort, should_cancel)
+            background[writer.id] = started
+            held = visit.held.pop_all()
+            started.task.add_done_callback(lambda _: held.close())
+            started.task.add_done_callback(lambda _: keep_events(writer.id))
+            return (
+                EventStream(started.follow(-1), started.idle_frame)
+                if body.stream
+                else JsonResponse(response)
+            )
+        if body.stream:
+            return EventStream(run.frames(deltas, visit.fail), writer.idle_frame)
+
+        async def whole() -> Response:
+            response = await run.save(await exchange.whole(writer, replies, deltas))
+            return await preparation.run(JsonResponse, response)
+
+        return LaterResponse(whole)
+
+    @app.get("/v1/responses/{id}")
+    async def get(
+        visit: Visitor,
+        id: str,
+        stream: bool = False,
+        starting_after: Annotated[int, Query(ge=-1)] = -1,
+    ) -> Response:
+        response = await stored(visit, id, partial(served.reserve, visit))
+        if not stream:
+            return await preparation.run(JsonResponse, response)
+        if not (run := background.get(id)):
+            raise RequestError(
+                "stream needs a background response that this server ran, "
+                f"and whose events it still has: for up to {_FOLLOW_SECONDS} s after its end",
+                "stream",
+            )
+        return EventStream(run.follow(starting_after), run.idle_frame)
+
+    @app.post("/v1/responses/{id}/cancel")
+    async def cancel(visit: Visitor, id: str) -> Response:
+        if not (await stored(visit, id))["background"]:
+            raise RequestError("only a response in the background can be cancelled")
+        await stop(id)
+        return JsonResponse(await stored(visit, id))
+
+    @app.delete("/v1/responses/{id}")
+    async def delete(visit: Visitor, id: str) -> Response:
+        await store.delete(
+            visit.caller.tenant, lambda transaction: transaction.delete("response", id)
+        )
+        await stop(id)
+        return JsonResponse({"id": id, "object": "response", "deleted": True})
+
+    @app.get("/v1/responses/{id}/input_items")
+    async def input_items(visit: Visitor, id: str, query: Page) -> Response:
+        def work(transaction: Transaction) -> Json:
+            return query.read(transaction, "response", id)
+
+        items = await store.read(visit.caller.tenant, work, partial(served.reserve, visit))
+        return await preparation.run(JsonResponse, items)
+
+
+async def _too_long(writer: ResponsesWriter, error: PromptTooLong) -> AsyncGenerator[bytes]:
+    """Agents compact their history on this event, and not on a status."""
+    for event in *writer.first_chunks(), writer.failure(str(error), "context_length_exceeded"):
+        yield writer.frame(event)

@@ -1,0 +1,95 @@
+"""The routes that take or give token ids."""
+
+import uuid
+
+import msgspec
+from fastapi import FastAPI
+from starlette.responses import Response
+
+from tokenmill import exchange
+from tokenmill.frontend import preparation
+from tokenmill.frontend.checks import token_ids
+from tokenmill.frontend.output_processor import Reply
+from tokenmill.protocols import reply_size
+from tokenmill.protocols.chat import ChatBody
+from tokenmill.protocols.completions import CompletionBody
+from tokenmill.protocols.fields import GenerationBody, Json
+from tokenmill.protocols.generate import GenerateBody, GenerateWriter, features, rendered
+from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
+from tokenmill.server.middleware import Visitor
+from tokenmill.server.responses import JsonResponse, while_connected
+from tokenmill.server.served import ANY_TASK, Generator, Served
+from tokenmill.text.limits import check_counted
+
+
+class ChatRenderBody(ChatBody):
+    return_assistant_tokens_mask: bool = False
+
+
+def _rendered(body: GenerationBody, model: str, replies: list[Reply]) -> tuple[list[Json], int]:
+    """Each prompt's body, and the bytes of the settings that all of them repeat."""
+    shared = rendered(body, model, replies[0].request.params)
+    reply_size.check_repeated(size := len(msgspec.json.encode(shared)) * len(replies), "prompt")
+    bodies = []
+    for request in (reply.request for reply in replies):
+        images = [(image.digest, image.place, image.picture) for image in request.images]
+        own = {"request_id": uuid.uuid4().hex, "token_ids": request.prompt}
+        bodies.append(own | shared | {"features": features(images) if images else None})
+    return bodies, size
+
+
+def add_token_routes(app: FastAPI, served: Served) -> None:
+    async def render(body: GenerationBody, model: Generator) -> list[Json]:
+        replies = await model.prepare(body)
+        bodies, size = await preparation.run(_rendered, body, model.name, replies)
+        served.reserve(model.visit, size)
+        return bodies
+
+    @app.post("/v1/completions/render")
+    async def render_completions(visit: Visitor, body: CompletionBody) -> Response:
+        bodies = await render(body, await served.generator(body.model, visit))
+        return await preparation.run(JsonResponse, bodies)
+
+    @app.post("/v1/chat/completions/render")
+    async def render_chat(visit: Visitor, body: ChatRenderBody) -> Response:
+        model = await served.generator(body.model, visit)
+        [request], mask = await render(body, model), None
+        if body.return_assistant_tokens_mask:
+            mask = await preparation.run(
+                lambda: model.service.assistant_mask(
+                    body.chat(body.messages), body.add_special_tokens
+                )
+            )
+        return await preparation.run(JsonResponse, request | {"assistant_tokens_mask": mask})
+
+    @app.post("/inference/v1/generate")
+    async def generate(visit: Visitor, body: GenerateBody) -> Response:
+        model = await served.generator(body.model, visit)
+        return await model.answer(body, GenerateWriter(body, model.name, model.service.tokenizer))
+
+    @app.post("/tokenize")
+    async def tokenize(visit: Visitor, body: TokenizeBody) -> Response:
+        _, service = await served.hold(body.model, ANY_TASK, visit)
+        served.enter(visit)
+        ids = await while_connected(visit.receive, exchange.tokenize(service, body.as_prompt))
+        context = service.engine.limits.context
+
+        def work() -> Response:
+            reply: Json = {"count": len(ids), "max_model_len": context, "tokens": ids}
+            if body.return_token_strs:
+                reply["token_strs"] = list(map(service.tokenizer.spelling, ids))
+            return JsonResponse(reply)
+
+        return await preparation.run(work)
+
+    @app.post("/detokenize")
+    async def detokenize(visit: Visitor, body: DetokenizeBody) -> Response:
+        _, service = await served.hold(body.model, ANY_TASK, visit)
+        served.enter(visit)
+        check_counted(len(body.tokens), service.engine.limits.context, "tokens")
+
+        def work() -> Response:
+            ids = token_ids("tokens", body.tokens, service.engine.limits)
+            return JsonResponse({"prompt": service.tokenizer.decode(ids)})
+
+        return await preparation.run(work)

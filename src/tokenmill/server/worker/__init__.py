@@ -1,0 +1,1 @@
+"""What a server does as a router's worker."""

@@ -1,0 +1,248 @@
+"""From options to a running model. All that can be refused is, before the weights download."""
+
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import BLOCK_SIZE
+from tokenmill.engine.core import Core
+from tokenmill.engine.local import LocalEngine, Turns
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.speculation.planner import Planner
+from tokenmill.engine.trace import Trace
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.frontend import model_info
+from tokenmill.frontend.service import Service, Weights
+from tokenmill.kv_cache.events import Journal
+from tokenmill.models import build_model, has_no_head
+from tokenmill.models.config import Config
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.pooling_config import has_recipe
+from tokenmill.options import Options, format_size
+from tokenmill.params import LoRARequest, SamplingParams
+from tokenmill.sampling.finish import Limits
+from tokenmill.startup.drafting import (
+    choose_draft_model,
+    copy_is_ready,
+    open_drafters,
+    share_memory,
+)
+from tokenmill.startup.placement import Extra, choose_device, choose_place
+from tokenmill.startup.pooler import PoolerPlan
+from tokenmill.text.calibration import sample_tokens
+from tokenmill.text.chat_format import Profile
+from tokenmill.text.template import ChatTemplate
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.adapter import Adapter, find_adapter, read_adapter
+from tokenmill.weights.dummy import random_checkpoint
+from tokenmill.weights.identity import Fingerprint
+from tokenmill.weights.source import Source, open_source
+from tokenmill.weights.tensor import Tensors
+
+logger = logging.getLogger(__name__)
+
+_ADAPTERS = 64  # Stay in memory. One that has left is read again.
+
+
+def find_model(options: Options) -> Source:
+    return open_source(options.model, options.revision, options.download_dir)
+
+
+def pools(options: Options, source: Source) -> bool:
+    """Whether it is to embed or classify, and not to generate."""
+    if options.runner != "auto":
+        return options.runner == "pooling"
+    return has_no_head(Config(source.config())) or has_recipe(source)
+
+
+def outline_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
+    """A plan that may not fit."""
+    options = replace(options, device=choose_device(options))
+    return (PoolerPlan if pools(options, source) else GeneratorPlan)(options, source)
+
+
+def plan_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
+    plan = outline_model(options, source)
+    plan.fit()
+    return plan
+
+
+def load(options: Options) -> Service:
+    """A model that generates."""
+    options = replace(options, device=choose_device(options))
+    plan = GeneratorPlan(options, find_model(options))
+    plan.fit()
+    return plan.open()
+
+
+class GeneratorPlan:
+    task = "generate"
+
+    def __init__(self, options: Options, source: Source) -> None:
+        self._options, self._source, self._config = options, source, Config(source.config())
+        model = build_model(self._config)
+        self.graph, self.context = Graph(model), _context(options, model)
+        self.shapes, self._seeing = self.graph.tensor_shapes(), None
+        if model.vision:
+            from tokenmill.startup.vision import Seeing
+
+            self._seeing = Seeing(options, source, model.vision)
+            self.shapes |= self._seeing.shapes
+        self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
+
+    def fit(self) -> None:
+        """Finds it a place in the memory that is free now, or refuses."""
+        extra = Extra(encoder_bytes=self._seeing.bytes if self._seeing else 0)
+        self.place = choose_place(self._options, self.graph, self.codings, extra)
+        self.bytes = self.place.weight_bytes + extra.encoder_bytes  # Without its cache.
+
+    def profile(self) -> Profile:
+        return self._text(transient=True)[0]
+
+    def card(self, loras: Iterable[LoRARequest]) -> model_info.Card:
+        profile, defaults, limits = self._text(transient=True)
+        tokenizer, template = profile.tokenizer, profile.template
+        return model_info.Card(
+            self._source.tokenizer().to_str() if tokenizer.size else "",
+            tokenizer.named_tokens,
+            template.source if template else None,
+            {name: getattr(self._options, name) for name in model_info.OPTIONS},
+            defaults,
+            limits,
+            self._seeing.sight if self._seeing else None,
+            {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
+        )
+
+    def tensors(self) -> Tensors:
+        """Downloads the weights and checks their headers. That takes next to no memory."""
+        dummy = self._options.load_format == "dummy"
+        return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
+
+    def open(
+        self, turns: Turns | None = None, journal: Journal | None = None, has_peers: bool = False
+    ) -> Service:
+        """Only a model that may share blocks with peers hashes its weights as it loads."""
+        options, graph, place = self._options, self.graph, self.place
+        dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
+        profile, defaults, limits = self._text(transient=bool(turns))
+        tokenizer, vocabulary = profile.tokenizer, limits.vocabulary
+        draft = choose_draft_model(options, place, graph, tokenizer, context)
+        shared = draft and share_memory(options, place, graph, self.codings, draft)
+
+        trace = Trace(options.trace) if options.trace else None
+        tensors = self.tensors()
+        tiles = seeing.open(tensors) if seeing else None
+        sample = sample_tokens(tokenizer, graph.vocab_size)
+        if (
+            draft
+            and shared
+            and (options.speculative != "auto" or copy_is_ready(draft, tensors, sample))
+        ):
+            place = shared
+        else:
+            draft = None
+        # A GPU's trial step measures the whole device, so no other model may step meanwhile.
+        with turns.take() if turns and options.device != "cpu" else contextlib.nullcontext():
+            backend, blocks, digest = opened = place.open(tensors, context, vocabulary, sample)
+            drafters = open_drafters(options, draft, opened, tensors, vocabulary, sample)
+        if (cached := blocks * BLOCK_SIZE) < context:
+            logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
+            limits = replace(limits, context=(context := cached))
+        scheduler = Scheduler(
+            place.cache.pool(blocks, journal), place.max_rows, options.max_num_seqs
+        )
+        planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
+        fingerprint = self._fingerprint(digest, tensors)
+        weights = Weights(digest, fingerprint)
+        identity = fingerprint.compute().result() if has_peers else ""
+        core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity)
+        logger.info(
+            f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
+            f"{f' with the digest {digest}' if digest else ''}, "
+            f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
+            f"({format_size(place.cache.bytes(blocks))})"
+        )
+        for line in filter(None, [profile.template and profile.describe(), place.hint]):
+            logger.info(line)
+        engine, sight = LocalEngine(core, turns), seeing.sight if seeing else None
+        adapters = functools.lru_cache(_ADAPTERS)(
+            functools.partial(self.read_adapter, base=tensors)
+        )
+        return Service(engine, profile, options, defaults, weights, adapters, sight, core.transfers)
+
+    def _fingerprint(self, digest: str | None, tensors: Tensors) -> Fingerprint:
+        """Of all that bears on a request's bits. A digest has covered the decoder's matrices."""
+        options, config = self._options, json.dumps(self._source.config(), sort_keys=True)
+        precision = self.place.kernels, options.quantization, options.kv_cache_dtype, digest
+        settings = precision, config, self.graph.attentions
+        return Fingerprint(settings, tensors, self.graph.tensor_shapes() if digest else ())
+
+    def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> Adapter:
+        """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""
+        try:
+            folder = find_adapter(lora.lora_path, self._options.download_dir)
+            return replace(read_adapter(folder, self.graph.adaptable, base), name=lora.lora_name)
+        except SetupError as error:
+            raise RequestError(str(error), "lora_request") from error
+
+    def _text(self, transient: bool) -> tuple[Profile, dict[str, Any], Limits]:
+        options, source, size = self._options, self._source, self.graph.vocab_size
+        absent = options.load_format == "dummy" and not source.has_tokenizer()
+        tokenizer = Tokenizer(None if absent else source, transient)
+        if not tokenizer.can_write:
+            raise SetupError(
+                "the tokenizer is neither byte-level nor SentencePiece; use another model"
+            )
+        template = ChatTemplate.find(source, tokenizer, options.chat_template, bool(self._seeing))
+        size = min(tokenizer.size or size, size)
+        profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
+        generation = Config(source.generation_config())
+        limits = Limits(
+            self.context,
+            options.max_output_tokens,
+            size,
+            options.max_logprobs,
+            _end_tokens(generation, self._config, profile, size),
+            bool(self.graph.routed),
+            short_context=self.graph.short_context,
+        )
+        return profile, _sampling_defaults(generation), limits
+
+
+def _context(options: Options, model: Decoder) -> int:
+    wanted = options.max_model_len or model.context
+    if wanted > model.context:
+        raise SetupError(
+            f"--max-model-len is {wanted}, but the model's context is {model.context}; lower it"
+        )
+    return wanted
+
+
+def _sampling_defaults(generation: Config) -> dict[str, Any]:
+    names = {
+        name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    }
+    names |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+    defaults = {ours: v for name, ours in names.items() if (v := generation.get(name)) is not None}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise SetupError(f"in the model's generation config, {error}; mend it") from error
+    return defaults
+
+
+def _end_tokens(
+    generation: Config, config: Config, profile: Profile, vocabulary: int
+) -> frozenset[int]:
+    """Those of the model's files, and its template's: a fine-tune often keeps the base's files."""
+    ends = generation.items("eos_token_id") or config.items("eos_token_id")
+    ends = ends or config.part("text_config").items("eos_token_id")
+    ends = [*ends, profile.tokenizer.named_id("eos_token"), *profile.turn_end_ids]
+    return frozenset(id for id in ends if isinstance(id, int) and 0 <= id < vocabulary)

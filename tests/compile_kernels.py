@@ -158,11 +158,11 @@ def sizes():
 def models():
     """What whole models launch. Between them, these have every variant of every kernel."""
     import transformers
-    from adapters import save_adapter
-    from families import CASES
-    from pictures import asking, picture, save_vlm
-    from poolers import save_encoder
     from support import ids, save_tiny
+    from support.adapters import save_adapter
+    from support.families import CASES
+    from support.pictures import asking, picture, save_vlm
+    from support.poolers import save_encoder
 
     def generate(model, lora_request=None, **options):
         llm = LLM(model, backend="torch", **options)

@@ -66,7 +66,7 @@ def pytest_ignore_collect(collection_path, config):
         "same_bits",
         "sampling",
         "speculation",
-        "transfers",
+        "kv_transfer",
     }
     if config.getoption("gpu") and collection_path.stem.removeprefix("test_") not in files:
         return collection_path.suffix == ".py" or None
@@ -138,8 +138,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """From the name of a case in `families` to its checkpoint."""
-    from families import CASES
     from support import save_tiny
+    from support.families import CASES
 
     return functools.cache(lambda case: save_tiny(tmp_path_factory.mktemp("family"), **CASES[case]))
 
@@ -158,15 +158,30 @@ def tiny_llm(tiny):
 
 @pytest.fixture(scope="session")
 def puppet_folder(tmp_path_factory):
-    from puppet import save_model
+    from support.scripted_model import save_model
 
     return save_model(tmp_path_factory.mktemp("puppet"), ["<think>", "</think>"])
+
+
+@pytest.fixture(scope="session")
+def harmony_folder(tmp_path_factory):
+    from support.harmony import save_harmony
+
+    return save_harmony(tmp_path_factory.mktemp("harmony"))
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Measured costs would make the counts of draft tokens depend on the machine."""
+    from tokenmill.engine.speculation.costs import Costs
+
+    monkeypatch.setattr(Costs, "of", lambda self, rows, drafter=None: 0.001 if drafter else 1.0)
 
 
 @pytest.fixture(scope="module")
 def stage(puppet_folder, tmp_path_factory):
     """A scripted model behind a server."""
-    from stage import staged
+    from support.app_fixture import staged
 
     with staged(puppet_folder, state_dir=tmp_path_factory.mktemp("state")) as stage:
         yield stage

@@ -35,9 +35,9 @@ def all_stages(shape, rehearse):
     pytest += ["--numprocesses=auto", "--maxprocesses=8"]
     return [
         Stage("ceilings", 45, [*bench, "ceilings"]),
-        Stage("kernels", 150, [*pytest, "tests/test_kernels.py"]),
+        Stage("kernels", 150, [*pytest, "tests/backends/test_kernels.py"]),
         *(Stage(name, 90, [*bench, name]) for name in ("decode", "prefill", "batch_128")),
-        Stage("tests", 450, [*pytest, "--ignore=tests/test_kernels.py"]),
+        Stage("tests", 450, [*pytest, "--ignore=tests/backends/test_kernels.py"]),
     ]
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import typer
-from families import CASES
 from support import SMOL, save_tiny, serving
-from test_architectures import excess
+from support.families import CASES
+from support.logprobs import excess
 
 import tokenmill
 from tokenmill import LLM, SamplingParams, SetupError

@@ -1,0 +1,467 @@
+"""Each Triton kernel against plain torch: interpreted in float16, or on a GPU in bf16."""
+
+import math
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import ids
+from support.families import CASES
+from support.poolers import save_encoder
+
+from tokenmill import LLM, SamplingParams
+from tokenmill.backends.interface import BLOCK_SIZE, Batch, Draw, Pick, Span
+from tokenmill.backends.ops import Attention, DeltaNet, Experts
+from tokenmill.backends.torch import backend, reference
+from tokenmill.backends.torch.caches import Caches, DeltaEntries
+from tokenmill.backends.torch.step import StepWriter
+from tokenmill.backends.torch.weights import (
+    AttentionWeights,
+    DeltaWeights,
+    ExpertsWeights,
+    NormWeight,
+    Weight,
+    delta_order,
+    empty_rows,
+    quantise,
+)
+
+kernels = pytest.importorskip("tokenmill.backends.torch.kernels")
+routing = kernels.routing
+DTYPES = {"cpu": torch.float16, "cuda": torch.bfloat16}
+
+
+@pytest.fixture
+def randn(device):
+    torch.manual_seed(0)
+    return lambda rows, width: empty_rows(rows, width, DTYPES[device], device).normal_()
+
+
+def assert_close(got, want, device):
+    """Within a few roundings to the 16-bit type, row by row."""
+    errors = (got.float() - want.float()).norm(dim=-1) / want.float().norm(dim=-1)
+    assert errors.max() < torch.finfo(DTYPES[device]).eps
+
+
+def some_weight(randn, outputs, inputs, bits, gated, biased):
+    values = randn(outputs, inputs).div_(inputs**0.5)
+    bias = randn(1, outputs)[0].float() if biased else None
+    values, scales = quantise(values, bits) if bits < 16 else (values, None)
+    return Weight(values, bits, scales, bias, "swiglu" if gated else None)
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize(("rows", "gated"), [(1, False), (3, True), (50, False), (300, True)])
+def test_matmul(device, randn, rows, gated, bits):
+    x, weight = randn(rows, 650), some_weight(randn, 302, 650, bits, gated, biased=rows < 10)
+    got = kernels.matmul(x, weight, x.dtype)
+    assert_close(got, reference.matmul(x, weight, torch.float32), device)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *({"activation": name} for name in ("gelu", "gelu_tanh")),
+        *({"gate": name} for name in ("swiglu", "geglu", "clamped_swiglu")),
+        {"scale": 0.6, "cap": 3.0},
+    ],
+    ids=str,
+)
+def test_matmul_with_a_change_and_a_function(device, randn, function):
+    weight = some_weight(randn, 102, 70, 16, gated=False, biased=True)
+    arguments = randn(19, 70), replace(weight, **function), torch.float32
+    change = 4 * randn(19, 102).float().contiguous()  # Past where a gate clamps.
+    got, want = kernels.matmul(*arguments, change), reference.matmul(*arguments, change)
+    assert torch.allclose(got, want, atol=1e-4)
+
+
+def test_matmul_by_slot(device, randn):
+    x, stack = randn(37, 150), randn(3 * 70, 150).contiguous().view(3, 70, 150)
+    slots = torch.tensor([2, 0, -1, 0] * 4 + [-1] * 16 + [1] * 5, dtype=torch.int32, device=device)
+    got = kernels.matmul_by_slot(x, stack, slots, torch.float32)
+    assert torch.allclose(got, reference.matmul_by_slot(x, stack, slots, torch.float32), atol=1e-3)
+    assert kernels.matmul_by_slot(x[3:4], stack, slots[3:4].clone(), torch.float32).equal(got[3:4])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize(("outputs", "gated"), [(2048, False), (6144, False), (28672, True)])
+def test_the_number_of_rows_changes_no_bit_of_a_matmul(device, randn, outputs, gated, bits):
+    outputs, inputs = (outputs, 4096) if device == "cuda" else (outputs // 64, 320)  # Rehearsed.
+    x, weight = randn(2500, inputs), some_weight(randn, outputs, inputs, bits, gated, biased=False)
+    whole = kernels.matmul(x, weight, x.dtype)
+    assert_close(whole[-8:], reference.matmul(x[-8:], weight, torch.float32), device)
+    for rows in 1, 16, 32, 64, 128, 256, 512:
+        assert kernels.matmul(x[-rows:], weight, x.dtype).equal(whole[-rows:])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantising_errs_by_about_half_a_step(bits):
+    values = torch.randn(7, 128, generator=torch.Generator().manual_seed(0))
+    values[3] = 0
+    codes, scales = quantise(values, bits)
+    low, high = values.view(7, 2, 64).aminmax(dim=2)
+    errors = (reference.decoded(Weight(codes, bits, scales)) - values).abs().view(7, 2, 64)
+    assert (errors.amax(2) <= (high - low) * (0.5 / (2**bits - 1) + 2**-8)).all()
+
+
+@pytest.mark.parametrize("width", [72, 4096])
+@pytest.mark.parametrize(("added", "centred"), [(False, False), (True, False), (True, True)])
+def test_add_norm(device, randn, width, added, centred):
+    residual = randn(3, width).float().contiguous() if added else None
+    weight, bias = randn(2, width).float()
+    norm = NormWeight(weight.clone(), 0.3, bias.clone() if centred else None)
+    arguments = randn(3, width).add_(1), residual, norm
+    (total, got), (exact, want) = kernels.add_norm(*arguments), reference.add_norm(*arguments)
+    assert total.equal(exact)
+    assert_close(got, want, device)
+
+
+def as_entries(span, window):
+    """Its blocks become recent entries, but for those behind the window."""
+    first = max(0, span.position + 1 - window) // BLOCK_SIZE
+    recent = dict(enumerate(span.blocks[first:], first))
+    return Span(span.position, span.length, [0] * len(span.blocks), recent)
+
+
+class Layer:
+    """One layer of attention, over a cache of random numbers."""
+
+    BLOCKS = 300
+
+    def __init__(self, randn, heads, kv_heads, head_dim, turned=1, norms=False, **settings):
+        self.randn, shape = randn, Attention(heads, kv_heads, head_dim, None, **settings)
+        self.weights = AttentionWeights(
+            shape,
+            randn(5000, int(turned * head_dim)).float().contiguous().tanh() if turned else None,
+            *(NormWeight(randn(1, head_dim)[0].float(), 0.2) if norms else None for _ in "qk"),
+            2 + randn(1, heads)[0].float() if shape.sinks else None,
+        )
+        size = self.BLOCKS, kv_heads, 2, BLOCK_SIZE, head_dim
+        self.cache = randn(1, math.prod(size)).view(size)
+        self.writer = StepWriter([shape], False, 1, self.cache.device)
+
+    def qkv(self, rows):
+        shape = self.weights.shape
+        return self.randn(
+            rows, ((shape.heads << shape.gated) + 2 * shape.kv_heads) * shape.head_dim
+        )
+
+    def step(self, spans, padding=0):
+        rows = sum(span.length for span in spans)
+        if window := self.weights.shape.window:
+            spans = [as_entries(span, window) for span in spans]
+        batch = Batch([0] * rows, spans, [])
+        return self.writer.write(batch, rows + padding, (self.BLOCKS, self.BLOCKS), torch.empty(0))
+
+    def mixed_spans(self):
+        """A prompt, a chunk across a segment's end, and lone rows of one segment and of several."""
+        blocks = random.Random(0).sample(range(self.BLOCKS), self.BLOCKS)
+        runs = (0, 37), (245, 30), (5, 1), (255, 1), (256, 1), (2100, 1)
+        return [
+            Span(at, rows, [blocks.pop() for _ in range(-(-(at + rows) // BLOCK_SIZE))])
+            for at, rows in runs
+        ]
+
+
+SHAPES = [(6, 2, 24), (4, 1, 128, True, True), (2, 2, 64, False), (2, 1, 256)]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_rotate_and_store(device, randn, shape):
+    layer = Layer(randn, *shape)
+    step = layer.step(layer.mixed_spans(), padding=3)
+    qkv, cache = layer.qkv(len(step.owners)), layer.cache
+    want_qkv, want_cache = qkv.clone(), cache.clone()
+    kernels.rotate_and_store(qkv, layer.weights, cache, step)
+    reference.rotate_and_store(want_qkv, layer.weights, want_cache, step)
+    assert_close(qkv, want_qkv, device)
+    assert_close(cache, want_cache, device)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_attend(device, randn, shape):
+    layer = Layer(randn, *shape)
+    step = layer.step(layer.mixed_spans())
+    arguments = layer.qkv(len(step.owners)), layer.weights, layer.cache, step
+    for _ in range(2):  # The second run needs the first to have cleared its counters.
+        assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"window": 37, "scale": 0.3, "cap": 2.0, "turned": 0.25, "norms": True},
+        {"window": 300, "sinks": "sinks", "gated": True, "turned": 0.75},
+    ],
+    ids="-".join,
+)
+def test_attention_with_every_setting(device, randn, settings):
+    """The lone row is split by segment if its window is long. The other span starts in a block."""
+    layer = Layer(randn, 3, 1, 24, **settings)
+    spans = [Span(600, 1, list(range(38))), Span(280, 23, list(range(40, 59)))]
+    step, qkv, cache = layer.step(spans), layer.qkv(24), layer.cache
+    cache[0] = math.nan  # Nothing behind the window is read.
+    want_qkv, want_cache = qkv.clone(), cache.clone()
+    kernels.rotate_and_store(qkv, layer.weights, cache, step)
+    reference.rotate_and_store(want_qkv, layer.weights, want_cache, step)
+    assert_close(qkv, want_qkv, device)
+    assert_close(cache[1:], want_cache[1:], device)
+    arguments = qkv, layer.weights, cache, step
+    assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+
+
+def test_attend_in_both_directions(device, randn):
+    layer = Layer(randn, 2, 2, 32, causal=False)
+    step = layer.step([Span(0, 270, list(range(17))), Span(0, 1, [20]), Span(0, 5, [21])])
+    arguments = layer.qkv(276), layer.weights, layer.cache, step
+    assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("shape", [(32, 8, 128), (32, 8, 64), (15, 5, 64), (8, 4, 256)], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"window": 1000, "cap": 5.0, "sinks": "sinks", "gated": True}], ids="-".join
+)
+def test_chunks_and_splits_change_no_bit_of_attention(device, randn, shape, settings):
+    length, crowds = 4500, (100, 300)  # Only the smaller crowd is split.
+    if device == "cpu":  # Rehearsed.
+        shape, length, crowds = (2, 1, shape[2]), 400, [3]
+        settings = settings and settings | {"window": 300}
+    layer = Layer(randn, *shape, **settings)
+    qkv, blocks = layer.qkv(length), list(range(layer.BLOCKS))
+
+    def attend(rows, *spans):
+        return kernels.attend(qkv[rows], layer.weights, layer.cache, layer.step(list(spans)))
+
+    whole = attend(slice(None), Span(0, length, blocks))
+    for at, rows in (
+        (0, 1),
+        (255, 1),
+        (256, 1),
+        (length - 1, 1),
+        (250, 9),
+        (length // 4, length // 6),
+    ):
+        assert attend(slice(at, at + rows), Span(at, rows, blocks)).equal(whole[at : at + rows])
+    for count in crowds:
+        crowd = [Span(at, 1, blocks) for at in range(length - count, length)]
+        assert attend(slice(-count, None), *crowd).equal(whole[-count:])
+
+
+def test_a_value_that_is_not_finite_spares_the_rows_before_it(device, randn):
+    layer = Layer(randn, 6, 2, 24)
+    step, qkv = layer.step([Span(0, 9, [3])]), layer.qkv(9)
+    qkv[5, -1] = math.inf
+    kernels.rotate_and_store(qkv, layer.weights, layer.cache, step)
+    finite = kernels.attend(qkv, layer.weights, layer.cache, step).isfinite().all(1)
+    assert finite.tolist() == [True] * 5 + [False] * 4
+
+
+def plain_step(device, spans, padding=0, deltas=False):
+    rows = sum(span.length for span in spans)
+    writer = StepWriter([], deltas, 1, torch.device(device))
+    return writer.write(Batch([0] * rows, spans, []), rows + padding, (1, 99), torch.empty(0))
+
+
+def some_experts(randn, count, chosen, weighting, bits, width=72, inner=44):
+    up = some_weight(randn, count * 2 * inner, width, bits, gated=True, biased=bits < 16)
+    down = some_weight(randn, count * width, inner, bits, gated=False, biased=bits < 16)
+    return ExpertsWeights(Experts((None,) * count, chosen, weighting), up, down)
+
+
+def mix(ops, x, scores, layer, padding=0):
+    """The results and routes of the rows that are not padding."""
+    rows, routes = len(x) - padding, scores.new_empty(len(x), 2, layer.shape.chosen).int()[:, 1]
+    step = plain_step(x.device, [Span(0, rows, [0] * rows)], padding)
+    return ops.experts(x, scores, layer, step, routes)[:rows], routes[:rows]
+
+
+@pytest.mark.parametrize(
+    ("count", "chosen", "weighting", "bits", "rows"),
+    [(5, 2, "all", 16, 20), (6, 3, "chosen", 4, 2), (1, 1, "sigmoid", 8, 3)],
+)
+def test_experts(device, randn, count, chosen, weighting, bits, rows):
+    layer, scores = some_experts(randn, count, chosen, weighting, bits), randn(rows, count).float()
+    scores[:, -1] += 3  # In the longest step, this expert has more uses than a tile has rows.
+    scores[0] = 0.5
+    x = randn(rows, 72)
+    (got, routes), (want, best) = (mix(ops, x, scores, layer) for ops in (kernels, reference))
+    assert routes.equal(best)
+    assert routes[0].tolist() == list(range(chosen))
+    assert_close(got, want, device)
+
+
+def test_a_row_with_bad_scores_fails_alone_and_padding_chooses_no_expert(device, randn):
+    layer, scores = some_experts(randn, 5, 2, "chosen", 16), randn(4, 5).float()
+    scores[0, 3], scores[1] = math.nan, -math.inf
+    results, routes = mix(kernels, randn(4, 72), scores, layer, padding=1)
+    assert results.isfinite().all(1).tolist() == [False, False, True]
+    assert all(len({*row} & {*range(5)}) == 2 for row in routes.tolist())
+    step = plain_step(device, [Span(0, 1, [0])], padding=3)
+    assert routing.route(scores, layer.shape, step, None).counts.sum() == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_other_rows_change_no_bit_of_a_mixture(device, randn, bits):
+    most, width, inner = (2500, 2048, 768) if device == "cuda" else (150, 72, 44)  # Rehearsed.
+    layer = some_experts(randn, 32, 4, "chosen", bits, width, inner)
+    x, scores = randn(most, width), randn(most, 32).float()
+    whole, _ = mix(kernels, x, scores, layer)
+    for rows in 1, 16, 64, 256, 1024:
+        assert mix(kernels, x[-rows:], scores[-rows:], layer)[0].equal(whole[-rows:])
+
+
+class Net:
+    """One delta net, with the inputs of one sequence."""
+
+    def __init__(self, randn, *sizes, rows):
+        net = DeltaNet("", *sizes, taps=4, norm=None, grouped=True)
+        self.inputs = randn(rows, len(order := delta_order(net)))
+        rates, biases = randn(2, net.value_heads).float()
+        self.weights = DeltaWeights(
+            net,
+            torch.tensor(order, device=rates.device),
+            randn(net.taps, net.channels).float().contiguous(),
+            (rates - 2).exp(),
+            biases * 4,
+            NormWeight(randn(1, net.value_dim)[0].float(), 1e-3),
+        )
+
+    def entries(self, count):
+        """Full of NaN, which shows wherever an unwritten part is read."""
+        graph = SimpleNamespace(lasting=[], deltas=[self.weights.shape])
+        _, [layer] = Caches.of(graph, 0, count, self.inputs.dtype, self.inputs.device)
+        return DeltaEntries.of(self.weights.shape, layer.fill_(math.nan))
+
+    def run(self, ops, entries, *runs, padding=0):
+        """A run is its start, its end and its entries."""
+        spans = [Span(start, end - start, [0] * end, recent) for start, end, recent in runs]
+        rows = [row for start, end, _ in runs for row in range(start, end)]
+        step = plain_step(self.inputs.device, spans, padding, deltas=True)
+        inputs = self.inputs[rows + [0] * padding]
+        return ops.delta(inputs, self.weights, entries, step)[: len(rows)]
+
+
+def test_delta(device, randn):
+    net = Net(randn, 2, 4, 20, 6, rows=4)
+    ours, theirs, runs = net.entries(2), net.entries(2), [(0, 4, {0: 1}), (0, 1, {})]
+    got = net.run(kernels, ours, *runs, padding=1)
+    assert_close(got, net.run(reference, theirs, *runs), device)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
+def test_chunks_and_failed_guesses_change_no_bit_of_a_delta_net(device, randn):
+    sizes = (16, 32, 128, 128) if device == "cuda" else (1, 1, 6, 10)
+    net, table = Net(randn, *sizes, rows=19), {0: 2, 1: 0}
+    entries = net.entries(3)
+    whole = net.run(kernels, entries, (0, 19, table))
+    assert_close(whole, net.run(reference, net.entries(0), (0, 19, {})), device)
+    for start, end in (17, 18), (16, 17), (15, 17), (18, 19):
+        assert net.run(kernels, entries, (start, end, table)).equal(whole[start:end])
+
+
+DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
+RULES = [
+    {"temperature": 0},
+    {},
+    {"temperature": 3.0, "top_k": 7},
+    {"temperature": 2.0, "top_p": 0.3},
+    {"min_p": 0.1, "top_k": 5000},
+    {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.02},
+    {"bias": {3: 12.0, 8500: 14.0, 4: -math.inf}, "seen": {8500: 0.5}, "repetition_penalty": 1.2},
+    {"seen": dict.fromkeys(range(8800), 1.0), "repetition_penalty": 3.0},
+    {"allowed": [1, 5, 6, 30, 8999], "top_k": 4},
+    {"mask": bytes([0, 0x81, 0, 0x90] * 282), "bias": {8: 9.0, 9: 50.0}},
+]
+
+
+@pytest.mark.parametrize("rules", RULES, ids=lambda rules: "-".join(rules))
+def test_sample(device, randn, rules):
+    logits = randn(3, 9100).float() * 2
+    draws = [replace(DRAW, key=key * 0xFEDCBA9876543211 % 2**64, **rules) for key in range(7)]
+    rows, picks = [0, 0, 0, 1, 1, 2, 2, 2], [Pick(0, token, 0) for token in [*draws, 77]]
+    got = kernels.sample(logits, 9000, rows, picks)
+    torch.testing.assert_close(got.cpu(), reference.sample(logits.cpu(), 9000, rows, picks))
+
+
+def test_a_pick_fails_alone(device, randn):
+    logits = randn(3, 50).float()
+    logits[0, 7], logits[1, 8] = math.nan, math.inf
+    masked = replace(DRAW, allowed=[1], bias={1: -math.inf})
+    picks = [Pick(0, token, 0) for token in (DRAW, 3, DRAW, masked, DRAW)]
+    tokens, logprobs, *_ = kernels.sample(logits, 50, [0, 0, 1, 2, 2], picks).T
+    assert logprobs.isfinite().tolist() == [False] * 4 + [True]
+    assert tokens.min() >= 0
+
+
+@pytest.mark.parametrize(
+    ("case", "quantization"),
+    [
+        ("qwen3", "none"),
+        ("qwen2", "int4"),
+        pytest.param("gpt_oss", "int4", marks=pytest.mark.slow),
+        *(
+            pytest.param(case, "none", marks=pytest.mark.slow)
+            for case in ("qwen3_next", "gemma2", "gpt2", "phi4, longrope")
+        ),
+    ],
+)
+def test_a_model_generates_through_the_interpreter(case, quantization, family, monkeypatch):
+    def generate(chosen):
+        monkeypatch.setattr(backend, "kernels_for", lambda device: (chosen, torch.float16))
+        llm = LLM(folder, backend="torch", quantization=quantization, max_num_batched_tokens=24)
+        prompts = [{"prompt_token_ids": ids(count)} for count in (3, length)]
+        params = SamplingParams(max_tokens=4, seed=0, top_p=0.9, n=2)
+        return [
+            c for result in llm.generate(prompts, params, use_tqdm=False) for c in result.outputs
+        ]
+
+    folder, length = family(case), CASES[case].get("sliding_window", 16) + 14
+    for got, want in zip(generate(kernels), generate(reference), strict=True):
+        assert got.token_ids == want.token_ids
+        assert got.cumulative_logprob == pytest.approx(want.cumulative_logprob, abs=0.02)
+
+
+def test_an_encoder_runs_through_the_interpreter(tmp_path, monkeypatch):
+    def embed(chosen):
+        monkeypatch.setattr(backend, "kernels_for", lambda device: (chosen, torch.float16))
+        return LLM(tmp_path, backend="torch").encode(["Hi", "There you are."], use_tqdm=False)
+
+    save_encoder(tmp_path)
+    for got, want in zip(embed(kernels), embed(reference), strict=True):
+        assert got.outputs.data == pytest.approx(want.outputs.data, abs=0.002)
+
+
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
+def test_every_kernel_compiles(capability):
+    command = [sys.executable, Path(__file__).parents[1] / "compile_kernels.py", str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    compiled = {line.split()[0] for line in done.stdout.splitlines()}
+    assert compiled == {
+        "_add_norm",
+        "_attention",
+        "_combine",
+        "_convolve",
+        "_gate",
+        "_matmul",
+        "_matmul_by_expert",
+        "_matmul_by_slot",
+        "_read",
+        "_recur",
+        "_rotate_and_store",
+        "_route",
+        "_sample",
+    }

@@ -1,0 +1,191 @@
+"""Quantised weights on the native backend, and their cache on disk."""
+
+import errno
+import logging
+import os
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from conftest import INSTRUCTION_SETS
+from support import edit_json, ids, run, save_tiny
+from support.gguf_files import HALVES, WIDE, logprobs, save_gguf
+
+from tokenmill import LLM
+from tokenmill.backends.native import backend, weight_cache
+from tokenmill.backends.native.caches import page_bytes
+from tokenmill.backends.native.layout import plan_weights, weight_bytes
+from tokenmill.bench.runner import SHAPES, read_graph
+from tokenmill.weights.source import open_source
+
+
+def error(got, exact):
+    return np.std(got - exact) / np.std(exact)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("wide"), "qwen2", **WIDE)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"kind": "qwen3", "tie_word_embeddings": True}, {"mlp_bias": True}], ids=str
+)
+def test_fewer_bits_stay_near_16(isa, tmp_path, settings):
+    """A product errs by 1% at 8 bits and 9% at 4, and these models magnify that five times."""
+    exact = logprobs(save_tiny(tmp_path, **settings))
+    for allowed, options in (
+        (0.08, {"quantization": "int8"}),
+        (0.6, {"quantization": "int4"}),
+        (0.04, {"kv_cache_dtype": "int8"}),
+    ):
+        got = logprobs(
+            tmp_path, lambda model, options=options, **more: LLM(model, **options | more)
+        )
+        assert 0 < error(got, exact) < allowed
+
+
+def mixed(name):
+    """Q, K and V can run apart. Gate and up cannot."""
+    return (
+        "Q6_K"
+        if "v_proj" in name or "1.mlp.up" in name
+        else "F16"
+        if "0.self_attn.q" in name
+        else "Q4_K"
+    )
+
+
+@pytest.mark.parametrize("types", [*HALVES, mixed])
+def test_a_files_own_integers_run_as_its_decoded_weights_do(wide, tmp_path, monkeypatch, types):
+    save_gguf(wide, file := tmp_path / "model.gguf", types)
+    decoded = logprobs(file, lambda model, **more: LLM(model, backend="torch", **more))
+    for name in INSTRUCTION_SETS:
+        monkeypatch.setenv("TOKENMILL_ISA", name)
+        assert error(logprobs(file), decoded) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("types", "most"), [("Q4_0", 5), (lambda name: "Q6_K" if "v_proj" in name else "Q4_K", 5.25)]
+)
+def test_a_files_4_bits_stay_small(wide, tmp_path, types, most):
+    decoded = save_gguf(wide, file := tmp_path / "model.gguf", types)
+    graph = read_graph(str(file))
+    plan = plan_weights(graph, 16, open_source(str(file)).codings(graph.tensor_shapes()))
+    assert 8 * weight_bytes(plan) / sum(w.size for w in decoded.values()) <= most + 0.01
+
+
+def test_int4_takes_under_5_bits_a_weight():
+    graph = read_graph(str(SHAPES["llama-3.2-1b"]))
+    inner = dict(list(plan_weights(graph, 4).items())[1:-1])
+    assert 8 * weight_bytes(inner) / sum(m.inputs * m.outputs for m in graph.products[:-1]) < 4.6
+
+
+def test_an_int8_cache_holds_nearly_twice_the_tokens():
+    graph = read_graph(str(SHAPES["llama-3.1-8b"]))
+    assert page_bytes(graph, 16)[0] / page_bytes(graph, 8)[0] > 1.9
+
+
+def test_start_up_says_what_int8_would_gain(tiny, caplog):
+    with caplog.at_level(logging.INFO):
+        LLM(tiny, quantization="int8")
+        assert "--quantization int8 would" not in caplog.text
+        LLM(tiny)
+    assert "--quantization int8 would" in caplog.text
+
+
+@pytest.fixture
+def start(tiny, tmp_path, monkeypatch, caplog):
+    """Starts a copy of the model. Gives whether it was packed, its digest, and some output."""
+    model = shutil.copytree(tiny, tmp_path / "model")
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO)
+
+    def start(**options):
+        caplog.clear()
+        start.llm = LLM(model, **{"quantization": "int4"} | options)
+        outputs = run(start.llm, ids(20), seed=0, logprobs=1).outputs
+        return "packing" in caplog.text, re.search(r"digest (\w{32})", caplog.text)[1], outputs
+
+    start.model, start.folder = model, tmp_path / "cache" / "weights"
+    return start
+
+
+def test_the_second_start_maps_the_cached_weights(start, monkeypatch):
+    packed, *first = start()
+    [file] = start.folder.iterdir()
+    monkeypatch.setattr(backend, "quantise", None)
+    assert packed
+    assert start() == (False, *first)
+    if hasattr(process := psutil.Process(), "memory_maps"):
+        assert str(file) in [mapping.path for mapping in process.memory_maps()]
+
+
+def test_the_weights_are_the_same_on_every_run(start):
+    first = start(threads=1)
+    shutil.rmtree(start.folder)
+    assert start(threads=3, max_model_len=64, max_num_batched_tokens=7) == first
+    assert start(quantization="int8")[1] != first[1]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data: b"",
+        lambda data: data[:-1],
+        lambda data: data[:5000] + bytes([data[5000] ^ 1]) + data[5001:],
+        lambda data: bytes(len(data)),
+    ],
+)
+def test_a_damaged_file_is_rebuilt(start, spoil):
+    first = start()
+    [file] = start.folder.iterdir()
+    file.write_bytes(spoil(whole := file.read_bytes()))
+    assert start() == first
+    assert file.read_bytes() == whole
+
+
+def test_a_stale_file_is_replaced(start, monkeypatch):
+    digests = {start()[1]}
+    before = (file := start.model / "model.safetensors").stat()
+    file.write_bytes(file.read_bytes()[:-2] + b"\x00\x40")  # The last norm's last weight.
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    packed, digest, _ = start()
+    assert packed
+    digests.add(digest)
+    save_tiny(start.model, dtype=torch.float16)
+    digests.add(start()[1])
+    edit_json(start.model / "config.json", rms_norm_eps=0.5)
+    digests.add(start()[1])
+    assert len(digests) == 4
+    monkeypatch.setattr(weight_cache, "VERSION", 0)
+    assert start()[0]
+    assert len(list(start.folder.iterdir())) == 1
+
+
+def test_a_killed_writers_draft_is_swept_away(start):
+    start.folder.mkdir(parents=True)
+    for name in "old.draft", "new.draft":
+        (start.folder / name).touch()
+    os.utime(start.folder / "old.draft", (0, 0))
+    start()
+    assert [file.name for file in start.folder.glob("*.draft")] == ["new.draft"]
+
+
+def test_a_full_or_unusable_folder_costs_only_time(start, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", full)
+        first = start()
+    assert "No space left" in caplog.text
+    assert not list(start.folder.iterdir())
+    assert start() == first
+    monkeypatch.setenv("TOKENMILL_CACHE", str(start.model / "config.json"))
+    assert start() == first
+    assert "cannot write" in caplog.text

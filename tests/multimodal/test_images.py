@@ -1,0 +1,237 @@
+"""Images, against transformers."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from conftest import BACKENDS
+from PIL import ExifTags, Image, ImageCms
+from support.pictures import TEMPLATE, VLM, asking, file, picture, save_vlm
+
+from tokenmill import LLM, RequestError, SamplingParams
+from tokenmill.bench.features import open_processor
+from tokenmill.engine import batching
+from tokenmill.multimodal.decode import as_seen, open_image, upright_size
+
+each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
+SHORT = SamplingParams(max_tokens=6, seed=1, logprobs=2, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def vlm(tmp_path_factory):
+    return save_vlm(tmp_path_factory.mktemp("vlm"))
+
+
+@pytest.fixture(scope="module")
+def seer(vlm):
+    return LLM(vlm)
+
+
+def chat(llm, messages, params=SHORT):
+    return llm.chat(messages, params, use_tqdm=False)[0]
+
+
+def errors(model, llm, images, size, detail="auto"):
+    """Ours, and that of transformers in bf16, over the log-probabilities in our answer."""
+
+    def theirs(dtype):
+        net = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
+        with torch.no_grad():
+            logits = net(**inputs).logits[0, -len(rows) :]
+        return logits.float().log_softmax(-1)[:, :size]
+
+    params = SamplingParams(max_tokens=12, logprobs=size, temperature=0, ignore_eos=True)
+    params.logit_bias = {llm._service.tokenizer.added_ids["<image>"]: -100}
+    result = chat(llm, asking("What is this?", *images, detail=detail), params)
+    inputs = open_processor(str(model))(
+        text=result.prompt,
+        images=[images],
+        return_tensors="pt",
+        add_special_tokens=False,
+        do_image_splitting=detail != "low",
+    )
+    assert result.prompt_token_ids == inputs.input_ids[0].tolist()
+    [answer] = result.outputs
+    tokens = torch.tensor([result.prompt_token_ids + answer.token_ids[:-1]])
+    inputs, rows = {"input_ids": tokens, "pixel_values": inputs.pixel_values}, answer.logprobs
+    exact = theirs(torch.float32)
+    got = torch.tensor([[row[token].logprob for token in range(size)] for row in rows])
+    return [(one - exact).square().mean().sqrt().item() for one in (got, theirs(torch.bfloat16))]
+
+
+def test_errs_at_most_twice_what_transformers_does_in_bf16(engine, vlm):
+    images = [picture((90, 50)), picture((20, 70), 1)]
+    ours, theirs = errors(vlm, engine(vlm, max_logprobs=298), images, 298)
+    assert ours <= 2 * theirs
+
+
+@pytest.mark.parametrize(
+    ("size", "detail"), [((500, 3), "auto"), ((33, 33), "high"), ((9, 40), "low")]
+)
+def test_other_shapes_and_details(vlm, size, detail):
+    ours, theirs = errors(vlm, LLM(vlm, max_logprobs=298), [picture(size)], 298, detail)
+    assert ours <= 2 * theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "detail"), [((640, 480), "low"), ((1200, 280), "auto")])
+def test_smolvlm(size, detail):
+    ours, theirs = errors(VLM, LLM(VLM, max_logprobs=49_280), [picture(size)], 49_280, detail)
+    print(f"{size}: ours {ours:.5f}, transformers in bf16 {theirs:.5f}")
+    assert ours <= 2 * theirs
+
+
+@each_backend
+def test_same_bits_in_chunks_in_a_crowd_and_with_no_room_for_tiles(engine, vlm, monkeypatch):
+    chats = [asking("Hi", picture()), asking("Hi", picture(seed=1), picture((9, 30))), asking("Hi")]
+    plain = engine(vlm, enable_prefix_caching=False, speculative="off", threads=1)
+    alone = [chat(plain, one).outputs for one in chats]
+    monkeypatch.setattr(batching, "TILE_CACHE_BYTES", 5000)
+    llm = engine(vlm, max_num_batched_tokens=23, kv_cache_tokens=320, speculative="self", threads=3)
+    assert [one.outputs for one in llm.chat(chats * 2, SHORT, use_tqdm=False)] == alone * 2
+    assert len(llm._service.engine._core._tiles._cache) == 1
+
+
+def test_only_the_same_picture_hits_the_caches(vlm):
+    llm, encoded = LLM(vlm), []
+    tiles = llm._service.engine._core._tiles
+    tiles._encode = lambda tile, encode=tiles._encode: encoded.append(1) or encode(tile)
+    first = chat(llm, asking("What?", picture()))
+    again = chat(llm, asking("Why is that?", file(picture(), "BMP")))
+    assert (again.num_cached_tokens, len(encoded)) == (128, 7)
+    later = chat(llm, [{"role": "system", "content": "Be brief."}, *asking("What?", picture())])
+    assert (later.num_cached_tokens, len(encoded)) == (0, 7)
+    other = chat(llm, asking("What?", picture(seed=1)))
+    assert (other.num_cached_tokens, len(encoded)) == (0, 14)
+    assert other.prompt_token_ids == first.prompt_token_ids
+    assert other.outputs != first.outputs
+
+
+def test_each_way_to_give_an_image(seer):
+    want, image = chat(seer, asking("Hi <image>", picture())), picture()
+    assert want.prompt_token_ids.count(258) == 7 * 16  # The user's own "<image>" stays text.
+    for part in {"type": "image_pil", "image_pil": image}, {"type": "image", "image": image}:
+        messages = [{"role": "user", "content": [part, {"type": "text", "text": "Hi <image>"}]}]
+        assert chat(seer, messages).outputs == want.outputs
+    tokens = seer._service.tokenizer.encode(chat(seer, asking("Hi", image)).prompt)
+    [got] = seer.generate({"prompt_token_ids": tokens, "multi_modal_data": {"image": image}}, SHORT)
+    assert got.outputs == chat(seer, asking("Hi", image)).outputs
+
+
+def turned(image, format="JPEG"):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return file(image.transpose(Image.Transpose.ROTATE_90), format, exif=exif)
+
+
+def see_through(image, mode):
+    """Its left is transparent, and black underneath."""
+    image = image.convert("RGBA")
+    image.paste((0, 0, 0, 0), (0, 0, 30, 60))
+    return file(image.quantize() if mode == "P" else image.convert(mode))
+
+
+def white_left(image):
+    image.paste("white", (0, 0, 30, 60))
+    return image
+
+
+GREY = picture().convert("L")
+FILES = {
+    "EXIF rotation": (turned(picture()), picture()),
+    "turned TIFF": (turned(picture(), "TIFF"), picture()),
+    "damaged EXIF": (file(picture(), exif=b"Exif\0\0nonsense"), picture()),
+    "damaged profile": (
+        file(picture().convert("CMYK"), "JPEG", icc_profile=b"nonsense"),
+        picture(),
+    ),
+    "CMYK": (file(picture().convert("CMYK"), "JPEG", quality=99), picture()),
+    "grey": (file(GREY), GREY),
+    "palette": (file(picture().quantize(), "GIF"), picture()),
+    "16-bit": (file(Image.fromarray(np.asarray(GREY, np.uint16) * 257)), GREY),
+    "16-bit TIFF": (
+        file(Image.fromarray((np.asarray(GREY, np.uint16) * 257).astype(">u2")), "TIFF"),
+        GREY,
+    ),
+    "transparent": (see_through(picture(), "RGBA"), white_left(picture())),
+    "transparent palette": (see_through(picture(), "P"), white_left(picture())),
+    "transparent grey": (see_through(GREY, "LA"), white_left(GREY.copy())),
+    "WebP": (file(picture(), "WEBP", lossless=True), picture()),
+    "sRGB profile": (
+        file(
+            picture(),
+            icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(),
+        ),
+        picture(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_is_read_as_a_person_sees_it(name):
+    data, want = FILES[name]
+    assert upright_size(open_image(data)) == want.size
+    got = np.asarray(as_seen(open_image(data)), float)
+    assert abs(got - np.asarray(want.convert("RGB"))).mean() < 6
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"<svg/>", "damaged, or none of JPEG"),
+        (file(picture())[:-300], "truncated"),
+        (file(picture(), "JPEG")[:-300], "truncated"),
+        (file(Image.new("1", (8193, 8192))), "more than 67,108,864 pixels"),
+        (file(Image.new("1", (14000, 14000))), "more than 67,108,864 pixels"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_image_is_named(seer, data, message):
+    with pytest.raises(RequestError, match=f"image 2 cannot be read: .*{message}"):
+        chat(seer, asking("Hi", picture(), data))
+
+
+def test_pictures_keep_their_order_on_a_template_that_moves_system_messages_up(seer):
+    hoisting = "{% set messages = messages | sort(attribute='role') %}" + TEMPLATE
+    late = asking("Second", picture())[0] | {"role": "system"}
+    [result] = seer.chat([*asking("First", GREY), late], SHORT, chat_template=hoisting)
+    assert result.prompt.index("First") < result.prompt.index("Second")
+
+
+def test_an_avif_picture(seer):
+    data = file(picture(), "AVIF")
+    sent, decoded = (chat(seer, asking("Hi", one)) for one in (data, Image.open(io.BytesIO(data))))
+    assert sent.outputs[0].logprobs == decoded.outputs[0].logprobs
+
+
+@pytest.mark.parametrize(
+    "data", [b"<svg/>", file(picture())[:-300], "data:;base64,A"], ids=range(3)
+)
+def test_a_damaged_picture_earlier_in_the_chat_becomes_a_note(seer, data):
+    later = [{"role": "assistant", "content": "Hm."}, *asking("And this?", picture())]
+    note = {"type": "text", "text": "[image, which could not be decoded]"}
+    damaged, noted = (
+        chat(seer, [{"role": "user", "content": [part]}, *later])
+        for part in ({"type": "image", "image": data}, note)
+    )
+    assert damaged.prompt_token_ids == noted.prompt_token_ids
+    assert damaged.outputs[0].logprobs == noted.outputs[0].logprobs
+
+
+def test_too_many_images(seer):
+    with pytest.raises(RequestError, match="maximum context length"):
+        chat(seer, asking("Hi", *[picture()] * 20))
+    with pytest.raises(RequestError, match="may have 100 images"):
+        chat(seer, asking("Hi", *[picture()] * 101))
+
+
+def test_what_cannot_be_read_is_refused_only_in_the_last_user_message(seer, tiny_llm):
+    audio = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]
+    later = [{"role": "assistant", "content": "Hm."}, {"role": "user", "content": "Go on."}]
+    for llm, messages, kind in (seer, audio, "audio"), (tiny_llm, asking("Hi", picture()), "image"):
+        with pytest.raises(RequestError, match=f"{kind}, which this model cannot read"):
+            chat(llm, messages)
+        assert f"[{kind}, which this model cannot read]" in chat(llm, messages + later).prompt

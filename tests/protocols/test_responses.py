@@ -1,0 +1,382 @@
+"""OpenAI's Responses and Conversations, through its SDK."""
+
+import json
+
+import openai
+import pydantic
+import pytest
+from openai.types.conversations import Conversation, ConversationDeletedResource, ConversationItem
+from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
+from support.app_fixture import THOUGHT, WEATHER, call, check, wait_for
+from support.patches import PATCH
+
+from tokenmill.server import responses
+
+HI = [{"role": "user", "content": "Hi"}]
+TOOL = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}
+
+
+def create(stage, script, input="Hi", **fields):
+    stage.puppet.script = script
+    reply = stage.openai.responses.create(model="m", input=input, **fields)
+    return reply if fields.get("stream") else check(Response, reply)
+
+
+def without_ids(response):
+    return [{k: v for k, v in item.to_dict().items() if k != "id"} for item in response.output]
+
+
+def test_streamed_and_not(stage):
+    script = f"{THOUGHT}Let me see.\n{call('weather', city='Oslo')}"
+    whole = create(stage, script, tools=[TOOL], instructions="Be brief.")
+    reasoning, _, made = whole.output
+    assert (reasoning.content[0].text, whole.output_text) == ("Hm.", "Let me see.")
+    assert (made.name, made.arguments, whole.status) == ("weather", '{"city": "Oslo"}', "completed")
+    assert whole.usage.output_tokens_details.reasoning_tokens == 7
+    assert "Be brief." in stage.puppet.prompt
+
+    events = create(stage, script, tools=[TOOL], instructions="Be brief.", stream=True)
+    events = [check(ResponseStreamEvent, event) for event in events]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert without_ids(events[-1].response) == without_ids(whole)
+    assert "".join(e.delta for e in events if e.type.endswith("arguments.delta")) == made.arguments
+    with stage.openai.responses.stream(model="m", input="Hi", tools=[TOOL]) as stream:
+        assert stream.get_final_response().output_text == whole.output_text
+
+
+def test_cut_short(stage):
+    cut = create(stage, "One, two, three.", max_output_tokens=2)
+    assert (cut.status, cut.incomplete_details.reason, cut.output[0].status) == (
+        "incomplete",
+        "max_output_tokens",
+        "incomplete",
+    )
+    assert (
+        list(create(stage, "One, two.", max_output_tokens=2, stream=True))[-1].type
+        == "response.incomplete"
+    )
+
+
+def test_text_format(stage):
+    class Answer(pydantic.BaseModel):
+        sure: bool
+
+    stage.puppet.script = "Of course!"
+    parsed = stage.openai.responses.parse(model="m", input="Hi", text_format=Answer)
+    assert isinstance(parsed.output_parsed, Answer)
+
+
+def test_four_ways_to_go_on_give_one_prompt(stage):
+    conversation = stage.openai.conversations.create().id
+    first = create(
+        stage,
+        f"{THOUGHT}So.\n{call('weather', city='Oslo')}",
+        tools=[TOOL],
+        conversation=conversation,
+        instructions="Only once.",
+    )
+    result = [
+        {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "Sun"}
+    ]
+    replayed = [{k: v for k, v in item.items() if k != "status"} for item in without_ids(first)]
+    question, prompts = [{"role": "user", "content": "Hi"}], set()
+    for fields in (
+        {"input": question + replayed + result},
+        {
+            "input": question
+            + [{"type": "item_reference", "id": i.id} for i in first.output]
+            + result
+        },
+        {"input": result, "previous_response_id": first.id},
+        {"input": result, "conversation": conversation},
+    ):
+        create(stage, "Ok", tools=[TOOL], **fields)
+        prompts.add(stage.puppet.prompt)
+    [prompt] = prompts
+    assert ("Oslo" in prompt, "Sun" in prompt, "Only once." in prompt) == (True, True, False)
+    assert len(list(stage.openai.conversations.items.list(conversation))) == 6
+
+
+def test_get_list_and_delete(stage):
+    api = stage.openai.responses
+    made = create(
+        stage, "Ok", [{"role": "user", "content": str(n)} for n in range(5)], metadata={"a": "b"}
+    )
+    assert api.retrieve(made.id) == made
+    for order, expected in ("asc", "01234"), ("desc", "43210"):
+        items = [
+            check(ResponseItem, item)
+            for item in api.input_items.list(made.id, limit=2, order=order)
+        ]
+        assert "".join(item.content[0].text for item in items) == expected
+    later = create(stage, "Ok", previous_response_id=made.id)
+    api.delete(made.id)
+    for id in made.id, create(stage, "Ok", store=False).id:
+        with pytest.raises(openai.NotFoundError):
+            api.retrieve(id)
+    assert len(list(api.input_items.list(later.id))) == 7
+
+
+def test_in_the_background(stage):
+    api = stage.openai.responses
+    stage.puppet.go.clear()
+    started = create(stage, "One, two.", background=True)
+    assert started.status == api.retrieve(started.id).status == "in_progress"
+    stage.puppet.go.set()
+    wait_for(lambda: api.retrieve(started.id).status == "completed")
+    assert api.cancel(started.id).output_text == "One, two."
+    rest = list(api.retrieve(started.id, stream=True, starting_after=3))
+    assert (rest[0].sequence_number, rest[-1].response.output_text) == (4, "One, two.")
+
+
+def test_cancelling_and_deleting_in_the_background(stage):
+    api, endless = stage.openai.responses, lambda _: " on"
+    with create(stage, endless, background=True, stream=True) as events:
+        id = next(events).response.id  # And the client hangs up.
+    assert check(Response, api.cancel(id)).status == api.retrieve(id).status == "cancelled"
+    api.delete(id := create(stage, endless, background=True).id)
+    with pytest.raises(openai.NotFoundError):
+        api.retrieve(id)
+
+
+def test_namespaces_and_hosted_tools(stage):
+    tools = [
+        {"type": "web_search"},
+        {"type": "namespace", "name": "sky", "description": "", "tools": [TOOL]},
+    ]
+    [made] = create(stage, call("sky.weather", city="Oslo"), tools=tools).output
+    assert (made.namespace, made.name) == ("sky", "weather")
+    create(stage, "Ok", [made.to_dict(), {"type": "web_search_call", "id": "ws_1"}], tools=tools)
+    assert '{"name": "sky.weather", "arguments"' in stage.puppet.prompt
+
+
+@pytest.mark.parametrize(
+    ("syntax", "grammar", "written", "expected"),
+    [
+        ("lark", 'start: "ok"', "no", "ok"),
+        ("lark", 'start: "(" start ")" | "\\n"', "((\n))", "((\n))"),
+        ("lark", 'start: (" ".."~")+', 'a"b\\', 'a"b\\'),
+        ("lark", r"start: /[\p{L}\n]+/", "a\nb", "a\nb"),
+        ("regex", "o[k]", "no", "ok"),
+        ("lark", PATCH, *['*** Begin\n+say("a\\b")\n-\tx\n*** End'] * 2),
+        ("lark", r'start: /[^a]\s/ "\\"', '"\n\\', '"\n\\'),
+        (None, None, 'any "text"\n', 'any "text"\n'),
+    ],
+)
+def test_a_custom_tool(stage, syntax, grammar, written, expected):
+    format = (
+        {"type": "grammar", "syntax": syntax, "definition": grammar} if syntax else {"type": "text"}
+    )
+    fields = {
+        "tools": [{"type": "custom", "name": "t", "format": format}],
+        "tool_choice": {"type": "custom", "name": "t"},
+    }
+    *events, last = (
+        check(ResponseStreamEvent, e)
+        for e in create(stage, call("t", input=written), stream=True, **fields)
+    )
+    [made] = last.response.output
+    assert (made.type, made.input) == ("custom_tool_call", expected)
+    assert "".join(e.delta for e in events if e.type.endswith("input.delta")) == expected
+
+
+def test_a_call_of_a_tool_that_was_not_declared(stage):
+    [made] = create(stage, call("apply_patch", input="a"), tools=[TOOL]).output
+    assert (made.type, made.name) == ("function_call", "apply_patch")
+
+
+def test_reasoning_comes_back_through_encrypted_content(stage):
+    script, fields = f"{THOUGHT}{call('weather', city='Oslo')}", {"tools": [TOOL], "store": False}
+    thought, made = without_ids(create(stage, script, **fields))
+    result = {"type": "function_call_output", "call_id": made["call_id"], "output": "Sun"}
+
+    def next_prompt(**kept):
+        create(
+            stage, "Ok", [*HI, {"type": "reasoning", "summary": []} | kept, made, result], **fields
+        )
+        return stage.puppet.prompt
+
+    whole = next_prompt(content=thought["content"])
+    assert "Hm." in whole == next_prompt(encrypted_content=thought["encrypted_content"])
+    assert next_prompt(encrypted_content="gAAAAABo") == next_prompt()
+
+
+def output(**fields):
+    return {"type": "function_call_output", "output": "One Two"} | fields
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [output()],
+        [
+            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+            output(name="f"),
+        ],
+        [{"type": "additional_tools", "role": "developer", "tools": [TOOL | {"name": "OneTwo"}]}],
+        [{"type": "web_search_call", "action": {"query": "One"}, "results": [{"title": "Two"}]}],
+        [{"type": "file_search_call", "queries": ["One"], "results": [{"text": "Two"}]}],
+        [{"type": "code_interpreter_call", "code": "One", "outputs": [{"logs": "Two"}]}],
+        [{"type": "image_generation_call", "revised_prompt": "One Two", "result": "QUJD"}],
+        [{"type": "mcp_call", "name": "One", "arguments": "{}", "error": {"message": "Two"}}],
+        [{"type": "mcp_list_tools", "server_label": "One", "tools": [{"name": "Two"}]}],
+        [
+            {"type": "mcp_approval_request", "id": "a", "name": "One", "arguments": "{}"},
+            {"type": "mcp_approval_response", "approval_request_id": "a", "reason": "Two"},
+        ],
+        [
+            {"type": "program", "call_id": "a", "code": "One", "fingerprint": "QUJD"},
+            {"type": "program_output", "call_id": "a", "result": "Two"},
+        ],
+        [
+            {"type": "clock_call", "call_id": "a"},
+            {"type": "clock_call_output", "call_id": "a", "output": "One Two"},
+        ],
+        [
+            {"type": "current_time_reminder", "current_time": "One"},
+            {"type": "reasoning_deadline", "deadline": "Two", "reason": "updated"},
+        ],
+        [
+            {"role": "user", "content": "One Two"},
+            {"type": "compaction", "encrypted_content": "QUJD"},
+        ],
+    ],
+    ids=lambda items: items[-1]["type"],
+)
+def test_the_text_of_each_item_reaches_the_model(stage, items):
+    create(stage, "Ok", [*HI, *items, *HI])
+    assert stage.puppet.prompt.index("One") < stage.puppet.prompt.index("Two")
+    assert "QUJD" not in stage.puppet.prompt
+
+
+def test_a_configuration_update_holds_for_later_responses(stage):
+    def after(previous, script="Ok", **update):
+        items = [{"type": "configuration_update"} | update, *HI]
+        return create(stage, script, items, tools=[TOOL], previous_response_id=previous)
+
+    def shown():
+        return [name for name in ("weather", "tides") if f'"{name}"' in stage.puppet.prompt]
+
+    weather = {"type": "function", "name": "weather"}
+    tides = {"definition": {"type": "custom", "name": "tides"}}
+    first = after(None, tools={"add": [tides], "remove": [weather]})
+    assert shown() == ["tides"]
+    assert after(first.id, call("tides", input="a")).output[0].type == "custom_tool_call"
+    after(first.id, tools={"replace": [{"reference": weather}]})
+    assert shown() == ["weather"]
+
+    format = {"type": "json_schema", "name": "a", "schema": {"const": {"a": 1}}}
+    settings = {"reasoning": {"effort": "none"}, "text": {"format": format}}
+    later = after(after(None, **settings, tools={"replace": []}).id, f"{THOUGHT}Ok")
+    assert ([one.type for one in later.output], json.loads(later.output_text)) == (
+        ["message"],
+        {"a": 1},
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_compaction_takes_the_place_of_earlier_replies(stage, stream):
+    history = [*HI, {"role": "assistant", "content": "Wordy."}, {"type": "compaction_trigger"}]
+    made = create(stage, "In short.", history, tools=[TOOL], stream=stream)
+    made = [check(ResponseStreamEvent, event) for event in made][-1].response if stream else made
+    assert [item.type for item in made.output] == ["compaction"]
+    assert "Wordy." in stage.puppet.prompt
+    create(stage, "Ok", previous_response_id=made.id)
+    assert ("In short." in stage.puppet.prompt, "Wordy." in stage.puppet.prompt) == (True, False)
+
+
+def test_half_a_surrogate_pair_is_mended_where_it_is_stored_and_echoed(stage):
+    def post(path, **body):
+        kind = {"content-type": "application/json"}
+        return stage.http.post(path, content=json.dumps(body), headers=kind).raise_for_status()
+
+    half, stage.puppet.script = "a\ud83d", "Ok"
+    fields = {"metadata": {half: half}, "tools": [TOOL | {"description": half}]}
+    talk = post("/v1/conversations", items=[{"role": "user", "content": half}]).json()["id"]
+    made = post("/v1/responses", input=half, instructions=half, conversation=talk, **fields).json()
+    assert stage.puppet.prompt.count("a\ufffd") == 4
+    stored = stage.openai.responses.retrieve(made["id"])
+    assert (stored.instructions, stored.metadata) == ("a\ufffd", {"a\ufffd": "a\ufffd"})
+    items = stage.openai.conversations.items.list(talk, order="asc")
+    assert [item.content[0].text for item in items] == ["a\ufffd", "a\ufffd", "Ok"]
+
+
+def test_an_overlong_prompt(stage):
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        create(stage, "", "a " * 5000)
+    last = list(create(stage, "", "a " * 5000, stream=True))[-1]
+    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+
+
+def test_a_waiting_stream_gets_real_events(stage, monkeypatch):
+    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    stage.puppet.go.clear()
+    with stage.openai.responses.stream(model="m", input="Hi", max_output_tokens=99) as stream:
+        assert [next(stream).type for _ in range(4)][1:] == ["response.in_progress"] * 3
+        stage.puppet.script = "Ok"
+        stage.puppet.go.set()
+        assert stream.get_final_response().output_text == "Ok"
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("input", []),
+        ("input", [{"type": "function_call"}]),
+        ("input", [{"type": "compaction"}]),
+        ("input", [{"role": "user", "content": [{"type": "input_image"}]}]),
+        ("metadata", {str(n): "" for n in range(17)}),
+        ("max_output_tokens", -3),
+        ("top_logprobs", 2),
+        ("max_tokens", 2),
+        ("tools", [{"name": "w"}]),
+        ("input", [{"role": "user", "content": "a"}] * 10_001),
+        ("prompt", {"id": "p"}),
+        ("tool_choice", {"type": "web_search"}),
+        (
+            "tools",
+            [{"type": "custom", "name": "t", "format": {"syntax": "lark", "definition": "("}}],
+        ),
+    ],
+    ids=lambda value: json.dumps(value)[:30],
+)
+def test_a_bad_field_is_named(stage, field, value):
+    body, kind = json.dumps({"input": "Hi", field: value}), {"content-type": "application/json"}
+    reply = stage.http.post("/v1/responses", content=body, headers=kind)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+
+
+def test_conversations(stage):
+    api = stage.openai.conversations
+    made = check(
+        Conversation, api.create(items=[{"role": "user", "content": "a"}], metadata={"k": "1"})
+    )
+    assert api.update(made.id, metadata={"k": "2"}) == api.retrieve(made.id) != made
+    more = [
+        {"role": "assistant", "content": "b"},
+        {"type": "function_call_output", "call_id": "c", "output": "d"},
+    ]
+    added = api.items.create(made.id, items=more).data
+    listed = [
+        check(ConversationItem, item) for item in api.items.list(made.id, limit=1, order="asc")
+    ]
+    assert listed[1:] == added
+    assert api.items.retrieve(added[0].id, conversation_id=made.id) == added[0]
+    check(Conversation, api.items.delete(added[0].id, conversation_id=made.id))
+    assert list(api.items.list(made.id)) == [listed[2], listed[0]]
+    assert check(ConversationDeletedResource, api.delete(made.id)).deleted
+    for gone in lambda: api.items.list(made.id), lambda: create(stage, "", conversation=made.id):
+        with pytest.raises(openai.NotFoundError):
+            gone()
+
+
+def test_awkward_items(stage, monkeypatch):
+    api = stage.openai.conversations
+    items = [{"id": id, "role": "user", "content": str(n)} for n, id in enumerate("abac")]
+    id = api.create(items=items).id
+    monkeypatch.setattr("tokenmill.server.state.transaction.MAX_READ_BYTES", 999)
+    with pytest.raises(openai.BadRequestError, match="999 bytes"):
+        api.items.create(id, items=[{"id": "b"}] * 20)
+    assert [item.content[0].text for item in api.items.list(id, limit=1, order="asc")] == list(
+        "0123"
+    )

@@ -1,0 +1,387 @@
+"""The page at /, in headless Chromium."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+
+import httpx2
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import routing, serving
+from support.app_fixture import THOUGHT, call, metric, staged, wait_for
+from support.pictures import file, picture, save_vlm, url
+
+expect.set_options(timeout=60_000)
+
+KEY = {"x-api-key": "k"}
+PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
+HOSTILE = """\
+<script>window.ran = 1</script> <img src=/leak onerror="window.ran = 1">
+
+[one](javascript:window.ran=1) [two](JaVaScRiPt:x) [three](data:text/html,x) [four](/leak)
+![cat](ORIGIN/leak?secret) [good](ORIGIN/"onclick="x)
+
+```<b>
+</code><script>window.ran = 1</script>
+```"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome"
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        give_up = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
+        give_up("the page's tests need Chromium: put it on PATH, or its path in CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for all tests, since a new window costs more than most of them."""
+    clipboard = ["clipboard-read", "clipboard-write"]
+    return browser.new_page(permissions=clipboard, reduced_motion="reduce")
+
+
+@contextlib.contextmanager
+def visit(page, origin):
+    """It also checks that no script fails, and that the page asks for nothing but its own."""
+    faults, requests = [], []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda line: "Security Policy" in line.text and faults.append(line.text),
+        "request": lambda request: requests.append(request),
+    }
+    page.bodies = lambda: [one.post_data_json for one in requests if one.method == "POST"]
+    with contextlib.ExitStack() as stack:
+        for event, listener in listeners.items():
+            page.on(event, listener)
+            stack.callback(page.remove_listener, event, listener)
+        stack.callback(page.unroute_all)
+        stack.callback(page.goto, "about:blank")
+        page.goto(origin)
+        yield page
+    assert not faults
+    own = re.escape(origin) + r"/(|page/[\w.]+|metrics|v1/models|v1/chat/completions)"
+    assert [one.url for one in requests if not re.fullmatch(own, one.url)] == []
+
+
+def origin(stage):
+    return "http://{}:{}".format(*stage.address)
+
+
+@pytest.fixture
+def page(tab, stage):
+    with visit(tab, origin(stage)) as page:
+        expect(page.get_by_label("Model")).to_have_value("m")
+        yield page
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def send(page, text="Hi"):
+    page.locator("#message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def ask(page, text="Hi"):
+    """Gives the reply once it has ended."""
+    reply = page.locator(".reply").nth(page.locator(".reply").count())
+    send(page, text)
+    expect(reply).to_have_attribute("aria-busy", "false")
+    return reply
+
+
+def copied(page, reply):
+    button(reply, "Copy as curl").click()
+    expect(button(reply, "Copied")).to_be_visible()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def attach(page, image):
+    chosen = {"name": "a.png", "mimeType": "image/png", "buffer": file(image)}
+    page.locator("#files").set_input_files(chosen)
+    expect(button(page, "Remove image")).to_be_visible()
+
+
+def tile(page, name):
+    return page.get_by_role("region", name=name)
+
+
+def test_a_chat(stage, page):
+    stage.puppet.script = THOUGHT + "A **bold** café"
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Seed").fill("0")
+    reply = ask(page)
+    expect(reply.locator("strong")).to_have_text("bold")
+    expect(reply.get_by_text("Hm.")).to_be_hidden()
+    reply.get_by_text("Reasoning").press("Enter")
+    expect(reply.get_by_text("Hm.")).to_be_visible()
+
+    page.get_by_label("Max tokens").fill("2")
+    expect(ask(page, "More").locator("footer")).to_contain_text(re.compile("^2 tokens.*limit"))
+    assert page.bodies()[-1] == {
+        "model": "m",
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "A **bold** café", "reasoning": "Hm."},
+            {"role": "user", "content": "More"},
+        ],
+        "max_tokens": 2,
+        "seed": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    button(page, "New chat").click()
+    ask(page, "Anew")
+    assert [one["content"] for one in page.bodies()[-1]["messages"]] == ["Be brief.", "Anew"]
+
+
+@pytest.mark.parametrize("how", ["button", pytest.param("key", marks=pytest.mark.slow)])
+def test_stop_keeps_the_text_and_frees_the_engine(stage, page, how):
+    def script(said):
+        if "fox" in said:
+            stage.puppet.go.clear()
+        return " fox" if said else "Red"
+
+    def aborts():
+        return metric(origin(stage), "vllm:request_success_total", finished_reason="abort")
+
+    stage.puppet.script, before = script, aborts()
+    send(page)
+    expect(page.locator(".reply[aria-busy=true]")).to_contain_text("Red fox")
+    expect(tile(page, "Queue")).to_contain_text("1 running")
+    button(page, "Stop").click() if how == "button" else page.keyboard.press("Escape")
+    expect(page.locator("footer")).to_contain_text("stopped")
+    wait_for(lambda: aborts() == before + 1)
+    stage.puppet.script = "Fine."
+    stage.puppet.go.set()
+    expect(ask(page, "Again")).to_contain_text("Fine.")
+    assert page.bodies()[-1]["messages"][1]["content"].startswith("Red fox")
+
+
+def test_an_error_is_shown_and_the_message_comes_back(stage, page):
+    def refused(cause):
+        send(page, "Precious")
+        expect(page.get_by_role("alert")).to_contain_text(cause)
+        expect(page.locator("#message")).to_have_value("Precious")
+        expect(page.locator(".turn")).to_have_count(0)
+
+    page.get_by_label("Temperature").fill("-1")
+    refused("temperature")
+    page.get_by_label("Temperature").clear()
+    page.get_by_text("JSON schema").click()
+    page.get_by_label("JSON schema").fill("{")
+    refused("JSON schema:")
+    page.get_by_label("JSON schema").clear()
+    attach(page, picture())
+    refused("image")
+    assert page.bodies()[-1]["messages"][0]["content"][0]["image_url"] == {"url": url(picture())}
+    button(page, "Remove image").click()
+    page.route("**/completions", lambda route: route.abort(), times=1)
+    refused("cannot be reached")
+
+    stage.puppet.script = lambda said: 1 / 0 if said else "Half"
+    expect(ask(page).get_by_role("alert")).to_be_visible()
+    expect(page.locator(".reply")).to_contain_text("Half")
+
+    cut = 'data: {"choices": [{"delta": {"content": "Cut"}}]}\n\n'
+    page.route("**/completions", lambda route: route.fulfill(body=cut), times=1)
+    expect(ask(page).get_by_role("alert")).to_contain_text("closed before the reply ended")
+
+
+def test_the_key_is_asked_for_and_stays_out_of_curl(tab, puppet_folder, tmp_path):
+    with (
+        staged(puppet_folder, api_keys=["s3cret"], state_dir=tmp_path) as stage,
+        visit(tab, origin(stage)) as page,
+    ):
+        stage.puppet.script, prompt = "Welcome.", page.get_by_role("dialog")
+        expect(prompt).to_contain_text("needs a key")
+        page.keyboard.press("Escape")
+        expect(page.locator("#state")).to_have_text("needs a key")
+        nasty = 'it\'s $(touch x) `touch x` \\ "$HOME" !! \x9b\nBODY\ntouch x'
+        send(page, nasty)
+        for key in "wrong", "s3cret":
+            expect(page.get_by_label("API key")).to_be_focused()
+            page.keyboard.insert_text(key)
+            page.keyboard.press("Enter")
+            if key == "wrong":
+                expect(prompt.get_by_role("alert")).to_contain_text("refused")
+        expect(page.locator(".reply")).to_contain_text("Welcome.")
+
+        command, stage.puppet.prompt = copied(page, page.locator(".reply")), ""
+        assert "s3cret" not in command and command.isascii()
+        (folder := tmp_path / "shell").mkdir()
+        variables = {"PATH": os.environ["PATH"], "TOKENMILL_API_KEY": "s3cret"}
+        output = subprocess.check_output(["sh", "-c", command], cwd=folder, env=variables)
+        assert b"Welcome" in output and nasty in stage.puppet.prompt
+        assert not list(folder.iterdir())
+
+        page.reload()
+        expect(page.get_by_label("Model")).to_have_value("m")
+
+
+def test_a_reply_is_never_markup(stage, page):
+    stage.puppet.script = HOSTILE.replace("ORIGIN", origin(stage))
+    reply = ask(page, "<script>window.ran = 1</script>")
+    expect(reply).to_contain_text(HOSTILE.partition("\n")[0])
+    expect(reply.locator("pre")).to_have_text("</code><script>window.ran = 1</script>")
+    expect(page.locator("#log").locator("script, img, b, [onerror], [onclick]")).to_have_count(0)
+    expect(reply.locator("a")).to_have_text(["Image: cat", "good"])
+    assert page.evaluate("window.ran") is None
+    # The browser would refuse markup even if the page tried.
+    policy = stage.http.get("/").headers["content-security-policy"].split("; ")
+    assert {"default-src 'none'", "script-src 'self'", "trusted-types 'none'"} <= set(policy)
+
+
+@pytest.mark.slow
+def test_a_tool_loop_a_schema_and_tokens(stage, page):
+    page.get_by_text("Tools", exact=True).click()
+    button(page, "Use an example").click()
+    stage.puppet.script = call("get_weather", city="Oslo")
+    card = ask(page).locator("figure")
+    expect(card).to_contain_text("get_weather")
+    assert json.loads(card.locator("pre").inner_text()) == {"city": "Oslo"}
+    stage.puppet.script = "Take a coat."
+    page.get_by_label("Result of get_weather").fill("Rain")
+    page.keyboard.press("Enter")
+    expect(page.locator(".reply[aria-busy=false]").nth(1)).to_contain_text("Take a coat.")
+    expect(button(page, "Send results")).to_have_count(0)
+    _, asked, result = page.bodies()[-1]["messages"]
+    assert result == {
+        "role": "tool",
+        "tool_call_id": asked["tool_calls"][0]["id"],
+        "content": "Rain",
+    }
+
+    page.get_by_label("Tools").clear()
+    page.get_by_text("JSON schema").click()
+    page.get_by_label("JSON schema").fill('{"const": {"*a*": "é☕"}}')
+    page.get_by_label("Colour tokens").check()
+    reply = ask(page)
+    tokens = reply.get_by_role("group", name="Tokens")
+    assert json.loads(tokens.inner_text().removesuffix("<|im_end|>")) == {"*a*": "é☕"}
+    tokens.press("ArrowRight")
+    expect(reply.get_by_role("status")).to_have_text(re.compile(r'^"\{.*" [\d.]+%$'))
+    button(reply, "Tokens").click()
+    assert json.loads(reply.locator("pre").inner_text()) == {"*a*": "é☕"}
+
+
+MARKDOWN = {
+    "a *b* **c** ***d*** ~~e~~ `*f*`": "<p>a <em>b</em> <strong>c</strong> "
+    "<strong><em>d</em></strong> <del>e</del> <code>*f*</code></p>",
+    "**a *b* c** _d_ ``e`f``": "<p><strong>a <em>b</em> c</strong> <em>d</em> <code>e`f</code></p>",
+    r"2 * 3 * 4, snake_case_name, \*a\*, **open": "<p>2 * 3 * 4, snake_case_name, *a*, **open</p>",
+    "# A\nb\n\n---\n> c\n> > d": "<h3>A</h3><p>b</p><hr>"
+    "<blockquote><p>c</p><blockquote><p>d</p></blockquote></blockquote>",
+    "3. a\n   - b\n\n4. c\n- d": "<ol><li><p>a</p><ul><li><p>b</p></li></ul></li>"
+    "<li><p>c</p></li></ol><ul><li><p>d</p></li></ul>",
+    "```py\n# a\n\n *b*": "<figure><figcaption>py<button>Copy</button></figcaption>"
+    "<pre><code># a\n\n *b*</code></pre></figure>",
+    "| a | b |\n|---|--:|\n| c \\| d | e |": "<div><table><thead><tr><th>a</th><th>b</th></tr>"
+    "</thead><tbody><tr><td>c | d</td><td>e</td></tr></tbody></table></div>",
+    "(http://localhost/a_b_c). [*d*](http://localhost/e_(f))": "<p>"
+    "(<a>http://localhost/a_b_c</a>). <a><em>d</em></a></p>",
+}
+
+
+def test_markdown(page):
+    def render(texts):
+        script = """async (texts) => {
+            const { markdown } = await import("./page/markdown.js");
+            return texts.map((text) => markdown(text).map((node) => node.outerHTML).join(""));
+        }"""
+        return [re.sub(r"<(\w+) [^>]*>", r"<\1>", html) for html in page.evaluate(script, texts)]
+
+    assert render(list(MARKDOWN)) == list(MARKDOWN.values())
+    # Every prefix renders, as does a model that repeats one mark.
+    assert all(render([text[:end] for text in MARKDOWN for end in range(1, len(text))]))
+    assert all(render([mark * 5000 + "a" for mark in ("> ", "- ", "*a ", "[", "`", "**_", "|-\n")]))
+
+
+@pytest.mark.slow
+def test_the_live_view(stage, page):
+    stage.puppet.script = "Yes."
+    expect(tile(page, "Cache hits")).to_contain_text("0 of 0 prompt tokens")
+    chat = {"messages": [{"role": "user", "content": "Live. " * 30}]}
+    usages = [stage.http.post("/v1/chat/completions", json=chat).json()["usage"] for _ in "12"]
+    hits = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    asked = sum(usage["prompt_tokens"] for usage in usages)
+    expect(tile(page, "Cache hits")).to_contain_text(f"{hits / asked:.0%}{hits} of {asked} prompt")
+    expect(tile(page, "Time to first token")).to_contain_text(re.compile(r"\d m?smean of 2 "))
+    expect(page.get_by_text("Workers")).to_be_hidden()
+    page.route("**/metrics", lambda route: route.abort())
+    expect(page.locator("#state")).to_have_text("unreachable")
+
+
+@pytest.mark.slow
+def test_a_phone_shows_one_view_and_nothing_sticks_out(browser, stage):
+    stage.puppet.script = f"{'wide' * 20}\n```\n{'wide ' * 20}\n```"
+    with visit(browser.new_page(**PHONE), origin(stage)) as page:
+        button(page, "Why is the sky blue?").tap()
+        expect(page.locator("footer")).to_be_visible()
+        for name in "Settings", "Live", "Chat":
+            button(page, name).tap()
+            expect(page.locator("main:visible, aside:visible")).to_have_id(name.lower())
+            widths = (
+                "[...document.querySelectorAll('html, aside, #scroller')].map(e => e.scrollWidth)"
+            )
+            assert max(page.evaluate(widths)) == 360
+
+
+@pytest.mark.slow
+def test_on_a_router_with_two_models(tab, tiny, tmp_path):
+    flags = str(save_vlm(tmp_path)), "--served-model-name=chat", "--served-model-name=eye"
+    with (
+        serving(tiny, *flags, "--threads=1") as (first, doomed),
+        serving(tiny, *flags, "--threads=1") as (second, _),
+        routing([first, second], "--api-key=k") as (router, _),
+        visit(tab, router) as page,
+    ):
+        page.get_by_label("API key").fill("k")
+        page.keyboard.press("Enter")
+        expect(page.locator("#workers .up")).to_have_count(2)
+        page.get_by_label("Model").select_option("eye")
+        page.get_by_label("Max tokens").fill("9")
+        page.get_by_label("Seed").fill("1")
+        page.get_by_label("Colour tokens").check()
+        attach(page, picture())
+        reply = ask(page)
+
+        # The page shows the scores that the same request gets from a worker alone.
+        body = page.bodies()[-1] | {"stream": False}
+        assert body["model"] == "eye"
+        [choice] = httpx2.post(f"{second}/v1/chat/completions", json=body, timeout=60).json()[
+            "choices"
+        ]
+        chances = "spans => spans.map(span => +span.style.getPropertyValue('--chance'))"
+        scores = [math.exp(one["logprob"]) for one in choice["logprobs"]["content"]]
+        assert reply.locator(".tokens span").evaluate_all(chances) == pytest.approx(
+            scores, abs=5e-4
+        )
+        reply.locator(".tokens").press("ArrowRight")
+        assert reply.locator(".rivals code").count() in (5, 6)
+
+        # The router counts the drafts that its workers checked for it.
+        guessed = {"prompt": "Hi", "max_tokens": 99, "temperature": 0, "ignore_eos": True}
+        for _ in "12":
+            done = httpx2.post(f"{router}/v1/completions", json=guessed, headers=KEY, timeout=60)
+            guessed["prediction"] = done.json()["choices"][0]["text"]
+        drafted, kept = (
+            sum(metric(one, f"vllm:spec_decode_num_{name}_tokens_total") for one in (first, second))
+            for name in ("draft", "accepted")
+        )
+        assert drafted
+        expect(tile(page, "Draft acceptance")).to_contain_text(f"{kept:.0f} of {drafted:.0f} ")
+
+        doomed.kill()
+        expect(page.locator("#workers li", has_text=first.removeprefix("http://"))).to_contain_text(
+            "down"
+        )

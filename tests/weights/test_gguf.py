@@ -1,0 +1,126 @@
+"""GGUF tensors against the `gguf` package, and GGUF models against their safetensors."""
+
+import tracemalloc
+
+import gguf
+import httpx2
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import save_file
+from support import BOS, EOS, run, save_tiny, serving
+from support.families import CASES, ORIGINAL, rope
+from support.gguf_files import HALVES, WIDE, logprobs, random_blocks, save_gguf, weights_of
+
+from tokenmill import LLM, SamplingParams
+from tokenmill.bench.runner import read_graph
+from tokenmill.weights.gguf.tensor import GgufTensor
+
+NARROW = {"Q4_0", "Q4_1", "Q2_K", "Q3_K", "Q4_K"}
+
+
+@pytest.mark.parametrize("kind", [*HALVES, "MXFP4"])
+def test_codes_decode_as_the_gguf_package_does(kind, tmp_path):
+    shape = 1500, 768  # More than one slice.
+    (blocks := random_blocks(kind, shape)).tofile(tmp_path / "blocks")
+    expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+    tensor = GgufTensor(tmp_path / "blocks", 0, kind, shape)
+    bits, group = tensor.coding
+    assert bits == (4 if kind in NARROW else 8)
+
+    got = np.full(shape, np.nan, np.float32)
+    for first, (codes, scales, offsets) in tensor.codes():
+        assert (codes.dtype, scales.dtype, offsets.dtype) == (np.uint8, np.float32, np.float32)
+        assert codes.max() < 2**bits
+        got[first : first + len(codes)] = scales.repeat(group, 1) * codes + offsets.repeat(group, 1)
+    assert first > 0
+    assert np.array_equal(got, expected)
+    assert np.array_equal(np.vstack([rows.view(np.float32) for _, rows in tensor.slices()]), got)
+
+
+def test_a_tensor_is_read_in_slices_in_any_order(tmp_path):
+    shape, head = (96 * 170, 1024), 96
+    blocks = np.random.default_rng(0).integers(0, 64, (shape[0], 32 * 18), np.uint8)
+    blocks.tofile(tmp_path / "blocks")
+    scales = blocks[:, :2].copy().view(np.float16).reshape(-1, head)
+    order = np.arange(shape[0]).reshape(-1, head)[:, ::-1].ravel()
+    tensor = GgufTensor(tmp_path / "blocks", 0, "Q4_0", shape).take(order)
+    tracemalloc.start()
+    got = np.concatenate([codes.scales[:, 0].copy() for _, codes in tensor.codes()])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(got, scales[:, ::-1].ravel())
+    assert peak < blocks.nbytes * 0.75
+
+
+SAME = ["llama, biases", "llama, tied, no GQA", "llama, linear", "llama, yarn"]
+MODELS = {name: CASES[name] for name in (*SAME, "mistral", "qwen2", "qwen3", "smollm3")}
+MODELS["llama, tuned yarn"] = rope("yarn", beta_fast=8.0, attention_factor=1.5, **ORIGINAL)
+
+
+@pytest.mark.parametrize("case", MODELS)
+def test_a_model_gives_the_bits_of_its_safetensors(case, tmp_path):
+    save_gguf(save_tiny(tmp_path, **MODELS[case]), tmp_path / "model.gguf", "BF16")
+    assert np.array_equal(logprobs(tmp_path / "model.gguf"), logprobs(tmp_path))
+
+
+def test_layers_without_rotary_follow_the_file(tmp_path):
+    folder = save_tiny(tmp_path, "smollm3", no_rope_layers=[0, 1])
+    values = {"smollm3.attention.rope_pattern": [False, True]}
+    save_gguf(folder, tmp_path / "model.gguf", values=values)
+    assert np.array_equal(logprobs(tmp_path / "model.gguf"), logprobs(folder))
+
+
+def test_llama_3s_rope_comes_from_a_tensor(tmp_path):
+    folder = save_tiny(tmp_path, **CASES["llama, llama3"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    scaled = model.model.rotary_emb.inv_freq.numpy()
+    divisors = (5000.0 ** -(np.arange(12) / 12) / scaled).astype(np.float32)
+    assert divisors.max() == pytest.approx(4)
+    save_gguf(folder, file := tmp_path / "model.gguf", extra={"rope_freqs.weight": divisors})
+    assert read_graph(str(file)).attentions[0].rotary.frequencies == pytest.approx(scaled, 1e-6)
+    assert np.abs(logprobs(file) - logprobs(folder)).mean() < 0.01
+
+
+def test_every_type_in_one_model(tmp_path):
+    folder, file = save_tiny(tmp_path, **WIDE), tmp_path / "model.gguf"
+    kinds, chosen = iter([*HALVES, "F16", "BF16", "F32", "Q6_K"]), {}
+    decoded = save_gguf(folder, file, lambda name: chosen.setdefault(name, next(kinds)))
+    _, coded = weights_of(file)
+    assert coded.keys() == {name for name, kind in chosen.items() if kind in HALVES}
+    assert all(np.array_equal(coded[name], decoded[name]) for name in coded)
+
+    save_file(decoded, folder / "model.safetensors")
+    expected = logprobs(folder)
+    assert np.abs(logprobs(file) - expected).mean() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("part", [1, 3])
+def test_any_part_of_a_split_file_loads_the_whole(tiny, tmp_path, part):
+    save_gguf(tiny, tmp_path / "model.gguf", tensors_a_part=8)
+    assert np.array_equal(logprobs(tmp_path / f"model-0000{part}-of-00003.gguf"), logprobs(tiny))
+
+
+def test_defaults_and_end_tokens_come_from_the_file(tiny, tmp_path):
+    sampling = {"temp": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "penalty_repeat": 1.1}
+    values = {f"general.sampling.{key}": value for key, value in sampling.items()}
+    save_gguf(tiny, file := tmp_path / "m.gguf", values=values | {"tokenizer.ggml.eot_token_id": 7})
+    llm = LLM(file)
+    p = llm.get_default_sampling_params()
+    assert [p.temperature, p.top_k, p.top_p, p.min_p, p.repetition_penalty] == [*sampling.values()]
+    for token, reason in (7, "stop"), (EOS, "stop"), (BOS, "length"):
+        [output] = run(llm, "Hi", max_tokens=2, logit_bias={token: 100}).outputs
+        assert output.finish_reason == reason
+
+
+def test_a_served_file_chats_as_its_folder_does(tiny, tiny_llm, tmp_path):
+    save_gguf(tiny, file := tmp_path / "model.gguf")
+    messages = [{"role": "user", "content": "Hi </s>"}]
+    params = SamplingParams(temperature=0, max_tokens=8)
+    [expected] = tiny_llm.chat(messages, params, use_tqdm=False)
+    with serving(file) as (url, _):
+        body = {"model": str(file), "messages": messages, "temperature": 0, "max_tokens": 8}
+        reply = httpx2.post(f"{url}/v1/chat/completions", json=body, timeout=60).json()
+    assert reply["choices"][0]["message"]["content"] == expected.outputs[0].text
+    assert reply["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)

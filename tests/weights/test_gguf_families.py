@@ -1,0 +1,212 @@
+"""Each architecture as a GGUF file, against its safetensors."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ids, run, save_tiny
+from support.families import CASES, longrope
+from support.gguf_files import logprobs, save_gguf, weights_of
+
+from tokenmill import LLM, SamplingParams, SetupError
+from tokenmill.weights.gguf.config import read_architecture, read_config
+from tokenmill.weights.gguf.header import read_header
+
+# Sizes that blocks of 32 divide, with heads that fill the stream. There are three value heads to
+# a key head, for with two a wrong order of them can be its own inverse.
+SHAPE = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 32}
+EXPERTS = {"moe_intermediate_size": 64}
+DELTA = {"linear_num_value_heads": 6, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 96}
+GEMMA = {"query_pre_attn_scalar": 32}
+FAMILIES = {
+    name: SHAPE | CASES[name] | changes
+    for name, changes in {
+        "mistral, window": {},
+        "mixtral": {},
+        "qwen2_moe": SHARED,
+        "qwen3_moe": EXPERTS,
+        "qwen3_next": DELTA | SHARED,
+        "qwen3_5": DELTA,
+        "qwen3_5_moe": DELTA | SHARED,
+        "gemma2": GEMMA,
+        "gemma3": GEMMA | {"num_hidden_layers": 7, "layer_types": None},
+        "gpt_oss": {},
+        "gpt2": {"num_key_value_heads": 4, "n_ctx": 1024},
+        "granite": {},
+        "phi3, window": {},
+        "phi4, longrope": SHAPE | longrope(12, partial_rotary_factor=0.75),
+    }.items()
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    class Folders(dict):
+        def __missing__(self, name):
+            folder = tmp_path_factory.mktemp("family")
+            return self.setdefault(name, save_tiny(folder, **FAMILIES[name]))
+
+    return Folders()
+
+
+def assert_same_model(file, folder):
+    """A_log comes back through a logarithm, and so may differ in its last bits."""
+    (ours, _), (theirs, _) = weights_of(file), weights_of(folder)
+    if rates := [name for name in ours if name.endswith("A_log")]:
+        assert all(np.allclose(ours[name], theirs[name], 0, 1e-6) for name in rates)
+    assert np.abs(logprobs(file) - logprobs(folder)).mean() <= (1e-3 if rates else 0)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_file_gives_the_outputs_of_its_safetensors(name, folders, tmp_path):
+    values = {}
+    if "longrope" in name:
+        values["phi3.rope.scaling.attn_factor"] = math.sqrt(1 + math.log(4, 256))
+    if name == "gemma3":
+        values["gemma3.attention.sliding_window_pattern"] = None
+    save_gguf(folders[name], file := tmp_path / "model.gguf", "BF16", values=values)
+    assert_same_model(file, folders[name])
+
+
+# The converter knows tokenizers by their hashes, and the tiny one is not among them.
+CONVERT = """
+import json, transformers
+import convert_hf_to_gguf as converter, conversion
+model = conversion.get_model_class(json.load(open("config.json"))["architectures"][0])
+model.get_vocab_base_pre = lambda *_: "gpt-2"
+model.set_vocab = model._set_vocab_gpt2
+model.no_mtp = True
+transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
+converter.main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "mistral, window"])
+def test_a_file_from_the_real_converter(name, tmp_path):
+    """It drops a Mistral's window, and Gemma 3's rows that have no token."""
+    if not (source := os.environ.get("TOKENMILL_TEST_LLAMA_CPP")):
+        pytest.skip("TOKENMILL_TEST_LLAMA_CPP names no folder")
+    save_tiny(tmp_path, **FAMILIES[name] | ({"vocab_size": 258} if name == "gemma3" else {}))
+    command = [sys.executable, "-c", CONVERT, ".", "--outfile=model.gguf", "--outtype=bf16"]
+    path = {"PYTHONPATH": str(Path(source).resolve())}
+    subprocess.run(command, cwd=tmp_path, env=os.environ | path, check=True)
+    assert_same_model(tmp_path / "model.gguf", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "joined"),
+    [
+        ("granite", {"attn_qkv": ["attn_q", "attn_k", "attn_v"]}),
+        ("qwen3_5", {"attn_qkv_gate": ["attn_qkv", "attn_gate"]}),
+        ("qwen3_5", {"ssm_beta_alpha": ["ssm_beta", "ssm_alpha"]}),
+        ("qwen3_5_moe", {"ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"]}),
+    ],
+)
+def test_joined_matrices_are_parted(name, joined, folders, tmp_path):
+    save_gguf(folders[name], tmp_path / "apart.gguf", "Q4_0")
+    save_gguf(folders[name], tmp_path / "joined.gguf", "Q4_0", joined=joined)
+    assert joined.keys() & {n.split(".")[-2] for n in read_header(tmp_path / "joined.gguf").tensors}
+    np.testing.assert_equal(*(weights_of(tmp_path / f"{n}.gguf") for n in ("apart", "joined")))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("qwen3_next", "Q8_0"), ("qwen3_5_moe", "Q5_1"), ("gpt_oss", "MXFP4")]
+)
+def test_integers_are_kept_and_give_the_same_bits_in_a_batch(name, kind, folders, tmp_path):
+    stored = save_gguf(folders[name], file := tmp_path / "model.gguf", kind)
+    (weights, coded), (exact, _) = weights_of(file), weights_of(folders[name])
+    assert coded.keys() >= {n for n in weights if "_proj" in n and n.endswith("weight")}
+    for own, codes in coded.items():
+        assert np.array_equal(codes, weights[own])
+        if own in exact:  # Qwen3-Next's inputs come parted.
+            assert (codes - exact[own]).std() < 0.15 * exact[own].std()
+    experts = [coded[n] for n in coded if "layers.0.mlp.experts" in n and "down" in n]
+    assert np.array_equal(experts, stored["model.layers.0.mlp.experts.down_proj.weight"])
+
+    llm = LLM(file, enable_prefix_caching=False)
+    params = {"max_tokens": 4, "logprobs": 3, "seed": 1}
+    prompts = [{"prompt_token_ids": ids(count, count)} for count in (45, 7)]
+    together = llm.generate(prompts, SamplingParams(**params), use_tqdm=False)[0]
+    assert run(llm, ids(45, 45), **params).outputs[0].logprobs == together.outputs[0].logprobs
+
+
+def test_value_heads_smaller_than_a_group_are_decoded(tmp_path):
+    save_tiny(tmp_path, **FAMILIES["qwen3_5"] | {"linear_value_head_dim": 16})
+    save_gguf(tmp_path, file := tmp_path / "model.gguf", "Q8_0")
+    (weights, coded), (exact, _) = weights_of(file), weights_of(tmp_path)
+    assert (name := "model.layers.0.linear_attn.out_proj.weight") not in coded
+    assert np.allclose(weights[name], exact[name], 0, 0.003)
+
+
+def test_layers_that_predict_further_tokens_are_left_unread(folders, tmp_path):
+    values = {
+        "qwen35.block_count": 4,
+        "qwen35.nextn_predict_layers": 1,
+        "qwen35.attention.recurrent_layers": None,
+        "qwen35.full_attention_interval": 2,
+        "qwen35.rope.dimension_sections": [2, 1, 1, 0],
+    }
+    extra = {"blk.3.nextn.enorm.weight": np.ones(128, np.float32)}
+    save_gguf(folders["qwen3_5"], file := tmp_path / "model.gguf", values=values, extra=extra)
+    assert_same_model(file, folders["qwen3_5"])
+
+
+def test_what_a_file_leaves_out_follows_from_its_sizes(folders, tmp_path):
+    def config(name, values):
+        save_gguf(folders[name], tmp_path / "model.gguf", values=values, extra=padding)
+        return read_config(
+            header := read_header(tmp_path / "model.gguf"), read_architecture(header)
+        )
+
+    padding = {f"spare.{index}": np.ones(1, np.float32) for index in range(46)}
+    gemma = {"block_count": 46, "attention.head_count": 8, "attention.sliding_window_pattern": None}
+    values = {f"gemma2.{key}": value for key, value in gemma.items()}
+    assert config("gemma2", values)["query_pre_attn_scalar"] == 128 / 8
+
+    sizes = {"block_count": 32, "context_length": 32_768, "feed_forward_length": 14_336}
+    values = {f"llama.{key}": size for key, size in sizes.items()}
+    for theta, window in (1e4, 4096), (1e6, None):
+        values |= {"llama.rope.freq_base": theta, "llama.attention.sliding_window": None}
+        assert config("mistral, window", values)["sliding_window"] == window
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "named"),
+    [
+        ("mixtral", {"llama.expert_count": 5}, r"ffn_gate_inp\.weight has the shape"),
+        ("mixtral", {"llama.expert_gating_func": 2}, "expert_gating_func=2"),
+        ("qwen3_moe", {"qwen3moe.expert_feed_forward_length": 32}, r"exps\.0\.weight has the"),
+        ("qwen3_moe", {"qwen3moe.attention.sliding_window": 64}, "sliding_window=64"),
+        ("qwen3_5", {"qwen35.ssm.state_size": 32}, r"attn_qkv\.weight has the shape"),
+        ("gemma2", {"gemma2.rope.freq_base_swa": 7.0}, "freq_base_swa=7"),
+        ("gemma3", {"gemma3.attn_logit_softcapping": 7.0}, "softcapping=7"),
+        ("granite", {"granite.rope.scaling.finetuned": False}, "finetuned=False"),
+        ("phi3, window", {"phi3.rope.scaling.attn_factor": 1.5}, "attn_factor=1.5"),
+    ],
+)
+def test_what_cannot_run_rightly_is_named(name, values, named, folders, tmp_path):
+    save_gguf(folders[name], tmp_path / "model.gguf", values=values)
+    with pytest.raises(SetupError, match=named):
+        LLM(tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "content", "named"),
+    [
+        ("qwen3_5", "blk.0.ssm_a", np.float32(1).tobytes(), "ssm_a is not all negative"),
+        ("gpt_oss", "blk.0.ffn_up_exps.weight", b"\xff", "do not fit a float16"),
+    ],
+)
+def test_values_that_no_model_has_are_refused(name, tensor, content, named, folders, tmp_path):
+    save_gguf(folders[name], file := tmp_path / "model.gguf", "MXFP4")
+    with file.open("r+b") as stream:
+        stream.seek(read_header(file).tensors[tensor].offset)
+        stream.write(content)
+    with pytest.raises(SetupError, match=named):
+        LLM(file)

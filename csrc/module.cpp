@@ -80,28 +80,29 @@ Draw read_draw(nb::handle from, int usable) {
   return draw;
 }
 
-// Pick `i` reads row `rows[i]` of the logits.
+// SampleRequest `i` reads row `rows[i]` of the logits.
 auto sample_rows(Machine& machine, const Buffer& logits, int size, int usable,
                  const std::vector<int>& rows, nb::list objects) {
   require(usable > 0 && usable <= size && size_t(size) <= logits.shape(1), "unusable vocabulary");
-  require(rows.size() == objects.size(), "each pick needs a row");
-  std::vector<Pick> picks;
+  require(rows.size() == objects.size(), "each request needs a row");
+  std::vector<SampleRequest> requests;
   for (nb::handle from : objects) {
-    Pick pick{rows[picks.size()], nb::cast<int>(from.attr("top")), {}, 0};
+    SampleRequest request{rows[requests.size()], nb::cast<int>(from.attr("top")), {}, 0};
     if (nb::object how = from.attr("token"); nb::isinstance<nb::int_>(how)) {
-      pick.token = nb::cast<int>(how);
+      request.token = nb::cast<int>(how);
     } else {
-      pick.draw = read_draw(how, usable);
+      request.draw = read_draw(how, usable);
     }
-    require(size_t(pick.row) < logits.shape(0) && pick.top >= 0, "a pick is out of range");
-    require(pick.token >= 0 && pick.token < usable, "a token is outside the vocabulary");
-    picks.push_back(std::move(pick));
+    require(size_t(request.row) < logits.shape(0) && request.top >= 0, "a request is out of range");
+    require(request.token >= 0 && request.token < usable, "a token is outside the vocabulary");
+    requests.push_back(std::move(request));
   }
-  std::vector<std::tuple<int, float, int, TokenValues>> results(picks.size());
+  std::vector<std::tuple<int, float, int, TokenValues>> results(requests.size());
   nb::gil_scoped_release released;
-  machine.pool.run(picks.size(), [&](int i) {
-    Picked picked = sample(machine.kernels, &logits(picks[i].row, 0), size, usable, picks[i]);
-    results[i] = {picked.token, picked.logprob, picked.rank, std::move(picked.top)};
+  machine.pool.run(requests.size(), [&](int i) {
+    SampledToken sampled =
+        sample(machine.kernels, &logits(requests[i].row, 0), size, usable, requests[i]);
+    results[i] = {sampled.token, sampled.logprob, sampled.rank, std::move(sampled.top)};
   });
   return results;
 }

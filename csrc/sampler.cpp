@@ -122,18 +122,19 @@ TokenValues largest(const float* logits, int count, int n) {
 
 }  // namespace
 
-Picked sample(const Kernels& kernels, const float* logits, int size, int usable, const Pick& pick) {
+SampledToken sample(const Kernels& kernels, const float* logits, int size, int usable,
+                    const SampleRequest& request) {
   float top = kernels.maximum(logits, size);
   float log_sum = std::log(kernels.sum_exp(logits, size, top, 1, nullptr));
   if (!std::isfinite(log_sum)) return {};
-  int token = pick.draw ? draw_token(kernels, logits, usable, *pick.draw) : pick.token;
+  int token = request.draw ? draw_token(kernels, logits, usable, *request.draw) : request.token;
   if (token < 0 || !std::isfinite(logits[token])) return {};
 
-  Picked picked{token, logits[token] - top - log_sum,
-                1 + kernels.count_above(logits, usable, logits[token]),
-                largest(logits, usable, std::min(pick.top, usable))};
-  for (auto& [_, value] : picked.top) value = value - top - log_sum;
-  return picked;
+  SampledToken sampled{token, logits[token] - top - log_sum,
+                       1 + kernels.count_above(logits, usable, logits[token]),
+                       largest(logits, usable, std::min(request.top, usable))};
+  for (auto& [_, value] : sampled.top) value = value - top - log_sum;
+  return sampled;
 }
 
 }  // namespace tokenmill

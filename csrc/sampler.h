@@ -11,7 +11,8 @@ namespace tokenmill {
 
 using TokenValues = std::vector<std::pair<int, float>>;
 
-// The fields are those of `Pick` and `Draw` in backends/interface.py, which describes them.
+// The fields are those of `SampleRequest` and `Draw` in backends/interface.py, which describes
+// them.
 struct Draw {
   float temperature, top_p, min_p;
   int top_k;
@@ -23,14 +24,14 @@ struct Draw {
   std::vector<uint32_t> mask;  // Empty for none.
 };
 
-struct Pick {
+struct SampleRequest {
   int row;
   int top;
   std::optional<Draw> draw;
   int token;  // The token to score, if there is no draw.
 };
 
-struct Picked {
+struct SampledToken {
   int token = -1;  // -1 if the logits were not finite, or no token was left to draw.
   float logprob = 0;
   int rank = 0;
@@ -38,6 +39,7 @@ struct Picked {
 };
 
 // Log-probabilities are over all `size` logits. Only the first `usable` are drawn or listed.
-Picked sample(const Kernels& kernels, const float* logits, int size, int usable, const Pick& pick);
+SampledToken sample(const Kernels& kernels, const float* logits, int size, int usable,
+                    const SampleRequest& request);
 
 }  // namespace tokenmill

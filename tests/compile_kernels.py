@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tokenmill import LLM, LoRARequest, SamplingParams
-from tokenmill.backends.interface import Batch, Pick, Span
+from tokenmill.backends.interface import Batch, SampleRequest, Span
 from tokenmill.backends.ops import Attention, DeltaNet, Experts
 from tokenmill.backends.torch import backend, kernels
 from tokenmill.backends.torch.caches import DeltaEntries
@@ -124,7 +124,7 @@ def sizes():
     kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain))
     norm = NormWeight(floats(4096), 1e-5)
     kernels.add_norm(empty(1, 4096), floats(1, 4096), norm)
-    kernels.sample(floats(1, 128256), 128256, [0], [Pick(0, 0, 0)])
+    kernels.sample(floats(1, 128256), 128256, [0], [SampleRequest(0, 0, 0)])
     for shape, turned in (
         (Attention(32, 8, 128, None), 128),
         (Attention(32, 8, 256, None, window=128, cap=50.0, sinks="sinks", gated=True), 64),

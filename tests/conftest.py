@@ -157,7 +157,7 @@ def tiny_llm(tiny):
 
 
 @pytest.fixture(scope="session")
-def puppet_folder(tmp_path_factory):
+def scripted_folder(tmp_path_factory):
     from support.scripted_model import save_model
 
     return save_model(tmp_path_factory.mktemp("puppet"), ["<think>", "</think>"])
@@ -179,11 +179,11 @@ def cheap_drafts(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def stage(puppet_folder, tmp_path_factory):
+def stage(scripted_folder, tmp_path_factory):
     """A scripted model behind a server."""
     from support.app_fixture import staged
 
-    with staged(puppet_folder, state_dir=tmp_path_factory.mktemp("state")) as stage:
+    with staged(scripted_folder, state_dir=tmp_path_factory.mktemp("state")) as stage:
         yield stage
 
 

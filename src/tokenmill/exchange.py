@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
-from tokenmill.frontend.output_processor import Reply
+from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import PoolingService, Work
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import RequestOutput
@@ -38,12 +38,12 @@ async def prepare(
     caller: Caller,
     lora: LoRARequest | None = None,
     reserve: Reserve = _unlimited,
-) -> list[Reply]:
+) -> list[OutputProcessor]:
     def read() -> Generation:
         job = body.generation(service.defaults)
         return replace(job, params=service.checked(job.params))
 
-    def prepare_each() -> tuple[list[Reply], int]:
+    def prepare_each() -> tuple[list[OutputProcessor], int]:
         replies, tokens = [], 0
         for prompt in job.prompts:
             limits.stop_if_abandoned()
@@ -90,7 +90,7 @@ def _check(writer: Dialect, delta: RequestOutput) -> None:
         raise RequestError(problem, code=CLIENTS_FAULT if own_fault else "server_error")
 
 
-async def whole(writer: Dialect, replies: list[Reply], deltas: Outputs) -> Json:
+async def whole(writer: Dialect, replies: list[OutputProcessor], deltas: Outputs) -> Json:
     outputs, logprobs = {}, 0
     async with contextlib.aclosing(deltas):
         async for place, delta in deltas:

@@ -17,6 +17,10 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def processor() -> str:
     name = ""
     with contextlib.suppress(OSError, subprocess.CalledProcessError):

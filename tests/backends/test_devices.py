@@ -13,7 +13,7 @@ from support import ids, refusal, run
 from tokenmill import LLM, SamplingParams, SetupError, host
 from tokenmill.backends.interface import Batch, Span
 from tokenmill.backends.torch import backend, gpu, reference
-from tokenmill.backends.torch.loading import Weights
+from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.bench.runner import SHAPES, read_graph
 from tokenmill.weights.dummy import random_checkpoint
 
@@ -134,7 +134,7 @@ def test_experts_are_quantised_and_their_routers_are_not(family, bits, noise):
     graph = read_graph(str(family("gpt_oss")))
     tensors, node = random_checkpoint(graph.tensor_shapes()), graph.mixtures[0]
     plain, small = (
-        Weights(graph, tensors, bits=size, context=1, dtype=torch.bfloat16, device="cpu")
+        DeviceWeights(graph, tensors, bits=size, context=1, dtype=torch.bfloat16, device="cpu")
         for size in (16, bits)
     )
     assert small.linears[node.inputs[1]].values.equal(plain.linears[node.inputs[1]].values)

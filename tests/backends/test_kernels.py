@@ -16,10 +16,10 @@ from support.families import CASES
 from support.poolers import save_encoder
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.backends.interface import BLOCK_SIZE, Batch, Draw, Pick, Span
+from tokenmill.backends.interface import BLOCK_SIZE, Batch, Draw, SampleRequest, Span
 from tokenmill.backends.ops import Attention, DeltaNet, Experts
 from tokenmill.backends.torch import backend, reference
-from tokenmill.backends.torch.caches import Caches, DeltaEntries
+from tokenmill.backends.torch.caches import DeltaEntries, TorchCache
 from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
     AttentionWeights,
@@ -341,7 +341,7 @@ class Net:
     def entries(self, count):
         """Full of NaN, which shows wherever an unwritten part is read."""
         graph = SimpleNamespace(lasting=[], deltas=[self.weights.shape])
-        _, [layer] = Caches.of(graph, 0, count, self.inputs.dtype, self.inputs.device)
+        _, [layer] = TorchCache.of(graph, 0, count, self.inputs.dtype, self.inputs.device)
         return DeltaEntries.of(self.weights.shape, layer.fill_(math.nan))
 
     def run(self, ops, entries, *runs, padding=0):
@@ -390,7 +390,7 @@ RULES = [
 def test_sample(device, randn, rules):
     logits = randn(3, 9100).float() * 2
     draws = [replace(DRAW, key=key * 0xFEDCBA9876543211 % 2**64, **rules) for key in range(7)]
-    rows, picks = [0, 0, 0, 1, 1, 2, 2, 2], [Pick(0, token, 0) for token in [*draws, 77]]
+    rows, picks = [0, 0, 0, 1, 1, 2, 2, 2], [SampleRequest(0, token, 0) for token in [*draws, 77]]
     got = kernels.sample(logits, 9000, rows, picks)
     torch.testing.assert_close(got.cpu(), reference.sample(logits.cpu(), 9000, rows, picks))
 
@@ -399,7 +399,7 @@ def test_a_pick_fails_alone(device, randn):
     logits = randn(3, 50).float()
     logits[0, 7], logits[1, 8] = math.nan, math.inf
     masked = replace(DRAW, allowed=[1], bias={1: -math.inf})
-    picks = [Pick(0, token, 0) for token in (DRAW, 3, DRAW, masked, DRAW)]
+    picks = [SampleRequest(0, token, 0) for token in (DRAW, 3, DRAW, masked, DRAW)]
     tokens, logprobs, *_ = kernels.sample(logits, 50, [0, 0, 1, 2, 2], picks).T
     assert logprobs.isfinite().tolist() == [False] * 4 + [True]
     assert tokens.min() >= 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tokenmill.backends.interface import Batch, Draw, Pick, Span
+from tokenmill.backends.interface import Batch, Draw, SampleRequest, Span
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.backend import NativeBackend, load_weights
 from tokenmill.backends.native.layout import plan_weights
@@ -61,7 +61,7 @@ def test_a_bad_batch(backend, tokens, spans):
 def test_a_bad_pick(backend, token):
     backend.forward(Batch([1], [Span(0, 1, [0])], []))
     with pytest.raises(ValueError, match="out"):
-        backend.sample([Pick(0, token, 0)])
+        backend.sample([SampleRequest(0, token, 0)])
 
 
 def test_buffers_of_the_wrong_shape():

@@ -79,8 +79,8 @@ def test_one_stream_is_estimated_from_the_bytes_that_a_token_reads(tiny):
     assert "Speeds are estimates" in info(tiny).stdout
 
 
-def test_the_formats(puppet_folder):
-    assert "reasoning format: think; tool-call format: hermes" in info(puppet_folder).stdout
+def test_the_formats(scripted_folder):
+    assert "reasoning format: think; tool-call format: hermes" in info(scripted_folder).stdout
 
 
 def test_what_does_not_fit_says_why(tmp_path):

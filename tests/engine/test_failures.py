@@ -9,7 +9,7 @@ import pytest
 from tokenmill import LLM, SamplingParams
 from tokenmill.engine import request_state
 from tokenmill.errors import RequestError
-from tokenmill.sampling.sampling_state import Rules
+from tokenmill.sampling.sampling_state import SamplingState
 
 SOUND = SamplingParams(max_tokens=8, seed=1, logprobs=1, ignore_eos=True)
 DOOMED = SamplingParams(max_tokens=8, seed=13, n=3, ignore_eos=True)
@@ -31,7 +31,7 @@ def outputs(llm, *params):
 @pytest.mark.parametrize("error", [MemoryError, Panic])
 @pytest.mark.parametrize("method", ["_reset", "draw", "advance"])
 def test_an_exception_in_a_requests_rules_fails_it_alone(llm, monkeypatch, method, error):
-    [alone], original = outputs(llm, SOUND), getattr(Rules, method)
+    [alone], original = outputs(llm, SOUND), getattr(SamplingState, method)
 
     def failing(self, *arguments, **more):
         result = original(self, *arguments, **more)
@@ -39,7 +39,7 @@ def test_an_exception_in_a_requests_rules_fails_it_alone(llm, monkeypatch, metho
             raise error
         return result
 
-    monkeypatch.setattr(Rules, method, failing)
+    monkeypatch.setattr(SamplingState, method, failing)
     doomed, sound = outputs(llm, DOOMED, SOUND)
     assert [choice.finish_reason for choice in doomed] == ["error"] * 3
     assert sound == alone
@@ -47,22 +47,22 @@ def test_an_exception_in_a_requests_rules_fails_it_alone(llm, monkeypatch, metho
 
 
 def test_the_engine_outlives_a_failure_in_its_own_handler(llm, monkeypatch):
-    [alone], send, errors = outputs(llm, SOUND), request_state.Job._send, [MemoryError] * 3
+    [alone], send, errors = outputs(llm, SOUND), request_state.RequestState._send, [MemoryError] * 3
 
     def failing(*arguments):
         if errors:
             raise errors.pop()
         send(*arguments)
 
-    monkeypatch.setattr(request_state.Job, "_send", failing)
+    monkeypatch.setattr(request_state.RequestState, "_send", failing)
     assert [choice.finish_reason for choice in outputs(llm, DOOMED)[0]] == ["error"] * 3
     assert outputs(llm, SOUND) == [alone]
 
 
 def test_an_engine_that_cannot_recover_ends_the_process(tiny):
     program = (
-        "import sys, tokenmill, tokenmill.engine.request_state as job;"
-        "request_state.Job._send = lambda *_: 1 / 0;"
+        "import sys, tokenmill; from tokenmill.engine import request_state;"
+        "request_state.RequestState._send = lambda *_: 1 / 0;"
         "tokenmill.LLM(sys.argv[1]).generate('Hi')"
     )
     command = [sys.executable, "-c", program, tiny]
@@ -93,7 +93,7 @@ def test_a_request_that_the_core_fails_to_take_does_not_hang(llm, monkeypatch):
             errors.append(error)
 
     with monkeypatch.context() as patch:
-        patch.setattr(request_state.Job, "__init__", failing)
+        patch.setattr(request_state.RequestState, "__init__", failing)
         (caller := threading.Thread(target=ask, daemon=True)).start()
         caller.join(20)
     assert "MemoryError" in str(errors[0])

@@ -132,9 +132,9 @@ def test_a_pull_without_room_is_computed_in_its_turn(tiny, tiny_llm):
         wait_for(lambda: stats(second).transfers["pull_failed", "no_room"])
     second._service.transfers.leases.open[id].released = True
     wait_for(lambda: len(events) == 11)
-    assert [e.picked.token for e in events] == run(tiny_llm, PROMPT, **PARAMS).outputs[0].token_ids[
-        1:
-    ]
+    assert [e.sampled.token for e in events] == run(tiny_llm, PROMPT, **PARAMS).outputs[
+        0
+    ].token_ids[1:]
 
 
 def test_a_request_that_ends_at_once_leases_nothing(tiny_llm):

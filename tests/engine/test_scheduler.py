@@ -71,9 +71,9 @@ class World:
             for slot in range(BLOCK_SIZE):
                 self.slots[target, slot] = self.slots.get((source, slot))
         for sequence, count in plan.counts.items():
-            assert 0 < count <= sequence.gap
+            assert 0 < count <= sequence.uncomputed
             self.slots.update(fingerprints(sequence, count, sequence.computed))
-            if count == sequence.gap:
+            if count == sequence.uncomputed:
                 self.guess(sequence)
         for sequence, count in plan.counts.items():
             assert all(self.slots[slot] == mark for slot, mark in fingerprints(sequence, count))
@@ -85,7 +85,7 @@ class World:
                 }
                 assert len(sequence.recent) <= reach.most
             sequence.advance(count, self.scheduler.pool)
-            if not sequence.gap:
+            if not sequence.uncomputed:
                 self.sample(sequence)
         self.audit()
         milliseconds = 10 + sum(plan.counts.values())  # Reading the weights costs about ten rows.

@@ -20,7 +20,7 @@ from support.speculation import (
 
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.engine.speculation.costs import Costs
-from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.engine.speculation.drafter import DraftToken
 
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
 
@@ -119,7 +119,7 @@ class Oracle:
         self.hidden |= dict(enumerate(rows, sequence.computed - len(rows)))
         self.spare_blocks.append(self.pool.size - self.pool.free - len(sequence.tokens) // 16 - 1)
         coming = self.tokens[len(sequence.tokens) :]
-        return [[Guess(token ^ (self.rng.random() < 0.2), 0, 1.0) for token in coming]]
+        return [[DraftToken(token ^ (self.rng.random() < 0.2), 0, 1.0) for token in coming]]
 
     def forget(self, sequence):
         pass

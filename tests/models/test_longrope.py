@@ -168,11 +168,13 @@ def test_another_engine_goes_on_with_the_same_bits(phi, length, pulled):
 
 @pytest.mark.parametrize("length", [SHORT, SHORT + 1])
 def test_a_router_has_the_engines_keys(phi, length):
-    from tokenmill.router.picker import Ask  # It needs msgspec, which a GPU's machine may lack.
+    from tokenmill.router.picker import (
+        RoutingRequest,  # It needs msgspec, which a GPU's machine may lack.
+    )
 
     service = (llm := LLM(phi))._service
     run(llm, TEXT[:length], max_tokens=1)
-    journal = service.engine._core._scheduler.pool.journal
+    event_log = service.engine._core._scheduler.pool.event_log
     request = service.prepare(Prompt(TEXT[:length]), SamplingParams()).request
-    ask = Ask.of(journal.model, request, service.engine.limits.short_context)
-    assert ask.blocks == shorts(journal.follow(lambda *_: None))
+    ask = RoutingRequest.of(event_log.model, request, service.engine.limits.short_context)
+    assert ask.blocks == shorts(event_log.follow(lambda *_: None))

@@ -13,7 +13,7 @@ from support.patches import PATCH
 from support.tool_samples import EDIT
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.prompt import assistant_mask
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -224,12 +224,14 @@ def test_render_then_generate_gives_the_same_tokens(url, route, fields):
 def test_the_assistant_mask_is_that_of_transformers(url):
     source, roles = open_source("HuggingFaceTB/SmolLM3-3B"), ["user", "assistant"] * 2
     messages = [{"role": role, "content": f"naïve 🦜 {n}"} for n, role in enumerate(roles)]
-    profile = Profile(tokenizer := Tokenizer(source), ChatTemplate.find(source, tokenizer, None))
+    chat_format = ChatFormat(
+        tokenizer := Tokenizer(source), ChatTemplate.find(source, tokenizer, None)
+    )
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(source.folder)
     expected = theirs.apply_chat_template(
         messages, return_dict=True, return_assistant_tokens_mask=True
     )["assistant_masks"]
-    assert assistant_mask(Chat(messages, False), profile, False) == expected
+    assert assistant_mask(Chat(messages, False), chat_format, False) == expected
     assert sum(expected) > 8
     rendered = post(
         url, "/v1/chat/completions/render", messages=messages, return_assistant_tokens_mask=True

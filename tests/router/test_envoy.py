@@ -31,7 +31,7 @@ from support.pictures import asking, picture, save_vlm
 from tokenmill.router.envoy.choice import Choice, Chooser
 from tokenmill.router.envoy.pool import Pool
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.picker import Ask
+from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.settings import Routing
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -478,9 +478,9 @@ def test_the_workers_follow_their_name(monkeypatch):
 def test_a_prefill_worker_is_the_last_resort():
     prefill, other = workers = Fleet(Routing(["http://127.0.0.1:1", "http://127.0.0.1:2"])).workers
     prefill.role, prefill.healthy, other.healthy = "prefill", True, True
-    assert Choice(Ask(), workers).eligible(None) == [other]
+    assert Choice(RoutingRequest(), workers).eligible(None) == [other]
     other.healthy = False
-    assert Choice(Ask(), workers).eligible(None) == [prefill]
+    assert Choice(RoutingRequest(), workers).eligible(None) == [prefill]
 
 
 @pytest.mark.slow

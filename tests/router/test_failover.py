@@ -36,8 +36,8 @@ def check_a_kill(model, flags, asked):
         assert sum("resumed" in line for line in workers[1][1].log) >= 8
 
 
-def test_a_kill_under_32_streams_changes_no_event(puppet_folder):
-    check_a_kill(puppet_folder, DUMMY, list(requests(32)))
+def test_a_kill_under_32_streams_changes_no_event(scripted_folder):
+    check_a_kill(scripted_folder, DUMMY, list(requests(32)))
 
 
 @pytest.mark.slow
@@ -101,9 +101,9 @@ def test_a_request_with_no_seed_goes_on_as_one_with_some_seed_would(tiny):
 
 
 @pytest.mark.slow
-def test_other_numerics_go_on_validly_and_are_counted(puppet_folder):
+def test_other_numerics_go_on_validly_and_are_counted(scripted_folder):
     asked = [one for one in requests(32) if "response_format" in one[1]]
-    with fleet(puppet_folder, DUMMY, [*DUMMY, "--quantization=int8"]) as (url, _, workers):
+    with fleet(scripted_folder, DUMMY, [*DUMMY, "--quantization=int8"]) as (url, _, workers):
         for choices in run_all(url, asked, workers[0][1].kill):
             text = "".join(one["choices"][0]["delta"].get("content", "") for one in choices[0])
             assert len(json.loads(text)["words"]) == 24
@@ -250,11 +250,11 @@ def test_a_choice_resumes_at_any_token_with_its_guards_retries(tiny_llm):
         reply.request, take = replace(reply.request, record=record), reply.take
         reply.take, reply._open = lambda one: seen.append(one) or take(one), len(record or "ab")
         list(service.stream([reply]))
-        return [(one.picked, one.finish, one.retries) for one in seen if one.choice == 1]
+        return [(one.sampled, one.finish, one.retries) for one in seen if one.choice == 1]
 
     whole = events({})
     changes = [at for at in range(1, len(whole)) if whole[at][2] != whole[at - 1][2]]
     assert len(changes) > 1
     for cut in {1, len(whole) - 1, *changes, *(at + 1 for at in changes[:-1])}:
-        tokens = [picked.token for picked, _, _ in whole[:cut]]
+        tokens = [sampled.token for sampled, _, _ in whole[:cut]]
         assert events({1: Progress(tokens, whole[cut - 1][2])}) == whole[cut:]

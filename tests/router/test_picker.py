@@ -8,17 +8,17 @@ from tokenmill import RequestError, SamplingParams
 from tokenmill.bench.simulation import POLICIES, Simulation
 from tokenmill.engine.interface import Image, Request
 from tokenmill.engine.sequence import Rank, Sequence
-from tokenmill.kv_cache.events import Journal, Removed, Stored
+from tokenmill.kv_cache.events import KVEventLog, Removed, Stored
 from tokenmill.kv_cache.keys import short
 from tokenmill.kv_cache.pool import BlockPool
-from tokenmill.router.picker import Ask, Picker
+from tokenmill.router.picker import Picker, RoutingRequest
 from tokenmill.weights.adapter import Adapter
 
 PROMPT = list(range(640))
 
 
 def ask(prompt=PROMPT, model="m", **fields):
-    return Ask.of(model, Request("", prompt, SamplingParams(), **fields))
+    return RoutingRequest.of(model, Request("", prompt, SamplingParams(), **fields))
 
 
 def seated(count, reports=True):
@@ -106,7 +106,7 @@ def test_requests_that_arrive_together_stay_together_and_leave_nothing_behind():
     picker, seats = seated(4)
     tickets = [picker.pick(ask([*PROMPT, n]), seats) for n in range(3)]
     assert {ticket.seat for ticket in tickets} == {seats[0]}
-    assert picker.pick(Ask(), seats).seat is not seats[0]
+    assert picker.pick(RoutingRequest(), seats).seat is not seats[0]
     for ticket in tickets:
         picker.finished(ticket)
     assert (seats[0].requests, seats[0].streams, seats[0].backlog, picker._holders) == (0, 0, 0, {})
@@ -123,7 +123,7 @@ def test_a_cache_that_is_not_reported_is_estimated_and_bounded():
 def test_admission():
     picker, seats = seated(2)
     seats[0].places, seats[1].places = 2, 1
-    picker.pick(Ask(), seats)
+    picker.pick(RoutingRequest(), seats)
     picker.admit(seats, coming=1)
     for some, code in (seats, "queue_full"), ([], "unavailable"):
         with pytest.raises(RequestError) as refusal:
@@ -133,8 +133,8 @@ def test_admission():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_view_equals_the_pool_through_gaps_and_restarts(seed):
-    rng, journal = random.Random(seed), Journal("m")
-    pool, (picker, [seat]) = BlockPool(24, journal), seated(1)
+    rng, event_log = random.Random(seed), KVEventLog("m")
+    pool, (picker, [seat]) = BlockPool(24, event_log), seated(1)
 
     def follower(model, change):
         if isinstance(change, Stored):
@@ -146,16 +146,16 @@ def test_the_view_equals_the_pool_through_gaps_and_restarts(seed):
 
     for _ in range(300):
         if (luck := rng.random()) < 0.02:
-            pool = BlockPool(24, journal)
+            pool = BlockPool(24, event_log)
         elif luck < 0.05:
-            journal.unfollow(follower)
-        elif luck < 0.4 and not journal.followers:
+            event_log.unfollow(follower)
+        elif luck < 0.4 and not event_log.followers:
             picker.cleared(seat)
-            picker.stored(seat, "m", list(map(short, journal.follow(follower))))
+            picker.stored(seat, "m", list(map(short, event_log.follow(follower))))
         prompt = [token for _ in range(rng.randint(1, 6)) for token in [rng.randrange(3)] * 16]
         request = Request("", prompt, SamplingParams())
         sequence = Sequence(Rank(0, 0), prompt, request.root("m"))
-        if journal.followers:
+        if event_log.followers:
             assert served(picker, ask(prompt), [seat])[1] == len(prompt) - 16 * len(
                 pool.lookup(sequence.keys())
             )

@@ -269,7 +269,9 @@ def test_without_a_secret_only_a_keyless_worker_links_and_a_bad_order_fails_alon
         terms = json.dumps([{"logit_bias": None, "max_tokens": 2}, None, None])
         records = [{0: wire.Progress([999])}, {5: wire.Progress()}, {0: wire.Progress([1, 2])}, {}]
         orders = [
-            wire.Order(id, "m", [1], "" if id else terms, seed=0, context=99, record=record)
+            wire.GenerateRequest(
+                id, "m", [1], "" if id else terms, seed=0, context=99, record=record
+            )
             for id, record in enumerate(records)
         ]
         with connect(f"ws{url[4:]}{wire.LINK}", proxy=None) as link:

@@ -47,8 +47,8 @@ def check_every_dialect(model, flags, asked):
         assert split == run_all(p, asked)
 
 
-def test_a_split_changes_no_event(puppet_folder):
-    check_every_dialect(puppet_folder, DUMMY, list(requests(16)))
+def test_a_split_changes_no_event(scripted_folder):
+    check_every_dialect(scripted_folder, DUMMY, list(requests(16)))
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def results(events, choices=1):
     found = [[] for _ in range(choices)]
     while choices:
         event = events.get(timeout=10)
-        found[event.choice].append((event.picked, event.finish))
+        found[event.choice].append((event.sampled, event.finish))
         choices -= bool(event.finish)
     return found
 
@@ -198,13 +198,13 @@ def test_tools_are_served_however_large_their_grammar(llm):
 
     chat = Chat([], toolbox=Toolbox.read(list(map(tool, range(500))), "auto", True))
     reply = llm._service.prepare(Prompt(ids(3), rendered_from=chat), SamplingParams())
-    assert reply.request.guide.calls
+    assert reply.request.constraint_spec.calls
 
 
 def test_large_grammars_push_others_out_of_the_cache(llm):
     def compiled(letter):
         params = SamplingParams(structured_outputs={"grammar": f'start: "{letter}"' + " " * 65_000})
-        return llm._service.prepare(Prompt(ids(3)), params).request.guide.answers[0]
+        return llm._service.prepare(Prompt(ids(3)), params).request.constraint_spec.answers[0]
 
     first = compiled("a")
     assert compiled("a") is first

@@ -61,8 +61,8 @@ def innocent_texts(seed):
 
 
 def finds_a_loop(llm, text):
-    profile = llm._service._profile
-    return any(map(LoopFinder(profile.kind).push, profile.tokenizer.encode(text)))
+    chat_format = llm._service._profile
+    return any(map(LoopFinder(chat_format.kind).push, chat_format.tokenizer.encode(text)))
 
 
 def test_none_of_60_innocent_texts_is_a_loop(smol):

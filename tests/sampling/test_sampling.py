@@ -7,10 +7,10 @@ from support import EOS, VOCABULARY, ids, run
 from transformers import generation
 
 from tokenmill import RequestError, SamplingParams
-from tokenmill.backends.interface import Pick
+from tokenmill.backends.interface import SampleRequest
 from tokenmill.backends.torch import reference
 from tokenmill.sampling.finish import Limits
-from tokenmill.sampling.sampling_state import Rules
+from tokenmill.sampling.sampling_state import SamplingState
 
 SIZE, DRAWS = 53, 20_000
 LOGITS = np.random.default_rng(0).normal(0, 1.5, (1, SIZE)).astype(np.float32)
@@ -36,7 +36,7 @@ def chances(params):
 
 
 def drawn(target, draws):
-    picks, rows = [Pick(0, draw, 0) for draw in draws], [0] * len(draws)
+    picks, rows = [SampleRequest(0, draw, 0) for draw in draws], [0] * len(draws)
     if target == "torch":
         results = reference.sample(torch.tensor(LOGITS), SIZE, rows, picks).tolist()
     elif target == "cuda":
@@ -76,19 +76,19 @@ def assert_drawn_from(tokens, expected):
 )
 def test_the_distribution_over_seeds(target, settings):
     params, count = SamplingParams(**settings), DRAWS // 8 if target == "torch" else DRAWS
-    draws = [Rules(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(count)]
+    draws = [SamplingState(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(count)]
     assert_drawn_from(drawn(target, draws), chances(params))
 
 
 def test_the_backends_draw_with_the_same_noise(isa):
     params = SamplingParams(top_p=0.9)
-    draws = [Rules(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(200)]
+    draws = [SamplingState(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(200)]
     assert drawn(isa, draws) == drawn("torch", draws)
 
 
 def test_the_distribution_over_positions():
     params = SamplingParams(max_tokens=None)
-    rules, draws = Rules(params, PROMPT, 0, 0, LIMITS, None), []
+    rules, draws = SamplingState(params, PROMPT, 0, 0, LIMITS, None), []
     for _ in range(DRAWS):
         draws.append(rules.draw())
         rules.advance(0)

@@ -42,7 +42,7 @@ def takes(folder):
 
     def takes(schema, text, **more):
         params = SamplingParams(structured_outputs={"json": schema, **more})
-        [grammar] = service.prepare(Prompt("Hi"), params).request.guide.answers
+        [grammar] = service.prepare(Prompt("Hi"), params).request.constraint_spec.answers
         matcher = grammar.parser.matcher.deep_copy()
         for token in service.tokenizer.encode(text):
             if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:

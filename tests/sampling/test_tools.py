@@ -9,7 +9,7 @@ from support.scripted_model import Puppet, save_model
 from support.tool_samples import CALLS, EDIT, SAMPLES, TOOLS
 
 from tokenmill import LLM, RequestError, SamplingParams
-from tokenmill.backends.interface import Picked
+from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Event
 from tokenmill.params import RequestOutputKind
 from tokenmill.sampling.finish import Finish
@@ -127,7 +127,7 @@ def test_no_markup_reaches_the_text_wherever_the_limit_falls(puppet, name):
         )
         ends = [*[None] * (most - 1), Finish("length")]
         events = (
-            Event(reply.request.id, 0, Picked(token, 0, 1, []), end, None, 0, None)
+            Event(reply.request.id, 0, SampledToken(token, 0, 1, []), end, None, 0, None)
             for token, end in zip(tokens, ends, strict=False)
         )
         assert "".join(reply.take(event).outputs[0].text for event in events) == "So.", most

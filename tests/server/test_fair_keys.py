@@ -16,8 +16,8 @@ from tokenmill import LLM
 from tokenmill.frontend.service import Service
 from tokenmill.sampling.grammar import Compiler
 from tokenmill.server.app import create_worker
-from tokenmill.server.middleware import Gate
-from tokenmill.server.model_registry import Catalogue, Loadable
+from tokenmill.server.middleware import GuardMiddleware
+from tokenmill.server.model_registry import Loadable, ModelRegistry
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -119,8 +119,10 @@ def test_slow_preparation_holds_up_no_other_key_and_no_small_request(
 
     monkeypatch.setattr(Service, method, held)
     monkeypatch.setitem(vars(room), "size", 99)
-    arrived, enter = [], Gate.__call__
-    monkeypatch.setattr(Gate, "__call__", lambda *given: arrived.append(1) or enter(*given))
+    arrived, enter = [], GuardMiddleware.__call__
+    monkeypatch.setattr(
+        GuardMiddleware, "__call__", lambda *given: arrived.append(1) or enter(*given)
+    )
     with ThreadPoolExecutor(33) as clients:
         try:
             for _ in range(33):
@@ -176,7 +178,7 @@ def test_an_embedding_is_charged_to_its_key(tmp_path, monkeypatch):
         "submit",
         lambda some, sink: tenants.append(some[0].tenant) or submit(some, sink),
     )
-    catalogue = Catalogue([Loadable("m", "embed", 64, load=lambda: service)])
+    catalogue = ModelRegistry([Loadable("m", "embed", 64, load=lambda: service)])
     http = TestClient(create_worker(catalogue, Settings(api_keys=["a", "b"]), Store(None, 30)))
     for key in A, B, A:
         http.post("/v1/embeddings", json={"input": "Hi"}, headers=key).raise_for_status()

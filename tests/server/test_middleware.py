@@ -10,18 +10,18 @@ import pytest
 from support.app_fixture import staged, wait_for
 
 from tokenmill.server import responses, served
-from tokenmill.server.middleware import Visit
+from tokenmill.server.middleware import RequestContext
 
 A, B = {"authorization": "Bearer a"}, {"x-api-key": "b"}
 CHAT = {"messages": [{"role": "user", "content": "A secret. " * 30}], "max_tokens": 1}
 
 
 @pytest.fixture(scope="module")
-def keyed(puppet_folder, tmp_path_factory):
+def keyed(scripted_folder, tmp_path_factory):
     limits = {"max_body_bytes": 10_000, "max_open_requests": 2}
     origins, state = ["https://app.example"], tmp_path_factory.mktemp("state")
     with staged(
-        puppet_folder, api_keys=["a", "b"], allowed_origins=origins, state_dir=state, **limits
+        scripted_folder, api_keys=["a", "b"], allowed_origins=origins, state_dir=state, **limits
     ) as stage:
         yield stage
 
@@ -209,7 +209,9 @@ def test_a_client_that_does_not_read_is_cut_off(stage, monkeypatch, limit):
 )
 def test_a_request_is_freed_without_the_collector(keyed, body):
     def visits():
-        return sum(type(one) is Visit and one.caller.label == label for one in gc.get_objects())
+        return sum(
+            type(one) is RequestContext and one.caller.label == label for one in gc.get_objects()
+        )
 
     label, headers = f"freed-{len(body)}", A | {"content-type": "application/json"}
     gc.disable()

@@ -197,9 +197,9 @@ def test_an_error_is_shown_and_the_message_comes_back(stage, page):
     expect(ask(page).get_by_role("alert")).to_contain_text("closed before the reply ended")
 
 
-def test_the_key_is_asked_for_and_stays_out_of_curl(tab, puppet_folder, tmp_path):
+def test_the_key_is_asked_for_and_stays_out_of_curl(tab, scripted_folder, tmp_path):
     with (
-        staged(puppet_folder, api_keys=["s3cret"], state_dir=tmp_path) as stage,
+        staged(scripted_folder, api_keys=["s3cret"], state_dir=tmp_path) as stage,
         visit(tab, origin(stage)) as page,
     ):
         stage.puppet.script, prompt = "Welcome.", page.get_by_role("dialog")

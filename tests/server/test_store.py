@@ -25,10 +25,10 @@ from tokenmill.server.store import Store
 
 
 @pytest.fixture(scope="module")
-def keyed(puppet_folder, tmp_path_factory):
+def keyed(scripted_folder, tmp_path_factory):
     """A server with two keys, whose state folder each test finds empty."""
     folder = tmp_path_factory.mktemp("state")
-    with staged(puppet_folder, state_dir=folder, api_keys=["a", "b"]) as stage:
+    with staged(scripted_folder, state_dir=folder, api_keys=["a", "b"]) as stage:
         stage.folder, stage.other = folder, stage.openai.with_options(api_key="b")
         stage.puppet.script = "Ok"
         yield stage

@@ -59,12 +59,12 @@ def check_every_route(url):
 
 
 def test_it_reads_back_route_by_route_and_a_running_older_server_cannot_write(
-    puppet_folder, tmp_path
+    scripted_folder, tmp_path
 ):
     write_version_1(tmp_path)
     with opened(tmp_path) as older:
         older.execute("SELECT * FROM records").fetchall()
-        with staged(puppet_folder, state_dir=tmp_path, api_keys=["a", "b"]) as stage:
+        with staged(scripted_folder, state_dir=tmp_path, api_keys=["a", "b"]) as stage:
             client = stage.openai
             client.responses.create(model="m", input="And?", previous_response_id=RESPONSE["id"])
             assert all(

@@ -18,7 +18,7 @@ from support import wait_for as wait_for
 from support.scripted_model import Puppet
 from tokenmill.options import Options
 from tokenmill.server.app import create_worker
-from tokenmill.server.model_registry import Catalogue, Loadable, list_models
+from tokenmill.server.model_registry import Loadable, ModelRegistry, list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -38,7 +38,7 @@ def check(kind, reply):
 
 def one_model(service, name):
     context = service.engine.limits.context
-    return Catalogue([Loadable(name, "generate", context, load=lambda: service)])
+    return ModelRegistry([Loadable(name, "generate", context, load=lambda: service)])
 
 
 def metric(url, name, headers=None, **labels):

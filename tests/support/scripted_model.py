@@ -10,7 +10,7 @@ import transformers
 
 from support import SHAPE, SMOL
 from tokenmill import LLM, SamplingParams
-from tokenmill.backends.interface import BLOCK_SIZE, Picked
+from tokenmill.backends.interface import BLOCK_SIZE, SampledToken
 from tokenmill.backends.torch import reference
 from tokenmill.weights.source import open_source
 
@@ -73,8 +73,8 @@ class Puppet:
         for pick in picks:
             logits = self._logits(self._histories[pick.row])
             [[token, logprob, rank, _]] = reference.sample(logits[None], len(logits), [0], [pick])
-            results.append(Picked(int(token), float(logprob), int(rank), []))
-        self._drawn = [picked.token for picked in results]
+            results.append(SampledToken(int(token), float(logprob), int(rank), []))
+        self._drawn = [sampled.token for sampled in results]
         return lambda: results
 
     def _logits(self, history):

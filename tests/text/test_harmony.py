@@ -10,7 +10,7 @@ from support.app_fixture import WEATHER, staged
 from support.tool_samples import EDIT, TOOLS
 
 from tokenmill import LLM, RequestError, SamplingParams, SetupError
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.harmony import CALLS, REASONING, TOKENS, ChannelSplitter
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.splitter import Turn
@@ -39,7 +39,7 @@ def puppet(stage):
 
 
 @pytest.fixture(scope="module")
-def profile(puppet):
+def chat_format(puppet):
     return puppet.llm._service._profile
 
 
@@ -48,24 +48,26 @@ def parts(output):
     return output.reasoning, output.text, calls
 
 
-def test_it_is_found_or_named(profile, tiny):
-    tokenizer, both = profile.tokenizer, "reasoning format: harmony; tool-call format: harmony"
-    assert profile.describe() == both
-    assert Profile(tokenizer, profile.template, "openai_gptoss", "openai").describe() == both
+def test_it_is_found_or_named(chat_format, tiny):
+    tokenizer, both = chat_format.tokenizer, "reasoning format: harmony; tool-call format: harmony"
+    assert chat_format.describe() == both
+    assert ChatFormat(tokenizer, chat_format.template, "openai_gptoss", "openai").describe() == both
     other = ChatTemplate("{{ messages }}<|end|>", tokenizer)
-    assert Profile(tokenizer, other).reasoning is None
+    assert ChatFormat(tokenizer, other).reasoning is None
     with pytest.raises(SetupError, match="one format for both"):
-        Profile(tokenizer, profile.template, "none")
+        ChatFormat(tokenizer, chat_format.template, "none")
     with pytest.raises(SetupError, match="needs the token"):
         LLM(tiny, tool_call_parser="openai")
 
 
-def test_reasoning_and_answer(puppet, profile):
+def test_reasoning_and_answer(puppet, chat_format):
     script = f"{THOUGHT}{FINAL}Yes. Hm.<|return|>"
     output = puppet.chat(script + "More")
     assert (*parts(output), output.stop_reason) == ("Hm.", "Yes. Hm.", [], None)
-    assert profile.tokenizer.decode(output.token_ids) == script
-    assert profile.tokenizer.decode(output.token_ids[: output.reasoning_tokens]).endswith("<|end|>")
+    assert chat_format.tokenizer.decode(output.token_ids) == script
+    assert chat_format.tokenizer.decode(output.token_ids[: output.reasoning_tokens]).endswith(
+        "<|end|>"
+    )
     assert parts(puppet.chat(script, {"stop": "Hm"})) == ("Hm.", "Yes. ", [])
     assert parts(puppet.chat(f"{FINAL}A{NEXT}{FINAL}B<|return|>")) == ("", "A\n\nB", [])
 
@@ -81,11 +83,11 @@ def test_reasoning_and_answer(puppet, profile):
     ],
 )
 @pytest.mark.parametrize("before", ["", THOUGHT + PREAMBLE])
-def test_a_good_call_passes_untouched(puppet, profile, header, before):
+def test_a_good_call_passes_untouched(puppet, chat_format, header, before):
     script = before + header.format("edit") + '{"text": "a"}<|call|>'
     output = puppet.chat(script, tools=TOOLS)
     assert parts(output) == (before and "Hm.", before and "On it.", [("edit", {"text": "a"})])
-    assert profile.tokenizer.decode(output.token_ids) == script
+    assert chat_format.tokenizer.decode(output.token_ids) == script
     assert (output.finish_reason, output.finish_detail) == ("stop", "tool_calls")
 
 
@@ -121,10 +123,10 @@ def test_no_marker_leaks_wherever_the_limit_falls(puppet):
         assert "On it.".startswith(output.text)
 
 
-def test_a_marker_that_is_spelled_out_is_text(puppet, profile):
-    spelled = profile.tokenizer.spell("<|end|>")
+def test_a_marker_that_is_spelled_out_is_text(puppet, chat_format):
+    spelled = chat_format.tokenizer.spell("<|end|>")
     assert len(spelled) > 1
-    pieces = [FINAL, "So ", *map(profile.tokenizer.token_text, spelled), " it is", "<|return|>"]
+    pieces = [FINAL, "So ", *map(chat_format.tokenizer.token_text, spelled), " it is", "<|return|>"]
     after = {"".join(pieces[:at]): piece for at, piece in enumerate(pieces)}
 
     def script(said):
@@ -180,9 +182,9 @@ def test_budgets(puppet):
     assert parts(puppet.chat(script, reasoning_effort="none")) == ("", "Done.", [])
 
 
-def test_a_wish_to_think_is_not_taken_for_a_call(puppet, profile):
+def test_a_wish_to_think_is_not_taken_for_a_call(puppet, chat_format):
     output = puppet.chat(THOUGHT, {"max_tokens": 2}, tools=TOOLS, reasoning_effort="none")
-    assert profile.tokenizer.token_text(output.token_ids[1])[0] in "fc"
+    assert chat_format.tokenizer.token_text(output.token_ids[1])[0] in "fc"
 
 
 @pytest.mark.parametrize(("asked", "shown"), [("none", "low"), ("high", "high"), ("max", "high")])
@@ -203,7 +205,7 @@ def test_a_continued_answer(puppet):
         puppet.chat("", add_generation_prompt=False)
 
 
-def test_the_model_sees_its_history(profile):
+def test_the_model_sees_its_history(chat_format):
     calls = [{"id": id, "function": {"name": "now", "arguments": "{}"}} for id in "ab"]
     messages = [
         {"role": "system", "content": "Rule A."},
@@ -214,17 +216,17 @@ def test_the_model_sees_its_history(profile):
     ]
     schema = {"properties": {"a": {"enum": [1, 2], "default": 2}}}
     toolbox = Toolbox.read([{"function": {"name": "now", "parameters": schema}}], None, True)
-    text, ids = encode_prompt(Prompt(Chat(messages, toolbox=toolbox), False), profile, None)
+    text, ids = encode_prompt(Prompt(Chat(messages, toolbox=toolbox), False), chat_format, None)
     call = (
         " to=functions.now<|channel|>commentary json<|message|>{}<|call|><|start|>tool<|message|>"
     )
     assert "Rule A.\n\nRule B.now=2" in text
     assert text.endswith(f"Hm.\n\nOn it.{NEXT}{call}a<|end|>{NEXT}{call}b<|end|>{NEXT}")
-    assert ids.count(profile.tokenizer.added_ids["<|end|>"]) == text.count("<|end|>") - 3
+    assert ids.count(chat_format.tokenizer.added_ids["<|end|>"]) == text.count("<|end|>") - 3
     assert toolbox.declared[0].parameters == schema
 
 
-def test_the_next_turn_is_cached(puppet, profile):
+def test_the_next_turn_is_cached(puppet, chat_format):
     def turn(script, messages):
         output = puppet.chat(script, None, [*messages, *HI], tools=TOOLS)
         return output, puppet.result.prompt_token_ids, puppet.result.num_cached_tokens
@@ -235,7 +237,7 @@ def test_the_next_turn_is_cached(puppet, profile):
     history = [*HI, {"role": "assistant", "reasoning": output.reasoning, "tool_calls": [call]}]
     history += [{"role": "tool", "tool_call_id": "a", "content": "Noon"}]
     _, second, cached = turn(f"{FINAL}Noon.<|return|>", history)
-    shared = first + profile.tokenizer.encode(thought)
+    shared = first + chat_format.tokenizer.encode(thought)
     assert second[: len(shared)] == shared
     assert len(shared) - cached < 16
 

@@ -5,7 +5,7 @@ from support import SMOL
 from support.scripted_model import CHATML
 from support.tool_samples import TOOLS
 
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.formats import CALL_FORMATS
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
@@ -71,9 +71,9 @@ def tokenizer():
     return Tokenizer(open_source(SMOL))
 
 
-def prompt_for(profile, messages=HISTORY, choice=None):
+def prompt_for(chat_format, messages=HISTORY, choice=None):
     chat = Chat(messages, toolbox=Toolbox.read(TOOLS, choice, True))
-    return encode_prompt(Prompt(chat, False), profile, None)
+    return encode_prompt(Prompt(chat, False), chat_format, None)
 
 
 @pytest.mark.parametrize(
@@ -88,9 +88,9 @@ def prompt_for(profile, messages=HISTORY, choice=None):
     ids=["one-call", "short-ids", "one-system", "unknown-format", "no-system"],
 )
 def test_the_model_sees_everything(tokenizer, source, format, native):
-    profile = Profile(tokenizer, ChatTemplate(source, tokenizer))
-    assert (profile.calls, profile.support.tools) == (CALL_FORMATS[format], native)
-    text, _ = prompt_for(profile)
+    chat_format = ChatFormat(tokenizer, ChatTemplate(source, tokenizer))
+    assert (chat_format.calls, chat_format.support.tools) == (CALL_FORMATS[format], native)
+    text, _ = prompt_for(chat_format)
     for part in "Rule A.", "Rule B.", "Rule C.", "Edits.", "one", "two", "Result 2.", "> 1.":
         assert part in text
 
@@ -104,28 +104,30 @@ def test_the_model_sees_everything(tokenizer, source, format, native):
 )
 def test_real_templates_that_drop_things(model, found):
     source = open_source(model)
-    profile = Profile(tokenizer := Tokenizer(source), ChatTemplate.find(source, tokenizer, None))
-    assert profile.describe() == found
-    text, ids = prompt_for(profile)
+    chat_format = ChatFormat(
+        tokenizer := Tokenizer(source), ChatTemplate.find(source, tokenizer, None)
+    )
+    assert chat_format.describe() == found
+    text, ids = prompt_for(chat_format)
     for part in "Rule B.", "Rule C.", "Edits.", '"arguments": {"text": "two"}}', "Result 2.":
         assert part in text
-    assert ("<think>\nHm.\n</think>\n\n<tool_call>" in text) == bool(profile.reasoning)
+    assert ("<think>\nHm.\n</think>\n\n<tool_call>" in text) == bool(chat_format.reasoning)
     assert ids.count(tokenizer.added_ids["<|im_end|>"]) == text.count("<|im_end|>") - 1
-    assert "Edits." not in prompt_for(profile, choice="none")[0]
+    assert "Edits." not in prompt_for(chat_format, choice="none")[0]
 
 
 @pytest.mark.parametrize("source", [CHATML, template(MISTRAL)], ids=["no-calls", "calls"])
 def test_roles_that_must_alternate(tokenizer, source):
-    profile = Profile(tokenizer, ChatTemplate(ALTERNATES + source, tokenizer))
+    chat_format = ChatFormat(tokenizer, ChatTemplate(ALTERNATES + source, tokenizer))
     twice = [says(role, text) for role in ("user", "assistant") for text in "AB"]
-    text, _ = prompt_for(profile, [*twice, *HISTORY[2:6], says("user", "Stop.")])
+    text, _ = prompt_for(chat_format, [*twice, *HISTORY[2:6], says("user", "Stop.")])
     assert text.count("A\n\nB") == 2
     assert text.index("Go.") < text.index("Result 2.") < text.index("Stop.")
 
 
 def test_a_system_message_outlasts_a_call(tokenizer):
-    profile = Profile(tokenizer, ChatTemplate(FORGETS_SYSTEM + template(MISTRAL), tokenizer))
-    assert "Rule A." in prompt_for(profile, HISTORY[:6])[0]
+    chat_format = ChatFormat(tokenizer, ChatTemplate(FORGETS_SYSTEM + template(MISTRAL), tokenizer))
+    assert "Rule A." in prompt_for(chat_format, HISTORY[:6])[0]
 
 
 @pytest.mark.parametrize(
@@ -136,9 +138,9 @@ def test_a_system_message_outlasts_a_call(tokenizer):
     ],
 )
 def test_a_template_that_shows_tools_and_no_calls(tokenizer, lead, format):
-    profile = Profile(tokenizer, ChatTemplate(lead + CHATML, tokenizer))
-    assert profile.describe().endswith(f"tool-call format: {format}")
-    text, _ = prompt_for(profile)
+    chat_format = ChatFormat(tokenizer, ChatTemplate(lead + CHATML, tokenizer))
+    assert chat_format.describe().endswith(f"tool-call format: {format}")
+    text, _ = prompt_for(chat_format)
     assert text.startswith("[{")
     assert text.count("Edits.") == 1
     assert '<|tool_call|>[{"name": "edit", "arguments": {"text": "two"}}, {"name"' in text
@@ -154,17 +156,17 @@ def test_a_template_that_shows_tools_and_no_calls(tokenizer, lead, format):
 )
 def test_thinking_that_a_template_asks_for(tokenizer, hint, format):
     source = "{% if thinking %}" + hint + "{% endif %}" + CHATML
-    profile = Profile(tokenizer, ChatTemplate(source, tokenizer))
-    assert profile.describe().startswith(f"reasoning format: {format};")
+    chat_format = ChatFormat(tokenizer, ChatTemplate(source, tokenizer))
+    assert chat_format.describe().startswith(f"reasoning format: {format};")
     for effort in None, "none", "high":
         chat = Chat([says("user", "Go.")], reasoning_effort=effort)
-        text, _ = encode_prompt(Prompt(chat, False), profile, None)
+        text, _ = encode_prompt(Prompt(chat, False), chat_format, None)
         assert text.startswith(hint[:7]) == (effort == "high")
 
 
 def test_ids_that_are_shortened_still_match(tokenizer):
     source = template(MISTRAL + refuse("c.id | length != 9"))
-    text, _ = prompt_for(Profile(tokenizer, ChatTemplate(source, tokenizer)))
+    text, _ = prompt_for(ChatFormat(tokenizer, ChatTemplate(source, tokenizer)))
     second = text.partition('[ARGS]{"text": "two"}')[0][-9:]
     assert f"Result 2.{second}" in text
 
@@ -174,5 +176,5 @@ def test_a_call_that_was_cut_short_can_be_sent_back(tokenizer):
     messages = [says("user", "Go."), says("assistant", tool_calls=[cut])]
     assert (
         "hal"
-        in prompt_for(Profile(tokenizer, ChatTemplate(template(LLAMA), tokenizer)), messages)[0]
+        in prompt_for(ChatFormat(tokenizer, ChatTemplate(template(LLAMA), tokenizer)), messages)[0]
     )

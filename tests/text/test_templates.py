@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenmill import RequestError
 from tokenmill.text import harmony
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -145,7 +145,7 @@ def render(tokenizer):
     def render(source, messages, tools=None, **more):
         source = next((QUIRKS[name] for name in QUIRKS if name.startswith(source)), source)
         if source not in profiles:
-            profiles[source] = Profile(tokenizer, ChatTemplate(source, tokenizer))
+            profiles[source] = ChatFormat(tokenizer, ChatTemplate(source, tokenizer))
         chat = Chat(messages, toolbox=Toolbox.read(tools, None, True), **more)
         return encode_prompt(Prompt(chat, False), profiles[source], None)[0]
 

@@ -12,7 +12,7 @@ from support.scripted_model import CHATML
 from support.sentencepiece_files import save_sentencepiece
 
 from tokenmill import LLM, RequestError, SamplingParams, SetupError
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.stream import TextStream
 from tokenmill.text.template import Chat, ChatTemplate
@@ -40,7 +40,7 @@ class Both:
 
     def chat(self, messages, **options):
         prompt = Prompt(Chat(messages, **options), add_special_tokens=False)
-        return encode_prompt(prompt, Profile(self.ours, self.template), 8192)
+        return encode_prompt(prompt, ChatFormat(self.ours, self.template), 8192)
 
     def expected(self, messages, **options):
         return self.theirs.apply_chat_template(messages, return_dict=False, **options)
@@ -169,7 +169,7 @@ def test_half_of_a_surrogate_pair_in_a_plain_prompt(tiny_llm):
 def test_a_template_cannot_leave_its_sandbox(bytewise):
     template = ChatTemplate("{{ messages.__class__.__mro__ }}", bytewise.ours)
     with pytest.raises(RequestError, match="unsafe"):
-        Profile(bytewise.ours, template).render(Chat([user("Hi")]))
+        ChatFormat(bytewise.ours, template).render(Chat([user("Hi")]))
 
 
 def test_a_template_file_as_windows_saves_it(tiny, tmp_path):
@@ -227,13 +227,13 @@ def test_a_stop_string_waits_for_min_tokens(bytewise):
 
 def test_a_vast_prompt_is_refused_before_all_of_it_is_read(monkeypatch):
     tokenizer, lengths = Tokenizer(open_source(SMOL)), []
-    profile, encode = Profile(tokenizer, ChatTemplate(TEMPLATE, tokenizer)), tokenizer.encode
+    chat_format, encode = ChatFormat(tokenizer, ChatTemplate(TEMPLATE, tokenizer)), tokenizer.encode
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more)
     )
     for content in "word " * 200_000, Chat([user("")] * 1001):
         with pytest.raises(RequestError, match="at least"):
-            encode_prompt(Prompt(content), profile, 1000)
+            encode_prompt(Prompt(content), chat_format, 1000)
     assert sum(lengths) < 60_000 and max(lengths) <= 32_768
     sparse = ("-" * 64 + "\n") * 300
-    assert len(sparse) > 16_000 and len(encode_prompt(Prompt(sparse), profile, 1000)[1]) < 1000
+    assert len(sparse) > 16_000 and len(encode_prompt(Prompt(sparse), chat_format, 1000)[1]) < 1000

@@ -16,7 +16,7 @@ from support.sentencepiece_files import save_sentencepiece
 
 from tokenmill import LLM
 from tokenmill.bench.runner import read_graph
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -177,7 +177,7 @@ def test_real_files_tokenise_as_the_original(real_files):
     def chat(source):
         tokenizer, prompt = Tokenizer(source), Prompt(Chat(MESSAGES))
         return encode_prompt(
-            prompt, Profile(tokenizer, ChatTemplate.find(source, tokenizer, None)), None
+            prompt, ChatFormat(tokenizer, ChatTemplate.find(source, tokenizer, None)), None
         )
 
     for file, model in real_files.items():

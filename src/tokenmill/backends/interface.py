@@ -46,7 +46,7 @@ class Batch:
 
 
 @dataclass(slots=True)
-class Whole:
+class EncoderBatch:
     """An encoder's step: whole sequences, as tokens and their types, or as features."""
 
     spans: list[Span]
@@ -72,7 +72,7 @@ class Draw:
 
 
 @dataclass(slots=True)
-class Pick:
+class SampleRequest:
     """What to take from one row's logits."""
 
     row: int
@@ -81,7 +81,7 @@ class Pick:
     routes: bool = False  # Whether to list the experts that the row went to.
 
 
-class Picked(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float
     rank: int
@@ -90,7 +90,7 @@ class Picked(NamedTuple):
 
 
 # Waits for the picks. A result is None where the logits were not finite.
-Results = Callable[[], list[Picked | None]]
+Results = Callable[[], list[SampledToken | None]]
 
 
 class DeviceFault(Exception):
@@ -106,7 +106,7 @@ class Backend(Protocol):
 
     def forward(self, batch: Batch) -> None: ...
 
-    def sample(self, picks: list[Pick]) -> Results:
+    def sample(self, requests: list[SampleRequest]) -> Results:
         """Picks come in order of row."""
 
     def hidden(self, rows: Sequence[int]) -> Rows:
@@ -124,5 +124,5 @@ class Backend(Protocol):
 class Encoder(Protocol):
     """A model that keeps nothing between steps. Its layers take turns in one layer's blocks."""
 
-    def encode(self, step: Whole) -> Rows:
+    def encode(self, step: EncoderBatch) -> Rows:
         """The last states, valid until the next call."""

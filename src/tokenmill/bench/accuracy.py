@@ -22,8 +22,8 @@ from tokenmill.models.config import Config
 from tokenmill.options import Options
 from tokenmill.startup.loader import find_model
 from tokenmill.startup.placement import choose_place
-from tokenmill.text.calibration import sample_tokens
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.calibration import calibration_tokens
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.files import read_text
@@ -49,7 +49,7 @@ def sequences(name: str, tokenizer: Tokenizer, template: ChatTemplate | None) ->
         turns = read_text(Path(__file__).with_name("chat.txt")).strip().split("\n---\n")
         roles = itertools.cycle(["user", "assistant"])
         chat = Chat([{"role": next(roles), "content": turn} for turn in turns], False)
-        text = Profile(tokenizer, template).render(chat) if template else "\n\n".join(turns)
+        text = ChatFormat(tokenizer, template).render(chat) if template else "\n\n".join(turns)
     elif name == "code":
         text = inspect.getsource(argparse.HelpFormatter)
     else:
@@ -67,7 +67,7 @@ def open_backend(
     shapes, usable = graph.tensor_shapes(), graph.vocab_size
     options = replace(options, kv_cache_tokens=context + BLOCK_SIZE, max_num_batched_tokens=_ROWS)
     place = choose_place(options, graph, {} if decoded else source.codings(shapes))
-    sample = sample_tokens(Tokenizer(source), usable)
+    sample = calibration_tokens(Tokenizer(source), usable)
     backend, blocks, _ = place.open(source.tensors(shapes), context, usable, sample)
     return backend, place.cache.pool(blocks)
 

@@ -74,7 +74,7 @@ def forecast(options: Options, rates: Rates) -> Forecast:
     plan, stored, formats = outline_model(options, source), 16, None
     if isinstance(plan, GeneratorPlan):
         stored = statistics.mode([coding.bits for coding in plan.codings.values()] or [16])
-        formats = profile.describe() if (profile := plan.profile()).template else None
+        formats = chat_format.describe() if (chat_format := plan.chat_format()).template else None
     fits = [_fit(plan, options, stored, rates)]
     for name, bits in WEIGHT_BITS.items():
         if bits < stored and (bits >= 8 or isinstance(plan, GeneratorPlan)):

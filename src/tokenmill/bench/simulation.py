@@ -19,12 +19,12 @@ from tokenmill.cluster.wire import HEARTBEAT_SECONDS
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
-from tokenmill.kv_cache.events import Change, Journal, Removed, Stored
+from tokenmill.kv_cache.events import Change, KVEventLog, Removed, Stored
 from tokenmill.kv_cache.keys import short
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams
-from tokenmill.router.picker import Ask, Picker, Seat, Ticket
+from tokenmill.router.picker import Picker, Reservation, RoutingRequest, WorkerLoad
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class _Turn:
 
     number: int
     sent: float
-    ticket: Ticket
+    ticket: Reservation
     prompt_tokens: int
     turns_left: int
     cached: int | None = None
@@ -76,7 +76,7 @@ class _Turn:
 
 @dataclass(eq=False)
 class _Worker:
-    seat: Seat
+    seat: WorkerLoad
     scheduler: Scheduler
     turns: dict[Sequence, _Turn] = field(default_factory=dict)
     step: dict[Sequence, int] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class Simulation:
         blocks = _CACHE_TOKENS // BLOCK_SIZE
         pooled = BlockPool(size * blocks) if policy == "one pooled cache" else None
         self._workers = [
-            self._worker(pooled or BlockPool(blocks, Journal(""))) for _ in range(size)
+            self._worker(pooled or BlockPool(blocks, KVEventLog(""))) for _ in range(size)
         ]
         self._seats = [worker.seat for worker in self._workers]
         # Some system prompts are far more popular than others.
@@ -123,7 +123,7 @@ class Simulation:
         worker = _Worker(self._picker.seat(), Scheduler(pool, _STEP_TOKENS, _MOST_RUNNING))
         worker.seat.reports, worker.seat.cache_blocks = True, pool.size
         if self._policy == "picker":
-            pool.journal.follow(lambda _, change: worker.changes.append(change))
+            pool.event_log.follow(lambda _, change: worker.changes.append(change))
         return worker
 
     def _send(self, history: list[int], turns_left: int) -> None:
@@ -132,7 +132,7 @@ class Simulation:
             history = self._rng.choices(range(len(weights)), cum_weights=weights) * _PREFIX
         request = Request("", history + [next(self._tokens)] * _NEW, _PARAMS)
         number, seats = next(self._numbers), self._seats
-        ask = Ask.of("", request) if self._policy == "picker" else Ask()
+        ask = RoutingRequest.of("", request) if self._policy == "picker" else RoutingRequest()
         if self._policy == "round robin":
             seats = [seats[number % len(seats)]]
         started = time.perf_counter()
@@ -164,7 +164,7 @@ class Simulation:
             for sequence, count in worker.step.items():
                 sequence.advance(count, worker.scheduler.pool)
             self._report(worker)
-            for sequence in [sequence for sequence in worker.step if not sequence.gap]:
+            for sequence in [sequence for sequence in worker.step if not sequence.uncomputed]:
                 turn = worker.turns[sequence]
                 sequence.tokens.append(turn.number)
                 turn.first_token = turn.first_token or self._now

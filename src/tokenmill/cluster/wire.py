@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from tokenmill.backends.interface import Picked
+from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Request
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
@@ -41,7 +41,7 @@ class Lease(msgspec.Struct, array_like=True):
     url: str = ""  # The router fills it in. A worker connects to no other address.
 
 
-class Order(_Message):
+class GenerateRequest(_Message):
     """A request, to start or to go on from its `record`."""
 
     id: int
@@ -61,7 +61,7 @@ class Order(_Message):
     lease: Lease | None = None
 
     @classmethod
-    def of(cls, model: str, request: Request, terms: str, context: int) -> "Order":
+    def of(cls, model: str, request: Request, terms: str, context: int) -> "GenerateRequest":
         seed = request.params.seed
         return cls(
             0,
@@ -77,7 +77,7 @@ class Order(_Message):
             [(*image.picture, image.place.start, image.place.stop) for image in request.images],
         )
 
-    def read(self, terms: "Terms") -> tuple[Prompt, SamplingParams]:
+    def read(self, terms: "SharedParams") -> tuple[Prompt, SamplingParams]:
         params = copy.copy(terms.params)
         params.seed = self.seed
         if self.record:  # The prompt's scores came with the first token.
@@ -92,7 +92,7 @@ class Order(_Message):
         return prompt, params
 
 
-class Terms(NamedTuple):
+class SharedParams(NamedTuple):
     """What prompts share. It can be large, so it is sent and read only when it changes."""
 
     params: SamplingParams
@@ -107,10 +107,10 @@ def write_terms(request: Request) -> str:
     return json.dumps([params, request.cache_salt, chat and _brief(chat)], default=vars)
 
 
-def read_terms(text: str) -> Terms:
+def read_terms(text: str) -> SharedParams:
     params, salt, chat = json.loads(text)
     params["logit_bias"] = {int(id): bias for id, bias in (params["logit_bias"] or {}).items()}
-    return Terms(SamplingParams(**params), salt, chat and _chat(**chat))
+    return SharedParams(SamplingParams(**params), salt, chat and _chat(**chat))
 
 
 def _brief(chat: Chat) -> dict[str, Any]:
@@ -183,14 +183,14 @@ class Token(_Message):
 
     id: int
     choice: int
-    picked: Picked | None
+    sampled: SampledToken | None
     finish: Finish | None
     retries: Retries | None
     cached_tokens: int
     metrics: RequestMetrics
     # Only an order's first has these.
     numerics: str | None = None
-    prompt_scores: list[Picked] | None = None
+    prompt_scores: list[SampledToken] | None = None
     lease: Lease | None = None  # With this, the choice has ended only on this worker.
 
 
@@ -201,7 +201,7 @@ class Refusal(_Message):
     code: str | None
 
 
-ToWorker = Order | Abort
+ToWorker = GenerateRequest | Abort
 ToRouter = Hello | Status | Blocks | Token | Refusal
 read_orders = msgspec.msgpack.Decoder(list[ToWorker]).decode
 read_reports = msgspec.msgpack.Decoder(list[ToRouter]).decode

@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.interface import Batch, Rows
 from tokenmill.engine.interface import Request
-from tokenmill.engine.request_state import Job
-from tokenmill.engine.scheduler import Plan
+from tokenmill.engine.request_state import RequestState
+from tokenmill.engine.scheduler import SchedulerOutput
 from tokenmill.engine.sequence import Sequence
 from tokenmill.weights.adapter import Adapter
 
 TILE_CACHE_BYTES = 64 << 20
 
 
-class Tiles:
+class EncoderCache:
     """The first step that reaches a tile encodes it, so other requests go on between tiles."""
 
     def __init__(self, encode: Callable[[NDArray[np.uint8]], Rows], tokens: int) -> None:
@@ -42,25 +42,28 @@ class Tiles:
 
 
 def assemble(
-    plan: Plan, drafts: dict[Sequence, list[int]], jobs: Mapping[Sequence, Job], tiles: Tiles | None
+    scheduled: SchedulerOutput,
+    drafts: dict[Sequence, list[int]],
+    states: Mapping[Sequence, RequestState],
+    tiles: EncoderCache | None,
 ) -> tuple[Batch, dict[Sequence, range]]:
     """Also gives each sequence's rows, without its guesses. An adapter's rows stay together."""
-    batch, rows = Batch([], [], plan.copies, bool(drafts)), dict[Sequence, range]()
-    batch.recent_copies = plan.recent_copies
+    batch, rows = Batch([], [], scheduled.copies, bool(drafts)), dict[Sequence, range]()
+    batch.recent_copies = scheduled.recent_copies
     by_adapter = collections.defaultdict(list)
-    for sequence in plan.counts:
-        by_adapter[jobs[sequence].request.adapter].append(sequence)
+    for sequence in scheduled.counts:
+        by_adapter[states[sequence].request.adapter].append(sequence)
     # Adapters that run apart come last, so that they do not cut the others' pass in two.
     for adapter in sorted(by_adapter, key=_runs_apart):
         first_row = len(batch.tokens)
         for sequence in by_adapter[adapter]:
-            row, start, count = len(batch.tokens), sequence.computed, plan.counts[sequence]
+            row, start, count = len(batch.tokens), sequence.computed, scheduled.counts[sequence]
             rows[sequence] = range(row, row + count)
             batch.tokens += sequence.tokens[start : start + count]
             batch.tokens += drafts.get(sequence, ())
             batch.spans.append(sequence.span(start, len(batch.tokens) - row))
             if tiles:
-                seen = tiles.within(jobs[sequence].request, range(start, start + count))
+                seen = tiles.within(states[sequence].request, range(start, start + count))
                 batch.embeddings += ((row + at, values) for at, values in seen)
         if adapter:
             batch.adapted.append((range(first_row, len(batch.tokens)), adapter))

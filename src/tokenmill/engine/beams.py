@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.backends.interface import Pick, Picked
+from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
@@ -15,7 +15,7 @@ from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limi
 @dataclass(eq=False)
 class _Beam:
     sequence: Sequence
-    path: list[Picked]
+    path: list[SampledToken]
     logprob: float
     next_tokens: list[tuple[int, float]] | None = None  # The likeliest, once its step has run.
     scheduled: bool = True
@@ -23,7 +23,7 @@ class _Beam:
 
 class Finished(NamedTuple):
     score: float
-    path: list[Picked]
+    path: list[SampledToken]
     finish: Finish
 
 
@@ -41,7 +41,9 @@ class BeamSearch:
     ) -> None:
         self._params = params = request.params
         self._scheduler, self._enter, self._leave = scheduler, enter, leave
-        turn_ends = request.guide.turn_ends(params.ignore_eos) if request.guide else ()
+        turn_ends = (
+            request.constraint_spec.turn_ends(params.ignore_eos) if request.constraint_spec else ()
+        )
         self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(request.prompt), limits)
         self._beams = {first: _Beam(first, [], 0.0)}
@@ -49,12 +51,14 @@ class BeamSearch:
         self._length = 0
         self.finished: list[Finished] = []  # The best first.
 
-    def pick(self, row: int) -> Pick:
+    def pick(self, row: int) -> SampleRequest:
         """Enough tokens to fill the width, even if every ending is among them."""
-        return Pick(row, 0, max(self._params.n + len(self._endings), self._params.logprobs or 0))
+        return SampleRequest(
+            row, 0, max(self._params.n + len(self._endings), self._params.logprobs or 0)
+        )
 
-    def take(self, sequence: Sequence, picked: Picked) -> None:
-        self._beams[sequence].next_tokens = picked.top
+    def take(self, sequence: Sequence, sampled: SampledToken) -> None:
+        self._beams[sequence].next_tokens = sampled.top
 
     def advance(self) -> bool:
         """Moves on by a token, if every beam has had its step. True once the search is over."""
@@ -63,24 +67,24 @@ class BeamSearch:
         if late:
             # One that waits for room may need the blocks of those that wait for it.
             crowded = not all(beam.sequence.blocks for beam in late)
-            self._drop([b for b in beams if b not in late and (crowded or b.sequence.gap)])
+            self._drop([b for b in beams if b not in late and (crowded or b.sequence.uncomputed)])
             return False
         self._length += 1
         going = self._choose(beams)
         over = not going or self._cannot_improve(going[0][0])
         self._beams = {}
-        for logprob, parent, picked in () if over else going:
-            child = self._fork(parent, picked.token)
-            self._beams[child] = _Beam(child, [*parent.path, picked], logprob)
+        for logprob, parent, sampled in () if over else going:
+            child = self._fork(parent, sampled.token)
+            self._beams[child] = _Beam(child, [*parent.path, sampled], logprob)
         self._drop(beams)
         return over
 
     def close(self) -> None:
         self._drop(list(self._beams.values()))
 
-    def _choose(self, beams: list[_Beam]) -> list[tuple[float, _Beam, Picked]]:
+    def _choose(self, beams: list[_Beam]) -> list[tuple[float, _Beam, SampledToken]]:
         """The best that go on. An ending counts only if it is among the very best."""
-        params, going = self._params, list[tuple[float, _Beam, Picked]]()
+        params, going = self._params, list[tuple[float, _Beam, SampledToken]]()
         banned = self._endings if self._length <= params.min_tokens else {}
         candidates = [
             (beam.logprob + logprob, beam, rank, token, logprob)
@@ -93,11 +97,13 @@ class BeamSearch:
         for place, (total, beam, rank, token, logprob) in enumerate(candidates):
             if len(going) == params.n:
                 break
-            picked = Picked(token, logprob, rank, (beam.next_tokens or [])[: params.logprobs or 0])
+            sampled = SampledToken(
+                token, logprob, rank, (beam.next_tokens or [])[: params.logprobs or 0]
+            )
             if not (finish := self._endings.get(token, at_limit)):
-                going.append((total, beam, picked))
+                going.append((total, beam, sampled))
             elif place < params.n:
-                self.finished.append(Finished(self._score(total), [*beam.path, picked], finish))
+                self.finished.append(Finished(self._score(total), [*beam.path, sampled], finish))
         self.finished = sorted(self.finished, key=lambda one: -one.score)[: params.n]
         return going
 

@@ -8,13 +8,13 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.interface import Pages, Picked, Rows
+from tokenmill.backends.interface import Pages, Rows, SampledToken
 from tokenmill.errors import RequestError
 from tokenmill.kv_cache.keys import Marks, root_key
 from tokenmill.kv_cache.leases import Lease
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
-from tokenmill.sampling.constraints import Guide, Retries
+from tokenmill.sampling.constraints import ConstraintSpec, Retries
 from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.sampling.sampling_state import Progress
 from tokenmill.text.content_parts import Picture
@@ -36,7 +36,7 @@ class PullFailed(Exception):
         self.code = code
 
 
-class Source(Protocol):
+class RemoteBlocks(Protocol):
     """Another engine's lease of a prompt's first blocks. Both calls block."""
 
     @property
@@ -59,7 +59,7 @@ class Request:
     params: SamplingParams
     priority: int = 0
     cache_salt: str | None = None
-    guide: Guide | None = None
+    constraint_spec: ConstraintSpec | None = None
     label: str | None = None  # Its name in the trace.
     prediction: list[int] = field(default_factory=list)  # What the output may resemble.
     adapter: Adapter | None = None
@@ -71,7 +71,9 @@ class Request:
     record: dict[int, Progress] | None = None
     context: int | None = None  # The router's, which all its workers must keep to.
     hands_over: bool = False  # It ends after its first token, with a lease of its prompt's blocks.
-    source: Source | None = None  # Where those blocks are, for a request that was handed over.
+    source: RemoteBlocks | None = (
+        None  # Where those blocks are, for a request that was handed over.
+    )
 
     @property
     def choices(self) -> list[int]:
@@ -113,9 +115,11 @@ class Event:
 
     request_id: str
     choice: int
-    picked: Picked | None
+    sampled: SampledToken | None
     finish: Finish | None
-    prompt_scores: list[Picked] | None  # Of each prompt token but the first, once all are known.
+    prompt_scores: (
+        list[SampledToken] | None
+    )  # Of each prompt token but the first, once all are known.
     cached_tokens: int
     metrics: RequestMetrics
     pooled: Rows | None = None

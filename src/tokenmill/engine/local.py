@@ -43,7 +43,7 @@ class Stepper(Protocol[Asked]):
     def close(self) -> None: ...
 
 
-class Turns:
+class FairLock:
     """Engines that share a device take whole steps in turn. A plain lock would let one starve."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Turns:
 
 
 class LocalEngine(Generic[Asked]):
-    def __init__(self, core: Stepper[Asked], turns: Turns | None = None) -> None:
+    def __init__(self, core: Stepper[Asked], turns: FairLock | None = None) -> None:
         self._turn = turns.take if turns else contextlib.nullcontext
         self.limits = core.limits
         self._core: Stepper[Asked] = core

@@ -11,9 +11,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tokenmill.engine.request_state import Job
-from tokenmill.sampling.grammar_matcher import SLOW_SECONDS, Constraint
-from tokenmill.sampling.sampling_state import Rules
+from tokenmill.engine.request_state import RequestState
+from tokenmill.sampling.grammar_matcher import SLOW_SECONDS, GrammarMatcher
+from tokenmill.sampling.sampling_state import SamplingState
 
 _THREADS = 32
 # Beside other tenants, a slow lane rests for this many times as long as it has worked. The kernels
@@ -27,9 +27,9 @@ _Lane = tuple[str, bool]  # A tenant, and whether its masks are slow.
 class Task:
     """One choice's work up to its next draw: first its forced tokens, and then its mask."""
 
-    job: Job
-    rules: Rules
-    constraint: Constraint | None = None
+    state: RequestState
+    sampling: SamplingState
+    constraint: GrammarMatcher | None = None
     has_forced: bool = False
     done: bool = False
     seconds: float = 0
@@ -68,7 +68,7 @@ class Masker:
         return not tasks
 
     def _enqueue(self, task: Task) -> None:
-        lane = task.job.request.tenant, task.job.has_slow_masks
+        lane = task.state.request.tenant, task.state.has_slow_masks
         if lane not in self._lanes and not self._closed.is_set():
             self._executor.submit(self._drain, lane)
         self._lanes.setdefault(lane, collections.deque()).append(task)
@@ -80,7 +80,7 @@ class Masker:
             spent = time.thread_time() - started
             task.seconds += spent
             if task.done or task.seconds > SLOW_SECONDS:
-                task.job.has_slow_masks = task.seconds > SLOW_SECONDS
+                task.state.has_slow_masks = task.seconds > SLOW_SECONDS
             with self._changed:
                 if not task.done:  # The others' forced tokens are needed sooner than its mask.
                     self._enqueue(task)
@@ -94,7 +94,7 @@ class Masker:
             queue = self._lanes[lane]
             while queue and not self._closed.is_set():
                 task = queue.popleft()
-                if lane[1] or not task.job.has_slow_masks:
+                if lane[1] or not task.state.has_slow_masks:
                     return task
                 self._enqueue(task)
             del self._lanes[lane]
@@ -102,11 +102,11 @@ class Masker:
 
     def _work(self, task: Task) -> None:
         try:
-            if task.job.open and not task.has_forced:
-                task.constraint = task.rules.find_forced()
+            if task.state.open and not task.has_forced:
+                task.constraint = task.sampling.find_forced()
                 task.has_forced = True
                 return
-            if task.job.open and task.constraint:
+            if task.state.open and task.constraint:
                 task.constraint.find_mask()
         except BaseException as error:  # A panic in Rust is no `Exception`.
             task.error = error

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.backends.interface import Encoder, Rows, Span, Whole
+from tokenmill.backends.interface import Encoder, EncoderBatch, Rows, Span
 from tokenmill.engine.interface import Event, PoolingRequest, Sink, Stats
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
@@ -67,8 +67,8 @@ class PoolingCore:
         pass
 
     def step(self) -> bool:
-        started, plan = time.perf_counter(), self._scheduler.schedule()
-        sequences, step, now = list(plan.counts), Whole([]), time.time()
+        started, scheduled = time.perf_counter(), self._scheduler.schedule()
+        sequences, step, now = list(scheduled.counts), EncoderBatch([]), time.time()
         for sequence in sequences:
             request, _, metrics = self._open[sequence]
             step.spans.append(Span(0, len(request.prompt), sequence.blocks))
@@ -83,7 +83,7 @@ class PoolingCore:
             result = self._open[sequence].request.reduce(states[row : row + span.length])
             self._send(sequence, _DONE if np.isfinite(result).all() else _NOT_FINITE, result)
             row += span.length
-        self._scheduler.charge(plan, time.perf_counter() - started)
+        self._scheduler.charge(scheduled, time.perf_counter() - started)
         return True
 
     def _send(self, sequence: Sequence, finish: Finish, result: Rows | None) -> None:

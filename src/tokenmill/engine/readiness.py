@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from tokenmill.engine.masks import Masker, Task
-from tokenmill.engine.request_state import Job
+from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.sequence import Sequence
 
 # How long one step may wait for masks, or if that is more, half as long as the last one worked.
@@ -35,11 +35,11 @@ class Readiness:
         """Whether a tenant is over its allowance, which even an empty step helps to mend."""
         return bool(self._listed)
 
-    def begin_step(self, jobs: Collection[Job], last_seconds: float) -> None:
+    def begin_step(self, states: Collection[RequestState], last_seconds: float) -> None:
         """Wakes the sequences that can go on."""
-        self._lone = len(jobs) == 1
+        self._lone = len(states) == 1
         if self._tasks or self._listed or self._paused:
-            self._masker.shared = len({job.request.tenant for job in jobs}) > 1
+            self._masker.shared = len({state.request.tenant for state in states}) > 1
         shared = self._masker.shared
         worked, self._waited = last_seconds - self._waited, 0
         self._patience = max(_SHARED_PATIENCE_SECONDS if shared else _PATIENCE_SECONDS, worked / 2)
@@ -54,16 +54,16 @@ class Readiness:
                 sequence.paused = False
                 del self._paused[sequence]
 
-    def prepare(self, sequences: Iterable[tuple[Sequence, Job]]) -> None:
+    def prepare(self, sequences: Iterable[tuple[Sequence, RequestState]]) -> None:
         """Starts the work that their grammars need before they can draw."""
         tasks = []
-        for sequence, job in sequences:
-            rules = job.choices[sequence.rank.choice].rules
-            if rules.has_work and self.is_idle(sequence) and not self.error(sequence):
-                self._tasks[sequence] = task = Task(job, rules)
+        for sequence, state in sequences:
+            sampling = state.choices[sequence.rank.choice].sampling
+            if sampling.has_work and self.is_idle(sequence) and not self.error(sequence):
+                self._tasks[sequence] = task = Task(state, sampling)
                 tasks.append(task)
         if tasks:
-            self._fresh += (task for task in tasks if self._lone or not task.job.has_slow_masks)
+            self._fresh += (task for task in tasks if self._lone or not task.state.has_slow_masks)
             self._masker.start(tasks)
 
     def wait(self, *, masks: bool) -> None:
@@ -85,17 +85,17 @@ class Readiness:
     def error(self, sequence: Sequence) -> BaseException | None:
         return task.error if (task := self._tasks.get(sequence)) else None
 
-    def may_draw(self, sequence: Sequence, job: Job) -> bool:
+    def may_draw(self, sequence: Sequence, state: RequestState) -> bool:
         """If not, it is paused until it may."""
         if error := self.error(sequence):
             raise error
-        choice = job.choices.get(sequence.rank.choice)
-        ready = not choice or choice.end or (self.is_idle(sequence) and choice.rules.ready)
-        count = job.listed(sequence)
+        choice = state.choices.get(sequence.rank.choice)
+        ready = not choice or choice.end or (self.is_idle(sequence) and choice.sampling.ready)
+        count = state.listed(sequence)
         if ready and self._charge(self._listed, sequence.tenant, count):
             return True
         if not ready:
-            self.prepare([(sequence, job)])
+            self.prepare([(sequence, state)])
         sequence.paused, self._paused[sequence] = True, count
         return False
 

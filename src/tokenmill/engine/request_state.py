@@ -4,23 +4,23 @@ import collections
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
-from tokenmill.backends.interface import Pick, Picked
+from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.interface import Event, Request, Sink
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.leases import Lease
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.constraints import Retries
 from tokenmill.sampling.finish import Finish, Limits
-from tokenmill.sampling.sampling_state import Rules
+from tokenmill.sampling.sampling_state import SamplingState
 from tokenmill.text.tokenizer import Tokenizer
 
 _METRICS = attrgetter(*(one.name for one in fields(RequestMetrics)))
-_Held = tuple[Picked, Retries | None]
+_Held = tuple[SampledToken, Retries | None]
 
 
 @dataclass(slots=True)
-class Choice:
-    rules: Rules
+class ChoiceState:
+    sampling: SamplingState
     held: collections.deque[_Held] = field(default_factory=collections.deque)  # Not yet sent.
     scored: int = 0  # Tokens sent or held. Forced ones are in the sequence before they are scored.
     end: tuple[int, Finish] | None = None  # How many there will be, if a forced one ends it.
@@ -31,7 +31,7 @@ class Choice:
 
 
 @dataclass(eq=False)
-class Job:
+class RequestState:
     """Choice 0 computes the prompt, and the others fork from it at its end."""
 
     request: Request
@@ -40,8 +40,8 @@ class Job:
     seed: int
     number: int  # In order of arrival.
     open: dict[int, Sequence | None]  # Choices that have not ended; None if not in the scheduler.
-    choices: dict[int, Choice] = field(default_factory=dict)  # From the prompt's end on.
-    prompt_scores: list[Picked] = field(default_factory=list)
+    choices: dict[int, ChoiceState] = field(default_factory=dict)  # From the prompt's end on.
+    prompt_scores: list[SampledToken] = field(default_factory=list)
     cached_tokens: int = 0
     has_sent: bool = False
     has_slow_masks: bool = False
@@ -66,26 +66,26 @@ class Job:
         """Gives each open choice its rules."""
         request, limits = self.request, self.request.within(limits)
         choices = {}  # An exception must not leave it with only some of them.
-        first = Rules(
-            request.params, request.prompt, self.seed, 0, limits, tokenizer, request.guide
+        first = SamplingState(
+            request.params, request.prompt, self.seed, 0, limits, tokenizer, request.constraint_spec
         )
         for index in self.open:
-            choices[index] = choice = Choice(first.for_choice(index))
+            choices[index] = choice = ChoiceState(first.for_choice(index))
             if request.record:
-                choice.rules.resume(request.record[index])
+                choice.sampling.resume(request.record[index])
                 choice.scored = len(request.record[index].tokens)
         self.choices = choices
 
     def listed(self, sequence: Sequence) -> int:
         """About how many tokens are listed in the draws from this sequence's last row."""
         if self.choices:
-            return self.choices[sequence.rank.choice].rules.listed
+            return self.choices[sequence.rank.choice].sampling.listed
         params = self.request.params
         lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
         seen = len(self.request.prompt) * (params.repetition_penalty != 1)
         return len(self.open) * (seen + sum(len(one or ()) for one in lists))
 
-    def scores(self, sequence: Sequence, count: int, row: int) -> list[Pick]:
+    def scores(self, sequence: Sequence, count: int, row: int) -> list[SampleRequest]:
         """Picks for the known tokens that these rows predict and that lack a score."""
         if sequence.needs_logits_from is None:
             return []
@@ -93,29 +93,31 @@ class Job:
         end = min(start + count, len(sequence.tokens) - 1)
         top = (params.logprobs if self.choices else params.prompt_logprobs) or 0
         return [
-            Pick(row + at - start, sequence.tokens[at + 1], top, params.routed_experts)
+            SampleRequest(row + at - start, sequence.tokens[at + 1], top, params.routed_experts)
             for at in range(sequence.needs_logits_from, end)
         ]
 
-    def draws(self, indices: list[int], row: int) -> dict[int, Pick]:
+    def draws(self, indices: list[int], row: int) -> dict[int, SampleRequest]:
         """A pick for each of these choices that has a token still to draw."""
         params, choices = self.request.params, self.choices
         wanted = params.logprobs or 0, params.routed_experts
         return {
-            i: Pick(row, choices[i].rules.draw(), *wanted) for i in indices if not choices[i].end
+            i: SampleRequest(row, choices[i].sampling.draw(), *wanted)
+            for i in indices
+            if not choices[i].end
         }
 
-    def emit(self, index: int, picked: Picked | None, finish: Finish | None) -> None:
+    def emit(self, index: int, sampled: SampledToken | None, finish: Finish | None) -> None:
         """Sends what can no longer be taken back."""
         if not self.choices:
-            return self._send(index, finish, picked)
+            return self._send(index, finish, sampled)
         choice = self.choices[index]
-        if picked:
-            choice.held.append((picked, choice.rules.retries))
+        if sampled:
+            choice.held.append((sampled, choice.sampling.retries))
             choice.scored += 1
         elif self.request.record is not None:
             choice.held.clear()
-        while len(choice.held) > (1 if finish else choice.rules.held):
+        while len(choice.held) > (1 if finish else choice.sampling.held):
             self._send(index, None, *choice.held.popleft())
         if finish:
             self._send(index, finish, *choice.held.pop() if choice.held else ())
@@ -130,13 +132,13 @@ class Job:
         self,
         index: int,
         finish: Finish | None,
-        picked: Picked | None = None,
+        sampled: SampledToken | None = None,
         retries: Retries | None = None,
     ) -> None:
         request = self.request
         whole = request.params.scores_prompt and len(self.prompt_scores) == len(request.prompt) - 1
         scores = self.prompt_scores if whole else None
         metrics = RequestMetrics(*_METRICS(self.metrics))  # `copy.copy` is too slow for each token.
-        event = Event(request.id, index, picked, finish, scores, self.cached_tokens, metrics)
+        event = Event(request.id, index, sampled, finish, scores, self.cached_tokens, metrics)
         event.retries, event.lease, self.has_sent = retries, self.lease, True
         self.sink(event)

@@ -11,16 +11,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenmill.backends.interface import Pick, Picked
+from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.beams import BeamSearch
 from tokenmill.engine.interface import Request, Sink, failure
-from tokenmill.engine.kv_transfer import Transfers
+from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.engine.readiness import Readiness
-from tokenmill.engine.request_state import Job
+from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.planner import Planner
-from tokenmill.engine.stats import Accounts
+from tokenmill.engine.stats import StatsCollector
 from tokenmill.options import Options
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.constraints import Rollback
@@ -36,10 +36,10 @@ _HANDED_OVER = Finish("length", detail="handed_over")
 
 
 @dataclass(slots=True)
-class Owed:
+class PendingSample:
     """A sequence's share of a step's picks: scores of known tokens, then each choice's draw."""
 
-    job: Job
+    state: RequestState
     sequence: Sequence
     scores: int
     scored_choice: int | None  # Whose forced tokens those are. None for the prompt.
@@ -47,200 +47,211 @@ class Owed:
     ends_request: bool  # It has read its prompt, and asks for no tokens.
 
 
-class Roster:
+class RequestTracker:
     def __init__(
         self,
         scheduler: Scheduler,
         tokenizer: Tokenizer,
         limits: Limits,
         options: Options,
-        accounts: Accounts,
-        transfers: Transfers,
+        collector: StatsCollector,
+        transfers: KVTransfers,
         planner: Planner | None,
     ) -> None:
         self._scheduler, self._tokenizer, self._limits = scheduler, tokenizer, limits
-        self._accounts, self._transfers, self._planner = accounts, transfers, planner
-        self._model = scheduler.pool.journal.model if options.enable_prefix_caching else None
+        self._collector, self._transfers, self._planner = collector, transfers, planner
+        self._model = scheduler.pool.event_log.model if options.enable_prefix_caching else None
         self._jumps, self._seeds = options.jump_forward, random.Random(options.seed)
         self._arrivals = itertools.count()
-        self.jobs: dict[str, Job] = {}
-        self.job_of: dict[Sequence, Job] = {}
-        self.searches: dict[Job, BeamSearch] = {}
+        self.states: dict[str, RequestState] = {}
+        self.state_of: dict[Sequence, RequestState] = {}
+        self.searches: dict[RequestState, BeamSearch] = {}
         self.readiness = Readiness()
-        self._drawn: dict[Sequence, Job] = {}  # Steered ones, whose forced tokens are yet to join.
+        self._drawn: dict[
+            Sequence, RequestState
+        ] = {}  # Steered ones, whose forced tokens are yet to join.
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
         params, number = request.params, next(self._arrivals)
         # As in vLLM, a seed of -1 is no seed.
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
         metrics, choices = RequestMetrics(arrival_time), dict.fromkeys(request.choices)
-        self.jobs[request.id] = job = Job(request, sink, metrics, seed, number, choices)
+        self.states[request.id] = state = RequestState(
+            request, sink, metrics, seed, number, choices
+        )
         try:
-            self._start(job)
+            self._start(state)
         except BaseException as error:
-            self._fail(job, error)
+            self._fail(state, error)
 
-    def _start(self, job: Job) -> None:
-        request = job.request
-        if self._accounts.trace:
-            self._accounts.trace.name(job.number, request.label or request.id)
+    def _start(self, state: RequestState) -> None:
+        request = state.request
+        if self._collector.trace:
+            self._collector.trace.name(state.number, request.label or request.id)
         if request.record:  # Its choices have parted already, and share through the prefix cache.
-            job.begin(self._limits, self._tokenizer)
+            state.begin(self._limits, self._tokenizer)
         if request.source:
-            self._transfers.pull(job, job.sequence(self._model, 0, []), request.source)
+            self._transfers.pull(state, state.sequence(self._model, 0, []), request.source)
         else:
-            self.enqueue(job)
+            self.enqueue(state)
 
-    def enqueue(self, job: Job) -> None:
-        request, params = job.request, job.request.params
+    def enqueue(self, state: RequestState) -> None:
+        request, params = state.request, state.request.params
         for choice, progress in (request.record or {0: Progress()}).items():
-            self._scheduler.add(sequence := job.sequence(self._model, choice, progress.tokens))
-            job.open[choice], self.job_of[sequence] = sequence, job
+            self._scheduler.add(sequence := state.sequence(self._model, choice, progress.tokens))
+            state.open[choice], self.state_of[sequence] = sequence, state
         if params.use_beam_search and params.max_tokens != 0:
-            job.open[0] = None
-            self.searches[job] = BeamSearch(
+            state.open[0] = None
+            self.searches[state] = BeamSearch(
                 request,
                 request.within(self._limits),
                 sequence,
                 self._scheduler,
-                lambda beam: self.job_of.update({beam: job}),
+                lambda beam: self.state_of.update({beam: state}),
                 self._remove,
             )
 
     def end(self, request_ids: list[str] | None, finish: Finish) -> None:
         """Ends these requests, or all."""
-        for request_id in list(self.jobs) if request_ids is None else request_ids:
-            if job := self.jobs.get(request_id):
-                if search := self.searches.pop(job, None):
+        for request_id in list(self.states) if request_ids is None else request_ids:
+            if state := self.states.get(request_id):
+                if search := self.searches.pop(state, None):
                     search.close()
-                for choice in list(job.open):
-                    self._emit(job, choice, None, finish)
+                for choice in list(state.open):
+                    self._emit(state, choice, None, finish)
 
-    def pick(self, sequence: Sequence, rows: range, picks: list[Pick]) -> Owed | None:
+    def pick(
+        self, sequence: Sequence, rows: range, picks: list[SampleRequest]
+    ) -> PendingSample | None:
         """Adds a sequence's picks, and moves it on as far as is known without their results.
 
         None if its request has failed, or if it sits the step out with nothing to score.
         """
-        if not (job := self.job_of.get(sequence)):
+        if not (state := self.state_of.get(sequence)):
             return None
         before = len(picks)
         try:
-            return self._pick(job, sequence, rows, picks)
+            return self._pick(state, sequence, rows, picks)
         except BaseException as error:
             del picks[before:]
-            self._fail(job, error)
+            self._fail(state, error)
             return None
 
-    def _fail(self, job: Job, error: BaseException) -> None:
+    def _fail(self, state: RequestState, error: BaseException) -> None:
         """Ends just the request whose own rules raised. A panic in Rust is no `Exception`."""
         logger.error("a request failed, and ends with an error", exc_info=error)
-        self.end([job.request.id], failure(error))
+        self.end([state.request.id], failure(error))
 
-    def _pick(self, job: Job, sequence: Sequence, rows: range, picks: list[Pick]) -> Owed | None:
-        if len(rows) == sequence.gap:
-            if self.readiness.may_draw(sequence, job):
+    def _pick(
+        self, state: RequestState, sequence: Sequence, rows: range, picks: list[SampleRequest]
+    ) -> PendingSample | None:
+        if len(rows) == sequence.uncomputed:
+            if self.readiness.may_draw(sequence, state):
                 self._drawn.pop(sequence, None)
             elif not (rows := rows[:-1]):
                 return None
-        scored_choice = sequence.rank.choice if job.choices else None
-        scores = job.scores(sequence, len(rows), rows.start)
+        scored_choice = sequence.rank.choice if state.choices else None
+        scores = state.scores(sequence, len(rows), rows.start)
         picks += scores
         sequence.advance(len(rows), self._scheduler.pool)
-        whole = not sequence.gap
-        ends = whole and job.request.params.max_tokens == 0
+        whole = not sequence.uncomputed
+        ends = whole and state.request.params.max_tokens == 0
         if sequence.needs_logits_from is not None:
             sequence.needs_logits_from = None if whole else sequence.needs_logits_from + len(scores)
-        if search := self.searches.get(job):
+        if search := self.searches.get(state):
             picks += [search.pick(rows[-1])] * whole
-            return Owed(job, sequence, len(scores), None, [0] * whole, False)
+            return PendingSample(state, sequence, len(scores), None, [0] * whole, False)
 
-        draws = self._draws(job, sequence, rows[-1]) if whole and not ends else {}
-        going_on = [choice for choice in draws if not job.choices[choice].rules.on_last_token]
+        draws = self._draws(state, sequence, rows[-1]) if whole and not ends else {}
+        going_on = [choice for choice in draws if not state.choices[choice].sampling.on_last_token]
         # All forks come first, while the parent still holds just the prompt.
         twins = {
-            choice: job.open[choice] or self._fork(job, sequence, choice) for choice in going_on
+            choice: state.open[choice] or self._fork(state, sequence, choice) for choice in going_on
         }
         for choice, pick in draws.items():
             if choice in twins:
                 twins[choice].tokens.append(~len(picks))
             picks.append(pick)
         if whole and not twins:
-            self._release(job, sequence.rank.choice)
-        return Owed(job, sequence, len(scores), scored_choice, list(draws), ends)
+            self._release(state, sequence.rank.choice)
+        return PendingSample(state, sequence, len(scores), scored_choice, list(draws), ends)
 
-    def _draws(self, job: Job, sequence: Sequence, row: int) -> dict[int, Pick]:
+    def _draws(self, state: RequestState, sequence: Sequence, row: int) -> dict[int, SampleRequest]:
         """A pick for each choice that takes its next token from this sequence's last row."""
-        if job.choices:
-            return job.draws([sequence.rank.choice], row)
-        job.begin(self._limits, self._tokenizer)
-        return job.draws(list(job.open), row)
+        if state.choices:
+            return state.draws([sequence.rank.choice], row)
+        state.begin(self._limits, self._tokenizer)
+        return state.draws(list(state.open), row)
 
-    def finish(self, share: Owed, results: Iterator[Picked | None]) -> None:
+    def finish(self, share: PendingSample, results: Iterator[SampledToken | None]) -> None:
         """Takes the results of a sequence's picks."""
         scored = list(itertools.islice(results, share.scores))
         drawn = {choice: next(results) for choice in share.choices}
-        if not share.job.open:  # It was aborted while the step ran.
+        if not share.state.open:  # It was aborted while the step ran.
             return
         try:
             self._finish(share, scored, drawn)
         except BaseException as error:
-            self._fail(share.job, error)
+            self._fail(share.state, error)
 
     def _finish(
-        self, share: Owed, scored: list[Picked | None], drawn: dict[int, Picked | None]
+        self,
+        share: PendingSample,
+        scored: list[SampledToken | None],
+        drawn: dict[int, SampledToken | None],
     ) -> None:
-        job, request = share.job, share.job.request
+        state, request = share.state, share.state.request
         if None in scored:
             return self.end([request.id], _NOT_FINITE)
         if share.scored_choice is None:
-            job.prompt_scores += filter(None, scored)
+            state.prompt_scores += filter(None, scored)
         else:
-            choice = job.choices[share.scored_choice]
-            for picked in scored:
-                self._emit(job, share.scored_choice, picked, choice.next_finish())
+            choice = state.choices[share.scored_choice]
+            for sampled in scored:
+                self._emit(state, share.scored_choice, sampled, choice.next_finish())
         if share.ends_request:
             _, finish = length_limit(
                 request.params, len(request.prompt), request.within(self._limits)
             )
             return self.end([request.id], finish)
 
-        for index, picked in drawn.items():
-            if picked and job.metrics.time_to_first_token is None:
-                job.metrics.time_to_first_token = time.time() - job.metrics.arrival_time
-            if job in self.searches and picked:
-                self.searches[job].take(share.sequence, picked)
-            elif job in self.searches:
+        for index, sampled in drawn.items():
+            if sampled and state.metrics.time_to_first_token is None:
+                state.metrics.time_to_first_token = time.time() - state.metrics.arrival_time
+            if state in self.searches and sampled:
+                self.searches[state].take(share.sequence, sampled)
+            elif state in self.searches:
                 self.end([request.id], _NOT_FINITE)
-            elif picked:
-                self._take(job, index, picked)
+            elif sampled:
+                self._take(state, index, sampled)
             else:
-                self._emit(job, index, None, _NOT_FINITE)
-        if request.hands_over and job.has_sent:
-            self._hand_over(job)
+                self._emit(state, index, None, _NOT_FINITE)
+        if request.hands_over and state.has_sent:
+            self._hand_over(state)
 
-    def _hand_over(self, job: Job) -> None:
-        self._accounts.transfer(job.number, "prefilled")
-        if job.open:
-            job.lease = self._transfers.publish(job, job.sequence(self._model, 0, []))
-            self.end([job.request.id], _HANDED_OVER)
+    def _hand_over(self, state: RequestState) -> None:
+        self._collector.transfer(state.number, "prefilled")
+        if state.open:
+            state.lease = self._transfers.publish(state, state.sequence(self._model, 0, []))
+            self.end([state.request.id], _HANDED_OVER)
 
-    def _take(self, job: Job, index: int, picked: Picked) -> None:
+    def _take(self, state: RequestState, index: int, sampled: SampledToken) -> None:
         """Moves a choice on by a drawn token."""
-        choice, sequence = job.choices[index], job.open[index]
-        outcome = choice.rules.advance(picked.token)
+        choice, sequence = state.choices[index], state.open[index]
+        outcome = choice.sampling.advance(sampled.token)
         if sequence:
-            sequence.tokens[-1] = picked.token
+            sequence.tokens[-1] = sampled.token
         if isinstance(outcome, Rollback):
             assert sequence, "a choice's last token is not retried"
-            job.take_back(index, outcome.length)
-            shorter = self._scheduler.truncate(sequence, len(job.request.prompt) + outcome.length)
-            job.open[index], self.job_of[shorter] = shorter, self.job_of.pop(sequence)
+            state.take_back(index, outcome.length)
+            shorter = self._scheduler.truncate(sequence, len(state.request.prompt) + outcome.length)
+            state.open[index], self.state_of[shorter] = shorter, self.state_of.pop(sequence)
             self.forget(sequence)
             self.readiness.forget(sequence)
             return
-        self._emit(job, index, picked, outcome)
-        if sequence and not outcome and job.request.guide:
-            self._drawn[sequence] = job
+        self._emit(state, index, sampled, outcome)
+        if sequence and not outcome and state.request.constraint_spec:
+            self._drawn[sequence] = state
 
     def settle(self, *, masks: bool) -> None:
         """Starts the grammars' work on the tokens just drawn, and adds the tokens that they force.
@@ -250,52 +261,52 @@ class Roster:
         self.readiness.prepare(self._drawn.items())
         self.readiness.wait(masks=masks)
         drawn = list(self._drawn.items())
-        for sequence, job in drawn:
+        for sequence, state in drawn:
             if sequence in self._drawn and self.readiness.has_forced(sequence):
                 del self._drawn[sequence]
                 try:
-                    self._jump(job, sequence)
+                    self._jump(state, sequence)
                 except BaseException as error:
-                    self._fail(job, error)
+                    self._fail(state, error)
         # Forced tokens may have led into another grammar.
-        self.readiness.prepare(pair for pair in drawn if pair[0] in self.job_of)
+        self.readiness.prepare(pair for pair in drawn if pair[0] in self.state_of)
 
-    def _jump(self, job: Job, sequence: Sequence) -> None:
+    def _jump(self, state: RequestState, sequence: Sequence) -> None:
         """Any forced token that is left out is drawn by a later step."""
         if not self._jumps or self.readiness.error(sequence):
             return
-        choice, drawn = job.choices[sequence.rank.choice], len(sequence.tokens) - 1
-        rules = choice.rules
+        choice, drawn = state.choices[sequence.rank.choice], len(sequence.tokens) - 1
+        sampling = choice.sampling
         for _ in range(min(sequence.room(self._scheduler.pool), _MOST_JUMPED)):
-            if choice.end or not rules.knows_forced or (token := rules.forced()) is None:
+            if choice.end or not sampling.knows_forced or (token := sampling.forced()) is None:
                 break
             sequence.tokens.append(token)
             sequence.needs_logits_from = drawn
-            if isinstance(finish := rules.advance(token), Finish):
-                choice.end = len(sequence.tokens) - len(job.request.prompt), finish
+            if isinstance(finish := sampling.advance(token), Finish):
+                choice.end = len(sequence.tokens) - len(state.request.prompt), finish
 
-    def search(self, job: Job) -> None:
+    def search(self, state: RequestState) -> None:
         """Moves a beam search on. Its choices are known only at the end."""
-        if (search := self.searches[job]).advance():
+        if (search := self.searches[state]).advance():
             for index, (_, path, finish) in enumerate(search.finished):
-                for length, picked in enumerate(path, 1):
-                    self._emit(job, index, picked, finish if length == len(path) else None)
-            del self.searches[job]
-            self.end([job.request.id], Finish("error", detail="too few tokens for so many beams"))
+                for length, sampled in enumerate(path, 1):
+                    self._emit(state, index, sampled, finish if length == len(path) else None)
+            del self.searches[state]
+            self.end([state.request.id], Finish("error", detail="too few tokens for so many beams"))
 
-    def _fork(self, job: Job, parent: Sequence, choice: int) -> Sequence:
-        job.open[choice] = child = self._scheduler.fork(parent, choice)
-        self.job_of[child] = job
+    def _fork(self, state: RequestState, parent: Sequence, choice: int) -> Sequence:
+        state.open[choice] = child = self._scheduler.fork(parent, choice)
+        self.state_of[child] = state
         return child
 
-    def _release(self, job: Job, choice: int) -> None:
-        if sequence := job.open[choice]:
+    def _release(self, state: RequestState, choice: int) -> None:
+        if sequence := state.open[choice]:
             self._remove(sequence)
-            job.open[choice] = None
+            state.open[choice] = None
 
     def _remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
-        del self.job_of[sequence]
+        del self.state_of[sequence]
         self._drawn.pop(sequence, None)
         self.readiness.forget(sequence)
         self.forget(sequence)
@@ -304,14 +315,16 @@ class Roster:
         if self._planner:
             self._planner.forget(sequence)
 
-    def _emit(self, job: Job, choice: int, picked: Picked | None, finish: Finish | None) -> None:
-        request = job.request
+    def _emit(
+        self, state: RequestState, choice: int, sampled: SampledToken | None, finish: Finish | None
+    ) -> None:
+        request = state.request
         if finish:
-            self._release(job, choice)
-        self._accounts.totals.generated_tokens += picked is not None
-        job.emit(choice, picked, finish)
+            self._release(state, choice)
+        self._collector.totals.generated_tokens += sampled is not None
+        state.emit(choice, sampled, finish)
         if finish:  # Only now, so that a choice whose end could not be sent is ended again.
-            del job.open[choice]
-            if not job.open:
-                del self.jobs[request.id]
-            self._accounts.mark(job.number, "finished", choice=choice, reason=finish.reason)
+            del state.open[choice]
+            if not state.open:
+                del self.states[request.id]
+            self._collector.mark(state.number, "finished", choice=choice, reason=finish.reason)

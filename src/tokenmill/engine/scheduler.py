@@ -24,7 +24,7 @@ _DISPLACEMENTS, _WITHIN_TOKENS = 3, 64
 
 
 @dataclass
-class Plan:
+class SchedulerOutput:
     counts: dict[Sequence, int] = field(default_factory=dict)  # Tokens to compute.
     copies: list[tuple[int, int]] = field(default_factory=list)
     recent_copies: list[tuple[int, int]] = field(default_factory=list)
@@ -72,30 +72,30 @@ class Scheduler:
         del queue[bisect.bisect_left(queue, _ORDER(sequence), key=_ORDER)]
         sequence.release(self.pool)
 
-    def schedule(self) -> Plan:
-        plan = Plan()
+    def schedule(self) -> SchedulerOutput:
+        scheduled = SchedulerOutput()
         if self.pool.short_context:
             self._switch_factors()
         while self._spare_entries() < 0:
-            self._preempt(self._most_held()[-1], plan)
+            self._preempt(self._most_held()[-1], scheduled)
         for sequence in self.running.copy():
             if sequence.blocks:  # Or it has just been preempted.
-                self._grow(sequence, plan)
+                self._grow(sequence, scheduled)
         waiting = _by_tenant(self.waiting, self._max_running)
         most = None
         for tenant in sorted(waiting, key=self._shares.of):
-            if (stuck := self._admit(waiting[tenant], plan, most)) and most is None:
+            if (stuck := self._admit(waiting[tenant], scheduled, most)) and most is None:
                 # The others may take only what would leave it room, once their sequences end.
                 most = (self.pool.size - stuck.blocks_needed) // len(self._tenants())
-        self._share_budget(plan)
-        for sequence, count in plan.counts.items() if self.pool.recent else ():
-            self._cover(sequence, count, plan)
-        return plan
+        self._share_budget(scheduled)
+        for sequence, count in scheduled.counts.items() if self.pool.recent else ():
+            self._cover(sequence, count, scheduled)
+        return scheduled
 
-    def charge(self, plan: Plan, seconds: float) -> None:
+    def charge(self, scheduled: SchedulerOutput, seconds: float) -> None:
         """Records how long a step took."""
-        if plan.leader is not None:
-            self._shares.charge(plan.leader, seconds, _by_tenant(self.running, 0))
+        if scheduled.leader is not None:
+            self._shares.charge(scheduled.leader, seconds, _by_tenant(self.running, 0))
 
     def _tenants(self) -> set[str]:
         return {*_by_tenant(self.running, 0), *_by_tenant(self.waiting, 0)}
@@ -112,14 +112,14 @@ class Scheduler:
         """The running sequences of the tenant that holds the most blocks."""
         return max(_by_tenant(self.running).values(), key=_blocks, default=[])
 
-    def _preempt(self, victim: Sequence, plan: Plan) -> Sequence:
-        plan.copies = [copy for copy in plan.copies if copy[1] not in victim.blocks]
+    def _preempt(self, victim: Sequence, scheduled: SchedulerOutput) -> Sequence:
+        scheduled.copies = [copy for copy in scheduled.copies if copy[1] not in victim.blocks]
         self.remove(victim)
         bisect.insort(self.waiting, victim, key=_ORDER)
-        plan.preempted.append(victim)
+        scheduled.preempted.append(victim)
         return victim
 
-    def _grow(self, sequence: Sequence, plan: Plan) -> None:
+    def _grow(self, sequence: Sequence, scheduled: SchedulerOutput) -> None:
         """Gives the sequence blocks of its own to write its gap into."""
         pool, blocks = self.pool, sequence.blocks
         next_index = sequence.computed // BLOCK_SIZE
@@ -128,15 +128,17 @@ class Scheduler:
             return next_index < len(blocks) and pool.holders(blocks[next_index]) > 1
 
         while pool.free < sequence.blocks_needed - len(blocks) + shared():
-            if self._preempt(self._most_held()[-1], plan) is sequence:
+            if self._preempt(self._most_held()[-1], scheduled) is sequence:
                 return
         if shared():
             original, blocks[next_index] = blocks[next_index], pool.allocate()
-            plan.copies.append((original, blocks[next_index]))
+            scheduled.copies.append((original, blocks[next_index]))
             pool.release([original])
         sequence.reserve(0, pool)
 
-    def _admit(self, waiting: list[Sequence], plan: Plan, most: int | None) -> Sequence | None:
+    def _admit(
+        self, waiting: list[Sequence], scheduled: SchedulerOutput, most: int | None
+    ) -> Sequence | None:
         """Of one tenant, which may then hold `most` blocks. Returns one that lacks blocks."""
         for sequence in waiting:
             hits, recent = self.pool.find(sequence.reusable_keys())
@@ -149,16 +151,16 @@ class Scheduler:
                 return None
             while not ((has_slot := self._has_slot(own)) and self._fits(sequence, hits, recent)):
                 if own and own[-1].rank.priority > sequence.rank.priority:
-                    self._preempt(own.pop(), plan)
+                    self._preempt(own.pop(), scheduled)
                 elif has_slot and (victim := self._of_a_greedier_tenant(sequence, own)):
-                    self._preempt(victim, plan).displaced_at += (len(victim.tokens),)
+                    self._preempt(victim, scheduled).displaced_at += (len(victim.tokens),)
                 else:
                     return sequence if has_slot else None
             self.remove(sequence)
             sequence.resume(hits, recent, self.pool)
             bisect.insort(self.running, sequence, key=_ORDER)
-            self._grow(sequence, plan)
-            plan.admitted.append(sequence)
+            self._grow(sequence, scheduled)
+            scheduled.admitted.append(sequence)
         return None
 
     def _has_slot(self, own: list[Sequence]) -> bool:
@@ -179,7 +181,7 @@ class Scheduler:
     def _crowded_out(self, sequence: Sequence, hits: list[int], own: list[Sequence]) -> bool:
         """Whether others would take the whole budget first, by rank and by gap alike."""
         need = sequence.rank.priority, len(sequence.tokens) - len(hits) * BLOCK_SIZE
-        ahead = (s.gap for s in own if s.rank < sequence.rank and _need(s) <= need)
+        ahead = (s.uncomputed for s in own if s.rank < sequence.rank and _need(s) <= need)
         return sum(ahead) >= self._budget
 
     def _prefix_is_coming(self, sequence: Sequence, hits: list[int], own: list[Sequence]) -> bool:
@@ -211,28 +213,28 @@ class Scheduler:
             pool.growth(s.recent, s.computed, len(s.tokens)) for s in self.running
         )
 
-    def _cover(self, sequence: Sequence, count: int, plan: Plan) -> None:
+    def _cover(self, sequence: Sequence, count: int, scheduled: SchedulerOutput) -> None:
         """Gives the sequence recent entries of its own to write a step's tokens into."""
         pool, index = self.pool.recent, sequence.computed // BLOCK_SIZE
         if pool and pool.holders(original := sequence.recent.get(index, -1)) > 1:
             sequence.recent[index] = pool.allocate()
-            plan.recent_copies.append((original, sequence.recent[index]))
+            scheduled.recent_copies.append((original, sequence.recent[index]))
             pool.release([original])
         sequence.cover(sequence.computed, sequence.computed + count, self.pool)
 
-    def _share_budget(self, plan: Plan) -> None:
+    def _share_budget(self, scheduled: SchedulerOutput) -> None:
         """One token each, and then the rest to prompts: the leader's first."""
         # A beam may be waiting for the others, and so have no gap.
-        ready = _by_tenant([s for s in self.running if s.gap and not s.paused])
+        ready = _by_tenant([s for s in self.running if s.uncomputed and not s.paused])
         if not ready:
             return
-        plan.leader, *others = sorted(ready, key=self._shares.of)
-        own, cheap = ready[plan.leader][: self._budget], self._budget // 128
+        scheduled.leader, *others = sorted(ready, key=self._shares.of)
+        own, cheap = ready[scheduled.leader][: self._budget], self._budget // 128
         guests = [s for tenant in others for s in ready[tenant][: max(len(own), cheap)]]
         guests = guests[: self._budget - len(own)]
-        plan.counts = counts = dict.fromkeys(own + guests, 1)
+        scheduled.counts = counts = dict.fromkeys(own + guests, 1)
         left = self._budget - len(counts)
-        if self._shares.contended or any(sequence.gap == 1 for sequence in counts):
+        if self._shares.contended or any(sequence.uncomputed == 1 for sequence in counts):
             left = min(left, self._budget // 4)  # A stream, or another tenant, waits for the step.
         left -= _spread(left, own, counts)
         _spread(min(left, max(len(counts), cheap)), guests, counts)
@@ -243,7 +245,7 @@ def _spread(tokens: int, sequences: list[Sequence], counts: dict[Sequence, int])
     left = tokens
     for order, kept in (sorted(sequences, key=_need), left // 2), (sequences, 0):
         for sequence in order:
-            more = min(sequence.gap - counts[sequence], left - kept)
+            more = min(sequence.uncomputed - counts[sequence], left - kept)
             counts[sequence] += more
             left -= more
     return tokens - left
@@ -268,4 +270,4 @@ def _blocks(sequences: list[Sequence]) -> int:
 
 
 def _need(sequence: Sequence) -> tuple[int, int]:
-    return sequence.rank.priority, sequence.gap
+    return sequence.rank.priority, sequence.uncomputed

@@ -38,7 +38,7 @@ class Sequence:
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
 
     @property
-    def gap(self) -> int:
+    def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
     @property
@@ -96,10 +96,10 @@ class Sequence:
         self.computed += count
         for index, key in enumerate(self.keys()[first : self.computed // BLOCK_SIZE], first):
             own, self.blocks[index] = self.blocks[index], pool.publish(self.blocks[index], key)
-            if own == self.blocks[index] and pool.journal.followers:
+            if own == self.blocks[index] and pool.event_log.followers:
                 parent, start = self._keys[index - 1] if index else None, index * BLOCK_SIZE
                 tokens = self.tokens[start : start + BLOCK_SIZE]
-                pool.journal.tell(Stored(key, parent, start, tokens, self.marks))
+                pool.event_log.tell(Stored(key, parent, start, tokens, self.marks))
         if pool.recent:
             self._move_recent(first, pool.recent)
 

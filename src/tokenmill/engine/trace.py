@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenmill.engine.request_state import Job
-from tokenmill.engine.scheduler import Plan
+from tokenmill.engine.request_state import RequestState
+from tokenmill.engine.scheduler import SchedulerOutput
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import SetupError
 
@@ -42,14 +42,19 @@ class Trace:
         self._add(track, name=name, ph="i", ts=time.time() * 1e6, args=details)
 
     @contextlib.contextmanager
-    def step(self, plan: Plan, job_of: Mapping[Sequence, Job]) -> Iterator[None]:
-        rows = Counter[Job]()
-        for sequence, count in plan.counts.items():
-            rows[job_of[sequence]] += count
-        names, start = {job: "decode" if job.choices else "prefill" for job in rows}, time.time()
+    def step(
+        self, scheduled: SchedulerOutput, state_of: Mapping[Sequence, RequestState]
+    ) -> Iterator[None]:
+        rows = Counter[RequestState]()
+        for sequence, count in scheduled.counts.items():
+            rows[state_of[sequence]] += count
+        names, start = (
+            {state: "decode" if state.choices else "prefill" for state in rows},
+            time.time(),
+        )
         yield
-        for job, count in rows.items():
-            self.span(job.number, names[job], start, tokens=count, batch=len(plan.counts))
+        for state, count in rows.items():
+            self.span(state.number, names[state], start, tokens=count, batch=len(scheduled.counts))
         self.flush()
 
     def flush(self) -> None:

@@ -7,13 +7,13 @@ from tokenmill.errors import RequestError
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams, StructuredOutputsParams
 from tokenmill.sampling.call_grammar import call_source
-from tokenmill.sampling.constraints import Guide
+from tokenmill.sampling.constraints import ConstraintSpec
 from tokenmill.sampling.finish import Limits
 from tokenmill.sampling.grammar import Compiler, answer_source
 from tokenmill.sampling.grammar_matcher import Grammar
 from tokenmill.sampling.lark import literal
 from tokenmill.text import harmony
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.formats import TOOL_RESPONSE, ReasoningFormat
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.splitter import Turn
@@ -25,24 +25,27 @@ _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 _TAIL_TOKENS = 24  # Of a prompt: enough to spell a marker.
 
 
-class Guides:
-    def __init__(self, profile: Profile, limits: Limits, options: Options) -> None:
-        self._profile, self._options, self._ends = profile, options, limits.end_tokens
-        if profile.harmony:  # Some checkpoints leave out a call's end, or list a message's.
-            ids = profile.tokenizer.added_ids
-            self._ends = self._ends - profile.marker_ids | {ids[harmony.CALL], ids[harmony.RETURN]}
+class ConstraintBuilder:
+    def __init__(self, chat_format: ChatFormat, limits: Limits, options: Options) -> None:
+        self._profile, self._options, self._ends = chat_format, options, limits.end_tokens
+        if chat_format.harmony:  # Some checkpoints leave out a call's end, or list a message's.
+            ids = chat_format.tokenizer.added_ids
+            self._ends = self._ends - chat_format.marker_ids | {
+                ids[harmony.CALL],
+                ids[harmony.RETURN],
+            }
         self._hard_stop_ids = frozenset(
-            id for id in profile.hard_stop_ids if id < limits.vocabulary
+            id for id in chat_format.hard_stop_ids if id < limits.vocabulary
         )
-        self._compiler = Compiler(profile, limits.vocabulary, self._ends)
-        own = profile.tokenizer.named_id("eos_token")
+        self._compiler = Compiler(chat_format, limits.vocabulary, self._ends)
+        own = chat_format.tokenizer.named_id("eos_token")
         self._end_token = own if own in self._ends else min(self._ends, default=None)
 
     def plan(
         self, prompt: Prompt, tokens: list[int], params: SamplingParams
-    ) -> tuple[Turn | None, Guide | None]:
+    ) -> tuple[Turn | None, ConstraintSpec | None]:
         """How to read the reply, and how to steer it. A plain prompt is steered only on request."""
-        profile, chat = self._profile, prompt.chat
+        chat_format, chat = self._profile, prompt.chat
         toolbox = chat.toolbox if chat else Toolbox()
         if params.use_beam_search and toolbox.declared:
             raise RequestError("tools cannot be used in a beam search; leave them out", "tools")
@@ -64,20 +67,22 @@ class Guides:
         if answer and chat and chat.continue_final_message and chat.last_text() and not thinking:
             message = f"{prompt.grammar_field} cannot go on from an answer that has begun"
             raise RequestError(message, prompt.grammar_field)
-        if answers and not thinking and (not chat or (budget == 0 and not profile.harmony)):
+        if answers and not thinking and (not chat or (budget == 0 and not chat_format.harmony)):
             reasoning = None
         guarded = bool(chat) and not params.ignore_eos and not params.use_beam_search
-        stops = (*profile.hard_stops, *[TOOL_RESPONSE] * self._options.stop_at_tool_response)
+        stops = (*chat_format.hard_stops, *[TOOL_RESPONSE] * self._options.stop_at_tool_response)
         turn = Turn(
             reasoning,
             thinking,
-            profile.calls if calls else None,
+            chat_format.calls if calls else None,
             toolbox.callable,
             stops if guarded and not answer else (),
             constrained=bool(answers),
             plain=not chat,
-            marker_ids=profile.marker_ids,
-            answering=profile.harmony and not thinking and self._in_answer(chat, tokens, toolbox),
+            marker_ids=chat_format.marker_ids,
+            answering=chat_format.harmony
+            and not thinking
+            and self._in_answer(chat, tokens, toolbox),
             any_name=toolbox.any_name,
         )
         guard = params.loop_guard or self._options.loop_guard
@@ -86,7 +91,7 @@ class Guides:
         ):
             return turn if reasoning else None, None
         opener = headers = None
-        if profile.harmony and reasoning and (chat or answers) and not params.use_beam_search:
+        if chat_format.harmony and reasoning and (chat or answers) and not params.use_beam_search:
             if budget != 0 and not params.allowed_token_ids:
                 opener = self._one_of(reasoning.open)
             if not toolbox.required:
@@ -94,8 +99,8 @@ class Guides:
                 headers = self._one_of(harmony.ANSWER, *preamble)
         elif answers and reasoning and not thinking:
             opener = self._one_of(reasoning.open)
-        return turn, Guide(
-            profile,
+        return turn, ConstraintSpec(
+            chat_format,
             turn,
             self._ends | self._hard_stop_ids if chat else self._ends,
             self._end_token,

@@ -7,11 +7,11 @@ from typing import Any
 import tokenizers
 
 from tokenmill.engine.interface import Engine, Request
-from tokenmill.frontend.service import Service, Weights
+from tokenmill.frontend.service import Service, WeightsIdentity
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
 from tokenmill.sampling.finish import Limits
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter
@@ -27,7 +27,7 @@ OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelInfo:
     """Workers with equal cards are replicas, whatever their precision or device."""
 
     vocabulary: str  # As in tokenizer.json. Random weights may have none.
@@ -48,8 +48,12 @@ class Card:
         template = (
             ChatTemplate(self.template, tokenizer, bool(self.sight)) if self.template else None
         )
-        profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
-        return Service(engine, profile, options, self.defaults, Weights(), adapter, self.sight)
+        chat_format = ChatFormat(
+            tokenizer, template, options.reasoning_parser, options.tool_call_parser
+        )
+        return Service(
+            engine, chat_format, options, self.defaults, WeightsIdentity(), adapter, self.sight
+        )
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(self.vocabulary)

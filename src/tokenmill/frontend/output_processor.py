@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenmill.backends.interface import Picked
+from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Event, Request
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from tokenmill.params import LoRARequest, RequestOutputKind
@@ -14,7 +14,7 @@ from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
 
 
-class Reply:
+class OutputProcessor:
     def __init__(
         self,
         request: Request,
@@ -31,7 +31,7 @@ class Reply:
         ]
         self._choices = [self._empty(index) for index in range(params.n)]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        self._routed: list[list[Picked]] = [[] for _ in range(params.n)]
+        self._routed: list[list[SampledToken]] = [[] for _ in range(params.n)]
         self._open = params.n
 
     def take(self, event: Event) -> RequestOutput | None:
@@ -79,16 +79,16 @@ class Reply:
 
     def _delta(self, event: Event) -> CompletionOutput:
         params, stream = self.request.params, self._streams[event.choice]
-        picked, finish = event.picked, event.finish
+        sampled, finish = event.sampled, event.finish
         delta = self._empty(event.choice)
         delta.cumulative_logprob = self._choices[event.choice].cumulative_logprob
-        if picked:
-            delta.token_ids.append(picked.token)
-            delta.cumulative_logprob += picked.logprob
+        if sampled:
+            delta.token_ids.append(sampled.token)
+            delta.cumulative_logprob += sampled.logprob
             if delta.logprobs is not None:
-                delta.logprobs.append(self._logprobs(picked))
+                delta.logprobs.append(self._logprobs(sampled))
             if params.include_stop_str_in_output or not (finish and finish.at_stop_token):
-                delta.text = stream.push(picked.token)
+                delta.text = stream.push(sampled.token)
         if finish:
             delta.text += stream.flush(cut_short=finish.reason != "stop")
             delta.finish_reason, delta.stop_reason = finish.reason, finish.stop
@@ -105,9 +105,9 @@ class Reply:
     def _add_routes(self, delta: CompletionOutput, event: Event) -> None:
         """A token's pick has the routes of the token before it."""
         own = self._routed[event.choice]
-        own += filter(None, [event.picked])
+        own += filter(None, [event.sampled])
         if event.finish and (picks := [*(event.prompt_scores or ()), *own]):
-            delta.routed_experts = np.array([picked.routes for picked in picks], np.int32)
+            delta.routed_experts = np.array([sampled.routes for sampled in picks], np.int32)
 
     def _add_parts(self, delta: CompletionOutput, splitter: Splitter) -> None:
         delta.reasoning, splitter.reasoning = splitter.reasoning, ""
@@ -124,13 +124,13 @@ class Reply:
         if delta.finish_reason == "stop" and calls.begun == calls.completed > 0:
             delta.finish_detail = "tool_calls"
 
-    def _logprobs(self, picked: Picked) -> dict[int, Logprob]:
+    def _logprobs(self, sampled: SampledToken) -> dict[int, Logprob]:
         """The picked token first, then the likeliest ones."""
         text = self._tokenizer.token_text
-        own = {picked.token: Logprob(picked.logprob, picked.rank, text(picked.token))}
+        own = {sampled.token: Logprob(sampled.logprob, sampled.rank, text(sampled.token))}
         return own | {
             token: Logprob(logprob, rank, text(token))
-            for rank, (token, logprob) in enumerate(picked.top, 1)
+            for rank, (token, logprob) in enumerate(sampled.top, 1)
         }
 
 

@@ -12,7 +12,7 @@ from tokenmill.engine.interface import Engine, Event, PoolingRequest
 from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import token_ids
 from tokenmill.frontend.streams import Streams
-from tokenmill.models.pooling_config import Recipe
+from tokenmill.models.pooling_config import PoolingConfig
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
 from tokenmill.params import INT_MAX, PoolingParams
 from tokenmill.text.limits import check_counted
@@ -72,7 +72,7 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         engine: Engine[PoolingRequest],
         tokenizer: Tokenizer,
         reader: PassageReader,
-        recipe: Recipe,
+        recipe: PoolingConfig,
         sizes: tuple[int, int],
         head: Head | None,
         truncate_inputs: bool = False,

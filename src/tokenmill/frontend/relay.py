@@ -7,7 +7,7 @@ import contextlib
 from tokenmill.engine.interface import Event
 
 
-class Relay:
+class EventRelay:
     """A step's events share one wake-up of the loop, which costs more than all else for a token."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.engine.interface import Engine, Request
-from tokenmill.engine.kv_transfer import Transfers
+from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import checked_params, checked_prompt
-from tokenmill.frontend.constraint_builder import Guides
-from tokenmill.frontend.output_processor import Reply
+from tokenmill.frontend.constraint_builder import ConstraintBuilder
+from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.streams import Streams
 from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.content_parts import take_pictures
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
@@ -24,7 +24,7 @@ from tokenmill.weights.adapter import Adapter
 from tokenmill.weights.identity import Fingerprint
 
 if TYPE_CHECKING:
-    from tokenmill.multimodal.images import Sight
+    from tokenmill.multimodal.images import ImagePlaceholder
 
 
 class Caller(NamedTuple):
@@ -32,7 +32,7 @@ class Caller(NamedTuple):
     label: str | None = None  # Its request's name in the trace.
 
 
-class Weights(NamedTuple):
+class WeightsIdentity(NamedTuple):
     digest: str | None = None  # If they are quantised.
     fingerprint: Fingerprint | None = None  # None on a router, which has no weights.
 
@@ -47,35 +47,35 @@ class Service(Streams[Request, RequestOutput]):
     def __init__(
         self,
         engine: Engine[Request],
-        profile: Profile,
+        chat_format: ChatFormat,
         options: Options,
         defaults: dict[str, Any],
-        weights: Weights,
+        weights: WeightsIdentity,
         adapters: Callable[[LoRARequest], Adapter],
         sight: dict[str, Any] | None,
-        transfers: Transfers | None = None,
+        transfers: KVTransfers | None = None,
     ) -> None:
         super().__init__(engine)
-        self.tokenizer, self.defaults, self.transfers = profile.tokenizer, defaults, transfers
-        self._profile, self._adapters, self.weights = profile, adapters, weights
+        self.tokenizer, self.defaults, self.transfers = chat_format.tokenizer, defaults, transfers
+        self._profile, self._adapters, self.weights = chat_format, adapters, weights
         self._takes_templates = options.trust_request_chat_template
-        self._guides, self._eyes = Guides(profile, engine.limits, options), None
+        self._guides, self._eyes = ConstraintBuilder(chat_format, engine.limits, options), None
         if sight:  # Only a model that sees imports Pillow.
-            from tokenmill.multimodal.images import Eyes
+            from tokenmill.multimodal.images import ImageProcessor
 
-            self._eyes = Eyes(self.tokenizer, options.allowed_media_hosts, **sight)
+            self._eyes = ImageProcessor(self.tokenizer, options.allowed_media_hosts, **sight)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """It may exceed the context."""
-        with self._profile_for(prompt) as profile:
-            return self._read(self._without_media(prompt), profile, counting=True)[1]
+        with self._profile_for(prompt) as chat_format:
+            return self._read(self._without_media(prompt), chat_format, counting=True)[1]
 
     def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
         prompt = self._without_media(Prompt(chat))
         if prompt.pictures or not prompt.chat:
             return None
-        with self._profile_for(prompt) as profile:
-            return assistant_mask(prompt.chat, profile, add_special_tokens)
+        with self._profile_for(prompt) as chat_format:
+            return assistant_mask(prompt.chat, chat_format, add_special_tokens)
 
     def prepare(
         self,
@@ -84,7 +84,7 @@ class Service(Streams[Request, RequestOutput]):
         priority: int = 0,
         caller: Caller = _ANYONE,
         lora: LoRARequest | None = None,
-    ) -> Reply:
+    ) -> OutputProcessor:
         """Tokenises, checks and compiles a request. Nothing runs until it is streamed."""
         return self.prepare_checked(prompt, self.checked(params), priority, caller, lora)
 
@@ -99,17 +99,17 @@ class Service(Streams[Request, RequestOutput]):
         priority: int,
         caller: Caller,
         lora: LoRARequest | None,
-    ) -> Reply:
+    ) -> OutputProcessor:
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
         prompt = self._without_media(prompt)
-        with self._profile_for(prompt) as profile:
-            text, tokens, sights = self._read(prompt, profile)
-        if ends := profile.turn_end_ids - self._profile.turn_end_ids - limits.end_tokens:
+        with self._profile_for(prompt) as chat_format:
+            text, tokens, sights = self._read(prompt, chat_format)
+        if ends := chat_format.turn_end_ids - self._profile.turn_end_ids - limits.end_tokens:
             ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
         tokens = checked_prompt(prompt, tokens, params, limits)
-        turn, guide = self._guides.plan(prompt, tokens, params)
+        turn, constraint_spec = self._guides.plan(prompt, tokens, params)
         predicted = self._predicted(params.prediction) if params.prediction else []
         request = Request(
             uuid.uuid4().hex,
@@ -117,7 +117,7 @@ class Service(Streams[Request, RequestOutput]):
             params,
             priority,
             prompt.cache_salt,
-            guide,
+            constraint_spec,
             caller.label,
             predicted,
             adapter=self._adapters(lora) if lora else None,
@@ -126,9 +126,9 @@ class Service(Streams[Request, RequestOutput]):
             chat=prompt.chat,
             hands_over=bool(params.extra_args),
         )
-        return Reply(request, text, self.tokenizer, turn, lora)
+        return OutputProcessor(request, text, self.tokenizer, turn, lora)
 
-    def _profile_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[Profile]:
+    def _profile_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
         """The model's own, unless the request brings a chat template."""
         if not (isinstance(chat := prompt.content, Chat) and chat.template):
             return contextlib.nullcontext(self._profile)
@@ -147,10 +147,10 @@ class Service(Streams[Request, RequestOutput]):
         return replace(prompt, content=replace(chat, messages=messages), pictures=pictures)
 
     def _read(
-        self, prompt: Prompt, profile: Profile, *, counting: bool = False
-    ) -> tuple[str | None, list[int], list["Sight"]]:
+        self, prompt: Prompt, chat_format: ChatFormat, *, counting: bool = False
+    ) -> tuple[str | None, list[int], list["ImagePlaceholder"]]:
         context = self.engine.limits.context
-        text, tokens = encode_prompt(prompt, profile, context, counting=counting)
+        text, tokens = encode_prompt(prompt, chat_format, context, counting=counting)
         if not prompt.pictures:
             return text, tokens, []
         if not self._eyes:

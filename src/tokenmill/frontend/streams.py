@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from tokenmill.engine.interface import Engine, Event, PoolingRequest, Request, Sink
-from tokenmill.frontend.relay import Relay
+from tokenmill.frontend.relay import EventRelay
 from tokenmill.outputs import PoolingRequestOutput, RequestOutput
 
 Asked = TypeVar("Asked", Request, PoolingRequest, covariant=True)
@@ -25,7 +25,7 @@ class Pending(Protocol[Asked, Output]):
 class Streams(Generic[Asked, Output]):
     def __init__(self, engine: Engine[Asked]) -> None:
         self.engine: Engine[Asked] = engine
-        self._relay: Relay | None = None
+        self._relay: EventRelay | None = None
         weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 
     def stream(self, replies: Sequence[Pending[Asked, Output]]) -> Generator[tuple[int, Output]]:
@@ -41,7 +41,7 @@ class Streams(Generic[Asked, Output]):
         """The requests are aborted if more than `backlog` of their events wait to be read."""
         loop, relay = asyncio.get_running_loop(), self._relay
         if relay is None or relay.loop is not loop:
-            self._relay = relay = Relay(loop)
+            self._relay = relay = EventRelay(loop)
         events: asyncio.Queue[Event] = asyncio.Queue()
 
         def sink(event: Event) -> None:

@@ -26,7 +26,7 @@ Change = Stored | Removed | Cleared
 Follower = Callable[[str, Change], None]  # With the model's name.
 
 
-class Journal:
+class KVEventLog:
     """It outlasts the model's times in memory. Followers are called on the engine's thread."""
 
     def __init__(self, model: str) -> None:

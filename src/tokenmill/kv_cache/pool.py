@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from tokenmill.kv_cache.events import Journal, Removed
+from tokenmill.kv_cache.events import KVEventLog, Removed
 
 if TYPE_CHECKING:
     from tokenmill.kv_cache.recent import Entries, RecentPool
@@ -19,11 +19,11 @@ class BlockPool:
     def __init__(
         self,
         size: int,
-        journal: Journal | None = None,
+        event_log: KVEventLog | None = None,
         recent: "RecentPool | None" = None,
         short_context: int = 0,
     ) -> None:
-        self.size, self.journal, self.recent = size, journal or Journal(""), recent
+        self.size, self.event_log, self.recent = size, event_log or KVEventLog(""), recent
         self.short_context = short_context
         self._holders: dict[int, int] = {}
         self._touched = 0  # Blocks from here on were never used, and take no memory yet.
@@ -31,7 +31,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self.journal.reset(self._block_of)
+        self.event_log.reset(self._block_of)
 
     @property
     def free(self) -> int:
@@ -49,7 +49,7 @@ class BlockPool:
         else:
             block, _ = self._idle.popitem(last=False)
             del self._block_of[key := self._key_of.pop(block)]
-            self.journal.tell(Removed(key))
+            self.event_log.tell(Removed(key))
         self._holders[block] = 1
         return block
 

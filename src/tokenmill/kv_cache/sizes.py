@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.kv_cache.events import Journal
+from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.kv_cache.recent import Reach, RecentPool
 
@@ -40,6 +40,6 @@ class CacheSizes:
     def bytes(self, blocks: int) -> int:
         return blocks * self.block_bytes + self.entries(blocks) * self.entry_bytes
 
-    def pool(self, blocks: int, journal: Journal | None = None) -> BlockPool:
+    def pool(self, blocks: int, event_log: KVEventLog | None = None) -> BlockPool:
         recent = RecentPool(self.entries(blocks), self.reach) if self.reach else None
-        return BlockPool(blocks, journal, recent, self.short_context)
+        return BlockPool(blocks, event_log, recent, self.short_context)

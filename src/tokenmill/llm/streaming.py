@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
-from tokenmill.frontend.output_processor import Reply
+from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import Pooled
 from tokenmill.llm.loaded import Loaded
 from tokenmill.llm.prompts import (
@@ -113,7 +113,7 @@ class AsyncLLM(Loaded):
                 self._loaded.engine.abort([state.id])
 
 
-async def _aborted(reply: Reply) -> AsyncGenerator[tuple[int, RequestOutput]]:
+async def _aborted(reply: OutputProcessor) -> AsyncGenerator[tuple[int, RequestOutput]]:
     """The outputs of a request that was aborted before it reached the engine."""
     metrics = RequestMetrics(time.time())
     for choice in reply.request.choices:

@@ -60,7 +60,7 @@ class PlainMlp:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoE:
     """Sets of experts, each with its router. A shared expert is a set of one."""
 
     sets: list[tuple[Matrix, Experts]]
@@ -75,7 +75,7 @@ class Mixture:
 @dataclass(frozen=True)
 class Branch:
     norm: Norm
-    body: Mixer | GatedMlp | PlainMlp | Mixture
+    body: Mixer | GatedMlp | PlainMlp | MoE
     result_norm: Norm | None = None
 
     def forward(self, ops: Ops[T], x: T) -> T:

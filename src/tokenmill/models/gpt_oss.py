@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, Mixer, Mixture
+from tokenmill.models.decoder import Decoder, Mixer, MoE
 from tokenmill.models.parts import Parts
 
 
@@ -20,11 +20,11 @@ def gpt_oss(config: Config) -> Decoder:
         mixer = parts.attention(layer, bias=bias, window=window)
         return mixer.changed(sinks=parts.name(layer, "self_attn.sinks"))
 
-    def mixture(layer: int) -> Mixture:
+    def mixture(layer: int) -> MoE:
         name = parts.name(layer, "mlp")
         router, experts = parts.routed(
             f"{name}.router", lambda index: parts.expert(f"{name}.experts.{index}", bias=True)
         )
-        return Mixture([(replace(router, bias=True), replace(experts, gate="clamped_swiglu"))])
+        return MoE([(replace(router, bias=True), replace(experts, gate="clamped_swiglu"))])
 
     return parts.decoder(attention, mixture)

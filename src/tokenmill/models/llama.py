@@ -2,7 +2,7 @@
 
 from tokenmill.backends.ops import Expert
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, Mixture
+from tokenmill.models.decoder import Decoder, MoE
 from tokenmill.models.parts import Parts
 
 
@@ -29,12 +29,12 @@ def mixtral(config: Config) -> Decoder:
     )
     parts = Parts(config)
 
-    def mixture(layer: int) -> Mixture:
+    def mixture(layer: int) -> MoE:
         name = parts.name(layer, "block_sparse_moe")
 
         def expert(index: int) -> Expert:
             return parts.expert(f"{name}.experts.{index}", names=("w1", "w3", "w2"))
 
-        return Mixture([parts.routed(f"{name}.gate", expert)])
+        return MoE([parts.routed(f"{name}.gate", expert)])
 
     return parts.decoder(lambda i: parts.attention(i, window=parts.window(i)), mixture)

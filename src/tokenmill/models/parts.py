@@ -6,7 +6,7 @@ from typing import Literal
 
 from tokenmill.backends.ops import Attention, Expert, Experts, Gate, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Mixer, Mixture
+from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Mixer, MoE
 from tokenmill.models.rope import ORIGINAL, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -139,7 +139,7 @@ class Parts:
         return Matrix(router, count, self.hidden), experts
 
     def decoder(
-        self, mixer: Callable[[int], Mixer], mlp: Callable[[int], GatedMlp | Mixture]
+        self, mixer: Callable[[int], Mixer], mlp: Callable[[int], GatedMlp | MoE]
     ) -> Decoder:
         branches = [
             Branch(self.norm(self.name(layer, norm)), body(layer))

@@ -24,7 +24,7 @@ _POOLS: Mapping[str, Callable[[Rows, int], Rows]] = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PoolingConfig:
     modes: tuple[str, ...]  # Their vectors stand side by side.
     pools_prompt: bool
     normalises: bool
@@ -40,7 +40,7 @@ class Recipe:
         return np.concatenate([_POOLS[mode](states[first:], first) for mode in self.modes])
 
 
-def has_recipe(source: Source) -> bool:
+def has_pooling_config(source: Source) -> bool:
     """Whether sentence-transformers would pool its states."""
     return source.settings(POOLING) is not None or "Pooling" in _module_kinds(source)
 
@@ -51,7 +51,7 @@ def _module_kinds(source: Source) -> list[str]:
     return [kind.rpartition(".")[2] for kind in kinds]
 
 
-def read_recipe(source: Source, context: int, default_mode: str) -> Recipe:
+def read_pooling_config(source: Source, context: int, default_mode: str) -> PoolingConfig:
     def settings(name: str) -> Config:
         return Config({name: source.settings(name)}).part(name)
 
@@ -77,7 +77,7 @@ def read_recipe(source: Source, context: int, default_mode: str) -> Recipe:
         raise unsupported(f"the default_prompt_name {default!r}, which is not among its prompts")
     longest = source.tokenizer_config().get("model_max_length")
     longest = min(longest, context) if isinstance(longest, int) and longest > 0 else context
-    return Recipe(
+    return PoolingConfig(
         modes=tuple(modes or [default_mode]),
         pools_prompt=bool(pooling.get("include_prompt", True)),
         normalises="Normalize" in kinds or not kinds,

@@ -2,7 +2,7 @@
 
 from tokenmill.backends.ops import Experts, Matrix
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, GatedMlp, Mixer, Mixture
+from tokenmill.models.decoder import Decoder, GatedMlp, Mixer, MoE
 from tokenmill.models.parts import Parts
 
 
@@ -30,7 +30,7 @@ def qwen3_moe(config: Config) -> Decoder:
     return parts.decoder(lambda i: _normed(parts, i, True), lambda i: mixture(parts, i))
 
 
-def mixture(parts: Parts, layer: int, shared: bool = False) -> Mixture | GatedMlp:
+def mixture(parts: Parts, layer: int, shared: bool = False) -> MoE | GatedMlp:
     config, name = parts.config, parts.name(layer, "mlp")
     step = config.size("decoder_sparse_step", 1)
     if layer in config.items("mlp_only_layers") or (layer + 1) % step:
@@ -41,10 +41,10 @@ def mixture(parts: Parts, layer: int, shared: bool = False) -> Mixture | GatedMl
         "chosen" if config.get("norm_topk_prob") else "all",
     )
     if not shared:
-        return Mixture([routed])
+        return MoE([routed])
     expert = parts.expert(f"{name}.shared_expert", "shared_expert_intermediate_size")
     router = Matrix(f"{name}.shared_expert_gate", 1, parts.hidden)
-    return Mixture([routed, (router, Experts((expert,), 1, "sigmoid", parts.gate))])
+    return MoE([routed, (router, Experts((expert,), 1, "sigmoid", parts.gate))])
 
 
 def _parts(config: Config) -> Parts:

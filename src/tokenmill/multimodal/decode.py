@@ -43,9 +43,9 @@ def as_seen(image: Image.Image) -> Image.Image:
     """Upright, in 8-bit RGB, on white."""
     with contextlib.suppress(*_BAD_METADATA):
         image = ImageOps.exif_transpose(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+    if image.mode == "CMYK" and (chat_format := image.info.get("icc_profile")):
         with contextlib.suppress(*_BAD_METADATA):
-            profiles = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            profiles = io.BytesIO(chat_format), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
         white, levels = 1 if image.mode == "F" else 65_535, np.array(image, np.float32)

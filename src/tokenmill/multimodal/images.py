@@ -28,7 +28,7 @@ def _blamed(number: int, field: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Sight:
+class ImagePlaceholder:
     """An image that has its place in the prompt, and is not yet decoded."""
 
     number: int
@@ -101,7 +101,7 @@ class PictureReader:
             raise RequestError(f"image {self._count} cannot be read: {message}", self._field)
 
 
-class Eyes:
+class ImageProcessor:
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -119,9 +119,9 @@ class Eyes:
 
     def look(
         self, prompt: Prompt, tokens: list[int], context: int | None
-    ) -> tuple[list[int], list[Sight]]:
+    ) -> tuple[list[int], list[ImagePlaceholder]]:
         """Each image token gives way to an image's tokens, unless the prompt has `places`."""
-        token, field, sights = self._token, prompt.field, list[Sight]()
+        token, field, sights = self._token, prompt.field, list[ImagePlaceholder]()
         places = prompt.places or [
             range(at, at + 1) for at, one in enumerate(tokens) if one == token
         ]
@@ -139,7 +139,9 @@ class Eyes:
             whole += tokens[done : place.start]
             rows = [len(whole) + at for at, one in enumerate(own) if one == token]
             span, starts = range(len(whole), len(whole) + len(own)), rows[:: self._tile_tokens]
-            sights.append(Sight(number, field, picture, self._tiling, grid, span, starts))
+            sights.append(
+                ImagePlaceholder(number, field, picture, self._tiling, grid, span, starts)
+            )
             whole, done = whole + own, place.stop
             if context and len(whole) > context:
                 raise PromptTooLong(field, len(whole) + len(tokens) - done, context, at_least=True)

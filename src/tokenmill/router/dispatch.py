@@ -13,18 +13,18 @@ from tokenmill.frontend import preparation
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router import parsers
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.picker import Ask
-from tokenmill.router.proxy import Relay
-from tokenmill.router.response_affinity import Homes, stored_id
+from tokenmill.router.picker import RoutingRequest
+from tokenmill.router.proxy import ProxiedReply
+from tokenmill.router.response_affinity import ResponseAffinity, stored_id
 from tokenmill.router.worker import Worker
 from tokenmill.server.responses import until_hang_up, while_connected
 from tokenmill.server.uploads import on_body
 
 
-class Front:
+class Dispatcher:
     def __init__(self, fleet: Fleet, inner: ASGIApp, app: FastAPI) -> None:
         self._fleet, self._inner, self._app = fleet, inner, app
-        self._homes = Homes(fleet)  # Another kind of server stores its own responses.
+        self._homes = ResponseAffinity(fleet)  # Another kind of server stores its own responses.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]
@@ -85,11 +85,11 @@ class Front:
         workers: list[Worker],
         parser: parsers.Parser | None = None,
     ) -> None:
-        visit, data, ask = scope["visit"], (await receive())["body"], Ask()
+        visit, data, ask = scope["visit"], (await receive())["body"], RoutingRequest()
         self._match(scope)
         (served := self._app.state.served).enter(visit)
         is_owed = functools.partial(served.room.is_owed, visit.caller.tenant, counted=1)
-        relay, model = Relay(self._fleet, scope, data, send, claimed=bool(parser)), None
+        relay, model = ProxiedReply(self._fleet, scope, data, send, claimed=bool(parser)), None
         if parser:
             body, ask = await while_connected(receive, preparation.run(parser.read, data))
             model, relay.reader = body.model, None if parser.skips_reply else parsers.ReplyReader()
@@ -102,7 +102,7 @@ class Front:
                 visit.tokens.update(tokens := relay.reader.tokens())
                 self._count(model, tokens)
 
-    def _home(self, relay: Relay, body: ResponsesBody) -> list[Worker]:
+    def _home(self, relay: ProxiedReply, body: ResponsesBody) -> list[Worker]:
         """The worker that has the response before this one, if there is one."""
         tenant, reader = relay.scope["visit"].caller.tenant, relay.reader
         if reader and body.store:

@@ -14,8 +14,8 @@ import msgspec
 from tokenmill.cluster.wire import Offer
 from tokenmill.engine.interface import Stats
 from tokenmill.errors import RequestError
-from tokenmill.frontend.model_info import Card
-from tokenmill.frontend.service import Service, Weights
+from tokenmill.frontend.model_info import ModelInfo
+from tokenmill.frontend.service import Service, WeightsIdentity
 from tokenmill.params import LoRARequest
 from tokenmill.router.metrics import FleetMetrics
 from tokenmill.router.picker import Picker
@@ -23,7 +23,7 @@ from tokenmill.router.remote import RemoteEngine
 from tokenmill.router.settings import Routing
 from tokenmill.router.worker import Lost, Owner, Worker
 from tokenmill.server.admission import IsOwed
-from tokenmill.server.model_registry import Catalogue, Listed, Loaded
+from tokenmill.server.model_registry import Listed, Loaded, ModelRegistry
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Fleet:
         self._owner = Owner(routing, self.picker, tls, self._learn, self._survey)
         self.workers = [Worker(url, self._owner) for url in routing.urls]
         self.metrics = FleetMetrics(self.workers)
-        self.catalogue = Catalogue[Listed]([])
+        self.catalogue = ModelRegistry[Listed]([])
         self.healthy: list[Worker] = []
         # The healthy workers' offers, by a model's or an adapter's name. None has them all.
         self.offers: dict[str | None, list[tuple[Worker, Offer]]] = {}
@@ -130,7 +130,7 @@ class Fleet:
         async with self._learning:
             if offer in self._replicas:
                 return
-            card = msgspec.json.decode(await worker.card(offer.name), type=Card)
+            card = msgspec.json.decode(await worker.card(offer.name), type=ModelInfo)
             engine = RemoteEngine(offer.name, card.limits, self._owner, self.metrics)
             opening = self._reader.submit(card.open, engine, self.routing.allowed_media_hosts)
             service = await asyncio.wrap_future(opening)
@@ -155,11 +155,11 @@ class Fleet:
 
         for offer, (service, engine) in list(self._replicas.items()):
             engine.employ(having.get(offer, []))
-            service.weights = Weights(engine.digest())
+            service.weights = WeightsIdentity(engine.digest())
             if offer not in having and not engine.admitted:
                 del self._replicas[offer]
         offers = _one_for_each_name(having)
-        self.catalogue = Catalogue(list(map(_listed, offers)))
+        self.catalogue = ModelRegistry(list(map(_listed, offers)))
         self._chosen = {one.name: self._replicas[one] for one in offers if one.card and having[one]}
 
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from tokenmill.backends.interface import Picked
+from tokenmill.backends.interface import SampledToken
 from tokenmill.cluster import wire
 from tokenmill.engine.interface import Event, Request, Sink, Stats
 from tokenmill.errors import RequestError
@@ -12,8 +12,10 @@ from tokenmill.sampling.finish import Finish
 from tokenmill.sampling.sampling_state import Progress
 
 
-class Flight:
-    def __init__(self, order: wire.Order, request: Request, sink: Sink, totals: Stats) -> None:
+class InflightRequest:
+    def __init__(
+        self, order: wire.GenerateRequest, request: Request, sink: Sink, totals: Stats
+    ) -> None:
         self.request, self._sink, self._totals = request, sink, totals
         self.open = {choice: Progress() for choice in request.choices}
         self.numerics: str | None = None  # Of the worker whose tokens the client had last.
@@ -21,10 +23,10 @@ class Flight:
         self._order = order
         self._metrics = self._earlier = RequestMetrics(time.time())
         self._cached = 0
-        self._scores: list[Picked] | None = None  # The prompt's.
+        self._scores: list[SampledToken] | None = None  # The prompt's.
         self._beams: list[wire.Token] = []
 
-    def order(self, hands_over: bool) -> wire.Order:
+    def order(self, hands_over: bool) -> wire.GenerateRequest:
         """For the next worker."""
         self._earlier, self._beams = self._metrics, []
         self._order.record = {} if self.numerics is None else self.open
@@ -64,15 +66,15 @@ class Flight:
         self._totals.accepted_tokens += accepted - self._metrics.accepted_tokens
         self._metrics = replace(earlier, drafted_tokens=drafted, accepted_tokens=accepted)
         self.numerics = token.numerics or self.numerics
-        if token.picked:
+        if token.sampled:
             progress = self.open[token.choice]
-            progress.tokens.append(token.picked.token)
+            progress.tokens.append(token.sampled.token)
             progress.retries = token.retries
             self._totals.generated_tokens += 1
-        self._send(token.choice, token.picked, token.finish)
+        self._send(token.choice, token.sampled, token.finish)
 
-    def _send(self, choice: int, picked: Picked | None, finish: Finish | None) -> None:
+    def _send(self, choice: int, sampled: SampledToken | None, finish: Finish | None) -> None:
         if finish:
             del self.open[choice]
         id, scores = self.request.id, self._scores
-        self._sink(Event(id, choice, picked, finish, scores, self._cached, self._metrics))
+        self._sink(Event(id, choice, sampled, finish, scores, self._cached, self._metrics))

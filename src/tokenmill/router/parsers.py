@@ -19,7 +19,7 @@ from tokenmill.protocols.generate import GenerateBody
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
-from tokenmill.router.picker import Ask
+from tokenmill.router.picker import RoutingRequest
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -49,7 +49,7 @@ class Parser:
         ):  # The slower reader takes more, and names the fault.
             return self.read(data)[0].model
 
-    def read(self, data: bytes) -> tuple[Body, Ask]:
+    def read(self, data: bytes) -> tuple[Body, RoutingRequest]:
         """For a request that is passed on. Fields that only we lack are the worker's to judge."""
         fields = bodies.parse(data)
         if isinstance(fields, dict):
@@ -61,10 +61,12 @@ class Parser:
             raise invalid_body(error.errors()[0]) from None
         stored = isinstance(body, ResponsesBody) and body.needs_store()
         if stored or self.skips_reply or not isinstance(body, SamplingBody):
-            return body, Ask()
+            return body, RoutingRequest()
         job = body.generation({})
         blocks = list(_blocks(body.model, job.prompts[0]))
-        return body, Ask(blocks, len(blocks) * BLOCK_SIZE, len(job.prompts) * job.params.n)
+        return body, RoutingRequest(
+            blocks, len(blocks) * BLOCK_SIZE, len(job.prompts) * job.params.n
+        )
 
 
 _ANY = "generate", "embed", "classify"

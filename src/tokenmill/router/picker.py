@@ -23,7 +23,7 @@ _STREAM = 256  # What an open stream and a newcomer take from each other.
 _GUESSED_BLOCKS = 32_768  # In the cache of a worker that does not report it.
 
 
-class Ask(NamedTuple):
+class RoutingRequest(NamedTuple):
     """With no fields, a request of which nothing is known."""
 
     blocks: Sequence[int] = ()  # The hashes of its prompt's full blocks.
@@ -31,7 +31,7 @@ class Ask(NamedTuple):
     choices: int = 1
 
     @classmethod
-    def of(cls, model: str, request: Request, short_context: int = 0) -> "Ask":
+    def of(cls, model: str, request: Request, short_context: int = 0) -> "RoutingRequest":
         prompt, media, root = request.prompt, request.marks().media, request.root(model)
         root = long_root(root) if 0 < short_context < len(prompt) else root
         keys = extend_keys([], root, prompt, len(prompt), media)
@@ -39,7 +39,7 @@ class Ask(NamedTuple):
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Seat:
+class WorkerLoad:
     """What is known of a worker. Its owner keeps the first group of fields up to date."""
 
     number: int
@@ -62,9 +62,9 @@ class Seat:
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
-    seat: Seat
-    ask: Ask
+class Reservation:
+    seat: WorkerLoad
+    ask: RoutingRequest
     uncached: int
     promised: Sequence[int]  # So that requests which arrive together with one prefix stay together.
 
@@ -72,19 +72,25 @@ class Ticket:
 class Picker:
     def __init__(self) -> None:
         self._holders: dict[int, int] = {}  # For each block, a bit for each seat.
-        self._seats, self._picks = weakref.WeakValueDictionary[int, Seat](), itertools.count(1)
+        self._seats, self._picks = (
+            weakref.WeakValueDictionary[int, WorkerLoad](),
+            itertools.count(1),
+        )
 
-    def seat(self) -> Seat:
+    def seat(self) -> WorkerLoad:
         """Numbers are used again, or each block's bits would grow as workers come and go.
 
         So its owner must have `cleared` a seat before dropping it.
         """
         number = next(one for one in itertools.count() if one not in self._seats)
-        self._seats[number] = seat = Seat(number)
+        self._seats[number] = seat = WorkerLoad(number)
         return seat
 
     def admit(
-        self, seats: Sequence[Seat], coming: int = 0, is_owed: Callable[[int], bool] | None = None
+        self,
+        seats: Sequence[WorkerLoad],
+        coming: int = 0,
+        is_owed: Callable[[int], bool] | None = None,
     ) -> None:
         """`coming` requests have been admitted, and not yet picked for.
 
@@ -98,7 +104,7 @@ class Picker:
         if not (is_owed and is_owed(sum(max(seat.places, 0) for seat in seats))):
             raise RequestError("every worker is full; try again soon", code="queue_full")
 
-    def pick(self, ask: Ask, seats: Sequence[Seat]) -> Ticket:
+    def pick(self, ask: RoutingRequest, seats: Sequence[WorkerLoad]) -> Reservation:
         """A full seat is taken only if all are. Among equals, new prompts go round."""
         depths, tokens = self._depths(ask.blocks), ask.tokens
         seat = _cheapest(
@@ -106,7 +112,7 @@ class Picker:
         )
         depth = depths.get(seat.number, 0)
         uncached = tokens - depth * BLOCK_SIZE
-        ticket = Ticket(seat, ask, uncached, ask.blocks[depth:] if seat.reports else ())
+        ticket = Reservation(seat, ask, uncached, ask.blocks[depth:] if seat.reports else ())
         if 2 * uncached >= tokens:
             seat.last_miss = next(self._picks)
         seat.requests += 1
@@ -118,7 +124,7 @@ class Picker:
             self._estimate(seat, ask.blocks)
         return ticket
 
-    def started(self, ticket: Ticket) -> None:
+    def started(self, ticket: Reservation) -> None:
         """Its prompt is computed, so the worker has reported whatever blocks it kept."""
         seat = ticket.seat
         for block in ticket.promised:
@@ -128,21 +134,21 @@ class Picker:
         seat.backlog -= ticket.uncached
         ticket.uncached, ticket.promised = 0, ()
 
-    def finished(self, ticket: Ticket) -> None:
+    def finished(self, ticket: Reservation) -> None:
         self.started(ticket)
         ticket.seat.requests -= 1
         ticket.seat.streams -= ticket.ask.choices
 
-    def stored(self, seat: Seat, model: str, blocks: Sequence[int]) -> None:
+    def stored(self, seat: WorkerLoad, model: str, blocks: Sequence[int]) -> None:
         seat.stored.update(dict.fromkeys(blocks, model))
         self._mark(seat, blocks)
 
-    def removed(self, seat: Seat, blocks: Sequence[int]) -> None:
+    def removed(self, seat: WorkerLoad, blocks: Sequence[int]) -> None:
         for block in blocks:
             seat.stored.pop(block, None)
         self._unmark(seat, blocks)
 
-    def cleared(self, seat: Seat, model: str | None = None) -> None:
+    def cleared(self, seat: WorkerLoad, model: str | None = None) -> None:
         """Without a model, all of them: after a gap in its reports, nothing is known."""
         self.removed(seat, [block for block, its in seat.stored.items() if model in (None, its)])
 
@@ -159,19 +165,19 @@ class Picker:
                 depths[number], out = depth, out ^ (1 << number)
         return depths
 
-    def _estimate(self, seat: Seat, blocks: Sequence[int]) -> None:
+    def _estimate(self, seat: WorkerLoad, blocks: Sequence[int]) -> None:
         self.stored(seat, "", blocks)
         for block in reversed(blocks):  # A prefix outlives what follows it.
             seat.stored.move_to_end(block)
         excess = max(len(seat.stored) - seat.cache_blocks, 0)
         self.removed(seat, list(itertools.islice(seat.stored, excess)))
 
-    def _mark(self, seat: Seat, blocks: Iterable[int]) -> None:
+    def _mark(self, seat: WorkerLoad, blocks: Iterable[int]) -> None:
         holders, bit = self._holders, 1 << seat.number
         for block in blocks:
             holders[block] = holders.get(block, 0) | bit
 
-    def _unmark(self, seat: Seat, blocks: Iterable[int]) -> None:
+    def _unmark(self, seat: WorkerLoad, blocks: Iterable[int]) -> None:
         holders, others = self._holders, ~(1 << seat.number)
         for block in blocks:
             kept = block in seat.stored or block in seat.promised
@@ -179,7 +185,7 @@ class Picker:
                 holders[block] = left
 
 
-def _cheapest(tokens: int, depths: dict[int, int], seats: Sequence[Seat]) -> Seat:
+def _cheapest(tokens: int, depths: dict[int, int], seats: Sequence[WorkerLoad]) -> WorkerLoad:
     best, least = seats[0], math.inf
     for seat in seats:
         uncached = tokens - depths.get(seat.number, 0) * BLOCK_SIZE

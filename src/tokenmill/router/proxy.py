@@ -13,7 +13,7 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import ReplyReader
-from tokenmill.router.picker import Ask, Ticket
+from tokenmill.router.picker import Reservation, RoutingRequest
 from tokenmill.router.worker import Worker
 from tokenmill.server.admission import IsOwed
 
@@ -36,7 +36,7 @@ _BUSY = 429, 503
 
 
 @dataclass
-class Relay:
+class ProxiedReply:
     """A request that a parser has `claimed` is known to be safe to send twice."""
 
     fleet: Fleet
@@ -48,7 +48,7 @@ class Relay:
     saw: Callable[[Worker], None] = lambda _: None  # Called before each part of a reply is sent.
     _begun: bool = False
 
-    async def run(self, ask: Ask, workers: Sequence[Worker], is_owed: IsOwed) -> None:
+    async def run(self, ask: RoutingRequest, workers: Sequence[Worker], is_owed: IsOwed) -> None:
         picker, left = self.fleet.picker, {worker.seat: worker for worker in workers}
         picker.admit(list(left), is_owed=is_owed)
         for tries_left in reversed(range(self.fleet.routing.max_retries + 1)):
@@ -76,7 +76,7 @@ class Relay:
         self.fleet.metrics.given_up.inc()
         raise RequestError("no worker finished this request", code="unavailable")
 
-    async def _exchange(self, worker: Worker, ticket: Ticket, last: bool) -> bool:
+    async def _exchange(self, worker: Worker, ticket: Reservation, last: bool) -> bool:
         """False if the worker is too busy, and another should be asked."""
         reply = await worker.http.handle_async_request(self._request(worker))
         async with contextlib.aclosing(reply):

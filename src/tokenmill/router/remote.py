@@ -11,9 +11,9 @@ from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.errors import RequestError
 from tokenmill.exchange import without_internals
 from tokenmill.router import split
-from tokenmill.router.inflight_request import Flight
+from tokenmill.router.inflight_request import InflightRequest
 from tokenmill.router.metrics import FleetMetrics
-from tokenmill.router.picker import Ask, Seat, Ticket
+from tokenmill.router.picker import Reservation, RoutingRequest, WorkerLoad
 from tokenmill.router.worker import Lost, Owner, Worker
 from tokenmill.sampling.finish import Limits
 from tokenmill.sampling.grammar_matcher import GRAMMAR_FAILED
@@ -30,9 +30,9 @@ class RemoteEngine:
         self.limits = self._stated = limits
         self._model, self._picker, self._routing = model, owner.picker, owner.routing
         self._metrics = metrics
-        self.workers: dict[Seat, Worker] = {}
+        self.workers: dict[WorkerLoad, Worker] = {}
         self._flights: dict[str, asyncio.Task[None]] = {}
-        self._tickets: set[Ticket] = set()  # For places on decoders.
+        self._tickets: set[Reservation] = set()  # For places on decoders.
         self.admitted, self._changed = 0, asyncio.Event()
 
     def employ(self, workers: list[Worker]) -> None:
@@ -62,8 +62,8 @@ class RemoteEngine:
         """They are the prompts of one client's request, and so have the same terms."""
         terms = wire.write_terms(requests[0])
         for request in requests:
-            order = wire.Order.of(self._model, request, terms, self.limits.context)
-            self._launch(Flight(order, request, sink, self.stats()))
+            order = wire.GenerateRequest.of(self._model, request, terms, self.limits.context)
+            self._launch(InflightRequest(order, request, sink, self.stats()))
 
     def abort(self, request_ids: list[str] | None = None) -> None:
         for id in self._flights if request_ids is None else request_ids:
@@ -79,11 +79,11 @@ class RemoteEngine:
     def close(self) -> None:
         """It owns nothing."""
 
-    def _residents(self) -> dict[Seat, wire.Resident]:
+    def _residents(self) -> dict[WorkerLoad, wire.Resident]:
         each = ((seat, worker.residents.get(self._model)) for seat, worker in self.workers.items())
         return {seat: resident for seat, resident in each if resident}
 
-    def _launch(self, flight: Flight) -> None:
+    def _launch(self, flight: InflightRequest) -> None:
         def landed(task: asyncio.Task[None]) -> None:
             del self._flights[flight.request.id]
             if task.cancelled():
@@ -101,10 +101,10 @@ class RemoteEngine:
         self._flights[flight.request.id] = task = asyncio.create_task(self._fly(flight))
         task.add_done_callback(landed)
 
-    async def _fly(self, flight: Flight) -> None:
-        ask = Ask.of(self._model, flight.request, self.limits.short_context)
+    async def _fly(self, flight: InflightRequest) -> None:
+        ask = RoutingRequest.of(self._model, flight.request, self.limits.short_context)
         failures, moved = 0, False
-        refusals: dict[Seat, RequestError] = {}
+        refusals: dict[WorkerLoad, RequestError] = {}
         while flight.open:
             seats = await self._seats(flight, refusals)
             ticket, hands_over = self._choose(flight, ask._replace(choices=len(flight.open)), seats)
@@ -131,7 +131,9 @@ class RemoteEngine:
                 self._tickets.discard(ticket)
                 self._picker.finished(ticket)
 
-    def _choose(self, flight: Flight, ask: Ask, seats: list[Seat]) -> tuple[Ticket, bool]:
+    def _choose(
+        self, flight: InflightRequest, ask: RoutingRequest, seats: list[WorkerLoad]
+    ) -> tuple[Reservation, bool]:
         """Also whether that worker is to hand the request over after one token."""
         workers, lease = [self.workers[seat] for seat in seats], flight.lease
         others = [one for one in workers if not lease or one.url != lease.url] or workers
@@ -143,13 +145,13 @@ class RemoteEngine:
         return split.weigh(self._picker, ask, ticket, [one.seat for one in helpers])
 
     async def _attempt(
-        self, flight: Flight, order: wire.Order, ticket: Ticket, moved: bool
+        self, flight: InflightRequest, order: wire.GenerateRequest, ticket: Reservation, moved: bool
     ) -> None:
         worker = self.workers[ticket.seat]
         self._metrics.sent(worker).inc()
         async with contextlib.aclosing(worker.tokens(order, ticket.ask)) as tokens:
             async for token in tokens:
-                if token.finish and not token.picked and token.finish.reason != "length":
+                if token.finish and not token.sampled and token.finish.reason != "length":
                     why = token.finish.detail or "its worker has stopped"
                     if not why.startswith(GRAMMAR_FAILED):  # That would fail on any worker.
                         raise RequestError(without_internals(why), code="server_error")
@@ -159,7 +161,9 @@ class RemoteEngine:
                         self._metrics.failover(flight.numerics in (None, token.numerics))
                 flight.take(token, worker.url)
 
-    async def _seats(self, flight: Flight, refusals: dict[Seat, RequestError]) -> list[Seat]:
+    async def _seats(
+        self, flight: InflightRequest, refusals: dict[WorkerLoad, RequestError]
+    ) -> list[WorkerLoad]:
         """If it can, it stays with the same bits. With no worker at all, it waits for a restart."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._routing.stall_seconds):

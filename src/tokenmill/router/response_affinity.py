@@ -15,7 +15,7 @@ def stored_id(path: str) -> str | None:
     return match[1] if (match := re.match("/v1/responses/([^/]+)", path)) else None
 
 
-class Homes:
+class ResponseAffinity:
     """It keeps URLs, since a worker can leave the fleet and come back with its store."""
 
     def __init__(self, fleet: Fleet) -> None:

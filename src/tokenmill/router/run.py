@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import FastAPI
 
-from tokenmill.router.dispatch import Front
+from tokenmill.router.dispatch import Dispatcher
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.settings import Routing
 from tokenmill.server.app import create_app
@@ -14,7 +14,7 @@ from tokenmill.server.store import Store
 
 
 def create_router(fleet: Fleet, settings: Settings, store: Store) -> FastAPI:
-    app = create_app(fleet, settings, store, partial(Front, fleet))
+    app = create_app(fleet, settings, store, partial(Dispatcher, fleet))
     app.state.served.admit = fleet.admit
     app.state.served.metrics.registry.register(fleet.metrics.registry)
     return app

@@ -1,6 +1,6 @@
 """When one worker computes a prompt and another the reply."""
 
-from tokenmill.router.picker import Ask, Picker, Seat, Ticket
+from tokenmill.router.picker import Picker, Reservation, RoutingRequest, WorkerLoad
 from tokenmill.router.worker import Worker
 
 # A conversation that grew on its decoder is unknown to every prefiller. One takes it only if that
@@ -27,7 +27,9 @@ def prefillers(model: str, decoder: Worker, workers: list[Worker]) -> list[Worke
     return []
 
 
-def weigh(picker: Picker, ask: Ask, whole: Ticket, seats: list[Seat]) -> tuple[Ticket, bool]:
+def weigh(
+    picker: Picker, ask: RoutingRequest, whole: Reservation, seats: list[WorkerLoad]
+) -> tuple[Reservation, bool]:
     """Keeps the decoder's ticket for the `whole` request, or trades it for a prefiller's.
 
     The decoder is then picked anew. A ticket kept meanwhile would promise blocks that it lacks.

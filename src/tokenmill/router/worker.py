@@ -16,7 +16,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from tokenmill.cluster import auth, wire
 from tokenmill.errors import RequestError
-from tokenmill.router.picker import Ask, Picker
+from tokenmill.router.picker import Picker, RoutingRequest
 from tokenmill.router.settings import Routing
 from tokenmill.server.logs import one_line
 from tokenmill.server.middleware import is_loopback
@@ -116,7 +116,9 @@ class Worker:
             finally:
                 self._deadlines.remove(deadline)
 
-    async def tokens(self, order: wire.Order, ask: Ask) -> AsyncGenerator[wire.Token]:
+    async def tokens(
+        self, order: wire.GenerateRequest, ask: RoutingRequest
+    ) -> AsyncGenerator[wire.Token]:
         """Until all choices have ended. Closing it aborts the rest. It may raise a refusal."""
         id, choices, queue = next(self._ids), ask.choices, asyncio.Queue[wire.Token | Exception]()
         terms = "" if (order.model, order.terms) == self._terms else order.terms

@@ -8,7 +8,7 @@ from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.params import MAX_GRAMMAR_LENGTH
 from tokenmill.sampling.json_grammar import JsonWriter, Syntax
-from tokenmill.sampling.lark import Rules, literal, one_of, problem, regex
+from tokenmill.sampling.lark import LarkRules, literal, one_of, problem, regex
 from tokenmill.sampling.quoting import as_terminal, quoted
 from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
 from tokenmill.schemas import Branch, Schema
@@ -28,7 +28,7 @@ _WORD: Schema = {"type": ["boolean", "null"]}
 
 def call_source(format: CallFormat, toolbox: Toolbox, caution: Caution) -> str:
     """It compiles parts of the grammar to try them, so it needs `on_deep_stack`."""
-    rules, heads = Rules(), _spellings(format.head)
+    rules, heads = LarkRules(), _spellings(format.head)
 
     def call(name: str, tool: Tool) -> str:
         heading = rules.define("NAME", f"{name} {_spellings(format.middle)}")
@@ -78,7 +78,7 @@ def _spellings(spellings: tuple[str, ...]) -> str:
 class _ToolWriter(JsonWriter):
     """Adds the rules of one tool's arguments, in a format's own style."""
 
-    def __init__(self, rules: Rules, tool: Tool, style: Arguments, policy: Policy) -> None:
+    def __init__(self, rules: LarkRules, tool: Tool, style: Arguments, policy: Policy) -> None:
         root = tool.parameters
         lists_none = (
             root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN

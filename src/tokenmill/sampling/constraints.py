@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.sampling.finish import Finish
-from tokenmill.sampling.grammar_matcher import Constraint, Grammar
+from tokenmill.sampling.grammar_matcher import Grammar, GrammarMatcher
 from tokenmill.sampling.loops import Loop, LoopFinder
 from tokenmill.sampling.thinking import Thinking, at_sentence_end, completes
-from tokenmill.text.chat_format import Kind, Profile
+from tokenmill.text.chat_format import ChatFormat, Kind
 from tokenmill.text.splitter import Phase, Turn
 from tokenmill.text.stream import TextStream
 
@@ -17,10 +17,10 @@ MOST_RETRIES = 8
 
 
 @dataclass(frozen=True)
-class Guide:
+class ConstraintSpec:
     """What steers a request's choices. Its grammars are compiled before the engine sees it."""
 
-    profile: Profile
+    chat_format: ChatFormat
     turn: Turn
     end_tokens: frozenset[int]  # With the hard stops, in chat.
     end_token: int | None  # The one that follows a completed grammar.
@@ -56,12 +56,16 @@ class Retries:
         return Rollback(length)
 
 
-class Steering:
+class Constraints:
     """`text` has had each token before `advance` gets it."""
 
-    def __init__(self, guide: Guide, text: TextStream, retries: Retries) -> None:
+    def __init__(self, constraint_spec: ConstraintSpec, text: TextStream, retries: Retries) -> None:
         assert text.splitter
-        self._guide, self._profile, self._retries = guide, guide.profile, retries
+        self._guide, self._profile, self._retries = (
+            constraint_spec,
+            constraint_spec.chat_format,
+            retries,
+        )
         self._text, self._splitter = text, text.splitter
         self._tokens: list[int] = []
         self._drawn: list[bool] = []  # For each of them: it was not forced.
@@ -70,12 +74,14 @@ class Steering:
         self._phase = self._splitter.phase
         self._answer_due = False  # The reasoning has closed, and only whitespace has followed.
         self._loops, self._section = LoopFinder(self._profile.kind), 0
-        reasoning = guide.turn.reasoning
-        self._thinking = reasoning and Thinking(self._profile, reasoning, guide.thinking_budget)
-        self._call_marker = (
-            self._profile.encode(self._profile.calls.marker) if guide.no_calls else []
+        reasoning = constraint_spec.turn.reasoning
+        self._thinking = reasoning and Thinking(
+            self._profile, reasoning, constraint_spec.thinking_budget
         )
-        self.constraint: Constraint | None = None
+        self._call_marker = (
+            self._profile.encode(self._profile.calls.marker) if constraint_spec.no_calls else []
+        )
+        self.constraint: GrammarMatcher | None = None
         if self._phase is Phase.THINKING:
             self._close_if_due()
         else:
@@ -86,7 +92,7 @@ class Steering:
             self._constrain(*self._guide.answers, *filter(None, [self._guide.opener]))
 
     @property
-    def deciding(self) -> Constraint | None:
+    def deciding(self) -> GrammarMatcher | None:
         """The constraint, unless a script comes before it."""
         return None if self._script else self.constraint
 
@@ -146,23 +152,23 @@ class Steering:
         self._script += self._retries.scripts.get(len(tokens), ())
         return None
 
-    def _constrain(self, *grammars: Grammar) -> Constraint:
+    def _constrain(self, *grammars: Grammar) -> GrammarMatcher:
         assert self._guide.end_token is not None
-        self.constraint = Constraint(grammars, self._guide.end_token)
+        self.constraint = GrammarMatcher(grammars, self._guide.end_token)
         return self.constraint
 
     def _enter(self, was: Phase) -> bool:
         """Starts the new phase's grammar. False if the marker's last token ran on and broke it."""
-        guide, rest = self._guide, self._splitter.since_marker()
+        constraint_spec, rest = self._guide, self._splitter.since_marker()
         if Phase.THINKING in (was, self._phase):
             self._new_section()
-        if self._phase is Phase.CALLS and guide.calls:
-            if self.constraint and guide.answers == (guide.calls,):
+        if self._phase is Phase.CALLS and constraint_spec.calls:
+            if self.constraint and constraint_spec.answers == (constraint_spec.calls,):
                 return True
-            constraint, text = self._constrain(guide.calls), self._splitter.opening + rest
-        elif was is Phase.THINKING and guide.answers and guide.turn.reasoning:
-            gap = guide.turn.reasoning.after_close
-            constraint, text = self._constrain(*guide.answers), rest.removeprefix(gap)
+            constraint, text = self._constrain(constraint_spec.calls), self._splitter.opening + rest
+        elif was is Phase.THINKING and constraint_spec.answers and constraint_spec.turn.reasoning:
+            gap = constraint_spec.turn.reasoning.after_close
+            constraint, text = self._constrain(*constraint_spec.answers), rest.removeprefix(gap)
             if gap.startswith(rest):
                 self._script += self._profile.encode(gap[len(rest) :])
                 self._unchecked, text = len(self._script), ""
@@ -209,11 +215,11 @@ class Steering:
 
     def _retry_place(self, loop: Loop) -> int:
         """The first word of a sentence, as early in the repeats as the held tokens reach."""
-        tokens, profile = self._tokens, self._profile
+        tokens, chat_format = self._tokens, self._profile
         first = max(self._section + loop.second_copy, self._retries.longest - HELD_TOKENS)
         first, fresh = min(first, len(tokens) - 1), False
         for place in range(first, min(first + loop.period + 1, len(tokens))):
-            fresh = fresh or at_sentence_end(profile, tokens, place)
-            if fresh and self._drawn[place] and profile.kind(tokens[place]) & Kind.WORD.value:
+            fresh = fresh or at_sentence_end(chat_format, tokens, place)
+            if fresh and self._drawn[place] and chat_format.kind(tokens[place]) & Kind.WORD.value:
                 return place
         return self._drawn.index(True, first)

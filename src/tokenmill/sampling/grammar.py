@@ -14,9 +14,9 @@ from tokenmill.params import StructuredOutputsParams
 from tokenmill.sampling.deep_stack import on_deep_stack
 from tokenmill.sampling.grammar_matcher import SCOUT_TOKENS, Grammar, Parser, check
 from tokenmill.sampling.json_grammar import SPACED, JsonWriter
-from tokenmill.sampling.lark import Rules, TooLarge, literal, one_of, regex
+from tokenmill.sampling.lark import LarkRules, TooLarge, literal, one_of, regex
 from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.limits import stop_if_abandoned
 
 if TYPE_CHECKING:
@@ -36,8 +36,10 @@ _OF_TOKENS = re.compile(r"<\[|max_tokens(\s|\\[nrt])*=")
 class Compiler:
     """Only its caller waits for it: llguidance lets go of the GIL."""
 
-    def __init__(self, profile: Profile, vocabulary: int, end_tokens: frozenset[int]) -> None:
-        self._profile, self._size, self._ends = profile, vocabulary, sorted(end_tokens)
+    def __init__(
+        self, chat_format: ChatFormat, vocabulary: int, end_tokens: frozenset[int]
+    ) -> None:
+        self._profile, self._size, self._ends = chat_format, vocabulary, sorted(end_tokens)
         self._first_use = threading.Lock()
         self._vocabularies: tuple[LLTokenizer, LLTokenizer] | None = None
         self._cache = collections.OrderedDict[Hashable, tuple[Grammar, int]]()
@@ -123,12 +125,14 @@ class Compiler:
 
     def _read_vocabularies(self) -> tuple["LLTokenizer", "LLTokenizer"]:
         """The model's, and the scout's."""
-        profile, tokenizer = self._profile, self._profile.tokenizer
+        chat_format, tokenizer = self._profile, self._profile.tokenizer
         tokens = list(map(tokenizer.token_bytes, range(self._size)))
-        special = list(tokenizer.control_ids - profile.marker_ids | set(self._ends))
+        special = list(tokenizer.control_ids - chat_format.marker_ids | set(self._ends))
         end = [len(SCOUT_TOKENS) - 1]
         return (
-            _vocabulary(tokens, special, self._ends, lambda text: profile.encode(text.decode())),
+            _vocabulary(
+                tokens, special, self._ends, lambda text: chat_format.encode(text.decode())
+            ),
             _vocabulary(SCOUT_TOKENS, end, end, list, slices=[]),
         )
 
@@ -190,7 +194,7 @@ def _json_source(wanted: StructuredOutputsParams, field: str, caution: Caution) 
     schema = {"type": "object"} if wanted.json is None else wanted.json
     if unknown := schemas.unknown_type(schemas.subschemas(schema)):
         raise RequestError(f"{field} has the type {unknown}, which JSON Schema lacks", field)
-    rules, style = Rules(), SPACED
+    rules, style = LarkRules(), SPACED
     if wanted.whitespace_pattern:
         style = {"whitespace_pattern": wanted.whitespace_pattern}
         rules.add('%llguidance {"ignore_once": true}')

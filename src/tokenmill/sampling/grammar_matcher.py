@@ -97,7 +97,7 @@ class Grammar:
         self.growing_seconds = 0.0  # Spent on slow masks: the only sign of the lexer's size.
 
 
-class Constraint:
+class GrammarMatcher:
     """The text must follow one of these grammars. Each drops out when a token breaks it.
 
     `advance` only notes a token. The slow work is in `find_forced` and `find_mask`, which another

@@ -56,7 +56,7 @@ class TooLarge(Exception):
     """A grammar has outgrown a limit, which the message names."""
 
 
-class Rules:
+class LarkRules:
     """The named rules and terminals of one grammar."""
 
     def __init__(self) -> None:
@@ -141,7 +141,7 @@ class Rules:
 
 
 def can_count(items: int) -> bool:
-    """Whether `Rules.any_order` tells so many items apart."""
+    """Whether `LarkRules.any_order` tells so many items apart."""
     return items <= _BITS
 
 

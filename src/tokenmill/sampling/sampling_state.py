@@ -10,10 +10,16 @@ from typing import cast
 
 from tokenmill.backends.interface import Draw
 from tokenmill.params import SamplingParams
-from tokenmill.sampling.channels import ChannelSteering
-from tokenmill.sampling.constraints import HELD_TOKENS, Guide, Retries, Rollback, Steering
+from tokenmill.sampling.channels import ChannelConstraints
+from tokenmill.sampling.constraints import (
+    HELD_TOKENS,
+    Constraints,
+    ConstraintSpec,
+    Retries,
+    Rollback,
+)
 from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
-from tokenmill.sampling.grammar_matcher import Constraint
+from tokenmill.sampling.grammar_matcher import GrammarMatcher
 from tokenmill.text import harmony
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
@@ -30,7 +36,7 @@ class Progress:
     retries: Retries | None = None
 
 
-class Rules:
+class SamplingState:
     """The state is a function of the request, the choice, the tokens so far and their retries."""
 
     def __init__(
@@ -41,11 +47,16 @@ class Rules:
         choice: int,
         limits: Limits,
         tokenizer: Tokenizer,
-        guide: Guide | None = None,
+        constraint_spec: ConstraintSpec | None = None,
     ) -> None:
-        self._params, self._prompt, self._tokenizer, self._guide = params, prompt, tokenizer, guide
+        self._params, self._prompt, self._tokenizer, self._guide = (
+            params,
+            prompt,
+            tokenizer,
+            constraint_spec,
+        )
         self._stream = seed % 2**64, choice
-        turn_ends = guide.turn_ends(params.ignore_eos) if guide else ()
+        turn_ends = constraint_spec.turn_ends(params.ignore_eos) if constraint_spec else ()
         self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(prompt), limits)
         self._bias = cast(dict[int, float], params.logit_bias or {})  # Checked, and so a dict.
@@ -57,10 +68,10 @@ class Rules:
         self._to_replay: list[int] = []
         self.retries: Retries | None = None  # As of the last rollback. It is never edited.
         # So many of the latest tokens may yet be taken back.
-        self.held = HELD_TOKENS if guide and guide.loop_guard == "retry" else 0
+        self.held = HELD_TOKENS if constraint_spec and constraint_spec.loop_guard == "retry" else 0
         self._reset()
 
-    def for_choice(self, choice: int) -> "Rules":
+    def for_choice(self, choice: int) -> "SamplingState":
         """Fresh rules for another choice of the request. They share all that they only read."""
         twin = copy.copy(self)
         twin._stream, twin._retries = (self._stream[0], choice), Retries()
@@ -82,19 +93,26 @@ class Rules:
         self._to_replay = []
 
     def _reset(self) -> None:
-        params, guide = self._params, self._guide
+        params, constraint_spec = self._params, self._guide
         self._tokens: list[int] = []
         self._to_replay = []
         self._counts: Counter[int] = Counter()
         self._seen: dict[int, float] = {}  # The penalties of its own tokens.
         self._text = self._steering = None
-        if params.stop or guide:
+        if params.stop or constraint_spec:
             self._text = TextStream(
-                self._tokenizer, params, self._prompt, guide.turn if guide else None
+                self._tokenizer,
+                params,
+                self._prompt,
+                constraint_spec.turn if constraint_spec else None,
             )
-        if guide and self._text:
-            steering = ChannelSteering if guide.turn.reasoning is harmony.REASONING else Steering
-            self._steering = steering(guide, self._text, self._retries)
+        if constraint_spec and self._text:
+            steering = (
+                ChannelConstraints
+                if constraint_spec.turn.reasoning is harmony.REASONING
+                else Constraints
+            )
+            self._steering = steering(constraint_spec, self._text, self._retries)
 
     @property
     def tokens_left(self) -> int:
@@ -112,7 +130,7 @@ class Rules:
         return len(self._bias) + len(self._prompt_seen) + len(self._seen) + allowed + banned
 
     @property
-    def _constraint(self) -> Constraint | None:
+    def _constraint(self) -> GrammarMatcher | None:
         return self._steering.deciding if self._steering else None
 
     @property
@@ -130,7 +148,7 @@ class Rules:
         """Whether `draw` is quick."""
         return not self._to_replay and (not (one := self._constraint) or one.ready)
 
-    def find_forced(self) -> Constraint | None:
+    def find_forced(self) -> GrammarMatcher | None:
         """The slow part of `forced`, for another thread to do beforehand.
 
         That thread can then find the result's mask, even while the forced tokens are being taken.

@@ -10,7 +10,7 @@ from typing import Any
 from tokenmill import schemas
 from tokenmill.sampling import patterns
 from tokenmill.sampling.exponents import scientific
-from tokenmill.sampling.lark import Rules, literal, one_of, problem, regex
+from tokenmill.sampling.lark import LarkRules, literal, one_of, problem, regex
 from tokenmill.sampling.quoting import quoted_regex
 from tokenmill.schemas import Branch
 
@@ -77,7 +77,7 @@ class Policy:
 class ScalarWriter:
     """Its methods give a rule or a terminal, or None if no value fits."""
 
-    def __init__(self, rules: Rules, policy: Policy, style: dict[str, Any]) -> None:
+    def __init__(self, rules: LarkRules, policy: Policy, style: dict[str, Any]) -> None:
         """`style` has llguidance's options for spacing."""
         self._rules, self._policy = rules, policy
         self._options = {"x-guidance": style | {"json_allow_general_unicode_escapes": True}}

@@ -2,7 +2,7 @@
 
 import math
 
-from tokenmill.text.chat_format import Kind, Profile
+from tokenmill.text.chat_format import ChatFormat, Kind
 from tokenmill.text.formats import ReasoningFormat
 from tokenmill.text.splitter import FENCE
 
@@ -15,23 +15,25 @@ def completes(tokens: list[int], marker: list[int]) -> bool:
     return tokens[len(tokens) - len(marker) + 1 :] == marker[:-1]
 
 
-def at_sentence_end(profile: Profile, tokens: list[int], length: int) -> bool:
+def at_sentence_end(chat_format: ChatFormat, tokens: list[int], length: int) -> bool:
     """Whether one ends after so many tokens. A full stop after a digit may be a decimal point."""
-    if not profile.kind(tokens[length - 1]) & Kind.SENTENCE_END.value:
+    if not chat_format.kind(tokens[length - 1]) & Kind.SENTENCE_END.value:
         return False
-    point = length > 1 and profile.tokenizer.token_bytes(tokens[length - 1]) == b"."
-    return not (point and profile.kind(tokens[length - 2]) & Kind.NUMERIC.value)
+    point = length > 1 and chat_format.tokenizer.token_bytes(tokens[length - 1]) == b"."
+    return not (point and chat_format.kind(tokens[length - 2]) & Kind.NUMERIC.value)
 
 
 class Thinking:
     """Its methods take the reply's tokens, all of which are reasoning so far."""
 
-    def __init__(self, profile: Profile, format: ReasoningFormat, budget: int | None) -> None:
-        self._profile, self._format = profile, format
-        self._marker = profile.encode(format.close)
+    def __init__(
+        self, chat_format: ChatFormat, format: ReasoningFormat, budget: int | None
+    ) -> None:
+        self._profile, self._format = chat_format, format
+        self._marker = chat_format.encode(format.close)
         # Models sometimes write a marker again where the answer should start.
-        both = profile.encode(format.open + format.close)
-        self.markers = [id for id in both if id in profile.marker_ids]
+        both = chat_format.encode(format.open + format.close)
+        self.markers = [id for id in both if id in chat_format.marker_ids]
         self._budget = math.inf if budget is None else budget
         self._begun = False
 
@@ -48,15 +50,15 @@ class Thinking:
         just_opened, self._begun = not self._begun, True
         if len(tokens) < self._budget:
             return []
-        profile, format = self._profile, self._format
-        closing = profile.encode(f"\n{FENCE}" * fenced + format.before_close + format.close)
+        chat_format, format = self._profile, self._format
+        closing = chat_format.encode(f"\n{FENCE}" * fenced + format.before_close + format.close)
         # A token from now, a fence may have opened.
         left = self._budget + GRACE - len(tokens) - len(closing) - len(FENCE) - 2
         if just_opened or left <= 0:
             return closing
-        word_end = left < _LAST_RESORT and not profile.kind(tokens[-1]) & Kind.MID_WORD.value
+        word_end = left < _LAST_RESORT and not chat_format.kind(tokens[-1]) & Kind.MID_WORD.value
         return (
             closing
-            if not fenced and (word_end or at_sentence_end(profile, tokens, len(tokens)))
+            if not fenced and (word_end or at_sentence_end(chat_format, tokens, len(tokens)))
             else []
         )

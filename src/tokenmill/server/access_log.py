@@ -1,4 +1,4 @@
-"""Gives each request an id and a `Visit`, and at its end a log line and a count."""
+"""Gives each request an id and a `RequestContext`, and at its end a log line and a count."""
 
 import logging
 import re
@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.frontend.service import Caller
 from tokenmill.server import logs
-from tokenmill.server.middleware import Visit
+from tokenmill.server.middleware import RequestContext
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class AccessLog:
         id = (
             given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
         )
-        scope["request_id"], visit = id, Visit(Caller(label=id), receive)
+        scope["request_id"], visit = id, RequestContext(Caller(label=id), receive)
         # A copy, since `receive` holds the original: only a rare full collection frees a cycle.
         scope = {**scope, "visit": visit}
         sent: int | None = None
@@ -54,7 +54,7 @@ class AccessLog:
                 visit.failure = HUNG_UP, "the client hung up, or stopped reading"
             self._record(scope, visit, sent)
 
-    def _record(self, scope: Scope, visit: Visit, sent: int | None) -> None:
+    def _record(self, scope: Scope, visit: RequestContext, sent: int | None) -> None:
         """`sent` is the status in the reply's headers. A stream can fail after those."""
         route = getattr(scope.get("route"), "path", None)
         status = visit.failure[0] if visit.failure else sent or 500

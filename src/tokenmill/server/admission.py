@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from tokenmill.errors import RequestError
 
-IsOwed = Callable[[int], bool]  # `Room.is_owed`, for one tenant.
+IsOwed = Callable[[int], bool]  # `AdmissionLimiter.is_owed`, for one tenant.
 
 
-class Room:
+class AdmissionLimiter:
     """A key alone may fill it. Once it is full, each key may still take up to an equal share.
 
     Nothing is taken back from a key that came first, so the total can exceed `size` until that

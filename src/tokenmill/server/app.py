@@ -27,9 +27,9 @@ from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.pooling import ROUTES, PoolerBody
 from tokenmill.server.access_log import AccessLog
 from tokenmill.server.errors import add_error_handlers
-from tokenmill.server.middleware import Gate, Visitor
-from tokenmill.server.model_manager import Residents
-from tokenmill.server.model_registry import Catalogue, Listed, Loadable
+from tokenmill.server.middleware import GuardMiddleware, Visitor
+from tokenmill.server.model_manager import ModelManager
+from tokenmill.server.model_registry import Listed, Loadable, ModelRegistry
 from tokenmill.server.responses import JsonResponse, LaterResponse, while_connected
 from tokenmill.server.routes.conversations import add_conversation_routes
 from tokenmill.server.routes.leases import add_lease_routes
@@ -45,9 +45,9 @@ from tokenmill.server.worker.link import Links
 logger = logging.getLogger(__name__)
 
 
-def create_worker(catalogue: Catalogue[Loadable], settings: Settings, store: Store) -> FastAPI:
+def create_worker(catalogue: ModelRegistry[Loadable], settings: Settings, store: Store) -> FastAPI:
     """The app over models of its own, which routers can link to."""
-    app = create_app(residents := Residents(catalogue), settings, store)
+    app = create_app(residents := ModelManager(catalogue), settings, store)
     app.state.links = Links(app, app.state.served, residents, settings)
     add_lease_routes(app, residents)
     return app
@@ -83,7 +83,7 @@ def create_app(
     if front:
         app.add_middleware(front, app)
     uploads = Uploads(settings.max_body_bytes, served.memory, served.connections)
-    app.add_middleware(Gate, settings=settings, open_routes=keyless, uploads=uploads)
+    app.add_middleware(GuardMiddleware, settings=settings, open_routes=keyless, uploads=uploads)
     app.add_middleware(AccessLog, requests=served.metrics.requests)
     if settings.allowed_origins:
         app.add_middleware(

@@ -30,7 +30,7 @@ _CONTAINER_NAMES = "host.docker.internal", "host.containers.internal"
 
 
 @dataclass
-class Visit:
+class RequestContext:
     caller: Caller
     receive: Receive  # After the body, it waits for a hang-up.
     tokens: Counter[str] = field(default_factory=Counter)  # For the log line.
@@ -52,12 +52,12 @@ class Visit:
         return f"{self.age:.2f} s{tokens}{cause}"
 
 
-async def _visit(request: Request) -> Visit:
-    visit: Visit = request.scope["visit"]
+async def _visit(request: Request) -> RequestContext:
+    visit: RequestContext = request.scope["visit"]
     return visit
 
 
-Visitor = Annotated[Visit, Depends(_visit)]
+Visitor = Annotated[RequestContext, Depends(_visit)]
 
 
 def is_loopback(host: str) -> bool:
@@ -67,7 +67,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-class Gate:
+class GuardMiddleware:
     def __init__(
         self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute], uploads: Uploads
     ) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tokenmill.engine.interface import Stats
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.server.model_registry import Catalogue, Loadable, Loaded
+from tokenmill.server.model_registry import Loadable, Loaded, ModelRegistry
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +49,10 @@ class _Seat:
         self.refuse(f"{why}; see the server's log")
 
 
-class Residents:
+class ModelManager:
     """A lone model loads at once. All else happens on the event loop."""
 
-    def __init__(self, catalogue: Catalogue[Loadable]) -> None:
+    def __init__(self, catalogue: ModelRegistry[Loadable]) -> None:
         self.catalogue, lone = catalogue, len(catalogue.models) == 1
         self._seats = {
             one: _Seat(one, one.load() if lone else None, Stats(0)) for one in catalogue.models

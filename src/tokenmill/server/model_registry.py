@@ -6,12 +6,12 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.engine.local import Turns
+from tokenmill.engine.local import FairLock
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.frontend.model_info import Card
+from tokenmill.frontend.model_info import ModelInfo
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
-from tokenmill.kv_cache.events import Journal
+from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
 from tokenmill.startup.loader import GeneratorPlan, find_model, plan_model, pools
@@ -40,15 +40,15 @@ class Loadable(Listed):
     check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
     size: int = 0  # The most memory that it takes.
     # What routers need of a generator.
-    card: Callable[[], Card] | None = None
-    journal: Journal | None = None
+    card: Callable[[], ModelInfo] | None = None
+    event_log: KVEventLog | None = None
 
 
 Model = TypeVar("Model", bound=Listed)
 
 
 @dataclass(frozen=True)
-class Catalogue(Generic[Model]):
+class ModelRegistry(Generic[Model]):
     models: list[Model]
     budget: int = 0
 
@@ -68,7 +68,7 @@ class Catalogue(Generic[Model]):
 
 def list_models(
     options: Options, models: Mapping[str, str], loras: Mapping[str, str], has_peers: bool = False
-) -> Catalogue[Loadable]:
+) -> ModelRegistry[Loadable]:
     """From names to models and adapters. What can be refused without their weights is."""
     options, several = replace(options, device=choose_device(options)), len(models) > 1
     each = {name: replace(options, model=model) for name, model in models.items()}
@@ -78,7 +78,7 @@ def list_models(
             each[name] = replace(one, max_model_len=None)
     plans = {name: plan_model(one, sources[name]) for name, one in each.items()}
 
-    budget, turns = available_memory(options), Turns() if several else None
+    budget, turns = available_memory(options), FairLock() if several else None
     sizes = _sizes(plans, options, budget) if several else dict.fromkeys(plans, 0)
     if several:
         plans = {
@@ -95,17 +95,17 @@ def list_models(
         base = next((one for one in bases if stated in (one, models[one])), next(iter(bases)))
         listed[base].adapters[name] = lora = LoRARequest(name, number, path)
         bases[base].read_adapter(lora)
-    return Catalogue(list(listed.values()), budget)
+    return ModelRegistry(list(listed.values()), budget)
 
 
 def _listed(
-    name: str, plan: GeneratorPlan | PoolerPlan, turns: Turns | None, size: int, has_peers: bool
+    name: str, plan: GeneratorPlan | PoolerPlan, turns: FairLock | None, size: int, has_peers: bool
 ) -> Loadable:
     load = partial(plan.open, turns)
     model = Loadable(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
     if isinstance(plan, GeneratorPlan):
-        model.journal = journal = Journal(name)
-        model.load = partial(plan.open, turns, journal, has_peers)
+        model.event_log = event_log = KVEventLog(name)
+        model.load = partial(plan.open, turns, event_log, has_peers)
         model.card = partial(plan.card, model.adapters.values())
     return model
 

@@ -14,7 +14,7 @@ from tokenmill.protocols.items import make_ids_unique
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server import logs
-from tokenmill.server.middleware import Visit
+from tokenmill.server.middleware import RequestContext
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store
 
@@ -107,7 +107,7 @@ class Background:
         self,
         run: Run,
         deltas: exchange.Outputs,
-        visit: Visit,
+        visit: RequestContext,
         abort: Callable[[], None],
         should_cancel: Callable[[], bool],
     ) -> None:
@@ -135,7 +135,7 @@ class Background:
             self._add(self._run.writer.idle_frame())
         return b""
 
-    async def _work(self, run: Run, deltas: exchange.Outputs, visit: Visit) -> None:
+    async def _work(self, run: Run, deltas: exchange.Outputs, visit: RequestContext) -> None:
         def report(error: RequestError) -> None:
             """Its own request may have ended long ago, so it needs a line of its own."""
             visit.fail(error)

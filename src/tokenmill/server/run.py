@@ -98,8 +98,8 @@ def serve(
 
             name = settings.kv_events_name or _address(settings, ports.api)
             publisher = Publisher(settings.kv_events, settings.kv_events_replay, name)
-            for journal in filter(None, (model.journal for model in catalogue.models)):
-                journal.follow(publisher)
+            for event_log in filter(None, (model.event_log for model in catalogue.models)):
+                event_log.follow(publisher)
         app = create_worker(catalogue, settings, store)
         run(app, ports, settings, ", ".join([*models, *loras]))
 

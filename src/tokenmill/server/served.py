@@ -15,17 +15,17 @@ from tokenmill import exchange
 from tokenmill.engine.interface import Request, Stats
 from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
-from tokenmill.frontend.output_processor import Reply
+from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.service import Service
 from tokenmill.frontend.streams import Pending
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import SamplingBody
-from tokenmill.server.admission import IsOwed, Room
+from tokenmill.server.admission import AdmissionLimiter, IsOwed
 from tokenmill.server.metrics import Meters, Metrics, RequestWatch
-from tokenmill.server.middleware import Visit
-from tokenmill.server.model_registry import Catalogue, Listed, Loaded, Model
+from tokenmill.server.middleware import RequestContext
+from tokenmill.server.model_registry import Listed, Loaded, Model, ModelRegistry
 from tokenmill.server.responses import (
     EventStream,
     JsonResponse,
@@ -44,7 +44,7 @@ _CUT_SHORT = 503, "the server is stopping, or the client reads too slowly"
 class Models(Protocol[Model]):
     """This process's own, or a router's workers'."""
 
-    catalogue: Catalogue[Model]
+    catalogue: ModelRegistry[Model]
 
     def loaded(self) -> Mapping[Model, Loaded]: ...
 
@@ -66,11 +66,11 @@ class Generator:
     name: str
     service: Service
     lora: LoRARequest | None
-    visit: Visit
+    visit: RequestContext
     served: "Served"
     meters: Meters
 
-    async def prepare(self, body: SamplingBody) -> list[Reply]:
+    async def prepare(self, body: SamplingBody) -> list[OutputProcessor]:
         visit = self.visit
         self.served.enter(visit)
         reserve = functools.partial(self.served.reserve, visit)
@@ -78,7 +78,7 @@ class Generator:
             visit.receive, exchange.prepare(self.service, body, visit.caller, self.lora, reserve)
         )
 
-    async def admit(self, body: SamplingBody) -> list[Reply]:
+    async def admit(self, body: SamplingBody) -> list[OutputProcessor]:
         """Each prompt and each image's tile takes a place. One free place admits them all."""
         room, tenant, held = self.served.room, self.visit.caller.tenant, self.visit.held
         if self.served.admit:
@@ -139,15 +139,15 @@ class Served:
         self.models = models
         # A router's own check, which may refuse a request that is about to run.
         self.admit: Callable[[Service, contextlib.ExitStack, IsOwed], None] | None = None
-        self.room = Room(
+        self.room = AdmissionLimiter(
             settings.max_open_requests,
             "the server has as many open requests as --max-open-requests; try again soon",
         )
-        self.memory = Room(
+        self.memory = AdmissionLimiter(
             settings.max_open_bytes,
             "open requests hold as much memory as --max-open-bytes; try again soon",
         )
-        self.connections = Room(  # Whoever listens knows the limit, and sets the size.
+        self.connections = AdmissionLimiter(  # Whoever listens knows the limit, and sets the size.
             sys.maxsize, "open requests hold all the files that ulimit -n allows; try again soon"
         )
         self.metrics = Metrics(
@@ -155,20 +155,20 @@ class Served:
         )
 
     @property
-    def catalogue(self) -> Catalogue[Listed]:
+    def catalogue(self) -> ModelRegistry[Listed]:
         return self.models.catalogue
 
-    def enter(self, visit: Visit) -> None:
+    def enter(self, visit: RequestContext) -> None:
         """Takes a place for a request that is about to do real work."""
         self.room.take(visit.caller.tenant, 1, visit.held)
 
-    def reserve(self, visit: Visit, size: int) -> None:
+    def reserve(self, visit: RequestContext, size: int) -> None:
         """Counts the memory that a request's tokens or its reply will take."""
         if size > _FREE_BYTES:
             self.memory.take(visit.caller.tenant, size, visit.held, needs=0)
 
     async def hold(
-        self, name: str | None, tasks: Sequence[str], visit: Visit
+        self, name: str | None, tasks: Sequence[str], visit: RequestContext
     ) -> tuple[Listed, Loaded]:
         model = self.catalogue.find(name, tasks)
         if not (admitted := self.models.hold(model, visit.held)).done():
@@ -180,7 +180,7 @@ class Served:
             raise ClientDisconnect
         return model, admitted.result()
 
-    async def generator(self, name: str | None, visit: Visit) -> Generator:
+    async def generator(self, name: str | None, visit: RequestContext) -> Generator:
         model, service = await self.hold(name, ["generate"], visit)
         assert isinstance(service, Service)
         lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)

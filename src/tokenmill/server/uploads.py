@@ -13,7 +13,7 @@ from starlette.responses import Response
 from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
 from tokenmill.protocols import bodies
-from tokenmill.server.admission import Room
+from tokenmill.server.admission import AdmissionLimiter
 from tokenmill.server.responses import while_connected
 
 T = TypeVar("T")
@@ -26,7 +26,9 @@ FREE_BYTES = 65_536  # A smaller body is not charged, so a full budget stops no 
 class Uploads:
     """Reads the bodies of one server. Each counts against `memory` until its reply ends."""
 
-    def __init__(self, most_bytes: int, memory: Room, connections: Room) -> None:
+    def __init__(
+        self, most_bytes: int, memory: AdmissionLimiter, connections: AdmissionLimiter
+    ) -> None:
         self._most_bytes, self._memory, self._connections = most_bytes, memory, connections
 
     async def read(self, request: Request, tenant: str, until: contextlib.ExitStack) -> bytes:
@@ -53,7 +55,7 @@ async def on_body(request: Request, work: Callable[[bytes], T], body: bytes) -> 
 
 
 async def _upload(
-    request: Request, tenant: str, most: int, memory: Room, until: contextlib.ExitStack
+    request: Request, tenant: str, most: int, memory: AdmissionLimiter, until: contextlib.ExitStack
 ) -> bytes:
     def check(size: int) -> None:
         if size > most:

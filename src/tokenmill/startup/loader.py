@@ -11,18 +11,18 @@ from typing import Any
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.engine.core import Core
-from tokenmill.engine.local import LocalEngine, Turns
+from tokenmill.engine.local import FairLock, LocalEngine
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation.planner import Planner
 from tokenmill.engine.trace import Trace
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend import model_info
-from tokenmill.frontend.service import Service, Weights
-from tokenmill.kv_cache.events import Journal
+from tokenmill.frontend.service import Service, WeightsIdentity
+from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.models import build_model, has_no_head
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.pooling_config import has_recipe
+from tokenmill.models.pooling_config import has_pooling_config
 from tokenmill.options import Options, format_size
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.sampling.finish import Limits
@@ -34,8 +34,8 @@ from tokenmill.startup.drafting import (
 )
 from tokenmill.startup.placement import Extra, choose_device, choose_place
 from tokenmill.startup.pooler import PoolerPlan
-from tokenmill.text.calibration import sample_tokens
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.calibration import calibration_tokens
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter, find_adapter, read_adapter
@@ -57,7 +57,7 @@ def pools(options: Options, source: Source) -> bool:
     """Whether it is to embed or classify, and not to generate."""
     if options.runner != "auto":
         return options.runner == "pooling"
-    return has_no_head(Config(source.config())) or has_recipe(source)
+    return has_no_head(Config(source.config())) or has_pooling_config(source)
 
 
 def outline_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
@@ -89,9 +89,9 @@ class GeneratorPlan:
         self.graph, self.context = Graph(model), _context(options, model)
         self.shapes, self._seeing = self.graph.tensor_shapes(), None
         if model.vision:
-            from tokenmill.startup.vision import Seeing
+            from tokenmill.startup.vision import VisionEncoder
 
-            self._seeing = Seeing(options, source, model.vision)
+            self._seeing = VisionEncoder(options, source, model.vision)
             self.shapes |= self._seeing.shapes
         self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
 
@@ -101,13 +101,13 @@ class GeneratorPlan:
         self.place = choose_place(self._options, self.graph, self.codings, extra)
         self.bytes = self.place.weight_bytes + extra.encoder_bytes  # Without its cache.
 
-    def profile(self) -> Profile:
+    def chat_format(self) -> ChatFormat:
         return self._text(transient=True)[0]
 
-    def card(self, loras: Iterable[LoRARequest]) -> model_info.Card:
-        profile, defaults, limits = self._text(transient=True)
-        tokenizer, template = profile.tokenizer, profile.template
-        return model_info.Card(
+    def card(self, loras: Iterable[LoRARequest]) -> model_info.ModelInfo:
+        chat_format, defaults, limits = self._text(transient=True)
+        tokenizer, template = chat_format.tokenizer, chat_format.template
+        return model_info.ModelInfo(
             self._source.tokenizer().to_str() if tokenizer.size else "",
             tokenizer.named_tokens,
             template.source if template else None,
@@ -124,20 +124,23 @@ class GeneratorPlan:
         return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
 
     def open(
-        self, turns: Turns | None = None, journal: Journal | None = None, has_peers: bool = False
+        self,
+        turns: FairLock | None = None,
+        event_log: KVEventLog | None = None,
+        has_peers: bool = False,
     ) -> Service:
         """Only a model that may share blocks with peers hashes its weights as it loads."""
         options, graph, place = self._options, self.graph, self.place
         dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
-        profile, defaults, limits = self._text(transient=bool(turns))
-        tokenizer, vocabulary = profile.tokenizer, limits.vocabulary
+        chat_format, defaults, limits = self._text(transient=bool(turns))
+        tokenizer, vocabulary = chat_format.tokenizer, limits.vocabulary
         draft = choose_draft_model(options, place, graph, tokenizer, context)
         shared = draft and share_memory(options, place, graph, self.codings, draft)
 
         trace = Trace(options.trace) if options.trace else None
         tensors = self.tensors()
         tiles = seeing.open(tensors) if seeing else None
-        sample = sample_tokens(tokenizer, graph.vocab_size)
+        sample = calibration_tokens(tokenizer, graph.vocab_size)
         if (
             draft
             and shared
@@ -154,11 +157,11 @@ class GeneratorPlan:
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
             limits = replace(limits, context=(context := cached))
         scheduler = Scheduler(
-            place.cache.pool(blocks, journal), place.max_rows, options.max_num_seqs
+            place.cache.pool(blocks, event_log), place.max_rows, options.max_num_seqs
         )
         planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
         fingerprint = self._fingerprint(digest, tensors)
-        weights = Weights(digest, fingerprint)
+        weights = WeightsIdentity(digest, fingerprint)
         identity = fingerprint.compute().result() if has_peers else ""
         core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity)
         logger.info(
@@ -167,13 +170,15 @@ class GeneratorPlan:
             f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
             f"({format_size(place.cache.bytes(blocks))})"
         )
-        for line in filter(None, [profile.template and profile.describe(), place.hint]):
+        for line in filter(None, [chat_format.template and chat_format.describe(), place.hint]):
             logger.info(line)
         engine, sight = LocalEngine(core, turns), seeing.sight if seeing else None
         adapters = functools.lru_cache(_ADAPTERS)(
             functools.partial(self.read_adapter, base=tensors)
         )
-        return Service(engine, profile, options, defaults, weights, adapters, sight, core.transfers)
+        return Service(
+            engine, chat_format, options, defaults, weights, adapters, sight, core.transfers
+        )
 
     def _fingerprint(self, digest: str | None, tensors: Tensors) -> Fingerprint:
         """Of all that bears on a request's bits. A digest has covered the decoder's matrices."""
@@ -190,7 +195,7 @@ class GeneratorPlan:
         except SetupError as error:
             raise RequestError(str(error), "lora_request") from error
 
-    def _text(self, transient: bool) -> tuple[Profile, dict[str, Any], Limits]:
+    def _text(self, transient: bool) -> tuple[ChatFormat, dict[str, Any], Limits]:
         options, source, size = self._options, self._source, self.graph.vocab_size
         absent = options.load_format == "dummy" and not source.has_tokenizer()
         tokenizer = Tokenizer(None if absent else source, transient)
@@ -200,18 +205,20 @@ class GeneratorPlan:
             )
         template = ChatTemplate.find(source, tokenizer, options.chat_template, bool(self._seeing))
         size = min(tokenizer.size or size, size)
-        profile = Profile(tokenizer, template, options.reasoning_parser, options.tool_call_parser)
+        chat_format = ChatFormat(
+            tokenizer, template, options.reasoning_parser, options.tool_call_parser
+        )
         generation = Config(source.generation_config())
         limits = Limits(
             self.context,
             options.max_output_tokens,
             size,
             options.max_logprobs,
-            _end_tokens(generation, self._config, profile, size),
+            _end_tokens(generation, self._config, chat_format, size),
             bool(self.graph.routed),
             short_context=self.graph.short_context,
         )
-        return profile, _sampling_defaults(generation), limits
+        return chat_format, _sampling_defaults(generation), limits
 
 
 def _context(options: Options, model: Decoder) -> int:
@@ -239,10 +246,10 @@ def _sampling_defaults(generation: Config) -> dict[str, Any]:
 
 
 def _end_tokens(
-    generation: Config, config: Config, profile: Profile, vocabulary: int
+    generation: Config, config: Config, chat_format: ChatFormat, vocabulary: int
 ) -> frozenset[int]:
     """Those of the model's files, and its template's: a fine-tune often keeps the base's files."""
     ends = generation.items("eos_token_id") or config.items("eos_token_id")
     ends = ends or config.part("text_config").items("eos_token_id")
-    ends = [*ends, profile.tokenizer.named_id("eos_token"), *profile.turn_end_ids]
+    ends = [*ends, chat_format.tokenizer.named_id("eos_token"), *chat_format.turn_end_ids]
     return frozenset(id for id in ends if isinstance(id, int) and 0 <= id < vocabulary)

@@ -3,7 +3,7 @@
 import logging
 
 from tokenmill.backends.graph import Graph
-from tokenmill.engine.local import LocalEngine, Turns
+from tokenmill.engine.local import FairLock, LocalEngine
 from tokenmill.engine.pooling import PoolingCore
 from tokenmill.errors import SetupError
 from tokenmill.frontend.pooling import Head, PoolingService
@@ -11,7 +11,7 @@ from tokenmill.models import build_pooler
 from tokenmill.models.bert import Bert
 from tokenmill.models.classifier import Classifier, head_shapes, read_activation, read_labels
 from tokenmill.models.config import Config
-from tokenmill.models.pooling_config import read_recipe
+from tokenmill.models.pooling_config import read_pooling_config
 from tokenmill.options import Options, format_size
 from tokenmill.sampling.finish import Limits
 from tokenmill.startup.encoders import EncoderPlace
@@ -36,11 +36,11 @@ class PoolerPlan:
         model = build_pooler(self._config)
         if isinstance(model, Bert):
             self._head, self._types, most = model.classifier, model.types.outputs, model.context
-            self._recipe = read_recipe(source, most, "mean")
+            self._recipe = read_pooling_config(source, most, "mean")
         else:
             self._head, self._types = (), 1
             most = min(model.context, _MAX_ROWS)
-            self._recipe = read_recipe(source, min(most, _DECODER_CONTEXT), "lasttoken")
+            self._recipe = read_pooling_config(source, min(most, _DECODER_CONTEXT), "lasttoken")
         self.context = options.max_model_len or self._recipe.context
         if self.context > most:
             raise SetupError(
@@ -74,7 +74,7 @@ class PoolerPlan:
         dummy = self._options.load_format == "dummy"
         return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
 
-    def open(self, turns: Turns | None = None) -> PoolingService:
+    def open(self, turns: FairLock | None = None) -> PoolingService:
         options, source, place = self._options, self._source, self._place
         reader, tokenizer = (
             PassageReader(open_tokenizer(source, bool(turns)), self._recipe.lower_case),

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import Rows, Span, Whole
-from tokenmill.engine.batching import TILE_CACHE_BYTES, Tiles
+from tokenmill.backends.interface import EncoderBatch, Rows, Span
+from tokenmill.engine.batching import TILE_CACHE_BYTES, EncoderCache
 from tokenmill.errors import SetupError
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.vision import Vision
@@ -18,7 +18,7 @@ from tokenmill.weights.tensor import Tensors
 _SETTINGS = "preprocessor_config.json"
 
 
-class Seeing:
+class VisionEncoder:
     """Making one needs no weights."""
 
     def __init__(self, options: Options, source: Source, vision: Vision) -> None:
@@ -29,16 +29,20 @@ class Seeing:
         self.bytes = sum(place.bytes for place in self._places) + TILE_CACHE_BYTES
         self.shapes = {k: v for p in self._places for k, v in p.graph.tensor_shapes().items()}
 
-    def open(self, tensors: Tensors) -> Tiles:
+    def open(self, tensors: Tensors) -> EncoderCache:
         vision, tiling = self._vision, self._tiling
         tower, connector = (place.open(tensors) for place in self._places)
         patches, tokens = ([Span(0, p.rows, list(range(p.blocks)))] for p in self._places)
 
         def encode(tile: NDArray[np.uint8]) -> Rows:
-            states = tower.encode(Whole(patches, features=vision.tower_input(tiling.values(tile))))
-            return connector.encode(Whole(tokens, features=vision.connector_input(states))).copy()
+            states = tower.encode(
+                EncoderBatch(patches, features=vision.tower_input(tiling.values(tile)))
+            )
+            return connector.encode(
+                EncoderBatch(tokens, features=vision.connector_input(states))
+            ).copy()
 
-        return Tiles(encode, vision.tile_tokens)
+        return EncoderCache(encode, vision.tile_tokens)
 
 
 def _read_tiling(source: Source, vision: Vision) -> Tiling:

@@ -8,7 +8,7 @@ from tokenmill.weights.files import read_text
 _MOST_TOKENS = 1024
 
 
-def sample_tokens(tokenizer: Tokenizer, vocabulary: int) -> list[int]:
+def calibration_tokens(tokenizer: Tokenizer, vocabulary: int) -> list[int]:
     """`vocabulary` is the model's."""
     if not tokenizer.size:  # Random weights need none.
         return list(range(min(vocabulary, 64)))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from tokenmill import schemas
 from tokenmill.outputs import ToolCall
 from tokenmill.text.formats import CallFormat
-from tokenmill.text.stream_buffer import Parser, Tape
+from tokenmill.text.stream_buffer import Parser, StreamBuffer
 from tokenmill.text.tools import MAX_NAME_LENGTH, NAME, Tool
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -23,7 +23,7 @@ class CallReader:
 
     def __init__(
         self,
-        tape: Tape,
+        tape: StreamBuffer,
         format: CallFormat,
         tools: Iterable[Tool],
         any_name: bool,

@@ -46,7 +46,7 @@ _KINDS = {
 }
 
 
-class Profile:
+class ChatFormat:
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -107,7 +107,7 @@ class Profile:
         return renderer.render(chat, marked=marked)
 
     @contextlib.contextmanager
-    def with_template(self, source: str, *, sees: bool, trusted: bool) -> Iterator["Profile"]:
+    def with_template(self, source: str, *, sees: bool, trusted: bool) -> Iterator["ChatFormat"]:
         """This profile with a request's own template. Replies keep the model's formats."""
         with contextlib.ExitStack() as stack:
             try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text import limits
-from tokenmill.text.chat_format import Profile
+from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.content_parts import Picture, media_kind
 from tokenmill.text.jinja import TooManySteps, counting_steps
 from tokenmill.text.renderer import MARK
@@ -56,18 +56,18 @@ class _TextTooLong(PromptTooLong):
 
 
 def encode_prompt(
-    prompt: Prompt, profile: Profile, context: int | None, *, counting: bool = False
+    prompt: Prompt, chat_format: ChatFormat, context: int | None, *, counting: bool = False
 ) -> tuple[str | None, list[int]]:
     """The prompt's text, if it has one, and its tokens. Only `counting` may pass the context."""
     counting, context = counting or not context, context or 1
-    content, tokenizer, field = prompt.content, profile.tokenizer, prompt.field
+    content, tokenizer, field = prompt.content, chat_format.tokenizer, prompt.field
     if not tokenizer.size and isinstance(content, str | Chat):
         raise RequestError("this model has no tokenizer; send token ids", field)
     if isinstance(content, Chat):
         if not counting and len(content.messages) > context:
             raise PromptTooLong(field, len(content.messages), context, at_least=True)
         _check_chat(content, tokenizer, context, field)
-        content = _render(content, profile, field)
+        content = _render(content, chat_format, field)
     if not isinstance(content, str):
         return None, list(content)
     _check_characters(len(content), limits.most_characters(context), context, field)
@@ -117,10 +117,10 @@ def _check_chat(chat: Chat, tokenizer: Tokenizer, context: int, field: str) -> N
         raise RequestError(f"a chat may have the text of {most:,} control tokens", field)
 
 
-def _render(chat: Chat, profile: Profile, field: str) -> str:
+def _render(chat: Chat, chat_format: ChatFormat, field: str) -> str:
     try:
         with counting_steps(limits.stop_if_abandoned):
-            return profile.render(chat)
+            return chat_format.render(chat)
     except TooManySteps as error:
         raise RequestError(str(error), field) from None
 
@@ -156,11 +156,13 @@ def _least_tokens(text: str, tokenizer: Tokenizer, most: int) -> int:
     return least
 
 
-def assistant_mask(chat: Chat, profile: Profile, add_special_tokens: bool) -> list[int] | None:
+def assistant_mask(
+    chat: Chat, chat_format: ChatFormat, add_special_tokens: bool
+) -> list[int] | None:
     """1 for each token that the template's `generation` blocks cover. None if it has none."""
-    if not (profile.template and profile.template.marks_generation):
+    if not (chat_format.template and chat_format.template.marks_generation):
         return None
-    pieces = well_formed(profile.render(chat, marked=True)).split(MARK)
+    pieces = well_formed(chat_format.render(chat, marked=True)).split(MARK)
     inside = "".join("01"[index % 2] * len(piece) for index, piece in enumerate(pieces))
-    places = profile.tokenizer.places("".join(pieces), add_special_tokens=add_special_tokens)
+    places = chat_format.tokenizer.places("".join(pieces), add_special_tokens=add_special_tokens)
     return [int("1" in inside[start:end]) for start, end in places]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tokenmill.text.calls import CallReader
 from tokenmill.text.formats import CallFormat, ReasoningFormat
-from tokenmill.text.stream_buffer import Parser, Tape
+from tokenmill.text.stream_buffer import Parser, StreamBuffer
 from tokenmill.text.tools import Tool
 
 FENCE = "```"
@@ -39,7 +39,7 @@ class Phase(enum.Enum):
 
 class Splitter:
     def __init__(self, turn: Turn) -> None:
-        self._turn, self._tape = turn, Tape()
+        self._turn, self._tape = turn, StreamBuffer()
         self.calls = turn.calls and CallReader(
             self._tape, turn.calls, turn.tools, turn.any_name, self._open_calls
         )

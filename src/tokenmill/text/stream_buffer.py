@@ -15,7 +15,7 @@ Parser = Generator[None, None, T]
 WHITESPACE = " \t\r\n"
 
 
-class Tape:
+class StreamBuffer:
     def __init__(self) -> None:
         self.text, self.at, self.ended = "", 0, False
         self.marks: set[int] = set()  # Where markers start that came as their own tokens.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.interface import Pick, Span
+from tokenmill.backends.interface import SampleRequest, Span
 from tokenmill.backends.ops import Attention, DeltaColumns
 
 _Floats = NDArray[np.float32]
@@ -65,7 +65,12 @@ class Machine:
         self, source: _Pairs, input_scales: _Floats | None, coding: _Coding, packed: _Pairs
     ) -> None: ...
     def sample(
-        self, logits: _Floats, size: int, usable: int, rows: list[int], picks: list[Pick]
+        self,
+        logits: _Floats,
+        size: int,
+        usable: int,
+        rows: list[int],
+        requests: list[SampleRequest],
     ) -> list[tuple[int, float, int, list[tuple[int, float]]]]: ...
     def read_memory(self, words: _Pairs) -> None: ...
     def multiply_add(self, tasks: int, bytes: bool) -> float: ...

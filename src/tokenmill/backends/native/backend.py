@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from tokenmill.backends.graph import AttentionNode, DeltaNode, EmbedNode, Graph
-from tokenmill.backends.interface import Batch, Pages, Pick, Picked, Results
+from tokenmill.backends.interface import Batch, Pages, Results, SampledToken, SampleRequest
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import GIVEN
 from tokenmill.backends.native.adapters import pack_adapter
-from tokenmill.backends.native.caches import Caches, page_bytes
-from tokenmill.backends.native.layout import Plan, layouts, weight_bytes
+from tokenmill.backends.native.caches import NativeCache, page_bytes
+from tokenmill.backends.native.layout import WeightPlan, layouts, weight_bytes
 from tokenmill.backends.native.machine import instruction_set, open_machine
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Program, fused_norm, reads
@@ -31,7 +31,7 @@ _SLICE_ROWS = 60
 
 
 def build_weights(
-    graph: Graph, plan: Plan, tensors: Tensors, sample: list[int], threads: int
+    graph: Graph, plan: WeightPlan, tensors: Tensors, sample: list[int], threads: int
 ) -> PackedWeights:
     weights, machine = PackedWeights(plan, tensors), open_machine(threads)
     if min(layout.format for layout in layouts(plan)).rotated:
@@ -43,7 +43,7 @@ def build_weights(
 
 def load_weights(
     graph: Graph,
-    plan: Plan,
+    plan: WeightPlan,
     tensors: Tensors,
     sample: list[int],
     threads: int,
@@ -103,12 +103,12 @@ class NativeBackend:
         threads: int,
         entries: int = 0,
         cache_bits: int = 16,
-        caches: Caches | None = None,
+        caches: NativeCache | None = None,
     ) -> None:
         self._machine = open_machine(threads)
         self._vocabulary = graph.vocab_size, usable_ids
         self.block_bytes, self.entry_bytes = page_bytes(graph, cache_bits)
-        self.caches = caches or Caches.of(graph, blocks, entries, cache_bits)
+        self.caches = caches or NativeCache.of(graph, blocks, entries, cache_bits)
 
         split = 1 + max(
             i for i, n in enumerate(graph.nodes) if isinstance(n, AttentionNode | DeltaNode)
@@ -139,15 +139,15 @@ class NativeBackend:
         if batch.has_drafts and rows <= _SLICE_ROWS:  # Then the head's weights are read once.
             self.logits(list(range(rows)))
 
-    def sample(self, picks: list[Pick]) -> Results:
+    def sample(self, requests: list[SampleRequest]) -> Results:
         results, routes = [], []
-        for rows in self._slices(list(dict.fromkeys(pick.row for pick in picks))):
-            some = [pick for pick in picks if rows[0] <= pick.row <= rows[-1]]
-            places = [self._places[pick.row] for pick in some]
+        for rows in self._slices(list(dict.fromkeys(request.row for request in requests))):
+            some = [request for request in requests if rows[0] <= request.row <= rows[-1]]
+            places = [self._places[request.row] for request in some]
             results += self._machine.sample(self._logits, *self._vocabulary, places, some)
-            routes += [self._routes(pick.row) if pick.routes else None for pick in some]
+            routes += [self._routes(request.row) if request.routes else None for request in some]
         return lambda: [
-            Picked(*result, own) if result[0] >= 0 else None
+            SampledToken(*result, own) if result[0] >= 0 else None
             for result, own in zip(results, routes, strict=True)
         ]
 

@@ -21,7 +21,7 @@ from tokenmill.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Caches:
+class NativeCache:
     """Without `recent`, sequences are whole, and all layers take turns in one layer's blocks."""
 
     blocks: Words
@@ -29,12 +29,12 @@ class Caches:
     bits: int = 16
 
     @classmethod
-    def of(cls, graph: Graph, blocks: int, entries: int, bits: int) -> "Caches":
+    def of(cls, graph: Graph, blocks: int, entries: int, bits: int) -> "NativeCache":
         shapes = _kv_shape(graph.lasting, blocks, bits), _recent_shape(graph, entries, bits)
         return cls(zeros(shapes[0], np.uint32), zeros(shapes[1], np.uint32), bits)
 
     @classmethod
-    def scratch(cls, graph: Graph, blocks: int) -> "Caches":
+    def scratch(cls, graph: Graph, blocks: int) -> "NativeCache":
         return cls(zeros(_kv_shape(graph.attentions[:1], blocks, 16), np.uint32))
 
     def page(self, number: int, recent: bool) -> Words:

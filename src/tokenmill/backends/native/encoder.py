@@ -1,9 +1,9 @@
 """Runs an encoder's steps on the CPU."""
 
 from tokenmill.backends.graph import FeaturesNode, Graph
-from tokenmill.backends.interface import Rows, Whole
+from tokenmill.backends.interface import EncoderBatch, Rows
 from tokenmill.backends.native.backend import build_weights
-from tokenmill.backends.native.caches import Caches
+from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.layout import plan_weights
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.backends.native.program import Program
@@ -22,11 +22,11 @@ class NativeEncoder:
             [*given, last],
             machine=open_machine(threads),
             weights=build_weights(graph, plan_weights(graph, bits), tensors, [], threads),
-            caches=Caches.scratch(graph, blocks),
+            caches=NativeCache.scratch(graph, blocks),
             rows=max_rows,
         )
 
-    def encode(self, step: Whole) -> Rows:
+    def encode(self, step: EncoderBatch) -> Rows:
         rows = sum(span.length for span in step.spans)
         for node, buffer in self._program.inputs.items():
             buffer[:rows, : node.width] = step.features

@@ -68,10 +68,12 @@ class Layout:
 
 # A node has several layouts where a file stores its matrices in different ways. A mixture has two
 # for each expert.
-Plan = dict[Node, list[Layout]]
+WeightPlan = dict[Node, list[Layout]]
 
 
-def plan_weights(graph: Graph, bits: int = 16, codings: Mapping[str, Coding] | None = None) -> Plan:
+def plan_weights(
+    graph: Graph, bits: int = 16, codings: Mapping[str, Coding] | None = None
+) -> WeightPlan:
     """With 16 `bits`, tensors keep their `codings`. Otherwise the embedding and head get 8.
 
     Routers stay as they are: they are small, and their errors change which experts run.
@@ -84,7 +86,7 @@ def plan_weights(graph: Graph, bits: int = 16, codings: Mapping[str, Coding] | N
         outer = isinstance(node, EmbedNode) or node is graph.nodes[-1]
         return [Layout(matrices, gated, _rotated(8 if outer else bits, matrices[0]))]
 
-    plan: Plan = {}
+    plan: WeightPlan = {}
     for node in graph.nodes:
         if isinstance(node, EmbedNode):
             plan[node] = place(node, (node.table,))
@@ -113,15 +115,15 @@ def _as_stored(
     return parts if len(parts) == 1 or separable else [Layout(matrices, gated, Format())]
 
 
-def layouts(plan: Plan) -> list[Layout]:
+def layouts(plan: WeightPlan) -> list[Layout]:
     """In the order of use. A tied head has the embedding's layout, and so is packed once."""
     return list(dict.fromkeys(itertools.chain(*plan.values())))
 
 
-def linear_layouts(plan: Plan) -> list[Layout]:
+def linear_layouts(plan: WeightPlan) -> list[Layout]:
     """Those that an adapter has a place for."""
     return layouts({node: own for node, own in plan.items() if isinstance(node, LinearNode)})
 
 
-def weight_bytes(plan: Plan) -> int:
+def weight_bytes(plan: WeightPlan) -> int:
     return 4 * sum(layout.words for layout in layouts(plan))

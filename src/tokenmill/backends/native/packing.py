@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import PANEL
-from tokenmill.backends.native.layout import Layout, Plan, layouts, plan_weights, weight_bytes
+from tokenmill.backends.native.layout import Layout, WeightPlan, layouts, plan_weights, weight_bytes
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.ops import Norm
 from tokenmill.weights.tensor import Codes, Tensors
@@ -19,7 +19,7 @@ Words = NDArray[np.uint32]
 class PackedWeights:
     """Views of `words`. Without those it starts as zeros, for `pack` or `quantise` to fill."""
 
-    def __init__(self, plan: Plan, tensors: Tensors, words: Words | None = None) -> None:
+    def __init__(self, plan: WeightPlan, tensors: Tensors, words: Words | None = None) -> None:
         self.plan, self.tensors = plan, tensors
         self.words = zeros((weight_bytes(plan) // 4,), np.uint32) if words is None else words
         self.panels: dict[Layout, Words] = {}

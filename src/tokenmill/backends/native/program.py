@@ -17,7 +17,7 @@ from tokenmill.backends.graph import (
 )
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import MAX_GROUP, PANEL, Epilogue, Index, Weighting
-from tokenmill.backends.native.caches import Caches, delta_dim
+from tokenmill.backends.native.caches import NativeCache, delta_dim
 from tokenmill.backends.native.layout import linear_layouts
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.native.packing import PackedWeights
@@ -55,7 +55,7 @@ class Program:
         *,
         machine: _kernels.Machine,
         weights: PackedWeights,
-        caches: Caches,
+        caches: NativeCache,
         rows: int,
     ) -> None:
         self._native = _kernels.Program(machine, rows)

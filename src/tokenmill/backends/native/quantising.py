@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tokenmill.backends.graph import EmbedNode, ExpertsNode, Graph, LinearNode, Node
 from tokenmill.backends.interface import BLOCK_SIZE, Span
 from tokenmill.backends.native import _kernels
-from tokenmill.backends.native.caches import Caches
+from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.layout import Format
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Buffer, Program, fused_norm, reads, with_kernels
@@ -51,7 +51,7 @@ class _Trial:
                 tokens = tokens[: node.table.outputs]
         self._machine, self._tokens = machine, tokens
         self._blocks = list(range(-(-len(tokens) // BLOCK_SIZE)))
-        self._caches = Caches.scratch(graph, len(self._blocks))
+        self._caches = NativeCache.scratch(graph, len(self._blocks))
         self.values: dict[Node, Buffer] = {}
 
     def run(self, node: Node, weights: PackedWeights) -> list[_Squares]:

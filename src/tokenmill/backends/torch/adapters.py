@@ -9,7 +9,7 @@ import torch
 
 from tokenmill.backends.graph import Graph, LinearNode, Node
 from tokenmill.backends.passes import Adapted
-from tokenmill.backends.torch.loading import Weights
+from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.step import upload
 from tokenmill.backends.torch.weights import Weight, places
 from tokenmill.weights.adapter import Adapter
@@ -21,12 +21,14 @@ class Held(NamedTuple):
     """An adapter's whole tensors. Where it has none, `weights` and `head` are the base's."""
 
     embedding: torch.Tensor | None
-    weights: Weights
+    weights: DeviceWeights
     head: Weight
 
 
 class Adapters:
-    def __init__(self, graph: Graph, base: Weights, kernels: ModuleType, max_rows: int) -> None:
+    def __init__(
+        self, graph: Graph, base: DeviceWeights, kernels: ModuleType, max_rows: int
+    ) -> None:
         self._graph, self._base, self._kernels, self._dtype = graph, base, kernels, base.dtype
         self._nodes = [node for node in graph.nodes if isinstance(node, LinearNode)]
         self.held: dict[Adapter, Held] = {}  # In order of slot.

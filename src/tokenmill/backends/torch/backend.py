@@ -19,18 +19,18 @@ from tokenmill.backends.interface import (
     Batch,
     DeviceFault,
     Pages,
-    Pick,
-    Picked,
     Results,
+    SampledToken,
+    SampleRequest,
     Span,
 )
 from tokenmill.backends.passes import Adapted, among, part, passes
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
-from tokenmill.backends.torch.caches import Caches, page_bytes
+from tokenmill.backends.torch.caches import TorchCache, page_bytes
 from tokenmill.backends.torch.eager import eager_mode, is_eager
 from tokenmill.backends.torch.graphs import Graphs
-from tokenmill.backends.torch.loading import Weights
+from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.program import Extras, Program
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import empty_rows
@@ -80,14 +80,16 @@ class TorchBackend:
         torch.cuda.empty_cache()  # A model may just have left.
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
         with self._on_stream():
-            weights = Weights(graph, tensors, bits=bits, context=context, dtype=dtype, device=where)
+            weights = DeviceWeights(
+                graph, tensors, bits=bits, context=context, dtype=dtype, device=where
+            )
             *body, head = graph.nodes
             assert isinstance(head, LinearNode)
             self._program, self._head = Program(body, weights, self._kernels), weights.linears[head]
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
             self._writer = StepWriter(graph.attentions, bool(graph.deltas), graph.vocab_size, where)
             self._hidden = empty_rows(max_rows, graph.nodes[-2].width, dtype, where)
-            self.caches = Caches.of(graph, 0, 0, dtype, where)
+            self.caches = TorchCache.of(graph, 0, 0, dtype, where)
             chosen = max((node.experts.chosen for node in graph.routed), default=0)
             size = max_rows, len(graph.routed), chosen
             self._routes = torch.empty(size, dtype=torch.int32, device=where)
@@ -100,7 +102,9 @@ class TorchBackend:
 
     def allocate(self, blocks: int, entries: int) -> None:
         with self._on_stream():
-            self.caches = Caches.of(self._graph, blocks, entries, self._hidden.dtype, self._device)
+            self.caches = TorchCache.of(
+                self._graph, blocks, entries, self._hidden.dtype, self._device
+            )
             if self._graphs:
                 self._graphs.forget()
 
@@ -114,7 +118,9 @@ class TorchBackend:
         torch.cuda.empty_cache()
         held = torch.cuda.memory_reserved(self._device)
         self.forward(Batch([0] * rows, spans, []))
-        self.sample([Pick(pick * rows // _SLICE_PICKS, 0, 1) for pick in range(_SLICE_PICKS)])()
+        self.sample(
+            [SampleRequest(request * rows // _SLICE_PICKS, 0, 1) for request in range(_SLICE_PICKS)]
+        )()
         working = torch.cuda.memory_reserved(self._device) - held
         return held - self._others + 2 * working  # Graphs keep their working memory apart.
 
@@ -135,29 +141,29 @@ class TorchBackend:
             whole = batch.has_drafts and len(batch.tokens) <= _SLICE_PICKS
             self._all_logits = self._logits(list(range(len(batch.tokens)))) if whole else None
 
-    def sample(self, picks: list[Pick]) -> Results:
-        slices = [picks[at : at + _SLICE_PICKS] for at in range(0, len(picks), _SLICE_PICKS)]
+    def sample(self, requests: list[SampleRequest]) -> Results:
+        slices = [requests[at : at + _SLICE_PICKS] for at in range(0, len(requests), _SLICE_PICKS)]
         with self._on_stream():
-            most = min(max((pick.top for pick in picks), default=0), self._usable)
+            most = min(max((request.top for request in requests), default=0), self._usable)
             parts = [self._sample(some, most) for some in slices] or [self._drawn.new_empty(0, 4)]
             table = parts[0] if len(parts) == 1 else torch.cat(parts)
             self._drawn, arriving = table[:, 0], [table.to("cpu", non_blocking=True)]
-            if rows := array("i", [pick.row for pick in picks if pick.routes]):
+            if rows := array("i", [request.row for request in requests if request.routes]):
                 routes = self._routes[upload(rows, self._device)]
                 arriving.append(routes.to("cpu", non_blocking=True))
             if self._stream:
                 pinned.extend(arriving)
             done = self._stream and self._stream.record_event()
 
-        def results() -> list[Picked | None]:
+        def results() -> list[SampledToken | None]:
             if done:
                 pinned.extend(arriving)  # Again: the step before has cleared the list since.
                 with self._on_stream():
                     _wait(done)
                 pinned.clear()
             listed = iter(arriving[1].tolist() if rows else ())
-            routes = [next(listed) if pick.routes else None for pick in picks]
-            return list(map(_picked, picks, arriving[0].tolist(), routes))
+            routes = [next(listed) if request.routes else None for request in requests]
+            return list(map(_sampled, requests, arriving[0].tolist(), routes))
 
         return results
 
@@ -229,13 +235,13 @@ class TorchBackend:
             parts.append(self._kernels.matmul(hidden[place], head, torch.float32, own))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _sample(self, picks: list[Pick], top: int) -> torch.Tensor:
+    def _sample(self, requests: list[SampleRequest], top: int) -> torch.Tensor:
         """The kernel's four columns, then the likeliest ids, each with its log-probability."""
-        logits, places = self._all_logits, [pick.row for pick in picks]
+        logits, places = self._all_logits, [request.row for request in requests]
         if logits is None:
             place = {row: index for index, row in enumerate(dict.fromkeys(places))}
             logits, places = self._logits(list(place)), [place[row] for row in places]
-        table: torch.Tensor = self._kernels.sample(logits, self._usable, places, picks)
+        table: torch.Tensor = self._kernels.sample(logits, self._usable, places, requests)
         if not top:
             return table
         ids, index = (
@@ -282,7 +288,13 @@ def _likeliest(logits: torch.Tensor, count: int) -> torch.Tensor:
     return (order - torch.arange(logits.shape[1], device=logits.device)).topk(count).indices
 
 
-def _picked(pick: Pick, numbers: list[float], routes: list[list[int]] | None) -> Picked | None:
+def _sampled(
+    request: SampleRequest, numbers: list[float], routes: list[list[int]] | None
+) -> SampledToken | None:
     token, logprob, rank = numbers[:3]
-    top = [(int(numbers[at]), numbers[at + 1]) for at in range(4, len(numbers), 2)[: pick.top]]
-    return Picked(int(token), logprob, int(rank), top, routes) if math.isfinite(logprob) else None
+    top = [(int(numbers[at]), numbers[at + 1]) for at in range(4, len(numbers), 2)[: request.top]]
+    return (
+        SampledToken(int(token), logprob, int(rank), top, routes)
+        if math.isfinite(logprob)
+        else None
+    )

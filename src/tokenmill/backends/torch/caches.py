@@ -12,7 +12,7 @@ from tokenmill.backends.torch.tasks import TILE_ROWS
 from tokenmill.errors import SetupError
 
 
-class Caches(NamedTuple):
+class TorchCache(NamedTuple):
     """Each is [layers, blocks or entries, ...]. If it has one layer, all take turns in that."""
 
     blocks: torch.Tensor
@@ -21,7 +21,7 @@ class Caches(NamedTuple):
     @classmethod
     def of(
         cls, graph: Graph, blocks: int, entries: int, dtype: torch.dtype, device: torch.device
-    ) -> "Caches":
+    ) -> "TorchCache":
         kv = torch.empty(_kv_shape(graph.lasting, blocks), dtype=dtype, device=device)
         if nets := graph.deltas:
             size = -(-sum(map(math.prod, _entry_shapes(nets[0]))) // 16) * 16
@@ -31,7 +31,7 @@ class Caches(NamedTuple):
     @classmethod
     def scratch(
         cls, graph: Graph, blocks: int, dtype: torch.dtype, device: torch.device
-    ) -> "Caches":
+    ) -> "TorchCache":
         """For whole sequences: windows use the blocks too, and delta nets need no entry."""
         kv = torch.empty(_kv_shape(graph.attentions[:1], blocks), dtype=dtype, device=device)
         return cls(kv, cls.of(graph, 0, 0, dtype, device).recent if graph.deltas else kv)
@@ -62,7 +62,7 @@ class DeltaEntries(NamedTuple):
 
 def page_bytes(graph: Graph) -> tuple[int, int]:
     """Of a block, and of an entry."""
-    block, entry = Caches.of(graph, 1, 1, torch.bfloat16, torch.device("meta"))
+    block, entry = TorchCache.of(graph, 1, 1, torch.bfloat16, torch.device("meta"))
     return block.nbytes, entry.nbytes
 
 

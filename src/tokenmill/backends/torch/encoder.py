@@ -5,11 +5,11 @@ from array import array
 import torch
 
 from tokenmill.backends.graph import EmbedNode, Graph
-from tokenmill.backends.interface import Batch, Rows, Whole
+from tokenmill.backends.interface import Batch, EncoderBatch, Rows
 from tokenmill.backends.torch import backend
-from tokenmill.backends.torch.caches import Caches
+from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.eager import is_eager
-from tokenmill.backends.torch.loading import Weights
+from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.program import Extras, Program
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import empty_rows
@@ -37,12 +37,14 @@ class TorchEncoder:
         }
         self._windowed, vocabulary = bool(graph.windowed), self._sizes.get("token", 1)
         with backend.on_stream(self._stream, self._eager):
-            weights = Weights(graph, tensors, bits=bits, context=context, dtype=dtype, device=where)
+            weights = DeviceWeights(
+                graph, tensors, bits=bits, context=context, dtype=dtype, device=where
+            )
             self._program = Program(graph.nodes, weights, kernels)
             self._writer = StepWriter(graph.attentions, bool(graph.deltas), vocabulary, where)
-            self._caches = Caches.scratch(graph, blocks, dtype, where)
+            self._caches = TorchCache.scratch(graph, blocks, dtype, where)
 
-    def encode(self, step: Whole) -> Rows:
+    def encode(self, step: EncoderBatch) -> Rows:
         lengths, types, features = [span.length for span in step.spans], None, None
         # A bad index would take the device down, and every request with it.
         if max(lengths) > self._sizes.get("position", max(lengths)):

@@ -57,7 +57,7 @@ def weight_bytes(graph: Graph, bits: int) -> int:
     return sum(m.outputs * m.inputs * (b * GROUP + 32 * (b < 16)) // (8 * GROUP) for m, b in held)
 
 
-class Weights:
+class DeviceWeights:
     """What each node of the graph reads. A tied head at 16 bits is the embedding itself."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Weights:
         self.mixtures: dict[ExpertsNode, ExpertsWeights] = {}
         self._load(graph, bits)
 
-    def replacing(self, graph: Graph, tensors: Tensors) -> "Weights":
+    def replacing(self, graph: Graph, tensors: Tensors) -> "DeviceWeights":
         """A view with other tensors. The nodes that read them are loaded anew, in 16 bits."""
         view = copy.copy(self)
         view._tensors, view.linears = {**self._tensors, **tensors}, self.linears.copy()

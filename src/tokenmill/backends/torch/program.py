@@ -18,8 +18,8 @@ from tokenmill.backends.graph import (
     NormNode,
 )
 from tokenmill.backends.torch.adapters import Adapters
-from tokenmill.backends.torch.caches import Caches, DeltaEntries
-from tokenmill.backends.torch.loading import Weights
+from tokenmill.backends.torch.caches import DeltaEntries, TorchCache
+from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.step import Step
 
 
@@ -38,12 +38,12 @@ class Extras:
 class Program:
     """`kernels` is the package `kernels` or the package `reference`."""
 
-    def __init__(self, nodes: list[Node], weights: Weights, kernels: ModuleType) -> None:
+    def __init__(self, nodes: list[Node], weights: DeviceWeights, kernels: ModuleType) -> None:
         self._nodes, self._weights, self._kernels = nodes, weights, kernels
         self._last_reader = {x: node for node in nodes for x in node.inputs}
         self._routers = {node.inputs[1] for node in weights.mixtures}
 
-    def run(self, step: Step, caches: Caches, extras: Extras) -> torch.Tensor:
+    def run(self, step: Step, caches: TorchCache, extras: Extras) -> torch.Tensor:
         """Gives the last node's value."""
         weights, kernels = self._weights, self._kernels
         lasting, recent = map(itertools.cycle, caches)

@@ -116,7 +116,7 @@ class Result:
 def memory_cap(options: Options) -> int:
     options = replace(options, kv_cache_tokens=_CACHE_TOKENS)
     plan = outline_model(options, open_source(options.model))
-    if not (isinstance(plan, GeneratorPlan) and plan.profile().template):
+    if not (isinstance(plan, GeneratorPlan) and plan.chat_format().template):
         raise SetupError("--workload isolation needs a MODEL with a chat template")
     plan.fit()
     return plan.bytes + plan.place.cache.bytes(plan.place.blocks) + HEADROOM_BYTES

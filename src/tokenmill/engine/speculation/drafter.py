@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from tokenmill.engine.interface import Request
 from tokenmill.engine.sequence import Sequence
-from tokenmill.sampling.sampling_state import Rules
+from tokenmill.sampling.sampling_state import SamplingState
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     grade: Hashable  # Guesses of one grade are right about equally often, and that is measured.
     prior: float  # How often, until it is.
@@ -24,11 +24,11 @@ class Draft:
 
     sequence: Sequence  # It has blocks for one guess more.
     request: Request
-    rules: Rules
+    sampling: SamplingState
     # What the target's output head read, for each token that the last step computed and kept.
     hidden: Callable[[], NDArray[np.float32]]
     room: int  # The most guesses that it may have.
-    guesses: list[Guess] = field(default_factory=list)
+    guesses: list[DraftToken] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # That a guess and all before it are right.
 
     @property
@@ -41,7 +41,7 @@ class Draft:
 
 
 class Drafter(Hashable, Protocol):
-    def guess(self, drafts: list[Draft]) -> list[list[Guess]]:
+    def guess(self, drafts: list[Draft]) -> list[list[DraftToken]]:
         """How each draft goes on. No guesses end it."""
 
     def forget(self, sequence: Sequence) -> None:

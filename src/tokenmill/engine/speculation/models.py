@@ -2,9 +2,9 @@
 
 import math
 
-from tokenmill.backends.interface import Backend, Batch, Pick, Span
+from tokenmill.backends.interface import Backend, Batch, SampleRequest, Span
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.drafter import Draft, Guess, agreeing
+from tokenmill.engine.speculation.drafter import Draft, DraftToken, agreeing
 from tokenmill.kv_cache.pool import BlockPool
 
 _GRADES = 5  # Of a token's probability, as the drafter has it.
@@ -19,7 +19,7 @@ class SelfDrafter:
     def __init__(self, backend: Backend, max_rows: int) -> None:
         self._backend, self._max_rows = backend, max_rows
 
-    def guess(self, drafts: list[Draft]) -> list[list[Guess]]:
+    def guess(self, drafts: list[Draft]) -> list[list[DraftToken]]:
         batch, rows = Batch([], [], []), dict[Draft, int]()
         for draft in drafts:
             room = self._max_rows - len(batch.tokens)
@@ -34,15 +34,18 @@ class SelfDrafter:
             return [[] for _ in drafts]
         self._backend.forward(batch)
         # Only now, since masks are made in the meantime.
-        picks = [Pick(row, draft.rules.draw_after(draft.tokens), 0) for draft, row in rows.items()]
+        picks = [
+            SampleRequest(row, draft.sampling.draw_after(draft.tokens), 0)
+            for draft, row in rows.items()
+        ]
         drawn = dict(zip(rows, self._backend.sample(picks)(), strict=True))
 
-        def guesses(draft: Draft) -> list[Guess]:
-            if not (picked := drawn.get(draft)):
+        def guesses(draft: Draft) -> list[DraftToken]:
+            if not (sampled := drawn.get(draft)):
                 return []
-            grade = min(int(math.exp(picked.logprob) * _GRADES), _GRADES - 1)
+            grade = min(int(math.exp(sampled.logprob) * _GRADES), _GRADES - 1)
             greedy = not draft.request.params.temperature
-            return [Guess(picked.token, (greedy, grade), 0.55 + 0.1 * grade)]
+            return [DraftToken(sampled.token, (greedy, grade), 0.55 + 0.1 * grade)]
 
         return list(map(guesses, drafts))
 
@@ -50,7 +53,7 @@ class SelfDrafter:
         pass
 
     def _span(self, draft: Draft, room: int) -> Span | None:
-        return _unread(draft.sequence, draft) if draft.sequence.gap <= room else None
+        return _unread(draft.sequence, draft) if draft.sequence.uncomputed <= room else None
 
 
 class ModelDrafter(SelfDrafter):
@@ -103,4 +106,4 @@ class ModelDrafter(SelfDrafter):
 def _unread(sequence: Sequence, draft: Draft) -> Span:
     if draft.guesses:
         return sequence.span(len(sequence.tokens) + len(draft.guesses) - 1, 1)
-    return sequence.span(sequence.computed, sequence.gap)
+    return sequence.span(sequence.computed, sequence.uncomputed)

@@ -7,7 +7,7 @@ import collections
 from dataclasses import dataclass
 
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.drafter import Draft, Guess
+from tokenmill.engine.speculation.drafter import Draft, DraftToken
 
 _LONGEST_MATCH = 32
 _RECENT_TOKENS = 32_768  # Of outputs, for each salt.
@@ -31,7 +31,7 @@ class NgramDrafter:
         self._texts: dict[Sequence, _Texts] = {}
         self._recent: collections.OrderedDict[bytes | None, str] = collections.OrderedDict()
 
-    def guess(self, drafts: list[Draft]) -> list[list[Guess]]:
+    def guess(self, drafts: list[Draft]) -> list[list[DraftToken]]:
         return list(map(self._guess, drafts))
 
     def forget(self, sequence: Sequence) -> None:
@@ -42,7 +42,7 @@ class NgramDrafter:
             if len(self._recent) > _RECENT_SALTS:
                 self._recent.popitem(last=False)
 
-    def _guess(self, draft: Draft) -> list[Guess]:
+    def _guess(self, draft: Draft) -> list[DraftToken]:
         sequence, request = draft.sequence, draft.request
         if not (texts := self._texts.get(sequence)):
             texts = self._texts[sequence] = _Texts(_spell(request.prediction), len(request.prompt))
@@ -60,7 +60,7 @@ class NgramDrafter:
         guesses = []
         for matched, character in enumerate(following.partition(_END)[0], length):
             bits = min(matched, _LONGEST_MATCH).bit_length()
-            guesses.append(Guess(ord(character), (source, bits), _PRIORS[bits]))
+            guesses.append(DraftToken(ord(character), (source, bits), _PRIORS[bits]))
         return guesses
 
 

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 
 from tokenmill.backends.interface import Backend
-from tokenmill.engine.request_state import Job
+from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.costs import Costs
-from tokenmill.engine.speculation.drafter import Draft, Drafter, Guess, agreeing
+from tokenmill.engine.speculation.drafter import Draft, Drafter, DraftToken, agreeing
 from tokenmill.kv_cache.pool import BlockPool
 
 MOST_GUESSES = 15
@@ -75,22 +75,26 @@ class Planner:
         self._paused = max(_PAUSE * self._target.runs_ahead, sequences // _IDLE_LOOKS)
 
     def propose(
-        self, jobs: dict[Sequence, Job], last_rows: dict[Sequence, range]
+        self, states: dict[Sequence, RequestState], last_rows: dict[Sequence, range]
     ) -> dict[Sequence, list[int]]:
         """For a step that closes these sequences' gaps. They get blocks for their guesses."""
-        rows, spent, best = sum(sequence.gap for sequence in jobs), 0.0, dict[Sequence, Draft]()
+        rows, spent, best = (
+            sum(sequence.uncomputed for sequence in states),
+            0.0,
+            dict[Sequence, Draft](),
+        )
 
         def pace(chances: Iterable[list[float]], spent: float) -> tuple[float, int]:
-            return self._best_pace(len(jobs), rows, chances, spent)
+            return self._best_pace(len(states), rows, chances, spent)
 
-        for sequence in jobs:
+        for sequence in states:
             self._learn(sequence)
         if not (plain := self.costs.of(rows)):
             return {}
         for drafter in self._drafters:
             going = [
-                self._begin(drafter, sequence, job, last_rows.get(sequence, range(0)))
-                for sequence, job in jobs.items()
+                self._begin(drafter, sequence, state, last_rows.get(sequence, range(0)))
+                for sequence, state in states.items()
                 if sequence not in best or best[sequence].chances[0] < _GOOD_ENOUGH
             ]
             while going := [draft for draft in going if self._may_grow(draft)]:
@@ -132,14 +136,20 @@ class Planner:
                 break
         return best
 
-    def _begin(self, drafter: Drafter, sequence: Sequence, job: Job, last_rows: range) -> Draft:
-        choice, track = job.choices[sequence.rank.choice], self._tracks[sequence]
+    def _begin(
+        self, drafter: Drafter, sequence: Sequence, state: RequestState, last_rows: range
+    ) -> Draft:
+        choice, track = state.choices[sequence.rank.choice], self._tracks[sequence]
         hidden = partial(self._target.hidden, last_rows)
         # Its rules may be in use on another thread, or too costly to draw by for each guess.
-        barred = choice.end or not choice.rules.knows_forced or choice.rules.listed > _MOST_LISTED
-        room = 0 if barred else min(MOST_GUESSES, choice.rules.tokens_left - 1)
+        barred = (
+            choice.end or not choice.sampling.knows_forced or choice.sampling.listed > _MOST_LISTED
+        )
+        room = 0 if barred else min(MOST_GUESSES, choice.sampling.tokens_left - 1)
         room = min(room, sequence.room(self._pool))
-        draft = track.drafts[drafter] = Draft(sequence, job.request, choice.rules, hidden, room)
+        draft = track.drafts[drafter] = Draft(
+            sequence, state.request, choice.sampling, hidden, room
+        )
         return draft
 
     def _may_grow(self, draft: Draft) -> bool:
@@ -162,7 +172,7 @@ class Planner:
             self._extend(drafter, draft, guesses)
         return list(itertools.compress(drafts, answers))
 
-    def _extend(self, drafter: Drafter, draft: Draft, guesses: list[Guess]) -> None:
+    def _extend(self, drafter: Drafter, draft: Draft, guesses: list[DraftToken]) -> None:
         own = self._tracks[draft.sequence].odds
         for guess in guesses[: draft.room - len(draft.guesses)]:
             if draft.chance <= _HOPELESS:

@@ -15,10 +15,10 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router.envoy.pool import endpoint
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import Parser
-from tokenmill.router.picker import Ask
-from tokenmill.router.response_affinity import Homes, stored_id
+from tokenmill.router.picker import RoutingRequest
+from tokenmill.router.response_affinity import ResponseAffinity, stored_id
 from tokenmill.router.worker import Worker
-from tokenmill.server.admission import Room
+from tokenmill.server.admission import AdmissionLimiter
 from tokenmill.text.content_parts import take_pictures
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
@@ -29,7 +29,7 @@ _NO_CONVERSATIONS = "conversations are not served behind a gateway; use previous
 
 @dataclass
 class Choice:
-    ask: Ask
+    ask: RoutingRequest
     workers: list[Worker]
     stores: bool = False  # The worker will keep the response.
 
@@ -43,8 +43,10 @@ class Choice:
 
 class Chooser:
     def __init__(self, fleet: Fleet) -> None:
-        self.fleet, self.homes = fleet, Homes(fleet)
-        self.room = Room(0)  # Only counts each key's requests. The workers' places are the limit.
+        self.fleet, self.homes = fleet, ResponseAffinity(fleet)
+        self.room = AdmissionLimiter(
+            0
+        )  # Only counts each key's requests. The workers' places are the limit.
 
     def unclaimed(self, path: str, tenant: str) -> Choice:
         if re.match("/+cluster/", path):
@@ -52,7 +54,9 @@ class Chooser:
         if re.match("/+v1/conversations(/|$)", path):
             raise RequestError(_NO_CONVERSATIONS)
         id = stored_id(path)
-        return Choice(Ask(), [self.homes.require(tenant, id)] if id else self.fleet.healthy)
+        return Choice(
+            RoutingRequest(), [self.homes.require(tenant, id)] if id else self.fleet.healthy
+        )
 
     async def claimed(self, parser: Parser, data: bytes, tenant: str) -> Choice:
         preparation.charge_to(tenant, len(data))
@@ -67,7 +71,7 @@ class Chooser:
         if not workers and (body.model in fleet.offers or not fleet.lists(body.model)):
             workers = fleet.healthy
         if ours := [one for one in workers if one.ours]:
-            workers, ask = ours, Ask(choices=ask.choices)
+            workers, ask = ours, RoutingRequest(choices=ask.choices)
             if isinstance(body, SamplingBody) and not parser.skips_reply:
                 with contextlib.suppress(RequestError):  # That too is the worker's to refuse.
                     ask = (await self._as_tokens(body, tenant))._replace(choices=ask.choices)
@@ -81,12 +85,12 @@ class Chooser:
             raise RequestError(message, "input")
         return self.homes.require(tenant, body.previous_response_id, "previous_response_id")
 
-    async def _as_tokens(self, body: SamplingBody, tenant: str) -> Ask:
+    async def _as_tokens(self, body: SamplingBody, tenant: str) -> RoutingRequest:
         # On /v1/messages, a worker with one generator answers to any name.
         name = body.model if self.fleet.lists(body.model) else None
         model = self.fleet.catalogue.find(name, ["generate"])
         if not isinstance(service := self.fleet.loaded().get(model), Service):
-            return Ask()
+            return RoutingRequest()
         lora = model.adapters.get(name or "")
         return await preparation.run(_hashed, model.name, service, body, Caller(tenant), lora)
 
@@ -95,22 +99,22 @@ def _names(worker: Worker) -> tuple[str, str]:
     return endpoint(worker), endpoint(worker).rpartition(":")[0].strip("[]")
 
 
-def _read(parser: Parser, data: bytes) -> tuple[Body, Ask]:
+def _read(parser: Parser, data: bytes) -> tuple[Body, RoutingRequest]:
     check_shape(data)
     return parser.read(data)
 
 
 def _hashed(
     model: str, service: Service, body: SamplingBody, caller: Caller, lora: LoRARequest | None
-) -> Ask:
+) -> RoutingRequest:
     """Images stay unread, so the blocks from the first one on match no worker's."""
     prompt = replace(body.generation(service.defaults).prompts[0], pictures=(), places=None)
     if isinstance(chat := prompt.content, Chat):
         messages, _ = take_pictures(chat.messages, True, prompt.field)
         prompt = replace(prompt, content=replace(chat, messages=messages))
     if len(str(prompt.content)) > _CHARACTERS_A_TOKEN * service.engine.limits.context:
-        return Ask()
+        return RoutingRequest()
     # With no chat and no parameters, there is no grammar to compile.
     bare = Prompt(service.tokenize(prompt), cache_salt=prompt.cache_salt)
     request = service.prepare(bare, SamplingParams(), caller=caller, lora=lora).request
-    return Ask.of(model, request, service.engine.limits.short_context)
+    return RoutingRequest.of(model, request, service.engine.limits.short_context)

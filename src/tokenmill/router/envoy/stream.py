@@ -13,7 +13,7 @@ from tokenmill.router.envoy import messages
 from tokenmill.router.envoy.choice import Choice, Chooser
 from tokenmill.router.envoy.messages import Message
 from tokenmill.router.envoy.pool import endpoint
-from tokenmill.router.picker import Ticket
+from tokenmill.router.picker import Reservation
 from tokenmill.router.proxy import ROUTING_HEADERS
 from tokenmill.router.worker import Worker
 from tokenmill.server import logs
@@ -35,7 +35,7 @@ class Stream:
         self._keys, self._most_bytes = keys, most_bytes
         self._expected, self._method, self._path = {"request_headers"}, "", ""
         self._parser: parsers.Parser | None = None  # Until the request has a worker.
-        self._ticket: Ticket | None = None
+        self._ticket: Reservation | None = None
         self._held = contextlib.ExitStack()
         self._body, self._reply = bytearray(), bytearray()
         self._reader, self._reply_chunks = parsers.ReplyReader(), 0

@@ -13,7 +13,7 @@ from ray.serve.exceptions import RayServeException
 
 from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
-from tokenmill.router.picker import Ask
+from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.ray.picking import Trip
 from tokenmill.router.worker import Lost, Owner, Worker
 
@@ -21,7 +21,7 @@ _SUMS = "blocks", "used_blocks", "running", "waiting"
 
 
 @contextlib.contextmanager
-def _calling(method: Any, ask: Ask, *arguments: Any) -> Iterator[tuple[Any, Trip]]:
+def _calling(method: Any, ask: RoutingRequest, *arguments: Any) -> Iterator[tuple[Any, Trip]]:
     with contextlib.closing(trip := Trip(ask)):
         reply = method.remote(trip, *arguments)
         try:
@@ -39,7 +39,9 @@ class Deployment(Worker):
         self._handle, self._serve = handle, handle.options(method_name="serve", stream=True)
         self.seat.reports, self.http = True, _Transport(handle)
 
-    async def tokens(self, order: wire.Order, ask: Ask) -> AsyncGenerator[wire.Token]:
+    async def tokens(
+        self, order: wire.GenerateRequest, ask: RoutingRequest
+    ) -> AsyncGenerator[wire.Token]:
         with _calling(self._serve, ask, wire.encode([order])) as (frames, trip):
             while frame := await self._next(frames):
                 trip.started()
@@ -50,7 +52,7 @@ class Deployment(Worker):
                     yield message
 
     async def card(self, model: str) -> bytes:
-        with _calling(self._handle.card, Ask(), model) as (reply, _):
+        with _calling(self._handle.card, RoutingRequest(), model) as (reply, _):
             return bytes(await reply)
 
     async def _next(self, frames: Any) -> bytes:
@@ -63,7 +65,7 @@ class Deployment(Worker):
 
     async def _check(self) -> None:
         """Ends only by raising."""
-        with _calling(self._handle.hello, Ask()) as (reply, trip):
+        with _calling(self._handle.hello, RoutingRequest()) as (reply, trip):
             [hello] = wire.read_reports(await reply)
         assert isinstance(hello, wire.Hello) and trip.router
         await self._meet(hello)
@@ -96,7 +98,7 @@ class _Transport(httpx2.AsyncBaseTransport):
         headers = [pair for pair in headers if pair[0] != b"host"]
         arguments = request.method, path, headers, request.content
         try:
-            with _calling(self._handle.http, Ask(), *arguments) as (reply, _):
+            with _calling(self._handle.http, RoutingRequest(), *arguments) as (reply, _):
                 status, headers, body = await reply
         except Lost as error:
             raise httpx2.ReadError(str(error)) from error

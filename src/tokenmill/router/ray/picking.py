@@ -8,16 +8,16 @@ import msgspec
 from ray.serve.request_router import RequestRouter
 
 from tokenmill.cluster import wire
-from tokenmill.router.picker import Ask, Picker, Seat, Ticket
+from tokenmill.router.picker import Picker, Reservation, RoutingRequest, WorkerLoad
 
 
 @dataclass(eq=False)
 class Trip:
     """The first argument of every call, since a request router sees nothing else of a request."""
 
-    ask: Ask
+    ask: RoutingRequest
     router: "PickingRouter | None" = None
-    ticket: Ticket | None = None
+    ticket: Reservation | None = None
 
     def started(self) -> None:
         if self.router and self.ticket:
@@ -36,7 +36,7 @@ class PickingRouter(RequestRouter):  # type: ignore[misc]
     """Replicas report their load. Their caches are estimated from what they were sent."""
 
     def initialize_state(self) -> None:
-        self.picker, self._seats = Picker(), dict[Any, Seat]()
+        self.picker, self._seats = Picker(), dict[Any, WorkerLoad]()
 
     def statuses(self) -> Mapping[Any, wire.Status]:
         each = {

@@ -12,11 +12,11 @@ from starlette.types import Message
 from tokenmill.cluster import wire
 from tokenmill.options import Options
 from tokenmill.server.app import create_app
-from tokenmill.server.model_manager import Residents
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
-from tokenmill.server.worker.request_handler import Desk, SharedTerms, card, loaded, offer
+from tokenmill.server.worker.request_handler import RequestHandler, SharedTerms, card, loaded, offer
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -36,9 +36,12 @@ class Replica:
         logger = logging.getLogger("tokenmill")
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)
-        self._residents = Residents(list_models(options, models, loras))
+        self._residents = ModelManager(list_models(options, models, loras))
         self._app = create_app(self._residents, settings, Store(None, settings.state_days))
-        self._desk, self._places = Desk(self._app.state.served, None), settings.max_open_requests
+        self._desk, self._places = (
+            RequestHandler(self._app.state.served, None),
+            settings.max_open_requests,
+        )
         self._terms = functools.lru_cache(1)(SharedTerms)
         gc.freeze()
 
@@ -60,7 +63,7 @@ class Replica:
     async def serve(self, trip: None, frame: bytes) -> AsyncIterator[bytes]:
         """Tokens that come while a frame is on its way share the next."""
         [order], mail = wire.read_orders(frame), asyncio.Queue[wire.ToRouter | None]()
-        assert isinstance(order, wire.Order)
+        assert isinstance(order, wire.GenerateRequest)
         work = asyncio.create_task(
             self._desk.serve(order, self._terms(order.terms), mail.put_nowait)
         )

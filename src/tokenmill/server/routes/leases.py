@@ -6,15 +6,15 @@ from fastapi import FastAPI, Query
 from starlette.responses import Response, StreamingResponse
 
 from tokenmill.cluster.transfer import LEASES, frames
-from tokenmill.engine.kv_transfer import Transfers
+from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Service
 from tokenmill.kv_cache.leases import Lease
-from tokenmill.server.model_manager import Residents
+from tokenmill.server.model_manager import ModelManager
 
 
-def add_lease_routes(app: FastAPI, residents: Residents) -> None:
-    def find(id: str) -> tuple[Transfers, Lease]:
+def add_lease_routes(app: FastAPI, residents: ModelManager) -> None:
+    def find(id: str) -> tuple[KVTransfers, Lease]:
         for service in residents.loaded().values():
             transfers = service.transfers if isinstance(service, Service) else None
             if transfers and (lease := transfers.leases.open.get(id)):

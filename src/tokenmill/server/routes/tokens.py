@@ -9,7 +9,7 @@ from starlette.responses import Response
 from tokenmill import exchange
 from tokenmill.frontend import preparation
 from tokenmill.frontend.checks import token_ids
-from tokenmill.frontend.output_processor import Reply
+from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.protocols import reply_size
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
@@ -26,7 +26,9 @@ class ChatRenderBody(ChatBody):
     return_assistant_tokens_mask: bool = False
 
 
-def _rendered(body: GenerationBody, model: str, replies: list[Reply]) -> tuple[list[Json], int]:
+def _rendered(
+    body: GenerationBody, model: str, replies: list[OutputProcessor]
+) -> tuple[list[Json], int]:
     """Each prompt's body, and the bytes of the settings that all of them repeat."""
     shared = rendered(body, model, replies[0].request.params)
     reply_size.check_repeated(size := len(msgspec.json.encode(shared)) * len(replies), "prompt")

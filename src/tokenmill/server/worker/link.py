@@ -13,17 +13,17 @@ from starlette.responses import Response
 from tokenmill.cluster import wire
 from tokenmill.kv_cache.events import Change, Removed, Stored
 from tokenmill.kv_cache.keys import short, shorts
-from tokenmill.server.model_manager import Residents
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.served import Served
 from tokenmill.server.settings import Settings
-from tokenmill.server.worker.request_handler import Desk, SharedTerms, card, loaded, offer
+from tokenmill.server.worker.request_handler import RequestHandler, SharedTerms, card, loaded, offer
 
 logger = logging.getLogger(__name__)
 
 
 class Links:
     def __init__(
-        self, app: FastAPI, served: Served, residents: Residents, settings: Settings
+        self, app: FastAPI, served: Served, residents: ModelManager, settings: Settings
     ) -> None:
         self.settings = settings
         self.served, self.residents, self.draining = served, residents, False
@@ -64,7 +64,7 @@ class _Link:
     def __init__(self, links: Links, socket: WebSocket) -> None:
         self._links, self._served, self._socket = links, links.served, socket
         self.orders: dict[int, asyncio.Task[None]] = {}
-        self._desk = Desk(links.served, links.settings.cluster_secret)
+        self._desk = RequestHandler(links.served, links.settings.cluster_secret)
         self._outbox = collections.deque[wire.ToRouter]()
         self._mail, self._terms = asyncio.Event(), SharedTerms("")
 
@@ -73,9 +73,9 @@ class _Link:
         first: list[wire.ToRouter] = [hello]
         with contextlib.ExitStack() as following:
             for model in self._links.residents.catalogue.models:
-                if journal := model.journal:
-                    following.callback(journal.unfollow, self._note)
-                    hashes = list(shorts(journal.follow(self._note)))
+                if event_log := model.event_log:
+                    following.callback(event_log.unfollow, self._note)
+                    hashes = list(shorts(event_log.follow(self._note)))
                     first.append(wire.Blocks(model.name, "stored", hashes))
             await self._socket.send_bytes(wire.encode(first))
             async with asyncio.TaskGroup() as tasks:
@@ -95,7 +95,7 @@ class _Link:
         self._post(wire.Status(places, others, draining, problem, loaded(residents)))
 
     def _obey(self, message: wire.ToWorker, tasks: asyncio.TaskGroup) -> None:
-        if isinstance(message, wire.Order):
+        if isinstance(message, wire.GenerateRequest):
             if message.terms:
                 self._terms = SharedTerms(message.terms)
             serving = self._desk.serve(message, self._terms, self._post)

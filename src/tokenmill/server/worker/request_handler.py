@@ -17,12 +17,12 @@ from tokenmill.engine.interface import Event, Request
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend import preparation
 from tokenmill.frontend.checks import check_record
-from tokenmill.frontend.model_info import Card
+from tokenmill.frontend.model_info import ModelInfo
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import CompletionOutput, RequestOutput
-from tokenmill.server.admission import Room
-from tokenmill.server.middleware import Visit
-from tokenmill.server.model_manager import Residents
+from tokenmill.server.admission import AdmissionLimiter
+from tokenmill.server.middleware import RequestContext
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import Loadable
 from tokenmill.server.served import Generator, Served
 
@@ -32,7 +32,7 @@ _WRITE_SECONDS = 0.001  # Not 0: uvloop writes only once the tasks that are read
 _QUICK_CHARACTERS = 4096  # Terms of fewer are read sooner than a thread could start on them.
 
 
-def _digest(card: Card) -> str:
+def _digest(card: ModelInfo) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(card, order="deterministic")).hexdigest()
 
 
@@ -45,13 +45,13 @@ def offer(model: Loadable) -> wire.Offer | None:
     return wire.Offer(model.name, model.task, model.context, tuple(model.adapters), digest)
 
 
-async def card(residents: Residents, model: str) -> bytes:
+async def card(residents: ModelManager, model: str) -> bytes:
     found = residents.catalogue.find(model, ["generate"])
     assert found.card
     return msgspec.json.encode(await asyncio.to_thread(found.card))
 
 
-def loaded(residents: Residents) -> dict[str, wire.Resident]:
+def loaded(residents: ModelManager) -> dict[str, wire.Resident]:
     each = residents.loaded().items()
     return {model.name: _resident(one) for model, one in each if isinstance(one, Service)}
 
@@ -63,20 +63,20 @@ def _resident(service: Service) -> wire.Resident:
     return wire.Resident(context, service.weights.digest, numerics, *load)
 
 
-class Desk:
+class RequestHandler:
     """Serves one router's orders. Without the `secret` it pulls no blocks."""
 
     def __init__(self, served: Served, secret: str | None) -> None:
         self._served, self._secret = served, secret
-        self.tiles = Room(0)  # Its orders' tiles take places, but are no streams.
+        self.tiles = AdmissionLimiter(0)  # Its orders' tiles take places, but are no streams.
 
     async def serve(
         self,
-        order: wire.Order,
+        order: wire.GenerateRequest,
         terms: "SharedTerms",
         post: Callable[[wire.Token | wire.Refusal], None],
     ) -> None:
-        visit = Visit(Caller(order.tenant, order.label), receive=asyncio.Future)
+        visit = RequestContext(Caller(order.tenant, order.label), receive=asyncio.Future)
         room, tenant = self._served.room, order.tenant
         preparation.charge_to(tenant, terms.size)
         try:
@@ -116,10 +116,10 @@ class Desk:
 class SharedTerms:
     def __init__(self, text: str) -> None:
         self._text, self.size, self._lock = text, len(text), asyncio.Lock()
-        self._terms: wire.Terms | None = None
+        self._terms: wire.SharedParams | None = None
 
-    async def read(self, service: Service) -> wire.Terms:
-        def work() -> wire.Terms:
+    async def read(self, service: Service) -> wire.SharedParams:
+        def work() -> wire.SharedParams:
             terms = wire.read_terms(self._text)
             return terms._replace(params=service.checked(terms.params))
 
@@ -136,7 +136,9 @@ def _numerics(service: Service) -> Future[str]:
     return service.weights.fingerprint.compute()
 
 
-async def _prepare(model: Generator, order: wire.Order, terms: wire.Terms) -> Request:
+async def _prepare(
+    model: Generator, order: wire.GenerateRequest, terms: wire.SharedParams
+) -> Request:
     """The router has tokenised it. It is checked again, and its grammars are compiled."""
     (prompt, params), service = order.read(terms), model.service
     prepare = functools.partial(
@@ -167,9 +169,9 @@ class _Tap:
         self._unsent: str | None = numerics
 
     def take(self, event: Event) -> RequestOutput:
-        picked, finish, cached = event.picked, event.finish, event.cached_tokens
+        sampled, finish, cached = event.sampled, event.finish, event.cached_tokens
         token = wire.Token(
-            self._id, event.choice, picked, finish, event.retries, cached, event.metrics
+            self._id, event.choice, sampled, finish, event.retries, cached, event.metrics
         )
         if self._unsent is not None:
             token.numerics, token.prompt_scores = self._unsent, event.prompt_scores
@@ -178,7 +180,7 @@ class _Tap:
             token.lease = wire.Lease(event.lease.id, event.lease.blocks)
         self._post(token)
         self._open -= bool(finish)
-        ids, reason = [picked.token] if picked else [], finish.reason if finish else None
+        ids, reason = [sampled.token] if sampled else [], finish.reason if finish else None
         choice, request = CompletionOutput(event.choice, "", ids, 0.0, None, reason), self.request
         return RequestOutput(
             request.id, None, request.prompt, None, [choice], not self._open, cached, event.metrics

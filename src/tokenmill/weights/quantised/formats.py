@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.weights.quantised.config import Scheme
-from tokenmill.weights.quantised.parts import Parts
+from tokenmill.weights.quantised.parts import StoredParts
 from tokenmill.weights.quantised.tensor import Levels, QuantisedTensor
 from tokenmill.weights.safetensors import PlainTensor
 from tokenmill.weights.tensor import ITEM_BYTES, Shapes
@@ -29,11 +29,11 @@ def take_quantised(
     """The matrices that are quantised. Their parts leave `stored`."""
     read = _FORMATS[scheme.method]
     matrices = (name for name, shape in shapes.items() if len(shape) == 2)
-    found = {name: read(Parts(stored, name, shapes[name], scheme)) for name in matrices}
+    found = {name: read(StoredParts(stored, name, shapes[name], scheme)) for name in matrices}
     return {name: tensor for name, tensor in found.items() if tensor}
 
 
-def _awq(parts: Parts) -> QuantisedTensor | None:
+def _awq(parts: StoredParts) -> QuantisedTensor | None:
     if not parts.dtype("qweight"):
         return None
     words = _words(parts.outputs, 4)
@@ -48,7 +48,7 @@ def _awq(parts: Parts) -> QuantisedTensor | None:
     return parts.matrix(read, 4, scales)
 
 
-def _gptq(parts: Parts) -> QuantisedTensor | None:
+def _gptq(parts: StoredParts) -> QuantisedTensor | None:
     if not parts.dtype("qweight"):
         return None
     widths = {_words(parts.inputs, bits): bits for bits in (4, 8)}
@@ -68,7 +68,7 @@ def _gptq(parts: Parts) -> QuantisedTensor | None:
     return parts.matrix(read, bits, scales, act_order=parts.scheme.act_order)
 
 
-def _fp8(parts: Parts) -> QuantisedTensor | None:
+def _fp8(parts: StoredParts) -> QuantisedTensor | None:
     if parts.dtype("weight") != "F8_E4M3":
         return None
     values = parts.take("weight", ["F8_E4M3"], (parts.outputs, parts.inputs))
@@ -82,7 +82,7 @@ def _fp8(parts: Parts) -> QuantisedTensor | None:
     return parts.matrix(read, 8, scales)
 
 
-def _compressed_tensors(parts: Parts) -> QuantisedTensor | None:
+def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
     """Its integers are signed. Those in words have half of their range added."""
     outputs, inputs = parts.outputs, parts.inputs
     if parts.dtype("weight_packed"):
@@ -117,7 +117,7 @@ def _compressed_tensors(parts: Parts) -> QuantisedTensor | None:
     return parts.matrix(read, bits, scales, act_order=bool(order))
 
 
-def _mxfp4(parts: Parts) -> QuantisedTensor | None:
+def _mxfp4(parts: StoredParts) -> QuantisedTensor | None:
     if not parts.dtype("blocks"):
         return None
     blocks = parts.take("blocks", ["U8"], (parts.outputs, _words(parts.inputs, 1), 16))
@@ -154,7 +154,7 @@ def _down(words: PlainTensor, rows: slice, places: Sequence[int], add: int = 0) 
     return levels.reshape(-1, stored.shape[1])[: rows.stop - rows.start] & np.uint8(2**bits - 1)
 
 
-_FORMATS: dict[str, Callable[[Parts], QuantisedTensor | None]] = {
+_FORMATS: dict[str, Callable[[StoredParts], QuantisedTensor | None]] = {
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,

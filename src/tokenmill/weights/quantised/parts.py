@@ -37,7 +37,7 @@ class Grid:
         return np.asarray(values[own - own[0]])
 
 
-class Parts:
+class StoredParts:
     """Each leaves `stored` as it is taken. Only headers are read until the matrix is."""
 
     def __init__(

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.interface import Draw, Pick
+from tokenmill.backends.interface import Draw, SampleRequest
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import upload
 
@@ -19,14 +19,18 @@ _CHUNK = tl.constexpr(8192)
 _NO_DRAW = Draw(None, {}, 1, {}, 0, 0, 0, 1, 0)
 
 
-def sample(logits: torch.Tensor, usable: int, rows: list[int], picks: list[Pick]) -> torch.Tensor:
+def sample(
+    logits: torch.Tensor, usable: int, rows: list[int], requests: list[SampleRequest]
+) -> torch.Tensor:
     records, lists = bytearray(), array("i")
-    for row, pick in zip(rows, picks, strict=True):
-        token, draw = (-1, pick.token) if isinstance(pick.token, Draw) else (pick.token, _NO_DRAW)
-        mask = -1 if draw.mask is None else len(picks) * _FIELDS.value + len(lists)
+    for row, request in zip(rows, requests, strict=True):
+        token, draw = (
+            (-1, request.token) if isinstance(request.token, Draw) else (request.token, _NO_DRAW)
+        )
+        mask = -1 if draw.mask is None else len(requests) * _FIELDS.value + len(lists)
         lists.frombytes(draw.mask or b"")
         records += _RECORD.pack(
-            *(row, token, draw.top_k, len(picks) * _FIELDS.value + len(lists)),
+            *(row, token, draw.top_k, len(requests) * _FIELDS.value + len(lists)),
             *(-1 if draw.allowed is None else len(draw.allowed), len(draw.bias), len(draw.seen)),
             *(draw.repetition_penalty, draw.temperature, draw.min_p, draw.top_p, mask, draw.key),
         )
@@ -34,12 +38,12 @@ def sample(logits: torch.Tensor, usable: int, rows: list[int], picks: list[Pick]
         for values in filter(None, (draw.bias, draw.seen)):
             lists.extend(values)
             lists.frombytes(array("f", values.values()).tobytes())
-    results = logits.new_empty(len(picks), 4)
-    scratch = logits.new_empty(len(picks), logits.stride(0))
+    results = logits.new_empty(len(requests), 4)
+    scratch = logits.new_empty(len(requests), logits.stride(0))
     launch(
         _sample,
         logits.device,
-        (len(picks),),
+        (len(requests),),
         logits,
         upload(array("i", records) + lists, logits.device),
         scratch,
@@ -55,7 +59,7 @@ def sample(logits: torch.Tensor, usable: int, rows: list[int], picks: list[Pick]
 @triton.jit
 def _sample(
     logits: tl.tensor,
-    picks: tl.tensor,
+    requests: tl.tensor,
     scratch: tl.tensor,
     results: tl.tensor,
     stride: tl.tensor,
@@ -65,17 +69,17 @@ def _sample(
 ) -> None:
     take_turn(EARLY)
     index = tl.program_id(0)
-    pick = picks + index * _FIELDS
-    logits += tl.load(pick).to(tl.int64) * stride
+    request = requests + index * _FIELDS
+    logits += tl.load(request).to(tl.int64) * stride
     top, _ = _largest(logits, size)
     sums = tl.zeros((_CHUNK,), tl.float32)
     for first in tl.range(0, size, _CHUNK, num_stages=3):
         sums += tl.exp(_chunk(logits, first, size) - top)
     normaliser = top + tl.log(tl.sum(sums))
 
-    token = tl.load(pick + 1)
+    token = tl.load(request + 1)
     if (token < 0) & (tl.abs(normaliser) < float("inf")):
-        token = _draw(logits, usable, pick, picks, scratch + index.to(tl.int64) * stride)
+        token = _draw(logits, usable, request, requests, scratch + index.to(tl.int64) * stride)
     logit = tl.load(logits + token, token >= 0, float("nan"))
     results += 4 * index
     tl.store(results, tl.maximum(token, 0))
@@ -86,25 +90,25 @@ def _sample(
 
 @triton.jit
 def _draw(
-    x: tl.tensor, size: tl.tensor, pick: tl.tensor, picks: tl.tensor, scratch: tl.tensor
+    x: tl.tensor, size: tl.tensor, request: tl.tensor, requests: tl.tensor, scratch: tl.tensor
 ) -> tl.tensor:
     """The token, or -1 if none can be drawn."""
-    allowed, biased, seen = tl.load(pick + 4), tl.load(pick + 5), tl.load(pick + 6)
+    allowed, biased, seen = tl.load(request + 4), tl.load(request + 5), tl.load(request + 6)
     if (allowed >= 0) | (biased + seen > 0):
-        lists = picks + tl.load(pick + 3)
-        _apply_rules(x, size, lists, allowed, biased, seen, _float(tl.load(pick + 7)), scratch)
+        lists = requests + tl.load(request + 3)
+        _apply_rules(x, size, lists, allowed, biased, seen, _float(tl.load(request + 7)), scratch)
         x = scratch
-    if tl.load(pick + 11) >= 0:
+    if tl.load(request + 11) >= 0:
         for start in range(0, size, _CHUNK):
             at = start + tl.arange(0, _CHUNK)
-            kept = tl.load(picks + tl.load(pick + 11) + at // 32, at < size) >> at % 32 & 1
+            kept = tl.load(requests + tl.load(request + 11) + at // 32, at < size) >> at % 32 & 1
             tl.store(
                 scratch + at, tl.where(kept != 0, _chunk(x, start, size), float("-inf")), at < size
             )
         tl.debug_barrier()
         x = scratch
     top, token = _largest(x, size)
-    temperature = _float(tl.load(pick + 8))
+    temperature = _float(tl.load(request + 8))
     if not tl.abs(top) < float("inf"):
         token = -1
     elif temperature > 0:
@@ -115,12 +119,12 @@ def _draw(
             )
         tl.debug_barrier()
         # From here on, the weights that count are those above `floor`. The largest is 1.
-        floor = _float(tl.maximum(tl.load(pick + 9) - 1, 0))
-        if tl.load(pick + 2) > 0:
-            floor = _top_k_floor(scratch, size, floor, tl.load(pick + 2))
-        key = tl.load((pick + 12).to(tl.pointer_type(tl.uint64)))
+        floor = _float(tl.maximum(tl.load(request + 9) - 1, 0))
+        if tl.load(request + 2) > 0:
+            floor = _top_k_floor(scratch, size, floor, tl.load(request + 2))
+        key = tl.load((request + 12).to(tl.pointer_type(tl.uint64)))
         token = _race(scratch, size, floor, key)
-        top_p = _float(tl.load(pick + 10))
+        top_p = _float(tl.load(request + 10))
         if top_p < 1:
             # A winner that lies in the nucleus is the nucleus's winner too, so nothing is sorted.
             mass = top_p * _above(scratch, size, floor, MASS=True)

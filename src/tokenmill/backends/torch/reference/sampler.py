@@ -5,18 +5,22 @@ import math
 import numpy as np
 import torch
 
-from tokenmill.backends.interface import Draw, Pick
+from tokenmill.backends.interface import Draw, SampleRequest
 
 
-def sample(logits: torch.Tensor, usable: int, rows: list[int], picks: list[Pick]) -> torch.Tensor:
+def sample(
+    logits: torch.Tensor, usable: int, rows: list[int], requests: list[SampleRequest]
+) -> torch.Tensor:
     """For each pick: its token, log-probability and rank, and the log of its row's sum.
 
     A pick that fails has a log-probability that is not finite, and still a token that exists.
     """
     results = []
-    for row, pick in zip(rows, picks, strict=True):
+    for row, request in zip(rows, requests, strict=True):
         x, normaliser = logits[row, :usable], logits[row].clone().logsumexp(0)
-        token = _draw(x.clone(), pick.token) if isinstance(pick.token, Draw) else pick.token
+        token = (
+            _draw(x.clone(), request.token) if isinstance(request.token, Draw) else request.token
+        )
         logit = math.nan if token is None else x[token]
         results.append([token or 0, logit - normaliser, 1 + (x > logit).sum(), normaliser])
     return torch.tensor(results, device=logits.device)

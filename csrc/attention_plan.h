@@ -36,12 +36,12 @@ class AttentionPlan {
 
   bool fits(const Attention& op) const {
     return op.heads == op_.heads && op.kv_heads == op_.kv_heads && op.head_dim == op_.head_dim &&
-           op.causal == op_.causal && op.window == op_.window && op.recent == op_.recent;
+           op.causal == op_.causal && op.window == op_.window && op.group == op_.group;
   }
 
   void run(Machine machine, const Attention& op) const {
     const Kernels& kernels = machine.kernels;
-    int stores = int(stores_.size()), last = int(tasks_.size()) - 1;
+    int stores = op.key.first ? int(stores_.size()) : 0, last = int(tasks_.size()) - 1;
     machine.pool.run(stores * op.kv_heads,
                      [&](int i) { kernels.store(op, stores_[i % stores], i / stores); });
     machine.pool.run(tasks_.size(),
@@ -58,7 +58,7 @@ class AttentionPlan {
     std::vector<Tokens> runs;
     int row = 0;
     for (const Span& span : spans) {
-      const int* table = (op_.recent ? span.recent : span.blocks).data();
+      const int* table = span.tables[op_.group].data();
       for (int at = span.position, end = at + span.count; at < end;) {
         int count = std::min({end - at, boundary - at % boundary, longest});
         runs.push_back({row, at, count, table, end});

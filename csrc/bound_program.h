@@ -3,13 +3,14 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "program.h"
 
@@ -29,10 +30,19 @@ using CodingArgument = std::tuple<int, int, bool>;
 using Cache = Array<Pair, -1, -1, -1, 2, kSlab, -1>;
 using NormArgument = std::optional<std::tuple<Vector, int, float>>;  // Weight, size, epsilon.
 using Product = std::tuple<Scales, ReadPacked, CodingArgument, std::optional<Vector>>;  // And bias.
-using HeadArgument = std::tuple<std::array<int, 6>, float, float>;
-using SpanArgument = std::tuple<int, int, std::vector<int>, std::map<size_t, int>, bool>;
+using StateCache = Array<float, -1, -1, -1>;
+using Parts = std::map<std::string, std::pair<Buffer, uint32_t>>;  // With their first columns.
+using Indices = std::optional<Array<const int, -1>>;
+using InstructionArgument =
+    std::tuple<Function, uint16_t, uint16_t, double, std::optional<Buffer>, uint32_t, Indices>;
+using SpanArgument =
+    std::tuple<int, int, std::vector<int>, std::vector<std::map<size_t, int>>, bool>;
 
 size_t padded(size_t width) { return (width + kPanel - 1) / kPanel * kPanel; }
+
+int delta_dim(int key_dim, int value_dim) {
+  return ceil_div(std::max(key_dim, value_dim), 2 * kPanel) * 2 * kPanel;
+}
 
 // The coding of panels with `lines` lines for `depth` inputs.
 Coding read_coding(const CodingArgument& argument, size_t depth, size_t lines) {
@@ -85,13 +95,26 @@ struct BoundAdapter : Keeper {
 struct BoundProgram : Program, Keeper {
   using Program::Program;
   std::vector<std::pair<size_t, Shape>> linears;  // Their numbers and shapes.
-  std::vector<std::vector<DeltaHead>> delta_heads;
+  std::vector<std::vector<Instruction>> passes;
 
   float* rows(const Buffer& buffer, size_t width) {
     require(buffer.shape(0) >= size_t(max_rows()) && buffer.shape(1) == width && width > 0 &&
                 width == padded(width),
             "a buffer has the wrong shape");
     return keep(buffer);
+  }
+
+  // Of a mixing op's input. Only an optional one may be absent.
+  Columns columns(const Parts& parts, const char* name, size_t width, bool optional = false) {
+    if (optional && !parts.contains(name)) return {};
+    auto& [buffer, first] = parts.at(name);
+    require(first + width <= buffer.shape(1), "a column is outside the inputs");
+    return {rows(buffer, buffer.shape(1)) + first, buffer.shape(1)};
+  }
+
+  States states(const StateCache& cache, int group, size_t layer, size_t floats) {
+    require(layer < cache.shape(1) && cache.shape(2) == floats, "the cache has the wrong shape");
+    return {keep(cache) + layer * floats, cache.shape(1) * floats, group};
   }
 
   Norm norm(const NormArgument& argument, size_t width) {
@@ -179,17 +202,41 @@ struct BoundProgram : Program, Keeper {
     add(std::move(op));
   }
 
-  // `from` is an `ops.Attention`.
-  void attention(const Buffer& qkv, nb::handle from, const NormArgument& query_norm,
-                 const NormArgument& key_norm, const std::optional<Vector>& sinks,
-                 const Cache& cache, bool recent, int bits, size_t layer, const Buffer& output) {
+  // A load's source is a buffer, or a tensor of one row. It reads from `first` on, or by `indices`.
+  void row_pass(const std::vector<InstructionArgument>& arguments, int size, int group,
+                const Buffer& output) {
+    require(!arguments.empty() && 0 < group && group <= size, "a row pass has the wrong shape");
+    auto& kept = passes.emplace_back();
+    for (auto& [function, a, b, number, source, first, indices] : arguments) {
+      require(function <= Function::constant ? a + b == 0 : std::max(a, b) < kept.size(),
+              "an operand comes too late");
+      Instruction& one = kept.emplace_back(Instruction{function, a, b, float(number), {}, nullptr});
+      if (function != Function::load) continue;
+      size_t width = source.value().shape(1), end = first + size_t(size);
+      if (indices) {
+        require(indices->size() == size_t(size), "a row pass has the wrong shape");
+        one.indices = keep(*indices);
+        end = first + size_t(std::max(0, *std::max_element(one.indices, one.indices + size))) + 1;
+      }
+      require(end <= width, "a column is outside the inputs");
+      one.source = source->shape(0) == 1 ? Columns{keep(*source) + first, 0}
+                                         : Columns{rows(*source, width) + first, width};
+    }
+    int width = int(padded(size));
+    add(RowPass{kept.data(), int(kept.size()), size, group, rows(output, width), width});
+  }
+
+  // `from` is a `layers.Attention`.
+  void attention(const Parts& parts, nb::handle from, const NormArgument& query_norm,
+                 const NormArgument& key_norm, const std::optional<Vector>& sinks, int bits,
+                 const Cache& cache, int group, size_t layer, const Buffer& output) {
     auto read = [&]<class T>(const char* name, T otherwise) {
       return nb::cast<std::optional<T>>(from.attr(name)).value_or(otherwise);
     };
     int heads = read("heads", uint16_t{}), head_dim = read("head_dim", 0),
         window = read("window", 0);
     int kv_heads = int(cache.shape(2)), padded_dim = int(padded(head_dim));
-    bool causal = read("causal", true), gated = read("gated", false);
+    bool causal = read("causal", true);
     Rotary rotary{};
     if (nb::object given = from.attr("rotary"); !given.is_none()) {
       rotary = {nb::cast<std::vector<float>>(given.attr("frequencies")),
@@ -205,15 +252,17 @@ struct BoundProgram : Program, Keeper {
     require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 &&
                 heads / kv_heads <= kMaxQueryRows && (!sinks || sinks->size() == size_t(heads)),
             "unusable head counts");
-    require(window ? window > 0 && causal : !recent, "unusable window");
+    require(window == 0 || (window > 0 && causal), "unusable window");
     size_t page = page_words(padded_dim, bits);
     require((bits == 8 || bits == 16) && layer < cache.shape(1) && cache.shape(5) == page,
             "the cache has the wrong shape");
     require(rotary.frequencies.size() * 2 <= size_t(head_dim), "the rotary has the wrong size");
-    int qkv_width = int(padded((heads * (1 + gated) + 2 * kv_heads) * head_dim));
+    bool writes = parts.contains("key");
     int width = int(padded(heads * head_dim));
-    add(Attention{rows(qkv, qkv_width),
-                  qkv_width,
+    add(Attention{columns(parts, "query", heads * head_dim),
+                  columns(parts, "key", kv_heads * head_dim, !writes),
+                  columns(parts, "value", kv_heads * head_dim, !writes),
+                  columns(parts, "gate", heads * head_dim, true),
                   heads,
                   kv_heads,
                   head_dim,
@@ -229,51 +278,52 @@ struct BoundProgram : Program, Keeper {
                   causal,
                   0,
                   window,
-                  recent,
+                  group,
                   read("scale", 0.f),
                   read("cap", 0.f),
-                  sinks ? keep(*sinks) : nullptr,
-                  gated},
+                  sinks ? keep(*sinks) : nullptr},
         rotary, int(cache.shape(0)) * kSlab);
   }
 
-  void delta(const Buffer& input, int key_dim, const std::vector<HeadArgument>& heads,
-             const Array<const float, -1, -1, 3, -1>& taps, const NormArgument& argument,
-             const std::optional<Array<float, -1, -1, -1, -1>>& entries, size_t layer,
-             const Buffer& output) {
-    int value_dim = argument ? get<1>(*argument) : 0, dim = int(taps.shape(3)),
-        input_width = int(input.shape(1));
-    require(std::min(key_dim, value_dim) > 0 && std::max(key_dim, value_dim) <= dim &&
-                dim <= kMaxDeltaDim && dim % (2 * kPanel) == 0 && taps.shape(0) == heads.size() &&
-                taps.shape(1) > 0 && taps.shape(1) <= kMaxTaps,
-            "a delta net has the wrong shape");
-    require(!entries || (layer < entries->shape(1) && entries->shape(2) == heads.size() &&
-                         entries->shape(3) == size_t(delta_floats(dim))),
-            "the cache has the wrong shape");
-    auto& kept = delta_heads.emplace_back();
-    for (auto& [at, rate, bias] : heads) {
-      for (int i = 0; i < 6; i++) {
-        int size = i < 2 ? key_dim : i < 4 ? value_dim : 1;
-        require(at[i] >= 0 && at[i] <= input_width - size, "a column is outside the inputs");
-      }
-      kept.push_back({at[0], at[1], at[2], at[3], at[4], at[5], rate, bias});
-    }
-    int width = int(padded(heads.size() * value_dim));
-    add(Delta{rows(input, input_width), input_width, kept.data(), int(heads.size()), key_dim,
-              value_dim, dim, keep(taps), int(taps.shape(1)), norm(argument, padded(value_dim)),
-              entries ? keep(*entries) + layer * entries->stride(1) : nullptr,
-              entries ? size_t(entries->stride(0)) : 0, rows(output, width), width},
-        entries ? int(entries->shape(0)) : 0);
+  void convolution(const Parts& parts, int channels, const Buffer& taps, const StateCache& cache,
+                   int group, size_t layer, const Buffer& output) {
+    int width = int(padded(channels)), count = int(taps.shape(0));
+    require(channels > 0 && count > 0 && count <= kMaxTaps && taps.shape(1) == size_t(width),
+            "a convolution has the wrong shape");
+    add(Convolution{columns(parts, "x", channels), channels, keep(taps), count,
+                    states(cache, group, layer, size_t(kBlock) * width), rows(output, width),
+                    width},
+        int(cache.shape(0)));
+  }
+
+  void delta_rule(const Parts& parts, uint16_t key_heads, int key_dim, int value_dim,
+                  const Vector& rates, const Vector& biases, const StateCache& cache, int group,
+                  size_t layer, const Buffer& output) {
+    int heads = int(rates.size()), dim = delta_dim(key_dim, value_dim);
+    require(std::min(key_dim, value_dim) > 0 && dim <= kMaxDeltaDim && key_heads > 0 &&
+                heads % key_heads == 0 && biases.size() == rates.size(),
+            "a delta rule has the wrong shape");
+    int keys = key_heads * key_dim, width = int(padded(heads * value_dim));
+    add(DeltaRule{columns(parts, "query", keys), columns(parts, "key", keys),
+                  columns(parts, "value", heads * value_dim), columns(parts, "beta", heads),
+                  columns(parts, "decay", heads), key_heads, heads, key_dim, value_dim, dim,
+                  keep(rates), keep(biases),
+                  states(cache, group, layer, size_t(heads) * delta_floats(dim)),
+                  rows(output, width), width},
+        int(cache.shape(0)));
   }
 
   void run_step(int count, std::vector<int> tokens, std::vector<SpanArgument> spans,
                 std::vector<int> types,
                 const std::vector<std::tuple<int, int, BoundAdapter*>>& adapted) {
     Step step{count, std::move(tokens), {}, std::move(types)};
-    for (auto& [at, n, blocks, entries, is_long] : spans) {
-      std::vector<int> recent(blocks.size(), -1);
-      for (auto [index, entry] : entries) recent.at(index) = entry;
-      step.spans.push_back({at, n, std::move(blocks), std::move(recent), is_long});
+    for (auto& [at, n, blocks, sliding, is_long] : spans) {
+      auto& tables = step.spans.emplace_back(Span{at, n, {}, is_long}).tables;
+      tables.push_back(std::move(blocks));
+      for (auto& held : sliding) {
+        auto& table = tables.emplace_back(tables[0].size(), -1);
+        for (auto [index, block] : held) table.at(index) = block;
+      }
     }
     for (auto [row, n, adapter] : adapted) {
       for (auto [number, shape] : linears) {

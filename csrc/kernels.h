@@ -23,7 +23,8 @@ constexpr int kMaxQueryRows = 64;
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxAdaptedRows = 30;
 constexpr int kMaxDeltaDim = 128;
-constexpr int kMaxTaps = 8;
+constexpr int kMaxTaps = kBlock;
+constexpr int kConvolvedChannels = 512;
 
 constexpr int kMaxRanks = 768;  // Of an adapter's matrices for one Linear, together.
 
@@ -141,9 +142,36 @@ static inline size_t page_words(int padded_dim, int bits) {
   return kBlock * (padded_dim * bits / 32 + (bits == 8));
 }
 
+// Some neighbouring columns of a buffer.
+struct Columns {
+  const float* first = nullptr;  // Null for none.
+  size_t stride = 0;             // From one row to the next.
+};
+
+static inline const float* row_of(const Columns& x, int row) { return x.first + row * x.stride; }
+
+// backends/row_ops.py describes these. The last two reduce.
+enum class Function { load, constant, add, multiply, sigmoid, silu, mean, normalise };
+
+struct Instruction {
+  Function function;
+  int first, second;  // The earlier instructions whose results it reads.
+  float number;
+  Columns source;      // Of a load.
+  const int* indices;  // [size] into the source, or -1 for a zero. Null to read it in order.
+};
+
+// Row ops, fused: each run of `group` columns goes through all the instructions in turn.
+struct RowPass {
+  const Instruction* instructions;
+  int count, size, group;
+  float* output;  // [rows][width]
+  int width;
+};
+
 struct Attention {
-  const float* qkv;  // [rows][qkv_width]: query heads, then key heads, then value heads.
-  int qkv_width;
+  Columns query, key, value;  // A layer that reads another's cache has no keys and values.
+  Columns gate;               // If there is one, its sigmoid scales the result.
   int heads, kv_heads, head_dim;
   int padded_dim;
   Norm query_norm, key_norm;
@@ -156,10 +184,9 @@ struct Attention {
   bool causal = true;
   int rotary_dim = 0;
   int window = 0;                // 0 for none.
-  bool recent = false;           // Whether `cache` has the spans' recent entries, not their blocks.
+  int group = 0;                 // Of the cache.
   float scale = 0, cap = 0;      // Of the scores. 0 for the usual scale, and for no cap.
   const float* sinks = nullptr;  // [heads]
-  bool gated = false;            // Whether each query head is followed by its gate.
 };
 
 // Neighbouring tokens of one sequence.
@@ -189,30 +216,42 @@ struct Queries {
   size_t segment_stride;  // From one segment's partials to the next one's.
 };
 
-// One value head of a delta net.
-struct DeltaHead {
-  int query, key, value, gate, beta, decay;  // Where its inputs start in a row.
-  float rate, decay_bias;
+// One layer's part of a state cache, which is [blocks][layers][floats].
+struct States {
+  float* first;
+  size_t stride;
+  int group;
 };
 
-struct Delta {
-  const float* input;  // [rows][input_width]
-  int input_width;
-  const DeltaHead* head;
-  int heads, key_dim, value_dim;
-  int dim;            // Both of them, padded to one multiple of 2 * kPanel.
-  const float* taps;  // [heads][tap_count][query, key, value][dim]
+// Null where the block table has a gap.
+static inline float* block_of(const States& states, const Tokens& span, int index) {
+  bool absent = index < 0 || span.blocks[index] < 0;
+  return absent ? nullptr : states.first + span.blocks[index] * states.stride;
+}
+
+struct Convolution {
+  Columns input;
+  int channels;
+  const float* taps;  // [tap_count][width], the oldest first.
   int tap_count;
-  Norm norm;
-  float* entries;  // This layer's part of [entries][layers][heads][delta_floats], or null.
-  size_t entry_stride;
+  States states;  // A block has its tokens' inputs: [kBlock][width].
   float* output;  // [rows][width]
   int width;
 };
 
-// A token's query, key and value as they came, and then its key, change and decay as they applied.
-static constexpr int delta_row(int dim) { return 5 * dim + kPanel; }
-// A head's part of an entry: a row for each token, and then the state as panels of value columns.
+struct DeltaRule {
+  Columns query, key, value, beta, decay;
+  int key_heads, heads, key_dim, value_dim;
+  int dim;                            // Both of them, padded to one multiple of 2 * kPanel.
+  const float *rates, *decay_biases;  // [heads]
+  States states;                      // A block is [heads][delta_floats].
+  float* output;                      // [rows][width]
+  int width;
+};
+
+// A token's update: its key, change and decay.
+static constexpr int delta_row(int dim) { return 2 * dim + kPanel; }
+// A head's part of a block: each token's update, and then the state as panels of value columns.
 static constexpr int delta_floats(int dim) { return kBlock * delta_row(dim) + dim * dim; }
 
 struct Kernels {
@@ -224,6 +263,7 @@ struct Kernels {
 
   void (*embed)(const Embed&, int row, int entry);
   void (*normalise)(const Normalise&, int row);
+  void (*row_pass)(const RowPass&, int row, float* scratch);  // [count][group, padded]
   void (*prepare)(const Linear&, int row, int input_row);
   void (*shrink)(const Linear& in_16_bits, const Adapted&);
   int (*linear_groups)(const Linear&);  // Groups of columns; a call of `linear` does one.
@@ -233,7 +273,8 @@ struct Kernels {
   void (*attend)(const Attention&, const Queries&, const Queries& next);
   void (*merge)(const Attention&, const Queries&);
 
-  void (*delta)(const Delta&, const Tokens& with_entries, int head);
+  void (*convolve)(const Convolution&, const Tokens&, int first_channel);
+  void (*delta_rule)(const DeltaRule&, const Tokens&, int head);
 
   float (*maximum)(const float* x, int count);
   int (*count_above)(const float* x, int count, float bound);

@@ -133,7 +133,7 @@ NB_MODULE(_kernels, m) {
   m.attr("MAX_GROUP") = kMaxGroup;
   m.attr("GIVEN") = kGiven;
   m.attr("ROTATION") = kRotation;
-  m.def("delta_floats", delta_floats);
+  m.def("delta_floats", [](int key, int value) { return delta_floats(delta_dim(key, value)); });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
@@ -157,6 +157,15 @@ NB_MODULE(_kernels, m) {
       .value("all", Weighting::all)
       .value("chosen", Weighting::chosen)
       .value("sigmoid", Weighting::sigmoid);
+  nb::enum_<Function>(m, "Function")
+      .value("load", Function::load)
+      .value("constant", Function::constant)
+      .value("add", Function::add)
+      .value("multiply", Function::multiply)
+      .value("sigmoid", Function::sigmoid)
+      .value("silu", Function::silu)
+      .value("mean", Function::mean)
+      .value("normalise", Function::normalise);
   nb::enum_<Index>(m, "Index")
       .value("token", Index::token)
       .value("position", Index::position)
@@ -196,11 +205,16 @@ NB_MODULE(_kernels, m) {
       .def("linear", &BoundProgram::linear, "input"_a.noconvert(), "norm"_a.none(), "product"_a,
            "epilogue"_a, "output"_a.noconvert(), "first_column"_a, "operands"_a.noconvert(),
            "number"_a, "scale"_a = 1, "cap"_a = 0)
-      .def("attention", &BoundProgram::attention, "qkv"_a.noconvert(), "attention"_a,
-           "query_norm"_a.none(), "key_norm"_a.none(), "sinks"_a.none(), "cache"_a.noconvert(),
-           "recent"_a, "bits"_a, "layer"_a, "output"_a.noconvert())
-      .def("delta", &BoundProgram::delta, "input"_a.noconvert(), "key_dim"_a, "heads"_a, "taps"_a,
-           "norm"_a, "entries"_a.noconvert().none(), "layer"_a, "output"_a.noconvert())
+      .def("attention", &BoundProgram::attention, "parts"_a.noconvert(), "attention"_a,
+           "query_norm"_a.none(), "key_norm"_a.none(), "sinks"_a.none(), "bits"_a,
+           "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
+      .def("row_pass", &BoundProgram::row_pass, "instructions"_a.noconvert(), "size"_a, "group"_a,
+           "output"_a.noconvert())
+      .def("convolution", &BoundProgram::convolution, "parts"_a.noconvert(), "channels"_a, "taps"_a,
+           "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
+      .def("delta_rule", &BoundProgram::delta_rule, "parts"_a.noconvert(), "key_heads"_a,
+           "key_dim"_a, "value_dim"_a, "rates"_a, "biases"_a, "cache"_a.noconvert(), "group"_a,
+           "layer"_a, "output"_a.noconvert())
       .def("experts", &BoundProgram::experts, "input"_a.noconvert(), "scores"_a.noconvert(),
            "weighting"_a, "gate"_a, "each"_a, "routes"_a.noconvert(), "output"_a.noconvert())
       .def("run", &BoundProgram::run_step, "rows"_a, "tokens"_a, "spans"_a, "types"_a = nb::tuple(),

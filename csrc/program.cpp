@@ -17,6 +17,18 @@ std::vector<int> positions(const std::vector<Span>& spans) {
   return all;
 }
 
+// Runs a task for each part of each span, with its block table in one cache group.
+template <class Task>
+void for_spans(Pool& pool, const std::vector<Span>& spans, int group, int parts, Task task) {
+  std::vector<Tokens> all;
+  int row = 0, count = int(spans.size());
+  for (const Span& span : spans) {
+    all.push_back({row, span.position, span.count, span.tables[group].data(), 0});
+    row += span.count;
+  }
+  pool.run(size_t(count) * parts, [&](int i) { task(all[i % count], i / count); });
+}
+
 }  // namespace
 
 void Program::add(Attention op, const Rotary& rotary, int cache_blocks) {
@@ -29,30 +41,39 @@ void Program::add(Attention op, const Rotary& rotary, int cache_blocks) {
     }
     op.rotation = found->table.data();
   }
-  int& size = op.recent ? entries_ : cache_blocks_;
-  size = std::min(size, cache_blocks);
-  if (op.recent) window_ = std::max(window_, op.window);
+  use(op.group, {cache_blocks, op.window ? op.window - 1 : INT_MAX, false});
   ops_.push_back(op);
 }
 
-void Program::add(const Delta& op, int entries) {
-  if (op.entries) entries_ = std::min(entries_, entries);
+void Program::add(const Convolution& op, int cache_blocks) {
+  use(op.states.group, {cache_blocks, kBlock, true});
   ops_.push_back(op);
+}
+
+void Program::add(const DeltaRule& op, int cache_blocks) {
+  use(op.states.group, {cache_blocks, kBlock, true});
+  ops_.push_back(op);
+}
+
+void Program::use(int number, Group group) {
+  Group& known = groups_.try_emplace(number, group).first->second;
+  require(known.lookback == group.lookback && known.is_state == group.is_state,
+          "the layers of a cache group differ");
+  known.blocks = std::min(known.blocks, group.blocks);
 }
 
 void Program::check(const Span& span) const {
   require(span.position >= 0 && span.count > 0, "a span is empty or starts below 0");
-  require(int64_t{span.position} + span.count <= int64_t(span.blocks.size()) * kBlock,
-          "a span is longer than its blocks");
-  for (int block : span.blocks) {
-    require(block >= 0 && block < cache_blocks_, "a block is outside the cache");
+  for (auto [number, group] : groups_) {
+    require(size_t(number) < span.tables.size(), "a span lacks a block table");
+    const std::vector<int>& table = span.tables[number];
+    require(int64_t{span.position} + span.count <= int64_t(table.size()) * kBlock,
+            "a span is longer than its blocks");
+    for (int block : table) require(block < group.blocks, "a block is outside the cache");
+    int first = std::max(0, span.position - group.lookback) / kBlock;
+    int end = ceil_div(span.position + (group.is_state ? 0 : span.count), kBlock);
+    for (int i = first; i < end; i++) require(table[i] >= 0, "a span lacks a block");
   }
-  if (entries_ == INT_MAX) return;
-  require(span.recent.size() == span.blocks.size(), "a span lacks a recent entry");
-  for (int entry : span.recent) require(entry < entries_, "an entry is outside the cache");
-  int first = std::max(0, span.position - (window_ ? window_ - 1 : kBlock)) / kBlock;
-  int end = ceil_div(span.position + (window_ ? span.count : 0), kBlock);
-  for (int i = first; i < end; i++) require(span.recent[i] >= 0, "a span lacks a recent entry");
 }
 
 void Program::run(const Step& step) {
@@ -78,8 +99,16 @@ void Program::run(const Step& step) {
       if (plan == plans.end())
         plan = plans.emplace(plan, *attention, spans, machine_.pool.threads());
       plan->run(machine_, *attention);
-    } else if (auto* net = std::get_if<Delta>(&op)) {
-      delta(*net, spans);
+    } else if (auto* pass = std::get_if<RowPass>(&op)) {
+      row_pass(*pass, step.rows);
+    } else if (auto* convolution = std::get_if<Convolution>(&op)) {
+      int parts = ceil_div(convolution->channels, kConvolvedChannels);
+      for_spans(machine_.pool, spans, convolution->states.group, parts, [&](auto& span, int part) {
+        machine_.kernels.convolve(*convolution, span, part * kConvolvedChannels);
+      });
+    } else if (auto* rule = std::get_if<DeltaRule>(&op)) {
+      for_spans(machine_.pool, spans, rule->states.group, rule->heads,
+                [&](auto& span, int head) { machine_.kernels.delta_rule(*rule, span, head); });
     } else if (auto* experts = std::get_if<Experts>(&op)) {
       dispatch_.run(machine_, *experts, step.rows);
     } else if (auto* norm = std::get_if<Normalise>(&op)) {
@@ -123,16 +152,12 @@ void Program::embed(const Embed& op, const Step& step) {
   });
 }
 
-void Program::delta(const Delta& op, const std::vector<Span>& spans) {
-  std::vector<Tokens> all;
-  int row = 0, count = int(spans.size());
-  for (const Span& span : spans) {
-    require(op.entries || span.position == 0, "a span lacks a recent entry");
-    all.push_back({row, span.position, span.count, span.recent.data(), 0});
-    row += span.count;
-  }
-  machine_.pool.run(size_t(count) * op.heads,
-                    [&](int i) { machine_.kernels.delta(op, all[i % count], i / count); });
+void Program::row_pass(const RowPass& op, int rows) {
+  machine_.pool.run(rows, [&](int row) {
+    thread_local std::vector<float> scratch;
+    scratch.resize(std::max(scratch.size(), size_t(op.count) * (op.group + kPanel)));
+    machine_.kernels.row_pass(op, row, scratch.data());
+  });
 }
 
 // Takes the first of the adapters' two products, and gives the op that adds the second.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <climits>
+#include <map>
 #include <variant>
 #include <vector>
 
@@ -13,9 +14,8 @@ namespace tokenmill {
 // One sequence's rows in a step.
 struct Span {
   int position, count;
-  std::vector<int> blocks;
-  std::vector<int> recent = {};  // The entry of each of the blocks, or -1.
-  bool is_long = false;          // Whether its sequence has outgrown a rotary's short context.
+  std::vector<std::vector<int>> tables;  // Its blocks in each cache group, with -1 for a gap.
+  bool is_long = false;  // Whether its sequence has outgrown a rotary's short context.
 };
 
 // In place of a token: the caller has written the row's embedding already.
@@ -60,7 +60,9 @@ class Program {
   void add(const Linear& op, int number = 0) { ops_.push_back(NumberedLinear{op, number}); }
   // `rotary` has no frequencies if the layer does not rotate.
   void add(Attention op, const Rotary& rotary, int cache_blocks);
-  void add(const Delta& op, int entries);
+  void add(const Convolution& op, int cache_blocks);
+  void add(const DeltaRule& op, int cache_blocks);
+  void add(const RowPass& op) { ops_.push_back(op); }
   void add(Experts op) { ops_.push_back(std::move(op)); }
 
   void run(const Step& step);
@@ -75,18 +77,27 @@ class Program {
     int number;
   };
 
+  // What the ops need of a cache group. backends/cache_groups.py describes them.
+  struct Group {
+    int blocks;
+    int lookback;  // How many tokens before its first a span reads.
+    bool is_state;
+  };
+
+  void use(int number, Group group);
   void rotate(const std::vector<Span>& spans);
   void embed(const Embed& op, const Step& step);
   void linear(const Linear& op, int rows);
-  void delta(const Delta& op, const std::vector<Span>& spans);
+  void row_pass(const RowPass& op, int rows);
   void check(const Span& span) const;
   Linear adapt(const NumberedLinear& op, const Step& step);
 
   Machine machine_;
   int max_rows_;
-  int cache_blocks_ = INT_MAX, entries_ = INT_MAX;
-  int window_ = 0;  // The longest that is in recent entries.
-  std::vector<std::variant<Embed, Normalise, NumberedLinear, Attention, Delta, Experts>> ops_;
+  std::map<int, Group> groups_;
+  std::vector<std::variant<Embed, Normalise, NumberedLinear, RowPass, Attention, Convolution,
+                           DeltaRule, Experts>>
+      ops_;
   std::vector<Rotation> rotations_;
   std::vector<Adapted> adapted_;  // Of the Linear that is running.
   std::vector<float> low_, plain_operands_;

@@ -16,20 +16,20 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tokenmill import LLM, LoRARequest, SamplingParams
+from tokenmill.backends.cache_groups import CacheLayout
 from tokenmill.backends.interface import Batch, SampleRequest, Span
-from tokenmill.backends.ops import Attention, DeltaNet, Experts
+from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts
 from tokenmill.backends.torch import backend, kernels
-from tokenmill.backends.torch.caches import DeltaEntries
 from tokenmill.backends.torch.kernels import launch
 from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
+    ConvolutionWeights,
     DeltaWeights,
     ExpertsWeights,
     NormWeight,
     Weight,
-    delta_order,
 )
 from tokenmill.bench import gpu_probe
 
@@ -45,6 +45,9 @@ MODELS = {
     "gpt_oss": {"quantization": "int4"},
     "gemma2": {},
     "gpt2": {},
+    "cohere, QK norms, biases": {},
+    "lfm2, biases, longer taps": {},
+    "olmo2": {},
 }
 
 
@@ -90,9 +93,13 @@ def some_weight(outputs, inputs, bits, biased):
     return Weight(values, bits, scales, floats(outputs) if biased else None)
 
 
-def step_of(rows, *attentions):
-    writer = StepWriter(attentions, False, 1, torch.device("cpu"))
-    return writer.write(Batch([0], [Span(0, 1, [0], {0: 0})], []), rows, (1, 1), torch.empty(0))
+def step_of(rows, *ops):
+    groups = CacheLayout({op: op.cache for op in ops}, {}).groups
+    writer, batch = (
+        StepWriter(ops, groups, 1, torch.device("cpu")),
+        Batch([0], [Span(0, 1, [0], [{0: 0}])], []),
+    )
+    return writer.write(batch, rows, [1, 1], torch.empty(0))
 
 
 def sizes():
@@ -127,13 +134,15 @@ def sizes():
     kernels.sample(floats(1, 128256), 128256, [0], [SampleRequest(0, 0, 0)])
     for shape, turned in (
         (Attention(32, 8, 128, None), 128),
-        (Attention(32, 8, 256, None, window=128, cap=50.0, sinks="sinks", gated=True), 64),
+        (Attention(32, 8, 256, None, window=128, cap=50.0, sinks="sinks"), 64),
         (Attention(32, 8, 32, None, causal=False), 32),
     ):
         sinks = floats(32) if shape.sinks else None
         layer, dim = AttentionWeights(shape, floats(1, turned), norm, norm, sinks), shape.head_dim
-        for kernel in kernels.rotate_and_store, kernels.attend:
-            kernel(empty(1, 80 * dim), layer, empty(1, 8, 2, 16, dim), step_of(1, shape))
+        arguments, query = (layer, empty(1, 8, 2, 16, dim), step_of(1, shape)), empty(1, 32 * dim)
+        kernels.rotate_and_store(*arguments, query, empty(1, 8 * dim), empty(1, 8 * dim))
+        kernels.rotate_and_store(*arguments, query)
+        kernels.attend(*arguments, query, query if shape.sinks else None)
 
     # A decode step, and the largest tiles of the other sizes.
     for rows, count, weighting, bits, gate in (
@@ -148,10 +157,14 @@ def sizes():
         routes = empty(rows, 4, dtype=torch.int32) if count > 1 else None
         kernels.experts(empty(rows, 512), floats(rows, count), layer, step_of(rows), routes)
 
-    net = DeltaNet("", 16, 32, 128, 128, 4, None)
-    order = torch.tensor(delta_order(net))
-    layer = DeltaWeights(net, order, floats(4, net.channels), floats(32), floats(32), norm)
-    kernels.delta(empty(1, len(order)), layer, DeltaEntries.of(net, floats(1, 1 << 20)), step_of(1))
+    convolution, rule = Convolution("", 8192, 4), DeltaRule("", 16, 32, 128, 128)
+    layer, step = ConvolutionWeights(convolution, floats(4, 8192)), step_of(1, rule)
+    kernels.convolution(layer, floats(1, 16, 8192), step, empty(1, 8192))
+    parts = {"query": floats(1, 2048), "key": floats(1, 2048), "value": floats(1, 4096)}
+    parts |= {"beta": empty(1, 32), "decay": empty(1, 32)}
+    kernels.delta_rule(
+        DeltaWeights(rule, floats(32), floats(32)), floats(1, 1 << 20), step, **parts
+    )
     gpu_probe._read[(1,)](empty(gpu_probe._CHUNK), floats(1), gpu_probe._CHUNK)
 
 

@@ -63,6 +63,7 @@ def pytest_ignore_collect(collection_path, config):
         "longrope",
         "loops",
         "pooling",
+        "row_ops",
         "same_bits",
         "sampling",
         "speculation",
@@ -140,8 +141,14 @@ def family(tmp_path_factory):
     """From the name of a case in `families` to its checkpoint."""
     from support import save_tiny
     from support.families import CASES
+    from support.mixed_model import save_mixed
 
-    return functools.cache(lambda case: save_tiny(tmp_path_factory.mktemp("family"), **CASES[case]))
+    @functools.cache
+    def save(case):
+        folder = tmp_path_factory.mktemp("family")
+        return save_mixed(folder) if case == "mixed" else save_tiny(folder, **CASES[case])
+
+    return save
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ def ceilings():
 
     from tokenmill.bench.runner import open_probe
     from tokenmill.options import Options
-    from tokenmill.startup.placement import choose_device
+    from tokenmill.startup.devices import choose_device
 
     versions = {module.__name__: module.__version__ for module in (torch, triton)}
     print(json.dumps({"python": platform.python_version()} | versions))

@@ -154,8 +154,10 @@ void check_attention(Machine machine, int bits, int dim, int window, double tole
     Values out(exact.size());
     for (int t = 0; t < kTokens; t += step) {
       Program program(machine, step);
-      program.add(Attention{&qkv[t * qkv_width],
-                            qkv_width,
+      program.add(Attention{{&qkv[t * qkv_width], size_t(qkv_width)},
+                            {&qkv[t * qkv_width + width], size_t(qkv_width)},
+                            {&qkv[t * qkv_width + width + dim], size_t(qkv_width)},
+                            {},
                             kHeads,
                             1,
                             dim,
@@ -172,7 +174,7 @@ void check_attention(Machine machine, int bits, int dim, int window, double tole
                             0,
                             window},
                   {}, kBlocks);
-      program.run({step, {}, {{t, step, blocks}}});
+      program.run({step, {}, {{t, step, {blocks}}}});
     }
     return out;
   };
@@ -234,10 +236,12 @@ void check_experts(Machine machine) {
   expect(in_steps_of(1) == whole, machine, "same bits of experts");
 }
 
-// One head. A row is its query, key, value and gate, and then beta and decay.
-void check_delta(Machine machine) {
+// One head of a gated delta net: a convolution, the delta rule, and a row pass after each.
+// A row is its query, key, value and gate, and then beta and decay.
+void check_delta_net(Machine machine) {
   constexpr int kTokens = 60, kDim = 32, kTaps = 4, kWidth = 4 * kDim + kPanel;
-  const DeltaHead head{0, kDim, 2 * kDim, 3 * kDim, 4 * kDim, 4 * kDim + 1, 0.1f, 0.5f};
+  constexpr int kGate = 3 * kDim, kBeta = 4 * kDim, kDecay = kBeta + 1;
+  const float rate = 0.1f, decay_bias = 0.5f;
   Values x = normal(kTokens * kWidth), taps = normal(kTaps * 3 * kDim), norm = normal(kDim), exact;
   double state[kDim][kDim] = {};
   for (int t = 0; t < kTokens; t++) {
@@ -250,40 +254,66 @@ void check_delta(Machine machine) {
     }
     auto length = [](double* v) { return std::sqrt(std::inner_product(v, v + kDim, v, 1e-6)); };
     const float* row = &x[t * kWidth];
-    double decay = std::pow(1 + std::exp(row[head.decay] + head.decay_bias), -head.rate);
+    double decay = std::pow(1 + std::exp(row[kDecay] + decay_bias), -rate);
     for (int c = 0; c < kDim; c++) {
-      double change = mixed[head.value + c];
+      double change = mixed[2 * kDim + c];
       for (int i = 0; i < kDim; i++) change -= key[i] / length(key) * (state[c][i] *= decay);
       for (int i = 0; i < kDim; i++) {
-        state[c][i] += key[i] / length(key) * change * sigmoid(row[head.beta]);
+        state[c][i] += key[i] / length(key) * change * sigmoid(row[kBeta]);
         out[c] += query[i] * state[c][i];
       }
     }
     for (int c = 0; c < kDim; c++) {
-      double gate = row[head.gate + c];
+      double gate = row[kGate + c];
       exact.push_back(out[c] / length(out) * std::sqrt(kDim) * norm[c] * gate * sigmoid(gate));
     }
   }
   auto in_steps_of = [&](int step) {
-    Values out(exact.size()), entries(4 * delta_floats(kDim));
+    Values out(exact.size()), inputs(4 * kBlock * kGate), states(4 * delta_floats(kDim));
+    Values convolved(step * kGate), parts(step * kGate), answers(step * kDim);
     for (int t = 0; t < kTokens; t += step) {
+      auto given = [&](int column) { return Columns{&x[t * kWidth + column], kWidth}; };
+      auto part = [&](int index) { return Columns{&parts[index * kDim], kGate}; };
+      auto load = [](Columns from) { return Instruction{Function::load, 0, 0, 0, from, nullptr}; };
+      auto apply = [](Function f, int a, int b = 0) {
+        return Instruction{f, a, b, 0, {}, nullptr};
+      };
+      Instruction activate[] = {load({convolved.data(), kGate}), apply(Function::silu, 0)};
+      Instruction gate[] = {load({answers.data(), kDim}),
+                            apply(Function::normalise, 0),
+                            load({norm.data(), 0}),
+                            apply(Function::multiply, 1, 2),
+                            load(given(kGate)),
+                            apply(Function::silu, 4),
+                            apply(Function::multiply, 3, 5)};
       Program program(machine, step);
-      program.add(Delta{&x[t * kWidth],
-                        kWidth,
-                        &head,
-                        1,
-                        kDim,
-                        kDim,
-                        kDim,
-                        taps.data(),
-                        kTaps,
-                        {norm.data(), kDim, 0},
-                        entries.data(),
-                        size_t(delta_floats(kDim)),
-                        &out[t * kDim],
-                        kDim},
+      program.add(Convolution{given(0),
+                              kGate,
+                              taps.data(),
+                              kTaps,
+                              {inputs.data(), kBlock * kGate, 1},
+                              convolved.data(),
+                              kGate},
                   4);
-      program.run({step, {}, {{t, step, {0, 0, 0, 0}, {2, 0, 3, 1}}}});
+      program.add(RowPass{activate, 2, kGate, 40, parts.data(), kGate});
+      program.add(DeltaRule{part(0),
+                            part(1),
+                            part(2),
+                            given(kBeta),
+                            given(kDecay),
+                            1,
+                            1,
+                            kDim,
+                            kDim,
+                            kDim,
+                            &rate,
+                            &decay_bias,
+                            {states.data(), delta_floats(kDim), 1},
+                            answers.data(),
+                            kDim},
+                  4);
+      program.add(RowPass{gate, 7, kDim, kDim, &out[t * kDim], kDim});
+      program.run({step, {}, {{t, step, {{}, {2, 0, 3, 1}}}}});
     }
     return out;
   };
@@ -338,7 +368,7 @@ void check(Machine machine) {
     check_attention(machine, 8, dim, window, 0.015);
   }
   check_experts(machine);
-  check_delta(machine);
+  check_delta_net(machine);
 }
 
 }  // namespace

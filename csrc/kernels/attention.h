@@ -33,9 +33,9 @@ void write_output(const Attention& op, const Queries& queries, Rows<float> total
     float *out = op.output + size_t(row) * op.width + head * op.head_dim, *total = totals[q];
     float top = total[op.padded_dim], sum = total[op.padded_dim + 1];
     if (op.sinks) sum += exp2(splat(min(100.f, op.sinks[head] * kLog2E - top)))[0];
-    if (op.gated) {
+    if (op.gate.first) {
       alignas(64) float gate[kMaxHeadDim];
-      copy_head(op, row, 2 * head + 1, gate);
+      copy_head(op, op.gate, row, head, gate);
       for (int i = 0; i < op.padded_dim; i += kLanes) {
         store(total + i, gated(load(total + i), load(gate + i)));
       }
@@ -141,8 +141,8 @@ void attend(const Attention& op, const Queries& task, const Queries& next) {
   float scale = op.scale ? kLog2E * op.scale : kLog2E / __builtin_sqrtf(op.head_dim);
   for (int q = 0; q < rows; q++) {
     alignas(64) float query[kMaxHeadDim];
-    int head = (task.head * group + q % group) * (1 + op.gated);
-    read_head(op, task.tokens.row + q / group, head, op.query_norm, query);
+    int head = task.head * group + q % group;
+    read_head(op, op.query, task.tokens.row + q / group, head, op.query_norm, query);
     for (int i = 0; i < op.padded_dim; i += kLanes) {
       store_operands(operands + q * op.padded_dim + i, load(query + i) * scale);
     }

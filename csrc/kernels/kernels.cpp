@@ -3,12 +3,14 @@
 // All kernel code has internal linkage and uses no standard templates: the linker keeps one copy
 // of a shared inline function, and might keep one that this processor cannot run.
 #include "attention.h"
-#include "delta.h"
+#include "convolution.h"
+#include "delta_rule.h"
 #include "embed.h"
 #include "linear.h"
 #include "logits.h"
 #include "probes.h"
 #include "quantise.h"
+#include "row_pass.h"
 
 namespace tokenmill {
 
@@ -18,6 +20,7 @@ extern const Kernels ISA = {
     .quantise = quantise,
     .embed = embed,
     .normalise = normalise,
+    .row_pass = row_pass,
     .prepare = prepare,
     .shrink = shrink,
     .linear_groups = linear_groups,
@@ -25,7 +28,8 @@ extern const Kernels ISA = {
     .store = store_tokens,
     .attend = attend,
     .merge = merge,
-    .delta = delta,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .maximum = maximum,
     .count_above = count_above,
     .sum_exp = sum_exp,

@@ -6,6 +6,12 @@
 namespace tokenmill {
 namespace {
 
+float mean(const float* x, int count) {
+  Floats sum{};
+  for (int i = 0; i < count; i += kLanes) sum += load(x + i);
+  return reduce_sum(sum) / count;
+}
+
 float inverse_rms(const float* x, const Norm& norm) {
   Floats squares{};
   for (int i = 0; i < norm.size; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
@@ -16,10 +22,8 @@ void normalise(const Normalise& op, int row) {
   const float* x = op.input + size_t(row) * op.width;
   float* out = op.output + size_t(row) * op.width;
   if (op.bias) {
-    Floats sum{};
-    for (int i = 0; i < op.width; i += kLanes) sum += load(x + i);
-    float mean = reduce_sum(sum) / op.norm.size;
-    for (int i = 0; i < op.width; i += kLanes) store(out + i, load(x + i) - mean);
+    float centre = mean(x, op.norm.size);
+    for (int i = 0; i < op.width; i += kLanes) store(out + i, load(x + i) - centre);
     for (int i = op.norm.size; i < op.width; i++) out[i] = 0;
     x = out;
   }

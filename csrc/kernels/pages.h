@@ -24,14 +24,14 @@ Pair* key_page(const Attention& op, int head, int block) {
 size_t key_to_value(const Attention& op) { return kSlab * page_size(op); }
 
 // One head of one row, padded with zeros.
-void copy_head(const Attention& op, int row, int head, float* x) {
-  std::memcpy(x, op.qkv + size_t(row) * op.qkv_width + head * op.head_dim, op.head_dim * sizeof *x);
-  for (int i = op.head_dim; i < op.padded_dim; i++) x[i] = 0;
+void copy_head(const Attention& op, const Columns& from, int row, int head, float* x) {
+  copy_padded(x, row_of(from, row) + head * op.head_dim, op.head_dim, op.padded_dim);
 }
 
 // A query or key: also normalised and rotated.
-void read_head(const Attention& op, int row, int head, const Norm& norm, float* x) {
-  copy_head(op, row, head, x);
+void read_head(const Attention& op, const Columns& from, int row, int head, const Norm& norm,
+               float* x) {
+  copy_head(op, from, row, head, x);
   if (norm.weight) {
     float scale = inverse_rms(x, norm);
     for (int i = 0; i < op.head_dim; i++) x[i] = x[i] * scale * norm.weight[i];
@@ -94,12 +94,11 @@ void store_int8(const Attention& op, const float* key, const float* value, int s
 
 void store_tokens(const Attention& op, const Tokens& tokens, int head) {
   Pair* keys = key_page(op, head, tokens.blocks[tokens.position / kBlock]);
-  int key_head = op.heads * (1 + op.gated) + head;
   for (int t = 0; t < tokens.count; t++) {
     int row = tokens.row + t, slot = (tokens.position + t) % kBlock;
     alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
-    read_head(op, row, key_head, op.key_norm, key);
-    copy_head(op, row, key_head + op.kv_heads, value);
+    read_head(op, op.key, row, head, op.key_norm, key);
+    copy_head(op, op.value, row, head, value);
     // A query multiplies the slots past its own by zero, so V must stay finite. A token that is
     // not spoils its key instead, which reaches only the queries that see it.
     if (!all_finite(value, op.padded_dim)) {

@@ -47,6 +47,11 @@ inline void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+inline void copy_padded(float* to, const float* from, int count, int padded) {
+  std::memcpy(to, from, count * sizeof *to);
+  for (int i = count; i < padded; i++) to[i] = 0;
+}
+
 inline Floats splat(float x) { return x - Floats{}; }
 
 template <class T>

@@ -15,6 +15,8 @@ from tokenmill.backends.interface import Batch, Span
 from tokenmill.backends.torch import backend, gpu, reference
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.bench.runner import SHAPES, read_graph
+from tokenmill.options import Options
+from tokenmill.startup.devices import backend_factory
 from tokenmill.weights.dummy import random_checkpoint
 
 
@@ -87,12 +89,11 @@ def test_a_gpu_that_is_not_there(tiny, made_up_gpu):
         LLM(tiny, device="cuda:1")
 
 
-def dummy_backend(folder):
+def dummy_backend(folder, backend="torch"):
     graph = read_graph(str(folder))
-    sizes = {"bits": 16, "context": 64, "max_rows": 4, "usable_ids": 258}
-    tensors = random_checkpoint(graph.tensor_shapes())
-    model = backend.TorchBackend(graph, tensors, device="cpu", **sizes)
-    model.allocate(4, 4)
+    factory = backend_factory(Options("", backend=backend, max_num_batched_tokens=4), graph, {})
+    model = factory.open(random_checkpoint(graph.tensor_shapes()), 64, 258, [])
+    model.allocate([4] * len(model.block_bytes))
     return model
 
 
@@ -105,22 +106,23 @@ def test_a_bad_index_never_reaches_a_kernel(tiny, tokens, blocks):
 
 
 @pytest.mark.parametrize(
-    ("case", "recent", "named"),
+    ("case", "table", "named"),
     [
-        ("gpt_oss", {1: 0, 2: 1}, "lacks a recent entry"),
-        ("gpt_oss", {0: 0, 1: 1, 2: 4}, "outside the cache"),
-        ("qwen3_5", {2: 0}, "lacks a recent entry"),
-        ("qwen3_5", {1: 0, 2: -1}, "lacks a recent entry"),
+        ("gpt_oss", {1: 0, 2: 1}, "lacks a block"),
+        ("gpt_oss", {0: 0, 1: 1, 2: 16}, "outside the cache"),
+        ("qwen3_5", {2: 0}, "lacks a block"),
+        ("qwen3_5", {1: 0, 2: -1}, "lacks a block"),
     ],
     ids=str,
 )
-def test_nor_does_a_bad_entry(family, case, recent, named):
+@pytest.mark.parametrize("name", ["native", "torch"])
+def test_nor_does_a_bad_table_of_a_sliding_group(family, case, table, named, name):
     with pytest.raises(ValueError, match=named):
-        dummy_backend(family(case)).forward(Batch([1], [Span(40, 1, [0, 1, 2], recent)], []))
+        dummy_backend(family(case), name).forward(Batch([1], [Span(40, 1, [0, 1, 2], [table])], []))
 
 
-@pytest.mark.parametrize("case", ["mistral, window", "qwen3_next"])
-def test_an_embedder_needs_no_recent_cache(family, case):
+@pytest.mark.parametrize("case", ["mistral, window", "qwen3_next", "lfm2"])
+def test_an_embedder_keeps_no_state(family, case):
     def embed(backend):
         llm = LLM(family(case), backend=backend, runner="pooling")
         results = llm.embed([{"prompt_token_ids": ids(n)} for n in (50, 3)], use_tqdm=False)
@@ -137,9 +139,9 @@ def test_experts_are_quantised_and_their_routers_are_not(family, bits, noise):
         DeviceWeights(graph, tensors, bits=size, context=1, dtype=torch.bfloat16, device="cpu")
         for size in (16, bits)
     )
-    assert small.linears[node.inputs[1]].values.equal(plain.linears[node.inputs[1]].values)
+    assert small.of[node.inputs[1]].values.equal(plain.of[node.inputs[1]].values)
     for part in "up", "down":
-        exact, coded = (getattr(one.mixtures[node], part) for one in (plain, small))
+        exact, coded = (getattr(one.of[node], part) for one in (plain, small))
         errors = reference.decoded(coded)[:, : exact.values.shape[1]] - exact.values
         assert noise / 2 < errors.norm() / exact.values.float().norm() < 1.5 * noise
         assert coded.bias.equal(exact.bias)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,18 +15,19 @@ from support.families import CASES
 from support.poolers import save_encoder
 
 from tokenmill import LLM, SamplingParams
+from tokenmill.backends.cache_groups import CacheLayout
 from tokenmill.backends.interface import BLOCK_SIZE, Batch, Draw, SampleRequest, Span
-from tokenmill.backends.ops import Attention, DeltaNet, Experts
+from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts
 from tokenmill.backends.torch import backend, reference
-from tokenmill.backends.torch.caches import DeltaEntries, TorchCache
+from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
     AttentionWeights,
+    ConvolutionWeights,
     DeltaWeights,
     ExpertsWeights,
     NormWeight,
     Weight,
-    delta_order,
     empty_rows,
     quantise,
 )
@@ -124,11 +124,15 @@ def test_add_norm(device, randn, width, added, centred):
     assert_close(got, want, device)
 
 
-def as_entries(span, window):
-    """Its blocks become recent entries, but for those behind the window."""
+def in_sliding_group(span, window):
+    """Without the blocks that are behind the window."""
     first = max(0, span.position + 1 - window) // BLOCK_SIZE
-    recent = dict(enumerate(span.blocks[first:], first))
-    return Span(span.position, span.length, [0] * len(span.blocks), recent)
+    table = dict(enumerate(span.blocks[first:], first))
+    return Span(span.position, span.length, [0] * len(span.blocks), [table])
+
+
+def writer_for(op, device):
+    return StepWriter([op], CacheLayout({0: op.cache}, {}).groups, 1, torch.device(device))
 
 
 class Layer:
@@ -136,7 +140,10 @@ class Layer:
 
     BLOCKS = 300
 
-    def __init__(self, randn, heads, kv_heads, head_dim, turned=1, norms=False, **settings):
+    def __init__(
+        self, randn, heads, kv_heads, head_dim, turned=1, norms=False, gated=False, **settings
+    ):
+        self.gated = gated
         self.randn, shape = randn, Attention(heads, kv_heads, head_dim, None, **settings)
         self.weights = AttentionWeights(
             shape,
@@ -146,20 +153,32 @@ class Layer:
         )
         size = self.BLOCKS, kv_heads, 2, BLOCK_SIZE, head_dim
         self.cache = randn(1, math.prod(size)).view(size)
-        self.writer = StepWriter([shape], False, 1, self.cache.device)
+        self.writer = writer_for(shape, self.cache.device)
 
-    def qkv(self, rows):
-        shape = self.weights.shape
-        return self.randn(
-            rows, ((shape.heads << shape.gated) + 2 * shape.kv_heads) * shape.head_dim
-        )
+    def parts(self, rows):
+        """The queries, keys and values, as columns of one tensor, and then any gates."""
+        widths = self.weights.shape.widths
+        gates = self.randn(rows, widths[0]) if self.gated else None
+        return *self.randn(rows, sum(widths)).split(widths, 1), gates
+
+    def check_rotate_and_store(self, device, step, *parts):
+        cache, want_cache = self.cache, self.cache.clone()
+        got = kernels.rotate_and_store(self.weights, cache, step, *parts)
+        want = reference.rotate_and_store(self.weights, want_cache, step, *parts)
+        assert_close(got, want, device)
+        assert_close(cache.nan_to_num(), want_cache.nan_to_num(), device)
+        return got
+
+    def check_attend(self, device, step, query, gate=None):
+        arguments = self.weights, self.cache, step, query, gate
+        assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
 
     def step(self, spans, padding=0):
         rows = sum(span.length for span in spans)
         if window := self.weights.shape.window:
-            spans = [as_entries(span, window) for span in spans]
+            spans = [in_sliding_group(span, window) for span in spans]
         batch = Batch([0] * rows, spans, [])
-        return self.writer.write(batch, rows + padding, (self.BLOCKS, self.BLOCKS), torch.empty(0))
+        return self.writer.write(batch, rows + padding, [self.BLOCKS] * 2, torch.empty(0))
 
     def mixed_spans(self):
         """A prompt, a chunk across a segment's end, and lone rows of one segment and of several."""
@@ -178,21 +197,17 @@ SHAPES = [(6, 2, 24), (4, 1, 128, True, True), (2, 2, 64, False), (2, 1, 256)]
 def test_rotate_and_store(device, randn, shape):
     layer = Layer(randn, *shape)
     step = layer.step(layer.mixed_spans(), padding=3)
-    qkv, cache = layer.qkv(len(step.owners)), layer.cache
-    want_qkv, want_cache = qkv.clone(), cache.clone()
-    kernels.rotate_and_store(qkv, layer.weights, cache, step)
-    reference.rotate_and_store(want_qkv, layer.weights, want_cache, step)
-    assert_close(qkv, want_qkv, device)
-    assert_close(cache, want_cache, device)
+    query, key, value, _ = layer.parts(len(step.owners))
+    rotated = layer.check_rotate_and_store(device, step, query, key, value)
+    assert layer.check_rotate_and_store(device, step, query).equal(rotated)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_attend(device, randn, shape):
     layer = Layer(randn, *shape)
     step = layer.step(layer.mixed_spans())
-    arguments = layer.qkv(len(step.owners)), layer.weights, layer.cache, step
     for _ in range(2):  # The second run needs the first to have cleared its counters.
-        assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+        layer.check_attend(device, step, layer.parts(len(step.owners))[0])
 
 
 @pytest.mark.parametrize(
@@ -207,22 +222,15 @@ def test_attention_with_every_setting(device, randn, settings):
     """The lone row is split by segment if its window is long. The other span starts in a block."""
     layer = Layer(randn, 3, 1, 24, **settings)
     spans = [Span(600, 1, list(range(38))), Span(280, 23, list(range(40, 59)))]
-    step, qkv, cache = layer.step(spans), layer.qkv(24), layer.cache
-    cache[0] = math.nan  # Nothing behind the window is read.
-    want_qkv, want_cache = qkv.clone(), cache.clone()
-    kernels.rotate_and_store(qkv, layer.weights, cache, step)
-    reference.rotate_and_store(want_qkv, layer.weights, want_cache, step)
-    assert_close(qkv, want_qkv, device)
-    assert_close(cache[1:], want_cache[1:], device)
-    arguments = qkv, layer.weights, cache, step
-    assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+    step, (*parts, gate) = layer.step(spans), layer.parts(24)
+    layer.cache[0] = math.nan  # Nothing behind the window is read.
+    layer.check_attend(device, step, layer.check_rotate_and_store(device, step, *parts), gate)
 
 
 def test_attend_in_both_directions(device, randn):
     layer = Layer(randn, 2, 2, 32, causal=False)
     step = layer.step([Span(0, 270, list(range(17))), Span(0, 1, [20]), Span(0, 5, [21])])
-    arguments = layer.qkv(276), layer.weights, layer.cache, step
-    assert_close(kernels.attend(*arguments), reference.attend(*arguments), device)
+    layer.check_attend(device, step, layer.parts(276)[0])
 
 
 @pytest.mark.gpu
@@ -237,10 +245,11 @@ def test_chunks_and_splits_change_no_bit_of_attention(device, randn, shape, sett
         shape, length, crowds = (2, 1, shape[2]), 400, [3]
         settings = settings and settings | {"window": 300}
     layer = Layer(randn, *shape, **settings)
-    qkv, blocks = layer.qkv(length), list(range(layer.BLOCKS))
+    (query, *_, gate), blocks = layer.parts(length), list(range(layer.BLOCKS))
 
     def attend(rows, *spans):
-        return kernels.attend(qkv[rows], layer.weights, layer.cache, layer.step(list(spans)))
+        parts = query[rows], None if gate is None else gate[rows]
+        return kernels.attend(layer.weights, layer.cache, layer.step(list(spans)), *parts)
 
     whole = attend(slice(None), Span(0, length, blocks))
     for at, rows in (
@@ -259,17 +268,18 @@ def test_chunks_and_splits_change_no_bit_of_attention(device, randn, shape, sett
 
 def test_a_value_that_is_not_finite_spares_the_rows_before_it(device, randn):
     layer = Layer(randn, 6, 2, 24)
-    step, qkv = layer.step([Span(0, 9, [3])]), layer.qkv(9)
-    qkv[5, -1] = math.inf
-    kernels.rotate_and_store(qkv, layer.weights, layer.cache, step)
-    finite = kernels.attend(qkv, layer.weights, layer.cache, step).isfinite().all(1)
+    arguments = layer.weights, layer.cache, layer.step([Span(0, 9, [3])])
+    query, key, value, _ = layer.parts(9)
+    value[5, -1] = math.inf
+    query = kernels.rotate_and_store(*arguments, query, key, value)
+    finite = kernels.attend(*arguments, query).isfinite().all(1)
     assert finite.tolist() == [True] * 5 + [False] * 4
 
 
-def plain_step(device, spans, padding=0, deltas=False):
+def plain_step(device, spans, padding=0, op=None):
     rows = sum(span.length for span in spans)
-    writer = StepWriter([], deltas, 1, torch.device(device))
-    return writer.write(Batch([0] * rows, spans, []), rows + padding, (1, 99), torch.empty(0))
+    writer = writer_for(op, device) if op else StepWriter([], [], 1, torch.device(device))
+    return writer.write(Batch([0] * rows, spans, []), rows + padding, [1, 99], torch.empty(0))
 
 
 def some_experts(randn, count, chosen, weighting, bits, width=72, inner=44):
@@ -322,53 +332,55 @@ def test_other_rows_change_no_bit_of_a_mixture(device, randn, bits):
         assert mix(kernels, x[-rows:], scores[-rows:], layer)[0].equal(whole[-rows:])
 
 
-class Net:
-    """One delta net, with the inputs of one sequence."""
+class StateLayer:
+    """One convolution or delta rule, with the inputs of one sequence."""
 
-    def __init__(self, randn, *sizes, rows):
-        net = DeltaNet("", *sizes, taps=4, norm=None, grouped=True)
-        self.inputs = randn(rows, len(order := delta_order(net)))
-        rates, biases = randn(2, net.value_heads).float()
-        self.weights = DeltaWeights(
-            net,
-            torch.tensor(order, device=rates.device),
-            randn(net.taps, net.channels).float().contiguous(),
-            (rates - 2).exp(),
-            biases * 4,
-            NormWeight(randn(1, net.value_dim)[0].float(), 1e-3),
-        )
+    def __init__(self, randn, op, rows):
+        if isinstance(op, Convolution):
+            self.name, widths = "convolution", {"x": op.channels}
+            self.weights = ConvolutionWeights(op, randn(op.taps, op.channels).float().contiguous())
+        else:
+            rates, biases = randn(2, op.value_heads).float()
+            self.name, self.weights = "delta_rule", DeltaWeights(op, (rates - 2).exp(), biases * 4)
+            names = "query", "key", "value", "beta", "decay"
+            widths = dict(zip(names, [*op.widths, op.value_heads, op.value_heads], strict=True))
+        self.op, self.widths, self.inputs = op, widths, randn(rows, sum(widths.values()))
 
-    def entries(self, count):
+    def cache(self, blocks):
         """Full of NaN, which shows wherever an unwritten part is read."""
-        graph = SimpleNamespace(lasting=[], deltas=[self.weights.shape])
-        _, [layer] = TorchCache.of(graph, 0, count, self.inputs.dtype, self.inputs.device)
-        return DeltaEntries.of(self.weights.shape, layer.fill_(math.nan))
+        layout = CacheLayout({0: self.op.cache}, {})
+        cache = TorchCache(layout, [0, blocks], self.inputs.dtype, self.inputs.device)
+        return cache.tensors[self.op.cache][0].fill_(math.nan)
 
-    def run(self, ops, entries, *runs, padding=0):
-        """A run is its start, its end and its entries."""
-        spans = [Span(start, end - start, [0] * end, recent) for start, end, recent in runs]
+    def run(self, ops, cache, *runs, padding=0):
+        """A run is its start, its end and its block table."""
+        spans = [Span(start, end - start, [0] * end, [table]) for start, end, table in runs]
         rows = [row for start, end, _ in runs for row in range(start, end)]
-        step = plain_step(self.inputs.device, spans, padding, deltas=True)
-        inputs = self.inputs[rows + [0] * padding]
-        return ops.delta(inputs, self.weights, entries, step)[: len(rows)]
+        step = plain_step(self.inputs.device, spans, padding, self.op)
+        inputs = self.inputs[rows + [0] * padding].split(list(self.widths.values()), 1)
+        parts = dict(zip(self.widths, inputs, strict=True))
+        return getattr(ops, self.name)(self.weights, cache, step, **parts)[: len(rows)]
 
 
-def test_delta(device, randn):
-    net = Net(randn, 2, 4, 20, 6, rows=4)
-    ours, theirs, runs = net.entries(2), net.entries(2), [(0, 4, {0: 1}), (0, 1, {})]
-    got = net.run(kernels, ours, *runs, padding=1)
-    assert_close(got, net.run(reference, theirs, *runs), device)
+@pytest.mark.parametrize("op", [DeltaRule("", 2, 4, 20, 6), Convolution("", 530, 3)], ids=str)
+def test_a_layer_with_a_state(device, randn, op):
+    layer = StateLayer(randn, op, rows=4)
+    ours, theirs, runs = layer.cache(2), layer.cache(2), [(0, 4, {0: 1}), (0, 1, {})]
+    got = layer.run(kernels, ours, *runs, padding=1)
+    assert_close(got, layer.run(reference, theirs, *runs), device)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
-def test_chunks_and_failed_guesses_change_no_bit_of_a_delta_net(device, randn):
+@pytest.mark.parametrize("kind", ["delta rule", "convolution"])
+def test_chunks_and_rejected_drafts_change_no_bit_of_a_state(device, randn, kind):
     sizes = (16, 32, 128, 128) if device == "cuda" else (1, 1, 6, 10)
-    net, table = Net(randn, *sizes, rows=19), {0: 2, 1: 0}
-    entries = net.entries(3)
-    whole = net.run(kernels, entries, (0, 19, table))
-    assert_close(whole, net.run(reference, net.entries(0), (0, 19, {})), device)
+    op = Convolution("", 10, 4) if kind == "convolution" else DeltaRule("", *sizes)
+    layer, table = StateLayer(randn, op, rows=19), {0: 2, 1: 0}
+    cache = layer.cache(3)
+    whole = layer.run(kernels, cache, (0, 19, table))
+    assert_close(whole, layer.run(reference, layer.cache(0), (0, 19, {})), device)
     for start, end in (17, 18), (16, 17), (15, 17), (18, 19):
-        assert net.run(kernels, entries, (start, end, table)).equal(whole[start:end])
+        assert layer.run(kernels, cache, (start, end, table)).equal(whole[start:end])
 
 
 DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)

@@ -8,10 +8,10 @@ import torch
 
 from tokenmill.backends.interface import Batch, Draw, SampleRequest, Span
 from tokenmill.backends.native import _kernels
-from tokenmill.backends.native.backend import NativeBackend, load_weights
-from tokenmill.backends.native.layout import plan_weights
+from tokenmill.backends.native.factory import NativeFactory
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.bench.runner import read_graph
+from tokenmill.options import Options
 from tokenmill.weights.checkpoint import open_checkpoint
 
 DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
@@ -21,8 +21,10 @@ DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
 def backend(tiny):
     graph = read_graph(str(tiny))
     tensors = open_checkpoint(tiny, graph.tensor_shapes())
-    weights, _ = load_weights(graph, plan_weights(graph), tensors, [], 2)
-    return NativeBackend(graph, weights, blocks=16, max_rows=4, usable_ids=258, threads=2)
+    options = Options("", threads=2, max_num_batched_tokens=4)
+    backend = NativeFactory(options, graph, {}).open(tensors, 64, 258, [])
+    backend.allocate([16])
+    return backend
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,24 @@ def test_buffers_of_the_wrong_shape():
     with pytest.raises(ValueError, match="outside"):
         open_machine(1).pack(
             np.zeros((1, 32), np.uint8), _kernels.Dtype.BF16, np.array([16]), table
+        )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        ("load", 0, 0, 1, None),
+        ("load", 0, 0, 0, np.full(16, 16, np.int32)),
+        ("load", 0, 0, 0, np.zeros(15, np.int32)),
+        ("add", 0, 0, 0, None),
+    ],
+)
+def test_a_row_pass_that_reads_outside(line):
+    program, rows = _kernels.Program(open_machine(1), 4), np.zeros((4, 16), np.float32)
+    function, first, second, *columns = line
+    with pytest.raises(ValueError, match=r"outside|wrong shape|too late"):
+        program.row_pass(
+            [(_kernels.Function[function], first, second, 0.0, rows, *columns)], 16, 16, rows
         )
 
 

@@ -17,7 +17,7 @@ from support.gguf_files import HALVES, WIDE, logprobs, save_gguf
 
 from tokenmill import LLM
 from tokenmill.backends.native import backend, weight_cache
-from tokenmill.backends.native.caches import page_bytes
+from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.layout import plan_weights, weight_bytes
 from tokenmill.bench.runner import SHAPES, read_graph
 from tokenmill.weights.source import open_source
@@ -87,7 +87,7 @@ def test_int4_takes_under_5_bits_a_weight():
 
 def test_an_int8_cache_holds_nearly_twice_the_tokens():
     graph = read_graph(str(SHAPES["llama-3.1-8b"]))
-    assert page_bytes(graph, 16)[0] / page_bytes(graph, 8)[0] > 1.9
+    assert block_bytes(graph.cache_layout(), 16)[0] / block_bytes(graph.cache_layout(), 8)[0] > 1.9
 
 
 def test_start_up_says_what_int8_would_gain(tiny, caplog):

@@ -15,25 +15,26 @@ from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.keys import root_key
 from tokenmill.kv_cache.leases import Leases
-from tokenmill.kv_cache.recent import Reach
 from tokenmill.kv_cache.sizes import CacheSizes
+from tokenmill.kv_cache.sliding import Retention
 
 
 class World:
-    def __init__(self, blocks=64, budget=64, max_running=8, reach=None):
-        sizes = CacheSizes(0, 1, Reach(*reach, budget) if reach else None)
-        self.scheduler = Scheduler(sizes.pool(blocks), budget, max_running)
+    def __init__(self, blocks=64, budget=64, max_running=8, sliding=()):
+        sizes = CacheSizes([0] + [1] * len(sliding), [Retention(*one, budget) for one in sliding])
+        self.cache = sizes.manager(blocks)
+        self.scheduler = Scheduler(self.cache, budget, max_running)
         self.budget = budget
         self.slots = {}
         self.goals = {}  # The open sequences, with the length at which each ends.
         self.forks = {}
         self.arrivals = itertools.count()
-        self.leases = Leases(self.scheduler.pool)
+        self.leases = Leases(self.cache)
         self.clock = 0
-        self.guesses = 0  # For each sequence that draws. They are all wrong.
+        self.draft_tokens = 0  # For each sequence that draws. They are all wrong.
 
     def add(self, tokens, output=1, priority=0, n=1, salt=None, tenant=""):
-        room = self.scheduler.pool.size * BLOCK_SIZE
+        room = self.cache.full.size * BLOCK_SIZE
         rank = Rank(priority, next(self.arrivals))
         sequence = Sequence(rank, list(tokens)[: room - 1], root_key("model", salt), tenant=tenant)
         sequence.prompt = len(sequence.tokens)
@@ -56,42 +57,46 @@ class World:
             lease.released = True
         self.leases.sweep()
 
-    def guess(self, sequence):
+    def draft(self, sequence):
         end = len(sequence.tokens)
-        if sequence.reserve(self.guesses, self.scheduler.pool):
-            for index, slot in (divmod(at, BLOCK_SIZE) for at in range(end, end + self.guesses)):
-                self.slots[sequence.blocks[index], slot] = None
-                if index in sequence.recent:
-                    self.slots[~sequence.recent[index], slot] = None
+        if sequence.reserve(self.draft_tokens, self.cache):
+            for index, slot in (
+                divmod(at, BLOCK_SIZE) for at in range(end, end + self.draft_tokens)
+            ):
+                for group, table in enumerate(tables(sequence)):
+                    if index in table:
+                        self.slots[group, table[index], slot] = None
 
     def step(self):
-        plan = self.scheduler.schedule()
-        assert sum(plan.counts.values()) <= self.budget and (plan.counts or self.leases.open)
-        for source, target in [*plan.copies, *((~a, ~b) for a, b in plan.recent_copies)]:
+        scheduled = self.scheduler.schedule()
+        assert sum(scheduled.counts.values()) <= self.budget and (
+            scheduled.counts or self.leases.open
+        )
+        for group, source, target in scheduled.copies:
             for slot in range(BLOCK_SIZE):
-                self.slots[target, slot] = self.slots.get((source, slot))
-        for sequence, count in plan.counts.items():
+                self.slots[group, target, slot] = self.slots.get((group, source, slot))
+        for sequence, count in scheduled.counts.items():
             assert 0 < count <= sequence.uncomputed
             self.slots.update(fingerprints(sequence, count, sequence.computed))
             if count == sequence.uncomputed:
-                self.guess(sequence)
-        for sequence, count in plan.counts.items():
+                self.draft(sequence)
+        for sequence, count in scheduled.counts.items():
             assert all(self.slots[slot] == mark for slot, mark in fingerprints(sequence, count))
-            sequence.trim(self.scheduler.pool)
-            if recent := self.scheduler.pool.recent:
-                start, reach = sequence.computed, recent.reach
-                assert {*reach.read(start), *reach.written(start, start + count)} <= {
-                    *sequence.recent
-                }
-                assert len(sequence.recent) <= reach.most
-            sequence.advance(count, self.scheduler.pool)
+            sequence.trim(self.cache)
+            for pool, table in zip(self.cache.sliding, sequence.sliding, strict=True):
+                start, kept = sequence.computed, pool.retention
+                assert {*kept.read(start), *kept.written(start, start + count)} <= {*table}
+                assert len(table) <= kept.most
+            sequence.advance(count, self.cache)
             if not sequence.uncomputed:
                 self.sample(sequence)
         self.audit()
-        milliseconds = 10 + sum(plan.counts.values())  # Reading the weights costs about ten rows.
-        self.scheduler.charge(plan, milliseconds / 1000)
+        milliseconds = 10 + sum(
+            scheduled.counts.values()
+        )  # Reading the weights costs about ten rows.
+        self.scheduler.charge(scheduled, milliseconds / 1000)
         self.clock += milliseconds
-        return plan
+        return scheduled
 
     def sample(self, parent):
         goal = self.goals[parent]
@@ -103,16 +108,14 @@ class World:
                 self.end(sequence)
 
     def audit(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler = self.scheduler
         assert {*scheduler.running, *scheduler.waiting} == self.goals.keys()
         assert not any(sequence.blocks for sequence in scheduler.waiting)
         holders = [*scheduler.running, *self.leases.open.values()]
-        held = [block for one in holders for block in one.blocks]
-        assert all(pool.holders(block) == held.count(block) for block in range(pool.size))
-        assert pool.free == pool.size - len(set(held))
-        if pool := pool.recent:
-            held = [entry for one in holders for entry in one.recent.values()]
-            assert all(pool.holders(entry) == held.count(entry) for entry in range(pool.size))
+        for group, pool in enumerate([self.cache.full, *self.cache.sliding]):
+            held = [block for one in holders for block in tables(one)[group].values()]
+            assert all(pool.holders(block) == held.count(block) for block in range(pool.size))
+            assert pool.free == pool.size - len(set(held))
 
     def finish(self):
         self.end_leases()
@@ -123,15 +126,19 @@ class World:
         raise AssertionError("a sequence starved")
 
 
+def tables(holder):
+    return [dict(enumerate(holder.blocks)), *holder.sliding]
+
+
 def fingerprints(sequence, count, start=0):
-    """Of its slots in blocks, and in recent entries, whose numbers are inverted."""
+    """Of its slots in each cache group."""
     tokens = sequence.tokens[: sequence.computed + count]
     marks = itertools.accumulate(tokens, lambda *pair: hash(pair), initial=hash(sequence.root))
-    tables = dict(enumerate(sequence.blocks)), {i: ~entry for i, entry in sequence.recent.items()}
+    own = list(enumerate(tables(sequence)))
     return [
-        ((table[at // BLOCK_SIZE], at % BLOCK_SIZE), mark)
+        ((group, table[at // BLOCK_SIZE], at % BLOCK_SIZE), mark)
         for at, mark in enumerate(list(marks)[1 + start :], start)
-        for table in tables
+        for group, table in own
         if at // BLOCK_SIZE in table
     ]
 
@@ -151,7 +158,7 @@ ARRIVAL = st.fixed_dictionaries(
         "salt": st.sampled_from([None, "a"]),
     }
 )
-EVENTS = ["step", "step", "step", "abort", "guess", "take back", "lease", "release"]
+EVENTS = ["step", "step", "step", "abort", "draft", "take back", "lease", "release"]
 ACTION = st.one_of(ARRIVAL, st.tuples(st.sampled_from(EVENTS), st.integers(1, 20)))
 
 
@@ -160,11 +167,11 @@ ACTION = st.one_of(ARRIVAL, st.tuples(st.sampled_from(EVENTS), st.integers(1, 20
     st.integers(1, 12),
     st.integers(1, 80),
     st.integers(1, 8),
-    st.sampled_from([None, None, (0, 1), (20, 1), (32, 1), (16, 3)]),
+    st.lists(st.sampled_from([(0, 1), (20, 1), (32, 1), (16, 3)]), max_size=3),
     st.lists(ACTION, min_size=4, max_size=25),
 )
-def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, reach, actions):
-    world = World(blocks, budget, max_running, reach)
+def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, sliding, actions):
+    world = World(blocks, budget, max_running, sliding)
     for action in actions:
         sequences = list(world.goals)
         match action:
@@ -172,8 +179,8 @@ def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, reac
                 for _ in range(times):
                     if world.goals:
                         world.step()
-            case ("guess", count):
-                world.guesses = count % BLOCK_SIZE
+            case ("draft", count):
+                world.draft_tokens = count % BLOCK_SIZE
             case ("release", _):
                 world.end_leases()
             case ("abort", which) if sequences:
@@ -185,7 +192,7 @@ def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, reac
             case dict():
                 world.add(**action)
     world.finish()
-    pool = world.scheduler.pool
+    pool = world.cache.full
     assert sorted(pool.allocate() for _ in range(blocks)) == list(range(blocks))
 
 
@@ -213,8 +220,8 @@ def test_an_urgent_request_displaces_a_running_one():
     patient = world.add([1] * 8, output=50, priority=5)
     world.step()
     urgent = world.add([2] * 8)
-    plan = world.step()
-    assert (plan.preempted, list(plan.counts)) == ([patient], [urgent])
+    scheduled = world.step()
+    assert (scheduled.preempted, list(scheduled.counts)) == ([patient], [urgent])
 
 
 def test_a_long_prompt_stalls_neither_a_stream_nor_a_new_request():
@@ -254,7 +261,7 @@ def test_eviction_takes_the_least_recently_used_and_its_end_first():
         world.finish()
     world.add([3] * 33)
     world.finish()
-    hits = [world.scheduler.pool.lookup(world.add([token] * 33).keys()) for token in (1, 2)]
+    hits = [world.cache.full.lookup(world.add([token] * 33).keys()) for token in (1, 2)]
     assert list(map(len, hits)) == [2, 1]
 
 

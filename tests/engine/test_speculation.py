@@ -72,7 +72,8 @@ def test_same_bits_under_preemption_and_no_block_is_lost(engine, tiny, drafter, 
     assert sum(result.metrics.drafted_tokens for result in results) > 0
     llm.shutdown()
     [drafter] = core(llm)._planner._drafters
-    for pool in core(llm)._scheduler.pool, getattr(drafter, "_pool", None):
+    for cache in core(llm)._scheduler.cache, getattr(drafter, "_cache", None):
+        pool = cache and cache.full
         assert not pool or pool.free == pool.size
 
 
@@ -111,9 +112,9 @@ class Oracle:
         self.tokens, self.pool, self.rng = tokens, pool, random.Random(0)
         self.hidden, self.spare_blocks = {}, []
 
-    def guess(self, drafts):
+    def propose(self, drafts):
         [draft] = drafts
-        if draft.guesses:
+        if draft.proposed:
             return [[]]
         sequence, rows = draft.sequence, draft.hidden()
         self.hidden |= dict(enumerate(rows, sequence.computed - len(rows)))
@@ -130,7 +131,7 @@ def test_a_drafter_sees_hidden_states_and_its_mistakes_hold_no_blocks(engine, ti
     params = {"seed": 3, "max_tokens": 90, "ignore_eos": True, "logprobs": 1}
     plain = run(engine(tiny, speculative="off"), ids(9), **params)
     tokens, llm = ids(9) + plain.outputs[0].token_ids, engine(tiny, speculative="ngram")
-    oracle = core(llm)._planner._drafters[0] = Oracle(tokens, core(llm)._scheduler.pool)
+    oracle = core(llm)._planner._drafters[0] = Oracle(tokens, core(llm)._scheduler.cache.full)
     result = run(llm, ids(9), **params)
     assert result.outputs == plain.outputs
     assert 40 < result.metrics.accepted_tokens < result.metrics.drafted_tokens

@@ -1,4 +1,4 @@
-"""The same bits for experts, windows and delta nets, under everything that moves a cache."""
+"""The same bits for experts, windows and states, under everything that moves a cache."""
 
 import functools
 
@@ -7,17 +7,21 @@ import pytest
 import torch
 import transformers
 from conftest import BACKENDS, INSTRUCTION_SETS, NATIVE
-from support import ids, run
+from support import VOCABULARY, ids, mixed_model, run
 from support.families import CASES
 from support.kv_transfer import HAND_OVER, PARAMS, PROMPT, go_on, lent, stats
+from support.logprobs import TOKENS, error, ours
 from support.same_bits import bits, one_by_one, scoring_equals_generating, together
 from support.speculation import core, each_feature
 
 from tokenmill import LLM, BeamSearchParams, RequestError, SamplingParams
+from tokenmill.backends.cache_groups import CacheGroup
+from tokenmill.bench.runner import read_graph
 from tokenmill.kv_cache.sizes import CHECKPOINT_BLOCKS
+from tokenmill.models import ARCHITECTURES
 
 # Between them, these have each kind of layer and cache.
-KINDS = ["mistral, window", "gpt_oss", "qwen3_next"]
+KINDS = ["mistral, window", "gpt_oss", "qwen3_next", "mixed"]
 each_kind = pytest.mark.parametrize("case", KINDS)
 native = pytest.mark.parametrize("target", INSTRUCTION_SETS[-1:], indirect=True)
 ALONE = {}
@@ -28,12 +32,36 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.fixture(autouse=True)
+def mixed_architecture(monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "mixed", mixed_model.mixed)
+
+
 def assert_nothing_is_held(llm):
     llm.shutdown()
     drafters = core(llm)._planner._drafters if core(llm)._planner else []
-    pools = [core(llm)._scheduler.pool, *(one._pool for one in drafters if hasattr(one, "_pool"))]
-    for pool in filter(None, pools + [pool.recent for pool in pools]):
-        assert pool.free == pool.size
+    for cache in core(llm)._scheduler.cache, *(d._cache for d in drafters if hasattr(d, "_cache")):
+        assert all(pool.free == pool.size for pool in (cache.full, *cache.sliding))
+
+
+@pytest.mark.parametrize("target", BACKENDS, indirect=True)
+def test_a_mix_of_every_kind_of_cache_agrees_with_transformers(engine, family, tmp_path):
+    def theirs(dtype):
+        with torch.no_grad():
+            logits = mixed_model.in_transformers(original, dtype)(torch.tensor([TOKENS])).logits
+        return logits[0, :-1].float().log_softmax(-1)[:, :VOCABULARY]
+
+    original = mixed_model.save_original(tmp_path)
+    exact = theirs(torch.float32)
+    assert error(ours(family("mixed"), engine), exact) < 2 * error(theirs(torch.bfloat16), exact)
+    layout = read_graph(str(family("mixed"))).cache_layout()
+    assert layout.groups == [
+        CacheGroup(),
+        CacheGroup(37),
+        CacheGroup(is_state=True),
+        CacheGroup(20),
+    ]
+    assert [layout.layers[spec] for spec in layout.specs(0)] == [1]
 
 
 @pytest.fixture
@@ -85,7 +113,7 @@ def test_between_generating_and_scoring(engine, family, case):
 @pytest.mark.parametrize("target", [BACKENDS[0], slow("torch"), BACKENDS[-1]], indirect=True)
 @each_kind
 @pytest.mark.parametrize("drafter", ["ngram", "self", "model"])
-def test_with_guesses_that_come_true_and_that_fail(engine, family, case, drafter):
+def test_with_drafts_that_are_accepted_and_rejected(engine, family, case, drafter):
     folder = family(case)
     plain = bits(each_feature(engine(folder, speculative="off")))
     speculative = folder if drafter == "model" else drafter
@@ -150,7 +178,7 @@ def test_a_second_turn_on_a_hybrid_starts_from_a_checkpoint(family):
 
 def test_a_sequence_may_be_longer_than_the_cache_of_its_windows(family):
     llm = LLM(family("mistral, window"), kv_cache_tokens=1024, max_num_batched_tokens=16)
-    assert core(llm)._scheduler.pool.recent.size * 16 < 500
+    assert core(llm)._scheduler.cache.sliding[0].size * 16 < 500
     long = run(llm, ids(1000), seed=0, logprobs=1)
     assert long.metrics.preemptions == 0
     assert (

@@ -16,6 +16,7 @@ from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.engine.speculation.costs import Costs
 from tokenmill.kv_cache.keys import shorts
+from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.text.prompt import Prompt
 
@@ -132,9 +133,9 @@ def test_short_and_long_sequences_share_no_blocks(phi):
 
 
 def test_a_rollback_into_the_short_context_gives_up_the_long_blocks():
-    scheduler = Scheduler(pool := BlockPool(16, short_context=SHORT), 64, 1)
+    scheduler = Scheduler(cache := KVCacheManager(BlockPool(16), short_context=SHORT), 64, 1)
     scheduler.add(sequence := Sequence(Rank(0, 0), TEXT.copy(), b"root"))
-    sequence.advance(scheduler.schedule().counts[sequence], pool)
+    sequence.advance(scheduler.schedule().counts[sequence], cache)
     assert sequence.span(0, 1).is_long
     shorter = scheduler.truncate(sequence, SHORT)
     assert scheduler.schedule().counts == {shorter: SHORT}
@@ -174,7 +175,7 @@ def test_a_router_has_the_engines_keys(phi, length):
 
     service = (llm := LLM(phi))._service
     run(llm, TEXT[:length], max_tokens=1)
-    event_log = service.engine._core._scheduler.pool.event_log
+    event_log = service.engine._core._scheduler.cache.full.event_log
     request = service.prepare(Prompt(TEXT[:length]), SamplingParams()).request
     ask = RoutingRequest.of(event_log.model, request, service.engine.limits.short_context)
     assert ask.blocks == shorts(event_log.follow(lambda *_: None))

@@ -10,6 +10,7 @@ from tokenmill.engine.interface import Image, Request
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.events import KVEventLog, Removed, Stored
 from tokenmill.kv_cache.keys import short
+from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.router.picker import Picker, RoutingRequest
 from tokenmill.weights.adapter import Adapter
@@ -159,8 +160,8 @@ def test_the_view_equals_the_pool_through_gaps_and_restarts(seed):
             assert served(picker, ask(prompt), [seat])[1] == len(prompt) - 16 * len(
                 pool.lookup(sequence.keys())
             )
-        sequence.reserve(0, pool)
-        sequence.advance(len(prompt), pool)
+        sequence.reserve(0, KVCacheManager(pool))
+        sequence.advance(len(prompt), KVCacheManager(pool))
         pool.release(sequence.blocks)
 
 

@@ -107,5 +107,26 @@ CASES = {
         **ORIGINAL,
         **longrope(6, partial_rotary_factor=0.75),
     },
+    "olmo2": {"kind": "olmo2"},
+    "cohere": {"kind": "cohere", "logit_scale": 0.5},
+    "cohere, QK norms, biases": {
+        "kind": "cohere",
+        "use_qk_norm": True,
+        "attention_bias": True,
+        "logit_scale": 0.5,
+    },
+    "lfm2": {
+        "kind": "lfm2",
+        "num_hidden_layers": 3,
+        "full_attn_idxs": [1],
+        "block_multiple_of": 10,
+    },
+    "lfm2, biases, longer taps": {
+        "kind": "lfm2",
+        "layer_types": ["full_attention", "conv"],
+        "conv_bias": True,
+        "conv_L_cache": 16,
+        "block_auto_adjust_ff_dim": False,
+    },
     "smollm3": {"kind": "smollm3", "num_hidden_layers": 4},
 }

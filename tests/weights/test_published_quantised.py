@@ -329,8 +329,8 @@ def test_fp8_that_is_not_a_number_is_named(folder):
 PEAK = """
 import re, sys
 from pathlib import Path
-from tokenmill.backends.native.backend import load_weights
-from tokenmill.backends.native.layout import plan_weights, weight_bytes
+from tokenmill.backends.native.factory import NativeFactory
+from tokenmill.options import Options
 from tokenmill.bench.runner import read_graph
 from tokenmill.weights.source import open_source
 
@@ -339,9 +339,10 @@ def resident(name):
 
 source, graph = open_source(sys.argv[1]), read_graph(sys.argv[1])
 shapes, before = graph.tensor_shapes(), resident("VmRSS")
-plan = plan_weights(graph, int(sys.argv[2]), source.codings(shapes))
-load_weights(graph, plan, source.tensors(shapes), list(range(16)), 1)
-print(resident("VmHWM") - before - weight_bytes(plan))
+options = Options("", threads=1, quantization={"16": "none", "8": "int8", "4": "int4"}[sys.argv[2]])
+factory = NativeFactory(options, graph, source.codings(shapes))
+factory.open(source.tensors(shapes), 16, 16, list(range(16)))
+print(resident("VmHWM") - before - factory.weight_bytes)
 """
 
 

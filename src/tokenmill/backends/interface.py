@@ -1,14 +1,4 @@
-"""The records that the engine and a backend exchange. A step is `forward`, then `sample`.
-
-A sequence has a block for each 16 positions, with the KV of the layers that see all of them. Layers
-that look back only a short way use entries of a second cache, for its recent blocks alone:
-
-- With a window, an entry is those layers' KV, laid out as a block is.
-- With delta nets, it is their inputs for the block's tokens and, once the block is full, their
-  state at its end. A span starts from the state in the entry before its first block, and replays
-  that block's earlier inputs. So a guess that fails leaves nothing to undo. A block that a span
-  only passes through may have no entry.
-"""
+"""The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.tensor import Tensors
 
 BLOCK_SIZE = 16
 Rows = NDArray[np.float32]
@@ -29,20 +20,27 @@ class Span(NamedTuple):
 
     position: int
     length: int
-    blocks: list[int]
-    recent: Mapping[int, int] = {}  # Entries, by index of block. An encoder has none.
-    is_long: bool = False  # Whether its sequence has outgrown the short context of `ops.LongRope`.
+    blocks: list[int]  # Its block table in cache group 0. `cache_groups.py` describes the groups.
+    sliding: Sequence[Mapping[int, int]] = ()  # Those in the other groups, which have gaps.
+    is_long: bool = False  # Whether its sequence has outgrown the short context of a `LongRope`.
+
+
+class BlockCopy(NamedTuple):
+    group: int
+    source: int
+    target: int
 
 
 @dataclass(slots=True)
 class Batch:
-    tokens: list[int]  # A placeholder, ~i, stands for the token of the last `sample`'s pick i.
+    """A generator's step."""
+
+    tokens: list[int]  # A placeholder, ~i, stands for the last `sample`'s result i.
     spans: list[Span]
-    copies: list[tuple[int, int]]  # Blocks to copy first, in order: (from, to).
-    has_drafts: bool = False  # If so, calls of `sample` may go on to pick any row.
+    copies: list[BlockCopy]  # Are made first, in order.
+    has_drafts: bool = False  # If so, calls of `sample` may go on to ask for any row.
     adapted: list[tuple[range, Adapter]] = field(default_factory=list)  # In order of row.
     embeddings: list[tuple[int, Rows]] = field(default_factory=list)  # In place of tokens' own.
-    recent_copies: list[tuple[int, int]] = field(default_factory=list)  # Of entries.
 
 
 @dataclass(slots=True)
@@ -82,6 +80,8 @@ class SampleRequest:
 
 
 class SampledToken(NamedTuple):
+    """The answer to a `SampleRequest`."""
+
     token: int
     logprob: float
     rank: int
@@ -89,7 +89,7 @@ class SampledToken(NamedTuple):
     routes: list[list[int]] | None = None  # For each layer that routes, the best first.
 
 
-# Waits for the picks. A result is None where the logits were not finite.
+# Waits for a step's tokens. A result is None where the logits were not finite.
 Results = Callable[[], list[SampledToken | None]]
 
 
@@ -98,16 +98,27 @@ class DeviceFault(Exception):
 
 
 class Backend(Protocol):
+    """A generator's weights and KV cache on a device. It has no cache at first."""
+
     # Whether calls only queue work. If so, a step's `forward` comes before the results of the step
     # before, and takes placeholders.
     runs_ahead: bool
-    block_bytes: int
-    entry_bytes: int
+    block_bytes: list[int]  # For each cache group.
+    digest: str | None  # Of the packed weights, if they are cached on disk.
+
+    def trial_step(self) -> int:
+        """How much of a GPU's memory it needs beside its cache."""
+
+    def allocate(self, counts: list[int]) -> None:
+        """Makes its cache, with so many blocks in each group."""
+
+    def share_cache(self, other: "Backend") -> None:
+        """Works on the cache of a backend of the same kind and model."""
 
     def forward(self, batch: Batch) -> None: ...
 
     def sample(self, requests: list[SampleRequest]) -> Results:
-        """Picks come in order of row."""
+        """Requests come in order of row."""
 
     def hidden(self, rows: Sequence[int]) -> Rows:
         """What the output head reads, for rising rows of the last `forward`."""
@@ -115,10 +126,10 @@ class Backend(Protocol):
     def logits(self, rows: list[int]) -> Rows:
         """For measuring accuracy: those of up to 60 rising rows, valid until the next call."""
 
-    def read_blocks(self, blocks: list[int], recent: bool = False) -> Pages:
-        """Another thread may call this and the next, on blocks or entries that no step writes."""
+    def read_blocks(self, group: int, blocks: list[int]) -> Pages:
+        """Another thread may call this and the next, on blocks that no step writes."""
 
-    def write_blocks(self, blocks: list[int], pages: Pages, recent: bool = False) -> None: ...
+    def write_blocks(self, group: int, blocks: list[int], pages: Pages) -> None: ...
 
 
 class Encoder(Protocol):
@@ -126,3 +137,27 @@ class Encoder(Protocol):
 
     def encode(self, step: EncoderBatch) -> Rows:
         """The last states, valid until the next call."""
+
+
+class BackendFactory(Protocol):
+    """Opens one model on one backend. Making it needs no weights, and refuses what it can."""
+
+    name: str  # For the log.
+    kernels: str  # What about it bears on the bits.
+    weight_bytes: int
+    block_bytes: list[int]  # For each cache group.
+    max_rows: int  # In a generator's step.
+
+    def hint(self) -> str | None:
+        """How the model could run faster."""
+
+    def is_packed(self, tensors: Tensors, calibration: list[int]) -> bool | None:
+        """Whether its quantised weights are on disk already. None if they are never kept."""
+
+    def open(
+        self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
+    ) -> Backend:
+        """Ids from `usable_ids` on are never drawn. `calibration` is ordinary text's tokens."""
+
+    def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
+        """A step has up to `blocks`, and a sequence up to `context` rows."""

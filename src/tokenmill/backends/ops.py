@@ -1,147 +1,47 @@
-"""The ops that models are written against, and the descriptions of weights that they take."""
+"""The ops that models are written against. `row_ops.py` has the arithmetic between them."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Protocol
 
-T = TypeVar("T")
-Activation = Literal["gelu", "gelu_tanh"]
-# Of a gate `g` and its `up`: silu(g) * up, gelu_tanh(g) * up, and g * sigmoid(1.702 g) * (up + 1)
-# after g is held below 7 and up within 7 of zero.
-Gate = Literal["swiglu", "geglu", "clamped_swiglu"]
-Index = Literal["token", "position", "type"]
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """The tensors `name.weight` and, with `bias`, `name.bias`."""
-
-    name: str
-    outputs: int
-    inputs: int
-    bias: bool = False
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm. If `centred`, a layer norm, which subtracts the mean and has a bias."""
-
-    name: str
-    size: int
-    epsilon: float
-    centred: bool = False
-    offset: float = 0.0  # Is added to the stored weights.
+from tokenmill.backends.layers import (
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Gate,
+    Index,
+    Matrix,
+    MixingOp,
+    Norm,
+)
+from tokenmill.backends.nodes import (
+    EmbedNode,
+    ExpertsNode,
+    FeaturesNode,
+    Instruction,
+    LinearNode,
+    MixerNode,
+    Node,
+    NormNode,
+    RowNode,
+)
+from tokenmill.backends.row_ops import Columns, Expression, Parameter, Value
 
 
-@dataclass(frozen=True)
-class Rotary:
-    """Dimensions `i` and `i + len(frequencies)` turn by `position * frequencies[i]`."""
+class Ops:
+    """Records a model's calls as `nodes`, in the order in which they are to run.
 
-    frequencies: tuple[float, ...]
-    scale: float = 1.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class LongRope(Rotary):
-    """A rotary with a second set of frequencies, for sequences longer than `short_context`.
-
-    All of such a sequence's tokens take that set, even its first. A backend uses it for a span
-    that `is_long`, or that ends past the short context.
+    A `residual` is added to in place, so no later op may read it.
     """
 
-    long_frequencies: tuple[float, ...]
-    short_context: int
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._computed: dict[Value, Node] = {}
+        self._fused: set[Value] = set()  # The expressions that are part of some pass.
 
-
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rotary: Rotary | None
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-    causal: bool = True
-    window: int | None = None  # A token sees this many, itself included.
-    scale: float | None = None  # Of the scores, in place of 1 / sqrt(head_dim).
-    cap: float | None = None  # Scores become cap * tanh(score / cap).
-    sinks: str | None = None  # A tensor with one more score for each head, which has no value.
-    gated: bool = False  # Each query head is followed by a gate, whose sigmoid scales its result.
-
-
-class DeltaColumns(NamedTuple):
-    """Where one value head's inputs start."""
-
-    query: int
-    key: int
-    value: int
-    gate: int
-    beta: int
-    decay: int
-
-
-@dataclass(frozen=True)
-class DeltaNet:
-    """A gated delta net. Its tensors are `name.conv1d.weight`, `name.A_log` and `name.dt_bias`.
-
-    Queries, keys and values go through a causal convolution and a SiLU. Keys then get length 1,
-    and queries length 1 / sqrt(key_dim). For each token, a value head's state S does
-
-        S *= exp(-exp(A_log) * softplus(decay + dt_bias))
-        S += outer(key, sigmoid(beta) * (value - key @ S))
-
-    and the result is norm(query @ S) * silu(gate).
-    """
-
-    name: str
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    taps: int
-    norm: Norm
-    grouped: bool = False  # Whether the inputs come key head by key head, and not kind by kind.
-
-    @property
-    def channels(self) -> int:
-        """Of the convolution. It has them kind by kind, even if the inputs are grouped."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-    def columns(self, head: int, *, grouped: bool) -> DeltaColumns:
-        groups = self.key_heads if grouped else 1
-        key_heads, value_heads = self.key_heads // groups, self.value_heads // groups
-        keys, values = key_heads * self.key_dim, value_heads * self.value_dim
-        group, own = divmod(head, value_heads)
-        start = group * 2 * (keys + values)
-        query = start + own * key_heads // value_heads * self.key_dim
-        value = start + 2 * keys + own * self.value_dim
-        beta = (groups * (keys + values) + group * value_heads) * 2 + own
-        return DeltaColumns(query, query + keys, value, value + values, beta, beta + value_heads)
-
-
-class Expert(NamedTuple):
-    gate: Matrix
-    up: Matrix
-    down: Matrix
-
-
-@dataclass(frozen=True)
-class Experts:
-    """A token takes those with the highest scores, and of equal ones the first.
-
-    Their results are weighted by a softmax over `all` scores or the `chosen`, or by a `sigmoid`.
-    """
-
-    each: tuple[Expert, ...]
-    chosen: int
-    weighting: Literal["all", "chosen", "sigmoid"]
-    gate: Gate = "swiglu"
-
-
-class Ops(Protocol[T]):
-    """`T` is the backend's own value: one row for each token of the step."""
-
-    def features(self, width: int) -> T:
+    def features(self, width: int) -> Value:
         """Rows that the caller gives, in place of tokens."""
+        return self._add(FeaturesNode(width, ()))
 
     def embed(
         self,
@@ -150,35 +50,127 @@ class Ops(Protocol[T]):
         *,
         offset: int = 0,
         scale: float = 1.0,
-        residual: T | None = None,
-    ) -> T: ...
+        residual: Value | None = None,
+    ) -> Value:
+        inputs, adds = self._inputs(residual), bool(residual)
+        return self._add(EmbedNode(table.inputs, inputs, table, by, offset, scale, adds=adds))
 
-    def norm(self, x: T, norm: Norm, *, residual: T | None = None) -> T: ...
+    def norm(self, x: Value, norm: Norm, *, residual: Value | None = None) -> Value:
+        return self._add(NormNode(x.width, self._inputs(x, residual), norm, adds=bool(residual)))
 
     def linear(
         self,
-        x: T,
+        x: Value,
         *matrices: Matrix,
         scale: float = 1.0,
         cap: float | None = None,
-        residual: T | None = None,
-    ) -> T:
+        residual: Value | None = None,
+    ) -> Value:
         """The products side by side, scaled, and then either capped or added to the residual."""
+        inputs, width = self._inputs(x, residual), sum(matrix.outputs for matrix in matrices)
+        node = LinearNode(width, inputs, matrices, scale=scale, cap=cap, adds=bool(residual))
+        return self._add(node)
 
-    def gated(self, x: T, *matrices: Matrix, gate: Gate = "swiglu") -> T:
+    def gated(self, x: Value, *matrices: Matrix, gate: Gate = "swiglu") -> Value:
         """The first half of the products is the gate, and the second its `up`."""
+        width = sum(matrix.outputs for matrix in matrices) // 2
+        return self._add(LinearNode(width, self._inputs(x), matrices, gate))
 
-    def activated(self, x: T, matrix: Matrix, activation: Activation) -> T: ...
+    def activated(self, x: Value, matrix: Matrix, activation: Activation) -> Value:
+        return self._add(LinearNode(matrix.outputs, self._inputs(x), (matrix,), None, activation))
 
-    def attention(self, qkv: T, attention: Attention) -> T:
-        """Normalises and rotates, writes this layer's KV, and attends."""
+    def experts(self, x: Value, scores: Value, experts: Experts, *, residual: Value) -> Value:
+        inputs = self._inputs(x, scores, residual)
+        return self._add(ExpertsNode(x.width, inputs, experts, adds=True))
 
-    def delta(self, inputs: T, net: DeltaNet) -> T:
-        """Moves this layer's state on, in float32."""
+    def attention(
+        self, op: Attention, query: Value, key: Value, value: Value, gate: Value | None = None
+    ) -> Value:
+        """Caches the keys and values, and attends. The sigmoid of `gate` scales the result."""
+        gates = {"gate": gate} if gate else {}
+        return self._mix(op, query.width, {"query": query, "key": key, "value": value, **gates})
 
-    def experts(self, x: T, scores: T, experts: Experts, *, residual: T) -> T: ...
+    def shared_attention(self, op: Attention, query: Value, earlier: Value) -> Value:
+        """Attends over the keys and values that the `earlier` call of `attention` has cached."""
+        if not (isinstance(earlier, MixerNode) and earlier.op.cache == op.cache):
+            raise ValueError("layers that share a cache need the same KV heads and window")
+        return self._mix(op, query.width, {"query": query}, earlier.cache_of or earlier)
+
+    def convolution(self, op: Convolution, x: Value) -> Value:
+        return self._mix(op, x.width, {"x": x})
+
+    def delta_rule(
+        self, op: DeltaRule, query: Value, key: Value, value: Value, beta: Value, decay: Value
+    ) -> Value:
+        parts = {"query": query, "key": key, "value": value, "beta": beta, "decay": decay}
+        return self._mix(op, value.width, parts)
+
+    def computed(self, value: Value) -> Node:
+        """The node that holds a value. Row ops get a pass for it."""
+        if isinstance(value, Node):
+            return value
+        if value not in self._computed:
+            self._computed[value] = self._add(self._fuse(value))
+        return self._computed[value]
+
+    def _fuse(self, result: Value) -> RowNode:
+        inputs: dict[Node, int] = {}
+        lines: dict[Value, int] = {}
+        instructions: list[Instruction] = []
+        groups: set[int | None] = {None}
+
+        def is_inlined(value: Expression) -> bool:
+            """A pass has one size of group, and does not repeat an earlier pass's work."""
+            fits = value.group in groups or len(groups) == 1
+            return value is result or (fits and value not in self._fused)
+
+        def load(value: Value) -> Instruction:
+            part = value if isinstance(value, Columns) else Columns(0, value, range(value.width))
+            if isinstance(part.source, Parameter):
+                return Instruction("load", source=part.source, columns=part.columns)
+            number = inputs.setdefault(self.computed(part.source), len(inputs))
+            return Instruction("load", source=number, columns=part.columns)
+
+        def line(value: Value) -> int:
+            if value not in lines:
+                if isinstance(value, Expression) and is_inlined(value):
+                    groups.add(value.group)
+                    self._fused.add(value)
+                    operands = tuple(map(line, value.operands))
+                    instructions.append(Instruction(value.function, operands, value.number))
+                else:
+                    instructions.append(load(value))
+                lines[value] = len(instructions) - 1
+            return lines[value]
+
+        line(result)
+        group = next(filter(None, groups), None)
+        return RowNode(result.width, tuple(inputs), tuple(instructions), group)
+
+    def _mix(
+        self,
+        op: MixingOp,
+        width: int,
+        parts: dict[str, Value],
+        cache_of: MixerNode | None = None,
+    ) -> Node:
+        inputs, columns = [], {}
+        for name, part in parts.items():
+            source, start = part, 0
+            if isinstance(part, Columns) and isinstance(part.columns, range):
+                source, start = part.source, part.columns.start
+            inputs.append(self.computed(source))
+            columns[name] = slice(start, start + part.width)
+        return self._add(MixerNode(width, tuple(inputs), op, columns, cache_of))
+
+    def _inputs(self, *values: Value | None) -> tuple[Node, ...]:
+        return tuple(self.computed(value) for value in values if value)
+
+    def _add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        return node
 
 
 class Model(Protocol):
-    def forward(self, ops: Ops[T]) -> T:
+    def forward(self, ops: Ops) -> Value:
         """From the step's tokens to their logits, or in an encoder to their states."""

@@ -16,12 +16,12 @@ from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE, Backend, Batch
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.errors import SetupError
-from tokenmill.kv_cache.pool import BlockPool
+from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.options import Options
 from tokenmill.startup.loader import find_model
-from tokenmill.startup.placement import choose_place
+from tokenmill.startup.placement import Placement
 from tokenmill.text.calibration import calibration_tokens
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import Chat, ChatTemplate
@@ -60,33 +60,34 @@ def sequences(name: str, tokenizer: Tokenizer, template: ChatTemplate | None) ->
 
 def open_backend(
     options: Options, context: int, *, decoded: bool = False
-) -> tuple[Backend, BlockPool]:
+) -> tuple[Backend, KVCacheManager]:
     """With room for one sequence. `decoded` holds a file's quantised tensors in 16 bits."""
     source = find_model(options)
     graph = Graph(build_model(Config(source.config())))
     shapes, usable = graph.tensor_shapes(), graph.vocab_size
     options = replace(options, kv_cache_tokens=context + BLOCK_SIZE, max_num_batched_tokens=_ROWS)
-    place = choose_place(options, graph, {} if decoded else source.codings(shapes))
-    sample = calibration_tokens(Tokenizer(source), usable)
-    backend, blocks, _ = place.open(source.tensors(shapes), context, usable, sample)
-    return backend, place.cache.pool(blocks)
+    place = Placement(options, graph, {} if decoded else source.codings(shapes))
+    calibration = calibration_tokens(Tokenizer(source), usable)
+    backend = place.open(source.tensors(shapes), context, usable, calibration)
+    return backend, place.cache.manager(place.blocks)
 
 
-def logprobs(opened: tuple[Backend, BlockPool], texts: list[list[int]]) -> Iterator[_Rows]:
+def logprobs(opened: tuple[Backend, KVCacheManager], texts: list[list[int]]) -> Iterator[_Rows]:
     """After each token, a few rows at a time."""
-    backend, pool = opened
+    backend, cache = opened
     for tokens in texts:
         sequence = Sequence(Rank(0, 0), tokens, None)
-        sequence.reserve(0, pool)
+        sequence.resume(*cache.find([]), cache)
+        sequence.reserve(0, cache)
         for at in range(0, len(tokens), _ROWS):
             some = tokens[at : at + _ROWS]
-            sequence.cover(at, at + len(some), pool)
+            sequence.reserve_sliding(at, at + len(some), cache)
             backend.forward(Batch(some, [sequence.span(at, len(some))], []))
-            sequence.advance(len(some), pool)
+            sequence.advance(len(some), cache)
             logits = backend.logits(list(range(len(some))))
             logits = logits - logits.max(1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(1, keepdims=True))
-        sequence.release(pool)
+        sequence.release(cache)
 
 
 def compare(name: str, exact: Iterable[_Rows], got: Iterable[_Rows]) -> Accuracy:

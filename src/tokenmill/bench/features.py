@@ -16,7 +16,7 @@ from tokenmill.errors import SetupError
 from tokenmill.llm import LLM
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest, SamplingParams
-from tokenmill.startup.placement import choose_device
+from tokenmill.startup.devices import choose_device
 from tokenmill.weights.source import open_source
 
 logger = logging.getLogger(__name__)

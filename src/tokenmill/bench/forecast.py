@@ -12,8 +12,9 @@ from tokenmill.bench.runner import open_probe
 from tokenmill.bench.workloads import FIGURES
 from tokenmill.errors import SetupError
 from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
+from tokenmill.startup.devices import choose_device
 from tokenmill.startup.loader import GeneratorPlan, outline_model
-from tokenmill.startup.placement import available_memory, choose_device
+from tokenmill.startup.placement import available_memory
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.source import open_source
 

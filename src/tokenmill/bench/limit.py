@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 from math import inf
 
 from tokenmill.backends.graph import Graph
+from tokenmill.backends.layers import DeltaRule
 from tokenmill.bench.workloads import Measure, Workload
 
 
@@ -38,7 +39,8 @@ def least_seconds(
     per_token = sum(layers) + _chosen_weights(graph, 1)
     per_step = sum(layers) + _chosen_weights(graph, streams) + head
     # A state's value is read once a step, and meets three multiply-adds for each token.
-    states = sum(net.value_heads * net.key_dim * net.value_dim for net in graph.deltas)
+    rules = (node.op for node in graph.mixers if isinstance(node.op, DeltaRule))
+    states = sum(rule.value_heads * rule.key_dim * rule.value_dim for rule in rules)
     attentions = Counter(
         (a.heads, a.kv_heads, a.head_dim, a.window or inf) for a in graph.attentions
     )

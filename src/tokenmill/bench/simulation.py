@@ -21,6 +21,7 @@ from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.events import Change, KVEventLog, Removed, Stored
 from tokenmill.kv_cache.keys import short
+from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams
@@ -120,7 +121,9 @@ class Simulation:
         )
 
     def _worker(self, pool: BlockPool) -> _Worker:
-        worker = _Worker(self._picker.seat(), Scheduler(pool, _STEP_TOKENS, _MOST_RUNNING))
+        worker = _Worker(
+            self._picker.seat(), Scheduler(KVCacheManager(pool), _STEP_TOKENS, _MOST_RUNNING)
+        )
         worker.seat.reports, worker.seat.cache_blocks = True, pool.size
         if self._policy == "picker":
             pool.event_log.follow(lambda _, change: worker.changes.append(change))
@@ -162,7 +165,7 @@ class Simulation:
             self._now, number = heapq.heappop(self._steps)
             worker = self._workers[number]
             for sequence, count in worker.step.items():
-                sequence.advance(count, worker.scheduler.pool)
+                sequence.advance(count, worker.scheduler.cache)
             self._report(worker)
             for sequence in [sequence for sequence in worker.step if not sequence.uncomputed]:
                 turn = worker.turns[sequence]
@@ -185,7 +188,7 @@ class Simulation:
                 self._picker.removed(worker.seat, [short(change.key)])
         worker.changes.clear()
         if self._now >= worker.last_beat + HEARTBEAT_SECONDS:
-            pool, worker.last_beat = worker.scheduler.pool, self._now
+            pool, worker.last_beat = worker.scheduler.cache.full, self._now
             worker.seat.kv_use = 1 - pool.free / pool.size
 
 

@@ -20,7 +20,7 @@ from tokenmill.bench.workloads import FIGURES
 from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
-from tokenmill.startup.placement import choose_device
+from tokenmill.startup.devices import choose_device
 
 logger = logging.getLogger(__name__)
 

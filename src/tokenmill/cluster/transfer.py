@@ -5,7 +5,7 @@
 
 A frame is a count of blocks, a checksum and their pages. The checksum covers the engine's identity
 and the blocks' keys too. The reader puts in its own, so the wrong blocks fail as damaged ones do.
-A model's recent entries follow its blocks, in frames of their own.
+The cache groups follow one another, each in frames of its own.
 """
 
 import contextlib

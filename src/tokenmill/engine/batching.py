@@ -1,4 +1,4 @@
-"""From a plan to the batch that a backend runs, with its adapters and its images' embeddings."""
+"""From the scheduler's output to the batch that a backend runs, with its adapters and images."""
 
 import collections
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,10 @@ TILE_CACHE_BYTES = 64 << 20
 
 
 class EncoderCache:
-    """The first step that reaches a tile encodes it, so other requests go on between tiles."""
+    """The embeddings of recent images' tiles.
+
+    The first step that reaches a tile encodes it, so other requests go on between tiles.
+    """
 
     def __init__(self, encode: Callable[[NDArray[np.uint8]], Rows], tokens: int) -> None:
         self._encode, self._tokens = encode, tokens
@@ -33,9 +36,10 @@ class EncoderCache:
                     yield first - span.start, self._rows(key, pixels)[first - start : end - start]
 
     def _rows(self, key: tuple[str | None, str, int], pixels: NDArray[np.uint8]) -> Rows:
-        rows = self._cache[key] = (
-            self._cache.pop(key) if key in self._cache else self._encode(pixels)
-        )
+        if key not in self._cache:
+            self._cache[key] = self._encode(pixels)
+        self._cache.move_to_end(key)
+        rows = self._cache[key]
         if len(self._cache) * rows.nbytes > TILE_CACHE_BYTES:
             self._cache.popitem(last=False)
         return rows
@@ -47,9 +51,8 @@ def assemble(
     states: Mapping[Sequence, RequestState],
     tiles: EncoderCache | None,
 ) -> tuple[Batch, dict[Sequence, range]]:
-    """Also gives each sequence's rows, without its guesses. An adapter's rows stay together."""
+    """Also gives each sequence's rows, less its draft tokens. An adapter's rows stay together."""
     batch, rows = Batch([], [], scheduled.copies, bool(drafts)), dict[Sequence, range]()
-    batch.recent_copies = scheduled.recent_copies
     by_adapter = collections.defaultdict(list)
     for sequence in scheduled.counts:
         by_adapter[states[sequence].request.adapter].append(sequence)

@@ -28,7 +28,7 @@ class Finished(NamedTuple):
 
 
 class BeamSearch:
-    """`enter` and `leave` hear of each sequence that it gives the scheduler, or takes back."""
+    """One request's search. `enter` and `leave` hear of each sequence that it starts or ends."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class BeamSearch:
         self._length = 0
         self.finished: list[Finished] = []  # The best first.
 
-    def pick(self, row: int) -> SampleRequest:
+    def sample_request(self, row: int) -> SampleRequest:
         """Enough tokens to fill the width, even if every ending is among them."""
         return SampleRequest(
             row, 0, max(self._params.n + len(self._endings), self._params.logprobs or 0)

@@ -24,6 +24,8 @@ from tokenmill.weights.adapter import Adapter
 
 @dataclass(frozen=True)
 class Image:
+    """An image of a prompt, cut into its encoder's inputs."""
+
     digest: str  # Of its pixels.
     place: range  # In the prompt.
     tiles: dict[int, NDArray[np.uint8]]  # By the position of each one's first token.
@@ -52,7 +54,7 @@ class RemoteBlocks(Protocol):
 
 @dataclass(frozen=True)
 class Request:
-    """Already checked against the engine's limits."""
+    """A generation request in tokens, already checked against the engine's limits."""
 
     id: str
     prompt: list[int]
@@ -139,6 +141,8 @@ Sink = Callable[[Event], None]
 
 @dataclass(slots=True)
 class Stats:
+    """An engine's load and totals, for metrics and routers."""
+
     blocks: int
     used_blocks: int = 0
     running: int = 0
@@ -155,7 +159,7 @@ class Stats:
 
 
 class Engine(Protocol[Asked]):
-    """Any thread may call these, and only `close` blocks."""
+    """A running model, here or on workers. Any thread may call it, and only `close` blocks."""
 
     limits: Limits
 

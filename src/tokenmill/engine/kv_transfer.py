@@ -16,9 +16,10 @@ from tokenmill.engine.interface import PullFailed, RemoteBlocks
 from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.stats import StatsCollector
+from tokenmill.host import ceil_div
 from tokenmill.kv_cache.leases import Lease, Leases
-from tokenmill.kv_cache.pool import BlockPool
-from tokenmill.kv_cache.recent import Entries
+from tokenmill.kv_cache.manager import KVCacheManager
+from tokenmill.kv_cache.sliding import SlidingTable
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +31,19 @@ _PULLS = 64  # At once. Most of a pull is waiting, and a silent peer must not ho
 class _Pull:
     state: RequestState
     prompt: Sequence  # Its computed blocks were here already, and the rest are being filled.
-    recent: Entries  # Are filled after the blocks.
+    sliding: list[SlidingTable]  # Are filled after group 0.
     started: float
     filled: int = 0
 
 
 class KVTransfers:
-    """Engines with one `identity` have the same bytes in blocks of one key."""
+    """An engine's leases and pulls. Those with one `identity` have the same bytes for one key."""
 
-    def __init__(self, pool: BlockPool, backend: Backend, collector: StatsCollector, identity: str):
-        self._pool, self._backend, self._collector = pool, backend, collector
-        self.identity, self.leases = identity, Leases(pool)
+    def __init__(
+        self, cache: KVCacheManager, backend: Backend, collector: StatsCollector, identity: str
+    ):
+        self._cache, self._backend, self._collector = cache, backend, collector
+        self.identity, self.leases = identity, Leases(cache)
         self.pulls: dict[Future[None], _Pull] = {}
         self._threads = ThreadPoolExecutor(_PULLS, "tokenmill-pulls")
 
@@ -49,42 +52,40 @@ class KVTransfers:
         return bool(self.leases.open or self.pulls)
 
     def publish(self, state: RequestState, prompt: Sequence) -> Lease:
-        prompt.choose_factors(self._pool)
+        prompt.choose_factors(self._cache)
         lease = self.leases.grant(prompt.keys(), state.number)
         self._collector.transfer(state.number, "published", blocks=len(lease.blocks))
         return lease
 
     def read(self, lease: Lease, first: int) -> Iterator[tuple[list[bytes], Pages]]:
         """On any thread: keys and pages from that block on. It stops short if the lease ends."""
-        backend, entries = self._backend, [lease.keys[index] for index in lease.recent]
-        for recent, size, keys, places in (
-            (False, backend.block_bytes, lease.keys[first:], lease.blocks[first:]),
-            (True, backend.entry_bytes, entries, list(lease.recent.values())),
-        ):
-            count = -(-_RUN_BYTES // max(size, 1))
-            for start in range(0, len(places), count):
+        wanted = dict(enumerate(lease.blocks[first:], first))
+        for group, table in enumerate([wanted, *lease.sliding]):
+            keys, blocks = [lease.keys[index] for index in table], list(table.values())
+            count = ceil_div(_RUN_BYTES, max(self._backend.block_bytes[group], 1))
+            for start in range(0, len(blocks), count):
                 lease.renew()
-                pages = backend.read_blocks(places[start : start + count], recent)
+                pages = self._backend.read_blocks(group, blocks[start : start + count])
                 if lease.id not in self.leases.open:
                     return
                 yield keys[start : start + count], pages
 
     def pull(self, state: RequestState, prompt: Sequence, source: RemoteBlocks) -> None:
-        """`tend` gives the job back, with whatever has arrived in the prefix cache."""
-        prompt.choose_factors(self._pool)
-        pool, keys = self._pool, prompt.keys()[: source.blocks]
+        """`poll` gives the request back, with whatever has arrived in the prefix cache."""
+        prompt.choose_factors(self._cache)
+        cache, keys = self._cache, prompt.keys()[: source.blocks]
         state.leased_tokens = len(keys) * BLOCK_SIZE
-        whole = len(pool.find(keys)[0]) == len(keys)
-        prompt.resume(pool.lookup(keys), {}, pool)
-        pull, lacking = _Pull(state, prompt, {}, time.monotonic()), len(keys) - len(prompt.blocks)
-        wanted = pool.recent.reach.read(state.leased_tokens) if pool.recent and not whole else ()
-        if room := lacking <= pool.free and len(wanted) <= (pool.recent or pool).free:
-            prompt.blocks += (pool.allocate() for _ in range(lacking))
-            pull.recent = {index: (pool.recent or pool).allocate() for index in wanted}
+        is_here = len(cache.find(keys)[0]) == len(keys)
+        prompt.resume(cache.full.lookup(keys), [], cache)
+        pull, lacking = _Pull(state, prompt, [], time.monotonic()), len(keys) - len(prompt.blocks)
+        wanted = {p: p.retention.read(state.leased_tokens) for p in cache.sliding if not is_here}
+        if room := lacking <= cache.full.free and all(len(wanted[p]) <= p.free for p in wanted):
+            prompt.blocks += (cache.full.allocate() for _ in range(lacking))
+            pull.sliding = [{index: pool.allocate() for index in wanted[pool]} for pool in wanted]
         self.pulls[self._threads.submit(self._fill, pull, source, keys, room)] = pull
 
-    def tend(self) -> list[RequestState]:
-        """Between steps. Gives the open jobs whose pulls have ended."""
+    def poll(self) -> list[RequestState]:
+        """Between steps. Gives the open requests whose pulls have ended."""
         for lease in self.leases.sweep():
             self._collector.transfer(lease.track, "released", "" if lease.released else "expired")
         ended = [self._land(future) for future in list(self.pulls) if future.done()]
@@ -94,10 +95,13 @@ class KVTransfers:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _fill(self, pull: _Pull, source: RemoteBlocks, keys: list[bytes], room: bool) -> None:
-        backend, first, blocks = self._backend, pull.prompt.computed // BLOCK_SIZE, len(keys)
-        places = [*pull.prompt.blocks, *pull.recent.values()]
-        keys = keys + [keys[index] for index in pull.recent]
-        sizes = [backend.block_bytes] * blocks + [backend.entry_bytes] * len(pull.recent)
+        backend, first = self._backend, pull.prompt.computed // BLOCK_SIZE
+        groups, places = [0] * len(keys), pull.prompt.blocks.copy()
+        for group, table in enumerate(pull.sliding, 1):
+            keys = keys + [keys[index] for index in table]
+            groups += [group] * len(table)
+            places += table.values()
+        sizes = [backend.block_bytes[group] for group in groups]
         try:
             if not room:
                 raise PullFailed("no_room", "running requests hold too much of the cache")
@@ -108,7 +112,7 @@ class KVTransfers:
                     if not pull.state.open:
                         raise PullFailed("aborted", "the request has ended")
                     start = first + pull.filled
-                    backend.write_blocks(places[start : start + len(pages)], pages, start >= blocks)
+                    backend.write_blocks(groups[start], places[start : start + len(pages)], pages)
                     pull.filled += len(pages)
         finally:  # The request does not wait for this.
             self._threads.submit(source.release)
@@ -118,11 +122,11 @@ class KVTransfers:
         state, seconds = pull.state, time.monotonic() - pull.started
         prompt = pull.prompt
         blocks = min(pull.filled, len(prompt.blocks) - prompt.computed // BLOCK_SIZE)
-        prompt.advance(blocks * BLOCK_SIZE, self._pool)
-        prompt.recent = pull.recent
-        if pull.filled < blocks + len(pull.recent):  # Then its entries stay out of the index.
+        prompt.advance(blocks * BLOCK_SIZE, self._cache)
+        prompt.sliding = pull.sliding
+        if pull.filled < blocks + sum(map(len, pull.sliding)):  # Then they stay out of the index.
             prompt.computed = 0
-        prompt.release(self._pool)
+        prompt.release(self._cache)
         if error := future.exception():
             code = error.code if isinstance(error, PullFailed) else "internal"
             logger.warning(f"{state.request.label} could not pull its blocks ({code}): {error}")

@@ -26,6 +26,8 @@ _RECOVERY_TRIES = 3
 
 
 class Stepper(Protocol[Asked]):
+    """A core, as its thread drives it."""
+
     limits: Limits
 
     @property
@@ -44,7 +46,7 @@ class Stepper(Protocol[Asked]):
 
 
 class FairLock:
-    """Engines that share a device take whole steps in turn. A plain lock would let one starve."""
+    """A lock that is taken in turn, so that engines that share a device alternate their steps."""
 
     def __init__(self) -> None:
         self._next, self._running = threading.Lock(), threading.Lock()
@@ -60,6 +62,8 @@ class FairLock:
 
 
 class LocalEngine(Generic[Asked]):
+    """The `Engine` of a core in this process. Other threads reach the core through its inbox."""
+
     def __init__(self, core: Stepper[Asked], turns: FairLock | None = None) -> None:
         self._turn = turns.take if turns else contextlib.nullcontext
         self.limits = core.limits

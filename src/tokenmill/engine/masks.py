@@ -37,6 +37,8 @@ class Task:
 
 
 class Masker:
+    """The threads that make masks, with a queue for each tenant."""
+
     def __init__(self) -> None:
         self.shared = False  # Whether several tenants have requests.
         self._executor = ThreadPoolExecutor(_THREADS, "tokenmill-masks")

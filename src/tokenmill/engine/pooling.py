@@ -15,6 +15,7 @@ from tokenmill.backends.interface import Encoder, EncoderBatch, Rows, Span
 from tokenmill.engine.interface import Event, PoolingRequest, Sink, Stats
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits
@@ -30,9 +31,11 @@ class _Open(NamedTuple):
 
 
 class PoolingCore:
+    """An embedder's or a classifier's engine, one step at a time."""
+
     def __init__(self, encoder: Encoder, blocks: int, max_running: int, limits: Limits) -> None:
         self._encoder, self.limits = encoder, limits
-        self._scheduler = Scheduler(BlockPool(blocks), sys.maxsize, max_running)
+        self._scheduler = Scheduler(KVCacheManager(BlockPool(blocks)), sys.maxsize, max_running)
         self._sequences: dict[str, Sequence] = {}
         self._open: dict[Sequence, _Open] = {}
         self._totals, self._numbers = Stats(blocks=blocks), itertools.count()

@@ -21,6 +21,8 @@ _LISTED_A_SECOND, _LEAST_SHARED, _MOST_SHARED = 4_000_000, 4096, 250_000
 
 
 class Readiness:
+    """Knows which sequences have their masks, and pauses the others."""
+
     def __init__(self) -> None:
         self._masker = Masker()
         self._tasks: dict[Sequence, Task] = {}
@@ -79,7 +81,7 @@ class Readiness:
         return not (task := self._tasks.get(sequence)) or task.has_forced
 
     def is_idle(self, sequence: Sequence) -> bool:
-        """Whether no other thread is using its rules."""
+        """Whether no other thread is using its sampling state."""
         return not (task := self._tasks.get(sequence)) or task.done
 
     def error(self, sequence: Sequence) -> BaseException | None:

@@ -20,6 +20,8 @@ _Held = tuple[SampledToken, Retries | None]
 
 @dataclass(slots=True)
 class ChoiceState:
+    """One of a request's `n` outputs, from the end of the prompt on."""
+
     sampling: SamplingState
     held: collections.deque[_Held] = field(default_factory=collections.deque)  # Not yet sent.
     scored: int = 0  # Tokens sent or held. Forced ones are in the sequence before they are scored.
@@ -32,7 +34,7 @@ class ChoiceState:
 
 @dataclass(eq=False)
 class RequestState:
-    """Choice 0 computes the prompt, and the others fork from it at its end."""
+    """An open request. Choice 0 computes the prompt, and the others fork from it at its end."""
 
     request: Request
     sink: Sink
@@ -63,7 +65,7 @@ class RequestState:
         )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:
-        """Gives each open choice its rules."""
+        """Gives each open choice its `SamplingState`."""
         request, limits = self.request, self.request.within(limits)
         choices = {}  # An exception must not leave it with only some of them.
         first = SamplingState(
@@ -86,7 +88,7 @@ class RequestState:
         return len(self.open) * (seen + sum(len(one or ()) for one in lists))
 
     def scores(self, sequence: Sequence, count: int, row: int) -> list[SampleRequest]:
-        """Picks for the known tokens that these rows predict and that lack a score."""
+        """Requests for the known tokens that these rows predict and that lack a score."""
         if sequence.needs_logits_from is None:
             return []
         start, params = sequence.computed, self.request.params
@@ -98,7 +100,7 @@ class RequestState:
         ]
 
     def draws(self, indices: list[int], row: int) -> dict[int, SampleRequest]:
-        """A pick for each of these choices that has a token still to draw."""
+        """A request for each of these choices that has a token still to draw."""
         params, choices = self.request.params, self.choices
         wanted = params.logprobs or 0, params.routed_experts
         return {

@@ -1,7 +1,7 @@
 """The open requests and their sequences: what each asks of a step, and what its results do to it.
 
-A drawn token enters its sequence as a placeholder, until its result comes. Tokens that the rules
-force join the sequence as soon as they are known, and the next step scores them all.
+A drawn token enters its sequence as a placeholder, until its result comes. Tokens that a grammar
+forces join the sequence as soon as they are known, and the next step scores them all.
 """
 
 import itertools
@@ -37,7 +37,7 @@ _HANDED_OVER = Finish("length", detail="handed_over")
 
 @dataclass(slots=True)
 class PendingSample:
-    """A sequence's share of a step's picks: scores of known tokens, then each choice's draw."""
+    """A sequence's share of a step's samples: scores of known tokens, then each choice's draw."""
 
     state: RequestState
     sequence: Sequence
@@ -48,6 +48,8 @@ class PendingSample:
 
 
 class RequestTracker:
+    """The engine's open requests. It turns their rows into samples, and samples into events."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -60,7 +62,9 @@ class RequestTracker:
     ) -> None:
         self._scheduler, self._tokenizer, self._limits = scheduler, tokenizer, limits
         self._collector, self._transfers, self._planner = collector, transfers, planner
-        self._model = scheduler.pool.event_log.model if options.enable_prefix_caching else None
+        self._model = (
+            scheduler.cache.full.event_log.model if options.enable_prefix_caching else None
+        )
         self._jumps, self._seeds = options.jump_forward, random.Random(options.seed)
         self._arrivals = itertools.count()
         self.states: dict[str, RequestState] = {}
@@ -120,30 +124,30 @@ class RequestTracker:
                 for choice in list(state.open):
                     self._emit(state, choice, None, finish)
 
-    def pick(
-        self, sequence: Sequence, rows: range, picks: list[SampleRequest]
+    def request_samples(
+        self, sequence: Sequence, rows: range, samples: list[SampleRequest]
     ) -> PendingSample | None:
-        """Adds a sequence's picks, and moves it on as far as is known without their results.
+        """Adds to `samples`, and moves the sequence on as far as is known without their results.
 
         None if its request has failed, or if it sits the step out with nothing to score.
         """
         if not (state := self.state_of.get(sequence)):
             return None
-        before = len(picks)
+        before = len(samples)
         try:
-            return self._pick(state, sequence, rows, picks)
+            return self._request_samples(state, sequence, rows, samples)
         except BaseException as error:
-            del picks[before:]
+            del samples[before:]
             self._fail(state, error)
             return None
 
     def _fail(self, state: RequestState, error: BaseException) -> None:
-        """Ends just the request whose own rules raised. A panic in Rust is no `Exception`."""
+        """Ends just the request whose own sampling raised. A panic in Rust is no `Exception`."""
         logger.error("a request failed, and ends with an error", exc_info=error)
         self.end([state.request.id], failure(error))
 
-    def _pick(
-        self, state: RequestState, sequence: Sequence, rows: range, picks: list[SampleRequest]
+    def _request_samples(
+        self, state: RequestState, sequence: Sequence, rows: range, samples: list[SampleRequest]
     ) -> PendingSample | None:
         if len(rows) == sequence.uncomputed:
             if self.readiness.may_draw(sequence, state):
@@ -152,64 +156,69 @@ class RequestTracker:
                 return None
         scored_choice = sequence.rank.choice if state.choices else None
         scores = state.scores(sequence, len(rows), rows.start)
-        picks += scores
-        sequence.advance(len(rows), self._scheduler.pool)
-        whole = not sequence.uncomputed
-        ends = whole and state.request.params.max_tokens == 0
+        samples += scores
+        sequence.advance(len(rows), self._scheduler.cache)
+        is_last_chunk = not sequence.uncomputed
+        ends = is_last_chunk and state.request.params.max_tokens == 0
         if sequence.needs_logits_from is not None:
-            sequence.needs_logits_from = None if whole else sequence.needs_logits_from + len(scores)
+            sequence.needs_logits_from = (
+                None if is_last_chunk else sequence.needs_logits_from + len(scores)
+            )
         if search := self.searches.get(state):
-            picks += [search.pick(rows[-1])] * whole
-            return PendingSample(state, sequence, len(scores), None, [0] * whole, False)
+            if is_last_chunk:
+                samples.append(search.sample_request(rows[-1]))
+            return PendingSample(
+                state, sequence, len(scores), None, [0] if is_last_chunk else [], False
+            )
 
-        draws = self._draws(state, sequence, rows[-1]) if whole and not ends else {}
+        draws = self._draws(state, sequence, rows[-1]) if is_last_chunk and not ends else {}
         going_on = [choice for choice in draws if not state.choices[choice].sampling.on_last_token]
         # All forks come first, while the parent still holds just the prompt.
         twins = {
             choice: state.open[choice] or self._fork(state, sequence, choice) for choice in going_on
         }
-        for choice, pick in draws.items():
+        for choice, sample in draws.items():
             if choice in twins:
-                twins[choice].tokens.append(~len(picks))
-            picks.append(pick)
-        if whole and not twins:
+                twins[choice].tokens.append(~len(samples))
+            samples.append(sample)
+        if is_last_chunk and not twins:
             self._release(state, sequence.rank.choice)
         return PendingSample(state, sequence, len(scores), scored_choice, list(draws), ends)
 
     def _draws(self, state: RequestState, sequence: Sequence, row: int) -> dict[int, SampleRequest]:
-        """A pick for each choice that takes its next token from this sequence's last row."""
+        """A request for each choice that takes its next token from this sequence's last row."""
         if state.choices:
             return state.draws([sequence.rank.choice], row)
         state.begin(self._limits, self._tokenizer)
         return state.draws(list(state.open), row)
 
-    def finish(self, share: PendingSample, results: Iterator[SampledToken | None]) -> None:
-        """Takes the results of a sequence's picks."""
-        scored = list(itertools.islice(results, share.scores))
-        drawn = {choice: next(results) for choice in share.choices}
-        if not share.state.open:  # It was aborted while the step ran.
+    def finish(self, pending: PendingSample, results: Iterator[SampledToken | None]) -> None:
+        """Takes the results of a sequence's samples."""
+        scored = list(itertools.islice(results, pending.scores))
+        drawn = {choice: next(results) for choice in pending.choices}
+        if not pending.state.open:  # It was aborted while the step ran.
             return
         try:
-            self._finish(share, scored, drawn)
+            self._finish(pending, scored, drawn)
         except BaseException as error:
-            self._fail(share.state, error)
+            self._fail(pending.state, error)
 
     def _finish(
         self,
-        share: PendingSample,
+        pending: PendingSample,
         scored: list[SampledToken | None],
         drawn: dict[int, SampledToken | None],
     ) -> None:
-        state, request = share.state, share.state.request
+        state, request = pending.state, pending.state.request
         if None in scored:
             return self.end([request.id], _NOT_FINITE)
-        if share.scored_choice is None:
+        if pending.scored_choice is None:
             state.prompt_scores += filter(None, scored)
         else:
-            choice = state.choices[share.scored_choice]
+            choice = state.choices[pending.scored_choice]
             for sampled in scored:
-                self._emit(state, share.scored_choice, sampled, choice.next_finish())
-        if share.ends_request:
+                self._emit(state, pending.scored_choice, sampled, choice.next_finish())
+        if pending.ends_request:
             _, finish = length_limit(
                 request.params, len(request.prompt), request.within(self._limits)
             )
@@ -219,7 +228,7 @@ class RequestTracker:
             if sampled and state.metrics.time_to_first_token is None:
                 state.metrics.time_to_first_token = time.time() - state.metrics.arrival_time
             if state in self.searches and sampled:
-                self.searches[state].take(share.sequence, sampled)
+                self.searches[state].take(pending.sequence, sampled)
             elif state in self.searches:
                 self.end([request.id], _NOT_FINITE)
             elif sampled:
@@ -253,7 +262,7 @@ class RequestTracker:
         if sequence and not outcome and state.request.constraint_spec:
             self._drawn[sequence] = state
 
-    def settle(self, *, masks: bool) -> None:
+    def advance_grammars(self, *, masks: bool) -> None:
         """Starts the grammars' work on the tokens just drawn, and adds the tokens that they force.
 
         It waits only a moment for those, or with `masks` for the masks too.
@@ -265,19 +274,19 @@ class RequestTracker:
             if sequence in self._drawn and self.readiness.has_forced(sequence):
                 del self._drawn[sequence]
                 try:
-                    self._jump(state, sequence)
+                    self._jump_forward(state, sequence)
                 except BaseException as error:
                     self._fail(state, error)
         # Forced tokens may have led into another grammar.
         self.readiness.prepare(pair for pair in drawn if pair[0] in self.state_of)
 
-    def _jump(self, state: RequestState, sequence: Sequence) -> None:
+    def _jump_forward(self, state: RequestState, sequence: Sequence) -> None:
         """Any forced token that is left out is drawn by a later step."""
         if not self._jumps or self.readiness.error(sequence):
             return
         choice, drawn = state.choices[sequence.rank.choice], len(sequence.tokens) - 1
         sampling = choice.sampling
-        for _ in range(min(sequence.room(self._scheduler.pool), _MOST_JUMPED)):
+        for _ in range(min(sequence.room(self._scheduler.cache), _MOST_JUMPED)):
             if choice.end or not sampling.knows_forced or (token := sampling.forced()) is None:
                 break
             sequence.tokens.append(token)

@@ -1,7 +1,7 @@
 """Decides what a step computes.
 
-There are no phases. A sequence has known tokens and computed tokens, and a step closes that gap
-under one token budget: prefill, decode, cache hits and recompute are all this one rule.
+There are no phases. A sequence has known tokens and computed tokens, and a step computes the
+rest under one token budget: prefill, decode, cache hits and recompute are all this one rule.
 
 Tenants share the engine's time equally. The one that has had the least *leads* a step: it is served
 as if it were alone, and pays for the step. The others join in as far as that costs it little.
@@ -12,11 +12,11 @@ import sys
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from tokenmill.backends.interface import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE, BlockCopy
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.shares import Shares
-from tokenmill.kv_cache.pool import BlockPool
-from tokenmill.kv_cache.recent import Entries
+from tokenmill.kv_cache.manager import KVCacheManager
+from tokenmill.kv_cache.sliding import SlidingTable
 
 _ORDER, _TENANT = attrgetter("tenant", "rank"), attrgetter("tenant")
 # A tenant's only sequence gives way to other tenants so many times within so many new tokens.
@@ -25,23 +25,25 @@ _DISPLACEMENTS, _WITHIN_TOKENS = 3, 64
 
 @dataclass
 class SchedulerOutput:
+    """What one step is to do."""
+
     counts: dict[Sequence, int] = field(default_factory=dict)  # Tokens to compute.
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    recent_copies: list[tuple[int, int]] = field(default_factory=list)
+    copies: list[BlockCopy] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
     leader: str | None = None  # The tenant that pays for the step.
 
 
 class Scheduler:
-    """A running sequence holds blocks for all of its known tokens; a waiting one holds none.
+    """The queues of running and waiting sequences, and the policy that moves them.
 
-    Recent entries are taken a step at a time, so enough stay free for all that run to grow into.
+    In cache group 0, a running sequence holds blocks for all of its known tokens. In sliding groups
+    it takes them a step at a time, so enough stay free to grow into. A waiting one holds none.
     Any one sequence must fit the pool. Then the lowest rank always advances, and none starves.
     """
 
-    def __init__(self, pool: BlockPool, token_budget: int, max_running: int) -> None:
-        self.pool = pool
+    def __init__(self, cache: KVCacheManager, token_budget: int, max_running: int) -> None:
+        self.cache = cache
         self._budget, self._max_running = token_budget, max_running
         self.running: list[Sequence] = []  # Both by tenant, and then in order of rank.
         self.waiting: list[Sequence] = []
@@ -54,7 +56,7 @@ class Scheduler:
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         """A twin of a sequence. They share blocks until one of them writes."""
         child, parent.choices = parent.fork(choice), 1
-        self.pool.hold_all(child.blocks, child.recent)
+        self.cache.hold(child.blocks, child.sliding)
         bisect.insort(self.running if child.blocks else self.waiting, child, key=_ORDER)
         return child
 
@@ -62,7 +64,7 @@ class Scheduler:
         """Puts a shorter twin in its place. The twin computes its last block again, as its own."""
         twin = sequence.fork(sequence.rank.choice)
         twin.truncate(length)
-        self.pool.hold(twin.blocks)
+        self.cache.full.hold(twin.blocks)
         self.remove(sequence)
         bisect.insort(self.running if twin.blocks else self.waiting, twin, key=_ORDER)
         return twin
@@ -70,13 +72,13 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         queue = self.running if sequence.blocks else self.waiting
         del queue[bisect.bisect_left(queue, _ORDER(sequence), key=_ORDER)]
-        sequence.release(self.pool)
+        sequence.release(self.cache)
 
     def schedule(self) -> SchedulerOutput:
         scheduled = SchedulerOutput()
-        if self.pool.short_context:
+        if self.cache.short_context:
             self._switch_factors()
-        while self._spare_entries() < 0:
+        while min(self._spare_sliding(), default=0) < 0:
             self._preempt(self._most_held()[-1], scheduled)
         for sequence in self.running.copy():
             if sequence.blocks:  # Or it has just been preempted.
@@ -86,10 +88,11 @@ class Scheduler:
         for tenant in sorted(waiting, key=self._shares.of):
             if (stuck := self._admit(waiting[tenant], scheduled, most)) and most is None:
                 # The others may take only what would leave it room, once their sequences end.
-                most = (self.pool.size - stuck.blocks_needed) // len(self._tenants())
+                most = (self.cache.full.size - stuck.blocks_needed) // len(self._tenants())
         self._share_budget(scheduled)
-        for sequence, count in scheduled.counts.items() if self.pool.recent else ():
-            self._cover(sequence, count, scheduled)
+        if self.cache.sliding:
+            for sequence, count in scheduled.counts.items():
+                self._grow_sliding(sequence, count, scheduled)
         return scheduled
 
     def charge(self, scheduled: SchedulerOutput, seconds: float) -> None:
@@ -103,9 +106,9 @@ class Scheduler:
     def _switch_factors(self) -> None:
         """A sequence that has crossed the end of LongRoPE's short context starts over."""
         for sequence in sum(_by_tenant(self.waiting, self._max_running).values(), self.running[:]):
-            if sequence.has_stale_factors(self.pool):
+            if sequence.has_stale_factors(self.cache):
                 self.remove(sequence)
-                sequence.choose_factors(self.pool)
+                sequence.choose_factors(self.cache)
                 self.add(sequence)
 
     def _most_held(self) -> list[Sequence]:
@@ -113,15 +116,15 @@ class Scheduler:
         return max(_by_tenant(self.running).values(), key=_blocks, default=[])
 
     def _preempt(self, victim: Sequence, scheduled: SchedulerOutput) -> Sequence:
-        scheduled.copies = [copy for copy in scheduled.copies if copy[1] not in victim.blocks]
+        scheduled.copies = [copy for copy in scheduled.copies if copy.target not in victim.blocks]
         self.remove(victim)
         bisect.insort(self.waiting, victim, key=_ORDER)
         scheduled.preempted.append(victim)
         return victim
 
     def _grow(self, sequence: Sequence, scheduled: SchedulerOutput) -> None:
-        """Gives the sequence blocks of its own to write its gap into."""
-        pool, blocks = self.pool, sequence.blocks
+        """Gives the sequence blocks of its own to write its uncomputed tokens into."""
+        pool, blocks = self.cache.full, sequence.blocks
         next_index = sequence.computed // BLOCK_SIZE
 
         def shared() -> bool:
@@ -132,24 +135,24 @@ class Scheduler:
                 return
         if shared():
             original, blocks[next_index] = blocks[next_index], pool.allocate()
-            scheduled.copies.append((original, blocks[next_index]))
+            scheduled.copies.append(BlockCopy(0, original, blocks[next_index]))
             pool.release([original])
-        sequence.reserve(0, pool)
+        sequence.reserve(0, self.cache)
 
     def _admit(
         self, waiting: list[Sequence], scheduled: SchedulerOutput, most: int | None
     ) -> Sequence | None:
         """Of one tenant, which may then hold `most` blocks. Returns one that lacks blocks."""
         for sequence in waiting:
-            hits, recent = self.pool.find(sequence.reusable_keys())
+            hits, tables = self.cache.find(sequence.reusable_keys())
             own = _by_tenant(self.running).get(sequence.tenant, [])
-            if self._crowded_out(sequence, hits, own) or self._prefix_is_coming(
-                sequence, hits, own
-            ):
+            if self._crowded_out(sequence, hits, own):
+                continue
+            if self._prefix_is_coming(sequence, hits, own):
                 continue
             if most is not None and _blocks(own) + sequence.blocks_needed > most:
                 return None
-            while not ((has_slot := self._has_slot(own)) and self._fits(sequence, hits, recent)):
+            while not ((has_slot := self._has_slot(own)) and self._fits(sequence, hits, tables)):
                 if own and own[-1].rank.priority > sequence.rank.priority:
                     self._preempt(own.pop(), scheduled)
                 elif has_slot and (victim := self._of_a_greedier_tenant(sequence, own)):
@@ -157,7 +160,7 @@ class Scheduler:
                 else:
                     return sequence if has_slot else None
             self.remove(sequence)
-            sequence.resume(hits, recent, self.pool)
+            sequence.resume(hits, tables, self.cache)
             bisect.insort(self.running, sequence, key=_ORDER)
             self._grow(sequence, scheduled)
             scheduled.admitted.append(sequence)
@@ -179,7 +182,7 @@ class Scheduler:
         return theirs[-1] if had(theirs[-1].tenant) >= had(sequence.tenant) else None
 
     def _crowded_out(self, sequence: Sequence, hits: list[int], own: list[Sequence]) -> bool:
-        """Whether others would take the whole budget first, by rank and by gap alike."""
+        """Whether others would take the whole budget first, by rank and by length alike."""
         need = sequence.rank.priority, len(sequence.tokens) - len(hits) * BLOCK_SIZE
         ahead = (s.uncomputed for s in own if s.rank < sequence.rank and _need(s) <= need)
         return sum(ahead) >= self._budget
@@ -187,7 +190,7 @@ class Scheduler:
     def _prefix_is_coming(self, sequence: Sequence, hits: list[int], own: list[Sequence]) -> bool:
         """Whether another, no less urgent, is about to compute the block that it needs next."""
         keys = sequence.reusable_keys()
-        index = len(self.pool.lookup(keys) if self.pool.recent else hits)
+        index = len(self.cache.full.lookup(keys) if self.cache.sliding else hits)
         wanted = keys[index : index + 1]
         return bool(wanted) and any(
             other.computed // BLOCK_SIZE == index
@@ -196,35 +199,41 @@ class Scheduler:
             for other in own
         )
 
-    def _fits(self, sequence: Sequence, hits: list[int], recent: Entries) -> bool:
-        in_use = sum(self.pool.holders(block) > 0 for block in hits)
-        if sequence.blocks_needed - in_use > self.pool.free:
+    def _fits(self, sequence: Sequence, hits: list[int], tables: list[SlidingTable]) -> bool:
+        in_use = sum(self.cache.full.holders(block) > 0 for block in hits)
+        if sequence.blocks_needed - in_use > self.cache.full.free:
             return False
-        if not (pool := self.pool.recent):
-            return True
-        idle = sum(not pool.holders(entry) for entry in recent.values())
-        growth = pool.growth(recent, len(hits) * BLOCK_SIZE, len(sequence.tokens))
-        return idle + growth <= self._spare_entries()
+        for pool, table, spare in zip(
+            self.cache.sliding, tables, self._spare_sliding(), strict=True
+        ):
+            idle = sum(not pool.holders(block) for block in table.values())
+            if idle + pool.growth(table, len(hits) * BLOCK_SIZE, len(sequence.tokens)) > spare:
+                return False
+        return True
 
-    def _spare_entries(self) -> int:
-        if not (pool := self.pool.recent):
-            return 0
-        return pool.free - sum(
-            pool.growth(s.recent, s.computed, len(s.tokens)) for s in self.running
-        )
+    def _spare_sliding(self) -> list[int]:
+        """Each sliding group's free blocks, less those that running sequences will take."""
+        return [
+            pool.free
+            - sum(pool.growth(s.sliding[i], s.computed, len(s.tokens)) for s in self.running)
+            for i, pool in enumerate(self.cache.sliding)
+        ]
 
-    def _cover(self, sequence: Sequence, count: int, scheduled: SchedulerOutput) -> None:
-        """Gives the sequence recent entries of its own to write a step's tokens into."""
-        pool, index = self.pool.recent, sequence.computed // BLOCK_SIZE
-        if pool and pool.holders(original := sequence.recent.get(index, -1)) > 1:
-            sequence.recent[index] = pool.allocate()
-            scheduled.recent_copies.append((original, sequence.recent[index]))
-            pool.release([original])
-        sequence.cover(sequence.computed, sequence.computed + count, self.pool)
+    def _grow_sliding(self, sequence: Sequence, count: int, scheduled: SchedulerOutput) -> None:
+        """Gives the sequence blocks of its own in each sliding group, for one step's tokens."""
+        index = sequence.computed // BLOCK_SIZE
+        for group, (pool, table) in enumerate(
+            zip(self.cache.sliding, sequence.sliding, strict=True), 1
+        ):
+            if pool.holders(original := table.get(index, -1)) > 1:
+                table[index] = pool.allocate()
+                scheduled.copies.append(BlockCopy(group, original, table[index]))
+                pool.release([original])
+        sequence.reserve_sliding(sequence.computed, sequence.computed + count, self.cache)
 
     def _share_budget(self, scheduled: SchedulerOutput) -> None:
         """One token each, and then the rest to prompts: the leader's first."""
-        # A beam may be waiting for the others, and so have no gap.
+        # A beam may be waiting for the others, and so have nothing to compute.
         ready = _by_tenant([s for s in self.running if s.uncomputed and not s.paused])
         if not ready:
             return
@@ -241,7 +250,7 @@ class Scheduler:
 
 
 def _spread(tokens: int, sequences: list[Sequence], counts: dict[Sequence, int]) -> int:
-    """Gives out half of the tokens by the smallest gap, and half by rank. Returns how many went."""
+    """Gives out half of the tokens to the shortest, and half by rank. Returns how many went."""
     left = tokens
     for order, kept in (sorted(sequences, key=_need), left // 2), (sequences, 0):
         for sequence in order:

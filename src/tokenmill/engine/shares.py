@@ -8,7 +8,7 @@ _MEMORY = 30.0  # For so many seconds of steps after a tenant's last, it is expe
 
 
 class Shares:
-    """Time spent idle earns no credit, so the counts are of time had while others wanted it."""
+    """Each tenant's seconds of steps. Only time had while others wanted it counts."""
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = {}

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tokenmill.engine.interface import Stats
@@ -13,6 +13,8 @@ from tokenmill.engine.trace import Trace
 
 
 class StatsCollector:
+    """Keeps an engine's totals, its requests' metrics and its trace."""
+
     def __init__(self, blocks: int, trace: Trace | None) -> None:
         self.totals, self.trace = Stats(blocks), trace
 
@@ -26,6 +28,13 @@ class StatsCollector:
         for sequence in scheduled.admitted:
             if state_of[sequence].metrics.queue_wait is None:
                 self._admitted(state_of[sequence], sequence)
+
+    def ran(
+        self, sequences: Collection[Sequence], state_of: Mapping[Sequence, RequestState]
+    ) -> None:
+        for state in {state_of[sequence] for sequence in sequences}:
+            state.metrics.steps += 1
+            state.metrics.batch_size = max(state.metrics.batch_size, len(sequences))
 
     def mark(self, track: int, name: str, **details: Any) -> None:
         if self.trace:

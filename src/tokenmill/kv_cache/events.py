@@ -27,7 +27,7 @@ Follower = Callable[[str, Change], None]  # With the model's name.
 
 
 class KVEventLog:
-    """It outlasts the model's times in memory. Followers are called on the engine's thread."""
+    """One model's KV events, across its loads. Followers are called on the engine's thread."""
 
     def __init__(self, model: str) -> None:
         self.model = model

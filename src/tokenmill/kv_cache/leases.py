@@ -4,18 +4,20 @@ import secrets
 import time
 from dataclasses import dataclass
 
-from tokenmill.kv_cache.pool import BlockPool
-from tokenmill.kv_cache.recent import Entries
+from tokenmill.kv_cache.manager import KVCacheManager
+from tokenmill.kv_cache.sliding import SlidingTable
 
 LEASE_SECONDS = 30.0  # From its start, and from each read.
 
 
 @dataclass(eq=False)
 class Lease:
+    """A hold on a prompt's cached blocks, until it is released or its deadline passes."""
+
     id: str
     keys: list[bytes]
     blocks: list[int]
-    recent: Entries
+    sliding: list[SlidingTable]
     track: int  # Its request's, in the trace.
     deadline: float
     released: bool = False  # Any thread may set it.
@@ -25,17 +27,17 @@ class Lease:
 
 
 class Leases:
-    """Any thread may look in `open`. A lease leaves it before its blocks can change."""
+    """The open leases. Any thread may look at them: one ends before its blocks can change."""
 
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
+    def __init__(self, cache: KVCacheManager) -> None:
+        self._cache = cache
         self.open: dict[str, Lease] = {}
 
     def grant(self, keys: list[bytes], track: int) -> Lease:
         """Of as many of the first blocks as are cached."""
-        blocks, recent = self._pool.find(keys)
-        self._pool.hold_all(blocks, recent)
-        lease = Lease(secrets.token_hex(16), keys[: len(blocks)], blocks, recent, track, 0)
+        blocks, sliding = self._cache.find(keys)
+        self._cache.hold(blocks, sliding)
+        lease = Lease(secrets.token_hex(16), keys[: len(blocks)], blocks, sliding, track, 0)
         lease.renew()
         self.open[lease.id] = lease
         return lease
@@ -46,5 +48,5 @@ class Leases:
         ended = [one for one in self.open.values() if one.released or one.deadline < now]
         for lease in ended:
             del self.open[lease.id]
-            self._pool.release_all(lease.blocks, lease.recent)
+            self._cache.release(lease.blocks, lease.sliding)
         return ended

@@ -2,29 +2,18 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from tokenmill.kv_cache.events import KVEventLog, Removed
 
-if TYPE_CHECKING:
-    from tokenmill.kv_cache.recent import Entries, RecentPool
-
 
 class BlockPool:
-    """A block that nobody holds is empty, or idle: still indexed, until its room is needed.
+    """One cache group's blocks.
 
-    With a `short_context`, sequences longer than that have other KV for the same tokens.
+    A block that nobody holds is empty, or idle: still indexed, until its room is needed.
     """
 
-    def __init__(
-        self,
-        size: int,
-        event_log: KVEventLog | None = None,
-        recent: "RecentPool | None" = None,
-        short_context: int = 0,
-    ) -> None:
-        self.size, self.event_log, self.recent = size, event_log or KVEventLog(""), recent
-        self.short_context = short_context
+    def __init__(self, size: int, event_log: KVEventLog | None = None) -> None:
+        self.size, self.event_log = size, event_log or KVEventLog("")
         self._holders: dict[int, int] = {}
         self._touched = 0  # Blocks from here on were never used, and take no memory yet.
         self._empty: list[int] = []
@@ -77,24 +66,6 @@ class BlockPool:
                 break
             blocks.append(block)
         return blocks
-
-    def find(self, keys: list[bytes]) -> tuple[list[int], "Entries"]:
-        """The longest prefix that a sequence can go on from, and its recent entries."""
-        blocks = self.lookup(keys)
-        if not self.recent:
-            return blocks, {}
-        count, entries = self.recent.resumable(keys[: len(blocks)])
-        return blocks[:count], entries
-
-    def hold_all(self, blocks: list[int], entries: "Entries") -> None:
-        self.hold(blocks)
-        if self.recent:
-            self.recent.hold(entries.values())
-
-    def release_all(self, blocks: list[int], entries: "Entries") -> None:
-        self.release(blocks)
-        if self.recent:
-            self.recent.release(list(entries.values()))
 
     def publish(self, block: int, key: bytes) -> int:
         """Indexes a full block, and returns the one to hold from now on.

@@ -1,45 +1,50 @@
-"""How large a model's caches are, for a count of blocks."""
+"""How large each group of a model's cache is, for a count of blocks in group 0."""
 
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.kv_cache.events import KVEventLog
+from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
-from tokenmill.kv_cache.recent import Reach, RecentPool
+from tokenmill.kv_cache.sliding import Retention, SlidingPool
 
-CHECKPOINT_BLOCKS = 16  # From one kept state of the delta nets to the next.
+CHECKPOINT_BLOCKS = 16  # From one kept state to the next.
 
 
 @dataclass(frozen=True)
 class CacheSizes:
-    block_bytes: int = 0
-    entry_bytes: int = 0
-    reach: Reach | None = None
+    """The bytes of a block in each cache group, and what the sliding groups keep."""
+
+    block_bytes: Sequence[int] = (0,)
+    retentions: Sequence[Retention] = ()
     short_context: int = 0
 
     @classmethod
-    def of(cls, graph: Graph, block_bytes: int, entry_bytes: int, step: int) -> "CacheSizes":
-        window = max((attention.window or 0 for attention in graph.attentions), default=0)
-        reach = Reach(window - 1, 1, step) if window else None
-        if graph.deltas:
-            reach = Reach(BLOCK_SIZE, CHECKPOINT_BLOCKS, step)
-        return cls(block_bytes, entry_bytes, reach, graph.short_context)
+    def of(cls, graph: Graph, block_bytes: list[int], step: int) -> "CacheSizes":
+        retentions = [
+            Retention(group.lookback or 0, CHECKPOINT_BLOCKS if group.is_state else 1, step)
+            for group in graph.cache_layout().groups[1:]
+        ]
+        return cls(block_bytes, retentions, graph.short_context)
 
-    def entries(self, blocks: int) -> int:
-        """Windows get one for every fourth block, and states as many bytes as the blocks have.
+    def counts(self, blocks: int) -> list[int]:
+        """A window gets one block for every four, and states get as many bytes as group 0 has.
 
         Each has a floor, so that a few sequences can run and any one of them fits.
         """
-        if not self.reach:
-            return 0
-        if self.reach.every == 1:
-            return min(blocks, max(4 * self.reach.most, blocks // 4))
-        return max(self.reach.most + 8, blocks * self.block_bytes // self.entry_bytes)
+        counts = [blocks]
+        for retention, size in zip(self.retentions, self.block_bytes[1:], strict=True):
+            if retention.every == 1:
+                counts.append(min(blocks, max(4 * retention.most, blocks // 4)))
+            else:
+                counts.append(max(retention.most + 8, blocks * self.block_bytes[0] // size))
+        return counts
 
     def bytes(self, blocks: int) -> int:
-        return blocks * self.block_bytes + self.entries(blocks) * self.entry_bytes
+        return sum(map(operator.mul, self.counts(blocks), self.block_bytes))
 
-    def pool(self, blocks: int, event_log: KVEventLog | None = None) -> BlockPool:
-        recent = RecentPool(self.entries(blocks), self.reach) if self.reach else None
-        return BlockPool(blocks, event_log, recent, self.short_context)
+    def manager(self, blocks: int, event_log: KVEventLog | None = None) -> KVCacheManager:
+        sliding = list(map(SlidingPool, self.counts(blocks)[1:], self.retentions))
+        return KVCacheManager(BlockPool(blocks, event_log), sliding, self.short_context)

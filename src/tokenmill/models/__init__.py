@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tokenmill.errors import SetupError
 from tokenmill.models.bert import Bert, bert, roberta
+from tokenmill.models.cohere import cohere
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.gemma import gemma2, gemma3
@@ -13,7 +14,9 @@ from tokenmill.models.gpt2 import gpt2
 from tokenmill.models.gpt_oss import gpt_oss
 from tokenmill.models.granite import granite
 from tokenmill.models.idefics3 import idefics3
+from tokenmill.models.lfm2 import lfm2
 from tokenmill.models.llama import llama, mistral, mixtral
+from tokenmill.models.olmo2 import olmo2
 from tokenmill.models.phi3 import phi3
 from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
 from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
@@ -53,9 +56,12 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "gemma2": gemma2,
     "gemma3": _text_half("gemma3_text"),
     "gemma3_text": gemma3,
+    "cohere": cohere,
     "gpt2": gpt2,
     "gpt_oss": gpt_oss,
     "granite": granite,
+    "lfm2": lfm2,
+    "olmo2": olmo2,
     "phi3": phi3,
     "smollm3": smollm3,
     "idefics3": idefics3,

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from tokenmill.backends.ops import Matrix, Norm, Ops, T
+from tokenmill.backends.layers import Matrix, Norm
+from tokenmill.backends.ops import Ops
+from tokenmill.backends.row_ops import Value
 from tokenmill.models.block import Block, blocks, layer_norm
 from tokenmill.models.config import Config
 
@@ -15,6 +17,8 @@ _PARTS = (
 
 @dataclass(frozen=True)
 class Bert:
+    """A post-norm text encoder, with the head of a classifier if it is one."""
+
     embedding: Matrix
     types: Matrix
     positions: Matrix
@@ -27,7 +31,7 @@ class Bert:
     def context(self) -> int:
         return self.positions.outputs - self.first_position
 
-    def forward(self, ops: Ops[T]) -> T:
+    def forward(self, ops: Ops) -> Value:
         x = ops.embed(self.types, "type", residual=ops.embed(self.embedding))
         x = ops.embed(self.positions, "position", offset=self.first_position, residual=x)
         x = ops.norm(x, self.norm)

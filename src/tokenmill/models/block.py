@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenmill.backends.ops import Activation, Attention, Matrix, Norm, Ops, T
+from tokenmill.backends.layers import Activation, Attention, Matrix, Norm
+from tokenmill.backends.ops import Ops
+from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config, unsupported
 
 ACTIVATIONS: Mapping[str, Activation] = {
@@ -25,11 +27,12 @@ class Block:
     down: Matrix
     mlp_norm: Norm
 
-    def attend(self, ops: Ops[T], x: T, residual: T) -> T:
-        attended = ops.attention(ops.linear(x, *self.qkv), self.attention)
+    def attend(self, ops: Ops, x: Value, residual: Value) -> Value:
+        parts = ops.linear(x, *self.qkv).split(*self.attention.widths)
+        attended = ops.attention(self.attention, *parts)
         return ops.linear(attended, self.output, residual=residual)
 
-    def mlp(self, ops: Ops[T], x: T, residual: T) -> T:
+    def mlp(self, ops: Ops, x: Value, residual: Value) -> Value:
         return ops.linear(ops.activated(x, self.up, self.activation), self.down, residual=residual)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.backends.interface import Rows
-from tokenmill.backends.ops import Matrix
+from tokenmill.backends.layers import Matrix
 from tokenmill.models.config import Config, unsupported
 from tokenmill.weights.tensor import Shapes, Tensors, all_floats
 

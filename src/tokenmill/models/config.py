@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Config:
-    """`get` takes a null as missing, but `with_defaults` keeps it: there it turns a feature off."""
+    """A model's config.json, or a part of it.
+
+    `get` takes a null as missing, but `with_defaults` keeps it: there it turns a feature off.
+    """
 
     values: dict[str, Any]
 

@@ -1,38 +1,45 @@
-"""A pre-norm decoder: branches that each read the stream and add to it."""
+"""A decoder, and the layers that many architectures share. Others live in their model's file."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
-from tokenmill.backends.ops import (
+from tokenmill.backends.layers import (
     Activation,
     Attention,
-    DeltaNet,
     Experts,
     Gate,
     Matrix,
     Norm,
-    Ops,
-    T,
 )
+from tokenmill.backends.ops import Ops
+from tokenmill.backends.row_ops import Value
 from tokenmill.models.vision import Vision
 
 
-@dataclass(frozen=True)
-class Mixer:
-    """Where a token reads the earlier ones."""
+class Layer(Protocol):
+    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
+        """Its result for `x`, added to the residual if there is one."""
 
+
+class Stage(Protocol):
+    def forward(self, ops: Ops, stream: Value) -> Value:
+        """Takes the residual stream one step further."""
+
+
+@dataclass(frozen=True)
+class SelfAttention:
     inputs: tuple[Matrix, ...]
-    op: Attention | DeltaNet
+    op: Attention
     output: Matrix
     scale: float = 1.0
 
-    def changed(self, **settings: Any) -> "Mixer":
+    def changed(self, **settings: Any) -> "SelfAttention":
         """With other settings for its op."""
         return replace(self, op=replace(self.op, **settings))
 
-    def forward(self, ops: Ops[T], x: T, residual: T | None) -> T:
-        x = ops.linear(x, *self.inputs)
-        x = ops.attention(x, self.op) if isinstance(self.op, Attention) else ops.delta(x, self.op)
+    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
+        x = ops.attention(self.op, *ops.linear(x, *self.inputs).split(*self.op.widths))
         return ops.linear(x, self.output, scale=self.scale, residual=residual)
 
 
@@ -43,7 +50,7 @@ class GatedMlp:
     output: Matrix
     scale: float = 1.0
 
-    def forward(self, ops: Ops[T], x: T, residual: T | None) -> T:
+    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
         x = ops.gated(x, *self.inputs, gate=self.gate)
         return ops.linear(x, self.output, scale=self.scale, residual=residual)
 
@@ -54,18 +61,18 @@ class PlainMlp:
     activation: Activation
     output: Matrix
 
-    def forward(self, ops: Ops[T], x: T, residual: T | None) -> T:
+    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
         x = ops.activated(x, self.up, self.activation)
         return ops.linear(x, self.output, residual=residual)
 
 
 @dataclass(frozen=True)
 class MoE:
-    """Sets of experts, each with its router. A shared expert is a set of one."""
+    """A mixture of experts: sets of them, each with its router. A shared expert is a set of one."""
 
     sets: list[tuple[Matrix, Experts]]
 
-    def forward(self, ops: Ops[T], x: T, residual: T | None) -> T:
+    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
         assert residual is not None
         for scores, experts in [(ops.linear(x, router), one) for router, one in self.sets]:
             residual = ops.experts(x, scores, experts, residual=residual)
@@ -74,22 +81,26 @@ class MoE:
 
 @dataclass(frozen=True)
 class Branch:
-    norm: Norm
-    body: Mixer | GatedMlp | PlainMlp | MoE
+    """The usual `Stage`: a layer, with a norm before it, after it, or both."""
+
+    norm: Norm | None
+    body: Layer
     result_norm: Norm | None = None
 
-    def forward(self, ops: Ops[T], x: T) -> T:
+    def forward(self, ops: Ops, stream: Value) -> Value:
+        x = ops.norm(stream, self.norm) if self.norm else stream
         if not self.result_norm:
-            return self.body.forward(ops, ops.norm(x, self.norm), x)
-        result = self.body.forward(ops, ops.norm(x, self.norm), None)
-        return ops.norm(result, self.result_norm, residual=x)
+            return self.body.forward(ops, x, stream)
+        return ops.norm(self.body.forward(ops, x, None), self.result_norm, residual=stream)
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """A language model: an embedding, stages that add to the residual stream, and a head."""
+
     embedding: Matrix
-    branches: list[Branch]
-    norm: Norm
+    stages: Sequence[Stage]
+    norm: Norm | Callable[[Value], Value]  # The last. It may be made of row ops.
     head: Matrix | None  # An embedder has none.
     context: int
     positions: Matrix | None = None
@@ -98,13 +109,13 @@ class Decoder:
     logit_cap: float | None = None
     vision: Vision | None = None
 
-    def forward(self, ops: Ops[T]) -> T:
+    def forward(self, ops: Ops) -> Value:
         x = ops.embed(self.embedding, scale=self.embedding_scale)
         if self.positions:
             x = ops.embed(self.positions, "position", residual=x)
-        for branch in self.branches:
-            x = branch.forward(ops, x)
-        x = ops.norm(x, self.norm)
+        for stage in self.stages:
+            x = stage.forward(ops, x)
+        x = ops.norm(x, self.norm) if isinstance(self.norm, Norm) else self.norm(x)
         if not self.head:
             return x
         return ops.linear(x, self.head, scale=self.logit_scale, cap=self.logit_cap)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenmill.backends.ops import Rotary
+from tokenmill.backends.layers import Rotary
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Branch, Decoder
 from tokenmill.models.parts import FULL, SLIDING, Parts

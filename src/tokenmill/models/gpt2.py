@@ -1,9 +1,9 @@
 """GPT-2: learned positions, layer norms, and a bias on everything."""
 
-from tokenmill.backends.ops import Attention, Matrix, Norm
+from tokenmill.backends.layers import Attention, Matrix, Norm
 from tokenmill.models.block import ACTIVATIONS
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder, Mixer, PlainMlp
+from tokenmill.models.decoder import Branch, Decoder, PlainMlp, SelfAttention
 
 
 def gpt2(config: Config) -> Decoder:
@@ -22,7 +22,7 @@ def gpt2(config: Config) -> Decoder:
     for layer in range(config.size("n_layer", most=1024)):
         name = f"transformer.h.{layer}"
         divisor = layer + 1 if config.get("scale_attn_by_inverse_layer_idx") else 1
-        mixer = Mixer(
+        mixer = SelfAttention(
             (Matrix(f"{name}.attn.c_attn", 3 * hidden, hidden, bias=True),),
             Attention(heads, heads, hidden // heads, rotary=None, scale=scale / divisor),
             Matrix(f"{name}.attn.c_proj", hidden, hidden, bias=True),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, Mixer, MoE
+from tokenmill.models.decoder import Decoder, MoE, SelfAttention
 from tokenmill.models.parts import Parts
 
 
@@ -15,7 +15,7 @@ def gpt_oss(config: Config) -> Decoder:
     config.require("swiglu_alpha", 1.702)
     parts = Parts(config)
 
-    def attention(layer: int) -> Mixer:
+    def attention(layer: int) -> SelfAttention:
         bias, window = bool(config.get("attention_bias")), parts.window(layer, layer % 2 == 0)
         mixer = parts.attention(layer, bias=bias, window=window)
         return mixer.changed(sinks=parts.name(layer, "self_attn.sinks"))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, Mixer
+from tokenmill.models.decoder import Decoder, SelfAttention
 from tokenmill.models.parts import Parts
 
 _MULTIPLIERS = (
@@ -18,7 +18,7 @@ def granite(config: Config) -> Decoder:
     parts = Parts(config, honours=_MULTIPLIERS)
     embedding, scores, residual, divisor = (config.number(name, 1) for name in _MULTIPLIERS)
 
-    def attention(layer: int) -> Mixer:
+    def attention(layer: int) -> SelfAttention:
         mixer = parts.attention(layer, bias=bool(config.get("attention_bias")))
         return replace(mixer.changed(scale=scores), scale=residual)
 

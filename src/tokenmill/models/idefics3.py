@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenmill.backends.ops import Matrix
+from tokenmill.backends.layers import Matrix
 from tokenmill.models.block import blocks, layer_norm
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder

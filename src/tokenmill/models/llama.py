@@ -1,6 +1,6 @@
 """Llama, Mistral and Mixtral."""
 
-from tokenmill.backends.ops import Expert
+from tokenmill.backends.layers import Expert
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, MoE
 from tokenmill.models.parts import Parts

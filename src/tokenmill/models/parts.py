@@ -1,12 +1,12 @@
 """A decoder's parts, under the names and settings that Llama and its relatives share."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenmill.backends.ops import Attention, Expert, Experts, Gate, Matrix, Norm
+from tokenmill.backends.layers import Attention, Expert, Experts, Gate, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Mixer, MoE
+from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Layer, SelfAttention, Stage
 from tokenmill.models.rope import ORIGINAL, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -31,6 +31,8 @@ _OTHER_FEATURES = {
 
 @dataclass
 class Parts:
+    """Builds a decoder's layers from its config, and refuses the features that it would ignore."""
+
     config: Config
     prefix: str = "model"
     norm_offset: float = 0.0
@@ -94,8 +96,7 @@ class Parts:
         qk_norm: bool = False,
         rotates: bool = True,
         window: int | None = None,
-        gated: bool = False,
-    ) -> Mixer:
+    ) -> SelfAttention:
         name, hidden, dim = self.name(layer, "self_attn"), self.hidden, self.head_dim
         attention = Attention(
             self.heads,
@@ -105,12 +106,13 @@ class Parts:
             self.norm(f"{name}.q_norm", dim) if qk_norm else None,
             self.norm(f"{name}.k_norm", dim) if qk_norm else None,
             window=window,
-            gated=gated,
         )
-        heads = {"q": self.heads * (1 + gated), "k": self.kv_heads, "v": self.kv_heads}
+        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
         inputs = tuple(Matrix(f"{name}.{x}_proj", n * dim, hidden, bias) for x, n in heads.items())
         bias = bias if output_bias is None else output_bias
-        return Mixer(inputs, attention, Matrix(f"{name}.o_proj", hidden, self.heads * dim, bias))
+        return SelfAttention(
+            inputs, attention, Matrix(f"{name}.o_proj", hidden, self.heads * dim, bias)
+        )
 
     def expert(
         self,
@@ -138,9 +140,7 @@ class Parts:
         experts = Experts(tuple(map(expert, range(count))), chosen, weighting, self.gate)
         return Matrix(router, count, self.hidden), experts
 
-    def decoder(
-        self, mixer: Callable[[int], Mixer], mlp: Callable[[int], GatedMlp | MoE]
-    ) -> Decoder:
+    def decoder(self, mixer: Callable[[int], Layer], mlp: Callable[[int], Layer]) -> Decoder:
         branches = [
             Branch(self.norm(self.name(layer, norm)), body(layer))
             for layer in self.layers
@@ -148,8 +148,9 @@ class Parts:
         ]
         return self.around(branches)
 
-    def around(self, branches: list[Branch]) -> Decoder:
+    def around(self, stages: Sequence[Stage]) -> Decoder:
+        """The embedding before the stages, and the norm and the head after them."""
         table = Matrix(f"{self.prefix}.embed_tokens", self.config.size("vocab_size"), self.hidden)
         tied = self.config.get("tie_word_embeddings")
         head = table if tied else Matrix("lm_head", table.outputs, self.hidden)
-        return Decoder(table, branches, self.norm(f"{self.prefix}.norm"), head, self.context)
+        return Decoder(table, stages, self.norm(f"{self.prefix}.norm"), head, self.context)

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from tokenmill.backends.ops import Matrix
+from tokenmill.backends.layers import Matrix
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, GatedMlp, Mixer
+from tokenmill.models.decoder import Decoder, GatedMlp, SelfAttention
 from tokenmill.models.parts import PARTIAL, Parts
 from tokenmill.models.rope import ORIGINAL
 
-Body = TypeVar("Body", Mixer, GatedMlp)
+Body = TypeVar("Body", SelfAttention, GatedMlp)
 
 
 def phi3(config: Config) -> Decoder:

@@ -25,6 +25,8 @@ _POOLS: Mapping[str, Callable[[Rows, int], Rows]] = {
 
 @dataclass(frozen=True)
 class PoolingConfig:
+    """How an embedder's states become one vector, as sentence-transformers' files say."""
+
     modes: tuple[str, ...]  # Their vectors stand side by side.
     pools_prompt: bool
     normalises: bool

@@ -1,8 +1,8 @@
 """Qwen2, with biases on Q, K and V, and Qwen3, with norms on Q and K. Each may have experts."""
 
-from tokenmill.backends.ops import Experts, Matrix
+from tokenmill.backends.layers import Experts, Matrix
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, GatedMlp, Mixer, MoE
+from tokenmill.models.decoder import Decoder, GatedMlp, MoE, SelfAttention
 from tokenmill.models.parts import Parts
 
 
@@ -53,11 +53,11 @@ def _parts(config: Config) -> Parts:
     return Parts(config if slides else Config(config.values | {"sliding_window": None}))
 
 
-def _biased(parts: Parts, layer: int, slides: bool) -> Mixer:
+def _biased(parts: Parts, layer: int, slides: bool) -> SelfAttention:
     bias = bool(parts.config.get("qkv_bias", True))
     return parts.attention(layer, bias=bias, output_bias=False, window=parts.window(layer, slides))
 
 
-def _normed(parts: Parts, layer: int, slides: bool) -> Mixer:
+def _normed(parts: Parts, layer: int, slides: bool) -> SelfAttention:
     bias = bool(parts.config.get("attention_bias"))
     return parts.attention(layer, bias=bias, qk_norm=True, window=parts.window(layer, slides))

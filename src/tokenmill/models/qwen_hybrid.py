@@ -1,12 +1,64 @@
 """Qwen3-Next and Qwen3.5: gated delta nets, with gated attention in every few layers."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tokenmill.backends.ops import DeltaNet, Matrix
+from tokenmill.backends.layers import Convolution, DeltaRule, Matrix, Norm
+from tokenmill.backends.ops import Ops
+from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Decoder, Mixer
+from tokenmill.models.decoder import Decoder, Layer, SelfAttention
 from tokenmill.models.parts import PARTIAL, Parts
 from tokenmill.models.qwen import mixture
+
+
+@dataclass(frozen=True)
+class GatedAttention:
+    """Each query head is followed by a gate, whose sigmoid scales that head's result."""
+
+    plain: SelfAttention
+
+    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
+        op, (queries, keys, values) = self.plain.op, self.plain.inputs
+        x = ops.linear(x, replace(queries, outputs=2 * queries.outputs), keys, values)
+        both, key, value = x.split(2 * queries.outputs, keys.outputs, values.outputs)
+        halves = [queries.outputs] * 2
+        query, gate = _ungrouped(both, op.heads, *halves).split(*halves)
+        x = ops.attention(op, query, key, value, gate)
+        return ops.linear(x, self.plain.output, residual=residual)
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    """A short convolution, the delta rule, and a gated norm of each head."""
+
+    inputs: tuple[Matrix, ...]
+    groups: int  # Qwen3-Next stores each matrix key head by key head, and not kind by kind.
+    convolution: Convolution
+    rule: DeltaRule
+    norm: Norm
+    output: Matrix
+
+    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
+        rule, norm, channels = self.rule, self.norm, self.convolution.channels
+        heads, values = rule.value_heads, rule.widths[2]
+        vectors, scalars = ops.linear(x, *self.inputs).split(channels + values, 2 * heads)
+        x, gate = _ungrouped(vectors, self.groups, *rule.widths, values).split(channels, values)
+        beta, decay = _ungrouped(scalars, self.groups, heads, heads).split(heads, heads)
+        query, key, value = ops.convolution(self.convolution, x).silu().split(*rule.widths)
+        x = ops.delta_rule(rule, query, key, value, beta, decay)
+        weight = parameter(f"{norm.name}.weight", norm.size).tile(heads)
+        x = x.normalised(norm.size, norm.epsilon) * weight * gate.silu()
+        return ops.linear(x, self.output, residual=residual)
+
+
+def _ungrouped(x: Value, groups: int, *widths: int) -> Value:
+    """Puts each part's columns together, where each of the groups had its share of every part."""
+    columns, start = list[int](), 0
+    for share in (width // groups for width in widths):
+        for group in range(0, x.width, x.width // groups):
+            columns += range(group + start, group + start + share)
+        start += share
+    return x.take(columns)
 
 
 def qwen3_next(config: Config) -> Decoder:
@@ -37,24 +89,29 @@ def _parts(config: Config) -> Parts:
     return Parts(config, norm_offset=1, honours=[PARTIAL])
 
 
-def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Mixer:
+def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Layer:
     config, name = parts.config, parts.name(layer, "linear_attn")
     between = (layer + 1) % config.size("full_attention_interval", 4) > 0
     if not parts.is_of_kind(layer, "linear_attention", between):
         bias = bool(config.get("attention_bias"))
-        return parts.attention(layer, bias=bias, qk_norm=True, gated=True)
+        return GatedAttention(parts.attention(layer, bias=bias, qk_norm=True))
 
     keys, heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
     if heads % keys:
         raise unsupported(f"{heads} value heads on {keys} key heads")
     key_dim, dim = (config.size(f"linear_{x}_head_dim", 128, most=128) for x in ("key", "value"))
-    taps = config.size("linear_conv_kernel_dim", 4, most=8)
-    norm = replace(parts.norm(f"{name}.norm", dim), offset=0.0)
-    net = DeltaNet(name, keys, heads, key_dim, dim, taps, norm, grouped)
+    rule = DeltaRule(name, keys, heads, key_dim, dim)
+    channels, values = sum(rule.widths), heads * dim
     sizes = (
-        {"qkvz": net.channels + heads * dim, "ba": 2 * heads}
+        {"qkvz": channels + values, "ba": 2 * heads}
         if grouped
-        else {"qkv": net.channels, "z": heads * dim, "b": heads, "a": heads}
+        else {"qkv": channels, "z": values, "b": heads, "a": heads}
     )
-    inputs = tuple(Matrix(f"{name}.in_proj_{x}", size, parts.hidden) for x, size in sizes.items())
-    return Mixer(inputs, net, Matrix(f"{name}.out_proj", parts.hidden, heads * dim))
+    return GatedDeltaNet(
+        tuple(Matrix(f"{name}.in_proj_{x}", size, parts.hidden) for x, size in sizes.items()),
+        keys if grouped else 1,
+        Convolution(f"{name}.conv1d", channels, config.size("linear_conv_kernel_dim", 4, most=16)),
+        rule,
+        replace(parts.norm(f"{name}.norm", dim), offset=0.0),
+        Matrix(f"{name}.out_proj", parts.hidden, values),
+    )

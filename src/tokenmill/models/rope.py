@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import LongRope, Rotary
+from tokenmill.backends.layers import LongRope, Rotary
 from tokenmill.errors import range_problem
 from tokenmill.models.config import Config, unsupported
 

@@ -1,7 +1,7 @@
 """SmolLM3: Llama with no rotary in some layers."""
 
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Decoder, Mixer
+from tokenmill.models.decoder import Decoder, SelfAttention
 from tokenmill.models.parts import Parts
 
 
@@ -18,7 +18,7 @@ def smollm3(config: Config) -> Decoder:
     interval = config.size("no_rope_layer_interval", 4)
     parts, bias = Parts(config), bool(config.get("attention_bias"))
 
-    def attention(layer: int) -> Mixer:
+    def attention(layer: int) -> SelfAttention:
         rotates = bool(rotating[layer] if rotating else (layer + 1) % interval)
         window = parts.window(layer, bool(config.get("use_sliding_window")) and not rotates)
         return parts.attention(layer, bias=bias, rotates=rotates, window=window)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import Matrix, Norm, Ops, T
+from tokenmill.backends.layers import Matrix, Norm
+from tokenmill.backends.ops import Ops
+from tokenmill.backends.row_ops import Value
 from tokenmill.models.block import Block
 
 
@@ -18,7 +20,7 @@ class Tower:
     layers: list[Block]
     norm: Norm
 
-    def forward(self, ops: Ops[T]) -> T:
+    def forward(self, ops: Ops) -> Value:
         x = ops.linear(ops.features(self.patches.inputs), self.patches)
         x = ops.embed(self.positions, "position", residual=x)
         for layer in self.layers:
@@ -31,12 +33,14 @@ class Tower:
 class Connector:
     projection: Matrix
 
-    def forward(self, ops: Ops[T]) -> T:
+    def forward(self, ops: Ops) -> Value:
         return ops.linear(ops.features(self.projection.inputs), self.projection)
 
 
 @dataclass(frozen=True)
 class Vision:
+    """A model's image encoder, and the geometry of its tiles."""
+
     tower: Tower
     connector: Connector
     patch_side: int  # In pixels.

@@ -14,8 +14,9 @@ from tokenmill.frontend.service import Service
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
+from tokenmill.startup.devices import choose_device
 from tokenmill.startup.loader import GeneratorPlan, find_model, plan_model, pools
-from tokenmill.startup.placement import available_memory, choose_device
+from tokenmill.startup.placement import available_memory
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.adapter import base_name, find_adapter
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE, Backend
 from tokenmill.engine.speculation.drafter import Drafter
 from tokenmill.engine.speculation.models import ModelDrafter, SelfDrafter
 from tokenmill.engine.speculation.ngram import NgramDrafter
@@ -15,7 +15,7 @@ from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.options import Options, format_size
-from tokenmill.startup.placement import Extra, Opened, Place, choose_place
+from tokenmill.startup.placement import Companions, Placement
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.source import Source, open_source
@@ -32,27 +32,29 @@ class DraftModel:
     """A model that drafts. Without a `source`, it is the target's own int4 copy."""
 
     name: str
-    place: Place
+    place: Placement
     graph: Graph
     context: int
     source: Source | None = None
 
     @property
-    def extra(self) -> Extra:
-        return Extra(self.place.weight_bytes, self.place.cache if self.source else CacheSizes())
+    def companions(self) -> Companions:
+        return Companions(
+            self.place.factory.weight_bytes, self.place.cache if self.source else CacheSizes()
+        )
 
 
 def choose_draft_model(
-    options: Options, target: Place, graph: Graph, tokenizer: Tokenizer, context: int
+    options: Options, target: Placement, graph: Graph, tokenizer: Tokenizer, context: int
 ) -> DraftModel | None:
     """Refuses what it can, before any weights download."""
     name = os.fspath(options.speculative)
-    small = replace(options, max_num_batched_tokens=min(target.max_rows, _MAX_ROWS))
+    small = replace(options, max_num_batched_tokens=min(target.factory.max_rows, _MAX_ROWS))
     if name in ("off", "ngram"):
         return None
     if name in ("auto", "self"):
-        place = choose_place(replace(small, quantization="int4"), graph, {})
-        if place.weight_bytes <= _WORTH_A_COPY * target.weight_bytes:
+        place = Placement(replace(small, quantization="int4"), graph, {})
+        if place.factory.weight_bytes <= _WORTH_A_COPY * target.factory.weight_bytes:
             return DraftModel("its int4 copy", place, graph, context)
         if name == "self":
             raise SetupError(
@@ -77,19 +79,21 @@ def choose_draft_model(
             f"vocabulary than {options.model} ({usable:,} tokens); use one with the same tokenizer"
         )
     codings = {} if dummy else source.codings(own.tensor_shapes())
-    place = choose_place(
-        replace(small, quantization=options.speculative_quantization), own, codings
-    )
+    place = Placement(replace(small, quantization=options.speculative_quantization), own, codings)
     return DraftModel(name, place, own, min(context, model.context), source)
 
 
 def share_memory(
-    options: Options, target: Place, graph: Graph, codings: Mapping[str, Coding], model: DraftModel
-) -> Place | None:
+    options: Options,
+    target: Placement,
+    graph: Graph,
+    codings: Mapping[str, Coding],
+    model: DraftModel,
+) -> Placement | None:
     """The target's place beside the drafter. None where `auto` would shorten the context."""
     try:
-        extra = model.extra._replace(encoder_bytes=target.extra.encoder_bytes)
-        place = choose_place(options, graph, codings, extra)
+        companions = model.companions._replace(encoder_bytes=target.companions.encoder_bytes)
+        place = Placement(options, graph, codings, companions)
     except SetupError:
         if options.speculative != "auto":
             raise
@@ -98,12 +102,12 @@ def share_memory(
     return None if cramped and options.speculative == "auto" else place
 
 
-def copy_is_ready(copy: DraftModel, tensors: Tensors, sample: list[int]) -> bool:
-    """Whether `auto` takes it."""
-    if not (ready := copy.place.on_disk(tensors, sample)):
+def copy_is_ready(copy: DraftModel, tensors: Tensors, calibration: list[int]) -> bool:
+    """Whether the int4 copy is on disk, so that --speculative auto can draft with it."""
+    if not (ready := copy.place.factory.is_packed(tensors, calibration)):
         logger.info(
             "--speculative self would speed up one stream with the same output, by an int4 copy of "
-            f"{format_size(copy.place.weight_bytes)}"
+            f"{format_size(copy.place.factory.weight_bytes)}"
             + ("" if ready is None else "; later starts then use it unasked")
         )
     return bool(ready)
@@ -112,10 +116,11 @@ def copy_is_ready(copy: DraftModel, tensors: Tensors, sample: list[int]) -> bool
 def open_drafters(
     options: Options,
     model: DraftModel | None,
-    target: Opened,
+    target: Backend,
+    blocks: int,
     tensors: Tensors,
     usable_ids: int,
-    sample: list[int],
+    calibration: list[int],
 ) -> list[Drafter]:
     """The cheapest first."""
     drafters: list[Drafter] = [NgramDrafter()] if options.speculative in ("auto", "ngram") else []
@@ -123,13 +128,15 @@ def open_drafters(
         if model.source:
             shapes, dummy = model.graph.tensor_shapes(), options.load_format == "dummy"
             tensors = random_checkpoint(shapes) if dummy else model.source.tensors(shapes)
-        cache = target.blocks if model.source else target.backend
-        backend = model.place.open(tensors, model.context, usable_ids, sample, cache).backend
-        rows = model.place.max_rows
-        drafters.append(
-            ModelDrafter(backend, rows, model.place.cache.pool(target.blocks), model.context)
-            if model.source
-            else SelfDrafter(backend, rows)
-        )
-        logger.info(f"{model.name} drafts, in {format_size(model.place.weight_bytes)}")
+        factory, cache = model.place.factory, model.place.cache
+        backend = factory.open(tensors, model.context, usable_ids, calibration)
+        if model.source:
+            backend.allocate(cache.counts(blocks))
+            drafters.append(
+                ModelDrafter(backend, factory.max_rows, cache.manager(blocks), model.context)
+            )
+        else:
+            backend.share_cache(target)
+            drafters.append(SelfDrafter(backend, factory.max_rows))
+        logger.info(f"{model.name} drafts, in {format_size(model.place.factory.weight_bytes)}")
     return drafters

@@ -26,13 +26,14 @@ from tokenmill.models.pooling_config import has_pooling_config
 from tokenmill.options import Options, format_size
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.sampling.finish import Limits
+from tokenmill.startup.devices import choose_device
 from tokenmill.startup.drafting import (
     choose_draft_model,
     copy_is_ready,
     open_drafters,
     share_memory,
 )
-from tokenmill.startup.placement import Extra, choose_device, choose_place
+from tokenmill.startup.placement import Companions, Placement
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.text.calibration import calibration_tokens
 from tokenmill.text.chat_format import ChatFormat
@@ -81,25 +82,31 @@ def load(options: Options) -> Service:
 
 
 class GeneratorPlan:
+    """Plans a generator from its config. No weights are read until `open`."""
+
     task = "generate"
 
     def __init__(self, options: Options, source: Source) -> None:
         self._options, self._source, self._config = options, source, Config(source.config())
         model = build_model(self._config)
         self.graph, self.context = Graph(model), _context(options, model)
-        self.shapes, self._seeing = self.graph.tensor_shapes(), None
+        self.shapes, self._vision_encoder = self.graph.tensor_shapes(), None
         if model.vision:
             from tokenmill.startup.vision import VisionEncoder
 
-            self._seeing = VisionEncoder(options, source, model.vision)
-            self.shapes |= self._seeing.shapes
+            self._vision_encoder = VisionEncoder(options, source, model.vision)
+            self.shapes |= self._vision_encoder.shapes
         self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
 
     def fit(self) -> None:
         """Finds it a place in the memory that is free now, or refuses."""
-        extra = Extra(encoder_bytes=self._seeing.bytes if self._seeing else 0)
-        self.place = choose_place(self._options, self.graph, self.codings, extra)
-        self.bytes = self.place.weight_bytes + extra.encoder_bytes  # Without its cache.
+        companions = Companions(
+            encoder_bytes=self._vision_encoder.bytes if self._vision_encoder else 0
+        )
+        self.place = Placement(self._options, self.graph, self.codings, companions)
+        self.bytes = (
+            self.place.factory.weight_bytes + companions.encoder_bytes
+        )  # Without its cache.
 
     def chat_format(self) -> ChatFormat:
         return self._text(transient=True)[0]
@@ -114,7 +121,7 @@ class GeneratorPlan:
             {name: getattr(self._options, name) for name in model_info.OPTIONS},
             defaults,
             limits,
-            self._seeing.sight if self._seeing else None,
+            self._vision_encoder.sight if self._vision_encoder else None,
             {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
         )
 
@@ -131,7 +138,11 @@ class GeneratorPlan:
     ) -> Service:
         """Only a model that may share blocks with peers hashes its weights as it loads."""
         options, graph, place = self._options, self.graph, self.place
-        dummy, context, seeing = options.load_format == "dummy", self.context, self._seeing
+        dummy, context, vision_encoder = (
+            options.load_format == "dummy",
+            self.context,
+            self._vision_encoder,
+        )
         chat_format, defaults, limits = self._text(transient=bool(turns))
         tokenizer, vocabulary = chat_format.tokenizer, limits.vocabulary
         draft = choose_draft_model(options, place, graph, tokenizer, context)
@@ -139,40 +150,45 @@ class GeneratorPlan:
 
         trace = Trace(options.trace) if options.trace else None
         tensors = self.tensors()
-        tiles = seeing.open(tensors) if seeing else None
-        sample = calibration_tokens(tokenizer, graph.vocab_size)
+        tiles = vision_encoder.open(tensors) if vision_encoder else None
+        calibration = calibration_tokens(tokenizer, graph.vocab_size)
         if (
             draft
             and shared
-            and (options.speculative != "auto" or copy_is_ready(draft, tensors, sample))
+            and (options.speculative != "auto" or copy_is_ready(draft, tensors, calibration))
         ):
             place = shared
         else:
             draft = None
         # A GPU's trial step measures the whole device, so no other model may step meanwhile.
         with turns.take() if turns and options.device != "cpu" else contextlib.nullcontext():
-            backend, blocks, digest = opened = place.open(tensors, context, vocabulary, sample)
-            drafters = open_drafters(options, draft, opened, tensors, vocabulary, sample)
+            backend = place.open(tensors, context, vocabulary, calibration)
+            factory, blocks, digest = place.factory, place.blocks, backend.digest
+            drafters = open_drafters(
+                options, draft, backend, blocks, tensors, vocabulary, calibration
+            )
         if (cached := blocks * BLOCK_SIZE) < context:
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
             limits = replace(limits, context=(context := cached))
         scheduler = Scheduler(
-            place.cache.pool(blocks, event_log), place.max_rows, options.max_num_seqs
+            place.cache.manager(blocks, event_log), factory.max_rows, options.max_num_seqs
         )
-        planner = Planner(drafters, backend, scheduler.pool, place.max_rows) if drafters else None
+        planner = (
+            Planner(drafters, backend, scheduler.cache, factory.max_rows) if drafters else None
+        )
         fingerprint = self._fingerprint(digest, tensors)
         weights = WeightsIdentity(digest, fingerprint)
         identity = fingerprint.compute().result() if has_peers else ""
         core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity)
         logger.info(
-            f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights"
+            f"{options.model}: {format_size(factory.weight_bytes)} of {'random ' * dummy}weights"
             f"{f' with the digest {digest}' if digest else ''}, "
-            f"{place.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
+            f"{factory.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
             f"({format_size(place.cache.bytes(blocks))})"
         )
-        for line in filter(None, [chat_format.template and chat_format.describe(), place.hint]):
+        for line in filter(None, [chat_format.template and chat_format.describe(), factory.hint()]):
             logger.info(line)
-        engine, sight = LocalEngine(core, turns), seeing.sight if seeing else None
+        engine, sight = LocalEngine(core, turns), vision_encoder.sight if vision_encoder else None
         adapters = functools.lru_cache(_ADAPTERS)(
             functools.partial(self.read_adapter, base=tensors)
         )
@@ -183,7 +199,7 @@ class GeneratorPlan:
     def _fingerprint(self, digest: str | None, tensors: Tensors) -> Fingerprint:
         """Of all that bears on a request's bits. A digest has covered the decoder's matrices."""
         options, config = self._options, json.dumps(self._source.config(), sort_keys=True)
-        precision = self.place.kernels, options.quantization, options.kv_cache_dtype, digest
+        precision = self.place.factory.kernels, options.quantization, options.kv_cache_dtype, digest
         settings = precision, config, self.graph.attentions
         return Fingerprint(settings, tensors, self.graph.tensor_shapes() if digest else ())
 
@@ -203,7 +219,9 @@ class GeneratorPlan:
             raise SetupError(
                 "the tokenizer is neither byte-level nor SentencePiece; use another model"
             )
-        template = ChatTemplate.find(source, tokenizer, options.chat_template, bool(self._seeing))
+        template = ChatTemplate.find(
+            source, tokenizer, options.chat_template, bool(self._vision_encoder)
+        )
         size = min(tokenizer.size or size, size)
         chat_format = ChatFormat(
             tokenizer, template, options.reasoning_parser, options.tool_call_parser

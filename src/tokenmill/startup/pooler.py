@@ -14,8 +14,7 @@ from tokenmill.models.config import Config
 from tokenmill.models.pooling_config import read_pooling_config
 from tokenmill.options import Options, format_size
 from tokenmill.sampling.finish import Limits
-from tokenmill.startup.encoders import EncoderPlace
-from tokenmill.startup.placement import available_memory
+from tokenmill.startup.placement import EncoderPlacement, available_memory
 from tokenmill.text.passages import PassageReader
 from tokenmill.text.tokenizer import Tokenizer, open_tokenizer
 from tokenmill.weights.dummy import random_checkpoint
@@ -29,7 +28,7 @@ _DECODER_CONTEXT = 8192  # By default, since an input is one step and holds up a
 
 
 class PoolerPlan:
-    """Making one and fitting it refuse what they can, before the weights download."""
+    """Plans an embedder or a classifier from its config. No weights are read until `open`."""
 
     def __init__(self, options: Options, source: Source) -> None:
         self._options, self._source, self._config = options, source, Config(source.config())
@@ -58,7 +57,7 @@ class PoolerPlan:
         self.shapes = {**self.graph.tensor_shapes(), **head_shapes(self._head)}
         if options.load_format != "dummy":
             source.codings(self.shapes)  # It refuses weights in a form that cannot be read.
-        self._place = EncoderPlace(options, self.graph, max(step, self.context), self.context)
+        self._place = EncoderPlacement(options, self.graph, max(step, self.context), self.context)
 
     def fit(self) -> None:
         """Refuses it if too little memory is free now."""
@@ -86,8 +85,9 @@ class PoolerPlan:
             head = Head(Classifier(self._head, tensors).logits, labels, self._activation)
         limits = Limits(self.context, None, self._vocabulary, 0, frozenset())
         core = PoolingCore(place.open(tensors), place.blocks, options.max_num_seqs, limits)
+        size = format_size(place.factory.weight_bytes)
         logger.info(
-            f"{options.model}: {format_size(place.weight_bytes)} of {'random ' * dummy}weights, "
+            f"{options.model}: {size} of {'random ' * dummy}weights, "
             f"to {self.task} inputs of up to {self.context:,} tokens"
         )
         sizes = place.graph.nodes[-1].width, self._types

@@ -11,7 +11,7 @@ from tokenmill.models.config import Config, unsupported
 from tokenmill.models.vision import Vision
 from tokenmill.multimodal.tiling import MAX_GRID, Tiling
 from tokenmill.options import Options
-from tokenmill.startup.encoders import EncoderPlace
+from tokenmill.startup.placement import EncoderPlacement
 from tokenmill.weights.source import Source
 from tokenmill.weights.tensor import Tensors
 
@@ -25,7 +25,7 @@ class VisionEncoder:
         self._vision, self._tiling = vision, _read_tiling(source, vision)
         self.sight = {"token": vision.token, "tile_tokens": vision.tile_tokens} | vars(self._tiling)
         parts = (vision.tower, vision.tile_side**2), (vision.connector, vision.tile_tokens)
-        self._places = [EncoderPlace(options, Graph(part), rows, rows) for part, rows in parts]
+        self._places = [EncoderPlacement(options, Graph(part), rows, rows) for part, rows in parts]
         self.bytes = sum(place.bytes for place in self._places) + TILE_CACHE_BYTES
         self.shapes = {k: v for p in self._places for k, v in p.graph.tensor_shapes().items()}
 

@@ -5,13 +5,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.interface import SampleRequest, Span
-from tokenmill.backends.ops import Attention, DeltaColumns
+from tokenmill.backends.layers import Attention
 
 _Floats = NDArray[np.float32]
 _Pairs = NDArray[np.uint32]
 _Norm = tuple[_Floats, int, float] | None
 _Coding = tuple[int, int, bool]
 _Product = tuple[_Floats | None, _Pairs, _Coding, _Floats | None]  # Input scales first, bias last.
+_Parts = dict[str, tuple[_Floats, int]]  # A mixing op's inputs, with their first columns.
+_Instruction = tuple[Function, int, int, float, _Floats | None, int, NDArray[np.int32] | None]
 
 PANEL: int
 SLAB: int
@@ -21,7 +23,7 @@ MAX_GROUP: int
 GIVEN: int
 ROTATION: int
 
-def delta_floats(dim: int) -> int: ...
+def delta_floats(key_dim: int, value_dim: int) -> int: ...
 def instruction_sets() -> list[str]: ...
 
 class Dtype(enum.Enum):
@@ -43,6 +45,16 @@ class Weighting(enum.Enum):
     all = 0
     chosen = 1
     sigmoid = 2
+
+class Function(enum.Enum):
+    load = 0
+    constant = 1
+    add = 2
+    multiply = 3
+    sigmoid = 4
+    silu = 5
+    mean = 6
+    normalise = 7
 
 class Index(enum.Enum):
     token = 0
@@ -116,25 +128,40 @@ class Program:
     ) -> None: ...
     def attention(
         self,
-        qkv: _Floats,
+        parts: _Parts,
         attention: Attention,
         query_norm: _Norm,
         key_norm: _Norm,
         sinks: _Floats | None,
-        cache: _Pairs,
-        recent: bool,
         bits: int,
+        cache: _Pairs,
+        group: int,
         layer: int,
         output: _Floats,
     ) -> None: ...
-    def delta(
+    def row_pass(
+        self, instructions: list[_Instruction], size: int, group: int, output: _Floats
+    ) -> None: ...
+    def convolution(
         self,
-        input: _Floats,
-        key_dim: int,
-        heads: list[tuple[DeltaColumns, float, float]],
+        parts: _Parts,
+        channels: int,
         taps: _Floats,
-        norm: _Norm,
-        entries: _Floats | None,
+        cache: _Floats,
+        group: int,
+        layer: int,
+        output: _Floats,
+    ) -> None: ...
+    def delta_rule(
+        self,
+        parts: _Parts,
+        key_heads: int,
+        key_dim: int,
+        value_dim: int,
+        rates: _Floats,
+        biases: _Floats,
+        cache: _Floats,
+        group: int,
         layer: int,
         output: _Floats,
     ) -> None: ...

@@ -7,73 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128
 
-from tokenmill.backends.graph import AttentionNode, DeltaNode, EmbedNode, Graph
-from tokenmill.backends.interface import Batch, Pages, Results, SampledToken, SampleRequest
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import Backend, Batch, Pages, Results, SampledToken, SampleRequest
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import GIVEN
 from tokenmill.backends.native.adapters import pack_adapter
-from tokenmill.backends.native.caches import NativeCache, page_bytes
-from tokenmill.backends.native.layout import WeightPlan, layouts, weight_bytes
-from tokenmill.backends.native.machine import instruction_set, open_machine
-from tokenmill.backends.native.packing import PackedWeights, Words
+from tokenmill.backends.native.caches import NativeCache, block_bytes
+from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.program import Program, fused_norm, reads
-from tokenmill.backends.native.quantising import quantise
-from tokenmill.backends.native.weight_cache import cached
+from tokenmill.backends.nodes import EmbedNode
 from tokenmill.backends.passes import Adapted, among, part, passes
 from tokenmill.weights.adapter import Adapter
-from tokenmill.weights.quantised.tensor import QuantisedTensor
-from tokenmill.weights.tensor import Tensors, all_floats
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
 _SLICE_ROWS = 60
-
-
-def build_weights(
-    graph: Graph, plan: WeightPlan, tensors: Tensors, sample: list[int], threads: int
-) -> PackedWeights:
-    weights, machine = PackedWeights(plan, tensors), open_machine(threads)
-    if min(layout.format for layout in layouts(plan)).rotated:
-        quantise(graph, weights, machine, sample)
-    else:
-        weights.pack(machine)
-    return weights
-
-
-def load_weights(
-    graph: Graph,
-    plan: WeightPlan,
-    tensors: Tensors,
-    sample: list[int],
-    threads: int,
-    *,
-    if_cached: bool = False,
-) -> tuple[PackedWeights, str | None]:
-    """Quantised weights from files go through the disk cache, and have a digest.
-
-    With `if_cached`, weights that are not there raise `NotCached`.
-    """
-    formats = {layout.format for layout in layouts(plan)}
-    bits, rotated = min(formats).bits, min(formats).rotated
-
-    def build() -> Words:
-        return build_weights(graph, plan, tensors, sample, threads).words
-
-    files = [tensor.file for tensor in tensors.values() if tensor.file]
-    if bits == 16 or not files:
-        return PackedWeights(plan, tensors, build()), None
-    # Calibration runs the model, so all of its settings count, and the instruction set.
-    variant = f"int{bits}-{instruction_set()}" if rotated else "stored"
-    schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
-    recipe = repr((layouts(plan), graph.settings, sample, *schemes))
-    words, digest = cached(files, variant, recipe, weight_bytes(plan), None if if_cached else build)
-    whole = xxh3_128(digest + recipe.encode())
-    packed = {f"{matrix.name}.weight" for layout in layouts(plan) for matrix in layout.matrices}
-    for name in graph.tensor_shapes():
-        if name not in packed:
-            whole.update(all_floats(tensors[name]).data)
-    return PackedWeights(plan, tensors, words), whole.hexdigest()
 
 
 class _Lowered(NamedTuple):
@@ -85,9 +33,9 @@ class _Lowered(NamedTuple):
 
 
 class NativeBackend:
-    """What follows the last layer that writes a cache runs only for the rows that are picked.
+    """The `Backend` of the C++ kernels. It runs a model as two programs.
 
-    Ids from `usable_ids` on are never drawn. `caches` are another backend's, to work on.
+    The body ends with the last layer that has a cache. The tail runs only for sampled rows.
     """
 
     runs_ahead = False
@@ -96,40 +44,49 @@ class NativeBackend:
         self,
         graph: Graph,
         weights: PackedWeights,
-        *,
-        blocks: int,
+        digest: str | None,
+        machine: _kernels.Machine,
         max_rows: int,
         usable_ids: int,
-        threads: int,
-        entries: int = 0,
-        cache_bits: int = 16,
-        caches: NativeCache | None = None,
+        cache_bits: int,
     ) -> None:
-        self._machine = open_machine(threads)
+        self._graph, self._weights, self.digest, self._machine = graph, weights, digest, machine
+        self._max_rows, self._cache_bits = max_rows, cache_bits
         self._vocabulary = graph.vocab_size, usable_ids
-        self.block_bytes, self.entry_bytes = page_bytes(graph, cache_bits)
-        self.caches = caches or NativeCache.of(graph, blocks, entries, cache_bits)
-
-        split = 1 + max(
-            i for i, n in enumerate(graph.nodes) if isinstance(n, AttentionNode | DeltaNode)
-        )
-        body, tail = graph.nodes[:split], graph.nodes[split:]
-        self._carried = list(dict.fromkeys(x for node in tail for x in reads(node) if x in body))
-        self._graph, self._head, self._routed = graph, tail[-1], graph.routed
-        program = partial(Program, machine=self._machine, caches=self.caches)
-        self._new_body = partial(program, body, [], self._carried, rows=max_rows)
-        outputs = [*reads(self._head), self._head]
-        self._new_tail = partial(program, tail, self._carried, outputs, rows=_SLICE_ROWS)
-        self._body, self._tail = self._new_body(weights=weights), self._new_tail(weights=weights)
-        self._logits, self._weights = self._tail.buffers[self._head], weights
+        self._head, self._routed = graph.nodes[-1], graph.routed
+        self.block_bytes = block_bytes(graph.cache_layout(), cache_bits)
         self._places: dict[int, int] = {}  # Of the rows that the tail's buffers hold.
         self._lowered = weakref.WeakKeyDictionary[Adapter, _Lowered]()
         self._adapted: Adapted = []
 
+    def trial_step(self) -> int:
+        return 0
+
+    def allocate(self, counts: list[int]) -> None:
+        self._lower_onto(NativeCache(self._graph.cache_layout(), counts, self._cache_bits))
+
+    def share_cache(self, other: Backend) -> None:
+        assert isinstance(other, NativeBackend)
+        self._lower_onto(other._cache)
+
+    def _lower_onto(self, cache: NativeCache) -> None:
+        nodes, self._cache = self._graph.nodes, cache
+        split = nodes.index(self._graph.mixers[-1]) + 1
+        body, tail = nodes[:split], nodes[split:]
+        self._carried = list(dict.fromkeys(x for node in tail for x in reads(node) if x in body))
+        program = partial(Program, machine=self._machine, cache=cache)
+        self._new_body = partial(program, body, [], self._carried, rows=self._max_rows)
+        outputs = [*reads(self._head), self._head]
+        self._new_tail = partial(program, tail, self._carried, outputs, rows=_SLICE_ROWS)
+        self._body = self._new_body(weights=self._weights)
+        self._tail = self._new_tail(weights=self._weights)
+        self._logits = self._tail.buffers[self._head]
+
     def forward(self, batch: Batch) -> None:
-        for recent, copies in (False, batch.copies), (True, batch.recent_copies):
-            for source, target in copies:
-                self.caches.page(target, recent)[:] = self.caches.page(source, recent)
+        for group, source, target in batch.copies:
+            views = self._cache.views(group, source), self._cache.views(group, target)
+            for original, copy in zip(*views, strict=True):
+                copy[:] = original
         self._places, self._adapted, rows = {}, batch.adapted, len(batch.tokens)
         # A pass writes its program's first rows, so the last goes first, and moves out of the way.
         for some, adapter in reversed(passes(batch.adapted, rows, lambda one: one.replaced)):
@@ -173,14 +130,15 @@ class NativeBackend:
         self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]
 
-    def read_blocks(self, blocks: list[int], recent: bool = False) -> Pages:
-        pages = np.stack([self.caches.page(block, recent) for block in blocks])
-        return pages.reshape(len(blocks), pages[0].size).view(np.uint8)
+    def read_blocks(self, group: int, blocks: list[int]) -> Pages:
+        pages = np.empty((len(blocks), self.block_bytes[group]), np.uint8)
+        for view, place in self._cache.views_in(group, blocks, pages):
+            place[:] = view
+        return pages
 
-    def write_blocks(self, blocks: list[int], pages: Pages, recent: bool = False) -> None:
-        for block, data in zip(blocks, pages, strict=True):
-            page = self.caches.page(block, recent)
-            page[:] = data.view(np.uint32).reshape(page.shape)
+    def write_blocks(self, group: int, blocks: list[int], pages: Pages) -> None:
+        for view, place in self._cache.views_in(group, blocks, pages):
+            view[:] = place
 
     def _routes(self, row: int) -> list[list[int]]:
         body, tail, place = self._body.routes, self._tail.routes, self._places[row]

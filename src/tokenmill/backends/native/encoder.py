@@ -1,34 +1,35 @@
 """Runs an encoder's steps on the CPU."""
 
-from tokenmill.backends.graph import FeaturesNode, Graph
-from tokenmill.backends.interface import EncoderBatch, Rows
-from tokenmill.backends.native.backend import build_weights
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import BLOCK_SIZE, EncoderBatch, Rows
+from tokenmill.backends.native._kernels import Machine
 from tokenmill.backends.native.caches import NativeCache
-from tokenmill.backends.native.layout import plan_weights
-from tokenmill.backends.native.machine import open_machine
+from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.program import Program
-from tokenmill.weights.tensor import Tensors
+from tokenmill.backends.nodes import FeaturesNode
 
 
 class NativeEncoder:
-    def __init__(
-        self, graph: Graph, tensors: Tensors, *, bits: int, blocks: int, max_rows: int, threads: int
-    ) -> None:
+    """The `Encoder` of the C++ kernels."""
+
+    def __init__(self, graph: Graph, weights: PackedWeights, machine: Machine, blocks: int) -> None:
+        self._layout = graph.cache_layout(scratch=True)
         given = [node for node in graph.nodes if isinstance(node, FeaturesNode)]
         self._last = last = graph.nodes[-1]
         self._program = Program(
             [node for node in graph.nodes if node not in given],
             given,
             [*given, last],
-            machine=open_machine(threads),
-            weights=build_weights(graph, plan_weights(graph, bits), tensors, [], threads),
-            caches=NativeCache.scratch(graph, blocks),
-            rows=max_rows,
+            machine=machine,
+            weights=weights,
+            cache=NativeCache(self._layout, self._layout.scratch_counts(blocks)),
+            rows=blocks * BLOCK_SIZE,
         )
 
     def encode(self, step: EncoderBatch) -> Rows:
         rows = sum(span.length for span in step.spans)
         for node, buffer in self._program.inputs.items():
             buffer[:rows, : node.width] = step.features
-        self._program.run(rows, step.tokens, step.spans, step.types)
+        spans = [self._layout.scratch_span(span.length, span.blocks) for span in step.spans]
+        self._program.run(rows, step.tokens, spans, step.types)
         return self._program.buffers[self._last][:rows, : self._last.width]

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.graph import EmbedNode, ExpertsNode, Graph, LinearNode, Node
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.layers import Matrix
 from tokenmill.backends.native._kernels import PANEL, ROTATION
 from tokenmill.backends.native.machine import padded
-from tokenmill.backends.ops import Matrix
+from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
+from tokenmill.host import ceil_div
 from tokenmill.weights.tensor import Coding
 
 
@@ -44,7 +46,7 @@ class Layout:
     def shape(self) -> tuple[int, int, int]:
         width = 2 * padded(self.outputs // 2) if self.gated else padded(self.outputs)
         bits, group, _ = self.format
-        lines = -(-self.depth // group) * (1 + group * bits // 32) if group else self.depth // 2
+        lines = ceil_div(self.depth, group) * (1 + group * bits // 32) if group else self.depth // 2
         return width // PANEL, lines, PANEL
 
     @property
@@ -101,7 +103,7 @@ def plan_weights(
 
 def _rotated(bits: int, matrix: Matrix) -> Format:
     """At 8 bits there is accuracy to spare for longer groups, which are faster."""
-    runs = -(-matrix.inputs // ROTATION)
+    runs = ceil_div(matrix.inputs, ROTATION)
     length = next(n for n in (3, 2, 1) if runs % n == 0) if bits == 8 else 1
     return Format(bits, length * ROTATION, rotated=True)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.native import _kernels
 from tokenmill.errors import SetupError
+from tokenmill.host import ceil_div
 from tokenmill.options import format_size
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -39,7 +40,7 @@ def open_machine(threads: int) -> _kernels.Machine:
 
 
 def padded(width: int) -> int:
-    return -(-width // _kernels.PANEL) * _kernels.PANEL
+    return ceil_div(width, _kernels.PANEL) * _kernels.PANEL
 
 
 def zeros(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:

@@ -6,18 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.graph import Graph
+from tokenmill.backends.layers import Norm
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import PANEL
 from tokenmill.backends.native.layout import Layout, WeightPlan, layouts, plan_weights, weight_bytes
 from tokenmill.backends.native.machine import padded, zeros
-from tokenmill.backends.ops import Norm
 from tokenmill.weights.tensor import Codes, Tensors
 
 Words = NDArray[np.uint32]
 
 
 class PackedWeights:
-    """Views of `words`. Without those it starts as zeros, for `pack` or `quantise` to fill."""
+    """A model's matrices as panels in `words`, or in zeros for `pack` or `quantise` to fill."""
 
     def __init__(self, plan: WeightPlan, tensors: Tensors, words: Words | None = None) -> None:
         self.plan, self.tensors = plan, tensors

@@ -1,30 +1,39 @@
 """Turns recorded nodes into a program that C++ replays in one call."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.graph import (
-    AttentionNode,
-    DeltaNode,
-    EmbedNode,
-    ExpertsNode,
-    LinearNode,
-    Node,
-    NormNode,
-)
+from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Norm
 from tokenmill.backends.native import _kernels
-from tokenmill.backends.native._kernels import MAX_GROUP, PANEL, Epilogue, Index, Weighting
-from tokenmill.backends.native.caches import NativeCache, delta_dim
+from tokenmill.backends.native._kernels import (
+    MAX_GROUP,
+    PANEL,
+    Epilogue,
+    Function,
+    Index,
+    Weighting,
+)
+from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.layout import linear_layouts
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.native.packing import PackedWeights
-from tokenmill.backends.ops import Norm
+from tokenmill.backends.nodes import (
+    EmbedNode,
+    ExpertsNode,
+    LinearNode,
+    MixerNode,
+    Node,
+    NormNode,
+    RowNode,
+)
+from tokenmill.backends.row_ops import Parameter
 from tokenmill.weights.tensor import all_floats
 
 Buffer = NDArray[np.float32]
+_PASS_COLUMNS = 1024  # At a time, in a row pass with no reduction. They stay in the nearest cache.
 
 
 def fused_norm(node: Node) -> Norm | None:
@@ -55,17 +64,16 @@ class Program:
         *,
         machine: _kernels.Machine,
         weights: PackedWeights,
-        caches: NativeCache,
+        cache: NativeCache,
         rows: int,
     ) -> None:
         self._native = _kernels.Program(machine, rows)
         self.run = self._native.run
-        self._weights, self._caches, self._rows = weights, caches, rows
+        self._weights, self._cache, self._rows = weights, cache, rows
         self._outputs = outputs
-        self._layers = Counter[bool]()  # So far, by whether they are in recent entries.
         # Buffers are reused only at the same width, so that their padding stays zero.
         self._free: dict[int, list[Buffer]] = defaultdict(list)
-        self.inputs = {node: self._buffer(node) for node in inputs}
+        self.inputs = {node: self._buffer(node) for node in dict.fromkeys(inputs)}
         self.buffers = dict(self.inputs)
         self.embedded: dict[Node, Buffer] = {}  # A row that is `GIVEN` is written here first.
         self.routes: dict[Node, NDArray[np.int32]] = {}  # [rows, chosen]
@@ -116,10 +124,10 @@ class Program:
                 )
             case LinearNode():
                 self._linear(node, inputs[0], output)
-            case AttentionNode():
-                self._attention(node, inputs[0], output)
-            case DeltaNode():
-                self._delta(node, inputs[0], output)
+            case RowNode():
+                self._row_pass(node, inputs, output)
+            case MixerNode():
+                self._mixer(node, inputs, output)
             case ExpertsNode(experts=experts):
                 products = list(map(weights.product, weights.plan[node]))
                 each = list(zip(products[::2], products[1::2], strict=True))
@@ -147,44 +155,40 @@ class Program:
             )
             column += layout.shape[0] * PANEL
 
-    def _attention(self, node: AttentionNode, qkv: Buffer, output: Buffer) -> None:
-        weights, caches, attention = self._weights, self._caches, node.attention
-        cache = caches.recent if attention.window and caches.recent is not None else caches.blocks
-        recent = cache is caches.recent
-        self._native.attention(
-            qkv,
-            attention,
-            weights.norm(attention.query_norm),
-            weights.norm(attention.key_norm),
-            weights.tensors[attention.sinks].floats() if attention.sinks else None,
-            cache,
-            recent,
-            caches.bits,
-            self._next_layer(recent) % cache.shape[1],
-            output,
-        )
+    def _row_pass(self, node: RowNode, inputs: list[Buffer], output: Buffer) -> None:
+        lines = []
+        for function, operands, number, source, columns in node.instructions:
+            values, start, indices = None, 0, None
+            if isinstance(source, Parameter):  # Its columns are taken now. ZERO is the last.
+                values = np.append(self._floats(source.name), np.float32(0))[list(columns)][None]
+            elif source is not None and isinstance(columns, range):
+                values, start = inputs[source], columns.start
+            elif source is not None:
+                values, indices = inputs[source], np.array(columns, np.int32)
+            first, second, *_ = *operands, 0, 0
+            lines.append((Function[function], first, second, number, values, start, indices))
+        group = node.group or min(node.width, _PASS_COLUMNS)
+        self._native.row_pass(lines, node.width, group, output)
 
-    def _delta(self, node: DeltaNode, inputs: Buffer, output: Buffer) -> None:
-        net, tensors, recent = node.net, self._weights.tensors, self._caches.recent
-        rates, biases = (tensors[f"{net.name}.{name}"].floats() for name in ("A_log", "dt_bias"))
-        columns = [net.columns(head, grouped=net.grouped) for head in range(net.value_heads)]
-        stored = all_floats(tensors[f"{net.name}.conv1d.weight"])
-        taps = np.zeros((net.value_heads, net.taps, 3, delta_dim(net)), np.float32)
-        for head, own in enumerate(taps):
-            starts = net.columns(head, grouped=False)
-            for part, size in enumerate((net.key_dim, net.key_dim, net.value_dim)):
-                own[:, part, :size] = stored[starts[part] : starts[part] + size].T
-        self._native.delta(
-            inputs,
-            net.key_dim,
-            list(zip(columns, np.exp(rates).tolist(), biases.tolist(), strict=True)),
-            taps,
-            self._weights.norm(net.norm),
-            None if recent is None else recent.view(np.float32),
-            self._next_layer(True),
-            output,
-        )
+    def _mixer(self, node: MixerNode, inputs: list[Buffer], output: Buffer) -> None:
+        op, layout, array = node.op, self._cache.layout, self._cache.arrays[node.op.cache]
+        named = zip(node.parts.items(), inputs, strict=True)
+        parts = {name: (buffer, columns.start) for (name, columns), buffer in named}
+        place, states = (layout.number(op.cache), layout.index[node]), array.view(np.float32)
+        match op:
+            case Attention():
+                norms = self._weights.norm(op.query_norm), self._weights.norm(op.key_norm)
+                sinks, bits = self._floats(op.sinks) if op.sinks else None, self._cache.bits
+                self._native.attention(parts, op, *norms, sinks, bits, array, *place, output)
+            case Convolution():
+                taps = np.zeros((op.taps, padded(op.channels)), np.float32)
+                taps[:, : op.channels] = self._floats(f"{op.name}.weight").T
+                self._native.convolution(parts, op.channels, taps, states, *place, output)
+            case DeltaRule():
+                rates = np.exp(self._floats(f"{op.name}.A_log"))
+                biases = self._floats(f"{op.name}.dt_bias")
+                sizes = op.key_heads, op.key_dim, op.value_dim
+                self._native.delta_rule(parts, *sizes, rates, biases, states, *place, output)
 
-    def _next_layer(self, recent: bool) -> int:
-        self._layers[recent] += 1
-        return self._layers[recent] - 1
+    def _floats(self, name: str) -> Buffer:
+        return np.array(all_floats(self._weights.tensors[name]))

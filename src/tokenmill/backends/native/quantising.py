@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.graph import EmbedNode, ExpertsNode, Graph, LinearNode, Node
-from tokenmill.backends.interface import BLOCK_SIZE, Span
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.layout import Format
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Buffer, Program, fused_norm, reads, with_kernels
+from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
+from tokenmill.host import ceil_div
 
 _SAMPLED_PANELS = 32
 _LAYER_ROWS = 8  # In an expert's statistics, those of its layer count for so many rows.
@@ -19,12 +21,12 @@ _Squares = NDArray[np.float64]
 
 
 def quantise(
-    graph: Graph, weights: PackedWeights, machine: _kernels.Machine, sample: list[int]
+    graph: Graph, weights: PackedWeights, machine: _kernels.Machine, calibration: list[int]
 ) -> None:
-    """Fills `weights`. If they are calibrated, the tokens of `sample` go through the model too."""
+    """Fills `weights`. If they are calibrated, those tokens go through the model too."""
     nodes = with_kernels(graph.nodes, graph.nodes[-1:])
     last_reader = {x: node for node in nodes for x in reads(node)}
-    trial, done = _Trial(graph, machine, sample), set()
+    trial, done = _Calibration(graph, machine, calibration), set()
     for node in nodes:
         layouts = [layout for layout in weights.plan.get(node, []) if layout not in done]
         plan = {node: [replace(layout, format=Format()) for layout in layouts]}
@@ -42,21 +44,21 @@ def quantise(
         trial.values = {x: rows for x, rows in trial.values.items() if last_reader[x] is not node}
 
 
-class _Trial:
-    """A sample's way through the model."""
+class _Calibration:
+    """Runs the calibration text through the model, a node at a time."""
 
     def __init__(self, graph: Graph, machine: _kernels.Machine, tokens: list[int]) -> None:
         for node in graph.nodes:
             if isinstance(node, EmbedNode) and node.by == "position":
                 tokens = tokens[: node.table.outputs]
         self._machine, self._tokens = machine, tokens
-        self._blocks = list(range(-(-len(tokens) // BLOCK_SIZE)))
-        self._caches = NativeCache.scratch(graph, len(self._blocks))
+        layout, blocks = graph.cache_layout(scratch=True), ceil_div(len(tokens), BLOCK_SIZE)
+        self._cache = NativeCache(layout, layout.scratch_counts(blocks))
         self.values: dict[Node, Buffer] = {}
 
     def run(self, node: Node, weights: PackedWeights) -> list[_Squares]:
         """Gives the mean square of each input, for each of the node's layouts."""
-        inputs = [self.values[x] for x in reads(node)]
+        inputs = [self.values[x] for x in dict.fromkeys(reads(node))]
         program = self._replay(node, weights, inputs, len(self._tokens))
         self.values[node] = program.buffers[node]
         if isinstance(node, ExpertsNode):
@@ -95,13 +97,13 @@ class _Trial:
             [node],
             machine=self._machine,
             weights=weights,
-            caches=self._caches,
+            cache=self._cache,
             rows=rows,
         )
         for buffer, values in zip(program.inputs.values(), inputs, strict=True):
             buffer[:] = values
-        if rows:
-            program.run(rows, self._tokens, [Span(0, rows, self._blocks)])
+        if blocks := list(range(ceil_div(rows, BLOCK_SIZE))):
+            program.run(rows, self._tokens, [self._cache.layout.scratch_span(rows, blocks)])
         return program
 
 
@@ -111,7 +113,7 @@ def _input_scales(activations: NDArray[np.float64], panels: Words) -> NDArray[np
     After the rotation a group's weights share one error, and the output's squared error goes as
     sum((w / s)^2) * sum((x * s)^2). That is least where s^2 = |w| / |x|.
     """
-    some = panels[:: -(-len(panels) // _SAMPLED_PANELS)]
+    some = panels[:: ceil_div(len(panels), _SAMPLED_PANELS)]
     halves = np.stack([some << 16, some & 0xFFFF0000], 2).view(np.float32)
     weights = np.square(halves, dtype=np.float64).mean((0, 3)).ravel()
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from tokenmill.backends.graph import Graph, LinearNode, Node
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.nodes import LinearNode, Node
 from tokenmill.backends.passes import Adapted
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.step import upload
@@ -26,6 +27,8 @@ class Held(NamedTuple):
 
 
 class Adapters:
+    """The adapters that recent steps have used, on the device."""
+
     def __init__(
         self, graph: Graph, base: DeviceWeights, kernels: ModuleType, max_rows: int
     ) -> None:
@@ -69,7 +72,7 @@ class Adapters:
         return rows
 
     def _load(self, adapter: Adapter) -> Held:
-        base, head = self._base, self._base.linears[self._nodes[-1]]
+        base, head = self._base, self._base.of[self._nodes[-1]]
         if adapter.head:
             head = replace(head, values=base.matrix(adapter.head), bits=16, scales=None)
         return Held(

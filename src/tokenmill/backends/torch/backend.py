@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenmill.backends.graph import Graph, LinearNode
+from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import (
     BLOCK_SIZE,
+    Backend,
     Batch,
     DeviceFault,
     Pages,
@@ -27,18 +28,20 @@ from tokenmill.backends.interface import (
 from tokenmill.backends.passes import Adapted, among, part, passes
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
-from tokenmill.backends.torch.caches import TorchCache, page_bytes
+from tokenmill.backends.torch.caches import TorchCache, block_bytes
 from tokenmill.backends.torch.eager import eager_mode, is_eager
 from tokenmill.backends.torch.graphs import Graphs
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.program import Extras, Program
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import empty_rows
+from tokenmill.errors import SetupError
+from tokenmill.host import ceil_div
 from tokenmill.weights.adapter import Adapter
 from tokenmill.weights.tensor import Tensors
 
-# Logits are made for this many picks at a time, which bounds their memory when scoring a prompt.
-_SLICE_PICKS = 256
+# Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
+_SLICE_REQUESTS = 256
 PATIENCE_SECONDS = 100.0  # A GPU that takes longer over a step has hung.
 
 
@@ -55,41 +58,42 @@ def graphs_for(device: torch.device, max_rows: int) -> Graphs | None:
 
 
 class TorchBackend:
-    """Its caches are empty until `allocate`. Ids from `usable_ids` on are never drawn."""
+    """The `Backend` of the Triton kernels and their reference."""
 
     runs_ahead = True
+    digest: str | None = None
 
     def __init__(
         self,
         graph: Graph,
         tensors: Tensors,
-        *,
-        device: str,
         bits: int,
         context: int,
         max_rows: int,
         usable_ids: int,
+        *,
+        device: str,
         eager: bool = False,
     ) -> None:
         self._graph, self._context, self._usable = graph, context, usable_ids
         self._device = where = torch.device(device)
+        self._layout, self._max_rows = graph.cache_layout(), max_rows
         self._kernels, dtype = kernels_for(where)
         self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None
         self._on_stream = functools.partial(on_stream, self._stream, eager)
         self._graphs = None if is_eager() or eager else graphs_for(where, max_rows)
         torch.cuda.empty_cache()  # A model may just have left.
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
-        with self._on_stream():
+        with self._starting(), self._on_stream():
             weights = DeviceWeights(
                 graph, tensors, bits=bits, context=context, dtype=dtype, device=where
             )
             *body, head = graph.nodes
-            assert isinstance(head, LinearNode)
-            self._program, self._head = Program(body, weights, self._kernels), weights.linears[head]
+            self._program, self._head = Program(body, weights, self._kernels), weights.of[head]
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
-            self._writer = StepWriter(graph.attentions, bool(graph.deltas), graph.vocab_size, where)
-            self._hidden = empty_rows(max_rows, graph.nodes[-2].width, dtype, where)
-            self.caches = TorchCache.of(graph, 0, 0, dtype, where)
+            ops = [node.op for node in graph.mixers]
+            self._writer = StepWriter(ops, self._layout.groups, graph.vocab_size, where)
+            self._hidden = empty_rows(max_rows, head.inputs[0].width, dtype, where)
             chosen = max((node.experts.chosen for node in graph.routed), default=0)
             size = max_rows, len(graph.routed), chosen
             self._routes = torch.empty(size, dtype=torch.int32, device=where)
@@ -97,38 +101,40 @@ class TorchBackend:
             self._drawn = torch.empty(0, device=where)
         self._all_logits: torch.Tensor | None = None
         self._adapted: Adapted = []  # In the last step.
-        self.block_bytes, self.entry_bytes = page_bytes(graph)
+        self.block_bytes = block_bytes(self._layout)
         self._queueing = threading.Lock()  # A graph's capture would take in another thread's work.
 
-    def allocate(self, blocks: int, entries: int) -> None:
-        with self._on_stream():
-            self.caches = TorchCache.of(
-                self._graph, blocks, entries, self._hidden.dtype, self._device
-            )
+    def trial_step(self) -> int:
+        """Runs the largest step on one block of each group."""
+        rows, context = self._max_rows, self._context
+        lengths = [min(context, rows - first) for first in range(0, rows, context)]
+        blocks = [0] * ceil_div(lengths[0], BLOCK_SIZE)
+        sliding = [dict(enumerate(blocks)) for _ in self._layout.groups[1:]]
+        self.allocate([1] * len(self._layout.groups))
+        with self._starting():
+            torch.cuda.empty_cache()
+            held = torch.cuda.memory_reserved(self._device)
+            self.forward(Batch([0] * rows, [Span(0, n, blocks, sliding) for n in lengths], []))
+            sampled = (index * rows // _SLICE_REQUESTS for index in range(_SLICE_REQUESTS))
+            self.sample([SampleRequest(row, 0, 1) for row in sampled])()
+            working = torch.cuda.memory_reserved(self._device) - held
+        return held - self._others + 2 * working  # Graphs keep their working memory apart.
+
+    def allocate(self, counts: list[int]) -> None:
+        with self._starting(), self._on_stream():
+            self._cache = TorchCache(self._layout, counts, self._hidden.dtype, self._device)
             if self._graphs:
                 self._graphs.forget()
 
-    def trial_step(self) -> int:
-        """Runs the largest step on one block and entry, and gives the bytes needed beside them."""
-        rows, context = len(self._hidden), self._context
-        lengths = [min(context, rows - first) for first in range(0, rows, context)]
-        blocks = [0] * -(-lengths[0] // BLOCK_SIZE)
-        spans = [Span(0, length, blocks, dict(enumerate(blocks))) for length in lengths]
-        self.allocate(1, 1)
-        torch.cuda.empty_cache()
-        held = torch.cuda.memory_reserved(self._device)
-        self.forward(Batch([0] * rows, spans, []))
-        self.sample(
-            [SampleRequest(request * rows // _SLICE_PICKS, 0, 1) for request in range(_SLICE_PICKS)]
-        )()
-        working = torch.cuda.memory_reserved(self._device) - held
-        return held - self._others + 2 * working  # Graphs keep their working memory apart.
+    def share_cache(self, other: Backend) -> None:
+        assert isinstance(other, TorchBackend)
+        self._cache = other._cache
 
     def forward(self, batch: Batch) -> None:
         with self._queueing, self._on_stream():
-            for cache, copies in zip(self.caches, (batch.copies, batch.recent_copies), strict=True):
-                for source, target in copies:
-                    cache[:, target] = cache[:, source]
+            for group, source, target in batch.copies:
+                for blocks in self._cache.by_block(group):
+                    blocks[target] = blocks[source]
             count, self._adapted = len(batch.tokens), batch.adapted
             each = passes(batch.adapted, count, lambda adapter: adapter.replaced)
             plain = not batch.embeddings and not any(adapter for _, adapter in each)
@@ -138,11 +144,13 @@ class TorchBackend:
                 self._graphs.forget()
             for some, adapter in each:
                 self._run(part(batch, some), range(rows) if graphs else some, adapter, graphs)
-            whole = batch.has_drafts and len(batch.tokens) <= _SLICE_PICKS
+            whole = batch.has_drafts and len(batch.tokens) <= _SLICE_REQUESTS
             self._all_logits = self._logits(list(range(len(batch.tokens)))) if whole else None
 
     def sample(self, requests: list[SampleRequest]) -> Results:
-        slices = [requests[at : at + _SLICE_PICKS] for at in range(0, len(requests), _SLICE_PICKS)]
+        slices = [
+            requests[at : at + _SLICE_REQUESTS] for at in range(0, len(requests), _SLICE_REQUESTS)
+        ]
         with self._on_stream():
             most = min(max((request.top for request in requests), default=0), self._usable)
             parts = [self._sample(some, most) for some in slices] or [self._drawn.new_empty(0, 4)]
@@ -175,23 +183,37 @@ class TorchBackend:
         with self._on_stream():
             return self._logits(rows).cpu().numpy()
 
-    def read_blocks(self, blocks: list[int], recent: bool = False) -> Pages:
+    def read_blocks(self, group: int, blocks: list[int]) -> Pages:
         """On the default stream, so that it does not wait for the step in flight."""
-        pages = self.caches.pages(recent)[blocks].view(torch.uint8)
-        return pages.flatten(1).cpu().numpy()
+        parts = [one[blocks].view(torch.uint8).flatten(1) for one in self._cache.by_block(group)]
+        return torch.cat(parts, 1).cpu().numpy() if parts else np.empty((len(blocks), 0), np.uint8)
 
-    def write_blocks(self, blocks: list[int], pages: Pages, recent: bool = False) -> None:
+    def write_blocks(self, group: int, blocks: list[int], pages: Pages) -> None:
         """In turn with the steps, since one in flight may have a block's last owner in it."""
-        if not pages.size:  # The blocks of a model whose layers all have windows.
-            return
-        cache = self.caches.pages(recent)
-        values = torch.from_numpy(pages).view(cache.dtype).view(len(blocks), *cache.shape[1:])
-        values, index = values.to(self._device), torch.tensor(blocks, device=self._device)
-        with self._queueing, self._on_stream():
-            cache.index_copy_(0, index, values)
-        if self._stream:
-            values.record_stream(self._stream)
-            index.record_stream(self._stream)
+        index, start = torch.tensor(blocks, device=self._device), 0
+        for cache in self._cache.by_block(group):
+            end = start + cache[0].nbytes
+            values, start = torch.from_numpy(pages[:, start:end]), end
+            values = values.contiguous().view(cache.dtype).view(len(blocks), *cache.shape[1:])
+            values = values.to(self._device)
+            with self._queueing, self._on_stream():
+                cache.index_copy_(0, index, values)
+            if self._stream:
+                values.record_stream(self._stream)
+                index.record_stream(self._stream)
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        """Says why a start has failed."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"too little memory on {self._device} for the weights and a step of "
+                f"{self._max_rows} tokens; free some, or lower --max-num-batched-tokens"
+            ) from error
+        except DeviceFault as error:
+            raise SetupError(f"{self._device} has failed ({error}); check `nvidia-smi`") from error
 
     def _run(self, batch: Batch, rows: range, own: Adapter | None, graphs: Graphs | None) -> None:
         """One pass, on the base's weights or an adapter's `own`. `rows` include any padding."""
@@ -200,7 +222,7 @@ class TorchBackend:
             program = Program(
                 self._graph.nodes[:-1], self._adapters.held[own].weights, self._kernels
             )
-        step = self._writer.write(batch, len(rows), self.caches.sizes, self._drawn)
+        step = self._writer.write(batch, len(rows), self._cache.counts, self._drawn)
         extras = Extras(
             embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],
             adapters=self._adapters if batch.adapted else None,
@@ -209,7 +231,7 @@ class TorchBackend:
         )
 
         def run() -> None:
-            self._hidden[place] = program.run(step, self.caches, extras)
+            self._hidden[place] = program.run(step, self._cache, extras)
 
         if graphs:
             graphs.run(run, len(rows), step.numbers, bool(batch.adapted))

@@ -4,8 +4,9 @@ from array import array
 
 import torch
 
-from tokenmill.backends.graph import EmbedNode, Graph
+from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Batch, EncoderBatch, Rows
+from tokenmill.backends.nodes import EmbedNode
 from tokenmill.backends.torch import backend
 from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.eager import is_eager
@@ -17,15 +18,17 @@ from tokenmill.weights.tensor import Tensors
 
 
 class TorchEncoder:
+    """The `Encoder` of the Triton kernels and their reference."""
+
     def __init__(
         self,
         graph: Graph,
         tensors: Tensors,
+        bits: int,
+        context: int,
+        blocks: int,
         *,
         device: str,
-        bits: int,
-        blocks: int,
-        context: int,
         eager: bool = False,
     ) -> None:
         self._device = where = torch.device(device)
@@ -35,14 +38,15 @@ class TorchEncoder:
         self._sizes = {
             n.by: n.table.outputs - n.offset for n in graph.nodes if isinstance(n, EmbedNode)
         }
-        self._windowed, vocabulary = bool(graph.windowed), self._sizes.get("token", 1)
+        layout, self._dtype = graph.cache_layout(scratch=True), dtype
+        ops, vocabulary = [node.op for node in graph.mixers], self._sizes.get("token", 1)
         with backend.on_stream(self._stream, self._eager):
             weights = DeviceWeights(
                 graph, tensors, bits=bits, context=context, dtype=dtype, device=where
             )
             self._program = Program(graph.nodes, weights, kernels)
-            self._writer = StepWriter(graph.attentions, bool(graph.deltas), vocabulary, where)
-            self._caches = TorchCache.scratch(graph, blocks, dtype, where)
+            self._writer = StepWriter(ops, layout.groups, vocabulary, where)
+            self._cache = TorchCache(layout, layout.scratch_counts(blocks), dtype, where)
 
     def encode(self, step: EncoderBatch) -> Rows:
         lengths, types, features = [span.length for span in step.spans], None, None
@@ -51,19 +55,17 @@ class TorchEncoder:
             raise ValueError("a position is outside the model")
         if not all(0 <= kind < self._sizes.get("type", 1) for kind in set(step.types)):
             raise ValueError("a token type is outside the model")
-        spans = step.spans
-        if self._windowed:
-            spans = [span._replace(recent=dict(enumerate(span.blocks))) for span in spans]
+        spans = [self._cache.layout.scratch_span(one.length, one.blocks) for one in step.spans]
         with backend.on_stream(self._stream, self._eager):
             if step.types:
                 types = upload(array("i", step.types), self._device)
             if step.features is not None:
                 rows, width = step.features.shape
-                features = empty_rows(rows, width, self._caches.blocks.dtype, self._device)
+                features = empty_rows(rows, width, self._dtype, self._device)
                 features.copy_(torch.from_numpy(step.features))
             batch = Batch(step.tokens or [0] * sum(lengths), spans, [])
-            written = self._writer.write(batch, sum(lengths), self._caches.sizes, torch.empty(0))
+            written = self._writer.write(batch, sum(lengths), self._cache.counts, torch.empty(0))
             extras = Extras(types, features)
-            states = self._program.run(written, self._caches, extras).cpu().float().numpy()
+            states = self._program.run(written, self._cache, extras).cpu().float().numpy()
         pinned.clear()
         return states

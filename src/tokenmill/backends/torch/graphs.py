@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 import torch
 
+from tokenmill.host import ceil_div
+
 _MOST_ROWS = 2048  # A larger step lasts longer than its launches do.
 
 
 class Graphs:
-    """There is one for each padded number of rows, with adapters and without, made at first use."""
+    """The CUDA graphs: one for each padded number of rows, with adapters and without."""
 
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
@@ -28,7 +30,7 @@ class Graphs:
         if rows > _MOST_ROWS:
             return rows
         unit = 1 << (rows - 1).bit_length() if rows <= 64 else 64 if rows <= 256 else 128
-        return min(-(-rows // unit) * unit, self._max_rows)
+        return min(ceil_div(rows, unit) * unit, self._max_rows)
 
     def run(self, work: Callable[[], None], rows: int, inputs: torch.Tensor, adapted: bool) -> None:
         if inputs is not self._inputs:

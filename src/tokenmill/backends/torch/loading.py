@@ -3,21 +3,15 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from tokenmill.backends.graph import (
-    AttentionNode,
-    DeltaNode,
-    EmbedNode,
-    ExpertsNode,
-    Graph,
-    LinearNode,
-    NormNode,
-)
-from tokenmill.backends.ops import (
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.layers import (
     Attention,
-    DeltaNet,
+    Convolution,
+    DeltaRule,
     Experts,
     Gate,
     LongRope,
@@ -25,14 +19,25 @@ from tokenmill.backends.ops import (
     Norm,
     Rotary,
 )
+from tokenmill.backends.nodes import (
+    EmbedNode,
+    ExpertsNode,
+    LinearNode,
+    MixerNode,
+    Node,
+    NormNode,
+    RowNode,
+)
+from tokenmill.backends.row_ops import Parameter
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
+    ConvolutionWeights,
     DeltaWeights,
     ExpertsWeights,
     NormWeight,
+    RowWeights,
     Weight,
-    delta_order,
     empty_rows,
     places,
     quantise,
@@ -73,24 +78,21 @@ class DeviceWeights:
         self._tensors, self._context, self.dtype, self.device = tensors, context, dtype, device
         self._turns_of: dict[Rotary, torch.Tensor] = {}
         self.tables: dict[Matrix, torch.Tensor] = {}
-        self.linears: dict[LinearNode, Weight] = {}
-        self.norms: dict[NormNode, NormWeight] = {}
-        self.attentions: dict[AttentionNode, AttentionWeights] = {}
-        self.deltas: dict[DeltaNode, DeltaWeights] = {}
-        self.mixtures: dict[ExpertsNode, ExpertsWeights] = {}
+        self.of: dict[Node, Any] = {}  # As the node's kernel takes them.
         self._load(graph, bits)
 
     def replacing(self, graph: Graph, tensors: Tensors) -> "DeviceWeights":
         """A view with other tensors. The nodes that read them are loaded anew, in 16 bits."""
         view = copy.copy(self)
-        view._tensors, view.linears = {**self._tensors, **tensors}, self.linears.copy()
+        view._tensors = {**self._tensors, **tensors}
+        view.tables, view.of = self.tables.copy(), self.of.copy()
         nodes = []
         for node in graph.readers(tensors):
             if isinstance(node, LinearNode) and not any(
                 f"{matrix.name}.weight" in tensors for matrix in node.matrices
             ):
                 bias = view._bias([node.matrices], node.gate)
-                view.linears[node] = replace(self.linears[node], bias=bias)
+                view.of[node] = replace(self.of[node], bias=bias)
             else:
                 nodes.append(node)
         if nodes:
@@ -108,20 +110,27 @@ class DeviceWeights:
         return values
 
     def _load(self, graph: Graph, bits: int) -> None:
-        """Makes new mappings, since a view shares the old ones."""
-        nodes, linears = graph.nodes, linear_bits(graph, bits)
-        self.tables = self.tables | {
-            n.table: self._matrix(n.table) for n in nodes if isinstance(n, EmbedNode)
-        }
-        self.linears = self.linears | {n: self._linear(n, own) for n, own in linears.items()}
-        self.norms = self.norms | {n: self._norm(n.norm) for n in nodes if isinstance(n, NormNode)}
-        self.attentions = self.attentions | {
-            n: self._attention(n.attention) for n in nodes if isinstance(n, AttentionNode)
-        }
-        self.deltas = self.deltas | {
-            n: self._delta(n.net) for n in nodes if isinstance(n, DeltaNode)
-        }
-        self.mixtures = self.mixtures | {n: self._experts(n.experts, bits) for n in graph.mixtures}
+        linears = linear_bits(graph, bits)
+        for node in graph.nodes:
+            match node:
+                case EmbedNode():
+                    self.tables[node.table] = self._matrix(node.table)
+                case LinearNode():
+                    self.of[node] = self._linear(node, linears[node])
+                case NormNode():
+                    self.of[node] = self._norm(node.norm)
+                case ExpertsNode():
+                    self.of[node] = self._experts(node.experts, bits)
+                case RowNode():
+                    self.of[node] = self._row_pass(node)
+                case MixerNode(op=Attention() as op):
+                    self.of[node] = self._attention(op)
+                case MixerNode(op=Convolution() as op):
+                    taps = self._floats(f"{op.name}.weight").T.contiguous()
+                    self.of[node] = ConvolutionWeights(op, taps)
+                case MixerNode(op=DeltaRule() as op):
+                    rates = self._floats(f"{op.name}.A_log").exp()
+                    self.of[node] = DeltaWeights(op, rates, self._floats(f"{op.name}.dt_bias"))
 
     def _attention(self, shape: Attention) -> AttentionWeights:
         if shape.rotary and shape.rotary not in self._turns_of:
@@ -142,15 +151,14 @@ class DeviceWeights:
         up = self._stack([(one.gate, one.up) for one in experts.each], bits, experts.gate)
         return ExpertsWeights(experts, up, self._stack([(one.down,) for one in experts.each], bits))
 
-    def _delta(self, net: DeltaNet) -> DeltaWeights:
-        return DeltaWeights(
-            net,
-            torch.tensor(delta_order(net), device=self.device),
-            self._floats(f"{net.name}.conv1d.weight").T.contiguous(),
-            self._floats(f"{net.name}.A_log").exp(),
-            self._floats(f"{net.name}.dt_bias"),
-            self._norm(net.norm),
-        )
+    def _row_pass(self, node: RowNode) -> RowWeights:
+        weights = RowWeights(node, {}, {})
+        for line, (*_, source, columns) in enumerate(node.instructions):
+            if isinstance(source, Parameter):
+                weights.parameters[line] = self._floats(source.name).flatten()
+            if columns and not isinstance(columns, range):
+                weights.indices[line] = torch.tensor(columns, dtype=torch.int32, device=self.device)
+        return weights
 
     def _stack(
         self, sets: Sequence[tuple[Matrix, ...]], bits: int, gate: Gate | None = None

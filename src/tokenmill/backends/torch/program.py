@@ -1,31 +1,32 @@
 """Runs a model's recorded nodes on a set of kernels."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 
 import torch
 
-from tokenmill.backends.graph import (
-    AttentionNode,
-    DeltaNode,
+from tokenmill.backends.layers import Attention, Convolution
+from tokenmill.backends.nodes import (
     EmbedNode,
     ExpertsNode,
     FeaturesNode,
     LinearNode,
+    MixerNode,
     Node,
     NormNode,
+    RowNode,
 )
 from tokenmill.backends.torch.adapters import Adapters
-from tokenmill.backends.torch.caches import DeltaEntries, TorchCache
+from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.step import Step
+from tokenmill.backends.torch.weights import empty_rows
 
 
 @dataclass(frozen=True)
 class Extras:
-    """What only some steps have."""
+    """The inputs that only some steps have."""
 
     types: torch.Tensor | None = None
     features: torch.Tensor | None = None
@@ -36,54 +37,76 @@ class Extras:
 
 
 class Program:
-    """`kernels` is the package `kernels` or the package `reference`."""
+    """Calls a kernel for each node. `kernels` is the package `kernels` or `reference`."""
 
     def __init__(self, nodes: list[Node], weights: DeviceWeights, kernels: ModuleType) -> None:
         self._nodes, self._weights, self._kernels = nodes, weights, kernels
         self._last_reader = {x: node for node in nodes for x in node.inputs}
-        self._routers = {node.inputs[1] for node in weights.mixtures}
+        self._routers = {node.inputs[1] for node in nodes if isinstance(node, ExpertsNode)}
+        # A row pass rounds its result to 16 bits only for a matmul.
+        products = (node for node in nodes if isinstance(node, LinearNode | ExpertsNode))
+        self._multiplied = {node.inputs[0] for node in products}
 
-    def run(self, step: Step, caches: TorchCache, extras: Extras) -> torch.Tensor:
+    def run(self, step: Step, cache: TorchCache, extras: Extras) -> torch.Tensor:
         """Gives the last node's value."""
-        weights, kernels = self._weights, self._kernels
-        lasting, recent = map(itertools.cycle, caches)
         values: dict[Node, torch.Tensor] = {}
-        owed: dict[Node, torch.Tensor] = {}  # A residual is added by the norm that reads the sum.
+        residuals: dict[Node, torch.Tensor] = {}  # Yet to be added. A norm does that for free.
         for node in self._nodes:
-            match node:
-                case FeaturesNode() if extras.features is not None:
-                    values[node] = extras.features
-                case EmbedNode():
-                    values[node] = self._embed(node, step, extras)
-                case NormNode(inputs=(x, *_)):
-                    values[x], values[node] = kernels.add_norm(
-                        values[x], owed.pop(x, None), weights.norms[node]
-                    )
-                case LinearNode(inputs=(x, *_)):
-                    values[node] = self._linear(node, values[x], extras)
-                case AttentionNode(inputs=(qkv,)):
-                    layer = next(recent if node.attention.window else lasting)
-                    arguments = values[qkv], weights.attentions[node], layer, step
-                    kernels.rotate_and_store(*arguments)
-                    values[node] = kernels.attend(*arguments)
-                case DeltaNode(inputs=(x,)):
-                    entries = DeltaEntries.of(node.net, next(recent))
-                    values[node] = kernels.delta(values[x], weights.deltas[node], entries, step)
-                case ExpertsNode(inputs=(x, scores, _)):
-                    mixture, routes = weights.mixtures[node], extras.routes.get(node)
-                    routes = None if routes is None else routes[extras.rows]
-                    values[node] = kernels.experts(values[x], values[scores], mixture, step, routes)
-                case _:
-                    raise NotImplementedError(f"no torch kernel for {type(node).__name__}")
-            if residual := node.residual:
-                owed[node] = values[residual].float().contiguous()
-                if residual in owed:
-                    owed[node] += owed.pop(residual)
-            for x in node.inputs:
-                assert x not in owed, "a sum with a residual is first read by a norm"
+            for x in node.inputs[isinstance(node, NormNode) :]:
+                if x in residuals:
+                    values[x] = values[x].float() + residuals.pop(x)
+            if isinstance(node, NormNode):
+                x, norm = node.inputs[0], self._weights.of[node]
+                values[x], values[node] = self._kernels.add_norm(
+                    values[x], residuals.pop(x, None), norm
+                )
+            else:
+                inputs = [values[x] for x in node.inputs]
+                values[node] = self._call(node, inputs, step, cache, extras)
+            if node.residual:
+                residuals[node] = values[node.residual].float().contiguous()
+            for x in set(node.inputs):
                 if self._last_reader[x] is node:
                     del values[x]
-        return values[self._nodes[-1]]
+        last = self._nodes[-1]
+        return values[last] + residuals[last] if last in residuals else values[last]
+
+    def _call(
+        self, node: Node, inputs: list[torch.Tensor], step: Step, cache: TorchCache, extras: Extras
+    ) -> torch.Tensor:
+        kernels, layer, dtype = self._kernels, self._weights.of.get(node), self._weights.dtype
+        result: torch.Tensor
+        match node:
+            case FeaturesNode() if extras.features is not None:
+                result = extras.features
+            case EmbedNode():
+                result = self._embed(node, step, extras)
+            case LinearNode():
+                x, change = self._narrowed(inputs[0]), None
+                if extras.adapters and extras.adapters.changes(node):
+                    change = extras.adapters.change(node, x, extras.adapters.slots[extras.rows])
+                dtype = torch.float32 if node in self._routers else dtype
+                result = kernels.matmul(x, layer, dtype, change)
+            case ExpertsNode():
+                routes = extras.routes[node][extras.rows] if node in extras.routes else None
+                result = kernels.experts(self._narrowed(inputs[0]), inputs[1], layer, step, routes)
+            case RowNode():
+                dtype = dtype if node in self._multiplied else torch.float32
+                result = kernels.row_pass(layer, inputs, dtype)
+            case MixerNode():
+                named = zip(node.parts.items(), inputs, strict=True)
+                parts = {name: x[:, columns] for (name, columns), x in named}
+                if isinstance(node.op, Attention):
+                    gate, arguments = parts.pop("gate", None), (layer, cache.of(node), step)
+                    query = kernels.rotate_and_store(*arguments, **parts)
+                    result = kernels.attend(*arguments, query, gate)
+                elif isinstance(node.op, Convolution):
+                    result = kernels.convolution(layer, cache.of(node), step, **parts)
+                else:
+                    result = kernels.delta_rule(layer, cache.of(node), step, **parts)
+            case _:
+                raise NotImplementedError(f"no torch kernel for {type(node).__name__}")
+        return result
 
     def _embed(self, node: EmbedNode, step: Step, extras: Extras) -> torch.Tensor:
         ids = step.positions if node.by == "position" else extras.types
@@ -99,10 +122,8 @@ class Program:
             rows[row : row + len(given)] = given
         return rows
 
-    def _linear(self, node: LinearNode, x: torch.Tensor, extras: Extras) -> torch.Tensor:
-        kernels, dtype, change = self._kernels, self._weights.dtype, None
-        if extras.adapters and extras.adapters.changes(node):
-            change = extras.adapters.change(node, x, extras.adapters.slots[extras.rows])
-        dtype = torch.float32 if node in self._routers else dtype
-        result: torch.Tensor = kernels.matmul(x, self._weights.linears[node], dtype, change)
-        return result
+    def _narrowed(self, x: torch.Tensor) -> torch.Tensor:
+        """As a matmul reads it: in 16 bits, and with its rows aligned."""
+        if x.dtype == self._weights.dtype and x.stride(0) % 8 == 0:
+            return x
+        return empty_rows(len(x), x.shape[1], self._weights.dtype, x.device).copy_(x)

@@ -1,7 +1,7 @@
 """A batch as the kernels read it: one array of int32, which goes to the device in one copy."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tokenmill.backends.cache_groups import CacheGroup, CacheSpec
 from tokenmill.backends.interface import BLOCK_SIZE, Batch, Span
-from tokenmill.backends.ops import Attention, LongRope
+from tokenmill.backends.layers import Attention, LongRope, MixingOp
 from tokenmill.backends.torch import tasks
+from tokenmill.host import ceil_div
 
 _FIRST_CAPACITY = 1 << 20
 _ALIGN = 4  # Numbers. Triton compiles afresh for a pointer that is not aligned.
@@ -33,23 +35,23 @@ def _staged(numbers: "array[int] | NDArray[np.int32]", device: torch.device) -> 
 
 
 class Work(NamedTuple):
-    """On one of the caches."""
+    """What a step asks of the layers that have one cache group and one kind of task."""
 
-    slots: torch.Tensor  # For each row, its place there: page * BLOCK_SIZE + offset, or negative.
+    slots: torch.Tensor  # For each row, block * BLOCK_SIZE + offset, or negative.
     tasks: torch.Tensor  # Their number, and how far on from here they start.
 
 
 @dataclass(frozen=True)
 class Step:
-    """Views of `numbers`, whose places depend on the number of rows alone, as a graph needs."""
+    """A batch on the device, as views of `numbers`. For a graph's sake, only the rows move them."""
 
     spans: list[Span]
     numbers: torch.Tensor
     sources: torch.Tensor  # For each row, the place of its token in `numbers`.
     positions: torch.Tensor
     owners: torch.Tensor  # The index of its span. A row of padding has -1.
-    blocks: Work
-    recent: Work
+    groups: list[CacheGroup]
+    works: dict[Hashable, Work]
     partials: torch.Tensor  # For each segment and head: its output, maximum and sum.
     arrivals: torch.Tensor  # Counts a row's finished segments. Zero between kernels.
     long_positions: torch.Tensor | None = None  # With LongRoPE: each row's line in its `turns`.
@@ -60,32 +62,48 @@ class Step:
             return self.long_positions
         return self.positions
 
-    def work(self, attention: Attention) -> Work:
-        return self.recent if attention.window else self.blocks
+    def work(self, op: MixingOp) -> Work:
+        return self.works[_work_key(op)]
+
+    def tables(self, spec: CacheSpec) -> Iterator[tuple[int, Span, Mapping[int, int]]]:
+        """For the reference: each span, with its first row and its block table in that cache."""
+        row, number = 0, self.groups.index(spec.group)
+        for span in self.spans:
+            yield row, span, span.sliding[number - 1] if number else dict(enumerate(span.blocks))
+            row += span.length
+
+
+def _work_key(op: MixingOp) -> Hashable:
+    if isinstance(op, Attention):
+        return op.window, op.heads // op.kv_heads, op.causal
+    return op.cache.group
 
 
 class StepWriter:
-    """Steps share one buffer on the device, which moves only when a step outgrows it."""
+    """Turns batches into `Step`s. They share one buffer, which moves only when one outgrows it."""
 
     def __init__(
-        self, attentions: Sequence[Attention], deltas: bool, vocabulary: int, device: torch.device
+        self,
+        ops: Sequence[MixingOp],
+        groups: list[CacheGroup],
+        vocabulary: int,
+        device: torch.device,
     ) -> None:
-        self._deltas, self._vocabulary, self._device = deltas, vocabulary, device
-        self._lasting = next((one for one in attentions if not one.window), None)
-        widest = max(attentions, key=lambda one: one.window or 0, default=Attention(1, 1, 2, None))
-        self._windowed = widest if widest.window else None
-        rotaries = (one.rotary for one in attentions)
+        self._groups, self._vocabulary, self._device = groups, vocabulary, device
+        self._ops = {_work_key(op): op for op in ops}
+        attentions = [op for op in ops if isinstance(op, Attention)]
+        rotaries = (op.rotary for op in attentions)
         self._long_rope = next((one for one in rotaries if isinstance(one, LongRope)), None)
         self._numbers = torch.empty(_FIRST_CAPACITY, dtype=torch.int32, device=device)
-        self._partials = torch.empty(
-            tasks.PARTIALS, widest.heads, widest.head_dim + 4, device=device
-        )
-        self._arrivals = self._numbers.new_zeros(tasks.PARTIALS, widest.kv_heads)
+        floats = max((op.heads * (op.head_dim + 4) for op in attentions), default=0)
+        self._partials = torch.empty(tasks.PARTIALS * floats, device=device)
+        kv_heads = max((op.kv_heads for op in attentions), default=0)
+        self._arrivals = self._numbers.new_zeros(tasks.PARTIALS * kv_heads)
 
-    def write(self, batch: Batch, rows: int, sizes: tuple[int, int], drawn: torch.Tensor) -> Step:
+    def write(self, batch: Batch, rows: int, counts: list[int], drawn: torch.Tensor) -> Step:
         """Pads the batch to `rows`. Placeholders stand for tokens of `drawn`, on the device.
 
-        `sizes` are the caches'. A bad index would take the device down, and every request with it.
+        `counts` are the cache's. A bad index would take the device down, and every request with it.
         """
         spans, tokens = batch.spans, np.asarray(array("i", batch.tokens))
         if not -len(drawn) <= (least := tokens.min()) <= tokens.max() < self._vocabulary:
@@ -94,16 +112,18 @@ class StepWriter:
         owners = np.repeat(np.arange(len(spans)), lengths)
         positions = row + ([span.position for span in spans] + lengths - lengths.cumsum())[owners]
 
-        # Sources, positions, owners, each cache's slots, and with LongRoPE the long positions.
-        # Then each cache's `Work.tasks`.
-        padding = [[0], [0], [-1], [-1], [-1]] + [[0]] * bool(self._long_rope)
-        by_row = np.full((len(padding), -(-rows // _ALIGN) * _ALIGN), padding, np.int32)
-        real, headers = by_row[:, : len(tokens)], np.zeros((2, _ALIGN), np.int32)
+        # Sources, positions, owners, each work's slots, and with LongRoPE the long positions.
+        # Then the head of each work's tasks, and the tasks themselves.
+        works = len(self._ops)
+        padding = [[0], [0], [-1]] + [[-1]] * works + [[0]] * bool(self._long_rope)
+        by_row = np.full((len(padding), ceil_div(rows, _ALIGN) * _ALIGN), padding, np.int32)
+        real, headers = by_row[:, : len(tokens)], np.zeros((works, _ALIGN), np.int32)
         parts, size = [by_row.ravel(), headers.ravel()], by_row.size + headers.size
-        for cache, (tables, work) in enumerate(self._work(spans, *sizes)):
+        for index, op in enumerate(self._ops.values()):
+            tables, work = self._tasks(op, spans, counts)
             pages = tables.pages[np.array(tables.starts)[owners] + positions // BLOCK_SIZE]
-            real[3 + cache] = pages * BLOCK_SIZE + positions % BLOCK_SIZE
-            headers[cache, :2] = len(work), size - by_row.size - cache * _ALIGN
+            real[3 + index] = pages * BLOCK_SIZE + positions % BLOCK_SIZE
+            headers[index, :2] = len(work), size - by_row.size - index * _ALIGN
             parts.append(tasks.pack(work, tables))
             size += len(parts[-1])
         real[:3] = size + np.where(tokens < 0, len(tokens) + ~tokens, row), positions, owners
@@ -111,26 +131,29 @@ class StepWriter:
         if self._long_rope:
             short = self._long_rope.short_context
             is_long = np.array([s.is_long or s.position + s.length > short for s in spans])
-            real[5] = positions + short * is_long[owners]
+            real[-1] = positions + short * is_long[owners]
 
         whole = self._send(np.concatenate([*parts, tokens]), drawn, least < 0)
         sources, places, owned, *rest = whole[: by_row.size].view(by_row.shape)[:, :rows]
-        blocks, recent = (Work(rest[i], whole[by_row.size + i * _ALIGN :]) for i in (0, 1))
-        scratch = self._partials, self._arrivals
-        return Step(spans, whole, sources, places, owned, blocks, recent, *scratch, *rest[2:])
+        each = {
+            key: Work(rest[index], whole[by_row.size + index * _ALIGN :])
+            for index, key in enumerate(self._ops)
+        }
+        views = whole, sources, places, owned
+        return Step(
+            spans, *views, self._groups, each, self._partials, self._arrivals, *rest[works:]
+        )
 
-    def _work(
-        self, spans: list[Span], blocks: int, entries: int
-    ) -> Iterator[tuple[tasks.Tables, list[tasks.Task]]]:
-        """On the blocks, and then on the entries if the model has any."""
-        tables = tasks.block_tables(spans, blocks)
-        yield tables, tasks.attention_tasks(spans, tables, self._lasting) if self._lasting else []
-        if self._windowed:
-            tables = tasks.entry_tables(spans, entries, self._windowed.window)
-            yield tables, tasks.attention_tasks(spans, tables, self._windowed)
-        elif self._deltas:
-            tables = tasks.entry_tables(spans, entries, None)
-            yield tables, tasks.delta_tasks(spans, tables)
+    def _tasks(
+        self, op: MixingOp, spans: list[Span], counts: list[int]
+    ) -> tuple[tasks.Tables, list[tasks.Task]]:
+        if number := self._groups.index(group := op.cache.group):
+            tables = tasks.sliding_tables(spans, counts[number], number, group)
+        else:
+            tables = tasks.full_tables(spans, counts[0])
+        if isinstance(op, Attention):
+            return tables, tasks.attention_tasks(spans, tables, op)
+        return tables, tasks.state_tasks(spans, tables)
 
     def _send(self, numbers: NDArray[np.int32], drawn: torch.Tensor, ahead: bool) -> torch.Tensor:
         size = len(numbers)

@@ -1,4 +1,4 @@
-"""A step's work on one of the caches, as tables of its pages and tasks for the kernels.
+"""A step's work on one cache group, as block tables and tasks for the kernels.
 
 A task is its first row, its number of rows, the first row's position, and the place of its table.
 Attention's go on with the start and end of the keys to read and, if the row's segments have a task
@@ -11,11 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends.cache_groups import CacheGroup
 from tokenmill.backends.interface import BLOCK_SIZE, Span
-from tokenmill.backends.ops import Attention
+from tokenmill.backends.layers import Attention
+from tokenmill.host import ceil_div
 
 SEGMENT = 256
 TILE_ROWS = 64  # Of attention: query heads times tokens.
+MAX_HEAD_DIM = 256
 TASK_FIELDS = 8
 PARTIALS = 2048  # The most segments in a step that have a task to themselves.
 _BUSY_TASKS = 128  # This many of even length fill a GPU without being split.
@@ -24,11 +27,13 @@ Task = list[int]
 
 
 class Tables(NamedTuple):
+    """The spans' block tables, end to end."""
+
     pages: NDArray[np.int32]
     starts: list[int]  # For each span, where its block 0 is or would be.
 
 
-def block_tables(spans: list[Span], size: int) -> Tables:
+def full_tables(spans: list[Span], size: int) -> Tables:
     pages, starts = array("i"), []
     for span in spans:
         starts.append(len(pages))
@@ -38,23 +43,23 @@ def block_tables(spans: list[Span], size: int) -> Tables:
     return Tables(used, starts)
 
 
-def entry_tables(spans: list[Span], size: int, window: int | None) -> Tables:
-    """Without a window they are delta nets', and a block that a span passes through may have -1."""
+def sliding_tables(spans: list[Span], size: int, number: int, group: CacheGroup) -> Tables:
+    """Of the group with that number. A block that need not be there may be -1."""
     pages, starts = array("i"), []
-    for position, length, _, recent, _ in spans:
-        first = max(0, position - (window - 1 if window else BLOCK_SIZE)) // BLOCK_SIZE
-        end = -(-(position + length) // BLOCK_SIZE)
-        own = [recent.get(index, -1) for index in range(first, end)]
-        if min(own if window else own[: -(-position // BLOCK_SIZE) - first], default=0) < 0:
-            raise ValueError("a span lacks a recent entry")
-        starts.append(len(pages) - first)
+    for span in spans:
+        table, required = span.sliding[number - 1], group.required(span)
+        end = ceil_div(span.position + span.length, BLOCK_SIZE)
+        own = [table.get(index, -1) for index in range(required.start, end)]
+        if min(own[: len(required)], default=0) < 0:
+            raise ValueError("a span lacks a block")
+        starts.append(len(pages) - required.start)
         pages.fromlist(own)
     if (used := np.asarray(pages)).max() >= size:
-        raise ValueError("an entry is outside the cache")
+        raise ValueError("a block is outside the cache")
     return Tables(used, starts)
 
 
-def delta_tasks(spans: list[Span], tables: Tables) -> list[Task]:
+def state_tasks(spans: list[Span], tables: Tables) -> list[Task]:
     """One for each span, in order."""
     tasks, row = [], 0
     for span, table in zip(spans, tables.starts, strict=True):
@@ -73,7 +78,7 @@ def attention_tasks(spans: list[Span], tables: Tables, shape: Attention) -> list
     fair_share = max(SEGMENT, sum(s.position - oldest(s.position) for s in spans) // _BUSY_TASKS)
     for (position, length, *_), table in zip(spans, tables.starts, strict=True):
         start, end = oldest(position), position + length
-        segments = range(start // SEGMENT, -(-end // SEGMENT))
+        segments = range(start // SEGMENT, ceil_div(end, SEGMENT))
         if length == 1 and end - start > fair_share and partial + len(segments) <= PARTIALS:
             for segment in segments:
                 keys = max(segment * SEGMENT, start), min((segment + 1) * SEGMENT, end)

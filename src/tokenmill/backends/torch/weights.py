@@ -8,7 +8,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import Activation, Attention, DeltaNet, Experts, Gate, Matrix
+from tokenmill.backends.layers import (
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Gate,
+    Matrix,
+)
+from tokenmill.backends.nodes import RowNode
+from tokenmill.host import ceil_div
 
 GROUP = 64  # Quantised weights share a scale and an offset in runs of this many inputs.
 
@@ -53,13 +63,25 @@ class AttentionWeights:
 
 
 @dataclass(frozen=True)
-class DeltaWeights:
-    shape: DeltaNet
-    order: torch.Tensor  # The inputs' columns: queries, keys, values, gates, betas, then decays.
+class ConvolutionWeights:
+    shape: Convolution
     taps: torch.Tensor  # [taps, channels], the oldest first.
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    shape: DeltaRule
     rates: torch.Tensor  # exp(A_log)
     biases: torch.Tensor
-    norm: NormWeight
+
+
+@dataclass(frozen=True)
+class RowWeights:
+    """What a row pass's loads read beside its inputs, by the number of the instruction."""
+
+    node: RowNode
+    parameters: dict[int, torch.Tensor]
+    indices: dict[int, torch.Tensor]  # Of columns that are not a range.
 
 
 @dataclass(frozen=True)
@@ -78,20 +100,11 @@ def places(matrices: Sequence[Matrix], gated: bool) -> list[NDArray[np.int64]]:
     return np.split(rows.reshape(-1, 2).T.ravel() if gated else rows, np.cumsum(sizes)[:-1])
 
 
-def delta_order(net: DeltaNet) -> NDArray[np.int32]:
-    """The `order` of its `DeltaWeights`."""
-    order = np.empty(net.channels + net.value_heads * (net.value_dim + 2), np.int32)
-    sizes = net.key_dim, net.key_dim, net.value_dim, net.value_dim, 1, 1
-    for head in range(net.value_heads):
-        starts = net.columns(head, grouped=False), net.columns(head, grouped=net.grouped)
-        for place, column, size in zip(*starts, sizes, strict=True):
-            order[place : place + size] = range(column, column + size)
-    return order
-
-
 def empty_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Each row starts on a multiple of 16 elements, as wide loads and the copy engine need."""
-    return torch.empty_strided((rows, width), (-(-width // 16) * 16, 1), dtype=dtype, device=device)
+    return torch.empty_strided(
+        (rows, width), (ceil_div(width, 16) * 16, 1), dtype=dtype, device=device
+    )
 
 
 def quantise(values: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:

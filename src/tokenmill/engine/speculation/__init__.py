@@ -1,1 +1,1 @@
-"""Guesses at a sequence's next tokens, which one step checks together."""
+"""Speculative decoding: draft tokens for a sequence, which one step checks together."""

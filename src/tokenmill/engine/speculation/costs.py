@@ -26,7 +26,7 @@ class _Entry:
 
 
 class Costs:
-    """Only their ratios have a meaning. Without a `drafter`, they are the target's."""
+    """A table of measured costs for each model. Only their ratios have a meaning."""
 
     def __init__(self) -> None:
         self._entries = collections.OrderedDict[tuple[Hashable, int], _Entry]()  # Stalest first.

@@ -1,4 +1,4 @@
-"""What a drafter is asked, and what it answers. A bad guess costs time, and changes no output."""
+"""What a drafter is asked, and what it answers. A bad draft costs time, and changes no output."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -14,26 +14,26 @@ from tokenmill.sampling.sampling_state import SamplingState
 
 class DraftToken(NamedTuple):
     token: int
-    grade: Hashable  # Guesses of one grade are right about equally often, and that is measured.
+    grade: Hashable  # Tokens of one grade are accepted about equally often, which is measured.
     prior: float  # How often, until it is.
 
 
 @dataclass(eq=False, slots=True)
 class Draft:
-    """One drafter's guesses for one sequence, in one step."""
+    """One drafter's draft tokens for one sequence, in one step."""
 
-    sequence: Sequence  # It has blocks for one guess more.
+    sequence: Sequence  # It has blocks for one draft token more.
     request: Request
     sampling: SamplingState
     # What the target's output head read, for each token that the last step computed and kept.
     hidden: Callable[[], NDArray[np.float32]]
-    room: int  # The most guesses that it may have.
-    guesses: list[DraftToken] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)  # That a guess and all before it are right.
+    room: int  # The most draft tokens that it may have.
+    proposed: list[DraftToken] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # That each is accepted, and all before it.
 
     @property
     def tokens(self) -> list[int]:
-        return [guess.token for guess in self.guesses]
+        return [one.token for one in self.proposed]
 
     @property
     def chance(self) -> float:
@@ -41,14 +41,16 @@ class Draft:
 
 
 class Drafter(Hashable, Protocol):
-    def guess(self, drafts: list[Draft]) -> list[list[DraftToken]]:
-        """How each draft goes on. No guesses end it."""
+    """A source of draft tokens."""
+
+    def propose(self, drafts: list[Draft]) -> list[list[DraftToken]]:
+        """How each draft goes on. An empty answer ends it."""
 
     def forget(self, sequence: Sequence) -> None:
         """It has ended, or lost its blocks."""
 
 
-def agreeing(guessed: list[int], tokens: list[int]) -> int:
+def agreeing(drafted: list[int], tokens: list[int]) -> int:
     """How many of their first tokens are the same."""
-    pairs = enumerate(zip(guessed, tokens, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(guessed), len(tokens)))
+    pairs = enumerate(zip(drafted, tokens, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(drafted), len(tokens)))

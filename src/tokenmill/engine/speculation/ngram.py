@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it did when it last ended this way.
+"""Drafts that the text goes on as it did when it last ended this way.
 
 Tokens are kept as the characters of a string, whose searches are quick and need no index.
 """
@@ -25,14 +25,14 @@ class _Texts:
 
 
 class NgramDrafter:
-    """Outputs are shared only where cached blocks are: under one root key."""
+    """Drafts from the prompt, a prediction, and recent outputs that have the same root key."""
 
     def __init__(self) -> None:
         self._texts: dict[Sequence, _Texts] = {}
         self._recent: collections.OrderedDict[bytes | None, str] = collections.OrderedDict()
 
-    def guess(self, drafts: list[Draft]) -> list[list[DraftToken]]:
-        return list(map(self._guess, drafts))
+    def propose(self, drafts: list[Draft]) -> list[list[DraftToken]]:
+        return list(map(self._propose, drafts))
 
     def forget(self, sequence: Sequence) -> None:
         texts, root = self._texts.pop(sequence, None), sequence.root
@@ -42,7 +42,7 @@ class NgramDrafter:
             if len(self._recent) > _RECENT_SALTS:
                 self._recent.popitem(last=False)
 
-    def _guess(self, draft: Draft) -> list[DraftToken]:
+    def _propose(self, draft: Draft) -> list[DraftToken]:
         sequence, request = draft.sequence, draft.request
         if not (texts := self._texts.get(sequence)):
             texts = self._texts[sequence] = _Texts(_spell(request.prediction), len(request.prompt))
@@ -56,12 +56,12 @@ class NgramDrafter:
                 if (at := text.rfind(own[-length - 1 :], 0, end)) < 0:
                     break
                 length, end = length + 1, at + length + 1
-                source, following = kind, text[end : end + draft.room - len(draft.guesses)]
-        guesses = []
+                source, following = kind, text[end : end + draft.room - len(draft.proposed)]
+        proposed = []
         for matched, character in enumerate(following.partition(_END)[0], length):
             bits = min(matched, _LONGEST_MATCH).bit_length()
-            guesses.append(DraftToken(ord(character), (source, bits), _PRIORS[bits]))
-        return guesses
+            proposed.append(DraftToken(ord(character), (source, bits), _PRIORS[bits]))
+        return proposed
 
 
 def _spell(tokens: list[int]) -> str:

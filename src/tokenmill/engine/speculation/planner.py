@@ -1,4 +1,4 @@
-"""Chooses the guesses that a step checks: those that give the most tokens a second."""
+"""Chooses the draft tokens that a step checks: those that give the most tokens a second."""
 
 import itertools
 import time
@@ -11,28 +11,28 @@ from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.costs import Costs
 from tokenmill.engine.speculation.drafter import Draft, Drafter, DraftToken, agreeing
-from tokenmill.kv_cache.pool import BlockPool
+from tokenmill.kv_cache.manager import KVCacheManager
 
-MOST_GUESSES = 15
-_MOST_LISTED = 16_384  # Biases, penalties and allowed ids, in a draw that is worth guessing.
+MOST_DRAFT_TOKENS = 15
+_MOST_LISTED = 16_384  # Biases, penalties and allowed ids, in a draw that is worth drafting.
 _HOPELESS = 0.1  # A draft ends at this chance.
-_GOOD_ENOUGH = 0.7  # With this chance for its first guess, no dearer drafter is asked.
+_GOOD_ENOUGH = 0.7  # With this chance for its first draft token, no dearer drafter is asked.
 _MARGIN = 1.06  # The gain that must be in sight, since costs are measured on a noisy machine.
 _NEGLIGIBLE = 0.02  # Of a step. A drafter that is so quick is always asked.
 _FIRST_HOPE = 0.8  # That a drafter is right, for a sequence that it has not yet tried.
-_PAUSE = 8  # Steps that run ahead, after one that waited and found nothing to guess.
-_IDLE_LOOKS = 4  # So many sequences a step are looked at, on average, while none has a guess.
+_PAUSE = 8  # Steps that run ahead, after one that waited and found nothing to draft.
+_IDLE_LOOKS = 4  # So many sequences a step are looked at, on average, while none has a draft token.
 
 
-class _Odds:
-    """How often guesses have lately been right."""
+class _AcceptanceRates:
+    """How often draft tokens have lately been right."""
 
     def __init__(self, memory: int) -> None:
         self._fade = 1 - 1 / memory
         self._counts: dict[Hashable, tuple[float, float]] = {}
 
     def of(self, kind: Hashable, prior: float) -> float:
-        """The prior counts for four guesses."""
+        """The prior counts for four draft tokens."""
         right, all = self._counts.get(kind, (0, 0))
         return (right + 4 * prior) / (all + 4)
 
@@ -45,24 +45,29 @@ class _Odds:
         )
 
 
-class _Track:
+class _History:
     """A sequence's own odds, and its last drafts, from the length that it then had."""
 
     def __init__(self) -> None:
-        self.odds, self.length = _Odds(32), 0
+        self.rates, self.length = _AcceptanceRates(32), 0
         self.drafts: dict[Drafter, Draft] = {}
 
 
 class Planner:
-    """`drafters` come cheapest first."""
+    """Decides how far each sequence drafts, and by which of `drafters`, the cheapest first."""
 
     def __init__(
-        self, drafters: list[Drafter], target: Backend, pool: BlockPool, max_rows: int
+        self, drafters: list[Drafter], target: Backend, cache: KVCacheManager, max_rows: int
     ) -> None:
-        self._drafters, self._target, self._pool, self._max_rows = drafters, target, pool, max_rows
+        self._drafters, self._target, self._cache, self._max_rows = (
+            drafters,
+            target,
+            cache,
+            max_rows,
+        )
         self.costs = Costs()
-        self._odds = _Odds(256)
-        self._tracks: dict[Sequence, _Track] = {}
+        self._rates = _AcceptanceRates(256)
+        self._histories: dict[Sequence, _History] = {}
         self._paused = 0
 
     def due(self) -> bool:
@@ -71,13 +76,13 @@ class Planner:
         return self._paused < 0
 
     def pause(self, sequences: int) -> None:
-        """After a step with no guesses. Only steps that run ahead show what such steps cost."""
+        """After a step with no drafts. Only steps that run ahead show what such steps cost."""
         self._paused = max(_PAUSE * self._target.runs_ahead, sequences // _IDLE_LOOKS)
 
     def propose(
         self, states: dict[Sequence, RequestState], last_rows: dict[Sequence, range]
     ) -> dict[Sequence, list[int]]:
-        """For a step that closes these sequences' gaps. They get blocks for their guesses."""
+        """For a step in which these sequences draw. They get blocks for their draft tokens."""
         rows, spent, best = (
             sum(sequence.uncomputed for sequence in states),
             0.0,
@@ -113,17 +118,17 @@ class Planner:
             key=lambda pair: -pair[0],
         )
         lengths = Counter(sequence for _, sequence in likeliest[:count])
-        return {s: best[s].tokens[:n] for s, n in lengths.items() if s.reserve(n, self._pool)}
+        return {s: best[s].tokens[:n] for s, n in lengths.items() if s.reserve(n, self._cache)}
 
     def forget(self, sequence: Sequence) -> None:
-        self._tracks.pop(sequence, None)
+        self._histories.pop(sequence, None)
         for drafter in self._drafters:
             drafter.forget(sequence)
 
     def _best_pace(
         self, sequences: int, rows: int, chances: Iterable[list[float]], spent: float
     ) -> tuple[float, int]:
-        """The most tokens a second that are in sight, and how many guesses give that."""
+        """The most tokens a second that are in sight, and how many draft tokens give that."""
         likeliest = sorted(itertools.chain(*chances), reverse=True)[: self._max_rows - rows]
         # A token saves a share of an ordinary step, however many known tokens this one has.
         usual, plain = spent + self.costs.of(sequences), self.costs.of(rows)
@@ -139,58 +144,58 @@ class Planner:
     def _begin(
         self, drafter: Drafter, sequence: Sequence, state: RequestState, last_rows: range
     ) -> Draft:
-        choice, track = state.choices[sequence.rank.choice], self._tracks[sequence]
+        choice, history = state.choices[sequence.rank.choice], self._histories[sequence]
         hidden = partial(self._target.hidden, last_rows)
-        # Its rules may be in use on another thread, or too costly to draw by for each guess.
+        # Its sampling state may be in use on another thread, or too costly for each draft token.
         barred = (
             choice.end or not choice.sampling.knows_forced or choice.sampling.listed > _MOST_LISTED
         )
-        room = 0 if barred else min(MOST_GUESSES, choice.sampling.tokens_left - 1)
-        room = min(room, sequence.room(self._pool))
-        draft = track.drafts[drafter] = Draft(
+        room = 0 if barred else min(MOST_DRAFT_TOKENS, choice.sampling.tokens_left - 1)
+        room = min(room, sequence.room(self._cache))
+        draft = history.drafts[drafter] = Draft(
             sequence, state.request, choice.sampling, hidden, room
         )
         return draft
 
     def _may_grow(self, draft: Draft) -> bool:
-        length = len(draft.guesses)
+        length = len(draft.proposed)
         wanted = length < draft.room and draft.chance > _HOPELESS
-        return wanted and draft.sequence.reserve(length + 1, self._pool)
+        return wanted and draft.sequence.reserve(length + 1, self._cache)
 
     def _hope(self, drafter: Drafter, draft: Draft) -> list[float]:
-        """Its chances after one more guess."""
-        usual = self._tracks[draft.sequence].odds.of(drafter, _FIRST_HOPE)
+        """Its chances after one more draft token."""
+        usual = self._histories[draft.sequence].rates.of(drafter, _FIRST_HOPE)
         return [*draft.chances, draft.chance * usual]
 
     def _ask(self, drafter: Drafter, drafts: list[Draft]) -> list[Draft]:
         """Those that have grown."""
         started = time.perf_counter()
-        answers = drafter.guess(drafts)
+        answers = drafter.propose(drafts)
         if any(answers):  # Or else it may have been reading a prompt.
             self.costs.record(len(drafts), time.perf_counter() - started, drafter)
-        for draft, guesses in zip(drafts, answers, strict=True):
-            self._extend(drafter, draft, guesses)
+        for draft, proposed in zip(drafts, answers, strict=True):
+            self._extend(drafter, draft, proposed)
         return list(itertools.compress(drafts, answers))
 
-    def _extend(self, drafter: Drafter, draft: Draft, guesses: list[DraftToken]) -> None:
-        own = self._tracks[draft.sequence].odds
-        for guess in guesses[: draft.room - len(draft.guesses)]:
+    def _extend(self, drafter: Drafter, draft: Draft, proposed: list[DraftToken]) -> None:
+        own = self._histories[draft.sequence].rates
+        for one in proposed[: draft.room - len(draft.proposed)]:
             if draft.chance <= _HOPELESS:
                 break
-            kind = drafter, guess.grade
-            draft.chances.append(draft.chance * own.of(kind, self._odds.of(kind, guess.prior)))
-            draft.guesses.append(guess)
+            kind = drafter, one.grade
+            draft.chances.append(draft.chance * own.of(kind, self._rates.of(kind, one.prior)))
+            draft.proposed.append(one)
 
     def _learn(self, sequence: Sequence) -> None:
-        """From the tokens that have come since. A guess that was not checked teaches as much."""
-        track = self._tracks.get(sequence) or self._tracks.setdefault(sequence, _Track())
-        came = sequence.tokens[track.length :] if track.drafts else []
-        for drafter, draft in track.drafts.items():
+        """From the tokens that have come since. A draft that was not checked teaches as much."""
+        history = self._histories.get(sequence) or self._histories.setdefault(sequence, _History())
+        came = sequence.tokens[history.length :] if history.drafts else []
+        for drafter, draft in history.drafts.items():
             right = agreeing(draft.tokens, came)
-            for at, guess in enumerate(draft.guesses[: min(right + 1, len(came))]):
-                self._odds.record((drafter, guess.grade), at < right)
-                track.odds.record((drafter, guess.grade), at < right)
-                track.odds.record(drafter, at < right)
-            if not draft.guesses:
-                track.odds.record(drafter, None)
-        track.length, track.drafts = len(sequence.tokens), {}
+            for at, one in enumerate(draft.proposed[: min(right + 1, len(came))]):
+                self._rates.record((drafter, one.grade), at < right)
+                history.rates.record((drafter, one.grade), at < right)
+                history.rates.record(drafter, at < right)
+            if not draft.proposed:
+                history.rates.record(drafter, None)
+        history.length, history.drafts = len(sequence.tokens), {}

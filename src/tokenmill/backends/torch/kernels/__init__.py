@@ -1,21 +1,25 @@
 """The Triton kernels. `reference` has the same functions in plain torch, and describes them."""
 
 from tokenmill.backends.torch.kernels.attention import attend
-from tokenmill.backends.torch.kernels.delta import delta
+from tokenmill.backends.torch.kernels.convolution import convolution
+from tokenmill.backends.torch.kernels.delta_rule import delta_rule
 from tokenmill.backends.torch.kernels.experts import experts
 from tokenmill.backends.torch.kernels.low_rank import matmul_by_slot
 from tokenmill.backends.torch.kernels.matmul import matmul
 from tokenmill.backends.torch.kernels.norm import add_norm
 from tokenmill.backends.torch.kernels.rotary import rotate_and_store
+from tokenmill.backends.torch.kernels.row_pass import row_pass
 from tokenmill.backends.torch.kernels.sampler import sample
 
 __all__ = [
     "add_norm",
     "attend",
-    "delta",
+    "convolution",
+    "delta_rule",
     "experts",
     "matmul",
     "matmul_by_slot",
     "rotate_and_store",
+    "row_pass",
     "sample",
 ]

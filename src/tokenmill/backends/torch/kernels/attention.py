@@ -25,25 +25,31 @@ _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 
 
 def attend(
-    qkv: torch.Tensor, layer: AttentionWeights, cache: torch.Tensor, step: Step
+    layer: AttentionWeights,
+    cache: torch.Tensor,
+    step: Step,
+    query: torch.Tensor,
+    gate: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    shape, rows = layer.shape, qkv.shape[0]
+    shape, rows = layer.shape, query.shape[0]
     group, dims = shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.head_dim))
-    out = empty_rows(rows, shape.heads * shape.head_dim, qkv.dtype, qkv.device)
+    out = empty_rows(rows, shape.heads * shape.head_dim, query.dtype, query.device)
     # A graph's grid is fixed, so a program takes as many tasks as it must.
     programs = max(32, min(rows, 128), rows * group // TILE_ROWS + 8)
     launch(
         _attention,
-        qkv.device,
+        query.device,
         (shape.kv_heads, programs),
-        qkv,
+        query,
+        gate,
         cache,
         layer.sinks,
         step.work(shape).tasks,
         step.partials,
         step.arrivals,
         out,
-        qkv.stride(0),
+        query.stride(0),
+        0 if gate is None else gate.stride(0),
         out.stride(0),
         shape.scale or shape.head_dim**-0.5,
         KV_HEADS=shape.kv_heads,
@@ -54,7 +60,6 @@ def attend(
         CAUSAL=shape.causal,
         WINDOW=shape.window,
         CAP=shape.cap,
-        GATED=shape.gated,
         num_warps=TILE_ROWS // 16,  # One warp sums a whole row.
         num_stages=3 if dims <= 128 else 1,
     )
@@ -63,14 +68,16 @@ def attend(
 
 @triton.jit
 def _attention(
-    qkv: tl.tensor,
+    queries: tl.tensor,
+    gates: tl.tensor,
     cache: tl.tensor,
     sinks: tl.tensor,
     tasks: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     out: tl.tensor,
-    qkv_stride: tl.tensor,
+    query_stride: tl.tensor,
+    gate_stride: tl.tensor,
     out_stride: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -81,7 +88,6 @@ def _attention(
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
-    GATED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     kv_head, count = tl.program_id(0), tl.load(tasks)
@@ -96,8 +102,8 @@ def _attention(
         table, start, end = tasks + tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
         partial, first_segment = tl.load(task + 6), tl.load(task + 7)
         inside = (query < length)[:, None] & (dims < HEAD_DIM)
-        queries = qkv + ((row + query) * qkv_stride + (1 + GATED) * head * HEAD_DIM)[:, None] + dims
-        q = tl.load(queries, inside, 0.0)
+        rows, columns = (row + query)[:, None], head[:, None] * HEAD_DIM + dims
+        q = tl.load(queries + rows * query_stride + columns, inside, 0.0)
         last_seen = (position + query)[:, None] if CAUSAL else end - 1
 
         top, total, output = nothing(ROWS, DIMS)
@@ -124,10 +130,10 @@ def _attention(
 
         if partial < 0:
             result = finish(top, total, output, sinks, head, query < length)
-            if GATED:
-                result *= tl.sigmoid(tl.load(queries + HEAD_DIM, inside, 0.0).to(tl.float32))
-            places = ((row + query) * out_stride + head * HEAD_DIM)[:, None] + dims
-            tl.store(out + places, result, inside)
+            if gates is not None:
+                gate = tl.load(gates + rows * gate_stride + columns, inside, 0.0)
+                result *= tl.sigmoid(gate.to(tl.float32))
+            tl.store(out + rows * out_stride + columns, result, inside)
         else:
             record = (partial + start // _SEGMENT - first_segment) * KV_HEADS * GROUP + head
             own = partials + record * (HEAD_DIM + 4)
@@ -144,9 +150,9 @@ def _attention(
                     partials + first_head * (HEAD_DIM + 4),
                     last + 1,
                     None if sinks is None else sinks + kv_head * GROUP,
-                    qkv + row * qkv_stride + (2 * kv_head * GROUP + 1) * HEAD_DIM
-                    if GATED
-                    else None,
+                    None
+                    if gates is None
+                    else gates + row * gate_stride + kv_head * GROUP * HEAD_DIM,
                     out + row * out_stride + kv_head * GROUP * HEAD_DIM,
                     KV_HEADS,
                     GROUP,
@@ -187,6 +193,6 @@ def _gather(
     inside = (heads < GROUP)[:, None] & (dims < HEAD_DIM)
     result = finish(top, total, output, sinks, heads, heads < GROUP)
     if gates is not None:
-        gate = tl.load(gates + 2 * heads[:, None] * HEAD_DIM + dims, inside, 0.0)
+        gate = tl.load(gates + heads[:, None] * HEAD_DIM + dims, inside, 0.0)
         result *= tl.sigmoid(gate.to(tl.float32))
     tl.store(out + heads[:, None] * HEAD_DIM + dims, result, inside)

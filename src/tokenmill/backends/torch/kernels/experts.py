@@ -16,6 +16,7 @@ from tokenmill.backends.torch.kernels.matmul import choose_tile, load_weights
 from tokenmill.backends.torch.kernels.routing import Routing, combine, route
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import ExpertsWeights, Weight, empty_rows
+from tokenmill.host import ceil_div
 
 
 def experts(
@@ -35,13 +36,13 @@ def _product(x: torch.Tensor, weight: Weight, routing: Routing) -> torch.Tensor:
     count, uses = len(routing.counts), routing.shares.numel()
     outputs, busy = len(weight.values) // count, min(count, uses)
     gpu = chip(x.device)
-    tile, stages = choose_tile(-(-uses // count), busy * outputs, weight.bits, gpu, lean=False)
+    tile, stages = choose_tile(ceil_div(uses, count), busy * outputs, weight.bits, gpu, lean=False)
     out = empty_rows(uses, outputs >> weight.gated, x.dtype, x.device)
     block = [tile.columns, tile.depth >> (weight.bits == 4)]
     launch(
         _matmul_by_expert,
         x.device,
-        (-(-outputs // tile.columns), busy + (uses - busy) // tile.rows),
+        (ceil_div(outputs, tile.columns), busy + (uses - busy) // tile.rows),
         x,
         TensorDescriptor.from_tensor(weight.values, block),
         weight.scales,

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.host import ceil_div
 
 _ROWS, _COLUMNS, _DEPTH = tl.constexpr(16), tl.constexpr(64), tl.constexpr(64)
 
@@ -14,7 +15,7 @@ def matmul_by_slot(
 ) -> torch.Tensor:
     rows, (_, outputs, inputs) = len(x), stack.shape
     out = x.new_empty(rows, outputs, dtype=dtype)
-    grid = -(-rows // _ROWS.value), -(-outputs // _COLUMNS.value)
+    grid = ceil_div(rows, _ROWS.value), ceil_div(outputs, _COLUMNS.value)
     launch(
         _matmul_by_slot, x.device, grid, x, stack, slots, out, x.stride(0), rows, outputs, inputs
     )

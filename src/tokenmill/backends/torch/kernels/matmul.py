@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tokenmill.backends.torch.kernels.activations import activate, capped
 from tokenmill.backends.torch.kernels.launch import Chip, chip, launch, take_turn
 from tokenmill.backends.torch.weights import GROUP, Weight, empty_rows
+from tokenmill.host import ceil_div
 
 _GROUP = tl.constexpr(GROUP)
 _BAND = tl.constexpr(16)  # Tiles of rows that pass over the weights together, for the L2 cache.
@@ -51,7 +52,7 @@ def choose_tile(rows: int, outputs: int, bits: int, gpu: Chip, *, lean: bool) ->
         rows = max(rows, 64)
     widest = 256 if lean and bits == 16 else 128
     for tile in next(tiles for most, tiles in TILES.items() if rows <= most):
-        count = -(-rows // tile.rows) * -(-outputs // tile.columns)
+        count = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns)
         if tile.columns <= widest and count >= 0.7 * gpu.processors:
             break
     room = gpu.shared_bytes - 1024 - (bits < 16) * 2 * tile.columns * tile.depth
@@ -70,7 +71,7 @@ def matmul(
     launch(
         _matmul,
         x.device,
-        (-(-rows // tile.rows) * -(-outputs // tile.columns),),
+        (ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns),),
         described(x, [tile.rows, tile.depth]),
         described(weight.values, [tile.columns, tile.depth >> (weight.bits == 4)]),
         weight.scales,

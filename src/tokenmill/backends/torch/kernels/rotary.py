@@ -7,21 +7,29 @@ import triton.language as tl
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.weights import AttentionWeights, NormWeight
+from tokenmill.backends.torch.weights import AttentionWeights, NormWeight, empty_rows
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 
 
 def rotate_and_store(
-    qkv: torch.Tensor, layer: AttentionWeights, cache: torch.Tensor, step: Step
-) -> None:
-    shape = layer.shape
+    layer: AttentionWeights,
+    cache: torch.Tensor,
+    step: Step,
+    query: torch.Tensor,
+    key: torch.Tensor | None = None,
+    value: torch.Tensor | None = None,
+) -> torch.Tensor:
+    shape, out = layer.shape, empty_rows(len(query), query.shape[1], cache.dtype, cache.device)
     launch(
         _rotate_and_store,
-        qkv.device,
-        (qkv.shape[0], 2),
-        qkv,
-        qkv.stride(0),
+        out.device,
+        (len(out), 1 if key is None else 2),
+        query,
+        key,
+        value,
+        out,
+        *(0 if x is None else x.stride(0) for x in (query, key, value, out)),
         step.turn_lines(shape),
         step.work(shape).slots,
         layer.turns,
@@ -32,8 +40,8 @@ def rotate_and_store(
         KV_HEADS=shape.kv_heads,
         HALF=shape.head_dim // 2,
         TURNED=shape.head_dim // 2 if layer.turns is None else layer.turns.shape[1] // 2,
-        GATED=shape.gated,
     )
+    return out
 
 
 def _gain_and_epsilon(norm: NormWeight | None) -> tuple[torch.Tensor | None, float]:
@@ -42,8 +50,14 @@ def _gain_and_epsilon(norm: NormWeight | None) -> tuple[torch.Tensor | None, flo
 
 @triton.jit
 def _rotate_and_store(
-    qkv: tl.tensor,
-    stride: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    out: tl.tensor,
+    query_stride: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
+    out_stride: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     turns: tl.tensor,
@@ -56,16 +70,13 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     TURNED: tl.constexpr,
-    GATED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Each row has one program for Q, and one for K and V.
 
     A lane has two of a head's dimensions. The first `TURNED` lanes have those that turn together.
     """
-    QUERY: tl.constexpr = 4 * HALF if GATED else 2 * HALF
     row = tl.program_id(0)
-    qkv += row * stride
     slot = tl.load(slots + row).to(tl.int64)
     lanes = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     turned = lanes < TURNED
@@ -78,17 +89,19 @@ def _rotate_and_store(
 
     if tl.program_id(1) == 0:
         heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-        q, used = qkv + heads * QUERY, (heads < HEADS) & (lanes < HALF)
+        q, used = query + row * query_stride + heads * 2 * HALF, (heads < HEADS) & (lanes < HALF)
         q_low, q_high = _rotate(q, used, low, high, cos, sin, query_gain, query_epsilon, HALF)
-        tl.store(q + low, q_low, used)
-        tl.store(q + high, q_high, used)
-    elif slot >= 0:
+        rotated = out + row * out_stride + heads * 2 * HALF
+        tl.store(rotated + low, q_low, used)
+        tl.store(rotated + high, q_high, used)
+    elif key is not None and slot >= 0:
         kv_heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
         inside = (kv_heads < KV_HEADS) & (lanes < HALF)
-        k = qkv + HEADS * QUERY + kv_heads * 2 * HALF
+        k = key + row * key_stride + kv_heads * 2 * HALF
+        v = value + row * value_stride + kv_heads * 2 * HALF
         k_low, k_high = _rotate(k, inside, low, high, cos, sin, key_gain, key_epsilon, HALF)
-        v_low = tl.load(k + KV_HEADS * 2 * HALF + low, inside).to(tl.float32)
-        v_high = tl.load(k + KV_HEADS * 2 * HALF + high, inside).to(tl.float32)
+        v_low = tl.load(v + low, inside).to(tl.float32)
+        v_high = tl.load(v + high, inside).to(tl.float32)
         # Other rows multiply this V by zero, so it stays finite, and spoils its K instead.
         finite = tl.abs(v_low) + tl.abs(v_high) < float("inf")
         page = (slot // _BLOCK * KV_HEADS + kv_heads) * 2

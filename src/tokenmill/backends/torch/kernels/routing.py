@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.ops import Experts
+from tokenmill.backends.layers import Experts
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import empty_rows
+from tokenmill.host import ceil_div
 
 _COLUMNS = tl.constexpr(512)
 
@@ -48,7 +49,7 @@ def route(scores: torch.Tensor, shape: Experts, step: Step, routes: torch.Tensor
 def combine(results: torch.Tensor, routing: Routing) -> torch.Tensor:
     (rows, chosen), width = routing.shares.shape, results.shape[1]
     out = empty_rows(rows, width, results.dtype, results.device)
-    grid = rows, -(-width // _COLUMNS.value)
+    grid = rows, ceil_div(width, _COLUMNS.value)
     launch(_combine, out.device, grid, results, routing.shares, out, out.stride(0), width, chosen)
     return out
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from tokenmill.backends.ops import Experts
+from tokenmill.backends.layers import Experts
 from tokenmill.backends.torch.reference.matmul import matmul
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import ExpertsWeights, Weight

@@ -1,0 +1,133 @@
+// One head of the delta rule, a block of tokens at a time. backends/layers.py gives the recurrence.
+//
+// A token changes the state by one float32 step, S = S * decay + outer(key, change). A block keeps
+// those three, so that a replay takes the same step with nothing to work out.
+#pragma once
+
+#include "activations.h"
+#include "multiply.h"
+
+namespace tokenmill {
+namespace {
+
+struct DeltaToken {
+  alignas(64) float query[kMaxDeltaDim], out[kMaxDeltaDim];
+  float *key, *change;  // In its row. The change is the value until `recur` has run.
+  float beta, decay;
+};
+
+// Gives `x` the length 1 / sqrt(divisor).
+void set_length(const DeltaRule& op, float* x, int divisor) {
+  Floats squares{};
+  for (int i = 0; i < op.dim; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
+  float scale = 1 / __builtin_sqrtf((reduce_sum(squares) + 1e-6f) * divisor);
+  for (int i = 0; i < op.dim; i += kLanes) store(x + i, load(x + i) * scale);
+}
+
+void gather(const DeltaRule& op, int head, int row, float* update, DeltaToken& token) {
+  int key_at = head / (op.heads / op.key_heads) * op.key_dim;
+  token.key = update, token.change = update + op.dim;
+  copy_padded(token.query, row_of(op.query, row) + key_at, op.key_dim, op.dim);
+  copy_padded(token.key, row_of(op.key, row) + key_at, op.key_dim, op.dim);
+  copy_padded(token.change, row_of(op.value, row) + head * op.value_dim, op.value_dim, op.dim);
+  set_length(op, token.query, op.key_dim);
+  set_length(op, token.key, 1);
+  float decay = row_of(op.decay, row)[head] + op.decay_biases[head];
+  float softplus = decay > 20 ? decay : __builtin_log1pf(__builtin_expf(decay));
+  token.beta = gated(splat(1), splat(row_of(op.beta, row)[head]))[0];
+  token.decay = exp2(splat(-op.rates[head] * softplus * kLog2E))[0];
+  copy_padded(update + 2 * op.dim, &token.decay, 1, kPanel);
+}
+
+// The state after the first `count` of a block's updates. With no state `before`, it starts as
+// zeros.
+void replay(const DeltaRule& op, const float* before, const float* rows, int count, float* state) {
+  constexpr int kVectors = 8, kRows = kVectors / kPanelVectors;
+  for (int column = 0; column < op.dim; column += kPanel) {
+    for (int i = 0, at = column * op.dim; i < op.dim; i += kRows, at += kRows * kPanel) {
+      Floats s[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) s[v] =
+          before ? load(before + at + v * kLanes) : Floats{};
+      UNROLL for (int r = 0; r < kRows; r++) {
+        if (before) __builtin_prefetch(before + at + r * kPanel + 2 * kLead);
+      }
+      for (int t = 0; t < count; t++) {
+        const float *key = rows + t * delta_row(op.dim), *change = key + op.dim;
+        UNROLL for (int v = 0; v < kVectors; v++) {
+          s[v] = fma(splat(key[i + v / kPanelVectors]),
+                     load(change + column + v % kPanelVectors * kLanes), s[v] * change[op.dim]);
+        }
+      }
+      UNROLL for (int v = 0; v < kVectors; v++) store(state + at + v * kLanes, s[v]);
+    }
+  }
+}
+
+// Value columns do not meet, so two vectors of them go through all the tokens while they are in the
+// nearest cache. One pass over them finishes a token, and recalls what they hold for the next key.
+void recur(const DeltaRule& op, float* state, int column, DeltaToken* tokens, int count) {
+  const int rows = op.key_dim;
+  float* columns[2];
+  Floats recalled[2] = {};
+  UNROLL for (int v = 0; v < 2; v++) {
+    int at = column + v * kLanes;
+    columns[v] = state + at / kPanel * op.dim * kPanel + at % kPanel;
+  }
+  for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < 2; v++) {
+      recalled[v] = fma(splat(tokens[0].key[i]), load(columns[v] + i * kPanel), recalled[v]);
+    }
+  for (int t = 0; t < count; t++) {
+    DeltaToken& token = tokens[t];
+    const float *own_key = token.key, *next_key = tokens[min(t + 1, count - 1)].key;
+    Floats decay = splat(token.decay), change[2], out[2] = {};
+    UNROLL for (int v = 0; v < 2; v++) {
+      change[v] = (load(token.change + column + v * kLanes) - recalled[v] * decay) * token.beta;
+      store(token.change + column + v * kLanes, change[v]);
+      recalled[v] = Floats{};
+    }
+    for (int i = 0; i < rows; i++) {
+      Floats key = splat(own_key[i]), query = splat(token.query[i]), next = splat(next_key[i]);
+      UNROLL for (int v = 0; v < 2; v++) {
+        Floats s = fma(key, change[v], load(columns[v] + i * kPanel) * decay);
+        store(columns[v] + i * kPanel, s);
+        recalled[v] = fma(next, s, recalled[v]);
+        out[v] = fma(query, s, out[v]);
+      }
+    }
+    UNROLL for (int v = 0; v < 2; v++) store(token.out + column + v * kLanes, out[v]);
+  }
+}
+
+void delta_rule(const DeltaRule& op, const Tokens& span, int head) {
+  auto cached = [&](int index) -> float* {
+    float* block = block_of(op.states, span, index);
+    return block ? block + head * delta_floats(op.dim) : nullptr;
+  };
+  const int stride = delta_row(op.dim), state_at = kBlock * stride;
+  alignas(64) float state[kMaxDeltaDim * kMaxDeltaDim];
+  alignas(64) float updates[kBlock * delta_row(kMaxDeltaDim)];
+  DeltaToken tokens[kBlock];
+
+  const float* before = cached(span.position / kBlock - 1);
+  replay(op, before ? before + state_at : nullptr, cached(span.position / kBlock),
+         span.position % kBlock, state);
+
+  for (int done = 0, count; done < span.count; done += count) {
+    int at = span.position + done, row = span.row + done;
+    count = min(span.count - done, kBlock - at % kBlock);
+    for (int t = 0; t < count; t++) gather(op, head, row + t, updates + t * stride, tokens[t]);
+    for (int i = 0; i < op.dim; i += 2 * kLanes) recur(op, state, i, tokens, count);
+    for (int t = 0; t < count; t++) {
+      std::memcpy(op.output + size_t(row + t) * op.width + head * op.value_dim, tokens[t].out,
+                  op.value_dim * sizeof(float));
+    }
+    if (float* own = cached(at / kBlock)) {
+      std::memcpy(own + at % kBlock * stride, updates, count * stride * sizeof(float));
+      if ((at + count) % kBlock == 0)
+        std::memcpy(own + state_at, state, op.dim * op.dim * sizeof(float));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tokenmill

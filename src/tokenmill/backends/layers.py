@@ -1,0 +1,165 @@
+"""What the ops take beside their inputs: the names and shapes of tensors, and settings."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tokenmill.backends.cache_groups import CacheGroup, CacheSpec
+
+Activation = Literal["gelu", "gelu_tanh"]
+# Of a gate `g` and its `up`: silu(g) * up, gelu_tanh(g) * up, and g * sigmoid(1.702 g) * (up + 1)
+# after g is held below 7 and up within 7 of zero.
+Gate = Literal["swiglu", "geglu", "clamped_swiglu"]
+Index = Literal["token", "position", "type"]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The tensors `name.weight` and, with `bias`, `name.bias`."""
+
+    name: str
+    outputs: int
+    inputs: int
+    bias: bool = False
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        bias = {f"{self.name}.bias": (self.outputs,)} if self.bias else {}
+        return {f"{self.name}.weight": (self.outputs, self.inputs), **bias}
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm. If `centred`, a layer norm, which subtracts the mean and has a bias."""
+
+    name: str
+    size: int
+    epsilon: float
+    centred: bool = False
+    offset: float = 0.0  # Is added to the stored weights.
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        parts = ("weight", "bias") if self.centred else ("weight",)
+        return {f"{self.name}.{part}": (self.size,) for part in parts}
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Dimensions `i` and `i + len(frequencies)` turn by `position * frequencies[i]`."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongRope(Rotary):
+    """A rotary with a second set of frequencies, for sequences longer than `short_context`.
+
+    All of such a sequence's tokens take that set, even its first. A backend uses it for a span
+    that `is_long`, or that ends past the short context.
+    """
+
+    long_frequencies: tuple[float, ...]
+    short_context: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Paged attention. Queries and keys are normalised and rotated on their way in."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary | None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    causal: bool = True
+    window: int | None = None  # A token sees this many, itself included.
+    scale: float | None = None  # Of the scores, in place of 1 / sqrt(head_dim).
+    cap: float | None = None  # Scores become cap * tanh(score / cap).
+    sinks: str | None = None  # A tensor with one more score for each head, which has no value.
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        keys = self.kv_heads * self.head_dim
+        return self.heads * self.head_dim, keys, keys
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec("kv", (self.kv_heads, self.head_dim), CacheGroup(self.window))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {self.sinks: (self.heads,)} if self.sinks else {}
+        for norm in filter(None, (self.query_norm, self.key_norm)):
+            shapes |= norm.shapes()
+        return shapes
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution of each channel by itself. Its tensor is `name.weight`."""
+
+    name: str
+    channels: int
+    taps: int  # At most 16, so that it never reads past the block before.
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec("convolution", (self.channels,), CacheGroup(is_state=True))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {f"{self.name}.weight": (self.channels, self.taps)}
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The recurrence of a gated delta net. Its tensors are `name.A_log` and `name.dt_bias`.
+
+    Keys get length 1, and queries length 1 / sqrt(key_dim). For each token, a head's state does
+
+        S *= exp(-exp(A_log) * softplus(decay + dt_bias))
+        S += outer(key, sigmoid(beta) * (value - key @ S))
+
+    and the result is query @ S.
+    """
+
+    name: str
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+    @property
+    def cache(self) -> CacheSpec:
+        shape = self.key_heads, self.value_heads, self.key_dim, self.value_dim
+        return CacheSpec("delta", shape, CacheGroup(is_state=True))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {f"{self.name}.{part}": (self.value_heads,) for part in ("A_log", "dt_bias")}
+
+
+MixingOp = Attention | Convolution | DeltaRule  # Those that read earlier tokens.
+
+
+class Expert(NamedTuple):
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A token takes those with the highest scores, and of equal ones the first.
+
+    Their results are weighted by a softmax over `all` scores or the `chosen`, or by a `sigmoid`.
+    """
+
+    each: tuple[Expert, ...]
+    chosen: int
+    weighting: Literal["all", "chosen", "sigmoid"]
+    gate: Gate = "swiglu"

@@ -1,0 +1,95 @@
+"""Opens models on the native backend."""
+
+import contextlib
+from collections.abc import Mapping
+
+from xxhash import xxh3_128
+
+from tokenmill import host
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import Backend, Encoder
+from tokenmill.backends.native._kernels import MAX_HEAD_DIM, MAX_QUERY_ROWS
+from tokenmill.backends.native.backend import NativeBackend
+from tokenmill.backends.native.caches import block_bytes
+from tokenmill.backends.native.encoder import NativeEncoder
+from tokenmill.backends.native.layout import layouts, plan_weights, weight_bytes
+from tokenmill.backends.native.machine import instruction_set, open_machine
+from tokenmill.backends.native.packing import PackedWeights
+from tokenmill.backends.native.quantising import quantise
+from tokenmill.backends.native.weight_cache import NotCached, cached
+from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options, format_size
+from tokenmill.weights.quantised.tensor import QuantisedTensor
+from tokenmill.weights.tensor import Coding, Tensors, all_floats
+
+
+class NativeFactory:
+    """The `BackendFactory` of the C++ kernels. Tensors with `codings` keep their integers."""
+
+    def __init__(self, options: Options, graph: Graph, codings: Mapping[str, Coding]) -> None:
+        graph.check_heads(MAX_HEAD_DIM, MAX_QUERY_ROWS)
+        self._graph, self._threads = graph, options.threads or host.usable_cores()
+        self._plan = plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
+        self._format = min(layout.format for layout in layouts(self._plan))  # The narrowest.
+        self._cache_bits = CACHE_BITS[options.kv_cache_dtype]
+        self._loaded: tuple[PackedWeights, str | None] | None = None
+        self.kernels = instruction_set()
+        self.name = f"{self.kernels} on {self._threads} threads"
+        self.weight_bytes = weight_bytes(self._plan)
+        self.block_bytes = block_bytes(graph.cache_layout(), self._cache_bits)
+        # Each expert sees only some of a step's rows, and needs enough to pay for its reading.
+        self.max_rows = options.max_num_batched_tokens or (512 if graph.mixtures else 256)
+
+    def hint(self) -> str | None:
+        if self._format.bits < 16:
+            return None
+        smaller = weight_bytes(plan_weights(self._graph, 8))
+        return (
+            f"--quantization int8 would hold the weights in {format_size(smaller)}, and run "
+            f"one stream up to {self.weight_bytes / smaller:.1f} times as fast"
+        )
+
+    def is_packed(self, tensors: Tensors, calibration: list[int]) -> bool | None:
+        if not any(tensor.file for tensor in tensors.values()):
+            return None
+        with contextlib.suppress(NotCached):
+            self._loaded = self._load(tensors, calibration, may_build=False)
+        return bool(self._loaded)
+
+    def open(
+        self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
+    ) -> Backend:
+        weights, digest = self._loaded or self._load(tensors, calibration, may_build=True)
+        sizes = self.max_rows, usable_ids, self._cache_bits
+        return NativeBackend(self._graph, weights, digest, open_machine(self._threads), *sizes)
+
+    def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
+        weights = self._build(tensors, [])
+        return NativeEncoder(self._graph, weights, open_machine(self._threads), blocks)
+
+    def _build(self, tensors: Tensors, calibration: list[int]) -> PackedWeights:
+        weights, machine = PackedWeights(self._plan, tensors), open_machine(self._threads)
+        if self._format.rotated:
+            quantise(self._graph, weights, machine, calibration)
+        else:
+            weights.pack(machine)
+        return weights
+
+    def _load(
+        self, tensors: Tensors, calibration: list[int], may_build: bool
+    ) -> tuple[PackedWeights, str | None]:
+        """Quantised weights from files go through the disk cache, and have a digest."""
+        files, used = [one.file for one in tensors.values() if one.file], layouts(self._plan)
+        if self._format.bits == 16 or not files:
+            return self._build(tensors, calibration), None
+        # Calibration runs the model, so all of its settings count, and the instruction set.
+        variant = f"int{self._format.bits}-{self.kernels}" if self._format.rotated else "stored"
+        schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
+        recipe = repr((used, self._graph.nodes, calibration, *schemes))
+        build = (lambda: self._build(tensors, calibration).words) if may_build else None
+        words, digest = cached(files, variant, recipe, self.weight_bytes, build)
+        whole = xxh3_128(digest + recipe.encode())
+        packed = {f"{matrix.name}.weight" for layout in used for matrix in layout.matrices}
+        for name in self._graph.tensor_shapes():
+            if name not in packed:
+                whole.update(all_floats(tensors[name]).data)
+        return PackedWeights(self._plan, tensors, words), whole.hexdigest()

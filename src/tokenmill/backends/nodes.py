@@ -1,0 +1,118 @@
+"""The record of a model's ops. A backend has a kernel for each kind of node."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenmill.backends.layers import (
+    Activation,
+    Experts,
+    Gate,
+    Index,
+    Matrix,
+    MixingOp,
+    Norm,
+)
+from tokenmill.backends.row_ops import Function, Parameter, Value
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Node(Value):
+    """One call of a kernel, and its result. With `adds`, that is added to the last input."""
+
+    inputs: tuple["Node", ...] = field(repr=False)
+    adds: bool = field(default=False, kw_only=True)
+
+    @property
+    def residual(self) -> "Node | None":
+        return self.inputs[-1] if self.adds else None
+
+    def shapes(self) -> Shapes:
+        """Of the tensors that it reads."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class FeaturesNode(Node):
+    """Rows that the caller gives."""
+
+
+@dataclass(frozen=True, eq=False)
+class EmbedNode(Node):
+    table: Matrix
+    by: Index
+    offset: int
+    scale: float
+
+    def shapes(self) -> Shapes:
+        return self.table.shapes()
+
+
+@dataclass(frozen=True, eq=False)
+class NormNode(Node):
+    norm: Norm
+
+    def shapes(self) -> Shapes:
+        return self.norm.shapes()
+
+
+@dataclass(frozen=True, eq=False)
+class LinearNode(Node):
+    matrices: tuple[Matrix, ...]
+    gate: Gate | None = None
+    activation: Activation | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None
+
+    def shapes(self) -> Shapes:
+        return {name: shape for one in self.matrices for name, shape in one.shapes().items()}
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsNode(Node):
+    """A mixture of experts. Its inputs are the rows, their scores and the residual."""
+
+    experts: Experts
+
+    def shapes(self) -> Shapes:
+        matrices = (matrix for expert in self.experts.each for matrix in expert)
+        return {name: shape for one in matrices for name, shape in one.shapes().items()}
+
+
+@dataclass(frozen=True, eq=False)
+class MixerNode(Node):
+    """An op that reads earlier tokens, and so has a cache."""
+
+    op: MixingOp
+    parts: dict[str, slice]  # For each input: its name in the op, and the columns that it reads.
+    cache_of: "MixerNode | None" = None  # Whose cache it reads, if it has none of its own.
+
+    def shapes(self) -> Shapes:
+        return self.op.shapes()
+
+
+class Instruction(NamedTuple):
+    """A line of a row pass. `operands` are the numbers of earlier lines."""
+
+    function: Function
+    operands: tuple[int, ...] = ()
+    number: float = 0.0
+    source: int | Parameter | None = None  # What a load reads: one of the inputs, or a tensor.
+    columns: range | tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class RowNode(Node):
+    """Row ops, fused into one pass. The result is that of the last instruction."""
+
+    instructions: tuple[Instruction, ...]
+    group: int | None  # The columns that each of its reductions takes together.
+
+    def shapes(self) -> Shapes:
+        sources = (instruction.source for instruction in self.instructions)
+        return {one.name: one.shape for one in sources if isinstance(one, Parameter)}

@@ -1,0 +1,43 @@
+"""Opens models on the torch backend."""
+
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import Backend, Encoder
+from tokenmill.backends.torch import caches, gpu, loading
+from tokenmill.backends.torch.backend import TorchBackend
+from tokenmill.backends.torch.encoder import TorchEncoder
+from tokenmill.backends.torch.tasks import MAX_HEAD_DIM, TILE_ROWS
+from tokenmill.errors import SetupError
+from tokenmill.options import WEIGHT_BITS, Options
+from tokenmill.weights.tensor import Tensors
+
+
+class TorchFactory:
+    """The `BackendFactory` of the Triton kernels, and on the CPU of their plain reference."""
+
+    def __init__(self, options: Options, graph: Graph, device: str) -> None:
+        if options.kv_cache_dtype != "auto":
+            raise SetupError("kv_cache_dtype=int8 runs only on the native backend; leave it out")
+        graph.check_heads(MAX_HEAD_DIM, TILE_ROWS)
+        self._graph, self._device, self._eager = graph, device, options.enforce_eager
+        self._bits = WEIGHT_BITS[options.quantization]
+        self.kernels = "torch's reference ops on the CPU" if device == "cpu" else gpu.check(device)
+        self.name = self.kernels if device == "cpu" else f"{self.kernels} as {device}"
+        self.weight_bytes = loading.weight_bytes(graph, self._bits)
+        self.block_bytes = caches.block_bytes(graph.cache_layout())
+        self.max_rows = options.max_num_batched_tokens or (256 if device == "cpu" else 8192)
+
+    def hint(self) -> None:
+        return None
+
+    def is_packed(self, tensors: Tensors, calibration: list[int]) -> None:
+        return None
+
+    def open(
+        self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
+    ) -> Backend:
+        sizes = self._bits, context, self.max_rows, usable_ids
+        return TorchBackend(self._graph, tensors, *sizes, device=self._device, eager=self._eager)
+
+    def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
+        sizes = self._bits, context, blocks
+        return TorchEncoder(self._graph, tensors, *sizes, device=self._device, eager=self._eager)

@@ -1,0 +1,83 @@
+"""Fused row ops. Each pass is written out as a kernel, whose program takes one group of one row."""
+
+import functools
+import hashlib
+import linecache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.weights import RowWeights, empty_rows
+
+_COLUMNS = 1024  # Of a program, in a pass that has no reduction.
+_EXPRESSIONS = {
+    "constant": "tl.full((LANES,), {number}, tl.float32)",
+    "add": "{0} + {1}",
+    "multiply": "{0} * {1}",
+    "sigmoid": "tl.sigmoid({0})",
+    "silu": "{0} * tl.sigmoid({0})",
+    "mean": "tl.zeros_like({0}) + tl.sum(tl.where(inside, {0}, 0.0)) / GROUP",
+    "normalise": "{0} * tl.rsqrt(tl.sum(tl.where(inside, {0} * {0}, 0.0)) / GROUP + {number})",
+}
+_KERNEL = """
+def _row_pass({parameters}, out, stride,
+              WIDTH: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, EARLY: tl.constexpr):
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    columns = tl.program_id(1) * GROUP + lanes
+    inside = (lanes < GROUP) & (columns < WIDTH)
+    take_turn(EARLY)
+    {body}
+    tl.store(out + row * stride + columns, x{last}, inside)
+"""
+
+
+def row_pass(layer: RowWeights, inputs: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    node, body, arguments = layer.node, [], dict[str, object]()
+    for line, (function, operands, number, source, columns) in enumerate(node.instructions):
+        if function == "load":
+            x = inputs[source] if isinstance(source, int) else layer.parameters[line].expand(2, -1)
+            indices = layer.indices.get(line)
+            own = x[:, columns[0] :] if indices is None else x, x.stride(0), indices
+            names = [f"{name}{line}" for name in ("source", "stride", "indices")]
+            arguments |= zip(names, own, strict=True)
+            text = f"_load({', '.join(names)}, row, columns, inside)"
+        else:
+            text = _EXPRESSIONS[function].format(*(f"x{one}" for one in operands), number=number)
+        body.append(f"x{line} = {text}")
+    text = _KERNEL.format(parameters=", ".join(arguments), body="\n    ".join(body), last=line)
+
+    out = empty_rows(len(inputs[0]), node.width, dtype, inputs[0].device)
+    group = node.group or min(node.width, _COLUMNS)
+    lanes, grid = triton.next_power_of_2(group), (len(out), triton.cdiv(node.width, group))
+    sizes = {"WIDTH": node.width, "GROUP": group, "LANES": lanes}
+    sizes["num_warps"] = min(max(lanes // 512, 1), 16)
+    launch(_kernel(text), out.device, grid, *arguments.values(), out, out.stride(0), **sizes)
+    return out
+
+
+@functools.cache
+def _kernel(text: str) -> Any:
+    """Triton reads a function's source, which `inspect` finds in `linecache`."""
+    name = f"<row pass {hashlib.sha256(text.encode()).hexdigest()}>"
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "take_turn": take_turn, "_load": _load}
+    exec(compile(text, name, "exec"), scope)
+    return triton.jit(scope["_row_pass"])
+
+
+@triton.jit
+def _load(
+    source: tl.tensor,
+    stride: tl.tensor,
+    indices: tl.tensor,
+    row: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    if indices is not None:
+        columns = tl.load(indices + columns, inside, -1)
+        inside = columns >= 0
+    return tl.load(source + row * stride + columns, inside, 0.0).to(tl.float32)

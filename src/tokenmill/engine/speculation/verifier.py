@@ -1,0 +1,57 @@
+"""Puts draft tokens into a step, and accepts those that the model then draws.
+
+Draft tokens never join a sequence. They are rows at the end of its span, and an accepted one is a
+step whose `forward` has already run. So sampling sees the same calls with drafts as without.
+"""
+
+from collections.abc import Mapping
+
+from tokenmill.engine.interface import Stats
+from tokenmill.engine.request_state import RequestState
+from tokenmill.engine.scheduler import SchedulerOutput
+from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculation.drafter import agreeing
+from tokenmill.engine.speculation.planner import Planner
+
+Drafts = dict[Sequence, list[int]]
+
+
+class Verifier:
+    """Checks a step's drafts against the sampled tokens, a round at a time."""
+
+    def __init__(self, state_of: Mapping[Sequence, RequestState], totals: Stats) -> None:
+        self._state_of, self._totals = state_of, totals
+        self.kept_rows: dict[Sequence, range] = {}  # Of the last step, without rejected drafts.
+
+    def propose(self, scheduled: SchedulerOutput, planner: Planner) -> Drafts:
+        """Only for a step in which all sequences draw, and whose blocks are all in place."""
+        states = {sequence: self._state_of[sequence] for sequence in scheduled.counts}
+        all_draw = all(
+            state.choices and scheduled.counts[sequence] == sequence.uncomputed
+            for sequence, state in states.items()
+        )
+        ready = states and all_draw and not scheduled.copies
+        drafts = planner.propose(states, self.kept_rows) if ready else {}
+        if not drafts and (ready or len(states) > 1):  # A lone prompt loses nothing by waiting.
+            planner.pause(len(states))
+        self._totals.drafts += len(drafts)
+        for sequence, tokens in drafts.items():
+            states[sequence].metrics.drafted_tokens += len(tokens)
+            self._totals.drafted_tokens += len(tokens)
+        return drafts
+
+    def accept(self, drafts: Drafts) -> dict[Sequence, range]:
+        """The rows of the draft tokens that were just drawn. `drafts` keeps those still open."""
+        rows = {}
+        for sequence in list(drafts):
+            draft, kept = drafts.pop(sequence), self.kept_rows.get(sequence)
+            if kept is None or sequence not in self._state_of or sequence.paused:
+                continue
+            if right := agreeing(draft, sequence.tokens[sequence.computed :]):
+                rows[sequence] = range(kept.stop, kept.stop + right)
+                self.kept_rows[sequence] = range(kept.start, kept.stop + right)
+                self._state_of[sequence].metrics.accepted_tokens += right
+                self._totals.accepted_tokens += right
+                if right == sequence.uncomputed:
+                    drafts[sequence] = draft[right:]
+        return dict(sorted(rows.items(), key=lambda item: item[1].start))

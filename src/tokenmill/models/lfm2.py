@@ -1,0 +1,79 @@
+"""LFM2: gated short convolutions, with attention in a few layers."""
+
+from dataclasses import dataclass, replace
+
+from tokenmill.backends.layers import Convolution, Matrix
+from tokenmill.backends.ops import Ops
+from tokenmill.backends.row_ops import Value, parameter
+from tokenmill.host import ceil_div
+from tokenmill.models.config import Config
+from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Layer
+from tokenmill.models.parts import Parts
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    """A convolution with a gate on each side."""
+
+    inputs: Matrix
+    op: Convolution
+    output: Matrix
+
+    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
+        before, after, x = ops.linear(x, self.inputs).split(*[self.op.channels] * 3)
+        x = ops.convolution(self.op, before * x)
+        if self.inputs.bias:
+            x += parameter(f"{self.op.name}.bias", self.op.channels)
+        return ops.linear(after * x, self.output, residual=residual)
+
+
+def lfm2(config: Config) -> Decoder:
+    config = config.with_defaults(
+        num_key_value_heads=8, max_position_embeddings=128_000, rope_theta=1e6
+    )
+    renamed = {
+        "hidden_act": "silu",
+        "intermediate_size": _inner_size(config),
+        "rms_norm_eps": config.get("norm_eps", 1e-5),
+        "tie_word_embeddings": config.get("tie_embedding", config.get("tie_word_embeddings", True)),
+    }
+    parts = Parts(Config(config.values | renamed))
+    branches = list[Branch]()
+    for layer in parts.layers:
+        gate, up, down = parts.expert(parts.name(layer, "feed_forward"), names=("w1", "w3", "w2"))
+        branches += (
+            Branch(parts.norm(parts.name(layer, "operator_norm")), _mixer(parts, layer)),
+            Branch(parts.norm(parts.name(layer, "ffn_norm")), GatedMlp((gate, up), "swiglu", down)),
+        )
+    return replace(parts.around(branches), norm=parts.norm("model.embedding_norm"))
+
+
+def _mixer(parts: Parts, layer: int) -> Layer:
+    config, hidden = parts.config, parts.hidden
+    attends = config.get("full_attn_idxs") is None or layer in config.items("full_attn_idxs")
+    if parts.is_of_kind(layer, "conv", not attends):
+        name, bias = parts.name(layer, "conv"), bool(config.get("conv_bias"))
+        return ShortConvolution(
+            Matrix(f"{name}.in_proj", 3 * hidden, hidden, bias),
+            Convolution(f"{name}.conv", hidden, config.size("conv_L_cache", 3, most=16)),
+            Matrix(f"{name}.out_proj", hidden, hidden, bias),
+        )
+    name = parts.name(layer, "self_attn")
+    attention = parts.attention(layer).changed(
+        query_norm=parts.norm(f"{name}.q_layernorm", parts.head_dim),
+        key_norm=parts.norm(f"{name}.k_layernorm", parts.head_dim),
+    )
+    return replace(attention, output=replace(attention.output, name=f"{name}.out_proj"))
+
+
+def _inner_size(config: Config) -> int:
+    """By default the config gives the size of an MLP with no gate, and ours is as large in all."""
+    config = config.with_defaults(block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1)
+    size = config.size("block_ff_dim", config.get("intermediate_size", 12_288))
+    if not config.get("block_auto_adjust_ff_dim"):
+        return size
+    size = 2 * size // 3
+    if multiplier := config.optional("block_ffn_dim_multiplier"):
+        unit = config.size("block_multiple_of", 256)
+        size = ceil_div(int(multiplier * size), unit) * unit
+    return size

@@ -1,0 +1,121 @@
+"""Row ops on each backend, against numpy, and how they are fused."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import EncoderBatch, Span
+from tokenmill.backends.nodes import RowNode
+from tokenmill.backends.row_ops import Value, join, parameter
+from tokenmill.backends.torch import backend
+from tokenmill.options import Options
+from tokenmill.startup.placement import EncoderPlacement
+from tokenmill.weights.dummy import random_checkpoint
+
+WIDTH = 1110  # More than one run of columns, and no multiple of a vector.
+WEIGHT = random_checkpoint({"weight": (37,)})
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def means(x, group):
+    return x.reshape(len(x), -1, group).mean(2).repeat(group, 1)
+
+
+def normalised(x, group):
+    return x / np.sqrt(means(x * x, group) + 0.1)
+
+
+# Ours, and then numpy's.
+EXPRESSIONS = {
+    "arithmetic": (
+        lambda x: (x.sigmoid() + 2) * x - x.silu() * 0.5,
+        lambda x: (sigmoid(x) + 2) * x - x * sigmoid(x) * 0.5,
+    ),
+    "a layer norm of each head": (
+        lambda x: (x - x.mean(37)).normalised(37, 0.1) * parameter("weight", 37).tile(30),
+        lambda x: normalised(x - means(x, 37), 37) * np.tile(WEIGHT["weight"].floats(), 30),
+    ),
+    "two sizes of group": (
+        lambda x: (x + 1).normalised(WIDTH, 0.1).mean(5) * x.sigmoid().mean(3),
+        lambda x: means(normalised(x + 1, WIDTH), 5) * means(sigmoid(x), 3),
+    ),
+    "slices, joins and a broadcast": (
+        lambda x: join(x.split(7, 20)[1].silu(), x.take([5, 1109, 5, 0])) * x.take([9]),
+        lambda x: np.hstack([x[:, 7:27] * sigmoid(x[:, 7:27]), x[:, [5, 1109, 5, 0]]]) * x[:, 9:10],
+    ),
+    "a join of a join": (
+        lambda x: join(join(x.take([3]), x.take([1, 2])).take([2, 0]), x.take(range(1100, 1110))),
+        lambda x: x[:, [2, 3, *range(1100, 1110)]],
+    ),
+}
+
+
+def record(expression):
+    return Graph(SimpleNamespace(forward=lambda ops: expression(ops.features(WIDTH))))
+
+
+def check(case, **options):
+    ours, theirs = EXPRESSIONS[case]
+    encoder = EncoderPlacement(Options("", **options), record(ours), 16, 16).open(WEIGHT)
+
+    def run(x):
+        return encoder.encode(EncoderBatch([Span(0, len(x), [0])], features=x)).copy()
+
+    x = np.random.default_rng(0).integers(-100, 100, (5, WIDTH)).astype(np.float32) / 32
+    whole = run(x)
+    np.testing.assert_allclose(whole, theirs(x.astype(np.float64)), rtol=1e-4, atol=1e-4)
+    x[:3] = np.nan
+    assert np.array_equal(run(x)[3:], whole[3:]) and np.array_equal(run(x[4:]), whole[4:])
+
+
+@pytest.mark.parametrize("case", EXPRESSIONS)
+def test_on_each_instruction_set(isa, case):
+    check(case, backend="native")
+
+
+@pytest.mark.parametrize("case", EXPRESSIONS)
+def test_in_plain_torch(case):
+    check(case, backend="torch", device="cpu")
+
+
+@pytest.mark.parametrize("case", EXPRESSIONS)
+def test_in_triton(device, case, monkeypatch):
+    from tokenmill.backends.torch import kernels
+
+    monkeypatch.setattr(backend, "kernels_for", lambda device: (kernels, torch.float16))
+    check(case, backend="torch", device=device)
+
+
+@pytest.mark.parametrize(
+    ("case", "passes"),
+    [("arithmetic", 1), ("a layer norm of each head", 1), ("two sizes of group", 3)],
+)
+def test_an_expression_is_one_pass_for_each_size_of_group(case, passes):
+    nodes = record(EXPRESSIONS[case][0]).nodes
+    assert sum(isinstance(node, RowNode) for node in nodes) == passes
+
+
+def test_a_stream_of_row_ops_is_not_computed_again_from_its_start():
+    def forward(ops):
+        x = ops.features(8)
+        for _ in range(500):
+            x += ops.computed(x.silu())
+        return x
+
+    nodes = Graph(SimpleNamespace(forward=forward)).nodes[1:]
+    assert max(len(node.instructions) for node in nodes) <= 5
+
+
+def test_mistakes_in_a_model_are_named():
+    with pytest.raises(ValueError, match="8 and 4 columns"):
+        Value(8) + Value(4)
+    with pytest.raises(ValueError, match="outside a row of 8"):
+        Value(8).split(4, 5)
+    with pytest.raises(ValueError, match="groups of 3"):
+        Value(8).mean(3)

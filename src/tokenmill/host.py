@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import platform
 import re
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,6 +18,8 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+_IDLE_SHARE = 0.1  # Of a core.
+_WORK_SECONDS = 1  # Of CPU time, between one tidying of the memory and the next.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -59,11 +64,28 @@ def free_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """Makes glibc give large blocks back. By default each thread keeps its largest request's."""
-    if platform.libc_ver()[0] == "glibc":
+    """Makes a server give memory back: large blocks at once, and the rest when it falls idle.
+
+    By default glibc keeps each thread's peak, and a failed request waits for a rare collection.
+    """
+    glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    if glibc:
         trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 4 << 20)
+        glibc.mallopt(mmap_threshold, 1 << 20)
+        glibc.mallopt(trim_threshold, 4 << 20)
+
+    def tidy() -> None:
+        tidied = time.process_time()
+        while True:
+            before = time.process_time()
+            time.sleep(1)
+            if time.process_time() - before < _IDLE_SHARE and before - tidied > _WORK_SECONDS:
+                gc.collect()
+                if glibc:
+                    glibc.malloc_trim(0)
+                tidied = time.process_time()
+
+    threading.Thread(target=tidy, name="tokenmill-memory", daemon=True).start()
 
 
 def has_gpu() -> bool:

@@ -19,6 +19,11 @@ from tokenmill.cli.soak import show
 from tokenmill.protocols.client import event_data
 
 
+@pytest.fixture(autouse=True)
+def no_rest(monkeypatch):
+    monkeypatch.setattr(run, "REST_SECONDS", 0)
+
+
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
     state = tmp_path_factory.mktemp("state")

@@ -30,6 +30,7 @@ CLIENTS = 16
 VISITS_PER_ERRAND = 12  # In a round.
 REPLAYS_PER_ERRAND = 2
 PATIENCE_SECONDS = 120.0
+REST_SECONDS = 3.0  # Before a sample of the memory. An idle server gives back what it has freed.
 _SETTLE_SECONDS = 60.0
 _CACHE_TOKENS = 2048  # Less than the clients need at once.
 _BUSY = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
@@ -87,6 +88,7 @@ class Soak:
             report.seconds = time.monotonic() - start
             if not lives:
                 break
+            await asyncio.sleep(REST_SECONDS)
             report.memory.append((report.seconds, size := self._server.resident()))
             if self._server.cap == math.inf:
                 self._server.cap = size + HEADROOM_BYTES

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 
 import pytest
 import torch
@@ -155,3 +156,12 @@ def test_an_end_token_may_be_in_the_text_half(tmp_path):
     (tmp_path / "generation_config.json").unlink()
     [choice] = run(LLM(tmp_path), ids(5), logit_bias={7: 100}).outputs
     assert (choice.token_ids, choice.finish_reason) == ([7], "stop")
+
+
+def test_lfm2_350m_has_its_published_size():
+    """Its config gives the MLP a size that is then adjusted, and has no `layer_types`."""
+    values = {"model_type": "lfm2", "hidden_size": 1024, "block_ff_dim": 6656, "vocab_size": 65536}
+    values |= {"num_hidden_layers": 16, "num_attention_heads": 16}
+    model = build_model(Config(values | {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}))
+    shapes = Graph(model).tensor_shapes().values()
+    assert (len(shapes), sum(map(math.prod, shapes))) == (148, 354_483_968)

@@ -31,7 +31,7 @@ from tokenmill.backends.torch.weights import (
     Weight,
     delta_order,
 )
-from tokenmill.bench import gpu_probe
+from tokenmill.estimate import gpu_probe
 
 CAPABILITY = int(sys.argv[1])
 # An H100's, and the least of any later GPU that runs code for sm_80.

@@ -13,7 +13,7 @@ def ceilings():
     import torch
     import triton
 
-    from tokenmill.bench.runner import open_probe
+    from tokenmill.estimate.probe import open_probe
     from tokenmill.options import Options
     from tokenmill.startup.placement import choose_device
 

@@ -90,7 +90,7 @@ class Event:
 
 def shrink_benchmark():
     """Shrinks the probe and the workloads, and runs Triton's kernels. Gives the options to use."""
-    from tokenmill.bench import gpu_probe, workloads
+    from tokenmill.estimate import gpu_probe, workloads
 
     backend.kernels_for = lambda device: (kernels, torch.float16)
     backend.graphs_for = lambda device, max_rows: Graphs(max_rows)

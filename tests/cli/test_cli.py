@@ -8,9 +8,9 @@ import sys
 import pytest
 from support import COMMAND, SHAPE, SMOL, TEMPLATE, save_tiny, serving
 
-from tokenmill.bench.limit import Precision, Rates, least_seconds
 from tokenmill.bench.runner import SHAPES, read_graph
-from tokenmill.bench.workloads import FIGURES
+from tokenmill.estimate.limit import Precision, Rates, least_seconds
+from tokenmill.estimate.workloads import FIGURES
 
 ON_A_CPU = ["prefill", "decode", "prefill_4k", "decode_4k", "batch", "agents"]
 

@@ -15,9 +15,9 @@ from support.poolers import save_encoder
 from typer.testing import CliRunner
 
 from tokenmill import SetupError, host
-from tokenmill.bench import cpu_probe
-from tokenmill.bench.limit import Rates
 from tokenmill.cli.main import app
+from tokenmill.estimate import cpu_probe
+from tokenmill.estimate.limit import Rates
 from tokenmill.options import Options
 from tokenmill.startup.loader import load
 

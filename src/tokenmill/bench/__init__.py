@@ -1,1 +1,1 @@
-"""Workloads, and the limit that the machine sets on them."""
+"""The benchmarks and the soak test."""

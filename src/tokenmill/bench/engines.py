@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
-from tokenmill.bench.workloads import Complete
+from tokenmill.bench.timing import Complete
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 from tokenmill.params import RequestOutputKind, SamplingParams

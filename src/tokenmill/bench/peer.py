@@ -9,8 +9,9 @@ import logging
 import time
 from typing import Any
 
-from tokenmill.bench.workloads import FIGURES, Timing, Workload
+from tokenmill.bench.timing import Timing
 from tokenmill.errors import SetupError
+from tokenmill.estimate.workloads import FIGURES, Workload
 from tokenmill.options import Options
 from tokenmill.weights.source import open_source
 

@@ -4,13 +4,14 @@ import logging
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
 from tokenmill.backends.graph import Graph
-from tokenmill.bench.limit import Precision, Rates, least_seconds
-from tokenmill.bench.workloads import FIGURES, Complete, Timing, Workload, run
+from tokenmill.bench.timing import Complete, Timing, run
+from tokenmill.estimate.limit import Precision, Rates, least_seconds
+from tokenmill.estimate.probe import Probe
+from tokenmill.estimate.workloads import FIGURES, Workload
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
@@ -49,24 +50,6 @@ def read_precision(options: Options, graph: Graph | None) -> Precision:
         codings = open_source(options.model).codings(graph.tensor_shapes())
         bits = statistics.mode([coding.bits for coding in codings.values()] or [16])
     return Precision(bits, CACHE_BITS[options.kv_cache_dtype])
-
-
-class Probe(Protocol):
-    name: str
-    kind: str  # The instruction set.
-    rehearse: bool  # Whether a workload's first run compiles kernels, and so is not counted.
-
-    def measure(self) -> Rates: ...
-
-
-def open_probe(device: str, threads: int) -> Probe:
-    if device == "cpu":
-        from tokenmill.bench.cpu_probe import CpuProbe
-
-        return CpuProbe(threads)
-    from tokenmill.bench.gpu_probe import GpuProbe
-
-    return GpuProbe(device)
 
 
 async def measure(

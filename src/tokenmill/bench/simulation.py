@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.bench import engines
 from tokenmill.bench.runner import read_graph
-from tokenmill.bench.workloads import Workload, run
+from tokenmill.bench.timing import Workload, run
 from tokenmill.cluster.wire import HEARTBEAT_SECONDS
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler

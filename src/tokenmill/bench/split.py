@@ -14,7 +14,7 @@ import numpy as np
 
 from tokenmill.bench.engines import at_url, serving, started
 from tokenmill.bench.runner import read_graph
-from tokenmill.bench.workloads import Complete
+from tokenmill.bench.timing import Complete
 from tokenmill.options import Options
 
 logger = logging.getLogger(__name__)

@@ -14,11 +14,12 @@ from tokenmill import host
 from tokenmill.bench import engines
 from tokenmill.bench.features import FEATURE_WORKLOADS, Peers, measure_feature
 from tokenmill.bench.peer import transformers_speeds
-from tokenmill.bench.runner import SHAPES, Figure, measure, open_probe, read_graph, read_precision
+from tokenmill.bench.runner import SHAPES, Figure, measure, read_graph, read_precision
 from tokenmill.bench.speculation import TEXT_WORKLOADS, measure_speculation
-from tokenmill.bench.workloads import FIGURES
 from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
 from tokenmill.errors import SetupError
+from tokenmill.estimate.probe import open_probe
+from tokenmill.estimate.workloads import FIGURES
 from tokenmill.options import Options
 from tokenmill.startup.placement import choose_device
 

@@ -12,7 +12,7 @@ from tokenmill.errors import SetupError
 from tokenmill.options import Options, format_size
 
 if TYPE_CHECKING:
-    from tokenmill.bench.forecast import Fit, Forecast, Machine
+    from tokenmill.estimate.forecast import Fit, Forecast, Machine
 
 _HEADINGS = {"prefill": "a prompt", "decode": "one stream", "batch": "32 streams"}
 
@@ -29,7 +29,7 @@ def info(
     as_json: Annotated[bool, Option("--json", help="Print JSON, not text.")] = False,
 ) -> None:
     """Show what this machine offers, and how MODEL would run on it. No weights are downloaded."""
-    from tokenmill.bench.forecast import forecast, probe_machine
+    from tokenmill.estimate.forecast import forecast, probe_machine
 
     chosen = flags.given(runner=runner, device=device, kv_cache_dtype=kv_cache_dtype)
     options = Options(
@@ -61,7 +61,7 @@ def _show_machine(machine: "Machine") -> None:
 
 
 def _show_model(model: "Forecast") -> None:
-    from tokenmill.bench.forecast import SHARE_OF_LIMIT
+    from tokenmill.estimate.forecast import SHARE_OF_LIMIT
 
     _show(
         f"\n{model.name} is supported",

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill import host
 from tokenmill.backends.native.machine import instruction_set, open_machine, zeros
-from tokenmill.bench.limit import Rates
+from tokenmill.estimate.limit import Rates
 
 _PROBE_SECONDS = 0.4
 

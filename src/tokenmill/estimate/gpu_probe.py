@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.bench.limit import Rates
+from tokenmill.estimate.limit import Rates
 
 _SIDE = 8192
 _CHUNK = 8192

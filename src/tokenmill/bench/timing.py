@@ -1,42 +1,15 @@
-"""The workloads, on fresh random token ids."""
+"""Runs one workload on fresh random token ids, and times it."""
 
 import asyncio
 import itertools
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal
 
-# Prompt tokens up to the first token; output tokens after it; or output tokens over the whole run.
-Measure = Literal["prefill", "decode", "whole"]
+from tokenmill.estimate.workloads import Measure, Workload
+
 # Asks for this many tokens after a prompt. Gives its times, as in `Timing`, and the tokens.
 Complete = Callable[[list[int], int], Awaitable[tuple[list[float], list[int]]]]
-
-
-@dataclass(frozen=True)
-class Workload:
-    """In each turn, each stream adds `new` tokens to its history and asks for `output` more."""
-
-    new: int
-    output: int
-    streams: int = 1
-    turns: int = 1
-    prefix: int = 0  # Shared by the streams, and cold at the start.
-
-    def tokens(self, measure: Measure) -> int:
-        whole = self.streams * self.turns * self.output
-        return {"prefill": self.new, "decode": self.output - 1, "whole": whole}[measure]
-
-
-FIGURES: dict[str, tuple[Workload, Measure]] = {
-    "prefill": (Workload(512, 1), "prefill"),
-    "decode": (Workload(32, 128), "decode"),
-    "prefill_4k": (Workload(4096, 64), "prefill"),
-    "decode_4k": (Workload(4096, 64), "decode"),
-    "batch": (Workload(128, 128, streams=32), "whole"),
-    "batch_128": (Workload(128, 128, streams=128), "whole"),
-    "agents": (Workload(96, 48, streams=8, turns=3, prefix=2048), "whole"),
-}
 
 
 @dataclass(frozen=True)

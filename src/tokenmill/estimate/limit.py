@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from math import inf
 
 from tokenmill.backends.graph import Graph
-from tokenmill.bench.workloads import Measure, Workload
+from tokenmill.estimate.workloads import Measure, Workload
 
 
 @dataclass(frozen=True)

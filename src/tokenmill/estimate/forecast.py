@@ -7,10 +7,10 @@ from importlib import metadata
 
 from tokenmill import host
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.bench.limit import Precision, Rates, least_seconds
-from tokenmill.bench.runner import open_probe
-from tokenmill.bench.workloads import FIGURES
 from tokenmill.errors import SetupError
+from tokenmill.estimate.limit import Precision, Rates, least_seconds
+from tokenmill.estimate.probe import open_probe
+from tokenmill.estimate.workloads import FIGURES
 from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
 from tokenmill.startup.loader import GeneratorPlan, outline_model
 from tokenmill.startup.placement import available_memory, choose_device

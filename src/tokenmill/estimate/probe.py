@@ -1,0 +1,23 @@
+"""Probes, which measure a device's read bandwidth and peak arithmetic rate."""
+
+from typing import Protocol
+
+from tokenmill.estimate.limit import Rates
+
+
+class Probe(Protocol):
+    name: str
+    kind: str  # The instruction set.
+    rehearse: bool  # Whether a workload's first run compiles kernels, and so is not counted.
+
+    def measure(self) -> Rates: ...
+
+
+def open_probe(device: str, threads: int) -> Probe:
+    if device == "cpu":
+        from tokenmill.estimate.cpu_probe import CpuProbe
+
+        return CpuProbe(threads)
+    from tokenmill.estimate.gpu_probe import GpuProbe
+
+    return GpuProbe(device)

@@ -10,7 +10,7 @@ from tokenmill.engine.interface import Image
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.multimodal.decode import as_seen, open_image, upright_size
 from tokenmill.multimodal.fetch import Fetcher, is_remote
-from tokenmill.multimodal.tiling import Size, Tiling
+from tokenmill.multimodal.idefics3 import Size, Tiling
 from tokenmill.text.content_parts import Picture
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer

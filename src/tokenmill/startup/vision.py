@@ -9,7 +9,7 @@ from tokenmill.engine.batching import TILE_CACHE_BYTES, EncoderCache
 from tokenmill.errors import SetupError
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.vision import Vision
-from tokenmill.multimodal.tiling import MAX_GRID, Tiling
+from tokenmill.multimodal.idefics3 import MAX_GRID, Tiling
 from tokenmill.options import Options
 from tokenmill.startup.encoders import EncoderPlace
 from tokenmill.weights.source import Source

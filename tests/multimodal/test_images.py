@@ -2,6 +2,7 @@
 
 import io
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -13,6 +14,7 @@ from support.pictures import TEMPLATE, VLM, asking, file, picture, save_vlm
 from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.bench.features import open_processor
 from tokenmill.engine import batching
+from tokenmill.multimodal import ProcessorSpec
 from tokenmill.multimodal.decode import as_seen, open_image, upright_size
 
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
@@ -92,6 +94,15 @@ def test_same_bits_in_chunks_in_a_crowd_and_with_no_room_for_tiles(engine, vlm, 
     llm = engine(vlm, max_num_batched_tokens=23, kv_cache_tokens=320, speculative="self", threads=3)
     assert [one.outputs for one in llm.chat(chats * 2, SHORT, use_tqdm=False)] == alone * 2
     assert len(llm._service.engine._core._tiles._cache) == 1
+
+
+def test_a_processor_is_rebuilt_from_json(seer):
+    processor = seer._service._expander.processor
+    sent = msgspec.json.encode(ProcessorSpec("idefics3", vars(processor)))
+    rebuilt, image = msgspec.json.decode(sent, type=ProcessorSpec).build(), picture()
+    assert (grid := rebuilt.grid(image.size, False)) == processor.grid(image.size, False)
+    for ours, theirs in zip(rebuilt.tiles(image, grid), processor.tiles(image, grid), strict=True):
+        assert np.array_equal(rebuilt.normalise(ours), processor.normalise(theirs))
 
 
 def test_only_the_same_picture_hits_the_caches(vlm):

@@ -8,6 +8,7 @@ import tokenizers
 
 from tokenmill.engine.interface import Engine, Request
 from tokenmill.frontend.service import Service, WeightsIdentity
+from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
 from tokenmill.sampling.finish import Limits
@@ -36,7 +37,7 @@ class ModelInfo:
     options: dict[str, Any]
     defaults: dict[str, Any]
     limits: Limits
-    sight: dict[str, Any] | None  # How images become tokens.
+    processor: ProcessorSpec | None  # If the model reads images.
     adapters: dict[str, str]  # Each one's digest, by name.
 
     def open(self, engine: Engine[Request], media_hosts: Sequence[str]) -> Service:
@@ -46,13 +47,13 @@ class ModelInfo:
         options = Options("", allowed_media_hosts=media_hosts, **self.options)
         tokenizer = Tokenizer(self if self.vocabulary else None)
         template = (
-            ChatTemplate(self.template, tokenizer, bool(self.sight)) if self.template else None
+            ChatTemplate(self.template, tokenizer, bool(self.processor)) if self.template else None
         )
         chat_format = ChatFormat(
             tokenizer, template, options.reasoning_parser, options.tool_call_parser
         )
         return Service(
-            engine, chat_format, options, self.defaults, WeightsIdentity(), adapter, self.sight
+            engine, chat_format, options, self.defaults, WeightsIdentity(), adapter, self.processor
         )
 
     def tokenizer(self) -> tokenizers.Tokenizer:

@@ -13,6 +13,7 @@ from tokenmill.frontend.checks import checked_params, checked_prompt
 from tokenmill.frontend.constraint_builder import ConstraintBuilder
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.streams import Streams
+from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
@@ -52,18 +53,19 @@ class Service(Streams[Request, RequestOutput]):
         defaults: dict[str, Any],
         weights: WeightsIdentity,
         adapters: Callable[[LoRARequest], Adapter],
-        sight: dict[str, Any] | None,
+        processor: ProcessorSpec | None,
         transfers: KVTransfers | None = None,
     ) -> None:
         super().__init__(engine)
         self.tokenizer, self.defaults, self.transfers = chat_format.tokenizer, defaults, transfers
         self._profile, self._adapters, self.weights = chat_format, adapters, weights
         self._takes_templates = options.trust_request_chat_template
-        self._guides, self._eyes = ConstraintBuilder(chat_format, engine.limits, options), None
-        if sight:  # Only a model that sees imports Pillow.
-            from tokenmill.multimodal.images import ImageProcessor
+        self._guides, self._expander = ConstraintBuilder(chat_format, engine.limits, options), None
+        if processor:  # Only a model that reads images imports Pillow.
+            from tokenmill.multimodal.images import PlaceholderExpander
 
-            self._eyes = ImageProcessor(self.tokenizer, options.allowed_media_hosts, **sight)
+            hosts = options.allowed_media_hosts
+            self._expander = PlaceholderExpander(processor.build(), self.tokenizer, hosts)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """It may exceed the context."""
@@ -104,7 +106,7 @@ class Service(Streams[Request, RequestOutput]):
         check_range("priority", priority, -(2**63), 2**63 - 1)
         prompt = self._without_media(prompt)
         with self._profile_for(prompt) as chat_format:
-            text, tokens, sights = self._read(prompt, chat_format)
+            text, tokens, placeholders = self._read(prompt, chat_format)
         if ends := chat_format.turn_end_ids - self._profile.turn_end_ids - limits.end_tokens:
             ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
@@ -121,7 +123,7 @@ class Service(Streams[Request, RequestOutput]):
             caller.label,
             predicted,
             adapter=self._adapters(lora) if lora else None,
-            images=tuple(sight.image() for sight in sights),
+            images=tuple(placeholder.decode() for placeholder in placeholders),
             tenant=caller.tenant,
             chat=prompt.chat,
             hands_over=bool(params.extra_args),
@@ -136,14 +138,14 @@ class Service(Streams[Request, RequestOutput]):
             message = "chat_template needs a server started with --trust-request-chat-template"
             raise RequestError(message, "chat_template")
         return self._profile.with_template(
-            chat.template, sees=bool(self._eyes), trusted=prompt.trusted
+            chat.template, sees=bool(self._expander), trusted=prompt.trusted
         )
 
     def _without_media(self, prompt: Prompt) -> Prompt:
         if not isinstance(chat := prompt.content, Chat):
             return prompt
-        read = self._eyes.reader(prompt.field).screen if self._eyes else None
-        messages, pictures = take_pictures(chat.messages, bool(self._eyes), prompt.field, read)
+        read = self._expander.reader(prompt.field).screen if self._expander else None
+        messages, pictures = take_pictures(chat.messages, bool(self._expander), prompt.field, read)
         return replace(prompt, content=replace(chat, messages=messages), pictures=pictures)
 
     def _read(
@@ -153,9 +155,9 @@ class Service(Streams[Request, RequestOutput]):
         text, tokens = encode_prompt(prompt, chat_format, context, counting=counting)
         if not prompt.pictures:
             return text, tokens, []
-        if not self._eyes:
+        if not self._expander:
             raise RequestError("this model cannot read images", prompt.field)
-        return text, *self._eyes.look(prompt, tokens, None if counting else context)
+        return text, *self._expander.expand(prompt, tokens, None if counting else context)
 
     def _predicted(self, text: str) -> list[int]:
         """No more of it than an output could match."""

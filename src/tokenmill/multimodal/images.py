@@ -1,16 +1,15 @@
-"""Gives a prompt's images their tokens, from their headers, and then their tiles."""
+"""The part of reading a request's images that is the same for every family of models."""
 
 import contextlib
 import hashlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tokenmill.engine.interface import Image
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.multimodal.decode import as_seen, open_image, upright_size
 from tokenmill.multimodal.fetch import Fetcher, is_remote
-from tokenmill.multimodal.idefics3 import Size, Tiling
+from tokenmill.multimodal.processor import MediaProcessor, Size
 from tokenmill.text.content_parts import Picture
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
@@ -34,16 +33,16 @@ class ImagePlaceholder:
     number: int
     field: str
     picture: Picture  # With its file's bytes in place of a URL.
-    tiling: Tiling
+    processor: MediaProcessor
     grid: Size
     place: range
     starts: list[int]  # Of its tiles' tokens.
 
-    def image(self) -> Image:
+    def decode(self) -> Image:
         with _blamed(self.number, self.field):
-            seen = as_seen(open_image(self.picture.source))
-        digest = hashlib.sha256(repr((seen.size, self.grid)).encode() + seen.tobytes())
-        tiles = zip(self.starts, self.tiling.tiles(seen, self.grid), strict=True)
+            pixels = as_seen(open_image(self.picture.source))
+        digest = hashlib.sha256(repr((pixels.size, self.grid)).encode() + pixels.tobytes())
+        tiles = zip(self.starts, self.processor.tiles(pixels, self.grid), strict=True)
         return Image(digest.hexdigest(), self.place, dict(tiles), self.picture)
 
 
@@ -101,52 +100,46 @@ class PictureReader:
             raise RequestError(f"image {self._count} cannot be read: {message}", self._field)
 
 
-class ImageProcessor:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        hosts: Collection[str],
-        token: int,
-        tile_tokens: int,
-        **tiling: Any,
-    ) -> None:
-        """A tile's embeddings take the place of `tile_tokens` copies of `token`."""
-        self._tokenizer, self._hosts, self._tiling = tokenizer, hosts, Tiling(**tiling)
-        self._token, self._tile_tokens = token, tile_tokens
+@dataclass(frozen=True)
+class PlaceholderExpander:
+    """Gives a prompt's images their tokens, by the rules of the model's media processor."""
+
+    processor: MediaProcessor
+    tokenizer: Tokenizer
+    hosts: Collection[str]  # From which images may be fetched.
 
     def reader(self, field: str) -> PictureReader:
-        return PictureReader(self._hosts, field)
+        return PictureReader(self.hosts, field)
 
-    def look(
+    def expand(
         self, prompt: Prompt, tokens: list[int], context: int | None
     ) -> tuple[list[int], list[ImagePlaceholder]]:
-        """Each image token gives way to an image's tokens, unless the prompt has `places`."""
-        token, field, sights = self._token, prompt.field, list[ImagePlaceholder]()
+        """Replaces each image token by its image's tokens, or checks those of a rendered prompt."""
+        field, processor, reader = prompt.field, self.processor, self.reader(prompt.field)
         places = prompt.places or [
-            range(at, at + 1) for at, one in enumerate(tokens) if one == token
+            range(at, at + 1) for at, token in enumerate(tokens) if token == processor.token
         ]
         if len(places) != len(prompt.pictures):
             message = f"the prompt has room for {len(places)} images, not {len(prompt.pictures)}"
             raise RequestError(message, field)
-        whole, done, reader = list[int](), 0, self.reader(field)
+        expanded, placeholders, done = list[int](), list[ImagePlaceholder](), 0
         for number, (picture, place) in enumerate(zip(prompt.pictures, places, strict=True), 1):
             picture, size = reader.measure(picture)
-            grid = self._tiling.grid(size, picture.coarse)
-            own = self._tokens(grid)
+            grid = processor.grid(size, picture.coarse)
+            own, offsets = processor.placeholder(grid, self.tokenizer)
             if prompt.places and (place.start < done or tokens[place.start : place.stop] != own):
                 message = f"the tokens at image {number}'s placeholder are not that image's"
                 raise RequestError(message, "features")
-            whole += tokens[done : place.start]
-            rows = [len(whole) + at for at, one in enumerate(own) if one == token]
-            span, starts = range(len(whole), len(whole) + len(own)), rows[:: self._tile_tokens]
-            sights.append(
-                ImagePlaceholder(number, field, picture, self._tiling, grid, span, starts)
+            expanded += tokens[done : place.start]
+            span = range(len(expanded), len(expanded) + len(own))
+            starts = [span.start + offset for offset in offsets]
+            placeholders.append(
+                ImagePlaceholder(number, field, picture, processor, grid, span, starts)
             )
-            whole, done = whole + own, place.stop
-            if context and len(whole) > context:
-                raise PromptTooLong(field, len(whole) + len(tokens) - done, context, at_least=True)
-        return whole + tokens[done:], sights
-
-    def _tokens(self, grid: Size) -> list[int]:
-        tile = self._tokenizer.spelling(self._token) * self._tile_tokens
-        return self._tokenizer.encode(self._tiling.text(grid, tile))
+            expanded += own
+            done = place.stop
+            if context and len(expanded) > context:
+                raise PromptTooLong(
+                    field, len(expanded) + len(tokens) - done, context, at_least=True
+                )
+        return expanded + tokens[done:], placeholders

@@ -114,7 +114,7 @@ class GeneratorPlan:
             {name: getattr(self._options, name) for name in model_info.OPTIONS},
             defaults,
             limits,
-            self._seeing.sight if self._seeing else None,
+            self._seeing.processor_spec if self._seeing else None,
             {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
         )
 
@@ -172,12 +172,12 @@ class GeneratorPlan:
         )
         for line in filter(None, [chat_format.template and chat_format.describe(), place.hint]):
             logger.info(line)
-        engine, sight = LocalEngine(core, turns), seeing.sight if seeing else None
+        engine, processor = LocalEngine(core, turns), seeing.processor_spec if seeing else None
         adapters = functools.lru_cache(_ADAPTERS)(
             functools.partial(self.read_adapter, base=tensors)
         )
         return Service(
-            engine, chat_format, options, defaults, weights, adapters, sight, core.transfers
+            engine, chat_format, options, defaults, weights, adapters, processor, core.transfers
         )
 
     def _fingerprint(self, digest: str | None, tensors: Tensors) -> Fingerprint:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
 from tokenmill.frontend.output_processor import OutputProcessor
-from tokenmill.frontend.pooling import PoolingService, Work
+from tokenmill.frontend.pooling import PoolingJob, PoolingService
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
@@ -140,13 +140,13 @@ async def pooled(
     tenant: str = "",
     reserve: Reserve = _unlimited,
 ) -> Json:
-    def plan() -> tuple[Work, int]:
+    def plan() -> tuple[PoolingJob, int]:
         params, options = body.params(), replace(body.read_options(), tenant=tenant, limited=True)
         if isinstance(body, ScoreBody):
             work = service.prepare_scores(*body.texts(), params, body.priority, options)
         else:
             assert isinstance(body, InputsBody)
-            work = Work(service.prepare(body.inputs(), params, body.priority, options))
+            work = PoolingJob(service.prepare(body.inputs(), params, body.priority, options))
         tokens = sum(len(reply.request.prompt) for reply in work.replies)
         size = _TOKEN_BYTES * tokens
         if params.task == "token_embed":

@@ -12,10 +12,10 @@ import pytest
 from support import COMMAND, wait_for
 
 from tokenmill.bench.isolation import measure
-from tokenmill.bench.isolation.measure import Cost, FirstToken, Harm, Result
+from tokenmill.bench.isolation.measure import Cost, FirstToken, Harm, IsolationResult
 from tokenmill.bench.isolation.scenarios import SCENARIOS, playing
 from tokenmill.bench.isolation.sender import Sender
-from tokenmill.bench.isolation.server import Monitor
+from tokenmill.bench.isolation.server import ProcessMonitor
 from tokenmill.cli.bench_isolation import report_isolation
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
@@ -39,7 +39,7 @@ def test_the_cap_kills_a_process_for_its_childs_memory():
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     with (
         subprocess.Popen([sys.executable, "-c", parent]) as process,
-        Monitor(process.pid, cap=9 * 10**7) as monitor,
+        ProcessMonitor(process.pid, cap=9 * 10**7) as monitor,
     ):
         assert process.wait(60) == -signal.SIGKILL
         assert monitor.over_cap and not monitor.alive() and monitor.peak > 9 * 10**7
@@ -83,7 +83,7 @@ def test_the_sender_counts_each_kind_of_end_and_hangs_up():
 
 
 COST, HARM = Cost({"400": 1}, {}, 3 * 10**7, 0.9, 3 * 10**8, 0), Harm(1, 34, 100, False, {"400": 9})
-SOUND = Result("", True, 0, COST, HARM, [FirstToken(8, 3, 1)])
+SOUND = IsolationResult("", True, 0, COST, HARM, [FirstToken(8, 3, 1)])
 
 
 @pytest.mark.parametrize(

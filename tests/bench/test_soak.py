@@ -10,7 +10,7 @@ import pytest
 from support import COMMAND, SMOL, serving
 
 from tokenmill.bench.isolation.scenarios import SCENARIOS
-from tokenmill.bench.isolation.server import Monitor
+from tokenmill.bench.isolation.server import ProcessMonitor
 from tokenmill.bench.soak import hostile, run, scenarios
 from tokenmill.bench.soak.bits import Bits
 from tokenmill.bench.soak.random_requests import Dice
@@ -50,7 +50,7 @@ def soak_through(server, tamper, monkeypatch):
 
     async def drive():
         async with lying(url, tamper) as http:
-            await run.Soak(http, Monitor(pid), 0, report).run(0)
+            await run.Soak(http, ProcessMonitor(pid), 0, report).run(0)
 
     (url, pid), report, offered = server, Report(), run.offered
     monkeypatch.setattr(run, "offered", only_completions)

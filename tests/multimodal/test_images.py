@@ -100,7 +100,8 @@ def test_a_processor_is_rebuilt_from_json(seer):
     processor = seer._service._expander.processor
     sent = msgspec.json.encode(ProcessorSpec("idefics3", vars(processor)))
     rebuilt, image = msgspec.json.decode(sent, type=ProcessorSpec).build(), picture()
-    assert (grid := rebuilt.grid(image.size, False)) == processor.grid(image.size, False)
+    grid = rebuilt.grid(image.size, False)
+    assert grid == processor.grid(image.size, False)
     for ours, theirs in zip(rebuilt.tiles(image, grid), processor.tiles(image, grid), strict=True):
         assert np.array_equal(rebuilt.normalise(ours), processor.normalise(theirs))
 

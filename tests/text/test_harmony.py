@@ -13,7 +13,7 @@ from tokenmill import LLM, RequestError, SamplingParams, SetupError
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.harmony import CALLS, REASONING, TOKENS, ChannelSplitter
 from tokenmill.text.prompt import Prompt, encode_prompt
-from tokenmill.text.splitter import Turn
+from tokenmill.text.splitter import ReplyFormat
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tools import Toolbox
 
@@ -92,7 +92,7 @@ def test_a_good_call_passes_untouched(puppet, chat_format, header, before):
 
 
 def test_any_split_of_a_jumble():
-    turn = Turn(REASONING, calls=CALLS, tools=Toolbox.read(TOOLS, None, True).callable)
+    turn = ReplyFormat(REASONING, calls=CALLS, tools=Toolbox.read(TOOLS, None, True).callable)
     scraps = [THOUGHT, FINAL, PREAMBLE, NEXT, HEADER.format("edit"), HEADER.format("lost")]
     scraps += [" to=functions.now", '{"text": "a"}', "```", "\n", " ", "<|en", *TOKENS[:5]]
     rng, seen = random.Random(0), []

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.tool_samples import CALLS, SAMPLES, TOOLS
 
 from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS
-from tokenmill.text.splitter import Splitter, Turn
+from tokenmill.text.splitter import ReplyFormat, Splitter
 from tokenmill.text.tools import Toolbox
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -18,7 +18,7 @@ every_format = pytest.mark.parametrize("name", CALL_FORMATS)
 
 def split(chunks, name="hermes", reasoning=THINK, **more):
     tools = Toolbox.read(TOOLS, None, True).callable
-    splitter = Splitter(Turn(reasoning, calls=CALL_FORMATS[name], tools=tools, **more))
+    splitter = Splitter(ReplyFormat(reasoning, calls=CALL_FORMATS[name], tools=tools, **more))
     answer = "".join(map(splitter.feed, chunks)) + splitter.feed("", last=True)
     return splitter.reasoning, answer, [(c.name, c.arguments) for c in splitter.calls.pieces]
 
@@ -72,7 +72,7 @@ def test_what_is_written_reads_back(name, text, tags):
 @every_format
 def test_arguments_stream_as_they_are_made(name):
     splitter = Splitter(
-        Turn(calls=CALL_FORMATS[name], tools=Toolbox.read(TOOLS, None, True).callable)
+        ReplyFormat(calls=CALL_FORMATS[name], tools=Toolbox.read(TOOLS, None, True).callable)
     )
     splitter.feed(SAMPLES[name].partition("hi")[0])
     assert splitter.calls.pieces[0].arguments.endswith('"    print(\\"')

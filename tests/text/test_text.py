@@ -14,7 +14,7 @@ from support.sentencepiece_files import save_sentencepiece
 from tokenmill import LLM, RequestError, SamplingParams, SetupError
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.prompt import Prompt, encode_prompt
-from tokenmill.text.stream import TextStream
+from tokenmill.text.stream import Detokenizer
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.source import open_source
@@ -182,7 +182,7 @@ def test_a_template_file_as_windows_saves_it(tiny, tmp_path):
 
 
 def streamed(tokenizer, tokens, prompt=(), **params):
-    stream, pieces = TextStream(tokenizer, SamplingParams(**params), prompt), []
+    stream, pieces = Detokenizer(tokenizer, SamplingParams(**params), prompt), []
     for token in tokens:
         pieces.append(stream.push(token))
         if stream.stopped_by:

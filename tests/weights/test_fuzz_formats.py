@@ -17,7 +17,7 @@ from tokenmill import LLM, SetupError
 from tokenmill.cluster.transfer import Peer, frames
 from tokenmill.engine.interface import PullFailed
 from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS
-from tokenmill.text.splitter import Splitter, Turn
+from tokenmill.text.splitter import ReplyFormat, Splitter
 from tokenmill.text.tools import Toolbox
 from tokenmill.weights.gguf.header import read_header
 from tokenmill.weights.safetensors import read_tensors
@@ -37,7 +37,7 @@ def test_a_spoiled_reply_reads_the_same_in_any_chunks(name, rounds):
     for dice in map(random.Random, range(rounds)):
         marks = dice.choice([*REASONING_FORMATS.values()])
         thinking, constrained = dice.random() < 0.3, dice.random() < 0.2
-        turn = Turn(marks, thinking, CALL_FORMATS[name], tools, ("<stop>",), constrained)
+        turn = ReplyFormat(marks, thinking, CALL_FORMATS[name], tools, ("<stop>",), constrained)
         text = f"{marks.open}Hm `x`.{marks.close}" + dice.choice(["", "So.\n", "```\n<stop>"])
         text = spoiled_bytes((text + SAMPLES[name]).encode(), dice).decode(errors="replace")
         cuts = sorted(dice.choices(range(len(text) + 1), k=20))

@@ -20,7 +20,7 @@ from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.gguf.header import Header
+from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.gguf.vocabulary import Vocabulary
 from tokenmill.weights.source import open_source
 from tokenmill.weights.tensor import to_floats
@@ -37,7 +37,7 @@ MESSAGES = [{"role": "user", "content": "  2024 + 17? <|im_end|>\n\n"}]
 
 
 def rebuilt(values):
-    header = Header(Path("model.gguf"), values, {})
+    header = GgufHeader(Path("model.gguf"), values, {})
     return Vocabulary(header, len(values["tokenizer.ggml.tokens"])).tokenizer()
 
 
@@ -131,7 +131,7 @@ def with_controls(tiny, *texts):
     ],
 )
 def test_what_ends_a_turn(tiny, texts, ends):
-    header = Header(Path("model.gguf"), with_controls(tiny, *texts), {})
+    header = GgufHeader(Path("model.gguf"), with_controls(tiny, *texts), {})
     assert Vocabulary(header, 301).end_ids() == [EOS, *ends]
 
 

@@ -36,7 +36,7 @@ class Peers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
+class FeatureResult:
     name: str
     speed: float
     first_against_this: float  # The median over the rounds of the ratio of speeds.
@@ -182,7 +182,7 @@ FEATURE_WORKLOADS = {"embed": _embed, "image": _image, "adapters": _adapters}
 
 def measure_feature(
     options: Options, name: str, peers: Peers, runs: int
-) -> tuple[str, list[Result]]:
+) -> tuple[str, list[FeatureResult]]:
     if (
         name not in FEATURE_WORKLOADS
         or (peers.onnx and name != "embed")
@@ -202,11 +202,11 @@ def measure_feature(
             outputs[one] = contenders[one](False)
             seconds[one].append(time.perf_counter() - started)
 
-    def result(one: str) -> Result:
+    def result(one: str) -> FeatureResult:
         ratios = (own / first for own, first in zip(seconds[one], seconds[names[0]], strict=True))
         exact = outputs.get("sentence-transformers")
         cosine = None if exact is None else float((_unit(outputs[one]) * _unit(exact)).sum(1).min())
-        return Result(
+        return FeatureResult(
             one, work / statistics.median(seconds[one]), statistics.median(ratios), cosine
         )
 

@@ -26,7 +26,7 @@ _CHAT_TOKENS, _PAIRS = 2000, 300
 
 
 @dataclass(frozen=True)
-class Policy:
+class PolicyResult:
     name: str
     tokens_per_second: float  # Of output, after the warm-up.
     hit_rate: float
@@ -53,7 +53,7 @@ async def _fleet(options: Options, size: int) -> AsyncIterator[list[Client]]:
         yield clients
 
 
-async def measure_policies(options: Options) -> list[Policy]:
+async def measure_policies(options: Options) -> list[PolicyResult]:
     """Round robin is done by the client, so it pays for no router."""
     rng, size = random.Random(0), read_graph(options.model).vocab_size
 
@@ -70,7 +70,7 @@ async def measure_policies(options: Options) -> list[Policy]:
             cold, _ = await _run(clients[used], prompts[:_WARM_UP])
             warm, hit_rate = await _run(clients[used], prompts[_WARM_UP:])
         speeds = _REQUESTS * _OUTPUT / warm, len(prompts) * _OUTPUT / (cold + warm)
-        policies.append(Policy(name, speeds[0], hit_rate, speeds[1]))
+        policies.append(PolicyResult(name, speeds[0], hit_rate, speeds[1]))
     return policies
 
 

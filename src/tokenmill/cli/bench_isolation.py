@@ -16,7 +16,7 @@ from tokenmill.errors import SetupError
 from tokenmill.options import Options, format_size
 
 if TYPE_CHECKING:
-    from tokenmill.bench.isolation.measure import Result
+    from tokenmill.bench.isolation.measure import IsolationResult
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def report_isolation(options: Options, names: list[str] | None = None, *, as_jso
         Console(width=160).print(_first_tokens(results))
 
 
-def _record(result: "Result") -> dict[str, Any]:
+def _record(result: "IsolationResult") -> dict[str, Any]:
     record: dict[str, Any] = asdict(result) | {"misses": result.misses()}
     record["cost"]["refusal_cpu_seconds"] = result.cost.refusal_cpu_seconds()
     record["cost"]["memory_per_byte"] = result.cost.memory_per_byte()
@@ -52,7 +52,7 @@ def _record(result: "Result") -> dict[str, Any]:
     return record
 
 
-def _scenarios(results: list["Result"]) -> Table:
+def _scenarios(results: list["IsolationResult"]) -> Table:
     headings = (
         *("statuses", "CPU s for\na refusal", "memory for\na body's byte", "at rest\nafter, s"),
         *("lived", "peak\nMB"),
@@ -78,7 +78,7 @@ def _scenarios(results: list["Result"]) -> Table:
     return table
 
 
-def _first_tokens(results: list["Result"]) -> Table:
+def _first_tokens(results: list["IsolationResult"]) -> Table:
     headings = "prompt's\ntokens", "other key's\nfirst token, ms", "beside\none stream", "ratio"
     table = Table("scenario", *headings, box=box.SIMPLE_HEAD)
     for result in results:
@@ -94,5 +94,5 @@ def _number(value: float | None, decimals: int) -> str:
     return f"{value:.{decimals}f}" if math.isfinite(value) else "never"
 
 
-def _verdict(result: "Result") -> str:
+def _verdict(result: "IsolationResult") -> str:
     return f"missed: {', '.join(misses)}" if (misses := result.misses()) else "met"

@@ -12,7 +12,7 @@ from tokenmill.errors import SetupError
 from tokenmill.options import Options, format_size
 
 if TYPE_CHECKING:
-    from tokenmill.estimate.forecast import Fit, Forecast, Machine
+    from tokenmill.estimate.forecast import Fit, Forecast, MachineInfo
 
 _HEADINGS = {"prefill": "a prompt", "decode": "one stream", "batch": "32 streams"}
 
@@ -47,7 +47,7 @@ def info(
         raise SetupError(f"{model} is supported, but fits at no precision")
 
 
-def _show_machine(machine: "Machine") -> None:
+def _show_machine(machine: "MachineInfo") -> None:
     rates = machine.rates
     _show(
         f"tokenmill {machine.version}",

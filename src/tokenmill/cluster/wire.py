@@ -18,7 +18,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.sampling.constraints import Retries
 from tokenmill.sampling.finish import Finish
 from tokenmill.sampling.sampling_state import Progress
-from tokenmill.text.content_parts import Picture
+from tokenmill.text.content_parts import ImageInput
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Tool, Toolbox
@@ -86,8 +86,8 @@ class GenerateRequest(_Message):
             self.tokens,
             cache_salt=terms.salt,
             rendered_from=terms.chat,
-            pictures=[Picture(file, coarse) for file, coarse, _, _ in self.pictures],
-            places=[range(start, stop) for _, _, start, stop in self.pictures],
+            images=[ImageInput(file, coarse) for file, coarse, _, _ in self.pictures],
+            image_spans=[range(start, stop) for _, _, start, stop in self.pictures],
         )
         return prompt, params
 

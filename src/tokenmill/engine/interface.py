@@ -17,7 +17,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.sampling.constraints import ConstraintSpec, Retries
 from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.sampling.sampling_state import Progress
-from tokenmill.text.content_parts import Picture
+from tokenmill.text.content_parts import ImageInput
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import Adapter
 
@@ -27,7 +27,7 @@ class Image:
     digest: str  # Of its pixels.
     place: range  # In the prompt.
     tiles: dict[int, NDArray[np.uint8]]  # By the position of each one's first token.
-    picture: Picture
+    picture: ImageInput
 
 
 class PullFailed(Exception):

@@ -21,7 +21,7 @@ SHARE_OF_LIMIT = 0.7  # docs/cli.md has the range that CPUs reach.
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineInfo:
     version: str
     processor: str
     instruction_set: str
@@ -54,10 +54,10 @@ class Forecast:
     fits: list[Fit]
 
 
-def probe_machine(options: Options) -> Machine:
+def probe_machine(options: Options) -> MachineInfo:
     device, threads = choose_device(options), options.threads or host.usable_cores()
     memory, probe = max(0, available_memory(options)), open_probe(device, threads)
-    return Machine(
+    return MachineInfo(
         metadata.version("tokenmill"),
         host.processor() if device == "cpu" else probe.name,
         probe.kind,

@@ -16,7 +16,7 @@ from tokenmill.text import harmony
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.formats import TOOL_RESPONSE, ReasoningFormat
 from tokenmill.text.prompt import Prompt
-from tokenmill.text.splitter import Turn
+from tokenmill.text.splitter import ReplyFormat
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
 
@@ -43,7 +43,7 @@ class ConstraintBuilder:
 
     def plan(
         self, prompt: Prompt, tokens: list[int], params: SamplingParams
-    ) -> tuple[Turn | None, ConstraintSpec | None]:
+    ) -> tuple[ReplyFormat | None, ConstraintSpec | None]:
         """How to read the reply, and how to steer it. A plain prompt is steered only on request."""
         chat_format, chat = self._profile, prompt.chat
         toolbox = chat.toolbox if chat else Toolbox()
@@ -71,7 +71,7 @@ class ConstraintBuilder:
             reasoning = None
         guarded = bool(chat) and not params.ignore_eos and not params.use_beam_search
         stops = (*chat_format.hard_stops, *[TOOL_RESPONSE] * self._options.stop_at_tool_response)
-        turn = Turn(
+        turn = ReplyFormat(
             reasoning,
             thinking,
             chat_format.calls if calls else None,

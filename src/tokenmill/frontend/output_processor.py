@@ -9,8 +9,8 @@ from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Event, Request
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from tokenmill.params import LoRARequest, RequestOutputKind
-from tokenmill.text.splitter import Splitter, Turn
-from tokenmill.text.stream import TextStream
+from tokenmill.text.splitter import ReplyFormat, Splitter
+from tokenmill.text.stream import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -20,14 +20,14 @@ class OutputProcessor:
         request: Request,
         prompt_text: str | None,
         tokenizer: Tokenizer,
-        turn: Turn | None,
+        turn: ReplyFormat | None,
         lora: LoRARequest | None = None,
     ) -> None:
         self.request, self._turn, self._lora = request, turn, lora
         self._prompt_text, self._tokenizer = prompt_text, tokenizer
         params = request.params
         self._streams = [
-            TextStream(tokenizer, params, request.prompt, turn) for _ in range(params.n)
+            Detokenizer(tokenizer, params, request.prompt, turn) for _ in range(params.n)
         ]
         self._choices = [self._empty(index) for index in range(params.n)]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None

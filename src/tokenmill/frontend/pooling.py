@@ -35,7 +35,7 @@ _DEFAULT_OPTIONS = ReadOptions()
 
 
 @dataclass(frozen=True)
-class Head:
+class ClassifierHead:
     """A classifier's."""
 
     logits: Callable[[Rows], Rows]
@@ -59,7 +59,7 @@ class PoolingReply:
 
 
 @dataclass(frozen=True)
-class Work:
+class PoolingJob:
     """What to stream, and how its outputs, in order, become the results."""
 
     replies: list[PoolingReply]
@@ -74,7 +74,7 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         reader: PassageReader,
         recipe: PoolingConfig,
         sizes: tuple[int, int],
-        head: Head | None,
+        head: ClassifierHead | None,
         truncate_inputs: bool = False,
     ) -> None:
         """`sizes` are the width of a token's state, and the number of token types."""
@@ -143,7 +143,7 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         params: PoolingParams,
         priority: int = 0,
         options: ReadOptions = _DEFAULT_OPTIONS,
-    ) -> Work:
+    ) -> PoolingJob:
         """A classifier of one label reads each pair. An embedder gives the cosine of the two."""
         if not documents or len(queries) not in (1, len(documents)):
             raise RequestError("give some documents, with one query or one for each", "documents")
@@ -153,7 +153,7 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
             if len(self.head.labels) != 1:
                 raise RequestError("scoring needs a classifier of one label; use classify", "model")
             pairs = list(zip(list(queries) * each, documents, strict=True))
-            return Work(prepare(pairs, replace(params, task="classify"), options=options))
+            return PoolingJob(prepare(pairs, replace(params, task="classify"), options=options))
 
         def embedded(texts: Sequence[str], kind: str, limit: int) -> list[PoolingReply]:
             own = replace(options, input_type=kind, max_text_tokens=(limit, 0))
@@ -164,7 +164,7 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
 
         query_limit, document_limit = options.max_text_tokens
         replies = embedded(queries, "query", query_limit)
-        return Work(replies + embedded(documents, "document", document_limit), cosines)
+        return PoolingJob(replies + embedded(documents, "document", document_limit), cosines)
 
     def _prompt(self, name: str | None, input_type: str | None) -> str:
         prompts = self._recipe.prompts

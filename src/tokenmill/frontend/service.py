@@ -18,7 +18,7 @@ from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.content_parts import take_pictures
+from tokenmill.text.content_parts import take_images
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import Adapter
@@ -74,7 +74,7 @@ class Service(Streams[Request, RequestOutput]):
 
     def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
         prompt = self._without_media(Prompt(chat))
-        if prompt.pictures or not prompt.chat:
+        if prompt.images or not prompt.chat:
             return None
         with self._profile_for(prompt) as chat_format:
             return assistant_mask(prompt.chat, chat_format, add_special_tokens)
@@ -145,15 +145,15 @@ class Service(Streams[Request, RequestOutput]):
         if not isinstance(chat := prompt.content, Chat):
             return prompt
         read = self._expander.reader(prompt.field).screen if self._expander else None
-        messages, pictures = take_pictures(chat.messages, bool(self._expander), prompt.field, read)
-        return replace(prompt, content=replace(chat, messages=messages), pictures=pictures)
+        messages, images = take_images(chat.messages, bool(self._expander), prompt.field, read)
+        return replace(prompt, content=replace(chat, messages=messages), images=images)
 
     def _read(
         self, prompt: Prompt, chat_format: ChatFormat, *, counting: bool = False
     ) -> tuple[str | None, list[int], list["ImagePlaceholder"]]:
         context = self.engine.limits.context
         text, tokens = encode_prompt(prompt, chat_format, context, counting=counting)
-        if not prompt.pictures:
+        if not prompt.images:
             return text, tokens, []
         if not self._expander:
             raise RequestError("this model cannot read images", prompt.field)

@@ -11,24 +11,26 @@ from tokenmill.engine.interface import Engine, Event, PoolingRequest, Request, S
 from tokenmill.frontend.relay import EventRelay
 from tokenmill.outputs import PoolingRequestOutput, RequestOutput
 
-Asked = TypeVar("Asked", Request, PoolingRequest, covariant=True)
+RequestType = TypeVar("Asked", Request, PoolingRequest, covariant=True)
 Output = TypeVar("Output", bound=RequestOutput | PoolingRequestOutput[Any], covariant=True)
 
 
-class Pending(Protocol[Asked, Output]):
+class PreparedRequest(Protocol[RequestType, Output]):
     @property
-    def request(self) -> Asked: ...
+    def request(self) -> RequestType: ...
 
     def take(self, event: Event) -> Output | None: ...
 
 
-class Streams(Generic[Asked, Output]):
-    def __init__(self, engine: Engine[Asked]) -> None:
-        self.engine: Engine[Asked] = engine
+class Streams(Generic[RequestType, Output]):
+    def __init__(self, engine: Engine[RequestType]) -> None:
+        self.engine: Engine[RequestType] = engine
         self._relay: EventRelay | None = None
         weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 
-    def stream(self, replies: Sequence[Pending[Asked, Output]]) -> Generator[tuple[int, Output]]:
+    def stream(
+        self, replies: Sequence[PreparedRequest[RequestType, Output]]
+    ) -> Generator[tuple[int, Output]]:
         """Runs the requests, and yields outputs with their place. Closing it aborts the rest."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         with self._submitted(replies, events.put) as pending:
@@ -36,7 +38,7 @@ class Streams(Generic[Asked, Output]):
                 yield from _outputs(events.get(), pending)
 
     async def stream_async(
-        self, replies: Sequence[Pending[Asked, Output]], backlog: int | None = None
+        self, replies: Sequence[PreparedRequest[RequestType, Output]], backlog: int | None = None
     ) -> AsyncGenerator[tuple[int, Output]]:
         """The requests are aborted if more than `backlog` of their events wait to be read."""
         loop, relay = asyncio.get_running_loop(), self._relay
@@ -56,8 +58,8 @@ class Streams(Generic[Asked, Output]):
 
     @contextlib.contextmanager
     def _submitted(
-        self, replies: Sequence[Pending[Asked, Output]], sink: Sink
-    ) -> Iterator[dict[str, tuple[int, Pending[Asked, Output]]]]:
+        self, replies: Sequence[PreparedRequest[RequestType, Output]], sink: Sink
+    ) -> Iterator[dict[str, tuple[int, PreparedRequest[RequestType, Output]]]]:
         pending = {reply.request.id: (place, reply) for place, reply in enumerate(replies)}
         try:
             self.engine.submit([reply.request for reply in replies], sink)
@@ -68,7 +70,7 @@ class Streams(Generic[Asked, Output]):
 
 
 def _outputs(
-    event: Event, pending: dict[str, tuple[int, Pending[Any, Output]]]
+    event: Event, pending: dict[str, tuple[int, PreparedRequest[Any, Output]]]
 ) -> Iterator[tuple[int, Output]]:
     if event.error:
         raise event.error

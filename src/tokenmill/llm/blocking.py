@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tokenmill.errors import check_range
-from tokenmill.frontend.pooling import Pooled, Work
+from tokenmill.frontend.pooling import Pooled, PoolingJob
 from tokenmill.llm.loaded import Loaded
 from tokenmill.llm.prompts import (
     PromptType,
@@ -142,7 +142,7 @@ class LLM(Loaded):
         for params, run in itertools.groupby(zip(each, inputs, strict=True), lambda pair: pair[0]):
             params = _pooling(params, pooling_task, truncate_prompt_tokens)
             replies += self._pooler.prepare([one for _, one in run], params, field="prompt")
-        return self._pool(Work(replies), use_tqdm)
+        return self._pool(PoolingJob(replies), use_tqdm)
 
     def embed(self, prompts: Prompts, **arguments: Any) -> list[EmbeddingRequestOutput]:
         """It takes the keywords of `encode`."""
@@ -180,7 +180,7 @@ class LLM(Loaded):
             for one in self._pool(self._pooler.prepare_scores(*texts, params), use_tqdm)
         ]
 
-    def _pool(self, work: Work, show: bool) -> list[Pooled]:
+    def _pool(self, work: PoolingJob, show: bool) -> list[Pooled]:
         with contextlib.closing(self._pooler.stream(work.replies)) as stream:
             done = dict(_with_progress(stream, len(work.replies)) if show else stream)
         results = work.results([done[place] for place in range(len(done))])

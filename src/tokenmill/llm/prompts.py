@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from tokenmill.errors import RequestError
 from tokenmill.params import LoRARequest
-from tokenmill.text.content_parts import Picture
+from tokenmill.text.content_parts import ImageInput
 from tokenmill.text.prompt import Prompt
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ def read_prompt(prompt: Any) -> Prompt:
             ):
                 raise RequestError(f"the prompt's key {unknown[0]} is not supported", "prompt")
             salt, media = cast(str | None, rest.get("cache_salt")), rest.get("multi_modal_data")
-            return Prompt(content, cache_salt=salt, pictures=_pictures(media or {}))
+            return Prompt(content, cache_salt=salt, images=_pictures(media or {}))
     raise RequestError(
         'a prompt is a string, {"prompt": ...} or {"prompt_token_ids": ...}', "prompt"
     )
@@ -64,7 +64,7 @@ def read_prompts(prompts: PromptType | Iterable[PromptType]) -> list[Prompt]:
 
 def read_input(prompt: Prompt) -> str | list[int]:
     """For an embedder or a classifier."""
-    if prompt.pictures:
+    if prompt.images:
         raise RequestError("this model cannot read images", "prompt")
     return prompt.content if isinstance(prompt.content, str) else list(cast(Any, prompt.content))
 
@@ -82,8 +82,8 @@ def read_lora(lora: Any) -> LoRARequest | None:
     raise RequestError("lora_request must be a LoRARequest", "lora_request")
 
 
-def _pictures(media: Any) -> list[Picture]:
+def _pictures(media: Any) -> list[ImageInput]:
     if not isinstance(media, Mapping) or media.keys() - {"image"}:
         raise RequestError('multi_modal_data must be {"image": one or a list}', "prompt")
     images = media.get("image", [])
-    return list(map(Picture, images if isinstance(images, list | tuple) else [images]))
+    return list(map(ImageInput, images if isinstance(images, list | tuple) else [images]))

@@ -10,7 +10,7 @@ from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.multimodal.decode import as_seen, open_image, upright_size
 from tokenmill.multimodal.fetch import Fetcher, is_remote
 from tokenmill.multimodal.processor import MediaProcessor, Size
-from tokenmill.text.content_parts import Picture
+from tokenmill.text.content_parts import ImageInput
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -32,7 +32,7 @@ class ImagePlaceholder:
 
     number: int
     field: str
-    picture: Picture  # With its file's bytes in place of a URL.
+    image: ImageInput  # With its file's bytes in place of a URL.
     processor: MediaProcessor
     grid: Size
     place: range
@@ -40,58 +40,58 @@ class ImagePlaceholder:
 
     def decode(self) -> Image:
         with _blamed(self.number, self.field):
-            pixels = as_seen(open_image(self.picture.source))
+            pixels = as_seen(open_image(self.image.source))
         digest = hashlib.sha256(repr((pixels.size, self.grid)).encode() + pixels.tobytes())
         tiles = zip(self.starts, self.processor.tiles(pixels, self.grid), strict=True)
-        return Image(digest.hexdigest(), self.place, dict(tiles), self.picture)
+        return Image(digest.hexdigest(), self.place, dict(tiles), self.image)
 
 
-class PictureReader:
-    """Fetches and measures one request's pictures, within the limits on a request."""
+class ImageReader:
+    """Fetches and measures one request's images, within the limits on a request."""
 
     def __init__(self, hosts: Collection[str], field: str) -> None:
         self._fetcher, self._field = Fetcher(hosts), field
         self._count = self._pixels = 0
 
-    def measure(self, picture: Picture) -> tuple[Picture, Size]:
-        """The picture with its file's bytes in place of a URL, and its size by its header."""
-        picture = self._next(picture)
+    def measure(self, image: ImageInput) -> tuple[ImageInput, Size]:
+        """The image with its file's bytes in place of a URL, and its size by its header."""
+        image = self._next(image)
         with _blamed(self._count, self._field):
-            picture, size = self._measure(picture)
+            image, size = self._measure(image)
         self._spend(size)
-        return picture, size
+        return image, size
 
-    def screen(self, picture: Picture, newest: bool) -> Picture | None:
-        """None for a damaged picture earlier in a chat, which would otherwise end it for good."""
+    def screen(self, image: ImageInput, newest: bool) -> ImageInput | None:
+        """None for a damaged image earlier in a chat, which would otherwise end it for good."""
         if newest:
-            return self.measure(picture)[0]
-        picture = self._next(picture)
+            return self.measure(image)[0]
+        image = self._next(image)
         try:
-            picture, size = self._measure(picture)
+            image, size = self._measure(image)
             self._spend(size)
-            open_image(picture.source).load()
+            open_image(image.source).load()
         except RequestError:
             raise
         except Exception:  # A decoder can fail in any way on a damaged file.
             return None
-        return picture
+        return image
 
-    def _next(self, picture: Picture) -> Picture:
+    def _next(self, image: ImageInput) -> ImageInput:
         """A failed download is always an error, since the next try may succeed."""
         self._count += 1
         if self._count > MAX_IMAGES:
             raise RequestError(f"a request may have {MAX_IMAGES} images", self._field)
-        if not is_remote(picture.source):
-            return picture
+        if not is_remote(image.source):
+            return image
         with _blamed(self._count, self._field):
-            return picture._replace(source=self._fetcher.read(picture.source))
+            return image._replace(source=self._fetcher.read(image.source))
 
-    def _measure(self, picture: Picture) -> tuple[Picture, Size]:
-        if isinstance(picture.source, str):
-            picture = picture._replace(source=self._fetcher.read(picture.source))
-        if not all(size := upright_size(open_image(picture.source))):
+    def _measure(self, image: ImageInput) -> tuple[ImageInput, Size]:
+        if isinstance(image.source, str):
+            image = image._replace(source=self._fetcher.read(image.source))
+        if not all(size := upright_size(open_image(image.source))):
             raise ValueError("it has no pixels")
-        return picture, size
+        return image, size
 
     def _spend(self, size: Size) -> None:
         self._pixels += size[0] * size[1]
@@ -108,33 +108,35 @@ class PlaceholderExpander:
     tokenizer: Tokenizer
     hosts: Collection[str]  # From which images may be fetched.
 
-    def reader(self, field: str) -> PictureReader:
-        return PictureReader(self.hosts, field)
+    def reader(self, field: str) -> ImageReader:
+        return ImageReader(self.hosts, field)
 
     def expand(
         self, prompt: Prompt, tokens: list[int], context: int | None
     ) -> tuple[list[int], list[ImagePlaceholder]]:
         """Replaces each image token by its image's tokens, or checks those of a rendered prompt."""
         field, processor, reader = prompt.field, self.processor, self.reader(prompt.field)
-        places = prompt.places or [
+        places = prompt.image_spans or [
             range(at, at + 1) for at, token in enumerate(tokens) if token == processor.token
         ]
-        if len(places) != len(prompt.pictures):
-            message = f"the prompt has room for {len(places)} images, not {len(prompt.pictures)}"
+        if len(places) != len(prompt.images):
+            message = f"the prompt has room for {len(places)} images, not {len(prompt.images)}"
             raise RequestError(message, field)
         expanded, placeholders, done = list[int](), list[ImagePlaceholder](), 0
-        for number, (picture, place) in enumerate(zip(prompt.pictures, places, strict=True), 1):
-            picture, size = reader.measure(picture)
-            grid = processor.grid(size, picture.coarse)
+        for number, (image, place) in enumerate(zip(prompt.images, places, strict=True), 1):
+            image, size = reader.measure(image)
+            grid = processor.grid(size, image.low_detail)
             own, offsets = processor.placeholder(grid, self.tokenizer)
-            if prompt.places and (place.start < done or tokens[place.start : place.stop] != own):
+            if prompt.image_spans and (
+                place.start < done or tokens[place.start : place.stop] != own
+            ):
                 message = f"the tokens at image {number}'s placeholder are not that image's"
                 raise RequestError(message, "features")
             expanded += tokens[done : place.start]
             span = range(len(expanded), len(expanded) + len(own))
             starts = [span.start + offset for offset in offsets]
             placeholders.append(
-                ImagePlaceholder(number, field, picture, processor, grid, span, starts)
+                ImagePlaceholder(number, field, image, processor, grid, span, starts)
             )
             expanded += own
             done = place.stop

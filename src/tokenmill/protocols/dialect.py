@@ -12,7 +12,7 @@ from tokenmill.protocols.fields import Json, well_formed
 CLIENTS_FAULT = "invalid_prompt"  # The code that Responses has for it.
 
 
-def guess_counts(outputs: Iterable[RequestOutput]) -> Json:
+def draft_counts(outputs: Iterable[RequestOutput]) -> Json:
     """Of every drafter, under the names that OpenAI's usage has for `prediction`."""
     metrics = [output.metrics for output in outputs]
     accepted = sum(one.accepted_tokens for one in metrics)

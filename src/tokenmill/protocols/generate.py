@@ -13,12 +13,12 @@ from tokenmill.params import SamplingParams
 from tokenmill.protocols.chat import ChatBody, TemplateFields
 from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
-from tokenmill.text.content_parts import Picture
+from tokenmill.text.content_parts import ImageInput
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
 
 
-class _Turn(TemplateFields):
+class _ChatFields(TemplateFields):
     """What steers a chat's reply, beside its tokens."""
 
     messages: list[Json] = []  # noqa: RUF012 (pydantic copies it)
@@ -41,14 +41,14 @@ class _Features(Body):
     mm_data: dict[Literal["image"], list[_ImageData]] = {}  # noqa: RUF012
 
 
-def features(images: Sequence[tuple[str, range, Picture]]) -> Json:
+def features(images: Sequence[tuple[str, range, ImageInput]]) -> Json:
     """From each image's hash, place and file."""
     hashes, places, data = [], [], []
-    for digest, place, (file, coarse) in images:
+    for digest, place, (file, low_detail) in images:
         hashes.append(digest)
         places.append({"offset": place.start, "length": len(place)})
         url = f"data:;base64,{base64.b64encode(file).decode()}"
-        data.append({"url": url, "detail": "low" if coarse else "auto"})
+        data.append({"url": url, "detail": "low" if low_detail else "auto"})
     lists = {"mm_hashes": hashes, "mm_placeholders": places, "mm_data": data}
     return {name: {"image": some} for name, some in lists.items()}
 
@@ -61,7 +61,7 @@ def rendered(body: GenerationBody, model: str, params: SamplingParams) -> Json:
     request |= body.model_dump(include={"stream", "stream_options", "cache_salt", "priority"})
     if isinstance(body, ChatBody):
         turn = body.model_dump(
-            include=_Turn.model_fields.keys() - {"messages", "model", "documents"}
+            include=_ChatFields.model_fields.keys() - {"messages", "model", "documents"}
         )
         request["chat"] = turn | {
             "messages": body.messages[-1:] if body.continue_final_message else []
@@ -73,7 +73,7 @@ class GenerateBody(GenerationBody):
     token_ids: list[Any]
     request_id: str | None = None
     logprobs: int | None = None
-    chat: _Turn | None = None
+    chat: _ChatFields | None = None
     features: _Features | None = None
     return_tokens_as_token_ids: bool = True
 
@@ -96,8 +96,8 @@ class GenerateBody(GenerationBody):
                 raise RequestError("features needs mm_data for each placeholder", "features")
             prompt = replace(
                 prompt,
-                pictures=[Picture(one.url, one.detail == "low") for one in data],
-                places=[range(one.offset, one.offset + one.length) for one in places],
+                images=[ImageInput(one.url, one.detail == "low") for one in data],
+                image_spans=[range(one.offset, one.offset + one.length) for one in places],
             )
         return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=self.logprobs)
 

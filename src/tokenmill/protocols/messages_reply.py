@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tokenmill.outputs import RequestOutput, ToolCall
 from tokenmill.protocols import opaque
-from tokenmill.protocols.dialect import CLIENTS_FAULT, BlockDialect, call_arguments, guess_counts
+from tokenmill.protocols.dialect import CLIENTS_FAULT, BlockDialect, call_arguments, draft_counts
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.messages import MessagesBody
 
@@ -121,5 +121,5 @@ class MessagesWriter(BlockDialect):
             "cache_read_input_tokens": cached,
             "output_tokens": self.tokens,
             "output_tokens_details": {"thinking_tokens": choice.reasoning_tokens}
-            | guess_counts([self.output]),
+            | draft_counts([self.output]),
         }

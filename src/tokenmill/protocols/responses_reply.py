@@ -9,7 +9,7 @@ import pydantic_core
 
 from tokenmill.outputs import ToolCall
 from tokenmill.protocols import opaque
-from tokenmill.protocols.dialect import BlockDialect, call_arguments, guess_counts
+from tokenmill.protocols.dialect import BlockDialect, call_arguments, draft_counts
 from tokenmill.protocols.fields import Json, as_text
 from tokenmill.protocols.items import new_id, new_item, output_text
 from tokenmill.protocols.responses import ECHOED, ResponsesBody
@@ -153,7 +153,7 @@ class ResponsesWriter(BlockDialect):
             "input_tokens_details": cached,
             "output_tokens": self.tokens,
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens}
-            | guess_counts([self.output]),
+            | draft_counts([self.output]),
             "total_tokens": read + self.tokens,
         }
         end: Json = {"status": "completed", "completed_at": int(time.time())}

@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect, guess_counts
+from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect, draft_counts
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -162,5 +162,5 @@ class Writer(Dialect, Generic[BodyType]):
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": sum(self._reasoning_tokens.values())}
-            | guess_counts(self._prompts.values()),
+            | draft_counts(self._prompts.values()),
         }

@@ -10,7 +10,7 @@ from tokenmill.params import MAX_GRAMMAR_LENGTH
 from tokenmill.sampling.json_grammar import JsonWriter, Syntax
 from tokenmill.sampling.lark import LarkRules, literal, one_of, problem, regex
 from tokenmill.sampling.quoting import as_terminal, quoted
-from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
+from tokenmill.sampling.scalars import Fallback, SchemaPolicy, Unenforceable
 from tokenmill.schemas import Branch, Schema
 from tokenmill.text.formats import WILDCARD, Arguments, CallFormat
 from tokenmill.text.tools import GRAMMAR_KEYWORD, MAX_NAME_LENGTH, Tool, Toolbox
@@ -26,20 +26,20 @@ _NOT_A_STRING: Schema = {"type": sorted(schemas.ALL_TYPES - {"string"})}
 _WORD: Schema = {"type": ["boolean", "null"]}
 
 
-def call_source(format: CallFormat, toolbox: Toolbox, caution: Caution) -> str:
+def call_source(format: CallFormat, toolbox: Toolbox, fallback: Fallback) -> str:
     """It compiles parts of the grammar to try them, so it needs `on_deep_stack`."""
     rules, heads = LarkRules(), _spellings(format.head)
 
     def call(name: str, tool: Tool) -> str:
         heading = rules.define("NAME", f"{name} {_spellings(format.middle)}")
         tail = rules.define("TAIL", _spellings(format.tail)) if any(format.tail) else ""
-        policy = Policy(
+        policy = SchemaPolicy(
             strict=tool.strict,
             formats=tool.strict,
             # A call that is forced is a way to ask for an answer's keys, and not the model's idea.
             closed=tool.strict or toolbox.required,
             python=format.arguments.kind == "python",
-            caution=caution,
+            fallback=fallback,
         )
         try:
             arguments = _ToolWriter(rules, tool, format.arguments, policy).arguments()
@@ -48,7 +48,7 @@ def call_source(format: CallFormat, toolbox: Toolbox, caution: Caution) -> str:
             raise RequestError(message, "tools") from None
         return call(name, _UNKNOWN) if arguments is None else f"{heading} {arguments} {tail}"
 
-    bare = caution is Caution.BARE
+    bare = fallback is Fallback.BARE
     calls = [
         call(literal(tool.name), _UNKNOWN if bare and not tool.strict else tool)
         for tool in toolbox.callable
@@ -78,7 +78,9 @@ def _spellings(spellings: tuple[str, ...]) -> str:
 class _ToolWriter(JsonWriter):
     """Adds the rules of one tool's arguments, in a format's own style."""
 
-    def __init__(self, rules: LarkRules, tool: Tool, style: Arguments, policy: Policy) -> None:
+    def __init__(
+        self, rules: LarkRules, tool: Tool, style: Arguments, policy: SchemaPolicy
+    ) -> None:
         root = tool.parameters
         lists_none = (
             root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN

@@ -8,9 +8,9 @@ from tokenmill.sampling.finish import Finish
 from tokenmill.sampling.grammar_matcher import Grammar, GrammarMatcher
 from tokenmill.sampling.loops import Loop, LoopFinder
 from tokenmill.sampling.thinking import Thinking, at_sentence_end, completes
-from tokenmill.text.chat_format import ChatFormat, Kind
-from tokenmill.text.splitter import Phase, Turn
-from tokenmill.text.stream import TextStream
+from tokenmill.text.chat_format import ChatFormat, TokenKind
+from tokenmill.text.splitter import Phase, ReplyFormat
+from tokenmill.text.stream import Detokenizer
 
 HELD_TOKENS = 256
 MOST_RETRIES = 8
@@ -21,7 +21,7 @@ class ConstraintSpec:
     """What steers a request's choices. Its grammars are compiled before the engine sees it."""
 
     chat_format: ChatFormat
-    turn: Turn
+    turn: ReplyFormat
     end_tokens: frozenset[int]  # With the hard stops, in chat.
     end_token: int | None  # The one that follows a completed grammar.
     answers: tuple[Grammar, ...] = ()  # If there are any, the answer follows one of them.
@@ -59,7 +59,9 @@ class Retries:
 class Constraints:
     """`text` has had each token before `advance` gets it."""
 
-    def __init__(self, constraint_spec: ConstraintSpec, text: TextStream, retries: Retries) -> None:
+    def __init__(
+        self, constraint_spec: ConstraintSpec, text: Detokenizer, retries: Retries
+    ) -> None:
         assert text.splitter
         self._guide, self._profile, self._retries = (
             constraint_spec,
@@ -220,6 +222,10 @@ class Constraints:
         first, fresh = min(first, len(tokens) - 1), False
         for place in range(first, min(first + loop.period + 1, len(tokens))):
             fresh = fresh or at_sentence_end(chat_format, tokens, place)
-            if fresh and self._drawn[place] and chat_format.kind(tokens[place]) & Kind.WORD.value:
+            if (
+                fresh
+                and self._drawn[place]
+                and chat_format.kind(tokens[place]) & TokenKind.WORD.value
+            ):
                 return place
         return self._drawn.index(True, first)

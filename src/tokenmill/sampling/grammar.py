@@ -12,10 +12,10 @@ from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.params import StructuredOutputsParams
 from tokenmill.sampling.deep_stack import on_deep_stack
-from tokenmill.sampling.grammar_matcher import SCOUT_TOKENS, Grammar, Parser, check
+from tokenmill.sampling.grammar_matcher import SCOUT_TOKENS, Grammar, GrammarParser, check
 from tokenmill.sampling.json_grammar import SPACED, JsonWriter
 from tokenmill.sampling.lark import LarkRules, TooLarge, literal, one_of, regex
-from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
+from tokenmill.sampling.scalars import Fallback, SchemaPolicy, Unenforceable
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.limits import stop_if_abandoned
 
@@ -46,7 +46,7 @@ class Compiler:
         self._caching = threading.Lock()
 
     def compile(
-        self, key: Hashable, write: Callable[[Caution], str], field: str, *, strict: bool = False
+        self, key: Hashable, write: Callable[[Fallback], str], field: str, *, strict: bool = False
     ) -> Grammar:
         """The grammar that takes the least caution to compile, which is cached under `key`.
 
@@ -59,11 +59,11 @@ class Compiler:
             raise RequestError(f"{field} needs a model with a tokenizer and an end token", field)
         failures: dict[str, str] = {}
         problem, too_large = "", False
-        for caution in (Caution.NONE, Caution.CAREFUL) if strict else Caution:
-            if too_large and caution is Caution.CAREFUL:  # That one is no smaller.
+        for fallback in (Fallback.NONE, Fallback.CAREFUL) if strict else Fallback:
+            if too_large and fallback is Fallback.CAREFUL:  # That one is no smaller.
                 continue
             try:
-                source = write(caution)
+                source = write(fallback)
             except TooLarge as limit:
                 problem, too_large = f"is too large: its grammar may have {limit}", True
                 continue
@@ -121,7 +121,7 @@ class Compiler:
         scout = None if _OF_TOKENS.search(unforced) else matcher(single_bytes, unforced)
         if not scout or scout.is_error():
             own, scout = matcher(tokens, unforced), None
-        return Grammar(Parser(own, scout, self._profile.tokenizer.token_bytes))
+        return Grammar(GrammarParser(own, scout, self._profile.tokenizer.token_bytes))
 
     def _read_vocabularies(self) -> tuple["LLTokenizer", "LLTokenizer"]:
         """The model's, and the scout's."""
@@ -146,11 +146,11 @@ def _vocabulary(
 ) -> "LLTokenizer":
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    class Vocabulary(SimpleNamespace):
+    class TokenList(SimpleNamespace):
         def __call__(self, text: bytes) -> list[int]:
             return encode(text)
 
-    vocabulary = Vocabulary(
+    vocabulary = TokenList(
         tokens=tokens, special_token_ids=special, eos_token_id=ends[0], bos_token_id=None
     )
     return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends, slices=slices)
@@ -173,7 +173,7 @@ def _without_forcing(source: str) -> str:
     return json.dumps(whole)
 
 
-def answer_source(wanted: StructuredOutputsParams, field: str, caution: Caution) -> str:
+def answer_source(wanted: StructuredOutputsParams, field: str, fallback: Fallback) -> str:
     from llguidance import LLMatcher, grammar_from
 
     if wanted.regex is not None:
@@ -187,10 +187,10 @@ def answer_source(wanted: StructuredOutputsParams, field: str, caution: Caution)
             raise RequestError(
                 f"{field} is neither Lark nor GBNF: {str(error)[:300]}", field
             ) from None
-    return _json_source(wanted, field, caution)
+    return _json_source(wanted, field, fallback)
 
 
-def _json_source(wanted: StructuredOutputsParams, field: str, caution: Caution) -> str:
+def _json_source(wanted: StructuredOutputsParams, field: str, fallback: Fallback) -> str:
     schema = {"type": "object"} if wanted.json is None else wanted.json
     if unknown := schemas.unknown_type(schemas.subschemas(schema)):
         raise RequestError(f"{field} has the type {unknown}, which JSON Schema lacks", field)
@@ -201,12 +201,12 @@ def _json_source(wanted: StructuredOutputsParams, field: str, caution: Caution) 
         rules.add(f"%ignore {regex(wanted.whitespace_pattern, ascii=False)}")
     elif wanted.disable_any_whitespace:
         style = {"whitespace_flexible": False}
-    policy = Policy(
+    policy = SchemaPolicy(
         strict=bool(wanted.strict),
         formats=wanted.strict is not False,
         closed=True,
         ordered=not wanted.any_key_order,
-        caution=caution,
+        fallback=fallback,
     )
     try:
         start = JsonWriter(rules, schema, policy, style).write()

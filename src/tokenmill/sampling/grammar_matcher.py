@@ -38,7 +38,7 @@ def check(matcher: "LLMatcher") -> None:
 
 
 @dataclass(slots=True)
-class Parser:
+class GrammarParser:
     """One grammar, part of the way through a text. Without a scout, it forces nothing."""
 
     matcher: "LLMatcher"
@@ -46,9 +46,9 @@ class Parser:
     token_bytes: Callable[[int], bytes]
     lead: int = 0  # The forced bytes that the scout has read and the matcher has not.
 
-    def copy(self) -> "Parser":
+    def copy(self) -> "GrammarParser":
         scout = self.scout and self.scout.deep_copy()
-        return Parser(self.matcher.deep_copy(), scout, self.token_bytes, self.lead)
+        return GrammarParser(self.matcher.deep_copy(), scout, self.token_bytes, self.lead)
 
     def consume(self, token: int) -> bool:
         if not self.matcher.consume_token(token):
@@ -91,7 +91,7 @@ class Grammar:
     All copies of its parser share one lexer, which grows as they use it, and fails for them all.
     """
 
-    def __init__(self, parser: Parser) -> None:
+    def __init__(self, parser: GrammarParser) -> None:
         self.parser, self.forced, self.mask = parser, parser.forced(), parser.mask()
         self.failed = False
         self.growing_seconds = 0.0  # Spent on slow masks: the only sign of the lexer's size.
@@ -106,7 +106,7 @@ class GrammarMatcher:
 
     def __init__(self, grammars: Iterable[Grammar], end_token: int) -> None:
         self._grammars, self._end_token = list(grammars), end_token
-        self._parsers: list[Parser] = []
+        self._parsers: list[GrammarParser] = []
         self._forced = collections.deque(self._grammars[0].forced * (len(self._grammars) == 1))
         self._unread = list(self._forced)  # Tokens, taken or forced, that the parsers have not had.
         self._has_choice = not self._forced  # Whether it is known that no more will be forced.
@@ -203,7 +203,7 @@ class GrammarMatcher:
         self._ended, self._failure = True, f"{GRAMMAR_FAILED}: {error}"
         self._forced.append(self._end_token)
 
-    def _own_parsers(self) -> list[Parser]:
+    def _own_parsers(self) -> list[GrammarParser]:
         self._parsers = self._parsers or [grammar.parser.copy() for grammar in self._grammars]
         return self._parsers
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tokenmill import schemas
 from tokenmill.sampling.lark import LarkRules, can_count, literal, one_of, repeated
-from tokenmill.sampling.scalars import PLAIN_TEXT, Policy, ScalarWriter, spelled, text_within
+from tokenmill.sampling.scalars import PLAIN_TEXT, ScalarWriter, SchemaPolicy, spelled, text_within
 from tokenmill.schemas import Branch, Expander, Schema
 
 # With one way to space JSON, all that lies between two values is forced, and takes no steps.
@@ -49,7 +49,7 @@ class JsonWriter:
     """
 
     def __init__(
-        self, rules: LarkRules, root: Schema, policy: Policy, style: dict[str, Any] = SPACED
+        self, rules: LarkRules, root: Schema, policy: SchemaPolicy, style: dict[str, Any] = SPACED
     ) -> None:
         self._rules, self._root, self._policy = rules, root, policy
         self._scalars = ScalarWriter(rules, policy, style)

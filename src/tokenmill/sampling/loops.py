@@ -7,7 +7,7 @@ number. Tokens are kept as the characters of a string, whose searches are quick.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tokenmill.text.chat_format import Kind
+from tokenmill.text.chat_format import TokenKind
 
 _LONGEST_PERIOD = 400
 _TAIL = 24  # Tokens whose earlier places suggest a period.
@@ -43,7 +43,7 @@ class LoopFinder:
 
     def push(self, token: int) -> Loop | None:
         self._exact += chr(token)
-        symbol = _NUMBER if self._kind(token) & Kind.NUMERIC.value else chr(token)
+        symbol = _NUMBER if self._kind(token) & TokenKind.NUMERIC.value else chr(token)
         if symbol != _NUMBER or not self._blurred.endswith(_NUMBER):
             self._blurred += symbol
             self._places.append(len(self._exact) - 1)
@@ -61,10 +61,10 @@ class LoopFinder:
         return None
 
     def _is_prose(self, unit: str, numbers: int) -> bool:
-        kinds = [Kind(self._kind(ord(token))) for token in unit]
-        words = sum(Kind.WORD in kind for kind in kinds)
+        kinds = [TokenKind(self._kind(ord(token))) for token in unit]
+        words = sum(TokenKind.WORD in kind for kind in kinds)
         return words >= max(1, _WORDS_FOR_A_NUMBER * numbers) and not any(
-            Kind.TABLE in k for k in kinds
+            TokenKind.TABLE in k for k in kinds
         )
 
 

@@ -21,7 +21,7 @@ from tokenmill.sampling.constraints import (
 from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
 from tokenmill.sampling.grammar_matcher import GrammarMatcher
 from tokenmill.text import harmony
-from tokenmill.text.stream import TextStream
+from tokenmill.text.stream import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5
@@ -100,7 +100,7 @@ class SamplingState:
         self._seen: dict[int, float] = {}  # The penalties of its own tokens.
         self._text = self._steering = None
         if params.stop or constraint_spec:
-            self._text = TextStream(
+            self._text = Detokenizer(
                 self._tokenizer,
                 params,
                 self._prompt,

@@ -41,7 +41,7 @@ class Unenforceable(ValueError):
     """A strict schema has a keyword that the grammar cannot hold. The message names it."""
 
 
-class Caution(enum.Enum):
+class Fallback(enum.Enum):
     """Each is tried only if the grammar from the one before it does not compile."""
 
     NONE = enum.auto()
@@ -51,7 +51,7 @@ class Caution(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class SchemaPolicy:
     """How a schema becomes a grammar."""
 
     strict: bool  # What cannot be enforced is refused. Otherwise it is passed over.
@@ -59,15 +59,15 @@ class Policy:
     closed: bool  # An object that lists keys, and says nothing of others, has only those.
     ordered: bool = False  # An object with no optional key keeps the schema's order.
     python: bool = False  # Values may be spelled as in Python too.
-    caution: Caution = Caution.NONE
+    fallback: Fallback = Fallback.NONE
 
     @property
     def careful(self) -> bool:
-        return self.caution is not Caution.NONE
+        return self.fallback is not Fallback.NONE
 
     @property
     def shallow(self) -> bool:
-        return self.caution in (Caution.SHALLOW, Caution.BARE) and not self.strict
+        return self.fallback in (Fallback.SHALLOW, Fallback.BARE) and not self.strict
 
     def cannot_enforce(self, keyword: str) -> None:
         if self.strict:
@@ -77,7 +77,7 @@ class Policy:
 class ScalarWriter:
     """Its methods give a rule or a terminal, or None if no value fits."""
 
-    def __init__(self, rules: LarkRules, policy: Policy, style: dict[str, Any]) -> None:
+    def __init__(self, rules: LarkRules, policy: SchemaPolicy, style: dict[str, Any]) -> None:
         """`style` has llguidance's options for spacing."""
         self._rules, self._policy = rules, policy
         self._options = {"x-guidance": style | {"json_allow_general_unicode_escapes": True}}

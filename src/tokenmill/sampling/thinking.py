@@ -2,7 +2,7 @@
 
 import math
 
-from tokenmill.text.chat_format import ChatFormat, Kind
+from tokenmill.text.chat_format import ChatFormat, TokenKind
 from tokenmill.text.formats import ReasoningFormat
 from tokenmill.text.splitter import FENCE
 
@@ -17,10 +17,10 @@ def completes(tokens: list[int], marker: list[int]) -> bool:
 
 def at_sentence_end(chat_format: ChatFormat, tokens: list[int], length: int) -> bool:
     """Whether one ends after so many tokens. A full stop after a digit may be a decimal point."""
-    if not chat_format.kind(tokens[length - 1]) & Kind.SENTENCE_END.value:
+    if not chat_format.kind(tokens[length - 1]) & TokenKind.SENTENCE_END.value:
         return False
     point = length > 1 and chat_format.tokenizer.token_bytes(tokens[length - 1]) == b"."
-    return not (point and chat_format.kind(tokens[length - 2]) & Kind.NUMERIC.value)
+    return not (point and chat_format.kind(tokens[length - 2]) & TokenKind.NUMERIC.value)
 
 
 class Thinking:
@@ -42,7 +42,7 @@ class Thinking:
 
     def banned(self, tokens: list[int]) -> list[int]:
         before = len(tokens) - len(self._marker)
-        mid_word = before >= 0 and self._profile.kind(tokens[before]) & Kind.MID_WORD.value
+        mid_word = before >= 0 and self._profile.kind(tokens[before]) & TokenKind.MID_WORD.value
         return self._marker[-1:] if mid_word and completes(tokens, self._marker) else []
 
     def closing(self, tokens: list[int], fenced: bool) -> list[int]:
@@ -56,7 +56,9 @@ class Thinking:
         left = self._budget + GRACE - len(tokens) - len(closing) - len(FENCE) - 2
         if just_opened or left <= 0:
             return closing
-        word_end = left < _LAST_RESORT and not chat_format.kind(tokens[-1]) & Kind.MID_WORD.value
+        word_end = (
+            left < _LAST_RESORT and not chat_format.kind(tokens[-1]) & TokenKind.MID_WORD.value
+        )
         return (
             closing
             if not fenced and (word_end or at_sentence_end(chat_format, tokens, len(tokens)))

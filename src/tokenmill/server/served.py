@@ -17,7 +17,7 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.service import Service
-from tokenmill.frontend.streams import Pending
+from tokenmill.frontend.streams import PreparedRequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
@@ -91,7 +91,10 @@ class Generator:
         return replies
 
     async def outputs(
-        self, replies: Sequence[Pending[Request, RequestOutput]], *, can_be_cancelled: bool = False
+        self,
+        replies: Sequence[PreparedRequest[Request, RequestOutput]],
+        *,
+        can_be_cancelled: bool = False,
     ) -> exchange.Outputs:
         age, tokens = self.visit.age, self.visit.tokens
         watches = [RequestWatch(self.meters, len(reply.request.choices), age) for reply in replies]

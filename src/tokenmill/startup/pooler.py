@@ -6,7 +6,7 @@ from tokenmill.backends.graph import Graph
 from tokenmill.engine.local import FairLock, LocalEngine
 from tokenmill.engine.pooling import PoolingCore
 from tokenmill.errors import SetupError
-from tokenmill.frontend.pooling import Head, PoolingService
+from tokenmill.frontend.pooling import ClassifierHead, PoolingService
 from tokenmill.models import build_pooler
 from tokenmill.models.bert import Bert
 from tokenmill.models.classifier import Classifier, head_shapes, read_activation, read_labels
@@ -83,7 +83,7 @@ class PoolerPlan:
         tensors, head, dummy = self.tensors(), None, options.load_format == "dummy"
         if self._head:
             labels = read_labels(self._config, self._head[-1].outputs)
-            head = Head(Classifier(self._head, tensors).logits, labels, self._activation)
+            head = ClassifierHead(Classifier(self._head, tensors).logits, labels, self._activation)
         limits = Limits(self.context, None, self._vocabulary, 0, frozenset())
         core = PoolingCore(place.open(tensors), place.blocks, options.max_num_seqs, limits)
         logger.info(

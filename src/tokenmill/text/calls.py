@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from tokenmill import schemas
 from tokenmill.outputs import ToolCall
 from tokenmill.text.formats import CallFormat
-from tokenmill.text.stream_buffer import Parser, StreamBuffer
+from tokenmill.text.stream_buffer import Parsing, StreamBuffer
 from tokenmill.text.tools import MAX_NAME_LENGTH, NAME, Tool
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -15,7 +15,7 @@ _WORD_CHARACTER = re.compile(r"[\w.+-]")
 _DULL = re.compile(r"""[^"'\\<\x00-\x1f]*""")  # In a string, these neither end it nor need escapes.
 
 
-class CallReader:
+class ToolCallParser:
     """`on_open` gets the text that opened the calls, in its usual spelling.
 
     With `any_name`, it also reads calls of tools that are not among `tools`.
@@ -36,7 +36,7 @@ class CallReader:
         self.begun = self.completed = 0
         self._name = ""
 
-    def read(self, expected: bool = True) -> Parser[bool]:
+    def read(self, expected: bool = True) -> Parsing[bool]:
         """Passes the calls that come next, if any do.
 
         Unless a call is `expected` here, it takes a marker or a declared name to open one.
@@ -48,7 +48,7 @@ class CallReader:
         self.reading_from = None
         return found
 
-    def _calls(self, expected: bool) -> Parser[bool]:
+    def _calls(self, expected: bool) -> Parsing[bool]:
         tape, format = self._tape, self._format
         marked = False
         for marker in filter(None, (format.marker, *format.other_markers)):
@@ -76,7 +76,7 @@ class CallReader:
         yield from tape.take_any([format.close])
         return True
 
-    def _heading(self, leads: list[str], may_be_unknown: bool) -> Parser[Tool | None]:
+    def _heading(self, leads: list[str], may_be_unknown: bool) -> Parsing[Tool | None]:
         """Passes a lead and then a call up to its arguments, if those come next."""
         tape, format, start = self._tape, self._format, self._tape.at
         if (yield from tape.take_any(lead + head for lead in leads for head in format.head)):
@@ -91,7 +91,7 @@ class CallReader:
         tape.at = start
         return None
 
-    def _arguments_follow(self) -> Parser[bool]:
+    def _arguments_follow(self) -> Parsing[bool]:
         """Tells `[f(a=1)]` and `[f()]` from `[f(x) for x in y]`. It passes nothing."""
         tape, style, start = self._tape, self._format.arguments, self._tape.at
         if style.kind != "python":
@@ -108,7 +108,7 @@ class CallReader:
         else:
             self.pieces.append(ToolCall(self.begun - 1, "", self._name, text))
 
-    def _arguments(self, tool: Tool) -> Parser[bool]:
+    def _arguments(self, tool: Tool) -> Parsing[bool]:
         tape, style, comma = self._tape, self._format.arguments, ""
         if style.kind == "json":
             return (yield from self._literal())
@@ -129,7 +129,7 @@ class CallReader:
                 return False
             comma = ", "
 
-    def _literal(self) -> Parser[bool]:
+    def _literal(self) -> Parsing[bool]:
         """A value in JSON or in Python."""
         tape, depth = self._tape, 0
         yield from tape.skip()
@@ -151,7 +151,7 @@ class CallReader:
                 return True
         return False
 
-    def _quoted(self, quote: str) -> Parser[bool]:
+    def _quoted(self, quote: str) -> Parsing[bool]:
         tape = self._tape
         self._emit('"')
         while (char := (yield from tape.next())) not in (quote, ""):
@@ -163,7 +163,7 @@ class CallReader:
         self._emit('"' if char else "")
         return bool(char)
 
-    def _bare(self, types: frozenset[str]) -> Parser[bool]:
+    def _bare(self, types: frozenset[str]) -> Parsing[bool]:
         """A value in XML, whose type only the schema tells."""
         tape, style = self._tape, self._format.arguments
         if "string" not in types:

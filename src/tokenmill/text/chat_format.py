@@ -27,7 +27,7 @@ _CALLS = CALL_FORMATS | {"harmony": harmony.CALLS}
 _compiled = functools.lru_cache(8)(compile_template)
 
 
-class Kind(enum.IntFlag):
+class TokenKind(enum.IntFlag):
     """Of a token."""
 
     NUMERIC = enum.auto()
@@ -38,11 +38,11 @@ class Kind(enum.IntFlag):
 
 
 _KINDS = {
-    Kind.NUMERIC: re.compile(r"^ ?\d+$"),
-    Kind.SENTENCE_END: re.compile(r"""[.!?\u3002\uff01\uff1f]["')*]*\s*$|\n\s*$"""),
-    Kind.MID_WORD: re.compile(r"[\w\ufffd]\Z"),
-    Kind.WORD: re.compile(r"\s[^\W\d_]|^[A-Z]|[\u2e80-\ud7ff\u0e00-\u0eff]"),
-    Kind.TABLE: re.compile(r"[|\t]"),
+    TokenKind.NUMERIC: re.compile(r"^ ?\d+$"),
+    TokenKind.SENTENCE_END: re.compile(r"""[.!?\u3002\uff01\uff1f]["')*]*\s*$|\n\s*$"""),
+    TokenKind.MID_WORD: re.compile(r"[\w\ufffd]\Z"),
+    TokenKind.WORD: re.compile(r"\s[^\W\d_]|^[A-Z]|[\u2e80-\ud7ff\u0e00-\u0eff]"),
+    TokenKind.TABLE: re.compile(r"[|\t]"),
 }
 
 

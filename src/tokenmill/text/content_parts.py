@@ -17,51 +17,51 @@ _MEDIA = {
 }
 
 
-class Picture(NamedTuple):
+class ImageInput(NamedTuple):
     source: Any  # A URL, a file's bytes, or a PIL image.
-    coarse: bool = False  # OpenAI's `detail: low`.
+    low_detail: bool = False  # OpenAI's `detail: low`.
 
 
 def media_kind(part: Any) -> str | None:
     return _MEDIA.get(str(part.get("type"))) if isinstance(part, Mapping) else None
 
 
-def picture(part: Mapping[str, Any]) -> Picture | None:
+def _image_of(part: Mapping[str, Any]) -> ImageInput | None:
     """None if it has no pixels to be had, as with a `file_id`."""
     match part:
         case {"source": {"type": "base64", "data": str(data)}}:
-            return Picture(f"data:;base64,{data}")
+            return ImageInput(f"data:;base64,{data}")
         case {"image_url": {"url": str(url), **rest}} | {"source": {"url": str(url), **rest}}:
-            return Picture(url, rest.get("detail") == "low")
+            return ImageInput(url, rest.get("detail") == "low")
         case {"image_url": given} | {"image_pil": given} | {"image": given} | {"url": given} if (
             given
         ):
-            return Picture(given, part.get("detail") == "low")
+            return ImageInput(given, part.get("detail") == "low")
     return None
 
 
-def take_pictures(
+def take_images(
     messages: Sequence[Any],
     sees: bool,
     field: str,
-    read: Callable[[Picture, bool], Picture | None] | None = None,
-) -> tuple[list[Any], list[Picture]]:
+    read: Callable[[ImageInput, bool], ImageInput | None] | None = None,
+) -> tuple[list[Any], list[ImageInput]]:
     """Leaves only text. Agents resend their history, so only the newest message can be refused.
 
-    `read` is told whether a picture is in that message. It gives None for one that is damaged.
+    `read` is told whether an image is in that message. It gives None for one that is damaged.
     """
     roles = [one.get("role") if isinstance(one, Mapping) else None for one in messages]
     newest = max((at for at, role in enumerate(roles) if role == "user"), default=-1)
     newest = -1 if "assistant" in roles[newest:-1] else newest
-    pictures = []
+    images = []
 
     def as_text(index: int, part: Any) -> Any:
         if not (kind := media_kind(part)):
             return part
-        if sees and kind == "image" and (found := picture(part)):
+        if sees and kind == "image" and (found := _image_of(part)):
             if read and not (found := read(found, index == newest)):
                 return "[image, which could not be decoded]"
-            pictures.append(found)
+            images.append(found)
             return IMAGE
         if index == newest:
             lacks = (
@@ -79,7 +79,7 @@ def take_pictures(
         else one
         for index, one in enumerate(messages)
     ]
-    return plain, pictures
+    return plain, images
 
 
 def as_parts(text: str) -> list[dict[str, str]]:

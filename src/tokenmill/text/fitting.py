@@ -78,7 +78,7 @@ class _Outline:
 
     def __init__(self, chat: Conversation, *, parameters: bool = True) -> None:
         self._markers = 0
-        self._pictured: list[str] = []  # The markers of messages with pictures, which go by order.
+        self._with_images: list[str] = []  # The markers of messages with images, which go by order.
         self._outline = replace(
             chat,
             messages=list(map(self._message, chat.messages)),
@@ -95,7 +95,7 @@ class _Outline:
         text = _tried(render, outline)
         if text is None or len(set(_MARKER.findall(text))) < self._markers:
             return False
-        in_order = self._pictured == sorted(self._pictured, key=text.find)
+        in_order = self._with_images == sorted(self._with_images, key=text.find)
         if not in_order or _mistakes_greeting(outline, text, render):
             return False
         self._last_shown = outline
@@ -116,7 +116,7 @@ class _Outline:
         """Reasoning is not marked: templates drop that of earlier turns by design."""
         outline = message | {"content": self._marked(message["content"])}
         if IMAGE in message["content"]:
-            self._pictured.append(outline["content"])
+            self._with_images.append(outline["content"])
         if calls := message.get("tool_calls"):
             outline["tool_calls"] = [
                 call | {"function": {k: self._marked(v) for k, v in call["function"].items()}}

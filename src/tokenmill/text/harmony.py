@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.text.formats import CallFormat, ReasoningFormat
 from tokenmill.text.history import Message
 from tokenmill.text.splitter import Phase, Splitter
-from tokenmill.text.stream_buffer import Parser
+from tokenmill.text.stream_buffer import Parsing
 from tokenmill.text.tokenizer import SHIELD
 
 BODY, END, CALL, RETURN = "<|message|>", "<|end|>", "<|call|>", "<|return|>"
@@ -36,7 +36,7 @@ _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hig
 class ChannelSplitter(Splitter):
     """Headers are read in `Phase.START`. Only a marker's own token ends a message."""
 
-    def _read(self) -> Parser[None]:
+    def _read(self) -> Parsing[None]:
         tape, phase, gap = self._tape, self.phase, ""
         while True:
             if phase is Phase.START:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tokenmill.text.formats import CALL_FORMATS, ROLE_OPENERS, CallFormat
 from tokenmill.text.history import Message, read_message
-from tokenmill.text.splitter import Splitter, Turn
+from tokenmill.text.splitter import ReplyFormat, Splitter
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tools import Tool
 
@@ -54,7 +54,9 @@ def probe_tools(template: ChatTemplate, known: str) -> tuple[ToolSupport, CallFo
 
 
 def _reads_back(format: CallFormat, reply: str) -> bool:
-    splitter = Splitter(Turn(calls=format, tools=(_TOOL,), constrained=not format.needs_marker))
+    splitter = Splitter(
+        ReplyFormat(calls=format, tools=(_TOOL,), constrained=not format.needs_marker)
+    )
     splitter.feed(reply, last=True)
     pieces = splitter.calls.pieces if splitter.calls else []
     return any("".join(call.arguments.split()) == f'{{"key":"{_VALUE}"}}' for call in pieces)

@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text import limits
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.content_parts import Picture, media_kind
+from tokenmill.text.content_parts import ImageInput, media_kind
 from tokenmill.text.jinja import TooManySteps, counting_steps
 from tokenmill.text.renderer import MARK
 from tokenmill.text.template import Chat
@@ -25,10 +25,8 @@ class Prompt:
     cache_salt: str | None = None
     grammar_field: str = "structured_outputs"  # The one to blame for a bad grammar.
     rendered_from: Chat | None = None  # For token ids: the chat that steers their reply.
-    pictures: Sequence[Picture] = ()  # One for each image token.
-    places: Sequence[range] | None = (
-        None  # Where they are, if the tokens have room for them already.
-    )
+    images: Sequence[ImageInput] = ()  # One for each image token.
+    image_spans: Sequence[range] | None = None  # If the tokens have their placeholders already.
     chat_field: str = "messages"
     trusted: bool = False  # It comes from the program itself, and not from a client.
 
@@ -36,7 +34,7 @@ class Prompt:
     def has_media(self) -> bool:
         messages = self.content.messages if isinstance(self.content, Chat) else ()
         lists = (parts for one in messages if isinstance(parts := one.get("content"), list))
-        return bool(self.pictures) or any(media_kind(part) for parts in lists for part in parts)
+        return bool(self.images) or any(media_kind(part) for parts in lists for part in parts)
 
     @property
     def chat(self) -> Chat | None:

@@ -4,9 +4,9 @@ import enum
 import re
 from dataclasses import dataclass
 
-from tokenmill.text.calls import CallReader
+from tokenmill.text.calls import ToolCallParser
 from tokenmill.text.formats import CallFormat, ReasoningFormat
-from tokenmill.text.stream_buffer import Parser, StreamBuffer
+from tokenmill.text.stream_buffer import Parsing, StreamBuffer
 from tokenmill.text.tools import Tool
 
 FENCE = "```"
@@ -15,7 +15,7 @@ _DULL = re.compile(r"(?:\s*[^\s<\[\]{`H])*")
 
 
 @dataclass(frozen=True)
-class Turn:
+class ReplyFormat:
     """What a reply may hold."""
 
     reasoning: ReasoningFormat | None = None
@@ -38,9 +38,9 @@ class Phase(enum.Enum):
 
 
 class Splitter:
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: ReplyFormat) -> None:
         self._turn, self._tape = turn, StreamBuffer()
-        self.calls = turn.calls and CallReader(
+        self.calls = turn.calls and ToolCallParser(
             self._tape, turn.calls, turn.tools, turn.any_name, self._open_calls
         )
         self.phase = Phase.THINKING if turn.thinking else Phase.START
@@ -82,7 +82,7 @@ class Splitter:
             self._enter(Phase.CALLS)
             self.opening = opening
 
-    def _read(self) -> Parser[None]:
+    def _read(self) -> Parsing[None]:
         tape, reasoning = self._tape, self._turn.reasoning
         if reasoning:
             yield from tape.skip()
@@ -104,7 +104,7 @@ class Splitter:
             self._enter(Phase.ANSWER)
         yield from self._read_answer()
 
-    def _read_reasoning(self, format: ReasoningFormat) -> Parser[bool]:
+    def _read_reasoning(self, format: ReasoningFormat) -> Parsing[bool]:
         """Whether it closes."""
         tape, calls = self._tape, self._turn.calls
         yield from tape.skip("\n")
@@ -121,7 +121,7 @@ class Splitter:
                 return False
             self.reasoning += text
 
-    def _read_answer(self) -> Parser[None]:
+    def _read_answer(self) -> Parsing[None]:
         tape, turn, first = self._tape, self._turn, self._tape.at
         while True:
             start = tape.at
@@ -151,7 +151,7 @@ class Splitter:
     def _quoting(self) -> bool:
         return self.fenced or self._tape.text.endswith("`", 0, self._tape.at)
 
-    def _pass(self, start: int) -> Parser[str]:
+    def _pass(self, start: int) -> Parsing[str]:
         """Passes a character as plain text, and the dull ones after it. Gives all from `start`."""
         tape = self._tape
         if (yield from tape.next()) == "`" and tape.text.endswith(FENCE, 0, tape.at):
@@ -162,7 +162,7 @@ class Splitter:
         tape.run(_DULL)
         return tape.text[start : tape.at]
 
-    def _opens_fence(self, begins: int) -> Parser[bool]:
+    def _opens_fence(self, begins: int) -> Parsing[bool]:
         """Backticks do so at the start of a line, or with only a language's name after them."""
         tape = self._tape
         if not tape.text[max(self._phase_start, tape.text.rfind("\n", 0, begins)) : begins].strip():

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from tokenmill.params import SamplingParams
 from tokenmill.text import harmony
-from tokenmill.text.splitter import Phase, Splitter, Turn
+from tokenmill.text.splitter import Phase, ReplyFormat, Splitter
 from tokenmill.text.tokenizer import Tokenizer
 
 
-class TextStream:
+class Detokenizer:
     """With a `turn`, the text is the answer alone, and `splitter` has the other parts."""
 
     def __init__(
@@ -18,14 +18,14 @@ class TextStream:
         tokenizer: Tokenizer,
         params: SamplingParams,
         prompt: Sequence[int],
-        turn: Turn | None = None,
+        turn: ReplyFormat | None = None,
     ) -> None:
         self._tokenizer, self._params = tokenizer, params
         self._stops = params.stop or ()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # A prompt of token ids may end inside a character, which has at most four bytes.
         self._decoder.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
-        self._turn = turn or Turn()
+        self._turn = turn or ReplyFormat()
         reader = harmony.ChannelSplitter if self._turn.reasoning is harmony.REASONING else Splitter
         self.splitter = reader(turn) if turn else None
         self._held = ""

@@ -11,7 +11,7 @@ from typing import TypeVar
 from tokenmill.text.formats import WILDCARD
 
 T = TypeVar("T")
-Parser = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 WHITESPACE = " \t\r\n"
 
 
@@ -20,13 +20,13 @@ class StreamBuffer:
         self.text, self.at, self.ended = "", 0, False
         self.marks: set[int] = set()  # Where markers start that came as their own tokens.
 
-    def peek(self) -> Parser[str]:
+    def peek(self) -> Parsing[str]:
         """The next character, or "" at the end."""
         while self.at == len(self.text) and not self.ended:
             yield
         return self.text[self.at : self.at + 1]
 
-    def next(self) -> Parser[str]:
+    def next(self) -> Parsing[str]:
         char = yield from self.peek()
         self.at += len(char)
         return char
@@ -37,11 +37,11 @@ class StreamBuffer:
         self.at = match.end() if match else self.at
         return match[0] if match else ""
 
-    def skip(self, characters: str = WHITESPACE) -> Parser[None]:
+    def skip(self, characters: str = WHITESPACE) -> Parsing[None]:
         while (char := (yield from self.peek())) and char in characters:
             self.at += 1
 
-    def take(self, literal: str) -> Parser[bool]:
+    def take(self, literal: str) -> Parsing[bool]:
         """Passes the literal if it comes next."""
         while not self.text.startswith(literal, self.at):
             if self.ended or not literal.startswith(self.text[self.at : self.at + len(literal)]):
@@ -50,7 +50,7 @@ class StreamBuffer:
         self.at += len(literal)
         return True
 
-    def take_any(self, spellings: Iterable[str]) -> Parser[bool]:
+    def take_any(self, spellings: Iterable[str]) -> Parsing[bool]:
         """Passes the first that comes next, however it is spaced."""
         start = self.at
         for spelling in spellings:
@@ -64,7 +64,7 @@ class StreamBuffer:
                 return True
         return False
 
-    def until(self, literal: str) -> Parser[str | None]:
+    def until(self, literal: str) -> Parsing[str | None]:
         """The text before the literal, which is passed too. None if it never comes."""
         searched = self.at
         while (found := self.text.find(literal, searched)) < 0:

@@ -18,13 +18,13 @@ from tokenmill.weights.vocabulary.settings import CHAT_START, token_text
 SHIELD = str(10**29 + secrets.randbelow(9 * 10**29))
 
 
-class Vocabulary(Protocol):
+class TokenizerSource(Protocol):
     def tokenizer(self) -> tokenizers.Tokenizer: ...
 
     def tokenizer_config(self) -> dict[str, Any]: ...
 
 
-def open_tokenizer(source: Vocabulary, transient: bool) -> tokenizers.Tokenizer:
+def open_tokenizer(source: TokenizerSource, transient: bool) -> tokenizers.Tokenizer:
     """The library's cache of words outlives its tokenizer, so one that comes and goes has none."""
     inner = source.tokenizer()
     if transient and isinstance(inner.model, tokenizers.models.BPE):
@@ -42,7 +42,7 @@ def _first_character(texts: list[str]) -> re.Pattern[str]:
 class Tokenizer:
     """With no source it has no vocabulary: it refuses text, and no token has any."""
 
-    def __init__(self, source: Vocabulary | None, transient: bool = False) -> None:
+    def __init__(self, source: TokenizerSource | None, transient: bool = False) -> None:
         empty = tokenizers.models.BPE()
         inner = open_tokenizer(source, transient) if source else tokenizers.Tokenizer(empty)
         self._inner, config = inner, source.tokenizer_config() if source else {}

@@ -22,7 +22,12 @@ from tokenmill.bench.isolation.scenarios import (
     playing,
 )
 from tokenmill.bench.isolation.sender import Sender
-from tokenmill.bench.isolation.server import HEADROOM_BYTES, Monitor, client, usual_file_limit
+from tokenmill.bench.isolation.server import (
+    HEADROOM_BYTES,
+    ProcessMonitor,
+    client,
+    usual_file_limit,
+)
 from tokenmill.bench.load.streams import allow_connections
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
@@ -90,7 +95,7 @@ class FirstToken:
 
 
 @dataclass(frozen=True)
-class Result:
+class IsolationResult:
     scenario: str
     lived: bool
     peak_bytes: int
@@ -122,7 +127,9 @@ def memory_cap(options: Options) -> int:
     return plan.bytes + plan.place.cache.bytes(plan.place.blocks) + HEADROOM_BYTES
 
 
-def measure_isolation(options: Options, names: Sequence[str], cap: int) -> Iterator[Result]:
+def measure_isolation(
+    options: Options, names: Sequence[str], cap: int
+) -> Iterator[IsolationResult]:
     allow_connections()
     for name in names:
         keys = secrets.token_hex(), secrets.token_hex()
@@ -132,13 +139,15 @@ def measure_isolation(options: Options, names: Sequence[str], cap: int) -> Itera
             arguments = serve_arguments(options, *flags, *(f"--api-key={key}" for key in keys))
             with usual_file_limit():
                 url, pid = stack.enter_context(launched("serve", *arguments))
-            monitor = stack.enter_context(Monitor(pid, cap))
+            monitor = stack.enter_context(ProcessMonitor(pid, cap))
             stack.callback(monitor.kill)  # It may be in no state to drain.
             result = asyncio.run(_measure(name, url, *keys, monitor))
         yield result
 
 
-async def _measure(name: str, url: str, hostile_key: str, key: str, monitor: Monitor) -> Result:
+async def _measure(
+    name: str, url: str, hostile_key: str, key: str, monitor: ProcessMonitor
+) -> IsolationResult:
     async with client(url, key) as http:
         target = await _warm_up(http)
         play, bystander = SCENARIOS[name](target), Bystander(http, target)
@@ -152,7 +161,7 @@ async def _measure(name: str, url: str, hostile_key: str, key: str, monitor: Mon
                 await _rest(monitor)
                 waits.append(await _first_tokens(traffic, Sender(url, hostile_key), bystander))
             first_tokens = list(map(FirstToken, _PROMPT_TOKENS, *waits))
-        return Result(name, monitor.alive(), monitor.peak, cost, harm, first_tokens)
+        return IsolationResult(name, monitor.alive(), monitor.peak, cost, harm, first_tokens)
 
 
 async def _warm_up(http: httpx2.AsyncClient) -> Target:
@@ -165,7 +174,7 @@ async def _warm_up(http: httpx2.AsyncClient) -> Target:
     return target
 
 
-async def _cost(play: Play, sender: Sender, monitor: Monitor) -> Cost:
+async def _cost(play: Play, sender: Sender, monitor: ProcessMonitor) -> Cost:
     await _rest(monitor)
     cpu, memory, earlier_peak = monitor.cpu_seconds(), monitor.resident(), monitor.peak
     monitor.peak = memory
@@ -178,7 +187,7 @@ async def _cost(play: Play, sender: Sender, monitor: Monitor) -> Cost:
     return Cost(dict(sender.statuses), sender.errors, sender.body_bytes, cpu, memory, rest)
 
 
-async def _rest(monitor: Monitor) -> float:
+async def _rest(monitor: ProcessMonitor) -> float:
     """Waits until the server uses next to no CPU, and returns how long that took."""
     for step in range(round(_MOST_REST_SECONDS / _REST_SECONDS)):
         before = monitor.cpu_seconds()

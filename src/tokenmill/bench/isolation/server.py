@@ -31,7 +31,7 @@ def usual_file_limit() -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-class Monitor:
+class ProcessMonitor:
     """Samples the resident memory of a process and its children, and kills them above `cap`.
 
     That is how a container's limit acts, and it needs no privileges. `ulimit` would count address
@@ -43,7 +43,7 @@ class Monitor:
         self._processes = [psutil.Process(pid)]
         self._stopping, self._thread = threading.Event(), threading.Thread(target=self._watch)
 
-    def __enter__(self) -> "Monitor":
+    def __enter__(self) -> "ProcessMonitor":
         self._thread.start()
         return self
 

@@ -16,7 +16,7 @@ _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
 @dataclass(frozen=True)
-class Refusal:
+class RefusalTiming:
     name: str
     bytes: int
     status: int
@@ -50,7 +50,7 @@ def _cases() -> Iterator[tuple[str, str, Json]]:
         yield name, _CHAT, hello | {"structured_outputs": grammar}
 
 
-def measure_refusals(url: str, server: psutil.Process) -> list[Refusal]:
+def measure_refusals(url: str, server: psutil.Process) -> list[RefusalTiming]:
     results, headers = [], {"content-type": "application/json"}
     with httpx2.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as http:
         http.post(_CHAT, json=chat(1, 20) | {"max_tokens": 1})  # A first request imports things.
@@ -60,5 +60,5 @@ def measure_refusals(url: str, server: psutil.Process) -> list[Refusal]:
             reply = http.post(path, content=content)
             times = 1000 * (time.perf_counter() - start), 1000 * (cpu_seconds(server) - cpu)
             message = reply.json().get("error", {}).get("message", "")
-            results.append(Refusal(name, len(content), reply.status_code, *times, message))
+            results.append(RefusalTiming(name, len(content), reply.status_code, *times, message))
     return results

@@ -16,7 +16,7 @@ _PROBES, _PROBE_GAP_SECONDS = 100, 0.05
 
 
 @dataclass(frozen=True)
-class Crowd:
+class StreamLoad:
     streams: dict[int, int]  # By status.
     excess: dict[int, int]
     still_open: int  # After the last probe.
@@ -53,7 +53,7 @@ def cpu_seconds(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
 
 
-async def measure_streams(url: str, server: psutil.Process) -> Crowd:
+async def measure_streams(url: str, server: psutil.Process) -> StreamLoad:
     """The server must have room for just `STREAMS`."""
     loop, transports = asyncio.get_running_loop(), list[asyncio.BaseTransport]()
 
@@ -84,7 +84,9 @@ async def measure_streams(url: str, server: psutil.Process) -> Crowd:
     finally:
         for transport in transports:
             transport.close()
-    return Crowd(_statuses(streams), _statuses(excess), still_open, _spread(walls), _spread(cpus))
+    return StreamLoad(
+        _statuses(streams), _statuses(excess), still_open, _spread(walls), _spread(cpus)
+    )
 
 
 def _statuses(connections: list[_Connection]) -> dict[int, int]:

@@ -15,7 +15,12 @@ import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill.bench.engines import launched
-from tokenmill.bench.isolation.server import HEADROOM_BYTES, Monitor, client, usual_file_limit
+from tokenmill.bench.isolation.server import (
+    HEADROOM_BYTES,
+    ProcessMonitor,
+    client,
+    usual_file_limit,
+)
 from tokenmill.bench.load.streams import allow_connections
 from tokenmill.bench.soak.bits import Bits
 from tokenmill.bench.soak.hostile import HostileTraffic
@@ -46,7 +51,7 @@ def soak(model: str, flags: Sequence[str], seconds: float, seed: int) -> Report:
         if not line.startswith("req_"):
             logger.info(f"server: {line.rstrip()}")
 
-    async def drive(url: str, server: Monitor) -> None:
+    async def drive(url: str, server: ProcessMonitor) -> None:
         async with client(url, crowd_key) as crowd, client(url, bystander_key) as bystander:
             hostile = HostileTraffic(bystander, hostile_key, report)
             await Soak(crowd, server, seed, report, hostile).run(seconds)
@@ -58,7 +63,7 @@ def soak(model: str, flags: Sequence[str], seconds: float, seed: int) -> Report:
         arguments = model, f"--kv-cache-tokens={_CACHE_TOKENS}", *flags, *fixed
         with usual_file_limit():
             url, pid = stack.enter_context(launched("serve", *arguments, log=read_log))
-        asyncio.run(drive(url, stack.enter_context(Monitor(pid))))
+        asyncio.run(drive(url, stack.enter_context(ProcessMonitor(pid))))
     return report
 
 
@@ -66,7 +71,7 @@ class Soak:
     def __init__(
         self,
         http: httpx2.AsyncClient,
-        server: Monitor,
+        server: ProcessMonitor,
         seed: int,
         report: Report,
         hostile: HostileTraffic | None = None,

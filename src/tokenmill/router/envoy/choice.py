@@ -19,7 +19,7 @@ from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.response_affinity import ResponseAffinity, stored_id
 from tokenmill.router.worker import Worker
 from tokenmill.server.admission import AdmissionLimiter
-from tokenmill.text.content_parts import take_pictures
+from tokenmill.text.content_parts import take_images
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -108,9 +108,9 @@ def _hashed(
     model: str, service: Service, body: SamplingBody, caller: Caller, lora: LoRARequest | None
 ) -> RoutingRequest:
     """Images stay unread, so the blocks from the first one on match no worker's."""
-    prompt = replace(body.generation(service.defaults).prompts[0], pictures=(), places=None)
+    prompt = replace(body.generation(service.defaults).prompts[0], images=(), image_spans=None)
     if isinstance(chat := prompt.content, Chat):
-        messages, _ = take_pictures(chat.messages, True, prompt.field)
+        messages, _ = take_images(chat.messages, True, prompt.field)
         prompt = replace(prompt, content=replace(chat, messages=messages))
     if len(str(prompt.content)) > _CHARACTERS_A_TOKEN * service.engine.limits.context:
         return RoutingRequest()

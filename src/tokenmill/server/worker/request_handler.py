@@ -145,7 +145,7 @@ async def _prepare(
         service.prepare_checked, prompt, params, order.priority, model.visit.caller, model.lora
     )
     # Any chat may need a grammar, as Harmony's headers do, and the first builds the vocabulary.
-    slow = params.structured_outputs or prompt.chat or prompt.pictures or model.lora
+    slow = params.structured_outputs or prompt.chat or prompt.images or model.lora
     reply = await preparation.run(prepare, media=prompt.has_media) if slow else prepare()
     request = replace(
         reply.request,

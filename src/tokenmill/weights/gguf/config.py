@@ -4,7 +4,7 @@ import reprlib
 from typing import Any
 
 from tokenmill.weights.gguf.architectures import ARCHITECTURES, MIXTRAL, Architecture
-from tokenmill.weights.gguf.header import Header
+from tokenmill.weights.gguf.header import GgufHeader
 
 # Each has a divisor for each frequency. The first is Llama 3's scaling, and the others LongRoPE's.
 ROPE_TENSORS = _LLAMA3, _LONG, _SHORT = (
@@ -71,7 +71,7 @@ _FIRST_MISTRAL = {
 }
 
 
-def read_architecture(header: Header) -> Architecture:
+def read_architecture(header: GgufHeader) -> Architecture:
     if (kind := header.need("general.architecture", str)) not in ARCHITECTURES:
         choices = ", ".join(ARCHITECTURES)
         raise header.unsupported(f"the architecture {reprlib.repr(kind)}", f"use one of {choices}")
@@ -80,18 +80,18 @@ def read_architecture(header: Header) -> Architecture:
     return ARCHITECTURES[kind]
 
 
-def read_config(header: Header, architecture: Architecture) -> dict[str, Any]:
+def read_config(header: GgufHeader, architecture: Architecture) -> dict[str, Any]:
     return _Reader(header, architecture).config()
 
 
-def read_sampling(header: Header) -> dict[str, Any]:
+def read_sampling(header: GgufHeader) -> dict[str, Any]:
     return _renamed(header, "general.sampling", _SAMPLING)
 
 
 class _Reader:
     """Its keys leave out the architecture's name."""
 
-    def __init__(self, header: Header, architecture: Architecture) -> None:
+    def __init__(self, header: GgufHeader, architecture: Architecture) -> None:
         self._header, self._architecture = header, architecture
         self._kind = header.need("general.architecture", str)
         self._honoured = {*architecture.sizes, *architecture.numbers}
@@ -250,6 +250,6 @@ class _Reader:
         return size
 
 
-def _renamed(header: Header, prefix: str, names: dict[str, str]) -> dict[str, Any]:
+def _renamed(header: GgufHeader, prefix: str, names: dict[str, str]) -> dict[str, Any]:
     values = {name: header.values.get(f"{prefix}.{key}") for key, name in names.items()}
     return {name: value for name, value in values.items() if value is not None}

@@ -37,7 +37,7 @@ def damaged(file: Path, how: str) -> SetupError:
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     file: Path
     values: dict[str, Any]
     tensors: dict[str, GgufTensor]
@@ -73,7 +73,7 @@ def split_names(name: str) -> list[str]:
     return [SPLIT.sub(f"-{part + 1:05}-of-{count:05}", name) for part in range(count)] or [name]
 
 
-def read_header(file: Path) -> Header:
+def read_header(file: Path) -> GgufHeader:
     """Any part of a split model gives the first part's metadata, and the tensors of all."""
     parts = [_read_part(file.with_name(name)) for name in split_names(file.name)]
     for index, part in enumerate(parts):
@@ -89,7 +89,7 @@ def read_header(file: Path) -> Header:
     return replace(first, tensors=tensors)
 
 
-def _read_part(file: Path) -> Header:
+def _read_part(file: Path) -> GgufHeader:
     try:
         with file.open("rb") as stream:
             return _Parser(file, stream).header()
@@ -104,12 +104,12 @@ class _Parser:
         stream.seek(0)
         self._subject = "its header"  # What is being read.
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         if not b"GGUF".startswith(self._stream.read(4)):
             raise SetupError(
                 f"{self._file} is not a GGUF file; give one, or the folder that holds config.json"
             )
-        header = Header(self._file, {}, {})
+        header = GgufHeader(self._file, {}, {})
         if (version := self._number("I")) not in (2, 3):
             raise header.unsupported(
                 f"GGUF version {version}" if version < 1 << 24 else "big-endian numbers"
@@ -123,7 +123,7 @@ class _Parser:
             header.tensors[name] = self._tensor(header)
         return replace(header, tensors=self._placed(header))
 
-    def _tensor(self, header: Header) -> GgufTensor:
+    def _tensor(self, header: GgufHeader) -> GgufTensor:
         if not 1 <= (rank := self._number("I")) <= 4:
             raise self._damaged(f"has {rank:,} dimensions")
         shape = tuple(reversed([self._number("Q") for _ in range(rank)]))
@@ -136,7 +136,7 @@ class _Parser:
             raise self._damaged(f"has the shape {shape}, which {kind} cannot hold")
         return GgufTensor(self._file, self._number("Q"), kind, shape)
 
-    def _placed(self, header: Header) -> dict[str, GgufTensor]:
+    def _placed(self, header: GgufHeader) -> dict[str, GgufTensor]:
         """The tensors, with offsets from the file's start. Only padding may lie between them."""
         alignment = header.get("general.alignment", int) or 32
         if alignment.bit_count() != 1 or alignment < 0:

@@ -11,7 +11,7 @@ import tokenizers
 from tokenmill.weights.gguf.config import read_architecture, read_config, read_sampling
 from tokenmill.weights.gguf.header import read_header
 from tokenmill.weights.gguf.views import Views
-from tokenmill.weights.gguf.vocabulary import Vocabulary
+from tokenmill.weights.gguf.vocabulary import GgufVocabulary
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 from tokenmill.weights.vocabulary.settings import CHAT_START
 
@@ -25,8 +25,8 @@ class GgufModel:
         self._views = Views(self._header, architecture, self._config)
 
     @functools.cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._header, self._config["vocab_size"])
+    def _vocabulary(self) -> GgufVocabulary:
+        return GgufVocabulary(self._header, self._config["vocab_size"])
 
     def config(self) -> dict[str, Any]:
         return self._config

@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.weights.gguf.architectures import Architecture
 from tokenmill.weights.gguf.blocks import Floats
 from tokenmill.weights.gguf.config import ROPE_TENSORS
-from tokenmill.weights.gguf.header import Header
+from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.gguf.tensor import GgufTensor, Indices
 from tokenmill.weights.tensor import Shapes, check_shapes
 
@@ -68,7 +68,9 @@ _THEIRS = re.compile(r"(?:blk\.(\d+)\.)?([^.]*).*")
 
 
 class Views:
-    def __init__(self, header: Header, architecture: Architecture, config: dict[str, Any]) -> None:
+    def __init__(
+        self, header: GgufHeader, architecture: Architecture, config: dict[str, Any]
+    ) -> None:
         self._header, self._architecture, self._config = header, architecture, config
         self._words = _WORDS | {"post_attention_layernorm": architecture.post_attention_norm}
 

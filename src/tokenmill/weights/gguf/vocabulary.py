@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
-from tokenmill.weights.gguf.header import Header
+from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.vocabulary import bpe
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # The types of token.
@@ -59,8 +59,8 @@ _STYLES = {
 }
 
 
-class Vocabulary:
-    def __init__(self, header: Header, rows: int) -> None:
+class GgufVocabulary:
+    def __init__(self, header: GgufHeader, rows: int) -> None:
         """`rows` is the size of the embedding."""
         self._header = header
         tokens = header.items("tokenizer.ggml.tokens", str, rows)

@@ -13,8 +13,8 @@ from support.sentencepiece_files import save_sentencepiece
 
 from tokenmill import LLM, RequestError, SamplingParams, SetupError
 from tokenmill.text.chat_format import ChatFormat
+from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.prompt import Prompt, encode_prompt
-from tokenmill.text.stream import Detokenizer
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.source import open_source

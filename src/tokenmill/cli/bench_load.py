@@ -20,7 +20,7 @@ def report_load(options: Options, *, as_json: bool) -> None:
     from tokenmill.bench.load import streams
     from tokenmill.bench.load.growth import measure_growth
     from tokenmill.bench.load.refusals import measure_refusals
-    from tokenmill.bench.load.stand_in import stand_in
+    from tokenmill.bench.load.tiny_model import stand_in
 
     logging.getLogger("tokenmill").setLevel(logging.WARNING)  # Or each request would log a line.
     streams.allow_connections()

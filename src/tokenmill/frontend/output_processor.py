@@ -9,8 +9,8 @@ from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Event, Request
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from tokenmill.params import LoRARequest, RequestOutputKind
+from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.splitter import ReplyFormat, Splitter
-from tokenmill.text.stream import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
 

@@ -9,8 +9,8 @@ from tokenmill.sampling.grammar_matcher import Grammar, GrammarMatcher
 from tokenmill.sampling.loops import Loop, LoopFinder
 from tokenmill.sampling.thinking import Thinking, at_sentence_end, completes
 from tokenmill.text.chat_format import ChatFormat, TokenKind
+from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.splitter import Phase, ReplyFormat
-from tokenmill.text.stream import Detokenizer
 
 HELD_TOKENS = 256
 MOST_RETRIES = 8

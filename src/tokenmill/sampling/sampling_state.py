@@ -21,7 +21,7 @@ from tokenmill.sampling.constraints import (
 from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
 from tokenmill.sampling.grammar_matcher import GrammarMatcher
 from tokenmill.text import harmony
-from tokenmill.text.stream import Detokenizer
+from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5

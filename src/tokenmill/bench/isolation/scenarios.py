@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.bench.isolation.sender import Sender
-from tokenmill.bench.load.stand_in import text
+from tokenmill.bench.load.tiny_model import text
 from tokenmill.protocols.fields import Json
 
 SILENT_SOCKETS = 1100

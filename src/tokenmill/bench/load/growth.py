@@ -16,7 +16,7 @@ import httpx2
 
 from tokenmill.batch.ledger import Ledger
 from tokenmill.batch.runner import run
-from tokenmill.bench.load.stand_in import chat, tool
+from tokenmill.bench.load.tiny_model import chat, tool
 from tokenmill.errors import RequestError
 from tokenmill.options import Options
 from tokenmill.protocols.fields import Json

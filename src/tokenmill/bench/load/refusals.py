@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import httpx2
 import psutil
 
-from tokenmill.bench.load.stand_in import CONTEXT, chat, text, tool
 from tokenmill.bench.load.streams import cpu_seconds
+from tokenmill.bench.load.tiny_model import CONTEXT, chat, text, tool
 from tokenmill.protocols.fields import Json
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"

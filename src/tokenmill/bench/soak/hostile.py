@@ -10,9 +10,9 @@ from tokenmill.bench.isolation.scenarios import SCENARIOS, Target, playing
 from tokenmill.bench.isolation.sender import Sender
 from tokenmill.bench.soak import scenarios
 from tokenmill.bench.soak.bits import Bits
+from tokenmill.bench.soak.client import Left, Visit, judged
 from tokenmill.bench.soak.random_requests import Dice
 from tokenmill.bench.soak.report import Report
-from tokenmill.bench.soak.visit import Left, Visit, judged
 
 SCENARIO_SECONDS = 3.0  # At least.
 PATIENCE_SECONDS = 60.0

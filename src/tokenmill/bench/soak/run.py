@@ -23,11 +23,11 @@ from tokenmill.bench.isolation.server import (
 )
 from tokenmill.bench.load.streams import allow_connections
 from tokenmill.bench.soak.bits import Bits
+from tokenmill.bench.soak.client import MANNERS, Failure, Left, Visit, judged
 from tokenmill.bench.soak.hostile import HostileTraffic
 from tokenmill.bench.soak.random_requests import Dice
 from tokenmill.bench.soak.report import Report
 from tokenmill.bench.soak.scenarios import Errand, offered
-from tokenmill.bench.soak.visit import MANNERS, Failure, Left, Visit, judged
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import httpx2
 
+from tokenmill.bench.soak.client import Left, Visit
 from tokenmill.bench.soak.random_requests import Dice
-from tokenmill.bench.soak.visit import Left, Visit
 from tokenmill.protocols.fields import Json
 
 Errand = Callable[[Visit, Dice], Awaitable[None]]

@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams
-from tokenmill.multimodal.decode import as_seen, open_image
+from tokenmill.multimodal.decode import open_image, upright_rgb
 from tokenmill.weights.vocabulary.sentencepiece import _fields
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -133,4 +133,4 @@ def test_a_command_that_draws_tables():
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "AVIF"])
 def test_a_picture_is_read(kind):
     Image.new("RGB", (9, 7), "white").save(file := io.BytesIO(), kind)
-    assert as_seen(open_image(file.getvalue())).getpixel((8, 6)) == (255, 255, 255)
+    assert upright_rgb(open_image(file.getvalue())).getpixel((8, 6)) == (255, 255, 255)

@@ -15,7 +15,7 @@ from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.bench.features import open_processor
 from tokenmill.engine import batching
 from tokenmill.multimodal import ProcessorSpec
-from tokenmill.multimodal.decode import as_seen, open_image, upright_size
+from tokenmill.multimodal.decode import open_image, upright_rgb, upright_size
 
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
 SHORT = SamplingParams(max_tokens=6, seed=1, logprobs=2, ignore_eos=True)
@@ -185,7 +185,7 @@ FILES = {
 def test_a_file_is_read_as_a_person_sees_it(name):
     data, want = FILES[name]
     assert upright_size(open_image(data)) == want.size
-    got = np.asarray(as_seen(open_image(data)), float)
+    got = np.asarray(upright_rgb(open_image(data)), float)
     assert abs(got - np.asarray(want.convert("RGB"))).mean() < 6
 
 

@@ -61,7 +61,7 @@ def innocent_texts(seed):
 
 
 def finds_a_loop(llm, text):
-    chat_format = llm._service._profile
+    chat_format = llm._service._chat_format
     return any(map(LoopFinder(chat_format.kind).push, chat_format.tokenizer.encode(text)))
 
 

@@ -219,7 +219,7 @@ def test_schemas_from_pydantic(tiny_llm):
 
     tools = [{"function": {"name": f"f{i}", "parameters": one}} for i, one in enumerate(each)]
     chat = Chat([{"role": "user", "content": "Hi"}], toolbox=Toolbox.read(tools, None, True))
-    assert tiny_llm._service._guides.plan(Prompt(chat), [5], SamplingParams())[1].calls
+    assert tiny_llm._service._constraint_builder.plan(Prompt(chat), [5], SamplingParams())[1].calls
 
 
 @pytest.mark.parametrize(

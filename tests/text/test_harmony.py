@@ -40,7 +40,7 @@ def puppet(stage):
 
 @pytest.fixture(scope="module")
 def chat_format(puppet):
-    return puppet.llm._service._profile
+    return puppet.llm._service._chat_format
 
 
 def parts(output):

@@ -1,4 +1,4 @@
-"""Holds a request against a model's limits, so that the engine meets no bad one."""
+"""Checks a request against a model's limits, so that the engine meets no bad one."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -67,6 +67,6 @@ def check_record(request: Request, limits: Limits) -> None:
             message = "the output so far leaves this worker nothing to go on with"
             raise RequestError(message, code="unavailable")
         retries = progress.retries
-        steered = [*retries.bans.values(), *retries.scripts.values()] if retries else []
-        for tokens in progress.tokens, *steered:
+        retried = [*retries.bans.values(), *retries.scripts.values()] if retries else []
+        for tokens in progress.tokens, *retried:
             token_ids("the output", tokens, limits)

@@ -1,4 +1,4 @@
-"""Works out what steers a request, and compiles its grammars, before the engine sees it."""
+"""Works out a request's constraints, and compiles its grammars, before the engine sees it."""
 
 import functools
 import json
@@ -26,14 +26,13 @@ _TAIL_TOKENS = 24  # Of a prompt: enough to spell a marker.
 
 
 class ConstraintBuilder:
+    """Decides how one model's replies are parsed, and which tokens they may have."""
+
     def __init__(self, chat_format: ChatFormat, limits: Limits, options: Options) -> None:
-        self._profile, self._options, self._ends = chat_format, options, limits.end_tokens
+        self._chat_format, self._options, self._ends = chat_format, options, limits.end_tokens
         if chat_format.harmony:  # Some checkpoints leave out a call's end, or list a message's.
-            ids = chat_format.tokenizer.added_ids
-            self._ends = self._ends - chat_format.marker_ids | {
-                ids[harmony.CALL],
-                ids[harmony.RETURN],
-            }
+            ids, ends = chat_format.tokenizer.added_ids, self._ends - chat_format.marker_ids
+            self._ends = ends | {ids[harmony.CALL], ids[harmony.RETURN]}
         self._hard_stop_ids = frozenset(
             id for id in chat_format.hard_stop_ids if id < limits.vocabulary
         )
@@ -44,8 +43,8 @@ class ConstraintBuilder:
     def plan(
         self, prompt: Prompt, tokens: list[int], params: SamplingParams
     ) -> tuple[ReplyFormat | None, ConstraintSpec | None]:
-        """How to read the reply, and how to steer it. A plain prompt is steered only on request."""
-        chat_format, chat = self._profile, prompt.chat
+        """How to parse the reply, and its constraints. A plain prompt has none by default."""
+        chat_format, chat = self._chat_format, prompt.chat
         toolbox = chat.toolbox if chat else Toolbox()
         if params.use_beam_search and toolbox.declared:
             raise RequestError("tools cannot be used in a beam search; leave them out", "tools")
@@ -70,7 +69,10 @@ class ConstraintBuilder:
         if answers and not thinking and (not chat or (budget == 0 and not chat_format.harmony)):
             reasoning = None
         guarded = bool(chat) and not params.ignore_eos and not params.use_beam_search
-        stops = (*chat_format.hard_stops, *[TOOL_RESPONSE] * self._options.stop_at_tool_response)
+        stops = chat_format.hard_stops
+        if self._options.stop_at_tool_response:
+            stops += (TOOL_RESPONSE,)
+        answering = chat_format.harmony and not thinking and self._in_answer(chat, tokens, toolbox)
         turn = ReplyFormat(
             reasoning,
             thinking,
@@ -80,15 +82,12 @@ class ConstraintBuilder:
             constrained=bool(answers),
             plain=not chat,
             marker_ids=chat_format.marker_ids,
-            answering=chat_format.harmony
-            and not thinking
-            and self._in_answer(chat, tokens, toolbox),
+            answering=answering,
             any_name=toolbox.any_name,
         )
         guard = params.loop_guard or self._options.loop_guard
-        if not (
-            chat or answers or guard in ("stop", "retry") or (reasoning and budget is not None)
-        ):
+        has_budget = reasoning and budget is not None
+        if not (chat or answers or has_budget or guard in ("stop", "retry")):
             return turn if reasoning else None, None
         opener = headers = None
         if chat_format.harmony and reasoning and (chat or answers) and not params.use_beam_search:
@@ -119,7 +118,7 @@ class ConstraintBuilder:
 
     def _in_answer(self, chat: Chat | None, tokens: list[int], toolbox: Toolbox) -> bool:
         """Whether a prompt in Harmony ends past the answer's header, and not before a header."""
-        tail = self._profile.tokenizer.whole_text(tokens[-_TAIL_TOKENS:])
+        tail = self._chat_format.tokenizer.whole_text(tokens[-_TAIL_TOKENS:])
         if not chat or (tail.endswith(harmony.ROLE) and not chat.continue_final_message):
             return False
         if not (chat.continue_final_message or tail.endswith(harmony.BODY)):
@@ -131,7 +130,7 @@ class ConstraintBuilder:
         return True
 
     def _calls(self, toolbox: Toolbox) -> Grammar:
-        write = functools.partial(call_source, self._profile.calls, toolbox)
+        write = functools.partial(call_source, self._chat_format.calls, toolbox)
         strict = all(tool.strict for tool in toolbox.callable)
         return self._compiler.compile(toolbox, write, "tools", strict=strict)
 
@@ -142,7 +141,7 @@ class ConstraintBuilder:
         )
 
     def _budget(self, chat: Chat | None, params: SamplingParams) -> int | None:
-        template = self._profile.template
+        template = self._chat_format.template
         if chat and chat.variables().get("enable_thinking") is False:
             return 0
         if params.thinking_token_budget not in (None, -1):
@@ -155,13 +154,13 @@ class ConstraintBuilder:
         self, chat: Chat | None, tokens: list[int]
     ) -> tuple[ReasoningFormat | None, bool]:
         """The format, if reasoning is still to come, and whether the prompt has opened it."""
-        format, tokenizer = self._profile.reasoning, self._profile.tokenizer
+        format, tokenizer = self._chat_format.reasoning, self._chat_format.tokenizer
         if format is None:
             return None, False
         tail = tokenizer.whole_text(tokens[-_TAIL_TOKENS:]).rstrip()
         if tail.endswith(format.open):
             return format, True
-        if self._profile.harmony:  # Its answers have headers too, so any chat is read in it.
+        if self._chat_format.harmony:  # Its answers have headers too, so any chat is read in it.
             return format if chat or tail.endswith(harmony.ROLE) else None, False
         if chat and chat.continue_final_message and (begun := chat.last_text()):
             unclosed = begun.rfind(format.open) > begun.rfind(format.close)

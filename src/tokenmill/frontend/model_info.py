@@ -1,4 +1,4 @@
-"""All that it takes to read a model's requests and write its replies, without its weights."""
+"""A model's description, which a worker sends to its router."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,10 @@ OPTIONS = (
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """Workers with equal cards are replicas, whatever their precision or device."""
+    """What a router needs to prepare a model's requests and write its replies.
+
+    Workers for which it is equal are replicas, whatever their precision or device.
+    """
 
     vocabulary: str  # As in tokenizer.json. Random weights may have none.
     named_tokens: dict[str, str]
@@ -46,12 +49,10 @@ class ModelInfo:
 
         options = Options("", allowed_media_hosts=media_hosts, **self.options)
         tokenizer = Tokenizer(self if self.vocabulary else None)
-        template = (
-            ChatTemplate(self.template, tokenizer, bool(self.processor)) if self.template else None
-        )
-        chat_format = ChatFormat(
-            tokenizer, template, options.reasoning_parser, options.tool_call_parser
-        )
+        multimodal = self.processor is not None
+        parsers = options.reasoning_parser, options.tool_call_parser
+        template = ChatTemplate(self.template, tokenizer, multimodal) if self.template else None
+        chat_format = ChatFormat(tokenizer, template, *parsers)
         return Service(
             engine, chat_format, options, self.defaults, WeightsIdentity(), adapter, self.processor
         )

@@ -1,4 +1,4 @@
-"""One request's events, as outputs. Cumulative and final outputs are the deltas, folded."""
+"""Builds outputs. Each event gives a delta, and a cumulative output is the deltas folded."""
 
 import hashlib
 from dataclasses import replace
@@ -15,6 +15,8 @@ from tokenmill.text.tokenizer import Tokenizer
 
 
 class OutputProcessor:
+    """Turns one request's events into its outputs: text, log-probabilities and tool calls."""
+
     def __init__(
         self,
         request: Request,
@@ -32,19 +34,19 @@ class OutputProcessor:
         self._choices = [self._empty(index) for index in range(params.n)]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._routed: list[list[SampledToken]] = [[] for _ in range(params.n)]
-        self._open = params.n
+        self._unfinished = params.n
 
     def take(self, event: Event) -> RequestOutput | None:
         """The output that this event gives, under the request's `output_kind`."""
-        asked = self.request.params.prompt_logprobs is not None
-        if asked and event.prompt_scores is not None and self._prompt_logprobs is None:
+        wanted = self.request.params.prompt_logprobs is not None
+        if wanted and event.prompt_scores is not None and self._prompt_logprobs is None:
             self._prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
         delta = self._delta(event)
         _fold(self._choices[event.choice], delta)
-        self._open -= delta.finished()
+        self._unfinished -= delta.finished()
 
         kind = self.request.params.output_kind
-        if kind is RequestOutputKind.FINAL_ONLY and self._open:
+        if kind is RequestOutputKind.FINAL_ONLY and self._unfinished:
             return None
         output = RequestOutput(
             request_id=self.request.id,
@@ -52,7 +54,7 @@ class OutputProcessor:
             prompt_token_ids=self.request.prompt,
             prompt_logprobs=self._prompt_logprobs,
             outputs=[delta],
-            finished=not self._open,
+            finished=not self._unfinished,
             num_cached_tokens=event.cached_tokens,
             metrics=event.metrics,
             lora_request=self._lora,
@@ -103,11 +105,12 @@ class OutputProcessor:
         return delta
 
     def _add_routes(self, delta: CompletionOutput, event: Event) -> None:
-        """A token's pick has the routes of the token before it."""
+        """Each sampled token carries the experts that the token before it was routed to."""
         own = self._routed[event.choice]
-        own += filter(None, [event.sampled])
-        if event.finish and (picks := [*(event.prompt_scores or ()), *own]):
-            delta.routed_experts = np.array([sampled.routes for sampled in picks], np.int32)
+        if event.sampled:
+            own.append(event.sampled)
+        if event.finish and (tokens := [*(event.prompt_scores or ()), *own]):
+            delta.routed_experts = np.array([sampled.routes for sampled in tokens], np.int32)
 
     def _add_parts(self, delta: CompletionOutput, splitter: Splitter) -> None:
         delta.reasoning, splitter.reasoning = splitter.reasoning, ""
@@ -125,7 +128,7 @@ class OutputProcessor:
             delta.finish_detail = "tool_calls"
 
     def _logprobs(self, sampled: SampledToken) -> dict[int, Logprob]:
-        """The picked token first, then the likeliest ones."""
+        """The sampled token first, then the likeliest ones."""
         text = self._tokenizer.token_text
         own = {sampled.token: Logprob(sampled.logprob, sampled.rank, text(sampled.token))}
         return own | {

@@ -36,7 +36,7 @@ _DEFAULT_OPTIONS = ReadOptions()
 
 @dataclass(frozen=True)
 class ClassifierHead:
-    """A classifier's."""
+    """The layers that turn an encoder's states into a score for each label."""
 
     logits: Callable[[Rows], Rows]
     labels: list[str]
@@ -45,6 +45,8 @@ class ClassifierHead:
 
 @dataclass(frozen=True)
 class PoolingReply:
+    """One input's request, whose single event becomes its output."""
+
     request: PoolingRequest
     truncated: bool
 
@@ -60,31 +62,33 @@ class PoolingReply:
 
 @dataclass(frozen=True)
 class PoolingJob:
-    """What to stream, and how its outputs, in order, become the results."""
+    """The requests of one call, and the function that turns their outputs into its results."""
 
     replies: list[PoolingReply]
     results: Callable[[list[Pooled]], list[Pooled]] = list
 
 
 class PoolingService(Streams[PoolingRequest, Pooled]):
+    """The frontend of an embedder or a classifier, as `Service` is of a generating model."""
+
     def __init__(
         self,
         engine: Engine[PoolingRequest],
         tokenizer: Tokenizer,
         reader: PassageReader,
-        recipe: PoolingConfig,
+        config: PoolingConfig,
         sizes: tuple[int, int],
         head: ClassifierHead | None,
         truncate_inputs: bool = False,
     ) -> None:
         """`sizes` are the width of a token's state, and the number of token types."""
         super().__init__(engine)
-        self.tokenizer, self.head, self._reader, self._recipe = tokenizer, head, reader, recipe
+        self.tokenizer, self.head, self._reader, self._config = tokenizer, head, reader, config
         self.width, self._types = sizes
         self._truncate_inputs = truncate_inputs
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """It may exceed the context."""
+        """The prompt's tokens, which may exceed the context."""
         if not isinstance(text := prompt.content, str):
             raise RequestError("this model takes no messages; send a prompt", "messages")
         context = self.engine.limits.context
@@ -167,35 +171,36 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         return PoolingJob(replies + embedded(documents, "document", document_limit), cosines)
 
     def _prompt(self, name: str | None, input_type: str | None) -> str:
-        prompts = self._recipe.prompts
+        prompts = self._config.prompts
         if name is not None and name not in prompts:
             known = ", ".join(prompts) or "none"
             raise RequestError(f"prompt_name is not among the model's: {known}", "prompt_name")
         if input_type and not name:
             name = next(filter(prompts.get, _PROMPT_NAMES.get(input_type, [input_type])), None)
-        return prompts.get(name or self._recipe.default_prompt or "", "")
+        return prompts.get(name or self._config.default_prompt or "", "")
 
     def _reducer(self, params: PoolingParams, prompt_tokens: int) -> Callable[[Rows], Rows]:
-        head, recipe = self.head, self._recipe
+        head, config = self.head, self._config
         tasks = ("classify", "token_embed") if head else ("embed", "token_embed")
         if (task := params.task or tasks[0]) not in tasks:
             raise RequestError(f"this model cannot {task}; its task is {tasks[0]}", "model")
         if head and task == "classify":
             if params.dimensions is not None:
                 raise RequestError("dimensions is only for embeddings", "dimensions")
-            activation = _ACTIVATIONS[
-                "identity" if params.use_activation is False else head.activation
-            ]
-            return lambda states: activation(head.logits(states))
+            if params.use_activation is False:
+                return head.logits
+            return lambda states: _ACTIVATIONS[head.activation](head.logits(states))
 
-        width = self.width * (len(recipe.modes) if task == "embed" else 1)
-        size = recipe.dimensions if params.dimensions is None else params.dimensions
+        width = self.width * (len(config.modes) if task == "embed" else 1)
+        size = config.dimensions if params.dimensions is None else params.dimensions
         if params.dimensions is not None:
             check_range("dimensions", size, 1, width)
-        asked = params.use_activation if params.normalize is None else params.normalize
-        finish = _unit if (recipe.normalises or size if asked is None else asked) else np.copy
+        normalise = params.use_activation if params.normalize is None else params.normalize
+        if normalise is None:
+            normalise = config.normalises or bool(size)
+        finish = _unit if normalise else np.copy
         if task == "embed":
-            return lambda states: finish(recipe.pool(states, prompt_tokens)[:size])
+            return lambda states: finish(config.pool(states, prompt_tokens)[:size])
         return lambda states: finish(states[:, :size])
 
 

@@ -33,7 +33,7 @@ class Lane(NamedTuple):
 
 
 class FairPool:
-    """When all threads are busy, the next free one goes to the tenant that has the fewest."""
+    """A thread pool that gives its next free thread to the tenant that holds the fewest."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._executor = threads, ThreadPoolExecutor(threads, "tokenmill-prepare")

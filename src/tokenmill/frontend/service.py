@@ -29,11 +29,15 @@ if TYPE_CHECKING:
 
 
 class Caller(NamedTuple):
+    """Who sent a request."""
+
     tenant: str = ""  # Tenants share no cached blocks.
     label: str | None = None  # Its request's name in the trace.
 
 
 class WeightsIdentity(NamedTuple):
+    """The hashes by which two workers tell that they hold the same weights."""
+
     digest: str | None = None  # If they are quantised.
     fingerprint: Fingerprint | None = None  # None on a router, which has no weights.
 
@@ -43,7 +47,10 @@ _CHARACTERS_A_TOKEN = 8  # More than ordinary text has.
 
 
 class Service(Streams[Request, RequestOutput]):
-    """`defaults` are the model's own values for fields of `SamplingParams`."""
+    """A generating model's frontend: it turns prompts into requests, and events into outputs.
+
+    `defaults` are the model's own values for fields of `SamplingParams`.
+    """
 
     def __init__(
         self,
@@ -58,9 +65,10 @@ class Service(Streams[Request, RequestOutput]):
     ) -> None:
         super().__init__(engine)
         self.tokenizer, self.defaults, self.transfers = chat_format.tokenizer, defaults, transfers
-        self._profile, self._adapters, self.weights = chat_format, adapters, weights
-        self._takes_templates = options.trust_request_chat_template
-        self._guides, self._expander = ConstraintBuilder(chat_format, engine.limits, options), None
+        self._chat_format, self._adapters, self.weights = chat_format, adapters, weights
+        self._trusts_templates = options.trust_request_chat_template
+        self._constraint_builder = ConstraintBuilder(chat_format, engine.limits, options)
+        self._expander = None
         if processor:  # Only a model that reads images imports Pillow.
             from tokenmill.multimodal.images import PlaceholderExpander
 
@@ -68,15 +76,15 @@ class Service(Streams[Request, RequestOutput]):
             self._expander = PlaceholderExpander(processor.build(), self.tokenizer, hosts)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """It may exceed the context."""
-        with self._profile_for(prompt) as chat_format:
-            return self._read(self._without_media(prompt), chat_format, counting=True)[1]
+        """The prompt's tokens, which may exceed the context."""
+        with self._chat_format_for(prompt) as chat_format:
+            return self._encode(self._without_media(prompt), chat_format, counting=True)[1]
 
     def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
         prompt = self._without_media(Prompt(chat))
         if prompt.images or not prompt.chat:
             return None
-        with self._profile_for(prompt) as chat_format:
+        with self._chat_format_for(prompt) as chat_format:
             return assistant_mask(prompt.chat, chat_format, add_special_tokens)
 
     def prepare(
@@ -91,7 +99,7 @@ class Service(Streams[Request, RequestOutput]):
         return self.prepare_checked(prompt, self.checked(params), priority, caller, lora)
 
     def checked(self, params: SamplingParams) -> SamplingParams:
-        """A copy, which many prompts can share."""
+        """A checked copy of the parameters, which many prompts can share."""
         return checked_params(params, self.engine.limits)
 
     def prepare_checked(
@@ -105,13 +113,14 @@ class Service(Streams[Request, RequestOutput]):
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
         prompt = self._without_media(prompt)
-        with self._profile_for(prompt) as chat_format:
-            text, tokens, placeholders = self._read(prompt, chat_format)
-        if ends := chat_format.turn_end_ids - self._profile.turn_end_ids - limits.end_tokens:
+        with self._chat_format_for(prompt) as chat_format:
+            text, tokens, placeholders = self._encode(prompt, chat_format)
+        if ends := chat_format.turn_end_ids - self._chat_format.turn_end_ids - limits.end_tokens:
+            # The request's own template ends a turn with a token that the model does not list.
             ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
         tokens = checked_prompt(prompt, tokens, params, limits)
-        turn, constraint_spec = self._guides.plan(prompt, tokens, params)
+        turn, constraint_spec = self._constraint_builder.plan(prompt, tokens, params)
         predicted = self._predicted(params.prediction) if params.prediction else []
         request = Request(
             uuid.uuid4().hex,
@@ -130,15 +139,15 @@ class Service(Streams[Request, RequestOutput]):
         )
         return OutputProcessor(request, text, self.tokenizer, turn, lora)
 
-    def _profile_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
-        """The model's own, unless the request brings a chat template."""
+    def _chat_format_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
+        """The model's chat format, unless the request brings a chat template."""
         if not (isinstance(chat := prompt.content, Chat) and chat.template):
-            return contextlib.nullcontext(self._profile)
-        if not (prompt.trusted or self._takes_templates):
+            return contextlib.nullcontext(self._chat_format)
+        if not (prompt.trusted or self._trusts_templates):
             message = "chat_template needs a server started with --trust-request-chat-template"
             raise RequestError(message, "chat_template")
-        return self._profile.with_template(
-            chat.template, sees=bool(self._expander), trusted=prompt.trusted
+        return self._chat_format.with_template(
+            chat.template, multimodal=bool(self._expander), trusted=prompt.trusted
         )
 
     def _without_media(self, prompt: Prompt) -> Prompt:
@@ -148,7 +157,7 @@ class Service(Streams[Request, RequestOutput]):
         messages, images = take_images(chat.messages, bool(self._expander), prompt.field, read)
         return replace(prompt, content=replace(chat, messages=messages), images=images)
 
-    def _read(
+    def _encode(
         self, prompt: Prompt, chat_format: ChatFormat, *, counting: bool = False
     ) -> tuple[str | None, list[int], list["ImagePlaceholder"]]:
         context = self.engine.limits.context
@@ -160,7 +169,7 @@ class Service(Streams[Request, RequestOutput]):
         return text, *self._expander.expand(prompt, tokens, None if counting else context)
 
     def _predicted(self, text: str) -> list[int]:
-        """No more of it than an output could match."""
+        """A prediction's tokens, but no more than an output could match."""
         limits, tokenizer = self.engine.limits, self.tokenizer
         text = text[: _CHARACTERS_A_TOKEN * limits.context].encode(errors="replace").decode()
         tokens = tokenizer.encode(tokenizer.shield(text))[: limits.context]

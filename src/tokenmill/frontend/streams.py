@@ -1,6 +1,7 @@
 """Runs prepared requests on an engine, and turns its events into their outputs."""
 
 import asyncio
+import collections
 import contextlib
 import queue
 import weakref
@@ -8,21 +9,46 @@ from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from tokenmill.engine.interface import Engine, Event, PoolingRequest, Request, Sink
-from tokenmill.frontend.relay import EventRelay
 from tokenmill.outputs import PoolingRequestOutput, RequestOutput
 
-RequestType = TypeVar("Asked", Request, PoolingRequest, covariant=True)
+RequestType = TypeVar("RequestType", Request, PoolingRequest, covariant=True)
 Output = TypeVar("Output", bound=RequestOutput | PoolingRequestOutput[Any], covariant=True)
 
 
 class PreparedRequest(Protocol[RequestType, Output]):
+    """A request that is ready to run, with the means to turn its events into outputs."""
+
     @property
     def request(self) -> RequestType: ...
 
     def take(self, event: Event) -> Output | None: ...
 
 
+class EventRelay:
+    """Hands a step's events to an event loop with one wake-up, which costs more than all else."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._pending: collections.deque[tuple[asyncio.Queue[Event], Event]] = collections.deque()
+        self._woken = False
+
+    def send(self, queue: asyncio.Queue[Event], event: Event) -> None:
+        self._pending.append((queue, event))
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+                self.loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._woken = False
+        while self._pending:
+            queue, event = self._pending.popleft()
+            queue.put_nowait(event)
+
+
 class Streams(Generic[RequestType, Output]):
+    """The base of both services: it submits requests to an engine and yields their outputs."""
+
     def __init__(self, engine: Engine[RequestType]) -> None:
         self.engine: Engine[RequestType] = engine
         self._relay: EventRelay | None = None
@@ -31,7 +57,7 @@ class Streams(Generic[RequestType, Output]):
     def stream(
         self, replies: Sequence[PreparedRequest[RequestType, Output]]
     ) -> Generator[tuple[int, Output]]:
-        """Runs the requests, and yields outputs with their place. Closing it aborts the rest."""
+        """Runs the requests, and yields (index, output) pairs. Closing it aborts the rest."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         with self._submitted(replies, events.put) as pending:
             while pending:

@@ -39,13 +39,13 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     return image.size
 
 
-def as_seen(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image) -> Image.Image:
     """Upright, in 8-bit RGB, on white."""
     with contextlib.suppress(*_BAD_METADATA):
         image = ImageOps.exif_transpose(image)
-    if image.mode == "CMYK" and (chat_format := image.info.get("icc_profile")):
+    if image.mode == "CMYK" and (icc_profile := image.info.get("icc_profile")):
         with contextlib.suppress(*_BAD_METADATA):
-            profiles = io.BytesIO(chat_format), ImageCms.createProfile("sRGB")
+            profiles = io.BytesIO(icc_profile), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
         white, levels = 1 if image.mode == "F" else 65_535, np.array(image, np.float32)

@@ -21,11 +21,11 @@ def is_remote(source: object) -> bool:
 
 
 class Fetcher:
-    """For one request. It raises `ValueError` with the cause."""
+    """Reads one request's URLs within its limits, or raises `ValueError` with the cause."""
 
     def __init__(self, hosts: Collection[str]) -> None:
         self._hosts = {host.lower() for host in hosts}
-        self._room, self._deadline = MAX_BYTES, time.monotonic() + MAX_SECONDS
+        self._bytes_left, self._deadline = MAX_BYTES, time.monotonic() + MAX_SECONDS
 
     def read(self, url: str) -> bytes:
         if is_remote(url):
@@ -79,6 +79,6 @@ class Fetcher:
         return bytes(data)
 
     def _spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0 or time.monotonic() > self._deadline:
+        self._bytes_left -= size
+        if self._bytes_left < 0 or time.monotonic() > self._deadline:
             raise ValueError(f"a request may fetch {MAX_BYTES:,} bytes, within {MAX_SECONDS} s")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tokenmill.engine.interface import Image
 from tokenmill.errors import PromptTooLong, RequestError
-from tokenmill.multimodal.decode import as_seen, open_image, upright_size
+from tokenmill.multimodal.decode import open_image, upright_rgb, upright_size
 from tokenmill.multimodal.fetch import Fetcher, is_remote
 from tokenmill.multimodal.processor import MediaProcessor, Size
 from tokenmill.text.content_parts import ImageInput
@@ -19,7 +19,7 @@ _MAX_REQUEST_PIXELS = 2**28
 
 
 @contextlib.contextmanager
-def _blamed(number: int, field: str) -> Iterator[None]:
+def _as_request_error(number: int, field: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A decoder can fail in any way on a damaged file.
@@ -28,22 +28,22 @@ def _blamed(number: int, field: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ImagePlaceholder:
-    """An image that has its place in the prompt, and is not yet decoded."""
+    """An image that has its tokens in the prompt, and is not yet decoded."""
 
     number: int
     field: str
     image: ImageInput  # With its file's bytes in place of a URL.
     processor: MediaProcessor
     grid: Size
-    place: range
+    span: range  # In the prompt.
     starts: list[int]  # Of its tiles' tokens.
 
     def decode(self) -> Image:
-        with _blamed(self.number, self.field):
-            pixels = as_seen(open_image(self.image.source))
+        with _as_request_error(self.number, self.field):
+            pixels = upright_rgb(open_image(self.image.source))
         digest = hashlib.sha256(repr((pixels.size, self.grid)).encode() + pixels.tobytes())
         tiles = zip(self.starts, self.processor.tiles(pixels, self.grid), strict=True)
-        return Image(digest.hexdigest(), self.place, dict(tiles), self.image)
+        return Image(digest.hexdigest(), self.span, dict(tiles), self.image)
 
 
 class ImageReader:
@@ -56,7 +56,7 @@ class ImageReader:
     def measure(self, image: ImageInput) -> tuple[ImageInput, Size]:
         """The image with its file's bytes in place of a URL, and its size by its header."""
         image = self._next(image)
-        with _blamed(self._count, self._field):
+        with _as_request_error(self._count, self._field):
             image, size = self._measure(image)
         self._spend(size)
         return image, size
@@ -83,7 +83,7 @@ class ImageReader:
             raise RequestError(f"a request may have {MAX_IMAGES} images", self._field)
         if not is_remote(image.source):
             return image
-        with _blamed(self._count, self._field):
+        with _as_request_error(self._count, self._field):
             return image._replace(source=self._fetcher.read(image.source))
 
     def _measure(self, image: ImageInput) -> tuple[ImageInput, Size]:
@@ -122,26 +122,22 @@ class PlaceholderExpander:
         if len(places) != len(prompt.images):
             message = f"the prompt has room for {len(places)} images, not {len(prompt.images)}"
             raise RequestError(message, field)
-        expanded, placeholders, done = list[int](), list[ImagePlaceholder](), 0
+        expanded, found, done = list[int](), list[ImagePlaceholder](), 0
         for number, (image, place) in enumerate(zip(prompt.images, places, strict=True), 1):
             image, size = reader.measure(image)
             grid = processor.grid(size, image.low_detail)
             own, offsets = processor.placeholder(grid, self.tokenizer)
-            if prompt.image_spans and (
-                place.start < done or tokens[place.start : place.stop] != own
-            ):
+            matches = place.start >= done and tokens[place.start : place.stop] == own
+            if prompt.image_spans and not matches:
                 message = f"the tokens at image {number}'s placeholder are not that image's"
                 raise RequestError(message, "features")
             expanded += tokens[done : place.start]
             span = range(len(expanded), len(expanded) + len(own))
             starts = [span.start + offset for offset in offsets]
-            placeholders.append(
-                ImagePlaceholder(number, field, image, processor, grid, span, starts)
-            )
+            found.append(ImagePlaceholder(number, field, image, processor, grid, span, starts))
             expanded += own
             done = place.stop
             if context and len(expanded) > context:
-                raise PromptTooLong(
-                    field, len(expanded) + len(tokens) - done, context, at_least=True
-                )
-        return expanded + tokens[done:], placeholders
+                least = len(expanded) + len(tokens) - done
+                raise PromptTooLong(field, least, context, at_least=True)
+        return expanded + tokens[done:], found

@@ -16,11 +16,13 @@ MAX_TOP_LOGPROBS = 20
 
 
 class TemplateFields(Body):
+    """The fields of a request that go to the chat template."""
+
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     documents: list[Json] | None = None
     chat_template: str | None = None
-    chat_template_kwargs: Json = {}  # noqa: RUF012 (pydantic copies it)
+    chat_template_kwargs: Json = {}
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
@@ -65,9 +67,6 @@ class ChatWriter(Writer[ChatBody]):
     def __init__(self, body: ChatBody, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, model, tokenizer)
         self._calls_begun: set[str] = set()
-
-    def opening_fields(self, output: RequestOutput) -> Json:
-        return self.prompt_fields(output)
 
     def choices(
         self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool

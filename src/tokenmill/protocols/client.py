@@ -13,6 +13,8 @@ from tokenmill.errors import RequestError, SetupError
 
 
 class Client:
+    """Streams replies from one server."""
+
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
         keys = os.environ.get("TOKENMILL_API_KEY", "").split()

@@ -26,15 +26,10 @@ class CompletionBody(GenerationBody):
         for name in "tools", "reasoning_effort":
             if getattr(self, name):
                 raise RequestError(f"{name} needs a chat; use /v1/chat/completions", name)
-        several = (
-            isinstance(self.prompt, list)
-            and self.prompt[:1]
-            and isinstance(self.prompt[0], str | list)
-        )
-        contents = self.prompt if several else [self.prompt]
-        if (
-            len(contents) * min(max(self.n, 1), MAX_CHOICES) > MAX_SEQUENCES
-        ):  # `n` is checked below.
+        first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else None
+        contents = self.prompt if isinstance(first, str | list) else [self.prompt]
+        choices = min(max(self.n, 1), MAX_CHOICES)  # `n` itself is checked below.
+        if len(contents) * choices > MAX_SEQUENCES:
             raise RequestError(f"the prompts times n must be at most {MAX_SEQUENCES}", "prompt")
         if not all(isinstance(content, str | list) for content in contents):
             raise RequestError("prompt must be a string, token ids, or a list of either", "prompt")
@@ -55,6 +50,9 @@ class CompletionWriter(Writer[CompletionBody]):
     def __init__(self, body: CompletionBody, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, model, tokenizer)
         self._offsets: dict[int, int] = defaultdict(int)
+
+    def opening_fields(self, output: RequestOutput) -> Json:
+        return {}  # Each choice has its own prompt's.
 
     def choices(
         self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool

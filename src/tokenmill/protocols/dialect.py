@@ -13,7 +13,7 @@ CLIENTS_FAULT = "invalid_prompt"  # The code that Responses has for it.
 
 
 def draft_counts(outputs: Iterable[RequestOutput]) -> Json:
-    """Of every drafter, under the names that OpenAI's usage has for `prediction`."""
+    """Counts of draft tokens, under the names that OpenAI's usage has for `prediction`."""
     metrics = [output.metrics for output in outputs]
     accepted = sum(one.accepted_tokens for one in metrics)
     rejected = sum(one.drafted_tokens for one in metrics) - accepted
@@ -30,7 +30,7 @@ def call_arguments(text: str) -> Json | None:
 
 
 class Dialect(ABC):
-    """Writes one reply, whole or as events. An output comes with the place of its prompt."""
+    """Writes one reply, whole or as events. An output comes with the index of its prompt."""
 
     closing_frame = b""
 

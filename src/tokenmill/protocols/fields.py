@@ -83,7 +83,7 @@ def _stop_at_first_error(schema: Any) -> None:
 
 
 class Body(BaseModel):
-    """Null means absent, as an empty setting does, and unknown fields are ignored."""
+    """The base of every request body. Null means absent, and unknown fields are ignored."""
 
     model: str | None = None
 
@@ -133,7 +133,7 @@ class StreamOptions(BaseModel):
 
 
 class SamplingBody(Body):
-    """What every dialect takes. A field that `SamplingParams` has goes there under its name."""
+    """The fields of every dialect. Those that `SamplingParams` has go there by name."""
 
     stream: bool = False
     priority: int = 0
@@ -236,11 +236,8 @@ def response_format(format: Any, field: str) -> Json | None:
             return None
         case (
             {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}}
-            | {
-                "type": "json_object" | "json_schema",
-                "schema": dict(schema),
-                **rest,
-            }  # llama.cpp's.
+            # llama.cpp's form:
+            | {"type": "json_object" | "json_schema", "schema": dict(schema), **rest}
         ):
             strict = None if rest.get("strict") is None else bool(rest["strict"])
             return {"json": schema, "strict": strict, "any_key_order": not strict}

@@ -19,9 +19,9 @@ from tokenmill.text.tokenizer import Tokenizer
 
 
 class _ChatFields(TemplateFields):
-    """What steers a chat's reply, beside its tokens."""
+    """What a rendered chat needs, beside its tokens, for its reply to be parsed."""
 
-    messages: list[Json] = []  # noqa: RUF012 (pydantic copies it)
+    messages: list[Json] = []
 
 
 class _Placeholder(BaseModel):
@@ -37,8 +37,8 @@ class _ImageData(BaseModel):
 class _Features(Body):
     """`mm_hashes` is not read: a hash that a client chose could name another's cached image."""
 
-    mm_placeholders: dict[Literal["image"], list[_Placeholder]] = {}  # noqa: RUF012
-    mm_data: dict[Literal["image"], list[_ImageData]] = {}  # noqa: RUF012
+    mm_placeholders: dict[Literal["image"], list[_Placeholder]] = {}
+    mm_data: dict[Literal["image"], list[_ImageData]] = {}
 
 
 def features(images: Sequence[tuple[str, range, ImageInput]]) -> Json:
@@ -60,12 +60,9 @@ def rendered(body: GenerationBody, model: str, params: SamplingParams) -> Json:
     request: Json = {"sampling_params": values, "model": model}
     request |= body.model_dump(include={"stream", "stream_options", "cache_salt", "priority"})
     if isinstance(body, ChatBody):
-        turn = body.model_dump(
-            include=_ChatFields.model_fields.keys() - {"messages", "model", "documents"}
-        )
-        request["chat"] = turn | {
-            "messages": body.messages[-1:] if body.continue_final_message else []
-        }
+        names = _ChatFields.model_fields.keys() - {"messages", "model", "documents"}
+        continued = body.messages[-1:] if body.continue_final_message else []
+        request["chat"] = body.model_dump(include=names) | {"messages": continued}
     return request
 
 
@@ -109,9 +106,6 @@ class GenerateWriter(Writer[GenerateBody]):
     def __init__(self, body: GenerateBody, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, model, tokenizer)
         self._head["request_id"] = body.request_id or self._head["id"]
-
-    def opening_fields(self, output: RequestOutput) -> Json:
-        return self.prompt_fields(output)
 
     def choices(
         self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool

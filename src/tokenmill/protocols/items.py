@@ -26,11 +26,8 @@ def new_id(prefix: str) -> str:
 
 
 def new_item(kind: str, **fields: Any) -> Json:
-    return {
-        "id": new_id(_ID_PREFIXES.get(kind, "item")),
-        "type": kind,
-        "status": "completed",
-    } | fields
+    id = new_id(_ID_PREFIXES.get(kind, "item"))
+    return {"id": id, "type": kind, "status": "completed"} | fields
 
 
 def make_ids_unique(items: list[Json]) -> None:
@@ -130,10 +127,5 @@ def checked_metadata(metadata: dict[str, str]) -> dict[str, str]:
 
 def page(items: list[Json], *, has_more: bool) -> Json:
     first, last = (items[0]["id"], items[-1]["id"]) if items else ("", "")
-    return {
-        "object": "list",
-        "data": items,
-        "first_id": first,
-        "last_id": last,
-        "has_more": has_more,
-    }
+    cursors = {"first_id": first, "last_id": last, "has_more": has_more}
+    return {"object": "list", "data": items} | cursors

@@ -24,14 +24,14 @@ class MessagesBody(SamplingBody):
     system: str | list[Json] = ""
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
-    tools: list[Json] = []  # noqa: RUF012 (pydantic copies it)
-    tool_choice: Json = {"type": "auto"}  # noqa: RUF012
-    thinking: Json = {}  # noqa: RUF012
-    output_config: Json = {}  # noqa: RUF012
+    tools: list[Json] = []
+    tool_choice: Json = {"type": "auto"}
+    thinking: Json = {}
+    output_config: Json = {}
     output_format: Json | None = None
-    chat_template_kwargs: Json = {}  # noqa: RUF012
-    thread: Json = {}  # noqa: RUF012
-    mcp_servers: list[Json] = []  # noqa: RUF012
+    chat_template_kwargs: Json = {}
+    thread: Json = {}
+    mcp_servers: list[Json] = []
     compaction: Json | None = None
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:

@@ -1,13 +1,13 @@
 """Anthropic's /v1/messages: the reply, its events and its errors."""
 
 import hashlib
-import uuid
 from collections.abc import Iterator
 
 from tokenmill.outputs import RequestOutput, ToolCall
 from tokenmill.protocols import opaque
 from tokenmill.protocols.dialect import CLIENTS_FAULT, BlockDialect, call_arguments, draft_counts
 from tokenmill.protocols.fields import Json
+from tokenmill.protocols.items import new_id
 from tokenmill.protocols.messages import MessagesBody
 
 _ERRORS = {
@@ -33,12 +33,7 @@ def error_body(message: str, status: int) -> Json:
 
 class MessagesWriter(BlockDialect):
     def __init__(self, body: MessagesBody, model: str) -> None:
-        self._head = {
-            "id": f"msg_{uuid.uuid4().hex}",
-            "type": "message",
-            "role": "assistant",
-            "model": model,
-        }
+        self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model}
         self._body = body
         self._hidden = body.thinking.get("display") == "omitted"
         self._blocks: list[Json] = []

@@ -23,6 +23,8 @@ Results = Sequence[PoolingRequestOutput[PoolingOutput]]
 
 
 class PoolerBody(Body):
+    """A request to an embedder or a classifier, which also writes its own reply."""
+
     # The kinds of model that answer it. If it names none, it goes to one of the first kind.
     tasks: ClassVar[tuple[str, ...]]
     id_prefix: ClassVar[str]
@@ -127,8 +129,8 @@ class EmbedBody(EmbeddingsBody):
     """Cohere's /v2/embed."""
 
     input: Any = Field(None, validation_alias=AliasChoices("texts", "inputs"))
-    images: list[Any] = []  # noqa: RUF012 (pydantic copies it)
-    embedding_types: list[Literal["float", "base64"]] = []  # noqa: RUF012
+    images: list[Any] = []
+    embedding_types: list[Literal["float", "base64"]] = []
     max_tokens: NonNegativeInt = 0
 
     def read_options(self) -> ReadOptions:

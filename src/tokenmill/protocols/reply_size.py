@@ -17,11 +17,11 @@ _LOGPROB_BYTES = 300
 _REPEATED_TOKEN_BYTES = 8
 
 
-def for_prompts(body: SamplingBody, job: Generation, lengths: Sequence[int]) -> int:
+def for_prompts(body: SamplingBody, generation: Generation, lengths: Sequence[int]) -> int:
     """About the bytes of what a reply says of prompts of these lengths. It refuses too many."""
     # A completion has its prompt's fields in each choice. Other dialects have them once.
-    copies, size = job.params.n if isinstance(body, CompletionBody) else 1, 0
-    if (top := job.params.prompt_logprobs) is not None:
+    copies, size = generation.params.n if isinstance(body, CompletionBody) else 1, 0
+    if (top := generation.params.prompt_logprobs) is not None:
         if (count := sum(lengths) * (top + 1) * copies) > MAX_LOGPROBS:
             raise RequestError(
                 f"a reply may have {MAX_LOGPROBS:,} log-probabilities of its prompts, not "
@@ -31,7 +31,7 @@ def for_prompts(body: SamplingBody, job: Generation, lengths: Sequence[int]) -> 
         size = count * _LOGPROB_BYTES
     if isinstance(body, CompletionBody) and (body.echo or body.return_token_ids):
         characters = sum(
-            len(prompt.content) for prompt in job.prompts if isinstance(prompt.content, str)
+            len(prompt.content) for prompt in generation.prompts if isinstance(prompt.content, str)
         )
         repeated = copies * max(characters, sum(lengths) * _REPEATED_TOKEN_BYTES)
         check_repeated(repeated, "echo" if body.echo else "return_token_ids")

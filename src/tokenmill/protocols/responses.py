@@ -22,25 +22,25 @@ ECHOED = (
 
 
 class ResponsesBody(SamplingBody):
-    input: str | list[Json] = []  # noqa: RUF012 (pydantic copies it)
+    input: str | list[Json] = []
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[Json] = []  # noqa: RUF012
+    tools: list[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Json = {}  # noqa: RUF012
-    text: Json = {"format": {"type": "text"}}  # noqa: RUF012
-    metadata: dict[str, str] = {}  # noqa: RUF012
+    reasoning: Json = {}
+    text: Json = {"format": {"type": "text"}}
+    metadata: dict[str, str] = {}
     previous_response_id: str | None = None
     conversation: str | Json | None = None
     store: bool = True
     background: bool = False
-    include: list[str] = []  # noqa: RUF012
+    include: list[str] = []
     top_logprobs: int = 0
     prompt: Any = None
     max_tokens: Any = None
     response_format: Any = None
-    chat_template_kwargs: Json = {}  # noqa: RUF012
+    chat_template_kwargs: Json = {}
 
     @functools.cached_property
     def items(self) -> list[Json]:

@@ -128,13 +128,15 @@ _IN_A_TAB = {
     "read_console": _function("Gives the console's messages.", {}),
     "read_network": _function("Lists the page's requests.", {}),
 }
+
+
+def _with_tab_id(function: Json) -> Json:
+    properties = function["parameters"]["properties"] | {"tab_id": _TEXT}
+    return function | {"parameters": function["parameters"] | {"properties": properties}}
+
+
 _BROWSER = {
-    **{
-        name: one
-        | {"parameters": schema | {"properties": schema["properties"] | {"tab_id": _TEXT}}}
-        for name, one in _IN_A_TAB.items()
-        for schema in [one["parameters"]]
-    },
+    **{name: _with_tab_id(function) for name, function in _IN_A_TAB.items()},
     "list_tabs": _function("Lists the open tabs.", {}),
     "new_tab": _function("Opens a tab.", {}),
     "switch_tab": _function("Goes to a tab.", {"tab_id": _TEXT}),

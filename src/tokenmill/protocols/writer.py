@@ -33,6 +33,8 @@ class _Scored(msgspec.Struct, gc=False):
 
 
 class Writer(Dialect, Generic[BodyType]):
+    """Writes a reply as OpenAI's list of choices, whole or in chunks."""
+
     closing_frame = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -59,7 +61,7 @@ class Writer(Dialect, Generic[BodyType]):
 
     def opening_fields(self, output: RequestOutput) -> Json:
         """Top-level fields of a whole reply, or of its first chunk."""
-        return {}
+        return self.prompt_fields(output)
 
     def whole(self, outputs: dict[int, RequestOutput]) -> Json:
         choices = [choice for item in sorted(outputs.items()) for choice in self._choices(*item)]
@@ -136,11 +138,7 @@ class Writer(Dialect, Generic[BodyType]):
             self._begun.add(index)
             self._completion_tokens += len(choice.token_ids)
             self._reasoning_tokens[index] = choice.reasoning_tokens
-            common: Json = {
-                "index": index,
-                "logprobs": None,
-                "finish_reason": None,
-            }
+            common: Json = {"index": index, "logprobs": None, "finish_reason": None}
             *openings, last = self.choices(index, output, choice, first)
             yield from (common | opening for opening in openings)
             if choice.finished():

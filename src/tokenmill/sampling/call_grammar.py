@@ -62,7 +62,7 @@ def call_source(format: CallFormat, toolbox: Toolbox, fallback: Fallback) -> str
     return "\n".join(
         [
             f"start: FIRST call {more} {literal(format.close)}",
-            f"FIRST: {f'({opening})?' if format.telling_head else opening} {heads}",
+            f"FIRST: {f'({opening})?' if format.unique_head else opening} {heads}",
             f"NEXT: {_spellings((format.between, *format.other_betweens))} {heads}",
             f"call: {' | '.join(calls)}",
             *rules.lines,
@@ -99,9 +99,7 @@ class _ToolWriter(JsonWriter):
     def _keyword_arguments(self) -> str | None:
         style, branches = self._style, self._branches([self._root, _OBJECT])
         branches = [branch for branch in branches if "object" in schemas.types(branch)]
-        if (
-            style.kind == "xml" and len(branches) > 1
-        ):  # A bare value's type must follow from its key.
+        if style.kind == "xml" and len(branches) > 1:  # A bare value's key must tell its type.
             self._policy.cannot_enforce("a union of objects in this model's format")
             branches = [schemas.one_object(branches)]
         before, after = literal(style.key[0]), literal(style.key[1] + style.pad)
@@ -153,9 +151,8 @@ class _ToolWriter(JsonWriter):
             words = self._few_values([*branch, _WORD]) or ()
             others += (rules.define("WORD", literal(repr(word))) for word in words)
         # Text that may spell another value would lead the lexer past that value's end.
-        overlap = any(text.startswith("(") for text in strings) and not all(
-            map(str.isupper, others)
-        )
+        has_limits = any(text.startswith("(") for text in strings)
+        overlap = has_limits and not all(map(str.isupper, others))
         if overlap or _ANY_TEXT in strings:  # The parser then tells the types apart.
             if overlap or any(self._is_limited(branch) for branch in branches):
                 self._policy.cannot_enforce("limits beside a string in this model's format")
@@ -164,9 +161,9 @@ class _ToolWriter(JsonWriter):
             terminals = [*strings, *filter(str.isupper, others)]
             options = [rules.define("BARE", f"{one_of(terminals)} {end}")] if terminals else []
             options += (f"{rule} {end}" for rule in others if not rule.isupper())
-        return (
-            rules.define("value", f"{one_of(options)} {literal(style.after)}") if options else None
-        )
+        if not options:
+            return None
+        return rules.define("value", f"{one_of(options)} {literal(style.after)}")
 
     def _bare_strings(self, branch: Branch) -> list[str]:
         """Terminals. One with limits is in brackets."""

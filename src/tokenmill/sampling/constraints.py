@@ -18,7 +18,7 @@ MOST_RETRIES = 8
 
 @dataclass(frozen=True)
 class ConstraintSpec:
-    """What steers a request's choices. Its grammars are compiled before the engine sees it."""
+    """The constraints that a request's choices share, compiled before the engine sees it."""
 
     chat_format: ChatFormat
     turn: ReplyFormat
@@ -38,15 +38,17 @@ class ConstraintSpec:
 
 
 class Rollback(NamedTuple):
+    """An instruction to take back a choice's latest tokens."""
+
     length: int  # The tokens that stay.
 
 
 @dataclass
 class Retries:
-    """With a choice's tokens, this is all that it takes to rebuild its state."""
+    """What a choice's rollbacks changed. With its tokens, this rebuilds its state."""
 
-    bans: dict[int, list[int]] = field(default_factory=dict)  # By place, as `scripts` is.
-    scripts: dict[int, list[int]] = field(default_factory=dict)
+    bans: dict[int, list[int]] = field(default_factory=dict)  # Banned tokens, by position.
+    scripts: dict[int, list[int]] = field(default_factory=dict)  # Forced ones, likewise.
     count: int = 0
     longest: int = 0  # The most tokens that there have been.
 
@@ -57,32 +59,26 @@ class Retries:
 
 
 class Constraints:
-    """`text` has had each token before `advance` gets it."""
+    """Decides which tokens are forced or banned next in one choice.
 
-    def __init__(
-        self, constraint_spec: ConstraintSpec, text: Detokenizer, retries: Retries
-    ) -> None:
+    The detokenizer must get each token before `advance` does.
+    """
+
+    def __init__(self, spec: ConstraintSpec, text: Detokenizer, retries: Retries) -> None:
         assert text.splitter
-        self._guide, self._profile, self._retries = (
-            constraint_spec,
-            constraint_spec.chat_format,
-            retries,
-        )
+        chat_format = self._chat_format = spec.chat_format
+        self._spec, self._retries = spec, retries
         self._text, self._splitter = text, text.splitter
         self._tokens: list[int] = []
         self._drawn: list[bool] = []  # For each of them: it was not forced.
-        self._script = collections.deque(retries.scripts.get(0, ()))  # Tokens that must come next.
+        self._queued = collections.deque(retries.scripts.get(0, ()))  # Tokens that must come next.
         self._unchecked = 0  # How many of them the grammar does not cover.
         self._phase = self._splitter.phase
         self._answer_due = False  # The reasoning has closed, and only whitespace has followed.
-        self._loops, self._section = LoopFinder(self._profile.kind), 0
-        reasoning = constraint_spec.turn.reasoning
-        self._thinking = reasoning and Thinking(
-            self._profile, reasoning, constraint_spec.thinking_budget
-        )
-        self._call_marker = (
-            self._profile.encode(self._profile.calls.marker) if constraint_spec.no_calls else []
-        )
+        self._loops, self._section = LoopFinder(chat_format.kind), 0
+        reasoning = spec.turn.reasoning
+        self._thinking = reasoning and Thinking(chat_format, reasoning, spec.thinking_budget)
+        self._call_marker = chat_format.encode(chat_format.calls.marker) if spec.no_calls else []
         self.constraint: GrammarMatcher | None = None
         if self._phase is Phase.THINKING:
             self._close_if_due()
@@ -90,31 +86,31 @@ class Constraints:
             self._begin()
 
     def _begin(self) -> None:
-        if self._guide.answers:
-            self._constrain(*self._guide.answers, *filter(None, [self._guide.opener]))
+        if self._spec.answers:
+            self._start_grammar(*self._spec.answers, *filter(None, [self._spec.opener]))
 
     @property
     def deciding(self) -> GrammarMatcher | None:
-        """The constraint, unless a script comes before it."""
-        return None if self._script else self.constraint
+        """The constraint, unless queued tokens come before it."""
+        return None if self._queued else self.constraint
 
     def forced(self) -> int | None:
-        if self._script:
-            return self._script[0]
+        if self._queued:
+            return self._queued[0]
         return self.constraint.forced() if self.constraint else None
 
     def banned(self) -> list[int]:
         place, bans = len(self._tokens), self._retries.bans
         banned = bans.get(place, [])
-        if bans and at_sentence_end(self._profile, self._tokens, place):
+        if bans and at_sentence_end(self._chat_format, self._tokens, place):
             # Or the model would start the same loop a sentence later.
             banned = [
                 id for at, ids in bans.items() if at <= place < at + HELD_TOKENS for id in ids
             ]
         if self._thinking and self._phase is Phase.THINKING:
-            return [*banned, *self._guide.end_tokens, *self._thinking.banned(self._tokens)]
+            return [*banned, *self._spec.end_tokens, *self._thinking.banned(self._tokens)]
         if self._thinking and self._answer_due:
-            return [*banned, *self._guide.end_tokens, *self._thinking.markers, *self._no_call()]
+            return [*banned, *self._spec.end_tokens, *self._thinking.markers, *self._no_call()]
         return [*banned, *self._no_call()]
 
     def _no_call(self) -> list[int]:
@@ -128,8 +124,8 @@ class Constraints:
         may_retry = may_retry and self._drawn[-1]
         tokens.append(token)
         self._retries.longest = max(self._retries.longest, len(tokens))
-        if self._script:
-            self._script.popleft()
+        if self._queued:
+            self._queued.popleft()
         if self._unchecked:
             self._unchecked -= 1
         elif self.constraint:
@@ -141,67 +137,66 @@ class Constraints:
         if self._answer_due or (was is Phase.THINKING and self._phase is Phase.ANSWER):
             self._answer_due = not splitter.since_marker().strip()
         if was is not self._phase and not self._enter(was):
-            return (
-                self._cut_token()
-                if may_retry
-                else Finish("error", detail="a marker broke the grammar")
-            )
+            if may_retry:
+                return self._cut_token()
+            return Finish("error", detail="a marker broke the grammar")
         loop = self._guarded() and self._loops.push(token)
         if loop and (outcome := self._break(loop, may_retry)):
             return outcome
         if self._phase is Phase.THINKING:
             self._close_if_due()
-        self._script += self._retries.scripts.get(len(tokens), ())
+        self._queued += self._retries.scripts.get(len(tokens), ())
         return None
 
-    def _constrain(self, *grammars: Grammar) -> GrammarMatcher:
-        assert self._guide.end_token is not None
-        self.constraint = GrammarMatcher(grammars, self._guide.end_token)
+    def _start_grammar(self, *grammars: Grammar) -> GrammarMatcher:
+        assert self._spec.end_token is not None
+        self.constraint = GrammarMatcher(grammars, self._spec.end_token)
         return self.constraint
 
     def _enter(self, was: Phase) -> bool:
         """Starts the new phase's grammar. False if the marker's last token ran on and broke it."""
-        constraint_spec, rest = self._guide, self._splitter.since_marker()
+        spec, rest = self._spec, self._splitter.since_marker()
         if Phase.THINKING in (was, self._phase):
             self._new_section()
-        if self._phase is Phase.CALLS and constraint_spec.calls:
-            if self.constraint and constraint_spec.answers == (constraint_spec.calls,):
+        if self._phase is Phase.CALLS and spec.calls:
+            if self.constraint and spec.answers == (spec.calls,):
                 return True
-            constraint, text = self._constrain(constraint_spec.calls), self._splitter.opening + rest
-        elif was is Phase.THINKING and constraint_spec.answers and constraint_spec.turn.reasoning:
-            gap = constraint_spec.turn.reasoning.after_close
-            constraint, text = self._constrain(*constraint_spec.answers), rest.removeprefix(gap)
+            constraint, text = self._start_grammar(spec.calls), self._splitter.opening + rest
+        elif was is Phase.THINKING and spec.answers and spec.turn.reasoning:
+            gap = spec.turn.reasoning.after_close
+            constraint, text = self._start_grammar(*spec.answers), rest.removeprefix(gap)
             if gap.startswith(rest):
-                self._script += self._profile.encode(gap[len(rest) :])
-                self._unchecked, text = len(self._script), ""
+                self._queued += self._chat_format.encode(gap[len(rest) :])
+                self._unchecked, text = len(self._queued), ""
         else:
             return True
-        return not self._text.undecoded and constraint.begin_with(self._profile.encode(text))
+        return not self._text.undecoded and constraint.begin_with(self._chat_format.encode(text))
 
     def _new_section(self) -> None:
-        self._loops, self._section = LoopFinder(self._profile.kind), len(self._tokens) - 1
+        self._loops, self._section = LoopFinder(self._chat_format.kind), len(self._tokens) - 1
         self.constraint = None
 
     def _cut_token(self) -> Rollback:
         """Puts just its part of the marker in place of the last token."""
         extra = len(self._splitter.since_marker().encode() + self._text.undecoded)
-        kept = self._profile.tokenizer.token_bytes(self._tokens[-1])[:-extra]
+        piece = self._chat_format.tokenizer.token_bytes(self._tokens[-1])[:-extra]
+        kept = piece.decode(errors="ignore")
         rollback = self._retries.roll_back(len(self._tokens) - 1)
-        self._retries.scripts[rollback.length] = self._profile.encode(kept.decode(errors="ignore"))
+        self._retries.scripts[rollback.length] = self._chat_format.encode(kept)
         return rollback
 
     def _close_if_due(self) -> None:
-        if self._thinking and not self._script:
-            self._script += self._thinking.closing(self._tokens, self._splitter.fenced)
+        if self._thinking and not self._queued:
+            self._queued += self._thinking.closing(self._tokens, self._splitter.fenced)
 
     def _guarded(self) -> bool:
-        guard = self._guide.loop_guard
+        guard = self._spec.loop_guard
         if guard == "reasoning":
             return self._phase is Phase.THINKING
         return guard != "off" and self._phase is not Phase.CALLS
 
     def _break(self, loop: Loop, may_retry: bool) -> Finish | Rollback | None:
-        guard, retries = self._guide.loop_guard, self._retries
+        guard, retries = self._spec.loop_guard, self._retries
         if guard == "retry" and retries.count < MOST_RETRIES:
             if not may_retry:
                 return None  # The loop will still be there at the next drawn token.
@@ -217,15 +212,12 @@ class Constraints:
 
     def _retry_place(self, loop: Loop) -> int:
         """The first word of a sentence, as early in the repeats as the held tokens reach."""
-        tokens, chat_format = self._tokens, self._profile
+        tokens, chat_format = self._tokens, self._chat_format
         first = max(self._section + loop.second_copy, self._retries.longest - HELD_TOKENS)
         first, fresh = min(first, len(tokens) - 1), False
         for place in range(first, min(first + loop.period + 1, len(tokens))):
             fresh = fresh or at_sentence_end(chat_format, tokens, place)
-            if (
-                fresh
-                and self._drawn[place]
-                and chat_format.kind(tokens[place]) & TokenKind.WORD.value
-            ):
+            is_word = chat_format.kind(tokens[place]) & TokenKind.WORD.value
+            if fresh and is_word and self._drawn[place]:
                 return place
         return self._drawn.index(True, first)

@@ -9,6 +9,8 @@ from tokenmill.params import SamplingParams
 
 @dataclass(frozen=True)
 class Finish:
+    """Why a choice ended."""
+
     reason: FinishReason
     stop: str | int | None = None
     detail: str | None = None
@@ -42,6 +44,8 @@ def ending_tokens(
 
 def length_limit(params: SamplingParams, prompt_length: int, limits: Limits) -> tuple[int, Finish]:
     """The most tokens that a choice may have, and how it ends there."""
-    room = limits.context - prompt_length
-    asked = min((n for n in (params.max_tokens, limits.output) if n is not None), default=room + 1)
-    return min(asked, room), Finish("length", detail="output" if asked <= room else "context")
+    left = limits.context - prompt_length
+    caps = [cap for cap in (params.max_tokens, limits.output) if cap is not None]
+    if caps and min(caps) <= left:
+        return min(caps), Finish("length", detail="output")
+    return left, Finish("length", detail="context")

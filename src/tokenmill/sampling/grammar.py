@@ -34,12 +34,12 @@ _OF_TOKENS = re.compile(r"<\[|max_tokens(\s|\\[nrt])*=")
 
 
 class Compiler:
-    """Only its caller waits for it: llguidance lets go of the GIL."""
+    """Compiles and caches a model's grammars. llguidance releases the GIL meanwhile."""
 
     def __init__(
         self, chat_format: ChatFormat, vocabulary: int, end_tokens: frozenset[int]
     ) -> None:
-        self._profile, self._size, self._ends = chat_format, vocabulary, sorted(end_tokens)
+        self._chat_format, self._size, self._ends = chat_format, vocabulary, sorted(end_tokens)
         self._first_use = threading.Lock()
         self._vocabularies: tuple[LLTokenizer, LLTokenizer] | None = None
         self._cache = collections.OrderedDict[Hashable, tuple[Grammar, int]]()
@@ -48,14 +48,14 @@ class Compiler:
     def compile(
         self, key: Hashable, write: Callable[[Fallback], str], field: str, *, strict: bool = False
     ) -> Grammar:
-        """The grammar that takes the least caution to compile, which is cached under `key`.
+        """The first grammar that compiles, among the fallbacks. It is cached under `key`.
 
         `write` gives its source: Lark, or llguidance's JSON. A `strict` one is never loosened.
         """
         with self._caching:
             if key in self._cache and not self._cache[key][0].failed:
                 return self._use(key)
-        if not self._ends or not self._profile.tokenizer.size:
+        if not self._ends or not self._chat_format.tokenizer.size:
             raise RequestError(f"{field} needs a model with a tokenizer and an end token", field)
         failures: dict[str, str] = {}
         problem, too_large = "", False
@@ -121,11 +121,11 @@ class Compiler:
         scout = None if _OF_TOKENS.search(unforced) else matcher(single_bytes, unforced)
         if not scout or scout.is_error():
             own, scout = matcher(tokens, unforced), None
-        return Grammar(GrammarParser(own, scout, self._profile.tokenizer.token_bytes))
+        return Grammar(GrammarParser(own, scout, self._chat_format.tokenizer.token_bytes))
 
     def _read_vocabularies(self) -> tuple["LLTokenizer", "LLTokenizer"]:
         """The model's, and the scout's."""
-        chat_format, tokenizer = self._profile, self._profile.tokenizer
+        chat_format, tokenizer = self._chat_format, self._chat_format.tokenizer
         tokens = list(map(tokenizer.token_bytes, range(self._size)))
         special = list(tokenizer.control_ids - chat_format.marker_ids | set(self._ends))
         end = [len(SCOUT_TOKENS) - 1]

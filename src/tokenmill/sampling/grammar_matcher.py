@@ -98,7 +98,7 @@ class Grammar:
 
 
 class GrammarMatcher:
-    """The text must follow one of these grammars. Each drops out when a token breaks it.
+    """Tracks a text that must follow one of some grammars. Each drops out when a token breaks it.
 
     `advance` only notes a token. The slow work is in `find_forced` and `find_mask`, which another
     thread may run beforehand. Meanwhile the forced tokens that it has found may be taken.
@@ -107,7 +107,8 @@ class GrammarMatcher:
     def __init__(self, grammars: Iterable[Grammar], end_token: int) -> None:
         self._grammars, self._end_token = list(grammars), end_token
         self._parsers: list[GrammarParser] = []
-        self._forced = collections.deque(self._grammars[0].forced * (len(self._grammars) == 1))
+        first, *others = self._grammars
+        self._forced = collections.deque(() if others else first.forced)
         self._unread = list(self._forced)  # Tokens, taken or forced, that the parsers have not had.
         self._has_choice = not self._forced  # Whether it is known that no more will be forced.
         self._mask = None if self._forced else _union([one.mask for one in self._grammars])

@@ -61,9 +61,8 @@ class JsonWriter:
 
         def key(text: str) -> str:
             any_string = self._scalars.scalar([], "string")
-            return (
-                f"{rules.define('KEY', self._scalars.quote(text)) if text else any_string} {colon}"
-            )
+            name = rules.define("KEY", self._scalars.quote(text)) if text else any_string
+            return f"{name} {colon}"
 
         comma = literal(style.get("item_separator", ","))
         self._json = Syntax('"{"', comma, '"}"', lambda name: key(spelled(name)), key, self._value)
@@ -175,8 +174,8 @@ class JsonWriter:
         count = len(heads)
         body = ""
         if item and most != count:
-            room = None if most is None else most - count
-            body = repeated(item, comma, max(least - count, 1), room)
+            remaining = None if most is None else most - count
+            body = repeated(item, comma, max(least - count, 1), remaining)
         for index in range(count, -1, -1):  # `body` is the items from this index on.
             if index < count:
                 body = f"{heads[index]} {body}"
@@ -271,11 +270,8 @@ class JsonWriter:
     ) -> str:
         """A key that is not `known` and is of one of these kinds, with its value."""
         scalars, limits = self._scalars, []
-        if (
-            syntax is self._json
-            and not known
-            and "patternProperties" not in schemas.keywords(branch)
-        ):
+        has_patterns = "patternProperties" in schemas.keywords(branch)
+        if syntax is self._json and not known and not has_patterns:
             keys = list(filter(None, (scalars.scalar(kind, "string") for kind in kinds)))
             value = keys and self._value(schemas.of_key(branch, None))
             return f"{one_of(keys)} {self._colon} {value}" if value else ""
@@ -305,6 +301,5 @@ class JsonWriter:
                 f"~{text}" for text in matching.values() if self._policy.strict and text != own
             )
             members.append(member([*limits, own, *rivals], pattern))
-        return (
-            self._rules.define("other", body) if (body := " | ".join(filter(None, members))) else ""
-        )
+        body = " | ".join(filter(None, members))
+        return self._rules.define("other", body) if body else ""

@@ -34,9 +34,8 @@ _REGEX_PIECE = re.compile(
 
 
 def quoted(grammar: str) -> str:
-    return _LARK_PIECE.sub(
-        _piece, _IMPORT.sub(lambda m: f"{m[2] or m[1]}: {_COMMON[m[1]]}", grammar)
-    )
+    without_imports = _IMPORT.sub(lambda m: f"{m[2] or m[1]}: {_COMMON[m[1]]}", grammar)
+    return _LARK_PIECE.sub(_piece, without_imports)
 
 
 def as_terminal(grammar: str) -> str:
@@ -47,9 +46,9 @@ def as_terminal(grammar: str) -> str:
     """
 
     def renamed(match: re.Match[str]) -> str:
-        return (
-            f"RULE_{match['rule'].upper()}" if match["rule"] else "" if match["alias"] else match[0]
-        )
+        if match["rule"]:
+            return f"RULE_{match['rule'].upper()}"
+        return "" if match["alias"] else match[0]
 
     names = r"%.*|(?P<alias>->\s*\w+)|(?m:^\s*[?!])?\b(?P<rule>_?[a-z]\w*)"
     return "start: RULE_START\n" + re.sub(f"{_LARK_PIECE.pattern}|{names}", renamed, grammar)

@@ -37,7 +37,10 @@ class Progress:
 
 
 class SamplingState:
-    """The state is a function of the request, the choice, the tokens so far and their retries."""
+    """One choice's sampling state: its penalties, stop conditions and constraints.
+
+    It is a function of the request, the choice, the tokens so far and their retries.
+    """
 
     def __init__(
         self,
@@ -47,16 +50,11 @@ class SamplingState:
         choice: int,
         limits: Limits,
         tokenizer: Tokenizer,
-        constraint_spec: ConstraintSpec | None = None,
+        spec: ConstraintSpec | None = None,
     ) -> None:
-        self._params, self._prompt, self._tokenizer, self._guide = (
-            params,
-            prompt,
-            tokenizer,
-            constraint_spec,
-        )
+        self._params, self._prompt, self._tokenizer, self._spec = params, prompt, tokenizer, spec
         self._stream = seed % 2**64, choice
-        turn_ends = constraint_spec.turn_ends(params.ignore_eos) if constraint_spec else ()
+        turn_ends = spec.turn_ends(params.ignore_eos) if spec else ()
         self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(prompt), limits)
         self._bias = cast(dict[int, float], params.logit_bias or {})  # Checked, and so a dict.
@@ -68,15 +66,15 @@ class SamplingState:
         self._to_replay: list[int] = []
         self.retries: Retries | None = None  # As of the last rollback. It is never edited.
         # So many of the latest tokens may yet be taken back.
-        self.held = HELD_TOKENS if constraint_spec and constraint_spec.loop_guard == "retry" else 0
+        self.held = HELD_TOKENS if spec and spec.loop_guard == "retry" else 0
         self._reset()
 
     def for_choice(self, choice: int) -> "SamplingState":
-        """Fresh rules for another choice of the request. They share all that they only read."""
-        twin = copy.copy(self)
-        twin._stream, twin._retries = (self._stream[0], choice), Retries()
-        twin._reset()
-        return twin
+        """A fresh state for another choice of the request, which shares what is read-only."""
+        state = copy.copy(self)
+        state._stream, state._retries = (self._stream[0], choice), Retries()
+        state._reset()
+        return state
 
     def resume(self, progress: Progress) -> None:
         """With a grammar the tokens are slow to replay, so that is left to `find_forced`."""
@@ -84,7 +82,7 @@ class SamplingState:
         self._retries = copy.deepcopy(progress.retries) or Retries()
         self._reset()
         self._to_replay = progress.tokens
-        if not (self._guide and (self._guide.answers or self._guide.calls)):
+        if not (self._spec and (self._spec.answers or self._spec.calls)):
             self._replay()
 
     def _replay(self) -> None:
@@ -93,26 +91,18 @@ class SamplingState:
         self._to_replay = []
 
     def _reset(self) -> None:
-        params, constraint_spec = self._params, self._guide
+        params, spec = self._params, self._spec
         self._tokens: list[int] = []
         self._to_replay = []
         self._counts: Counter[int] = Counter()
         self._seen: dict[int, float] = {}  # The penalties of its own tokens.
-        self._text = self._steering = None
-        if params.stop or constraint_spec:
-            self._text = Detokenizer(
-                self._tokenizer,
-                params,
-                self._prompt,
-                constraint_spec.turn if constraint_spec else None,
-            )
-        if constraint_spec and self._text:
-            steering = (
-                ChannelConstraints
-                if constraint_spec.turn.reasoning is harmony.REASONING
-                else Constraints
-            )
-            self._steering = steering(constraint_spec, self._text, self._retries)
+        self._text = self._constraints = None
+        if spec:
+            self._text = Detokenizer(self._tokenizer, params, self._prompt, spec.turn)
+            kind = ChannelConstraints if spec.turn.reasoning is harmony.REASONING else Constraints
+            self._constraints = kind(spec, self._text, self._retries)
+        elif params.stop:
+            self._text = Detokenizer(self._tokenizer, params, self._prompt)
 
     @property
     def tokens_left(self) -> int:
@@ -130,23 +120,23 @@ class SamplingState:
         return len(self._bias) + len(self._prompt_seen) + len(self._seen) + allowed + banned
 
     @property
-    def _constraint(self) -> GrammarMatcher | None:
-        return self._steering.deciding if self._steering else None
+    def _matcher(self) -> GrammarMatcher | None:
+        return self._constraints.deciding if self._constraints else None
 
     @property
     def has_work(self) -> bool:
         """Whether forced tokens or a mask are still to be found."""
-        return bool(self._to_replay or ((one := self._constraint) and one.has_work))
+        return bool(self._to_replay or ((matcher := self._matcher) and matcher.has_work))
 
     @property
     def knows_forced(self) -> bool:
         """Whether `forced` is quick."""
-        return not self._to_replay and (not (one := self._constraint) or one.knows_forced)
+        return not self._to_replay and (not (matcher := self._matcher) or matcher.knows_forced)
 
     @property
     def ready(self) -> bool:
         """Whether `draw` is quick."""
-        return not self._to_replay and (not (one := self._constraint) or one.ready)
+        return not self._to_replay and (not (matcher := self._matcher) or matcher.ready)
 
     def find_forced(self) -> GrammarMatcher | None:
         """The slow part of `forced`, for another thread to do beforehand.
@@ -154,39 +144,39 @@ class SamplingState:
         That thread can then find the result's mask, even while the forced tokens are being taken.
         """
         self._replay()
-        if constraint := self._constraint:
+        if constraint := self._matcher:
             constraint.find_forced()
         return constraint
 
     def forced(self) -> int | None:
         """The next token, if the model has no say in it."""
         self._replay()
-        return self._steering.forced() if self._steering else None
+        return self._constraints.forced() if self._constraints else None
 
     def draw(self) -> Draw | int:
         self._replay()
-        mask = constraint.mask() if (constraint := self._constraint) else None
+        mask = constraint.mask() if (constraint := self._matcher) else None
         if (token := self.forced()) is not None:
             return token
         draw = self._draw(len(self._tokens), self._seen)
-        if self._steering and (banned := self._steering.banned()):
+        if self._constraints and (banned := self._constraints.banned()):
             draw.bias = draw.bias | dict.fromkeys(banned, _BAN)
         draw.mask = mask
         return draw
 
-    def draw_after(self, guessed: list[int]) -> Draw | int:
-        """For a drafter: what `draw` will be if these tokens come, but for their steering.
+    def draw_after(self, draft_tokens: list[int]) -> Draw | int:
+        """For a drafter: what `draw` will be if these tokens come, ignoring constraints.
 
         It does not wait for a mask.
         """
-        if not guessed and self.ready:
+        if not draft_tokens and self.ready:
             return self.draw()
         seen = self._seen
         if self._penalised:
             seen = seen | {
-                id: self._penalty(self._counts[id] + guessed.count(id)) for id in guessed
+                id: self._penalty(self._counts[id] + draft_tokens.count(id)) for id in draft_tokens
             }
-        return self._draw(len(self._tokens) + len(guessed), seen)
+        return self._draw(len(self._tokens) + len(draft_tokens), seen)
 
     def _draw(self, length: int, seen: dict[int, float]) -> Draw:
         params, bias = self._params, self._bias
@@ -215,18 +205,17 @@ class SamplingState:
             self._counts[token] += 1
             self._seen[token] = self._penalty(self._counts[token])
         if token in self._endings:
-            constraint = self._steering and self._steering.constraint
+            constraint = self._constraints and self._constraints.constraint
             failure = constraint and constraint.failure()
             return Finish("error", detail=failure) if failure else self._endings[token]
         if self._text:
             self._text.push(token)
             if self._text.stopped_by:
                 return Finish("stop", self._text.stopped_by)
-        outcome = self._steering.advance(token, may_retry=may_retry) if self._steering else None
+        outcome = (
+            self._constraints.advance(token, may_retry=may_retry) if self._constraints else None
+        )
         if isinstance(outcome, Rollback):
             self.resume(Progress(self._tokens[: outcome.length], self._retries))
-        if len(self._tokens) < self._most or (
-            isinstance(outcome, Finish) and outcome.reason == "stop"
-        ):
-            return outcome
-        return self._at_limit
+        stopped = isinstance(outcome, Finish) and outcome.reason == "stop"
+        return outcome if stopped or len(self._tokens) < self._most else self._at_limit

@@ -42,7 +42,7 @@ class Unenforceable(ValueError):
 
 
 class Fallback(enum.Enum):
-    """Each is tried only if the grammar from the one before it does not compile."""
+    """How far a grammar is simplified. Each is tried if the one before does not compile."""
 
     NONE = enum.auto()
     CAREFUL = enum.auto()  # Each value's limits are compiled alone first, which is slow.
@@ -75,7 +75,7 @@ class SchemaPolicy:
 
 
 class ScalarWriter:
-    """Its methods give a rule or a terminal, or None if no value fits."""
+    """Writes the grammar of scalars. Each method gives a rule or terminal, or None if none fits."""
 
     def __init__(self, rules: LarkRules, policy: SchemaPolicy, style: dict[str, Any]) -> None:
         """`style` has llguidance's options for spacing."""
@@ -143,9 +143,8 @@ class ScalarWriter:
             return self._rules.define(type.upper(), body)
         name = self._rules.define(type, body)
         if type == "number" and (others := scientific(tuple(limits))):
-            return self._rules.define(
-                type, f"{name} | {self._rules.define('NUMBER', f'/{others}/')}"
-            )
+            with_exponent = self._rules.define("NUMBER", f"/{others}/")
+            return self._rules.define(type, f"{name} | {with_exponent}")
         return name
 
     def within(self, limits: list[Limit], write: Callable[[list[Limit]], str]) -> str | None:

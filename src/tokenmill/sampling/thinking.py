@@ -24,12 +24,12 @@ def at_sentence_end(chat_format: ChatFormat, tokens: list[int], length: int) -> 
 
 
 class Thinking:
-    """Its methods take the reply's tokens, all of which are reasoning so far."""
+    """Enforces a thinking budget. Its methods take the reply's tokens, all reasoning so far."""
 
     def __init__(
         self, chat_format: ChatFormat, format: ReasoningFormat, budget: int | None
     ) -> None:
-        self._profile, self._format = chat_format, format
+        self._chat_format, self._format = chat_format, format
         self._marker = chat_format.encode(format.close)
         # Models sometimes write a marker again where the answer should start.
         both = chat_format.encode(format.open + format.close)
@@ -42,7 +42,7 @@ class Thinking:
 
     def banned(self, tokens: list[int]) -> list[int]:
         before = len(tokens) - len(self._marker)
-        mid_word = before >= 0 and self._profile.kind(tokens[before]) & TokenKind.MID_WORD.value
+        mid_word = before >= 0 and self._chat_format.kind(tokens[before]) & TokenKind.MID_WORD.value
         return self._marker[-1:] if mid_word and completes(tokens, self._marker) else []
 
     def closing(self, tokens: list[int], fenced: bool) -> list[int]:
@@ -50,17 +50,14 @@ class Thinking:
         just_opened, self._begun = not self._begun, True
         if len(tokens) < self._budget:
             return []
-        chat_format, format = self._profile, self._format
-        closing = chat_format.encode(f"\n{FENCE}" * fenced + format.before_close + format.close)
+        chat_format, format = self._chat_format, self._format
+        fence = f"\n{FENCE}" if fenced else ""
+        closing = chat_format.encode(fence + format.before_close + format.close)
         # A token from now, a fence may have opened.
         left = self._budget + GRACE - len(tokens) - len(closing) - len(FENCE) - 2
         if just_opened or left <= 0:
             return closing
-        word_end = (
-            left < _LAST_RESORT and not chat_format.kind(tokens[-1]) & TokenKind.MID_WORD.value
-        )
-        return (
-            closing
-            if not fenced and (word_end or at_sentence_end(chat_format, tokens, len(tokens)))
-            else []
-        )
+        mid_word = chat_format.kind(tokens[-1]) & TokenKind.MID_WORD.value
+        word_end = left < _LAST_RESORT and not mid_word
+        at_boundary = word_end or at_sentence_end(chat_format, tokens, len(tokens))
+        return closing if at_boundary and not fenced else []

@@ -28,7 +28,7 @@ _compiled = functools.lru_cache(8)(compile_template)
 
 
 class TokenKind(enum.IntFlag):
-    """Of a token."""
+    """What a token's text is like, for the thinking budget and the loop guard."""
 
     NUMERIC = enum.auto()
     SENTENCE_END = enum.auto()
@@ -47,6 +47,8 @@ _KINDS = {
 
 
 class ChatFormat:
+    """A model's tokenizer and template, with its formats for reasoning and tool calls."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -107,8 +109,10 @@ class ChatFormat:
         return renderer.render(chat, marked=marked)
 
     @contextlib.contextmanager
-    def with_template(self, source: str, *, sees: bool, trusted: bool) -> Iterator["ChatFormat"]:
-        """This profile with a request's own template. Replies keep the model's formats."""
+    def with_template(
+        self, source: str, *, multimodal: bool, trusted: bool
+    ) -> Iterator["ChatFormat"]:
+        """A copy with a request's own template. Replies keep the model's formats."""
         with contextlib.ExitStack() as stack:
             try:
                 if trusted:
@@ -118,7 +122,7 @@ class ChatFormat:
             except ValueError as error:
                 raise RequestError(f"chat_template: {error}", "chat_template") from error
             own = copy.copy(self)
-            own.template = ChatTemplate(source, self.tokenizer, sees, compiled)
+            own.template = ChatTemplate(source, self.tokenizer, multimodal, compiled)
             support, calls = probe_tools(own.template, source + "".join(self.tokenizer.added_ids))
             own.support = support if self.harmony or calls == self.calls else ToolSupport()
             own.turn_end_ids = own._turn_end_ids()
@@ -136,11 +140,7 @@ class ChatFormat:
     def describe(self) -> str:
         reasoning = next((n for n, f in _REASONING.items() if f == self.reasoning), "none")
         calls = next(name for name, format in _CALLS.items() if format == self.calls)
-        how = (
-            ""
-            if self.support.tools or self.support.system_tools
-            else ", described in the system message"
-        )
+        how = "" if self.support.shows_tools else ", described in the system message"
         return f"reasoning format: {reasoning}; tool-call format: {calls}{how}"
 
     def encode(self, text: str) -> list[int]:

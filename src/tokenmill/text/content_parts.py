@@ -18,6 +18,8 @@ _MEDIA = {
 
 
 class ImageInput(NamedTuple):
+    """An image as a request gives it, before it is fetched or decoded."""
+
     source: Any  # A URL, a file's bytes, or a PIL image.
     low_detail: bool = False  # OpenAI's `detail: low`.
 
@@ -42,7 +44,7 @@ def _image_of(part: Mapping[str, Any]) -> ImageInput | None:
 
 def take_images(
     messages: Sequence[Any],
-    sees: bool,
+    multimodal: bool,
     field: str,
     read: Callable[[ImageInput, bool], ImageInput | None] | None = None,
 ) -> tuple[list[Any], list[ImageInput]]:
@@ -58,17 +60,14 @@ def take_images(
     def as_text(index: int, part: Any) -> Any:
         if not (kind := media_kind(part)):
             return part
-        if sees and kind == "image" and (found := _image_of(part)):
+        readable = multimodal and kind == "image"
+        if readable and (found := _image_of(part)):
             if read and not (found := read(found, index == newest)):
                 return "[image, which could not be decoded]"
             images.append(found)
             return IMAGE
         if index == newest:
-            lacks = (
-                "an image with no URL or data"
-                if sees and kind == "image"
-                else f"a part of kind {kind}"
-            )
+            lacks = "an image with no URL or data" if readable else f"a part of kind {kind}"
             message = f"in {field}, the last user message has {lacks}, which this model cannot read"
             raise RequestError(message, field)
         return f"[{kind}, which this model cannot read]"
@@ -83,8 +82,11 @@ def take_images(
 
 
 def as_parts(text: str) -> list[dict[str, str]]:
-    """A message's content, as the template of a model that sees takes it."""
+    """A message's content, as the template of a multimodal model takes it."""
     parts = []
     for index, piece in enumerate(text.split(IMAGE)):
-        parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": piece}] * bool(piece)
+        if index:
+            parts.append({"type": "image"})
+        if piece:
+            parts.append({"type": "text", "text": piece})
     return parts or [{"type": "text", "text": ""}]

@@ -11,7 +11,10 @@ from tokenmill.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """With a `turn`, the text is the answer alone, and `splitter` has the other parts."""
+    """Turns one choice's tokens into text as they come, and finds its stop strings.
+
+    With a `turn`, the text is the answer alone, and `splitter` has the other parts.
+    """
 
     def __init__(
         self,

@@ -159,11 +159,8 @@ def _mistakes_greeting(chat: Conversation, text: str, render: Render) -> bool:
     """Whether the assistant's opening message is shown as the user's, as by Llama 3 with tools."""
     for index, message in enumerate(chat.messages):
         if message["role"] == "assistant":
-            swapped = [
-                *chat.messages[:index],
-                message | {"role": "user"},
-                *chat.messages[index + 1 :],
-            ]
+            swapped = chat.messages.copy()
+            swapped[index] = message | {"role": "user"}
             return _tried(render, replace(chat, messages=swapped)) == text
         if message["role"] not in SYSTEM_ROLES:
             break
@@ -207,12 +204,12 @@ def _inlined(root: Schema) -> Schema:
         for name, target in schemas.named(root, place).items()
     }
     schema = copy.deepcopy({name: root[name] for name in root if name not in _DEFINITIONS})
-    room = min(_MOST_INLINED, schemas.MAX_BYTES // len(json.dumps(root)))
+    remaining = min(_MOST_INLINED, schemas.MAX_BYTES // len(json.dumps(root)))
     for part in schemas.subschemas(schema):  # It goes on into what is written out.
-        while room >= 0:
+        while remaining >= 0:
             match part:
                 case {"$ref": str(path), **own} if isinstance(targets.get(path), dict):
-                    inner, room = copy.deepcopy(targets[path]), room - 1
+                    inner, remaining = copy.deepcopy(targets[path]), remaining - 1
                 case {"allOf": [dict(inner)], **own}:
                     pass
                 case {"anyOf": [dict(inner), {"type": "null"}], **own}:
@@ -223,4 +220,4 @@ def _inlined(root: Schema) -> Schema:
                 return root
             part.clear()
             part.update(inner | own)
-    return schema if room >= 0 else root
+    return schema if remaining >= 0 else root

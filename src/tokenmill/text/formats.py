@@ -11,6 +11,8 @@ _ID = WILDCARD * 9
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The markers around a model's reasoning."""
+
     open: str
     close: str
     before_close: str = ""
@@ -21,14 +23,8 @@ class ReasoningFormat:
         return self.close in text and "".join(self.wrapper or ()) in text
 
     def write(self, thought: str) -> str:
-        return (
-            self.open
-            + self.before_close
-            + thought
-            + self.before_close
-            + self.close
-            + self.after_close
-        )
+        padded = self.before_close + thought + self.before_close
+        return self.open + padded + self.close + self.after_close
 
 
 REASONING_FORMATS = {
@@ -44,7 +40,7 @@ REASONING_FORMATS = {
 
 @dataclass(frozen=True)
 class Arguments:
-    """open, key[0] NAME key[1] VALUE after, comma, key[0] ..., close."""
+    """The syntax of a call's arguments: open, key[0] NAME key[1] VALUE after, comma, ..., close."""
 
     kind: Literal["json", "python", "xml"]
     key: tuple[str, str]
@@ -63,17 +59,16 @@ _PYTHON = Arguments("python", ("", "="), comma=", ")
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    """marker, open, head NAME middle ARGUMENTS tail, between, head NAME ..., close.
+    """The syntax of a model's tool calls.
 
+    They read: marker, open, head NAME middle ARGUMENTS tail, between, head NAME ..., close.
     Of several spellings, the first is the usual one. With no `between`, a turn has one call.
     """
 
     marker: str = ""
     other_markers: tuple[str, ...] = ()  # Those that a model may write in its place.
     needs_marker: bool = True
-    telling_head: bool = (
-        False  # Prose never has its head, so that opens a call even with no marker.
-    )
+    unique_head: bool = False  # Prose never has its head, so that opens a call with no marker.
     open: str = ""
     head: tuple[str, ...] = ("",)
     middle: tuple[str, ...]
@@ -135,7 +130,7 @@ CALL_FORMATS = {
         middle=(">\n",),
         arguments=Arguments("xml", ("<parameter=", ">"), end="</parameter>", pad="\n", after="\n"),
         tail=("</function>",),
-        telling_head=True,
+        unique_head=True,
         other_betweens=("\n</tool_call>\n", "\n"),
         ends_thinking=True,
     ),
@@ -146,7 +141,7 @@ CALL_FORMATS = {
         middle=('">\n',),
         arguments=Arguments("xml", ('<parameter name="', '">'), end="</parameter>", after="\n"),
         tail=("</invoke>",),
-        telling_head=True,
+        unique_head=True,
         between="\n",
         close="\n</minimax:tool_call>",
         ends_thinking=True,

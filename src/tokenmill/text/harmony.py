@@ -37,26 +37,26 @@ class ChannelSplitter(Splitter):
     """Headers are read in `Phase.START`. Only a marker's own token ends a message."""
 
     def _read(self) -> Parsing[None]:
-        tape, phase, gap = self._tape, self.phase, ""
+        buffer, phase, gap = self._buffer, self.phase, ""
         while True:
             if phase is Phase.START:
-                yield from tape.take(ROLE)
+                yield from buffer.take(ROLE)
                 if self.calls and (yield from self.calls.read()):
                     return
-                if (header := (yield from tape.until(BODY))) is None:
+                if (header := (yield from buffer.until(BODY))) is None:
                     return
                 self._enter(phase := Phase.THINKING if ANALYSIS in header else Phase.ANSWER)
             lead, whole = gap, phase is Phase.ANSWER and self._turn.constrained
-            while (yield from tape.peek()) and (whole or tape.at not in tape.marks):
-                text = yield from self._pass(tape.at)
+            while (yield from buffer.peek()) and (whole or buffer.at not in buffer.marks):
+                text = yield from self._pass(buffer.at)
                 if phase is Phase.THINKING:
                     self.reasoning += text
                 else:
                     self._answer += lead + text
                     lead, gap = "", "\n\n"
-            if not (yield from tape.peek()):
+            if not (yield from buffer.peek()):
                 return
-            yield from tape.take(END)
+            yield from buffer.take(END)
             self._enter(phase := Phase.START)
 
 

@@ -74,7 +74,9 @@ def read_message(index: int, message: Any) -> Message:
     if role == "assistant":
         if not isinstance(calls, list):
             raise RequestError(f"{where}.tool_calls must be a list", "messages")
-        if calls := [{"function": old_call}] if old_call and not calls else calls:
+        if old_call and not calls:
+            calls = [{"function": old_call}]
+        if calls:
             plain["tool_calls"] = [_call(call, where) for call in calls]
         thoughts = thoughts or [text for text in map(_thought, parts) if text]
         if thoughts:
@@ -118,10 +120,8 @@ def _call(call: Any, where: str) -> Message:
         value = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         value = None
-    function = {
-        "name": name,
-        "arguments": value if isinstance(value, dict) else {"input": arguments},
-    }
+    arguments = value if isinstance(value, dict) else {"input": arguments}
+    function = {"name": name, "arguments": arguments}
     return {"id": str(call.get("id") or ""), "type": "function", "function": function}
 
 

@@ -42,6 +42,8 @@ class Passage(NamedTuple):
 
 
 class PassageReader:
+    """Tokenises and truncates the inputs of an embedder or a classifier."""
+
     def __init__(self, inner: tokenizers.Tokenizer, lower_case: bool) -> None:
         inner.no_padding()
         inner.no_truncation()
@@ -167,15 +169,15 @@ def _kept_places(
     fixed, *texts = ([at for at, one in enumerate(owners) if one == n] for n in (None, 0, 1))
     capped = zip(texts, options.max_text_tokens, strict=True)
     sizes = [min(len(text), limit or len(text)) for text, limit in capped]
-    if sum(sizes) > (room := most - len(fixed)):
+    if sum(sizes) > (remaining := most - len(fixed)):
         if not options.truncate:
             raise _too_long(field, f"{sum(sizes) + len(fixed)} tokens", most)
-        if room < 1:
+        if remaining < 1:
             message = "truncate_prompt_tokens leaves no room for text"
             raise RequestError(message, "truncate_prompt_tokens")
         shorter = int(sizes[1] < sizes[0])
-        sizes[shorter] = min(sizes[shorter], room // 2)
-        sizes[1 - shorter] = room - sizes[shorter]
+        sizes[shorter] = min(sizes[shorter], remaining // 2)
+        sizes[1 - shorter] = remaining - sizes[shorter]
     kept = (
         text[len(text) - size :] if options.keep_end else text[:size]
         for text, size in zip(texts, sizes, strict=True)

@@ -24,6 +24,10 @@ class ToolSupport:
     system_tools: bool = False  # It takes them as text, in a field of the system message.
     calls: bool = False
 
+    @property
+    def shows_tools(self) -> bool:
+        return self.tools or self.system_tools
+
 
 def probe_tools(template: ChatTemplate, known: str) -> tuple[ToolSupport, CallFormat | None]:
     """Where it writes no calls, a marker that occurs in `known` tells the format."""
@@ -43,7 +47,7 @@ def probe_tools(template: ChatTemplate, known: str) -> tuple[ToolSupport, CallFo
     def fits(format: CallFormat) -> bool:
         if not support.calls:
             marked = format.marker in known and format.close.strip("]\n") in known
-            return (support.tools or support.system_tools) and format.needs_marker and marked
+            return support.shows_tools and format.needs_marker and marked
         if format.needs_marker:
             reply = called.partition(_USER["content"])[2]
             return format.marker in reply and _reads_back(format, reply)
@@ -54,9 +58,8 @@ def probe_tools(template: ChatTemplate, known: str) -> tuple[ToolSupport, CallFo
 
 
 def _reads_back(format: CallFormat, reply: str) -> bool:
-    splitter = Splitter(
-        ReplyFormat(calls=format, tools=(_TOOL,), constrained=not format.needs_marker)
-    )
+    turn = ReplyFormat(calls=format, tools=(_TOOL,), constrained=not format.needs_marker)
+    splitter = Splitter(turn)
     splitter.feed(reply, last=True)
     pieces = splitter.calls.pieces if splitter.calls else []
     return any("".join(call.arguments.split()) == f'{{"key":"{_VALUE}"}}' for call in pieces)

@@ -20,11 +20,13 @@ _CUT_TOKENS = 64
 
 @dataclass(frozen=True)
 class Prompt:
+    """A request's input, as text, token ids or a chat, before it is tokenised."""
+
     content: str | Sequence[int] | Chat
     add_special_tokens: bool = True
     cache_salt: str | None = None
     grammar_field: str = "structured_outputs"  # The one to blame for a bad grammar.
-    rendered_from: Chat | None = None  # For token ids: the chat that steers their reply.
+    rendered_from: Chat | None = None  # For token ids: the chat that they came from.
     images: Sequence[ImageInput] = ()  # One for each image token.
     image_spans: Sequence[range] | None = None  # If the tokens have their placeholders already.
     chat_field: str = "messages"
@@ -46,7 +48,7 @@ class Prompt:
 
 
 class _TextTooLong(PromptTooLong):
-    """Agents take it as they take too many tokens, and compact their history."""
+    """Too many characters. Agents read it as too many tokens, and compact their history."""
 
     def __init__(self, field: str, characters: int, most: int, context: int) -> None:
         super().__init__(field, characters // limits.CHARACTERS_A_TOKEN, context)
@@ -107,9 +109,8 @@ def _check_chat(chat: Chat, tokenizer: Tokenizer, context: int, field: str) -> N
             raise RequestError(f"a chat may have {limits.MAX_CHAT_VALUES:,} keys and values", field)
         level = [one for nest in nests for one in nest]
     # Twice a prompt's limit, since templates drop the reasoning of earlier turns.
-    _check_characters(
-        characters := sum(map(len, texts)), 2 * limits.most_characters(context), context, field
-    )
+    characters = sum(map(len, texts))
+    _check_characters(characters, 2 * limits.most_characters(context), context, field)
     most = limits.MAX_QUOTED_CONTROLS
     if characters > most and tokenizer.count_controls("".join(texts), most + 1) > most:
         raise RequestError(f"a chat may have the text of {most:,} control tokens", field)

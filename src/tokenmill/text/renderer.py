@@ -43,7 +43,7 @@ class Renderer:
         _check(chat)
         try:
             conversation, variables = self._read(chat)
-            variables["generation_mark"] = MARK * marked
+            variables["generation_mark"] = MARK if marked else ""
             prefill = ""
             if chat.continue_final_message:
                 conversation, prefill = _continued(conversation)
@@ -80,7 +80,7 @@ class Renderer:
         conversation = Conversation(messages, tools, documents, self.calls, reasoning)
         if not self.template.names("developer"):  # Many write out any role, known or not.
             conversation = rewrites.developer_as_system(conversation)
-        if not (self.support.tools or self.support.system_tools):
+        if not self.support.shows_tools:
             conversation = rewrites.tools_as_text(conversation)
         if not self.support.calls:
             conversation = rewrites.calls_as_text(conversation)

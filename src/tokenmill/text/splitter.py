@@ -11,12 +11,12 @@ from tokenmill.text.tools import Tool
 
 FENCE = "```"
 # Every marker starts with one of these characters. Whitespace just before a marker is dropped.
-_DULL = re.compile(r"(?:\s*[^\s<\[\]{`H])*")
+_PLAIN_TEXT = re.compile(r"(?:\s*[^\s<\[\]{`H])*")
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What a reply may hold."""
+    """How to parse one reply: the parts that it may hold, and where its prompt left off."""
 
     reasoning: ReasoningFormat | None = None
     thinking: bool = False  # The prompt has opened the reasoning.
@@ -31,6 +31,8 @@ class ReplyFormat:
 
 
 class Phase(enum.Enum):
+    """The part of a reply that is being written."""
+
     START = enum.auto()  # The reasoning may yet open.
     THINKING = enum.auto()
     ANSWER = enum.auto()
@@ -38,10 +40,12 @@ class Phase(enum.Enum):
 
 
 class Splitter:
+    """The streaming parser of one reply's reasoning, answer and tool calls."""
+
     def __init__(self, turn: ReplyFormat) -> None:
-        self._turn, self._tape = turn, StreamBuffer()
+        self._turn, self._buffer = turn, StreamBuffer()
         self.calls = turn.calls and ToolCallParser(
-            self._tape, turn.calls, turn.tools, turn.any_name, self._open_calls
+            self._buffer, turn.calls, turn.tools, turn.any_name, self._open_calls
         )
         self.phase = Phase.THINKING if turn.thinking else Phase.START
         if turn.answering:
@@ -56,10 +60,10 @@ class Splitter:
 
     def feed(self, text: str, *, last: bool = False, marker: str = "") -> str:
         """Gives what is new of the answer. If the text ends in a `marker`, that was one token."""
-        self._tape.text += text
+        self._buffer.text += text
         if marker:
-            self._tape.marks.add(len(self._tape.text) - len(marker))
-        self._tape.ended = last
+            self._buffer.marks.add(len(self._buffer.text) - len(marker))
+        self._buffer.ended = last
         next(self._parser, None)
         answer, self._answer = self._answer, ""
         return answer
@@ -68,14 +72,14 @@ class Splitter:
     def mid_call(self) -> bool:
         """Whether the text ends in a call, or in two or more characters that may open one."""
         start = self.calls.reading_from if self.calls else None
-        return start is not None and len(self._tape.text) > start + 1
+        return start is not None and len(self._buffer.text) > start + 1
 
     def since_marker(self) -> str:
         """The text after that which began this phase."""
-        return self._tape.text[self._phase_start :]
+        return self._buffer.text[self._phase_start :]
 
     def _enter(self, phase: Phase) -> None:
-        self.phase, self._phase_start, self.fenced = phase, self._tape.at, False
+        self.phase, self._phase_start, self.fenced = phase, self._buffer.at, False
 
     def _open_calls(self, opening: str) -> None:
         if self.phase is not Phase.CALLS:
@@ -83,22 +87,22 @@ class Splitter:
             self.opening = opening
 
     def _read(self) -> Parsing[None]:
-        tape, reasoning = self._tape, self._turn.reasoning
+        buffer, reasoning = self._buffer, self._turn.reasoning
         if reasoning:
-            yield from tape.skip()
-            if (yield from tape.take(reasoning.open)):
+            yield from buffer.skip()
+            if (yield from buffer.take(reasoning.open)):
                 self._enter(Phase.THINKING)
             else:
-                tape.at = 0
+                buffer.at = 0
         if reasoning and self.phase is Phase.THINKING:
             if not (yield from self._read_reasoning(reasoning)):
                 return
             self._enter(Phase.ANSWER)
             for newline in reasoning.after_close:
-                yield from tape.take(newline)
+                yield from buffer.take(newline)
             if not self._turn.constrained:  # A grammar's text may start with more.
-                yield from tape.skip("\n")
-                if reasoning.wrapper and (yield from tape.take_any(reasoning.wrapper[:1])):
+                yield from buffer.skip("\n")
+                if reasoning.wrapper and (yield from buffer.take_any(reasoning.wrapper[:1])):
                     self._wrapper_end = reasoning.wrapper[1]
         else:
             self._enter(Phase.ANSWER)
@@ -106,41 +110,41 @@ class Splitter:
 
     def _read_reasoning(self, format: ReasoningFormat) -> Parsing[bool]:
         """Whether it closes."""
-        tape, calls = self._tape, self._turn.calls
-        yield from tape.skip("\n")
+        buffer, calls = self._buffer, self._turn.calls
+        yield from buffer.skip("\n")
         while True:
-            start = tape.at
-            yield from tape.skip()
-            if (yield from tape.take(format.close)):
+            start = buffer.at
+            yield from buffer.skip()
+            if (yield from buffer.take(format.close)):
                 return True
             may_call = calls and calls.ends_thinking and not self._quoting()
-            if calls and may_call and (yield from tape.take(calls.marker)):
-                tape.at -= len(calls.marker)
+            if calls and may_call and (yield from buffer.take(calls.marker)):
+                buffer.at -= len(calls.marker)
                 return True
             if not (text := (yield from self._pass(start))):
                 return False
             self.reasoning += text
 
     def _read_answer(self) -> Parsing[None]:
-        tape, turn, first = self._tape, self._turn, self._tape.at
+        buffer, turn, first = self._buffer, self._turn, self._buffer.at
         while True:
-            start = tape.at
-            if self._wrapper_end and (yield from tape.take(self._wrapper_end)):
-                yield from tape.skip()
-                if not (yield from tape.peek()):
+            start = buffer.at
+            if self._wrapper_end and (yield from buffer.take(self._wrapper_end)):
+                yield from buffer.skip()
+                if not (yield from buffer.peek()):
                     return
-                tape.at = start
+                buffer.at = start
             if self.calls:
-                yield from tape.skip()
+                yield from buffer.skip()
             if not self._quoting():
                 may_call = start == first or not turn.constrained
                 expected = start == first and not turn.constrained
                 if self.calls and may_call and (yield from self.calls.read(expected)):
-                    yield from tape.skip()
-                    first = tape.at
+                    yield from buffer.skip()
+                    first = buffer.at
                     continue
                 for stop in turn.hard_stops:
-                    if (yield from tape.take(stop)):
+                    if (yield from buffer.take(stop)):
                         self.stopped_by = stop
                         return
             if not (text := (yield from self._pass(start))):
@@ -149,24 +153,25 @@ class Splitter:
                 self._answer += text
 
     def _quoting(self) -> bool:
-        return self.fenced or self._tape.text.endswith("`", 0, self._tape.at)
+        return self.fenced or self._buffer.text.endswith("`", 0, self._buffer.at)
 
     def _pass(self, start: int) -> Parsing[str]:
-        """Passes a character as plain text, and the dull ones after it. Gives all from `start`."""
-        tape = self._tape
-        if (yield from tape.next()) == "`" and tape.text.endswith(FENCE, 0, tape.at):
-            begins, ticks_end = tape.at - len(FENCE), tape.at
-            if not tape.text.endswith("`", 0, begins):
+        """Passes a character, and any that cannot start a marker. Gives all from `start`."""
+        buffer = self._buffer
+        if (yield from buffer.next()) == "`" and buffer.text.endswith(FENCE, 0, buffer.at):
+            begins, ticks_end = buffer.at - len(FENCE), buffer.at
+            if not buffer.text.endswith("`", 0, begins):
                 self.fenced = not self.fenced and (yield from self._opens_fence(begins))
-            tape.at = ticks_end
-        tape.run(_DULL)
-        return tape.text[start : tape.at]
+            buffer.at = ticks_end
+        buffer.run(_PLAIN_TEXT)
+        return buffer.text[start : buffer.at]
 
     def _opens_fence(self, begins: int) -> Parsing[bool]:
         """Backticks do so at the start of a line, or with only a language's name after them."""
-        tape = self._tape
-        if not tape.text[max(self._phase_start, tape.text.rfind("\n", 0, begins)) : begins].strip():
+        buffer = self._buffer
+        line_start = max(self._phase_start, buffer.text.rfind("\n", 0, begins))
+        if not buffer.text[line_start:begins].strip():
             return True
-        while (char := (yield from tape.next())).isalnum():
+        while (char := (yield from buffer.next())).isalnum():
             pass
         return char == "\n"

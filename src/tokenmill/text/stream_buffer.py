@@ -1,6 +1,6 @@
 """Text that is still arriving.
 
-A parser is a generator that reads the tape as if it were whole, and yields when it has to wait.
+A parser is a generator that reads the buffer as if it were whole, and yields when it has to wait.
 So the way that the text was cut into chunks cannot change what it finds.
 """
 
@@ -16,6 +16,8 @@ WHITESPACE = " \t\r\n"
 
 
 class StreamBuffer:
+    """The text so far, and a parser's position in it."""
+
     def __init__(self) -> None:
         self.text, self.at, self.ended = "", 0, False
         self.marks: set[int] = set()  # Where markers start that came as their own tokens.
@@ -32,7 +34,7 @@ class StreamBuffer:
         return char
 
     def run(self, pattern: re.Pattern[str]) -> str:
-        """Passes what matches of the text so far. It spares a parser the dull characters."""
+        """Passes what matches of the text so far. It spares a parser the ordinary characters."""
         match = pattern.match(self.text, self.at)
         self.at = match.end() if match else self.at
         return match[0] if match else ""

@@ -26,6 +26,8 @@ _QUESTION = {"role": "user", "content": "probe_question"}
 
 @dataclass(frozen=True)
 class Chat:
+    """A chat request's messages, and all else that its template is given."""
+
     messages: Sequence[Mapping[str, Any]]
     add_generation_prompt: bool | None = None  # By default, unless the last message is continued.
     continue_final_message: bool = False
@@ -51,20 +53,20 @@ class Chat:
 
 
 class ChatTemplate:
-    """A compiled template. That of a model that `sees` takes content as a list of parts."""
+    """A compiled chat template. A `multimodal` model's takes content as a list of parts."""
 
     def __init__(
         self,
         source: str,
         tokenizer: Tokenizer,
-        sees: bool = False,
+        multimodal: bool = False,
         compiled: Template | None = None,
     ) -> None:
         try:
             self._template = compiled or compile_template(source)
         except ValueError as error:
             raise SetupError(f"the chat template cannot be used: {error}; mend it") from error
-        self.source, self._tokenizer, self.sees = source, tokenizer, sees
+        self.source, self._tokenizer, self.multimodal = source, tokenizer, multimodal
         self.marks_generation = bool(re.search(r"{%[-+]?\s*generation\b", source))
 
     @classmethod
@@ -73,7 +75,7 @@ class ChatTemplate:
         source: Source,
         tokenizer: Tokenizer,
         given: str | os.PathLike[str] | None,
-        sees: bool = False,
+        multimodal: bool = False,
     ) -> "ChatTemplate | None":
         """The template that is `given`, as its text or its file, or else the model's own."""
         text, name = source.chat_template() if given is None else given, "the chat template"
@@ -85,7 +87,7 @@ class ChatTemplate:
             raise SetupError(
                 f"{name} never uses `messages`; give a Jinja chat template with --chat-template"
             )
-        return cls(text, tokenizer, sees)
+        return cls(text, tokenizer, multimodal)
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """The template's text for these messages, just as they are."""
@@ -108,7 +110,7 @@ class ChatTemplate:
         nearest = sorted(EFFORTS[:0:-1], key=lambda other: abs(EFFORTS.index(other) - asked))
         if self.names("high"):  # It would take a level that it does not list as its default.
             nearest = [one for one in nearest if one in EFFORTS[:5] or self.names(one)]
-        for candidate in ["none", "no_think"] * (effort == "none") + nearest:
+        for candidate in ["none", "no_think", *nearest] if effort == "none" else nearest:
             if self.probe([_QUESTION], reasoning_effort=candidate, enable_thinking=asked > 0):
                 return candidate
         return effort
@@ -116,22 +118,18 @@ class ChatTemplate:
     @functools.cached_property
     def _convention(self) -> tuple[bool, bool]:
         """Whether it needs content as parts, and whether it needs tools where there are none."""
-        for convention in itertools.product([self.sees, True], [False, True]):
+        for convention in itertools.product([self.multimodal, True], [False, True]):
             with contextlib.suppress(RequestError):
                 if _QUESTION["content"] in self._render([_QUESTION], {}, *convention):
                     return convention
-        return self.sees, False
+        return self.multimodal, False
 
     def _render(
         self, messages: list[Message], variables: dict[str, Any], parts: bool, needs_tools: bool
     ) -> str:
         if parts:
             messages = [one | {"content": as_parts(one["content"])} for one in messages]
-        defaults: dict[str, Any] = {
-            **self._tokenizer.named_tokens,
-            "tools": None,
-            "documents": None,
-        }
+        defaults: dict[str, Any] = self._tokenizer.named_tokens | {"tools": None, "documents": None}
         if needs_tools:  # The last two are Firefunction's.
             defaults |= {"tools": [], "functions": "", "datetime": f"{datetime.now():%b %d %Y}"}
         try:

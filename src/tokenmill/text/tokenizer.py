@@ -40,7 +40,7 @@ def _first_character(texts: list[str]) -> re.Pattern[str]:
 
 
 class Tokenizer:
-    """With no source it has no vocabulary: it refuses text, and no token has any."""
+    """Converts between text and tokens. With no source it refuses text, and tokens have none."""
 
     def __init__(self, source: TokenizerSource | None, transient: bool = False) -> None:
         empty = tokenizers.models.BPE()
@@ -153,11 +153,8 @@ class Tokenizer:
             return str(self._added[id].content).encode()
         token = self.spelling(id)
         if self._byte_level:
-            return (
-                bytes(map(BYTE_OF.__getitem__, token))
-                if BYTE_OF.keys() >= set(token)
-                else token.encode()
-            )
+            spells_bytes = BYTE_OF.keys() >= set(token)
+            return bytes(map(BYTE_OF.__getitem__, token)) if spells_bytes else token.encode()
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
         return token.replace("▁", " ").encode()

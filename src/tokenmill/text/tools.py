@@ -18,6 +18,8 @@ NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_LENGTH}}}")
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=dict, compare=False)  # Empty if it takes none.

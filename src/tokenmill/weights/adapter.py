@@ -16,9 +16,10 @@ from tokenmill.weights.tensor import Tensors
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """The product with matrix `name` changes by up @ down, where `pairs[name]` is (down, up).
+    """A loaded LoRA adapter.
 
-    The other fields are tensors in place of the base's. An adapter may untie head and embedding.
+    The product with matrix `name` changes by up @ down, where `pairs[name]` is (down, up). The
+    other fields are tensors in place of the base's. An adapter may untie head and embedding.
     """
 
     pairs: Mapping[str, Pair]

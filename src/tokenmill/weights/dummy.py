@@ -5,16 +5,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.weights.tensor import Codes, Tensors
+from tokenmill.weights.tensor import Bytes, Codes, Floats, Tensors
 
 _SLICE_WEIGHTS = 4 << 20
 
 
 @dataclass(frozen=True)
 class RandomTensor:
-    """The same on every run."""
+    """A tensor of random weights, which are the same on every run."""
 
     seed: int
     shape: tuple[int, ...]
@@ -27,7 +26,7 @@ class RandomTensor:
         """A matrix with this one keeps the size of what it multiplies."""
         return float(self.shape[-1] ** -0.5)
 
-    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def slices(self) -> Iterator[tuple[int, Bytes]]:
         (rows, width), generator = self.shape, np.random.default_rng(self.seed)
         step = max(1, _SLICE_WEIGHTS // width)
         for first in range(0, rows, step):
@@ -37,7 +36,7 @@ class RandomTensor:
     def codes(self) -> Iterator[tuple[int, Codes]]:
         raise TypeError("only a quantised tensor has codes")
 
-    def floats(self) -> NDArray[np.float32]:
+    def floats(self) -> Floats:
         return 0.5 + np.random.default_rng(self.seed).random(self.shape, np.float32)
 
 

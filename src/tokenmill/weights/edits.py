@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.weights.tensor import Codes, Tensor, to_floats
+from tokenmill.weights.tensor import Bytes, Codes, Floats, Tensor, to_floats
 
-Floats = NDArray[np.float32]
 Pair = tuple[Floats, Floats]  # [rank, inputs] and [outputs, rank].
 
 _SLICE_ITEMS = 1 << 22
@@ -29,7 +28,7 @@ class HeldTensor:
     def dtype(self) -> str:
         return "F32" if self.values.ndim == 1 else "BF16"
 
-    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def slices(self) -> Iterator[tuple[int, Bytes]]:
         step = max(1, _SLICE_ITEMS // self.shape[1])
         for first in range(0, self.shape[0], step):
             yield first, self.values[first : first + step].view(np.uint8)
@@ -69,9 +68,8 @@ class Edit:
             down, up = (part.astype(np.float64) for part in self.pair)
             for first, stored in held.slices():
                 rows = slice(first, first + len(stored))
-                words[rows] = _to_bf16(
-                    (to_floats(stored, "BF16") + up[rows] @ down).astype(np.float32)
-                )
+                merged = to_floats(stored, "BF16") + up[rows] @ down
+                words[rows] = _to_bf16(merged.astype(np.float32))
         same = all(np.array_equal(words[rows], values) for rows, values in _in_bf16(base))
         return None if same else held
 

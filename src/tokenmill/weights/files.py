@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,18 @@ from tokenmill.errors import SetupError
 _POINTER = b"version https://git-lfs"
 
 
-def list_files(folder: Path) -> list[str]:
+@contextlib.contextmanager
+def reading(path: Path, remedy: str = "check the path") -> Iterator[None]:
+    """Turns a failure to read `path` into a `SetupError`."""
     try:
-        return sorted(file.name for file in folder.iterdir() if file.is_file())
+        yield
     except OSError as error:
-        raise SetupError(f"cannot read {folder}: {error.strerror}; check the path") from error
+        raise SetupError(f"cannot read {path}: {error.strerror}; {remedy}") from error
+
+
+def list_files(folder: Path) -> list[str]:
+    with reading(folder):
+        return sorted(file.name for file in folder.iterdir() if file.is_file())
 
 
 def damaged(file: Path, how: str) -> SetupError:
@@ -33,9 +41,8 @@ def check_not_pointer(file: Path) -> None:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}; check the path") from error
+        with reading(path):
+            return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 

@@ -72,9 +72,8 @@ class ModelFolder:
 
     def chat_template(self) -> str | None:
         """Of several named ones, `tool_use` is for chats with tools, as in transformers."""
-        given = (self.tokenizer_config() | self._optional("chat_template.json")).get(
-            "chat_template"
-        )
+        settings = self.tokenizer_config() | self._optional("chat_template.json")
+        given = settings.get("chat_template")
         listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
         texts = {one.get("name"): one.get("template") for one in listed if isinstance(one, dict)}
         for name, file in ("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.safetensors import Header, PlainTensor
+from tokenmill.weights.tensor import Floats
 
 _STACKED = re.compile(r"(.*)\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj\.(?:weight|bias))")
 _HYBRID_NORM = re.compile(r".*(_layernorm|\.[qk]_norm|model\.norm)\.weight")
@@ -20,7 +20,7 @@ _REMEDY = "use the model that it was converted from"
 class _NormPlusOne(PlainTensor):
     """A norm's weights, stored with the 1 that the model adds already in them."""
 
-    def floats(self) -> NDArray[np.float32]:
+    def floats(self) -> Floats:
         return super().floats() - np.float32(1)
 
 

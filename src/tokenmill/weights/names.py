@@ -24,7 +24,7 @@ _SPARE = re.compile(
 
 
 class Names:
-    """Goes by modules, so that the parts of a quantised matrix are renamed as its weight is."""
+    """Maps stored names to a model's. It goes by module, so that quantised parts follow."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._modules = set(map(module_of, shapes))

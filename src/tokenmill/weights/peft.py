@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.errors import SetupError, range_problem
-from tokenmill.weights.edits import Edit, Floats, Pair
+from tokenmill.weights.edits import Edit, Pair
 from tokenmill.weights.files import read_json
 from tokenmill.weights.names import Names, module_of
 from tokenmill.weights.safetensors import PlainTensor
 from tokenmill.weights.shards import read_weights
-from tokenmill.weights.tensor import ITEM_BYTES, Shapes, to_floats
+from tokenmill.weights.tensor import ITEM_BYTES, Floats, Shapes, to_floats
 
 MAX_RANK = 256
 CONFIG = "adapter_config.json"
@@ -154,10 +154,10 @@ class PeftReader:
 
 def _check_kind(folder: Path, config: dict[str, Any]) -> None:
     asked = [name for name in _VARIANTS if config.get(name)]
-    asked += ["peft_type"] * (config.get("peft_type") != "LORA")
-    asked += ["init_lora_weights"] * bool(
-        _CHANGE_THE_BASE.match(str(config.get("init_lora_weights")))
-    )
+    if config.get("peft_type") != "LORA":
+        asked.append("peft_type")
+    if _CHANGE_THE_BASE.match(str(config.get("init_lora_weights"))):
+        asked.append("init_lora_weights")
     if asked:
         raise SetupError(
             f"the adapter in {folder} has {asked[0]}={config.get(asked[0])!r}, which is not "

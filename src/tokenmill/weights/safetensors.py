@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.files import check_not_pointer, damaged
-from tokenmill.weights.tensor import Codes, to_floats
+from tokenmill.weights.files import check_not_pointer, damaged, reading
+from tokenmill.weights.tensor import Bytes, Codes, Floats, to_floats
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLICE_BYTES = 16 << 20
@@ -56,9 +56,8 @@ class PlainTensor:
 
     def reshaped(self, *shape: int) -> "PlainTensor":
         in_order = self.dense(self.file, self.offset, self.dtype, self.shape).strides
-        if any(
-            n > 1 and a != b for n, a, b in zip(self.shape, self.strides, in_order, strict=True)
-        ):
+        axes = zip(self.shape, self.strides, in_order, strict=True)
+        if any(size > 1 and stride != dense for size, stride, dense in axes):
             raise SetupError(
                 f"{self.file} has a tensor of the shape {self.shape} that is not contiguous; "
                 "save it as safetensors"
@@ -74,7 +73,7 @@ class PlainTensor:
         extent = np.memmap(self.file, np.uint8, "r", self.offset, last + item.itemsize)
         return np.ascontiguousarray(np.ndarray(self.shape, item, extent, 0, self.strides))
 
-    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def slices(self) -> Iterator[tuple[int, Bytes]]:
         step = max(1, _SLICE_BYTES // (self.shape[1] * STORED_BYTES[self.dtype]))
         for first in range(0, self.shape[0], step):
             yield first, self[first : first + step].read().view(np.uint8)
@@ -82,7 +81,7 @@ class PlainTensor:
     def codes(self) -> Iterator[tuple[int, Codes]]:
         raise TypeError("only a quantised tensor has codes")
 
-    def floats(self) -> NDArray[np.float32]:
+    def floats(self) -> Floats:
         return to_floats(self.read().ravel().view(np.uint8), self.dtype)
 
 
@@ -103,15 +102,11 @@ def absent_tensors(file: Path, entries: Mapping[str, tuple[str, tuple[int, ...]]
 
 def read_tensors(file: Path) -> Header:
     check_not_pointer(file)
-    try:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if length > min(size - 8, _MAX_HEADER_BYTES):
-                raise damaged(file, "its header does not fit")
-            header = stream.read(length)
-    except OSError as error:
-        raise SetupError(f"cannot read {file}: {error.strerror}; check the path") from error
+    with reading(file), file.open("rb") as stream:
+        size, length = file.stat().st_size, int.from_bytes(stream.read(8), "little")
+        if length > min(size - 8, _MAX_HEADER_BYTES):
+            raise damaged(file, "its header does not fit")
+        header = stream.read(length)
 
     try:
         entries = [

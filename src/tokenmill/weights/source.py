@@ -13,7 +13,7 @@ from tokenmill.weights.tensor import Coding, Shapes, Tensors
 
 
 class Source(Protocol):
-    """Settings and tensors have the names that they have in a Hugging Face folder."""
+    """A model's files. Settings and tensors have the names of a Hugging Face folder's."""
 
     def config(self) -> dict[str, Any]: ...
 

@@ -12,8 +12,13 @@ from tokenmill.errors import SetupError
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 MISMATCH = "check that config.json belongs to these weights"
 
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
 
 class Coding(NamedTuple):
+    """How a quantised matrix's integers are grouped."""
+
     bits: int  # A code fits in this many: 4 or 8.
     group: int  # This many inputs share a scale and an offset: 16 or 32.
 
@@ -21,17 +26,19 @@ class Coding(NamedTuple):
 class Codes(NamedTuple):
     """Rows of a quantised matrix, with the file's own integers: weight = scale * code + offset."""
 
-    codes: NDArray[np.uint8]  # [rows, inputs]
-    scales: NDArray[np.float32]  # [rows, inputs // group]
-    offsets: NDArray[np.float32]  # [rows, inputs // group]
+    codes: Bytes  # [rows, inputs]
+    scales: Floats  # [rows, inputs // group]
+    offsets: Floats  # [rows, inputs // group]
 
-    def floats(self) -> NDArray[np.float32]:
+    def floats(self) -> Floats:
         values = self.codes.reshape(*self.scales.shape, -1) * self.scales[..., None]
         values += self.offsets[..., None]
         return values.reshape(self.codes.shape)
 
 
 class Tensor(Protocol):
+    """A vector or a matrix of weights, which is read a few rows at a time."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -47,10 +54,10 @@ class Tensor(Protocol):
     def file(self) -> Path | None:
         """None for random weights."""
 
-    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def slices(self) -> Iterator[tuple[int, Bytes]]:
         """A matrix as runs of rows: the first row's index, and [rows, bytes]."""
 
-    def floats(self) -> NDArray[np.float32]:
+    def floats(self) -> Floats:
         """A vector's values."""
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
@@ -61,13 +68,13 @@ Tensors = Mapping[str, Tensor]  # Under Hugging Face's names.
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def to_floats(stored: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+def to_floats(stored: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)
     return stored.view(f"<f{ITEM_BYTES[dtype]}").astype(np.float32)
 
 
-def all_floats(tensor: Tensor) -> NDArray[np.float32]:
+def all_floats(tensor: Tensor) -> Floats:
     """Of a vector or a small matrix."""
     if len(tensor.shape) == 1:
         return tensor.floats()

@@ -4,12 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.weights.tensor import Codes, Coding
-
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
+from tokenmill.weights.tensor import Bytes, Codes, Coding, Floats
 
 # The 16 uneven levels of IQ4, plus 128.
 _IQ4_LEVELS = np.array(

@@ -89,7 +89,7 @@ def read_sampling(header: GgufHeader) -> dict[str, Any]:
 
 
 class _Reader:
-    """Its keys leave out the architecture's name."""
+    """Builds a config from the metadata. Its keys leave out the architecture's name."""
 
     def __init__(self, header: GgufHeader, architecture: Architecture) -> None:
         self._header, self._architecture = header, architecture

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.files import reading
 from tokenmill.weights.gguf.blocks import QUANTISED
 from tokenmill.weights.gguf.tensor import GgufTensor
 from tokenmill.weights.tensor import ITEM_BYTES
@@ -38,6 +39,8 @@ def damaged(file: Path, how: str) -> SetupError:
 
 @dataclass(frozen=True)
 class GgufHeader:
+    """A file's metadata, with typed access to it, and its table of tensors."""
+
     file: Path
     values: dict[str, Any]
     tensors: dict[str, GgufTensor]
@@ -90,12 +93,9 @@ def read_header(file: Path) -> GgufHeader:
 
 
 def _read_part(file: Path) -> GgufHeader:
-    try:
-        with file.open("rb") as stream:
-            return _Parser(file, stream).header()
-    except OSError as error:
-        remedy = "put all the parts in one folder" if SPLIT.search(file.name) else "check the path"
-        raise SetupError(f"cannot read {file}: {error.strerror}; {remedy}") from error
+    remedy = "put all the parts in one folder" if SPLIT.search(file.name) else "check the path"
+    with reading(file, remedy), file.open("rb") as stream:
+        return _Parser(file, stream).header()
 
 
 class _Parser:

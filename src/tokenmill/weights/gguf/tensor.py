@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.gguf.blocks import QUANTISED, Bytes, Floats
-from tokenmill.weights.tensor import ITEM_BYTES, Codes, Coding, to_floats
+from tokenmill.weights.gguf.blocks import QUANTISED
+from tokenmill.weights.tensor import ITEM_BYTES, Bytes, Codes, Coding, Floats, to_floats
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
 Indices = NDArray[np.int64]

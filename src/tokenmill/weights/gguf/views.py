@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from tokenmill.weights.gguf.architectures import Architecture
-from tokenmill.weights.gguf.blocks import Floats
 from tokenmill.weights.gguf.config import ROPE_TENSORS
 from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.gguf.tensor import GgufTensor, Indices
-from tokenmill.weights.tensor import Shapes, check_shapes
+from tokenmill.weights.tensor import Floats, Shapes, check_shapes
 
 # GGUF's words, and Hugging Face's. Those in a layer leave out its prefix and an expert's number.
 _WORDS = {
@@ -68,6 +67,8 @@ _THEIRS = re.compile(r"(?:blk\.(\d+)\.)?([^.]*).*")
 
 
 class Views:
+    """Maps a file's tensors to Hugging Face's names and layouts, without reading them."""
+
     def __init__(
         self, header: GgufHeader, architecture: Architecture, config: dict[str, Any]
     ) -> None:

@@ -16,6 +16,8 @@ Block = tuple[int, int]  # So many outputs and inputs share a scale.
 
 @dataclass(frozen=True)
 class Scheme:
+    """A checkpoint's method of quantisation, with the settings that its tensors do not show."""
+
     method: str
     blocks: tuple[Block, ...] = ()  # Beside a whole row and a whole matrix.
     act_order: bool = False  # A group's inputs are not neighbours.
@@ -23,7 +25,7 @@ class Scheme:
 
 
 class _Settings:
-    """A null counts as missing."""
+    """One object within the config's quantisation settings. A null counts as missing."""
 
     def __init__(self, values: object, name: str) -> None:
         if not isinstance(values, dict | None):

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tokenmill.host import ceil_div
 from tokenmill.weights.quantised.config import Scheme
 from tokenmill.weights.quantised.parts import StoredParts
 from tokenmill.weights.quantised.tensor import Levels, QuantisedTensor
 from tokenmill.weights.safetensors import PlainTensor
-from tokenmill.weights.tensor import ITEM_BYTES, Shapes
-
-Bytes = NDArray[np.uint8]
+from tokenmill.weights.tensor import ITEM_BYTES, Bytes, Shapes
 
 _WORDS = ["I32"]
 _AWQ_PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # Of eight outputs, in their word.
@@ -105,14 +103,11 @@ def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
 
     def read(rows: slice) -> Levels:
         levels = _across(codes, rows, bits)[:, :inputs]
-        return Levels(
-            levels ^ np.uint8(half) if codes.dtype == "I8" else levels,
-            scales.read(rows),
-            _down(packed, rows, range(32 // bits))
-            if packed
-            else half + (signed.read(rows) if signed else 0),
-            parts.groups(scales, order),
-        )
+        if codes.dtype == "I8":
+            levels = levels ^ np.uint8(half)
+        offset = signed.read(rows) if signed else 0
+        zeros = _down(packed, rows, range(32 // bits)) if packed else half + offset
+        return Levels(levels, scales.read(rows), zeros, parts.groups(scales, order))
 
     return parts.matrix(read, bits, scales, act_order=bool(order))
 
@@ -132,7 +127,7 @@ def _mxfp4(parts: StoredParts) -> QuantisedTensor | None:
 
 
 def _words(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
+    return ceil_div(count * bits, 32)
 
 
 def _across(words: PlainTensor, rows: slice, bits: int) -> Bytes:
@@ -148,9 +143,8 @@ def _down(words: PlainTensor, rows: slice, places: Sequence[int], add: int = 0) 
     """Unpacks words that each hold part of a column. `rows` starts where a word does."""
     bits = 32 // len(places)
     stored = words[rows.start // len(places) : _words(rows.stop, bits)].read() + np.uint32(add)
-    levels: Bytes = (stored[:, None] >> bits * np.array(places, np.uint32)[:, None]).astype(
-        np.uint8
-    )
+    shifts = bits * np.array(places, np.uint32)[:, None]
+    levels: Bytes = (stored[:, None] >> shifts).astype(np.uint8)
     return levels.reshape(-1, stored.shape[1])[: rows.stop - rows.start] & np.uint8(2**bits - 1)
 
 

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
+from tokenmill.host import ceil_div
 from tokenmill.weights.names import module_of
 from tokenmill.weights.quantised.config import Block, Scheme
-from tokenmill.weights.quantised.tensor import Floats, QuantisedTensor, Reader
+from tokenmill.weights.quantised.tensor import QuantisedTensor, Reader
 from tokenmill.weights.safetensors import PlainTensor
-from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Coding
+from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Coding, Floats
 
 # The kernels round activations by the same groups, so a longer one would cost accuracy.
 _KERNEL_GROUPS = 32, 16
@@ -38,7 +39,7 @@ class Grid:
 
 
 class StoredParts:
-    """Each leaves `stored` as it is taken. Only headers are read until the matrix is."""
+    """Takes one matrix's tensors out of `stored`. It reads only their headers."""
 
     def __init__(
         self, stored: dict[str, PlainTensor], name: str, shape: tuple[int, ...], scheme: Scheme
@@ -68,7 +69,7 @@ class StoredParts:
         self, part: str, dtypes: Collection[str] = ITEM_BYTES, *, transposed: bool = False
     ) -> Grid:
         blocks = *self.scheme.blocks, (1, self.inputs), (self.outputs, self.inputs)
-        grids = {(-(-self.outputs // b[0]), -(-self.inputs // b[1])): b for b in blocks}
+        grids = {(ceil_div(self.outputs, b[0]), ceil_div(self.inputs, b[1])): b for b in blocks}
         shapes = [shape[::-1] if transposed else shape for shape in grids]
         tensor = self.take(part, dtypes, *shapes, (self.outputs,), (1,), ())
         if len(tensor.shape) < 2:

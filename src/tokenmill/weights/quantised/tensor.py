@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.quantised.config import Scheme
-from tokenmill.weights.tensor import MISMATCH, Codes, Coding
-
-Floats = NDArray[np.float32]
+from tokenmill.weights.tensor import MISMATCH, Bytes, Codes, Coding, Floats
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
 _ROWS_IN_A_WORD = 8  # At most. Some formats pack along the outputs.
@@ -21,9 +19,9 @@ _ROWS_IN_A_WORD = 8  # At most. Some formats pack along the outputs.
 class Levels(NamedTuple):
     """Rows of a matrix: weight = scale * (level - zero)."""
 
-    levels: NDArray[np.uint8] | Floats  # [rows, inputs]. Only FP8 has floats.
+    levels: Bytes | Floats  # [rows, inputs]. Only FP8 has floats.
     scales: Floats  # [rows, groups]
-    zeros: NDArray[np.uint8] | Floats | int  # As the scales, or one for all.
+    zeros: Bytes | Floats | int  # As the scales, or one for all.
     groups: NDArray[np.intp]  # Of each input.
 
     def floats(self) -> Floats:
@@ -48,7 +46,7 @@ class QuantisedTensor:
     read: Reader
     dtype = "F32"
 
-    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def slices(self) -> Iterator[tuple[int, Bytes]]:
         return ((first, rows.floats().view(np.uint8)) for first, rows in self._stored())
 
     def floats(self) -> Floats:
@@ -87,7 +85,7 @@ class QuantisedTensor:
             yield first, self.read(slice(first, min(first + step, rows)))
 
 
-def _fixed_point(groups: NDArray[np.uint8] | Floats) -> tuple[NDArray[np.uint8], Floats]:
+def _fixed_point(groups: Bytes | Floats) -> tuple[Bytes, Floats]:
     """Codes around 128, and each group's step.
 
     That is a power of two, so FP8 values of at least an eighth of their group's largest are exact.

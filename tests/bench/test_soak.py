@@ -12,8 +12,8 @@ from support import COMMAND, SMOL, serving
 from tokenmill.bench.isolation.scenarios import SCENARIOS
 from tokenmill.bench.isolation.server import ProcessMonitor
 from tokenmill.bench.soak import hostile, run, scenarios
-from tokenmill.bench.soak.bits import Bits
-from tokenmill.bench.soak.random_requests import Dice
+from tokenmill.bench.soak.bits import ReplyBits
+from tokenmill.bench.soak.random_requests import RandomRequests
 from tokenmill.bench.soak.report import Report
 from tokenmill.cli.soak import show
 from tokenmill.protocols.client import event_data
@@ -45,17 +45,17 @@ def soak_through(server, tamper, monkeypatch):
     """One small round of completions."""
 
     async def only_completions(http):
-        async with run.client(url, "") as honest:
-            return {"completion": (await offered(honest))["completion"]}
+        async with run.http_client(url, "") as honest:
+            return {"completion": (await supported_scenarios(honest))["completion"]}
 
     async def drive():
         async with lying(url, tamper) as http:
             await run.Soak(http, ProcessMonitor(pid), 0, report).run(0)
 
-    (url, pid), report, offered = server, Report(), run.offered
-    monkeypatch.setattr(run, "offered", only_completions)
-    monkeypatch.setattr(run, "VISITS_PER_ERRAND", 3)
-    monkeypatch.setattr(run, "MANNERS", {"polite": 1})
+    (url, pid), report, supported_scenarios = server, Report(), run.supported_scenarios
+    monkeypatch.setattr(run, "supported_scenarios", only_completions)
+    monkeypatch.setattr(run, "CLIENTS_PER_SCENARIO", 3)
+    monkeypatch.setattr(run, "BEHAVIOURS", {"polite": 1})
     asyncio.run(drive())
     return report
 
@@ -67,14 +67,14 @@ def only_scenarios(monkeypatch, **scenarios):
 
 def test_a_sound_server_passes(tiny, monkeypatch, capsys):
     only_scenarios(monkeypatch, many_prompts=SCENARIOS["many_prompts"])
-    monkeypatch.setattr(run, "VISITS_PER_ERRAND", 2)
-    monkeypatch.setattr(run, "REPLAYS_PER_ERRAND", 1)
+    monkeypatch.setattr(run, "CLIENTS_PER_SCENARIO", 2)
+    monkeypatch.setattr(run, "REPLAYS_PER_SCENARIO", 1)
     report = run.soak(str(tiny), ["--threads=1", "--kv-cache-tokens=1024"], 0, seed=2)
     assert not report.failures
-    assert len(report.requests) == 12 and len(report.replays) >= 10 and len(report.manners) == 4
+    assert len(report.requests) == 12 and len(report.replays) >= 10 and len(report.behaviours) == 4
     assert report.metrics["num_preemptions"] and report.metrics["prefix_cache_hits"]
     assert report.metrics["blocks_in_use"] == 0
-    assert report.hostile["many_prompts"] and report.bystander_visits >= 2
+    assert report.hostile["many_prompts"] and report.bystander_clients >= 2
     show(report)
     assert "passed after" in capsys.readouterr().out
 
@@ -114,11 +114,11 @@ def test_harm_to_the_well_behaved_key_fails(server, check, monkeypatch):
 
     async def drive():
         async with lying(server[0], tamper) as http:
-            await hostile.HostileTraffic(http, "", report).round(Dice(0), lambda: None)
+            await hostile.HostileTraffic(http, "", report).round(RandomRequests(0), lambda: None)
 
     report, playing = Report(), asyncio.Event()
     only_scenarios(monkeypatch, harmless=lambda target: play)
-    monkeypatch.setattr(hostile, "_ERRANDS", [scenarios.completion])
+    monkeypatch.setattr(hostile, "_BYSTANDER_SCENARIOS", [scenarios.completion])
     monkeypatch.setattr(hostile, "PATIENCE_SECONDS", 0.2 if check == "starved key" else 60)
     asyncio.run(drive())
     assert [*report.failures] == [check]
@@ -126,8 +126,8 @@ def test_harm_to_the_well_behaved_key_fails(server, check, monkeypatch):
 
 def test_a_server_past_its_memory_cap_fails(tiny, monkeypatch):
     only_scenarios(monkeypatch)
-    monkeypatch.setattr(run, "VISITS_PER_ERRAND", 1)
-    monkeypatch.setattr(run, "REPLAYS_PER_ERRAND", 0)
+    monkeypatch.setattr(run, "CLIENTS_PER_SCENARIO", 1)
+    monkeypatch.setattr(run, "REPLAYS_PER_SCENARIO", 0)
     monkeypatch.setattr(run, "HEADROOM_BYTES", -(10**8))
     assert "memory cap" in run.soak(str(tiny), ["--threads=1"], 0, seed=1).failures
 
@@ -170,7 +170,7 @@ def test_an_event_ends_only_at_a_newline():
 
 def test_bits_know_nothing_of_chunks_but_see_a_last_digit():
     def bits(*chunks):
-        joined = Bits()
+        joined = ReplyBits()
         for index, text, scores in chunks:
             choice = {"index": index, "text": text, "logprobs": {"token_logprobs": scores}}
             joined.add({"id": text, "choices": [choice]})

@@ -1,4 +1,4 @@
-"""The ways to reach an engine. Each gives a `Complete`: streamed, greedy and deaf to end tokens."""
+"""The ways to reach an engine. Each gives a `Complete`: streamed, greedy, with `ignore_eos`."""
 
 import contextlib
 import gc
@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from tokenmill.bench.timing import Complete
 from tokenmill.errors import RequestError, SetupError
@@ -64,19 +64,25 @@ async def own_server(options: Options) -> AsyncIterator[Complete]:
             yield complete
 
 
-def serving(options: Options, *more: str) -> contextlib.AbstractContextManager[str]:
-    return started("serve", *serve_arguments(options, *more))
+@contextlib.contextmanager
+def serving(options: Options, *more: str) -> Iterator[str]:
+    with launched("serve", *serve_arguments(options, *more)) as (url, _):
+        yield url
+
+
+@contextlib.contextmanager
+def fleet(options: Options, own_flags: list[str], *shared_flags: str) -> Iterator[list[str]]:
+    """A router's URL, and then those of its workers, which have a flag each and share the cores."""
+    options = replace(options, threads=max((options.threads or 1) // len(own_flags), 1))
+    with contextlib.ExitStack() as stack:
+        urls = [stack.enter_context(serving(options, *shared_flags, own)) for own in own_flags]
+        with launched("route", *shared_flags, *(f"--worker={url}" for url in urls)) as (router, _):
+            yield [router, *urls]
 
 
 def serve_arguments(options: Options, *more: str) -> list[str]:
     flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in _FLAGS]
     return [*flags, *more, "--", options.model]
-
-
-@contextlib.contextmanager
-def started(name: str, *arguments: str) -> Iterator[str]:
-    with launched(name, *arguments) as (url, _):
-        yield url
 
 
 @contextlib.contextmanager

@@ -45,9 +45,9 @@ class FeatureResult:
 
 def passages(count: int) -> list[str]:
     """From 5 to 200 words of Python's manual, with as many lengths in each octave."""
-    words, chance = " ".join(topics[name] for name in sorted(topics)).split(), random.Random(0)
-    starts = (chance.randrange(len(words) - 200) for _ in range(count))
-    return [" ".join(words[at : at + round(5 * 40 ** chance.random())]) for at in starts]
+    words, rng = " ".join(topics[name] for name in sorted(topics)).split(), random.Random(0)
+    starts = (rng.randrange(len(words) - 200) for _ in range(count))
+    return [" ".join(words[at : at + round(5 * 40 ** rng.random())]) for at in starts]
 
 
 def _package(name: str) -> Any:
@@ -75,9 +75,8 @@ def _embed(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conten
         )
         contenders["sentence-transformers"] = on_texts(model.encode)
     if peers.onnx:
-        contenders["ONNX Runtime"] = on_texts(
-            _onnx(options, peers.onnx, llm._pooler.engine.limits.context)
-        )
+        context = llm._pooler.engine.limits.context
+        contenders["ONNX Runtime"] = on_texts(_onnx(options, peers.onnx, context))
     return "passages/s", len(texts), contenders
 
 
@@ -100,12 +99,9 @@ def _onnx(options: Options, file: str, context: int) -> Callable[[list[str]], An
             for row, index in enumerate(some):
                 batch[0, row, : len(ids[index])], batch[1, row, : len(ids[index])] = ids[index], 1
             feeds = dict(zip(("input_ids", "attention_mask", "token_type_ids"), batch, strict=True))
-            states = session.run(None, {one.name: feeds[one.name] for one in session.get_inputs()})[
-                0
-            ]
-            vectors |= {
-                index: states[row, : len(ids[index])].mean(0) for row, index in enumerate(some)
-            }
+            inputs = {one.name: feeds[one.name] for one in session.get_inputs()}
+            for index, states in zip(some, session.run(None, inputs)[0], strict=True):
+                vectors[index] = states[: len(ids[index])].mean(0)
         return np.array([vectors[index] for index in range(len(ids))])
 
     return embed
@@ -124,11 +120,11 @@ def open_processor(model: str) -> Any:
 def _image(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
     from PIL import Image
 
-    llm, chance = LLM(**asdict(options)), np.random.default_rng(0)
+    llm, rng = LLM(**asdict(options)), np.random.default_rng(0)
     params = SamplingParams(temperature=0, max_tokens=_ANSWER_TOKENS, ignore_eos=True)
 
     def fresh() -> Image.Image:
-        return Image.fromarray(chance.integers(0, 256, (12, 16, 3), np.uint8)).resize((1024, 768))
+        return Image.fromarray(rng.integers(0, 256, (12, 16, 3), np.uint8)).resize((1024, 768))
 
     def ours(brief: bool) -> str | None:
         image = {"type": "image", "image": fresh(), "detail": "low" if brief else "auto"}
@@ -159,7 +155,7 @@ def _image(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conten
 def _adapters(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
     if not peers.loras:
         raise SetupError("the workload adapters needs one or more of --lora PATH")
-    llm, chance = LLM(**asdict(options)), random.Random(0)
+    llm, rng = LLM(**asdict(options)), random.Random(0)
     loras = [LoRARequest(path, number, path) for number, path in enumerate(peers.loras)]
     vocabulary = range(llm._service.engine.limits.vocabulary)
 
@@ -167,7 +163,7 @@ def _adapters(options: Options, peers: Peers) -> tuple[str, float, dict[str, Con
         def run(brief: bool) -> None:
             tokens = 2 if brief else TOKENS
             prompts: Any = [
-                {"prompt_token_ids": chance.choices(vocabulary, k=tokens)} for _ in range(STREAMS)
+                {"prompt_token_ids": rng.choices(vocabulary, k=tokens)} for _ in range(STREAMS)
             ]
             params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
             llm.generate(prompts, params, lora_request=(each * STREAMS)[:STREAMS], use_tqdm=False)
@@ -183,11 +179,8 @@ FEATURE_WORKLOADS = {"embed": _embed, "image": _image, "adapters": _adapters}
 def measure_feature(
     options: Options, name: str, peers: Peers, runs: int
 ) -> tuple[str, list[FeatureResult]]:
-    if (
-        name not in FEATURE_WORKLOADS
-        or (peers.onnx and name != "embed")
-        or (peers.loras and name != "adapters")
-    ):
+    misplaced = (peers.onnx and name != "embed") or (peers.loras and name != "adapters")
+    if misplaced or name not in FEATURE_WORKLOADS:
         raise SetupError("--onnx is for --workload embed, and --lora for --workload adapters")
     options = replace(options, device=choose_device(options))
     unit, work, contenders = FEATURE_WORKLOADS[name](options, peers)

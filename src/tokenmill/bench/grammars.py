@@ -36,16 +36,12 @@ def measure_grammars(options: Options, pairs: int) -> GrammarSpeed:
 
     def seconds(llm: LLM, streams: int, tokens: int, schema: dict[str, Any] | None) -> float:
         wanted, start = schema and {"json": schema}, time.perf_counter()
-        results = llm.generate(
-            [TextPrompt(prompt=_PROMPT, cache_salt=uuid.uuid4().hex) for _ in range(streams)],
-            [
-                SamplingParams(
-                    seed=seed, max_tokens=tokens, ignore_eos=True, structured_outputs=wanted
-                )
-                for seed in range(streams)
-            ],
-            use_tqdm=False,
-        )
+        prompts = [TextPrompt(prompt=_PROMPT, cache_salt=uuid.uuid4().hex) for _ in range(streams)]
+        params = [
+            SamplingParams(seed=seed, max_tokens=tokens, ignore_eos=True, structured_outputs=wanted)
+            for seed in range(streams)
+        ]
+        results = llm.generate(prompts, params, use_tqdm=False)
         for output in (result.outputs[0] for result in results):
             if output.finish_reason == "error":
                 raise RequestError(str(output.finish_detail))
@@ -53,10 +49,11 @@ def measure_grammars(options: Options, pairs: int) -> GrammarSpeed:
 
     def ratio(first: Callable[[], float], second: Callable[[], float]) -> float:
         """Of their times, taking turns to go first. A first pair warms up."""
-        each = (
-            first() / second() if pair % 2 else 1 / second() * first() for pair in range(1 + pairs)
-        )
-        return statistics.median(list(each)[1:])
+        ratios = []
+        for pair in range(1 + pairs):
+            times = {side: side() for side in ((first, second) if pair % 2 else (second, first))}
+            ratios.append(times[first] / times[second])
+        return statistics.median(ratios[1:])
 
     small = replace(options, kv_cache_tokens=8192, max_model_len=1024)
     jumping, stepping = (LLM(**asdict(replace(small, jump_forward=on))) for on in (True, False))

@@ -49,10 +49,8 @@ def transformers_speeds(options: Options, names: list[str]) -> dict[str, float]:
     def run(workload: Workload, output: int) -> Timing:
         history, requests = fresh(1, workload.prefix).expand(workload.streams, -1), []
         for _ in range(workload.turns):
-            history, clock = (
-                torch.cat([history, fresh(workload.streams, workload.new)], 1),
-                _Clock(),
-            )
+            clock = _Clock()
+            history = torch.cat([history, fresh(workload.streams, workload.new)], 1)
             history = model.generate(
                 history,
                 attention_mask=torch.ones_like(history),

@@ -1,4 +1,4 @@
-"""What the router gains over taking turns, and what it adds to a request, with real processes."""
+"""What the router gains over round robin, and what it adds to a request, with real processes."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenmill.bench.engines import serving, started
+from tokenmill.bench.engines import fleet
 from tokenmill.bench.runner import read_graph
+from tokenmill.bench.timing import random_tokens
 from tokenmill.options import Options
 from tokenmill.protocols.client import Client
 
@@ -43,11 +44,9 @@ class Overhead:
 @contextlib.asynccontextmanager
 async def _fleet(options: Options, size: int) -> AsyncIterator[list[Client]]:
     """The router, and then its workers."""
-    options = replace(options, threads=max((options.threads or 1) // size, 1))
     cache = f"--kv-cache-tokens={_CACHED_PREFIXES * (_PREFIX + _NEW + _OUTPUT)}"
     async with contextlib.AsyncExitStack() as stack:
-        urls = [stack.enter_context(serving(options, cache)) for _ in range(size)]
-        urls.insert(0, stack.enter_context(started("route", *(f"--worker={url}" for url in urls))))
+        urls = stack.enter_context(fleet(options, [cache] * size))
         clients = [await stack.enter_async_context(contextlib.aclosing(Client(u))) for u in urls]
         await clients[0].model()
         yield clients
@@ -55,11 +54,8 @@ async def _fleet(options: Options, size: int) -> AsyncIterator[list[Client]]:
 
 async def measure_policies(options: Options) -> list[PolicyResult]:
     """Round robin is done by the client, so it pays for no router."""
-    rng, size = random.Random(0), read_graph(options.model).vocab_size
-
-    def fresh(count: int) -> list[int]:
-        return rng.choices(range(size // 8, size * 7 // 8), k=count)
-
+    rng = random.Random(0)
+    fresh = random_tokens(read_graph(options.model).vocab_size, rng)
     prefixes = [fresh(_PREFIX) for _ in range(_PREFIXES)]
     chosen = rng.sample(prefixes * (_WARM_UP // _PREFIXES), _WARM_UP)
     prompts = [prefix + fresh(_NEW) for prefix in chosen + rng.choices(prefixes, k=_REQUESTS)]

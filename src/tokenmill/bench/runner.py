@@ -26,7 +26,7 @@ _USUAL_VOCABULARY = 32_000  # For a server whose model we cannot look up.
 
 @dataclass(frozen=True)
 class Figure:
-    """Rates and the share are medians over the runs; the percentiles pool them."""
+    """One workload's result. Rates are medians over the runs, and percentiles pool them."""
 
     name: str
     tokens_per_second: float

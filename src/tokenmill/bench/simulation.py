@@ -14,11 +14,12 @@ import numpy as np
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.bench import engines
 from tokenmill.bench.runner import read_graph
-from tokenmill.bench.timing import Workload, run
+from tokenmill.bench.timing import run
 from tokenmill.cluster.wire import HEARTBEAT_SECONDS
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.estimate.workloads import Workload
 from tokenmill.kv_cache.events import Change, KVEventLog, Removed, Stored
 from tokenmill.kv_cache.keys import short
 from tokenmill.kv_cache.pool import BlockPool

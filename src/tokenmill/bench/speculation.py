@@ -28,7 +28,7 @@ Round = list[dict[str, Any]]  # Requests that are sent together.
 
 @dataclass(frozen=True)
 class Gain:
-    """Speeds are output tokens over whole requests' times, so they include reading the prompts."""
+    """A drafter's gain on one workload. Speeds are output tokens over whole requests' times."""
 
     name: str
     drafter: str
@@ -79,18 +79,18 @@ def _workloads(name: str, runs: int) -> Iterator[dict[str, list[Round]]]:
     if name == "edit":
         yield {name: [[_request(text, 0, 256)] for text in texts]}
     elif name == "chat":
-        for heat in 0, 0.7:
-            yield {f"chat at {heat}": [[_request(text, heat, 96)] for text in texts]}
+        for temperature in 0, 0.7:
+            yield {f"chat at {temperature}": [[_request(text, temperature, 96)] for text in texts]}
     else:
 
-        def crowd(streams: int, first: int) -> Round:
+        def concurrent(streams: int, first: int) -> Round:
             return [
                 _request(texts[at % len(texts)], 0.7, 48)
                 | {"seed": at, "cache_salt": uuid.uuid4().hex}
                 for at in range(first, first + streams)
             ]
 
-        yield {f"{n} at once": [crowd(n, n * run) for run in range(runs)] for n in _STREAMS}
+        yield {f"{n} at once": [concurrent(n, n * run) for run in range(runs)] for n in _STREAMS}
 
 
 def _request(text: str, temperature: float, tokens: int) -> dict[str, Any]:
@@ -114,7 +114,7 @@ async def _take_turns(
 async def _send(client: "Client", requests: Round) -> _Timed:
     async def ask(body: dict[str, Any]) -> _Reply:
         tokens = []
-        async for chunk in client.stream("/v1/chat/completions", body | asked):
+        async for chunk in client.stream("/v1/chat/completions", body | common):
             tokens += [id for choice in chunk["choices"] for id in choice.get("token_ids") or ()]
             if tokens and not first:
                 first.append(time.perf_counter())
@@ -122,7 +122,7 @@ async def _send(client: "Client", requests: Round) -> _Timed:
         accepted, rejected = (counts[f"{x}_prediction_tokens"] for x in ("accepted", "rejected"))
         return _Reply(tokens, accepted, rejected)
 
-    asked = {"model": await client.model(), "return_token_ids": True}
+    common = {"model": await client.model(), "return_token_ids": True}
     started, first = time.perf_counter(), list[float]()
     replies = await asyncio.gather(*map(ask, requests))
     ended = time.perf_counter()

@@ -1,20 +1,19 @@
 """What long prompts do to running streams, on two workers that split them and two that do not."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import random
 import secrets
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.bench.engines import at_url, serving, started
+from tokenmill.bench.engines import at_url, fleet
 from tokenmill.bench.runner import read_graph
-from tokenmill.bench.timing import Complete
+from tokenmill.bench.timing import Complete, random_tokens
 from tokenmill.options import Options
 
 logger = logging.getLogger(__name__)
@@ -35,18 +34,11 @@ class Gaps:
 
 
 async def measure_split(options: Options) -> list[Gaps]:
-    rng, size = random.Random(0), read_graph(options.model).vocab_size
-    options, results = replace(options, threads=max((options.threads or 1) // 2, 1)), []
+    fresh, results = random_tokens(read_graph(options.model).vocab_size, random.Random(0)), []
     secret = f"--cluster-secret={secrets.token_hex()}"
-
-    def fresh(count: int) -> list[int]:
-        return rng.choices(range(size // 8, size * 7 // 8), k=count)
-
     for name, roles in _ROLES.items():
         logger.info(f"split: {name}")
-        with contextlib.ExitStack() as stack:
-            urls = [stack.enter_context(serving(options, secret, f"--role={r}")) for r in roles]
-            url = stack.enter_context(started("route", secret, *(f"--worker={u}" for u in urls)))
+        with fleet(options, [f"--role={role}" for role in roles], secret) as (url, *_):
             async with at_url(url) as complete:
                 results.append(await _run(name, complete, fresh))
     return results

@@ -30,11 +30,13 @@ class Timing:
         return [b - a for times in self.requests for a, b in itertools.pairwise(times[1:])]
 
 
-async def run(complete: Complete, vocabulary: int, workload: Workload) -> Timing:
-    def fresh(count: int) -> list[int]:
-        # Control tokens sit at the two ends of a vocabulary.
-        return random.choices(range(vocabulary // 8, vocabulary * 7 // 8), k=count)
+def random_tokens(vocabulary: int, rng: random.Random) -> Callable[[int], list[int]]:
+    """A source of token ids. It avoids control tokens, which sit at a vocabulary's two ends."""
+    return lambda count: rng.choices(range(vocabulary // 8, vocabulary * 7 // 8), k=count)
 
+
+async def run(complete: Complete, vocabulary: int, workload: Workload) -> Timing:
+    fresh = random_tokens(vocabulary, random.Random())
     prefix, requests = fresh(workload.prefix), []
 
     async def converse() -> None:

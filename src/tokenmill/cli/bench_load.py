@@ -20,11 +20,11 @@ def report_load(options: Options, *, as_json: bool) -> None:
     from tokenmill.bench.load import streams
     from tokenmill.bench.load.growth import measure_growth
     from tokenmill.bench.load.refusals import measure_refusals
-    from tokenmill.bench.load.tiny_model import stand_in
+    from tokenmill.bench.load.tiny_model import tiny_model
 
     logging.getLogger("tokenmill").setLevel(logging.WARNING)  # Or each request would log a line.
     streams.allow_connections()
-    with stand_in(options) as small, tempfile.TemporaryDirectory() as state:
+    with tiny_model(options) as small, tempfile.TemporaryDirectory() as state:
         flags = f"--max-open-requests={streams.STREAMS}", f"--state-dir={state}"
         with launched("serve", *serve_arguments(small, *flags)) as (url, pid):
             refusals = measure_refusals(url, server := psutil.Process(pid))

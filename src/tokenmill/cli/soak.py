@@ -51,9 +51,9 @@ def show(report: "Report") -> None:
     for scenario, statuses in sorted(report.hostile.items()):
         counts = ", ".join(f"{status} ({count:,})" for status, count in sorted(statuses.items()))
         print(f"{scenario:26}{counts}")
-    visits = {f"visits: {manner}": count for manner, count in report.manners.most_common()}
+    visits = {f"visits: {manner}": count for manner, count in report.behaviours.most_common()}
     sections = (
-        visits | {"visits: well-behaved key": report.bystander_visits},
+        visits | {"visits: well-behaved key": report.bystander_clients},
         {label: report.metrics.get(name, 0) for label, name in _METRICS.items()},
         {check: len(report.failures.get(check, ())) for check in CHECKS},
     )

@@ -6,6 +6,8 @@ from tokenmill.estimate.limit import Rates
 
 
 class Probe(Protocol):
+    """Measures the rates of one device."""
+
     name: str
     kind: str  # The instruction set.
     rehearse: bool  # Whether a workload's first run compiles kernels, and so is not counted.

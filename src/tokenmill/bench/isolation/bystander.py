@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 10.0
 
 
 class Bystander:
-    """A wait is infinite if the request was refused, failed, or outlasted its patience."""
+    """Times a polite client's requests. One that fails or takes too long has an infinite wait."""
 
     def __init__(self, http: httpx2.AsyncClient, target: Target) -> None:
         self._http, self._target, self._numbers = http, target, itertools.count()

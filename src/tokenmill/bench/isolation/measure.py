@@ -5,19 +5,18 @@ import contextlib
 import math
 import secrets
 import statistics
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import httpx2
 
-from tokenmill.bench.engines import launched, serve_arguments
+from tokenmill.bench.engines import serve_arguments
 from tokenmill.bench.isolation.bystander import Bystander
 from tokenmill.bench.isolation.scenarios import (
     COMPLETIONS,
     SCENARIOS,
-    Play,
     Target,
+    Traffic,
     one_stream,
     playing,
 )
@@ -25,10 +24,9 @@ from tokenmill.bench.isolation.sender import Sender
 from tokenmill.bench.isolation.server import (
     HEADROOM_BYTES,
     ProcessMonitor,
-    client,
-    usual_file_limit,
+    http_client,
+    monitored_server,
 )
-from tokenmill.bench.load.streams import allow_connections
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
 from tokenmill.startup.loader import GeneratorPlan, outline_model
@@ -46,7 +44,7 @@ _REST_SECONDS, _MOST_REST_SECONDS = 0.1, 5.0
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one play, on a server with no other traffic."""
+    """What one play of a scenario costs a server that has no other traffic."""
 
     statuses: dict[str, int]
     errors: dict[str, str]
@@ -70,7 +68,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Harm:
-    """To the other key, while the scenario is played again and again."""
+    """What the other key suffers while a scenario is played again and again."""
 
     chat_seconds: float
     tokens_per_second: float
@@ -96,6 +94,8 @@ class FirstToken:
 
 @dataclass(frozen=True)
 class IsolationResult:
+    """All that was measured under one scenario."""
+
     scenario: str
     lived: bool
     peak_bytes: int
@@ -130,25 +130,22 @@ def memory_cap(options: Options) -> int:
 def measure_isolation(
     options: Options, names: Sequence[str], cap: int
 ) -> Iterator[IsolationResult]:
-    allow_connections()
+    arguments = serve_arguments(options, f"--kv-cache-tokens={_CACHE_TOKENS}")
     for name in names:
         keys = secrets.token_hex(), secrets.token_hex()
-        with contextlib.ExitStack() as stack:
-            state = stack.enter_context(tempfile.TemporaryDirectory())
-            flags = f"--kv-cache-tokens={_CACHE_TOKENS}", f"--state-dir={state}"
-            arguments = serve_arguments(options, *flags, *(f"--api-key={key}" for key in keys))
-            with usual_file_limit():
-                url, pid = stack.enter_context(launched("serve", *arguments))
-            monitor = stack.enter_context(ProcessMonitor(pid, cap))
-            stack.callback(monitor.kill)  # It may be in no state to drain.
-            result = asyncio.run(_measure(name, url, *keys, monitor))
+        with monitored_server(arguments, keys) as (url, monitor):
+            monitor.cap = cap
+            try:
+                result = asyncio.run(_measure(name, url, *keys, monitor))
+            finally:
+                monitor.kill()  # It may be in no state to drain.
         yield result
 
 
 async def _measure(
     name: str, url: str, hostile_key: str, key: str, monitor: ProcessMonitor
 ) -> IsolationResult:
-    async with client(url, key) as http:
+    async with http_client(url, key) as http:
         target = await _warm_up(http)
         play, bystander = SCENARIOS[name](target), Bystander(http, target)
         alone = await _speed_alone(bystander)
@@ -166,15 +163,15 @@ async def _measure(
 
 async def _warm_up(http: httpx2.AsyncClient) -> Target:
     """Pays what only a first request does: imports, the weights' pages and the grammars' tables."""
-    [card] = (await http.get("/v1/models")).json()["data"]
-    target = Target(card["id"], card["max_model_len"])
+    [model] = (await http.get("/v1/models")).json()["data"]
+    target = Target(model["id"], model["max_model_len"])
     await Bystander(http, target).chat_seconds()
     body = target.body(prompt="a", max_tokens=1, structured_outputs={"regex": "[a-z]+"})
     await http.post(COMPLETIONS, content=body)
     return target
 
 
-async def _cost(play: Play, sender: Sender, monitor: ProcessMonitor) -> Cost:
+async def _cost(play: Traffic, sender: Sender, monitor: ProcessMonitor) -> Cost:
     await _rest(monitor)
     cpu, memory, earlier_peak = monitor.cpu_seconds(), monitor.resident(), monitor.peak
     monitor.peak = memory
@@ -203,7 +200,7 @@ async def _speed_alone(bystander: Bystander) -> float:
         return speed()
 
 
-async def _harm(play: Play, sender: Sender, bystander: Bystander, alone: float) -> Harm:
+async def _harm(play: Traffic, sender: Sender, bystander: Bystander, alone: float) -> Harm:
     third = WINDOW_SECONDS / 3
     async with bystander.streaming() as speed, playing(play, sender):
         await asyncio.sleep(third)
@@ -211,7 +208,7 @@ async def _harm(play: Play, sender: Sender, bystander: Bystander, alone: float) 
         return Harm(wait, speed(), alone, bystander.stream_failed, dict(sender.statuses))
 
 
-async def _first_tokens(play: Play, sender: Sender, bystander: Bystander) -> list[float]:
+async def _first_tokens(play: Traffic, sender: Sender, bystander: Bystander) -> list[float]:
     """The median wait for each length of prompt. One request with no answer makes it infinite."""
 
     async def median(prompt_tokens: int) -> float:

@@ -12,7 +12,7 @@ _READ_BYTES = 2**18
 
 
 class Sender:
-    """Each request has a connection of its own, and cancelling it hangs up."""
+    """Sends raw requests, each on a connection of its own. Cancelling one hangs up."""
 
     def __init__(self, url: str, key: str) -> None:
         self._address, self._key = ("127.0.0.1", urlsplit(url).port), key

@@ -3,32 +3,45 @@
 import contextlib
 import math
 import resource
+import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import httpx2
 import psutil
+
+from tokenmill.bench.engines import launched
+from tokenmill.bench.load.streams import allow_connections
 
 HEADROOM_BYTES = 10**9  # What a server may hold beside its weights and cache.
 _USUAL_FILES = 1024
 _SAMPLE_SECONDS, _SEARCH_SECONDS = 0.01, 0.5  # Finding children reads every process's status.
 
 
-def client(url: str, key: str) -> httpx2.AsyncClient:
+def http_client(url: str, key: str) -> httpx2.AsyncClient:
     headers = {"x-api-key": key, "content-type": "application/json"}
     return httpx2.AsyncClient(base_url=url, headers=headers, timeout=None, trust_env=False)
 
 
 @contextlib.contextmanager
-def usual_file_limit() -> Iterator[None]:
-    """A process started in this block gets the usual soft limit of 1,024 open files."""
+def monitored_server(
+    arguments: Sequence[str], keys: Sequence[str], log: Callable[[str], None] = lambda line: None
+) -> Iterator[tuple[str, "ProcessMonitor"]]:
+    """Runs `tokenmill serve` with these keys, a temporary store and the usual limit on files."""
+    allow_connections()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft % 2**64, _USUAL_FILES), hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    with contextlib.ExitStack() as stack:
+        state = stack.enter_context(tempfile.TemporaryDirectory())
+        flags = "--host=127.0.0.1", f"--state-dir={state}", *(f"--api-key={key}" for key in keys)
+        end = arguments.index("--") if "--" in arguments else len(arguments)  # The last flag wins.
+        server = launched("serve", *arguments[:end], *flags, *arguments[end:], log=log)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft % 2**64, _USUAL_FILES), hard))
+        try:
+            url, pid = stack.enter_context(server)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        yield url, stack.enter_context(ProcessMonitor(pid))
 
 
 class ProcessMonitor:

@@ -42,8 +42,8 @@ class Growth:
 
 
 async def measure_growth(options: Options) -> list[Growth]:
-    catalogue, fresh = list_models(options, {"m": options.model}, {}), itertools.count(10**6)
-    service, brief = catalogue.models[0].load(), {"max_tokens": 4, "temperature": 0}
+    registry, fresh = list_models(options, {"m": options.model}, {}), itertools.count(10**6)
+    service, brief = registry.models[0].load(), {"max_tokens": 4, "temperature": 0}
 
     def request(body: Json) -> Job:
         content = json.dumps(body | brief).encode()
@@ -76,7 +76,7 @@ async def measure_growth(options: Options) -> list[Growth]:
         return work
 
     with tempfile.TemporaryDirectory() as folder:
-        app = create_worker(catalogue, Settings(), Store(folder, 1))
+        app = create_worker(registry, Settings(), Store(folder, 1))
         async with httpx2.AsyncClient(
             transport=httpx2.ASGITransport(app),
             base_url="http://localhost",

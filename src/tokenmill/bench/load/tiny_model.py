@@ -26,7 +26,7 @@ _SENTENCE = "The mill turns all day, and by night we have counted {} sacks of ry
 
 
 @contextlib.contextmanager
-def stand_in(options: Options) -> Iterator[Options]:
+def tiny_model(options: Options) -> Iterator[Options]:
     source = open_source(options.model)
     if not (source.has_tokenizer() and (template := source.chat_template())):
         raise SetupError("--workload load needs a MODEL with a tokenizer and a chat template")

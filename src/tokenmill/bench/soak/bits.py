@@ -12,8 +12,8 @@ _OUTPUT = {
 }
 
 
-class Bits:
-    """Joins up the values at each path, over all of the replies and events that it is given."""
+class ReplyBits:
+    """The output in a client's replies and events, joined up by each value's path."""
 
     def __init__(self) -> None:
         self.joined: dict[str, str] = defaultdict(str)
@@ -29,6 +29,6 @@ class Bits:
         elif value not in (None, "") and (path.rpartition(".")[2] in _OUTPUT or "logprobs" in path):
             self.joined[path] += value if isinstance(value, str) else f"{value!r},"
 
-    def differences(self, other: "Bits") -> list[str]:
+    def differences(self, other: "ReplyBits") -> list[str]:
         paths = sorted(self.joined.keys() | other.joined.keys())
         return [path for path in paths if self.joined.get(path) != other.joined.get(path)]

@@ -1,4 +1,4 @@
-"""One client's visit: its requests, its manners, and its judgement of the replies."""
+"""A client of the soak test."""
 
 import asyncio
 import contextlib
@@ -11,53 +11,57 @@ from typing import Any
 import httpx2
 import msgspec
 
-from tokenmill.bench.soak.bits import Bits
+from tokenmill.bench.soak.bits import ReplyBits
 from tokenmill.bench.soak.report import Report
 from tokenmill.protocols.client import event_data
 from tokenmill.protocols.fields import Json
 
-MANNERS = {"polite": 14, "slow reader": 2, "hang-up": 3, "bad body": 2}  # And their weights.
+BEHAVIOURS = {"polite": 14, "slow reader": 2, "hang-up": 3, "bad body": 2}  # And their weights.
 _JUNK: list[Any] = [None, True, -1, 2**70, 1e308, "", "\ud800", "x" * 2000, [], [[0]], {}, {"a": 0}]
 _LENGTHS = "max_tokens", "max_output_tokens", "sampling_params"  # Spoiled, a reply has no end.
 
 
-class Left(Exception):
-    """The visit ended early, through no fault of the server's."""
+class ClientLeft(Exception):
+    """The client stopped early, through no fault of the server's."""
 
 
-class Failure(Exception):
+class CheckFailed(Exception):
     def __init__(self, check: str, detail: str) -> None:
         super().__init__(detail[:300])
         self.check = check
 
 
 @contextlib.contextmanager
-def judged(report: Report, label: str) -> Iterator[None]:
-    """Records a visit's failure in place of raising it."""
+def recording_failures(report: Report, label: str) -> Iterator[None]:
+    """Records a client's failure in place of raising it. Leaving early is none."""
     try:
         yield
-    except Failure as failure:
+    except ClientLeft:
+        pass
+    except CheckFailed as failure:
         report.fail(failure.check, f"{label}: {failure}")
     except (httpx2.HTTPError, msgspec.DecodeError) as error:
         report.fail("broken replies", f"{label}: {error!r}")
 
 
-class Visit:
+class SoakClient:
+    """Sends one scenario's requests, politely or rudely, and checks the replies."""
+
     def __init__(
-        self, http: httpx2.AsyncClient, manner: str, dice: random.Random, salt: str | None
+        self, http: httpx2.AsyncClient, behaviour: str, rng: random.Random, salt: str | None
     ) -> None:
-        self._http, self._manner, self._dice, self._salt = http, manner, dice, salt
-        self.bits, self.requests = Bits(), 0
+        self._http, self._behaviour, self._rng, self._salt = http, behaviour, rng, salt
+        self.bits, self.requests = ReplyBits(), 0
 
     async def generate(self, path: str, body: Json) -> Any:
         """A request that meets the cache. Gives the reply, or a stream's last event."""
         body = body | {"cache_salt": self._salt}
-        if self._manner == "bad body":
+        if self._behaviour == "bad body":
             await self._send("POST", path, self._spoiled(body), may_refuse=True)
-            raise Left
-        if self._manner == "hang-up":
+            raise ClientLeft
+        if self._behaviour == "hang-up":
             await self._hang_up(path, json.dumps(body).encode())
-            raise Left
+            raise ClientLeft
         return await self.call("POST", path, body)
 
     async def call(self, method: str, path: str, body: Json | None = None) -> Any:
@@ -79,11 +83,11 @@ class Visit:
             await response.aread()
         problem = f"{method} {path} gave {response.status_code}: {response.text}"
         if response.is_server_error:
-            raise Failure("5xx", problem)
+            raise CheckFailed("5xx", problem)
         if response.is_error:
             if may_refuse or _is_too_long(response.text):
-                raise Left
-            raise Failure("wrong refusals", problem)
+                raise ClientLeft
+            raise CheckFailed("wrong refusals", problem)
         return self._read(path, response.text)
 
     async def _follow(self, path: str, response: httpx2.Response, events: int | None) -> Any:
@@ -97,11 +101,11 @@ class Visit:
                     last.get("response", {}).get("usage")
                 )
                 if count == events:
-                    raise Left
-                if self._manner == "slow reader" and count.bit_count() == 1:
-                    await asyncio.sleep(self._dice.uniform(0, 0.1))
+                    raise ClientLeft
+                if self._behaviour == "slow reader" and count.bit_count() == 1:
+                    await asyncio.sleep(self._rng.uniform(0, 0.1))
         if not ended:
-            raise Failure("broken replies", f"the stream of {path} stopped at {last}")
+            raise CheckFailed("broken replies", f"the stream of {path} stopped at {last}")
         return last
 
     def _read(self, path: str, text: str) -> Any:
@@ -109,8 +113,8 @@ class Visit:
             return reply
         if error := reply.get("response", reply).get("error"):
             if _is_too_long(str(error)):
-                raise Left
-            raise Failure("5xx", f"{path} ended with {error}")
+                raise ClientLeft
+            raise CheckFailed("5xx", f"{path} ended with {error}")
         if reply.get("type") != "response.in_progress":  # It comes again when a stream is idle.
             self.bits.add(reply)
         return reply
@@ -120,30 +124,30 @@ class Visit:
 
         async def half() -> AsyncIterator[bytes]:
             yield content[: len(content) // 2]
-            raise Left
+            raise ClientLeft
 
-        when = self._dice.choice(["body", "time", "time", "events", "events"])
+        when = self._rng.choice(["body", "time", "time", "events", "events"])
         if when == "body":
             await self._send("POST", path, half())
         elif when == "events":
-            await self._send("POST", path, content, events=self._dice.randint(1, 20))
+            await self._send("POST", path, content, events=self._rng.randint(1, 20))
         else:
             try:
-                await asyncio.wait_for(self._send("POST", path, content), self._dice.random() ** 3)
+                await asyncio.wait_for(self._send("POST", path, content), self._rng.random() ** 3)
             except TimeoutError:
                 return
 
     def _spoiled(self, body: Json) -> bytes:
         """Cut short, or with junk in place of one value."""
-        if self._dice.random() < 0.2:
+        if self._rng.random() < 0.2:
             text = json.dumps(body).encode()
-            return text[: self._dice.randrange(len(text))]
+            return text[: self._rng.randrange(len(text))]
         holder: Any = (body := copy.deepcopy(body))
-        key: Any = self._dice.choice([name for name in body if name not in _LENGTHS])
-        while holder[key] and isinstance(holder[key], dict | list) and self._dice.random() < 0.8:
+        key: Any = self._rng.choice([name for name in body if name not in _LENGTHS])
+        while holder[key] and isinstance(holder[key], dict | list) and self._rng.random() < 0.8:
             holder = holder[key]
-            key = self._dice.choice([*holder] if isinstance(holder, dict) else range(len(holder)))
-        holder[key] = self._dice.choice(_JUNK)
+            key = self._rng.choice([*holder] if isinstance(holder, dict) else range(len(holder)))
+        holder[key] = self._rng.choice(_JUNK)
         return json.dumps(body).encode()
 
 

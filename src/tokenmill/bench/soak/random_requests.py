@@ -24,7 +24,9 @@ _SWITCHES: list[Json] = [
 ]
 
 
-class Dice(random.Random):
+class RandomRequests(random.Random):
+    """A seeded generator of prompts, sampling fields, grammars and images."""
+
     def chance(self, share: float) -> bool:
         return self.random() < share
 

@@ -19,12 +19,12 @@ MOST_GROWTH = 16_000_000
 @dataclass
 class Report:
     seconds: float = 0
-    requests: Counter[str] = field(default_factory=Counter)  # By errand.
-    manners: Counter[str] = field(default_factory=Counter)
-    replays: Counter[str] = field(default_factory=Counter)  # By errand.
+    requests: Counter[str] = field(default_factory=Counter)  # By scenario.
+    behaviours: Counter[str] = field(default_factory=Counter)
+    replays: Counter[str] = field(default_factory=Counter)  # By scenario.
     # The hostile key's statuses, by scenario.
     hostile: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    bystander_visits: int = 0
+    bystander_clients: int = 0
     peak_bytes: int = 0
     metrics: dict[str, float] = field(default_factory=dict)  # The server's, after the last round.
     memory: list[tuple[float, int]] = field(default_factory=list)  # Seconds and resident bytes.

@@ -1,11 +1,9 @@
-"""Rounds of a crowd of visits. After each, the idle server is audited and a sample replayed."""
+"""The soak test's loop."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import secrets
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Coroutine, Iterator, Sequence
@@ -14,26 +12,24 @@ from typing import Any
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenmill.bench.engines import launched
 from tokenmill.bench.isolation.server import (
     HEADROOM_BYTES,
     ProcessMonitor,
-    client,
-    usual_file_limit,
+    http_client,
+    monitored_server,
 )
-from tokenmill.bench.load.streams import allow_connections
-from tokenmill.bench.soak.bits import Bits
-from tokenmill.bench.soak.client import MANNERS, Failure, Left, Visit, judged
+from tokenmill.bench.soak.bits import ReplyBits
+from tokenmill.bench.soak.client import BEHAVIOURS, CheckFailed, SoakClient, recording_failures
 from tokenmill.bench.soak.hostile import HostileTraffic
-from tokenmill.bench.soak.random_requests import Dice
+from tokenmill.bench.soak.random_requests import RandomRequests
 from tokenmill.bench.soak.report import Report
-from tokenmill.bench.soak.scenarios import Errand, offered
+from tokenmill.bench.soak.scenarios import Scenario, supported_scenarios
 
 logger = logging.getLogger(__name__)
 
-CLIENTS = 16
-VISITS_PER_ERRAND = 12  # In a round.
-REPLAYS_PER_ERRAND = 2
+CONCURRENCY = 16
+CLIENTS_PER_SCENARIO = 12  # In a round.
+REPLAYS_PER_SCENARIO = 2
 PATIENCE_SECONDS = 120.0
 _SETTLE_SECONDS = 60.0
 _CACHE_TOKENS = 2048  # Less than the clients need at once.
@@ -43,7 +39,7 @@ _BUSY = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
 def soak(model: str, flags: Sequence[str], seconds: float, seed: int) -> Report:
     """`flags` go to `tokenmill serve`."""
     report, keys = Report(), [secrets.token_hex() for _ in range(3)]
-    crowd_key, bystander_key, hostile_key = keys
+    main_key, bystander_key, hostile_key = keys
 
     def read_log(line: str) -> None:
         if line.startswith("Traceback"):
@@ -52,22 +48,19 @@ def soak(model: str, flags: Sequence[str], seconds: float, seed: int) -> Report:
             logger.info(f"server: {line.rstrip()}")
 
     async def drive(url: str, server: ProcessMonitor) -> None:
-        async with client(url, crowd_key) as crowd, client(url, bystander_key) as bystander:
+        async with http_client(url, main_key) as main, http_client(url, bystander_key) as bystander:
             hostile = HostileTraffic(bystander, hostile_key, report)
-            await Soak(crowd, server, seed, report, hostile).run(seconds)
+            await Soak(main, server, seed, report, hostile).run(seconds)
 
-    allow_connections()
-    with contextlib.ExitStack() as stack:
-        state = stack.enter_context(tempfile.TemporaryDirectory())
-        fixed = "--host=127.0.0.1", f"--state-dir={state}", *(f"--api-key={key}" for key in keys)
-        arguments = model, f"--kv-cache-tokens={_CACHE_TOKENS}", *flags, *fixed
-        with usual_file_limit():
-            url, pid = stack.enter_context(launched("serve", *arguments, log=read_log))
-        asyncio.run(drive(url, stack.enter_context(ProcessMonitor(pid))))
+    arguments = model, f"--kv-cache-tokens={_CACHE_TOKENS}", *flags
+    with monitored_server(arguments, keys, read_log) as (url, server):
+        asyncio.run(drive(url, server))
     return report
 
 
 class Soak:
+    """Runs rounds of clients. After each, it audits the idle server and replays a sample."""
+
     def __init__(
         self,
         http: httpx2.AsyncClient,
@@ -78,13 +71,13 @@ class Soak:
     ) -> None:
         self._http, self._server, self._seed, self._report = http, server, seed, report
         self._hostile = hostile
-        self._errands: dict[str, Errand] = {}
+        self._scenarios: dict[str, Scenario] = {}
         self._open: set[str] = set()
         self._watchdog = asyncio.timeout(None)
 
     async def run(self, seconds: float) -> None:
         """Whole rounds. The first loads the models, and so has no hostile traffic and no cap."""
-        self._errands, report = await offered(self._http), self._report
+        self._scenarios, report = await supported_scenarios(self._http), self._report
         start, number = time.monotonic(), 0
         while number < (2 if self._hostile else 1) or report.seconds < seconds:
             number += 1
@@ -107,7 +100,7 @@ class Soak:
         report.close()
 
     async def _watched(self, work: Coroutine[Any, Any, None]) -> bool:
-        """A round waits for every visit, so one that hangs is soon the only one left."""
+        """A round waits for every client, so one that hangs is soon the only one left."""
         try:
             async with asyncio.timeout(PATIENCE_SECONDS) as self._watchdog:
                 await work
@@ -116,52 +109,55 @@ class Soak:
                 self._report.fail("hangs", f"{name}: nothing ended for {PATIENCE_SECONDS:.0f} s")
         except httpx2.HTTPError as error:
             self._report.fail("broken replies", f"the server is gone: {error!r}")
-        except Failure as failure:
+        except CheckFailed as failure:
             self._report.fail(failure.check, str(failure))
         else:
             return True
         return False
 
     async def _round(self, number: int) -> None:
-        dice, finished = Dice(f"{self._seed} {number}"), dict[tuple[str, str], Bits]()
+        rng, finished = RandomRequests(f"{self._seed} {number}"), dict[str, ReplyBits]()
+        names, weights = zip(*BEHAVIOURS.items(), strict=True)
         plan = [
-            (errand, f"{number}.{turn}", dice.choices([*MANNERS], [*MANNERS.values()])[0])
-            for errand in self._errands
-            for turn in range(VISITS_PER_ERRAND)
+            (scenario, f"{scenario} {number}.{index}", behaviour)
+            for scenario in self._scenarios
+            for index, behaviour in enumerate(rng.choices(names, weights, k=CLIENTS_PER_SCENARIO))
         ]
-        dice.shuffle(plan)
+        rng.shuffle(plan)
 
-        async def client(queue: Iterator[tuple[str, str, str]]) -> None:
-            for errand, turn, manner in queue:
-                self._report.manners[manner] += 1
-                if bits := await self._visit(errand, turn, manner, None):
-                    finished[errand, turn] = bits
+        async def run_clients(queue: Iterator[tuple[str, str, str]]) -> None:
+            for scenario, name, behaviour in queue:
+                self._report.behaviours[behaviour] += 1
+                if bits := await self._run_client(scenario, name, behaviour, None):
+                    finished[name] = bits
 
-        traffic = list(map(client, [iter(plan)] * CLIENTS))
+        traffic = list(map(run_clients, [iter(plan)] * CONCURRENCY))
         if self._hostile and number > 1:
-            traffic.append(self._hostile.round(dice, self._progress))
+            traffic.append(self._hostile.round(rng, self._progress))
         await asyncio.gather(*traffic)
         await self._audit()
         replayed = Counter[str]()
-        for errand, turn, _ in plan:
-            if (first := finished.get((errand, turn))) and replayed[errand] < REPLAYS_PER_ERRAND:
-                replayed[errand] += 1
-                again = await self._visit(errand, turn, "polite", f"alone {errand} {turn}")
-                if paths := first.differences(again or Bits()):
-                    self._report.fail("differing bits", f"{errand} {turn}: {', '.join(paths[:4])}")
+        for scenario, name, _ in plan:
+            if name in finished and replayed[scenario] < REPLAYS_PER_SCENARIO:
+                replayed[scenario] += 1
+                again = await self._run_client(scenario, name, "polite", f"alone {name}")
+                if paths := finished[name].differences(again or ReplyBits()):
+                    self._report.fail("differing bits", f"{name}: {', '.join(paths[:4])}")
         self._report.replays += replayed
         await self._audit()
 
-    async def _visit(self, errand: str, turn: str, manner: str, salt: str | None) -> Bits | None:
-        """Gives what it was told, if it stayed to the end."""
-        name, bits = f"{errand} {turn}", None
-        visit = Visit(self._http, manner, Dice(f"{self._seed} {name} manner"), salt)
+    async def _run_client(
+        self, scenario: str, name: str, behaviour: str, salt: str | None
+    ) -> ReplyBits | None:
+        """Gives the replies' bits, if the client stayed to the end. `name` seeds its requests."""
+        seed, bits = f"{self._seed} {name}", None
+        client = SoakClient(self._http, behaviour, RandomRequests(f"{seed} manner"), salt)
         self._open.add(name)
-        with contextlib.suppress(Left), judged(self._report, f"{name}, {manner}"):
-            await self._errands[errand](visit, Dice(f"{self._seed} {name}"))
-            bits = visit.bits
+        with recording_failures(self._report, f"{name}, {behaviour}"):
+            await self._scenarios[scenario](client, RandomRequests(seed))
+            bits = client.bits
         self._open.remove(name)
-        self._report.requests[errand] += visit.requests
+        self._report.requests[scenario] += client.requests
         self._progress()
         return bits
 
@@ -178,7 +174,7 @@ class Soak:
                 return
             if time.monotonic() > deadline:
                 state = ", ".join(f"{name} is {metrics[name]:g}" for name in _BUSY)
-                raise Failure("leaked blocks", f"with no client left, {state}")
+                raise CheckFailed("leaked blocks", f"with no client left, {state}")
             await asyncio.sleep(0.05)
 
     async def _metrics(self) -> dict[str, float]:

@@ -12,7 +12,7 @@ from support import COMMAND, SMOL, serving
 from tokenmill.bench.isolation.scenarios import SCENARIOS
 from tokenmill.bench.isolation.server import ProcessMonitor
 from tokenmill.bench.soak import hostile, run, scenarios
-from tokenmill.bench.soak.bits import ReplyBits
+from tokenmill.bench.soak.client import ReplyBits
 from tokenmill.bench.soak.random_requests import RandomRequests
 from tokenmill.bench.soak.report import Report
 from tokenmill.cli.soak import show

@@ -10,9 +10,9 @@ from typing import cast
 
 from tokenmill.backends.interface import Draw
 from tokenmill.params import SamplingParams
-from tokenmill.sampling.channels import ChannelConstraints
 from tokenmill.sampling.constraints import (
     HELD_TOKENS,
+    ChannelConstraints,
     Constraints,
     ConstraintSpec,
     Retries,

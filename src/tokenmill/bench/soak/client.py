@@ -5,13 +5,13 @@ import contextlib
 import copy
 import json
 import random
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import httpx2
 import msgspec
 
-from tokenmill.bench.soak.bits import ReplyBits
 from tokenmill.bench.soak.report import Report
 from tokenmill.protocols.client import event_data
 from tokenmill.protocols.fields import Json
@@ -19,6 +19,35 @@ from tokenmill.protocols.fields import Json
 BEHAVIOURS = {"polite": 14, "slow reader": 2, "hang-up": 3, "bad body": 2}  # And their weights.
 _JUNK: list[Any] = [None, True, -1, 2**70, 1e308, "", "\ud800", "x" * 2000, [], [[0]], {}, {"a": 0}]
 _LENGTHS = "max_tokens", "max_output_tokens", "sampling_params"  # Spoiled, a reply has no end.
+# The fields that must be the same when a request runs again, in any dialect.
+_OUTPUT = {
+    *("text", "content", "delta", "reasoning", "thinking", "name", "arguments", "partial_json"),
+    *("token_ids", "tokens", "prompt", "finish_reason", "stop_reason"),
+    *("logprob", "token_logprobs", "cumulative_logprob"),
+    *("embedding", "float", "probs", "relevance_score", "completion_tokens", "output_tokens"),
+}
+
+
+class ReplyBits:
+    """The output in a client's replies and events, joined up by each value's path."""
+
+    def __init__(self) -> None:
+        self.joined: dict[str, str] = defaultdict(str)
+
+    def add(self, value: Any, path: str = "") -> None:
+        if isinstance(value, dict):
+            index = f"[{value['index']}]" if "index" in value else ""
+            for name, inner in value.items():
+                self.add(inner, f"{path}{index}.{name}")
+        elif isinstance(value, list):
+            for inner in value:
+                self.add(inner, path)
+        elif value not in (None, "") and (path.rpartition(".")[2] in _OUTPUT or "logprobs" in path):
+            self.joined[path] += value if isinstance(value, str) else f"{value!r},"
+
+    def differences(self, other: "ReplyBits") -> list[str]:
+        paths = sorted(self.joined.keys() | other.joined.keys())
+        return [path for path in paths if self.joined.get(path) != other.joined.get(path)]
 
 
 class ClientLeft(Exception):

@@ -9,8 +9,7 @@ import httpx2
 from tokenmill.bench.isolation.scenarios import SCENARIOS, Target, playing
 from tokenmill.bench.isolation.sender import Sender
 from tokenmill.bench.soak import scenarios
-from tokenmill.bench.soak.bits import ReplyBits
-from tokenmill.bench.soak.client import SoakClient, recording_failures
+from tokenmill.bench.soak.client import ReplyBits, SoakClient, recording_failures
 from tokenmill.bench.soak.random_requests import RandomRequests
 from tokenmill.bench.soak.report import Report
 

@@ -18,8 +18,13 @@ from tokenmill.bench.isolation.server import (
     http_client,
     monitored_server,
 )
-from tokenmill.bench.soak.bits import ReplyBits
-from tokenmill.bench.soak.client import BEHAVIOURS, CheckFailed, SoakClient, recording_failures
+from tokenmill.bench.soak.client import (
+    BEHAVIOURS,
+    CheckFailed,
+    ReplyBits,
+    SoakClient,
+    recording_failures,
+)
 from tokenmill.bench.soak.hostile import HostileTraffic
 from tokenmill.bench.soak.random_requests import RandomRequests
 from tokenmill.bench.soak.report import Report

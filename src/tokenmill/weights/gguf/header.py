@@ -33,10 +33,6 @@ _MAX_ITEMS, _MAX_TEXT_BYTES = 1 << 22, 1 << 26
 T = TypeVar("T")
 
 
-def damaged(file: Path, how: str) -> SetupError:
-    return SetupError(f"{file} is cut off or damaged ({how}); get it again")
-
-
 @dataclass(frozen=True)
 class GgufHeader:
     """A file's metadata, with typed access to it, and its table of tensors."""
@@ -64,7 +60,7 @@ class GgufHeader:
         return items
 
     def damaged(self, how: str) -> SetupError:
-        return damaged(self.file, how)
+        return SetupError(f"{self.file} is cut off or damaged ({how}); get it again")
 
     def unsupported(self, feature: str, remedy: str = "use another file") -> SetupError:
         return SetupError(f"{self.file} has {feature}, which is not supported; {remedy}")
@@ -100,16 +96,17 @@ def _read_part(file: Path) -> GgufHeader:
 
 class _Parser:
     def __init__(self, file: Path, stream: BinaryIO) -> None:
-        self._file, self._stream, self._size = file, stream, stream.seek(0, os.SEEK_END)
+        self._header = GgufHeader(file, {}, {})
+        self._stream, self._size = stream, stream.seek(0, os.SEEK_END)
         stream.seek(0)
         self._subject = "its header"  # What is being read.
 
     def header(self) -> GgufHeader:
+        header = self._header
         if not b"GGUF".startswith(self._stream.read(4)):
             raise SetupError(
-                f"{self._file} is not a GGUF file; give one, or the folder that holds config.json"
+                f"{header.file} is not a GGUF file; give one, or the folder that holds config.json"
             )
-        header = GgufHeader(self._file, {}, {})
         if (version := self._number("I")) not in (2, 3):
             raise header.unsupported(
                 f"GGUF version {version}" if version < 1 << 24 else "big-endian numbers"
@@ -134,7 +131,7 @@ class _Parser:
             raise header.unsupported(f"{self._subject} of type {kind}", f"use one of {choices}")
         if 0 in shape or (kind in QUANTISED and shape[-1] % QUANTISED[kind].weights):
             raise self._damaged(f"has the shape {shape}, which {kind} cannot hold")
-        return GgufTensor(self._file, self._number("Q"), kind, shape)
+        return GgufTensor(header.file, self._number("Q"), kind, shape)
 
     def _placed(self, header: GgufHeader) -> dict[str, GgufTensor]:
         """The tensors, with offsets from the file's start. Only padding may lie between them."""
@@ -197,4 +194,4 @@ class _Parser:
         return content
 
     def _damaged(self, how: str) -> SetupError:
-        return damaged(self._file, f"{self._subject} {how}")
+        return self._header.damaged(f"{self._subject} {how}")

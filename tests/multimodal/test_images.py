@@ -27,7 +27,7 @@ def vlm(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def seer(vlm):
+def vlm_llm(vlm):
     return LLM(vlm)
 
 
@@ -86,7 +86,7 @@ def test_smolvlm(size, detail):
 
 
 @each_backend
-def test_same_bits_in_chunks_in_a_crowd_and_with_no_room_for_tiles(engine, vlm, monkeypatch):
+def test_same_bits_in_chunks_in_a_batch_and_with_a_full_encoder_cache(engine, vlm, monkeypatch):
     chats = [asking("Hi", picture()), asking("Hi", picture(seed=1), picture((9, 30))), asking("Hi")]
     plain = engine(vlm, enable_prefix_caching=False, speculative="off", threads=1)
     alone = [chat(plain, one).outputs for one in chats]
@@ -96,8 +96,8 @@ def test_same_bits_in_chunks_in_a_crowd_and_with_no_room_for_tiles(engine, vlm, 
     assert len(llm._service.engine._core._tiles._cache) == 1
 
 
-def test_a_processor_is_rebuilt_from_json(seer):
-    processor = seer._service._expander.processor
+def test_a_processor_is_rebuilt_from_json(vlm_llm):
+    processor = vlm_llm._service._expander.processor
     sent = msgspec.json.encode(ProcessorSpec("idefics3", vars(processor)))
     rebuilt, image = msgspec.json.decode(sent, type=ProcessorSpec).build(), picture()
     grid = rebuilt.grid(image.size, False)
@@ -106,7 +106,7 @@ def test_a_processor_is_rebuilt_from_json(seer):
         assert np.array_equal(rebuilt.normalise(ours), processor.normalise(theirs))
 
 
-def test_only_the_same_picture_hits_the_caches(vlm):
+def test_only_the_same_image_hits_the_caches(vlm):
     llm, encoded = LLM(vlm), []
     tiles = llm._service.engine._core._tiles
     tiles._encode = lambda tile, encode=tiles._encode: encoded.append(1) or encode(tile)
@@ -121,15 +121,17 @@ def test_only_the_same_picture_hits_the_caches(vlm):
     assert other.outputs != first.outputs
 
 
-def test_each_way_to_give_an_image(seer):
-    want, image = chat(seer, asking("Hi <image>", picture())), picture()
+def test_each_way_to_give_an_image(vlm_llm):
+    want, image = chat(vlm_llm, asking("Hi <image>", picture())), picture()
     assert want.prompt_token_ids.count(258) == 7 * 16  # The user's own "<image>" stays text.
     for part in {"type": "image_pil", "image_pil": image}, {"type": "image", "image": image}:
         messages = [{"role": "user", "content": [part, {"type": "text", "text": "Hi <image>"}]}]
-        assert chat(seer, messages).outputs == want.outputs
-    tokens = seer._service.tokenizer.encode(chat(seer, asking("Hi", image)).prompt)
-    [got] = seer.generate({"prompt_token_ids": tokens, "multi_modal_data": {"image": image}}, SHORT)
-    assert got.outputs == chat(seer, asking("Hi", image)).outputs
+        assert chat(vlm_llm, messages).outputs == want.outputs
+    tokens = vlm_llm._service.tokenizer.encode(chat(vlm_llm, asking("Hi", image)).prompt)
+    [got] = vlm_llm.generate(
+        {"prompt_token_ids": tokens, "multi_modal_data": {"image": image}}, SHORT
+    )
+    assert got.outputs == chat(vlm_llm, asking("Hi", image)).outputs
 
 
 def turned(image, format="JPEG"):
@@ -201,49 +203,54 @@ def test_a_file_is_read_as_a_person_sees_it(name):
     ],
     ids=range(5),
 )
-def test_a_bad_image_is_named(seer, data, message):
+def test_a_bad_image_is_named(vlm_llm, data, message):
     with pytest.raises(RequestError, match=f"image 2 cannot be read: .*{message}"):
-        chat(seer, asking("Hi", picture(), data))
+        chat(vlm_llm, asking("Hi", picture(), data))
 
 
-def test_pictures_keep_their_order_on_a_template_that_moves_system_messages_up(seer):
+def test_images_keep_their_order_on_a_template_that_moves_system_messages_up(vlm_llm):
     hoisting = "{% set messages = messages | sort(attribute='role') %}" + TEMPLATE
     late = asking("Second", picture())[0] | {"role": "system"}
-    [result] = seer.chat([*asking("First", GREY), late], SHORT, chat_template=hoisting)
+    [result] = vlm_llm.chat([*asking("First", GREY), late], SHORT, chat_template=hoisting)
     assert result.prompt.index("First") < result.prompt.index("Second")
 
 
-def test_an_avif_picture(seer):
+def test_an_avif_image(vlm_llm):
     data = file(picture(), "AVIF")
-    sent, decoded = (chat(seer, asking("Hi", one)) for one in (data, Image.open(io.BytesIO(data))))
+    sent, decoded = (
+        chat(vlm_llm, asking("Hi", one)) for one in (data, Image.open(io.BytesIO(data)))
+    )
     assert sent.outputs[0].logprobs == decoded.outputs[0].logprobs
 
 
 @pytest.mark.parametrize(
     "data", [b"<svg/>", file(picture())[:-300], "data:;base64,A"], ids=range(3)
 )
-def test_a_damaged_picture_earlier_in_the_chat_becomes_a_note(seer, data):
+def test_a_damaged_image_earlier_in_the_chat_becomes_a_note(vlm_llm, data):
     later = [{"role": "assistant", "content": "Hm."}, *asking("And this?", picture())]
     note = {"type": "text", "text": "[image, which could not be decoded]"}
     damaged, noted = (
-        chat(seer, [{"role": "user", "content": [part]}, *later])
+        chat(vlm_llm, [{"role": "user", "content": [part]}, *later])
         for part in ({"type": "image", "image": data}, note)
     )
     assert damaged.prompt_token_ids == noted.prompt_token_ids
     assert damaged.outputs[0].logprobs == noted.outputs[0].logprobs
 
 
-def test_too_many_images(seer):
+def test_too_many_images(vlm_llm):
     with pytest.raises(RequestError, match="maximum context length"):
-        chat(seer, asking("Hi", *[picture()] * 20))
+        chat(vlm_llm, asking("Hi", *[picture()] * 20))
     with pytest.raises(RequestError, match="may have 100 images"):
-        chat(seer, asking("Hi", *[picture()] * 101))
+        chat(vlm_llm, asking("Hi", *[picture()] * 101))
 
 
-def test_what_cannot_be_read_is_refused_only_in_the_last_user_message(seer, tiny_llm):
+def test_what_cannot_be_read_is_refused_only_in_the_last_user_message(vlm_llm, tiny_llm):
     audio = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]
     later = [{"role": "assistant", "content": "Hm."}, {"role": "user", "content": "Go on."}]
-    for llm, messages, kind in (seer, audio, "audio"), (tiny_llm, asking("Hi", picture()), "image"):
+    for llm, messages, kind in (
+        (vlm_llm, audio, "audio"),
+        (tiny_llm, asking("Hi", picture()), "image"),
+    ):
         with pytest.raises(RequestError, match=f"{kind}, which this model cannot read"):
             chat(llm, messages)
         assert f"[{kind}, which this model cannot read]" in chat(llm, messages + later).prompt

@@ -93,10 +93,10 @@ def test_one_step_takes_only_some_of_a_long_forced_text(tiny):
 
 
 @pytest.fixture
-def gate(monkeypatch):
+def release(monkeypatch):
     """While it is clear, the masks of any grammar with STUCK in its source never finish."""
-    gate, real = threading.Event(), llguidance.LLMatcher
-    gate.reached = threading.Event()
+    release, real = threading.Event(), llguidance.LLMatcher
+    release.reached = threading.Event()
 
     class Matcher:
         grammar_from_regex = real.grammar_from_regex
@@ -113,31 +113,31 @@ def gate(monkeypatch):
 
         def compute_bitmask(self):
             if self.stuck:
-                gate.reached.set()
-                gate.wait(20)
+                release.reached.set()
+                release.wait(20)
             return self.inner.compute_bitmask()
 
     monkeypatch.setattr(llguidance, "LLMatcher", Matcher)
-    yield gate
-    gate.set()
+    yield release
+    release.set()
 
 
 @pytest.mark.parametrize("ahead", [False, True])
-def test_a_mask_that_is_late_holds_up_no_other_key_and_changes_no_bit(tiny, gate, ahead):
+def test_a_mask_that_is_late_holds_up_no_other_key_and_changes_no_bit(tiny, release, ahead):
     llm = LLM(tiny, **{"backend": "torch", "device": "cpu"} if ahead else {})
     if ahead:
         llm._service.engine._core._backend.runs_ahead = True
     stuck = {"structured_outputs": {"regex": WORDS["regex"] + "STUCK"}, "n": 2, "max_tokens": 24}
-    gate.set()
+    release.set()
     expected = results(submit(llm, "a", **stuck), 2)
     other = results(submit(llm, "b", structured_outputs=WORDS))
 
-    gate.clear(), gate.reached.clear()
+    release.clear(), release.reached.clear()
     late = submit(llm, "a", **stuck)
-    wait_for(gate.reached.is_set)
+    wait_for(release.reached.is_set)
     assert results(submit(llm, "b", structured_outputs=WORDS)) == other
     assert results(submit(llm, "a", max_tokens=3))
-    gate.set()
+    release.set()
     assert results(late, 2) == expected
 
 
@@ -159,9 +159,9 @@ def test_a_step_reads_a_bounded_number_of_a_keys_listed_tokens(tiny):
     heavy = {"allowed_token_ids": list(range(10, 210)) * 500, "n": 8, "max_tokens": 4}
     expected, sample = results(submit(llm, "a", **heavy), 8), backend.sample
 
-    def watched(picks):
-        listed.append(sum(len(pick.token.allowed or ()) for pick in picks))
-        return sample(picks)
+    def watched(requests):
+        listed.append(sum(len(request.token.allowed or ()) for request in requests))
+        return sample(requests)
 
     backend.sample = watched
     submit(llm, "b", max_tokens=None, ignore_eos=True, n=4)

@@ -190,17 +190,19 @@ def test_same_bits_with_and_without_jumps(engine, tiny):
     params = [SamplingParams(**{"max_tokens": 150, "logprobs": 2, "seed": 1} | r) for r in REQUESTS]
     plain = engine(tiny, jump_forward=False, enable_prefix_caching=False, speculative="off")
     alone = [plain.generate(*each, use_tqdm=False)[0] for each in zip(prompts, params, strict=True)]
-    crowd = engine(tiny).generate(prompts, params, use_tqdm=False)
+    batched = engine(tiny).generate(prompts, params, use_tqdm=False)
     cramped = engine(tiny, kv_cache_tokens=256, max_num_batched_tokens=7).generate(
         prompts, params, use_tqdm=False
     )
-    assert crowd[0].metrics.steps < alone[0].metrics.steps / 5
+    assert batched[0].metrics.steps < alone[0].metrics.steps / 5
     assert sum(result.metrics.preemptions for result in cramped) > 0
-    for results in crowd, cramped:
+    for results in batched, cramped:
         assert [(r.outputs, r.prompt_logprobs) for r in results] == [
             (r.outputs, r.prompt_logprobs) for r in alone
         ]
 
-    made = crowd[0].outputs[0]
-    scored = run(plain, crowd[0].prompt_token_ids + made.token_ids, max_tokens=0, prompt_logprobs=2)
+    made = batched[0].outputs[0]
+    scored = run(
+        plain, batched[0].prompt_token_ids + made.token_ids, max_tokens=0, prompt_logprobs=2
+    )
     assert scored.prompt_logprobs[-len(made.token_ids) :] == made.logprobs

@@ -131,8 +131,8 @@ def test_same_bits_with_retries(engine, tiny):
     prompts = [{"prompt_token_ids": ids(count)} for count in (1, 30)]
     plain = engine(tiny, enable_prefix_caching=False, speculative="off")
     alone = [plain.generate(prompt, params, use_tqdm=False)[0] for prompt in prompts]
-    crowd = engine(tiny, kv_cache_tokens=512).generate(prompts, params, use_tqdm=False)
-    assert [result.outputs for result in crowd] == [result.outputs for result in alone]
+    batched = engine(tiny, kv_cache_tokens=512).generate(prompts, params, use_tqdm=False)
+    assert [result.outputs for result in batched] == [result.outputs for result in alone]
     made = alone[1].outputs[0]
     assert alone[1].metrics.steps > len(made.token_ids) + 70
     scored = run(plain, ids(30) + made.token_ids, max_tokens=0, prompt_logprobs=1)

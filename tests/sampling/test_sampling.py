@@ -36,17 +36,17 @@ def chances(params):
 
 
 def drawn(target, draws):
-    picks, rows = [SampleRequest(0, draw, 0) for draw in draws], [0] * len(draws)
+    requests, rows = [SampleRequest(0, draw, 0) for draw in draws], [0] * len(draws)
     if target == "torch":
-        results = reference.sample(torch.tensor(LOGITS), SIZE, rows, picks).tolist()
+        results = reference.sample(torch.tensor(LOGITS), SIZE, rows, requests).tolist()
     elif target == "cuda":
         from tokenmill.backends.torch import kernels
 
-        results = kernels.sample(torch.tensor(LOGITS).cuda(), SIZE, rows, picks).tolist()
+        results = kernels.sample(torch.tensor(LOGITS).cuda(), SIZE, rows, requests).tolist()
     else:
         from tokenmill.backends.native.machine import open_machine
 
-        results = open_machine(2).sample(LOGITS, SIZE, SIZE, rows, picks)
+        results = open_machine(2).sample(LOGITS, SIZE, SIZE, rows, requests)
     return [int(token) for token, *_ in results]
 
 
@@ -88,10 +88,10 @@ def test_the_backends_draw_with_the_same_noise(isa):
 
 def test_the_distribution_over_positions():
     params = SamplingParams(max_tokens=None)
-    rules, draws = SamplingState(params, PROMPT, 0, 0, LIMITS, None), []
+    state, draws = SamplingState(params, PROMPT, 0, 0, LIMITS, None), []
     for _ in range(DRAWS):
-        draws.append(rules.draw())
-        rules.advance(0)
+        draws.append(state.draw())
+        state.advance(0)
     assert_drawn_from(drawn("native", draws), chances(params))
 
 
@@ -114,8 +114,8 @@ def test_presence_and_frequency_penalties_follow_openais_formula(llm):
 
 def test_log_probabilities_are_the_models_own(llm):
     plain = run(llm, ids(9), max_tokens=1, logprobs=VOCABULARY).outputs[0].logprobs[0]
-    rules = {"temperature": 0.3, "logit_bias": {5: 100}, "repetition_penalty": 2}
-    [forced] = run(llm, ids(9), max_tokens=1, logprobs=0, **rules).outputs
+    fields = {"temperature": 0.3, "logit_bias": {5: 100}, "repetition_penalty": 2}
+    [forced] = run(llm, ids(9), max_tokens=1, logprobs=0, **fields).outputs
     assert forced.logprobs == [{5: plain[5]}]
     assert forced.cumulative_logprob == plain[5].logprob
 

@@ -55,11 +55,11 @@ def staged(folder, linked=False, **fields):
     """A router passes requests for "m" on as they are, and sends those for "linked" as tokens."""
     puppet, settings = Puppet(folder, loop_guard="off"), Settings(**fields)
     puppet.llm._service.defaults["temperature"] = 0
-    catalogue = one_model(puppet.llm._service, "m")
+    registry = one_model(puppet.llm._service, "m")
     if linked:
         [real] = list_models(Options("", load_format="dummy"), {"linked": str(folder)}, {}).models
-        catalogue.models.append(replace(catalogue.models[0], name="linked", card=real.card))
-    app = create_worker(catalogue, settings, Store(settings.state_dir, 30))
+        registry.models.append(replace(registry.models[0], name="linked", card=real.card))
+    app = create_worker(registry, settings, Store(settings.state_dir, 30))
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     runner = uvicorn.Server(uvicorn.Config(app, log_level="warning"))

@@ -12,15 +12,15 @@ def quick_and_long(quick, long):
     return pytest.mark.parametrize("rounds", [quick, pytest.param(long, marks=pytest.mark.slow)])
 
 
-def spoiled_bytes(data, dice, within=None):
+def spoiled_bytes(data, rng, within=None):
     """With a few changes that start in its first `within` bytes."""
     data = bytearray(data)
-    for _ in range(dice.choice([1, 1, 2, 4])):
-        at, size = dice.randrange(min(within or len(data), len(data)) or 1), dice.choice([1, 4, 8])
-        other = dice.randrange(len(data) or 1)
-        edge = (dice.choice(EDGES) % 256**size).to_bytes(size, "little")
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        at, size = rng.randrange(min(within or len(data), len(data)) or 1), rng.choice([1, 4, 8])
+        other = rng.randrange(len(data) or 1)
+        edge = (rng.choice(EDGES) % 256**size).to_bytes(size, "little")
         changes = [
-            (size, dice.randbytes(size)),
+            (size, rng.randbytes(size)),
             (size, edge),
             (size, edge),
             (size, data[other : other + size]),
@@ -28,20 +28,20 @@ def spoiled_bytes(data, dice, within=None):
             (size, b""),
             (len(data), b""),
         ]
-        removed, added = dice.choice(changes)
+        removed, added = rng.choice(changes)
         data[at : at + removed] = added
     return bytes(data)
 
 
-def junk(dice, words, depth=2):
+def junk(rng, words, depth=2):
     """Any JSON. Its keys and strings are mostly from `words`, so that it gets past a first look."""
-    kind = dice.randrange(6 if depth else 4)
+    kind = rng.randrange(6 if depth else 4)
     if kind < 4:
         floats = [0.5, -0.0, 1e-320, 1e308, float("nan"), float("inf")]
         texts = ["", "\0", "\ud800", "é" * 300, "9" * 5000, "{", "{}"]
-        return dice.choice([[None, True, False, *floats], EDGES, texts, words][kind])
-    inner = [junk(dice, words, depth - 1) for _ in range(dice.randrange(4))]
-    return inner if kind == 4 else {dice.choice(words): value for value in inner}
+        return rng.choice([[None, True, False, *floats], EDGES, texts, words][kind])
+    inner = [junk(rng, words, depth - 1) for _ in range(rng.randrange(4))]
+    return inner if kind == 4 else {rng.choice(words): value for value in inner}
 
 
 def places(value):
@@ -52,17 +52,17 @@ def places(value):
             yield from places(value[key])
 
 
-def spoiled_json(value, dice, words):
+def spoiled_json(value, rng, words):
     """With one value dropped, replaced by junk or by another of its own, or given a neighbour."""
     if not (every := list(places(value := copy.deepcopy(value)))):
-        return junk(dice, words)
-    (holder, key), (source, name) = dice.choices(every, k=2)
-    new = copy.deepcopy(source[name]) if dice.random() < 0.25 else junk(dice, words)
-    match dice.randrange(6):
+        return junk(rng, words)
+    (holder, key), (source, name) = rng.choices(every, k=2)
+    new = copy.deepcopy(source[name]) if rng.random() < 0.25 else junk(rng, words)
+    match rng.randrange(6):
         case 0:
             del holder[key]
         case 1 if isinstance(holder, dict):
-            holder[dice.choice(words)] = new
+            holder[rng.choice(words)] = new
         case _:
             holder[key] = new
     return value

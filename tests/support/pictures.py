@@ -1,4 +1,4 @@
-"""Made-up pictures, and a tiny random model that sees."""
+"""Made-up images, and a tiny random model that reads them."""
 
 import base64
 import io
@@ -60,11 +60,11 @@ def save_vlm(folder):
     images.save_pretrained(folder)
 
     torch.manual_seed(0)
-    eye = {"hidden_size": 40, "intermediate_size": 90, "num_attention_heads": 2}
-    eye |= {"num_hidden_layers": 2, "image_size": 32, "patch_size": 4}
+    vision = {"hidden_size": 40, "intermediate_size": 90, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 2, "image_size": 32, "patch_size": 4}
     text = SHAPE | {"model_type": "llama", "max_position_embeddings": 2048}
     config = transformers.Idefics3Config(
-        vision_config=eye, text_config=text, scale_factor=2, image_token_id=258, pad_token_id=0
+        vision_config=vision, text_config=text, scale_factor=2, image_token_id=258, pad_token_id=0
     )
     spread(transformers.Idefics3ForConditionalGeneration(config)).save_pretrained(folder)
     return folder

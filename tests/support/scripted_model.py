@@ -68,11 +68,13 @@ class Puppet:
             whole = [token for block in blocks for token in self._slots.get(block, ())]
             self._histories += [whole[: at + 1] for at in range(position, position + length)]
 
-    def sample(self, picks):
+    def sample(self, requests):
         results = []
-        for pick in picks:
-            logits = self._logits(self._histories[pick.row])
-            [[token, logprob, rank, _]] = reference.sample(logits[None], len(logits), [0], [pick])
+        for request in requests:
+            logits = self._logits(self._histories[request.row])
+            [[token, logprob, rank, _]] = reference.sample(
+                logits[None], len(logits), [0], [request]
+            )
             results.append(SampledToken(int(token), float(logprob), int(rank), []))
         self._drawn = [sampled.token for sampled in results]
         return lambda: results

@@ -34,13 +34,13 @@ def split(turn, chunks):
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_a_spoiled_reply_reads_the_same_in_any_chunks(name, rounds):
     tools = Toolbox.read(TOOLS, None, True).callable
-    for dice in map(random.Random, range(rounds)):
-        marks = dice.choice([*REASONING_FORMATS.values()])
-        thinking, constrained = dice.random() < 0.3, dice.random() < 0.2
+    for rng in map(random.Random, range(rounds)):
+        marks = rng.choice([*REASONING_FORMATS.values()])
+        thinking, constrained = rng.random() < 0.3, rng.random() < 0.2
         turn = ReplyFormat(marks, thinking, CALL_FORMATS[name], tools, ("<stop>",), constrained)
-        text = f"{marks.open}Hm `x`.{marks.close}" + dice.choice(["", "So.\n", "```\n<stop>"])
-        text = spoiled_bytes((text + SAMPLES[name]).encode(), dice).decode(errors="replace")
-        cuts = sorted(dice.choices(range(len(text) + 1), k=20))
+        text = f"{marks.open}Hm `x`.{marks.close}" + rng.choice(["", "So.\n", "```\n<stop>"])
+        text = spoiled_bytes((text + SAMPLES[name]).encode(), rng).decode(errors="replace")
+        cuts = sorted(rng.choices(range(len(text) + 1), k=20))
         chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         assert split(turn, chunks) == split(turn, text) == split(turn, [text]), text
 
@@ -55,8 +55,8 @@ def test_spoiled_frames_never_give_a_wrong_block(rounds, monkeypatch):
     ]
     whole, codes = b"".join(frames("same", runs)), set()
     monkeypatch.setattr(Peer, "_ask", lambda *_: io.BytesIO(sent))
-    for dice in map(random.Random, range(rounds)):
-        sent, got = spoiled_bytes(whole, dice), []
+    for rng in map(random.Random, range(rounds)):
+        sent, got = spoiled_bytes(whole, rng), []
         try:
             for pages in Peer("peer", "lease", 7, "secret").read("same", keys, 0, sizes):
                 got += map(bytes, pages)
@@ -67,12 +67,12 @@ def test_spoiled_frames_never_give_a_wrong_block(rounds, monkeypatch):
     assert codes == {"damaged", "lease_gone"}
 
 
-def spoiled_safetensors(whole, dice):
+def spoiled_safetensors(whole, rng):
     end = 8 + int.from_bytes(whole[:8], "little")
-    if dice.random() < 0.3:
-        return spoiled_bytes(whole, dice, end)
+    if rng.random() < 0.3:
+        return spoiled_bytes(whole, rng, end)
     words = ["dtype", "shape", "data_offsets", "__metadata__", "F32", "F16", "U8", "F4"]
-    header = json.dumps(spoiled_json(json.loads(whole[8:end]), dice, words)).encode()
+    header = json.dumps(spoiled_json(json.loads(whole[8:end]), rng, words)).encode()
     return len(header).to_bytes(8, "little") + header + whole[end:]
 
 
@@ -84,8 +84,8 @@ def test_a_spoiled_safetensors_header(tmp_path, rounds):
     shapes = {"matrix": (3, 4), "empty": (0, 5), "scalar": (), "row": (6,)}
     whole = save({k: np.random.default_rng(0).random(s, np.float32) for k, s in shapes.items()})
     file, compared = tmp_path / "model.safetensors", 0
-    for dice in map(random.Random, range(rounds)):
-        file.write_bytes(content := spoiled_safetensors(whole, dice))
+    for rng in map(random.Random, range(rounds)):
+        file.write_bytes(content := spoiled_safetensors(whole, rng))
         with contextlib.suppress(SetupError, safetensors.SafetensorError):
             ours = {name: tensor.read().tobytes() for name, tensor in read_tensors(file).items()}
             assert ours == {name: one["data"] for name, one in safetensors.deserialize(content)}
@@ -109,9 +109,9 @@ def test_a_model_with_a_spoiled_header_loads_or_is_refused(tiny, tmp_path, kind,
         save_gguf(tiny, model := file)
         end = min(tensor.offset for tensor in read_header(file).tensors.values())
     whole = file.read_bytes()
-    for dice in map(random.Random, range(rounds)):
-        spoiled = spoiled_bytes(whole, dice, end) if kind == "gguf" else None
-        file.write_bytes(spoiled_safetensors(whole, dice) if spoiled is None else spoiled)
+    for rng in map(random.Random, range(rounds)):
+        spoiled = spoiled_bytes(whole, rng, end) if kind == "gguf" else None
+        file.write_bytes(spoiled_safetensors(whole, rng) if spoiled is None else spoiled)
         try:
             LLM(model, kv_cache_tokens=64, threads=1)._service.engine.close()
         except SetupError as error:

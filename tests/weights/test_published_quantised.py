@@ -143,8 +143,8 @@ def assert_runs(folder, plain, pack, coding):
     params = SamplingParams(max_tokens=6, logprobs=3, seed=0, ignore_eos=True)
     one = LLM(folder, threads=1, enable_prefix_caching=False, speculative="off")
     alone = [one.generate(prompt, params, use_tqdm=False)[0] for prompt in prompts]
-    crowd = LLM(folder, threads=2, max_num_batched_tokens=23)
-    assert bits(crowd.generate(prompts, params, use_tqdm=False)) == bits(alone)
+    batched = LLM(folder, threads=2, max_num_batched_tokens=23)
+    assert bits(batched.generate(prompts, params, use_tqdm=False)) == bits(alone)
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,8 @@ def write(folder, **files):
 def assert_as_in_transformers(folder):
     source, theirs = open_source(str(folder)), transformers.AutoTokenizer.from_pretrained(folder)
     ours, pieces = Tokenizer(source), PIECES + list(theirs.get_added_vocab())
-    dice = random.Random(0)
-    for text in LINES + ["".join(dice.choices(pieces, k=dice.randrange(9))) for _ in range(300)]:
+    rng = random.Random(0)
+    for text in LINES + ["".join(rng.choices(pieces, k=rng.randrange(9))) for _ in range(300)]:
         assert ours.encode(text) == theirs.encode(text, add_special_tokens=False), text
     assert ours.encode("a b", add_special_tokens=True) == theirs.encode("a b")
     pair, expected = (

@@ -173,7 +173,7 @@ def test_a_damaged_pytorch_file_is_refused_or_read_within_its_bounds(folder, for
     tensors, file = {"a": torch.ones(3, 4), "b": torch.ones(5).half()}, folder / "pytorch_model.bin"
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     torch.save(tensors, file, **form)
-    whole, dice, source = file.read_bytes(), random.Random(0), open_source(str(folder))
+    whole, rng, source = file.read_bytes(), random.Random(0), open_source(str(folder))
     assert source.tensors(shapes)["b"].floats().tolist() == [1] * 5
     for size in range(0, len(whole) - 1, 31):
         file.write_bytes(whole[:size])
@@ -181,7 +181,7 @@ def test_a_damaged_pytorch_file_is_refused_or_read_within_its_bounds(folder, for
             source.tensors(shapes)
     for _ in range(150):
         changed = bytearray(whole)
-        changed[dice.randrange(len(whole))] = dice.randrange(256)
+        changed[rng.randrange(len(whole))] = rng.randrange(256)
         file.write_bytes(changed)
         try:
             found = source.tensors(shapes)

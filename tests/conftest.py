@@ -160,7 +160,7 @@ def tiny_llm(tiny):
 def scripted_folder(tmp_path_factory):
     from support.scripted_model import save_model
 
-    return save_model(tmp_path_factory.mktemp("puppet"), ["<think>", "</think>"])
+    return save_model(tmp_path_factory.mktemp("scripted"), ["<think>", "</think>"])
 
 
 @pytest.fixture(scope="session")
@@ -179,12 +179,14 @@ def cheap_drafts(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def stage(scripted_folder, tmp_path_factory):
+def scripted_app(scripted_folder, tmp_path_factory):
     """A scripted model behind a server."""
-    from support.app_fixture import staged
+    from support.app_fixture import serve_scripted
 
-    with staged(scripted_folder, state_dir=tmp_path_factory.mktemp("state")) as stage:
-        yield stage
+    with serve_scripted(
+        scripted_folder, state_dir=tmp_path_factory.mktemp("state")
+    ) as scripted_app:
+        yield scripted_app
 
 
 @pytest.fixture(scope="session")

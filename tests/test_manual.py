@@ -71,11 +71,11 @@ def test_vllms_python_names():
         assert all(map(made, re.findall(r"`(\w+\(.*?\))`", instead)))
 
 
-def test_vllms_routes(stage):
+def test_vllms_routes(scripted_app):
     listed = {name: re.findall(r"`(.*?)`", paths) for name, paths in rows(section("Routes"))}
     for path in listed["served"] + listed["absent"]:
-        assert (stage.http.get(path).status_code == 404) == (path in listed["absent"]), path
-    metrics = stage.http.get("/metrics").text
+        assert (scripted_app.http.get(path).status_code == 404) == (path in listed["absent"]), path
+    metrics = scripted_app.http.get("/metrics").text
     assert not any(name in metrics for name in re.findall(r"`(vllm:\w+)`", section("Metrics")))
 
 

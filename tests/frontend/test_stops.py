@@ -1,7 +1,7 @@
 """Stop strings that hold the text of a control token, which a reply does not show."""
 
 import pytest
-from support.scripted_model import ASSISTANT, Puppet, save_model
+from support.scripted_model import ASSISTANT, ScriptedModel, save_model
 
 from tokenmill import SamplingParams
 
@@ -9,8 +9,8 @@ SCRIPT = "a<file_sep>b<file_sep><repo_name>c"
 
 
 @pytest.fixture(scope="module")
-def puppet(tmp_path_factory):
-    return Puppet(save_model(tmp_path_factory.mktemp("m")), reasoning_parser="think")
+def scripted(tmp_path_factory):
+    return ScriptedModel(save_model(tmp_path_factory.mktemp("m")), reasoning_parser="think")
 
 
 @pytest.mark.parametrize(
@@ -24,14 +24,14 @@ def puppet(tmp_path_factory):
         ({"stop": ["<file_sep>x", "file", ">b"]}, "abc", None),
     ],
 )
-def test_a_control_token_in_a_stop_string(puppet, params, text, reason):
-    chatted = puppet.chat(SCRIPT, params)
+def test_a_control_token_in_a_stop_string(scripted, params, text, reason):
+    chatted = scripted.chat(SCRIPT, params)
     params = SamplingParams(temperature=0, **params)
-    [completed] = puppet.llm.generate(ASSISTANT, params, use_tqdm=False)[0].outputs
+    [completed] = scripted.llm.generate(ASSISTANT, params, use_tqdm=False)[0].outputs
     for output in chatted, completed:
         assert (output.text, output.finish_reason, output.stop_reason) == (text, "stop", reason)
 
 
-def test_it_does_not_stop_the_reasoning(puppet):
-    output = puppet.chat(f"<think>\nSo<file_sep>.\n</think>\n\n{SCRIPT}", {"stop": "<file_sep>"})
+def test_it_does_not_stop_the_reasoning(scripted):
+    output = scripted.chat(f"<think>\nSo<file_sep>.\n</think>\n\n{SCRIPT}", {"stop": "<file_sep>"})
     assert (output.reasoning, output.text) == ("So.", "a")

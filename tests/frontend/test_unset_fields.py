@@ -1,7 +1,7 @@
 """The values by which clients say that they want no limit, or have left a setting alone."""
 
 import pytest
-from support.app_fixture import staged
+from support.app_fixture import serve_scripted
 from support.scripted_model import save_model
 
 SCRIPT = "One more word, " * 8 + "and done."
@@ -16,14 +16,14 @@ ROUTES = {
 
 
 @pytest.fixture(scope="module")
-def stage(tmp_path_factory):
-    with staged(save_model(tmp_path_factory.mktemp("m"))) as stage:
-        stage.puppet.script = SCRIPT
-        yield stage
+def scripted_app(tmp_path_factory):
+    with serve_scripted(save_model(tmp_path_factory.mktemp("m"))) as scripted_app:
+        scripted_app.model.script = SCRIPT
+        yield scripted_app
 
 
-def ask(stage, route, fields):
-    return stage.http.post(f"/v1/{route}", json={"model": "m"} | ROUTES[route] | fields).text
+def ask(scripted_app, route, fields):
+    return scripted_app.http.post(f"/v1/{route}", json={"model": "m"} | ROUTES[route] | fields).text
 
 
 @pytest.mark.parametrize("none", [-1, -2])
@@ -37,12 +37,12 @@ def ask(stage, route, fields):
         ("messages", "max_tokens"),
     ],
 )
-def test_a_negative_limit_is_no_limit(stage, route, field, none):
-    assert SCRIPT in ask(stage, route, {field: none})
+def test_a_negative_limit_is_no_limit(scripted_app, route, field, none):
+    assert SCRIPT in ask(scripted_app, route, {field: none})
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_settings_that_were_left_alone(stage, route):
+def test_settings_that_were_left_alone(scripted_app, route):
     fields = {
         "stop": ["", None],
         "top_p": 0,
@@ -52,9 +52,9 @@ def test_settings_that_were_left_alone(stage, route):
         "min_p": "",
     }
     fields |= {"tools": {}, "tool_choice": "", "reasoning_effort": "", "stream_options": []}
-    assert "One more word, One" in ask(stage, route, fields)
+    assert "One more word, One" in ask(scripted_app, route, fields)
 
 
-def test_a_limit_beside_no_limit_holds(stage):
+def test_a_limit_beside_no_limit_holds(scripted_app):
     fields = {"max_tokens": 2, "max_completion_tokens": -1}
-    assert '"One more"' in ask(stage, "chat/completions", fields)
+    assert '"One more"' in ask(scripted_app, "chat/completions", fields)

@@ -88,13 +88,17 @@ def test_one_conversation_gives_the_same_tokens_in_each_dialect(url):
     )
 
 
-def last_event(stage, path, body):
-    lines = stage.http.post(path, json=body | {"stream": True}).raise_for_status().text.splitlines()
+def last_event(scripted_app, path, body):
+    lines = (
+        scripted_app.http.post(path, json=body | {"stream": True})
+        .raise_for_status()
+        .text.splitlines()
+    )
     events = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
     return next(e.get("response", e) for e in reversed(events) if e.get("response", e).get("usage"))
 
 
-def test_a_turn_as_codex_sends_it(stage):
+def test_a_turn_as_codex_sends_it(scripted_app):
     def says(role, *texts):
         return {
             "type": "message",
@@ -136,20 +140,20 @@ def test_a_turn_as_codex_sends_it(stage):
         "text": {"verbosity": "low"},
         "client_metadata": {"x-codex-installation-id": "1"},
     }
-    stage.puppet.script = THOUGHT + call("apply_patch", input="*** Begin\n+a\n*** End")
-    first = last_event(stage, "/v1/responses", body)
+    scripted_app.model.script = THOUGHT + call("apply_patch", input="*** Begin\n+a\n*** End")
+    first = last_event(scripted_app, "/v1/responses", body)
     reasoning, made = (
         {k: v for k, v in item.items() if k not in ("id", "status")} for item in first["output"]
     )
     result = {"type": "custom_tool_call_output", "call_id": made["call_id"], "output": "Done"}
     body["input"] += reasoning | {"encrypted_content": None}, made, result
-    cached = last_event(stage, "/v1/responses", body)["usage"]["input_tokens_details"][
+    cached = last_event(scripted_app, "/v1/responses", body)["usage"]["input_tokens_details"][
         "cached_tokens"
     ]
     assert cached >= 0.95 * first["usage"]["input_tokens"]
 
 
-def test_a_turn_as_opencode_sends_it(stage):
+def test_a_turn_as_opencode_sends_it(scripted_app):
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "additionalProperties": False,
@@ -170,8 +174,8 @@ def test_a_turn_as_opencode_sends_it(stage):
         "tool_choice": "auto",
         "stream_options": {"include_usage": True},
     }
-    stage.puppet.script = "Ok"
-    first = last_event(stage, "/v1/chat/completions", body)["usage"]
+    scripted_app.model.script = "Ok"
+    first = last_event(scripted_app, "/v1/chat/completions", body)["usage"]
     made = {
         "id": "c",
         "type": "function",
@@ -181,7 +185,7 @@ def test_a_turn_as_opencode_sends_it(stage):
         {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [made]},
         {"role": "tool", "tool_call_id": "c", "content": "Done"},
     ]
-    second = last_event(stage, "/v1/chat/completions", body)["usage"]
+    second = last_event(scripted_app, "/v1/chat/completions", body)["usage"]
     assert second["prompt_tokens_details"]["cached_tokens"] >= 0.95 * first["prompt_tokens"]
 
 

@@ -20,27 +20,28 @@ HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"name": "weather", "description": "Tells it.", "input_schema": WEATHER}]
 
 
-def create(stage, script, messages=HI, **fields):
-    stage.puppet.script = script
-    return stage.anthropic.messages.create(
+def create(scripted_app, script, messages=HI, **fields):
+    scripted_app.model.script = script
+    return scripted_app.anthropic.messages.create(
         model="any", messages=messages, **{"max_tokens": 200} | fields
     )
 
 
-def test_streamed_and_not(stage):
+def test_streamed_and_not(scripted_app):
     script = f"{THOUGHT}Let me see.\n{call('weather', city='Oslo')}\n{call('weather', city='Rome')}"
-    whole = check(Message, create(stage, script, tools=TOOLS))
+    whole = check(Message, create(scripted_app, script, tools=TOOLS))
     thinking, text, first, second = whole.content
     assert (thinking.thinking, text.text, whole.stop_reason) == ("Hm.", "Let me see.", "tool_use")
     assert (first.input, second.input) == ({"city": "Oslo"}, {"city": "Rome"})
 
     events = [
-        check(RawMessageStreamEvent, e) for e in create(stage, script, tools=TOOLS, stream=True)
+        check(RawMessageStreamEvent, e)
+        for e in create(scripted_app, script, tools=TOOLS, stream=True)
     ]
     names = [getattr(getattr(e, "delta", None), "type", e.type) for e in events]
     assert [e.index for e in events if e.type == "content_block_start"] == [0, 1, 2, 3]
     assert names[names.index("content_block_stop") - 1] == "signature_delta"
-    with stage.anthropic.messages.stream(
+    with scripted_app.anthropic.messages.stream(
         model="any", messages=HI, max_tokens=200, tools=TOOLS
     ) as stream:
         folded = stream.get_final_message()
@@ -48,41 +49,44 @@ def test_streamed_and_not(stage):
     assert folded.usage.output_tokens == whole.usage.output_tokens > 30
 
 
-def test_ways_to_stop(stage):
-    stopped = create(stage, "One, two, three.", stop_sequences=["two"])
+def test_ways_to_stop(scripted_app):
+    stopped = create(scripted_app, "One, two, three.", stop_sequences=["two"])
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
         "One, ",
         "stop_sequence",
         "two",
     )
-    assert create(stage, "One, two.").stop_reason == "end_turn"
+    assert create(scripted_app, "One, two.").stop_reason == "end_turn"
     cut = check(
-        Message, create(stage, call("weather", city="a b c d e f g"), tools=TOOLS, max_tokens=24)
+        Message,
+        create(scripted_app, call("weather", city="a b c d e f g"), tools=TOOLS, max_tokens=24),
     )
     assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {})
 
 
-def test_a_final_assistant_message_is_continued(stage):
+def test_a_final_assistant_message_is_continued(scripted_app):
     begun = [*HI, {"role": "assistant", "content": "One,"}]
-    assert create(stage, "One, two.", begun).content[0].text == " two."
+    assert create(scripted_app, "One, two.", begun).content[0].text == " two."
     with pytest.raises(anthropic.BadRequestError, match="has begun"):
-        create(stage, "", begun, output_config={"format": {"type": "json_schema", "schema": {}}})
+        create(
+            scripted_app, "", begun, output_config={"format": {"type": "json_schema", "schema": {}}}
+        )
 
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "weather"}])
-def test_tool_choice(stage, choice):
+def test_tool_choice(scripted_app, choice):
     assert [
-        block.type for block in create(stage, "Hi!", tools=TOOLS, tool_choice=choice).content
+        block.type for block in create(scripted_app, "Hi!", tools=TOOLS, tool_choice=choice).content
     ] == ["tool_use"]
 
 
-def test_thinking_settings(stage):
+def test_thinking_settings(scripted_app):
     script = "<think>\nOne. Two. Three. Four.\n</think>\n\nYes"
 
     def thought(**fields):
         return [
             block.thinking
-            for block in create(stage, script, **fields).content
+            for block in create(scripted_app, script, **fields).content
             if block.type == "thinking"
         ]
 
@@ -93,21 +97,21 @@ def test_thinking_settings(stage):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_omitted_thinking_comes_back_through_its_signature(stage, stream):
+def test_omitted_thinking_comes_back_through_its_signature(scripted_app, stream):
     def next_prompt(display, **changes):
         fields = {"tools": TOOLS, "thinking": {"type": "adaptive", "display": display}}
-        stage.puppet.script = f"<think>\nÉté, so.\n</think>\n\n{call('weather', city='Oslo')}"
+        scripted_app.model.script = f"<think>\nÉté, so.\n</think>\n\n{call('weather', city='Oslo')}"
         if stream:
-            api = stage.anthropic.messages
+            api = scripted_app.anthropic.messages
             with api.stream(model="any", messages=HI, max_tokens=99, **fields) as events:
                 thought, use = events.get_final_message().content
         else:
-            thought, use = create(stage, stage.puppet.script, **fields).content
+            thought, use = create(scripted_app, scripted_app.model.script, **fields).content
         assert bool(thought.thinking) == (display != "omitted")
         result = {"type": "tool_result", "tool_use_id": use.id, "content": "Sun"}
         reply = {"role": "assistant", "content": [thought.to_dict() | changes, use]}
-        create(stage, "Ok", [*HI, reply, {"role": "user", "content": [result]}], **fields)
-        return stage.puppet.prompt
+        create(scripted_app, "Ok", [*HI, reply, {"role": "user", "content": [result]}], **fields)
+        return scripted_app.model.prompt
 
     assert "Été, so." in next_prompt("omitted") == next_prompt("summarized")
     foreign = "RXF1aXZhbGVudA==", "not base64", "dG9rZW5taWxsOjE6////", "dG9rZW5taWxsOjE6é", 7
@@ -115,18 +119,18 @@ def test_omitted_thinking_comes_back_through_its_signature(stage, stream):
     assert "<think>" not in without
 
 
-def test_structured_output(stage):
+def test_structured_output(scripted_app):
     class Answer(pydantic.BaseModel):
         sure: bool
 
-    stage.puppet.script = "Of course!"
-    parsed = stage.anthropic.messages.parse(
+    scripted_app.model.script = "Of course!"
+    parsed = scripted_app.anthropic.messages.parse(
         model="any", messages=HI, max_tokens=99, output_format=Answer
     )
     assert isinstance(parsed.parsed_output, Answer)
 
 
-def test_a_history_of_every_kind_of_block(stage):
+def test_a_history_of_every_kind_of_block(scripted_app):
     cached = {"cache_control": {"type": "ephemeral"}}
     picture = {
         "type": "image",
@@ -157,7 +161,10 @@ def test_a_history_of_every_kind_of_block(stage):
         {"role": "system", "content": "Third."},
     ]
     create(
-        stage, "Ok", messages, tools=[*TOOLS, {"type": "web_search_20250305", "name": "web_search"}]
+        scripted_app,
+        "Ok",
+        messages,
+        tools=[*TOOLS, {"type": "web_search_20250305", "name": "web_search"}],
     )
     parts = (
         "First.",
@@ -167,9 +174,9 @@ def test_a_history_of_every_kind_of_block(stage):
         "Second.",
         "Third.",
     )
-    places = list(map(stage.puppet.prompt.index, parts))
+    places = list(map(scripted_app.model.prompt.index, parts))
     assert places == sorted(places)
-    assert "QUJD" not in stage.puppet.prompt
+    assert "QUJD" not in scripted_app.model.prompt
 
 
 def text(words):
@@ -206,14 +213,14 @@ def answered(kind, content, use=USE):
         ("user", [{"type": "compaction", "content": None}, *text("One Two Three")]),
     ],
 )
-def test_the_text_of_each_block_reaches_the_model(stage, role, blocks):
-    create(stage, "Ok", [*HI, {"role": role, "content": blocks}, *HI])
-    places = list(map(stage.puppet.prompt.rindex, ["Two", "Three"]))
-    assert stage.puppet.prompt.index("One") < places[0] < places[1]
-    assert "QUJD" not in stage.puppet.prompt
+def test_the_text_of_each_block_reaches_the_model(scripted_app, role, blocks):
+    create(scripted_app, "Ok", [*HI, {"role": role, "content": blocks}, *HI])
+    places = list(map(scripted_app.model.prompt.rindex, ["Two", "Three"]))
+    assert scripted_app.model.prompt.index("One") < places[0] < places[1]
+    assert "QUJD" not in scripted_app.model.prompt
 
 
-def test_system_messages_change_the_tools_and_may_lapse(stage):
+def test_system_messages_change_the_tools_and_may_lapse(scripted_app):
     added = {"type": "tool_definition", "definition": {"name": "tides", "input_schema": WEATHER}}
     changes = [
         {"type": "tool_addition", "tool": added},
@@ -227,14 +234,16 @@ def test_system_messages_change_the_tools_and_may_lapse(stage):
         *HI,
         {"role": "system", "content": "Current.", "clear_at": "next_user_message"},
     ]
-    create(stage, "Ok", messages, tools=TOOLS)
+    create(scripted_app, "Ok", messages, tools=TOOLS)
     shown = [
-        word for word in ("tides", "weather", "Lapsed", "Current") if word in stage.puppet.prompt
+        word
+        for word in ("tides", "weather", "Lapsed", "Current")
+        if word in scripted_app.model.prompt
     ]
     assert shown == ["tides", "Current"]
 
 
-def test_half_a_surrogate_pair_in_any_field(stage):
+def test_half_a_surrogate_pair_in_any_field(scripted_app):
     def prompt(half):
         use = {"type": "tool_use", "id": half, "name": "weather", "input": {half: half}}
         result = {"type": "tool_result", "tool_use_id": half, "content": half}
@@ -246,25 +255,27 @@ def test_half_a_surrogate_pair_in_any_field(stage):
         }
         body |= {"messages": [*messages, {"role": "user", "content": [result]}]}
         kind = {"content-type": "application/json"}
-        stage.http.post("/v1/messages", content=json.dumps(body), headers=kind).raise_for_status()
-        return stage.puppet.prompt
+        scripted_app.http.post(
+            "/v1/messages", content=json.dumps(body), headers=kind
+        ).raise_for_status()
+        return scripted_app.model.prompt
 
-    stage.puppet.script = "Ok"
+    scripted_app.model.script = "Ok"
     assert prompt("\ud83d") == prompt("\ufffd")
 
 
-def test_counting_and_the_cache_with_a_billing_header(stage):
+def test_counting_and_the_cache_with_a_billing_header(scripted_app):
     def request(stamp):
         header = {"type": "text", "text": f"x-anthropic-billing-header: cch={stamp};"}
         return {"system": [header, {"type": "text", "text": "Be brief. " * 99}], "tools": TOOLS}
 
     counted = check(
         MessageTokensCount,
-        stage.anthropic.messages.count_tokens(
+        scripted_app.anthropic.messages.count_tokens(
             model="any", messages=HI, **request(0), extra_query={"beta": "true"}
         ),
     )
-    first, second = (create(stage, "Ok", **request(stamp)).usage for stamp in (1, 2))
+    first, second = (create(scripted_app, "Ok", **request(stamp)).usage for stamp in (1, 2))
     for usage in first, second:
         assert usage.input_tokens + usage.cache_read_input_tokens == counted.input_tokens
     assert second.input_tokens <= 16 < first.input_tokens
@@ -291,21 +302,23 @@ def test_counting_and_the_cache_with_a_billing_header(stage):
         ),
     ],
 )
-def test_errors(stage, fields, named):
+def test_errors(scripted_app, fields, named):
     with pytest.raises(anthropic.BadRequestError, match=named) as caught:
-        create(stage, "", **fields)
+        create(scripted_app, "", **fields)
     assert ErrorResponse.model_validate(caught.value.body).error.type == "invalid_request_error"
 
 
-def test_a_waiting_stream_gets_pings(stage, monkeypatch):
+def test_a_waiting_stream_gets_pings(scripted_app, monkeypatch):
     monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
-    stage.puppet.go.clear()
-    with stage.http.stream("POST", "/v1/messages", json={"messages": HI, "stream": True}) as reply:
+    scripted_app.model.go.clear()
+    with scripted_app.http.stream(
+        "POST", "/v1/messages", json={"messages": HI, "stream": True}
+    ) as reply:
         lines = reply.iter_lines()
         assert next(lines) == "event: ping"
-        stage.puppet.go.set()
+        scripted_app.model.go.set()
         assert "event: message_stop" in list(lines)
 
 
-def test_models(stage):
-    assert [check(ModelInfo, model).id for model in stage.anthropic.models.list()] == ["m"]
+def test_models(scripted_app):
+    assert [check(ModelInfo, model).id for model in scripted_app.anthropic.models.list()] == ["m"]

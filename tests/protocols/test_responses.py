@@ -16,9 +16,9 @@ HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}
 
 
-def create(stage, script, input="Hi", **fields):
-    stage.puppet.script = script
-    reply = stage.openai.responses.create(model="m", input=input, **fields)
+def create(scripted_app, script, input="Hi", **fields):
+    scripted_app.model.script = script
+    reply = scripted_app.openai.responses.create(model="m", input=input, **fields)
     return reply if fields.get("stream") else check(Response, reply)
 
 
@@ -26,50 +26,50 @@ def without_ids(response):
     return [{k: v for k, v in item.to_dict().items() if k != "id"} for item in response.output]
 
 
-def test_streamed_and_not(stage):
+def test_streamed_and_not(scripted_app):
     script = f"{THOUGHT}Let me see.\n{call('weather', city='Oslo')}"
-    whole = create(stage, script, tools=[TOOL], instructions="Be brief.")
+    whole = create(scripted_app, script, tools=[TOOL], instructions="Be brief.")
     reasoning, _, made = whole.output
     assert (reasoning.content[0].text, whole.output_text) == ("Hm.", "Let me see.")
     assert (made.name, made.arguments, whole.status) == ("weather", '{"city": "Oslo"}', "completed")
     assert whole.usage.output_tokens_details.reasoning_tokens == 7
-    assert "Be brief." in stage.puppet.prompt
+    assert "Be brief." in scripted_app.model.prompt
 
-    events = create(stage, script, tools=[TOOL], instructions="Be brief.", stream=True)
+    events = create(scripted_app, script, tools=[TOOL], instructions="Be brief.", stream=True)
     events = [check(ResponseStreamEvent, event) for event in events]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert without_ids(events[-1].response) == without_ids(whole)
     assert "".join(e.delta for e in events if e.type.endswith("arguments.delta")) == made.arguments
-    with stage.openai.responses.stream(model="m", input="Hi", tools=[TOOL]) as stream:
+    with scripted_app.openai.responses.stream(model="m", input="Hi", tools=[TOOL]) as stream:
         assert stream.get_final_response().output_text == whole.output_text
 
 
-def test_cut_short(stage):
-    cut = create(stage, "One, two, three.", max_output_tokens=2)
+def test_cut_short(scripted_app):
+    cut = create(scripted_app, "One, two, three.", max_output_tokens=2)
     assert (cut.status, cut.incomplete_details.reason, cut.output[0].status) == (
         "incomplete",
         "max_output_tokens",
         "incomplete",
     )
     assert (
-        list(create(stage, "One, two.", max_output_tokens=2, stream=True))[-1].type
+        list(create(scripted_app, "One, two.", max_output_tokens=2, stream=True))[-1].type
         == "response.incomplete"
     )
 
 
-def test_text_format(stage):
+def test_text_format(scripted_app):
     class Answer(pydantic.BaseModel):
         sure: bool
 
-    stage.puppet.script = "Of course!"
-    parsed = stage.openai.responses.parse(model="m", input="Hi", text_format=Answer)
+    scripted_app.model.script = "Of course!"
+    parsed = scripted_app.openai.responses.parse(model="m", input="Hi", text_format=Answer)
     assert isinstance(parsed.output_parsed, Answer)
 
 
-def test_four_ways_to_go_on_give_one_prompt(stage):
-    conversation = stage.openai.conversations.create().id
+def test_four_ways_to_go_on_give_one_prompt(scripted_app):
+    conversation = scripted_app.openai.conversations.create().id
     first = create(
-        stage,
+        scripted_app,
         f"{THOUGHT}So.\n{call('weather', city='Oslo')}",
         tools=[TOOL],
         conversation=conversation,
@@ -90,17 +90,20 @@ def test_four_ways_to_go_on_give_one_prompt(stage):
         {"input": result, "previous_response_id": first.id},
         {"input": result, "conversation": conversation},
     ):
-        create(stage, "Ok", tools=[TOOL], **fields)
-        prompts.add(stage.puppet.prompt)
+        create(scripted_app, "Ok", tools=[TOOL], **fields)
+        prompts.add(scripted_app.model.prompt)
     [prompt] = prompts
     assert ("Oslo" in prompt, "Sun" in prompt, "Only once." in prompt) == (True, True, False)
-    assert len(list(stage.openai.conversations.items.list(conversation))) == 6
+    assert len(list(scripted_app.openai.conversations.items.list(conversation))) == 6
 
 
-def test_get_list_and_delete(stage):
-    api = stage.openai.responses
+def test_get_list_and_delete(scripted_app):
+    api = scripted_app.openai.responses
     made = create(
-        stage, "Ok", [{"role": "user", "content": str(n)} for n in range(5)], metadata={"a": "b"}
+        scripted_app,
+        "Ok",
+        [{"role": "user", "content": str(n)} for n in range(5)],
+        metadata={"a": "b"},
     )
     assert api.retrieve(made.id) == made
     for order, expected in ("asc", "01234"), ("desc", "43210"):
@@ -109,45 +112,47 @@ def test_get_list_and_delete(stage):
             for item in api.input_items.list(made.id, limit=2, order=order)
         ]
         assert "".join(item.content[0].text for item in items) == expected
-    later = create(stage, "Ok", previous_response_id=made.id)
+    later = create(scripted_app, "Ok", previous_response_id=made.id)
     api.delete(made.id)
-    for id in made.id, create(stage, "Ok", store=False).id:
+    for id in made.id, create(scripted_app, "Ok", store=False).id:
         with pytest.raises(openai.NotFoundError):
             api.retrieve(id)
     assert len(list(api.input_items.list(later.id))) == 7
 
 
-def test_in_the_background(stage):
-    api = stage.openai.responses
-    stage.puppet.go.clear()
-    started = create(stage, "One, two.", background=True)
+def test_in_the_background(scripted_app):
+    api = scripted_app.openai.responses
+    scripted_app.model.go.clear()
+    started = create(scripted_app, "One, two.", background=True)
     assert started.status == api.retrieve(started.id).status == "in_progress"
-    stage.puppet.go.set()
+    scripted_app.model.go.set()
     wait_for(lambda: api.retrieve(started.id).status == "completed")
     assert api.cancel(started.id).output_text == "One, two."
     rest = list(api.retrieve(started.id, stream=True, starting_after=3))
     assert (rest[0].sequence_number, rest[-1].response.output_text) == (4, "One, two.")
 
 
-def test_cancelling_and_deleting_in_the_background(stage):
-    api, endless = stage.openai.responses, lambda _: " on"
-    with create(stage, endless, background=True, stream=True) as events:
+def test_cancelling_and_deleting_in_the_background(scripted_app):
+    api, endless = scripted_app.openai.responses, lambda _: " on"
+    with create(scripted_app, endless, background=True, stream=True) as events:
         id = next(events).response.id  # And the client hangs up.
     assert check(Response, api.cancel(id)).status == api.retrieve(id).status == "cancelled"
-    api.delete(id := create(stage, endless, background=True).id)
+    api.delete(id := create(scripted_app, endless, background=True).id)
     with pytest.raises(openai.NotFoundError):
         api.retrieve(id)
 
 
-def test_namespaces_and_hosted_tools(stage):
+def test_namespaces_and_hosted_tools(scripted_app):
     tools = [
         {"type": "web_search"},
         {"type": "namespace", "name": "sky", "description": "", "tools": [TOOL]},
     ]
-    [made] = create(stage, call("sky.weather", city="Oslo"), tools=tools).output
+    [made] = create(scripted_app, call("sky.weather", city="Oslo"), tools=tools).output
     assert (made.namespace, made.name) == ("sky", "weather")
-    create(stage, "Ok", [made.to_dict(), {"type": "web_search_call", "id": "ws_1"}], tools=tools)
-    assert '{"name": "sky.weather", "arguments"' in stage.puppet.prompt
+    create(
+        scripted_app, "Ok", [made.to_dict(), {"type": "web_search_call", "id": "ws_1"}], tools=tools
+    )
+    assert '{"name": "sky.weather", "arguments"' in scripted_app.model.prompt
 
 
 @pytest.mark.parametrize(
@@ -163,7 +168,7 @@ def test_namespaces_and_hosted_tools(stage):
         (None, None, 'any "text"\n', 'any "text"\n'),
     ],
 )
-def test_a_custom_tool(stage, syntax, grammar, written, expected):
+def test_a_custom_tool(scripted_app, syntax, grammar, written, expected):
     format = (
         {"type": "grammar", "syntax": syntax, "definition": grammar} if syntax else {"type": "text"}
     )
@@ -173,28 +178,31 @@ def test_a_custom_tool(stage, syntax, grammar, written, expected):
     }
     *events, last = (
         check(ResponseStreamEvent, e)
-        for e in create(stage, call("t", input=written), stream=True, **fields)
+        for e in create(scripted_app, call("t", input=written), stream=True, **fields)
     )
     [made] = last.response.output
     assert (made.type, made.input) == ("custom_tool_call", expected)
     assert "".join(e.delta for e in events if e.type.endswith("input.delta")) == expected
 
 
-def test_a_call_of_a_tool_that_was_not_declared(stage):
-    [made] = create(stage, call("apply_patch", input="a"), tools=[TOOL]).output
+def test_a_call_of_a_tool_that_was_not_declared(scripted_app):
+    [made] = create(scripted_app, call("apply_patch", input="a"), tools=[TOOL]).output
     assert (made.type, made.name) == ("function_call", "apply_patch")
 
 
-def test_reasoning_comes_back_through_encrypted_content(stage):
+def test_reasoning_comes_back_through_encrypted_content(scripted_app):
     script, fields = f"{THOUGHT}{call('weather', city='Oslo')}", {"tools": [TOOL], "store": False}
-    thought, made = without_ids(create(stage, script, **fields))
+    thought, made = without_ids(create(scripted_app, script, **fields))
     result = {"type": "function_call_output", "call_id": made["call_id"], "output": "Sun"}
 
     def next_prompt(**kept):
         create(
-            stage, "Ok", [*HI, {"type": "reasoning", "summary": []} | kept, made, result], **fields
+            scripted_app,
+            "Ok",
+            [*HI, {"type": "reasoning", "summary": []} | kept, made, result],
+            **fields,
         )
-        return stage.puppet.prompt
+        return scripted_app.model.prompt
 
     whole = next_prompt(content=thought["content"])
     assert "Hm." in whole == next_prompt(encrypted_content=thought["encrypted_content"])
@@ -243,19 +251,19 @@ def output(**fields):
     ],
     ids=lambda items: items[-1]["type"],
 )
-def test_the_text_of_each_item_reaches_the_model(stage, items):
-    create(stage, "Ok", [*HI, *items, *HI])
-    assert stage.puppet.prompt.index("One") < stage.puppet.prompt.index("Two")
-    assert "QUJD" not in stage.puppet.prompt
+def test_the_text_of_each_item_reaches_the_model(scripted_app, items):
+    create(scripted_app, "Ok", [*HI, *items, *HI])
+    assert scripted_app.model.prompt.index("One") < scripted_app.model.prompt.index("Two")
+    assert "QUJD" not in scripted_app.model.prompt
 
 
-def test_a_configuration_update_holds_for_later_responses(stage):
+def test_a_configuration_update_holds_for_later_responses(scripted_app):
     def after(previous, script="Ok", **update):
         items = [{"type": "configuration_update"} | update, *HI]
-        return create(stage, script, items, tools=[TOOL], previous_response_id=previous)
+        return create(scripted_app, script, items, tools=[TOOL], previous_response_id=previous)
 
     def shown():
-        return [name for name in ("weather", "tides") if f'"{name}"' in stage.puppet.prompt]
+        return [name for name in ("weather", "tides") if f'"{name}"' in scripted_app.model.prompt]
 
     weather = {"type": "function", "name": "weather"}
     tides = {"definition": {"type": "custom", "name": "tides"}}
@@ -275,46 +283,53 @@ def test_a_configuration_update_holds_for_later_responses(stage):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_compaction_takes_the_place_of_earlier_replies(stage, stream):
+def test_a_compaction_takes_the_place_of_earlier_replies(scripted_app, stream):
     history = [*HI, {"role": "assistant", "content": "Wordy."}, {"type": "compaction_trigger"}]
-    made = create(stage, "In short.", history, tools=[TOOL], stream=stream)
+    made = create(scripted_app, "In short.", history, tools=[TOOL], stream=stream)
     made = [check(ResponseStreamEvent, event) for event in made][-1].response if stream else made
     assert [item.type for item in made.output] == ["compaction"]
-    assert "Wordy." in stage.puppet.prompt
-    create(stage, "Ok", previous_response_id=made.id)
-    assert ("In short." in stage.puppet.prompt, "Wordy." in stage.puppet.prompt) == (True, False)
+    assert "Wordy." in scripted_app.model.prompt
+    create(scripted_app, "Ok", previous_response_id=made.id)
+    assert ("In short." in scripted_app.model.prompt, "Wordy." in scripted_app.model.prompt) == (
+        True,
+        False,
+    )
 
 
-def test_half_a_surrogate_pair_is_mended_where_it_is_stored_and_echoed(stage):
+def test_half_a_surrogate_pair_is_mended_where_it_is_stored_and_echoed(scripted_app):
     def post(path, **body):
         kind = {"content-type": "application/json"}
-        return stage.http.post(path, content=json.dumps(body), headers=kind).raise_for_status()
+        return scripted_app.http.post(
+            path, content=json.dumps(body), headers=kind
+        ).raise_for_status()
 
-    half, stage.puppet.script = "a\ud83d", "Ok"
+    half, scripted_app.model.script = "a\ud83d", "Ok"
     fields = {"metadata": {half: half}, "tools": [TOOL | {"description": half}]}
     talk = post("/v1/conversations", items=[{"role": "user", "content": half}]).json()["id"]
     made = post("/v1/responses", input=half, instructions=half, conversation=talk, **fields).json()
-    assert stage.puppet.prompt.count("a\ufffd") == 4
-    stored = stage.openai.responses.retrieve(made["id"])
+    assert scripted_app.model.prompt.count("a\ufffd") == 4
+    stored = scripted_app.openai.responses.retrieve(made["id"])
     assert (stored.instructions, stored.metadata) == ("a\ufffd", {"a\ufffd": "a\ufffd"})
-    items = stage.openai.conversations.items.list(talk, order="asc")
+    items = scripted_app.openai.conversations.items.list(talk, order="asc")
     assert [item.content[0].text for item in items] == ["a\ufffd", "a\ufffd", "Ok"]
 
 
-def test_an_overlong_prompt(stage):
+def test_an_overlong_prompt(scripted_app):
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
-        create(stage, "", "a " * 5000)
-    last = list(create(stage, "", "a " * 5000, stream=True))[-1]
+        create(scripted_app, "", "a " * 5000)
+    last = list(create(scripted_app, "", "a " * 5000, stream=True))[-1]
     assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
 
 
-def test_a_waiting_stream_gets_real_events(stage, monkeypatch):
+def test_a_waiting_stream_gets_real_events(scripted_app, monkeypatch):
     monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
-    stage.puppet.go.clear()
-    with stage.openai.responses.stream(model="m", input="Hi", max_output_tokens=99) as stream:
+    scripted_app.model.go.clear()
+    with scripted_app.openai.responses.stream(
+        model="m", input="Hi", max_output_tokens=99
+    ) as stream:
         assert [next(stream).type for _ in range(4)][1:] == ["response.in_progress"] * 3
-        stage.puppet.script = "Ok"
-        stage.puppet.go.set()
+        scripted_app.model.script = "Ok"
+        scripted_app.model.go.set()
         assert stream.get_final_response().output_text == "Ok"
 
 
@@ -340,14 +355,14 @@ def test_a_waiting_stream_gets_real_events(stage, monkeypatch):
     ],
     ids=lambda value: json.dumps(value)[:30],
 )
-def test_a_bad_field_is_named(stage, field, value):
+def test_a_bad_field_is_named(scripted_app, field, value):
     body, kind = json.dumps({"input": "Hi", field: value}), {"content-type": "application/json"}
-    reply = stage.http.post("/v1/responses", content=body, headers=kind)
+    reply = scripted_app.http.post("/v1/responses", content=body, headers=kind)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
 
 
-def test_conversations(stage):
-    api = stage.openai.conversations
+def test_conversations(scripted_app):
+    api = scripted_app.openai.conversations
     made = check(
         Conversation, api.create(items=[{"role": "user", "content": "a"}], metadata={"k": "1"})
     )
@@ -365,13 +380,16 @@ def test_conversations(stage):
     check(Conversation, api.items.delete(added[0].id, conversation_id=made.id))
     assert list(api.items.list(made.id)) == [listed[2], listed[0]]
     assert check(ConversationDeletedResource, api.delete(made.id)).deleted
-    for gone in lambda: api.items.list(made.id), lambda: create(stage, "", conversation=made.id):
+    for gone in (
+        lambda: api.items.list(made.id),
+        lambda: create(scripted_app, "", conversation=made.id),
+    ):
         with pytest.raises(openai.NotFoundError):
             gone()
 
 
-def test_awkward_items(stage, monkeypatch):
-    api = stage.openai.conversations
+def test_awkward_items(scripted_app, monkeypatch):
+    api = scripted_app.openai.conversations
     items = [{"id": id, "role": "user", "content": str(n)} for n, id in enumerate("abac")]
     id = api.create(items=items).id
     monkeypatch.setattr("tokenmill.server.state.transaction.MAX_READ_BYTES", 999)

@@ -17,9 +17,9 @@ CLICK = {"type": "click", "button": "left", "x": 1, "y": 2}
 PATCH = {"type": "create_file", "path": "a", "diff": "+b"}
 
 
-def message(stage, script, tools, messages=HI, **fields):
-    stage.puppet.script = script
-    create = stage.anthropic.beta.messages.create
+def message(scripted_app, script, tools, messages=HI, **fields):
+    scripted_app.model.script = script
+    create = scripted_app.anthropic.beta.messages.create
     return create(model="m", max_tokens=200, messages=messages, tools=tools, **fields)
 
 
@@ -37,22 +37,27 @@ def message(stage, script, tools, messages=HI, **fields):
         ({"type": "wait_20261101", "name": "wait"}, {"timeout_seconds": 1}),
     ],
 )
-def test_anthropics_typed_tools_can_be_called(stage, tool, arguments):
+def test_anthropics_typed_tools_can_be_called(scripted_app, tool, arguments):
     forced = {"type": "tool", "name": tool["name"]}
-    [use] = message(stage, call(tool["name"], **arguments), [tool], tool_choice=forced).content
+    [use] = message(
+        scripted_app, call(tool["name"], **arguments), [tool], tool_choice=forced
+    ).content
     assert (use.name, use.input) == (tool["name"], arguments)
-    assert all(f'"{name}"' in stage.puppet.prompt for name in arguments)
+    assert all(f'"{name}"' in scripted_app.model.prompt for name in arguments)
 
 
-def test_a_toolsets_member_is_called_and_read_back(stage):
+def test_a_toolsets_member_is_called_and_read_back(scripted_app):
     tools = [{"type": "computer_toolset_20260801", "configs": {"zoom": {"enabled": False}}}]
     script = call("computer.type", text="a")
-    [use] = check(beta.BetaMessage, message(stage, script, tools)).content
+    [use] = check(beta.BetaMessage, message(scripted_app, script, tools)).content
     assert (use.toolset_name, use.name, use.input) == ("computer", "type", {"text": "a"})
     result = {"type": "tool_result", "tool_use_id": use.id, "content": "Typed."}
     history = [*HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
-    message(stage, "Ok", tools, history)
-    assert (script in stage.puppet.prompt, "zoom" in stage.puppet.prompt) == (True, False)
+    message(scripted_app, "Ok", tools, history)
+    assert (script in scripted_app.model.prompt, "zoom" in scripted_app.model.prompt) == (
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize("family", ["Computer", "Browser"])
@@ -71,15 +76,17 @@ def test_toolsets_have_the_sdks_members_and_fields(family):
         assert set(schema["required"]) == set(theirs.get("required", []))
 
 
-def test_messages_with_only_hosted_tools_are_refused(stage):
+def test_messages_with_only_hosted_tools_are_refused(scripted_app):
     hosted = [{"type": "web_search_20250305", "name": "web_search"}]
     with pytest.raises(anthropic.BadRequestError, match="web_search_20250305"):
-        message(stage, "Invented.", hosted)
+        message(scripted_app, "Invented.", hosted)
     with pytest.raises(anthropic.BadRequestError, match="mcp_servers"):
-        message(stage, "Invented.", [], mcp_servers=[{"type": "url", "name": "a", "url": "b"}])
-    assert message(stage, "Ok", hosted, tool_choice={"type": "none"}).content[0].text == "Ok"
-    message(stage, "Ok", [*hosted, {"type": "bash_20250124", "name": "bash"}])
-    assert "web_search" not in stage.puppet.prompt
+        message(
+            scripted_app, "Invented.", [], mcp_servers=[{"type": "url", "name": "a", "url": "b"}]
+        )
+    assert message(scripted_app, "Ok", hosted, tool_choice={"type": "none"}).content[0].text == "Ok"
+    message(scripted_app, "Ok", [*hosted, {"type": "bash_20250124", "name": "bash"}])
+    assert "web_search" not in scripted_app.model.prompt
 
 
 @pytest.mark.parametrize(
@@ -90,10 +97,10 @@ def test_messages_with_only_hosted_tools_are_refused(stage):
         {"type": "shell", "environment": {"type": "container_auto"}},
     ],
 )
-def test_responses_with_only_hosted_tools_are_refused(stage, tool):
-    stage.puppet.script = "Invented."
+def test_responses_with_only_hosted_tools_are_refused(scripted_app, tool):
+    scripted_app.model.script = "Invented."
     with pytest.raises(openai.BadRequestError, match=f"hosted tools .{tool['type']}"):
-        stage.openai.responses.create(model="m", input="Hi", tools=[tool])
+        scripted_app.openai.responses.create(model="m", input="Hi", tools=[tool])
 
 
 @pytest.mark.parametrize(
@@ -131,9 +138,9 @@ def test_responses_with_only_hosted_tools_are_refused(stage, tool):
         ),
     ],
 )
-def test_openais_typed_tools_are_called_and_answered(stage, tool, arguments, fields, output):
-    create = stage.openai.responses.create
-    stage.puppet.script = call(tool["type"], **arguments)
+def test_openais_typed_tools_are_called_and_answered(scripted_app, tool, arguments, fields, output):
+    create = scripted_app.openai.responses.create
+    scripted_app.model.script = call(tool["type"], **arguments)
     stream = create(model="m", input="Hi", tools=[tool], tool_choice=tool, stream=True)
     _, _, *events, last = stream
     added, done = (check(ResponseStreamEvent, event).to_dict() for event in events)
@@ -143,23 +150,23 @@ def test_openais_typed_tools_are_called_and_answered(stage, tool, arguments, fie
     assert made == made | fields
 
     result = {"type": f"{made['type']}_output", "call_id": made["call_id"]} | output
-    stage.puppet.script, previous = "Ok", last["response"]["id"]
+    scripted_app.model.script, previous = "Ok", last["response"]["id"]
     create(model="m", input=[result], tools=[tool], previous_response_id=previous)
-    history = stage.puppet.prompt.rpartition(f'{{"name": "{tool["type"]}", "arguments"')[2]
+    history = scripted_app.model.prompt.rpartition(f'{{"name": "{tool["type"]}", "arguments"')[2]
     assert f'"{next(iter(arguments))}"' in history
     assert ("[image" if tool["type"] == "computer" else "Sun") in history
 
 
-def test_a_shells_skills_are_shown(stage):
+def test_a_shells_skills_are_shown(scripted_app):
     skills = [{"name": "tides", "description": "Tells them.", "path": "/skills/tides"}]
     tool = {"type": "shell", "environment": {"type": "local", "skills": skills}}
-    stage.openai.responses.create(model="m", input="Hi", tools=[tool], max_output_tokens=1)
-    assert "/skills/tides" in stage.puppet.prompt
+    scripted_app.openai.responses.create(model="m", input="Hi", tools=[tool], max_output_tokens=1)
+    assert "/skills/tides" in scripted_app.model.prompt
 
 
-def test_a_typed_call_that_is_cut_short_cannot_be_run(stage):
-    stage.puppet.script = call("shell", commands=["rm -r a/b/c/d/e/f/g/h/i/j/k"])
-    reply = stage.openai.responses.create(
+def test_a_typed_call_that_is_cut_short_cannot_be_run(scripted_app):
+    scripted_app.model.script = call("shell", commands=["rm -r a/b/c/d/e/f/g/h/i/j/k"])
+    reply = scripted_app.openai.responses.create(
         model="m", input="Hi", tools=[{"type": "shell"}], max_output_tokens=28
     )
     assert [(one.type, one.status) for one in reply.output] == [("function_call", "incomplete")]

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 from support import ids, run
-from support.scripted_model import Puppet, save_model
+from support.scripted_model import ScriptedModel, save_model
 
 from tokenmill import SamplingParams
 from tokenmill.sampling.loops import LoopFinder
@@ -90,35 +90,39 @@ SORRY = " I am so sorry about that."
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["in-step", "ahead"])
-def puppet(request, tmp_path_factory):
-    return Puppet(save_model(tmp_path_factory.mktemp("model")), request.param, loop_guard="retry")
+def scripted(request, tmp_path_factory):
+    return ScriptedModel(
+        save_model(tmp_path_factory.mktemp("model")), request.param, loop_guard="retry"
+    )
 
 
-def test_stop_says_why(puppet):
-    output = puppet.chat("Oh." + SORRY * 50, {"loop_guard": "stop"})
+def test_stop_says_why(scripted):
+    output = scripted.chat("Oh." + SORRY * 50, {"loop_guard": "stop"})
     assert (output.finish_reason, output.finish_detail) == ("stop", "loop")
     assert ("Oh." + SORRY * 15).startswith(output.text)
 
 
-def test_retry_goes_back_to_a_sentence_and_bans_its_first_token(puppet):
+def test_retry_goes_back_to_a_sentence_and_bans_its_first_token(scripted):
     def script(said):
         return ("Oh." + SORRY * 50)[len(said) :] if "  " not in said + " " or not said else ""
 
-    output = puppet.chat(script, {"structured_outputs": {"regex": "[A-Za-z. ]+"}})
+    output = scripted.chat(script, {"structured_outputs": {"regex": "[A-Za-z. ]+"}})
     assert (output.text.strip(), output.finish_detail) == ("Oh." + SORRY, None)
 
 
-def test_a_loop_that_is_noticed_on_a_forced_token(puppet):
+def test_a_loop_that_is_noticed_on_a_forced_token(scripted):
     item = " I said that the item is ready to be shipped at once."
     steps = {}
     for guard in "stop", "retry":
-        puppet.chat(item * 50, {"structured_outputs": {"regex": f"({item})+"}, "loop_guard": guard})
-        steps[guard] = puppet.result.metrics.steps
+        scripted.chat(
+            item * 50, {"structured_outputs": {"regex": f"({item})+"}, "loop_guard": guard}
+        )
+        steps[guard] = scripted.result.metrics.steps
     assert steps["retry"] > 3 * steps["stop"]
 
 
-def test_retries_are_bounded(puppet):
-    output = puppet.chat("", {"allowed_token_ids": puppet.llm._service.tokenizer.encode(" no")})
+def test_retries_are_bounded(scripted):
+    output = scripted.chat("", {"allowed_token_ids": scripted.llm._service.tokenizer.encode(" no")})
     assert (output.finish_detail, len(output.token_ids)) == ("loop", 81)
 
 

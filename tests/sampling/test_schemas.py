@@ -4,9 +4,9 @@ import json
 
 import jsonschema
 import pytest
-from support.app_fixture import staged
+from support.app_fixture import serve_scripted
 from support.pydantic_schemas import TYPES, model
-from support.scripted_model import Puppet, save_model
+from support.scripted_model import ScriptedModel, save_model
 
 from tokenmill import RequestError, SamplingParams
 from tokenmill.text.prompt import Prompt
@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def takes(folder):
     """Whether the grammar of a schema lets a model write a text, with every mask on the way."""
-    service = Puppet(folder).llm._service
+    service = ScriptedModel(folder).llm._service
 
     def takes(schema, text, **more):
         params = SamplingParams(structured_outputs={"json": schema, **more})
@@ -177,9 +177,9 @@ def test_unions_that_multiply_without_end_are_served(takes):
 
 def test_response_format(folder):
     def answer(script, schema, **strict):
-        stage.puppet.script = json.dumps(script)
+        scripted_app.model.script = json.dumps(script)
         format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, **strict}}
-        reply = stage.openai.chat.completions.create(
+        reply = scripted_app.openai.chat.completions.create(
             model="m",
             messages=[{"role": "user", "content": "Hi"}],
             response_format=format,
@@ -189,7 +189,7 @@ def test_response_format(folder):
 
     both = object_of(["end", "start"], end={"enum": [1, 2]}, start={"enum": [1, 2]})
     day = object_of(a=STRING | {"format": "date"})
-    with staged(folder) as stage:
+    with serve_scripted(folder) as scripted_app:
         for schema, strict in (SPAN, {}), (SPAN, {"strict": True}), (both, {}):
             assert answer(SPAN_VALUE, schema, **strict) == list(SPAN_VALUE.items())
         assert [key for key, _ in answer(SPAN_VALUE, both, strict=True)] == ["end", "start"]

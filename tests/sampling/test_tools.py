@@ -5,7 +5,7 @@ import json
 
 import jsonschema
 import pytest
-from support.scripted_model import Puppet, save_model
+from support.scripted_model import ScriptedModel, save_model
 from support.tool_samples import CALLS, EDIT, SAMPLES, TOOLS
 
 from tokenmill import LLM, RequestError, SamplingParams
@@ -29,13 +29,13 @@ every_format = pytest.mark.parametrize("name", CALL_FORMATS)
 
 
 @pytest.fixture(scope="module")
-def puppet(tmp_path_factory):
+def scripted(tmp_path_factory):
     folder = functools.cache(lambda markers: save_model(tmp_path_factory.mktemp("m"), markers))
 
     @functools.cache
     def make(name="hermes", whole_markers=False):
         model = folder(tuple(MARKERS) * whole_markers)
-        return Puppet(model, whole_markers, tool_call_parser=name, reasoning_parser="think")
+        return ScriptedModel(model, whole_markers, tool_call_parser=name, reasoning_parser="think")
 
     return make
 
@@ -52,9 +52,9 @@ def tool(parameters, **more):
     ("name", "whole_markers"),
     [*((name, False) for name in CALL_FORMATS), ("hermes", True), ("mistral", True)],
 )
-def test_a_good_call_passes_untouched(puppet, name, whole_markers):
+def test_a_good_call_passes_untouched(scripted, name, whole_markers):
     script = f"<think>\nPlan.\n</think>\n\nOn it.\n{SAMPLES[name]}"
-    output = puppet(name, whole_markers).chat(script, tools=TOOLS)
+    output = scripted(name, whole_markers).chat(script, tools=TOOLS)
     assert (output.reasoning, output.text, calls(output)) == ("Plan.", "On it.", CALLS)
     assert (output.finish_reason, output.finish_detail) == ("stop", "tool_calls")
     assert len({call.id for call in output.tool_calls}) == 2
@@ -62,9 +62,9 @@ def test_a_good_call_passes_untouched(puppet, name, whole_markers):
 
 @every_format
 @pytest.mark.parametrize("wrong", [{"line": "seven"}, {"mode": "shred"}])
-def test_a_bad_call_is_put_right(puppet, name, wrong):
+def test_a_bad_call_is_put_right(scripted, name, wrong):
     script = CALL_FORMATS[name].write([("edit", {"text": "a"} | wrong)])
-    [(_, arguments), *_] = calls(puppet(name).chat(script, tools=TOOLS))
+    [(_, arguments), *_] = calls(scripted(name).chat(script, tools=TOOLS))
     jsonschema.validate(arguments, EDIT)
 
 
@@ -72,19 +72,19 @@ def test_a_bad_call_is_put_right(puppet, name, wrong):
     ("name", "script"),
     [("hermes", "<tool_call>>"), ("pythonic", "[now(**a)]"), ("mistral", "[TOOL_CALLS]]")],
 )
-def test_a_token_that_runs_past_the_opening(puppet, name, script):
-    assert calls(puppet(name).chat(script, tools=STRICT_NOW)) == [("now", {})]
+def test_a_token_that_runs_past_the_opening(scripted, name, script):
+    assert calls(scripted(name).chat(script, tools=STRICT_NOW)) == [("now", {})]
 
 
-def test_another_marker_opens_the_same_grammar(puppet):
+def test_another_marker_opens_the_same_grammar(scripted):
     script = '<tool_call>[{"arguments": {}, "name": "now"}]'
-    output = puppet("granite").chat(script, tools=STRICT_NOW)
+    output = scripted("granite").chat(script, tools=STRICT_NOW)
     assert (output.text, calls(output)) == ("", [("now", {})])
 
 
 @every_format
-def test_tool_choice_is_enforced(puppet, name):
-    chat, named = puppet(name).chat, {"type": "function", "function": {"name": "now"}}
+def test_tool_choice_is_enforced(scripted, name):
+    chat, named = scripted(name).chat, {"type": "function", "function": {"name": "now"}}
     assert calls(chat("Hello!", tools=TOOLS, tool_choice=named)) == [("now", {})]
     thought = chat("<think>\nHm.\n</think>\n\nHello!", tools=TOOLS[1:], tool_choice="required")
     assert (thought.reasoning, thought.text, calls(thought)) == ("Hm.", "", [("now", {})])
@@ -92,16 +92,16 @@ def test_tool_choice_is_enforced(puppet, name):
 
 
 @pytest.mark.parametrize("whole_markers", [False, True])
-def test_with_none_the_marker_is_masked(puppet, whole_markers):
-    chat = functools.partial(puppet("hermes", whole_markers).chat, "<tool_call>")
+def test_with_none_the_marker_is_masked(scripted, whole_markers):
+    chat = functools.partial(scripted("hermes", whole_markers).chat, "<tool_call>")
     assert chat(tools=TOOLS, tool_choice="none").token_ids != chat().token_ids
 
 
 @pytest.mark.parametrize("name", ["hermes", "llama3_json"])
-def test_tools_beside_a_schema(puppet, name):
+def test_tools_beside_a_schema(scripted, name):
     schema = {"properties": {"name": {"type": "string"}}, "required": ["name"], "type": "object"}
     chat = functools.partial(
-        puppet(name).chat, params={"structured_outputs": {"json": schema}}, tools=TOOLS
+        scripted(name).chat, params={"structured_outputs": {"json": schema}}, tools=TOOLS
     )
     assert calls(chat(SAMPLES[name])) == CALLS
     for script in '{"name": "edit"}', '{"name": "<tool_call>"}':
@@ -109,17 +109,20 @@ def test_tools_beside_a_schema(puppet, name):
     jsonschema.validate(json.loads(chat("Hello!").text), schema)
 
 
-def test_a_call_cut_by_the_limit(puppet):
-    output = puppet().chat(SAMPLES["hermes"], {"max_tokens": 24}, tools=TOOLS)
+def test_a_call_cut_by_the_limit(scripted):
+    output = scripted().chat(SAMPLES["hermes"], {"max_tokens": 24}, tools=TOOLS)
     assert (output.finish_reason, output.tool_calls[0].name) == ("length", "edit")
-    assert puppet().chat(SAMPLES["hermes"], {"max_tokens": 8}, tools=TOOLS).text == ""
+    assert scripted().chat(SAMPLES["hermes"], {"max_tokens": 8}, tools=TOOLS).text == ""
 
 
 @every_format
-def test_no_markup_reaches_the_text_wherever_the_limit_falls(puppet, name):
+def test_no_markup_reaches_the_text_wherever_the_limit_falls(scripted, name):
     """The engine runs once. Its tokens then go through a new reply for each limit."""
     script = "So.\n" + CALL_FORMATS[name].write([("now", {}), ("edit", {"text": "a"})])
-    tokens, service = puppet(name).chat(script, tools=TOOLS).token_ids, puppet(name).llm._service
+    tokens, service = (
+        scripted(name).chat(script, tools=TOOLS).token_ids,
+        scripted(name).llm._service,
+    )
     chat = Chat([{"role": "user", "content": "Hi"}], toolbox=Toolbox.read(TOOLS, None, True))
     for most in range(5, len(tokens)):
         reply = service.prepare(
@@ -134,29 +137,31 @@ def test_no_markup_reaches_the_text_wherever_the_limit_falls(puppet, name):
 
 
 @every_format
-def test_a_call_of_an_undeclared_tool_is_given_as_written(puppet, name):
+def test_a_call_of_an_undeclared_tool_is_given_as_written(scripted, name):
     patch, edit = ("apply_patch", {"input": "*** Begin", "n": 2}), ("edit", {"text": "a"})
     for wanted in [patch, edit], [edit, ("editor", {}), ("no", {})]:
-        output = puppet(name).chat(CALL_FORMATS[name].write(wanted), tools=TOOLS)
+        output = scripted(name).chat(CALL_FORMATS[name].write(wanted), tools=TOOLS)
         assert (output.text, calls(output), output.finish_detail) == ("", wanted, "tool_calls")
 
 
-def test_names_are_forced_for_strict_and_required_calls(puppet):
+def test_names_are_forced_for_strict_and_required_calls(scripted):
     script = CALL_FORMATS["hermes"].write([("g", {})])
-    assert calls(puppet().chat(script, tools=tool({}, strict=True))) == [("f", {})]
-    assert calls(puppet().chat(script, tools=tool({}), tool_choice="required")) == [("f", {})]
+    assert calls(scripted().chat(script, tools=tool({}, strict=True))) == [("f", {})]
+    assert calls(scripted().chat(script, tools=tool({}), tool_choice="required")) == [("f", {})]
 
 
-def test_a_tool_that_is_not_allowed_is_neither_called_nor_swapped(puppet):
+def test_a_tool_that_is_not_allowed_is_neither_called_nor_swapped(scripted):
     choice = {"allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "edit"}}]}}
     script = CALL_FORMATS["hermes"].write([("now", {})])
-    [call] = puppet().chat(script, {"max_tokens": 160}, tools=TOOLS, tool_choice=choice).tool_calls
+    [call] = (
+        scripted().chat(script, {"max_tokens": 160}, tools=TOOLS, tool_choice=choice).tool_calls
+    )
     assert call.name not in ("now", "edit")
 
 
 @pytest.mark.parametrize("text", ["[f(x) for x in y]", "[note(s)](a.md)", "So [g(a=1)]"])
-def test_text_is_not_taken_for_an_undeclared_call(puppet, text):
-    output = puppet("pythonic").chat(text, tools=TOOLS)
+def test_text_is_not_taken_for_an_undeclared_call(scripted, text):
+    output = scripted("pythonic").chat(text, tools=TOOLS)
     assert (output.text, output.tool_calls) == (text, [])
 
 
@@ -164,9 +169,9 @@ def test_text_is_not_taken_for_an_undeclared_call(puppet, text):
     ("name", "openers"),
     [("qwen3_coder", 1), ("qwen3_coder", 2), ("minimax_m2", 1)],
 )
-def test_a_call_that_lacks_its_opener(puppet, name, openers):
+def test_a_call_that_lacks_its_opener(scripted, name, openers):
     script = "On it.\n" + SAMPLES[name].replace(CALL_FORMATS[name].marker + "\n", "", openers)
-    output = puppet(name).chat(script, tools=TOOLS)
+    output = scripted(name).chat(script, tools=TOOLS)
     assert (output.text, calls(output), output.finish_detail) == ("On it.", CALLS, "tool_calls")
 
 
@@ -206,36 +211,38 @@ LINK, WHEN = ({"type": "string", "format": format} for format in ("uri", "date-t
         "null",
     ],
 )
-def test_valid_arguments_are_kept_as_written(puppet, name, parameters, arguments):
+def test_valid_arguments_are_kept_as_written(scripted, name, parameters, arguments):
     script = CALL_FORMATS[name].write([("f", arguments)])
-    assert calls(puppet(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
+    assert calls(scripted(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
 
 
-def test_python_is_spelled_as_python_at_any_depth(puppet):
+def test_python_is_spelled_as_python_at_any_depth(scripted):
     arguments = {"page": {"limit": 1}, "any": {"a": [True, None, "b"]}, "mode": "x"}
     parameters = {"properties": {"page": PAGE, "any": FREE, "mode": {"enum": ["w", "x"]}}}
     script = f"[f({', '.join(f'{key}={value!r}' for key, value in arguments.items())})]"
-    assert calls(puppet("pythonic").chat(script, tools=tool(parameters))) == [("f", arguments)]
+    assert calls(scripted("pythonic").chat(script, tools=tool(parameters))) == [("f", arguments)]
 
 
 @pytest.mark.parametrize("more", [{"strict": True}, {}])
-def test_a_strict_or_forced_call_has_only_the_listed_arguments(puppet, more):
+def test_a_strict_or_forced_call_has_only_the_listed_arguments(scripted, more):
     script = CALL_FORMATS["hermes"].write([("f", {"limit": 1, "size": 2})])
-    output = puppet().chat(
+    output = scripted().chat(
         script, tools=tool(PAGE, **more), tool_choice="auto" if more else "required"
     )
     assert calls(output)[0][1].keys() <= PAGE["properties"].keys()
 
 
-def test_format_binds_a_strict_tool(puppet):
+def test_format_binds_a_strict_tool(scripted):
     script = CALL_FORMATS["hermes"].write([("f", {"a": "2026-13-01"})])
     date = {"properties": {"a": {"type": "string", "format": "date"}}}
-    [(_, arguments)] = calls(puppet().chat(script, tools=tool(date, strict=True)))
+    [(_, arguments)] = calls(scripted().chat(script, tools=tool(date, strict=True)))
     assert arguments["a"].startswith("2026-11")
 
 
-def test_a_stop_string_leaves_a_call_alone(puppet):
-    assert calls(puppet().chat(SAMPLES["hermes"], {"stop": ["\n", "print"]}, tools=TOOLS)) == CALLS
+def test_a_stop_string_leaves_a_call_alone(scripted):
+    assert (
+        calls(scripted().chat(SAMPLES["hermes"], {"stop": ["\n", "print"]}, tools=TOOLS)) == CALLS
+    )
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "pythonic"])
@@ -264,29 +271,31 @@ def test_a_stop_string_leaves_a_call_alone(puppet):
         ({"anyOf": [PAGE, {"properties": {"a": {"const": "1"}}}]}, {"limit": 1, "offset": 2}),
     ],
 )
-def test_awkward_schemas_are_accepted(puppet, name, parameters, arguments):
+def test_awkward_schemas_are_accepted(scripted, name, parameters, arguments):
     script = CALL_FORMATS[name].write([("f", arguments)])
-    assert calls(puppet(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
+    assert calls(scripted(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
-def test_a_keyword_that_the_grammar_lacks_loosens_nothing_else(puppet, name):
+def test_a_keyword_that_the_grammar_lacks_loosens_nothing_else(scripted, name):
     to = {"type": "string", "pattern": r"(.)\1", "maxLength": 2}
     schema = {"properties": {"a": {"type": "object", "properties": {"to": to}, "not": FREE}}}
     script = CALL_FORMATS[name].write([("f", {"a": {"to": "abcd"}})])
-    assert calls(puppet(name).chat(script, tools=tool(schema))) == [("f", {"a": {"to": "ab"}})]
+    assert calls(scripted(name).chat(script, tools=tool(schema))) == [("f", {"a": {"to": "ab"}})]
 
 
 @pytest.mark.parametrize("name", ["hermes", "minimax_m2"])
-def test_a_strict_tool_is_enforced_or_refused(puppet, name):
+def test_a_strict_tool_is_enforced_or_refused(scripted, name):
     code = {"type": "string", "pattern": "^[a-z]+$", "maxLength": 3}
     script = CALL_FORMATS[name].write([("f", {"a": "abcdef"})])
     [(_, arguments)] = calls(
-        puppet(name).chat(script, tools=tool({"properties": {"a": code}}, strict=True))
+        scripted(name).chat(script, tools=tool({"properties": {"a": code}}, strict=True))
     )
     jsonschema.validate(arguments["a"], code)
     with pytest.raises(RequestError, match="uniqueItems"):
-        puppet(name).chat("", tools=tool({"properties": {"a": {"uniqueItems": True}}}, strict=True))
+        scripted(name).chat(
+            "", tools=tool({"properties": {"a": {"uniqueItems": True}}}, strict=True)
+        )
 
 
 @every_format
@@ -325,6 +334,6 @@ def test_a_random_model_writes_valid_calls(tiny, name):
         ({"tools": TOOLS, "params": {"allowed_token_ids": [5]}}, "allowed_token_ids"),
     ],
 )
-def test_bad_tools(puppet, arguments, named):
+def test_bad_tools(scripted, arguments, named):
     with pytest.raises(RequestError, match=named):
-        puppet().chat("", **arguments)
+        scripted().chat("", **arguments)

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 from starlette.testclient import TestClient
 from support import routing
-from support.app_fixture import metric, staged, wait_for
+from support.app_fixture import metric, serve_scripted, wait_for
 from support.poolers import save_encoder
 
 from tokenmill import LLM
@@ -28,7 +28,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module")
 def worker(harmony_folder):
-    with staged(
+    with serve_scripted(
         harmony_folder, linked=True, api_keys=["a", "b"], cluster_secret="s", max_open_requests=8
     ) as one:
         yield one
@@ -63,8 +63,8 @@ def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
     http, room = worker.http if way == "direct" else router, worker.app.state.served.room
     wait_for(lambda: not room.taken)
     with contextlib.ExitStack() as streams:
-        streams.callback(worker.puppet.go.set)
-        worker.puppet.go.clear()
+        streams.callback(worker.model.go.set)
+        worker.model.go.clear()
 
         def status(key, prompts=1):
             body = {"prompt": ["Hi"] * prompts, "stream": True, "max_tokens": 1}
@@ -88,13 +88,13 @@ def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
 )
 def test_a_route_that_counts_takes_a_place(worker, path, body):
     wait_for(lambda: not worker.app.state.served.room.taken)
-    worker.puppet.go.clear()
+    worker.model.go.clear()
     try:
         many = {"prompt": ["Hi"] * 8, "stream": True, "max_tokens": 1}
         with worker.http.stream("POST", COMPLETE, json=many, headers=A):
             replies = [worker.http.post(path, json=body, headers=key) for key in (A, B)]
     finally:
-        worker.puppet.go.set()
+        worker.model.go.set()
     assert [reply.status_code for reply in replies] == [429, 200]
 
 
@@ -158,7 +158,7 @@ def test_a_free_thread_goes_to_the_key_that_has_the_fewest():
 
 
 def test_only_a_router_may_name_the_tenant(worker, monkeypatch):
-    engine, tenants = worker.puppet.llm._service.engine, []
+    engine, tenants = worker.model.llm._service.engine, []
     submit = engine.submit
     monkeypatch.setattr(
         engine, "submit", lambda some, sink: tenants.append(some[0].tenant) or submit(some, sink)

@@ -40,31 +40,34 @@ def tokenised(monkeypatch):
     ("size", "limit"),
     [(10_000_000, "8,000,000 characters"), (3_000_000, "2,000,000 characters"), (10**6, "250,000")],
 )
-def test_a_vast_text_is_refused_and_not_counted(stage, tokenised, size, limit):
-    reply = stage.http.post("/tokenize", json={"prompt": "1" * size})
+def test_a_vast_text_is_refused_and_not_counted(scripted_app, tokenised, size, limit):
+    reply = scripted_app.http.post("/tokenize", json={"prompt": "1" * size})
     assert (reply.status_code, limit in reply.text) == (400, True)
     assert sum(tokenised) < 400_000
 
 
-def test_a_vast_chat_is_refused_and_not_counted(stage, tokenised):
-    reply = stage.http.post(COUNT, json={"messages": user("word " * 10**6)})
+def test_a_vast_chat_is_refused_and_not_counted(scripted_app, tokenised):
+    reply = scripted_app.http.post(COUNT, json={"messages": user("word " * 10**6)})
     assert "prompt is too long" in reply.text and "> 4095 maximum" in reply.text
     assert not tokenised
 
 
-def test_a_text_past_the_context_is_still_counted(stage):
-    assert stage.http.post("/tokenize", json={"prompt": " word" * 20_000}).json()["count"] == 20_000
+def test_a_text_past_the_context_is_still_counted(scripted_app):
+    assert (
+        scripted_app.http.post("/tokenize", json={"prompt": " word" * 20_000}).json()["count"]
+        == 20_000
+    )
 
 
 @pytest.mark.parametrize(
     ("entry", "count", "limit"),
     [(b"{},", 1_000_000, "400,000 objects"), (b"999,", 2_000_000, "2,000,000 values")],
 )
-def test_a_body_is_counted_before_its_objects_are_built(stage, entry, count, limit):
+def test_a_body_is_counted_before_its_objects_are_built(scripted_app, entry, count, limit):
     body = b'{"messages": [' + entry * count + b"1]}"
     tracemalloc.start()
     try:
-        reply = stage.http.post(CHAT, content=body, headers=JSON)
+        reply = scripted_app.http.post(CHAT, content=body, headers=JSON)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -99,37 +102,40 @@ def test_only_the_first_bad_entry_is_described():
     ],
     ids=["logprobs", "echo", "render", "detokenize", "messages", "values", "controls"],
 )
-def test_a_limit_is_named(stage, monkeypatch, path, body, limit):
+def test_a_limit_is_named(scripted_app, monkeypatch, path, body, limit):
     monkeypatch.setattr(Service, "_predicted", lambda *_: [])
-    monkeypatch.setattr(stage.puppet.llm._service.engine, "submit", None)  # Nothing may run.
-    reply = stage.http.post(path, json=body)
+    monkeypatch.setattr(scripted_app.model.llm._service.engine, "submit", None)  # Nothing may run.
+    reply = scripted_app.http.post(path, json=body)
     assert reply.status_code == 400
     assert limit in reply.text
 
 
-def test_the_tokens_of_all_prompts_count_together(stage, monkeypatch):
+def test_the_tokens_of_all_prompts_count_together(scripted_app, monkeypatch):
     monkeypatch.setattr("tokenmill.text.limits.MAX_REQUEST_TOKENS", 99)
-    reply = stage.http.post(COMPLETE, json={"prompt": [[5] * 50] * 2})
+    reply = scripted_app.http.post(COMPLETE, json={"prompt": [[5] * 50] * 2})
     assert "may have 99 tokens in all" in reply.text
 
 
-def test_only_a_stream_may_have_any_number_of_logprobs(stage, monkeypatch):
+def test_only_a_stream_may_have_any_number_of_logprobs(scripted_app, monkeypatch):
     monkeypatch.setattr("tokenmill.protocols.reply_size.MAX_LOGPROBS", 3)
-    stage.puppet.script = lambda _: " on"
+    scripted_app.model.script = lambda _: " on"
     body = {"prompt": "Hi", "logprobs": 0, "max_tokens": 5}
-    assert "may have 3 log-probabilities; stream it" in stage.http.post(COMPLETE, json=body).text
-    chunks = stage.openai.completions.create(model="m", stream=True, **body)
+    assert (
+        "may have 3 log-probabilities; stream it"
+        in scripted_app.http.post(COMPLETE, json=body).text
+    )
+    chunks = scripted_app.openai.completions.create(model="m", stream=True, **body)
     assert sum(len(chunk.choices[0].logprobs.tokens) for chunk in chunks) == 5
 
 
-def test_a_template_has_a_budget_of_steps(stage, monkeypatch):
+def test_a_template_has_a_budget_of_steps(scripted_app, monkeypatch):
     monkeypatch.setattr("tokenmill.text.jinja.MAX_STEPS", 10_000)
-    assert stage.http.post("/tokenize", json={"messages": user("a") * 100}).is_success
-    reply = stage.http.post("/tokenize", json={"messages": user("a") * 6000})
+    assert scripted_app.http.post("/tokenize", json={"messages": user("a") * 100}).is_success
+    reply = scripted_app.http.post("/tokenize", json={"messages": user("a") * 6000})
     assert "may take 10,000 steps" in reply.text
 
 
-def test_preparation_stops_when_its_client_hangs_up(stage, monkeypatch):
+def test_preparation_stops_when_its_client_hangs_up(scripted_app, monkeypatch):
     prepared, go, prepare = [], threading.Event(), Service.prepare_checked
 
     def held(*arguments):
@@ -138,16 +144,16 @@ def test_preparation_stops_when_its_client_hangs_up(stage, monkeypatch):
         return prepare(*arguments)
 
     monkeypatch.setattr(Service, "prepare_checked", held)
-    body, room = json.dumps({"prompt": ["a"] * 50}), stage.app.state.served.room
+    body, room = json.dumps({"prompt": ["a"] * 50}), scripted_app.app.state.served.room
     head = f"POST {COMPLETE} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
     try:
-        with socket.create_connection(stage.address) as connection:
+        with socket.create_connection(scripted_app.address) as connection:
             connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             wait_for(lambda: prepared)
         wait_for(lambda: not room.taken)
     finally:
         go.set()
-    stage.http.post(COMPLETE, json={"prompt": "a", "max_tokens": 1}).raise_for_status()
+    scripted_app.http.post(COMPLETE, json={"prompt": "a", "max_tokens": 1}).raise_for_status()
     assert len(prepared) == 2
 
 

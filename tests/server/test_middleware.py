@@ -7,7 +7,7 @@ import re
 import socket
 
 import pytest
-from support.app_fixture import staged, wait_for
+from support.app_fixture import serve_scripted, wait_for
 
 from tokenmill.server import responses, served
 from tokenmill.server.middleware import RequestContext
@@ -20,10 +20,10 @@ CHAT = {"messages": [{"role": "user", "content": "A secret. " * 30}], "max_token
 def keyed(scripted_folder, tmp_path_factory):
     limits = {"max_body_bytes": 10_000, "max_open_requests": 2}
     origins, state = ["https://app.example"], tmp_path_factory.mktemp("state")
-    with staged(
+    with serve_scripted(
         scripted_folder, api_keys=["a", "b"], allowed_origins=origins, state_dir=state, **limits
-    ) as stage:
-        yield stage
+    ) as scripted_app:
+        yield scripted_app
 
 
 def routes(app):
@@ -141,13 +141,13 @@ def test_keys_and_salts_share_no_cache(keyed, path, body):
         ({"origin": "null"}, "--allowed-origin"),
     ],
 )
-def test_without_a_key_the_host_and_origin_are_checked(stage, headers, refusal):
-    reply = stage.http.get("/v1/models", headers=headers)
+def test_without_a_key_the_host_and_origin_are_checked(scripted_app, headers, refusal):
+    reply = scripted_app.http.get("/v1/models", headers=headers)
     assert reply.status_code == (403 if refusal else 200)
     assert not refusal or refusal in reply.text
 
 
-def test_cors(keyed, stage):
+def test_cors(keyed, scripted_app):
     def allowed(server, origin):
         asks = {"origin": origin, "access-control-request-method": "POST"}
         return server.http.options("/v1/messages", headers=asks).headers.get(
@@ -155,7 +155,9 @@ def test_cors(keyed, stage):
         )
 
     assert allowed(keyed, "https://app.example") == "https://app.example"
-    assert allowed(keyed, "https://other.example") is allowed(stage, "http://localhost") is None
+    assert (
+        allowed(keyed, "https://other.example") is allowed(scripted_app, "http://localhost") is None
+    )
 
 
 def test_limits_on_a_body(keyed):
@@ -171,13 +173,13 @@ def test_limits_on_a_body(keyed):
 
 
 def test_a_full_queue(keyed):
-    keyed.puppet.go.clear()
+    keyed.model.go.clear()
     with keyed.http.stream(
         "POST", "/v1/completions", json={"prompt": ["a", "b"], "stream": True}, headers=A
     ):
         refused = keyed.http.post("/v1/chat/completions", json=CHAT, headers=A)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-    keyed.puppet.go.set()
+    keyed.model.go.set()
     wait_for(lambda: keyed.http.post("/v1/chat/completions", json=CHAT, headers=A).is_success)
 
 
@@ -186,17 +188,17 @@ def test_a_full_queue(keyed):
     [(served, "BACKLOG_TOKENS", 20), (responses, "UNREAD_SECONDS", 0)],
     ids=["backlog", "time"],
 )
-def test_a_client_that_does_not_read_is_cut_off(stage, monkeypatch, limit):
+def test_a_client_that_does_not_read_is_cut_off(scripted_app, monkeypatch, limit):
     monkeypatch.setattr(*limit)
     monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
-    engine, stage.puppet.script = stage.puppet.llm._service.engine, lambda _: " on"
+    engine, scripted_app.model.script = scripted_app.model.llm._service.engine, lambda _: " on"
     before = engine.stats().generated_tokens
     # Each event repeats the request's id, so a few fill the socket's buffers.
     body = json.dumps({"token_ids": [5], "stream": True, "request_id": "x" * 1_000_000}).encode()
     head = (
         "POST /inference/v1/generate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
     )
-    with socket.create_connection(stage.address) as connection:
+    with socket.create_connection(scripted_app.address) as connection:
         connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         wait_for(lambda: engine.stats().generated_tokens > before and not engine.stats().running)
         assert engine.stats().generated_tokens < before + 4000
@@ -223,9 +225,9 @@ def test_a_request_is_freed_without_the_collector(keyed, body):
         gc.enable()
 
 
-def test_a_request_has_an_id_and_a_log_line(stage, caplog):
+def test_a_request_has_an_id_and_a_log_line(scripted_app, caplog):
     with caplog.at_level(logging.INFO, "tokenmill"):
-        reply = stage.http.post(
+        reply = scripted_app.http.post(
             "/v1/chat/completions?q=secret", json=CHAT, headers={"x-request-id": "job-7"}
         )
         wait_for(lambda: "job-7" in caplog.text)
@@ -235,6 +237,8 @@ def test_a_request_has_an_id_and_a_log_line(stage, caplog):
         r"job-7 POST /v1/chat/completions 200, [\d.]+ s, \d+ in, \d+ cached, 1 out", line
     )
     assert (
-        stage.http.get("/nowhere", headers={"x-request-id": "a b"}).headers["x-request-id"][:4]
+        scripted_app.http.get("/nowhere", headers={"x-request-id": "a b"}).headers["x-request-id"][
+            :4
+        ]
         == "req_"
     )

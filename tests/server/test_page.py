@@ -12,7 +12,7 @@ import httpx2
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import routing, serving
-from support.app_fixture import THOUGHT, call, metric, staged, wait_for
+from support.app_fixture import THOUGHT, call, metric, serve_scripted, wait_for
 from support.pictures import file, picture, save_vlm, url
 
 expect.set_options(timeout=60_000)
@@ -70,13 +70,13 @@ def visit(page, origin):
     assert [one.url for one in requests if not re.fullmatch(own, one.url)] == []
 
 
-def origin(stage):
-    return "http://{}:{}".format(*stage.address)
+def origin(scripted_app):
+    return "http://{}:{}".format(*scripted_app.address)
 
 
 @pytest.fixture
-def page(tab, stage):
-    with visit(tab, origin(stage)) as page:
+def page(tab, scripted_app):
+    with visit(tab, origin(scripted_app)) as page:
         expect(page.get_by_label("Model")).to_have_value("m")
         yield page
 
@@ -114,8 +114,8 @@ def tile(page, name):
     return page.get_by_role("region", name=name)
 
 
-def test_a_chat(stage, page):
-    stage.puppet.script = THOUGHT + "A **bold** café"
+def test_a_chat(scripted_app, page):
+    scripted_app.model.script = THOUGHT + "A **bold** café"
     page.get_by_label("System prompt").fill("Be brief.")
     page.get_by_label("Seed").fill("0")
     reply = ask(page)
@@ -145,29 +145,29 @@ def test_a_chat(stage, page):
 
 
 @pytest.mark.parametrize("how", ["button", pytest.param("key", marks=pytest.mark.slow)])
-def test_stop_keeps_the_text_and_frees_the_engine(stage, page, how):
+def test_stop_keeps_the_text_and_frees_the_engine(scripted_app, page, how):
     def script(said):
         if "fox" in said:
-            stage.puppet.go.clear()
+            scripted_app.model.go.clear()
         return " fox" if said else "Red"
 
     def aborts():
-        return metric(origin(stage), "vllm:request_success_total", finished_reason="abort")
+        return metric(origin(scripted_app), "vllm:request_success_total", finished_reason="abort")
 
-    stage.puppet.script, before = script, aborts()
+    scripted_app.model.script, before = script, aborts()
     send(page)
     expect(page.locator(".reply[aria-busy=true]")).to_contain_text("Red fox")
     expect(tile(page, "Queue")).to_contain_text("1 running")
     button(page, "Stop").click() if how == "button" else page.keyboard.press("Escape")
     expect(page.locator("footer")).to_contain_text("stopped")
     wait_for(lambda: aborts() == before + 1)
-    stage.puppet.script = "Fine."
-    stage.puppet.go.set()
+    scripted_app.model.script = "Fine."
+    scripted_app.model.go.set()
     expect(ask(page, "Again")).to_contain_text("Fine.")
     assert page.bodies()[-1]["messages"][1]["content"].startswith("Red fox")
 
 
-def test_an_error_is_shown_and_the_message_comes_back(stage, page):
+def test_an_error_is_shown_and_the_message_comes_back(scripted_app, page):
     def refused(cause):
         send(page, "Precious")
         expect(page.get_by_role("alert")).to_contain_text(cause)
@@ -188,7 +188,7 @@ def test_an_error_is_shown_and_the_message_comes_back(stage, page):
     page.route("**/completions", lambda route: route.abort(), times=1)
     refused("cannot be reached")
 
-    stage.puppet.script = lambda said: 1 / 0 if said else "Half"
+    scripted_app.model.script = lambda said: 1 / 0 if said else "Half"
     expect(ask(page).get_by_role("alert")).to_be_visible()
     expect(page.locator(".reply")).to_contain_text("Half")
 
@@ -199,10 +199,10 @@ def test_an_error_is_shown_and_the_message_comes_back(stage, page):
 
 def test_the_key_is_asked_for_and_stays_out_of_curl(tab, scripted_folder, tmp_path):
     with (
-        staged(scripted_folder, api_keys=["s3cret"], state_dir=tmp_path) as stage,
-        visit(tab, origin(stage)) as page,
+        serve_scripted(scripted_folder, api_keys=["s3cret"], state_dir=tmp_path) as scripted_app,
+        visit(tab, origin(scripted_app)) as page,
     ):
-        stage.puppet.script, prompt = "Welcome.", page.get_by_role("dialog")
+        scripted_app.model.script, prompt = "Welcome.", page.get_by_role("dialog")
         expect(prompt).to_contain_text("needs a key")
         page.keyboard.press("Escape")
         expect(page.locator("#state")).to_have_text("needs a key")
@@ -216,20 +216,20 @@ def test_the_key_is_asked_for_and_stays_out_of_curl(tab, scripted_folder, tmp_pa
                 expect(prompt.get_by_role("alert")).to_contain_text("refused")
         expect(page.locator(".reply")).to_contain_text("Welcome.")
 
-        command, stage.puppet.prompt = copied(page, page.locator(".reply")), ""
+        command, scripted_app.model.prompt = copied(page, page.locator(".reply")), ""
         assert "s3cret" not in command and command.isascii()
         (folder := tmp_path / "shell").mkdir()
         variables = {"PATH": os.environ["PATH"], "TOKENMILL_API_KEY": "s3cret"}
         output = subprocess.check_output(["sh", "-c", command], cwd=folder, env=variables)
-        assert b"Welcome" in output and nasty in stage.puppet.prompt
+        assert b"Welcome" in output and nasty in scripted_app.model.prompt
         assert not list(folder.iterdir())
 
         page.reload()
         expect(page.get_by_label("Model")).to_have_value("m")
 
 
-def test_a_reply_is_never_markup(stage, page):
-    stage.puppet.script = HOSTILE.replace("ORIGIN", origin(stage))
+def test_a_reply_is_never_markup(scripted_app, page):
+    scripted_app.model.script = HOSTILE.replace("ORIGIN", origin(scripted_app))
     reply = ask(page, "<script>window.ran = 1</script>")
     expect(reply).to_contain_text(HOSTILE.partition("\n")[0])
     expect(reply.locator("pre")).to_have_text("</code><script>window.ran = 1</script>")
@@ -237,19 +237,19 @@ def test_a_reply_is_never_markup(stage, page):
     expect(reply.locator("a")).to_have_text(["Image: cat", "good"])
     assert page.evaluate("window.ran") is None
     # The browser would refuse markup even if the page tried.
-    policy = stage.http.get("/").headers["content-security-policy"].split("; ")
+    policy = scripted_app.http.get("/").headers["content-security-policy"].split("; ")
     assert {"default-src 'none'", "script-src 'self'", "trusted-types 'none'"} <= set(policy)
 
 
 @pytest.mark.slow
-def test_a_tool_loop_a_schema_and_tokens(stage, page):
+def test_a_tool_loop_a_schema_and_tokens(scripted_app, page):
     page.get_by_text("Tools", exact=True).click()
     button(page, "Use an example").click()
-    stage.puppet.script = call("get_weather", city="Oslo")
+    scripted_app.model.script = call("get_weather", city="Oslo")
     card = ask(page).locator("figure")
     expect(card).to_contain_text("get_weather")
     assert json.loads(card.locator("pre").inner_text()) == {"city": "Oslo"}
-    stage.puppet.script = "Take a coat."
+    scripted_app.model.script = "Take a coat."
     page.get_by_label("Result of get_weather").fill("Rain")
     page.keyboard.press("Enter")
     expect(page.locator(".reply[aria-busy=false]").nth(1)).to_contain_text("Take a coat.")
@@ -307,11 +307,13 @@ def test_markdown(page):
 
 
 @pytest.mark.slow
-def test_the_live_view(stage, page):
-    stage.puppet.script = "Yes."
+def test_the_live_view(scripted_app, page):
+    scripted_app.model.script = "Yes."
     expect(tile(page, "Cache hits")).to_contain_text("0 of 0 prompt tokens")
     chat = {"messages": [{"role": "user", "content": "Live. " * 30}]}
-    usages = [stage.http.post("/v1/chat/completions", json=chat).json()["usage"] for _ in "12"]
+    usages = [
+        scripted_app.http.post("/v1/chat/completions", json=chat).json()["usage"] for _ in "12"
+    ]
     hits = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     asked = sum(usage["prompt_tokens"] for usage in usages)
     expect(tile(page, "Cache hits")).to_contain_text(f"{hits / asked:.0%}{hits} of {asked} prompt")
@@ -322,9 +324,9 @@ def test_the_live_view(stage, page):
 
 
 @pytest.mark.slow
-def test_a_phone_shows_one_view_and_nothing_sticks_out(browser, stage):
-    stage.puppet.script = f"{'wide' * 20}\n```\n{'wide ' * 20}\n```"
-    with visit(browser.new_page(**PHONE), origin(stage)) as page:
+def test_a_phone_shows_one_view_and_nothing_sticks_out(browser, scripted_app):
+    scripted_app.model.script = f"{'wide' * 20}\n```\n{'wide ' * 20}\n```"
+    with visit(browser.new_page(**PHONE), origin(scripted_app)) as page:
         button(page, "Why is the sky blue?").tap()
         expect(page.locator("footer")).to_be_visible()
         for name in "Settings", "Live", "Chat":

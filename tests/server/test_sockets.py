@@ -90,34 +90,34 @@ def test_a_stranger_cannot_fill_the_memory(server, sent):
         assert is_closed(connection)
 
 
-def test_a_body_has_a_deadline(stage, monkeypatch):
+def test_a_body_has_a_deadline(scripted_app, monkeypatch):
     monkeypatch.setattr("tokenmill.server.uploads.STRIDE_SECONDS", 0.05)
-    with socket.create_connection(stage.address, 10) as connection:
+    with socket.create_connection(scripted_app.address, 10) as connection:
         connection.sendall(head(99) + b"{")
         assert b" 408 " in connection.recv(99)
         assert is_closed(connection)
 
 
 @pytest.fixture
-def address(stage):
-    """The stage's app, behind the limits on connections."""
+def address(scripted_app):
+    """The scripted app, behind the limits on connections."""
     from tokenmill.server.connections import protocol
 
-    runner = uvicorn.Server(uvicorn.Config(stage.app, http=protocol(99), log_config=None))
+    runner = uvicorn.Server(uvicorn.Config(scripted_app.app, http=protocol(99), log_config=None))
     listener = socket.create_server(("127.0.0.1", 0))
     thread = threading.Thread(target=runner.run, args=([listener],))
     thread.start()
     yield listener.getsockname()
-    stage.puppet.go.set()
+    scripted_app.model.go.set()
     runner.should_exit = True
     thread.join()
 
 
 def test_headers_have_a_deadline_and_a_running_request_has_none(
-    stage, address, monkeypatch, caplog
+    scripted_app, address, monkeypatch, caplog
 ):
     monkeypatch.setattr("tokenmill.server.connections.HEADER_SECONDS", 0.3)
-    stage.puppet.go.clear()
+    scripted_app.model.go.clear()
     body = {"prompt": "Hi", "max_tokens": 1, "stream": True}
     with httpx2.stream("POST", f"http://127.0.0.1:{address[1]}/v1/completions", json=body) as reply:
         with socket.create_connection(address) as silent, socket.create_connection(address) as used:
@@ -125,16 +125,18 @@ def test_headers_have_a_deadline_and_a_running_request_has_none(
             assert b" 200 " in used.recv(999)
             used.sendall(b"GET /")
             assert is_closed(silent) and is_closed(used)
-        stage.puppet.go.set()
+        scripted_app.model.go.set()
         assert reply.read().endswith(b"[DONE]\n\n")
     assert caplog.text.count("headers must arrive in 0.3 s") == 1
 
 
-def test_an_unread_reply_is_dropped_with_its_connection(stage, address, monkeypatch, caplog):
+def test_an_unread_reply_is_dropped_with_its_connection(scripted_app, address, monkeypatch, caplog):
     monkeypatch.setattr("tokenmill.server.connections.IDLE_SECONDS", 0.05)
     body = b'{"tokens": [%b1]}' % (b"1," * 200_000)
-    monkeypatch.setattr(stage.puppet.llm._service.tokenizer, "decode", lambda _: "x" * 20_000_000)
+    monkeypatch.setattr(
+        scripted_app.model.llm._service.tokenizer, "decode", lambda _: "x" * 20_000_000
+    )
     with socket.create_connection(address) as connection:
         connection.sendall(head(len(body)).replace(b"/tok", b"/detok") + body)
         wait_for(lambda: "a reply was not read" in caplog.text)
-        wait_for(lambda: not stage.app.state.served.memory.taken)
+        wait_for(lambda: not scripted_app.app.state.served.memory.taken)

@@ -17,7 +17,7 @@ import httpx2
 import openai
 import pytest
 from support import refusal, serving
-from support.app_fixture import staged, wait_for
+from support.app_fixture import serve_scripted, wait_for
 from support.stores import connect, on_disk, opened, said, small_disk
 
 from tokenmill.errors import RequestError
@@ -28,10 +28,13 @@ from tokenmill.server.store import Store
 def keyed(scripted_folder, tmp_path_factory):
     """A server with two keys, whose state folder each test finds empty."""
     folder = tmp_path_factory.mktemp("state")
-    with staged(scripted_folder, state_dir=folder, api_keys=["a", "b"]) as stage:
-        stage.folder, stage.other = folder, stage.openai.with_options(api_key="b")
-        stage.puppet.script = "Ok"
-        yield stage
+    with serve_scripted(scripted_folder, state_dir=folder, api_keys=["a", "b"]) as scripted_app:
+        scripted_app.folder, scripted_app.other = (
+            folder,
+            scripted_app.openai.with_options(api_key="b"),
+        )
+        scripted_app.model.script = "Ok"
+        yield scripted_app
 
 
 @pytest.fixture
@@ -213,11 +216,11 @@ def test_shared_text_stays_until_the_last_that_read_it_is_deleted(fresh):
 
 def test_a_response_keeps_a_history_that_is_deleted_as_it_runs(fresh):
     api, first = fresh.openai.responses, respond(fresh.openai, "One")
-    fresh.puppet.go.clear()
+    fresh.model.go.clear()
     with respond(fresh.openai, "Two", previous_response_id=first.id, stream=True) as events:
         id = next(events).response.id
         api.delete(first.id)
-        fresh.puppet.go.set()
+        fresh.model.go.set()
         assert list(events)[-1].type == "response.completed"
     assert texts(api.input_items.list(id, order="asc")) == ["One", "Ok", "Two"]
 
@@ -415,7 +418,7 @@ def test_two_servers_agree_on_a_background_response(fresh, tiny):
     with serving(tiny, *flags) as (url, process):
         here, there = fresh.openai.responses, connect(url).responses
         try:
-            fresh.puppet.script = lambda _: time.sleep(0.01) or " on"
+            fresh.model.script = lambda _: time.sleep(0.01) or " on"
             id = begin(fresh.openai)
             assert there.retrieve(id).status == "in_progress"
             with pytest.raises(openai.BadRequestError, match="not finished"):
@@ -424,7 +427,7 @@ def test_two_servers_agree_on_a_background_response(fresh, tiny):
             there.delete(id := begin(fresh.openai))
             wait_for(fresh.app.state.background[id].task.done)
         finally:
-            fresh.puppet.script = "Ok"
+            fresh.model.script = "Ok"
 
         id = begin(connect(url), extra_body={"ignore_eos": True})
         process.send_signal(signal.SIGSTOP)

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx2
 import openai
 import pytest
-from support.app_fixture import staged, wait_for
+from support.app_fixture import serve_scripted, wait_for
 from support.stores import connect, on_disk, opened, said, small_disk
 
 from tokenmill.server.store import Store
@@ -64,14 +64,16 @@ def test_it_reads_back_route_by_route_and_a_running_older_server_cannot_write(
     write_version_1(tmp_path)
     with opened(tmp_path) as older:
         older.execute("SELECT * FROM records").fetchall()
-        with staged(scripted_folder, state_dir=tmp_path, api_keys=["a", "b"]) as stage:
-            client = stage.openai
+        with serve_scripted(
+            scripted_folder, state_dir=tmp_path, api_keys=["a", "b"]
+        ) as scripted_app:
+            client = scripted_app.openai
             client.responses.create(model="m", input="And?", previous_response_id=RESPONSE["id"])
             assert all(
-                text in stage.puppet.prompt for text in ("Hello.", "Weather?", "So.", "Oslo")
+                text in scripted_app.model.prompt for text in ("Hello.", "Weather?", "So.", "Oslo")
             )
             assert version(tmp_path) == 2
-            check_every_route(stage.http.base_url)
+            check_every_route(scripted_app.http.base_url)
         for statement in (
             "INSERT INTO records VALUES ('a', '', NULL, '{}')",
             "CREATE INDEX IF NOT EXISTS items_by_record ON items (record, place)",  # As it opens.

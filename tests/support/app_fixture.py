@@ -1,4 +1,4 @@
-"""A puppet behind the real app, on a thread, with both official SDKs."""
+"""A scripted model behind the real app, on a thread, with both official SDKs."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import wait_for as wait_for
-from support.scripted_model import Puppet
+from support.scripted_model import ScriptedModel
 from tokenmill.options import Options
 from tokenmill.server.app import create_worker
 from tokenmill.server.model_registry import Loadable, ModelRegistry, list_models
@@ -51,11 +51,11 @@ def metric(url, name, headers=None, **labels):
 
 
 @contextlib.contextmanager
-def staged(folder, linked=False, **fields):
+def serve_scripted(folder, linked=False, **fields):
     """A router passes requests for "m" on as they are, and sends those for "linked" as tokens."""
-    puppet, settings = Puppet(folder, loop_guard="off"), Settings(**fields)
-    puppet.llm._service.defaults["temperature"] = 0
-    registry = one_model(puppet.llm._service, "m")
+    scripted, settings = ScriptedModel(folder, loop_guard="off"), Settings(**fields)
+    scripted.llm._service.defaults["temperature"] = 0
+    registry = one_model(scripted.llm._service, "m")
     if linked:
         [real] = list_models(Options("", load_format="dummy"), {"linked": str(folder)}, {}).models
         registry.models.append(replace(registry.models[0], name="linked", card=real.card))
@@ -67,7 +67,7 @@ def staged(folder, linked=False, **fields):
     thread.start()
     try:
         yield SimpleNamespace(
-            puppet=puppet,
+            model=scripted,
             app=app,
             address=listener.getsockname(),
             http=httpx2.Client(base_url=url, timeout=60),
@@ -75,6 +75,6 @@ def staged(folder, linked=False, **fields):
             anthropic=anthropic.Anthropic(base_url=url, api_key="a", max_retries=0, timeout=60),
         )
     finally:
-        puppet.go.set()
+        scripted.go.set()
         runner.should_exit = True
         thread.join()

@@ -34,7 +34,7 @@ def save_model(folder, markers=()):
     return folder
 
 
-class Puppet:
+class ScriptedModel:
     """It reads its history back from its cache. Once off its script, it tries to finish."""
 
     def __init__(self, folder, runs_ahead=False, **options):

@@ -6,7 +6,7 @@ import re
 
 import jsonschema
 import pytest
-from support.app_fixture import WEATHER, staged
+from support.app_fixture import WEATHER, serve_scripted
 from support.tool_samples import EDIT, TOOLS
 
 from tokenmill import LLM, RequestError, SamplingParams, SetupError
@@ -27,20 +27,20 @@ HI = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.fixture(scope="module")
-def stage(harmony_folder, tmp_path_factory):
-    with staged(harmony_folder, state_dir=tmp_path_factory.mktemp("state")) as stage:
-        stage.puppet.cue = f"Hi{NEXT}"
-        yield stage
+def scripted_app(harmony_folder, tmp_path_factory):
+    with serve_scripted(harmony_folder, state_dir=tmp_path_factory.mktemp("state")) as scripted_app:
+        scripted_app.model.cue = f"Hi{NEXT}"
+        yield scripted_app
 
 
 @pytest.fixture(scope="module")
-def puppet(stage):
-    return stage.puppet
+def scripted(scripted_app):
+    return scripted_app.model
 
 
 @pytest.fixture(scope="module")
-def chat_format(puppet):
-    return puppet.llm._service._chat_format
+def chat_format(scripted):
+    return scripted.llm._service._chat_format
 
 
 def parts(output):
@@ -60,16 +60,16 @@ def test_it_is_found_or_named(chat_format, tiny):
         LLM(tiny, tool_call_parser="openai")
 
 
-def test_reasoning_and_answer(puppet, chat_format):
+def test_reasoning_and_answer(scripted, chat_format):
     script = f"{THOUGHT}{FINAL}Yes. Hm.<|return|>"
-    output = puppet.chat(script + "More")
+    output = scripted.chat(script + "More")
     assert (*parts(output), output.stop_reason) == ("Hm.", "Yes. Hm.", [], None)
     assert chat_format.tokenizer.decode(output.token_ids) == script
     assert chat_format.tokenizer.decode(output.token_ids[: output.reasoning_tokens]).endswith(
         "<|end|>"
     )
-    assert parts(puppet.chat(script, {"stop": "Hm"})) == ("Hm.", "Yes. ", [])
-    assert parts(puppet.chat(f"{FINAL}A{NEXT}{FINAL}B<|return|>")) == ("", "A\n\nB", [])
+    assert parts(scripted.chat(script, {"stop": "Hm"})) == ("Hm.", "Yes. ", [])
+    assert parts(scripted.chat(f"{FINAL}A{NEXT}{FINAL}B<|return|>")) == ("", "A\n\nB", [])
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_reasoning_and_answer(puppet, chat_format):
     ],
 )
 @pytest.mark.parametrize("before", ["", THOUGHT + PREAMBLE])
-def test_a_good_call_passes_untouched(puppet, chat_format, header, before):
+def test_a_good_call_passes_untouched(scripted, chat_format, header, before):
     script = before + header.format("edit") + '{"text": "a"}<|call|>'
-    output = puppet.chat(script, tools=TOOLS)
+    output = scripted.chat(script, tools=TOOLS)
     assert parts(output) == (before and "Hm.", before and "On it.", [("edit", {"text": "a"})])
     assert chat_format.tokenizer.decode(output.token_ids) == script
     assert (output.finish_reason, output.finish_detail) == ("stop", "tool_calls")
@@ -115,15 +115,15 @@ def test_any_split_of_a_jumble():
 
 
 @pytest.mark.slow
-def test_no_marker_leaks_wherever_the_limit_falls(puppet):
+def test_no_marker_leaks_wherever_the_limit_falls(scripted):
     script = THOUGHT + PREAMBLE + HEADER.format("now") + "{}<|call|>"
-    for most in range(1, len(puppet.chat(script, tools=TOOLS).token_ids)):
-        output = puppet.chat(script, {"max_tokens": most}, tools=TOOLS)
+    for most in range(1, len(scripted.chat(script, tools=TOOLS).token_ids)):
+        output = scripted.chat(script, {"max_tokens": most}, tools=TOOLS)
         assert "Hm.".startswith(output.reasoning)
         assert "On it.".startswith(output.text)
 
 
-def test_a_marker_that_is_spelled_out_is_text(puppet, chat_format):
+def test_a_marker_that_is_spelled_out_is_text(scripted, chat_format):
     spelled = chat_format.tokenizer.spell("<|end|>")
     assert len(spelled) > 1
     pieces = [FINAL, "So ", *map(chat_format.tokenizer.token_text, spelled), " it is", "<|return|>"]
@@ -132,77 +132,83 @@ def test_a_marker_that_is_spelled_out_is_text(puppet, chat_format):
     def script(said):
         return after.get(said) or "".join(pieces)[len(said) :].partition("<|end")[0]
 
-    assert puppet.chat(script).text == "So <|end|> it is"
+    assert scripted.chat(script).text == "So <|end|> it is"
 
 
-def test_tool_choice(puppet):
+def test_tool_choice(scripted):
     greeting, named = f"{THOUGHT}{FINAL}Hello", {"type": "function", "function": {"name": "now"}}
     for choice, tools in (named, TOOLS), ("required", TOOLS[1:]):
-        output = puppet.chat(greeting, tools=tools, tool_choice=choice)
+        output = scripted.chat(greeting, tools=tools, tool_choice=choice)
         assert parts(output) == ("Hm.", "", [("now", {})])
-    output = puppet.chat(THOUGHT + HEADER.format("now") + "{}", tools=TOOLS, tool_choice="none")
+    output = scripted.chat(THOUGHT + HEADER.format("now") + "{}", tools=TOOLS, tool_choice="none")
     assert (output.reasoning, output.tool_calls) == ("Hm.", [])
 
 
-def test_a_call_of_an_undeclared_tool_is_given_as_written(puppet):
+def test_a_call_of_an_undeclared_tool_is_given_as_written(scripted):
     script = THOUGHT + HEADER.format("apply_patch") + '{"input": "a"}<|call|>'
-    assert parts(puppet.chat(script, tools=TOOLS)) == ("Hm.", "", [("apply_patch", {"input": "a"})])
+    assert parts(scripted.chat(script, tools=TOOLS)) == (
+        "Hm.",
+        "",
+        [("apply_patch", {"input": "a"})],
+    )
 
 
-def test_a_bad_call_is_put_right(puppet):
+def test_a_bad_call_is_put_right(scripted):
     script = HEADER.format("edit") + '{"text": "a", "mode": "shred"}<|call|>'
-    [(_, arguments)] = parts(puppet.chat(script, tools=TOOLS))[2]
+    [(_, arguments)] = parts(scripted.chat(script, tools=TOOLS))[2]
     jsonschema.validate(arguments, EDIT)
 
 
-def test_a_strict_tool(puppet):
+def test_a_strict_tool(scripted):
     schema = WEATHER | {"anyOf": [{"properties": {"city": {"const": "Oslo"}}}]}
     tools = [{"function": {"name": "sky", "parameters": schema, "strict": True}}]
-    output = puppet.chat(HEADER.format("sky") + '{"city": "Rome"}<|call|>', tools=tools)
+    output = scripted.chat(HEADER.format("sky") + '{"city": "Rome"}<|call|>', tools=tools)
     assert parts(output)[2] == [("sky", {"city": "Oslo"})]
 
 
-def test_a_schema_holds_only_the_answer(puppet):
+def test_a_schema_holds_only_the_answer(scripted):
     params = {"structured_outputs": {"json": SCHEMA}}
-    output = puppet.chat(f"{THOUGHT}{FINAL}Sure!", params)
+    output = scripted.chat(f"{THOUGHT}{FINAL}Sure!", params)
     assert (output.reasoning, json.loads(output.text).keys()) == ("Hm.", {"a"})
-    output = puppet.chat(THOUGHT + HEADER.format("now") + "{}", params, tools=TOOLS)
+    output = scripted.chat(THOUGHT + HEADER.format("now") + "{}", params, tools=TOOLS)
     assert parts(output) == ("Hm.", "", [("now", {})])
 
 
-def test_budgets(puppet):
+def test_budgets(scripted):
     def script(said):
         _, closed, answer = said.partition(NEXT)
         if closed or said.startswith("<|channel|>f"):
             return f"{FINAL}Done."[len(answer if closed else said) :]
         return ("<|channel|>analysis<|message|>" + "One more step. " * 9)[len(said) :]
 
-    output = puppet.chat(script, {"thinking_token_budget": 9})
+    output = scripted.chat(script, {"thinking_token_budget": 9})
     assert parts(output) == ("One more step. One more step.", "Done.", [])
-    assert parts(puppet.chat(script, reasoning_effort="none")) == ("", "Done.", [])
+    assert parts(scripted.chat(script, reasoning_effort="none")) == ("", "Done.", [])
 
 
-def test_a_wish_to_think_is_not_taken_for_a_call(puppet, chat_format):
-    output = puppet.chat(THOUGHT, {"max_tokens": 2}, tools=TOOLS, reasoning_effort="none")
+def test_a_wish_to_think_is_not_taken_for_a_call(scripted, chat_format):
+    output = scripted.chat(THOUGHT, {"max_tokens": 2}, tools=TOOLS, reasoning_effort="none")
     assert chat_format.tokenizer.token_text(output.token_ids[1])[0] in "fc"
 
 
 @pytest.mark.parametrize(("asked", "shown"), [("none", "low"), ("high", "high"), ("max", "high")])
-def test_the_effort_reaches_the_template(puppet, asked, shown):
-    puppet.chat(f"{FINAL}A", reasoning_effort=asked)
-    assert f"Reasoning: {shown}<" in puppet.prompt
+def test_the_effort_reaches_the_template(scripted, asked, shown):
+    scripted.chat(f"{FINAL}A", reasoning_effort=asked)
+    assert f"Reasoning: {shown}<" in scripted.prompt
 
 
-def test_a_continued_answer(puppet):
+def test_a_continued_answer(scripted):
     messages = [*HI, {"role": "assistant", "content": "It is"}]
-    output = puppet.chat(f"{FINAL}It is so.<|return|>", None, messages, continue_final_message=True)
+    output = scripted.chat(
+        f"{FINAL}It is so.<|return|>", None, messages, continue_final_message=True
+    )
     assert parts(output) == ("", " so.", [])
     with pytest.raises(RequestError, match="tool_choice"):
-        puppet.chat(
+        scripted.chat(
             "", None, messages, continue_final_message=True, tools=TOOLS, tool_choice="required"
         )
     with pytest.raises(RequestError, match="add_generation_prompt"):
-        puppet.chat("", add_generation_prompt=False)
+        scripted.chat("", add_generation_prompt=False)
 
 
 def test_the_model_sees_its_history(chat_format):
@@ -226,10 +232,10 @@ def test_the_model_sees_its_history(chat_format):
     assert toolbox.declared[0].parameters == schema
 
 
-def test_the_next_turn_is_cached(puppet, chat_format):
+def test_the_next_turn_is_cached(scripted, chat_format):
     def turn(script, messages):
-        output = puppet.chat(script, None, [*messages, *HI], tools=TOOLS)
-        return output, puppet.result.prompt_token_ids, puppet.result.num_cached_tokens
+        output = scripted.chat(script, None, [*messages, *HI], tools=TOOLS)
+        return output, scripted.result.prompt_token_ids, scripted.result.num_cached_tokens
 
     thought = THOUGHT.replace("Hm.", "One more step. " * 12 + "Go.")
     output, first, _ = turn(thought + HEADER.format("now") + "{}<|call|>", [])
@@ -261,13 +267,18 @@ def test_a_random_model_keeps_to_the_format_and_the_same_bits(harmony_folder):
     assert set(result.outputs[0].text) == {llm._service.tokenizer.token_text(70)}
 
 
-def test_the_official_clients(stage):
-    stage.puppet.script = THOUGHT + PREAMBLE + HEADER.format("sky") + '{"city": "Köln"}<|call|>'
+def test_the_official_clients(scripted_app):
+    scripted_app.model.script = (
+        THOUGHT + PREAMBLE + HEADER.format("sky") + '{"city": "Köln"}<|call|>'
+    )
     function, expected = {"name": "sky", "parameters": WEATHER}, ("Hm.", "On it.", {"city": "Köln"})
 
     request = {"model": "m", "messages": HI, "tools": [{"type": "function", "function": function}]}
-    with stage.openai.chat.completions.stream(**request) as stream:
-        replies = stream.get_final_completion(), stage.openai.chat.completions.create(**request)
+    with scripted_app.openai.chat.completions.stream(**request) as stream:
+        replies = (
+            stream.get_final_completion(),
+            scripted_app.openai.chat.completions.create(**request),
+        )
     for reply in replies:
         message = reply.choices[0].message
         arguments = json.loads(message.tool_calls[0].function.arguments)
@@ -275,22 +286,24 @@ def test_the_official_clients(stage):
         assert reply.choices[0].finish_reason == "tool_calls"
 
     request = {"model": "m", "input": "Hi", "tools": [{"type": "function", **function}]}
-    with stage.openai.responses.stream(**request) as stream:
-        replies = stream.get_final_response(), stage.openai.responses.create(**request)
+    with scripted_app.openai.responses.stream(**request) as stream:
+        replies = stream.get_final_response(), scripted_app.openai.responses.create(**request)
     for reply in replies:
         thought, _, call = reply.output
         assert (thought.content[0].text, reply.output_text, json.loads(call.arguments)) == expected
-    stage.puppet.script = f"{FINAL}Rain.<|return|>"
+    scripted_app.model.script = f"{FINAL}Rain.<|return|>"
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Hi"}
     request |= {"input": [result], "previous_response_id": reply.id}
-    assert stage.openai.responses.create(**request).output_text == "Rain."
-    assert "<|channel|>analysis<|message|>Hm.\n\nOn it.<|end|>" in stage.puppet.prompt
+    assert scripted_app.openai.responses.create(**request).output_text == "Rain."
+    assert "<|channel|>analysis<|message|>Hm.\n\nOn it.<|end|>" in scripted_app.model.prompt
 
-    stage.puppet.script = THOUGHT + PREAMBLE + HEADER.format("sky") + '{"city": "Köln"}<|call|>'
+    scripted_app.model.script = (
+        THOUGHT + PREAMBLE + HEADER.format("sky") + '{"city": "Köln"}<|call|>'
+    )
     tools = [{"name": "sky", "input_schema": WEATHER}]
     request = {"model": "m", "messages": HI, "tools": tools, "max_tokens": 99}
-    with stage.anthropic.messages.stream(**request) as stream:
-        replies = stream.get_final_message(), stage.anthropic.messages.create(**request)
+    with scripted_app.anthropic.messages.stream(**request) as stream:
+        replies = stream.get_final_message(), scripted_app.anthropic.messages.create(**request)
     for reply in replies:
         thought, text, call = reply.content
         assert (thought.thinking, text.text, call.input) == expected

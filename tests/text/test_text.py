@@ -131,15 +131,15 @@ def test_a_template_may_be_given_as_text(tiny, tiny_llm):
         tiny_llm.chat(messages, chat_template="{% if messages")
 
 
-def test_a_reply_ends_where_its_requests_template_ends_one(stage):
+def test_a_reply_ends_where_its_requests_template_ends_one(scripted_app):
     source = CHATML.replace("<|im_end|>", "<file_sep>")
-    assert stage.puppet.chat("Yes<file_sep>No", chat_template=source).text == "Yes"
+    assert scripted_app.model.chat("Yes<file_sep>No", chat_template=source).text == "Yes"
 
 
-def test_a_clients_template_needs_the_flag(stage):
+def test_a_clients_template_needs_the_flag(scripted_app):
     body = {"messages": [user("Hi")], "chat_template": CHATML}
     for route in "/v1/chat/completions", "/tokenize":
-        reply = stage.http.post(route, json=body)
+        reply = scripted_app.http.post(route, json=body)
         assert reply.status_code == 400 and "--trust-request-chat-template" in reply.text
 
 

@@ -12,7 +12,7 @@ from tokenmill.kv_cache.events import KVEventLog, Removed, Stored
 from tokenmill.kv_cache.keys import short
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.router.picker import Picker, RoutingRequest
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 PROMPT = list(range(640))
 
@@ -72,13 +72,13 @@ def image(digest):
         ({"model": "n"}, 640),
         ({"cache_salt": "b"}, 640),
         ({"tenant": "b"}, 640),
-        ({"adapter": Adapter({}, "b")}, 640),
+        ({"adapter": LoRAAdapter({}, "b")}, 640),
         ({"images": image("b")}, 608),
     ],
 )
 def test_what_keeps_equal_tokens_apart(other, uncached):
     picker, seats = seated(1)
-    own = {"cache_salt": "a", "tenant": "a", "adapter": Adapter({}, "a"), "images": image("a")}
+    own = {"cache_salt": "a", "tenant": "a", "adapter": LoRAAdapter({}, "a"), "images": image("a")}
     picker.stored(seats[0], "m", ask(**own).blocks)
     assert served(picker, ask(**own | other), seats) == (0, uncached)
 

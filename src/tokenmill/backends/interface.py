@@ -17,7 +17,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 BLOCK_SIZE = 16
 Rows = NDArray[np.float32]
@@ -40,7 +40,7 @@ class Batch:
     spans: list[Span]
     copies: list[tuple[int, int]]  # Blocks to copy first, in order: (from, to).
     has_drafts: bool = False  # If so, calls of `sample` may go on to pick any row.
-    adapted: list[tuple[range, Adapter]] = field(default_factory=list)  # In order of row.
+    adapted: list[tuple[range, LoRAAdapter]] = field(default_factory=list)  # In order of row.
     embeddings: list[tuple[int, Rows]] = field(default_factory=list)  # In place of tokens' own.
     recent_copies: list[tuple[int, int]] = field(default_factory=list)  # Of entries.
 

@@ -9,16 +9,16 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from tokenmill.backends.interface import Batch
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
-Adapted = list[tuple[range, Adapter]]  # In order of row.
+Adapted = list[tuple[range, LoRAAdapter]]  # In order of row.
 
 
 def passes(
-    adapted: Adapted, rows: int, runs_apart: Callable[[Adapter], object]
-) -> list[tuple[range, Adapter | None]]:
+    adapted: Adapted, rows: int, runs_apart: Callable[[LoRAAdapter], object]
+) -> list[tuple[range, LoRAAdapter | None]]:
     """The rows of each adapter that runs apart, and with None the rows in between."""
-    found, done = list[tuple[range, Adapter | None]](), 0
+    found, done = list[tuple[range, LoRAAdapter | None]](), 0
     for some, adapter in adapted:
         if runs_apart(adapter):
             found += (range(done, some.start), None), (some, adapter)

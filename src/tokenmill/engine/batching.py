@@ -11,7 +11,7 @@ from tokenmill.engine.interface import Request
 from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.scheduler import SchedulerOutput
 from tokenmill.engine.sequence import Sequence
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 TILE_CACHE_BYTES = 64 << 20
 
@@ -70,6 +70,6 @@ def assemble(
     return batch, rows
 
 
-def _runs_apart(adapter: Adapter | None) -> tuple[bool, bool]:
+def _runs_apart(adapter: LoRAAdapter | None) -> tuple[bool, bool]:
     """In the model's layers, and in its head."""
     return (bool(adapter.replaced), bool(adapter.head)) if adapter else (False, False)

@@ -19,7 +19,7 @@ from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.sampling.sampling_state import Progress
 from tokenmill.text.content_parts import ImageInput
 from tokenmill.text.template import Chat
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Request:
     constraint_spec: ConstraintSpec | None = None
     label: str | None = None  # Its name in the trace.
     prediction: list[int] = field(default_factory=list)  # What the output may resemble.
-    adapter: Adapter | None = None
+    adapter: LoRAAdapter | None = None
     images: tuple[Image, ...] = ()
     tenant: str = ""
     chat: Chat | None = None  # What its guide was made from.

@@ -15,7 +15,7 @@ from tokenmill.sampling.finish import Limits
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 # The options that bear on text.
 OPTIONS = (
@@ -44,8 +44,8 @@ class ModelInfo:
     adapters: dict[str, str]  # Each one's digest, by name.
 
     def open(self, engine: Engine[Request], media_hosts: Sequence[str]) -> Service:
-        def adapter(lora: LoRARequest) -> Adapter:
-            return Adapter({}, self.adapters[lora.lora_name], lora.lora_name)
+        def adapter(lora: LoRARequest) -> LoRAAdapter:
+            return LoRAAdapter({}, self.adapters[lora.lora_name], lora.lora_name)
 
         options = Options("", allowed_media_hosts=media_hosts, **self.options)
         tokenizer = Tokenizer(self if self.vocabulary else None)

@@ -21,7 +21,7 @@ from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.content_parts import take_images
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.identity import Fingerprint
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Service(Streams[Request, RequestOutput]):
         options: Options,
         defaults: dict[str, Any],
         weights: WeightsIdentity,
-        adapters: Callable[[LoRARequest], Adapter],
+        adapters: Callable[[LoRARequest], LoRAAdapter],
         processor: ProcessorSpec | None,
         transfers: KVTransfers | None = None,
     ) -> None:

@@ -38,7 +38,7 @@ from tokenmill.text.calibration import calibration_tokens
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.adapter import Adapter, find_adapter, read_adapter
+from tokenmill.weights.adapter import LoRAAdapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.identity import Fingerprint
 from tokenmill.weights.source import Source, open_source
@@ -187,7 +187,7 @@ class GeneratorPlan:
         settings = precision, config, self.graph.attentions
         return Fingerprint(settings, tensors, self.graph.tensor_shapes() if digest else ())
 
-    def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> Adapter:
+    def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> LoRAAdapter:
         """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""
         try:
             folder = find_adapter(lora.lora_path, self._options.download_dir)

@@ -15,7 +15,7 @@ from tokenmill.weights.tensor import Tensors
 
 
 @dataclass(frozen=True, eq=False)
-class Adapter:
+class LoRAAdapter:
     """A loaded LoRA adapter.
 
     The product with matrix `name` changes by up @ down, where `pairs[name]` is (down, up). The
@@ -58,16 +58,16 @@ def base_name(folder: Path) -> str:
     return str(read_json(folder / CONFIG).get("base_model_name_or_path"))
 
 
-def read_adapter(folder: Path, model: Adaptable, base: Tensors | None = None) -> Adapter:
+def read_adapter(folder: Path, model: Adaptable, base: Tensors | None = None) -> LoRAAdapter:
     """Without the `base`'s tensors it is checked and has its digest, but is not fit to run."""
     reader = PeftReader(folder, model)
     digest = reader.digest.hexdigest()
     if base is None:
-        return Adapter(reader.pairs, digest)
+        return LoRAAdapter(reader.pairs, digest)
     held = {
         name: tensor
         for name, edit in reader.edits.items()
         if (tensor := edit.apply(base[model.head if name == HEAD else name]))
     }
     embedding, head = held.pop(model.embedding, None), held.pop(HEAD, None)
-    return Adapter(reader.pairs, digest, embedding=embedding, head=head, replaced=held)
+    return LoRAAdapter(reader.pairs, digest, embedding=embedding, head=head, replaced=held)

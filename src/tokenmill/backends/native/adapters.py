@@ -8,10 +8,12 @@ from tokenmill.backends.native._kernels import PANEL
 from tokenmill.backends.native.layout import WeightPlan, linear_layouts
 from tokenmill.backends.native.machine import padded
 from tokenmill.backends.native.packing import Words
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 
-def pack_adapter(adapter: Adapter, plan: WeightPlan, machine: _kernels.Machine) -> _kernels.Adapter:
+def pack_adapter(
+    adapter: LoRAAdapter, plan: WeightPlan, machine: _kernels.Machine
+) -> _kernels.Adapter:
     packed = _kernels.Adapter(len(linear_layouts(plan)))
     for number, layout in enumerate(linear_layouts(plan)):
         columns = {m.name: layout.columns(index) for index, m in enumerate(layout.matrices)}

@@ -22,7 +22,7 @@ from tokenmill.backends.native.program import Program, fused_norm, reads
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import cached
 from tokenmill.backends.passes import Adapted, among, part, passes
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.quantised.tensor import QuantisedTensor
 from tokenmill.weights.tensor import Tensors, all_floats
 
@@ -123,7 +123,7 @@ class NativeBackend:
         self._body, self._tail = self._new_body(weights=weights), self._new_tail(weights=weights)
         self._logits, self._weights = self._tail.buffers[self._head], weights
         self._places: dict[int, int] = {}  # Of the rows that the tail's buffers hold.
-        self._lowered = weakref.WeakKeyDictionary[Adapter, _Lowered]()
+        self._lowered = weakref.WeakKeyDictionary[LoRAAdapter, _Lowered]()
         self._adapted: Adapted = []
 
     def forward(self, batch: Batch) -> None:
@@ -204,7 +204,7 @@ class NativeBackend:
     def _pairs(self, adapted: Adapted) -> list[tuple[int, int, _kernels.Adapter]]:
         return [(some.start, len(some), self._lower(adapter).pairs) for some, adapter in adapted]
 
-    def _lower(self, adapter: Adapter) -> _Lowered:
+    def _lower(self, adapter: LoRAAdapter) -> _Lowered:
         if adapter in self._lowered:
             return self._lowered[adapter]
         graph, weights, body, tail = self._graph, self._weights, self._body, self._tail

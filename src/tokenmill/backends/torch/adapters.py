@@ -12,7 +12,7 @@ from tokenmill.backends.passes import Adapted
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.step import upload
 from tokenmill.backends.torch.weights import Weight, places
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 _SLOTS = 8  # Unless one step needs more.
 
@@ -31,7 +31,7 @@ class Adapters:
     ) -> None:
         self._graph, self._base, self._kernels, self._dtype = graph, base, kernels, base.dtype
         self._nodes = [node for node in graph.nodes if isinstance(node, LinearNode)]
-        self.held: dict[Adapter, Held] = {}  # In order of slot.
+        self.held: dict[LoRAAdapter, Held] = {}  # In order of slot.
         self._stacks: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}  # Down, and up.
         self.slots = torch.empty(max_rows, dtype=torch.int32, device=base.device)  # For each row.
 
@@ -68,7 +68,7 @@ class Adapters:
                 )
         return rows
 
-    def _load(self, adapter: Adapter) -> Held:
+    def _load(self, adapter: LoRAAdapter) -> Held:
         base, head = self._base, self._base.linears[self._nodes[-1]]
         if adapter.head:
             head = replace(head, values=base.matrix(adapter.head), bits=16, scales=None)
@@ -79,7 +79,7 @@ class Adapters:
         )
 
     def _stack(
-        self, node: LinearNode, adapters: list[Adapter]
+        self, node: LinearNode, adapters: list[LoRAAdapter]
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """In the order of the node's `Weight`."""
         parts, outputs = places(node.matrices, node.gated), node.width << node.gated

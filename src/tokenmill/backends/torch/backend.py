@@ -34,7 +34,7 @@ from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.program import Extras, Program
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import empty_rows
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.tensor import Tensors
 
 # Logits are made for this many picks at a time, which bounds their memory when scoring a prompt.
@@ -193,7 +193,9 @@ class TorchBackend:
             values.record_stream(self._stream)
             index.record_stream(self._stream)
 
-    def _run(self, batch: Batch, rows: range, own: Adapter | None, graphs: Graphs | None) -> None:
+    def _run(
+        self, batch: Batch, rows: range, own: LoRAAdapter | None, graphs: Graphs | None
+    ) -> None:
         """One pass, on the base's weights or an adapter's `own`. `rows` include any padding."""
         program, place = self._program, slice(rows.start, rows.stop)
         if own:

@@ -83,7 +83,7 @@ def test_one_step_takes_only_some_of_a_long_forced_text(tiny):
     forward = core._backend.forward
 
     def watched(batch):
-        gaps.extend(sequence.gap for sequence in core._scheduler.running)
+        gaps.extend(sequence.uncomputed for sequence in core._scheduler.running)
         forward(batch)
 
     core._backend.forward = watched

@@ -21,7 +21,7 @@ from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.gguf.header import GgufHeader
-from tokenmill.weights.gguf.vocabulary import Vocabulary
+from tokenmill.weights.gguf.vocabulary import GgufVocabulary
 from tokenmill.weights.source import open_source
 from tokenmill.weights.tensor import to_floats
 
@@ -38,7 +38,7 @@ MESSAGES = [{"role": "user", "content": "  2024 + 17? <|im_end|>\n\n"}]
 
 def rebuilt(values):
     header = GgufHeader(Path("model.gguf"), values, {})
-    return Vocabulary(header, len(values["tokenizer.ggml.tokens"])).tokenizer()
+    return GgufVocabulary(header, len(values["tokenizer.ggml.tokens"])).tokenizer()
 
 
 def assert_same(ours, theirs):
@@ -132,7 +132,7 @@ def with_controls(tiny, *texts):
 )
 def test_what_ends_a_turn(tiny, texts, ends):
     header = GgufHeader(Path("model.gguf"), with_controls(tiny, *texts), {})
-    assert Vocabulary(header, 301).end_ids() == [EOS, *ends]
+    assert GgufVocabulary(header, 301).end_ids() == [EOS, *ends]
 
 
 def test_gemmas_turns_are_control_tokens_whatever_a_file_says(tiny):

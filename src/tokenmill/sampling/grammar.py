@@ -62,6 +62,8 @@ class Compiler:
         for fallback in (Fallback.NONE, Fallback.CAREFUL) if strict else Fallback:
             if too_large and fallback is Fallback.CAREFUL:  # That one is no smaller.
                 continue
+            if fallback is Fallback.BARE and not too_large:  # It would hide a tool's bad grammar.
+                break
             try:
                 source = write(fallback)
             except TooLarge as limit:

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 from support import ids, run
-from support.scripted_model import Puppet, save_model
+from support.scripted_model import ScriptedModel, save_model
 
 from tokenmill import SamplingParams
 from tokenmill.sampling.loops import LoopFinder
@@ -61,7 +61,7 @@ def innocent_texts(seed):
 
 
 def finds_a_loop(llm, text):
-    chat_format = llm._service._profile
+    chat_format = llm._service._chat_format
     return any(map(LoopFinder(chat_format.kind).push, chat_format.tokenizer.encode(text)))
 
 
@@ -90,35 +90,39 @@ SORRY = " I am so sorry about that."
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["in-step", "ahead"])
-def puppet(request, tmp_path_factory):
-    return Puppet(save_model(tmp_path_factory.mktemp("model")), request.param, loop_guard="retry")
+def scripted(request, tmp_path_factory):
+    return ScriptedModel(
+        save_model(tmp_path_factory.mktemp("model")), request.param, loop_guard="retry"
+    )
 
 
-def test_stop_says_why(puppet):
-    output = puppet.chat("Oh." + SORRY * 50, {"loop_guard": "stop"})
+def test_stop_says_why(scripted):
+    output = scripted.chat("Oh." + SORRY * 50, {"loop_guard": "stop"})
     assert (output.finish_reason, output.finish_detail) == ("stop", "loop")
     assert ("Oh." + SORRY * 15).startswith(output.text)
 
 
-def test_retry_goes_back_to_a_sentence_and_bans_its_first_token(puppet):
+def test_retry_goes_back_to_a_sentence_and_bans_its_first_token(scripted):
     def script(said):
         return ("Oh." + SORRY * 50)[len(said) :] if "  " not in said + " " or not said else ""
 
-    output = puppet.chat(script, {"structured_outputs": {"regex": "[A-Za-z. ]+"}})
+    output = scripted.chat(script, {"structured_outputs": {"regex": "[A-Za-z. ]+"}})
     assert (output.text.strip(), output.finish_detail) == ("Oh." + SORRY, None)
 
 
-def test_a_loop_that_is_noticed_on_a_forced_token(puppet):
+def test_a_loop_that_is_noticed_on_a_forced_token(scripted):
     item = " I said that the item is ready to be shipped at once."
     steps = {}
     for guard in "stop", "retry":
-        puppet.chat(item * 50, {"structured_outputs": {"regex": f"({item})+"}, "loop_guard": guard})
-        steps[guard] = puppet.result.metrics.steps
+        scripted.chat(
+            item * 50, {"structured_outputs": {"regex": f"({item})+"}, "loop_guard": guard}
+        )
+        steps[guard] = scripted.result.metrics.steps
     assert steps["retry"] > 3 * steps["stop"]
 
 
-def test_retries_are_bounded(puppet):
-    output = puppet.chat("", {"allowed_token_ids": puppet.llm._service.tokenizer.encode(" no")})
+def test_retries_are_bounded(scripted):
+    output = scripted.chat("", {"allowed_token_ids": scripted.llm._service.tokenizer.encode(" no")})
     assert (output.finish_detail, len(output.token_ids)) == ("loop", 81)
 
 
@@ -131,8 +135,8 @@ def test_same_bits_with_retries(engine, tiny):
     prompts = [{"prompt_token_ids": ids(count)} for count in (1, 30)]
     plain = engine(tiny, enable_prefix_caching=False, speculative="off")
     alone = [plain.generate(prompt, params, use_tqdm=False)[0] for prompt in prompts]
-    crowd = engine(tiny, kv_cache_tokens=512).generate(prompts, params, use_tqdm=False)
-    assert [result.outputs for result in crowd] == [result.outputs for result in alone]
+    batched = engine(tiny, kv_cache_tokens=512).generate(prompts, params, use_tqdm=False)
+    assert [result.outputs for result in batched] == [result.outputs for result in alone]
     made = alone[1].outputs[0]
     assert alone[1].metrics.steps > len(made.token_ids) + 70
     scored = run(plain, ids(30) + made.token_ids, max_tokens=0, prompt_logprobs=1)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.tensor import Tensors
 
 BLOCK_SIZE = 16
@@ -39,7 +39,7 @@ class Batch:
     spans: list[Span]
     copies: list[BlockCopy]  # Are made first, in order.
     has_drafts: bool = False  # If so, calls of `sample` may go on to ask for any row.
-    adapted: list[tuple[range, Adapter]] = field(default_factory=list)  # In order of row.
+    adapted: list[tuple[range, LoRAAdapter]] = field(default_factory=list)  # In order of row.
     embeddings: list[tuple[int, Rows]] = field(default_factory=list)  # In place of tokens' own.
 
 

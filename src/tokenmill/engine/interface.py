@@ -17,9 +17,9 @@ from tokenmill.params import SamplingParams
 from tokenmill.sampling.constraints import ConstraintSpec, Retries
 from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.sampling.sampling_state import Progress
-from tokenmill.text.content_parts import Picture
+from tokenmill.text.content_parts import ImageInput
 from tokenmill.text.template import Chat
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Image:
     digest: str  # Of its pixels.
     place: range  # In the prompt.
     tiles: dict[int, NDArray[np.uint8]]  # By the position of each one's first token.
-    picture: Picture
+    picture: ImageInput
 
 
 class PullFailed(Exception):
@@ -64,7 +64,7 @@ class Request:
     constraint_spec: ConstraintSpec | None = None
     label: str | None = None  # Its name in the trace.
     prediction: list[int] = field(default_factory=list)  # What the output may resemble.
-    adapter: Adapter | None = None
+    adapter: LoRAAdapter | None = None
     images: tuple[Image, ...] = ()
     tenant: str = ""
     chat: Chat | None = None  # What its guide was made from.

@@ -1,4 +1,4 @@
-"""All that it takes to read a model's requests and write its replies, without its weights."""
+"""A model's description, which a worker sends to its router."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,14 @@ import tokenizers
 
 from tokenmill.engine.interface import Engine, Request
 from tokenmill.frontend.service import Service, WeightsIdentity
+from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
 from tokenmill.sampling.finish import Limits
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 # The options that bear on text.
 OPTIONS = (
@@ -28,7 +29,10 @@ OPTIONS = (
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """Workers with equal cards are replicas, whatever their precision or device."""
+    """What a router needs to prepare a model's requests and write its replies.
+
+    Workers for which it is equal are replicas, whatever their precision or device.
+    """
 
     vocabulary: str  # As in tokenizer.json. Random weights may have none.
     named_tokens: dict[str, str]
@@ -36,23 +40,21 @@ class ModelInfo:
     options: dict[str, Any]
     defaults: dict[str, Any]
     limits: Limits
-    sight: dict[str, Any] | None  # How images become tokens.
+    processor: ProcessorSpec | None  # If the model reads images.
     adapters: dict[str, str]  # Each one's digest, by name.
 
     def open(self, engine: Engine[Request], media_hosts: Sequence[str]) -> Service:
-        def adapter(lora: LoRARequest) -> Adapter:
-            return Adapter({}, self.adapters[lora.lora_name], lora.lora_name)
+        def adapter(lora: LoRARequest) -> LoRAAdapter:
+            return LoRAAdapter({}, self.adapters[lora.lora_name], lora.lora_name)
 
         options = Options("", allowed_media_hosts=media_hosts, **self.options)
         tokenizer = Tokenizer(self if self.vocabulary else None)
-        template = (
-            ChatTemplate(self.template, tokenizer, bool(self.sight)) if self.template else None
-        )
-        chat_format = ChatFormat(
-            tokenizer, template, options.reasoning_parser, options.tool_call_parser
-        )
+        multimodal = self.processor is not None
+        parsers = options.reasoning_parser, options.tool_call_parser
+        template = ChatTemplate(self.template, tokenizer, multimodal) if self.template else None
+        chat_format = ChatFormat(tokenizer, template, *parsers)
         return Service(
-            engine, chat_format, options, self.defaults, WeightsIdentity(), adapter, self.sight
+            engine, chat_format, options, self.defaults, WeightsIdentity(), adapter, self.processor
         )
 
     def tokenizer(self) -> tokenizers.Tokenizer:

@@ -13,14 +13,15 @@ from tokenmill.frontend.checks import checked_params, checked_prompt
 from tokenmill.frontend.constraint_builder import ConstraintBuilder
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.streams import Streams
+from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.content_parts import take_pictures
+from tokenmill.text.content_parts import take_images
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.identity import Fingerprint
 
 if TYPE_CHECKING:
@@ -28,11 +29,15 @@ if TYPE_CHECKING:
 
 
 class Caller(NamedTuple):
+    """Who sent a request."""
+
     tenant: str = ""  # Tenants share no cached blocks.
     label: str | None = None  # Its request's name in the trace.
 
 
 class WeightsIdentity(NamedTuple):
+    """The hashes by which two workers tell that they hold the same weights."""
+
     digest: str | None = None  # If they are quantised.
     fingerprint: Fingerprint | None = None  # None on a router, which has no weights.
 
@@ -42,7 +47,10 @@ _CHARACTERS_A_TOKEN = 8  # More than ordinary text has.
 
 
 class Service(Streams[Request, RequestOutput]):
-    """`defaults` are the model's own values for fields of `SamplingParams`."""
+    """A generating model's frontend: it turns prompts into requests, and events into outputs.
+
+    `defaults` are the model's own values for fields of `SamplingParams`.
+    """
 
     def __init__(
         self,
@@ -51,30 +59,32 @@ class Service(Streams[Request, RequestOutput]):
         options: Options,
         defaults: dict[str, Any],
         weights: WeightsIdentity,
-        adapters: Callable[[LoRARequest], Adapter],
-        sight: dict[str, Any] | None,
+        adapters: Callable[[LoRARequest], LoRAAdapter],
+        processor: ProcessorSpec | None,
         transfers: KVTransfers | None = None,
     ) -> None:
         super().__init__(engine)
         self.tokenizer, self.defaults, self.transfers = chat_format.tokenizer, defaults, transfers
-        self._profile, self._adapters, self.weights = chat_format, adapters, weights
-        self._takes_templates = options.trust_request_chat_template
-        self._guides, self._eyes = ConstraintBuilder(chat_format, engine.limits, options), None
-        if sight:  # Only a model that sees imports Pillow.
-            from tokenmill.multimodal.images import ImageProcessor
+        self._chat_format, self._adapters, self.weights = chat_format, adapters, weights
+        self._trusts_templates = options.trust_request_chat_template
+        self._constraint_builder = ConstraintBuilder(chat_format, engine.limits, options)
+        self._expander = None
+        if processor:  # Only a model that reads images imports Pillow.
+            from tokenmill.multimodal.images import PlaceholderExpander
 
-            self._eyes = ImageProcessor(self.tokenizer, options.allowed_media_hosts, **sight)
+            hosts = options.allowed_media_hosts
+            self._expander = PlaceholderExpander(processor.build(), self.tokenizer, hosts)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """It may exceed the context."""
-        with self._profile_for(prompt) as chat_format:
-            return self._read(self._without_media(prompt), chat_format, counting=True)[1]
+        """The prompt's tokens, which may exceed the context."""
+        with self._chat_format_for(prompt) as chat_format:
+            return self._encode(self._without_media(prompt), chat_format, counting=True)[1]
 
     def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
         prompt = self._without_media(Prompt(chat))
-        if prompt.pictures or not prompt.chat:
+        if prompt.images or not prompt.chat:
             return None
-        with self._profile_for(prompt) as chat_format:
+        with self._chat_format_for(prompt) as chat_format:
             return assistant_mask(prompt.chat, chat_format, add_special_tokens)
 
     def prepare(
@@ -89,7 +99,7 @@ class Service(Streams[Request, RequestOutput]):
         return self.prepare_checked(prompt, self.checked(params), priority, caller, lora)
 
     def checked(self, params: SamplingParams) -> SamplingParams:
-        """A copy, which many prompts can share."""
+        """A checked copy of the parameters, which many prompts can share."""
         return checked_params(params, self.engine.limits)
 
     def prepare_checked(
@@ -103,13 +113,14 @@ class Service(Streams[Request, RequestOutput]):
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
         prompt = self._without_media(prompt)
-        with self._profile_for(prompt) as chat_format:
-            text, tokens, sights = self._read(prompt, chat_format)
-        if ends := chat_format.turn_end_ids - self._profile.turn_end_ids - limits.end_tokens:
+        with self._chat_format_for(prompt) as chat_format:
+            text, tokens, placeholders = self._encode(prompt, chat_format)
+        if ends := chat_format.turn_end_ids - self._chat_format.turn_end_ids - limits.end_tokens:
+            # The request's own template ends a turn with a token that the model does not list.
             ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
         tokens = checked_prompt(prompt, tokens, params, limits)
-        turn, constraint_spec = self._guides.plan(prompt, tokens, params)
+        turn, constraint_spec = self._constraint_builder.plan(prompt, tokens, params)
         predicted = self._predicted(params.prediction) if params.prediction else []
         request = Request(
             uuid.uuid4().hex,
@@ -121,44 +132,44 @@ class Service(Streams[Request, RequestOutput]):
             caller.label,
             predicted,
             adapter=self._adapters(lora) if lora else None,
-            images=tuple(sight.image() for sight in sights),
+            images=tuple(placeholder.decode() for placeholder in placeholders),
             tenant=caller.tenant,
             chat=prompt.chat,
             hands_over=bool(params.extra_args),
         )
         return OutputProcessor(request, text, self.tokenizer, turn, lora)
 
-    def _profile_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
-        """The model's own, unless the request brings a chat template."""
+    def _chat_format_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
+        """The model's chat format, unless the request brings a chat template."""
         if not (isinstance(chat := prompt.content, Chat) and chat.template):
-            return contextlib.nullcontext(self._profile)
-        if not (prompt.trusted or self._takes_templates):
+            return contextlib.nullcontext(self._chat_format)
+        if not (prompt.trusted or self._trusts_templates):
             message = "chat_template needs a server started with --trust-request-chat-template"
             raise RequestError(message, "chat_template")
-        return self._profile.with_template(
-            chat.template, sees=bool(self._eyes), trusted=prompt.trusted
+        return self._chat_format.with_template(
+            chat.template, multimodal=bool(self._expander), trusted=prompt.trusted
         )
 
     def _without_media(self, prompt: Prompt) -> Prompt:
         if not isinstance(chat := prompt.content, Chat):
             return prompt
-        read = self._eyes.reader(prompt.field).screen if self._eyes else None
-        messages, pictures = take_pictures(chat.messages, bool(self._eyes), prompt.field, read)
-        return replace(prompt, content=replace(chat, messages=messages), pictures=pictures)
+        read = self._expander.reader(prompt.field).screen if self._expander else None
+        messages, images = take_images(chat.messages, bool(self._expander), prompt.field, read)
+        return replace(prompt, content=replace(chat, messages=messages), images=images)
 
-    def _read(
+    def _encode(
         self, prompt: Prompt, chat_format: ChatFormat, *, counting: bool = False
     ) -> tuple[str | None, list[int], list["ImagePlaceholder"]]:
         context = self.engine.limits.context
         text, tokens = encode_prompt(prompt, chat_format, context, counting=counting)
-        if not prompt.pictures:
+        if not prompt.images:
             return text, tokens, []
-        if not self._eyes:
+        if not self._expander:
             raise RequestError("this model cannot read images", prompt.field)
-        return text, *self._eyes.look(prompt, tokens, None if counting else context)
+        return text, *self._expander.expand(prompt, tokens, None if counting else context)
 
     def _predicted(self, text: str) -> list[int]:
-        """No more of it than an output could match."""
+        """A prediction's tokens, but no more than an output could match."""
         limits, tokenizer = self.engine.limits, self.tokenizer
         text = text[: _CHARACTERS_A_TOKEN * limits.context].encode(errors="replace").decode()
         tokens = tokenizer.encode(tokenizer.shield(text))[: limits.context]

@@ -1,6 +1,7 @@
 """Runs prepared requests on an engine, and turns its events into their outputs."""
 
 import asyncio
+import collections
 import contextlib
 import queue
 import weakref
@@ -8,35 +9,62 @@ from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from tokenmill.engine.interface import Engine, Event, PoolingRequest, Request, Sink
-from tokenmill.frontend.relay import EventRelay
 from tokenmill.outputs import PoolingRequestOutput, RequestOutput
 
-Asked = TypeVar("Asked", Request, PoolingRequest, covariant=True)
+RequestType = TypeVar("RequestType", Request, PoolingRequest, covariant=True)
 Output = TypeVar("Output", bound=RequestOutput | PoolingRequestOutput[Any], covariant=True)
 
 
-class Pending(Protocol[Asked, Output]):
+class PreparedRequest(Protocol[RequestType, Output]):
+    """A request that is ready to run, with the means to turn its events into outputs."""
+
     @property
-    def request(self) -> Asked: ...
+    def request(self) -> RequestType: ...
 
     def take(self, event: Event) -> Output | None: ...
 
 
-class Streams(Generic[Asked, Output]):
-    def __init__(self, engine: Engine[Asked]) -> None:
-        self.engine: Engine[Asked] = engine
+class EventRelay:
+    """Hands a step's events to an event loop with one wake-up, which costs more than all else."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._pending: collections.deque[tuple[asyncio.Queue[Event], Event]] = collections.deque()
+        self._woken = False
+
+    def send(self, queue: asyncio.Queue[Event], event: Event) -> None:
+        self._pending.append((queue, event))
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+                self.loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._woken = False
+        while self._pending:
+            queue, event = self._pending.popleft()
+            queue.put_nowait(event)
+
+
+class Streams(Generic[RequestType, Output]):
+    """The base of both services: it submits requests to an engine and yields their outputs."""
+
+    def __init__(self, engine: Engine[RequestType]) -> None:
+        self.engine: Engine[RequestType] = engine
         self._relay: EventRelay | None = None
         weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 
-    def stream(self, replies: Sequence[Pending[Asked, Output]]) -> Generator[tuple[int, Output]]:
-        """Runs the requests, and yields outputs with their place. Closing it aborts the rest."""
+    def stream(
+        self, replies: Sequence[PreparedRequest[RequestType, Output]]
+    ) -> Generator[tuple[int, Output]]:
+        """Runs the requests, and yields (index, output) pairs. Closing it aborts the rest."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         with self._submitted(replies, events.put) as pending:
             while pending:
                 yield from _outputs(events.get(), pending)
 
     async def stream_async(
-        self, replies: Sequence[Pending[Asked, Output]], backlog: int | None = None
+        self, replies: Sequence[PreparedRequest[RequestType, Output]], backlog: int | None = None
     ) -> AsyncGenerator[tuple[int, Output]]:
         """The requests are aborted if more than `backlog` of their events wait to be read."""
         loop, relay = asyncio.get_running_loop(), self._relay
@@ -56,8 +84,8 @@ class Streams(Generic[Asked, Output]):
 
     @contextlib.contextmanager
     def _submitted(
-        self, replies: Sequence[Pending[Asked, Output]], sink: Sink
-    ) -> Iterator[dict[str, tuple[int, Pending[Asked, Output]]]]:
+        self, replies: Sequence[PreparedRequest[RequestType, Output]], sink: Sink
+    ) -> Iterator[dict[str, tuple[int, PreparedRequest[RequestType, Output]]]]:
         pending = {reply.request.id: (place, reply) for place, reply in enumerate(replies)}
         try:
             self.engine.submit([reply.request for reply in replies], sink)
@@ -68,7 +96,7 @@ class Streams(Generic[Asked, Output]):
 
 
 def _outputs(
-    event: Event, pending: dict[str, tuple[int, Pending[Any, Output]]]
+    event: Event, pending: dict[str, tuple[int, PreparedRequest[Any, Output]]]
 ) -> Iterator[tuple[int, Output]]:
     if event.error:
         raise event.error

@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect, guess_counts
+from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect, draft_counts
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -33,6 +33,8 @@ class _Scored(msgspec.Struct, gc=False):
 
 
 class Writer(Dialect, Generic[BodyType]):
+    """Writes a reply as OpenAI's list of choices, whole or in chunks."""
+
     closing_frame = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -59,7 +61,7 @@ class Writer(Dialect, Generic[BodyType]):
 
     def opening_fields(self, output: RequestOutput) -> Json:
         """Top-level fields of a whole reply, or of its first chunk."""
-        return {}
+        return self.prompt_fields(output)
 
     def whole(self, outputs: dict[int, RequestOutput]) -> Json:
         choices = [choice for item in sorted(outputs.items()) for choice in self._choices(*item)]
@@ -136,11 +138,7 @@ class Writer(Dialect, Generic[BodyType]):
             self._begun.add(index)
             self._completion_tokens += len(choice.token_ids)
             self._reasoning_tokens[index] = choice.reasoning_tokens
-            common: Json = {
-                "index": index,
-                "logprobs": None,
-                "finish_reason": None,
-            }
+            common: Json = {"index": index, "logprobs": None, "finish_reason": None}
             *openings, last = self.choices(index, output, choice, first)
             yield from (common | opening for opening in openings)
             if choice.finished():
@@ -162,5 +160,5 @@ class Writer(Dialect, Generic[BodyType]):
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": sum(self._reasoning_tokens.values())}
-            | guess_counts(self._prompts.values()),
+            | draft_counts(self._prompts.values()),
         }

@@ -10,7 +10,7 @@ from tokenmill.params import MAX_GRAMMAR_LENGTH
 from tokenmill.sampling.json_grammar import JsonWriter, Syntax
 from tokenmill.sampling.lark import LarkRules, literal, one_of, problem, regex
 from tokenmill.sampling.quoting import as_terminal, quoted
-from tokenmill.sampling.scalars import Caution, Policy, Unenforceable
+from tokenmill.sampling.scalars import Fallback, SchemaPolicy, Unenforceable
 from tokenmill.schemas import Branch, Schema
 from tokenmill.text.formats import WILDCARD, Arguments, CallFormat
 from tokenmill.text.tools import GRAMMAR_KEYWORD, MAX_NAME_LENGTH, Tool, Toolbox
@@ -26,20 +26,20 @@ _NOT_A_STRING: Schema = {"type": sorted(schemas.ALL_TYPES - {"string"})}
 _WORD: Schema = {"type": ["boolean", "null"]}
 
 
-def call_source(format: CallFormat, toolbox: Toolbox, caution: Caution) -> str:
+def call_source(format: CallFormat, toolbox: Toolbox, fallback: Fallback) -> str:
     """It compiles parts of the grammar to try them, so it needs `on_deep_stack`."""
     rules, heads = LarkRules(), _spellings(format.head)
 
     def call(name: str, tool: Tool) -> str:
         heading = rules.define("NAME", f"{name} {_spellings(format.middle)}")
         tail = rules.define("TAIL", _spellings(format.tail)) if any(format.tail) else ""
-        policy = Policy(
+        policy = SchemaPolicy(
             strict=tool.strict,
             formats=tool.strict,
             # A call that is forced is a way to ask for an answer's keys, and not the model's idea.
             closed=tool.strict or toolbox.required,
             python=format.arguments.kind == "python",
-            caution=caution,
+            fallback=fallback,
         )
         try:
             arguments = _ToolWriter(rules, tool, format.arguments, policy).arguments()
@@ -48,7 +48,7 @@ def call_source(format: CallFormat, toolbox: Toolbox, caution: Caution) -> str:
             raise RequestError(message, "tools") from None
         return call(name, _UNKNOWN) if arguments is None else f"{heading} {arguments} {tail}"
 
-    bare = caution is Caution.BARE
+    bare = fallback is Fallback.BARE
     calls = [
         call(literal(tool.name), _UNKNOWN if bare and not tool.strict else tool)
         for tool in toolbox.callable
@@ -62,7 +62,7 @@ def call_source(format: CallFormat, toolbox: Toolbox, caution: Caution) -> str:
     return "\n".join(
         [
             f"start: FIRST call {more} {literal(format.close)}",
-            f"FIRST: {f'({opening})?' if format.telling_head else opening} {heads}",
+            f"FIRST: {f'({opening})?' if format.unique_head else opening} {heads}",
             f"NEXT: {_spellings((format.between, *format.other_betweens))} {heads}",
             f"call: {' | '.join(calls)}",
             *rules.lines,
@@ -78,7 +78,9 @@ def _spellings(spellings: tuple[str, ...]) -> str:
 class _ToolWriter(JsonWriter):
     """Adds the rules of one tool's arguments, in a format's own style."""
 
-    def __init__(self, rules: LarkRules, tool: Tool, style: Arguments, policy: Policy) -> None:
+    def __init__(
+        self, rules: LarkRules, tool: Tool, style: Arguments, policy: SchemaPolicy
+    ) -> None:
         root = tool.parameters
         lists_none = (
             root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN
@@ -97,9 +99,7 @@ class _ToolWriter(JsonWriter):
     def _keyword_arguments(self) -> str | None:
         style, branches = self._style, self._branches([self._root, _OBJECT])
         branches = [branch for branch in branches if "object" in schemas.types(branch)]
-        if (
-            style.kind == "xml" and len(branches) > 1
-        ):  # A bare value's type must follow from its key.
+        if style.kind == "xml" and len(branches) > 1:  # A bare value's key must tell its type.
             self._policy.cannot_enforce("a union of objects in this model's format")
             branches = [schemas.one_object(branches)]
         before, after = literal(style.key[0]), literal(style.key[1] + style.pad)
@@ -151,9 +151,8 @@ class _ToolWriter(JsonWriter):
             words = self._few_values([*branch, _WORD]) or ()
             others += (rules.define("WORD", literal(repr(word))) for word in words)
         # Text that may spell another value would lead the lexer past that value's end.
-        overlap = any(text.startswith("(") for text in strings) and not all(
-            map(str.isupper, others)
-        )
+        has_limits = any(text.startswith("(") for text in strings)
+        overlap = has_limits and not all(map(str.isupper, others))
         if overlap or _ANY_TEXT in strings:  # The parser then tells the types apart.
             if overlap or any(self._is_limited(branch) for branch in branches):
                 self._policy.cannot_enforce("limits beside a string in this model's format")
@@ -162,9 +161,9 @@ class _ToolWriter(JsonWriter):
             terminals = [*strings, *filter(str.isupper, others)]
             options = [rules.define("BARE", f"{one_of(terminals)} {end}")] if terminals else []
             options += (f"{rule} {end}" for rule in others if not rule.isupper())
-        return (
-            rules.define("value", f"{one_of(options)} {literal(style.after)}") if options else None
-        )
+        if not options:
+            return None
+        return rules.define("value", f"{one_of(options)} {literal(style.after)}")
 
     def _bare_strings(self, branch: Branch) -> list[str]:
         """Terminals. One with limits is in brackets."""

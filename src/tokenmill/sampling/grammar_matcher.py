@@ -38,7 +38,7 @@ def check(matcher: "LLMatcher") -> None:
 
 
 @dataclass(slots=True)
-class Parser:
+class GrammarParser:
     """One grammar, part of the way through a text. Without a scout, it forces nothing."""
 
     matcher: "LLMatcher"
@@ -46,9 +46,9 @@ class Parser:
     token_bytes: Callable[[int], bytes]
     lead: int = 0  # The forced bytes that the scout has read and the matcher has not.
 
-    def copy(self) -> "Parser":
+    def copy(self) -> "GrammarParser":
         scout = self.scout and self.scout.deep_copy()
-        return Parser(self.matcher.deep_copy(), scout, self.token_bytes, self.lead)
+        return GrammarParser(self.matcher.deep_copy(), scout, self.token_bytes, self.lead)
 
     def consume(self, token: int) -> bool:
         if not self.matcher.consume_token(token):
@@ -91,14 +91,14 @@ class Grammar:
     All copies of its parser share one lexer, which grows as they use it, and fails for them all.
     """
 
-    def __init__(self, parser: Parser) -> None:
+    def __init__(self, parser: GrammarParser) -> None:
         self.parser, self.forced, self.mask = parser, parser.forced(), parser.mask()
         self.failed = False
         self.growing_seconds = 0.0  # Spent on slow masks: the only sign of the lexer's size.
 
 
 class GrammarMatcher:
-    """The text must follow one of these grammars. Each drops out when a token breaks it.
+    """Tracks a text that must follow one of some grammars. Each drops out when a token breaks it.
 
     `advance` only notes a token. The slow work is in `find_forced` and `find_mask`, which another
     thread may run beforehand. Meanwhile the forced tokens that it has found may be taken.
@@ -106,8 +106,9 @@ class GrammarMatcher:
 
     def __init__(self, grammars: Iterable[Grammar], end_token: int) -> None:
         self._grammars, self._end_token = list(grammars), end_token
-        self._parsers: list[Parser] = []
-        self._forced = collections.deque(self._grammars[0].forced * (len(self._grammars) == 1))
+        self._parsers: list[GrammarParser] = []
+        first, *others = self._grammars
+        self._forced = collections.deque(() if others else first.forced)
         self._unread = list(self._forced)  # Tokens, taken or forced, that the parsers have not had.
         self._has_choice = not self._forced  # Whether it is known that no more will be forced.
         self._mask = None if self._forced else _union([one.mask for one in self._grammars])
@@ -203,7 +204,7 @@ class GrammarMatcher:
         self._ended, self._failure = True, f"{GRAMMAR_FAILED}: {error}"
         self._forced.append(self._end_token)
 
-    def _own_parsers(self) -> list[Parser]:
+    def _own_parsers(self) -> list[GrammarParser]:
         self._parsers = self._parsers or [grammar.parser.copy() for grammar in self._grammars]
         return self._parsers
 

@@ -39,7 +39,7 @@ from tokenmill.text.calibration import calibration_tokens
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.adapter import Adapter, find_adapter, read_adapter
+from tokenmill.weights.adapter import LoRAAdapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.identity import Fingerprint
 from tokenmill.weights.source import Source, open_source
@@ -121,7 +121,7 @@ class GeneratorPlan:
             {name: getattr(self._options, name) for name in model_info.OPTIONS},
             defaults,
             limits,
-            self._vision_encoder.sight if self._vision_encoder else None,
+            self._vision_encoder.processor_spec if self._vision_encoder else None,
             {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
         )
 
@@ -188,12 +188,15 @@ class GeneratorPlan:
         )
         for line in filter(None, [chat_format.template and chat_format.describe(), factory.hint()]):
             logger.info(line)
-        engine, sight = LocalEngine(core, turns), vision_encoder.sight if vision_encoder else None
+        engine, processor = (
+            LocalEngine(core, turns),
+            vision_encoder.processor_spec if vision_encoder else None,
+        )
         adapters = functools.lru_cache(_ADAPTERS)(
             functools.partial(self.read_adapter, base=tensors)
         )
         return Service(
-            engine, chat_format, options, defaults, weights, adapters, sight, core.transfers
+            engine, chat_format, options, defaults, weights, adapters, processor, core.transfers
         )
 
     def _fingerprint(self, digest: str | None, tensors: Tensors) -> Fingerprint:
@@ -203,7 +206,7 @@ class GeneratorPlan:
         settings = precision, config, self.graph.attentions
         return Fingerprint(settings, tensors, self.graph.tensor_shapes() if digest else ())
 
-    def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> Adapter:
+    def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> LoRAAdapter:
         """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""
         try:
             folder = find_adapter(lora.lora_path, self._options.download_dir)

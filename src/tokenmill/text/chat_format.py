@@ -27,8 +27,8 @@ _CALLS = CALL_FORMATS | {"harmony": harmony.CALLS}
 _compiled = functools.lru_cache(8)(compile_template)
 
 
-class Kind(enum.IntFlag):
-    """Of a token."""
+class TokenKind(enum.IntFlag):
+    """What a token's text is like, for the thinking budget and the loop guard."""
 
     NUMERIC = enum.auto()
     SENTENCE_END = enum.auto()
@@ -38,15 +38,17 @@ class Kind(enum.IntFlag):
 
 
 _KINDS = {
-    Kind.NUMERIC: re.compile(r"^ ?\d+$"),
-    Kind.SENTENCE_END: re.compile(r"""[.!?\u3002\uff01\uff1f]["')*]*\s*$|\n\s*$"""),
-    Kind.MID_WORD: re.compile(r"[\w\ufffd]\Z"),
-    Kind.WORD: re.compile(r"\s[^\W\d_]|^[A-Z]|[\u2e80-\ud7ff\u0e00-\u0eff]"),
-    Kind.TABLE: re.compile(r"[|\t]"),
+    TokenKind.NUMERIC: re.compile(r"^ ?\d+$"),
+    TokenKind.SENTENCE_END: re.compile(r"""[.!?\u3002\uff01\uff1f]["')*]*\s*$|\n\s*$"""),
+    TokenKind.MID_WORD: re.compile(r"[\w\ufffd]\Z"),
+    TokenKind.WORD: re.compile(r"\s[^\W\d_]|^[A-Z]|[\u2e80-\ud7ff\u0e00-\u0eff]"),
+    TokenKind.TABLE: re.compile(r"[|\t]"),
 }
 
 
 class ChatFormat:
+    """A model's tokenizer and template, with its formats for reasoning and tool calls."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -107,8 +109,10 @@ class ChatFormat:
         return renderer.render(chat, marked=marked)
 
     @contextlib.contextmanager
-    def with_template(self, source: str, *, sees: bool, trusted: bool) -> Iterator["ChatFormat"]:
-        """This profile with a request's own template. Replies keep the model's formats."""
+    def with_template(
+        self, source: str, *, multimodal: bool, trusted: bool
+    ) -> Iterator["ChatFormat"]:
+        """A copy with a request's own template. Replies keep the model's formats."""
         with contextlib.ExitStack() as stack:
             try:
                 if trusted:
@@ -118,7 +122,7 @@ class ChatFormat:
             except ValueError as error:
                 raise RequestError(f"chat_template: {error}", "chat_template") from error
             own = copy.copy(self)
-            own.template = ChatTemplate(source, self.tokenizer, sees, compiled)
+            own.template = ChatTemplate(source, self.tokenizer, multimodal, compiled)
             support, calls = probe_tools(own.template, source + "".join(self.tokenizer.added_ids))
             own.support = support if self.harmony or calls == self.calls else ToolSupport()
             own.turn_end_ids = own._turn_end_ids()
@@ -136,11 +140,7 @@ class ChatFormat:
     def describe(self) -> str:
         reasoning = next((n for n, f in _REASONING.items() if f == self.reasoning), "none")
         calls = next(name for name, format in _CALLS.items() if format == self.calls)
-        how = (
-            ""
-            if self.support.tools or self.support.system_tools
-            else ", described in the system message"
-        )
+        how = "" if self.support.shows_tools else ", described in the system message"
         return f"reasoning format: {reasoning}; tool-call format: {calls}{how}"
 
     def encode(self, text: str) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.text.formats import CallFormat, ReasoningFormat
 from tokenmill.text.history import Message
 from tokenmill.text.splitter import Phase, Splitter
-from tokenmill.text.stream_buffer import Parser
+from tokenmill.text.stream_buffer import Parsing
 from tokenmill.text.tokenizer import SHIELD
 
 BODY, END, CALL, RETURN = "<|message|>", "<|end|>", "<|call|>", "<|return|>"
@@ -36,27 +36,27 @@ _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hig
 class ChannelSplitter(Splitter):
     """Headers are read in `Phase.START`. Only a marker's own token ends a message."""
 
-    def _read(self) -> Parser[None]:
-        tape, phase, gap = self._tape, self.phase, ""
+    def _read(self) -> Parsing[None]:
+        buffer, phase, gap = self._buffer, self.phase, ""
         while True:
             if phase is Phase.START:
-                yield from tape.take(ROLE)
+                yield from buffer.take(ROLE)
                 if self.calls and (yield from self.calls.read()):
                     return
-                if (header := (yield from tape.until(BODY))) is None:
+                if (header := (yield from buffer.until(BODY))) is None:
                     return
                 self._enter(phase := Phase.THINKING if ANALYSIS in header else Phase.ANSWER)
             lead, whole = gap, phase is Phase.ANSWER and self._turn.constrained
-            while (yield from tape.peek()) and (whole or tape.at not in tape.marks):
-                text = yield from self._pass(tape.at)
+            while (yield from buffer.peek()) and (whole or buffer.at not in buffer.marks):
+                text = yield from self._pass(buffer.at)
                 if phase is Phase.THINKING:
                     self.reasoning += text
                 else:
                     self._answer += lead + text
                     lead, gap = "", "\n\n"
-            if not (yield from tape.peek()):
+            if not (yield from buffer.peek()):
                 return
-            yield from tape.take(END)
+            yield from buffer.take(END)
             self._enter(phase := Phase.START)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text import limits
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.content_parts import Picture, media_kind
+from tokenmill.text.content_parts import ImageInput, media_kind
 from tokenmill.text.jinja import TooManySteps, counting_steps
 from tokenmill.text.renderer import MARK
 from tokenmill.text.template import Chat
@@ -20,15 +20,15 @@ _CUT_TOKENS = 64
 
 @dataclass(frozen=True)
 class Prompt:
+    """A request's input, as text, token ids or a chat, before it is tokenised."""
+
     content: str | Sequence[int] | Chat
     add_special_tokens: bool = True
     cache_salt: str | None = None
     grammar_field: str = "structured_outputs"  # The one to blame for a bad grammar.
-    rendered_from: Chat | None = None  # For token ids: the chat that steers their reply.
-    pictures: Sequence[Picture] = ()  # One for each image token.
-    places: Sequence[range] | None = (
-        None  # Where they are, if the tokens have room for them already.
-    )
+    rendered_from: Chat | None = None  # For token ids: the chat that they came from.
+    images: Sequence[ImageInput] = ()  # One for each image token.
+    image_spans: Sequence[range] | None = None  # If the tokens have their placeholders already.
     chat_field: str = "messages"
     trusted: bool = False  # It comes from the program itself, and not from a client.
 
@@ -36,7 +36,7 @@ class Prompt:
     def has_media(self) -> bool:
         messages = self.content.messages if isinstance(self.content, Chat) else ()
         lists = (parts for one in messages if isinstance(parts := one.get("content"), list))
-        return bool(self.pictures) or any(media_kind(part) for parts in lists for part in parts)
+        return bool(self.images) or any(media_kind(part) for parts in lists for part in parts)
 
     @property
     def chat(self) -> Chat | None:
@@ -48,7 +48,7 @@ class Prompt:
 
 
 class _TextTooLong(PromptTooLong):
-    """Agents take it as they take too many tokens, and compact their history."""
+    """Too many characters. Agents read it as too many tokens, and compact their history."""
 
     def __init__(self, field: str, characters: int, most: int, context: int) -> None:
         super().__init__(field, characters // limits.CHARACTERS_A_TOKEN, context)
@@ -109,9 +109,8 @@ def _check_chat(chat: Chat, tokenizer: Tokenizer, context: int, field: str) -> N
             raise RequestError(f"a chat may have {limits.MAX_CHAT_VALUES:,} keys and values", field)
         level = [one for nest in nests for one in nest]
     # Twice a prompt's limit, since templates drop the reasoning of earlier turns.
-    _check_characters(
-        characters := sum(map(len, texts)), 2 * limits.most_characters(context), context, field
-    )
+    characters = sum(map(len, texts))
+    _check_characters(characters, 2 * limits.most_characters(context), context, field)
     most = limits.MAX_QUOTED_CONTROLS
     if characters > most and tokenizer.count_controls("".join(texts), most + 1) > most:
         raise RequestError(f"a chat may have the text of {most:,} control tokens", field)

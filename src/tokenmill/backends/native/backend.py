@@ -18,7 +18,7 @@ from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.program import Program, fused_norm, reads
 from tokenmill.backends.nodes import EmbedNode
 from tokenmill.backends.passes import Adapted, among, part, passes
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
 _SLICE_ROWS = 60
@@ -56,7 +56,7 @@ class NativeBackend:
         self._head, self._routed = graph.nodes[-1], graph.routed
         self.block_bytes = block_bytes(graph.cache_layout(), cache_bits)
         self._places: dict[int, int] = {}  # Of the rows that the tail's buffers hold.
-        self._lowered = weakref.WeakKeyDictionary[Adapter, _Lowered]()
+        self._lowered = weakref.WeakKeyDictionary[LoRAAdapter, _Lowered]()
         self._adapted: Adapted = []
 
     def trial_step(self) -> int:
@@ -162,7 +162,7 @@ class NativeBackend:
     def _pairs(self, adapted: Adapted) -> list[tuple[int, int, _kernels.Adapter]]:
         return [(some.start, len(some), self._lower(adapter).pairs) for some, adapter in adapted]
 
-    def _lower(self, adapter: Adapter) -> _Lowered:
+    def _lower(self, adapter: LoRAAdapter) -> _Lowered:
         if adapter in self._lowered:
             return self._lowered[adapter]
         graph, weights, body, tail = self._graph, self._weights, self._body, self._tail

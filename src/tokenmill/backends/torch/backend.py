@@ -37,7 +37,7 @@ from tokenmill.backends.torch.step import StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import empty_rows
 from tokenmill.errors import SetupError
 from tokenmill.host import ceil_div
-from tokenmill.weights.adapter import Adapter
+from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.tensor import Tensors
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
@@ -215,7 +215,9 @@ class TorchBackend:
         except DeviceFault as error:
             raise SetupError(f"{self._device} has failed ({error}); check `nvidia-smi`") from error
 
-    def _run(self, batch: Batch, rows: range, own: Adapter | None, graphs: Graphs | None) -> None:
+    def _run(
+        self, batch: Batch, rows: range, own: LoRAAdapter | None, graphs: Graphs | None
+    ) -> None:
         """One pass, on the base's weights or an adapter's `own`. `rows` include any padding."""
         program, place = self._program, slice(rows.start, rows.stop)
         if own:

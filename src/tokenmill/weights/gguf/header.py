@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.files import reading
 from tokenmill.weights.gguf.blocks import QUANTISED
 from tokenmill.weights.gguf.tensor import GgufTensor
 from tokenmill.weights.tensor import ITEM_BYTES
@@ -32,12 +33,10 @@ _MAX_ITEMS, _MAX_TEXT_BYTES = 1 << 22, 1 << 26
 T = TypeVar("T")
 
 
-def damaged(file: Path, how: str) -> SetupError:
-    return SetupError(f"{file} is cut off or damaged ({how}); get it again")
-
-
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
+    """A file's metadata, with typed access to it, and its table of tensors."""
+
     file: Path
     values: dict[str, Any]
     tensors: dict[str, GgufTensor]
@@ -61,7 +60,7 @@ class Header:
         return items
 
     def damaged(self, how: str) -> SetupError:
-        return damaged(self.file, how)
+        return SetupError(f"{self.file} is cut off or damaged ({how}); get it again")
 
     def unsupported(self, feature: str, remedy: str = "use another file") -> SetupError:
         return SetupError(f"{self.file} has {feature}, which is not supported; {remedy}")
@@ -73,7 +72,7 @@ def split_names(name: str) -> list[str]:
     return [SPLIT.sub(f"-{part + 1:05}-of-{count:05}", name) for part in range(count)] or [name]
 
 
-def read_header(file: Path) -> Header:
+def read_header(file: Path) -> GgufHeader:
     """Any part of a split model gives the first part's metadata, and the tensors of all."""
     parts = [_read_part(file.with_name(name)) for name in split_names(file.name)]
     for index, part in enumerate(parts):
@@ -89,27 +88,25 @@ def read_header(file: Path) -> Header:
     return replace(first, tensors=tensors)
 
 
-def _read_part(file: Path) -> Header:
-    try:
-        with file.open("rb") as stream:
-            return _Parser(file, stream).header()
-    except OSError as error:
-        remedy = "put all the parts in one folder" if SPLIT.search(file.name) else "check the path"
-        raise SetupError(f"cannot read {file}: {error.strerror}; {remedy}") from error
+def _read_part(file: Path) -> GgufHeader:
+    remedy = "put all the parts in one folder" if SPLIT.search(file.name) else "check the path"
+    with reading(file, remedy), file.open("rb") as stream:
+        return _Parser(file, stream).header()
 
 
 class _Parser:
     def __init__(self, file: Path, stream: BinaryIO) -> None:
-        self._file, self._stream, self._size = file, stream, stream.seek(0, os.SEEK_END)
+        self._header = GgufHeader(file, {}, {})
+        self._stream, self._size = stream, stream.seek(0, os.SEEK_END)
         stream.seek(0)
         self._subject = "its header"  # What is being read.
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
+        header = self._header
         if not b"GGUF".startswith(self._stream.read(4)):
             raise SetupError(
-                f"{self._file} is not a GGUF file; give one, or the folder that holds config.json"
+                f"{header.file} is not a GGUF file; give one, or the folder that holds config.json"
             )
-        header = Header(self._file, {}, {})
         if (version := self._number("I")) not in (2, 3):
             raise header.unsupported(
                 f"GGUF version {version}" if version < 1 << 24 else "big-endian numbers"
@@ -123,7 +120,7 @@ class _Parser:
             header.tensors[name] = self._tensor(header)
         return replace(header, tensors=self._placed(header))
 
-    def _tensor(self, header: Header) -> GgufTensor:
+    def _tensor(self, header: GgufHeader) -> GgufTensor:
         if not 1 <= (rank := self._number("I")) <= 4:
             raise self._damaged(f"has {rank:,} dimensions")
         shape = tuple(reversed([self._number("Q") for _ in range(rank)]))
@@ -134,9 +131,9 @@ class _Parser:
             raise header.unsupported(f"{self._subject} of type {kind}", f"use one of {choices}")
         if 0 in shape or (kind in QUANTISED and shape[-1] % QUANTISED[kind].weights):
             raise self._damaged(f"has the shape {shape}, which {kind} cannot hold")
-        return GgufTensor(self._file, self._number("Q"), kind, shape)
+        return GgufTensor(header.file, self._number("Q"), kind, shape)
 
-    def _placed(self, header: Header) -> dict[str, GgufTensor]:
+    def _placed(self, header: GgufHeader) -> dict[str, GgufTensor]:
         """The tensors, with offsets from the file's start. Only padding may lie between them."""
         alignment = header.get("general.alignment", int) or 32
         if alignment.bit_count() != 1 or alignment < 0:
@@ -197,4 +194,4 @@ class _Parser:
         return content
 
     def _damaged(self, how: str) -> SetupError:
-        return damaged(self._file, f"{self._subject} {how}")
+        return self._header.damaged(f"{self._subject} {how}")

@@ -7,10 +7,10 @@ from importlib import metadata
 
 from tokenmill import host
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.bench.limit import Precision, Rates, least_seconds
-from tokenmill.bench.runner import open_probe
-from tokenmill.bench.workloads import FIGURES
 from tokenmill.errors import SetupError
+from tokenmill.estimate.limit import Precision, Rates, least_seconds
+from tokenmill.estimate.probe import open_probe
+from tokenmill.estimate.workloads import FIGURES
 from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
 from tokenmill.startup.devices import choose_device
 from tokenmill.startup.loader import GeneratorPlan, outline_model
@@ -22,7 +22,7 @@ SHARE_OF_LIMIT = 0.7  # docs/cli.md has the range that CPUs reach.
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineInfo:
     version: str
     processor: str
     instruction_set: str
@@ -55,10 +55,10 @@ class Forecast:
     fits: list[Fit]
 
 
-def probe_machine(options: Options) -> Machine:
+def probe_machine(options: Options) -> MachineInfo:
     device, threads = choose_device(options), options.threads or host.usable_cores()
     memory, probe = max(0, available_memory(options)), open_probe(device, threads)
-    return Machine(
+    return MachineInfo(
         metadata.version("tokenmill"),
         host.processor() if device == "cpu" else probe.name,
         probe.kind,

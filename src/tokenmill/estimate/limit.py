@@ -6,7 +6,7 @@ from math import inf
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.layers import DeltaRule
-from tokenmill.bench.workloads import Measure, Workload
+from tokenmill.estimate.workloads import Measure, Workload
 
 
 @dataclass(frozen=True)

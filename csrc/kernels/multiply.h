@@ -10,7 +10,9 @@ namespace tokenmill {
 namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kLead = 192;  // How far ahead to prefetch a stream that is waited for, in Pairs.
+// How far ahead to prefetch a stream that is waited for, in Pairs. For one row a short lead is
+// faster than fetching whole panels, which wins for several tiles.
+constexpr int kLead = 192;
 constexpr int kUnroll = kLanes == 16 ? 8 : 4;  // Pairs in one turn of the inner loop.
 
 // The right-hand side. Its depth may come in pieces, as V's does in pages.

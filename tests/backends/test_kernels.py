@@ -166,7 +166,7 @@ class Layer:
         got = kernels.rotate_and_store(self.weights, cache, step, *parts)
         want = reference.rotate_and_store(self.weights, want_cache, step, *parts)
         assert_close(got, want, device)
-        assert_close(cache.nan_to_num(), want_cache.nan_to_num(), device)
+        assert_close(cache.nan_to_num(1), want_cache.nan_to_num(1), device)
         return got
 
     def check_attend(self, device, step, query, gate=None):

@@ -12,7 +12,7 @@ from tokenmill.backends.native._kernels import MAX_HEAD_DIM, MAX_QUERY_ROWS
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.encoder import NativeEncoder
-from tokenmill.backends.native.layout import layouts, plan_weights, weight_bytes
+from tokenmill.backends.native.layout import Format, layouts, plan_weights, weight_bytes
 from tokenmill.backends.native.machine import instruction_set, open_machine
 from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.quantising import quantise
@@ -29,7 +29,8 @@ class NativeFactory:
         graph.check_heads(MAX_HEAD_DIM, MAX_QUERY_ROWS)
         self._graph, self._threads = graph, options.threads or host.usable_cores()
         self._plan = plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
-        self._format = min(layout.format for layout in layouts(self._plan))  # The narrowest.
+        formats = (layout.format for layout in layouts(self._plan))
+        self._format = min(formats, default=Format())  # The narrowest.
         self._cache_bits = CACHE_BITS[options.kv_cache_dtype]
         self._loaded: tuple[PackedWeights, str | None] | None = None
         self.kernels = instruction_set()

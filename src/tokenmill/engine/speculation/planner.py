@@ -1,4 +1,7 @@
-"""Chooses the draft tokens that a step checks: those that give the most tokens a second."""
+"""Chooses the draft tokens that a step checks: those that give the most tokens a second.
+
+A draft is a chain. In simulation, a tree of alternatives gained no more.
+"""
 
 import itertools
 import time

@@ -150,7 +150,7 @@ struct Columns {
 
 static inline const float* row_of(const Columns& x, int row) { return x.first + row * x.stride; }
 
-// backends/row_ops.py describes these. The last two reduce.
+// backends/row_ops.py describes these.
 enum class Function { load, constant, add, multiply, sigmoid, silu, mean, normalise };
 
 struct Instruction {

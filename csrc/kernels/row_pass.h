@@ -14,7 +14,7 @@ void execute(const Instruction& in, int row, int first, int count, float* result
   auto write = [&](auto value) {
     for (int i = 0; i < count; i += kLanes) store(out + i, value(i));
   };
-  if (in.function >= Function::mean) {
+  if (in.function == Function::mean || in.function == Function::normalise) {
     for (int i = count; i < stride; i++) a[i] = 0;
   }
   switch (in.function) {

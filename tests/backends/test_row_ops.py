@@ -8,6 +8,7 @@ import torch
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import EncoderBatch, Span
+from tokenmill.backends.layers import Experts, Matrix, Norm
 from tokenmill.backends.nodes import RowNode
 from tokenmill.backends.row_ops import Value, join, parameter
 from tokenmill.backends.torch import backend
@@ -48,6 +49,14 @@ EXPRESSIONS = {
     "slices, joins and a broadcast": (
         lambda x: join(x.split(7, 20)[1].silu(), x.take([5, 1109, 5, 0])) * x.take([9]),
         lambda x: np.hstack([x[:, 7:27] * sigmoid(x[:, 7:27]), x[:, [5, 1109, 5, 0]]]) * x[:, 9:10],
+    ),
+    "an expression that two passes read": (
+        lambda x: (y := x * 2 + 1).silu().take([4, 3]) * (y * 3).take([0, 1]),
+        lambda x: ((y := x * 2 + 1) * sigmoid(y))[:, [4, 3]] * 3 * y[:, :2],
+    ),
+    "arithmetic on a parameter alone": (
+        lambda x: x * (parameter("weight", 37) + 1).tile(30),
+        lambda x: x * np.tile(WEIGHT["weight"].floats() + 1, 30),
     ),
     "a join of a join": (
         lambda x: join(join(x.take([3]), x.take([1, 2])).take([2, 0]), x.take(range(1100, 1110))),
@@ -110,6 +119,29 @@ def test_a_stream_of_row_ops_is_not_computed_again_from_its_start():
 
     nodes = Graph(SimpleNamespace(forward=forward)).nodes[1:]
     assert max(len(node.instructions) for node in nodes) <= 5
+
+
+def test_a_residual_may_be_read_again(target):
+    def forward(ops):
+        x = ops.features(37)
+        return ops.norm(x, Norm("a", 37, 1e-6), residual=x) - x
+
+    options = {"torch": {"backend": "torch"}, "cuda": {"device": "cuda"}}.get(target, {})
+    weights, x = random_checkpoint({"a.weight": (37,)}), np.full((1, 37), 4, np.float32)
+    graph = Graph(SimpleNamespace(forward=forward))
+    encoder = EncoderPlacement(Options("", **options), graph, 16, 16).open(weights)
+    [row] = encoder.encode(EncoderBatch([Span(0, 1, [0])], features=x))
+    np.testing.assert_allclose(row, weights["a.weight"].floats(), rtol=0.01)
+
+
+def test_a_router_is_found_behind_row_ops():
+    def forward(ops):
+        x = ops.features(8)
+        scores = ops.linear(x, Matrix("router", 4, 8)).sigmoid() + parameter("bias", 4)
+        return ops.experts(x, scores, Experts((), 1, "all"), residual=x)
+
+    graph = Graph(SimpleNamespace(forward=forward))
+    assert graph.routers == set(graph.nodes[1:3])
 
 
 def test_mistakes_in_a_model_are_named():

@@ -86,7 +86,7 @@ class World:
             for pool, table in zip(self.cache.sliding, sequence.sliding, strict=True):
                 start, kept = sequence.computed, pool.retention
                 assert {*kept.read(start), *kept.written(start, start + count)} <= {*table}
-                assert len(table) <= kept.most
+                assert len(table) <= kept.max_held
             sequence.advance(count, self.cache)
             if not sequence.uncomputed:
                 self.sample(sequence)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from conftest import BACKENDS, INSTRUCTION_SETS, NATIVE
-from support import VOCABULARY, ids, mixed_model, run
+from support import VOCABULARY, ids, mixed_model, run, save_tiny
 from support.families import CASES
 from support.kv_transfer import HAND_OVER, PARAMS, PROMPT, go_on, lent, stats
 from support.logprobs import TOKENS, error, ours
@@ -174,6 +174,13 @@ def test_a_second_turn_on_a_hybrid_starts_from_a_checkpoint(family):
         turn = run(llm, prompt, seed=0, logprobs=1)
         assert shared - turn.num_cached_tokens == recomputed < 16 * CHECKPOINT_BLOCKS
         assert turn.outputs == run(cold, prompt, seed=0, logprobs=1).outputs
+
+
+def test_a_model_with_no_attention_runs_many_sequences_at_once(tmp_path):
+    llm = LLM(save_tiny(tmp_path, "lfm2", full_attn_idxs=[]), memory="100MB")
+    prompts = [{"prompt_token_ids": ids(20, seed)} for seed in range(40)]
+    results = llm.generate(prompts, SamplingParams(max_tokens=30, ignore_eos=True), use_tqdm=False)
+    assert max(result.metrics.batch_size for result in results) == 40
 
 
 def test_a_sequence_may_be_longer_than_the_cache_of_its_windows(family):

@@ -5,7 +5,15 @@ from collections.abc import Collection, Hashable
 
 from tokenmill.backends.cache_groups import CacheLayout
 from tokenmill.backends.layers import Attention, LongRope, Matrix
-from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, MixerNode, Node, Shapes
+from tokenmill.backends.nodes import (
+    EmbedNode,
+    ExpertsNode,
+    LinearNode,
+    MixerNode,
+    Node,
+    RowNode,
+    Shapes,
+)
 from tokenmill.backends.ops import Model, Ops
 from tokenmill.errors import SetupError
 from tokenmill.weights.peft import Adaptable
@@ -43,6 +51,15 @@ class Graph:
         return [node for node in self.nodes if isinstance(node, ExpertsNode)]
 
     @property
+    def routers(self) -> set[Node]:
+        """The nodes that give experts their scores: matmuls, and any row passes after them."""
+        found = {node.inputs[1] for node in self.mixtures}
+        for node in reversed(self.nodes):
+            if node in found and isinstance(node, RowNode):
+                found.update(node.inputs)
+        return found
+
+    @property
     def routed(self) -> list[ExpertsNode]:
         """The mixtures that have a choice to make."""
         return [node for node in self.mixtures if node.experts.weighting != "sigmoid"]
@@ -68,7 +85,7 @@ class Graph:
                 )
 
     def only(self, nodes: list[Node]) -> "Graph":
-        """Some of its nodes, for their weights. It cannot run."""
+        """A graph of some of its nodes."""
         part = copy.copy(self)
         part.nodes = nodes
         return part

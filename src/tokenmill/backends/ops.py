@@ -29,10 +29,7 @@ from tokenmill.backends.row_ops import Columns, Expression, Parameter, Value
 
 
 class Ops:
-    """Records a model's calls as `nodes`, in the order in which they are to run.
-
-    A `residual` is added to in place, so no later op may read it.
-    """
+    """Records a model's calls as `nodes`, in the order in which they are to run."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -117,34 +114,36 @@ class Ops:
         inputs: dict[Node, int] = {}
         lines: dict[Value, int] = {}
         instructions: list[Instruction] = []
-        groups: set[int | None] = {None}
-
-        def is_inlined(value: Expression) -> bool:
-            """A pass has one size of group, and does not repeat an earlier pass's work."""
-            fits = value.group in groups or len(groups) == 1
-            return value is result or (fits and value not in self._fused)
-
-        def load(value: Value) -> Instruction:
-            part = value if isinstance(value, Columns) else Columns(0, value, range(value.width))
-            if isinstance(part.source, Parameter):
-                return Instruction("load", source=part.source, columns=part.columns)
-            number = inputs.setdefault(self.computed(part.source), len(inputs))
-            return Instruction("load", source=number, columns=part.columns)
+        group: int | None = None
+        # An expression that a second pass needs gets a pass of its own, or a stream of row ops
+        # would be computed from its start in each layer.
+        apart = self._computed.keys() if result in self._fused else self._fused
 
         def line(value: Value) -> int:
             if value not in lines:
-                if isinstance(value, Expression) and is_inlined(value):
-                    groups.add(value.group)
-                    self._fused.add(value)
-                    operands = tuple(map(line, value.operands))
-                    instructions.append(Instruction(value.function, operands, value.number))
-                else:
-                    instructions.append(load(value))
+                instructions.append(instruction(value))
                 lines[value] = len(instructions) - 1
             return lines[value]
 
+        def instruction(value: Value) -> Instruction:
+            nonlocal group
+            if isinstance(value, Columns):
+                return load(value.source, value.columns)
+            if not isinstance(value, Expression) or (value in apart and value.operands):
+                return load(value, range(value.width))
+            if group and value.group not in (None, group):  # A pass has one size of group.
+                return load(value, range(value.width))
+            group = group or value.group
+            self._fused.add(value)
+            return Instruction(value.function, tuple(map(line, value.operands)), value.number)
+
+        def load(source: Value, columns: range | tuple[int, ...]) -> Instruction:
+            if isinstance(source, Parameter):
+                return Instruction("load", source=source, columns=columns)
+            number = inputs.setdefault(self.computed(source), len(inputs))
+            return Instruction("load", source=number, columns=columns)
+
         line(result)
-        group = next(filter(None, groups), None)
         return RowNode(result.width, tuple(inputs), tuple(instructions), group)
 
     def _mix(

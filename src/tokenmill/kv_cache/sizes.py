@@ -36,10 +36,12 @@ class CacheSizes:
         """
         counts = [blocks]
         for retention, size in zip(self.retentions, self.block_bytes[1:], strict=True):
-            if retention.every == 1:
-                counts.append(min(blocks, max(4 * retention.most, blocks // 4)))
+            if retention.checkpoint_interval == 1:
+                counts.append(min(blocks, max(4 * retention.max_held, blocks // 4)))
             else:
-                counts.append(max(retention.most + 8, blocks * self.block_bytes[0] // size))
+                full = self.block_bytes[0]  # With no attention, there is room for each checkpoint.
+                share = blocks * full // size if full else blocks // retention.checkpoint_interval
+                counts.append(max(retention.max_held + 8, share))
         return counts
 
     def bytes(self, blocks: int) -> int:

@@ -14,7 +14,9 @@ class Retention:
     """Which of a sequence's blocks a sliding group keeps."""
 
     lookback: int  # So many tokens before a step's first are read.
-    every: int  # Of the blocks that a step only passes through, one in so many is kept.
+    checkpoint_interval: (
+        int  # Of the blocks that a step only passes through, one in so many is kept.
+    )
     step: int  # The most tokens in a step.
 
     def read(self, position: int) -> range:
@@ -27,14 +29,16 @@ class Retention:
         return [i for i in touched if i >= last or self.is_checkpoint(i)] if end > start else []
 
     def is_checkpoint(self, index: int) -> bool:
-        return (index + 1) % self.every == 0
+        return (index + 1) % self.checkpoint_interval == 0
 
     @property
-    def most(self) -> int:
+    def max_held(self) -> int:
         """The most blocks that one sequence holds during a step."""
         near = ceil_div(self.lookback, BLOCK_SIZE) + 1
-        ends = 1 if self.every == 1 else 2  # With gaps, the step's start and end lie apart.
-        return near * ends + ceil_div(self.step, BLOCK_SIZE * self.every) + 1
+        ends = (
+            1 if self.checkpoint_interval == 1 else 2
+        )  # With gaps, the step's start and end lie apart.
+        return near * ends + ceil_div(self.step, BLOCK_SIZE * self.checkpoint_interval) + 1
 
 
 class SlidingPool(BlockPool):
@@ -50,7 +54,9 @@ class SlidingPool(BlockPool):
             return 0
         index = computed // BLOCK_SIZE
         own = self.holders(table.get(index, -1)) == 1
-        return min(ceil_div(known, BLOCK_SIZE) - index - own, self.retention.most - len(table) + 1)
+        return min(
+            ceil_div(known, BLOCK_SIZE) - index - own, self.retention.max_held - len(table) + 1
+        )
 
     def resumable(self, keys: list[bytes]) -> set[int]:
         """The counts of these blocks that a step could start after, since all it reads is here."""
@@ -73,9 +79,9 @@ class SlidingPool(BlockPool):
         A later request may well part from this one where its `prompt` ends, so that is kept too.
         """
         retention = self.retention
-        parting = range(retention.read(prompt - 1).start, prompt // BLOCK_SIZE)
+        at_prompt_end = range(retention.read(prompt - 1).start, prompt // BLOCK_SIZE)
         for index in range(first, min(len(keys), computed // BLOCK_SIZE)):
-            if index in table and (retention.is_checkpoint(index) or index in parting):
+            if index in table and (retention.is_checkpoint(index) or index in at_prompt_end):
                 table[index] = self.publish(table[index], keys[index])
         oldest = retention.read(computed).start
         for index in [index for index in table if index < oldest]:

@@ -67,7 +67,7 @@ def _mixer(parts: Parts, layer: int) -> Layer:
 
 
 def _inner_size(config: Config) -> int:
-    """By default the config gives the size of an MLP with no gate, and ours is as large in all."""
+    """By default, two thirds of the config's size, since a gated MLP has three matrices."""
     config = config.with_defaults(block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1)
     size = config.size("block_ff_dim", config.get("intermediate_size", 12_288))
     if not config.get("block_auto_adjust_ff_dim"):

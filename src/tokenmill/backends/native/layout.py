@@ -80,7 +80,7 @@ def plan_weights(
 
     Routers stay as they are: they are small, and their errors change which experts run.
     """
-    routers = {node.inputs[1] for node in graph.mixtures}
+    routers = graph.routers
 
     def place(node: Node, matrices: tuple[Matrix, ...], gated: bool = False) -> list[Layout]:
         if bits == 16 or node in routers:

@@ -85,12 +85,14 @@ class Program:
         last_reader = {x: node for node in nodes for x in reads(node) if x not in outputs}
         for node in nodes:
             spent = [x for x in dict.fromkeys(reads(node)) if last_reader.get(x) is node]
-            if residual := node.residual:
-                assert residual in spent, "a residual is added in place, so it is read last"
+            if (residual := node.residual) and residual in spent:  # Kernels add to it in place.
                 spent.remove(residual)
                 self.buffers[node] = self.buffers[residual]
             else:
-                self.buffers[node] = self._buffer(node)
+                self.buffers[node] = output = self._buffer(node)
+                if residual:
+                    copy = Function.load, 0, 0, 0.0, self.buffers[residual], 0, None
+                    self._native.row_pass([copy], node.width, node.width, output)
             self._emit(node)
             for x in spent:
                 self._free[x.width].append(self.buffers.pop(x))

@@ -88,8 +88,11 @@ class TorchBackend:
             weights = DeviceWeights(
                 graph, tensors, bits=bits, context=context, dtype=dtype, device=where
             )
-            *body, head = graph.nodes
-            self._program, self._head = Program(body, weights, self._kernels), weights.of[head]
+            self._body, head = graph.only(graph.nodes[:-1]), graph.nodes[-1]
+            self._program, self._head = (
+                Program(self._body, weights, self._kernels),
+                weights.of[head],
+            )
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
             ops = [node.op for node in graph.mixers]
             self._writer = StepWriter(ops, self._layout.groups, graph.vocab_size, where)
@@ -221,9 +224,7 @@ class TorchBackend:
         """One pass, on the base's weights or an adapter's `own`. `rows` include any padding."""
         program, place = self._program, slice(rows.start, rows.stop)
         if own:
-            program = Program(
-                self._graph.nodes[:-1], self._adapters.held[own].weights, self._kernels
-            )
+            program = Program(self._body, self._adapters.held[own].weights, self._kernels)
         step = self._writer.write(batch, len(rows), self._cache.counts, self._drawn)
         extras = Extras(
             embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],

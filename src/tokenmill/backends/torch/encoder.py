@@ -44,7 +44,7 @@ class TorchEncoder:
             weights = DeviceWeights(
                 graph, tensors, bits=bits, context=context, dtype=dtype, device=where
             )
-            self._program = Program(graph.nodes, weights, kernels)
+            self._program = Program(graph, weights, kernels)
             self._writer = StepWriter(ops, layout.groups, vocabulary, where)
             self._cache = TorchCache(layout, layout.scratch_counts(blocks), dtype, where)
 

@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 
+from tokenmill.backends.graph import Graph
 from tokenmill.backends.layers import Attention, Convolution
 from tokenmill.backends.nodes import (
     EmbedNode,
@@ -39,10 +40,10 @@ class Extras:
 class Program:
     """Calls a kernel for each node. `kernels` is the package `kernels` or `reference`."""
 
-    def __init__(self, nodes: list[Node], weights: DeviceWeights, kernels: ModuleType) -> None:
+    def __init__(self, graph: Graph, weights: DeviceWeights, kernels: ModuleType) -> None:
+        nodes, self._routers = graph.nodes, graph.routers
         self._nodes, self._weights, self._kernels = nodes, weights, kernels
         self._last_reader = {x: node for node in nodes for x in node.inputs}
-        self._routers = {node.inputs[1] for node in nodes if isinstance(node, ExpertsNode)}
         # A row pass rounds its result to 16 bits only for a matmul.
         products = (node for node in nodes if isinstance(node, LinearNode | ExpertsNode))
         self._multiplied = {node.inputs[0] for node in products}
@@ -52,7 +53,7 @@ class Program:
         values: dict[Node, torch.Tensor] = {}
         residuals: dict[Node, torch.Tensor] = {}  # Yet to be added. A norm does that for free.
         for node in self._nodes:
-            for x in node.inputs[isinstance(node, NormNode) :]:
+            for x in node.inputs[1:] if isinstance(node, NormNode) else node.inputs:
                 if x in residuals:
                     values[x] = values[x].float() + residuals.pop(x)
             if isinstance(node, NormNode):
@@ -92,7 +93,7 @@ class Program:
                 result = kernels.experts(self._narrowed(inputs[0]), inputs[1], layer, step, routes)
             case RowNode():
                 dtype = dtype if node in self._multiplied else torch.float32
-                result = kernels.row_pass(layer, inputs, dtype)
+                result = kernels.row_pass(layer, step, inputs, dtype)
             case MixerNode():
                 named = zip(node.parts.items(), inputs, strict=True)
                 parts = {name: x[:, columns] for (name, columns), x in named}

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import RowWeights, empty_rows
 
 _COLUMNS = 1024  # Of a program, in a pass that has no reduction.
@@ -34,22 +35,24 @@ def _row_pass({parameters}, out, stride,
 """
 
 
-def row_pass(layer: RowWeights, inputs: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+def row_pass(
+    layer: RowWeights, step: Step, inputs: list[torch.Tensor], dtype: torch.dtype
+) -> torch.Tensor:
     node, body, arguments = layer.node, [], dict[str, object]()
     for line, (function, operands, number, source, columns) in enumerate(node.instructions):
         if function == "load":
-            x = inputs[source] if isinstance(source, int) else layer.parameters[line].expand(2, -1)
-            indices = layer.indices.get(line)
-            own = x[:, columns[0] :] if indices is None else x, x.stride(0), indices
+            x = inputs[source] if isinstance(source, int) else layer.parameters[line]
+            stride = x.stride(0) if isinstance(source, int) else 0  # All rows read one parameter.
+            start = columns.start if isinstance(columns, range) else 0
             names = [f"{name}{line}" for name in ("source", "stride", "indices")]
-            arguments |= zip(names, own, strict=True)
+            arguments |= zip(names, (x[..., start:], stride, layer.indices.get(line)), strict=True)
             text = f"_load({', '.join(names)}, row, columns, inside)"
         else:
             text = _EXPRESSIONS[function].format(*(f"x{one}" for one in operands), number=number)
         body.append(f"x{line} = {text}")
     text = _KERNEL.format(parameters=", ".join(arguments), body="\n    ".join(body), last=line)
 
-    out = empty_rows(len(inputs[0]), node.width, dtype, inputs[0].device)
+    out = empty_rows(len(step.owners), node.width, dtype, step.owners.device)
     group = node.group or min(node.width, _COLUMNS)
     lanes, grid = triton.next_power_of_2(group), (len(out), triton.cdiv(node.width, group))
     sizes = {"WIDTH": node.width, "GROUP": group, "LANES": lanes}

@@ -3,15 +3,18 @@
 import torch
 from torch.nn.functional import pad, silu
 
+from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import RowWeights
 
 
-def row_pass(layer: RowWeights, inputs: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    rows = [_row(layer, row) for row in zip(*inputs, strict=True)]
+def row_pass(
+    layer: RowWeights, step: Step, inputs: list[torch.Tensor], dtype: torch.dtype
+) -> torch.Tensor:
+    rows = [_row(layer, [x[row] for x in inputs], step) for row in range(len(step.owners))]
     return torch.stack(rows).to(dtype)
 
 
-def _row(layer: RowWeights, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+def _row(layer: RowWeights, inputs: list[torch.Tensor], step: Step) -> torch.Tensor:
     group, results = layer.node.group or layer.node.width, list[torch.Tensor]()
     for line, (function, operands, number, source, columns) in enumerate(layer.node.instructions):
         read = [results[operand] for operand in operands]
@@ -20,7 +23,7 @@ def _row(layer: RowWeights, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
                 x = inputs[source] if isinstance(source, int) else layer.parameters[line]
                 x = pad(x.float(), (0, 1))[layer.indices.get(line, columns)]  # ZERO is the last.
             case "constant":
-                x = torch.full([layer.node.width], number, device=inputs[0].device)
+                x = torch.full([layer.node.width], number, device=step.owners.device)
             case "add":
                 x = read[0] + read[1]
             case "multiply":

@@ -1,9 +1,9 @@
-"""How an engine is set up: the arguments of `LLM` and the flags of the commands."""
+"""The engine's options, each declared once. They are `LLM`'s arguments and the commands' flags."""
 
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tokenmill.errors import SetupError, range_problem
@@ -40,75 +40,96 @@ _ONLY = {
 }
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 CACHE_BITS = {"auto": 16, "int8": 8}
-_CHOICES = {
-    "backend": ("auto", "native", "torch"),
-    "quantization": tuple(WEIGHT_BITS),
-    "kv_cache_dtype": tuple(CACHE_BITS),
-    "speculative_quantization": tuple(WEIGHT_BITS),
-    "load_format": ("auto", "dummy"),
-    "runner": ("auto", "generate", "pooling"),
-}
-_RANGES: dict[str, tuple[float, float]] = {
-    "gpu_memory_utilization": (0.0, 1),
-    "threads": (1, 1024),
-    "kv_cache_tokens": (16, INT_MAX),
-    "max_model_len": (2, INT_MAX),
-    "max_output_tokens": (1, INT_MAX),
-    "max_num_batched_tokens": (1, 32768),
-    "max_num_seqs": (1, 32768),
-    "max_logprobs": (0, INT_MAX),
-    "seed": (-(2**63), 2**64 - 1),
-}
+
+
+@dataclass(frozen=True)
+class OptionSpec:
+    """What a field of `Options` declares beside its name, type and default."""
+
+    help: str
+    choices: Sequence[str] = ()
+    bounds: tuple[float, float] | None = None  # Whole numbers, if the lower one is an int.
+    metavar: str | None = None
+    flag: str | None = None  # Where it is not the field's name with hyphens.
+
+
+def _option(default: Any, *spec: Any, **named: Any) -> Any:
+    return field(default=default, metadata={"spec": OptionSpec(*spec, **named)})
 
 
 @dataclass(frozen=True)
 class Options:
-    """docs/python.md describes each field."""
+    """How one engine is set up. docs/python.md says more about each field."""
 
     model: str
-    revision: str | None = None
-    download_dir: str | None = None
-    chat_template: str | None = None
-    trust_request_chat_template: bool = False
-    load_format: str = "auto"
-    device: str = "auto"
-    backend: str = "auto"
-    quantization: str = "none"
-    kv_cache_dtype: str = "auto"
-    speculative: str = "auto"
-    speculative_quantization: str = "int4"
-    threads: int | None = None
-    memory: int | str | None = None
-    gpu_memory_utilization: float = 0.9
-    kv_cache_tokens: int | None = None
-    max_model_len: int | None = None
-    max_output_tokens: int | None = None
-    max_num_batched_tokens: int | None = None
-    max_num_seqs: int = 128
-    max_logprobs: int = 20
-    enable_prefix_caching: bool = True
-    seed: int | None = None
-    reasoning_parser: str = "auto"
-    tool_call_parser: str = "auto"
-    loop_guard: str | None = None
-    stop_at_tool_response: bool = True
-    jump_forward: bool = True
-    enforce_eager: bool = False
-    trace: str | None = None
-    runner: str = "auto"
-    truncate_inputs: bool = False
-    allowed_media_hosts: Sequence[str] = ()
+    revision: str | None = _option(None, "A branch, tag or commit of MODEL.")
+    download_dir: str | None = _option(
+        None, "For downloads. Default: Hugging Face's cache.", metavar="FOLDER"
+    )
+    chat_template: str | None = _option(None, "A Jinja chat template, or its text.", metavar="FILE")
+    trust_request_chat_template: bool = _option(False, "Let a request bring its own template.")
+    load_format: str = _option(
+        "auto", "dummy makes random weights from config.json.", ("auto", "dummy")
+    )
+    device: str = _option("auto", "auto, cpu, cuda or cuda:N. auto is the CPU.")
+    backend: str = _option("auto", "auto is the device's own.", ("auto", "native", "torch"))
+    quantization: str = _option("none", "The weights' precision.", [*WEIGHT_BITS])
+    kv_cache_dtype: str = _option("auto", "int8 halves the KV cache.", [*CACHE_BITS])
+    speculative: str = _option(
+        "auto", "What drafts tokens: auto, off, ngram, self or a smaller model."
+    )
+    speculative_quantization: str = _option("int4", "The draft model's precision.", [*WEIGHT_BITS])
+    threads: int | None = _option(None, "Default: all usable cores.", bounds=(1, 1024))
+    memory: int | str | None = _option(None, "One budget for weights and caches, such as 4GB.")
+    gpu_memory_utilization: float = _option(
+        0.9, "The share of a GPU's memory to take.", bounds=(0.0, 1)
+    )
+    kv_cache_tokens: int | None = _option(None, "Fixes the KV cache's size.", bounds=(16, INT_MAX))
+    max_model_len: int | None = _option(
+        None, "The context, in tokens. Default: the model's.", bounds=(2, INT_MAX)
+    )
+    max_output_tokens: int | None = _option(
+        None, "Caps every request's output.", bounds=(1, INT_MAX)
+    )
+    max_num_batched_tokens: int | None = _option(
+        None, "Per step. Default: 256, or 8192 on a GPU.", bounds=(1, 32768)
+    )
+    max_num_seqs: int = _option(
+        128, "Requests wait once this many sequences run.", bounds=(1, 32768)
+    )
+    max_logprobs: int = _option(
+        20, "The most alternatives that a token may list.", bounds=(0, INT_MAX)
+    )
+    enable_prefix_caching: bool = _option(True, "Reuse earlier prompts' KV blocks.")
+    seed: int | None = _option(
+        None, "Seeds the requests that have no seed.", bounds=(-(2**63), 2**64 - 1)
+    )
+    reasoning_parser: str = _option("auto", "auto finds it in the template.")
+    tool_call_parser: str = _option("auto", "auto finds it in the template.")
+    loop_guard: str | None = _option(None, "Without it, a loop only closes reasoning.", LOOP_GUARDS)
+    stop_at_tool_response: bool = _option(
+        True, "End a turn where the model makes up a <tool_response>."
+    )
+    jump_forward: bool = _option(True, "A grammar's forced tokens share a step.")
+    enforce_eager: bool = _option(False, "On a GPU, use no CUDA graphs and no early launch.")
+    trace: str | None = _option(None, "Write requests' events, for Perfetto.", metavar="FILE")
+    runner: str = _option(
+        "auto", "pooling makes a chat model embed.", ("auto", "generate", "pooling")
+    )
+    truncate_inputs: bool = _option(False, "Cut an embedder's overlong inputs to its context.")
+    allowed_media_hosts: Sequence[str] = _option(
+        (), "A host that images may be fetched from.", flag="--allowed-media-host"
+    )
 
     def __post_init__(self) -> None:
-        for name, bounds in _RANGES.items():
+        for name, spec in SPECS.items():
             value = getattr(self, name)
-            if value is not None and (problem := range_problem(name, value, *bounds)):
+            if value is None and getattr(Options, name) is None:
+                continue
+            if spec.bounds and (problem := range_problem(name, value, *spec.bounds)):
                 raise SetupError(problem)
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise SetupError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        if self.loop_guard not in (None, *LOOP_GUARDS):
-            raise SetupError(f"loop_guard must be one of {', '.join(LOOP_GUARDS)}")
+            if spec.choices and value not in spec.choices:
+                raise SetupError(f"{name} must be one of {', '.join(spec.choices)}, not {value!r}")
         if not (isinstance(self.speculative, str | os.PathLike) and self.speculative):
             raise SetupError("speculative must be auto, off, ngram, self or a draft model")
         hosts = self.allowed_media_hosts
@@ -123,7 +144,7 @@ class Options:
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], arguments: dict[str, Any]) -> "Options":
         """Takes our own arguments and vLLM's. None means absent."""
-        ours = {field.name for field in fields(cls)}
+        ours = {one.name for one in fields(cls)}
         given = {name: value for name, value in arguments.items() if value is not None}
         only = _ONLY | {"tokenizer": model}
         for name in given.keys() - ours - _NO_EFFECT:
@@ -132,6 +153,9 @@ class Options:
             if given[name] != only[name]:
                 raise SetupError(f"{name}={given[name]!r} is not supported; use {only[name]!r}")
         return cls(os.fspath(model), **{name: given[name] for name in given.keys() & ours})
+
+
+SPECS: dict[str, OptionSpec] = {f.name: f.metadata["spec"] for f in fields(Options) if f.metadata}
 
 
 def parse_size(size: int | str, name: str = "memory") -> int:

@@ -1,68 +1,142 @@
-"""The flags that several commands take."""
+"""The flags that several commands take. The engine's are made from the fields of `Options`."""
 
-from typing import Annotated, Any
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
+
+from tokenmill.options import SPECS, Options, parse_size
+from tokenmill.server.settings import Settings
+
+Command = Callable[..., None]
+Values = dict[str, Any]  # Of a group of flags, by field. A flag with no value is left out.
 
 _MODEL = Argument(help="A Hugging Face id, a folder or a GGUF file.", show_default=False)
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Url = Annotated[str | None, Option(help="Use the OpenAI-compatible server at this URL.")]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit of MODEL.")]
-Runner = Annotated[str | None, Option(help="pooling makes a chat model embed.")]
-Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N. auto is the CPU.")]
-Backend = Annotated[str | None, Option(help="native or torch. Default: the device's own.")]
-Quantization = Annotated[str | None, Option(help="none, int8 or int4 weights.")]
-CacheType = Annotated[str | None, Option(help="auto, or int8 for half the KV cache's size.")]
-Speculative = Annotated[
-    str | None, Option(help="What drafts tokens: auto, off, ngram, self or a smaller model.")
-]
-DraftQuantization = Annotated[str | None, Option(help="Of that smaller model. Default: int4.")]
-LoadFormat = Annotated[str | None, Option(help="dummy makes random weights from config.json.")]
-Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: all usable cores.")]
-Context = Annotated[int | None, Option(help="The context, in tokens. Default: the model's.")]
-Memory = Annotated[str | None, Option(help="One budget for weights and caches, such as 4GB.")]
-Template = Annotated[str | None, Option(metavar="FILE", help="A Jinja chat template, or its text.")]
 Temperature = Annotated[float | None, Option(help="Default: the model's. 0 is greedy.")]
 MaxTokens = Annotated[int | None, Option(help="The most tokens in a reply.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
-Trace = Annotated[str | None, Option(metavar="FILE", help="Write requests' events, for Perfetto.")]
-Sequences = Annotated[int, Option(help="Requests wait once this many sequences run.")]
-
-# Of a server or a router.
-Host = Annotated[str, Option(help="The address to listen on.")]
-Port = Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")]
-MetricsPort = Annotated[
-    int | None, Option(min=0, max=65535, help="Serve /metrics and /health there too, with no key.")
-]
-DrainTimeout = Annotated[
-    int, Option(min=0, max=86_400, help="Seconds that open requests get after SIGTERM.")
-]
-ApiKeys = Annotated[
-    list[str] | None,
-    Option(envvar="TOKENMILL_API_KEY", help="Clients must send one of these. Repeatable."),
-]
-ClusterSecret = Annotated[
-    str | None,
-    Option(envvar="TOKENMILL_CLUSTER_SECRET", help="Authenticates a router to its workers."),
-]
-AllowedHosts = Annotated[
-    list[str] | None, Option(help="Another name for a keyless server on loopback. Repeatable.")
-]
-AllowedOrigins = Annotated[
-    list[str] | None, Option(help="A web origin that may call the server, or *. Repeatable.")
-]
-MediaHosts = Annotated[
-    list[str] | None, Option(help="A host that images may be fetched from. Repeatable.")
-]
-BodySize = Annotated[str, Option(help="A larger request gets 413.")]
-OpenBytes = Annotated[str, Option(help="With so much memory in open requests, large ones get 429.")]
-OpenRequests = Annotated[int, Option(min=1, help="With so many running or waiting, more get 429.")]
-StateDir = Annotated[
-    str | None, Option(help="For stored responses. Default: the user's data folder.")
-]
-StateDays = Annotated[int, Option(min=1, max=100_000, help="How long a response is kept.")]
 
 
-def given(**values: Any) -> dict[str, Any]:
+def takes(**groups: list[Parameter]) -> Callable[[Command], Command]:
+    """Shows typer a group of flags in place of each named parameter, which gets their `Values`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**values: Any) -> None:
+            for name, group in groups.items():
+                values[name] = given(**{flag.name: values.pop(flag.name) for flag in group})
+            command(**values)
+
+        parameters = []
+        for name, parameter in signature(command).parameters.items():
+            parameters += groups.get(name, [parameter])
+        gather.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        gather.__annotations__ = {one.name: one.annotation for one in parameters}
+        return gather
+
+    return decorate
+
+
+def given(**values: Any) -> Values:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def engine_flags(*names: str) -> list[Parameter]:
+    """The flags for these fields of `Options`, which supplies their defaults and checks them."""
+    return [_parameter(name, *_engine_flag(name), default=None) for name in names]
+
+
+def _engine_flag(name: str) -> tuple[Any, Any]:
+    spec, kind, default = SPECS[name], Options.__annotations__[name], getattr(Options, name)
+    flag, sentences = spec.flag or spelling(name), [spec.help]
+    if spec.choices:
+        sentences.append(f"One of {', '.join(spec.choices)}.")
+    if kind == Sequence[str]:
+        kind = list[str]
+        sentences.append("Repeatable.")
+    elif default is True:
+        flag += f"/--no-{flag.removeprefix('--')}"
+        sentences.append("Default: on.")
+    elif default:
+        sentences.append(f"Default: {default}.")
+    elif str in get_args(kind):  # typer takes no union, such as that of a size.
+        kind = str
+    # Too many threads or too few are a usage error, as a bad port is.
+    low, high = spec.bounds if spec.bounds and name == "threads" else (None, None)
+    option = Option(flag, help=" ".join(sentences), metavar=spec.metavar, min=low, max=high)
+    return kind | None, option
+
+
+def _size(flag: str, help: str) -> tuple[Any, Any]:
+    return str, Option(flag, help=help, callback=lambda size: parse_size(size, flag))
+
+
+def _repeatable(flag: str, help: str, **more: Any) -> tuple[Any, Any]:
+    return list[str] | None, Option(flag, help=f"{help} Repeatable.", **more)
+
+
+def _text(help: str, **more: Any) -> tuple[Any, Any]:
+    return str | None, Option(help=help, **more)
+
+
+def _count(flag: str, help: str, low: int, high: int | None = None) -> tuple[Any, Any]:
+    return int | None, Option(flag, help=help, min=low, max=high)
+
+
+# The type and the flag of each field of `Settings`.
+SERVER_FLAGS = {
+    "host": _text("The address to listen on."),
+    "port": _count("--port", "0 takes a free one.", 0, 65535),
+    "metrics_port": _count(
+        "--metrics-port", "Serve /metrics and /health there too, with no key.", 0, 65535
+    ),
+    "drain_seconds": _count(
+        "--drain-timeout", "Seconds that open requests get after SIGTERM.", 0, 86_400
+    ),
+    "api_keys": _repeatable("--api-key", "Clients must send one.", envvar="TOKENMILL_API_KEY"),
+    "allowed_hosts": _repeatable("--allowed-host", "A name for a keyless server on loopback."),
+    "allowed_origins": _repeatable("--allowed-origin", "A web origin that may call it, or *."),
+    "max_body_bytes": _size("--max-body-size", "A larger request gets 413."),
+    "max_open_requests": _count("--max-open-requests", "With so many open, more get 429.", 1),
+    "max_open_bytes": _size(
+        "--max-open-bytes", "With so much memory in open requests, large ones get 429."
+    ),
+    "state_dir": _text("For stored responses. Default: the user's data folder."),
+    "state_days": _count("--state-days", "How long a response is kept.", 1, 100_000),
+    "cluster_secret": _text(
+        "Authenticates a router to its workers.", envvar="TOKENMILL_CLUSTER_SECRET"
+    ),
+}
+# And of those that only a worker has.
+WORKER_FLAGS = {
+    "advertised_urls": _repeatable(
+        "--advertised-url", "Its URL to a router, behind a proxy or a mapped port.", metavar="URL"
+    ),
+    "role": _text("prefill, decode or both: its part in a router's long prompts."),
+    "kv_events": _text("Publish cached blocks over ZeroMQ, with no key.", metavar="[HOST:]PORT"),
+    "kv_events_replay": _text("Send missed events again from here.", metavar="[HOST:]PORT"),
+    "kv_events_name": _text("This worker's name in their topic. Default: HOST:PORT."),
+}
+
+
+def server_flags(*names: str, **defaults: Any) -> list[Parameter]:
+    """The flags for these fields of `Settings`, with its defaults unless others are given."""
+    usual = {name: value or None for name, value in asdict(Settings()).items()}
+    defaults = usual | {"max_body_bytes": "32MB", "max_open_bytes": "400MB"} | defaults
+    flags = SERVER_FLAGS | WORKER_FLAGS
+    return [_parameter(name, *flags[name], default=defaults[name]) for name in names]
+
+
+def _parameter(name: str, kind: Any, option: Any, default: Any) -> Parameter:
+    annotation = Annotated[kind, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

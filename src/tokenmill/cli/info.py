@@ -17,24 +17,21 @@ if TYPE_CHECKING:
 _HEADINGS = {"prefill": "a prompt", "decode": "one stream", "batch": "32 streams"}
 
 
+@flags.takes(
+    engine=flags.engine_flags(
+        "revision", "runner", "device", "kv_cache_dtype", "threads", "max_model_len", "memory"
+    )
+)
 def info(
     model: flags.OptionalModel = None,
-    revision: flags.Revision = None,
-    runner: flags.Runner = None,
-    device: flags.Device = None,
-    kv_cache_dtype: flags.CacheType = None,
-    threads: flags.Threads = None,
-    max_model_len: flags.Context = None,
-    memory: flags.Memory = None,
+    *,
+    engine: flags.Values,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not text.")] = False,
 ) -> None:
     """Show what this machine offers, and how MODEL would run on it. No weights are downloaded."""
     from tokenmill.bench.forecast import forecast, probe_machine
 
-    chosen = flags.given(runner=runner, device=device, kv_cache_dtype=kv_cache_dtype)
-    options = Options(
-        model or "", revision, threads=threads, max_model_len=max_model_len, memory=memory, **chosen
-    )
+    options = Options(model or "", **engine)
     machine = probe_machine(options)
     if not as_json:
         _show_machine(machine)

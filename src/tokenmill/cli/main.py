@@ -4,38 +4,22 @@ import gc
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from tokenmill.cli.flags import (
-    Backend,
-    CacheType,
-    Context,
-    Device,
-    LoadFormat,
-    MaxTokens,
-    Memory,
-    Model,
-    OptionalModel,
-    Quantization,
-    Seed,
-    Sequences,
-    Speculative,
-    Temperature,
-    Template,
-    Threads,
-    Trace,
-    Url,
-    given,
-)
+from tokenmill.cli import flags
 from tokenmill.cli.info import info
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
+
+# The fields of `Options` that all of this file's commands take, and those that all but bench do.
+_HARDWARE = "device", "backend", "quantization", "kv_cache_dtype", "threads"
+_COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory"
 
 app = typer.Typer(
     help="A fast, light LLM inference and serving engine.",
@@ -54,8 +38,10 @@ app.command(context_settings=PASS_THROUGH)(soak)
 
 
 @app.command()
+@flags.takes(engine=flags.engine_flags(*_COMMON, "max_num_seqs", "trace"))
 def batch(
-    model: Model,
+    model: flags.Model,
+    *,
     input_file: Annotated[Path, Option("--input-file", "-i", help="Requests, one a line.")],
     output_file: Annotated[
         Path,
@@ -63,70 +49,30 @@ def batch(
             "--output-file", "-o", help="Results. A second run goes on from those that are there."
         ),
     ],
-    chat_template: Template = None,
-    device: Device = None,
-    backend: Backend = None,
-    quantization: Quantization = None,
-    kv_cache_dtype: CacheType = None,
-    speculative: Speculative = None,
-    threads: Threads = None,
-    max_model_len: Context = None,
-    memory: Memory = None,
-    max_num_seqs: Sequences = Options.max_num_seqs,
-    trace: Trace = None,
+    engine: flags.Values,
 ) -> None:
     """Run a file of requests in OpenAI's batch format."""
     from tokenmill.cli.batch import run_batch
 
-    engine = given(
-        chat_template=chat_template,
-        device=device,
-        backend=backend,
-        quantization=quantization,
-        kv_cache_dtype=kv_cache_dtype,
-        speculative=speculative,
-        threads=threads,
-        max_model_len=max_model_len,
-        memory=memory,
-        trace=trace,
-    )
-    options = Options(model, max_num_seqs=max_num_seqs, trust_request_chat_template=True, **engine)
-    run_batch(options, input_file, output_file)
+    run_batch(Options(model, trust_request_chat_template=True, **engine), input_file, output_file)
 
 
 @app.command()
+@flags.takes(engine=flags.engine_flags(*_COMMON))
 def chat(
-    model: OptionalModel = None,
-    url: Url = None,
+    model: flags.OptionalModel = None,
+    *,
+    url: flags.Url = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    temperature: Temperature = None,
-    max_tokens: MaxTokens = None,
-    seed: Seed = None,
-    chat_template: Template = None,
-    device: Device = None,
-    backend: Backend = None,
-    quantization: Quantization = None,
-    kv_cache_dtype: CacheType = None,
-    speculative: Speculative = None,
-    threads: Threads = None,
-    max_model_len: Context = None,
-    memory: Memory = None,
+    temperature: flags.Temperature = None,
+    max_tokens: flags.MaxTokens = None,
+    seed: flags.Seed = None,
+    engine: flags.Values,
 ) -> None:
     """Chat with MODEL, or with a server. Ctrl-C stops a reply and Ctrl-D leaves."""
     from tokenmill.cli import talk
 
-    sampling = given(temperature=temperature, max_tokens=max_tokens, seed=seed)
-    engine = given(
-        chat_template=chat_template,
-        device=device,
-        backend=backend,
-        quantization=quantization,
-        kv_cache_dtype=kv_cache_dtype,
-        speculative=speculative,
-        threads=threads,
-        max_model_len=max_model_len,
-        memory=memory,
-    )
+    sampling = flags.given(temperature=temperature, max_tokens=max_tokens, seed=seed)
     if url:
         _refuse_for_a_server(engine)
         talk.converse(talk.remote(url, model, sampling), system)
@@ -135,43 +81,31 @@ def chat(
 
 
 @app.command()
+@flags.takes(engine=flags.engine_flags(*_COMMON))
 def generate(
-    model: Model,
+    model: flags.Model,
     prompt: Annotated[str, Argument(help="The text to continue.", show_default=False)],
+    *,
     chat: Annotated[bool, Option("--chat", help="Send PROMPT as a user's message.")] = False,
-    temperature: Temperature = None,
-    max_tokens: MaxTokens = 256,
-    seed: Seed = None,
-    chat_template: Template = None,
-    device: Device = None,
-    backend: Backend = None,
-    quantization: Quantization = None,
-    kv_cache_dtype: CacheType = None,
-    speculative: Speculative = None,
-    threads: Threads = None,
-    max_model_len: Context = None,
-    memory: Memory = None,
+    temperature: flags.Temperature = None,
+    max_tokens: flags.MaxTokens = 256,
+    seed: flags.Seed = None,
+    engine: flags.Values,
 ) -> None:
     """Print MODEL's continuation of PROMPT."""
     from tokenmill.cli import talk
 
-    engine = given(
-        chat_template=chat_template,
-        device=device,
-        backend=backend,
-        quantization=quantization,
-        kv_cache_dtype=kv_cache_dtype,
-        speculative=speculative,
-    )
-    options = Options(model, threads=threads, max_model_len=max_model_len, memory=memory, **engine)
-    answer = talk.local(options, given(temperature=temperature, max_tokens=max_tokens, seed=seed))
+    sampling = flags.given(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    answer = talk.local(Options(model, **engine), sampling)
     talk.show(answer([{"role": "user", "content": prompt}] if chat else prompt))
 
 
 @app.command()
+@flags.takes(engine=flags.engine_flags(*_HARDWARE, "load_format"))
 def bench(
-    model: OptionalModel = None,
-    url: Url = None,
+    model: flags.OptionalModel = None,
+    *,
+    url: flags.Url = None,
     workload: Annotated[list[str] | None, Option(help="Run only this one. Repeatable.")] = None,
     runs: Annotated[int, Option(min=1, max=100, help="Report the median of this many.")] = 1,
     accuracy: Annotated[
@@ -196,12 +130,7 @@ def bench(
     transformers: Annotated[
         bool, Option("--transformers", help="Also time that package, or sentence-transformers.")
     ] = False,
-    load_format: LoadFormat = None,
-    device: Device = None,
-    backend: Backend = None,
-    quantization: Quantization = None,
-    kv_cache_dtype: CacheType = None,
-    threads: Threads = None,
+    engine: flags.Values,
     json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Measure MODEL, or a server, against this machine's limit.
@@ -222,16 +151,9 @@ def bench(
     from tokenmill.cli.bench_isolation import report_isolation
 
     if url:
-        _refuse_for_a_server(given(in_process=in_process or None, load_format=load_format))
-    engine = given(
-        load_format=load_format,
-        device=device,
-        backend=backend,
-        quantization=quantization,
-        kv_cache_dtype=kv_cache_dtype,
-    )
-    model = model or "" if url else _required(model)
-    options = Options(model, threads=threads, speculative="off", **engine)
+        load_format = engine.get("load_format")
+        _refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
+    options = Options((model or "") if url else _required(model), speculative="off", **engine)
     if scenario and workload != ["isolation"]:
         raise SetupError("--scenario needs --workload isolation")
     if chosen := FLEET_WORKLOADS.keys() & set(workload or ()):
@@ -270,9 +192,9 @@ def bench(
     )
 
 
-def _refuse_for_a_server(flags: dict[str, Any]) -> None:
-    if flags:
-        raise SetupError(f"--{min(flags).replace('_', '-')} cannot reach a server; leave it out")
+def _refuse_for_a_server(given: flags.Values) -> None:
+    if given:
+        raise SetupError(f"{flags.spelling(min(given))} cannot reach a server; leave it out")
 
 
 def _required(model: str | None) -> str:

@@ -15,9 +15,9 @@ class Routing:
     secret: str | None = None
     stall_seconds: int = 10
     max_retries: int = 2
-    allowed_media_hosts: Sequence[str] = ()
-    split_tokens: int = 256
     worker_key: str | None = None
+    split_tokens: int = 256
+    allowed_media_hosts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.secret is not None:

@@ -46,6 +46,8 @@ def serve(
         raise SetupError("ray is missing; install tokenmill's extra: pip install '.[ray]'")
     if settings.role != "both" or settings.kv_events or options.trace or ":" in options.device:
         raise SetupError("--replicas takes no --role, --kv-events, --trace or numbered --device")
+    if options.seed is not None:  # The router draws each request's seed, so that it can move.
+        raise SetupError("--replicas takes no --seed; give each request a seed of its own")
     os.environ |= _ALWAYS
     if not address:
         options = _sharing_memory(options, replicas)

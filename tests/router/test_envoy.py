@@ -28,8 +28,8 @@ from support.app_fixture import wait_for
 from support.other_server import other_server
 from support.pictures import asking, picture, save_vlm
 
-from tokenmill.router.envoy.choice import Choice, Chooser
-from tokenmill.router.envoy.pool import Pool
+from tokenmill.router.envoy.candidates import Choice, Chooser
+from tokenmill.router.envoy.discovery import Pool
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.settings import Routing

@@ -9,7 +9,7 @@ import socket
 import pytest
 from support.app_fixture import staged, wait_for
 
-from tokenmill.server import responses, served
+from tokenmill.server import responses
 from tokenmill.server.middleware import RequestContext
 
 A, B = {"authorization": "Bearer a"}, {"x-api-key": "b"}
@@ -183,7 +183,7 @@ def test_a_full_queue(keyed):
 
 @pytest.mark.parametrize(
     "limit",
-    [(served, "BACKLOG_TOKENS", 20), (responses, "UNREAD_SECONDS", 0)],
+    [(serving, "BACKLOG_TOKENS", 20), (responses, "UNREAD_SECONDS", 0)],
     ids=["backlog", "time"],
 )
 def test_a_client_that_does_not_read_is_cut_off(stage, monkeypatch, limit):

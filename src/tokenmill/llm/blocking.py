@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tokenmill.errors import check_range
 from tokenmill.frontend.pooling import Pooled, Work
-from tokenmill.llm.loaded import Loaded
+from tokenmill.llm.base import Loaded
 from tokenmill.llm.prompts import (
     PromptType,
     one_each,

@@ -14,7 +14,7 @@ from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import Pooled
-from tokenmill.llm.loaded import Loaded
+from tokenmill.llm.base import Loaded
 from tokenmill.llm.prompts import (
     PromptType,
     read_input,

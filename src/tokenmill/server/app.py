@@ -36,7 +36,7 @@ from tokenmill.server.routes.leases import add_lease_routes
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
-from tokenmill.server.served import ANY_TASK, Models, Served
+from tokenmill.server.serving import ANY_TASK, Models, Served
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.uploads import JsonRoute, Uploads

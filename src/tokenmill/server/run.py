@@ -20,9 +20,9 @@ from tokenmill.host import return_freed_memory
 from tokenmill.options import Options
 from tokenmill.server import connections
 from tokenmill.server.app import create_worker
+from tokenmill.server.metrics_port import Monitor
 from tokenmill.server.middleware import is_loopback
 from tokenmill.server.model_registry import list_models
-from tokenmill.server.monitor import Monitor
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 

@@ -18,9 +18,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from prometheus_client import start_http_server
 
 from tokenmill.errors import SetupError
-from tokenmill.router.envoy.choice import Chooser
+from tokenmill.router.envoy.candidates import Chooser
+from tokenmill.router.envoy.discovery import Pool, join
 from tokenmill.router.envoy.messages import Message
-from tokenmill.router.envoy.pool import Pool, join
 from tokenmill.router.envoy.stream import Stream
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.settings import Routing

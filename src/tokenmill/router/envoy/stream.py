@@ -10,9 +10,9 @@ from urllib.parse import unquote
 from tokenmill.errors import RequestError
 from tokenmill.router import parsers
 from tokenmill.router.envoy import messages
-from tokenmill.router.envoy.choice import Choice, Chooser
+from tokenmill.router.envoy.candidates import Choice, Chooser
+from tokenmill.router.envoy.discovery import endpoint
 from tokenmill.router.envoy.messages import Message
-from tokenmill.router.envoy.pool import endpoint
 from tokenmill.router.picker import Reservation
 from tokenmill.router.proxy import ROUTING_HEADERS
 from tokenmill.router.worker import Worker

@@ -13,7 +13,7 @@ from tokenmill.protocols.fields import Body, Json
 from tokenmill.protocols.items import checked_metadata, new_id, page, read_items
 from tokenmill.server.middleware import Visitor
 from tokenmill.server.responses import JsonResponse
-from tokenmill.server.served import Served
+from tokenmill.server.serving import Served
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store, Work
 

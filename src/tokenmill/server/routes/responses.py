@@ -19,7 +19,7 @@ from tokenmill.server.middleware import Visitor
 from tokenmill.server.response_run import POLL_SECONDS, Background, Run
 from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse
 from tokenmill.server.routes.conversations import Page
-from tokenmill.server.served import Served
+from tokenmill.server.serving import Served
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store
 

@@ -18,7 +18,7 @@ from tokenmill.protocols.generate import GenerateBody, GenerateWriter, features,
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
 from tokenmill.server.middleware import Visitor
 from tokenmill.server.responses import JsonResponse, while_connected
-from tokenmill.server.served import ANY_TASK, Generator, Served
+from tokenmill.server.serving import ANY_TASK, Generator, Served
 from tokenmill.text.limits import check_counted
 
 

@@ -14,7 +14,7 @@ from tokenmill.cluster import wire
 from tokenmill.kv_cache.events import Change, Removed, Stored
 from tokenmill.kv_cache.keys import short, shorts
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.served import Served
+from tokenmill.server.serving import Served
 from tokenmill.server.settings import Settings
 from tokenmill.server.worker.request_handler import RequestHandler, SharedTerms, card, loaded, offer
 

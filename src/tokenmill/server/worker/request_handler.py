@@ -24,7 +24,7 @@ from tokenmill.server.admission import AdmissionLimiter
 from tokenmill.server.middleware import RequestContext
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import Loadable
-from tokenmill.server.served import Generator, Served
+from tokenmill.server.serving import Generator, Served
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.protocols.bodies import check_shape
 from tokenmill.protocols.fields import Body, SamplingBody
 from tokenmill.protocols.responses import ResponsesBody
-from tokenmill.router.envoy.pool import endpoint
+from tokenmill.router.envoy.discovery import endpoint
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import Parser
 from tokenmill.router.picker import RoutingRequest

@@ -40,25 +40,27 @@ async def prepare(
     reserve: Reserve = _unlimited,
 ) -> list[OutputProcessor]:
     def read() -> Generation:
-        job = body.generation(service.defaults)
-        return replace(job, params=service.checked(job.params))
+        generation = body.generation(service.defaults)
+        return replace(generation, params=service.checked(generation.params))
 
     def prepare_each() -> tuple[list[OutputProcessor], int]:
         replies, tokens = [], 0
-        for prompt in job.prompts:
+        for prompt in generation.prompts:
             limits.stop_if_abandoned()
-            reply = service.prepare_checked(prompt, job.params, job.priority, caller, lora)
+            reply = service.prepare_checked(
+                prompt, generation.params, generation.priority, caller, lora
+            )
             if body.stream:
                 reply.keep_no_logprobs()
             replies.append(reply)
             tokens += len(reply.request.prompt) + len(reply.request.prediction)
             limits.check_request(tokens, prompt.field)
         lengths = [len(reply.request.prompt) for reply in replies]
-        return replies, _TOKEN_BYTES * tokens + reply_size.for_prompts(body, job, lengths)
+        return replies, _TOKEN_BYTES * tokens + reply_size.for_prompts(body, generation, lengths)
 
-    job = await preparation.run(read)
+    generation = await preparation.run(read)
     replies, size = await preparation.run(
-        prepare_each, media=any(one.has_media for one in job.prompts)
+        prepare_each, media=any(one.has_media for one in generation.prompts)
     )
     reserve(size)
     return replies
@@ -93,13 +95,13 @@ def _check(writer: Dialect, delta: RequestOutput) -> None:
 async def whole(writer: Dialect, replies: list[OutputProcessor], deltas: Outputs) -> Json:
     outputs, logprobs = {}, 0
     async with contextlib.aclosing(deltas):
-        async for place, delta in deltas:
+        async for index, delta in deltas:
             _hide_internals(delta)
             _check(writer, delta)
             logprobs += sum(map(len, delta.outputs[0].logprobs or ()))
             reply_size.check_generated(logprobs)
             if delta.finished:
-                outputs[place] = replies[place].folded(delta)
+                outputs[index] = replies[index].folded(delta)
     return await preparation.run(writer.whole, outputs)
 
 
@@ -108,9 +110,9 @@ async def events(writer: Dialect, deltas: Outputs) -> AsyncGenerator[Json]:
     async with contextlib.aclosing(deltas):
         for chunk in writer.first_chunks():
             yield chunk
-        async for place, delta in deltas:
+        async for index, delta in deltas:
             _hide_internals(delta)
-            chunks: Iterable[Json] = writer.chunks(place, delta)
+            chunks: Iterable[Json] = writer.chunks(index, delta)
             if delta.prompt_logprobs:  # Writing out a long prompt's scores would hold up the loop.
                 chunks = await preparation.run(list, chunks)
             for chunk in chunks:
@@ -159,9 +161,9 @@ async def pooled(
     reserve(size)
     async with contextlib.aclosing(service.stream_async(work.replies)) as outputs:
         try:
-            done = {place: output async for place, output in outputs}
+            done = {index: output async for index, output in outputs}
         except RequestError as error:
             raise RequestError(without_internals(str(error)), error.param, error.code) from error
-    results = work.results([done[place] for place in range(len(done))])
+    results = work.results([done[index] for index in range(len(done))])
     labels = service.head.labels if service.head else []
     return await preparation.run(body.reply, model, results, labels)

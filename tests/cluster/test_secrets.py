@@ -70,7 +70,7 @@ def check_nothing_opens(worker, seen):
     words = {word for _, headers in seen for value in headers.values() for word in value.split()}
     assert SECRET not in words
     for headers in *({"x-api-key": word} for word in words), *(headers for _, headers in seen):
-        for path in "/v1/models", f"{wire.CARD}?model=", f"{LEASES}other?identity=&first=0":
+        for path in "/v1/models", f"{wire.MODEL_INFO}?model=", f"{LEASES}other?identity=&first=0":
             assert HTTP.get(worker + path, headers=headers).status_code == 401
 
 

@@ -253,7 +253,7 @@ def test_only_the_secret_opens_a_link(cluster):
     for key, status in (None, 401), ("direct", 401), ("secret", 101):
         assert link_status(worker, **{"authorization": f"Bearer {key}"} if key else {}) == status
     for http in cluster.direct, cluster.http:
-        assert http.get(wire.CARD, params={"model": "chat"}).status_code == 401
+        assert http.get(wire.MODEL_INFO, params={"model": "chat"}).status_code == 401
     for headers in {}, {"authorization": "Bearer secret"}:
         assert httpx2.get(f"{cluster.url}/v1/models", headers=headers).status_code == 401
     with routing([worker], "--cluster-secret=wrong") as (url, router):
@@ -261,27 +261,27 @@ def test_only_the_secret_opens_a_link(cluster):
         wait_for(lambda: "check --cluster-secret" in "".join(router.log))
 
 
-def test_without_a_secret_only_a_keyless_worker_links_and_a_bad_order_fails_alone(tiny):
+def test_without_a_secret_only_a_keyless_worker_links_and_a_bad_request_fails_alone(tiny):
     with serving(tiny, "--api-key=a") as (url, _):
         assert link_status(url, **KEY) == 401
     with serving(tiny, "--served-model-name=m", "--allowed-origin=*") as (url, _):
         assert link_status(url, origin="http://localhost") == 401
-        terms = json.dumps([{"logit_bias": None, "max_tokens": 2}, None, None])
+        shared_params = json.dumps([{"logit_bias": None, "max_tokens": 2}, None, None])
         records = [{0: wire.Progress([999])}, {5: wire.Progress()}, {0: wire.Progress([1, 2])}, {}]
-        orders = [
+        messages = [
             wire.GenerateRequest(
-                id, "m", [1], "" if id else terms, seed=0, context=99, record=record
+                id, "m", [1], "" if id else shared_params, seed=0, context=99, record=record
             )
             for id, record in enumerate(records)
         ]
         with connect(f"ws{url[4:]}{wire.LINK}", proxy=None) as link:
-            link.send(wire.encode(orders))
+            link.send(wire.encode(messages))
             ends = {}
-            while len(ends) < len(orders):
-                for one in wire.read_reports(link.recv()):
-                    if isinstance(one, wire.Refusal) or getattr(one, "finish", None):
+            while len(ends) < len(messages):
+                for one in wire.decode_to_router(link.recv()):
+                    if isinstance(one, wire.RequestFailed) or getattr(one, "finish", None):
                         ends[one.id] = type(one)
-        assert ends == dict(enumerate([wire.Refusal] * 3 + [wire.Token]))
+        assert ends == dict(enumerate([wire.RequestFailed] * 3 + [wire.Token]))
 
 
 @pytest.mark.parametrize(

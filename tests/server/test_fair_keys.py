@@ -17,7 +17,7 @@ from tokenmill.frontend.service import Service
 from tokenmill.sampling.grammar import Compiler
 from tokenmill.server.app import create_worker
 from tokenmill.server.middleware import GuardMiddleware
-from tokenmill.server.model_registry import Loadable, ModelRegistry
+from tokenmill.server.model_registry import LocalModel, ModelRegistry
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -60,8 +60,8 @@ def test_a_routed_chat_compiles_nothing_on_the_event_loop(worker, router, monkey
 
 @pytest.mark.parametrize("way", ["direct", "proxied", "linked"])
 def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
-    http, room = worker.http if way == "direct" else router, worker.app.state.served.room
-    wait_for(lambda: not room.taken)
+    http, slots = worker.http if way == "direct" else router, worker.app.state.serving.slots
+    wait_for(lambda: not slots.taken)
     with contextlib.ExitStack() as streams:
         streams.callback(worker.puppet.go.set)
         worker.puppet.go.clear()
@@ -73,7 +73,7 @@ def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
             return streams.enter_context(stream).status_code
 
         assert status(A, 20) == 200
-        wait_for(lambda: room.taken == 20)
+        wait_for(lambda: slots.taken == 20)
         assert status(A) == 429
         assert [status(B) for _ in range(5)] == [200, 200, 200, 200, 429]
 
@@ -87,7 +87,7 @@ def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
     ],
 )
 def test_a_route_that_counts_takes_a_place(worker, path, body):
-    wait_for(lambda: not worker.app.state.served.room.taken)
+    wait_for(lambda: not worker.app.state.serving.slots.taken)
     worker.puppet.go.clear()
     try:
         many = {"prompt": ["Hi"] * 8, "stream": True, "max_tokens": 1}
@@ -108,7 +108,7 @@ def test_a_route_that_counts_takes_a_place(worker, path, body):
 def test_slow_preparation_holds_up_no_other_key_and_no_small_request(
     worker, monkeypatch, path, body, method
 ):
-    room, go, work = worker.app.state.served.room, threading.Event(), getattr(Service, method)
+    slots, go, work = worker.app.state.serving.slots, threading.Event(), getattr(Service, method)
     started, slow = [], body | {"cache_salt": "slow", "padding": "x" * 20_000}
 
     def held(self, prompt, *arguments):
@@ -118,7 +118,7 @@ def test_slow_preparation_holds_up_no_other_key_and_no_small_request(
         return work(self, prompt, *arguments)
 
     monkeypatch.setattr(Service, method, held)
-    monkeypatch.setitem(vars(room), "size", 99)
+    monkeypatch.setitem(vars(slots), "size", 99)
     arrived, enter = [], GuardMiddleware.__call__
     monkeypatch.setattr(
         GuardMiddleware, "__call__", lambda *given: arrived.append(1) or enter(*given)
@@ -178,8 +178,8 @@ def test_an_embedding_is_charged_to_its_key(tmp_path, monkeypatch):
         "submit",
         lambda some, sink: tenants.append(some[0].tenant) or submit(some, sink),
     )
-    catalogue = ModelRegistry([Loadable("m", "embed", 64, load=lambda: service)])
-    http = TestClient(create_worker(catalogue, Settings(api_keys=["a", "b"]), Store(None, 30)))
+    registry = ModelRegistry([LocalModel("m", "embed", 64, load=lambda: service)])
+    http = TestClient(create_worker(registry, Settings(api_keys=["a", "b"]), Store(None, 30)))
     for key in A, B, A:
         http.post("/v1/embeddings", json={"input": "Hi"}, headers=key).raise_for_status()
     assert tenants[0] == tenants[2] != tenants[1]

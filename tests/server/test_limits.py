@@ -138,13 +138,13 @@ def test_preparation_stops_when_its_client_hangs_up(stage, monkeypatch):
         return prepare(*arguments)
 
     monkeypatch.setattr(Service, "prepare_checked", held)
-    body, room = json.dumps({"prompt": ["a"] * 50}), stage.app.state.served.room
+    body, slots = json.dumps({"prompt": ["a"] * 50}), stage.app.state.serving.slots
     head = f"POST {COMPLETE} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
     try:
         with socket.create_connection(stage.address) as connection:
             connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             wait_for(lambda: prepared)
-        wait_for(lambda: not room.taken)
+        wait_for(lambda: not slots.taken)
     finally:
         go.set()
     stage.http.post(COMPLETE, json={"prompt": "a", "max_tokens": 1}).raise_for_status()

@@ -9,7 +9,7 @@ import socket
 import pytest
 from support.app_fixture import staged, wait_for
 
-from tokenmill.server import responses
+from tokenmill.server import responses, serving
 from tokenmill.server.middleware import RequestContext
 
 A, B = {"authorization": "Bearer a"}, {"x-api-key": "b"}

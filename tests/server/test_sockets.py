@@ -137,4 +137,4 @@ def test_an_unread_reply_is_dropped_with_its_connection(stage, address, monkeypa
     with socket.create_connection(address) as connection:
         connection.sendall(head(len(body)).replace(b"/tok", b"/detok") + body)
         wait_for(lambda: "a reply was not read" in caplog.text)
-        wait_for(lambda: not stage.app.state.served.memory.taken)
+        wait_for(lambda: not stage.app.state.serving.memory.taken)

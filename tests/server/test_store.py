@@ -254,7 +254,7 @@ def test_what_one_request_reads_is_bounded(fresh, monkeypatch):
 def test_what_is_read_counts_against_the_servers_memory(fresh, monkeypatch):
     api = fresh.openai.conversations
     id = api.create(items=[{"role": "user", "content": "a", "more": [{}] * 20_000}]).id
-    monkeypatch.setattr(memory := fresh.app.state.served.memory, "size", 1)
+    monkeypatch.setattr(memory := fresh.app.state.serving.memory, "size", 1)
     [item], held = api.items.list(id), contextlib.ExitStack()
     with held:
         memory.take(hashlib.sha256(b"a").hexdigest(), 10, held)

@@ -18,7 +18,7 @@ from support import wait_for as wait_for
 from support.scripted_model import Puppet
 from tokenmill.options import Options
 from tokenmill.server.app import create_worker
-from tokenmill.server.model_registry import Loadable, ModelRegistry, list_models
+from tokenmill.server.model_registry import LocalModel, ModelRegistry, list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 
@@ -38,7 +38,7 @@ def check(kind, reply):
 
 def one_model(service, name):
     context = service.engine.limits.context
-    return ModelRegistry([Loadable(name, "generate", context, load=lambda: service)])
+    return ModelRegistry([LocalModel(name, "generate", context, load=lambda: service)])
 
 
 def metric(url, name, headers=None, **labels):
@@ -58,7 +58,9 @@ def staged(folder, linked=False, **fields):
     catalogue = one_model(puppet.llm._service, "m")
     if linked:
         [real] = list_models(Options("", load_format="dummy"), {"linked": str(folder)}, {}).models
-        catalogue.models.append(replace(catalogue.models[0], name="linked", card=real.card))
+        catalogue.models.append(
+            replace(catalogue.models[0], name="linked", model_info=real.model_info)
+        )
     app = create_worker(catalogue, settings, Store(settings.state_dir, 30))
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"

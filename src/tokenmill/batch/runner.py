@@ -22,7 +22,7 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter
 
 B = TypeVar("B", bound=Body)
-Loaded = Service | PoolingService
+AnyService = Service | PoolingService
 
 _ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
     "/v1/chat/completions": (ChatBody, ChatWriter),
@@ -33,7 +33,7 @@ _ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
 
 
 async def run(
-    service: Loaded, model: str, ledger: Ledger, at_once: int, done: Callable[[], object]
+    service: AnyService, model: str, ledger: Ledger, at_once: int, done: Callable[[], object]
 ) -> None:
     lines = ledger.lines()
 
@@ -48,7 +48,7 @@ async def run(
     await asyncio.gather(*(work() for _ in range(at_once)))
 
 
-async def _record(service: Loaded, model: str, line: Line) -> Json:
+async def _record(service: AnyService, model: str, line: Line) -> Json:
     record: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
     try:
         request = _request(line)
@@ -91,7 +91,7 @@ def _body(kind: type[B], request: Json) -> B:
         raise invalid_body(error.errors()[0]) from None
 
 
-async def _answer(service: Loaded, model: str, line: Line, request: Json) -> Json:
+async def _answer(service: AnyService, model: str, line: Line, request: Json) -> Json:
     if not isinstance(request.get("custom_id"), str) or line.repeats:
         raise RequestError("custom_id must be a string that no earlier line has", "custom_id")
     if str(request.get("method") or "POST").strip().upper() != "POST":

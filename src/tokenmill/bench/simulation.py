@@ -62,12 +62,12 @@ async def measure_steps(options: Options) -> dict[int, float]:
 
 
 @dataclass
-class _Turn:
+class _AgentTurn:
     """An agent's request. The next one adds to its tokens."""
 
     number: int
     sent: float
-    ticket: Reservation
+    reservation: Reservation
     prompt_tokens: int
     turns_left: int
     cached: int | None = None
@@ -75,10 +75,10 @@ class _Turn:
 
 
 @dataclass(eq=False)
-class _Worker:
-    seat: WorkerLoad
+class _SimulatedWorker:
+    load: WorkerLoad
     scheduler: Scheduler
-    turns: dict[Sequence, _Turn] = field(default_factory=dict)
+    turns: dict[Sequence, _AgentTurn] = field(default_factory=dict)
     step: dict[Sequence, int] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)  # That the picker has yet to hear of.
     last_beat: float = 0.0
@@ -95,7 +95,7 @@ class Simulation:
         self._workers = [
             self._worker(pooled or BlockPool(blocks, KVEventLog(""))) for _ in range(size)
         ]
-        self._seats = [worker.seat for worker in self._workers]
+        self._loads = [worker.load for worker in self._workers]
         # Some system prompts are far more popular than others.
         self._popularity = list(itertools.accumulate(1 / n for n in range(1, size * _PREFIXES + 1)))
         self._now, self._steps = 0.0, list[tuple[float, int]]()
@@ -119,9 +119,11 @@ class Simulation:
             {f"p{p}": 1000 * float(np.percentile(self._pick_seconds, p)) for p in (50, 99)},
         )
 
-    def _worker(self, pool: BlockPool) -> _Worker:
-        worker = _Worker(self._picker.seat(), Scheduler(pool, _STEP_TOKENS, _MOST_RUNNING))
-        worker.seat.reports, worker.seat.cache_blocks = True, pool.size
+    def _worker(self, pool: BlockPool) -> _SimulatedWorker:
+        worker = _SimulatedWorker(
+            self._picker.new_load(), Scheduler(pool, _STEP_TOKENS, _MOST_RUNNING)
+        )
+        worker.load.reports, worker.load.cache_blocks = True, pool.size
         if self._policy == "picker":
             pool.event_log.follow(lambda _, change: worker.changes.append(change))
         return worker
@@ -131,22 +133,26 @@ class Simulation:
             weights = self._popularity
             history = self._rng.choices(range(len(weights)), cum_weights=weights) * _PREFIX
         request = Request("", history + [next(self._tokens)] * _NEW, _PARAMS)
-        number, seats = next(self._numbers), self._seats
-        ask = RoutingRequest.of("", request) if self._policy == "picker" else RoutingRequest()
+        number, loads = next(self._numbers), self._loads
+        routing_request = (
+            RoutingRequest.of("", request) if self._policy == "picker" else RoutingRequest()
+        )
         if self._policy == "round robin":
-            seats = [seats[number % len(seats)]]
+            loads = [loads[number % len(loads)]]
         started = time.perf_counter()
-        ticket = self._picker.pick(ask, seats)
+        reservation = self._picker.pick(routing_request, loads)
         self._pick_seconds.append(time.perf_counter() - started)
 
-        worker = self._workers[ticket.seat.number]
+        worker = self._workers[reservation.load.number]
         sequence = Sequence(Rank(0, number), request.prompt, request.root(""))
         left = (turns_left or _TURNS) - 1
-        worker.turns[sequence] = _Turn(number, self._now, ticket, len(request.prompt), left)
+        worker.turns[sequence] = _AgentTurn(
+            number, self._now, reservation, len(request.prompt), left
+        )
         worker.scheduler.add(sequence)
         self._start_step(worker)
 
-    def _start_step(self, worker: _Worker) -> None:
+    def _start_step(self, worker: _SimulatedWorker) -> None:
         if worker.step or not worker.turns:
             return
         plan = worker.scheduler.schedule()
@@ -155,9 +161,9 @@ class Simulation:
                 turn.cached = sequence.computed
         worker.step = plan.counts
         end = self._now + self._costs[sum(plan.counts.values())]
-        heapq.heappush(self._steps, (end, worker.seat.number))
+        heapq.heappush(self._steps, (end, worker.load.number))
 
-    def _finished_turns(self) -> Iterator[_Turn]:
+    def _finished_turns(self) -> Iterator[_AgentTurn]:
         while True:
             self._now, number = heapq.heappop(self._steps)
             worker = self._workers[number]
@@ -168,25 +174,25 @@ class Simulation:
                 turn = worker.turns[sequence]
                 sequence.tokens.append(turn.number)
                 turn.first_token = turn.first_token or self._now
-                self._picker.started(turn.ticket)
+                self._picker.started(turn.reservation)
                 if len(sequence.tokens) == turn.prompt_tokens + _OUTPUT:
                     worker.scheduler.remove(sequence)
-                    self._picker.finished(worker.turns.pop(sequence).ticket)
+                    self._picker.finished(worker.turns.pop(sequence).reservation)
                     self._send(sequence.tokens, turn.turns_left)
                     yield turn
             worker.step = {}
             self._start_step(worker)
 
-    def _report(self, worker: _Worker) -> None:
+    def _report(self, worker: _SimulatedWorker) -> None:
         for change in worker.changes:
             if isinstance(change, Stored):
-                self._picker.stored(worker.seat, "", [short(change.key)])
+                self._picker.stored(worker.load, "", [short(change.key)])
             elif isinstance(change, Removed):
-                self._picker.removed(worker.seat, [short(change.key)])
+                self._picker.removed(worker.load, [short(change.key)])
         worker.changes.clear()
         if self._now >= worker.last_beat + HEARTBEAT_SECONDS:
             pool, worker.last_beat = worker.scheduler.pool, self._now
-            worker.seat.kv_use = 1 - pool.free / pool.size
+            worker.load.kv_use = 1 - pool.free / pool.size
 
 
 def simulate(costs: Mapping[int, float]) -> Iterator[Outcome]:

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from tokenmill.cli import flags
-from tokenmill.router.settings import Routing
+from tokenmill.router.settings import RouterSettings
 from tokenmill.server.settings import Settings
 
 StallTimeout = Annotated[
@@ -30,19 +30,21 @@ def route(
     server: flags.Values,
     media: flags.Values,
     worker_key: WorkerKey = None,
-    stall_timeout: StallTimeout = Routing.stall_seconds,
+    stall_timeout: StallTimeout = RouterSettings.stall_seconds,
     max_retries: Annotated[
         int, Option(min=0, max=100, help="How often a request may move to another worker.")
-    ] = Routing.max_retries,
+    ] = RouterSettings.max_retries,
     split_tokens: Annotated[
         int, Option(min=1, help="So many uncached tokens send a prompt to a prefill worker.")
-    ] = Routing.split_tokens,
+    ] = RouterSettings.split_tokens,
 ) -> None:
     """Serve several workers as one: by what each has cached, and past any that fails."""
     from tokenmill.router import run
 
     secret = server.pop("cluster_secret", None)  # For its workers. It is no key to the router.
-    routing = Routing(worker, secret, stall_timeout, max_retries, worker_key, split_tokens, **media)
+    routing = RouterSettings(
+        worker, secret, stall_timeout, max_retries, worker_key, split_tokens, **media
+    )
     run.route(routing, Settings(**server))
 
 
@@ -70,11 +72,11 @@ def pick(
         int | None, Option(min=0, max=65535, help="Serve Prometheus metrics there.")
     ] = None,
     worker_key: WorkerKey = None,
-    stall_timeout: StallTimeout = Routing.stall_seconds,
+    stall_timeout: StallTimeout = RouterSettings.stall_seconds,
 ) -> None:
     """Tell Envoy, or a Kubernetes inference gateway, which worker gets each request."""
     from tokenmill.router.envoy import run
 
     settings = Settings(**server)
-    routing = Routing(worker, settings.cluster_secret, stall_timeout, fallbacks, worker_key)
+    routing = RouterSettings(worker, settings.cluster_secret, stall_timeout, fallbacks, worker_key)
     run.pick(routing, settings, run.credentials(tls_cert, tls_key), metrics_port, h2c=h2c)

@@ -24,7 +24,7 @@ from tokenmill.text.template import Chat
 from tokenmill.text.tools import Tool, Toolbox
 
 # A worker gives LINK in this header of /v1/models. An incompatible change needs another path.
-HEADER, LINK, CARD = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
+HEADER, LINK, MODEL_INFO = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
 HEARTBEAT_SECONDS = 0.25
 MAX_FRAME_BYTES = 1 << 30
 
@@ -33,7 +33,7 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class Lease(msgspec.Struct, array_like=True):
+class LeaseInfo(msgspec.Struct, array_like=True):
     """A prompt's first blocks, which a worker keeps for another to pull."""
 
     id: str
@@ -47,7 +47,7 @@ class GenerateRequest(_Message):
     id: int
     model: str  # Or its adapter.
     tokens: list[int]
-    terms: str  # From `write_terms`. If it is empty, those of the link's last order.
+    shared_params: str  # From `write_terms`. If it is empty, those of the link's last order.
     # The router fixes these two, so that every worker gives the same tokens.
     seed: int
     context: int
@@ -58,16 +58,18 @@ class GenerateRequest(_Message):
     pictures: list[tuple[bytes, bool, int, int]] = []  # File, coarse, the place's start and stop.
     record: dict[int, Progress] = {}
     hands_over: bool = False
-    lease: Lease | None = None
+    lease: LeaseInfo | None = None
 
     @classmethod
-    def of(cls, model: str, request: Request, terms: str, context: int) -> "GenerateRequest":
+    def of(
+        cls, model: str, request: Request, shared_params: str, context: int
+    ) -> "GenerateRequest":
         seed = request.params.seed
         return cls(
             0,
             request.adapter.name if request.adapter else model,
             request.prompt,
-            terms,
+            shared_params,
             secrets.randbits(64) if seed is None or seed == -1 else seed,
             context,
             request.priority,
@@ -77,15 +79,15 @@ class GenerateRequest(_Message):
             [(*image.picture, image.place.start, image.place.stop) for image in request.images],
         )
 
-    def read(self, terms: "SharedParams") -> tuple[Prompt, SamplingParams]:
-        params = copy.copy(terms.params)
+    def read(self, shared_params: "SharedParams") -> tuple[Prompt, SamplingParams]:
+        params = copy.copy(shared_params.params)
         params.seed = self.seed
         if self.record:  # The prompt's scores came with the first token.
             params.prompt_logprobs = None
         prompt = Prompt(
             self.tokens,
-            cache_salt=terms.salt,
-            rendered_from=terms.chat,
+            cache_salt=shared_params.salt,
+            rendered_from=shared_params.chat,
             pictures=[Picture(file, coarse) for file, coarse, _, _ in self.pictures],
             places=[range(start, stop) for _, _, start, stop in self.pictures],
         )
@@ -100,14 +102,14 @@ class SharedParams(NamedTuple):
     chat: Chat | None
 
 
-def write_terms(request: Request) -> str:
+def encode_shared_params(request: Request) -> str:
     """As JSON, since msgpack cannot hold all of a client's numbers and strings."""
     params, chat = vars(request.params) | {"prediction": None, "seed": None}, request.chat
     del params["output_kind"]
     return json.dumps([params, request.cache_salt, chat and _brief(chat)], default=vars)
 
 
-def read_terms(text: str) -> SharedParams:
+def decode_shared_params(text: str) -> SharedParams:
     params, salt, chat = json.loads(text)
     params["logit_bias"] = {int(id): bias for id, bias in (params["logit_bias"] or {}).items()}
     return SharedParams(SamplingParams(**params), salt, chat and _chat(**chat))
@@ -136,23 +138,23 @@ class Abort(_Message):
     id: int
 
 
-class Offer(msgspec.Struct, frozen=True):
+class ModelOffer(msgspec.Struct, frozen=True):
     """A model that a worker lists."""
 
     name: str
     task: str | None = None  # Another kind of server does not say.
     context: int | None = None
     adapters: tuple[str, ...] = ()
-    card: str | None = None  # The digest of a generator's.
+    model_info: str | None = None  # The digest of a generator's.
 
 
 class Hello(_Message):
-    offers: list[Offer]
+    offers: list[ModelOffer]
     role: str = "both"
     transfers: bool = False  # Whether it can lease blocks and pull them.
 
 
-class Resident(msgspec.Struct, array_like=True):
+class ModelStatus(msgspec.Struct, array_like=True):
     """A generator that is in memory."""
 
     context: int
@@ -165,11 +167,11 @@ class Resident(msgspec.Struct, array_like=True):
 
 
 class Status(_Message):
-    places: int  # For this router's requests, those that are open included.
+    capacity: int  # For this router's requests, those that are open included.
     others: int  # Open requests that came another way.
     draining: bool
     problem: str | None
-    residents: dict[str, Resident]
+    models: dict[str, ModelStatus]
 
 
 class Blocks(_Message):
@@ -191,10 +193,10 @@ class Token(_Message):
     # Only an order's first has these.
     numerics: str | None = None
     prompt_scores: list[SampledToken] | None = None
-    lease: Lease | None = None  # With this, the choice has ended only on this worker.
+    lease: LeaseInfo | None = None  # With this, the choice has ended only on this worker.
 
 
-class Refusal(_Message):
+class RequestFailed(_Message):
     id: int
     why: str
     param: str | None
@@ -202,7 +204,7 @@ class Refusal(_Message):
 
 
 ToWorker = GenerateRequest | Abort
-ToRouter = Hello | Status | Blocks | Token | Refusal
-read_orders = msgspec.msgpack.Decoder(list[ToWorker]).decode
-read_reports = msgspec.msgpack.Decoder(list[ToRouter]).decode
+ToRouter = Hello | Status | Blocks | Token | RequestFailed
+decode_to_worker = msgspec.msgpack.Decoder(list[ToWorker]).decode
+decode_to_router = msgspec.msgpack.Decoder(list[ToRouter]).decode
 encode = msgspec.msgpack.encode

@@ -13,7 +13,7 @@ from tokenmill.params import (
 from tokenmill.startup.loader import find_model, plan_model
 
 
-class Loaded:
+class BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         options = Options.from_arguments(model, arguments)
         self._source = find_model(options)

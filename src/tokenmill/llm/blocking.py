@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from tokenmill.errors import check_range
 from tokenmill.frontend.pooling import Pooled, Work
-from tokenmill.llm.base import Loaded
+from tokenmill.llm.base import BaseLLM
 from tokenmill.llm.prompts import (
     PromptType,
-    one_each,
+    per_prompt,
     read_input,
     read_lora,
     read_prompts,
@@ -49,7 +49,7 @@ Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Prompts = PromptType | Iterable[PromptType]
 
 
-class LLM(Loaded):
+class LLM(BaseLLM):
     """Runs batches of prompts. Several threads may call it at once."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
@@ -138,7 +138,7 @@ class LLM(Loaded):
         """For each prompt, an array: by default its embedding, or a classifier's probabilities."""
         refuse(unsupported)
         inputs, replies = list(map(read_input, read_prompts(prompts))), []
-        each = one_each("pooling_params", pooling_params, inputs)
+        each = per_prompt("pooling_params", pooling_params, inputs)
         for params, run in itertools.groupby(zip(each, inputs, strict=True), lambda pair: pair[0]):
             params = _pooling(params, pooling_task, truncate_prompt_tokens)
             replies += self._pooler.prepare([one for _, one in run], params, field="prompt")
@@ -183,7 +183,7 @@ class LLM(Loaded):
     def _pool(self, work: Work, show: bool) -> list[Pooled]:
         with contextlib.closing(self._pooler.stream(work.replies)) as stream:
             done = dict(_with_progress(stream, len(work.replies)) if show else stream)
-        results = work.results([done[place] for place in range(len(done))])
+        results = work.results([done[index] for index in range(len(done))])
         return [replace(result, request_id=str(next(self._ids))) for result in results]
 
     def _beams(self, result: RequestOutput) -> BeamSearchOutput:
@@ -213,9 +213,9 @@ class LLM(Loaded):
     ) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
-        each_params = one_each("sampling_params", params, prompts)
-        priorities = one_each("priority", 0 if priority is None else priority, prompts)
-        each_lora = map(read_lora, one_each("lora_request", loras, prompts))
+        each_params = per_prompt("sampling_params", params, prompts)
+        priorities = per_prompt("priority", 0 if priority is None else priority, prompts)
+        each_lora = map(read_lora, per_prompt("lora_request", loras, prompts))
         replies = [
             self._service.prepare(
                 prompt, replace(one, output_kind=RequestOutputKind.FINAL_ONLY), rank, lora=lora

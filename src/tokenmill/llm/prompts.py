@@ -50,7 +50,7 @@ def read_prompt(prompt: Any) -> Prompt:
     )
 
 
-def one_each(name: str, value: T | Collection[T], prompts: Sized) -> Collection[T]:
+def per_prompt(name: str, value: T | Collection[T], prompts: Sized) -> Collection[T]:
     if isinstance(value, str) or not isinstance(value, Collection):
         return [value] * len(prompts)
     if len(value) != len(prompts):

@@ -14,7 +14,7 @@ from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import Pooled
-from tokenmill.llm.base import Loaded
+from tokenmill.llm.base import BaseLLM
 from tokenmill.llm.prompts import (
     PromptType,
     read_input,
@@ -41,17 +41,17 @@ class AsyncEngineArgs:
 
 
 @dataclass
-class _Open:
+class _RunningRequest:
     id: str | None = None  # The engine's, once the request is prepared.
     aborted: bool = False
 
 
-class AsyncLLM(Loaded):
+class AsyncLLM(BaseLLM):
     """Streams outputs. Concurrent calls share the engine's steps."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         super().__init__(model, **arguments)
-        self._open: dict[str, _Open] = {}  # By the caller's ids.
+        self._open: dict[str, _RunningRequest] = {}  # By the caller's ids.
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -74,7 +74,7 @@ class AsyncLLM(Loaded):
         name = uuid.uuid4().hex if request_id is None else request_id
         if name in self._open:
             raise RequestError(f"request_id {name!r} is already running", "request_id")
-        self._open[name] = state = _Open()
+        self._open[name] = state = _RunningRequest()
         try:
             reply = await asyncio.to_thread(prepare) if slow else prepare()
             state.id = reply.request.id

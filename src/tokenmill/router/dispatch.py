@@ -31,19 +31,21 @@ class Dispatcher:
         if parsers.claims_path(request.method, path):
             return await self._claimed(request, receive, send)
         stored = stored_id(path)
-        if stored and (home := self._homes.find(scope["visit"].caller.tenant, stored)):
-            return await self._relay(scope, receive, send, [home])
+        if stored and (home := self._homes.find(scope["ctx"].caller.tenant, stored)):
+            return await self._proxy(scope, receive, send, [home])
         # A stored item's other routes, and the workers' own for routers, are never passed on.
         if stored or re.search("^/+(cluster|v1/conversations)/", path) or self._match(scope):
             return await self._inner(scope, receive, send)
-        await self._relay(scope, receive, send, self._healthy())
+        await self._proxy(scope, receive, send, self._healthy())
 
     async def _claimed(self, request: Request, receive: Receive, send: Send) -> None:
         scope = request.scope
         parser = parsers.claim(scope["path"], request.headers.get("content-type", ""))
         message = await receive()  # The gate gives the body in one piece.
         if parser:
-            workers = self._takers(parser, await on_body(request, parser.model, message["body"]))
+            workers = self._proxy_targets(
+                parser, await on_body(request, parser.model, message["body"])
+            )
         else:
             workers = self._others()
 
@@ -52,14 +54,14 @@ class Dispatcher:
 
         unread = [message]
         if workers:
-            return await self._relay(scope, again, send, workers, parser)
+            return await self._proxy(scope, again, send, workers, parser)
         await self._inner(scope, again, send)
 
-    def _takers(self, parser: parsers.Parser, model: str | None) -> list[Worker]:
+    def _proxy_targets(self, parser: parsers.RequestParser, model: str | None) -> list[Worker]:
         """Empty if the app is to answer: for our workers' generators, or to refuse."""
         self._healthy()
-        takers = self._fleet.takers(model, parser.tasks)
-        return [] if "generate" in parser.tasks and self._fleet.generates(model) else takers
+        able_workers = self._fleet.able_workers(model, parser.tasks)
+        return [] if "generate" in parser.tasks and self._fleet.generates(model) else able_workers
 
     def _healthy(self) -> list[Worker]:
         if problem := self._fleet.problem():
@@ -77,36 +79,43 @@ class Dispatcher:
                 return True
         return False
 
-    async def _relay(
+    async def _proxy(
         self,
         scope: Scope,
         receive: Receive,
         send: Send,
         workers: list[Worker],
-        parser: parsers.Parser | None = None,
+        parser: parsers.RequestParser | None = None,
     ) -> None:
-        visit, data, ask = scope["visit"], (await receive())["body"], RoutingRequest()
+        ctx, data, routing_request = scope["ctx"], (await receive())["body"], RoutingRequest()
         self._match(scope)
-        (served := self._app.state.served).enter(visit)
-        is_owed = functools.partial(served.room.is_owed, visit.caller.tenant, counted=1)
-        relay, model = ProxiedReply(self._fleet, scope, data, send, claimed=bool(parser)), None
+        (serving := self._app.state.serving).enter(ctx)
+        is_below_share = functools.partial(
+            serving.slots.is_below_share, ctx.caller.tenant, counted=1
+        )
+        proxied, model = ProxiedReply(self._fleet, scope, data, send, claimed=bool(parser)), None
         if parser:
-            body, ask = await while_connected(receive, preparation.run(parser.read, data))
-            model, relay.reader = body.model, None if parser.skips_reply else parsers.ReplyReader()
+            body, routing_request = await while_connected(
+                receive, preparation.run(parser.read, data)
+            )
+            model, proxied.reader = (
+                body.model,
+                None if parser.skips_reply else parsers.ReplyReader(),
+            )
             if isinstance(body, ResponsesBody):
-                workers = self._home(relay, body) or workers
+                workers = self._home(proxied, body) or workers
         try:
-            await until_hang_up(receive, relay.run(ask, workers, is_owed))
+            await until_hang_up(receive, proxied.run(routing_request, workers, is_below_share))
         finally:
-            if relay.reader:
-                visit.tokens.update(tokens := relay.reader.tokens())
+            if proxied.reader:
+                ctx.tokens.update(tokens := proxied.reader.tokens())
                 self._count(model, tokens)
 
-    def _home(self, relay: ProxiedReply, body: ResponsesBody) -> list[Worker]:
+    def _home(self, proxied: ProxiedReply, body: ResponsesBody) -> list[Worker]:
         """The worker that has the response before this one, if there is one."""
-        tenant, reader = relay.scope["visit"].caller.tenant, relay.reader
+        tenant, reader = proxied.scope["ctx"].caller.tenant, proxied.reader
         if reader and body.store:
-            relay.saw = lambda worker: self._homes.remember(tenant, reader.id, worker)
+            proxied.before_write = lambda worker: self._homes.remember(tenant, reader.id, worker)
         if body.conversation:
             raise RequestError("conversation needs tokenmill's own workers", "conversation")
         if not body.previous_response_id:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import httpx2
 import msgspec
 
-from tokenmill.cluster.wire import Offer
+from tokenmill.cluster.wire import ModelOffer
 from tokenmill.engine.interface import Stats
 from tokenmill.errors import RequestError
 from tokenmill.frontend.model_info import ModelInfo
@@ -20,10 +20,10 @@ from tokenmill.params import LoRARequest
 from tokenmill.router.metrics import FleetMetrics
 from tokenmill.router.picker import Picker
 from tokenmill.router.remote import RemoteEngine
-from tokenmill.router.settings import Routing
-from tokenmill.router.worker import Lost, Owner, Worker
-from tokenmill.server.admission import IsOwed
-from tokenmill.server.model_registry import Listed, Loaded, ModelRegistry
+from tokenmill.router.settings import RouterSettings
+from tokenmill.router.worker import FleetHandle, Worker, WorkerLost
+from tokenmill.server.admission import IsBelowShare
+from tokenmill.server.model_registry import AnyService, ModelEntry, ModelRegistry
 
 logger = logging.getLogger(__name__)
 
@@ -38,20 +38,20 @@ class _Replicas(NamedTuple):
 
 
 class Fleet:
-    def __init__(self, routing: Routing) -> None:
+    def __init__(self, routing: RouterSettings) -> None:
         self.routing, self.picker = routing, Picker()
         tls = httpx2.create_ssl_context()
-        self._owner = Owner(routing, self.picker, tls, self._learn, self._survey)
-        self.workers = [Worker(url, self._owner) for url in routing.urls]
+        self._handle = FleetHandle(routing, self.picker, tls, self._add_model, self._refresh)
+        self.workers = [Worker(url, self._handle) for url in routing.urls]
         self.metrics = FleetMetrics(self.workers)
-        self.catalogue = ModelRegistry[Listed]([])
+        self.registry = ModelRegistry[ModelEntry]([])
         self.healthy: list[Worker] = []
         # The healthy workers' offers, by a model's or an adapter's name. None has them all.
-        self.offers: dict[str | None, list[tuple[Worker, Offer]]] = {}
-        self._replicas: dict[Offer, _Replicas] = {}
+        self.offers: dict[str | None, list[tuple[Worker, ModelOffer]]] = {}
+        self._replicas: dict[ModelOffer, _Replicas] = {}
         self._chosen: dict[str, _Replicas] = {}
         self._watches: dict[Worker, asyncio.Task[None]] = {}
-        self._learning, self._stopped = asyncio.Lock(), False
+        self._adding, self._stopped = asyncio.Lock(), False
         # Reading a tokenizer leaves a thread's heap in shreds, and it then tokenises slowly.
         self._reader = ThreadPoolExecutor(1, "tokenmill-cards")
 
@@ -65,42 +65,42 @@ class Fleet:
                     await worker.checked.wait()
 
     async def change(
-        self, urls: Collection[str], kind: Callable[[str, Owner], Worker] = Worker
+        self, urls: Collection[str], kind: Callable[[str, FleetHandle], Worker] = Worker
     ) -> None:
         """From now on, these are the workers."""
         for worker in [one for one in self.workers if one.url not in urls]:
             self.workers.remove(worker)
             self._watches.pop(worker).cancel()
             self.metrics.forget(worker)
-            worker.fail(Lost("it has left the fleet"))
-            self._survey()
+            worker.fail(WorkerLost("it has left the fleet"))
+            self._refresh()
             await worker.http.aclose()
         for url in sorted(set(urls) - {worker.url for worker in self.workers}):
-            self.workers.append(worker := kind(url, self._owner))
+            self.workers.append(worker := kind(url, self._handle))
             self.metrics.follow(worker)
             self._watches[worker] = asyncio.create_task(worker.watch())
 
     def generates(self, model: str | None) -> bool:
         """Whether a healthy worker of ours has a generator of that name."""
-        return any(offer.card for _, offer in self.offers.get(model or None, ()))
+        return any(offer.model_info for _, offer in self.offers.get(model or None, ()))
 
     def lists(self, model: str | None) -> bool:
-        return any(model in (one.name, *one.adapters) for one in self.catalogue.models)
+        return any(model in (one.name, *one.adapters) for one in self.registry.models)
 
-    def takers(self, model: str | None, tasks: Sequence[str]) -> list[Worker]:
+    def able_workers(self, model: str | None, tasks: Sequence[str]) -> list[Worker]:
         """The healthy workers to which a request for one of these tasks can be passed."""
         offers = self.offers.get(model or None, ())
-        takers = [worker for worker, offer in offers if offer.task in (None, *tasks)]
-        if takers or self.lists(model):
-            return list(dict.fromkeys(takers))
+        able_workers = [worker for worker, offer in offers if offer.task in (None, *tasks)]
+        if able_workers or self.lists(model):
+            return list(dict.fromkeys(able_workers))
         return [worker for worker in self.healthy if not worker.ours]  # Some take any name.
 
-    def loaded(self) -> dict[Listed, Loaded]:
-        chosen = ((model, self._chosen.get(model.name)) for model in self.catalogue.models)
+    def loaded(self) -> dict[ModelEntry, AnyService]:
+        chosen = ((model, self._chosen.get(model.name)) for model in self.registry.models)
         return {model: one.service for model, one in chosen if one}
 
-    def stats(self, model: Listed) -> Stats:
-        each = [one for worker in self.workers if (one := worker.residents.get(model.name))]
+    def stats(self, model: ModelEntry) -> Stats:
+        each = [one for worker in self.workers if (one := worker.models.get(model.name))]
         gauges = "blocks", "used_blocks", "running", "waiting"
         sums: dict[str, Any] = {name: sum(getattr(one, name) for one in each) for name in gauges}
         return replace(self.metrics.totals[model.name], **sums)
@@ -110,29 +110,31 @@ class Fleet:
             return "the router is stopping"
         return None if self.healthy else "no worker is healthy"
 
-    def hold(self, model: Listed, until: contextlib.ExitStack) -> asyncio.Future[Loaded]:
+    def hold(self, model: ModelEntry, until: contextlib.ExitStack) -> asyncio.Future[AnyService]:
         if self._stopped or not (replicas := self._chosen.get(model.name)):
             why = self.problem() or f"no healthy worker has {model.name}"
             raise RequestError(why, code="unavailable")
-        (ready := asyncio.Future[Loaded]()).set_result(replicas.service)
+        (ready := asyncio.Future[AnyService]()).set_result(replicas.service)
         return ready
 
-    def admit(self, service: Service, until: contextlib.ExitStack, is_owed: IsOwed) -> None:
+    def admit(
+        self, service: Service, until: contextlib.ExitStack, is_below_share: IsBelowShare
+    ) -> None:
         assert isinstance(service.engine, RemoteEngine)
-        service.engine.admit(until, is_owed)
+        service.engine.admit(until, is_below_share)
 
     def stop(self) -> None:
         self._stopped = True
         for replicas in self._replicas.values():
             replicas.engine.abort()
 
-    async def _learn(self, worker: Worker, offer: Offer) -> None:
-        async with self._learning:
+    async def _add_model(self, worker: Worker, offer: ModelOffer) -> None:
+        async with self._adding:
             if offer in self._replicas:
                 return
-            card = msgspec.json.decode(await worker.card(offer.name), type=ModelInfo)
-            engine = RemoteEngine(offer.name, card.limits, self._owner, self.metrics)
-            opening = self._reader.submit(card.open, engine, self.routing.allowed_media_hosts)
+            model_info = msgspec.json.decode(await worker.model_info(offer.name), type=ModelInfo)
+            engine = RemoteEngine(offer.name, model_info.limits, self._handle, self.metrics)
+            opening = self._reader.submit(model_info.open, engine, self.routing.allowed_media_hosts)
             service = await asyncio.wrap_future(opening)
             if offer.name in self._chosen:
                 logger.warning(
@@ -141,36 +143,40 @@ class Fleet:
                 )
             self._replicas[offer] = _Replicas(service, engine)
 
-    def _survey(self) -> None:
+    def _refresh(self) -> None:
         """After any change in a worker's health or models."""
         self.healthy = [worker for worker in self.workers if worker.healthy]
         # A worker that is down still lists its models, so that they give 503 and not 404.
-        having = {offer: list[Worker]() for worker in self.workers for offer in worker.offers}
+        workers_of = {offer: list[Worker]() for worker in self.workers for offer in worker.offers}
         self.offers = {}
         for worker in self.healthy:
             for offer in worker.offers:
-                having[offer].append(worker)
+                workers_of[offer].append(worker)
                 for name in None, offer.name, *offer.adapters:
                     self.offers.setdefault(name, []).append((worker, offer))
 
         for offer, (service, engine) in list(self._replicas.items()):
-            engine.employ(having.get(offer, []))
+            engine.set_workers(workers_of.get(offer, []))
             service.weights = WeightsIdentity(engine.digest())
-            if offer not in having and not engine.admitted:
+            if offer not in workers_of and not engine.admitted:
                 del self._replicas[offer]
-        offers = _one_for_each_name(having)
-        self.catalogue = ModelRegistry(list(map(_listed, offers)))
-        self._chosen = {one.name: self._replicas[one] for one in offers if one.card and having[one]}
+        offers = _one_for_each_name(workers_of)
+        self.registry = ModelRegistry(list(map(_entry, offers)))
+        self._chosen = {
+            one.name: self._replicas[one] for one in offers if one.model_info and workers_of[one]
+        }
 
 
-def _one_for_each_name(having: dict[Offer, list[Worker]]) -> list[Offer]:
+def _one_for_each_name(workers_of: dict[ModelOffer, list[Worker]]) -> list[ModelOffer]:
     """One that is healthy, then one of our own workers', then the one that most of them have."""
-    best: dict[str, Offer] = {}
-    for offer in sorted(having, key=lambda one: (not having[one], not one.task, -len(having[one]))):
+    best: dict[str, ModelOffer] = {}
+    for offer in sorted(
+        workers_of, key=lambda one: (not workers_of[one], not one.task, -len(workers_of[one]))
+    ):
         best.setdefault(offer.name, offer)
-    return [offer for offer in having if best[offer.name] == offer]
+    return [offer for offer in workers_of if best[offer.name] == offer]
 
 
-def _listed(offer: Offer) -> Listed:
+def _entry(offer: ModelOffer) -> ModelEntry:
     adapters = {name: LoRARequest(name, id, "") for id, name in enumerate(offer.adapters, 1)}
-    return Listed(offer.name, offer.task or "generate", offer.context, adapters)
+    return ModelEntry(offer.name, offer.task or "generate", offer.context, adapters)

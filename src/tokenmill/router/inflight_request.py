@@ -14,24 +14,24 @@ from tokenmill.sampling.sampling_state import Progress
 
 class InflightRequest:
     def __init__(
-        self, order: wire.GenerateRequest, request: Request, sink: Sink, totals: Stats
+        self, message: wire.GenerateRequest, request: Request, sink: Sink, totals: Stats
     ) -> None:
         self.request, self._sink, self._totals = request, sink, totals
         self.open = {choice: Progress() for choice in request.choices}
         self.numerics: str | None = None  # Of the worker whose tokens the client had last.
-        self.lease: wire.Lease | None = None  # From its hand-over until its next token.
-        self._order = order
+        self.lease: wire.LeaseInfo | None = None  # From its hand-over until its next token.
+        self._message = message
         self._metrics = self._earlier = RequestMetrics(time.time())
         self._cached = 0
         self._scores: list[SampledToken] | None = None  # The prompt's.
         self._beams: list[wire.Token] = []
 
-    def order(self, hands_over: bool) -> wire.GenerateRequest:
+    def message(self, hands_over: bool) -> wire.GenerateRequest:
         """For the next worker."""
         self._earlier, self._beams = self._metrics, []
-        self._order.record = {} if self.numerics is None else self.open
-        self._order.hands_over, self._order.lease = hands_over, self.lease
-        return self._order
+        self._message.record = {} if self.numerics is None else self.open
+        self._message.hands_over, self._message.lease = hands_over, self.lease
+        return self._message
 
     def take(self, token: wire.Token, url: str) -> None:
         self.lease = token.lease

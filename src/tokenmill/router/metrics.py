@@ -11,8 +11,8 @@ from tokenmill.router.worker import Worker
 
 _GAUGES: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "worker_up": ("1 if it takes requests.", lambda worker: worker.healthy),
-    "worker_open_requests": ("From this router.", lambda worker: worker.seat.requests),
-    "worker_cached_blocks": ("As the picker knows.", lambda worker: len(worker.seat.stored)),
+    "worker_open_requests": ("From this router.", lambda worker: worker.load.requests),
+    "worker_cached_blocks": ("As the picker knows.", lambda worker: len(worker.load.stored)),
 }
 
 

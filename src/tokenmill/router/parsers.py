@@ -33,7 +33,7 @@ class _Named(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Parser:
+class RequestParser:
     body: type[Body]
     tasks: tuple[str, ...] = ("generate",)
     skips_reply: bool = False  # It holds no usage.
@@ -62,26 +62,26 @@ class Parser:
         stored = isinstance(body, ResponsesBody) and body.needs_store()
         if stored or self.skips_reply or not isinstance(body, SamplingBody):
             return body, RoutingRequest()
-        job = body.generation({})
-        blocks = list(_blocks(body.model, job.prompts[0]))
+        generation = body.generation({})
+        blocks = list(_blocks(body.model, generation.prompts[0]))
         return body, RoutingRequest(
-            blocks, len(blocks) * BLOCK_SIZE, len(job.prompts) * job.params.n
+            blocks, len(blocks) * BLOCK_SIZE, len(generation.prompts) * generation.params.n
         )
 
 
 _ANY = "generate", "embed", "classify"
 _PARSERS = {
-    "/v1/completions": Parser(CompletionBody),
-    "/v1/chat/completions": Parser(ChatBody),
-    "/v1/messages": Parser(MessagesBody),
-    "/v1/responses": Parser(ResponsesBody),
-    "/inference/v1/generate": Parser(GenerateBody),
-    "/v1/completions/render": Parser(CompletionBody, skips_reply=True),
-    "/v1/chat/completions/render": Parser(ChatBody, skips_reply=True),
-    "/v1/messages/count_tokens": Parser(MessagesBody, skips_reply=True),
-    "/tokenize": Parser(TokenizeBody, _ANY, skips_reply=True),
-    "/detokenize": Parser(DetokenizeBody, _ANY, skips_reply=True),
-    **{path: Parser(body, body.tasks) for path, body in pooling.ROUTES.items()},
+    "/v1/completions": RequestParser(CompletionBody),
+    "/v1/chat/completions": RequestParser(ChatBody),
+    "/v1/messages": RequestParser(MessagesBody),
+    "/v1/responses": RequestParser(ResponsesBody),
+    "/inference/v1/generate": RequestParser(GenerateBody),
+    "/v1/completions/render": RequestParser(CompletionBody, skips_reply=True),
+    "/v1/chat/completions/render": RequestParser(ChatBody, skips_reply=True),
+    "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
+    "/tokenize": RequestParser(TokenizeBody, _ANY, skips_reply=True),
+    "/detokenize": RequestParser(DetokenizeBody, _ANY, skips_reply=True),
+    **{path: RequestParser(body, body.tasks) for path, body in pooling.ROUTES.items()},
 }
 
 
@@ -89,7 +89,7 @@ def claims_path(method: str, path: str) -> bool:
     return method == "POST" and path in _PARSERS
 
 
-def claim(path: str, content_type: str) -> Parser | None:
+def claim(path: str, content_type: str) -> RequestParser | None:
     parser, media_type = _PARSERS.get(path), content_type.partition(";")[0].strip().lower()
     return parser if parser and re.fullmatch(parser.protocol, media_type) else None
 

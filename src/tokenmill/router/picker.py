@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.cluster.wire import Resident
+from tokenmill.cluster.wire import ModelStatus
 from tokenmill.engine.interface import Request
 from tokenmill.errors import RequestError
 from tokenmill.kv_cache.keys import extend_keys, long_root, shorts
@@ -20,7 +20,7 @@ from tokenmill.kv_cache.keys import extend_keys, long_root, shorts
 # on one worker; with a heavier, hits fall.
 _MISS = 2  # An uncached token also holds up the worker's other streams.
 _STREAM = 256  # What an open stream and a newcomer take from each other.
-_GUESSED_BLOCKS = 32_768  # In the cache of a worker that does not report it.
+_ASSUMED_BLOCKS = 32_768  # In the cache of a worker that does not report it.
 
 
 class RoutingRequest(NamedTuple):
@@ -44,9 +44,9 @@ class WorkerLoad:
 
     number: int
     reports: bool = False  # Its blocks. If not, they are estimated from what it was sent.
-    cache_blocks: int = _GUESSED_BLOCKS
+    cache_blocks: int = _ASSUMED_BLOCKS
     kv_use: float = 0.0  # The share of them that running requests hold.
-    places: int = sys.maxsize
+    capacity: int = sys.maxsize
     others: int = 0  # Requests that this picker did not send.
 
     requests: int = 0
@@ -56,15 +56,15 @@ class WorkerLoad:
     stored: collections.OrderedDict[int, str] = field(default_factory=collections.OrderedDict)
     promised: collections.Counter[int] = field(default_factory=collections.Counter)
 
-    def size(self, residents: Collection[Resident]) -> None:
-        self.cache_blocks = sum(one.blocks for one in residents)
-        self.kv_use = max((one.used_blocks / one.blocks for one in residents), default=0)
+    def set_cache(self, models: Collection[ModelStatus]) -> None:
+        self.cache_blocks = sum(one.blocks for one in models)
+        self.kv_use = max((one.used_blocks / one.blocks for one in models), default=0)
 
 
 @dataclass(eq=False, slots=True)
 class Reservation:
-    seat: WorkerLoad
-    ask: RoutingRequest
+    load: WorkerLoad
+    request: RoutingRequest
     uncached: int
     promised: Sequence[int]  # So that requests which arrive together with one prefix stay together.
 
@@ -72,85 +72,87 @@ class Reservation:
 class Picker:
     def __init__(self) -> None:
         self._holders: dict[int, int] = {}  # For each block, a bit for each seat.
-        self._seats, self._picks = (
+        self._loads, self._picks = (
             weakref.WeakValueDictionary[int, WorkerLoad](),
             itertools.count(1),
         )
 
-    def seat(self) -> WorkerLoad:
+    def new_load(self) -> WorkerLoad:
         """Numbers are used again, or each block's bits would grow as workers come and go.
 
         So its owner must have `cleared` a seat before dropping it.
         """
-        number = next(one for one in itertools.count() if one not in self._seats)
-        self._seats[number] = seat = WorkerLoad(number)
-        return seat
+        number = next(one for one in itertools.count() if one not in self._loads)
+        self._loads[number] = load = WorkerLoad(number)
+        return load
 
     def admit(
         self,
-        seats: Sequence[WorkerLoad],
+        loads: Sequence[WorkerLoad],
         coming: int = 0,
-        is_owed: Callable[[int], bool] | None = None,
+        is_below_share: Callable[[int], bool] | None = None,
     ) -> None:
         """`coming` requests have been admitted, and not yet picked for.
 
         Full seats still take a request whose key `is_owed` a share of all their places.
         """
-        if not seats:
+        if not loads:
             raise RequestError("no healthy worker can take this request", code="unavailable")
-        free = itertools.accumulate(max(seat.places - seat.requests, 0) for seat in seats)
-        if any(places > coming for places in free):
+        free = itertools.accumulate(max(load.capacity - load.requests, 0) for load in loads)
+        if any(capacity > coming for capacity in free):
             return
-        if not (is_owed and is_owed(sum(max(seat.places, 0) for seat in seats))):
+        if not (is_below_share and is_below_share(sum(max(load.capacity, 0) for load in loads))):
             raise RequestError("every worker is full; try again soon", code="queue_full")
 
-    def pick(self, ask: RoutingRequest, seats: Sequence[WorkerLoad]) -> Reservation:
+    def pick(self, request: RoutingRequest, loads: Sequence[WorkerLoad]) -> Reservation:
         """A full seat is taken only if all are. Among equals, new prompts go round."""
-        depths, tokens = self._depths(ask.blocks), ask.tokens
-        seat = _cheapest(
-            tokens, depths, [one for one in seats if one.requests < one.places] or seats
+        depths, tokens = self._depths(request.blocks), request.tokens
+        load = _cheapest(
+            tokens, depths, [one for one in loads if one.requests < one.capacity] or loads
         )
-        depth = depths.get(seat.number, 0)
+        depth = depths.get(load.number, 0)
         uncached = tokens - depth * BLOCK_SIZE
-        ticket = Reservation(seat, ask, uncached, ask.blocks[depth:] if seat.reports else ())
+        reservation = Reservation(
+            load, request, uncached, request.blocks[depth:] if load.reports else ()
+        )
         if 2 * uncached >= tokens:
-            seat.last_miss = next(self._picks)
-        seat.requests += 1
-        seat.streams += ask.choices
-        seat.backlog += uncached
-        seat.promised.update(ticket.promised)
-        self._mark(seat, ticket.promised)
-        if not seat.reports:
-            self._estimate(seat, ask.blocks)
-        return ticket
+            load.last_miss = next(self._picks)
+        load.requests += 1
+        load.streams += request.choices
+        load.backlog += uncached
+        load.promised.update(reservation.promised)
+        self._mark(load, reservation.promised)
+        if not load.reports:
+            self._estimate(load, request.blocks)
+        return reservation
 
-    def started(self, ticket: Reservation) -> None:
+    def started(self, reservation: Reservation) -> None:
         """Its prompt is computed, so the worker has reported whatever blocks it kept."""
-        seat = ticket.seat
-        for block in ticket.promised:
-            if left := seat.promised.pop(block) - 1:
-                seat.promised[block] = left
-        self._unmark(seat, ticket.promised)
-        seat.backlog -= ticket.uncached
-        ticket.uncached, ticket.promised = 0, ()
+        load = reservation.load
+        for block in reservation.promised:
+            if left := load.promised.pop(block) - 1:
+                load.promised[block] = left
+        self._unmark(load, reservation.promised)
+        load.backlog -= reservation.uncached
+        reservation.uncached, reservation.promised = 0, ()
 
-    def finished(self, ticket: Reservation) -> None:
-        self.started(ticket)
-        ticket.seat.requests -= 1
-        ticket.seat.streams -= ticket.ask.choices
+    def finished(self, reservation: Reservation) -> None:
+        self.started(reservation)
+        reservation.load.requests -= 1
+        reservation.load.streams -= reservation.request.choices
 
-    def stored(self, seat: WorkerLoad, model: str, blocks: Sequence[int]) -> None:
-        seat.stored.update(dict.fromkeys(blocks, model))
-        self._mark(seat, blocks)
+    def stored(self, load: WorkerLoad, model: str, blocks: Sequence[int]) -> None:
+        load.stored.update(dict.fromkeys(blocks, model))
+        self._mark(load, blocks)
 
-    def removed(self, seat: WorkerLoad, blocks: Sequence[int]) -> None:
+    def removed(self, load: WorkerLoad, blocks: Sequence[int]) -> None:
         for block in blocks:
-            seat.stored.pop(block, None)
-        self._unmark(seat, blocks)
+            load.stored.pop(block, None)
+        self._unmark(load, blocks)
 
-    def cleared(self, seat: WorkerLoad, model: str | None = None) -> None:
+    def cleared(self, load: WorkerLoad, model: str | None = None) -> None:
         """Without a model, all of them: after a gap in its reports, nothing is known."""
-        self.removed(seat, [block for block, its in seat.stored.items() if model in (None, its)])
+        self.removed(load, [block for block, its in load.stored.items() if model in (None, its)])
 
     def _depths(self, blocks: Sequence[int]) -> dict[int, int]:
         """How many of the first blocks each seat has, by its number."""
@@ -165,35 +167,35 @@ class Picker:
                 depths[number], out = depth, out ^ (1 << number)
         return depths
 
-    def _estimate(self, seat: WorkerLoad, blocks: Sequence[int]) -> None:
-        self.stored(seat, "", blocks)
+    def _estimate(self, load: WorkerLoad, blocks: Sequence[int]) -> None:
+        self.stored(load, "", blocks)
         for block in reversed(blocks):  # A prefix outlives what follows it.
-            seat.stored.move_to_end(block)
-        excess = max(len(seat.stored) - seat.cache_blocks, 0)
-        self.removed(seat, list(itertools.islice(seat.stored, excess)))
+            load.stored.move_to_end(block)
+        excess = max(len(load.stored) - load.cache_blocks, 0)
+        self.removed(load, list(itertools.islice(load.stored, excess)))
 
-    def _mark(self, seat: WorkerLoad, blocks: Iterable[int]) -> None:
-        holders, bit = self._holders, 1 << seat.number
+    def _mark(self, load: WorkerLoad, blocks: Iterable[int]) -> None:
+        holders, bit = self._holders, 1 << load.number
         for block in blocks:
             holders[block] = holders.get(block, 0) | bit
 
-    def _unmark(self, seat: WorkerLoad, blocks: Iterable[int]) -> None:
-        holders, others = self._holders, ~(1 << seat.number)
+    def _unmark(self, load: WorkerLoad, blocks: Iterable[int]) -> None:
+        holders, others = self._holders, ~(1 << load.number)
         for block in blocks:
-            kept = block in seat.stored or block in seat.promised
+            kept = block in load.stored or block in load.promised
             if not kept and (left := holders.pop(block, 0) & others):
                 holders[block] = left
 
 
-def _cheapest(tokens: int, depths: dict[int, int], seats: Sequence[WorkerLoad]) -> WorkerLoad:
-    best, least = seats[0], math.inf
-    for seat in seats:
-        uncached = tokens - depths.get(seat.number, 0) * BLOCK_SIZE
-        cost = _MISS * uncached + seat.backlog + _STREAM * (seat.streams + seat.others)
+def _cheapest(tokens: int, depths: dict[int, int], loads: Sequence[WorkerLoad]) -> WorkerLoad:
+    best, least = loads[0], math.inf
+    for load in loads:
+        uncached = tokens - depths.get(load.number, 0) * BLOCK_SIZE
+        cost = _MISS * uncached + load.backlog + _STREAM * (load.streams + load.others)
         if cost > least:  # Most are out before their cache's state is looked at.
             continue
-        empty = (seat.cache_blocks - len(seat.stored) - len(seat.promised)) * BLOCK_SIZE
-        evicted, preempted = max(uncached - max(empty, 0), 0), int(tokens * seat.kv_use**2)
-        if (cost + evicted + preempted, seat.last_miss) < (least, best.last_miss):
-            best, least = seat, cost + evicted + preempted
+        empty = (load.cache_blocks - len(load.stored) - len(load.promised)) * BLOCK_SIZE
+        evicted, preempted = max(uncached - max(empty, 0), 0), int(tokens * load.kv_use**2)
+        if (cost + evicted + preempted, load.last_miss) < (least, best.last_miss):
+            best, least = load, cost + evicted + preempted
     return best

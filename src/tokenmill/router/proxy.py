@@ -15,7 +15,7 @@ from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import ReplyReader
 from tokenmill.router.picker import Reservation, RoutingRequest
 from tokenmill.router.worker import Worker
-from tokenmill.server.admission import IsOwed
+from tokenmill.server.admission import IsBelowShare
 
 logger = logging.getLogger(__name__)
 
@@ -45,38 +45,44 @@ class ProxiedReply:
     send: Send
     claimed: bool
     reader: ReplyReader | None = None
-    saw: Callable[[Worker], None] = lambda _: None  # Called before each part of a reply is sent.
+    before_write: Callable[[Worker], None] = lambda _: (
+        None
+    )  # Called before each part of a reply is sent.
     _begun: bool = False
 
-    async def run(self, ask: RoutingRequest, workers: Sequence[Worker], is_owed: IsOwed) -> None:
-        picker, left = self.fleet.picker, {worker.seat: worker for worker in workers}
-        picker.admit(list(left), is_owed=is_owed)
+    async def run(
+        self, request: RoutingRequest, workers: Sequence[Worker], is_below_share: IsBelowShare
+    ) -> None:
+        picker, left = self.fleet.picker, {worker.load: worker for worker in workers}
+        picker.admit(list(left), is_below_share=is_below_share)
         for tries_left in reversed(range(self.fleet.routing.max_retries + 1)):
-            if not (seats := [seat for seat, worker in left.items() if worker.healthy]):
+            if not (loads := [load for load, worker in left.items() if worker.healthy]):
                 break
-            ticket = picker.pick(ask, seats)
-            worker = left.pop(ticket.seat)
+            reservation = picker.pick(request, loads)
+            worker = left.pop(reservation.load)
             self.fleet.metrics.sent(worker).inc()
             try:
                 async with worker.unless_stalled():
-                    if await self._exchange(worker, ticket, last=not (tries_left and seats[1:])):
+                    if await self._exchange(
+                        worker, reservation, last=not (tries_left and loads[1:])
+                    ):
                         return
             except (httpx2.TransportError, TimeoutError) as error:
                 unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
                 if unsent and not worker.ours:  # Ours are watched through their links.
                     worker.fail(error)
-                logger.warning(f"{self.scope['visit'].caller.label} lost {worker.url}: {error!r}")
+                logger.warning(f"{self.scope['ctx'].caller.label} lost {worker.url}: {error!r}")
                 if self._begun:  # The server closes the connection, so the client sees the cut.
-                    self.scope["visit"].failure = 502, f"{worker.url} was lost in mid-reply"
+                    self.scope["ctx"].failure = 502, f"{worker.url} was lost in mid-reply"
                     return self.fleet.metrics.given_up.inc()
                 if not (unsent or self.claimed):
                     break
             finally:
-                picker.finished(ticket)
+                picker.finished(reservation)
         self.fleet.metrics.given_up.inc()
         raise RequestError("no worker finished this request", code="unavailable")
 
-    async def _exchange(self, worker: Worker, ticket: Reservation, last: bool) -> bool:
+    async def _exchange(self, worker: Worker, reservation: Reservation, last: bool) -> bool:
         """False if the worker is too busy, and another should be asked."""
         reply = await worker.http.handle_async_request(self._request(worker))
         async with contextlib.aclosing(reply):
@@ -91,18 +97,18 @@ class ProxiedReply:
                 return True
             await self._write(worker, reply, b"")
             async for part in reply.aiter_raw():
-                self.fleet.picker.started(ticket)
+                self.fleet.picker.started(reservation)
                 if self.reader:
                     self.reader.read_events(part)
                     if self.reader.failed:
-                        self.scope["visit"].failure = 500, f"{worker.url} sent an error event"
+                        self.scope["ctx"].failure = 500, f"{worker.url} sent an error event"
                 await self._write(worker, reply, part)
             await self._write(worker, reply, b"", more=False)
         return True
 
     def _request(self, worker: Worker) -> httpx2.Request:
         """The address is the worker's alone. The target is the client's, byte for byte."""
-        scope, caller, routing = self.scope, self.scope["visit"].caller, self.fleet.routing
+        scope, caller, routing = self.scope, self.scope["ctx"].caller, self.fleet.routing
         own = worker.credentials | {"x-request-id": caller.label}
         if worker.ours and caller.tenant:
             own[auth.TENANT] = caller.tenant
@@ -126,10 +132,10 @@ class ProxiedReply:
     async def _write(
         self, worker: Worker, reply: httpx2.Response, part: bytes, *, more: bool = True
     ) -> None:
-        self.saw(worker)
+        self.before_write(worker)
         if not self._begun:
             if reply.is_error:  # Its message stays out of the log, since it may quote the prompt.
-                self.scope["visit"].failure = reply.status_code, f"{worker.url} gave that status"
+                self.scope["ctx"].failure = reply.status_code, f"{worker.url} gave that status"
             if location := reply.headers.get("location"):  # The client is to come back here.
                 reply.headers["location"] = location.removeprefix(worker.address)
             self._begun, headers = True, _passed(reply.headers.raw, _NOT_RETURNED)

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 
 from tokenmill.router.dispatch import Dispatcher
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.settings import Routing
+from tokenmill.router.settings import RouterSettings
 from tokenmill.server.app import create_app
 from tokenmill.server.run import open_ports, run
 from tokenmill.server.settings import Settings
@@ -15,12 +15,12 @@ from tokenmill.server.store import Store
 
 def create_router(fleet: Fleet, settings: Settings, store: Store) -> FastAPI:
     app = create_app(fleet, settings, store, partial(Dispatcher, fleet))
-    app.state.served.admit = fleet.admit
-    app.state.served.metrics.registry.register(fleet.metrics.registry)
+    app.state.serving.admit = fleet.admit
+    app.state.serving.metrics.registry.register(fleet.metrics.registry)
     return app
 
 
-def route(routing: Routing, settings: Settings) -> None:
+def route(routing: RouterSettings, settings: Settings) -> None:
     store = Store(settings.state_dir, settings.state_days)
     with open_ports(settings) as ports:
         app = create_router(fleet := Fleet(routing), settings, store)

@@ -8,7 +8,7 @@ from tokenmill.server.settings import check_secret, origin
 
 
 @dataclass(frozen=True)
-class Routing:
+class RouterSettings:
     """docs/cluster.md describes each."""
 
     workers: Sequence[str]

@@ -17,7 +17,7 @@ def prefillers(model: str, decoder: Worker, workers: list[Worker]) -> list[Worke
     """Those whose blocks this decoder should take. One that has not loaded the model may fit."""
 
     def fits(worker: Worker) -> bool:
-        ours, theirs = decoder.residents.get(model), worker.residents.get(model)
+        ours, theirs = decoder.models.get(model), worker.models.get(model)
         same = not (ours and theirs) or ours.numerics == theirs.numerics
         return same and worker.transfers and decoder.transfers
 
@@ -28,15 +28,15 @@ def prefillers(model: str, decoder: Worker, workers: list[Worker]) -> list[Worke
 
 
 def weigh(
-    picker: Picker, ask: RoutingRequest, whole: Reservation, seats: list[WorkerLoad]
+    picker: Picker, request: RoutingRequest, whole: Reservation, loads: list[WorkerLoad]
 ) -> tuple[Reservation, bool]:
     """Keeps the decoder's ticket for the `whole` request, or trades it for a prefiller's.
 
     The decoder is then picked anew. A ticket kept meanwhile would promise blocks that it lacks.
     """
-    if not (seats := [seat for seat in seats if seat.requests < seat.places]):
+    if not (loads := [load for load in loads if load.requests < load.capacity]):
         return whole, False
-    first = picker.pick(ask, seats)
+    first = picker.pick(request, loads)
     pays = first.uncached <= _MOST_WORK * whole.uncached
     picker.finished(whole if pays else first)
     return first if pays else whole, pays

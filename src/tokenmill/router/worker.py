@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from tokenmill.cluster import auth, wire
 from tokenmill.errors import RequestError
 from tokenmill.router.picker import Picker, RoutingRequest
-from tokenmill.router.settings import Routing
+from tokenmill.router.settings import RouterSettings
 from tokenmill.server.logs import one_line
 from tokenmill.server.middleware import is_loopback
 
@@ -27,7 +27,7 @@ CHECK_SECONDS = 1.0
 _IDLE_SECONDS = 2  # Some servers close an idle connection after 5.
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """A worker is gone, or unfit."""
 
 
@@ -48,41 +48,43 @@ class _Listing(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Owner:
+class FleetHandle:
     """What the fleet gives each worker."""
 
-    routing: Routing
+    routing: RouterSettings
     picker: Picker
     tls: ssl.SSLContext
-    learn: Callable[["Worker", wire.Offer], Awaitable[None]]  # Of a generator, before it is used.
+    add_model: Callable[
+        ["Worker", wire.ModelOffer], Awaitable[None]
+    ]  # Of a generator, before it is used.
     changed: Callable[[], None]
 
 
 class Worker:
-    def __init__(self, url: str, owner: Owner) -> None:
-        self.url, self.seat, self._owner = url, owner.picker.seat(), owner
-        self.offers: list[wire.Offer] = []  # The last that were known.
-        self.residents: dict[str, wire.Resident] = {}
+    def __init__(self, url: str, fleet: FleetHandle) -> None:
+        self.url, self.load, self._fleet = url, fleet.picker.new_load(), fleet
+        self.offers: list[wire.ModelOffer] = []  # The last that were known.
+        self.models: dict[str, wire.ModelStatus] = {}
         self.healthy = self.draining = False
         self.role, self.transfers = "both", False
         self.checked = asyncio.Event()
         # Where requests go, and their key. Each check sets them by what the worker has proved.
-        self.address, self.credentials = url, _bearer(owner.routing.worker_key)
+        self.address, self.credentials = url, _bearer(fleet.routing.worker_key)
         self.proven = False
         # No client on top: that would keep cookies, follow redirects and add headers.
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
         self.http: httpx2.AsyncBaseTransport = httpx2.AsyncHTTPTransport(
-            verify=owner.tls, limits=limits
+            verify=fleet.tls, limits=limits
         )
-        self._patience, self._state = owner.routing.stall_seconds, ""
+        self._stall_seconds, self._state = fleet.routing.stall_seconds, ""
         self._ids = itertools.count()
-        self._orders: dict[int, asyncio.Queue[wire.Token | Exception]] = {}
-        self._outbox, self._terms = asyncio.Queue[bytes](), ("", "")
+        self._queues: dict[int, asyncio.Queue[wire.Token | Exception]] = {}
+        self._outbox, self._shared_params = asyncio.Queue[bytes](), ("", "")
         self._deadlines: set[asyncio.Timeout] = set()
 
     @property
     def ours(self) -> bool:
-        return self.seat.reports
+        return self.load.reports
 
     async def watch(self) -> None:
         while True:
@@ -96,16 +98,16 @@ class Worker:
         """Replies that are being passed on end only if it is silent: it may be draining."""
         why = str(error) or type(error).__name__
         if isinstance(error, TimeoutError):
-            why = f"it was silent for {self._patience} s"
+            why = f"it was silent for {self._stall_seconds} s"
             for deadline in self._deadlines:
                 if not deadline.expired():
                     deadline.reschedule(0)
-        self._owner.picker.cleared(self.seat)
-        self.residents = {}
-        self._become(f"down: {why}")
-        for queue in self._orders.values():
-            queue.put_nowait(Lost(why))
-        self._orders.clear()
+        self._fleet.picker.cleared(self.load)
+        self.models = {}
+        self._set_state(f"down: {why}")
+        for queue in self._queues.values():
+            queue.put_nowait(WorkerLost(why))
+        self._queues.clear()
 
     @contextlib.asynccontextmanager
     async def unless_stalled(self) -> AsyncIterator[None]:
@@ -117,13 +119,23 @@ class Worker:
                 self._deadlines.remove(deadline)
 
     async def tokens(
-        self, order: wire.GenerateRequest, ask: RoutingRequest
+        self, message: wire.GenerateRequest, routing_request: RoutingRequest
     ) -> AsyncGenerator[wire.Token]:
         """Until all choices have ended. Closing it aborts the rest. It may raise a refusal."""
-        id, choices, queue = next(self._ids), ask.choices, asyncio.Queue[wire.Token | Exception]()
-        terms = "" if (order.model, order.terms) == self._terms else order.terms
-        self._outbox.put_nowait(wire.encode([msgspec.structs.replace(order, id=id, terms=terms)]))
-        self._orders[id], self._terms = queue, (order.model, order.terms)
+        id, choices, queue = (
+            next(self._ids),
+            routing_request.choices,
+            asyncio.Queue[wire.Token | Exception](),
+        )
+        shared_params = (
+            ""
+            if (message.model, message.shared_params) == self._shared_params
+            else message.shared_params
+        )
+        self._outbox.put_nowait(
+            wire.encode([msgspec.structs.replace(message, id=id, shared_params=shared_params)])
+        )
+        self._queues[id], self._shared_params = queue, (message.model, message.shared_params)
         try:
             while choices:
                 if isinstance(token := await queue.get(), Exception):
@@ -131,11 +143,11 @@ class Worker:
                 choices -= bool(token.finish)
                 yield token
         finally:
-            if self._orders.pop(id, None) and choices:
+            if self._queues.pop(id, None) and choices:
                 self._outbox.put_nowait(wire.encode([wire.Abort(id)]))
 
-    async def card(self, model: str) -> bytes:
-        return (await self._get(f"{wire.CARD}?{urlencode({'model': model})}")).content
+    async def model_info(self, model: str) -> bytes:
+        return (await self._get(f"{wire.MODEL_INFO}?{urlencode({'model': model})}")).content
 
     async def _get(self, path: str) -> httpx2.Response:
         reply, _ = await self._fetch(self.address + path, self.credentials)
@@ -147,20 +159,20 @@ class Worker:
         self, url: str, headers: dict[str, str]
     ) -> tuple[httpx2.Response, tuple[str, int]]:
         """The whole reply, and the socket address that it came from."""
-        async with asyncio.timeout(self._patience):
+        async with asyncio.timeout(self._stall_seconds):
             request = httpx2.Request("GET", url, headers=headers)
             async with contextlib.aclosing(await self.http.handle_async_request(request)) as reply:
                 peer = reply.extensions["network_stream"].get_extra_info("server_addr")
                 await reply.aread()
         return reply, peer[:2]
 
-    def _refused(self, what: str, status: int) -> Lost:
+    def _refused(self, what: str, status: int) -> WorkerLost:
         hint = "; check --cluster-secret, or for another kind of server --worker-key"
-        return Lost(f"{what} gave {status}{hint if status == 401 else ''}")
+        return WorkerLost(f"{what} gave {status}{hint if status == 401 else ''}")
 
     async def _authenticate(self) -> tuple[str, int]:
         """Asks for its health and for a proof of the secret. Gives the address that answered."""
-        routing = self._owner.routing
+        routing = self._fleet.routing
         challenge = auth.Challenge(routing.secret) if routing.secret else None
         headers = _bearer(routing.worker_key)
         if challenge:
@@ -176,7 +188,7 @@ class Worker:
             if key := challenge.key(proof, url):
                 self.address, self.credentials, self.proven = url, _bearer(key), True
                 return peer
-        raise Lost(
+        raise WorkerLost(
             "its proof of the secret is wrong; check --cluster-secret, and behind a proxy or a "
             f"mapped port give it --advertised-url {self.url}"
         )
@@ -184,18 +196,20 @@ class Worker:
     async def _check(self) -> None:
         host, _ = await self._authenticate()
         reply = await self._get("/v1/models")
-        self.seat.reports = reply.headers.get(wire.HEADER) == wire.LINK
+        self.load.reports = reply.headers.get(wire.HEADER) == wire.LINK
         if self.ours:
             # One of ours that has no secret takes a router only on loopback.
-            if self._owner.routing.secret and not self.proven and not is_loopback(host):
-                raise Lost("it gave no proof of the secret; check its --cluster-secret and version")
+            if self._fleet.routing.secret and not self.proven and not is_loopback(host):
+                raise WorkerLost(
+                    "it gave no proof of the secret; check its --cluster-secret and version"
+                )
             return await self._follow()
         listing = msgspec.json.decode(reply.content, type=_Listing)
-        offers = [wire.Offer(one.id, context=one.max_model_len) for one in listing.data]
+        offers = [wire.ModelOffer(one.id, context=one.max_model_len) for one in listing.data]
         if offers != self.offers:
             self.offers = offers
-            self._owner.changed()
-        self._become("up, behind the proxy", healthy=True)
+            self._fleet.changed()
+        self._set_state("up, behind the proxy", healthy=True)
 
     async def _follow(self) -> None:
         """Ends only by raising."""
@@ -205,24 +219,24 @@ class Worker:
                 additional_headers=self.credentials,
                 compression=None,
                 proxy=None,
-                open_timeout=self._patience,
+                open_timeout=self._stall_seconds,
                 ping_interval=None,
                 max_size=wire.MAX_FRAME_BYTES,
-                ssl=self._owner.tls if self.url.startswith("https") else None,
+                ssl=self._fleet.tls if self.url.startswith("https") else None,
             )
         except InvalidStatus as error:
             raise self._refused("its link", error.response.status_code) from error
-        self._outbox, self._terms, self.draining = asyncio.Queue(), ("", ""), False
+        self._outbox, self._shared_params, self.draining = asyncio.Queue(), ("", ""), False
         writer = asyncio.create_task(self._write(socket))
         try:
             while True:
-                for message in wire.read_reports(await self._read(socket)):
+                for message in wire.decode_to_router(await self._read(socket)):
                     if isinstance(message, wire.Hello):
-                        await self._meet(message)
+                        await self._on_hello(message)
                     else:
                         self._take(message)
         except ConnectionClosed as error:
-            raise Lost("it has stopped" if self.draining else "its link broke") from error
+            raise WorkerLost("it has stopped" if self.draining else "its link broke") from error
         finally:
             writer.cancel()
             socket.transport.abort()
@@ -231,7 +245,7 @@ class Worker:
         """It waits in two halves, so that a pause of the router's own is not a worker's silence."""
         for _ in range(2):
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._patience / 2):
+                async with asyncio.timeout(self._stall_seconds / 2):
                     return await socket.recv(decode=False)
         raise TimeoutError
 
@@ -240,44 +254,44 @@ class Worker:
             while True:
                 await socket.send(await self._outbox.get())
 
-    async def _meet(self, hello: wire.Hello) -> None:
+    async def _on_hello(self, hello: wire.Hello) -> None:
         self.offers, self.role = hello.offers, hello.role
         self.transfers = hello.transfers and self.proven  # Others put its blocks in their caches.
         for offer in hello.offers:
-            if offer.card:
-                await self._owner.learn(self, offer)
+            if offer.model_info:
+                await self._fleet.add_model(self, offer)
 
-    def _take(self, message: wire.Token | wire.Refusal | wire.Blocks | wire.Status) -> None:
-        picker = self._owner.picker
+    def _take(self, message: wire.Token | wire.RequestFailed | wire.Blocks | wire.Status) -> None:
+        picker = self._fleet.picker
         match message:
-            case wire.Token() if message.id in self._orders:
-                self._orders[message.id].put_nowait(message)
-            case wire.Refusal() if message.id in self._orders:
+            case wire.Token() if message.id in self._queues:
+                self._queues[message.id].put_nowait(message)
+            case wire.RequestFailed() if message.id in self._queues:
                 refusal = RequestError(message.why, message.param, message.code)
-                self._orders[message.id].put_nowait(refusal)
+                self._queues[message.id].put_nowait(refusal)
             case wire.Blocks(change="stored"):
-                picker.stored(self.seat, message.model, message.hashes)
+                picker.stored(self.load, message.model, message.hashes)
             case wire.Blocks(change="removed"):
-                picker.removed(self.seat, message.hashes)
+                picker.removed(self.load, message.hashes)
             case wire.Blocks():
-                picker.cleared(self.seat, message.model)
+                picker.cleared(self.load, message.model)
             case wire.Status():
-                self._heed(message)
+                self._on_status(message)
 
-    def _heed(self, status: wire.Status) -> None:
+    def _on_status(self, status: wire.Status) -> None:
         if status.problem:
-            raise Lost(status.problem)
-        seat = self.seat
-        proxied = min(seat.requests - len(self._orders), status.others)  # It cannot tell those.
-        seat.places, seat.others = status.places + proxied, status.others - proxied
-        seat.size(status.residents.values())
-        loaded = status.residents.keys() != self.residents.keys()
-        self.residents, self.draining = status.residents, status.draining
-        self._become("draining" if status.draining else "up", healthy=not status.draining)
+            raise WorkerLost(status.problem)
+        load = self.load
+        proxied = min(load.requests - len(self._queues), status.others)  # It cannot tell those.
+        load.capacity, load.others = status.capacity + proxied, status.others - proxied
+        load.set_cache(status.models.values())
+        loaded = status.models.keys() != self.models.keys()
+        self.models, self.draining = status.models, status.draining
+        self._set_state("draining" if status.draining else "up", healthy=not status.draining)
         if loaded:
-            self._owner.changed()
+            self._fleet.changed()
 
-    def _become(self, state: str, *, healthy: bool = False) -> None:
+    def _set_state(self, state: str, *, healthy: bool = False) -> None:
         if state != self._state:
             logger.log(
                 logging.INFO if healthy else logging.WARNING, f"{self.url} is {one_line(state)}"
@@ -285,7 +299,7 @@ class Worker:
         self._state = state
         if healthy != self.healthy:
             self.healthy = healthy
-            self._owner.changed()
+            self._fleet.changed()
         self.checked.set()
 
 

@@ -29,9 +29,9 @@ class AccessLog:
         id = (
             given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
         )
-        scope["request_id"], visit = id, RequestContext(Caller(label=id), receive)
+        scope["request_id"], ctx = id, RequestContext(Caller(label=id), receive)
         # A copy, since `receive` holds the original: only a rare full collection frees a cycle.
-        scope = {**scope, "visit": visit}
+        scope = {**scope, "ctx": ctx}
         sent: int | None = None
         whole = False
 
@@ -47,17 +47,17 @@ class AccessLog:
         try:
             await self._app(scope, receive, labelled)
         except Exception as error:  # uvicorn logs its traceback.
-            visit.failure = 500, f"internal error ({type(error).__name__})"
+            ctx.failure = 500, f"internal error ({type(error).__name__})"
             raise
         finally:
-            if not (whole or visit.failure):
-                visit.failure = HUNG_UP, "the client hung up, or stopped reading"
-            self._record(scope, visit, sent)
+            if not (whole or ctx.failure):
+                ctx.failure = HUNG_UP, "the client hung up, or stopped reading"
+            self._record(scope, ctx, sent)
 
-    def _record(self, scope: Scope, visit: RequestContext, sent: int | None) -> None:
+    def _record(self, scope: Scope, ctx: RequestContext, sent: int | None) -> None:
         """`sent` is the status in the reply's headers. A stream can fail after those."""
         route = getattr(scope.get("route"), "path", None)
-        status = visit.failure[0] if visit.failure else sent or 500
+        status = ctx.failure[0] if ctx.failure else sent or 500
         if route == "/health" or (route in _POLLED and status < 400):
             return
         self._requests.labels(route or "other", status).inc()
@@ -65,5 +65,5 @@ class AccessLog:
             f"{scope['method']} {route}" if route else logs.target(scope["method"], scope["path"])
         )
         outcome = status if sent in (None, status) else f"{sent} then {status}"
-        line = f"{visit.caller.label} {what} {outcome}, {visit.summary()}"
+        line = f"{ctx.caller.label} {what} {outcome}, {ctx.summary()}"
         logger.log(logging.WARNING if status >= 500 else logging.INFO, line)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tokenmill.errors import RequestError
 
-IsOwed = Callable[[int], bool]  # `AdmissionLimiter.is_owed`, for one tenant.
+IsBelowShare = Callable[[int], bool]  # `AdmissionLimiter.is_owed`, for one tenant.
 
 
 class AdmissionLimiter:
@@ -20,7 +20,7 @@ class AdmissionLimiter:
         self.size, self._refusal = size, refusal
         self.taken, self.held = 0, collections.Counter[str]()
 
-    def is_owed(self, tenant: str, size: int, counted: int = 0) -> bool:
+    def is_below_share(self, tenant: str, size: int, counted: int = 0) -> bool:
         """Whether other tenants are here, and this one has less than its share of `size`.
 
         `counted` is what the request that asks has taken already.

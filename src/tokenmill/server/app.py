@@ -27,37 +27,37 @@ from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.pooling import ROUTES, PoolerBody
 from tokenmill.server.access_log import AccessLog
 from tokenmill.server.errors import add_error_handlers
-from tokenmill.server.middleware import GuardMiddleware, Visitor
+from tokenmill.server.middleware import Ctx, GuardMiddleware
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.model_registry import Listed, Loadable, ModelRegistry
+from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
 from tokenmill.server.responses import JsonResponse, LaterResponse, while_connected
 from tokenmill.server.routes.conversations import add_conversation_routes
 from tokenmill.server.routes.leases import add_lease_routes
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
-from tokenmill.server.serving import ANY_TASK, Models, Served
+from tokenmill.server.serving import ANY_TASK, ModelProvider, Serving
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.uploads import JsonRoute, Uploads
-from tokenmill.server.worker.link import Links
+from tokenmill.server.worker.link import RouterLinks
 
 logger = logging.getLogger(__name__)
 
 
-def create_worker(catalogue: ModelRegistry[Loadable], settings: Settings, store: Store) -> FastAPI:
+def create_worker(registry: ModelRegistry[LocalModel], settings: Settings, store: Store) -> FastAPI:
     """The app over models of its own, which routers can link to."""
-    app = create_app(residents := ModelManager(catalogue), settings, store)
-    app.state.links = Links(app, app.state.served, residents, settings)
-    add_lease_routes(app, residents)
+    app = create_app(manager := ModelManager(registry), settings, store)
+    app.state.links = RouterLinks(app, app.state.serving, manager, settings)
+    add_lease_routes(app, manager)
     return app
 
 
 def create_app(
-    models: Models[Any],
+    models: ModelProvider[Any],
     settings: Settings,
     store: Store,
-    front: Callable[[ASGIApp, FastAPI], ASGIApp] | None = None,
+    dispatcher: Callable[[ASGIApp, FastAPI], ASGIApp] | None = None,
 ) -> FastAPI:
     """`front` wraps the routes, and sees each request that has passed the gate."""
     app = FastAPI(
@@ -67,24 +67,24 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.router.route_class = JsonRoute
-    served = Served(models, settings)
-    app.state.served, app.state.store, app.state.links = served, store, None
+    serving = Serving(models, settings)
+    app.state.serving, app.state.store, app.state.links = serving, store, None
     add_error_handlers(app)
-    _add_generation_routes(app, served)
-    add_response_routes(app, served, store)
+    _add_generation_routes(app, serving)
+    add_response_routes(app, serving, store)
     add_conversation_routes(app, store)
-    add_token_routes(app, served)
+    add_token_routes(app, serving)
     for path, kind in ROUTES.items():
-        _add_pooling_route(app, served, path, kind)
-    _add_status_routes(app, served)
+        _add_pooling_route(app, serving, path, kind)
+    _add_status_routes(app, serving)
     add_page_routes(app)
 
     keyless = [one for one in app.routes if getattr(one, "path", None) in ("/health", *PAGE_PATHS)]
-    if front:
-        app.add_middleware(front, app)
-    uploads = Uploads(settings.max_body_bytes, served.memory, served.connections)
+    if dispatcher:
+        app.add_middleware(dispatcher, app)
+    uploads = Uploads(settings.max_body_bytes, serving.memory, serving.connections)
     app.add_middleware(GuardMiddleware, settings=settings, open_routes=keyless, uploads=uploads)
-    app.add_middleware(AccessLog, requests=served.metrics.requests)
+    app.add_middleware(AccessLog, requests=serving.metrics.requests)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -96,40 +96,40 @@ def create_app(
     return app
 
 
-def _add_generation_routes(app: FastAPI, served: Served) -> None:
+def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/v1/completions")
-    async def completions(visit: Visitor, body: CompletionBody) -> Response:
-        model = await served.generator(body.model, visit)
+    async def completions(ctx: Ctx, body: CompletionBody) -> Response:
+        model = await serving.generator(body.model, ctx)
         return await model.answer(body, CompletionWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(visit: Visitor, body: ChatBody) -> Response:
-        model = await served.generator(body.model, visit)
+    async def chat_completions(ctx: Ctx, body: ChatBody) -> Response:
+        model = await serving.generator(body.model, ctx)
         return await model.answer(body, ChatWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/messages")
-    async def messages(visit: Visitor, body: MessagesBody) -> Response:
-        model = await served.generator(served.any_name(body.model), visit)
+    async def messages(ctx: Ctx, body: MessagesBody) -> Response:
+        model = await serving.generator(serving.any_name(body.model), ctx)
         return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")
-    async def count_tokens(visit: Visitor, body: MessagesBody) -> Response:
-        model = await served.generator(served.any_name(body.model), visit)
-        served.enter(visit)
-        tokens = await while_connected(visit.receive, exchange.tokenize(model.service, body.prompt))
+    async def count_tokens(ctx: Ctx, body: MessagesBody) -> Response:
+        model = await serving.generator(serving.any_name(body.model), ctx)
+        serving.enter(ctx)
+        tokens = await while_connected(ctx.receive, exchange.tokenize(model.service, body.prompt))
         return JsonResponse({"input_tokens": len(tokens)})
 
 
-def _add_pooling_route(app: FastAPI, served: Served, path: str, kind: type[PoolerBody]) -> None:
-    async def route(visit: Visitor, body: PoolerBody) -> Response:
-        model, service = await served.hold(body.model, body.tasks, visit)
+def _add_pooling_route(app: FastAPI, serving: Serving, path: str, kind: type[PoolerBody]) -> None:
+    async def route(ctx: Ctx, body: PoolerBody) -> Response:
+        model, service = await serving.hold(body.model, body.tasks, ctx)
         assert isinstance(service, PoolingService)
-        served.enter(visit)
+        serving.enter(ctx)
 
         async def whole() -> Response:
-            reserve = functools.partial(served.reserve, visit)
-            reply = await exchange.pooled(service, body, model.name, visit.caller.tenant, reserve)
-            visit.tokens["in"] = reply["usage"]["prompt_tokens"]
+            reserve = functools.partial(serving.reserve, ctx)
+            reply = await exchange.pooled(service, body, model.name, ctx.caller.tenant, reserve)
+            ctx.tokens["in"] = reply["usage"]["prompt_tokens"]
             return await preparation.run(JsonResponse, reply)
 
         return LaterResponse(whole)
@@ -138,12 +138,12 @@ def _add_pooling_route(app: FastAPI, served: Served, path: str, kind: type[Poole
     app.post(path, name=kind.id_prefix)(route)
 
 
-def _add_status_routes(app: FastAPI, served: Served) -> None:
+def _add_status_routes(app: FastAPI, serving: Serving) -> None:
     started = datetime.now(UTC).replace(microsecond=0)
     last_problem: str | None = None
 
-    def card(model: Listed, name: str) -> Json:
-        service = served.models.loaded().get(model)
+    def describe(model: ModelEntry, name: str) -> Json:
+        service = serving.models.loaded().get(model)
         return {
             "id": name,
             "object": "model",
@@ -163,22 +163,22 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        listed = served.catalogue.models
-        cards = [card(one, name) for one in listed for name in (one.name, *one.adapters)]
+        listed = serving.registry.models
+        entries = [describe(one, name) for one in listed for name in (one.name, *one.adapters)]
         link = {wire.HEADER: wire.LINK} if app.state.links else None
-        return JsonResponse(page(cards, has_more=False), headers=link)
+        return JsonResponse(page(entries, has_more=False), headers=link)
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        model = served.catalogue.find(name, ANY_TASK)
-        return JsonResponse(card(model, name or model.name))
+        model = serving.registry.find(name, ANY_TASK)
+        return JsonResponse(describe(model, name or model.name))
 
     @app.head("/health")
     @app.get("/health")
     async def health() -> Response:
         """It needs no key, so only the log says what is wrong."""
         nonlocal last_problem
-        if (problem := served.models.problem()) != last_problem:
+        if (problem := serving.models.problem()) != last_problem:
             logger.warning(
                 f"/health gives 503: {problem}" if problem else "/health gives 200 again"
             )
@@ -188,4 +188,4 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        return Response(served.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(serving.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -33,14 +33,14 @@ def raise_file_limit() -> int:
     return max(soft - _SPARE_FILES, soft // 2)
 
 
-class Waiting:
+class WaitingConnections:
     """The connections on which the server waits for its client, the longest silent first."""
 
     def __init__(self, most_connections: int) -> None:
-        self.most_connections, self.connections = most_connections, dict["Connection", None]()
+        self.most_connections, self.connections = most_connections, dict["HttpConnection", None]()
         self._logged: dict[str, float] = {}
 
-    def close(self, connection: "Connection", why: str) -> None:
+    def close(self, connection: "HttpConnection", why: str) -> None:
         """There may be thousands, so the log gets each reason at most once in 10 s."""
         self.connections.pop(connection, None)
         connection.transport.abort()
@@ -49,10 +49,10 @@ class Waiting:
             logger.warning(f"closing connections: {why}")
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     """uvicorn's protocol, which by itself waits for ever and takes headers of any size."""
 
-    waiting: Waiting  # Shared by a server's connections. See `protocol`.
+    waiting: WaitingConnections  # Shared by a server's connections. See `protocol`.
     _timer: asyncio.TimerHandle | None = None
     _unread: asyncio.TimerHandle | None = None
     _header_bytes = 0
@@ -150,10 +150,10 @@ class Connection(HttpToolsProtocol):
         self._timer = None
 
 
-def protocol(most_connections: int) -> type[Connection]:
+def protocol(most_connections: int) -> type[HttpConnection]:
     """The class for one server, as uvicorn's `http` setting takes it."""
 
-    class Limited(Connection):
-        waiting = Waiting(most_connections)
+    class Limited(HttpConnection):
+        waiting = WaitingConnections(most_connections)
 
     return Limited

@@ -58,7 +58,7 @@ def refusal(path: str, error: RequestError, status: int | None = None) -> Respon
 
 def add_error_handlers(app: FastAPI) -> None:
     def refuse(request: Request, error: RequestError, status: int | None = None) -> Response:
-        request.scope["visit"].fail(error, status)
+        request.scope["ctx"].fail(error, status)
         return refusal(request.scope["path"], error, status)
 
     @app.exception_handler(RequestError)

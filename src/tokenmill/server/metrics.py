@@ -54,7 +54,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
 }
 
 
-class Meters(NamedTuple):
+class ModelMetrics(NamedTuple):
     """One model's."""
 
     histograms: dict[str, Histogram]
@@ -90,8 +90,8 @@ class Metrics(Collector):
             registry=registry,
         )
 
-    def _meters(self, model: str) -> Meters:
-        return Meters(
+    def _meters(self, model: str) -> ModelMetrics:
+        return ModelMetrics(
             {name: histogram.labels(model) for name, histogram in self._histograms.items()},
             {why: self._ended.labels(model, why) for why in ("stop", "length", "abort", "error")},
         )
@@ -122,16 +122,16 @@ class Metrics(Collector):
         yield transfers
 
 
-class RequestWatch:
+class RequestObserver:
     """Feeds the histograms from one request's deltas."""
 
-    def __init__(self, metrics: Meters, choices: int, age: float) -> None:
+    def __init__(self, metrics: ModelMetrics, choices: int, age: float) -> None:
         """The request spent `age` seconds in the server before the engine's clock started."""
         self._metrics, self._open, self._age = metrics, choices, age
         self._tokens: Tally[int] = Tally()
         self._last_token: dict[int, float] = {}
 
-    def see(self, delta: RequestOutput) -> None:
+    def observe(self, delta: RequestOutput) -> None:
         [choice], times = delta.outputs, delta.metrics
         elapsed, first = time.time() - times.arrival_time, times.time_to_first_token or 0.0
         if choice.token_ids:

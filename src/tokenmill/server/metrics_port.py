@@ -9,7 +9,7 @@ from tokenmill.server.errors import add_error_handlers
 _PATHS = "/health", "/metrics"
 
 
-class Monitor:
+class MetricsPortMiddleware:
     """Stands before the gate. It tells the ports apart by the connection, and not by a header."""
 
     def __init__(self, app: ASGIApp, api: FastAPI, port: int) -> None:
@@ -20,7 +20,7 @@ class Monitor:
             telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         )
         add_error_handlers(self._own)
-        self._own.add_middleware(AccessLog, requests=api.state.served.metrics.requests)
+        self._own.add_middleware(AccessLog, requests=api.state.serving.metrics.requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _, port = scope["server"]

@@ -52,12 +52,12 @@ class RequestContext:
         return f"{self.age:.2f} s{tokens}{cause}"
 
 
-async def _visit(request: Request) -> RequestContext:
-    visit: RequestContext = request.scope["visit"]
-    return visit
+async def _ctx(request: Request) -> RequestContext:
+    ctx: RequestContext = request.scope["ctx"]
+    return ctx
 
 
-Visitor = Annotated[RequestContext, Depends(_visit)]
+Ctx = Annotated[RequestContext, Depends(_ctx)]
 
 
 def is_loopback(host: str) -> bool:
@@ -79,7 +79,7 @@ class GuardMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await self._link(scope, receive, send)
-        request, visit = Request(scope, receive), scope["visit"]
+        request, ctx = Request(scope, receive), scope["ctx"]
         nonce = request.headers.get(auth.CHALLENGE)
         proof = nonce and self._keys.proof(nonce, scope["server"])
 
@@ -97,14 +97,14 @@ class GuardMiddleware:
             if scope["path"].startswith("/cluster/"):
                 self._check_router(scope["path"], request.headers)
             elif not keyless:
-                visit.caller = Caller(self._tenant(request.headers), visit.caller.label)
-            with visit.held:
+                ctx.caller = Caller(self._tenant(request.headers), ctx.caller.label)
+            with ctx.held:
                 # Those routes take no body, and a stranger's could fill the memory.
-                tenant = visit.caller.tenant
-                unread = [b"" if keyless else await self._uploads.read(request, tenant, visit.held)]
+                tenant = ctx.caller.tenant
+                unread = [b"" if keyless else await self._uploads.read(request, tenant, ctx.held)]
                 await self._app(scope, replay, proving if proof else send)
         except RequestError as error:
-            visit.fail(error)
+            ctx.fail(error)
             await refusal(scope["path"], error)(scope, receive, proving)
         except ClientDisconnect:
             pass

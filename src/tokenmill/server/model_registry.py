@@ -19,13 +19,13 @@ from tokenmill.startup.placement import available_memory, choose_device
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.adapter import base_name, find_adapter
 
-Loaded = Service | PoolingService
+AnyService = Service | PoolingService
 
 _LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models take turns.
 
 
 @dataclass(eq=False)
-class Listed:
+class ModelEntry:
     name: str
     task: str  # generate, embed or classify.
     context: int | None
@@ -33,18 +33,18 @@ class Listed:
 
 
 @dataclass(eq=False, kw_only=True)
-class Loadable(Listed):
+class LocalModel(ModelEntry):
     """One of this process's own."""
 
-    load: Callable[[], Loaded]
+    load: Callable[[], AnyService]
     check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
     size: int = 0  # The most memory that it takes.
     # What routers need of a generator.
-    card: Callable[[], ModelInfo] | None = None
+    model_info: Callable[[], ModelInfo] | None = None
     event_log: KVEventLog | None = None
 
 
-Model = TypeVar("Model", bound=Listed)
+Model = TypeVar("Model", bound=ModelEntry)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class ModelRegistry(Generic[Model]):
 
 def list_models(
     options: Options, models: Mapping[str, str], loras: Mapping[str, str], has_peers: bool = False
-) -> ModelRegistry[Loadable]:
+) -> ModelRegistry[LocalModel]:
     """From names to models and adapters. What can be refused without their weights is."""
     options, several = replace(options, device=choose_device(options)), len(models) > 1
     each = {name: replace(options, model=model) for name, model in models.items()}
@@ -78,14 +78,15 @@ def list_models(
             each[name] = replace(one, max_model_len=None)
     plans = {name: plan_model(one, sources[name]) for name, one in each.items()}
 
-    budget, turns = available_memory(options), FairLock() if several else None
+    budget, step_lock = available_memory(options), FairLock() if several else None
     sizes = _sizes(plans, options, budget) if several else dict.fromkeys(plans, 0)
     if several:
         plans = {
             n: plan_model(replace(one, memory=sizes[n]), sources[n]) for n, one in each.items()
         }
     listed = {
-        name: _listed(name, plan, turns, sizes[name], has_peers) for name, plan in plans.items()
+        name: _local_model(name, plan, step_lock, sizes[name], has_peers)
+        for name, plan in plans.items()
     }
     bases = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
     for number, (name, path) in enumerate(loras.items(), 1):
@@ -98,15 +99,19 @@ def list_models(
     return ModelRegistry(list(listed.values()), budget)
 
 
-def _listed(
-    name: str, plan: GeneratorPlan | PoolerPlan, turns: FairLock | None, size: int, has_peers: bool
-) -> Loadable:
-    load = partial(plan.open, turns)
-    model = Loadable(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
+def _local_model(
+    name: str,
+    plan: GeneratorPlan | PoolerPlan,
+    step_lock: FairLock | None,
+    size: int,
+    has_peers: bool,
+) -> LocalModel:
+    load = partial(plan.open, step_lock)
+    model = LocalModel(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
     if isinstance(plan, GeneratorPlan):
         model.event_log = event_log = KVEventLog(name)
-        model.load = partial(plan.open, turns, event_log, has_peers)
-        model.card = partial(plan.card, model.adapters.values())
+        model.load = partial(plan.open, step_lock, event_log, has_peers)
+        model.model_info = partial(plan.card, model.adapters.values())
     return model
 
 

@@ -23,14 +23,14 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.1  # For what another server does with a background response.
 
 
-class Run:
+class ResponseRun:
     def __init__(self, body: ResponsesBody, model: str, store: Store, owner: str) -> None:
         self._body, self._store, self._owner = body, store, owner
         self.writer = ResponsesWriter(body, model)
         self._new_items = body.items
         self.cancelled = False
 
-    async def recall(self, reserve: Callable[[int], None]) -> None:
+    async def load_history(self, reserve: Callable[[int], None]) -> None:
         """Gives the body the items that it refers to."""
         body = self._body
 
@@ -100,23 +100,23 @@ class Run:
         yield writer.frame(writer.ending(response))
 
 
-class Background:
+class BackgroundRun:
     """A run that needs no client. Any number can follow its events."""
 
     def __init__(
         self,
-        run: Run,
+        run: ResponseRun,
         deltas: exchange.Outputs,
-        visit: RequestContext,
+        ctx: RequestContext,
         abort: Callable[[], None],
         should_cancel: Callable[[], bool],
     ) -> None:
-        self._run: Run | None = run
+        self._run: ResponseRun | None = run
         self._frames: list[bytes] = []
         self.size = 0  # Of the frames, in bytes.
         self._more = asyncio.Event()
         watcher = asyncio.create_task(self._watch(run, abort, should_cancel))
-        self.task = asyncio.create_task(self._work(run, deltas, visit))
+        self.task = asyncio.create_task(self._work(run, deltas, ctx))
         self.task.add_done_callback(lambda _: watcher.cancel())
         self.task.add_done_callback(self._ended)
 
@@ -135,18 +135,18 @@ class Background:
             self._add(self._run.writer.idle_frame())
         return b""
 
-    async def _work(self, run: Run, deltas: exchange.Outputs, visit: RequestContext) -> None:
+    async def _work(self, run: ResponseRun, deltas: exchange.Outputs, ctx: RequestContext) -> None:
         def report(error: RequestError) -> None:
             """Its own request may have ended long ago, so it needs a line of its own."""
-            visit.fail(error)
-            logger.warning(f"{visit.caller.label} failed in the background: {logs.cause(error)}")
+            ctx.fail(error)
+            logger.warning(f"{ctx.caller.label} failed in the background: {logs.cause(error)}")
 
         async for frame in run.frames(deltas, report):
             self._add(frame)
 
     @staticmethod
     async def _watch(
-        run: Run, abort: Callable[[], None], should_cancel: Callable[[], bool]
+        run: ResponseRun, abort: Callable[[], None], should_cancel: Callable[[], bool]
     ) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)

@@ -20,7 +20,7 @@ from tokenmill.host import return_freed_memory
 from tokenmill.options import Options
 from tokenmill.server import connections
 from tokenmill.server.app import create_worker
-from tokenmill.server.metrics_port import Monitor
+from tokenmill.server.metrics_port import MetricsPortMiddleware
 from tokenmill.server.middleware import is_loopback
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 Hook = Callable[[], Awaitable[None]]  # Runs on the server's loop.
 
-_LAST_WORDS_SECONDS = 10  # After the deadline, for the step in flight and the closing chunks.
+_GRACE_SECONDS = 10  # After the deadline, for the step in flight and the closing chunks.
 
 
 class Ports(NamedTuple):
@@ -45,7 +45,7 @@ class DrainingServer(uvicorn.Server):
         self._state, self._deadline, self._start, self._stop = app.state, deadline, start, stop
         most_connections = connections.raise_file_limit()
         # One key's open requests must leave connections for other keys and for /health.
-        app.state.served.connections.size = most_connections // 2
+        app.state.serving.connections.size = most_connections // 2
         config = uvicorn.Config(
             app,
             loop="uvloop",
@@ -56,7 +56,7 @@ class DrainingServer(uvicorn.Server):
             lifespan="off",
             log_level="warning",
             timeout_keep_alive=connections.IDLE_SECONDS,
-            timeout_graceful_shutdown=deadline + _LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=deadline + _GRACE_SECONDS,
         )
         super().__init__(config)
 
@@ -66,11 +66,11 @@ class DrainingServer(uvicorn.Server):
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        loop, served, links = asyncio.get_running_loop(), self._state.served, self._state.links
-        if served.room.taken:
+        loop, serving, links = asyncio.get_running_loop(), self._state.serving, self._state.links
+        if serving.slots.taken:
             logger.info(f"finishing open requests, for up to {self._deadline} s")
-        loop.call_later(self._deadline, served.models.stop)
-        end = loop.time() + self._deadline + _LAST_WORDS_SECONDS
+        loop.call_later(self._deadline, serving.models.stop)
+        end = loop.time() + self._deadline + _GRACE_SECONDS
         if links:  # uvicorn would close them at once.
             links.drain()
             for server in self.servers:
@@ -92,15 +92,15 @@ def serve(
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with open_ports(settings) as ports:
-        catalogue = list_models(options, models, loras, has_peers=bool(settings.cluster_secret))
+        registry = list_models(options, models, loras, has_peers=bool(settings.cluster_secret))
         if settings.kv_events:
             from tokenmill.cluster.publisher import Publisher
 
             name = settings.kv_events_name or _address(settings, ports.api)
             publisher = Publisher(settings.kv_events, settings.kv_events_replay, name)
-            for event_log in filter(None, (model.event_log for model in catalogue.models)):
+            for event_log in filter(None, (model.event_log for model in registry.models)):
                 event_log.follow(publisher)
-        app = create_worker(catalogue, settings, store)
+        app = create_worker(registry, settings, store)
         run(app, ports, settings, ", ".join([*models, *loras]))
 
 
@@ -124,7 +124,7 @@ def run(
     url = f"http://{_address(settings, ports.api)}"
     logger.info(f"serving {what} at {url}/v1; chat and watch at {url}/")
     if ports.metrics:
-        app.add_middleware(Monitor, app, ports.metrics.getsockname()[1])
+        app.add_middleware(MetricsPortMiddleware, app, ports.metrics.getsockname()[1])
         logger.info(f"metrics at http://{_address(settings, ports.metrics)}/metrics")
     DrainingServer(app, settings.drain_seconds, start, stop).run(list(filter(None, ports)))
 

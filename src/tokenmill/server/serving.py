@@ -22,10 +22,10 @@ from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import Dialect
 from tokenmill.protocols.fields import SamplingBody
-from tokenmill.server.admission import AdmissionLimiter, IsOwed
-from tokenmill.server.metrics import Meters, Metrics, RequestWatch
+from tokenmill.server.admission import AdmissionLimiter, IsBelowShare
+from tokenmill.server.metrics import Metrics, ModelMetrics, RequestObserver
 from tokenmill.server.middleware import RequestContext
-from tokenmill.server.model_registry import Listed, Loaded, Model, ModelRegistry
+from tokenmill.server.model_registry import AnyService, Model, ModelEntry, ModelRegistry
 from tokenmill.server.responses import (
     EventStream,
     JsonResponse,
@@ -41,51 +41,51 @@ ANY_TASK = "generate", "embed", "classify"
 _CUT_SHORT = 503, "the server is stopping, or the client reads too slowly"
 
 
-class Models(Protocol[Model]):
+class ModelProvider(Protocol[Model]):
     """This process's own, or a router's workers'."""
 
-    catalogue: ModelRegistry[Model]
+    registry: ModelRegistry[Model]
 
-    def loaded(self) -> Mapping[Model, Loaded]: ...
+    def loaded(self) -> Mapping[Model, AnyService]: ...
 
     def stats(self, model: Model) -> Stats: ...
 
     def problem(self) -> str | None:
         """Why they cannot serve, if they cannot."""
 
-    def hold(self, model: Model, until: contextlib.ExitStack) -> asyncio.Future[Loaded]: ...
+    def hold(self, model: Model, until: contextlib.ExitStack) -> asyncio.Future[AnyService]: ...
 
     def stop(self) -> None:
         """Ends every request that runs or waits."""
 
 
 @dataclass(frozen=True)
-class Generator:
+class GenerationHandler:
     """A model, or an adapter on it, which stays in memory until the visit ends."""
 
     name: str
     service: Service
     lora: LoRARequest | None
-    visit: RequestContext
-    served: "Served"
-    meters: Meters
+    ctx: RequestContext
+    serving: "Serving"
+    meters: ModelMetrics
 
     async def prepare(self, body: SamplingBody) -> list[OutputProcessor]:
-        visit = self.visit
-        self.served.enter(visit)
-        reserve = functools.partial(self.served.reserve, visit)
+        ctx = self.ctx
+        self.serving.enter(ctx)
+        reserve = functools.partial(self.serving.reserve, ctx)
         return await while_connected(
-            visit.receive, exchange.prepare(self.service, body, visit.caller, self.lora, reserve)
+            ctx.receive, exchange.prepare(self.service, body, ctx.caller, self.lora, reserve)
         )
 
     async def admit(self, body: SamplingBody) -> list[OutputProcessor]:
         """Each prompt and each image's tile takes a place. One free place admits them all."""
-        room, tenant, held = self.served.room, self.visit.caller.tenant, self.visit.held
-        if self.served.admit:
-            self.served.admit(self.service, held, functools.partial(room.is_owed, tenant))
+        slots, tenant, held = self.serving.slots, self.ctx.caller.tenant, self.ctx.held
+        if self.serving.admit:
+            self.serving.admit(self.service, held, functools.partial(slots.is_below_share, tenant))
         replies = await self.prepare(body)
         tiles = sum(len(image.tiles) for reply in replies for image in reply.request.images)
-        room.take(
+        slots.take(
             tenant, len(replies) - 1 + tiles, held, needs=0 if len(replies) + tiles > 1 else None
         )
         return replies
@@ -93,8 +93,10 @@ class Generator:
     async def outputs(
         self, replies: Sequence[Pending[Request, RequestOutput]], *, can_be_cancelled: bool = False
     ) -> exchange.Outputs:
-        age, tokens = self.visit.age, self.visit.tokens
-        watches = [RequestWatch(self.meters, len(reply.request.choices), age) for reply in replies]
+        age, tokens = self.ctx.age, self.ctx.tokens
+        observers = [
+            RequestObserver(self.meters, len(reply.request.choices), age) for reply in replies
+        ]
         tokens.update(
             {"in": sum(len(reply.request.prompt) for reply in replies), "cached": 0, "out": 0}
         )
@@ -103,28 +105,28 @@ class Generator:
             async with contextlib.aclosing(
                 self.service.stream_async(replies, BACKLOG_TOKENS)
             ) as deltas:
-                async for place, delta in deltas:
+                async for index, delta in deltas:
                     tokens["out"] += len(delta.outputs[0].token_ids)
                     if delta.finished:
                         tokens["cached"] += delta.num_cached_tokens
                     if delta.outputs[0].finish_reason == "abort" and not can_be_cancelled:
-                        self.visit.failure = _CUT_SHORT  # Chat's reply calls that no error.
+                        self.ctx.failure = _CUT_SHORT  # Chat's reply calls that no error.
                     try:
-                        yield place, delta
+                        yield index, delta
                     finally:  # Nobody waits for the metrics.
-                        watches[place].see(delta)
+                        observers[index].observe(delta)
         except RequestError:
             reason = "error"
             raise
         finally:
-            for watch in watches:
-                watch.close(reason)
+            for observer in observers:
+                observer.close(reason)
 
     async def answer(self, body: SamplingBody, writer: Dialect) -> Response:
         replies = await self.admit(body)
         deltas = self.outputs(replies)
         if body.stream:
-            return EventStream(exchange.frames(writer, deltas, self.visit.fail), writer.idle_frame)
+            return EventStream(exchange.frames(writer, deltas, self.ctx.fail), writer.idle_frame)
 
         async def whole() -> Response:
             return await preparation.run(
@@ -134,12 +136,12 @@ class Generator:
         return LaterResponse(whole)
 
 
-class Served:
-    def __init__(self, models: Models[Any], settings: Settings) -> None:
+class Serving:
+    def __init__(self, models: ModelProvider[Any], settings: Settings) -> None:
         self.models = models
         # A router's own check, which may refuse a request that is about to run.
-        self.admit: Callable[[Service, contextlib.ExitStack, IsOwed], None] | None = None
-        self.room = AdmissionLimiter(
+        self.admit: Callable[[Service, contextlib.ExitStack, IsBelowShare], None] | None = None
+        self.slots = AdmissionLimiter(
             settings.max_open_requests,
             "the server has as many open requests as --max-open-requests; try again soon",
         )
@@ -151,43 +153,43 @@ class Served:
             sys.maxsize, "open requests hold all the files that ulimit -n allows; try again soon"
         )
         self.metrics = Metrics(
-            lambda: {one.name: models.stats(one) for one in self.catalogue.models}
+            lambda: {one.name: models.stats(one) for one in self.registry.models}
         )
 
     @property
-    def catalogue(self) -> ModelRegistry[Listed]:
-        return self.models.catalogue
+    def registry(self) -> ModelRegistry[ModelEntry]:
+        return self.models.registry
 
-    def enter(self, visit: RequestContext) -> None:
+    def enter(self, ctx: RequestContext) -> None:
         """Takes a place for a request that is about to do real work."""
-        self.room.take(visit.caller.tenant, 1, visit.held)
+        self.slots.take(ctx.caller.tenant, 1, ctx.held)
 
-    def reserve(self, visit: RequestContext, size: int) -> None:
+    def reserve(self, ctx: RequestContext, size: int) -> None:
         """Counts the memory that a request's tokens or its reply will take."""
         if size > _FREE_BYTES:
-            self.memory.take(visit.caller.tenant, size, visit.held, needs=0)
+            self.memory.take(ctx.caller.tenant, size, ctx.held, needs=0)
 
     async def hold(
-        self, name: str | None, tasks: Sequence[str], visit: RequestContext
-    ) -> tuple[Listed, Loaded]:
-        model = self.catalogue.find(name, tasks)
-        if not (admitted := self.models.hold(model, visit.held)).done():
+        self, name: str | None, tasks: Sequence[str], ctx: RequestContext
+    ) -> tuple[ModelEntry, AnyService]:
+        model = self.registry.find(name, tasks)
+        if not (admitted := self.models.hold(model, ctx.held)).done():
             with contextlib.ExitStack() as waiting:
                 waiting.callback(admitted.cancel)
-                self.room.take(visit.caller.tenant, 1, waiting)
-                await until_hang_up(visit.receive, admitted)
+                self.slots.take(ctx.caller.tenant, 1, waiting)
+                await until_hang_up(ctx.receive, admitted)
         if admitted.cancelled():
             raise ClientDisconnect
         return model, admitted.result()
 
-    async def generator(self, name: str | None, visit: RequestContext) -> Generator:
-        model, service = await self.hold(name, ["generate"], visit)
+    async def generator(self, name: str | None, ctx: RequestContext) -> GenerationHandler:
+        model, service = await self.hold(name, ["generate"], ctx)
         assert isinstance(service, Service)
         lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)
-        return Generator(name or model.name, service, lora, visit, self, meters)
+        return GenerationHandler(name or model.name, service, lora, ctx, self, meters)
 
     def any_name(self, name: str | None) -> str | None:
         """Agents make side calls under other models' names. With one chat model, any reaches it."""
-        models = self.catalogue.models
+        models = self.registry.models
         listed = any(name in (one.name, *one.adapters) for one in models)
         return name if listed or sum(one.task == "generate" for one in models) > 1 else None

@@ -18,7 +18,7 @@ import platformdirs
 from tokenmill import host
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.server.state.database import FAILURES, Database, version
-from tokenmill.server.state.running import Running
+from tokenmill.server.state.running import RunningResponses
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.state.version1 import Version1Transaction
 
@@ -94,10 +94,10 @@ class Store:
         return result
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[Running]:
+    def running(self) -> Iterator[RunningResponses]:
         """The background responses of all servers on this folder."""
         with self._reporting():
-            yield Running(self._database.path.parent)
+            yield RunningResponses(self._database.path.parent)
 
     @property
     def _database(self) -> Database:
@@ -188,7 +188,7 @@ class Store:
 
     def _keep_sweeping(self) -> None:
         """It polls, since other servers may share the file, and the machine may sleep."""
-        Running(self._database.path.parent).remove_stale()
+        RunningResponses(self._database.path.parent).remove_stale()
         try:
             with self._lock, self._database.writing():  # It migrates, and fills the reserve.
                 pass

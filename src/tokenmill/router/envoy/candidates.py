@@ -14,7 +14,7 @@ from tokenmill.protocols.fields import Body, SamplingBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router.envoy.discovery import endpoint
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.parsers import Parser
+from tokenmill.router.parsers import RequestParser
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.response_affinity import ResponseAffinity, stored_id
 from tokenmill.router.worker import Worker
@@ -28,8 +28,8 @@ _NO_CONVERSATIONS = "conversations are not served behind a gateway; use previous
 
 
 @dataclass
-class Choice:
-    ask: RoutingRequest
+class Candidates:
+    routing_request: RoutingRequest
     workers: list[Worker]
     stores: bool = False  # The worker will keep the response.
 
@@ -41,41 +41,43 @@ class Choice:
         return [one for one in workers if one.role != "prefill"] or workers
 
 
-class Chooser:
+class CandidateFinder:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.homes = fleet, ResponseAffinity(fleet)
-        self.room = AdmissionLimiter(
+        self.slots = AdmissionLimiter(
             0
         )  # Only counts each key's requests. The workers' places are the limit.
 
-    def unclaimed(self, path: str, tenant: str) -> Choice:
+    def unclaimed(self, path: str, tenant: str) -> Candidates:
         if re.match("/+cluster/", path):
             raise RequestError("a worker's routes for routers are not served", code="not_found")
         if re.match("/+v1/conversations(/|$)", path):
             raise RequestError(_NO_CONVERSATIONS)
         id = stored_id(path)
-        return Choice(
+        return Candidates(
             RoutingRequest(), [self.homes.require(tenant, id)] if id else self.fleet.healthy
         )
 
-    async def claimed(self, parser: Parser, data: bytes, tenant: str) -> Choice:
+    async def claimed(self, parser: RequestParser, data: bytes, tenant: str) -> Candidates:
         preparation.charge_to(tenant, len(data))
-        body, ask = await preparation.run(_read, parser, data)
+        body, routing_request = await preparation.run(_read, parser, data)
         stores = isinstance(body, ResponsesBody) and body.store
         if isinstance(body, ResponsesBody) and body.needs_store():
-            return Choice(ask, [self._home(body, tenant)], stores)
+            return Candidates(routing_request, [self._home(body, tenant)], stores)
 
         fleet = self.fleet
-        workers = fleet.takers(body.model, parser.tasks)
+        workers = fleet.able_workers(body.model, parser.tasks)
         # If none takes the name or the task, a worker's own refusal says why.
         if not workers and (body.model in fleet.offers or not fleet.lists(body.model)):
             workers = fleet.healthy
         if ours := [one for one in workers if one.ours]:
-            workers, ask = ours, RoutingRequest(choices=ask.choices)
+            workers, routing_request = ours, RoutingRequest(choices=routing_request.choices)
             if isinstance(body, SamplingBody) and not parser.skips_reply:
                 with contextlib.suppress(RequestError):  # That too is the worker's to refuse.
-                    ask = (await self._as_tokens(body, tenant))._replace(choices=ask.choices)
-        return Choice(ask, workers, stores)
+                    routing_request = (await self._as_tokens(body, tenant))._replace(
+                        choices=routing_request.choices
+                    )
+        return Candidates(routing_request, workers, stores)
 
     def _home(self, body: ResponsesBody, tenant: str) -> Worker:
         if body.conversation:
@@ -88,7 +90,7 @@ class Chooser:
     async def _as_tokens(self, body: SamplingBody, tenant: str) -> RoutingRequest:
         # On /v1/messages, a worker with one generator answers to any name.
         name = body.model if self.fleet.lists(body.model) else None
-        model = self.fleet.catalogue.find(name, ["generate"])
+        model = self.fleet.registry.find(name, ["generate"])
         if not isinstance(service := self.fleet.loaded().get(model), Service):
             return RoutingRequest()
         lora = model.adapters.get(name or "")
@@ -99,7 +101,7 @@ def _names(worker: Worker) -> tuple[str, str]:
     return endpoint(worker), endpoint(worker).rpartition(":")[0].strip("[]")
 
 
-def _read(parser: Parser, data: bytes) -> tuple[Body, RoutingRequest]:
+def _read(parser: RequestParser, data: bytes) -> tuple[Body, RoutingRequest]:
     check_shape(data)
     return parser.read(data)
 

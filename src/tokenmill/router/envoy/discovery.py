@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tokenmill.errors import SetupError
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.worker import CHECK_SECONDS, Lost, Worker
+from tokenmill.router.worker import CHECK_SECONDS, Worker, WorkerLost
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +34,16 @@ class H2cWorker(Worker):
         async with grpc.aio.insecure_channel(endpoint(self), direct) as channel:
             check = health_pb2_grpc.HealthStub(channel).Check
             try:
-                reply = await check(health_pb2.HealthCheckRequest(), timeout=self._patience)
+                reply = await check(health_pb2.HealthCheckRequest(), timeout=self._stall_seconds)
                 if reply.status != reply.SERVING:
-                    raise Lost("its health service says that it is not serving")
+                    raise WorkerLost("its health service says that it is not serving")
             except grpc.aio.AioRpcError as error:
                 if error.code() in _SILENT:
-                    raise Lost("it does not answer over h2c") from error
-        self._become("up, over h2c", healthy=True)
+                    raise WorkerLost("it does not answer over h2c") from error
+        self._set_state("up, over h2c", healthy=True)
 
 
-class Pool:
+class DnsDiscovery:
     def __init__(self, fleet: Fleet, urls: Sequence[str], *, h2c: bool) -> None:
         if any(url.startswith("https") for url in urls):
             raise SetupError("each --worker must be http://, since a gateway is given addresses")

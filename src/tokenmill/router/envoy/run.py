@@ -18,12 +18,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from prometheus_client import start_http_server
 
 from tokenmill.errors import SetupError
-from tokenmill.router.envoy.candidates import Chooser
-from tokenmill.router.envoy.discovery import Pool, join
+from tokenmill.router.envoy.candidates import CandidateFinder
+from tokenmill.router.envoy.discovery import DnsDiscovery, join
 from tokenmill.router.envoy.messages import Message
-from tokenmill.router.envoy.stream import Stream
+from tokenmill.router.envoy.stream import GatewayStream
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.settings import Routing
+from tokenmill.router.settings import RouterSettings
 from tokenmill.server.keys import Keys
 from tokenmill.server.middleware import is_loopback
 from tokenmill.server.run import listen
@@ -36,12 +36,12 @@ _HEALTH_NAMES = "liveness", "readiness", "envoy.service.ext_proc.v3.ExternalProc
 
 class Processor:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
-        self._chooser, self._most_bytes = Chooser(fleet), settings.max_body_bytes
+        self._finder, self._most_bytes = CandidateFinder(fleet), settings.max_body_bytes
         # A prompt's blocks depend on its tenant, so this must be the workers' own rule.
         self._keys = Keys(settings)
 
     async def Process(self, incoming: AsyncIterator[Message], call: Any) -> None:
-        await Stream(self._chooser, self._keys, self._most_bytes, call.write).run(incoming)
+        await GatewayStream(self._finder, self._keys, self._most_bytes, call.write).run(incoming)
 
 
 def credentials(cert: str | None, key: str | None) -> object | None:
@@ -58,17 +58,22 @@ def credentials(cert: str | None, key: str | None) -> object | None:
 
 
 def pick(
-    routing: Routing, settings: Settings, tls: object | None, metrics_port: int | None, *, h2c: bool
+    routing: RouterSettings,
+    settings: Settings,
+    tls: object | None,
+    metrics_port: int | None,
+    *,
+    h2c: bool,
 ) -> None:
     fleet = Fleet(replace(routing, workers=()))
-    pool = Pool(fleet, routing.urls, h2c=h2c)
+    discovery = DnsDiscovery(fleet, routing.urls, h2c=h2c)
     with listen(settings.host, settings.port) as probe:  # gRPC does not say why a port is refused.
         address = join(*probe.getsockname()[:2])
         if metrics_port is not None:
             _serve_metrics(fleet, settings.host, metrics_port)
     if not is_loopback(settings.host):
         logger.warning(f"anyone who can reach {address} can ask for picks; admit only the gateway")
-    uvloop.run(_serve(fleet, pool, settings, address, tls))
+    uvloop.run(_serve(fleet, discovery, settings, address, tls))
 
 
 def _serve_metrics(fleet: Fleet, host: str, port: int) -> None:
@@ -80,7 +85,7 @@ def _serve_metrics(fleet: Fleet, host: str, port: int) -> None:
 
 
 async def _serve(
-    fleet: Fleet, pool: Pool, settings: Settings, address: str, tls: object | None
+    fleet: Fleet, discovery: DnsDiscovery, settings: Settings, address: str, tls: object | None
 ) -> None:
     # A gateway chooses the size of its chunks, and a body that is too large is to get its 413.
     options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": -1}
@@ -97,9 +102,9 @@ async def _serve(
     stop = asyncio.Event()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await pool.refresh()
+    await discovery.refresh()
     await fleet.start()
-    following = asyncio.create_task(pool.follow())
+    following = asyncio.create_task(discovery.follow())
     await server.start()
     logger.info(f"picking at {address}{', over TLS' * bool(tls)}")
     await stop.wait()

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from tokenmill.errors import RequestError
 from tokenmill.router import parsers
 from tokenmill.router.envoy import messages
-from tokenmill.router.envoy.candidates import Choice, Chooser
+from tokenmill.router.envoy.candidates import CandidateFinder, Candidates
 from tokenmill.router.envoy.discovery import endpoint
 from tokenmill.router.envoy.messages import Message
 from tokenmill.router.picker import Reservation
@@ -27,14 +27,14 @@ Send = Callable[[Message], Awaitable[None]]
 _PREAMBLE = 3  # A stream may send so many chunks before its prompt is computed.
 
 
-class Stream:
+class GatewayStream:
     """A claimed request waits for its whole body. Any other goes at once: it may never end."""
 
-    def __init__(self, chooser: Chooser, keys: Keys, most_bytes: int, send: Send) -> None:
-        self._chooser, self._fleet, self._send = chooser, chooser.fleet, send
+    def __init__(self, finder: CandidateFinder, keys: Keys, most_bytes: int, send: Send) -> None:
+        self._finder, self._fleet, self._send = finder, finder.fleet, send
         self._keys, self._most_bytes = keys, most_bytes
         self._expected, self._method, self._path = {"request_headers"}, "", ""
-        self._parser: parsers.Parser | None = None  # Until the request has a worker.
+        self._parser: parsers.RequestParser | None = None  # Until the request has a worker.
         self._ticket: Reservation | None = None
         self._held = contextlib.ExitStack()
         self._body, self._reply = bytearray(), bytearray()
@@ -79,7 +79,7 @@ class Stream:
                 return
             parser, data = self._parser, bytes(self._body)
             self._parser, self._body = None, bytearray()
-            await self._direct(await self._chooser.claimed(parser, data, self._tenant))
+            await self._direct(await self._finder.claimed(parser, data, self._tenant))
 
         if data or section == "body":
             for chunk in messages.chunks(f"{side}_body", data, ended and section == "body"):
@@ -99,7 +99,7 @@ class Stream:
         if parsers.claims_path(self._method, path):  # Some servers read an untyped body as JSON.
             self._parser = parsers.claim(path, headers.get("content-type") or "application/json")
         if not self._parser:
-            await self._direct(self._chooser.unclaimed(path, self._tenant))
+            await self._direct(self._finder.unclaimed(path, self._tenant))
 
     def _hold(self, data: bytes) -> None:
         self._body += data
@@ -107,17 +107,17 @@ class Stream:
             message = f"the body is over {self._most_bytes:,} bytes, the picker's --max-body-size"
             raise RequestError(message, code="request_too_large")
 
-    async def _direct(self, choice: Choice) -> None:
-        self._choice, workers = choice, choice.eligible(self._subset)
-        is_owed = functools.partial(self._chooser.room.is_owed, self._tenant)
-        self._fleet.picker.admit([one.seat for one in workers], is_owed=is_owed)
+    async def _direct(self, candidates: Candidates) -> None:
+        self._candidates, workers = candidates, candidates.eligible(self._subset)
+        is_below_share = functools.partial(self._finder.slots.is_below_share, self._tenant)
+        self._fleet.picker.admit([one.load for one in workers], is_below_share=is_below_share)
         self._pick(workers)
         # A fallback gets the same headers, and those may hold a key for one kind of worker.
         workers = [one for one in workers if one.proven == self._worker.proven]
-        workers.sort(key=lambda one: (one is not self._worker, one.seat.streams + one.seat.others))
+        workers.sort(key=lambda one: (one is not self._worker, one.load.streams + one.load.others))
         named = workers[: 1 + self._fleet.routing.max_retries]
         dropped = [name for name in self._headers if name.encode().startswith(ROUTING_HEADERS)]
-        dropped += ["accept-encoding"] * choice.stores  # The reply's id must be readable.
+        dropped += ["accept-encoding"] * candidates.stores  # The reply's id must be readable.
         self._expected.add("response_headers")
         added = self._key_for_other_server()
         if added is not None:
@@ -137,10 +137,10 @@ class Stream:
 
     def _pick(self, workers: list[Worker]) -> None:
         self._release()
-        by_seat = {worker.seat: worker for worker in workers}
-        self._ticket = self._fleet.picker.pick(self._choice.ask, list(by_seat))
-        self._chooser.room.take(self._tenant, 1, self._held, needs=None)
-        self._worker = by_seat[self._ticket.seat]
+        by_seat = {worker.load: worker for worker in workers}
+        self._ticket = self._fleet.picker.pick(self._candidates.routing_request, list(by_seat))
+        self._finder.slots.take(self._tenant, 1, self._held, needs=None)
+        self._worker = by_seat[self._ticket.load]
         self._fleet.metrics.sent(self._worker).inc()
 
     def _answered(self, message: Message) -> None:
@@ -152,14 +152,14 @@ class Stream:
 
     def _watch(self, data: bytes, ended: bool) -> None:
         """Before the client has the data, so that its next request finds the response's home."""
-        if self._choice.stores and not self._reader.id:
+        if self._candidates.stores and not self._reader.id:
             if self._events:
                 self._reader.read_events(data)
             else:
                 self._reply += data
                 if ended:
                     self._reader.read(bytes(self._reply))
-            self._chooser.homes.remember(self._tenant, self._reader.id, self._worker)
+            self._finder.homes.remember(self._tenant, self._reader.id, self._worker)
         self._reply_chunks += bool(data)
         if ended:
             self._release()

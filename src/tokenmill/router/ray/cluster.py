@@ -81,9 +81,9 @@ def deployed(
             request_router_class=PickingRouter, request_routing_stats_period_s=1
         ),
     )
-    places = -(-settings.max_open_requests // replicas)
+    capacity = -(-settings.max_open_requests // replicas)
     own = Settings(
-        max_open_requests=places,
+        max_open_requests=capacity,
         max_body_bytes=settings.max_body_bytes,
         max_open_bytes=settings.max_open_bytes,
     )

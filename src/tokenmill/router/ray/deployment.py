@@ -14,45 +14,47 @@ from ray.serve.exceptions import RayServeException
 from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
 from tokenmill.router.picker import RoutingRequest
-from tokenmill.router.ray.picking import Trip
-from tokenmill.router.worker import Lost, Owner, Worker
+from tokenmill.router.ray.picking import RoutedCall
+from tokenmill.router.worker import FleetHandle, Worker, WorkerLost
 
 _SUMS = "blocks", "used_blocks", "running", "waiting"
 
 
 @contextlib.contextmanager
-def _calling(method: Any, ask: RoutingRequest, *arguments: Any) -> Iterator[tuple[Any, Trip]]:
-    with contextlib.closing(trip := Trip(ask)):
-        reply = method.remote(trip, *arguments)
+def _calling(
+    method: Any, routing_request: RoutingRequest, *arguments: Any
+) -> Iterator[tuple[Any, RoutedCall]]:
+    with contextlib.closing(call := RoutedCall(routing_request)):
+        reply = method.remote(call, *arguments)
         try:
-            yield reply, trip
+            yield reply, call
         except (RayError, RayServeException) as error:
-            raise Lost(f"its replica failed ({type(error).__name__})") from error
+            raise WorkerLost(f"its replica failed ({type(error).__name__})") from error
         except BaseException:
             reply.cancel()
             raise
 
 
 class Deployment(Worker):
-    def __init__(self, handle: Any, url: str, owner: Owner) -> None:
-        super().__init__(url, owner)
+    def __init__(self, handle: Any, url: str, fleet: FleetHandle) -> None:
+        super().__init__(url, fleet)
         self._handle, self._serve = handle, handle.options(method_name="serve", stream=True)
-        self.seat.reports, self.http = True, _Transport(handle)
+        self.load.reports, self.http = True, _Transport(handle)
 
     async def tokens(
-        self, order: wire.GenerateRequest, ask: RoutingRequest
+        self, message: wire.GenerateRequest, routing_request: RoutingRequest
     ) -> AsyncGenerator[wire.Token]:
-        with _calling(self._serve, ask, wire.encode([order])) as (frames, trip):
+        with _calling(self._serve, routing_request, wire.encode([message])) as (frames, call):
             while frame := await self._next(frames):
-                trip.started()
-                for message in wire.read_reports(frame):
-                    if isinstance(message, wire.Refusal):
-                        raise RequestError(message.why, message.param, message.code)
-                    assert isinstance(message, wire.Token)
-                    yield message
+                call.started()
+                for reply in wire.decode_to_router(frame):
+                    if isinstance(reply, wire.RequestFailed):
+                        raise RequestError(reply.why, reply.param, reply.code)
+                    assert isinstance(reply, wire.Token)
+                    yield reply
 
-    async def card(self, model: str) -> bytes:
-        with _calling(self._handle.card, RoutingRequest(), model) as (reply, _):
+    async def model_info(self, model: str) -> bytes:
+        with _calling(self._handle.model_info, RoutingRequest(), model) as (reply, _):
             return bytes(await reply)
 
     async def _next(self, frames: Any) -> bytes:
@@ -61,31 +63,31 @@ class Deployment(Worker):
             async with self.unless_stalled():
                 return await anext(frames, b"")
         except TimeoutError:
-            raise Lost("no replica is running") from None
+            raise WorkerLost("no replica is running") from None
 
     async def _check(self) -> None:
         """Ends only by raising."""
-        with _calling(self._handle.hello, RoutingRequest()) as (reply, trip):
-            [hello] = wire.read_reports(await reply)
-        assert isinstance(hello, wire.Hello) and trip.router
-        await self._meet(hello)
-        async with asyncio.timeout(self._patience) as deadline:
+        with _calling(self._handle.hello, RoutingRequest()) as (reply, call):
+            [hello] = wire.decode_to_router(await reply)
+        assert isinstance(hello, wire.Hello) and call.router
+        await self._on_hello(hello)
+        async with asyncio.timeout(self._stall_seconds) as deadline:
             while True:
-                if statuses := list(trip.router.statuses().values()):
-                    self._heed(_together(statuses))
-                    deadline.reschedule(asyncio.get_running_loop().time() + self._patience)
+                if statuses := list(call.router.statuses().values()):
+                    self._on_status(_sum_statuses(statuses))
+                    deadline.reschedule(asyncio.get_running_loop().time() + self._stall_seconds)
                 await asyncio.sleep(wire.HEARTBEAT_SECONDS)
 
 
-def _together(statuses: list[wire.Status]) -> wire.Status:
-    residents = dict[str, wire.Resident]()
+def _sum_statuses(statuses: list[wire.Status]) -> wire.Status:
+    models = dict[str, wire.ModelStatus]()
     for status in statuses:
-        for name, one in status.residents.items():
-            if other := residents.get(name):
+        for name, one in status.models.items():
+            if other := models.get(name):
                 sums = {field: getattr(one, field) + getattr(other, field) for field in _SUMS}
                 one = msgspec.structs.replace(one, context=min(one.context, other.context), **sums)
-            residents[name] = one
-    return wire.Status(sum(status.places for status in statuses), 0, False, None, residents)
+            models[name] = one
+    return wire.Status(sum(status.capacity for status in statuses), 0, False, None, models)
 
 
 class _Transport(httpx2.AsyncBaseTransport):
@@ -100,6 +102,6 @@ class _Transport(httpx2.AsyncBaseTransport):
         try:
             with _calling(self._handle.http, RoutingRequest(), *arguments) as (reply, _):
                 status, headers, body = await reply
-        except Lost as error:
+        except WorkerLost as error:
             raise httpx2.ReadError(str(error)) from error
         return httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(body))

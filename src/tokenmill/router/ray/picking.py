@@ -12,21 +12,21 @@ from tokenmill.router.picker import Picker, Reservation, RoutingRequest, WorkerL
 
 
 @dataclass(eq=False)
-class Trip:
+class RoutedCall:
     """The first argument of every call, since a request router sees nothing else of a request."""
 
-    ask: RoutingRequest
+    request: RoutingRequest
     router: "PickingRouter | None" = None
-    ticket: Reservation | None = None
+    reservation: Reservation | None = None
 
     def started(self) -> None:
-        if self.router and self.ticket:
-            self.router.picker.started(self.ticket)
+        if self.router and self.reservation:
+            self.router.picker.started(self.reservation)
 
     def close(self) -> None:
-        if self.router and self.ticket:
-            self.router.picker.finished(self.ticket)
-        self.ticket = None
+        if self.router and self.reservation:
+            self.router.picker.finished(self.reservation)
+        self.reservation = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # The replica has no use for it.
@@ -36,7 +36,7 @@ class PickingRouter(RequestRouter):  # type: ignore[misc]
     """Replicas report their load. Their caches are estimated from what they were sent."""
 
     def initialize_state(self) -> None:
-        self.picker, self._seats = Picker(), dict[Any, WorkerLoad]()
+        self.picker, self._loads = Picker(), dict[Any, WorkerLoad]()
 
     def statuses(self) -> Mapping[Any, wire.Status]:
         each = {
@@ -49,19 +49,19 @@ class PickingRouter(RequestRouter):  # type: ignore[misc]
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> list[list[Any]]:
-        replicas = {self._seats[one.replica_id]: one for one in candidate_replicas}
-        trip: Trip = pending_request.args[0]
-        trip.close()  # Ray asks again if the replica does not take it.
-        trip.router, trip.ticket = self, self.picker.pick(trip.ask, list(replicas))
-        return [[replicas[trip.ticket.seat]]]
+        replicas = {self._loads[one.replica_id]: one for one in candidate_replicas}
+        call: RoutedCall = pending_request.args[0]
+        call.close()  # Ray asks again if the replica does not take it.
+        call.router, call.reservation = self, self.picker.pick(call.request, list(replicas))
+        return [[replicas[call.reservation.load]]]
 
     def update_replicas(self, replicas: list[Any]) -> None:
         super().update_replicas(replicas)
-        for id in self._seats.keys() - self.curr_replicas.keys():
-            self.picker.cleared(self._seats.pop(id))
-        for id in self.curr_replicas.keys() - self._seats.keys():
-            self._seats[id] = self.picker.seat()
+        for id in self._loads.keys() - self.curr_replicas.keys():
+            self.picker.cleared(self._loads.pop(id))
+        for id in self.curr_replicas.keys() - self._loads.keys():
+            self._loads[id] = self.picker.new_load()
         for id, status in self.statuses().items():
-            self._seats[id].places = status.places
-            if status.residents:  # Or it would forget the request for which a model is loading.
-                self._seats[id].size(status.residents.values())
+            self._loads[id].capacity = status.capacity
+            if status.models:  # Or it would forget the request for which a model is loading.
+                self._loads[id].set_cache(status.models.values())

@@ -16,7 +16,13 @@ from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
-from tokenmill.server.worker.request_handler import RequestHandler, SharedTerms, card, loaded, offer
+from tokenmill.server.worker.request_handler import (
+    LazySharedParams,
+    RequestHandler,
+    model_info,
+    model_statuses,
+    offer,
+)
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -36,41 +42,40 @@ class Replica:
         logger = logging.getLogger("tokenmill")
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)
-        self._residents = ModelManager(list_models(options, models, loras))
-        self._app = create_app(self._residents, settings, Store(None, settings.state_days))
-        self._desk, self._places = (
-            RequestHandler(self._app.state.served, None),
+        self._manager = ModelManager(list_models(options, models, loras))
+        self._app = create_app(self._manager, settings, Store(None, settings.state_days))
+        self._handler, self._capacity = (
+            RequestHandler(self._app.state.serving, None),
             settings.max_open_requests,
         )
-        self._terms = functools.lru_cache(1)(SharedTerms)
+        self._shared_params = functools.lru_cache(1)(LazySharedParams)
         gc.freeze()
 
     async def check_health(self) -> None:
-        if problem := self._residents.problem():
+        if problem := self._manager.problem():
             raise RuntimeError(problem)
 
     async def record_routing_stats(self) -> dict[str, bytes]:
-        status = wire.Status(self._places, 0, False, None, loaded(self._residents))
+        status = wire.Status(self._capacity, 0, False, None, model_statuses(self._manager))
         return {"status": wire.encode(status)}
 
-    async def hello(self, trip: None) -> bytes:
-        offers = await asyncio.to_thread(list, map(offer, self._residents.catalogue.models))
+    async def hello(self, call: None) -> bytes:
+        offers = await asyncio.to_thread(list, map(offer, self._manager.registry.models))
         return wire.encode([wire.Hello(list(filter(None, offers)))])
 
-    async def card(self, trip: None, model: str) -> bytes:
-        return await card(self._residents, model)
+    async def model_info(self, call: None, model: str) -> bytes:
+        return await model_info(self._manager, model)
 
-    async def serve(self, trip: None, frame: bytes) -> AsyncIterator[bytes]:
+    async def serve(self, call: None, frame: bytes) -> AsyncIterator[bytes]:
         """Tokens that come while a frame is on its way share the next."""
-        [order], mail = wire.read_orders(frame), asyncio.Queue[wire.ToRouter | None]()
-        assert isinstance(order, wire.GenerateRequest)
-        work = asyncio.create_task(
-            self._desk.serve(order, self._terms(order.terms), mail.put_nowait)
-        )
-        work.add_done_callback(lambda _: mail.put_nowait(None))
+        [request], outbox = wire.decode_to_worker(frame), asyncio.Queue[wire.ToRouter | None]()
+        assert isinstance(request, wire.GenerateRequest)
+        shared = self._shared_params(request.shared_params)
+        work = asyncio.create_task(self._handler.serve(request, shared, outbox.put_nowait))
+        work.add_done_callback(lambda _: outbox.put_nowait(None))
         try:
-            while message := await mail.get():
-                messages = [message, *(mail.get_nowait() for _ in range(mail.qsize()))]
+            while message := await outbox.get():
+                messages = [message, *(outbox.get_nowait() for _ in range(outbox.qsize()))]
                 yield wire.encode(list(filter(None, messages)))
                 if not messages[-1]:
                     return
@@ -78,7 +83,7 @@ class Replica:
             work.cancel()
 
     async def http(
-        self, trip: None, method: str, path: str, headers: Headers, body: bytes
+        self, call: None, method: str, path: str, headers: Headers, body: bytes
     ) -> tuple[int, Headers, bytes]:
         """For embeddings and scores, whose replies are never streamed."""
         sent, incoming = list[Message](), asyncio.Queue[Message]()

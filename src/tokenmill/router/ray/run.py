@@ -14,7 +14,7 @@ from tokenmill.errors import SetupError
 from tokenmill.options import Options
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.run import create_router
-from tokenmill.router.settings import Routing
+from tokenmill.router.settings import RouterSettings
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.run import open_ports, run
 from tokenmill.server.settings import Settings
@@ -57,7 +57,7 @@ def serve(
     from tokenmill.router.ray.deployment import Deployment
 
     store = Store(settings.state_dir, settings.state_days)
-    fleet = Fleet(Routing((), allowed_media_hosts=options.allowed_media_hosts))
+    fleet = Fleet(RouterSettings((), allowed_media_hosts=options.allowed_media_hosts))
     with open_ports(settings) as ports, joined(address, options, replicas):
         # A restart at the same address replaces what a killed process left behind.
         name = f"tokenmill-{socket.gethostname()}-{ports.api.getsockname()[1]}"

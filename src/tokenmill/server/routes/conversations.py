@@ -11,9 +11,9 @@ from starlette.responses import Response
 from tokenmill.frontend import preparation
 from tokenmill.protocols.fields import Body, Json
 from tokenmill.protocols.items import checked_metadata, new_id, page, read_items
-from tokenmill.server.middleware import Visitor
+from tokenmill.server.middleware import Ctx
 from tokenmill.server.responses import JsonResponse
-from tokenmill.server.serving import Served
+from tokenmill.server.serving import Serving
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store, Work
 
@@ -37,22 +37,22 @@ Page = Annotated[PageQuery, Query()]
 
 
 def add_conversation_routes(app: FastAPI, store: Store) -> None:
-    served: Served = app.state.served
+    serving: Serving = app.state.serving
 
-    async def read(visit: Visitor, work: Work[Json]) -> Json:
-        return await store.read(visit.caller.tenant, work, partial(served.reserve, visit))
+    async def read(ctx: Ctx, work: Work[Json]) -> Json:
+        return await store.read(ctx.caller.tenant, work, partial(serving.reserve, ctx))
 
-    async def new_items(visit: Visitor, body: ConversationBody) -> list[Json]:
-        served.enter(visit)
+    async def new_items(ctx: Ctx, body: ConversationBody) -> list[Json]:
+        serving.enter(ctx)
         items = await preparation.run(read_items, body.items, "items")
-        reserve = partial(served.reserve, visit)
-        return await store.read(visit.caller.tenant, lambda one: one.followed(items), reserve)
+        reserve = partial(serving.reserve, ctx)
+        return await store.read(ctx.caller.tenant, lambda one: one.followed(items), reserve)
 
     @app.post("/v1/conversations")
-    async def create(visit: Visitor, body: ConversationBody | None = None) -> Response:
+    async def create(ctx: Ctx, body: ConversationBody | None = None) -> Response:
         body = body or ConversationBody()
         metadata = checked_metadata(body.metadata)
-        items = await new_items(visit, body)
+        items = await new_items(ctx, body)
         conversation: Json = {
             "id": new_id("conv"),
             "object": "conversation",
@@ -65,17 +65,17 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
             transaction.append(conversation["id"], items)
             return conversation
 
-        return JsonResponse(await store.write(visit.caller.tenant, work))
+        return JsonResponse(await store.write(ctx.caller.tenant, work))
 
     @app.get("/v1/conversations/{id}")
-    async def get(visit: Visitor, id: str) -> Response:
+    async def get(ctx: Ctx, id: str) -> Response:
         def work(transaction: Transaction) -> Json:
             return transaction.get("conversation", id)
 
-        return await preparation.run(JsonResponse, await read(visit, work))
+        return await preparation.run(JsonResponse, await read(ctx, work))
 
     @app.post("/v1/conversations/{id}")
-    async def update(visit: Visitor, id: str, body: ConversationBody) -> Response:
+    async def update(ctx: Ctx, id: str, body: ConversationBody) -> Response:
         def work(transaction: Transaction) -> Json:
             conversation = transaction.get("conversation", id)
             if "metadata" in body.model_fields_set:
@@ -83,18 +83,18 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
             transaction.update(conversation)
             return conversation
 
-        return JsonResponse(await store.write(visit.caller.tenant, work))
+        return JsonResponse(await store.write(ctx.caller.tenant, work))
 
     @app.delete("/v1/conversations/{id}")
-    async def delete(visit: Visitor, id: str) -> Response:
+    async def delete(ctx: Ctx, id: str) -> Response:
         await store.delete(
-            visit.caller.tenant, lambda transaction: transaction.delete("conversation", id)
+            ctx.caller.tenant, lambda transaction: transaction.delete("conversation", id)
         )
         return JsonResponse({"id": id, "object": "conversation.deleted", "deleted": True})
 
     @app.post("/v1/conversations/{id}/items")
-    async def add_items(visit: Visitor, id: str, body: ConversationBody) -> Response:
-        items = await new_items(visit, body)
+    async def add_items(ctx: Ctx, id: str, body: ConversationBody) -> Response:
+        items = await new_items(ctx, body)
 
         def work(transaction: Transaction) -> Json:
             transaction.get("conversation", id)
@@ -102,28 +102,28 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
             transaction.append(id, items)
             return page(items, has_more=False)
 
-        return await preparation.run(JsonResponse, await store.write(visit.caller.tenant, work))
+        return await preparation.run(JsonResponse, await store.write(ctx.caller.tenant, work))
 
     @app.get("/v1/conversations/{id}/items")
-    async def list_items(visit: Visitor, id: str, query: Page) -> Response:
+    async def list_items(ctx: Ctx, id: str, query: Page) -> Response:
         def work(transaction: Transaction) -> Json:
             return query.read(transaction, "conversation", id)
 
-        return await preparation.run(JsonResponse, await read(visit, work))
+        return await preparation.run(JsonResponse, await read(ctx, work))
 
     @app.get("/v1/conversations/{id}/items/{item}")
-    async def get_item(visit: Visitor, id: str, item: str) -> Response:
+    async def get_item(ctx: Ctx, id: str, item: str) -> Response:
         def work(transaction: Transaction) -> Json:
             transaction.get("conversation", id)
             return transaction.item(item, id)
 
-        return await preparation.run(JsonResponse, await read(visit, work))
+        return await preparation.run(JsonResponse, await read(ctx, work))
 
     @app.delete("/v1/conversations/{id}/items/{item}")
-    async def delete_item(visit: Visitor, id: str, item: str) -> Response:
+    async def delete_item(ctx: Ctx, id: str, item: str) -> Response:
         def work(transaction: Transaction) -> Json:
             conversation = transaction.get("conversation", id)
             transaction.delete_item(item, id)
             return conversation
 
-        return JsonResponse(await store.delete(visit.caller.tenant, work))
+        return JsonResponse(await store.delete(ctx.caller.tenant, work))

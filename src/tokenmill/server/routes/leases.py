@@ -13,9 +13,9 @@ from tokenmill.kv_cache.leases import Lease
 from tokenmill.server.model_manager import ModelManager
 
 
-def add_lease_routes(app: FastAPI, residents: ModelManager) -> None:
+def add_lease_routes(app: FastAPI, manager: ModelManager) -> None:
     def find(id: str) -> tuple[KVTransfers, Lease]:
-        for service in residents.loaded().values():
+        for service in manager.loaded().values():
             transfers = service.transfers if isinstance(service, Service) else None
             if transfers and (lease := transfers.leases.open.get(id)):
                 return transfers, lease

@@ -15,11 +15,11 @@ from tokenmill.frontend import preparation
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
-from tokenmill.server.middleware import Visitor
-from tokenmill.server.response_run import POLL_SECONDS, Background, Run
+from tokenmill.server.middleware import Ctx
+from tokenmill.server.response_run import POLL_SECONDS, BackgroundRun, ResponseRun
 from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse
 from tokenmill.server.routes.conversations import Page
-from tokenmill.server.serving import Served
+from tokenmill.server.serving import Serving
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store
 
@@ -28,22 +28,22 @@ _FOLLOW_BYTES = 64_000_000  # Of the events of all ended ones. The largest go fi
 _CANCEL_SECONDS = 30  # A cancel waits so long for the end, since the other server may be suspended.
 
 
-def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
-    background: dict[str, Background] = {}
+def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
+    background: dict[str, BackgroundRun] = {}
     app.state.background = background
 
     def is_running(id: str) -> bool:
         with store.running() as running:
             return running.has(id)
 
-    async def stored(visit: Visitor, id: str, reserve: Callable[[int], None] | None = None) -> Json:
+    async def stored(ctx: Ctx, id: str, reserve: Callable[[int], None] | None = None) -> Json:
         def get(transaction: Transaction) -> Json:
             return transaction.get("response", id)
 
-        response = await store.read(visit.caller.tenant, get, reserve)
+        response = await store.read(ctx.caller.tenant, get, reserve)
         if response["status"] != "in_progress" or is_running(id):
             return response
-        response = await store.read(visit.caller.tenant, get)  # It may just have ended.
+        response = await store.read(ctx.caller.tenant, get)  # It may just have ended.
         if response["status"] != "in_progress":
             return response
         return failed(response, "the server stopped, or its store failed, before the end")
@@ -66,32 +66,32 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
             del sizes[largest], background[largest]
 
     @app.post("/v1/responses")
-    async def create(visit: Visitor, body: ResponsesBody) -> Response:
+    async def create(ctx: Ctx, body: ResponsesBody) -> Response:
         await preparation.run(body.check)
-        model = await served.generator(body.model, visit)
-        run = await preparation.run(Run, body, model.name, store, visit.caller.tenant)
+        model = await serving.generator(body.model, ctx)
+        run = await preparation.run(ResponseRun, body, model.name, store, ctx.caller.tenant)
         writer = run.writer
         previous = body.previous_response_id
-        if previous and (await stored(visit, previous))["status"] == "in_progress":
+        if previous and (await stored(ctx, previous))["status"] == "in_progress":
             raise RequestError("the previous response has not finished", "previous_response_id")
-        await run.recall(partial(served.reserve, visit))
+        await run.load_history(partial(serving.reserve, ctx))
         try:
             replies = await model.admit(body)
         except PromptTooLong as error:
             if not body.stream:
                 raise
-            visit.fail(error)
+            ctx.fail(error)
             return EventStream(_too_long(writer, error), writer.idle_frame)
         deltas = model.outputs(replies, can_be_cancelled=body.background)
 
         if body.background:
             with store.running() as running:
-                should_cancel = visit.held.enter_context(running.claim(writer.id))
+                should_cancel = ctx.held.enter_context(running.claim(writer.id))
             response = await run.save(writer.in_progress())
             abort = partial(model.service.engine.abort, [replies[0].request.id])
-            started = Background(run, deltas, visit, abort, should_cancel)
+            started = BackgroundRun(run, deltas, ctx, abort, should_cancel)
             background[writer.id] = started
-            held = visit.held.pop_all()
+            held = ctx.held.pop_all()
             started.task.add_done_callback(lambda _: held.close())
             started.task.add_done_callback(lambda _: keep_events(writer.id))
             return (
@@ -100,7 +100,7 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
                 else JsonResponse(response)
             )
         if body.stream:
-            return EventStream(run.frames(deltas, visit.fail), writer.idle_frame)
+            return EventStream(run.frames(deltas, ctx.fail), writer.idle_frame)
 
         async def whole() -> Response:
             response = await run.save(await exchange.whole(writer, replies, deltas))
@@ -110,12 +110,12 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
 
     @app.get("/v1/responses/{id}")
     async def get(
-        visit: Visitor,
+        ctx: Ctx,
         id: str,
         stream: bool = False,
         starting_after: Annotated[int, Query(ge=-1)] = -1,
     ) -> Response:
-        response = await stored(visit, id, partial(served.reserve, visit))
+        response = await stored(ctx, id, partial(serving.reserve, ctx))
         if not stream:
             return await preparation.run(JsonResponse, response)
         if not (run := background.get(id)):
@@ -127,26 +127,26 @@ def add_response_routes(app: FastAPI, served: Served, store: Store) -> None:
         return EventStream(run.follow(starting_after), run.idle_frame)
 
     @app.post("/v1/responses/{id}/cancel")
-    async def cancel(visit: Visitor, id: str) -> Response:
-        if not (await stored(visit, id))["background"]:
+    async def cancel(ctx: Ctx, id: str) -> Response:
+        if not (await stored(ctx, id))["background"]:
             raise RequestError("only a response in the background can be cancelled")
         await stop(id)
-        return JsonResponse(await stored(visit, id))
+        return JsonResponse(await stored(ctx, id))
 
     @app.delete("/v1/responses/{id}")
-    async def delete(visit: Visitor, id: str) -> Response:
+    async def delete(ctx: Ctx, id: str) -> Response:
         await store.delete(
-            visit.caller.tenant, lambda transaction: transaction.delete("response", id)
+            ctx.caller.tenant, lambda transaction: transaction.delete("response", id)
         )
         await stop(id)
         return JsonResponse({"id": id, "object": "response", "deleted": True})
 
     @app.get("/v1/responses/{id}/input_items")
-    async def input_items(visit: Visitor, id: str, query: Page) -> Response:
+    async def input_items(ctx: Ctx, id: str, query: Page) -> Response:
         def work(transaction: Transaction) -> Json:
             return query.read(transaction, "response", id)
 
-        items = await store.read(visit.caller.tenant, work, partial(served.reserve, visit))
+        items = await store.read(ctx.caller.tenant, work, partial(serving.reserve, ctx))
         return await preparation.run(JsonResponse, items)
 
 

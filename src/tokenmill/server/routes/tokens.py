@@ -16,9 +16,9 @@ from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.protocols.generate import GenerateBody, GenerateWriter, features, rendered
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
-from tokenmill.server.middleware import Visitor
+from tokenmill.server.middleware import Ctx
 from tokenmill.server.responses import JsonResponse, while_connected
-from tokenmill.server.serving import ANY_TASK, Generator, Served
+from tokenmill.server.serving import ANY_TASK, GenerationHandler, Serving
 from tokenmill.text.limits import check_counted
 
 
@@ -40,21 +40,21 @@ def _rendered(
     return bodies, size
 
 
-def add_token_routes(app: FastAPI, served: Served) -> None:
-    async def render(body: GenerationBody, model: Generator) -> list[Json]:
+def add_token_routes(app: FastAPI, serving: Serving) -> None:
+    async def render(body: GenerationBody, model: GenerationHandler) -> list[Json]:
         replies = await model.prepare(body)
         bodies, size = await preparation.run(_rendered, body, model.name, replies)
-        served.reserve(model.visit, size)
+        serving.reserve(model.ctx, size)
         return bodies
 
     @app.post("/v1/completions/render")
-    async def render_completions(visit: Visitor, body: CompletionBody) -> Response:
-        bodies = await render(body, await served.generator(body.model, visit))
+    async def render_completions(ctx: Ctx, body: CompletionBody) -> Response:
+        bodies = await render(body, await serving.generator(body.model, ctx))
         return await preparation.run(JsonResponse, bodies)
 
     @app.post("/v1/chat/completions/render")
-    async def render_chat(visit: Visitor, body: ChatRenderBody) -> Response:
-        model = await served.generator(body.model, visit)
+    async def render_chat(ctx: Ctx, body: ChatRenderBody) -> Response:
+        model = await serving.generator(body.model, ctx)
         [request], mask = await render(body, model), None
         if body.return_assistant_tokens_mask:
             mask = await preparation.run(
@@ -65,15 +65,15 @@ def add_token_routes(app: FastAPI, served: Served) -> None:
         return await preparation.run(JsonResponse, request | {"assistant_tokens_mask": mask})
 
     @app.post("/inference/v1/generate")
-    async def generate(visit: Visitor, body: GenerateBody) -> Response:
-        model = await served.generator(body.model, visit)
+    async def generate(ctx: Ctx, body: GenerateBody) -> Response:
+        model = await serving.generator(body.model, ctx)
         return await model.answer(body, GenerateWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/tokenize")
-    async def tokenize(visit: Visitor, body: TokenizeBody) -> Response:
-        _, service = await served.hold(body.model, ANY_TASK, visit)
-        served.enter(visit)
-        ids = await while_connected(visit.receive, exchange.tokenize(service, body.as_prompt))
+    async def tokenize(ctx: Ctx, body: TokenizeBody) -> Response:
+        _, service = await serving.hold(body.model, ANY_TASK, ctx)
+        serving.enter(ctx)
+        ids = await while_connected(ctx.receive, exchange.tokenize(service, body.as_prompt))
         context = service.engine.limits.context
 
         def work() -> Response:
@@ -85,9 +85,9 @@ def add_token_routes(app: FastAPI, served: Served) -> None:
         return await preparation.run(work)
 
     @app.post("/detokenize")
-    async def detokenize(visit: Visitor, body: DetokenizeBody) -> Response:
-        _, service = await served.hold(body.model, ANY_TASK, visit)
-        served.enter(visit)
+    async def detokenize(ctx: Ctx, body: DetokenizeBody) -> Response:
+        _, service = await serving.hold(body.model, ANY_TASK, ctx)
+        serving.enter(ctx)
         check_counted(len(body.tokens), service.engine.limits.context, "tokens")
 
         def work() -> Response:

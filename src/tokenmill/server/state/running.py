@@ -14,7 +14,7 @@ from pathlib import Path
 _NEW_SECONDS = 60  # A file of this age may not have its lock yet.
 
 
-class Running:
+class RunningResponses:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -14,27 +14,33 @@ from tokenmill.cluster import wire
 from tokenmill.kv_cache.events import Change, Removed, Stored
 from tokenmill.kv_cache.keys import short, shorts
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.serving import Served
+from tokenmill.server.serving import Serving
 from tokenmill.server.settings import Settings
-from tokenmill.server.worker.request_handler import RequestHandler, SharedTerms, card, loaded, offer
+from tokenmill.server.worker.request_handler import (
+    LazySharedParams,
+    RequestHandler,
+    model_info,
+    model_statuses,
+    offer,
+)
 
 logger = logging.getLogger(__name__)
 
 
-class Links:
+class RouterLinks:
     def __init__(
-        self, app: FastAPI, served: Served, residents: ModelManager, settings: Settings
+        self, app: FastAPI, serving: Serving, manager: ModelManager, settings: Settings
     ) -> None:
         self.settings = settings
-        self.served, self.residents, self.draining = served, residents, False
+        self.serving, self.manager, self.draining = serving, manager, False
         self._open: set[_Link] = set()
         self._offer = functools.cache(offer)
         app.websocket(wire.LINK)(self._link)
-        app.get(wire.CARD, include_in_schema=False)(self._card)
+        app.get(wire.MODEL_INFO, include_in_schema=False)(self._card)
 
     @property
     def busy(self) -> bool:
-        return any(link.orders for link in self._open)
+        return any(link.requests for link in self._open)
 
     def drain(self) -> None:
         """Routers send no more, and hold what they must move against no request."""
@@ -43,11 +49,11 @@ class Links:
             link.report()
 
     async def _card(self, model: str) -> Response:
-        return Response(await card(self.residents, model), media_type="application/json")
+        return Response(await model_info(self.manager, model), media_type="application/json")
 
     async def _link(self, socket: WebSocket) -> None:
         await socket.accept()
-        offers = await asyncio.to_thread(list, map(self._offer, self.residents.catalogue.models))
+        offers = await asyncio.to_thread(list, map(self._offer, self.manager.registry.models))
         role, transfers = self.settings.role, bool(self.settings.cluster_secret)
         self._open.add(link := _Link(self, socket))
         try:
@@ -61,50 +67,50 @@ class Links:
 
 
 class _Link:
-    def __init__(self, links: Links, socket: WebSocket) -> None:
-        self._links, self._served, self._socket = links, links.served, socket
-        self.orders: dict[int, asyncio.Task[None]] = {}
-        self._desk = RequestHandler(links.served, links.settings.cluster_secret)
+    def __init__(self, links: RouterLinks, socket: WebSocket) -> None:
+        self._links, self._serving, self._socket = links, links.serving, socket
+        self.requests: dict[int, asyncio.Task[None]] = {}
+        self._handler = RequestHandler(links.serving, links.settings.cluster_secret)
         self._outbox = collections.deque[wire.ToRouter]()
-        self._mail, self._terms = asyncio.Event(), SharedTerms("")
+        self._has_output, self._shared_params = asyncio.Event(), LazySharedParams("")
 
     async def run(self, hello: wire.Hello) -> None:
         """When it ends, so do its requests."""
         first: list[wire.ToRouter] = [hello]
         with contextlib.ExitStack() as following:
-            for model in self._links.residents.catalogue.models:
+            for model in self._links.manager.registry.models:
                 if event_log := model.event_log:
-                    following.callback(event_log.unfollow, self._note)
-                    hashes = list(shorts(event_log.follow(self._note)))
+                    following.callback(event_log.unfollow, self._on_kv_event)
+                    hashes = list(shorts(event_log.follow(self._on_kv_event)))
                     first.append(wire.Blocks(model.name, "stored", hashes))
             await self._socket.send_bytes(wire.encode(first))
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write())
-                tasks.create_task(self._beat())
+                tasks.create_task(self._heartbeat())
                 while True:
-                    for message in wire.read_orders(await self._socket.receive_bytes()):
-                        self._obey(message, tasks)
+                    for message in wire.decode_to_worker(await self._socket.receive_bytes()):
+                        self._handle(message, tasks)
 
     def report(self) -> None:
-        residents, room = self._links.residents, self._served.room
-        others = max(room.taken - len(self.orders) - self._desk.tiles.taken, 0)
-        places = room.size - others - self._desk.tiles.taken
-        if others and any(room.held):  # Keys that come another way cannot shut out this router's.
-            places = max(places, room.size // 2 - self._desk.tiles.taken)
-        draining, problem = self._links.draining, residents.problem()
-        self._post(wire.Status(places, others, draining, problem, loaded(residents)))
+        manager, slots = self._links.manager, self._serving.slots
+        others = max(slots.taken - len(self.requests) - self._handler.tiles.taken, 0)
+        capacity = slots.size - others - self._handler.tiles.taken
+        if others and any(slots.held):  # Keys that come another way cannot shut out this router's.
+            capacity = max(capacity, slots.size // 2 - self._handler.tiles.taken)
+        draining, problem = self._links.draining, manager.problem()
+        self._post(wire.Status(capacity, others, draining, problem, model_statuses(manager)))
 
-    def _obey(self, message: wire.ToWorker, tasks: asyncio.TaskGroup) -> None:
+    def _handle(self, message: wire.ToWorker, tasks: asyncio.TaskGroup) -> None:
         if isinstance(message, wire.GenerateRequest):
-            if message.terms:
-                self._terms = SharedTerms(message.terms)
-            serving = self._desk.serve(message, self._terms, self._post)
-            self.orders[message.id] = task = tasks.create_task(serving)
-            task.add_done_callback(lambda _: self.orders.pop(message.id, None))
-        elif message.id in self.orders:
-            self.orders[message.id].cancel()
+            if message.shared_params:
+                self._shared_params = LazySharedParams(message.shared_params)
+            serving = self._handler.serve(message, self._shared_params, self._post)
+            self.requests[message.id] = task = tasks.create_task(serving)
+            task.add_done_callback(lambda _: self.requests.pop(message.id, None))
+        elif message.id in self.requests:
+            self.requests[message.id].cancel()
 
-    def _note(self, model: str, change: Change) -> None:
+    def _on_kv_event(self, model: str, change: Change) -> None:
         """It leaves with the next token or heartbeat, so the engine's thread wakes nobody."""
         if isinstance(change, Stored):
             self._outbox.append(wire.Blocks(model, "stored", [short(change.key)]))
@@ -115,15 +121,15 @@ class _Link:
 
     def _post(self, message: wire.ToRouter) -> None:
         self._outbox.append(message)
-        self._mail.set()
+        self._has_output.set()
 
     async def _write(self) -> None:
-        while await self._mail.wait():
-            self._mail.clear()
+        while await self._has_output.wait():
+            self._has_output.clear()
             messages = [self._outbox.popleft() for _ in range(len(self._outbox))]
             await self._socket.send_bytes(wire.encode(messages))
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
             self.report()
             await asyncio.sleep(wire.HEARTBEAT_SECONDS)

@@ -23,8 +23,8 @@ from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.server.admission import AdmissionLimiter
 from tokenmill.server.middleware import RequestContext
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.model_registry import Loadable
-from tokenmill.server.serving import Generator, Served
+from tokenmill.server.model_registry import LocalModel
+from tokenmill.server.serving import GenerationHandler, Serving
 
 logger = logging.getLogger(__name__)
 
@@ -32,102 +32,102 @@ _WRITE_SECONDS = 0.001  # Not 0: uvloop writes only once the tasks that are read
 _QUICK_CHARACTERS = 4096  # Terms of fewer are read sooner than a thread could start on them.
 
 
-def _digest(card: ModelInfo) -> str:
-    return hashlib.sha256(msgspec.msgpack.encode(card, order="deterministic")).hexdigest()
+def _digest(model_info: ModelInfo) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(model_info, order="deterministic")).hexdigest()
 
 
-def offer(model: Loadable) -> wire.Offer | None:
+def offer(model: LocalModel) -> wire.ModelOffer | None:
     try:
-        digest = _digest(model.card()) if model.card else None
+        digest = _digest(model.model_info()) if model.model_info else None
     except (SetupError, RequestError) as error:
         logger.error(f"routers are not offered {model.name}: {error}")
         return None
-    return wire.Offer(model.name, model.task, model.context, tuple(model.adapters), digest)
+    return wire.ModelOffer(model.name, model.task, model.context, tuple(model.adapters), digest)
 
 
-async def card(residents: ModelManager, model: str) -> bytes:
-    found = residents.catalogue.find(model, ["generate"])
-    assert found.card
-    return msgspec.json.encode(await asyncio.to_thread(found.card))
+async def model_info(manager: ModelManager, model: str) -> bytes:
+    found = manager.registry.find(model, ["generate"])
+    assert found.model_info
+    return msgspec.json.encode(await asyncio.to_thread(found.model_info))
 
 
-def loaded(residents: ModelManager) -> dict[str, wire.Resident]:
-    each = residents.loaded().items()
-    return {model.name: _resident(one) for model, one in each if isinstance(one, Service)}
+def model_statuses(manager: ModelManager) -> dict[str, wire.ModelStatus]:
+    each = manager.loaded().items()
+    return {model.name: _model_status(one) for model, one in each if isinstance(one, Service)}
 
 
-def _resident(service: Service) -> wire.Resident:
+def _model_status(service: Service) -> wire.ModelStatus:
     stats, context = service.engine.stats(), service.engine.limits.context
     load = stats.blocks, stats.used_blocks, stats.running, stats.waiting
     numerics = hashing.result() if (hashing := _numerics(service)).done() else ""
-    return wire.Resident(context, service.weights.digest, numerics, *load)
+    return wire.ModelStatus(context, service.weights.digest, numerics, *load)
 
 
 class RequestHandler:
     """Serves one router's orders. Without the `secret` it pulls no blocks."""
 
-    def __init__(self, served: Served, secret: str | None) -> None:
-        self._served, self._secret = served, secret
+    def __init__(self, serving: Serving, secret: str | None) -> None:
+        self._serving, self._secret = serving, secret
         self.tiles = AdmissionLimiter(0)  # Its orders' tiles take places, but are no streams.
 
     async def serve(
         self,
-        order: wire.GenerateRequest,
-        terms: "SharedTerms",
-        post: Callable[[wire.Token | wire.Refusal], None],
+        message: wire.GenerateRequest,
+        shared_params: "LazySharedParams",
+        post: Callable[[wire.Token | wire.RequestFailed], None],
     ) -> None:
-        visit = RequestContext(Caller(order.tenant, order.label), receive=asyncio.Future)
-        room, tenant = self._served.room, order.tenant
-        preparation.charge_to(tenant, terms.size)
+        ctx = RequestContext(Caller(message.tenant, message.label), receive=asyncio.Future)
+        slots, tenant = self._serving.slots, message.tenant
+        preparation.charge_to(tenant, shared_params.size)
         try:
-            with visit.held:
-                model = await self._served.generator(order.model, visit)
-                room.take(tenant, 1, visit.held, needs=None)  # The router has admitted it.
-                request = await _prepare(model, order, await terms.read(model.service))
-                if (lease := order.lease) and self._secret:
+            with ctx.held:
+                model = await self._serving.generator(message.model, ctx)
+                slots.take(tenant, 1, ctx.held, needs=None)  # The router has admitted it.
+                request = await _prepare(model, message, await shared_params.read(model.service))
+                if (lease := message.lease) and self._secret:
                     peer = Peer(lease.url, lease.id, len(lease.blocks), self._secret)
                     request = replace(request, source=peer)
                 tiles = sum(len(one.tiles) for one in request.images)
-                room.take(tenant, tiles, visit.held, needs=None)
-                self.tiles.take(tenant, tiles, visit.held, needs=None)
+                slots.take(tenant, tiles, ctx.held, needs=None)
+                self.tiles.take(tenant, tiles, ctx.held, needs=None)
                 if not (numerics := _numerics(model.service)).done():
                     await asyncio.wrap_future(numerics)
-                tap = _Tap(request, order.id, numerics.result(), post)
-                async with contextlib.aclosing(model.outputs([tap])) as outputs:
+                forwarder = _EventForwarder(request, message.id, numerics.result(), post)
+                async with contextlib.aclosing(model.outputs([forwarder])) as outputs:
                     async for _, output in outputs:
                         if output.outputs[0].finish_reason == "error":
-                            visit.failure = 500, "the engine failed it"
+                            ctx.failure = 500, "the engine failed it"
                         if output.finished:  # The last token leaves before the bookkeeping.
                             await asyncio.sleep(_WRITE_SECONDS)
         except RequestError as error:
-            visit.fail(error)
+            ctx.fail(error)
             why = str(error).encode(errors="replace").decode()
-            post(wire.Refusal(order.id, why, error.param, error.code))
+            post(wire.RequestFailed(message.id, why, error.param, error.code))
         except Exception as error:  # The link's other requests go on.
             logger.exception("a router's request failed")
             why = f"internal error ({type(error).__name__}); see the worker's log"
-            visit.failure = 500, "internal error"
-            post(wire.Refusal(order.id, why, None, "server_error"))
+            ctx.failure = 500, "internal error"
+            post(wire.RequestFailed(message.id, why, None, "server_error"))
         finally:
-            how = "resumed" if order.record else "routed"
-            logger.info(f"{order.label} {how}, {visit.summary()}")
+            how = "resumed" if message.record else "routed"
+            logger.info(f"{message.label} {how}, {ctx.summary()}")
 
 
-class SharedTerms:
+class LazySharedParams:
     def __init__(self, text: str) -> None:
         self._text, self.size, self._lock = text, len(text), asyncio.Lock()
-        self._terms: wire.SharedParams | None = None
+        self._shared_params: wire.SharedParams | None = None
 
     async def read(self, service: Service) -> wire.SharedParams:
         def work() -> wire.SharedParams:
-            terms = wire.read_terms(self._text)
-            return terms._replace(params=service.checked(terms.params))
+            shared_params = wire.decode_shared_params(self._text)
+            return shared_params._replace(params=service.checked(shared_params.params))
 
         async with self._lock:
-            if not self._terms:
+            if not self._shared_params:
                 small = self.size < _QUICK_CHARACTERS
-                self._terms = work() if small else await preparation.run(work)
-            return self._terms
+                self._shared_params = work() if small else await preparation.run(work)
+            return self._shared_params
 
 
 def _numerics(service: Service) -> Future[str]:
@@ -137,28 +137,28 @@ def _numerics(service: Service) -> Future[str]:
 
 
 async def _prepare(
-    model: Generator, order: wire.GenerateRequest, terms: wire.SharedParams
+    model: GenerationHandler, message: wire.GenerateRequest, shared_params: wire.SharedParams
 ) -> Request:
     """The router has tokenised it. It is checked again, and its grammars are compiled."""
-    (prompt, params), service = order.read(terms), model.service
+    (prompt, params), service = message.read(shared_params), model.service
     prepare = functools.partial(
-        service.prepare_checked, prompt, params, order.priority, model.visit.caller, model.lora
+        service.prepare_checked, prompt, params, message.priority, model.ctx.caller, model.lora
     )
     # Any chat may need a grammar, as Harmony's headers do, and the first builds the vocabulary.
     slow = params.structured_outputs or prompt.chat or prompt.pictures or model.lora
     reply = await preparation.run(prepare, media=prompt.has_media) if slow else prepare()
     request = replace(
         reply.request,
-        prediction=order.prediction,
-        record=order.record,
-        context=order.context,
-        hands_over=order.hands_over,
+        prediction=message.prediction,
+        record=message.record,
+        context=message.context,
+        hands_over=message.hands_over,
     )
     check_record(request, request.within(service.engine.limits))
     return request
 
 
-class _Tap:
+class _EventForwarder:
     """Takes a reply's place. It sends events on as they are, and gives the metrics their due."""
 
     def __init__(
@@ -177,7 +177,7 @@ class _Tap:
             token.numerics, token.prompt_scores = self._unsent, event.prompt_scores
             self._unsent = None
         if event.lease:
-            token.lease = wire.Lease(event.lease.id, event.lease.blocks)
+            token.lease = wire.LeaseInfo(event.lease.id, event.lease.blocks)
         self._post(token)
         self._open -= bool(finish)
         ids, reason = [sampled.token] if sampled else [], finish.reason if finish else None

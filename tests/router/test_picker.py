@@ -32,7 +32,7 @@ def with_loads(count, reports=True):
 def served(picker, request, loads):
     reservation = picker.pick(request, loads)
     uncached = reservation.uncached
-    picker.finished(reservation)
+    reservation.release()
     return loads.index(reservation.load), uncached
 
 
@@ -41,7 +41,7 @@ def test_a_number_is_used_again_once_no_reservation_has_its_load():
     reservation = picker.pick(routing_request(), [load])
     del load
     assert (second := picker.new_load()).number == 1
-    picker.finished(reservation)
+    reservation.release()
     del reservation
     assert (third := picker.new_load()).number == 0
     assert served(picker, routing_request(), [second, third]) == (0, 640)
@@ -115,7 +115,7 @@ def test_requests_that_arrive_together_stay_together_and_leave_nothing_behind():
     assert {reservation.load for reservation in reservations} == {loads[0]}
     assert picker.pick(RoutingRequest(), loads).load is not loads[0]
     for reservation in reservations:
-        picker.finished(reservation)
+        reservation.release()
     assert (loads[0].requests, loads[0].streams, loads[0].backlog, picker._holders) == (0, 0, 0, {})
 
 
@@ -131,10 +131,10 @@ def test_admission():
     picker, loads = with_loads(2)
     loads[0].capacity, loads[1].capacity = 2, 1
     picker.pick(RoutingRequest(), loads)
-    picker.admit(loads, coming=1)
+    picker.admit(loads, lambda _: False, coming=1)
     for some, code in (loads, "queue_full"), ([], "unavailable"):
         with pytest.raises(RequestError) as refusal:
-            picker.admit(some, coming=2)
+            picker.admit(some, lambda _: False, coming=2)
         assert refusal.value.code == code
 
 

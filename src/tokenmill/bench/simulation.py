@@ -174,10 +174,10 @@ class Simulation:
                 turn = worker.turns[sequence]
                 sequence.tokens.append(turn.number)
                 turn.first_token = turn.first_token or self._now
-                self._picker.started(turn.reservation)
+                turn.reservation.prefilled()
                 if len(sequence.tokens) == turn.prompt_tokens + _OUTPUT:
                     worker.scheduler.remove(sequence)
-                    self._picker.finished(worker.turns.pop(sequence).reservation)
+                    worker.turns.pop(sequence).reservation.release()
                     self._send(sequence.tokens, turn.turns_left)
                     yield turn
             worker.step = {}

@@ -15,24 +15,25 @@ from tokenmill.router import parsers
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.proxy import ProxiedReply
-from tokenmill.router.response_affinity import ResponseAffinity, stored_id
+from tokenmill.router.response_affinity import stored_id
 from tokenmill.router.worker import Worker
 from tokenmill.server.responses import until_hang_up, while_connected
 from tokenmill.server.uploads import on_body
+
+_NO_CONVERSATIONS = "conversation needs tokenmill's own workers"
 
 
 class Dispatcher:
     def __init__(self, fleet: Fleet, inner: ASGIApp, app: FastAPI) -> None:
         self._fleet, self._inner, self._app = fleet, inner, app
-        self._homes = ResponseAffinity(fleet)  # Another kind of server stores its own responses.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]
         if parsers.claims_path(request.method, path):
             return await self._claimed(request, receive, send)
         stored = stored_id(path)
-        if stored and (home := self._homes.find(scope["ctx"].caller.tenant, stored)):
-            return await self._proxy(scope, receive, send, [home])
+        if stored and (worker := self._fleet.affinity.find(scope["ctx"].caller.tenant, stored)):
+            return await self._proxy(scope, receive, send, [worker])
         # A stored item's other routes, and the workers' own for routers, are never passed on.
         if stored or re.search("^/+(cluster|v1/conversations)/", path) or self._match(scope):
             return await self._inner(scope, receive, send)
@@ -41,13 +42,12 @@ class Dispatcher:
     async def _claimed(self, request: Request, receive: Receive, send: Send) -> None:
         scope = request.scope
         parser = parsers.claim(scope["path"], request.headers.get("content-type", ""))
-        message = await receive()  # The gate gives the body in one piece.
+        message = await receive()  # The middleware gives the body in one piece.
         if parser:
-            workers = self._proxy_targets(
-                parser, await on_body(request, parser.model, message["body"])
-            )
+            model = await on_body(request, parser.model, message["body"])
+            workers = self._proxy_targets(parser, model)
         else:
-            workers = self._others()
+            workers = [worker for worker in self._healthy() if not worker.ours]
 
         async def again() -> Message:
             return unread.pop() if unread else await receive()
@@ -60,16 +60,14 @@ class Dispatcher:
     def _proxy_targets(self, parser: parsers.RequestParser, model: str | None) -> list[Worker]:
         """Empty if the app is to answer: for our workers' generators, or to refuse."""
         self._healthy()
-        able_workers = self._fleet.able_workers(model, parser.tasks)
-        return [] if "generate" in parser.tasks and self._fleet.generates(model) else able_workers
+        if "generate" in parser.tasks and self._fleet.generates(model):
+            return []
+        return self._fleet.able_workers(model, parser.tasks)
 
     def _healthy(self) -> list[Worker]:
         if problem := self._fleet.problem():
             raise RequestError(problem, code="unavailable")
         return self._fleet.healthy
-
-    def _others(self) -> list[Worker]:
-        return [worker for worker in self._healthy() if not worker.ours]
 
     def _match(self, scope: Scope) -> bool:
         """Whether the app has a route for the path. The log names a request by it."""
@@ -87,40 +85,30 @@ class Dispatcher:
         workers: list[Worker],
         parser: parsers.RequestParser | None = None,
     ) -> None:
-        ctx, data, routing_request = scope["ctx"], (await receive())["body"], RoutingRequest()
+        ctx, data = scope["ctx"], (await receive())["body"]
+        tenant, serving = ctx.caller.tenant, self._app.state.serving
         self._match(scope)
-        (serving := self._app.state.serving).enter(ctx)
-        is_below_share = functools.partial(
-            serving.slots.is_below_share, ctx.caller.tenant, counted=1
-        )
-        proxied, model = ProxiedReply(self._fleet, scope, data, send, claimed=bool(parser)), None
+        serving.enter(ctx)
+        proxied = ProxiedReply(self._fleet, scope, data, send, claimed=bool(parser))
+        request = RoutingRequest()
         if parser:
-            body, routing_request = await while_connected(
-                receive, preparation.run(parser.read, data)
-            )
-            model, proxied.reader = (
-                body.model,
-                None if parser.skips_reply else parsers.ReplyReader(),
-            )
-            if isinstance(body, ResponsesBody):
-                workers = self._home(proxied, body) or workers
+            body, request = await while_connected(receive, preparation.run(parser.read, data))
+            proxied.reader = None if parser.skips_reply else parsers.ReplyReader()
+            if isinstance(body, ResponsesBody):  # Another kind of server stores its own.
+                proxied.stores = body.store
+                workers = self._fleet.affinity.previous(tenant, body, _NO_CONVERSATIONS) or workers
+
+        async def run() -> None:
+            is_below_share = functools.partial(serving.slots.is_below_share, tenant, counted=1)
+            self._fleet.picker.admit([one.load for one in workers], is_below_share)
+            await proxied.run(request, workers)
+
         try:
-            await until_hang_up(receive, proxied.run(routing_request, workers, is_below_share))
+            await until_hang_up(receive, run())
         finally:
             if proxied.reader:
                 ctx.tokens.update(tokens := proxied.reader.tokens())
-                self._count(model, tokens)
-
-    def _home(self, proxied: ProxiedReply, body: ResponsesBody) -> list[Worker]:
-        """The worker that has the response before this one, if there is one."""
-        tenant, reader = proxied.scope["ctx"].caller.tenant, proxied.reader
-        if reader and body.store:
-            proxied.before_write = lambda worker: self._homes.remember(tenant, reader.id, worker)
-        if body.conversation:
-            raise RequestError("conversation needs tokenmill's own workers", "conversation")
-        if not body.previous_response_id:
-            return []
-        return [self._homes.require(tenant, body.previous_response_id, "previous_response_id")]
+                self._count(body.model, tokens)
 
     def _count(self, model: str | None, tokens: dict[str, int]) -> None:
         if offers := self._fleet.offers.get(model or None):

@@ -17,9 +17,11 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend.model_info import ModelInfo
 from tokenmill.frontend.service import Service, WeightsIdentity
 from tokenmill.params import LoRARequest
+from tokenmill.router.attempts import Attempts
 from tokenmill.router.metrics import FleetMetrics
 from tokenmill.router.picker import Picker
 from tokenmill.router.remote import RemoteEngine
+from tokenmill.router.response_affinity import ResponseAffinity
 from tokenmill.router.settings import RouterSettings
 from tokenmill.router.worker import FleetHandle, Worker, WorkerLost
 from tokenmill.server.admission import IsBelowShare
@@ -43,6 +45,7 @@ class Fleet:
         tls = httpx2.create_ssl_context()
         self._handle = FleetHandle(routing, self.picker, tls, self._add_model, self._refresh)
         self.workers = [Worker(url, self._handle) for url in routing.urls]
+        self.affinity = ResponseAffinity(self.workers)
         self.metrics = FleetMetrics(self.workers)
         self.registry = ModelRegistry[ModelEntry]([])
         self.healthy: list[Worker] = []
@@ -79,6 +82,9 @@ class Fleet:
             self.workers.append(worker := kind(url, self._handle))
             self.metrics.follow(worker)
             self._watches[worker] = asyncio.create_task(worker.watch())
+
+    def new_attempts(self) -> Attempts:
+        return Attempts(self.picker, self.metrics, self.routing.max_retries)
 
     def generates(self, model: str | None) -> bool:
         """Whether a healthy worker of ours has a generator of that name."""

@@ -26,8 +26,8 @@ class InflightRequest:
         self._scores: list[SampledToken] | None = None  # The prompt's.
         self._beams: list[wire.Token] = []
 
-    def message(self, hands_over: bool) -> wire.GenerateRequest:
-        """For the next worker."""
+    def next_message(self, hands_over: bool) -> wire.GenerateRequest:
+        """What the next worker is sent."""
         self._earlier, self._beams = self._metrics, []
         self._message.record = {} if self.numerics is None else self.open
         self._message.hands_over, self._message.lease = hands_over, self.lease

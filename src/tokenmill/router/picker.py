@@ -24,7 +24,7 @@ _ASSUMED_BLOCKS = 32_768  # In the cache of a worker that does not report it.
 
 
 class RoutingRequest(NamedTuple):
-    """With no fields, a request of which nothing is known."""
+    """What the picker knows of a request. With no fields, that is nothing."""
 
     blocks: Sequence[int] = ()  # The hashes of its prompt's full blocks.
     tokens: int = 0
@@ -43,7 +43,7 @@ class WorkerLoad:
     """What is known of a worker. Its owner keeps the first group of fields up to date."""
 
     number: int
-    reports: bool = False  # Its blocks. If not, they are estimated from what it was sent.
+    reports: bool = False  # Whether it reports its blocks. If not, they are estimated.
     cache_blocks: int = _ASSUMED_BLOCKS
     kv_use: float = 0.0  # The share of them that running requests hold.
     capacity: int = sys.maxsize
@@ -63,83 +63,83 @@ class WorkerLoad:
 
 @dataclass(eq=False, slots=True)
 class Reservation:
+    """A request's share of a worker's load, from its pick until it is released."""
+
+    picker: "Picker"
     load: WorkerLoad
     request: RoutingRequest
     uncached: int
     promised: Sequence[int]  # So that requests which arrive together with one prefix stay together.
+    released: bool = False
+
+    def prefilled(self) -> None:
+        """Its prompt is computed, so the worker has reported whatever blocks it kept."""
+        load = self.load
+        for block in self.promised:
+            if left := load.promised.pop(block) - 1:
+                load.promised[block] = left
+        self.picker.unmark(load, self.promised)
+        load.backlog -= self.uncached
+        self.uncached, self.promised = 0, ()
+
+    def release(self) -> None:
+        if not self.released:
+            self.released = True
+            self.prefilled()
+            self.load.requests -= 1
+            self.load.streams -= self.request.choices
 
 
 class Picker:
+    """An index of which workers have which blocks, and the policy that picks among them."""
+
     def __init__(self) -> None:
-        self._holders: dict[int, int] = {}  # For each block, a bit for each seat.
-        self._loads, self._picks = (
-            weakref.WeakValueDictionary[int, WorkerLoad](),
-            itertools.count(1),
-        )
+        self._holders: dict[int, int] = {}  # For each block, a bit for each worker.
+        self._loads = weakref.WeakValueDictionary[int, WorkerLoad]()
+        self._picks = itertools.count(1)
 
     def new_load(self) -> WorkerLoad:
-        """Numbers are used again, or each block's bits would grow as workers come and go.
+        """The record for a new worker, whose owner must call `cleared` before dropping it.
 
-        So its owner must have `cleared` a seat before dropping it.
+        Numbers are used again, or each block's bits would grow as workers come and go.
         """
         number = next(one for one in itertools.count() if one not in self._loads)
         self._loads[number] = load = WorkerLoad(number)
         return load
 
     def admit(
-        self,
-        loads: Sequence[WorkerLoad],
-        coming: int = 0,
-        is_below_share: Callable[[int], bool] | None = None,
+        self, loads: Sequence[WorkerLoad], is_below_share: Callable[[int], bool], coming: int = 0
     ) -> None:
         """`coming` requests have been admitted, and not yet picked for.
 
-        Full seats still take a request whose key `is_owed` a share of all their places.
+        Full workers still take a request whose key has less than its share of their capacity.
         """
         if not loads:
             raise RequestError("no healthy worker can take this request", code="unavailable")
         free = itertools.accumulate(max(load.capacity - load.requests, 0) for load in loads)
         if any(capacity > coming for capacity in free):
             return
-        if not (is_below_share and is_below_share(sum(max(load.capacity, 0) for load in loads))):
+        if not is_below_share(sum(max(load.capacity, 0) for load in loads)):
             raise RequestError("every worker is full; try again soon", code="queue_full")
 
     def pick(self, request: RoutingRequest, loads: Sequence[WorkerLoad]) -> Reservation:
-        """A full seat is taken only if all are. Among equals, new prompts go round."""
+        """A full worker is taken only if all are. Among equals, new prompts go round."""
         depths, tokens = self._depths(request.blocks), request.tokens
-        load = _cheapest(
-            tokens, depths, [one for one in loads if one.requests < one.capacity] or loads
-        )
+        with_room = [one for one in loads if one.requests < one.capacity]
+        load = _cheapest(tokens, depths, with_room or loads)
         depth = depths.get(load.number, 0)
         uncached = tokens - depth * BLOCK_SIZE
-        reservation = Reservation(
-            load, request, uncached, request.blocks[depth:] if load.reports else ()
-        )
+        promised = request.blocks[depth:] if load.reports else ()
         if 2 * uncached >= tokens:
             load.last_miss = next(self._picks)
         load.requests += 1
         load.streams += request.choices
         load.backlog += uncached
-        load.promised.update(reservation.promised)
-        self._mark(load, reservation.promised)
+        load.promised.update(promised)
+        self._mark(load, promised)
         if not load.reports:
             self._estimate(load, request.blocks)
-        return reservation
-
-    def started(self, reservation: Reservation) -> None:
-        """Its prompt is computed, so the worker has reported whatever blocks it kept."""
-        load = reservation.load
-        for block in reservation.promised:
-            if left := load.promised.pop(block) - 1:
-                load.promised[block] = left
-        self._unmark(load, reservation.promised)
-        load.backlog -= reservation.uncached
-        reservation.uncached, reservation.promised = 0, ()
-
-    def finished(self, reservation: Reservation) -> None:
-        self.started(reservation)
-        reservation.load.requests -= 1
-        reservation.load.streams -= reservation.request.choices
+        return Reservation(self, load, request, uncached, promised)
 
     def stored(self, load: WorkerLoad, model: str, blocks: Sequence[int]) -> None:
         load.stored.update(dict.fromkeys(blocks, model))
@@ -148,14 +148,14 @@ class Picker:
     def removed(self, load: WorkerLoad, blocks: Sequence[int]) -> None:
         for block in blocks:
             load.stored.pop(block, None)
-        self._unmark(load, blocks)
+        self.unmark(load, blocks)
 
     def cleared(self, load: WorkerLoad, model: str | None = None) -> None:
         """Without a model, all of them: after a gap in its reports, nothing is known."""
         self.removed(load, [block for block, its in load.stored.items() if model in (None, its)])
 
     def _depths(self, blocks: Sequence[int]) -> dict[int, int]:
-        """How many of the first blocks each seat has, by its number."""
+        """How many of the first blocks each worker has, by its number."""
         depths, left = {}, self._holders.get(blocks[0], 0) if blocks else 0
         for depth, block in enumerate([*blocks, -1]):
             if not left:
@@ -179,7 +179,8 @@ class Picker:
         for block in blocks:
             holders[block] = holders.get(block, 0) | bit
 
-    def _unmark(self, load: WorkerLoad, blocks: Iterable[int]) -> None:
+    def unmark(self, load: WorkerLoad, blocks: Iterable[int]) -> None:
+        """Takes out of the index those that the worker has neither stored nor been promised."""
         holders, others = self._holders, ~(1 << load.number)
         for block in blocks:
             kept = block in load.stored or block in load.promised

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import httpx2
@@ -11,11 +11,11 @@ from starlette.types import Scope, Send
 from tokenmill.cluster import auth
 from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
+from tokenmill.router.attempts import Attempts
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import ReplyReader
-from tokenmill.router.picker import Reservation, RoutingRequest
+from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.worker import Worker
-from tokenmill.server.admission import IsBelowShare
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ _BUSY = 429, 503
 
 @dataclass
 class ProxiedReply:
-    """A request that a parser has `claimed` is known to be safe to send twice."""
+    """One proxied request. If a parser has `claimed` it, it is known to be safe to send twice."""
 
     fleet: Fleet
     scope: Scope
@@ -45,48 +45,40 @@ class ProxiedReply:
     send: Send
     claimed: bool
     reader: ReplyReader | None = None
-    before_write: Callable[[Worker], None] = lambda _: (
-        None
-    )  # Called before each part of a reply is sent.
+    stores: bool = False  # The worker will keep the response.
     _begun: bool = False
 
-    async def run(
-        self, request: RoutingRequest, workers: Sequence[Worker], is_below_share: IsBelowShare
-    ) -> None:
-        picker, left = self.fleet.picker, {worker.load: worker for worker in workers}
-        picker.admit(list(left), is_below_share=is_below_share)
-        for tries_left in reversed(range(self.fleet.routing.max_retries + 1)):
-            if not (loads := [load for load, worker in left.items() if worker.healthy]):
-                break
-            reservation = picker.pick(request, loads)
-            worker = left.pop(reservation.load)
-            self.fleet.metrics.sent(worker).inc()
+    async def run(self, request: RoutingRequest, workers: Sequence[Worker]) -> None:
+        ctx, attempts = self.scope["ctx"], self.fleet.new_attempts()
+        while candidates := attempts.candidates(workers):
+            worker = attempts.begin(request, candidates)
             try:
                 async with worker.unless_stalled():
-                    if await self._exchange(
-                        worker, reservation, last=not (tries_left and loads[1:])
-                    ):
+                    if await self._exchange(attempts, is_last=not attempts.fallbacks(candidates)):
                         return
             except (httpx2.TransportError, TimeoutError) as error:
                 unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
                 if unsent and not worker.ours:  # Ours are watched through their links.
                     worker.fail(error)
-                logger.warning(f"{self.scope['ctx'].caller.label} lost {worker.url}: {error!r}")
+                logger.warning(f"{ctx.caller.label} lost {worker.url}: {error!r}")
                 if self._begun:  # The server closes the connection, so the client sees the cut.
-                    self.scope["ctx"].failure = 502, f"{worker.url} was lost in mid-reply"
+                    ctx.failure = 502, f"{worker.url} was lost in mid-reply"
                     return self.fleet.metrics.given_up.inc()
                 if not (unsent or self.claimed):
                     break
             finally:
-                picker.finished(reservation)
+                attempts.end()
+            if not attempts.retry(elsewhere=True):
+                break
         self.fleet.metrics.given_up.inc()
         raise RequestError("no worker finished this request", code="unavailable")
 
-    async def _exchange(self, worker: Worker, reservation: Reservation, last: bool) -> bool:
+    async def _exchange(self, attempts: Attempts, is_last: bool) -> bool:
         """False if the worker is too busy, and another should be asked."""
+        worker = attempts.worker
         reply = await worker.http.handle_async_request(self._request(worker))
         async with contextlib.aclosing(reply):
-            if self.claimed and reply.status_code in _BUSY and not last:
+            if self.claimed and reply.status_code in _BUSY and not is_last:
                 return False
             events = reply.headers.get("content-type", "").startswith("text/event-stream")
             if self.claimed and not events:  # Until it is whole, another worker can still answer.
@@ -97,7 +89,7 @@ class ProxiedReply:
                 return True
             await self._write(worker, reply, b"")
             async for part in reply.aiter_raw():
-                self.fleet.picker.started(reservation)
+                attempts.prefilled()
                 if self.reader:
                     self.reader.read_events(part)
                     if self.reader.failed:
@@ -132,7 +124,8 @@ class ProxiedReply:
     async def _write(
         self, worker: Worker, reply: httpx2.Response, part: bytes, *, more: bool = True
     ) -> None:
-        self.before_write(worker)
+        if self.stores and self.reader:  # Before the client has the id, and can send it back.
+            self.fleet.affinity.remember(self.scope["ctx"].caller.tenant, self.reader.id, worker)
         if not self._begun:
             if reply.is_error:  # Its message stays out of the log, since it may quote the prompt.
                 self.scope["ctx"].failure = reply.status_code, f"{worker.url} gave that status"
@@ -147,9 +140,7 @@ class ProxiedReply:
 def _passed(headers: Headers, dropped: Iterable[bytes]) -> Headers:
     """A dropped name that ends in a hyphen stands for all that start with it."""
     headers = [(name.lower(), value) for name, value in headers]
-    listed = (
-        b",".join(value for name, value in headers if name == b"connection").lower().split(b",")
-    )
-    names = {*_ONE_HOP, *dropped, *map(bytes.strip, listed)}
+    connection = b",".join(value for name, value in headers if name == b"connection")
+    names = {*_ONE_HOP, *dropped, *map(bytes.strip, connection.lower().split(b","))}
     starts = tuple(name for name in names if name.endswith(b"-"))
     return [pair for pair in headers if pair[0] not in names and not pair[0].startswith(starts)]

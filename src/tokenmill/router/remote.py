@@ -11,10 +11,11 @@ from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.errors import RequestError
 from tokenmill.exchange import without_internals
 from tokenmill.router import split
+from tokenmill.router.attempts import Attempts
 from tokenmill.router.inflight_request import InflightRequest
 from tokenmill.router.metrics import FleetMetrics
-from tokenmill.router.picker import Reservation, RoutingRequest, WorkerLoad
-from tokenmill.router.worker import FleetHandle, Worker, WorkerLost
+from tokenmill.router.picker import Reservation, RoutingRequest
+from tokenmill.router.worker import FleetHandle, Tokens, Worker, WorkerLost
 from tokenmill.sampling.finish import Limits
 from tokenmill.sampling.grammar_matcher import GRAMMAR_FAILED
 from tokenmill.server import logs
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class RemoteEngine:
-    """Unlike a local one, it is called and answers only on the event loop."""
+    """The `Engine` over one model's workers. It is called and answers only on the event loop."""
 
     def __init__(
         self, model: str, limits: Limits, fleet: FleetHandle, metrics: FleetMetrics
@@ -32,41 +33,37 @@ class RemoteEngine:
         self.limits = self._stated = limits
         self._model, self._picker, self._routing = model, fleet.picker, fleet.routing
         self._metrics = metrics
-        self.workers: dict[WorkerLoad, Worker] = {}
+        self.workers: list[Worker] = []
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._reservations: set[Reservation] = set()  # For places on decoders.
+        self._decoding = 0  # Requests that hold a reservation on a decoder.
         self.admitted, self._changed = 0, asyncio.Event()
 
     def set_workers(self, workers: list[Worker]) -> None:
         """Those that are healthy now. A small cache can shrink a worker's context."""
-        self.workers = {worker.load: worker for worker in workers}
-        context = min(
-            (one.context for one in self._statuses().values()), default=self._stated.context
-        )
+        self.workers = workers
+        context = min((one.context for one in self._statuses()), default=self._stated.context)
         self.limits = replace(self._stated, context=context)
         self._changed.set()
 
     def digest(self) -> str | None:
-        """Of their weights, if all agree."""
-        digests = {one.digest for one in self._statuses().values()}
+        """The digest of the workers' weights, if all agree."""
+        digests = {one.digest for one in self._statuses()}
         return digests.pop() if len(digests) == 1 else None
 
     def admit(self, until: contextlib.ExitStack, is_below_share: IsBelowShare) -> None:
         def leave() -> None:
             self.admitted -= 1
 
-        loads = [worker.load for worker in split.decoders(list(self.workers.values()))]
-        self._picker.admit(loads, max(self.admitted - len(self._reservations), 0), is_below_share)
+        loads = [worker.load for worker in split.decoders(self.workers)]
+        self._picker.admit(loads, is_below_share, max(self.admitted - self._decoding, 0))
         self.admitted += 1
         until.callback(leave)
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
-        """They are the prompts of one client's request, and so have the same terms."""
-        shared_params = wire.encode_shared_params(requests[0])
+        """They are the prompts of one client's request, and so have the same parameters."""
+        shared = wire.encode_shared_params(requests[0])
         for request in requests:
-            message = wire.GenerateRequest.of(
-                self._model, request, shared_params, self.limits.context
-            )
+            message = wire.GenerateRequest.of(self._model, request, shared, self.limits.context)
             self._launch(InflightRequest(message, request, sink, self.stats()))
 
     def abort(self, request_ids: list[str] | None = None) -> None:
@@ -83,9 +80,8 @@ class RemoteEngine:
     def close(self) -> None:
         """It owns nothing."""
 
-    def _statuses(self) -> dict[WorkerLoad, wire.ModelStatus]:
-        each = ((load, worker.models.get(self._model)) for load, worker in self.workers.items())
-        return {load: status for load, status in each if status}
+    def _statuses(self) -> list[wire.ModelStatus]:
+        return [one.models[self._model] for one in self.workers if self._model in one.models]
 
     def _launch(self, inflight: InflightRequest) -> None:
         def on_done(task: asyncio.Task[None]) -> None:
@@ -98,89 +94,49 @@ class RemoteEngine:
                 inflight.fail(error)
             elif error:
                 logger.error(f"{inflight.request.label} failed", exc_info=error)
-                inflight.fail(
-                    RequestError("internal error; see the router's log", code="server_error")
-                )
+                why = "internal error; see the router's log"
+                inflight.fail(RequestError(why, code="server_error"))
 
         self._tasks[inflight.request.id] = task = asyncio.create_task(self._run(inflight))
         task.add_done_callback(on_done)
 
     async def _run(self, inflight: InflightRequest) -> None:
-        routing_request = RoutingRequest.of(
-            self._model, inflight.request, self.limits.short_context
-        )
-        failures, moved = 0, False
-        refusals: dict[WorkerLoad, RequestError] = {}
+        hashed = RoutingRequest.of(self._model, inflight.request, self.limits.short_context)
+        attempts = Attempts(self._picker, self._metrics, self._routing.max_retries)
+        refusals: list[RequestError] = []
+        moved = False
         while inflight.open:
-            loads = await self._loads(inflight, refusals)
-            reservation, hands_over = self._choose(
-                inflight, routing_request._replace(choices=len(inflight.open)), loads
-            )
-            worker = self.workers[reservation.load]
-            if not hands_over:
-                self._reservations.add(reservation)
+            await self._wait_for_a_worker()
+            if not (workers := attempts.candidates(self.workers)):
+                raise refusals[0]
+            workers = self._prefer_same_bits(inflight, workers)
+            request = hashed._replace(choices=len(inflight.open))
+            reservation, hands_over = self._reserve(inflight, request, workers)
+            worker = attempts.begin_with(reservation, workers)
+            self._decoding += not hands_over
             try:
-                await self._attempt(inflight, inflight.message(hands_over), reservation, moved)
+                tokens = worker.tokens(inflight.next_message(hands_over), request)
+                await self._receive(inflight, tokens, attempts, moved)
                 moved = False
             except (WorkerLost, RequestError) as error:
                 moved = True
                 if worker.draining:  # That is no fault of the request.
                     continue
-                why = logs.cause(error) if isinstance(error, RequestError) else "it was lost"
+                refusal = error if isinstance(error, RequestError) else None
+                why = logs.cause(refusal) if refusal else "it was lost"
                 logger.warning(f"{inflight.request.label} failed on {worker.url}: {why}")
-                if isinstance(error, RequestError):
-                    refusals[reservation.load] = error
-                if (failures := failures + 1) > self._routing.max_retries:
+                if not attempts.retry(elsewhere=bool(refusal)):
+                    failures = self._routing.max_retries + 1
                     why = f"{failures} of the workers failed this request; see the router's log"
-                    raise refusals.get(reservation.load) or RequestError(
-                        why, code="retries_exhausted"
-                    ) from None
+                    raise refusal or RequestError(why, code="retries_exhausted") from None
+                if refusal:
+                    refusals.append(refusal)
             finally:
-                self._reservations.discard(reservation)
-                self._picker.finished(reservation)
+                self._decoding -= not hands_over
+                attempts.end()
 
-    def _choose(
-        self, inflight: InflightRequest, routing_request: RoutingRequest, loads: list[WorkerLoad]
-    ) -> tuple[Reservation, bool]:
-        """Also whether that worker is to hand the request over after one token."""
-        workers, lease = [self.workers[load] for load in loads], inflight.lease
-        others = [one for one in workers if not lease or one.url != lease.url] or workers
-        reservation = self._picker.pick(
-            routing_request, [one.load for one in split.decoders(others)]
-        )
-        long = reservation.uncached >= self._routing.split_tokens
-        if lease or not long or inflight.request.params.use_beam_search:
-            return reservation, False
-        helpers = split.prefillers(self._model, self.workers[reservation.load], workers)
-        return split.weigh(
-            self._picker, routing_request, reservation, [one.load for one in helpers]
-        )
-
-    async def _attempt(
-        self,
-        inflight: InflightRequest,
-        message: wire.GenerateRequest,
-        reservation: Reservation,
-        moved: bool,
-    ) -> None:
-        worker = self.workers[reservation.load]
-        self._metrics.sent(worker).inc()
-        async with contextlib.aclosing(worker.tokens(message, reservation.request)) as tokens:
-            async for token in tokens:
-                if token.finish and not token.sampled and token.finish.reason != "length":
-                    why = token.finish.detail or "its worker has stopped"
-                    if not why.startswith(GRAMMAR_FAILED):  # That would fail on any worker.
-                        raise RequestError(without_internals(why), code="server_error")
-                if token.numerics is not None:
-                    self._picker.started(reservation)
-                    if moved:
-                        self._metrics.failover(inflight.numerics in (None, token.numerics))
-                inflight.take(token, worker.url)
-
-    async def _loads(
-        self, inflight: InflightRequest, refusals: dict[WorkerLoad, RequestError]
-    ) -> list[WorkerLoad]:
-        """If it can, it stays with the same bits. With no worker at all, it waits for a restart."""
+    async def _wait_for_a_worker(self) -> None:
+        """With no worker at all, a request waits for one to restart."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._routing.stall_seconds):
                 while not self.workers:
@@ -188,12 +144,44 @@ class RemoteEngine:
                     await self._changed.wait()
         if not self.workers:
             raise RequestError("its worker was lost, and no other is healthy", code="unavailable")
-        if not (loads := [load for load in self.workers if load not in refusals]):
-            raise next(iter(refusals.values()))
+
+    def _prefer_same_bits(self, inflight: InflightRequest, workers: list[Worker]) -> list[Worker]:
+        def is_same(worker: Worker) -> bool:
+            if status := worker.models.get(self._model):
+                return status.numerics == inflight.numerics
+            # Or the prefiller would keep the request, and a decoder never load the model.
+            return bool(inflight.lease)
+
         if inflight.numerics is None:
-            return loads
-        models = self._statuses()
-        same = {load for load, one in models.items() if one.numerics == inflight.numerics}
-        if inflight.lease:  # Or the prefiller would keep it, and a decoder never load the model.
-            same |= self.workers.keys() - models.keys()
-        return [load for load in loads if load in same] or loads
+            return workers
+        return list(filter(is_same, workers)) or workers
+
+    def _reserve(
+        self, inflight: InflightRequest, request: RoutingRequest, workers: list[Worker]
+    ) -> tuple[Reservation, bool]:
+        """Also says whether that worker is to hand the request over after one token."""
+        lease = inflight.lease
+        others = [one for one in workers if not lease or one.url != lease.url] or workers
+        decoders = {one.load: one for one in split.decoders(others)}
+        whole = self._picker.pick(request, list(decoders))
+        is_long = whole.uncached >= self._routing.split_tokens
+        if is_long and not lease and not inflight.request.params.use_beam_search:
+            prefillers = split.prefillers(self._model, decoders[whole.load], workers)
+            if prefill := split.reserve_prefiller(whole, prefillers):
+                return prefill, True
+        return whole, False
+
+    async def _receive(
+        self, inflight: InflightRequest, tokens: Tokens, attempts: Attempts, moved: bool
+    ) -> None:
+        async with contextlib.aclosing(tokens):
+            async for token in tokens:
+                if token.finish and not token.sampled and token.finish.reason != "length":
+                    why = token.finish.detail or "its worker has stopped"
+                    if not why.startswith(GRAMMAR_FAILED):  # That would fail on any worker.
+                        raise RequestError(without_internals(why), code="server_error")
+                if token.numerics is not None:
+                    attempts.prefilled()
+                    if moved:
+                        self._metrics.failover(inflight.numerics in (None, token.numerics))
+                inflight.take(token, attempts.worker.url)

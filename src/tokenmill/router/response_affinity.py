@@ -4,7 +4,7 @@ import collections
 import re
 
 from tokenmill.errors import RequestError
-from tokenmill.router.fleet import Fleet
+from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router.worker import Worker
 
 _MOST = 100_000
@@ -16,10 +16,13 @@ def stored_id(path: str) -> str | None:
 
 
 class ResponseAffinity:
-    """It keeps URLs, since a worker can leave the fleet and come back with its store."""
+    """Remembers which worker stored each response, so that its later requests go there.
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    It keeps URLs, since a worker can leave the fleet and come back with its store.
+    """
+
+    def __init__(self, workers: list[Worker]) -> None:
+        self._workers = workers  # The fleet's own list, which changes.
         self._urls = collections.OrderedDict[tuple[str, str], str]()
 
     def remember(self, tenant: str, id: object, worker: Worker) -> None:
@@ -31,9 +34,17 @@ class ResponseAffinity:
 
     def find(self, tenant: str, id: str) -> Worker | None:
         url = self._urls.get((tenant, id))
-        return next((worker for worker in self._fleet.workers if worker.url == url), None)
+        return next((worker for worker in self._workers if worker.url == url), None)
 
     def require(self, tenant: str, id: str, param: str | None = None) -> Worker:
-        if home := self.find(tenant, id):
-            return home
+        if worker := self.find(tenant, id):
+            return worker
         raise RequestError("this router knows no worker that has that response", param, "not_found")
+
+    def previous(self, tenant: str, body: ResponsesBody, no_conversations: str) -> list[Worker]:
+        """The one worker that has the response which this request continues, if it names one."""
+        if body.conversation:
+            raise RequestError(no_conversations, "conversation")
+        if not body.previous_response_id:
+            return []
+        return [self.require(tenant, body.previous_response_id, "previous_response_id")]

@@ -1,6 +1,6 @@
 """When one worker computes a prompt and another the reply."""
 
-from tokenmill.router.picker import Picker, Reservation, RoutingRequest, WorkerLoad
+from tokenmill.router.picker import Reservation
 from tokenmill.router.worker import Worker
 
 # A conversation that grew on its decoder is unknown to every prefiller. One takes it only if that
@@ -27,16 +27,16 @@ def prefillers(model: str, decoder: Worker, workers: list[Worker]) -> list[Worke
     return []
 
 
-def weigh(
-    picker: Picker, request: RoutingRequest, whole: Reservation, loads: list[WorkerLoad]
-) -> tuple[Reservation, bool]:
-    """Keeps the decoder's ticket for the `whole` request, or trades it for a prefiller's.
+def reserve_prefiller(whole: Reservation, workers: list[Worker]) -> Reservation | None:
+    """Trades a decoder's reservation for the `whole` request for a prefiller's, if that pays.
 
-    The decoder is then picked anew. A ticket kept meanwhile would promise blocks that it lacks.
+    The decoder is picked anew later. A reservation kept meanwhile would promise blocks it lacks.
     """
-    if not (loads := [load for load in loads if load.requests < load.capacity]):
-        return whole, False
-    first = picker.pick(request, loads)
-    pays = first.uncached <= _MOST_WORK * whole.uncached
-    picker.finished(whole if pays else first)
-    return first if pays else whole, pays
+    if not (loads := [one.load for one in workers if one.load.requests < one.load.capacity]):
+        return None
+    prefill = whole.picker.pick(whole.request, loads)
+    if prefill.uncached > _MOST_WORK * whole.uncached:
+        prefill.release()
+        return None
+    whole.release()
+    return prefill

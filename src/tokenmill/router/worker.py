@@ -23,6 +23,8 @@ from tokenmill.server.middleware import is_loopback
 
 logger = logging.getLogger(__name__)
 
+Tokens = AsyncGenerator[wire.Token]
+
 CHECK_SECONDS = 1.0
 _IDLE_SECONDS = 2  # Some servers close an idle connection after 5.
 
@@ -120,7 +122,7 @@ class Worker:
 
     async def tokens(
         self, message: wire.GenerateRequest, routing_request: RoutingRequest
-    ) -> AsyncGenerator[wire.Token]:
+    ) -> Tokens:
         """Until all choices have ended. Closing it aborts the rest. It may raise a refusal."""
         id, choices, queue = (
             next(self._ids),

@@ -16,7 +16,8 @@ from tokenmill.router.envoy.discovery import endpoint
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import RequestParser
 from tokenmill.router.picker import RoutingRequest
-from tokenmill.router.response_affinity import ResponseAffinity, stored_id
+from tokenmill.router.response_affinity import stored_id
+from tokenmill.router.split import decoders
 from tokenmill.router.worker import Worker
 from tokenmill.server.admission import AdmissionLimiter
 from tokenmill.text.content_parts import take_pictures
@@ -29,7 +30,7 @@ _NO_CONVERSATIONS = "conversations are not served behind a gateway; use previous
 
 @dataclass
 class Candidates:
-    routing_request: RoutingRequest
+    request: RoutingRequest
     workers: list[Worker]
     stores: bool = False  # The worker will keep the response.
 
@@ -38,54 +39,45 @@ class Candidates:
         workers = [one for one in self.workers if one.healthy]
         if subset is not None:
             workers = [one for one in workers if any(name in subset for name in _names(one))]
-        return [one for one in workers if one.role != "prefill"] or workers
+        return decoders(workers)
 
 
 class CandidateFinder:
     def __init__(self, fleet: Fleet) -> None:
-        self.fleet, self.homes = fleet, ResponseAffinity(fleet)
-        self.slots = AdmissionLimiter(
-            0
-        )  # Only counts each key's requests. The workers' places are the limit.
+        self.fleet = fleet
+        # It only counts each key's requests. The workers' capacity is the limit.
+        self.slots = AdmissionLimiter(0)
 
     def unclaimed(self, path: str, tenant: str) -> Candidates:
         if re.match("/+cluster/", path):
             raise RequestError("a worker's routes for routers are not served", code="not_found")
         if re.match("/+v1/conversations(/|$)", path):
             raise RequestError(_NO_CONVERSATIONS)
-        id = stored_id(path)
-        return Candidates(
-            RoutingRequest(), [self.homes.require(tenant, id)] if id else self.fleet.healthy
-        )
+        if id := stored_id(path):
+            return Candidates(RoutingRequest(), [self.fleet.affinity.require(tenant, id)])
+        return Candidates(RoutingRequest(), self.fleet.healthy)
 
     async def claimed(self, parser: RequestParser, data: bytes, tenant: str) -> Candidates:
         preparation.charge_to(tenant, len(data))
-        body, routing_request = await preparation.run(_read, parser, data)
-        stores = isinstance(body, ResponsesBody) and body.store
+        body, request = await preparation.run(_read, parser, data)
+        fleet, stores = self.fleet, isinstance(body, ResponsesBody) and body.store
         if isinstance(body, ResponsesBody) and body.needs_store():
-            return Candidates(routing_request, [self._home(body, tenant)], stores)
+            if not (workers := fleet.affinity.previous(tenant, body, _NO_CONVERSATIONS)):
+                message = "behind a gateway, an item_reference needs previous_response_id"
+                raise RequestError(message, "input")
+            return Candidates(request, workers, stores)
 
-        fleet = self.fleet
         workers = fleet.able_workers(body.model, parser.tasks)
         # If none takes the name or the task, a worker's own refusal says why.
         if not workers and (body.model in fleet.offers or not fleet.lists(body.model)):
             workers = fleet.healthy
-        if ours := [one for one in workers if one.ours]:
-            workers, routing_request = ours, RoutingRequest(choices=routing_request.choices)
-            if isinstance(body, SamplingBody) and not parser.skips_reply:
-                with contextlib.suppress(RequestError):  # That too is the worker's to refuse.
-                    routing_request = (await self._as_tokens(body, tenant))._replace(
-                        choices=routing_request.choices
-                    )
-        return Candidates(routing_request, workers, stores)
-
-    def _home(self, body: ResponsesBody, tenant: str) -> Worker:
-        if body.conversation:
-            raise RequestError(_NO_CONVERSATIONS, "conversation")
-        if not body.previous_response_id:
-            message = "behind a gateway, an item_reference needs previous_response_id"
-            raise RequestError(message, "input")
-        return self.homes.require(tenant, body.previous_response_id, "previous_response_id")
+        if not (ours := [one for one in workers if one.ours]):
+            return Candidates(request, workers, stores)
+        hashed = RoutingRequest()  # Our workers report blocks of tokens, which text cannot match.
+        if isinstance(body, SamplingBody) and not parser.skips_reply:
+            with contextlib.suppress(RequestError):  # That too is the worker's to refuse.
+                hashed = await self._as_tokens(body, tenant)
+        return Candidates(hashed._replace(choices=request.choices), ours, stores)
 
     async def _as_tokens(self, body: SamplingBody, tenant: str) -> RoutingRequest:
         # On /v1/messages, a worker with one generator answers to any name.

@@ -13,9 +13,7 @@ from tokenmill.router.envoy import messages
 from tokenmill.router.envoy.candidates import CandidateFinder, Candidates
 from tokenmill.router.envoy.discovery import endpoint
 from tokenmill.router.envoy.messages import Message
-from tokenmill.router.picker import Reservation
 from tokenmill.router.proxy import ROUTING_HEADERS
-from tokenmill.router.worker import Worker
 from tokenmill.server import logs
 from tokenmill.server.errors import refusal
 from tokenmill.server.keys import Keys
@@ -28,22 +26,24 @@ _PREAMBLE = 3  # A stream may send so many chunks before its prompt is computed.
 
 
 class GatewayStream:
-    """A claimed request waits for its whole body. Any other goes at once: it may never end."""
+    """The `ext_proc` messages of one HTTP request.
+
+    A claimed request waits for its whole body. Any other goes at once: it may never end.
+    """
 
     def __init__(self, finder: CandidateFinder, keys: Keys, most_bytes: int, send: Send) -> None:
         self._finder, self._fleet, self._send = finder, finder.fleet, send
         self._keys, self._most_bytes = keys, most_bytes
         self._expected, self._method, self._path = {"request_headers"}, "", ""
         self._parser: parsers.RequestParser | None = None  # Until the request has a worker.
-        self._ticket: Reservation | None = None
-        self._held = contextlib.ExitStack()
+        self._attempts, self._held = self._fleet.new_attempts(), contextlib.ExitStack()
         self._body, self._reply = bytearray(), bytearray()
         self._reader, self._reply_chunks = parsers.ReplyReader(), 0
 
     async def run(self, incoming: AsyncIterator[Message]) -> None:
         try:
             async for message in incoming:
-                await self._take(message)
+                await self._on_message(message)
         except RequestError as error:
             reply, what = refusal(self._path, error), logs.target(self._method, self._path)
             logger.info(f"{what} {reply.status_code}: {logs.cause(error)}")
@@ -53,9 +53,9 @@ class GatewayStream:
             bug = RequestError("internal error; see the picker's log", code="server_error")
             await self._send(messages.immediate(refusal(self._path, bug)))
         finally:
-            self._release()
+            self._held.close()
 
-    async def _take(self, message: Message) -> None:
+    async def _on_message(self, message: Message) -> None:
         kind = message.WhichOneof("request") or "an empty message"
         if kind not in self._expected:
             raise RequestError(f"the gateway sent {kind} out of order", code="server_error")
@@ -68,18 +68,18 @@ class GatewayStream:
             self._expected |= {f"{side}_body", f"{side}_trailers"}
 
         if kind == "request_headers":
-            await self._open(message)
+            await self._on_request_headers(message)
         elif kind == "response_headers":
-            self._answered(message)
+            self._on_response_headers(message)
         if side == "response":
-            self._watch(data, ended)
+            self._on_response_body(data, ended)
         elif self._parser:
-            self._hold(data)
+            self._buffer(data)
             if not ended:
                 return
             parser, data = self._parser, bytes(self._body)
             self._parser, self._body = None, bytearray()
-            await self._direct(await self._finder.claimed(parser, data, self._tenant))
+            await self._route(await self._finder.claimed(parser, data, self._tenant))
 
         if data or section == "body":
             for chunk in messages.chunks(f"{side}_body", data, ended and section == "body"):
@@ -87,7 +87,7 @@ class GatewayStream:
         if section == "trailers" or kind == "response_headers":
             await self._send(messages.unchanged(kind))
 
-    async def _open(self, message: Message) -> None:
+    async def _on_request_headers(self, message: Message) -> None:
         self._headers = headers = messages.headers(message.request_headers)
         self._subset, self._method = messages.subset(message), headers.get(":method", "")
         self._path = path = unquote(re.split("[?#]", headers.get(":path", ""))[0])
@@ -99,34 +99,36 @@ class GatewayStream:
         if parsers.claims_path(self._method, path):  # Some servers read an untyped body as JSON.
             self._parser = parsers.claim(path, headers.get("content-type") or "application/json")
         if not self._parser:
-            await self._direct(self._finder.unclaimed(path, self._tenant))
+            await self._route(self._finder.unclaimed(path, self._tenant))
 
-    def _hold(self, data: bytes) -> None:
+    def _buffer(self, data: bytes) -> None:
         self._body += data
         if len(self._body) > self._most_bytes:
             message = f"the body is over {self._most_bytes:,} bytes, the picker's --max-body-size"
             raise RequestError(message, code="request_too_large")
 
-    async def _direct(self, candidates: Candidates) -> None:
+    async def _route(self, candidates: Candidates) -> None:
         self._candidates, workers = candidates, candidates.eligible(self._subset)
         is_below_share = functools.partial(self._finder.slots.is_below_share, self._tenant)
-        self._fleet.picker.admit([one.load for one in workers], is_below_share=is_below_share)
-        self._pick(workers)
+        self._fleet.picker.admit([one.load for one in workers], is_below_share)
+        worker = self._attempts.begin(candidates.request, workers)
+        self._held.callback(self._attempts.end)
+        self._finder.slots.take(self._tenant, 1, self._held, needs=None)
         # A fallback gets the same headers, and those may hold a key for one kind of worker.
-        workers = [one for one in workers if one.proven == self._worker.proven]
-        workers.sort(key=lambda one: (one is not self._worker, one.load.streams + one.load.others))
-        named = workers[: 1 + self._fleet.routing.max_retries]
+        fallbacks = self._attempts.fallbacks(one for one in workers if one.proven == worker.proven)
         dropped = [name for name in self._headers if name.encode().startswith(ROUTING_HEADERS)]
-        dropped += ["accept-encoding"] * candidates.stores  # The reply's id must be readable.
+        if candidates.stores:  # The reply's id must be readable.
+            dropped.append("accept-encoding")
         self._expected.add("response_headers")
         added = self._key_for_other_server()
         if added is not None:
             dropped += "authorization", "x-api-key"
-        await self._send(messages.destination(map(endpoint, named), dropped, added or {}))
+        endpoints = map(endpoint, [worker, *fallbacks])
+        await self._send(messages.destination(endpoints, dropped, added or {}))
 
     def _key_for_other_server(self) -> dict[str, str] | None:
         """The headers that replace the client's key, or None if that goes on to the worker."""
-        if self._worker.proven:
+        if self._attempts.worker.proven:
             return None
         if key := self._fleet.routing.worker_key:
             if self._tenant:  # Only a client whose own key was checked may use it.
@@ -135,23 +137,15 @@ class GatewayStream:
                 return {}
         return {} if self._keys.has_secret(self._headers) else None
 
-    def _pick(self, workers: list[Worker]) -> None:
-        self._release()
-        by_seat = {worker.load: worker for worker in workers}
-        self._ticket = self._fleet.picker.pick(self._candidates.routing_request, list(by_seat))
-        self._finder.slots.take(self._tenant, 1, self._held, needs=None)
-        self._worker = by_seat[self._ticket.load]
-        self._fleet.metrics.sent(self._worker).inc()
-
-    def _answered(self, message: Message) -> None:
+    def _on_response_headers(self, message: Message) -> None:
         kind = messages.headers(message.response_headers).get("content-type", "")
         self._events, served = kind.startswith("text/event-stream"), messages.served(message)
         actual = [one for one in self._fleet.workers if endpoint(one) == served]
-        if actual and self._worker not in actual:  # The gateway fell back on another.
-            self._pick(actual)
+        if actual and self._attempts.worker not in actual:  # The gateway fell back on another.
+            self._attempts.begin(self._candidates.request, actual)
 
-    def _watch(self, data: bytes, ended: bool) -> None:
-        """Before the client has the data, so that its next request finds the response's home."""
+    def _on_response_body(self, data: bytes, ended: bool) -> None:
+        """Before the client has the data, so that its next request finds the stored response."""
         if self._candidates.stores and not self._reader.id:
             if self._events:
                 self._reader.read_events(data)
@@ -159,15 +153,9 @@ class GatewayStream:
                 self._reply += data
                 if ended:
                     self._reader.read(bytes(self._reply))
-            self._finder.homes.remember(self._tenant, self._reader.id, self._worker)
+            self._fleet.affinity.remember(self._tenant, self._reader.id, self._attempts.worker)
         self._reply_chunks += bool(data)
         if ended:
-            self._release()
-        elif self._ticket and self._reply_chunks > _PREAMBLE:
-            self._fleet.picker.started(self._ticket)
-
-    def _release(self) -> None:
-        if self._ticket:
-            self._fleet.picker.finished(self._ticket)
-        self._ticket = None
-        self._held.close()
+            self._held.close()
+        elif self._reply_chunks > _PREAMBLE:
+            self._attempts.prefilled()

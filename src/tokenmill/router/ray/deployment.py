@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,7 +15,7 @@ from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.ray.picking import RoutedCall
-from tokenmill.router.worker import FleetHandle, Worker, WorkerLost
+from tokenmill.router.worker import FleetHandle, Tokens, Worker, WorkerLost
 
 _SUMS = "blocks", "used_blocks", "running", "waiting"
 
@@ -43,10 +43,10 @@ class Deployment(Worker):
 
     async def tokens(
         self, message: wire.GenerateRequest, routing_request: RoutingRequest
-    ) -> AsyncGenerator[wire.Token]:
+    ) -> Tokens:
         with _calling(self._serve, routing_request, wire.encode([message])) as (frames, call):
             while frame := await self._next(frames):
-                call.started()
+                call.prefilled()
                 for reply in wire.decode_to_router(frame):
                     if isinstance(reply, wire.RequestFailed):
                         raise RequestError(reply.why, reply.param, reply.code)

@@ -19,14 +19,13 @@ class RoutedCall:
     router: "PickingRouter | None" = None
     reservation: Reservation | None = None
 
-    def started(self) -> None:
-        if self.router and self.reservation:
-            self.router.picker.started(self.reservation)
+    def prefilled(self) -> None:
+        if self.reservation:
+            self.reservation.prefilled()
 
     def close(self) -> None:
-        if self.router and self.reservation:
-            self.router.picker.finished(self.reservation)
-        self.reservation = None
+        if self.reservation:
+            self.reservation.release()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # The replica has no use for it.

@@ -1,4 +1,4 @@
-"""The cluster secret and clients' keys go to no server that could use them."""
+"""The cluster secret and clients' keys go to no server that could use them. Versions must match."""
 
 import contextlib
 import http.server
@@ -7,10 +7,12 @@ import threading
 from types import SimpleNamespace
 
 import httpx2
+import msgspec
 import pytest
 from support import refusal, routing, serving
 from support.app_fixture import metric, wait_for
 from support.other_server import other_server
+from websockets.sync.client import connect
 
 from tokenmill.cluster import wire
 from tokenmill.cluster.transfer import LEASES, Peer
@@ -29,7 +31,8 @@ class Impostor(http.server.BaseHTTPRequestHandler):
         self.server.seen.append((self.path, dict(self.headers)))
         status, headers = self.server.behave(self)
         self.send_response(status)
-        for name, value in ({wire.HEADER: wire.LINK, "content-length": "0"} | headers).items():
+        link = {wire.HEADER: wire.LINK, wire.VERSION_HEADER: wire.VERSION}
+        for name, value in (link | {"content-length": "0"} | headers).items():
             self.send_header(name, value)
         self.end_headers()
 
@@ -114,7 +117,7 @@ def test_a_pull_sends_a_key_to_its_lease_alone(worker):
         Peer(fake.url, "abc", 1, SECRET).release()
     check_nothing_opens(worker, fake.seen)
     [(path, headers)] = fake.seen
-    assert HTTP.delete(worker + path, headers=headers).status_code == 404  # Past the gate.
+    assert HTTP.delete(worker + path, headers=headers).status_code == 404  # Past the key's check.
 
 
 def test_a_proof_answers_one_challenge_and_its_key_opens_one_worker():
@@ -160,6 +163,23 @@ def test_a_worker_is_reached_by_a_name_or_at_its_advertised_url(tiny):
         with routing([mapped.url, named], FLAG) as (url, _):
             wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
             assert HTTP.post(f"{url}/v1/completions", json={"prompt": "Hi"}).is_success
+
+
+def test_a_router_names_a_worker_of_another_version():
+    with (
+        impostor(lambda _: (200, {wire.VERSION_HEADER: "0"})) as fake,
+        routing([fake.url], FLAG) as (url, router),
+    ):
+        wait_for(lambda: "run the same release" in router.early_log + "".join(router.log))
+        assert HTTP.get(f"{url}/health").status_code == 503
+    assert wire.LINK not in dict(fake.seen)
+
+
+def test_a_worker_tells_a_router_of_another_version_in_a_frame_that_every_release_reads(worker):
+    headers = {"authorization": f"Bearer {SECRET}"}  # As from 0.1.0, which names no version.
+    with connect(f"ws{worker[4:]}{wire.LINK}", additional_headers=headers, proxy=None) as link:
+        [frame] = map(msgspec.msgpack.decode, link)
+    assert frame == [["Status", 0, 0, False, wire.mismatch("1", wire.VERSION), {}]]
 
 
 def test_the_secret_is_refused_as_the_worker_key():

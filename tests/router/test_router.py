@@ -274,7 +274,8 @@ def test_without_a_secret_only_a_keyless_worker_links_and_a_bad_request_fails_al
             )
             for id, record in enumerate(records)
         ]
-        with connect(f"ws{url[4:]}{wire.LINK}", proxy=None) as link:
+        version = {wire.VERSION_HEADER: wire.VERSION}
+        with connect(f"ws{url[4:]}{wire.LINK}", additional_headers=version, proxy=None) as link:
             link.send(wire.encode(messages))
             ends = {}
             while len(ends) < len(messages):

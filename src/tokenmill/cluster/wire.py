@@ -23,14 +23,25 @@ from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Tool, Toolbox
 
-# A worker gives LINK in this header of /v1/models. An incompatible change needs another path.
+# A worker gives LINK in this header of /v1/models, by which a router knows it for one of ours.
 HEADER, LINK, MODEL_INFO = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
+# Each end refuses any other version. Raise it in a release that changes a message, or anything that
+# one carries: `ModelInfo`, `SamplingParams` or `Chat`. An end that names none has version 1.
+VERSION_HEADER, VERSION = "x-tokenmill-link-version", "2"
 HEARTBEAT_SECONDS = 0.25
 MAX_FRAME_BYTES = 1 << 30
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+def mismatch(router: str, worker: str) -> str | None:
+    """Why a router and a worker with these versions cannot link, if they cannot."""
+    if router == worker:
+        return None
+    versions = f"the router's link has version {router[:9]!r} and the worker's has {worker[:9]!r}"
+    return f"{versions}; run the same release of tokenmill on both"
+
+
+class _Message(msgspec.Struct, array_like=True):
+    """On the wire, a message is an array of its tag and its fields."""
 
 
 class LeaseInfo(msgspec.Struct, array_like=True):
@@ -41,7 +52,7 @@ class LeaseInfo(msgspec.Struct, array_like=True):
     url: str = ""  # The router fills it in. A worker connects to no other address.
 
 
-class GenerateRequest(_Message):
+class GenerateRequest(_Message, tag="Generate"):
     """A request, to start or to go on from its `record`."""
 
     id: int
@@ -134,7 +145,7 @@ def _chat(toolbox: Any, **rest: Any) -> Chat:
     return Chat(**rest, toolbox=box)
 
 
-class Abort(_Message):
+class Abort(_Message, tag="Abort"):
     id: int
 
 
@@ -148,7 +159,7 @@ class ModelOffer(msgspec.Struct, frozen=True):
     model_info: str | None = None  # The digest of a generator's.
 
 
-class Hello(_Message):
+class Hello(_Message, tag="Hello"):
     offers: list[ModelOffer]
     role: str = "both"
     transfers: bool = False  # Whether it can lease blocks and pull them.
@@ -166,7 +177,9 @@ class ModelStatus(msgspec.Struct, array_like=True):
     waiting: int
 
 
-class Status(_Message):
+class Status(_Message, tag="Status"):
+    """A worker's heartbeat. Its first five fields are fixed: any router must read a `mismatch`."""
+
     capacity: int  # For this router's requests, those that are open included.
     others: int  # Open requests that came another way.
     draining: bool
@@ -174,13 +187,13 @@ class Status(_Message):
     models: dict[str, ModelStatus]
 
 
-class Blocks(_Message):
+class Blocks(_Message, tag="Blocks"):
     model: str
     change: Literal["stored", "removed", "cleared"]
     hashes: list[int]
 
 
-class Token(_Message):
+class Token(_Message, tag="Token"):
     """An engine's event."""
 
     id: int
@@ -196,7 +209,7 @@ class Token(_Message):
     lease: LeaseInfo | None = None  # With this, the choice has ended only on this worker.
 
 
-class RequestFailed(_Message):
+class RequestFailed(_Message, tag="Failed"):
     id: int
     why: str
     param: str | None

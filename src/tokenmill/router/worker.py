@@ -169,7 +169,9 @@ class Worker:
         return reply, peer[:2]
 
     def _refused(self, what: str, status: int) -> WorkerLost:
-        hint = "; check --cluster-secret, or for another kind of server --worker-key"
+        hint = (
+            "; check --cluster-secret and its release, or for another kind of server --worker-key"
+        )
         return WorkerLost(f"{what} gave {status}{hint if status == 401 else ''}")
 
     async def _authenticate(self) -> tuple[str, int]:
@@ -200,11 +202,11 @@ class Worker:
         reply = await self._get("/v1/models")
         self.load.reports = reply.headers.get(wire.HEADER) == wire.LINK
         if self.ours:
+            if problem := wire.mismatch(wire.VERSION, reply.headers.get(wire.VERSION_HEADER, "1")):
+                raise WorkerLost(problem)
             # One of ours that has no secret takes a router only on loopback.
             if self._fleet.routing.secret and not self.proven and not is_loopback(host):
-                raise WorkerLost(
-                    "it gave no proof of the secret; check its --cluster-secret and version"
-                )
+                raise WorkerLost("it gave no proof of the secret; check its --cluster-secret")
             return await self._follow()
         listing = msgspec.json.decode(reply.content, type=_Listing)
         offers = [wire.ModelOffer(one.id, context=one.max_model_len) for one in listing.data]
@@ -218,7 +220,7 @@ class Worker:
         try:
             socket = await _ConnectHere(
                 "ws" + self.address.removeprefix("http") + wire.LINK,
-                additional_headers=self.credentials,
+                additional_headers=self.credentials | {wire.VERSION_HEADER: wire.VERSION},
                 compression=None,
                 proxy=None,
                 open_timeout=self._stall_seconds,

@@ -165,8 +165,10 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
     async def models() -> Response:
         listed = serving.registry.models
         entries = [describe(one, name) for one in listed for name in (one.name, *one.adapters)]
-        link = {wire.HEADER: wire.LINK} if app.state.links else None
-        return JsonResponse(page(entries, has_more=False), headers=link)
+        link = {wire.HEADER: wire.LINK, wire.VERSION_HEADER: wire.VERSION}
+        return JsonResponse(
+            page(entries, has_more=False), headers=link if app.state.links else None
+        )
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:

@@ -53,6 +53,10 @@ class RouterLinks:
 
     async def _link(self, socket: WebSocket) -> None:
         await socket.accept()
+        if problem := wire.mismatch(socket.headers.get(wire.VERSION_HEADER, "1"), wire.VERSION):
+            logger.warning(f"a router's link was refused: {problem}")
+            await socket.send_bytes(wire.encode([wire.Status(0, 0, False, problem, {})]))
+            return await socket.close()
         offers = await asyncio.to_thread(list, map(self._offer, self.manager.registry.models))
         role, transfers = self.settings.role, bool(self.settings.cluster_secret)
         self._open.add(link := _Link(self, socket))

@@ -59,9 +59,8 @@ async def prepare(
         return replies, _TOKEN_BYTES * tokens + reply_size.for_prompts(body, generation, lengths)
 
     generation = await preparation.run(read)
-    replies, size = await preparation.run(
-        prepare_each, media=any(one.has_media for one in generation.prompts)
-    )
+    has_media = any(one.has_media for one in generation.prompts)
+    replies, size = await preparation.run(prepare_each, media=has_media)
     reserve(size)
     return replies
 
@@ -152,9 +151,8 @@ async def pooled(
         tokens = sum(len(reply.request.prompt) for reply in work.replies)
         size = _TOKEN_BYTES * tokens
         if params.task == "token_embed":
-            return work, size + reply_size.for_token_states(
-                tokens, params.dimensions or service.width
-            )
+            width = params.dimensions or service.width
+            return work, size + reply_size.for_token_states(tokens, width)
         return work, size + reply_size.NUMBER_BYTES * len(work.replies) * service.width
 
     work, size = await preparation.run(plan)

@@ -204,7 +204,7 @@ def test_stored_turns_outlive_the_worker_that_served_them(tiny, tmp_path):
         assert metric(url, "tokenmill:worker_requests_total", worker=workers[0][0]) >= 1
 
 
-def test_a_full_fleet_gives_429_and_a_hang_up_frees_its_place(tiny):
+def test_a_full_fleet_gives_429_and_a_hang_up_frees_its_slot(tiny):
     flags, body = ["--threads=1", "--max-open-requests=2"], {"prompt": "Hi", "stream": True}
     body |= {"max_tokens": 1000, "ignore_eos": True}
     with fleet(tiny, flags, flags, flags=["--stall-timeout=100"]) as (url, _, workers):

@@ -194,7 +194,7 @@ STAGES = {
     "prefill, before the pull": ("prefill", f"{TRANSFERS} read 1", "recomputed"),
     "prefill, in the pull": ("prefill", f"{BACKEND} read_blocks 3", "recomputed"),
     "prefill, at the release": ("prefill", "engine.accounts:Accounts transfer 3", "pulled"),
-    "decode, as the order comes": ("decode", f"{TRANSFERS} pull 1", "released"),
+    "decode, as the request comes": ("decode", f"{TRANSFERS} pull 1", "released"),
     "decode, in the pull": ("decode", f"{BACKEND} write_blocks 1", "released"),
     "decode, before the release": ("decode", "cluster.transfer:Peer release 1", "released"),
     "decode, in the reply": ("decode", f"{BACKEND} forward 5", "released"),

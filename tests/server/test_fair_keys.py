@@ -1,4 +1,4 @@
-"""Keys share the queue, the router's places and the threads that prepare requests."""
+"""Keys share the queue, the router's slots and the threads that prepare requests."""
 
 import asyncio
 import contextlib
@@ -86,7 +86,7 @@ def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
         ("/v1/messages/count_tokens", {"messages": HI}),
     ],
 )
-def test_a_route_that_counts_takes_a_place(worker, path, body):
+def test_a_route_that_counts_takes_a_slot(worker, path, body):
     wait_for(lambda: not worker.app.state.serving.slots.taken)
     worker.puppet.go.clear()
     try:

@@ -236,7 +236,7 @@ def test_half_a_surrogate_pair_in_an_echoed_field(http, path, field):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("value", ["\ud800", {"\ud800": "a"}, 10**30, float("nan")], ids=ascii)
-def test_what_is_hard_to_write_back_in_every_place(routes, value):
+def test_what_is_hard_to_write_back_in_every_slot(routes, value):
     for route in (route for route in routes if route.body):
         body = json.loads(json.dumps(dict.fromkeys(route.fields) | route.body))
         for holder, key in list(places(body)):

@@ -33,6 +33,8 @@ class Line(NamedTuple):
 
 
 class Ledger:
+    """A batch's unfinished lines, in a temporary database, and its file of results."""
+
     def __init__(self, model: str, requests: Path, results: Path) -> None:
         self._sql = sqlite3.connect("")  # A temporary file, which SQLite removes.
         self._path, self.failures = results.resolve(), 0
@@ -83,10 +85,8 @@ class Ledger:
             name, key = _name_and_key(text)
             row = f"{_ID_PREFIX}{digest}_{count('digest', digest)}", digest, number, name
             repeats = bool(name and count("custom_id", name))
-            self._sql.execute(
-                "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)",
-                [*row, repeats, key, json.dumps(text)],
-            )
+            values = [*row, repeats, key, json.dumps(text)]
+            self._sql.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", values)
 
     def _read_results(self) -> None:
         """Strikes off what is done, and drops the records that no longer count.
@@ -94,16 +94,13 @@ class Ledger:
         Those are one that a kill left unfinished, and the errors of lines that have been mended.
         """
         start, dropped = f'{{"id": "{_ID_PREFIX}'.encode(), set()
+        strike_off = "DELETE FROM lines WHERE id = ?"
         with self._path.open("rb") as file:
             for number, line in enumerate(file):
                 ours, whole = start.startswith(line[: len(start)]), line.endswith(b"\n")
                 id = line[len('{"id": "') :].partition(b'"')[0].decode(errors="replace")
                 is_error = b'"response": null, "error": {' in line
-                if (
-                    ours
-                    and whole
-                    and self._sql.execute("DELETE FROM lines WHERE id = ?", [id]).rowcount
-                ):
+                if ours and whole and self._sql.execute(strike_off, [id]).rowcount:
                     self.failures += is_error
                 elif ours and (is_error or not whole):
                     dropped.add(number)
@@ -115,9 +112,7 @@ class Ledger:
                 draft = self._path.with_name(f"{self._path.name}.draft")
                 file.seek(0)
                 with draft.open("wb") as kept:
-                    kept.writelines(
-                        line for number, line in enumerate(file) if number not in dropped
-                    )
+                    kept.writelines(line for at, line in enumerate(file) if at not in dropped)
                 self._results = _locked(draft)
                 draft.replace(self._path)
 

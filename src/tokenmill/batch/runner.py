@@ -56,16 +56,12 @@ async def _record(service: AnyService, model: str, line: Line) -> Json:
             record["custom_id"] = name
         body = await _answer(service, model, line, request)
         record["response"] = {"status_code": 200, "request_id": line.id, "body": body}
-    except Exception as caught:  # Or that line would end this run, and every later one.
-        error = (
-            caught
-            if isinstance(caught, RequestError)
-            else RequestError(repr(caught), code="server_error")
-        )
-        message, code = f"line {line.number}: {error}", error.code or "invalid_request"
+    except Exception as error:  # Or that line would end this run, and every later one.
+        if not isinstance(error, RequestError):
+            error = RequestError(repr(error), code="server_error")
         record["error"] = {
-            "code": code,
-            "message": message,
+            "code": error.code or "invalid_request",
+            "message": f"line {line.number}: {error}",
             "param": error.param,
             "line": line.number,
         }

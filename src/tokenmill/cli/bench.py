@@ -62,13 +62,10 @@ def report(
         theirs = transformers_speeds(options, names)
 
     async def ours() -> list[Figure]:
-        engine = (
-            engines.at_url(url)
-            if url
-            else engines.in_process(options)
-            if in_process
-            else engines.own_server(options)
-        )
+        if url:
+            engine = engines.at_url(url)
+        else:
+            engine = engines.in_process(options) if in_process else engines.own_server(options)
         async with engine as complete:
             bits = read_precision(options, graph)
             return await measure(complete, probe, graph, bits, names, runs)
@@ -141,12 +138,8 @@ def report_feature(options: Options, name: str, peers: Peers, runs: int, *, as_j
     options = replace(options, threads=options.threads or host.usable_cores())
     unit, results = measure_feature(options, name, peers, runs)
     if as_json:
-        print(
-            json.dumps(
-                {"model": options.model, "unit": unit, "results": list(map(asdict, results))},
-                indent=2,
-            )
-        )
+        rows = list(map(asdict, results))
+        print(json.dumps({"model": options.model, "unit": unit, "results": rows}, indent=2))
         return
     table = Table("", unit, "first against this", "least cosine", box=box.SIMPLE_HEAD)
     for each in results:
@@ -162,16 +155,10 @@ def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
 
     table = Table("workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     latencies = "first token, ms\np50 / p90 / p99", "next token, ms\np50 / p90 / p99"
-    for heading in (
-        "tokens/s",
-        "limit",
-        "share",
-        *latencies,
-        "GB/s",
-        "GFLOP/s",
-        "GOP/s",
-        *["transformers"] * bool(theirs),
-    ):
+    headings = ["tokens/s", "limit", "share", *latencies, "GB/s", "GFLOP/s", "GOP/s"]
+    if theirs:
+        headings.append("transformers")
+    for heading in headings:
         table.add_column(heading, justify="right")
     for figure in figures:
         table.add_row(

@@ -18,10 +18,8 @@ def report_routing(options: Options, *, as_json: bool) -> None:
     from tokenmill.bench.routing import measure_overhead, measure_policies
 
     options = replace(options, threads=options.threads or host.usable_cores())
-    policies, overhead = (
-        asyncio.run(measure_policies(options)),
-        asyncio.run(measure_overhead(options)),
-    )
+    policies = asyncio.run(measure_policies(options))
+    overhead = asyncio.run(measure_overhead(options))
     if as_json:
         results = {"policies": list(map(asdict, policies)), "overhead": asdict(overhead)}
         print(json.dumps({"model": options.model} | results, indent=2))

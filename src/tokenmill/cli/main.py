@@ -43,12 +43,7 @@ def batch(
     model: flags.Model,
     *,
     input_file: Annotated[Path, Option("--input-file", "-i", help="Requests, one a line.")],
-    output_file: Annotated[
-        Path,
-        Option(
-            "--output-file", "-o", help="Results. A second run goes on from those that are there."
-        ),
-    ],
+    output_file: Annotated[Path, Option("--output-file", "-o", help="Results. A rerun resumes.")],
     engine: flags.Values,
 ) -> None:
     """Run a file of requests in OpenAI's batch format."""
@@ -140,55 +135,50 @@ def bench(
     """
     from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
     from tokenmill.bench.speculation import TEXT_WORKLOADS
-    from tokenmill.cli.bench import (
-        report,
-        report_accuracy,
-        report_feature,
-        report_grammars,
-        report_speculation,
-    )
+    from tokenmill.cli import bench as display
     from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
     from tokenmill.cli.bench_isolation import report_isolation
 
+    names = workload or []
     if url:
         load_format = engine.get("load_format")
         _refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
     options = Options((model or "") if url else _required(model), speculative="off", **engine)
-    if scenario and workload != ["isolation"]:
+    if scenario and names != ["isolation"]:
         raise SetupError("--scenario needs --workload isolation")
-    if chosen := FLEET_WORKLOADS.keys() & set(workload or ()):
+    if chosen := FLEET_WORKLOADS.keys() & set(names):
         others = url, accuracy, grammars, speculative, lora, onnx, in_process, transformers
-        if any(others) or runs > 1 or len(workload or ()) > 1:
+        if any(others) or runs > 1 or len(names) > 1:
             raise SetupError(f"--workload {min(chosen)} takes only the engine's flags and --json")
         if scenario:
             return report_isolation(options, scenario, as_json=json)
         return FLEET_WORKLOADS[min(chosen)](options, as_json=json)
-    if lora or onnx or set(workload or ()) & set(FEATURE_WORKLOADS):
-        if url or accuracy or grammars or speculative or len(workload or ()) != 1:
+    if lora or onnx or set(names) & set(FEATURE_WORKLOADS):
+        if url or accuracy or grammars or speculative or len(names) != 1:
             raise SetupError(
                 f"name one --workload of {', '.join(FEATURE_WORKLOADS)}, and leave out --url, "
                 "--accuracy, --grammars and --speculative"
             )
         peers = Peers(transformers, onnx, lora or [])
-        return report_feature(options, (workload or [""])[0], peers, runs, as_json=json)
-    if speculative or (not accuracy and set(workload or ()) & set(TEXT_WORKLOADS)):
+        return display.report_feature(options, names[0], peers, runs, as_json=json)
+    if speculative or (not accuracy and set(names) & set(TEXT_WORKLOADS)):
         if url or transformers or accuracy or grammars or in_process:
             raise SetupError(
                 "drafters are timed on servers of their own; leave out --url, --transformers, "
                 "--accuracy, --grammars and --in-process"
             )
-        names, drafters = workload or ["edit", "chat"], speculative or ["auto"]
-        return report_speculation(options, drafters, names, runs, as_json=json)
+        names, drafters = names or ["edit", "chat"], speculative or ["auto"]
+        return display.report_speculation(options, drafters, names, runs, as_json=json)
     if grammars:
-        if url or transformers or accuracy or workload:
+        if url or transformers or accuracy or names:
             raise SetupError("--grammars takes no --url, --transformers, --accuracy or --workload")
-        return report_grammars(options, runs, as_json=json)
+        return display.report_grammars(options, runs, as_json=json)
     if accuracy:
         if url or transformers or runs > 1:
             raise SetupError("--accuracy takes no --url, --transformers or --runs; leave them out")
-        return report_accuracy(options, workload or [], as_json=json)
-    report(
-        options, url, workload or [], runs, in_process=in_process, peer=transformers, as_json=json
+        return display.report_accuracy(options, names, as_json=json)
+    display.report(
+        options, url, names, runs, in_process=in_process, peer=transformers, as_json=json
     )
 
 

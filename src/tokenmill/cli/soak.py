@@ -44,8 +44,8 @@ def show(report: "Report") -> None:
     from tokenmill.bench.soak.report import CHECKS
 
     print(f"{'':26}{'requests':>10}{'replays':>10}")
-    for errand, count in sorted(report.requests.items()):
-        print(f"{errand:26}{count:10,}{report.replays[errand]:10,}")
+    for kind, count in sorted(report.requests.items()):
+        print(f"{kind:26}{count:10,}{report.replays[kind]:10,}")
     print(f"{'all':26}{report.requests.total():10,}{report.replays.total():10,}")
     print()
     for scenario, statuses in sorted(report.hostile.items()):

@@ -30,8 +30,12 @@ def _mac(secret: str, *fields: str) -> str:
     return hmac.digest(_stretched(secret), json.dumps(fields).encode(), "sha256").hex()
 
 
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def socket_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{host_port(host, port)}"
 
 
 def lease_key(secret: str, lease: str) -> str:
@@ -40,7 +44,7 @@ def lease_key(secret: str, lease: str) -> str:
 
 
 class Prover:
-    """A worker's side."""
+    """A worker's side of the exchange, which proves that it has the secret."""
 
     def __init__(self, secret: str) -> None:
         self._secret, self._run = secret, secrets.token_hex(16)
@@ -55,7 +59,7 @@ class Prover:
 
 
 class Challenge:
-    """A router's side, for one exchange."""
+    """A router's side of one exchange, which checks a worker's proof."""
 
     def __init__(self, secret: str) -> None:
         self._secret, self.nonce = secret, secrets.token_hex(16)

@@ -1,4 +1,4 @@
-"""Publishes journals over ZeroMQ in vLLM's format, which llm-d's router reads."""
+"""Publishes KV events over ZeroMQ in vLLM's format, which llm-d's router reads."""
 
 import collections
 import itertools
@@ -29,7 +29,7 @@ _END = b"", (-1).to_bytes(8, signed=True), b""
 
 
 class Publisher:
-    """A message is the topic, a running number and a batch. It is a journal's `Follower`."""
+    """Follows a `KVEventLog`, and sends messages of a topic, a running number and a batch."""
 
     def __init__(self, address: str, replay: str | None, worker: str) -> None:
         self._worker = worker

@@ -58,7 +58,7 @@ class GenerateRequest(_Message, tag="Generate"):
     id: int
     model: str  # Or its adapter.
     tokens: list[int]
-    shared_params: str  # From `write_terms`. If it is empty, those of the link's last order.
+    shared_params: str  # From `encode_shared_params`. If empty, those of the last request.
     # The router fixes these two, so that every worker gives the same tokens.
     seed: int
     context: int
@@ -72,15 +72,13 @@ class GenerateRequest(_Message, tag="Generate"):
     lease: LeaseInfo | None = None
 
     @classmethod
-    def of(
-        cls, model: str, request: Request, shared_params: str, context: int
-    ) -> "GenerateRequest":
+    def of(cls, model: str, request: Request, shared: str, context: int) -> "GenerateRequest":
         seed = request.params.seed
         return cls(
             0,
             request.adapter.name if request.adapter else model,
             request.prompt,
-            shared_params,
+            shared,
             secrets.randbits(64) if seed is None or seed == -1 else seed,
             context,
             request.priority,
@@ -127,7 +125,7 @@ def decode_shared_params(text: str) -> SharedParams:
 
 
 def _brief(chat: Chat) -> dict[str, Any]:
-    """What steers the reply. The rest is in the tokens."""
+    """What constrains the reply. The rest is in the tokens."""
     last = chat.messages[-1:] if chat.continue_final_message else []
     box = chat.toolbox
     tools = [(tool.name, tool.description, tool.strict, tool.text) for tool in box.declared]
@@ -177,6 +175,11 @@ class ModelStatus(msgspec.Struct, array_like=True):
     waiting: int
 
 
+def sum_gauges(statuses: list[ModelStatus]) -> dict[str, Any]:
+    gauges = "blocks", "used_blocks", "running", "waiting"
+    return {name: sum(getattr(one, name) for one in statuses) for name in gauges}
+
+
 class Status(_Message, tag="Status"):
     """A worker's heartbeat. Its first five fields are fixed: any router must read a `mismatch`."""
 
@@ -203,7 +206,7 @@ class Token(_Message, tag="Token"):
     retries: Retries | None
     cached_tokens: int
     metrics: RequestMetrics
-    # Only an order's first has these.
+    # Only a request's first has these.
     numerics: str | None = None
     prompt_scores: list[SampledToken] | None = None
     lease: LeaseInfo | None = None  # With this, the choice has ended only on this worker.

@@ -7,13 +7,13 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.options import Options
-from tokenmill.params import (
-    SamplingParams,
-)
+from tokenmill.params import SamplingParams
 from tokenmill.startup.loader import find_model, plan_model
 
 
 class BaseLLM:
+    """A loaded model, and the methods that need no request."""
+
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         options = Options.from_arguments(model, arguments)
         self._source = find_model(options)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -99,9 +99,8 @@ class LLM(BaseLLM):
             reasoning_effort,
             chat_template,
         )
-        batch: Sequence[Any] = (
-            messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        )
+        is_batch = messages and isinstance(messages[0], list | tuple)
+        batch: Sequence[Any] = messages if is_batch else [messages]
         prompts = [
             Prompt(replace(chat, messages=one), add_special_tokens=False, trusted=True)
             for one in batch
@@ -119,9 +118,8 @@ class LLM(BaseLLM):
         """For each prompt, its `beam_width` best continuations."""
         check_range("beam_width", params.beam_width, 1, MAX_BEAMS)
         fields = dict(vars(params))
-        search = SamplingParams(
-            n=fields.pop("beam_width"), use_beam_search=True, logprobs=0, **fields
-        )
+        width = fields.pop("beam_width")
+        search = SamplingParams(n=width, use_beam_search=True, logprobs=0, **fields)
         results = self.generate(prompts, search, use_tqdm=use_tqdm, **unsupported)
         return list(map(self._beams, results))
 
@@ -181,9 +179,8 @@ class LLM(BaseLLM):
         ]
 
     def _pool(self, work: Work, show: bool) -> list[Pooled]:
-        with contextlib.closing(self._pooler.stream(work.replies)) as stream:
-            done = dict(_with_progress(stream, len(work.replies)) if show else stream)
-        results = work.results([done[index] for index in range(len(done))])
+        stream = self._pooler.stream(work.replies)
+        results = work.results(_in_order(stream, len(work.replies), show))
         return [replace(result, request_id=str(next(self._ids))) for result in results]
 
     def _beams(self, result: RequestOutput) -> BeamSearchOutput:
@@ -213,20 +210,19 @@ class LLM(BaseLLM):
     ) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
-        each_params = per_prompt("sampling_params", params, prompts)
-        priorities = per_prompt("priority", 0 if priority is None else priority, prompts)
-        each_lora = map(read_lora, per_prompt("lora_request", loras, prompts))
-        replies = [
-            self._service.prepare(
-                prompt, replace(one, output_kind=RequestOutputKind.FINAL_ONLY), rank, lora=lora
-            )
-            for prompt, one, rank, lora in zip(
-                prompts, each_params, priorities, each_lora, strict=True
-            )
-        ]
-        with contextlib.closing(self._service.stream(replies)) as stream:
-            done = dict(_with_progress(stream, len(replies)) if show else stream)
-        return [replace(done[i], request_id=str(next(self._ids))) for i in range(len(replies))]
+        each = zip(
+            prompts,
+            per_prompt("sampling_params", params, prompts),
+            per_prompt("priority", 0 if priority is None else priority, prompts),
+            map(read_lora, per_prompt("lora_request", loras, prompts)),
+            strict=True,
+        )
+        replies = []
+        for prompt, one, rank, lora in each:
+            final_only = replace(one, output_kind=RequestOutputKind.FINAL_ONLY)
+            replies.append(self._service.prepare(prompt, final_only, rank, lora=lora))
+        results = _in_order(self._service.stream(replies), len(replies), show)
+        return [replace(result, request_id=str(next(self._ids))) for result in results]
 
 
 def _pooling(params: PoolingParams | None, task: str | None, cut: int | None) -> PoolingParams:
@@ -237,6 +233,13 @@ def _pooling(params: PoolingParams | None, task: str | None, cut: int | None) ->
 
 def _with(result: Pooled, outputs: object) -> dict[str, Any]:
     return vars(result) | {"outputs": outputs}
+
+
+def _in_order(stream: Generator[tuple[int, T]], total: int, show: bool) -> list[T]:
+    """Waits for all results, which come with their indices as they finish."""
+    with contextlib.closing(stream):
+        done = dict(_with_progress(stream, total) if show else stream)
+    return [done[index] for index in range(total)]
 
 
 def _with_progress(items: Iterable[T], total: int) -> Iterable[T]:

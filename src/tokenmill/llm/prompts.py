@@ -39,10 +39,9 @@ def read_prompt(prompt: Any) -> Prompt:
         case {"prompt_token_ids": ids} if isinstance(ids, str) or not isinstance(ids, Collection):
             raise RequestError("prompt_token_ids must be a list of token ids", "prompt")
         case {"prompt_token_ids": content, **rest} | {"prompt": str(content), **rest}:
-            if unknown := sorted(
-                map(str, rest.keys() - {"prompt", "cache_salt", "multi_modal_data"})
-            ):
-                raise RequestError(f"the prompt's key {unknown[0]} is not supported", "prompt")
+            if unknown := rest.keys() - TextPrompt.__annotations__.keys():
+                first = min(map(str, unknown))
+                raise RequestError(f"the prompt's key {first} is not supported", "prompt")
             salt, media = cast(str | None, rest.get("cache_salt")), rest.get("multi_modal_data")
             return Prompt(content, cache_salt=salt, pictures=_pictures(media or {}))
     raise RequestError(

@@ -15,21 +15,9 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import Pooled
 from tokenmill.llm.base import BaseLLM
-from tokenmill.llm.prompts import (
-    PromptType,
-    read_input,
-    read_lora,
-    read_prompt,
-)
-from tokenmill.outputs import (
-    RequestMetrics,
-    RequestOutput,
-)
-from tokenmill.params import (
-    LoRARequest,
-    PoolingParams,
-    SamplingParams,
-)
+from tokenmill.llm.prompts import PromptType, read_input, read_lora, read_prompt
+from tokenmill.outputs import RequestMetrics, RequestOutput
+from tokenmill.params import LoRARequest, PoolingParams, SamplingParams
 from tokenmill.sampling.finish import Finish
 
 

@@ -6,7 +6,7 @@ import re
 from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.routing import Match
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
@@ -18,12 +18,14 @@ from tokenmill.router.proxy import ProxiedReply
 from tokenmill.router.response_affinity import stored_id
 from tokenmill.router.worker import Worker
 from tokenmill.server.responses import until_hang_up, while_connected
-from tokenmill.server.uploads import on_body
+from tokenmill.server.uploads import on_body, replaying
 
 _NO_CONVERSATIONS = "conversation needs tokenmill's own workers"
 
 
 class Dispatcher:
+    """The middleware that makes a server a router, by proxying what its app cannot answer."""
+
     def __init__(self, fleet: Fleet, inner: ASGIApp, app: FastAPI) -> None:
         self._fleet, self._inner, self._app = fleet, inner, app
 
@@ -42,20 +44,14 @@ class Dispatcher:
     async def _claimed(self, request: Request, receive: Receive, send: Send) -> None:
         scope = request.scope
         parser = parsers.claim(scope["path"], request.headers.get("content-type", ""))
-        message = await receive()  # The middleware gives the body in one piece.
+        data = (await receive())["body"]  # The middleware gives it in one piece.
         if parser:
-            model = await on_body(request, parser.model, message["body"])
-            workers = self._proxy_targets(parser, model)
+            workers = self._proxy_targets(parser, await on_body(request, parser.model, data))
         else:
             workers = [worker for worker in self._healthy() if not worker.ours]
-
-        async def again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        unread = [message]
         if workers:
-            return await self._proxy(scope, again, send, workers, parser)
-        await self._inner(scope, again, send)
+            return await self._proxy(scope, replaying(data, receive), send, workers, parser)
+        await self._inner(scope, replaying(data, receive), send)
 
     def _proxy_targets(self, parser: parsers.RequestParser, model: str | None) -> list[Worker]:
         """Empty if the app is to answer: for our workers' generators, or to refuse."""

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import httpx2
 import msgspec
 
-from tokenmill.cluster.wire import ModelOffer
+from tokenmill.cluster.wire import ModelOffer, sum_gauges
 from tokenmill.engine.interface import Stats
 from tokenmill.errors import RequestError
 from tokenmill.frontend.model_info import ModelInfo
@@ -33,13 +33,15 @@ _FIRST_CHECK_SECONDS = 5  # A worker that is still loading does not hold up the 
 
 
 class _Replicas(NamedTuple):
-    """The workers that have one card."""
+    """The workers that offer one model alike, as a service and its engine."""
 
     service: Service
     engine: RemoteEngine
 
 
 class Fleet:
+    """A router's workers, and the `ModelProvider` over the models that they offer."""
+
     def __init__(self, routing: RouterSettings) -> None:
         self.routing, self.picker = routing, Picker()
         tls = httpx2.create_ssl_context()
@@ -56,7 +58,7 @@ class Fleet:
         self._watches: dict[Worker, asyncio.Task[None]] = {}
         self._adding, self._stopped = asyncio.Lock(), False
         # Reading a tokenizer leaves a thread's heap in shreds, and it then tokenises slowly.
-        self._reader = ThreadPoolExecutor(1, "tokenmill-cards")
+        self._reader = ThreadPoolExecutor(1, "tokenmill-model-info")
 
     async def start(self) -> None:
         for worker in self.workers:
@@ -90,15 +92,12 @@ class Fleet:
         """Whether a healthy worker of ours has a generator of that name."""
         return any(offer.model_info for _, offer in self.offers.get(model or None, ()))
 
-    def lists(self, model: str | None) -> bool:
-        return any(model in (one.name, *one.adapters) for one in self.registry.models)
-
     def able_workers(self, model: str | None, tasks: Sequence[str]) -> list[Worker]:
         """The healthy workers to which a request for one of these tasks can be passed."""
         offers = self.offers.get(model or None, ())
-        able_workers = [worker for worker, offer in offers if offer.task in (None, *tasks)]
-        if able_workers or self.lists(model):
-            return list(dict.fromkeys(able_workers))
+        able = [worker for worker, offer in offers if offer.task in (None, *tasks)]
+        if able or self.registry.lists(model):
+            return list(dict.fromkeys(able))
         return [worker for worker in self.healthy if not worker.ours]  # Some take any name.
 
     def loaded(self) -> dict[ModelEntry, AnyService]:
@@ -107,9 +106,7 @@ class Fleet:
 
     def stats(self, model: ModelEntry) -> Stats:
         each = [one for worker in self.workers if (one := worker.models.get(model.name))]
-        gauges = "blocks", "used_blocks", "running", "waiting"
-        sums: dict[str, Any] = {name: sum(getattr(one, name) for one in each) for name in gauges}
-        return replace(self.metrics.totals[model.name], **sums)
+        return replace(self.metrics.totals[model.name], **sum_gauges(each))
 
     def problem(self) -> str | None:
         if self._stopped:
@@ -168,17 +165,18 @@ class Fleet:
                 del self._replicas[offer]
         offers = _one_for_each_name(workers_of)
         self.registry = ModelRegistry(list(map(_entry, offers)))
-        self._chosen = {
-            one.name: self._replicas[one] for one in offers if one.model_info and workers_of[one]
-        }
+        generators = [one for one in offers if one.model_info and workers_of[one]]
+        self._chosen = {one.name: self._replicas[one] for one in generators}
 
 
 def _one_for_each_name(workers_of: dict[ModelOffer, list[Worker]]) -> list[ModelOffer]:
     """One that is healthy, then one of our own workers', then the one that most of them have."""
+
+    def rank(offer: ModelOffer) -> tuple[bool, bool, int]:
+        return not workers_of[offer], not offer.task, -len(workers_of[offer])
+
     best: dict[str, ModelOffer] = {}
-    for offer in sorted(
-        workers_of, key=lambda one: (not workers_of[one], not one.task, -len(workers_of[one]))
-    ):
+    for offer in sorted(workers_of, key=rank):
         best.setdefault(offer.name, offer)
     return [offer for offer in workers_of if best[offer.name] == offer]
 

@@ -13,6 +13,8 @@ from tokenmill.sampling.sampling_state import Progress
 
 
 class InflightRequest:
+    """A request that is running on a worker, with all that another would need to resume it."""
+
     def __init__(
         self, message: wire.GenerateRequest, request: Request, sink: Sink, totals: Stats
     ) -> None:

@@ -20,6 +20,7 @@ from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
+from tokenmill.server.serving import ANY_TASK
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -34,6 +35,8 @@ class _Named(msgspec.Struct):
 
 @dataclass(frozen=True)
 class RequestParser:
+    """Reads one route's bodies, as far as routing needs."""
+
     body: type[Body]
     tasks: tuple[str, ...] = ("generate",)
     skips_reply: bool = False  # It holds no usage.
@@ -43,10 +46,8 @@ class RequestParser:
         """All that it takes to tell whether the router's own app answers."""
         try:
             return msgspec.json.decode(data, type=_Named).model
-        except (
-            ValueError,
-            msgspec.DecodeError,
-        ):  # The slower reader takes more, and names the fault.
+        except (ValueError, msgspec.DecodeError):
+            # The slower reader takes more, and names the fault.
             return self.read(data)[0].model
 
     def read(self, data: bytes) -> tuple[Body, RoutingRequest]:
@@ -64,12 +65,10 @@ class RequestParser:
             return body, RoutingRequest()
         generation = body.generation({})
         blocks = list(_blocks(body.model, generation.prompts[0]))
-        return body, RoutingRequest(
-            blocks, len(blocks) * BLOCK_SIZE, len(generation.prompts) * generation.params.n
-        )
+        choices = len(generation.prompts) * generation.params.n
+        return body, RoutingRequest(blocks, len(blocks) * BLOCK_SIZE, choices)
 
 
-_ANY = "generate", "embed", "classify"
 _PARSERS = {
     "/v1/completions": RequestParser(CompletionBody),
     "/v1/chat/completions": RequestParser(ChatBody),
@@ -79,8 +78,8 @@ _PARSERS = {
     "/v1/completions/render": RequestParser(CompletionBody, skips_reply=True),
     "/v1/chat/completions/render": RequestParser(ChatBody, skips_reply=True),
     "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
-    "/tokenize": RequestParser(TokenizeBody, _ANY, skips_reply=True),
-    "/detokenize": RequestParser(DetokenizeBody, _ANY, skips_reply=True),
+    "/tokenize": RequestParser(TokenizeBody, ANY_TASK, skips_reply=True),
+    "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
     **{path: RequestParser(body, body.tasks) for path, body in pooling.ROUTES.items()},
 }
 
@@ -127,11 +126,8 @@ class ReplyReader:
     def read(self, document: bytes) -> None:
         try:
             part = msgspec.json.decode(document, type=_Part)
-        except (
-            ValueError,
-            msgspec.DecodeError,
-            RecursionError,
-        ):  # The reply is the worker's own affair.
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            # The reply is the worker's own affair.
             return
         part = part.response or (part.message if isinstance(part.message, _Part) else part)
         self.id = self.id or part.id
@@ -141,9 +137,8 @@ class ReplyReader:
     def read_events(self, chunk: bytes) -> None:
         *lines, self._line = (self._line + chunk).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and (
-                not self.id or b'"usage"' in line or b'"error"' in line
-            ):
+            matters = not self.id or b'"usage"' in line or b'"error"' in line
+            if matters and line.startswith(b"data:"):
                 self.read(line[5:])
 
     def tokens(self) -> dict[str, int]:

@@ -9,7 +9,7 @@ from tokenmill.server.settings import check_secret, origin
 
 @dataclass(frozen=True)
 class RouterSettings:
-    """docs/cluster.md describes each."""
+    """A router's workers, keys and retries. docs/cluster.md describes each."""
 
     workers: Sequence[str]
     secret: str | None = None

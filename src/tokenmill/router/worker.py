@@ -56,13 +56,14 @@ class FleetHandle:
     routing: RouterSettings
     picker: Picker
     tls: ssl.SSLContext
-    add_model: Callable[
-        ["Worker", wire.ModelOffer], Awaitable[None]
-    ]  # Of a generator, before it is used.
+    # Called for each generator that a worker offers, before it is used.
+    add_model: Callable[["Worker", wire.ModelOffer], Awaitable[None]]
     changed: Callable[[], None]
 
 
 class Worker:
+    """A router's client for one worker, which checks its health and carries its requests."""
+
     def __init__(self, url: str, fleet: FleetHandle) -> None:
         self.url, self.load, self._fleet = url, fleet.picker.new_load(), fleet
         self.offers: list[wire.ModelOffer] = []  # The last that were known.
@@ -97,7 +98,7 @@ class Worker:
             await asyncio.sleep(CHECK_SECONDS)
 
     def fail(self, error: Exception) -> None:
-        """Replies that are being passed on end only if it is silent: it may be draining."""
+        """Marks it as down. Proxied replies end only if it is silent: it may be draining."""
         why = str(error) or type(error).__name__
         if isinstance(error, TimeoutError):
             why = f"it was silent for {self._stall_seconds} s"
@@ -120,24 +121,16 @@ class Worker:
             finally:
                 self._deadlines.remove(deadline)
 
-    async def tokens(
-        self, message: wire.GenerateRequest, routing_request: RoutingRequest
-    ) -> Tokens:
-        """Until all choices have ended. Closing it aborts the rest. It may raise a refusal."""
-        id, choices, queue = (
-            next(self._ids),
-            routing_request.choices,
-            asyncio.Queue[wire.Token | Exception](),
-        )
-        shared_params = (
-            ""
-            if (message.model, message.shared_params) == self._shared_params
-            else message.shared_params
-        )
-        self._outbox.put_nowait(
-            wire.encode([msgspec.structs.replace(message, id=id, shared_params=shared_params)])
-        )
-        self._queues[id], self._shared_params = queue, (message.model, message.shared_params)
+    async def tokens(self, message: wire.GenerateRequest, request: RoutingRequest) -> Tokens:
+        """Yields until all choices have ended, or raises a refusal. Closing it aborts the rest."""
+        id, choices = next(self._ids), request.choices
+        shared = message.model, message.shared_params
+        message = msgspec.structs.replace(message, id=id)
+        if shared == self._shared_params:  # The worker has them from the last request.
+            message.shared_params = ""
+        self._outbox.put_nowait(wire.encode([message]))
+        self._shared_params = shared
+        self._queues[id] = queue = asyncio.Queue[wire.Token | Exception]()
         try:
             while choices:
                 if isinstance(token := await queue.get(), Exception):
@@ -188,7 +181,8 @@ class Worker:
         if not (challenge and (proof := reply.headers.get(auth.PROOF))):
             return peer
         # The key then goes to the URL that was proved, and not to a name's other addresses.
-        for url in self.url, *([auth.socket_url(*peer)] if self.url.startswith("http:") else []):
+        urls = [self.url, auth.socket_url(*peer)] if self.url.startswith("http:") else [self.url]
+        for url in urls:
             if key := challenge.key(proof, url):
                 self.address, self.credentials, self.proven = url, _bearer(key), True
                 return peer
@@ -207,7 +201,7 @@ class Worker:
             # One of ours that has no secret takes a router only on loopback.
             if self._fleet.routing.secret and not self.proven and not is_loopback(host):
                 raise WorkerLost("it gave no proof of the secret; check its --cluster-secret")
-            return await self._follow()
+            return await self._run_link()
         listing = msgspec.json.decode(reply.content, type=_Listing)
         offers = [wire.ModelOffer(one.id, context=one.max_model_len) for one in listing.data]
         if offers != self.offers:
@@ -215,7 +209,7 @@ class Worker:
             self._fleet.changed()
         self._set_state("up, behind the proxy", healthy=True)
 
-    async def _follow(self) -> None:
+    async def _run_link(self) -> None:
         """Ends only by raising."""
         try:
             socket = await _ConnectHere(
@@ -238,7 +232,7 @@ class Worker:
                     if isinstance(message, wire.Hello):
                         await self._on_hello(message)
                     else:
-                        self._take(message)
+                        self._on_message(message)
         except ConnectionClosed as error:
             raise WorkerLost("it has stopped" if self.draining else "its link broke") from error
         finally:
@@ -265,7 +259,9 @@ class Worker:
             if offer.model_info:
                 await self._fleet.add_model(self, offer)
 
-    def _take(self, message: wire.Token | wire.RequestFailed | wire.Blocks | wire.Status) -> None:
+    def _on_message(
+        self, message: wire.Token | wire.RequestFailed | wire.Blocks | wire.Status
+    ) -> None:
         picker = self._fleet.picker
         match message:
             case wire.Token() if message.id in self._queues:
@@ -286,7 +282,8 @@ class Worker:
         if status.problem:
             raise WorkerLost(status.problem)
         load = self.load
-        proxied = min(load.requests - len(self._queues), status.others)  # It cannot tell those.
+        # The worker counts our proxied requests among the others, since they bypass the link.
+        proxied = min(load.requests - len(self._queues), status.others)
         load.capacity, load.others = status.capacity + proxied, status.others - proxied
         load.set_cache(status.models.values())
         loaded = status.models.keys() != self.models.keys()
@@ -297,9 +294,8 @@ class Worker:
 
     def _set_state(self, state: str, *, healthy: bool = False) -> None:
         if state != self._state:
-            logger.log(
-                logging.INFO if healthy else logging.WARNING, f"{self.url} is {one_line(state)}"
-            )
+            log = logger.info if healthy else logger.warning
+            log(f"{self.url} is {one_line(state)}")
         self._state = state
         if healthy != self.healthy:
             self.healthy = healthy

@@ -19,16 +19,17 @@ _POLLED = "/metrics", "/page/{name}"  # Only their failures are logged. /health 
 
 
 class AccessLog:
+    """The outermost middleware, which sees each request from its headers to its end."""
+
     def __init__(self, app: ASGIApp, requests: Counter) -> None:
         self._app, self._requests = app, requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        given = Headers(scope=scope).get("x-request-id", "")
-        id = (
-            given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{uuid.uuid4().hex}"
-        )
+        id = Headers(scope=scope).get("x-request-id", "")
+        if not re.fullmatch(r"[\w.:-]{1,128}", id, re.ASCII):
+            id = f"req_{uuid.uuid4().hex}"
         scope["request_id"], ctx = id, RequestContext(Caller(label=id), receive)
         # A copy, since `receive` holds the original: only a rare full collection frees a cycle.
         scope = {**scope, "ctx": ctx}
@@ -61,9 +62,8 @@ class AccessLog:
         if route == "/health" or (route in _POLLED and status < 400):
             return
         self._requests.labels(route or "other", status).inc()
-        what = (
-            f"{scope['method']} {route}" if route else logs.target(scope["method"], scope["path"])
-        )
+        method = scope["method"]
+        what = f"{method} {route}" if route else logs.target(method, scope["path"])
         outcome = status if sent in (None, status) else f"{sent} then {status}"
         line = f"{ctx.caller.label} {what} {outcome}, {ctx.summary()}"
         logger.log(logging.WARNING if status >= 500 else logging.INFO, line)

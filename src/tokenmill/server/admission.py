@@ -1,4 +1,4 @@
-"""Something that open requests hold, such as places or bytes, shared fairly among keys."""
+"""Something that open requests hold, such as slots or bytes, shared fairly among keys."""
 
 import collections
 import contextlib
@@ -10,10 +10,10 @@ IsBelowShare = Callable[[int], bool]  # `AdmissionLimiter.is_owed`, for one tena
 
 
 class AdmissionLimiter:
-    """A key alone may fill it. Once it is full, each key may still take up to an equal share.
+    """A limit on what open requests hold in all, with an equal share for each key.
 
-    Nothing is taken back from a key that came first, so the total can exceed `size` until that
-    key's requests end.
+    A key alone may fill it. Once it is full, each key may still take up to its share. Nothing is
+    taken back from a key that came first, so the total can exceed `size` until its requests end.
     """
 
     def __init__(self, size: int, refusal: str = "") -> None:

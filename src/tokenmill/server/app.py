@@ -15,7 +15,6 @@ from starlette.types import ASGIApp
 from tokenmill import exchange
 from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
-from tokenmill.frontend import preparation
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.protocols.chat import ChatBody, ChatWriter
@@ -59,7 +58,7 @@ def create_app(
     store: Store,
     dispatcher: Callable[[ASGIApp, FastAPI], ASGIApp] | None = None,
 ) -> FastAPI:
-    """`front` wraps the routes, and sees each request that has passed the gate."""
+    """`dispatcher` wraps the routes, and sees each request that `GuardMiddleware` has passed."""
     app = FastAPI(
         title="tokenmill",
         docs_url=None,  # Both pages load scripts from other hosts.
@@ -126,11 +125,11 @@ def _add_pooling_route(app: FastAPI, serving: Serving, path: str, kind: type[Poo
         assert isinstance(service, PoolingService)
         serving.enter(ctx)
 
-        async def whole() -> Response:
+        async def whole() -> Json:
             reserve = functools.partial(serving.reserve, ctx)
             reply = await exchange.pooled(service, body, model.name, ctx.caller.tenant, reserve)
             ctx.tokens["in"] = reply["usage"]["prompt_tokens"]
-            return await preparation.run(JsonResponse, reply)
+            return reply
 
         return LaterResponse(whole)
 
@@ -164,7 +163,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
     @app.get("/v1/models")
     async def models() -> Response:
         listed = serving.registry.models
-        entries = [describe(one, name) for one in listed for name in (one.name, *one.adapters)]
+        entries = [describe(one, name) for one in listed for name in one.names()]
         link = {wire.HEADER: wire.LINK, wire.VERSION_HEADER: wire.VERSION}
         return JsonResponse(
             page(entries, has_more=False), headers=link if app.state.links else None
@@ -181,9 +180,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
         """It needs no key, so only the log says what is wrong."""
         nonlocal last_problem
         if (problem := serving.models.problem()) != last_problem:
-            logger.warning(
-                f"/health gives 503: {problem}" if problem else "/health gives 200 again"
-            )
+            logger.warning(f"/health gives {f'503: {problem}' if problem else '200 again'}")
         if last_problem := problem:
             raise RequestError("the server is not healthy; see its log", code="unavailable")
         return Response()

@@ -83,5 +83,5 @@ def add_error_handlers(app: FastAPI) -> None:
     async def bug(request: Request, error: Exception) -> Response:
         message = f"internal error ({type(error).__name__}); see the server's log"
         response = refusal(request.scope["path"], RequestError(message), 500)
-        response.headers["x-request-id"] = request.scope["request_id"]  # It skips the gate.
+        response.headers["x-request-id"] = request.scope["request_id"]  # It skips AccessLog.
         return response

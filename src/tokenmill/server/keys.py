@@ -12,14 +12,13 @@ from tokenmill.server.settings import Settings, origin
 
 
 class Keys:
+    """The server's API keys and cluster secret, against which it checks a request's headers."""
+
     def __init__(self, settings: Settings) -> None:
         self._keys, self._secret = list(map(_digest, settings.api_keys)), settings.cluster_secret
         self._prover = auth.Prover(self._secret) if self._secret else None
         self._urls = [origin("--advertised-url", url) for url in settings.advertised_urls]
-
-    @property
-    def required(self) -> bool:
-        return bool(self._keys)
+        self.required = bool(self._keys)
 
     def proof(self, nonce: str, address: tuple[str, int]) -> str | None:
         """The answer to a router's challenge. `address` is our own end of its connection."""

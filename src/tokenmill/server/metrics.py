@@ -55,13 +55,15 @@ _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
 
 
 class ModelMetrics(NamedTuple):
-    """One model's."""
+    """One model's histograms, and its counts of finished choices by reason."""
 
     histograms: dict[str, Histogram]
     ended: dict[str, Counter]
 
 
 class Metrics(Collector):
+    """The server's Prometheus registry. It reads the engines' counts at each scrape."""
+
     def __init__(self, read: Callable[[], Mapping[str, Stats]]) -> None:
         """`read` gives those of each model that is listed now."""
         self._read, self.meters = read, functools.cache(self._meters)

@@ -10,7 +10,7 @@ _PATHS = "/health", "/metrics"
 
 
 class MetricsPortMiddleware:
-    """Stands before the gate. It tells the ports apart by the connection, and not by a header."""
+    """Answers the metrics port before any key is checked. It goes by the socket, not a header."""
 
     def __init__(self, app: ASGIApp, api: FastAPI, port: int) -> None:
         self._app, self._port = app, port

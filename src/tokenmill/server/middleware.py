@@ -22,7 +22,7 @@ from tokenmill.server import logs
 from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
 from tokenmill.server.settings import Settings
-from tokenmill.server.uploads import Uploads
+from tokenmill.server.uploads import Uploads, replaying
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ _CONTAINER_NAMES = "host.docker.internal", "host.containers.internal"
 
 @dataclass
 class RequestContext:
+    """One request's state in the server: who sent it, what it holds, and how it went."""
+
     caller: Caller
     receive: Receive  # After the body, it waits for a hang-up.
     tokens: Counter[str] = field(default_factory=Counter)  # For the log line.
@@ -68,6 +70,8 @@ def is_loopback(host: str) -> bool:
 
 
 class GuardMiddleware:
+    """Checks a request's host and key, and reads its body, before any route sees it."""
+
     def __init__(
         self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute], uploads: Uploads
     ) -> None:
@@ -88,9 +92,6 @@ class GuardMiddleware:
                 MutableHeaders(scope=message)[auth.PROOF] = proof
             await send(message)
 
-        async def replay() -> Message:
-            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
-
         try:
             self._check_host(request.headers)
             keyless = any(route.matches(scope)[0] is Match.FULL for route in self._open_routes)
@@ -101,7 +102,9 @@ class GuardMiddleware:
             with ctx.held:
                 # Those routes take no body, and a stranger's could fill the memory.
                 tenant = ctx.caller.tenant
-                unread = [b"" if keyless else await self._uploads.read(request, tenant, ctx.held)]
+                replay = replaying(
+                    b"" if keyless else await self._uploads.read(request, tenant, ctx.held), receive
+                )
                 await self._app(scope, replay, proving if proof else send)
         except RequestError as error:
             ctx.fail(error)

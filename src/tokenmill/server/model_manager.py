@@ -28,6 +28,8 @@ class _Waiter(NamedTuple):
 
 @dataclass(eq=False)
 class _ModelState:
+    """Whether a model is in memory, and the requests that use it or wait for it."""
+
     model: LocalModel
     service: AnyService | None
     past_stats: Stats  # Of its earlier times in memory.
@@ -50,7 +52,7 @@ class _ModelState:
 
 
 class ModelManager:
-    """A lone model loads at once. All else happens on the event loop."""
+    """Loads and unloads models within the budget, on the event loop. A lone one loads at once."""
 
     def __init__(self, registry: ModelRegistry[LocalModel]) -> None:
         self.registry, lone = registry, len(registry.models) == 1
@@ -168,7 +170,8 @@ class ModelManager:
         try:
             state.service = await asyncio.wrap_future(self._loader.submit(state.model.load))
         except Exception as error:
-            state.no_evictions_until = time.monotonic() + _NO_EVICTIONS_SECONDS * checked
+            if checked:
+                state.no_evictions_until = time.monotonic() + _NO_EVICTIONS_SECONDS
             return state.fail(error)
         state.leaving = False
         self._admit(state)

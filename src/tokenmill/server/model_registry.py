@@ -11,6 +11,7 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.model_info import ModelInfo
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
+from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
@@ -21,20 +22,25 @@ from tokenmill.weights.adapter import base_name, find_adapter
 
 AnyService = Service | PoolingService
 
-_LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models take turns.
+_LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models are swapped in and out.
 
 
 @dataclass(eq=False)
 class ModelEntry:
+    """A model as /v1/models lists it, with its adapters."""
+
     name: str
     task: str  # generate, embed or classify.
     context: int | None
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
 
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.adapters
+
 
 @dataclass(eq=False, kw_only=True)
 class LocalModel(ModelEntry):
-    """One of this process's own."""
+    """A model that this process can load."""
 
     load: Callable[[], AnyService]
     check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
@@ -49,14 +55,19 @@ Model = TypeVar("Model", bound=ModelEntry)
 
 @dataclass(frozen=True)
 class ModelRegistry(Generic[Model]):
+    """The listed models, and the bytes of memory that they share."""
+
     models: list[Model]
     budget: int = 0
 
+    def lists(self, name: str | None) -> bool:
+        return any(name in one.names() for one in self.models)
+
     def find(self, name: str | None, tasks: Sequence[str]) -> Model:
         """The model or adapter's base of that name. With no name, the first that can do a task."""
-        named = [one for one in self.models if not name or name in (one.name, *one.adapters)]
+        named = [one for one in self.models if not name or name in one.names()]
         if not named:
-            known = ", ".join(repr(n) for one in self.models for n in (one.name, *one.adapters))
+            known = ", ".join(repr(n) for one in self.models for n in one.names())
             message = f"the model {str(name)[:200]!r} does not exist; this server has {known}"
             raise RequestError(message, "model", "model_not_found")
         if able := [one for task in tasks for one in named if one.task == task]:
@@ -69,7 +80,7 @@ class ModelRegistry(Generic[Model]):
 def list_models(
     options: Options, models: Mapping[str, str], loras: Mapping[str, str], has_peers: bool = False
 ) -> ModelRegistry[LocalModel]:
-    """From names to models and adapters. What can be refused without their weights is."""
+    """Plans the named models and adapters, and refuses what it can without their weights."""
     options, several = replace(options, device=choose_device(options)), len(models) > 1
     each = {name: replace(options, model=model) for name, model in models.items()}
     sources = {name: find_model(one) for name, one in each.items()}
@@ -124,7 +135,7 @@ def _sizes(
     spare = (budget - sum(sizes.values())) // (2 if options.memory is None else 1)
     for name, plan in generators.items():
         tokens = options.kv_cache_tokens or min(plan.context, _LEAST_CACHE_TOKENS)
-        cache = plan.place.cache.bytes(-(-tokens // BLOCK_SIZE))
+        cache = plan.place.cache.bytes(ceil_div(tokens, BLOCK_SIZE))
         share = 0 if options.kv_cache_tokens else spare // len(generators)
         sizes[name] = min(sizes[name] + max(cache, share), budget)
     return sizes

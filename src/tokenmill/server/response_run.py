@@ -24,6 +24,8 @@ POLL_SECONDS = 0.1  # For what another server does with a background response.
 
 
 class ResponseRun:
+    """One request to /v1/responses, from loading its history to saving its output."""
+
     def __init__(self, body: ResponsesBody, model: str, store: Store, owner: str) -> None:
         self._body, self._store, self._owner = body, store, owner
         self.writer = ResponsesWriter(body, model)
@@ -36,10 +38,8 @@ class ResponseRun:
 
         def work(transaction: Transaction) -> list[Json]:
             self._new_items = transaction.followed(body.items)
-            for kind, id in (
-                ("response", body.previous_response_id),
-                ("conversation", body.conversation_id),
-            ):
+            earlier = {"response": body.previous_response_id, "conversation": body.conversation_id}
+            for kind, id in earlier.items():
                 if id:
                     transaction.get(kind, id)
                     return transaction.items(id) + self._new_items
@@ -115,7 +115,15 @@ class BackgroundRun:
         self._frames: list[bytes] = []
         self.size = 0  # Of the frames, in bytes.
         self._more = asyncio.Event()
-        watcher = asyncio.create_task(self._watch(run, abort, should_cancel))
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(POLL_SECONDS)
+                if should_cancel():
+                    run.cancelled = True
+                    abort()
+
+        watcher = asyncio.create_task(watch())
         self.task = asyncio.create_task(self._work(run, deltas, ctx))
         self.task.add_done_callback(lambda _: watcher.cancel())
         self.task.add_done_callback(self._ended)
@@ -143,16 +151,6 @@ class BackgroundRun:
 
         async for frame in run.frames(deltas, report):
             self._add(frame)
-
-    @staticmethod
-    async def _watch(
-        run: ResponseRun, abort: Callable[[], None], should_cancel: Callable[[], bool]
-    ) -> None:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            if should_cancel():
-                run.cancelled = True
-                abort()
 
     def _ended(self, _: object) -> None:
         self._run = None  # It holds the whole history.

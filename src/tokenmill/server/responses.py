@@ -11,6 +11,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokenmill.frontend import preparation
+
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 10.0
@@ -25,7 +27,7 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """In pieces, so that a request keeps its place until its client has read the reply."""
+        """In pieces, so that a request keeps its slot until its client has read the reply."""
         body, start = self.body, {"status": self.status_code, "headers": self.raw_headers}
         await send({"type": "http.response.start", **start})
         with contextlib.suppress(TimeoutError):
@@ -35,8 +37,13 @@ class JsonResponse(Response):
                     await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
+async def json_response(content: Any) -> JsonResponse:
+    """For content that may be large, and so is encoded off the event loop."""
+    return await preparation.run(JsonResponse, content)
+
+
 async def until_hang_up(receive: Receive, *work: Awaitable[Any]) -> None:
-    """Or until any of the work ends."""
+    """Waits until the client hangs up or any of the work ends, and cancels the rest."""
 
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -68,15 +75,16 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 
 
 class LaterResponse(Response):
-    """The response that `make` comes to."""
+    """The JSON that `make` returns. If the client hangs up first, `make` is cancelled."""
 
-    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
+    def __init__(self, make: Callable[[], Awaitable[Any]]) -> None:
         super().__init__()
         self._make = make
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
-            await (await self._make())(scope, receive, send)
+            response = await json_response(await self._make())
+            await response(scope, receive, send)
 
         await until_hang_up(receive, respond())
 
@@ -100,9 +108,8 @@ class EventStream(Response):
         async def keep_alive() -> None:
             """Ends when the client has stopped reading."""
             while not (writing and time.monotonic() - since >= UNREAD_SECONDS):
-                await asyncio.sleep(
-                    KEEP_ALIVE_SECONDS if writing else since + KEEP_ALIVE_SECONDS - time.monotonic()
-                )
+                quiet = 0 if writing else time.monotonic() - since
+                await asyncio.sleep(KEEP_ALIVE_SECONDS - quiet)
                 if not writing and time.monotonic() - since >= KEEP_ALIVE_SECONDS:
                     await write(self._idle())
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import uvicorn
 from fastapi import FastAPI
 
+from tokenmill.cluster.auth import host_port
 from tokenmill.cluster.wire import MAX_FRAME_BYTES
 from tokenmill.errors import SetupError
 from tokenmill.host import return_freed_memory
@@ -39,6 +40,8 @@ class Ports(NamedTuple):
 
 
 class DrainingServer(uvicorn.Server):
+    """uvicorn's server, which gives open requests `deadline` seconds as it shuts down."""
+
     def __init__(
         self, app: FastAPI, deadline: int, start: Hook | None = None, stop: Hook | None = None
     ) -> None:
@@ -75,7 +78,7 @@ class DrainingServer(uvicorn.Server):
             links.drain()
             for server in self.servers:
                 server.close()
-            await asyncio.sleep(0.1)  # Orders may be on their way.
+            await asyncio.sleep(0.1)  # Requests may be on their way.
             while links.busy and loop.time() < end and not self.force_exit:
                 await asyncio.sleep(0.1)
         await super().shutdown(sockets)
@@ -130,8 +133,7 @@ def run(
 
 
 def _address(settings: Settings, listener: socket.socket) -> str:
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    return f"{host}:{listener.getsockname()[1]}"
+    return host_port(settings.host, listener.getsockname()[1])
 
 
 @contextlib.contextmanager

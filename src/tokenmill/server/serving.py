@@ -14,7 +14,6 @@ from starlette.responses import Response
 from tokenmill import exchange
 from tokenmill.engine.interface import Request, Stats
 from tokenmill.errors import RequestError
-from tokenmill.frontend import preparation
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.service import Service
 from tokenmill.frontend.streams import Pending
@@ -26,13 +25,7 @@ from tokenmill.server.admission import AdmissionLimiter, IsBelowShare
 from tokenmill.server.metrics import Metrics, ModelMetrics, RequestObserver
 from tokenmill.server.middleware import RequestContext
 from tokenmill.server.model_registry import AnyService, Model, ModelEntry, ModelRegistry
-from tokenmill.server.responses import (
-    EventStream,
-    JsonResponse,
-    LaterResponse,
-    until_hang_up,
-    while_connected,
-)
+from tokenmill.server.responses import EventStream, LaterResponse, until_hang_up, while_connected
 from tokenmill.server.settings import Settings
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
@@ -42,7 +35,7 @@ _CUT_SHORT = 503, "the server is stopping, or the client reads too slowly"
 
 
 class ModelProvider(Protocol[Model]):
-    """This process's own, or a router's workers'."""
+    """Where a server's models come from: a `ModelManager`, or in a router its `Fleet`."""
 
     registry: ModelRegistry[Model]
 
@@ -61,7 +54,7 @@ class ModelProvider(Protocol[Model]):
 
 @dataclass(frozen=True)
 class GenerationHandler:
-    """A model, or an adapter on it, which stays in memory until the visit ends."""
+    """Generates for one request. Its model or adapter stays in memory until that ends."""
 
     name: str
     service: Service
@@ -79,32 +72,27 @@ class GenerationHandler:
         )
 
     async def admit(self, body: SamplingBody) -> list[OutputProcessor]:
-        """Each prompt and each image's tile takes a place. One free place admits them all."""
+        """Each prompt and each image's tile takes a slot. One free slot admits them all."""
         slots, tenant, held = self.serving.slots, self.ctx.caller.tenant, self.ctx.held
         if self.serving.admit:
             self.serving.admit(self.service, held, functools.partial(slots.is_below_share, tenant))
         replies = await self.prepare(body)
         tiles = sum(len(image.tiles) for reply in replies for image in reply.request.images)
-        slots.take(
-            tenant, len(replies) - 1 + tiles, held, needs=0 if len(replies) + tiles > 1 else None
-        )
+        if more := len(replies) + tiles - 1:  # `prepare` has taken one.
+            slots.take(tenant, more, held, needs=0)
         return replies
 
     async def outputs(
         self, replies: Sequence[Pending[Request, RequestOutput]], *, can_be_cancelled: bool = False
     ) -> exchange.Outputs:
         age, tokens = self.ctx.age, self.ctx.tokens
-        observers = [
-            RequestObserver(self.meters, len(reply.request.choices), age) for reply in replies
-        ]
-        tokens.update(
-            {"in": sum(len(reply.request.prompt) for reply in replies), "cached": 0, "out": 0}
-        )
+        requests = [reply.request for reply in replies]
+        observers = [RequestObserver(self.meters, len(one.choices), age) for one in requests]
+        tokens.update({"in": sum(len(one.prompt) for one in requests), "cached": 0, "out": 0})
         reason = "abort"
         try:
-            async with contextlib.aclosing(
-                self.service.stream_async(replies, BACKLOG_TOKENS)
-            ) as deltas:
+            deltas = self.service.stream_async(replies, BACKLOG_TOKENS)
+            async with contextlib.aclosing(deltas):
                 async for index, delta in deltas:
                     tokens["out"] += len(delta.outputs[0].token_ids)
                     if delta.finished:
@@ -127,16 +115,12 @@ class GenerationHandler:
         deltas = self.outputs(replies)
         if body.stream:
             return EventStream(exchange.frames(writer, deltas, self.ctx.fail), writer.idle_frame)
-
-        async def whole() -> Response:
-            return await preparation.run(
-                JsonResponse, await exchange.whole(writer, replies, deltas)
-            )
-
-        return LaterResponse(whole)
+        return LaterResponse(lambda: exchange.whole(writer, replies, deltas))
 
 
 class Serving:
+    """What all routes share: the models, the limits on open requests, and the metrics."""
+
     def __init__(self, models: ModelProvider[Any], settings: Settings) -> None:
         self.models = models
         # A router's own check, which may refuse a request that is about to run.
@@ -161,7 +145,7 @@ class Serving:
         return self.models.registry
 
     def enter(self, ctx: RequestContext) -> None:
-        """Takes a place for a request that is about to do real work."""
+        """Takes a slot for a request that is about to do real work."""
         self.slots.take(ctx.caller.tenant, 1, ctx.held)
 
     def reserve(self, ctx: RequestContext, size: int) -> None:
@@ -190,6 +174,5 @@ class Serving:
 
     def any_name(self, name: str | None) -> str | None:
         """Agents make side calls under other models' names. With one chat model, any reaches it."""
-        models = self.registry.models
-        listed = any(name in (one.name, *one.adapters) for one in models)
-        return name if listed or sum(one.task == "generate" for one in models) > 1 else None
+        generators = sum(one.task == "generate" for one in self.registry.models)
+        return name if self.registry.lists(name) or generators > 1 else None

@@ -11,7 +11,7 @@ ROLES = "prefill", "decode", "both"
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/server.md describes each."""
+    """A server's address, keys and limits. docs/server.md describes each."""
 
     host: str = "127.0.0.1"
     port: int = 8000

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from fastapi.routing import APIRoute
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Message, Receive
 
 from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
@@ -32,7 +33,7 @@ class Uploads:
         self._most_bytes, self._memory, self._connections = most_bytes, memory, connections
 
     async def read(self, request: Request, tenant: str, until: contextlib.ExitStack) -> bytes:
-        body = await _upload(request, tenant, self._most_bytes, self._memory, until)
+        body = await self._receive(request, tenant, until)
         # Until now, its connection could be closed to make room for another.
         self._connections.take(tenant, 1, until)
         preparation.charge_to(tenant, len(body))
@@ -41,6 +42,44 @@ class Uploads:
             if len(body) > FREE_BYTES:
                 self._memory.take(tenant, parsed_bytes, until, needs=0)
         return body
+
+    async def _receive(self, request: Request, tenant: str, until: contextlib.ExitStack) -> bytes:
+        most, memory = self._most_bytes, self._memory
+
+        def check(size: int) -> None:
+            if size > most:
+                message = f"the body is over {most:,} bytes, the server's --max-body-size"
+                raise RequestError(message, code="request_too_large")
+
+        check(declared := int(request.headers.get("content-length", 0)))
+        if declared > FREE_BYTES:
+            memory.check(tenant)
+        charged = 0
+        try:
+            with io.BytesIO() as body:
+                async with asyncio.timeout(STRIDE_SECONDS) as deadline:
+                    async for piece in request.stream():
+                        body.write(piece)
+                        check(size := body.tell())
+                        if size > charged + STRIDE_BYTES:
+                            alone = memory.taken == charged  # Then waiting would not help.
+                            memory.take(tenant, size - charged, until, needs=None if alone else 1)
+                            charged = size
+                            deadline.reschedule(asyncio.get_running_loop().time() + STRIDE_SECONDS)
+                return body.getvalue()
+        except TimeoutError:
+            message = f"each {STRIDE_BYTES:,} bytes of a body must arrive in {STRIDE_SECONDS:g} s"
+            raise RequestError(message, code="request_timeout") from None
+
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Gives a body that has been read once more, in one piece, and then lets go of it."""
+    unread = [body]
+
+    async def replay() -> Message:
+        return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+    return replay
 
 
 def _is_json(request: Request) -> bool:
@@ -52,35 +91,6 @@ async def on_body(request: Request, work: Callable[[bytes], T], body: bytes) -> 
     if len(body) <= preparation.LARGE_BYTES:
         return work(body)
     return await while_connected(request.receive, preparation.run(work, body))
-
-
-async def _upload(
-    request: Request, tenant: str, most: int, memory: AdmissionLimiter, until: contextlib.ExitStack
-) -> bytes:
-    def check(size: int) -> None:
-        if size > most:
-            message = f"the body is over {most:,} bytes, the server's --max-body-size"
-            raise RequestError(message, code="request_too_large")
-
-    check(declared := int(request.headers.get("content-length", 0)))
-    if declared > FREE_BYTES:
-        memory.check(tenant)
-    charged = 0
-    try:
-        with io.BytesIO() as body:
-            async with asyncio.timeout(STRIDE_SECONDS) as deadline:
-                async for piece in request.stream():
-                    body.write(piece)
-                    check(size := body.tell())
-                    if size > charged + STRIDE_BYTES:
-                        alone = memory.taken == charged  # Waiting would not give it more room.
-                        memory.take(tenant, size - charged, until, needs=None if alone else 1)
-                        charged = size
-                        deadline.reschedule(asyncio.get_running_loop().time() + STRIDE_SECONDS)
-            return body.getvalue()
-    except TimeoutError:
-        message = f"each {STRIDE_BYTES:,} bytes of a body must arrive in {STRIDE_SECONDS:g} s"
-        raise RequestError(message, code="request_timeout") from None
 
 
 class _ParsedRequest(Request):

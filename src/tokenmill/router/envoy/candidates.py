@@ -30,6 +30,8 @@ _NO_CONVERSATIONS = "conversations are not served behind a gateway; use previous
 
 @dataclass
 class Candidates:
+    """The workers that may take a request, and what the picker knows of that request."""
+
     request: RoutingRequest
     workers: list[Worker]
     stores: bool = False  # The worker will keep the response.
@@ -43,6 +45,8 @@ class Candidates:
 
 
 class CandidateFinder:
+    """Finds a request's `Candidates`, from its body if a parser claims it, or from its path."""
+
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
         # It only counts each key's requests. The workers' capacity is the limit.
@@ -69,7 +73,7 @@ class CandidateFinder:
 
         workers = fleet.able_workers(body.model, parser.tasks)
         # If none takes the name or the task, a worker's own refusal says why.
-        if not workers and (body.model in fleet.offers or not fleet.lists(body.model)):
+        if not workers and (body.model in fleet.offers or not fleet.registry.lists(body.model)):
             workers = fleet.healthy
         if not (ours := [one for one in workers if one.ours]):
             return Candidates(request, workers, stores)
@@ -81,7 +85,7 @@ class CandidateFinder:
 
     async def _as_tokens(self, body: SamplingBody, tenant: str) -> RoutingRequest:
         # On /v1/messages, a worker with one generator answers to any name.
-        name = body.model if self.fleet.lists(body.model) else None
+        name = body.model if self.fleet.registry.lists(body.model) else None
         model = self.fleet.registry.find(name, ["generate"])
         if not isinstance(service := self.fleet.loaded().get(model), Service):
             return RoutingRequest()

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tokenmill.cluster.auth import socket_url
 from tokenmill.errors import SetupError
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.worker import CHECK_SECONDS, Worker, WorkerLost
@@ -22,12 +23,8 @@ def endpoint(worker: Worker) -> str:
     return worker.url.removeprefix("http://")
 
 
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 class H2cWorker(Worker):
-    """It lists no models. Without gRPC's health service, any answer over HTTP/2 will do."""
+    """An HTTP/2 worker. It lists no models. Without gRPC's health service, any answer will do."""
 
     async def _check(self) -> None:
         direct = [("grpc.enable_http_proxy", 0)]
@@ -71,4 +68,4 @@ class DnsDiscovery:
             if last != set():
                 logger.warning(f"{url} has no address: {error}")
             return set()
-        return {f"http://{join(str(address[0]), port)}" for *_, address in found}
+        return {socket_url(str(address[0]), port) for *_, address in found}

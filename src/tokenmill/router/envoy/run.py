@@ -17,9 +17,10 @@ from envoy.service.ext_proc.v3.external_processor_pb2_grpc import (
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from prometheus_client import start_http_server
 
+from tokenmill.cluster.auth import host_port
 from tokenmill.errors import SetupError
 from tokenmill.router.envoy.candidates import CandidateFinder
-from tokenmill.router.envoy.discovery import DnsDiscovery, join
+from tokenmill.router.envoy.discovery import DnsDiscovery
 from tokenmill.router.envoy.messages import Message
 from tokenmill.router.envoy.stream import GatewayStream
 from tokenmill.router.fleet import Fleet
@@ -68,7 +69,7 @@ def pick(
     fleet = Fleet(replace(routing, workers=()))
     discovery = DnsDiscovery(fleet, routing.urls, h2c=h2c)
     with listen(settings.host, settings.port) as probe:  # gRPC does not say why a port is refused.
-        address = join(*probe.getsockname()[:2])
+        address = host_port(*probe.getsockname()[:2])
         if metrics_port is not None:
             _serve_metrics(fleet, settings.host, metrics_port)
     if not is_loopback(settings.host):
@@ -81,7 +82,7 @@ def _serve_metrics(fleet: Fleet, host: str, port: int) -> None:
         server, _ = start_http_server(port, host, fleet.metrics.registry)
     except OSError as error:
         raise SetupError(f"cannot listen on --metrics-port {port}: {error.strerror}") from error
-    logger.info(f"metrics at http://{join(host, server.server_port)}/metrics")
+    logger.info(f"metrics at http://{host_port(host, server.server_port)}/metrics")
 
 
 async def _serve(
@@ -106,7 +107,7 @@ async def _serve(
     await fleet.start()
     following = asyncio.create_task(discovery.follow())
     await server.start()
-    logger.info(f"picking at {address}{', over TLS' * bool(tls)}")
+    logger.info(f"picking at {address}{', over TLS' if tls else ''}")
     await stop.wait()
     await checks.enter_graceful_shutdown()
     await server.stop(settings.drain_seconds)

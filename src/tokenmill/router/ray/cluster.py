@@ -81,23 +81,16 @@ def deployed(
             request_router_class=PickingRouter, request_routing_stats_period_s=1
         ),
     )
-    capacity = -(-settings.max_open_requests // replicas)
     own = Settings(
-        max_open_requests=capacity,
+        max_open_requests=host.ceil_div(settings.max_open_requests, replicas),
         max_body_bytes=settings.max_body_bytes,
         max_open_bytes=settings.max_open_bytes,
     )
-    serve.start(
-        "Disabled", logging_config=_QUIET
-    )  # Its HTTP proxies: our router takes their place.
+    serve.start("Disabled", logging_config=_QUIET)  # Our router replaces its HTTP proxies.
     try:
         yield _run(deployment.bind(options, dict(models), dict(loras), own), name)
     finally:
-        remove(name)
-
-
-def remove(name: str) -> None:
-    serve.delete(name)
+        serve.delete(name)
 
 
 def _run(application: Any, name: str) -> Any:

@@ -17,14 +17,12 @@ from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.ray.picking import RoutedCall
 from tokenmill.router.worker import FleetHandle, Tokens, Worker, WorkerLost
 
-_SUMS = "blocks", "used_blocks", "running", "waiting"
-
 
 @contextlib.contextmanager
 def _calling(
-    method: Any, routing_request: RoutingRequest, *arguments: Any
+    method: Any, request: RoutingRequest, *arguments: Any
 ) -> Iterator[tuple[Any, RoutedCall]]:
-    with contextlib.closing(call := RoutedCall(routing_request)):
+    with contextlib.closing(call := RoutedCall(request)):
         reply = method.remote(call, *arguments)
         try:
             yield reply, call
@@ -41,10 +39,8 @@ class Deployment(Worker):
         self._handle, self._serve = handle, handle.options(method_name="serve", stream=True)
         self.load.reports, self.http = True, _Transport(handle)
 
-    async def tokens(
-        self, message: wire.GenerateRequest, routing_request: RoutingRequest
-    ) -> Tokens:
-        with _calling(self._serve, routing_request, wire.encode([message])) as (frames, call):
+    async def tokens(self, message: wire.GenerateRequest, request: RoutingRequest) -> Tokens:
+        with _calling(self._serve, request, wire.encode([message])) as (frames, call):
             while frame := await self._next(frames):
                 call.prefilled()
                 for reply in wire.decode_to_router(frame):
@@ -84,7 +80,7 @@ def _sum_statuses(statuses: list[wire.Status]) -> wire.Status:
     for status in statuses:
         for name, one in status.models.items():
             if other := models.get(name):
-                sums = {field: getattr(one, field) + getattr(other, field) for field in _SUMS}
+                sums = wire.sum_gauges([one, other])
                 one = msgspec.structs.replace(one, context=min(one.context, other.context), **sums)
             models[name] = one
     return wire.Status(sum(status.capacity for status in statuses), 0, False, None, models)

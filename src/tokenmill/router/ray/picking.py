@@ -32,18 +32,15 @@ class RoutedCall:
 
 
 class PickingRouter(RequestRouter):  # type: ignore[misc]
-    """Replicas report their load. Their caches are estimated from what they were sent."""
+    """Picks a replica by its reported load, and by its cache as estimated from its requests."""
 
     def initialize_state(self) -> None:
         self.picker, self._loads = Picker(), dict[Any, WorkerLoad]()
 
     def statuses(self) -> Mapping[Any, wire.Status]:
-        each = {
-            id: replica.routing_stats.get("status") for id, replica in self.curr_replicas.items()
-        }
-        return {
-            id: msgspec.msgpack.decode(one, type=wire.Status) for id, one in each.items() if one
-        }
+        decode = msgspec.msgpack.Decoder(wire.Status).decode
+        each = {id: one.routing_stats.get("status") for id, one in self.curr_replicas.items()}
+        return {id: decode(status) for id, status in each.items() if status}
 
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None

@@ -16,18 +16,14 @@ from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
-from tokenmill.server.worker.request_handler import (
-    LazySharedParams,
-    RequestHandler,
-    model_info,
-    model_statuses,
-    offer,
-)
+from tokenmill.server.worker import request_handler
 
 Headers = list[tuple[bytes, bytes]]
 
 
 class Replica:
+    """The Ray Serve deployment: a worker's app, called through methods instead of a socket."""
+
     def __init__(
         self,
         options: Options,
@@ -44,11 +40,9 @@ class Replica:
         logger.setLevel(logging.INFO)
         self._manager = ModelManager(list_models(options, models, loras))
         self._app = create_app(self._manager, settings, Store(None, settings.state_days))
-        self._handler, self._capacity = (
-            RequestHandler(self._app.state.serving, None),
-            settings.max_open_requests,
-        )
-        self._shared_params = functools.lru_cache(1)(LazySharedParams)
+        self._handler = request_handler.RequestHandler(self._app.state.serving, None)
+        self._capacity = settings.max_open_requests
+        self._shared_params = functools.lru_cache(1)(request_handler.LazySharedParams)
         gc.freeze()
 
     async def check_health(self) -> None:
@@ -56,15 +50,16 @@ class Replica:
             raise RuntimeError(problem)
 
     async def record_routing_stats(self) -> dict[str, bytes]:
-        status = wire.Status(self._capacity, 0, False, None, model_statuses(self._manager))
-        return {"status": wire.encode(status)}
+        models = request_handler.model_statuses(self._manager)
+        return {"status": wire.encode(wire.Status(self._capacity, 0, False, None, models))}
 
     async def hello(self, call: None) -> bytes:
-        offers = await asyncio.to_thread(list, map(offer, self._manager.registry.models))
+        models = self._manager.registry.models
+        offers = await asyncio.to_thread(list, map(request_handler.offer, models))
         return wire.encode([wire.Hello(list(filter(None, offers)))])
 
     async def model_info(self, call: None, model: str) -> bytes:
-        return await model_info(self._manager, model)
+        return await request_handler.model_info(self._manager, model)
 
     async def serve(self, call: None, frame: bytes) -> AsyncIterator[bytes]:
         """Tokens that come while a frame is on its way share the next."""

@@ -53,7 +53,9 @@ def serve(
         options = _sharing_memory(options, replicas)
         list_models(options, models, loras)  # It refuses in one line what a replica here would.
         os.environ |= LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex()}
-    from tokenmill.router.ray.cluster import deployed, joined, remove
+    from ray.serve import delete
+
+    from tokenmill.router.ray.cluster import deployed, joined
     from tokenmill.router.ray.deployment import Deployment
 
     store = Store(settings.state_dir, settings.state_days)
@@ -69,7 +71,7 @@ def serve(
 
             what = f"{', '.join([*models, *loras])} on {replicas} replicas"
             # Ray tells this loop of each replica that goes, so they go while it runs.
-            stop = partial(asyncio.to_thread, remove, name)
+            stop = partial(asyncio.to_thread, delete, name)
             run(create_router(fleet, settings, store), ports, settings, what, start, stop)
 
 

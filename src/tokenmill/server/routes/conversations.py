@@ -12,7 +12,7 @@ from tokenmill.frontend import preparation
 from tokenmill.protocols.fields import Body, Json
 from tokenmill.protocols.items import checked_metadata, new_id, page, read_items
 from tokenmill.server.middleware import Ctx
-from tokenmill.server.responses import JsonResponse
+from tokenmill.server.responses import JsonResponse, json_response
 from tokenmill.server.serving import Serving
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store, Work
@@ -28,7 +28,7 @@ class PageQuery(BaseModel):
     limit: int = Field(20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
 
-    def read(self, transaction: Transaction, kind: str, id: str) -> Json:
+    def read(self, kind: str, id: str, transaction: Transaction) -> Json:
         transaction.get(kind, id)
         return transaction.page(id, self.after, self.limit, rising=self.order == "asc")
 
@@ -39,8 +39,9 @@ Page = Annotated[PageQuery, Query()]
 def add_conversation_routes(app: FastAPI, store: Store) -> None:
     serving: Serving = app.state.serving
 
-    async def read(ctx: Ctx, work: Work[Json]) -> Json:
-        return await store.read(ctx.caller.tenant, work, partial(serving.reserve, ctx))
+    async def read(ctx: Ctx, work: Work[Json]) -> Response:
+        found = await store.read(ctx.caller.tenant, work, partial(serving.reserve, ctx))
+        return await json_response(found)
 
     async def new_items(ctx: Ctx, body: ConversationBody) -> list[Json]:
         serving.enter(ctx)
@@ -69,10 +70,7 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
 
     @app.get("/v1/conversations/{id}")
     async def get(ctx: Ctx, id: str) -> Response:
-        def work(transaction: Transaction) -> Json:
-            return transaction.get("conversation", id)
-
-        return await preparation.run(JsonResponse, await read(ctx, work))
+        return await read(ctx, lambda one: one.get("conversation", id))
 
     @app.post("/v1/conversations/{id}")
     async def update(ctx: Ctx, id: str, body: ConversationBody) -> Response:
@@ -87,9 +85,7 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
 
     @app.delete("/v1/conversations/{id}")
     async def delete(ctx: Ctx, id: str) -> Response:
-        await store.delete(
-            ctx.caller.tenant, lambda transaction: transaction.delete("conversation", id)
-        )
+        await store.delete(ctx.caller.tenant, lambda one: one.delete("conversation", id))
         return JsonResponse({"id": id, "object": "conversation.deleted", "deleted": True})
 
     @app.post("/v1/conversations/{id}/items")
@@ -102,14 +98,11 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
             transaction.append(id, items)
             return page(items, has_more=False)
 
-        return await preparation.run(JsonResponse, await store.write(ctx.caller.tenant, work))
+        return await json_response(await store.write(ctx.caller.tenant, work))
 
     @app.get("/v1/conversations/{id}/items")
     async def list_items(ctx: Ctx, id: str, query: Page) -> Response:
-        def work(transaction: Transaction) -> Json:
-            return query.read(transaction, "conversation", id)
-
-        return await preparation.run(JsonResponse, await read(ctx, work))
+        return await read(ctx, partial(query.read, "conversation", id))
 
     @app.get("/v1/conversations/{id}/items/{item}")
     async def get_item(ctx: Ctx, id: str, item: str) -> Response:
@@ -117,7 +110,7 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
             transaction.get("conversation", id)
             return transaction.item(item, id)
 
-        return await preparation.run(JsonResponse, await read(ctx, work))
+        return await read(ctx, work)
 
     @app.delete("/v1/conversations/{id}/items/{item}")
     async def delete_item(ctx: Ctx, id: str, item: str) -> Response:

@@ -1,4 +1,4 @@
-"""Where other workers pull leased blocks. The gate has checked their key."""
+"""Where other workers pull leased blocks. `GuardMiddleware` has checked their key."""
 
 from typing import Annotated
 

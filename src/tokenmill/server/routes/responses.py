@@ -17,7 +17,7 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server.middleware import Ctx
 from tokenmill.server.response_run import POLL_SECONDS, BackgroundRun, ResponseRun
-from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse
+from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse, json_response
 from tokenmill.server.routes.conversations import Page
 from tokenmill.server.serving import Serving
 from tokenmill.server.state.transaction import Transaction
@@ -94,17 +94,14 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
             held = ctx.held.pop_all()
             started.task.add_done_callback(lambda _: held.close())
             started.task.add_done_callback(lambda _: keep_events(writer.id))
-            return (
-                EventStream(started.follow(-1), started.idle_frame)
-                if body.stream
-                else JsonResponse(response)
-            )
+            if body.stream:
+                return EventStream(started.follow(-1), started.idle_frame)
+            return JsonResponse(response)
         if body.stream:
             return EventStream(run.frames(deltas, ctx.fail), writer.idle_frame)
 
-        async def whole() -> Response:
-            response = await run.save(await exchange.whole(writer, replies, deltas))
-            return await preparation.run(JsonResponse, response)
+        async def whole() -> Json:
+            return await run.save(await exchange.whole(writer, replies, deltas))
 
         return LaterResponse(whole)
 
@@ -117,7 +114,7 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
     ) -> Response:
         response = await stored(ctx, id, partial(serving.reserve, ctx))
         if not stream:
-            return await preparation.run(JsonResponse, response)
+            return await json_response(response)
         if not (run := background.get(id)):
             raise RequestError(
                 "stream needs a background response that this server ran, "
@@ -135,19 +132,15 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
 
     @app.delete("/v1/responses/{id}")
     async def delete(ctx: Ctx, id: str) -> Response:
-        await store.delete(
-            ctx.caller.tenant, lambda transaction: transaction.delete("response", id)
-        )
+        await store.delete(ctx.caller.tenant, lambda one: one.delete("response", id))
         await stop(id)
         return JsonResponse({"id": id, "object": "response", "deleted": True})
 
     @app.get("/v1/responses/{id}/input_items")
     async def input_items(ctx: Ctx, id: str, query: Page) -> Response:
-        def work(transaction: Transaction) -> Json:
-            return query.read(transaction, "response", id)
-
+        work = partial(query.read, "response", id)
         items = await store.read(ctx.caller.tenant, work, partial(serving.reserve, ctx))
-        return await preparation.run(JsonResponse, items)
+        return await json_response(items)
 
 
 async def _too_long(writer: ResponsesWriter, error: PromptTooLong) -> AsyncGenerator[bytes]:

@@ -17,7 +17,7 @@ from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.protocols.generate import GenerateBody, GenerateWriter, features, rendered
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
 from tokenmill.server.middleware import Ctx
-from tokenmill.server.responses import JsonResponse, while_connected
+from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.serving import ANY_TASK, GenerationHandler, Serving
 from tokenmill.text.limits import check_counted
 
@@ -50,19 +50,18 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/v1/completions/render")
     async def render_completions(ctx: Ctx, body: CompletionBody) -> Response:
         bodies = await render(body, await serving.generator(body.model, ctx))
-        return await preparation.run(JsonResponse, bodies)
+        return await json_response(bodies)
 
     @app.post("/v1/chat/completions/render")
     async def render_chat(ctx: Ctx, body: ChatRenderBody) -> Response:
         model = await serving.generator(body.model, ctx)
-        [request], mask = await render(body, model), None
-        if body.return_assistant_tokens_mask:
-            mask = await preparation.run(
-                lambda: model.service.assistant_mask(
-                    body.chat(body.messages), body.add_special_tokens
-                )
-            )
-        return await preparation.run(JsonResponse, request | {"assistant_tokens_mask": mask})
+        [request] = await render(body, model)
+
+        def find_mask() -> list[int] | None:
+            return model.service.assistant_mask(body.chat(body.messages), body.add_special_tokens)
+
+        mask = await preparation.run(find_mask) if body.return_assistant_tokens_mask else None
+        return await json_response(request | {"assistant_tokens_mask": mask})
 
     @app.post("/inference/v1/generate")
     async def generate(ctx: Ctx, body: GenerateBody) -> Response:

@@ -16,40 +16,37 @@ from tokenmill.kv_cache.keys import short, shorts
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.serving import Serving
 from tokenmill.server.settings import Settings
-from tokenmill.server.worker.request_handler import (
-    LazySharedParams,
-    RequestHandler,
-    model_info,
-    model_statuses,
-    offer,
-)
+from tokenmill.server.worker import request_handler
 
 logger = logging.getLogger(__name__)
 
 
 class RouterLinks:
+    """The routes that routers connect to, and the links that are open."""
+
     def __init__(
         self, app: FastAPI, serving: Serving, manager: ModelManager, settings: Settings
     ) -> None:
         self.settings = settings
         self.serving, self.manager, self.draining = serving, manager, False
         self._open: set[_Link] = set()
-        self._offer = functools.cache(offer)
+        self._offer = functools.cache(request_handler.offer)
         app.websocket(wire.LINK)(self._link)
-        app.get(wire.MODEL_INFO, include_in_schema=False)(self._card)
+        app.get(wire.MODEL_INFO, include_in_schema=False)(self._model_info)
 
     @property
     def busy(self) -> bool:
         return any(link.requests for link in self._open)
 
     def drain(self) -> None:
-        """Routers send no more, and hold what they must move against no request."""
+        """Tells routers to send no more. What they must move then counts as no retry."""
         self.draining = True
         for link in self._open:
             link.report()
 
-    async def _card(self, model: str) -> Response:
-        return Response(await model_info(self.manager, model), media_type="application/json")
+    async def _model_info(self, model: str) -> Response:
+        body = await request_handler.model_info(self.manager, model)
+        return Response(body, media_type="application/json")
 
     async def _link(self, socket: WebSocket) -> None:
         await socket.accept()
@@ -71,12 +68,15 @@ class RouterLinks:
 
 
 class _Link:
+    """One router's WebSocket: requests come in, and tokens, KV events and heartbeats go out."""
+
     def __init__(self, links: RouterLinks, socket: WebSocket) -> None:
         self._links, self._serving, self._socket = links, links.serving, socket
         self.requests: dict[int, asyncio.Task[None]] = {}
-        self._handler = RequestHandler(links.serving, links.settings.cluster_secret)
+        self._handler = request_handler.RequestHandler(links.serving, links.settings.cluster_secret)
         self._outbox = collections.deque[wire.ToRouter]()
-        self._has_output, self._shared_params = asyncio.Event(), LazySharedParams("")
+        self._has_output = asyncio.Event()
+        self._shared_params = request_handler.LazySharedParams("")
 
     async def run(self, hello: wire.Hello) -> None:
         """When it ends, so do its requests."""
@@ -101,13 +101,13 @@ class _Link:
         capacity = slots.size - others - self._handler.tiles.taken
         if others and any(slots.held):  # Keys that come another way cannot shut out this router's.
             capacity = max(capacity, slots.size // 2 - self._handler.tiles.taken)
-        draining, problem = self._links.draining, manager.problem()
-        self._post(wire.Status(capacity, others, draining, problem, model_statuses(manager)))
+        models = request_handler.model_statuses(manager)
+        self._post(wire.Status(capacity, others, self._links.draining, manager.problem(), models))
 
     def _handle(self, message: wire.ToWorker, tasks: asyncio.TaskGroup) -> None:
         if isinstance(message, wire.GenerateRequest):
             if message.shared_params:
-                self._shared_params = LazySharedParams(message.shared_params)
+                self._shared_params = request_handler.LazySharedParams(message.shared_params)
             serving = self._handler.serve(message, self._shared_params, self._post)
             self.requests[message.id] = task = tasks.create_task(serving)
             task.add_done_callback(lambda _: self.requests.pop(message.id, None))

@@ -29,7 +29,7 @@ from tokenmill.server.serving import GenerationHandler, Serving
 logger = logging.getLogger(__name__)
 
 _WRITE_SECONDS = 0.001  # Not 0: uvloop writes only once the tasks that are ready have run.
-_QUICK_CHARACTERS = 4096  # Terms of fewer are read sooner than a thread could start on them.
+_QUICK_CHARACTERS = 4096  # Fewer are decoded sooner than a thread could start on them.
 
 
 def _digest(model_info: ModelInfo) -> str:
@@ -64,11 +64,11 @@ def _model_status(service: Service) -> wire.ModelStatus:
 
 
 class RequestHandler:
-    """Serves one router's orders. Without the `secret` it pulls no blocks."""
+    """Serves one router's requests. Without the `secret` it pulls no blocks."""
 
     def __init__(self, serving: Serving, secret: str | None) -> None:
         self._serving, self._secret = serving, secret
-        self.tiles = AdmissionLimiter(0)  # Its orders' tiles take places, but are no streams.
+        self.tiles = AdmissionLimiter(0)  # Its requests' tiles take slots, but are no streams.
 
     async def serve(
         self,
@@ -114,9 +114,11 @@ class RequestHandler:
 
 
 class LazySharedParams:
+    """Encoded `SharedParams`, which are decoded and checked once for all their requests."""
+
     def __init__(self, text: str) -> None:
         self._text, self.size, self._lock = text, len(text), asyncio.Lock()
-        self._shared_params: wire.SharedParams | None = None
+        self._decoded: wire.SharedParams | None = None
 
     async def read(self, service: Service) -> wire.SharedParams:
         def work() -> wire.SharedParams:
@@ -124,10 +126,10 @@ class LazySharedParams:
             return shared_params._replace(params=service.checked(shared_params.params))
 
         async with self._lock:
-            if not self._shared_params:
+            if not self._decoded:
                 small = self.size < _QUICK_CHARACTERS
-                self._shared_params = work() if small else await preparation.run(work)
-            return self._shared_params
+                self._decoded = work() if small else await preparation.run(work)
+            return self._decoded
 
 
 def _numerics(service: Service) -> Future[str]:
@@ -159,23 +161,23 @@ async def _prepare(
 
 
 class _EventForwarder:
-    """Takes a reply's place. It sends events on as they are, and gives the metrics their due."""
+    """Stands in for an `OutputProcessor`: it sends events on, and returns what the metrics need."""
 
     def __init__(
         self, request: Request, id: int, numerics: str, post: Callable[[wire.Token], None]
     ) -> None:
         self.request, self._id, self._post = request, id, post
         self._open = len(request.choices)
-        self._unsent: str | None = numerics
+        self._numerics: str | None = numerics
 
     def take(self, event: Event) -> RequestOutput:
         sampled, finish, cached = event.sampled, event.finish, event.cached_tokens
         token = wire.Token(
             self._id, event.choice, sampled, finish, event.retries, cached, event.metrics
         )
-        if self._unsent is not None:
-            token.numerics, token.prompt_scores = self._unsent, event.prompt_scores
-            self._unsent = None
+        if self._numerics is not None:
+            token.numerics, token.prompt_scores = self._numerics, event.prompt_scores
+            self._numerics = None
         if event.lease:
             token.lease = wire.LeaseInfo(event.lease.id, event.lease.blocks)
         self._post(token)

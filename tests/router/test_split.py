@@ -62,6 +62,13 @@ def pair(tiny):
         yield SimpleNamespace(url=url, prefill=p, decode=d)
 
 
+def test_a_decoder_without_prefix_caching_gives_the_same_reply(tiny):
+    plain = *COMMON, "--no-enable-prefix-caching"
+    with fleet(tiny, PREFILL, plain, flags=[SECRET]) as (url, _, [(p, _), (d, _)]):
+        assert complete(url, ids(300)) == complete(d, ids(300))
+        settles(p), settles(d)
+
+
 def test_only_a_long_uncached_prompt_is_split(pair):
     def is_split(prompt):
         before = transfers(pair.prefill, "prefilled")
@@ -186,14 +193,14 @@ def doomed(*arguments, **named):
 setattr(owner, name, doomed)
 main()
 """
-BACKEND, TRANSFERS = "backends.native.backend:NativeBackend", "engine.transfers:Transfers"
+BACKEND, TRANSFERS = "backends.native.backend:NativeBackend", "engine.kv_transfer:KVTransfers"
 # The victim's role, where it dies, and what the other side then counts.
 STAGES = {
     "prefill, in the prompt": ("prefill", f"{BACKEND} forward 2", None),
     "prefill, as it publishes": ("prefill", f"{TRANSFERS} publish 1", None),
     "prefill, before the pull": ("prefill", f"{TRANSFERS} read 1", "recomputed"),
     "prefill, in the pull": ("prefill", f"{BACKEND} read_blocks 3", "recomputed"),
-    "prefill, at the release": ("prefill", "engine.accounts:Accounts transfer 3", "pulled"),
+    "prefill, at the release": ("prefill", "engine.stats:StatsCollector transfer 3", "pulled"),
     "decode, as the request comes": ("decode", f"{TRANSFERS} pull 1", "released"),
     "decode, in the pull": ("decode", f"{BACKEND} write_blocks 1", "released"),
     "decode, before the release": ("decode", "cluster.transfer:Peer release 1", "released"),

@@ -3,18 +3,17 @@
 from collections.abc import Iterable
 
 from tokenmill.router.metrics import FleetMetrics
-from tokenmill.router.picker import Picker, Reservation, RoutingRequest
+from tokenmill.router.picker import Picker, Reservation, ReservationHolder, RoutingRequest
 from tokenmill.router.worker import Worker
 
 
-class Attempts:
+class Attempts(ReservationHolder):
     """One request's attempts on workers. It holds a reservation on one worker at a time."""
 
     worker: Worker  # Of the latest attempt.
 
     def __init__(self, picker: Picker, metrics: FleetMetrics, max_retries: int) -> None:
         self._picker, self._metrics, self._retries_left = picker, metrics, max_retries
-        self._reservation: Reservation | None = None
         self._excluded: set[Worker] = set()
 
     def candidates(self, workers: Iterable[Worker]) -> list[Worker]:
@@ -22,22 +21,14 @@ class Attempts:
 
     def begin(self, request: RoutingRequest, workers: list[Worker]) -> Worker:
         """Ends any earlier attempt, and begins one on the worker where the request costs least."""
-        self.end()
+        self.release()
         return self.begin_with(self._picker.pick(request, [one.load for one in workers]), workers)
 
     def begin_with(self, reservation: Reservation, workers: list[Worker]) -> Worker:
-        self._reservation = reservation
+        self.reservation = reservation
         self.worker = next(one for one in workers if one.load is reservation.load)
         self._metrics.sent(self.worker).inc()
         return self.worker
-
-    def prefilled(self) -> None:
-        if self._reservation:
-            self._reservation.prefilled()
-
-    def end(self) -> None:
-        if self._reservation:
-            self._reservation.release()
 
     def retry(self, *, elsewhere: bool) -> bool:
         """Counts a failure, and says whether the request may go on."""

@@ -70,7 +70,6 @@ class Reservation:
     request: RoutingRequest
     uncached: int
     promised: Sequence[int]  # So that requests which arrive together with one prefix stay together.
-    released: bool = False
 
     def prefilled(self) -> None:
         """Its prompt is computed, so the worker has reported whatever blocks it kept."""
@@ -83,11 +82,24 @@ class Reservation:
         self.uncached, self.promised = 0, ()
 
     def release(self) -> None:
-        if not self.released:
-            self.released = True
-            self.prefilled()
-            self.load.requests -= 1
-            self.load.streams -= self.request.choices
+        self.prefilled()
+        self.load.requests -= 1
+        self.load.streams -= self.request.choices
+
+
+class ReservationHolder:
+    """What a front end keeps for a request: its one reservation, once it has been picked for."""
+
+    reservation: Reservation | None = None
+
+    def prefilled(self) -> None:
+        if self.reservation:
+            self.reservation.prefilled()
+
+    def release(self) -> None:
+        if self.reservation:
+            self.reservation.release()
+        self.reservation = None
 
 
 class Picker:

@@ -67,7 +67,7 @@ class ProxiedReply:
                 if not (unsent or self.claimed):
                     break
             finally:
-                attempts.end()
+                attempts.release()
             if not attempts.retry(elsewhere=True):
                 break
         self.fleet.metrics.given_up.inc()

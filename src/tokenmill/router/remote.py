@@ -133,7 +133,7 @@ class RemoteEngine:
                     refusals.append(refusal)
             finally:
                 self._decoding -= not hands_over
-                attempts.end()
+                attempts.release()
 
     async def _wait_for_a_worker(self) -> None:
         """With no worker at all, a request waits for one to restart."""

@@ -112,7 +112,7 @@ class GatewayStream:
         is_below_share = functools.partial(self._finder.slots.is_below_share, self._tenant)
         self._fleet.picker.admit([one.load for one in workers], is_below_share)
         worker = self._attempts.begin(candidates.request, workers)
-        self._held.callback(self._attempts.end)
+        self._held.callback(self._attempts.release)
         self._finder.slots.take(self._tenant, 1, self._held, needs=None)
         # A fallback gets the same headers, and those may hold a key for one kind of worker.
         fallbacks = self._attempts.fallbacks(one for one in workers if one.proven == worker.proven)

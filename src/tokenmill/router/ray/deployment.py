@@ -22,15 +22,16 @@ from tokenmill.router.worker import FleetHandle, Tokens, Worker, WorkerLost
 def _calling(
     method: Any, request: RoutingRequest, *arguments: Any
 ) -> Iterator[tuple[Any, RoutedCall]]:
-    with contextlib.closing(call := RoutedCall(request)):
-        reply = method.remote(call, *arguments)
-        try:
-            yield reply, call
-        except (RayError, RayServeException) as error:
-            raise WorkerLost(f"its replica failed ({type(error).__name__})") from error
-        except BaseException:
-            reply.cancel()
-            raise
+    reply = method.remote(call := RoutedCall(request), *arguments)
+    try:
+        yield reply, call
+    except (RayError, RayServeException) as error:
+        raise WorkerLost(f"its replica failed ({type(error).__name__})") from error
+    except BaseException:
+        reply.cancel()
+        raise
+    finally:
+        call.release()
 
 
 class Deployment(Worker):

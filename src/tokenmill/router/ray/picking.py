@@ -8,24 +8,15 @@ import msgspec
 from ray.serve.request_router import RequestRouter
 
 from tokenmill.cluster import wire
-from tokenmill.router.picker import Picker, Reservation, RoutingRequest, WorkerLoad
+from tokenmill.router.picker import Picker, ReservationHolder, RoutingRequest, WorkerLoad
 
 
 @dataclass(eq=False)
-class RoutedCall:
+class RoutedCall(ReservationHolder):
     """The first argument of every call, since a request router sees nothing else of a request."""
 
     request: RoutingRequest
     router: "PickingRouter | None" = None
-    reservation: Reservation | None = None
-
-    def prefilled(self) -> None:
-        if self.reservation:
-            self.reservation.prefilled()
-
-    def close(self) -> None:
-        if self.reservation:
-            self.reservation.release()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # The replica has no use for it.
@@ -47,7 +38,7 @@ class PickingRouter(RequestRouter):  # type: ignore[misc]
     ) -> list[list[Any]]:
         replicas = {self._loads[one.replica_id]: one for one in candidate_replicas}
         call: RoutedCall = pending_request.args[0]
-        call.close()  # Ray asks again if the replica does not take it.
+        call.release()  # Ray asks again if the replica does not take it.
         call.router, call.reservation = self, self.picker.pick(call.request, list(replicas))
         return [[replicas[call.reservation.load]]]
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -13,6 +14,7 @@ from support.app_fixture import metric, staged, wait_for
 from support.poolers import save_encoder
 
 from tokenmill import LLM
+from tokenmill.cluster.wire import HEARTBEAT_SECONDS
 from tokenmill.frontend.service import Service
 from tokenmill.sampling.grammar import Compiler
 from tokenmill.server.app import create_worker
@@ -61,7 +63,10 @@ def test_a_routed_chat_compiles_nothing_on_the_event_loop(worker, router, monkey
 @pytest.mark.parametrize("way", ["direct", "proxied", "linked"])
 def test_a_full_queue_refuses_only_the_key_that_filled_it(worker, router, way):
     http, slots = worker.http if way == "direct" else router, worker.app.state.serving.slots
+    if way == "linked":  # The model must be loaded, and the router must have heard that it is idle.
+        http.post(COMPLETE, json={"model": "linked", "prompt": "Hi", "max_tokens": 1}, headers=A)
     wait_for(lambda: not slots.taken)
+    time.sleep(2 * HEARTBEAT_SECONDS)
     with contextlib.ExitStack() as streams:
         streams.callback(worker.puppet.go.set)
         worker.puppet.go.clear()

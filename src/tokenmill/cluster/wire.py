@@ -23,17 +23,28 @@ from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Tool, Toolbox
 
-# A worker gives LINK in this header of /v1/models. An incompatible change needs another path.
-HEADER, LINK, CARD = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
+# A worker gives LINK in this header of /v1/models, by which a router knows it for one of ours.
+HEADER, LINK, MODEL_INFO = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
+# Each end refuses any other version. Raise it in a release that changes a message, or anything that
+# one carries: `ModelInfo`, `SamplingParams` or `Chat`. An end that names none has version 1.
+VERSION_HEADER, VERSION = "x-tokenmill-link-version", "2"
 HEARTBEAT_SECONDS = 0.25
 MAX_FRAME_BYTES = 1 << 30
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+def mismatch(router: str, worker: str) -> str | None:
+    """Why a router and a worker with these versions cannot link, if they cannot."""
+    if router == worker:
+        return None
+    versions = f"the router's link has version {router[:9]!r} and the worker's has {worker[:9]!r}"
+    return f"{versions}; run the same release of tokenmill on both"
 
 
-class Lease(msgspec.Struct, array_like=True):
+class _Message(msgspec.Struct, array_like=True):
+    """On the wire, a message is an array of its tag and its fields."""
+
+
+class LeaseInfo(msgspec.Struct, array_like=True):
     """A prompt's first blocks, which a worker keeps for another to pull."""
 
     id: str
@@ -41,13 +52,13 @@ class Lease(msgspec.Struct, array_like=True):
     url: str = ""  # The router fills it in. A worker connects to no other address.
 
 
-class GenerateRequest(_Message):
+class GenerateRequest(_Message, tag="Generate"):
     """A request, to start or to go on from its `record`."""
 
     id: int
     model: str  # Or its adapter.
     tokens: list[int]
-    terms: str  # From `write_terms`. If it is empty, those of the link's last order.
+    shared_params: str  # From `encode_shared_params`. If empty, those of the last request.
     # The router fixes these two, so that every worker gives the same tokens.
     seed: int
     context: int
@@ -58,16 +69,16 @@ class GenerateRequest(_Message):
     pictures: list[tuple[bytes, bool, int, int]] = []  # File, coarse, the place's start and stop.
     record: dict[int, Progress] = {}
     hands_over: bool = False
-    lease: Lease | None = None
+    lease: LeaseInfo | None = None
 
     @classmethod
-    def of(cls, model: str, request: Request, terms: str, context: int) -> "GenerateRequest":
+    def of(cls, model: str, request: Request, shared: str, context: int) -> "GenerateRequest":
         seed = request.params.seed
         return cls(
             0,
             request.adapter.name if request.adapter else model,
             request.prompt,
-            terms,
+            shared,
             secrets.randbits(64) if seed is None or seed == -1 else seed,
             context,
             request.priority,
@@ -77,15 +88,15 @@ class GenerateRequest(_Message):
             [(*image.picture, image.place.start, image.place.stop) for image in request.images],
         )
 
-    def read(self, terms: "SharedParams") -> tuple[Prompt, SamplingParams]:
-        params = copy.copy(terms.params)
+    def read(self, shared_params: "SharedParams") -> tuple[Prompt, SamplingParams]:
+        params = copy.copy(shared_params.params)
         params.seed = self.seed
         if self.record:  # The prompt's scores came with the first token.
             params.prompt_logprobs = None
         prompt = Prompt(
             self.tokens,
-            cache_salt=terms.salt,
-            rendered_from=terms.chat,
+            cache_salt=shared_params.salt,
+            rendered_from=shared_params.chat,
             images=[ImageInput(file, coarse) for file, coarse, _, _ in self.pictures],
             image_spans=[range(start, stop) for _, _, start, stop in self.pictures],
         )
@@ -100,21 +111,21 @@ class SharedParams(NamedTuple):
     chat: Chat | None
 
 
-def write_terms(request: Request) -> str:
+def encode_shared_params(request: Request) -> str:
     """As JSON, since msgpack cannot hold all of a client's numbers and strings."""
     params, chat = vars(request.params) | {"prediction": None, "seed": None}, request.chat
     del params["output_kind"]
     return json.dumps([params, request.cache_salt, chat and _brief(chat)], default=vars)
 
 
-def read_terms(text: str) -> SharedParams:
+def decode_shared_params(text: str) -> SharedParams:
     params, salt, chat = json.loads(text)
     params["logit_bias"] = {int(id): bias for id, bias in (params["logit_bias"] or {}).items()}
     return SharedParams(SamplingParams(**params), salt, chat and _chat(**chat))
 
 
 def _brief(chat: Chat) -> dict[str, Any]:
-    """What steers the reply. The rest is in the tokens."""
+    """What constrains the reply. The rest is in the tokens."""
     last = chat.messages[-1:] if chat.continue_final_message else []
     box = chat.toolbox
     tools = [(tool.name, tool.description, tool.strict, tool.text) for tool in box.declared]
@@ -132,27 +143,27 @@ def _chat(toolbox: Any, **rest: Any) -> Chat:
     return Chat(**rest, toolbox=box)
 
 
-class Abort(_Message):
+class Abort(_Message, tag="Abort"):
     id: int
 
 
-class Offer(msgspec.Struct, frozen=True):
+class ModelOffer(msgspec.Struct, frozen=True):
     """A model that a worker lists."""
 
     name: str
     task: str | None = None  # Another kind of server does not say.
     context: int | None = None
     adapters: tuple[str, ...] = ()
-    card: str | None = None  # The digest of a generator's.
+    model_info: str | None = None  # The digest of a generator's.
 
 
-class Hello(_Message):
-    offers: list[Offer]
+class Hello(_Message, tag="Hello"):
+    offers: list[ModelOffer]
     role: str = "both"
     transfers: bool = False  # Whether it can lease blocks and pull them.
 
 
-class Resident(msgspec.Struct, array_like=True):
+class ModelStatus(msgspec.Struct, array_like=True):
     """A generator that is in memory."""
 
     context: int
@@ -164,21 +175,28 @@ class Resident(msgspec.Struct, array_like=True):
     waiting: int
 
 
-class Status(_Message):
-    places: int  # For this router's requests, those that are open included.
+def sum_gauges(statuses: list[ModelStatus]) -> dict[str, Any]:
+    gauges = "blocks", "used_blocks", "running", "waiting"
+    return {name: sum(getattr(one, name) for one in statuses) for name in gauges}
+
+
+class Status(_Message, tag="Status"):
+    """A worker's heartbeat. Its first five fields are fixed: any router must read a `mismatch`."""
+
+    capacity: int  # For this router's requests, those that are open included.
     others: int  # Open requests that came another way.
     draining: bool
     problem: str | None
-    residents: dict[str, Resident]
+    models: dict[str, ModelStatus]
 
 
-class Blocks(_Message):
+class Blocks(_Message, tag="Blocks"):
     model: str
     change: Literal["stored", "removed", "cleared"]
     hashes: list[int]
 
 
-class Token(_Message):
+class Token(_Message, tag="Token"):
     """An engine's event."""
 
     id: int
@@ -188,13 +206,13 @@ class Token(_Message):
     retries: Retries | None
     cached_tokens: int
     metrics: RequestMetrics
-    # Only an order's first has these.
+    # Only a request's first has these.
     numerics: str | None = None
     prompt_scores: list[SampledToken] | None = None
-    lease: Lease | None = None  # With this, the choice has ended only on this worker.
+    lease: LeaseInfo | None = None  # With this, the choice has ended only on this worker.
 
 
-class Refusal(_Message):
+class RequestFailed(_Message, tag="Failed"):
     id: int
     why: str
     param: str | None
@@ -202,7 +220,7 @@ class Refusal(_Message):
 
 
 ToWorker = GenerateRequest | Abort
-ToRouter = Hello | Status | Blocks | Token | Refusal
-read_orders = msgspec.msgpack.Decoder(list[ToWorker]).decode
-read_reports = msgspec.msgpack.Decoder(list[ToRouter]).decode
+ToRouter = Hello | Status | Blocks | Token | RequestFailed
+decode_to_worker = msgspec.msgpack.Decoder(list[ToWorker]).decode
+decode_to_router = msgspec.msgpack.Decoder(list[ToRouter]).decode
 encode = msgspec.msgpack.encode

@@ -3,16 +3,16 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from tokenmill.errors import check_range
 from tokenmill.frontend.pooling import Pooled, PoolingJob
-from tokenmill.llm.loaded import Loaded
+from tokenmill.llm.base import BaseLLM
 from tokenmill.llm.prompts import (
     PromptType,
-    one_each,
+    per_prompt,
     read_input,
     read_lora,
     read_prompts,
@@ -49,7 +49,7 @@ Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Prompts = PromptType | Iterable[PromptType]
 
 
-class LLM(Loaded):
+class LLM(BaseLLM):
     """Runs batches of prompts. Several threads may call it at once."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
@@ -99,9 +99,8 @@ class LLM(Loaded):
             reasoning_effort,
             chat_template,
         )
-        batch: Sequence[Any] = (
-            messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        )
+        is_batch = messages and isinstance(messages[0], list | tuple)
+        batch: Sequence[Any] = messages if is_batch else [messages]
         prompts = [
             Prompt(replace(chat, messages=one), add_special_tokens=False, trusted=True)
             for one in batch
@@ -119,9 +118,8 @@ class LLM(Loaded):
         """For each prompt, its `beam_width` best continuations."""
         check_range("beam_width", params.beam_width, 1, MAX_BEAMS)
         fields = dict(vars(params))
-        search = SamplingParams(
-            n=fields.pop("beam_width"), use_beam_search=True, logprobs=0, **fields
-        )
+        width = fields.pop("beam_width")
+        search = SamplingParams(n=width, use_beam_search=True, logprobs=0, **fields)
         results = self.generate(prompts, search, use_tqdm=use_tqdm, **unsupported)
         return list(map(self._beams, results))
 
@@ -138,7 +136,7 @@ class LLM(Loaded):
         """For each prompt, an array: by default its embedding, or a classifier's probabilities."""
         refuse(unsupported)
         inputs, replies = list(map(read_input, read_prompts(prompts))), []
-        each = one_each("pooling_params", pooling_params, inputs)
+        each = per_prompt("pooling_params", pooling_params, inputs)
         for params, run in itertools.groupby(zip(each, inputs, strict=True), lambda pair: pair[0]):
             params = _pooling(params, pooling_task, truncate_prompt_tokens)
             replies += self._pooler.prepare([one for _, one in run], params, field="prompt")
@@ -181,9 +179,8 @@ class LLM(Loaded):
         ]
 
     def _pool(self, work: PoolingJob, show: bool) -> list[Pooled]:
-        with contextlib.closing(self._pooler.stream(work.replies)) as stream:
-            done = dict(_with_progress(stream, len(work.replies)) if show else stream)
-        results = work.results([done[place] for place in range(len(done))])
+        stream = self._pooler.stream(work.replies)
+        results = work.results(_in_order(stream, len(work.replies), show))
         return [replace(result, request_id=str(next(self._ids))) for result in results]
 
     def _beams(self, result: RequestOutput) -> BeamSearchOutput:
@@ -213,20 +210,19 @@ class LLM(Loaded):
     ) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
-        each_params = one_each("sampling_params", params, prompts)
-        priorities = one_each("priority", 0 if priority is None else priority, prompts)
-        each_lora = map(read_lora, one_each("lora_request", loras, prompts))
-        replies = [
-            self._service.prepare(
-                prompt, replace(one, output_kind=RequestOutputKind.FINAL_ONLY), rank, lora=lora
-            )
-            for prompt, one, rank, lora in zip(
-                prompts, each_params, priorities, each_lora, strict=True
-            )
-        ]
-        with contextlib.closing(self._service.stream(replies)) as stream:
-            done = dict(_with_progress(stream, len(replies)) if show else stream)
-        return [replace(done[i], request_id=str(next(self._ids))) for i in range(len(replies))]
+        each = zip(
+            prompts,
+            per_prompt("sampling_params", params, prompts),
+            per_prompt("priority", 0 if priority is None else priority, prompts),
+            map(read_lora, per_prompt("lora_request", loras, prompts)),
+            strict=True,
+        )
+        replies = []
+        for prompt, one, rank, lora in each:
+            final_only = replace(one, output_kind=RequestOutputKind.FINAL_ONLY)
+            replies.append(self._service.prepare(prompt, final_only, rank, lora=lora))
+        results = _in_order(self._service.stream(replies), len(replies), show)
+        return [replace(result, request_id=str(next(self._ids))) for result in results]
 
 
 def _pooling(params: PoolingParams | None, task: str | None, cut: int | None) -> PoolingParams:
@@ -237,6 +233,13 @@ def _pooling(params: PoolingParams | None, task: str | None, cut: int | None) ->
 
 def _with(result: Pooled, outputs: object) -> dict[str, Any]:
     return vars(result) | {"outputs": outputs}
+
+
+def _in_order(stream: Generator[tuple[int, T]], total: int, show: bool) -> list[T]:
+    """Waits for all results, which come with their indices as they finish."""
+    with contextlib.closing(stream):
+        done = dict(_with_progress(stream, total) if show else stream)
+    return [done[index] for index in range(total)]
 
 
 def _with_progress(items: Iterable[T], total: int) -> Iterable[T]:

@@ -20,6 +20,7 @@ from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
+from tokenmill.server.serving import ANY_TASK
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -33,7 +34,9 @@ class _Named(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Parser:
+class RequestParser:
+    """Reads one route's bodies, as far as routing needs."""
+
     body: type[Body]
     tasks: tuple[str, ...] = ("generate",)
     skips_reply: bool = False  # It holds no usage.
@@ -43,10 +46,8 @@ class Parser:
         """All that it takes to tell whether the router's own app answers."""
         try:
             return msgspec.json.decode(data, type=_Named).model
-        except (
-            ValueError,
-            msgspec.DecodeError,
-        ):  # The slower reader takes more, and names the fault.
+        except (ValueError, msgspec.DecodeError):
+            # The slower reader takes more, and names the fault.
             return self.read(data)[0].model
 
     def read(self, data: bytes) -> tuple[Body, RoutingRequest]:
@@ -62,26 +63,24 @@ class Parser:
         stored = isinstance(body, ResponsesBody) and body.needs_store()
         if stored or self.skips_reply or not isinstance(body, SamplingBody):
             return body, RoutingRequest()
-        job = body.generation({})
-        blocks = list(_blocks(body.model, job.prompts[0]))
-        return body, RoutingRequest(
-            blocks, len(blocks) * BLOCK_SIZE, len(job.prompts) * job.params.n
-        )
+        generation = body.generation({})
+        blocks = list(_blocks(body.model, generation.prompts[0]))
+        choices = len(generation.prompts) * generation.params.n
+        return body, RoutingRequest(blocks, len(blocks) * BLOCK_SIZE, choices)
 
 
-_ANY = "generate", "embed", "classify"
 _PARSERS = {
-    "/v1/completions": Parser(CompletionBody),
-    "/v1/chat/completions": Parser(ChatBody),
-    "/v1/messages": Parser(MessagesBody),
-    "/v1/responses": Parser(ResponsesBody),
-    "/inference/v1/generate": Parser(GenerateBody),
-    "/v1/completions/render": Parser(CompletionBody, skips_reply=True),
-    "/v1/chat/completions/render": Parser(ChatBody, skips_reply=True),
-    "/v1/messages/count_tokens": Parser(MessagesBody, skips_reply=True),
-    "/tokenize": Parser(TokenizeBody, _ANY, skips_reply=True),
-    "/detokenize": Parser(DetokenizeBody, _ANY, skips_reply=True),
-    **{path: Parser(body, body.tasks) for path, body in pooling.ROUTES.items()},
+    "/v1/completions": RequestParser(CompletionBody),
+    "/v1/chat/completions": RequestParser(ChatBody),
+    "/v1/messages": RequestParser(MessagesBody),
+    "/v1/responses": RequestParser(ResponsesBody),
+    "/inference/v1/generate": RequestParser(GenerateBody),
+    "/v1/completions/render": RequestParser(CompletionBody, skips_reply=True),
+    "/v1/chat/completions/render": RequestParser(ChatBody, skips_reply=True),
+    "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
+    "/tokenize": RequestParser(TokenizeBody, ANY_TASK, skips_reply=True),
+    "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
+    **{path: RequestParser(body, body.tasks) for path, body in pooling.ROUTES.items()},
 }
 
 
@@ -89,7 +88,7 @@ def claims_path(method: str, path: str) -> bool:
     return method == "POST" and path in _PARSERS
 
 
-def claim(path: str, content_type: str) -> Parser | None:
+def claim(path: str, content_type: str) -> RequestParser | None:
     parser, media_type = _PARSERS.get(path), content_type.partition(";")[0].strip().lower()
     return parser if parser and re.fullmatch(parser.protocol, media_type) else None
 
@@ -127,11 +126,8 @@ class ReplyReader:
     def read(self, document: bytes) -> None:
         try:
             part = msgspec.json.decode(document, type=_Part)
-        except (
-            ValueError,
-            msgspec.DecodeError,
-            RecursionError,
-        ):  # The reply is the worker's own affair.
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            # The reply is the worker's own affair.
             return
         part = part.response or (part.message if isinstance(part.message, _Part) else part)
         self.id = self.id or part.id
@@ -141,9 +137,8 @@ class ReplyReader:
     def read_events(self, chunk: bytes) -> None:
         *lines, self._line = (self._line + chunk).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and (
-                not self.id or b'"usage"' in line or b'"error"' in line
-            ):
+            matters = not self.id or b'"usage"' in line or b'"error"' in line
+            if matters and line.startswith(b"data:"):
                 self.read(line[5:])
 
     def tokens(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Something that open requests hold, such as places or bytes, shared fairly among keys."""
+"""Something that open requests hold, such as slots or bytes, shared fairly among keys."""
 
 import collections
 import contextlib
@@ -6,21 +6,21 @@ from collections.abc import Callable
 
 from tokenmill.errors import RequestError
 
-IsOwed = Callable[[int], bool]  # `AdmissionLimiter.is_owed`, for one tenant.
+IsBelowShare = Callable[[int], bool]  # `AdmissionLimiter.is_owed`, for one tenant.
 
 
 class AdmissionLimiter:
-    """A key alone may fill it. Once it is full, each key may still take up to an equal share.
+    """A limit on what open requests hold in all, with an equal share for each key.
 
-    Nothing is taken back from a key that came first, so the total can exceed `size` until that
-    key's requests end.
+    A key alone may fill it. Once it is full, each key may still take up to its share. Nothing is
+    taken back from a key that came first, so the total can exceed `size` until its requests end.
     """
 
     def __init__(self, size: int, refusal: str = "") -> None:
         self.size, self._refusal = size, refusal
         self.taken, self.held = 0, collections.Counter[str]()
 
-    def is_owed(self, tenant: str, size: int, counted: int = 0) -> bool:
+    def is_below_share(self, tenant: str, size: int, counted: int = 0) -> bool:
         """Whether other tenants are here, and this one has less than its share of `size`.
 
         `counted` is what the request that asks has taken already.

@@ -54,14 +54,16 @@ _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
 }
 
 
-class Meters(NamedTuple):
-    """One model's."""
+class ModelMetrics(NamedTuple):
+    """One model's histograms, and its counts of finished choices by reason."""
 
     histograms: dict[str, Histogram]
     ended: dict[str, Counter]
 
 
 class Metrics(Collector):
+    """The server's Prometheus registry. It reads the engines' counts at each scrape."""
+
     def __init__(self, read: Callable[[], Mapping[str, Stats]]) -> None:
         """`read` gives those of each model that is listed now."""
         self._read, self.meters = read, functools.cache(self._meters)
@@ -90,8 +92,8 @@ class Metrics(Collector):
             registry=registry,
         )
 
-    def _meters(self, model: str) -> Meters:
-        return Meters(
+    def _meters(self, model: str) -> ModelMetrics:
+        return ModelMetrics(
             {name: histogram.labels(model) for name, histogram in self._histograms.items()},
             {why: self._ended.labels(model, why) for why in ("stop", "length", "abort", "error")},
         )
@@ -122,16 +124,16 @@ class Metrics(Collector):
         yield transfers
 
 
-class RequestWatch:
+class RequestObserver:
     """Feeds the histograms from one request's deltas."""
 
-    def __init__(self, metrics: Meters, choices: int, age: float) -> None:
+    def __init__(self, metrics: ModelMetrics, choices: int, age: float) -> None:
         """The request spent `age` seconds in the server before the engine's clock started."""
         self._metrics, self._open, self._age = metrics, choices, age
         self._tokens: Tally[int] = Tally()
         self._last_token: dict[int, float] = {}
 
-    def see(self, delta: RequestOutput) -> None:
+    def observe(self, delta: RequestOutput) -> None:
         [choice], times = delta.outputs, delta.metrics
         elapsed, first = time.time() - times.arrival_time, times.time_to_first_token or 0.0
         if choice.token_ids:

@@ -22,7 +22,7 @@ from tokenmill.server import logs
 from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
 from tokenmill.server.settings import Settings
-from tokenmill.server.uploads import Uploads
+from tokenmill.server.uploads import Uploads, replaying
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ _CONTAINER_NAMES = "host.docker.internal", "host.containers.internal"
 
 @dataclass
 class RequestContext:
+    """One request's state in the server: who sent it, what it holds, and how it went."""
+
     caller: Caller
     receive: Receive  # After the body, it waits for a hang-up.
     tokens: Counter[str] = field(default_factory=Counter)  # For the log line.
@@ -52,12 +54,12 @@ class RequestContext:
         return f"{self.age:.2f} s{tokens}{cause}"
 
 
-async def _visit(request: Request) -> RequestContext:
-    visit: RequestContext = request.scope["visit"]
-    return visit
+async def _ctx(request: Request) -> RequestContext:
+    ctx: RequestContext = request.scope["ctx"]
+    return ctx
 
 
-Visitor = Annotated[RequestContext, Depends(_visit)]
+Ctx = Annotated[RequestContext, Depends(_ctx)]
 
 
 def is_loopback(host: str) -> bool:
@@ -68,6 +70,8 @@ def is_loopback(host: str) -> bool:
 
 
 class GuardMiddleware:
+    """Checks a request's host and key, and reads its body, before any route sees it."""
+
     def __init__(
         self, app: ASGIApp, settings: Settings, open_routes: list[BaseRoute], uploads: Uploads
     ) -> None:
@@ -79,7 +83,7 @@ class GuardMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await self._link(scope, receive, send)
-        request, visit = Request(scope, receive), scope["visit"]
+        request, ctx = Request(scope, receive), scope["ctx"]
         nonce = request.headers.get(auth.CHALLENGE)
         proof = nonce and self._keys.proof(nonce, scope["server"])
 
@@ -88,23 +92,22 @@ class GuardMiddleware:
                 MutableHeaders(scope=message)[auth.PROOF] = proof
             await send(message)
 
-        async def replay() -> Message:
-            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
-
         try:
             self._check_host(request.headers)
             keyless = any(route.matches(scope)[0] is Match.FULL for route in self._open_routes)
             if scope["path"].startswith("/cluster/"):
                 self._check_router(scope["path"], request.headers)
             elif not keyless:
-                visit.caller = Caller(self._tenant(request.headers), visit.caller.label)
-            with visit.held:
+                ctx.caller = Caller(self._tenant(request.headers), ctx.caller.label)
+            with ctx.held:
                 # Those routes take no body, and a stranger's could fill the memory.
-                tenant = visit.caller.tenant
-                unread = [b"" if keyless else await self._uploads.read(request, tenant, visit.held)]
+                tenant = ctx.caller.tenant
+                replay = replaying(
+                    b"" if keyless else await self._uploads.read(request, tenant, ctx.held), receive
+                )
                 await self._app(scope, replay, proving if proof else send)
         except RequestError as error:
-            visit.fail(error)
+            ctx.fail(error)
             await refusal(scope["path"], error)(scope, receive, proving)
         except ClientDisconnect:
             pass

@@ -11,6 +11,7 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.model_info import ModelInfo
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
+from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
@@ -20,44 +21,54 @@ from tokenmill.startup.placement import available_memory
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.adapter import base_name, find_adapter
 
-Loaded = Service | PoolingService
+AnyService = Service | PoolingService
 
-_LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models take turns.
+_LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models are swapped in and out.
 
 
 @dataclass(eq=False)
-class Listed:
+class ModelEntry:
+    """A model as /v1/models lists it, with its adapters."""
+
     name: str
     task: str  # generate, embed or classify.
     context: int | None
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
 
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.adapters
+
 
 @dataclass(eq=False, kw_only=True)
-class Loadable(Listed):
-    """One of this process's own."""
+class LocalModel(ModelEntry):
+    """A model that this process can load."""
 
-    load: Callable[[], Loaded]
+    load: Callable[[], AnyService]
     check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
     size: int = 0  # The most memory that it takes.
     # What routers need of a generator.
-    card: Callable[[], ModelInfo] | None = None
+    model_info: Callable[[], ModelInfo] | None = None
     event_log: KVEventLog | None = None
 
 
-Model = TypeVar("Model", bound=Listed)
+Model = TypeVar("Model", bound=ModelEntry)
 
 
 @dataclass(frozen=True)
 class ModelRegistry(Generic[Model]):
+    """The listed models, and the bytes of memory that they share."""
+
     models: list[Model]
     budget: int = 0
 
+    def lists(self, name: str | None) -> bool:
+        return any(name in one.names() for one in self.models)
+
     def find(self, name: str | None, tasks: Sequence[str]) -> Model:
         """The model or adapter's base of that name. With no name, the first that can do a task."""
-        named = [one for one in self.models if not name or name in (one.name, *one.adapters)]
+        named = [one for one in self.models if not name or name in one.names()]
         if not named:
-            known = ", ".join(repr(n) for one in self.models for n in (one.name, *one.adapters))
+            known = ", ".join(repr(n) for one in self.models for n in one.names())
             message = f"the model {str(name)[:200]!r} does not exist; this server has {known}"
             raise RequestError(message, "model", "model_not_found")
         if able := [one for task in tasks for one in named if one.task == task]:
@@ -69,8 +80,8 @@ class ModelRegistry(Generic[Model]):
 
 def list_models(
     options: Options, models: Mapping[str, str], loras: Mapping[str, str], has_peers: bool = False
-) -> ModelRegistry[Loadable]:
-    """From names to models and adapters. What can be refused without their weights is."""
+) -> ModelRegistry[LocalModel]:
+    """Plans the named models and adapters, and refuses what it can without their weights."""
     options, several = replace(options, device=choose_device(options)), len(models) > 1
     each = {name: replace(options, model=model) for name, model in models.items()}
     sources = {name: find_model(one) for name, one in each.items()}
@@ -79,14 +90,15 @@ def list_models(
             each[name] = replace(one, max_model_len=None)
     plans = {name: plan_model(one, sources[name]) for name, one in each.items()}
 
-    budget, turns = available_memory(options), FairLock() if several else None
+    budget, step_lock = available_memory(options), FairLock() if several else None
     sizes = _sizes(plans, options, budget) if several else dict.fromkeys(plans, 0)
     if several:
         plans = {
             n: plan_model(replace(one, memory=sizes[n]), sources[n]) for n, one in each.items()
         }
     listed = {
-        name: _listed(name, plan, turns, sizes[name], has_peers) for name, plan in plans.items()
+        name: _local_model(name, plan, step_lock, sizes[name], has_peers)
+        for name, plan in plans.items()
     }
     bases = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
     for number, (name, path) in enumerate(loras.items(), 1):
@@ -99,15 +111,19 @@ def list_models(
     return ModelRegistry(list(listed.values()), budget)
 
 
-def _listed(
-    name: str, plan: GeneratorPlan | PoolerPlan, turns: FairLock | None, size: int, has_peers: bool
-) -> Loadable:
-    load = partial(plan.open, turns)
-    model = Loadable(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
+def _local_model(
+    name: str,
+    plan: GeneratorPlan | PoolerPlan,
+    step_lock: FairLock | None,
+    size: int,
+    has_peers: bool,
+) -> LocalModel:
+    load = partial(plan.open, step_lock)
+    model = LocalModel(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
     if isinstance(plan, GeneratorPlan):
         model.event_log = event_log = KVEventLog(name)
-        model.load = partial(plan.open, turns, event_log, has_peers)
-        model.card = partial(plan.card, model.adapters.values())
+        model.load = partial(plan.open, step_lock, event_log, has_peers)
+        model.model_info = partial(plan.card, model.adapters.values())
     return model
 
 
@@ -120,7 +136,7 @@ def _sizes(
     spare = (budget - sum(sizes.values())) // (2 if options.memory is None else 1)
     for name, plan in generators.items():
         tokens = options.kv_cache_tokens or min(plan.context, _LEAST_CACHE_TOKENS)
-        cache = plan.place.cache.bytes(-(-tokens // BLOCK_SIZE))
+        cache = plan.place.cache.bytes(ceil_div(tokens, BLOCK_SIZE))
         share = 0 if options.kv_cache_tokens else spare // len(generators)
         sizes[name] = min(sizes[name] + max(cache, share), budget)
     return sizes

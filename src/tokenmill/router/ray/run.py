@@ -14,7 +14,7 @@ from tokenmill.errors import SetupError
 from tokenmill.options import Options
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.run import create_router
-from tokenmill.router.settings import Routing
+from tokenmill.router.settings import RouterSettings
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.run import open_ports, run
 from tokenmill.server.settings import Settings
@@ -46,16 +46,20 @@ def serve(
         raise SetupError("ray is missing; install tokenmill's extra: pip install '.[ray]'")
     if settings.role != "both" or settings.kv_events or options.trace or ":" in options.device:
         raise SetupError("--replicas takes no --role, --kv-events, --trace or numbered --device")
+    if options.seed is not None:  # The router draws each request's seed, so that it can move.
+        raise SetupError("--replicas takes no --seed; give each request a seed of its own")
     os.environ |= _ALWAYS
     if not address:
         options = _sharing_memory(options, replicas)
         list_models(options, models, loras)  # It refuses in one line what a replica here would.
         os.environ |= LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex()}
-    from tokenmill.router.ray.cluster import deployed, joined, remove
+    from ray.serve import delete
+
+    from tokenmill.router.ray.cluster import deployed, joined
     from tokenmill.router.ray.deployment import Deployment
 
     store = Store(settings.state_dir, settings.state_days)
-    fleet = Fleet(Routing((), allowed_media_hosts=options.allowed_media_hosts))
+    fleet = Fleet(RouterSettings((), allowed_media_hosts=options.allowed_media_hosts))
     with open_ports(settings) as ports, joined(address, options, replicas):
         # A restart at the same address replaces what a killed process left behind.
         name = f"tokenmill-{socket.gethostname()}-{ports.api.getsockname()[1]}"
@@ -67,7 +71,7 @@ def serve(
 
             what = f"{', '.join([*models, *loras])} on {replicas} replicas"
             # Ray tells this loop of each replica that goes, so they go while it runs.
-            stop = partial(asyncio.to_thread, remove, name)
+            stop = partial(asyncio.to_thread, delete, name)
             run(create_router(fleet, settings, store), ports, settings, what, start, stop)
 
 

@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tokenmill.cluster.auth import socket_url
 from tokenmill.errors import SetupError
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.worker import CHECK_SECONDS, Lost, Worker
+from tokenmill.router.worker import CHECK_SECONDS, Worker, WorkerLost
 
 logger = logging.getLogger(__name__)
 
@@ -22,28 +23,24 @@ def endpoint(worker: Worker) -> str:
     return worker.url.removeprefix("http://")
 
 
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 class H2cWorker(Worker):
-    """It lists no models. Without gRPC's health service, any answer over HTTP/2 will do."""
+    """An HTTP/2 worker. It lists no models. Without gRPC's health service, any answer will do."""
 
     async def _check(self) -> None:
         direct = [("grpc.enable_http_proxy", 0)]
         async with grpc.aio.insecure_channel(endpoint(self), direct) as channel:
             check = health_pb2_grpc.HealthStub(channel).Check
             try:
-                reply = await check(health_pb2.HealthCheckRequest(), timeout=self._patience)
+                reply = await check(health_pb2.HealthCheckRequest(), timeout=self._stall_seconds)
                 if reply.status != reply.SERVING:
-                    raise Lost("its health service says that it is not serving")
+                    raise WorkerLost("its health service says that it is not serving")
             except grpc.aio.AioRpcError as error:
                 if error.code() in _SILENT:
-                    raise Lost("it does not answer over h2c") from error
-        self._become("up, over h2c", healthy=True)
+                    raise WorkerLost("it does not answer over h2c") from error
+        self._set_state("up, over h2c", healthy=True)
 
 
-class Pool:
+class DnsDiscovery:
     def __init__(self, fleet: Fleet, urls: Sequence[str], *, h2c: bool) -> None:
         if any(url.startswith("https") for url in urls):
             raise SetupError("each --worker must be http://, since a gateway is given addresses")
@@ -71,4 +68,4 @@ class Pool:
             if last != set():
                 logger.warning(f"{url} has no address: {error}")
             return set()
-        return {f"http://{join(str(address[0]), port)}" for *_, address in found}
+        return {socket_url(str(address[0]), port) for *_, address in found}

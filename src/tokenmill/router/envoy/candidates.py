@@ -12,11 +12,12 @@ from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.protocols.bodies import check_shape
 from tokenmill.protocols.fields import Body, SamplingBody
 from tokenmill.protocols.responses import ResponsesBody
-from tokenmill.router.envoy.pool import endpoint
+from tokenmill.router.envoy.discovery import endpoint
 from tokenmill.router.fleet import Fleet
-from tokenmill.router.parsers import Parser
+from tokenmill.router.parsers import RequestParser
 from tokenmill.router.picker import RoutingRequest
-from tokenmill.router.response_affinity import ResponseAffinity, stored_id
+from tokenmill.router.response_affinity import stored_id
+from tokenmill.router.split import decoders
 from tokenmill.router.worker import Worker
 from tokenmill.server.admission import AdmissionLimiter
 from tokenmill.text.content_parts import take_images
@@ -28,8 +29,10 @@ _NO_CONVERSATIONS = "conversations are not served behind a gateway; use previous
 
 
 @dataclass
-class Choice:
-    ask: RoutingRequest
+class Candidates:
+    """The workers that may take a request, and what the picker knows of that request."""
+
+    request: RoutingRequest
     workers: list[Worker]
     stores: bool = False  # The worker will keep the response.
 
@@ -38,57 +41,52 @@ class Choice:
         workers = [one for one in self.workers if one.healthy]
         if subset is not None:
             workers = [one for one in workers if any(name in subset for name in _names(one))]
-        return [one for one in workers if one.role != "prefill"] or workers
+        return decoders(workers)
 
 
-class Chooser:
+class CandidateFinder:
+    """Finds a request's `Candidates`, from its body if a parser claims it, or from its path."""
+
     def __init__(self, fleet: Fleet) -> None:
-        self.fleet, self.homes = fleet, ResponseAffinity(fleet)
-        self.room = AdmissionLimiter(
-            0
-        )  # Only counts each key's requests. The workers' places are the limit.
+        self.fleet = fleet
+        # It only counts each key's requests. The workers' capacity is the limit.
+        self.slots = AdmissionLimiter(0)
 
-    def unclaimed(self, path: str, tenant: str) -> Choice:
+    def unclaimed(self, path: str, tenant: str) -> Candidates:
         if re.match("/+cluster/", path):
             raise RequestError("a worker's routes for routers are not served", code="not_found")
         if re.match("/+v1/conversations(/|$)", path):
             raise RequestError(_NO_CONVERSATIONS)
-        id = stored_id(path)
-        return Choice(
-            RoutingRequest(), [self.homes.require(tenant, id)] if id else self.fleet.healthy
-        )
+        if id := stored_id(path):
+            return Candidates(RoutingRequest(), [self.fleet.affinity.require(tenant, id)])
+        return Candidates(RoutingRequest(), self.fleet.healthy)
 
-    async def claimed(self, parser: Parser, data: bytes, tenant: str) -> Choice:
+    async def claimed(self, parser: RequestParser, data: bytes, tenant: str) -> Candidates:
         preparation.charge_to(tenant, len(data))
-        body, ask = await preparation.run(_read, parser, data)
-        stores = isinstance(body, ResponsesBody) and body.store
+        body, request = await preparation.run(_read, parser, data)
+        fleet, stores = self.fleet, isinstance(body, ResponsesBody) and body.store
         if isinstance(body, ResponsesBody) and body.needs_store():
-            return Choice(ask, [self._home(body, tenant)], stores)
+            if not (workers := fleet.affinity.previous(tenant, body, _NO_CONVERSATIONS)):
+                message = "behind a gateway, an item_reference needs previous_response_id"
+                raise RequestError(message, "input")
+            return Candidates(request, workers, stores)
 
-        fleet = self.fleet
-        workers = fleet.takers(body.model, parser.tasks)
+        workers = fleet.able_workers(body.model, parser.tasks)
         # If none takes the name or the task, a worker's own refusal says why.
-        if not workers and (body.model in fleet.offers or not fleet.lists(body.model)):
+        if not workers and (body.model in fleet.offers or not fleet.registry.lists(body.model)):
             workers = fleet.healthy
-        if ours := [one for one in workers if one.ours]:
-            workers, ask = ours, RoutingRequest(choices=ask.choices)
-            if isinstance(body, SamplingBody) and not parser.skips_reply:
-                with contextlib.suppress(RequestError):  # That too is the worker's to refuse.
-                    ask = (await self._as_tokens(body, tenant))._replace(choices=ask.choices)
-        return Choice(ask, workers, stores)
-
-    def _home(self, body: ResponsesBody, tenant: str) -> Worker:
-        if body.conversation:
-            raise RequestError(_NO_CONVERSATIONS, "conversation")
-        if not body.previous_response_id:
-            message = "behind a gateway, an item_reference needs previous_response_id"
-            raise RequestError(message, "input")
-        return self.homes.require(tenant, body.previous_response_id, "previous_response_id")
+        if not (ours := [one for one in workers if one.ours]):
+            return Candidates(request, workers, stores)
+        hashed = RoutingRequest()  # Our workers report blocks of tokens, which text cannot match.
+        if isinstance(body, SamplingBody) and not parser.skips_reply:
+            with contextlib.suppress(RequestError):  # That too is the worker's to refuse.
+                hashed = await self._as_tokens(body, tenant)
+        return Candidates(hashed._replace(choices=request.choices), ours, stores)
 
     async def _as_tokens(self, body: SamplingBody, tenant: str) -> RoutingRequest:
         # On /v1/messages, a worker with one generator answers to any name.
-        name = body.model if self.fleet.lists(body.model) else None
-        model = self.fleet.catalogue.find(name, ["generate"])
+        name = body.model if self.fleet.registry.lists(body.model) else None
+        model = self.fleet.registry.find(name, ["generate"])
         if not isinstance(service := self.fleet.loaded().get(model), Service):
             return RoutingRequest()
         lora = model.adapters.get(name or "")
@@ -99,7 +97,7 @@ def _names(worker: Worker) -> tuple[str, str]:
     return endpoint(worker), endpoint(worker).rpartition(":")[0].strip("[]")
 
 
-def _read(parser: Parser, data: bytes) -> tuple[Body, RoutingRequest]:
+def _read(parser: RequestParser, data: bytes) -> tuple[Body, RoutingRequest]:
     check_shape(data)
     return parser.read(data)
 

@@ -180,9 +180,9 @@ def harmony_folder(tmp_path_factory):
 @pytest.fixture
 def cheap_drafts(monkeypatch):
     """Measured costs would make the counts of draft tokens depend on the machine."""
-    from tokenmill.engine.speculation.costs import Costs
+    from tokenmill.engine.speculation.costs import StepCosts
 
-    monkeypatch.setattr(Costs, "of", lambda self, rows, drafter=None: 0.001 if drafter else 1.0)
+    monkeypatch.setattr(StepCosts, "of", lambda self, rows, drafter=None: 0.001 if drafter else 1.0)
 
 
 @pytest.fixture(scope="module")

@@ -91,6 +91,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/adding-a-model.md"])
+def test_the_files_that_a_page_names_exist(page):
+    named = set(re.findall(r"`((?:\w+/)+(?:\w+\.\w+)?)`", (ROOT / page).read_text()))
+    folders = ROOT, ROOT / "src/tokenmill", ROOT / "src/tokenmill/backends/torch"
+    missing = {name for name in named if not any((one / name).exists() for one in folders)}
+    assert len(named) > 10 and missing <= {"models/starcoder2.py"}
+
+
 @pytest.mark.parametrize(
     ("name", "expected"), [("offline", "The same alone: True"), ("structured", "kind='dog' age=7")]
 )

@@ -33,7 +33,7 @@ class RequestMetrics:
     steps: int = 0
     batch_size: int = 0  # The most sequences in any of those steps.
     preemptions: int = 0
-    drafted_tokens: int = 0  # Guesses that a step checked.
+    drafted_tokens: int = 0  # Those that a step checked.
     accepted_tokens: int = 0  # Those of them that spared a step.
 
 

@@ -19,7 +19,7 @@ from support.speculation import (
 )
 
 from tokenmill import LLM, SamplingParams, SetupError
-from tokenmill.engine.speculation.costs import Costs
+from tokenmill.engine.speculation.costs import StepCosts
 from tokenmill.engine.speculation.drafter import DraftToken
 
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
@@ -173,13 +173,15 @@ def test_a_prediction_feeds_ngram(tiny):
 
 
 def test_nothing_is_drafted_where_rows_are_dear(tiny, drafter, monkeypatch):
-    monkeypatch.setattr(Costs, "of", lambda self, rows, drafter=None: rows / (9 if drafter else 1))
+    monkeypatch.setattr(
+        StepCosts, "of", lambda self, rows, drafter=None: rows / (9 if drafter else 1)
+    )
     llm = LLM(tiny, speculative=drafter)
     assert not any(r.metrics.drafted_tokens for _ in range(2) for r in each_feature(llm))
 
 
 def test_a_poor_drafter_is_asked_less(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(Costs, "of", lambda self, rows, drafter=None: 0.2 if drafter else 1.0)
+    monkeypatch.setattr(StepCosts, "of", lambda self, rows, drafter=None: 0.2 if drafter else 1.0)
     stranger = save_tiny(tmp_path, num_hidden_layers=1, hidden_size=48)
     good, poor = (
         run(LLM(tiny, speculative=name), ids(9), temperature=0, repetition_penalty=2, max_tokens=99)
@@ -192,7 +194,7 @@ def test_a_poor_drafter_is_asked_less(tiny, tmp_path, monkeypatch):
 
 def test_costs_follow_the_sizes_and_not_the_machine(monkeypatch):
     monkeypatch.undo()
-    costs = Costs()
+    costs = StepCosts()
     assert costs.of(1) == 0
     for seconds in 9, 1, 1, *[2] * 30:  # A cold start, and then a busy neighbour.
         costs.record(1, seconds)
@@ -257,7 +259,9 @@ def test_a_drafter_that_cannot_start(tiny, arguments, named):
 
 @pytest.mark.parametrize("target", BACKENDS[-2:], indirect=True)
 def test_a_backend_that_runs_ahead_learns_what_a_step_costs(engine, tiny, monkeypatch):
-    monkeypatch.setattr(Costs, "of", lambda self, rows, by=None: not by and bool(self._sizes[None]))
+    monkeypatch.setattr(
+        StepCosts, "of", lambda self, rows, by=None: not by and bool(self._sizes[None])
+    )
     llm = engine(tiny, speculative="ngram")
     result = run(llm, [5] * 8, temperature=0, max_tokens=40, allowed_token_ids=[5])
     assert result.metrics.accepted_tokens > 10

@@ -14,7 +14,7 @@ from support.kv_transfer import HAND_OVER, PARAMS, going_on, lent
 from tokenmill import LLM, BeamSearchParams, SamplingParams
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
-from tokenmill.engine.speculation.costs import Costs
+from tokenmill.engine.speculation.costs import StepCosts
 from tokenmill.kv_cache.keys import shorts
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
@@ -108,7 +108,7 @@ def test_same_bits_across_the_boundary(engine, window, tmp_path, monkeypatch):
         metrics[:] = (result.metrics for result in results)
         return [(result.prompt_logprobs, result.outputs) for result in results]
 
-    monkeypatch.setattr(Costs, "of", lambda self, rows, drafter=None: 0.001 if drafter else 1.0)
+    monkeypatch.setattr(StepCosts, "of", lambda self, rows, drafter=None: 0.001 if drafter else 1.0)
     monkeypatch.setattr("tokenmill.engine.speculation.planner._PAUSE", 0)
     metrics, folder = [], save_tiny(tmp_path, **CASE, sliding_window=window)
     start = functools.partial(engine, folder, speculative="off")

@@ -85,7 +85,7 @@ def _event(change: Change) -> dict[str, Any]:
         return {"type": "BlockRemoved", "block_hashes": [short(change.key)], "medium": _MEDIUM}
     if not isinstance(change, Stored):
         return {"type": "AllBlocksCleared"}
-    start, (adapter, salt, media) = change.start, change.marks
+    start, (adapter, salt, media) = change.start, change.extra_keys
     extras = [hash for at, hash in media if at.start < start + BLOCK_SIZE and start < at.stop]
     if salt and not start:
         extras.append(salt.encode(errors="replace").decode())

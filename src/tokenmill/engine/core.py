@@ -12,7 +12,7 @@ from tokenmill.engine.overlap import StepInFlight
 from tokenmill.engine.request_tracker import RequestTracker
 from tokenmill.engine.scheduler import Scheduler, SchedulerOutput
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.planner import Planner
+from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.engine.speculation.verifier import Drafts, Verifier
 from tokenmill.engine.stats import StatsCollector
 from tokenmill.engine.trace import Trace
@@ -32,7 +32,7 @@ class Core:
         limits: Limits,
         options: Options,
         trace: Trace | None,
-        planner: Planner | None,
+        planner: DraftPlanner | None,
         images: EncoderCache | None,
         identity: str,
     ) -> None:

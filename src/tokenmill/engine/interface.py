@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.interface import Pages, Rows, SampledToken
 from tokenmill.errors import RequestError
-from tokenmill.kv_cache.keys import Marks, root_key
+from tokenmill.kv_cache.keys import ExtraKeys, root_key
 from tokenmill.kv_cache.leases import Lease
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
@@ -67,7 +67,7 @@ class Request:
     adapter: LoRAAdapter | None = None
     images: tuple[Image, ...] = ()
     tenant: str = ""
-    chat: Chat | None = None  # What its guide was made from.
+    chat: Chat | None = None  # What its constraints were made from.
     # From a router, which can move it to another engine: each open choice's output so far, or
     # nothing at the start. If this engine gives up, it keeps back the tokens that are not final.
     record: dict[int, Progress] | None = None
@@ -94,9 +94,9 @@ class Request:
     def root(self, model: str) -> bytes:
         return root_key(model, self.salt, self.adapter.digest if self.adapter else None)
 
-    def marks(self) -> Marks:
+    def extra_keys(self) -> ExtraKeys:
         media = [(image.place, image.digest) for image in self.images]
-        return Marks(self.adapter.name if self.adapter else None, self.cache_salt, media)
+        return ExtraKeys(self.adapter.name if self.adapter else None, self.cache_salt, media)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _Lane = tuple[str, bool]  # A tenant, and whether its masks are slow.
 
 
 @dataclass(eq=False, slots=True)
-class Task:
+class MaskTask:
     """One choice's work up to its next draw: first its forced tokens, and then its mask."""
 
     state: RequestState
@@ -36,23 +36,23 @@ class Task:
     error: BaseException | None = None
 
 
-class Masker:
+class MaskPool:
     """The threads that make masks, with a queue for each tenant."""
 
     def __init__(self) -> None:
         self.shared = False  # Whether several tenants have requests.
         self._executor = ThreadPoolExecutor(_THREADS, "tokenmill-masks")
-        self._lanes: dict[_Lane, collections.deque[Task]] = {}  # Those that have a thread.
+        self._lanes: dict[_Lane, collections.deque[MaskTask]] = {}  # Those that have a thread.
         self._changed, self._closed = threading.Condition(), threading.Event()
-        self._awaited: list[Task] = []
+        self._awaited: list[MaskTask] = []
         self._awaits_masks = False
 
-    def start(self, tasks: list[Task]) -> None:
+    def start(self, tasks: list[MaskTask]) -> None:
         with self._changed:
             for task in tasks:
                 self._enqueue(task)
 
-    def wait(self, tasks: list[Task], seconds: float, *, masks: bool) -> None:
+    def wait(self, tasks: list[MaskTask], seconds: float, *, masks: bool) -> None:
         """Until they have their forced tokens, or with `masks` are done."""
         with self._changed:
             self._awaited, self._awaits_masks = tasks.copy(), masks
@@ -69,7 +69,7 @@ class Masker:
             tasks.pop()
         return not tasks
 
-    def _enqueue(self, task: Task) -> None:
+    def _enqueue(self, task: MaskTask) -> None:
         lane = task.state.request.tenant, task.state.has_slow_masks
         if lane not in self._lanes and not self._closed.is_set():
             self._executor.submit(self._drain, lane)
@@ -91,7 +91,7 @@ class Masker:
             if self.shared and lane[1]:
                 self._closed.wait(_REST * spent)
 
-    def _next(self, lane: _Lane) -> Task | None:
+    def _next(self, lane: _Lane) -> MaskTask | None:
         with self._changed:
             queue = self._lanes[lane]
             while queue and not self._closed.is_set():
@@ -102,7 +102,7 @@ class Masker:
             del self._lanes[lane]
             return None
 
-    def _work(self, task: Task) -> None:
+    def _work(self, task: MaskTask) -> None:
         try:
             if task.state.open and not task.has_forced:
                 task.constraint = task.sampling.find_forced()

@@ -8,7 +8,7 @@ import collections
 import time
 from collections.abc import Collection, Iterable
 
-from tokenmill.engine.masks import Masker, Task
+from tokenmill.engine.masks import MaskPool, MaskTask
 from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.sequence import Sequence
 
@@ -24,9 +24,9 @@ class Readiness:
     """Knows which sequences have their masks, and pauses the others."""
 
     def __init__(self) -> None:
-        self._masker = Masker()
-        self._tasks: dict[Sequence, Task] = {}
-        self._fresh: list[Task] = []  # Those that are worth this step's wait.
+        self._mask_pool = MaskPool()
+        self._tasks: dict[Sequence, MaskTask] = {}
+        self._fresh: list[MaskTask] = []  # Those that are worth this step's wait.
         self._paused: dict[Sequence, int] = {}  # With the tokens that their draws list.
         self._listed = collections.Counter[str]()  # By tenant. An excess carries over.
         self._allowance, self._patience, self._lone = _LISTED, _PATIENCE_SECONDS, True
@@ -41,8 +41,8 @@ class Readiness:
         """Wakes the sequences that can go on."""
         self._lone = len(states) == 1
         if self._tasks or self._listed or self._paused:
-            self._masker.shared = len({state.request.tenant for state in states}) > 1
-        shared = self._masker.shared
+            self._mask_pool.shared = len({state.request.tenant for state in states}) > 1
+        shared = self._mask_pool.shared
         worked, self._waited = last_seconds - self._waited, 0
         self._patience = max(_SHARED_PATIENCE_SECONDS if shared else _PATIENCE_SECONDS, worked / 2)
         share = min(max(int(worked * _LISTED_A_SECOND), _LEAST_SHARED), _MOST_SHARED)
@@ -62,17 +62,17 @@ class Readiness:
         for sequence, state in sequences:
             sampling = state.choices[sequence.rank.choice].sampling
             if sampling.has_work and self.is_idle(sequence) and not self.error(sequence):
-                self._tasks[sequence] = task = Task(state, sampling)
+                self._tasks[sequence] = task = MaskTask(state, sampling)
                 tasks.append(task)
         if tasks:
             self._fresh += (task for task in tasks if self._lone or not task.state.has_slow_masks)
-            self._masker.start(tasks)
+            self._mask_pool.start(tasks)
 
     def wait(self, *, masks: bool) -> None:
         """For forced tokens, or masks too, as far as this step's patience goes."""
         if self._fresh:
             started = time.perf_counter()
-            self._masker.wait(self._fresh, self._patience - self._waited, masks=masks)
+            self._mask_pool.wait(self._fresh, self._patience - self._waited, masks=masks)
             self._waited += time.perf_counter() - started
             if masks:  # What is late now is not waited for again.
                 self._fresh = []
@@ -106,7 +106,7 @@ class Readiness:
         self._paused.pop(sequence, None)
 
     def close(self) -> None:
-        self._masker.close()
+        self._mask_pool.close()
 
     def _charge(self, listed: collections.Counter[str], tenant: str, count: int) -> bool:
         """Counts a sequence's next draws, unless its tenant has no allowance left."""

@@ -58,7 +58,7 @@ class RequestState:
             request.prompt + output,
             None if model is None else request.root(model),
             needs_logits_from=0 if request.params.scores_prompt else None,
-            marks=request.marks(),
+            extra_keys=request.extra_keys(),
             prompt=len(request.prompt),
             tenant=request.tenant,
             choices=1 if request.record else request.params.n,

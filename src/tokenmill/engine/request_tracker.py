@@ -19,7 +19,7 @@ from tokenmill.engine.readiness import Readiness
 from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.planner import Planner
+from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.engine.stats import StatsCollector
 from tokenmill.options import Options
 from tokenmill.outputs import RequestMetrics
@@ -58,7 +58,7 @@ class RequestTracker:
         options: Options,
         collector: StatsCollector,
         transfers: KVTransfers,
-        planner: Planner | None,
+        planner: DraftPlanner | None,
     ) -> None:
         self._scheduler, self._tokenizer, self._limits = scheduler, tokenizer, limits
         self._collector, self._transfers, self._planner = collector, transfers, planner

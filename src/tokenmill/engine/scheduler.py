@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from tokenmill.backends.interface import BLOCK_SIZE, BlockCopy
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.shares import Shares
+from tokenmill.engine.shares import FairShare
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sliding import SlidingTable
 
@@ -47,7 +47,7 @@ class Scheduler:
         self._budget, self._max_running = token_budget, max_running
         self.running: list[Sequence] = []  # Both by tenant, and then in order of rank.
         self.waiting: list[Sequence] = []
-        self._shares = Shares()
+        self._shares = FairShare()
 
     def add(self, sequence: Sequence) -> None:
         self._shares.join(sequence.tenant, self._tenants())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenmill.backends.interface import BLOCK_SIZE, Span
 from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import Stored
-from tokenmill.kv_cache.keys import Marks, extend_keys, long_root
+from tokenmill.kv_cache.keys import ExtraKeys, extend_keys, long_root
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sliding import SlidingTable
 
@@ -30,7 +30,7 @@ class Sequence:
     needs_logits_from: int | None = None  # Rows from here on must run, even if they are cached.
     computed: int = 0  # Tokens whose KV is in `blocks`.
     blocks: list[int] = field(default_factory=list)  # In group 0.
-    marks: Marks = field(default_factory=Marks)
+    extra_keys: ExtraKeys = field(default_factory=ExtraKeys)
     _keys: list[bytes] = field(default_factory=list)
     sliding: list[SlidingTable] = field(default_factory=list)  # In the others, while it runs.
     prompt: int = 0  # Its prompt's length.
@@ -53,7 +53,7 @@ class Sequence:
         keys, known = self._keys, len(self.tokens) - (self.tokens[-1] < 0)
         if self.root and len(keys) < known // BLOCK_SIZE:
             root = long_root(self.root) if self.is_long else self.root
-            extend_keys(keys, root, self.tokens, known, self.marks.media)
+            extend_keys(keys, root, self.tokens, known, self.extra_keys.media)
         return keys
 
     def reusable_keys(self) -> list[bytes]:
@@ -103,7 +103,7 @@ class Sequence:
             if own == self.blocks[index] and pool.event_log.followers:
                 parent, start = keys[index - 1] if index else None, index * BLOCK_SIZE
                 tokens = self.tokens[start : start + BLOCK_SIZE]
-                pool.event_log.tell(Stored(key, parent, start, tokens, self.marks))
+                pool.event_log.tell(Stored(key, parent, start, tokens, self.extra_keys))
         for sliding, table in zip(cache.sliding, self.sliding, strict=False):
             sliding.slide(table, keys, first, self.computed, self.prompt)
 
@@ -151,7 +151,7 @@ class Sequence:
             self.needs_logits_from,
             self.computed,
             self.blocks.copy(),
-            self.marks,
+            self.extra_keys,
             self._keys.copy(),
             [table.copy() for table in self.sliding],
             self.prompt,

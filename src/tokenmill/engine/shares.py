@@ -7,7 +7,7 @@ _HEAD_START = 1e-6  # Seconds. A newcomer goes before the tenant that it has dra
 _MEMORY = 30.0  # For so many seconds of steps after a tenant's last, it is expected back.
 
 
-class Shares:
+class FairShare:
     """Each tenant's seconds of steps. Only time had while others wanted it counts."""
 
     def __init__(self) -> None:

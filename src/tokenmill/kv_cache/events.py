@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from tokenmill.kv_cache.keys import Marks
+from tokenmill.kv_cache.keys import ExtraKeys
 
 
 class Stored(NamedTuple):
@@ -11,7 +11,7 @@ class Stored(NamedTuple):
     parent: bytes | None
     start: int  # Its first token's position.
     tokens: list[int]
-    marks: Marks
+    extra_keys: ExtraKeys
 
 
 class Removed(NamedTuple):

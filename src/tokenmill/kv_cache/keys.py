@@ -11,7 +11,7 @@ from tokenmill.backends.interface import BLOCK_SIZE
 Media = Sequence[tuple[range, str]]  # Each image's place in the prompt, and its hash.
 
 
-class Marks(NamedTuple):
+class ExtraKeys(NamedTuple):
     """What tells equal tokens apart, in the terms of the client's request."""
 
     adapter: str | None = None

@@ -32,7 +32,7 @@ class RoutingRequest(NamedTuple):
 
     @classmethod
     def of(cls, model: str, request: Request, short_context: int = 0) -> "RoutingRequest":
-        prompt, media, root = request.prompt, request.marks().media, request.root(model)
+        prompt, media, root = request.prompt, request.extra_keys().media, request.root(model)
         root = long_root(root) if 0 < short_context < len(prompt) else root
         keys = extend_keys([], root, prompt, len(prompt), media)
         return cls(shorts(keys), len(prompt), request.params.n)

@@ -123,7 +123,7 @@ def _local_model(
     if isinstance(plan, GeneratorPlan):
         model.event_log = event_log = KVEventLog(name)
         model.load = partial(plan.open, step_lock, event_log, has_peers)
-        model.model_info = partial(plan.card, model.adapters.values())
+        model.model_info = partial(plan.model_info, model.adapters.values())
     return model
 
 

@@ -13,10 +13,10 @@ from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.engine.core import Core
 from tokenmill.engine.local import FairLock, LocalEngine
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.speculation.planner import Planner
+from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.engine.trace import Trace
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.frontend import model_info
+from tokenmill.frontend.model_info import OPTIONS, ModelInfo
 from tokenmill.frontend.service import Service, WeightsIdentity
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.models import build_model, has_no_head
@@ -111,14 +111,14 @@ class GeneratorPlan:
     def chat_format(self) -> ChatFormat:
         return self._text(transient=True)[0]
 
-    def card(self, loras: Iterable[LoRARequest]) -> model_info.ModelInfo:
+    def model_info(self, loras: Iterable[LoRARequest]) -> ModelInfo:
         chat_format, defaults, limits = self._text(transient=True)
         tokenizer, template = chat_format.tokenizer, chat_format.template
-        return model_info.ModelInfo(
+        return ModelInfo(
             self._source.tokenizer().to_str() if tokenizer.size else "",
             tokenizer.named_tokens,
             template.source if template else None,
-            {name: getattr(self._options, name) for name in model_info.OPTIONS},
+            {name: getattr(self._options, name) for name in OPTIONS},
             defaults,
             limits,
             self._vision_encoder.processor_spec if self._vision_encoder else None,
@@ -174,7 +174,7 @@ class GeneratorPlan:
             place.cache.manager(blocks, event_log), factory.max_rows, options.max_num_seqs
         )
         planner = (
-            Planner(drafters, backend, scheduler.cache, factory.max_rows) if drafters else None
+            DraftPlanner(drafters, backend, scheduler.cache, factory.max_rows) if drafters else None
         )
         fingerprint = self._fingerprint(digest, tensors)
         weights = WeightsIdentity(digest, fingerprint)

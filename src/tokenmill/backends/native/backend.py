@@ -15,7 +15,7 @@ from tokenmill.backends.native._kernels import GIVEN
 from tokenmill.backends.native.adapters import pack_adapter
 from tokenmill.backends.native.caches import NativeCache, block_bytes
 from tokenmill.backends.native.packing import PackedWeights
-from tokenmill.backends.native.program import Program, fused_norm, reads
+from tokenmill.backends.native.program import NativeProgram, fused_norm, reads
 from tokenmill.backends.nodes import EmbedNode
 from tokenmill.backends.passes import Adapted, among, part, passes
 from tokenmill.weights.adapter import LoRAAdapter
@@ -28,8 +28,8 @@ class _Lowered(NamedTuple):
     """An adapter's LoRA pairs, and the programs that run its rows: the base's, or its own."""
 
     pairs: _kernels.Adapter
-    body: Program
-    tail: Program
+    body: NativeProgram
+    tail: NativeProgram
 
 
 class NativeBackend:
@@ -74,7 +74,7 @@ class NativeBackend:
         split = nodes.index(self._graph.mixers[-1]) + 1
         body, tail = nodes[:split], nodes[split:]
         self._carried = list(dict.fromkeys(x for node in tail for x in reads(node) if x in body))
-        program = partial(Program, machine=self._machine, cache=cache)
+        program = partial(NativeProgram, machine=self._machine, cache=cache)
         self._new_body = partial(program, body, [], self._carried, rows=self._max_rows)
         outputs = [*reads(self._head), self._head]
         self._new_tail = partial(program, tail, self._carried, outputs, rows=_SLICE_ROWS)
@@ -144,7 +144,7 @@ class NativeBackend:
         body, tail, place = self._body.routes, self._tail.routes, self._places[row]
         return [(body[n][row] if n in body else tail[n][place]).tolist() for n in self._routed]
 
-    def _embed(self, body: Program, batch: Batch) -> list[int]:
+    def _embed(self, body: NativeProgram, batch: Batch) -> list[int]:
         """Writes the rows of images and of adapters' own embeddings. Gives the tokens to run."""
         node, tokens = self._graph.nodes[0], batch.tokens.copy()
         assert isinstance(node, EmbedNode)

@@ -5,7 +5,7 @@ from tokenmill.backends.interface import BLOCK_SIZE, EncoderBatch, Rows
 from tokenmill.backends.native._kernels import Machine
 from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.packing import PackedWeights
-from tokenmill.backends.native.program import Program
+from tokenmill.backends.native.program import NativeProgram
 from tokenmill.backends.nodes import FeaturesNode
 
 
@@ -16,7 +16,7 @@ class NativeEncoder:
         self._layout = graph.cache_layout(scratch=True)
         given = [node for node in graph.nodes if isinstance(node, FeaturesNode)]
         self._last = last = graph.nodes[-1]
-        self._program = Program(
+        self._program = NativeProgram(
             [node for node in graph.nodes if node not in given],
             given,
             [*given, last],

@@ -53,7 +53,7 @@ def with_kernels(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     return [node for node in nodes if node in wanted]
 
 
-class Program:
+class NativeProgram:
     """Runs `nodes` on the buffers of `inputs`, and leaves `outputs` in theirs."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Program:
             for x in spent:
                 self._free[x.width].append(self.buffers.pop(x))
 
-    def take(self, other: "Program", rows: range) -> None:
+    def take(self, other: "NativeProgram", rows: range) -> None:
         """Puts the results of a program of the same nodes, or its own, in these rows."""
         if other is self and not rows.start:
             return

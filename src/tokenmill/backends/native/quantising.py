@@ -11,7 +11,7 @@ from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.layout import Format
 from tokenmill.backends.native.packing import PackedWeights, Words
-from tokenmill.backends.native.program import Buffer, Program, fused_norm, reads, with_kernels
+from tokenmill.backends.native.program import Buffer, NativeProgram, fused_norm, reads, with_kernels
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
 from tokenmill.host import ceil_div
 
@@ -90,8 +90,8 @@ class _Calibration:
 
     def _replay(
         self, node: Node, weights: PackedWeights, inputs: list[Buffer], rows: int
-    ) -> Program:
-        program = Program(
+    ) -> NativeProgram:
+        program = NativeProgram(
             [node],
             reads(node),
             [node],

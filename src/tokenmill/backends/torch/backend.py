@@ -32,7 +32,7 @@ from tokenmill.backends.torch.caches import TorchCache, block_bytes
 from tokenmill.backends.torch.eager import eager_mode, is_eager
 from tokenmill.backends.torch.graphs import Graphs
 from tokenmill.backends.torch.loading import DeviceWeights
-from tokenmill.backends.torch.program import Extras, Program
+from tokenmill.backends.torch.program import Extras, TorchProgram
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import empty_rows
 from tokenmill.errors import SetupError
@@ -90,7 +90,7 @@ class TorchBackend:
             )
             self._body, head = graph.only(graph.nodes[:-1]), graph.nodes[-1]
             self._program, self._head = (
-                Program(self._body, weights, self._kernels),
+                TorchProgram(self._body, weights, self._kernels),
                 weights.of[head],
             )
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
@@ -224,7 +224,7 @@ class TorchBackend:
         """One pass, on the base's weights or an adapter's `own`. `rows` include any padding."""
         program, place = self._program, slice(rows.start, rows.stop)
         if own:
-            program = Program(self._body, self._adapters.held[own].weights, self._kernels)
+            program = TorchProgram(self._body, self._adapters.held[own].weights, self._kernels)
         step = self._writer.write(batch, len(rows), self._cache.counts, self._drawn)
         extras = Extras(
             embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],

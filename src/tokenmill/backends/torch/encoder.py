@@ -11,7 +11,7 @@ from tokenmill.backends.torch import backend
 from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.eager import is_eager
 from tokenmill.backends.torch.loading import DeviceWeights
-from tokenmill.backends.torch.program import Extras, Program
+from tokenmill.backends.torch.program import Extras, TorchProgram
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
 from tokenmill.backends.torch.weights import empty_rows
 from tokenmill.weights.tensor import Tensors
@@ -44,7 +44,7 @@ class TorchEncoder:
             weights = DeviceWeights(
                 graph, tensors, bits=bits, context=context, dtype=dtype, device=where
             )
-            self._program = Program(graph, weights, kernels)
+            self._program = TorchProgram(graph, weights, kernels)
             self._writer = StepWriter(ops, layout.groups, vocabulary, where)
             self._cache = TorchCache(layout, layout.scratch_counts(blocks), dtype, where)
 

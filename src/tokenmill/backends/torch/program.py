@@ -37,7 +37,7 @@ class Extras:
     routes: Mapping[ExpertsNode, torch.Tensor] = field(default_factory=dict)  # Where to list them.
 
 
-class Program:
+class TorchProgram:
     """Calls a kernel for each node. `kernels` is the package `kernels` or `reference`."""
 
     def __init__(self, graph: Graph, weights: DeviceWeights, kernels: ModuleType) -> None:

@@ -25,7 +25,7 @@ class _Entry:
     last_step: int = 0
 
 
-class Costs:
+class StepCosts:
     """A table of measured costs for each model. Only their ratios have a meaning."""
 
     def __init__(self) -> None:

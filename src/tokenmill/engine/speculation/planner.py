@@ -12,7 +12,7 @@ from functools import partial
 from tokenmill.backends.interface import Backend
 from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.costs import Costs
+from tokenmill.engine.speculation.costs import StepCosts
 from tokenmill.engine.speculation.drafter import Draft, Drafter, DraftToken, agreeing
 from tokenmill.kv_cache.manager import KVCacheManager
 
@@ -48,7 +48,7 @@ class _AcceptanceRates:
         )
 
 
-class _History:
+class _DraftHistory:
     """A sequence's own odds, and its last drafts, from the length that it then had."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class _History:
         self.drafts: dict[Drafter, Draft] = {}
 
 
-class Planner:
+class DraftPlanner:
     """Decides how far each sequence drafts, and by which of `drafters`, the cheapest first."""
 
     def __init__(
@@ -68,9 +68,9 @@ class Planner:
             cache,
             max_rows,
         )
-        self.costs = Costs()
+        self.costs = StepCosts()
         self._rates = _AcceptanceRates(256)
-        self._histories: dict[Sequence, _History] = {}
+        self._histories: dict[Sequence, _DraftHistory] = {}
         self._paused = 0
 
     def due(self) -> bool:
@@ -191,7 +191,9 @@ class Planner:
 
     def _learn(self, sequence: Sequence) -> None:
         """From the tokens that have come since. A draft that was not checked teaches as much."""
-        history = self._histories.get(sequence) or self._histories.setdefault(sequence, _History())
+        history = self._histories.get(sequence) or self._histories.setdefault(
+            sequence, _DraftHistory()
+        )
         came = sequence.tokens[history.length :] if history.drafts else []
         for drafter, draft in history.drafts.items():
             right = agreeing(draft.tokens, came)

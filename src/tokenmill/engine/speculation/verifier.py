@@ -11,7 +11,7 @@ from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.scheduler import SchedulerOutput
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.drafter import agreeing
-from tokenmill.engine.speculation.planner import Planner
+from tokenmill.engine.speculation.planner import DraftPlanner
 
 Drafts = dict[Sequence, list[int]]
 
@@ -23,7 +23,7 @@ class Verifier:
         self._state_of, self._totals = state_of, totals
         self.kept_rows: dict[Sequence, range] = {}  # Of the last step, without rejected drafts.
 
-    def propose(self, scheduled: SchedulerOutput, planner: Planner) -> Drafts:
+    def propose(self, scheduled: SchedulerOutput, planner: DraftPlanner) -> Drafts:
         """Only for a step in which all sequences draw, and whose blocks are all in place."""
         states = {sequence: self._state_of[sequence] for sequence in scheduled.counts}
         all_draw = all(

@@ -27,13 +27,16 @@ from tokenmill.bench.soak.client import (
 )
 from tokenmill.bench.soak.hostile import HostileTraffic
 from tokenmill.bench.soak.random_requests import RandomRequests
-from tokenmill.bench.soak.report import Report
+from tokenmill.bench.soak.report import WARM_UP_SECONDS, Report
 from tokenmill.bench.soak.scenarios import Scenario, supported_scenarios
 
 logger = logging.getLogger(__name__)
 
 CONCURRENCY = 16
 CLIENTS_PER_SCENARIO = 12  # In a round.
+# In the warm-up's first round. Each model keeps 64 compiled grammars, and a cache that filled only
+# later would look like a leak.
+WARM_UP_TOOL_CLIENTS = 600
 REPLAYS_PER_SCENARIO = 2
 PATIENCE_SECONDS = 120.0
 REST_SECONDS = 3.0  # Before a sample of the memory. An idle server gives back what it has freed.
@@ -87,7 +90,10 @@ class Soak:
         start, number = time.monotonic(), 0
         while number < (2 if self._hostile else 1) or report.seconds < seconds:
             number += 1
-            lives = await self._watched(self._round(number))
+            counts = dict.fromkeys(self._scenarios, CLIENTS_PER_SCENARIO)
+            if number == 1 and seconds > WARM_UP_SECONDS and "tools" in counts:
+                counts["tools"] = WARM_UP_TOOL_CLIENTS
+            lives = await self._watched(self._round(number, counts))
             report.seconds = time.monotonic() - start
             if not lives:
                 break
@@ -122,13 +128,13 @@ class Soak:
             return True
         return False
 
-    async def _round(self, number: int) -> None:
+    async def _round(self, number: int, counts: dict[str, int]) -> None:
         rng, finished = RandomRequests(f"{self._seed} {number}"), dict[str, ReplyBits]()
         names, weights = zip(*BEHAVIOURS.items(), strict=True)
         plan = [
             (scenario, f"{scenario} {number}.{index}", behaviour)
-            for scenario in self._scenarios
-            for index, behaviour in enumerate(rng.choices(names, weights, k=CLIENTS_PER_SCENARIO))
+            for scenario, count in counts.items()
+            for index, behaviour in enumerate(rng.choices(names, weights, k=count))
         ]
         rng.shuffle(plan)
 

@@ -467,7 +467,7 @@ def test_every_kernel_compiles(capability):
         "_attention",
         "_combine",
         "_convolve",
-        "_gate",
+        "_update",
         "_matmul",
         "_matmul_by_expert",
         "_matmul_by_slot",

@@ -16,7 +16,7 @@ from support import edit_json, ids, run, save_tiny
 from support.gguf_files import HALVES, WIDE, logprobs, save_gguf
 
 from tokenmill import LLM
-from tokenmill.backends.native import backend, weight_cache
+from tokenmill.backends.native import factory, weight_cache
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.layout import plan_weights, weight_bytes
 from tokenmill.bench.runner import SHAPES, read_graph
@@ -118,7 +118,7 @@ def start(tiny, tmp_path, monkeypatch, caplog):
 def test_the_second_start_maps_the_cached_weights(start, monkeypatch):
     packed, *first = start()
     [file] = start.folder.iterdir()
-    monkeypatch.setattr(backend, "quantise", None)
+    monkeypatch.setattr(factory, "quantise", None)
     assert packed
     assert start() == (False, *first)
     if hasattr(process := psutil.Process(), "memory_maps"):

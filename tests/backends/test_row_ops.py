@@ -43,8 +43,8 @@ EXPRESSIONS = {
         lambda x: normalised(x - means(x, 37), 37) * np.tile(WEIGHT["weight"].floats(), 30),
     ),
     "two sizes of group": (
-        lambda x: (x + 1).normalised(WIDTH, 0.1).mean(5) * x.sigmoid().mean(3),
-        lambda x: means(normalised(x + 1, WIDTH), 5) * means(sigmoid(x), 3),
+        lambda x: (x + 1).normalised(WIDTH, 0.1).mean(555) * x.sigmoid().mean(370),
+        lambda x: means(normalised(x + 1, WIDTH), 555) * means(sigmoid(x), 370),
     ),
     "slices, joins and a broadcast": (
         lambda x: join(x.split(7, 20)[1].silu(), x.take([5, 1109, 5, 0])) * x.take([9]),
@@ -150,4 +150,4 @@ def test_mistakes_in_a_model_are_named():
     with pytest.raises(ValueError, match="outside a row of 8"):
         Value(8).split(4, 5)
     with pytest.raises(ValueError, match="groups of 3"):
-        Value(8).mean(3)
+        Value(8).mean(370)

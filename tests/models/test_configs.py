@@ -101,7 +101,7 @@ def test_means_the_same_once_transformers_has_written_it_out(name):
         Graph(build_model(Config(values)))
         for values in (PUBLISHED[name], json.loads(config.to_json_string(use_diff=False)))
     )
-    assert published.settings == written.settings
+    assert list(map(repr, published.nodes)) == list(map(repr, written.nodes))
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_same_bits_in_chunks_in_a_batch_and_with_a_full_encoder_cache(engine, vl
     monkeypatch.setattr(batching, "TILE_CACHE_BYTES", 5000)
     llm = engine(vlm, max_num_batched_tokens=23, kv_cache_tokens=320, speculative="self", threads=3)
     assert [one.outputs for one in llm.chat(chats * 2, SHORT, use_tqdm=False)] == alone * 2
-    assert len(llm._service.engine._core._tiles._cache) == 1
+    assert len(llm._service.engine._core._images._cache) == 1
 
 
 def test_a_processor_is_rebuilt_from_json(vlm_llm):
@@ -108,7 +108,7 @@ def test_a_processor_is_rebuilt_from_json(vlm_llm):
 
 def test_only_the_same_image_hits_the_caches(vlm):
     llm, encoded = LLM(vlm), []
-    tiles = llm._service.engine._core._tiles
+    tiles = llm._service.engine._core._images
     tiles._encode = lambda tile, encode=tiles._encode: encoded.append(1) or encode(tile)
     first = chat(llm, asking("What?", picture()))
     again = chat(llm, asking("Why is that?", file(picture(), "BMP")))

@@ -248,7 +248,9 @@ def test_a_choice_resumes_at_any_token_with_its_guards_retries(tiny_llm):
     def events(record):
         reply, seen = service.prepare(Prompt(ids(30)), params), []
         reply.request, take = replace(reply.request, record=record), reply.take
-        reply.take, reply._open = lambda one: seen.append(one) or take(one), len(record or "ab")
+        reply.take = lambda one: seen.append(one) or take(one)
+        assert reply._unfinished == 2
+        reply._unfinished = len(record) or 2
         list(service.stream([reply]))
         return [(one.sampled, one.finish, one.retries) for one in seen if one.choice == 1]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import replace
 
-from tokenmill.errors import RequestError
+from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend import preparation
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import PoolingJob, PoolingService
@@ -13,6 +13,7 @@ from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols import reply_size
+from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect
 from tokenmill.protocols.fields import Generation, Json, SamplingBody
 from tokenmill.protocols.pooling import InputsBody, PoolerBody, ScoreBody
@@ -40,11 +41,13 @@ async def prepare(
     reserve: Reserve = _unlimited,
 ) -> list[OutputProcessor]:
     def read() -> Generation:
+        if isinstance(body, ChatBody):  # The engine would name another field.
+            check_range("top_logprobs", body.top_logprobs, 0, service.engine.limits.logprobs)
         generation = body.generation(service.defaults)
         return replace(generation, params=service.checked(generation.params))
 
     def prepare_each() -> tuple[list[OutputProcessor], int]:
-        replies, tokens = [], 0
+        prepared, tokens = [], 0
         for prompt in generation.prompts:
             limits.stop_if_abandoned()
             reply = service.prepare_checked(
@@ -52,17 +55,17 @@ async def prepare(
             )
             if body.stream:
                 reply.keep_no_logprobs()
-            replies.append(reply)
+            prepared.append(reply)
             tokens += len(reply.request.prompt) + len(reply.request.prediction)
             limits.check_request(tokens, prompt.field)
-        lengths = [len(reply.request.prompt) for reply in replies]
-        return replies, _TOKEN_BYTES * tokens + reply_size.for_prompts(body, generation, lengths)
+        lengths = [len(reply.request.prompt) for reply in prepared]
+        return prepared, _TOKEN_BYTES * tokens + reply_size.for_prompts(body, generation, lengths)
 
     generation = await preparation.run(read)
     has_media = any(one.has_media for one in generation.prompts)
-    replies, size = await preparation.run(prepare_each, media=has_media)
+    prepared, size = await preparation.run(prepare_each, media=has_media)
     reserve(size)
-    return replies
+    return prepared
 
 
 async def tokenize(service: Service | PoolingService, read: Callable[[], Prompt]) -> list[int]:
@@ -91,7 +94,7 @@ def _check(writer: Dialect, delta: RequestOutput) -> None:
         raise RequestError(problem, code=CLIENTS_FAULT if own_fault else "server_error")
 
 
-async def whole(writer: Dialect, replies: list[OutputProcessor], deltas: Outputs) -> Json:
+async def whole(writer: Dialect, prepared: list[OutputProcessor], deltas: Outputs) -> Json:
     outputs, logprobs = {}, 0
     async with contextlib.aclosing(deltas):
         async for index, delta in deltas:
@@ -100,7 +103,7 @@ async def whole(writer: Dialect, replies: list[OutputProcessor], deltas: Outputs
             logprobs += sum(map(len, delta.outputs[0].logprobs or ()))
             reply_size.check_generated(logprobs)
             if delta.finished:
-                outputs[index] = replies[index].folded(delta)
+                outputs[index] = prepared[index].folded(delta)
     return await preparation.run(writer.whole, outputs)
 
 

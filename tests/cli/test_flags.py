@@ -95,6 +95,13 @@ def test_serve_heeds_seed_max_logprobs_and_prefix_caching(tiny):
             assert reply["choices"][0]["token_ids"] == result.outputs[0].token_ids
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         assert [complete(logprobs=count).status_code for count in (30, 31)] == [200, 400]
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "logprobs": True}
+        most, more = (
+            httpx2.post(f"{url}/v1/chat/completions", json=chat | {"top_logprobs": count}).json()
+            for count in (30, 31)
+        )
+        assert len(most["choices"][0]["logprobs"]["content"][0]["top_logprobs"]) == 30
+        assert more["error"]["param"] == "top_logprobs"
 
 
 def test_serve_downloads_into_its_download_dir(tiny, tmp_path):

@@ -245,12 +245,12 @@ def test_a_choice_resumes_at_any_token_with_its_guards_retries(tiny_llm):
     )
     params.output_kind = RequestOutputKind.DELTA
 
-    def events(record):
+    def events(resume_from):
         reply, seen = service.prepare(Prompt(ids(30)), params), []
-        reply.request, take = replace(reply.request, record=record), reply.take
+        reply.request, take = replace(reply.request, resume_from=resume_from), reply.take
         reply.take = lambda one: seen.append(one) or take(one)
         assert reply._unfinished == 2
-        reply._unfinished = len(record) or 2
+        reply._unfinished = len(resume_from) or 2
         list(service.stream([reply]))
         return [(one.sampled, one.finish, one.retries) for one in seen if one.choice == 1]
 

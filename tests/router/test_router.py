@@ -270,9 +270,15 @@ def test_without_a_secret_only_a_keyless_worker_links_and_a_bad_request_fails_al
         records = [{0: wire.Progress([999])}, {5: wire.Progress()}, {0: wire.Progress([1, 2])}, {}]
         messages = [
             wire.GenerateRequest(
-                id, "m", [1], "" if id else shared_params, seed=0, context=99, record=record
+                id,
+                "m",
+                [1],
+                "" if id else shared_params,
+                seed=0,
+                context=99,
+                resume_from=resume_from,
             )
-            for id, record in enumerate(records)
+            for id, resume_from in enumerate(records)
         ]
         version = {wire.VERSION_HEADER: wire.VERSION}
         with connect(f"ws{url[4:]}{wire.LINK}", additional_headers=version, proxy=None) as link:

@@ -52,8 +52,8 @@ def lent(llm, prefilled, spoil=lambda frames: frames):
 def going_on(llm, prefilled, source, prompt=PROMPT):
     params = SamplingParams(**PARAMS, output_kind=RequestOutputKind.FINAL_ONLY)
     reply = llm._service.prepare(Prompt(prompt), params)
-    record = {0: Progress(prefilled.outputs[0].token_ids.copy())}
-    reply.request = replace(reply.request, record=record, source=source)
+    resume_from = {0: Progress(prefilled.outputs[0].token_ids.copy())}
+    reply.request = replace(reply.request, resume_from=resume_from, source=source)
     return reply
 
 

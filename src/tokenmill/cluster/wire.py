@@ -53,7 +53,7 @@ class LeaseInfo(msgspec.Struct, array_like=True):
 
 
 class GenerateRequest(_Message, tag="Generate"):
-    """A request, to start or to go on from its `record`."""
+    """A request, to start or to go on from `resume_from`."""
 
     id: int
     model: str  # Or its adapter.
@@ -67,7 +67,7 @@ class GenerateRequest(_Message, tag="Generate"):
     label: str | None = None
     prediction: list[int] = []
     pictures: list[tuple[bytes, bool, int, int]] = []  # File, coarse, the place's start and stop.
-    record: dict[int, Progress] = {}
+    resume_from: dict[int, Progress] = {}
     hands_over: bool = False
     lease: LeaseInfo | None = None
 
@@ -91,7 +91,7 @@ class GenerateRequest(_Message, tag="Generate"):
     def read(self, shared_params: "SharedParams") -> tuple[Prompt, SamplingParams]:
         params = copy.copy(shared_params.params)
         params.seed = self.seed
-        if self.record:  # The prompt's scores came with the first token.
+        if self.resume_from:  # The prompt's scores came with the first token.
             params.prompt_logprobs = None
         prompt = Prompt(
             self.tokens,

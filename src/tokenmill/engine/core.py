@@ -83,7 +83,7 @@ class Core:
         with traced or contextlib.nullcontext():
             self._run(scheduled, self._verifier.propose(scheduled, planner) if planner else {})
         self._postprocess(scheduled, started, drafted=bool(planner))
-        return bool(scheduled.counts) or not self.busy or self._tracker.readiness.is_repaying
+        return bool(scheduled.counts) or not self.busy or self._tracker.readiness.is_over_allowance
 
     def _schedule(self) -> SchedulerOutput:
         tracker = self._tracker

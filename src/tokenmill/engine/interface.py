@@ -70,7 +70,7 @@ class Request:
     chat: Chat | None = None  # What its constraints were made from.
     # From a router, which can move it to another engine: each open choice's output so far, or
     # nothing at the start. If this engine gives up, it keeps back the tokens that are not final.
-    record: dict[int, Progress] | None = None
+    resume_from: dict[int, Progress] | None = None
     context: int | None = None  # The router's, which all its workers must keep to.
     hands_over: bool = False  # It ends after its first token, with a lease of its prompt's blocks.
     source: RemoteBlocks | None = (
@@ -80,7 +80,7 @@ class Request:
     @property
     def choices(self) -> list[int]:
         """Those that are still to end."""
-        return list(self.record or range(self.params.n))
+        return list(self.resume_from or range(self.params.n))
 
     @property
     def salt(self) -> str | None:
@@ -135,7 +135,7 @@ def failure(error: BaseException) -> Finish:
     return Finish("error", detail=f"{type(error).__name__}: {error}")
 
 
-Asked = TypeVar("Asked", Request, PoolingRequest, contravariant=True)
+RequestT = TypeVar("RequestT", Request, PoolingRequest, contravariant=True)
 Sink = Callable[[Event], None]
 
 
@@ -158,12 +158,12 @@ class Stats:
     transfers: Counter[tuple[str, str]] = field(default_factory=Counter)  # By state and code.
 
 
-class Engine(Protocol[Asked]):
+class Engine(Protocol[RequestT]):
     """A running model, here or on workers. Any thread may call it, and only `close` blocks."""
 
     limits: Limits
 
-    def submit(self, requests: Sequence[Asked], sink: Sink) -> None:
+    def submit(self, requests: Sequence[RequestT], sink: Sink) -> None:
         """Events reach `sink` on another thread. Ids must differ from those of open requests."""
 
     def abort(self, request_ids: list[str] | None = None) -> None:

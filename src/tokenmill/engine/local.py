@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, Protocol
 
 from tokenmill.backends.interface import DeviceFault
-from tokenmill.engine.interface import Asked, Event, Sink, Stats, failure
+from tokenmill.engine.interface import Event, RequestT, Sink, Stats, failure
 from tokenmill.errors import RequestError
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.002
 _RECOVERY_TRIES = 3
 
 
-class Stepper(Protocol[Asked]):
+class Stepper(Protocol[RequestT]):
     """A core, as its thread drives it."""
 
     limits: Limits
@@ -33,7 +33,7 @@ class Stepper(Protocol[Asked]):
     @property
     def busy(self) -> bool: ...
 
-    def add(self, request: Asked, sink: Sink, arrival_time: float) -> None: ...
+    def add(self, request: RequestT, sink: Sink, arrival_time: float) -> None: ...
 
     def end(self, request_ids: list[str] | None, finish: Finish) -> None: ...
 
@@ -61,13 +61,13 @@ class FairLock:
             self._running.release()
 
 
-class LocalEngine(Generic[Asked]):
+class LocalEngine(Generic[RequestT]):
     """The `Engine` of a core in this process. Other threads reach the core through its inbox."""
 
-    def __init__(self, core: Stepper[Asked], turns: FairLock | None = None) -> None:
+    def __init__(self, core: Stepper[RequestT], turns: FairLock | None = None) -> None:
         self._turn = turns.take if turns else contextlib.nullcontext
         self.limits = core.limits
-        self._core: Stepper[Asked] = core
+        self._core: Stepper[RequestT] = core
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closing = threading.Lock()
         self._closed = False
@@ -76,7 +76,7 @@ class LocalEngine(Generic[Asked]):
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: Sequence[Asked], sink: Sink) -> None:
+    def submit(self, requests: Sequence[RequestT], sink: Sink) -> None:
         now = time.time()
 
         def add() -> None:

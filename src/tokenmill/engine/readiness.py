@@ -33,7 +33,7 @@ class Readiness:
         self._waited = 0.0
 
     @property
-    def is_repaying(self) -> bool:
+    def is_over_allowance(self) -> bool:
         """Whether a tenant is over its allowance, which even an empty step helps to mend."""
         return bool(self._listed)
 

@@ -61,7 +61,7 @@ class RequestState:
             extra_keys=request.extra_keys(),
             prompt=len(request.prompt),
             tenant=request.tenant,
-            choices=1 if request.record else request.params.n,
+            choices=1 if request.resume_from else request.params.n,
         )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:
@@ -73,9 +73,9 @@ class RequestState:
         )
         for index in self.open:
             choices[index] = choice = ChoiceState(first.for_choice(index))
-            if request.record:
-                choice.sampling.resume(request.record[index])
-                choice.scored = len(request.record[index].tokens)
+            if request.resume_from:
+                choice.sampling.resume(request.resume_from[index])
+                choice.scored = len(request.resume_from[index].tokens)
         self.choices = choices
 
     def listed(self, sequence: Sequence) -> int:
@@ -117,7 +117,7 @@ class RequestState:
         if sampled:
             choice.held.append((sampled, choice.sampling.retries))
             choice.scored += 1
-        elif self.request.record is not None:
+        elif self.request.resume_from is not None:
             choice.held.clear()
         while len(choice.held) > (1 if finish else choice.sampling.held):
             self._send(index, None, *choice.held.popleft())

@@ -71,9 +71,9 @@ class RequestTracker:
         self.state_of: dict[Sequence, RequestState] = {}
         self.searches: dict[RequestState, BeamSearch] = {}
         self.readiness = Readiness()
-        self._drawn: dict[
+        self._awaiting_forced: dict[
             Sequence, RequestState
-        ] = {}  # Steered ones, whose forced tokens are yet to join.
+        ] = {}  # Constrained ones that have just drawn.
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
         params, number = request.params, next(self._arrivals)
@@ -92,7 +92,9 @@ class RequestTracker:
         request = state.request
         if self._collector.trace:
             self._collector.trace.name(state.number, request.label or request.id)
-        if request.record:  # Its choices have parted already, and share through the prefix cache.
+        if (
+            request.resume_from
+        ):  # Its choices have parted already, and share through the prefix cache.
             state.begin(self._limits, self._tokenizer)
         if request.source:
             self._transfers.pull(state, state.sequence(self._model, 0, []), request.source)
@@ -101,7 +103,7 @@ class RequestTracker:
 
     def enqueue(self, state: RequestState) -> None:
         request, params = state.request, state.request.params
-        for choice, progress in (request.record or {0: Progress()}).items():
+        for choice, progress in (request.resume_from or {0: Progress()}).items():
             self._scheduler.add(sequence := state.sequence(self._model, choice, progress.tokens))
             state.open[choice], self.state_of[sequence] = sequence, state
         if params.use_beam_search and params.max_tokens != 0:
@@ -151,7 +153,7 @@ class RequestTracker:
     ) -> PendingSample | None:
         if len(rows) == sequence.uncomputed:
             if self.readiness.may_draw(sequence, state):
-                self._drawn.pop(sequence, None)
+                self._awaiting_forced.pop(sequence, None)
             elif not (rows := rows[:-1]):
                 return None
         scored_choice = sequence.rank.choice if state.choices else None
@@ -179,7 +181,7 @@ class RequestTracker:
         }
         for choice, sample in draws.items():
             if choice in twins:
-                twins[choice].tokens.append(~len(samples))
+                twins[choice].tokens.append(~len(samples))  # A placeholder for that result.
             samples.append(sample)
         if is_last_chunk and not twins:
             self._release(state, sequence.rank.choice)
@@ -260,19 +262,19 @@ class RequestTracker:
             return
         self._emit(state, index, sampled, outcome)
         if sequence and not outcome and state.request.constraint_spec:
-            self._drawn[sequence] = state
+            self._awaiting_forced[sequence] = state
 
     def advance_grammars(self, *, masks: bool) -> None:
         """Starts the grammars' work on the tokens just drawn, and adds the tokens that they force.
 
         It waits only a moment for those, or with `masks` for the masks too.
         """
-        self.readiness.prepare(self._drawn.items())
+        self.readiness.prepare(self._awaiting_forced.items())
         self.readiness.wait(masks=masks)
-        drawn = list(self._drawn.items())
+        drawn = list(self._awaiting_forced.items())
         for sequence, state in drawn:
-            if sequence in self._drawn and self.readiness.has_forced(sequence):
-                del self._drawn[sequence]
+            if sequence in self._awaiting_forced and self.readiness.has_forced(sequence):
+                del self._awaiting_forced[sequence]
                 try:
                     self._jump_forward(state, sequence)
                 except BaseException as error:
@@ -316,7 +318,7 @@ class RequestTracker:
     def _remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
         del self.state_of[sequence]
-        self._drawn.pop(sequence, None)
+        self._awaiting_forced.pop(sequence, None)
         self.readiness.forget(sequence)
         self.forget(sequence)
 

@@ -77,7 +77,7 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         scheduled = SchedulerOutput()
         if self.cache.short_context:
-            self._switch_factors()
+            self._restart_for_long_rope()
         while min(self._spare_sliding(), default=0) < 0:
             self._preempt(self._most_held()[-1], scheduled)
         for sequence in self.running.copy():
@@ -103,7 +103,7 @@ class Scheduler:
     def _tenants(self) -> set[str]:
         return {*_by_tenant(self.running, 0), *_by_tenant(self.waiting, 0)}
 
-    def _switch_factors(self) -> None:
+    def _restart_for_long_rope(self) -> None:
         """A sequence that has crossed the end of LongRoPE's short context starts over."""
         for sequence in sum(_by_tenant(self.waiting, self._max_running).values(), self.running[:]):
             if sequence.has_stale_factors(self.cache):

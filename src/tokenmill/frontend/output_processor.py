@@ -22,14 +22,14 @@ class OutputProcessor:
         request: Request,
         prompt_text: str | None,
         tokenizer: Tokenizer,
-        turn: ReplyFormat | None,
+        reply_format: ReplyFormat | None,
         lora: LoRARequest | None = None,
     ) -> None:
-        self.request, self._turn, self._lora = request, turn, lora
+        self.request, self._reply_format, self._lora = request, reply_format, lora
         self._prompt_text, self._tokenizer = prompt_text, tokenizer
         params = request.params
         self._streams = [
-            Detokenizer(tokenizer, params, request.prompt, turn) for _ in range(params.n)
+            Detokenizer(tokenizer, params, request.prompt, reply_format) for _ in range(params.n)
         ]
         self._choices = [self._empty(index) for index in range(params.n)]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -98,7 +98,7 @@ class OutputProcessor:
         if params.routed_experts:
             self._add_routes(delta, event)
         delta.thinking, delta.reasoning_tokens = stream.thinking, stream.reasoning_tokens
-        if stream.splitter and self._turn and not self._turn.plain:
+        if stream.splitter and self._reply_format and not self._reply_format.plain:
             self._add_parts(delta, stream.splitter)
         if not params.detokenize:
             delta.text = delta.reasoning = ""

@@ -120,7 +120,7 @@ class Service(Streams[Request, RequestOutput]):
             ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
         tokens = checked_prompt(prompt, tokens, params, limits)
-        turn, constraint_spec = self._constraint_builder.plan(prompt, tokens, params)
+        reply_format, constraint_spec = self._constraint_builder.plan(prompt, tokens, params)
         predicted = self._predicted(params.prediction) if params.prediction else []
         request = Request(
             uuid.uuid4().hex,
@@ -137,7 +137,7 @@ class Service(Streams[Request, RequestOutput]):
             chat=prompt.chat,
             hands_over=bool(params.extra_args),
         )
-        return OutputProcessor(request, text, self.tokenizer, turn, lora)
+        return OutputProcessor(request, text, self.tokenizer, reply_format, lora)
 
     def _chat_format_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
         """The model's chat format, unless the request brings a chat template."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tokenmill.errors import RequestError, check_range
+from tokenmill.errors import RequestError
 from tokenmill.outputs import CompletionOutput, RequestOutput, ToolCall
 from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
@@ -11,8 +11,6 @@ from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import Toolbox
-
-MAX_TOP_LOGPROBS = 20
 
 
 class TemplateFields(Body):
@@ -51,7 +49,6 @@ class ChatBody(GenerationBody, TemplateFields):
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
         if self.echo:
             raise RequestError("echo is not supported in chat; use /v1/completions", "echo")
-        check_range("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None

@@ -31,7 +31,7 @@ class InflightRequest:
     def next_message(self, hands_over: bool) -> wire.GenerateRequest:
         """What the next worker is sent."""
         self._earlier, self._beams = self._metrics, []
-        self._message.record = {} if self.numerics is None else self.open
+        self._message.resume_from = {} if self.numerics is None else self.open
         self._message.hands_over, self._message.lease = hands_over, self.lease
         return self._message
 

@@ -98,22 +98,22 @@ def create_app(
 def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/v1/completions")
     async def completions(ctx: Ctx, body: CompletionBody) -> Response:
-        model = await serving.generator(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx)
         return await model.answer(body, CompletionWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(ctx: Ctx, body: ChatBody) -> Response:
-        model = await serving.generator(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx)
         return await model.answer(body, ChatWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generator(serving.any_name(body.model), ctx)
+        model = await serving.generation_handler(serving.any_name(body.model), ctx)
         return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generator(serving.any_name(body.model), ctx)
+        model = await serving.generation_handler(serving.any_name(body.model), ctx)
         serving.enter(ctx)
         tokens = await while_connected(ctx.receive, exchange.tokenize(model.service, body.prompt))
         return JsonResponse({"input_tokens": len(tokens)})

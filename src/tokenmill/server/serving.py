@@ -76,25 +76,25 @@ class GenerationHandler:
         slots, tenant, held = self.serving.slots, self.ctx.caller.tenant, self.ctx.held
         if self.serving.admit:
             self.serving.admit(self.service, held, functools.partial(slots.is_below_share, tenant))
-        replies = await self.prepare(body)
-        tiles = sum(len(image.tiles) for reply in replies for image in reply.request.images)
-        if more := len(replies) + tiles - 1:  # `prepare` has taken one.
+        prepared = await self.prepare(body)
+        tiles = sum(len(image.tiles) for reply in prepared for image in reply.request.images)
+        if more := len(prepared) + tiles - 1:  # `prepare` has taken one.
             slots.take(tenant, more, held, needs=0)
-        return replies
+        return prepared
 
     async def outputs(
         self,
-        replies: Sequence[PreparedRequest[Request, RequestOutput]],
+        prepared: Sequence[PreparedRequest[Request, RequestOutput]],
         *,
         can_be_cancelled: bool = False,
     ) -> exchange.Outputs:
         age, tokens = self.ctx.age, self.ctx.tokens
-        requests = [reply.request for reply in replies]
+        requests = [reply.request for reply in prepared]
         observers = [RequestObserver(self.meters, len(one.choices), age) for one in requests]
         tokens.update({"in": sum(len(one.prompt) for one in requests), "cached": 0, "out": 0})
         reason = "abort"
         try:
-            deltas = self.service.stream_async(replies, BACKLOG_TOKENS)
+            deltas = self.service.stream_async(prepared, BACKLOG_TOKENS)
             async with contextlib.aclosing(deltas):
                 async for index, delta in deltas:
                     tokens["out"] += len(delta.outputs[0].token_ids)
@@ -114,11 +114,11 @@ class GenerationHandler:
                 observer.close(reason)
 
     async def answer(self, body: SamplingBody, writer: Dialect) -> Response:
-        replies = await self.admit(body)
-        deltas = self.outputs(replies)
+        prepared = await self.admit(body)
+        deltas = self.outputs(prepared)
         if body.stream:
             return EventStream(exchange.frames(writer, deltas, self.ctx.fail), writer.idle_frame)
-        return LaterResponse(lambda: exchange.whole(writer, replies, deltas))
+        return LaterResponse(lambda: exchange.whole(writer, prepared, deltas))
 
 
 class Serving:
@@ -169,7 +169,7 @@ class Serving:
             raise ClientDisconnect
         return model, admitted.result()
 
-    async def generator(self, name: str | None, ctx: RequestContext) -> GenerationHandler:
+    async def generation_handler(self, name: str | None, ctx: RequestContext) -> GenerationHandler:
         model, service = await self.hold(name, ["generate"], ctx)
         assert isinstance(service, Service)
         lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)

@@ -49,12 +49,12 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.post("/v1/completions/render")
     async def render_completions(ctx: Ctx, body: CompletionBody) -> Response:
-        bodies = await render(body, await serving.generator(body.model, ctx))
+        bodies = await render(body, await serving.generation_handler(body.model, ctx))
         return await json_response(bodies)
 
     @app.post("/v1/chat/completions/render")
     async def render_chat(ctx: Ctx, body: ChatRenderBody) -> Response:
-        model = await serving.generator(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx)
         [request] = await render(body, model)
 
         def find_mask() -> list[int] | None:
@@ -65,7 +65,7 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.post("/inference/v1/generate")
     async def generate(ctx: Ctx, body: GenerateBody) -> Response:
-        model = await serving.generator(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx)
         return await model.answer(body, GenerateWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/tokenize")

@@ -81,7 +81,7 @@ class RequestHandler:
         preparation.charge_to(tenant, shared_params.size)
         try:
             with ctx.held:
-                model = await self._serving.generator(message.model, ctx)
+                model = await self._serving.generation_handler(message.model, ctx)
                 slots.take(tenant, 1, ctx.held, needs=None)  # The router has admitted it.
                 request = await _prepare(model, message, await shared_params.read(model.service))
                 if (lease := message.lease) and self._secret:
@@ -109,7 +109,7 @@ class RequestHandler:
             ctx.failure = 500, "internal error"
             post(wire.RequestFailed(message.id, why, None, "server_error"))
         finally:
-            how = "resumed" if message.record else "routed"
+            how = "resumed" if message.resume_from else "routed"
             logger.info(f"{message.label} {how}, {ctx.summary()}")
 
 
@@ -152,7 +152,7 @@ async def _prepare(
     request = replace(
         reply.request,
         prediction=message.prediction,
-        record=message.record,
+        resume_from=message.resume_from,
         context=message.context,
         hands_over=message.hands_over,
     )

@@ -61,7 +61,7 @@ def check_record(request: Request, limits: Limits) -> None:
     params = request.params
     most, _ = length_limit(params, len(request.prompt), limits)
     token_ids("prediction", request.prediction, limits)
-    for choice, progress in (request.record or {}).items():
+    for choice, progress in (request.resume_from or {}).items():
         check_range("a resumed choice", choice, 0, params.n - 1)
         if params.use_beam_search or len(progress.tokens) >= max(most, 1):
             message = "the output so far leaves this worker nothing to go on with"

@@ -6,7 +6,6 @@ import signal
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -22,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 def report_isolation(options: Options, names: list[str] | None = None, *, as_json: bool) -> None:
+    import msgspec  # Only here, since a GPU's machine may lack it.
+
     from tokenmill.bench.isolation.measure import measure_isolation, memory_cap
     from tokenmill.bench.isolation.scenarios import SCENARIOS
 

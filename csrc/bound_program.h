@@ -285,14 +285,14 @@ struct BoundProgram : Program, Keeper {
         rotary, int(cache.shape(0)) * kSlab);
   }
 
-  void convolution(const Parts& parts, int channels, const Buffer& taps, const StateCache& cache,
-                   int group, size_t layer, const Buffer& output) {
+  void convolution(const Parts& parts, int channels, const Buffer& taps, bool silu,
+                   const StateCache& cache, int group, size_t layer, const Buffer& output) {
     int width = int(padded(channels)), count = int(taps.shape(0));
     require(channels > 0 && count > 0 && count <= kMaxTaps && taps.shape(1) == size_t(width),
             "a convolution has the wrong shape");
     add(Convolution{columns(parts, "x", channels), channels, keep(taps), count,
-                    states(cache, group, layer, size_t(kBlock) * width), rows(output, width),
-                    width},
+                    states(cache, group, layer, size_t(kBlock) * width), rows(output, width), width,
+                    silu},
         int(cache.shape(0)));
   }
 

@@ -237,6 +237,7 @@ struct Convolution {
   States states;  // A block has its tokens' inputs: [kBlock][width].
   float* output;  // [rows][width]
   int width;
+  bool silu = false;
 };
 
 struct DeltaRule {

@@ -211,7 +211,7 @@ NB_MODULE(_kernels, m) {
       .def("row_pass", &BoundProgram::row_pass, "instructions"_a.noconvert(), "size"_a, "group"_a,
            "output"_a.noconvert())
       .def("convolution", &BoundProgram::convolution, "parts"_a.noconvert(), "channels"_a, "taps"_a,
-           "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
+           "silu"_a, "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
       .def("delta_rule", &BoundProgram::delta_rule, "parts"_a.noconvert(), "key_heads"_a,
            "key_dim"_a, "value_dim"_a, "rates"_a, "biases"_a, "cache"_a.noconvert(), "group"_a,
            "layer"_a, "output"_a.noconvert())

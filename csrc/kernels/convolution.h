@@ -1,12 +1,13 @@
 // A causal convolution of each channel by itself, over one span and up to kConvolvedChannels.
 #pragma once
 
-#include "vector.h"
+#include "activations.h"
 
 namespace tokenmill {
 namespace {
 
-void convolve(const Convolution& op, const Tokens& span, int first) {
+void convolve(const Convolution& shared, const Tokens& span, int first) {
+  const Convolution op = shared;  // Or each store would make the compiler read it again.
   const int count = min(op.channels - first, kConvolvedChannels);
   const int width = min(op.width - first, kConvolvedChannels);
   auto cached = [&](int at) -> float* {
@@ -23,11 +24,14 @@ void convolve(const Convolution& op, const Tokens& span, int first) {
     copy_padded(line(at), row_of(op.input, span.row + t) + first, count, width);
     if (float* own = cached(at)) std::memcpy(own, line(at), count * sizeof(float));
     float* out = op.output + size_t(span.row + t) * op.width + first;
-    for (int tap = 0; tap < op.tap_count; tap++) {
-      const float *x = line(at + 1 + tap), *weights = op.taps + tap * op.width + first;
-      for (int i = 0; i < width; i += kLanes) {
-        store(out + i, fma(load(weights + i), load(x + i), tap ? load(out + i) : Floats{}));
+    const float* inputs[kMaxTaps];
+    for (int tap = 0; tap < op.tap_count; tap++) inputs[tap] = line(at + 1 + tap);
+    for (int i = 0; i < width; i += kLanes) {
+      Floats sum{};
+      for (int tap = 0; tap < op.tap_count; tap++) {
+        sum = fma(load(op.taps + tap * op.width + first + i), load(inputs[tap] + i), sum);
       }
+      store(out + i, op.silu ? silu(sum) : sum);
     }
   }
 }

@@ -7,6 +7,20 @@
 namespace tokenmill {
 namespace {
 
+// Most indices come in runs, such as whole heads, which move a vector at a time.
+void gather(const float* x, const int* indices, int count, float* out) {
+  Ints lanes;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
+  for (int i = 0; i < count; i += kLanes) {
+    Ints run = lanes + indices[i];
+    if (i + kLanes <= count && indices[i] >= 0 && !std::memcmp(&run, indices + i, sizeof run)) {
+      store(out + i, load(x + indices[i]));
+      continue;
+    }
+    for (int j = i; j < i + kLanes; j++) out[j] = j < count && indices[j] >= 0 ? x[indices[j]] : 0;
+  }
+}
+
 // Works on `count` columns from `first` on. Each instruction's results have `stride` floats.
 void execute(const Instruction& in, int row, int first, int count, float* results, int stride,
              float* out) {
@@ -20,10 +34,8 @@ void execute(const Instruction& in, int row, int first, int count, float* result
   switch (in.function) {
     case Function::load: {
       const float* x = row_of(in.source, row);
-      if (!in.indices) return copy_padded(out, x + first, count, stride);
-      const int* indices = in.indices + first;
-      for (int i = 0; i < stride; i++) out[i] = i < count && indices[i] >= 0 ? x[indices[i]] : 0;
-      return;
+      return in.indices ? gather(x, in.indices + first, count, out)
+                        : copy_padded(out, x + first, count, stride);
     }
     case Function::constant:
       return write([&](int) { return splat(in.number); });

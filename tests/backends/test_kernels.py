@@ -374,7 +374,7 @@ def test_a_layer_with_a_state(device, randn, op):
 @pytest.mark.parametrize("kind", ["delta rule", "convolution"])
 def test_chunks_and_rejected_drafts_change_no_bit_of_a_state(device, randn, kind):
     sizes = (16, 32, 128, 128) if device == "cuda" else (1, 1, 6, 10)
-    op = Convolution("", 10, 4) if kind == "convolution" else DeltaRule("", *sizes)
+    op = Convolution("", 10, 4, silu=True) if kind == "convolution" else DeltaRule("", *sizes)
     layer, table = StateLayer(randn, op, rows=19), {0: 2, 1: 0}
     cache = layer.cache(3)
     whole = layer.run(kernels, cache, (0, 19, table))

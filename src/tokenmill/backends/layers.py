@@ -101,6 +101,7 @@ class Convolution:
     name: str
     channels: int
     taps: int  # At most 16, so that it never reads past the block before.
+    silu: bool = False  # Of the result. As a row op, it would slow a hybrid's prefill.
 
     @property
     def cache(self) -> CacheSpec:

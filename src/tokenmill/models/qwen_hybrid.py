@@ -44,7 +44,7 @@ class GatedDeltaNet:
         vectors, scalars = ops.linear(x, *self.inputs).split(channels + values, 2 * heads)
         x, gate = _ungrouped(vectors, self.groups, *rule.widths, values).split(channels, values)
         beta, decay = _ungrouped(scalars, self.groups, heads, heads).split(heads, heads)
-        query, key, value = ops.convolution(self.convolution, x).silu().split(*rule.widths)
+        query, key, value = ops.convolution(self.convolution, x).split(*rule.widths)
         x = ops.delta_rule(rule, query, key, value, beta, decay)
         weight = parameter(f"{norm.name}.weight", norm.size).tile(heads)
         x = x.normalised(norm.size, norm.epsilon) * weight * gate.silu()
@@ -100,6 +100,7 @@ def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Layer:
     if heads % keys:
         raise unsupported(f"{heads} value heads on {keys} key heads")
     key_dim, dim = (config.size(f"linear_{x}_head_dim", 128, most=128) for x in ("key", "value"))
+    taps = config.size("linear_conv_kernel_dim", 4, most=16)
     rule = DeltaRule(name, keys, heads, key_dim, dim)
     channels, values = sum(rule.widths), heads * dim
     sizes = (
@@ -110,7 +111,7 @@ def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Layer:
     return GatedDeltaNet(
         tuple(Matrix(f"{name}.in_proj_{x}", size, parts.hidden) for x, size in sizes.items()),
         keys if grouped else 1,
-        Convolution(f"{name}.conv1d", channels, config.size("linear_conv_kernel_dim", 4, most=16)),
+        Convolution(f"{name}.conv1d", channels, taps, silu=True),
         rule,
         replace(parts.norm(f"{name}.norm", dim), offset=0.0),
         Matrix(f"{name}.out_proj", parts.hidden, values),

@@ -147,6 +147,7 @@ class Program:
         parts: _Parts,
         channels: int,
         taps: _Floats,
+        silu: bool,
         cache: _Floats,
         group: int,
         layer: int,

@@ -185,7 +185,7 @@ class NativeProgram:
             case Convolution():
                 taps = np.zeros((op.taps, padded(op.channels)), np.float32)
                 taps[:, : op.channels] = self._floats(f"{op.name}.weight").T
-                self._native.convolution(parts, op.channels, taps, states, *place, output)
+                self._native.convolution(parts, op.channels, taps, op.silu, states, *place, output)
             case DeltaRule():
                 rates = np.exp(self._floats(f"{op.name}.A_log"))
                 biases = self._floats(f"{op.name}.dt_bias")

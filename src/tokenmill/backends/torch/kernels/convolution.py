@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.interface import BLOCK_SIZE
+from tokenmill.backends.torch.kernels.activations import silu
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import TASK_FIELDS
@@ -22,7 +23,8 @@ def convolution(
     out = empty_rows(rows, channels, torch.float32, x.device)
     tables = step.positions, step.owners, step.work(op).tasks
     grid, sizes = (rows, triton.cdiv(channels, _LANES.value)), (x.stride(0), out.stride(0))
-    launch(_convolve, x.device, grid, x, layer.taps, *tables, cache, out, *sizes, channels, op.taps)
+    constants = channels, op.taps, op.silu
+    launch(_convolve, x.device, grid, x, layer.taps, *tables, cache, out, *sizes, *constants)
     return out
 
 
@@ -39,6 +41,7 @@ def _convolve(
     out_stride: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    SILU: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     row, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * _LANES + tl.arange(0, _LANES)
@@ -61,6 +64,8 @@ def _convolve(
         else:
             x = tl.load(cached, channels < tl.where(at >= 0, CHANNELS, 0), 0.0)
         y += x * tl.load(taps + tap * CHANNELS + channels, inside, 0.0)
+    if SILU:
+        y = silu(y)
     tl.store(out + row * out_stride + channels, y, inside)
     if block >= 0:
         tl.store(cached, x, inside)

@@ -1,6 +1,7 @@
 """A causal convolution. A layer's cache is its inputs: [blocks, positions, channels]."""
 
 import torch
+from torch.nn.functional import silu
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.step import Step
@@ -18,7 +19,8 @@ def convolution(
             history.append(cache[table[at // BLOCK_SIZE], at % BLOCK_SIZE])
         for own, at in enumerate(range(span.position, span.position + span.length), row):
             history.append(x[own].float())
-            results[own] = (torch.stack(history[-len(taps) :]) * taps).sum(0)
+            y = (torch.stack(history[-len(taps) :]) * taps).sum(0)
+            results[own] = silu(y) if layer.shape.silu else y
             if (block := table.get(at // BLOCK_SIZE, -1)) >= 0:
                 cache[block, at % BLOCK_SIZE] = history[-1]
     return results

@@ -25,8 +25,11 @@ void convolve(const Convolution& shared, const Tokens& span, int first) {
     if (float* own = cached(at)) std::memcpy(own, line(at), count * sizeof(float));
     float* out = op.output + size_t(span.row + t) * op.width + first;
     const float* inputs[kMaxTaps];
+    const bool has_next = t + 2 < span.count;
+    const float* next = row_of(op.input, span.row + t + 2 * has_next) + first;
     for (int tap = 0; tap < op.tap_count; tap++) inputs[tap] = line(at + 1 + tap);
     for (int i = 0; i < width; i += kLanes) {
+      if (has_next && i % kPanel == 0) prefetch(next + i, 1), prefetch(out + 2 * op.width + i, 1);
       Floats sum{};
       for (int tap = 0; tap < op.tap_count; tap++) {
         sum = fma(load(op.taps + tap * op.width + first + i), load(inputs[tap] + i), sum);

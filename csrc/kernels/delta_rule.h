@@ -24,6 +24,13 @@ void set_length(const DeltaRule& op, float* x, int divisor) {
   for (int i = 0; i < op.dim; i += kLanes) store(x + i, load(x + i) * scale);
 }
 
+void prefetch_inputs(const DeltaRule& op, int head, int row) {
+  int key_at = head / (op.heads / op.key_heads) * op.key_dim;
+  prefetch(row_of(op.query, row) + key_at, op.key_dim);
+  prefetch(row_of(op.key, row) + key_at, op.key_dim);
+  prefetch(row_of(op.value, row) + head * op.value_dim, op.value_dim);
+}
+
 void gather(const DeltaRule& op, int head, int row, float* update, DeltaToken& token) {
   int key_at = head / (op.heads / op.key_heads) * op.key_dim;
   token.key = update, token.change = update + op.dim;
@@ -116,7 +123,13 @@ void delta_rule(const DeltaRule& op, const Tokens& span, int head) {
     int at = span.position + done, row = span.row + done;
     count = min(span.count - done, kBlock - at % kBlock);
     for (int t = 0; t < count; t++) gather(op, head, row + t, updates + t * stride, tokens[t]);
-    for (int i = 0; i < op.dim; i += 2 * kLanes) recur(op, state, i, tokens, count);
+    for (int i = 0, t = 0; i < op.dim; i += 2 * kLanes) {
+      for (; t < count * (i + 2 * kLanes) / op.dim; t++) {
+        prefetch(op.output + size_t(row + t) * op.width + head * op.value_dim, op.value_dim);
+        if (done + count + t < span.count) prefetch_inputs(op, head, row + count + t);
+      }
+      recur(op, state, i, tokens, count);
+    }
     for (int t = 0; t < count; t++) {
       std::memcpy(op.output + size_t(row + t) * op.width + head * op.value_dim, tokens[t].out,
                   op.value_dim * sizeof(float));

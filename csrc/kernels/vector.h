@@ -47,6 +47,12 @@ inline void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// For a part of a later row, since the processor does not foresee such long strides.
+inline void prefetch(const float* x, int count) {
+  for (int i = 0; i < count; i += kPanel) __builtin_prefetch(x + i, 0, 2);
+  asm volatile("");  // Or GCC may drop the call, as one with no effect.
+}
+
 inline void copy_padded(float* to, const float* from, int count, int padded) {
   std::memcpy(to, from, count * sizeof *to);
   for (int i = count; i < padded; i++) to[i] = 0;

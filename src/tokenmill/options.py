@@ -164,7 +164,8 @@ def parse_size(size: int | str, name: str = "memory") -> int:
     if not (match := re.fullmatch(pattern, str(size).strip().lower())):
         raise SetupError(f"{name} must be a size such as 4GB or 512MiB, not {size!r}")
     number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    steps = " kmgt".index(prefix or " ")
+    return int(float(number) * (1024**steps if binary else 1000**steps))
 
 
 def format_size(size: float) -> str:

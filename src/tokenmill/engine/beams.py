@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokenmill import numerics
 from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
@@ -108,7 +109,7 @@ class BeamSearch:
         return going
 
     def _score(self, logprob: float) -> float:
-        return logprob / float(self._length**self._params.length_penalty)
+        return logprob / numerics.power(self._length, self._params.length_penalty)
 
     def _cannot_improve(self, best: float) -> bool:
         return len(self.finished) == self._params.n and self._score(best) <= self.finished[-1].score

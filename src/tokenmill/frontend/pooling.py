@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tokenmill import numerics
 from tokenmill.backends.interface import Rows
 from tokenmill.engine.interface import Engine, Event, PoolingRequest
 from tokenmill.errors import RequestError, check_range
@@ -205,23 +206,25 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
 
 
 def _unit(x: Rows) -> Rows:
-    return np.asarray(x / np.sqrt(np.square(x).sum(-1, keepdims=True)).clip(1e-12))
+    lengths = np.sqrt(numerics.total(np.square(x))[..., None])
+    return np.asarray(x / lengths.clip(1e-12), np.float32)
 
 
 def _softmax(x: Rows) -> Rows:
-    weights = np.exp(x - x.max())
-    return np.asarray(weights / weights.sum())
+    weights = numerics.exp(x - x.max())
+    return (weights / numerics.total(weights)).astype(np.float32)
 
 
 _ACTIVATIONS: dict[str, Callable[[Rows], Rows]] = {
     "identity": lambda x: x,
-    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "sigmoid": lambda x: numerics.sigmoid(x).astype(np.float32),
     "softmax": _softmax,
 }
 
 
 def _cosine(query: Pooled, document: Pooled) -> Pooled:
-    score = PoolingOutput((query.outputs.data * document.outputs.data).sum(keepdims=True))
+    cosine = numerics.total(query.outputs.data * document.outputs.data)
+    score = PoolingOutput(np.array([cosine], np.float32))
     tokens = query.prompt_token_ids + document.prompt_token_ids
     truncated = query.truncated or document.truncated
     return replace(document, outputs=score, prompt_token_ids=tokens, truncated=truncated)

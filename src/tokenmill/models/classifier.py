@@ -1,7 +1,8 @@
-"""A classifier's head. It is tiny, so it runs in float32, a sequence at a time."""
+"""A classifier's head. It is tiny, so it runs in numpy, a sequence at a time."""
 
 import numpy as np
 
+from tokenmill import numerics
 from tokenmill.backends.interface import Rows
 from tokenmill.backends.layers import Matrix
 from tokenmill.models.config import Config, unsupported
@@ -22,12 +23,12 @@ class Classifier:
         self._hidden, self._last = map(read, matrices)
 
     def logits(self, states: Rows) -> Rows:
-        return _affine(np.tanh(_affine(states[0], *self._hidden)), *self._last)
+        hidden = numerics.tanh(_affine(states[0], *self._hidden)).astype(np.float32)
+        return _affine(hidden, *self._last)
 
 
 def _affine(x: Rows, weight: Rows, bias: Rows) -> Rows:
-    """Not by BLAS, whose order of summation may depend on its threads."""
-    return np.asarray(np.einsum("oi,i->o", weight, x) + bias)
+    return (numerics.total(weight * x) + bias).astype(np.float32)
 
 
 def read_labels(config: Config, count: int) -> list[str]:

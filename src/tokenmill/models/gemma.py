@@ -1,7 +1,9 @@
 """Gemma 2 and Gemma 3: local and global layers, soft caps, and a norm on each side of a branch."""
 
+import math
 from dataclasses import replace
 
+from tokenmill import numerics
 from tokenmill.backends.layers import Rotary
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Branch, Decoder
@@ -60,7 +62,7 @@ def _gemma(parts: Parts, local_rotary: Rotary, period: int, qk_norm: bool) -> De
         bias, window = bool(config.get("attention_bias")), parts.window(layer, local)
         mixer = parts.attention(layer, bias=bias, qk_norm=qk_norm, window=window).changed(
             rotary=local_rotary if local else parts.rotary,
-            scale=config.number("query_pre_attn_scalar") ** -0.5,
+            scale=numerics.power(config.number("query_pre_attn_scalar"), -0.5),
             cap=config.optional("attn_logit_softcapping"),
         )
         first, second, third, fourth = (
@@ -69,4 +71,4 @@ def _gemma(parts: Parts, local_rotary: Rotary, period: int, qk_norm: bool) -> De
         )
         branches += Branch(first, mixer, second), Branch(third, parts.mlp(layer), fourth)
     cap = config.optional("final_logit_softcapping")
-    return replace(parts.around(branches), embedding_scale=parts.hidden**0.5, logit_cap=cap)
+    return replace(parts.around(branches), embedding_scale=math.sqrt(parts.hidden), logit_cap=cap)

@@ -1,5 +1,6 @@
 """GPT-2: learned positions, layer norms, and a bias on everything."""
 
+from tokenmill import numerics
 from tokenmill.backends.layers import Attention, Matrix, Norm
 from tokenmill.models.block import ACTIVATIONS
 from tokenmill.models.config import Config, unsupported
@@ -13,7 +14,7 @@ def gpt2(config: Config) -> Decoder:
         raise unsupported(f"{heads} heads in an n_embd of {hidden}")
     inner, context = config.size("n_inner", 4 * hidden), config.size("n_positions", 1024)
     activation = config.choice("activation_function", "gelu_new", ACTIVATIONS)
-    scale = (hidden // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
+    scale = numerics.power(hidden // heads, -0.5) if config.get("scale_attn_weights", True) else 1.0
 
     def norm(name: str) -> Norm:
         return Norm(name, hidden, config.number("layer_norm_epsilon", 1e-5), centred=True)

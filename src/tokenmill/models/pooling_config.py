@@ -1,24 +1,27 @@
 """How a model's states become one vector, as its sentence-transformers files say."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tokenmill import numerics
 from tokenmill.backends.interface import Rows
 from tokenmill.errors import SetupError
 from tokenmill.models.config import Config, unsupported
 from tokenmill.weights.snapshot import POOLING
 from tokenmill.weights.source import Source
 
-# Each takes a sequence's states from position `first` on, and sums in the order of position.
-_POOLS: Mapping[str, Callable[[Rows, int], Rows]] = {
+# Each takes a sequence's states from position `first` on.
+_POOLS: Mapping[str, Callable[[Rows, int], Rows | numerics.Doubles]] = {
     "cls": lambda x, first: x[0],
     "max": lambda x, first: x.max(0),
-    "mean": lambda x, first: x.mean(0),
-    "mean_sqrt_len": lambda x, first: x.sum(0) / len(x) ** 0.5,
-    "weightedmean": lambda x, first: np.average(x, 0, 1 + first + np.arange(len(x), dtype=x.dtype)),
+    "mean": lambda x, first: numerics.mean(x, 0),
+    "mean_sqrt_len": lambda x, first: numerics.total(x, 0) / math.sqrt(len(x)),
+    "weightedmean": lambda x, first: _weighted_mean(x, 1 + first + np.arange(len(x))),
     "lasttoken": lambda x, first: x[-1],
 }
 
@@ -39,7 +42,12 @@ class PoolingConfig:
 
     def pool(self, states: Rows, prompt_tokens: int) -> Rows:
         first = 0 if self.pools_prompt else min(prompt_tokens, len(states) - 1)
-        return np.concatenate([_POOLS[mode](states[first:], first) for mode in self.modes])
+        vectors = [_POOLS[mode](states[first:], first) for mode in self.modes]
+        return np.concatenate(vectors, dtype=np.float32)
+
+
+def _weighted_mean(x: Rows, weights: NDArray[np.intp]) -> numerics.Doubles:
+    return numerics.total(x * weights[:, None], 0) / numerics.total(weights)
 
 
 def has_pooling_config(source: Source) -> bool:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill import numerics
 from tokenmill.backends.layers import LongRope, Rotary
 from tokenmill.errors import range_problem
 from tokenmill.models.config import Config, unsupported
@@ -47,7 +48,7 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
     context = config.size("max_position_embeddings", 2048)
     original = config.size(ORIGINAL, rope.get(ORIGINAL, context))
     theta = rope.number("rope_theta", config.get("rope_theta", 10_000.0))
-    frequencies = theta ** -(np.arange(0, dims, 2) / dims)
+    frequencies = np.array([numerics.power(theta, -dim / dims) for dim in range(0, dims, 2)])
     if config.items("rope_divisors"):  # A GGUF file's form of the llama3 kind.
         frequencies /= _divisors(config, "rope_divisors", dims)
 
@@ -72,7 +73,7 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
             tuple((frequencies / _divisors(rope, name, dims)).tolist())
             for name in ("short_factor", "long_factor")
         )
-        growth = math.log(max(rope.number("factor", context / original), 1), max(original, 2))
+        growth = _log(max(rope.number("factor", context / original), 1), max(original, 2))
         scale = rope.number("attention_factor", math.sqrt(1 + growth))
         short_context = min(original, context)
         return LongRope(short, scale, long_frequencies=long, short_context=short_context), context
@@ -87,13 +88,17 @@ def _divisors(config: Config, name: str, dims: int) -> list[float]:
     return divisors
 
 
+def _log(x: float, base: float) -> float:
+    return float(numerics.log(x)) / float(numerics.log(base))
+
+
 def _ramp(x: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:
     return np.clip((x - low) / ((high - low) or 1e-3), 0, 1)
 
 
 def _yarn_ramp(rope: Config, head_dim: int, theta: float, original: int) -> NDArray[np.float64]:
     def index_that_turns(times: float) -> float:
-        return head_dim / 2 * math.log(original / (2 * math.pi * times), theta)
+        return head_dim / 2 * _log(original / (2 * math.pi * times), theta)
 
     low = index_that_turns(rope.number("beta_fast", 32))
     high = index_that_turns(rope.number("beta_slow", 1))
@@ -103,7 +108,7 @@ def _yarn_ramp(rope: Config, head_dim: int, theta: float, original: int) -> NDAr
 
 
 def _yarn_scale(rope: Config, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = 0.1 * float(numerics.log(max(factor, 1)))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
     return 1 + growth

@@ -1,5 +1,6 @@
 """Random weights of the right shapes, for measuring a model that has not been downloaded."""
 
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,11 +10,14 @@ import numpy as np
 from tokenmill.weights.tensor import Bytes, Codes, Floats, Tensors
 
 _SLICE_WEIGHTS = 4 << 20
+# A weight is a sum of four random bytes, which is nearly normal. numpy's own distributions call
+# libm and may change with its release, but PCG64's integers may not.
+_SUM_MEAN, _SUM_DEVIATION = 510, math.sqrt(4 * (256 * 256 - 1) / 12)
 
 
 @dataclass(frozen=True)
 class RandomTensor:
-    """A tensor of random weights, which are the same on every run."""
+    """A tensor of random weights, which are the same on every machine."""
 
     seed: int
     shape: tuple[int, ...]
@@ -24,20 +28,27 @@ class RandomTensor:
     @property
     def deviation(self) -> float:
         """A matrix with this one keeps the size of what it multiplies."""
-        return float(self.shape[-1] ** -0.5)
+        return 1 / math.sqrt(self.shape[-1])
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
-        (rows, width), generator = self.shape, np.random.default_rng(self.seed)
+        (rows, width), generator = self.shape, np.random.PCG64(self.seed)
         step = max(1, _SLICE_WEIGHTS // width)
         for first in range(0, rows, step):
-            values = generator.standard_normal((min(step, rows - first), width), np.float32)
-            yield first, (values * self.deviation).view(np.uint8)
+            count = min(step, rows - first) * width
+            a, b, c, d = _random_bytes(generator, 4 * count).reshape(4, -1, width)
+            values = (a.astype(np.int16) + b + c + d - _SUM_MEAN).astype(np.float32)
+            yield first, (values * np.float32(self.deviation / _SUM_DEVIATION)).view(np.uint8)
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         raise TypeError("only a quantised tensor has codes")
 
     def floats(self) -> Floats:
-        return 0.5 + np.random.default_rng(self.seed).random(self.shape, np.float32)
+        words = _random_bytes(np.random.PCG64(self.seed), 2 * math.prod(self.shape)).view("<u2")
+        return np.asarray(0.5 + words / 2**16, np.float32).reshape(self.shape)
+
+
+def _random_bytes(generator: "np.random.PCG64", count: int) -> Bytes:
+    return generator.random_raw(count // 8 + 1).view(np.uint8)[:count]
 
 
 def random_checkpoint(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:

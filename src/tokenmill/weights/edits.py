@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill import numerics
 from tokenmill.weights.tensor import Bytes, Codes, Floats, Tensor, to_floats
 
 Pair = tuple[Floats, Floats]  # [rank, inputs] and [outputs, rank].
@@ -64,11 +65,10 @@ class Edit:
             words[self.rows[0]] = _to_bf16(self.rows[1])
         held = HeldTensor(words)
         if self.pair:
-            # In float64, so that the order in which BLAS sums does not show in bf16.
-            down, up = (part.astype(np.float64) for part in self.pair)
+            down, up = self.pair
             for first, stored in held.slices():
                 rows = slice(first, first + len(stored))
-                merged = to_floats(stored, "BF16") + up[rows] @ down
+                merged = to_floats(stored, "BF16") + numerics.matmul(up[rows], down)
                 words[rows] = _to_bf16(merged.astype(np.float32))
         same = all(np.array_equal(words[rows], values) for rows, values in _in_bf16(base))
         return None if same else held

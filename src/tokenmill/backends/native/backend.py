@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill import numerics
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Batch, Pages, Results, SampledToken, SampleRequest
 from tokenmill.backends.native import _kernels
@@ -115,7 +116,7 @@ class NativeBackend:
         x = np.concatenate([stream[:0], *parts])
         if norm := self._weights.norm(fused_norm(self._head)):
             weight, size, epsilon = norm
-            x *= weight[:size] / np.sqrt(np.square(x).mean(1, keepdims=True) + epsilon)
+            x *= weight[:size] / np.sqrt(numerics.mean(np.square(x))[:, None] + epsilon)
         return x
 
     def logits(self, rows: list[int]) -> NDArray[np.float32]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill import numerics
 from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Norm
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import (
@@ -187,7 +188,7 @@ class NativeProgram:
                 taps[:, : op.channels] = self._floats(f"{op.name}.weight").T
                 self._native.convolution(parts, op.channels, taps, op.silu, states, *place, output)
             case DeltaRule():
-                rates = np.exp(self._floats(f"{op.name}.A_log"))
+                rates = numerics.exp(self._floats(f"{op.name}.A_log")).astype(np.float32)
                 biases = self._floats(f"{op.name}.dt_bias")
                 sizes = op.key_heads, op.key_dim, op.value_dim
                 self._native.delta_rule(parts, *sizes, rates, biases, states, *place, output)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill import numerics
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.native import _kernels
@@ -67,8 +68,8 @@ class _Calibration:
             return []
         squares = np.square(inputs[0], dtype=np.float64)
         if norm := weights.norm(fused_norm(node)):
-            squares *= np.square(norm[0]) / (squares.mean(1, keepdims=True) + norm[2])
-        return [squares.mean(0)]
+            squares *= np.square(norm[0]) / (numerics.mean(squares)[:, None] + norm[2])
+        return [numerics.mean(squares, 0)]
 
     def _seen_by_experts(
         self, node: ExpertsNode, weights: PackedWeights, routes: NDArray[np.int32]
@@ -81,7 +82,7 @@ class _Calibration:
             weights.plan[gated] = [layout]
             inner = self._replay(gated, weights, [x], len(x)).buffers[gated]
             del weights.plan[gated]
-            sums += (np.square(values, dtype=np.float64).sum(0) for values in (x, inner))
+            sums += (numerics.total(np.square(one, dtype=np.float64), 0) for one in (x, inner))
         layer = [sum(sums[part::2]) / routes.size for part in (0, 1)]
         return [
             (own + _LAYER_ROWS * layer[at % 2]) / (counts[at // 2] + _LAYER_ROWS)
@@ -115,7 +116,7 @@ def _input_scales(activations: NDArray[np.float64], panels: Words) -> NDArray[np
     """
     some = panels[:: ceil_div(len(panels), _SAMPLED_PANELS)]
     halves = np.stack([some << 16, some & 0xFFFF0000], 2).view(np.float32)
-    weights = np.square(halves, dtype=np.float64).mean((0, 3)).ravel()
+    weights = numerics.mean(numerics.mean(np.square(halves, dtype=np.float64), 0)).ravel()
 
     def relative(squares: NDArray[np.float64]) -> NDArray[np.float64]:
         """With a floor, since another text may use an input that this one leaves idle."""

@@ -3,6 +3,7 @@
 import reprlib
 from typing import Any
 
+from tokenmill import numerics
 from tokenmill.weights.gguf.architectures import ARCHITECTURES, MIXTRAL, Architecture
 from tokenmill.weights.gguf.header import GgufHeader
 
@@ -134,7 +135,7 @@ class _Reader:
         else:
             config["rms_norm_eps"] = self._number("attention.layer_norm_rms_epsilon")
         if self._kind == "granite" and not config.get("attention_multiplier"):
-            config["attention_multiplier"] = self._head_dim**-0.5
+            config["attention_multiplier"] = numerics.power(self._head_dim, -0.5)
         if self._kind in _GEMMA_27B:
             large = self._layers == _GEMMA_27B[self._kind]
             config["query_pre_attn_scalar"] = (

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill import numerics
 from tokenmill.weights.gguf.architectures import Architecture
 from tokenmill.weights.gguf.config import ROPE_TENSORS
 from tokenmill.weights.gguf.header import GgufHeader
@@ -137,7 +138,7 @@ class Views:
         """They are checked as they are read, so that planning reads only the file's header."""
         if not (rates < 0).all():
             raise self._header.damaged(f"{name} is not all negative")
-        return np.log(-rates)
+        return numerics.log(-rates).astype(np.float32)
 
     def _grouped(self, word: str, tensor: GgufTensor) -> GgufTensor:
         """With the value heads of each key head together."""

@@ -11,6 +11,7 @@ from tokenmill.host import ceil_div
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.vision import Vision
 from tokenmill.multimodal.processor import Size, Tile
+from tokenmill.multimodal.resize import resize
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -78,12 +79,12 @@ class Idefics3Processor:
     def tiles(self, image: "Image", grid: Size) -> list[Tile]:
         """The image is resized in the same stages as it was in training."""
         (columns, rows), side, tiles = grid, self.side, []
-        image = image.resize(self._scaled(image.size), self.resample)
+        pixels = resize(np.asarray(image), self._scaled(image.size), self.resample)
         if rows:
-            image = image.resize((columns * side, rows * side), self.resample)
-            pixels = np.asarray(image).reshape(rows, side, columns, side, 3)
-            tiles = [pixels[r, :, c] for r, c in itertools.product(range(rows), range(columns))]
-        return [*tiles, np.asarray(image.resize((side, side), self.resample))]
+            pixels = resize(pixels, (columns * side, rows * side), self.resample)
+            cells = pixels.reshape(rows, side, columns, side, 3)
+            tiles = [cells[r, :, c] for r, c in itertools.product(range(rows), range(columns))]
+        return [*tiles, resize(pixels, (side, side), self.resample)]
 
     def normalise(self, tile: Tile) -> NDArray[np.float32]:
         gain, shift = np.array(self.gain, np.float32), np.array(self.shift, np.float32)

@@ -1,7 +1,8 @@
 #include "experts.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "elementary.h"
 
 namespace tokenmill {
 namespace {
@@ -41,14 +42,14 @@ void Dispatch::route(const Experts& op, int row) {
     }
     if (k < op.chosen) best[k] = expert;
   }
-  auto term = [&](int expert) { return std::exp(scores[expert] - scores[best[0]]); };
-  float sum = 0;
+  auto term = [&](int expert) { return elementary::exp(scores[expert] - scores[best[0]]); };
+  double sum = 0;
   for (int i = 0; i < (op.weighting == Weighting::all ? count : op.chosen); i++) {
     sum += term(op.weighting == Weighting::all ? i : best[i]);
   }
   for (int k = 0; k < op.chosen; k++) {
     uses_[row * op.chosen + k].weight = op.weighting == Weighting::sigmoid
-                                            ? 1 / (1 + std::exp(-scores[best[k]]))
+                                            ? 1 / (1 + elementary::exp(-scores[best[k]]))
                                             : term(best[k]) / sum;
   }
 }

@@ -6,6 +6,9 @@
 
 namespace tokenmill {
 
+// Raise it with any change to the bits of a result. docs/arithmetic.md defines them.
+constexpr int kArithmeticVersion = 1;
+
 // Two bf16 values that are neighbours along the reduced axis, the even one in the low half.
 using Pair = uint32_t;
 
@@ -279,13 +282,12 @@ struct Kernels {
 
   float (*maximum)(const float* x, int count);
   int (*count_above)(const float* x, int count, float bound);
-  // The sum of exp((x - top) * scale). `terms` receives each, unless null.
+  // The sum of exp((x - top) * scale). `terms` receives each, and up to kPanel zeros, unless null.
   float (*sum_exp)(const float* x, int count, float top, float scale, float* terms);
 
-  // Probes of the machine's limit. The last two return the operations that they did.
+  // Probes of the machine's limit. The second returns the operations that it did.
   uint32_t (*read)(const Pair* words, size_t count);
-  double (*multiply_add)(int rounds);
-  double (*multiply_add_bytes)(int rounds);
+  double (*multiply_add)(int rounds, int weight_bits);
 };
 
 }  // namespace tokenmill

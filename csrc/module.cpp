@@ -5,11 +5,19 @@
 #include "isa.h"
 #include "pack.h"
 #include "sampler.h"
+#include "self_check.h"
 
 using namespace nb::literals;
 
 namespace tokenmill {
 namespace {
+
+const Kernels& kernels_named(const std::string& isa) {
+  for (const Kernels* kernels : usable_kernels()) {
+    if (isa == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor lacks that instruction set");
+}
 
 // Writes row `i` of `source` into column `columns[i]` of `packed`.
 void pack(Machine& machine, const Array<const uint8_t, -1, -1>& source, Dtype dtype,
@@ -116,16 +124,18 @@ void read_memory(Machine& machine, const Array<const Pair, -1>& words) {
 }
 
 // Returns the operations done.
-double multiply_add(Machine& machine, uint16_t tasks, bool bytes) {
-  auto probe = bytes ? machine.kernels.multiply_add_bytes : machine.kernels.multiply_add;
+double multiply_add(Machine& machine, uint16_t tasks, int weight_bits) {
   std::vector<double> done(tasks);
-  machine.pool.run(tasks, [&](int i) { done[i] = probe(1 << 16); });
+  machine.pool.run(tasks,
+                   [&](int i) { done[i] = machine.kernels.multiply_add(1 << 16, weight_bits); });
   return tasks ? tasks * done[0] : 0;
 }
 
 }  // namespace
 
 NB_MODULE(_kernels, m) {
+  using Standard = nb::call_guard<StandardFloats>;
+  m.attr("ARITHMETIC_VERSION") = kArithmeticVersion;
   m.attr("PANEL") = kPanel;
   m.attr("SLAB") = kSlab;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
@@ -139,6 +149,13 @@ NB_MODULE(_kernels, m) {
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
     return names;
   });
+  m.def(
+      "self_check",
+      [](const std::string& isa) {
+        std::vector<float> results = self_check(kernels_named(isa));
+        return nb::bytes(results.data(), results.size() * sizeof(float));
+      },
+      Standard());
 
   nb::enum_<Dtype>(m, "Dtype")
       .value("BF16", Dtype::BF16)
@@ -181,16 +198,13 @@ NB_MODULE(_kernels, m) {
       .def(
           "__init__",
           [](Machine* self, const std::string& isa, Pool& pool) {
-            for (const Kernels* kernels : usable_kernels()) {
-              if (isa == kernels->name) return void(new (self) Machine{*kernels, pool});
-            }
-            require(false, "this processor lacks that instruction set");
+            new (self) Machine{kernels_named(isa), pool};
           },
           nb::keep_alive<1, 3>())
-      .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert())
+      .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert(), Standard())
       .def("quantise", quantise, "source"_a, "input_scales"_a.none(), "coding"_a,
-           "packed"_a.noconvert())
-      .def("sample", sample_rows)
+           "packed"_a.noconvert(), Standard())
+      .def("sample", sample_rows, Standard())
       .def("read_memory", read_memory, Released())
       .def("multiply_add", multiply_add, Released());
 
@@ -218,7 +232,7 @@ NB_MODULE(_kernels, m) {
       .def("experts", &BoundProgram::experts, "input"_a.noconvert(), "scores"_a.noconvert(),
            "weighting"_a, "gate"_a, "each"_a, "routes"_a.noconvert(), "output"_a.noconvert())
       .def("run", &BoundProgram::run_step, "rows"_a, "tokens"_a, "spans"_a, "types"_a = nb::tuple(),
-           "adapted"_a = nb::tuple());
+           "adapted"_a = nb::tuple(), Standard());
 }
 
 }  // namespace tokenmill

@@ -32,7 +32,9 @@ void pack_values(const uint8_t* bytes, int depth, Pair* column, Convert convert)
 inline void pack_column(const uint8_t* bytes, Dtype dtype, int depth, Pair* column) {
   switch (dtype) {
     case Dtype::BF16:
-      return pack_values<uint16_t>(bytes, depth, column, [](uint16_t x) { return x; });
+      return pack_values<uint16_t>(bytes, depth, column, [](uint16_t x) {
+        return (x & 0x7fff) < std::bit_cast<uint32_t>(kLeastBf16) >> 16 ? 0 : x;
+      });
     case Dtype::F16:
       return pack_values<uint16_t>(bytes, depth, column,
                                    [](uint16_t x) { return to_bf16(from_f16(x)); });

@@ -85,6 +85,7 @@ void Pool::work(int thread) {
 }
 
 void Pool::serve(int thread) {
+  StandardFloats standard;
   for (uint32_t seen = 0; !stopping_;) {
     work(thread);
     if (!spin([&] { return jobs_.load(std::memory_order_relaxed) != seen; })) jobs_.wait(seen);

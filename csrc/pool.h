@@ -2,12 +2,23 @@
 #pragma once
 
 #include <atomic>
+#include <cfenv>
 #include <cstdint>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 namespace tokenmill {
+
+// While it lives, its thread rounds to nearest and keeps subnormals, whatever a library has set.
+class StandardFloats {
+ public:
+  StandardFloats() { std::fegetenv(&before_), std::fesetenv(FE_DFL_ENV); }
+  ~StandardFloats() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_;
+};
 
 // Each thread starts on its own run of a job's tasks, so that it reads memory in order and can
 // prefetch its next task, and then steals from the far end of the others' runs. A job ends when

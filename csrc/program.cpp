@@ -1,10 +1,10 @@
 #include "program.h"
 
 #include <algorithm>
-#include <cmath>
 #include <deque>
 
 #include "attention_plan.h"
+#include "elementary.h"
 
 namespace tokenmill {
 namespace {
@@ -130,8 +130,8 @@ void Program::rotate(const std::vector<Span>& spans) {
       for (int at = span.position; at < span.position + span.count; at++, row += 2 * half) {
         for (size_t i = 0; i < half; i++) {
           float angle = float(at) * frequencies[i];  // Rounded, as it was in training.
-          row[i] = std::cos(angle) * rotary.scale;
-          row[half + i] = std::sin(angle) * rotary.scale;
+          auto [cos, sin] = elementary::turn(angle);
+          row[i] = cos * rotary.scale, row[half + i] = sin * rotary.scale;
         }
       }
     }

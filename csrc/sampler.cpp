@@ -5,6 +5,8 @@
 #include <functional>
 #include <numeric>
 
+#include "elementary.h"
+
 namespace tokenmill {
 namespace {
 
@@ -32,13 +34,19 @@ const float* apply_rules(const float* logits, int count, const Draw& draw,
   return edited.data();
 }
 
+// In units of 2^-40. Integers have one sum, in whatever order a library's nth_element leaves them.
+int64_t mass_of(auto first, auto last) {
+  return std::accumulate(first, last, int64_t{0},
+                         [](int64_t sum, float weight) { return sum + int64_t(weight * 0x1p40f); });
+}
+
 // The smallest of the fewest largest weights whose sum reaches `mass`. Linear time.
-float nucleus_bound(std::vector<float>& weights, double mass) {
+float nucleus_bound(std::vector<float>& weights, int64_t mass) {
   auto first = weights.begin(), last = weights.end();
   while (last - first > 1) {
     auto middle = first + (last - first) / 2;
     std::nth_element(first, middle, last, std::greater());
-    double upper = std::accumulate(first, middle, 0.0);
+    int64_t upper = mass_of(first, middle);
     if (upper >= mass) {
       last = middle;
     } else {
@@ -62,9 +70,9 @@ float least_weight(const std::vector<float>& weights, const Draw& draw) {
     std::erase_if(kept, [&](float w) { return w < least; });
   }
   if (draw.top_p >= 1) return least;
-  double total = std::accumulate(kept.begin(), kept.end(), 0.0);
+  double total = mass_of(kept.begin(), kept.end());
   // Weights below this cannot add up to the share that is cut, so none of them is needed.
-  double negligible = std::min((1 - draw.top_p) * total / kept.size(), 1.0);
+  double negligible = std::min((1 - draw.top_p) * total * 0x1p-40 / kept.size(), 1.0);
   std::erase_if(kept, [&](float w) { return w < negligible; });
   return nucleus_bound(kept, draw.top_p * total);
 }
@@ -86,7 +94,7 @@ int race(const std::vector<float>& weights, float least, uint64_t key) {
     if (weight < least || weight == 0) continue;
     double u = (int64_t(noise(key, token) >> 12) + 0.5) * 0x1p-52;
     if (u >= best * weight) continue;  // -log(1 - u) >= u, which spares nearly every logarithm.
-    if (double time = -std::log1p(-u) / weight; time < best) best = time, winner = token;
+    if (double time = -elementary::log1p(-u) / weight; time < best) best = time, winner = token;
   }
   return winner;
 }
@@ -97,8 +105,9 @@ int draw_token(const Kernels& kernels, const float* logits, int count, const Dra
   float top = kernels.maximum(x, count);
   if (!std::isfinite(top)) return -1;
   if (draw.temperature == 0) return int(std::find(x, x + count, top) - x);
-  weights.resize(count);
+  weights.resize(count + kPanel);
   if (std::isnan(kernels.sum_exp(x, count, top, 1 / draw.temperature, weights.data()))) return -1;
+  weights.resize(count);
   return race(weights, least_weight(weights, draw), draw.key);
 }
 
@@ -125,7 +134,7 @@ TokenValues largest(const float* logits, int count, int n) {
 SampledToken sample(const Kernels& kernels, const float* logits, int size, int usable,
                     const SampleRequest& request) {
   float top = kernels.maximum(logits, size);
-  float log_sum = std::log(kernels.sum_exp(logits, size, top, 1, nullptr));
+  float log_sum = elementary::log(kernels.sum_exp(logits, size, top, 1, nullptr));
   if (!std::isfinite(log_sum)) return {};
   int token = request.draw ? draw_token(kernels, logits, usable, *request.draw) : request.token;
   if (token < 0 || !std::isfinite(logits[token])) return {};

@@ -9,6 +9,7 @@
 #include "../csrc/isa.h"
 #include "../csrc/pack.h"
 #include "../csrc/program.h"
+#include "../csrc/self_check.h"
 
 using namespace tokenmill;
 using Values = std::vector<float>;
@@ -19,6 +20,7 @@ namespace {
 constexpr int kRows = 23, kDepth = 1152, kColumns = 5 * kPanel;
 std::mt19937 generator(0);
 int failures = 0;
+std::vector<Values> results;  // All that one set has computed.
 
 void expect(bool holds, Machine machine, const std::string& what) {
   if (!holds) failures++, std::printf("FAILED on %s: %s\n", machine.kernels.name, what.c_str());
@@ -31,6 +33,7 @@ Values normal(size_t count) {
 }
 
 double relative_error(const Values& got, const Values& exact) {
+  results.push_back(got);
   double error = 0, size = 0;
   for (size_t i = 0; i < exact.size(); i++) {
     error += std::pow(got[i] - exact[i], 2), size += std::pow(exact[i], 2);
@@ -376,8 +379,16 @@ void check(Machine machine) {
 int main() {
   Pool pool(3);
   check_pool({*usable_kernels().front(), pool});
+  std::vector<Values> portable_results;
   for (const Kernels* kernels : usable_kernels()) {
+    generator.seed(0);
+    results = {self_check(*kernels)};
     check({*kernels, pool});
+    if (kernels == &portable) portable_results = results;
+    for (size_t i = 0; i < results.size(); i++) {
+      expect(results[i] == portable_results[i], {*kernels, pool},
+             "the portable bits in result " + std::to_string(i));
+    }
     std::printf("%s: done, with %d failures so far\n", kernels->name, failures);
   }
   return failures > 0;

@@ -57,7 +57,7 @@ void soften(float* scores, int first, int end, int width, float cap,
   for (int i = 0; cap && i < width; i += kLanes) store(scores + i, capped(load(scores + i), cap));
   for (int i = 0; i < min(first, width); i++) scores[i] = -kInfinity;
   for (int i = end; i < width; i++) scores[i] = -kInfinity;
-  Floats tops[kPanelVectors], sum{};
+  Floats tops[kPanelVectors];
   UNROLL for (Floats& top : tops) top = splat(-1e30f);  // Finite, even if none is seen.
   for (int i = 0; i < width; i += kPanel) {
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
@@ -66,13 +66,13 @@ void soften(float* scores, int first, int end, int width, float cap,
   }
   UNROLL for (int v = 1; v < kPanelVectors; v++) tops[0] = max(tops[0], tops[v]);
   float top = reduce_max(tops[0]);
-  for (int i = 0; i < width; i += kLanes) {
-    Floats weight = exp2(load(scores + i) - top);
-    store_operands(weights + i, Bits == 8 ? weight * load(scales[1] + i) : weight);
-    sum += weight;
-  }
   top_and_sum[0] = top;
-  top_and_sum[1] = reduce_sum(sum);
+  top_and_sum[1] = sum_of(width, [&](Floats sum, int i) {
+    // Cutting to bf16 is quicker than rounding, and the division by the sum takes out its bias.
+    Floats weight = Floats(Words(rough_exp2(load(scores + i) - top)) & 0xffff0000);
+    store_operands(weights + i, Bits == 8 ? round_to_bf16(weight * load(scales[1] + i)) : weight);
+    return sum + weight;
+  });
 }
 
 // The K pages that the queries see in one segment.
@@ -144,7 +144,7 @@ void attend(const Attention& op, const Queries& task, const Queries& next) {
     int head = task.head * group + q % group;
     read_head(op, op.query, task.tokens.row + q / group, head, op.query_norm, query);
     for (int i = 0; i < op.padded_dim; i += kLanes) {
-      store_operands(operands + q * op.padded_dim + i, load(query + i) * scale);
+      store_operands(operands + q * op.padded_dim + i, round_to_bf16(load(query + i) * scale));
     }
   }
 

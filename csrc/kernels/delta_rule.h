@@ -4,6 +4,7 @@
 // those three, so that a replay takes the same step with nothing to work out.
 #pragma once
 
+#include "../elementary.h"
 #include "activations.h"
 #include "multiply.h"
 
@@ -18,9 +19,7 @@ struct DeltaToken {
 
 // Gives `x` the length 1 / sqrt(divisor).
 void set_length(const DeltaRule& op, float* x, int divisor) {
-  Floats squares{};
-  for (int i = 0; i < op.dim; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
-  float scale = 1 / __builtin_sqrtf((reduce_sum(squares) + 1e-6f) * divisor);
+  float scale = 1 / __builtin_sqrtf((sum_of_squares(x, op.dim) + 1e-6f) * divisor);
   for (int i = 0; i < op.dim; i += kLanes) store(x + i, load(x + i) * scale);
 }
 
@@ -40,7 +39,7 @@ void gather(const DeltaRule& op, int head, int row, float* update, DeltaToken& t
   set_length(op, token.query, op.key_dim);
   set_length(op, token.key, 1);
   float decay = row_of(op.decay, row)[head] + op.decay_biases[head];
-  float softplus = decay > 20 ? decay : __builtin_log1pf(__builtin_expf(decay));
+  float softplus = decay > 20 ? decay : elementary::log1p(elementary::exp(decay));
   token.beta = gated(splat(1), splat(row_of(op.beta, row)[head]))[0];
   token.decay = exp2(splat(-op.rates[head] * softplus * kLog2E))[0];
   copy_padded(update + 2 * op.dim, &token.decay, 1, kPanel);

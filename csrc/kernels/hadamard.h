@@ -26,7 +26,7 @@ inline Floats lane_butterflies(Floats x) {
   } else {
     Floats signs;
     UNROLL for (int lane = 0; lane < kLanes; lane++) signs[lane] = lane & Half ? -1 : 1;
-    return lane_butterflies<2 * Half>(fma(x, signs, swapped<Half>(x)));
+    return lane_butterflies<2 * Half>(add_exact_product(x, signs, swapped<Half>(x)));
   }
 }
 

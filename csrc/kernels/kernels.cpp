@@ -35,7 +35,6 @@ extern const Kernels ISA = {
     .sum_exp = sum_exp,
     .read = read,
     .multiply_add = multiply_add,
-    .multiply_add_bytes = multiply_add_bytes,
 };
 
 }  // namespace tokenmill

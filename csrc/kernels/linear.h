@@ -32,7 +32,7 @@ void prepare(const Linear& op, int row, int input_row) {
   const int depth = op.depth;
   if (coding.bits == 16) {
     Operand* to = operands(op)[row];
-    for (int i = 0; i < depth; i += kLanes) store_operands(to + i, input(i));
+    for (int i = 0; i < depth; i += kLanes) store_operands(to + i, round_to_bf16(input(i)));
     return;
   }
   Rows<char> to{coded_tiles<char>(op)[row / kTileRows], group_bytes(coding.group)};

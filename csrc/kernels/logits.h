@@ -6,19 +6,18 @@
 namespace tokenmill {
 namespace {
 
-// Calls `visit(index, vector, lanes)`. The last vector is filled up with minus infinity.
-template <class Visit>
-inline void for_each_vector(const float* x, int count, Visit visit) {
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) visit(i, load(x + i), kLanes);
+// The vector at `i`, with minus infinity past `count`.
+inline Floats load_logits(const float* x, int i, int count) {
+  if (i + kLanes <= count) [[likely]]
+    return load(x + i);
   Floats rest = splat(-kInfinity);
-  std::memcpy(&rest, x + i, (count - i) * sizeof(float));
-  visit(i, rest, count - i);
+  for (int lane = 0; i + lane < count; lane++) rest[lane] = x[i + lane];
+  return rest;
 }
 
 float maximum(const float* x, int count) {
   Floats top = splat(-kInfinity);
-  for_each_vector(x, count, [&](int, Floats v, int) { top = max(v, top); });
+  for (int i = 0; i < count; i += kLanes) top = max(load_logits(x, i, count), top);
   return reduce_max(top);
 }
 
@@ -29,13 +28,11 @@ int count_above(const float* x, int count, float bound) {
 }
 
 float sum_exp(const float* x, int count, float top, float scale, float* terms) {
-  Floats sum{};
-  for_each_vector(x, count, [&](int i, Floats v, int lanes) {
-    Floats term = exp2((v - top) * (scale * kLog2E));
-    if (terms) std::memcpy(terms + i, &term, lanes * sizeof(float));
-    sum += term;
+  return sum_of(count, [=](Floats sum, int i) {
+    Floats term = exp2((load_logits(x, i, count) - top) * (scale * kLog2E));
+    if (terms) store(terms + i, term);
+    return sum + term;
   });
-  return reduce_sum(sum);
 }
 
 }  // namespace

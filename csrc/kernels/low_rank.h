@@ -26,7 +26,7 @@ void shrink(const Linear& op, const Adapted& run) {
     times_panel(run.count, x.from(run.row), op.depth, run.change.down, panel, sums);
     for (int r = 0; r < run.count; r++) {
       UNROLL for (int i = 0; i < kPanel; i += kLanes) {
-        store_operands(low[run.row + r] + panel * kPanel + i, load(sums[r] + i));
+        store_operands(low[run.row + r] + panel * kPanel + i, round_to_bf16(load(sums[r] + i)));
       }
     }
   }

@@ -9,7 +9,6 @@
 namespace tokenmill {
 namespace {
 
-constexpr int kPanelVectors = kPanel / kLanes;
 // How far ahead to prefetch a stream that is waited for, in Pairs. For one row a short lead is
 // faster than fetching whole panels, which wins for several tiles.
 constexpr int kLead = 192;

@@ -14,6 +14,7 @@ namespace {
 struct GroupHeader {
   float scales[kTileRows];
   float sums[kTileRows];  // Of what the codes stand for, to be multiplied by the weights' offset.
+  int code_sums[kTileRows];
 };
 using Turn = int8_t[kTileRows][kPanel];
 
@@ -23,8 +24,9 @@ inline size_t group_bytes(int group) { return sizeof(GroupHeader) + group / kPan
 // group's work is one long chain of latencies.
 constexpr int kStretch = 4 * kMaxGroup;
 
-// Rounds groups of activations. With no dot product their scale is wider, so that no 16-bit sum
-// overflows: two 8-bit products in the one case, and half of a group's 4-bit ones in the other.
+// Rounds groups of activations. The scale is wide enough for the sets with no dot product, where no
+// 16-bit sum may overflow: two 8-bit products in the one case, and half of a group's 4-bit ones in
+// the other.
 inline void quantise_activations(Rows<const float> x, int groups, const Coding coding, int row,
                                  Rows<char> to) {
   float tops[kStretch / kPanel];
@@ -33,11 +35,11 @@ inline void quantise_activations(Rows<const float> x, int groups, const Coding c
     for (int i = 0; i < coding.group; i += kLanes) {
       Floats values = load(x[g] + i);
       top = max(top, abs(values));
-      if (!kDotProduct && coding.bits == 8) top = max(top, abs(values + swapped<1>(values)));
+      if (coding.bits == 8) top = max(top, abs(values + swapped<1>(values)));
     }
     tops[g] = reduce_max(top);
   }
-  int most = !kDotProduct && coding.bits == 4 ? min(127, 32767 / (15 * coding.group / 2)) : 127;
+  int most = coding.bits == 4 ? min(127, 32767 / (15 * coding.group / 2)) : 127;
   float inverses[kStretch / kPanel];
   for (int g = 0; g < groups; g++) inverses[g] = most / tops[g];
   for (int g = 0; g < groups; g++) {
@@ -53,6 +55,7 @@ inline void quantise_activations(Rows<const float> x, int groups, const Coding c
     }
     float scale = tops[g] / most;
     header->scales[row] = scale;
+    header->code_sums[row] = reduce_sum(sum);
     header->sums[row] = scale * reduce_sum(sum);
   }
 }
@@ -93,11 +96,13 @@ template <int Bits, int R, int P, int Gap>
   };
 
   for (int groups = b.groups; groups > 0; groups--) {
+    auto* header = reinterpret_cast<const GroupHeader*>(a);
     Ints sums[R][V];
-    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Ints{};
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
+      sums[r][v] = Ints{} + kCodeShift<Bits> * header->code_sums[r];
+    }
     prefetch(1);
     advance(1);
-    auto* header = reinterpret_cast<const GroupHeader*>(a);
     auto *turn = reinterpret_cast<const Turn*>(header + 1), *end = turn + turns;
     do {
       UNROLL for (int quad = 0; quad < kQuads; quad++) {
@@ -120,7 +125,6 @@ template <int Bits, int R, int P, int Gap>
                      v % kPanelVectors * kLanes;
       Floats scale = from_halves(load<Halves>(halves));
       Floats offset = from_halves(load<Halves>(halves + kPanel));
-      if (kCodeShift<Bits>) offset += scale * float{kCodeShift<Bits>};
       UNROLL for (int r = 0; r < R; r++) {
         float* to = out[r] + v * kLanes;
         Floats total = fma(offset, splat(header->sums[r]), load(to));

@@ -7,15 +7,11 @@ namespace tokenmill {
 namespace {
 
 float mean(const float* x, int count) {
-  Floats sum{};
-  for (int i = 0; i < count; i += kLanes) sum += load(x + i);
-  return reduce_sum(sum) / count;
+  return sum_of(count, [=](Floats sum, int i) { return sum + load(x + i); }) / count;
 }
 
 float inverse_rms(const float* x, const Norm& norm) {
-  Floats squares{};
-  for (int i = 0; i < norm.size; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
-  return 1 / __builtin_sqrtf(reduce_sum(squares) / norm.size + norm.epsilon);
+  return 1 / __builtin_sqrtf(sum_of_squares(x, norm.size) / norm.size + norm.epsilon);
 }
 
 void normalise(const Normalise& op, int row) {

@@ -23,7 +23,7 @@ uint32_t read(const Pair* words, size_t count) {
   return all;
 }
 
-double multiply_add(int rounds) {
+double multiply_add_floats(int rounds) {
   volatile float opaque = 0;
   Floats sums[kAccumulators], x = splat(opaque);
   UNROLL for (Floats& sum : sums) sum = splat(opaque);
@@ -34,7 +34,8 @@ double multiply_add(int rounds) {
   return 4.0 / kSteps * kLanes * kAccumulators * rounds;
 }
 
-double multiply_add_bytes(int rounds) {
+template <int Bits>
+double multiply_add_codes(int rounds) {
   // Only assembly is safe from being hoisted out of the loop when its inputs do not change.
   constexpr bool kAssembly = kLanes > 4;
   volatile int opaque = 0;
@@ -42,10 +43,15 @@ double multiply_add_bytes(int rounds) {
   Words x = Words{} + opaque;
   UNROLL for (Ints& sum : sums) sum = Ints{} + opaque;
   for (int i = 0; i < rounds; i++) {
-    UNROLL for (Ints& sum : sums) sum = add_quads<8>(sum, kAssembly ? x : Words(sum), x);
+    UNROLL for (Ints& sum : sums) sum = add_quads<Bits>(sum, kAssembly ? x : Words(sum), x);
   }
-  UNROLL for (Ints sum : sums) opaque = int(reduce_sum(finish_quads<8>(sum)) > 0);
+  UNROLL for (Ints sum : sums) opaque = int(reduce_sum(finish_quads<Bits>(sum)) > 0);
   return 8.0 * kLanes * kAccumulators * rounds;
+}
+
+double multiply_add(int rounds, int weight_bits) {
+  if (weight_bits == 16) return multiply_add_floats(rounds);
+  return weight_bits == 8 ? multiply_add_codes<8>(rounds) : multiply_add_codes<4>(rounds);
 }
 
 }  // namespace

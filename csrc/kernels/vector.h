@@ -3,9 +3,10 @@
 
 #include <cstring>
 
+#include "../bf16.h"
 #include "../kernels.h"
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -27,6 +28,8 @@ constexpr int kLanes = 4, kAccumulators = 24, kTileRows = 5, kTaskPanels = 2;
 #else
 constexpr int kLanes = 4, kAccumulators = 8, kTileRows = 2, kTaskPanels = 2;
 #endif
+
+constexpr int kPanelVectors = kPanel / kLanes;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -86,11 +89,40 @@ inline Floats fma(Floats a, Floats b, Floats c) {
 #elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
 #else
+  // A product is exact in double. Rounding the sum twice goes wrong only if the first rounding ends
+  // halfway between two floats, or among the subnormal ones. C's fmaf is slow, but always right.
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  Doubles sum = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles) +
+                __builtin_convertvector(c, Doubles);
+  Floats rounded = __builtin_convertvector(sum, Floats);
+  const Words* halves = reinterpret_cast<const Words*>(&sum);
+  Words low = __builtin_shufflevector(load<Words>(halves), load<Words>(halves + 1), 0, 2, 4, 6);
+  Ints doubtful = (low << 3 == 1u << 31) | ((abs(rounded) <= 0x1p-126f) & (a != 0) & (b != 0));
+  if (uint64_t any[2]; store(any, doubtful), any[0] | any[1]) [[unlikely]] {
+    for (int lane = 0; lane < kLanes; lane++)
+      rounded[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  }
+  return rounded;
+#endif
+}
+
+// The same, where the product needs no rounding.
+inline Floats add_exact_product(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__) || defined(__aarch64__)
+  return fma(a, b, c);
+#else
   return a * b + c;
 #endif
 }
 
-// The multiply consumes a Pair in kSteps instructions, against activations of type Operand.
+// To the nearest bf16, by Veltkamp's splitting, which keeps a NaN.
+inline Floats round_to_bf16(Floats x) {
+  Floats large = x * 65537;
+  return abs(x) < kLeastBf16 ? Floats{} : large - (large - x);
+}
+
+// The multiply consumes a Pair in kSteps instructions, against activations of type Operand, which
+// are exact in bf16. The odd half goes first, as it does in vdpbf16ps.
 // They are assembly on x86 because GCC, left to choose the order and the destination of a tile's
 // loads and multiplies, spills sums to memory, which costs a third of the speed.
 #if defined(__AVX512BF16__)
@@ -123,29 +155,29 @@ inline Floats load_weights(const Pair* line, int offset, int step) {
   // But at offset 0 those bytes might not be ours, and a full-width load would span two lines.
   auto bytes = [](const char* at) { return reinterpret_cast<const char (*)[sizeof(Floats)]>(at); };
   Floats wide;
-  if (step == 0 && (offset == 0 || kLanes == kPanel)) {
+  if (step == 1 && (offset == 0 || kLanes == kPanel)) {
     asm volatile("vmovups %1, %0; vpslld $16, %0, %0" : "=v"(wide) : "m"(*bytes(from)));
   } else {
     asm volatile("vandps %1, %2, %0"
                  : "=v"(wide)
-                 : "m"(*bytes(step == 0 ? from - 2 : from)), "v"(Words{} + 0xffff0000));
+                 : "m"(*bytes(step == 1 ? from - 2 : from)), "v"(Words{} + 0xffff0000));
   }
   return wide;
 #else
-  return Floats(step == 0 ? load<Words>(from) << 16 : load<Words>(from) & 0xffff0000);
+  return Floats(step == 1 ? load<Words>(from) << 16 : load<Words>(from) & 0xffff0000);
 #endif
 }
 template <class Row>
 inline Floats as_weights(Row row, int step) {
-  return row(step);
+  return row(1 - step);
 }
-inline Floats load_activation(const Operand* pair, int step) { return splat(pair[step]); }
+inline Floats load_activation(const Operand* pair, int step) { return splat(pair[1 - step]); }
 inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
 #if defined(__AVX2__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(activation), "v"(weights));
   return sum;
 #else
-  return fma(activation, weights, sum);
+  return add_exact_product(activation, weights, sum);
 #endif
 }
 #endif
@@ -164,16 +196,17 @@ inline Floats swapped(Floats x) {
 #endif
 }
 
-// Combines the lanes as a balanced tree.
-template <int Distance = 1, class Combine>
+// Combines the upper half of the lanes with the lower, again and again.
+template <int Distance = kLanes / 2, class Combine>
 inline float reduce(Floats x, Combine combine) {
-  if constexpr (Distance == kLanes) {
+  if constexpr (Distance == 0) {
     return x[0];
   } else {
-    return reduce<2 * Distance>(combine(x, swapped<Distance>(x)), combine);
+    return reduce<Distance / 2>(combine(x, swapped<Distance>(x)), combine);
   }
 }
 
+// Only for sums that are exact, since the order depends on the vectors' width. Others use `sum_of`.
 inline float reduce_sum(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
@@ -182,18 +215,44 @@ inline float reduce_max(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// 2^x for x < 128, within 3e-6. Exactly 0 below 2^-64, which keeps later products out of the
-// slow subnormal range.
-inline Floats exp2(Floats x) {
+// A sum over kPanel lanes, whatever the vectors' width. `add(sum, i)` adds the terms from `i` on,
+// up to `count` padded to a whole panel.
+template <class Add>
+inline float sum_of(int count, Add add) {
+  Floats sums[kPanelVectors] = {};
+  for (int i = 0; i < count; i += kPanel) {
+    UNROLL for (int v = 0; v < kPanelVectors; v++) sums[v] = add(sums[v], i + v * kLanes);
+  }
+  UNROLL for (int half = kPanelVectors / 2; half > 0; half /= 2) {
+    UNROLL for (int v = 0; v < half; v++) sums[v] += sums[v + half];
+  }
+  return reduce_sum(sums[0]);
+}
+
+inline float sum_of_squares(const float* x, int count) {
+  return sum_of(count, [=](Floats sum, int i) { return fma(load(x + i), load(x + i), sum); });
+}
+
+// 2^x for x < 128, from a polynomial for 2^f with |f| <= 0.5. Exactly 0 below kLeastBf16, which
+// keeps later products out of the slow subnormal range.
+template <int Terms>
+inline Floats exp2(Floats x, const float (&polynomial)[Terms]) {
   // Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 is the exponent's bias.
   constexpr float kRound = 0x1.8p23f + 127;
   Floats rounded = x + kRound;
   Floats fraction = x - (rounded - kRound);
-  constexpr float kTaylor[] = {0.00961812911f, 0.0555041087f, 0.240226507f, 0.693147181f, 1};
-  Floats power = splat(0.00133335581f);
-  UNROLL for (float term : kTaylor) power = fma(power, fraction, splat(term));
-  return x < -64 ? Floats{} : power * Floats(Words(rounded) << 23);
+  Floats power = splat(polynomial[0]);
+  UNROLL for (int i = 1; i < Terms; i++) power = fma(power, fraction, splat(polynomial[i]));
+  return x < -56 ? Floats{} : power * Floats(Words(rounded) << 23);
 }
+
+// Taylor's series, within 3e-6.
+inline Floats exp2(Floats x) {
+  return exp2(x, {0.00133335581f, 0.00961812911f, 0.0555041087f, 0.240226507f, 0.693147181f, 1.f});
+}
+
+// A minimax fit, within 1.1e-4.
+inline Floats rough_exp2(Floats x) { return exp2(x, {0.0550089f, 0.2422110f, 0.6932829f, 1.f}); }
 
 }  // namespace
 }  // namespace tokenmill

@@ -30,7 +30,7 @@ class CpuProbe:
             return self._words.nbytes
 
         multiply = partial(self._machine.multiply_add, 256 * min(self._threads, 255))
-        return Rates(_best(read), _best(partial(multiply, False)), _best(partial(multiply, True)))
+        return Rates(_best(read), _best(partial(multiply, 16)), _best(partial(multiply, 8)))
 
 
 def _best(work: Callable[[], float]) -> float:

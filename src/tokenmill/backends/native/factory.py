@@ -8,7 +8,7 @@ from xxhash import xxh3_128
 from tokenmill import host
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Encoder
-from tokenmill.backends.native._kernels import MAX_HEAD_DIM, MAX_QUERY_ROWS
+from tokenmill.backends.native._kernels import ARITHMETIC_VERSION, MAX_HEAD_DIM, MAX_QUERY_ROWS
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.encoder import NativeEncoder
@@ -33,8 +33,8 @@ class NativeFactory:
         self._format = min(formats, default=Format())  # The narrowest.
         self._cache_bits = CACHE_BITS[options.kv_cache_dtype]
         self._loaded: tuple[PackedWeights, str | None] | None = None
-        self.kernels = instruction_set()
-        self.name = f"{self.kernels} on {self._threads} threads"
+        self.kernels = f"cpu{ARITHMETIC_VERSION}"
+        self.name = f"{instruction_set()} on {self._threads} threads"
         self.weight_bytes = weight_bytes(self._plan)
         self.block_bytes = block_bytes(graph.cache_layout(), self._cache_bits)
         # Each expert sees only some of a step's rows, and needs enough to pay for its reading.
@@ -82,7 +82,7 @@ class NativeFactory:
         files, used = [one.file for one in tensors.values() if one.file], layouts(self._plan)
         if self._format.bits == 16 or not files:
             return self._build(tensors, calibration), None
-        # Calibration runs the model, so all of its settings count, and the instruction set.
+        # Calibration runs the model, so all of its settings count, and the arithmetic.
         variant = f"int{self._format.bits}-{self.kernels}" if self._format.rotated else "stored"
         schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
         recipe = repr((used, self._graph.nodes, calibration, *schemes))

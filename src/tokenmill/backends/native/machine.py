@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import mmap
 import os
@@ -12,21 +13,33 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.native import _kernels
 from tokenmill.errors import SetupError
-from tokenmill.host import ceil_div
+from tokenmill.host import ceil_div, processor
 from tokenmill.options import format_size
 
+logger = logging.getLogger(__name__)
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 _HUGE_PAGE = 2 << 20
 
 
 def instruction_set() -> str:
-    """The best that this processor runs, unless TOKENMILL_ISA names another."""
+    """The best that this processor runs rightly, or the best up to TOKENMILL_ISA."""
     usable = _kernels.instruction_sets()
     name = os.environ.get("TOKENMILL_ISA") or usable[-1]
     if name not in usable:
         raise SetupError(f"TOKENMILL_ISA={name} cannot run here; use one of {', '.join(usable)}")
-    return name
+    return next(filter(_has_the_same_bits, usable[usable.index(name) :: -1]))
+
+
+@functools.cache
+def _has_the_same_bits(name: str) -> bool:
+    if _kernels.self_check(name) == _kernels.self_check("portable"):
+        return True
+    logger.warning(
+        f"the {name} kernels give other bits than the portable ones on this {processor()}, "
+        "so slower ones will run; please report it"
+    )
+    return False
 
 
 @functools.cache

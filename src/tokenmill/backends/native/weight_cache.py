@@ -21,7 +21,7 @@ from tokenmill.backends.native.packing import Words
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # Of the file, the panels and the quantiser. A change to any needs a new one.
+VERSION = 2  # Of the file, the panels and the quantiser. A change to any needs a new one.
 _TRAILER_BYTES = 32
 _ABANDONED_SECONDS = 60  # A draft that has not grown for this long is a killed process's.
 

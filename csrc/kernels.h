@@ -13,8 +13,8 @@ constexpr int kArithmeticVersion = 1;
 using Pair = uint32_t;
 
 // A panel is [pairs][kPanel] Pairs: 16 output columns, one cache line for each pair.
-// Weights, K pages and V pages are all panels, on every instruction set. Int8 pages are
-// [depth][kPanel] bytes, and `Coding` describes quantised weights.
+// Weights, K pages and V pages are all panels, on every instruction set. Int8 pages have
+// pairs of bytes, and `Coding` describes quantised weights.
 constexpr int kPanel = 16;
 constexpr int kBlock = kPanel;  // Tokens in a KV block, so that a K page is one panel.
 constexpr int kSlab = 16;       // Blocks whose pages lie side by side for each layer and head.

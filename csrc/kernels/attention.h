@@ -6,6 +6,7 @@
 #pragma once
 
 #include "pages.h"
+#include "softmax.h"
 
 namespace tokenmill {
 namespace {
@@ -45,36 +46,6 @@ void write_output(const Attention& op, const Queries& queries, Rows<float> total
   }
 }
 
-// Turns the scores from `first` to `end` into weights, and the rest of `width` into exact zeros.
-// With an int8 cache, it applies the keys' scales to the former and the values' to the latter.
-template <int Bits>
-void soften(float* scores, int first, int end, int width, float cap,
-            const float (*scales)[kSegment], Operand* weights, float* top_and_sum) {
-  if (Bits == 8) {
-    for (int i = 0; i < width; i += kLanes)
-      store(scores + i, load(scores + i) * load(scales[0] + i));
-  }
-  for (int i = 0; cap && i < width; i += kLanes) store(scores + i, capped(load(scores + i), cap));
-  for (int i = 0; i < min(first, width); i++) scores[i] = -kInfinity;
-  for (int i = end; i < width; i++) scores[i] = -kInfinity;
-  Floats tops[kPanelVectors];
-  UNROLL for (Floats& top : tops) top = splat(-1e30f);  // Finite, even if none is seen.
-  for (int i = 0; i < width; i += kPanel) {
-    UNROLL for (int v = 0; v < kPanelVectors; v++) {
-      tops[v] = max(tops[v], load(scores + i + v * kLanes));
-    }
-  }
-  UNROLL for (int v = 1; v < kPanelVectors; v++) tops[0] = max(tops[0], tops[v]);
-  float top = reduce_max(tops[0]);
-  top_and_sum[0] = top;
-  top_and_sum[1] = sum_of(width, [&](Floats sum, int i) {
-    // Cutting to bf16 is quicker than rounding, and the division by the sum takes out its bias.
-    Floats weight = Floats(Words(rough_exp2(load(scores + i) - top)) & 0xffff0000);
-    store_operands(weights + i, Bits == 8 ? round_to_bf16(weight * load(scales[1] + i)) : weight);
-    return sum + weight;
-  });
-}
-
 // The K pages that the queries see in one segment.
 struct Pages {
   const Pair* keys[kSegmentBlocks];
@@ -90,12 +61,38 @@ struct Pages {
   }
 };
 
+// A task's queries, as the multiply reads them.
+template <int Bits>
+struct QueryOperands {
+  alignas(64) OperandFor<Bits> values[kMaxQueryRows * kMaxHeadDim];
+  float scales[kMaxQueryRows];  // Of the integers that meet an int8 cache.
+
+  QueryOperands(const Attention& op, const Queries& task) {
+    const int group = op.heads / op.kv_heads, dim = op.padded_dim;
+    float scale = op.scale ? kLog2E * op.scale : kLog2E / __builtin_sqrtf(op.head_dim);
+    for (int q = 0; q < task.tokens.count * group; q++) {
+      alignas(64) float query[kMaxHeadDim];
+      int head = task.head * group + q % group;
+      read_head(op, op.query, task.tokens.row + q / group, head, op.query_norm, query);
+      if constexpr (Bits == 8) {
+        float top = largest_magnitude(query, dim);
+        store_shorts(values + q * dim, query, dim, kLargestShort / top);
+        scales[q] = top * scale / kLargestShort;
+      } else {
+        for (int i = 0; i < dim; i += kLanes) {
+          store_operands(values + q * dim + i, round_to_bf16(load(query + i) * scale));
+        }
+      }
+    }
+  }
+};
+
 // While the keys are multiplied the values are prefetched, and then the keys of `next`.
 template <int Bits>
-void attend_segment(const Attention& op, const Tokens& tokens, Rows<const Operand> queries,
+void attend_segment(const Attention& op, const Tokens& tokens, const QueryOperands<Bits>& queries,
                     const Pages& pages, const Pages& next, Rows<float> partials) {
-  int group = op.heads / op.kv_heads, rows = tokens.count * group;
-  int panels = op.padded_dim / kPanel;
+  const int group = op.heads / op.kv_heads, rows = tokens.count * group, dim = op.padded_dim;
+  const int panels = dim / kPanel, width = pages.count * kBlock;
   constexpr int kValuePanel = kBlock / 2 * kPairWords<Bits>;
   constexpr int kMaxPanels = kSegmentBlocks * kMaxHeadDim / kPanel;
   const Pair *value_pages[kSegmentBlocks], *values[kMaxPanels], *next_keys[kMaxPanels];
@@ -105,63 +102,77 @@ void attend_segment(const Attention& op, const Tokens& tokens, Rows<const Operan
       __builtin_prefetch(value_pages[p] + page_panels(op));
       __builtin_prefetch(pages.keys[p] + page_panels(op));
     }
-    for (int i = 0; i < panels; i++) {
+  }
+  // The multiply goes through all pages for each panel, and prefetches the next keys in order.
+  for (int i = 0, next_page = 0, part = 0; i < panels; i++) {
+    for (int p = 0; p < pages.count; p++) {
       values[p * panels + i] = value_pages[p] + i * kValuePanel;
-      int turn = i * pages.count + p;  // The multiply goes through all pages for each panel.
-      next_keys[p * panels + i] =
-          next.keys[min(turn / panels, next.count - 1)] + turn % panels * kValuePanel;
+      next_keys[p * panels + i] = next.keys[min(next_page, next.count - 1)] + part * kValuePanel;
+      if (++part == panels) part = 0, next_page++;
     }
   }
 
   constexpr int kStride = kSegment + kPanel;
-  alignas(64) float scores[kMaxQueryRows][kStride];
-  alignas(64) Operand weights[kMaxQueryRows][kStride];
-  multiply<Bits>(rows, queries, {pages.keys, value_pages, pages.count, 1, op.padded_dim / 2},
-                 {scores[0], kStride});
-  alignas(64) float scales[2][kSegment];
+  alignas(64) float scores[kMaxQueryRows][kStride], key_scales[kSegment], value_scales[kSegment];
+  alignas(64) OperandFor<Bits> weights[kMaxQueryRows][kStride];
+  multiply<Bits>(rows, {queries.values, size_t(dim)},
+                 {pages.keys, value_pages, pages.count, 1, dim / 2}, {scores[0], kStride});
   for (int p = 0; Bits == 8 && p < pages.count; p++) {
-    std::memcpy(scales[0] + p * kBlock, pages.keys[p] + page_panels(op), kBlock * sizeof(float));
-    std::memcpy(scales[1] + p * kBlock, value_pages[p] + page_panels(op), kBlock * sizeof(float));
+    std::memcpy(key_scales + p * kBlock, pages.keys[p] + page_panels(op), kBlock * sizeof(float));
+    std::memcpy(value_scales + p * kBlock, value_pages[p] + page_panels(op), kBlock * sizeof(float));
   }
+
+  // Each pass goes over all rows, because one row's passes are a chain of latencies.
   for (int q = 0; q < rows; q++) {
+    for (int i = 0; Bits == 8 && i < width; i += kLanes) {
+      store(scores[q] + i, load(scores[q] + i) * load(key_scales + i) * queries.scales[q]);
+    }
     int first = oldest(tokens, q / group, op.window) - pages.first * kBlock;
     int end = horizon(tokens, q / group, op.causal) - pages.first * kBlock;
-    soften<Bits>(scores[q], first, end, pages.count * kBlock, op.cap * kLog2E, scales, weights[q],
-                 partials[q] + op.padded_dim);
+    partials[q][dim] = mask({scores[q], first, end, width}, op.cap * kLog2E);
   }
-  multiply<Bits>(rows, {weights[0], kStride}, {values, next_keys, panels, pages.count, kBlock / 2},
-                 partials);
-}
-
-void attend(const Attention& op, const Queries& task, const Queries& next) {
-  int group = op.heads / op.kv_heads, rows = task.tokens.count * group;
-  size_t size = partial_size(op);
-
-  alignas(64) Operand operands[kMaxQueryRows * kMaxHeadDim];
-  float scale = op.scale ? kLog2E * op.scale : kLog2E / __builtin_sqrtf(op.head_dim);
+  float largest[kMaxQueryRows];
   for (int q = 0; q < rows; q++) {
-    alignas(64) float query[kMaxHeadDim];
-    int head = task.head * group + q % group;
-    read_head(op, op.query, task.tokens.row + q / group, head, op.query_norm, query);
-    for (int i = 0; i < op.padded_dim; i += kLanes) {
-      store_operands(operands + q * op.padded_dim + i, round_to_bf16(load(query + i) * scale));
+    float top = partials[q][dim], &sum = partials[q][dim + 1];
+    if constexpr (Bits == 8) {
+      ScaledWeights scaled = scaled_weights(scores[q], width, top, value_scales);
+      sum = scaled.sum, largest[q] = scaled.largest;
+    } else {
+      sum = float_weights(scores[q], width, top, weights[q]);
     }
   }
+  if constexpr (Bits == 8) {
+    for (int q = 0; q < rows; q++) store_shorts(weights[q], scores[q], width, kLargestShort / largest[q]);
+  }
 
+  multiply<Bits>(rows, {weights[0], kStride}, {values, next_keys, panels, pages.count, kBlock / 2},
+                 partials);
+  for (int q = 0; Bits == 8 && q < rows; q++) {
+    float scale = largest[q] * (1 / kLargestShort);
+    for (int i = 0; i < dim; i += kLanes) store(partials[q] + i, load(partials[q] + i) * scale);
+  }
+}
+
+template <int Bits>
+void attend_segments(const Attention& op, const Queries& task, const Queries& next) {
+  const QueryOperands<Bits> queries(op, task);
+  const int rows = task.tokens.count * (op.heads / op.kv_heads);
+  const size_t size = partial_size(op);
   alignas(64) float scratch[2][kMaxQueryRows * (kMaxHeadDim + kPanel)];
   Rows<float> totals{task.partials ? task.partials : scratch[0], size}, parts{scratch[1], size};
   for (int s = 0; s < task.segments; s++) {
     int segment = task.first_segment + s;
     Pages following =
         s + 1 < task.segments ? Pages(op, task, segment + 1) : Pages(op, next, next.first_segment);
-    (op.cache_bits == 8 ? attend_segment<8>
-                        : attend_segment<16>)(op, task.tokens, {operands, size_t(op.padded_dim)},
-                                              Pages(op, task, segment), following,
-                                              s == 0 ? totals : parts);
-    if (s == 0) continue;
-    for (int q = 0; q < rows; q++) merge_partial(op, totals[q], parts[q]);
+    attend_segment(op, task.tokens, queries, Pages(op, task, segment), following,
+                   s == 0 ? totals : parts);
+    for (int q = 0; s > 0 && q < rows; q++) merge_partial(op, totals[q], parts[q]);
   }
   if (!task.partials) write_output(op, task, totals);
+}
+
+void attend(const Attention& op, const Queries& task, const Queries& next) {
+  (op.cache_bits == 8 ? attend_segments<8> : attend_segments<16>)(op, task, next);
 }
 
 void merge(const Attention& op, const Queries& task) {

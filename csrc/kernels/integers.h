@@ -112,15 +112,56 @@ inline Bytes to_bytes(Floats x) {
 #endif
 }
 
-inline Floats from_bytes(const int8_t* bytes) {
+// Attention's products are of 16-bit operands and an int8 page. A lane multiplies two by two.
+inline Shorts load_code_pairs(const int8_t* pairs) {
 #if defined(__AVX512F__)
-  auto wide = Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(bytes)));
+  return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(pairs)));
 #elif defined(__AVX2__)
-  auto wide = Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)));
+  return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(pairs)));
+#elif defined(__aarch64__)  // The even ones go to the low half, and the odd ones to the high.
+  return vmovl_s8(vtbl1_s8(vld1_s8(pairs), int8x8_t{0, 2, 4, 6, 1, 3, 5, 7}));
 #else
-  Ints wide = __builtin_convertvector(load<Bytes>(bytes), Ints);
+  using BytePairs = int8_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<BytePairs>(pairs), Shorts);
 #endif
-  return __builtin_convertvector(wide, Floats);
+}
+
+// Every lane of `operands` holds the same two.
+inline Ints add_pairs(Ints sum, Shorts operands, Shorts codes) {
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(operands), "v"(codes));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(operands), "x"(codes));
+#elif defined(__AVX2__)
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+               : "+v"(sum), "=&v"(products) : "v"(operands), "v"(codes));
+#elif defined(__x86_64__)
+  sum += Ints(_mm_madd_epi16(__m128i(operands), __m128i(codes)));
+#elif defined(__aarch64__)
+  sum = vmlal_laneq_s16(sum, vget_low_s16(codes), operands, 0);
+  sum = vmlal_high_laneq_s16(sum, codes, operands, 1);
+#else
+  for (int i = 0; i < 2 * kLanes; i++) sum[i / 2] += operands[i] * codes[i];
+#endif
+  return sum;
+}
+
+// Stores `x * scale` as the nearest integers, which must fit. `count` is a multiple of kPanel.
+inline void store_shorts(int16_t* to, const float* x, int count, float scale) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  for (int i = 0; i < count; i += kPanel) {
+    __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(load(x + i) * scale),
+                                        _mm256_cvtps_epi32(load(x + i + kLanes) * scale));
+    store(to + i, _mm256_permute4x64_epi64(packed, 0b11011000));
+  }
+#else
+  using Narrow = int16_t __attribute__((vector_size(2 * kLanes)));
+  for (int i = 0; i < count; i += kLanes) {
+    Ints whole = __builtin_convertvector(round(load(x + i) * scale), Ints);
+    store(to + i, __builtin_convertvector(whole, Narrow));
+  }
+#endif
 }
 
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));

@@ -1,8 +1,10 @@
-// The float microkernel, rows of activations times panels, and the tiling that both kernels share.
+// The microkernel for panels of pairs, in bf16 or int8, and the tiling that both kernels share.
 //
 // A lane is an output column, and sums its products in the order of depth. Tile shapes decide
 // only which sums advance together, so a row has the same bits among any number of others.
 #pragma once
+
+#include <type_traits>
 
 #include "integers.h"
 
@@ -85,14 +87,19 @@ template <class Sum, int R, int V, class Row, class Column, class Add>
 template <int Bits>
 constexpr int kPairWords = kPanel * Bits / 16;  // A panel's words for one pair of its depth.
 
+template <int Bits>
+using OperandFor = std::conditional_t<Bits == 16, Operand, int16_t>;
+
 template <int Bits, int R, int P, int Gap>
-[[gnu::noinline]] void tile(Rows<const Operand> a, const Panels& b, int panel, Share share,
+[[gnu::noinline]] void tile(Rows<const OperandFor<Bits>> a, const Panels& b, int panel, Share share,
                             Rows<float> out) {
   constexpr int V = P * kPanelVectors, kGap = min(Gap, kUnroll * Bits / 16);
-  Floats sums[R][V];
-  UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Floats{};
+  constexpr int kPairSteps = Bits == 16 ? kSteps : 1;
+  using Sum = std::conditional_t<Bits == 16, Floats, Ints>;
+  Sum sums[R][V];
+  UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Sum{};
 
-  const Operand* rows[R];
+  const OperandFor<Bits>* rows[R];
   UNROLL for (int r = 0; r < R; r++) rows[r] = a[r];
 
   size_t k = 0;
@@ -107,34 +114,37 @@ template <int Bits, int R, int P, int Gap>
     const size_t end = k + b.pairs;
     do {
       asm("" : "+r"(k));  // Hidden, or the compiler spends a register on each address.
-      UNROLL for (int i = 0; i < kUnroll * kSteps; i++) {
-        const int pair = i / kSteps, step = i % kSteps;
-        if (i % (kGap * kSteps * 16 / Bits) == 0) {
+      UNROLL for (int i = 0; i < kUnroll * kPairSteps; i++) {
+        const int pair = i / kPairSteps, step = i % kPairSteps;
+        if (i % (kGap * kPairSteps * 16 / Bits) == 0) {
           asm("" : "+r"(next));
           UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(ahead[p] + next, 0, 2);
           next += kGap * share.step;
         }
-        auto activation = [&](int r) { return load_activation(rows[r] + 2 * (k + pair), step); };
-        auto weights = [&](int v) {
-          const Pair* start = starts[v / kPanelVectors];
-          int lane = v % kPanelVectors * kLanes;
-          if (Bits == 16) return load_weights(start, pair * kPanel + lane, step);
-          auto* bytes = reinterpret_cast<const int8_t*>(start) + 2 * pair * kPanel + lane;
-          return as_weights([&](int row) { return from_bytes(bytes + row * kPanel); }, step);
-        };
-        outer_product(sums, activation, weights,
-                      [](Floats sum, Floats x, Floats w) { return accumulate(sum, x, w); });
+        auto line = [&](int v) { return starts[v / kPanelVectors] + pair * kPairWords<Bits>; };
+        auto lane = [](int v) { return v % kPanelVectors * kLanes; };
+        if constexpr (Bits == 16) {
+          outer_product(
+              sums, [&](int r) { return load_activation(rows[r] + 2 * (k + pair), step); },
+              [&](int v) { return load_weights(starts[v / kPanelVectors], pair * kPanel + lane(v), step); },
+              [](Floats sum, Floats x, Floats w) { return accumulate(sum, x, w); });
+        } else {
+          outer_product(
+              sums, [&](int r) { return Shorts(Words{} + load<Pair>(rows[r] + 2 * (k + pair))); },
+              [&](int v) { return load_code_pairs(reinterpret_cast<const int8_t*>(line(v) + lane(v) / 2)); },
+              [](Ints sum, Shorts x, Shorts w) { return add_pairs(sum, x, w); });
+        }
       }
       UNROLL for (int p = 0; p < P; p++) starts[p] += kUnroll * kPairWords<Bits>;
     } while ((k += kUnroll) < end);
   }
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
-    store(out[r] + panel * kPanel + v * kLanes, sums[r][v]);
+    store(out[r] + panel * kPanel + v * kLanes, __builtin_convertvector(sums[r][v], Floats));
   }
 }
 
 template <int Bits>
-void multiply(int rows, Rows<const Operand> a, const Panels& b, Rows<float> out) {
+void multiply(int rows, Rows<const OperandFor<Bits>> a, const Panels& b, Rows<float> out) {
   cover(rows, b.count, b.pairs * Bits / 16,
         [&]<int R, int P, int Gap>(int row, int panel, Share share) {
           tile<Bits, R, P, Gap>(a.from(row), b, panel, share, out.from(row));

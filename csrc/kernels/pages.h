@@ -70,11 +70,16 @@ void store_bf16(const Attention& op, const float* key, const float* value, int s
   }
 }
 
-// Returns the codes' scale, which is not finite if any value is not.
-float to_int8(const float* x, int count, int8_t* codes) {
+// It is above 0, and is not finite if any value is not.
+float largest_magnitude(const float* x, int count) {
   Floats tops = splat(1e-30f);
   for (int i = 0; i < count; i += kLanes) tops = max(tops, abs(load(x + i)));
-  float top = all_finite(x, count) ? reduce_max(tops) : __builtin_nanf("");
+  return all_finite(x, count) ? reduce_max(tops) : __builtin_nanf("");
+}
+
+// Returns the codes' scale.
+float to_int8(const float* x, int count, int8_t* codes) {
+  float top = largest_magnitude(x, count);
   for (int i = 0; i < count; i += kLanes)
     store(codes + i, to_bytes(round(load(x + i) * (127 / top))));
   return top / 127;
@@ -83,12 +88,14 @@ float to_int8(const float* x, int count, int8_t* codes) {
 void store_int8(const Attention& op, const float* key, const float* value, int slot, Pair* keys,
                 Pair* values) {
   int8_t codes[kMaxHeadDim];
-  store(keys + page_panels(op) + slot, to_int8(key, op.padded_dim, codes));
-  for (int i = 0; i < op.padded_dim; i++)
-    reinterpret_cast<int8_t*>(keys)[i * kBlock + slot] = codes[i];
-  store(values + page_panels(op) + slot, to_int8(value, op.padded_dim, codes));
-  for (int i = 0; i < op.padded_dim; i += kPanel) {
-    std::memcpy(reinterpret_cast<int8_t*>(values) + i * kBlock + slot * kPanel, codes + i, kPanel);
+  const int dim = op.padded_dim;
+  store(keys + page_panels(op) + slot, to_int8(key, dim, codes));
+  auto* to = reinterpret_cast<int8_t*>(keys) + 2 * slot;
+  for (int i = 0; i < dim; i += 2) std::memcpy(to + i * kBlock, codes + i, 2);
+  store(values + page_panels(op) + slot, to_int8(value, dim, codes));
+  to = reinterpret_cast<int8_t*>(values) + slot / 2 * 2 * kPanel + slot % 2;
+  for (int first = 0; first < dim; first += kPanel) {
+    UNROLL for (int i = 0; i < kPanel; i++) to[first * kBlock + 2 * i] = codes[first + i];
   }
 }
 

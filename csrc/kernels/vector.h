@@ -131,11 +131,6 @@ constexpr int kSteps = 1;
 
 inline void store_operands(Operand* to, Floats x) { store(to, _mm512_cvtneps_pbh(x)); }
 inline Floats load_weights(const Pair* line, int offset, int) { return load(line + offset); }
-// The weights of one step, from `row(0)` and `row(1)` of a pair, which are exact in bf16.
-template <class Row>
-inline Floats as_weights(Row row, int) {
-  return Floats(Words(row(0)) >> 16 | Words(row(1)));
-}
 inline Floats load_activation(const Operand* pair, int) {
   return Floats(Words{} + load<Pair>(pair));
 }
@@ -166,10 +161,6 @@ inline Floats load_weights(const Pair* line, int offset, int step) {
 #else
   return Floats(step == 1 ? load<Words>(from) << 16 : load<Words>(from) & 0xffff0000);
 #endif
-}
-template <class Row>
-inline Floats as_weights(Row row, int step) {
-  return row(1 - step);
 }
 inline Floats load_activation(const Operand* pair, int step) { return splat(pair[1 - step]); }
 inline Floats accumulate(Floats sum, Floats activation, Floats weights) {

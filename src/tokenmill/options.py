@@ -39,7 +39,7 @@ _ONLY = {
     "tokenizer_mode": "auto",
 }
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
-CACHE_BITS = {"auto": 16, "int8": 8}
+CACHE_BITS = {"bfloat16": 16, "int8": 8}
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ class Options:
     device: str = _option("auto", "auto, cpu, cuda or cuda:N. auto is the CPU.")
     backend: str = _option("auto", "auto is the device's own.", ("auto", "native", "torch"))
     quantization: str = _option("none", "The weights' precision.", [*WEIGHT_BITS])
-    kv_cache_dtype: str = _option("auto", "int8 halves the KV cache.", [*CACHE_BITS])
+    kv_cache_dtype: str = _option(
+        "auto", "int8 halves the KV cache. auto takes it for quantised weights on the CPU.", ["auto", *CACHE_BITS]
+    )
     speculative: str = _option(
         "auto", "What drafts tokens: auto, off, ngram, self or a smaller model."
     )
@@ -140,6 +142,10 @@ class Options:
             raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.backend == "native" and self.device.startswith("cuda"):
             raise SetupError("the native backend runs only on the CPU; leave --backend out")
+
+    def cache_bits(self, weight_bits: int) -> int:
+        """Of the native backend's KV cache. Beside quantised weights, int8 adds little error."""
+        return CACHE_BITS.get(self.kv_cache_dtype, 16 if weight_bits == 16 else 8)
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], arguments: dict[str, Any]) -> "Options":

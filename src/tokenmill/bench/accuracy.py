@@ -110,7 +110,7 @@ def measure_accuracy(options: Options, names: list[str]) -> list[Accuracy]:
     template = ChatTemplate.find(source, tokenizer, None)
     context = min(TEXTS["long"][1], model.context)
     tested = open_backend(options, context)
-    plain = replace(options, quantization="none", kv_cache_dtype="auto")
+    plain = replace(options, quantization="none", kv_cache_dtype="bfloat16")
     exact, results = open_backend(plain, context, decoded=True), []
     for name in names or TEXTS:
         logger.info(f"{name}: comparing")

@@ -14,7 +14,7 @@ from tokenmill.estimate.probe import Probe
 from tokenmill.estimate.workloads import FIGURES, Workload
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
-from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
+from tokenmill.options import WEIGHT_BITS, Options
 from tokenmill.weights.source import open_source
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def read_precision(options: Options, graph: Graph | None) -> Precision:
     if bits == 16 and graph and options.load_format != "dummy":
         codings = open_source(options.model).codings(graph.tensor_shapes())
         bits = statistics.mode([coding.bits for coding in codings.values()] or [16])
-    return Precision(bits, CACHE_BITS[options.kv_cache_dtype])
+    return Precision(bits, options.cache_bits(bits))
 
 
 async def measure(

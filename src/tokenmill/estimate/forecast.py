@@ -11,7 +11,7 @@ from tokenmill.errors import SetupError
 from tokenmill.estimate.limit import Precision, Rates, least_seconds
 from tokenmill.estimate.probe import open_probe
 from tokenmill.estimate.workloads import FIGURES
-from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options
+from tokenmill.options import WEIGHT_BITS, Options
 from tokenmill.startup.devices import choose_device
 from tokenmill.startup.loader import GeneratorPlan, outline_model
 from tokenmill.startup.placement import available_memory
@@ -93,7 +93,7 @@ def _fit(plan: GeneratorPlan | PoolerPlan, options: Options, bits: int, rates: R
     fit, names = Fit(options.quantization, bytes=plan.bytes), ["prefill"]
     if isinstance(plan, GeneratorPlan):
         fit.cache_tokens, names = plan.place.blocks * BLOCK_SIZE, ["prefill", "decode", "batch"]
-    precision = Precision(bits, CACHE_BITS[options.kv_cache_dtype])
+    precision = Precision(bits, options.cache_bits(bits))
     for name in names:
         workload, measure = FIGURES[name]
         seconds = least_seconds(plan.graph, rates, workload, measure, precision)

@@ -115,7 +115,7 @@ class EncoderPlacement:
         self.blocks = host.ceil_div(rows, BLOCK_SIZE)
         # Its weights have at least 8 bits, and its KV lasts only a step.
         quantization = "none" if options.quantization == "none" else "int8"
-        options = replace(options, quantization=quantization, kv_cache_dtype="auto")
+        options = replace(options, quantization=quantization, kv_cache_dtype="bfloat16")
         self.factory = backend_factory(options, graph, {})
         # With a full step's activations: one float buffer of each width, and two of the widest.
         widths = {node.width for node in graph.nodes}

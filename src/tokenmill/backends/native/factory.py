@@ -17,7 +17,7 @@ from tokenmill.backends.native.machine import instruction_set, open_machine
 from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import NotCached, cached
-from tokenmill.options import CACHE_BITS, WEIGHT_BITS, Options, format_size
+from tokenmill.options import WEIGHT_BITS, Options, format_size
 from tokenmill.weights.quantised.tensor import QuantisedTensor
 from tokenmill.weights.tensor import Coding, Tensors, all_floats
 
@@ -31,7 +31,7 @@ class NativeFactory:
         self._plan = plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
         formats = (layout.format for layout in layouts(self._plan))
         self._format = min(formats, default=Format())  # The narrowest.
-        self._cache_bits = CACHE_BITS[options.kv_cache_dtype]
+        self._cache_bits = options.cache_bits(self._format.bits)
         self._loaded: tuple[PackedWeights, str | None] | None = None
         self.kernels = f"cpu{ARITHMETIC_VERSION}"
         self.name = f"{instruction_set()} on {self._threads} threads"

@@ -15,7 +15,7 @@ class TorchFactory:
     """The `BackendFactory` of the Triton kernels, and on the CPU of their plain reference."""
 
     def __init__(self, options: Options, graph: Graph, device: str) -> None:
-        if options.kv_cache_dtype != "auto":
+        if options.kv_cache_dtype == "int8":
             raise SetupError("kv_cache_dtype=int8 runs only on the native backend; leave it out")
         graph.check_heads(MAX_HEAD_DIM, TILE_ROWS)
         self._graph, self._device, self._eager = graph, device, options.enforce_eager

@@ -6,12 +6,15 @@
 
 namespace tokenmill {
 
+// Raise it with any change to the bits of a result. docs/arithmetic.md defines them.
+constexpr int kArithmeticVersion = 1;
+
 // Two bf16 values that are neighbours along the reduced axis, the even one in the low half.
 using Pair = uint32_t;
 
 // A panel is [pairs][kPanel] Pairs: 16 output columns, one cache line for each pair.
-// Weights, K pages and V pages are all panels, on every instruction set. Int8 pages are
-// [depth][kPanel] bytes, and `Coding` describes quantised weights.
+// Weights, K pages and V pages are all panels, on every instruction set. Int8 pages have
+// pairs of bytes, and `Coding` describes quantised weights.
 constexpr int kPanel = 16;
 constexpr int kBlock = kPanel;  // Tokens in a KV block, so that a K page is one panel.
 constexpr int kSlab = 16;       // Blocks whose pages lie side by side for each layer and head.
@@ -279,13 +282,12 @@ struct Kernels {
 
   float (*maximum)(const float* x, int count);
   int (*count_above)(const float* x, int count, float bound);
-  // The sum of exp((x - top) * scale). `terms` receives each, unless null.
+  // The sum of exp((x - top) * scale). `terms` receives each, and up to kPanel zeros, unless null.
   float (*sum_exp)(const float* x, int count, float top, float scale, float* terms);
 
-  // Probes of the machine's limit. The last two return the operations that they did.
+  // Probes of the machine's limit. The second returns the operations that it did.
   uint32_t (*read)(const Pair* words, size_t count);
-  double (*multiply_add)(int rounds);
-  double (*multiply_add_bytes)(int rounds);
+  double (*multiply_add)(int rounds, int weight_bits);
 };
 
 }  // namespace tokenmill

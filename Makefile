@@ -11,9 +11,16 @@ PACKERS := autoawq==0.2.9 gptqmodel==7.7.0 defuser device-smi logbar pypcre toke
 # The lowest that pyproject.toml allows, in a folder of its own.
 OLD_TRITON := 3.6.0
 WITH_OLD_TRITON := PYTHONPATH=$(CURDIR)/build/triton-$(OLD_TRITON) $(BIN)/python
+# The newest processor that qemu has, one with a dot product, and one without.
+ARM_CPUS := max neoverse-n1 cortex-a72
+ARM_ROOT := $(CURDIR)/build/arm-root
+ARM_PYTHON := $(ARM_ROOT)/python
+ARM_WHEELS := $(CURDIR)/build/arm-wheels
+FOR_ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 
 .PHONY: serve test test-slow test-lowest test-arm test-sanitizers lint
-.PHONY: test-old-triton test-gpu rehearse-gpu
+.PHONY: test-old-triton test-gpu rehearse-gpu arm-kernels arm-package digests
 
 serve: .venv/has-tokenmill
 	$(BIN)/tokenmill serve $(MODEL) --port $(PORT)
@@ -34,16 +41,41 @@ test-lowest: .venv/has-tokenmill
 	cp -R .venv/lib/*/site-packages/*tokenmill* build/lowest/lib/*/site-packages
 	$(LOWEST) pip install --quiet --no-compile pytest $$($(BIN)/python tests/lowest_versions.py)
 	$(LOWEST) pytest -q tests/check_lowest.py -k 'not extra'
+	build/lowest/bin/python tests/reference_runs.py
 	$(LOWEST) pip install --quiet --no-compile $$($(BIN)/python tests/lowest_versions.py cluster)
 	$(LOWEST) pytest -q tests/check_lowest.py -k extra
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The second processor has no dot product.
-test-arm: .venv/has-dev
-	$(BIN)/cmake -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+# These need Debian's g++-aarch64-linux-gnu and qemu-user. Each processor runs its best kernels.
+test-arm: $(ARM_CPUS:%=test-arm-%)
+test-arm-%: arm-kernels arm-package
+	qemu-aarch64 -cpu $* build/arm/test_kernels
+	QEMU_CPU=$* PYTHONPATH=build/arm-package:$(ARM_WHEELS) $(ARM_PYTHON) tests/reference_runs.py
+
+arm-kernels: .venv/has-dev
+	$(BIN)/cmake -B build/arm $(FOR_ARM) -DCMAKE_EXE_LINKER_FLAGS=-static
 	$(BIN)/cmake --build build/arm --parallel
-	qemu-aarch64 -cpu neoverse-n1 build/arm/test_kernels
-	qemu-aarch64 -cpu cortex-a72 build/arm/test_kernels
+
+arm-package: .venv/has-dev $(ARM_PYTHON) $(ARM_WHEELS)
+	$(BIN)/cmake -B build/arm-module $(FOR_ARM) -DSKBUILD=1 -DCMAKE_BUILD_TYPE=Release \
+		-DPython_EXECUTABLE=$(ARM_PYTHON) -DPython_INCLUDE_DIR=$(ARM_ROOT)/usr/include/python3.11 \
+		-DCMAKE_CXX_FLAGS="-idirafter $(ARM_ROOT)/usr/include" \
+		-Dnanobind_DIR=$(ARM_WHEELS)/nanobind/cmake
+	$(BIN)/cmake --build build/arm-module --parallel
+	rm -rf build/arm-package
+	cp -Rp src build/arm-package
+	$(BIN)/cmake --install build/arm-module --prefix build/arm-package
+
+$(ARM_PYTHON): tests/arm_python.sh
+	tests/arm_python.sh $(ARM_ROOT)
+
+$(ARM_WHEELS): pyproject.toml | $(BIN)/pip
+	rm -rf $@
+	$(BIN)/pip install --quiet --target $@ --only-binary=:all: --python-version 3.11 \
+		$(foreach glibc,$(shell seq 17 36),--platform manylinux_2_$(glibc)_aarch64) \
+		nanobind $$($(BIN)/python tests/lowest_versions.py | sed 's/==/>=/')
+
+digests: .venv/has-tokenmill
+	$(BIN)/python tests/reference_runs.py --write
 
 test-sanitizers: sanitize-address,undefined sanitize-thread
 sanitize-%: .venv/has-dev

@@ -52,7 +52,8 @@ def tokens(count):
 
 @contextlib.contextmanager
 def running(model, **options):
-    llm = LLM(model, backend="native", threads=1, speculative="off", **options)
+    # qemu is slow to map the default cache, which may have gigabytes.
+    llm = LLM(model, threads=1, speculative="off", kv_cache_tokens=1024, **options)
     try:
         yield llm
     finally:

@@ -119,7 +119,8 @@ void attend_segment(const Attention& op, const Tokens& tokens, const QueryOperan
                  {pages.keys, value_pages, pages.count, 1, dim / 2}, {scores[0], kStride});
   for (int p = 0; Bits == 8 && p < pages.count; p++) {
     std::memcpy(key_scales + p * kBlock, pages.keys[p] + page_panels(op), kBlock * sizeof(float));
-    std::memcpy(value_scales + p * kBlock, value_pages[p] + page_panels(op), kBlock * sizeof(float));
+    std::memcpy(value_scales + p * kBlock, value_pages[p] + page_panels(op),
+                kBlock * sizeof(float));
   }
 
   // Each pass goes over all rows, because one row's passes are a chain of latencies.
@@ -142,7 +143,8 @@ void attend_segment(const Attention& op, const Tokens& tokens, const QueryOperan
     }
   }
   if constexpr (Bits == 8) {
-    for (int q = 0; q < rows; q++) store_shorts(weights[q], scores[q], width, kLargestShort / largest[q]);
+    for (int q = 0; q < rows; q++)
+      store_shorts(weights[q], scores[q], width, kLargestShort / largest[q]);
   }
 
   multiply<Bits>(rows, {weights[0], kStride}, {values, next_keys, panels, pages.count, kBlock / 2},

@@ -15,8 +15,8 @@ constexpr bool kDotProduct = true;
 constexpr bool kDotProduct = false;  // Then neighbouring products add up in 16 bits first.
 #endif
 
-// Arm multiplies only signed by signed, so there 8-bit codes are read less 128.
-#if defined(__ARM_FEATURE_DOTPROD)
+// Before i8mm, Arm multiplies only signed by signed, so there 8-bit codes are read less 128.
+#if defined(__ARM_FEATURE_DOTPROD) && !defined(__ARM_FEATURE_MATMUL_INT8)
 template <int Bits>
 constexpr int kCodeShift = Bits == 8 ? 128 : 0;
 #else
@@ -64,6 +64,8 @@ inline Ints add_quads(Ints sum, Words codes, Words activations) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(activations));
 #elif defined(__AVXVNNI__)
   asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(activations));
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+  sum = vusdotq_s32(sum, uint8x16_t(codes), int8x16_t(activations));
 #elif defined(__ARM_FEATURE_DOTPROD)
   sum = vdotq_s32(sum, int8x16_t(codes), int8x16_t(activations));
 #elif defined(__AVX2__)
@@ -135,7 +137,8 @@ inline Ints add_pairs(Ints sum, Shorts operands, Shorts codes) {
 #elif defined(__AVX2__)
   Ints products;
   asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-               : "+v"(sum), "=&v"(products) : "v"(operands), "v"(codes));
+               : "+v"(sum), "=&v"(products)
+               : "v"(operands), "v"(codes));
 #elif defined(__x86_64__)
   sum += Ints(_mm_madd_epi16(__m128i(operands), __m128i(codes)));
 #elif defined(__aarch64__)

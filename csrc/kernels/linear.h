@@ -16,9 +16,9 @@ int input_groups(const Linear& op) {
   return (op.depth + op.weights.coding.group - 1) / op.weights.coding.group;
 }
 
-// A "row" here is the stream of a whole tile.
+// A "row" here is a stream.
 template <class Byte>
-Rows<Byte> coded_tiles(const Linear& op) {
+Rows<Byte> coded_streams(const Linear& op) {
   return {static_cast<Byte*>(op.operands), input_groups(op) * group_bytes(op.weights.coding.group)};
 }
 
@@ -35,7 +35,7 @@ void prepare(const Linear& op, int row, int input_row) {
     for (int i = 0; i < depth; i += kLanes) store_operands(to + i, round_to_bf16(input(i)));
     return;
   }
-  Rows<char> to{coded_tiles<char>(op)[row / kTileRows], group_bytes(coding.group)};
+  Rows<char> to{coded_streams<char>(op)[row / kStreamRows], group_bytes(coding.group)};
   for (int done = 0, all = input_groups(op), groups; done < all; done += groups) {
     groups = min(all - done, kStretch / coding.group);
     int first = done * coding.group, count = groups * coding.group;
@@ -46,7 +46,7 @@ void prepare(const Linear& op, int row, int input_row) {
                                            : input(i));
     }
     if (coding.rotated) hadamard<kRotation>(values, count);
-    quantise_activations({values, size_t(coding.group)}, groups, coding, row % kTileRows,
+    quantise_activations({values, size_t(coding.group)}, groups, coding, row % kStreamRows,
                          to.from(done));
   }
 }
@@ -66,7 +66,7 @@ void products(const Linear& op, int first_row, int rows, const int* panels, int 
   } else {
     (weights.coding.bits == 8
          ? multiply_codes<8>
-         : multiply_codes<4>)(rows, coded_tiles<const char>(op).from(first_row / kTileRows),
+         : multiply_codes<4>)(rows, coded_streams<const char>(op).from(first_row / kStreamRows),
                               {starts, lead, count, input_groups(op), weights.coding.group}, out);
   }
 }

@@ -126,12 +126,16 @@ template <int Bits, int R, int P, int Gap>
         if constexpr (Bits == 16) {
           outer_product(
               sums, [&](int r) { return load_activation(rows[r] + 2 * (k + pair), step); },
-              [&](int v) { return load_weights(starts[v / kPanelVectors], pair * kPanel + lane(v), step); },
+              [&](int v) {
+                return load_weights(starts[v / kPanelVectors], pair * kPanel + lane(v), step);
+              },
               [](Floats sum, Floats x, Floats w) { return accumulate(sum, x, w); });
         } else {
           outer_product(
               sums, [&](int r) { return Shorts(Words{} + load<Pair>(rows[r] + 2 * (k + pair))); },
-              [&](int v) { return load_code_pairs(reinterpret_cast<const int8_t*>(line(v) + lane(v) / 2)); },
+              [&](int v) {
+                return load_code_pairs(reinterpret_cast<const int8_t*>(line(v) + lane(v) / 2));
+              },
               [](Ints sum, Shorts x, Shorts w) { return add_pairs(sum, x, w); });
         }
       }

@@ -1,7 +1,7 @@
 // Loops that do nothing but read or multiply, to measure what the machine can do.
 #pragma once
 
-#include "integers.h"
+#include "amx.h"
 
 namespace tokenmill {
 namespace {
@@ -51,6 +51,11 @@ double multiply_add_codes(int rounds) {
 
 double multiply_add(int rounds, int weight_bits) {
   if (weight_bits == 16) return multiply_add_floats(rounds);
+#if defined(__AMX_INT8__)
+  AmxTiles tiles(kLineBytes);
+  for (int i = 0; i < rounds / 4; i++) tiles.for_panels([&]<int P>() { tiles.multiply<P>(); });
+  return 2.0 * kAmxRows * kPanel * kLineBytes * rounds;
+#endif
   return weight_bits == 8 ? multiply_add_codes<8>(rounds) : multiply_add_codes<4>(rounds);
 }
 

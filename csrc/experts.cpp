@@ -90,7 +90,7 @@ void Dispatch::multiply(Machine machine, const Experts& op, int stage, int slots
   machine.pool.run(uses_.size(), [&](int i) {
     const Band& band = bands_[uses_[i].band];
     int place = uses_[i].place;
-    kernels.prepare(linear(band), place, stage ? band.slot + place : i / op.chosen);
+    kernels.prepare(linear(band), place, band.count, stage ? band.slot + place : i / op.chosen);
   });
   int groups = kernels.linear_groups(shape);
   machine.pool.run(bands_.size() * groups, [&](int i) {

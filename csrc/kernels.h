@@ -260,7 +260,7 @@ static constexpr int delta_floats(int dim) { return kBlock * delta_row(dim) + di
 
 struct Kernels {
   const char* name;
-  int tile_rows;
+  int tile_rows, task_panels;
 
   // `input_scales` may be null. The result is rotated.
   void (*quantise)(const Pair* bf16_panel, int depth, const float* input_scales, Coding, Pair* to);
@@ -268,7 +268,7 @@ struct Kernels {
   void (*embed)(const Embed&, int row, int entry);
   void (*normalise)(const Normalise&, int row);
   void (*row_pass)(const RowPass&, int row, float* scratch);  // [count][group, padded]
-  void (*prepare)(const Linear&, int row, int input_row);
+  void (*prepare)(const Linear&, int row, int rows, int input_row);
   void (*shrink)(const Linear& in_16_bits, const Adapted&);
   int (*linear_groups)(const Linear&);  // Groups of columns; a call of `linear` does one.
   void (*linear)(const Linear&, int first_row, int rows, int group);  // From a tile's first row.

@@ -20,8 +20,15 @@ class StandardFloats {
   std::fenv_t before_;
 };
 
+// What a coming job reads: `streams` arrays one after another, each with a piece for every task.
+struct Reads {
+  const void* first = nullptr;
+  size_t task_bytes = 0;
+  int tasks = 0, streams = 0;
+};
+
 // Each thread starts on its own run of a job's tasks, so that it reads memory in order and can
-// prefetch its next task, and then steals from the far end of the others' runs. A job ends when
+// prefetch its next task, and then steals from the far end of a few others' runs. A job ends when
 // its tasks do: a thread that the system has put aside delays nothing unless it holds a task.
 class Pool {
  public:
@@ -38,14 +45,19 @@ class Pool {
     dispatch(count, &task, [](const void* f, int i) { (*static_cast<const Task*>(f))(i); });
   }
 
+  // Until that job starts, a thread that waits prefetches the start of its share.
+  void expect(const Reads& reads);
+
  private:
   using Call = void (*)(const void*, int);
   struct alignas(64) Run {
     std::atomic<uint64_t> range{0};  // The first task in the low half, the end in the high.
   };
 
+  class Waiter;
+
   void dispatch(size_t count, const void* task, Call call);
-  void work(int thread);
+  void work(int thread, bool scan_all);
   void serve(int thread);
   void stop();
 
@@ -57,6 +69,10 @@ class Pool {
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<uint32_t> jobs_{0};
   alignas(64) std::atomic<size_t> unfinished_{0};
+  // Of the expected reads. A mix of two jobs' values is harmless, since a prefetch cannot fail.
+  alignas(64) std::atomic<uintptr_t> next_first_{0};
+  std::atomic<size_t> next_task_bytes_{0};
+  std::atomic<int> next_tasks_{0}, next_streams_{0};
 };
 
 }  // namespace tokenmill

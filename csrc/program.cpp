@@ -92,7 +92,14 @@ void Program::run(const Step& step) {
   std::deque<AttentionPlan> plans;
   for (const auto& op : ops_) {
     if (auto* as_linear = std::get_if<NumberedLinear>(&op)) {
-      linear(adapt(*as_linear, step), step.rows);
+      const Linear* next = nullptr;
+      for (auto* later = &op; !next && later != &ops_.back();)
+        next = std::get_if<NumberedLinear>(++later);
+      if (step.adapted.empty()) {  // A copy on this stack would share lines with busy variables.
+        linear(*as_linear, step.rows, next);
+      } else {
+        linear(adapt(*as_linear, step), step.rows, next);
+      }
     } else if (auto* attention = std::get_if<Attention>(&op)) {
       require(!spans.empty(), "attention needs spans");
       auto plan = std::ranges::find_if(plans, [&](auto& one) { return one.fits(*attention); });
@@ -183,21 +190,30 @@ Linear Program::adapt(const NumberedLinear& op, const Step& step) {
   const Kernels& kernels = machine_.kernels;
   machine_.pool.run(adapted_.size(), [&](int i) {
     const Adapted& run = adapted_[i];
-    for (int row = run.row; row < run.row + run.count; row++) kernels.prepare(plain, row, row);
+    for (int row = run.row; row < run.row + run.count; row++)
+      kernels.prepare(plain, row, step.rows, row);
     kernels.shrink(plain, run);
   });
   return whole;
 }
 
-void Program::linear(const Linear& op, int rows) {
+void Program::linear(const Linear& op, int rows, const Linear* next) {
   const Kernels& kernels = machine_.kernels;
   Pool& pool = machine_.pool;
-  pool.run(rows, [&](int row) { kernels.prepare(op, row, row); });
+  pool.run(rows, [&](int row) { kernels.prepare(op, row, rows, row); });
 
-  // Rows are cut into bands only as far as it takes to give each thread a few tasks.
+  // Only a step of one tile waits for memory. kernels/linear.h says how it reads.
+  if (next && rows <= kernels.tile_rows) {
+    pool.expect({next->weights.words, next->weights.panel_size * sizeof(Pair),
+                 kernels.linear_groups(*next), kernels.task_panels});
+  } else {
+    pool.expect({});
+  }
+
+  // Rows are cut into bands only as far as it takes to give each thread several tasks.
   int groups = kernels.linear_groups(op), tiles = ceil_div(rows, kernels.tile_rows);
   int bands = std::max(ceil_div(rows, kMaxLinearRows),
-                       std::min(ceil_div(4 * pool.threads(), groups), tiles / 2));
+                       std::min(ceil_div(8 * pool.threads(), groups), tiles / 2));
   pool.run(size_t(groups) * bands, [&](int i) {
     auto start = [&](int band) { return std::min(tiles * band / bands * kernels.tile_rows, rows); };
     int first = start(i % bands);

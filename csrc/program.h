@@ -87,7 +87,7 @@ class Program {
   void use(int number, Group group);
   void rotate(const std::vector<Span>& spans);
   void embed(const Embed& op, const Step& step);
-  void linear(const Linear& op, int rows);
+  void linear(const Linear& op, int rows, const Linear* next);
   void row_pass(const RowPass& op, int rows);
   void check(const Span& span) const;
   Linear adapt(const NumberedLinear& op, const Step& step);

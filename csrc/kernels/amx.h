@@ -64,7 +64,7 @@ void multiply_with_amx(int rows, Rows<const char> a, const CodedPanels& b, TaskS
   const int depth = min(b.group & -b.group, kLineBytes), lines = group_lines({Bits, b.group});
   AmxTiles tiles(depth);
   std::memset(out, 0, rows * sizeof *out);
-  for (int g = 0; g < b.groups; g++, a.data += group_bytes(b.group)) {
+  for (int g = 0; g < b.groups; g++, a.data += ReadGroup::bytes(1, b.group)) {
     Words widened[kTaskPanels][kMaxGroup / 4];
     const Pair *starts[kTaskPanels], *codes[kTaskPanels];
     for (int p = 0; p < kTaskPanels; p++) {
@@ -77,7 +77,7 @@ void multiply_with_amx(int rows, Rows<const char> a, const CodedPanels& b, TaskS
     }
     for (int first = 0; first < rows; first += kAmxRows) {
       for (int i = 0; i < b.group; i += depth) {
-        tiles.load<4>(a[first] + sizeof(GroupHeader) + i, a.stride);
+        tiles.load<4>(ReadGroup{a[first], 1}.codes(0) + i, a.stride);
         tiles.for_panels([&]<int P>() {
           tiles.load<5 + P % 2>(codes[P] + i / 4 * kPanel, kLineBytes);
           tiles.multiply<P>();
@@ -88,8 +88,7 @@ void multiply_with_amx(int rows, Rows<const char> a, const CodedPanels& b, TaskS
       for (int p = 0; p < b.count; p++) {
         GroupWeights weights(starts[p], 0);
         for (int r = first; r < min(rows, first + kAmxRows); r++) {
-          weights.add_to(out[r] + p * kPanel, finish_quads<Bits>(sums[p][r - first]),
-                         *reinterpret_cast<const GroupHeader*>(a[r]), 0);
+          weights.add_to(out[r] + p * kPanel, finish_quads<Bits>(sums[p][r - first]), {a[r], 1}, 0);
         }
       }
     }

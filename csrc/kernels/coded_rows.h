@@ -13,15 +13,22 @@ constexpr int kStreamRows = 1;
 constexpr int kStreamRows = kTileRows;
 #endif
 
-// For each group a stream has a header, and then a turn for each 16 inputs.
-struct GroupHeader {
-  float scales[kStreamRows];
-  float sums[kStreamRows];  // Of what the codes stand for, to be multiplied by the weights' offset.
-  int code_sums[kStreamRows];
-};
-using Turn = int8_t[kStreamRows][kPanel];
+// One group of inputs in a stream of `rows`. After a header it has a turn for each 16 inputs, with
+// those of every row. The last stream of a step may have fewer rows, and is then as much shorter.
+template <class Byte>
+struct CodedGroup {
+  Byte* start;
+  int rows;
 
-inline size_t group_bytes(int group) { return sizeof(GroupHeader) + group / kPanel * sizeof(Turn); }
+  static constexpr size_t bytes(int rows, int group) { return rows * (3 * sizeof(float) + group); }
+
+  Byte* scale(int row) const { return start + row * sizeof(float); }
+  // Of what the codes stand for, to be multiplied by the weights' offset.
+  Byte* sum(int row) const { return scale(rows + row); }
+  Byte* code_sum(int row) const { return scale(2 * rows + row); }  // An int.
+  Byte* codes(int row) const { return scale(3 * rows) + row * kPanel; }
+};
+using ReadGroup = CodedGroup<const char>;
 
 // Values that are rounded together. Each pass goes over all of their groups, because a single
 // group's work is one long chain of latencies.
@@ -31,7 +38,7 @@ constexpr int kStretch = 4 * kMaxGroup;
 // 16-bit sum may overflow: two 8-bit products in the one case, and half of a group's 4-bit ones in
 // the other.
 inline void quantise_activations(Rows<const float> x, int groups, const Coding coding, int row,
-                                 Rows<char> to) {
+                                 CodedGroup<char> to) {
   float tops[kStretch / kPanel];
   for (int g = 0; g < groups; g++) {
     Floats top = splat(1e-30f);
@@ -45,21 +52,19 @@ inline void quantise_activations(Rows<const float> x, int groups, const Coding c
   int most = coding.bits == 4 ? min(127, 32767 / (15 * coding.group / 2)) : 127;
   float inverses[kStretch / kPanel];
   for (int g = 0; g < groups; g++) inverses[g] = most / tops[g];
-  for (int g = 0; g < groups; g++) {
-    auto* header = reinterpret_cast<GroupHeader*>(to[g]);
-    auto* turn = reinterpret_cast<Turn*>(header + 1);
+  for (int g = 0; g < groups; g++, to.start += to.bytes(to.rows, coding.group)) {
     Floats sum{}, inverse = splat(inverses[g]);
-    for (int i = 0; i < coding.group; i += kPanel, turn++) {
+    for (int i = 0; i < coding.group; i += kPanel) {
       UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
         Floats codes = round(load(x[g] + i + lane) * inverse);
-        store((*turn)[row] + lane, to_bytes(codes));
+        store(to.codes(row) + i * to.rows + lane, to_bytes(codes));
         sum += codes;
       }
     }
     float scale = tops[g] / most;
-    header->scales[row] = scale;
-    header->code_sums[row] = reduce_sum(sum);
-    header->sums[row] = scale * reduce_sum(sum);
+    store(to.scale(row), scale);
+    store(to.sum(row), scale * reduce_sum(sum));
+    store(to.code_sum(row), int(reduce_sum(sum)));
   }
 }
 
@@ -81,9 +86,9 @@ struct GroupWeights {
   }
 
   // Adds the group's share, given the sum of its integer products with a row.
-  void add_to(float* total, Floats products, const GroupHeader& header, int row) const {
-    Floats with_offset = fma(offset, splat(header.sums[row]), load(total));
-    store(total, fma(products * scale, splat(header.scales[row]), with_offset));
+  void add_to(float* total, Floats products, ReadGroup x, int row) const {
+    Floats with_offset = fma(offset, splat(load<float>(x.sum(row))), load(total));
+    store(total, fma(products * scale, splat(load<float>(x.scale(row))), with_offset));
   }
 };
 

@@ -17,7 +17,8 @@ template <int R, int V, class Row, class Codes>
 [[gnu::always_inline]] inline void add_blocks(Ints (&sums)[R][V], Row row, Codes codes, int quad) {
   int8x16_t x[R / 2];
   UNROLL for (int r = 0; r < R; r += 2) {
-    x[r / 2] = vcombine_s8(vld1_s8(row(r) + 4 * quad), vld1_s8(row(r + 1) + 4 * quad));
+    x[r / 2] =
+        vcombine_s8(load<int8x8_t>(row(r) + 4 * quad), load<int8x8_t>(row(r + 1) + 4 * quad));
   }
   UNROLL for (int v = 0; v < V; v++) {
     Words a = codes(quad, v), b = codes(quad + 1, v);

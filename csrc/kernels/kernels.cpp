@@ -17,6 +17,7 @@ namespace tokenmill {
 extern const Kernels ISA = {
     .name = ISA_NAME,
     .tile_rows = kTileRows,
+    .task_panels = kTaskPanels,
     .quantise = quantise,
     .embed = embed,
     .normalise = normalise,

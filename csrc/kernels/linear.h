@@ -19,12 +19,18 @@ int input_groups(const Linear& op) {
 // A "row" here is a stream.
 template <class Byte>
 Rows<Byte> coded_streams(const Linear& op) {
-  return {static_cast<Byte*>(op.operands), input_groups(op) * group_bytes(op.weights.coding.group)};
+  return {static_cast<Byte*>(op.operands),
+          input_groups(op) * ReadGroup::bytes(kStreamRows, op.weights.coding.group)};
 }
 
-void prepare(const Linear& op, int row, int input_row) {
+void prepare(const Linear& op, int row, int rows, int input_row) {
   const float* x = op.input + size_t(input_row) * op.depth;
   const float *weight = op.norm.weight, *scales = op.input_scales;
+  if (rows == 1) {  // Then all threads wait for these, and the weights have pushed them out.
+    prefetch(x, op.depth);
+    if (weight) prefetch(weight, op.depth);
+    if (scales) prefetch(scales, op.depth);
+  }
   float scale = weight ? inverse_rms(x, op.norm) : 1;
   auto input = [&](int i) { return weight ? load(x + i) * scale * load(weight + i) : load(x + i); };
 
@@ -35,7 +41,9 @@ void prepare(const Linear& op, int row, int input_row) {
     for (int i = 0; i < depth; i += kLanes) store_operands(to + i, round_to_bf16(input(i)));
     return;
   }
-  Rows<char> to{coded_streams<char>(op)[row / kStreamRows], group_bytes(coding.group)};
+  const int place = row % kStreamRows, stream_rows = min(kStreamRows, rows - (row - place));
+  Rows<char> to{coded_streams<char>(op)[row / kStreamRows],
+                ReadGroup::bytes(stream_rows, coding.group)};
   for (int done = 0, all = input_groups(op), groups; done < all; done += groups) {
     groups = min(all - done, kStretch / coding.group);
     int first = done * coding.group, count = groups * coding.group;
@@ -46,8 +54,8 @@ void prepare(const Linear& op, int row, int input_row) {
                                            : input(i));
     }
     if (coding.rotated) hadamard<kRotation>(values, count);
-    quantise_activations({values, size_t(coding.group)}, groups, coding, row % kStreamRows,
-                         to.from(done));
+    quantise_activations({values, size_t(coding.group)}, groups, coding, place,
+                         {to[done], stream_rows});
   }
 }
 
@@ -88,6 +96,14 @@ void linear(const Linear& op, int first_row, int rows, int group) {
     }
   }
 
+  auto output = [&](int p) {
+    return Rows<float>{op.output + size_t(first_row) * op.width + panels[p] * kPanel,
+                       size_t(op.width)};
+  };
+  for (int p = 0; p < count; p += parts) {
+    for (int r = 0; streams && r < rows; r++) __builtin_prefetch(output(p)[r], 1);
+  }
+
   alignas(64) TaskSums sums[kMaxLinearRows];
   size_t lead =
       streams ? kLead * (op.weights.coding.bits == 4 ? 2 : 1) : each * op.weights.panel_size;
@@ -97,11 +113,12 @@ void linear(const Linear& op, int first_row, int rows, int group) {
   }
 
   for (int p = 0; p < count; p += parts) {
-    Rows<float> out{op.output + size_t(first_row) * op.width + panels[p] * kPanel,
-                    size_t(op.width)};
-    Floats biases[2][kPanelVectors] = {};
-    for (int part = 0; op.bias && part < parts; part++) {
-      std::memcpy(biases[part], op.bias + panels[p + part] * kPanel, sizeof biases[part]);
+    Rows<float> out = output(p);
+    Floats biases[2][kPanelVectors];
+    UNROLL for (int part = 0; part < 2; part++) UNROLL for (int v = 0; v < kPanelVectors; v++) {
+      bool has_bias = op.bias && part < parts;
+      biases[part][v] =
+          has_bias ? load(op.bias + panels[p + part] * kPanel + v * kLanes) : Floats{};
     }
     auto write = [&](auto result) {
       for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < kPanelVectors; v++) {

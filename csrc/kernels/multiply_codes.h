@@ -15,7 +15,7 @@ template <int Bits, int R, int P, int Gap>
 [[gnu::noinline]] void code_tile(Rows<const char> a, const CodedPanels& b, int panel, Share share,
                                  TaskSums* out) {
   constexpr int V = P * kPanelVectors, kHalves = 8 / Bits, kQuads = kPanel / 4;
-  constexpr int kGap = min(Gap, kQuads / kHalves);
+  constexpr int kGap = min(Gap, kQuads / kHalves), kRows = min(R, kStreamRows);
   const size_t turns = b.group / kPanel, group_size = (1 + turns * kQuads / kHalves) * kPanel;
   const Pair* lines[P];
   UNROLL for (int p = 0; p < P; p++) lines[p] = b.starts[panel + p];
@@ -39,18 +39,16 @@ template <int Bits, int R, int P, int Gap>
   };
 
   for (int groups = b.groups; groups > 0; groups--) {
-    auto header = [&](int r) -> auto& {
-      return *reinterpret_cast<const GroupHeader*>(a[r / kStreamRows]);
-    };
+    auto group = [&](int r) { return ReadGroup{a[r / kRows], kRows}; };
     Ints sums[R][V];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
-      sums[r][v] = Ints{} + kCodeShift<Bits> * header(r).code_sums[r % kStreamRows];
+      sums[r][v] = Ints{} + kCodeShift<Bits> * load<int>(group(r).code_sum(r % kRows));
     }
     prefetch(1);
     advance(1);
-    auto *turn = reinterpret_cast<const Turn*>(&header(0) + 1), *end = turn + turns;
+    const char *turn = group(0).codes(0), *end = turn + turns * kRows * kPanel;
     do {
-      auto row = [&](int r) { return (*turn)[r % kStreamRows] + r / kStreamRows * a.stride; };
+      auto row = [&](int r) { return turn + r % kRows * kPanel + r / kRows * a.stride; };
       auto codes = [&](int quad, int v) {
         int offset = quad / kHalves * kPanel + v % kPanelVectors * kLanes;
         return load_codes<Bits>(lines[v / kPanelVectors] + offset, quad % kHalves);
@@ -67,18 +65,17 @@ template <int Bits, int R, int P, int Gap>
         }
       }
       advance(kQuads / kHalves);
-    } while (++turn < end);
+    } while ((turn += kRows * kPanel) < end);
     if constexpr (kInBlocks<R>) blocks_to_rows(sums);
     asm volatile("" : "+r"(out));  // Or the compiler keeps a second copy of the totals.
 
     UNROLL for (int v = 0; v < V; v++) {
       GroupWeights weights(lines[v / kPanelVectors] - group_size, v % kPanelVectors * kLanes);
       UNROLL for (int r = 0; r < R; r++) {
-        weights.add_to(out[r] + v * kLanes, finish_quads<Bits>(sums[r][v]), header(r),
-                       r % kStreamRows);
+        weights.add_to(out[r] + v * kLanes, finish_quads<Bits>(sums[r][v]), group(r), r % kRows);
       }
     }
-    a.data = reinterpret_cast<const char*>(end);
+    a.data = end;
   }
 }
 

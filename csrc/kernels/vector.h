@@ -22,7 +22,7 @@ namespace {
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kAccumulators = 24, kTileRows = 6, kTaskPanels = 4;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kAccumulators = 10, kTileRows = 5, kTaskPanels = 2;
+constexpr int kLanes = 8, kAccumulators = 10, kTileRows = 5, kTaskPanels = 4;
 #elif defined(__ARM_FEATURE_MATMUL_INT8)
 constexpr int kLanes = 4, kAccumulators = 24, kTileRows = 6, kTaskPanels = 2;
 #elif defined(__aarch64__)

@@ -3,6 +3,7 @@
 
 #include "bound_program.h"
 #include "isa.h"
+#include "numa.h"
 #include "pack.h"
 #include "sampler.h"
 #include "self_check.h"
@@ -188,10 +189,20 @@ NB_MODULE(_kernels, m) {
       .value("position", Index::position)
       .value("type", Index::type);
 
-  nb::class_<Pool>(m, "Pool").def("__init__", [](Pool* self, int threads) {
-    require(threads > 0, "a pool needs a thread");
-    new (self) Pool(threads);
-  });
+  [[maybe_unused]] auto pool =
+      nb::class_<Pool>(m, "Pool").def("__init__", [](Pool* self, int threads) {
+        require(threads > 0, "a pool needs a thread");
+        new (self) Pool(threads);
+      });
+#if defined(__linux__)
+  pool.def("pin", pin);
+  m.def("move_pages",
+        [](const Array<const uintptr_t, -1>& pages, const Array<const int, -1>& nodes) {
+          require(pages.size() == nodes.size(), "each page needs a node");
+          nb::gil_scoped_release released;
+          move_pages(pages.size(), pages.data(), nodes.data());
+        });
+#endif
 
   using Released = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Machine>(m, "Machine")
@@ -201,6 +212,7 @@ NB_MODULE(_kernels, m) {
             new (self) Machine{kernels_named(isa), pool};
           },
           nb::keep_alive<1, 3>())
+      .def_prop_ro("task_panels", [](Machine& self) { return self.kernels.task_panels; })
       .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert(), Standard())
       .def("quantise", quantise, "source"_a, "input_scales"_a.none(), "coding"_a,
            "packed"_a.noconvert(), Standard())

@@ -37,6 +37,11 @@ class Pool {
 
   int threads() const { return int(runs_.size()); }
 
+  // Of any thread but 0, which is the caller.
+  std::thread::native_handle_type handle(int thread) {
+    return workers_.at(thread - 1).native_handle();
+  }
+
   // Calls `task(0)` to `task(count - 1)` and waits for them. The caller works too.
   // Tasks must not throw.
   template <class Task>

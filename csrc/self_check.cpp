@@ -1,6 +1,7 @@
 #include "self_check.h"
 
 #include <list>
+#include <numeric>
 #include <random>
 
 #include "bf16.h"
@@ -24,7 +25,9 @@ class Trial {
     program_.add(Normalise{x_, norm(), x_, output(), kWidth});
     std::vector<float> results;
     for (Span span : {Span{0, kRows, {{0, 1}, {0, 1}}}, Span{kRows, 1, {{0, 1}, {0, 1}}}}) {
-      program_.run({span.count, std::vector<int>(span.count, 5), {span}});
+      std::vector<int> tokens(span.count);
+      std::iota(tokens.begin(), tokens.end(), span.position);
+      program_.run({span.count, tokens, {span}});
       for (float* out : outputs_) results.insert(results.end(), out, out + span.count * kWidth);
     }
     results.push_back(kernels_.sum_exp(x_, 999, kernels_.maximum(x_, 999), 1, nullptr));

@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+SYSTEM = Path("/sys/devices/system")
 MEMBERSHIP = Path("/proc/self/cgroup")
 _IDLE_SHARE = 0.1  # Of a core.
 _WORK_SECONDS = 1  # Of CPU time, between one tidying of the memory and the next.
@@ -37,13 +38,31 @@ def processor() -> str:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
+    """Physical ones: a second thread on a core shares its multipliers and its path to memory."""
+    if sys.platform == "linux":
+        limits = [cores_of(os.sched_getaffinity(0))]
+    else:
+        limits = [psutil.cpu_count(logical=False) or 1]
     for group in _groups("cpu"):
         match _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():
                 limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
+
+
+def cores_of(cpus: set[int]) -> int:
+    """How many physical cores Linux's logical processors are on."""
+    siblings = (_words(SYSTEM / f"cpu/cpu{cpu}/topology", "thread_siblings_list") for cpu in cpus)
+    return len({"".join(words) or cpu for cpu, words in zip(cpus, siblings, strict=True)})
+
+
+def numa_nodes() -> dict[int, set[int]]:
+    """The usable logical processors of each node. Empty on other systems than Linux."""
+    nodes: dict[int, set[int]] = {}
+    for link in sorted(SYSTEM.glob("node/node*/cpu[0-9]*")):
+        if (cpu := int(link.name.removeprefix("cpu"))) in os.sched_getaffinity(0):
+            nodes.setdefault(int(link.parent.name.removeprefix("node")), set()).add(cpu)
+    return nodes
 
 
 def free_memory() -> int:

@@ -75,13 +75,17 @@ class Options:
     backend: str = _option("auto", "auto is the device's own.", ("auto", "native", "torch"))
     quantization: str = _option("none", "The weights' precision.", [*WEIGHT_BITS])
     kv_cache_dtype: str = _option(
-        "auto", "int8 halves the KV cache. auto takes it for quantised weights on the CPU.", ["auto", *CACHE_BITS]
+        "auto",
+        "int8 halves the KV cache. auto takes it for quantised weights on the CPU.",
+        ["auto", *CACHE_BITS],
     )
     speculative: str = _option(
         "auto", "What drafts tokens: auto, off, ngram, self or a smaller model."
     )
     speculative_quantization: str = _option("int4", "The draft model's precision.", [*WEIGHT_BITS])
-    threads: int | None = _option(None, "Default: all usable cores.", bounds=(1, 1024))
+    threads: int | None = _option(
+        None, "Default: one for each usable physical core.", bounds=(1, 1024)
+    )
     memory: int | str | None = _option(None, "One budget for weights and caches, such as 4GB.")
     gpu_memory_utilization: float = _option(
         0.9, "The share of a GPU's memory to take.", bounds=(0.0, 1)

@@ -1,6 +1,7 @@
 """Quantised weights on the native backend, and their cache on disk."""
 
 import errno
+import functools
 import logging
 import os
 import re
@@ -66,7 +67,9 @@ def test_a_files_own_integers_run_as_its_decoded_weights_do(wide, tmp_path, monk
     decoded = logprobs(file, lambda model, **more: LLM(model, backend="torch", **more))
     for name in INSTRUCTION_SETS:
         monkeypatch.setenv("TOKENMILL_ISA", name)
-        assert error(logprobs(file, kv_cache_dtype="bfloat16"), decoded) < 0.04
+        assert (
+            error(logprobs(file, functools.partial(LLM, kv_cache_dtype="bfloat16")), decoded) < 0.04
+        )
 
 
 @pytest.mark.parametrize(

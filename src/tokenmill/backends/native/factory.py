@@ -1,6 +1,7 @@
 """Opens models on the native backend."""
 
 import contextlib
+import logging
 from collections.abc import Mapping
 
 from xxhash import xxh3_128
@@ -8,6 +9,7 @@ from xxhash import xxh3_128
 from tokenmill import host
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Encoder
+from tokenmill.backends.native import numa
 from tokenmill.backends.native._kernels import ARITHMETIC_VERSION, MAX_HEAD_DIM, MAX_QUERY_ROWS
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.native.caches import block_bytes
@@ -20,6 +22,8 @@ from tokenmill.backends.native.weight_cache import NotCached, cached
 from tokenmill.options import WEIGHT_BITS, Options, format_size
 from tokenmill.weights.quantised.tensor import QuantisedTensor
 from tokenmill.weights.tensor import Coding, Tensors, all_floats
+
+logger = logging.getLogger(__name__)
 
 
 class NativeFactory:
@@ -60,8 +64,15 @@ class NativeFactory:
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> Backend:
         weights, digest = self._loaded or self._load(tensors, calibration, may_build=True)
+        machine = open_machine(self._threads)
+        if nodes := numa.thread_nodes(self._threads):
+            try:
+                for matrix in weights.panels.values():
+                    numa.place(matrix, machine.task_panels, nodes)
+            except RuntimeError as error:
+                logger.warning(f"the weights cannot move to their threads' NUMA nodes: {error}")
         sizes = self.max_rows, usable_ids, self._cache_bits
-        return NativeBackend(self._graph, weights, digest, open_machine(self._threads), *sizes)
+        return NativeBackend(self._graph, weights, digest, machine, *sizes)
 
     def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
         weights = self._build(tensors, [])

@@ -11,15 +11,13 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.native import _kernels
+from tokenmill.backends.native import _kernels, numa
 from tokenmill.errors import SetupError
 from tokenmill.host import ceil_div, processor
 from tokenmill.options import format_size
 
 logger = logging.getLogger(__name__)
 Scalar = TypeVar("Scalar", bound=np.generic)
-
-_HUGE_PAGE = 2 << 20
 
 
 def instruction_set() -> str:
@@ -45,7 +43,9 @@ def _has_the_same_bits(name: str) -> bool:
 @functools.cache
 def _pool(threads: int, process: int) -> _kernels.Pool:
     """Models share a pool. A forked child has none of its parent's threads."""
-    return _kernels.Pool(threads)
+    pool = _kernels.Pool(threads)
+    numa.pin(pool, numa.thread_nodes(threads))
+    return pool
 
 
 def open_machine(threads: int) -> _kernels.Machine:
@@ -60,7 +60,7 @@ def zeros(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:
     """An aligned array that takes memory only as it is written, on huge pages where possible."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     try:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size + numa.HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise SetupError(
             f"the system refused {format_size(size)} of memory; lower --memory or raise its limit"
@@ -68,5 +68,5 @@ def zeros(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not every build.
         memory.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(memory, np.uint8)
-    start = -whole.ctypes.data % _HUGE_PAGE
+    start = -whole.ctypes.data % numa.HUGE_PAGE
     return whole[start : start + size].view(dtype).reshape(shape)

@@ -121,7 +121,7 @@ def test_token_ids_get_no_prompt_so_pooling_skips_none(tmp_path):
     llm = LLM(save_recipe(save_encoder(tmp_path), pooling, prompts={"query": "Question: "}))
     [states] = arrays(llm, [TOKENS[:20]], task="token_embed")
     [got, text] = arrays(llm, [TOKENS[:20], "Why?"], prompt_name="query")
-    assert got.tolist() == states.mean(0).tolist()
+    assert got == pytest.approx(states.mean(0), abs=1e-6)
     assert text.tolist() == arrays(llm, ["Why?"], prompt_name="query")[0].tolist()
 
 

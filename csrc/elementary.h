@@ -42,7 +42,7 @@ struct Turn {
   double cos, sin;
 };
 
-// The error grows with the angle, to 1e-9 at ten million.
+// The error grows with the angle, to 2e-9 at ten million.
 static inline Turn turn(double angle) {
   double quarters = nearest(angle * (1 / kHalfPi)), x = angle - quarters * kHalfPi;
   double cos = 1, sin = 1;

@@ -6,6 +6,7 @@
 #include <random>
 #include <string>
 
+#include "../csrc/elementary.h"
 #include "../csrc/isa.h"
 #include "../csrc/pack.h"
 #include "../csrc/program.h"
@@ -325,6 +326,20 @@ void check_delta_net(Machine machine) {
   for (int step : {1, 20}) expect(in_steps_of(step) == whole, machine, "same bits of a delta net");
 }
 
+void check_elementary(Machine machine) {
+  auto near = [](double got, double exact) { return std::abs(got / exact - 1) < 1e-13; };
+  bool right = elementary::exp(-1e9) == 0 && std::isnan(elementary::log(0));
+  for (double x = -99.99; x < 100; x += 0.0137) {
+    double y = std::exp(x), below_one = y / (2 + 2 * y);
+    auto [cos, sin] = elementary::turn(x * 1e5);
+    right &= near(elementary::exp(x), y) && near(elementary::log(y), std::log(y)) &&
+             near(elementary::log1p(y), std::log1p(y)) &&
+             near(elementary::log1p(-below_one), std::log1p(-below_one)) &&
+             std::hypot(cos - std::cos(x * 1e5), sin - std::sin(x * 1e5)) < 2e-9;
+  }
+  expect(right, machine, "elementary functions");
+}
+
 // Jobs of every small size, from two callers at once, and workers that have gone to sleep.
 void check_pool(Machine machine) {
   bool right[2] = {true, true};
@@ -377,8 +392,10 @@ void check(Machine machine) {
 }  // namespace
 
 int main() {
-  Pool pool(3);
-  check_pool({*usable_kernels().front(), pool});
+  Pool pool(3), many(7);  // Of seven, a thread steals from only three.
+  check_pool({portable, pool});
+  check_pool({portable, many});
+  check_elementary({portable, pool});
   std::vector<Values> portable_results;
   for (const Kernels* kernels : usable_kernels()) {
     generator.seed(0);

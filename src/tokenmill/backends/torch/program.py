@@ -38,7 +38,7 @@ class Extras:
 
 
 class TorchProgram:
-    """Calls a kernel for each node. `kernels` is the package `kernels` or `reference`."""
+    """Calls a kernel for each node. `kernels` is the module `kernels` or `reference`."""
 
     def __init__(self, graph: Graph, weights: DeviceWeights, kernels: ModuleType) -> None:
         nodes, self._routers = graph.nodes, graph.routers

@@ -1,0 +1,344 @@
+"""The kernels in plain torch: slow, and what the Triton ones are tested against.
+
+Torch chooses its order of summation by a tensor's shape, so whatever sums or takes a transcendental
+function goes a row at a time.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch.nn.functional import gelu, pad, silu, softplus
+
+from tokenmill.backends.interface import BLOCK_SIZE, Draw, SampleRequest
+from tokenmill.backends.layers import DeltaRule, Experts
+from tokenmill.backends.torch.caches import delta_views
+from tokenmill.backends.torch.step import Step
+from tokenmill.backends.torch.weights import (
+    GROUP,
+    AttentionWeights,
+    ConvolutionWeights,
+    DeltaWeights,
+    ExpertsWeights,
+    NormWeight,
+    RowWeights,
+    Weight,
+)
+
+
+def add_norm(
+    x: torch.Tensor, residual: torch.Tensor | None, norm: NormWeight
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The residual sum in float32, and its norm in the type of x."""
+    total = x.float() + (0 if residual is None else residual)
+    return total, _normalise(total, norm).to(x.dtype)
+
+
+def _normalise(x: torch.Tensor, norm: NormWeight) -> torch.Tensor:
+    weight, epsilon, bias = norm
+    if bias is None:
+        return torch.stack([torch.rms_norm(row, weight.shape, weight, epsilon) for row in x])
+    return torch.stack([torch.layer_norm(row, weight.shape, weight, bias, epsilon) for row in x])
+
+
+def matmul(
+    x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
+) -> torch.Tensor:
+    """x times the weight, plus its bias and the change, times its scale. Then its function."""
+    values = decoded(weight)[:, : x.shape[1]].to(x.dtype).float()
+
+    def one(row: int) -> torch.Tensor:
+        y = values @ x[row].float() + (0 if weight.bias is None else weight.bias)
+        y += 0 if change is None else change[row]
+        return _activate(y * weight.scale, weight)
+
+    return torch.stack(list(map(one, range(len(x))))).to(dtype)
+
+
+def _activate(y: torch.Tensor, weight: Weight) -> torch.Tensor:
+    match weight.gate or weight.activation:
+        case "gelu":
+            return gelu(y)
+        case "gelu_tanh":
+            return gelu(y, approximate="tanh")
+        case "swiglu":
+            return silu(y[::2]) * y[1::2]
+        case "geglu":
+            return gelu(y[::2], approximate="tanh") * y[1::2]
+        case "clamped_swiglu":
+            gate = y[::2].clamp(max=7)
+            return gate * (1.702 * gate).sigmoid() * (y[1::2].clamp(-7, 7) + 1)
+    return weight.cap * (y / weight.cap).tanh() if weight.cap else y
+
+
+def matmul_by_slot(
+    x: torch.Tensor, stack: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """Each row times its slot's matrix, or zeros for slot -1. Padding with zeros changes no bit."""
+    terms = (stack[slot].double() * row * (slot >= 0) for row, slot in zip(x, slots, strict=True))
+    return torch.stack([some.cumsum(1)[:, -1] for some in terms]).to(dtype)
+
+
+def decoded(weight: Weight) -> torch.Tensor:
+    codes = weight.values
+    if weight.scales is None:
+        return codes
+    if weight.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
+    scale, offset = weight.scales.T.flatten().view(torch.bfloat16).view(-1, 2).float().split(1, 1)
+    return torch.addcmul(offset, codes.view(-1, GROUP).float(), scale).view(codes.shape)
+
+
+def experts(
+    x: torch.Tensor,
+    scores: torch.Tensor,
+    layer: ExpertsWeights,
+    step: Step,
+    routes: torch.Tensor | None,
+) -> torch.Tensor:
+    """The weighted sum of each row's experts, from the best down. `routes` gets their numbers."""
+    shape = layer.shape
+    best = scores.sort(dim=1, descending=True, stable=True).indices[:, : shape.chosen]
+    shares = torch.stack([_shares(*row, shape) for row in zip(scores, best, strict=True)])
+    results = x.new_zeros(*best.shape, x.shape[1])
+    for expert in best[step.owners >= 0].unique().tolist():
+        rows, ranks = (best == expert).nonzero(as_tuple=True)
+        up, down = (_expert(weight, expert, len(shape.each)) for weight in (layer.up, layer.down))
+        results[rows, ranks] = matmul(matmul(x[rows], up, x.dtype), down, x.dtype)
+    if routes is not None:
+        routes[: len(x)] = best
+    return (results * shares[..., None]).cumsum(1)[:, -1].to(x.dtype)
+
+
+def _shares(scores: torch.Tensor, best: torch.Tensor, shape: Experts) -> torch.Tensor:
+    if shape.weighting == "all":
+        return scores.softmax(0)[best]
+    return scores[best].softmax(0) if shape.weighting == "chosen" else scores[best].sigmoid()
+
+
+def _expert(weight: Weight, index: int, count: int) -> Weight:
+    return replace(
+        weight,
+        values=weight.values.chunk(count)[index],
+        scales=None if weight.scales is None else weight.scales.chunk(count, 1)[index],
+        bias=None if weight.bias is None else weight.bias.chunk(count)[index],
+    )
+
+
+def row_pass(
+    layer: RowWeights, step: Step, inputs: list[torch.Tensor], dtype: torch.dtype
+) -> torch.Tensor:
+    """Fused row ops. `row_ops.py` describes each."""
+    rows = [_one_row(layer, [x[row] for x in inputs], step) for row in range(len(step.owners))]
+    return torch.stack(rows).to(dtype)
+
+
+def _one_row(layer: RowWeights, inputs: list[torch.Tensor], step: Step) -> torch.Tensor:
+    group, results = layer.node.group or layer.node.width, list[torch.Tensor]()
+    for line, (function, operands, number, source, columns) in enumerate(layer.node.instructions):
+        read = [results[operand] for operand in operands]
+        match function:
+            case "load":
+                x = inputs[source] if isinstance(source, int) else layer.parameters[line]
+                x = pad(x.float(), (0, 1))[layer.indices.get(line, columns)]  # ZERO is the last.
+            case "constant":
+                x = torch.full([layer.node.width], number, device=step.owners.device)
+            case "add":
+                x = read[0] + read[1]
+            case "multiply":
+                x = read[0] * read[1]
+            case "sigmoid":
+                x = read[0].sigmoid()
+            case "silu":
+                x = silu(read[0])
+            case "mean":
+                x = read[0].view(-1, group).mean(1).repeat_interleave(group)
+            case "normalise":
+                x = torch.rms_norm(read[0].view(-1, group), [group], None, number).flatten()
+        results.append(x)
+    return results[-1]
+
+
+def rotate_and_store(
+    layer: AttentionWeights,
+    cache: torch.Tensor,
+    step: Step,
+    query: torch.Tensor,
+    key: torch.Tensor | None = None,
+    value: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Gives the queries, normalised and rotated. Any keys and values go into the cache."""
+    heads = -1, layer.shape.head_dim
+
+    def rotated(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
+        x = x.unflatten(1, heads).float()
+        x = _normalise(x, norm) if norm else x
+        if layer.turns is not None:
+            cos, sin = layer.turns[step.turn_lines(layer.shape), None].chunk(2, 2)
+            low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+            x = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2)
+        return x.to(cache.dtype)
+
+    if key is not None and value is not None:
+        both = rotated(key, layer.key_norm), value.unflatten(1, heads).to(cache.dtype)
+        slots = step.work(layer.shape).slots[real := step.owners >= 0]
+        cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = torch.stack(both, 2)[real]
+    return rotated(query, layer.query_norm).flatten(1)
+
+
+def attend(
+    layer: AttentionWeights,
+    cache: torch.Tensor,
+    step: Step,
+    query: torch.Tensor,
+    gate: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Paged attention. `cache` is [blocks, KV heads, K and V, positions, head_dim]."""
+    shape, results = layer.shape, torch.zeros_like(query)
+    for row, span, table in step.tables(shape.cache):
+        required, stop = shape.cache.group.required(span), span.position + span.length
+        kv = cache[[table[index] for index in required]].permute(2, 1, 0, 3, 4).flatten(2, 3)
+        shift, window = required.start * BLOCK_SIZE, shape.window or stop
+        for own, at in enumerate(range(span.position, stop), row):
+            start, end = max(0, at + 1 - window), at + 1 if shape.causal else stop
+            result = _attend(query[own], kv[:, :, start - shift : end - shift], layer)
+            if gate is not None:
+                result *= gate[own].view(result.shape).float().sigmoid()
+            results[own] = result.flatten()
+    return results
+
+
+def _attend(query: torch.Tensor, kv: torch.Tensor, layer: AttentionWeights) -> torch.Tensor:
+    shape, (k, v) = layer.shape, kv.to(torch.float32, memory_format=torch.contiguous_format)
+    scores = query.float().view(shape.kv_heads, -1, shape.head_dim) @ k.mT
+    scores *= shape.scale or shape.head_dim**-0.5
+    if shape.cap:
+        scores = shape.cap * (scores / shape.cap).tanh()
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks.view(shape.kv_heads, -1, 1)], 2)
+    return torch.bmm(scores.softmax(2)[..., : k.shape[1]], v).flatten(0, 1)
+
+
+def convolution(
+    layer: ConvolutionWeights, cache: torch.Tensor, step: Step, x: torch.Tensor
+) -> torch.Tensor:
+    """A causal convolution, in float32. `cache` is its inputs: [blocks, positions, channels].
+
+    Each span goes on from its blocks, and writes those that it has.
+    """
+    results, taps = cache.new_zeros(x.shape), layer.taps
+    for row, span, table in step.tables(layer.shape.cache):
+        history = list(torch.zeros_like(taps))
+        for at in range(max(0, span.position + 1 - len(taps)), span.position):
+            history.append(cache[table[at // BLOCK_SIZE], at % BLOCK_SIZE])
+        for own, at in enumerate(range(span.position, span.position + span.length), row):
+            history.append(x[own].float())
+            y = (torch.stack(history[-len(taps) :]) * taps).sum(0)
+            results[own] = silu(y) if layer.shape.silu else y
+            if (block := table.get(at // BLOCK_SIZE, -1)) >= 0:
+                cache[block, at % BLOCK_SIZE] = history[-1]
+    return results
+
+
+def delta_rule(
+    layer: DeltaWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
+) -> torch.Tensor:
+    """The recurrence of `DeltaRule`, in float32. Spans use their blocks as in `convolution`."""
+    op, (states, updates) = layer.shape, delta_views(layer.shape, cache)
+    results = cache.new_zeros(parts["value"].shape)
+    for row, span, table in step.tables(op.cache):
+        index, replayed = divmod(span.position, BLOCK_SIZE)
+        state = states[table[index - 1]] if index else states.new_zeros(states.shape[1:])
+        for update in updates[table[index], :replayed] if replayed else ():
+            state, _ = _delta_advance(state, update, op)
+        for own, at in enumerate(range(span.position, span.position + span.length), row):
+            update = _delta_update(
+                layer, **{name: part[own].float() for name, part in parts.items()}
+            )
+            state, results[own] = _delta_advance(state, update, op)
+            index, place = divmod(at, BLOCK_SIZE)
+            if (block := table.get(index, -1)) >= 0:
+                updates[block, place] = update
+                if place == BLOCK_SIZE - 1:
+                    states[block] = state
+    return results
+
+
+def _delta_update(
+    layer: DeltaWeights,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    beta: torch.Tensor,
+    decay: torch.Tensor,
+) -> torch.Tensor:
+    both = torch.stack([query, key]).unflatten(1, (layer.shape.key_heads, -1))
+    both *= (both.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+    both[0] *= layer.shape.key_dim**-0.5
+    decay = (-layer.rates * softplus(decay + layer.biases)).exp()
+    return torch.cat([both.flatten(), value, beta.sigmoid(), decay])
+
+
+def _delta_advance(
+    state: torch.Tensor, update: torch.Tensor, op: DeltaRule
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The next state, and what it answers to the token's query."""
+    both, value, scalars = update.tensor_split([2 * op.widths[0], sum(op.widths)])
+    both = both.view(2, op.key_heads, 1, op.key_dim)
+    query, key = both.repeat_interleave(op.value_heads // op.key_heads, 1)
+    beta, decay = scalars.view(2, -1, 1, 1)
+    state = state * decay
+    change = beta * (value.view(-1, op.value_dim, 1) - (key * state).sum(2, keepdim=True))
+    state += key * change
+    return state, (query * state).sum(2).flatten()
+
+
+def sample(
+    logits: torch.Tensor, usable: int, rows: list[int], requests: list[SampleRequest]
+) -> torch.Tensor:
+    """For each pick: its token, log-probability and rank, and the log of its row's sum.
+
+    A pick that fails has a log-probability that is not finite, and still a token that exists.
+    """
+    results = []
+    for row, request in zip(rows, requests, strict=True):
+        x, normaliser = logits[row, :usable], logits[row].clone().logsumexp(0)
+        asked = request.token
+        token = _draw(x.clone(), asked) if isinstance(asked, Draw) else asked
+        logit = math.nan if token is None else x[token]
+        results.append([token or 0, logit - normaliser, 1 + (x > logit).sum(), normaliser])
+    return torch.tensor(results, device=logits.device)
+
+
+def _draw(x: torch.Tensor, draw: Draw) -> int | None:
+    if draw.allowed is not None:
+        x[torch.isin(torch.arange(len(x)), torch.tensor(draw.allowed), invert=True)] = -math.inf
+    if draw.mask is not None:
+        bits = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(x), bitorder="little")
+        x[torch.from_numpy(bits == 0)] = -math.inf
+    x[list(draw.bias)] += torch.tensor(list(draw.bias.values()))
+    seen, penalty = x[list(draw.seen)], draw.repetition_penalty
+    scaled = torch.where(seen > 0, seen / penalty, seen * penalty)
+    x[list(draw.seen)] = scaled - torch.tensor(list(draw.seen.values()))
+    if not x.max().isfinite():
+        return None
+    if draw.temperature == 0:
+        return int(x.argmax())
+
+    weights = ((x - x.max()) / draw.temperature).exp().double()
+    kept = weights[weights >= draw.min_p].sort(descending=True).values
+    if 0 < draw.top_k < len(kept):
+        kept = kept[kept >= kept[draw.top_k - 1]]
+    if draw.top_p < 1:
+        kept = kept[kept.cumsum(0) - kept < draw.top_p * kept.sum()]
+    speeds = weights / -torch.log1p(-_noise(draw.key, len(x)))
+    return int(speeds.where(weights >= kept[-1], -1).argmax())
+
+
+def _noise(key: int, count: int) -> torch.Tensor:
+    """SplitMix64's stream, as numbers between 0 and 1."""
+    bits = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+    return torch.from_numpy((((bits ^ bits >> 31) >> 12) + 0.5) * 2.0**-52)

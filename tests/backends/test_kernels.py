@@ -33,7 +33,7 @@ from tokenmill.backends.torch.weights import (
 )
 
 kernels = pytest.importorskip("tokenmill.backends.torch.kernels")
-routing = kernels.routing
+route = pytest.importorskip("tokenmill.backends.torch.kernels.experts").route
 DTYPES = {"cpu": torch.float16, "cuda": torch.bfloat16}
 
 
@@ -317,7 +317,7 @@ def test_a_row_with_bad_scores_fails_alone_and_padding_chooses_no_expert(device,
     assert results.isfinite().all(1).tolist() == [False, False, True]
     assert all(len({*row} & {*range(5)}) == 2 for row in routes.tolist())
     step = plain_step(device, [Span(0, 1, [0])], padding=3)
-    assert routing.route(scores, layer.shape, step, None).counts.sum() == 2
+    assert route(scores, layer.shape, step, None).counts.sum() == 2
 
 
 @pytest.mark.gpu

@@ -6,6 +6,8 @@ order of position: in registers, or through memory where each segment has a prog
 A key that a row does not see changes none of its bits, so a tile reads all that any of them sees.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +15,6 @@ import triton.language as tl
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.activations import capped
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
-from tokenmill.backends.torch.kernels.softmax import LOG2_E, LOWEST, absorb, finish, fold, nothing
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import SEGMENT, TASK_FIELDS, TILE_ROWS
 from tokenmill.backends.torch.weights import AttentionWeights, empty_rows
@@ -22,6 +23,8 @@ _BLOCK = tl.constexpr(BLOCK_SIZE)
 _SEGMENT = tl.constexpr(SEGMENT)
 _KEYS = tl.constexpr(64)  # Are read at a time. Like the segment, this is part of the bits.
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
+LOWEST = tl.constexpr(-1e30)  # The maximum of no scores. Minus infinity would give NaNs.
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def attend(
@@ -196,3 +199,58 @@ def _gather(
         gate = tl.load(gates + heads[:, None] * HEAD_DIM + dims, inside, 0.0)
         result *= tl.sigmoid(gate.to(tl.float32))
     tl.store(out + heads[:, None] * HEAD_DIM + dims, result, inside)
+
+
+# The online softmax, in base 2: for each row its maximum, sum and output.
+@triton.jit
+def nothing(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top = tl.full((ROWS,), LOWEST, tl.float32)
+    return top, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
+
+
+@triton.jit
+def absorb(
+    top: tl.tensor,
+    total: tl.tensor,
+    output: tl.tensor,
+    scores: tl.tensor,
+    scale: tl.tensor,
+    values: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax. Scores of minus infinity leave a row's bits alone."""
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
+    shrink = tl.exp2(top - new_top)
+    output = tl.dot(weights.to(values.dtype), values, output * shrink[:, None])
+    return new_top, tl.fma(total, shrink, tl.sum(weights, 1)), output
+
+
+@triton.jit
+def fold(
+    top: tl.tensor,
+    total: tl.tensor,
+    output: tl.tensor,
+    next_top: tl.tensor,
+    next_total: tl.tensor,
+    next_output: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Appends a segment. A fold with `nothing`, on either side, is exact."""
+    new_top = tl.maximum(top, next_top)
+    old, new = tl.exp2(top - new_top), tl.exp2(next_top - new_top)
+    output = tl.fma(output, old[:, None], next_output * new[:, None])
+    return new_top, tl.fma(total, old, next_total * new), output
+
+
+@triton.jit
+def finish(
+    top: tl.tensor,
+    total: tl.tensor,
+    output: tl.tensor,
+    sinks: tl.tensor,
+    heads: tl.tensor,
+    real: tl.tensor,
+) -> tl.tensor:
+    """A head's sink, if there are any, joins its sum last."""
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads, real, 0.0) * LOG2_E - top)
+    return output * (1 / total)[:, None]

@@ -24,7 +24,7 @@ import torch
 from triton.runtime import interpreter
 
 from tokenmill import host
-from tokenmill.backends.torch import backend, encoder, gpu, graphs, kernels
+from tokenmill.backends.torch import backend, gpu, graphs, kernels
 
 NEED_HARDWARE = {
     "test_a_real_fault",
@@ -34,10 +34,9 @@ NEED_HARDWARE = {
 }
 
 
-def on_the_cpu(owner):
-    """Whatever `device` is asked of this class, it gets the CPU."""
-    make = owner.__init__
-    owner.__init__ = lambda *arguments, device, **more: make(*arguments, device="cpu", **more)
+def on_the_cpu(runtime, device, *settings, make=backend.Runtime.__init__):
+    """Whatever `device` is asked for, a model gets the CPU."""
+    make(runtime, "cpu", *settings)
 
 
 @np.errstate(all="ignore")  # Rows of padding hold anything.
@@ -58,8 +57,7 @@ def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
 host.has_gpu = lambda: True
 gpu.check = lambda device: "the CPU in a rehearsal"
 gpu.memory = lambda device: (2 << 30, 2 << 30)
-on_the_cpu(backend.TorchBackend)
-on_the_cpu(encoder.TorchEncoder)
+backend.Runtime.__init__ = on_the_cpu
 interpreter.InterpreterBuilder.create_dot = chained_dot
 interpreter._patch_lang_tensor = patch_tensor
 

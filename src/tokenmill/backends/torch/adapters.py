@@ -66,9 +66,8 @@ class Adapters:
         """The base's rows, but for those whose adapter has an embedding of its own."""
         for slot, held in enumerate(self.held.values()):
             if held.embedding is not None:
-                rows = torch.where(
-                    slots[:, None] == slot, held.embedding.index_select(0, ids), rows
-                )
+                own = held.embedding.index_select(0, ids)
+                rows = torch.where(slots[:, None] == slot, own, rows)
         return rows
 
     def _load(self, adapter: LoRAAdapter) -> Held:

@@ -1,7 +1,6 @@
 """Runs steps with torch. Calls only queue work, so the engine prepares a step while one runs."""
 
 import contextlib
-import functools
 import math
 import threading
 import time
@@ -11,7 +10,6 @@ from types import ModuleType
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import (
@@ -21,6 +19,7 @@ from tokenmill.backends.interface import (
     DeviceFault,
     Pages,
     Results,
+    Rows,
     SampledToken,
     SampleRequest,
     Span,
@@ -57,6 +56,39 @@ def graphs_for(device: torch.device, max_rows: int) -> Graphs | None:
     return Graphs(max_rows) if device.type == "cuda" else None
 
 
+class Runtime:
+    """What one model runs on: a device, its kernels and their precision, and a GPU's stream."""
+
+    def __init__(self, device: str, bits: int, eager: bool) -> None:
+        self.device, self._bits, self.eager = torch.device(device), bits, is_eager() or eager
+        self.kernels, self.dtype = kernels_for(self.device)
+        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+
+    def load(self, graph: Graph, tensors: Tensors, context: int) -> DeviceWeights:
+        return DeviceWeights(graph, tensors, self._bits, context, self.dtype, self.device)
+
+    @contextlib.contextmanager
+    def on_stream(self) -> Iterator[None]:
+        """Queues work on the stream, and raises `DeviceFault` if it finds the device broken.
+
+        After a fault CUDA fails every call, which tells it from an error in one step.
+        """
+        stream, eager = self.stream, eager_mode(self.eager)
+        if stream is None:
+            with eager:
+                yield
+            return
+        try:
+            with eager, torch.cuda.device(stream.device), torch.cuda.stream(stream):
+                yield
+        except RuntimeError:
+            try:
+                stream.query()
+            except RuntimeError as error:
+                raise DeviceFault(str(error).partition("\n")[0]) from error
+            raise
+
+
 class TorchBackend:
     """The `Backend` of the Triton kernels and their reference."""
 
@@ -65,38 +97,30 @@ class TorchBackend:
 
     def __init__(
         self,
+        runtime: Runtime,
         graph: Graph,
         tensors: Tensors,
-        bits: int,
         context: int,
         max_rows: int,
         usable_ids: int,
-        *,
-        device: str,
-        eager: bool = False,
     ) -> None:
         self._graph, self._context, self._usable = graph, context, usable_ids
-        self._device = where = torch.device(device)
         self._layout, self._max_rows = graph.cache_layout(), max_rows
-        self._kernels, dtype = kernels_for(where)
-        self._stream = torch.cuda.Stream(where) if where.type == "cuda" else None
-        self._on_stream = functools.partial(on_stream, self._stream, eager)
-        self._graphs = None if is_eager() or eager else graphs_for(where, max_rows)
+        self._device = where = runtime.device
+        self._kernels, self._stream = runtime.kernels, runtime.stream
+        self._on_stream = runtime.on_stream
+        self._graphs = None if runtime.eager else graphs_for(where, max_rows)
         torch.cuda.empty_cache()  # A model may just have left.
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
         with self._starting(), self._on_stream():
-            weights = DeviceWeights(
-                graph, tensors, bits=bits, context=context, dtype=dtype, device=where
-            )
+            weights = runtime.load(graph, tensors, context)
             self._body, head = graph.only(graph.nodes[:-1]), graph.nodes[-1]
-            self._program, self._head = (
-                TorchProgram(self._body, weights, self._kernels),
-                weights.of[head],
-            )
+            self._program = TorchProgram(self._body, weights, self._kernels)
+            self._head = weights.of[head]
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
             ops = [node.op for node in graph.mixers]
             self._writer = StepWriter(ops, self._layout.groups, graph.vocab_size, where)
-            self._hidden = empty_rows(max_rows, head.inputs[0].width, dtype, where)
+            self._hidden = empty_rows(max_rows, head.inputs[0].width, runtime.dtype, where)
             chosen = max((node.experts.chosen for node in graph.routed), default=0)
             size = max_rows, len(graph.routed), chosen
             self._routes = torch.empty(size, dtype=torch.int32, device=where)
@@ -147,13 +171,12 @@ class TorchBackend:
                 self._graphs.forget()
             for some, adapter in each:
                 self._run(part(batch, some), range(rows) if graphs else some, adapter, graphs)
-            whole = batch.has_drafts and len(batch.tokens) <= _SLICE_REQUESTS
-            self._all_logits = self._logits(list(range(len(batch.tokens)))) if whole else None
+            whole = batch.has_drafts and count <= _SLICE_REQUESTS
+            self._all_logits = self._logits(list(range(count))) if whole else None
 
     def sample(self, requests: list[SampleRequest]) -> Results:
-        slices = [
-            requests[at : at + _SLICE_REQUESTS] for at in range(0, len(requests), _SLICE_REQUESTS)
-        ]
+        starts = range(0, len(requests), _SLICE_REQUESTS)
+        slices = [requests[at : at + _SLICE_REQUESTS] for at in starts]
         with self._on_stream():
             most = min(max((request.top for request in requests), default=0), self._usable)
             parts = [self._sample(some, most) for some in slices] or [self._drawn.new_empty(0, 4)]
@@ -178,11 +201,11 @@ class TorchBackend:
 
         return results
 
-    def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
+    def hidden(self, rows: Sequence[int]) -> Rows:
         with self._on_stream():
             return self._hidden[list(rows)].float().cpu().numpy()
 
-    def logits(self, rows: list[int]) -> NDArray[np.float32]:
+    def logits(self, rows: list[int]) -> Rows:
         with self._on_stream():
             return self._logits(rows).cpu().numpy()
 
@@ -245,9 +268,8 @@ class TorchBackend:
         hidden = self._hidden[rows[0] : rows[-1] + 1]
         if len(hidden) > len(rows):
             chosen = self._hidden[upload(array("i", rows), self._device)]
-            hidden = empty_rows(len(rows), chosen.shape[1], chosen.dtype, self._device).copy_(
-                chosen
-            )
+            hidden = empty_rows(len(rows), chosen.shape[1], chosen.dtype, self._device)
+            hidden.copy_(chosen)
         adapted, node, change = among(self._adapted, rows), self._graph.nodes[-1], None
         if adapted and self._adapters.changes(node):
             slots = self._adapters.slots[upload(array("i", rows), self._device)]
@@ -269,33 +291,10 @@ class TorchBackend:
         table: torch.Tensor = self._kernels.sample(logits, self._usable, places, requests)
         if not top:
             return table
-        ids, index = (
-            _likeliest(logits[:, : self._usable], top),
-            upload(array("i", places), self._device),
-        )
+        ids = _likeliest(logits[:, : self._usable], top)
+        index = upload(array("i", places), self._device)
         logprobs = logits.gather(1, ids)[index] - table[:, 3:]
         return torch.cat([table, torch.stack([ids[index], logprobs], 2).flatten(1)], 1)
-
-
-@contextlib.contextmanager
-def on_stream(stream: torch.cuda.Stream | None, eager: bool) -> Iterator[None]:
-    """Queues work on a model's stream, and raises `DeviceFault` if it finds the device broken.
-
-    After a fault CUDA fails every call, which tells it from an error in one step.
-    """
-    if stream is None:
-        with eager_mode(eager):
-            yield
-        return
-    try:
-        with eager_mode(eager), torch.cuda.device(stream.device), torch.cuda.stream(stream):
-            yield
-    except RuntimeError:
-        try:
-            stream.query()
-        except RuntimeError as error:
-            raise DeviceFault(str(error).partition("\n")[0]) from error
-        raise
 
 
 def _wait(event: torch.cuda.Event) -> None:
@@ -317,9 +316,7 @@ def _sampled(
     request: SampleRequest, numbers: list[float], routes: list[list[int]] | None
 ) -> SampledToken | None:
     token, logprob, rank = numbers[:3]
+    if not math.isfinite(logprob):
+        return None
     top = [(int(numbers[at]), numbers[at + 1]) for at in range(4, len(numbers), 2)[: request.top]]
-    return (
-        SampledToken(int(token), logprob, int(rank), top, routes)
-        if math.isfinite(logprob)
-        else None
-    )
+    return SampledToken(int(token), logprob, int(rank), top, routes)

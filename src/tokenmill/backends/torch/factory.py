@@ -3,7 +3,7 @@
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Encoder
 from tokenmill.backends.torch import caches, gpu, loading
-from tokenmill.backends.torch.backend import TorchBackend
+from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.encoder import TorchEncoder
 from tokenmill.backends.torch.tasks import MAX_HEAD_DIM, TILE_ROWS
 from tokenmill.errors import SetupError
@@ -35,9 +35,9 @@ class TorchFactory:
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> Backend:
-        sizes = self._bits, context, self.max_rows, usable_ids
-        return TorchBackend(self._graph, tensors, *sizes, device=self._device, eager=self._eager)
+        runtime = Runtime(self._device, self._bits, self._eager)
+        return TorchBackend(runtime, self._graph, tensors, context, self.max_rows, usable_ids)
 
     def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
-        sizes = self._bits, context, blocks
-        return TorchEncoder(self._graph, tensors, *sizes, device=self._device, eager=self._eager)
+        runtime = Runtime(self._device, self._bits, self._eager)
+        return TorchEncoder(runtime, self._graph, tensors, context, blocks)

@@ -69,7 +69,6 @@ class DeviceWeights:
         self,
         graph: Graph,
         tensors: Tensors,
-        *,
         bits: int,
         context: int,
         dtype: torch.dtype,

@@ -102,9 +102,8 @@ def places(matrices: Sequence[Matrix], gated: bool) -> list[NDArray[np.int64]]:
 
 def empty_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Each row starts on a multiple of 16 elements, as wide loads and the copy engine need."""
-    return torch.empty_strided(
-        (rows, width), (ceil_div(width, 16) * 16, 1), dtype=dtype, device=device
-    )
+    stride = ceil_div(width, 16) * 16
+    return torch.empty_strided((rows, width), (stride, 1), dtype=dtype, device=device)
 
 
 def quantise(values: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -21,11 +21,8 @@ _MOST_SPANS = 64  # Run side by side. A graph's grid is fixed, so a program may 
 def delta_rule(
     layer: DeltaWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
 ) -> torch.Tensor:
-    op, work, (states, cached) = (
-        layer.shape,
-        step.work(layer.shape),
-        delta_views(layer.shape, cache),
-    )
+    op, work = layer.shape, step.work(layer.shape)
+    states, cached = delta_views(op, cache)
     rows, heads, dim = len(step.owners), op.value_heads, op.value_dim
     updates, out = cache.new_empty(rows, cached.shape[2]), cache.new_empty(rows, heads * dim)
     inputs = [parts[name] for name in ("query", "key", "value", "beta", "decay")]

@@ -16,9 +16,8 @@ def matmul_by_slot(
     rows, (_, outputs, inputs) = len(x), stack.shape
     out = x.new_empty(rows, outputs, dtype=dtype)
     grid = ceil_div(rows, _ROWS.value), ceil_div(outputs, _COLUMNS.value)
-    launch(
-        _matmul_by_slot, x.device, grid, x, stack, slots, out, x.stride(0), rows, outputs, inputs
-    )
+    sizes = rows, outputs, inputs
+    launch(_matmul_by_slot, x.device, grid, x, stack, slots, out, x.stride(0), *sizes)
     return out
 
 

@@ -24,9 +24,8 @@ def sample(
 ) -> torch.Tensor:
     records, lists = bytearray(), array("i")
     for row, request in zip(rows, requests, strict=True):
-        token, draw = (
-            (-1, request.token) if isinstance(request.token, Draw) else (request.token, _NO_DRAW)
-        )
+        asked = request.token
+        token, draw = (-1, asked) if isinstance(asked, Draw) else (asked, _NO_DRAW)
         mask = -1 if draw.mask is None else len(requests) * _FIELDS.value + len(lists)
         lists.frombytes(draw.mask or b"")
         records += _RECORD.pack(

@@ -73,9 +73,7 @@ class Request:
     resume_from: dict[int, Progress] | None = None
     context: int | None = None  # The router's, which all its workers must keep to.
     hands_over: bool = False  # It ends after its first token, with a lease of its prompt's blocks.
-    source: RemoteBlocks | None = (
-        None  # Where those blocks are, for a request that was handed over.
-    )
+    source: RemoteBlocks | None = None  # Where those blocks are, once it has been handed over.
 
     @property
     def choices(self) -> list[int]:
@@ -87,9 +85,9 @@ class Request:
         return repr((self.tenant, self.cache_salt)) if self.tenant else self.cache_salt
 
     def within(self, limits: Limits) -> Limits:
-        return (
-            replace(limits, context=min(self.context, limits.context)) if self.context else limits
-        )
+        if not self.context:
+            return limits
+        return replace(limits, context=min(self.context, limits.context))
 
     def root(self, model: str) -> bytes:
         return root_key(model, self.salt, self.adapter.digest if self.adapter else None)
@@ -119,9 +117,7 @@ class Event:
     choice: int
     sampled: SampledToken | None
     finish: Finish | None
-    prompt_scores: (
-        list[SampledToken] | None
-    )  # Of each prompt token but the first, once all are known.
+    prompt_scores: list[SampledToken] | None  # Of each token but the first, once all are known.
     cached_tokens: int
     metrics: RequestMetrics
     pooled: Rows | None = None

@@ -8,10 +8,9 @@ import itertools
 import logging
 import random
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenmill.backends.interface import SampledToken, SampleRequest
+from tokenmill.backends.interface import Backend, Results, SampledToken, SampleRequest
 from tokenmill.engine.beams import BeamSearch
 from tokenmill.engine.interface import Request, Sink, failure
 from tokenmill.engine.kv_transfer import KVTransfers
@@ -44,7 +43,7 @@ class PendingSample:
     scores: int
     scored_choice: int | None  # Whose forced tokens those are. None for the prompt.
     choices: list[int]
-    ends_request: bool  # It has read its prompt, and asks for no tokens.
+    ends_request: bool = False  # It has read its prompt, and asks for no tokens.
 
 
 class RequestTracker:
@@ -62,44 +61,35 @@ class RequestTracker:
     ) -> None:
         self._scheduler, self._tokenizer, self._limits = scheduler, tokenizer, limits
         self._collector, self._transfers, self._planner = collector, transfers, planner
-        self._model = (
-            scheduler.cache.full.event_log.model if options.enable_prefix_caching else None
-        )
+        model = scheduler.cache.full.event_log.model
+        self._model = model if options.enable_prefix_caching else None
         self._jumps, self._seeds = options.jump_forward, random.Random(options.seed)
         self._arrivals = itertools.count()
         self.states: dict[str, RequestState] = {}
         self.state_of: dict[Sequence, RequestState] = {}
         self.searches: dict[RequestState, BeamSearch] = {}
         self.readiness = Readiness()
-        self._awaiting_forced: dict[
-            Sequence, RequestState
-        ] = {}  # Constrained ones that have just drawn.
+        self.in_flight: tuple[list[PendingSample | None], Results] | None = None  # Not yet read.
+        self._awaiting_forced: dict[Sequence, RequestState] = {}  # Constrained, and just drawn.
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
         params, number = request.params, next(self._arrivals)
         # As in vLLM, a seed of -1 is no seed.
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
         metrics, choices = RequestMetrics(arrival_time), dict.fromkeys(request.choices)
-        self.states[request.id] = state = RequestState(
-            request, sink, metrics, seed, number, choices
-        )
+        state = RequestState(request, sink, metrics, seed, number, choices)
+        self.states[request.id] = state
         try:
-            self._start(state)
+            if self._collector.trace:
+                self._collector.trace.name(number, request.label or request.id)
+            if request.resume_from:  # Its choices have parted, and share through the prefix cache.
+                state.begin(self._limits, self._tokenizer)
+            if request.source:
+                self._transfers.pull(state, state.sequence(self._model, 0, []), request.source)
+            else:
+                self.enqueue(state)
         except BaseException as error:
             self._fail(state, error)
-
-    def _start(self, state: RequestState) -> None:
-        request = state.request
-        if self._collector.trace:
-            self._collector.trace.name(state.number, request.label or request.id)
-        if (
-            request.resume_from
-        ):  # Its choices have parted already, and share through the prefix cache.
-            state.begin(self._limits, self._tokenizer)
-        if request.source:
-            self._transfers.pull(state, state.sequence(self._model, 0, []), request.source)
-        else:
-            self.enqueue(state)
 
     def enqueue(self, state: RequestState) -> None:
         request, params = state.request, state.request.params
@@ -126,22 +116,34 @@ class RequestTracker:
                 for choice in list(state.open):
                     self._emit(state, choice, None, finish)
 
-    def request_samples(
-        self, sequence: Sequence, rows: range, samples: list[SampleRequest]
-    ) -> PendingSample | None:
-        """Adds to `samples`, and moves the sequence on as far as is known without their results.
+    def start_sampling(self, rows: dict[Sequence, range], backend: Backend) -> None:
+        """Asks for these rows' samples, and moves on as far as is known without their results."""
+        samples, pending = list[SampleRequest](), []
+        for sequence, own in rows.items():
+            if state := self.state_of.get(sequence):  # Or its request has just failed.
+                before = len(samples)
+                try:
+                    pending.append(self._request_samples(state, sequence, own, samples))
+                except BaseException as error:
+                    del samples[before:]
+                    self._fail(state, error)
+        if rows:
+            self.in_flight = pending, backend.sample(samples)
 
-        None if its request has failed, or if it sits the step out with nothing to score.
-        """
-        if not (state := self.state_of.get(sequence)):
-            return None
-        before = len(samples)
-        try:
-            return self._request_samples(state, sequence, rows, samples)
-        except BaseException as error:
-            del samples[before:]
-            self._fail(state, error)
-            return None
+    def finish_sampling(self) -> None:
+        """Waits for any results that are in flight, and gives each sequence its own."""
+        if not self.in_flight:
+            return
+        (pending, wait), self.in_flight = self.in_flight, None
+        results = iter(wait())
+        for one in filter(None, pending):
+            scored = list(itertools.islice(results, one.scores))
+            drawn = {choice: next(results) for choice in one.choices}
+            if one.state.open:  # Or it was aborted while the step ran.
+                try:
+                    self._finish(one, scored, drawn)
+                except BaseException as error:
+                    self._fail(one.state, error)
 
     def _fail(self, state: RequestState, error: BaseException) -> None:
         """Ends just the request whose own sampling raised. A panic in Rust is no `Exception`."""
@@ -151,6 +153,7 @@ class RequestTracker:
     def _request_samples(
         self, state: RequestState, sequence: Sequence, rows: range, samples: list[SampleRequest]
     ) -> PendingSample | None:
+        """Adds to `samples`. None if the sequence sits the step out with nothing to score."""
         if len(rows) == sequence.uncomputed:
             if self.readiness.may_draw(sequence, state):
                 self._awaiting_forced.pop(sequence, None)
@@ -162,23 +165,17 @@ class RequestTracker:
         sequence.advance(len(rows), self._scheduler.cache)
         is_last_chunk = not sequence.uncomputed
         ends = is_last_chunk and state.request.params.max_tokens == 0
-        if sequence.needs_logits_from is not None:
-            sequence.needs_logits_from = (
-                None if is_last_chunk else sequence.needs_logits_from + len(scores)
-            )
+        if (first := sequence.needs_logits_from) is not None:
+            sequence.needs_logits_from = None if is_last_chunk else first + len(scores)
         if search := self.searches.get(state):
             if is_last_chunk:
                 samples.append(search.sample_request(rows[-1]))
-            return PendingSample(
-                state, sequence, len(scores), None, [0] if is_last_chunk else [], False
-            )
+            return PendingSample(state, sequence, len(scores), None, [0] if is_last_chunk else [])
 
         draws = self._draws(state, sequence, rows[-1]) if is_last_chunk and not ends else {}
         going_on = [choice for choice in draws if not state.choices[choice].sampling.on_last_token]
         # All forks come first, while the parent still holds just the prompt.
-        twins = {
-            choice: state.open[choice] or self._fork(state, sequence, choice) for choice in going_on
-        }
+        twins = {choice: self._own_sequence(state, sequence, choice) for choice in going_on}
         for choice, sample in draws.items():
             if choice in twins:
                 twins[choice].tokens.append(~len(samples))  # A placeholder for that result.
@@ -193,17 +190,6 @@ class RequestTracker:
             return state.draws([sequence.rank.choice], row)
         state.begin(self._limits, self._tokenizer)
         return state.draws(list(state.open), row)
-
-    def finish(self, pending: PendingSample, results: Iterator[SampledToken | None]) -> None:
-        """Takes the results of a sequence's samples."""
-        scored = list(itertools.islice(results, pending.scores))
-        drawn = {choice: next(results) for choice in pending.choices}
-        if not pending.state.open:  # It was aborted while the step ran.
-            return
-        try:
-            self._finish(pending, scored, drawn)
-        except BaseException as error:
-            self._fail(pending.state, error)
 
     def _finish(
         self,
@@ -221,9 +207,8 @@ class RequestTracker:
             for sampled in scored:
                 self._emit(state, pending.scored_choice, sampled, choice.next_finish())
         if pending.ends_request:
-            _, finish = length_limit(
-                request.params, len(request.prompt), request.within(self._limits)
-            )
+            limits = request.within(self._limits)
+            _, finish = length_limit(request.params, len(request.prompt), limits)
             return self.end([request.id], finish)
 
         for index, sampled in drawn.items():
@@ -305,10 +290,12 @@ class RequestTracker:
             del self.searches[state]
             self.end([state.request.id], Finish("error", detail="too few tokens for so many beams"))
 
-    def _fork(self, state: RequestState, parent: Sequence, choice: int) -> Sequence:
-        state.open[choice] = child = self._scheduler.fork(parent, choice)
-        self.state_of[child] = state
-        return child
+    def _own_sequence(self, state: RequestState, parent: Sequence, choice: int) -> Sequence:
+        """The choice's sequence. If it has none yet, it forks from `parent`."""
+        if not (own := state.open[choice]):
+            state.open[choice] = own = self._scheduler.fork(parent, choice)
+            self.state_of[own] = state
+        return own
 
     def _release(self, state: RequestState, choice: int) -> None:
         if sequence := state.open[choice]:

@@ -146,9 +146,9 @@ class Scheduler:
         for sequence in waiting:
             hits, tables = self.cache.find(sequence.reusable_keys())
             own = _by_tenant(self.running).get(sequence.tenant, [])
-            if self._crowded_out(sequence, hits, own):
-                continue
-            if self._prefix_is_coming(sequence, hits, own):
+            if self._crowded_out(sequence, hits, own) or self._prefix_is_coming(
+                sequence, hits, own
+            ):
                 continue
             if most is not None and _blocks(own) + sequence.blocks_needed > most:
                 return None
@@ -203,9 +203,8 @@ class Scheduler:
         in_use = sum(self.cache.full.holders(block) > 0 for block in hits)
         if sequence.blocks_needed - in_use > self.cache.full.free:
             return False
-        for pool, table, spare in zip(
-            self.cache.sliding, tables, self._spare_sliding(), strict=True
-        ):
+        spares = self._spare_sliding()
+        for pool, table, spare in zip(self.cache.sliding, tables, spares, strict=True):
             idle = sum(not pool.holders(block) for block in table.values())
             if idle + pool.growth(table, len(hits) * BLOCK_SIZE, len(sequence.tokens)) > spare:
                 return False
@@ -222,9 +221,8 @@ class Scheduler:
     def _grow_sliding(self, sequence: Sequence, count: int, scheduled: SchedulerOutput) -> None:
         """Gives the sequence blocks of its own in each sliding group, for one step's tokens."""
         index = sequence.computed // BLOCK_SIZE
-        for group, (pool, table) in enumerate(
-            zip(self.cache.sliding, sequence.sliding, strict=True), 1
-        ):
+        groups = zip(self.cache.sliding, sequence.sliding, strict=True)
+        for group, (pool, table) in enumerate(groups, 1):
             if pool.holders(original := table.get(index, -1)) > 1:
                 table[index] = pool.allocate()
                 scheduled.copies.append(BlockCopy(group, original, table[index]))

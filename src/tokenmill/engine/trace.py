@@ -34,9 +34,8 @@ class Trace:
 
     def span(self, track: int, name: str, start: float, **details: Any) -> None:
         """From `start`, on the clock of `time.time`, until now."""
-        self._add(
-            track, name=name, ph="X", ts=start * 1e6, dur=(time.time() - start) * 1e6, args=details
-        )
+        seconds = time.time() - start
+        self._add(track, name=name, ph="X", ts=start * 1e6, dur=seconds * 1e6, args=details)
 
     def mark(self, track: int, name: str, **details: Any) -> None:
         self._add(track, name=name, ph="i", ts=time.time() * 1e6, args=details)
@@ -48,10 +47,8 @@ class Trace:
         rows = Counter[RequestState]()
         for sequence, count in scheduled.counts.items():
             rows[state_of[sequence]] += count
-        names, start = (
-            {state: "decode" if state.choices else "prefill" for state in rows},
-            time.time(),
-        )
+        names = {state: "decode" if state.choices else "prefill" for state in rows}
+        start = time.time()
         yield
         for state, count in rows.items():
             self.span(state.number, names[state], start, tokens=count, batch=len(scheduled.counts))
@@ -72,7 +69,6 @@ class Trace:
         self._file.close()
 
     def _add(self, track: int, **event: Any) -> None:
-        self._pending.append(
-            f"{self._comma}\n{json.dumps(event | {'pid': os.getpid(), 'tid': track})}"
-        )
+        event |= {"pid": os.getpid(), "tid": track}
+        self._pending.append(f"{self._comma}\n{json.dumps(event)}")
         self._comma = ","

@@ -14,9 +14,7 @@ class Retention:
     """Which of a sequence's blocks a sliding group keeps."""
 
     lookback: int  # So many tokens before a step's first are read.
-    checkpoint_interval: (
-        int  # Of the blocks that a step only passes through, one in so many is kept.
-    )
+    checkpoint_interval: int  # Of the blocks that a step only passes through, one in so many stays.
     step: int  # The most tokens in a step.
 
     def read(self, position: int) -> range:
@@ -35,9 +33,7 @@ class Retention:
     def max_held(self) -> int:
         """The most blocks that one sequence holds during a step."""
         near = ceil_div(self.lookback, BLOCK_SIZE) + 1
-        ends = (
-            1 if self.checkpoint_interval == 1 else 2
-        )  # With gaps, the step's start and end lie apart.
+        ends = 1 if self.checkpoint_interval == 1 else 2  # With gaps, a step's ends lie apart.
         return near * ends + ceil_div(self.step, BLOCK_SIZE * self.checkpoint_interval) + 1
 
 
@@ -54,9 +50,8 @@ class SlidingPool(BlockPool):
             return 0
         index = computed // BLOCK_SIZE
         own = self.holders(table.get(index, -1)) == 1
-        return min(
-            ceil_div(known, BLOCK_SIZE) - index - own, self.retention.max_held - len(table) + 1
-        )
+        lacking = ceil_div(known, BLOCK_SIZE) - index - own
+        return min(lacking, self.retention.max_held - len(table) + 1)
 
     def resumable(self, keys: list[bytes]) -> set[int]:
         """The counts of these blocks that a step could start after, since all it reads is here."""

@@ -83,10 +83,8 @@ class ModelDrafter(SelfDrafter):
         if sequence in self._shadows and self._shadows[sequence].has_stale_factors(self._cache):
             self.forget(sequence)
         if not (shadow := self._shadows.get(sequence)):
-            shadow = self._shadows[sequence] = Sequence(
-                sequence.rank, sequence.tokens, sequence.root
-            )
-            shadow.prompt, self._read[shadow] = sequence.prompt, []
+            shadow = Sequence(sequence.rank, sequence.tokens, sequence.root, prompt=sequence.prompt)
+            self._shadows[sequence], self._read[shadow] = shadow, []
             shadow.choose_factors(self._cache)
             shadow.resume(*self._cache.find(shadow.reusable_keys()), self._cache)
         if not drafted:
@@ -99,16 +97,13 @@ class ModelDrafter(SelfDrafter):
             and shadow.reserve_sliding(span.position, end, self._cache)
         ):
             return None
-        self._read[shadow] += (
-            drafted[-1:] or shadow.tokens[shadow.computed : shadow.computed + span.length]
-        )
+        self._read[shadow] += drafted[-1:] or shadow.tokens[span.position : end]
         return span
 
     def _keep(self, shadow: Sequence) -> None:
         """What it has read counts as computed, as far as it came true."""
-        shadow.advance(
-            agreeing(self._read[shadow], shadow.tokens[shadow.computed : -1]), self._cache
-        )
+        came_true = agreeing(self._read[shadow], shadow.tokens[shadow.computed : -1])
+        shadow.advance(came_true, self._cache)
         self._read[shadow] = []
 
 

@@ -5,7 +5,7 @@ A draft is a chain. In simulation, a tree of alternatives gained no more.
 
 import itertools
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from functools import partial
 
@@ -42,10 +42,8 @@ class _AcceptanceRates:
     def record(self, kind: Hashable, right: bool | None) -> None:
         """None only lets the past fade."""
         rights, all = self._counts.get(kind, (0, 0))
-        self._counts[kind] = (
-            rights * self._fade + bool(right),
-            all * self._fade + (right is not None),
-        )
+        counted = right is not None
+        self._counts[kind] = rights * self._fade + bool(right), all * self._fade + counted
 
 
 class _DraftHistory:
@@ -62,15 +60,11 @@ class DraftPlanner:
     def __init__(
         self, drafters: list[Drafter], target: Backend, cache: KVCacheManager, max_rows: int
     ) -> None:
-        self._drafters, self._target, self._cache, self._max_rows = (
-            drafters,
-            target,
-            cache,
-            max_rows,
-        )
+        self._drafters, self._target = drafters, target
+        self._cache, self._max_rows = cache, max_rows
         self.costs = StepCosts()
         self._rates = _AcceptanceRates(256)
-        self._histories: dict[Sequence, _DraftHistory] = {}
+        self._histories = defaultdict[Sequence, _DraftHistory](_DraftHistory)
         self._paused = 0
 
     def due(self) -> bool:
@@ -86,11 +80,8 @@ class DraftPlanner:
         self, states: dict[Sequence, RequestState], last_rows: dict[Sequence, range]
     ) -> dict[Sequence, list[int]]:
         """For a step in which these sequences draw. They get blocks for their draft tokens."""
-        rows, spent, best = (
-            sum(sequence.uncomputed for sequence in states),
-            0.0,
-            dict[Sequence, Draft](),
-        )
+        rows = sum(sequence.uncomputed for sequence in states)
+        spent, best = 0.0, dict[Sequence, Draft]()
 
         def pace(chances: Iterable[list[float]], spent: float) -> tuple[float, int]:
             return self._best_pace(len(states), rows, chances, spent)
@@ -148,16 +139,12 @@ class DraftPlanner:
         self, drafter: Drafter, sequence: Sequence, state: RequestState, last_rows: range
     ) -> Draft:
         choice, history = state.choices[sequence.rank.choice], self._histories[sequence]
-        hidden = partial(self._target.hidden, last_rows)
+        sampling, hidden = choice.sampling, partial(self._target.hidden, last_rows)
         # Its sampling state may be in use on another thread, or too costly for each draft token.
-        barred = (
-            choice.end or not choice.sampling.knows_forced or choice.sampling.listed > _MOST_LISTED
-        )
-        room = 0 if barred else min(MOST_DRAFT_TOKENS, choice.sampling.tokens_left - 1)
+        barred = choice.end or not sampling.knows_forced or sampling.listed > _MOST_LISTED
+        room = 0 if barred else min(MOST_DRAFT_TOKENS, sampling.tokens_left - 1)
         room = min(room, sequence.room(self._cache))
-        draft = history.drafts[drafter] = Draft(
-            sequence, state.request, choice.sampling, hidden, room
-        )
+        draft = history.drafts[drafter] = Draft(sequence, state.request, sampling, hidden, room)
         return draft
 
     def _may_grow(self, draft: Draft) -> bool:
@@ -191,9 +178,7 @@ class DraftPlanner:
 
     def _learn(self, sequence: Sequence) -> None:
         """From the tokens that have come since. A draft that was not checked teaches as much."""
-        history = self._histories.get(sequence) or self._histories.setdefault(
-            sequence, _DraftHistory()
-        )
+        history = self._histories[sequence]
         came = sequence.tokens[history.length :] if history.drafts else []
         for drafter, draft in history.drafts.items():
             right = agreeing(draft.tokens, came)

@@ -3,15 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenmill.backends.layers import (
-    Activation,
-    Experts,
-    Gate,
-    Index,
-    Matrix,
-    MixingOp,
-    Norm,
-)
+from tokenmill.backends.layers import Activation, Experts, Gate, Index, Matrix, MixingOp, Norm
 from tokenmill.backends.row_ops import Function, Parameter, Value
 
 Shapes = dict[str, tuple[int, ...]]

@@ -31,9 +31,8 @@ def _text_half(
     def build(config: Config) -> Decoder:
         text = config.part("text_config")
         outer = {name: value for name in inherits if (value := config.get(name)) is not None}
-        return text.choice("model_type", kind, {kind: ARCHITECTURES[kind]})(
-            Config(text.values | outer)
-        )
+        architecture = text.choice("model_type", kind, {kind: ARCHITECTURES[kind]})
+        return architecture(Config(text.values | outer))
 
     return build
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from tokenmill.backends.layers import Matrix, Norm
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import Block, blocks, layer_norm
+from tokenmill.models.block import branches, layer_norm
 from tokenmill.models.config import Config
+from tokenmill.models.decoder import Branch
 
 _PARTS = (
     *("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -24,7 +25,7 @@ class Bert:
     positions: Matrix
     first_position: int
     norm: Norm
-    layers: list[Block]
+    branches: list[Branch]  # Here each one's norm follows the residual sum.
     classifier: tuple[Matrix, ...]  # On the first token's state, with a tanh between the two.
 
     @property
@@ -35,9 +36,9 @@ class Bert:
         x = ops.embed(self.types, "type", residual=ops.embed(self.embedding))
         x = ops.embed(self.positions, "position", offset=self.first_position, residual=x)
         x = ops.norm(x, self.norm)
-        for layer in self.layers:
-            x = ops.norm(layer.attend(ops, x, x), layer.attention_norm)
-            x = ops.norm(layer.mlp(ops, x, x), layer.mlp_norm)
+        for branch in self.branches:
+            assert branch.norm
+            x = ops.norm(branch.body.forward(ops, x, x), branch.norm)
         return x
 
 
@@ -47,9 +48,8 @@ def bert(config: Config) -> Bert:
 
 def roberta(config: Config) -> Bert:
     """Its positions start after the padding token's id."""
-    padding = config.size(
-        "pad_token_id", 1, least=0, most=config.size("max_position_embeddings") - 3
-    )
+    most = config.size("max_position_embeddings") - 3
+    padding = config.size("pad_token_id", 1, least=0, most=most)
     return _encoder(config, padding + 1, "classifier.dense", "classifier.out_proj")
 
 
@@ -70,6 +70,6 @@ def _encoder(config: Config, first_position: int, pooler: str, classifier: str) 
         positions=table("position", "max_position_embeddings"),
         first_position=first_position,
         norm=layer_norm(config, "embeddings.LayerNorm"),
-        layers=blocks(config, "encoder.layer", _PARTS),
+        branches=branches(config, "encoder.layer", _PARTS),
         classifier=head if classifies else (),
     )

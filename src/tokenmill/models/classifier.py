@@ -5,12 +5,7 @@ import numpy as np
 from tokenmill.backends.interface import Rows
 from tokenmill.backends.layers import Matrix
 from tokenmill.models.config import Config, unsupported
-from tokenmill.weights.tensor import Shapes, Tensors, all_floats
-
-
-def head_shapes(matrices: tuple[Matrix, ...]) -> Shapes:
-    weights: Shapes = {f"{m.name}.weight": (m.outputs, m.inputs) for m in matrices}
-    return {**weights, **{f"{m.name}.bias": (m.outputs,) for m in matrices}}
+from tokenmill.weights.tensor import Tensors, all_floats
 
 
 class Classifier:
@@ -39,11 +34,8 @@ def read_activation(config: Config, count: int, stated: object) -> str:
     """identity, sigmoid or softmax. A cross-encoder may state one, in any of three places."""
     stated = stated or config.part("sentence_transformers").get("activation_fn")
     if stated := stated or config.get("sbert_ce_default_activation_function"):
-        if (name := str(stated).rpartition(".")[2].lower()) not in (
-            "identity",
-            "sigmoid",
-            "softmax",
-        ):
+        name = str(stated).rpartition(".")[2].lower()
+        if name not in ("identity", "sigmoid", "softmax"):
             raise unsupported(f"the activation {stated}")
         return name
     independent = count == 1 or config.get("problem_type") == "multi_label_classification"

@@ -4,14 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from tokenmill.backends.layers import (
-    Activation,
-    Attention,
-    Experts,
-    Gate,
-    Matrix,
-    Norm,
-)
+from tokenmill.backends.layers import Activation, Attention, Experts, Gate, Matrix, Norm
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
 from tokenmill.models.vision import Vision

@@ -110,9 +110,8 @@ class Parts:
         heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
         inputs = tuple(Matrix(f"{name}.{x}_proj", n * dim, hidden, bias) for x, n in heads.items())
         bias = bias if output_bias is None else output_bias
-        return SelfAttention(
-            inputs, attention, Matrix(f"{name}.o_proj", hidden, self.heads * dim, bias)
-        )
+        output = Matrix(f"{name}.o_proj", hidden, self.heads * dim, bias)
+        return SelfAttention(inputs, attention, output)
 
     def expert(
         self,

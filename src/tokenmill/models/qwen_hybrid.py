@@ -103,11 +103,10 @@ def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Layer:
     taps = config.size("linear_conv_kernel_dim", 4, most=16)
     rule = DeltaRule(name, keys, heads, key_dim, dim)
     channels, values = sum(rule.widths), heads * dim
-    sizes = (
-        {"qkvz": channels + values, "ba": 2 * heads}
-        if grouped
-        else {"qkv": channels, "z": values, "b": heads, "a": heads}
-    )
+    if grouped:
+        sizes = {"qkvz": channels + values, "ba": 2 * heads}
+    else:
+        sizes = {"qkv": channels, "z": values, "b": heads, "a": heads}
     return GatedDeltaNet(
         tuple(Matrix(f"{name}.in_proj_{x}", size, parts.hidden) for x, size in sizes.items()),
         keys if grouped else 1,

@@ -1,48 +1,19 @@
-"""SigLIP's image encoder, and the connector that turns its states into a decoder's embeddings."""
+"""An image encoder: a tower, and a connector from its states to a decoder's embeddings."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.layers import Matrix, Norm
-from tokenmill.backends.ops import Ops
-from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import Block
-
-
-@dataclass(frozen=True)
-class Tower:
-    """From a square tile's patches, row by row, to their states."""
-
-    patches: Matrix
-    positions: Matrix
-    layers: list[Block]
-    norm: Norm
-
-    def forward(self, ops: Ops) -> Value:
-        x = ops.linear(ops.features(self.patches.inputs), self.patches)
-        x = ops.embed(self.positions, "position", residual=x)
-        for layer in self.layers:
-            x = layer.attend(ops, ops.norm(x, layer.attention_norm), x)
-            x = layer.mlp(ops, ops.norm(x, layer.mlp_norm), x)
-        return ops.norm(x, self.norm)
-
-
-@dataclass(frozen=True)
-class Connector:
-    projection: Matrix
-
-    def forward(self, ops: Ops) -> Value:
-        return ops.linear(ops.features(self.projection.inputs), self.projection)
+from tokenmill.backends.ops import Model
 
 
 @dataclass(frozen=True)
 class Vision:
     """A model's image encoder, and the geometry of its tiles."""
 
-    tower: Tower
-    connector: Connector
+    tower: Model
+    connector: Model
     patch_side: int  # In pixels.
     tile_side: int  # In patches.
     token_side: int  # In patches.

@@ -37,12 +37,6 @@ class DraftModel:
     context: int
     source: Source | None = None
 
-    @property
-    def companions(self) -> Companions:
-        return Companions(
-            self.place.factory.weight_bytes, self.place.cache if self.source else CacheSizes()
-        )
-
 
 def choose_draft_model(
     options: Options, target: Placement, graph: Graph, tokenizer: Tokenizer, context: int
@@ -91,8 +85,11 @@ def share_memory(
     model: DraftModel,
 ) -> Placement | None:
     """The target's place beside the drafter. None where `auto` would shorten the context."""
+    cache = model.place.cache if model.source else CacheSizes()
+    companions = Companions(
+        model.place.factory.weight_bytes, cache, target.companions.encoder_bytes
+    )
     try:
-        companions = model.companions._replace(encoder_bytes=target.companions.encoder_bytes)
         place = Placement(options, graph, codings, companions)
     except SetupError:
         if options.speculative != "auto":
@@ -124,19 +121,18 @@ def open_drafters(
 ) -> list[Drafter]:
     """The cheapest first."""
     drafters: list[Drafter] = [NgramDrafter()] if options.speculative in ("auto", "ngram") else []
-    if model:
-        if model.source:
-            shapes, dummy = model.graph.tensor_shapes(), options.load_format == "dummy"
-            tensors = random_checkpoint(shapes) if dummy else model.source.tensors(shapes)
-        factory, cache = model.place.factory, model.place.cache
-        backend = factory.open(tensors, model.context, usable_ids, calibration)
-        if model.source:
-            backend.allocate(cache.counts(blocks))
-            drafters.append(
-                ModelDrafter(backend, factory.max_rows, cache.manager(blocks), model.context)
-            )
-        else:
-            backend.share_cache(target)
-            drafters.append(SelfDrafter(backend, factory.max_rows))
-        logger.info(f"{model.name} drafts, in {format_size(model.place.factory.weight_bytes)}")
+    if not model:
+        return drafters
+    factory, cache = model.place.factory, model.place.cache
+    if model.source:
+        shapes, dummy = model.graph.tensor_shapes(), options.load_format == "dummy"
+        tensors = random_checkpoint(shapes) if dummy else model.source.tensors(shapes)
+    backend, rows = factory.open(tensors, model.context, usable_ids, calibration), factory.max_rows
+    if model.source:
+        backend.allocate(cache.counts(blocks))
+        drafters.append(ModelDrafter(backend, rows, cache.manager(blocks), model.context))
+    else:
+        backend.share_cache(target)
+        drafters.append(SelfDrafter(backend, rows))
+    logger.info(f"{model.name} drafts, in {format_size(factory.weight_bytes)}")
     return drafters

@@ -9,7 +9,7 @@ from tokenmill.errors import SetupError
 from tokenmill.frontend.pooling import ClassifierHead, PoolingService
 from tokenmill.models import build_pooler
 from tokenmill.models.bert import Bert
-from tokenmill.models.classifier import Classifier, head_shapes, read_activation, read_labels
+from tokenmill.models.classifier import Classifier, read_activation, read_labels
 from tokenmill.models.config import Config
 from tokenmill.models.pooling_config import read_pooling_config
 from tokenmill.options import Options, format_size
@@ -47,14 +47,14 @@ class PoolerPlan:
             )
         self.task = "classify" if self._head else "embed"
         self._vocabulary = model.embedding.outputs
-        self._activation = (
-            read_activation(self._config, self._head[-1].outputs, self._recipe.activation)
-            if self._head
-            else ""
-        )
+        if self._head:
+            labels = self._head[-1].outputs
+            self._activation = read_activation(self._config, labels, self._recipe.activation)
         step = options.max_num_batched_tokens or (512 if options.device == "cpu" else 8192)
         self.graph = Graph(model)
-        self.shapes = {**self.graph.tensor_shapes(), **head_shapes(self._head)}
+        self.shapes = self.graph.tensor_shapes()
+        for matrix in self._head:
+            self.shapes |= matrix.shapes()
         if options.load_format != "dummy":
             source.codings(self.shapes)  # It refuses weights in a form that cannot be read.
         self._place = EncoderPlacement(options, self.graph, max(step, self.context), self.context)
@@ -75,10 +75,8 @@ class PoolerPlan:
 
     def open(self, turns: FairLock | None = None) -> PoolingService:
         options, source, place = self._options, self._source, self._place
-        reader, tokenizer = (
-            PassageReader(open_tokenizer(source, bool(turns)), self._recipe.lower_case),
-            Tokenizer(source),
-        )
+        reader = PassageReader(open_tokenizer(source, bool(turns)), self._recipe.lower_case)
+        tokenizer = Tokenizer(source)
         tensors, head, dummy = self.tensors(), None, options.load_format == "dummy"
         if self._head:
             labels = read_labels(self._config, self._head[-1].outputs)
@@ -90,13 +88,7 @@ class PoolerPlan:
             f"{options.model}: {size} of {'random ' * dummy}weights, "
             f"to {self.task} inputs of up to {self.context:,} tokens"
         )
-        sizes = place.graph.nodes[-1].width, self._types
+        engine, sizes = LocalEngine(core, turns), (self.graph.nodes[-1].width, self._types)
         return PoolingService(
-            LocalEngine(core, turns),
-            tokenizer,
-            reader,
-            self._recipe,
-            sizes,
-            head,
-            options.truncate_inputs,
+            engine, tokenizer, reader, self._recipe, sizes, head, options.truncate_inputs
         )

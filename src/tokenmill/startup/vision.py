@@ -38,11 +38,9 @@ class VisionEncoder:
         patches, tokens = ([Span(0, p.rows, list(range(p.blocks)))] for p in self._places)
 
         def encode(tile: NDArray[np.uint8]) -> Rows:
-            states = tower.encode(
-                EncoderBatch(patches, features=vision.tower_input(processor.normalise(tile)))
-            )
-            return connector.encode(
-                EncoderBatch(tokens, features=vision.connector_input(states))
-            ).copy()
+            features = vision.tower_input(processor.normalise(tile))
+            states = tower.encode(EncoderBatch(patches, features=features))
+            features = vision.connector_input(states)
+            return connector.encode(EncoderBatch(tokens, features=features)).copy()
 
         return EncoderCache(encode, vision.tile_tokens)

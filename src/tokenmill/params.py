@@ -106,10 +106,8 @@ class StructuredOutputsParams:
         if kinds[0] is not None and not isinstance(self.json, dict):
             raise refuse(".json must be a JSON schema")
         for name in "regex", "grammar", "whitespace_pattern":
-            text, most = (
-                getattr(self, name),
-                MAX_GRAMMAR_LENGTH if name == "grammar" else MAX_REGEX_LENGTH,
-            )
+            text = getattr(self, name)
+            most = MAX_GRAMMAR_LENGTH if name == "grammar" else MAX_REGEX_LENGTH
             if text is not None and not (isinstance(text, str) and len(text) <= most):
                 raise refuse(f".{name} must be a string of up to {most:,} characters")
         if (self.grammar or "").count("::=") > MAX_GBNF_RULES:

@@ -212,9 +212,8 @@ def type_of(value: Any) -> str:
 
 def identity(value: Any) -> str:
     """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
-    return json.dumps(
-        int(value) if type(value) is float and value % 1 == 0 else value, sort_keys=True
-    )
+    is_whole = type(value) is float and value % 1 == 0
+    return json.dumps(int(value) if is_whole else value, sort_keys=True)
 
 
 def listed_values(branch: Branch) -> list[Any] | None:
@@ -288,17 +287,14 @@ def of_items(branch: Branch) -> tuple[list[list[Any]], list[Any]]:
 
 
 def one_object(branches: list[Branch]) -> Branch:
-    """An object with the keys of all these branches, and no rule that joins them."""
-    branches = [branch for branch in branches if "object" in types(branch)]
-    if len(branches) == 1:
-        return branches[0]
+    """An object with the keys of all these kinds of object, and no rule that joins them."""
     if len(branches) > _MOST_COMBINATIONS:
         return []
     options: dict[str, list[Schema]] = {}
     for branch in branches:
         for name in declared_keys(branch):
             options.setdefault(name, []).append({"allOf": of_key(branch, name)})
-    required = [set(required_keys(branch)) for branch in branches] or [set()]
+    required = [set(required_keys(branch)) for branch in branches]
     merged = {
         "properties": {name: {"anyOf": values} for name, values in options.items()},
         "required": sorted(set.intersection(*required)),

@@ -82,10 +82,8 @@ class _ToolWriter(JsonWriter):
         self, rules: LarkRules, tool: Tool, style: Arguments, policy: SchemaPolicy
     ) -> None:
         root = tool.parameters
-        lists_none = (
-            root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN
-        )
-        takes_none = not root or (policy.closed and lists_none)
+        lists_none = root.get("properties") == {} and not root.get("required")
+        takes_none = not root or (policy.closed and lists_none and root.keys() <= _PLAIN)
         super().__init__(rules, _NO_ARGUMENTS if takes_none else root, policy)
         self._style = style
 
@@ -108,15 +106,11 @@ class _ToolWriter(JsonWriter):
             text = " & ".join(filter(None, [_ANY_KEY[style.kind], limits]))
             return self._rules.define("KEY", f"{before} ({text}) {after}")
 
+        def key(name: str) -> str:
+            return literal(name.join(style.key) + style.pad)
+
         value = self._bare_value if style.kind == "xml" else self._value
-        syntax = Syntax(
-            "",
-            literal(style.comma),
-            "",
-            lambda name: literal(name.join(style.key) + style.pad),
-            other_key,
-            value,
-        )
+        syntax = Syntax("", literal(style.comma), "", key, other_key, value)
         self._depth = 1
         bodies = []
         for branch in map(self._affordable, branches):

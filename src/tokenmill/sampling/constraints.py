@@ -105,9 +105,7 @@ class Constraints:
         banned = bans.get(place, [])
         if bans and at_sentence_end(self._chat_format, self._tokens, place):
             # Or the model would start the same loop a sentence later.
-            banned = [
-                id for at, ids in bans.items() if at <= place < at + HELD_TOKENS for id in ids
-            ]
+            banned = [id for at in bans if at <= place < at + HELD_TOKENS for id in bans[at]]
         if self._thinking and self._phase is Phase.THINKING:
             return [*banned, *self._spec.end_tokens, *self._thinking.banned(self._tokens)]
         if self._thinking and self._answer_due:

@@ -131,12 +131,10 @@ class Compiler:
         tokens = list(map(tokenizer.token_bytes, range(self._size)))
         special = list(tokenizer.control_ids - chat_format.marker_ids | set(self._ends))
         end = [len(SCOUT_TOKENS) - 1]
-        return (
-            _vocabulary(
-                tokens, special, self._ends, lambda text: chat_format.encode(text.decode())
-            ),
-            _vocabulary(SCOUT_TOKENS, end, end, list, slices=[]),
+        own = _vocabulary(
+            tokens, special, self._ends, lambda text: chat_format.encode(text.decode())
         )
+        return own, _vocabulary(SCOUT_TOKENS, end, end, list, slices=[])
 
 
 def _vocabulary(
@@ -186,9 +184,8 @@ def answer_source(wanted: StructuredOutputsParams, field: str, fallback: Fallbac
         try:
             return grammar_from("grammar", wanted.grammar)
         except ValueError as error:
-            raise RequestError(
-                f"{field} is neither Lark nor GBNF: {str(error)[:300]}", field
-            ) from None
+            message = f"{field} is neither Lark nor GBNF: {str(error)[:300]}"
+            raise RequestError(message, field) from None
     return _json_source(wanted, field, fallback)
 
 

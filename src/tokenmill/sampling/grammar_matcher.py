@@ -74,13 +74,11 @@ class GrammarParser:
     def _scout_ahead(self) -> None:
         if not (scout := self.scout) or self.matcher.is_stopped():
             return
-        while (
-            byte := _ONLY_BYTE.get(int.from_bytes(scout.compute_bitmask(), "little"))
-        ) is not None:
+        while (mask := int.from_bytes(scout.compute_bitmask(), "little")) in _ONLY_BYTE:
             if self.lead == MAX_FORCED_BYTES:
                 raise GrammarFailed(_TOO_LONG)
             stop_if_abandoned()
-            scout.consume_token(byte)
+            scout.consume_token(_ONLY_BYTE[mask])
             self.lead += 1
         check(scout)
 

@@ -57,9 +57,8 @@ class LoopFinder:
             unit = self._masked[-period:]
             if _NUMBER in unit and self._is_prose(unit.replace(_NUMBER, ""), unit.count(_NUMBER)):
                 second = _start(self._masked, period) + period
-                return Loop(
-                    self._places[second], self._places[second + period] - self._places[second]
-                )
+                place = self._places[second]
+                return Loop(place, self._places[second + period] - place)
         return None
 
     def _is_prose(self, unit: str, numbers: int) -> bool:

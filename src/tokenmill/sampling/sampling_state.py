@@ -173,9 +173,8 @@ class SamplingState:
             return self.draw()
         seen = self._seen
         if self._penalised:
-            seen = seen | {
-                id: self._penalty(self._counts[id] + draft_tokens.count(id)) for id in draft_tokens
-            }
+            drafted = Counter(draft_tokens).items()
+            seen = seen | {id: self._penalty(self._counts[id] + count) for id, count in drafted}
         return self._draw(len(self._tokens) + len(draft_tokens), seen)
 
     def _draw(self, length: int, seen: dict[int, float]) -> Draw:
@@ -212,9 +211,8 @@ class SamplingState:
             self._text.push(token)
             if self._text.stopped_by:
                 return Finish("stop", self._text.stopped_by)
-        outcome = (
-            self._constraints.advance(token, may_retry=may_retry) if self._constraints else None
-        )
+        constraints = self._constraints
+        outcome = constraints.advance(token, may_retry=may_retry) if constraints else None
         if isinstance(outcome, Rollback):
             self.resume(Progress(self._tokens[: outcome.length], self._retries))
         stopped = isinstance(outcome, Finish) and outcome.reason == "stop"

@@ -97,9 +97,8 @@ class ScalarWriter:
         """The values that a branch allows, if it lists them."""
         listed = schemas.listed_values if self._policy.strict else schemas.meant_values
         values = None if self._policy.shallow else listed(branch)
-        limits = {
-            type: self.limits(branch, type) for type in set(map(schemas.type_of, values or ()))
-        }
+        types = set(map(schemas.type_of, values or ()))
+        limits = {type: self.limits(branch, type) for type in types}
         return values and [v for v in values if self.fits(v, limits[schemas.type_of(v)])]
 
     def fits(self, value: Any, limits: list[Limit]) -> bool:

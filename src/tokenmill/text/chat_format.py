@@ -145,10 +145,9 @@ class ChatFormat:
 
     def encode(self, text: str) -> list[int]:
         """Tokens that spell exactly this text in mid-reply, with markers as their own tokens."""
-        pieces = re.split(f"({'|'.join(map(re.escape, self._markers)) or '(?!)'})", text)
-        each = (
-            [self._markers[p]] if p in self._markers else self.tokenizer.spell(p) for p in pieces
-        )
+        markers = self._markers
+        pieces = re.split(f"({'|'.join(map(re.escape, markers)) or '(?!)'})", text)
+        each = ([markers[p]] if p in markers else self.tokenizer.spell(p) for p in pieces)
         return [id for ids in each for id in ids]
 
     def _kind(self, token: int) -> int:

@@ -35,10 +35,8 @@ def _image_of(part: Mapping[str, Any]) -> ImageInput | None:
             return ImageInput(f"data:;base64,{data}")
         case {"image_url": {"url": str(url), **rest}} | {"source": {"url": str(url), **rest}}:
             return ImageInput(url, rest.get("detail") == "low")
-        case {"image_url": given} | {"image_pil": given} | {"image": given} | {"url": given} if (
-            given
-        ):
-            return ImageInput(given, part.get("detail") == "low")
+        case {"image_url": given} | {"image_pil": given} | {"image": given} | {"url": given}:
+            return ImageInput(given, part.get("detail") == "low") if given else None
     return None
 
 

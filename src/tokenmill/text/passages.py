@@ -145,14 +145,9 @@ def _batches(texts: Sequence[Text]) -> Iterator[list[Text]]:
         yield batch
 
 
-def _longest(most: int) -> int:
-    """The characters that are read of a text of which `most` tokens may stay."""
-    return min(most * CHARACTERS_A_TOKEN, max(_LONGEST, most * limits.CHARACTERS_A_TOKEN))
-
-
 def _clipped(text: Text, most: int, options: ReadOptions, field: str) -> tuple[str, ...]:
-    """As much of a vast text as is worth tokenising."""
-    longest = _longest(most)
+    """As much of a vast text as is worth tokenising, if `most` tokens may stay."""
+    longest = min(most * CHARACTERS_A_TOKEN, max(_LONGEST, most * limits.CHARACTERS_A_TOKEN))
     for part, limit in zip(text, options.max_text_tokens, strict=False):
         if len(part) > longest and not (options.truncate or limit):
             raise _too_long(field, f"more than {longest:,} characters", most)

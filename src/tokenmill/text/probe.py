@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from tokenmill.text.formats import CALL_FORMATS, ROLE_OPENERS, CallFormat
 from tokenmill.text.history import Message, read_message
 from tokenmill.text.splitter import ReplyFormat, Splitter
-from tokenmill.text.template import ChatTemplate
+from tokenmill.text.template import QUESTION, ChatTemplate
 from tokenmill.text.tools import Tool
 
 _TOOL = Tool("probe_tool", "Probes.", {"type": "object", "properties": {"key": {"type": "string"}}})
 _VALUE = "probe_value"
 _ID = "a" * 9  # Mistral's templates take no other length.
-_USER = {"role": "user", "content": "probe_question"}
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,10 @@ def probe_tools(template: ChatTemplate, known: str) -> tuple[ToolSupport, CallFo
     result = {"role": "tool", "content": "Hi", "tool_call_id": _ID, "name": _TOOL.name}
     system = {"role": "system", "content": "Hi", "tools": _VALUE}
 
-    asked = template.probe([_USER], tools=tools)
-    called = template.probe([_USER, caller, result], tools=tools)
+    asked = template.probe([QUESTION], tools=tools)
+    called = template.probe([QUESTION, caller, result], tools=tools)
     support = ToolSupport(
-        _TOOL.name in asked, _VALUE in template.probe([system, _USER]), _VALUE in called
+        _TOOL.name in asked, _VALUE in template.probe([system, QUESTION]), _VALUE in called
     )
 
     def fits(format: CallFormat) -> bool:
@@ -49,7 +48,7 @@ def probe_tools(template: ChatTemplate, known: str) -> tuple[ToolSupport, CallFo
             marked = format.marker in known and format.close.strip("]\n") in known
             return support.shows_tools and format.needs_marker and marked
         if format.needs_marker:
-            reply = called.partition(_USER["content"])[2]
+            reply = called.partition(QUESTION["content"])[2]
             return format.marker in reply and _reads_back(format, reply)
         # With no marker, the call must be the very start of the reply.
         return _reads_back(format, called.removeprefix(_shared_start(asked, called)))
@@ -68,10 +67,10 @@ def _reads_back(format: CallFormat, reply: str) -> bool:
 def probe_reply_ends(template: ChatTemplate) -> tuple[str, str]:
     """What the template writes after a reply's reasoning, and after the reply itself."""
     reply = {"role": "assistant", "content": _VALUE, "reasoning_content": "probe_thought"}
-    chat = [_USER, read_message(1, reply)]
+    chat = [QUESTION, read_message(1, reply)]
     last, middle = (
         template.probe(messages, add_generation_prompt=False).partition(_VALUE)
-        for messages in (chat, [*chat, _USER])
+        for messages in (chat, [*chat, QUESTION])
     )
     # Some open the next turn whether they are asked to or not.
     end = re.split("|".join(map(re.escape, ROLE_OPENERS)), _shared_start(last[2], middle[2]))[0]

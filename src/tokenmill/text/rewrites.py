@@ -105,9 +105,8 @@ def _stray_results_as_text(messages: list[Message]) -> Iterator[Message]:
             unanswered = len(message.get("tool_calls", ()))
         elif (unanswered := unanswered - 1) < 0:
             # With no call before it, only its name says what it is the result of.
-            name = (
-                f"{message['name']}: " if "name" in message and not message["tool_call_id"] else ""
-            )
+            needs_name = "name" in message and not message["tool_call_id"]
+            name = f"{message['name']}: " if needs_name else ""
             text = f"{TOOL_RESPONSE}\n{name}{message['content']}\n</{TOOL_RESPONSE[1:]}"
             message = {"role": "stray", "content": text}
         marked.append(message)

@@ -21,7 +21,7 @@ from tokenmill.weights.files import read_text
 from tokenmill.weights.source import Source
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_QUESTION = {"role": "user", "content": "probe_question"}
+QUESTION = {"role": "user", "content": "probe_question"}
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class ChatTemplate:
         if self.names("high"):  # It would take a level that it does not list as its default.
             nearest = [one for one in nearest if one in EFFORTS[:5] or self.names(one)]
         for candidate in ["none", "no_think", *nearest] if effort == "none" else nearest:
-            if self.probe([_QUESTION], reasoning_effort=candidate, enable_thinking=asked > 0):
+            if self.probe([QUESTION], reasoning_effort=candidate, enable_thinking=asked > 0):
                 return candidate
         return effort
 
@@ -120,7 +120,7 @@ class ChatTemplate:
         """Whether it needs content as parts, and whether it needs tools where there are none."""
         for convention in itertools.product([self.multimodal, True], [False, True]):
             with contextlib.suppress(RequestError):
-                if _QUESTION["content"] in self._render([_QUESTION], {}, *convention):
+                if QUESTION["content"] in self._render([QUESTION], {}, *convention):
                     return convention
         return self.multimodal, False
 

@@ -67,9 +67,8 @@ class Tokenizer:
             if token.special or token.content in self.named_tokens.values()
         }
         self._control_start = _first_character([self._added[id].content for id in self.control_ids])
-        self.size = max(
-            inner.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1
-        )
+        own = inner.get_vocab_size(with_added_tokens=False)
+        self.size = max(own, max(self._added, default=-1) + 1)
         self._bytes: dict[int, bytes] = {}
 
     def vocabulary(self) -> list[bytes]:
@@ -128,8 +127,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _byte_ids(self) -> dict[int, int]:
-        pieces = enumerate(map(self.token_bytes, range(self.size)))
-        return {piece[0]: id for id, piece in pieces if len(piece) == 1}
+        return {piece[0]: id for id, piece in enumerate(self.vocabulary()) if len(piece) == 1}
 
     def _spell_control(self, text: str) -> list[int]:
         characters = self._inner.normalizer.normalize_str(text)

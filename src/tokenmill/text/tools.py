@@ -36,9 +36,7 @@ class Tool:
         """Those that an argument's value may have."""
         expander, found = schemas.Expander(self.parameters), set[str]()
         objects = expander.expand([self.parameters])
-        declaring = [
-            one for one in objects if any(argument in schemas.named(p, "properties") for p in one)
-        ]
+        declaring = [one for one in objects if argument in schemas.declared_keys(one)]
         either = [{"allOf": schemas.of_key(one, argument)} for one in declaring or objects]
         for branch in expander.expand([{"anyOf": either}]):
             values = schemas.meant_values(branch)

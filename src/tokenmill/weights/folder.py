@@ -8,25 +8,13 @@ from typing import Any
 
 import tokenizers
 
+from tokenmill.weights import shards, snapshot
 from tokenmill.weights.checkpoint import check_headers, open_checkpoint, read_codings
 from tokenmill.weights.files import list_files, parse_json, read_json, read_text
 from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.quantised.config import read_scheme
 from tokenmill.weights.safetensors import Header, absent_tensors
-from tokenmill.weights.shards import (
-    SAFETENSORS,
-    has_weights,
-    no_weights,
-    read_weights,
-    weight_files,
-)
-from tokenmill.weights.snapshot import (
-    TOOL_TEMPLATE,
-    complete_snapshot,
-    download_small_files,
-    not_a_model,
-)
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 from tokenmill.weights.vocabulary.formats import read_tokenizer, tokenizer_files
 from tokenmill.weights.vocabulary.settings import TokenizerSettings, token_text
@@ -36,22 +24,22 @@ from tokenmill.weights.vocabulary.settings import TokenizerSettings, token_text
 class ModelFolder:
     folder: Path
     origin: Repository | None = None  # Where the weights are yet to come from.
-    offered: Collection[str] = (SAFETENSORS,)  # The files that are there.
+    offered: Collection[str] = (shards.SAFETENSORS,)  # The files that are there.
 
     @classmethod
     def download(cls, repository: Repository) -> "ModelFolder":
         """Only the small files, so that a model can be refused before its weights."""
-        if folder := complete_snapshot(repository):
+        if folder := snapshot.complete_snapshot(repository):
             return cls(folder)
-        folder, offered = download_small_files(repository)
+        folder, offered = snapshot.download_small_files(repository)
         return cls(folder, replace(repository, revision=folder.name), offered)  # The commit.
 
     def config(self) -> dict[str, Any]:
         names = list_files(self.folder)
-        only_gguf = not self.origin and gguf_tags(names) and not has_weights(names)
+        only_gguf = not self.origin and gguf_tags(names) and not shards.has_weights(names)
         if only_gguf or "config.json" not in names:
             inner = (str(f.relative_to(self.folder)) for f in self.folder.glob("*/config.json"))
-            raise not_a_model(str(self.folder), [*names, *inner])
+            raise snapshot.not_a_model(str(self.folder), [*names, *inner])
         return read_json(self.folder / "config.json")
 
     def generation_config(self) -> dict[str, Any]:
@@ -76,7 +64,7 @@ class ModelFolder:
         given = settings.get("chat_template")
         listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
         texts = {one.get("name"): one.get("template") for one in listed if isinstance(one, dict)}
-        for name, file in ("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE):
+        for name, file in ("default", "chat_template.jinja"), ("tool_use", snapshot.TOOL_TEMPLATE):
             if (self.folder / file).exists():
                 texts[name] = read_text(self.folder / file)
         plain, for_tools = texts.get("default"), texts.get("tool_use")
@@ -96,8 +84,8 @@ class ModelFolder:
         return fast(tokenizer_object=tokenizer, chat_template=self.chat_template(), **named)
 
     def codings(self, shapes: Shapes) -> dict[str, Coding]:
-        if self.origin and not has_weights(self.offered):
-            raise no_weights(self.origin.name, self.offered)
+        if self.origin and not shards.has_weights(self.offered):
+            raise shards.no_weights(self.origin.name, self.offered)
         return read_codings(self._headers(), self.config(), shapes)
 
     def tensors(self, shapes: Shapes) -> Tensors:
@@ -110,7 +98,7 @@ class ModelFolder:
         return open_checkpoint(self.folder, shapes, files)
 
     def _weight_files(self) -> list[Path]:
-        return weight_files(self.folder, self.offered if self.origin else None)
+        return shards.weight_files(self.folder, self.offered if self.origin else None)
 
     def _headers(self) -> Iterator[Header]:
         for file in self._weight_files():
@@ -119,7 +107,7 @@ class ModelFolder:
                     yield absent_tensors(file, self.origin.header(file.name))
                     continue
                 self.origin.download([file.name])  # A pickle has no header to fetch.
-            yield read_weights(file)
+            yield shards.read_weights(file)
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name, optional=True)

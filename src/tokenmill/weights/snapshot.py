@@ -21,12 +21,6 @@ logger = logging.getLogger(__name__)
 
 POOLING = "1_Pooling/config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_POOLING_FILES = [
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    POOLING,
-]
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -36,7 +30,10 @@ _SMALL_FILES = [
     "chat_template.json",
     TOOL_TEMPLATE,
     "preprocessor_config.json",
-    *_POOLING_FILES,
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    POOLING,
 ]
 
 

@@ -253,9 +253,8 @@ def delta_rule(
         for update in updates[table[index], :replayed] if replayed else ():
             state, _ = _delta_advance(state, update, op)
         for own, at in enumerate(range(span.position, span.position + span.length), row):
-            update = _delta_update(
-                layer, **{name: part[own].float() for name, part in parts.items()}
-            )
+            inputs = {name: part[own].float() for name, part in parts.items()}
+            update = _delta_update(layer, **inputs)
             state, results[own] = _delta_advance(state, update, op)
             index, place = divmod(at, BLOCK_SIZE)
             if (block := table.get(index, -1)) >= 0:

@@ -137,9 +137,8 @@ class _Reader:
             config["attention_multiplier"] = self._head_dim**-0.5
         if self._kind in _GEMMA_27B:
             large = self._layers == _GEMMA_27B[self._kind]
-            config["query_pre_attn_scalar"] = (
-                self._hidden / self._heads if large else self._head_dim
-            )
+            scalar = self._hidden / self._heads if large else self._head_dim
+            config["query_pre_attn_scalar"] = scalar
         if "ssm.state_size" in sizes:
             config |= self._deltas(config["linear_num_value_heads"])
         self._refuse_the_rest(config["rope_parameters"]["rope_theta"])

@@ -91,6 +91,7 @@ class GgufVocabulary:
         if kind not in ("gpt2", "llama"):
             raise self._header.unsupported(f"the tokenizer {reprlib.repr(kind)}")
         tokenizer = self._byte_level(ids) if kind == "gpt2" else self._sentencepiece(ids)
+        tokenizer.post_processor = self._frame()
         phi3 = kind == "llama" and self._header.get("general.architecture", str) == "phi3"
         added = [
             AddedToken(
@@ -117,12 +118,10 @@ class GgufVocabulary:
             if left not in ids or right not in ids or left + right not in ids:
                 raise self._header.damaged(f"the merge {reprlib.repr(merge)} lacks its tokens")
             merges.append((left, right))
-        tokenizer = bpe.byte_level(
-            BPE(ids, merges, ignore_merges=style.whole_words), style.patterns
-        )
+        model = BPE(ids, merges, ignore_merges=style.whole_words)
+        tokenizer = bpe.byte_level(model, style.patterns)
         if style.composed:
             tokenizer.normalizer = normalizers.NFC()
-        tokenizer.post_processor = self._frame()
         return tokenizer
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
@@ -140,7 +139,6 @@ class GgufVocabulary:
         )
         to_text = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence([*to_text, decoders.Strip(" ", spaces)])
-        tokenizer.post_processor = self._frame()
         return tokenizer
 
     def adds(self, key: str) -> bool:

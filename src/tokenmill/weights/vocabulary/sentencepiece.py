@@ -70,9 +70,8 @@ def _tokenizer(model: _Model, legacy: bool, whole: list[str] | None = None) -> T
         ranked = sorted(_texts(model, _NORMAL), key=lambda text: -model.pieces[ids[text]].score)
         merges = implied_merges(ranked, set(ranked))
         unknowns: dict[str, Any] = {"unk_token": unknown, "byte_fallback": has_bytes}
-        tokenizer = Tokenizer(
-            BPE(ids, merges, fuse_unk=True, ignore_merges=bool(whole), **unknowns)
-        )
+        bpe = BPE(ids, merges, fuse_unk=True, ignore_merges=bool(whole), **unknowns)
+        tokenizer = Tokenizer(bpe)
     scheme = "never" if not model.adds_space else "always" if legacy else "first"
     cuts: list[Any] = [pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)]
     if whole:

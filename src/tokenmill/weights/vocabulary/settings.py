@@ -118,6 +118,5 @@ def token_text(value: Any) -> str | None:
 
 
 def _added_token(fields: dict[str, Any]) -> AddedToken:
-    return AddedToken(
-        fields["content"], **{flag: fields[flag] for flag in _FLAGS if flag in fields}
-    )
+    flags = {flag: fields[flag] for flag in _FLAGS if flag in fields}
+    return AddedToken(fields["content"], **flags)

@@ -146,9 +146,9 @@ class Scheduler:
         for sequence in waiting:
             hits, tables = self.cache.find(sequence.reusable_keys())
             own = _by_tenant(self.running).get(sequence.tenant, [])
-            if self._crowded_out(sequence, hits, own) or self._prefix_is_coming(
-                sequence, hits, own
-            ):
+            if self._crowded_out(sequence, hits, own):
+                continue
+            if self._prefix_is_coming(sequence, hits, own):
                 continue
             if most is not None and _blocks(own) + sequence.blocks_needed > most:
                 return None

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from tokenmill.backends.layers import Matrix, Norm
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import branches, layer_norm
+from tokenmill.models.block import encoder_layers, layer_norm
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Branch
+from tokenmill.models.decoder import Layer
 
 _PARTS = (
     *("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -25,7 +25,7 @@ class Bert:
     positions: Matrix
     first_position: int
     norm: Norm
-    branches: list[Branch]  # Here each one's norm follows the residual sum.
+    layers: list[tuple[Layer, Norm]]
     classifier: tuple[Matrix, ...]  # On the first token's state, with a tanh between the two.
 
     @property
@@ -36,9 +36,8 @@ class Bert:
         x = ops.embed(self.types, "type", residual=ops.embed(self.embedding))
         x = ops.embed(self.positions, "position", offset=self.first_position, residual=x)
         x = ops.norm(x, self.norm)
-        for branch in self.branches:
-            assert branch.norm
-            x = ops.norm(branch.body.forward(ops, x, x), branch.norm)
+        for layer, norm in self.layers:
+            x = ops.norm(layer.forward(ops, x, x), norm)
         return x
 
 
@@ -70,6 +69,6 @@ def _encoder(config: Config, first_position: int, pooler: str, classifier: str) 
         positions=table("position", "max_position_embeddings"),
         first_position=first_position,
         norm=layer_norm(config, "embeddings.LayerNorm"),
-        branches=branches(config, "encoder.layer", _PARTS),
+        layers=encoder_layers(config, "encoder.layer", _PARTS),
         classifier=head if classifies else (),
     )

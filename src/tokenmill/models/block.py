@@ -1,10 +1,10 @@
-"""The layer that text and image encoders share: full attention, layer norms and a GELU."""
+"""The layers that text and image encoders share: full attention, layer norms and a GELU."""
 
 from collections.abc import Mapping
 
 from tokenmill.backends.layers import Activation, Attention, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, PlainMlp, SelfAttention
+from tokenmill.models.decoder import Layer, PlainMlp, SelfAttention
 
 ACTIVATIONS: Mapping[str, Activation] = {
     "gelu": "gelu",
@@ -18,14 +18,17 @@ def layer_norm(config: Config, name: str) -> Norm:
     return Norm(name, config.size("hidden_size"), config.number("layer_norm_eps"), centred=True)
 
 
-def branches(config: Config, prefix: str, parts: tuple[str, ...]) -> list[Branch]:
-    """`parts` names Q, K, V, the output, its norm, up, down, and their norm."""
+def encoder_layers(config: Config, prefix: str, parts: tuple[str, ...]) -> list[tuple[Layer, Norm]]:
+    """Attention and MLPs in turn, each with its norm.
+
+    `parts` names Q, K, V, the output, its norm, up, down, and their norm.
+    """
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
     heads = config.size("num_attention_heads")
     if hidden % (2 * heads):
         raise unsupported(f"{heads} heads in a hidden_size of {hidden}")
 
-    found = list[Branch]()
+    found = list[tuple[Layer, Norm]]()
     for index in range(config.size("num_hidden_layers", most=1024)):
         *qkv, output, first, up, down, second = (f"{prefix}.{index}.{part}" for part in parts)
         attention = SelfAttention(
@@ -38,6 +41,5 @@ def branches(config: Config, prefix: str, parts: tuple[str, ...]) -> list[Branch
             config.choice("hidden_act", "gelu", ACTIVATIONS),
             Matrix(down, hidden, inner, bias=True),
         )
-        found.append(Branch(layer_norm(config, first), attention))
-        found.append(Branch(layer_norm(config, second), mlp))
+        found += (attention, layer_norm(config, first)), (mlp, layer_norm(config, second))
     return found

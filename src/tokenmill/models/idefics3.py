@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from tokenmill.backends.layers import Matrix, Norm
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import branches, layer_norm
+from tokenmill.models.block import encoder_layers, layer_norm
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder
+from tokenmill.models.decoder import Decoder, Layer
 from tokenmill.models.llama import llama
 from tokenmill.models.vision import Vision
 
@@ -34,14 +34,14 @@ class Tower:
 
     patches: Matrix
     positions: Matrix
-    branches: list[Branch]
+    layers: list[tuple[Layer, Norm]]
     norm: Norm
 
     def forward(self, ops: Ops) -> Value:
         x = ops.linear(ops.features(self.patches.inputs), self.patches)
         x = ops.embed(self.positions, "position", residual=x)
-        for branch in self.branches:
-            x = branch.forward(ops, x)
+        for layer, norm in self.layers:
+            x = layer.forward(ops, ops.norm(x, norm), x)
         return ops.norm(x, self.norm)
 
 
@@ -68,7 +68,7 @@ def idefics3(config: Config) -> Decoder:
     tower = Tower(
         patches=Matrix(f"{_TOWER}.embeddings.patch_embedding", hidden, 3 * patch**2, bias=True),
         positions=Matrix(f"{_TOWER}.embeddings.position_embedding", (pixels // patch) ** 2, hidden),
-        branches=branches(eye, f"{_TOWER}.encoder.layers", _PARTS),
+        layers=encoder_layers(eye, f"{_TOWER}.encoder.layers", _PARTS),
         norm=layer_norm(eye, f"{_TOWER}.post_layernorm"),
     )
     sizes = model.embedding.inputs, hidden * token_side**2

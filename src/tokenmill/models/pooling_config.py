@@ -12,7 +12,6 @@ from tokenmill.models.config import Config, unsupported
 from tokenmill.weights.snapshot import POOLING
 from tokenmill.weights.source import Source
 
-_FLAG = re.compile("pooling_mode_(.+?)(_tokens?)?")
 # Each takes a sequence's states from position `first` on, and sums in the order of position.
 _POOLS: Mapping[str, Callable[[Rows, int], Rows]] = {
     "cls": lambda x, first: x[0],
@@ -65,7 +64,9 @@ def read_pooling_config(source: Source, context: int, default_mode: str) -> Pool
         raise SetupError(f"modules.json names a Pooling module, but {POOLING} is missing; get it")
 
     pooling, text = settings(POOLING), settings("sentence_bert_config.json")
-    flagged = [m[1] for key, on in pooling.values.items() if on and (m := _FLAG.fullmatch(key))]
+    switched_on = (name for name, on in pooling.values.items() if on)
+    flags = (re.fullmatch("pooling_mode_(.+?)(_tokens?)?", name) for name in switched_on)
+    flagged = [match[1] for match in flags if match]
     modes = [str(mode).removesuffix("_tokens") for mode in pooling.items("pooling_mode")]
     modes = modes or [mode for mode in _POOLS if mode in flagged]
     if other := [mode for mode in modes + flagged if mode not in _POOLS]:

@@ -85,10 +85,9 @@ def share_memory(
     model: DraftModel,
 ) -> Placement | None:
     """The target's place beside the drafter. None where `auto` would shorten the context."""
+    weights = model.place.factory.weight_bytes
     cache = model.place.cache if model.source else CacheSizes()
-    companions = Companions(
-        model.place.factory.weight_bytes, cache, target.companions.encoder_bytes
-    )
+    companions = Companions(weights, cache, target.companions.encoder_bytes)
     try:
         place = Placement(options, graph, codings, companions)
     except SetupError:

@@ -47,14 +47,6 @@ class Prompt:
         return self.chat_field if isinstance(self.content, Chat) else "prompt"
 
 
-class _TextTooLong(PromptTooLong):
-    """Too many characters. Agents read it as too many tokens, and compact their history."""
-
-    def __init__(self, field: str, characters: int, most: int, context: int) -> None:
-        super().__init__(field, characters // limits.CHARACTERS_A_TOKEN, context)
-        self.args = (f"{field} may have {most:,} characters, and has at least {characters:,}",)
-
-
 def encode_prompt(
     prompt: Prompt, chat_format: ChatFormat, context: int | None, *, counting: bool = False
 ) -> tuple[str | None, list[int]]:
@@ -90,8 +82,11 @@ def check_countable(text: str, tokenizer: Tokenizer, context: int, field: str) -
 
 
 def _check_characters(count: int, most: int, context: int, field: str) -> None:
+    """Agents read the error as too many tokens, and compact their history."""
     if count > most:
-        raise _TextTooLong(field, count, most, context)
+        error = PromptTooLong(field, count // limits.CHARACTERS_A_TOKEN, context)
+        error.args = (f"{field} may have {most:,} characters, and has at least {count:,}",)
+        raise error
 
 
 def _check_chat(chat: Chat, tokenizer: Tokenizer, context: int, field: str) -> None:

@@ -133,7 +133,7 @@ class DeviceWeights:
 
     def _attention(self, shape: Attention) -> AttentionWeights:
         if shape.rotary and shape.rotary not in self._turns_of:
-            self._turns_of[shape.rotary] = self._turns(shape.rotary, self._context)
+            self._turns_of[shape.rotary] = self._turns(shape.rotary)
         return AttentionWeights(
             shape,
             self._turns_of[shape.rotary] if shape.rotary else None,
@@ -207,13 +207,13 @@ class DeviceWeights:
         bias = self._floats(f"{norm.name}.bias") if norm.centred else None
         return NormWeight(self._floats(f"{norm.name}.weight") + norm.offset, norm.epsilon, bias)
 
-    def _turns(self, rotary: Rotary, context: int) -> torch.Tensor:
+    def _turns(self, rotary: Rotary) -> torch.Tensor:
         def lines(frequencies: tuple[float, ...], count: int) -> torch.Tensor:
             rates = torch.tensor(frequencies, dtype=torch.float64, device=self.device)
             angles = torch.arange(count, device=self.device)[:, None] * rates
             return (torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale).float()
 
         if not isinstance(rotary, LongRope):
-            return lines(rotary.frequencies, context)
+            return lines(rotary.frequencies, self._context)
         short = lines(rotary.frequencies, rotary.short_context)
-        return torch.cat([short, lines(rotary.long_frequencies, context)])
+        return torch.cat([short, lines(rotary.long_frequencies, self._context)])

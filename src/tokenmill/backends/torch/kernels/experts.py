@@ -38,7 +38,7 @@ def experts(
 ) -> torch.Tensor:
     routing = route(scores, layer.shape, step, routes)
     inner = _product(x, layer.up, routing)
-    return combine(_product(inner, layer.down, routing), routing)
+    return _weighted_sum(_product(inner, layer.down, routing), routing)
 
 
 def route(scores: torch.Tensor, shape: Experts, step: Step, routes: torch.Tensor | None) -> Routing:
@@ -66,7 +66,7 @@ def route(scores: torch.Tensor, shape: Experts, step: Step, routes: torch.Tensor
     return routing
 
 
-def combine(results: torch.Tensor, routing: Routing) -> torch.Tensor:
+def _weighted_sum(results: torch.Tensor, routing: Routing) -> torch.Tensor:
     (rows, chosen), width = routing.shares.shape, results.shape[1]
     out = empty_rows(rows, width, results.dtype, results.device)
     grid = rows, ceil_div(width, _COLUMNS.value)

@@ -1,19 +1,17 @@
-"""A generator's step: schedule, run, postprocess.
-
-A backend that runs ahead starts the next step's `forward` on placeholders. Only then are the last
-step's tokens read. The next `sample` comes after that, since penalties and grammars need them.
-"""
+"""A generator's step: schedule, run, postprocess."""
 
 import contextlib
 import copy
 import time
 
-from tokenmill.backends.interface import Backend
+from tokenmill.backends.interface import Backend, SampleRequest
 from tokenmill.engine.batching import EncoderCache, assemble
 from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.engine.kv_transfer import KVTransfers
+from tokenmill.engine.overlap import StepInFlight
 from tokenmill.engine.request_tracker import RequestTracker
 from tokenmill.engine.scheduler import Scheduler, SchedulerOutput
+from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.engine.speculation.verifier import Drafts, Verifier
 from tokenmill.engine.stats import StatsCollector
@@ -46,6 +44,7 @@ class Core:
             scheduler, tokenizer, limits, options, collector, self.transfers, planner
         )
         self._state_of = self._tracker.state_of
+        self._in_flight = StepInFlight(self._tracker)
         self._verifier = Verifier(self._state_of, collector.totals)
         self._last_seconds = 0.0
 
@@ -77,7 +76,7 @@ class Core:
         """False if it can only wait for other threads."""
         planner = self._planner if self._planner and self._planner.due() else None
         if planner:  # Drafters need the last step's tokens.
-            self._tracker.finish_sampling()
+            self._in_flight.finish()
         started = time.perf_counter()
         scheduled = self._schedule()
         traced = self._trace and self._trace.step(scheduled, self._state_of)
@@ -100,29 +99,34 @@ class Core:
         return scheduled
 
     def _run(self, scheduled: SchedulerOutput, drafts: Drafts) -> None:
-        tracker, backend = self._tracker, self._backend
-        was_ahead, is_decode = bool(tracker.in_flight), set(scheduled.counts.values()) == {1}
+        was_ahead, is_decode = bool(self._in_flight), set(scheduled.counts.values()) == {1}
         batch, rows = assemble(scheduled, drafts, self._state_of, self._images)
         started = time.perf_counter()
         if rows:
-            backend.forward(batch)
-        tracker.finish_sampling()
-        tracker.advance_grammars(masks=True)
+            self._backend.forward(batch)
+        self._in_flight.finish()
+        self._tracker.advance_grammars(masks=True)
 
         # The step before may just have ended some.
         rows = {sequence: own for sequence, own in rows.items() if sequence in self._state_of}
         self._collector.ran(rows, self._state_of)
         self._verifier.kept_rows = rows
-        tracker.start_sampling(rows, backend)
-        if not backend.runs_ahead or drafts or tracker.searches:
-            tracker.finish_sampling()
+        self._sample(rows)
+        if not self._backend.runs_ahead or drafts or self._tracker.searches:
+            self._in_flight.finish()
         while drafts:
-            tracker.advance_grammars(masks=True)
-            tracker.start_sampling(self._verifier.accept(drafts), backend)
-            tracker.finish_sampling()
+            self._tracker.advance_grammars(masks=True)
+            self._sample(self._verifier.accept(drafts))
+            self._in_flight.finish()
         # Where this step waited for another, and another will wait for it, their times cancel.
-        if self._planner and is_decode and was_ahead == bool(tracker.in_flight):
+        if self._planner and is_decode and was_ahead == bool(self._in_flight):
             self._planner.costs.record(len(batch.tokens), time.perf_counter() - started)
+
+    def _sample(self, rows: dict[Sequence, range]) -> None:
+        if rows:
+            requests = list[SampleRequest]()
+            pending = [self._tracker.request_samples(*one, requests) for one in rows.items()]
+            self._in_flight.start(pending, self._backend.sample(requests))
 
     def _postprocess(self, scheduled: SchedulerOutput, started: float, drafted: bool) -> None:
         if drafted:

@@ -8,9 +8,10 @@ import itertools
 import logging
 import random
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenmill.backends.interface import Backend, Results, SampledToken, SampleRequest
+from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.beams import BeamSearch
 from tokenmill.engine.interface import Request, Sink, failure
 from tokenmill.engine.kv_transfer import KVTransfers
@@ -69,7 +70,6 @@ class RequestTracker:
         self.state_of: dict[Sequence, RequestState] = {}
         self.searches: dict[RequestState, BeamSearch] = {}
         self.readiness = Readiness()
-        self.in_flight: tuple[list[PendingSample | None], Results] | None = None  # Not yet read.
         self._awaiting_forced: dict[Sequence, RequestState] = {}  # Constrained, and just drawn.
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
@@ -116,34 +116,22 @@ class RequestTracker:
                 for choice in list(state.open):
                     self._emit(state, choice, None, finish)
 
-    def start_sampling(self, rows: dict[Sequence, range], backend: Backend) -> None:
-        """Asks for these rows' samples, and moves on as far as is known without their results."""
-        samples, pending = list[SampleRequest](), []
-        for sequence, own in rows.items():
-            if state := self.state_of.get(sequence):  # Or its request has just failed.
-                before = len(samples)
-                try:
-                    pending.append(self._request_samples(state, sequence, own, samples))
-                except BaseException as error:
-                    del samples[before:]
-                    self._fail(state, error)
-        if rows:
-            self.in_flight = pending, backend.sample(samples)
+    def request_samples(
+        self, sequence: Sequence, rows: range, samples: list[SampleRequest]
+    ) -> PendingSample | None:
+        """Adds to `samples`, and moves the sequence on as far as is known without their results.
 
-    def finish_sampling(self) -> None:
-        """Waits for any results that are in flight, and gives each sequence its own."""
-        if not self.in_flight:
-            return
-        (pending, wait), self.in_flight = self.in_flight, None
-        results = iter(wait())
-        for one in filter(None, pending):
-            scored = list(itertools.islice(results, one.scores))
-            drawn = {choice: next(results) for choice in one.choices}
-            if one.state.open:  # Or it was aborted while the step ran.
-                try:
-                    self._finish(one, scored, drawn)
-                except BaseException as error:
-                    self._fail(one.state, error)
+        None if its request has failed, or if it sits the step out with nothing to score.
+        """
+        if not (state := self.state_of.get(sequence)):
+            return None
+        before = len(samples)
+        try:
+            return self._request_samples(state, sequence, rows, samples)
+        except BaseException as error:
+            del samples[before:]
+            self._fail(state, error)
+            return None
 
     def _fail(self, state: RequestState, error: BaseException) -> None:
         """Ends just the request whose own sampling raised. A panic in Rust is no `Exception`."""
@@ -153,7 +141,6 @@ class RequestTracker:
     def _request_samples(
         self, state: RequestState, sequence: Sequence, rows: range, samples: list[SampleRequest]
     ) -> PendingSample | None:
-        """Adds to `samples`. None if the sequence sits the step out with nothing to score."""
         if len(rows) == sequence.uncomputed:
             if self.readiness.may_draw(sequence, state):
                 self._awaiting_forced.pop(sequence, None)
@@ -190,6 +177,17 @@ class RequestTracker:
             return state.draws([sequence.rank.choice], row)
         state.begin(self._limits, self._tokenizer)
         return state.draws(list(state.open), row)
+
+    def finish(self, pending: PendingSample, results: Iterator[SampledToken | None]) -> None:
+        """Takes the results of a sequence's samples."""
+        scored = list(itertools.islice(results, pending.scores))
+        drawn = {choice: next(results) for choice in pending.choices}
+        if not pending.state.open:  # It was aborted while the step ran.
+            return
+        try:
+            self._finish(pending, scored, drawn)
+        except BaseException as error:
+            self._fail(pending.state, error)
 
     def _finish(
         self,

@@ -1,0 +1,30 @@
+"""Overlaps the host's work on one step with the device's work on the step before.
+
+A backend that runs ahead starts the next step's `forward` on placeholders. Only then are the last
+step's tokens read. The next `sample` comes after that, since penalties and grammars need them.
+"""
+
+from tokenmill.backends.interface import Results
+from tokenmill.engine.request_tracker import PendingSample, RequestTracker
+
+
+class StepInFlight:
+    """The call of `sample` whose results have not been read yet, if there is one."""
+
+    def __init__(self, tracker: RequestTracker) -> None:
+        self._tracker = tracker
+        self._open: tuple[list[PendingSample | None], Results] | None = None
+
+    def __bool__(self) -> bool:
+        return self._open is not None
+
+    def start(self, pending: list[PendingSample | None], results: Results) -> None:
+        self._open = pending, results
+
+    def finish(self) -> None:
+        """Waits for the results, and gives each sequence its own."""
+        if self._open:
+            (pending, wait), self._open = self._open, None
+            results = iter(wait())
+            for one in filter(None, pending):
+                self._tracker.finish(one, results)

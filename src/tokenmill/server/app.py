@@ -29,7 +29,7 @@ from tokenmill.server.errors import add_error_handlers
 from tokenmill.server.middleware import Ctx, GuardMiddleware
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
-from tokenmill.server.responses import JsonResponse, LaterResponse, while_connected
+from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import add_conversation_routes
 from tokenmill.server.routes.leases import add_lease_routes
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
@@ -124,14 +124,11 @@ def _add_pooling_route(app: FastAPI, serving: Serving, path: str, kind: type[Poo
         model, service = await serving.hold(body.model, body.tasks, ctx)
         assert isinstance(service, PoolingService)
         serving.enter(ctx)
-
-        async def whole() -> Json:
-            reserve = functools.partial(serving.reserve, ctx)
-            reply = await exchange.pooled(service, body, model.name, ctx.caller.tenant, reserve)
-            ctx.tokens["in"] = reply["usage"]["prompt_tokens"]
-            return reply
-
-        return LaterResponse(whole)
+        reserve = functools.partial(serving.reserve, ctx)
+        work = exchange.pooled(service, body, model.name, ctx.caller.tenant, reserve)
+        reply = await while_connected(ctx.receive, work)
+        ctx.tokens["in"] = reply["usage"]["prompt_tokens"]
+        return await json_response(reply)
 
     route.__annotations__["body"] = kind
     app.post(path, name=kind.id_prefix)(route)

@@ -74,21 +74,6 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
     return results.pop()
 
 
-class LaterResponse(Response):
-    """The JSON that `make` returns. If the client hangs up first, `make` is cancelled."""
-
-    def __init__(self, make: Callable[[], Awaitable[Any]]) -> None:
-        super().__init__()
-        self._make = make
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def respond() -> None:
-            response = await json_response(await self._make())
-            await response(scope, receive, send)
-
-        await until_hang_up(receive, respond())
-
-
 class EventStream(Response):
     """Server-sent events, with an `idle` frame whenever the stream has been quiet."""
 

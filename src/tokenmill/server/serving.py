@@ -25,7 +25,7 @@ from tokenmill.server.admission import AdmissionLimiter, IsBelowShare
 from tokenmill.server.metrics import Metrics, ModelMetrics, RequestObserver
 from tokenmill.server.middleware import RequestContext
 from tokenmill.server.model_registry import AnyService, Model, ModelEntry, ModelRegistry
-from tokenmill.server.responses import EventStream, LaterResponse, until_hang_up, while_connected
+from tokenmill.server.responses import EventStream, json_response, until_hang_up, while_connected
 from tokenmill.server.settings import Settings
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
@@ -118,7 +118,8 @@ class GenerationHandler:
         deltas = self.outputs(prepared)
         if body.stream:
             return EventStream(exchange.frames(writer, deltas, self.ctx.fail), writer.idle_frame)
-        return LaterResponse(lambda: exchange.whole(writer, prepared, deltas))
+        reply = await while_connected(self.ctx.receive, exchange.whole(writer, prepared, deltas))
+        return await json_response(reply)
 
 
 class Serving:

@@ -17,7 +17,7 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server.middleware import Ctx
 from tokenmill.server.response_run import POLL_SECONDS, BackgroundRun, ResponseRun
-from tokenmill.server.responses import EventStream, JsonResponse, LaterResponse, json_response
+from tokenmill.server.responses import EventStream, JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import Page
 from tokenmill.server.serving import Serving
 from tokenmill.server.state.transaction import Transaction
@@ -103,7 +103,7 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
         async def whole() -> Json:
             return await run.save(await exchange.whole(writer, replies, deltas))
 
-        return LaterResponse(whole)
+        return await json_response(await while_connected(ctx.receive, whole()))
 
     @app.get("/v1/responses/{id}")
     async def get(

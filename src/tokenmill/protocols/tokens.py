@@ -1,11 +1,21 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""Tokens in and tokens out, in vLLM's shapes: /tokenize, /detokenize, /render and /generate."""
 
-from pydantic import StrictInt
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, NonNegativeInt, StrictInt, model_validator
 
 from tokenmill.errors import RequestError
-from tokenmill.protocols.chat import TemplateFields
-from tokenmill.protocols.fields import Body, Json
+from tokenmill.outputs import CompletionOutput, RequestOutput
+from tokenmill.params import SamplingParams
+from tokenmill.protocols.chat import ChatBody, TemplateFields
+from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
+from tokenmill.protocols.writer import Writer
+from tokenmill.text.content_parts import ImageInput
 from tokenmill.text.prompt import Prompt
+from tokenmill.text.tokenizer import Tokenizer
 
 
 class TokenizeBody(TemplateFields):
@@ -24,3 +34,98 @@ class TokenizeBody(TemplateFields):
 
 class DetokenizeBody(Body):
     tokens: list[StrictInt]
+
+
+class _ChatFields(TemplateFields):
+    """What a rendered chat needs, beside its tokens, for its reply to be parsed."""
+
+    messages: list[Json] = []
+
+
+class _Placeholder(BaseModel):
+    offset: NonNegativeInt
+    length: NonNegativeInt
+
+
+class _ImageData(BaseModel):
+    url: str
+    detail: str = "auto"
+
+
+class _Features(Body):
+    """`mm_hashes` is not read: a hash that a client chose could name another's cached image."""
+
+    mm_placeholders: dict[Literal["image"], list[_Placeholder]] = {}
+    mm_data: dict[Literal["image"], list[_ImageData]] = {}
+
+
+def features(images: Sequence[tuple[str, range, ImageInput]]) -> Json:
+    """From each image's hash, place and file."""
+    hashes, places, data = [], [], []
+    for digest, place, (file, low_detail) in images:
+        hashes.append(digest)
+        places.append({"offset": place.start, "length": len(place)})
+        url = f"data:;base64,{base64.b64encode(file).decode()}"
+        data.append({"url": url, "detail": "low" if low_detail else "auto"})
+    lists = {"mm_hashes": hashes, "mm_placeholders": places, "mm_data": data}
+    return {name: {"image": some} for name, some in lists.items()}
+
+
+def rendered(body: GenerationBody, model: str, params: SamplingParams) -> Json:
+    """The body for /inference/v1/generate that gives what `body` does, but for its prompt."""
+    values = {name: value for name, value in asdict(params).items() if value is not None}
+    del values["output_kind"]
+    request: Json = {"sampling_params": values, "model": model}
+    request |= body.model_dump(include={"stream", "stream_options", "cache_salt", "priority"})
+    if isinstance(body, ChatBody):
+        names = _ChatFields.model_fields.keys() - {"messages", "model", "documents"}
+        continued = body.messages[-1:] if body.continue_final_message else []
+        request["chat"] = body.model_dump(include=names) | {"messages": continued}
+    return request
+
+
+class GenerateBody(GenerationBody):
+    token_ids: list[Any]
+    request_id: str | None = None
+    logprobs: int | None = None
+    chat: _ChatFields | None = None
+    features: _Features | None = None
+    return_tokens_as_token_ids: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if not isinstance(params := fields.get("sampling_params") or {}, dict):
+            raise RequestError("sampling_params must be an object", "sampling_params")
+        return params | {name: value for name, value in fields.items() if value is not None}
+
+    def generation(self, defaults: Mapping[str, Any]) -> Generation:
+        turn = self.chat.chat(self.chat.messages) if self.chat else None
+        prompt = Prompt(self.token_ids, cache_salt=self.cache_salt, rendered_from=turn)
+        if self.features:
+            data = self.features.mm_data.get("image", [])
+            places = self.features.mm_placeholders.get("image", [])
+            if len(data) != len(places):
+                raise RequestError("features needs mm_data for each placeholder", "features")
+            prompt = replace(
+                prompt,
+                images=[ImageInput(one.url, one.detail == "low") for one in data],
+                image_spans=[range(one.offset, one.offset + one.length) for one in places],
+            )
+        return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=self.logprobs)
+
+
+class GenerateWriter(Writer[GenerateBody]):
+    id_prefix = "generate"
+    whole_object = chunk_object = "generate"
+
+    def __init__(self, body: GenerateBody, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, model, tokenizer)
+        self._head["request_id"] = body.request_id or self._head["id"]
+
+    def choices(
+        self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool
+    ) -> Iterator[Json]:
+        yield {"token_ids": choice.token_ids} | self.scored(choice, self.body.logprobs or 0)

@@ -15,10 +15,9 @@ from tokenmill.protocols import bodies, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody, invalid_body
-from tokenmill.protocols.generate import GenerateBody
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
-from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
+from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.server.serving import ANY_TASK
 from tokenmill.text.prompt import Prompt

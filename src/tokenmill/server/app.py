@@ -10,7 +10,8 @@ from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.routing import BaseRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill import exchange
 from tokenmill.cluster import wire
@@ -31,7 +32,6 @@ from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
 from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import add_conversation_routes
-from tokenmill.server.routes.leases import add_lease_routes
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
@@ -39,9 +39,11 @@ from tokenmill.server.serving import ANY_TASK, ModelProvider, Serving
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.uploads import JsonRoute, Uploads
-from tokenmill.server.worker.link import RouterLinks
+from tokenmill.server.worker.link import RouterLinks, add_lease_routes
 
 logger = logging.getLogger(__name__)
+
+_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 def create_worker(registry: ModelRegistry[LocalModel], settings: Settings, store: Store) -> FastAPI:
@@ -63,7 +65,7 @@ def create_app(
         title="tokenmill",
         docs_url=None,  # Both pages load scripts from other hosts.
         redoc_url=None,
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        telemetry=_NO_TELEMETRY,
     )
     app.router.route_class = JsonRoute
     serving = Serving(models, settings)
@@ -78,7 +80,7 @@ def create_app(
     _add_status_routes(app, serving)
     add_page_routes(app)
 
-    keyless = [one for one in app.routes if getattr(one, "path", None) in ("/health", *PAGE_PATHS)]
+    keyless = _routes_at(app, "/health", *PAGE_PATHS)
     if dispatcher:
         app.add_middleware(dispatcher, app)
     uploads = Uploads(settings.max_body_bytes, serving.memory, serving.connections)
@@ -93,6 +95,29 @@ def create_app(
             expose_headers=["x-request-id", "retry-after"],
         )
     return app
+
+
+class MetricsPortMiddleware:
+    """Serves --metrics-port: the app's own health and metrics, with no key, and nothing else.
+
+    It goes by the socket, not by a header.
+    """
+
+    def __init__(self, app: ASGIApp, api: FastAPI, port: int) -> None:
+        self._app, self._port = app, port
+        self._own = FastAPI(
+            routes=_routes_at(api, "/health", "/metrics"), openapi_url=None, telemetry=_NO_TELEMETRY
+        )
+        add_error_handlers(self._own)
+        self._own.add_middleware(AccessLog, requests=api.state.serving.metrics.requests)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        _, port = scope["server"]
+        await (self._own if port == self._port else self._app)(scope, receive, send)
+
+
+def _routes_at(app: FastAPI, *paths: str) -> list[BaseRoute]:
+    return [route for route in app.routes if getattr(route, "path", None) in paths]
 
 
 def _add_generation_routes(app: FastAPI, serving: Serving) -> None:

@@ -20,8 +20,7 @@ from tokenmill.errors import SetupError
 from tokenmill.host import return_freed_memory
 from tokenmill.options import Options
 from tokenmill.server import connections
-from tokenmill.server.app import create_worker
-from tokenmill.server.metrics_port import MetricsPortMiddleware
+from tokenmill.server.app import MetricsPortMiddleware, create_worker
 from tokenmill.server.middleware import is_loopback
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings

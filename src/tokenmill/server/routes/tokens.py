@@ -14,8 +14,14 @@ from tokenmill.protocols import reply_size
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import GenerationBody, Json
-from tokenmill.protocols.generate import GenerateBody, GenerateWriter, features, rendered
-from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
+from tokenmill.protocols.tokens import (
+    DetokenizeBody,
+    GenerateBody,
+    GenerateWriter,
+    TokenizeBody,
+    features,
+    rendered,
+)
 from tokenmill.server.middleware import Ctx
 from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.serving import ANY_TASK, GenerationHandler, Serving

@@ -6,9 +6,10 @@ import pytest
 
 from tokenmill import RequestError, SamplingParams
 from tokenmill.bench.simulation import POLICIES, Simulation
+from tokenmill.cluster.wire import Blocks
 from tokenmill.engine.interface import Image, Request
 from tokenmill.engine.sequence import Rank, Sequence
-from tokenmill.kv_cache.events import KVEventLog, Removed, Stored
+from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.kv_cache.keys import short
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
@@ -145,12 +146,7 @@ def test_the_view_equals_the_pool_through_gaps_and_restarts(seed):
     pool, (picker, [load]) = BlockPool(24, event_log), with_loads(1)
 
     def follower(model, change):
-        if isinstance(change, Stored):
-            picker.stored(load, model, [short(change.key)])
-        elif isinstance(change, Removed):
-            picker.removed(load, [short(change.key)])
-        else:
-            picker.cleared(load, model)
+        picker.apply(load, Blocks.of(model, change))
 
     for _ in range(300):
         if (luck := rng.random()) < 0.02:

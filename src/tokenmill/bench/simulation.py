@@ -15,13 +15,12 @@ from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.bench import engines
 from tokenmill.bench.runner import read_graph
 from tokenmill.bench.timing import run
-from tokenmill.cluster.wire import HEARTBEAT_SECONDS
+from tokenmill.cluster.wire import HEARTBEAT_SECONDS, Blocks
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.estimate.workloads import Workload
-from tokenmill.kv_cache.events import Change, KVEventLog, Removed, Stored
-from tokenmill.kv_cache.keys import short
+from tokenmill.kv_cache.events import Change, KVEventLog
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.options import Options
@@ -187,10 +186,7 @@ class Simulation:
 
     def _report(self, worker: _SimulatedWorker) -> None:
         for change in worker.changes:
-            if isinstance(change, Stored):
-                self._picker.stored(worker.load, "", [short(change.key)])
-            elif isinstance(change, Removed):
-                self._picker.removed(worker.load, [short(change.key)])
+            self._picker.apply(worker.load, Blocks.of("", change))
         worker.changes.clear()
         if self._now >= worker.last_beat + HEARTBEAT_SECONDS:
             pool, worker.last_beat = worker.scheduler.cache.full, self._now

@@ -13,6 +13,8 @@ import msgspec
 
 from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Request
+from tokenmill.kv_cache.events import Change, Cleared, Stored
+from tokenmill.kv_cache.keys import short
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
 from tokenmill.sampling.constraints import Retries
@@ -194,6 +196,14 @@ class Blocks(_Message, tag="Blocks"):
     model: str
     change: Literal["stored", "removed", "cleared"]
     hashes: list[int]
+
+    @classmethod
+    def of(cls, model: str, change: Change) -> "Blocks":
+        if isinstance(change, Cleared):
+            return cls(model, "cleared", [])
+        return cls(
+            model, "stored" if isinstance(change, Stored) else "removed", [short(change.key)]
+        )
 
 
 class Token(_Message, tag="Token"):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.cluster.wire import ModelStatus
+from tokenmill.cluster.wire import Blocks, ModelStatus
 from tokenmill.engine.interface import Request
 from tokenmill.errors import RequestError
 from tokenmill.kv_cache.keys import extend_keys, long_root, shorts
@@ -152,6 +152,15 @@ class Picker:
         if not load.reports:
             self._estimate(load, request.blocks)
         return Reservation(self, load, request, uncached, promised)
+
+    def apply(self, load: WorkerLoad, report: Blocks) -> None:
+        match report.change:
+            case "stored":
+                self.stored(load, report.model, report.hashes)
+            case "removed":
+                self.removed(load, report.hashes)
+            case "cleared":
+                self.cleared(load, report.model)
 
     def stored(self, load: WorkerLoad, model: str, blocks: Sequence[int]) -> None:
         load.stored.update(dict.fromkeys(blocks, model))

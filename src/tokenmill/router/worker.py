@@ -262,19 +262,14 @@ class Worker:
     def _on_message(
         self, message: wire.Token | wire.RequestFailed | wire.Blocks | wire.Status
     ) -> None:
-        picker = self._fleet.picker
         match message:
             case wire.Token() if message.id in self._queues:
                 self._queues[message.id].put_nowait(message)
             case wire.RequestFailed() if message.id in self._queues:
                 refusal = RequestError(message.why, message.param, message.code)
                 self._queues[message.id].put_nowait(refusal)
-            case wire.Blocks(change="stored"):
-                picker.stored(self.load, message.model, message.hashes)
-            case wire.Blocks(change="removed"):
-                picker.removed(self.load, message.hashes)
             case wire.Blocks():
-                picker.cleared(self.load, message.model)
+                self._fleet.picker.apply(self.load, message)
             case wire.Status():
                 self._on_status(message)
 

@@ -16,8 +16,8 @@ from tokenmill.cluster.transfer import LEASES, frames
 from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Service
-from tokenmill.kv_cache.events import Change, Removed, Stored
-from tokenmill.kv_cache.keys import short, shorts
+from tokenmill.kv_cache.events import Change
+from tokenmill.kv_cache.keys import shorts
 from tokenmill.kv_cache.leases import Lease
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.serving import Serving
@@ -122,12 +122,7 @@ class _Link:
 
     def _on_kv_event(self, model: str, change: Change) -> None:
         """It leaves with the next token or heartbeat, so the engine's thread wakes nobody."""
-        if isinstance(change, Stored):
-            self._outbox.append(wire.Blocks(model, "stored", [short(change.key)]))
-        elif isinstance(change, Removed):
-            self._outbox.append(wire.Blocks(model, "removed", [short(change.key)]))
-        else:
-            self._outbox.append(wire.Blocks(model, "cleared", []))
+        self._outbox.append(wire.Blocks.of(model, change))
 
     def _post(self, message: wire.ToRouter) -> None:
         self._outbox.append(message)

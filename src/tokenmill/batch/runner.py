@@ -3,9 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-from pydantic import ValidationError
+from typing import Any
 
 from tokenmill import exchange
 from tokenmill.batch.ledger import Ledger, Line
@@ -15,13 +13,12 @@ from tokenmill.frontend.service import Caller, Service
 from tokenmill.protocols import pooling
 from tokenmill.protocols.chat import ChatBody, ChatWriter
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
-from tokenmill.protocols.fields import Body, Json, SamplingBody, invalid_body
+from tokenmill.protocols.fields import Json, SamplingBody
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_reply import ResponsesWriter
 
-B = TypeVar("B", bound=Body)
 AnyService = Service | PoolingService
 
 _ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
@@ -80,13 +77,6 @@ def _request(line: Line) -> Json:
     return request
 
 
-def _body(kind: type[B], request: Json) -> B:
-    try:
-        return kind.model_validate(request.get("body"))
-    except ValidationError as error:
-        raise invalid_body(error.errors()[0]) from None
-
-
 async def _answer(service: AnyService, model: str, line: Line, request: Json) -> Json:
     if not isinstance(request.get("custom_id"), str) or line.repeats:
         raise RequestError("custom_id must be a string that no earlier line has", "custom_id")
@@ -97,9 +87,9 @@ async def _answer(service: AnyService, model: str, line: Line, request: Json) ->
     if (url := path if path in routes else f"/v1{path}") not in routes:  # Azure's have no /v1.
         raise RequestError(f"for this model, url must be one of {', '.join(routes)}", "url")
     if isinstance(service, PoolingService):
-        return await exchange.pooled(service, _body(pooling.ROUTES[url], request), model)
+        return await exchange.pooled(service, pooling.ROUTES[url].read(request.get("body")), model)
     kind, make_writer = _ROUTES[url]
-    body = _body(kind, request)
+    body = kind.read(request.get("body"))
     body.stream = False
     if isinstance(body, ResponsesBody):
         body.store = body.background = False

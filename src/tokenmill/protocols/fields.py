@@ -5,10 +5,10 @@ import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import msgspec
-from pydantic import BaseModel, GetCoreSchemaHandler, StrictInt, model_validator
+from pydantic import BaseModel, GetCoreSchemaHandler, StrictInt, ValidationError, model_validator
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import MAX_TOKENS_RANGE, RequestOutputKind, SamplingParams
@@ -86,6 +86,14 @@ class Body(BaseModel):
     """The base of every request body. Null means absent, and unknown fields are ignored."""
 
     model: str | None = None
+
+    @classmethod
+    def read(cls, fields: Any) -> Self:
+        """Validates parsed JSON. A fault is a `RequestError`, as it is on the server's routes."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise invalid_body(error.errors()[0]) from None
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
@@ -286,6 +294,4 @@ def invalid_body(problem: Mapping[str, Any]) -> RequestError:
     match problem["loc"]:
         case (str(field), *_):
             return RequestError(f"{field}: {problem['msg']}", field)
-        case (int(position),):
-            return RequestError(f"the body is not JSON: {cause} at {position}")
     return RequestError("the body must be a JSON object, sent as application/json")

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import pydantic
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.protocols import bodies, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
-from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody, invalid_body
+from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
@@ -55,10 +54,7 @@ class RequestParser:
         if isinstance(fields, dict):
             foreign = UNSUPPORTED.keys() - self.body.model_fields.keys() - _NEVER_PASSED
             fields = {name: value for name, value in fields.items() if name not in foreign}
-        try:
-            body = self.body.model_validate(fields)
-        except pydantic.ValidationError as error:
-            raise invalid_body(error.errors()[0]) from None
+        body = self.body.read(fields)
         stored = isinstance(body, ResponsesBody) and body.needs_store()
         if stored or self.skips_reply or not isinstance(body, SamplingBody):
             return body, RoutingRequest()

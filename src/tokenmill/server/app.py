@@ -73,7 +73,7 @@ def create_app(
     add_error_handlers(app)
     _add_generation_routes(app, serving)
     add_response_routes(app, serving, store)
-    add_conversation_routes(app, store)
+    add_conversation_routes(app, serving, store)
     add_token_routes(app, serving)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)

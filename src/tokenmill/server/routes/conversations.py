@@ -29,16 +29,13 @@ class PageQuery(BaseModel):
     order: Literal["asc", "desc"] = "desc"
 
     def read(self, kind: str, id: str, transaction: Transaction) -> Json:
-        transaction.get(kind, id)
-        return transaction.page(id, self.after, self.limit, rising=self.order == "asc")
+        return transaction.page(kind, id, self.after, self.limit, rising=self.order == "asc")
 
 
 Page = Annotated[PageQuery, Query()]
 
 
-def add_conversation_routes(app: FastAPI, store: Store) -> None:
-    serving: Serving = app.state.serving
-
+def add_conversation_routes(app: FastAPI, serving: Serving, store: Store) -> None:
     async def read(ctx: Ctx, work: Work[Json]) -> Response:
         found = await store.read(ctx.caller.tenant, work, partial(serving.reserve, ctx))
         return await json_response(found)
@@ -91,14 +88,8 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
     @app.post("/v1/conversations/{id}/items")
     async def add_items(ctx: Ctx, id: str, body: ConversationBody) -> Response:
         items = await new_items(ctx, body)
-
-        def work(transaction: Transaction) -> Json:
-            transaction.get("conversation", id)
-            transaction.check_room(id, len(items))
-            transaction.append(id, items)
-            return page(items, has_more=False)
-
-        return await json_response(await store.write(ctx.caller.tenant, work))
+        await store.write(ctx.caller.tenant, lambda one: one.add_items(id, items))
+        return await json_response(page(items, has_more=False))
 
     @app.get("/v1/conversations/{id}/items")
     async def list_items(ctx: Ctx, id: str, query: Page) -> Response:
@@ -106,17 +97,9 @@ def add_conversation_routes(app: FastAPI, store: Store) -> None:
 
     @app.get("/v1/conversations/{id}/items/{item}")
     async def get_item(ctx: Ctx, id: str, item: str) -> Response:
-        def work(transaction: Transaction) -> Json:
-            transaction.get("conversation", id)
-            return transaction.item(item, id)
-
-        return await read(ctx, work)
+        return await read(ctx, lambda one: one.item(item, id))
 
     @app.delete("/v1/conversations/{id}/items/{item}")
     async def delete_item(ctx: Ctx, id: str, item: str) -> Response:
-        def work(transaction: Transaction) -> Json:
-            conversation = transaction.get("conversation", id)
-            transaction.delete_item(item, id)
-            return conversation
-
-        return JsonResponse(await store.delete(ctx.caller.tenant, work))
+        conversation = await store.delete(ctx.caller.tenant, lambda one: one.delete_item(item, id))
+        return JsonResponse(conversation)

@@ -63,7 +63,7 @@ VISIBLE = "owner = ? AND (expires IS NULL OR expires > ?)"
 
 
 class Transaction:
-    """One owner's view of the store. A method that takes an object's id follows a `get` of it."""
+    """One owner's view of the store. `items`, `update`, `extend` and `append` check no owner."""
 
     def __init__(self, connection: sqlite3.Connection, owner: str, lifetime: float = 0) -> None:
         self._sql, self._owner, self._lifetime = connection, owner, lifetime
@@ -84,8 +84,9 @@ class Transaction:
         _check_length(len(places := self._places(id)))
         return [self._load(place, MAX_READ_BYTES) for place in places]
 
-    def page(self, id: str, after: str | None, limit: int, *, rising: bool) -> Json:
+    def page(self, kind: str, id: str, after: str | None, limit: int, *, rising: bool) -> Json:
         """Of a response, only the input."""
+        self.get(kind, id)
         places = self._places(id)
         left = places[: len(places) - self._outputs(id)]
         if after:
@@ -99,6 +100,7 @@ class Transaction:
         return page(items, has_more=len(items) < len(left))
 
     def item(self, id: str, conversation: str) -> Json:
+        self.get("conversation", conversation)
         return self._load(self._place_of(id, self._places(conversation)))
 
     def followed(self, items: list[Json]) -> list[Json]:
@@ -147,16 +149,22 @@ class Transaction:
                 item["id"] = new_item(item["type"])["id"]
             self._enter(None, conversation, self._content(item | {"id": None}), item["id"])
 
-    def check_room(self, conversation: str, items: int) -> None:
-        _check_length(len(self._places(conversation)) + items)
+    def add_items(self, conversation: str, items: list[Json]) -> None:
+        """As `append`, but the conversation must be the owner's, and have room."""
+        self.get("conversation", conversation)
+        _check_length(len(self._places(conversation)) + len(items))
+        self.append(conversation, items)
 
     def delete(self, kind: str, id: str) -> None:
         self.get(kind, id)
         self._discard(id)
 
-    def delete_item(self, id: str, conversation: str) -> None:
+    def delete_item(self, id: str, conversation: str) -> Json:
+        """Returns the conversation."""
+        found = self.get("conversation", conversation)
         self._remove(self._place_of(id, self._places(conversation)))
         self.has_deleted = True
+        return found
 
     def collect(self) -> bool:
         """Removes a part of what is deleted or expired. Returns whether there may be more."""

@@ -27,7 +27,7 @@ class Attempts(ReservationHolder):
     def begin_with(self, reservation: Reservation, workers: list[Worker]) -> Worker:
         self.reservation = reservation
         self.worker = next(one for one in workers if one.load is reservation.load)
-        self._metrics.sent(self.worker).inc()
+        self._metrics.sent.labels(self.worker.url).inc()
         return self.worker
 
     def retry(self, *, elsewhere: bool) -> bool:

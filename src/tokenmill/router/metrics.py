@@ -26,8 +26,9 @@ class FleetMetrics:
 
         self.given_up = counter("requests_given_up", "Admitted, but no worker finished them.")
         moved = counter("failovers", "Requests that another worker went on with.", "numerics")
-        self._moved = {True: moved.labels("same"), False: moved.labels("different")}
-        self._sent = counter("worker_requests", "Requests sent.", "worker")
+        # By whether the two workers have the same numerics.
+        self.failovers = {True: moved.labels("same"), False: moved.labels("different")}
+        self.sent = counter("worker_requests", "Requests sent.", "worker")
         self._gauges = {
             Gauge(f"tokenmill:{name}", meaning, ["worker"], registry=registry): read
             for name, (meaning, read) in _GAUGES.items()
@@ -36,16 +37,10 @@ class FleetMetrics:
             self.follow(worker)
 
     def follow(self, worker: Worker) -> None:
-        self.sent(worker)  # So that it shows as 0.
+        self.sent.labels(worker.url)  # So that it shows as 0.
         for gauge, read in self._gauges.items():
             gauge.labels(worker.url).set_function(functools.partial(read, worker))
 
     def forget(self, worker: Worker) -> None:
-        for metric in self._sent, *self._gauges:
+        for metric in self.sent, *self._gauges:
             metric.remove(worker.url)
-
-    def sent(self, worker: Worker) -> Counter:
-        return self._sent.labels(worker.url)
-
-    def failover(self, same_numerics: bool) -> None:
-        self._moved[same_numerics].inc()

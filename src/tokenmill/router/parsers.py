@@ -38,7 +38,6 @@ class RequestParser:
     body: type[Body]
     tasks: tuple[str, ...] = ("generate",)
     skips_reply: bool = False  # It holds no usage.
-    protocol: str = r"application/(.+\+)?json"  # The media types that it claims.
 
     def model(self, data: bytes) -> str | None:
         """All that it takes to tell whether the router's own app answers."""
@@ -84,8 +83,8 @@ def claims_path(method: str, path: str) -> bool:
 
 
 def claim(path: str, content_type: str) -> RequestParser | None:
-    parser, media_type = _PARSERS.get(path), content_type.partition(";")[0].strip().lower()
-    return parser if parser and re.fullmatch(parser.protocol, media_type) else None
+    media_type = content_type.partition(";")[0].strip().lower()
+    return _PARSERS.get(path) if re.fullmatch(r"application/(.+\+)?json", media_type) else None
 
 
 def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:

@@ -183,5 +183,5 @@ class RemoteEngine:
                 if token.numerics is not None:
                     attempts.prefilled()
                     if moved:
-                        self._metrics.failover(inflight.numerics in (None, token.numerics))
+                        self._metrics.failovers[inflight.numerics in (None, token.numerics)].inc()
                 inflight.take(token, attempts.worker.url)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tokenmill.errors import RequestError
 
-IsBelowShare = Callable[[int], bool]  # `AdmissionLimiter.is_owed`, for one tenant.
+IsBelowShare = Callable[[int], bool]  # `AdmissionLimiter.is_below_share`, for one tenant.
 
 
 class AdmissionLimiter:

@@ -184,7 +184,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        listed = serving.registry.models
+        listed = serving.models.registry.models
         entries = [describe(one, name) for one in listed for name in one.names()]
         link = {wire.HEADER: wire.LINK, wire.VERSION_HEADER: wire.VERSION}
         return JsonResponse(
@@ -193,7 +193,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        model = serving.registry.find(name, ANY_TASK)
+        model = serving.models.registry.find(name, ANY_TASK)
         return JsonResponse(describe(model, name or model.name))
 
     @app.head("/health")

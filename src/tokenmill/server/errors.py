@@ -57,25 +57,22 @@ def refusal(path: str, error: RequestError, status: int | None = None) -> Respon
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    def refuse(request: Request, error: RequestError, status: int | None = None) -> Response:
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: RequestError, status: int | None = None) -> Response:
         request.scope["ctx"].fail(error, status)
         return refusal(request.scope["path"], error, status)
-
-    @app.exception_handler(RequestError)
-    async def bad_request(request: Request, error: RequestError) -> Response:
-        return refuse(request, error)
 
     @app.exception_handler(RequestValidationError)
     async def bad_body(request: Request, error: RequestValidationError) -> Response:
         traceback.clear_frames(error.__traceback__)  # One holds the error and the body, in a cycle.
         first = error.errors()[0]
-        return refuse(request, invalid_body(first | {"loc": first["loc"][1:]}))
+        return await refuse(request, invalid_body(first | {"loc": first["loc"][1:]}))
 
     @app.exception_handler(HTTPException)
     async def bad_route(request: Request, error: HTTPException) -> Response:
         hint = _BASE_URLS if (request.method, error.status_code) == ("POST", 404) else ""
         problem = RequestError(f"{error.detail}: {request.method} {request.scope['path']}{hint}")
-        response = refuse(request, problem, error.status_code)
+        response = await refuse(request, problem, error.status_code)
         response.headers.update(error.headers or {})
         return response
 

@@ -140,13 +140,7 @@ class Serving:
         self.connections = AdmissionLimiter(  # Whoever listens knows the limit, and sets the size.
             sys.maxsize, "open requests hold all the files that ulimit -n allows; try again soon"
         )
-        self.metrics = Metrics(
-            lambda: {one.name: models.stats(one) for one in self.registry.models}
-        )
-
-    @property
-    def registry(self) -> ModelRegistry[ModelEntry]:
-        return self.models.registry
+        self.metrics = Metrics(lambda: {m.name: models.stats(m) for m in models.registry.models})
 
     def enter(self, ctx: RequestContext) -> None:
         """Takes a slot for a request that is about to do real work."""
@@ -160,7 +154,7 @@ class Serving:
     async def hold(
         self, name: str | None, tasks: Sequence[str], ctx: RequestContext
     ) -> tuple[ModelEntry, AnyService]:
-        model = self.registry.find(name, tasks)
+        model = self.models.registry.find(name, tasks)
         if not (admitted := self.models.hold(model, ctx.held)).done():
             with contextlib.ExitStack() as waiting:
                 waiting.callback(admitted.cancel)
@@ -178,5 +172,5 @@ class Serving:
 
     def any_name(self, name: str | None) -> str | None:
         """Agents make side calls under other models' names. With one chat model, any reaches it."""
-        generators = sum(one.task == "generate" for one in self.registry.models)
-        return name if self.registry.lists(name) or generators > 1 else None
+        generators = sum(one.task == "generate" for one in self.models.registry.models)
+        return name if self.models.registry.lists(name) or generators > 1 else None

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -145,16 +145,14 @@ class LLM(BaseLLM):
     def embed(self, prompts: Prompts, **arguments: Any) -> list[EmbeddingRequestOutput]:
         """It takes the keywords of `encode`."""
         return [
-            EmbeddingRequestOutput(**_with(one, EmbeddingOutput(one.outputs.data.tolist())))
+            _as(EmbeddingRequestOutput, one, EmbeddingOutput(one.outputs.data.tolist()))
             for one in self.encode(prompts, pooling_task="embed", **arguments)
         ]
 
     def classify(self, prompts: Prompts, **arguments: Any) -> list[ClassificationRequestOutput]:
         """It takes the keywords of `encode`."""
         return [
-            ClassificationRequestOutput(
-                **_with(one, ClassificationOutput(one.outputs.data.tolist()))
-            )
+            _as(ClassificationRequestOutput, one, ClassificationOutput(one.outputs.data.tolist()))
             for one in self.encode(prompts, pooling_task="classify", **arguments)
         ]
 
@@ -174,7 +172,7 @@ class LLM(BaseLLM):
         texts = read_texts("data_1", data_1), read_texts("data_2", data_2)
         params = _pooling(pooling_params, None, truncate_prompt_tokens)
         return [
-            ScoringRequestOutput(**_with(one, ScoringOutput(one.outputs.data.item())))
+            _as(ScoringRequestOutput, one, ScoringOutput(one.outputs.data.item()))
             for one in self._pool(self._pooler.prepare_scores(*texts, params), use_tqdm)
         ]
 
@@ -186,19 +184,18 @@ class LLM(BaseLLM):
     def _beams(self, result: RequestOutput) -> BeamSearchOutput:
         ids = result.prompt_token_ids
         text = self._service.tokenizer.whole_text(ids) if result.prompt is None else result.prompt
-        return BeamSearchOutput(
-            [
-                BeamSearchSequence(
-                    ids + beam.token_ids,
-                    text + beam.text,
-                    beam.logprobs or [],
-                    beam.cumulative_logprob,
-                    beam.finish_reason,
-                    beam.stop_reason,
-                )
-                for beam in result.outputs
-            ]
-        )
+        sequences = [
+            BeamSearchSequence(
+                ids + beam.token_ids,
+                text + beam.text,
+                beam.logprobs or [],
+                beam.cumulative_logprob,
+                beam.finish_reason,
+                beam.stop_reason,
+            )
+            for beam in result.outputs
+        ]
+        return BeamSearchOutput(sequences)
 
     def _run(
         self,
@@ -231,19 +228,19 @@ def _pooling(params: PoolingParams | None, task: str | None, cut: int | None) ->
     return replace(params, task=task or params.task, truncate_prompt_tokens=cut)
 
 
-def _with(result: Pooled, outputs: object) -> dict[str, Any]:
-    return vars(result) | {"outputs": outputs}
+def _as(kind: Callable[..., T], result: Pooled, outputs: object) -> T:
+    """The result as that subclass, with its own type of outputs."""
+    return kind(**vars(result) | {"outputs": outputs})
 
 
 def _in_order(stream: Generator[tuple[int, T]], total: int, show: bool) -> list[T]:
     """Waits for all results, which come with their indices as they finish."""
     with contextlib.closing(stream):
-        done = dict(_with_progress(stream, total) if show else stream)
+        if show:
+            from tqdm.auto import tqdm
+
+            with tqdm(stream, total=total, unit=" prompts") as bar:
+                done = dict(bar)
+        else:
+            done = dict(stream)
     return [done[index] for index in range(total)]
-
-
-def _with_progress(items: Iterable[T], total: int) -> Iterable[T]:
-    from tqdm.auto import tqdm
-
-    with tqdm(items, total=total, unit=" prompts") as bar:
-        yield from bar

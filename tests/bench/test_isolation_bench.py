@@ -16,7 +16,7 @@ from tokenmill.bench.isolation.measure import Cost, FirstToken, Harm, IsolationR
 from tokenmill.bench.isolation.scenarios import SCENARIOS, playing
 from tokenmill.bench.isolation.sender import Sender
 from tokenmill.bench.isolation.server import ProcessMonitor
-from tokenmill.cli.bench_isolation import report_isolation
+from tokenmill.cli.bench_fleet import report_isolation
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
 

@@ -136,8 +136,7 @@ def bench(
     from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
     from tokenmill.bench.speculation import TEXT_WORKLOADS
     from tokenmill.cli import bench as display
-    from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
-    from tokenmill.cli.bench_isolation import report_isolation
+    from tokenmill.cli.bench_fleet import FLEET_WORKLOADS, report_isolation
 
     names = workload or []
     if url:

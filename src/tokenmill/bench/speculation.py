@@ -6,6 +6,7 @@ import logging
 import statistics
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,16 +41,11 @@ class Gain:
     accepted: int
 
 
-class _Reply(NamedTuple):
-    tokens: list[int]
-    accepted: int
-    rejected: int
-
-
 class _Timed(NamedTuple):
     seconds: float
     decode_seconds: float
-    replies: list[_Reply]
+    outputs: list[list[int]]
+    drafts: Counter[str]  # Their tokens: "accepted" and "rejected".
 
 
 async def measure_speculation(
@@ -106,32 +102,32 @@ async def _take_turns(
         logger.info(f"{name}: round {number + 1} of {len(rounds)}")
         for turn in range(number, number + len(clients)):
             results[turn % len(clients)].append(await _send(clients[turn % len(clients)], requests))
-        if len({repr([reply.tokens for reply in each[-1].replies]) for each in results}) > 1:
+        if any(each[-1].outputs != results[0][-1].outputs for each in results):
             raise RequestError(f"a drafter changed an output in round {number + 1} of {name}")
     return results
 
 
 async def _send(client: "Client", requests: Round) -> _Timed:
-    async def ask(body: dict[str, Any]) -> _Reply:
+    async def ask(body: dict[str, Any]) -> list[int]:
         tokens = []
         async for chunk in client.stream("/v1/chat/completions", body | common):
             tokens += [id for choice in chunk["choices"] for id in choice.get("token_ids") or ()]
             if tokens and not first:
                 first.append(time.perf_counter())
         counts = chunk["usage"]["completion_tokens_details"]
-        accepted, rejected = (counts[f"{x}_prediction_tokens"] for x in ("accepted", "rejected"))
-        return _Reply(tokens, accepted, rejected)
+        drafts.update({x: counts[f"{x}_prediction_tokens"] for x in ("accepted", "rejected")})
+        return tokens
 
     common = {"model": await client.model(), "return_token_ids": True}
-    started, first = time.perf_counter(), list[float]()
-    replies = await asyncio.gather(*map(ask, requests))
+    started, first, drafts = time.perf_counter(), list[float](), Counter[str]()
+    outputs = await asyncio.gather(*map(ask, requests))
     ended = time.perf_counter()
-    return _Timed(ended - started, ended - first[0], replies)
+    return _Timed(ended - started, ended - first[0], outputs, drafts)
 
 
 def _gain(name: str, drafter: str, timed: list[_Timed], off: list[_Timed]) -> Gain:
-    replies = [reply for each in timed for reply in each.replies]
-    tokens = sum(len(reply.tokens) for reply in replies)
+    tokens = sum(len(output) for each in timed for output in each.outputs)
+    drafts = sum((each.drafts for each in timed), Counter[str]())
     return Gain(
         name,
         drafter,
@@ -139,6 +135,6 @@ def _gain(name: str, drafter: str, timed: list[_Timed], off: list[_Timed]) -> Ga
         tokens / sum(each.seconds for each in off),
         statistics.median(b.seconds / a.seconds for a, b in zip(timed, off, strict=True)),
         sum(each.decode_seconds for each in off) / sum(each.decode_seconds for each in timed),
-        sum(reply.accepted + reply.rejected for reply in replies),
-        sum(reply.accepted for reply in replies),
+        drafts.total(),
+        drafts["accepted"],
     )

@@ -150,9 +150,8 @@ async def background(models: Names, client: SoakClient, rng: RandomRequests) -> 
 
 
 async def conversation(models: Names, client: SoakClient, rng: RandomRequests) -> None:
-    id = (await client.call("POST", "/v1/conversations", {"items": user_message(rng.prompt())}))[
-        "id"
-    ]
+    created = await client.call("POST", "/v1/conversations", {"items": user_message(rng.prompt())})
+    id = created["id"]
     for _ in range(2):
         await _respond(models, client, rng, conversation=id)
     await client.call("GET", f"/v1/conversations/{id}/items")
@@ -181,10 +180,8 @@ async def chat_models(
     http: httpx2.AsyncClient, listed: list[Json], messages: list[Json] | None = None
 ) -> Names:
     """Those of the listed models that take these messages, or a greeting."""
-    ask, body = (
-        partial(http.post, f"{_CHAT}/render"),
-        {"messages": messages or user_message("Hello")},
-    )
+    ask = partial(http.post, f"{_CHAT}/render")
+    body = {"messages": messages or user_message("Hello")}
     names = (model["id"] for model in listed if model["task"] == "generate")
     return [name for name in names if not (await ask(json=body | {"model": name})).is_client_error]
 

@@ -4,7 +4,9 @@ import contextlib
 import fcntl
 import hashlib
 import io
+import itertools
 import json
+import re
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,13 +14,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenmill.batch.reader import read_requests
 from tokenmill.errors import SetupError
 
 _ID_PREFIX = "batch_req_"
 _KEY_CHARACTERS = 8192
 # In the order in which they come in a prompt.
 _PROMPT_FIELDS = "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt"
+_NOT_LINES = re.compile(r'\s*(\[\s*[{\]]|\{ *\n\s*")')  # An array, or an indented object.
+_REQUEST_START = re.compile(r"[^\s,\[\]]")
 _SCHEMA = (
     "CREATE TABLE lines (id PRIMARY KEY, digest, number, custom_id, repeats, key, text);"
     "CREATE INDEX by_digest ON lines (digest); CREATE INDEX by_name ON lines (custom_id);"
@@ -80,7 +83,7 @@ class Ledger:
             query = f"SELECT count(*) FROM lines WHERE {column} = ?"
             return int(self._sql.execute(query, [value]).fetchone()[0])
 
-        for number, text in read_requests(path):
+        for number, text in _split_requests(path):
             digest = hashlib.sha256(ascii((model, text)).encode()).hexdigest()[:24]
             name, key = _name_and_key(text)
             row = f"{_ID_PREFIX}{digest}_{count('digest', digest)}", digest, number, name
@@ -133,6 +136,33 @@ def _locked(path: Path) -> io.FileIO:
     file = path.open("ab", buffering=0)
     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     return file
+
+
+def _split_requests(path: Path) -> Iterator[tuple[int, str]]:
+    """The text of each request, after the number of the line on which it starts."""
+    with path.open("rb") as raw:
+        encoding = json.detect_encoding(raw.peek(4)[:4])
+        file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+        head = list(itertools.islice(file, 8))
+        if _NOT_LINES.match(start := "".join(head)):
+            yield from _values(start + file.read(), path)
+            return
+        for number, line in enumerate(itertools.chain(head, file), 1):
+            if text := line.strip().removeprefix("\ufeff"):
+                yield number, text
+
+
+def _values(text: str, path: Path) -> Iterator[tuple[int, str]]:
+    """Nothing shows where the next request starts after a broken one, so that stops the run."""
+    decoder, number, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := _REQUEST_START.search(text, end):
+        number += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            _, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"{path} is not JSON ({error}); mend it") from None
+        yield number, text[start:end]
 
 
 def _name_and_key(text: str) -> tuple[str | None, str]:

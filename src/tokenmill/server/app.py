@@ -25,9 +25,8 @@ from tokenmill.protocols.items import page
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.pooling import ROUTES, PoolerBody
-from tokenmill.server.access_log import AccessLog
 from tokenmill.server.errors import add_error_handlers
-from tokenmill.server.middleware import Ctx, GuardMiddleware
+from tokenmill.server.middleware import AccessLog, Ctx, GuardMiddleware
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
 from tokenmill.server.responses import JsonResponse, json_response, while_connected

@@ -7,18 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import pydantic
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.protocols import bodies, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
-from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody, invalid_body
-from tokenmill.protocols.generate import GenerateBody
+from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
-from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
+from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.server.serving import ANY_TASK
 from tokenmill.text.prompt import Prompt
@@ -40,7 +38,6 @@ class RequestParser:
     body: type[Body]
     tasks: tuple[str, ...] = ("generate",)
     skips_reply: bool = False  # It holds no usage.
-    protocol: str = r"application/(.+\+)?json"  # The media types that it claims.
 
     def model(self, data: bytes) -> str | None:
         """All that it takes to tell whether the router's own app answers."""
@@ -56,10 +53,7 @@ class RequestParser:
         if isinstance(fields, dict):
             foreign = UNSUPPORTED.keys() - self.body.model_fields.keys() - _NEVER_PASSED
             fields = {name: value for name, value in fields.items() if name not in foreign}
-        try:
-            body = self.body.model_validate(fields)
-        except pydantic.ValidationError as error:
-            raise invalid_body(error.errors()[0]) from None
+        body = self.body.read(fields)
         stored = isinstance(body, ResponsesBody) and body.needs_store()
         if stored or self.skips_reply or not isinstance(body, SamplingBody):
             return body, RoutingRequest()
@@ -89,8 +83,8 @@ def claims_path(method: str, path: str) -> bool:
 
 
 def claim(path: str, content_type: str) -> RequestParser | None:
-    parser, media_type = _PARSERS.get(path), content_type.partition(";")[0].strip().lower()
-    return parser if parser and re.fullmatch(parser.protocol, media_type) else None
+    media_type = content_type.partition(";")[0].strip().lower()
+    return _PARSERS.get(path) if re.fullmatch(r"application/(.+\+)?json", media_type) else None
 
 
 def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:

@@ -59,7 +59,8 @@ inline Ints add_halves(Ints x) {
 
 // With no dot product, sums of 4-bit codes stay in halves until `finish_quads`.
 template <int Bits>
-inline Ints add_quads(Ints sum, Words codes, Words activations) {
+inline Ints add_quads(Ints sum, Words codes, Words activations,
+                      [[maybe_unused]] bool sum_is_zero = false) {
 #if defined(__AVX512VNNI__)
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(activations));
 #elif defined(__AVXVNNI__)
@@ -71,7 +72,9 @@ inline Ints add_quads(Ints sum, Words codes, Words activations) {
 #elif defined(__AVX2__)
   Ints pairs;
   asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(codes), "v"(activations));
-  if (Bits == 4) {
+  if (Bits == 4 && sum_is_zero) {
+    sum = pairs;
+  } else if (Bits == 4) {
     asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
   } else {
     asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(add_halves(pairs)));

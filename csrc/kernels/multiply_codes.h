@@ -11,12 +11,14 @@
 namespace tokenmill {
 namespace {
 
-template <int Bits, int R, int P, int Gap>
+// `Group` is the size of a group, to unroll its loop, or 0 for any size.
+template <int Bits, int R, int P, int Gap, int Group = 0>
 [[gnu::noinline]] void code_tile(Rows<const char> a, const CodedPanels& b, int panel, Share share,
                                  TaskSums* out) {
   constexpr int V = P * kPanelVectors, kHalves = 8 / Bits, kQuads = kPanel / 4;
   constexpr int kGap = min(Gap, kQuads / kHalves), kRows = min(R, kStreamRows);
-  const size_t turns = b.group / kPanel, group_size = (1 + turns * kQuads / kHalves) * kPanel;
+  const size_t turns = (Group ? Group : b.group) / kPanel,
+               group_size = (1 + turns * kQuads / kHalves) * kPanel;
   const Pair* lines[P];
   UNROLL for (int p = 0; p < P; p++) lines[p] = b.starts[panel + p];
   out = reinterpret_cast<TaskSums*>(out[0] + panel * kPanel);
@@ -47,7 +49,7 @@ template <int Bits, int R, int P, int Gap>
     prefetch(1);
     advance(1);
     const char *turn = group(0).codes(0), *end = turn + turns * kRows * kPanel;
-    do {
+    auto add_turn = [&](bool is_first) __attribute__((always_inline)) {
       auto row = [&](int r) { return turn + r % kRows * kPanel + r / kRows * a.stride; };
       auto codes = [&](int quad, int v) {
         int offset = quad / kHalves * kPanel + v % kPanelVectors * kLanes;
@@ -61,11 +63,20 @@ template <int Bits, int R, int P, int Gap>
           outer_product(
               sums, [&](int r) { return Words{} + load<uint32_t>(row(r) + 4 * quad); },
               [&](int v) { return codes(quad, v); },
-              [](Ints sum, Words x, Words w) { return add_quads<Bits>(sum, w, x); });
+              [&](Ints sum, Words x, Words w) {
+                return add_quads<Bits>(sum, w, x, is_first && quad == 0);
+              });
         }
       }
       advance(kQuads / kHalves);
-    } while ((turn += kRows * kPanel) < end);
+      turn += kRows * kPanel;
+    };
+    if constexpr (Group > 0) {
+      UNROLL for (int i = 0; i < Group; i += kPanel) add_turn(i == 0);
+    } else {
+      do add_turn(false);
+      while (turn < end);
+    }
     if constexpr (kInBlocks<R>) blocks_to_rows(sums);
     asm volatile("" : "+r"(out));  // Or the compiler keeps a second copy of the totals.
 
@@ -86,7 +97,12 @@ void multiply_codes(int rows, Rows<const char> streams, const CodedPanels& b, Ta
 #endif
   size_t lines = b.groups * (1 + b.group * Bits / 32);
   cover(rows, b.count, lines, [&]<int R, int P, int Gap>(int row, int panel, Share share) {
-    code_tile<Bits, R, P, Gap>(streams.from(row / kStreamRows), b, panel, share, out + row);
+    Rows<const char> a = streams.from(row / kStreamRows);
+    if constexpr (Bits == 4 && R == kTileRows && kLanes == 8 && !kDotProduct) {  // 5% on Zen 3.
+      if (b.group == 64) return code_tile<Bits, R, P, Gap, 64>(a, b, panel, share, out + row);
+      if (b.group == 32) return code_tile<Bits, R, P, Gap, 32>(a, b, panel, share, out + row);
+    }
+    code_tile<Bits, R, P, Gap>(a, b, panel, share, out + row);
   });
 }
 

@@ -126,6 +126,8 @@ def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
         ("llama-3.1-8b", 8_030_261_248),
         ("gemma-3-1b", 999_885_952),
         ("qwen3.5-0.8b", 752_393_024),
+        ("qwen3-4b", 4_022_468_096),
+        ("qwen3.5-4b", 4_205_751_296),
     ],
 )
 def test_the_shapes_have_their_models_sizes(shape, parameters):

@@ -19,7 +19,7 @@ from tokenmill.bench.speculation import TEXT_WORKLOADS, measure_speculation
 from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
 from tokenmill.errors import SetupError
 from tokenmill.estimate.probe import open_probe
-from tokenmill.estimate.workloads import FIGURES
+from tokenmill.estimate.workloads import FIGURES, default_names
 from tokenmill.options import Options
 from tokenmill.startup.devices import choose_device
 
@@ -41,7 +41,7 @@ def report(
         known = ", ".join([*FIGURES, *TEXT_WORKLOADS, *FEATURE_WORKLOADS, *FLEET_WORKLOADS])
         raise SetupError(f"there is no workload {unknown[0]!r}; use one of {known}")
     device, threads = choose_device(options), options.threads or host.usable_cores()
-    names = names or [name for name in FIGURES if name != "batch_128" or device != "cpu"]
+    names = names or default_names(device)
     title = options.model
     if url:
         from tokenmill.protocols.client import first_model

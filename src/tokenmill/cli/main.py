@@ -131,7 +131,7 @@ def bench(
     """Measure MODEL, or a server, against this machine's limit.
 
     MODEL may also be a shape with random weights: llama-3.2-1b, llama-3.1-8b, gemma-3-1b,
-    qwen3.5-0.8b or qwen3-30b-a3b-quarter.
+    qwen3-4b, qwen3.5-0.8b, qwen3.5-4b or qwen3-30b-a3b-quarter.
     """
     from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
     from tokenmill.bench.speculation import TEXT_WORKLOADS

@@ -27,7 +27,14 @@ FIGURES: dict[str, tuple[Workload, Measure]] = {
     "decode": (Workload(32, 128), "decode"),
     "prefill_4k": (Workload(4096, 64), "prefill"),
     "decode_4k": (Workload(4096, 64), "decode"),
+    "decode_16k": (Workload(16_000, 64), "decode"),
     "batch": (Workload(128, 128, streams=32), "whole"),
     "batch_128": (Workload(128, 128, streams=128), "whole"),
     "agents": (Workload(96, 48, streams=8, turns=3, prefix=2048), "whole"),
 }
+
+
+def default_names(device: str) -> list[str]:
+    """The workloads that run when none is named. The others take too long."""
+    slow = {"decode_16k", "batch_128"} if device == "cpu" else {"decode_16k"}
+    return [name for name in FIGURES if name not in slow]

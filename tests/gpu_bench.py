@@ -30,7 +30,7 @@ def workload(name, **settings):
     from tokenmill.options import Options
 
     options = Options(device="cuda", speculative="off", **settings)
-    report(options, None, [name], runs=3, in_process=True, peer=False, as_json=True)
+    report(options, None, [name], runs=3, in_process=True, transformers=False, as_json=True)
 
 
 def main():

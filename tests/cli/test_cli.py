@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -71,6 +72,28 @@ def test_bench_runs_every_workload(tmp_path):
     assert "%" in row
 
 
+def test_bench_takes_turns_with_a_peer(tmp_path):
+    model = save_tiny(tmp_path, vocab_size=258)
+    with serving(model) as (url, _):
+        flags = "bench", model, "--peer", url, "--workload=decode", "--runs=2"
+        result = json.loads(command(*flags, "--json", "--in-process").stdout)
+        table = command(*flags, "--url", url).stdout
+    [peer] = [figure["peer"] for figure in result["workloads"]]
+    assert result["peer"] == url
+    assert 0 < peer["min_ratio"] <= peer["ratio"] <= peer["max_ratio"]
+    assert re.search(r"decode .*%.* [\d.]+ +[\d.]+ to [\d.]+", table)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--accuracy", "--speculative=auto", "--workload=routing", "--workload=embed"]
+)
+def test_bench_refuses_a_peer_that_it_would_not_time(tiny, flag):
+    asked = [*COMMAND, "bench", tiny, "--peer=unused", flag]
+    done = subprocess.run(asked, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "--peer" in done.stderr
+
+
 @pytest.mark.slow
 def test_bench_times_drafters_against_off(tiny):
     flags = "--workload=edit", "--speculative=self", "--speculative=off", "--json"
@@ -112,7 +135,7 @@ def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
         sys.modules |= dict.fromkeys(missing.split())
         from tokenmill.cli.bench import Options, report
         options = Options(sys.argv[1], backend="torch", load_format="dummy")
-        report(options, None, ["decode"], 1, in_process=True, peer=True, as_json=True)
+        report(options, None, ["decode"], 1, in_process=True, transformers=True, as_json=True)
     """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path])
     [figure] = json.loads(output)["workloads"]

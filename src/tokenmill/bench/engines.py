@@ -48,7 +48,7 @@ async def at_url(url: str) -> AsyncIterator[Complete]:
             counted = (chunk.get("usage") or {}).get("completion_tokens", counted)
         if counted != tokens:
             raise RequestError(
-                f"the server made {counted} tokens, not {tokens}; it must heed ignore_eos"
+                f"{url} made {counted} tokens, not {tokens}; it must heed ignore_eos"
             )
         return times, output
 

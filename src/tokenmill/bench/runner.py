@@ -1,4 +1,4 @@
-"""Runs workloads, with a probe of the machine before and after each."""
+"""Runs workloads, in turns with a probe of the machine and with any peer."""
 
 import logging
 import statistics
@@ -22,6 +22,18 @@ logger = logging.getLogger(__name__)
 # Folders that hold only a config.json, for random weights.
 SHAPES = {folder.name: folder for folder in sorted(Path(__file__).with_name("shapes").iterdir())}
 _USUAL_VOCABULARY = 32_000  # For a server whose model we cannot look up.
+# A probe lasts as long as its run, within these bounds. One pass over its memory takes about 30 ms.
+_MIN_PROBE_SECONDS, _MAX_PROBE_SECONDS = 0.5, 10.0
+
+
+@dataclass(frozen=True)
+class PeerFigure:
+    """A peer's median speed, and the median and range of our speed over its, pair by pair."""
+
+    tokens_per_second: float
+    ratio: float
+    min_ratio: float
+    max_ratio: float
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,16 @@ class Figure:
     read_gb_per_second: float
     gflop_per_second: float
     quantised_gop_per_second: float
+    peer: PeerFigure | None
+
+
+@dataclass(frozen=True)
+class _Round:
+    """The peer's run, ours and a probe, taken one after another."""
+
+    theirs: Timing | None
+    ours: Timing
+    rates: Rates
 
 
 def read_graph(model: str) -> Graph:
@@ -59,35 +81,48 @@ async def measure(
     bits: Precision,
     names: list[str],
     runs: int,
+    peer: Complete | None = None,
 ) -> list[Figure]:
     vocabulary = graph.vocab_size if graph else _USUAL_VOCABULARY
-    results: dict[Workload, list[tuple[Timing, Rates]]] = {}
-    await run(complete, vocabulary, Workload(32, 8))  # A warm-up.
+
+    async def warm_up(workload: Workload) -> None:
+        for engine in filter(None, (peer, complete)):
+            await run(engine, vocabulary, workload)
+
+    async def take_round(workload: Workload) -> _Round:
+        # Our run is in the middle, so that it is next in time to both things that it is divided by.
+        theirs = await run(peer, vocabulary, workload) if peer else None
+        ours = await run(complete, vocabulary, workload)
+        seconds = min(max(ours.seconds("whole"), _MIN_PROBE_SECONDS), _MAX_PROBE_SECONDS)
+        return _Round(theirs, ours, probe.measure(seconds))
+
+    rounds: dict[Workload, list[_Round]] = {}
+    await warm_up(Workload(32, 8))
     for name in names:
         workload = FIGURES[name][0]
-        if probe.rehearse and workload not in results:
-            await run(complete, vocabulary, workload)
-        while len(done := results.setdefault(workload, [])) < runs:
+        if probe.rehearse and workload not in rounds:
+            await warm_up(workload)
+        while len(done := rounds.setdefault(workload, [])) < runs:
             logger.info(f"{name}: run {len(done) + 1} of {runs}")
-            before = probe.measure()
-            timing = await run(complete, vocabulary, workload)
-            done.append((timing, before.best_of(probe.measure())))
-    return [_figure(name, graph, bits, results[FIGURES[name][0]]) for name in names]
+            done.append(await take_round(workload))
+    return [_figure(name, graph, bits, rounds[FIGURES[name][0]]) for name in names]
 
 
-def _figure(
-    name: str, graph: Graph | None, bits: Precision, results: list[tuple[Timing, Rates]]
-) -> Figure:
+def _figure(name: str, graph: Graph | None, bits: Precision, rounds: list[_Round]) -> Figure:
     workload, kind = FIGURES[name]
-    timings, rates = zip(*results, strict=True)
-    speeds = [workload.tokens(kind) / timing.seconds(kind) for timing in timings]
-    limit = share = None
+    timings, rates = [each.ours for each in rounds], [each.rates for each in rounds]
+    tokens = workload.tokens(kind)
+    speeds = [tokens / timing.seconds(kind) for timing in timings]
+    limit = share = peer = None
     if graph:
-        limits = [
-            workload.tokens(kind) / least_seconds(graph, r, workload, kind, bits) for r in rates
-        ]
+        limits = [tokens / least_seconds(graph, r, workload, kind, bits) for r in rates]
         limit = statistics.median(limits)
         share = statistics.median(a / b for a, b in zip(speeds, limits, strict=True))
+    if theirs := [tokens / each.theirs.seconds(kind) for each in rounds if each.theirs]:
+        ratios = [a / b for a, b in zip(speeds, theirs, strict=True)]
+        peer = PeerFigure(
+            statistics.median(theirs), statistics.median(ratios), min(ratios), max(ratios)
+        )
     return Figure(
         name,
         statistics.median(speeds),
@@ -98,6 +133,7 @@ def _figure(
         statistics.median(r.bytes for r in rates) / 1e9,
         statistics.median(r.operations for r in rates) / 1e9,
         statistics.median(r.quantised_operations for r in rates) / 1e9,
+        peer,
     )
 
 

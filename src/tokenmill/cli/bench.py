@@ -1,6 +1,7 @@
 """The display of `tokenmill bench`."""
 
 import asyncio
+import contextlib
 import json
 import logging
 from dataclasses import asdict, replace
@@ -14,7 +15,7 @@ from tokenmill import host
 from tokenmill.bench import engines
 from tokenmill.bench.features import FEATURE_WORKLOADS, Peers, measure_feature
 from tokenmill.bench.peer import transformers_speeds
-from tokenmill.bench.runner import SHAPES, Figure, measure, read_graph, read_precision
+from tokenmill.bench.runner import SHAPES, Figure, PeerFigure, measure, read_graph, read_precision
 from tokenmill.bench.speculation import TEXT_WORKLOADS, measure_speculation
 from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
 from tokenmill.errors import SetupError
@@ -33,10 +34,11 @@ def report(
     runs: int,
     *,
     in_process: bool,
-    peer: bool,
+    transformers: bool,
     as_json: bool,
+    peer: str | None = None,
 ) -> None:
-    """With a `url`, the options only say which limit to compare with."""
+    """With a `url`, the options only say which limit to compare with. `peer` is a URL too."""
     if unknown := [name for name in names if name not in FIGURES]:
         known = ", ".join([*FIGURES, *TEXT_WORKLOADS, *FEATURE_WORKLOADS, *FLEET_WORKLOADS])
         raise SetupError(f"there is no workload {unknown[0]!r}; use one of {known}")
@@ -53,13 +55,13 @@ def report(
     try:
         graph = read_graph(options.model)
     except SetupError:
-        if peer or not url or options.model != title:
+        if transformers or not url or options.model != title:
             raise
         graph = None
         logger.info(f"the limit needs the shape of {title}; name its MODEL beside --url")
 
     probe, theirs = open_probe(device, threads), {}
-    if peer:
+    if transformers:
         theirs = transformers_speeds(options, names)
 
     async def ours() -> list[Figure]:
@@ -67,18 +69,22 @@ def report(
             engine = engines.at_url(url)
         else:
             engine = engines.in_process(options) if in_process else engines.own_server(options)
-        async with engine as complete:
+        # The peer is first, so that a wrong URL shows before a model has loaded.
+        other = engines.at_url(peer) if peer else contextlib.nullcontext()
+        async with other as peer_complete, engine as complete:
             bits = read_precision(options, graph)
-            return await measure(complete, probe, graph, bits, names, runs)
+            return await measure(complete, probe, graph, bits, names, runs, peer_complete)
 
     figures = asyncio.run(ours())
     if as_json:
-        header = {"model": title, "device": device, "instruction_set": probe.kind}
+        header = {"model": title, "device": device, "instruction_set": probe.kind, "peer": peer}
         rows = [asdict(figure) | {"transformers": theirs.get(figure.name)} for figure in figures]
         print(json.dumps(header | {"threads": threads, "runs": runs, "workloads": rows}, indent=2))
     else:
         print(f"{title}, against the limit of {probe.name}")
-        Console(width=140).print(_table(figures, theirs))
+        if peer:
+            print(f"in turns with {peer}; a ratio is our speed over the peer's")
+        Console(width=180).print(_table(figures, theirs))
 
 
 def report_accuracy(options: Options, names: list[str], *, as_json: bool) -> None:
@@ -154,9 +160,15 @@ def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
     def percentiles(milliseconds: dict[str, float]) -> str:
         return " / ".join(f"{value:.0f}" for value in milliseconds.values())
 
+    def against(peer: PeerFigure) -> list[str]:
+        spread = f"{peer.min_ratio:.2f} to {peer.max_ratio:.2f}"
+        return [f"{peer.tokens_per_second:.1f}", f"{peer.ratio:.2f}", spread]
+
     table = Table("workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     latencies = "first token, ms\np50 / p90 / p99", "next token, ms\np50 / p90 / p99"
     headings = ["tokens/s", "limit", "share", *latencies, "GB/s", "GFLOP/s", "GOP/s"]
+    if figures[0].peer:
+        headings += ["peer's\ntokens/s", "ratio", "range"]
     if theirs:
         headings.append("transformers")
     for heading in headings:
@@ -172,6 +184,7 @@ def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
             f"{figure.read_gb_per_second:.1f}",
             f"{figure.gflop_per_second:.0f}",
             f"{figure.quantised_gop_per_second:.0f}",
+            *(against(figure.peer) if figure.peer else []),
             *([f"{theirs[figure.name]:.1f}"] if theirs else []),
         )
     return table

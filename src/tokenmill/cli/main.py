@@ -101,6 +101,9 @@ def bench(
     model: flags.OptionalModel = None,
     *,
     url: flags.Url = None,
+    peer: Annotated[
+        str | None, Option(metavar="URL", help="Take turns with this server, and give the ratio.")
+    ] = None,
     workload: Annotated[list[str] | None, Option(help="Run only this one. Repeatable.")] = None,
     runs: Annotated[int, Option(min=1, max=100, help="Report the median of this many.")] = 1,
     accuracy: Annotated[
@@ -146,6 +149,14 @@ def bench(
     options = Options((model or "") if url else _required(model), speculative="off", **engine)
     if scenario and names != ["isolation"]:
         raise SetupError("--scenario needs --workload isolation")
+    if peer:
+        kinds = FLEET_WORKLOADS, FEATURE_WORKLOADS, TEXT_WORKLOADS
+        if special := [name for name in names if any(name in each for each in kinds)]:
+            raise SetupError(f"--workload {special[0]} takes no --peer")
+        if accuracy or grammars or speculative or lora or onnx:
+            raise SetupError(
+                "--peer takes no --accuracy, --grammars, --speculative, --lora or --onnx"
+            )
     if chosen := FLEET_WORKLOADS.keys() & set(names):
         others = url, accuracy, grammars, speculative, lora, onnx, in_process, transformers
         if any(others) or runs > 1 or len(names) > 1:
@@ -178,7 +189,14 @@ def bench(
             raise SetupError("--accuracy takes no --url, --transformers or --runs; leave them out")
         return display.report_accuracy(options, names, as_json=json)
     display.report(
-        options, url, names, runs, in_process=in_process, peer=transformers, as_json=json
+        options,
+        url,
+        names,
+        runs,
+        in_process=in_process,
+        transformers=transformers,
+        as_json=json,
+        peer=peer,
     )
 
 

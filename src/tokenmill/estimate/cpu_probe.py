@@ -1,7 +1,7 @@
 """The processor's read bandwidth and peak multiply-add rate."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,8 +9,6 @@ import numpy as np
 from tokenmill import host
 from tokenmill.backends.native.machine import instruction_set, open_machine, zeros
 from tokenmill.estimate.limit import Rates
-
-_PROBE_SECONDS = 0.4
 
 
 class CpuProbe:
@@ -24,17 +22,24 @@ class CpuProbe:
         self._words = zeros((min(1 << 30, host.free_memory() // 4) // 4,), np.uint32)
         self._words.fill(1)
 
-    def measure(self) -> Rates:
+    def measure(self, seconds: float = 1) -> Rates:
         def read() -> float:
             self._machine.read_memory(self._words)
             return self._words.nbytes
 
         multiply = partial(self._machine.multiply_add, 256 * min(self._threads, 255))
-        return Rates(_best(read), _best(partial(multiply, False)), _best(partial(multiply, True)))
+        works: list[Callable[[], float]] = [read, partial(multiply, False), partial(multiply, True)]
+        return Rates(*mean_rates(works, seconds))
 
 
-def _best(work: Callable[[], float]) -> float:
-    rates, began = [], time.perf_counter()
-    while (start := time.perf_counter()) < began + _PROBE_SECONDS:
-        rates.append(work() / (time.perf_counter() - start))
-    return max(rates)
+def mean_rates(works: Sequence[Callable[[], float]], seconds: float) -> list[float]:
+    """What each function gets done in a second, on average. A call returns the amount that it did.
+
+    They take turns, each at least once, so that all of them meet the same spells of other load.
+    """
+    done, spent = [0.0] * len(works), [0.0] * len(works)
+    while not all(spent) or sum(spent) < seconds:
+        turn, start = spent.index(min(spent)), time.perf_counter()
+        done[turn] += works[turn]()
+        spent[turn] += time.perf_counter() - start
+    return [amount / taken for amount, taken in zip(done, spent, strict=True)]

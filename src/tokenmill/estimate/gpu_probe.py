@@ -25,7 +25,8 @@ class GpuProbe:
         self._numbers = torch.randn(count, _SIDE, _SIDE, dtype=torch.bfloat16, device=device)
         self._sums = torch.empty(self._numbers.numel() // _CHUNK, device=device)
 
-    def measure(self) -> Rates:
+    def measure(self, seconds: float = 0) -> Rates:
+        """A GPU has no busy neighbours to average over, so this is the best of a few repeats."""
         numbers, sums = self._numbers, self._sums
         with torch.cuda.device(self._device):
             read = _least_seconds(lambda: _read[(len(sums),)](numbers, sums, _CHUNK))

@@ -1,7 +1,7 @@
 """The least time that a workload can take, from this machine's measured rates."""
 
 from collections import Counter
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from math import inf
 
 from tokenmill.backends.graph import Graph
@@ -14,9 +14,6 @@ class Rates:
     bytes: float  # Read from memory, in a second.
     operations: float  # A multiply-add is two.
     quantised_operations: float  # The same, with quantised weights.
-
-    def best_of(self, other: "Rates") -> "Rates":
-        return Rates(*map(max, astuple(self), astuple(other)))
 
     def for_weights(self, bits: int) -> float:
         return self.operations if bits == 16 else self.quantised_operations

@@ -12,7 +12,8 @@ class Probe(Protocol):
     kind: str  # The instruction set.
     rehearse: bool  # Whether a workload's first run compiles kernels, and so is not counted.
 
-    def measure(self) -> Rates: ...
+    def measure(self, seconds: float = ...) -> Rates:
+        """The rates over about so many seconds. By default it takes about one."""
 
 
 def open_probe(device: str, threads: int) -> Probe:

@@ -34,7 +34,7 @@ class Client:
             try:
                 return str(msgspec.json.decode(await response.aread())["data"][0]["id"])
             except (msgspec.DecodeError, LookupError, TypeError) as error:
-                raise SetupError(f"{self._url} lists no model; check --url") from error
+                raise SetupError(f"{self._url} lists no model; check the URL") from error
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -56,7 +56,7 @@ class Client:
                 yield response
         except (httpx2.TransportError, httpx2.InvalidURL) as error:
             raise SetupError(
-                f"cannot talk to {self._url} ({error!r}); check --url and the server"
+                f"cannot talk to {self._url} ({error!r}); check the URL and the server"
             ) from error
 
 

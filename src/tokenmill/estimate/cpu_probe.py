@@ -28,7 +28,7 @@ class CpuProbe:
             return self._words.nbytes
 
         multiply = partial(self._machine.multiply_add, 256 * min(self._threads, 255))
-        works: list[Callable[[], float]] = [read, partial(multiply, False), partial(multiply, True)]
+        works: list[Callable[[], float]] = [read, partial(multiply, 16), partial(multiply, 8)]
         return Rates(*mean_rates(works, seconds))
 
 

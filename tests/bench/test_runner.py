@@ -26,7 +26,7 @@ def bench(ours, theirs=None, slowdowns=None):
 
     def rates(seconds):
         events.append(seconds)
-        return Rates(*[1e12 / next(slowdowns)] * 3)
+        return Rates(*[1e12 / next(slowdowns)] * 4)
 
     probe = SimpleNamespace(rehearse=False, measure=rates)
     graph, peer = read_graph(str(SHAPES["llama-3.2-1b"])), theirs and engine("theirs", theirs)

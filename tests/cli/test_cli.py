@@ -162,10 +162,10 @@ def test_the_shapes_have_their_models_sizes(shape, parameters):
 @pytest.mark.parametrize(
     ("rates", "bits", "limits"),
     [
-        (Rates(27e9, 182e9, 356e9), 16, [275, 37, 207, 30, 129, 44]),
-        (Rates(27e9, 182e9, 356e9), 8, [515, 74, 317, 51, 242, 69]),
-        (Rates(42e9, 715e9, 1572e9), 16, [1082, 58, 812, 47, 478, 143]),
-        (Rates(42e9, 715e9, 1572e9), 4, [2251, 227, 1329, 120, 944, 280]),
+        (Rates(27e9, 182e9, 356e9, 712e9), 16, [275, 37, 207, 30, 129, 44]),
+        (Rates(27e9, 182e9, 356e9, 712e9), 8, [515, 74, 317, 51, 242, 69]),
+        (Rates(42e9, 715e9, 1572e9, 1572e9), 16, [1082, 58, 812, 47, 478, 143]),
+        (Rates(42e9, 715e9, 786e9, 1572e9), 4, [2251, 227, 1329, 120, 944, 280]),
     ],
 )
 def test_the_limits_agree_with_figures_worked_out_separately(rates, bits, limits):
@@ -187,5 +187,5 @@ def test_the_limits_agree_with_figures_worked_out_separately(rates, bits, limits
 )
 def test_a_decode_step_need_read_only_chosen_experts_windows_and_states(shape, megabytes):
     graph, (workload, kind) = read_graph(str(SHAPES[shape])), FIGURES["decode_4k"]
-    seconds = least_seconds(graph, Rates(1e6, 1e18, 1e18), workload, kind, Precision(8))
+    seconds = least_seconds(graph, Rates(1e6, 1e18, 1e18, 1e18), workload, kind, Precision(8))
     assert seconds / workload.tokens(kind) == pytest.approx(megabytes, rel=0.002)

@@ -29,7 +29,7 @@ class SteadyProbe:
         pass
 
     def measure(self):
-        return Rates(1e9, 1e12, 2e12)
+        return Rates(1e9, 1e12, 2e12, 4e12)
 
 
 @pytest.fixture(autouse=True)

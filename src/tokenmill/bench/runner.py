@@ -49,6 +49,7 @@ class Figure:
     read_gb_per_second: float
     gflop_per_second: float
     quantised_gop_per_second: float
+    int4_gop_per_second: float
     peer: PeerFigure | None
 
 
@@ -133,6 +134,7 @@ def _figure(name: str, graph: Graph | None, bits: Precision, rounds: list[_Round
         statistics.median(r.bytes for r in rates) / 1e9,
         statistics.median(r.operations for r in rates) / 1e9,
         statistics.median(r.quantised_operations for r in rates) / 1e9,
+        statistics.median(r.int4_operations for r in rates) / 1e9,
         peer,
     )
 

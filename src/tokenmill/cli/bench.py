@@ -166,7 +166,7 @@ def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
 
     table = Table("workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     latencies = "first token, ms\np50 / p90 / p99", "next token, ms\np50 / p90 / p99"
-    headings = ["tokens/s", "limit", "share", *latencies, "GB/s", "GFLOP/s", "GOP/s"]
+    headings = ["tokens/s", "limit", "share", *latencies, "GB/s", "GFLOP/s", "GOP/s\nint8 / int4"]
     if figures[0].peer:
         headings += ["peer's\ntokens/s", "ratio", "range"]
     if theirs:
@@ -183,7 +183,7 @@ def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
             percentiles(figure.between_tokens_ms),
             f"{figure.read_gb_per_second:.1f}",
             f"{figure.gflop_per_second:.0f}",
-            f"{figure.quantised_gop_per_second:.0f}",
+            f"{figure.quantised_gop_per_second:.0f} / {figure.int4_gop_per_second:.0f}",
             *(against(figure.peer) if figure.peer else []),
             *([f"{theirs[figure.name]:.1f}"] if theirs else []),
         )

@@ -53,7 +53,8 @@ def _show_machine(machine: "MachineInfo") -> None:
         GPU="visible; --device cuda uses it" if machine.has_gpu else "none",
         memory=f"{format_size(machine.memory_bytes)} for weights and caches",
         measured=f"{rates.bytes / 1e9:.0f} GB/s, {rates.operations / 1e9:.0f} GFLOP/s, "
-        f"{rates.quantised_operations / 1e9:.0f} GOP/s quantised",
+        f"{rates.quantised_operations / 1e9:.0f} GOP/s in int8 and "
+        f"{rates.int4_operations / 1e9:.0f} in int4",
     )
 
 

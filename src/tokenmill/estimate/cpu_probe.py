@@ -1,4 +1,4 @@
-"""The processor's read bandwidth and peak multiply-add rate."""
+"""The processor's read bandwidth and peak multiply-add rates."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -28,8 +28,8 @@ class CpuProbe:
             return self._words.nbytes
 
         multiply = partial(self._machine.multiply_add, 256 * min(self._threads, 255))
-        works: list[Callable[[], float]] = [read, partial(multiply, 16), partial(multiply, 8)]
-        return Rates(*mean_rates(works, seconds))
+        multiplies = [partial(multiply, weight_bits) for weight_bits in (16, 8, 4)]
+        return Rates(*mean_rates([read, *multiplies], seconds))
 
 
 def mean_rates(works: Sequence[Callable[[], float]], seconds: float) -> list[float]:

@@ -32,7 +32,7 @@ class GpuProbe:
             read = _least_seconds(lambda: _read[(len(sums),)](numbers, sums, _CHUNK))
             multiply = _least_seconds(lambda: torch.mm(numbers[0], numbers[1].T, out=numbers[2]))
         operations = 2 * _SIDE**3 / multiply  # Quantised weights are multiplied as bf16 too.
-        return Rates(numbers.nbytes / read, operations, operations)
+        return Rates(numbers.nbytes / read, operations, operations, operations)
 
 
 def _least_seconds(work: Callable[[], object]) -> float:

@@ -13,10 +13,11 @@ from tokenmill.estimate.workloads import Measure, Workload
 class Rates:
     bytes: float  # Read from memory, in a second.
     operations: float  # A multiply-add is two.
-    quantised_operations: float  # The same, with quantised weights.
+    quantised_operations: float  # The same, with 8-bit weights.
+    int4_operations: float  # With 4-bit weights. On AVX2 their sums can stay in 16 bits for longer.
 
     def for_weights(self, bits: int) -> float:
-        return self.operations if bits == 16 else self.quantised_operations
+        return {16: self.operations, 8: self.quantised_operations, 4: self.int4_operations}[bits]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support import ids, run, wait_for
 
+from tokenmill import LLM
 from tokenmill.backends.interface import Batch, Draw, SampleRequest, Span
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.factory import NativeFactory
@@ -120,3 +122,15 @@ def test_weights_round_to_bf16_as_in_torch(dtype):
     source = values.view(torch.uint8).numpy()[None]
     open_machine(1).pack(source, _kernels.Dtype[dtype], np.array([3]), packed)
     assert packed[0, :, 3].tobytes() == values.bfloat16().view(torch.int16).numpy().tobytes()
+
+
+def test_an_idle_engine_maps_the_next_slabs_and_spares_those_in_use(tiny):
+    llm, params = LLM(tiny), {"max_tokens": 3, "logprobs": 1, "seed": 1}
+    first = run(llm, ids(300), **params)  # It uses one slab and a part of the second.
+    [slabs] = llm._service.engine._core._backend._cache.arrays.values()
+    slabs[2:7] = 1
+    llm._service.engine.abort([])  # Any command ends in a new rest.
+    wait_for(lambda: not slabs[5].all())
+    assert slabs[6].all()
+    again = run(llm, ids(300), **params)
+    assert again.num_cached_tokens == 288 and again.outputs == first.outputs

@@ -1,6 +1,6 @@
 """The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -114,6 +114,9 @@ class Backend(Protocol):
 
     def share_cache(self, other: "Backend") -> None:
         """Works on the cache of a backend of the same kind and model."""
+
+    def touch_blocks(self, first: int) -> Iterator[None]:
+        """Has the system map some unused blocks of group 0, from `first` on, a piece at a time."""
 
     def forward(self, batch: Batch) -> None: ...
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import time
+from collections.abc import Iterator
 
 from tokenmill.backends.interface import Backend, SampleRequest
 from tokenmill.engine.batching import EncoderCache, assemble
@@ -71,6 +72,9 @@ class Core:
         self._scheduler.cache.full.event_log.reset()
         if self._trace:
             self._trace.close()
+
+    def idle_work(self) -> Iterator[None]:
+        return self._backend.touch_blocks(self._scheduler.cache.full.first_unused)
 
     def step(self) -> bool:
         """False if it can only wait for other threads."""

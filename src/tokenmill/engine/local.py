@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 # A full step of an 8B model takes about 25 s on two cores.
 STALL_SECONDS = 120
 _POLL_SECONDS = 0.002
+_IDLE_SECONDS = 0.05  # By then the last reply is on its way.
 _RECOVERY_TRIES = 3
 
 
@@ -39,6 +40,9 @@ class Stepper(Protocol[RequestT]):
 
     def step(self) -> bool:
         """False if it can only wait for other threads."""
+
+    def idle_work(self) -> Iterator[None]:
+        """What makes the next request quicker, in short pieces. It may be dropped after any."""
 
     def stats(self) -> Stats: ...
 
@@ -123,7 +127,7 @@ class LocalEngine(Generic[RequestT]):
         while True:
             try:
                 while not (self._core.busy and self._inbox.empty()):
-                    if (command := self._inbox.get()) is None:
+                    if (command := self._next_command()) is None:
                         return
                     command()
                 with self._turn():
@@ -134,6 +138,14 @@ class LocalEngine(Generic[RequestT]):
             except BaseException as error:
                 self._recover(error)
             self._step_started = None
+
+    def _next_command(self) -> Callable[[], None] | None:
+        with contextlib.suppress(queue.Empty):
+            return self._inbox.get(timeout=_IDLE_SECONDS)
+        for _ in self._core.idle_work():
+            if not self._inbox.empty():
+                break
+        return self._inbox.get()
 
     def _recover(self, error: BaseException) -> None:
         """Ends the open requests. If even that fails, only a new process can serve again."""

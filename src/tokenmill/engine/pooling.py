@@ -7,6 +7,7 @@ import copy
 import itertools
 import sys
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +69,9 @@ class PoolingCore:
 
     def close(self) -> None:
         pass
+
+    def idle_work(self) -> Iterator[None]:
+        return iter(())
 
     def step(self) -> bool:
         started, scheduled = time.perf_counter(), self._scheduler.schedule()

@@ -15,7 +15,7 @@ class BlockPool:
     def __init__(self, size: int, event_log: KVEventLog | None = None) -> None:
         self.size, self.event_log = size, event_log or KVEventLog("")
         self._holders: dict[int, int] = {}
-        self._touched = 0  # Blocks from here on were never used, and take no memory yet.
+        self.first_unused = 0  # Blocks from here on were never used.
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
@@ -32,9 +32,9 @@ class BlockPool:
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif self._touched < self.size:
-            block = self._touched
-            self._touched += 1
+        elif self.first_unused < self.size:
+            block = self.first_unused
+            self.first_unused += 1
         else:
             block, _ = self._idle.popitem(last=False)
             del self._block_of[key := self._key_of.pop(block)]

@@ -82,6 +82,9 @@ class NativeBackend:
         self._tail = self._new_tail(weights=self._weights)
         self._logits = self._tail.buffers[self._head]
 
+    def touch_blocks(self, first: int) -> Iterator[None]:
+        return self._cache.touch(first)
+
     def forward(self, batch: Batch) -> None:
         for group, source, target in batch.copies:
             views = self._cache.views(group, source), self._cache.views(group, target)

@@ -1,6 +1,7 @@
 """The memory of the KV cache. csrc/kernels.h describes its pages."""
 
 import math
+import mmap
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,8 +10,11 @@ from tokenmill.backends.cache_groups import CacheLayout, CacheSpec
 from tokenmill.backends.interface import BLOCK_SIZE, Pages
 from tokenmill.backends.native._kernels import SLAB, delta_floats
 from tokenmill.backends.native.machine import padded, zeros
+from tokenmill.backends.native.numa import HUGE_PAGE
 from tokenmill.backends.native.packing import Words
 from tokenmill.host import ceil_div
+
+_SLABS_AHEAD, _BYTES_AHEAD = 4, 64 << 20
 
 
 class NativeCache:
@@ -28,6 +32,18 @@ class NativeCache:
         for spec in self.layout.specs(group):
             words = self.arrays[spec]
             yield words[block // SLAB, ..., block % SLAB, :] if spec.kind == "kv" else words[block]
+
+    def touch(self, first: int) -> Iterator[None]:
+        """Writes to the pages of group 0's next unused slabs, so that no prompt waits for them.
+
+        On some virtual machines, mapping them takes a tenth as long as the prefill.
+        """
+        for spec in self.layout.specs(0):
+            slabs = self.arrays[spec][ceil_div(first, SLAB) :][:_SLABS_AHEAD]
+            words, piece = slabs.reshape(-1)[: _BYTES_AHEAD // 4], HUGE_PAGE // 4
+            for at in range(0, len(words), piece):
+                words[at : at + piece : mmap.PAGESIZE // 4] = 0
+                yield
 
     def views_in(
         self, group: int, blocks: list[int], pages: Pages

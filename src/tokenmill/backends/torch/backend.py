@@ -157,6 +157,9 @@ class TorchBackend:
         assert isinstance(other, TorchBackend)
         self._cache = other._cache
 
+    def touch_blocks(self, first: int) -> Iterator[None]:
+        return iter(())
+
     def forward(self, batch: Batch) -> None:
         with self._queueing, self._on_stream():
             for group, source, target in batch.copies:

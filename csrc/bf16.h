@@ -12,7 +12,7 @@ constexpr float kLeastBf16 = 0x1p-56f;
 // Rounds to nearest, ties to even.
 static inline uint16_t to_bf16(float x) {
   auto bits = __builtin_bit_cast(uint32_t, x);
-  if (__builtin_fabsf(x) < kLeastBf16) return 0;
+  if (__builtin_fabsf(x) < kLeastBf16) return bits >> 16 & 0x8000;
   return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 

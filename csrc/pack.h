@@ -33,7 +33,7 @@ inline void pack_column(const uint8_t* bytes, Dtype dtype, int depth, Pair* colu
   switch (dtype) {
     case Dtype::BF16:
       return pack_values<uint16_t>(bytes, depth, column, [](uint16_t x) {
-        return (x & 0x7fff) < std::bit_cast<uint32_t>(kLeastBf16) >> 16 ? 0 : x;
+        return (x & 0x7fff) < std::bit_cast<uint32_t>(kLeastBf16) >> 16 ? x & 0x8000 : x;
       });
     case Dtype::F16:
       return pack_values<uint16_t>(bytes, depth, column,

@@ -64,7 +64,7 @@ def test_tiny_weights_count_as_zero():
     for dtype, source in ("F32", values), ("BF16", in_bf16):
         packed, kind = np.zeros((1, 2, 16), np.uint32), _kernels.Dtype[dtype]
         machine.open_machine(1).pack(source.view(np.uint8), kind, np.array([0]), packed)
-        assert packed[0, :, 0].tolist() == [0x2380, 0xBF80_0000]
+        assert packed[0, :, 0].tolist() == [0x2380, 0xBF80_8000]
 
 
 @pytest.mark.parametrize(("weights", "cache"), [("none", "bfloat16"), ("int8", "int8")])

@@ -44,15 +44,17 @@ def least_seconds(
     )
 
     def mixing(contexts: range) -> float:
-        """The operations that read earlier tokens, for a token at the end of each context."""
-        return 6 * states * len(contexts) + sum(
+        """The seconds of reading earlier tokens, for a token at the end of each context."""
+        attending = sum(
             4 * count * heads * dim * sum(min(context, window) for context in contexts)
             for (heads, _, dim, window), count in attentions.items()
         )
+        recurring = 6 * states * len(contexts)
+        return attending / rates.for_weights(bits.cache) + recurring / rates.operations
 
     def prefill(start: int, count: int) -> float:
         contexts = range(start + 1, start + count + 1)
-        return multiply * per_token * count + mixing(contexts) / rates.operations
+        return multiply * per_token * count + mixing(contexts)
 
     def decode_step(context: int) -> float:
         cached: float = 4 * states * streams
@@ -61,9 +63,7 @@ def least_seconds(
             cached += count * 2 * kv_heads * dim * bits.cache // 8 * (seen + (streams - 1) * own)
         return max(
             per_step * bits.weights / 8 / rates.bytes, (per_token + head) * multiply * streams
-        ) + max(
-            cached / rates.bytes, mixing(range(context, context + 1)) * streams / rates.operations
-        )
+        ) + max(cached / rates.bytes, mixing(range(context, context + 1)) * streams)
 
     reading, writing = prefill(0, prefix), 0.0
     for turn in range(workload.turns):

@@ -83,6 +83,7 @@ class RequestOutput:
     metrics: RequestMetrics
     lora_request: LoRARequest | None = None
     kv_transfer_params: dict[str, Any] | None = None  # Its lease, if it was handed over.
+    system_fingerprint: str | None = None  # Of the arithmetic, the weights and the options.
 
 
 @dataclass(slots=True)

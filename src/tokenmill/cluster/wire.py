@@ -168,7 +168,7 @@ class ModelStatus(msgspec.Struct, array_like=True):
 
     context: int
     digest: str | None
-    numerics: str  # Empty until its weights are hashed.
+    numerics: str  # Its fingerprint.
     blocks: int
     used_blocks: int
     running: int

@@ -128,6 +128,7 @@ class Event:
     retries: Retries | None = None  # The choice's, as they stood after this token.
     error: RequestError | None = None  # A remote engine could not serve the request at all.
     lease: Lease | None = None  # On the ends of a request that is handed over.
+    fingerprint: str | None = None  # From a remote engine: that of the workers so far.
 
 
 def failure(error: BaseException) -> Finish:

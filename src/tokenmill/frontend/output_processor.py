@@ -12,6 +12,7 @@ from tokenmill.params import LoRARequest, RequestOutputKind
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.splitter import ReplyFormat, Splitter
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.identity import with_adapter
 
 
 class OutputProcessor:
@@ -24,9 +25,10 @@ class OutputProcessor:
         tokenizer: Tokenizer,
         reply_format: ReplyFormat | None,
         lora: LoRARequest | None = None,
+        fingerprint: str = "",
     ) -> None:
         self.request, self._reply_format, self._lora = request, reply_format, lora
-        self._prompt_text, self._tokenizer = prompt_text, tokenizer
+        self._prompt_text, self._tokenizer, self._fingerprint = prompt_text, tokenizer, fingerprint
         params = request.params
         self._streams = [
             Detokenizer(tokenizer, params, request.prompt, reply_format) for _ in range(params.n)
@@ -59,6 +61,9 @@ class OutputProcessor:
             metrics=event.metrics,
             lora_request=self._lora,
         )
+        if own := event.fingerprint or self._fingerprint:
+            adapter = self.request.adapter
+            output.system_fingerprint = with_adapter(own, adapter.digest) if adapter else own
         if lease := event.lease:
             output.kv_transfer_params = {"lease_id": lease.id, "block_ids": lease.blocks.copy()}
         return output if kind is RequestOutputKind.DELTA else self.folded(output)

@@ -22,7 +22,6 @@ from tokenmill.text.content_parts import take_images
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import LoRAAdapter
-from tokenmill.weights.identity import Fingerprint
 
 if TYPE_CHECKING:
     from tokenmill.multimodal.images import ImagePlaceholder
@@ -39,7 +38,7 @@ class WeightsIdentity(NamedTuple):
     """The hashes by which two workers tell that they hold the same weights."""
 
     digest: str | None = None  # If they are quantised.
-    fingerprint: Fingerprint | None = None  # None on a router, which has no weights.
+    fingerprint: str = ""  # A router has none. Its events bring their workers'.
 
 
 _ANYONE = Caller()
@@ -137,7 +136,8 @@ class Service(Streams[Request, RequestOutput]):
             chat=prompt.chat,
             hands_over=bool(params.extra_args),
         )
-        return OutputProcessor(request, text, self.tokenizer, reply_format, lora)
+        fingerprint = self.weights.fingerprint
+        return OutputProcessor(request, text, self.tokenizer, reply_format, lora, fingerprint)
 
     def _chat_format_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
         """The model's chat format, unless the request brings a chat template."""

@@ -13,6 +13,7 @@ from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
 from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect, draft_counts
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.identity import MIXED
 
 BodyType = TypeVar("BodyType", bound=GenerationBody)
 
@@ -42,11 +43,12 @@ class Writer(Dialect, Generic[BodyType]):
 
     def __init__(self, body: BodyType, model: str, tokenizer: Tokenizer) -> None:
         self.body, self.tokenizer = body, tokenizer
-        self._head = {
+        self._head: Json = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": None,
         }
         self._begun: set[int] = set()
         self._prompts: dict[int, RequestOutput] = {}
@@ -132,6 +134,9 @@ class Writer(Dialect, Generic[BodyType]):
 
     def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
         self._prompts[place] = output
+        if own := output.system_fingerprint:  # Each prompt may have had another worker.
+            is_same = self._head["system_fingerprint"] in (None, own)
+            self._head["system_fingerprint"] = own if is_same else MIXED
         for choice in output.outputs:
             index = place * self.body.n + choice.index
             first = index not in self._begun

@@ -10,6 +10,7 @@ from tokenmill.errors import RequestError
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish
 from tokenmill.sampling.sampling_state import Progress
+from tokenmill.weights.identity import MIXED
 
 
 class InflightRequest:
@@ -23,6 +24,7 @@ class InflightRequest:
         self.numerics: str | None = None  # Of the worker whose tokens the client had last.
         self.lease: wire.LeaseInfo | None = None  # From its hand-over until its next token.
         self._message = message
+        self._fingerprint: str | None = None
         self._metrics = self._earlier = RequestMetrics(time.time())
         self._cached = 0
         self._scores: list[SampledToken] | None = None  # The prompt's.
@@ -68,6 +70,7 @@ class InflightRequest:
         self._totals.accepted_tokens += accepted - self._metrics.accepted_tokens
         self._metrics = replace(earlier, drafted_tokens=drafted, accepted_tokens=accepted)
         self.numerics = token.numerics or self.numerics
+        self._fingerprint = self.numerics if self._fingerprint in (None, self.numerics) else MIXED
         if token.sampled:
             progress = self.open[token.choice]
             progress.tokens.append(token.sampled.token)
@@ -79,4 +82,6 @@ class InflightRequest:
         if finish:
             del self.open[choice]
         id, scores = self.request.id, self._scores
-        self._sink(Event(id, choice, sampled, finish, scores, self._cached, self._metrics))
+        event = Event(id, choice, sampled, finish, scores, self._cached, self._metrics)
+        event.fingerprint = self._fingerprint
+        self._sink(event)

@@ -79,7 +79,7 @@ class ModelRegistry(Generic[Model]):
 
 
 def list_models(
-    options: Options, models: Mapping[str, str], loras: Mapping[str, str], has_peers: bool = False
+    options: Options, models: Mapping[str, str], loras: Mapping[str, str]
 ) -> ModelRegistry[LocalModel]:
     """Plans the named models and adapters, and refuses what it can without their weights."""
     options, several = replace(options, device=choose_device(options)), len(models) > 1
@@ -97,8 +97,7 @@ def list_models(
             n: plan_model(replace(one, memory=sizes[n]), sources[n]) for n, one in each.items()
         }
     listed = {
-        name: _local_model(name, plan, step_lock, sizes[name], has_peers)
-        for name, plan in plans.items()
+        name: _local_model(name, plan, step_lock, sizes[name]) for name, plan in plans.items()
     }
     bases = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
     for number, (name, path) in enumerate(loras.items(), 1):
@@ -112,17 +111,13 @@ def list_models(
 
 
 def _local_model(
-    name: str,
-    plan: GeneratorPlan | PoolerPlan,
-    step_lock: FairLock | None,
-    size: int,
-    has_peers: bool,
+    name: str, plan: GeneratorPlan | PoolerPlan, step_lock: FairLock | None, size: int
 ) -> LocalModel:
     load = partial(plan.open, step_lock)
     model = LocalModel(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
     if isinstance(plan, GeneratorPlan):
         model.event_log = event_log = KVEventLog(name)
-        model.load = partial(plan.open, step_lock, event_log, has_peers)
+        model.load = partial(plan.open, step_lock, event_log)
         model.model_info = partial(plan.model_info, model.adapters.values())
     return model
 

@@ -95,7 +95,7 @@ def serve(
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with open_ports(settings) as ports:
-        registry = list_models(options, models, loras, has_peers=bool(settings.cluster_secret))
+        registry = list_models(options, models, loras)
         if settings.kv_events:
             from tokenmill.cluster.publisher import Publisher
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import json
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
+from importlib import metadata
 from typing import Any
 
 from tokenmill.backends.graph import Graph
@@ -41,13 +41,17 @@ from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import LoRAAdapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
-from tokenmill.weights.identity import Fingerprint
+from tokenmill.weights.identity import WeightsHash, fingerprint
 from tokenmill.weights.source import Source, open_source
 from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 
 _ADAPTERS = 64  # Stay in memory. One that has left is read again.
+_FINGERPRINTED = (  # The options that can change a reply.
+    *("quantization", "kv_cache_dtype", "max_output_tokens"),
+    *("reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"),
+)
 
 
 def find_model(options: Options) -> Source:
@@ -134,9 +138,7 @@ class GeneratorPlan:
         self,
         turns: FairLock | None = None,
         event_log: KVEventLog | None = None,
-        has_peers: bool = False,
     ) -> Service:
-        """Only a model that may share blocks with peers hashes its weights as it loads."""
         options, graph, place = self._options, self.graph, self.place
         dummy, context, vision_encoder = (
             options.load_format == "dummy",
@@ -150,6 +152,7 @@ class GeneratorPlan:
 
         trace = Trace(options.trace) if options.trace else None
         tensors = self.tensors()
+        files = WeightsHash(tensors)
         tiles = vision_encoder.open(tensors) if vision_encoder else None
         calibration = calibration_tokens(tokenizer, graph.vocab_size)
         if (
@@ -176,9 +179,8 @@ class GeneratorPlan:
         planner = (
             DraftPlanner(drafters, backend, scheduler.cache, factory.max_rows) if drafters else None
         )
-        fingerprint = self._fingerprint(digest, tensors)
-        weights = WeightsIdentity(digest, fingerprint)
-        identity = fingerprint.compute().result() if has_peers else ""
+        identity = self._fingerprint(files.result(), digest, chat_format, defaults, limits)
+        weights = WeightsIdentity(digest, identity)
         core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity)
         logger.info(
             f"{options.model}: {format_size(factory.weight_bytes)} of {'random ' * dummy}weights"
@@ -199,12 +201,25 @@ class GeneratorPlan:
             engine, chat_format, options, defaults, weights, adapters, processor, core.transfers
         )
 
-    def _fingerprint(self, digest: str | None, tensors: Tensors) -> Fingerprint:
-        """Of all that bears on a request's bits. A digest has covered the decoder's matrices."""
-        options, config = self._options, json.dumps(self._source.config(), sort_keys=True)
-        precision = self.place.factory.kernels, options.quantization, options.kv_cache_dtype, digest
-        settings = precision, config, self.graph.attentions
-        return Fingerprint(settings, tensors, self.graph.tensor_shapes() if digest else ())
+    def _fingerprint(
+        self,
+        files: list[str],
+        digest: str | None,
+        chat_format: ChatFormat,
+        defaults: dict[str, Any],
+        limits: Limits,
+    ) -> str:
+        """Of all that turns a request into a reply, but the context, which memory can shrink."""
+        template, vision = chat_format.template, self._vision_encoder
+        return fingerprint(
+            arithmetic=[metadata.version("tokenmill"), self.place.factory.kernels],
+            weights=[files, self._source.config(), vision and vision.processor_spec.settings],
+            options=[
+                [getattr(self._options, name) for name in _FINGERPRINTED],
+                [digest, template and template.source, defaults],
+                [limits.vocabulary, sorted(limits.end_tokens), chat_format.tokenizer.named_tokens],
+            ],
+        )
 
     def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> LoRAAdapter:
         """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 
 import msgspec
@@ -59,8 +58,7 @@ def model_statuses(manager: ModelManager) -> dict[str, wire.ModelStatus]:
 def _model_status(service: Service) -> wire.ModelStatus:
     stats, context = service.engine.stats(), service.engine.limits.context
     load = stats.blocks, stats.used_blocks, stats.running, stats.waiting
-    numerics = hashing.result() if (hashing := _numerics(service)).done() else ""
-    return wire.ModelStatus(context, service.weights.digest, numerics, *load)
+    return wire.ModelStatus(context, service.weights.digest, service.weights.fingerprint, *load)
 
 
 class RequestHandler:
@@ -90,9 +88,8 @@ class RequestHandler:
                 tiles = sum(len(one.tiles) for one in request.images)
                 slots.take(tenant, tiles, ctx.held, needs=None)
                 self.tiles.take(tenant, tiles, ctx.held, needs=None)
-                if not (numerics := _numerics(model.service)).done():
-                    await asyncio.wrap_future(numerics)
-                forwarder = _EventForwarder(request, message.id, numerics.result(), post)
+                numerics = model.service.weights.fingerprint
+                forwarder = _EventForwarder(request, message.id, numerics, post)
                 async with contextlib.aclosing(model.outputs([forwarder])) as outputs:
                     async for _, output in outputs:
                         if output.outputs[0].finish_reason == "error":
@@ -130,12 +127,6 @@ class LazySharedParams:
                 small = self.size < _QUICK_CHARACTERS
                 self._decoded = work() if small else await preparation.run(work)
             return self._decoded
-
-
-def _numerics(service: Service) -> Future[str]:
-    """A worker with no cluster secret hashes its weights when a router first asks."""
-    assert service.weights.fingerprint
-    return service.weights.fingerprint.compute()
 
 
 async def _prepare(

@@ -14,6 +14,7 @@ from tokenmill.cli.info import info
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
+from tokenmill.cli.verify import verify
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 
@@ -34,6 +35,7 @@ app.command()(info)
 app.command()(serve)
 app.command()(route)
 app.command()(pick)
+app.command()(verify)
 app.command(context_settings=PASS_THROUGH)(soak)
 
 

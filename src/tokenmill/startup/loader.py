@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE, Backend
 from tokenmill.engine.core import Core
 from tokenmill.engine.local import FairLock, LocalEngine
 from tokenmill.engine.scheduler import Scheduler
@@ -19,6 +19,7 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.model_info import OPTIONS, ModelInfo
 from tokenmill.frontend.service import Service, WeightsIdentity
 from tokenmill.kv_cache.events import KVEventLog
+from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.models import build_model, has_no_head
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
@@ -138,7 +139,9 @@ class GeneratorPlan:
         self,
         turns: FairLock | None = None,
         event_log: KVEventLog | None = None,
+        make_planner: Callable[[Backend, KVCacheManager, int], DraftPlanner] | None = None,
     ) -> Service:
+        """`make_planner` brings draft tokens in place of the options' drafters."""
         options, graph, place = self._options, self.graph, self.place
         dummy, context, vision_encoder = (
             options.load_format == "dummy",
@@ -176,9 +179,9 @@ class GeneratorPlan:
         scheduler = Scheduler(
             place.cache.manager(blocks, event_log), factory.max_rows, options.max_num_seqs
         )
-        planner = (
-            DraftPlanner(drafters, backend, scheduler.cache, factory.max_rows) if drafters else None
-        )
+        if drafters and not make_planner:
+            make_planner = functools.partial(DraftPlanner, drafters)
+        planner = make_planner(backend, scheduler.cache, factory.max_rows) if make_planner else None
         identity = self._fingerprint(files.result(), digest, chat_format, defaults, limits)
         weights = WeightsIdentity(digest, identity)
         core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity)

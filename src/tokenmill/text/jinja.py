@@ -14,6 +14,7 @@ import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -34,6 +35,32 @@ MAX_STEPS = 10_000_000  # Some look at every pair of messages, and take a millio
 _STEPS_A_CHECK = 10_000
 
 _steps = contextvars.ContextVar[Iterator[None] | None]("steps", default=None)
+
+
+@dataclass
+class StoppedClock:
+    time: datetime
+    was_read: bool = False
+
+
+_clock = contextvars.ContextVar[StoppedClock | None]("clock", default=None)
+
+
+def now() -> datetime:
+    """The time as templates see it."""
+    if clock := _clock.get():
+        clock.was_read = True
+    return clock.time if clock else datetime.now()
+
+
+@contextlib.contextmanager
+def stopped_clock(time: datetime) -> Iterator[StoppedClock]:
+    """Templates that render within it, in this process, give the prompt of that time."""
+    token = _clock.set(clock := StoppedClock(time))
+    try:
+        yield clock
+    finally:
+        _clock.reset(token)
 
 
 class TooManySteps(BaseException):
@@ -78,7 +105,7 @@ def compile_template(source: str) -> Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    environment.globals["strftime_now"] = lambda layout: now().strftime(layout)
     try:
         return environment.from_string(source).render
     except jinja2.TemplateSyntaxError as error:

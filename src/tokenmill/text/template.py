@@ -7,14 +7,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.text.content_parts import as_parts
 from tokenmill.text.history import Message, read_message
-from tokenmill.text.jinja import Template, compile_template
+from tokenmill.text.jinja import Template, compile_template, now
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
 from tokenmill.text.tools import Toolbox
 from tokenmill.weights.files import read_text
@@ -131,7 +130,7 @@ class ChatTemplate:
             messages = [one | {"content": as_parts(one["content"])} for one in messages]
         defaults: dict[str, Any] = self._tokenizer.named_tokens | {"tools": None, "documents": None}
         if needs_tools:  # The last two are Firefunction's.
-            defaults |= {"tools": [], "functions": "", "datetime": f"{datetime.now():%b %d %Y}"}
+            defaults |= {"tools": [], "functions": "", "datetime": f"{now():%b %d %Y}"}
         try:
             return self._template(defaults | variables | {"messages": messages})
         except Exception as error:  # A template can fail in any way on input that it dislikes.

@@ -50,6 +50,12 @@ def records(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+def test_replies_have_the_fingerprint(batch):
+    bodies = [record["response"]["body"] for record in batch(GOOD[:2])]
+    [fingerprint] = {body["system_fingerprint"] for body in bodies}
+    assert fingerprint.startswith("fp_")
+
+
 def answers(records):
     bodies = {r["custom_id"]: (r["id"], r["response"]["body"]) for r in records}
     return {

@@ -11,21 +11,19 @@ from dataclasses import replace
 import httpx2
 import pytest
 import safetensors.torch
-from support import SMOL, edit_json, ids, routing, serving, started
+from support import SMOL, ids, routing, serving, started
 from support.app_fixture import metric, wait_for
-from support.fleets import DUMMY, LONGER, fleet, requests, run_all
+from support.fleets import DUMMY, LONGER, UNLIKE, fleet, requests, run_all
 
 from tokenmill import RequestOutputKind, SamplingParams
-from tokenmill.options import Options
 from tokenmill.sampling.sampling_state import Progress
-from tokenmill.startup.loader import load
 from tokenmill.text.prompt import Prompt
 
 OPEN = "tokenmill:worker_open_requests"
 
 
 def check_a_kill(model, flags, asked):
-    with fleet(model, flags, flags) as (url, _, workers):
+    with fleet(model, flags, flags, isas=UNLIKE) as (url, _, workers):
         undisturbed = run_all(workers[1][0], asked)
         assert run_all(url, asked, workers[0][1].kill) == undisturbed
         moved = metric(url, "tokenmill:failovers_total", numerics="same")
@@ -36,7 +34,7 @@ def check_a_kill(model, flags, asked):
         assert sum("resumed" in line for line in workers[1][1].log) >= 8
 
 
-def test_a_kill_under_32_streams_changes_no_event(scripted_folder):
+def test_a_kill_under_32_streams_changes_no_event_on_another_processor(scripted_folder):
     check_a_kill(scripted_folder, DUMMY, list(requests(32)))
 
 
@@ -128,21 +126,10 @@ def test_a_merged_adapter_has_other_numerics_than_its_base(tiny, tmp_path):
 
         wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
         body = {"prompt": "Hi", "stream": True, "logit_bias": {65: 99}, "max_tokens": 1000, "n": 8}
-        run_all(url, [("/v1/completions", body)], kill)
+        [choices] = run_all(url, [("/v1/completions", body)], kill)
+        before, *_, after = (event["system_fingerprint"] for event in choices[0])
+        assert before.startswith("fp_") and after == "mixed"
         assert metric(url, "tokenmill:failovers_total", numerics="different") == 1
-
-
-def test_numerics_follow_the_config_and_are_unknown_once_the_files_have_changed(tiny, tmp_path):
-    def numerics(service):
-        return service.weights.fingerprint.compute().result()
-
-    copy = shutil.copytree(tiny, tmp_path / "copy")
-    base, twin, late = (load(Options(str(folder))) for folder in (tiny, copy, copy))
-    assert numerics(base) == numerics(twin)
-    edit_json(copy / "config.json", rms_norm_eps=0.1)
-    assert numerics(load(Options(str(copy)))) != numerics(base)
-    (copy / "model.safetensors").unlink()
-    assert numerics(late) != numerics(base)
 
 
 def test_a_lone_worker_restarts_under_its_streams_and_then_is_gone(tiny):

@@ -15,7 +15,7 @@ import safetensors.torch
 from support import COMMAND, SMOL, ids, refusal, routing, save_tiny, serving, started
 from support.adapters import save_adapter
 from support.app_fixture import metric, wait_for
-from support.fleets import DUMMY, fleet, requests, run_all
+from support.fleets import DUMMY, UNLIKE, fleet, requests, run_all
 from support.pictures import asking, picture, save_vlm
 
 SECRET = "--cluster-secret=secret"
@@ -38,7 +38,8 @@ def complete(url, prompt, **more):
 
 def check_every_dialect(model, flags, asked):
     each = (*flags, SECRET, "--role=prefill"), (*flags, SECRET, "--role=decode")
-    with fleet(model, *each, flags=[SECRET, "--split-tokens=1"]) as (url, _, [(p, _), (d, _)]):
+    routed = [SECRET, "--split-tokens=1"]
+    with fleet(model, *each, flags=routed, isas=UNLIKE) as (url, _, [(p, _), (d, _)]):
         split = run_all(url, asked)
         settles(p), settles(d)
         assert transfers(p, "published") == transfers(d, "pulled") >= len(asked) - 2
@@ -47,13 +48,21 @@ def check_every_dialect(model, flags, asked):
         assert split == run_all(p, asked)
 
 
-def test_a_split_changes_no_event(scripted_folder):
+def test_a_split_between_processors_changes_no_event(scripted_folder):
     check_every_dialect(scripted_folder, DUMMY, list(requests(16)))
 
 
 @pytest.mark.slow
 def test_a_split_changes_no_event_of_a_real_model():
     check_every_dialect(SMOL, ["--threads=1"], list(requests(16, thinking={})))
+
+
+def test_quantised_weights_and_kv_move_between_processors(tiny):
+    precision = "--quantization=int4", "--kv-cache-dtype=int8"
+    each = (*PREFILL, *precision), (*DECODE, *precision)
+    with fleet(tiny, *each, flags=[SECRET], isas=UNLIKE[::-1]) as (url, _, [(p, _), (d, _)]):
+        assert complete(url, ids(300)) == complete(p, ids(300), cache_salt="apart")
+        assert transfers(d, "pulled") == 1
 
 
 @pytest.fixture(scope="module")

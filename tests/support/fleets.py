@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
+import os
 import re
+from unittest import mock
 
 import httpx2
 
@@ -20,6 +23,7 @@ SCHEMA = {
 TOOL = {"name": "write", "parameters": SCHEMA, "strict": True}
 THINKING = {"chat_template_kwargs": {"lead": "<think>\n"}, "thinking_token_budget": 20}
 LONG = {"ignore_eos": True, "max_tokens": 120}
+UNLIKE = "portable", None  # The plainest instruction set, and the best that runs here.
 DUMMY = "--load-format=dummy", "--served-model-name=m", "--threads=1"
 
 
@@ -103,10 +107,14 @@ def run_all(url, asked, disturb=None, after=8):
 
 
 @contextlib.contextmanager
-def fleet(model, *each_flags, flags=()):
-    """Gives the router's URL and process, and the workers'."""
+def fleet(model, *each_flags, flags=(), isas=()):
+    """Gives the router's URL and process, and the workers'. `isas` has each worker's own."""
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(serving(model, *some)) for some in each_flags]
+        workers = []
+        for some, isa in itertools.zip_longest(each_flags, isas):
+            with mock.patch.dict(os.environ, {"TOKENMILL_ISA": isa} if isa else {}):
+                workers.append(stack.enter_context(serving(model, *some)))
+            assert not isa or f"{isa} on " in workers[-1][1].early_log
         url, router = stack.enter_context(routing([url for url, _ in workers], *flags))
         wait_for(lambda: metric(url, "tokenmill:worker_up") == len(workers))
         yield url, router, workers

@@ -1,5 +1,6 @@
 """`tokenmill verify` on replies that the real app wrote, as they are and after a change."""
 
+import asyncio
 import contextlib
 import copy
 import json
@@ -7,9 +8,9 @@ import shutil
 import subprocess
 from datetime import datetime, timedelta
 
+import httpx2
 import pytest
 from conftest import INSTRUCTION_SETS
-from starlette.testclient import TestClient
 from support import COMMAND, TEMPLATE, ids
 from support.adapters import save_adapter
 from support.app_fixture import THOUGHT, WEATHER, call
@@ -39,10 +40,12 @@ def server(folder, state, loras=None, **options):
     registry = list_models(Options("", **options), {"m": str(folder)}, loras or {})
     settings = Settings(state_dir=state)
     app = create_worker(registry, settings, Store(state, 30))
-    with TestClient(app, base_url="http://127.0.0.1") as http:
+    http = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1")
+    with asyncio.Runner() as loop:
 
         def ask(body):
-            response = http.post(f"/v1/{'chat/' * ('messages' in body)}completions", json=body)
+            path = f"/v1/{'chat/' * ('messages' in body)}completions"
+            response = loop.run(http.post(path, json=body))
             assert response.status_code == 200, response.text
             return response.text
 
@@ -109,7 +112,7 @@ def test_grammars_calls_and_thinking_budgets(scripted_folder, tmp_path, verify):
 
 
 def test_a_loop_guards_retries(tiny, tmp_path, verify):
-    body = HI | {"temperature": 0, "max_tokens": 400, "allowed_token_ids": LETTERS[:3]}
+    body = HI | {"seed": 0, "max_tokens": 400, "logit_bias": {LETTERS[0]: 11}}
     body |= {"return_token_ids": True}
     with server(tiny, tmp_path) as ask:
         plain, guarded = ask(body), ask(body := body | {"loop_guard": "retry"})
@@ -117,10 +120,10 @@ def test_a_loop_guards_retries(tiny, tmp_path, verify):
     assert isinstance(verify(body, plain), Difference)
 
 
-@pytest.mark.parametrize("case", ["mixed", "torch", "int4"])
+@pytest.mark.parametrize("case", ["qwen3_next", "gemma3", "phi4, longrope", "torch", "int4"])
 def test_other_caches_backends_and_precisions(case, tiny, family, tmp_path, verify):
     options = {"torch": {"backend": "torch"}, "int4": {"quantization": "int4"}}.get(case, {})
-    folder, body = family(case) if case == "mixed" else tiny, {"prompt": ids(9), "logprobs": 1}
+    folder, body = tiny if options else family(case), {"prompt": ids(220), "logprobs": 1}
     body |= PLAIN | {"max_tokens": 70, "n": 2}
     with server(folder, tmp_path, **options) as ask:
         assert verify(body, ask(body), Replayer(Options(str(folder), **options))).tokens == 140

@@ -67,7 +67,7 @@ class Replayer:
         self.fingerprint = with_adapter(own, adapter.digest) if adapter else own
 
     def verify(self, body: RequestBody, reply: SavedReply) -> Verified | Difference:
-        for theirs in reply.fingerprints - {self.fingerprint}:
+        for theirs in reply.fingerprints - {self.fingerprint, MIXED}:
             part = first_difference(theirs, self.fingerprint)
             raise Unverifiable(
                 f"the reply's system_fingerprint {theirs[:60]!r} differs from "

@@ -112,7 +112,7 @@ def test_grammars_calls_and_thinking_budgets(scripted_folder, tmp_path, verify):
 
 
 def test_a_loop_guards_retries(tiny, tmp_path, verify):
-    body = HI | {"seed": 0, "max_tokens": 400, "logit_bias": {LETTERS[0]: 11}}
+    body = {"prompt": "Hi", "seed": 0, "max_tokens": 600, "logit_bias": {LETTERS[0]: 40}}
     body |= {"return_token_ids": True}
     with server(tiny, tmp_path) as ask:
         plain, guarded = ask(body), ask(body := body | {"loop_guard": "retry"})

@@ -13,8 +13,8 @@ constexpr int kArithmeticVersion = 1;
 using Pair = uint32_t;
 
 // A panel is [pairs][kPanel] Pairs: 16 output columns, one cache line for each pair.
-// Weights, K pages and V pages are all panels, on every instruction set. Int8 pages are
-// [depth][kPanel] bytes, and `Coding` describes quantised weights.
+// Weights, K pages and V pages are all panels, on every instruction set. Int8 pages have
+// pairs of bytes, and `Coding` describes quantised weights.
 constexpr int kPanel = 16;
 constexpr int kBlock = kPanel;  // Tokens in a KV block, so that a K page is one panel.
 constexpr int kSlab = 16;       // Blocks whose pages lie side by side for each layer and head.
@@ -260,7 +260,7 @@ static constexpr int delta_floats(int dim) { return kBlock * delta_row(dim) + di
 
 struct Kernels {
   const char* name;
-  int tile_rows;
+  int tile_rows, task_panels;
 
   // `input_scales` may be null. The result is rotated.
   void (*quantise)(const Pair* bf16_panel, int depth, const float* input_scales, Coding, Pair* to);
@@ -268,7 +268,7 @@ struct Kernels {
   void (*embed)(const Embed&, int row, int entry);
   void (*normalise)(const Normalise&, int row);
   void (*row_pass)(const RowPass&, int row, float* scratch);  // [count][group, padded]
-  void (*prepare)(const Linear&, int row, int input_row);
+  void (*prepare)(const Linear&, int row, int rows, int input_row);
   void (*shrink)(const Linear& in_16_bits, const Adapted&);
   int (*linear_groups)(const Linear&);  // Groups of columns; a call of `linear` does one.
   void (*linear)(const Linear&, int first_row, int rows, int group);  // From a tile's first row.

@@ -39,7 +39,7 @@ _ONLY = {
     "tokenizer_mode": "auto",
 }
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
-CACHE_BITS = {"auto": 16, "int8": 8}
+CACHE_BITS = {"bfloat16": 16, "int8": 8}
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,18 @@ class Options:
     device: str = _option("auto", "auto, cpu, cuda or cuda:N. auto is the CPU.")
     backend: str = _option("auto", "auto is the device's own.", ("auto", "native", "torch"))
     quantization: str = _option("none", "The weights' precision.", [*WEIGHT_BITS])
-    kv_cache_dtype: str = _option("auto", "int8 halves the KV cache.", [*CACHE_BITS])
+    kv_cache_dtype: str = _option(
+        "auto",
+        "int8 halves the KV cache. auto takes it for quantised weights on the CPU.",
+        ["auto", *CACHE_BITS],
+    )
     speculative: str = _option(
         "auto", "What drafts tokens: auto, off, ngram, self or a smaller model."
     )
     speculative_quantization: str = _option("int4", "The draft model's precision.", [*WEIGHT_BITS])
-    threads: int | None = _option(None, "Default: all usable cores.", bounds=(1, 1024))
+    threads: int | None = _option(
+        None, "Default: one for each usable physical core.", bounds=(1, 1024)
+    )
     memory: int | str | None = _option(None, "One budget for weights and caches, such as 4GB.")
     gpu_memory_utilization: float = _option(
         0.9, "The share of a GPU's memory to take.", bounds=(0.0, 1)
@@ -140,6 +146,10 @@ class Options:
             raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.backend == "native" and self.device.startswith("cuda"):
             raise SetupError("the native backend runs only on the CPU; leave --backend out")
+
+    def cache_bits(self, weight_bits: int) -> int:
+        """Of the native backend's KV cache. Beside quantised weights, int8 adds little error."""
+        return CACHE_BITS.get(self.kv_cache_dtype, 16 if weight_bits == 16 else 8)
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], arguments: dict[str, Any]) -> "Options":

@@ -45,6 +45,7 @@ def test_it_follows_all_that_changes_a_reply(tiny, copied):
         ("options", {"max_output_tokens": 9}),
     ]:
         assert first_difference(first, fingerprint(tiny, **options)) == part
+    assert fingerprint(tiny, kv_cache_dtype="bfloat16") == first
     edit_json(copied / "generation_config.json", temperature=0.5)
     assert first_difference(first, fingerprint(copied)) == "options"
     edit_json(copied / "config.json", rms_norm_eps=0.1)

@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 
 _ADAPTERS = 64  # Stay in memory. One that has left is read again.
 _FINGERPRINTED = (  # The options that can change a reply.
-    *("quantization", "kv_cache_dtype", "max_output_tokens"),
+    *("quantization", "max_output_tokens"),
     *("reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"),
 )
 
@@ -219,6 +219,7 @@ class GeneratorPlan:
             weights=[files, self._source.config(), vision and vision.processor_spec.settings],
             options=[
                 [getattr(self._options, name) for name in _FINGERPRINTED],
+                self.place.factory.block_bytes,  # For the KV cache's type, which auto may choose.
                 [digest, template and template.source, defaults],
                 [limits.vocabulary, sorted(limits.end_tokens), chat_format.tokenizer.named_tokens],
             ],

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -71,6 +72,28 @@ def test_bench_runs_every_workload(tmp_path):
     assert "%" in row
 
 
+def test_bench_takes_turns_with_a_peer(tmp_path):
+    model = save_tiny(tmp_path, vocab_size=258)
+    with serving(model) as (url, _):
+        flags = "bench", model, "--peer", url, "--workload=decode", "--runs=2"
+        result = json.loads(command(*flags, "--json", "--in-process").stdout)
+        table = command(*flags, "--url", url).stdout
+    [peer] = [figure["peer"] for figure in result["workloads"]]
+    assert result["peer"] == url
+    assert 0 < peer["min_ratio"] <= peer["ratio"] <= peer["max_ratio"]
+    assert re.search(r"decode .*%.* [\d.]+ +[\d.]+ to [\d.]+", table)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--accuracy", "--speculative=auto", "--workload=routing", "--workload=embed"]
+)
+def test_bench_refuses_a_peer_that_it_would_not_time(tiny, flag):
+    asked = [*COMMAND, "bench", tiny, "--peer=unused", flag]
+    done = subprocess.run(asked, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "--peer" in done.stderr
+
+
 @pytest.mark.slow
 def test_bench_times_drafters_against_off(tiny):
     flags = "--workload=edit", "--speculative=self", "--speculative=off", "--json"
@@ -112,7 +135,7 @@ def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
         sys.modules |= dict.fromkeys(missing.split())
         from tokenmill.cli.bench import Options, report
         options = Options(sys.argv[1], backend="torch", load_format="dummy")
-        report(options, None, ["decode"], 1, in_process=True, peer=True, as_json=True)
+        report(options, None, ["decode"], 1, in_process=True, transformers=True, as_json=True)
     """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path])
     [figure] = json.loads(output)["workloads"]
@@ -126,6 +149,8 @@ def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
         ("llama-3.1-8b", 8_030_261_248),
         ("gemma-3-1b", 999_885_952),
         ("qwen3.5-0.8b", 752_393_024),
+        ("qwen3-4b", 4_022_468_096),
+        ("qwen3.5-4b", 4_205_751_296),
     ],
 )
 def test_the_shapes_have_their_models_sizes(shape, parameters):
@@ -137,10 +162,10 @@ def test_the_shapes_have_their_models_sizes(shape, parameters):
 @pytest.mark.parametrize(
     ("rates", "bits", "limits"),
     [
-        (Rates(27e9, 182e9, 356e9), 16, [275, 37, 207, 30, 129, 44]),
-        (Rates(27e9, 182e9, 356e9), 8, [515, 74, 317, 51, 242, 69]),
-        (Rates(42e9, 715e9, 1572e9), 16, [1082, 58, 812, 47, 478, 143]),
-        (Rates(42e9, 715e9, 1572e9), 4, [2251, 227, 1329, 120, 944, 280]),
+        (Rates(27e9, 182e9, 356e9, 712e9), 16, [275, 37, 207, 30, 129, 44]),
+        (Rates(27e9, 182e9, 356e9, 712e9), 8, [515, 74, 317, 51, 242, 69]),
+        (Rates(42e9, 715e9, 1572e9, 1572e9), 16, [1082, 58, 812, 47, 478, 143]),
+        (Rates(42e9, 715e9, 786e9, 1572e9), 4, [2251, 227, 1329, 120, 944, 280]),
     ],
 )
 def test_the_limits_agree_with_figures_worked_out_separately(rates, bits, limits):
@@ -162,5 +187,5 @@ def test_the_limits_agree_with_figures_worked_out_separately(rates, bits, limits
 )
 def test_a_decode_step_need_read_only_chosen_experts_windows_and_states(shape, megabytes):
     graph, (workload, kind) = read_graph(str(SHAPES[shape])), FIGURES["decode_4k"]
-    seconds = least_seconds(graph, Rates(1e6, 1e18, 1e18), workload, kind, Precision(8))
+    seconds = least_seconds(graph, Rates(1e6, 1e18, 1e18, 1e18), workload, kind, Precision(8))
     assert seconds / workload.tokens(kind) == pytest.approx(megabytes, rel=0.002)

@@ -14,6 +14,7 @@ from tokenmill.cli.info import info
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
+from tokenmill.cli.verify import verify
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 
@@ -34,6 +35,7 @@ app.command()(info)
 app.command()(serve)
 app.command()(route)
 app.command()(pick)
+app.command()(verify)
 app.command(context_settings=PASS_THROUGH)(soak)
 
 
@@ -101,6 +103,9 @@ def bench(
     model: flags.OptionalModel = None,
     *,
     url: flags.Url = None,
+    peer: Annotated[
+        str | None, Option(metavar="URL", help="Take turns with this server, and give the ratio.")
+    ] = None,
     workload: Annotated[list[str] | None, Option(help="Run only this one. Repeatable.")] = None,
     runs: Annotated[int, Option(min=1, max=100, help="Report the median of this many.")] = 1,
     accuracy: Annotated[
@@ -131,13 +136,12 @@ def bench(
     """Measure MODEL, or a server, against this machine's limit.
 
     MODEL may also be a shape with random weights: llama-3.2-1b, llama-3.1-8b, gemma-3-1b,
-    qwen3.5-0.8b or qwen3-30b-a3b-quarter.
+    qwen3-4b, qwen3.5-0.8b, qwen3.5-4b or qwen3-30b-a3b-quarter.
     """
     from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
     from tokenmill.bench.speculation import TEXT_WORKLOADS
     from tokenmill.cli import bench as display
-    from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
-    from tokenmill.cli.bench_isolation import report_isolation
+    from tokenmill.cli.bench_fleet import FLEET_WORKLOADS, report_isolation
 
     names = workload or []
     if url:
@@ -146,6 +150,14 @@ def bench(
     options = Options((model or "") if url else _required(model), speculative="off", **engine)
     if scenario and names != ["isolation"]:
         raise SetupError("--scenario needs --workload isolation")
+    if peer:
+        kinds = FLEET_WORKLOADS, FEATURE_WORKLOADS, TEXT_WORKLOADS
+        if special := [name for name in names if any(name in each for each in kinds)]:
+            raise SetupError(f"--workload {special[0]} takes no --peer")
+        if accuracy or grammars or speculative or lora or onnx:
+            raise SetupError(
+                "--peer takes no --accuracy, --grammars, --speculative, --lora or --onnx"
+            )
     if chosen := FLEET_WORKLOADS.keys() & set(names):
         others = url, accuracy, grammars, speculative, lora, onnx, in_process, transformers
         if any(others) or runs > 1 or len(names) > 1:
@@ -178,7 +190,14 @@ def bench(
             raise SetupError("--accuracy takes no --url, --transformers or --runs; leave them out")
         return display.report_accuracy(options, names, as_json=json)
     display.report(
-        options, url, names, runs, in_process=in_process, peer=transformers, as_json=json
+        options,
+        url,
+        names,
+        runs,
+        in_process=in_process,
+        transformers=transformers,
+        as_json=json,
+        peer=peer,
     )
 
 

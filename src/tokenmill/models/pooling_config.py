@@ -72,9 +72,8 @@ def read_pooling_config(source: Source, context: int, default_mode: str) -> Pool
         raise SetupError(f"modules.json names a Pooling module, but {POOLING} is missing; get it")
 
     pooling, text = settings(POOLING), settings("sentence_bert_config.json")
-    flags = (
-        re.fullmatch("pooling_mode_(.+?)(_tokens?)?", k) for k, on in pooling.values.items() if on
-    )
+    switched_on = (name for name, on in pooling.values.items() if on)
+    flags = (re.fullmatch("pooling_mode_(.+?)(_tokens?)?", name) for name in switched_on)
     flagged = [match[1] for match in flags if match]
     modes = [str(mode).removesuffix("_tokens") for mode in pooling.items("pooling_mode")]
     modes = modes or [mode for mode in _POOLS if mode in flagged]

@@ -10,7 +10,8 @@ from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.routing import BaseRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill import exchange
 from tokenmill.cluster import wire
@@ -24,14 +25,12 @@ from tokenmill.protocols.items import page
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.pooling import ROUTES, PoolerBody
-from tokenmill.server.access_log import AccessLog
 from tokenmill.server.errors import add_error_handlers
-from tokenmill.server.middleware import Ctx, GuardMiddleware
+from tokenmill.server.middleware import AccessLog, Ctx, GuardMiddleware
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
-from tokenmill.server.responses import JsonResponse, LaterResponse, while_connected
+from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import add_conversation_routes
-from tokenmill.server.routes.leases import add_lease_routes
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
@@ -39,9 +38,11 @@ from tokenmill.server.serving import ANY_TASK, ModelProvider, Serving
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.uploads import JsonRoute, Uploads
-from tokenmill.server.worker.link import RouterLinks
+from tokenmill.server.worker.link import RouterLinks, add_lease_routes
 
 logger = logging.getLogger(__name__)
+
+_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 def create_worker(registry: ModelRegistry[LocalModel], settings: Settings, store: Store) -> FastAPI:
@@ -63,7 +64,7 @@ def create_app(
         title="tokenmill",
         docs_url=None,  # Both pages load scripts from other hosts.
         redoc_url=None,
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        telemetry=_NO_TELEMETRY,
     )
     app.router.route_class = JsonRoute
     serving = Serving(models, settings)
@@ -71,14 +72,14 @@ def create_app(
     add_error_handlers(app)
     _add_generation_routes(app, serving)
     add_response_routes(app, serving, store)
-    add_conversation_routes(app, store)
+    add_conversation_routes(app, serving, store)
     add_token_routes(app, serving)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)
     _add_status_routes(app, serving)
     add_page_routes(app)
 
-    keyless = [one for one in app.routes if getattr(one, "path", None) in ("/health", *PAGE_PATHS)]
+    keyless = _routes_at(app, "/health", *PAGE_PATHS)
     if dispatcher:
         app.add_middleware(dispatcher, app)
     uploads = Uploads(settings.max_body_bytes, serving.memory, serving.connections)
@@ -93,6 +94,29 @@ def create_app(
             expose_headers=["x-request-id", "retry-after"],
         )
     return app
+
+
+class MetricsPortMiddleware:
+    """Serves --metrics-port: the app's own health and metrics, with no key, and nothing else.
+
+    It goes by the socket, not by a header.
+    """
+
+    def __init__(self, app: ASGIApp, api: FastAPI, port: int) -> None:
+        self._app, self._port = app, port
+        self._own = FastAPI(
+            routes=_routes_at(api, "/health", "/metrics"), openapi_url=None, telemetry=_NO_TELEMETRY
+        )
+        add_error_handlers(self._own)
+        self._own.add_middleware(AccessLog, requests=api.state.serving.metrics.requests)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        _, port = scope["server"]
+        await (self._own if port == self._port else self._app)(scope, receive, send)
+
+
+def _routes_at(app: FastAPI, *paths: str) -> list[BaseRoute]:
+    return [route for route in app.routes if getattr(route, "path", None) in paths]
 
 
 def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
@@ -124,14 +148,11 @@ def _add_pooling_route(app: FastAPI, serving: Serving, path: str, kind: type[Poo
         model, service = await serving.hold(body.model, body.tasks, ctx)
         assert isinstance(service, PoolingService)
         serving.enter(ctx)
-
-        async def whole() -> Json:
-            reserve = functools.partial(serving.reserve, ctx)
-            reply = await exchange.pooled(service, body, model.name, ctx.caller.tenant, reserve)
-            ctx.tokens["in"] = reply["usage"]["prompt_tokens"]
-            return reply
-
-        return LaterResponse(whole)
+        reserve = functools.partial(serving.reserve, ctx)
+        work = exchange.pooled(service, body, model.name, ctx.caller.tenant, reserve)
+        reply = await while_connected(ctx.receive, work)
+        ctx.tokens["in"] = reply["usage"]["prompt_tokens"]
+        return await json_response(reply)
 
     route.__annotations__["body"] = kind
     app.post(path, name=kind.id_prefix)(route)
@@ -162,7 +183,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        listed = serving.registry.models
+        listed = serving.models.registry.models
         entries = [describe(one, name) for one in listed for name in one.names()]
         link = {wire.HEADER: wire.LINK, wire.VERSION_HEADER: wire.VERSION}
         return JsonResponse(
@@ -171,7 +192,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        model = serving.registry.find(name, ANY_TASK)
+        model = serving.models.registry.find(name, ANY_TASK)
         return JsonResponse(describe(model, name or model.name))
 
     @app.head("/health")

@@ -20,8 +20,7 @@ from tokenmill.errors import SetupError
 from tokenmill.host import return_freed_memory
 from tokenmill.options import Options
 from tokenmill.server import connections
-from tokenmill.server.app import create_worker
-from tokenmill.server.metrics_port import MetricsPortMiddleware
+from tokenmill.server.app import MetricsPortMiddleware, create_worker
 from tokenmill.server.middleware import is_loopback
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
@@ -95,7 +94,7 @@ def serve(
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with open_ports(settings) as ports:
-        registry = list_models(options, models, loras, has_peers=bool(settings.cluster_secret))
+        registry = list_models(options, models, loras)
         if settings.kv_events:
             from tokenmill.cluster.publisher import Publisher
 

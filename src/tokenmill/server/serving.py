@@ -25,7 +25,7 @@ from tokenmill.server.admission import AdmissionLimiter, IsBelowShare
 from tokenmill.server.metrics import Metrics, ModelMetrics, RequestObserver
 from tokenmill.server.middleware import RequestContext
 from tokenmill.server.model_registry import AnyService, Model, ModelEntry, ModelRegistry
-from tokenmill.server.responses import EventStream, LaterResponse, until_hang_up, while_connected
+from tokenmill.server.responses import EventStream, json_response, until_hang_up, while_connected
 from tokenmill.server.settings import Settings
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
@@ -118,7 +118,8 @@ class GenerationHandler:
         deltas = self.outputs(prepared)
         if body.stream:
             return EventStream(exchange.frames(writer, deltas, self.ctx.fail), writer.idle_frame)
-        return LaterResponse(lambda: exchange.whole(writer, prepared, deltas))
+        reply = await while_connected(self.ctx.receive, exchange.whole(writer, prepared, deltas))
+        return await json_response(reply)
 
 
 class Serving:
@@ -139,13 +140,7 @@ class Serving:
         self.connections = AdmissionLimiter(  # Whoever listens knows the limit, and sets the size.
             sys.maxsize, "open requests hold all the files that ulimit -n allows; try again soon"
         )
-        self.metrics = Metrics(
-            lambda: {one.name: models.stats(one) for one in self.registry.models}
-        )
-
-    @property
-    def registry(self) -> ModelRegistry[ModelEntry]:
-        return self.models.registry
+        self.metrics = Metrics(lambda: {m.name: models.stats(m) for m in models.registry.models})
 
     def enter(self, ctx: RequestContext) -> None:
         """Takes a slot for a request that is about to do real work."""
@@ -159,7 +154,7 @@ class Serving:
     async def hold(
         self, name: str | None, tasks: Sequence[str], ctx: RequestContext
     ) -> tuple[ModelEntry, AnyService]:
-        model = self.registry.find(name, tasks)
+        model = self.models.registry.find(name, tasks)
         if not (admitted := self.models.hold(model, ctx.held)).done():
             with contextlib.ExitStack() as waiting:
                 waiting.callback(admitted.cancel)
@@ -177,5 +172,5 @@ class Serving:
 
     def any_name(self, name: str | None) -> str | None:
         """Agents make side calls under other models' names. With one chat model, any reaches it."""
-        generators = sum(one.task == "generate" for one in self.registry.models)
-        return name if self.registry.lists(name) or generators > 1 else None
+        generators = sum(one.task == "generate" for one in self.models.registry.models)
+        return name if self.models.registry.lists(name) or generators > 1 else None

@@ -7,21 +7,20 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.text.content_parts import as_parts
 from tokenmill.text.history import Message, read_message
-from tokenmill.text.jinja import Template, compile_template
+from tokenmill.text.jinja import Template, compile_template, now
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
 from tokenmill.text.tools import Toolbox
 from tokenmill.weights.files import read_text
 from tokenmill.weights.source import Source
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_QUESTION = {"role": "user", "content": "probe_question"}
+QUESTION = {"role": "user", "content": "probe_question"}
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ class ChatTemplate:
         if self.names("high"):  # It would take a level that it does not list as its default.
             nearest = [one for one in nearest if one in EFFORTS[:5] or self.names(one)]
         for candidate in ["none", "no_think", *nearest] if effort == "none" else nearest:
-            if self.probe([_QUESTION], reasoning_effort=candidate, enable_thinking=asked > 0):
+            if self.probe([QUESTION], reasoning_effort=candidate, enable_thinking=asked > 0):
                 return candidate
         return effort
 
@@ -120,7 +119,7 @@ class ChatTemplate:
         """Whether it needs content as parts, and whether it needs tools where there are none."""
         for convention in itertools.product([self.multimodal, True], [False, True]):
             with contextlib.suppress(RequestError):
-                if _QUESTION["content"] in self._render([_QUESTION], {}, *convention):
+                if QUESTION["content"] in self._render([QUESTION], {}, *convention):
                     return convention
         return self.multimodal, False
 
@@ -131,7 +130,7 @@ class ChatTemplate:
             messages = [one | {"content": as_parts(one["content"])} for one in messages]
         defaults: dict[str, Any] = self._tokenizer.named_tokens | {"tools": None, "documents": None}
         if needs_tools:  # The last two are Firefunction's.
-            defaults |= {"tools": [], "functions": "", "datetime": f"{datetime.now():%b %d %Y}"}
+            defaults |= {"tools": [], "functions": "", "datetime": f"{now():%b %d %Y}"}
         try:
             return self._template(defaults | variables | {"messages": messages})
         except Exception as error:  # A template can fail in any way on input that it dislikes.

@@ -63,8 +63,6 @@ arm-package: .venv/has-dev $(ARM_PYTHON) $(ARM_WHEELS)
 	$(BIN)/cmake --build build/arm-module --parallel
 	rm -rf build/arm-package
 	cp -Rp src build/arm-package
-	mkdir build/arm-package/tokenmill-0.dist-info
-	printf 'Name: tokenmill\nVersion: 0\n' >build/arm-package/tokenmill-0.dist-info/METADATA
 	$(BIN)/cmake --install build/arm-module --prefix build/arm-package
 
 $(ARM_PYTHON): tests/arm_python.sh

@@ -55,6 +55,9 @@ class ScriptedModel:
         [self.result] = self.llm.chat(messages, params, use_tqdm=False, **arguments)
         return self.result.outputs[0]
 
+    def touch_blocks(self, first):
+        return iter(())
+
     def forward(self, batch):
         assert self.go.wait(60)
         for source, target in batch.copies:

@@ -3,7 +3,6 @@
 import math
 import statistics
 from dataclasses import dataclass, field, replace
-from importlib import metadata
 
 from tokenmill import host
 from tokenmill.backends.interface import BLOCK_SIZE
@@ -16,6 +15,7 @@ from tokenmill.startup.devices import choose_device
 from tokenmill.startup.loader import GeneratorPlan, outline_model
 from tokenmill.startup.placement import available_memory
 from tokenmill.startup.pooler import PoolerPlan
+from tokenmill.weights.identity import VERSION
 from tokenmill.weights.source import open_source
 
 SHARE_OF_LIMIT = 0.7  # docs/cli.md has the range that CPUs reach.
@@ -59,7 +59,7 @@ def probe_machine(options: Options) -> MachineInfo:
     device, threads = choose_device(options), options.threads or host.usable_cores()
     memory, probe = max(0, available_memory(options)), open_probe(device, threads)
     return MachineInfo(
-        metadata.version("tokenmill"),
+        VERSION,
         host.processor() if device == "cpu" else probe.name,
         probe.kind,
         threads,

@@ -5,7 +5,6 @@ import functools
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from importlib import metadata
 from typing import Any
 
 from tokenmill.backends.graph import Graph
@@ -42,7 +41,7 @@ from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import LoRAAdapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
-from tokenmill.weights.identity import WeightsHash, fingerprint
+from tokenmill.weights.identity import VERSION, WeightsHash, fingerprint
 from tokenmill.weights.source import Source, open_source
 from tokenmill.weights.tensor import Tensors
 
@@ -215,7 +214,7 @@ class GeneratorPlan:
         """Of all that turns a request into a reply, but the context, which memory can shrink."""
         template, vision = chat_format.template, self._vision_encoder
         return fingerprint(
-            arithmetic=[metadata.version("tokenmill"), self.place.factory.kernels],
+            arithmetic=[VERSION, self.place.factory.kernels],
             weights=[files, self._source.config(), vision and vision.processor_spec.settings],
             options=[
                 [getattr(self._options, name) for name in _FINGERPRINTED],

@@ -18,6 +18,7 @@ from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 
+VERSION = "0.1.0"  # Of the package, which pyproject.toml reads from here.
 MIXED = "mixed"  # In place of a fingerprint, where workers with different ones wrote a reply.
 _READ_BYTES = 4 << 20
 # Some file systems keep times in steps of 2 s. A second write within one would not show.

@@ -96,7 +96,7 @@ class NativeFactory:
         # Calibration runs the model, so all of its settings count, and the arithmetic.
         variant = f"int{self._format.bits}-{self.kernels}" if self._format.rotated else "stored"
         schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
-        recipe = repr((used, self._graph.nodes, calibration, *schemes))
+        recipe = repr((used, self._graph.nodes, calibration, sorted(map(repr, schemes))))
         build = (lambda: self._build(tensors, calibration).words) if may_build else None
         words, digest = cached(files, variant, recipe, self.weight_bytes, build)
         whole = xxh3_128(digest + recipe.encode())

@@ -92,9 +92,7 @@ void Program::run(const Step& step) {
   std::deque<AttentionPlan> plans;
   for (const auto& op : ops_) {
     if (auto* as_linear = std::get_if<NumberedLinear>(&op)) {
-      const Linear* next = nullptr;
-      for (auto* later = &op; !next && later != &ops_.back();)
-        next = std::get_if<NumberedLinear>(++later);
+      const Linear* next = linear_after(&op - ops_.data());
       if (step.adapted.empty()) {  // A copy on this stack would share lines with busy variables.
         linear(*as_linear, step.rows, next);
       } else {
@@ -124,6 +122,13 @@ void Program::run(const Step& step) {
       embed(std::get<Embed>(op), step);
     }
   }
+}
+
+const Linear* Program::linear_after(size_t index) const {
+  for (size_t i = index + 1; i < ops_.size(); i++) {
+    if (auto* found = std::get_if<NumberedLinear>(&ops_[i])) return found;
+  }
+  return nullptr;
 }
 
 void Program::rotate(const std::vector<Span>& spans) {

@@ -88,6 +88,7 @@ class Program {
   void rotate(const std::vector<Span>& spans);
   void embed(const Embed& op, const Step& step);
   void linear(const Linear& op, int rows, const Linear* next);
+  const Linear* linear_after(size_t index) const;
   void row_pass(const RowPass& op, int rows);
   void check(const Span& span) const;
   Linear adapt(const NumberedLinear& op, const Step& step);

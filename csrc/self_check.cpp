@@ -10,8 +10,9 @@
 namespace tokenmill {
 namespace {
 
-// The rows fill more than one block, and tiles of several heights.
-constexpr int kRows = 19, kWidth = 64, kBlocks = 2;
+// The rows fill more than one block, and tiles of several heights. The last step is past the first
+// segment of attention.
+constexpr int kRows = 19, kWidth = 64, kBlocks = kSegment / kBlock + 1;
 
 // Every op reads the same rows, and has an output of its own.
 class Trial {
@@ -19,14 +20,17 @@ class Trial {
   explicit Trial(const Kernels& kernels) : kernels_(kernels), program_({kernels, pool_}, kRows) {}
 
   std::vector<float> run() {
-    for (int bits : {16, 8, 4}) add_linears(bits);
+    const Coding codings[] = {{}, {8, 64, true}, {4, 64, true}, {8, 16}, {4, 32}};
+    for (Coding coding : codings) add_linear(coding);
     for (int bits : {16, 8}) add_attention(bits);
     add_recurrences();
     program_.add(Normalise{x_, norm(), x_, output(), kWidth});
+    std::vector<std::vector<int>> tables(2, std::vector<int>(kBlocks));
+    tables[0][1] = tables[1][1] = 1;  // The others are all block 0.
     std::vector<float> results;
-    for (Span span : {Span{0, kRows, {{0, 1}, {0, 1}}}, Span{kRows, 1, {{0, 1}, {0, 1}}}}) {
+    for (Span span : {Span{0, kRows, tables}, Span{kSegment, 1, tables}}) {
       std::vector<int> tokens(span.count);
-      std::iota(tokens.begin(), tokens.end(), span.position);
+      std::iota(tokens.begin(), tokens.end(), 1);
       program_.run({span.count, tokens, {span}});
       for (float* out : outputs_) results.insert(results.end(), out, out + span.count * kWidth);
     }
@@ -56,60 +60,66 @@ class Trial {
   Norm norm() const { return {x_, kWidth, 1e-5f}; }
   Columns from(int column) const { return {x_ + column, kWidth}; }
 
-  void add_linears(int bits) {
+  Weights weights(Coding coding) {
     constexpr int kPanels = kWidth / kPanel, kPlainSize = kWidth / 2 * kPanel;
-    Pair* words = zeros<Pair>(kPanels * kPlainSize);
+    Pair* plain = zeros<Pair>(kPanels * kPlainSize);
     for (int i = 0; i < 2 * kPanels * kPlainSize; i++) {
-      words[i / 2] = words[i / 2] << 16 | to_bf16(number());
+      plain[i / 2] = plain[i / 2] << 16 | to_bf16(number());
     }
-    Weights weights{words, kPanels, kPlainSize, {}};
-    if (bits < 16) {
-      Coding coding{bits, kRotation, true};
-      size_t size = group_lines(coding) * kPanel;
-      Pair* codes = zeros<Pair>(kPanels * size);
-      for (int p = 0; p < kPanels; p++) {
-        kernels_.quantise(words + p * kPlainSize, kWidth, nullptr, coding, codes + p * size);
-      }
-      weights = {codes, kPanels, size, coding};
+    if (coding.bits == 16) return {plain, kPanels, kPlainSize, coding};
+
+    size_t group_size = group_lines(coding) * kPanel, size = kWidth / coding.group * group_size;
+    Pair* codes = zeros<Pair>(kPanels * size);
+    for (int p = 0; coding.rotated && p < kPanels; p++) {
+      kernels_.quantise(plain + p * kPlainSize, kWidth, nullptr, coding, codes + p * size);
     }
-    program_.add(Embed{weights, kWidth, output(), kWidth});
-    program_.add(Linear{x_, kWidth, norm(), nullptr, weights, nullptr,
-                        bits == 4 ? Epilogue::swiglu : Epilogue::store, output(), kWidth,
-                        zeros((kRows + kPanel) * (kWidth + kMaxGroup))});
+    // As from a file: any codes, under scales and offsets that are small in float16.
+    for (size_t i = 0; !coding.rotated && i < kPanels * size; i++) {
+      codes[i] = i % group_size < kPanel ? plain[i] & 0xafff'afff : plain[i] * 0x9e37'79b9;
+    }
+    return {codes, kPanels, size, coding};
+  }
+
+  void add_linear(Coding coding) {
+    Linear op{};
+    op.input = x_, op.depth = kWidth, op.norm = norm(), op.weights = weights(coding);
+    op.epilogue = coding.bits == 4 ? Epilogue::swiglu : Epilogue::store;
+    op.output = output(), op.width = kWidth;
+    op.operands = zeros((kRows + kPanel) * (kWidth + kMaxGroup));
+    program_.add(op);
+    program_.add(Embed{op.weights, kWidth, output(), kWidth});
+
+    op.output = output();  // And all rows in one task, where the program would make two.
+    for (int row = 0; row < kRows; row++) kernels_.prepare(op, row, kRows, row);
+    for (int group = 0; group < kernels_.linear_groups(op); group++)
+      kernels_.linear(op, 0, kRows, group);
   }
 
   void add_attention(int bits) {
-    constexpr int kDim = kWidth / 2;
-    size_t slab = 2 * kSlab * page_words(kDim, bits);
-    program_.add(Attention{from(0),
-                           from(1),
-                           from(2),
-                           {},
-                           2,
-                           1,
-                           kDim,
-                           kDim,
-                           {},
-                           {},
-                           nullptr,
-                           zeros<Pair>(slab),
-                           slab,
-                           bits,
-                           output(),
-                           kWidth},
-                 {}, kBlocks);
+    Attention op{};
+    op.query = from(0), op.key = from(1), op.value = from(2);
+    op.heads = 2, op.kv_heads = 1, op.head_dim = op.padded_dim = kWidth / 2;
+    op.cache_bits = bits, op.slab_stride = 2 * kSlab * page_words(op.padded_dim, bits);
+    op.cache = zeros<Pair>(op.slab_stride);
+    op.output = output(), op.width = kWidth;
+    program_.add(op, {.frequencies = {1, 0.1f}, .scale = 1}, 2);
   }
 
   void add_recurrences() {
-    constexpr int kDim = 2 * kPanel;
+    auto states = [&](size_t floats) { return States{zeros(2 * floats), floats, 1}; };
+    Convolution convolution{};
+    convolution.input = from(0), convolution.channels = kWidth, convolution.silu = true;
+    convolution.taps = x_, convolution.tap_count = 2, convolution.states = states(kBlock * kWidth);
+    convolution.output = output(), convolution.width = kWidth;
+    program_.add(convolution, 2);
+
     static constexpr float kRate = 0.1f;
-    auto states = [&](size_t floats) { return States{zeros(kBlocks * floats), floats, 1}; };
-    program_.add(
-        Convolution{from(0), kWidth, x_, 2, states(kBlock * kWidth), output(), kWidth, true},
-        kBlocks);
-    program_.add(DeltaRule{from(0), from(1), from(2), from(3), from(4), 1, 1, 8, kDim, kDim, &kRate,
-                           &kRate, states(delta_floats(kDim)), output(), kWidth},
-                 kBlocks);
+    DeltaRule rule{};
+    rule.query = from(0), rule.key = from(1), rule.value = from(2);
+    rule.beta = from(3), rule.decay = from(4), rule.rates = rule.decay_biases = &kRate;
+    rule.key_heads = rule.heads = 1, rule.key_dim = 8, rule.value_dim = rule.dim = 2 * kPanel;
+    rule.states = states(delta_floats(rule.dim)), rule.output = output(), rule.width = kWidth;
+    program_.add(rule, 2);
   }
 
   const Kernels& kernels_;

@@ -52,6 +52,14 @@ def test_it_follows_all_that_changes_a_reply(tiny, copied):
     assert first_difference(first, fingerprint(copied)) == "weights"
 
 
+def test_it_follows_the_tokenizer_but_not_its_ends_of_lines(tiny, copied):
+    file = copied / "tokenizer.json"
+    file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    assert fingerprint(copied) == fingerprint(tiny)
+    edit_json(file, normalizer={"type": "Lowercase"})
+    assert first_difference(fingerprint(tiny), fingerprint(copied)) == "weights"
+
+
 def test_files_are_read_once_until_they_change(copied, monkeypatch):
     def hashed():
         return WeightsHash(tensors).result()

@@ -103,6 +103,25 @@ def test_a_true_reply_is_accepted(ask, verify, body, stream):
     assert isinstance(verify(body, ask(body)), Verified)
 
 
+def test_a_message_cannot_be_made_up_of_parts(ask, verify):
+    body = HI | PLAIN
+    head = json.loads(ask(body))
+    tail, both = copy.deepcopy(head), copy.deepcopy(head)
+    text = head["choices"][0]["message"]["content"]
+    head["choices"] = [{"index": 0, "message": {"role": "assistant", "content": text[:9]}}]
+    tail["choices"][0]["message"] = {"content": text[9:]}
+    both["choices"][0] |= head["choices"][0] | {"delta": {"content": text[9:]}}
+    for reply in both, [head, tail]:
+        with pytest.raises(SetupError, match="not in OpenAI's form"):
+            verify(body, reply)
+
+
+def test_an_invented_field_is_found(ask, verify):
+    body = HI | PLAIN
+    verdict = verify(body, json.loads(ask(body)) | {"prompt_logprobs": [7]})
+    assert verdict == Difference("prompt_logprobs", "7", NOTHING)
+
+
 def test_grammars_calls_and_thinking_budgets(scripted_folder, tmp_path, verify):
     replayer = Replayer(Options(str(scripted_folder), load_format="dummy"))
     with server(scripted_folder, tmp_path, load_format="dummy") as ask:

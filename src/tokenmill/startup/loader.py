@@ -212,15 +212,19 @@ class GeneratorPlan:
         limits: Limits,
     ) -> str:
         """Of all that turns a request into a reply, but the context, which memory can shrink."""
-        template, vision = chat_format.template, self._vision_encoder
+        template, tokenizer = chat_format.template, chat_format.tokenizer
+        vision = self._vision_encoder
         return fingerprint(
             arithmetic=[VERSION, self.place.factory.kernels],
-            weights=[files, self._source.config(), vision and vision.processor_spec.settings],
+            weights=[
+                [files, self._source.config(), vision and vision.processor_spec.settings],
+                [self._source.tokenizer_digest(), tokenizer.added_ids, tokenizer.named_tokens],
+            ],
             options=[
                 [getattr(self._options, name) for name in _FINGERPRINTED],
                 self.place.factory.block_bytes,  # For the KV cache's type, which auto may choose.
                 [digest, template and template.source, defaults],
-                [limits.vocabulary, sorted(limits.end_tokens), chat_format.tokenizer.named_tokens],
+                [limits.vocabulary, sorted(limits.end_tokens)],
             ],
         )
 

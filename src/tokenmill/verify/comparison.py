@@ -59,9 +59,8 @@ class ChoiceComparison:
         """Text can be held back for some tokens, so this looks for the one that wrote `wrong`."""
         saved = str(self._saved.get(name, ""))
         pieces = list(map(self._tokenizer.token_bytes, self.tokens))
-        if (
-            at := b"".join(pieces).rfind(wrong.encode())
-        ) < 0:  # No token spells it, as a call's id.
+        at = b"".join(pieces).rfind(wrong.encode())
+        if at < 0:  # No token spells it, as a call's id.
             found = _quoted(saved[offset:]) if saved[offset:] else NOTHING
             return Difference(name, found, _quoted(wrong), self._index, position)
         starts = [0, *itertools.accumulate(map(len, pieces))]
@@ -94,6 +93,12 @@ def compare_outer(saved: Fields, own: Fields) -> Difference | None:
             shown = [_quoted(one[same]) if one[same:] else NOTHING for one in (found, value)]
             return Difference(f"{name}[{same}]" if len(value) > 1 else name, shown[0], shown[1])
     return None
+
+
+def excess_outer(saved: Fields, own: Fields) -> Difference | None:
+    """A field outside the choices that the model's whole reply does not have."""
+    extra = [name for name in saved if name not in own]
+    return Difference(extra[0], _quoted(saved[extra[0]][0]), NOTHING) if extra else None
 
 
 def _common(one: Piece, other: Piece) -> int:

@@ -53,7 +53,9 @@ class ReplyPlanner(DraftPlanner):
 def from_tokens(tokens: list[int]) -> Continuation:
     def continuation(output: list[int], most: int) -> list[int]:
         at = len(output)  # They can differ for a while, before a loop guard takes tokens back.
-        return tokens[at:-1][:most] if output[-1:] == tokens[at - 1 : at] else []
+        is_aligned = output[-1:] == tokens[at - 1 : at]
+        rest = tokens[at:-1]  # The last token is drawn, and never computed.
+        return rest[:most] if is_aligned else []
 
     return continuation
 

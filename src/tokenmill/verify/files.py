@@ -32,12 +32,18 @@ class SavedReply:
     outer: Fields = field(default_factory=dict)
     fingerprints: set[str] = field(default_factory=set)
     created: int | None = None
+    _whole: set[int] = field(default_factory=set)  # The choices that came as one message.
 
     def add(self, chunk: Json) -> None:
         choices = {int(choice["index"]): choice for choice in chunk["choices"]}
         if len(choices) < len(chunk["choices"]):
             raise ValueError("two choices have one index")
         for index, choice in choices.items():
+            has_more = index in self.choices or choice.get("delta") is not None
+            if index in self._whole or (choice.get("message") is not None and has_more):
+                raise ValueError("a whole message has other parts")
+            if choice.get("message") is not None:
+                self._whole.add(index)
             joined: dict[str, Any] = self.choices.setdefault(index, {})
             for name, piece in fields.of_choice(choice):
                 joined.setdefault(name, piece[:0])

@@ -20,7 +20,7 @@ from tokenmill.protocols.fields import Json, StreamOptions
 from tokenmill.startup.loader import GeneratorPlan, find_model, plan_model
 from tokenmill.text import jinja
 from tokenmill.verify import drafts, fields
-from tokenmill.verify.comparison import ChoiceComparison, compare_outer
+from tokenmill.verify.comparison import ChoiceComparison, compare_outer, excess_outer
 from tokenmill.verify.fields import TOKEN_IDS, TOKEN_NAMES, Fields
 from tokenmill.verify.files import RequestBody, SavedReply
 from tokenmill.verify.verdicts import NOTHING, Difference, Unverifiable, Verified
@@ -67,7 +67,7 @@ class Replayer:
         self.fingerprint = with_adapter(own, adapter.digest) if adapter else own
 
     def verify(self, body: RequestBody, reply: SavedReply) -> Verified | Difference:
-        for theirs in reply.fingerprints - {self.fingerprint, MIXED}:
+        if theirs := min(reply.fingerprints - {self.fingerprint, MIXED}, default=None):
             part = first_difference(theirs, self.fingerprint)
             raise Unverifiable(
                 f"the reply's system_fingerprint {theirs[:60]!r} differs from "
@@ -114,20 +114,20 @@ class Replayer:
             else CompletionWriter(body, "", tokenizer)
         )
         choices = [ChoiceComparison(index, reply.choices[index], tokenizer) for index in indices]
+        own_outer: Fields = {}
         for place, one in enumerate(prepared):
             for choice in range(body.n):
-                saved, echoed = (
-                    reply.choices[place * body.n + choice],
-                    body.echo * len(one.request.prompt),
+                saved = reply.choices[place * body.n + choice]
+                continuation = self._continuation(
+                    saved, writer, body.echo * len(one.request.prompt)
                 )
-                self._continuations[one.request.id, choice] = self._continuation(
-                    saved, writer, echoed
-                )
+                self._continuations[one.request.id, choice] = continuation
             with contextlib.closing(self._service.stream([one])) as deltas:
                 for _, delta in deltas:
                     self._check_end(delta.outputs[0])
                     for chunk in map(_as_sent, writer.chunks(place, delta)):
                         [own] = chunk["choices"]
+                        own_outer |= fields.of_reply(chunk)
                         outer = compare_outer(reply.outer, fields.of_reply(chunk))
                         if difference := outer or choices[own["index"]].take(own):
                             _check_context(reply.choices[own["index"]], difference)
@@ -135,7 +135,9 @@ class Replayer:
         [last] = writer.last_chunks()
         names = dict.fromkeys(itertools.chain(*reply.choices.values(), reply.outer))
         verified = Verified(sum(len(one.tokens) for one in choices), len(choices), list(names))
-        return compare_outer(reply.outer, fields.of_reply(last)) or verified
+        own_outer |= fields.of_reply(last)
+        difference = compare_outer(reply.outer, own_outer) or excess_outer(reply.outer, own_outer)
+        return difference or verified
 
     def _continuation(
         self, saved: Fields, writer: ChatWriter | CompletionWriter, echoed: int

@@ -1,12 +1,14 @@
 """A model's folder, as transformers saves it, as a `Source`."""
 
 import importlib
+import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from xxhash import xxh3_128_hexdigest
 
 from tokenmill.weights import shards, snapshot
 from tokenmill.weights.checkpoint import check_headers, open_checkpoint, read_codings
@@ -54,6 +56,13 @@ class ModelFolder:
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return read_tokenizer(self.folder)
+
+    def tokenizer_digest(self) -> str:
+        """Git on Windows changes the ends of lines, so those do not count."""
+        names = tokenizer_files(list_files(self.folder))
+        content = b"".join((self.folder / name).read_bytes() for name in names)
+        settings = json.dumps(self.tokenizer_config(), sort_keys=True).encode()
+        return xxh3_128_hexdigest(content.replace(b"\r\n", b"\n") + settings)
 
     def tokenizer_config(self) -> dict[str, Any]:
         return TokenizerSettings.read(self.folder).with_defaults()

@@ -27,6 +27,9 @@ class Source(Protocol):
     def tokenizer(self) -> tokenizers.Tokenizer:
         """A new one on each call."""
 
+    def tokenizer_digest(self) -> str:
+        """Of the files that it is read from, other than those that hold the weights."""
+
     def tokenizer_config(self) -> dict[str, Any]: ...
 
     def chat_template(self) -> str | None: ...

@@ -34,5 +34,6 @@ def place(matrix: NDArray[np.uint32], streams: int, nodes: list[int]) -> None:
     pages = np.arange(start - start % mmap.PAGESIZE, start + matrix.nbytes, mmap.PAGESIZE)
     # A huge page moves whole, so its middle decides.
     middles = (pages - pages % HUGE_PAGE + HUGE_PAGE // 2 - start).clip(0, matrix.nbytes - 1)
-    readers = middles * streams % matrix.nbytes * len(nodes) // matrix.nbytes
+    along_stream = middles * streams / matrix.nbytes % 1
+    readers = (along_stream * len(nodes)).astype(int)
     _kernels.move_pages(pages.astype(np.uintp), np.array(nodes, np.int32)[readers])

@@ -43,6 +43,9 @@ class GgufModel:
     def tokenizer(self) -> tokenizers.Tokenizer:
         return self._vocabulary.tokenizer()
 
+    def tokenizer_digest(self) -> str:
+        return ""
+
     def tokenizer_config(self) -> dict[str, Any]:
         """llama.cpp adds BOS to a chat too, so some exporters take it out of the template."""
         named = self._vocabulary.named_tokens()

@@ -12,7 +12,7 @@ from tokenmill.backends.native import _kernels, machine
 
 def test_every_set_passes_the_check_on_results_that_could_fail_it(isa):
     results = np.frombuffer(_kernels.self_check(isa), np.float32)
-    assert np.isfinite(results).all() and len(set(results)) > 0.7 * len(results)
+    assert np.isfinite(results).all() and len(set(results)) > 10_000
     assert machine.instruction_set() == isa
 
 

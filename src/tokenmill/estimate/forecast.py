@@ -18,7 +18,7 @@ from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.identity import VERSION
 from tokenmill.weights.source import open_source
 
-SHARE_OF_LIMIT = 0.7  # docs/cli.md has the range that CPUs reach.
+SHARE_OF_LIMIT = 0.7  # docs/performance.md has the range that CPUs reach.
 
 
 @dataclass(frozen=True)

@@ -148,8 +148,9 @@ class Options:
             raise SetupError("the native backend runs only on the CPU; leave --backend out")
 
     def cache_bits(self, weight_bits: int) -> int:
-        """Of the native backend's KV cache. Beside quantised weights, int8 adds little error."""
-        return CACHE_BITS.get(self.kv_cache_dtype, 16 if weight_bits == 16 else 8)
+        """The KV cache's width. `auto` is int8 for quantised weights on the native backend."""
+        is_native = self.backend != "torch" and not self.device.startswith("cuda")
+        return CACHE_BITS.get(self.kv_cache_dtype, 8 if is_native and weight_bits < 16 else 16)
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], arguments: dict[str, Any]) -> "Options":

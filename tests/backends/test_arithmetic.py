@@ -8,6 +8,8 @@ from support import ids, run
 
 from tokenmill import LLM
 from tokenmill.backends.native import _kernels, machine
+from tokenmill.bench.runner import read_precision
+from tokenmill.options import Options
 
 
 def test_every_set_passes_the_check_on_results_that_could_fail_it(isa):
@@ -75,3 +77,10 @@ def test_the_cache_follows_the_weights(tiny, weights, cache):
 
     other = "int8" if cache == "bfloat16" else "bfloat16"
     assert logprob("auto") == logprob(cache) != logprob(other)
+
+
+@pytest.mark.parametrize(
+    ("where", "bits"), [({}, 8), ({"backend": "torch"}, 16), ({"device": "cuda"}, 16)]
+)
+def test_the_limit_counts_the_cache_that_the_backend_has(where, bits):
+    assert read_precision(Options("", quantization="int8", **where), None).cache == bits

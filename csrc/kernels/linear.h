@@ -16,7 +16,7 @@ int input_groups(const Linear& op) {
   return (op.depth + op.weights.coding.group - 1) / op.weights.coding.group;
 }
 
-// A "row" here is a stream.
+// Entry `i` is the stream of the kStreamRows rows from `i * kStreamRows` on.
 template <class Byte>
 Rows<Byte> coded_streams(const Linear& op) {
   return {static_cast<Byte*>(op.operands),
@@ -114,6 +114,7 @@ void linear(const Linear& op, int first_row, int rows, int group) {
 
   for (int p = 0; p < count; p += parts) {
     Rows<float> out = output(p);
+    // Not zeroed and then copied, which stalls a one-row task.
     Floats biases[2][kPanelVectors];
     UNROLL for (int part = 0; part < 2; part++) UNROLL for (int v = 0; v < kPanelVectors; v++) {
       bool has_bias = op.bias && part < parts;

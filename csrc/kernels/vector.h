@@ -52,7 +52,7 @@ inline void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// For a part of a later row, since the processor does not foresee such long strides.
+// For short runs, such as a part of a later row, which the processor does not foresee.
 inline void prefetch(const float* x, int count) {
   for (int i = 0; i < count; i += kPanel) __builtin_prefetch(x + i, 0, 2);
   asm volatile("");  // Or GCC may drop the call, as one with no effect.

@@ -21,7 +21,7 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 
 
 def instruction_set() -> str:
-    """The best that this processor runs rightly, or the best up to TOKENMILL_ISA."""
+    """The fastest set that passes the start-up check. TOKENMILL_ISA names the fastest to try."""
     usable = _kernels.instruction_sets()
     name = os.environ.get("TOKENMILL_ISA") or usable[-1]
     if name not in usable:
@@ -44,7 +44,8 @@ def _has_the_same_bits(name: str) -> bool:
 def _pool(threads: int, process: int) -> _kernels.Pool:
     """Models share a pool. A forked child has none of its parent's threads."""
     pool = _kernels.Pool(threads)
-    numa.pin(pool, numa.thread_nodes(threads))
+    if nodes := numa.thread_nodes(threads):
+        numa.pin(pool, nodes)
     return pool
 
 

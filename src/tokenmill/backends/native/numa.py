@@ -13,9 +13,12 @@ HUGE_PAGE = 2 << 20
 
 def thread_nodes(threads: int) -> list[int]:
     """Each thread's node. Empty where one node has cores for all, since Linux then does well."""
-    cores = [node for node, cpus in host.numa_nodes().items() for _ in range(host.cores_of(cpus))]
-    if len(set(cores)) < 2 or threads <= max(map(cores.count, set(cores))):
+    if len(nodes := host.numa_nodes()) < 2:
         return []
+    counts = {node: host.cores_of(cpus) for node, cpus in nodes.items()}
+    if threads <= max(counts.values()):
+        return []
+    cores = [node for node, count in counts.items() for _ in range(count)]
     return [cores[thread * len(cores) // threads] for thread in range(threads)]
 
 
@@ -27,8 +30,9 @@ def pin(pool: _kernels.Pool, nodes: list[int]) -> None:
 
 
 def place(matrix: NDArray[np.uint32], streams: int, nodes: list[int]) -> None:
-    """Moves a matrix's pages to their readers. A decode step cuts it into `streams` runs, and
-    gives each thread a share of each.
+    """Moves a matrix's pages to the nodes of the threads that read them.
+
+    A decode step cuts it into `streams` runs, and gives each thread a share of each.
     """
     start = matrix.ctypes.data
     pages = np.arange(start - start % mmap.PAGESIZE, start + matrix.nbytes, mmap.PAGESIZE)

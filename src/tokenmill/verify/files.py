@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from tokenmill.errors import SetupError
+from tokenmill.errors import RequestError, SetupError
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
-from tokenmill.protocols.fields import Json, invalid_body
+from tokenmill.protocols.fields import Json
 from tokenmill.verify import fields
 from tokenmill.verify.fields import Fields
 from tokenmill.verify.verdicts import Unverifiable
@@ -70,9 +68,9 @@ def read_request(path: Path) -> RequestBody:
             f"{path} must be a request of chat or completions, with messages or prompt"
         )
     try:
-        return (ChatBody if "messages" in body else CompletionBody).model_validate(body)
-    except ValidationError as error:
-        raise SetupError(f"in {path}, {invalid_body(error.errors()[0])}") from None
+        return (ChatBody if "messages" in body else CompletionBody).read(body)
+    except RequestError as error:
+        raise SetupError(f"in {path}, {error}") from None
 
 
 def read_reply(path: Path) -> SavedReply:

@@ -26,13 +26,13 @@ using Vector = Array<float, -1>;
 using Packed = Array<Pair, -1, -1, kPanel>;
 using ReadPacked = Array<const Pair, -1, -1, kPanel>;
 using Scales = std::optional<Array<const float, -1>>;
-using CodingArgument = std::tuple<int, int, bool>;
 using Cache = Array<Pair, -1, -1, -1, 2, kSlab, -1>;
 using NormArgument = std::optional<std::tuple<Vector, int, float>>;  // Weight, size, epsilon.
-using Product = std::tuple<Scales, ReadPacked, CodingArgument, std::optional<Vector>>;  // And bias.
 using StateCache = Array<float, -1, -1, -1>;
 using Parts = std::map<std::string, std::pair<Buffer, uint32_t>>;  // With their first columns.
 using Indices = std::optional<Array<const int, -1>>;
+// Input scales, input order, panels, a `Coding` of weights/coding.py, and bias.
+using Product = std::tuple<Scales, Indices, ReadPacked, nb::handle, std::optional<Vector>>;
 using InstructionArgument =
     std::tuple<Function, uint16_t, uint16_t, double, std::optional<Buffer>, uint32_t, Indices>;
 using SpanArgument =
@@ -42,21 +42,6 @@ size_t padded(size_t width) { return (width + kPanel - 1) / kPanel * kPanel; }
 
 int delta_dim(int key_dim, int value_dim) {
   return ceil_div(std::max(key_dim, value_dim), 2 * kPanel) * 2 * kPanel;
-}
-
-// The coding of panels with `lines` lines for `depth` inputs.
-Coding read_coding(const CodingArgument& argument, size_t depth, size_t lines) {
-  Coding coding{get<0>(argument), get<1>(argument), get<2>(argument)};
-  if (coding.bits == 16) {
-    require(lines * 2 == depth, "the weights have the wrong shape");
-    return {};
-  }
-  require((coding.bits == 4 || coding.bits == 8) && coding.group > 0 && coding.group <= kMaxGroup &&
-              coding.group % (coding.rotated ? kRotation : kPanel) == 0,
-          "unusable coding");
-  require(lines == (depth + coding.group - 1) / coding.group * group_lines(coding),
-          "the weights have the wrong shape");
-  return coding;
 }
 
 // Keeps alive the arrays that are pointed into.
@@ -69,6 +54,56 @@ struct Keeper {
     return array.data();
   }
 };
+
+Steps read_steps(nb::handle from) {
+  Steps steps{nb::cast<int>(from.attr("bits")), nb::cast<float>(from.attr("times")),
+              nb::cast<float>(from.attr("plus"))};
+  auto form = nb::cast<std::string>(from.attr("form"));
+  steps.form = form == "e4m3" ? StepForm::e4m3 : form == "e8m0" ? StepForm::e8m0 : steps.form;
+  require(steps.bits >= 0 && steps.bits <= 8, "unusable coding");
+  return steps;
+}
+
+bool has_kernel(const Coding& c) {
+#define IS(Low, High, HasBook) (c.bits == Low && c.high_bits == High && bool(c.book) == HasBook) ||
+  return TOKENMILL_PLANES(IS) false;
+#undef IS
+}
+
+// The coding of panels with `lines` lines for `depth` inputs.
+Coding read_coding(nb::handle from, size_t depth, size_t lines, Keeper& keeper) {
+  auto number = [&](const char* name) { return nb::cast<int>(from.attr(name)); };
+  auto flag = [&](const char* name) { return nb::cast<bool>(from.attr(name)); };
+  auto dtype = nb::cast<std::string>(from.attr("dtype"));
+  Coding c{number("bits"), number("group"), number("span")};
+  c.dtype = dtype == "F32" ? Dtype::F32 : dtype == "F16" ? Dtype::F16 : Dtype::BF16;
+  if (c.bits != 16) {
+    c.zero = number("zero"), c.high_bits = number("high_bits"), c.index_bits = number("index_bits");
+    c.has_offsets = flag("has_offsets"), c.rotated = flag("rotated");
+    c.shares_high = flag("shares_high"), c.e4m3 = flag("e4m3");
+    c.scale_steps = read_steps(from.attr("scale_steps"));
+    c.offset_steps = read_steps(from.attr("offset_steps"));
+    if (auto levels = nb::cast<Array<const uint8_t, -1>>(from.attr("levels")); levels.size()) {
+      require(levels.size() == 16, "unusable coding");
+      c.book = keeper.keep(levels);
+    }
+    if (c.index_bits) {
+      auto grid = nb::cast<Array<const uint16_t, -1>>(from.attr("packed_grid"));
+      require(c.index_bits >= 8 && c.index_bits < 16 && grid.size() > 1u << c.index_bits &&
+                  (c.bits == 2 || c.bits == 4) && depth % kMaxGroup == 0 && c.span == kMaxGroup,
+              "unusable coding");
+      c.grid = keeper.keep(grid);
+    }
+    require(has_kernel(c) && c.group > 0 && c.span >= c.group && c.span <= kMaxGroup &&
+                c.span % c.group == 0 && block_inputs(c) % kUnit == 0 &&
+                (c.group == kPanel || c.group % (c.rotated ? kRotation : kUnit) == 0) &&
+                (!c.rotated || c.group >= kRotation) && (!c.shares_high || c.high_bits == 1) &&
+                (!c.e4m3 || (c.bits == 8 && depth % c.group == 0)),
+            "unusable coding");
+  }
+  require(lines == panel_lines(c, int(depth)), "the weights have the wrong shape");
+  return c;
+}
 
 using Shape = std::pair<size_t, size_t>;  // Of a Linear: its depth and its panels.
 
@@ -125,12 +160,12 @@ struct BoundProgram : Program, Keeper {
     return {keep(weight), size, epsilon};
   }
 
-  Weights weights(const ReadPacked& packed, const CodingArgument& coding, size_t depth) {
+  Weights weights(const ReadPacked& packed, nb::handle coding, size_t depth) {
     return {keep(packed), int(packed.shape(0)), packed.shape(1) * kPanel,
-            read_coding(coding, depth, packed.shape(1))};
+            read_coding(coding, depth, packed.shape(1), *this)};
   }
 
-  void embed(const ReadPacked& table, const CodingArgument& coding, uint32_t size,
+  void embed(const ReadPacked& table, nb::handle coding, uint32_t size,
              const Buffer& output, Index index, uint16_t offset, bool adds, float scale) {
     int width = int(padded(size));
     add(Embed{weights(table, coding, width), int(size), rows(output, width), width, index, offset,
@@ -146,30 +181,31 @@ struct BoundProgram : Program, Keeper {
   }
 
   // It has no buffers yet, and its width is that of its own results.
-  Linear product(const Product& product, size_t depth, Epilogue epilogue) {
-    auto& [input_scales, packed, coding, bias] = product;
-    size_t columns = packed.shape(0) * kPanel, parts = 1 + is_gate(epilogue);
-    require(columns > 0 && packed.shape(0) % parts == 0, "the weights have the wrong shape");
+  Linear product(const Product& product, size_t depth, Epilogue epilogue, bool has_gates = false) {
+    auto& [input_scales, order, packed, coding, bias] = product;
+    Linear op{};
+    op.depth = int(depth), op.weights = weights(packed, coding, depth);
+    op.epilogue = epilogue, op.has_gates = has_gates;
+    size_t columns = packed.shape(0) * kPanel;
+    require(columns > 0 && packed.shape(0) % parts_of(op) == 0, "the weights have the wrong shape");
     require(!bias || bias->size() == columns, "a bias has the wrong size");
     require(!input_scales || input_scales->size() == depth, "the scales have the wrong size");
-    return {nullptr,
-            int(depth),
-            {},
-            input_scales ? keep(*input_scales) : nullptr,
-            weights(packed, coding, depth),
-            bias ? keep(*bias) : nullptr,
-            epilogue,
-            nullptr,
-            int(columns / parts),
-            nullptr};
+    require(!order || (order->size() == depth && has_integers(op.weights.coding) &&
+                       std::all_of(order->data(), order->data() + depth,
+                                   [&](int input) { return size_t(input) < depth; })),
+            "an order is outside the inputs");
+    op.input_scales = input_scales ? keep(*input_scales) : nullptr;
+    op.order = order ? keep(*order) : nullptr, op.bias = bias ? keep(*bias) : nullptr;
+    op.width = int(columns / parts_of(op));
+    return op;
   }
 
   // The results go to the output's columns from `first_column` on.
   void linear(const Buffer& input, const NormArgument& input_norm, const Product& argument,
               Epilogue epilogue, const Buffer& output, uint32_t first_column,
-              const Vector& operands, uint16_t number, float scale, float cap) {
+              const Vector& operands, uint16_t number, float scale, float cap, bool has_gates) {
     size_t depth = input.shape(1), width = output.shape(1);
-    Linear op = product(argument, depth, epilogue);
+    Linear op = product(argument, depth, epilogue, has_gates);
     require(size_t{first_column} + op.width <= width, "a buffer has the wrong shape");
     require(operands.size() >= (max_rows() + kPanel) * (depth + kMaxGroup), "too few operands");
     op.input = rows(input, depth), op.norm = norm(input_norm, depth), op.operands = keep(operands);
@@ -180,7 +216,7 @@ struct BoundProgram : Program, Keeper {
   }
 
   void experts(const Buffer& input, const Buffer& scores, Weighting weighting, Epilogue gate,
-               const std::vector<std::pair<Product, Product>>& each,
+               const std::vector<std::vector<Product>>& each,
                const Array<int, -1, -1>& routes, const Buffer& output) {
     size_t width = input.shape(1), chosen = routes.shape(1);
     require(routes.shape(0) >= size_t(max_rows()) && chosen > 0 && chosen <= each.size(),
@@ -192,11 +228,17 @@ struct BoundProgram : Program, Keeper {
                int(chosen),
                weighting,
                {}};
-    for (auto& [first, second] : each) {
-      Linear inner = product(first, width, gate),
-             down = product(second, inner.width, Epilogue::store);
-      op.each.push_back({inner, down});
-      require(size_t(down.width) == width && inner.width == op.each[0][0].width,
+    for (auto& products : each) {
+      require(products.size() == each[0].size() && (products.size() == 2 || products.size() == 3),
+              "an expert has the wrong shape");
+      bool apart = products.size() == 3;
+      auto& stages = op.each.emplace_back();
+      if (apart) stages.push_back(product(products[0], width, Epilogue::store));
+      stages.push_back(product(products[apart], width, gate, apart));
+      int inner = stages.back().width;
+      stages.push_back(product(products.back(), inner, Epilogue::store));
+      require(size_t(stages.back().width) == width && inner == stages[0].width &&
+                  inner == op.each[0][0].width,
               "the weights have the wrong shape");
     }
     add(std::move(op));

@@ -18,8 +18,7 @@ void Dispatch::run(Machine machine, const Experts& op, int rows) {
   uses_.resize(size_t(rows) * op.chosen);
   machine.pool.run(rows, [&](int row) { route(op, row); });
   int slots = group(op, machine.kernels.tile_rows);
-  multiply(machine, op, 0, slots);
-  multiply(machine, op, 1, slots);
+  for (int stage = 0; stage < int(op.each[0].size()); stage++) multiply(machine, op, stage, slots);
   size_t width = op.each[0][0].depth;
   machine.pool.run(rows, [&](int row) {
     float* out = op.output + row * width;
@@ -77,12 +76,13 @@ int Dispatch::group(const Experts& op, int tile_rows) {
 
 void Dispatch::multiply(Machine machine, const Experts& op, int stage, int slots) {
   const Linear& shape = op.each[0][stage];
+  bool is_down = stage + 1 == int(op.each[0].size());
   size_t stride = shape.depth + kMaxGroup, width = shape.width;
   float* operands = at_least(operands_, (slots + kPanel) * stride);
-  float* results = at_least(results_[stage], slots * width);
+  float* results = at_least(results_[is_down], slots * width);
   auto linear = [&](const Band& band) {
     Linear one = op.each[band.expert][stage];
-    one.input = stage ? results_[0].data() : op.input;
+    one.input = is_down ? results_[0].data() : op.input;
     one.operands = operands + band.slot * stride, one.output = results + band.slot * width;
     return one;
   };
@@ -90,7 +90,7 @@ void Dispatch::multiply(Machine machine, const Experts& op, int stage, int slots
   machine.pool.run(uses_.size(), [&](int i) {
     const Band& band = bands_[uses_[i].band];
     int place = uses_[i].place;
-    kernels.prepare(linear(band), place, band.count, stage ? band.slot + place : i / op.chosen);
+    kernels.prepare(linear(band), place, band.count, is_down ? band.slot + place : i / op.chosen);
   });
   int groups = kernels.linear_groups(shape);
   machine.pool.run(bands_.size() * groups, [&](int i) {

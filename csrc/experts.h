@@ -4,7 +4,6 @@
 // scores. An expert that no row chose is not read.
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "machine.h"
@@ -20,7 +19,8 @@ struct Experts {
   int* routes;  // [rows][chosen]: receives each row's experts, the best first.
   int chosen;
   Weighting weighting;
-  std::vector<std::array<Linear, 2>> each;  // The gated product and the one down, with no buffers.
+  // With no buffers: the gated product, or gate and up apart, and then the one down.
+  std::vector<std::vector<Linear>> each;
 };
 
 // The space that mixtures run in, one at a time.

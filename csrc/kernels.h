@@ -1,21 +1,13 @@
 // The boundary between the runner and the kernels, which are compiled once per instruction set.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "coding.h"
 
 namespace tokenmill {
 
 // Raise it with any change to the bits of a result. docs/arithmetic.md defines them.
-constexpr int kArithmeticVersion = 1;
+constexpr int kArithmeticVersion = 2;
 
-// Two bf16 values that are neighbours along the reduced axis, the even one in the low half.
-using Pair = uint32_t;
-
-// A panel is [pairs][kPanel] Pairs: 16 output columns, one cache line for each pair.
-// Weights, K pages and V pages are all panels, on every instruction set. Int8 pages have
-// pairs of bytes, and `Coding` describes quantised weights.
-constexpr int kPanel = 16;
 constexpr int kBlock = kPanel;  // Tokens in a KV block, so that a K page is one panel.
 constexpr int kSlab = 16;       // Blocks whose pages lie side by side for each layer and head.
 constexpr int kSegment = 256;   // Positions under one softmax. Changing it changes the bits.
@@ -30,29 +22,6 @@ constexpr int kMaxTaps = kBlock;
 constexpr int kConvolvedChannels = 512;
 
 constexpr int kMaxRanks = 768;  // Of an adapter's matrices for one Linear, together.
-
-constexpr int kRotation = 64;  // Inputs under one Hadamard matrix.
-constexpr int kMaxGroup = 256;
-
-// With 4 or 8 bits, a panel is a run of groups of inputs, in which weight = scale * code + offset.
-// A group's first line is the 16 columns' scales and then their offsets, in float16. Each further
-// line has a word of unsigned codes for each column. The last group is padded.
-struct Coding {
-  int bits = 16;  // 16 is plain bf16.
-  int group = 0;  // A multiple of kPanel, and of kRotation if rotated.
-  bool rotated = false;
-};
-
-static inline int group_lines(const Coding& coding) { return 1 + coding.group * coding.bits / 32; }
-
-struct CodePlace {
-  int line, shift;
-};
-
-// A byte for each of four inputs. At 4 bits, the bytes' high halves are the next four.
-static inline CodePlace code_place(const Coding& coding, int input) {
-  return {1 + input * coding.bits / 32, input % 4 * 8 + (coding.bits == 4 ? input & 4 : 0)};
-}
 
 struct Weights {
   const Pair* words;
@@ -135,12 +104,17 @@ struct Linear {
   void* operands;   // The input as the multiply reads it: [rows + kPanel][depth + kMaxGroup] words.
   float scale = 1;  // Of what is stored, added or capped.
   float cap = 0;
+  const int* order = nullptr;  // [depth]: the input that each row of the weights meets.
+  bool has_gates = false;      // The output holds them already, and all panels are up.
 
   const Adapted *adapted = nullptr, *adapted_end = nullptr;  // In this step.
   void* low = nullptr;  // Their inputs times `down`: [rows][kMaxRanks + kPanel] words.
 };
 
-// An int8 page ends with a line of its tokens' float scales.
+// Of its panels, that make one panel of output.
+static inline int parts_of(const Linear& op) { return 1 + (is_gate(op.epilogue) && !op.has_gates); }
+
+// An int8 page has pairs of bytes, and ends with a line of its tokens' float scales.
 static inline size_t page_words(int padded_dim, int bits) {
   return kBlock * (padded_dim * bits / 32 + (bits == 8));
 }

@@ -1,4 +1,5 @@
 // The Python binding. Every size and index that comes from Python is checked on the way in.
+#include <atomic>
 #include <cstring>
 
 #include "bound_program.h"
@@ -20,27 +21,31 @@ const Kernels& kernels_named(const std::string& isa) {
   throw std::invalid_argument("this processor lacks that instruction set");
 }
 
-// Writes row `i` of `source` into column `columns[i]` of `packed`.
-void pack(Machine& machine, const Array<const uint8_t, -1, -1>& source, Dtype dtype,
-          const Array<const int64_t, -1>& columns, const Packed& packed) {
+// Writes row `i` of `source` into column `columns[i]` of `packed`. Gives whether all is finite.
+bool pack(Machine& machine, const Array<const uint8_t, -1, -1>& source, Dtype dtype,
+          const Array<const int64_t, -1>& columns, const Packed& packed, Dtype held) {
   size_t rows = source.shape(0), depth = source.shape(1) / (dtype == Dtype::F32 ? 4 : 2);
   require(columns.size() == rows && depth <= packed.shape(1) * 2, "the rows do not fit");
   for (size_t i = 0; i < rows; i++) {
     require(size_t(columns(i)) < packed.shape(0) * kPanel, "a column is outside the matrix");
   }
   nb::gil_scoped_release released;
+  std::atomic<bool> finite = true;
   machine.pool.run(padded(rows) / kPanel, [&](int task) {
     for (size_t i = size_t(task) * kPanel; i < std::min(rows, size_t(task + 1) * kPanel); i++) {
-      pack_column(&source(i, 0), dtype, int(depth),
-                  &packed(columns(i) / kPanel, 0, columns(i) % kPanel));
+      Pair* panel = &packed(columns(i) / kPanel, 0, 0);
+      if (!pack_column(&source(i, 0), dtype, int(depth), panel, columns(i) % kPanel, held))
+        finite = false;
     }
   });
+  return finite;
 }
 
 void quantise(Machine& machine, const ReadPacked& source, const Scales& input_scales,
-              const CodingArgument& argument, const Packed& packed) {
+              nb::handle argument, const Packed& packed) {
   size_t depth = source.shape(1) * 2;
-  Coding coding = read_coding(argument, depth, packed.shape(1));
+  Keeper tables;
+  Coding coding = read_coding(argument, depth, packed.shape(1), tables);
   require(coding.rotated && source.shape(0) == packed.shape(0), "the panels do not fit");
   require(!input_scales || input_scales->size() == depth, "the scales have the wrong size");
   nb::gil_scoped_release released;
@@ -213,7 +218,7 @@ NB_MODULE(_kernels, m) {
           },
           nb::keep_alive<1, 3>())
       .def_prop_ro("task_panels", [](Machine& self) { return self.kernels.task_panels; })
-      .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert(), Standard())
+      .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert(), "held"_a = Dtype::BF16, Standard())
       .def("quantise", quantise, "source"_a, "input_scales"_a.none(), "coding"_a,
            "packed"_a.noconvert(), Standard())
       .def("sample", sample_rows, Standard())
@@ -230,7 +235,7 @@ NB_MODULE(_kernels, m) {
            "output"_a.noconvert(), "adds"_a)
       .def("linear", &BoundProgram::linear, "input"_a.noconvert(), "norm"_a.none(), "product"_a,
            "epilogue"_a, "output"_a.noconvert(), "first_column"_a, "operands"_a.noconvert(),
-           "number"_a, "scale"_a = 1, "cap"_a = 0)
+           "number"_a, "scale"_a = 1, "cap"_a = 0, "has_gates"_a = false)
       .def("attention", &BoundProgram::attention, "parts"_a.noconvert(), "attention"_a,
            "query_norm"_a.none(), "key_norm"_a.none(), "sinks"_a.none(), "bits"_a,
            "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())

@@ -1,4 +1,4 @@
-// From a checkpoint's rows to panels of bf16.
+// From a checkpoint's rows to panels of 16-bit floats.
 #pragma once
 
 #include <bit>
@@ -9,38 +9,64 @@
 
 namespace tokenmill {
 
-enum class Dtype { BF16, F16, F32 };
-
 inline float from_f16(uint16_t half) {
   uint32_t sign = uint32_t(half & 0x8000) << 16, rest = uint32_t(half & 0x7fff) << 13;
   if ((half & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | rest | 0x7f800000);
   return std::bit_cast<float>(sign | rest) * 0x1p112f;  // The exponents' biases differ by 112.
 }
 
-// Writes `depth` values into the column of a panel that starts at `column`.
-template <class Source, class Convert>
-void pack_values(const uint8_t* bytes, int depth, Pair* column, Convert convert) {
-  auto value = [&](int i) -> Pair {
-    Source x;
-    std::memcpy(&x, bytes + i * sizeof x, sizeof x);
-    return convert(x);
-  };
-  for (int i = 0; i < depth / 2; i++) column[i * kPanel] = value(2 * i) | value(2 * i + 1) << 16;
-  if (depth % 2) column[depth / 2 * kPanel] = value(depth - 1);
+// Rounds to nearest, ties to even. What is too large becomes infinite.
+inline uint16_t to_f16(float x) {
+  uint32_t sign = std::bit_cast<uint32_t>(x) >> 16 & 0x8000;
+  float size = __builtin_fabsf(x);
+  if (!(size < 65520)) return sign | 0x7c00 | (x != x) << 9;
+  // Adding a half leaves a subnormal one's bits at the bottom.
+  if (size < 0x1p-14f) return sign | (std::bit_cast<uint32_t>(size + 0.5f) & 0x7ff);
+  uint32_t bits = std::bit_cast<uint32_t>(size) - (112 << 23);
+  return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
-inline void pack_column(const uint8_t* bytes, Dtype dtype, int depth, Pair* column) {
-  switch (dtype) {
-    case Dtype::BF16:
-      return pack_values<uint16_t>(bytes, depth, column, [](uint16_t x) {
-        return (x & 0x7fff) < std::bit_cast<uint32_t>(kLeastBf16) >> 16 ? x & 0x8000 : x;
-      });
-    case Dtype::F16:
-      return pack_values<uint16_t>(bytes, depth, column,
-                                   [](uint16_t x) { return to_bf16(from_f16(x)); });
-    case Dtype::F32:
-      return pack_values<float>(bytes, depth, column, [](float x) { return to_bf16(x); });
+// Writes `depth` values into one column of a panel. Gives whether all are finite there.
+template <class Source, Dtype Held, class Convert>
+bool pack_values(const uint8_t* bytes, int depth, Pair* panel, int column, Convert convert) {
+  constexpr Pair kExponent = Held == Dtype::F16 ? 0x7c00 : 0x7f80;
+  bool finite = true;
+  auto value = [&](int i) {
+    Source x;
+    std::memcpy(&x, bytes + i * sizeof x, sizeof x);
+    uint16_t held = convert(x);
+    finite &= (held & kExponent) != kExponent;
+    return held;
+  };
+  if constexpr (Held == Dtype::F16) {
+    for (int i = 0; i < depth; i++) {
+      uint16_t held = value(i);
+      std::memcpy(reinterpret_cast<char*>(panel) + 2 * (i * kPanel + column), &held, 2);
+    }
+  } else {
+    Pair* to = panel + column;
+    for (int i = 0; i < depth / 2; i++) to[i * kPanel] = value(2 * i) | Pair{value(2 * i + 1)} << 16;
+    if (depth % 2) to[depth / 2 * kPanel] = value(depth - 1);
   }
+  return finite;
+}
+
+inline bool pack_column(const uint8_t* bytes, Dtype dtype, int depth, Pair* panel, int column,
+                        Dtype held = Dtype::BF16) {
+  auto pack = [&]<class Source>(Source, auto to_float) {
+    return held == Dtype::F16
+               ? pack_values<Source, Dtype::F16>(bytes, depth, panel, column,
+                                                 [=](Source x) { return to_f16(to_float(x)); })
+               : pack_values<Source, Dtype::BF16>(bytes, depth, panel, column,
+                                                  [=](Source x) { return to_bf16(to_float(x)); });
+  };
+  if (dtype == Dtype::F32) return pack(float{}, [](float x) { return x; });
+  if (dtype != held) return pack(uint16_t{}, dtype == Dtype::F16 ? from_f16 : from_bf16);
+  if (dtype == Dtype::F16)
+    return pack_values<uint16_t, Dtype::F16>(bytes, depth, panel, column, [](auto x) { return x; });
+  return pack_values<uint16_t, Dtype::BF16>(bytes, depth, panel, column, [](uint16_t x) {
+    return (x & 0x7fff) < std::bit_cast<uint32_t>(kLeastBf16) >> 16 ? x & 0x8000 : x;
+  });
 }
 
 }  // namespace tokenmill

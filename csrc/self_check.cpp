@@ -20,8 +20,7 @@ class Trial {
   explicit Trial(const Kernels& kernels) : kernels_(kernels), program_({kernels, pool_}, kRows) {}
 
   std::vector<float> run() {
-    const Coding codings[] = {{}, {8, 64, true}, {4, 64, true}, {8, 16}, {4, 32}};
-    for (Coding coding : codings) add_linear(coding);
+    for (const Coding& coding : codings()) add_linear(coding);
     for (int bits : {16, 8}) add_attention(bits);
     add_recurrences();
     program_.add(Normalise{x_, norm(), x_, output(), kWidth});
@@ -60,6 +59,15 @@ class Trial {
   Norm norm() const { return {x_, kWidth, 1e-5f}; }
   Columns from(int column) const { return {x_ + column, kWidth}; }
 
+  // Between them they take each microkernel, and each way of widening but a grid's.
+  static std::vector<Coding> codings() {
+    static constexpr uint8_t kBook[] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+    return {{}, {.dtype = Dtype::F16}, rotated_coding(8, 64), rotated_coding(4, 64),
+            {.bits = 4, .group = 16, .span = 64, .dtype = Dtype::F16, .zero = 32, .high_bits = 2, .scale_steps = {6}},
+            {.bits = 4, .group = 32, .span = 32, .dtype = Dtype::F16, .zero = 128, .book = kBook},
+            {.bits = 8, .group = 32, .span = 32, .dtype = Dtype::F16, .e4m3 = true}};
+  }
+
   Weights weights(Coding coding) {
     constexpr int kPanels = kWidth / kPanel, kPlainSize = kWidth / 2 * kPanel;
     Pair* plain = zeros<Pair>(kPanels * kPlainSize);
@@ -68,14 +76,15 @@ class Trial {
     }
     if (coding.bits == 16) return {plain, kPanels, kPlainSize, coding};
 
-    size_t group_size = group_lines(coding) * kPanel, size = kWidth / coding.group * group_size;
+    size_t size = panel_lines(coding, kWidth) * kPanel;
     Pair* codes = zeros<Pair>(kPanels * size);
     for (int p = 0; coding.rotated && p < kPanels; p++) {
       kernels_.quantise(plain + p * kPlainSize, kWidth, nullptr, coding, codes + p * size);
     }
     // As from a file: any codes, under scales and offsets that are small in float16.
     for (size_t i = 0; !coding.rotated && i < kPanels * size; i++) {
-      codes[i] = i % group_size < kPanel ? plain[i] & 0xafff'afff : plain[i] * 0x9e37'79b9;
+      bool is_scale = i % size * sizeof(Pair) < size_t(block_layout(coding, kWidth).steps);
+      codes[i] = is_scale ? plain[i] & 0xafff'afff : plain[i] * 0x9e37'79b9;
     }
     return {codes, kPanels, size, coding};
   }

@@ -10,7 +10,7 @@
 namespace tokenmill {
 namespace {
 
-constexpr int kAmxRows = 16, kLineBytes = kPanel * sizeof(Pair);
+constexpr int kAmxRows = 16;
 
 // Tiles 0 to 3 are the sums of a task's panels. Tile 4 has `depth` activations of each row, and
 // tiles 5 and 6 take turns at as many codes of each column.
@@ -59,36 +59,31 @@ class AmxTiles {
 };
 
 // It reads up to 15 rows past the last, and drops their sums.
-template <int Bits>
-void multiply_with_amx(int rows, Rows<const char> a, const CodedPanels& b, TaskSums* out) {
-  const int depth = min(b.group & -b.group, kLineBytes), lines = group_lines({Bits, b.group});
+template <bool IsAffine>
+void multiply_with_amx(int rows, Rows<const char> a, const CodedPanels& b, Prefetcher ahead,
+                       TaskSums* out) {
+  const int depth = min(b.group & -b.group, kLineBytes);
+  const size_t group_bytes = ReadGroup::bytes(1, b.group);
   AmxTiles tiles(depth);
-  std::memset(out, 0, rows * sizeof *out);
-  for (int g = 0; g < b.groups; g++, a.data += ReadGroup::bytes(1, b.group)) {
-    Words widened[kTaskPanels][kMaxGroup / 4];
-    const Pair *starts[kTaskPanels], *codes[kTaskPanels];
-    for (int p = 0; p < kTaskPanels; p++) {
-      starts[p] = b.starts[min(p, b.count - 1)] + g * lines * kPanel;
-      for (int i = 0; i < lines; i++) __builtin_prefetch(starts[p] + b.lead + i * kPanel, 0, 2);
-      for (int quad = 0; Bits == 4 && quad < b.group / 4; quad++) {
-        widened[p][quad] = load_codes<4>(starts[p] + (1 + quad / 2) * kPanel, quad % 2);
-      }
-      codes[p] = Bits == 4 ? reinterpret_cast<const Pair*>(widened[p]) : starts[p] + kPanel;
-    }
+  a.data += b.first_group * group_bytes;
+  for (int g = 0; g < b.groups; g++, a.data += group_bytes) {
+    ahead.fetch<kTaskPanels>(0);
     for (int first = 0; first < rows; first += kAmxRows) {
       for (int i = 0; i < b.group; i += depth) {
         tiles.load<4>(ReadGroup{a[first], 1}.codes(0) + i, a.stride);
         tiles.for_panels([&]<int P>() {
-          tiles.load<5 + P % 2>(codes[P] + i / 4 * kPanel, kLineBytes);
+          const char* codes = b.codes[min(P, b.count - 1)];
+          tiles.load<5 + P % 2>(codes + (g * b.group + i) * kPanel, kLineBytes);
           tiles.multiply<P>();
         });
       }
       Ints sums[kTaskPanels][kAmxRows];
       tiles.for_panels([&]<int P>() { tiles.take<P>(sums[P]); });
       for (int p = 0; p < b.count; p++) {
-        GroupWeights weights(starts[p], 0);
+        GroupWeights<IsAffine> weights(b.scales[p][g], 0);
         for (int r = first; r < min(rows, first + kAmxRows); r++) {
-          weights.add_to(out[r] + p * kPanel, finish_quads<Bits>(sums[p][r - first]), {a[r], 1}, 0);
+          ReadGroup x{a[r], 1};
+          weights.add_to(out[r] + p * kPanel, sums[p][r - first] + load<int>(x.first_sum(0)), x, 0);
         }
       }
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "multiply.h"
+#include "widen.h"
 
 namespace tokenmill {
 namespace {
@@ -12,6 +13,10 @@ constexpr int kStreamRows = 1;
 #else
 constexpr int kStreamRows = kTileRows;
 #endif
+
+// Adding an integer below 2^22 to this float's bits adds it to its value, so that a sum which starts
+// from those bits needs no conversion.
+constexpr float kFloatBias = 0x1.8p23f;
 
 // One group of inputs in a stream of `rows`. After a header it has a turn for each 16 inputs, with
 // those of every row. The last stream of a step may have fewer rows, and is then as much shorter.
@@ -25,7 +30,8 @@ struct CodedGroup {
   Byte* scale(int row) const { return start + row * sizeof(float); }
   // Of what the codes stand for, to be multiplied by the weights' offset.
   Byte* sum(int row) const { return scale(rows + row); }
-  Byte* code_sum(int row) const { return scale(2 * rows + row); }  // An int.
+  // An int to start the sum of products from. It takes off the weights' zero, and adds kFloatBias.
+  Byte* first_sum(int row) const { return scale(2 * rows + row); }
   Byte* codes(int row) const { return scale(3 * rows) + row * kPanel; }
 };
 using ReadGroup = CodedGroup<const char>;
@@ -37,24 +43,26 @@ constexpr int kStretch = 4 * kMaxGroup;
 // Rounds groups of activations. The scale is wide enough for the sets with no dot product, where no
 // 16-bit sum may overflow: two 8-bit products in the one case, and half of a group's 4-bit ones in
 // the other.
-inline void quantise_activations(Rows<const float> x, int groups, const Coding coding, int row,
+inline void quantise_activations(Rows<const float> x, int groups, const Coding& coding, int row,
                                  CodedGroup<char> to) {
+  const bool narrow = is_narrow(coding);
+  const int group = coding.group, shift = (narrow ? 0 : kCodeShift<8>) - coding.zero;
   float tops[kStretch / kPanel];
   for (int g = 0; g < groups; g++) {
     Floats top = splat(1e-30f);
-    for (int i = 0; i < coding.group; i += kLanes) {
+    for (int i = 0; i < group; i += kLanes) {
       Floats values = load(x[g] + i);
       top = max(top, abs(values));
-      if (coding.bits == 8) top = max(top, abs(values + swapped<1>(values)));
+      if (!narrow) top = max(top, abs(values + swapped<1>(values)));
     }
     tops[g] = reduce_max(top);
   }
-  int most = coding.bits == 4 ? min(127, 32767 / (15 * coding.group / 2)) : 127;
+  int most = narrow ? min(127, 32767 / (15 * group / 2)) : 127;
   float inverses[kStretch / kPanel];
   for (int g = 0; g < groups; g++) inverses[g] = most / tops[g];
-  for (int g = 0; g < groups; g++, to.start += to.bytes(to.rows, coding.group)) {
+  for (int g = 0; g < groups; g++, to.start += to.bytes(to.rows, group)) {
     Floats sum{}, inverse = splat(inverses[g]);
-    for (int i = 0; i < coding.group; i += kPanel) {
+    for (int i = 0; i < group; i += kPanel) {
       UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
         Floats codes = round(load(x[g] + i + lane) * inverse);
         store(to.codes(row) + i * to.rows + lane, to_bytes(codes));
@@ -64,31 +72,35 @@ inline void quantise_activations(Rows<const float> x, int groups, const Coding c
     float scale = tops[g] / most;
     store(to.scale(row), scale);
     store(to.sum(row), scale * reduce_sum(sum));
-    store(to.code_sum(row), int(reduce_sum(sum)));
+    store(to.first_sum(row), __builtin_bit_cast(int, kFloatBias) + shift * int(reduce_sum(sum)));
   }
 }
 
+// One block of each of a task's panels, ready to multiply.
 struct CodedPanels {
-  const Pair* const* starts;
-  size_t lead;  // How far ahead to prefetch, in Pairs.
-  int count, groups, group;
+  BlockScales scales[kTaskPanels];
+  const char* codes[kTaskPanels];
+  int count, first_group, groups, group;
+  bool is_affine;
 };
 
 using TaskSums = float[kTaskPanels * kPanel];
 
 // A group's scales and offsets, for one vector of columns.
+template <bool IsAffine>
 struct GroupWeights {
-  Floats scale, offset;
+  Floats scale, offset, unbias;
 
-  GroupWeights(const Pair* line, int lane) {
-    auto* halves = reinterpret_cast<const uint16_t*>(line) + lane;
-    scale = from_halves(load<Halves>(halves)), offset = from_halves(load<Halves>(halves + kPanel));
-  }
+  GroupWeights(const GroupScales& of, int lane)
+      : scale(load(of.scales + lane)),
+        offset(IsAffine ? load(of.offsets + lane) : Floats{}),
+        unbias(scale * -kFloatBias) {}
 
-  // Adds the group's share, given the sum of its integer products with a row.
-  void add_to(float* total, Floats products, ReadGroup x, int row) const {
-    Floats with_offset = fma(offset, splat(load<float>(x.sum(row))), load(total));
-    store(total, fma(products * scale, splat(load<float>(x.scale(row))), with_offset));
+  // Adds the group's share, given a row's first sum plus its integer products.
+  void add_to(float* total, Ints sum, ReadGroup x, int row) const {
+    Floats before = load(total), products = fma(Floats(sum), scale, unbias);
+    if (IsAffine) before = fma(offset, splat(load<float>(x.sum(row))), before);
+    store(total, fma(products, splat(load<float>(x.scale(row))), before));
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include "../bf16.h"
 #include "hadamard.h"
-#include "integers.h"
+#include "widen.h"
 
 namespace tokenmill {
 namespace {
@@ -17,26 +17,42 @@ void embed(const Embed& op, int row, int entry) {
   auto write = [&](int i, float value) {
     out[i] = op.adds ? out[i] + value * op.scale : value * op.scale;
   };
-  if (table.coding.bits == 16) {
-    for (int i = 0; i < op.size; i++)
-      write(i, from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16));
+  const Coding& coding = table.coding;
+  const char* panel = reinterpret_cast<const char*>(lines);
+  auto half = [&](const void* halves, int i) {
+    return from_halves(Halves{load<uint16_t>(static_cast<const char*>(halves) +
+                                             2 * (i * kPanel + column))})[0];
+  };
+  if (coding.bits == 16) {
+    for (int i = 0; i < op.size; i++) {
+      write(i, coding.dtype == Dtype::F16 ? half(panel, i)
+                                          : from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16));
+    }
     return;
   }
-  const Coding& coding = table.coding;
-  for (int first = 0; first < op.size;
-       first += coding.group, lines += group_lines(coding) * kPanel) {
-    auto* header = reinterpret_cast<const char*>(lines);
-    Floats line = from_halves(Halves{load<uint16_t>(header + 2 * column),
-                                     load<uint16_t>(header + 2 * (kPanel + column))});
-    alignas(64) float values[kMaxGroup];
-    for (int i = 0; i < coding.group; i++) {
-      CodePlace place = code_place(coding, i);
-      Pair code = lines[place.line * kPanel + column] >> place.shift & ((1 << coding.bits) - 1);
-      values[i] = line[0] * code + line[1];
+  for_blocks(coding, op.size, [&](int first, size_t offset, const BlockLayout& layout) {
+    BlockScales scales;
+    read_scales(coding, layout, panel + offset, scales);
+    alignas(64) Lines codes[kMaxGroup / 4];
+    alignas(64) uint16_t halves[kMaxGroup * kPanel];
+    if (coding.e4m3) {
+      widen_e4m3(panel + offset + layout.low, layout.inputs * kPanel, halves);
+    } else {
+      widen(coding, layout, panel + offset, codes, Prefetcher(nullptr, 0, 0, 1));
     }
-    if (coding.rotated) hadamard<kRotation>(values, coding.group);
-    for (int i = 0; i < min(coding.group, op.size - first); i++) write(first + i, values[i]);
-  }
+    alignas(64) float values[kMaxGroup];
+    for (int g = 0, i = 0; g < layout.groups; g++) {
+      float scale = scales[g].scales[column];
+      float shift = is_affine(coding) ? scales[g].offsets[column] : 0;
+      for (; i < (g + 1) * coding.group; i++) {
+        float level = coding.e4m3 ? half(halves, i) * kE4m3OverHalf
+                                  : int(codes[i / 4][column] >> i % 4 * 8 & 255) - coding.zero;
+        values[i] = scale * level + shift;
+      }
+    }
+    if (coding.rotated) hadamard<kRotation>(values, layout.inputs);
+    for (int i = 0; i < min(layout.inputs, op.size - first); i++) write(first + i, values[i]);
+  });
 }
 
 }  // namespace

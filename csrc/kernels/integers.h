@@ -1,6 +1,8 @@
 // The vector layer for bytes. A lane multiplies a quad: four codes by four activations.
 #pragma once
 
+#include <type_traits>
+
 #include "vector.h"
 
 namespace tokenmill {
@@ -24,10 +26,11 @@ template <int Bits>
 constexpr int kCodeShift = 0;
 #endif
 
-template <int Bits>
-inline Words load_codes(const Pair* words, int half) {
+// `Stored` is 4 for a low plane of nibbles, and 8 for bytes.
+template <int Bits, int Stored>
+inline Words load_codes(const char* words, int half) {
 #if defined(__AVX512F__)
-  if (Bits == 4) {  // Straight from memory, which saves an instruction.
+  if (Stored == 4) {  // Straight from memory, which saves an instruction.
     auto& line = *reinterpret_cast<const char (*)[sizeof(Words)]>(words);
     Words codes, mask = Words{} + 0x0f0f0f0f;
     if (half) {
@@ -42,8 +45,62 @@ inline Words load_codes(const Pair* words, int half) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(codes));  // Or GCC keeps the line for its other half, and spills a sum.
 #endif
-  if (Bits == 4) return codes >> 4 * half & 0x0f0f0f0f;
+  if (Stored == 4) return codes >> 4 * half & 0x0f0f0f0f;
   return codes ^ kCodeShift<Bits> * 0x01010101u;
+}
+
+// 16 bytes, in each 128 bits of a vector.
+using Book = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+inline Book load_book(const uint8_t* levels) {
+  Words book;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) book[lane] = load<Pair>(levels + lane % 4 * 4);
+  return Book(book);
+}
+
+// Each byte of `indices` is below 16.
+inline Words look_up(Book book, Words indices) {
+#if defined(__AVX512F__)
+  return Words(_mm512_shuffle_epi8(__m512i(book), __m512i(indices)));
+#elif defined(__AVX2__)
+  return Words(_mm256_shuffle_epi8(__m256i(book), __m256i(indices)));
+#elif defined(__aarch64__)
+  return Words(vqtbl1q_u8(book, Book(indices)));
+#else
+  Book levels;
+  for (int i = 0; i < 4 * kLanes; i++) levels[i] = book[Book(indices)[i]];
+  return Words(levels);
+#endif
+}
+
+using HalfWords = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// The entry of each index, which has `Bits` bits, or any number if that is 0. The table has one
+// entry to spare. Permutes beat gathers, which some processors' microcode has made slow.
+template <int Bits>
+[[gnu::always_inline]] inline Words look_up_entries(const uint16_t* table, HalfWords indices) {
+#if defined(__AVX512F__)
+  if constexpr (Bits == 6) {
+    return Words(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices),
+                                           load<__m512i>(table + 32)));
+  } else if constexpr (Bits > 6) {
+    constexpr int kHalf = 1 << (Bits - 1);
+    return Words(
+        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(kHalf)),
+                                __m512i(look_up_entries<Bits - 1>(table, indices)),
+                                __m512i(look_up_entries<Bits - 1>(table + kHalf, indices))));
+  }
+#endif
+  auto gather = [=](Words at) {
+#if defined(__AVX512F__)
+    return Words(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(at), table, 2));
+#elif defined(__AVX2__)
+    return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(at), 2));
+#else
+    return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+#endif
+  };
+  return (gather(Words(indices) & 0xffff) & 0xffff) | gather(Words(indices) >> 16) << 16;
 }
 
 // The sum of each lane's two 16-bit halves.
@@ -90,7 +147,7 @@ inline Ints add_quads(Ints sum, Words codes, Words activations,
 [[maybe_unused]] const Shorts kOnes = Shorts{} + 1;
 
 template <int Bits>
-inline Floats finish_quads(Ints sum) {
+inline Ints finish_quads(Ints sum) {
   if (Bits == 4 && !kDotProduct) {
 #if defined(__AVX2__)
     // From memory, since the tile has no register to spare.
@@ -99,7 +156,7 @@ inline Floats finish_quads(Ints sum) {
     sum = add_halves(sum);
 #endif
   }
-  return __builtin_convertvector(sum, Floats);
+  return sum;
 }
 
 // To the nearest integer, for |x| < 2^22.
@@ -117,17 +174,24 @@ inline Bytes to_bytes(Floats x) {
 #endif
 }
 
-// Attention's products are of 16-bit operands and an int8 page. A lane multiplies two by two.
-inline Shorts load_code_pairs(const int8_t* pairs) {
+// Of signed bytes.
+inline Shorts load_as_shorts(const void* bytes) {
 #if defined(__AVX512F__)
-  return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(pairs)));
+  return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
 #elif defined(__AVX2__)
-  return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(pairs)));
-#elif defined(__aarch64__)  // The even ones go to the low half, and the odd ones to the high.
-  return vmovl_s8(vtbl1_s8(vld1_s8(pairs), int8x8_t{0, 2, 4, 6, 1, 3, 5, 7}));
+  return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
 #else
   using BytePairs = int8_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<BytePairs>(pairs), Shorts);
+  return __builtin_convertvector(load<BytePairs>(bytes), Shorts);
+#endif
+}
+
+// Attention's products are of 16-bit operands and an int8 page. A lane multiplies two by two.
+inline Shorts load_code_pairs(const int8_t* pairs) {
+#if defined(__aarch64__)  // The even ones go to the low half, and the odd ones to the high.
+  return vmovl_s8(vtbl1_s8(vld1_s8(pairs), int8x8_t{0, 2, 4, 6, 1, 3, 5, 7}));
+#else
+  return load_as_shorts(pairs);
 #endif
 }
 

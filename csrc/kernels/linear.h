@@ -12,8 +12,15 @@ namespace {
 
 Rows<Operand> operands(const Linear& op) { return padded_rows(op.operands, op.depth); }
 
+// For float16 and FP8 weights.
+Rows<float> float_operands(const Linear& op) {
+  return {static_cast<float*>(op.operands), size_t(op.depth + kPanel)};
+}
+
+bool is_bf16(const Coding& coding) { return coding.bits == 16 && coding.dtype == Dtype::BF16; }
+
 int input_groups(const Linear& op) {
-  return (op.depth + op.weights.coding.group - 1) / op.weights.coding.group;
+  return coded_depth(op.weights.coding, op.depth) / op.weights.coding.group;
 }
 
 // Entry `i` is the stream of the kStreamRows rows from `i * kStreamRows` on.
@@ -34,11 +41,16 @@ void prepare(const Linear& op, int row, int rows, int input_row) {
   float scale = weight ? inverse_rms(x, op.norm) : 1;
   auto input = [&](int i) { return weight ? load(x + i) * scale * load(weight + i) : load(x + i); };
 
-  const Coding coding = op.weights.coding;
+  const Coding& coding = op.weights.coding;
   const int depth = op.depth;
-  if (coding.bits == 16) {
+  if (is_bf16(coding)) {
     Operand* to = operands(op)[row];
     for (int i = 0; i < depth; i += kLanes) store_operands(to + i, round_to_bf16(input(i)));
+    return;
+  }
+  if (!has_integers(coding)) {  // With a float16's 11 bits, a product then just fits a float.
+    float* to = float_operands(op)[row];
+    for (int i = 0; i < depth; i += kLanes) store(to + i, round_to<13>(input(i)));
     return;
   }
   const int place = row % kStreamRows, stream_rows = min(kStreamRows, rows - (row - place));
@@ -49,9 +61,13 @@ void prepare(const Linear& op, int row, int rows, int input_row) {
     int first = done * coding.group, count = groups * coding.group;
     alignas(64) float values[kStretch];
     for (int i = first; i < first + count; i += kLanes) {
-      store(values + i - first, i >= depth ? Floats{}
+      store(values + i - first, i >= depth || op.order ? Floats{}
                                 : scales   ? input(i) * load(scales + i)
                                            : input(i));
+    }
+    for (int i = first; op.order && i < min(depth, first + count); i++) {
+      int from = op.order[i];
+      values[i - first] = weight ? x[from] * scale * weight[from] : x[from];
     }
     if (coding.rotated) hadamard<kRotation>(values, count);
     quantise_activations({values, size_t(coding.group)}, groups, coding, place,
@@ -63,19 +79,26 @@ void prepare(const Linear& op, int row, int rows, int input_row) {
 void products(const Linear& op, int first_row, int rows, const int* panels, int count, size_t lead,
               TaskSums* out) {
   const Weights& weights = op.weights;
+  const Coding& coding = weights.coding;
   const Pair *starts[kTaskPanels], *ahead[kTaskPanels];
-  for (int p = 0; p < count; p++) {
-    starts[p] = weights.words + panels[p] * weights.panel_size;
+  TaskPanels coded{{}, count, op.depth, lead * sizeof(Pair)};
+  for (int p = 0; p < kTaskPanels; p++) {
+    starts[p] = weights.words + panels[min(p, count - 1)] * weights.panel_size;
     ahead[p] = starts[p] + lead;
+    coded.starts[p] = reinterpret_cast<const char*>(starts[p]);
   }
-  if (weights.coding.bits == 16) {
-    multiply<16>(rows, {operands(op)[first_row], operands(op).stride},
-                 {starts, ahead, count, 1, op.depth / 2}, {out[0], kTaskPanels * kPanel});
+  const Panels plain{starts, ahead, count, 1, op.depth / 2};
+  const Rows<float> sums{out[0], kTaskPanels * kPanel};
+  const Rows<const float> floats{float_operands(op)[first_row], float_operands(op).stride};
+  if (is_bf16(coding)) {
+    multiply<16>(rows, {operands(op)[first_row], operands(op).stride}, plain, sums);
+  } else if (coding.bits == 16) {
+    multiply<16, Held::f16>(rows, floats, plain, sums);
+  } else if (coding.e4m3) {
+    multiply_e4m3(coding, rows, floats, coded, out);
   } else {
-    (weights.coding.bits == 8
-         ? multiply_codes<8>
-         : multiply_codes<4>)(rows, coded_streams<const char>(op).from(first_row / kStreamRows),
-                              {starts, lead, count, input_groups(op), weights.coding.group}, out);
+    auto streams = coded_streams<const char>(op).from(first_row / kStreamRows);
+    multiply_codes(coding, rows, streams, coded, out);
   }
 }
 
@@ -86,7 +109,7 @@ int linear_groups(const Linear& op) { return (op.weights.panels + kTaskPanels - 
 // whose lines take more arithmetic. More tiles have the time to fetch the next group whole, and
 // take neighbouring panels, whose outputs then lie together.
 void linear(const Linear& op, int first_row, int rows, int group) {
-  int parts = is_gate(op.epilogue) ? 2 : 1, outputs = op.weights.panels / parts;
+  int parts = parts_of(op), outputs = op.weights.panels / parts;
   bool streams = rows <= kTileRows;
   int each = kTaskPanels / parts, panels[kTaskPanels], count = 0;
   for (int i = 0; i < each; i++) {
@@ -106,7 +129,7 @@ void linear(const Linear& op, int first_row, int rows, int group) {
 
   alignas(64) TaskSums sums[kMaxLinearRows];
   size_t lead =
-      streams ? kLead * (op.weights.coding.bits == 4 ? 2 : 1) : each * op.weights.panel_size;
+      streams ? (op.weights.coding.bits == 16 ? kLead : LEAD) : each * op.weights.panel_size;
   products(op, first_row, rows, panels, count, lead, sums);
   for (int p = 0; op.adapted && p < count; p++) {
     expand(op, first_row, rows, panels[p], {sums[0] + p * kPanel, kTaskPanels * kPanel});
@@ -123,12 +146,17 @@ void linear(const Linear& op, int first_row, int rows, int group) {
     }
     auto write = [&](auto result) {
       for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < kPanelVectors; v++) {
+          float* to = out[r] + v * kLanes;
           auto sum = [&](int part) {
             return load(sums[r] + (p + part) * kPanel + v * kLanes) + biases[part][v];
           };
-          float* to = out[r] + v * kLanes;
           store(to, result(sum, to));
         }
+    };
+    auto write_gated = [&](auto gated) {
+      write([=](auto sum, float* stored) {
+        return parts == 2 ? gated(sum(0), sum(1)) : gated(load(stored), sum(0));
+      });
     };
     const float scale = op.scale, cap = op.cap;
     switch (op.epilogue) {
@@ -148,13 +176,13 @@ void linear(const Linear& op, int first_row, int rows, int group) {
         write([](auto sum, float*) { return gelu_tanh(sum(0)); });
         break;
       case Epilogue::swiglu:
-        write([](auto sum, float*) { return silu(sum(0)) * sum(1); });
+        write_gated([](Floats gate, Floats up) { return silu(gate) * up; });
         break;
       case Epilogue::geglu:
-        write([](auto sum, float*) { return gelu_tanh(sum(0)) * sum(1); });
+        write_gated([](Floats gate, Floats up) { return gelu_tanh(gate) * up; });
         break;
       case Epilogue::clamped_swiglu:
-        write([](auto sum, float*) { return clamped_swiglu(sum(0), sum(1)); });
+        write_gated([](Floats gate, Floats up) { return clamped_swiglu(gate, up); });
         break;
     }
   }

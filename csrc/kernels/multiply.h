@@ -1,10 +1,8 @@
-// The microkernel for panels of pairs, in bf16 or int8, and the tiling that both kernels share.
+// The microkernel for panels of pairs, in bf16, float16 or int8, and the tiling that both kernels share.
 //
 // A lane is an output column, and sums its products in the order of depth. Tile shapes decide
 // only which sums advance together, so a row has the same bits among any number of others.
 #pragma once
-
-#include <type_traits>
 
 #include "integers.h"
 
@@ -37,29 +35,16 @@ struct Share {
   size_t first, step;  // In bytes; the step is for each line read.
 };
 
-// Calls `tile<R, P, Gap>(row, panel, share)` for one band of at most R rows, across all panels.
-// The tile prefetches at least once for each Gap lines that it reads.
-template <int Gap, int R = kTileRows, class Tile>
-inline void sweep(int row, int rows, int panels, Share share, Tile tile) {
+// Calls `tile<R, P>(panel)` for one band of at most R rows, across all panels.
+template <int R = kTileRows, class Tile>
+inline void sweep(int rows, int panels, Tile tile) {
   if constexpr (R > 1) {
-    if (rows < R) return sweep<1, R - 1>(row, rows, panels, share, tile);
+    if (rows < R) return sweep<R - 1>(rows, panels, tile);
   }
   constexpr int P = min(kAccumulators / (R * kPanelVectors), kTaskPanels);
   int panel = 0;
-  for (; panel + P <= panels; panel += P) tile.template operator()<R, P, Gap>(row, panel, share);
-  for (; panel < panels; panel++) tile.template operator()<R, 1, Gap>(row, panel, share);
-}
-
-template <class Tile>
-inline void cover(int rows, int panels, size_t lines, Tile tile) {
-  int bands = (rows + kTileRows - 1) / kTileRows;
-  size_t step = (kPanel * sizeof(Pair) + bands - 1) / bands;
-  for (int band = 0; band < bands; band++) {
-    // With several bands, neighbouring prefetches would name one line, and take the FMAs' slots.
-    (bands < 4 ? sweep<1, kTileRows, Tile>
-               : sweep<4, kTileRows, Tile>)(band * kTileRows, rows - band * kTileRows, panels,
-                                            {band * step * lines, step}, tile);
-  }
+  for (; panel + P <= panels; panel += P) tile.template operator()<R, P>(panel);
+  for (; panel < panels; panel++) tile.template operator()<R, 1>(panel);
 }
 
 // sums[r][v] = add(sums[r][v], row(r), column(v)). It holds the tile's shorter side in registers
@@ -84,22 +69,30 @@ template <class Sum, int R, int V, class Row, class Column, class Add>
   }
 }
 
+// What a panel of pairs holds.
+enum class Held { bf16, f16, int8 };
+
 template <int Bits>
 constexpr int kPairWords = kPanel * Bits / 16;  // A panel's words for one pair of its depth.
 
 template <int Bits>
-using OperandFor = std::conditional_t<Bits == 16, Operand, int16_t>;
+constexpr Held kUsual = Bits == 16 ? Held::bf16 : Held::int8;
 
-template <int Bits, int R, int P, int Gap>
-[[gnu::noinline]] void tile(Rows<const OperandFor<Bits>> a, const Panels& b, int panel, Share share,
-                            Rows<float> out) {
+template <int Bits, Held Kind = kUsual<Bits>>
+using OperandFor = std::conditional_t<Kind == Held::bf16, Operand,
+                                      std::conditional_t<Kind == Held::f16, float, int16_t>>;
+
+// It prefetches at least once for each Gap lines that it reads.
+template <int Bits, Held Kind, int R, int P, int Gap>
+[[gnu::noinline]] void tile(Rows<const OperandFor<Bits, Kind>> a, const Panels& b, int panel,
+                            Share share, Rows<float> out) {
   constexpr int V = P * kPanelVectors, kGap = min(Gap, kUnroll * Bits / 16);
-  constexpr int kPairSteps = Bits == 16 ? kSteps : 1;
+  constexpr int kPairSteps = Kind == Held::bf16 ? kSteps : Kind == Held::f16 ? 2 : 1;
   using Sum = std::conditional_t<Bits == 16, Floats, Ints>;
   Sum sums[R][V];
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Sum{};
 
-  const OperandFor<Bits>* rows[R];
+  const OperandFor<Bits, Kind>* rows[R];
   UNROLL for (int r = 0; r < R; r++) rows[r] = a[r];
 
   size_t k = 0;
@@ -123,7 +116,12 @@ template <int Bits, int R, int P, int Gap>
         }
         auto line = [&](int v) { return starts[v / kPanelVectors] + pair * kPairWords<Bits>; };
         auto lane = [](int v) { return v % kPanelVectors * kLanes; };
-        if constexpr (Bits == 16) {
+        if constexpr (Kind == Held::f16) {
+          outer_product(
+              sums, [&](int r) { return splat(rows[r][2 * (k + pair) + step]); },
+              [&](int v) { return from_halves(load<Halves>(line(v) + (step * kPanel + lane(v)) / 2)); },
+              [](Floats sum, Floats x, Floats w) { return accumulate_floats(sum, x, w); });
+        } else if constexpr (Kind == Held::bf16) {
           outer_product(
               sums, [&](int r) { return load_activation(rows[r] + 2 * (k + pair), step); },
               [&](int v) {
@@ -147,12 +145,20 @@ template <int Bits, int R, int P, int Gap>
   }
 }
 
-template <int Bits>
-void multiply(int rows, Rows<const OperandFor<Bits>> a, const Panels& b, Rows<float> out) {
-  cover(rows, b.count, b.pairs * Bits / 16,
-        [&]<int R, int P, int Gap>(int row, int panel, Share share) {
-          tile<Bits, R, P, Gap>(a.from(row), b, panel, share, out.from(row));
-        });
+template <int Bits, Held Kind = kUsual<Bits>>
+void multiply(int rows, Rows<const OperandFor<Bits, Kind>> a, const Panels& b, Rows<float> out) {
+  int bands = (rows + kTileRows - 1) / kTileRows;
+  size_t step = (kLineBytes + bands - 1) / bands, lines = b.pairs * Bits / 16;
+  for (int band = 0, row = 0; band < bands; band++, row += kTileRows) {
+    Share share{band * step * lines, step};
+    sweep(rows - row, b.count, [&]<int R, int P>(int panel) {
+      // With several bands, neighbouring prefetches would name one line, and take the FMAs' slots.
+      if constexpr (R == kTileRows) {
+        if (bands >= 4) return tile<Bits, Kind, R, P, 4>(a.from(row), b, panel, share, out.from(row));
+      }
+      tile<Bits, Kind, R, P, 1>(a.from(row), b, panel, share, out.from(row));
+    });
+  }
 }
 
 }  // namespace

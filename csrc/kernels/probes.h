@@ -45,7 +45,7 @@ double multiply_add_codes(int rounds) {
   for (int i = 0; i < rounds; i++) {
     UNROLL for (Ints& sum : sums) sum = add_quads<Bits>(sum, kAssembly ? x : Words(sum), x);
   }
-  UNROLL for (Ints sum : sums) opaque = int(reduce_sum(finish_quads<Bits>(sum)) > 0);
+  UNROLL for (Ints sum : sums) opaque = int(reduce_sum(Floats(finish_quads<Bits>(sum))) > 0);
   return 8.0 * kLanes * kAccumulators * rounds;
 }
 

@@ -53,8 +53,24 @@ Grid best_grid(const Floats* weights, int count, int bits) {
   return best;
 }
 
+// Where one group of a rotated panel lies.
+struct GroupPlace {
+  char *scales, *offsets, *codes;
+};
+
+GroupPlace place_of(const Coding& coding, int depth, int first_input, Pair* panel) {
+  int inputs = block_inputs(coding), block = first_input / inputs;
+  int group = first_input % inputs / coding.group;
+  char* start = reinterpret_cast<char*>(panel) + size_t(block) * block_layout(coding, inputs).size;
+  BlockLayout layout = block_layout(coding, min(inputs, coded_depth(coding, depth) - block * inputs));
+  char* scales = start + group * kPanel * sizeof(uint16_t);
+  return {scales, scales + layout.offsets,
+          start + layout.low + group * coding.group * coding.bits / kUnit * kLineBytes};
+}
+
 void quantise(const Pair* panel, int depth, const float* input_scales, Coding coding, Pair* to) {
-  for (int first = 0; first < depth; first += coding.group, to += group_lines(coding) * kPanel) {
+  for (int first = 0; first < depth; first += coding.group) {
+    GroupPlace place = place_of(coding, depth, first, to);
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       Floats weights[kMaxGroup];
       for (int i = 0, k = first; i < coding.group; i++, k++) {
@@ -67,15 +83,14 @@ void quantise(const Pair* panel, int depth, const float* input_scales, Coding co
 
       Grid grid = best_grid(weights, coding.group, coding.bits);
       Halves scale = to_halves(grid.scale), offset = to_halves(grid.offset);
-      store(reinterpret_cast<uint16_t*>(to) + lane, scale);
-      store(reinterpret_cast<uint16_t*>(to) + kPanel + lane, offset);
+      store(place.scales + 2 * lane, scale);
+      store(place.offsets + 2 * lane, offset);
       Grid stored{from_halves(scale), from_halves(offset), grid.most};
       Words word{};
       stored.encode(weights, coding.group, [&](int i, Floats code) {
-        CodePlace place = code_place(coding, i);
-        word = (place.shift ? word : Words{}) | Words(__builtin_convertvector(code, Ints))
-                                                    << place.shift;
-        store(to + place.line * kPanel + lane, word);
+        int shift = i % 4 * 8 + (coding.bits == 4 ? i & 4 : 0);
+        word = (shift ? word : Words{}) | Words(__builtin_convertvector(code, Ints)) << shift;
+        store(place.codes + i * coding.bits / kUnit * kLineBytes + 4 * lane, word);
       });
     }
   }

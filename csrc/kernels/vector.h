@@ -117,16 +117,28 @@ inline Floats add_exact_product(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// To the nearest bf16, by Veltkamp's splitting, which keeps a NaN.
-inline Floats round_to_bf16(Floats x) {
-  Floats large = x * 65537;
+// To so many significant bits, by Veltkamp's splitting, which keeps a NaN.
+template <int Bits>
+inline Floats round_to(Floats x) {
+  Floats large = x * float((1 << (24 - Bits)) + 1);
   return abs(x) < kLeastBf16 ? Floats{} : large - (large - x);
+}
+
+inline Floats round_to_bf16(Floats x) { return round_to<8>(x); }
+
+// A tile's `add_exact_product`. This and the tiles' other steps are assembly on x86 because GCC,
+// left to choose their order and destinations, spills sums, which costs a third of the speed.
+inline Floats accumulate_floats(Floats sum, Floats activation, Floats weights) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(activation), "v"(weights));
+  return sum;
+#else
+  return add_exact_product(activation, weights, sum);
+#endif
 }
 
 // The multiply consumes a Pair in kSteps instructions, against activations of type Operand, which
 // are exact in bf16. The odd half goes first, as it does in vdpbf16ps.
-// They are assembly on x86 because GCC, left to choose the order and the destination of a tile's
-// loads and multiplies, spills sums to memory, which costs a third of the speed.
 #if defined(__AVX512BF16__)
 using Operand = uint16_t;
 constexpr int kSteps = 1;
@@ -166,12 +178,7 @@ inline Floats load_weights(const Pair* line, int offset, int step) {
 }
 inline Floats load_activation(const Operand* pair, int step) { return splat(pair[1 - step]); }
 inline Floats accumulate(Floats sum, Floats activation, Floats weights) {
-#if defined(__AVX2__)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(activation), "v"(weights));
-  return sum;
-#else
-  return add_exact_product(activation, weights, sum);
-#endif
+  return accumulate_floats(sum, activation, weights);
 }
 #endif
 

@@ -149,7 +149,7 @@ def test_a_damaged_file_is_rebuilt(start, spoil):
     [file] = start.folder.iterdir()
     file.write_bytes(spoil(whole := file.read_bytes()))
     assert start() == first
-    assert file.read_bytes() == whole
+    assert file.read_bytes()[:-8] == whole[:-8]  # All but the time.
 
 
 def test_a_stale_file_is_replaced(start, monkeypatch):

@@ -1,6 +1,7 @@
 """Opens models on the native backend."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Mapping
 
@@ -16,7 +17,7 @@ from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.encoder import NativeEncoder
 from tokenmill.backends.native.layout import Format, layouts, plan_weights, weight_bytes
 from tokenmill.backends.native.machine import instruction_set, open_machine
-from tokenmill.backends.native.packing import PackedWeights
+from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import NotCached, cached
 from tokenmill.options import WEIGHT_BITS, Options, format_size
@@ -78,8 +79,10 @@ class NativeFactory:
         weights = self._build(tensors, [])
         return NativeEncoder(self._graph, weights, open_machine(self._threads), blocks)
 
-    def _build(self, tensors: Tensors, calibration: list[int]) -> PackedWeights:
-        weights, machine = PackedWeights(self._plan, tensors), open_machine(self._threads)
+    def _build(
+        self, tensors: Tensors, calibration: list[int], words: Words | None = None
+    ) -> PackedWeights:
+        weights, machine = PackedWeights(self._plan, tensors, words), open_machine(self._threads)
         if self._format.rotated:
             quantise(self._graph, weights, machine, calibration)
         else:
@@ -97,7 +100,7 @@ class NativeFactory:
         variant = f"int{self._format.bits}-{self.kernels}" if self._format.rotated else "stored"
         schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
         recipe = repr((used, self._graph.nodes, calibration, sorted(map(repr, schemes))))
-        build = (lambda: self._build(tensors, calibration).words) if may_build else None
+        build = functools.partial(self._build, tensors, calibration) if may_build else None
         words, digest = cached(files, variant, recipe, self.weight_bytes, build)
         whole = xxh3_128(digest + recipe.encode())
         packed = {f"{matrix.name}.weight" for layout in used for matrix in layout.matrices}

@@ -1,29 +1,41 @@
 """Packed weights on disk. They are mapped, so a start is quick and processes share the memory.
 
-A file is the packed words, the digest of their recipe, and the digest of the words.
+A file is the packed words and a trailer. It is packed in place as a draft, under an exclusive
+lock, and then renamed. Each process that maps it holds a shared lock, which stops its eviction.
 """
 
 import contextlib
+import fcntl
 import logging
 import mmap
 import os
+import shutil
+import struct
 import time
-import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import platformdirs
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128, xxh3_128_digest
 
 from tokenmill import host
+from tokenmill.backends.native.machine import zeros
 from tokenmill.backends.native.packing import Words
+from tokenmill.options import format_size, parse_size
 
 logger = logging.getLogger(__name__)
 
-VERSION = 2  # Of the file, the panels and the quantiser. A change to any needs a new one.
-_TRAILER_BYTES = 32
-_ABANDONED_SECONDS = 60  # A draft that has not grown for this long is a killed process's.
+VERSION = 3  # Of the file, the panels and the quantiser. A change to any needs a new one.
+_TRAILER = struct.Struct("<16s16sq")  # The recipe's digest, the words' digest, the file's mtime.
+_DEFAULT_LIMIT = "50GB"
+_STALE_SECONDS = 24 * 3600  # Until then, a killed process's draft waits for its next start.
+_POLL_SECONDS = 0.2
+_CHUNK_BYTES = 1 << 20
+
+# Fills the words. They are zeros, but for what an interrupted build of the same recipe wrote.
+Build = Callable[[Words], object]
 
 
 class NotCached(Exception):
@@ -31,7 +43,7 @@ class NotCached(Exception):
 
 
 def cached(
-    sources: list[Path], variant: str, recipe: str, size: int, build: Callable[[], Words] | None
+    sources: list[Path], variant: str, recipe: str, size: int, build: Build | None
 ) -> tuple[Words, bytes]:
     """`size` bytes, and their digest. There is one file for each variant of some sources.
 
@@ -49,56 +61,125 @@ def cached(
     if build is None:
         raise NotCached
 
-    if not path:
-        logger.warning(
-            "this user has no home, so each start packs the weights; set TOKENMILL_CACHE"
-        )
-        return (words := build()), xxh3_128_digest(words.data)
-    logger.info(f"packing the weights into {path}, once")
-    words = build()
-    digest = xxh3_128_digest(words.data)
-    try:
-        words = _write(path, words, key + digest)
-    except OSError as error:
-        logger.warning(
-            f"cannot write to {path.parent} ({error.strerror}), so the next start packs the "
-            "weights again; TOKENMILL_CACHE names another folder"
-        )
-    return words, digest
+    problem = "this user has no home"
+    if path:
+        logger.info(f"packing the weights into {path}, once")
+        try:
+            return _pack(path, key, size, build)
+        except OSError as error:
+            problem = f"cannot write {format_size(size)} to {path.parent} ({error.strerror})"
+    logger.warning(f"{problem}, so each start packs the weights; set TOKENMILL_CACHE to a folder")
+    build(words := zeros((size // 4,), np.uint32))
+    return words, xxh3_128_digest(words.data)
 
 
 def _open(path: Path, key: bytes, size: int) -> tuple[Words, bytes] | None:
-    try:
-        words, trailer = _map(path, size)
-    except (OSError, ValueError):  # It is missing, or too short.
-        return None
-    if trailer.startswith(key) and trailer.endswith(digest := xxh3_128_digest(words.data)):
-        return words, digest
+    """Only a file that has been written to or copied since it was packed is read through."""
+    with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        found, digest, mtime = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, size))
+        untouched = os.fstat(file.fileno()).st_mtime_ns == mtime
+        if found == key and (untouched or _digest(file, size) == digest):
+            with contextlib.suppress(OSError):  # The folder may be read-only, or another user's.
+                os.utime(file.fileno(), ns=(time.time_ns(), mtime))
+            return _map(file, size, mmap.ACCESS_READ), digest
     return None
 
 
-def _map(path: Path, size: int) -> tuple[Words, bytes]:
-    with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), size + _TRAILER_BYTES, access=mmap.ACCESS_READ)
+def _pack(path: Path, key: bytes, size: int, build: Build) -> tuple[Words, bytes]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.draft")
+    with _lock_draft(draft) as file:
+        try:
+            if found := _open(path, key, size):  # Another process has just packed it.
+                draft.unlink()
+                return found
+            path.unlink(missing_ok=True)
+            if os.pread(file.fileno(), len(key), size) != key:
+                file.truncate(0)
+                _evict(path.parent, size)
+                _reserve(file, size + _TRAILER.size)
+                os.pwrite(file.fileno(), key, size)
+            build(_map(file, size, mmap.ACCESS_WRITE))
+            digest = _seal(file, key, size)
+            draft.replace(path)
+        except BaseException as error:
+            if isinstance(error, Exception):  # An interrupted draft stays, as a killed one does.
+                draft.unlink(missing_ok=True)
+            fcntl.flock(file, fcntl.LOCK_UN)
+            raise
+        fcntl.flock(file, fcntl.LOCK_SH)
+        return _map(file, size, mmap.ACCESS_READ), digest
+
+
+def _lock_draft(draft: Path) -> BinaryIO:
+    """Polls, since the holder of the lock keeps it on the finished file for as long as it runs."""
+    announced = False
+    while True:
+        with contextlib.ExitStack() as stack:
+            handle = os.open(draft, os.O_RDWR | os.O_CREAT, 0o666)
+            file = stack.enter_context(open(handle, "r+b", buffering=0))
+            with contextlib.suppress(BlockingIOError, FileNotFoundError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.path.samestat(os.fstat(handle), draft.stat()):
+                    stack.pop_all()
+                    return file
+        if not announced:
+            logger.info(f"waiting for the process that is writing {draft}")
+        announced = True
+        time.sleep(_POLL_SECONDS)
+
+
+def _reserve(file: BinaryIO, size: int) -> None:
+    """A full disk is an error here. Under a mapping it would be a signal."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        while left := size - file.tell():
+            file.write(bytes(min(left, _CHUNK_BYTES)))
+
+
+def _seal(file: BinaryIO, key: bytes, size: int) -> bytes:
+    """Once the words are safely on disk, the trailer vouches for them while the mtime stands."""
+    digest = _digest(file, size)
+    os.fsync(file.fileno())
+    # Every file system can hold an even second, and no later write gets one in the past.
+    mtime = (int(time.time()) // 2 - 1) * 2 * 10**9
+    os.pwrite(file.fileno(), _TRAILER.pack(key, digest, mtime), size)
+    os.utime(file.fileno(), ns=(time.time_ns(), mtime))
+    return digest
+
+
+def _digest(file: BinaryIO, size: int) -> bytes:
+    """Through a small buffer, since the file may be larger than memory."""
+    digest = xxh3_128()
+    for start in range(0, size, _CHUNK_BYTES):
+        digest.update(os.pread(file.fileno(), min(_CHUNK_BYTES, size - start), start))
+    return digest.digest()
+
+
+def _map(file: BinaryIO, size: int, access: int) -> Words:
+    """The mapping keeps the file open, and so keeps its lock."""
+    memory = mmap.mmap(file.fileno(), size, access=access)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint32, size // 4), memory[size:]
+    return np.frombuffer(memory, np.uint32)
 
 
-def _write(path: Path, words: Words, trailer: bytes) -> Words:
-    """The digest shows up a file that a crash left incomplete, so there is no need to sync."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for draft in path.parent.glob("*.draft"):
-        with contextlib.suppress(OSError):
-            if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                draft.unlink()
-    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
-    try:
-        with draft.open("wb") as file:
-            file.write(words.data)
-            file.write(trailer)
-        mapped, _ = _map(draft, words.nbytes)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    return mapped
+def _evict(folder: Path, size: int) -> None:
+    """Drops stale drafts, and then the least recently used files until `size` more bytes fit."""
+    limit = os.environ.get("TOKENMILL_CACHE_SIZE") or _DEFAULT_LIMIT
+    files = {}
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            files[path] = path.stat()
+    held = sum(stat.st_size for stat in files.values())
+    room = min(parse_size(limit, "TOKENMILL_CACHE_SIZE") - held, shutil.disk_usage(folder).free)
+    for path in sorted(files, key=lambda path: (path.suffix != ".draft", files[path].st_atime_ns)):
+        stale = path.suffix == ".draft" and files[path].st_mtime < time.time() - _STALE_SECONDS
+        if stale or room < size:
+            with contextlib.suppress(OSError), path.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+                room += files[path].st_size
+                logger.info(f"dropped {path} from the cache")

@@ -196,6 +196,30 @@ def scripted_app(scripted_folder, tmp_path_factory):
         yield scripted_app
 
 
+@pytest.fixture
+def online(tmp_path, monkeypatch):
+    """Serves a folder as the hub's one model. Outside of that, the hub is switched off."""
+    import huggingface_hub
+    from support.hubs import hub_with
+
+    constants = huggingface_hub.constants
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    @contextlib.contextmanager
+    def serve(folder):
+        with hub_with(folder) as (url, sent), monkeypatch.context() as patch:
+            files = url + "/{repo_id}/resolve/{revision}/{filename}"
+            patch.setattr(constants, "HF_HUB_OFFLINE", False)
+            patch.setattr(constants, "ENDPOINT", url)
+            patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+            patch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+            patch.setattr(huggingface_hub.HfFileSystem, "cachable", False, raising=False)
+            yield sent
+
+    return serve
+
+
 @pytest.fixture(scope="session")
 def smol():
     from support import SMOL

@@ -73,7 +73,9 @@ class Options:
     )
     device: str = _option("auto", "auto, cpu, cuda or cuda:N. auto is the CPU.")
     backend: str = _option("auto", "auto is the device's own.", ("auto", "native", "torch"))
-    quantization: str = _option("none", "The weights' precision.", [*WEIGHT_BITS])
+    quantization: str = _option(
+        "none", "The weights' precision. auto takes the best that fits.", ["auto", *WEIGHT_BITS]
+    )
     kv_cache_dtype: str = _option(
         "auto",
         "int8 halves the KV cache. auto takes it for quantised weights on the CPU.",

@@ -88,10 +88,12 @@ def test_what_does_not_fit_says_why(tmp_path):
     _, fits = described(folder, "--memory=2MB")
     assert "raise --memory" in fits["none"]["problem"]
     assert not fits["int8"]["problem"]
+    assert "auto takes int8" in info(folder, "--memory=2MB", "--max-model-len=256").stdout
 
     result = info(folder, "--memory=100kB")
     assert result.stdout.count("too little memory") == 3
     assert "tool-call format" in result.stdout
+    assert "auto takes" not in result.stdout
     assert "fits at no precision" in str(result.exception)
 
 

@@ -1,6 +1,5 @@
 """What is fetched from the hub, and what starts from the cache without it."""
 
-import contextlib
 import shutil
 
 import huggingface_hub
@@ -10,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from support import edit_json, run, save_tiny
 from support.gguf_files import save_gguf
-from support.hubs import COMMIT, hub_with
+from support.hubs import COMMIT
 from support.poolers import save_encoder, save_recipe
 
 from tokenmill import LLM, SetupError
@@ -21,27 +20,6 @@ MODEL = "some/model"
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-@pytest.fixture
-def online(tmp_path, monkeypatch):
-    """Serves a folder as the hub's one model. Outside of that, the hub is switched off."""
-    constants = huggingface_hub.constants
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-    @contextlib.contextmanager
-    def serve(folder):
-        with hub_with(folder) as (url, sent), monkeypatch.context() as patch:
-            files = url + "/{repo_id}/resolve/{revision}/{filename}"
-            patch.setattr(constants, "HF_HUB_OFFLINE", False)
-            patch.setattr(constants, "ENDPOINT", url)
-            patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-            patch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
-            patch.setattr(huggingface_hub.HfFileSystem, "cachable", False, raising=False)
-            yield sent
-
-    return serve
 
 
 def put_in_cache(folder, tmp_path, without=(), absent=()):
@@ -139,8 +117,8 @@ def test_shards_with_no_index_and_an_older_tokenizer(online, tmp_path):
 
 
 @pytest.mark.parametrize("with_config", [True, False])
-def test_a_gguf_repository_with_no_tag_lists_its_tags(folder, online, with_config):
-    for name in "m-Q8_0", "m-UD-Q4_K_XL", "m.bf16", "mmproj-F16", "mtp-m-Q4_0", "imatrix":
+def test_a_gguf_repository_of_several_models_lists_its_tags(folder, online, with_config):
+    for name in "m-Q8_0", "m-UD-Q4_K_XL", "other.bf16", "mmproj-F16", "mtp-m-Q4_0", "imatrix":
         (folder / f"{name}.gguf").write_text("unwanted")
     for name in ["model.safetensors", "tokenizer.json"] + ["config.json"] * (not with_config):
         (folder / name).unlink()

@@ -74,6 +74,8 @@ def _show_model(model: "Forecast") -> None:
     for fit in model.fits:
         cells = [f"  {fit.problem}"] if fit.problem else _cells(fit).values()
         print(_row(fit.quantization, cells))
+    if model.auto:
+        print(f"\n--quantization auto takes {model.auto}.")
     if fitting:
         print(
             f"\nSpeeds are estimates in tokens/s: {SHARE_OF_LIMIT:.0%} of this machine's limit. "

@@ -148,6 +148,8 @@ def bench(
         load_format = engine.get("load_format")
         _refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
     options = Options((model or "") if url else _required(model), speculative="off", **engine)
+    if options.quantization == "auto":
+        raise SetupError("bench measures one precision; give --quantization none, int8 or int4")
     if scenario and names != ["isolation"]:
         raise SetupError("--scenario needs --workload isolation")
     if peer:

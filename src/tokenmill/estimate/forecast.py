@@ -12,11 +12,10 @@ from tokenmill.estimate.probe import open_probe
 from tokenmill.estimate.workloads import FIGURES
 from tokenmill.options import WEIGHT_BITS, Options
 from tokenmill.startup.devices import choose_device
-from tokenmill.startup.loader import GeneratorPlan, outline_model
+from tokenmill.startup.loader import GeneratorPlan, auto_precision, find_model, outline_model
 from tokenmill.startup.placement import available_memory
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.identity import VERSION
-from tokenmill.weights.source import open_source
 
 SHARE_OF_LIMIT = 0.7  # docs/performance.md has the range that CPUs reach.
 
@@ -53,6 +52,7 @@ class Forecast:
     stored_bits: int  # Of most of its matrices, as they are held without `--quantization`.
     formats: str | None  # Of its chats. None without a template.
     fits: list[Fit]
+    auto: str | None  # The precision that `--quantization auto` takes, if it would start.
 
 
 def probe_machine(options: Options) -> MachineInfo:
@@ -71,7 +71,7 @@ def probe_machine(options: Options) -> MachineInfo:
 
 def forecast(options: Options, rates: Rates) -> Forecast:
     """Refuses a model that is not supported, but not one that does not fit."""
-    source = open_source(options.model, options.revision, options.download_dir)
+    source = find_model(options)
     plan, stored, formats = outline_model(options, source), 16, None
     if isinstance(plan, GeneratorPlan):
         stored = statistics.mode([coding.bits for coding in plan.codings.values()] or [16])
@@ -82,7 +82,10 @@ def forecast(options: Options, rates: Rates) -> Forecast:
             smaller = replace(options, quantization=name)
             fits.append(_fit(outline_model(smaller, source), smaller, bits, rates))
     kind, parameters = source.config()["model_type"], sum(map(math.prod, plan.shapes.values()))
-    return Forecast(options.model, kind, plan.task, parameters, plan.context, stored, formats, fits)
+    auto = auto_precision(plan.options, source)
+    return Forecast(
+        options.model, kind, plan.task, parameters, plan.context, stored, formats, fits, auto
+    )
 
 
 def _fit(plan: GeneratorPlan | PoolerPlan, options: Options, bits: int, rates: Rates) -> Fit:

@@ -15,6 +15,7 @@ from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
+from tokenmill.startup.best_fit import USEFUL_CACHE_TOKENS
 from tokenmill.startup.devices import choose_device
 from tokenmill.startup.loader import GeneratorPlan, find_model, plan_model, pools
 from tokenmill.startup.placement import available_memory
@@ -22,8 +23,6 @@ from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.adapter import base_name, find_adapter
 
 AnyService = Service | PoolingService
-
-_LEAST_CACHE_TOKENS = 8192  # Rather than have smaller caches, models are swapped in and out.
 
 
 @dataclass(eq=False)
@@ -94,7 +93,8 @@ def list_models(
     sizes = _sizes(plans, options, budget) if several else dict.fromkeys(plans, 0)
     if several:
         plans = {
-            n: plan_model(replace(one, memory=sizes[n]), sources[n]) for n, one in each.items()
+            name: plan_model(replace(plan.options, memory=sizes[name]), sources[name])
+            for name, plan in plans.items()
         }
     listed = {
         name: _local_model(name, plan, step_lock, sizes[name]) for name, plan in plans.items()
@@ -130,7 +130,8 @@ def _sizes(
     generators = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
     spare = (budget - sum(sizes.values())) // (2 if options.memory is None else 1)
     for name, plan in generators.items():
-        tokens = options.kv_cache_tokens or min(plan.context, _LEAST_CACHE_TOKENS)
+        # Rather than have smaller caches, models are swapped in and out.
+        tokens = options.kv_cache_tokens or min(plan.context, USEFUL_CACHE_TOKENS)
         cache = plan.place.cache.bytes(ceil_div(tokens, BLOCK_SIZE))
         share = 0 if options.kv_cache_tokens else spare // len(generators)
         sizes[name] = min(sizes[name] + max(cache, share), budget)

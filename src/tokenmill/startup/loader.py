@@ -19,6 +19,7 @@ from tokenmill.frontend.model_info import OPTIONS, ModelInfo
 from tokenmill.frontend.service import Service, WeightsIdentity
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.kv_cache.manager import KVCacheManager
+from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models import build_model, has_no_head
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
@@ -26,7 +27,8 @@ from tokenmill.models.pooling_config import has_pooling_config
 from tokenmill.options import Options, format_size
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.sampling.finish import Limits
-from tokenmill.startup.devices import choose_device
+from tokenmill.startup.best_fit import Footprint, choose_gguf, choose_precision, useful_cache_bytes
+from tokenmill.startup.devices import backend_factory, choose_device
 from tokenmill.startup.drafting import (
     choose_draft_model,
     copy_is_ready,
@@ -41,6 +43,7 @@ from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import LoRAAdapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
+from tokenmill.weights.gguf.download import GgufFile
 from tokenmill.weights.identity import VERSION, WeightsHash, fingerprint
 from tokenmill.weights.source import Source, open_source
 from tokenmill.weights.tensor import Tensors
@@ -55,7 +58,12 @@ _FINGERPRINTED = (  # The options that can change a reply.
 
 
 def find_model(options: Options) -> Source:
-    return open_source(options.model, options.revision, options.download_dir)
+    """Of a GGUF repository with no tag, it takes the best file that fits."""
+
+    def choose(files: list[GgufFile]) -> Source:
+        return choose_gguf(replace(options, device=choose_device(options)), files, outline_model)
+
+    return open_source(options.model, options.revision, options.download_dir, choose)
 
 
 def pools(options: Options, source: Source) -> bool:
@@ -66,22 +74,48 @@ def pools(options: Options, source: Source) -> bool:
 
 
 def outline_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
-    """A plan that may not fit."""
+    """A plan that may not fit. Its own options name the precision that `auto` has chosen."""
+
+    def outline(options: Options) -> GeneratorPlan | PoolerPlan:
+        return (PoolerPlan if pools(options, source) else GeneratorPlan)(options, source)
+
     options = replace(options, device=choose_device(options))
-    return (PoolerPlan if pools(options, source) else GeneratorPlan)(options, source)
+    is_auto = options.quantization == "auto"
+    return choose_precision(options, outline) if is_auto else outline(options)
+
+
+def auto_precision(options: Options, source: Source) -> str | None:
+    """What `--quantization auto` would start the model in, or None if it would be refused."""
+    try:
+        plan = outline_model(replace(options, quantization="auto"), source)
+        plan.fit()
+    except SetupError:
+        return None
+    return plan.options.quantization
 
 
 def plan_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
-    plan = outline_model(options, source)
-    plan.fit()
+    """A plan that fits in the memory that is free now."""
+    plan, is_auto = outline_model(options, source), options.quantization == "auto"
+    try:
+        plan.fit()
+    except SetupError as error:
+        name = None if is_auto else auto_precision(plan.options, source)
+        if name in (None, options.quantization):
+            raise
+        raise SetupError(f"{error}. With --quantization auto it would start in {name}") from error
+    if is_auto:
+        name = plan.options.quantization
+        level = logging.INFO if name == "none" else logging.WARNING  # Python shows only warnings.
+        logger.log(level, f"{options.model}: --quantization auto takes {name}")
     return plan
 
 
 def load(options: Options) -> Service:
     """A model that generates."""
-    options = replace(options, device=choose_device(options))
-    plan = GeneratorPlan(options, find_model(options))
-    plan.fit()
+    options = replace(options, device=choose_device(options), runner="generate")
+    plan = plan_model(options, find_model(options))
+    assert isinstance(plan, GeneratorPlan)
     return plan.open()
 
 
@@ -91,7 +125,7 @@ class GeneratorPlan:
     task = "generate"
 
     def __init__(self, options: Options, source: Source) -> None:
-        self._options, self._source, self._config = options, source, Config(source.config())
+        self.options, self._source, self._config = options, source, Config(source.config())
         model = build_model(self._config)
         self.graph, self.context = Graph(model), _context(options, model)
         self.shapes, self._vision_encoder = self.graph.tensor_shapes(), None
@@ -102,12 +136,19 @@ class GeneratorPlan:
             self.shapes |= self._vision_encoder.shapes
         self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
 
+    def footprint(self) -> Footprint:
+        factory = backend_factory(self.options, self.graph, self.codings)
+        sizes = CacheSizes.of(self.graph, factory.block_bytes, factory.max_rows)
+        cache = useful_cache_bytes(self.options, sizes, self.context)
+        encoder = self._vision_encoder.bytes if self._vision_encoder else 0
+        return Footprint(factory.weight_bytes, cache + encoder)
+
     def fit(self) -> None:
         """Finds it a place in the memory that is free now, or refuses."""
         companions = Companions(
             encoder_bytes=self._vision_encoder.bytes if self._vision_encoder else 0
         )
-        self.place = Placement(self._options, self.graph, self.codings, companions)
+        self.place = Placement(self.options, self.graph, self.codings, companions)
         self.bytes = (
             self.place.factory.weight_bytes + companions.encoder_bytes
         )  # Without its cache.
@@ -122,7 +163,7 @@ class GeneratorPlan:
             self._source.tokenizer().to_str() if tokenizer.size else "",
             tokenizer.named_tokens,
             template.source if template else None,
-            {name: getattr(self._options, name) for name in OPTIONS},
+            {name: getattr(self.options, name) for name in OPTIONS},
             defaults,
             limits,
             self._vision_encoder.processor_spec if self._vision_encoder else None,
@@ -131,7 +172,7 @@ class GeneratorPlan:
 
     def tensors(self) -> Tensors:
         """Downloads the weights and checks their headers. That takes next to no memory."""
-        dummy = self._options.load_format == "dummy"
+        dummy = self.options.load_format == "dummy"
         return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
 
     def open(
@@ -141,7 +182,7 @@ class GeneratorPlan:
         make_planner: Callable[[Backend, KVCacheManager, int], DraftPlanner] | None = None,
     ) -> Service:
         """`make_planner` brings draft tokens in place of the options' drafters."""
-        options, graph, place = self._options, self.graph, self.place
+        options, graph, place = self.options, self.graph, self.place
         dummy, context, vision_encoder = (
             options.load_format == "dummy",
             self.context,
@@ -221,7 +262,7 @@ class GeneratorPlan:
                 [self._source.tokenizer_digest(), tokenizer.added_ids, tokenizer.named_tokens],
             ],
             options=[
-                [getattr(self._options, name) for name in _FINGERPRINTED],
+                [getattr(self.options, name) for name in _FINGERPRINTED],
                 self.place.factory.block_bytes,  # For the KV cache's type, which auto may choose.
                 [digest, template and template.source, defaults],
                 [limits.vocabulary, sorted(limits.end_tokens)],
@@ -231,13 +272,13 @@ class GeneratorPlan:
     def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> LoRAAdapter:
         """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""
         try:
-            folder = find_adapter(lora.lora_path, self._options.download_dir)
+            folder = find_adapter(lora.lora_path, self.options.download_dir)
             return replace(read_adapter(folder, self.graph.adaptable, base), name=lora.lora_name)
         except SetupError as error:
             raise RequestError(str(error), "lora_request") from error
 
     def _text(self, transient: bool) -> tuple[ChatFormat, dict[str, Any], Limits]:
-        options, source, size = self._options, self._source, self.graph.vocab_size
+        options, source, size = self.options, self._source, self.graph.vocab_size
         absent = options.load_format == "dummy" and not source.has_tokenizer()
         tokenizer = Tokenizer(None if absent else source, transient)
         if not tokenizer.can_write:

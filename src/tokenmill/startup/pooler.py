@@ -14,6 +14,7 @@ from tokenmill.models.config import Config
 from tokenmill.models.pooling_config import read_pooling_config
 from tokenmill.options import Options, format_size
 from tokenmill.sampling.finish import Limits
+from tokenmill.startup.best_fit import Footprint
 from tokenmill.startup.placement import EncoderPlacement, available_memory
 from tokenmill.text.passages import PassageReader
 from tokenmill.text.tokenizer import Tokenizer, open_tokenizer
@@ -31,7 +32,7 @@ class PoolerPlan:
     """Plans an embedder or a classifier from its config. No weights are read until `open`."""
 
     def __init__(self, options: Options, source: Source) -> None:
-        self._options, self._source, self._config = options, source, Config(source.config())
+        self.options, self._source, self._config = options, source, Config(source.config())
         model = build_pooler(self._config)
         if isinstance(model, Bert):
             self._head, self._types, most = model.classifier, model.types.outputs, model.context
@@ -59,22 +60,26 @@ class PoolerPlan:
             source.codings(self.shapes)  # It refuses weights in a form that cannot be read.
         self._place = EncoderPlacement(options, self.graph, max(step, self.context), self.context)
 
+    def footprint(self) -> Footprint:
+        weights = self._place.factory.weight_bytes
+        return Footprint(weights, self._place.bytes - weights)
+
     def fit(self) -> None:
         """Refuses it if too little memory is free now."""
-        options, self.bytes = self._options, self._place.bytes
+        options, self.bytes = self.options, self._place.bytes
         if self.bytes > (free := available_memory(options)):
             raise SetupError(
                 f"too little memory: {options.model} needs {format_size(self.bytes)}, but "
-                f"{format_size(free)} can be used; free some, raise --memory, or try --quantization"
+                f"{format_size(free)} can be used; free some, or raise --memory"
             )
 
     def tensors(self) -> Tensors:
         """Downloads the weights and checks their headers. That takes next to no memory."""
-        dummy = self._options.load_format == "dummy"
+        dummy = self.options.load_format == "dummy"
         return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
 
     def open(self, turns: FairLock | None = None) -> PoolingService:
-        options, source, place = self._options, self._source, self._place
+        options, source, place = self.options, self._source, self._place
         reader = PassageReader(open_tokenizer(source, bool(turns)), self._recipe.lower_case)
         tokenizer = Tokenizer(source)
         tensors, head, dummy = self.tensors(), None, options.load_format == "dummy"

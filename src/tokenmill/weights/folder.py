@@ -29,11 +29,9 @@ class ModelFolder:
     offered: Collection[str] = (shards.SAFETENSORS,)  # The files that are there.
 
     @classmethod
-    def download(cls, repository: Repository) -> "ModelFolder":
+    def download(cls, repository: Repository, offered: list[str]) -> "ModelFolder":
         """Only the small files, so that a model can be refused before its weights."""
-        if folder := snapshot.complete_snapshot(repository):
-            return cls(folder)
-        folder, offered = snapshot.download_small_files(repository)
+        folder = snapshot.download_small_files(repository, offered)
         return cls(folder, replace(repository, revision=folder.name), offered)  # The commit.
 
     def config(self) -> dict[str, Any]:

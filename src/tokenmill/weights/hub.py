@@ -21,6 +21,10 @@ _RANGE_BYTES = 1 << 20
 _MOVE_CACHE = "set HF_HOME to a folder that this user can write to"
 
 
+class HubError(SetupError):
+    """The hub or its cache failed, or withheld a model. It says nothing of a file's content."""
+
+
 class _RemotePath(PosixPath):
     """OWNER/NAME@REVISION/FILE. Of a path's calls on its file it has only `open`, to read."""
 
@@ -125,6 +129,17 @@ class Repository:
             info = model_info(self.name, revision=self.revision, timeout=_WAIT_SECONDS)
         return [file.rfilename for file in info.siblings or ()]
 
+    def sizes(self, names: list[str]) -> dict[str, int]:
+        """The bytes in each file. Each is asked for, since a mirror's listing may not have them."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        def size(name: str) -> int:
+            url = hf_hub_url(self.name, name, revision=self.revision)
+            return get_hf_file_metadata(url, timeout=_WAIT_SECONDS).size or 0
+
+        with self.explained(), ThreadPoolExecutor(_DOWNLOADS) as pool:
+            return dict(zip(names, pool.map(size, names), strict=True))
+
     def header(self, name: str) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The type and shape of each tensor in a safetensors file. Only its start is fetched."""
         from huggingface_hub import errors, parse_safetensors_file_metadata
@@ -184,22 +199,22 @@ class Repository:
         try:
             yield
         except errors.GatedRepoError as error:
-            raise SetupError(
+            raise HubError(
                 f"{model} is gated; accept its terms at https://huggingface.co/{model}, "
                 "then run `hf auth login` or set HF_TOKEN"
             ) from error
         except errors.RepositoryNotFoundError as error:
-            raise SetupError(
+            raise HubError(
                 f"{model} is neither a folder nor a model on Hugging Face; check the spelling, "
                 "or set HF_TOKEN if it is private"
             ) from error
         except errors.RevisionNotFoundError as error:
-            raise SetupError(f"{model} has no revision {self.revision}; name another") from error
+            raise HubError(f"{model} has no revision {self.revision}; name another") from error
         except PermissionError as error:
-            raise SetupError(f"cannot use {error.filename}; {_MOVE_CACHE}") from error
+            raise HubError(f"cannot use {error.filename}; {_MOVE_CACHE}") from error
         except (OSError, httpx2.HTTPError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise SetupError(
+            raise HubError(
                 f"{model} is not cached and could not be downloaded ({cause}); "
                 "check the name, the network and the disk, or give a folder"
             ) from error

@@ -56,16 +56,19 @@ def complete_snapshot(repository: Repository) -> Path | None:
     return folder
 
 
-def download_small_files(repository: Repository) -> tuple[Path, list[str]]:
-    """The cache's folder, and the names of all the repository's files."""
-    offered = repository.files()
-    if "config.json" not in offered or (gguf_tags(offered) and not has_weights(offered)):
+def has_only_gguf(names: Collection[str]) -> bool:
+    return bool(gguf_tags(names)) and not ("config.json" in names and has_weights(names))
+
+
+def download_small_files(repository: Repository, offered: list[str]) -> Path:
+    """The cache's folder. `offered` are the names of all the repository's files."""
+    if "config.json" not in offered or has_only_gguf(offered):
         raise not_a_model(repository.name, offered)
     small = [name for name in _SMALL_FILES if name in offered]
     small += [name for name in tokenizer_files(offered) if name not in small]
     folder = repository.download(small + index_files(offered))
     repository.note_absent(folder, [name for name in _SMALL_FILES if name not in offered])
-    return folder, offered
+    return folder
 
 
 def not_a_model(model: str, names: Collection[str]) -> SetupError:

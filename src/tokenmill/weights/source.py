@@ -1,14 +1,16 @@
 """All that loading asks of a model's files, whatever their format."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 import tokenizers
 
 from tokenmill.weights.folder import ModelFolder
-from tokenmill.weights.gguf.download import fetch_gguf
+from tokenmill.weights.gguf.download import GgufFile, cached_ggufs, fetch_gguf, list_ggufs
 from tokenmill.weights.gguf.model import GgufModel
-from tokenmill.weights.hub import Repository
+from tokenmill.weights.hub import HubError, Repository
+from tokenmill.weights.snapshot import complete_snapshot, has_only_gguf
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 
 
@@ -43,10 +45,15 @@ class Source(Protocol):
         """The model's tensors, which must be those in `shapes`."""
 
 
-def open_source(model: str, revision: str | None = None, cache: str | None = None) -> Source:
+def open_source(
+    model: str,
+    revision: str | None = None,
+    cache: str | None = None,
+    choose: Callable[[list[GgufFile]], Source] | None = None,
+) -> Source:
     """`model` is a folder, a GGUF file, a Hugging Face id, or an id and a GGUF's tag.
 
-    Weights are downloaded only when `tensors` is called.
+    A GGUF repository with no tag needs `choose`. Weights are downloaded only by `tensors`.
     """
     path, (name, colon, tag) = Path(model).expanduser(), model.partition(":")
     if path.is_dir():
@@ -55,7 +62,21 @@ def open_source(model: str, revision: str | None = None, cache: str | None = Non
         return GgufModel(path)
     repository = Repository(name, revision, cache)
     if colon:
-        file = fetch_gguf(repository, tag, download=False)
-        cached = file.is_absolute()  # A path on the hub is not.
-        return GgufModel(file, None if cached else lambda: fetch_gguf(repository, tag))
-    return ModelFolder.download(repository)
+        return open_gguf(repository, tag)
+    if folder := complete_snapshot(repository):
+        return ModelFolder(folder)
+    try:
+        offered = repository.files()
+    except HubError:
+        if choose and (files := list_ggufs(repository, cached_ggufs(repository))):
+            return choose(files)
+        raise
+    if choose and has_only_gguf(offered) and (files := list_ggufs(repository, offered)):
+        return choose(files)
+    return ModelFolder.download(repository, offered)
+
+
+def open_gguf(repository: Repository, tag: str) -> Source:
+    file = fetch_gguf(repository, tag, download=False)
+    cached = file.is_absolute()  # A path on the hub is not.
+    return GgufModel(file, None if cached else lambda: fetch_gguf(repository, tag))

@@ -16,7 +16,6 @@ _NO_EFFECT = {
     "disable_custom_all_reduce",
     "disable_log_stats",
     "distributed_executor_backend",
-    "dtype",
     "enable_auto_tool_choice",
     "enable_chunked_prefill",
     "enable_lora",
@@ -76,6 +75,11 @@ class Options:
     quantization: str = _option(
         "none", "The weights' precision. auto takes the best that fits.", ["auto", *WEIGHT_BITS]
     )
+    dtype: str = _option(
+        "auto",
+        "The type of unquantised weights. auto follows the model's files, and half is float16.",
+        ("auto", "bfloat16", "float16"),
+    )
     kv_cache_dtype: str = _option(
         "auto",
         "int8 halves the KV cache. auto takes it for quantised weights on the CPU.",
@@ -130,6 +134,7 @@ class Options:
     )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", _normalised_dtype(self.dtype))
         for name, spec in SPECS.items():
             value = getattr(self, name)
             if value is None and getattr(Options, name) is None:
@@ -169,6 +174,17 @@ class Options:
 
 
 SPECS: dict[str, OptionSpec] = {f.name: f.metadata["spec"] for f in fields(Options) if f.metadata}
+
+
+def _normalised_dtype(dtype: object) -> str:
+    """vLLM takes other spellings, and torch's own types."""
+    name = str(dtype).removeprefix("torch.")
+    if name in ("float32", "float"):
+        raise SetupError(
+            f"dtype={name} is not supported, since weights are held in at most 16 bits; "
+            "use auto, bfloat16 or float16"
+        )
+    return "float16" if name == "half" else name
 
 
 def parse_size(size: int | str, name: str = "memory") -> int:

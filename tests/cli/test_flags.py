@@ -4,11 +4,12 @@ from dataclasses import fields
 
 import httpx2
 import pytest
+import torch
 import typer
 from support import COMMAND, ids, refusal, serving, started
 from support.hubs import hub_with
 
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.cli import flags
 from tokenmill.cli.main import app
 from tokenmill.options import SPECS, Options
@@ -79,6 +80,31 @@ def test_each_flag_reaches_its_option(command, monkeypatch):
     [options] = reached.value.args
     for name, (_, value) in chosen.items():
         assert getattr(options, name) == value != getattr(Options, name)
+
+
+def test_dtype_has_vllms_spellings():
+    given = None, "auto", "bfloat16", torch.bfloat16, "float16", "half", torch.half
+    taken = [Options.from_arguments("m", {"dtype": one}).dtype for one in given]
+    assert taken == ["auto"] * 2 + ["bfloat16"] * 2 + ["float16"] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dtype": "float"}, "dtype=float is not supported.*use auto"),
+        ({"dtype": torch.float32}, "dtype=float32 is not supported.*use auto"),
+        ({"dtype": "int8"}, "dtype must be one of auto, bfloat16, float16"),
+        ({"dtype": "half", "backend": "torch"}, "dtype=float16 runs only on the native backend"),
+    ],
+)
+def test_a_dtype_that_cannot_be_honoured_is_refused(tiny, arguments, message):
+    with pytest.raises(SetupError, match=message):
+        LLM(tiny, **arguments)
+
+
+def test_bench_needs_a_named_precision():
+    with pytest.raises(SetupError, match="bench measures one precision"):
+        app(["bench", "m", "--quantization=auto"], standalone_mode=False)
 
 
 def test_serve_heeds_seed_max_logprobs_and_prefix_caching(tiny):

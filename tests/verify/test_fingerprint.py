@@ -39,6 +39,7 @@ def test_it_follows_all_that_changes_a_reply(tiny, copied):
     for part, options in [
         ("arithmetic", {"backend": "torch"}),
         ("options", {"quantization": "int8"}),
+        ("options", {"dtype": "float16"}),
         ("options", {"kv_cache_dtype": "int8"}),
         ("options", {"chat_template": "Be brief. " + TEMPLATE}),
         ("options", {"loop_guard": "stop"}),

@@ -21,6 +21,7 @@ _FLAGS = (
     "device",
     "backend",
     "quantization",
+    "dtype",
     "kv_cache_dtype",
     "load_format",
     "speculative",

@@ -19,7 +19,7 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 
 # The fields of `Options` that all of this file's commands take, and those that all but bench do.
-_HARDWARE = "device", "backend", "quantization", "kv_cache_dtype", "threads"
+_HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
 _COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory"
 
 app = typer.Typer(

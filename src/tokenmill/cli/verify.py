@@ -10,7 +10,7 @@ from tokenmill.options import Options
 
 DIFFERS, UNVERIFIABLE = 3, 4  # 1 is a bad file or model, and 2 a bad command line.
 _ENGINE = (
-    *("revision", "download_dir", "load_format", "device", "backend", "quantization"),
+    *("revision", "download_dir", "load_format", "device", "backend", "quantization", "dtype"),
     *("kv_cache_dtype", "threads", "memory", "max_model_len", "max_output_tokens", "max_logprobs"),
     *("chat_template", "reasoning_parser", "tool_call_parser", "loop_guard"),
     *("stop_at_tool_response", "allowed_media_hosts"),

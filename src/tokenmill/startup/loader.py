@@ -52,7 +52,7 @@ logger = logging.getLogger(__name__)
 
 _ADAPTERS = 64  # Stay in memory. One that has left is read again.
 _FINGERPRINTED = (  # The options that can change a reply.
-    *("quantization", "max_output_tokens"),
+    *("quantization", "dtype", "max_output_tokens"),
     *("reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"),
 )
 

@@ -31,7 +31,7 @@ _REMEDIES = {
     "engine": "tokenmill did not write it",
     "arithmetic": "use the server's release of tokenmill, --backend and --device",
     "weights": "name the model and --revision that the server had",
-    "options": "pass the server's --quantization, --kv-cache-dtype, --chat-template, "
+    "options": "pass the server's --quantization, --dtype, --kv-cache-dtype, --chat-template, "
     "--max-output-tokens, and parser and guard flags",
     "adapter": "pass --lora with the reply's adapter, or leave it out if there was none",
 }

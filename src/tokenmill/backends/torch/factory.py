@@ -17,6 +17,11 @@ class TorchFactory:
     def __init__(self, options: Options, graph: Graph, device: str) -> None:
         if options.kv_cache_dtype == "int8":
             raise SetupError("kv_cache_dtype=int8 runs only on the native backend; leave it out")
+        if options.dtype == "float16":
+            raise SetupError(
+                "dtype=float16 runs only on the native backend, since the torch backend computes "
+                "in bfloat16; use auto or bfloat16"
+            )
         graph.check_heads(MAX_HEAD_DIM, TILE_ROWS)
         self._graph, self._device, self._eager = graph, device, options.enforce_eager
         self._bits = WEIGHT_BITS[options.quantization]

@@ -19,7 +19,7 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 
 # The fields of `Options` that all of this file's commands take, and those that all but bench do.
-_HARDWARE = "device", "backend", "quantization", "kv_cache_dtype", "threads"
+_HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
 _COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory"
 
 app = typer.Typer(
@@ -148,6 +148,8 @@ def bench(
         load_format = engine.get("load_format")
         _refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
     options = Options((model or "") if url else _required(model), speculative="off", **engine)
+    if options.quantization == "auto":
+        raise SetupError("bench measures one precision; give --quantization none, int8 or int4")
     if scenario and names != ["isolation"]:
         raise SetupError("--scenario needs --workload isolation")
     if peer:

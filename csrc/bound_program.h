@@ -70,8 +70,8 @@ bool has_kernel(const Coding& c) {
 #undef IS
 }
 
-// The coding of panels with `lines` lines for `depth` inputs.
-Coding read_coding(nb::handle from, size_t depth, size_t lines, Keeper& keeper) {
+// The coding of panels for `depth` inputs. `keeper` holds its tables.
+Coding read_coding(nb::handle from, size_t depth, Keeper& keeper) {
   auto number = [&](const char* name) { return nb::cast<int>(from.attr(name)); };
   auto flag = [&](const char* name) { return nb::cast<bool>(from.attr(name)); };
   auto dtype = nb::cast<std::string>(from.attr("dtype"));
@@ -101,7 +101,6 @@ Coding read_coding(nb::handle from, size_t depth, size_t lines, Keeper& keeper) 
                 (!c.e4m3 || (c.bits == 8 && depth % c.group == 0)),
             "unusable coding");
   }
-  require(lines == panel_lines(c, int(depth)), "the weights have the wrong shape");
   return c;
 }
 
@@ -160,13 +159,14 @@ struct BoundProgram : Program, Keeper {
     return {keep(weight), size, epsilon};
   }
 
-  Weights weights(const ReadPacked& packed, nb::handle coding, size_t depth) {
-    return {keep(packed), int(packed.shape(0)), packed.shape(1) * kPanel,
-            read_coding(coding, depth, packed.shape(1), *this)};
+  Weights weights(const ReadPacked& packed, nb::handle argument, size_t depth) {
+    Coding coding = read_coding(argument, depth, *this);
+    require(packed.shape(1) == panel_lines(coding, int(depth)), "the weights have the wrong shape");
+    return {keep(packed), int(packed.shape(0)), packed.shape(1) * kPanel, coding};
   }
 
-  void embed(const ReadPacked& table, nb::handle coding, uint32_t size,
-             const Buffer& output, Index index, uint16_t offset, bool adds, float scale) {
+  void embed(const ReadPacked& table, nb::handle coding, uint32_t size, const Buffer& output,
+             Index index, uint16_t offset, bool adds, float scale) {
     int width = int(padded(size));
     add(Embed{weights(table, coding, width), int(size), rows(output, width), width, index, offset,
               adds, scale});
@@ -216,8 +216,8 @@ struct BoundProgram : Program, Keeper {
   }
 
   void experts(const Buffer& input, const Buffer& scores, Weighting weighting, Epilogue gate,
-               const std::vector<std::vector<Product>>& each,
-               const Array<int, -1, -1>& routes, const Buffer& output) {
+               const std::vector<std::vector<Product>>& each, const Array<int, -1, -1>& routes,
+               const Buffer& output) {
     size_t width = input.shape(1), chosen = routes.shape(1);
     require(routes.shape(0) >= size_t(max_rows()) && chosen > 0 && chosen <= each.size(),
             "the routes have the wrong shape");

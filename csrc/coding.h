@@ -42,9 +42,11 @@ struct Coding {
 };
 
 // The kinds of planes that there are kernels for: low bits, high bits, and whether with a book.
-#define TOKENMILL_PLANES(X)                                                                  \
-  X(8, 0, false) X(4, 0, false) X(4, 1, false) X(4, 2, false) X(2, 0, false) X(2, 1, false) \
-  X(4, 0, true) X(4, 1, true) X(2, 1, true) X(1, 0, true)
+#define TOKENMILL_PLANES(X)                                                               \
+  X(8, 0, false)                                                                          \
+  X(4, 0, false)                                                                          \
+  X(4, 1, false) X(4, 2, false) X(2, 0, false) X(2, 1, false) X(4, 0, true) X(4, 1, true) \
+      X(2, 1, true) X(1, 0, true)
 
 static inline Coding rotated_coding(int bits, int group) {
   return {bits, group, group, Dtype::F16, 0, 0, true, true};
@@ -78,8 +80,8 @@ static inline int block_inputs(const Coding& coding) {
 //   steps            words of bit fields: each group's scale step, and then each one's offset step
 //   low, high        planes of words. A word's bytes are four inputs, and their next bits the next
 //                    four. An item of e4m3 is one input's byte.
-// With a grid, the low plane's words are two streams of 16-bit fields: the even indices and the odd.
-// Shared high bits are one word, with a bit for each index.
+// With a grid, the low plane's words are two streams of 16-bit fields: the even indices and the
+// odd. Shared high bits are one word, with a bit for each index.
 struct BlockLayout {
   int inputs, groups, offsets, steps, low, high, size;
 };

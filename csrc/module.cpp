@@ -45,8 +45,10 @@ void quantise(Machine& machine, const ReadPacked& source, const Scales& input_sc
               nb::handle argument, const Packed& packed) {
   size_t depth = source.shape(1) * 2;
   Keeper tables;
-  Coding coding = read_coding(argument, depth, packed.shape(1), tables);
-  require(coding.rotated && source.shape(0) == packed.shape(0), "the panels do not fit");
+  Coding coding = read_coding(argument, depth, tables);
+  require(coding.rotated && source.shape(0) == packed.shape(0) &&
+              packed.shape(1) == panel_lines(coding, depth),
+          "the panels do not fit");
   require(!input_scales || input_scales->size() == depth, "the scales have the wrong size");
   nb::gil_scoped_release released;
   machine.pool.run(source.shape(0), [&](int panel) {
@@ -147,8 +149,13 @@ NB_MODULE(_kernels, m) {
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("MAX_QUERY_ROWS") = kMaxQueryRows;
   m.attr("MAX_GROUP") = kMaxGroup;
+  m.attr("UNIT") = kUnit;
   m.attr("GIVEN") = kGiven;
   m.attr("ROTATION") = kRotation;
+  m.def("panel_lines", [](nb::handle coding, int depth) {
+    Keeper tables;
+    return panel_lines(read_coding(coding, depth, tables), depth);
+  });
   m.def("delta_floats", [](int key, int value) { return delta_floats(delta_dim(key, value)); });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -218,7 +225,8 @@ NB_MODULE(_kernels, m) {
           },
           nb::keep_alive<1, 3>())
       .def_prop_ro("task_panels", [](Machine& self) { return self.kernels.task_panels; })
-      .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert(), "held"_a = Dtype::BF16, Standard())
+      .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert(),
+           "held"_a = Dtype::BF16, Standard())
       .def("quantise", quantise, "source"_a, "input_scales"_a.none(), "coding"_a,
            "packed"_a.noconvert(), Standard())
       .def("sample", sample_rows, Standard())

@@ -45,7 +45,8 @@ bool pack_values(const uint8_t* bytes, int depth, Pair* panel, int column, Conve
     }
   } else {
     Pair* to = panel + column;
-    for (int i = 0; i < depth / 2; i++) to[i * kPanel] = value(2 * i) | Pair{value(2 * i + 1)} << 16;
+    for (int i = 0; i < depth / 2; i++)
+      to[i * kPanel] = value(2 * i) | Pair{value(2 * i + 1)} << 16;
     if (depth % 2) to[depth / 2 * kPanel] = value(depth - 1);
   }
   return finite;

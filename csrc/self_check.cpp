@@ -61,9 +61,19 @@ class Trial {
 
   // Between them they take each microkernel, and each way of widening but a grid's.
   static std::vector<Coding> codings() {
-    static constexpr uint8_t kBook[] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
-    return {{}, {.dtype = Dtype::F16}, rotated_coding(8, 64), rotated_coding(4, 64),
-            {.bits = 4, .group = 16, .span = 64, .dtype = Dtype::F16, .zero = 32, .high_bits = 2, .scale_steps = {6}},
+    static constexpr uint8_t kBook[] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                        129, 141, 153, 166, 181, 197, 217, 241};
+    return {{},
+            {.dtype = Dtype::F16},
+            rotated_coding(8, 64),
+            rotated_coding(4, 64),
+            {.bits = 4,
+             .group = 16,
+             .span = 64,
+             .dtype = Dtype::F16,
+             .zero = 32,
+             .high_bits = 2,
+             .scale_steps = {6}},
             {.bits = 4, .group = 32, .span = 32, .dtype = Dtype::F16, .zero = 128, .book = kBook},
             {.bits = 8, .group = 32, .span = 32, .dtype = Dtype::F16, .e4m3 = true}};
   }

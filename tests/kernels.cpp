@@ -46,39 +46,53 @@ double relative_error(const Values& got, const Values& exact) {
 struct Matrix {
   Coding coding;
   Values values = normal(kColumns * kDepth);
-  size_t panel_size =
-      kPanel * (coding.group ? kDepth / coding.group * group_lines(coding) : kDepth / 2);
+  size_t panel_size = kPanel * panel_lines(coding, kDepth);
   std::vector<Pair> words = std::vector<Pair>(panel_size * kColumns / kPanel);
 
   Pair* panel(int column) { return &words[column / kPanel * panel_size]; }
   Weights weights() const { return {words.data(), kColumns / kPanel, panel_size, coding}; }
 };
 
-Matrix plain() {
-  Matrix m;
+Matrix plain(Dtype held = Dtype::BF16) {
+  Matrix m{{.dtype = held}};
   for (int c = 0; c < kColumns; c++) {
-    pack_column(reinterpret_cast<uint8_t*>(&m.values[c * kDepth]), Dtype::F32, kDepth,
-                m.panel(c) + c % kPanel);
+    pack_column(reinterpret_cast<uint8_t*>(&m.values[c * kDepth]), Dtype::F32, kDepth, m.panel(c),
+                c % kPanel, held);
   }
   return m;
 }
 
+// Any codes and steps, or the largest. They are read back a weight at a time, as coding.h says.
 Matrix coded(Coding coding, bool largest) {
   Matrix m{coding};
-  Pair most = (1 << coding.bits) - 1;
+  for (Pair& word : m.words) word = largest ? ~0u : generator();
   for (int c = 0; c < kColumns; c++) {
-    for (int k = 0; k < kDepth; k += coding.group) {
-      Pair* lines = m.panel(c) + k / coding.group * group_lines(coding) * kPanel;
-      uint16_t scale = 0x2000 + generator() % 0x400, offset = 0xb000 + generator() % 0x400;
-      std::memcpy(reinterpret_cast<uint16_t*>(lines) + c % kPanel, &scale, 2);
-      std::memcpy(reinterpret_cast<uint16_t*>(lines) + c % kPanel + kPanel, &offset, 2);
-      for (int i = 0; i < coding.group; i++) {
-        Pair code = largest ? most : generator() & most;
-        CodePlace place = code_place(coding, i);
-        lines[place.line * kPanel + c % kPanel] |= code << place.shift;
-        m.values[c * kDepth + k + i] = from_f16(scale) * code + from_f16(offset);
+    for_blocks(coding, kDepth, [&](int first, size_t offset, const BlockLayout& at) {
+      uint8_t* block = reinterpret_cast<uint8_t*>(m.panel(c)) + offset;
+      auto field = [&](int part, int bit, int bits) {
+        int value = 0;
+        for (int i = bit + bits - 1; i >= bit; i--)
+          value = 2 * value +
+                  (block[part + i / 32 * kLineBytes + c % kPanel * 4 + i % 32 / 8] >> i % 8 & 1);
+        return value;
+      };
+      auto plane = [&](int part, int bits, int i) {
+        return field(part, i * bits / 32 * 32 + i % 4 * 8 + i / 4 * bits % 8, bits);
+      };
+      auto number = [&](int part, int i, uint16_t least) {
+        uint8_t* place = block + part + 2 * (i / coding.span * kPanel + c % kPanel);
+        uint16_t half = least + generator() % 0x400;
+        i % coding.span ? std::memcpy(&half, place, 2) : std::memcpy(place, &half, 2);
+        return from_f16(half);
+      };
+      for (int i = 0, steps = coding.scale_steps.bits; i < at.inputs; i++) {
+        int code = plane(at.low, coding.bits, i), high = plane(at.high, coding.high_bits, i);
+        code = coding.book ? coding.book[code | high << 3] : code | high << coding.bits;
+        float step = steps ? field(at.steps, i / coding.group * steps, steps) : 1;
+        m.values[c * kDepth + first + i] = number(0, i, 0x2000) * step * (code - coding.zero) +
+                                           (coding.has_offsets ? number(at.offsets, i, 0xb000) : 0);
       }
-    }
+    });
   }
   return m;
 }
@@ -197,7 +211,7 @@ void check_experts(Machine machine) {
     words.resize(weights.size() / 2);
     for (int c = 0; c < columns; c++) {
       pack_column(reinterpret_cast<const uint8_t*>(&weights[c * depth]), Dtype::F32, depth,
-                  &words[c / kPanel * depth / 2 * kPanel + c % kPanel]);
+                  &words[c / kPanel * depth / 2 * kPanel], c % kPanel);
     }
     Weights packed{words.data(), columns / kPanel, size_t(depth / 2 * kPanel), {}};
     return Linear{nullptr,  depth,   {},
@@ -207,7 +221,7 @@ void check_experts(Machine machine) {
   };
   Values x = normal(kTokens * kWidth), scores = normal(kTokens * kPanel), exact(x.size());
   std::vector<Pair> words[kExperts][2];
-  std::vector<std::array<Linear, 2>> each;
+  std::vector<std::vector<Linear>> each;
   for (int e = 0; e < kExperts; e++) {
     Values inner = normal(2 * kInner * kWidth), down = normal(kWidth * kInner);
     each.push_back({product(inner, kWidth, Epilogue::swiglu, words[e][0]),
@@ -365,16 +379,32 @@ void check(Machine machine) {
 
   check_linear(machine, plain(), x, nullptr, 1e-5);
   check_embed(machine, plain(), 0);
+  check_linear(machine, plain(Dtype::F16), x, nullptr, 1e-5);
+  check_embed(machine, plain(Dtype::F16), 1e-7);
+  static constexpr uint8_t kBook[] = {0,  9, 3,  77, 128, 5, 200, 31,
+                                      64, 1, 99, 17, 250, 8, 140, 255};
+  const Coding codings[] = {{8, 32, 32, Dtype::F16, 128},
+                            {8, 16, 64, Dtype::F16, 0, 0, true},
+                            {4, 32, 32, Dtype::F16, 8},
+                            {4, 64, 64, Dtype::F16, 0, 0, true},
+                            {4, 32, 128, Dtype::F16, 16, 1},
+                            {4, 16, 256, Dtype::F16, 32, 2, false, false, {6}},
+                            {2, 16, 256, Dtype::F16, 0, 0, true, false, {4}},
+                            {2, 16, 256, Dtype::F16, 4, 1},
+                            {4, 32, 256, Dtype::F16, 128, 0, false, false, {7}, {}, kBook},
+                            {2, 32, 256, Dtype::F16, 43, 1, false, false, {}, {}, kBook},
+                            {1, 32, 128, Dtype::F16, 1, 0, false, false, {}, {}, kBook}};
+  for (const Coding& coding : codings) {
+    Matrix m = coded(coding, false);
+    check_linear(machine, m, x, nullptr, 0.014);
+    check_embed(machine, m, 1e-6);
+    if (coding.group > kPanel) check_linear(machine, coded(coding, true), extreme, nullptr, 0.014);
+  }
   for (int bits : {4, 8}) {
     // Rounding to `n` steps over six deviations errs by 1.7 / n; activations have at least 128.
     double rounding = 1.7 / ((1 << bits) - 1);
-    for (int group : {16, 32, 64}) {
-      check_linear(machine, coded({bits, group}, false), x, nullptr, 0.014);
-      check_linear(machine, coded({bits, group}, true), extreme, nullptr, 0.014);
-      check_embed(machine, coded({bits, group}, false), 1e-6);
-    }
     for (int group : {64, 192}) {
-      Coding coding{bits, group, true};
+      Coding coding = rotated_coding(bits, group);
       check_linear(machine, quantised(machine, coding, scales.data()), x, scales.data(),
                    rounding + 0.01);
       check_embed(machine, quantised(machine, coding, nullptr), rounding);

@@ -14,8 +14,8 @@ constexpr int kStreamRows = 1;
 constexpr int kStreamRows = kTileRows;
 #endif
 
-// Adding an integer below 2^22 to this float's bits adds it to its value, so that a sum which starts
-// from those bits needs no conversion.
+// Adding an integer below 2^22 to this float's bits adds it to its value, so that a sum which
+// starts from those bits needs no conversion.
 constexpr float kFloatBias = 0x1.8p23f;
 
 // One group of inputs in a stream of `rows`. After a header it has a turn for each 16 inputs, with
@@ -46,7 +46,7 @@ constexpr int kStretch = 4 * kMaxGroup;
 inline void quantise_activations(Rows<const float> x, int groups, const Coding& coding, int row,
                                  CodedGroup<char> to) {
   const bool narrow = is_narrow(coding);
-  const int group = coding.group, shift = (narrow ? 0 : kCodeShift<8>) - coding.zero;
+  const int group = coding.group, shift = (narrow ? 0 : kCodeShift<8>)-coding.zero;
   float tops[kStretch / kPanel];
   for (int g = 0; g < groups; g++) {
     Floats top = splat(1e-30f);

@@ -20,13 +20,14 @@ void embed(const Embed& op, int row, int entry) {
   const Coding& coding = table.coding;
   const char* panel = reinterpret_cast<const char*>(lines);
   auto half = [&](const void* halves, int i) {
-    return from_halves(Halves{load<uint16_t>(static_cast<const char*>(halves) +
-                                             2 * (i * kPanel + column))})[0];
+    return from_halves(
+        Halves{load<uint16_t>(static_cast<const char*>(halves) + 2 * (i * kPanel + column))})[0];
   };
   if (coding.bits == 16) {
     for (int i = 0; i < op.size; i++) {
-      write(i, coding.dtype == Dtype::F16 ? half(panel, i)
-                                          : from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16));
+      write(i, coding.dtype == Dtype::F16
+                   ? half(panel, i)
+                   : from_bf16(lines[i / 2 * kPanel + column] >> i % 2 * 16));
     }
     return;
   }

@@ -62,8 +62,8 @@ void prepare(const Linear& op, int row, int rows, int input_row) {
     alignas(64) float values[kStretch];
     for (int i = first; i < first + count; i += kLanes) {
       store(values + i - first, i >= depth || op.order ? Floats{}
-                                : scales   ? input(i) * load(scales + i)
-                                           : input(i));
+                                : scales               ? input(i) * load(scales + i)
+                                                       : input(i));
     }
     for (int i = first; op.order && i < min(depth, first + count); i++) {
       int from = op.order[i];

@@ -1,4 +1,5 @@
-// The microkernel for panels of pairs, in bf16, float16 or int8, and the tiling that both kernels share.
+// The microkernel for panels of pairs, in bf16, float16 or int8, and the tiling that both kernels
+// share.
 //
 // A lane is an output column, and sums its products in the order of depth. Tile shapes decide
 // only which sums advance together, so a row has the same bits among any number of others.
@@ -119,7 +120,9 @@ template <int Bits, Held Kind, int R, int P, int Gap>
         if constexpr (Kind == Held::f16) {
           outer_product(
               sums, [&](int r) { return splat(rows[r][2 * (k + pair) + step]); },
-              [&](int v) { return from_halves(load<Halves>(line(v) + (step * kPanel + lane(v)) / 2)); },
+              [&](int v) {
+                return from_halves(load<Halves>(line(v) + (step * kPanel + lane(v)) / 2));
+              },
               [](Floats sum, Floats x, Floats w) { return accumulate_floats(sum, x, w); });
         } else if constexpr (Kind == Held::bf16) {
           outer_product(
@@ -154,7 +157,8 @@ void multiply(int rows, Rows<const OperandFor<Bits, Kind>> a, const Panels& b, R
     sweep(rows - row, b.count, [&]<int R, int P>(int panel) {
       // With several bands, neighbouring prefetches would name one line, and take the FMAs' slots.
       if constexpr (R == kTileRows) {
-        if (bands >= 4) return tile<Bits, Kind, R, P, 4>(a.from(row), b, panel, share, out.from(row));
+        if (bands >= 4)
+          return tile<Bits, Kind, R, P, 4>(a.from(row), b, panel, share, out.from(row));
       }
       tile<Bits, Kind, R, P, 1>(a.from(row), b, panel, share, out.from(row));
     });

@@ -120,7 +120,8 @@ void multiply_codes(const Coding& coding, int rows, Rows<const char> streams,
   // With a dot product, narrow codes in bytes need no kernel of their own.
   constexpr int kNarrow = kDotProduct && !kCodeShift<8> ? 8 : 4;
   const bool one_tile = rows <= kTileRows, narrow = is_narrow(coding);
-  const bool in_place = coding.bits == 8 || (coding.bits == 4 && narrow && one_tile && !coding.grid);
+  const bool in_place =
+      coding.bits == 8 || (coding.bits == 4 && narrow && one_tile && !coding.grid);
   const auto multiply = !narrow    ? multiply_block<8, 8>
                         : in_place ? multiply_block<4, 4>
                                    : multiply_block<kNarrow, 8>;
@@ -130,7 +131,8 @@ void multiply_codes(const Coding& coding, int rows, Rows<const char> streams,
   b.is_affine = is_affine(coding);
   std::memset(out, 0, rows * sizeof *out);
   for_blocks(coding, panels.depth, [&](int, size_t offset, const BlockLayout& layout) {
-    const int early = one_tile && !in_place ? layout.size * EARLY / 4 : 0;  // Prefetched while widening.
+    const int early =
+        one_tile && !in_place ? layout.size * EARLY / 4 : 0;  // Prefetched while widening.
     Prefetcher ahead(panels.starts, offset + panels.lead, early, layout.inputs / kUnit);
     for (int p = 0; p < panels.count; p++, ahead.starts++) {
       const char* block = panels.starts[p] + offset;

@@ -62,7 +62,8 @@ GroupPlace place_of(const Coding& coding, int depth, int first_input, Pair* pane
   int inputs = block_inputs(coding), block = first_input / inputs;
   int group = first_input % inputs / coding.group;
   char* start = reinterpret_cast<char*>(panel) + size_t(block) * block_layout(coding, inputs).size;
-  BlockLayout layout = block_layout(coding, min(inputs, coded_depth(coding, depth) - block * inputs));
+  BlockLayout layout =
+      block_layout(coding, min(inputs, coded_depth(coding, depth) - block * inputs));
   char* scales = start + group * kPanel * sizeof(uint16_t);
   return {scales, scales + layout.offsets,
           start + layout.low + group * coding.group * coding.bits / kUnit * kLineBytes};

@@ -126,8 +126,8 @@ template <int Bits, int To>
 inline Words plane_quad(const char* unit, int quad) {
   Words word = load<Words>(unit + quad * Bits / 8 * kLineBytes);
   int from = quad * Bits % 8;
-  return (from < To ? word << (To - from) : word >> (from - To)) &
-         0x01010101u * ((1 << Bits) - 1) << To;
+  return (from < To ? word << (To - from) : word >> (from - To)) & 0x01010101u * ((1 << Bits) - 1)
+                                                                       << To;
 }
 
 // Writes a line for each four inputs.

@@ -15,6 +15,7 @@ from tokenmill.backends.native.machine import open_machine
 from tokenmill.bench.runner import read_graph
 from tokenmill.options import Options
 from tokenmill.weights.checkpoint import open_checkpoint
+from tokenmill.weights.coding import BF16, Coding
 
 DRAW = Draw(None, {}, 1.0, {}, 1.0, 0.0, 0, 1.0, 0)
 
@@ -73,8 +74,12 @@ def test_buffers_of_the_wrong_shape():
     table = np.zeros((1, 8, 16), np.uint32)
     for shape in (3, 16), (4, 32):
         with pytest.raises(ValueError, match="wrong shape"):
-            program.embed(table, (16, 0, False), 16, np.zeros(shape, np.float32))
-    for coding in (8, 32, False), (4, 0, False), (4, 48, True), (3, 64, False), (8, 512, False):
+            program.embed(table, BF16, 16, np.zeros(shape, np.float32))
+    grid = Coding(2, 32, 256, grid="ternary", index_bits=13)
+    for coding in (
+        grid,
+        *(Coding(b, n, n) for b, n in [(8, 32), (4, 0), (4, 48), (3, 64), (8, 512)]),
+    ):
         with pytest.raises(ValueError, match=r"wrong shape|unusable coding"):
             program.embed(table, coding, 16, np.zeros((4, 16), np.float32))
     with pytest.raises(ValueError, match="outside"):

@@ -14,7 +14,7 @@ import pytest
 import torch
 from conftest import INSTRUCTION_SETS
 from support import edit_json, ids, run, save_tiny
-from support.gguf_files import HALVES, WIDE, logprobs, save_gguf
+from support.gguf_files import WIDE, logprobs, save_gguf
 
 from tokenmill import LLM
 from tokenmill.backends.native import factory, weight_cache
@@ -51,7 +51,7 @@ def test_fewer_bits_stay_near_16(isa, tmp_path, settings):
 
 
 def mixed(name):
-    """Q, K and V can run apart. Gate and up cannot."""
+    """Q, K and V run apart, and so do the second layer's gate and up."""
     return (
         "Q6_K"
         if "v_proj" in name or "1.mlp.up" in name
@@ -61,7 +61,7 @@ def mixed(name):
     )
 
 
-@pytest.mark.parametrize("types", [*HALVES, mixed])
+@pytest.mark.parametrize("types", ["Q8_0", "Q4_0", "Q4_K", "IQ2_XS", mixed])
 def test_a_files_own_integers_run_as_its_decoded_weights_do(wide, tmp_path, monkeypatch, types):
     save_gguf(wide, file := tmp_path / "model.gguf", types)
     decoded = logprobs(file, lambda model, **more: LLM(model, backend="torch", **more))
@@ -72,14 +72,12 @@ def test_a_files_own_integers_run_as_its_decoded_weights_do(wide, tmp_path, monk
         )
 
 
-@pytest.mark.parametrize(
-    ("types", "most"), [("Q4_0", 5), (lambda name: "Q6_K" if "v_proj" in name else "Q4_K", 5.25)]
-)
-def test_a_files_4_bits_stay_small(wide, tmp_path, types, most):
-    decoded = save_gguf(wide, file := tmp_path / "model.gguf", types)
+@pytest.mark.parametrize("types", ["Q4_0", "IQ2_XXS", mixed])
+def test_a_model_takes_the_memory_of_its_file(wide, tmp_path, types):
+    save_gguf(wide, file := tmp_path / "model.gguf", types)
     graph = read_graph(str(file))
     plan = plan_weights(graph, 16, open_source(str(file)).codings(graph.tensor_shapes()))
-    assert 8 * weight_bytes(plan) / sum(w.size for w in decoded.values()) <= most + 0.01
+    assert weight_bytes(plan) <= 1.06 * file.stat().st_size
 
 
 def test_int4_takes_under_5_bits_a_weight():

@@ -29,7 +29,9 @@ HALVES = {
     "Q5_K": {0: 1, 2: 15.5},
     "Q6_K": {208: 1},
     "IQ4_NL": {0: 1},
-    "IQ4_XS": {0: 1},
+    **{f"IQ{kind}": {0: 1} for kind in ("1_S", "2_XXS", "2_XS", "2_S", "3_XXS", "3_S", "4_XS")},
+    "TQ1_0": {52: 1},
+    "TQ2_0": {64: 1},
 }
 # GGUF's names for model types and settings, where they differ.
 KINDS = {
@@ -88,7 +90,7 @@ def weights_of(model):
     """Its tensors as a backend reads them: decoded, and from their codes where they have any."""
     tensors = open_source(str(model)).tensors(read_graph(str(model)).tensor_shapes())
     coded = {
-        name: np.vstack([c.floats() for _, c in t.codes()])
+        name: np.vstack([c.floats(t.coding) for _, c in t.codes()])
         for name, t in tensors.items()
         if t.coding
     }
@@ -102,6 +104,11 @@ def random_blocks(kind, shape, deviation=1.0, seed=0):
     blocks = generator.integers(0, 256, (np.prod(shape) // weights, size), np.uint8)
     if kind == "MXFP4":
         blocks[:, 0] = generator.integers(115, 130, len(blocks))
+    elif kind == "NVFP4":
+        blocks[:, :4] &= 127
+    elif kind == "IQ1_M":  # The scale's top four bits.
+        blocks[:, 55] = blocks[:, 55] & 0x8F | 0x20
+    if kind not in HALVES:
         return blocks.reshape(*shape[:-1], -1)
     scales = generator.normal(size=(len(blocks), 1))
     for _ in range(2):  # The first pass finds the deviation that these scales give.

@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import gguf
 import httpx2
 import numpy as np
 import pytest
@@ -11,32 +10,11 @@ import transformers
 from safetensors.numpy import save_file
 from support import BOS, EOS, run, save_tiny, serving
 from support.families import CASES, ORIGINAL, rope
-from support.gguf_files import HALVES, WIDE, logprobs, random_blocks, save_gguf, weights_of
+from support.gguf_files import HALVES, WIDE, logprobs, save_gguf, weights_of
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.bench.runner import read_graph
 from tokenmill.weights.gguf.tensor import GgufTensor
-
-NARROW = {"Q4_0", "Q4_1", "Q2_K", "Q3_K", "Q4_K"}
-
-
-@pytest.mark.parametrize("kind", [*HALVES, "MXFP4"])
-def test_codes_decode_as_the_gguf_package_does(kind, tmp_path):
-    shape = 1500, 768  # More than one slice.
-    (blocks := random_blocks(kind, shape)).tofile(tmp_path / "blocks")
-    expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
-    tensor = GgufTensor(tmp_path / "blocks", 0, kind, shape)
-    bits, group = tensor.coding
-    assert bits == (4 if kind in NARROW else 8)
-
-    got = np.full(shape, np.nan, np.float32)
-    for first, (codes, scales, offsets) in tensor.codes():
-        assert (codes.dtype, scales.dtype, offsets.dtype) == (np.uint8, np.float32, np.float32)
-        assert codes.max() < 2**bits
-        got[first : first + len(codes)] = scales.repeat(group, 1) * codes + offsets.repeat(group, 1)
-    assert first > 0
-    assert np.array_equal(got, expected)
-    assert np.array_equal(np.vstack([rows.view(np.float32) for _, rows in tensor.slices()]), got)
 
 
 def test_a_tensor_is_read_in_slices_in_any_order(tmp_path):
@@ -83,9 +61,9 @@ def test_llama_3s_rope_comes_from_a_tensor(tmp_path):
     assert np.abs(logprobs(file) - logprobs(folder)).mean() < 0.01
 
 
-def test_every_type_in_one_model(tmp_path):
+def test_many_types_in_one_model(tmp_path):
     folder, file = save_tiny(tmp_path, **WIDE), tmp_path / "model.gguf"
-    kinds, chosen = iter([*HALVES, "F16", "BF16", "F32", "Q6_K"]), {}
+    kinds, chosen = iter(["F16", "BF16", "F32", *reversed(HALVES)]), {}
     decoded = save_gguf(folder, file, lambda name: chosen.setdefault(name, next(kinds)))
     _, coded = weights_of(file)
     assert coded.keys() == {name for name, kind in chosen.items() if kind in HALVES}

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tokenmill.errors import SetupError
 from tokenmill.weights import safetensors
+from tokenmill.weights.coding import MXFP4
 from tokenmill.weights.quantised import tensor as quantised
 from tokenmill.weights.source import open_source
 
@@ -93,20 +94,19 @@ def save_mxfp4(folder, exponents=(104, 140)):
     return one_by_one(model.state_dict() | mxfp4(folder, exponents), oss=True)
 
 
-def test_mxfp4_is_exact_in_float16(tmp_path):
+def test_mxfp4_is_exact(tmp_path):
     tensors = assert_serves(tmp_path, expected := save_mxfp4(tmp_path))
     codings = open_source(str(tmp_path)).codings(shapes_of(expected))
     assert codings == {name: t.coding for name, t in tensors.items() if t.coding}
-    assert list(codings.values()) == [(8, 32)] * 18
+    assert list(codings.values()) == [MXFP4] * 18
     for name in codings:
         for first, codes in tensors[name].codes():
-            headers = (part.astype(np.float16).astype(np.float32) for part in codes[1:])
-            got = type(codes)(codes.codes, *headers).floats()
+            got = codes.floats(MXFP4)
             assert np.array_equal(got, expected[name][first : first + len(got)].float())
 
 
-def test_scales_beyond_float16_are_refused(tmp_path):
-    tensors = assert_serves(tmp_path, save_mxfp4(tmp_path, (130, 142)))
+def test_scales_far_too_large_are_refused(tmp_path):
+    tensors = assert_serves(tmp_path, save_mxfp4(tmp_path, (130, 150)))
     with pytest.raises(SetupError, match=r"experts\.2\.up_proj\.weight .* too large"):
         list(tensors[f"{EXPERT}.2.up_proj.weight"].codes())
 

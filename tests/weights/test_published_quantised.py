@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from support import SMOL, edit_json, ids, packers, run, save_tiny
 from support.gguf_files import logprobs
+from support.panels import held_by_the_kernels
 from support.published import assert_serves, edit_weights, shapes_of
 from support.same_bits import bits
 
@@ -25,41 +26,42 @@ from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.quantised import tensor as quantised
 from tokenmill.weights.safetensors import read_tensors
+from tokenmill.weights.tensor import all_floats
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "head_dim": 32}
 MIXTURE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 DOWN = "model.layers.1.mlp.down_proj"
 
 
-def case(name, coding, packer, *marks, **settings):
-    return pytest.param(partial(packer, **settings), coding, id=name, marks=marks)
+def case(name, width, packer, *marks, **settings):
+    return pytest.param(partial(packer, **settings), width, id=name, marks=marks)
 
 
 ct, slow = packers.compressed_tensors, pytest.mark.slow
 MAIN = [
-    case("awq", (4, 32), packers.in_words, method="awq", group=64),
-    case("gptq", (4, 32), packers.in_words, method="gptq", group=128),  # A last group is short.
-    case("gptq, act-order", None, packers.in_words, method="gptq", act_order=True),
-    case("fp8, blocks", (8, 32), packers.fp8, weight_block_size=(32, 64)),
-    case("W8A8", (8, 32), ct, preset="W8A8"),
-    case("W4A16", (4, 32), ct, preset="W4A16", group_size=64),
-    case("AutoAWQ", (4, 32), packers.awq, slow, group=32),
-    case("GPTQModel", (4, 32), packers.gptq, slow, bits=4, group_size=64),
+    case("awq", 4, packers.in_words, method="awq", group=64),
+    case("gptq", 4, packers.in_words, method="gptq", group=128),  # A last group is short.
+    case("gptq, act-order", 4, packers.in_words, method="gptq", act_order=True),
+    case("fp8, blocks", 8, packers.fp8, weight_block_size=(32, 64)),
+    case("W8A8", 8, ct, preset="W8A8"),
+    case("W4A16", 4, ct, preset="W4A16", group_size=64),
+    case("AutoAWQ", 4, packers.awq, slow, group=32),
+    case("GPTQModel", 4, packers.gptq, slow, bits=4, group_size=64),
 ]
 OTHERS = [
-    case("fp8, whole", (8, 32), packers.fp8, weight_block_size=None),
-    case("fp8, exponents", (8, 32), packers.fp8, weight_block_size=(64, 64), scale_fmt="ue8m0"),
-    case("W4A16, zeros", (4, 16), ct, preset="W4A16_ASYM", group_size=16),
+    case("fp8, whole", 8, packers.fp8, weight_block_size=None),
+    case("fp8, exponents", 8, packers.fp8, weight_block_size=(64, 64), scale_fmt="ue8m0"),
+    case("W4A16, zeros", 4, ct, preset="W4A16_ASYM", group_size=16),
     case("W4A16, short groups", None, ct, preset="W4A16", group_size=8),
-    case("W8A16, zeros", (8, 32), ct, preset="W8A16", symmetric=False, group_size=32),
-    case("W8A8, zeros", (8, 32), ct, preset="W8A8", symmetric=False),
-    case("W8A8, whole", (8, 32), ct, preset="W8A8", strategy="tensor", symmetric=False),
-    case("FP8", (8, 32), ct, preset="FP8"),
-    case("FP8_DYNAMIC", (8, 32), ct, preset="FP8_DYNAMIC"),
-    case("FP8_BLOCK", (8, 32), ct, preset="FP8_BLOCK"),  # The last blocks are short.
-    case("GPTQModel, v2", (4, 16), packers.gptq, slow, bits=4, group_size=16, format="gptq_v2"),
-    case("GPTQModel, rows", (8, 32), packers.gptq, slow, bits=8, group_size=-1),
-    case("GPTQModel, act-order", None, packers.gptq, slow, bits=4, group_size=32, desc_act=True),
+    case("W8A16, zeros", 8, ct, preset="W8A16", symmetric=False, group_size=32),
+    case("W8A8, zeros", 8, ct, preset="W8A8", symmetric=False),
+    case("W8A8, whole", 8, ct, preset="W8A8", strategy="tensor", symmetric=False),
+    case("FP8", 8, ct, preset="FP8"),
+    case("FP8_DYNAMIC", 8, ct, preset="FP8_DYNAMIC"),
+    case("FP8_BLOCK", 8, ct, preset="FP8_BLOCK"),  # The last blocks are short.
+    case("GPTQModel, v2", 4, packers.gptq, slow, bits=4, group_size=16, format="gptq_v2"),
+    case("GPTQModel, rows", 8, packers.gptq, slow, bits=8, group_size=-1),
+    case("GPTQModel, act-order", 4, packers.gptq, slow, bits=4, group_size=32, desc_act=True),
 ]
 
 
@@ -90,30 +92,26 @@ def packed(folder, pack):
 
 
 @pytest.mark.parametrize("folder", ["experts"], indirect=True)
-@pytest.mark.parametrize(("pack", "coding"), MAIN + OTHERS)
-def test_matrices_decode_as_their_library_does(folder, pack, coding):
+@pytest.mark.parametrize(("pack", "width"), MAIN + OTHERS)
+def test_matrices_decode_as_their_library_does(folder, pack, width):
     expected, names = packed(folder, pack)
     tensors = assert_serves(folder, expected)
     codings = ModelFolder(folder).codings(shapes_of(expected))
-    assert codings == (dict.fromkeys(names, coding) if coding else {})
-    stored = load_file(folder / "model.safetensors")
-    for name in codings:
+    assert {name: c.bits for name, c in codings.items()} == (
+        dict.fromkeys(names, width) if width else {}
+    )
+    for name, coding in codings.items():
         assert tensors[name].coding == coding
-        runs = [codes for _, codes in tensors[name].codes()]
-        assert max(codes.codes.max() for codes in runs) < 2 ** coding[0]
-        got = np.vstack([codes.floats() for codes in runs]).reshape(-1, coding[1])
-        weights = expected[name].float().numpy().reshape(got.shape)
-        error, tops = abs(got - weights), abs(weights).max(1, keepdims=True)
-        exact = error <= abs(weights) / 2048 + tops / 1e6  # But for a scale's rounding to float16.
-        if name in stored and stored[name].dtype == torch.float8_e4m3fn:
-            exact |= (abs(weights) < tops / 8) & (error <= tops / 127)
-        assert exact.all(), name
+        coded = np.vstack([codes.floats(coding) for _, codes in tensors[name].codes()])
+        assert np.array_equal(coded, all_floats(tensors[name]))
+        if not coding.ordered:
+            assert np.array_equal(held_by_the_kernels(tensors[name]), coded)
 
 
 @pytest.mark.parametrize("folder", [pytest.param("dense", marks=slow), "experts"], indirect=True)
-@pytest.mark.parametrize(("pack", "coding"), MAIN)
-def test_a_model_is_near_its_decoded_form_and_has_the_same_bits(folder, tmp_path, pack, coding):
-    assert_runs(folder, shutil.copytree(folder, tmp_path / "plain"), pack, coding)
+@pytest.mark.parametrize(("pack", "width"), MAIN)
+def test_a_model_is_near_its_decoded_form_and_has_the_same_bits(folder, tmp_path, pack, width):
+    assert_runs(folder, shutil.copytree(folder, tmp_path / "plain"), pack, width)
 
 
 def test_a_mended_config_is_not_served_from_the_weight_cache(folder, tmp_path):
@@ -129,15 +127,15 @@ def test_a_mended_config_is_not_served_from_the_weight_cache(folder, tmp_path):
 def test_gpt_oss_in_mxfp4(tmp_path):
     experts = {"num_local_experts": 3, "num_experts_per_tok": 2, "rope_parameters": None}
     folder = save_tiny(tmp_path / "model", "gpt_oss", **SIZES | experts)
-    assert_runs(folder, shutil.copytree(folder, tmp_path / "plain"), packers.mxfp4, (8, 32))
+    assert_runs(folder, shutil.copytree(folder, tmp_path / "plain"), packers.mxfp4, 4)
 
 
-def assert_runs(folder, plain, pack, coding):
+def assert_runs(folder, plain, pack, width):
     weights, _ = packed(folder, pack)
     edit_weights(plain, lambda _: weights)
     expected, got = logprobs(plain), logprobs(folder)
     assert np.median(abs(got - expected)) < 0.03 * expected.std()  # A near tie may swap experts.
-    assert np.array_equal(got, expected) == (coding is None)
+    assert np.array_equal(got, expected) == (width is None)
 
     prompts = [{"prompt_token_ids": ids(count, count)} for count in (3, 17, 70)]
     params = SamplingParams(max_tokens=6, logprobs=3, seed=0, ignore_eos=True)
@@ -190,7 +188,7 @@ def test_compressed_tensors_in_act_order(folder):
         stored[f"{name}_g_idx"] = (order // 32).int()
 
     edit_weights(folder, shuffle)
-    assert not assert_serves(folder, expected | {name: expected[name][:, order]})[name].coding
+    assert assert_serves(folder, expected | {name: expected[name][:, order]})[name].coding.ordered
 
 
 class Hub:
@@ -212,7 +210,7 @@ class Hub:
 def test_the_plan_needs_no_download(folder):
     expected, names = packed(folder, partial(packers.in_words, method="gptq"))
     source = ModelFolder(folder, hub := Hub(folder))
-    assert source.codings(shapes_of(expected)) == dict.fromkeys(names, (4, 32))
+    assert source.codings(shapes_of(expected)).keys() == names
     assert hub.file.exists()
     assert source.tensors(shapes_of(expected)).keys() == expected.keys()
 

@@ -9,7 +9,7 @@ from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BackendFactory
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
-from tokenmill.weights.tensor import Coding
+from tokenmill.weights.coding import Coding
 
 logger = logging.getLogger(__name__)
 

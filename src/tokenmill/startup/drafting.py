@@ -17,9 +17,10 @@ from tokenmill.models.config import Config
 from tokenmill.options import Options, format_size
 from tokenmill.startup.placement import Companions, Placement
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.coding import Coding
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.source import Source, open_source
-from tokenmill.weights.tensor import Coding, Tensors
+from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from tokenmill.errors import SetupError
 from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.options import Options, format_size, parse_size
 from tokenmill.startup.devices import backend_factory, choose_device
-from tokenmill.weights.tensor import Coding, Tensors
+from tokenmill.weights.coding import Coding
+from tokenmill.weights.tensor import Tensors
 
 _LEAST_CACHE_TOKENS = 256
 _MOST_BLOCKS = 2**31 // BLOCK_SIZE - 1  # Kernels count a cache's tokens in int32.

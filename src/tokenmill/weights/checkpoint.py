@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.coding import Coding
 from tokenmill.weights.files import read_json
 from tokenmill.weights.mlx import undo_mlx
 from tokenmill.weights.names import Names, is_spare, module_of
@@ -16,15 +17,7 @@ from tokenmill.weights.quantised.config import read_scheme
 from tokenmill.weights.quantised.formats import take_quantised
 from tokenmill.weights.safetensors import Header, PlainTensor, not_floats
 from tokenmill.weights.shards import read_weights, weight_files
-from tokenmill.weights.tensor import (
-    ITEM_BYTES,
-    MISMATCH,
-    Coding,
-    Shapes,
-    Tensor,
-    Tensors,
-    check_shapes,
-)
+from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes, Tensor, Tensors, check_shapes
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
 _FUSED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv"}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.weights.tensor import Bytes, Codes, Floats, Tensors
+from tokenmill.weights.coding import Bytes, Codes, Floats
+from tokenmill.weights.tensor import Tensors, to_bf16
 
 _SLICE_WEIGHTS = 4 << 20
 # A weight is a sum of four random bytes, which is nearly normal. numpy's own distributions call
@@ -21,7 +22,7 @@ class RandomTensor:
 
     seed: int
     shape: tuple[int, ...]
-    dtype = "F32"
+    dtype = "BF16"
     coding = None
     file = None
 
@@ -37,7 +38,10 @@ class RandomTensor:
             count = min(step, rows - first) * width
             a, b, c, d = _random_bytes(generator, 4 * count).reshape(4, -1, width)
             values = (a.astype(np.int16) + b + c + d - _SUM_MEAN).astype(np.float32)
-            yield first, (values * np.float32(self.deviation / _SUM_DEVIATION)).view(np.uint8)
+            yield (
+                first,
+                to_bf16(values * np.float32(self.deviation / _SUM_DEVIATION)).view(np.uint8),
+            )
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         raise TypeError("only a quantised tensor has codes")

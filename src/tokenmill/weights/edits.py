@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill import numerics
-from tokenmill.weights.tensor import Bytes, Codes, Floats, Tensor, to_floats
+from tokenmill.weights.coding import Bytes, Codes, Floats
+from tokenmill.weights.tensor import Tensor, to_bf16, to_floats
 
 Pair = tuple[Floats, Floats]  # [rank, inputs] and [outputs, rank].
 
@@ -62,24 +63,18 @@ class Edit:
         for rows, values in _in_bf16(source):
             words[rows] = values
         if self.rows:
-            words[self.rows[0]] = _to_bf16(self.rows[1])
+            words[self.rows[0]] = to_bf16(self.rows[1])
         held = HeldTensor(words)
         if self.pair:
             down, up = self.pair
             for first, stored in held.slices():
                 rows = slice(first, first + len(stored))
                 merged = to_floats(stored, "BF16") + numerics.matmul(up[rows], down)
-                words[rows] = _to_bf16(merged.astype(np.float32))
+                words[rows] = to_bf16(merged.astype(np.float32))
         same = all(np.array_equal(words[rows], values) for rows, values in _in_bf16(base))
         return None if same else held
 
 
 def _in_bf16(matrix: Tensor) -> Iterator[tuple[slice, NDArray[np.uint16]]]:
     for first, stored in matrix.slices():
-        yield slice(first, first + len(stored)), _to_bf16(to_floats(stored, matrix.dtype))
-
-
-def _to_bf16(values: Floats) -> NDArray[np.uint16]:
-    """Rounds to the nearest, and a tie to the even one."""
-    bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+        yield slice(first, first + len(stored)), to_bf16(to_floats(stored, matrix.dtype))

@@ -12,12 +12,13 @@ from xxhash import xxh3_128_hexdigest
 
 from tokenmill.weights import shards, snapshot
 from tokenmill.weights.checkpoint import check_headers, open_checkpoint, read_codings
+from tokenmill.weights.coding import Coding
 from tokenmill.weights.files import list_files, parse_json, read_json, read_text
 from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.quantised.config import read_scheme
 from tokenmill.weights.safetensors import Header, absent_tensors
-from tokenmill.weights.tensor import Coding, Shapes, Tensors
+from tokenmill.weights.tensor import Shapes, Tensors
 from tokenmill.weights.vocabulary.formats import read_tokenizer, tokenizer_files
 from tokenmill.weights.vocabulary.settings import TokenizerSettings, token_text
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.coding import Floats
 from tokenmill.weights.safetensors import Header, PlainTensor
-from tokenmill.weights.tensor import Floats
 
 _STACKED = re.compile(r"(.*)\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj\.(?:weight|bias))")
 _HYBRID_NORM = re.compile(r".*(_layernorm|\.[qk]_norm|model\.norm)\.weight")

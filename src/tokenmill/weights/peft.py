@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.errors import SetupError, range_problem
+from tokenmill.weights.coding import Floats
 from tokenmill.weights.edits import Edit, Pair
 from tokenmill.weights.files import read_json
 from tokenmill.weights.names import Names, module_of
 from tokenmill.weights.safetensors import PlainTensor
 from tokenmill.weights.shards import read_weights
-from tokenmill.weights.tensor import ITEM_BYTES, Floats, Shapes, to_floats
+from tokenmill.weights.tensor import ITEM_BYTES, Shapes, to_floats
 
 MAX_RANK = 256
 CONFIG = "adapter_config.json"

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.coding import Bytes, Codes, Floats
 from tokenmill.weights.files import check_not_pointer, damaged, reading
-from tokenmill.weights.tensor import Bytes, Codes, Floats, to_floats
+from tokenmill.weights.tensor import to_floats
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLICE_BYTES = 16 << 20

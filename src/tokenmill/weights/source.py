@@ -6,12 +6,13 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from tokenmill.weights.coding import Coding
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.gguf.download import GgufFile, cached_ggufs, fetch_gguf, list_ggufs
 from tokenmill.weights.gguf.model import GgufModel
 from tokenmill.weights.hub import HubError, Repository
 from tokenmill.weights.snapshot import complete_snapshot, has_only_gguf
-from tokenmill.weights.tensor import Coding, Shapes, Tensors
+from tokenmill.weights.tensor import Shapes, Tensors
 
 
 class Source(Protocol):

@@ -2,38 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.coding import Bytes, Codes, Coding, Floats
 
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 MISMATCH = "check that config.json belongs to these weights"
-
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
-
-
-class Coding(NamedTuple):
-    """How a quantised matrix's integers are grouped."""
-
-    bits: int  # A code fits in this many: 4 or 8.
-    group: int  # This many inputs share a scale and an offset: 16 or 32.
-
-
-class Codes(NamedTuple):
-    """Rows of a quantised matrix, with the file's own integers: weight = scale * code + offset."""
-
-    codes: Bytes  # [rows, inputs]
-    scales: Floats  # [rows, inputs // group]
-    offsets: Floats  # [rows, inputs // group]
-
-    def floats(self) -> Floats:
-        values = self.codes.reshape(*self.scales.shape, -1) * self.scales[..., None]
-        values += self.offsets[..., None]
-        return values.reshape(self.codes.shape)
 
 
 class Tensor(Protocol):
@@ -72,6 +50,12 @@ def to_floats(stored: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)
     return stored.view(f"<f{ITEM_BYTES[dtype]}").astype(np.float32)
+
+
+def to_bf16(values: Floats) -> NDArray[np.uint16]:
+    """Rounds to the nearest, and a tie to the even one."""
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
 def all_floats(tensor: Tensor) -> Floats:

@@ -6,12 +6,13 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.interface import SampleRequest, Span
 from tokenmill.backends.layers import Attention
+from tokenmill.weights.coding import Coding
 
 _Floats = NDArray[np.float32]
 _Pairs = NDArray[np.uint32]
 _Norm = tuple[_Floats, int, float] | None
-_Coding = tuple[int, int, bool]
-_Product = tuple[_Floats | None, _Pairs, _Coding, _Floats | None]  # Input scales first, bias last.
+# Input scales and their order first, and bias last.
+_Product = tuple[_Floats | None, NDArray[np.int32] | None, _Pairs, Coding, _Floats | None]
 _Parts = dict[str, tuple[_Floats, int]]  # A mixing op's inputs, with their first columns.
 _Instruction = tuple[Function, int, int, float, _Floats | None, int, NDArray[np.int32] | None]
 
@@ -23,7 +24,9 @@ MAX_QUERY_ROWS: int
 MAX_GROUP: int
 GIVEN: int
 ROTATION: int
+UNIT: int
 
+def panel_lines(coding: Coding, depth: int) -> int: ...
 def delta_floats(key_dim: int, value_dim: int) -> int: ...
 def instruction_sets() -> list[str]: ...
 def move_pages(pages: NDArray[np.uintp], nodes: NDArray[np.int32]) -> None: ...
@@ -76,10 +79,15 @@ class Machine:
     task_panels: int
     def __init__(self, isa: str, pool: Pool) -> None: ...
     def pack(
-        self, source: NDArray[np.uint8], dtype: Dtype, columns: NDArray[np.int64], packed: _Pairs
-    ) -> None: ...
+        self,
+        source: NDArray[np.uint8],
+        dtype: Dtype,
+        columns: NDArray[np.int64],
+        packed: _Pairs,
+        held: Dtype = ...,
+    ) -> bool: ...
     def quantise(
-        self, source: _Pairs, input_scales: _Floats | None, coding: _Coding, packed: _Pairs
+        self, source: _Pairs, input_scales: _Floats | None, coding: Coding, packed: _Pairs
     ) -> None: ...
     def sample(
         self,
@@ -97,7 +105,7 @@ class Program:
     def embed(
         self,
         table: _Pairs,
-        coding: _Coding,
+        coding: Coding,
         size: int,
         output: _Floats,
         index: Index = ...,
@@ -120,6 +128,7 @@ class Program:
         number: int,
         scale: float = 1,
         cap: float = 0,
+        has_gates: bool = False,
     ) -> None: ...
     def experts(
         self,
@@ -127,7 +136,7 @@ class Program:
         scores: _Floats,
         weighting: Weighting,
         gate: Epilogue,
-        each: list[tuple[_Product, _Product]],
+        each: list[list[_Product]],
         routes: NDArray[np.int32],
         output: _Floats,
     ) -> None: ...

@@ -15,14 +15,15 @@ from tokenmill.backends.native._kernels import ARITHMETIC_VERSION, MAX_HEAD_DIM,
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.encoder import NativeEncoder
-from tokenmill.backends.native.layout import Format, layouts, plan_weights, weight_bytes
+from tokenmill.backends.native.layout import layouts, plan_weights, weight_bytes
 from tokenmill.backends.native.machine import instruction_set, open_machine
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import NotCached, cached
 from tokenmill.options import WEIGHT_BITS, Options, format_size
+from tokenmill.weights.coding import BF16, Coding
 from tokenmill.weights.quantised.tensor import QuantisedTensor
-from tokenmill.weights.tensor import Coding, Tensors, all_floats
+from tokenmill.weights.tensor import Tensors, all_floats
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +35,9 @@ class NativeFactory:
         graph.check_heads(MAX_HEAD_DIM, MAX_QUERY_ROWS)
         self._graph, self._threads = graph, options.threads or host.usable_cores()
         self._plan = plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
-        formats = (layout.format for layout in layouts(self._plan))
-        self._format = min(formats, default=Format())  # The narrowest.
-        self._cache_bits = options.cache_bits(self._format.bits)
+        used = (layout.coding for layout in layouts(self._plan))
+        self._narrowest, self._dtype = min(used, key=lambda c: c.bits, default=BF16), options.dtype
+        self._cache_bits = options.cache_bits(self._narrowest.bits)
         self._loaded: tuple[PackedWeights, str | None] | None = None
         self.kernels = f"cpu{ARITHMETIC_VERSION}"
         self.name = f"{instruction_set()} on {self._threads} threads"
@@ -46,7 +47,7 @@ class NativeFactory:
         self.max_rows = options.max_num_batched_tokens or (512 if graph.mixtures else 256)
 
     def hint(self) -> str | None:
-        if self._format.bits < 16:
+        if self._narrowest.bits < 16:
             return None
         smaller = weight_bytes(plan_weights(self._graph, 8))
         return (
@@ -82,8 +83,9 @@ class NativeFactory:
     def _build(
         self, tensors: Tensors, calibration: list[int], words: Words | None = None
     ) -> PackedWeights:
-        weights, machine = PackedWeights(self._plan, tensors, words), open_machine(self._threads)
-        if self._format.rotated:
+        weights = PackedWeights(self._plan, tensors, words, self._dtype)
+        machine = open_machine(self._threads)
+        if self._narrowest.rotated:
             quantise(self._graph, weights, machine, calibration)
         else:
             weights.pack(machine)
@@ -94,12 +96,16 @@ class NativeFactory:
     ) -> tuple[PackedWeights, str | None]:
         """Quantised weights from files go through the disk cache, and have a digest."""
         files, used = [one.file for one in tensors.values() if one.file], layouts(self._plan)
-        if self._format.bits == 16 or not files:
+        if self._narrowest.bits == 16 or not files:
             return self._build(tensors, calibration), None
         # Calibration runs the model, so all of its settings count, and the arithmetic.
-        variant = f"int{self._format.bits}-{self.kernels}" if self._format.rotated else "stored"
+        variant = (
+            f"int{self._narrowest.bits}-{self.kernels}" if self._narrowest.rotated else "stored"
+        )
         schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
-        recipe = repr((used, self._graph.nodes, calibration, sorted(map(repr, schemes))))
+        recipe = repr(
+            (used, self._dtype, self._graph.nodes, calibration, sorted(map(repr, schemes)))
+        )
         build = functools.partial(self._build, tensors, calibration) if may_build else None
         words, digest = cached(files, variant, recipe, self.weight_bytes, build)
         whole = xxh3_128(digest + recipe.encode())
@@ -107,4 +113,4 @@ class NativeFactory:
         for name in self._graph.tensor_shapes():
             if name not in packed:
                 whole.update(all_floats(tensors[name]).data)
-        return PackedWeights(self._plan, tensors, words), whole.hexdigest()
+        return PackedWeights(self._plan, tensors, words, self._dtype), whole.hexdigest()

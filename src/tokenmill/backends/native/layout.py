@@ -1,29 +1,23 @@
 """How each node's matrices are held in memory. It needs no weights."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.layers import Matrix
-from tokenmill.backends.native._kernels import PANEL, ROTATION
+from tokenmill.backends.native._kernels import PANEL, ROTATION, panel_lines
 from tokenmill.backends.native.machine import padded
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
 from tokenmill.host import ceil_div
-from tokenmill.weights.tensor import Coding
+from tokenmill.weights.coding import BF16, Coding
 
-
-class Format(NamedTuple):
-    """The kernels' `Coding`. We rotate what we quantise, and never a file's own integers."""
-
-    bits: int = 16
-    group: int = 0
-    rotated: bool = False
+_lines = functools.cache(panel_lines)
 
 
 @dataclass(frozen=True)
@@ -32,7 +26,7 @@ class Layout:
 
     matrices: tuple[Matrix, ...]
     gated: bool
-    format: Format
+    coding: Coding
 
     @property
     def depth(self) -> int:
@@ -45,18 +39,16 @@ class Layout:
     @property
     def shape(self) -> tuple[int, int, int]:
         width = 2 * padded(self.outputs // 2) if self.gated else padded(self.outputs)
-        bits, group, _ = self.format
-        lines = ceil_div(self.depth, group) * (1 + group * bits // 32) if group else self.depth // 2
-        return width // PANEL, lines, PANEL
+        return width // PANEL, _lines(self.coding, self.depth), PANEL
 
     @property
     def calibrated(self) -> bool:
-        """If so, a scale for each input follows the panels."""
-        return self.format.rotated and self.format.bits == 4
+        return self.coding.rotated and self.coding.bits == 4
 
     @property
     def words(self) -> int:
-        return math.prod(self.shape) + self.calibrated * self.depth
+        """With a scale for each input, or its place in the order, after the panels."""
+        return math.prod(self.shape) + (self.calibrated or self.coding.ordered) * self.depth
 
     def columns(self, index: int) -> NDArray[np.int64]:
         """The packed column of each output of one of the matrices."""
@@ -69,7 +61,7 @@ class Layout:
 
 
 # A node has several layouts where a file stores its matrices in different ways. A mixture has two
-# for each expert.
+# for each expert, or three where gate and up are stored in different ways.
 WeightPlan = dict[Node, list[Layout]]
 
 
@@ -95,26 +87,34 @@ def plan_weights(
         elif isinstance(node, LinearNode):
             plan[node] = place(node, node.matrices, node.gated)
         elif isinstance(node, ExpertsNode):
-            plan[node] = []
-            for gate, up, down in node.experts.each:
-                plan[node] += *place(node, (gate, up), True), *place(node, (down,))
+            inner = [place(node, (gate, up), True) for gate, up, _ in node.experts.each]
+            apart, plan[node] = any(len(own) > 1 for own in inner), []
+            for own, (gate, up, down) in zip(inner, node.experts.each, strict=True):
+                plan[node] += place(node, (gate,)) + place(node, (up,)) if apart else own
+                plan[node] += place(node, (down,))
     return plan
 
 
-def _rotated(bits: int, matrix: Matrix) -> Format:
+def _rotated(bits: int, matrix: Matrix) -> Coding:
     """At 8 bits there is accuracy to spare for longer groups, which are faster."""
     runs = ceil_div(matrix.inputs, ROTATION)
     length = next(n for n in (3, 2, 1) if runs % n == 0) if bits == 8 else 1
-    return Format(bits, length * ROTATION, rotated=True)
+    return Coding(bits, length * ROTATION, length * ROTATION, has_offsets=True, rotated=True)
 
 
 def _as_stored(
     matrices: tuple[Matrix, ...], gated: bool, codings: Mapping[str, Coding]
 ) -> list[Layout]:
-    runs = itertools.groupby(matrices, lambda matrix: codings.get(f"{matrix.name}.weight", ()))
-    parts = [Layout(tuple(run), gated, Format(*coding)) for coding, run in runs]
-    separable = not gated and all(part.outputs % PANEL == 0 for part in parts[:-1])
-    return parts if len(parts) == 1 or separable else [Layout(matrices, gated, Format())]
+    """Neighbours with one coding share a layout, unless each has its own order of inputs."""
+    parts: list[Layout] = []
+    for matrix in matrices:
+        coding = codings.get(f"{matrix.name}.weight", BF16)
+        joins = parts and parts[-1].coding == coding and not coding.ordered
+        parts.append(Layout((*(parts.pop().matrices if joins else ()), matrix), False, coding))
+    if len(parts) == 1:
+        return [Layout(matrices, gated, parts[0].coding)]
+    separable = gated or all(part.outputs % PANEL == 0 for part in parts[:-1])
+    return parts if separable else [Layout(matrices, gated, BF16)]
 
 
 def layouts(plan: WeightPlan) -> list[Layout]:

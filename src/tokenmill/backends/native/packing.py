@@ -11,50 +11,80 @@ from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import PANEL
 from tokenmill.backends.native.layout import Layout, WeightPlan, layouts, plan_weights, weight_bytes
 from tokenmill.backends.native.machine import padded, zeros
-from tokenmill.weights.tensor import Codes, Tensors
-
-Words = NDArray[np.uint32]
+from tokenmill.backends.native.panels import Words as Words
+from tokenmill.backends.native.panels import write_codes
+from tokenmill.errors import SetupError
+from tokenmill.weights.coding import BF16, F16, Coding
+from tokenmill.weights.tensor import Tensors
 
 
 class PackedWeights:
     """A model's matrices as panels in `words`, or in zeros for `pack` or `quantise` to fill."""
 
-    def __init__(self, plan: WeightPlan, tensors: Tensors, words: Words | None = None) -> None:
-        self.plan, self.tensors = plan, tensors
+    def __init__(
+        self,
+        plan: WeightPlan,
+        tensors: Tensors,
+        words: Words | None = None,
+        dtype: str = "bfloat16",
+    ) -> None:
+        self.plan, self.tensors, self._dtype = plan, tensors, dtype
         self.words = zeros((weight_bytes(plan) // 4,), np.uint32) if words is None else words
         self.panels: dict[Layout, Words] = {}
         self.input_scales: dict[Layout, NDArray[np.float32]] = {}
+        self._orders: dict[Layout, NDArray[np.int32]] = {}
         free = self.words
         for layout in layouts(plan):
-            panels, scales, free = np.split(free, [math.prod(layout.shape), layout.words])
+            panels, inputs, free = np.split(free, [math.prod(layout.shape), layout.words])
             self.panels[layout] = panels.reshape(layout.shape)
             if layout.calibrated:
-                self.input_scales[layout] = scales.view(np.float32)
+                self.input_scales[layout] = inputs.view(np.float32)
+            elif layout.coding.ordered:
+                self._orders[layout] = inputs.view(np.int32)
+
+    def coding(self, layout: Layout) -> Coding:
+        """A plan says only that a matrix has 16 bits. `dtype` and its tensors say which type."""
+        if layout.coding.bits < 16 or self._dtype == "bfloat16":
+            return layout.coding
+        stored = {self.tensors[f"{matrix.name}.weight"].dtype for matrix in layout.matrices}
+        return BF16 if self._dtype == "auto" and stored == {"BF16"} else F16
 
     def pack(self, machine: _kernels.Machine) -> None:
-        for layout, panels in self.panels.items():
-            for index, matrix in enumerate(layout.matrices):
-                tensor, columns = self.tensors[f"{matrix.name}.weight"], layout.columns(index)
-                if layout.format.bits == 16:
-                    for first, rows in tensor.slices():
-                        dtype = _kernels.Dtype[tensor.dtype]
-                        machine.pack(rows, dtype, columns[first : first + len(rows)], panels)
-                else:
-                    for first, codes in tensor.codes():
-                        _pack_codes(codes, layout.format.bits, columns[first:], panels)
+        for layout in self.panels:
+            self.pack_layout(layout, machine)
+
+    def pack_layout(self, layout: Layout, machine: _kernels.Machine) -> None:
+        coding, panels = self.coding(layout), self.panels[layout]
+        for index, matrix in enumerate(layout.matrices):
+            tensor, columns = self.tensors[f"{matrix.name}.weight"], layout.columns(index)
+            if coding.bits < 16:
+                for first, codes in tensor.codes():
+                    write_codes(codes, coding, columns[first:], panels)
+                if codes.order is not None:
+                    self._orders[layout][:] = np.r_[codes.order, matrix.inputs : layout.depth]
+                continue
+            stored, held = _kernels.Dtype[tensor.dtype], _kernels.Dtype[coding.dtype]
+            for first, rows in tensor.slices():
+                some = columns[first : first + len(rows)]
+                if not machine.pack(rows, stored, some, panels, held) and coding == F16:
+                    raise SetupError(
+                        f"{matrix.name}.weight is not finite, or too large for float16; "
+                        "pass --dtype bfloat16, or use another checkpoint"
+                    )
 
     def replacing(
         self, part: Graph, tensors: Tensors, machine: _kernels.Machine
     ) -> "PackedWeights":
         """A view with other tensors. The matrices of `part` are packed anew, in 16 bits."""
-        view = PackedWeights(plan_weights(part), {**self.tensors, **tensors})
+        view = PackedWeights(plan_weights(part), {**self.tensors, **tensors}, dtype=self._dtype)
         view.pack(machine)
         view.plan, view.panels = self.plan | view.plan, self.panels | view.panels
-        view.input_scales = self.input_scales
+        view.input_scales, view._orders = self.input_scales, self._orders
         return view
 
     def product(self, layout: Layout) -> "_kernels._Product":
-        return self.input_scales.get(layout), self.panels[layout], layout.format, self._bias(layout)
+        inputs = self.input_scales.get(layout), self._orders.get(layout)
+        return *inputs, self.panels[layout], self.coding(layout), self._bias(layout)
 
     def _bias(self, layout: Layout) -> NDArray[np.float32] | None:
         if not any(matrix.bias for matrix in layout.matrices):
@@ -73,14 +103,3 @@ class PackedWeights:
     def vector(self, name: str, offset: float = 0) -> NDArray[np.float32]:
         values = self.tensors[name].floats() + np.float32(offset)
         return np.pad(values, (0, padded(len(values)) - len(values)))
-
-
-def _pack_codes(source: Codes, bits: int, columns: NDArray[np.int64], panels: Words) -> None:
-    """csrc/kernels.h describes the groups."""
-    rows, groups = source.scales.shape
-    panel, column = np.divmod(columns[:rows], PANEL)
-    words = np.ascontiguousarray(source.codes).view(np.uint32).reshape(rows, groups, -1)
-    lines = panels.reshape(len(panels), groups, -1, PANEL)
-    lines[panel, :, 1:, column] = words[..., ::2] | words[..., 1::2] << 4 if bits == 4 else words
-    headers = lines.view(np.float16)[:, :, 0]
-    headers[panel, :, column], headers[panel, :, PANEL + column] = source.scales, source.offsets

@@ -118,7 +118,9 @@ class NativeProgram:
             case EmbedNode():
                 [layout] = weights.plan[node]
                 how = Index[node.by], node.offset, bool(node.residual), node.scale
-                self._native.embed(weights.panels[layout], layout.format, node.width, output, *how)
+                self._native.embed(
+                    weights.panels[layout], weights.coding(layout), node.width, output, *how
+                )
                 self.embedded[node] = output
             case NormNode(norm=norm):
                 bias = weights.vector(f"{norm.name}.bias") if norm.centred else None
@@ -133,7 +135,8 @@ class NativeProgram:
                 self._mixer(node, inputs, output)
             case ExpertsNode(experts=experts):
                 products = list(map(weights.product, weights.plan[node]))
-                each = list(zip(products[::2], products[1::2], strict=True))
+                count = len(products) // len(experts.each)
+                each = [products[at : at + count] for at in range(0, len(products), count)]
                 routes = self.routes[node] = np.zeros((self._rows, experts.chosen), np.int32)
                 kinds = Weighting[experts.weighting], Epilogue[experts.gate]
                 self._native.experts(inputs[0], inputs[1], *kinds, each, routes, output)
@@ -143,20 +146,23 @@ class NativeProgram:
     def _linear(self, node: LinearNode, x: Buffer, output: Buffer) -> None:
         plain = "add" if node.residual else "capped" if node.cap else "store"
         weights, column = self._weights, 0
-        for layout in weights.plan[node]:
+        # Where gate and up run apart, the first stores its results, and the second reads them.
+        apart = node.gated and len(weights.plan[node]) > 1
+        for index, layout in enumerate(weights.plan[node]):
             self._native.linear(
                 x,
                 weights.norm(fused_norm(node)),
                 weights.product(layout),
-                Epilogue[node.activation or node.gate or plain],
+                Epilogue["store" if apart and not index else node.activation or node.gate or plain],
                 output,
                 column,
                 self._operands,
                 self._numbers[layout],
                 node.scale,
                 node.cap or 0,
+                has_gates=apart and index > 0,
             )
-            column += layout.shape[0] * PANEL
+            column += 0 if apart else layout.shape[0] * PANEL
 
     def _row_pass(self, node: RowNode, inputs: list[Buffer], output: Buffer) -> None:
         lines = []

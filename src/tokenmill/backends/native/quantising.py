@@ -10,11 +10,11 @@ from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.caches import NativeCache
-from tokenmill.backends.native.layout import Format
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Buffer, NativeProgram, fused_norm, reads, with_kernels
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
 from tokenmill.host import ceil_div
+from tokenmill.weights.coding import BF16
 
 _SAMPLED_PANELS = 32
 _LAYER_ROWS = 8  # In an expert's statistics, those of its layer count for so many rows.
@@ -30,17 +30,17 @@ def quantise(
     trial, done = _Calibration(graph, machine, calibration), set()
     for node in nodes:
         layouts = [layout for layout in weights.plan.get(node, []) if layout not in done]
-        plan = {node: [replace(layout, format=Format()) for layout in layouts]}
+        plan = {node: [replace(layout, coding=BF16) for layout in layouts]}
         plain = PackedWeights(plan, weights.tensors)
         plain.pack(machine)
         seen = trial.run(node, plain) if weights.input_scales and node in last_reader else []
         for index, (layout, panels) in enumerate(zip(layouts, plain.panels.values(), strict=True)):
             if (scales := weights.input_scales.get(layout)) is not None:
                 scales[:] = _input_scales(seen[index], panels)
-            if layout.format.rotated:
-                machine.quantise(panels, scales, layout.format, weights.panels[layout])
+            if layout.coding.rotated:
+                machine.quantise(panels, scales, layout.coding, weights.panels[layout])
             else:
-                weights.panels[layout][:] = panels
+                weights.pack_layout(layout, machine)
         done.update(layouts)
         trial.values = {x: rows for x, rows in trial.values.items() if last_reader[x] is not node}
 

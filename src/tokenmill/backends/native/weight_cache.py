@@ -27,7 +27,7 @@ from tokenmill.options import format_size, parse_size
 
 logger = logging.getLogger(__name__)
 
-VERSION = 3  # Of the file, the panels and the quantiser. A change to any needs a new one.
+VERSION = 4  # Of the file, the panels and the quantiser. A change to any needs a new one.
 _TRAILER = struct.Struct("<16s16sq")  # The recipe's digest, the words' digest, the file's mtime.
 _DEFAULT_LIMIT = "50GB"
 _STALE_SECONDS = 24 * 3600  # Until then, a killed process's draft waits for its next start.

@@ -25,7 +25,7 @@ SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 _TENSOR_TYPES = """
     F32 F16 Q4_0 Q4_1 4 5 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS IQ3_XXS
     IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 31 32 33 TQ1_0 TQ2_0 36 37 38
-    MXFP4 NVFP4 Q1_0
+    MXFP4 NVFP4 Q1_0 Q2_0 F8_E4M3
 """.split()  # noqa: SIM905
 _VALUE_TYPES = dict(enumerate("BbHhIif?sAQqd"))  # As `struct` spells them; A is an array.
 # Far above any real file's, and low enough that a damaged count allocates little.
@@ -127,8 +127,7 @@ class _Parser:
         number = self._number("I")
         kind = _TENSOR_TYPES[number] if number < len(_TENSOR_TYPES) else str(number)
         if kind not in ITEM_BYTES and kind not in QUANTISED:
-            choices = ", ".join([*ITEM_BYTES, *QUANTISED])
-            raise header.unsupported(f"{self._subject} of type {kind}", f"use one of {choices}")
+            raise header.unsupported(f"{self._subject} of type {kind}")
         if 0 in shape or (kind in QUANTISED and shape[-1] % QUANTISED[kind].weights):
             raise self._damaged(f"has the shape {shape}, which {kind} cannot hold")
         return GgufTensor(header.file, self._number("Q"), kind, shape)

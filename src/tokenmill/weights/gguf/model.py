@@ -8,11 +8,12 @@ from typing import Any
 
 import tokenizers
 
+from tokenmill.weights.coding import Coding
 from tokenmill.weights.gguf.config import read_architecture, read_config, read_sampling
 from tokenmill.weights.gguf.header import read_header
 from tokenmill.weights.gguf.views import Views
 from tokenmill.weights.gguf.vocabulary import GgufVocabulary
-from tokenmill.weights.tensor import Coding, Shapes, Tensors
+from tokenmill.weights.tensor import Shapes, Tensors
 from tokenmill.weights.vocabulary.settings import CHAT_START
 
 

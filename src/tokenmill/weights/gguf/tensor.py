@@ -4,18 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.coding import Bytes, Codes, Coding, Floats, constant_scales
 from tokenmill.weights.gguf.blocks import QUANTISED
-from tokenmill.weights.tensor import ITEM_BYTES, Bytes, Codes, Coding, Floats, to_floats
+from tokenmill.weights.tensor import ITEM_BYTES, to_floats
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
 Indices = NDArray[np.int64]
-T = TypeVar("T", bound=np.generic)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +26,7 @@ class GgufTensor:
     rows: Indices | None = None  # Those that it takes, in order. A vector's rows are its values.
     runs: Indices | None = None  # The order of a matrix's columns, in so many equal runs.
     change: Callable[[Floats], Floats] | None = None  # For a vector's values.
+    factor: "GgufTensor | None" = None  # Multiplies it: one value, or one for each stored row.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,11 +38,20 @@ class GgufTensor:
 
     @property
     def coding(self) -> Coding | None:
-        """A group's codes can move only together."""
         if not (quantised := QUANTISED.get(self.kind)):
             return None
-        run = self.stored[-1] // (1 if self.runs is None else len(self.runs))
-        return None if run % quantised.coding.group else quantised.coding
+        if quantised.coding.e4m3 and self.runs is not None:
+            return None  # Only the integer kernels take their inputs in another order.
+        return self._coding
+
+    @property
+    def _coding(self) -> Coding:
+        coding = QUANTISED[self.kind].coding
+        if coding.e4m3:
+            coding = replace(coding, group=math.gcd(coding.span, self.stored[-1]))
+        if self.factor:
+            coding = replace(coding, dtype="F32")
+        return coding if self.runs is None else replace(coding, ordered=True)
 
     @property
     def row_bytes(self) -> int:
@@ -63,45 +72,58 @@ class GgufTensor:
         return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
-        return ((first, self._in_order(self._decoded(rows))) for first, rows in self._slices())
+        for first, rows in self._slices():
+            if self.kind in QUANTISED:
+                yield first, self._codes(rows).floats(self._coding).view(np.uint8)
+            elif self.runs is None:
+                yield first, self._read(rows)
+            else:
+                runs = self._read(rows).reshape(len(rows), len(self.runs), -1)
+                yield first, runs.take(self.runs, 1).reshape(len(rows), -1)
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         for first, rows in self._slices():
-            codes, scales, offsets = QUANTISED[self.kind].codes(rows)
-            if not np.maximum(abs(scales), abs(offsets)).max() <= np.finfo(np.float16).max:
+            if not (codes := self._codes(rows)).are_usable(self._coding):
                 raise SetupError(
-                    f"{self.file} has scales that do not fit a float16, in the {self.kind} "
-                    f"matrix at byte {self.offset:,}; get it again"
+                    f"{self.file} has numbers that are not finite or far too large, in the "
+                    f"{self.kind} matrix at byte {self.offset:,}; get it again"
                 )
-            yield first, Codes(self._in_order(codes), *map(self._in_order, (scales, offsets)))
+            yield first, codes
 
     def floats(self) -> Floats:
-        values = to_floats(self._decoded(self._read(0, 1))[0], self.dtype)
+        row = np.zeros(1, np.int64)
+        if self.kind in QUANTISED:
+            values: Floats = self._codes(row).floats(self._coding)[0]
+        else:
+            values = to_floats(self._read(row)[0], self.dtype)
         values = values if self.rows is None else values[self.rows]
         return self.change(values) if self.change else values
 
-    def _slices(self) -> Iterator[tuple[int, Bytes]]:
+    def _slices(self) -> Iterator[tuple[int, Indices]]:
+        """Runs of its rows: the first one's index, and where each is among the stored ones."""
         count, width = self.shape
+        rows = np.arange(count) if self.rows is None else self.rows
         step = max(1, _SLICE_WEIGHTS // width)
-        for first in range(0, count, step):
-            if self.rows is None:
-                yield first, self._read(first, min(step, count - first))
-            else:
-                rows = self.rows[first : first + step]
-                low, high = int(rows.min()), int(rows.max())
-                yield first, self._read(low, high + 1 - low)[rows - low]
+        return ((first, rows[first : first + step]) for first in range(0, count, step))
 
-    def _read(self, first: int, rows: int) -> Bytes:
-        with self.file.open("rb") as stream:
-            stream.seek(self.offset + first * self.row_bytes)
-            stored = np.frombuffer(stream.read(rows * self.row_bytes), np.uint8)
-        return stored.reshape(rows, self.row_bytes)
-
-    def _decoded(self, rows: Bytes) -> Bytes:
-        quantised = QUANTISED.get(self.kind)
-        return quantised.codes(rows).floats().view(np.uint8) if quantised else rows
-
-    def _in_order(self, rows: NDArray[T]) -> NDArray[T]:
+    def _codes(self, rows: Indices) -> Codes:
+        codes, width = QUANTISED[self.kind].codes(self._read(rows)), self.stored[-1]
+        if not codes.scales.size:
+            codes = codes._replace(scales=constant_scales(self._coding, (len(rows), width)))
+        if self.factor:
+            values = self.factor.floats()
+            factors = values[rows, None] if len(values) > 1 else values
+            offsets = None if codes.offsets is None else codes.offsets * factors
+            codes = codes._replace(scales=codes.scales * factors, offsets=offsets)
         if self.runs is None:
-            return rows
-        return rows.reshape(len(rows), len(self.runs), -1).take(self.runs, 1).reshape(rows.shape)
+            return codes
+        stored = np.arange(width).reshape(len(self.runs), -1)[self.runs].ravel()
+        return codes._replace(order=np.argsort(stored))
+
+    def _read(self, rows: Indices) -> Bytes:
+        low, count = int(rows.min()), int(np.ptp(rows)) + 1
+        with self.file.open("rb") as stream:
+            stream.seek(self.offset + low * self.row_bytes)
+            stored = np.frombuffer(stream.read(count * self.row_bytes), np.uint8)
+        stored = stored.reshape(count, self.row_bytes)
+        return stored if self.rows is None else stored[rows - low]

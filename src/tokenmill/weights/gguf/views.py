@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from tokenmill import numerics
+from tokenmill.weights.coding import Floats
 from tokenmill.weights.gguf.architectures import Architecture
 from tokenmill.weights.gguf.config import ROPE_TENSORS
 from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.gguf.tensor import GgufTensor, Indices
-from tokenmill.weights.tensor import Floats, Shapes, check_shapes
+from tokenmill.weights.tensor import Shapes, check_shapes
 
 # GGUF's words, and Hugging Face's. Those in a layer leave out its prefix and an expert's number.
 _WORDS = {

@@ -5,20 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tokenmill.host import ceil_div
+from tokenmill.weights.coding import MXFP4, Bytes, Codes, Coding, Floats, Steps, constant_scales
 from tokenmill.weights.quantised.config import Scheme
 from tokenmill.weights.quantised.parts import StoredParts
 from tokenmill.weights.quantised.tensor import Levels, QuantisedTensor
 from tokenmill.weights.safetensors import PlainTensor
-from tokenmill.weights.tensor import ITEM_BYTES, Bytes, Shapes
+from tokenmill.weights.tensor import ITEM_BYTES, Shapes
 
 _WORDS = ["I32"]
 _AWQ_PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # Of eight outputs, in their word.
-# Twice each e2m1 value is an integer. This is it plus 12, for both halves of each byte.
-_E2M1 = 12 + np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12]).ravel()
-_E2M1_PAIRS = (_E2M1 | _E2M1[:, None] << 8).ravel().astype("<u2")
-# An e4m3 value's bits, moved into a float16, give a 256th of it.
-_E4M3 = (np.arange(127, dtype=np.uint16) << 7).view(np.float16).astype(np.float32) * 256
-_E4M3 = np.concatenate([_E4M3, [np.nan], -_E4M3, [np.nan]], dtype=np.float32)
 
 
 def take_quantised(
@@ -43,7 +38,7 @@ def _awq(parts: StoredParts) -> QuantisedTensor | None:
         levels, zero = (_down(one, rows, _AWQ_PLACES) for one in (codes, zeros))
         return Levels(levels, scales.read(rows), zero, parts.groups(scales))
 
-    return parts.matrix(read, 4, scales)
+    return parts.matrix(read, parts.coding(_with_zeros(4), scales), scales.tensor)
 
 
 def _gptq(parts: StoredParts) -> QuantisedTensor | None:
@@ -63,7 +58,8 @@ def _gptq(parts: StoredParts) -> QuantisedTensor | None:
         zero = _down(zeros, rows, range(32 // bits), ones)
         return Levels(levels, scales.read(rows), zero, parts.groups(scales, order))
 
-    return parts.matrix(read, bits, scales, act_order=parts.scheme.act_order)
+    coding = parts.coding(_with_zeros(bits), scales, act_order=parts.scheme.act_order)
+    return parts.matrix(read, coding, scales.tensor)
 
 
 def _fp8(parts: StoredParts) -> QuantisedTensor | None:
@@ -75,9 +71,9 @@ def _fp8(parts: StoredParts) -> QuantisedTensor | None:
     parts.drop("weight_zero_point")
 
     def read(rows: slice) -> Levels:
-        return Levels(_E4M3.take(values[rows].read()), scales.read(rows), 0, parts.groups(scales))
+        return Levels(values[rows].read(), scales.read(rows), None, parts.groups(scales))
 
-    return parts.matrix(read, 8, scales)
+    return parts.matrix(read, parts.coding(Coding(8, e4m3=True), scales), scales.tensor)
 
 
 def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
@@ -105,25 +101,32 @@ def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
         levels = _across(codes, rows, bits)[:, :inputs]
         if codes.dtype == "I8":
             levels = levels ^ np.uint8(half)
-        offset = signed.read(rows) if signed else 0
-        zeros = _down(packed, rows, range(32 // bits)) if packed else half + offset
+        zeros: Bytes | Floats | None = half + signed.read(rows) if signed else None
+        if packed:
+            zeros = _down(packed, rows, range(32 // bits))
         return Levels(levels, scales.read(rows), zeros, parts.groups(scales, order))
 
-    return parts.matrix(read, bits, scales, act_order=bool(order))
+    kind = _with_zeros(bits) if signed or packed else Coding(bits, zero=half)
+    return parts.matrix(read, parts.coding(kind, scales, act_order=bool(order)), scales.tensor)
 
 
 def _mxfp4(parts: StoredParts) -> QuantisedTensor | None:
     if not parts.dtype("blocks"):
         return None
     blocks = parts.take("blocks", ["U8"], (parts.outputs, _words(parts.inputs, 1), 16))
-    scales = parts.grid("scales", ["U8"])
+    scales = parts.take("scales", ["U8"], blocks.shape[:2])
 
-    def read(rows: slice) -> Levels:
-        levels = _E2M1_PAIRS.take(blocks[rows].read()).view(np.uint8)
-        levels = levels.reshape(len(levels), -1)[:, : parts.inputs]
-        return Levels(levels, scales.read(rows) / np.float32(2), 12, parts.groups(scales))
+    def read(rows: slice) -> Codes:
+        stored = blocks[rows].read()
+        codes = _nibbles(stored.reshape(len(stored), -1))[:, : parts.inputs]
+        ones = constant_scales(MXFP4, codes.shape)
+        return Codes(codes, ones, scale_steps=scales[rows].read())
 
-    return parts.matrix(read, 8, scales)
+    return parts.matrix(read, MXFP4, scales)
+
+
+def _with_zeros(bits: int) -> Coding:
+    return Coding(bits, offset_steps=Steps(bits))
 
 
 def _words(count: int, bits: int) -> int:
@@ -133,8 +136,11 @@ def _words(count: int, bits: int) -> int:
 def _across(words: PlainTensor, rows: slice, bits: int) -> Bytes:
     """Unpacks words that each hold part of a row, from the low bits up."""
     stored = words[rows].read().view(np.uint8)
-    if bits == 8:
-        return stored
+    return stored if bits == 8 else _nibbles(stored)
+
+
+def _nibbles(stored: Bytes) -> Bytes:
+    """The low one of each byte comes first."""
     pairs = stored.astype("<u2")
     return np.asarray((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
 

@@ -1,21 +1,23 @@
 """The stored tensors that make up one quantised matrix, checked against its shape."""
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
 from tokenmill.host import ceil_div
+from tokenmill.weights.coding import Coding, Floats
 from tokenmill.weights.names import module_of
 from tokenmill.weights.quantised.config import Block, Scheme
 from tokenmill.weights.quantised.tensor import QuantisedTensor, Reader
 from tokenmill.weights.safetensors import PlainTensor
-from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Coding, Floats
+from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH
 
-# The kernels round activations by the same groups, so a longer one would cost accuracy.
-_KERNEL_GROUPS = 32, 16
+# The kernels round activations by a coding's groups, so a longer one would cost accuracy.
+_GROUP, _LEAST_GROUP, _LONGEST_SPAN = 32, 16, 256
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,16 @@ class StoredParts:
             raise SetupError(f"the g_idx of {self._module} names a group with no scale; {MISMATCH}")
         return groups.astype(np.intp)
 
-    def matrix(
-        self, read: Reader, bits: int, scales: Grid, *, act_order: bool = False
-    ) -> QuantisedTensor:
-        fitting = [n for n in _KERNEL_GROUPS if self.inputs % n == scales.block[1] % n == 0]
-        scattered = act_order and scales.block[1] < self.inputs
-        coding = Coding(bits, fitting[0]) if fitting and not scattered else None
+    def coding(self, kind: Coding, scales: Grid, *, act_order: bool = False) -> Coding:
+        """`kind`, with the groups that suit these scales."""
+        grouped = scales.block[1] < self.inputs
+        span = math.gcd(scales.block[1], _LONGEST_SPAN) if grouped else _LONGEST_SPAN
+        group = math.gcd(span, self.inputs if kind.e4m3 else _GROUP)
+        ordered = act_order and grouped
+        dtype = scales.tensor.dtype if scales.tensor.dtype in ITEM_BYTES else "BF16"
+        group = group if group >= _LEAST_GROUP else 0
+        return replace(kind, group=group, span=span, dtype=dtype, ordered=ordered)
+
+    def matrix(self, read: Reader, coding: Coding, scales: PlainTensor) -> QuantisedTensor:
         shape = self.outputs, self.inputs
-        return QuantisedTensor(self._name, shape, coding, scales.tensor.file, self.scheme, read)
+        return QuantisedTensor(self._name, shape, coding, scales.file, self.scheme, read)

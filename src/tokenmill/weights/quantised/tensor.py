@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.coding import E4M3, Bytes, Codes, Coding, Floats
 from tokenmill.weights.quantised.config import Scheme
-from tokenmill.weights.tensor import MISMATCH, Bytes, Codes, Coding, Floats
+from tokenmill.weights.tensor import MISMATCH
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
 _ROWS_IN_A_WORD = 8  # At most. Some formats pack along the outputs.
@@ -19,77 +20,72 @@ _ROWS_IN_A_WORD = 8  # At most. Some formats pack along the outputs.
 class Levels(NamedTuple):
     """Rows of a matrix: weight = scale * (level - zero)."""
 
-    levels: Bytes | Floats  # [rows, inputs]. Only FP8 has floats.
+    levels: Bytes  # [rows, inputs]
     scales: Floats  # [rows, groups]
-    zeros: Bytes | Floats | int  # As the scales, or one for all.
+    zeros: Bytes | Floats | None  # As the scales, where the coding has no one zero for all.
     groups: NDArray[np.intp]  # Of each input.
 
-    def floats(self) -> Floats:
-        scales, zeros = self.at(self.groups)
-        return np.ascontiguousarray((self.levels - zeros) * scales, np.float32)
-
-    def at(self, groups: NDArray[np.intp]) -> tuple[Floats, Floats]:
-        zeros = np.full(self.scales.shape, self.zeros, np.float32)
-        return self.scales.take(groups, 1), zeros.take(groups, 1)
+    def floats(self, coding: Coding) -> Floats:
+        values = E4M3[self.levels] if coding.e4m3 else self.levels.astype(np.float32)
+        values -= coding.zero if self.zeros is None else self.zeros.take(self.groups, 1)
+        return values * self.scales.take(self.groups, 1)
 
 
-Reader = Callable[[slice], Levels]
+Reader = Callable[[slice], Levels | Codes]
 
 
 @dataclass(frozen=True)
 class QuantisedTensor:
+    """`read` gives `Codes` where the format has a coding's own shape, and otherwise `Levels`."""
+
     name: str
     shape: tuple[int, ...]
-    coding: Coding | None  # None if the kernels have no form for it.
+    form: Coding  # Its `group` is 0 if the kernels have none for it.
     file: Path
     scheme: Scheme
     read: Reader
     dtype = "F32"
 
+    @property
+    def coding(self) -> Coding | None:
+        return self.form if self.form.group else None
+
     def slices(self) -> Iterator[tuple[int, Bytes]]:
-        return ((first, rows.floats().view(np.uint8)) for first, rows in self._stored())
+        for first, rows in self._stored():
+            yield first, np.ascontiguousarray(rows.floats(self.form)).view(np.uint8)
 
     def floats(self) -> Floats:
-        return np.concatenate([rows.floats().ravel() for _, rows in self._stored()])
+        return np.concatenate([rows.floats(self.form).ravel() for _, rows in self._stored()])
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
-        if not self.coding:
-            raise TypeError("only a tensor with a coding has codes")
         for first, rows in self._stored():
-            with np.errstate(over="ignore", invalid="ignore"):
-                codes = self._coded(rows, self.coding.group)
+            codes = rows if isinstance(rows, Codes) else self._coded(rows)
+            if not codes.are_usable(self.form):
+                raise SetupError(
+                    f"{self.name} is not finite, or far too large; use another checkpoint"
+                )
             yield first, codes
 
-    def _coded(self, rows: Levels, group: int) -> Codes:
-        groups = rows.groups.reshape(-1, group)
-        if (groups != groups[:, :1]).any():
-            raise SetupError(f"{self.name} is in act-order, but desc_act is not set; {MISMATCH}")
-        levels, (scales, zeros) = rows.levels, rows.at(groups[:, 0])
-        if levels.dtype != np.uint8:
-            levels, steps = _fixed_point(levels.reshape(*scales.shape, group))
-            scales, zeros = scales * steps, zeros + 128
-        # Rounded here, so that each offset fits the scale that is packed.
-        scales = scales.astype(np.float16).astype(np.float32)
-        offsets = -scales * zeros
-        if not np.maximum(abs(scales), abs(offsets)).max() <= np.finfo(np.float16).max:
-            raise SetupError(
-                f"{self.name} is not finite, or too large for the kernels' float16 scales; "
-                "use another checkpoint"
-            )
-        return Codes(np.asarray(levels, np.uint8).reshape(len(levels), -1), scales, offsets)
+    def _coded(self, rows: Levels) -> Codes:
+        """A scale or a zero point is repeated where its group is longer than the kernels'."""
+        form, levels, groups, order = self.form, rows.levels, rows.groups, None
+        if form.ordered:
+            order = np.argsort(groups, kind="stable")
+            levels, groups = levels.take(order, 1), groups[order]
+        if (groups != groups[:: form.span].repeat(form.span)[: len(groups)]).any():
+            problem = "has groups of unequal sizes"
+            problem = problem if form.ordered else "is in act-order, but desc_act is not set"
+            raise SetupError(f"{self.name} {problem}; {MISMATCH}")
+        codes = Codes(levels, rows.scales.take(groups[:: form.span], 1), order=order)
+        if rows.zeros is None:
+            return codes
+        if not 0 <= rows.zeros.min() <= rows.zeros.max() < 2**form.bits:
+            raise SetupError(f"{self.name} has a zero point outside its codes; {MISMATCH}")
+        zeros = rows.zeros.take(groups[:: form.group], 1)
+        return codes._replace(offset_steps=zeros.astype(np.uint8))
 
-    def _stored(self) -> Iterator[tuple[int, Levels]]:
+    def _stored(self) -> Iterator[tuple[int, Levels | Codes]]:
         rows, width = self.shape
         step = max(1, _SLICE_WEIGHTS // (width * _ROWS_IN_A_WORD)) * _ROWS_IN_A_WORD
         for first in range(0, rows, step):
             yield first, self.read(slice(first, min(first + step, rows)))
-
-
-def _fixed_point(groups: Bytes | Floats) -> tuple[Bytes, Floats]:
-    """Codes around 128, and each group's step.
-
-    That is a power of two, so FP8 values of at least an eighth of their group's largest are exact.
-    """
-    tops = np.abs(groups).max(2)
-    steps = np.ldexp(np.float32(1), np.frexp(tops)[1] - 7) + 0 * tops  # A NaN spoils it.
-    return (np.rint(groups / steps[..., None]) + 128).astype(np.uint8), steps

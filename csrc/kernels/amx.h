@@ -67,7 +67,7 @@ void multiply_with_amx(int rows, Rows<const char> a, const CodedPanels& b, Prefe
   AmxTiles tiles(depth);
   a.data += b.first_group * group_bytes;
   for (int g = 0; g < b.groups; g++, a.data += group_bytes) {
-    ahead.fetch<kTaskPanels>(0);
+    ahead.fetch<kTaskPanels, false>(0);
     for (int first = 0; first < rows; first += kAmxRows) {
       for (int i = 0; i < b.group; i += depth) {
         tiles.load<4>(ReadGroup{a[first], 1}.codes(0) + i, a.stride);
@@ -83,7 +83,8 @@ void multiply_with_amx(int rows, Rows<const char> a, const CodedPanels& b, Prefe
         GroupWeights<IsAffine> weights(b.scales[p][g], 0);
         for (int r = first; r < min(rows, first + kAmxRows); r++) {
           ReadGroup x{a[r], 1};
-          weights.add_to(out[r] + p * kPanel, sums[p][r - first] + load<int>(x.first_sum(0)), x, 0);
+          Ints sum = sums[p][r - first] + load<int>(x.first_sum(0));
+          store(out[r] + p * kPanel, weights.add(load(out[r] + p * kPanel), sum, x, 0));
         }
       }
     }

@@ -7,11 +7,16 @@
 namespace tokenmill {
 namespace {
 
+// With 32 wide registers, half of a tile's go to its float totals, and it has half the rows. On Ice
+// Lake, loading and storing them for each group takes as long as the group's products.
+constexpr bool kHoldsTotals = kLanes == 16;
+constexpr int kCodeRows = kTileRows / (1 + kHoldsTotals);
+
 // A tile's rows are interleaved in one stream, except for AMX, which loads rows at a stride.
 #if defined(__AMX_INT8__)
 constexpr int kStreamRows = 1;
 #else
-constexpr int kStreamRows = kTileRows;
+constexpr int kStreamRows = kCodeRows;
 #endif
 
 // Adding an integer below 2^22 to this float's bits adds it to its value, so that a sum which
@@ -81,7 +86,6 @@ struct CodedPanels {
   BlockScales scales[kTaskPanels];
   const char* codes[kTaskPanels];
   int count, first_group, groups, group;
-  bool is_affine;
 };
 
 using TaskSums = float[kTaskPanels * kPanel];
@@ -97,10 +101,9 @@ struct GroupWeights {
         unbias(scale * -kFloatBias) {}
 
   // Adds the group's share, given a row's first sum plus its integer products.
-  void add_to(float* total, Ints sum, ReadGroup x, int row) const {
-    Floats before = load(total), products = fma(Floats(sum), scale, unbias);
-    if (IsAffine) before = fma(offset, splat(load<float>(x.sum(row))), before);
-    store(total, fma(products, splat(load<float>(x.scale(row))), before));
+  Floats add(Floats total, Ints sum, ReadGroup x, int row) const {
+    if (IsAffine) total = fma(offset, splat(load<float>(x.sum(row))), total);
+    return fma(fma(Floats(sum), scale, unbias), splat(load<float>(x.scale(row))), total);
   }
 };
 

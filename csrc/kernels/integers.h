@@ -49,60 +49,6 @@ inline Words load_codes(const char* words, int half) {
   return codes ^ kCodeShift<Bits> * 0x01010101u;
 }
 
-// 16 bytes, in each 128 bits of a vector.
-using Book = uint8_t __attribute__((vector_size(4 * kLanes)));
-
-inline Book load_book(const uint8_t* levels) {
-  Words book;
-  UNROLL for (int lane = 0; lane < kLanes; lane++) book[lane] = load<Pair>(levels + lane % 4 * 4);
-  return Book(book);
-}
-
-// Each byte of `indices` is below 16.
-inline Words look_up(Book book, Words indices) {
-#if defined(__AVX512F__)
-  return Words(_mm512_shuffle_epi8(__m512i(book), __m512i(indices)));
-#elif defined(__AVX2__)
-  return Words(_mm256_shuffle_epi8(__m256i(book), __m256i(indices)));
-#elif defined(__aarch64__)
-  return Words(vqtbl1q_u8(book, Book(indices)));
-#else
-  Book levels;
-  for (int i = 0; i < 4 * kLanes; i++) levels[i] = book[Book(indices)[i]];
-  return Words(levels);
-#endif
-}
-
-using HalfWords = uint16_t __attribute__((vector_size(4 * kLanes)));
-
-// The entry of each index, which has `Bits` bits, or any number if that is 0. The table has one
-// entry to spare. Permutes beat gathers, which some processors' microcode has made slow.
-template <int Bits>
-[[gnu::always_inline]] inline Words look_up_entries(const uint16_t* table, HalfWords indices) {
-#if defined(__AVX512F__)
-  if constexpr (Bits == 6) {
-    return Words(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices),
-                                           load<__m512i>(table + 32)));
-  } else if constexpr (Bits > 6) {
-    constexpr int kHalf = 1 << (Bits - 1);
-    return Words(
-        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(kHalf)),
-                                __m512i(look_up_entries<Bits - 1>(table, indices)),
-                                __m512i(look_up_entries<Bits - 1>(table + kHalf, indices))));
-  }
-#endif
-  auto gather = [=](Words at) {
-#if defined(__AVX512F__)
-    return Words(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(at), table, 2));
-#elif defined(__AVX2__)
-    return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(at), 2));
-#else
-    return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
-#endif
-  };
-  return (gather(Words(indices) & 0xffff) & 0xffff) | gather(Words(indices) >> 16) << 16;
-}
-
 // The sum of each lane's two 16-bit halves.
 inline Ints add_halves(Ints x) {
 #if defined(__AVX512F__)

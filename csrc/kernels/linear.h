@@ -98,15 +98,14 @@ void products(const Linear& op, int first_row, int rows, const int* panels, int 
     multiply_e4m3(coding, rows, floats, coded, out);
   } else {
     auto streams = coded_streams<const char>(op).from(first_row / kStreamRows);
-    multiply_codes(coding, rows, streams, coded, out);
+    (is_affine(coding) ? multiply_codes<true> : multiply_codes<false>)(coding, rows, streams, coded, out);
   }
 }
 
 int linear_groups(const Linear& op) { return (op.weights.panels + kTaskPanels - 1) / kTaskPanels; }
 
 // One tile of rows waits for memory. So the panels are cut into kTaskPanels runs, a group takes one
-// from each, and successive groups read a few long streams with a short lead: longer for 4 bits,
-// whose lines take more arithmetic. More tiles have the time to fetch the next group whole, and
+// from each, and successive groups read a few long streams with a short lead. More tiles have the time to fetch the next group whole, and
 // take neighbouring panels, whose outputs then lie together.
 void linear(const Linear& op, int first_row, int rows, int group) {
   int parts = parts_of(op), outputs = op.weights.panels / parts;
@@ -124,12 +123,12 @@ void linear(const Linear& op, int first_row, int rows, int group) {
                        size_t(op.width)};
   };
   for (int p = 0; p < count; p += parts) {
-    for (int r = 0; streams && r < rows; r++) __builtin_prefetch(output(p)[r], 1);
+    for (int r = 0; r < rows; r++) __builtin_prefetch(output(p)[r], 1, 2);
   }
 
   alignas(64) TaskSums sums[kMaxLinearRows];
   size_t lead =
-      streams ? (op.weights.coding.bits == 16 ? kLead : LEAD) : each * op.weights.panel_size;
+      streams ? kLead : each * op.weights.panel_size;
   products(op, first_row, rows, panels, count, lead, sums);
   for (int p = 0; op.adapted && p < count; p++) {
     expand(op, first_row, rows, panels[p], {sums[0] + p * kPanel, kTaskPanels * kPanel});

@@ -36,13 +36,14 @@ struct Share {
   size_t first, step;  // In bytes; the step is for each line read.
 };
 
-// Calls `tile<R, P>(panel)` for one band of at most R rows, across all panels.
-template <int R = kTileRows, class Tile>
+// Calls `tile<R, P>(panel)` for one band of at most R rows, across all panels. A tile has at most
+// `Sums` vectors of sums.
+template <int Sums, int R = kTileRows, class Tile>
 inline void sweep(int rows, int panels, Tile tile) {
   if constexpr (R > 1) {
-    if (rows < R) return sweep<R - 1>(rows, panels, tile);
+    if (rows < R) return sweep<Sums, R - 1>(rows, panels, tile);
   }
-  constexpr int P = min(kAccumulators / (R * kPanelVectors), kTaskPanels);
+  constexpr int P = min(Sums / (R * kPanelVectors), kTaskPanels);
   int panel = 0;
   for (; panel + P <= panels; panel += P) tile.template operator()<R, P>(panel);
   for (; panel < panels; panel++) tile.template operator()<R, 1>(panel);
@@ -154,7 +155,7 @@ void multiply(int rows, Rows<const OperandFor<Bits, Kind>> a, const Panels& b, R
   size_t step = (kLineBytes + bands - 1) / bands, lines = b.pairs * Bits / 16;
   for (int band = 0, row = 0; band < bands; band++, row += kTileRows) {
     Share share{band * step * lines, step};
-    sweep(rows - row, b.count, [&]<int R, int P>(int panel) {
+    sweep<kAccumulators>(rows - row, b.count, [&]<int R, int P>(int panel) {
       // With several bands, neighbouring prefetches would name one line, and take the FMAs' slots.
       if constexpr (R == kTileRows) {
         if (bands >= 4)

@@ -13,17 +13,23 @@ namespace {
 
 // Adds one block's products to `out`. `Bits` is 4 for narrow codes, and `Stored` is the bits that
 // each takes in `b`. `Group` is the size of a group, to unroll its loop, or 0 for any size.
-template <int Bits, int Stored, int R, int P, int Group = 0>
+template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
 [[gnu::noinline]] void code_tile(Rows<const char> a, const CodedPanels& b, int panel,
-                                 Prefetcher ahead, TaskSums* out) {
+                                 const Prefetcher& shared, TaskSums* out) {
+  Prefetcher ahead = shared;
   constexpr int V = P * kPanelVectors, kHalves = 8 / Stored, kQuads = kPanel / 4;
   constexpr int kRows = min(R, kStreamRows);
+  constexpr bool kSoon = R < kCodeRows || Stored == 4;  // Or other tiles may well come first.
   constexpr bool kFromZero = kInBlocks<R> || (Bits == 4 && !kDotProduct);
   const size_t turns = (Group ? Group : b.group) / kPanel;
   const char* lines[P];
   UNROLL for (int p = 0; p < P; p++) lines[p] = b.codes[panel + p];
   out = reinterpret_cast<TaskSums*>(out[0] + panel * kPanel);
   a.data += b.first_group * ReadGroup::bytes(kRows, b.group);
+  Floats totals[R][V];
+  UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
+    if (kHoldsTotals) totals[r][v] = load(out[r] + v * kLanes);
+  }
 
   for (const GroupScales *scales = b.scales[panel], *last = scales + b.groups; scales < last;
        scales++) {
@@ -40,7 +46,7 @@ template <int Bits, int Stored, int R, int P, int Group = 0>
         int offset = quad / kHalves * kLineBytes + v % kPanelVectors * sizeof(Words);
         return load_codes<Bits, Stored>(lines[v / kPanelVectors] + offset, quad % kHalves);
       };
-      ahead.fetch<P>(panel);
+      if (!Group) ahead.fetch<P, kSoon>(panel);
       UNROLL for (int quad = 0; quad < kQuads; quad++) {
         if constexpr (kInBlocks<R>) {
           if (quad % 2 == 0) add_blocks(sums, row, codes, quad);
@@ -57,6 +63,7 @@ template <int Bits, int Stored, int R, int P, int Group = 0>
       turn += kRows * kPanel;
     };
     if constexpr (Group > 0) {
+      ahead.fetch<P, kSoon>(panel, Group / kPanel);
       UNROLL for (int i = 0; i < Group; i += kPanel) add_turn(i == 0);
     } else {
       do add_turn(false);
@@ -65,43 +72,53 @@ template <int Bits, int Stored, int R, int P, int Group = 0>
     if constexpr (kInBlocks<R>) blocks_to_rows(sums);
     asm volatile("" : "+r"(out));  // Or the compiler keeps a second copy of the totals.
 
-    auto add_group = [&](auto is_affine) __attribute__((always_inline)) {
       UNROLL for (int v = 0; v < V; v++) {
-        GroupWeights<is_affine> weights(scales[v / kPanelVectors * (kMaxGroup / kPanel)],
+        GroupWeights<IsAffine> weights(scales[v / kPanelVectors * (kMaxGroup / kPanel)],
                                         v % kPanelVectors * kLanes);
         UNROLL for (int r = 0; r < R; r++) {
           Ints sum = finish_quads<Bits>(sums[r][v]) + (kFromZero ? first_sum(r) : Ints{});
-          weights.add_to(out[r] + v * kLanes, sum, group(r), r % kRows);
+          float* total = out[r] + v * kLanes;
+          Floats added = weights.add(kHoldsTotals ? totals[r][v] : load(total), sum, group(r), r % kRows);
+          kHoldsTotals ? void(totals[r][v] = added) : store(total, added);
         }
       }
-    };
-    b.is_affine ? add_group(std::true_type{}) : add_group(std::false_type{});
     a.data = end;
+  }
+  UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
+    if (kHoldsTotals) store(out[r] + v * kLanes, totals[r][v]);
   }
 }
 
-// Each band of rows prefetches its own share of the `bytes` at `starts`.
-template <int Bits, int Stored>
+// A full tile is faster with the loop over a group unrolled: by 5% on Zen 3, and 10% on Ice Lake.
+template <int Bits, int Stored, bool IsAffine, int R, int P>
+auto tile_for(int group) {
+  if constexpr (R == kCodeRows && Stored == 8 && kHoldsTotals && P == kTaskPanels) {
+    if (group == 16) return code_tile<Bits, 8, IsAffine, R, P, 16>;
+    if (group == 32) return code_tile<Bits, 8, IsAffine, R, P, 32>;
+    if (group == 64) return code_tile<Bits, 8, IsAffine, R, P, 64>;
+  } else if constexpr (R == kCodeRows && Stored == 8 && kLanes == 8 && Bits == 4) {
+    if (group == 32) return code_tile<Bits, 8, IsAffine, R, P, 32>;
+    if (group == 64) return code_tile<Bits, 8, IsAffine, R, P, 64>;
+  }
+  return code_tile<Bits, Stored, IsAffine, R, P, 0>;
+}
+
+// Each band of rows prefetches its own share of the `bytes` from `first` on, in each of `starts`.
+template <int Bits, int Stored, bool IsAffine>
 void multiply_block(int rows, Rows<const char> streams, const CodedPanels& b,
-                    const char* const* starts, size_t at, int bytes, TaskSums* out) {
+                    const char* const* starts, size_t first, int bytes, TaskSums* out) {
 #if defined(__AMX_INT8__)
   if (rows > kTileRows) {
-    return (b.is_affine ? multiply_with_amx<true>
-                        : multiply_with_amx<false>)(rows, streams, b,
-                                                    Prefetcher(starts, at, bytes, b.groups), out);
+    return multiply_with_amx<IsAffine>(rows, streams, b, {starts, first, bytes, b.groups}, out);
   }
 #endif
-  const int bands = (rows + kTileRows - 1) / kTileRows, turns = b.groups * b.group / kPanel;
-  Prefetcher ahead(starts, at, bytes, bands * turns);
-  for (int row = 0; row < rows; row += kTileRows, ahead.at += turns * ahead.lines * ahead.step) {
-    Rows<const char> a = streams.from(row / kStreamRows);
-    sweep(rows - row, b.count, [&]<int R, int P>(int panel) {
-      if constexpr (Bits == 4 && Stored == 8 && R == kTileRows && kLanes == 8 && !kDotProduct) {
-        // 5% on Zen 3.
-        if (b.group == 64) return code_tile<4, 8, R, P, 64>(a, b, panel, ahead, out + row);
-        if (b.group == 32) return code_tile<4, 8, R, P, 32>(a, b, panel, ahead, out + row);
-      }
-      code_tile<Bits, Stored, R, P>(a, b, panel, ahead, out + row);
+  constexpr int kSums = kAccumulators / (1 + kHoldsTotals);
+  const int bands = (rows + kCodeRows - 1) / kCodeRows, turns = b.groups * b.group / kPanel;
+  Prefetcher ahead(starts, first, bytes, bands * turns);
+  for (int row = 0; row < rows; row += kCodeRows, ahead.skip(turns)) {
+    sweep<kSums, kCodeRows>(rows - row, b.count, [&]<int R, int P>(int panel) {
+      auto tile = tile_for<Bits, Stored, IsAffine, R, P>(b.group);
+      tile(streams.from(row / kStreamRows), b, panel, ahead, out + row);
     });
   }
 }
@@ -113,27 +130,31 @@ struct TaskPanels {
   size_t lead;
 };
 
+// How far ahead one tile of rows prefetches, in bytes. A block that is widened is read all at once.
+constexpr size_t kCodesLead = 1536, kWidenedLead = 2560;
+
 // One tile of rows reads bytes and plain nibbles where they lie. Otherwise each block is widened
 // into the nearest cache, once for all rows.
+template <bool IsAffine>
 void multiply_codes(const Coding& coding, int rows, Rows<const char> streams,
                     const TaskPanels& panels, TaskSums* out) {
   // With a dot product, narrow codes in bytes need no kernel of their own.
   constexpr int kNarrow = kDotProduct && !kCodeShift<8> ? 8 : 4;
   const bool one_tile = rows <= kTileRows, narrow = is_narrow(coding);
   const bool in_place =
-      coding.bits == 8 || (coding.bits == 4 && narrow && one_tile && !coding.grid);
-  const auto multiply = !narrow    ? multiply_block<8, 8>
-                        : in_place ? multiply_block<4, 4>
-                                   : multiply_block<kNarrow, 8>;
+      coding.bits == 8 || (coding.bits == 4 && narrow && rows <= kCodeRows && !coding.grid);
+  const auto multiply = !narrow    ? multiply_block<8, 8, IsAffine>
+                        : in_place ? multiply_block<4, 4, IsAffine>
+                                   : multiply_block<kNarrow, 8, IsAffine>;
   alignas(64) Lines widened[kTaskPanels][kMaxGroup / 4];
+  const size_t lead = !one_tile ? panels.lead : in_place ? kCodesLead : kWidenedLead;
   CodedPanels b;
   b.count = panels.count, b.first_group = 0, b.group = coding.group;
-  b.is_affine = is_affine(coding);
   std::memset(out, 0, rows * sizeof *out);
   for_blocks(coding, panels.depth, [&](int, size_t offset, const BlockLayout& layout) {
     const int early =
-        one_tile && !in_place ? layout.size * EARLY / 4 : 0;  // Prefetched while widening.
-    Prefetcher ahead(panels.starts, offset + panels.lead, early, layout.inputs / kUnit);
+        one_tile && !in_place ? layout.size / 2 : 0;  // Prefetched while widening.
+    Prefetcher ahead(panels.starts, offset + lead, early, layout.inputs / kUnit);
     for (int p = 0; p < panels.count; p++, ahead.starts++) {
       const char* block = panels.starts[p] + offset;
       read_scales(coding, layout, block, b.scales[p]);
@@ -141,7 +162,7 @@ void multiply_codes(const Coding& coding, int rows, Rows<const char> streams,
       b.codes[p] = in_place ? block + layout.low : reinterpret_cast<const char*>(widened[p]);
     }
     b.groups = layout.groups;
-    multiply(rows, streams, b, panels.starts, ahead.at + early, layout.size - early, out);
+    multiply(rows, streams, b, panels.starts, ahead.due + early, layout.size - early, out);
     b.first_group += layout.groups;
   });
 }

@@ -3,13 +3,7 @@
 #pragma once
 
 #include "integers.h"
-
-#ifndef LEAD
-#define LEAD 512
-#endif
-#ifndef EARLY
-#define EARLY 3
-#endif
+#include "tables.h"
 
 namespace tokenmill {
 namespace {
@@ -86,39 +80,43 @@ inline void read_scales(const Coding& coding, const BlockLayout& layout, const c
 // Asks for what lies ahead in some panels, a share at each call, so that memory is never idle.
 struct Prefetcher {
   const char* const* starts;
-  size_t at, step;
-  int lines;  // At each call, in each panel.
+  size_t done, due, step;  // In bytes from each start.
 
   // `calls` of `fetch` cover `bytes`.
-  Prefetcher(const char* const* starts, size_t at, unsigned bytes, unsigned calls)
-      : starts(starts), at(at), lines((bytes + calls * kLineBytes - 1) / (calls * kLineBytes)) {
-    step = lines ? (bytes + calls * lines - 1) / (calls * lines) : 0;
+  Prefetcher(const char* const* starts, size_t first, int bytes, int calls)
+      : starts(starts), done(first), due(first), step((bytes + calls - 1) / calls) {}
+
+  // `Soon` takes the lines to the nearest cache.
+  template <int P, bool Soon>
+  [[gnu::always_inline]] void fetch(int first_panel, int calls = 1) {
+    for (due += calls * step; done < due; done += kLineBytes) {
+      UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(starts[first_panel + p] + done, 0, 2 + Soon);
+    }
   }
 
-  template <int P>
-  [[gnu::always_inline]] void fetch(int first_panel) {
-    for (int i = 0; i < lines; i++, at += step) {
-      UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(starts[first_panel + p] + at, 0, 2);
-    }
+  // After a copy has made so many calls.
+  void skip(int calls) {
+    due += calls * step;
+    done += (due + kLineBytes - 1 - done) / kLineBytes * kLineBytes;
   }
 };
 
 using Lines = Pair[kPanel];
 
 // Makes the low plane that a block's indices stand for.
-template <int IndexBits>
-void expand_grid(const Coding& coding, const char* indices, int count, Lines* to) {
-  const int bits = IndexBits ? IndexBits : coding.index_bits;
-  const uint16_t* grid = coding.grid;
-  for (int lane = 0; lane < kPanel; lane += kLanes) {
-    FieldReader<HalfWords> fields(indices + lane * sizeof(Pair));
-    for (int i = 0; i < count; i++) {
-      Words two = look_up_entries<IndexBits>(grid, fields.next(bits));
-      // The first entry's upper nibbles change places with the second's lower ones.
-      Words change = (two >> 12 ^ two) & 0xf0f0;
-      store(to[i] + lane, two ^ change ^ change << 12);
+[[gnu::flatten, gnu::noinline]] void expand_grid(const Coding& coding, const char* indices, int count, Lines* to) {
+  const int bits = coding.index_bits;
+  with_table(coding.grid, bits, [=](const auto& grid) {
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      FieldReader<HalfWords> fields(indices + lane * sizeof(Pair));
+      for (int i = 0; i < count; i++) {
+        Words two = grid[fields.next(bits)];
+        // The first entry's upper nibbles change places with the second's lower ones.
+        Words change = (two >> 12 ^ two) & 0xf0f0;
+        store(to[i] + lane, two ^ change ^ change << 12);
+      }
     }
-  }
+  });
 }
 
 // Quad `quad` of a unit in a plane, moved up to bit `To` of each byte.
@@ -136,7 +134,7 @@ void widen_planes(const char* low, const char* high, const uint8_t* levels, int 
                   Prefetcher ahead) {
   const Book book = HasBook ? load_book(levels) : Book{};
   for (; units > 0; units--, low += Low * kLineBytes, high += High * kLineBytes, to += kUnit / 4) {
-    ahead.fetch<1>(0);
+    ahead.fetch<1, true>(0);
     UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
       Words codes[kUnit / 4];
       UNROLL for (int quad = 0; quad < kUnit / 4; quad++) {
@@ -156,11 +154,8 @@ inline void widen(const Coding& coding, const BlockLayout& layout, const char* b
   const int units = layout.inputs / kUnit;
   const char *low = block + layout.low, *high = block + layout.high;
   alignas(64) Lines expanded[kMaxGroup / 8], repeated[kMaxGroup / kUnit];
-  if (int bits = coding.index_bits; coding.grid) {
-    (bits == 8    ? expand_grid<8>
-     : bits == 9  ? expand_grid<9>
-     : bits == 10 ? expand_grid<10>
-                  : expand_grid<0>)(coding, low, units * coding.bits, expanded);
+  if (coding.grid) {
+    expand_grid(coding, low, units * coding.bits, expanded);
     low = reinterpret_cast<const char*>(expanded);
   }
   if (coding.shares_high) {

@@ -25,7 +25,7 @@ _STEP_VALUES = {
     "e4m3": E4M3,
     "e8m0": (np.arange(256, dtype=np.uint32) << 23).view(np.float32),
 }
-_LARGEST_SCALE = 2.0**16  # Far above any real one, and far below what would overflow a kernel.
+_LARGEST_SCALE = 1 << 16  # Far above any real one, and far below what would overflow a kernel.
 
 
 class Steps(NamedTuple):

@@ -29,6 +29,7 @@ from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
+from tokenmill.multimodal.decode import open_image, upright_rgb
 from tokenmill.multimodal.resize import resize
 from tokenmill.weights.source import open_source
 
@@ -132,6 +133,11 @@ def resize_by_each_filter(_):
     return np.concatenate([resize(pixels, s, kind) for s in sizes for kind in range(6)], None)
 
 
+def decode_avif(_):
+    """Noise that is grey, of limited range and premultiplied."""
+    return np.array(upright_rgb(open_image(Path(__file__).with_name("grey.avif").read_bytes())))
+
+
 def evaluate_functions(_):
     x = (random_bytes("x", 40, 25) - 127.3) / 7
     functions = numerics.exp, numerics.sin_pi, numerics.sigmoid, numerics.tanh, numerics.total
@@ -156,6 +162,7 @@ def _runs():
         yield f"GGUF, {' and '.join(types)}", run(generate_from_gguf, types=types)
     yield "adapter, bf16", generate_adapted
     yield "adapter, int8", run(generate_adapted, quantization="int8")
+    yield "AVIF", decode_avif
     yield "beams", search
     yield "classifier", run(pool, name="classifier", scores=False)
     yield "reranker", run(pool, name="reranker")

@@ -215,6 +215,23 @@ def test_images_keep_their_order_on_a_template_that_moves_system_messages_up(vlm
     assert result.prompt.index("First") < result.prompt.index("Second")
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+@pytest.mark.parametrize("premultiplied", [False, True])
+@pytest.mark.parametrize("subsampling", ["4:0:0", "4:2:0"])
+def test_avif_needs_neither_the_decoders_division_nor_its_green_of_a_grey(
+    subsampling, premultiplied, frames
+):
+    (drawn := picture((32, 16))).putalpha(picture((32, 16), 1).convert("L"))
+    settings = {"subsampling": subsampling, "range": "limited", "speed": 10}
+    later = {"save_all": True, "append_images": [drawn] * (frames - 1)}
+    data = file(drawn, "AVIF", alpha_premultiplied=premultiplied, **settings, **later)
+    ours, pillows = open_image(data), Image.open(io.BytesIO(data))
+    assert (ours.tobytes() != pillows.tobytes()) == premultiplied
+    if subsampling == "4:0:0":
+        ours.im.fillband(1, 0)  # As with SVE2.
+    assert abs(np.array(upright_rgb(ours), int) - np.array(upright_rgb(pillows))).max() <= 2
+
+
 def test_an_avif_image(vlm_llm):
     data = file(picture(), "AVIF")
     sent, decoded = (

@@ -7,6 +7,8 @@ import struct
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from tokenmill.multimodal.avif import finish_avif, open_avif
+
 MAX_PIXELS = 2**26
 FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"
 _ON_ITS_SIDE = 5, 6, 7, 8  # EXIF orientations.
@@ -28,7 +30,7 @@ def open_image(source: object) -> Image.Image:
         raise too_large from None
     if image.width * image.height > MAX_PIXELS:
         raise too_large
-    return image
+    return open_avif(source) if isinstance(source, bytes) and image.format == "AVIF" else image
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
@@ -43,6 +45,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     """Upright, in 8-bit RGB, on white."""
     with contextlib.suppress(*_BAD_METADATA):
         image = ImageOps.exif_transpose(image)
+    image = finish_avif(image)
     if image.mode == "CMYK" and (icc_profile := image.info.get("icc_profile")):
         with contextlib.suppress(*_BAD_METADATA):
             profiles = io.BytesIO(icc_profile), ImageCms.createProfile("sRGB")

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.files import read_json
 from tokenmill.weights.mlx import undo_mlx
 from tokenmill.weights.names import Names, is_spare, module_of
-from tokenmill.weights.quantised.config import read_scheme
+from tokenmill.weights.quantised.config import read_folder_config, read_scheme
 from tokenmill.weights.quantised.formats import take_quantised
 from tokenmill.weights.safetensors import Header, PlainTensor, not_floats
 from tokenmill.weights.shards import read_weights, weight_files
@@ -34,7 +33,7 @@ _CONV1D = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
 
 def open_checkpoint(folder: Path, shapes: Shapes, files: list[Path] | None = None) -> Tensors:
     """The folder's tensors, which must be those in `shapes`."""
-    config = read_json(folder / "config.json")
+    config = read_folder_config(folder)
     stored = _renamed(map(read_weights, files or weight_files(folder)), config, shapes)
     tensors = _matched(stored, config, shapes, folder)
     if config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
@@ -44,7 +43,7 @@ def open_checkpoint(folder: Path, shapes: Shapes, files: list[Path] | None = Non
 
 def check_headers(headers: Iterable[Header], folder: Path, shapes: Shapes) -> None:
     """Refuses a missing, extra or misshapen tensor. The files need not be here."""
-    config = read_json(folder / "config.json")
+    config = read_folder_config(folder)
     _matched(_renamed(headers, config, shapes), config, shapes, folder)
 
 

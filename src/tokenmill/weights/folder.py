@@ -15,7 +15,7 @@ from tokenmill.weights.checkpoint import check_headers, open_checkpoint, read_co
 from tokenmill.weights.files import list_files, parse_json, read_json, read_text
 from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.hub import Repository
-from tokenmill.weights.quantised.config import read_scheme
+from tokenmill.weights.quantised.config import read_folder_config, read_scheme
 from tokenmill.weights.safetensors import Header, absent_tensors
 from tokenmill.weights.tensor import Coding, Shapes, Tensors
 from tokenmill.weights.vocabulary.formats import read_tokenizer, tokenizer_files
@@ -40,7 +40,7 @@ class ModelFolder:
         if only_gguf or "config.json" not in names:
             inner = (str(f.relative_to(self.folder)) for f in self.folder.glob("*/config.json"))
             raise snapshot.not_a_model(str(self.folder), [*names, *inner])
-        return read_json(self.folder / "config.json")
+        return read_folder_config(self.folder)
 
     def generation_config(self) -> dict[str, Any]:
         return self._optional("generation_config.json")

@@ -17,6 +17,7 @@ _SPARE = re.compile(
         | (vision_tower|visual|multi_modal_projector)\..*
         | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
         | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.
+        | input_global_scale | k_proj\.k_bias | v_proj\.v_bias  # Of activations and KV, in FP4.
         | h\.\d+\.attn\.(masked_)?bias  # GPT-2's causal mask.
     )""",
     re.VERBOSE,

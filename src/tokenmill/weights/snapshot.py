@@ -13,6 +13,7 @@ from tokenmill.errors import SetupError
 from tokenmill.weights.files import list_files, read_json
 from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.hub import Repository
+from tokenmill.weights.quantised.config import MODELOPT_FILE
 from tokenmill.weights.shards import has_weights, index_files, no_weights, weight_files
 from tokenmill.weights.vocabulary import settings
 from tokenmill.weights.vocabulary.formats import tokenizer_files
@@ -24,6 +25,7 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    MODELOPT_FILE,
     "tokenizer.json",
     *settings.FILES,
     "chat_template.jinja",

@@ -6,12 +6,16 @@ It is not asked which matrices are quantised, nor in how many bits. The tensors'
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.files import read_json
 from tokenmill.weights.mlx import refuse_mlx_quantisation
 
 Block = tuple[int, int]  # So many outputs and inputs share a scale.
+MODELOPT_FILE = "hf_quant_config.json"
+_MODELOPT_ALGORITHMS = "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "nvfp4", "w4a16_nvfp4"
 
 
 @dataclass(frozen=True)
@@ -66,13 +70,25 @@ class _Settings:
         )
 
 
+def read_folder_config(folder: Path) -> dict[str, Any]:
+    """Its config.json, with the settings that ModelOpt may have put only in a file of its own."""
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config") or not (folder / MODELOPT_FILE).exists():
+        return config
+    settings = {"quant_method": "modelopt"} | read_json(folder / MODELOPT_FILE)
+    return config | {"quantization_config": settings}
+
+
 def read_scheme(config: dict[str, Any]) -> Scheme | None:
     """Refuses one that is not supported."""
     refuse_mlx_quantisation(config)
     key = "quantization_config" if config.get("quantization_config") else "compression_config"
     if not (settings := _Settings(config.get(key), key)).values:
         return None
-    if not (read := _METHODS.get(str(settings.values.get("quant_method")).lower())):
+    # ModelOpt's earlier releases name no method.
+    default = "modelopt" if settings.values.keys() & {"quant_algo", "quantization"} else None
+    method = str(settings.values.get("quant_method", default)).lower()
+    if not (read := _METHODS.get("modelopt" if method.startswith("modelopt") else method)):
         raise settings.unsupported("quant_method", f"one of {', '.join(_METHODS)}")
     return read(settings)
 
@@ -114,7 +130,10 @@ def _fp8(settings: _Settings) -> Scheme:
 
 
 def _compressed_tensors(settings: _Settings) -> Scheme:
-    formats = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
+    formats = [
+        f"{name}-quantized"
+        for name in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
+    ]
     settings.one_of("format", *formats, "mixed-precision")
     settings.part("sparsity_config").one_of("format", "dense")
     settings.forbid("transform_config")
@@ -122,14 +141,31 @@ def _compressed_tensors(settings: _Settings) -> Scheme:
     for group in settings.part("config_groups").parts():
         group.one_of("format", *formats)
         weights = group.part("weights")
-        weights.one_of("strategy", "tensor", "channel", "group", "block")
+        weights.one_of("strategy", "tensor", "channel", "group", "block", "tensor_group")
         if weights.one_of("type", "int", "float") == "int":
             weights.one_of("num_bits", 8, 4)
         else:
-            weights.one_of("num_bits", 8)
+            if weights.one_of("num_bits", 8, 4) == 4:
+                weights.one_of("group_size", 16, 32)
             weights.one_of("symmetric", True)
         blocks += weights.blocks("group_size") + weights.blocks("block_structure")
     return Scheme("compressed-tensors", tuple(blocks))
+
+
+def _modelopt(settings: _Settings) -> Scheme:
+    """`quantization` is there in hf_quant_config.json. With no algorithm, only KV is quantised."""
+    if "quantization" in settings.values:
+        settings = settings.part("quantization")
+    settings.one_of("quant_algo", *_MODELOPT_ALGORITHMS, "mixed_precision")
+    is_mixed = str(settings.values.get("quant_algo")).lower() == "mixed_precision"
+    blocks: list[Block] = [(1, 16)]
+    for one in settings.part("quantized_layers").parts() if is_mixed else [settings]:
+        algorithm = one.one_of("quant_algo", *_MODELOPT_ALGORITHMS)
+        if algorithm.endswith("nvfp4"):
+            one.one_of("group_size", 16)
+        elif algorithm == "fp8_pb_wo":
+            blocks += [(side, side) for _, side in one.blocks("group_size") or [(1, 128)]]
+    return Scheme("modelopt", tuple(dict.fromkeys(blocks)))
 
 
 _METHODS: dict[str, Callable[[_Settings], Scheme]] = {
@@ -138,4 +174,5 @@ _METHODS: dict[str, Callable[[_Settings], Scheme]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "mxfp4": lambda _: Scheme("mxfp4", ((1, 32),)),
+    "modelopt": _modelopt,
 }

@@ -8,6 +8,7 @@ BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # These pin other versions of torch and transformers. Their packing code runs on ours.
 PACKERS := autoawq==0.2.9 gptqmodel==7.7.0 defuser device-smi logbar pypcre tokenicer torchao
+PACKERS += nvidia-modelopt==0.49.0 omegaconf antlr4-python3-runtime==4.9.3 "pulp<4" nvidia-ml-py
 # The lowest that pyproject.toml allows, in a folder of its own.
 OLD_TRITON := 3.6.0
 WITH_OLD_TRITON := PYTHONPATH=$(CURDIR)/build/triton-$(OLD_TRITON) $(BIN)/python

@@ -1,6 +1,8 @@
 """Each format's own library quantises a folder in place, and gives back what it decodes."""
 
 import importlib.util
+import itertools
+import json
 import sys
 from types import SimpleNamespace
 
@@ -72,6 +74,101 @@ def compressed_tensors(folder, preset, **changes):
     compressor.update_config(folder)
     codec = BaseCompressor.get_value_from_registry(compressor.quantization_config.format)
     return {n: codec.decompress(m.state_dict(), scheme)["weight"] for n, m in modules.items()}
+
+
+def compressed_fp4(folder, preset):
+    """The library decompresses to bf16, so its parts are multiplied in float32 by its own code."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors import quantization as ct
+    from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    modules, scheme = linears(folder), ct.preset_name_to_scheme(preset, ["Linear"])
+    model, args, decoded = torch.nn.Sequential(*modules.values()), scheme.weights, {}
+    config = ct.QuantizationConfig(config_groups={"group_0": scheme})
+    ct.apply_quantization_config(model, config, show_progress=False)
+    for linear in model:
+        if (whole := getattr(linear, "weight_global_scale", None)) is not None:
+            whole.data.copy_(generate_gparam(linear.weight.min(), linear.weight.max()))
+        scales, _ = calculate_qparams(*ranges(linear.weight, 1, args.group_size), args, whole)
+        linear.weight_scale.data.copy_(scales)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    replace_weights(folder, {name: linear.state_dict() for name, linear in modules.items()})
+    compressor.update_config(folder)
+    for name, linear in modules.items():
+        pairs, scales = linear.weight_packed, linear.weight_scale
+        values = unpack_fp4_from_uint8(pairs, len(pairs), linear.in_features).float()
+        scales = decompress_mx_scale(scales) if scales.dtype == torch.uint8 else scales
+        whole = getattr(linear, "weight_global_scale", None)
+        decoded[name] = ct.dequantize(values, scales.float(), args=args, global_scale=whole)
+    return decoded
+
+
+def modelopt(folder, recipe):
+    """Calibrates and exports with ModelOpt."""
+    import modelopt.torch.quantization as mtq
+    import transformers
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    mtq.quantize(model, getattr(mtq, recipe), lambda model: model(torch.arange(64)[None]))
+    export_hf_checkpoint(model, export_dir=folder)
+    stored, decoded = load_file(folder / "model.safetensors"), {}
+    for name in [name.removesuffix("_scale") for name in stored if name.endswith("weight_scale")]:
+        codes, scale = stored[name], stored[f"{name}_scale"]
+        if codes.dtype == torch.uint8:
+            tensor = NVFP4QTensor((len(codes), 2 * codes.shape[1]), torch.float32, codes)
+            parts = {"double_scale": stored[f"{name}_scale_2"], "block_sizes": {-1: 16}}
+            parts["scale"] = scale
+        else:
+            tensor = FP8QTensor(codes.shape, torch.float32, codes)
+            blocks = (
+                {"scale": scale[:, 0, :, 0], "block_sizes": {-1: 128, -2: 128}}
+                if scale.ndim == 4
+                else {}
+            )
+            parts = blocks or {"scale": scale.reshape(-1, 1)}
+        decoded[name] = tensor.dequantize(**parts)
+    return decoded
+
+
+def as_modelopt(folder, alone=False):
+    """NVFP4 and three forms of FP8 in turn, as ModelOpt lays them out, with random codes.
+
+    With `alone`, only hf_quant_config.json has the settings.
+    """
+    e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    e2m1, e4m3, generator = torch.cat([e2m1, -e2m1]), torch.float8_e4m3fn, torch.manual_seed(0)
+    others = itertools.cycle(["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"])
+    parts, decoded, layers = {}, {}, {}
+    for name, linear in linears(folder).items():
+        (rows, inputs), algorithm = linear.weight.shape, "NVFP4" if "mlp" in name else next(others)
+        layers[name], own = {"quant_algo": algorithm}, {"input_scale": torch.tensor(3.0)}
+        if algorithm == "NVFP4":
+            codes = torch.randint(16, (rows, inputs), generator=generator)
+            steps = (100 + 300 * torch.rand(rows, inputs // 16)).to(e4m3)
+            scale = (1 + torch.rand(())) / 10_000
+            decoded[name] = e2m1[codes] * (steps.float() * scale).repeat_interleave(16, 1)
+            own |= {"weight": (codes[:, ::2] | codes[:, 1::2] << 4).byte(), "weight_scale": steps}
+            own["weight_scale_2"] = scale
+        else:
+            shape = {"FP8": (), "FP8_PB_WO": (rows // 32, 1, inputs // 32, 1)}.get(
+                algorithm, [rows]
+            )
+            codes, scale = (linear.weight * 500).to(e4m3), (1 + torch.rand(shape)) / 750
+            blocks = codes.float().view(-1, 32, inputs // 32, 32)
+            scaled = blocks * scale if scale.ndim == 4 else codes.float() * scale.view(-1, 1)
+            decoded[name] = scaled.view(rows, inputs)
+            own |= {"weight": codes, "weight_scale": scale}
+            layers[name] |= {"group_size": 32} if scale.ndim == 4 else {}
+        parts[name] = own | ({"k_scale": torch.ones(())} if name.endswith("k_proj") else {})
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    replace_weights(folder, parts, None if alone else settings | {"quant_method": "modelopt"})
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    return decoded
 
 
 def fp8(folder, **settings):

@@ -12,7 +12,7 @@ from support import BOS, EOS, run, save_tiny, serving
 from support.families import CASES, ORIGINAL, rope
 from support.gguf_files import HALVES, WIDE, logprobs, save_gguf, weights_of
 
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.bench.runner import read_graph
 from tokenmill.weights.gguf.tensor import GgufTensor
 
@@ -72,6 +72,52 @@ def test_many_types_in_one_model(tmp_path):
     save_file(decoded, folder / "model.safetensors")
     expected = logprobs(folder)
     assert np.abs(logprobs(file) - expected).mean() < 0.05 * expected.std()
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("mixtral"), **CASES["mixtral"] | WIDE)
+
+
+def test_scales_multiply_a_matrix_its_rows_or_its_experts(mixtral, tmp_path):
+    def powers(*shape):
+        return 2 ** generator.integers(-9, 0, shape).astype(np.float32)
+
+    generator, file = np.random.default_rng(0), tmp_path / "model.gguf"
+    save_gguf(mixtral, file, "NVFP4")
+    expected, _ = weights_of(file)
+    count = sum(name.endswith("w1.weight") for name in expected) // 2
+    shapes = {"attn_v": [1], "attn_q": [256], "ffn_gate_exps": [1], "ffn_up_exps": [count]}
+    scales = {w: powers(*s) for w, s in (shapes | {"ffn_down_exps": [count, 256]}).items()}
+    extra = {f"blk.1.{word}.scale": values for word, values in scales.items()}
+    extra |= {f"blk.1.{word}.input_scale": powers(1) for word in scales}
+    save_gguf(mixtral, file, "NVFP4", extra=extra)
+
+    halves = scales["attn_q"].reshape(4, 32, 2).swapaxes(1, 2)  # The file interleaves them.
+    factors = {"self_attn.v_proj": scales["attn_v"], "self_attn.q_proj": halves}
+    for index in range(count):
+        expert = f"block_sparse_moe.experts.{index}"
+        factors[f"{expert}.w1"] = scales["ffn_gate_exps"]
+        factors[f"{expert}.w3"] = scales["ffn_up_exps"][index]
+        factors[f"{expert}.w2"] = scales["ffn_down_exps"][index]
+    for module, factor in factors.items():
+        expected[f"model.layers.1.{module}.weight"] *= factor.reshape(-1, 1)
+    for got in weights_of(file):
+        assert all(np.array_equal(got[name], expected[name]) for name in got)
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "message"),
+    [
+        ("NVFP4", 2, r"the scale of blk.0.attn_q.weight is F32 of shape \(2,\)"),
+        ("F16", 1, "no use for the tensor blk.0.attn_q.scale"),
+    ],
+)
+def test_a_scale_that_cannot_be_applied_is_named(mixtral, tmp_path, kind, count, message):
+    extra = {"blk.0.attn_q.scale": np.ones(count, np.float32)}
+    save_gguf(mixtral, file := tmp_path / "model.gguf", kind, extra=extra)
+    with pytest.raises(SetupError, match=message):
+        LLM(file)
 
 
 @pytest.mark.parametrize("part", [1, 3])

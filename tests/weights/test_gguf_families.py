@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ids, run, save_tiny
+from support import ids, packers, run, save_tiny
 from support.families import CASES, longrope
 from support.gguf_files import logprobs, save_gguf, weights_of
 
@@ -86,17 +86,29 @@ converter.main()
 """
 
 
+def convert(folder):
+    if not (source := os.environ.get("TOKENMILL_TEST_LLAMA_CPP")):
+        pytest.skip("TOKENMILL_TEST_LLAMA_CPP names no folder")
+    command = [sys.executable, "-c", CONVERT, ".", "--outfile=model.gguf", "--outtype=bf16"]
+    path = {"PYTHONPATH": str(Path(source).resolve())}
+    subprocess.run(command, cwd=folder, env=os.environ | path, check=True)
+    return folder / "model.gguf"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "mistral, window"])
 def test_a_file_from_the_real_converter(name, tmp_path):
     """It drops a Mistral's window, and Gemma 3's rows that have no token."""
-    if not (source := os.environ.get("TOKENMILL_TEST_LLAMA_CPP")):
-        pytest.skip("TOKENMILL_TEST_LLAMA_CPP names no folder")
     save_tiny(tmp_path, **FAMILIES[name] | ({"vocab_size": 258} if name == "gemma3" else {}))
-    command = [sys.executable, "-c", CONVERT, ".", "--outfile=model.gguf", "--outtype=bf16"]
-    path = {"PYTHONPATH": str(Path(source).resolve())}
-    subprocess.run(command, cwd=tmp_path, env=os.environ | path, check=True)
-    assert_same_model(tmp_path / "model.gguf", tmp_path)
+    assert_same_model(convert(tmp_path), tmp_path)
+
+
+@pytest.mark.slow
+def test_nvfp4_and_fp8_from_the_real_converter(tmp_path):
+    packers.as_modelopt(save_tiny(tmp_path, **FAMILIES["qwen3_moe"]))
+    (_, expected), (_, coded) = weights_of(tmp_path), weights_of(file := convert(tmp_path))
+    assert {"NVFP4", "F8_E4M3"} <= {one.kind for one in read_header(file).tensors.values()}
+    assert all(np.array_equal(coded[name], expected[name]) for name in coded)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.bench import accuracy
 from tokenmill.options import Options
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.coding import NVFP4
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.quantised import tensor as quantised
@@ -45,6 +46,7 @@ MAIN = [
     case("fp8, blocks", 8, packers.fp8, weight_block_size=(32, 64)),
     case("W8A8", 8, ct, preset="W8A8"),
     case("W4A16", 4, ct, preset="W4A16", group_size=64),
+    case("MXFP4", 4, packers.compressed_fp4, preset="MXFP4A16"),
     case("AutoAWQ", 4, packers.awq, slow, group=32),
     case("GPTQModel", 4, packers.gptq, slow, bits=4, group_size=64),
 ]
@@ -112,6 +114,69 @@ def test_matrices_decode_as_their_library_does(folder, pack, width):
 @pytest.mark.parametrize(("pack", "width"), MAIN)
 def test_a_model_is_near_its_decoded_form_and_has_the_same_bits(folder, tmp_path, pack, width):
     assert_runs(folder, shutil.copytree(folder, tmp_path / "plain"), pack, width)
+
+
+def assert_held_exactly(tensors, names):
+    for name in names:
+        assert np.array_equal(held_by_the_kernels(tensors[name]), all_floats(tensors[name]))
+
+
+@pytest.mark.parametrize("folder", ["experts"], indirect=True)
+@pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16"])
+def test_nvfp4_of_compressed_tensors(folder, preset):
+    """The library divides by the matrix's scale, and we multiply by its reciprocal."""
+    expected, names = packed(folder, partial(packers.compressed_fp4, preset=preset))
+    tensors = ModelFolder(folder).tensors(shapes_of(expected))
+    assert_held_exactly(tensors, names)
+    for name in names:
+        assert tensors[name].coding == NVFP4
+        np.testing.assert_allclose(all_floats(tensors[name]), expected[name], rtol=2**-22)
+
+
+@pytest.mark.parametrize("folder", ["experts"], indirect=True)
+@pytest.mark.parametrize("alone", [False, True])
+def test_modelopts_forms_in_one_model(folder, alone, online):
+    expected, names = packed(folder, partial(packers.as_modelopt, alone=alone))
+    with online(folder):
+        tensors = assert_serves("some/model", expected)
+    assert_held_exactly(tensors, names)
+    assert {tensors[name].coding.bits for name in names} == {4, 8}
+
+
+@pytest.mark.parametrize("folder", ["experts"], indirect=True)
+def test_a_model_of_modelopt_runs(folder, tmp_path):
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    assert_runs(folder, plain, partial(packers.as_modelopt, alone=True), 4)
+
+
+@slow
+@pytest.mark.parametrize(
+    "recipe",
+    ["NVFP4_DEFAULT", "FP8_DEFAULT", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_2D_BLOCKWISE_WEIGHT_ONLY"],
+)
+def test_what_modelopt_exports_decodes_as_it_does(tmp_path, recipe):
+    sizes = SIZES | MIXTURE | {"moe_intermediate_size": 256, "num_key_value_heads": 4}
+    folder = save_tiny(tmp_path, "qwen3_moe", **sizes)
+    expected, names = packed(folder, partial(packers.modelopt, recipe=f"{recipe}_CFG"))
+    assert any("experts" in name for name in names)
+    assert_held_exactly(assert_serves(folder, expected), names)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("weight_global_scale", None, "lack the tensor .*down_proj.weight_global_scale"),
+        ("weight_global_scale", lambda t: t * 0, "down_proj.weight has a scale that is not pos"),
+        ("weight_global_scale", lambda t: t * torch.nan, "down_proj.weight is not finite"),
+        ("weight_scale", lambda t: (-t.float()).to(t.dtype), "has a scale that is not positive"),
+        ("weight_scale", lambda t: (t.float() * torch.nan).abs().to(t.dtype), "is not finite"),
+        ("weight_scale", lambda t: t[:, ::2], r"shape \(128, 6\), not \(128, 12\)"),
+        ("pre_quant_scale", lambda _: torch.ones(192), "no use for the tensor .*pre_quant_scale"),
+    ],
+)
+def test_a_wrong_part_of_nvfp4_is_named(folder, part, change, message):
+    packers.compressed_fp4(folder, "NVFP4A16")
+    assert_change_refused(folder, part, change, message)
 
 
 def test_a_mended_config_is_not_served_from_the_weight_cache(folder, tmp_path):
@@ -257,7 +322,7 @@ def compressed(**weights):
     [
         (
             {"quant_method": "bitsandbytes"},
-            "bitsandbytes.* awq, gptq, fp8, compressed-tensors, mxfp4$",
+            "bitsandbytes.* awq, gptq, fp8, compressed-tensors, mxfp4, modelopt$",
         ),
         ({"bits": 4}, "quant_method=None"),
         ("awq", "quantization_config must be an object"),
@@ -269,8 +334,15 @@ def compressed(**weights):
         ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation='hadamard'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
-        (compressed(type="float", num_bits=4), "a.weights.num_bits=4"),
-        (compressed(strategy="tensor_group"), "tensor_group"),
+        (compressed(type="float", num_bits=6), "a.weights.num_bits=6"),
+        (compressed(type="float", num_bits=4, group_size=64), "group_size=64.* 16, 32$"),
+        (compressed(strategy="attn_head"), "attn_head"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ.* nvfp4, "),
+        ({"quantization": {"quant_algo": "NVFP4", "group_size": 32}}, "group_size=32"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W8A16"}}},
+            "quantized_layers.a.quant_algo='W8A16'",
+        ),
         (compressed() | {"format": "marlin-24"}, "marlin-24.* pack-quantized"),
         (compressed() | {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
@@ -304,11 +376,15 @@ def test_a_scheme_is_refused_from_the_config(folder, settings, message):
     ],
 )
 def test_a_wrong_part_is_named(folder, part, change, message):
+    packers.in_words(folder, "gptq")
+    assert_change_refused(folder, part, change, message)
+
+
+def assert_change_refused(folder, part, change, message):
     def edit(stored):
         old = stored.pop(name := f"{DOWN}.{part}", None)
         return stored | ({name: change(old)} if change else {})
 
-    packers.in_words(folder, "gptq")
     edit_weights(folder, edit)
     with pytest.raises(SetupError, match=message):
         LLM(folder)

@@ -1,7 +1,9 @@
 """A file's tensors as a model asks for them: llama.cpp's conversion, undone."""
 
 import functools
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from tokenmill import numerics
 from tokenmill.weights.coding import Floats
 from tokenmill.weights.gguf.architectures import Architecture
+from tokenmill.weights.gguf.blocks import QUANTISED
 from tokenmill.weights.gguf.config import ROPE_TENSORS
 from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.gguf.tensor import GgufTensor, Indices
@@ -97,16 +100,44 @@ class Views:
     def _unstacked(self) -> dict[str, GgufTensor]:
         """With experts one by one, and without what is no part of the model's graph."""
         tensors: dict[str, GgufTensor] = {}
-        for name, tensor in self._header.tensors.items():
+        for name, tensor, scale in self._with_scales():
             layer, word = _groups(_THEIRS, name)
             if name in ROPE_TENSORS or int(layer or -1) in self._config["unused_layers"]:
                 continue
             if word.endswith("_exps") and len(tensor.shape) > 1:
-                each = enumerate(tensor.unstacked())
-                tensors |= {name.replace(word, f"{word}.{index}"): one for index, one in each}
+                experts = tensor.unstacked()
+                factors = self._factors(name, scale, len(experts), tensor.shape[1])
+                for index, (one, factor) in enumerate(zip(experts, factors, strict=True)):
+                    tensors[name.replace(word, f"{word}.{index}")] = replace(one, factor=factor)
             else:
-                tensors[name] = tensor
+                [factor] = self._factors(name, scale, 1, tensor.shape[0])
+                tensors[name] = replace(tensor, factor=factor)
         return tensors
+
+    def _with_scales(self) -> list[tuple[str, GgufTensor, GgufTensor | None]]:
+        """Each tensor, and a quantised matrix's `.scale`. Its `.input_scale` has no effect."""
+        tensors, scales = dict(self._header.tensors), {}
+        for name, tensor in self._header.tensors.items():
+            module, _, part = name.rpartition(".")
+            if part == "weight" and tensor.kind in QUANTISED:
+                scales[name] = tensors.pop(f"{module}.scale", None)
+                tensors.pop(f"{module}.input_scale", None)
+        return [(name, tensor, scales.get(name)) for name, tensor in tensors.items()]
+
+    def _factors(
+        self, name: str, scale: GgufTensor | None, count: int, rows: int
+    ) -> Sequence[GgufTensor | None]:
+        """For `count` stacked matrices, from one value for all, for each, or for each row."""
+        if not scale:
+            return [None] * count
+        values = math.prod(scale.shape)
+        if scale.kind in QUANTISED or values not in (1, count, count * rows):
+            raise self._header.damaged(
+                f"the scale of {name} is {scale.kind} of shape {scale.shape}"
+            )
+        if values == 1:
+            return [replace(scale, stored=(1,))] * count
+        return replace(scale, stored=(count, values // count)).unstacked()
 
     def _parted(self, name: str, tensor: GgufTensor, wanted: Shapes) -> dict[str, GgufTensor]:
         """One that does not fit stays as it is, for the check of shapes to name."""

@@ -158,7 +158,7 @@ def _modelopt(settings: _Settings) -> Scheme:
         settings = settings.part("quantization")
     settings.one_of("quant_algo", *_MODELOPT_ALGORITHMS, "mixed_precision")
     is_mixed = str(settings.values.get("quant_algo")).lower() == "mixed_precision"
-    blocks: list[Block] = [(1, 16)]
+    blocks: list[Block] = []
     for one in settings.part("quantized_layers").parts() if is_mixed else [settings]:
         algorithm = one.one_of("quant_algo", *_MODELOPT_ALGORITHMS)
         if algorithm.endswith("nvfp4"):

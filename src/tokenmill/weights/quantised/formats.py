@@ -4,13 +4,23 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tokenmill.errors import SetupError
 from tokenmill.host import ceil_div
-from tokenmill.weights.coding import MXFP4, Bytes, Codes, Coding, Floats, Steps, constant_scales
+from tokenmill.weights.coding import (
+    MXFP4,
+    NVFP4,
+    Bytes,
+    Codes,
+    Coding,
+    Floats,
+    Steps,
+    constant_scales,
+)
 from tokenmill.weights.quantised.config import Scheme
 from tokenmill.weights.quantised.parts import StoredParts
 from tokenmill.weights.quantised.tensor import Levels, QuantisedTensor
 from tokenmill.weights.safetensors import PlainTensor
-from tokenmill.weights.tensor import ITEM_BYTES, Shapes
+from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes
 
 _WORDS = ["I32"]
 _AWQ_PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # Of eight outputs, in their word.
@@ -79,6 +89,8 @@ def _fp8(parts: StoredParts) -> QuantisedTensor | None:
 def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
     """Its integers are signed. Those in words have half of their range added."""
     outputs, inputs = parts.outputs, parts.inputs
+    if parts.dtype("weight_packed") == "U8":
+        return _fp4(parts, "weight_packed", "weight_global_scale", divides=True)
     if parts.dtype("weight_packed"):
         widths = {_words(inputs, bits): bits for bits in (4, 8)}
         codes = parts.take("weight_packed", _WORDS, *((outputs, n) for n in widths))
@@ -125,6 +137,30 @@ def _mxfp4(parts: StoredParts) -> QuantisedTensor | None:
     return parts.matrix(read, MXFP4, scales)
 
 
+def _modelopt(parts: StoredParts) -> QuantisedTensor | None:
+    is_fp4 = parts.dtype("weight") == "U8"
+    return _fp4(parts, "weight", "weight_scale_2", divides=False) if is_fp4 else _fp8(parts)
+
+
+def _fp4(parts: StoredParts, name: str, scale_name: str, *, divides: bool) -> QuantisedTensor:
+    """NVFP4, which has a scale for the whole matrix, or MXFP4 if the steps are bare exponents."""
+    coding = MXFP4 if parts.dtype("weight_scale") == "U8" else NVFP4
+    pairs = parts.take(name, ["U8"], (parts.outputs, ceil_div(parts.inputs, 2)))
+    groups = ceil_div(parts.inputs, coding.group)
+    steps = parts.take("weight_scale", ["F8_E4M3", "U8"], (parts.outputs, groups))
+    whole = parts.take(scale_name, ITEM_BYTES, (), (1,)) if coding is NVFP4 else None
+
+    def read(rows: slice) -> Codes:
+        codes, fields = _nibbles(pairs[rows].read())[:, : parts.inputs], steps[rows].read()
+        scale = whole.floats() if whole else np.ones(1, np.float32)
+        if (fields >> coding.scale_steps.bits).any() or (divides and not scale.all()):
+            raise SetupError(f"{parts.name} has a scale that is not positive; {MISMATCH}")
+        scales = constant_scales(coding, codes.shape, np.reciprocal(scale) if divides else scale)
+        return Codes(codes, scales, scale_steps=fields)
+
+    return parts.matrix(read, coding, steps)
+
+
 def _with_zeros(bits: int) -> Coding:
     return Coding(bits, offset_steps=Steps(bits))
 
@@ -160,4 +196,5 @@ _FORMATS: dict[str, Callable[[StoredParts], QuantisedTensor | None]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
 }

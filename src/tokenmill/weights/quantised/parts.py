@@ -46,7 +46,7 @@ class StoredParts:
     def __init__(
         self, stored: dict[str, PlainTensor], name: str, shape: tuple[int, ...], scheme: Scheme
     ) -> None:
-        self._stored, self._name, self._module = stored, name, module_of(name)
+        self._stored, self.name, self._module = stored, name, module_of(name)
         self.outputs, self.inputs = shape
         self.scheme = scheme
 
@@ -73,7 +73,10 @@ class StoredParts:
         blocks = *self.scheme.blocks, (1, self.inputs), (self.outputs, self.inputs)
         grids = {(ceil_div(self.outputs, b[0]), ceil_div(self.inputs, b[1])): b for b in blocks}
         shapes = [shape[::-1] if transposed else shape for shape in grids]
-        tensor = self.take(part, dtypes, *shapes, (self.outputs,), (1,), ())
+        shapes_4d = [(rows, 1, columns, 1) for rows, columns in shapes]  # ModelOpt's blocks.
+        tensor = self.take(part, dtypes, *shapes, *shapes_4d, (self.outputs,), (1,), ())
+        if len(tensor.shape) == 4:
+            tensor = tensor.reshaped(*tensor.shape[::2])
         if len(tensor.shape) < 2:
             tensor = tensor.reshaped(max(tensor.shape, default=1), 1)
         elif transposed:
@@ -100,4 +103,4 @@ class StoredParts:
 
     def matrix(self, read: Reader, coding: Coding, scales: PlainTensor) -> QuantisedTensor:
         shape = self.outputs, self.inputs
-        return QuantisedTensor(self._name, shape, coding, scales.file, self.scheme, read)
+        return QuantisedTensor(self.name, shape, coding, scales.file, self.scheme, read)

@@ -90,7 +90,7 @@ def test_scales_multiply_a_matrix_its_rows_or_its_experts(mixtral, tmp_path):
     shapes = {"attn_v": [1], "attn_q": [256], "ffn_gate_exps": [1], "ffn_up_exps": [count]}
     scales = {w: powers(*s) for w, s in (shapes | {"ffn_down_exps": [count, 256]}).items()}
     extra = {f"blk.1.{word}.scale": values for word, values in scales.items()}
-    extra |= {f"blk.1.{word}.input_scale": powers(1) for word in scales}
+    extra |= {f"blk.1.attn_v.{part}_scale": powers(1) for part in ("input", "v")}
     save_gguf(mixtral, file, "NVFP4", extra=extra)
 
     halves = scales["attn_q"].reshape(4, 32, 2).swapaxes(1, 2)  # The file interleaves them.

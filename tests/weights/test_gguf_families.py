@@ -86,10 +86,10 @@ converter.main()
 """
 
 
-def convert(folder):
+def convert(folder, kind="bf16"):
     if not (source := os.environ.get("TOKENMILL_TEST_LLAMA_CPP")):
         pytest.skip("TOKENMILL_TEST_LLAMA_CPP names no folder")
-    command = [sys.executable, "-c", CONVERT, ".", "--outfile=model.gguf", "--outtype=bf16"]
+    command = [sys.executable, "-c", CONVERT, ".", "--outfile=model.gguf", f"--outtype={kind}"]
     path = {"PYTHONPATH": str(Path(source).resolve())}
     subprocess.run(command, cwd=folder, env=os.environ | path, check=True)
     return folder / "model.gguf"
@@ -106,7 +106,7 @@ def test_a_file_from_the_real_converter(name, tmp_path):
 @pytest.mark.slow
 def test_nvfp4_and_fp8_from_the_real_converter(tmp_path):
     packers.as_modelopt(save_tiny(tmp_path, **FAMILIES["qwen3_moe"]))
-    (_, expected), (_, coded) = weights_of(tmp_path), weights_of(file := convert(tmp_path))
+    (_, expected), (_, coded) = weights_of(tmp_path), weights_of(file := convert(tmp_path, "auto"))
     assert {"NVFP4", "F8_E4M3"} <= {one.kind for one in read_header(file).tensors.values()}
     assert all(np.array_equal(coded[name], expected[name]) for name in coded)
 

@@ -67,6 +67,11 @@ _JOINED = {
     "ssm_ba": ("ssm_beta", "ssm_alpha"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
+_IDLE_SCALES = (
+    "input_scale",
+    "k_scale",
+    "v_scale",
+)  # Of activations and KV, which we round ourselves.
 _OURS = re.compile(r"(?:\w+\.\w+\.(\d+)\.)?(.*?)(?:(\.\d+)(\.\w+))?(\.weight|\.bias)?")
 _THEIRS = re.compile(r"(?:blk\.(\d+)\.)?([^.]*).*")
 
@@ -115,13 +120,14 @@ class Views:
         return tensors
 
     def _with_scales(self) -> list[tuple[str, GgufTensor, GgufTensor | None]]:
-        """Each tensor, and a quantised matrix's `.scale`. Its `.input_scale` has no effect."""
+        """Each tensor, and a quantised matrix's `.scale` beside it."""
         tensors, scales = dict(self._header.tensors), {}
         for name, tensor in self._header.tensors.items():
             module, _, part = name.rpartition(".")
             if part == "weight" and tensor.kind in QUANTISED:
                 scales[name] = tensors.pop(f"{module}.scale", None)
-                tensors.pop(f"{module}.input_scale", None)
+            elif part in _IDLE_SCALES:
+                del tensors[name]
         return [(name, tensor, scales.get(name)) for name, tensor in tensors.items()]
 
     def _factors(

@@ -14,12 +14,16 @@ float* at_least(std::vector<float>& buffer, size_t size) {
 
 }  // namespace
 
-void Dispatch::run(Machine machine, const Experts& op, int rows) {
+void Dispatch::run(Machine machine, const Experts& op, int rows, Pager* pager) {
   uses_.resize(size_t(rows) * op.chosen);
   machine.pool.run(rows, [&](int row) { route(op, row); });
   int slots = group(op, machine.kernels.tile_rows);
+  if (pager) {
+    for (Band band : bands_) pager->use_expert(op.each[band.expert][0].weights.words, band.count);
+  }
   multiply(machine, op, 0, slots);
   multiply(machine, op, 1, slots);
+  if (pager) pager->settle();
   size_t width = op.each[0][0].depth;
   machine.pool.run(rows, [&](int row) {
     float* out = op.output + row * width;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "machine.h"
+#include "pager.h"
 
 namespace tokenmill {
 
@@ -26,7 +27,7 @@ struct Experts {
 // The space that mixtures run in, one at a time.
 class Dispatch {
  public:
-  void run(Machine machine, const Experts& op, int rows);
+  void run(Machine machine, const Experts& op, int rows, Pager* pager);
 
  private:
   // Some of one expert's rows: as many as a task takes. Its slots start on a whole tile.

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "bound_program.h"
+#include "bus_error.h"
 #include "isa.h"
 #include "numa.h"
 #include "pack.h"
@@ -124,6 +125,20 @@ void read_memory(Machine& machine, const Array<const Pair, -1>& words) {
   });
 }
 
+// `file` must be a shared mapping of one, since the pager drops its pages. Extents are offsets.
+void make_pager(Pager* self, const Array<const Pair, -1>& file, std::vector<Pager::Extent> experts,
+                std::vector<Pager::Extent> tables, size_t budget) {
+  for (auto* extents : {&experts, &tables}) {
+    uintptr_t last = 0;
+    for (auto& [first, end] : *extents) {
+      require(last <= first && first < end && end <= file.nbytes(), "an extent is out of place");
+      last = end;
+      first += uintptr_t(file.data()), end += uintptr_t(file.data());
+    }
+  }
+  new (self) Pager(experts, std::move(tables), budget);
+}
+
 // Returns the operations done.
 double multiply_add(Machine& machine, uint16_t tasks, int weight_bits) {
   std::vector<double> done(tasks);
@@ -145,6 +160,7 @@ NB_MODULE(_kernels, m) {
   m.attr("GIVEN") = kGiven;
   m.attr("ROTATION") = kRotation;
   m.def("delta_floats", [](int key, int value) { return delta_floats(delta_dim(key, value)); });
+  m.def("report_bus_errors", report_bus_errors);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
@@ -222,8 +238,13 @@ NB_MODULE(_kernels, m) {
 
   nb::class_<BoundAdapter>(m, "Adapter").def(nb::init<uint16_t>()).def("set", &BoundAdapter::set);
 
+  nb::class_<Pager>(m, "Pager")
+      .def("__init__", make_pager, "file"_a.noconvert(), "experts"_a, "tables"_a, "budget"_a,
+           nb::keep_alive<1, 2>());
+
   nb::class_<BoundProgram>(m, "Program")
       .def(nb::init<Machine, uint16_t>(), nb::keep_alive<1, 2>())
+      .def("page", &BoundProgram::page, nb::keep_alive<1, 2>())
       .def("embed", &BoundProgram::embed, "table"_a, "coding"_a, "size"_a, "output"_a.noconvert(),
            "index"_a = Index::token, "offset"_a = 0, "adds"_a = false, "scale"_a = 1)
       .def("normalise", &BoundProgram::normalise, "input"_a.noconvert(), "norm"_a, "bias"_a.none(),

@@ -115,7 +115,7 @@ void Program::run(const Step& step) {
       for_spans(machine_.pool, spans, rule->states.group, rule->heads,
                 [&](auto& span, int head) { machine_.kernels.delta_rule(*rule, span, head); });
     } else if (auto* experts = std::get_if<Experts>(&op)) {
-      dispatch_.run(machine_, *experts, step.rows);
+      dispatch_.run(machine_, *experts, step.rows, pager_);
     } else if (auto* norm = std::get_if<Normalise>(&op)) {
       machine_.pool.run(step.rows, [&](int row) { machine_.kernels.normalise(*norm, row); });
     } else {
@@ -159,9 +159,26 @@ void Program::embed(const Embed& op, const Step& step) {
     require(id == kGiven || (id >= 0 && id < op.table.panels * kPanel - op.offset),
             "a token is outside the vocabulary");
   }
+  if (pager_ && pager_->has_table(op.table.words)) return embed_from_disk(op, ids);
   machine_.pool.run(step.rows, [&](int row) {
     if (ids[row] != kGiven) machine_.kernels.embed(op, row, ids[row] + op.offset);
   });
+}
+
+// A row at a time, so that little of the table is ever mapped.
+void Program::embed_from_disk(const Embed& op, const std::vector<int>& ids) {
+  auto panel = [&](int id) {
+    return op.table.words + (id + op.offset) / kPanel * op.table.panel_size;
+  };
+  size_t bytes = op.table.panel_size * sizeof(Pair);
+  for (int id : ids) {
+    if (id != kGiven) pager_->use_rows(panel(id), bytes);
+  }
+  for (int row = 0; row < int(ids.size()); row++) {
+    if (ids[row] == kGiven) continue;
+    machine_.kernels.embed(op, row, ids[row] + op.offset);
+    pager_->release_rows(panel(ids[row]), bytes);
+  }
 }
 
 void Program::row_pass(const RowPass& op, int rows) {

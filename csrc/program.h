@@ -65,6 +65,9 @@ class Program {
   void add(const RowPass& op) { ops_.push_back(op); }
   void add(Experts op) { ops_.push_back(std::move(op)); }
 
+  // For weights that stay on disk.
+  void page(Pager& pager) { pager_ = &pager; }
+
   void run(const Step& step);
 
  private:
@@ -87,6 +90,7 @@ class Program {
   void use(int number, Group group);
   void rotate(const std::vector<Span>& spans);
   void embed(const Embed& op, const Step& step);
+  void embed_from_disk(const Embed& op, const std::vector<int>& ids);
   void linear(const Linear& op, int rows, const Linear* next);
   const Linear* linear_after(size_t index) const;
   void row_pass(const RowPass& op, int rows);
@@ -103,6 +107,7 @@ class Program {
   std::vector<Adapted> adapted_;  // Of the Linear that is running.
   std::vector<float> low_, plain_operands_;
   Dispatch dispatch_;
+  Pager* pager_ = nullptr;
 };
 
 }  // namespace tokenmill

@@ -142,12 +142,24 @@ class Encoder(Protocol):
         """The last states, valid until the next call."""
 
 
+@dataclass
+class Pageable:
+    """What of a model's weights can stay on disk, in bytes."""
+
+    experts: int
+    tables: int
+    fixed: int  # The memory that it needs then: the other weights, and room for a step's experts.
+    packing: int  # The memory that the first start needs, before any of that.
+    resident: int | None = None  # Of the experts. Setting it before `open` turns paging on.
+
+
 class BackendFactory(Protocol):
     """Opens one model on one backend. Making it needs no weights, and refuses what it can."""
 
     name: str  # For the log.
     kernels: str  # What about it bears on the bits.
     weight_bytes: int
+    pageable: Pageable | None
     block_bytes: list[int]  # For each cache group.
     max_rows: int  # In a generator's step.
 

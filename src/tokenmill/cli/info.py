@@ -12,7 +12,7 @@ from tokenmill.errors import SetupError
 from tokenmill.options import Options, format_size
 
 if TYPE_CHECKING:
-    from tokenmill.estimate.forecast import Fit, Forecast, MachineInfo
+    from tokenmill.estimate.forecast import Fit, Forecast, MachineInfo, OnDisk
 
 _HEADINGS = {"prefill": "a prompt", "decode": "one stream", "batch": "32 streams"}
 
@@ -74,11 +74,25 @@ def _show_model(model: "Forecast") -> None:
     for fit in model.fits:
         cells = [f"  {fit.problem}"] if fit.problem else _cells(fit).values()
         print(_row(fit.quantization, cells))
+    for fit in fitting:
+        if fit.on_disk:
+            print(f"\nWith {fit.quantization}, {_disk_line(fit.on_disk)}")
     if fitting:
         print(
             f"\nSpeeds are estimates in tokens/s: {SHARE_OF_LIMIT:.0%} of this machine's limit. "
             "`tokenmill bench` measures them."
         )
+
+
+def _disk_line(disk: "OnDisk") -> str:
+    sizes = {"experts": disk.experts, "embeddings": disk.tables}
+    parts = " and ".join(f"{format_size(size)} of {name}" for name, size in sizes.items() if size)
+    if not disk.experts:
+        return f"{parts} stay on disk, and a token reads one row."
+    return (
+        f"{parts} stay on disk, which reads {format_size(disk.per_second)}/s. "
+        f"A token needs about {format_size(disk.per_token)} from there."
+    )
 
 
 def _cells(fit: "Fit") -> dict[str, str]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from tokenmill import host
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.errors import SetupError
+from tokenmill.estimate.disk import expert_reads, read_rate
 from tokenmill.estimate.limit import Precision, Rates, least_seconds
 from tokenmill.estimate.probe import open_probe
-from tokenmill.estimate.workloads import FIGURES
+from tokenmill.estimate.workloads import FIGURES, Workload
 from tokenmill.options import WEIGHT_BITS, Options
 from tokenmill.startup.devices import choose_device
 from tokenmill.startup.loader import GeneratorPlan, outline_model
@@ -32,6 +33,16 @@ class MachineInfo:
     rates: Rates
 
 
+@dataclass(frozen=True)
+class OnDisk:
+    """The weights that do not fit, in bytes."""
+
+    experts: int
+    tables: int
+    per_token: float  # Read for each token of one stream.
+    per_second: float  # Measured.
+
+
 @dataclass
 class Fit:
     """At one `--quantization`. It has a problem, or else the rest."""
@@ -39,6 +50,7 @@ class Fit:
     quantization: str
     problem: str | None = None
     bytes: int | None = None  # Without the cache.
+    on_disk: OnDisk | None = None  # Not counted in `bytes`.
     cache_tokens: int | None = None
     estimated_tokens_per_second: dict[str, float] = field(default_factory=dict)
 
@@ -88,14 +100,27 @@ def forecast(options: Options, rates: Rates) -> Forecast:
 def _fit(plan: GeneratorPlan | PoolerPlan, options: Options, bits: int, rates: Rates) -> Fit:
     try:
         plan.fit()
+        on_disk = _on_disk(plan) if isinstance(plan, GeneratorPlan) else None
     except SetupError as error:
         return Fit(options.quantization, str(error))
-    fit, names = Fit(options.quantization, bytes=plan.bytes), ["prefill"]
+    fit, names = Fit(options.quantization, bytes=plan.bytes, on_disk=on_disk), ["prefill"]
     if isinstance(plan, GeneratorPlan):
+        fit.bytes = plan.bytes - plan.place.disk_bytes
         fit.cache_tokens, names = plan.place.blocks * BLOCK_SIZE, ["prefill", "decode", "batch"]
     precision = Precision(bits, options.cache_bits(bits))
     for name in names:
         workload, measure = FIGURES[name]
         seconds = least_seconds(plan.graph, rates, workload, measure, precision)
+        if on_disk and isinstance(plan, GeneratorPlan):
+            reads = expert_reads(plan.graph, workload, measure, plan.place.factory.max_rows)
+            seconds += reads * on_disk.experts / on_disk.per_second
         fit.estimated_tokens_per_second[name] = SHARE_OF_LIMIT * workload.tokens(measure) / seconds
     return fit
+
+
+def _on_disk(plan: GeneratorPlan) -> OnDisk | None:
+    if not plan.place.disk_bytes or not (pageable := plan.place.factory.pageable):
+        return None
+    experts = plan.place.disk_bytes - pageable.tables
+    per_token = experts * expert_reads(plan.graph, Workload(1, 1), "prefill", 1)
+    return OnDisk(experts, pageable.tables, per_token, read_rate())

@@ -46,6 +46,8 @@ def choose_draft_model(
     small = replace(options, max_num_batched_tokens=min(target.factory.max_rows, _MAX_ROWS))
     if name in ("off", "ngram"):
         return None
+    if name == "auto" and target.disk_bytes:
+        return None
     if name in ("auto", "self"):
         place = Placement(replace(small, quantization="int4"), graph, {})
         if place.factory.weight_bytes <= _WORTH_A_COPY * target.factory.weight_bytes:
@@ -84,7 +86,7 @@ def share_memory(
     codings: Mapping[str, Coding],
     model: DraftModel,
 ) -> Placement | None:
-    """The target's place beside the drafter. None where `auto` would shorten the context."""
+    """The target's place beside the drafter. None where `auto` would cramp the target."""
     weights = model.place.factory.weight_bytes
     cache = model.place.cache if model.source else CacheSizes()
     companions = Companions(weights, cache, target.companions.encoder_bytes)
@@ -95,7 +97,7 @@ def share_memory(
             raise
         return None
     cramped = place.blocks < target.blocks and place.blocks * BLOCK_SIZE < model.context
-    return None if cramped and options.speculative == "auto" else place
+    return None if (cramped or place.disk_bytes) and options.speculative == "auto" else place
 
 
 def copy_is_ready(copy: DraftModel, tensors: Tensors, calibration: list[int]) -> bool:

@@ -1,6 +1,7 @@
 """Shares a device's memory out between weights and KV cache."""
 
 import bisect
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,10 +15,16 @@ from tokenmill.options import Options, format_size, parse_size
 from tokenmill.startup.devices import backend_factory, choose_device
 from tokenmill.weights.tensor import Coding, Tensors
 
+logger = logging.getLogger(__name__)
+
 _LEAST_CACHE_TOKENS = 256
 _MOST_BLOCKS = 2**31 // BLOCK_SIZE - 1  # Kernels count a cache's tokens in int32.
 _HOST_RESERVE = 128 << 20  # Activations, logits and the server, beside weights and cache.
 _GPU_RESERVE = 512 << 20  # Kernels and graphs that are loaded later.
+_PROCESS_BYTES = 512 << 20  # With weights on disk the budget covers Python and the tokenizer too.
+_PAGED_CACHE_SHARE = (
+    8  # The cache then takes one part in so many of the room, and experts the rest.
+)
 
 
 class Companions(NamedTuple):
@@ -46,7 +53,10 @@ def _gpu_memory(options: Options) -> int:
 
 
 class Placement:
-    """A generator's backend and the size of its cache. One that does not fit is refused."""
+    """A generator's backend and the size of its cache.
+
+    If it does not fit, what can stay on disk does. If it still does not, it is refused.
+    """
 
     def __init__(
         self,
@@ -62,10 +72,23 @@ class Placement:
         self._free = _gpu_memory(options) if self._on_gpu else host.free_memory()
         self.blocks = self._fit(working=0)  # In cache group 0.
 
+    @property
+    def disk_bytes(self) -> int:
+        """Of the weights, those that are read from disk as they are needed. 0 if all fit."""
+        pageable = self.factory.pageable
+        if not pageable or pageable.resident is None:
+            return 0
+        return pageable.tables + pageable.experts - pageable.resident
+
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> Backend:
         """On a GPU, `blocks` then shrinks by what a step turns out to need."""
+        if self.disk_bytes:
+            logger.warning(
+                f"{format_size(self.disk_bytes)} of the weights do not fit in memory, and will be "
+                "read from disk as they are needed; `tokenmill info` estimates the speed"
+            )
         backend = self.factory.open(tensors, context, usable_ids, calibration)
         if self._on_gpu:
             self.blocks = self._fit(backend.trial_step() - self.factory.weight_bytes)
@@ -95,16 +118,31 @@ class Placement:
 
         weights = self.factory.weight_bytes + others.weight_bytes + others.encoder_bytes
         needed = (options.kv_cache_tokens or _LEAST_CACHE_TOKENS) // BLOCK_SIZE
+
+        def most_blocks(room: int) -> int:
+            if options.kv_cache_tokens:
+                return needed
+            return max(needed, bisect.bisect(range(_MOST_BLOCKS + 1), room, key=cache) - 1)
+
         if weights + cache(needed) > budget:
+            paged = ""
+            if pageable := self.factory.pageable:
+                beside = weights - self.factory.weight_bytes + _PROCESS_BYTES
+                least = beside + max(pageable.fixed, pageable.packing)
+                if least + cache(needed) <= budget:
+                    room = budget - beside - pageable.fixed
+                    blocks = most_blocks(max(room // _PAGED_CACHE_SHARE, room - pageable.experts))
+                    pageable.resident = min(room - cache(blocks), pageable.experts)
+                    return blocks
+                if least < weights:
+                    paged = f" ({format_size(least)} with some left on disk)"
             raise SetupError(
-                f"too little memory: the weights need {format_size(weights)} and a cache of "
+                f"too little memory: the weights need {format_size(weights)}{paged} and a cache of "
                 f"{needed * BLOCK_SIZE:,} tokens {format_size(cache(needed))}, "
                 f"but {limit}; {remedy}"
             )
-        if options.kv_cache_tokens:
-            return needed
         room = budget - weights if options.memory is not None else min(budget - weights, default)
-        return max(needed, bisect.bisect(range(_MOST_BLOCKS + 1), room, key=cache) - 1)
+        return most_blocks(room)
 
 
 class EncoderPlacement:

@@ -10,7 +10,7 @@ from xxhash import xxh3_128
 from tokenmill import host
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Encoder
-from tokenmill.backends.native import numa
+from tokenmill.backends.native import numa, paging
 from tokenmill.backends.native._kernels import ARITHMETIC_VERSION, MAX_HEAD_DIM, MAX_QUERY_ROWS
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.native.caches import block_bytes
@@ -44,6 +44,14 @@ class NativeFactory:
         self.block_bytes = block_bytes(graph.cache_layout(), self._cache_bits)
         # Each expert sees only some of a step's rows, and needs enough to pay for its reading.
         self.max_rows = options.max_num_batched_tokens or (512 if graph.mixtures else 256)
+        # Random weights have no file to stay in.
+        is_random = options.load_format == "dummy"
+        self.pageable = None if is_random else paging.pageable(graph, self._plan, self.max_rows)
+
+    @property
+    def _resident(self) -> int | None:
+        """The bytes of experts in memory, if the weights are paged."""
+        return self.pageable.resident if self.pageable else None
 
     def hint(self) -> str | None:
         if self._format.bits < 16:
@@ -64,8 +72,12 @@ class NativeFactory:
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> Backend:
-        weights, digest = self._loaded or self._load(tensors, calibration, may_build=True)
         machine = open_machine(self._threads)
+        weights, digest = self._loaded or self._load(tensors, calibration, may_build=True)
+        if self._resident is None:
+            paging.fault_in(weights.words)
+        else:
+            weights.pager = paging.open_pager(self._graph, weights, self._resident)
         if nodes := numa.thread_nodes(self._threads):
             try:
                 for matrix in weights.panels.values():
@@ -92,16 +104,22 @@ class NativeFactory:
     def _load(
         self, tensors: Tensors, calibration: list[int], may_build: bool
     ) -> tuple[PackedWeights, str | None]:
-        """Quantised weights from files go through the disk cache, and have a digest."""
+        """Weights from files go through the disk cache if they are quantised or paged.
+
+        Only quantised ones have a digest, so that paging does not change the fingerprint.
+        """
         files, used = [one.file for one in tensors.values() if one.file], layouts(self._plan)
-        if self._format.bits == 16 or not files:
+        is_paged, is_plain = self._resident is not None, self._format.bits == 16
+        if not is_paged and (is_plain or not files):
             return self._build(tensors, calibration), None
         # Calibration runs the model, so all of its settings count, and the arithmetic.
         variant = f"int{self._format.bits}-{self.kernels}" if self._format.rotated else "stored"
         schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
         recipe = repr((used, self._graph.nodes, calibration, sorted(map(repr, schemes))))
         build = functools.partial(self._build, tensors, calibration) if may_build else None
-        words, digest = cached(files, variant, recipe, self.weight_bytes, build)
+        words, digest = cached(files, variant, recipe, self.weight_bytes, build, is_paged)
+        if is_plain:
+            return PackedWeights(self._plan, tensors, words), None
         whole = xxh3_128(digest + recipe.encode())
         packed = {f"{matrix.name}.weight" for layout in used for matrix in layout.matrices}
         for name in self._graph.tensor_shapes():

@@ -50,6 +50,7 @@ def _pool(threads: int, process: int) -> _kernels.Pool:
 
 
 def open_machine(threads: int) -> _kernels.Machine:
+    _kernels.report_bus_errors()
     return _kernels.Machine(instruction_set(), _pool(threads, os.getpid()))
 
 

@@ -24,6 +24,7 @@ class PackedWeights:
         self.words = zeros((weight_bytes(plan) // 4,), np.uint32) if words is None else words
         self.panels: dict[Layout, Words] = {}
         self.input_scales: dict[Layout, NDArray[np.float32]] = {}
+        self.pager: _kernels.Pager | None = None  # If some stay on disk.
         free = self.words
         for layout in layouts(plan):
             panels, scales, free = np.split(free, [math.prod(layout.shape), layout.words])
@@ -50,7 +51,7 @@ class PackedWeights:
         view = PackedWeights(plan_weights(part), {**self.tensors, **tensors})
         view.pack(machine)
         view.plan, view.panels = self.plan | view.plan, self.panels | view.panels
-        view.input_scales = self.input_scales
+        view.input_scales, view.pager = self.input_scales, self.pager
         return view
 
     def product(self, layout: Layout) -> "_kernels._Product":

@@ -69,6 +69,8 @@ class NativeProgram:
         rows: int,
     ) -> None:
         self._native = _kernels.Program(machine, rows)
+        if weights.pager:
+            self._native.page(weights.pager)
         self.run = self._native.run
         self._weights, self._cache, self._rows = weights, cache, rows
         self._outputs = outputs

@@ -11,6 +11,7 @@ import mmap
 import os
 import shutil
 import struct
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 from tokenmill import host
 from tokenmill.backends.native.machine import zeros
 from tokenmill.backends.native.packing import Words
+from tokenmill.errors import SetupError
 from tokenmill.options import format_size, parse_size
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ _TRAILER = struct.Struct("<16s16sq")  # The recipe's digest, the words' digest, 
 _DEFAULT_LIMIT = "50GB"
 _STALE_SECONDS = 24 * 3600  # Until then, a killed process's draft waits for its next start.
 _POLL_SECONDS = 0.2
+_UNMAP_SECONDS = 0.05  # Packing writes some tens of megabytes in this time.
 _CHUNK_BYTES = 1 << 20
 
 # Fills the words. They are zeros, but for what an interrupted build of the same recipe wrote.
@@ -42,20 +45,30 @@ class NotCached(Exception):
     """The weights are not on disk, and were not to be built."""
 
 
+def cache_folder() -> Path | None:
+    folder = host.user_folder(os.environ.get("TOKENMILL_CACHE"), platformdirs.user_cache_dir)
+    return folder and folder / "weights"
+
+
 def cached(
-    sources: list[Path], variant: str, recipe: str, size: int, build: Build | None
+    sources: list[Path],
+    variant: str,
+    recipe: str,
+    size: int,
+    build: Build | None,
+    must_map: bool = False,
 ) -> tuple[Words, bytes]:
     """`size` bytes, and their digest. There is one file for each variant of some sources.
 
-    It is built again if it is damaged, or if the sources or the recipe have changed.
+    It is built again if it is damaged, or if the sources or the recipe have changed. If no file
+    can be written the words are in memory, unless `must_map`.
     """
     sources = sorted({source.resolve() for source in sources})
     # Fine-tunes have one size, and some archives give all files one mtime. None can set a ctime.
     stamps = [(stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
     key = xxh3_128_digest(repr((VERSION, stamps, recipe)).encode())
-    folder = host.user_folder(os.environ.get("TOKENMILL_CACHE"), platformdirs.user_cache_dir)
     name = xxh3_128_digest(repr(sources).encode()).hex()[:16]
-    path = folder and folder / "weights" / f"{name}-{variant}"
+    path = (folder := cache_folder()) and folder / f"{name}-{variant}"
     if path and (found := _open(path, key, size)):
         return found
     if build is None:
@@ -68,6 +81,10 @@ def cached(
             return _pack(path, key, size, build)
         except OSError as error:
             problem = f"cannot write {format_size(size)} to {path.parent} ({error.strerror})"
+    if must_map:
+        raise SetupError(
+            f"the weights do not fit in memory, and {problem}; make room, or set TOKENMILL_CACHE"
+        )
     logger.warning(f"{problem}, so each start packs the weights; set TOKENMILL_CACHE to a folder")
     build(words := zeros((size // 4,), np.uint32))
     return words, xxh3_128_digest(words.data)
@@ -82,7 +99,7 @@ def _open(path: Path, key: bytes, size: int) -> tuple[Words, bytes] | None:
         if found == key and (untouched or _digest(file, size) == digest):
             with contextlib.suppress(OSError):  # The folder may be read-only, or another user's.
                 os.utime(file.fileno(), ns=(time.time_ns(), mtime))
-            return _map(file, size, mmap.ACCESS_READ), digest
+            return _words(_map(file, size, mmap.ACCESS_READ)), digest
     return None
 
 
@@ -100,7 +117,7 @@ def _pack(path: Path, key: bytes, size: int, build: Build) -> tuple[Words, bytes
                 _evict(path.parent, size)
                 _reserve(file, size + _TRAILER.size)
                 os.pwrite(file.fileno(), key, size)
-            build(_map(file, size, mmap.ACCESS_WRITE))
+            _fill(_map(file, size, mmap.ACCESS_WRITE), build)
             digest = _seal(file, key, size)
             draft.replace(path)
         except BaseException as error:
@@ -109,7 +126,7 @@ def _pack(path: Path, key: bytes, size: int, build: Build) -> tuple[Words, bytes
             fcntl.flock(file, fcntl.LOCK_UN)
             raise
         fcntl.flock(file, fcntl.LOCK_SH)
-        return _map(file, size, mmap.ACCESS_READ), digest
+        return _words(_map(file, size, mmap.ACCESS_READ)), digest
 
 
 def _lock_draft(draft: Path) -> BinaryIO:
@@ -118,7 +135,7 @@ def _lock_draft(draft: Path) -> BinaryIO:
     while True:
         with contextlib.ExitStack() as stack:
             handle = os.open(draft, os.O_RDWR | os.O_CREAT, 0o666)
-            file = stack.enter_context(open(handle, "r+b", buffering=0))
+            file = stack.enter_context(os.fdopen(handle, "r+b", buffering=0))
             with contextlib.suppress(BlockingIOError, FileNotFoundError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if os.path.samestat(os.fstat(handle), draft.stat()):
@@ -137,6 +154,24 @@ def _reserve(file: BinaryIO, size: int) -> None:
     else:
         while left := size - file.tell():
             file.write(bytes(min(left, _CHUNK_BYTES)))
+
+
+def _fill(memory: mmap.mmap, build: Build) -> None:
+    """A thread keeps handing the written pages to the system, so that few are ever resident."""
+    done = threading.Event()
+
+    def unmap() -> None:
+        while not done.wait(_UNMAP_SECONDS):
+            memory.madvise(mmap.MADV_DONTNEED)
+
+    threading.Thread(target=unmap, name="tokenmill-unmap", daemon=True).start()
+    try:
+        build(_words(memory))
+    except OSError as error:
+        raise SetupError(f"cannot read the weights to pack them: {error}") from error
+    finally:
+        done.set()
+    memory.flush()
 
 
 def _seal(file: BinaryIO, key: bytes, size: int) -> bytes:
@@ -158,11 +193,15 @@ def _digest(file: BinaryIO, size: int) -> bytes:
     return digest.digest()
 
 
-def _map(file: BinaryIO, size: int, access: int) -> Words:
+def _map(file: BinaryIO, size: int, access: int) -> mmap.mmap:
     """The mapping keeps the file open, and so keeps its lock."""
     memory = mmap.mmap(file.fileno(), size, access=access)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _words(memory: mmap.mmap) -> Words:
     return np.frombuffer(memory, np.uint32)
 
 

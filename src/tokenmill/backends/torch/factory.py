@@ -1,7 +1,7 @@
 """Opens models on the torch backend."""
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import Backend, Encoder
+from tokenmill.backends.interface import Backend, Encoder, Pageable
 from tokenmill.backends.torch import caches, gpu, loading
 from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.encoder import TorchEncoder
@@ -13,6 +13,8 @@ from tokenmill.weights.tensor import Tensors
 
 class TorchFactory:
     """The `BackendFactory` of the Triton kernels, and on the CPU of their plain reference."""
+
+    pageable: Pageable | None = None
 
     def __init__(self, options: Options, graph: Graph, device: str) -> None:
         if options.kv_cache_dtype == "int8":

@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import signal
 import subprocess
 import sys
@@ -65,13 +66,17 @@ def test_the_output_does_not_change(mixture, quantization, memory, caplog):
 @on_linux
 def test_what_is_resident_stays_within_the_budget(mixture, cache):
     plan, llm = place(mixture, memory="45MB"), LLM(mixture, memory="45MB")
-    pageable = plan.factory.pageable
+    pageable, [file] = plan.factory.pageable, cache.iterdir()
     assert pageable.fixed + pageable.resident + plan.cache.bytes(plan.blocks) <= 45 * MB
     dense = plan.factory.weight_bytes - pageable.experts - pageable.tables
     assert abs(resident(cache) - dense) < MB
-    for seed in range(3):
-        run(llm, ids(200, seed), max_tokens=8)
-        assert abs(resident(cache) - dense - pageable.resident) < MB
+    # Packing left huge pages, of which a fault maps more than it needs, and an eviction drops more.
+    run(llm, ids(200), max_tokens=8)
+    assert resident(cache) < dense + pageable.resident + MB
+    with file.open("rb") as stream:
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    run(llm, ids(200, seed=1), max_tokens=8)
+    assert abs(resident(cache) - dense - pageable.resident) < MB
 
 
 @on_linux

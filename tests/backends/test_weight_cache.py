@@ -2,9 +2,11 @@
 
 import errno
 import os
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -44,6 +46,18 @@ def test_the_least_recently_used_goes_unless_it_is_mapped(folder, monkeypatch):
     del mapped
     cached("large", size=4 * SIZE)
     assert names(folder) == {"large"}
+
+
+def test_nothing_is_evicted_in_vain_nor_any_file_of_the_users(folder, monkeypatch):
+    cached("a")
+    (folder / "my-notes").write_text("mine")
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+        cached("b", size=2 * SIZE)
+    assert names(folder) == {"a", "b", "notes"}
+    monkeypatch.setenv("TOKENMILL_CACHE_SIZE", "0")
+    cached("c")
+    assert names(folder) == {"c", "notes"}
 
 
 def test_a_bad_limit_is_refused(monkeypatch):

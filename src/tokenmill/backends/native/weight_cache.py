@@ -9,6 +9,7 @@ import fcntl
 import logging
 import mmap
 import os
+import re
 import shutil
 import struct
 import threading
@@ -69,6 +70,8 @@ def cached(
     key = xxh3_128_digest(repr((VERSION, stamps, recipe)).encode())
     name = xxh3_128_digest(repr(sources).encode()).hex()[:16]
     path = (folder := cache_folder()) and folder / f"{name}-{variant}"
+    if folder:
+        _drop_stale_drafts(folder)
     if path and (found := _open(path, key, size)):
         return found
     if build is None:
@@ -205,20 +208,43 @@ def _words(memory: mmap.mmap) -> Words:
     return np.frombuffer(memory, np.uint32)
 
 
-def _evict(folder: Path, size: int) -> None:
-    """Drops stale drafts, and then the least recently used files until `size` more bytes fit."""
-    limit = os.environ.get("TOKENMILL_CACHE_SIZE") or _DEFAULT_LIMIT
+def _files(folder: Path) -> dict[Path, os.stat_result]:
+    """Only our own: the user may keep others in a folder of this name."""
     files = {}
     for path in folder.iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            files[path] = path.stat()
+        if re.fullmatch(r"[0-9a-f]{16}-.+|.+\.draft", path.name):
+            with contextlib.suppress(FileNotFoundError):
+                files[path] = path.stat()
+    return files
+
+
+def _drop_stale_drafts(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        for path, stat in _files(folder).items():
+            if path.suffix == ".draft" and stat.st_mtime < time.time() - _STALE_SECONDS:
+                _drop(path)
+
+
+def _evict(folder: Path, size: int) -> None:
+    """Drops drafts and then the least recently used files, until `size` more bytes fit."""
+    limit = os.environ.get("TOKENMILL_CACHE_SIZE") or _DEFAULT_LIMIT
+    files, free = _files(folder), shutil.disk_usage(folder).free
     held = sum(stat.st_size for stat in files.values())
-    room = min(parse_size(limit, "TOKENMILL_CACHE_SIZE") - held, shutil.disk_usage(folder).free)
+    room = min(parse_size(limit, "TOKENMILL_CACHE_SIZE") - held, free)
+    if size > free + held:  # No eviction would help.
+        return
     for path in sorted(files, key=lambda path: (path.suffix != ".draft", files[path].st_atime_ns)):
-        stale = path.suffix == ".draft" and files[path].st_mtime < time.time() - _STALE_SECONDS
-        if stale or room < size:
-            with contextlib.suppress(OSError), path.open("r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.unlink()
-                room += files[path].st_size
-                logger.info(f"dropped {path} from the cache")
+        if room < size and _drop(path):
+            room += files[path].st_size
+
+
+def _drop(path: Path) -> bool:
+    """Unless a process maps it or is writing it."""
+    try:
+        with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
+    except OSError:
+        return False
+    logger.info(f"dropped {path} from the cache")
+    return True

@@ -158,8 +158,15 @@ def _runs():
         yield f"{name}, bf16", run(generate, name=name)
     for name in "dense", "experts", "hybrid":
         yield f"{name}, calibrated weights", run(calibrate, name=name)
-    for types in ("Q4_0", "Q8_0"), ("Q6_K", "Q4_K"):
+    for types in [
+        ("Q4_0", "Q8_0"),
+        ("Q6_K", "Q4_K"),
+        ("IQ3_S", "IQ2_XS"),
+        ("IQ1_S", "IQ4_XS"),
+        ("F8_E4M3", "Q5_0"),
+    ]:
         yield f"GGUF, {' and '.join(types)}", run(generate_from_gguf, types=types)
+    yield "dense, float16", run(generate, name="dense", dtype="float16")
     yield "adapter, bf16", generate_adapted
     yield "adapter, int8", run(generate_adapted, quantization="int8")
     yield "AVIF", decode_avif

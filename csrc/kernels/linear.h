@@ -98,15 +98,17 @@ void products(const Linear& op, int first_row, int rows, const int* panels, int 
     multiply_e4m3(coding, rows, floats, coded, out);
   } else {
     auto streams = coded_streams<const char>(op).from(first_row / kStreamRows);
-    (is_affine(coding) ? multiply_codes<true> : multiply_codes<false>)(coding, rows, streams, coded, out);
+    (is_affine(coding) ? multiply_codes<true> : multiply_codes<false>)(coding, rows, streams, coded,
+                                                                       out);
   }
 }
 
 int linear_groups(const Linear& op) { return (op.weights.panels + kTaskPanels - 1) / kTaskPanels; }
 
 // One tile of rows waits for memory. So the panels are cut into kTaskPanels runs, a group takes one
-// from each, and successive groups read a few long streams with a short lead. More tiles have the time to fetch the next group whole, and
-// take neighbouring panels, whose outputs then lie together.
+// from each, and successive groups read a few long streams with a short lead. More tiles have the
+// time to fetch the next group whole, and take neighbouring panels, whose outputs then lie
+// together.
 void linear(const Linear& op, int first_row, int rows, int group) {
   int parts = parts_of(op), outputs = op.weights.panels / parts;
   bool streams = rows <= kTileRows;
@@ -127,8 +129,7 @@ void linear(const Linear& op, int first_row, int rows, int group) {
   }
 
   alignas(64) TaskSums sums[kMaxLinearRows];
-  size_t lead =
-      streams ? kLead : each * op.weights.panel_size;
+  size_t lead = streams ? kLead : each * op.weights.panel_size;
   products(op, first_row, rows, panels, count, lead, sums);
   for (int p = 0; op.adapted && p < count; p++) {
     expand(op, first_row, rows, panels[p], {sums[0] + p * kPanel, kTaskPanels * kPanel});

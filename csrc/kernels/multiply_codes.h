@@ -72,16 +72,17 @@ template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
     if constexpr (kInBlocks<R>) blocks_to_rows(sums);
     asm volatile("" : "+r"(out));  // Or the compiler keeps a second copy of the totals.
 
-      UNROLL for (int v = 0; v < V; v++) {
-        GroupWeights<IsAffine> weights(scales[v / kPanelVectors * (kMaxGroup / kPanel)],
-                                        v % kPanelVectors * kLanes);
-        UNROLL for (int r = 0; r < R; r++) {
-          Ints sum = finish_quads<Bits>(sums[r][v]) + (kFromZero ? first_sum(r) : Ints{});
-          float* total = out[r] + v * kLanes;
-          Floats added = weights.add(kHoldsTotals ? totals[r][v] : load(total), sum, group(r), r % kRows);
-          kHoldsTotals ? void(totals[r][v] = added) : store(total, added);
-        }
+    UNROLL for (int v = 0; v < V; v++) {
+      GroupWeights<IsAffine> weights(scales[v / kPanelVectors * (kMaxGroup / kPanel)],
+                                     v % kPanelVectors * kLanes);
+      UNROLL for (int r = 0; r < R; r++) {
+        Ints sum = finish_quads<Bits>(sums[r][v]) + (kFromZero ? first_sum(r) : Ints{});
+        float* total = out[r] + v * kLanes;
+        Floats added =
+            weights.add(kHoldsTotals ? totals[r][v] : load(total), sum, group(r), r % kRows);
+        kHoldsTotals ? void(totals[r][v] = added) : store(total, added);
       }
+    }
     a.data = end;
   }
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
@@ -152,8 +153,7 @@ void multiply_codes(const Coding& coding, int rows, Rows<const char> streams,
   b.count = panels.count, b.first_group = 0, b.group = coding.group;
   std::memset(out, 0, rows * sizeof *out);
   for_blocks(coding, panels.depth, [&](int, size_t offset, const BlockLayout& layout) {
-    const int early =
-        one_tile && !in_place ? layout.size / 2 : 0;  // Prefetched while widening.
+    const int early = one_tile && !in_place ? layout.size / 2 : 0;  // Prefetched while widening.
     Prefetcher ahead(panels.starts, offset + lead, early, layout.inputs / kUnit);
     for (int p = 0; p < panels.count; p++, ahead.starts++) {
       const char* block = panels.starts[p] + offset;

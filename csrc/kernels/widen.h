@@ -90,7 +90,8 @@ struct Prefetcher {
   template <int P, bool Soon>
   [[gnu::always_inline]] void fetch(int first_panel, int calls = 1) {
     for (due += calls * step; done < due; done += kLineBytes) {
-      UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(starts[first_panel + p] + done, 0, 2 + Soon);
+      UNROLL for (int p = 0; p < P; p++)
+          __builtin_prefetch(starts[first_panel + p] + done, 0, 2 + Soon);
     }
   }
 
@@ -104,7 +105,8 @@ struct Prefetcher {
 using Lines = Pair[kPanel];
 
 // Makes the low plane that a block's indices stand for.
-[[gnu::flatten, gnu::noinline]] void expand_grid(const Coding& coding, const char* indices, int count, Lines* to) {
+[[gnu::flatten, gnu::noinline]] void expand_grid(const Coding& coding, const char* indices,
+                                                 int count, Lines* to) {
   const int bits = coding.index_bits;
   with_table(coding.grid, bits, [=](const auto& grid) {
     for (int lane = 0; lane < kPanel; lane += kLanes) {

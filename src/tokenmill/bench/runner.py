@@ -14,7 +14,7 @@ from tokenmill.estimate.probe import Probe
 from tokenmill.estimate.workloads import FIGURES, Workload
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
-from tokenmill.options import WEIGHT_BITS, Options
+from tokenmill.options import Options
 from tokenmill.weights.source import open_source
 
 logger = logging.getLogger(__name__)
@@ -67,12 +67,11 @@ def read_graph(model: str) -> Graph:
 
 
 def read_precision(options: Options, graph: Graph | None) -> Precision:
-    """For a quantised file, that of most of its tensors."""
-    bits = WEIGHT_BITS[options.quantization]
-    if bits == 16 and graph and options.load_format != "dummy":
-        codings = open_source(options.model).codings(graph.tensor_shapes())
-        bits = statistics.mode([coding.bits for coding in codings.values()] or [16])
-    return Precision(bits, options.cache_bits(bits))
+    as_stored = options.quantization == "none" and options.load_format != "dummy"
+    codings = (
+        open_source(options.model).codings(graph.tensor_shapes()) if graph and as_stored else {}
+    )
+    return Precision.of(options, codings)
 
 
 async def measure(

@@ -1,12 +1,16 @@
 """The least time that a workload can take, from this machine's measured rates."""
 
+import statistics
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.layers import DeltaRule
 from tokenmill.estimate.workloads import Measure, Workload
+from tokenmill.options import WEIGHT_BITS, Options
+from tokenmill.weights.coding import Coding
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,19 @@ class Rates:
 class Precision:
     """In bits, with nothing for scales."""
 
-    weights: int = 16
+    weights: float = 16
     cache: int = 16
+    products: int | None = None  # The width whose rate the weights have, if not their own.
+
+    @classmethod
+    def of(cls, options: Options, codings: Mapping[str, Coding]) -> "Precision":
+        """For a quantised file that runs as it is, that of most of its tensors."""
+        if (bits := WEIGHT_BITS[options.quantization]) < 16 or not codings:
+            return cls(bits, options.cache_bits(bits))
+        usual = statistics.mode(codings.values())
+        is_narrow = not usual.book and usual.bits + usual.high_bits <= 4
+        products = 16 if usual.e4m3 else 4 if is_narrow else 8
+        return cls(usual.code_bits, options.cache_bits(usual.bits), products)
 
 
 def least_seconds(
@@ -33,7 +48,7 @@ def least_seconds(
 ) -> float:
     *layers, head = (matrix.outputs * matrix.inputs for matrix in graph.products)
     streams, prefix = workload.streams, workload.prefix
-    multiply = 2 / rates.for_weights(bits.weights)  # One weight by one token.
+    multiply = 2 / rates.for_weights(bits.products or int(bits.weights))  # One weight by one token.
     per_token = sum(layers) + _chosen_weights(graph, 1)
     per_step = sum(layers) + _chosen_weights(graph, streams) + head
     # A state's value is read once a step, and meets three multiply-adds for each token.

@@ -15,6 +15,7 @@ from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.options import Options, format_size
+from tokenmill.startup.devices import backend_factory
 from tokenmill.startup.placement import Companions, Placement
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.coding import Coding
@@ -47,10 +48,13 @@ def choose_draft_model(
     small = replace(options, max_num_batched_tokens=min(target.factory.max_rows, _MAX_ROWS))
     if name in ("off", "ngram"):
         return None
+    if name == "auto" and target.disk_bytes:
+        return None
     if name in ("auto", "self"):
-        place = Placement(replace(small, quantization="int4"), graph, {})
-        if place.factory.weight_bytes <= _WORTH_A_COPY * target.factory.weight_bytes:
-            return DraftModel("its int4 copy", place, graph, context)
+        copy = replace(small, quantization="int4")
+        size = backend_factory(copy, graph, {}).weight_bytes
+        if size <= _WORTH_A_COPY * target.factory.weight_bytes:
+            return DraftModel("its int4 copy", Placement(copy, graph, {}), graph, context)
         if name == "self":
             raise SetupError(
                 "--speculative self drafts with an int4 copy, but the weights are about that small "
@@ -85,7 +89,7 @@ def share_memory(
     codings: Mapping[str, Coding],
     model: DraftModel,
 ) -> Placement | None:
-    """The target's place beside the drafter. None where `auto` would shorten the context."""
+    """The target's place beside the drafter. None where `auto` would cramp the target."""
     weights = model.place.factory.weight_bytes
     cache = model.place.cache if model.source else CacheSizes()
     companions = Companions(weights, cache, target.companions.encoder_bytes)
@@ -96,7 +100,7 @@ def share_memory(
             raise
         return None
     cramped = place.blocks < target.blocks and place.blocks * BLOCK_SIZE < model.context
-    return None if cramped and options.speculative == "auto" else place
+    return None if (cramped or place.disk_bytes) and options.speculative == "auto" else place
 
 
 def copy_is_ready(copy: DraftModel, tensors: Tensors, calibration: list[int]) -> bool:

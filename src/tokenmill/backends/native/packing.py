@@ -33,6 +33,7 @@ class PackedWeights:
         self.panels: dict[Layout, Words] = {}
         self.input_scales: dict[Layout, NDArray[np.float32]] = {}
         self._orders: dict[Layout, NDArray[np.int32]] = {}
+        self.pager: _kernels.Pager | None = None  # If some stay on disk.
         free = self.words
         for layout in layouts(plan):
             panels, inputs, free = np.split(free, [math.prod(layout.shape), layout.words])
@@ -79,7 +80,7 @@ class PackedWeights:
         view = PackedWeights(plan_weights(part), {**self.tensors, **tensors}, dtype=self._dtype)
         view.pack(machine)
         view.plan, view.panels = self.plan | view.plan, self.panels | view.panels
-        view.input_scales, view._orders = self.input_scales, self._orders
+        view.input_scales, view._orders, view.pager = self.input_scales, self._orders, self.pager
         return view
 
     def product(self, layout: Layout) -> "_kernels._Product":

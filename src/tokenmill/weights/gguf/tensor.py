@@ -125,5 +125,7 @@ class GgufTensor:
         with self.file.open("rb") as stream:
             stream.seek(self.offset + low * self.row_bytes)
             stored = np.frombuffer(stream.read(count * self.row_bytes), np.uint8)
+        if len(stored) < count * self.row_bytes:
+            raise SetupError(f"{self.file} was cut off while it was being read; get it again")
         stored = stored.reshape(count, self.row_bytes)
         return stored if self.rows is None else stored[rows - low]

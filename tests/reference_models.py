@@ -100,6 +100,12 @@ _BLOCKS = {
     "Q8_0": (8, 32, 34, {0: 7e-4}),
     "Q4_K": (12, 256, 144, {0: 2e-4, 2: 1.5e-3}),
     "Q6_K": (14, 256, 210, {208: 4e-5}),
+    "Q5_0": (6, 32, 22, {0: 5e-3}),
+    "IQ1_S": (19, 256, 50, {0: 8e-3}),
+    "IQ2_XS": (17, 256, 74, {0: 1e-3}),
+    "IQ3_S": (21, 256, 110, {0: 4e-4}),
+    "IQ4_XS": (23, 256, 136, {0: 4e-5}),
+    "F8_E4M3": (43, 1, 1, {}),
 }
 _GGUF_WIDTH = 256
 
@@ -203,6 +209,8 @@ def save_gguf(file, attention_type, other_type):
 def _blocks(name, kind, rows):
     number, weights, size, scales = _BLOCKS[kind]
     blocks = random_bytes(name, rows * _GGUF_WIDTH // weights, size)
+    if kind == "F8_E4M3":
+        blocks &= 0x9F  # Below an eighth.
     for start, scale in scales.items():
         halves = (scale * (0.75 + blocks[:, start, None] / 512)).astype(np.float16)
         blocks[:, start : start + 2] = halves.view(np.uint8)

@@ -54,6 +54,7 @@ def tokens(count):
 @contextlib.contextmanager
 def running(model, **options):
     # qemu is slow to map the default cache, which may have gigabytes.
+    options = {"dtype": "bfloat16"} | options  # The models are saved in float32.
     llm = LLM(model, threads=1, speculative="off", kv_cache_tokens=1024, **options)
     try:
         yield llm

@@ -1,5 +1,6 @@
 """Tiny checkpoints as GGUF files, written by the `gguf` package."""
 
+import functools
 import json
 import re
 
@@ -78,6 +79,9 @@ SCALING = {
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
 }
+
+
+IN_BF16 = functools.partial(LLM, dtype="bfloat16")  # For a float32 copy of a bf16 model.
 
 
 def logprobs(model, engine=LLM):

@@ -10,7 +10,7 @@ import transformers
 from safetensors.numpy import save_file
 from support import BOS, EOS, run, save_tiny, serving
 from support.families import CASES, ORIGINAL, rope
-from support.gguf_files import HALVES, WIDE, logprobs, save_gguf, weights_of
+from support.gguf_files import HALVES, IN_BF16, WIDE, logprobs, save_gguf, weights_of
 
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.bench.runner import read_graph
@@ -47,7 +47,7 @@ def test_layers_without_rotary_follow_the_file(tmp_path):
     folder = save_tiny(tmp_path, "smollm3", no_rope_layers=[0, 1])
     values = {"smollm3.attention.rope_pattern": [False, True]}
     save_gguf(folder, tmp_path / "model.gguf", values=values)
-    assert np.array_equal(logprobs(tmp_path / "model.gguf"), logprobs(folder))
+    assert np.array_equal(logprobs(tmp_path / "model.gguf", IN_BF16), logprobs(folder))
 
 
 def test_llama_3s_rope_comes_from_a_tensor(tmp_path):
@@ -122,7 +122,7 @@ def test_a_scale_that_cannot_be_applied_is_named(mixtral, tmp_path, kind, count,
 
 @pytest.mark.parametrize("part", [1, 3])
 def test_any_part_of_a_split_file_loads_the_whole(tiny, tmp_path, part):
-    save_gguf(tiny, tmp_path / "model.gguf", tensors_a_part=8)
+    save_gguf(tiny, tmp_path / "model.gguf", "BF16", tensors_a_part=8)
     assert np.array_equal(logprobs(tmp_path / f"model-0000{part}-of-00003.gguf"), logprobs(tiny))
 
 

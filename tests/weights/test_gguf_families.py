@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import ids, packers, run, save_tiny
 from support.families import CASES, longrope
-from support.gguf_files import logprobs, save_gguf, weights_of
+from support.gguf_files import IN_BF16, logprobs, save_gguf, weights_of
 
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.weights.gguf.config import read_architecture, read_config
@@ -59,7 +59,7 @@ def assert_same_model(file, folder):
     (ours, _), (theirs, _) = weights_of(file), weights_of(folder)
     if rates := [name for name in ours if name.endswith("A_log")]:
         assert all(np.allclose(ours[name], theirs[name], 0, 1e-6) for name in rates)
-    assert np.abs(logprobs(file) - logprobs(folder)).mean() <= (1e-3 if rates else 0)
+    assert np.abs(logprobs(file, IN_BF16) - logprobs(folder)).mean() <= (1e-3 if rates else 0)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -148,11 +148,11 @@ def test_integers_are_kept_and_give_the_same_bits_in_a_batch(name, kind, folders
     assert run(llm, ids(45, 45), **params).outputs[0].logprobs == together.outputs[0].logprobs
 
 
-def test_value_heads_smaller_than_a_group_are_decoded(tmp_path):
+def test_value_heads_smaller_than_a_group_keep_their_codes(tmp_path):
     save_tiny(tmp_path, **FAMILIES["qwen3_5"] | {"linear_value_head_dim": 16})
     save_gguf(tmp_path, file := tmp_path / "model.gguf", "Q8_0")
     (weights, coded), (exact, _) = weights_of(file), weights_of(tmp_path)
-    assert (name := "model.layers.0.linear_attn.out_proj.weight") not in coded
+    assert (name := "model.layers.0.linear_attn.out_proj.weight") in coded
     assert np.allclose(weights[name], exact[name], 0, 0.003)
 
 
@@ -212,7 +212,7 @@ def test_what_cannot_run_rightly_is_named(name, values, named, folders, tmp_path
     ("name", "tensor", "content", "named"),
     [
         ("qwen3_5", "blk.0.ssm_a", np.float32(1).tobytes(), "ssm_a is not all negative"),
-        ("gpt_oss", "blk.0.ffn_up_exps.weight", b"\xff", "do not fit a float16"),
+        ("gpt_oss", "blk.0.ffn_up_exps.weight", b"\xff", "far too large"),
     ],
 )
 def test_values_that_no_model_has_are_refused(name, tensor, content, named, folders, tmp_path):

@@ -107,7 +107,9 @@ def test_matrices_decode_as_their_library_does(folder, pack, width):
         coded = np.vstack([codes.floats(coding) for _, codes in tensors[name].codes()])
         assert np.array_equal(coded, all_floats(tensors[name]))
         if not coding.ordered:
-            assert np.array_equal(held_by_the_kernels(tensors[name]), coded)
+            # They take a zero point off after scaling, which may move the last bit.
+            slack = abs(coded).max() * 2**-22 if coding.offset_steps.bits else 0
+            assert abs(held_by_the_kernels(tensors[name]) - coded).max() <= slack
 
 
 @pytest.mark.parametrize("folder", [pytest.param("dense", marks=slow), "experts"], indirect=True)

@@ -42,12 +42,12 @@ struct Coding {
 };
 
 // The kinds of planes that there are kernels for: low bits, high bits, and whether with a book.
-#define TOKENMILL_PLANES(X)                                                              \
-  X(8, 0, false)                                                                         \
-  X(4, 0, false)                                                                         \
-  X(4, 1, false)                                                                         \
-  X(4, 2, false) X(2, 0, false) X(2, 1, false) X(4, 0, true) X(4, 1, true) X(2, 1, true) \
-      X(1, 0, true)
+#define TOKENMILL_PLANES(X) \
+  X(8, 0, false)            \
+  X(4, 0, false)            \
+  X(4, 1, false)            \
+  X(4, 2, false)            \
+  X(2, 0, false) X(2, 1, false) X(4, 0, true) X(4, 1, true) X(2, 1, true) X(1, 0, true)
 
 static inline Coding rotated_coding(int bits, int group) {
   return {bits, group, group, Dtype::F16, 0, 0, true, true};

@@ -14,12 +14,12 @@ namespace {
 // Adds one block's products to `out`. `Bits` is 4 for narrow codes, and `Stored` is the bits that
 // each takes in `b`. `Group` is the size of a group, to unroll its loop, or 0 for any size.
 template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
-[[gnu::noinline]] void code_tile(Rows<const char> a, const CodedPanels& b, int panel,
-                                 const Prefetcher& shared, TaskSums* out) {
-  Prefetcher ahead = shared;
+[[gnu::always_inline]] inline void code_tile(Rows<const char> a, const CodedPanels& b, int panel,
+                                             Prefetcher& ahead, TaskSums* out) {
   constexpr int V = P * kPanelVectors, kHalves = 8 / Stored, kQuads = kPanel / 4;
   constexpr int kRows = min(R, kStreamRows);
   constexpr bool kSoon = R < kCodeRows || Stored == 4;  // Or other tiles may well come first.
+  constexpr bool kHolds = kHoldsTotals && R <= kCodeRows;
   constexpr bool kFromZero = kInBlocks<R> || (Bits == 4 && !kDotProduct);
   const size_t turns = (Group ? Group : b.group) / kPanel;
   const char* lines[P];
@@ -28,7 +28,7 @@ template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
   a.data += b.first_group * ReadGroup::bytes(kRows, b.group);
   Floats totals[R][V];
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
-    if (kHoldsTotals) totals[r][v] = load(out[r] + v * kLanes);
+    if (kHolds) totals[r][v] = load(out[r] + v * kLanes);
   }
 
   for (const GroupScales *scales = b.scales[panel], *last = scales + b.groups; scales < last;
@@ -46,7 +46,7 @@ template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
         int offset = quad / kHalves * kLineBytes + v % kPanelVectors * sizeof(Words);
         return load_codes<Bits, Stored>(lines[v / kPanelVectors] + offset, quad % kHalves);
       };
-      if (!Group) ahead.fetch<P, kSoon>(panel);
+      if (!Group || kSoon) ahead.fetch<P, kSoon>(panel);
       UNROLL for (int quad = 0; quad < kQuads; quad++) {
         if constexpr (kInBlocks<R>) {
           if (quad % 2 == 0) add_blocks(sums, row, codes, quad);
@@ -63,7 +63,7 @@ template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
       turn += kRows * kPanel;
     };
     if constexpr (Group > 0) {
-      ahead.fetch<P, kSoon>(panel, Group / kPanel);
+      if (!kSoon) ahead.fetch<P, kSoon>(panel, Group / kPanel);
       UNROLL for (int i = 0; i < Group; i += kPanel) add_turn(i == 0);
     } else {
       do add_turn(false);
@@ -78,30 +78,40 @@ template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
       UNROLL for (int r = 0; r < R; r++) {
         Ints sum = finish_quads<Bits>(sums[r][v]) + (kFromZero ? first_sum(r) : Ints{});
         float* total = out[r] + v * kLanes;
-        Floats added =
-            weights.add(kHoldsTotals ? totals[r][v] : load(total), sum, group(r), r % kRows);
-        kHoldsTotals ? void(totals[r][v] = added) : store(total, added);
+        Floats added = weights.add(kHolds ? totals[r][v] : load(total), sum, group(r), r % kRows);
+        kHolds ? void(totals[r][v] = added) : store(total, added);
       }
     }
     a.data = end;
   }
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
-    if (kHoldsTotals) store(out[r] + v * kLanes, totals[r][v]);
+    if (kHolds) store(out[r] + v * kLanes, totals[r][v]);
   }
 }
 
-// A full tile is faster with the loop over a group unrolled: by 5% on Zen 3, and 10% on Ice Lake.
+// The same for several bands of R rows, since one tile is too short to pay for a call.
+template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
+[[gnu::noinline]] void code_tiles(int bands, Rows<const char> a, const CodedPanels& b, int panel,
+                                  const Prefetcher& first, TaskSums* out) {
+  Prefetcher ahead = first;
+  for (; bands > 0; bands--, a = a.from(R / kStreamRows), out += R)
+    code_tile<Bits, Stored, IsAffine, R, P, Group>(a, b, panel, ahead, out);
+}
+
+// The commonest tiles have the loop over a group unrolled, for 5% on Zen 3 and 10% on Ice Lake.
 template <int Bits, int Stored, bool IsAffine, int R, int P>
-auto tile_for(int group) {
-  if constexpr (R == kCodeRows && Stored == 8 && kHoldsTotals && P == kTaskPanels) {
-    if (group == 16) return code_tile<Bits, 8, IsAffine, R, P, 16>;
-    if (group == 32) return code_tile<Bits, 8, IsAffine, R, P, 32>;
-    if (group == 64) return code_tile<Bits, 8, IsAffine, R, P, 64>;
-  } else if constexpr (R == kCodeRows && Stored == 8 && kLanes == 8 && Bits == 4) {
-    if (group == 32) return code_tile<Bits, 8, IsAffine, R, P, 32>;
-    if (group == 64) return code_tile<Bits, 8, IsAffine, R, P, 64>;
+auto tiles_for(int group) {
+  constexpr bool kCommon =
+      kHoldsTotals ? P == kTaskPanels && (R == kCodeRows || Stored == 4)
+                   : kLanes == 8 && Bits == 4 && (Stored == 8 ? R == kCodeRows : P == kTaskPanels);
+  if constexpr (kCommon && kHoldsTotals && Stored == 8) {
+    if (group == 16) return code_tiles<Bits, Stored, IsAffine, R, P, 16>;
   }
-  return code_tile<Bits, Stored, IsAffine, R, P, 0>;
+  if constexpr (kCommon) {
+    if (group == 32) return code_tiles<Bits, Stored, IsAffine, R, P, 32>;
+    if (group == 64) return code_tiles<Bits, Stored, IsAffine, R, P, 64>;
+  }
+  return code_tiles<Bits, Stored, IsAffine, R, P, 0>;
 }
 
 // Each band of rows prefetches its own share of the `bytes` from `first` on, in each of `starts`.
@@ -114,14 +124,26 @@ void multiply_block(int rows, Rows<const char> streams, const CodedPanels& b,
   }
 #endif
   constexpr int kSums = kAccumulators / (1 + kHoldsTotals);
-  const int bands = (rows + kCodeRows - 1) / kCodeRows, turns = b.groups * b.group / kPanel;
-  Prefetcher ahead(starts, first, bytes, bands * turns);
-  for (int row = 0; row < rows; row += kCodeRows, ahead.skip(turns)) {
-    sweep<kSums, kCodeRows>(rows - row, b.count, [&]<int R, int P>(int panel) {
-      auto tile = tile_for<Bits, Stored, IsAffine, R, P>(b.group);
-      tile(streams.from(row / kStreamRows), b, panel, ahead, out + row);
-    });
+  const int turns = b.groups * b.group / kPanel;
+  // Long groups seldom touch the totals, and so do better in tiles with no room for them.
+  const int tall =
+      kHoldsTotals && Stored == 8 && b.group > 64 && b.count == kTaskPanels ? rows / kTileRows : 0;
+  const int full = (rows - tall * kTileRows) / kCodeRows, rest = rows % kCodeRows;
+  Prefetcher ahead(starts, first, bytes, (tall + full + (rest > 0)) * turns);
+  if constexpr (kHoldsTotals && Stored == 8) {
+    if (tall)
+      code_tiles<Bits, 8, IsAffine, kTileRows, kTaskPanels, 0>(tall, streams, b, 0, ahead, out);
+    ahead.skip(tall * turns);
   }
+  auto run = [&](int row, int height, int bands) {
+    sweep<kSums, kCodeRows>(height, b.count, [&]<int R, int P>(int panel) {
+      auto tiles = tiles_for<Bits, Stored, IsAffine, R, P>(b.group);
+      tiles(bands, streams.from(row / kStreamRows), b, panel, ahead, out + row);
+    });
+    ahead.skip(bands * turns);
+  };
+  if (full) run(tall * kTileRows, kCodeRows, full);
+  if (rest) run(rows - rest, rest, 1);
 }
 
 // A task's panels, and how far ahead of each to prefetch.
@@ -143,7 +165,7 @@ void multiply_codes(const Coding& coding, int rows, Rows<const char> streams,
   constexpr int kNarrow = kDotProduct && !kCodeShift<8> ? 8 : 4;
   const bool one_tile = rows <= kTileRows, narrow = is_narrow(coding);
   const bool in_place =
-      coding.bits == 8 || (coding.bits == 4 && narrow && rows <= kCodeRows && !coding.grid);
+      coding.bits == 8 || (coding.bits == 4 && narrow && one_tile && !coding.grid);
   const auto multiply = !narrow    ? multiply_block<8, 8, IsAffine>
                         : in_place ? multiply_block<4, 4, IsAffine>
                                    : multiply_block<kNarrow, 8, IsAffine>;

@@ -53,8 +53,8 @@ inline Floats next_step(FieldReader<Words>& fields, const Steps& steps) {
   return min(normal, normal + normal - 0x1p-6f) * steps.times;  // The second is the subnormal one.
 }
 
-inline void read_scales(const Coding& coding, const BlockLayout& layout, const char* block,
-                        GroupScales* to) {
+[[gnu::noinline]] void read_nested_scales(const Coding& coding, const BlockLayout& layout,
+                                          const char* block, GroupScales* to) {
   const int groups = layout.groups, in_span = coding.span / coding.group;
   const Dtype dtype = coding.dtype;
   for (int lane = 0; lane < kPanel; lane += kLanes) {
@@ -73,6 +73,21 @@ inline void read_scales(const Coding& coding, const BlockLayout& layout, const c
     } else if (const Steps zeros = coding.offset_steps; zeros.bits) {
       for (int g = 0; g < groups; g++)
         store(to[g].offsets + lane, load(to[g].scales + lane) * -next_step(fields, zeros));
+    }
+  }
+}
+
+[[gnu::always_inline]] inline void read_scales(const Coding& coding, const BlockLayout& layout,
+                                               const char* block, GroupScales* to) {
+  if (coding.span > coding.group || coding.dtype != Dtype::F16 || layout.low > layout.steps)
+    return read_nested_scales(coding, layout, block, to);
+  const char* offsets = block + layout.offsets;
+  const bool has_offsets = coding.has_offsets;
+  for (int g = 0, groups = layout.groups; g < groups; g++) {
+    UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+      store(to[g].scales + lane, load_scales(block, Dtype::F16, g * kPanel + lane));
+      if (has_offsets)
+        store(to[g].offsets + lane, load_scales(offsets, Dtype::F16, g * kPanel + lane));
     }
   }
 }

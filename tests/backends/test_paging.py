@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 from tokenmill import LLM, SetupError, host
 from tokenmill.backends.native import _kernels
+from tokenmill.weights.coding import BF16
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.cli.main import app
 from tokenmill.estimate import cpu_probe, forecast
@@ -87,8 +88,8 @@ def test_the_most_used_experts_stay(tmp_path):
     experts = np.frombuffer(memory, np.uint32).reshape(4, 48, 128, 16)
     extents = [(at * size, (at + 1) * size) for at in range(4)]
     x, scores, routes = np.ones((1, 256), "f"), np.zeros((1, 16), "f"), np.zeros((1, 1), "i")
-    plain, program = (16, 0, False), _kernels.Program(open_machine(1), 1)
-    each = [((None, one[:32], plain, None), (None, one[32:], plain, None)) for one in experts]
+    program = _kernels.Program(open_machine(1), 1)
+    each = [[(None, None, part, BF16, None) for part in np.split(one, [32])] for one in experts]
     program.experts(x, scores, _kernels.Weighting.all, _kernels.Epilogue.swiglu, each, routes, x)
     program.page(_kernels.Pager(experts.reshape(-1), extents, [], 2 * size))
 

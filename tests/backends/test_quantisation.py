@@ -12,14 +12,18 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import transformers
 from conftest import INSTRUCTION_SETS
 from support import edit_json, ids, run, save_tiny
 from support.gguf_files import WIDE, logprobs, save_gguf
 
 from tokenmill import LLM
-from tokenmill.backends.native import factory, weight_cache
+from tokenmill.backends.native import _kernels, factory, weight_cache
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.layout import plan_weights, weight_bytes
+from support.published import edit_weights
+from tokenmill.errors import SetupError
+from tokenmill.backends.native.machine import open_machine
 from tokenmill.bench.runner import SHAPES, read_graph
 from tokenmill.weights.source import open_source
 
@@ -72,12 +76,65 @@ def test_a_files_own_integers_run_as_its_decoded_weights_do(wide, tmp_path, monk
         )
 
 
+def test_experts_whose_gate_and_up_differ_keep_their_widths_and_the_same_bits(tmp_path):
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    folder, file = save_tiny(tmp_path, "qwen3_moe", **WIDE | experts), tmp_path / "model.gguf"
+    save_gguf(folder, file, lambda name: "IQ3_S" if "up_proj" in name else "Q4_0")
+    decoded = logprobs(file, functools.partial(LLM, backend="torch"))
+    got = logprobs(file)
+    assert np.median(abs(got - decoded)) < 0.03 * decoded.std()  # A near tie may swap experts.
+    assert np.array_equal(got, logprobs(file, functools.partial(LLM, max_num_batched_tokens=1)))
+    assert held_bytes(file) <= 1.06 * file.stat().st_size
+
+
+def held_bytes(file):
+    graph = read_graph(str(file))
+    return weight_bytes(plan_weights(graph, 16, open_source(str(file)).codings(graph.tensor_shapes())))
+
+
+def test_a_file_that_is_smaller_than_int4_starts_in_its_own_size(tmp_path):
+    folder = save_tiny(tmp_path, **WIDE | {"intermediate_size": 4096})
+    save_gguf(folder, file := tmp_path / "model.gguf", "IQ2_XXS")
+    llm = LLM(file, memory=int(1.3 * file.stat().st_size), kv_cache_tokens=32)
+    assert len(run(llm, ids(5), max_tokens=2, ignore_eos=True).outputs[0].token_ids) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_float16_keeps_what_bf16_loses(tmp_path, dtype):
+    folder = save_tiny(tmp_path, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    exact = model(torch.tensor([ids(40)])).logits[0, :-1].log_softmax(1).detach().numpy()
+    auto, half, rounded = (
+        logprobs(folder, functools.partial(LLM, dtype=name)) for name in ("auto", "half", "bfloat16")
+    )
+    assert np.array_equal(auto, half)
+    assert error(auto, exact) < 0.75 * error(rounded, exact)  # Attention is in bf16 in both.
+    assert np.array_equal(auto, logprobs(folder, functools.partial(LLM, max_num_batched_tokens=1)))
+
+
+def test_float32_rounds_to_float16_as_numpy_does():
+    sizes = np.exp2(np.linspace(-27, 15.99, 2040), dtype=np.float32)
+    ties = np.float32([0, 2**-25, 3 * 2**-25, 2**-14 - 2**-25, 2049, 2051, 65504, 65519.9])
+    rows = np.r_[sizes, ties] * np.float32([[1], [-1]])
+    panels, kinds = np.zeros((1, 1024, 16), np.uint32), (_kernels.Dtype.F32, _kernels.Dtype.F16)
+    assert open_machine(1).pack(rows.view(np.uint8), kinds[0], np.arange(2), panels, kinds[1])
+    held = panels.view(np.uint16).reshape(-1, 16)[:, :2].T
+    assert np.array_equal(held, rows.astype(np.float16).view(np.uint16))
+
+
+def test_a_weight_beyond_float16_is_named(tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight"
+    folder = save_tiny(tmp_path, dtype=torch.float32)
+    edit_weights(folder, lambda stored: stored | {name: stored[name] + 7e4})
+    with pytest.raises(SetupError, match=f"{name} .* too large for float16; pass --dtype bfloat16"):
+        LLM(tmp_path)
+    LLM(tmp_path, dtype="bfloat16")
+
+
 @pytest.mark.parametrize("types", ["Q4_0", "IQ2_XXS", mixed])
 def test_a_model_takes_the_memory_of_its_file(wide, tmp_path, types):
     save_gguf(wide, file := tmp_path / "model.gguf", types)
-    graph = read_graph(str(file))
-    plan = plan_weights(graph, 16, open_source(str(file)).codings(graph.tensor_shapes()))
-    assert weight_bytes(plan) <= 1.06 * file.stat().st_size
+    assert held_bytes(file) <= 1.06 * file.stat().st_size
 
 
 def test_int4_takes_under_5_bits_a_weight():

@@ -118,7 +118,7 @@ def test_a_pytorch_file_gives_the_same_bits(folder, weights, tiny_llm, form):
     weights["model.norm.weight"] = torch.nn.Parameter(weights["model.norm.weight"])
     weights["model.position_ids"] = torch.arange(9).expand(2, -1)
     torch.save(weights, folder / "pytorch_model.bin", **form)
-    assert output(folder) == output(tiny_llm)
+    assert output(LLM(folder, dtype="bfloat16")) == output(tiny_llm)
 
 
 def test_a_head_beside_a_pytorch_file_is_not_the_model(folder, weights, tiny_llm):

@@ -258,12 +258,30 @@ static constexpr int delta_row(int dim) { return 2 * dim + kPanel; }
 // A head's part of a block: each token's update, and then the state as panels of value columns.
 static constexpr int delta_floats(int dim) { return kBlock * delta_row(dim) + dim * dim; }
 
+// A part of a larger matrix, for error feedback. A side is one group of inputs, or four panels.
+struct alignas(64) Square {
+  float at[kRotation][kRotation];
+};
+
+// A panel on its way from bf16 to 4 bits.
+struct Quantising {
+  const Pair* source;
+  int depth;
+  const float* input_scales;
+  Pair* to;
+};
+
 struct Kernels {
   const char* name;
   int tile_rows, task_panels;
 
   // `input_scales` may be null. The result is rotated.
   void (*quantise)(const Pair* bf16_panel, int depth, const float* input_scales, Coding, Pair* to);
+  // The parts of csrc/feedback.cpp. The first adds transpose(left[i]) * right[i], for each i.
+  void (*add_products)(Square& sum, const Square* left, const Square* right, int count);
+  void (*rotate)(float* x, int count);
+  void (*quantise_group)(const Quantising&, int group, const Square& factor, Square& errors,
+                         int first_column);
 
   void (*embed)(const Embed&, int row, int entry);
   void (*normalise)(const Normalise&, int row);

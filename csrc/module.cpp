@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "bound_program.h"
+#include "feedback.h"
 #include "isa.h"
 #include "numa.h"
 #include "pack.h"
@@ -49,6 +50,43 @@ void quantise(Machine& machine, const ReadPacked& source, const Scales& input_sc
                              input_scales ? input_scales->data() : nullptr, coding,
                              &packed(panel, 0, 0));
   });
+}
+
+using Values = Array<const float, -1>;
+using ReadBuffer = Array<const float, -1, -1>;
+
+bool quantise_groups(Machine& machine, const ReadPacked& source, const Values& input_scales,
+                     const std::vector<int>& groups, const ReadBuffer& rows,
+                     const Values& row_scales, const Values& column_scales, const Values& damping,
+                     const Packed& packed) {
+  size_t depth = source.shape(1) * 2;
+  read_coding({4, kRotation, true}, depth, packed.shape(1));
+  require(source.shape(0) == packed.shape(0), "the panels do not fit");
+  require(input_scales.size() == depth && rows.shape(1) == depth && column_scales.size() == depth &&
+              damping.size() == depth && row_scales.size() == rows.shape(0),
+          "the calibration has the wrong shape");
+  for (int group : groups) {
+    require(group >= 0 && size_t(group) * kRotation < depth, "a group is outside the matrix");
+  }
+  nb::gil_scoped_release released;
+  std::vector<Quantising> panels;
+  for (size_t p = 0; p < source.shape(0); p++) {
+    panels.push_back({&source(p, 0, 0), int(depth), input_scales.data(), &packed(p, 0, 0)});
+  }
+  Activations seen{rows.data(),       int(rows.shape(0)),   int(depth),
+                   row_scales.data(), column_scales.data(), damping.data()};
+  return quantise_with_feedback(machine, seen, groups, panels);
+}
+
+auto squares_by_row(Machine& machine, const ReadBuffer& rows) {
+  require(rows.shape(1) == padded(rows.shape(1)), "a buffer has the wrong shape");
+  return row_squares(machine, {rows.data(), int(rows.shape(0)), int(rows.shape(1))});
+}
+
+auto squares_by_column(Machine& machine, const ReadBuffer& rows, const Values& scales) {
+  require(scales.size() == rows.shape(0), "the scales have the wrong size");
+  return column_squares(machine,
+                        {rows.data(), int(rows.shape(0)), int(rows.shape(1)), scales.data()});
 }
 
 Draw read_draw(nb::handle from, int usable) {
@@ -216,6 +254,10 @@ NB_MODULE(_kernels, m) {
       .def("pack", pack, "source"_a, "dtype"_a, "columns"_a, "packed"_a.noconvert(), Standard())
       .def("quantise", quantise, "source"_a, "input_scales"_a.none(), "coding"_a,
            "packed"_a.noconvert(), Standard())
+      .def("quantise_groups", quantise_groups, "source"_a, "input_scales"_a, "groups"_a, "rows"_a,
+           "row_scales"_a, "column_scales"_a, "damping"_a, "packed"_a.noconvert(), Standard())
+      .def("row_squares", squares_by_row, Standard())
+      .def("column_squares", squares_by_column, Standard())
       .def("sample", sample_rows, Standard())
       .def("read_memory", read_memory, Released())
       .def("multiply_add", multiply_add, Released());

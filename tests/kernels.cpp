@@ -7,6 +7,7 @@
 #include <string>
 
 #include "../csrc/elementary.h"
+#include "../csrc/feedback.h"
 #include "../csrc/isa.h"
 #include "../csrc/pack.h"
 #include "../csrc/program.h"
@@ -131,6 +132,22 @@ void check_embed(Machine machine, const Matrix& m, double tolerance) {
   for (int c = 0; c < kColumns; c++)
     machine.kernels.embed({m.weights(), kDepth, out.data(), kDepth}, c, c);
   expect(relative_error(out, m.values) <= tolerance, machine, "an embedding");
+}
+
+// Inputs that differ mostly in one direction, along which feedback leaves hardly any error.
+void check_feedback(Machine machine) {
+  Matrix source = plain(), m{{4, kRotation, true}, source.values};
+  Values x = normal(kRows * kDepth), direction = normal(kDepth), ones(kDepth, 1);
+  for (size_t i = 0; i < x.size(); i++) x[i] = x[i] / 32 + direction[i % kDepth];
+  std::vector<Quantising> panels;
+  for (int c = 0; c < kColumns; c += kPanel) {
+    panels.push_back({source.panel(c), kDepth, nullptr, m.panel(c)});
+  }
+  Activations seen{x.data(), kRows, kDepth, ones.data(), ones.data(), ones.data()};
+  for (int g = 0; g < kDepth / kRotation; g += 3) {
+    expect(quantise_with_feedback(machine, seen, {g + 1, g + 2, g}, panels), machine, "a Hessian");
+  }
+  check_linear(machine, m, x, nullptr, 0.03);
 }
 
 void check_attention(Machine machine, int bits, int dim, int window, double tolerance) {
@@ -385,6 +402,7 @@ void check(Machine machine) {
     check_attention(machine, 16, dim, window, 0.005);
     check_attention(machine, 8, dim, window, 0.015);
   }
+  check_feedback(machine);
   check_experts(machine);
   check_delta_net(machine);
 }

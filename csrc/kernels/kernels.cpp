@@ -6,6 +6,7 @@
 #include "convolution.h"
 #include "delta_rule.h"
 #include "embed.h"
+#include "feedback.h"
 #include "linear.h"
 #include "logits.h"
 #include "probes.h"
@@ -19,6 +20,9 @@ extern const Kernels ISA = {
     .tile_rows = kTileRows,
     .task_panels = kTaskPanels,
     .quantise = quantise,
+    .add_products = add_products,
+    .rotate = hadamard<kRotation>,
+    .quantise_group = quantise_group,
     .embed = embed,
     .normalise = normalise,
     .row_pass = row_pass,

@@ -12,13 +12,21 @@ struct Grid {
   Floats scale, offset;
   float most;
 
+  Floats inverse() const { return scale > 0 ? 1 / scale : Floats{}; }
+  Floats nearest(Floats weight, Floats inverse) const {
+    return round(min(max((weight - offset) * inverse, Floats{}), splat(most)));
+  }
+  Floats decode(Floats code) const { return fma(code, scale, offset); }
+
+  Grid in_halves() const {
+    return {from_halves(to_halves(scale)), from_halves(to_halves(offset)), most};
+  }
+
   // Calls `use(i, code)` with the nearest code to each weight.
   template <class Use>
   void encode(const Floats* weights, int count, Use use) const {
-    Floats inverse = scale > 0 ? 1 / scale : Floats{};
-    for (int i = 0; i < count; i++) {
-      use(i, round(min(max((weights[i] - offset) * inverse, Floats{}), splat(most))));
-    }
+    Floats per_step = inverse();
+    for (int i = 0; i < count; i++) use(i, nearest(weights[i], per_step));
   }
 };
 
@@ -53,30 +61,40 @@ Grid best_grid(const Floats* weights, int count, int bits) {
   return best;
 }
 
-void quantise(const Pair* panel, int depth, const float* input_scales, Coding coding, Pair* to) {
-  for (int first = 0; first < depth; first += coding.group, to += group_lines(coding) * kPanel) {
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      Floats weights[kMaxGroup];
-      for (int i = 0, k = first; i < coding.group; i++, k++) {
-        Words pair = k < depth ? load<Words>(panel + k / 2 * kPanel + lane) : Words{};
-        float scale =
-            __builtin_sqrtf(kRotation) * (input_scales && k < depth ? input_scales[k] : 1);
-        weights[i] = Floats(k % 2 ? pair & 0xffff0000 : pair << 16) * (1 / scale);
-      }
-      for (int i = 0; i < coding.group; i += kRotation) butterflies<kRotation>(weights + i);
+// Reads a group of a vector of columns, divides it by the inputs' scales and rotates it.
+void load_group(const Pair* panel, int depth, const float* input_scales, Coding coding, int group,
+                int lane, Floats* weights) {
+  for (int i = 0, k = group * coding.group; i < coding.group; i++, k++) {
+    Words pair = k < depth ? load<Words>(panel + k / 2 * kPanel + lane) : Words{};
+    float scale = __builtin_sqrtf(kRotation) * (input_scales && k < depth ? input_scales[k] : 1);
+    weights[i] = Floats(k % 2 ? pair & 0xffff0000 : pair << 16) * (1 / scale);
+  }
+  for (int i = 0; i < coding.group; i += kRotation) butterflies<kRotation>(weights + i);
+}
 
-      Grid grid = best_grid(weights, coding.group, coding.bits);
-      Halves scale = to_halves(grid.scale), offset = to_halves(grid.offset);
-      store(reinterpret_cast<uint16_t*>(to) + lane, scale);
-      store(reinterpret_cast<uint16_t*>(to) + kPanel + lane, offset);
-      Grid stored{from_halves(scale), from_halves(offset), grid.most};
-      Words word{};
-      stored.encode(weights, coding.group, [&](int i, Floats code) {
-        CodePlace place = code_place(coding, i);
-        word = (place.shift ? word : Words{}) | Words(__builtin_convertvector(code, Ints))
-                                                    << place.shift;
-        store(to + place.line * kPanel + lane, word);
-      });
+// Writes a finished group of a vector of columns. No other part of the quantiser knows the layout.
+void store_group(Pair* panel, Coding coding, int group, int lane, const Grid& grid,
+                 const Floats* codes) {
+  Pair* to = panel + size_t(group) * group_lines(coding) * kPanel;
+  store(reinterpret_cast<uint16_t*>(to) + lane, to_halves(grid.scale));
+  store(reinterpret_cast<uint16_t*>(to) + kPanel + lane, to_halves(grid.offset));
+  Words word{};
+  for (int i = 0; i < coding.group; i++) {
+    CodePlace place = code_place(coding, i);
+    Words code = Words(__builtin_convertvector(codes[i], Ints));
+    word = (place.shift ? word : Words{}) | code << place.shift;
+    store(to + place.line * kPanel + lane, word);
+  }
+}
+
+void quantise(const Pair* panel, int depth, const float* input_scales, Coding coding, Pair* to) {
+  for (int group = 0; group * coding.group < depth; group++) {
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      Floats weights[kMaxGroup], codes[kMaxGroup];
+      load_group(panel, depth, input_scales, coding, group, lane, weights);
+      Grid grid = best_grid(weights, coding.group, coding.bits).in_halves();
+      grid.encode(weights, coding.group, [&](int i, Floats code) { codes[i] = code; });
+      store_group(to, coding, group, lane, grid, codes);
     }
   }
 }

@@ -15,7 +15,7 @@ from support.pooled import arrays
 from support.published import edit_weights
 
 from tokenmill import LLM, LoRARequest
-from tokenmill.backends.native import quantising
+from tokenmill.backends.native import rounding
 
 Scorer = functools.partial(LLM, max_logprobs=VOCABULARY, speculative="off")
 
@@ -97,7 +97,7 @@ def test_calibration_helps_experts_even_if_it_misses_them(tmp_path, monkeypatch)
     edit_weights(folder, skew)
     exact = logprobs(Scorer(folder), None)
     whole, missed = int4_error(1024, "whole"), int4_error(8, "missed")  # 16 of 40, at most.
-    monkeypatch.setattr(quantising, "_input_scales", lambda *_: 1)
+    monkeypatch.setattr(rounding, "_input_scales", lambda one, _: np.ones(len(one), np.float32))
     plain = int4_error(8, "plain")
     assert max(whole, missed) < 0.5 * plain
 

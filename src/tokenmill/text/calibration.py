@@ -1,11 +1,11 @@
-"""Text of many kinds, which shows quantisation how large each input of a layer tends to be."""
+"""Text of many kinds, which shows quantisation what the inputs of each layer tend to be."""
 
 from pathlib import Path
 
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.files import read_text
 
-_MOST_TOKENS = 1024
+_MOST_TOKENS = 8192
 
 
 def calibration_tokens(tokenizer: Tokenizer, vocabulary: int) -> list[int]:

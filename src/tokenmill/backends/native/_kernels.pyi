@@ -81,6 +81,19 @@ class Machine:
     def quantise(
         self, source: _Pairs, input_scales: _Floats | None, coding: _Coding, packed: _Pairs
     ) -> None: ...
+    def quantise_groups(
+        self,
+        source: _Pairs,
+        input_scales: _Floats,
+        groups: list[int],
+        rows: _Floats,
+        row_scales: _Floats,
+        column_scales: _Floats,
+        damping: _Floats,
+        packed: _Pairs,
+    ) -> bool: ...
+    def row_squares(self, rows: _Floats) -> list[float]: ...
+    def column_squares(self, rows: _Floats, scales: _Floats) -> list[float]: ...
     def sample(
         self,
         logits: _Floats,

@@ -1,126 +1,167 @@
-"""Quantises a model a node at a time, so that only one is ever held in 16 bits."""
+"""Quantises a model a matrix at a time, so that only one is ever held in 16 bits."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill import numerics
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.native import _kernels
+from tokenmill.backends.native._kernels import PANEL, Epilogue, Weighting
 from tokenmill.backends.native.caches import NativeCache
-from tokenmill.backends.native.layout import Format
+from tokenmill.backends.native.layout import Format, Layout
+from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Buffer, NativeProgram, fused_norm, reads, with_kernels
+from tokenmill.backends.native.resuming import Progress
+from tokenmill.backends.native.rounding import Activations, observe, round_matrix
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
 from tokenmill.host import ceil_div
+from tokenmill.numerics import Doubles
 
-_SAMPLED_PANELS = 32
+_SEQUENCE_TOKENS = 512
 _LAYER_ROWS = 8  # In an expert's statistics, those of its layer count for so many rows.
-_Squares = NDArray[np.float64]
+# Toy models, up to this width, and random weights read fewer tokens and get no error feedback.
+_TOY_WIDTH, _TOY_TOKENS = 256, 1024
 
 
 def quantise(
     graph: Graph, weights: PackedWeights, machine: _kernels.Machine, calibration: list[int]
 ) -> None:
-    """Fills `weights`. If they are calibrated, those tokens go through the model too."""
-    nodes = with_kernels(graph.nodes, graph.nodes[-1:])
-    last_reader = {x: node for node in nodes for x in reads(node)}
-    trial, done = _Calibration(graph, machine, calibration), set()
-    for node in nodes:
-        layouts = [layout for layout in weights.plan.get(node, []) if layout not in done]
-        plan = {node: [replace(layout, format=Format()) for layout in layouts]}
-        plain = PackedWeights(plan, weights.tensors)
-        plain.pack(machine)
-        seen = trial.run(node, plain) if weights.input_scales and node in last_reader else []
-        for index, (layout, panels) in enumerate(zip(layouts, plain.panels.values(), strict=True)):
-            if (scales := weights.input_scales.get(layout)) is not None:
-                scales[:] = _input_scales(seen[index], panels)
-            if layout.format.rotated:
-                machine.quantise(panels, scales, layout.format, weights.panels[layout])
-            else:
-                weights.panels[layout][:] = panels
-        done.update(layouts)
-        trial.values = {x: rows for x, rows in trial.values.items() if last_reader[x] is not node}
+    """Fills `weights`, or what an interrupted call left. For 4 bits, the tokens calibrate them."""
+    for layout, panels in weights.panels.items():
+        if not layout.format.rotated:
+            panels[:] = _in_bf16(layout, weights, machine)
+        elif not layout.calibrated:
+            machine.quantise(_in_bf16(layout, weights, machine), None, layout.format, panels)
+    if weights.input_scales:
+        _Calibration(graph, weights, machine, calibration).run()
+
+
+def _in_bf16(layout: Layout, weights: PackedWeights, machine: _kernels.Machine) -> Words:
+    plain = PackedWeights({Node(0, ()): [replace(layout, format=Format())]}, weights.tensors)
+    plain.pack(machine)
+    [panels] = plain.panels.values()
+    return panels
 
 
 class _Calibration:
-    """Runs the calibration text through the model, a node at a time."""
+    """Runs text through the model a node at a time, and rounds each matrix just before it runs.
 
-    def __init__(self, graph: Graph, machine: _kernels.Machine, tokens: list[int]) -> None:
-        for node in graph.nodes:
-            if isinstance(node, EmbedNode) and node.by == "position":
-                tokens = tokens[: node.table.outputs]
-        self._machine, self._tokens = machine, tokens
-        layout, blocks = graph.cache_layout(scratch=True), ceil_div(len(tokens), BLOCK_SIZE)
-        self._cache = NativeCache(layout, layout.scratch_counts(blocks))
-        self.values: dict[Node, Buffer] = {}
-
-    def run(self, node: Node, weights: PackedWeights) -> list[_Squares]:
-        """Gives the mean square of each input, for each of the node's layouts."""
-        inputs = [self.values[x] for x in dict.fromkeys(reads(node))]
-        program = self._replay(node, weights, inputs, len(self._tokens))
-        self.values[node] = program.buffers[node]
-        if isinstance(node, ExpertsNode):
-            return self._seen_by_experts(node, weights, program.routes[node])
-        if not isinstance(node, LinearNode):
-            return []
-        squares = np.square(inputs[0], dtype=np.float64)
-        if norm := weights.norm(fused_norm(node)):
-            squares *= np.square(norm[0]) / (numerics.mean(squares)[:, None] + norm[2])
-        return [numerics.mean(squares, 0)]
-
-    def _seen_by_experts(
-        self, node: ExpertsNode, weights: PackedWeights, routes: NDArray[np.int32]
-    ) -> list[_Squares]:
-        counts = np.bincount(routes.ravel(), minlength=len(node.experts.each))
-        sums, rows = list[_Squares](), Node(node.width, ())
-        for index, layout in enumerate(weights.plan[node][::2]):
-            x = self.values[node.inputs[0]][(routes == index).any(1)]
-            gated = LinearNode(layout.outputs // 2, (rows,), layout.matrices, node.experts.gate)
-            weights.plan[gated] = [layout]
-            inner = self._replay(gated, weights, [x], len(x)).buffers[gated]
-            del weights.plan[gated]
-            sums += (numerics.total(np.square(one, dtype=np.float64), 0) for one in (x, inner))
-        layer = [sum(sums[part::2]) / routes.size for part in (0, 1)]
-        return [
-            (own + _LAYER_ROWS * layer[at % 2]) / (counts[at // 2] + _LAYER_ROWS)
-            for at, own in enumerate(sums)
-        ]
-
-    def _replay(
-        self, node: Node, weights: PackedWeights, inputs: list[Buffer], rows: int
-    ) -> NativeProgram:
-        program = NativeProgram(
-            [node],
-            reads(node),
-            [node],
-            machine=self._machine,
-            weights=weights,
-            cache=self._cache,
-            rows=rows,
-        )
-        for buffer, values in zip(program.inputs.values(), inputs, strict=True):
-            buffer[:] = values
-        if blocks := list(range(ceil_div(rows, BLOCK_SIZE))):
-            program.run(rows, self._tokens, [self._cache.layout.scratch_span(rows, blocks)])
-        return program
-
-
-def _input_scales(activations: NDArray[np.float64], panels: Words) -> NDArray[np.float64]:
-    """Inputs are multiplied by these, and weights divided, so that large inputs meet small errors.
-
-    After the rotation a group's weights share one error, and the output's squared error goes as
-    sum((w / s)^2) * sum((x * s)^2). That is least where s^2 = |w| / |x|.
+    So a matrix sees what the quantised layers before it give, and resuming needs only those.
     """
-    some = panels[:: ceil_div(len(panels), _SAMPLED_PANELS)]
-    halves = np.stack([some << 16, some & 0xFFFF0000], 2).view(np.float32)
-    weights = numerics.mean(numerics.mean(np.square(halves, dtype=np.float64), 0)).ravel()
 
-    def relative(squares: NDArray[np.float64]) -> NDArray[np.float64]:
-        """With a floor, since another text may use an input that this one leaves idle."""
-        return np.asarray(np.nan_to_num(squares / np.median(squares), nan=1).clip(0.05, 1e6))
+    def __init__(
+        self, graph: Graph, weights: PackedWeights, machine: _kernels.Machine, tokens: list[int]
+    ) -> None:
+        self._graph, self._machine, self._progress = graph, machine, Progress(weights)
+        self._weights = copy.copy(weights)  # It has the scales that `Progress` holds back.
+        self._weights.input_scales = dict(weights.input_scales)
+        is_real = any(tensor.file for tensor in weights.tensors.values())
+        self._feedback = is_real and graph.nodes[0].width > _TOY_WIDTH
+        self._sequences = _sequences(graph, tokens if self._feedback else tokens[:_TOY_TOKENS])
+        self._blocks = ceil_div(len(self._sequences[0]), BLOCK_SIZE)  # For each sequence.
+        layout = graph.cache_layout(scratch=True)
+        # A cache that later layers read must keep every sequence.
+        self._is_shared = any(mixer.cache_of for mixer in graph.mixers)
+        copies = len(self._sequences) if self._is_shared else 1
+        self._cache = NativeCache(layout, layout.scratch_counts(copies * self._blocks))
+        self._values: dict[Node, Buffer] = {}
 
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.sqrt(np.sqrt(relative(weights) / relative(activations)))
+    def run(self) -> None:
+        nodes = with_kernels(self._graph.nodes, self._graph.nodes[-1:])
+        last_reader = {x: node for node in nodes for x in reads(node)}
+        for node in nodes:
+            layouts = [one for one in self._weights.plan.get(node, []) if one.calibrated]
+            if not all(map(self._progress.is_finished, layouts)):
+                self._round_node(node)
+            if node in last_reader:
+                self._values[node] = self._forward(node)
+            self._values = {x: v for x, v in self._values.items() if last_reader[x] is not node}
+        self._progress.save()
+
+    def _round_node(self, node: Node) -> None:
+        if isinstance(node, ExpertsNode):
+            return self._round_experts(node)
+        [layout], norm = self._weights.plan[node], self._weights.norm(fused_norm(node))
+        return self._round(layout, observe(self._machine, self._values[reads(node)[0]], norm))
+
+    def _round(self, layout: Layout, seen: Activations) -> None:
+        if not self._progress.is_finished(layout):
+            source = _in_bf16(layout, self._weights, self._machine)
+            panels = self._weights.panels[layout]
+            scales = round_matrix(self._machine, seen, source, panels, self._feedback)
+            self._weights.input_scales[layout] = scales
+            self._progress.finish(layout, scales)
+
+    def _round_experts(self, node: ExpertsNode) -> None:
+        x, routes = self._values[node.inputs[0]], self._routes(node)
+        layouts, layer = self._weights.plan[node], observe(self._machine, x).squares
+        inner = []
+        for index, layout in enumerate(layouts[::2]):
+            rows = x[(routes == index).any(1)]
+            self._round(layout, _with_prior(observe(self._machine, rows), layer))
+            inner.append(observe(self._machine, self._gated(node, layout, rows)))
+        layer = sum((one.squares * len(one.rows) for one in inner), np.zeros(1)) / routes.size
+        for layout, seen in zip(layouts[1::2], inner, strict=True):
+            self._round(layout, _with_prior(seen, layer))
+
+    def _routes(self, node: ExpertsNode) -> NDArray[np.int32]:
+        """Each row's experts. The kernel chooses among stand-ins that cost next to nothing."""
+        scores = self._values[node.inputs[1]]
+        rows, program = len(scores), _kernels.Program(self._machine, len(scores))
+        up, down = (np.zeros((count, PANEL // 2, PANEL), np.uint32) for count in (2, 1))
+        expert = (None, up, Format(), None), (None, down, Format(), None)
+        x, output = np.zeros((2, rows, PANEL), np.float32)
+        routes = np.zeros((rows, node.experts.chosen), np.int32)
+        kinds = Weighting[node.experts.weighting], Epilogue.swiglu
+        program.experts(x, scores, *kinds, [expert] * len(node.experts.each), routes, output)
+        program.run(rows, [], [])
+        return routes
+
+    def _gated(self, node: ExpertsNode, layout: Layout, x: Buffer) -> Buffer:
+        """What an expert's last matrix reads."""
+        source = Node(node.width, ())
+        gated = LinearNode(layout.outputs // 2, (source,), layout.matrices, node.experts.gate)
+        if not len(x):
+            return np.zeros((0, padded(gated.width)), np.float32)
+        program = self._program(gated, [layout], len(x))
+        program.inputs[source][:] = x
+        program.run(len(x), [], [])
+        return program.buffers[gated].copy()
+
+    def _forward(self, node: Node) -> Buffer:
+        layouts, at = self._weights.plan.get(node, []), 0
+        program = self._program(node, layouts, len(self._sequences[0]))
+        output = zeros((sum(map(len, self._sequences)), padded(node.width)), np.float32)
+        for index, tokens in enumerate(self._sequences):
+            rows, first = len(tokens), index * self._blocks if self._is_shared else 0
+            for x, buffer in program.inputs.items():
+                buffer[:rows] = self._values[x][at : at + rows]
+            blocks = list(range(first, first + ceil_div(rows, BLOCK_SIZE)))
+            program.run(rows, tokens, [self._cache.layout.scratch_span(rows, blocks)])
+            output[at : at + rows] = program.buffers[node][:rows]
+            at += rows
+        return output
+
+    def _program(self, node: Node, layouts: list[Layout], rows: int) -> NativeProgram:
+        machine, cache, weights = self._machine, self._cache, copy.copy(self._weights)
+        weights.plan = {node: layouts}
+        return NativeProgram(
+            [node], reads(node), [node], machine=machine, weights=weights, cache=cache, rows=rows
+        )
+
+
+def _sequences(graph: Graph, tokens: list[int]) -> list[list[int]]:
+    """Each starts with the first token, since many models need their BOS."""
+    tables = (node for node in graph.nodes if isinstance(node, EmbedNode) and node.by == "position")
+    step = min([_SEQUENCE_TOKENS, *(node.table.outputs - node.offset for node in tables)]) - 1
+    starts = range(1, max(len(tokens), 2), max(step, 1))
+    return [tokens[:1] + tokens[at : at + step] for at in starts]
+
+
+def _with_prior(seen: Activations, layer: Doubles) -> Activations:
+    rows = len(seen.rows)
+    return seen._replace(squares=(rows * seen.squares + _LAYER_ROWS * layer) / (rows + _LAYER_ROWS))

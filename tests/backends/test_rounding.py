@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from conftest import INSTRUCTION_SETS
 from support import save_tiny
-from support.published import edit_weights
 from support.gguf_files import logprobs
+from support.published import edit_weights
 
 from tokenmill import LLM
 from tokenmill.backends.native import _kernels, quantising, rounding

@@ -49,7 +49,7 @@ struct Coding {
   X(4, 2, false)            \
   X(2, 0, false) X(2, 1, false) X(4, 0, true) X(4, 1, true) X(2, 1, true) X(1, 0, true)
 
-static inline Coding rotated_coding(int bits, int group) {
+static constexpr Coding rotated_coding(int bits, int group) {
   return {bits, group, group, Dtype::F16, 0, 0, true, true};
 }
 

@@ -12,13 +12,21 @@ struct Grid {
   Floats scale, offset;
   float most;
 
+  Floats inverse() const { return scale > 0 ? 1 / scale : Floats{}; }
+  Floats nearest(Floats weight, Floats inverse) const {
+    return round(min(max((weight - offset) * inverse, Floats{}), splat(most)));
+  }
+  Floats decode(Floats code) const { return fma(code, scale, offset); }
+
+  Grid in_halves() const {
+    return {from_halves(to_halves(scale)), from_halves(to_halves(offset)), most};
+  }
+
   // Calls `use(i, code)` with the nearest code to each weight.
   template <class Use>
   void encode(const Floats* weights, int count, Use use) const {
-    Floats inverse = scale > 0 ? 1 / scale : Floats{};
-    for (int i = 0; i < count; i++) {
-      use(i, round(min(max((weights[i] - offset) * inverse, Floats{}), splat(most))));
-    }
+    Floats per_step = inverse();
+    for (int i = 0; i < count; i++) use(i, nearest(weights[i], per_step));
   }
 };
 
@@ -53,46 +61,43 @@ Grid best_grid(const Floats* weights, int count, int bits) {
   return best;
 }
 
-// Where one group of a rotated panel lies.
-struct GroupPlace {
-  char *scales, *offsets, *codes;
-};
+// Reads a group of a vector of columns, divides it by the inputs' scales and rotates it.
+void load_group(const Pair* panel, int depth, const float* input_scales, Coding coding, int group,
+                int lane, Floats* weights) {
+  for (int i = 0, k = group * coding.group; i < coding.group; i++, k++) {
+    Words pair = k < depth ? load<Words>(panel + k / 2 * kPanel + lane) : Words{};
+    float scale = __builtin_sqrtf(kRotation) * (input_scales && k < depth ? input_scales[k] : 1);
+    weights[i] = Floats(k % 2 ? pair & 0xffff0000 : pair << 16) * (1 / scale);
+  }
+  for (int i = 0; i < coding.group; i += kRotation) butterflies<kRotation>(weights + i);
+}
 
-GroupPlace place_of(const Coding& coding, int depth, int first_input, Pair* panel) {
-  int inputs = block_inputs(coding), block = first_input / inputs;
-  int group = first_input % inputs / coding.group;
-  char* start = reinterpret_cast<char*>(panel) + size_t(block) * block_layout(coding, inputs).size;
-  BlockLayout layout =
-      block_layout(coding, min(inputs, coded_depth(coding, depth) - block * inputs));
-  char* scales = start + group * kPanel * sizeof(uint16_t);
-  return {scales, scales + layout.offsets,
-          start + layout.low + group * coding.group * coding.bits / kUnit * kLineBytes};
+// Writes a finished group of a vector of columns. No other part of the quantiser knows the layout.
+void store_group(Pair* panel, int depth, Coding coding, int group, int lane, const Grid& grid,
+                 const Floats* codes) {
+  const int inputs = block_inputs(coding), in_block = inputs / coding.group;
+  const int before = group / in_block, left = coded_depth(coding, depth) - before * inputs;
+  const BlockLayout layout = block_layout(coding, min(inputs, left));
+  char* block = reinterpret_cast<char*>(panel) + size_t(before) * block_layout(coding, inputs).size;
+  char* scales = block + (group % in_block * kPanel + lane) * sizeof(uint16_t);
+  store(scales, to_halves(grid.scale));
+  store(scales + layout.offsets, to_halves(grid.offset));
+  Words word{};
+  for (int i = 0, k = group % in_block * coding.group; i < coding.group; i++, k++) {
+    int shift = k % 4 * 8 + k / 4 * coding.bits % 8;
+    word = (shift ? word : Words{}) | Words(__builtin_convertvector(codes[i], Ints)) << shift;
+    store(block + layout.low + k * coding.bits / kUnit * kLineBytes + lane * sizeof(Pair), word);
+  }
 }
 
 void quantise(const Pair* panel, int depth, const float* input_scales, Coding coding, Pair* to) {
-  for (int first = 0; first < depth; first += coding.group) {
-    GroupPlace place = place_of(coding, depth, first, to);
+  for (int group = 0; group * coding.group < depth; group++) {
     for (int lane = 0; lane < kPanel; lane += kLanes) {
-      Floats weights[kMaxGroup];
-      for (int i = 0, k = first; i < coding.group; i++, k++) {
-        Words pair = k < depth ? load<Words>(panel + k / 2 * kPanel + lane) : Words{};
-        float scale =
-            __builtin_sqrtf(kRotation) * (input_scales && k < depth ? input_scales[k] : 1);
-        weights[i] = Floats(k % 2 ? pair & 0xffff0000 : pair << 16) * (1 / scale);
-      }
-      for (int i = 0; i < coding.group; i += kRotation) butterflies<kRotation>(weights + i);
-
-      Grid grid = best_grid(weights, coding.group, coding.bits);
-      Halves scale = to_halves(grid.scale), offset = to_halves(grid.offset);
-      store(place.scales + 2 * lane, scale);
-      store(place.offsets + 2 * lane, offset);
-      Grid stored{from_halves(scale), from_halves(offset), grid.most};
-      Words word{};
-      stored.encode(weights, coding.group, [&](int i, Floats code) {
-        int shift = i % 4 * 8 + (coding.bits == 4 ? i & 4 : 0);
-        word = (shift ? word : Words{}) | Words(__builtin_convertvector(code, Ints)) << shift;
-        store(place.codes + i * coding.bits / kUnit * kLineBytes + 4 * lane, word);
-      });
+      Floats weights[kMaxGroup], codes[kMaxGroup];
+      load_group(panel, depth, input_scales, coding, group, lane, weights);
+      Grid grid = best_grid(weights, coding.group, coding.bits).in_halves();
+      grid.encode(weights, coding.group, [&](int i, Floats code) { codes[i] = code; });
+      store_group(to, depth, coding, group, lane, grid, codes);
     }
   }
 }

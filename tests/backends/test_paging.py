@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 
 from tokenmill import LLM, SetupError, host
 from tokenmill.backends.native import _kernels
-from tokenmill.weights.coding import BF16
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.cli.main import app
 from tokenmill.estimate import cpu_probe, forecast
@@ -23,6 +22,7 @@ from tokenmill.estimate.limit import Rates
 from tokenmill.options import Options
 from tokenmill.startup import placement
 from tokenmill.startup.loader import find_model, plan_model
+from tokenmill.weights.coding import BF16
 
 MB = 10**6
 SIZES = {"hidden_size": 256, "vocab_size": 16_384, "num_hidden_layers": 4, "num_attention_heads": 4}

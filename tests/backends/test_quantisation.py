@@ -16,15 +16,15 @@ import transformers
 from conftest import INSTRUCTION_SETS
 from support import edit_json, ids, run, save_tiny
 from support.gguf_files import WIDE, logprobs, save_gguf
+from support.published import edit_weights
 
 from tokenmill import LLM
 from tokenmill.backends.native import _kernels, factory, weight_cache
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.layout import plan_weights, weight_bytes
-from support.published import edit_weights
-from tokenmill.errors import SetupError
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.bench.runner import SHAPES, read_graph
+from tokenmill.errors import SetupError
 from tokenmill.weights.source import open_source
 
 
@@ -89,7 +89,9 @@ def test_experts_whose_gate_and_up_differ_keep_their_widths_and_the_same_bits(tm
 
 def held_bytes(file):
     graph = read_graph(str(file))
-    return weight_bytes(plan_weights(graph, 16, open_source(str(file)).codings(graph.tensor_shapes())))
+    return weight_bytes(
+        plan_weights(graph, 16, open_source(str(file)).codings(graph.tensor_shapes()))
+    )
 
 
 def test_a_file_that_is_smaller_than_int4_starts_in_its_own_size(tmp_path):
@@ -105,7 +107,8 @@ def test_float16_keeps_what_bf16_loses(tmp_path, dtype):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     exact = model(torch.tensor([ids(40)])).logits[0, :-1].log_softmax(1).detach().numpy()
     auto, half, rounded = (
-        logprobs(folder, functools.partial(LLM, dtype=name)) for name in ("auto", "half", "bfloat16")
+        logprobs(folder, functools.partial(LLM, dtype=name))
+        for name in ("auto", "half", "bfloat16")
     )
     assert np.array_equal(auto, half)
     assert error(auto, exact) < 0.75 * error(rounded, exact)  # Attention is in bf16 in both.

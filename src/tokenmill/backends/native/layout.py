@@ -99,7 +99,11 @@ def _rotated(bits: int, matrix: Matrix) -> Coding:
     """At 8 bits there is accuracy to spare for longer groups, which are faster."""
     runs = ceil_div(matrix.inputs, ROTATION)
     length = next(n for n in (3, 2, 1) if runs % n == 0) if bits == 8 else 1
-    return Coding(bits, length * ROTATION, length * ROTATION, has_offsets=True, rotated=True)
+    return rotated_coding(bits, length * ROTATION)
+
+
+def rotated_coding(bits: int, group: int = ROTATION) -> Coding:
+    return Coding(bits, group, group, has_offsets=True, rotated=True)
 
 
 def _as_stored(

@@ -1,4 +1,4 @@
-// The vector layer. With integers.h, it is all that differs between instruction sets.
+// The vector layer. With integers.h and tables.h, it is all that differs between instruction sets.
 #pragma once
 
 #include <cstring>

@@ -90,6 +90,15 @@ struct CodedPanels {
 
 using TaskSums = float[kTaskPanels * kPanel];
 
+// A scale times kFloatBias must be exact, or every group errs the same way. That leaves a scale 22
+// significant bits, and only those from float32 have more.
+inline void shorten(GroupScales* groups, int count) {
+  for (GroupScales* one = groups; one < groups + count; one++) {
+    for (int i = 0; i < kPanel; i += kLanes)
+      store(one->scales + i, load<Words>(one->scales + i) & ~3u);
+  }
+}
+
 // A group's scales and offsets, for one vector of columns.
 template <bool IsAffine>
 struct GroupWeights {

@@ -40,6 +40,7 @@ void multiply_codes(const Coding& coding, int rows, Rows<const char> streams,
     for (int p = 0; p < panels.count; p++, ahead.starts++) {
       const char* block = panels.starts[p] + offset;
       read_scales(coding, layout, block, b.scales[p]);
+      if (coding.dtype == Dtype::F32) shorten(b.scales[p], layout.groups);
       if (!in_place) widen(coding, layout, block, widened[p], ahead);
       b.codes[p] = in_place ? block + layout.low : reinterpret_cast<const char*>(widened[p]);
     }

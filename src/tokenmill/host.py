@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import logging
 import math
 import os
 import platform
@@ -21,6 +22,11 @@ SYSTEM = Path("/sys/devices/system")
 MEMBERSHIP = Path("/proc/self/cgroup")
 _IDLE_SHARE = 0.1  # Of a core.
 _WORK_SECONDS = 1  # Of CPU time, between one tidying of the memory and the next.
+
+
+def visible_level(logger: logging.Logger) -> int:
+    """For news of a long wait. Commands show INFO, but the Python API shows only warnings."""
+    return logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING
 
 
 def ceil_div(a: int, b: int) -> int:

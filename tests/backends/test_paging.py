@@ -106,6 +106,14 @@ def test_the_most_used_experts_stay(tmp_path):
     assert kept_after(*[0, 3] * 500, *[1, 2] * 250) == [1, 2]  # Old uses fade.
 
 
+def test_experts_give_way_to_a_useful_cache(mixture):
+    weights = place(mixture).factory.weight_bytes
+    less, more = (place(mixture, memory=weights + extra) for extra in (0, MB))
+    assert more.disk_bytes
+    assert more.blocks >= less.blocks
+    assert not place(mixture, memory=weights + MB, kv_cache_tokens=256).disk_bytes
+
+
 def test_no_flag_is_needed(mixture, monkeypatch):
     assert not place(mixture).disk_bytes
     monkeypatch.setattr(host, "free_memory", lambda: placement._HOST_RESERVE + 45 * MB)

@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 from conftest import INSTRUCTION_SETS
-from support import edit_json, ids, run, save_tiny
+from support import VOCABULARY, edit_json, ids, run, save_tiny
 from support.gguf_files import WIDE, logprobs, save_gguf
 from support.published import edit_weights
 
@@ -25,7 +25,9 @@ from tokenmill.backends.native.layout import plan_weights, weight_bytes
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.bench.runner import SHAPES, read_graph
 from tokenmill.errors import SetupError
+from tokenmill.weights.edits import Edit, HeldTensor
 from tokenmill.weights.source import open_source
+from tokenmill.weights.tensor import all_floats
 
 
 def error(got, exact):
@@ -105,7 +107,13 @@ def test_a_file_that_is_smaller_than_int4_starts_in_its_own_size(tmp_path):
 def test_float16_keeps_what_bf16_loses(tmp_path, dtype):
     folder = save_tiny(tmp_path, dtype=dtype)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    exact = model(torch.tensor([ids(40)])).logits[0, :-1].log_softmax(1).detach().numpy()
+    exact = (
+        model(torch.tensor([ids(40)]))
+        .logits[0, :-1]
+        .log_softmax(1)
+        .detach()
+        .numpy()[:, :VOCABULARY]
+    )
     auto, half, rounded = (
         logprobs(folder, functools.partial(LLM, dtype=name))
         for name in ("auto", "half", "bfloat16")
@@ -123,6 +131,13 @@ def test_float32_rounds_to_float16_as_numpy_does():
     assert open_machine(1).pack(rows.view(np.uint8), kinds[0], np.arange(2), panels, kinds[1])
     held = panels.view(np.uint16).reshape(-1, 16)[:, :2].T
     assert np.array_equal(held, rows.astype(np.float16).view(np.uint16))
+
+
+def test_an_adapters_row_leaves_the_rest_of_a_float16_matrix_alone():
+    values = np.random.default_rng(0).normal(size=(4, 32)).astype(np.float16)
+    edit = Edit(rows=([0], np.ones((1, 32), np.float32)))
+    edited = all_floats(edit.apply(HeldTensor(values.view(np.uint16), "F16")))
+    assert np.array_equal(edited, [np.ones(32), *values[1:]])
 
 
 def test_a_weight_beyond_float16_is_named(tmp_path):

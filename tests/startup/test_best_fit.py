@@ -119,6 +119,11 @@ def test_no_tag_takes_the_best_file_that_fits(files, online, chosen):
 
 
 def test_a_downloaded_file_stays_unless_the_budget_forbids_it(files, online, chosen, monkeypatch):
+    def busy(repository, names):
+        if names:
+            raise HubError("too many requests")
+        return {}
+
     first = files / "m-Q8_0-00001-of-00003.gguf"
     memory, expected = needs(first), run(LLM(first), "Hi", seed=0).outputs
     with online(files) as sent:
@@ -129,6 +134,9 @@ def test_a_downloaded_file_stays_unless_the_budget_forbids_it(files, online, cho
             patch.setattr(host, "free_memory", lambda: (128 << 20) + memory - 1)
             assert chosen() == "Q8_0"
         assert list(sent) == [""]
+        with monkeypatch.context() as patch:
+            patch.setattr(Repository, "sizes", busy)
+            assert chosen() == "Q8_0"
         assert chosen(memory=memory - 1) == "Q4_0"
     assert run(LLM(MODEL), "Hi", seed=0).outputs == expected
 

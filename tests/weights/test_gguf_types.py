@@ -90,6 +90,18 @@ def test_a_product_errs_only_by_rounding_its_inputs(matrix, machines, runs):
             assert np.array_equal(multiply(machine, weights, layout, x[-rows:]), whole[-rows:])
 
 
+def test_a_float32_factor_adds_no_bias(tmp_path, machines):
+    blocks, _ = random_matrix("Q1_0", shape := (OUTPUTS, 4096))
+    blocks.reshape(-1, 18)[:, :2] = np.float16([1]).view(np.uint8)
+    blocks.tofile(tmp_path / "blocks")
+    np.float32([0.0123457]).tofile(tmp_path / "factor")
+    factor = GgufTensor(tmp_path / "factor", 0, "F32", (1,))
+    tensor = GgufTensor(tmp_path / "blocks", 0, "Q1_0", shape, factor=factor)
+    x = np.random.default_rng(0).normal(size=(ROWS, 4096)).astype(np.float32)
+    got, exact = multiply(machines[0], *packed(tensor, machines[0]), x), x @ all_floats(tensor).T
+    assert np.linalg.norm(got - exact) < 0.01 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize("kind", QUANTISED)
 def test_a_type_keeps_its_width(kind, tmp_path):
     """IQ2_XXS is the widest, at 70 bytes for 66, since each eighth sign is written out."""

@@ -258,6 +258,26 @@ def test_compressed_tensors_in_act_order(folder):
     assert assert_serves(folder, expected | {name: expected[name][:, order]})[name].coding.ordered
 
 
+def test_an_embedding_in_act_order(folder, tmp_path):
+    from compressed_tensors.compressors import pack_to_int32
+
+    plain, name = shutil.copytree(folder, tmp_path / "plain"), "model.embed_tokens.weight"
+    weights, _ = packed(folder, partial(ct, preset="W4A16", group_size=32))
+    torch.manual_seed(0)
+    codes = torch.randint(-8, 8, weights[name].shape, dtype=torch.int8)
+    groups, scales = torch.randperm(128).int() // 32, torch.rand(len(codes), 4).bfloat16() / 32
+    parts = {"packed": pack_to_int32(codes, 4), "scale": scales, "g_idx": groups}
+
+    def quantise(stored):
+        del stored[name]
+        stored |= {f"{name}_{part}": values for part, values in parts.items()}
+
+    edit_weights(folder, quantise)
+    edit_weights(plain, lambda _: weights | {name: codes * scales.float()[:, groups]})
+    expected = logprobs(plain)
+    assert np.median(abs(logprobs(folder) - expected)) < 0.03 * expected.std()
+
+
 class Hub:
     """Has the weights of a model whose small files are here."""
 

@@ -15,10 +15,9 @@ from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest
-from tokenmill.startup.best_fit import USEFUL_CACHE_TOKENS
 from tokenmill.startup.devices import choose_device
 from tokenmill.startup.loader import GeneratorPlan, find_model, plan_model, pools
-from tokenmill.startup.placement import available_memory
+from tokenmill.startup.placement import USEFUL_CACHE_TOKENS, available_memory
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.adapter import base_name, find_adapter
 

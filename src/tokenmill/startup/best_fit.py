@@ -11,14 +11,13 @@ from tokenmill.errors import SetupError
 from tokenmill.host import ceil_div
 from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.options import WEIGHT_BITS, Options, format_size, parse_size
-from tokenmill.startup.placement import available_memory
+from tokenmill.startup.placement import USEFUL_CACHE_TOKENS, available_memory
 from tokenmill.weights.gguf.download import GgufFile
 from tokenmill.weights.hub import HubError
 from tokenmill.weights.source import Source, open_gguf
 
 logger = logging.getLogger(__name__)
 
-USEFUL_CACHE_TOKENS = 8192
 _WORTH_ROUNDING = 0.8  # Weights that would not shrink to this share stay as they are.
 _SAME_REFUSALS = 3  # So many files with one fault show that it is the model's, not a file's.
 

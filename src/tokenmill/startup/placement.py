@@ -18,14 +18,14 @@ from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 
+USEFUL_CACHE_TOKENS = 8192
 _LEAST_CACHE_TOKENS = 256
 _MOST_BLOCKS = 2**31 // BLOCK_SIZE - 1  # Kernels count a cache's tokens in int32.
 _HOST_RESERVE = 128 << 20  # Activations, logits and the server, beside weights and cache.
 _GPU_RESERVE = 512 << 20  # Kernels and graphs that are loaded later.
 _PROCESS_BYTES = 512 << 20  # With weights on disk the budget covers Python and the tokenizer too.
-_PAGED_CACHE_SHARE = (
-    8  # The cache then takes one part in so many of the room, and experts the rest.
-)
+# The cache then takes one part in so many of the room, and experts the rest.
+_PAGED_CACHE_SHARE = 8
 
 
 class Companions(NamedTuple):
@@ -56,7 +56,8 @@ def _gpu_memory(options: Options) -> int:
 class Placement:
     """A generator's backend and the size of its cache.
 
-    If it does not fit, what can stay on disk does. If it still does not, it is refused.
+    If it does not fit beside a useful cache, what can stay on disk does. If it does not fit beside
+    the smallest one either way, it is refused.
     """
 
     def __init__(
@@ -124,25 +125,29 @@ class Placement:
                 return needed
             return max(needed, bisect.bisect(range(_MOST_BLOCKS + 1), room, key=cache) - 1)
 
-        if weights + cache(needed) > budget:
-            paged = ""
-            if pageable := self.factory.pageable:
-                beside = weights - self.factory.weight_bytes + _PROCESS_BYTES
-                least = beside + max(pageable.fixed, pageable.packing)
-                if least + cache(needed) <= budget:
-                    room = budget - beside - pageable.fixed
-                    blocks = most_blocks(max(room // _PAGED_CACHE_SHARE, room - pageable.experts))
-                    pageable.resident = min(room - cache(blocks), pageable.experts)
-                    return blocks
-                if least < weights:
-                    paged = f" ({format_size(least)} with some left on disk)"
-            raise SetupError(
-                f"too little memory: the weights need {format_size(weights)}{paged} and a cache of "
-                f"{needed * BLOCK_SIZE:,} tokens {format_size(cache(needed))}, "
-                f"but {limit}; {remedy}"
-            )
         room = budget - weights if options.memory is not None else min(budget - weights, default)
-        return most_blocks(room)
+        whole = most_blocks(room) if weights + cache(needed) <= budget else 0
+        useful = options.kv_cache_tokens or options.max_model_len or USEFUL_CACHE_TOKENS
+        cramped = not whole or weights + cache(useful // BLOCK_SIZE) > budget
+        paged = ""
+        if cramped and (pageable := self.factory.pageable):
+            beside = weights - self.factory.weight_bytes + _PROCESS_BYTES
+            least, room = (
+                beside + max(pageable.fixed, pageable.packing),
+                budget - beside - pageable.fixed,
+            )
+            blocks = most_blocks(max(room // _PAGED_CACHE_SHARE, room - pageable.experts))
+            if least + cache(needed) <= budget and blocks > whole:
+                pageable.resident = min(room - cache(blocks), pageable.experts)
+                return blocks
+            if least < weights:
+                paged = f" ({format_size(least)} with some left on disk)"
+        if whole:
+            return whole
+        raise SetupError(
+            f"too little memory: the weights need {format_size(weights)}{paged} and a cache of "
+            f"{needed * BLOCK_SIZE:,} tokens {format_size(cache(needed))}, but {limit}; {remedy}"
+        )
 
 
 class EncoderPlacement:

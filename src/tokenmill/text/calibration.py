@@ -5,7 +5,6 @@ from pathlib import Path
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.files import read_text
 
-_MOST_TOKENS = 16384
 _CHARACTERS_PER_ID = 8  # So a toy model, with a few hundred ids, tokenises only the start.
 
 
@@ -15,4 +14,4 @@ def calibration_tokens(tokenizer: Tokenizer, vocabulary: int) -> list[int]:
         return list(range(min(vocabulary, 64)))
     text = read_text(Path(__file__).with_suffix(".txt"))[: _CHARACTERS_PER_ID * vocabulary]
     ids = tokenizer.encode(text, add_special_tokens=True)
-    return [id for id in ids if id < vocabulary][:_MOST_TOKENS]
+    return [id for id in ids if id < vocabulary]

@@ -17,18 +17,15 @@ _SLICE_ITEMS = 1 << 22
 
 @dataclass(frozen=True, eq=False)
 class HeldTensor:
-    """A tensor in memory: a matrix as the bits of bf16, or a vector of float32."""
+    """A tensor in memory: a matrix as the bits of 16-bit floats, or a vector of float32."""
 
     values: NDArray[np.uint16] | Floats
+    dtype: str = "F32"
     coding = file = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
-
-    @property
-    def dtype(self) -> str:
-        return "F32" if self.values.ndim == 1 else "BF16"
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         step = max(1, _SLICE_ITEMS // self.shape[1])
@@ -42,7 +39,7 @@ class HeldTensor:
         raise TypeError("only a quantised tensor has codes")
 
     def rows(self, indices: list[int]) -> Floats:
-        return HeldTensor(self.values[indices]).floats()
+        return HeldTensor(self.values[indices], self.dtype).floats()
 
 
 @dataclass
@@ -59,22 +56,28 @@ class Edit:
         if len(base.shape) == 1:
             same = np.array_equal(source.floats(), base.floats())
             return None if same else HeldTensor(source.floats())
-        words = np.empty(base.shape, np.uint16)
-        for rows, values in _in_bf16(source):
+        words, dtype = np.empty(base.shape, np.uint16), "BF16" if base.dtype == "BF16" else "F16"
+        for rows, values in _rounded_rows(source, dtype):
             words[rows] = values
         if self.rows:
-            words[self.rows[0]] = to_bf16(self.rows[1])
-        held = HeldTensor(words)
+            words[self.rows[0]] = _rounded(self.rows[1], dtype)
+        held = HeldTensor(words, dtype)
         if self.pair:
             down, up = self.pair
             for first, stored in held.slices():
                 rows = slice(first, first + len(stored))
-                merged = to_floats(stored, "BF16") + numerics.matmul(up[rows], down)
-                words[rows] = to_bf16(merged.astype(np.float32))
-        same = all(np.array_equal(words[rows], values) for rows, values in _in_bf16(base))
+                merged = to_floats(stored, dtype) + numerics.matmul(up[rows], down)
+                words[rows] = _rounded(merged.astype(np.float32), dtype)
+        same = all(
+            np.array_equal(words[rows], values) for rows, values in _rounded_rows(base, dtype)
+        )
         return None if same else held
 
 
-def _in_bf16(matrix: Tensor) -> Iterator[tuple[slice, NDArray[np.uint16]]]:
+def _rounded(values: Floats, dtype: str) -> NDArray[np.uint16]:
+    return to_bf16(values) if dtype == "BF16" else values.astype(np.float16).view(np.uint16)
+
+
+def _rounded_rows(matrix: Tensor, dtype: str) -> Iterator[tuple[slice, NDArray[np.uint16]]]:
     for first, stored in matrix.slices():
-        yield slice(first, first + len(stored)), to_bf16(to_floats(stored, matrix.dtype))
+        yield slice(first, first + len(stored)), _rounded(to_floats(stored, matrix.dtype), dtype)

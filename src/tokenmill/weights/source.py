@@ -68,13 +68,11 @@ def open_source(
         return ModelFolder(folder)
     try:
         offered = repository.files()
+        files = list_ggufs(repository, offered) if choose and has_only_gguf(offered) else []
     except HubError:
-        if choose and (files := list_ggufs(repository, cached_ggufs(repository))):
-            return choose(files)
-        raise
-    if choose and has_only_gguf(offered) and (files := list_ggufs(repository, offered)):
-        return choose(files)
-    return ModelFolder.download(repository, offered)
+        if not (choose and (files := list_ggufs(repository, cached_ggufs(repository)))):
+            raise
+    return choose(files) if choose and files else ModelFolder.download(repository, offered)
 
 
 def open_gguf(repository: Repository, tag: str) -> Source:

@@ -73,10 +73,13 @@ def plan_weights(
     Routers stay as they are: they are small, and their errors change which experts run.
     """
     routers = graph.routers
+    # Only a product can take its inputs in another order, so a table that has one is decoded.
+    tables = {f"{node.table.name}.weight" for node in graph.nodes if isinstance(node, EmbedNode)}
+    kept = {n: c for n, c in (codings or {}).items() if not (c.ordered and n in tables)}
 
     def place(node: Node, matrices: tuple[Matrix, ...], gated: bool = False) -> list[Layout]:
         if bits == 16 or node in routers:
-            return _as_stored(matrices, gated, codings or {} if bits == 16 else {})
+            return _as_stored(matrices, gated, kept if bits == 16 else {})
         outer = isinstance(node, EmbedNode) or node is graph.nodes[-1]
         return [Layout(matrices, gated, _rotated(8 if outer else bits, matrices[0]))]
 

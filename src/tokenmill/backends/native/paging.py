@@ -1,7 +1,6 @@
 """Weights that can stay on disk, since a token reads few of them: experts, and untied tables."""
 
 import itertools
-import math
 import mmap
 
 from tokenmill.backends.graph import Graph
@@ -16,6 +15,7 @@ from tokenmill.backends.native.layout import (
 )
 from tokenmill.backends.native.numa import HUGE_PAGE
 from tokenmill.backends.native.packing import PackedWeights, Words
+from tokenmill.backends.native.quantising import MOST_TOKENS, TOKENS_A_COLUMN
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode
 
 _FAULT_BYTES = 2 * HUGE_PAGE  # What reading some weights may map on either side of them.
@@ -72,9 +72,13 @@ def _tables(plan: WeightPlan) -> list[Layout]:
 
 
 def _quantising_bytes(plan: WeightPlan) -> int:
-    """The quantiser holds a node at a time in 16 bits."""
-    quantised = (node for node, own in plan.items() if any(one.coding.rotated for one in own))
-    return max((2 * sum(map(math.prod, node.shapes().values())) for node in quantised), default=0)
+    """The quantiser holds a matrix in 16 bits, and for 4 bits a layer's rows for every token."""
+    rotated = [one for one in layouts(plan) if one.coding.rotated]
+    matrix = max((2 * one.outputs * one.depth for one in rotated), default=0)
+    if not (calibrated := [one for one in rotated if one.calibrated]):
+        return matrix
+    width, widest = calibrated[0].depth, max(max(one.depth, one.outputs) for one in calibrated)
+    return matrix + 4 * min(TOKENS_A_COLUMN * width, MOST_TOKENS) * (widest + 3 * width)
 
 
 def _bytes(some: list[Layout]) -> int:

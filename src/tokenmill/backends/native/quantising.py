@@ -23,7 +23,8 @@ from tokenmill.numerics import Doubles
 from tokenmill.weights.coding import BF16
 
 _SEQUENCE_TOKENS = 512
-_TOKENS_A_COLUMN = 6  # A wider model has larger Hessians, which take more rows to estimate.
+# A wider model has larger Hessians, which take more rows to estimate.
+TOKENS_A_COLUMN, MOST_TOKENS = 6, 12288
 _LAYER_ROWS = 8  # In an expert's statistics, those of its layer count for so many rows.
 # Toy models, up to this width, and random weights read fewer tokens and get no error feedback.
 _TOY_WIDTH, _TOY_TOKENS = 256, 1024
@@ -63,8 +64,8 @@ class _Calibration:
         self._weights.input_scales = dict(weights.input_scales)
         is_real = any(tensor.file for tensor in weights.tensors.values())
         self._feedback = is_real and graph.nodes[0].width > _TOY_WIDTH
-        count = _TOKENS_A_COLUMN * graph.nodes[0].width if self._feedback else _TOY_TOKENS
-        self._sequences = _sequences(graph, tokens[:count])
+        count = min(TOKENS_A_COLUMN * graph.nodes[0].width, MOST_TOKENS)
+        self._sequences = _sequences(graph, tokens[: count if self._feedback else _TOY_TOKENS])
         self._blocks = ceil_div(len(self._sequences[0]), BLOCK_SIZE)  # For each sequence.
         layout = graph.cache_layout(scratch=True)
         # A cache that later layers read must keep every sequence.

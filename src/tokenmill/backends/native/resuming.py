@@ -7,6 +7,7 @@ import time
 from tokenmill.backends.native.layout import Layout
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Buffer
+from tokenmill.host import visible_level
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,9 @@ class Progress:
         self._done = sum(layout.words for layout in self._saved if self.is_finished(layout))
         self._saved_at = time.monotonic()
         if self._done:
-            logger.info(f"quantising: resuming from {self._done / self._total:.0%}")
+            logger.log(
+                visible_level(logger), f"quantising: resuming from {self._done / self._total:.0%}"
+            )
 
     def is_finished(self, layout: Layout) -> bool:
         return layout in self._pending or bool(self._saved[layout].all())
@@ -37,7 +40,7 @@ class Progress:
         self._done += layout.words
         if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
             self.save()
-            logger.info(f"quantising: {self._done / self._total:.0%}")
+            logger.log(visible_level(logger), f"quantising: {self._done / self._total:.0%}")
 
     def save(self) -> None:
         if self._pending:

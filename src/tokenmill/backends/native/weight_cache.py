@@ -94,7 +94,7 @@ def cached(
 
 
 def _open(path: Path, key: bytes, size: int) -> tuple[Words, bytes] | None:
-    """Only a file that has been written to or copied since it was packed is read through."""
+    """Only a file that has been written to since it was packed is read through."""
     with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         found, digest, mtime = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, size))
@@ -145,7 +145,9 @@ def _lock_draft(draft: Path) -> BinaryIO:
                     stack.pop_all()
                     return file
         if not announced:
-            logger.info(f"waiting for the process that is writing {draft}")
+            logger.log(
+                host.visible_level(logger), f"waiting for the process that is writing {draft}"
+            )
         announced = True
         time.sleep(_POLL_SECONDS)
 
@@ -171,7 +173,7 @@ def _fill(memory: mmap.mmap, build: Build) -> None:
     try:
         build(_words(memory))
     except OSError as error:
-        raise SetupError(f"cannot read the weights to pack them: {error}") from error
+        raise SetupError(f"cannot pack the weights: {error}") from error
     finally:
         done.set()
     memory.flush()

@@ -60,6 +60,13 @@ static inline bool is_narrow(const Coding& coding) {
   return !coding.book && coding.bits + coding.high_bits <= 4;
 }
 
+// Whether some code is 128 or more.
+static inline bool has_large_codes(const Coding& coding) {
+  bool found = coding.bits == 8;
+  for (int i = 0; coding.book && i < 16; i++) found |= coding.book[i] >= 128;
+  return found;
+}
+
 // Whether a group's weights have a term that is no whole multiple of its scale.
 static inline bool is_affine(const Coding& coding) {
   return coding.has_offsets || coding.offset_steps.bits;

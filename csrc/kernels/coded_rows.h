@@ -46,11 +46,10 @@ using ReadGroup = CodedGroup<const char>;
 constexpr int kStretch = 4 * kMaxGroup;
 
 // Rounds groups of activations. The scale is wide enough for the sets with no dot product, where no
-// 16-bit sum may overflow: two 8-bit products in the one case, and half of a group's 4-bit ones in
-// the other.
+// 16-bit sum may overflow: two products with large codes, or half of a group's with narrow ones.
 inline void quantise_activations(Rows<const float> x, int groups, const Coding& coding, int row,
                                  CodedGroup<char> to) {
-  const bool narrow = is_narrow(coding);
+  const bool narrow = is_narrow(coding), large = has_large_codes(coding);
   const int group = coding.group, shift = (narrow ? 0 : kCodeShift<8>)-coding.zero;
   float tops[kStretch / kPanel];
   for (int g = 0; g < groups; g++) {
@@ -58,7 +57,7 @@ inline void quantise_activations(Rows<const float> x, int groups, const Coding& 
     for (int i = 0; i < group; i += kLanes) {
       Floats values = load(x[g] + i);
       top = max(top, abs(values));
-      if (!narrow) top = max(top, abs(values + swapped<1>(values)));
+      if (large) top = max(top, abs(values + swapped<1>(values)));
     }
     tops[g] = reduce_max(top);
   }

@@ -15,7 +15,7 @@ from tokenmill.numerics import Doubles
 
 _SAMPLED_PANELS = 32
 _MOST_ROW_ENERGY = 64  # Times the median. A first token's can be 100,000 times the others'.
-_MOST_BLOCK = 4096  # Inputs under one Hessian, which then takes 64 MB.
+_MOST_BLOCK = 8192  # Inputs under one Hessian, which then takes 256 MB. Half of it costs 6% in KL.
 # A Hessian from few rows shows chance correlations. So it also gets this many rows for each of its
 # inputs, in which those are independent. From 1 to 4, the error on other text is within 2%.
 _DAMPING = 2

@@ -118,7 +118,7 @@ def test_a_system_without_fallocate_reserves_by_writing(monkeypatch):
 
 
 def test_a_source_that_cannot_be_read_is_not_blamed_on_the_cache(folder):
-    with pytest.raises(SetupError, match=r"cannot read the weights.*gone"):
+    with pytest.raises(SetupError, match=r"cannot pack the weights.*gone"):
         cached("a", lambda words: (folder / "gone").read_bytes())
     assert not names(folder)
 

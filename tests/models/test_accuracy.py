@@ -84,11 +84,8 @@ def test_16_bits(isa, model, text):
     assert divergence(model, text) <= 0.0008
 
 
-def test_gpt2_differs_only_by_the_rounding_of_its_float32_matrices():
-    network, text = float32(GPT2), ("prose", 1, 128)
-    for weight in network.parameters():
-        weight.data = weight.data.bfloat16().float() if weight.ndim == 2 else weight.data
-    assert divergence(GPT2, text, outputs(network, tokens(GPT2, text))) <= 0.0008
+def test_gpt2s_float32_weights_lose_no_more_than_float16():
+    assert divergence(GPT2, ("prose", 1, 128)) <= 0.0008
 
 
 @pytest.mark.parametrize(

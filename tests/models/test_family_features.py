@@ -90,7 +90,7 @@ def test_calibration_helps_experts_even_if_it_misses_them(tmp_path, monkeypatch)
 
     def int4_error(tokens, cache):
         monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / cache))
-        monkeypatch.setattr("tokenmill.text.calibration._MOST_TOKENS", tokens)
+        monkeypatch.setattr("tokenmill.backends.native.quantising._TOY_TOKENS", tokens)
         return typical(logprobs(Scorer(folder, quantization="int4"), None), exact)
 
     folder = save_tiny(tmp_path / "model", **CASES["qwen3_moe"] | {"num_experts": 40})

@@ -20,7 +20,8 @@ class FieldReader {
       line_ += kLineBytes, used_ -= kWidth;
       if (used_) field |= load<Vector>(line_) << (bits - used_);
     }
-    return field & Item((1 << bits) - 1);
+    const Item mask = (1 << bits) - 1;
+    return field & mask;
   }
 
  private:

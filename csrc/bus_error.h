@@ -18,20 +18,20 @@
 namespace tokenmill {
 namespace {
 
-constexpr size_t kLineBytes = 4096;
+constexpr size_t kPathBytes = 4096;
 struct sigaction earlier_bus_action;
 
 // The file that is mapped at an address, or null. Its path is kept in `line`.
-const char* mapped_file(uintptr_t address, char (&line)[kLineBytes]) {
+const char* mapped_file(uintptr_t address, char (&line)[kPathBytes]) {
 #if defined(__APPLE__)
-  return proc_regionfilename(getpid(), address, line, kLineBytes - 1) > 0 ? line : nullptr;
+  return proc_regionfilename(getpid(), address, line, kPathBytes - 1) > 0 ? line : nullptr;
 #else
   const char* path = nullptr;
   int maps = open("/proc/self/maps", O_RDONLY);
   size_t size = 0;
   for (char next; !path && read(maps, &next, 1) == 1;) {
     if (next != '\n') {
-      if (size < kLineBytes - 1) line[size++] = next;
+      if (size < kPathBytes - 1) line[size++] = next;
       continue;
     }
     uintptr_t first = 0, end = 0;  // A line is "first-end", four more fields, and the path.
@@ -48,9 +48,9 @@ const char* mapped_file(uintptr_t address, char (&line)[kLineBytes]) {
 void on_bus_error(int, siginfo_t* info, void*) {
   static std::atomic_flag taken;
   while (taken.test_and_set()) pause();  // Several threads may fault at once.
-  char line[kLineBytes] = {};
+  char line[kPathBytes] = {};
   if (const char* path = mapped_file(uintptr_t(info->si_addr), line)) {
-    char message[2 * kLineBytes] = "error: ";
+    char message[2 * kPathBytes] = "error: ";
     std::strcat(message, path);
     std::strcat(message,
                 " was cut short while in use, or its disk is full or has failed; "

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tokenmill.backends.graph import Graph
 from tokenmill.errors import SetupError
+from tokenmill.estimate.limit import chosen_share
 from tokenmill.estimate.workloads import Measure, Workload
 from tokenmill.host import ceil_div
 
@@ -54,12 +55,8 @@ def expert_reads(graph: Graph, workload: Workload, measure: Measure, max_rows: i
     if not graph.routed:
         return 0
     experts = graph.routed[0].experts
-
-    def step(rows: float) -> float:
-        return float(1 - (1 - experts.chosen / len(experts.each)) ** rows)
-
     prompts = workload.prefix + workload.turns * workload.streams * workload.new
     steps = ceil_div(prompts, max_rows)
-    reading = steps * step(prompts / steps)
-    writing = workload.turns * (workload.output - 1) * step(workload.streams)
+    reading = steps * chosen_share(experts, prompts / steps)
+    writing = workload.turns * (workload.output - 1) * chosen_share(experts, workload.streams)
     return {"prefill": reading, "decode": writing, "whole": reading + writing}[measure]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.layers import DeltaRule
+from tokenmill.backends.layers import DeltaRule, Experts
 from tokenmill.estimate.workloads import Measure, Workload
 from tokenmill.options import WEIGHT_BITS, Options
 from tokenmill.weights.coding import Coding
@@ -88,11 +88,16 @@ def least_seconds(
     return {"prefill": reading, "decode": writing, "whole": reading + writing}[measure]
 
 
+def chosen_share(experts: Experts, tokens: float) -> float:
+    """The share of a layer's experts that so many tokens choose, if they choose evenly."""
+    return float(1 - (1 - experts.chosen / len(experts.each)) ** tokens)
+
+
 def _chosen_weights(graph: Graph, tokens: int) -> float:
     """Of the experts that so many tokens choose between them, if they choose evenly."""
     return sum(
         sum(matrix.outputs * matrix.inputs for matrix in experts.each[0])
         * len(experts.each)
-        * (1 - (1 - experts.chosen / len(experts.each)) ** tokens)
+        * chosen_share(experts, tokens)
         for experts in (node.experts for node in graph.mixtures)
     )

@@ -1,4 +1,4 @@
-"""How a quantised matrix is coded. Each type of each format is one `Coding`, and needs no kernel.
+"""How a quantised matrix is coded. Each type of each format is one `Coding`, over shared kernels.
 
     weight = scale * scale step * (code - zero) + offset * offset step
 

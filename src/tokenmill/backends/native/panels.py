@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.backends.native._kernels import MAX_GROUP, PANEL, UNIT
 from tokenmill.host import ceil_div
 from tokenmill.weights.coding import Bytes, Codes, Coding
+from tokenmill.weights.tensor import to_bf16
 
 Words = NDArray[np.uint32]
 _Part = NDArray[Any]
@@ -64,7 +65,7 @@ def _runs_of_blocks(codes: Codes, coding: Coding) -> Iterator[tuple[int, Codes]]
 def _parts(blocks: Codes, coding: Coding) -> Iterator[_Part]:
     for numbers in blocks.scales, blocks.offsets:
         if numbers is not None and coding.dtype == "BF16":
-            yield (numbers.view(np.uint32) >> 16).astype(np.uint16)
+            yield to_bf16(numbers)
         elif numbers is not None:
             yield numbers.astype(np.float16 if coding.dtype == "F16" else np.float32)
     steps = (blocks.scale_steps, coding.scale_steps), (blocks.offset_steps, coding.offset_steps)

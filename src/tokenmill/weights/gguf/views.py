@@ -67,11 +67,8 @@ _JOINED = {
     "ssm_ba": ("ssm_beta", "ssm_alpha"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
-_IDLE_SCALES = (
-    "input_scale",
-    "k_scale",
-    "v_scale",
-)  # Of activations and KV, which we round ourselves.
+# Of activations and KV, which we round ourselves.
+_IDLE_SCALES = "input_scale", "k_scale", "v_scale"
 _OURS = re.compile(r"(?:\w+\.\w+\.(\d+)\.)?(.*?)(?:(\.\d+)(\.\w+))?(\.weight|\.bias)?")
 _THEIRS = re.compile(r"(?:blk\.(\d+)\.)?([^.]*).*")
 

@@ -21,8 +21,8 @@ else()
 endif()
 
 find_package(Threads REQUIRED)
-target_sources(${TARGET} PRIVATE csrc/experts.cpp csrc/feedback.cpp csrc/pager.cpp csrc/pool.cpp
-               csrc/program.cpp csrc/self_check.cpp)
+target_sources(${TARGET} PRIVATE csrc/entry_runner.cpp csrc/experts.cpp csrc/feedback.cpp
+               csrc/pager.cpp csrc/pool.cpp csrc/program.cpp csrc/self_check.cpp)
 target_compile_options(${TARGET} PRIVATE ${FLAGS})
 target_link_libraries(${TARGET} PRIVATE Threads::Threads)
 

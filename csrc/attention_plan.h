@@ -36,7 +36,8 @@ class AttentionPlan {
 
   bool fits(const Attention& op) const {
     return op.heads == op_.heads && op.kv_heads == op_.kv_heads && op.head_dim == op_.head_dim &&
-           op.causal == op_.causal && op.window == op_.window && op.group == op_.group;
+           op.causal == op_.causal && op.window == op_.window && op.chunked == op_.chunked &&
+           op.group == op_.group;
   }
 
   void run(Machine machine, const Attention& op) const {
@@ -51,7 +52,7 @@ class AttentionPlan {
 
  private:
   static constexpr int kTileQueries = 30;  // Whole tiles of 2, 5 or 6 rows.
-  static_assert(kTileQueries <= kMaxQueryRows);
+  static_assert(kTileQueries * kMaxHeadDim <= kMaxQueryFloats);
 
   // Runs of at most `longest` tokens that cross no multiple of `boundary`.
   std::vector<Tokens> cut(const std::vector<Span>& spans, int boundary, int longest) const {
@@ -69,7 +70,7 @@ class AttentionPlan {
     return runs;
   }
 
-  int first_segment(const Tokens& tile) const { return oldest(tile, 0, op_.window) / kSegment; }
+  int first_segment(const Tokens& tile) const { return oldest(tile, 0, op_) / kSegment; }
 
   int segments(const Tokens& tile) const {
     return (horizon(tile, 0, op_.causal) - 1) / kSegment + 1 - first_segment(tile);

@@ -36,12 +36,20 @@ using Product = std::tuple<Scales, Indices, ReadPacked, nb::handle, std::optiona
 using InstructionArgument =
     std::tuple<Function, uint16_t, uint16_t, double, std::optional<Buffer>, uint32_t, Indices>;
 using SpanArgument =
-    std::tuple<int, int, std::vector<int>, std::vector<std::map<size_t, int>>, bool>;
+    std::tuple<int, int, std::vector<int>, std::vector<std::map<size_t, int>>, bool, nb::handle>;
+// An `Entries` of backends/entries.py, its array, its cache group, and its layer in the array.
+using Source = std::tuple<nb::handle, Array<Pair, -1, -1, kSlab, -1>, int, size_t>;
 
 size_t padded(size_t width) { return (width + kPanel - 1) / kPanel * kPanel; }
 
-int delta_dim(int key_dim, int value_dim) {
-  return ceil_div(std::max(key_dim, value_dim), 2 * kPanel) * 2 * kPanel;
+StateShape state_shape(uint16_t key_dim, uint16_t value_dim, int decays) {
+  return {int(padded(key_dim)), ceil_div(value_dim, 2 * kPanel) * 2 * kPanel, decays};
+}
+
+// A field of a Python object. None gives 0.
+template <class T = uint16_t>
+T field(nb::handle from, const char* name) {
+  return nb::cast<std::optional<T>>(from.attr(name)).value_or(T{});
 }
 
 // Keeps alive the arrays that are pointed into.
@@ -203,21 +211,27 @@ struct BoundProgram : Program, Keeper {
   // The results go to the output's columns from `first_column` on.
   void linear(const Buffer& input, const NormArgument& input_norm, const Product& argument,
               Epilogue epilogue, const Buffer& output, uint32_t first_column,
-              const Vector& operands, uint16_t number, float scale, float cap, bool has_gates) {
-    size_t depth = input.shape(1), width = output.shape(1);
+              const Vector& operands, uint16_t number, float scale, float cap, bool has_gates,
+              uint16_t groups) {
+    require(groups > 0 && input.shape(1) % (groups * kPanel) == 0, "a buffer has the wrong shape");
+    size_t depth = input.shape(1) / groups, width = output.shape(1);
     Linear op = product(argument, depth, epilogue, has_gates);
+    require(groups == 1 || (op.weights.panels % groups == 0 && !op.bias && !is_gate(epilogue)),
+            "the weights have the wrong shape");
     require(size_t{first_column} + op.width <= width, "a buffer has the wrong shape");
-    require(operands.size() >= (max_rows() + kPanel) * (depth + kMaxGroup), "too few operands");
-    op.input = rows(input, depth), op.norm = norm(input_norm, depth), op.operands = keep(operands);
+    require(operands.size() >= (max_rows() + kPanel) * (depth + kMaxGroup) * groups,
+            "too few operands");
+    op.input = rows(input, depth * groups), op.norm = norm(input_norm, depth),
+    op.operands = keep(operands);
     op.output = rows(output, width) + first_column, op.width = int(width);
-    op.scale = scale, op.cap = cap;
+    op.scale = scale, op.cap = cap, op.groups = groups;
     add(op, number);
     linears.push_back({number, {depth, op.weights.panels}});
   }
 
   void experts(const Buffer& input, const Buffer& scores, Weighting weighting, Epilogue gate,
                const std::vector<std::vector<Product>>& each, const Array<int, -1, -1>& routes,
-               const Buffer& output) {
+               const Buffer& output, const std::optional<Buffer>& weights, float limit, bool adds) {
     size_t width = input.shape(1), chosen = routes.shape(1);
     require(routes.shape(0) >= size_t(max_rows()) && chosen > 0 && chosen <= each.size(),
             "the routes have the wrong shape");
@@ -227,7 +241,9 @@ struct BoundProgram : Program, Keeper {
                keep(routes),
                int(chosen),
                weighting,
-               {}};
+               {},
+               weighting == Weighting::given ? rows(weights.value(), padded(each.size())) : nullptr,
+               adds};
     for (auto& products : each) {
       require(products.size() == each[0].size() && (products.size() == 2 || products.size() == 3),
               "an expert has the wrong shape");
@@ -235,6 +251,7 @@ struct BoundProgram : Program, Keeper {
       auto& stages = op.each.emplace_back();
       if (apart) stages.push_back(product(products[0], width, Epilogue::store));
       stages.push_back(product(products[apart], width, gate, apart));
+      stages.back().cap = limit;
       int inner = stages.back().width;
       stages.push_back(product(products.back(), inner, Epilogue::store));
       require(size_t(stages.back().width) == width && inner == stages[0].width &&
@@ -252,6 +269,8 @@ struct BoundProgram : Program, Keeper {
     for (auto& [function, a, b, number, source, first, indices] : arguments) {
       require(function <= Function::constant ? a + b == 0 : std::max(a, b) < kept.size(),
               "an operand comes too late");
+      require(function != Function::top || (number >= 1 && number <= kMaxTop),
+              "too many are on top");
       Instruction& one = kept.emplace_back(Instruction{function, a, b, float(number), {}, nullptr});
       if (function != Function::load) continue;
       size_t width = source.value().shape(1), end = first + size_t(size);
@@ -272,13 +291,10 @@ struct BoundProgram : Program, Keeper {
   void attention(const Parts& parts, nb::handle from, const NormArgument& query_norm,
                  const NormArgument& key_norm, const std::optional<Vector>& sinks, int bits,
                  const Cache& cache, int group, size_t layer, const Buffer& output) {
-    auto read = [&]<class T>(const char* name, T otherwise) {
-      return nb::cast<std::optional<T>>(from.attr(name)).value_or(otherwise);
-    };
-    int heads = read("heads", uint16_t{}), head_dim = read("head_dim", 0),
-        window = read("window", 0);
+    int heads = field(from, "heads"), head_dim = field<int>(from, "head_dim"),
+        window = field<int>(from, "window");
     int kv_heads = int(cache.shape(2)), padded_dim = int(padded(head_dim));
-    bool causal = read("causal", true);
+    bool causal = field<bool>(from, "causal");
     Rotary rotary{};
     if (nb::object given = from.attr("rotary"); !given.is_none()) {
       rotary = {nb::cast<std::vector<float>>(given.attr("frequencies")),
@@ -292,7 +308,8 @@ struct BoundProgram : Program, Keeper {
     }
     require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "unusable head_dim");
     require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 &&
-                heads / kv_heads <= kMaxQueryRows && (!sinks || sinks->size() == size_t(heads)),
+                heads / kv_heads <= std::min(kMaxQueryRows, kMaxQueryFloats / padded_dim) &&
+                (!sinks || sinks->size() == size_t(heads)),
             "unusable head counts");
     require(window == 0 || (window > 0 && causal), "unusable window");
     size_t page = page_words(padded_dim, bits);
@@ -321,45 +338,139 @@ struct BoundProgram : Program, Keeper {
                   0,
                   window,
                   group,
-                  read("scale", 0.f),
-                  read("cap", 0.f),
-                  sinks ? keep(*sinks) : nullptr},
+                  field<float>(from, "scale"),
+                  field<float>(from, "cap"),
+                  sinks ? keep(*sinks) : nullptr,
+                  field<bool>(from, "chunked")},
         rotary, int(cache.shape(0)) * kSlab);
   }
 
-  void convolution(const Parts& parts, int channels, const Buffer& taps, bool silu,
-                   const StateCache& cache, int group, size_t layer, const Buffer& output) {
+  void convolution(const Parts& parts, int channels, const Buffer& taps,
+                   const std::optional<Vector>& bias, bool silu, const StateCache& cache, int group,
+                   size_t layer, const Buffer& output) {
     int width = int(padded(channels)), count = int(taps.shape(0));
-    require(channels > 0 && count > 0 && count <= kMaxTaps && taps.shape(1) == size_t(width),
+    require(channels > 0 && count > 0 && count <= kMaxTaps && taps.shape(1) == size_t(width) &&
+                (!bias || bias->size() == size_t(width)),
             "a convolution has the wrong shape");
     add(Convolution{columns(parts, "x", channels), channels, keep(taps), count,
                     states(cache, group, layer, size_t(kBlock) * width), rows(output, width), width,
-                    silu},
+                    silu, bias ? keep(*bias) : nullptr},
         int(cache.shape(0)));
   }
 
-  void delta_rule(const Parts& parts, uint16_t key_heads, int key_dim, int value_dim,
-                  const Vector& rates, const Vector& biases, const StateCache& cache, int group,
+  // `from` is a `layers.Recurrence`.
+  void recurrence(const Parts& parts, nb::handle from, const std::optional<Vector>& rates,
+                  const std::optional<Vector>& biases, const StateCache& cache, int group,
                   size_t layer, const Buffer& output) {
-    int heads = int(rates.size()), dim = delta_dim(key_dim, value_dim);
-    require(std::min(key_dim, value_dim) > 0 && dim <= kMaxDeltaDim && key_heads > 0 &&
-                heads % key_heads == 0 && biases.size() == rates.size(),
-            "a delta rule has the wrong shape");
+    int key_heads = field(from, "key_heads"), heads = field(from, "value_heads");
+    int key_dim = field(from, "key_dim"), value_dim = field(from, "value_dim");
+    StateShape shape =
+        state_shape(key_dim, value_dim, field<bool>(from, "by_channel") ? key_dim : 1);
+    require(
+        std::min({key_dim, value_dim, key_heads, heads}) > 0 && heads % key_heads == 0 &&
+            std::max(key_dim, value_dim) <= kMaxDeltaDim &&
+            shape.keys * shape.values <= kMaxDeltaState &&
+            (!rates || (rates->size() == size_t(heads) && biases.value().size() == size_t(heads))),
+        "a recurrence has the wrong shape");
     int keys = key_heads * key_dim, width = int(padded(heads * value_dim));
     add(DeltaRule{columns(parts, "query", keys), columns(parts, "key", keys),
-                  columns(parts, "value", heads * value_dim), columns(parts, "beta", heads),
-                  columns(parts, "decay", heads), key_heads, heads, key_dim, value_dim, dim,
-                  keep(rates), keep(biases),
-                  states(cache, group, layer, size_t(heads) * delta_floats(dim)),
+                  columns(parts, "value", heads * value_dim),
+                  columns(parts, "beta", heads, shape.decays == 1),
+                  columns(parts, "decay", heads * shape.decays), key_heads, heads, key_dim,
+                  value_dim, shape, rates ? keep(*rates) : nullptr, rates ? keep(*biases) : nullptr,
+                  states(cache, group, layer, size_t(heads) * delta_floats(shape)),
                   rows(output, width), width},
         int(cache.shape(0)));
+  }
+
+  Entries entries(const Source& source) {
+    auto& [from, cache, group, layer] = source;
+    int size = field(from, "width"), every = field(from, "every"),
+        window = field<int>(from, "window");
+    require(size > 0 && every > 0 && window >= 0 && layer < cache.shape(1) &&
+                2 * cache.shape(3) == ceil_div(kBlock, every) * padded(size),
+            "the cache has the wrong shape");
+    auto* first = reinterpret_cast<uint16_t*>(keep(cache) + layer * cache.stride(1));
+    Entries found{first, 2 * size_t(cache.stride(0)), size, every, window, group};
+    use(found, int(cache.shape(0)) * kSlab);
+    return found;
+  }
+
+  void store(const Parts& parts, const Source& source) {
+    Entries to = entries(source);
+    add(StoreEntries{columns(parts, "x", to.size), to});
+  }
+
+  // In these three, `from` is the op of backends/entries.py.
+  void pool(nb::handle from, const Source& source, const std::optional<Buffer>& bias,
+            const Buffer& output) {
+    int count = field(from, "width"), size = field(from, "size"), width = int(padded(count));
+    Pooling op{entries(source),
+               count,
+               size,
+               field<bool>(from, "overlaps"),
+               bias ? keep(*bias) : nullptr,
+               rows(output, width),
+               width};
+    int halves = 1 + op.overlaps;
+    require(size > 0 && op.entries.every == 1 &&
+                op.entries.size == halves * (bias ? 2 : 1) * count &&
+                (!bias || bias->size() == size_t(size) * halves * count) &&
+                (op.entries.window >= halves * size || (halves == 1 && kBlock % size == 0)),
+            "a pooling has the wrong shape");
+    add(op);
+  }
+
+  void choose(const Parts& parts, nb::handle from, const Source& source, const Buffer& output) {
+    int heads = field(from, "heads"), dim = field(from, "head_dim"), budget = field(from, "budget");
+    int width = int(padded(budget));
+    Indexer op{columns(parts, "query", size_t(heads) * dim),
+               columns(parts, "weights", heads, true),
+               entries(source),
+               heads,
+               dim,
+               budget,
+               rows(output, width),
+               width};
+    require(heads > 0 && heads <= kMaxQueryRows && dim == op.entries.size && dim <= kMaxEntryDim &&
+                !op.entries.window,
+            "an indexer has the wrong shape");
+    add(op);
+  }
+
+  void entry_attention(const Parts& parts, nb::handle from, const std::vector<Source>& sources,
+                       uint16_t budget, uint16_t run, const std::optional<Vector>& sinks,
+                       const Buffer& output) {
+    EntryAttention op{};
+    op.heads = field(from, "heads"), op.kv_heads = field(from, "kv_heads");
+    op.key_dim = field(from, "key_dim"), op.value_dim = field(from, "value_dim");
+    op.values_at = field(from, "values_at"), op.scale = field<float>(from, "scale");
+    op.budget = budget, op.run = run;
+    require(std::min({op.heads, op.kv_heads, op.key_dim, op.value_dim}) > 0 &&
+                op.heads % op.kv_heads == 0 && std::max(op.key_dim, op.value_dim) <= kMaxEntryDim &&
+                (!sinks || sinks->size() == size_t(op.heads)) && sources.size() - 1 < 2,
+            "attention has the wrong shape");
+    for (const Source& source : sources) {
+      const Entries& one = op.sources[op.source_count++] = entries(source);
+      require(
+          one.size >= std::max(op.kv_heads * op.key_dim, op.values_at + op.kv_heads * op.value_dim),
+          "the cache has the wrong shape");
+    }
+    require(
+        op.sources[0].every == 1 && (!budget || (run && !op.sources[op.source_count - 1].window)),
+        "the cache has the wrong shape");
+    op.query = columns(parts, "query", op.heads * op.key_dim);
+    op.chosen = columns(parts, "chosen", budget, !budget);
+    op.sinks = sinks ? keep(*sinks) : nullptr;
+    op.width = int(padded(op.heads * op.value_dim)), op.output = rows(output, op.width);
+    add(op);
   }
 
   void run_step(int count, std::vector<int> tokens, std::vector<SpanArgument> spans,
                 std::vector<int> types,
                 const std::vector<std::tuple<int, int, BoundAdapter*>>& adapted) {
     Step step{count, std::move(tokens), {}, std::move(types)};
-    for (auto& [at, n, blocks, sliding, is_long] : spans) {
+    for (auto& [at, n, blocks, sliding, is_long, preceding] : spans) {
       auto& tables = step.spans.emplace_back(Span{at, n, {}, is_long}).tables;
       tables.push_back(std::move(blocks));
       for (auto& held : sliding) {

@@ -26,6 +26,7 @@ void Dispatch::run(Machine machine, const Experts& op, int rows, Pager* pager) {
   size_t width = op.each[0][0].depth;
   machine.pool.run(rows, [&](int row) {
     float* out = op.output + row * width;
+    if (!op.adds) std::fill_n(out, width, 0.f);
     for (int k = 0; k < op.chosen; k++) {
       auto [band, place, weight] = uses_[row * op.chosen + k];
       const float* result = &results_[1][(bands_[band].slot + place) * width];
@@ -44,6 +45,12 @@ void Dispatch::route(const Experts& op, int row) {
       if (k < op.chosen) best[k] = best[k - 1];
     }
     if (k < op.chosen) best[k] = expert;
+  }
+  if (op.weighting == Weighting::given) {
+    for (int k = 0; k < op.chosen; k++) {
+      uses_[row * op.chosen + k].weight = op.weights[scores - op.scores + best[k]];
+    }
+    return;
   }
   auto term = [&](int expert) { return elementary::exp(scores[expert] - scores[best[0]]); };
   double sum = 0;

@@ -11,17 +11,19 @@
 
 namespace tokenmill {
 
-enum class Weighting { all, chosen, sigmoid };
+enum class Weighting { all, chosen, sigmoid, given };
 
 struct Experts {
-  const float* input;   // [rows][width], as is the output, which holds the residual.
+  const float* input;   // [rows][width], as is the output. With `adds`, that holds the residual.
   const float* scores;  // [rows][the experts, padded]
   float* output;
   int* routes;  // [rows][chosen]: receives each row's experts, the best first.
   int chosen;
   Weighting weighting;
-  // With no buffers: the gated product, or gate and up apart, and then the one down.
+  // With no buffers: the first product, or gate and up apart, and then the one down.
   std::vector<std::vector<Linear>> each;
+  const float* weights = nullptr;  // As the scores, if they are given.
+  bool adds = true;
 };
 
 // The space that mixtures run in, one at a time.

@@ -1,24 +1,22 @@
 // The boundary between the runner and the kernels, which are compiled once per instruction set.
 #pragma once
 
-#include "coding.h"
+#include "entry_ops.h"
 
 namespace tokenmill {
 
 // Raise it with any change to the bits of a result. docs/arithmetic.md defines them.
 constexpr int kArithmeticVersion = 2;
 
-constexpr int kBlock = kPanel;  // Tokens in a KV block, so that a K page is one panel.
-constexpr int kSlab = 16;       // Blocks whose pages lie side by side for each layer and head.
-constexpr int kSegment = 256;   // Positions under one softmax. Changing it changes the bits.
-
 // Bounds on one task, whose scratch space is on the stack.
 constexpr int kMaxLinearRows = 120;  // Whole tiles of 2, 5 or 6 rows.
 constexpr int kMaxQueryRows = 64;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
+constexpr int kMaxQueryFloats = kMaxQueryRows * 256;  // So the widest heads have fewer rows.
 constexpr int kMaxAdaptedRows = 30;
-constexpr int kMaxDeltaDim = 128;
+constexpr int kMaxDeltaDim = 256, kMaxDeltaState = 256 * 96;
 constexpr int kMaxTaps = kBlock;
+constexpr int kMaxTop = 64;
 constexpr int kConvolvedChannels = 512;
 
 constexpr int kMaxRanks = 768;  // Of an adapter's matrices for one Linear, together.
@@ -66,10 +64,12 @@ enum class Epilogue {
   capped,
   gelu,
   gelu_tanh,
+  relu2,
   // From here on, half of the panels are gate and half up.
   swiglu,
   geglu,
   clamped_swiglu,
+  limited_swiglu,  // By the cap.
 };
 
 static inline bool is_gate(Epilogue epilogue) { return epilogue >= Epilogue::swiglu; }
@@ -106,6 +106,7 @@ struct Linear {
   float cap = 0;
   const int* order = nullptr;  // [depth]: the input that each row of the weights meets.
   bool has_gates = false;      // The output holds them already, and all panels are up.
+  int groups = 1;  // With more, the input is [rows][groups][depth], and each has its own panels.
 
   const Adapted *adapted = nullptr, *adapted_end = nullptr;  // In this step.
   void* low = nullptr;  // Their inputs times `down`: [rows][kMaxRanks + kPanel] words.
@@ -119,16 +120,14 @@ static inline size_t page_words(int padded_dim, int bits) {
   return kBlock * (padded_dim * bits / 32 + (bits == 8));
 }
 
-// Some neighbouring columns of a buffer.
-struct Columns {
-  const float* first = nullptr;  // Null for none.
-  size_t stride = 0;             // From one row to the next.
-};
-
-static inline const float* row_of(const Columns& x, int row) { return x.first + row * x.stride; }
-
 // backends/row_ops.py describes these.
-enum class Function { load, constant, add, multiply, sigmoid, silu, mean, normalise };
+#define TOKENMILL_FUNCTIONS(F)                                                                     \
+  F(load)                                                                                          \
+  F(constant) F(add) F(multiply) F(divide) F(maximum) F(sigmoid) F(silu) F(softplus) F(exp) F(log) \
+      F(sqrt) F(floor) F(cos) F(sin) F(mean) F(largest) F(normalise) F(top) F(balance)
+#define NAME(name) name,
+enum class Function { TOKENMILL_FUNCTIONS(NAME) };
+#undef NAME
 
 struct Instruction {
   Function function;
@@ -164,6 +163,7 @@ struct Attention {
   int group = 0;                 // Of the cache.
   float scale = 0, cap = 0;      // Of the scores. 0 for the usual scale, and for no cap.
   const float* sinks = nullptr;  // [heads]
+  bool chunked = false;          // A window starts at the last multiple of its length.
 };
 
 // Neighbouring tokens of one sequence.
@@ -179,8 +179,9 @@ static inline int horizon(const Tokens& tokens, int index, bool causal) {
 }
 
 // The first position that it sees.
-static inline int oldest(const Tokens& tokens, int index, int window) {
-  int end = tokens.position + index + 1;
+static inline int oldest(const Tokens& tokens, int index, const Attention& op) {
+  int end = tokens.position + index + 1, window = op.window;
+  if (window && op.chunked) return (end - 1) / window * window;
   return window && end > window ? end - window : 0;
 }
 
@@ -215,22 +216,34 @@ struct Convolution {
   float* output;  // [rows][width]
   int width;
   bool silu = false;
+  const float* bias = nullptr;  // [width]
 };
 
+// A head's state, padded: its rows to kPanel, and its columns to twice that.
+struct StateShape {
+  int keys, values;
+  int decays;  // 1, or one for each row.
+};
+
+// A token's update: its key, change and decays.
+static constexpr int delta_row(StateShape shape) {
+  return shape.keys + shape.values + (shape.decays > 1 ? shape.keys : kPanel);
+}
+// A head's part of a block: each token's update, and then the state as panels of value columns.
+static constexpr int delta_floats(StateShape shape) {
+  return kBlock * delta_row(shape) + shape.keys * shape.values;
+}
+
+// A `Recurrence` of backends/layers.py. With `rates` it is their `DeltaRule`.
 struct DeltaRule {
   Columns query, key, value, beta, decay;
   int key_heads, heads, key_dim, value_dim;
-  int dim;                            // Both of them, padded to one multiple of 2 * kPanel.
+  StateShape shape;
   const float *rates, *decay_biases;  // [heads]
   States states;                      // A block is [heads][delta_floats].
   float* output;                      // [rows][width]
   int width;
 };
-
-// A token's update: its key, change and decay.
-static constexpr int delta_row(int dim) { return 2 * dim + kPanel; }
-// A head's part of a block: each token's update, and then the state as panels of value columns.
-static constexpr int delta_floats(int dim) { return kBlock * delta_row(dim) + dim * dim; }
 
 // A part of a larger matrix, for error feedback. A side is one group of inputs, or four panels.
 struct alignas(64) Square {
@@ -268,6 +281,13 @@ struct Kernels {
   void (*store)(const Attention&, const Tokens& within_block, int head);
   void (*attend)(const Attention&, const Queries&, const Queries& next);
   void (*merge)(const Attention&, const Queries&);
+
+  // `scratch` has kEntryScratchBytes.
+  void (*store_entry)(const StoreEntries&, const Tokens&, int token);
+  void (*pool)(const Pooling&, const Tokens&, int token);
+  void (*score_entries)(const Indexer&, const EntryTask&, void* scratch);
+  void (*attend_entries)(const EntryAttention&, const EntryTask&, void* scratch);
+  void (*merge_entries)(const EntryAttention&, const EntryTask&);
 
   void (*convolve)(const Convolution&, const Tokens&, int first_channel);
   void (*delta_rule)(const DeltaRule&, const Tokens&, int head);

@@ -202,6 +202,7 @@ NB_MODULE(_kernels, m) {
   m.attr("SLAB") = kSlab;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("MAX_QUERY_ROWS") = kMaxQueryRows;
+  m.attr("MAX_QUERY_FLOATS") = kMaxQueryFloats;
   m.attr("MAX_GROUP") = kMaxGroup;
   m.attr("UNIT") = kUnit;
   m.attr("GIVEN") = kGiven;
@@ -210,7 +211,9 @@ NB_MODULE(_kernels, m) {
     Keeper tables;
     return panel_lines(read_coding(coding, depth, tables), depth);
   });
-  m.def("delta_floats", [](int key, int value) { return delta_floats(delta_dim(key, value)); });
+  m.def("delta_floats", [](uint16_t key, uint16_t value, int decays) {
+    return delta_floats(state_shape(key, value, decays));
+  });
   m.def("report_bus_errors", report_bus_errors);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -235,22 +238,20 @@ NB_MODULE(_kernels, m) {
       .value("capped", Epilogue::capped)
       .value("gelu", Epilogue::gelu)
       .value("gelu_tanh", Epilogue::gelu_tanh)
+      .value("relu2", Epilogue::relu2)
+      .value("limited_swiglu", Epilogue::limited_swiglu)
       .value("swiglu", Epilogue::swiglu)
       .value("geglu", Epilogue::geglu)
       .value("clamped_swiglu", Epilogue::clamped_swiglu);
   nb::enum_<Weighting>(m, "Weighting")
       .value("all", Weighting::all)
       .value("chosen", Weighting::chosen)
-      .value("sigmoid", Weighting::sigmoid);
-  nb::enum_<Function>(m, "Function")
-      .value("load", Function::load)
-      .value("constant", Function::constant)
-      .value("add", Function::add)
-      .value("multiply", Function::multiply)
-      .value("sigmoid", Function::sigmoid)
-      .value("silu", Function::silu)
-      .value("mean", Function::mean)
-      .value("normalise", Function::normalise);
+      .value("sigmoid", Weighting::sigmoid)
+      .value("given", Weighting::given);
+  nb::enum_<Function> functions(m, "Function");
+#define VALUE(name) functions.value(#name, Function::name);
+  TOKENMILL_FUNCTIONS(VALUE)
+#undef VALUE
   nb::enum_<Index>(m, "Index")
       .value("token", Index::token)
       .value("position", Index::position)
@@ -307,19 +308,27 @@ NB_MODULE(_kernels, m) {
            "output"_a.noconvert(), "adds"_a)
       .def("linear", &BoundProgram::linear, "input"_a.noconvert(), "norm"_a.none(), "product"_a,
            "epilogue"_a, "output"_a.noconvert(), "first_column"_a, "operands"_a.noconvert(),
-           "number"_a, "scale"_a = 1, "cap"_a = 0, "has_gates"_a = false)
+           "number"_a, "scale"_a = 1, "cap"_a = 0, "has_gates"_a = false, "groups"_a = 1)
       .def("attention", &BoundProgram::attention, "parts"_a.noconvert(), "attention"_a,
            "query_norm"_a.none(), "key_norm"_a.none(), "sinks"_a.none(), "bits"_a,
            "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
       .def("row_pass", &BoundProgram::row_pass, "instructions"_a.noconvert(), "size"_a, "group"_a,
            "output"_a.noconvert())
       .def("convolution", &BoundProgram::convolution, "parts"_a.noconvert(), "channels"_a, "taps"_a,
-           "silu"_a, "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
-      .def("delta_rule", &BoundProgram::delta_rule, "parts"_a.noconvert(), "key_heads"_a,
-           "key_dim"_a, "value_dim"_a, "rates"_a, "biases"_a, "cache"_a.noconvert(), "group"_a,
-           "layer"_a, "output"_a.noconvert())
+           "bias"_a.none(), "silu"_a, "cache"_a.noconvert(), "group"_a, "layer"_a,
+           "output"_a.noconvert())
+      .def("recurrence", &BoundProgram::recurrence, "parts"_a.noconvert(), "op"_a, "rates"_a.none(),
+           "biases"_a.none(), "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
       .def("experts", &BoundProgram::experts, "input"_a.noconvert(), "scores"_a.noconvert(),
-           "weighting"_a, "gate"_a, "each"_a, "routes"_a.noconvert(), "output"_a.noconvert())
+           "weighting"_a, "gate"_a, "each"_a, "routes"_a.noconvert(), "output"_a.noconvert(),
+           "weights"_a.noconvert() = nb::none(), "limit"_a = 0, "adds"_a = true)
+      .def("store", &BoundProgram::store, "parts"_a.noconvert(), "source"_a.noconvert())
+      .def("pool", &BoundProgram::pool, "op"_a, "source"_a.noconvert(), "bias"_a.none(),
+           "output"_a.noconvert())
+      .def("choose", &BoundProgram::choose, "parts"_a.noconvert(), "op"_a, "source"_a.noconvert(),
+           "output"_a.noconvert())
+      .def("entry_attention", &BoundProgram::entry_attention, "parts"_a.noconvert(), "op"_a,
+           "sources"_a.noconvert(), "budget"_a, "run"_a, "sinks"_a.none(), "output"_a.noconvert())
       .def("run", &BoundProgram::run_step, "rows"_a, "tokens"_a, "spans"_a, "types"_a = nb::tuple(),
            "adapted"_a = nb::tuple(), Standard());
 }

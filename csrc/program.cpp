@@ -29,6 +29,17 @@ void for_spans(Pool& pool, const std::vector<Span>& spans, int group, int parts,
   pool.run(size_t(count) * parts, [&](int i) { task(all[i % count], i / count); });
 }
 
+// Runs a task for each token of each span.
+template <class Task>
+void for_tokens(Pool& pool, const std::vector<Span>& spans, int group, Task task) {
+  std::vector<std::pair<Tokens, int>> all;
+  for (const Span& span : spans) {
+    Tokens own{int(all.size()), span.position, span.count, span.tables[group].data(), 0};
+    for (int token = 0; token < span.count; token++) all.emplace_back(own, token);
+  }
+  pool.run(all.size(), [&](int i) { task(all[i].first, all[i].second); });
+}
+
 }  // namespace
 
 void Program::add(Attention op, const Rotary& rotary, int cache_blocks) {
@@ -53,6 +64,10 @@ void Program::add(const Convolution& op, int cache_blocks) {
 void Program::add(const DeltaRule& op, int cache_blocks) {
   use(op.states.group, {cache_blocks, kBlock, true});
   ops_.push_back(op);
+}
+
+void Program::use(const Entries& entries, int cache_blocks) {
+  use(entries.group, {cache_blocks, entries.window ? entries.window - 1 : INT_MAX, false});
 }
 
 void Program::use(int number, Group group) {
@@ -93,7 +108,10 @@ void Program::run(const Step& step) {
   for (const auto& op : ops_) {
     if (auto* as_linear = std::get_if<NumberedLinear>(&op)) {
       const Linear* next = linear_after(&op - ops_.data());
-      if (step.adapted.empty()) {  // A copy on this stack would share lines with busy variables.
+      if (as_linear->groups > 1) {
+        grouped_linear(*as_linear, step.rows);
+      } else if (step.adapted
+                     .empty()) {  // A copy on this stack would share lines with busy variables.
         linear(*as_linear, step.rows, next);
       } else {
         linear(adapt(*as_linear, step), step.rows, next);
@@ -114,6 +132,16 @@ void Program::run(const Step& step) {
     } else if (auto* rule = std::get_if<DeltaRule>(&op)) {
       for_spans(machine_.pool, spans, rule->states.group, rule->heads,
                 [&](auto& span, int head) { machine_.kernels.delta_rule(*rule, span, head); });
+    } else if (auto* store = std::get_if<StoreEntries>(&op)) {
+      for_tokens(machine_.pool, spans, store->entries.group,
+                 [&](auto& span, int token) { machine_.kernels.store_entry(*store, span, token); });
+    } else if (auto* pooling = std::get_if<Pooling>(&op)) {
+      for_tokens(machine_.pool, spans, pooling->entries.group,
+                 [&](auto& span, int token) { machine_.kernels.pool(*pooling, span, token); });
+    } else if (auto* indexer = std::get_if<Indexer>(&op)) {
+      entry_runner_.run(machine_, *indexer, spans);
+    } else if (auto* over_entries = std::get_if<EntryAttention>(&op)) {
+      entry_runner_.run(machine_, *over_entries, spans);
     } else if (auto* experts = std::get_if<Experts>(&op)) {
       dispatch_.run(machine_, *experts, step.rows, pager_);
     } else if (auto* norm = std::get_if<Normalise>(&op)) {
@@ -240,6 +268,29 @@ void Program::linear(const Linear& op, int rows, const Linear* next) {
     auto start = [&](int band) { return std::min(tiles * band / bands * kernels.tile_rows, rows); };
     int first = start(i % bands);
     kernels.linear(op, first, start(i % bands + 1) - first, i / bands);
+  });
+}
+
+// Each group is a Linear of its own, with its share of the panels, the operands and the output.
+void Program::grouped_linear(const Linear& op, int rows) {
+  const Kernels& kernels = machine_.kernels;
+  auto share = [&](size_t group) {
+    Linear one = op;
+    one.weights.panels /= op.groups;
+    one.weights.words += group * one.weights.panels * one.weights.panel_size;
+    one.output += group * one.weights.panels * kPanel;
+    one.operands =
+        static_cast<float*>(op.operands) + group * (rows + kPanel) * (op.depth + kMaxGroup);
+    return one;
+  };
+  machine_.pool.run(size_t(rows) * op.groups, [&](int i) {
+    kernels.prepare(share(i / rows), i % rows, rows, i % rows * op.groups + i / rows);
+  });
+  int each = kernels.linear_groups(share(0));
+  machine_.pool.run(size_t(each) * op.groups, [&](int i) {
+    for (int first = 0; first < rows; first += kMaxLinearRows) {
+      kernels.linear(share(i / each), first, std::min(rows - first, kMaxLinearRows), i % each);
+    }
   });
 }
 

@@ -6,37 +6,12 @@
 #include <variant>
 #include <vector>
 
+#include "entry_runner.h"
 #include "experts.h"
 #include "machine.h"
+#include "step.h"
 
 namespace tokenmill {
-
-// One sequence's rows in a step.
-struct Span {
-  int position, count;
-  std::vector<std::vector<int>> tables;  // Its blocks in each cache group, with -1 for a gap.
-  bool is_long = false;  // Whether its sequence has outgrown a rotary's short context.
-};
-
-// In place of a token: the caller has written the row's embedding already.
-constexpr int kGiven = INT_MIN;
-
-// An adapter's changes, in the order of the Linears that they are for.
-using Adapter = std::vector<LowRank>;
-
-struct AdaptedRows {
-  int row, count;
-  const Adapter* adapter;
-};
-
-// A program needs only those of the lists that its ops read.
-struct Step {
-  int rows;
-  std::vector<int> tokens = {};
-  std::vector<Span> spans = {};
-  std::vector<int> types = {};
-  std::vector<AdaptedRows> adapted = {};  // In order of row.
-};
 
 struct Rotary {
   std::vector<float> frequencies;
@@ -62,6 +37,12 @@ class Program {
   void add(Attention op, const Rotary& rotary, int cache_blocks);
   void add(const Convolution& op, int cache_blocks);
   void add(const DeltaRule& op, int cache_blocks);
+  // The entries of these need a call of `use`.
+  void add(const StoreEntries& op) { ops_.push_back(op); }
+  void add(const Pooling& op) { ops_.push_back(op); }
+  void add(const Indexer& op) { ops_.push_back(op); }
+  void add(const EntryAttention& op) { ops_.push_back(op); }
+  void use(const Entries& entries, int cache_blocks);
   void add(const RowPass& op) { ops_.push_back(op); }
   void add(Experts op) { ops_.push_back(std::move(op)); }
 
@@ -92,6 +73,7 @@ class Program {
   void embed(const Embed& op, const Step& step);
   void embed_from_disk(const Embed& op, const std::vector<int>& ids);
   void linear(const Linear& op, int rows, const Linear* next);
+  void grouped_linear(const Linear& op, int rows);
   const Linear* linear_after(size_t index) const;
   void row_pass(const RowPass& op, int rows);
   void check(const Span& span) const;
@@ -101,12 +83,13 @@ class Program {
   int max_rows_;
   std::map<int, Group> groups_;
   std::vector<std::variant<Embed, Normalise, NumberedLinear, RowPass, Attention, Convolution,
-                           DeltaRule, Experts>>
+                           DeltaRule, Experts, StoreEntries, Pooling, Indexer, EntryAttention>>
       ops_;
   std::vector<Rotation> rotations_;
   std::vector<Adapted> adapted_;  // Of the Linear that is running.
   std::vector<float> low_, plain_operands_;
   Dispatch dispatch_;
+  EntryRunner entry_runner_;
   Pager* pager_ = nullptr;
 };
 

@@ -136,8 +136,9 @@ class Trial {
     DeltaRule rule{};
     rule.query = from(0), rule.key = from(1), rule.value = from(2);
     rule.beta = from(3), rule.decay = from(4), rule.rates = rule.decay_biases = &kRate;
-    rule.key_heads = rule.heads = 1, rule.key_dim = 8, rule.value_dim = rule.dim = 2 * kPanel;
-    rule.states = states(delta_floats(rule.dim)), rule.output = output(), rule.width = kWidth;
+    rule.key_heads = rule.heads = 1, rule.key_dim = 8, rule.value_dim = 2 * kPanel;
+    rule.shape = {kPanel, 2 * kPanel, 1};
+    rule.states = states(delta_floats(rule.shape)), rule.output = output(), rule.width = kWidth;
     program_.add(rule, 2);
   }
 

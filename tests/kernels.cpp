@@ -304,7 +304,8 @@ void check_delta_net(Machine machine) {
     }
   }
   auto in_steps_of = [&](int step) {
-    Values out(exact.size()), inputs(4 * kBlock * kGate), states(4 * delta_floats(kDim));
+    constexpr StateShape kShape{kDim, kDim, 1};
+    Values out(exact.size()), inputs(4 * kBlock * kGate), states(4 * delta_floats(kShape));
     Values convolved(step * kGate), parts(step * kGate), answers(step * kDim);
     for (int t = 0; t < kTokens; t += step) {
       auto given = [&](int column) { return Columns{&x[t * kWidth + column], kWidth}; };
@@ -340,10 +341,10 @@ void check_delta_net(Machine machine) {
                             1,
                             kDim,
                             kDim,
-                            kDim,
+                            kShape,
                             &rate,
                             &decay_bias,
-                            {states.data(), delta_floats(kDim), 1},
+                            {states.data(), delta_floats(kShape), 1},
                             answers.data(),
                             kDim},
                   4);

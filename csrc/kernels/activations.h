@@ -21,6 +21,22 @@ inline Floats clamped_swiglu(Floats gate, Floats up) {
   return gated(gate, gate * 1.702f) * (max(splat(-7), min(splat(7), up)) + 1);
 }
 
+inline Floats limited_swiglu(Floats gate, Floats up, float limit) {
+  return silu(min(splat(limit), gate)) * max(splat(-limit), min(splat(limit), up));
+}
+
+inline Floats relu2(Floats x) { return max(Floats{}, x) * max(Floats{}, x); }
+
+// 0 below 2^-56, and at most 2^127.
+inline Floats exp(Floats x) { return exp2(min(splat(127), x * kLog2E)); }
+
+// max(x, 0) + log(1 + e), where e = exp(-|x|). That logarithm is twice the artanh of e / (2 + e).
+inline Floats softplus(Floats x) {
+  Floats e = exp(-abs(x)), s = e / (2 + e), sum{};
+  UNROLL for (int n = 13; n > 0; n -= 2) sum = fma(sum, s * s, splat(2.f / n));
+  return fma(sum, s, max(Floats{}, x));
+}
+
 // x * sigmoid(a x + b x^3 + c x^5). Past 6 the sigmoid is 0 or 1, and the fifth power is held back.
 inline Floats odd_gate(Floats x, float a, float b, float c) {
   Floats square = min(x * x, splat(36));

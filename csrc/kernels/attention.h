@@ -16,8 +16,7 @@ constexpr int kSegmentBlocks = kSegment / kBlock;
 // A partial is [padded_dim] weighted values, then their largest score and the sum of weights.
 int partial_size(const Attention& op) { return op.padded_dim + kPanel; }
 
-void merge_partial(const Attention& op, float* total, const float* part) {
-  int n = op.padded_dim;
+void merge_partial(int n, float* total, const float* part) {
   float top = max(total[n], part[n]);
   Floats scales = exp2(Floats{total[n] - top, part[n] - top});
   for (int i = 0; i < n; i += kLanes) {
@@ -27,13 +26,16 @@ void merge_partial(const Attention& op, float* total, const float* part) {
   total[n + 1] = total[n + 1] * scales[0] + part[n + 1] * scales[1];
 }
 
+// From the end of a partial that has all segments.
+float total_weight(const float* end, const float* sinks, int head) {
+  return sinks ? end[1] + exp2(splat(min(100.f, sinks[head] * kLog2E - end[0])))[0] : end[1];
+}
+
 void write_output(const Attention& op, const Queries& queries, Rows<float> totals) {
   int group = op.heads / op.kv_heads;
   for (int q = 0; q < queries.tokens.count * group; q++) {
     int row = queries.tokens.row + q / group, head = queries.head * group + q % group;
     float *out = op.output + size_t(row) * op.width + head * op.head_dim, *total = totals[q];
-    float top = total[op.padded_dim], sum = total[op.padded_dim + 1];
-    if (op.sinks) sum += exp2(splat(min(100.f, op.sinks[head] * kLog2E - top)))[0];
     if (op.gate.first) {
       alignas(64) float gate[kMaxHeadDim];
       copy_head(op, op.gate, row, head, gate);
@@ -41,7 +43,7 @@ void write_output(const Attention& op, const Queries& queries, Rows<float> total
         store(total + i, gated(load(total + i), load(gate + i)));
       }
     }
-    float scale = 1 / sum;
+    float scale = 1 / total_weight(total + op.padded_dim, op.sinks, head);
     for (int i = 0; i < op.head_dim; i++) out[i] = total[i] * scale;
   }
 }
@@ -52,7 +54,7 @@ struct Pages {
   int first, count;
 
   Pages(const Attention& op, const Queries& queries, int segment) {
-    first = max(segment * kSegmentBlocks, oldest(queries.tokens, 0, op.window) / kBlock);
+    first = max(segment * kSegmentBlocks, oldest(queries.tokens, 0, op) / kBlock);
     int last = (horizon(queries.tokens, queries.tokens.count - 1, op.causal) - 1) / kBlock;
     count = min(last + 1, (segment + 1) * kSegmentBlocks) - first;
     for (int p = 0; p < count; p++) {
@@ -64,7 +66,7 @@ struct Pages {
 // A task's queries, as the multiply reads them.
 template <int Bits>
 struct QueryOperands {
-  alignas(64) OperandFor<Bits> values[kMaxQueryRows * kMaxHeadDim];
+  alignas(64) OperandFor<Bits> values[kMaxQueryFloats];
   float scales[kMaxQueryRows];  // Of the integers that meet an int8 cache.
 
   QueryOperands(const Attention& op, const Queries& task) {
@@ -128,7 +130,7 @@ void attend_segment(const Attention& op, const Tokens& tokens, const QueryOperan
     for (int i = 0; Bits == 8 && i < width; i += kLanes) {
       store(scores[q] + i, load(scores[q] + i) * load(key_scales + i) * queries.scales[q]);
     }
-    int first = oldest(tokens, q / group, op.window) - pages.first * kBlock;
+    int first = oldest(tokens, q / group, op) - pages.first * kBlock;
     int end = horizon(tokens, q / group, op.causal) - pages.first * kBlock;
     partials[q][dim] = mask({scores[q], first, end, width}, op.cap * kLog2E);
   }
@@ -160,7 +162,7 @@ void attend_segments(const Attention& op, const Queries& task, const Queries& ne
   const QueryOperands<Bits> queries(op, task);
   const int rows = task.tokens.count * (op.heads / op.kv_heads);
   const size_t size = partial_size(op);
-  alignas(64) float scratch[2][kMaxQueryRows * (kMaxHeadDim + kPanel)];
+  alignas(64) float scratch[2][kMaxQueryFloats + kMaxQueryRows * kPanel];
   Rows<float> totals{task.partials ? task.partials : scratch[0], size}, parts{scratch[1], size};
   for (int s = 0; s < task.segments; s++) {
     int segment = task.first_segment + s;
@@ -168,7 +170,7 @@ void attend_segments(const Attention& op, const Queries& task, const Queries& ne
         s + 1 < task.segments ? Pages(op, task, segment + 1) : Pages(op, next, next.first_segment);
     attend_segment(op, task.tokens, queries, Pages(op, task, segment), following,
                    s == 0 ? totals : parts);
-    for (int q = 0; s > 0 && q < rows; q++) merge_partial(op, totals[q], parts[q]);
+    for (int q = 0; s > 0 && q < rows; q++) merge_partial(op.padded_dim, totals[q], parts[q]);
   }
   if (!task.partials) write_output(op, task, totals);
 }
@@ -182,7 +184,7 @@ void merge(const Attention& op, const Queries& task) {
   Rows<float> partials{task.partials, size_t(partial_size(op))};
   for (int s = 1; s < task.segments; s++) {
     for (int q = 0; q < rows; q++)
-      merge_partial(op, partials[q], partials[q] + s * task.segment_stride);
+      merge_partial(op.padded_dim, partials[q], partials[q] + s * task.segment_stride);
   }
   write_output(op, task, partials);
 }

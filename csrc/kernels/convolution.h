@@ -30,7 +30,7 @@ void convolve(const Convolution& shared, const Tokens& span, int first) {
     for (int tap = 0; tap < op.tap_count; tap++) inputs[tap] = line(at + 1 + tap);
     for (int i = 0; i < width; i += kLanes) {
       if (has_next && i % kPanel == 0) prefetch(next + i, 1), prefetch(out + 2 * op.width + i, 1);
-      Floats sum{};
+      Floats sum = op.bias ? load(op.bias + first + i) : Floats{};
       for (int tap = 0; tap < op.tap_count; tap++) {
         sum = fma(load(op.taps + tap * op.width + first + i), load(inputs[tap] + i), sum);
       }

@@ -6,6 +6,7 @@
 #include "convolution.h"
 #include "delta_rule.h"
 #include "embed.h"
+#include "entries.h"
 #include "feedback.h"
 #include "linear.h"
 #include "logits.h"
@@ -33,6 +34,11 @@ extern const Kernels ISA = {
     .store = store_tokens,
     .attend = attend,
     .merge = merge,
+    .store_entry = store_entry,
+    .pool = pool,
+    .score_entries = score_entries,
+    .attend_entries = attend_entries,
+    .merge_entries = merge_entries,
     .convolve = convolve,
     .delta_rule = delta_rule,
     .maximum = maximum,

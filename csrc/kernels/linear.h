@@ -175,6 +175,12 @@ void linear(const Linear& op, int first_row, int rows, int group) {
       case Epilogue::gelu_tanh:
         write([](auto sum, float*) { return gelu_tanh(sum(0)); });
         break;
+      case Epilogue::relu2:
+        write([](auto sum, float*) { return relu2(sum(0)); });
+        break;
+      case Epilogue::limited_swiglu:
+        write_gated([=](Floats gate, Floats up) { return limited_swiglu(gate, up, cap); });
+        break;
       case Epilogue::swiglu:
         write_gated([](Floats gate, Floats up) { return silu(gate) * up; });
         break;

@@ -1,24 +1,57 @@
 // Fused row ops. An instruction works on a whole run of columns, which pays for interpreting it.
 #pragma once
 
+#include "../elementary.h"
 #include "activations.h"
 #include "norm.h"
 
 namespace tokenmill {
 namespace {
 
-// Most indices come in runs, such as whole heads, which move a vector at a time.
+// Most indices come in runs, such as whole heads, or repeat. Those move a vector at a time.
 void gather(const float* x, const int* indices, int count, float* out) {
   Ints lanes;
   UNROLL for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
   for (int i = 0; i < count; i += kLanes) {
-    Ints run = lanes + indices[i];
-    if (i + kLanes <= count && indices[i] >= 0 && !std::memcmp(&run, indices + i, sizeof run)) {
-      store(out + i, load(x + indices[i]));
-      continue;
+    const int first = indices[i];
+    auto are = [&](Ints run) {
+      return i + kLanes <= count && !std::memcmp(&run, indices + i, sizeof run);
+    };
+    if (first >= 0 && are(lanes + first)) {
+      store(out + i, load(x + first));
+    } else if (are(Ints{} + first)) {
+      store(out + i, splat(first >= 0 ? x[first] : 0));
+    } else {
+      for (int j = i; j < i + kLanes; j++)
+        out[j] = j < count && indices[j] >= 0 ? x[indices[j]] : 0;
     }
-    for (int j = i; j < i + kLanes; j++) out[j] = j < count && indices[j] >= 0 ? x[indices[j]] : 0;
   }
+}
+
+void mark_top(const float* x, int count, int wanted, float* out) {
+  int best[kMaxTop];
+  for (int i = 0; i < count; i++) {
+    int k = min(i, wanted);
+    for (; k > 0 && x[i] > x[best[k - 1]]; k--) {
+      if (k < wanted) best[k] = best[k - 1];
+    }
+    if (k < wanted) best[k] = i;
+    out[i] = 0;
+  }
+  for (int k = 0; k < min(wanted, count); k++) out[best[k]] = 1;
+}
+
+void balance(const float* x, int count, float epsilon, float* out) {
+  const int side = int(__builtin_sqrtf(count));
+  for (int column = 0; column < side; column++) {
+    float sum = 0;
+    for (int i = 0; i < side; i++) sum += x[i * side + column];
+    for (int i = 0; i < side; i++) out[column * side + i] = x[i * side + column] / (sum + epsilon);
+  }
+}
+
+elementary::Turn turn(float angle) {
+  return elementary::turn(__builtin_fabsf(angle) < 1e15f ? angle : 0);
 }
 
 // Works on `count` columns from `first` on. Each instruction's results have `stride` floats.
@@ -27,6 +60,9 @@ void execute(const Instruction& in, int row, int first, int count, float* result
   float *a = results + in.first * stride, *b = results + in.second * stride;
   auto write = [&](auto value) {
     for (int i = 0; i < count; i += kLanes) store(out + i, value(i));
+  };
+  auto one_by_one = [&](auto function) {
+    for (int i = 0; i < count; i++) out[i] = function(a[i]);
   };
   if (in.function == Function::mean || in.function == Function::normalise) {
     for (int i = count; i < stride; i++) a[i] = 0;
@@ -43,6 +79,33 @@ void execute(const Instruction& in, int row, int first, int count, float* result
       return write([=](int i) { return load(a + i) + load(b + i); });
     case Function::multiply:
       return write([=](int i) { return load(a + i) * load(b + i); });
+    case Function::divide:
+      return write([=](int i) { return load(a + i) / load(b + i); });
+    case Function::maximum:
+      return write([=](int i) { return max(load(b + i), load(a + i)); });
+    case Function::softplus:
+      return write([=](int i) { return softplus(load(a + i)); });
+    case Function::exp:
+      return write([=](int i) { return exp(load(a + i)); });
+    case Function::log:
+      return one_by_one(elementary::log);
+    case Function::sqrt:
+      return one_by_one([](float x) { return __builtin_sqrtf(x); });
+    case Function::floor:
+      return one_by_one([](float x) { return __builtin_floorf(x); });
+    case Function::cos:
+      return one_by_one([](float x) { return turn(x).cos; });
+    case Function::sin:
+      return one_by_one([](float x) { return turn(x).sin; });
+    case Function::largest: {
+      float top = a[0];
+      for (int i = 1; i < count; i++) top = max(top, a[i]);
+      return write([=](int) { return splat(top); });
+    }
+    case Function::top:
+      return mark_top(a, count, int(in.number), out);
+    case Function::balance:
+      return balance(a, count, in.number, out);
     case Function::sigmoid:
       return write([=](int i) { return gated(splat(1), load(a + i)); });
     case Function::silu:

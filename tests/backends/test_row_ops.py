@@ -141,7 +141,7 @@ def test_a_router_is_found_behind_row_ops():
         return ops.experts(x, scores, Experts((), 1, "all"), residual=x)
 
     graph = Graph(SimpleNamespace(forward=forward))
-    assert graph.routers == set(graph.nodes[1:3])
+    assert graph.precise == set(graph.nodes[1:3])
 
 
 def test_mistakes_in_a_model_are_named():

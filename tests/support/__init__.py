@@ -53,11 +53,23 @@ def save_tokenizer(folder):
     ).save_pretrained(folder)
 
 
+def auto_class(config):
+    """Some models come only with their image encoder."""
+    is_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (
+        transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    )
+
+
 def save_tiny(folder, kind="llama", dtype=torch.bfloat16, shard="1GB", **settings):
     """Its weights are large enough that every part of the model moves the logits."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if "text_config" in settings:
+        settings["text_config"] = SHAPE | settings["text_config"]
+    else:
+        settings = SHAPE | settings
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = auto_class(config).from_config(config)
     for name, weight in model.named_parameters():
         if "norm" in name or re.search(r"ln_.\.weight", name):
             weight.data.uniform_(0.5, 1.5)
@@ -67,6 +79,13 @@ def save_tiny(folder, kind="llama", dtype=torch.bfloat16, shard="1GB", **setting
             weight.data.normal_(0, 4)
         else:
             weight.data.normal_(0, 1.2 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.normal_(0, 0.1)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
+        elif name.endswith("tid2eid"):
+            buffer[:] = torch.rand(len(buffer), config.n_routed_experts).topk(buffer.shape[1])[1]
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     save_tokenizer(folder)
     return folder

@@ -34,6 +34,88 @@ GEMMA3_ROPES = {
     "full_attention": {"rope_type": "linear", "rope_theta": 50_000.0, "factor": 8.0},
 }
 MROPE = {"mrope_section": [1, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+QWEN4 = DELTA | {
+    "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5000.0} | MROPE,
+    "hc_lowrank": 20,
+    "indexer_n_heads": 12,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 20,
+    "indexer_budget": 92,
+    "indexer_compress_ratio": 4,
+}
+NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 60,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+    "eos_token_id": [32, 257],  # The first ends an n-gram, and is common in random prompts.
+}
+GEMMA4 = WINDOW | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 40,
+    "vocab_size_per_layer_input": 301,
+    "hidden_size_per_layer_input": 12,
+    "final_logit_softcapping": 6.0,
+}
+K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+LATENT = ROUTED | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 48,
+    "qk_rope_head_dim": 10,
+    "head_dim": 10,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+}
+INDEXER = {"index_topk": 96, "index_n_heads": 14, "index_head_dim": 20}
+DEEPSEEK_YARN = rope("yarn", mscale=1.0, mscale_all_dim=1.0, **ORIGINAL)
+DEEPSEEK_V4 = (
+    ROUTED
+    | INDEXER
+    | WINDOW
+    | {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 1,
+        "intermediate_size": 44,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 40,
+        "o_groups": 2,
+        "o_lora_rank": 48,
+        "compress_ratios": [0, 4, 128],
+        "num_hash_layers": 1,
+        "index_topk": 30,
+        "swiglu_limit": 1.5,
+    }
+)
+GLM5 = (
+    LATENT
+    | INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["indexed_attention", "linear_attention", "indexed_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "qk_rope_head_dim": 0,
+        "linear_num_heads": 3,
+        "linear_head_dim": 20,
+        "swiglu_limit": 1.5,
+    }
+)
+TINY_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 1,
+    "out_hidden_size": 72,
+    "projection_intermediate_size": 16,
+}
 
 CASES = {
     "llama": {},
@@ -128,5 +210,53 @@ CASES = {
         "conv_L_cache": 16,
         "block_auto_adjust_ff_dim": False,
     },
+    "qwen4": {"kind": "qwen4_text", **QWEN4},
+    "qwen4_moe, n-grams": {"kind": "qwen4_moe_text", **QWEN4, **SHARED, **NGRAMS},
+    "qwen4_exp, sigmoid gates, two streams": {
+        "kind": "qwen4_exp_text",
+        **QWEN4 | SHARED,
+        "output_gate_type": "sigmoid",
+        "hc_count": 2,
+        "norm_topk_prob": False,
+    },
+    "gemma4, shared KV": {
+        "kind": "gemma4_text",
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        **GEMMA4,
+    },
+    "gemma4, experts, K as V": {
+        "kind": "gemma4_text",
+        **GEMMA4 | K_AS_V,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 44,
+    },
+    "gemma4_unified, heads of 512": {
+        "kind": "gemma4_unified_text",
+        **WINDOW,
+        **K_AS_V,
+        "layer_types": GEMMA4["layer_types"][:2],
+    },
+    "deepseek_v3": {"kind": "deepseek_v3", **LATENT, **DEEPSEEK_YARN},
+    "deepseek_v3, one query matrix, plain weights": {
+        "kind": "deepseek_v3",
+        **LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+        "n_shared_experts": 2,
+        "norm_topk_prob": False,
+        "rope_interleave": False,
+    },
+    "glm4_moe_lite": {"kind": "glm4_moe_lite", **LATENT},
+    "deepseek_v32": {"kind": "deepseek_v32", **LATENT, **INDEXER, **DEEPSEEK_YARN},
+    "glm_moe_dsa, a shared indexer": {
+        "kind": "glm_moe_dsa",
+        **LATENT,
+        **INDEXER,
+        "index_topk_pattern": "FS",
+    },
+    "deepseek_v4": {"kind": "deepseek_v4", **DEEPSEEK_V4, **rope("yarn", **ORIGINAL)},
+    "glm5_next": {"kind": "glm5_next", "text_config": GLM5, "vision_config": TINY_VISION},
     "smollm3": {"kind": "smollm3", "num_hidden_layers": 4},
 }

@@ -1,11 +1,12 @@
 """A model's log-probabilities, and their error against transformers."""
 
 import functools
+import re
 
 import torch
 import transformers
 
-from support import VOCABULARY, ids, run
+from support import VOCABULARY, auto_class, ids, run
 from support.families import CASES
 from tokenmill import LLM
 
@@ -13,7 +14,7 @@ TOKENS = ids(300)  # More than one segment of attention.
 
 
 def theirs(folder, dtype):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
@@ -38,13 +39,13 @@ def error(got, exact):
 
 
 def error_but_ties(got, exact):
-    """Without the worst tenth of the tokens, where rounding may have chosen another expert."""
+    """Without the worst tenth of the tokens, where rounding may have made another choice."""
     squares = (got - exact).square().mean(1).sort().values
     return squares[: len(squares) * 9 // 10].mean().sqrt().item()
 
 
 def excess(case, original, folder, engine=LLM):
     """Our error on `folder`, as a share of what is allowed on the original."""
-    measure = error_but_ties if any("expert" in name for name in CASES[case]) else error
+    measure = error_but_ties if re.search("expert|index", repr(CASES[case])) else error
     exact, allowed = reference(original, measure)
     return measure(ours(folder, engine), exact) / allowed

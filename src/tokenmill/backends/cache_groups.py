@@ -41,7 +41,7 @@ class CacheGroup(NamedTuple):
 class CacheSpec(NamedTuple):
     """One layer's cache. A backend keeps the layers with equal specs in one array."""
 
-    kind: Literal["kv", "convolution", "delta"]
+    kind: Literal["kv", "entries", "convolution", "delta"]
     shape: tuple[int, ...]
     group: CacheGroup
 
@@ -49,7 +49,8 @@ class CacheSpec(NamedTuple):
 class CacheLayout:
     """Gives each layer its place. `sources` has, for one that shares another's cache, that layer.
 
-    With `scratch`, sequences are whole, so layers that share nothing take turns in one place.
+    With `scratch`, sequences are whole, so layers that share nothing take turns in one place. A
+    layer whose cache other ops read is its own source.
     """
 
     def __init__(

@@ -9,8 +9,10 @@ from tokenmill.backends.nodes import (
     EmbedNode,
     ExpertsNode,
     LinearNode,
+    LookupNode,
     MixerNode,
     Node,
+    ReaderNode,
     RowNode,
     Shapes,
 )
@@ -37,6 +39,20 @@ class Graph:
         return [node for node in self.nodes if isinstance(node, MixerNode)]
 
     @property
+    def entry_readers(self) -> list[ReaderNode]:
+        return [node for node in self.nodes if isinstance(node, ReaderNode)]
+
+    @property
+    def lookups(self) -> list[LookupNode]:
+        return [node for node in self.nodes if isinstance(node, LookupNode)]
+
+    @property
+    def tail(self) -> list[Node]:
+        """The nodes after the last that writes a cache. Only sampled rows need them."""
+        last = [node for node in self.mixers if not node.cache_of][-1]
+        return self.nodes[self.nodes.index(last) + 1 :]
+
+    @property
     def attentions(self) -> list[Attention]:
         return [node.op for node in self.mixers if isinstance(node.op, Attention)]
 
@@ -51,13 +67,14 @@ class Graph:
         return [node for node in self.nodes if isinstance(node, ExpertsNode)]
 
     @property
-    def routers(self) -> set[Node]:
-        """The nodes that give experts their scores: matmuls, and any row passes after them."""
-        found = {node.inputs[1] for node in self.mixtures}
+    def precise(self) -> set[Node]:
+        """Matmuls of `precise` matrices, and routers with any row passes after them."""
+        found = {x for node in self.mixtures for x in node.routing}
         for node in reversed(self.nodes):
             if node in found and isinstance(node, RowNode):
                 found.update(node.inputs)
-        return found
+        linears = (node for node in self.nodes if isinstance(node, LinearNode))
+        return found | {node for node in linears if node.matrices[0].precise}
 
     @property
     def routed(self) -> list[ExpertsNode]:
@@ -67,21 +84,24 @@ class Graph:
     @property
     def adaptable(self) -> Adaptable:
         """Of a model that generates."""
-        *linears, head = (f"{matrix.name}.weight" for matrix in self.products)
+        plain = (n for n in self.nodes if isinstance(n, LinearNode) and n.groups == 1)
+        *linears, head = (f"{matrix.name}.weight" for node in plain for matrix in node.matrices)
         tables = [f"{node.table.name}.weight" for node in self.nodes if isinstance(node, EmbedNode)]
         return Adaptable(self.tensor_shapes(), set(linears), tables, tables[0], head)
 
     def cache_layout(self, scratch: bool = False) -> CacheLayout:
         sources: dict[Hashable, Hashable] = {n: n.cache_of for n in self.mixers if n.cache_of}
+        sources |= {one.stored: one.stored for n in self.entry_readers for one in n.sources}
         return CacheLayout({node: node.op.cache for node in self.mixers}, sources, scratch)
 
-    def check_heads(self, most_dim: int, most_per_kv_head: int) -> None:
+    def check_heads(self, most_dim: int, most_per_kv_head: int, most_floats: int = 1 << 30) -> None:
         """Refuses attention that is past a backend's limits."""
         for one in self.attentions:
-            if one.head_dim > most_dim or one.heads > most_per_kv_head * one.kv_heads:
+            most = min(most_per_kv_head, most_floats // one.head_dim)
+            if one.head_dim > most_dim or one.heads > most * one.kv_heads:
                 raise SetupError(
                     f"head_dim is at most {most_dim} and a KV head serves at most "
-                    f"{most_per_kv_head} heads; use another model"
+                    f"{most} heads; use another model"
                 )
 
     def only(self, nodes: list[Node]) -> "Graph":

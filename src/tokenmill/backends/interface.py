@@ -11,6 +11,7 @@ from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.tensor import Tensors
 
 BLOCK_SIZE = 16
+MAX_PRECEDING = 7  # The tokens before a span that an n-gram may reach.
 Rows = NDArray[np.float32]
 Pages = NDArray[np.uint8]  # A row for each block, in the backend's own layout.
 
@@ -23,6 +24,7 @@ class Span(NamedTuple):
     blocks: list[int]  # Its block table in cache group 0. `cache_groups.py` describes the groups.
     sliding: Sequence[Mapping[int, int]] = ()  # Those in the other groups, which have gaps.
     is_long: bool = False  # Whether its sequence has outgrown the short context of a `LongRope`.
+    preceding: Sequence[int] = ()  # Up to `MAX_PRECEDING` of the tokens just before it.
 
 
 class BlockCopy(NamedTuple):

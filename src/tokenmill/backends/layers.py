@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tokenmill.backends.cache_groups import CacheGroup, CacheSpec
+from tokenmill.backends.entries import Entries
 
-Activation = Literal["gelu", "gelu_tanh"]
+Activation = Literal["gelu", "gelu_tanh", "relu2"]
 # Of a gate `g` and its `up`: silu(g) * up, gelu_tanh(g) * up, and g * sigmoid(1.702 g) * (up + 1)
-# after g is held below 7 and up within 7 of zero.
-Gate = Literal["swiglu", "geglu", "clamped_swiglu"]
+# after g is held below 7 and up within 7 of zero. The last is the first, within a limit of its own.
+Gate = Literal["swiglu", "geglu", "clamped_swiglu", "limited_swiglu"]
 Index = Literal["token", "position", "type"]
 
 
@@ -20,6 +21,7 @@ class Matrix:
     outputs: int
     inputs: int
     bias: bool = False
+    precise: bool = False  # It is small and steers much, as a router does, so is never quantised.
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         bias = {f"{self.name}.bias": (self.outputs,)} if self.bias else {}
@@ -76,6 +78,7 @@ class Attention:
     scale: float | None = None  # Of the scores, in place of 1 / sqrt(head_dim).
     cap: float | None = None  # Scores become cap * tanh(score / cap).
     sinks: str | None = None  # A tensor with one more score for each head, which has no value.
+    chunked: bool = False  # A token's window starts at the last multiple of its length.
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -96,38 +99,44 @@ class Attention:
 
 @dataclass(frozen=True)
 class Convolution:
-    """A causal convolution of each channel by itself. Its tensor is `name.weight`."""
+    """A causal convolution of each channel by itself. Its tensors are those of a `Matrix`."""
 
     name: str
     channels: int
-    taps: int  # At most 16, so that it never reads past the block before.
+    taps: int
     silu: bool = False  # Of the result. As a row op, it would slow a hybrid's prefill.
+    bias: bool = False
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        """In tokens. At most 16, so that it never reads past the block before."""
+        return (self.taps - 1) * self.dilation + 1
 
     @property
     def cache(self) -> CacheSpec:
         return CacheSpec("convolution", (self.channels,), CacheGroup(is_state=True))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {f"{self.name}.weight": (self.channels, self.taps)}
+        return Matrix(self.name, self.channels, self.taps, self.bias).shapes()
 
 
 @dataclass(frozen=True)
-class DeltaRule:
-    """The recurrence of a gated delta net. Its tensors are `name.A_log` and `name.dt_bias`.
+class Recurrence:
+    """Linear attention. For each token, a value head's state of [key_dim, value_dim] does
 
-    Keys get length 1, and queries length 1 / sqrt(key_dim). For each token, a head's state does
+        S *= decay
+        S += outer(key, beta * (value - key @ S))    or with no beta, as in Mamba-2,
+        S += outer(key, value)
 
-        S *= exp(-exp(A_log) * softplus(decay + dt_bias))
-        S += outer(key, sigmoid(beta) * (value - key @ S))
-
-    and the result is query @ S.
+    and the result is query @ S. A head has one decay, or `by_channel` one for each of its rows.
     """
 
-    name: str
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
+    by_channel: bool = False
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -137,30 +146,50 @@ class DeltaRule:
 
     @property
     def cache(self) -> CacheSpec:
-        shape = self.key_heads, self.value_heads, self.key_dim, self.value_dim
+        decays = self.key_dim if self.by_channel else 1
+        shape = self.key_heads, self.value_heads, self.key_dim, self.value_dim, decays
         return CacheSpec("delta", shape, CacheGroup(is_state=True))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule(Recurrence):
+    """A gated delta net's recurrence, which prepares its own inputs: that is faster than row ops.
+
+    Keys get length 1, and queries length 1 / sqrt(key_dim). It takes the sigmoid of beta, and for
+    the decay exp(-exp(A_log) * softplus(decay + dt_bias)). Those two tensors are under `name`.
+    """
+
+    name: str
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {f"{self.name}.{part}": (self.value_heads,) for part in ("A_log", "dt_bias")}
 
 
-MixingOp = Attention | Convolution | DeltaRule  # Those that read earlier tokens.
+MixingOp = Attention | Convolution | Recurrence | Entries  # Those that have a cache.
 
 
 class Expert(NamedTuple):
-    gate: Matrix
-    up: Matrix
+    inputs: tuple[Matrix, ...]  # A gate and its up, or with an `Activation` only an up.
     down: Matrix
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return *self.inputs, self.down
 
 
 @dataclass(frozen=True)
 class Experts:
     """A token takes those with the highest scores, and of equal ones the first.
 
-    Their results are weighted by a softmax over `all` scores or the `chosen`, or by a `sigmoid`.
+    Their results are weighted by a softmax over `all` scores or the `chosen`, by a `sigmoid`, or
+    by weights that are `given` beside the scores.
     """
 
     each: tuple[Expert, ...]
     chosen: int
-    weighting: Literal["all", "chosen", "sigmoid"]
-    gate: Gate = "swiglu"
+    weighting: Literal["all", "chosen", "sigmoid", "given"]
+    gate: Gate | Activation = "swiglu"
+    limit: float | None = None  # Of a `limited_swiglu`.

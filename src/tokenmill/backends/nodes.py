@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokenmill.backends.entries import Entries, ReadingOp
 from tokenmill.backends.layers import Activation, Experts, Gate, Index, Matrix, MixingOp, Norm
-from tokenmill.backends.row_ops import Function, Parameter, Value
+from tokenmill.backends.lookups import Lookup
+from tokenmill.backends.row_ops import Constants, Function, Parameter, Value
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -28,6 +30,19 @@ class Node(Value):
 @dataclass(frozen=True, eq=False)
 class FeaturesNode(Node):
     """Rows that the caller gives."""
+
+
+@dataclass(frozen=True, eq=False)
+class PositionsNode(Node):
+    """Each token's position, in float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class LookupNode(Node):
+    lookup: Lookup
+
+    def shapes(self) -> Shapes:
+        return self.lookup.table.shapes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +70,8 @@ class LinearNode(Node):
     gate: Gate | None = None
     activation: Activation | None = None
     scale: float = 1.0
-    cap: float | None = None
+    cap: float | None = None  # With a `limited_swiglu`, its limit.
+    groups: int = 1  # Each share of the one matrix's outputs reads its own share of the input.
 
     @property
     def gated(self) -> bool:
@@ -67,22 +83,51 @@ class LinearNode(Node):
 
 @dataclass(frozen=True, eq=False)
 class ExpertsNode(Node):
-    """A mixture of experts. Its inputs are the rows, their scores and the residual."""
+    """A mixture of experts. Its inputs are the rows, their scores, and any weights and residual."""
 
     experts: Experts
 
+    @property
+    def routing(self) -> tuple[Node, ...]:
+        """The scores, and any weights."""
+        return self.inputs[1 : 3 if self.experts.weighting == "given" else 2]
+
     def shapes(self) -> Shapes:
-        matrices = (matrix for expert in self.experts.each for matrix in expert)
+        matrices = (matrix for expert in self.experts.each for matrix in expert.matrices)
         return {name: shape for one in matrices for name, shape in one.shapes().items()}
 
 
 @dataclass(frozen=True, eq=False)
 class MixerNode(Node):
-    """An op that reads earlier tokens, and so has a cache."""
+    """An op that has a cache. One that only stores entries has no result: its width is 0."""
 
     op: MixingOp
     parts: dict[str, slice]  # For each input: its name in the op, and the columns that it reads.
     cache_of: "MixerNode | None" = None  # Whose cache it reads, if it has none of its own.
+
+    def shapes(self) -> Shapes:
+        return self.op.shapes()
+
+
+class Source(NamedTuple):
+    """A cache of entries that an op reads."""
+
+    stored: MixerNode
+    run: int = 0  # If an indexer chooses among them, how many each of its choices stands for.
+
+    @property
+    def entries(self) -> Entries:
+        assert isinstance(self.stored.op, Entries)
+        return self.stored.op
+
+
+@dataclass(frozen=True, eq=False)
+class ReaderNode(Node):
+    """An op that reads entries. Of its sources, only the last may have a part called `chosen`."""
+
+    op: ReadingOp
+    parts: dict[str, slice]  # As a `MixerNode` has.
+    sources: tuple[Source, ...] = field(repr=False)
 
     def shapes(self) -> Shapes:
         return self.op.shapes()
@@ -94,7 +139,7 @@ class Instruction(NamedTuple):
     function: Function
     operands: tuple[int, ...] = ()
     number: float = 0.0
-    source: int | Parameter | None = None  # What a load reads: one of the inputs, or a tensor.
+    source: int | Parameter | Constants | None = None  # What a load reads. A number is an input's.
     columns: range | tuple[int, ...] = ()
 
 

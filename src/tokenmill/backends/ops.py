@@ -1,31 +1,39 @@
 """The ops that models are written against. `row_ops.py` has the arithmetic between them."""
 
-from typing import Protocol
+from collections.abc import Hashable
+from typing import Protocol, cast, get_args
 
+from tokenmill.backends.entries import Entries, EntryAttention, Indexer, Pooling, Reading, ReadingOp
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.layers import (
     Activation,
     Attention,
     Convolution,
-    DeltaRule,
     Experts,
     Gate,
     Index,
     Matrix,
     MixingOp,
     Norm,
+    Recurrence,
 )
+from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.nodes import (
     EmbedNode,
     ExpertsNode,
     FeaturesNode,
     Instruction,
     LinearNode,
+    LookupNode,
     MixerNode,
     Node,
     NormNode,
+    PositionsNode,
+    ReaderNode,
     RowNode,
+    Source,
 )
-from tokenmill.backends.row_ops import Columns, Expression, Parameter, Value
+from tokenmill.backends.row_ops import Columns, Constants, Expression, Parameter, Value
 
 
 class Ops:
@@ -33,12 +41,21 @@ class Ops:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.shared: dict[Hashable, Value] = {}  # For a model: what a layer leaves for later ones.
         self._computed: dict[Value, Node] = {}
         self._fused: set[Value] = set()  # The expressions that are part of some pass.
 
     def features(self, width: int) -> Value:
         """Rows that the caller gives, in place of tokens."""
         return self._add(FeaturesNode(width, ()))
+
+    def positions(self) -> Value:
+        if PositionsNode not in self.shared:
+            self.shared[PositionsNode] = self._add_early(PositionsNode(1, ()))
+        return self.shared[PositionsNode]
+
+    def lookup(self, lookup: Lookup) -> Value:
+        return self._add_early(LookupNode(lookup.width, (), lookup))
 
     def embed(
         self,
@@ -68,42 +85,94 @@ class Ops:
         node = LinearNode(width, inputs, matrices, scale=scale, cap=cap, adds=bool(residual))
         return self._add(node)
 
-    def gated(self, x: Value, *matrices: Matrix, gate: Gate = "swiglu") -> Value:
-        """The first half of the products is the gate, and the second its `up`."""
-        width = sum(matrix.outputs for matrix in matrices) // 2
-        return self._add(LinearNode(width, self._inputs(x), matrices, gate))
+    def grouped(self, x: Value, matrix: Matrix) -> Value:
+        """Each run of `matrix.inputs` columns, times its own share of the matrix's rows.
 
-    def activated(self, x: Value, matrix: Matrix, activation: Activation) -> Value:
-        return self._add(LinearNode(matrix.outputs, self._inputs(x), (matrix,), None, activation))
+        The runs and the shares are multiples of 16.
+        """
+        groups = x.width // matrix.inputs
+        return self._add(LinearNode(matrix.outputs, self._inputs(x), (matrix,), groups=groups))
 
-    def experts(self, x: Value, scores: Value, experts: Experts, *, residual: Value) -> Value:
-        inputs = self._inputs(x, scores, residual)
-        return self._add(ExpertsNode(x.width, inputs, experts, adds=True))
+    def expand(
+        self,
+        x: Value,
+        matrices: tuple[Matrix, ...],
+        function: Gate | Activation,
+        limit: float | None = None,
+    ) -> Value:
+        """An MLP's first half. With a `Gate`, the products are the gates and then their `up`."""
+        inputs, width = self._inputs(x), sum(matrix.outputs for matrix in matrices)
+        if function in get_args(Gate):
+            node = LinearNode(width // 2, inputs, matrices, cast(Gate, function), cap=limit)
+        else:
+            node = LinearNode(width, inputs, matrices, activation=cast(Activation, function))
+        return self._add(node)
+
+    def experts(
+        self,
+        x: Value,
+        scores: Value,
+        experts: Experts,
+        weights: Value | None = None,
+        *,
+        residual: Value | None = None,
+    ) -> Value:
+        """`weights` has one for each expert, if their weighting is `given`."""
+        inputs = self._inputs(x, scores, weights, residual)
+        return self._add(ExpertsNode(x.width, inputs, experts, adds=bool(residual)))
 
     def attention(
         self, op: Attention, query: Value, key: Value, value: Value, gate: Value | None = None
     ) -> Value:
         """Caches the keys and values, and attends. The sigmoid of `gate` scales the result."""
-        gates = {"gate": gate} if gate else {}
-        return self._mix(op, query.width, {"query": query, "key": key, "value": value, **gates})
+        return self._mix(op, query.width, query=query, key=key, value=value, gate=gate)
 
     def shared_attention(self, op: Attention, query: Value, earlier: Value) -> Value:
         """Attends over the keys and values that the `earlier` call of `attention` has cached."""
         if not (isinstance(earlier, MixerNode) and earlier.op.cache == op.cache):
             raise ValueError("layers that share a cache need the same KV heads and window")
-        return self._mix(op, query.width, {"query": query}, earlier.cache_of or earlier)
+        return self._mix(op, query.width, earlier.cache_of or earlier, query=query)
 
     def convolution(self, op: Convolution, x: Value) -> Value:
-        return self._mix(op, x.width, {"x": x})
+        return self._mix(op, x.width, x=x)
 
-    def delta_rule(
-        self, op: DeltaRule, query: Value, key: Value, value: Value, beta: Value, decay: Value
+    def recurrence(
+        self,
+        op: Recurrence,
+        query: Value,
+        key: Value,
+        value: Value,
+        decay: Value,
+        beta: Value | None = None,
     ) -> Value:
-        parts = {"query": query, "key": key, "value": value, "beta": beta, "decay": decay}
-        return self._mix(op, value.width, parts)
+        return self._mix(op, value.width, query=query, key=key, value=value, beta=beta, decay=decay)
+
+    def store(self, x: Value, *, every: int = 1, window: int | None = None) -> Value:
+        """Caches rows as `Entries`. What it gives has no columns: it is for the next two ops."""
+        return self._mix(Entries(x.width, every, window), 0, x=x)
+
+    def choose(
+        self, op: Indexer, query: Value, stored: Value, weights: Value | None = None
+    ) -> Value:
+        """Without `weights`, each head has 1."""
+        return self._read(op, op.budget, [_source(stored)], query=query, weights=weights)
+
+    def entry_attention(self, op: EntryAttention, query: Value, *readings: Reading) -> Value:
+        """Under one softmax, over one cache or two. Only the last may have `chosen` entries."""
+        sources = [_source(*reading) for reading in readings]
+        width = op.heads * op.value_dim
+        return self._read(op, width, sources, query=query, chosen=readings[-1].chosen)
+
+    def pool(self, op: Pooling, x: Value) -> Value:
+        is_within_a_block = BLOCK_SIZE % op.size == 0 and not op.overlaps
+        stored = self.store(x, window=1 if is_within_a_block else (1 + op.overlaps) * op.size)
+        return self._read(op, op.width, [_source(stored)])
 
     def computed(self, value: Value) -> Node:
-        """The node that holds a value. Row ops get a pass for it."""
+        """The node that holds a value. Row ops get a pass for it.
+
+        A model calls this for a value that several passes read, or each would work it out again.
+        """
         if isinstance(value, Node):
             return value
         if value not in self._computed:
@@ -138,7 +207,7 @@ class Ops:
             return Instruction(value.function, tuple(map(line, value.operands)), value.number)
 
         def load(source: Value, columns: range | tuple[int, ...]) -> Instruction:
-            if isinstance(source, Parameter):
+            if isinstance(source, Parameter | Constants):
                 return Instruction("load", source=source, columns=columns)
             number = inputs.setdefault(self.computed(source), len(inputs))
             return Instruction("load", source=number, columns=columns)
@@ -147,20 +216,29 @@ class Ops:
         return RowNode(result.width, tuple(inputs), tuple(instructions), group)
 
     def _mix(
-        self,
-        op: MixingOp,
-        width: int,
-        parts: dict[str, Value],
-        cache_of: MixerNode | None = None,
+        self, op: MixingOp, width: int, cache_of: MixerNode | None = None, **parts: Value | None
     ) -> Node:
+        inputs, columns = self._parts(parts)
+        return self._add(MixerNode(width, inputs, op, columns, cache_of))
+
+    def _read(
+        self, op: ReadingOp, width: int, sources: list[Source], **parts: Value | None
+    ) -> Node:
+        inputs, columns = self._parts(parts)
+        return self._add(ReaderNode(width, inputs, op, columns, tuple(sources)))
+
+    def _parts(self, parts: dict[str, Value | None]) -> tuple[tuple[Node, ...], dict[str, slice]]:
+        """The nodes that hold them, and their columns there."""
         inputs, columns = [], {}
         for name, part in parts.items():
+            if part is None:
+                continue
             source, start = part, 0
             if isinstance(part, Columns) and isinstance(part.columns, range):
                 source, start = part.source, part.columns.start
             inputs.append(self.computed(source))
             columns[name] = slice(start, start + part.width)
-        return self._add(MixerNode(width, tuple(inputs), op, columns, cache_of))
+        return tuple(inputs), columns
 
     def _inputs(self, *values: Value | None) -> tuple[Node, ...]:
         return tuple(self.computed(value) for value in values if value)
@@ -168,6 +246,18 @@ class Ops:
     def _add(self, node: Node) -> Node:
         self.nodes.append(node)
         return node
+
+    def _add_early(self, node: Node) -> Node:
+        """Just after the embedding, where a step still has all of its rows."""
+        self.nodes.insert(1, node)
+        return node
+
+
+def _source(stored: Value, chosen: Value | None = None) -> Source:
+    assert isinstance(stored, MixerNode)
+    if not isinstance(chosen, ReaderNode):
+        return Source(stored)
+    return Source(stored, chosen.sources[0].entries.every // Source(stored).entries.every)
 
 
 class Model(Protocol):

@@ -5,10 +5,10 @@ has its rows computed apart, by the same kernels, so that neither side's bits de
 """
 
 import itertools
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
-from tokenmill.backends.interface import Batch
+from tokenmill.backends.interface import Batch, Span
 from tokenmill.weights.adapter import LoRAAdapter
 
 Adapted = list[tuple[range, LoRAAdapter]]  # In order of row.
@@ -48,3 +48,16 @@ def part(batch: Batch, rows: range) -> Batch:
         adapted=among(batch.adapted, rows),
         embeddings=[(row - rows.start, values) for row, values in batch.embeddings if row in rows],
     )
+
+
+def spans_of(spans: list[Span], rows: list[int]) -> list[Span]:
+    """For only these rising rows of a step, once its caches are written."""
+    starts, found = [0, *itertools.accumulate(span.length for span in spans)], []
+    places = [(bisect_right(starts, row) - 1, row - index) for index, row in enumerate(rows)]
+    done = 0
+    for (owner, _), run in itertools.groupby(places):
+        span, length = spans[owner], len(list(run))
+        position = span.position + rows[done] - starts[owner]
+        found.append(span._replace(position=position, length=length))
+        done += length
+    return found

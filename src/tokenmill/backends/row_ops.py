@@ -4,13 +4,17 @@ These ops only build an expression. When a matmul or a mixing op reads one, `Ops
 into a single pass over the rows.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Function = Literal["load", "constant", "add", "multiply", "sigmoid", "silu", "mean", "normalise"]
+Unary = Literal["sigmoid", "silu", "softplus", "exp", "log", "sqrt", "floor", "cos", "sin"]
+Reduction = Literal["mean", "largest", "normalise", "top", "balance"]
+Function = Literal["load", "constant", "add", "multiply", "divide", "maximum", Unary, Reduction]
 ZERO = -1  # In place of a column's index, it gives 0.
 
 
@@ -29,15 +33,50 @@ class Value:
     def __sub__(self, other: "Value | float") -> "Value":
         return self + other * -1
 
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return Expression(self.width, "divide", (self, self._operand(other)))
+
+    def at_least(self, other: "Value | float") -> "Value":
+        """A NaN of its own stays."""
+        return Expression(self.width, "maximum", (self, self._operand(other)))
+
+    def abs(self) -> "Value":
+        return self.at_least(self * -1)
+
+    def apply(self, function: Unary) -> "Value":
+        """To each column. The native backend takes `log`, `floor`, `cos` and `sin` one by one."""
+        return Expression(self.width, function, (self,))
+
     def sigmoid(self) -> "Value":
-        return Expression(self.width, "sigmoid", (self,))
+        return self.apply("sigmoid")
 
     def silu(self) -> "Value":
-        return Expression(self.width, "silu", (self,))
+        return self.apply("silu")
 
     def mean(self, group: int) -> "Value":
         """Each run of `group` columns becomes as many copies of its mean."""
         return Expression(self.width, "mean", (self,), group=group)
+
+    def sum(self, group: int) -> "Value":
+        return self.mean(group) * group
+
+    def largest(self, group: int) -> "Value":
+        return Expression(self.width, "largest", (self,), group=group)
+
+    def softmax(self, group: int) -> "Value":
+        terms = (self - self.largest(group)).apply("exp")
+        return terms / terms.sum(group)
+
+    def top(self, group: int, count: int) -> "Value":
+        """1 for the `count` largest of each run, and of equal ones the first. Otherwise 0."""
+        return Expression(self.width, "top", (self,), float(count), group)
+
+    def balanced(self, epsilon: float) -> "Value":
+        """Half a round of Sinkhorn's, on a square matrix.
+
+        Divides each column by its sum plus `epsilon`, and transposes the result.
+        """
+        return Expression(self.width, "balance", (self,), epsilon, self.width)
 
     def normalised(self, group: int, epsilon: float) -> "Value":
         """Each run of `group` columns, over the root of its mean square plus `epsilon`."""
@@ -58,6 +97,15 @@ class Value:
 
     def tile(self, times: int) -> "Value":
         return self.take([*range(self.width)] * times)
+
+    def spread(self, times: int) -> "Value":
+        """Each column, so many times over."""
+        return self.take([column for column in range(self.width) for _ in range(times)])
+
+    def of_heads(self, heads: int, columns: Sequence[int]) -> "Value":
+        """The same columns of each head."""
+        starts = range(0, self.width, self.width // heads)
+        return self.take([ZERO if i == ZERO else start + i for start in starts for i in columns])
 
     def _operand(self, other: "Value | float") -> "Value":
         """One column is broadcast, and a number too."""
@@ -96,13 +144,30 @@ class Parameter(Value):
 
     name: str
     shape: tuple[int, ...]
+    offset: float  # Is added to the stored values.
 
 
-def parameter(name: str, *shape: int) -> Value:
-    return Parameter(math.prod(shape), name, shape)
+@dataclass(frozen=True, eq=False)
+class Constants(Value):
+    """A number for each column, which is the same for every token."""
+
+    values: tuple[float, ...]
 
 
-def join(first: Value, second: Value) -> Value:
-    """Side by side."""
-    left = first.take([*range(first.width), *[ZERO] * second.width])
-    return left + second.take([*[ZERO] * first.width, *range(second.width)])
+def constants(values: Sequence[float]) -> Value:
+    return Constants(len(values), tuple(values))
+
+
+def parameter(name: str, *shape: int, offset: float = 0.0) -> Value:
+    return Parameter(math.prod(shape), name, shape, offset)
+
+
+def join(first: Value, second: Value, heads: int = 1) -> Value:
+    """Side by side, within each head."""
+    left, right = first.width // heads, second.width // heads
+    widened = first.of_heads(heads, [*range(left), *[ZERO] * right])
+    return widened + second.of_heads(heads, [*[ZERO] * left, *range(right)])
+
+
+def total(values: Iterable[Value]) -> Value:
+    return functools.reduce(operator.add, values)

@@ -1,10 +1,11 @@
 """All that the scheduler knows of a choice."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenmill.backends.interface import BLOCK_SIZE, Span
+from tokenmill.backends.interface import BLOCK_SIZE, MAX_PRECEDING, Span
 from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import Stored
 from tokenmill.kv_cache.keys import ExtraKeys, extend_keys, long_root
@@ -61,8 +62,11 @@ class Sequence:
         first = len(self.tokens) - 1 if self.needs_logits_from is None else self.needs_logits_from
         return self.keys()[: first // BLOCK_SIZE]
 
-    def span(self, position: int, length: int) -> Span:
-        return Span(position, length, self.blocks, self.sliding, self.is_long)
+    def span(self, position: int, length: int, drafted: Iterable[int] = ()) -> Span:
+        """`drafted` has any draft tokens that come between its own tokens and the span."""
+        preceding = [*self.tokens[max(0, position - MAX_PRECEDING) : position], *drafted]
+        blocks = self.blocks, self.sliding
+        return Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:])
 
     def has_stale_factors(self, cache: KVCacheManager) -> bool:
         """Whether its length has crossed the end of LongRoPE's short context, either way."""

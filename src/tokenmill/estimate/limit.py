@@ -96,7 +96,7 @@ def chosen_share(experts: Experts, tokens: float) -> float:
 def _chosen_weights(graph: Graph, tokens: int) -> float:
     """Of the experts that so many tokens choose between them, if they choose evenly."""
     return sum(
-        sum(matrix.outputs * matrix.inputs for matrix in experts.each[0])
+        sum(matrix.outputs * matrix.inputs for matrix in experts.each[0].matrices)
         * len(experts.each)
         * chosen_share(experts, tokens)
         for experts in (node.experts for node in graph.mixtures)

@@ -9,7 +9,11 @@ from tokenmill.models.bert import Bert, bert, roberta
 from tokenmill.models.cohere import cohere
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.deepseek import deepseek_v3, deepseek_v32, glm4_moe_lite, glm_moe_dsa
+from tokenmill.models.deepseek_v4 import deepseek_v4
 from tokenmill.models.gemma import gemma2, gemma3
+from tokenmill.models.gemma4 import gemma4, gemma4_unified
+from tokenmill.models.glm5 import glm5_next
 from tokenmill.models.gpt2 import gpt2
 from tokenmill.models.gpt_oss import gpt_oss
 from tokenmill.models.granite import granite
@@ -19,6 +23,7 @@ from tokenmill.models.llama import llama, mistral, mixtral
 from tokenmill.models.olmo2 import olmo2
 from tokenmill.models.phi3 import phi3
 from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
+from tokenmill.models.qwen4 import qwen4, qwen4_moe
 from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.smollm3 import smollm3
 
@@ -52,9 +57,27 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "qwen3_5_text": qwen3_5,
     "qwen3_5_moe": _text_half("qwen3_5_moe_text"),
     "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen4": _text_half("qwen4_text"),
+    "qwen4_text": qwen4,
+    "qwen4_moe": _text_half("qwen4_moe_text"),
+    "qwen4_moe_text": qwen4_moe,
+    "qwen4_exp": _text_half("qwen4_exp_text"),
+    "qwen4_exp_text": qwen4_moe,
     "gemma2": gemma2,
     "gemma3": _text_half("gemma3_text"),
     "gemma3_text": gemma3,
+    "gemma4": _text_half("gemma4_text"),
+    "gemma4_text": gemma4,
+    "gemma4_unified": _text_half("gemma4_unified_text"),
+    "gemma4_unified_text": gemma4_unified,
+    "deepseek_v3": deepseek_v3,
+    "kimi_k2": deepseek_v3,
+    "deepseek_v32": deepseek_v32,
+    "deepseek_v4": deepseek_v4,
+    "glm4_moe_lite": glm4_moe_lite,
+    "glm_moe_dsa": glm_moe_dsa,
+    "glm5_next": _text_half("glm5_next_text"),
+    "glm5_next_text": glm5_next,
     "cohere": cohere,
     "gpt2": gpt2,
     "gpt_oss": gpt_oss,

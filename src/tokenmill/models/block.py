@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tokenmill.backends.layers import Activation, Attention, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Layer, PlainMlp, SelfAttention
+from tokenmill.models.decoder import Layer, Mlp, SelfAttention
 
 ACTIVATIONS: Mapping[str, Activation] = {
     "gelu": "gelu",
@@ -36,8 +36,8 @@ def encoder_layers(config: Config, prefix: str, parts: tuple[str, ...]) -> list[
             Attention(heads, heads, hidden // heads, rotary=None, causal=False),
             Matrix(output, hidden, hidden, bias=True),
         )
-        mlp = PlainMlp(
-            Matrix(up, inner, hidden, bias=True),
+        mlp = Mlp(
+            (Matrix(up, inner, hidden, bias=True),),
             config.choice("hidden_act", "gelu", ACTIVATIONS),
             Matrix(down, hidden, inner, bias=True),
         )

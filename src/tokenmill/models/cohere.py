@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, GatedMlp, SelfAttention
+from tokenmill.models.decoder import Decoder, Mlp, SelfAttention
 from tokenmill.models.parts import Parts
 
 
@@ -27,7 +27,7 @@ class ParallelBlock:
     norm: LayerNorm
     attention: SelfAttention
     head_norms: tuple[LayerNorm, LayerNorm] | None  # Of the queries and the keys.
-    mlp: GatedMlp
+    mlp: Mlp
 
     def forward(self, ops: Ops, stream: Value) -> Value:
         x, op = self.norm(stream), self.attention.op

@@ -66,5 +66,6 @@ class Config:
 
 
 def unsupported(feature: str, supported: Iterable[str] = ()) -> SetupError:
-    remedy = f"use a model with one of {', '.join(supported)}" if supported else "use another model"
+    listed = ", ".join(supported)
+    remedy = f"use a model with one of {listed}" if listed else "use another model"
     return SetupError(f"the config asks for {feature}, which is not supported; {remedy}")

@@ -37,26 +37,16 @@ class SelfAttention:
 
 
 @dataclass(frozen=True)
-class GatedMlp:
+class Mlp:
     inputs: tuple[Matrix, ...]
-    gate: Gate
+    function: Gate | Activation
     output: Matrix
     scale: float = 1.0
+    limit: float | None = None
 
     def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
-        x = ops.gated(x, *self.inputs, gate=self.gate)
+        x = ops.expand(x, self.inputs, self.function, self.limit)
         return ops.linear(x, self.output, scale=self.scale, residual=residual)
-
-
-@dataclass(frozen=True)
-class PlainMlp:
-    up: Matrix
-    activation: Activation
-    output: Matrix
-
-    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
-        x = ops.activated(x, self.up, self.activation)
-        return ops.linear(x, self.output, residual=residual)
 
 
 @dataclass(frozen=True)
@@ -66,9 +56,9 @@ class MoE:
     sets: list[tuple[Matrix, Experts]]
 
     def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
-        assert residual is not None
         for scores, experts in [(ops.linear(x, router), one) for router, one in self.sets]:
             residual = ops.experts(x, scores, experts, residual=residual)
+        assert residual
         return residual
 
 
@@ -88,12 +78,22 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Streams:
+    """A `Stage` that makes several residual streams of one. They lie side by side."""
+
+    count: int
+
+    def forward(self, ops: Ops, stream: Value) -> Value:
+        return ops.computed(stream.tile(self.count))
+
+
+@dataclass(frozen=True)
 class Decoder:
     """A language model: an embedding, stages that add to the residual stream, and a head."""
 
     embedding: Matrix
     stages: Sequence[Stage]
-    norm: Norm | Callable[[Value], Value]  # The last. It may be made of row ops.
+    norm: Norm | Callable[[Value], Value] | None  # The last. It may be made of row ops.
     head: Matrix | None  # An embedder has none.
     context: int
     positions: Matrix | None = None
@@ -108,7 +108,8 @@ class Decoder:
             x = ops.embed(self.positions, "position", residual=x)
         for stage in self.stages:
             x = stage.forward(ops, x)
-        x = ops.norm(x, self.norm) if isinstance(self.norm, Norm) else self.norm(x)
+        if self.norm:
+            x = ops.norm(x, self.norm) if isinstance(self.norm, Norm) else self.norm(x)
         if not self.head:
             return x
         return ops.linear(x, self.head, scale=self.logit_scale, cap=self.logit_cap)

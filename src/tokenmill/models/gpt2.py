@@ -4,7 +4,7 @@ from tokenmill import numerics
 from tokenmill.backends.layers import Attention, Matrix, Norm
 from tokenmill.models.block import ACTIVATIONS
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder, PlainMlp, SelfAttention
+from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
 
 
 def gpt2(config: Config) -> Decoder:
@@ -29,7 +29,7 @@ def gpt2(config: Config) -> Decoder:
             Matrix(f"{name}.attn.c_proj", hidden, hidden, bias=True),
         )
         up = Matrix(f"{name}.mlp.c_fc", inner, hidden, bias=True)
-        mlp = PlainMlp(up, activation, Matrix(f"{name}.mlp.c_proj", hidden, inner, bias=True))
+        mlp = Mlp((up,), activation, Matrix(f"{name}.mlp.c_proj", hidden, inner, bias=True))
         branches += Branch(norm(f"{name}.ln_1"), mixer), Branch(norm(f"{name}.ln_2"), mlp)
 
     table = Matrix("transformer.wte", config.size("vocab_size"), hidden)

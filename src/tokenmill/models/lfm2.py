@@ -7,7 +7,7 @@ from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.host import ceil_div
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Layer
+from tokenmill.models.decoder import Branch, Decoder, Layer
 from tokenmill.models.parts import Parts
 
 
@@ -40,10 +40,10 @@ def lfm2(config: Config) -> Decoder:
     parts = Parts(Config(config.values | renamed))
     branches = list[Branch]()
     for layer in parts.layers:
-        gate, up, down = parts.expert(parts.name(layer, "feed_forward"), names=("w1", "w3", "w2"))
+        mlp = parts.expert(parts.name(layer, "feed_forward"), names=("w1", "w3", "w2"))
         branches += (
             Branch(parts.norm(parts.name(layer, "operator_norm")), _mixer(parts, layer)),
-            Branch(parts.norm(parts.name(layer, "ffn_norm")), GatedMlp((gate, up), "swiglu", down)),
+            Branch(parts.norm(parts.name(layer, "ffn_norm")), parts.dense(mlp)),
         )
     return replace(parts.around(branches), norm=parts.norm("model.embedding_norm"))
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from tokenmill.backends.layers import Attention, Expert, Experts, Gate, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder, GatedMlp, Layer, SelfAttention, Stage
+from tokenmill.models.decoder import Branch, Decoder, Layer, Mlp, SelfAttention, Stage
 from tokenmill.models.rope import ORIGINAL, read_rope
 
+T = TypeVar("T")
 FULL, SLIDING = "full_attention", "sliding_attention"
+LINEAR, INDEXED = "linear_attention", "indexed_attention"
 PARTIAL = "partial_rotary_factor"
 _GATES: Mapping[str, Gate] = {
     **dict.fromkeys(("silu", "swish"), "swiglu"),
@@ -62,6 +64,12 @@ class Parts:
         if 2 * len(self.rotary.frequencies) < self.head_dim and PARTIAL not in self.honours:
             raise unsupported(f"a {PARTIAL}")
         self.gate = config.choice("hidden_act", "silu", _GATES)
+        self.limit: float | None = None
+
+    def limit_gates(self, limit: float) -> None:
+        """In the MLPs and experts that it builds from now on."""
+        self.config.choice("hidden_act", "silu", dict.fromkeys(("silu", "swish")))
+        self.gate, self.limit = "limited_swiglu", limit
 
     def name(self, layer: int, part: str) -> str:
         return f"{self.prefix}.layers.{layer}.{part}"
@@ -70,15 +78,23 @@ class Parts:
         epsilon = self.config.number("rms_norm_eps", 1e-6)
         return Norm(name, size or self.hidden, epsilon, offset=self.norm_offset)
 
-    def is_of_kind(self, layer: int, kind: str, otherwise: bool) -> bool:
-        """As `layer_types` says, if it is there. The other layers must have full attention."""
-        if not (kinds := self.config.items("layer_types")):
+    def layer_norm(self, layer: int, part: str) -> Norm:
+        return self.norm(self.name(layer, part))
+
+    def kind(self, layer: int, name: str, meanings: Mapping[Any, T], otherwise: T) -> T:
+        """What the layer's entry means in the config's list or string of that name, if any."""
+        given = self.config.get(name)
+        if not (kinds := list(given) if isinstance(given, str) else self.config.items(name)):
             return otherwise
         if len(kinds) <= layer:
-            raise unsupported("layer_types with fewer entries than layers")
-        if kinds[layer] not in (FULL, kind):
-            raise unsupported(f"layer_types of {kinds[layer]!r}", (FULL, kind))
-        return bool(kinds[layer] == kind)
+            raise unsupported(f"{name} with fewer entries than layers")
+        if kinds[layer] not in list(meanings):
+            raise unsupported(f"{name} of {kinds[layer]!r}", map(str, meanings))
+        return meanings[kinds[layer]]
+
+    def is_of_kind(self, layer: int, kind: str, otherwise: bool) -> bool:
+        """As `layer_types` says, if it is there. The other layers must have full attention."""
+        return self.kind(layer, "layer_types", {FULL: False, kind: True}, otherwise)
 
     def window(self, layer: int, slides: bool = True) -> int | None:
         """One that holds the whole context is none."""
@@ -116,27 +132,32 @@ class Parts:
     def expert(
         self,
         name: str,
-        size: str = "intermediate_size",
+        size: str | int = "intermediate_size",
         bias: bool = False,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> Expert:
-        inner = self.config.size(size)
+        inner = self.config.size(size) if isinstance(size, str) else size
         gate, up = (Matrix(f"{name}.{part}", inner, self.hidden, bias) for part in names[:2])
-        return Expert(gate, up, Matrix(f"{name}.{names[2]}", self.hidden, inner, bias))
+        return Expert((gate, up), Matrix(f"{name}.{names[2]}", self.hidden, inner, bias))
 
-    def mlp(self, layer: int, bias: bool = False) -> GatedMlp:
-        gate, up, down = self.expert(self.name(layer, "mlp"), bias=bias)
-        return GatedMlp((gate, up), self.gate, down)
+    def mlp(self, layer: int, bias: bool = False) -> Mlp:
+        return self.dense(self.expert(self.name(layer, "mlp"), bias=bias))
+
+    def dense(self, expert: Expert) -> Mlp:
+        return Mlp(expert.inputs, self.gate, expert.down, limit=self.limit)
 
     def routed(
         self,
         router: str,
         expert: Callable[[int], Expert],
-        weighting: Literal["all", "chosen"] = "chosen",
+        weighting: Literal["all", "chosen", "given"] = "chosen",
     ) -> tuple[Matrix, Experts]:
-        count = self.config.size("num_local_experts", self.config.get("num_experts"), most=1024)
+        spelt = self.config.get("num_experts", self.config.get("n_routed_experts"))
+        count = self.config.size("num_local_experts", spelt, most=1024)
         chosen = self.config.size("num_experts_per_tok", most=min(count, 32))
-        experts = Experts(tuple(map(expert, range(count))), chosen, weighting, self.gate)
+        experts = Experts(
+            tuple(map(expert, range(count))), chosen, weighting, self.gate, self.limit
+        )
         return Matrix(router, count, self.hidden), experts
 
     def decoder(self, mixer: Callable[[int], Layer], mlp: Callable[[int], Layer]) -> Decoder:

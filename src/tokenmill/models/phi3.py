@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from tokenmill.backends.layers import Matrix
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, GatedMlp, SelfAttention
+from tokenmill.models.decoder import Decoder, Mlp, SelfAttention
 from tokenmill.models.parts import PARTIAL, Parts
 from tokenmill.models.rope import ORIGINAL
 
-Body = TypeVar("Body", SelfAttention, GatedMlp)
+Body = TypeVar("Body", SelfAttention, Mlp)
 
 
 def phi3(config: Config) -> Decoder:

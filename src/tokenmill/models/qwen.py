@@ -2,7 +2,7 @@
 
 from tokenmill.backends.layers import Experts, Matrix
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, GatedMlp, MoE, SelfAttention
+from tokenmill.models.decoder import Decoder, Mlp, MoE, SelfAttention
 from tokenmill.models.parts import Parts
 
 
@@ -30,7 +30,7 @@ def qwen3_moe(config: Config) -> Decoder:
     return parts.decoder(lambda i: _normed(parts, i, True), lambda i: mixture(parts, i))
 
 
-def mixture(parts: Parts, layer: int, shared: bool = False) -> MoE | GatedMlp:
+def mixture(parts: Parts, layer: int, shared: bool = False) -> MoE | Mlp:
     config, name = parts.config, parts.name(layer, "mlp")
     step = config.size("decoder_sparse_step", 1)
     if layer in config.items("mlp_only_layers") or (layer + 1) % step:

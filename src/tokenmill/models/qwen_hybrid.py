@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 
 from tokenmill.backends.layers import Convolution, DeltaRule, Matrix, Norm
 from tokenmill.backends.ops import Ops
-from tokenmill.backends.row_ops import Value, parameter
+from tokenmill.backends.row_ops import Unary, Value
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Layer, SelfAttention
-from tokenmill.models.parts import PARTIAL, Parts
+from tokenmill.models.parts import LINEAR, PARTIAL, Parts
 from tokenmill.models.qwen import mixture
+from tokenmill.models.rows import normed
+
+_OUTPUT_GATES: dict[str, Unary] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class GatedDeltaNet:
     convolution: Convolution
     rule: DeltaRule
     norm: Norm
+    gate: Unary
     output: Matrix
 
     def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
@@ -45,9 +49,8 @@ class GatedDeltaNet:
         x, gate = _ungrouped(vectors, self.groups, *rule.widths, values).split(channels, values)
         beta, decay = _ungrouped(scalars, self.groups, heads, heads).split(heads, heads)
         query, key, value = ops.convolution(self.convolution, x).split(*rule.widths)
-        x = ops.delta_rule(rule, query, key, value, beta, decay)
-        weight = parameter(f"{norm.name}.weight", norm.size).tile(heads)
-        x = x.normalised(norm.size, norm.epsilon) * weight * gate.silu()
+        x = ops.recurrence(rule, query, key, value, decay, beta)
+        x = normed(x, norm) * gate.apply(self.gate)
         return ops.linear(x, self.output, residual=residual)
 
 
@@ -62,21 +65,21 @@ def _ungrouped(x: Value, groups: int, *widths: int) -> Value:
 
 
 def qwen3_next(config: Config) -> Decoder:
-    parts = _parts(config)
+    parts = hybrid_parts(config)
     return parts.decoder(lambda i: _mixer(parts, i, True), lambda i: mixture(parts, i, shared=True))
 
 
 def qwen3_5(config: Config) -> Decoder:
-    parts = _parts(config)
+    parts = hybrid_parts(config)
     return parts.decoder(lambda layer: _mixer(parts, layer), parts.mlp)
 
 
 def qwen3_5_moe(config: Config) -> Decoder:
-    parts = _parts(Config(config.values | {"norm_topk_prob": True}))  # It has no such switch.
+    parts = hybrid_parts(Config(config.values | {"norm_topk_prob": True}))  # It has no such switch.
     return parts.decoder(lambda i: _mixer(parts, i), lambda i: mixture(parts, i, shared=True))
 
 
-def _parts(config: Config) -> Parts:
+def hybrid_parts(config: Config) -> Parts:
     config = config.with_defaults(
         max_position_embeddings=32_768,
         head_dim=256,
@@ -85,23 +88,25 @@ def _parts(config: Config) -> Parts:
     )
     config.require("hidden_act", "silu")
     config.require("attn_output_gate", True)
-    config.choice("output_gate_type", "silu", dict.fromkeys(("silu", "swish")))
     return Parts(config, norm_offset=1, honours=[PARTIAL])
 
 
 def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Layer:
-    config, name = parts.config, parts.name(layer, "linear_attn")
-    between = (layer + 1) % config.size("full_attention_interval", 4) > 0
-    if not parts.is_of_kind(layer, "linear_attention", between):
-        bias = bool(config.get("attention_bias"))
-        return GatedAttention(parts.attention(layer, bias=bias, qk_norm=True))
+    between = (layer + 1) % parts.config.size("full_attention_interval", 4) > 0
+    if parts.is_of_kind(layer, LINEAR, between):
+        return delta_net(parts, layer, grouped)
+    bias = bool(parts.config.get("attention_bias"))
+    return GatedAttention(parts.attention(layer, bias=bias, qk_norm=True))
 
+
+def delta_net(parts: Parts, layer: int, grouped: bool = False) -> GatedDeltaNet:
+    config, name = parts.config, parts.name(layer, "linear_attn")
     keys, heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
     if heads % keys:
         raise unsupported(f"{heads} value heads on {keys} key heads")
     key_dim, dim = (config.size(f"linear_{x}_head_dim", 128, most=128) for x in ("key", "value"))
     taps = config.size("linear_conv_kernel_dim", 4, most=16)
-    rule = DeltaRule(name, keys, heads, key_dim, dim)
+    rule = DeltaRule(keys, heads, key_dim, dim, name=name)
     channels, values = sum(rule.widths), heads * dim
     if grouped:
         sizes = {"qkvz": channels + values, "ba": 2 * heads}
@@ -113,5 +118,6 @@ def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Layer:
         Convolution(f"{name}.conv1d", channels, taps, silu=True),
         rule,
         replace(parts.norm(f"{name}.norm", dim), offset=0.0),
+        config.choice("output_gate_type", "silu", _OUTPUT_GATES),
         Matrix(f"{name}.out_proj", parts.hidden, values),
     )

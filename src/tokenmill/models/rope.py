@@ -23,6 +23,7 @@ _KEYS = {
     "linear": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "longrope": {"attention_factor", "long_factor", "short_factor"},
+    "proportional": set(),  # Its partial rotary keeps the frequencies of a whole head.
     "yarn": {"beta_fast", "beta_slow", "truncate", *_YARN_SCALES},
 }
 
@@ -42,6 +43,8 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
         logger.warning(f"as in transformers, the rope type {kind} ignores the config's {unused}")
     config.require("rope_interleaved", False)
     share = rope.number("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    turned = int(share * head_dim // 2) if kind == "proportional" else head_dim
+    share = 1 if kind == "proportional" else share
     if not 0 < (dims := int(head_dim * share)) <= head_dim or dims % 2:
         raise unsupported(f"partial_rotary_factor={share} with a head_dim of {head_dim}")
 
@@ -57,6 +60,8 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
     stretched = np.ones_like(frequencies)
     if kind == "linear":
         factor = rope.number("factor")
+    elif kind == "proportional":
+        factor, frequencies[turned:] = rope.number("factor", 1), 0
     elif kind == "llama3":
         factor = rope.number("factor")
         turns = original * frequencies / (2 * math.pi)
@@ -79,6 +84,19 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
         return LongRope(short, scale, long_frequencies=long, short_context=short_context), context
     frequencies *= 1 - stretched + stretched / factor
     return Rotary(tuple(frequencies.tolist()), scale), context
+
+
+def latent_scale(config: Config) -> float:
+    """What YaRN multiplies the scores of latent attention by, beside its rotary's own scale."""
+    rope = config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    if rope.get("rope_type", rope.get("type", "default")) == "default" or not rope.get(
+        "mscale_all_dim"
+    ):
+        return 1
+    scale = 1 + 0.1 * float(numerics.log(max(rope.number("factor"), 1))) * rope.number(
+        "mscale_all_dim"
+    )
+    return scale * scale
 
 
 def _divisors(config: Config, name: str, dims: int) -> list[float]:

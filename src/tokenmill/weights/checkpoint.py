@@ -1,21 +1,24 @@
 """A folder's weights, under the names and in the shapes that a model asks for."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Coding
+from tokenmill.weights.latents import as_stored, split_latents
 from tokenmill.weights.mlx import undo_mlx
 from tokenmill.weights.names import Names, is_spare, module_of
 from tokenmill.weights.quantised.config import read_folder_config, read_scheme
 from tokenmill.weights.quantised.formats import take_quantised
-from tokenmill.weights.safetensors import Header, PlainTensor, not_floats
+from tokenmill.weights.safetensors import INTEGERS, Header, PlainTensor, not_floats
 from tokenmill.weights.shards import read_weights, weight_files
+from tokenmill.weights.tables import ShardedTable, Table
 from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes, Tensor, Tensors, check_shapes
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
@@ -41,22 +44,32 @@ def check_headers(headers: Iterable[Header], folder: Path, shapes: Shapes) -> No
 
 
 def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Path) -> Tensors:
-    scheme = read_scheme(config)
+    scheme, asked, shapes = read_scheme(config), shapes, as_stored(shapes)
     tensors: dict[str, Tensor] = dict(take_quantised(stored, shapes, scheme)) if scheme else {}
     quantised = set(map(module_of, tensors))
     for name, tensor in stored.items():
         if name in tensors:
             raise _twice(name)
         if name in shapes:
-            if tensor.dtype not in ITEM_BYTES:
+            if tensor.dtype not in (INTEGERS if name.endswith("tid2eid.weight") else ITEM_BYTES):
                 raise not_floats(name, tensor.dtype)
         elif is_spare(name) or (module_of(name) in quantised and _is_idle_bias(name, tensor)):
             continue
         if len(shape := tensor.shape) > 2:  # A convolution has a row for each output.
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))
         tensors[name] = tensor
+    _join_shards(tensors)
     check_shapes(tensors, shapes, folder, MISMATCH)
+    split_latents(tensors, asked)
     return tensors
+
+
+def _join_shards(tensors: dict[str, Tensor]) -> None:
+    for first in [name for name in tensors if name.endswith(".shard_0.weight")]:
+        table = first.removesuffix(".shard_0.weight")
+        names = (f"{table}.shard_{index}.weight" for index in itertools.count())
+        shards = [tensors.pop(name) for name in itertools.takewhile(tensors.__contains__, names)]
+        tensors[f"{table}.weight"] = ShardedTable(cast(list[Table], shards))
 
 
 def read_codings(
@@ -70,7 +83,7 @@ def read_codings(
 
 
 def _renamed(headers: Iterable[Header], config: dict[str, Any], shapes: Shapes) -> Header:
-    names, stored = Names(shapes), {}
+    names, stored = Names(as_stored(shapes), str(config.get("model_type"))), {}
     for header in undo_mlx(headers):
         for whole in header.items():
             for theirs, tensor in _views(*whole, str(config.get("model_type"))):

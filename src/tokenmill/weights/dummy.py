@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.weights.coding import Bytes, Codes, Floats
+from tokenmill.weights.tables import Indices
 from tokenmill.weights.tensor import Tensors, to_bf16
 
 _SLICE_WEIGHTS = 4 << 20
@@ -42,6 +43,11 @@ class RandomTensor:
                 first,
                 to_bf16(values * np.float32(self.deviation / _SUM_DEVIATION)).view(np.uint8),
             )
+
+    def gather(self, indices: Indices) -> Floats:
+        """Other values than `slices` has, since a table may be too large to draw whole."""
+        rows = (RandomTensor(self.seed + index, self.shape[1:]) for index in indices.tolist())
+        return np.stack([row.floats() - np.float32(1) for row in rows])
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         raise TypeError("only a quantised tensor has codes")

@@ -11,11 +11,22 @@ _MIXTRAL = {
     ".up_proj.": ".w3.",
     ".down_proj.": ".w2.",
 }
+# Other spellings, for the model types that start so.
+_SPELLINGS = {
+    "": {r"(hc_\w+_fn|index_kpool_compress_gate|tid2eid)$": r"\1.weight"},  # These are matrices.
+    "deepseek_v4": {
+        r"^head\.": "lm_head.",
+        r"^embed\.": "embed_tokens.",
+        r"hc_head\.hc_(fn|base|scale)$": r"hc_head_\1",
+        r"\.attn\.norm\.": ".attn.kv_norm.",
+    },
+}
 _SPARE = re.compile(
     r"""(.*\.)?(
         (lm_head|v_head|value_head|medusa_head|cls|pooler|mtp)\..*  # Heads.
         | (vision_tower|visual|multi_modal_projector)\..*
         | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
+        | ple_embedding\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes))  # And these.
         | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.
         | input_global_scale | k_proj\.k_bias | v_proj\.v_bias  # Of activations and KV, in FP4.
         | h\.\d+\.attn\.(masked_)?bias  # GPT-2's causal mask.
@@ -27,7 +38,11 @@ _SPARE = re.compile(
 class Names:
     """Maps stored names to a model's. It goes by module, so that quantised parts follow."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, kind: str = "") -> None:
+        own = (one for start, one in reversed(_SPELLINGS.items()) if kind.startswith(start))
+        self._spellings = [
+            (re.compile(theirs), ours) for one in own for theirs, ours in one.items()
+        ]
         self._modules = set(map(module_of, shapes))
 
     def ours(self, stored: str) -> str:
@@ -36,6 +51,8 @@ class Names:
         A model has a prefix only if it was saved with a head. Early BERTs name their norms apart.
         """
         name = stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+        for pattern, spelling in self._spellings:
+            name = pattern.sub(spelling, name)
         if module_of(name) in self._modules:
             return name
         name = mixtral = _TEXT_HALF.sub("", name)

@@ -3,6 +3,7 @@
 The `safetensors` package cannot hand bf16 to numpy, hence this reader.
 """
 
+import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -16,10 +17,12 @@ from numpy.typing import NDArray
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Bytes, Codes, Floats
 from tokenmill.weights.files import check_not_pointer, damaged, reading
+from tokenmill.weights.tables import Indices, RowReader
 from tokenmill.weights.tensor import to_floats
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLICE_BYTES = 16 << 20
+INTEGERS = "I32", "I64"  # A table of experts' numbers may have these.
 STORED_BYTES = {
     **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
     **dict.fromkeys(["U16", "I16", "F16", "BF16"], 2),
@@ -78,6 +81,17 @@ class PlainTensor:
         step = max(1, _SLICE_BYTES // (self.shape[1] * STORED_BYTES[self.dtype]))
         for first in range(0, self.shape[0], step):
             yield first, self[first : first + step].read().view(np.uint8)
+
+    def gather(self, indices: Indices) -> Floats:
+        size = self.shape[1] * STORED_BYTES[self.dtype]
+        rows = self._reader.read(self.offset + indices * self.strides[0], size)
+        if self.dtype in INTEGERS:
+            return rows.view(f"<i{STORED_BYTES[self.dtype]}").astype(np.float32)
+        return to_floats(rows, self.dtype)
+
+    @functools.cached_property
+    def _reader(self) -> RowReader:
+        return RowReader.of(self.file)
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         raise TypeError("only a quantised tensor has codes")

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends.entries import Entries, EntryAttention, Indexer, Pooling
 from tokenmill.backends.interface import SampleRequest, Span
-from tokenmill.backends.layers import Attention
+from tokenmill.backends.layers import Attention, Recurrence
 from tokenmill.weights.coding import Coding
 
 _Floats = NDArray[np.float32]
@@ -13,6 +14,7 @@ _Pairs = NDArray[np.uint32]
 _Norm = tuple[_Floats, int, float] | None
 # Input scales and their order first, and bias last.
 _Product = tuple[_Floats | None, NDArray[np.int32] | None, _Pairs, Coding, _Floats | None]
+_Source = tuple[Entries, _Pairs, int, int]
 _Parts = dict[str, tuple[_Floats, int]]  # A mixing op's inputs, with their first columns.
 _Instruction = tuple[Function, int, int, float, _Floats | None, int, NDArray[np.int32] | None]
 
@@ -20,6 +22,7 @@ ARITHMETIC_VERSION: int
 PANEL: int
 SLAB: int
 MAX_HEAD_DIM: int
+MAX_QUERY_FLOATS: int
 MAX_QUERY_ROWS: int
 MAX_GROUP: int
 GIVEN: int
@@ -27,7 +30,7 @@ ROTATION: int
 UNIT: int
 
 def panel_lines(coding: Coding, depth: int) -> int: ...
-def delta_floats(key_dim: int, value_dim: int) -> int: ...
+def delta_floats(key_dim: int, value_dim: int, decays: int) -> int: ...
 def instruction_sets() -> list[str]: ...
 def move_pages(pages: NDArray[np.uintp], nodes: NDArray[np.int32]) -> None: ...
 def report_bus_errors() -> None: ...
@@ -44,24 +47,39 @@ class Epilogue(enum.Enum):
     capped = 2
     gelu = 3
     gelu_tanh = 4
-    swiglu = 5
-    geglu = 6
-    clamped_swiglu = 7
+    relu2 = 5
+    swiglu = 6
+    geglu = 7
+    clamped_swiglu = 8
+    limited_swiglu = 9
 
 class Weighting(enum.Enum):
     all = 0
     chosen = 1
     sigmoid = 2
+    given = 3
 
 class Function(enum.Enum):
     load = 0
     constant = 1
     add = 2
     multiply = 3
-    sigmoid = 4
-    silu = 5
-    mean = 6
-    normalise = 7
+    divide = 4
+    maximum = 5
+    sigmoid = 6
+    silu = 7
+    softplus = 8
+    exp = 9
+    log = 10
+    sqrt = 11
+    floor = 12
+    cos = 13
+    sin = 14
+    mean = 15
+    largest = 16
+    normalise = 17
+    top = 18
+    balance = 19
 
 class Index(enum.Enum):
     token = 0
@@ -153,6 +171,7 @@ class Program:
         scale: float = 1,
         cap: float = 0,
         has_gates: bool = False,
+        groups: int = 1,
     ) -> None: ...
     def experts(
         self,
@@ -162,6 +181,22 @@ class Program:
         gate: Epilogue,
         each: list[list[_Product]],
         routes: NDArray[np.int32],
+        output: _Floats,
+        weights: _Floats | None = None,
+        limit: float = 0,
+        adds: bool = True,
+    ) -> None: ...
+    def store(self, parts: _Parts, source: _Source) -> None: ...
+    def pool(self, op: Pooling, source: _Source, bias: _Floats | None, output: _Floats) -> None: ...
+    def choose(self, parts: _Parts, op: Indexer, source: _Source, output: _Floats) -> None: ...
+    def entry_attention(
+        self,
+        parts: _Parts,
+        op: EntryAttention,
+        sources: list[_Source],
+        budget: int,
+        run: int,
+        sinks: _Floats | None,
         output: _Floats,
     ) -> None: ...
     def attention(
@@ -185,20 +220,19 @@ class Program:
         parts: _Parts,
         channels: int,
         taps: _Floats,
+        bias: _Floats | None,
         silu: bool,
         cache: _Floats,
         group: int,
         layer: int,
         output: _Floats,
     ) -> None: ...
-    def delta_rule(
+    def recurrence(
         self,
         parts: _Parts,
-        key_heads: int,
-        key_dim: int,
-        value_dim: int,
-        rates: _Floats,
-        biases: _Floats,
+        op: Recurrence,
+        rates: _Floats | None,
+        biases: _Floats | None,
         cache: _Floats,
         group: int,
         layer: int,

@@ -10,15 +10,23 @@ from numpy.typing import NDArray
 
 from tokenmill import numerics
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import Backend, Batch, Pages, Results, SampledToken, SampleRequest
+from tokenmill.backends.interface import (
+    Backend,
+    Batch,
+    Pages,
+    Results,
+    SampledToken,
+    SampleRequest,
+    Span,
+)
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import GIVEN
 from tokenmill.backends.native.adapters import pack_adapter
 from tokenmill.backends.native.caches import NativeCache, block_bytes
 from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.program import NativeProgram, fused_norm, reads
-from tokenmill.backends.nodes import EmbedNode
-from tokenmill.backends.passes import Adapted, among, part, passes
+from tokenmill.backends.nodes import EmbedNode, MixerNode, ReaderNode
+from tokenmill.backends.passes import Adapted, among, part, passes, spans_of
 from tokenmill.weights.adapter import LoRAAdapter
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
@@ -36,7 +44,7 @@ class _Lowered(NamedTuple):
 class NativeBackend:
     """The `Backend` of the C++ kernels. It runs a model as two programs.
 
-    The body ends with the last layer that has a cache. The tail runs only for sampled rows.
+    The body ends with the last layer that writes a cache. The tail runs only for sampled rows.
     """
 
     runs_ahead = False
@@ -59,6 +67,7 @@ class NativeBackend:
         self._places: dict[int, int] = {}  # Of the rows that the tail's buffers hold.
         self._lowered = weakref.WeakKeyDictionary[LoRAAdapter, _Lowered]()
         self._adapted: Adapted = []
+        self._spans: list[Span] = []
 
     def trial_step(self) -> int:
         return 0
@@ -71,10 +80,10 @@ class NativeBackend:
         self._lower_onto(other._cache)
 
     def _lower_onto(self, cache: NativeCache) -> None:
-        nodes, self._cache = self._graph.nodes, cache
-        split = nodes.index(self._graph.mixers[-1]) + 1
-        body, tail = nodes[:split], nodes[split:]
+        tail, self._cache = self._graph.tail, cache
+        body = self._graph.nodes[: -len(tail)]
         self._carried = list(dict.fromkeys(x for node in tail for x in reads(node) if x in body))
+        self._tail_attends = any(isinstance(node, MixerNode | ReaderNode) for node in tail)
         program = partial(NativeProgram, machine=self._machine, cache=cache)
         self._new_body = partial(program, body, [], self._carried, rows=self._max_rows)
         outputs = [*reads(self._head), self._head]
@@ -92,9 +101,15 @@ class NativeBackend:
             for original, copy in zip(*views, strict=True):
                 copy[:] = original
         self._places, self._adapted, rows = {}, batch.adapted, len(batch.tokens)
+        if self._tail_attends:  # Before sampling, tables lose blocks, but nothing writes to those.
+            self._spans = [
+                span._replace(blocks=span.blocks.copy(), sliding=list(map(dict, span.sliding)))
+                for span in batch.spans
+            ]
         # A pass writes its program's first rows, so the last goes first, and moves out of the way.
         for some, adapter in reversed(passes(batch.adapted, rows, lambda one: one.replaced)):
             body, own = self._lower(adapter).body if adapter else self._body, part(batch, some)
+            body.prepare(own.tokens, own.spans)
             body.run(len(some), self._embed(body, own), own.spans, (), self._pairs(own.adapted))
             self._body.take(body, some)
         if batch.has_drafts and rows <= _SLICE_ROWS:  # Then the head's weights are read once.
@@ -129,7 +144,8 @@ class NativeBackend:
             sources = rows[some.start : some.stop]
             for node in self._carried:
                 tail.inputs[node][: len(some)] = self._body.buffers[node][sources]
-            tail.run(len(some), [], [], (), self._pairs(among(adapted, some)))
+            spans = spans_of(self._spans, sources) if self._tail_attends else []
+            tail.run(len(some), [], spans, (), self._pairs(among(adapted, some)))
             self._tail.take(tail, some)
         self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]

@@ -18,7 +18,10 @@ _SLABS_AHEAD, _BYTES_AHEAD = 4, 64 << 20
 
 
 class NativeCache:
-    """An array for each spec, of `counts[group]` blocks. KV has `bits`, and states are float32."""
+    """An array for each spec, of `counts[group]` blocks.
+
+    KV has `bits`, entries have 16, and states are float32.
+    """
 
     def __init__(self, layout: CacheLayout, counts: list[int], bits: int = 16) -> None:
         self.layout, self.bits = layout, bits
@@ -30,8 +33,8 @@ class NativeCache:
     def views(self, group: int, block: int) -> Iterator[Words]:
         """All that belongs to one block."""
         for spec in self.layout.specs(group):
-            words = self.arrays[spec]
-            yield words[block // SLAB, ..., block % SLAB, :] if spec.kind == "kv" else words[block]
+            words, in_slabs = self.arrays[spec], not spec.group.is_state
+            yield words[block // SLAB, ..., block % SLAB, :] if in_slabs else words[block]
 
     def touch(self, first: int) -> Iterator[None]:
         """Writes to the pages of group 0's next unused slabs, so that no prompt waits for them.
@@ -69,8 +72,11 @@ def _shape(spec: CacheSpec, layers: int, blocks: int, bits: int) -> tuple[int, .
             # Slabs keep a head's pages together, and still let the cache fill from one end.
             page = BLOCK_SIZE * (padded(dim) * bits // 32 + (bits == 8))
             return ceil_div(blocks, SLAB), layers, heads, 2, SLAB, page
+        case "entries", (width, every):
+            slots = ceil_div(BLOCK_SIZE, every)
+            return ceil_div(blocks, SLAB), layers, SLAB, slots * padded(width) // 2
         case "convolution", (channels,):
             return blocks, layers, BLOCK_SIZE * padded(channels)
-        case "delta", (_, heads, key_dim, value_dim):
-            return blocks, layers, heads * delta_floats(key_dim, value_dim)
+        case "delta", (_, heads, *sizes):
+            return blocks, layers, heads * delta_floats(*sizes)
     raise NotImplementedError(f"no native cache for {spec}")

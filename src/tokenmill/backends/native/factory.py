@@ -11,7 +11,12 @@ from tokenmill import host
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Encoder
 from tokenmill.backends.native import numa, paging
-from tokenmill.backends.native._kernels import ARITHMETIC_VERSION, MAX_HEAD_DIM, MAX_QUERY_ROWS
+from tokenmill.backends.native._kernels import (
+    ARITHMETIC_VERSION,
+    MAX_HEAD_DIM,
+    MAX_QUERY_FLOATS,
+    MAX_QUERY_ROWS,
+)
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.encoder import NativeEncoder
@@ -32,7 +37,7 @@ class NativeFactory:
     """The `BackendFactory` of the C++ kernels. Tensors with `codings` keep their integers."""
 
     def __init__(self, options: Options, graph: Graph, codings: Mapping[str, Coding]) -> None:
-        graph.check_heads(MAX_HEAD_DIM, MAX_QUERY_ROWS)
+        graph.check_heads(MAX_HEAD_DIM, MAX_QUERY_ROWS, MAX_QUERY_FLOATS)
         self._graph, self._threads = graph, options.threads or host.usable_cores()
         self._plan = plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
         used = (layout.coding for layout in layouts(self._plan))
@@ -128,7 +133,10 @@ class NativeFactory:
             return PackedWeights(self._plan, tensors, words, self._dtype), None
         whole = xxh3_128(digest + recipe.encode())
         packed = {f"{matrix.name}.weight" for layout in used for matrix in layout.matrices}
+        tables = self._graph.only([*self._graph.lookups]).tensor_shapes()
         for name in self._graph.tensor_shapes():
+            if name in tables:  # Too large to read here. The fingerprint has their files' hashes.
+                continue
             if name not in packed:
                 whole.update(all_floats(tensors[name]).data)
         return PackedWeights(self._plan, tensors, words, self._dtype), whole.hexdigest()

@@ -70,18 +70,20 @@ def plan_weights(
 ) -> WeightPlan:
     """With 16 `bits`, tensors keep their `codings`. Otherwise the embedding and head get 8.
 
-    Routers stay as they are: they are small, and their errors change which experts run.
+    So do grouped products, which have no calibration. Routers stay as they are: they are small,
+    and their errors change which experts run.
     """
-    routers = graph.routers
+    precise = graph.precise
     # Only a product can take its inputs in another order, so a table that has one is decoded.
     tables = {f"{node.table.name}.weight" for node in graph.nodes if isinstance(node, EmbedNode)}
     kept = {n: c for n, c in (codings or {}).items() if not (c.ordered and n in tables)}
 
     def place(node: Node, matrices: tuple[Matrix, ...], gated: bool = False) -> list[Layout]:
-        if bits == 16 or node in routers:
+        if bits == 16 or node in precise:
             return _as_stored(matrices, gated, kept if bits == 16 else {})
-        outer = isinstance(node, EmbedNode) or node is graph.nodes[-1]
-        return [Layout(matrices, gated, _rotated(8 if outer else bits, matrices[0]))]
+        is_grouped = isinstance(node, LinearNode) and node.groups > 1
+        wide = isinstance(node, EmbedNode) or node is graph.nodes[-1] or is_grouped
+        return [Layout(matrices, gated, _rotated(8 if wide else bits, matrices[0]))]
 
     plan: WeightPlan = {}
     for node in graph.nodes:
@@ -90,10 +92,10 @@ def plan_weights(
         elif isinstance(node, LinearNode):
             plan[node] = place(node, node.matrices, node.gated)
         elif isinstance(node, ExpertsNode):
-            inner = [place(node, (gate, up), True) for gate, up, _ in node.experts.each]
+            inner = [place(node, one.inputs, len(one.inputs) > 1) for one in node.experts.each]
             apart, plan[node] = any(len(own) > 1 for own in inner), []
-            for own, (gate, up, down) in zip(inner, node.experts.each, strict=True):
-                plan[node] += place(node, (gate,)) + place(node, (up,)) if apart else own
+            for own, (inputs, down) in zip(inner, node.experts.each, strict=True):
+                plan[node] += place(node, inputs[:1]) + place(node, inputs[1:]) if apart else own
                 plan[node] += place(node, (down,))
     return plan
 

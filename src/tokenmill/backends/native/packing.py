@@ -15,7 +15,7 @@ from tokenmill.backends.native.panels import Words as Words
 from tokenmill.backends.native.panels import write_codes
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import BF16, F16, Coding
-from tokenmill.weights.tensor import Tensors
+from tokenmill.weights.tensor import Tensors, all_floats
 
 
 class PackedWeights:
@@ -100,6 +100,9 @@ class PackedWeights:
         if not norm:
             return None
         return self.vector(f"{norm.name}.weight", norm.offset), norm.size, norm.epsilon
+
+    def floats(self, name: str) -> NDArray[np.float32]:
+        return np.array(all_floats(self.tensors[name]))
 
     def vector(self, name: str, offset: float = 0) -> NDArray[np.float32]:
         values = self.tensors[name].floats() + np.float32(offset)

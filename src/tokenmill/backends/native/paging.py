@@ -59,7 +59,7 @@ def fault_in(words: Words) -> None:
 
 def _experts(node: ExpertsNode, plan: WeightPlan) -> list[list[Layout]]:
     """Each expert's layouts, which are packed one after another."""
-    owners = {matrix: at for at, expert in enumerate(node.experts.each) for matrix in expert}
+    owners = {m: at for at, expert in enumerate(node.experts.each) for m in expert.matrices}
     runs = itertools.groupby(plan[node], lambda layout: owners[layout.matrices[0]])
     return [list(run) for _, run in runs]
 

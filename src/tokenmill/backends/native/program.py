@@ -1,13 +1,14 @@
 """Turns recorded nodes into a program that C++ replays in one call."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill import numerics
-from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Norm
+from tokenmill.backends.interface import Span
+from tokenmill.backends.layers import Norm
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import (
     MAX_GROUP,
@@ -20,18 +21,21 @@ from tokenmill.backends.native._kernels import (
 from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.layout import linear_layouts
 from tokenmill.backends.native.machine import padded, zeros
+from tokenmill.backends.native.mixers import add_mixer, add_reader
 from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.nodes import (
     EmbedNode,
     ExpertsNode,
     LinearNode,
+    LookupNode,
     MixerNode,
     Node,
     NormNode,
+    PositionsNode,
+    ReaderNode,
     RowNode,
 )
-from tokenmill.backends.row_ops import Parameter
-from tokenmill.weights.tensor import all_floats
+from tokenmill.backends.row_ops import Constants, Parameter
 
 Buffer = NDArray[np.float32]
 _PASS_COLUMNS = 1024  # At a time, in a row pass with no reduction. They stay in the nearest cache.
@@ -39,7 +43,7 @@ _PASS_COLUMNS = 1024  # At a time, in a row pass with no reduction. They stay in
 
 def fused_norm(node: Node) -> Norm | None:
     """A linear does the RMS norm that it reads."""
-    x = node.inputs[0] if isinstance(node, LinearNode) else None
+    x = node.inputs[0] if isinstance(node, LinearNode) and node.groups == 1 else None
     return x.norm if isinstance(x, NormNode) and not x.norm.centred and not x.residual else None
 
 
@@ -51,7 +55,7 @@ def reads(node: Node) -> list[Node]:
 def with_kernels(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     """All but the norms that only linears read."""
     wanted = {*outputs, *(x for node in nodes for x in reads(node))}
-    return [node for node in nodes if node in wanted]
+    return [node for node in nodes if node in wanted or not isinstance(node, NormNode)]
 
 
 class NativeProgram:
@@ -77,14 +81,19 @@ class NativeProgram:
         # Buffers are reused only at the same width, so that their padding stays zero.
         self._free: dict[int, list[Buffer]] = defaultdict(list)
         self.inputs = {node: self._buffer(node) for node in dict.fromkeys(inputs)}
-        self.buffers = dict(self.inputs)
+        self._hosted = {
+            x: self._buffer(x) for x in nodes if isinstance(x, PositionsNode | LookupNode)
+        }
+        self.buffers = self.inputs | self._hosted
+        self._indices = functools.cache(lambda columns: np.array(columns, np.int32))
         self.embedded: dict[Node, Buffer] = {}  # A row that is `GIVEN` is written here first.
         self.routes: dict[Node, NDArray[np.int32]] = {}  # [rows, chosen]
         self._numbers = {one: number for number, one in enumerate(linear_layouts(weights.plan))}
 
-        nodes = with_kernels(nodes, outputs)
-        depth = max((padded(x.width) for node in nodes for x in node.inputs), default=0)
-        self._operands = zeros(((rows + PANEL) * (depth + MAX_GROUP),), np.float32)
+        nodes = [node for node in with_kernels(nodes, outputs) if node not in self._hosted]
+        linears = (node for node in nodes if isinstance(node, LinearNode))
+        depth = max((padded(n.inputs[0].width) + n.groups * MAX_GROUP for n in linears), default=0)
+        self._operands = zeros(((rows + PANEL) * depth,), np.float32)
         last_reader = {x: node for node in nodes for x in reads(node) if x not in outputs}
         for node in nodes:
             spent = [x for x in dict.fromkeys(reads(node)) if last_reader.get(x) is node]
@@ -99,6 +108,19 @@ class NativeProgram:
             self._emit(node)
             for x in spent:
                 self._free[x.width].append(self.buffers.pop(x))
+
+    def prepare(self, tokens: list[int], spans: list[Span]) -> None:
+        """Before `run`: writes the rows that the host works out."""
+        for node, buffer in self._hosted.items():
+            if isinstance(node, LookupNode):
+                rows = node.lookup.read(self._weights.tensors, tokens, spans)
+                buffer[: len(rows), : node.width] = rows
+            else:
+                at = [
+                    i for span in spans for i in range(span.position, span.position + span.length)
+                ]
+                buffer[: len(at), 0] = at
+            buffer[: len(tokens), node.width :] = 0  # A later node may have left NaN there.
 
     def take(self, other: "NativeProgram", rows: range) -> None:
         """Puts the results of a program of the same nodes, or its own, in these rows."""
@@ -134,14 +156,11 @@ class NativeProgram:
             case RowNode():
                 self._row_pass(node, inputs, output)
             case MixerNode():
-                self._mixer(node, inputs, output)
-            case ExpertsNode(experts=experts):
-                products = list(map(weights.product, weights.plan[node]))
-                count = len(products) // len(experts.each)
-                each = [products[at : at + count] for at in range(0, len(products), count)]
-                routes = self.routes[node] = np.zeros((self._rows, experts.chosen), np.int32)
-                kinds = Weighting[experts.weighting], Epilogue[experts.gate]
-                self._native.experts(inputs[0], inputs[1], *kinds, each, routes, output)
+                add_mixer(self._native, node, weights, self._cache, inputs, output)
+            case ReaderNode():
+                add_reader(self._native, node, weights, self._cache, inputs, output)
+            case ExpertsNode():
+                self._experts(node, inputs, output)
             case _:
                 raise NotImplementedError(f"no native kernel for {type(node).__name__}")
 
@@ -163,43 +182,44 @@ class NativeProgram:
                 node.scale,
                 node.cap or 0,
                 has_gates=apart and index > 0,
+                groups=node.groups,
             )
             column += 0 if apart else layout.shape[0] * PANEL
+
+    def _experts(self, node: ExpertsNode, inputs: list[Buffer], output: Buffer) -> None:
+        experts, products = node.experts, [*map(self._weights.product, self._weights.plan[node])]
+        count = len(products) // len(experts.each)
+        self.routes[node] = np.zeros((self._rows, experts.chosen), np.int32)
+        self._native.experts(
+            inputs[0],
+            inputs[1],
+            Weighting[experts.weighting],
+            Epilogue[experts.gate],
+            [products[at : at + count] for at in range(0, len(products), count)],
+            self.routes[node],
+            output,
+            weights=inputs[2] if experts.weighting == "given" else None,
+            limit=experts.limit or 0,
+            adds=node.adds,
+        )
 
     def _row_pass(self, node: RowNode, inputs: list[Buffer], output: Buffer) -> None:
         lines = []
         for function, operands, number, source, columns in node.instructions:
             values, start, indices = None, 0, None
-            if isinstance(source, Parameter):  # Its columns are taken now. ZERO is the last.
-                values = np.append(self._floats(source.name), np.float32(0))[list(columns)][None]
+            if isinstance(source, Parameter | Constants):
+                own = (
+                    self._weights.floats(source.name) + np.float32(source.offset)
+                    if isinstance(source, Parameter)
+                    else source.values
+                )
+                # Its columns are taken now. ZERO is the last.
+                values = np.append(own, 0).astype(np.float32)[self._indices(columns)][None]
             elif source is not None and isinstance(columns, range):
                 values, start = inputs[source], columns.start
             elif source is not None:
-                values, indices = inputs[source], np.array(columns, np.int32)
+                values, indices = inputs[source], self._indices(columns)
             first, second, *_ = *operands, 0, 0
             lines.append((Function[function], first, second, number, values, start, indices))
         group = node.group or min(node.width, _PASS_COLUMNS)
         self._native.row_pass(lines, node.width, group, output)
-
-    def _mixer(self, node: MixerNode, inputs: list[Buffer], output: Buffer) -> None:
-        op, layout, array = node.op, self._cache.layout, self._cache.arrays[node.op.cache]
-        named = zip(node.parts.items(), inputs, strict=True)
-        parts = {name: (buffer, columns.start) for (name, columns), buffer in named}
-        place, states = (layout.number(op.cache), layout.index[node]), array.view(np.float32)
-        match op:
-            case Attention():
-                norms = self._weights.norm(op.query_norm), self._weights.norm(op.key_norm)
-                sinks, bits = self._floats(op.sinks) if op.sinks else None, self._cache.bits
-                self._native.attention(parts, op, *norms, sinks, bits, array, *place, output)
-            case Convolution():
-                taps = np.zeros((op.taps, padded(op.channels)), np.float32)
-                taps[:, : op.channels] = self._floats(f"{op.name}.weight").T
-                self._native.convolution(parts, op.channels, taps, op.silu, states, *place, output)
-            case DeltaRule():
-                rates = numerics.exp(self._floats(f"{op.name}.A_log")).astype(np.float32)
-                biases = self._floats(f"{op.name}.dt_bias")
-                sizes = op.key_heads, op.key_dim, op.value_dim
-                self._native.delta_rule(parts, *sizes, rates, biases, states, *place, output)
-
-    def _floats(self, name: str) -> Buffer:
-        return np.array(all_floats(self._weights.tensors[name]))

@@ -17,7 +17,8 @@ from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.program import Buffer, NativeProgram, fused_norm, reads, with_kernels
 from tokenmill.backends.native.resuming import Progress
 from tokenmill.backends.native.rounding import Activations, observe, round_matrix
-from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
+from tokenmill.backends.nodes import EmbedNode, ExpertsNode, Node
+from tokenmill.backends.ops import Ops
 from tokenmill.host import ceil_div
 from tokenmill.numerics import Doubles
 from tokenmill.weights.coding import BF16
@@ -69,7 +70,7 @@ class _Calibration:
         self._blocks = ceil_div(len(self._sequences[0]), BLOCK_SIZE)  # For each sequence.
         layout = graph.cache_layout(scratch=True)
         # A cache that later layers read must keep every sequence.
-        self._is_shared = any(mixer.cache_of for mixer in graph.mixers)
+        self._is_shared = bool(graph.entry_readers) or any(one.cache_of for one in graph.mixers)
         copies = len(self._sequences) if self._is_shared else 1
         self._cache = NativeCache(layout, layout.scratch_counts(copies * self._blocks))
         self._values: dict[Node, Buffer] = {}
@@ -81,9 +82,11 @@ class _Calibration:
             layouts = [one for one in self._weights.plan.get(node, []) if one.calibrated]
             if not all(map(self._progress.is_finished, layouts)):
                 self._round_node(node)
-            if node in last_reader:
+            if node is not nodes[-1]:
                 self._values[node] = self._forward(node)
-            self._values = {x: v for x, v in self._values.items() if last_reader[x] is not node}
+            self._values = {
+                x: v for x, v in self._values.items() if last_reader.get(x, x) is not node
+            }
         self._progress.save()
 
     def _round_node(self, node: Node) -> None:
@@ -120,15 +123,16 @@ class _Calibration:
         expert: list[_kernels._Product] = [(None, None, one, BF16, None) for one in (up, down)]
         x, output = np.zeros((2, rows, PANEL), np.float32)
         routes = np.zeros((rows, node.experts.chosen), np.int32)
-        kinds = Weighting[node.experts.weighting], Epilogue.swiglu
+        kinds = Weighting.chosen, Epilogue.swiglu
         program.experts(x, scores, *kinds, [expert] * len(node.experts.each), routes, output)
         program.run(rows, [], [])
         return routes
 
     def _gated(self, node: ExpertsNode, layout: Layout, x: Buffer) -> Buffer:
         """What an expert's last matrix reads."""
-        source = Node(node.width, ())
-        gated = LinearNode(layout.outputs // 2, (source,), layout.matrices, node.experts.gate)
+        ops, experts = Ops(), node.experts
+        source = ops.computed(ops.features(node.width))
+        gated = ops.computed(ops.expand(source, layout.matrices, experts.gate, experts.limit))
         if not len(x):
             return np.zeros((0, padded(gated.width)), np.float32)
         program = self._program(gated, [layout], len(x))
@@ -145,7 +149,9 @@ class _Calibration:
             for x, buffer in program.inputs.items():
                 buffer[:rows] = self._values[x][at : at + rows]
             blocks = list(range(first, first + ceil_div(rows, BLOCK_SIZE)))
-            program.run(rows, tokens, [self._cache.layout.scratch_span(rows, blocks)])
+            spans = [self._cache.layout.scratch_span(rows, blocks)]
+            program.prepare(tokens, spans)
+            program.run(rows, tokens, spans)
             output[at : at + rows] = program.buffers[node][:rows]
             at += rows
         return output

@@ -51,7 +51,7 @@ _SLICE_WEIGHTS = 1 << 24  # Are quantised at a time, which bounds the memory for
 
 def linear_bits(graph: Graph, bits: int) -> dict[LinearNode, int]:
     """The output head keeps at least 8. Routers keep 16: their errors change which experts run."""
-    least = {graph.nodes[-1]: 8} | dict.fromkeys(graph.routers, 16)
+    least = {graph.nodes[-1]: 8} | dict.fromkeys(graph.precise, 16)
     return {n: max(bits, least.get(n, 0)) for n in graph.nodes if isinstance(n, LinearNode)}
 
 

@@ -41,7 +41,7 @@ class TorchProgram:
     """Calls a kernel for each node. `kernels` is the module `kernels` or `reference`."""
 
     def __init__(self, graph: Graph, weights: DeviceWeights, kernels: ModuleType) -> None:
-        nodes, self._routers = graph.nodes, graph.routers
+        nodes, self._routers = graph.nodes, graph.precise
         self._nodes, self._weights, self._kernels = nodes, weights, kernels
         self._last_reader = {x: node for node in nodes for x in node.inputs}
         # A row pass rounds its result to 16 bits only for a matmul.

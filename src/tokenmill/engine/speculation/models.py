@@ -109,5 +109,5 @@ class ModelDrafter(SelfDrafter):
 
 def _unread(sequence: Sequence, draft: Draft) -> Span:
     if draft.proposed:
-        return sequence.span(len(sequence.tokens) + len(draft.proposed) - 1, 1)
+        return sequence.span(len(sequence.tokens) + len(draft.proposed) - 1, 1, draft.tokens[:-1])
     return sequence.span(sequence.computed, sequence.uncomputed)

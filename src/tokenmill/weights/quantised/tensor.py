@@ -57,6 +57,13 @@ class QuantisedTensor:
     def floats(self) -> Floats:
         return np.concatenate([rows.floats(self.form).ravel() for _, rows in self._stored()])
 
+    def gather(self, indices: NDArray[np.int64]) -> Floats:
+        rows = []
+        for first, place in (divmod(index, _ROWS_IN_A_WORD) for index in indices.tolist()):
+            some = slice(first * _ROWS_IN_A_WORD, min((first + 1) * _ROWS_IN_A_WORD, self.shape[0]))
+            rows.append(self.read(some).floats(self.form)[place])
+        return np.stack(rows)
+
     def codes(self) -> Iterator[tuple[int, Codes]]:
         for first, rows in self._stored():
             codes = rows if isinstance(rows, Codes) else self._coded(rows)

@@ -86,9 +86,11 @@ class Options:
         ["auto", *CACHE_BITS],
     )
     speculative: str = _option(
-        "auto", "What drafts tokens: auto, off, ngram, self or a smaller model."
+        "auto", "What drafts tokens: auto, off, ngram, self, mtp, a draft head or a smaller model."
     )
-    speculative_quantization: str = _option("int4", "The draft model's precision.", [*WEIGHT_BITS])
+    speculative_quantization: str = _option(
+        "int4", "A draft model's or head's precision.", [*WEIGHT_BITS]
+    )
     threads: int | None = _option(
         None, "Default: one for each usable physical core.", bounds=(1, 1024)
     )
@@ -144,7 +146,7 @@ class Options:
             if spec.choices and value not in spec.choices:
                 raise SetupError(f"{name} must be one of {', '.join(spec.choices)}, not {value!r}")
         if not (isinstance(self.speculative, str | os.PathLike) and self.speculative):
-            raise SetupError("speculative must be auto, off, ngram, self or a draft model")
+            raise SetupError("speculative must be auto, off, ngram, self, mtp or a draft model")
         hosts = self.allowed_media_hosts
         if not (isinstance(hosts, list | tuple) and all(isinstance(one, str) for one in hosts)):
             raise SetupError("allowed_media_hosts must be a list of host names")

@@ -1,6 +1,8 @@
 """A model's calls, recorded once. Its size and cost follow from them, with no weights at hand."""
 
 import copy
+import itertools
+import re
 from collections.abc import Collection, Hashable
 
 from tokenmill.backends.cache_groups import CacheLayout
@@ -8,6 +10,7 @@ from tokenmill.backends.layers import Attention, LongRope, Matrix
 from tokenmill.backends.nodes import (
     EmbedNode,
     ExpertsNode,
+    FeaturesNode,
     LinearNode,
     LookupNode,
     MixerNode,
@@ -20,6 +23,8 @@ from tokenmill.backends.ops import Model, Ops
 from tokenmill.errors import SetupError
 from tokenmill.weights.peft import Adaptable
 
+_LAYER = r"\w+\.(?:layers|h)\.({})\."  # Starts the names of a layer's tensors.
+
 
 class Graph:
     """A model's nodes, in the order in which they run."""
@@ -27,7 +32,23 @@ class Graph:
     def __init__(self, model: Model) -> None:
         ops = Ops()
         self.vocab_size = ops.computed(model.forward(ops)).width
-        self.nodes = ops.nodes
+        self.nodes, self._streams = ops.nodes, set(ops.streams)
+        self.taps: list[Node] = []  # The hidden states that a backend gives out, for a draft head.
+        self.borrowed: dict[Node, Node] = {}  # In a head: whose weights among the target's to use.
+
+    @property
+    def features(self) -> FeaturesNode | None:
+        return next((node for node in self.nodes if isinstance(node, FeaturesNode)), None)
+
+    @property
+    def owned(self) -> "Graph":
+        """Without the nodes whose weights are borrowed."""
+        return self.only([node for node in self.nodes if node not in self.borrowed])
+
+    @property
+    def layers(self) -> int:
+        matches = map(re.compile(_LAYER.format(r"\d+")).match, self.tensor_shapes())
+        return len({match[1] for match in matches if match})
 
     @property
     def products(self) -> list[Matrix]:
@@ -49,7 +70,7 @@ class Graph:
     @property
     def tail(self) -> list[Node]:
         """The nodes after the last that writes a cache. Only sampled rows need them."""
-        last = [node for node in self.mixers if not node.cache_of][-1]
+        last = ([node for node in self.mixers if not node.cache_of] or self.mixers)[-1]
         return self.nodes[self.nodes.index(last) + 1 :]
 
     @property
@@ -109,6 +130,21 @@ class Graph:
         part = copy.copy(self)
         part.nodes = nodes
         return part
+
+    def tapped(self, taps: list[Node]) -> "Graph":
+        graph = copy.copy(self)
+        graph.taps = taps
+        return graph
+
+    def stream_before(self, tensors: str) -> Node:
+        """The residual stream before any tensor is read whose name starts with this pattern."""
+        starts = re.compile(tensors).match
+        before = itertools.takewhile(lambda node: not any(map(starts, node.shapes())), self.nodes)
+        return [node for node in before if node in self._streams][-1]
+
+    def layer_input(self, layer: int) -> Node:
+        """One past the last layer, it is that layer's output."""
+        return self.stream_before(_LAYER.format(layer))
 
     def readers(self, tensors: Collection[str]) -> list[Node]:
         """The nodes that read any of these."""

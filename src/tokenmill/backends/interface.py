@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.weights.adapter import LoRAAdapter
+from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.tensor import Tensors
 
 BLOCK_SIZE = 16
 MAX_PRECEDING = 7  # The tokens before a span that an n-gram may reach.
+ABSENT_LOGIT = -1e4  # Of a token that a draft head's vocabulary lacks.
 Rows = NDArray[np.float32]
 Pages = NDArray[np.uint8]  # A row for each block, in the backend's own layout.
 
@@ -43,6 +45,7 @@ class Batch:
     has_drafts: bool = False  # If so, calls of `sample` may go on to ask for any row.
     adapted: list[tuple[range, LoRAAdapter]] = field(default_factory=list)  # In order of row.
     embeddings: list[tuple[int, Rows]] = field(default_factory=list)  # In place of tokens' own.
+    features: Rows | None = None  # For a draft head: a hidden state beside each token.
 
 
 @dataclass(slots=True)
@@ -115,7 +118,7 @@ class Backend(Protocol):
         """Makes its cache, with so many blocks in each group."""
 
     def share_cache(self, other: "Backend") -> None:
-        """Works on the cache of a backend of the same kind and model."""
+        """Works on the cache of a backend of the same kind: that of its model, or its target."""
 
     def touch_blocks(self, first: int) -> Iterator[None]:
         """Has the system map some unused blocks of group 0, from `first` on, a piece at a time."""
@@ -126,7 +129,7 @@ class Backend(Protocol):
         """Requests come in order of row."""
 
     def hidden(self, rows: Sequence[int]) -> Rows:
-        """What the output head reads, for rising rows of the last `forward`."""
+        """Its graph's `taps` side by side, for rising rows of the last `forward`."""
 
     def logits(self, rows: list[int]) -> Rows:
         """For measuring accuracy: those of up to 60 rising rows, valid until the next call."""
@@ -175,6 +178,11 @@ class BackendFactory(Protocol):
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> Backend:
         """Ids from `usable_ids` on are never drawn. `calibration` is ordinary text's tokens."""
+
+    def open_head(
+        self, tensors: Tensors, context: int, usable_ids: int, target: Backend, ids: TokenIds | None
+    ) -> Backend:
+        """A draft head, which borrows weights from its `target`. Its logits are those of `ids`."""
 
     def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
         """A step has up to `blocks`, and a sequence up to `context` rows."""

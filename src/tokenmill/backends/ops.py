@@ -42,6 +42,7 @@ class Ops:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.shared: dict[Hashable, Value] = {}  # For a model: what a layer leaves for later ones.
+        self.streams: list[Value] = []  # A model lists its residual stream here, for draft heads.
         self._computed: dict[Value, Node] = {}
         self._fused: set[Value] = set()  # The expressions that are part of some pass.
 

@@ -82,6 +82,8 @@ class Core:
         if planner:  # Drafters need the last step's tokens.
             self._in_flight.finish()
         started = time.perf_counter()
+        if planner:
+            planner.observe(self._verifier.computed_rows())
         scheduled = self._schedule()
         traced = self._trace and self._trace.step(scheduled, self._state_of)
         with traced or contextlib.nullcontext():
@@ -114,7 +116,7 @@ class Core:
         # The step before may just have ended some.
         rows = {sequence: own for sequence, own in rows.items() if sequence in self._state_of}
         self._collector.ran(rows, self._state_of)
-        self._verifier.kept_rows = rows
+        self._verifier.begin(rows)
         self._sample(rows)
         if not self._backend.runs_ahead or drafts or self._tracker.searches:
             self._in_flight.finish()

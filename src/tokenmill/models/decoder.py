@@ -107,7 +107,9 @@ class Decoder:
         if self.positions:
             x = ops.embed(self.positions, "position", residual=x)
         for stage in self.stages:
+            ops.streams.append(x)
             x = stage.forward(ops, x)
+        ops.streams.append(x)
         if self.norm:
             x = ops.norm(x, self.norm) if isinstance(self.norm, Norm) else self.norm(x)
         if not self.head:

@@ -4,21 +4,27 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE, Backend
 from tokenmill.engine.speculation.drafter import Drafter
+from tokenmill.engine.speculation.heads import AssistantDrafter, HeadDrafter
 from tokenmill.engine.speculation.models import ModelDrafter, SelfDrafter
 from tokenmill.engine.speculation.ngram import NgramDrafter
 from tokenmill.errors import SetupError
 from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
+from tokenmill.models.draft_heads.head import DraftHead
+from tokenmill.models.draft_heads.mtp import mtp_head
 from tokenmill.options import Options, format_size
 from tokenmill.startup.devices import backend_factory
+from tokenmill.startup.head_files import find_assistant, local_head, separate_head
 from tokenmill.startup.placement import Companions, Placement
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.coding import Coding
+from tokenmill.weights.draft_heads import token_ids
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.source import Source, open_source
 from tokenmill.weights.tensor import Tensors
@@ -29,31 +35,44 @@ _MAX_ROWS = 256  # In one pass of a drafter.
 _WORTH_A_COPY = 0.8  # One that is not this much smaller than the weights cannot pay.
 
 
+class Target(NamedTuple):
+    """The model that is drafted for, as it is placed without a drafter."""
+
+    source: Source
+    graph: Graph
+    place: Placement
+    context: int
+
+
 @dataclass
 class DraftModel:
-    """A model that drafts. Without a `source`, it is the target's own int4 copy."""
+    """A model or a head that drafts. Without a `source`, it is the target's own int4 copy."""
 
     name: str
     place: Placement
     graph: Graph
     context: int
     source: Source | None = None
+    head: DraftHead | None = None
+    tensors: Tensors | None = None  # If they have been read already.
+
+    @property
+    def has_own_cache(self) -> bool:
+        return bool(self.source) and not all(node.cache_of for node in self.graph.mixers)
 
 
-def choose_draft_model(
-    options: Options, target: Placement, graph: Graph, tokenizer: Tokenizer, context: int
-) -> DraftModel | None:
-    """Refuses what it can, before any weights download."""
-    name = os.fspath(options.speculative)
-    small = replace(options, max_num_batched_tokens=min(target.factory.max_rows, _MAX_ROWS))
+def choose_draft_model(options: Options, target: Target, tokenizer: Tokenizer) -> DraftModel | None:
+    """Refuses what it can, before any weights download. For `auto`, `own_head` comes first."""
+    name, small = os.fspath(options.speculative), _in_small_steps(options, target)
+    graph, context = target.graph, target.context
     if name in ("off", "ngram"):
         return None
-    if name == "auto" and target.disk_bytes:
+    if name == "auto" and target.place.disk_bytes:
         return None
     if name in ("auto", "self"):
         copy = replace(small, quantization="int4")
         size = backend_factory(copy, graph, {}).weight_bytes
-        if size <= _WORTH_A_COPY * target.factory.weight_bytes:
+        if size <= _WORTH_A_COPY * target.place.factory.weight_bytes:
             return DraftModel("its int4 copy", Placement(copy, graph, {}), graph, context)
         if name == "self":
             raise SetupError(
@@ -61,13 +80,19 @@ def choose_draft_model(
                 "already; use ngram or a smaller model"
             )
         return None
+    if name == "mtp":
+        if not (head := mtp_head(Config(target.source.config()), graph)):
+            raise _no_mtp(options)
+        return _placed(options, target, "its MTP layer", target.source, head)
 
     try:
-        source = open_source(name, None, options.download_dir)
+        source = local_head(name, options) or open_source(name, None, options.download_dir)
+        if head := separate_head(Config(source.config()), graph):
+            return _placed(options, target, name, source, head)
         model = build_model(Config(source.config()))
     except SetupError as error:
         raise SetupError(
-            f"--speculative is not auto, off, ngram or self, and as a draft model: {error}"
+            f"--speculative is not auto, off, ngram, self or mtp, and as a draft model: {error}"
         ) from error
     own, dummy = Graph(model), options.load_format == "dummy"
     vocabulary = Tokenizer(None if dummy and not source.has_tokenizer() else source)
@@ -82,6 +107,26 @@ def choose_draft_model(
     return DraftModel(name, place, own, min(context, model.context), source)
 
 
+def own_head(options: Options, target: Target) -> DraftModel | None:
+    """For `auto`, once the target's weights are here: its MTP layer or its assistant.
+
+    It downloads nothing, and a head that cannot be used does not stop the start.
+    """
+    if options.load_format == "dummy" or target.place.disk_bytes:
+        return None
+    name, source, config = "its MTP layer", target.source, Config(target.source.config())
+    try:
+        head = mtp_head(config, target.graph)
+        if found := find_assistant(options, config):
+            name, source = found
+            head = separate_head(Config(source.config()), target.graph)
+        if head and (tensors := _head_tensors(source, head, target.graph)):
+            return replace(_placed(options, target, name, source, head), tensors=tensors)
+    except SetupError as error:
+        logger.warning(f"{name} cannot draft: {error}")
+    return None
+
+
 def share_memory(
     options: Options,
     target: Placement,
@@ -91,8 +136,9 @@ def share_memory(
 ) -> Placement | None:
     """The target's place beside the drafter. None where `auto` would cramp the target."""
     weights = model.place.factory.weight_bytes
-    cache = model.place.cache if model.source else CacheSizes()
+    cache = model.place.cache if model.has_own_cache else CacheSizes()
     companions = Companions(weights, cache, target.companions.encoder_bytes)
+    graph = graph.tapped(model.head.target_taps) if model.head else graph
     try:
         place = Placement(options, graph, codings, companions)
     except SetupError:
@@ -114,6 +160,20 @@ def copy_is_ready(copy: DraftModel, tensors: Tensors, calibration: list[int]) ->
     return bool(ready)
 
 
+def draft_tensors(options: Options, model: DraftModel, target: Graph, tensors: Tensors) -> Tensors:
+    """Downloads them. `tensors` are the target's."""
+    shapes = model.graph.owned.tensor_shapes()
+    if model.tensors or not model.source:
+        return model.tensors or tensors
+    if options.load_format == "dummy":
+        return random_checkpoint(shapes)
+    if not model.head:
+        return model.source.tensors(shapes)
+    if not (found := _head_tensors(model.source, model.head, target)):
+        raise _no_mtp(options)
+    return found
+
+
 def open_drafters(
     options: Options,
     model: DraftModel | None,
@@ -123,20 +183,51 @@ def open_drafters(
     usable_ids: int,
     calibration: list[int],
 ) -> list[Drafter]:
-    """The cheapest first."""
+    """The cheapest first. `tensors` are the model's `draft_tensors`."""
     drafters: list[Drafter] = [NgramDrafter()] if options.speculative in ("auto", "ngram") else []
     if not model:
         return drafters
     factory, cache = model.place.factory, model.place.cache
-    if model.source:
-        shapes, dummy = model.graph.tensor_shapes(), options.load_format == "dummy"
-        tensors = random_checkpoint(shapes) if dummy else model.source.tensors(shapes)
-    backend, rows = factory.open(tensors, model.context, usable_ids, calibration), factory.max_rows
-    if model.source:
+    if model.head:
+        ids = token_ids(tensors, model.graph.vocab_size, model.head.vocabulary)
+        backend = factory.open_head(tensors, model.context, usable_ids, target, ids)
+    else:
+        backend = factory.open(tensors, model.context, usable_ids, calibration)
+    rows, features = factory.max_rows, model.graph.features
+    if model.has_own_cache:
         backend.allocate(cache.counts(blocks))
-        drafters.append(ModelDrafter(backend, rows, cache.manager(blocks), model.context))
+        own = cache.manager(blocks), model.context
+        drafters.append(
+            HeadDrafter(backend, target, rows, features.width, *own)
+            if features
+            else ModelDrafter(backend, rows, *own)
+        )
     else:
         backend.share_cache(target)
-        drafters.append(SelfDrafter(backend, rows))
+        drafters.append(
+            AssistantDrafter(backend, target, rows, features.width)
+            if features
+            else SelfDrafter(backend, rows)
+        )
     logger.info(f"{model.name} drafts, in {format_size(factory.weight_bytes)}")
     return drafters
+
+
+def _in_small_steps(options: Options, target: Target) -> Options:
+    return replace(options, max_num_batched_tokens=min(target.place.factory.max_rows, _MAX_ROWS))
+
+
+def _placed(
+    options: Options, target: Target, name: str, source: Source, head: DraftHead
+) -> DraftModel:
+    own = replace(_in_small_steps(options, target), quantization=options.speculative_quantization)
+    place = Placement(own, head.graph, {})
+    return DraftModel(name, place, head.graph, min(target.context, head.context), source, head)
+
+
+def _head_tensors(source: Source, head: DraftHead, target: Graph) -> Tensors:
+    return source.head_tensors(head.kind, head.graph.owned.tensor_shapes(), target.layers)
+
+
+def _no_mtp(options: Options) -> SetupError:
+    return SetupError(f"{options.model} has no MTP layer; leave --speculative out")

@@ -30,9 +30,12 @@ from tokenmill.sampling.finish import Limits
 from tokenmill.startup.best_fit import Footprint, choose_gguf, choose_precision, useful_cache_bytes
 from tokenmill.startup.devices import backend_factory, choose_device
 from tokenmill.startup.drafting import (
+    Target,
     choose_draft_model,
     copy_is_ready,
+    draft_tensors,
     open_drafters,
+    own_head,
     share_memory,
 )
 from tokenmill.startup.placement import Companions, Placement
@@ -190,7 +193,8 @@ class GeneratorPlan:
         )
         chat_format, defaults, limits = self._text(transient=bool(turns))
         tokenizer, vocabulary = chat_format.tokenizer, limits.vocabulary
-        draft = choose_draft_model(options, place, graph, tokenizer, context)
+        target = Target(self._source, graph, place, context)
+        draft = choose_draft_model(options, target, tokenizer)
         shared = draft and share_memory(options, place, graph, self.codings, draft)
 
         trace = Trace(options.trace) if options.trace else None
@@ -198,20 +202,22 @@ class GeneratorPlan:
         files = WeightsHash(tensors)
         tiles = vision_encoder.open(tensors) if vision_encoder else None
         calibration = calibration_tokens(tokenizer, graph.vocab_size)
-        if (
-            draft
-            and shared
-            and (options.speculative != "auto" or copy_is_ready(draft, tensors, calibration))
-        ):
-            place = shared
-        else:
-            draft = None
+        if options.speculative == "auto":
+            head = own_head(options, target)
+            if beside := head and share_memory(options, place, graph, self.codings, head):
+                draft, shared = head, beside
+            elif not (draft and shared and copy_is_ready(draft, tensors, calibration)):
+                draft = shared = None
+        place, drafting = (
+            shared or place,
+            draft_tensors(options, draft, graph, tensors) if draft else {},
+        )
         # A GPU's trial step measures the whole device, so no other model may step meanwhile.
         with turns.take() if turns and options.device != "cpu" else contextlib.nullcontext():
             backend = place.open(tensors, context, vocabulary, calibration)
             factory, blocks, digest = place.factory, place.blocks, backend.digest
             drafters = open_drafters(
-                options, draft, backend, blocks, tensors, vocabulary, calibration
+                options, draft, backend, blocks, drafting, vocabulary, calibration
             )
         if (cached := blocks * BLOCK_SIZE) < context:
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")

@@ -35,9 +35,7 @@ class ReplyPlanner(DraftPlanner):
     def due(self) -> bool:
         return True
 
-    def propose(
-        self, states: dict[Sequence, RequestState], last_rows: dict[Sequence, range]
-    ) -> dict[Sequence, list[int]]:
+    def propose(self, states: dict[Sequence, RequestState]) -> dict[Sequence, list[int]]:
         drafts, left = {}, self._max_rows - sum(sequence.uncomputed for sequence in states)
         for sequence, state in states.items():
             choice = state.choices[sequence.rank.choice]

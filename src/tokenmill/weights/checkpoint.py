@@ -11,6 +11,7 @@ import numpy as np
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Coding
+from tokenmill.weights.draft_heads import take_offsets
 from tokenmill.weights.latents import as_stored, split_latents
 from tokenmill.weights.mlx import undo_mlx
 from tokenmill.weights.names import Names, is_spare, module_of
@@ -41,6 +42,12 @@ def check_headers(headers: Iterable[Header], folder: Path, shapes: Shapes) -> No
     """Refuses a missing, extra or misshapen tensor. The files need not be here."""
     config = read_folder_config(folder)
     _matched(_renamed(headers, config, shapes), config, shapes, folder)
+
+
+def open_head(header: Header, folder: Path, shapes: Shapes) -> Tensors:
+    """A draft head's tensors, from its `head_header`."""
+    config, offsets = read_folder_config(folder), take_offsets(header)
+    return {**_matched(_renamed([header], config, shapes), config, shapes, folder), **offsets}
 
 
 def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Path) -> Tensors:

@@ -11,8 +11,9 @@ import tokenizers
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.weights import shards, snapshot
-from tokenmill.weights.checkpoint import check_headers, open_checkpoint, read_codings
+from tokenmill.weights.checkpoint import check_headers, open_checkpoint, open_head, read_codings
 from tokenmill.weights.coding import Coding
+from tokenmill.weights.draft_heads import HeadKind, head_header
 from tokenmill.weights.files import list_files, parse_json, read_json, read_text
 from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.hub import Repository
@@ -104,6 +105,13 @@ class ModelFolder:
                 check_headers(self._headers(), self.folder, shapes)
             self.origin.download([file.name for file in files])
         return open_checkpoint(self.folder, shapes, files)
+
+    def head_tensors(self, kind: HeadKind, shapes: Shapes, layers: int) -> Tensors:
+        files = self._weight_files()
+        if self.origin and (absent := [file.name for file in files if not file.exists()]):
+            self.origin.download(absent)
+        header = head_header(map(shards.read_weights, files), kind, shapes, layers)
+        return open_head(header, self.folder, shapes) if header else {}
 
     def _weight_files(self) -> list[Path]:
         return shards.weight_files(self.folder, self.offered if self.origin else None)

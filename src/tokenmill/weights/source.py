@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import tokenizers
 
 from tokenmill.weights.coding import Coding
+from tokenmill.weights.draft_heads import HeadKind
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.gguf.download import GgufFile, cached_ggufs, fetch_gguf, list_ggufs
 from tokenmill.weights.gguf.model import GgufModel
@@ -44,6 +45,9 @@ class Source(Protocol):
 
     def tensors(self, shapes: Shapes) -> Tensors:
         """The model's tensors, which must be those in `shapes`."""
+
+    def head_tensors(self, kind: HeadKind, shapes: Shapes, layers: int) -> Tensors:
+        """Likewise a draft head's, for a target of so many layers. Empty if the files have none."""
 
 
 def open_source(

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill import numerics
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import (
+    ABSENT_LOGIT,
     Backend,
     Batch,
     Pages,
@@ -23,11 +23,13 @@ from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import GIVEN
 from tokenmill.backends.native.adapters import pack_adapter
 from tokenmill.backends.native.caches import NativeCache, block_bytes
+from tokenmill.backends.native.machine import padded
 from tokenmill.backends.native.packing import PackedWeights
-from tokenmill.backends.native.program import NativeProgram, fused_norm, reads
+from tokenmill.backends.native.program import NativeProgram, reads
 from tokenmill.backends.nodes import EmbedNode, MixerNode, ReaderNode
 from tokenmill.backends.passes import Adapted, among, part, passes, spans_of
 from tokenmill.weights.adapter import LoRAAdapter
+from tokenmill.weights.draft_heads import TokenIds
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
 _SLICE_ROWS = 60
@@ -68,6 +70,13 @@ class NativeBackend:
         self._lowered = weakref.WeakKeyDictionary[LoRAAdapter, _Lowered]()
         self._adapted: Adapted = []
         self._spans: list[Span] = []
+        self._ids: TokenIds | None = None  # Of a draft head's logits.
+
+    def serve(self, target: Backend, ids: TokenIds | None) -> None:
+        """Makes it a draft head, before it has a cache."""
+        assert isinstance(target, NativeBackend)
+        self._weights.borrow(self._graph.borrowed, target._weights)
+        self._ids, self._vocabulary = ids, target._vocabulary
 
     def trial_step(self) -> int:
         return 0
@@ -80,17 +89,26 @@ class NativeBackend:
         self._lower_onto(other._cache)
 
     def _lower_onto(self, cache: NativeCache) -> None:
-        tail, self._cache = self._graph.tail, cache
-        body = self._graph.nodes[: -len(tail)]
-        self._carried = list(dict.fromkeys(x for node in tail for x in reads(node) if x in body))
+        tail, taps, self._cache = self._graph.tail, self._graph.taps, cache
+        self._features = [node] if (node := self._graph.features) else []
+        body = [node for node in self._graph.nodes[: -len(tail)] if node not in self._features]
+        wanted = [*(x for node in tail for x in reads(node)), *taps]
+        self._carried = list(dict.fromkeys(x for x in wanted if x in body))
         self._tail_attends = any(isinstance(node, MixerNode | ReaderNode) for node in tail)
         program = partial(NativeProgram, machine=self._machine, cache=cache)
-        self._new_body = partial(program, body, [], self._carried, rows=self._max_rows)
-        outputs = [*reads(self._head), self._head]
+        self._new_body = partial(program, body, self._features, self._carried, rows=self._max_rows)
+        outputs = [*taps, self._head]
         self._new_tail = partial(program, tail, self._carried, outputs, rows=_SLICE_ROWS)
         self._body = self._new_body(weights=self._weights)
         self._tail = self._new_tail(weights=self._weights)
         self._logits = self._tail.buffers[self._head]
+        if self._ids is not None:
+            shape = _SLICE_ROWS, padded(self._vocabulary[0])
+            self._logits = np.full(shape, ABSENT_LOGIT, np.float32)
+        if taps:
+            end = max((tail.index(tap) + 1 for tap in taps if tap in tail), default=0)
+            nodes = tail[:end], self._carried, taps
+            self._to_taps = program(*nodes, weights=self._weights, rows=_SLICE_ROWS)
 
     def touch_blocks(self, first: int) -> Iterator[None]:
         return self._cache.touch(first)
@@ -106,6 +124,9 @@ class NativeBackend:
                 span._replace(blocks=span.blocks.copy(), sliding=list(map(dict, span.sliding)))
                 for span in batch.spans
             ]
+        if batch.features is not None:
+            [(node, buffer)] = self._body.inputs.items()
+            buffer[:rows, : node.width], buffer[:rows, node.width :] = batch.features, 0
         # A pass writes its program's first rows, so the last goes first, and moves out of the way.
         for some, adapter in reversed(passes(batch.adapted, rows, lambda one: one.replaced)):
             body, own = self._lower(adapter).body if adapter else self._body, part(batch, some)
@@ -128,25 +149,30 @@ class NativeBackend:
         ]
 
     def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        [node] = reads(self._head)
-        stream = self._tail.buffers[node][:, : node.width]
-        parts = [stream[[self._places[row] for row in some]] for some in self._slices(list(rows))]
-        x = np.concatenate([stream[:0], *parts])
-        if norm := self._weights.norm(fused_norm(self._head)):
-            weight, size, epsilon = norm
-            x *= weight[:size] / np.sqrt(numerics.mean(np.square(x))[:, None] + epsilon)
-        return x
+        """For rows with no logits, the tail runs as far as the taps, and without adapters."""
+
+        def taps(program: NativeProgram, places: Sequence[int]) -> NDArray[np.float32]:
+            return np.hstack(
+                [program.buffers[tap][places, : tap.width] for tap in self._graph.taps]
+            )
+
+        if self._places.keys() >= set(rows):
+            return taps(self._tail, [self._places[row] for row in rows])
+        parts = []
+        for some in (list(rows[at : at + _SLICE_ROWS]) for at in range(0, len(rows), _SLICE_ROWS)):
+            self._run_tail(self._to_taps, some, [])
+            parts.append(taps(self._to_taps, range(len(some))))
+        return np.concatenate(parts)
 
     def logits(self, rows: list[int]) -> NDArray[np.float32]:
         adapted = among(self._adapted, rows)
         for some, adapter in reversed(passes(adapted, len(rows), lambda a: a.head or a.replaced)):
             tail = self._lower(adapter).tail if adapter else self._tail
-            sources = rows[some.start : some.stop]
-            for node in self._carried:
-                tail.inputs[node][: len(some)] = self._body.buffers[node][sources]
-            spans = spans_of(self._spans, sources) if self._tail_attends else []
-            tail.run(len(some), [], spans, (), self._pairs(among(adapted, some)))
+            self._run_tail(tail, rows[some.start : some.stop], among(adapted, some))
             self._tail.take(tail, some)
+        if self._ids is not None:
+            own = self._tail.buffers[self._head]
+            self._logits[: len(rows), self._ids] = own[: len(rows), : len(self._ids)]
         self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]
 
@@ -159,6 +185,12 @@ class NativeBackend:
     def write_blocks(self, group: int, blocks: list[int], pages: Pages) -> None:
         for view, place in self._cache.views_in(group, blocks, pages):
             view[:] = place
+
+    def _run_tail(self, tail: NativeProgram, rows: list[int], adapted: Adapted) -> None:
+        for node in self._carried:
+            tail.inputs[node][: len(rows)] = self._body.buffers[node][rows]
+        spans = spans_of(self._spans, rows) if self._tail_attends else []
+        tail.run(len(rows), [], spans, (), self._pairs(adapted))
 
     def _routes(self, row: int) -> list[list[int]]:
         body, tail, place = self._body.routes, self._tail.routes, self._places[row]

@@ -27,6 +27,7 @@ from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import NotCached, cached
 from tokenmill.options import WEIGHT_BITS, Options, format_size
 from tokenmill.weights.coding import BF16, Coding
+from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.quantised.tensor import QuantisedTensor
 from tokenmill.weights.tensor import Tensors, all_floats
 
@@ -39,7 +40,7 @@ class NativeFactory:
     def __init__(self, options: Options, graph: Graph, codings: Mapping[str, Coding]) -> None:
         graph.check_heads(MAX_HEAD_DIM, MAX_QUERY_ROWS, MAX_QUERY_FLOATS)
         self._graph, self._threads = graph, options.threads or host.usable_cores()
-        self._plan = plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
+        self._plan = plan_weights(graph.owned, WEIGHT_BITS[options.quantization], codings)
         used = (layout.coding for layout in layouts(self._plan))
         self._narrowest, self._dtype = min(used, key=lambda c: c.bits, default=BF16), options.dtype
         self._cache_bits = options.cache_bits(self._narrowest.bits)
@@ -77,7 +78,7 @@ class NativeFactory:
 
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
-    ) -> Backend:
+    ) -> NativeBackend:
         machine = open_machine(self._threads)
         weights, digest = self._loaded or self._load(tensors, calibration, may_build=True)
         if self._resident is None:
@@ -92,6 +93,13 @@ class NativeFactory:
                 logger.warning(f"the weights cannot move to their threads' NUMA nodes: {error}")
         sizes = self.max_rows, usable_ids, self._cache_bits
         return NativeBackend(self._graph, weights, digest, machine, *sizes)
+
+    def open_head(
+        self, tensors: Tensors, context: int, usable_ids: int, target: Backend, ids: TokenIds | None
+    ) -> Backend:
+        head = self.open(tensors, context, usable_ids, [])  # Text alone cannot calibrate it.
+        head.serve(target, ids)
+        return head
 
     def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
         weights = self._build(tensors, [])
@@ -123,6 +131,7 @@ class NativeFactory:
         variant = (
             f"int{self._narrowest.bits}-{self.kernels}" if self._narrowest.rotated else "stored"
         )
+        variant += "-head" * bool(self._graph.features)  # It may share the target's files.
         schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
         recipe = repr(
             (used, self._dtype, self._graph.nodes, calibration, sorted(map(repr, schemes)))
@@ -134,7 +143,7 @@ class NativeFactory:
         whole = xxh3_128(digest + recipe.encode())
         packed = {f"{matrix.name}.weight" for layout in used for matrix in layout.matrices}
         tables = self._graph.only([*self._graph.lookups]).tensor_shapes()
-        for name in self._graph.tensor_shapes():
+        for name in self._graph.owned.tensor_shapes():
             if name in tables:  # Too large to read here. The fingerprint has their files' hashes.
                 continue
             if name not in packed:

@@ -75,4 +75,4 @@ def _parts(node: MixerNode | ReaderNode, inputs: list[Rows]) -> dict[str, tuple[
 def _place(node: MixerNode, cache: NativeCache) -> tuple[NDArray[np.uint32], int, int]:
     """Its spec's array, its cache group, and its layer in the array."""
     spec = node.op.cache
-    return cache.arrays[spec], cache.layout.number(spec), cache.layout.index[node]
+    return cache.arrays[spec], cache.layout.number(spec), cache.layout.index[node.cache_of or node]

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, laid out as the kernels read them."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from tokenmill.backends.native.layout import Layout, WeightPlan, layouts, plan_w
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.native.panels import Words as Words
 from tokenmill.backends.native.panels import write_codes
+from tokenmill.backends.nodes import Node
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import BF16, F16, Coding
 from tokenmill.weights.tensor import Tensors, all_floats
@@ -82,6 +84,16 @@ class PackedWeights:
         view.plan, view.panels = self.plan | view.plan, self.panels | view.panels
         view.input_scales, view._orders, view.pager = self.input_scales, self._orders, self.pager
         return view
+
+    def borrow(self, nodes: Mapping[Node, Node], other: "PackedWeights") -> None:
+        """Gives each of the `nodes` the very panels that its partner has in `other`."""
+        for own, theirs in nodes.items():
+            self.plan = self.plan | {own: other.plan[theirs]}
+            self.tensors = {**self.tensors, **{name: other.tensors[name] for name in own.shapes()}}
+            for layout in other.plan[theirs]:
+                self.panels[layout] = other.panels[layout]
+                if layout in other._orders:
+                    self._orders[layout] = other._orders[layout]
 
     def product(self, layout: Layout) -> "_kernels._Product":
         inputs = self.input_scales.get(layout), self._orders.get(layout)

@@ -34,13 +34,16 @@ _TOY_WIDTH, _TOY_TOKENS = 256, 1024
 def quantise(
     graph: Graph, weights: PackedWeights, machine: _kernels.Machine, calibration: list[int]
 ) -> None:
-    """Fills `weights`, or what an interrupted call left. For 4 bits, the tokens calibrate them."""
+    """Fills `weights`, or what an interrupted call left. Any tokens calibrate those of 4 bits."""
     for layout, panels in weights.panels.items():
         if not layout.coding.rotated:
             weights.pack_layout(layout, machine)
         elif not layout.calibrated:
             machine.quantise(_in_bf16(layout, weights, machine), None, layout.coding, panels)
-    if weights.input_scales:
+        elif not calibration:
+            (scales := weights.input_scales[layout])[:] = 1
+            machine.quantise(_in_bf16(layout, weights, machine), scales, layout.coding, panels)
+    if weights.input_scales and calibration:
         _Calibration(graph, weights, machine, calibration).run()
 
 

@@ -1,11 +1,8 @@
 """What a drafter is asked, and what it answers. A bad draft costs time, and changes no output."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.engine.interface import Request
 from tokenmill.engine.sequence import Sequence
@@ -25,8 +22,6 @@ class Draft:
     sequence: Sequence  # It has blocks for one draft token more.
     request: Request
     sampling: SamplingState
-    # What the target's output head read, for each token that the last step computed and kept.
-    hidden: Callable[[], NDArray[np.float32]]
     room: int  # The most draft tokens that it may have.
     proposed: list[DraftToken] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # That each is accepted, and all before it.
@@ -42,6 +37,12 @@ class Draft:
 
 class Drafter(Hashable, Protocol):
     """A source of draft tokens."""
+
+    def observe(self, computed: dict[Sequence, range]) -> None:
+        """The rows that the last step computed and kept, while the target has their hidden states.
+
+        A step after which the planner has paused goes unobserved.
+        """
 
     def propose(self, drafts: list[Draft]) -> list[list[DraftToken]]:
         """How each draft goes on. An empty answer ends it."""

@@ -19,6 +19,9 @@ class SelfDrafter:
     def __init__(self, backend: Backend, max_rows: int) -> None:
         self._backend, self._max_rows = backend, max_rows
 
+    def observe(self, computed: dict[Sequence, range]) -> None:
+        pass
+
     def propose(self, drafts: list[Draft]) -> list[list[DraftToken]]:
         batch, rows = Batch([], [], []), dict[Draft, int]()
         for draft in drafts:
@@ -33,21 +36,8 @@ class SelfDrafter:
         if not batch.spans:
             return [[] for _ in drafts]
         self._backend.forward(batch)
-        # Only now, since masks are made in the meantime.
-        requests = [
-            SampleRequest(row, draft.sampling.draw_after(draft.tokens), 0)
-            for draft, row in rows.items()
-        ]
-        drawn = dict(zip(rows, self._backend.sample(requests)(), strict=True))
-
-        def proposed(draft: Draft) -> list[DraftToken]:
-            if not (sampled := drawn.get(draft)):
-                return []
-            grade = min(int(math.exp(sampled.logprob) * _GRADES), _GRADES - 1)
-            greedy = not draft.request.params.temperature
-            return [DraftToken(sampled.token, (greedy, grade), 0.55 + 0.1 * grade)]
-
-        return list(map(proposed, drafts))
+        drawn = draw_tokens(self._backend, rows)  # Only now, since masks are made in the meantime.
+        return [drawn.get(draft, []) for draft in drafts]
 
     def forget(self, sequence: Sequence) -> None:
         pass
@@ -105,6 +95,21 @@ class ModelDrafter(SelfDrafter):
         came_true = agreeing(self._read[shadow], shadow.tokens[shadow.computed : -1])
         shadow.advance(came_true, self._cache)
         self._read[shadow] = []
+
+
+def draw_tokens(backend: Backend, rows: dict[Draft, int]) -> dict[Draft, list[DraftToken]]:
+    """One more token for each draft, from its row of the drafter's last `forward`."""
+    requests = [
+        SampleRequest(row, draft.sampling.draw_after(draft.tokens), 0)
+        for draft, row in rows.items()
+    ]
+    drawn = {}
+    for draft, sampled in zip(rows, backend.sample(requests)(), strict=True):
+        if sampled:
+            grade = min(int(math.exp(sampled.logprob) * _GRADES), _GRADES - 1)
+            greedy = not draft.request.params.temperature
+            drawn[draft] = [DraftToken(sampled.token, (greedy, grade), 0.55 + 0.1 * grade)]
+    return drawn
 
 
 def _unread(sequence: Sequence, draft: Draft) -> Span:

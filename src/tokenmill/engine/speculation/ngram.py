@@ -31,6 +31,9 @@ class NgramDrafter:
         self._texts: dict[Sequence, _Texts] = {}
         self._recent: collections.OrderedDict[bytes | None, str] = collections.OrderedDict()
 
+    def observe(self, computed: dict[Sequence, range]) -> None:
+        pass
+
     def propose(self, drafts: list[Draft]) -> list[list[DraftToken]]:
         return list(map(self._propose, drafts))
 

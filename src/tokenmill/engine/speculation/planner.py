@@ -7,7 +7,6 @@ import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from functools import partial
 
 from tokenmill.backends.interface import Backend
 from tokenmill.engine.request_state import RequestState
@@ -76,9 +75,11 @@ class DraftPlanner:
         """After a step with no drafts. Only steps that run ahead show what such steps cost."""
         self._paused = max(_PAUSE * self._target.runs_ahead, sequences // _IDLE_LOOKS)
 
-    def propose(
-        self, states: dict[Sequence, RequestState], last_rows: dict[Sequence, range]
-    ) -> dict[Sequence, list[int]]:
+    def observe(self, computed: dict[Sequence, range]) -> None:
+        for drafter in self._drafters:
+            drafter.observe(computed)
+
+    def propose(self, states: dict[Sequence, RequestState]) -> dict[Sequence, list[int]]:
         """For a step in which these sequences draw. They get blocks for their draft tokens."""
         rows = sum(sequence.uncomputed for sequence in states)
         spent, best = 0.0, dict[Sequence, Draft]()
@@ -92,7 +93,7 @@ class DraftPlanner:
             return {}
         for drafter in self._drafters:
             going = [
-                self._begin(drafter, sequence, state, last_rows.get(sequence, range(0)))
+                self._begin(drafter, sequence, state)
                 for sequence, state in states.items()
                 if sequence not in best or best[sequence].chances[0] < _GOOD_ENOUGH
             ]
@@ -135,16 +136,14 @@ class DraftPlanner:
                 break
         return best
 
-    def _begin(
-        self, drafter: Drafter, sequence: Sequence, state: RequestState, last_rows: range
-    ) -> Draft:
+    def _begin(self, drafter: Drafter, sequence: Sequence, state: RequestState) -> Draft:
         choice, history = state.choices[sequence.rank.choice], self._histories[sequence]
-        sampling, hidden = choice.sampling, partial(self._target.hidden, last_rows)
+        sampling = choice.sampling
         # Its sampling state may be in use on another thread, or too costly for each draft token.
         barred = choice.end or not sampling.knows_forced or sampling.listed > _MOST_LISTED
         room = 0 if barred else min(MOST_DRAFT_TOKENS, sampling.tokens_left - 1)
         room = min(room, sequence.room(self._cache))
-        draft = history.drafts[drafter] = Draft(sequence, state.request, sampling, hidden, room)
+        draft = history.drafts[drafter] = Draft(sequence, state.request, sampling, room)
         return draft
 
     def _may_grow(self, draft: Draft) -> bool:

@@ -21,7 +21,21 @@ class Verifier:
 
     def __init__(self, state_of: Mapping[Sequence, RequestState], totals: Stats) -> None:
         self._state_of, self._totals = state_of, totals
-        self.kept_rows: dict[Sequence, range] = {}  # Of the last step, without rejected drafts.
+        self._kept_rows: dict[Sequence, range] = {}  # Of the last step, without rejected drafts.
+        self._positions: dict[Sequence, int] = {}  # Of each one's first row.
+
+    def begin(self, rows: dict[Sequence, range]) -> None:
+        """Before a step's first samples. `rows` are without its draft tokens."""
+        self._kept_rows = rows
+        self._positions = {sequence: sequence.computed for sequence in rows}
+
+    def computed_rows(self) -> dict[Sequence, range]:
+        """The last step's rows that count as computed, for the sequences that may yet draft."""
+        return {
+            sequence: rows[: sequence.computed - self._positions[sequence]]
+            for sequence, rows in self._kept_rows.items()
+            if (state := self._state_of.get(sequence)) and not state.request.params.use_beam_search
+        }
 
     def propose(self, scheduled: SchedulerOutput, planner: DraftPlanner) -> Drafts:
         """Only for a step in which all sequences draw, and whose blocks are all in place."""
@@ -31,7 +45,7 @@ class Verifier:
             for sequence, state in states.items()
         )
         ready = states and all_draw and not scheduled.copies
-        drafts = planner.propose(states, self.kept_rows) if ready else {}
+        drafts = planner.propose(states) if ready else {}
         if not drafts and (ready or len(states) > 1):  # A lone prompt loses nothing by waiting.
             planner.pause(len(states))
         self._totals.drafts += len(drafts)
@@ -44,12 +58,12 @@ class Verifier:
         """The rows of the draft tokens that were just drawn. `drafts` keeps those still open."""
         rows = {}
         for sequence in list(drafts):
-            draft, kept = drafts.pop(sequence), self.kept_rows.get(sequence)
+            draft, kept = drafts.pop(sequence), self._kept_rows.get(sequence)
             if kept is None or sequence not in self._state_of or sequence.paused:
                 continue
             if right := agreeing(draft, sequence.tokens[sequence.computed :]):
                 rows[sequence] = range(kept.stop, kept.stop + right)
-                self.kept_rows[sequence] = range(kept.start, kept.stop + right)
+                self._kept_rows[sequence] = range(kept.start, kept.stop + right)
                 self._state_of[sequence].metrics.accepted_tokens += right
                 self._totals.accepted_tokens += right
                 if right == sequence.uncomputed:

@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from tokenmill.weights.coding import Coding
+from tokenmill.weights.draft_heads import HeadKind
 from tokenmill.weights.gguf.config import read_architecture, read_config, read_sampling
 from tokenmill.weights.gguf.header import read_header
 from tokenmill.weights.gguf.views import Views
@@ -69,3 +70,6 @@ class GgufModel:
         if self._download:
             return GgufModel(self._download()).tensors(shapes)
         return self._views.tensors(shapes)
+
+    def head_tensors(self, kind: HeadKind, shapes: Shapes, layers: int) -> Tensors:
+        return {}

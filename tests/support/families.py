@@ -116,6 +116,57 @@ TINY_VISION = {
     "out_hidden_size": 72,
     "projection_intermediate_size": 16,
 }
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+}
+NEMOTRON = {
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 20,
+    "ssm_state_size": 24,
+    "n_groups": 2,
+    "chunk_size": 32,
+}
+NEMOTRON_EXPERTS = ROUTED | {
+    "moe_shared_expert_intermediate_size": 58,
+    "routed_scaling_factor": 2.5,
+}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+    "tie_word_embeddings": True,
+}
+GRANITE4 = GRANITE | {
+    "layer_types": ["mamba", "attention"],
+    "embedding_multiplier": 3.0,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 32,
+    "shared_intermediate_size": 58,
+}
+LFM2_MOE = EXPERTS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "full_attention", "conv"],
+    "num_dense_layers": 1,
+}
+LFM3 = WINDOW | {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "sliding_attention", "full_attention"],
+}
+LLAMA4 = {
+    "num_hidden_layers": 3,
+    "no_rope_layers": [1, 0, 1],
+    "attention_chunk_size": 40,
+    "floor_scale": 50,
+    "attn_scale": 0.4,
+    "num_local_experts": 4,
+    "intermediate_size": 44,
+    "intermediate_size_mlp": 90,
+}
 
 CASES = {
     "llama": {},
@@ -172,14 +223,7 @@ CASES = {
         "scale_attn_by_inverse_layer_idx": True,
         "n_inner": 90,
     },
-    "granite": {
-        "kind": "granite",
-        "embedding_multiplier": 12.0,
-        "attention_multiplier": 0.1,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 2.0,
-        "tie_word_embeddings": True,
-    },
+    "granite": {"kind": "granite", **GRANITE},
     "phi3, window": {"kind": "phi3", **WINDOW},
     "phi4, longrope": {
         "kind": "phi3",
@@ -258,5 +302,81 @@ CASES = {
     },
     "deepseek_v4": {"kind": "deepseek_v4", **DEEPSEEK_V4, **rope("yarn", **ORIGINAL)},
     "glm5_next": {"kind": "glm5_next", "text_config": GLM5, "vision_config": TINY_VISION},
+    "nemotron_h": {
+        "kind": "nemotron_h",
+        "hybrid_override_pattern": "M-*ME",
+        **NEMOTRON,
+        **NEMOTRON_EXPERTS,
+    },
+    "nemotron_h, latent experts": {
+        "kind": "nemotron_h",
+        "hybrid_override_pattern": "*EM",
+        "moe_latent_size": 40,
+        **NEMOTRON | NEMOTRON_EXPERTS | {"ssm_state_size": 128, "mamba_head_dim": 80},
+    },
+    "granitemoehybrid": {
+        "kind": "granitemoehybrid",
+        "num_local_experts": 5,
+        "intermediate_size": 44,
+        **GRANITE4,
+    },
+    "granitemoehybrid, dense, rope": {
+        "kind": "granitemoehybrid",
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        **GRANITE4,
+    },
+    "ministral3": {
+        "kind": "ministral3",
+        **rope(
+            "yarn",
+            mscale=1.0,
+            mscale_all_dim=1.0,
+            llama_4_scaling_beta=0.3,
+            factor=16.0,
+            original_max_position_embeddings=64,
+        ),
+    },
+    "glm4_moe, biases": {"kind": "glm4_moe", "attention_bias": True, **ROUTED},
+    "glm4_moe, QK norms": {
+        "kind": "glm4_moe",
+        "use_qk_norm": True,
+        "routed_scaling_factor": 2.5,
+        **ROUTED,
+    },
+    "minimax_m2": {
+        "kind": "minimax_m2",
+        "rotary_dim": 12,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 44,
+    },
+    "lfm2_moe": {"kind": "lfm2_moe", **LFM2_MOE},
+    "lfm3": {"kind": "lfm3", **LFM3},
+    "lfm3, no gates or norms after": {
+        "kind": "lfm3",
+        "use_attention_gate": False,
+        "use_sandwich_norm": False,
+        **LFM3,
+    },
+    "muse_glimmer": {
+        "kind": "muse_glimmer",
+        "text_config": WINDOW
+        | {"final_logit_softcapping": 3.0, "output_multiplier": 0.7, "qk_scale_factor": 1.6},
+        "vision_config": TOWER,
+        "out_hidden_size": 64,
+        "projector_hidden_size": 16,
+    },
+    "llama4": {
+        "kind": "llama4_text",
+        **LLAMA4,
+        **rope("llama3", low_freq_factor=1.0, high_freq_factor=1.0, **ORIGINAL),
+    },
+    "llama4, dense layers, no QK norms": {
+        "kind": "llama4_text",
+        "interleave_moe_layer_step": 2,
+        "use_qk_norm": False,
+        **LLAMA4,
+    },
     "smollm3": {"kind": "smollm3", "num_hidden_layers": 4},
 }

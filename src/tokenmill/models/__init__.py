@@ -13,13 +13,20 @@ from tokenmill.models.deepseek import deepseek_v3, deepseek_v32, glm4_moe_lite, 
 from tokenmill.models.deepseek_v4 import deepseek_v4
 from tokenmill.models.gemma import gemma2, gemma3
 from tokenmill.models.gemma4 import gemma4, gemma4_unified
+from tokenmill.models.glm4_moe import glm4_moe, glm4v_moe
 from tokenmill.models.glm5 import glm5_next
 from tokenmill.models.gpt2 import gpt2
 from tokenmill.models.gpt_oss import gpt_oss
-from tokenmill.models.granite import granite
+from tokenmill.models.granite import granite, granite_hybrid
 from tokenmill.models.idefics3 import idefics3
-from tokenmill.models.lfm2 import lfm2
+from tokenmill.models.lfm2 import lfm2, lfm2_moe
+from tokenmill.models.lfm3 import lfm3
 from tokenmill.models.llama import llama, mistral, mixtral
+from tokenmill.models.llama4 import llama4
+from tokenmill.models.minimax_m2 import minimax_m2
+from tokenmill.models.ministral3 import ministral3
+from tokenmill.models.muse_glimmer import muse_glimmer
+from tokenmill.models.nemotron_h import nemotron_h
 from tokenmill.models.olmo2 import olmo2
 from tokenmill.models.phi3 import phi3
 from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
@@ -28,25 +35,27 @@ from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.smollm3 import smollm3
 
 
-def _text_half(
-    kind: str, inherits: tuple[str, ...] = ("tie_word_embeddings",)
-) -> Callable[[Config], Decoder]:
+def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], Decoder]:
     """Of a multimodal checkpoint, whose other tensors are left unread."""
 
     def build(config: Config) -> Decoder:
-        text = config.part("text_config")
-        outer = {name: value for name in inherits if (value := config.get(name)) is not None}
-        architecture = text.choice("model_type", kind, {kind: ARCHITECTURES[kind]})
-        return architecture(Config(text.values | outer))
+        text, tied = config.part("text_config"), config.get("tie_word_embeddings")
+        outer = {"tie_word_embeddings": tied} if inherits_tying and tied is not None else {}
+        kind = text.choice("model_type", kinds[0], {kind: kind for kind in kinds})
+        return ARCHITECTURES[kind](Config(text.values | outer))
 
     return build
 
 
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama,
+    "llama4": _text_half("llama4_text"),
+    "llama4_text": llama4,
     "mistral": mistral,
     "ministral": mistral,
-    "mistral3": _text_half("mistral", ()),  # transformers saves it as tied even when it is not.
+    "ministral3": ministral3,
+    # transformers saves it as tied even when it is not.
+    "mistral3": _text_half("mistral", "ministral3", inherits_tying=False),
     "mixtral": mixtral,
     "qwen2": qwen2,
     "qwen2_moe": qwen2_moe,
@@ -72,8 +81,12 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "gemma4_unified_text": gemma4_unified,
     "deepseek_v3": deepseek_v3,
     "kimi_k2": deepseek_v3,
+    "kimi_k25": _text_half("deepseek_v3", "kimi_k2", inherits_tying=False),
     "deepseek_v32": deepseek_v32,
     "deepseek_v4": deepseek_v4,
+    "glm4_moe": glm4_moe,
+    "glm4v_moe": _text_half("glm4v_moe_text"),
+    "glm4v_moe_text": glm4v_moe,
     "glm4_moe_lite": glm4_moe_lite,
     "glm_moe_dsa": glm_moe_dsa,
     "glm5_next": _text_half("glm5_next_text"),
@@ -82,7 +95,16 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "gpt2": gpt2,
     "gpt_oss": gpt_oss,
     "granite": granite,
+    "granitemoehybrid": granite_hybrid,
     "lfm2": lfm2,
+    "lfm2_moe": lfm2_moe,
+    "lfm2_vl": _text_half("lfm2"),
+    "lfm3": lfm3,
+    "lfm3_vl": _text_half("lfm3"),
+    "minimax_m2": minimax_m2,
+    "muse_glimmer": _text_half("muse_glimmer_text"),
+    "muse_glimmer_text": muse_glimmer,
+    "nemotron_h": nemotron_h,
     "olmo2": olmo2,
     "phi3": phi3,
     "smollm3": smollm3,

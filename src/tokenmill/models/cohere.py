@@ -7,6 +7,7 @@ from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, Mlp, SelfAttention
 from tokenmill.models.parts import Parts
+from tokenmill.models.rows import paired
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ParallelBlock:
         query, key, value = ops.linear(x, *self.attention.inputs).split(*op.widths)
         if self.head_norms:
             query, key = self.head_norms[0](query), self.head_norms[1](key)
-        attended = ops.attention(op, _paired(query, op.head_dim), _paired(key, op.head_dim), value)
+        attended = ops.attention(op, paired(query, op.head_dim), paired(key, op.head_dim), value)
         stream = ops.linear(attended, self.attention.output, residual=stream)
         return self.mlp.forward(ops, x, stream)
 
@@ -63,9 +64,3 @@ def cohere(config: Config) -> Decoder:
         norm=LayerNorm("model.norm", (parts.hidden,), epsilon),
         logit_scale=config.number("logit_scale", 0.0625),
     )
-
-
-def _paired(x: Value, dim: int) -> Value:
-    """Cohere rotates neighbouring dimensions together. This moves them half a head apart."""
-    order = [*range(0, dim, 2), *range(1, dim, 2)]
-    return x.take([head + index for head in range(0, x.width, dim) for index in order])

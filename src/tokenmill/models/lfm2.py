@@ -1,5 +1,6 @@
-"""LFM2: gated short convolutions, with attention in a few layers."""
+"""LFM2: gated short convolutions, with attention in a few layers. It may have experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tokenmill.backends.layers import Convolution, Matrix
@@ -9,6 +10,9 @@ from tokenmill.host import ceil_div
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Branch, Decoder, Layer
 from tokenmill.models.parts import Parts
+from tokenmill.models.routing import RoutedMoE, read_router
+
+_NAMES = "w1", "w3", "w2"
 
 
 @dataclass(frozen=True)
@@ -28,36 +32,68 @@ class ShortConvolution:
 
 
 def lfm2(config: Config) -> Decoder:
+    parts = Parts(Config(lfm_config(config).values | {"intermediate_size": _inner_size(config)}))
+    return _decoder(parts, lambda layer: mlp(parts, layer))
+
+
+def lfm2_moe(config: Config) -> Decoder:
+    parts, dense = Parts(lfm_config(config)), config.size("num_dense_layers", 2, least=0)
+    return _decoder(parts, lambda i: mlp(parts, i) if i < dense else _mixture(parts, i))
+
+
+def lfm_config(config: Config) -> Config:
+    """With its defaults, and under the names that `Parts` reads."""
     config = config.with_defaults(
         num_key_value_heads=8, max_position_embeddings=128_000, rope_theta=1e6
     )
     renamed = {
         "hidden_act": "silu",
-        "intermediate_size": _inner_size(config),
         "rms_norm_eps": config.get("norm_eps", 1e-5),
         "tie_word_embeddings": config.get("tie_embedding", config.get("tie_word_embeddings", True)),
     }
-    parts = Parts(Config(config.values | renamed))
+    return Config(config.values | renamed)
+
+
+def mlp(parts: Parts, layer: int) -> Layer:
+    return parts.dense(parts.expert(parts.name(layer, "feed_forward"), names=_NAMES))
+
+
+def short_convolution(parts: Parts, layer: int) -> ShortConvolution:
+    name, hidden = parts.name(layer, "conv"), parts.hidden
+    bias, taps = bool(parts.config.get("conv_bias")), parts.config.size("conv_L_cache", 3, most=16)
+    return ShortConvolution(
+        Matrix(f"{name}.in_proj", 3 * hidden, hidden, bias),
+        Convolution(f"{name}.conv", hidden, taps),
+        Matrix(f"{name}.out_proj", hidden, hidden, bias),
+    )
+
+
+def _decoder(parts: Parts, feed_forward: Callable[[int], Layer]) -> Decoder:
     branches = list[Branch]()
     for layer in parts.layers:
-        mlp = parts.expert(parts.name(layer, "feed_forward"), names=("w1", "w3", "w2"))
         branches += (
-            Branch(parts.norm(parts.name(layer, "operator_norm")), _mixer(parts, layer)),
-            Branch(parts.norm(parts.name(layer, "ffn_norm")), parts.dense(mlp)),
+            Branch(parts.layer_norm(layer, "operator_norm"), _mixer(parts, layer)),
+            Branch(parts.layer_norm(layer, "ffn_norm"), feed_forward(layer)),
         )
     return replace(parts.around(branches), norm=parts.norm("model.embedding_norm"))
 
 
+def _mixture(parts: Parts, layer: int) -> RoutedMoE:
+    name = parts.name(layer, "feed_forward")
+    matrix, experts = parts.routed(
+        f"{name}.gate",
+        lambda i: parts.expert(f"{name}.experts.{i}", "moe_intermediate_size", names=_NAMES),
+        "given",
+    )
+    bias = f"{name}.expert_bias" if parts.config.get("use_expert_bias", True) else None
+    return RoutedMoE(read_router(parts, matrix, experts, bias, epsilon=1e-6), experts, None)
+
+
 def _mixer(parts: Parts, layer: int) -> Layer:
-    config, hidden = parts.config, parts.hidden
+    config = parts.config
     attends = config.get("full_attn_idxs") is None or layer in config.items("full_attn_idxs")
     if parts.is_of_kind(layer, "conv", not attends):
-        name, bias = parts.name(layer, "conv"), bool(config.get("conv_bias"))
-        return ShortConvolution(
-            Matrix(f"{name}.in_proj", 3 * hidden, hidden, bias),
-            Convolution(f"{name}.conv", hidden, config.size("conv_L_cache", 3, most=16)),
-            Matrix(f"{name}.out_proj", hidden, hidden, bias),
-        )
+        return short_convolution(parts, layer)
     name = parts.name(layer, "self_attn")
     attention = parts.attention(layer).changed(
         query_norm=parts.norm(f"{name}.q_layernorm", parts.head_dim),

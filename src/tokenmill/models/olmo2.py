@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from tokenmill.backends.layers import Norm
 from tokenmill.backends.ops import Ops
-from tokenmill.backends.row_ops import Value, parameter
+from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Branch, Decoder, SelfAttention
 from tokenmill.models.parts import Parts
+from tokenmill.models.rows import normed
 
 
 @dataclass(frozen=True)
@@ -19,25 +20,25 @@ class NormedAttention:
     def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
         op = self.plain.op
         query, key, value = ops.linear(x, *self.plain.inputs).split(*op.widths)
-        x = ops.attention(op, _normed(query, self.query_norm), _normed(key, self.key_norm), value)
+        x = ops.attention(op, normed(query, self.query_norm), normed(key, self.key_norm), value)
         return ops.linear(x, self.plain.output, residual=residual)
 
 
 def olmo2(config: Config) -> Decoder:
     parts, branches = Parts(config.with_defaults(rms_norm_eps=1e-5)), list[Branch]()
     for layer in parts.layers:
-        plain = parts.attention(layer, bias=bool(config.get("attention_bias")))
-        queries, keys, _ = plain.op.widths
-        attention = NormedAttention(
-            plain,
-            parts.norm(parts.name(layer, "self_attn.q_norm"), queries),
-            parts.norm(parts.name(layer, "self_attn.k_norm"), keys),
-        )
+        attention = normed_attention(parts, layer)
         for name, body in ("attention", attention), ("feedforward", parts.mlp(layer)):
             norm = parts.norm(parts.name(layer, f"post_{name}_layernorm"))
             branches.append(Branch(None, body, norm))
     return parts.around(branches)
 
 
-def _normed(x: Value, norm: Norm) -> Value:
-    return x.normalised(norm.size, norm.epsilon) * parameter(f"{norm.name}.weight", norm.size)
+def normed_attention(parts: Parts, layer: int) -> NormedAttention:
+    plain = parts.attention(layer, bias=bool(parts.config.get("attention_bias")))
+    queries, keys, _ = plain.op.widths
+    return NormedAttention(
+        plain,
+        parts.norm(parts.name(layer, "self_attn.q_norm"), queries),
+        parts.norm(parts.name(layer, "self_attn.k_norm"), keys),
+    )

@@ -103,9 +103,12 @@ class Parts:
         window = self.config.size("sliding_window", self.context)
         return window if window < self.context else None
 
-    def attention(
+    def attention(self, layer: int, **settings: Any) -> SelfAttention:
+        return self.named_attention(self.name(layer, "self_attn"), **settings)
+
+    def named_attention(
         self,
-        layer: int,
+        name: str,
         *,
         bias: bool = False,
         output_bias: bool | None = None,
@@ -113,7 +116,7 @@ class Parts:
         rotates: bool = True,
         window: int | None = None,
     ) -> SelfAttention:
-        name, hidden, dim = self.name(layer, "self_attn"), self.hidden, self.head_dim
+        hidden, dim = self.hidden, self.head_dim
         attention = Attention(
             self.heads,
             self.kv_heads,

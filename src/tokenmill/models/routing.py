@@ -68,7 +68,9 @@ class RoutedMoE:
         return ops.experts(x, scores, self.experts, weights, residual=residual)
 
 
-def read_router(parts: Parts, matrix: Matrix, experts: Experts, bias: str | None) -> Router:
+def read_router(
+    parts: Parts, matrix: Matrix, experts: Experts, bias: str | None, epsilon: float = 1e-20
+) -> Router:
     config, groups = parts.config, parts.config.size("n_group", 1, most=matrix.outputs)
     chosen_groups = config.size("topk_group", 1, most=min(groups, 64))
     if matrix.outputs % groups or experts.chosen > chosen_groups * matrix.outputs // groups:
@@ -81,7 +83,7 @@ def read_router(parts: Parts, matrix: Matrix, experts: Experts, bias: str | None
         experts.chosen,
         groups,
         chosen_groups,
-        1e-20 if config.get("norm_topk_prob", True) else None,
+        epsilon if config.get("norm_topk_prob", True) else None,
         config.number("routed_scaling_factor", 1),
     )
 

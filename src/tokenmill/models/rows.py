@@ -1,4 +1,4 @@
-"""Norms and rotary positions as row ops, for where the tuned ops cannot do them."""
+"""Norms and positions as row ops, for where the tuned ops cannot do them."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,29 @@ def normed(x: Value, norm: Norm, group: int | None = None) -> Value:
     """An RMS norm of each head, or of each `group` of columns within the norm's size."""
     weight = parameter(f"{norm.name}.weight", norm.size, offset=norm.offset)
     return x.normalised(group or norm.size, norm.epsilon) * weight.tile(x.width // norm.size)
+
+
+def paired(x: Value, dim: int) -> Value:
+    """Moves neighbouring dimensions half a head apart, for a model that rotates them together."""
+    return x.of_heads(x.width // dim, [*range(0, dim, 2), *range(1, dim, 2)])
+
+
+@dataclass(frozen=True)
+class QueryScale:
+    """Llama 4's way to keep attention sharp in a long context. Positions count from `first`.
+
+    It multiplies queries by 1 + growth * log(1 + position // period).
+    """
+
+    growth: float
+    period: int
+    first: int = 0
+
+    def __call__(self, ops: Ops, x: Value) -> Value:
+        if self not in ops.shared:
+            periods = ((ops.positions() + self.first) / self.period).apply("floor")
+            ops.shared[self] = ops.computed((periods + 1).apply("log") * self.growth + 1)
+        return x * ops.shared[self]
 
 
 @dataclass(frozen=True)

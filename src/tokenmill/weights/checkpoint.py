@@ -21,8 +21,13 @@ from tokenmill.weights.shards import read_weights, weight_files
 from tokenmill.weights.tables import ShardedTable, Table
 from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes, Tensor, Tensors, check_shapes
 
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
 _FUSED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv"}
+_GRANITE = {
+    "_moe.input_linear.weight": "_moe.experts.gate_up_proj",
+    "_moe.output_linear.weight": "_moe.experts.down_proj",
+}
+_TRANSPOSED = "gpt_oss", "llama4", "llama4_text"  # Their stacked experts are [inputs, outputs].
 _EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
 _CONV1D = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
 
@@ -124,15 +129,19 @@ def _views(name: str, tensor: PlainTensor, kind: str) -> Iterator[tuple[str, Pla
 
     Shapes can be square, so the layout goes by the model's `kind`.
     """
+    for theirs, ours in _GRANITE.items():
+        name = name.replace(theirs, ours)
     if (fused := _FUSED.fullmatch(name)) and len(tensor.shape) > 1 and all(tensor.shape):
         experts, matrix, suffix = fused.groups()
         if kind == "gpt_oss" and suffix == "_scale_inv":
             raise SetupError(f"{name} is of FP8 experts, which gpt-oss cannot have; use MXFP4")
         part = _FUSED_PARTS.get(suffix, suffix[1:])
         for index in range(tensor.shape[0]):
-            one = tensor[index].transposed() if kind == "gpt_oss" and not suffix else tensor[index]
-            if matrix == "down":
-                views = {"down": one}
+            one = (
+                tensor[index].transposed() if kind in _TRANSPOSED and not suffix else tensor[index]
+            )
+            if matrix != "gate_up":
+                views = {matrix: one}
             elif kind == "gpt_oss":
                 views = {"gate": one[::2], "up": one[1::2]}
             else:

@@ -20,11 +20,15 @@ _SPELLINGS = {
         r"hc_head\.hc_(fn|base|scale)$": r"hc_head_\1",
         r"\.attn\.norm\.": ".attn.kv_norm.",
     },
+    "granitemoe": {r"\.router\.layer\.": ".router."},
+    "lfm3": {r"\.self_attn\.gate_proj\.": ".self_attn.g_proj."},
+    "nemotron_h": {r"\bbackbone\.": "model.", r"\.embeddings?\.": ".embed_tokens."},
 }
 _SPARE = re.compile(
     r"""(.*\.)?(
         (lm_head|v_head|value_head|medusa_head|cls|pooler|mtp)\..*  # Heads.
-        | (vision_tower|visual|multi_modal_projector)\..*
+        | (vision_(tower|model|adapter|projection|embedder)|visual|audio_tower)\..*  # Other media.
+        | (multi_modal_projector|mm_projector|embed_(vision|audio))\..*
         | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
         | ple_embedding\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes))  # And these.
         | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.

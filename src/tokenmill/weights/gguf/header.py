@@ -16,7 +16,7 @@ import numpy as np
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import reading
 from tokenmill.weights.gguf.blocks import QUANTISED
-from tokenmill.weights.gguf.tensor import GgufTensor
+from tokenmill.weights.gguf.tensor import INTEGERS, GgufTensor
 from tokenmill.weights.tensor import ITEM_BYTES
 
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
@@ -126,7 +126,8 @@ class _Parser:
         shape = tuple(reversed([self._number("Q") for _ in range(rank)]))
         number = self._number("I")
         kind = _TENSOR_TYPES[number] if number < len(_TENSOR_TYPES) else str(number)
-        if kind not in ITEM_BYTES and kind not in QUANTISED:
+        lists_experts = self._subject.endswith("tid2eid.weight")
+        if not (kind == INTEGERS if lists_experts else kind in ITEM_BYTES or kind in QUANTISED):
             raise header.unsupported(f"{self._subject} of type {kind}")
         if 0 in shape or (kind in QUANTISED and shape[-1] % QUANTISED[kind].weights):
             raise self._damaged(f"has the shape {shape}, which {kind} cannot hold")

@@ -1,20 +1,22 @@
 """A tensor in a GGUF file, read a few rows at a time."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Bytes, Codes, Coding, Floats, constant_scales
 from tokenmill.weights.gguf.blocks import QUANTISED
+from tokenmill.weights.tables import Indices, RowReader
 from tokenmill.weights.tensor import ITEM_BYTES, to_floats
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
-Indices = NDArray[np.int64]
+INTEGERS = "I32"  # Only a table of experts has them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +59,7 @@ class GgufTensor:
     def row_bytes(self) -> int:
         if quantised := QUANTISED.get(self.kind):
             return self.stored[-1] // quantised.weights * sum(quantised.fields)
-        return self.stored[-1] * ITEM_BYTES[self.kind]
+        return self.stored[-1] * (4 if self.kind == INTEGERS else ITEM_BYTES[self.kind])
 
     @property
     def size(self) -> int:
@@ -74,7 +76,7 @@ class GgufTensor:
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         for first, rows in self._slices():
             if self.kind in QUANTISED:
-                yield first, self._codes(rows).floats(self._coding).view(np.uint8)
+                yield first, self._decoded(self._read(rows), rows).view(np.uint8)
             elif self.runs is None:
                 yield first, self._read(rows)
             else:
@@ -83,19 +85,23 @@ class GgufTensor:
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         for first, rows in self._slices():
-            if not (codes := self._codes(rows)).are_usable(self._coding):
+            if not (codes := self._codes(self._read(rows), rows)).are_usable(self._coding):
                 raise SetupError(
                     f"{self.file} has numbers that are not finite or far too large, in the "
                     f"{self.kind} matrix at byte {self.offset:,}; get it again"
                 )
             yield first, codes
 
+    def gather(self, indices: Indices) -> Floats:
+        rows = indices if self.rows is None else self.rows[indices]
+        stored = self._reader.read(self.offset + rows * self.row_bytes, self.row_bytes)
+        step = max(1, _SLICE_WEIGHTS // self.stored[-1])
+        runs = (slice(first, first + step) for first in range(0, len(rows), step))
+        return np.concatenate([self._decoded(stored[run], rows[run]) for run in runs])
+
     def floats(self) -> Floats:
         row = np.zeros(1, np.int64)
-        if self.kind in QUANTISED:
-            values: Floats = self._codes(row).floats(self._coding)[0]
-        else:
-            values = to_floats(self._read(row)[0], self.dtype)
+        values: Floats = self._decoded(self._read(row), row)[0]
         values = values if self.rows is None else values[self.rows]
         return self.change(values) if self.change else values
 
@@ -106,12 +112,27 @@ class GgufTensor:
         step = max(1, _SLICE_WEIGHTS // width)
         return ((first, rows[first : first + step]) for first in range(0, count, step))
 
-    def _codes(self, rows: Indices) -> Codes:
-        codes, width = QUANTISED[self.kind].codes(self._read(rows)), self.stored[-1]
+    @functools.cached_property
+    def _reader(self) -> RowReader:
+        return RowReader.of(self.file)
+
+    @functools.cached_property
+    def _factors(self) -> Floats | None:
+        return self.factor.floats() if self.factor else None
+
+    def _decoded(self, blocks: Bytes, rows: Indices) -> Floats:
+        if self.kind in QUANTISED:
+            return self._codes(blocks, rows).floats(self._coding)
+        if self.kind == INTEGERS:
+            return blocks.view("<i4").astype(np.float32)
+        return to_floats(blocks, self.kind)
+
+    def _codes(self, blocks: Bytes, rows: Indices) -> Codes:
+        """`blocks` has the bytes of these stored `rows`."""
+        codes, width = QUANTISED[self.kind].codes(blocks), self.stored[-1]
         if not codes.scales.size:
             codes = codes._replace(scales=constant_scales(self._coding, (len(rows), width)))
-        if self.factor:
-            values = self.factor.floats()
+        if (values := self._factors) is not None:
             factors = values[rows, None] if len(values) > 1 else values
             offsets = None if codes.offsets is None else codes.offsets * factors
             codes = codes._replace(scales=codes.scales * factors, offsets=offsets)
@@ -129,3 +150,51 @@ class GgufTensor:
             raise SetupError(f"{self.file} was cut off while it was being read; get it again")
         stored = stored.reshape(count, self.row_bytes)
         return stored if self.rows is None else stored[rows - low]
+
+
+@dataclass(frozen=True)
+class Concatenated:
+    """A matrix that is stored as several, each with the next rows.
+
+    It is decoded unless they have one type.
+    """
+
+    parts: Sequence[GgufTensor]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]
+
+    @property
+    def dtype(self) -> str:
+        return self.parts[0].dtype if len({part.dtype for part in self.parts}) == 1 else "F32"
+
+    @property
+    def coding(self) -> Coding | None:
+        return self.parts[0].coding if len({part.coding for part in self.parts}) == 1 else None
+
+    @property
+    def file(self) -> Path:
+        return self.parts[0].file
+
+    def slices(self) -> Iterator[tuple[int, Bytes]]:
+        for start, part in self._placed():
+            for first, rows in part.slices():
+                is_same = part.dtype == self.dtype
+                yield start + first, rows if is_same else to_floats(rows, part.dtype).view(np.uint8)
+
+    def codes(self) -> Iterator[tuple[int, Codes]]:
+        for start, part in self._placed():
+            yield from ((start + first, codes) for first, codes in part.codes())
+
+    def floats(self) -> Floats:
+        return np.concatenate([part.floats() for part in self.parts])
+
+    def _placed(self) -> Iterator[tuple[int, GgufTensor]]:
+        starts = itertools.accumulate((part.shape[0] for part in self.parts), initial=0)
+        return zip(starts, self.parts, strict=False)
+
+
+def transposed(count: int, outer: int, inner: int) -> Indices:
+    """The indices that turn `count` items from [outer, inner, rest] to [inner, outer, rest]."""
+    return np.arange(count).reshape(outer, inner, -1).swapaxes(0, 1).ravel()

@@ -15,6 +15,8 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # The types o
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # A file gives one id for each kind of end, and drops the others that its model lists.
 _USUAL_ENDS = {
+    "[EOS]",
+    "[EOT]",
     "<end_of_turn>",
     "<eos>",
     "<|call|>",
@@ -22,11 +24,19 @@ _USUAL_ENDS = {
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|eom_id|>",
+    "<|eot|>",
     "<|eot_id|>",
     "<|im_end|>",
     "<|return|>",
+    "<|tool_response>",
+    "<turn|>",
 }
-_ALWAYS_CONTROL = {"<start_of_turn>", "<end_of_turn>"}  # Some files of Gemma have them as text.
+# Control tokens of Gemma's, which files have as text.
+_ALWAYS_CONTROL = {"<start_of_turn>", "<end_of_turn>", '<|"|>'} | {
+    marker
+    for name in ("channel", "tool_call", "tool_response")
+    for marker in (f"<|{name}>", f"<{name}|>")
+}
 _PHI3_KEEPS_SPACE = {"<unk>", "<s>", "<|endoftext|>"}  # Its other added tokens take what follows.
 
 
@@ -42,14 +52,17 @@ class _Style(NamedTuple):
 _STYLES = {
     name: style
     for names, style in {
-        "gpt-2": _Style((bpe.GPT2,)),
+        "gpt-2 granite-docling": _Style((bpe.GPT2,)),
         "smollm starcoder refact": _Style((r"\p{N}", bpe.GPT2)),
-        "llama-bpe llama3 llama-v3": _Style((bpe.LLAMA3,), whole_words=True, bos=True),
-        "smaug-bpe": _Style((bpe.LLAMA3,), whole_words=True),
-        "dbrx": _Style((bpe.LLAMA3,)),
+        "llama-bpe llama3 llama-v3 lfm2": _Style((bpe.LLAMA3,), whole_words=True, bos=True),
+        "smaug-bpe glm4 glm5": _Style((bpe.LLAMA3,), whole_words=True),
+        "dbrx chatglm-bpe": _Style((bpe.LLAMA3,)),
         "qwen2 deepseek-r1-qwen": _Style((bpe.QWEN2,), composed=True),
         "qwen35": _Style((bpe.QWEN35,), composed=True),
-        "gpt-4o": _Style((bpe.O200K,), whole_words=True),
+        "gpt-4o llama4": _Style((bpe.O200K,), whole_words=True),
+        "minimax-m2": _Style((bpe.O200K,), composed=True),
+        "kimi-k2": _Style((bpe.KIMI,), whole_words=True),
+        "deepseek-v3": _Style((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", bpe.DEEPSEEK3)),
         "tekken pixtral": _Style((bpe.TEKKEN,), whole_words=True, bos=True),
         "deepseek-coder": _Style(
             (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
@@ -88,9 +101,10 @@ class GgufVocabulary:
             [(token, _)] = Counter(self._tokens).most_common(1)
             raise self._header.damaged(f"the token {reprlib.repr(token)} comes twice")
         kind = self._header.need("tokenizer.ggml.model", str)
-        if kind not in ("gpt2", "llama"):
+        models = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
+        if kind not in models:
             raise self._header.unsupported(f"the tokenizer {reprlib.repr(kind)}")
-        tokenizer = self._byte_level(ids) if kind == "gpt2" else self._sentencepiece(ids)
+        tokenizer = models[kind](ids)
         tokenizer.post_processor = self._frame()
         phi3 = kind == "llama" and self._header.get("general.architecture", str) == "phi3"
         added = [
@@ -111,6 +125,13 @@ class GgufVocabulary:
         if not (style := _STYLES.get(name)):
             choices = f"use one of {', '.join(_STYLES)}"
             raise self._header.unsupported(f"the pre-tokenizer {reprlib.repr(name)}", choices)
+        model = BPE(ids, self._merges(ids), ignore_merges=style.whole_words)
+        tokenizer = bpe.byte_level(model, style.patterns)
+        if style.composed or self._header.get("tokenizer.ggml.normalizer.nfc", bool):
+            tokenizer.normalizer = normalizers.NFC()
+        return tokenizer
+
+    def _merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         merges, key = [], "tokenizer.ggml.merges"
         only_bytes = len(self._of_type(_NORMAL)) <= 256  # Writers leave out an empty list.
         for merge in [] if only_bytes else self._header.items(key, str):
@@ -118,11 +139,11 @@ class GgufVocabulary:
             if left not in ids or right not in ids or left + right not in ids:
                 raise self._header.damaged(f"the merge {reprlib.repr(merge)} lacks its tokens")
             merges.append((left, right))
-        model = BPE(ids, merges, ignore_merges=style.whole_words)
-        tokenizer = bpe.byte_level(model, style.patterns)
-        if style.composed:
-            tokenizer.normalizer = normalizers.NFC()
-        return tokenizer
+        return merges
+
+    def _gemma4(self, ids: dict[str, int]) -> Tokenizer:
+        """SentencePiece's spelling, with merges that the file lists."""
+        return self._with_byte_fallback(ids, self._merges(ids), spaces=0)
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
         """Any two neighbours that spell a piece merge, those with the highest score first."""
@@ -130,10 +151,15 @@ class GgufVocabulary:
         if len(scores) < len(ids):
             raise self._header.damaged("tokenizer.ggml.scores has fewer entries than the tokens")
         pieces = sorted(self._of_type(_NORMAL).values(), key=lambda piece: -scores[ids[piece]])
-        merges = bpe.implied_merges(pieces, ids)
+        spaces = int(self._header.get("tokenizer.ggml.add_space_prefix", bool) is not False)
+        return self._with_byte_fallback(ids, bpe.implied_merges(pieces, ids), spaces)
+
+    def _with_byte_fallback(
+        self, ids: dict[str, int], merges: list[tuple[str, str]], spaces: int
+    ) -> Tokenizer:
+        """It puts so many `spaces` before a text."""
         unknown = next(iter(self._of_type(_UNKNOWN).values()), None)
         tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-        spaces = int(self._header.get("tokenizer.ggml.add_space_prefix", bool) is not False)
         tokenizer.normalizer = normalizers.Sequence(
             [normalizers.Prepend("▁")] * spaces + [normalizers.Replace(" ", "▁")]
         )
@@ -144,9 +170,10 @@ class GgufVocabulary:
     def adds(self, key: str) -> bool:
         """Whether the file asks for its "bos" before each prompt, or its "eos" after."""
         style = _STYLES.get(self._header.get("tokenizer.ggml.pre", str) or "")
-        sentencepiece = self._header.get("tokenizer.ggml.model", str) == "llama"
-        usual = key == "bos" and (sentencepiece or bool(style and style.bos))
+        kind = self._header.get("tokenizer.ggml.model", str)
+        usual = key == "bos" and (kind == "llama" or bool(style and style.bos))
         wanted = self._header.values.get(f"tokenizer.ggml.add_{key}_token", usual)
+        wanted = wanted or (key, kind) == ("bos", "gemma4")  # Its first files said no.
         return bool(wanted) and self._id(key) is not None
 
     def _frame(self) -> TemplateProcessing:

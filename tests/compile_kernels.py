@@ -26,9 +26,9 @@ from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
     ConvolutionWeights,
-    DeltaWeights,
     ExpertsWeights,
     NormWeight,
+    RecurrenceWeights,
     Weight,
 )
 from tokenmill.estimate import gpu_probe
@@ -163,7 +163,7 @@ def sizes():
     parts = {"query": floats(1, 2048), "key": floats(1, 2048), "value": floats(1, 4096)}
     parts |= {"beta": empty(1, 32), "decay": empty(1, 32)}
     kernels.delta_rule(
-        DeltaWeights(rule, floats(32), floats(32)), floats(1, 1 << 20), step, **parts
+        RecurrenceWeights(rule, floats(32), floats(32)), floats(1, 1 << 20), step, **parts
     )
     gpu_probe._read[(1,)](empty(gpu_probe._CHUNK), floats(1), gpu_probe._CHUNK)
 

@@ -24,9 +24,9 @@ from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
     AttentionWeights,
     ConvolutionWeights,
-    DeltaWeights,
     ExpertsWeights,
     NormWeight,
+    RecurrenceWeights,
     Weight,
     empty_rows,
     quantise,
@@ -341,7 +341,10 @@ class StateLayer:
             self.weights = ConvolutionWeights(op, randn(op.taps, op.channels).float().contiguous())
         else:
             rates, biases = randn(2, op.value_heads).float()
-            self.name, self.weights = "delta_rule", DeltaWeights(op, (rates - 2).exp(), biases * 4)
+            self.name, self.weights = (
+                "delta_rule",
+                RecurrenceWeights(op, (rates - 2).exp(), biases * 4),
+            )
             names = "query", "key", "value", "beta", "decay"
             widths = dict(zip(names, [*op.widths, op.value_heads, op.value_heads], strict=True))
         self.op, self.widths, self.inputs = op, widths, randn(rows, sum(widths.values()))

@@ -119,13 +119,16 @@ class TorchBackend:
             self._head = weights.of[head]
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
             ops = [node.op for node in graph.mixers]
-            self._writer = StepWriter(ops, self._layout.groups, graph.vocab_size, where)
+            lookups = [node.lookup for node in graph.lookups]
+            self._writer = StepWriter(ops, self._layout.groups, graph.vocab_size, where, lookups)
             self._hidden = empty_rows(max_rows, head.inputs[0].width, runtime.dtype, where)
             chosen = max((node.experts.chosen for node in graph.routed), default=0)
             size = max_rows, len(graph.routed), chosen
             self._routes = torch.empty(size, dtype=torch.int32, device=where)
             self._routes_of = {node: self._routes[:, i] for i, node in enumerate(graph.routed)}
             self._drawn = torch.empty(0, device=where)
+        if lookups:  # The host reads their rows, so it must know the step's tokens.
+            self.runs_ahead = False
         self._all_logits: torch.Tensor | None = None
         self._adapted: Adapted = []  # In the last step.
         self.block_bytes = block_bytes(self._layout)
@@ -251,7 +254,8 @@ class TorchBackend:
         program, place = self._program, slice(rows.start, rows.stop)
         if own:
             program = TorchProgram(self._body, self._adapters.held[own].weights, self._kernels)
-        step = self._writer.write(batch, len(rows), self._cache.counts, self._drawn)
+        tensors = program.weights.tensors
+        step = self._writer.write(batch, len(rows), self._cache.counts, self._drawn, tensors)
         extras = Extras(
             embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],
             adapters=self._adapters if batch.adapted else None,

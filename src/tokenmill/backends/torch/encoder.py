@@ -28,7 +28,8 @@ class TorchEncoder:
         with runtime.on_stream():
             weights = runtime.load(graph, tensors, context)
             self._program = TorchProgram(graph, weights, runtime.kernels)
-            self._writer = StepWriter(ops, layout.groups, vocabulary, device)
+            lookups = [node.lookup for node in graph.lookups]
+            self._writer = StepWriter(ops, layout.groups, vocabulary, device, lookups)
             self._cache = TorchCache(layout, layout.scratch_counts(blocks), runtime.dtype, device)
 
     def encode(self, step: EncoderBatch) -> Rows:
@@ -47,7 +48,8 @@ class TorchEncoder:
                 features = empty_rows(rows, width, self._runtime.dtype, self._runtime.device)
                 features.copy_(torch.from_numpy(step.features))
             batch = Batch(step.tokens or [0] * sum(lengths), spans, [])
-            written = self._writer.write(batch, sum(lengths), self._cache.counts, torch.empty(0))
+            counts, tensors = self._cache.counts, self._program.weights.tensors
+            written = self._writer.write(batch, sum(lengths), counts, torch.empty(0), tensors)
             extras = Extras(types, features)
             states = self._program.run(written, self._cache, extras).cpu().float().numpy()
         pinned.clear()

@@ -1,11 +1,12 @@
 """Opens models on the torch backend."""
 
+from tokenmill.backends.entries import EntryAttention
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Encoder, Pageable
 from tokenmill.backends.torch import caches, gpu, loading
 from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.encoder import TorchEncoder
-from tokenmill.backends.torch.tasks import MAX_HEAD_DIM, TILE_ROWS
+from tokenmill.backends.torch.tasks import MAX_ENTRY_KEY_DIM, MAX_HEAD_DIM, TILE_FLOATS, TILE_ROWS
 from tokenmill.errors import SetupError
 from tokenmill.options import WEIGHT_BITS, Options
 from tokenmill.weights.tensor import Tensors
@@ -24,7 +25,13 @@ class TorchFactory:
                 "dtype=float16 runs only on the native backend, since the torch backend computes "
                 "in bfloat16; use auto or bfloat16"
             )
-        graph.check_heads(MAX_HEAD_DIM, TILE_ROWS)
+        graph.check_heads(MAX_HEAD_DIM, TILE_ROWS, TILE_FLOATS)
+        for op in (node.op for node in graph.entry_readers if isinstance(node.op, EntryAttention)):
+            if op.key_dim > MAX_ENTRY_KEY_DIM or op.value_dim > MAX_HEAD_DIM:
+                raise SetupError(
+                    f"on the torch backend, a head's keys have at most {MAX_ENTRY_KEY_DIM} "
+                    f"dimensions and its values {MAX_HEAD_DIM}; use another model"
+                )
         self._graph, self._device, self._eager = graph, device, options.enforce_eager
         self._bits = WEIGHT_BITS[options.quantization]
         self.kernels = "torch's reference ops on the CPU" if device == "cpu" else gpu.check(device)

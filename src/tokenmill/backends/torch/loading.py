@@ -1,14 +1,17 @@
 """A checkpoint's tensors on the device."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast, get_args
 
 import torch
 
+from tokenmill.backends.entries import EntryAttention, Indexer, Pooling
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.layers import (
+    Activation,
     Attention,
     Convolution,
     DeltaRule,
@@ -17,6 +20,7 @@ from tokenmill.backends.layers import (
     LongRope,
     Matrix,
     Norm,
+    Recurrence,
     Rotary,
 )
 from tokenmill.backends.nodes import (
@@ -26,16 +30,20 @@ from tokenmill.backends.nodes import (
     MixerNode,
     Node,
     NormNode,
+    ReaderNode,
     RowNode,
 )
-from tokenmill.backends.row_ops import Parameter
+from tokenmill.backends.row_ops import Constants, Parameter
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
     ConvolutionWeights,
-    DeltaWeights,
+    EntryAttentionWeights,
     ExpertsWeights,
+    IndexerWeights,
     NormWeight,
+    PoolingWeights,
+    RecurrenceWeights,
     RowWeights,
     Weight,
     empty_rows,
@@ -50,15 +58,18 @@ _SLICE_WEIGHTS = 1 << 24  # Are quantised at a time, which bounds the memory for
 
 
 def linear_bits(graph: Graph, bits: int) -> dict[LinearNode, int]:
-    """The output head keeps at least 8. Routers keep 16: their errors change which experts run."""
-    least = {graph.nodes[-1]: 8} | dict.fromkeys(graph.precise, 16)
-    return {n: max(bits, least.get(n, 0)) for n in graph.nodes if isinstance(n, LinearNode)}
+    """The output head and grouped products keep at least 8, and what is `precise` keeps 16."""
+    linears = [node for node in graph.nodes if isinstance(node, LinearNode)]
+    least: dict[Node, int] = {n: 8 for n in linears if n.groups > 1 or n is graph.nodes[-1]}
+    least |= dict.fromkeys(graph.precise, 16)
+    return {node: max(bits, least.get(node, 0)) for node in linears}
 
 
 def weight_bytes(graph: Graph, bits: int) -> int:
     held = {(m, b) for node, b in linear_bits(graph, bits).items() for m in node.matrices}
     held |= {(node.table, 16) for node in graph.nodes if isinstance(node, EmbedNode)}
-    held |= {(m, bits) for node in graph.mixtures for one in node.experts.each for m in one}
+    experts = (expert for node in graph.mixtures for expert in node.experts.each)
+    held |= {(m, bits) for expert in experts for m in expert.matrices}
     return sum(m.outputs * m.inputs * (b * GROUP + 32 * (b < 16)) // (8 * GROUP) for m, b in held)
 
 
@@ -74,8 +85,11 @@ class DeviceWeights:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._tensors, self._context, self.dtype, self.device = tensors, context, dtype, device
+        self.tensors, self._context, self.dtype, self.device = tensors, context, dtype, device
         self._turns_of: dict[Rotary, torch.Tensor] = {}
+        self._indices = functools.cache(  # Layers repeat them.
+            lambda columns: torch.tensor(columns, dtype=torch.int32, device=device)
+        )
         self.tables: dict[Matrix, torch.Tensor] = {}
         self.of: dict[Node, Any] = {}  # As the node's kernel takes them.
         self._load(graph, bits)
@@ -83,7 +97,7 @@ class DeviceWeights:
     def replacing(self, graph: Graph, tensors: Tensors) -> "DeviceWeights":
         """A view with other tensors. The nodes that read them are loaded anew, in 16 bits."""
         view = copy.copy(self)
-        view._tensors = {**self._tensors, **tensors}
+        view.tensors = {**self.tensors, **tensors}
         view.tables, view.of = self.tables.copy(), self.of.copy()
         nodes = []
         for node in graph.readers(tensors):
@@ -126,10 +140,20 @@ class DeviceWeights:
                     self.of[node] = self._attention(op)
                 case MixerNode(op=Convolution() as op):
                     taps = self._floats(f"{op.name}.weight").T.contiguous()
-                    self.of[node] = ConvolutionWeights(op, taps)
+                    bias = self._floats(f"{op.name}.bias") if op.bias else None
+                    self.of[node] = ConvolutionWeights(op, taps, bias)
                 case MixerNode(op=DeltaRule() as op):
                     rates = self._floats(f"{op.name}.A_log").exp()
-                    self.of[node] = DeltaWeights(op, rates, self._floats(f"{op.name}.dt_bias"))
+                    self.of[node] = RecurrenceWeights(op, rates, self._floats(f"{op.name}.dt_bias"))
+                case MixerNode(op=Recurrence() as op):
+                    self.of[node] = RecurrenceWeights(op)
+                case ReaderNode(op=Pooling() as op):
+                    self.of[node] = PoolingWeights(op, self._floats(op.bias) if op.bias else None)
+                case ReaderNode(op=Indexer() as op):
+                    self.of[node] = IndexerWeights(op, self._context)
+                case ReaderNode(op=EntryAttention() as op):
+                    sinks = self._floats(op.sinks) if op.sinks else None
+                    self.of[node] = EntryAttentionWeights(op, sinks)
 
     def _attention(self, shape: Attention) -> AttentionWeights:
         if shape.rotary and shape.rotary not in self._turns_of:
@@ -144,19 +168,28 @@ class DeviceWeights:
 
     def _linear(self, node: LinearNode, bits: int) -> Weight:
         weight = self._stack([node.matrices], bits, node.gate)
-        return replace(weight, activation=node.activation, scale=node.scale, cap=node.cap)
+        return replace(
+            weight, activation=node.activation, scale=node.scale, cap=node.cap, groups=node.groups
+        )
 
     def _experts(self, experts: Experts, bits: int) -> ExpertsWeights:
-        up = self._stack([(one.gate, one.up) for one in experts.each], bits, experts.gate)
+        inputs = [one.inputs for one in experts.each]
+        if experts.gate in get_args(Gate):
+            up = replace(self._stack(inputs, bits, cast(Gate, experts.gate)), cap=experts.limit)
+        else:
+            up = replace(self._stack(inputs, bits), activation=cast(Activation, experts.gate))
         return ExpertsWeights(experts, up, self._stack([(one.down,) for one in experts.each], bits))
 
     def _row_pass(self, node: RowNode) -> RowWeights:
         weights = RowWeights(node, {}, {})
         for line, (*_, source, columns) in enumerate(node.instructions):
             if isinstance(source, Parameter):
-                weights.parameters[line] = self._floats(source.name).flatten()
+                weights.parameters[line] = self._floats(source.name).flatten() + source.offset
+            elif isinstance(source, Constants):
+                values = torch.tensor(source.values, dtype=torch.float32, device=self.device)
+                weights.parameters[line] = values
             if columns and not isinstance(columns, range):
-                weights.indices[line] = torch.tensor(columns, dtype=torch.int32, device=self.device)
+                weights.indices[line] = self._indices(columns)
         return weights
 
     def _stack(
@@ -198,10 +231,10 @@ class DeviceWeights:
         return bias.flatten()
 
     def _matrix(self, matrix: Matrix) -> torch.Tensor:
-        return self.matrix(self._tensors[f"{matrix.name}.weight"])
+        return self.matrix(self.tensors[f"{matrix.name}.weight"])
 
     def _floats(self, name: str) -> torch.Tensor:
-        return torch.tensor(all_floats(self._tensors[name]), device=self.device)
+        return torch.tensor(all_floats(self.tensors[name]), device=self.device)
 
     def _norm(self, norm: Norm) -> NormWeight:
         bias = self._floats(f"{norm.name}.bias") if norm.centred else None

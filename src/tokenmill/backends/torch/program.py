@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 
+from tokenmill.backends.entries import Entries, Indexer, Pooling
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.layers import Attention, Convolution
 from tokenmill.backends.nodes import (
@@ -13,9 +14,12 @@ from tokenmill.backends.nodes import (
     ExpertsNode,
     FeaturesNode,
     LinearNode,
+    LookupNode,
     MixerNode,
     Node,
     NormNode,
+    PositionsNode,
+    ReaderNode,
     RowNode,
 )
 from tokenmill.backends.torch.adapters import Adapters
@@ -23,6 +27,8 @@ from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import empty_rows
+
+Parts = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -41,12 +47,14 @@ class TorchProgram:
     """Calls a kernel for each node. `kernels` is the module `kernels` or `reference`."""
 
     def __init__(self, graph: Graph, weights: DeviceWeights, kernels: ModuleType) -> None:
-        nodes, self._routers = graph.nodes, graph.precise
-        self._nodes, self._weights, self._kernels = nodes, weights, kernels
+        nodes, self._precise = graph.nodes, graph.precise
+        self._nodes, self.weights, self._kernels = nodes, weights, kernels
         self._last_reader = {x: node for node in nodes for x in node.inputs}
-        # A row pass rounds its result to 16 bits only for a matmul.
-        products = (node for node in nodes if isinstance(node, LinearNode | ExpertsNode))
-        self._multiplied = {node.inputs[0] for node in products}
+        # A row pass rounds its result to 16 bits only if all of its readers would.
+        self._exact = {nodes[-1]}
+        for node in nodes:
+            rounds_first = isinstance(node, LinearNode | ExpertsNode | ReaderNode)
+            self._exact.update(node.inputs[rounds_first:])
 
     def run(self, step: Step, cache: TorchCache, extras: Extras) -> torch.Tensor:
         """Gives the last node's value."""
@@ -57,7 +65,7 @@ class TorchProgram:
                 if x in residuals:
                     values[x] = values[x].float() + residuals.pop(x)
             if isinstance(node, NormNode):
-                x, norm = node.inputs[0], self._weights.of[node]
+                x, norm = node.inputs[0], self.weights.of[node]
                 values[x], values[node] = self._kernels.add_norm(
                     values[x], residuals.pop(x, None), norm
                 )
@@ -75,38 +83,66 @@ class TorchProgram:
     def _call(
         self, node: Node, inputs: list[torch.Tensor], step: Step, cache: TorchCache, extras: Extras
     ) -> torch.Tensor:
-        kernels, layer, dtype = self._kernels, self._weights.of.get(node), self._weights.dtype
+        kernels, layer, dtype = self._kernels, self.weights.of.get(node), self.weights.dtype
         result: torch.Tensor
         match node:
             case FeaturesNode() if extras.features is not None:
                 result = extras.features
             case EmbedNode():
                 result = self._embed(node, step, extras)
+            case PositionsNode():
+                result = step.positions[:, None].float()
+            case LookupNode():
+                result = step.looked_up[node.lookup]
             case LinearNode():
                 x, change = self._narrowed(inputs[0]), None
                 if extras.adapters and extras.adapters.changes(node):
                     change = extras.adapters.change(node, x, extras.adapters.slots[extras.rows])
-                dtype = torch.float32 if node in self._routers else dtype
+                dtype = torch.float32 if node in self._precise else dtype
                 result = kernels.matmul(x, layer, dtype, change)
             case ExpertsNode():
                 routes = extras.routes[node][extras.rows] if node in extras.routes else None
-                result = kernels.experts(self._narrowed(inputs[0]), inputs[1], layer, step, routes)
+                x, scores, *given = inputs[: 1 + len(node.routing)]
+                result = kernels.experts(self._narrowed(x), scores, layer, step, routes, *given)
             case RowNode():
-                dtype = dtype if node in self._multiplied else torch.float32
+                dtype = torch.float32 if node in self._exact else dtype
                 result = kernels.row_pass(layer, step, inputs, dtype)
             case MixerNode():
-                named = zip(node.parts.items(), inputs, strict=True)
-                parts = {name: x[:, columns] for (name, columns), x in named}
-                if isinstance(node.op, Attention):
-                    gate, arguments = parts.pop("gate", None), (layer, cache.of(node), step)
-                    query = kernels.rotate_and_store(*arguments, **parts)
-                    result = kernels.attend(*arguments, query, gate)
-                elif isinstance(node.op, Convolution):
-                    result = kernels.convolution(layer, cache.of(node), step, **parts)
-                else:
-                    result = kernels.delta_rule(layer, cache.of(node), step, **parts)
+                result = self._mix(node, _parts(node, inputs), step, cache.of(node))
+            case ReaderNode():
+                result = self._read(node, _parts(node, inputs), step, cache)
             case _:
                 raise NotImplementedError(f"no torch kernel for {type(node).__name__}")
+        return result
+
+    def _mix(self, node: MixerNode, parts: Parts, step: Step, cache: torch.Tensor) -> torch.Tensor:
+        kernels, arguments = self._kernels, (self.weights.of.get(node), cache, step)
+        result: torch.Tensor
+        match node.op:
+            case Attention():
+                gate = parts.pop("gate", None)
+                query = kernels.rotate_and_store(*arguments, **parts)
+                result = kernels.attend(*arguments, query, gate)
+            case Entries():
+                kernels.store(node.op, cache, step, **parts)
+                result = cache.new_empty(len(step.owners), 0)
+            case Convolution():
+                result = kernels.convolution(*arguments, **parts)
+            case _:
+                result = kernels.recurrence(*arguments, **parts)
+        return result
+
+    def _read(self, node: ReaderNode, parts: Parts, step: Step, cache: TorchCache) -> torch.Tensor:
+        kernels, layer = self._kernels, self.weights.of[node]
+        sources = [cache.stored(source) for source in node.sources]
+        result: torch.Tensor
+        match node.op:
+            case Pooling():
+                result = kernels.pool(layer, sources[0], step)
+            case Indexer():
+                result = kernels.choose(layer, sources[0], step, **parts)
+            case _:
+                result = kernels.attend_entries(layer, sources, step, **parts)
         return result
 
     def _embed(self, node: EmbedNode, step: Step, extras: Extras) -> torch.Tensor:
@@ -114,7 +150,7 @@ class TorchProgram:
         if node.by == "token":
             ids = step.numbers.index_select(0, step.sources)
         assert ids is not None
-        rows = self._weights.tables[node.table][node.offset :].index_select(0, ids)
+        rows = self.weights.tables[node.table][node.offset :].index_select(0, ids)
         if extras.adapters and node.by == "token":
             rows = extras.adapters.embed(rows, ids, extras.adapters.slots[extras.rows])
         if node.scale != 1:
@@ -125,6 +161,11 @@ class TorchProgram:
 
     def _narrowed(self, x: torch.Tensor) -> torch.Tensor:
         """As a matmul reads it: in 16 bits, and with its rows aligned."""
-        if x.dtype == self._weights.dtype and x.stride(0) % 8 == 0:
+        if x.dtype == self.weights.dtype and x.stride(0) % 8 == 0:
             return x
-        return empty_rows(len(x), x.shape[1], self._weights.dtype, x.device).copy_(x)
+        return empty_rows(len(x), x.shape[1], self.weights.dtype, x.device).copy_(x)
+
+
+def _parts(node: MixerNode | ReaderNode, inputs: list[torch.Tensor]) -> Parts:
+    named = zip(node.parts.items(), inputs, strict=True)
+    return {name: x[:, columns] for (name, columns), x in named}

@@ -5,6 +5,7 @@ function goes a row at a time.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,19 +13,37 @@ import torch
 from torch.nn.functional import gelu, pad, silu, softplus
 
 from tokenmill.backends.interface import BLOCK_SIZE, Draw, SampleRequest
-from tokenmill.backends.layers import DeltaRule, Experts
-from tokenmill.backends.torch.caches import delta_views
+from tokenmill.backends.layers import Experts, Recurrence
+from tokenmill.backends.nodes import Instruction
+from tokenmill.backends.torch.caches import recurrence_views
+from tokenmill.backends.torch.reference_entries import attend_entries as attend_entries
+from tokenmill.backends.torch.reference_entries import choose as choose
+from tokenmill.backends.torch.reference_entries import pool as pool
+from tokenmill.backends.torch.reference_entries import store as store
 from tokenmill.backends.torch.step import Step
+from tokenmill.backends.torch.tasks import oldest_seen
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
     ConvolutionWeights,
-    DeltaWeights,
     ExpertsWeights,
     NormWeight,
+    RecurrenceWeights,
     RowWeights,
     Weight,
 )
+
+_UNARY: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "silu": silu,
+    "softplus": softplus,
+    "exp": torch.exp,
+    "log": torch.log,
+    "sqrt": torch.sqrt,
+    "floor": torch.floor,
+    "cos": torch.cos,
+    "sin": torch.sin,
+}
 
 
 def add_norm(
@@ -46,10 +65,12 @@ def matmul(
     x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
 ) -> torch.Tensor:
     """x times the weight, plus its bias and the change, times its scale. Then its function."""
-    values = decoded(weight)[:, : x.shape[1]].to(x.dtype).float()
+    shares = decoded(weight)[:, : x.shape[1] // weight.groups].to(x.dtype).float()
 
     def one(row: int) -> torch.Tensor:
-        y = values @ x[row].float() + (0 if weight.bias is None else weight.bias)
+        pairs = zip(shares.chunk(weight.groups), x[row].float().chunk(weight.groups), strict=True)
+        y = torch.cat([share @ run for share, run in pairs])
+        y += 0 if weight.bias is None else weight.bias
         y += 0 if change is None else change[row]
         return _activate(y * weight.scale, weight)
 
@@ -62,6 +83,10 @@ def _activate(y: torch.Tensor, weight: Weight) -> torch.Tensor:
             return gelu(y)
         case "gelu_tanh":
             return gelu(y, approximate="tanh")
+        case "relu2":
+            return y.relu().square()
+        case "limited_swiglu" if limit := weight.cap:
+            return silu(y[::2].clamp(max=limit)) * y[1::2].clamp(-limit, limit)
         case "swiglu":
             return silu(y[::2]) * y[1::2]
         case "geglu":
@@ -96,11 +121,15 @@ def experts(
     layer: ExpertsWeights,
     step: Step,
     routes: torch.Tensor | None,
+    given: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The weighted sum of each row's experts, from the best down. `routes` gets their numbers."""
     shape = layer.shape
     best = scores.sort(dim=1, descending=True, stable=True).indices[:, : shape.chosen]
-    shares = torch.stack([_shares(*row, shape) for row in zip(scores, best, strict=True)])
+    if given is None:
+        shares = torch.stack([_shares(*row, shape) for row in zip(scores, best, strict=True)])
+    else:
+        shares = given.gather(1, best)
     results = x.new_zeros(*best.shape, x.shape[1])
     for expert in best[step.owners >= 0].unique().tolist():
         rows, ranks = (best == expert).nonzero(as_tuple=True)
@@ -130,34 +159,52 @@ def row_pass(
     layer: RowWeights, step: Step, inputs: list[torch.Tensor], dtype: torch.dtype
 ) -> torch.Tensor:
     """Fused row ops. `row_ops.py` describes each."""
-    rows = [_one_row(layer, [x[row] for x in inputs], step) for row in range(len(step.owners))]
-    return torch.stack(rows).to(dtype)
+    size, results = (len(step.owners), layer.node.width), list[torch.Tensor]()
+    for line, instruction in enumerate(layer.node.instructions):
+        function, operands, number, source, columns = instruction
+        if function == "load":
+            x = inputs[source] if isinstance(source, int) else layer.parameters[line][None]
+            x = pad(x.float(), (0, 1))[:, layer.indices.get(line, columns)]  # ZERO is the last.
+        elif function == "constant":
+            x = torch.tensor([[number]], device=step.owners.device)
+        else:
+            runs = (
+                results[one].unflatten(1, (-1, layer.node.group or size[1])) for one in operands
+            )
+            x = _row_op(instruction, *runs).flatten(1)
+        results.append(x.expand(size))
+    return results[-1].to(dtype).contiguous()
 
 
-def _one_row(layer: RowWeights, inputs: list[torch.Tensor], step: Step) -> torch.Tensor:
-    group, results = layer.node.group or layer.node.width, list[torch.Tensor]()
-    for line, (function, operands, number, source, columns) in enumerate(layer.node.instructions):
-        read = [results[operand] for operand in operands]
-        match function:
-            case "load":
-                x = inputs[source] if isinstance(source, int) else layer.parameters[line]
-                x = pad(x.float(), (0, 1))[layer.indices.get(line, columns)]  # ZERO is the last.
-            case "constant":
-                x = torch.full([layer.node.width], number, device=step.owners.device)
-            case "add":
-                x = read[0] + read[1]
-            case "multiply":
-                x = read[0] * read[1]
-            case "sigmoid":
-                x = read[0].sigmoid()
-            case "silu":
-                x = silu(read[0])
-            case "mean":
-                x = read[0].view(-1, group).mean(1).repeat_interleave(group)
-            case "normalise":
-                x = torch.rms_norm(read[0].view(-1, group), [group], None, number).flatten()
-        results.append(x)
-    return results[-1]
+def _row_op(instruction: Instruction, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """On [rows, groups, a group's columns]."""
+    function, number = instruction.function, instruction.number
+
+    def by_row(compute: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return torch.stack([compute(row) for row in x.contiguous()]).expand(x.shape)
+
+    match function:
+        case "add":
+            return x + others[0]
+        case "multiply":
+            return x * others[0]
+        case "divide":
+            return x / others[0]
+        case "maximum":
+            return torch.where(others[0] > x, others[0], x)
+        case "largest":
+            return x.amax(2, keepdim=True).expand(x.shape)
+        case "top":
+            best = x.sort(dim=2, descending=True, stable=True).indices[..., : int(number)]
+            return x.new_zeros(x.shape).scatter(2, best, 1)
+        case "balance":
+            columns = x.unflatten(2, (math.isqrt(x.shape[2]), -1)).mT
+            return (columns / (columns.cumsum(3)[..., -1:] + number)).flatten(2)
+        case "mean":
+            return by_row(lambda row: row.mean(1, keepdim=True))
+        case "normalise":
+            return by_row(lambda row: torch.rms_norm(row, row.shape[1:], None, number))
+    return by_row(_UNARY[function])
 
 
 def rotate_and_store(
@@ -199,9 +246,9 @@ def attend(
     for row, span, table in step.tables(shape.cache):
         required, stop = shape.cache.group.required(span), span.position + span.length
         kv = cache[[table[index] for index in required]].permute(2, 1, 0, 3, 4).flatten(2, 3)
-        shift, window = required.start * BLOCK_SIZE, shape.window or stop
+        shift = required.start * BLOCK_SIZE
         for own, at in enumerate(range(span.position, stop), row):
-            start, end = max(0, at + 1 - window), at + 1 if shape.causal else stop
+            start, end = oldest_seen(shape, at), at + 1 if shape.causal else stop
             result = _attend(query[own], kv[:, :, start - shift : end - shift], layer)
             if gate is not None:
                 result *= gate[own].view(result.shape).float().sigmoid()
@@ -227,35 +274,36 @@ def convolution(
 
     Each span goes on from its blocks, and writes those that it has.
     """
-    results, taps = cache.new_zeros(x.shape), layer.taps
+    results, taps, op = cache.new_zeros(x.shape), layer.taps, layer.shape
     for row, span, table in step.tables(layer.shape.cache):
-        history = list(torch.zeros_like(taps))
-        for at in range(max(0, span.position + 1 - len(taps)), span.position):
+        history = list(taps.new_zeros(op.reach, op.channels))
+        for at in range(max(0, span.position + 1 - op.reach), span.position):
             history.append(cache[table[at // BLOCK_SIZE], at % BLOCK_SIZE])
         for own, at in enumerate(range(span.position, span.position + span.length), row):
             history.append(x[own].float())
-            y = (torch.stack(history[-len(taps) :]) * taps).sum(0)
-            results[own] = silu(y) if layer.shape.silu else y
+            y = (torch.stack(history[-op.reach :: op.dilation]) * taps).sum(0)
+            y += 0 if layer.bias is None else layer.bias
+            results[own] = silu(y) if op.silu else y
             if (block := table.get(at // BLOCK_SIZE, -1)) >= 0:
                 cache[block, at % BLOCK_SIZE] = history[-1]
     return results
 
 
-def delta_rule(
-    layer: DeltaWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
+def recurrence(
+    layer: RecurrenceWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
 ) -> torch.Tensor:
-    """The recurrence of `DeltaRule`, in float32. Spans use their blocks as in `convolution`."""
-    op, (states, updates) = layer.shape, delta_views(layer.shape, cache)
-    results = cache.new_zeros(parts["value"].shape)
+    """A `Recurrence`, in float32. Spans use their blocks as in `convolution`."""
+    op, (states, updates) = layer.shape, recurrence_views(layer.shape, cache)
+    results, corrects = cache.new_zeros(parts["value"].shape), "beta" in parts
     for row, span, table in step.tables(op.cache):
         index, replayed = divmod(span.position, BLOCK_SIZE)
         state = states[table[index - 1]] if index else states.new_zeros(states.shape[1:])
         for update in updates[table[index], :replayed] if replayed else ():
-            state, _ = _delta_advance(state, update, op)
+            state, _ = _advance(state, update, op, corrects)
         for own, at in enumerate(range(span.position, span.position + span.length), row):
             inputs = {name: part[own].float() for name, part in parts.items()}
-            update = _delta_update(layer, **inputs)
-            state, results[own] = _delta_advance(state, update, op)
+            update = _update(layer, **inputs)
+            state, results[own] = _advance(state, update, op, corrects)
             index, place = divmod(at, BLOCK_SIZE)
             if (block := table.get(index, -1)) >= 0:
                 updates[block, place] = update
@@ -264,31 +312,35 @@ def delta_rule(
     return results
 
 
-def _delta_update(
-    layer: DeltaWeights,
+def _update(
+    layer: RecurrenceWeights,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    beta: torch.Tensor,
     decay: torch.Tensor,
+    beta: torch.Tensor | None = None,
 ) -> torch.Tensor:
     both = torch.stack([query, key]).unflatten(1, (layer.shape.key_heads, -1))
-    both *= (both.square().sum(2, keepdim=True) + 1e-6).rsqrt()
-    both[0] *= layer.shape.key_dim**-0.5
-    decay = (-layer.rates * softplus(decay + layer.biases)).exp()
-    return torch.cat([both.flatten(), value, beta.sigmoid(), decay])
+    if beta is None:
+        beta = value.new_ones(layer.shape.value_heads)
+    if layer.rates is not None and layer.biases is not None:
+        both *= (both.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+        both[0] *= layer.shape.key_dim**-0.5
+        beta, decay = beta.sigmoid(), (-layer.rates * softplus(decay + layer.biases)).exp()
+    return torch.cat([both.flatten(), value, beta, decay])
 
 
-def _delta_advance(
-    state: torch.Tensor, update: torch.Tensor, op: DeltaRule
+def _advance(
+    state: torch.Tensor, update: torch.Tensor, op: Recurrence, corrects: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The next state, and what it answers to the token's query."""
-    both, value, scalars = update.tensor_split([2 * op.widths[0], sum(op.widths)])
+    """The next state, and what it answers to the token's query. One with a beta `corrects`."""
+    heads, width = op.value_heads, sum(op.widths)
+    both, value, beta, decay = update.tensor_split([2 * op.widths[0], width, width + heads])
     both = both.view(2, op.key_heads, 1, op.key_dim)
-    query, key = both.repeat_interleave(op.value_heads // op.key_heads, 1)
-    beta, decay = scalars.view(2, -1, 1, 1)
-    state = state * decay
-    change = beta * (value.view(-1, op.value_dim, 1) - (key * state).sum(2, keepdim=True))
+    query, key = both.repeat_interleave(heads // op.key_heads, 1)
+    state, change = state * decay.view(heads, 1, -1), value.view(heads, -1, 1)
+    if corrects:
+        change = beta.view(heads, 1, 1) * (change - (key * state).sum(2, keepdim=True))
     state += key * change
     return state, (query * state).sum(2).flatten()
 

@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from tokenmill.backends.cache_groups import CacheGroup, CacheSpec
 from tokenmill.backends.interface import BLOCK_SIZE, Batch, Span
 from tokenmill.backends.layers import Attention, LongRope, MixingOp
+from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.torch import tasks
 from tokenmill.host import ceil_div
+from tokenmill.weights.tensor import Tensors
 
 _FIRST_CAPACITY = 1 << 20
 _ALIGN = 4  # Numbers. Triton compiles afresh for a pointer that is not aligned.
@@ -52,6 +54,7 @@ class Step:
     owners: torch.Tensor  # The index of its span. A row of padding has -1.
     groups: list[CacheGroup]
     works: dict[Hashable, Work]
+    looked_up: dict[Lookup, torch.Tensor]  # The rows that the host has read, in float32.
     partials: torch.Tensor  # For each segment and head: its output, maximum and sum.
     arrivals: torch.Tensor  # Counts a row's finished segments. Zero between kernels.
     long_positions: torch.Tensor | None = None  # With LongRoPE: each row's line in its `turns`.
@@ -75,7 +78,7 @@ class Step:
 
 def _work_key(op: MixingOp) -> Hashable:
     if isinstance(op, Attention):
-        return op.window, op.heads // op.kv_heads, op.causal
+        return op.window, op.chunked, op.heads // op.kv_heads, tasks.tile_rows(op), op.causal
     return op.cache.group
 
 
@@ -88,7 +91,9 @@ class StepWriter:
         groups: list[CacheGroup],
         vocabulary: int,
         device: torch.device,
+        lookups: Sequence[Lookup] = (),
     ) -> None:
+        self._lookups = lookups
         self._groups, self._vocabulary, self._device = groups, vocabulary, device
         self._ops = {_work_key(op): op for op in ops}
         attentions = [op for op in ops if isinstance(op, Attention)]
@@ -100,25 +105,41 @@ class StepWriter:
         kv_heads = max((op.kv_heads for op in attentions), default=0)
         self._arrivals = self._numbers.new_zeros(tasks.PARTIALS * kv_heads)
 
-    def write(self, batch: Batch, rows: int, counts: list[int], drawn: torch.Tensor) -> Step:
+    def write(
+        self,
+        batch: Batch,
+        rows: int,
+        counts: list[int],
+        drawn: torch.Tensor,
+        tensors: Tensors | None = None,
+    ) -> Step:
         """Pads the batch to `rows`. Placeholders stand for tokens of `drawn`, on the device.
 
         `counts` are the cache's. A bad index would take the device down, and every request with it.
+        `tensors` has the tables of any lookups.
         """
         spans, tokens = batch.spans, np.asarray(array("i", batch.tokens))
         if not -len(drawn) <= (least := tokens.min()) <= tokens.max() < self._vocabulary:
             raise ValueError("a token is outside the vocabulary")
+        if least < 0 and self._lookups:
+            raise ValueError("a lookup needs real tokens, not placeholders")
         row, lengths = np.arange(len(tokens)), np.array([span.length for span in spans])
         owners = np.repeat(np.arange(len(spans)), lengths)
         positions = row + ([span.position for span in spans] + lengths - lengths.cumsum())[owners]
 
         # Sources, positions, owners, each work's slots, and with LongRoPE the long positions.
-        # Then the head of each work's tasks, and the tasks themselves.
+        # Then the head of each work's tasks, each lookup's rows, and the tasks themselves.
         works = len(self._ops)
         padding = [[0], [0], [-1]] + [[-1]] * works + [[0]] * bool(self._long_rope)
         by_row = np.full((len(padding), ceil_div(rows, _ALIGN) * _ALIGN), padding, np.int32)
         real, headers = by_row[:, : len(tokens)], np.zeros((works, _ALIGN), np.int32)
         parts, size = [by_row.ravel(), headers.ravel()], by_row.size + headers.size
+        starts = {}
+        for lookup in self._lookups:
+            found = np.zeros((by_row.shape[1], lookup.width), np.float32)
+            found[: len(tokens)] = lookup.read(tensors or {}, batch.tokens, spans)
+            parts.append(found.view(np.int32).ravel())
+            starts[lookup], size = size, size + found.size
         for index, op in enumerate(self._ops.values()):
             tables, work = self._tasks(op, spans, counts)
             pages = tables.pages[np.array(tables.starts)[owners] + positions // BLOCK_SIZE]
@@ -139,9 +160,20 @@ class StepWriter:
             key: Work(rest[index], whole[by_row.size + index * _ALIGN :])
             for index, key in enumerate(self._ops)
         }
+        looked_up = {
+            lookup: whole[start:][: rows * lookup.width].view(torch.float32).view(rows, -1)
+            for lookup, start in starts.items()
+        }
         views = whole, sources, places, owned
         return Step(
-            spans, *views, self._groups, each, self._partials, self._arrivals, *rest[works:]
+            spans,
+            *views,
+            self._groups,
+            each,
+            looked_up,
+            self._partials,
+            self._arrivals,
+            *rest[works:],
         )
 
     def _tasks(
@@ -153,7 +185,7 @@ class StepWriter:
             tables = tasks.full_tables(spans, counts[0])
         if isinstance(op, Attention):
             return tables, tasks.attention_tasks(spans, tables, op)
-        return tables, tasks.state_tasks(spans, tables)
+        return tables, tasks.span_tasks(spans, tables)
 
     def _send(self, numbers: NDArray[np.int32], drawn: torch.Tensor, ahead: bool) -> torch.Tensor:
         size = len(numbers)

@@ -5,6 +5,7 @@ Attention's go on with the start and end of the keys to read and, if the row's s
 each, the row's first partial and its first segment. Otherwise that partial is -1.
 """
 
+import functools
 from array import array
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ from tokenmill.host import ceil_div
 
 SEGMENT = 256
 TILE_ROWS = 64  # Of attention: query heads times tokens.
-MAX_HEAD_DIM = 256
+TILE_FLOATS = TILE_ROWS * 256  # Of its result, so wider heads get fewer rows.
+MAX_HEAD_DIM = 512
+MAX_ENTRY_KEY_DIM = 640
 TASK_FIELDS = 8
 PARTIALS = 2048  # The most segments in a step that have a task to themselves.
 _BUSY_TASKS = 128  # This many of even length fill a GPU without being split.
@@ -59,7 +62,7 @@ def sliding_tables(spans: list[Span], size: int, number: int, group: CacheGroup)
     return Tables(used, starts)
 
 
-def state_tasks(spans: list[Span], tables: Tables) -> list[Task]:
+def span_tasks(spans: list[Span], tables: Tables) -> list[Task]:
     """One for each span, in order."""
     tasks, row = [], 0
     for span, table in zip(spans, tables.starts, strict=True):
@@ -68,13 +71,25 @@ def state_tasks(spans: list[Span], tables: Tables) -> list[Task]:
     return tasks
 
 
+def oldest_seen(shape: Attention, position: int) -> int:
+    if not shape.window:
+        return 0
+    return position - (
+        position % shape.window if shape.chunked else min(position, shape.window - 1)
+    )
+
+
+def tile_rows(shape: Attention) -> int:
+    """A tile has at least one token."""
+    fits = TILE_ROWS * shape.head_dim <= TILE_FLOATS
+    return TILE_ROWS if fits or shape.heads > TILE_ROWS // 2 * shape.kv_heads else TILE_ROWS // 2
+
+
 def attention_tasks(spans: list[Span], tables: Tables, shape: Attention) -> list[Task]:
     """The longest first. A lone row with a long context is split by segment."""
 
-    def oldest(position: int) -> int:
-        return max(0, position + 1 - shape.window) if shape.window else 0
-
-    tasks, row, partial, most = [], 0, 0, TILE_ROWS // (shape.heads // shape.kv_heads)
+    oldest = functools.partial(oldest_seen, shape)
+    tasks, row, partial, most = [], 0, 0, tile_rows(shape) // (shape.heads // shape.kv_heads)
     fair_share = max(SEGMENT, sum(s.position - oldest(s.position) for s in spans) // _BUSY_TASKS)
     for (position, length, *_), table in zip(spans, tables.starts, strict=True):
         start, end = oldest(position), position + length

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tokenmill.backends.entries import EntryAttention, Indexer, Pooling
 from tokenmill.backends.layers import (
     Activation,
     Attention,
     Convolution,
-    DeltaRule,
     Experts,
     Gate,
     Matrix,
+    Recurrence,
 )
 from tokenmill.backends.nodes import RowNode
 from tokenmill.host import ceil_div
@@ -38,7 +39,8 @@ class Weight:
     gate: Gate | None = None
     activation: Activation | None = None
     scale: float = 1.0
-    cap: float | None = None
+    cap: float | None = None  # With a `limited_swiglu`, its limit.
+    groups: int = 1  # Each share of the outputs reads its own share of the input.
 
     @property
     def gated(self) -> bool:
@@ -66,13 +68,32 @@ class AttentionWeights:
 class ConvolutionWeights:
     shape: Convolution
     taps: torch.Tensor  # [taps, channels], the oldest first.
+    bias: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
-class DeltaWeights:
-    shape: DeltaRule
-    rates: torch.Tensor  # exp(A_log)
-    biases: torch.Tensor
+class RecurrenceWeights:
+    shape: Recurrence
+    rates: torch.Tensor | None = None  # A `DeltaRule` has these two. This is exp(A_log).
+    biases: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class PoolingWeights:
+    shape: Pooling
+    bias: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class IndexerWeights:
+    shape: Indexer
+    context: int  # No token's position reaches it.
+
+
+@dataclass(frozen=True)
+class EntryAttentionWeights:
+    shape: EntryAttention
+    sinks: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -80,7 +101,7 @@ class RowWeights:
     """What a row pass's loads read beside its inputs, by the number of the instruction."""
 
     node: RowNode
-    parameters: dict[int, torch.Tensor]
+    parameters: dict[int, torch.Tensor]  # And constants.
     indices: dict[int, torch.Tensor]  # Of columns that are not a range.
 
 

@@ -2,11 +2,11 @@
 
 from tokenmill.backends.torch.kernels.attention import attend
 from tokenmill.backends.torch.kernels.convolution import convolution
-from tokenmill.backends.torch.kernels.delta_rule import delta_rule
 from tokenmill.backends.torch.kernels.experts import experts
 from tokenmill.backends.torch.kernels.low_rank import matmul_by_slot
 from tokenmill.backends.torch.kernels.matmul import matmul
 from tokenmill.backends.torch.kernels.norm import add_norm
+from tokenmill.backends.torch.kernels.recurrence import recurrence
 from tokenmill.backends.torch.kernels.rotary import rotate_and_store
 from tokenmill.backends.torch.kernels.row_pass import row_pass
 from tokenmill.backends.torch.kernels.sampler import sample
@@ -15,10 +15,10 @@ __all__ = [
     "add_norm",
     "attend",
     "convolution",
-    "delta_rule",
     "experts",
     "matmul",
     "matmul_by_slot",
+    "recurrence",
     "rotate_and_store",
     "row_pass",
     "sample",

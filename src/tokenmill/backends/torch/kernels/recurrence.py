@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.backends.torch.caches import delta_views
+from tokenmill.backends.torch.caches import recurrence_views
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import TASK_FIELDS
-from tokenmill.backends.torch.weights import DeltaWeights
+from tokenmill.backends.torch.weights import RecurrenceWeights
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
@@ -19,10 +19,10 @@ _MOST_SPANS = 64  # Run side by side. A graph's grid is fixed, so a program may 
 
 
 def delta_rule(
-    layer: DeltaWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
+    layer: RecurrenceWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
 ) -> torch.Tensor:
     op, work = layer.shape, step.work(layer.shape)
-    states, cached = delta_views(op, cache)
+    states, cached = recurrence_views(op, cache)
     rows, heads, dim = len(step.owners), op.value_heads, op.value_dim
     updates, out = cache.new_empty(rows, cached.shape[2]), cache.new_empty(rows, heads * dim)
     inputs = [parts[name] for name in ("query", "key", "value", "beta", "decay")]

@@ -13,6 +13,7 @@ import torch
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import (
+    ABSENT_LOGIT,
     BLOCK_SIZE,
     Backend,
     Batch,
@@ -37,6 +38,7 @@ from tokenmill.backends.torch.weights import empty_rows
 from tokenmill.errors import SetupError
 from tokenmill.host import ceil_div
 from tokenmill.weights.adapter import LoRAAdapter
+from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.tensor import Tensors
 
 # Logits are made for this many rows at a time, which bounds their memory when scoring a prompt.
@@ -103,7 +105,11 @@ class TorchBackend:
         context: int,
         max_rows: int,
         usable_ids: int,
+        target: "TorchBackend | None" = None,
+        ids: TokenIds | None = None,
     ) -> None:
+        """With a `target` it is a draft head, whose logits may be those of only some `ids`."""
+        self._vocabulary: int = target._vocabulary if target else graph.vocab_size
         self._graph, self._context, self._usable = graph, context, usable_ids
         self._layout, self._max_rows = graph.cache_layout(), max_rows
         self._device = where = runtime.device
@@ -113,14 +119,22 @@ class TorchBackend:
         torch.cuda.empty_cache()  # A model may just have left.
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
         with self._starting(), self._on_stream():
-            weights = runtime.load(graph, tensors, context)
+            weights = runtime.load(graph.owned, tensors, context)
+            if target:
+                weights.borrow(graph.borrowed, target._program.weights)
+            self._ids = None if ids is None else torch.tensor(ids, device=where)
+            width = graph.features.width if graph.features else 0
+            self._features = torch.zeros(max_rows, width, device=where)
+            self._taps = {
+                n: empty_rows(max_rows, n.width, runtime.dtype, where) for n in graph.taps
+            }
             self._body, head = graph.only(graph.nodes[:-1]), graph.nodes[-1]
-            self._program = TorchProgram(self._body, weights, self._kernels)
+            self._program: TorchProgram = TorchProgram(self._body, weights, self._kernels)
             self._head = weights.of[head]
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
             ops = [node.op for node in graph.mixers]
             lookups = [node.lookup for node in graph.lookups]
-            self._writer = StepWriter(ops, self._layout.groups, graph.vocab_size, where, lookups)
+            self._writer = StepWriter(ops, self._layout.groups, self._vocabulary, where, lookups)
             self._hidden = empty_rows(max_rows, head.inputs[0].width, runtime.dtype, where)
             chosen = max((node.experts.chosen for node in graph.routed), default=0)
             size = max_rows, len(graph.routed), chosen
@@ -175,6 +189,8 @@ class TorchBackend:
             rows = graphs.padded(count) if graphs else count
             if batch.adapted and self._adapters.assign(batch.adapted, rows) and self._graphs:
                 self._graphs.forget()
+            if batch.features is not None:
+                self._features[:count] = torch.from_numpy(batch.features)
             for some, adapter in each:
                 self._run(part(batch, some), range(rows) if graphs else some, adapter, graphs)
             whole = batch.has_drafts and count <= _SLICE_REQUESTS
@@ -209,7 +225,8 @@ class TorchBackend:
 
     def hidden(self, rows: Sequence[int]) -> Rows:
         with self._on_stream():
-            return self._hidden[list(rows)].float().cpu().numpy()
+            taps = [self._taps[node][list(rows)] for node in self._graph.taps]
+            return torch.cat(taps, 1).float().cpu().numpy()
 
     def logits(self, rows: list[int]) -> Rows:
         with self._on_stream():
@@ -261,6 +278,8 @@ class TorchBackend:
             adapters=self._adapters if batch.adapted else None,
             rows=place,
             routes=self._routes_of,
+            features=self._features[place],
+            taps=self._taps,
         )
 
         def run() -> None:
@@ -287,7 +306,11 @@ class TorchBackend:
             place = slice(some.start, some.stop)
             own = None if change is None else change[place]
             parts.append(self._kernels.matmul(hidden[place], head, torch.float32, own))
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        logits = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if self._ids is None:
+            return logits
+        absent = logits.new_full((len(rows), self._vocabulary), ABSENT_LOGIT)
+        return absent.index_copy_(1, self._ids, logits)
 
     def _sample(self, requests: list[SampleRequest], top: int) -> torch.Tensor:
         """The kernel's four columns, then the likeliest ids, each with its log-probability."""

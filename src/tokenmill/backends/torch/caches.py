@@ -38,7 +38,7 @@ class TorchCache:
         }
 
     def of(self, node: MixerNode) -> torch.Tensor:
-        return self.tensors[node.op.cache][self.layout.index[node]]
+        return self.tensors[node.op.cache][self.layout.index[node.cache_of or node]]
 
     def stored(self, source: Source) -> Stored:
         return Stored(source.entries, self.of(source.stored), source.run)

@@ -9,6 +9,7 @@ from tokenmill.backends.torch.encoder import TorchEncoder
 from tokenmill.backends.torch.tasks import MAX_ENTRY_KEY_DIM, MAX_HEAD_DIM, TILE_FLOATS, TILE_ROWS
 from tokenmill.errors import SetupError
 from tokenmill.options import WEIGHT_BITS, Options
+from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.tensor import Tensors
 
 
@@ -36,7 +37,7 @@ class TorchFactory:
         self._bits = WEIGHT_BITS[options.quantization]
         self.kernels = "torch's reference ops on the CPU" if device == "cpu" else gpu.check(device)
         self.name = self.kernels if device == "cpu" else f"{self.kernels} as {device}"
-        self.weight_bytes = loading.weight_bytes(graph, self._bits)
+        self.weight_bytes = loading.weight_bytes(graph.owned, self._bits)
         self.block_bytes = caches.block_bytes(graph.cache_layout())
         self.max_rows = options.max_num_batched_tokens or (256 if device == "cpu" else 8192)
 
@@ -51,6 +52,13 @@ class TorchFactory:
     ) -> Backend:
         runtime = Runtime(self._device, self._bits, self._eager)
         return TorchBackend(runtime, self._graph, tensors, context, self.max_rows, usable_ids)
+
+    def open_head(
+        self, tensors: Tensors, context: int, usable_ids: int, target: Backend, ids: TokenIds | None
+    ) -> Backend:
+        assert isinstance(target, TorchBackend)
+        runtime, sizes = Runtime(self._device, self._bits, self._eager), (self.max_rows, usable_ids)
+        return TorchBackend(runtime, self._graph, tensors, context, *sizes, target, ids)
 
     def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
         runtime = Runtime(self._device, self._bits, self._eager)

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast, get_args
 
@@ -93,6 +93,14 @@ class DeviceWeights:
         self.tables: dict[Matrix, torch.Tensor] = {}
         self.of: dict[Node, Any] = {}  # As the node's kernel takes them.
         self._load(graph, bits)
+
+    def borrow(self, nodes: Mapping[Node, Node], other: "DeviceWeights") -> None:
+        """Gives each of the `nodes` the very tensors that its partner has in `other`."""
+        for own, theirs in nodes.items():
+            if isinstance(own, EmbedNode):
+                self.tables[own.table] = other.tables[own.table]
+            else:
+                self.of[own] = other.of[theirs]
 
     def replacing(self, graph: Graph, tensors: Tensors) -> "DeviceWeights":
         """A view with other tensors. The nodes that read them are loaded anew, in 16 bits."""

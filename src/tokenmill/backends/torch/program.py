@@ -41,6 +41,7 @@ class Extras:
     adapters: Adapters | None = None
     rows: slice = field(default_factory=lambda: slice(None))  # This pass's, among the step's.
     routes: Mapping[ExpertsNode, torch.Tensor] = field(default_factory=dict)  # Where to list them.
+    taps: Mapping[Node, torch.Tensor] = field(default_factory=dict)  # Where to copy these values.
 
 
 class TorchProgram:
@@ -76,7 +77,11 @@ class TorchProgram:
                 residuals[node] = values[node.residual].float().contiguous()
             for x in set(node.inputs):
                 if self._last_reader[x] is node:
+                    if x in extras.taps:
+                        extras.taps[x][extras.rows] = values[x]
                     del values[x]
+        for node in extras.taps.keys() & values:
+            extras.taps[node][extras.rows] = values[node]
         last = self._nodes[-1]
         return values[last] + residuals[last] if last in residuals else values[last]
 

@@ -14,7 +14,7 @@ from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, join
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Branch, Decoder, Stage, Streams
+from tokenmill.models.decoder import Branch, Decoder, Streams
 from tokenmill.models.draft_heads.head import DraftHead, final_state, head_graph
 from tokenmill.models.hyper_connections import HyperConnection
 from tokenmill.models.parts import FULL, SLIDING
@@ -34,6 +34,7 @@ _SETTINGS = {
     **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen4", "deepseek_v3"), _ONE_LAYER),
     **dict.fromkeys(("glm4_moe", "glm4v_moe", "glm_moe_dsa", "glm5_next"), _ONE_LAYER),
     "deepseek_v4": _ONE_LAYER | {"layer_types": [SLIDING], "num_hash_layers": 0},
+    "nemotron_h": {"layers_block_type": [FULL, "moe"]},
 }
 _STREAM_MIXERS = r"model\.(hyper_connection_mixer|hc_head)"
 
@@ -62,12 +63,13 @@ def mtp_head(config: Config, target: Graph) -> DraftHead | None:
     """None for an architecture that has none. Only its files tell whether a checkpoint has one."""
     if not (model := _one_layer(config)):
         return None
-    stages, streams, hidden = list(model.stages), 1, model.embedding.inputs
+    stages, streams = list(model.stages), 1
     if str(config.get("model_type")).startswith("glm5_next"):  # This layer has a single stream.
         stages = [Branch(*s.body) for s in stages if isinstance(s, HyperConnection) and s.body]
     elif isinstance(stages[0], Streams):
         streams, stages = stages[0].count, stages[1:]
-    model = replace(model, stages=[_fusion(model, stages[-1], streams, hidden), *stages])
+    is_joined = streams == 1 or bool(config.get("mtp_joined_projection"))  # As GGUF files have it.
+    model = replace(model, stages=[_fusion(model, streams, is_joined), *stages])
     graph = head_graph(model, target, embedding=True, output=True)
     own, targets = (
         one.stream_before(_STREAM_MIXERS) if streams > 1 else final_state(one)
@@ -84,11 +86,12 @@ def _one_layer(config: Config) -> Decoder | None:
     return build_model(Config(config.values | changes))
 
 
-def _fusion(model: Decoder, last: Stage, streams: int, hidden: int) -> Fusion:
+def _fusion(model: Decoder, streams: int, is_joined: bool) -> Fusion:
     """Its norms are of the same kind and size as the model's last."""
+    last, hidden = model.stages[-1], model.embedding.inputs
     norm = last.norm if isinstance(last, GatedStreams) else model.norm
     assert isinstance(norm, Norm)
     norms = replace(norm, name="model.enorm", size=hidden), replace(norm, name="model.hnorm")
-    if streams == 1:
+    if is_joined:
         return Fusion(streams, norms, (Matrix("model.eh_proj", hidden, 2 * hidden),))
     return Fusion(streams, norms, tuple(Matrix(f"model.{x}_proj", hidden, hidden) for x in "eh"))

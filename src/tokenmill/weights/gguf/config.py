@@ -84,6 +84,7 @@ def _common(meta: Metadata) -> Settings:
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "num_hidden_layers": meta.layers,
         "unused_layers": list(range(meta.layers, meta.blocks)),
+        **({"mtp_joined_projection": True} if meta.blocks > meta.layers else {}),
         "max_position_embeddings": meta.size("context_length"),
         "hidden_size": meta.hidden,
         "num_attention_heads": meta.heads,

@@ -11,6 +11,7 @@ import tokenizers
 from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import HeadKind
 from tokenmill.weights.gguf.config import read_architecture, read_config, read_sampling
+from tokenmill.weights.gguf.draft_heads import mtp_tensors
 from tokenmill.weights.gguf.header import read_header
 from tokenmill.weights.gguf.views import Views
 from tokenmill.weights.gguf.vocabulary import GgufVocabulary
@@ -72,4 +73,6 @@ class GgufModel:
         return self._views.tensors(shapes)
 
     def head_tensors(self, kind: HeadKind, shapes: Shapes, layers: int) -> Tensors:
-        return {}
+        if self._download:
+            return GgufModel(self._download()).head_tensors(kind, shapes, layers)
+        return mtp_tensors(self._header, read_architecture(self._header), self._config, shapes)

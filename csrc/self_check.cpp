@@ -23,6 +23,7 @@ class Trial {
     for (const Coding& coding : codings()) add_linear(coding);
     for (int bits : {16, 8}) add_attention(bits);
     add_recurrences();
+    add_entries();
     program_.add(Normalise{x_, norm(), x_, output(), kWidth});
     std::vector<std::vector<int>> tables(2, std::vector<int>(kBlocks));
     tables[0][1] = tables[1][1] = 1;  // The others are all block 0.
@@ -140,6 +141,21 @@ class Trial {
     rule.shape = {kPanel, 2 * kPanel, 1};
     rule.states = states(delta_floats(rule.shape)), rule.output = output(), rule.width = kWidth;
     program_.add(rule, 2);
+  }
+
+  void add_entries() {
+    constexpr int kDim = kWidth / 2, kSlabSize = kSlab * kBlock * kDim;
+    Entries entries{zeros<uint16_t>(kSlabSize / 2), kSlabSize, kDim, 1, 0, 0};
+    program_.use(entries, 2);
+    program_.add(StoreEntries{from(3), entries});
+    float* chosen = output();
+    program_.add(Indexer{from(1), from(2), entries, 2, kDim, 5, chosen, kWidth});
+    EntryAttention op{};
+    op.query = from(0), op.chosen = {chosen, kWidth}, op.budget = 5, op.run = 1;
+    op.sources[0] = entries, op.source_count = 1, op.scale = 1;
+    op.heads = 2, op.kv_heads = 1, op.key_dim = op.value_dim = kDim;
+    op.output = output(), op.width = kWidth;
+    program_.add(op);
   }
 
   const Kernels& kernels_;

@@ -1,4 +1,5 @@
 // The kernels against plain double arithmetic, with no Python, so that an emulator can run it.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -271,6 +272,67 @@ void check_experts(Machine machine) {
   expect(in_steps_of(1) == whole, machine, "same bits of experts");
 }
 
+// Latent attention over the pairs of tokens that an indexer chooses, by each pair's mean.
+void check_entries(Machine machine, int dim) {
+  constexpr int kTokens = 290, kHeads = 2, kBlocks = 2 * kSlab, kBudget = 136, kChosen = 144;
+  const int padded = ceil_div(dim, kPanel) * kPanel, width = kHeads * dim;
+  Values x = normal(kTokens * dim), queries = normal(kTokens * width);
+  Values means(kTokens * padded), chosen(kTokens * kChosen), exact(queries.size());
+  std::vector<int> blocks(kBlocks);
+  std::iota(blocks.rbegin(), blocks.rend(), 0);
+  auto in_steps_of = [&](int step) {
+    size_t slab = kSlab * kBlock * padded;
+    std::vector<uint16_t> each(2 * slab), pooled(slab);
+    Entries tokens{each.data(), slab, dim, 1, 0, 0}, pairs{pooled.data(), slab / 2, dim, 2, 0, 0};
+    Values out(exact.size());
+    for (int t = 0; t < kTokens; t += step) {
+      Columns query{&queries[t * width], size_t(width)}, listed{&chosen[t * kChosen], kChosen};
+      Program program(machine, step);
+      program.use(tokens, kBlocks);
+      program.add(StoreEntries{{&x[t * dim], size_t(dim)}, tokens});
+      program.add(Pooling{tokens, dim, 2, false, nullptr, &means[t * padded], padded});
+      program.add(StoreEntries{{&means[t * padded], size_t(padded)}, pairs});
+      program.add(Indexer{query, {}, pairs, kHeads, dim, kBudget, &chosen[t * kChosen], kChosen});
+      program.add(EntryAttention{query,
+                                 listed,
+                                 {tokens},
+                                 1,
+                                 kBudget,
+                                 2,
+                                 kHeads,
+                                 1,
+                                 dim,
+                                 dim,
+                                 0,
+                                 1 / std::sqrt(float(dim)),
+                                 nullptr,
+                                 &out[t * width],
+                                 width});
+      program.run({step, {}, {{t, step, {blocks}}}});
+    }
+    return out;
+  };
+  Values whole = in_steps_of(kTokens);
+  for (int t = 0; t < kTokens; t++) {
+    const float* listed = &chosen[t * kChosen];
+    for (int at = t * width; at < (t + 1) * width; at += dim) {
+      double total = 0;
+      for (int seen = 0; seen <= t; seen++) {
+        bool is_chosen = std::binary_search(listed, listed + kBudget, seen / 2);
+        if ((t + 1) / 2 > kBudget && seen / 2 < (t + 1) / 2 && !is_chosen) continue;
+        const float* key = &x[seen * dim];
+        double weight =
+            std::exp(std::inner_product(key, key + dim, &queries[at], 0.0) / std::sqrt(dim));
+        total += weight;
+        for (int i = 0; i < dim; i++) exact[at + i] += weight * key[i];
+      }
+      for (int i = 0; i < dim; i++) exact[at + i] /= total;
+    }
+  }
+  expect(relative_error(whole, exact) < 0.005, machine, "attention over entries");
+  expect(in_steps_of(1) == whole, machine, "same bits of attention over entries");
+}
+
 // One head of a gated delta net: a convolution, the delta rule, and a row pass after each.
 // A row is its query, key, value and gate, and then beta and decay.
 void check_delta_net(Machine machine) {
@@ -433,6 +495,7 @@ void check(Machine machine) {
     check_attention(machine, 16, dim, window, 0.005);
     check_attention(machine, 8, dim, window, 0.015);
   }
+  for (int dim : {20, 576}) check_entries(machine, dim);
   check_feedback(machine);
   check_experts(machine);
   check_delta_net(machine);

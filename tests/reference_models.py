@@ -11,6 +11,7 @@ import tokenizers
 from tokenmill.options import Options
 from tokenmill.startup.loader import find_model, outline_model
 from tokenmill.weights.dummy import random_checkpoint
+from tokenmill.weights.latents import as_stored
 from tokenmill.weights.tensor import all_floats
 
 # Sizes that are no multiple of a vector, a panel or a tile.
@@ -61,6 +62,53 @@ CONFIGS = {
     },
     "convolution": {"model_type": "lfm2", "full_attn_idxs": [1], "block_multiple_of": 10},
     "centred": {"model_type": "cohere", "use_qk_norm": True, "logit_scale": 0.5},
+    "sparse": {
+        "model_type": "qwen4_moe_text",
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 20,
+        "linear_value_head_dim": 36,
+        "shared_expert_intermediate_size": 58,
+        "hc_lowrank": 20,
+        "indexer_head_dim": 20,
+        "indexer_budget": 256,
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 48,
+        "ngram_vocab_size_base": 50,
+        "eos_token_id": 32,
+        **_EXPERTS,
+    },
+    "compressed": {
+        "model_type": "deepseek_v4",
+        "num_key_value_heads": 1,
+        "q_lora_rank": 40,
+        "qk_rope_head_dim": 6,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "compress_ratios": [4, 128],
+        "num_hash_layers": 0,
+        "index_n_heads": 5,
+        "index_head_dim": 20,
+        "index_topk": 30,
+        "swiglu_limit": 1.5,
+        **_EXPERTS,
+    },
+    "latent": {
+        "model_type": "glm5_next_text",
+        "layer_types": ["indexed_attention", "linear_attention"],
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 40,
+        "kv_lora_rank": 48,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 32,
+        "index_n_heads": 5,
+        "index_head_dim": 20,
+        "index_topk": 96,
+        "linear_num_heads": 3,
+        "linear_head_dim": 20,
+        **_EXPERTS,
+    },
     "embedder": _BERT,
     "classifier": _BERT | {"architectures": ["BertForSequenceClassification"]},
     "reranker": _BERT | {"architectures": ["BertForSequenceClassification"], "id2label": {0: "a"}},
@@ -141,7 +189,7 @@ def save_model(folder, name):
     cells = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
     tokenizer.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *cells])
     tokenizer.save(str(folder / "tokenizer.json"))
-    _save_tensors(folder / "model.safetensors", random_tensors(shapes_of(folder)))
+    _save_tensors(folder / "model.safetensors", random_tensors(as_stored(shapes_of(folder))))
     return folder
 
 

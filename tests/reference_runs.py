@@ -155,7 +155,9 @@ def _runs():
         yield f"embedder, {precision}", run(pool, name="embedder", **PRECISIONS[precision])
     for precision in "bf16", "int8", "int4":
         yield f"image, {precision}", run(describe_image, **PRECISIONS[precision])
-    for name in "sinks", "convolution", "centred":
+    yield "sparse, int4", run(generate, name="sparse", quantization="int4")
+    yield "latent, int8", run(generate, name="latent", quantization="int8")
+    for name in "sinks", "convolution", "centred", "compressed":
         yield f"{name}, bf16", run(generate, name=name)
     for name in "dense", "experts", "hybrid":
         yield f"{name}, calibrated weights", run(calibrate, name=name)

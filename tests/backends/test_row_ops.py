@@ -10,7 +10,7 @@ from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import EncoderBatch, Span
 from tokenmill.backends.layers import Experts, Matrix, Norm
 from tokenmill.backends.nodes import RowNode
-from tokenmill.backends.row_ops import Value, join, parameter
+from tokenmill.backends.row_ops import Value, constants, join, parameter
 from tokenmill.backends.torch import backend
 from tokenmill.options import Options
 from tokenmill.startup.placement import EncoderPlacement
@@ -30,6 +30,10 @@ def means(x, group):
 
 def normalised(x, group):
     return x / np.sqrt(means(x * x, group) + 0.1)
+
+
+def balanced(x, epsilon):
+    return (x / (x.sum(1, keepdims=True) + epsilon)).swapaxes(1, 2)
 
 
 # Ours, and then numpy's.
@@ -57,6 +61,42 @@ EXPRESSIONS = {
     "arithmetic on a parameter alone": (
         lambda x: x * (parameter("weight", 37) + 1).tile(30),
         lambda x: x * np.tile(WEIGHT["weight"].floats() + 1, 30),
+    ),
+    "quotients, bounds and roots": (
+        lambda x: (x / (x.abs() + 1).apply("sqrt")).at_least(-0.5) + (x * 3).apply("floor"),
+        lambda x: np.maximum(x / np.sqrt(abs(x) + 1), -0.5) + np.floor(3 * x),
+    ),
+    "exponentials and logarithms": (
+        lambda x: (x * 9).apply("softplus") + (x.apply("exp") + 1).apply("log"),
+        lambda x: np.logaddexp(9 * x, 0) + np.logaddexp(x, 0),
+    ),
+    "large angles": (
+        lambda x: (
+            (x * 2**17).apply("cos") * constants(range(WIDTH)) / WIDTH + (x * 64).apply("sin")
+        ),
+        lambda x: np.cos(x * 2**17) * np.arange(WIDTH) / WIDTH + np.sin(x * 64),
+    ),
+    "a softmax of large scores": (
+        lambda x: (x * 40).softmax(37) * parameter("weight", 37, offset=2).tile(30),
+        lambda x: (
+            np.exp(40 * x)
+            / (37 * means(np.exp(40 * x), 37))
+            * np.tile(WEIGHT["weight"].floats() + 2, 30)
+        ),
+    ),
+    "the top of each group, with ties": (
+        lambda x: x.apply("floor").top(37, 5),
+        lambda x: (
+            (-np.floor(x)).reshape(5, -1, 37).argsort(stable=True).argsort().reshape(5, -1) < 5
+        ),
+    ),
+    "a round of Sinkhorn's": (
+        lambda x: x.take(range(9)).sigmoid().balanced(0.1).balanced(0.2),
+        lambda x: balanced(balanced(sigmoid(x[:, :9]).reshape(-1, 3, 3), 0.1), 0.2).reshape(-1, 9),
+    ),
+    "a join within heads, and columns spread": (
+        lambda x: join(x.take(range(4)), x.take([7]).spread(40), heads=2),
+        lambda x: x[:, [0, 1, *[7] * 20, 2, 3, *[7] * 20]],
     ),
     "a join of a join": (
         lambda x: join(join(x.take([3]), x.take([1, 2])).take([2, 0]), x.take(range(1100, 1110))),

@@ -2,12 +2,14 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
+from tokenmill.backends.entries import EntryAttention, Indexer
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.layers import DeltaRule, Experts
+from tokenmill.backends.layers import Experts, Recurrence
 from tokenmill.estimate.workloads import Measure, Workload
 from tokenmill.options import WEIGHT_BITS, Options
 from tokenmill.weights.coding import Coding
@@ -43,47 +45,61 @@ class Precision:
         return cls(usual.code_bits, options.cache_bits(usual.bits), products)
 
 
+class _Reads(NamedTuple):
+    """What a token reads of one cache."""
+
+    products: int  # For each entry, as are the values.
+    values: int
+    bits: int
+    every: int = 1  # Tokens to an entry.
+    most: float = inf  # Entries.
+
+    def entries(self, context: int) -> float:
+        return min(context // self.every, self.most)
+
+
 def least_seconds(
     graph: Graph, rates: Rates, workload: Workload, measure: Measure, bits: Precision
 ) -> float:
-    *layers, head = (matrix.outputs * matrix.inputs for matrix in graph.products)
     streams, prefix = workload.streams, workload.prefix
     multiply = 2 / rates.for_weights(bits.products or int(bits.weights))  # One weight by one token.
-    per_token = sum(layers) + _chosen_weights(graph, 1)
-    per_step = sum(layers) + _chosen_weights(graph, streams) + head
+    # A prompt's tokens skip the head, and all layers that only read the KV of earlier ones.
+    shares = any(mixer.cache_of for mixer in graph.only(graph.tail).mixers)
+    body = graph.only(graph.nodes[: -len(graph.tail) if shares else -1])
+    per_token, per_prompt_token = _weights(graph, 1), _weights(body, 1)
+    per_step = _weights(graph, streams)
     # A state's value is read once a step, and meets three multiply-adds for each token.
-    rules = (node.op for node in graph.mixers if isinstance(node.op, DeltaRule))
+    rules = (node.op for node in graph.mixers if isinstance(node.op, Recurrence))
     states = sum(rule.value_heads * rule.key_dim * rule.value_dim for rule in rules)
-    attentions = Counter(
-        (a.heads, a.kv_heads, a.head_dim, a.window or inf) for a in graph.attentions
-    )
+    all_reads, prompt_reads = (Counter(_reads(one, bits.cache)) for one in (graph, body))
 
-    def mixing(contexts: range) -> float:
+    def mixing(reads: Counter[_Reads], contexts: range) -> float:
         """The seconds of reading earlier tokens, for a token at the end of each context."""
         attending = sum(
-            4 * count * heads * dim * sum(min(context, window) for context in contexts)
-            for (heads, _, dim, window), count in attentions.items()
+            2 * count * one.products * sum(map(one.entries, contexts)) / rates.for_weights(one.bits)
+            for one, count in reads.items()
         )
-        recurring = 6 * states * len(contexts)
-        return attending / rates.for_weights(bits.cache) + recurring / rates.operations
+        return attending + 6 * states * len(contexts) / rates.operations
 
     def prefill(start: int, count: int) -> float:
         contexts = range(start + 1, start + count + 1)
-        return multiply * per_token * count + mixing(contexts)
+        return multiply * per_prompt_token * count + mixing(prompt_reads, contexts)
 
     def decode_step(context: int) -> float:
         cached: float = 4 * states * streams
-        for (_, kv_heads, dim, window), count in attentions.items():
-            own, seen = min(context - prefix, window), min(context, window)
-            cached += count * 2 * kv_heads * dim * bits.cache // 8 * (seen + (streams - 1) * own)
-        return max(
-            per_step * bits.weights / 8 / rates.bytes, (per_token + head) * multiply * streams
-        ) + max(cached / rates.bytes, mixing(range(context, context + 1)) * streams)
+        for one, count in all_reads.items():
+            entries = one.entries(context) + (streams - 1) * one.entries(context - prefix)
+            cached += count * one.values * one.bits // 8 * entries
+        return max(per_step * bits.weights / 8 / rates.bytes, per_token * multiply * streams) + max(
+            cached / rates.bytes, mixing(all_reads, range(context, context + 1)) * streams
+        )
 
     reading, writing = prefill(0, prefix), 0.0
     for turn in range(workload.turns):
         start = prefix + turn * (workload.new + workload.output)
-        reading += streams * (prefill(start, workload.new) + multiply * head)
+        reading += streams * (
+            prefill(start, workload.new) + multiply * (per_token - per_prompt_token)
+        )
         writing += sum(decode_step(start + workload.new + i) for i in range(1, workload.output))
     return {"prefill": reading, "decode": writing, "whole": reading + writing}[measure]
 
@@ -93,11 +109,25 @@ def chosen_share(experts: Experts, tokens: float) -> float:
     return float(1 - (1 - experts.chosen / len(experts.each)) ** tokens)
 
 
-def _chosen_weights(graph: Graph, tokens: int) -> float:
-    """Of the experts that so many tokens choose between them, if they choose evenly."""
-    return sum(
+def _weights(graph: Graph, tokens: int) -> float:
+    """That so many tokens are multiplied by between them, if they choose experts evenly."""
+    return sum(matrix.outputs * matrix.inputs for matrix in graph.products) + sum(
         sum(matrix.outputs * matrix.inputs for matrix in experts.each[0].matrices)
         * len(experts.each)
         * chosen_share(experts, tokens)
         for experts in (node.experts for node in graph.mixtures)
     )
+
+
+def _reads(graph: Graph, cache_bits: int) -> Iterator[_Reads]:
+    for one in graph.attentions:
+        queries, keys, values = one.widths
+        yield _Reads(2 * queries, keys + values, cache_bits, most=one.window or inf)
+    for node in graph.entry_readers:
+        for source in node.sources:
+            op, entries, most = node.op, source.entries, source.entries.window or inf
+            if source.run:
+                most = source.run * (node.parts["chosen"].stop - node.parts["chosen"].start)
+            if isinstance(op, Indexer | EntryAttention):
+                dims = op.head_dim if isinstance(op, Indexer) else op.key_dim + op.value_dim
+                yield _Reads(op.heads * dims, entries.width, 16, entries.every, most)

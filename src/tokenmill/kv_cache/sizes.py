@@ -32,14 +32,16 @@ class CacheSizes:
     def counts(self, blocks: int) -> list[int]:
         """A window gets one block for every four, and states get as many bytes as group 0 has.
 
-        Each has a floor, so that a few sequences can run and any one of them fits.
+        A window gets fewer where those would take twice the bytes of group 0, as the tokens do that
+        a model has yet to compress. Each has a floor, so that a few sequences can run and any
+        one of them fits.
         """
-        counts = [blocks]
+        counts, full = [blocks], self.block_bytes[0]
         for retention, size in zip(self.retentions, self.block_bytes[1:], strict=True):
             if retention.checkpoint_interval == 1:
-                counts.append(min(blocks, max(4 * retention.max_held, blocks // 4)))
-            else:
-                full = self.block_bytes[0]  # With no attention, there is room for each checkpoint.
+                share = min(blocks // 4, 2 * blocks * full // size) if full else blocks // 4
+                counts.append(min(blocks, max(4 * retention.max_held, share)))
+            else:  # With no attention, there is room for each checkpoint.
                 share = blocks * full // size if full else blocks // retention.checkpoint_interval
                 counts.append(max(retention.max_held + 8, share))
         return counts

@@ -25,6 +25,7 @@ from tokenmill.backends.native.machine import instruction_set, open_machine
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import NotCached, cached
+from tokenmill.errors import SetupError
 from tokenmill.options import WEIGHT_BITS, Options, format_size
 from tokenmill.weights.coding import BF16, Coding
 from tokenmill.weights.quantised.tensor import QuantisedTensor
@@ -38,6 +39,11 @@ class NativeFactory:
 
     def __init__(self, options: Options, graph: Graph, codings: Mapping[str, Coding]) -> None:
         graph.check_heads(MAX_HEAD_DIM, MAX_QUERY_ROWS, MAX_QUERY_FLOATS)
+        if options.kv_cache_dtype == "int8" and graph.entry_readers:
+            raise SetupError(
+                "latent and sparse attention keep their cache in 16 bits; "
+                "leave --kv-cache-dtype out"
+            )
         self._graph, self._threads = graph, options.threads or host.usable_cores()
         self._plan = plan_weights(graph, WEIGHT_BITS[options.quantization], codings)
         used = (layout.coding for layout in layouts(self._plan))

@@ -136,7 +136,7 @@ def bench(
     """Measure MODEL, or a server, against this machine's limit.
 
     MODEL may also be a shape with random weights: llama-3.2-1b, llama-3.1-8b, gemma-3-1b,
-    qwen3-4b, qwen3.5-0.8b, qwen3.5-4b or qwen3-30b-a3b-quarter.
+    gemma-4-e4b, qwen3-4b, qwen3.5-0.8b, qwen3.5-4b, qwen3-30b-a3b-quarter or qwen4-35b-a3b.
     """
     from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
     from tokenmill.bench.speculation import TEXT_WORKLOADS

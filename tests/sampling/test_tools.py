@@ -5,6 +5,7 @@ import json
 
 import jsonschema
 import pytest
+from support.call_templates import FORMATS, options_for
 from support.scripted_model import ScriptedModel, save_model
 from support.tool_samples import CALLS, EDIT, SAMPLES, TOOLS
 
@@ -13,7 +14,6 @@ from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Event
 from tokenmill.params import RequestOutputKind
 from tokenmill.sampling.finish import Finish
-from tokenmill.text.formats import CALL_FORMATS
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
@@ -25,7 +25,7 @@ PAGE = {
     "properties": {"offset": {"type": "integer"}, "limit": {"type": "integer"}},
 }
 STRICT_NOW = [{"function": {"name": "now", "strict": True}}]
-every_format = pytest.mark.parametrize("name", CALL_FORMATS)
+every_format = pytest.mark.parametrize("name", FORMATS)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def scripted(tmp_path_factory):
     @functools.cache
     def make(name="hermes", whole_markers=False):
         model = folder(tuple(MARKERS) * whole_markers)
-        return ScriptedModel(model, whole_markers, tool_call_parser=name, reasoning_parser="think")
+        return ScriptedModel(model, whole_markers, reasoning_parser="think", **options_for(name))
 
     return make
 
@@ -50,7 +50,7 @@ def tool(parameters, **more):
 
 @pytest.mark.parametrize(
     ("name", "whole_markers"),
-    [*((name, False) for name in CALL_FORMATS), ("hermes", True), ("mistral", True)],
+    [*((name, False) for name in FORMATS), ("hermes", True), ("mistral", True)],
 )
 def test_a_good_call_passes_untouched(scripted, name, whole_markers):
     script = f"<think>\nPlan.\n</think>\n\nOn it.\n{SAMPLES[name]}"
@@ -63,7 +63,7 @@ def test_a_good_call_passes_untouched(scripted, name, whole_markers):
 @every_format
 @pytest.mark.parametrize("wrong", [{"line": "seven"}, {"mode": "shred"}])
 def test_a_bad_call_is_put_right(scripted, name, wrong):
-    script = CALL_FORMATS[name].write([("edit", {"text": "a"} | wrong)])
+    script = FORMATS[name].write([("edit", {"text": "a"} | wrong)])
     [(_, arguments), *_] = calls(scripted(name).chat(script, tools=TOOLS))
     jsonschema.validate(arguments, EDIT)
 
@@ -118,7 +118,7 @@ def test_a_call_cut_by_the_limit(scripted):
 @every_format
 def test_no_markup_reaches_the_text_wherever_the_limit_falls(scripted, name):
     """The engine runs once. Its tokens then go through a new reply for each limit."""
-    script = "So.\n" + CALL_FORMATS[name].write([("now", {}), ("edit", {"text": "a"})])
+    script = "So.\n" + FORMATS[name].write([("now", {}), ("edit", {"text": "a"})])
     tokens, service = (
         scripted(name).chat(script, tools=TOOLS).token_ids,
         scripted(name).llm._service,
@@ -140,19 +140,19 @@ def test_no_markup_reaches_the_text_wherever_the_limit_falls(scripted, name):
 def test_a_call_of_an_undeclared_tool_is_given_as_written(scripted, name):
     patch, edit = ("apply_patch", {"input": "*** Begin", "n": 2}), ("edit", {"text": "a"})
     for wanted in [patch, edit], [edit, ("editor", {}), ("no", {})]:
-        output = scripted(name).chat(CALL_FORMATS[name].write(wanted), tools=TOOLS)
+        output = scripted(name).chat(FORMATS[name].write(wanted), tools=TOOLS)
         assert (output.text, calls(output), output.finish_detail) == ("", wanted, "tool_calls")
 
 
 def test_names_are_forced_for_strict_and_required_calls(scripted):
-    script = CALL_FORMATS["hermes"].write([("g", {})])
+    script = FORMATS["hermes"].write([("g", {})])
     assert calls(scripted().chat(script, tools=tool({}, strict=True))) == [("f", {})]
     assert calls(scripted().chat(script, tools=tool({}), tool_choice="required")) == [("f", {})]
 
 
 def test_a_tool_that_is_not_allowed_is_neither_called_nor_swapped(scripted):
     choice = {"allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "edit"}}]}}
-    script = CALL_FORMATS["hermes"].write([("now", {})])
+    script = FORMATS["hermes"].write([("now", {})])
     [call] = (
         scripted().chat(script, {"max_tokens": 160}, tools=TOOLS, tool_choice=choice).tool_calls
     )
@@ -170,7 +170,7 @@ def test_text_is_not_taken_for_an_undeclared_call(scripted, text):
     [("qwen3_coder", 1), ("qwen3_coder", 2), ("minimax_m2", 1)],
 )
 def test_a_call_that_lacks_its_opener(scripted, name, openers):
-    script = "On it.\n" + SAMPLES[name].replace(CALL_FORMATS[name].marker + "\n", "", openers)
+    script = "On it.\n" + SAMPLES[name].replace(FORMATS[name].marker + "\n", "", openers)
     output = scripted(name).chat(script, tools=TOOLS)
     assert (output.text, calls(output), output.finish_detail) == ("On it.", CALLS, "tool_calls")
 
@@ -180,7 +180,7 @@ FREE = {"type": "object", "properties": {}}
 LINK, WHEN = ({"type": "string", "format": format} for format in ("uri", "date-time"))
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "pythonic"])
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "pythonic", "gemma4", "deepseek_v4"])
 @pytest.mark.parametrize(
     ("parameters", "arguments"),
     [
@@ -212,7 +212,7 @@ LINK, WHEN = ({"type": "string", "format": format} for format in ("uri", "date-t
     ],
 )
 def test_valid_arguments_are_kept_as_written(scripted, name, parameters, arguments):
-    script = CALL_FORMATS[name].write([("f", arguments)])
+    script = FORMATS[name].write([("f", arguments)])
     assert calls(scripted(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
 
 
@@ -225,7 +225,7 @@ def test_python_is_spelled_as_python_at_any_depth(scripted):
 
 @pytest.mark.parametrize("more", [{"strict": True}, {}])
 def test_a_strict_or_forced_call_has_only_the_listed_arguments(scripted, more):
-    script = CALL_FORMATS["hermes"].write([("f", {"limit": 1, "size": 2})])
+    script = FORMATS["hermes"].write([("f", {"limit": 1, "size": 2})])
     output = scripted().chat(
         script, tools=tool(PAGE, **more), tool_choice="auto" if more else "required"
     )
@@ -233,7 +233,7 @@ def test_a_strict_or_forced_call_has_only_the_listed_arguments(scripted, more):
 
 
 def test_format_binds_a_strict_tool(scripted):
-    script = CALL_FORMATS["hermes"].write([("f", {"a": "2026-13-01"})])
+    script = FORMATS["hermes"].write([("f", {"a": "2026-13-01"})])
     date = {"properties": {"a": {"type": "string", "format": "date"}}}
     [(_, arguments)] = calls(scripted().chat(script, tools=tool(date, strict=True)))
     assert arguments["a"].startswith("2026-11")
@@ -245,7 +245,7 @@ def test_a_stop_string_leaves_a_call_alone(scripted):
     )
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "pythonic"])
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "pythonic", "gemma4", "deepseek_v4"])
 @pytest.mark.parametrize(
     ("parameters", "arguments"),
     [
@@ -272,7 +272,7 @@ def test_a_stop_string_leaves_a_call_alone(scripted):
     ],
 )
 def test_awkward_schemas_are_accepted(scripted, name, parameters, arguments):
-    script = CALL_FORMATS[name].write([("f", arguments)])
+    script = FORMATS[name].write([("f", arguments)])
     assert calls(scripted(name).chat(script, tools=tool(parameters))) == [("f", arguments)]
 
 
@@ -280,14 +280,14 @@ def test_awkward_schemas_are_accepted(scripted, name, parameters, arguments):
 def test_a_keyword_that_the_grammar_lacks_loosens_nothing_else(scripted, name):
     to = {"type": "string", "pattern": r"(.)\1", "maxLength": 2}
     schema = {"properties": {"a": {"type": "object", "properties": {"to": to}, "not": FREE}}}
-    script = CALL_FORMATS[name].write([("f", {"a": {"to": "abcd"}})])
+    script = FORMATS[name].write([("f", {"a": {"to": "abcd"}})])
     assert calls(scripted(name).chat(script, tools=tool(schema))) == [("f", {"a": {"to": "ab"}})]
 
 
-@pytest.mark.parametrize("name", ["hermes", "minimax_m2"])
+@pytest.mark.parametrize("name", ["hermes", "minimax_m2", "gemma4"])
 def test_a_strict_tool_is_enforced_or_refused(scripted, name):
     code = {"type": "string", "pattern": "^[a-z]+$", "maxLength": 3}
-    script = CALL_FORMATS[name].write([("f", {"a": "abcdef"})])
+    script = FORMATS[name].write([("f", {"a": "abcdef"})])
     [(_, arguments)] = calls(
         scripted(name).chat(script, tools=tool({"properties": {"a": code}}, strict=True))
     )
@@ -306,7 +306,7 @@ def test_a_random_model_writes_valid_calls(tiny, name):
         "c": {"type": ["null", "integer"], "minimum": 0, "maximum": 9},
     }
     schema = {"properties": values, "required": ["b"], "additionalProperties": False}
-    [result] = LLM(tiny, tool_call_parser=name).chat(
+    [result] = LLM(tiny, **options_for(name)).chat(
         [{"role": "user", "content": "Hi"}],
         SamplingParams(n=16, seed=0, max_tokens=None),
         tools=tool(schema),

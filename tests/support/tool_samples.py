@@ -47,6 +47,21 @@ SAMPLES = {
     "mistral": f"[TOOL_CALLS]edit[ARGS]{_JSON}[TOOL_CALLS]now[CALL_ID]a1B2c3D4e[ARGS]{{}}",
     "mistral_json": f'[TOOL_CALLS][{{"name": "edit", "arguments": {_JSON}, "id": "a1B2c3D4e"}}, '
     '{"name": "now", "arguments": {}}]',
+    "glm": "<tool_call>edit"
+    + "".join(f"<arg_key>{k}</arg_key><arg_value>{value}</arg_value>" for k, value in _BARE.items())
+    + "</tool_call><tool_call>now</tool_call>",
+    "deepseek_v4": '<|DSML|tool_calls>\n<|DSML|invoke name="edit">\n'
+    + "".join(
+        f'<|DSML|parameter name="{key}" string="{str(key in ("text", "mode")).lower()}">'
+        f"{value}</|DSML|parameter>\n"
+        for key, value in _BARE.items()
+    )
+    + '</|DSML|invoke>\n<|DSML|invoke name="now">\n</|DSML|invoke>\n</|DSML|tool_calls>',
+    "kimi_k2": f"<|calls_begin|><|call_begin|>functions.edit:0<|arguments|>{_JSON}<|call_end|>"
+    "<|call_begin|>functions.now:12<|arguments|>{}<|call_end|><|calls_end|>",
+    "gemma4": f'<|tool_call>call:edit{{text:<|"|>{_TEXT}<|"|>,line:7,offset:-2,force:true,'
+    'tags:[<|"|>a]<|"|>,{b:null}],mode:<|"|>append<|"|>}<tool_call|>'
+    "<|tool_call>call:now{}<tool_call|>",
     "granite": f'<|tool_call|>[{{"name": "edit", "arguments": {_JSON}}}, '
     '{"name": "now", "arguments": {}}]',
     "phi4_mini_json": f'<|tool_call|>[{{"name": "edit", "arguments": {_JSON}}}, '

@@ -2,11 +2,11 @@
 
 import pytest
 from support import SMOL
+from support.call_templates import FORMATS
 from support.scripted_model import CHATML
 from support.tool_samples import TOOLS
 
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.formats import CALL_FORMATS
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -82,14 +82,14 @@ def prompt_for(chat_format, messages=HISTORY, choice=None):
         (template(LLAMA, refuse("m.tool_calls | length > 1")), "llama3_json", True),
         (template(MISTRAL + refuse("c.id | length != 9")), "mistral", True),
         (template(PYTHON, refuse("m.role == 'system' and not loop.first")), "pythonic", True),
-        (template("<call {{ f.name }}>{{ f.arguments | tojson }}"), "hermes", False),
+        (template("<call {{ f.name }}>{{ f.arguments.values() | join }}"), "hermes", False),
         (refuse("messages[0].role == 'system'") + CHATML, "hermes", False),
     ],
     ids=["one-call", "short-ids", "one-system", "unknown-format", "no-system"],
 )
 def test_the_model_sees_everything(tokenizer, source, format, native):
     chat_format = ChatFormat(tokenizer, ChatTemplate(source, tokenizer))
-    assert (chat_format.calls, chat_format.support.tools) == (CALL_FORMATS[format], native)
+    assert (chat_format.calls, chat_format.support.tools) == (FORMATS[format], native)
     text, _ = prompt_for(chat_format)
     for part in "Rule A.", "Rule B.", "Rule C.", "Edits.", "one", "two", "Result 2.", "> 1.":
         assert part in text

@@ -5,20 +5,21 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.call_templates import FORMATS
 from support.tool_samples import CALLS, SAMPLES, TOOLS
 
-from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS
+from tokenmill.text.formats import REASONING_FORMATS
 from tokenmill.text.splitter import ReplyFormat, Splitter
 from tokenmill.text.tools import Toolbox
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 THINK = REASONING_FORMATS["think"]
-every_format = pytest.mark.parametrize("name", CALL_FORMATS)
+every_format = pytest.mark.parametrize("name", FORMATS)
 
 
 def split(chunks, name="hermes", reasoning=THINK, **more):
     tools = Toolbox.read(TOOLS, None, True).callable
-    splitter = Splitter(ReplyFormat(reasoning, calls=CALL_FORMATS[name], tools=tools, **more))
+    splitter = Splitter(ReplyFormat(reasoning, calls=FORMATS[name], tools=tools, **more))
     answer = "".join(map(splitter.feed, chunks)) + splitter.feed("", last=True)
     return splitter.reasoning, answer, [(c.name, c.arguments) for c in splitter.calls.pieces]
 
@@ -66,13 +67,13 @@ def test_any_split_of_a_jumble(name, data):
 )
 def test_what_is_written_reads_back(name, text, tags):
     calls = [("edit", {"text": text, "tags": tags})]
-    assert values(split(CALL_FORMATS[name].write(calls), name)[2]) == calls
+    assert values(split(FORMATS[name].write(calls), name)[2]) == calls
 
 
 @every_format
 def test_arguments_stream_as_they_are_made(name):
     splitter = Splitter(
-        ReplyFormat(calls=CALL_FORMATS[name], tools=Toolbox.read(TOOLS, None, True).callable)
+        ReplyFormat(calls=FORMATS[name], tools=Toolbox.read(TOOLS, None, True).callable)
     )
     splitter.feed(SAMPLES[name].partition("hi")[0])
     assert splitter.calls.pieces[0].arguments.endswith('"    print(\\"')

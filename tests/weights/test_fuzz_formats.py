@@ -9,6 +9,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors
+from support.call_templates import FORMATS
 from support.fuzzing import quick_and_long, spoiled_bytes, spoiled_json
 from support.gguf_files import save_gguf
 from support.tool_samples import SAMPLES, TOOLS
@@ -16,7 +17,7 @@ from support.tool_samples import SAMPLES, TOOLS
 from tokenmill import LLM, SetupError
 from tokenmill.cluster.transfer import Peer, frames
 from tokenmill.engine.interface import PullFailed
-from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS
+from tokenmill.text.formats import REASONING_FORMATS
 from tokenmill.text.splitter import ReplyFormat, Splitter
 from tokenmill.text.tools import Toolbox
 from tokenmill.weights.gguf.header import read_header
@@ -31,13 +32,13 @@ def split(turn, chunks):
 
 
 @quick_and_long(30, 1500)
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_spoiled_reply_reads_the_same_in_any_chunks(name, rounds):
     tools = Toolbox.read(TOOLS, None, True).callable
     for rng in map(random.Random, range(rounds)):
         marks = rng.choice([*REASONING_FORMATS.values()])
         thinking, constrained = rng.random() < 0.3, rng.random() < 0.2
-        turn = ReplyFormat(marks, thinking, CALL_FORMATS[name], tools, ("<stop>",), constrained)
+        turn = ReplyFormat(marks, thinking, FORMATS[name], tools, ("<stop>",), constrained)
         text = f"{marks.open}Hm `x`.{marks.close}" + rng.choice(["", "So.\n", "```\n<stop>"])
         text = spoiled_bytes((text + SAMPLES[name]).encode(), rng).decode(errors="replace")
         cuts = sorted(rng.choices(range(len(text) + 1), k=20))

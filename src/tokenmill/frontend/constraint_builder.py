@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 
 from tokenmill.errors import RequestError
 from tokenmill.options import Options
@@ -12,9 +13,9 @@ from tokenmill.sampling.finish import Limits
 from tokenmill.sampling.grammar import Compiler, answer_source
 from tokenmill.sampling.grammar_matcher import Grammar
 from tokenmill.sampling.lark import literal
-from tokenmill.text import harmony
+from tokenmill.text import harmony, markup
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.formats import TOOL_RESPONSE, ReasoningFormat
+from tokenmill.text.formats import TOOL_RESPONSE, AnswerFormat, ReasoningFormat
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.splitter import ReplyFormat
 from tokenmill.text.template import Chat
@@ -22,7 +23,7 @@ from tokenmill.text.tools import Toolbox
 
 # Thinking budgets, for a template that has no use of its own for `reasoning_effort`.
 _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
-_TAIL_TOKENS = 24  # Of a prompt: enough to spell a marker.
+_TAIL_TOKENS = 64  # Of a prompt: enough to spell an empty thought.
 
 
 class ConstraintBuilder:
@@ -33,10 +34,19 @@ class ConstraintBuilder:
         if chat_format.harmony:  # Some checkpoints leave out a call's end, or list a message's.
             ids, ends = chat_format.tokenizer.added_ids, self._ends - chat_format.marker_ids
             self._ends = ends | {ids[harmony.CALL], ids[harmony.RETURN]}
+        elif chat_format.reasoning:  # They may list the end of any message, a thought's too.
+            inner = chat_format.marker_ids.intersection(
+                chat_format.encode(chat_format.reasoning.close)
+            )
+            self._ends = self._ends - inner or self._ends
         self._hard_stop_ids = frozenset(
             id for id in chat_format.hard_stop_ids if id < limits.vocabulary
         )
         self._compiler = Compiler(chat_format, limits.vocabulary, self._ends)
+        # After a call a template may write an end token, and even the start of the result.
+        end_texts = map(chat_format.tokenizer.token_text, sorted(self._ends | self._hard_stop_ids))
+        close = functools.reduce(markup.before, end_texts, chat_format.calls.close)
+        self._call_format = replace(chat_format.calls, close=close)
         own = chat_format.tokenizer.named_id("eos_token")
         self._end_token = own if own in self._ends else min(self._ends, default=None)
 
@@ -73,6 +83,7 @@ class ConstraintBuilder:
         if self._options.stop_at_tool_response:
             stops += (TOOL_RESPONSE,)
         answering = chat_format.harmony and not thinking and self._in_answer(chat, tokens, toolbox)
+        framing = self._answer_format(chat, tokens, reasoning, thinking)
         turn = ReplyFormat(
             reasoning,
             thinking,
@@ -84,18 +95,19 @@ class ConstraintBuilder:
             marker_ids=chat_format.marker_ids,
             answering=answering,
             any_name=toolbox.any_name,
+            answer=framing,
+            controls=chat_format.controls,
         )
         guard = params.loop_guard or self._options.loop_guard
         has_budget = reasoning and budget is not None
         if not (chat or answers or has_budget or guard in ("stop", "retry")):
             return turn if reasoning else None, None
         opener = headers = None
-        if chat_format.harmony and reasoning and (chat or answers) and not params.use_beam_search:
-            if budget != 0 and not params.allowed_token_ids:
+        if framing.header and (chat or answers) and not params.use_beam_search:
+            if reasoning and budget != 0 and not params.allowed_token_ids:
                 opener = self._one_of(reasoning.open)
             if not toolbox.required:
-                preamble = [harmony.PREAMBLE] if calls and not answer else []
-                headers = self._one_of(harmony.ANSWER, *preamble)
+                headers = self._one_of(*framing.headers[: 2 if calls and not answer else 1])
         elif answers and reasoning and not thinking:
             opener = self._one_of(reasoning.open)
         return turn, ConstraintSpec(
@@ -116,9 +128,28 @@ class ConstraintBuilder:
         source = f"start: {' | '.join(map(literal, texts))}"
         return self._compiler.compile(source, lambda _: source, "messages")
 
+    def _answer_format(
+        self,
+        chat: Chat | None,
+        tokens: list[int],
+        reasoning: ReasoningFormat | None,
+        thinking: bool,
+    ) -> AnswerFormat:
+        """The answer's markup, without a header that the prompt has passed or never comes to."""
+        format = self._chat_format.answer
+        if self._chat_format.harmony or not chat:
+            return format if self._chat_format.harmony and reasoning else AnswerFormat()
+        opens_reply = not chat.continue_final_message and chat.add_generation_prompt is not False
+        if thinking or (opens_reply and not self._tail(tokens).endswith(format.header)):
+            return format
+        return AnswerFormat(ends=format.ends)
+
+    def _tail(self, tokens: list[int]) -> str:
+        return self._chat_format.tokenizer.whole_text(tokens[-_TAIL_TOKENS:])
+
     def _in_answer(self, chat: Chat | None, tokens: list[int], toolbox: Toolbox) -> bool:
         """Whether a prompt in Harmony ends past the answer's header, and not before a header."""
-        tail = self._chat_format.tokenizer.whole_text(tokens[-_TAIL_TOKENS:])
+        tail = self._tail(tokens)
         if not chat or (tail.endswith(harmony.ROLE) and not chat.continue_final_message):
             return False
         if not (chat.continue_final_message or tail.endswith(harmony.BODY)):
@@ -130,7 +161,7 @@ class ConstraintBuilder:
         return True
 
     def _calls(self, toolbox: Toolbox) -> Grammar:
-        write = functools.partial(call_source, self._chat_format.calls, toolbox)
+        write = functools.partial(call_source, self._call_format, toolbox)
         strict = all(tool.strict for tool in toolbox.callable)
         return self._compiler.compile(toolbox, write, "tools", strict=strict)
 
@@ -154,10 +185,9 @@ class ConstraintBuilder:
         self, chat: Chat | None, tokens: list[int]
     ) -> tuple[ReasoningFormat | None, bool]:
         """The format, if reasoning is still to come, and whether the prompt has opened it."""
-        format, tokenizer = self._chat_format.reasoning, self._chat_format.tokenizer
-        if format is None:
+        if (format := self._chat_format.reasoning) is None:
             return None, False
-        tail = tokenizer.whole_text(tokens[-_TAIL_TOKENS:]).rstrip()
+        tail = self._tail(tokens).rstrip()
         if tail.endswith(format.open):
             return format, True
         if self._chat_format.harmony:  # Its answers have headers too, so any chat is read in it.
@@ -165,4 +195,7 @@ class ConstraintBuilder:
         if chat and chat.continue_final_message and (begun := chat.last_text()):
             unclosed = begun.rfind(format.open) > begun.rfind(format.close)
             return (format, True) if unclosed else (None, False)
-        return None if tail.endswith(format.close) else format, False
+        closed = format.close + format.after_close.rstrip()
+        if self._chat_format.answer.header:  # The user's message may end just as a thought does.
+            closed = format.open + closed
+        return None if tail.endswith(closed) else format, False

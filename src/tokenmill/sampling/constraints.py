@@ -31,7 +31,7 @@ class ConstraintSpec:
     no_calls: bool = False
     thinking_budget: int | None = None
     loop_guard: str = "off"
-    headers: Grammar | None = None  # In Harmony, those that an answer may have.
+    headers: Grammar | None = None  # Those that an answer may have, if one is due.
 
     def turn_ends(self, ignore_eos: bool) -> frozenset[int]:
         """A grammar cannot go on past its end."""
@@ -79,7 +79,10 @@ class Constraints:
         self._loops, self._section = LoopFinder(chat_format.kind), 0
         reasoning = spec.turn.reasoning
         self._thinking = reasoning and Thinking(chat_format, reasoning, spec.thinking_budget)
-        self._call_marker = chat_format.encode(chat_format.calls.marker) if spec.no_calls else []
+        masks_calls = spec.no_calls and not spec.headers  # Headers leave them out anyway.
+        self._call_marker = (
+            chat_format.encode(chat_format.calls.marker.strip()) if masks_calls else []
+        )
         self.constraint: GrammarMatcher | None = None
         if self._phase is Phase.THINKING:
             self._close_if_due()
@@ -161,14 +164,25 @@ class Constraints:
             if self.constraint and spec.answers == (spec.calls,):
                 return True
             constraint, text = self._start_grammar(spec.calls), self._splitter.opening + rest
-        elif was is Phase.THINKING and spec.answers and spec.turn.reasoning:
+        elif was is Phase.THINKING and spec.turn.reasoning:
             gap = spec.turn.reasoning.after_close
-            constraint, text = self._start_grammar(*spec.answers), rest.removeprefix(gap)
-            if gap.startswith(rest):
-                self._queued += self._chat_format.encode(gap[len(rest) :])
-                self._unchecked, text = len(self._queued), ""
+            text = "" if gap.startswith(rest) else rest.removeprefix(gap)
+            if spec.answers or gap.strip():
+                self._queue_gap(gap, rest)
+            if not spec.answers:
+                return True
+            constraint = self._start_grammar(*spec.answers)
         else:
             return True
+        return self._begins_with(constraint, text)
+
+    def _queue_gap(self, gap: str, written: str) -> None:
+        """Forces the rest of what follows a closing marker."""
+        if gap.startswith(written):
+            self._queued += self._chat_format.encode(gap[len(written) :])
+            self._unchecked = len(self._queued)
+
+    def _begins_with(self, constraint: GrammarMatcher, text: str) -> bool:
         return not self._text.undecoded and constraint.begin_with(self._chat_format.encode(text))
 
     def _new_section(self) -> None:
@@ -222,8 +236,37 @@ class Constraints:
         return self._drawn.index(True, first)
 
 
-class ChannelConstraints(Constraints):
-    """`Constraints` for Harmony, where a header may open only the messages allowed next."""
+class HeaderConstraints(Constraints):
+    """`Constraints` for a format with headers, which may open only the parts allowed next."""
+
+    def _begin(self) -> None:
+        self._enter(self._phase)
+
+    def _enter(self, was: Phase) -> bool:
+        spec, tokens, rest = self._spec, self._tokens, self._splitter.since_marker()
+        if self._phase is Phase.CALLS:  # In the place of a header, its grammar has already begun.
+            return (was is Phase.START and bool(self.constraint)) or super()._enter(was)
+        if tokens:
+            self._new_section()
+        if self._phase is Phase.ANSWER:
+            if answers := [grammar for grammar in spec.answers if grammar is not spec.calls]:
+                return self._begins_with(self._start_grammar(*answers), rest)
+        elif self._phase is Phase.START and (spec.headers or spec.calls):
+            gap = spec.turn.reasoning.after_close if tokens and spec.turn.reasoning else ""
+            self._queue_gap(gap, rest)
+            headers = spec.headers, spec.calls, None if tokens else spec.opener
+            self.constraint = GrammarMatcher(filter(None, headers), self._call_end())
+            return gap.startswith(rest)
+        return True
+
+    def _call_end(self) -> int:
+        """Of the grammars in the place of a header, only a call's lasts until its end token."""
+        assert self._spec.end_token is not None
+        return self._spec.end_token
+
+
+class HarmonyConstraints(HeaderConstraints):
+    """In Harmony, a message holds no marker but its end, and an answer is never empty."""
 
     def banned(self) -> list[int]:
         if self._phase is Phase.START:
@@ -231,25 +274,16 @@ class ChannelConstraints(Constraints):
         may_end = () if self.constraint else self._chat_format.encode(harmony.END)
         return [*super().banned(), *self._chat_format.marker_ids.difference(may_end)]
 
-    def _begin(self) -> None:
-        self._enter(self._phase)
-
     def _enter(self, was: Phase) -> bool:
-        spec, tokens = self._spec, self._tokens
-        if self._phase is Phase.CALLS:  # The call's grammar began with its header.
-            return True
-        if tokens:
-            self._new_section()
-        self._answer_due = self._phase is Phase.ANSWER and bool(tokens)
-        if self._phase is Phase.ANSWER:
-            if answers := [grammar for grammar in spec.answers if grammar is not spec.calls]:
-                self._start_grammar(*answers)
-        elif self._phase is Phase.START and (spec.headers or spec.calls):
-            if tokens:
-                self._queued += self._chat_format.encode(harmony.ROLE)
-                self._unchecked = len(self._queued)
-            headers = spec.headers, spec.calls, None if tokens else spec.opener
-            # Of these, only a call's grammar lasts until its end token.
-            end = self._chat_format.tokenizer.added_ids[harmony.CALL]
-            self.constraint = GrammarMatcher(filter(None, headers), end)
-        return True
+        self._answer_due = self._phase is Phase.ANSWER and bool(self._tokens)
+        return super()._enter(was)
+
+    def _call_end(self) -> int:
+        return self._chat_format.tokenizer.added_ids[harmony.CALL]
+
+
+def open_constraints(spec: ConstraintSpec, text: Detokenizer, retries: Retries) -> Constraints:
+    """Those of the reply's format."""
+    if spec.turn.reasoning is harmony.REASONING:
+        return HarmonyConstraints(spec, text, retries)
+    return (HeaderConstraints if spec.turn.answer.header else Constraints)(spec, text, retries)

@@ -66,6 +66,7 @@ class JsonWriter:
 
         comma = literal(style.get("item_separator", ","))
         self._json = Syntax('"{"', comma, '"}"', lambda name: key(spelled(name)), key, self._value)
+        self._nested = self._json  # How an object is written where it is a value.
 
     def write(self, *also: Schema) -> str | None:
         """The whole schema, for values that fit these too."""
@@ -143,7 +144,7 @@ class JsonWriter:
         types, bodies = schemas.types(branch), []
         self._depth += 1
         if "object" in types:
-            bodies.append(self._object(branch, self._json, ordered))
+            bodies.append(self._object(branch, self._nested, ordered))
         if "array" in types:
             bodies.append(self._array(branch))
         self._depth -= 1

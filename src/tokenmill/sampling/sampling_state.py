@@ -12,15 +12,13 @@ from tokenmill.backends.interface import Draw
 from tokenmill.params import SamplingParams
 from tokenmill.sampling.constraints import (
     HELD_TOKENS,
-    ChannelConstraints,
-    Constraints,
     ConstraintSpec,
     Retries,
     Rollback,
+    open_constraints,
 )
 from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
 from tokenmill.sampling.grammar_matcher import GrammarMatcher
-from tokenmill.text import harmony
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -99,8 +97,7 @@ class SamplingState:
         self._text = self._constraints = None
         if spec:
             self._text = Detokenizer(self._tokenizer, params, self._prompt, spec.turn)
-            kind = ChannelConstraints if spec.turn.reasoning is harmony.REASONING else Constraints
-            self._constraints = kind(spec, self._text, self._retries)
+            self._constraints = open_constraints(spec, self._text, self._retries)
         elif params.stop:
             self._text = Detokenizer(self._tokenizer, params, self._prompt)
 

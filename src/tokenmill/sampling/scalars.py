@@ -116,7 +116,7 @@ class ScalarWriter:
         spellings, nests = list[str](), []
         for value in values:
             if isinstance(value, str):
-                spellings.append(self.quote(spelled(value)))
+                spellings.append(self.constant_string(value))
             elif isinstance(value, list | dict):
                 nests.append(value)
             else:
@@ -127,6 +127,9 @@ class ScalarWriter:
         if nests:
             found.append(self._rules.define("listed", self._inline([("enum", nests)])))
         return found
+
+    def constant_string(self, value: str) -> str:
+        return self.quote(spelled(value))
 
     def quote(self, text: str) -> str:
         """A string, from the terminal of what stands between its quotes."""

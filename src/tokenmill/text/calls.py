@@ -1,19 +1,21 @@
 """Reads tool calls in any format, and gives their arguments as JSON while they are written."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable
 
 from tokenmill import schemas
 from tokenmill.outputs import ToolCall
-from tokenmill.text.formats import CallFormat
+from tokenmill.text.formats import Arguments, CallFormat, fill_slots
 from tokenmill.text.stream_buffer import Parsing, StreamBuffer
 from tokenmill.text.tools import MAX_NAME_LENGTH, NAME, Tool
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_PYTHON_PIECE = re.compile(r"""\w+|"(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?""")
 _WORD_CHARACTER = re.compile(r"[\w.+-]")
 # In a string, these neither end it nor need escapes.
-_PLAIN_TEXT = re.compile(r"""[^"'\\<\x00-\x1f]*""")
+_PLAIN_TEXT = re.compile(r"""[^"'\\<\]\x00-\x1f]*""")
 
 
 class ToolCallParser:
@@ -38,35 +40,38 @@ class ToolCallParser:
         self.begun = self.completed = 0
         self._name = ""
 
-    def read(self, expected: bool = True) -> Parsing[bool]:
+    def read(self, *, expected: bool = True, spelled: bool = False) -> Parsing[bool]:
         """Passes the calls that come next, if any do.
 
-        Unless a call is `expected` here, it takes a marker or a declared name to open one.
+        Unless a call is `expected` here, it takes a marker or a declared name to open one. Unless
+        they may be `spelled`, the control tokens that open it must have come as tokens.
         """
         self.reading_from = self._buffer.at
-        found = yield from self._calls(expected)
+        found = yield from self._calls(expected, spelled)
         if not found:
             self._buffer.at = self.reading_from
         self.reading_from = None
         return found
 
-    def _calls(self, expected: bool) -> Parsing[bool]:
-        buffer, format = self._buffer, self._format
+    def _calls(self, expected: bool, spelled: bool) -> Parsing[bool]:
+        buffer, format, start = self._buffer, self._format, self._buffer.at
         marked = False
         for marker in filter(None, (format.marker, *format.other_markers)):
-            marked = marked or (yield from buffer.take(marker))
+            marked = marked or (yield from buffer.take_marker(marker, spelled=spelled))
         if marked:
-            self._on_open(format.marker)
+            self._on_open(fill_slots(format.marker, next(iter(self._tools), "")))
         elif format.needs_marker and not format.unique_head:
             return False
         sure = marked or format.unique_head
         if not (tool := (yield from self._heading([format.open], sure or expected))):
             return False
-        if not sure and tool.name not in self._tools and not (yield from self._arguments_follow()):
-            return False
         if not marked:
+            if not spelled and buffer.has_spelled_control(start):
+                return False
+            if not (sure or tool.name in self._tools or (yield from self._arguments_follow())):
+                return False
             heading = format.open + format.head[0] + tool.name + format.middle[0].rstrip()
-            self._on_open(format.marker * format.needs_marker + heading)
+            self._on_open(fill_slots(format.marker * format.needs_marker + heading, tool.name))
         while tool:
             self._name, self.begun = tool.name, self.begun + 1
             self._emit("")
@@ -74,34 +79,46 @@ class ToolCallParser:
                 return True
             self.completed += 1
             yield from buffer.take_any(format.tail)
-            tool = yield from self._heading([format.between, *format.other_betweens], True)
+            tool = yield from self._heading(format.between, True)
         yield from buffer.take_any([format.close])
         return True
 
-    def _heading(self, leads: list[str], may_be_unknown: bool) -> Parsing[Tool | None]:
+    def _heading(self, leads: Iterable[str], may_be_unknown: bool) -> Parsing[Tool | None]:
         """Passes a lead and then a call up to its arguments, if those come next."""
         buffer, format, start = self._buffer, self._format, self._buffer.at
         if (yield from buffer.take_any(lead + head for lead in leads for head in format.head)):
             yield from buffer.skip()
-            name, unknown = "", self._any_name and may_be_unknown
-            while NAME.match(char := (yield from buffer.peek())) and len(name) < MAX_NAME_LENGTH:
-                name += yield from buffer.next()
-            # Spacing counts here, or a link such as [find (more)] would be a call.
-            middles = (middle for middle in format.middle if middle[0] == char)
-            is_callable = name in self._tools or (name and unknown)
-            if is_callable and (yield from buffer.take_any(middles)):
-                return self._tools.get(name) or Tool(name)
+            begins, word = buffer.at, ""
+            while NAME.match((yield from buffer.peek())) and len(word) < 2 * MAX_NAME_LENGTH:
+                word += yield from buffer.next()
+            for middle in format.middle:
+                # The framing may start with a character that names have, as in `NAME:0`.
+                name = word.rpartition(middle[0])[0] if NAME.match(middle[:1]) else word
+                buffer.at = begins + len(name)
+                may_call = name in self._tools or (self._any_name and may_be_unknown)
+                if may_call and NAME.fullmatch(name) and (yield from self._middle(middle)):
+                    return self._tools.get(name) or Tool(name)
         buffer.at = start
         return None
 
+    def _middle(self, middle: str) -> Parsing[bool]:
+        buffer = self._buffer
+        # Spacing counts here, or a link such as [find (more)] would be a call.
+        if not (yield from buffer.peek()).startswith(middle[:1]):
+            return False
+        return (
+            yield from (buffer.take_any([middle]) if middle.strip() else self._arguments_follow())
+        )
+
     def _arguments_follow(self) -> Parsing[bool]:
-        """Tells `[f(a=1)]` and `[f()]` from `[f(x) for x in y]`. It passes nothing."""
+        """Tells `[f(a=1)]` and `[f()]` from `[f(x) for x in y]`, and so on. It passes nothing."""
         buffer, style, start = self._buffer, self._format.arguments, self._buffer.at
-        if style.kind != "python":
-            return True
-        while _WORD_CHARACTER.match((yield from buffer.peek())):
-            buffer.at += 1
-        found = yield from buffer.take_any(["="] if buffer.at > start else [")]", "),"])
+        starts = [style.open] if style.open else [style.key[0], *self._format.tail]
+        if style.kind == "python":
+            while _WORD_CHARACTER.match((yield from buffer.peek())):
+                buffer.at += 1
+            starts = ["="] if buffer.at > start else [")]", "),"]
+        found = yield from buffer.take_any(starts)
         buffer.at = start
         return found
 
@@ -113,6 +130,7 @@ class ToolCallParser:
 
     def _arguments(self, tool: Tool) -> Parsing[bool]:
         buffer, style, comma = self._buffer, self._format.arguments, ""
+        types = frozenset[str]()
         if style.kind == "json":
             return (yield from self._literal())
         self._emit("{")
@@ -126,33 +144,60 @@ class ToolCallParser:
                 return False
             if (key := (yield from buffer.until(style.key[1]))) is None:
                 return False
-            self._emit(f"{comma}{json.dumps(key.strip(), ensure_ascii=False)}: ")
-            value = self._bare(tool.types(key.strip())) if style.end else self._literal()
+            if style.labels and not (types := (yield from self._label())):
+                return False
+            self._emit(f'{comma}"{_escaped(key.strip())}": ')
+            value = self._bare(types or tool.types(key.strip())) if style.end else self._literal()
             if not (yield from value):
                 return False
             comma = ", "
 
+    def _label(self) -> Parsing[frozenset[str]]:
+        """The types that the label after a key tells of."""
+        for label, types in self._format.arguments.types_by_label().items():
+            if (yield from self._buffer.take(label)):
+                return types
+        return frozenset()
+
     def _literal(self) -> Parsing[bool]:
-        """A value in JSON or in Python."""
-        buffer, depth = self._buffer, 0
+        """A value in JSON or in Python, or one with raw strings and bare keys."""
+        buffer, quote, nests = self._buffer, self._format.arguments.quote, list[str]()
         yield from buffer.skip()
-        while char := (yield from buffer.next()):
-            if char in "\"'":
-                if not (yield from self._quoted(char)):
+        while char := (yield from buffer.peek()):
+            if quote and (yield from buffer.take(quote)):
+                if not (yield from self._raw_string([quote])):
+                    break
+            elif char in "\"'":
+                if not (yield from self._quoted((yield from buffer.next()))):
                     break
             elif _WORD_CHARACTER.match(char):
+                word = ""
                 while _WORD_CHARACTER.match((yield from buffer.peek())):
-                    char += yield from buffer.next()
-                self._emit(_PYTHON_WORDS.get(char, char))
-            elif depth or char in "[{":
-                depth += (char in "[{") - (char in "]}")
-                self._emit(char)
+                    word += yield from buffer.next()
+                self._emit(_PYTHON_WORDS.get(word, word))
+            elif nests or char in "[{":
+                self._emit((yield from buffer.next()))
+                if char in "[{":
+                    nests.append(char)
+                elif char in "]}":
+                    nests.pop()
+                if quote and char in "{," and nests[-1] == "{" and not (yield from self._key()):
+                    break
             else:
-                buffer.at -= 1
                 break
-            if not depth:
+            if not nests:
                 return True
         return False
+
+    def _key(self) -> Parsing[bool]:
+        """Quotes a bare key, if one comes next. False if the text ends in it."""
+        buffer = self._buffer
+        yield from buffer.skip()
+        if (yield from buffer.peek()) in "}<\"'":
+            return True
+        if (key := (yield from buffer.until(":"))) is not None:
+            self._emit(f'"{_escaped(key)}":')
+        return key is not None
 
     def _quoted(self, quote: str) -> Parsing[bool]:
         buffer = self._buffer
@@ -174,33 +219,56 @@ class ToolCallParser:
         yield from buffer.take(style.pad)
         if types - {"string", "null"}:
             if (text := (yield from buffer.until(style.end))) is not None:
-                self._emit(_typed(text.removesuffix(style.pad), types))
+                self._emit(_typed(text.removesuffix(style.pad), types, style))
             return text is not None
         for word in ("null", "None") if "null" in types else ():
             if (yield from buffer.take(word + style.pad + style.end)):
                 self._emit("null")
                 return True
+        ends = [style.pad + style.end, style.end]
+        if style.cdata[0] and (yield from buffer.take(style.cdata[0])):
+            ends.insert(0, style.cdata[1] + ends[0])
+        return (yield from self._raw_string(ends))
+
+    def _raw_string(self, ends: list[str]) -> Parsing[bool]:
+        """Text with no escapes, up to one of the ends."""
+        buffer = self._buffer
         self._emit('"')
-        while not (
-            (yield from buffer.take(style.pad + style.end)) or (yield from buffer.take(style.end))
-        ):
+        while True:
+            for end in ends:
+                if (yield from buffer.take(end)):
+                    self._emit('"')
+                    return True
+                if buffer.ended and end.startswith(buffer.text[buffer.at : buffer.at + len(end)]):
+                    return False  # The text is cut off in that marker.
             if not (char := (yield from buffer.next())):
                 return False
             self._emit(_escaped(char) + buffer.run(_PLAIN_TEXT))
-        self._emit('"')
-        return True
 
 
 def _escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def _typed(text: str, types: frozenset[str]) -> str:
+def _typed(text: str, types: frozenset[str], style: Arguments) -> str:
     """As JSON: the value that the text spells if it may have that type, or else the text."""
-    try:
-        value = json.loads(_PYTHON_WORDS.get(text, text))
-        if schemas.type_of(value) in types - {"string"}:
-            return json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        pass
+    left, right = style.cdata
+    if left and text.startswith(left):
+        return f'"{_escaped(text.removeprefix(left).removesuffix(right))}"'
+    spellings = [_PYTHON_WORDS.get(text, text)]
+    if style.python_values:
+        spellings.append(_PYTHON_PIECE.sub(_as_json, text))
+    for spelling in spellings:
+        with contextlib.suppress(ValueError, RecursionError):
+            if schemas.type_of(value := json.loads(spelling)) in types - {"string"}:
+                return json.dumps(value, allow_nan=False)
     return f'"{_escaped(text)}"'
+
+
+def _as_json(piece: re.Match[str]) -> str:
+    """A word or a string of Python's."""
+    if not piece[0].startswith("'"):
+        return _PYTHON_WORDS.get(piece[0], piece[0])
+    swapped = {"\\'": "'", '"': '\\"'}
+    inner = re.sub(r'\\.|"', lambda found: swapped.get(found[0], found[0]), piece[0][1:-1])
+    return f'"{inner}"'

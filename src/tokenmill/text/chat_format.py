@@ -6,24 +6,35 @@ import enum
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.text import harmony
-from tokenmill.text.formats import CALL_FORMATS, REASONING_FORMATS, ROLE_OPENERS, TOOL_RESPONSE
+from tokenmill.text.call_inference import infer_calls
+from tokenmill.text.formats import (
+    CALL_FORMATS,
+    REASONING_FORMATS,
+    ROLE_OPENERS,
+    TOOL_RESPONSE,
+    AnswerFormat,
+    CallFormat,
+    ReasoningFormat,
+)
 from tokenmill.text.jinja import compile_template, isolated_template
-from tokenmill.text.probe import ToolSupport, probe_reply_ends, probe_tools
+from tokenmill.text.probe import ANSWER, THOUGHT, Probe, ToolSupport
 from tokenmill.text.renderer import Renderer
+from tokenmill.text.reply_inference import infer_answer, infer_reasoning
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
 # vLLM's names for the same formats.
-_ALIASES = {"deepseek_r1": "think", "qwen3": "think", "qwen3_xml": "qwen3_coder"}
+_ALIASES = {"deepseek_r1": "think", "qwen3": "think"}
 _ALIASES |= {"openai": "harmony", "openai_gptoss": "harmony"}
 _REASONING = REASONING_FORMATS | {"harmony": harmony.REASONING}
 _CALLS = CALL_FORMATS | {"harmony": harmony.CALLS}
+_INFERRED = "the template's own"
 _compiled = functools.lru_cache(8)(compile_template)
 
 
@@ -46,6 +57,32 @@ _KINDS = {
 }
 
 
+class _Found(NamedTuple):
+    """What a template tells of its model."""
+
+    support: ToolSupport = ToolSupport()
+    reasoning: ReasoningFormat | None = None
+    answer: AnswerFormat = AnswerFormat()
+    calls: CallFormat | None = None
+
+
+def _find_formats(probe: Probe | None, tokenizer: Tokenizer, source: str) -> _Found:
+    """Where the template writes no reasoning or no calls, a named format's markers tell."""
+    known = source + "".join(tokenizer.added_ids)  # Every marker that the model may have met.
+    reasoning = next((f for f in REASONING_FORMATS.values() if f.occurs_in(known)), None)
+    if probe is None:
+        return _Found(reasoning=reasoning)
+    if not (reasoning and reasoning.wrapper):
+        reasoning = infer_reasoning(probe) or reasoning
+    controls = [text for text, id in tokenizer.added_ids.items() if id in tokenizer.control_ids]
+    calls = infer_calls(probe, reasoning, controls)
+    answer = infer_answer(probe, reasoning, calls)
+    if probe.support.shows_tools and not probe.support.calls:
+        marked = (f for f in CALL_FORMATS.values() if f.needs_marker and f.marker in known)
+        calls = next((f for f in marked if f.close.strip("]\n") in known), None)
+    return _Found(probe.support, reasoning, answer, calls)
+
+
 class ChatFormat:
     """A model's tokenizer and template, with its formats for reasoning and tool calls."""
 
@@ -58,12 +95,11 @@ class ChatFormat:
     ) -> None:
         self.tokenizer, self.template = tokenizer, template
         source, added = template.source if template else "", tokenizer.added_ids
-        known = source + "".join(added)  # Holds every marker that the model may have met.
-        support, calls = probe_tools(template, known) if template else (ToolSupport(), None)
-        found = next((f for f in REASONING_FORMATS.values() if f.occurs_in(known)), None)
+        probe = self._probe()
+        support, found, self.answer, calls = _find_formats(probe, tokenizer, source)
         names = {_ALIASES.get(name, name) for name in (reasoning_parser, tool_call_parser)}
         if "harmony" in names or (harmony.FINAL in source and harmony.BODY in added):
-            found, calls = harmony.REASONING, harmony.CALLS
+            found, self.answer, calls = harmony.REASONING, harmony.ANSWERS, harmony.CALLS
         calls = _named("tool_call_parser", tool_call_parser, _CALLS) or calls
         # A model whose format we do not know is told of one that we can read.
         self.support = support if calls else ToolSupport()
@@ -84,18 +120,21 @@ class ChatFormat:
                 "name other formats in reasoning_parser and tool_call_parser"
             )
 
-        framing = self.calls.framing() + TOOL_RESPONSE
-        framing += self.reasoning.write("") if self.reasoning else ""
+        framing = [self.calls.framing(), TOOL_RESPONSE, *self.answer.headers, *self.answer.ends]
+        markup = " ".join([*framing, self.reasoning.write("") if self.reasoning else ""])
         self._markers = {
             text: id
             for text, id in added.items()
-            if text[0] in "<[" and len(text) > 2 and text in framing
+            if len(text) > 2 and text in markup and (text[0] in "<[" or id in tokenizer.control_ids)
         }
         self.marker_ids = frozenset(self._markers.values())
+        self.controls = tuple(
+            text for text in self._markers if added[text] in tokenizer.control_ids
+        )
         openers = [text for text in ROLE_OPENERS if text in source]
         self.hard_stop_ids = frozenset(added[text] for text in openers if text in added)
         self.hard_stops = tuple(text for text in openers if text not in added)
-        self.turn_end_ids = self._turn_end_ids()
+        self.turn_end_ids = self._turn_end_ids(probe)
         self.kind = functools.cache(self._kind)  # The masks fill in as their tokens are met.
 
     def render(self, chat: Chat, *, marked: bool = False) -> str:
@@ -123,23 +162,36 @@ class ChatFormat:
                 raise RequestError(f"chat_template: {error}", "chat_template") from error
             own = copy.copy(self)
             own.template = ChatTemplate(source, self.tokenizer, multimodal, compiled)
-            support, calls = probe_tools(own.template, source + "".join(self.tokenizer.added_ids))
-            own.support = support if self.harmony or calls == self.calls else ToolSupport()
-            own.turn_end_ids = own._turn_end_ids()
+            probe = own._probe()
+            found = _find_formats(probe, self.tokenizer, source)
+            own.support = (
+                found.support if self.harmony or found.calls == self.calls else ToolSupport()
+            )
+            own.turn_end_ids = own._turn_end_ids(probe)
             yield own
 
-    def _turn_end_ids(self) -> frozenset[int]:
+    def _probe(self) -> Probe | None:
+        eos = self.tokenizer.named_tokens.get("eos_token", "")
+        return Probe(self.template, eos) if self.template else None
+
+    def _turn_end_ids(self, probe: Probe | None) -> frozenset[int]:
         """The token with which the template ends a reply. A fine-tune's files may not list it."""
-        if self.template is None or self.harmony or not self.tokenizer.size:
+        if probe is None or self.harmony or not self.tokenizer.size:
             return frozenset()
-        inner, end = map(self.tokenizer.encode, probe_reply_ends(self.template))
+        reply = probe.turn(answer=ANSWER, thought=THOUGHT)
+        inner = self.tokenizer.encode(reply.partition(ANSWER)[0].partition(THOUGHT)[2])
         added = {id for text, id in self.tokenizer.added_ids.items() if text.strip()}
-        last = [id for id in end if id in added][-1:]
+        last = [id for id in self.tokenizer.encode(probe.ending) if id in added][-1:]
         return frozenset(last) - self.marker_ids - set(inner)
 
     def describe(self) -> str:
-        reasoning = next((n for n, f in _REASONING.items() if f == self.reasoning), "none")
-        calls = next(name for name, format in _CALLS.items() if format == self.calls)
+        reasoning = "none"
+        if own := self.reasoning:
+            named = (
+                n for n, f in _REASONING.items() if (f.open, f.wrapper) == (own.open, own.wrapper)
+            )
+            reasoning = next(named, _INFERRED)
+        calls = next((name for name, format in _CALLS.items() if format == self.calls), _INFERRED)
         how = "" if self.support.shows_tools else ", described in the system message"
         return f"reasoning format: {reasoning}; tool-call format: {calls}{how}"
 
@@ -157,5 +209,8 @@ class ChatFormat:
 
 def _named(option: str, name: str, formats: Mapping[str, T]) -> T | None:
     if name != "auto" and _ALIASES.get(name, name) not in formats:
-        raise SetupError(f"{option} must be one of auto, {', '.join(formats)}, not {name!r}")
+        raise SetupError(
+            f"{option} must be one of auto, {', '.join(formats)}, not {name!r}; "
+            "leave it out, and any other format is inferred from the chat template"
+        )
     return formats.get(_ALIASES.get(name, name))

@@ -65,11 +65,10 @@ class Detokenizer:
         return self._until_stop(text)
 
     def flush(self, cut_short: bool = False) -> str:
-        """What was held back, now that no more is coming. Half of a call's framing is dropped."""
+        """What was held back, now that no more is coming. Half of some markup is dropped."""
         if self.stopped_by:
             return ""
-        splitter = self.splitter
-        dropped = splitter and (splitter.phase is Phase.CALLS or (cut_short and splitter.mid_call))
+        dropped = self.splitter and not self._turn.plain and self.splitter.ends_in_markup(cut_short)
         text = self._split(self._decoder.decode(b"", final=True), last=True)
         return self._until_stop("" if dropped else text) + self._shown(self._held)
 

@@ -1,12 +1,32 @@
-"""How models write reasoning and tool calls. The parser and the grammar both read these rows."""
+"""How models write reasoning, answers and tool calls. The parser and the grammar both read these.
 
+A model's formats are inferred from its template. The tables hold those that a template cannot
+show: it leaves out earlier reasoning or calls, or its model also writes other spellings.
+"""
+
+import functools
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-WILDCARD = "~"  # In a call's framing, any letter or digit.
-_ID = WILDCARD * 9
+from tokenmill import schemas
+from tokenmill.text.tools import NAME
+
+# Slots: in a call's framing, each stands for text that differs from call to call.
+ID, INDEX, RECIPIENT = "\ue000", "\ue001", "\ue002"  # The last is the tool's name, said twice.
+SLOTS = {ID: re.compile("[a-zA-Z0-9_-]{1,64}"), INDEX: re.compile("[0-9]{1,6}"), RECIPIENT: NAME}
+
+
+@functools.lru_cache(256)
+def split_at_slots(framing: str) -> tuple[str, ...]:
+    """Its slots, and the fixed text between them."""
+    return tuple(filter(None, re.split(f"([{''.join(SLOTS)}])", framing)))
+
+
+def fill_slots(framing: str, name: str, index: int = 0) -> str:
+    return framing.replace(ID, f"{index:09}").replace(INDEX, str(index)).replace(RECIPIENT, name)
 
 
 @dataclass(frozen=True)
@@ -16,7 +36,7 @@ class ReasoningFormat:
     open: str
     close: str
     before_close: str = ""
-    after_close: str = ""
+    after_close: str = ""  # Whitespace, or markup that always follows, such as the next role.
     wrapper: tuple[str, str] | None = None  # Around the answer that follows.
 
     def occurs_in(self, text: str) -> bool:
@@ -31,11 +51,23 @@ REASONING_FORMATS = {
     "think_response": ReasoningFormat("<think>", "</think>", wrapper=("<response>", "</response>")),
     "think": ReasoningFormat("<think>", "</think>", "\n", "\n\n"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
-    "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
     "granite": ReasoningFormat(
         "Here is my thought process:", "Here is my response:", "\n\n", "\n\n"
     ),
 }
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """The markup around the text that the user sees. Most models have none."""
+
+    header: str = ""  # It stands where reasoning or a call might open instead.
+    preamble: str = ""  # The header of text before a call, if that has its own.
+    ends: tuple[str, ...] = ()  # Before a call, another header or the turn's end. Longest first.
+
+    @property
+    def headers(self) -> list[str]:
+        return list(filter(None, [self.header, self.preamble]))
 
 
 @dataclass(frozen=True)
@@ -47,14 +79,47 @@ class Arguments:
     open: str = ""
     comma: str = ""
     close: str = ""
+    python_values: bool = False  # Values may be spelled as in Python too.
+    # In JSON, a marker on both sides of a string. Nothing is then escaped, and keys are bare.
+    quote: str = ""
     # In XML a string is bare. It ends at `end`, and has one `pad` on either side.
     end: str = ""
     pad: str = ""
     after: str = ""
+    cdata: tuple[str, str] = ("", "")  # May stand around a string.
+    labels: tuple[tuple[str, str], ...] = ()  # Each JSON type, and what says so after the key.
+
+    def types_by_label(self) -> dict[str, frozenset[str]]:
+        return {
+            label: frozenset(type for type, own in self.labels if own == label)
+            for _, label in self.labels
+        }
+
+    def write(self, values: Mapping[str, Any]) -> str:
+        return self.open + self.comma.join(self._pair(*one) for one in values.items()) + self.close
+
+    def _pair(self, name: str, value: Any) -> str:
+        key = name.join(self.key) + dict(self.labels).get(schemas.type_of(value), "")
+        return key + self.pad + self._value(value) + self.pad + self.end + self.after
+
+    def _value(self, value: Any) -> str:
+        match value:
+            case str() if self.kind == "xml" or self.quote:
+                return self.quote + value + self.quote
+            case dict() if self.quote:
+                return self.write(value)
+            case list() if self.quote:
+                return f"[{self.comma.join(map(self._value, value))}]"
+        separators = (self.comma, self.colon) if self.kind == "json" else None
+        return json.dumps(value, ensure_ascii=False, separators=separators)
+
+    @property
+    def colon(self) -> str:
+        return self.key[1].lstrip('"')
 
 
 JSON_ARGUMENTS = Arguments("json", ('"', '": '), "{", ", ", "}")
-_PYTHON = Arguments("python", ("", "="), comma=", ")
+PYTHON_ARGUMENTS = Arguments("python", ("", "="), comma=", ", python_values=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,32 +139,32 @@ class CallFormat:
     middle: tuple[str, ...]
     arguments: Arguments = JSON_ARGUMENTS
     tail: tuple[str, ...] = ("",)
-    between: str
-    other_betweens: tuple[str, ...] = ()
+    between: tuple[str, ...] = ()
     close: str = ""
     ends_thinking: bool = False  # Whether the marker counts inside reasoning.
+    reserved: str = ""  # The recipient that means reasoning, and so never a tool.
 
     def framing(self) -> str:
-        return " ".join(
-            [self.marker, self.open, *self.middle, self.between, self.close, self.arguments.end]
-        )
+        """A text with all of its markers."""
+        sample = self.write([("f", {"a": "b"})] * 2)
+        return " ".join([self.marker, sample, *self.middle, *self.between])
+
+    def openings(self) -> list[str]:
+        """Each text with which a call may start."""
+        unmarked = self.head if self.unique_head or not self.needs_marker else ()
+        markers = filter(None, [self.marker, *self.other_markers])
+        return [*markers, *(self.open + head for head in unmarked)]
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         """Names and arguments, as the model would write them."""
-        each = (
-            self.head[0] + name + self.middle[0] + _write(self.arguments, values) + self.tail[0]
-            for name, values in calls
-        )
-        return self.marker * self.needs_marker + self.open + self.between.join(each) + self.close
-
-
-def _write(style: Arguments, values: Mapping[str, Any]) -> str:
-    def pair(name: str, value: Any) -> str:
-        bare = style.kind == "xml" and isinstance(value, str)
-        text = value if bare else json.dumps(value, ensure_ascii=False)
-        return name.join(style.key) + style.pad + text + style.pad + style.end + style.after
-
-    return style.open + style.comma.join(pair(*item) for item in values.items()) + style.close
+        first = self.marker * self.needs_marker + self.open
+        later = self.between[0] if self.between else f"{self.close}\n{first}"
+        text = ""
+        for index, (name, values) in enumerate(calls):
+            heading = (later if index else first) + self.head[0] + name + self.middle[0]
+            text += fill_slots(heading, name, index) + self.arguments.write(values)
+            text += fill_slots(self.tail[0], name, index)
+        return text + self.close
 
 
 _HERMES = CallFormat(
@@ -108,55 +173,22 @@ _HERMES = CallFormat(
     head=('{"name": "',),
     middle=('", "arguments": ',),
     tail=("}",),
-    between="\n</tool_call>\n<tool_call>\n",
+    between=("\n</tool_call>\n<tool_call>\n",),
     close="\n</tool_call>",
 )
-_LISTED = replace(_HERMES, marker="<|tool_call|>", open="[", between=", ", close="]")
+_LISTED = replace(_HERMES, marker="<|tool_call|>", open="[", between=(", ",), close="]")
 _PYTHONIC = CallFormat(
     needs_marker=False,
     open="[",
     middle=("(",),
-    arguments=_PYTHON,
+    arguments=PYTHON_ARGUMENTS,
     tail=(")",),
-    between=", ",
+    between=(", ",),
     close="]",
 )
 
 CALL_FORMATS = {
     "hermes": _HERMES,
-    "qwen3_coder": replace(
-        _HERMES,
-        head=("<function=",),
-        middle=(">\n",),
-        arguments=Arguments("xml", ("<parameter=", ">"), end="</parameter>", pad="\n", after="\n"),
-        tail=("</function>",),
-        unique_head=True,
-        other_betweens=("\n</tool_call>\n", "\n"),
-        ends_thinking=True,
-    ),
-    "minimax_m2": CallFormat(
-        marker="<minimax:tool_call>",
-        open="\n",
-        head=('<invoke name="',),
-        middle=('">\n',),
-        arguments=Arguments("xml", ('<parameter name="', '">'), end="</parameter>", after="\n"),
-        tail=("</invoke>",),
-        unique_head=True,
-        between="\n",
-        close="\n</minimax:tool_call>",
-        ends_thinking=True,
-    ),
-    "mistral": CallFormat(
-        marker="[TOOL_CALLS]", middle=("[ARGS]", f"[CALL_ID]{_ID}[ARGS]"), between="[TOOL_CALLS]"
-    ),
-    "mistral_json": replace(
-        _HERMES,
-        marker="[TOOL_CALLS]",
-        open="[",
-        tail=("}", f', "id": "{_ID}"}}'),
-        between=", ",
-        close="]",
-    ),
     "phi4_mini_json": replace(_LISTED, close="]<|/tool_call|>"),
     "granite": replace(_LISTED, other_markers=("<tool_call>",)),
     "lfm2": replace(
@@ -168,13 +200,13 @@ CALL_FORMATS = {
         head=('{"name": "', '{"type": "function", "name": "'),
         middle=('", "parameters": ', '", "arguments": '),
         tail=("}",),
-        between="; ",
+        between=("; ",),
     ),
     "pythonic": _PYTHONIC,
 }
 
 ROLE_OPENERS = (
-    *("<|im_start|>", "<|start_header_id|>", "<|start_of_role|>", "<start_of_turn>"),
-    *("[INST]", "<|user|>", "<\uff5cUser\uff5c>", "]~b]"),
+    *("<|im_start|>", "<|start_header_id|>", "<|start_of_role|>", "<start_of_turn>", "<|turn>"),
+    *("[INST]", "<|user|>", "<\uff5cUser\uff5c>", "]~b]", "<|START_OF_TURN_TOKEN|>"),
 )
 TOOL_RESPONSE = "<tool_response>"

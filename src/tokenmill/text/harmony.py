@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tokenmill.text.formats import CallFormat, ReasoningFormat
+from tokenmill.text.formats import AnswerFormat, CallFormat, ReasoningFormat
 from tokenmill.text.history import Message
 from tokenmill.text.splitter import Phase, Splitter
 from tokenmill.text.stream_buffer import Parsing
@@ -16,6 +16,7 @@ ANALYSIS, COMMENTARY, FINAL = (f"<|channel|>{name}" for name in ("analysis", "co
 ANSWER, PREAMBLE = FINAL + BODY, COMMENTARY + BODY  # Headers of the text that the user sees.
 
 REASONING = ReasoningFormat(ANALYSIS + BODY, END, after_close=ROLE)
+ANSWERS = AnswerFormat(ANSWER, PREAMBLE)
 # The recipient may stand on either side of the channel. That is never `analysis`, or a model
 # that wants to think when it may not would be led into a call.
 CALLS = CallFormat(
@@ -24,9 +25,8 @@ CALLS = CallFormat(
     middle=tuple(
         channel + type + BODY
         for channel in ("", COMMENTARY)
-        for type in (" <|constrain|>json", "<|constrain|>json", " json", "")
+        for type in (" <|constrain|>json", " <|constrain|> json", "<|constrain|>json", " json", "")
     ),
-    between="",
 )
 
 _IS_PREAMBLE = f"{SHIELD}{SHIELD}3"
@@ -41,7 +41,7 @@ class ChannelSplitter(Splitter):
         while True:
             if phase is Phase.START:
                 yield from buffer.take(ROLE)
-                if self.calls and (yield from self.calls.read()):
+                if self.calls and (yield from self.calls.read(spelled=True)):
                     return
                 if (header := (yield from buffer.until(BODY))) is None:
                     return
@@ -49,6 +49,7 @@ class ChannelSplitter(Splitter):
             lead, whole = gap, phase is Phase.ANSWER and self._turn.constrained
             while (yield from buffer.peek()) and (whole or buffer.at not in buffer.marks):
                 text = yield from self._pass(buffer.at)
+                self._undecided = buffer.at
                 if phase is Phase.THINKING:
                     self.reasoning += text
                 else:

@@ -22,6 +22,7 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 Template = Callable[[dict[str, Any]], str]  # From its variables to its text.
 
@@ -98,12 +99,26 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     getitem = _counted(ImmutableSandboxedEnvironment.getitem)
     call = _counted(ImmutableSandboxedEnvironment.call)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own_change = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own_change or super().is_safe_attribute(obj, attr, value)
+
+
+class _OwnList(list[Any]):
+    """A namespace's copy of a list. The template may change it, as some of Kimi's do."""
+
+
+def _namespace(*items: Any, **named: Any) -> Namespace:
+    own = {name: _OwnList(value) for name, value in named.items() if isinstance(value, list)}
+    return Namespace(*items, **named | own)
+
 
 def compile_template(source: str) -> Template:
     environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
+    environment.globals["namespace"] = _namespace
     environment.globals["raise_exception"] = _raise
     environment.globals["strftime_now"] = lambda layout: now().strftime(layout)
     try:
@@ -125,6 +140,7 @@ class _Generation(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    value = list(value) if isinstance(value, Iterator) else value  # As `map` gives.
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

@@ -84,10 +84,12 @@ class Renderer:
             conversation = rewrites.tools_as_text(conversation)
         if not self.support.calls:
             conversation = rewrites.calls_as_text(conversation)
+        if self.support.text_last:
+            conversation = rewrites.text_apart_from_calls(conversation)
         return conversation, variables
 
     def _render(self, chat: Conversation, variables: dict[str, Any]) -> str:
-        messages, tools = chat.messages, chat.tools
+        messages, tools = self.support.adapt(chat.messages), chat.tools
         if tools and not self.support.tools:
             listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
             messages, tools = rewrites.with_system(messages, tools=listed), []

@@ -164,7 +164,7 @@ def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
 
 
 @_of_messages
-def _text_apart_from_calls(messages: list[Message]) -> Iterator[Message]:
+def text_apart_from_calls(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
         if "tool_calls" in message and message["content"].strip():
             yield {"role": "assistant", "content": message["content"]}
@@ -226,7 +226,7 @@ REWRITES: tuple[Rewrite, ...] = (
     _one_leading_system,
     developer_as_system,
     _one_call_at_a_time,
-    _text_apart_from_calls,
+    text_apart_from_calls,
     _alternating,
     _nothing_empty,
     _short_ids,

@@ -2,16 +2,14 @@
 
 import enum
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenmill.text.calls import ToolCallParser
-from tokenmill.text.formats import CallFormat, ReasoningFormat
+from tokenmill.text.formats import AnswerFormat, CallFormat, ReasoningFormat
 from tokenmill.text.stream_buffer import Parsing, StreamBuffer
 from tokenmill.text.tools import Tool
 
 FENCE = "```"
-# Every marker starts with one of these characters. Whitespace just before a marker is dropped.
-_PLAIN_TEXT = re.compile(r"(?:\s*[^\s<\[\]{`H])*")
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,14 @@ class ReplyFormat:
     marker_ids: frozenset[int] = frozenset()  # Are read as text, even if they are control tokens.
     answering: bool = False  # The prompt has the answer's header, in a format with such.
     any_name: bool = False  # A call may name a tool that is not among `tools`.
+    answer: AnswerFormat = field(default_factory=AnswerFormat)
+    controls: tuple[str, ...] = ()  # The markers that count only as their own, control tokens.
 
 
 class Phase(enum.Enum):
     """The part of a reply that is being written."""
 
-    START = enum.auto()  # The reasoning may yet open.
+    START = enum.auto()  # The reasoning may yet open, or a header is due.
     THINKING = enum.auto()
     ANSWER = enum.auto()
     CALLS = enum.auto()  # From the first call on.
@@ -43,7 +43,7 @@ class Splitter:
     """The streaming parser of one reply's reasoning, answer and tool calls."""
 
     def __init__(self, turn: ReplyFormat) -> None:
-        self._turn, self._buffer = turn, StreamBuffer()
+        self._turn, self._buffer = turn, StreamBuffer(turn.controls)
         self.calls = turn.calls and ToolCallParser(
             self._buffer, turn.calls, turn.tools, turn.any_name, self._open_calls
         )
@@ -55,7 +55,17 @@ class Splitter:
         self.stopped_by: str | None = None
         self.reasoning = ""  # What is new, for the caller to take.
         self._answer, self._phase_start = "", 0
-        self._wrapper_end = ""
+        self._ends = list(turn.answer.ends)
+        self._undecided = 0  # Where the text starts that may yet be markup.
+        self._gap = ""  # What joins the next message's text to the last one's.
+        openings = [one.lstrip() for one in turn.calls.openings()] if turn.calls else []
+        if turn.answer.header:  # Words are then a call's only in the place of a header.
+            openings = [one for one in openings if one.startswith(("<", "["))]
+        self._calls_anywhere = any(openings)
+        reasoning = [turn.reasoning.close] if turn.reasoning else []
+        firsts = {one[:1] for one in [*reasoning, *self._ends, *openings, *turn.hard_stops]}
+        # Whitespace just before a marker is dropped.
+        self._plain_text = re.compile(rf"(?:\s*[^\s<`{re.escape(''.join(sorted(firsts)))}])*")
         self._parser = self._read()
 
     def feed(self, text: str, *, last: bool = False, marker: str = "") -> str:
@@ -68,11 +78,15 @@ class Splitter:
         answer, self._answer = self._answer, ""
         return answer
 
-    @property
-    def mid_call(self) -> bool:
-        """Whether the text ends in a call, or in two or more characters that may open one."""
+    def ends_in_markup(self, cut_short: bool) -> bool:
+        """Whether the text that is still held back is a part of some markup."""
+        buffer = self._buffer
+        if self.phase is Phase.CALLS or any(mark >= self._undecided for mark in buffer.marks):
+            return True
+        if self.phase is Phase.START and self._turn.answer.header:
+            return cut_short
         start = self.calls.reading_from if self.calls else None
-        return start is not None and len(self._buffer.text) > start + 1
+        return cut_short and start is not None and len(buffer.text) > start + 1
 
     def since_marker(self) -> str:
         """The text after that which began this phase."""
@@ -80,6 +94,7 @@ class Splitter:
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._phase_start, self.fenced = phase, self._buffer.at, False
+        self._undecided = self._buffer.at
 
     def _open_calls(self, opening: str) -> None:
         if self.phase is not Phase.CALLS:
@@ -87,70 +102,121 @@ class Splitter:
             self.opening = opening
 
     def _read(self) -> Parsing[None]:
-        buffer, reasoning = self._buffer, self._turn.reasoning
-        if reasoning:
-            yield from buffer.skip()
-            if (yield from buffer.take(reasoning.open)):
-                self._enter(Phase.THINKING)
-            else:
-                buffer.at = 0
-        if reasoning and self.phase is Phase.THINKING:
-            if not (yield from self._read_reasoning(reasoning)):
+        while not self._turn.reasoning or (yield from self._read_thought(self._turn.reasoning)):
+            if self._turn.answer.header:
+                yield from self._read_header()
+            if self.phase is Phase.START:
+                self._enter(Phase.ANSWER)
+            if not (yield from self._read_answer()):
                 return
-            self._enter(Phase.ANSWER)
-            for newline in reasoning.after_close:
-                yield from buffer.take(newline)
-            if not self._turn.constrained:  # A grammar's text may start with more.
-                yield from buffer.skip("\n")
-                if reasoning.wrapper and (yield from buffer.take_any(reasoning.wrapper[:1])):
-                    self._wrapper_end = reasoning.wrapper[1]
-        else:
-            self._enter(Phase.ANSWER)
-        yield from self._read_answer()
+
+    def _take_opening(self, marker: str) -> Parsing[bool]:
+        """Where a grammar holds the text, a marker counts however it was cut into tokens."""
+        spelled = self._turn.constrained or bool(self._turn.answer.header)
+        return self._buffer.take_marker(marker, spelled=spelled)
+
+    def _read_thought(self, format: ReasoningFormat) -> Parsing[bool]:
+        """Passes any reasoning that comes next. False if the text ends in it."""
+        buffer, turn = self._buffer, self._turn
+        if (yield from self._take_opening(format.open)):
+            self._enter(Phase.THINKING)
+        if self.phase is not Phase.THINKING:
+            # Some models say that they will not think by closing what they never opened.
+            if not (turn.constrained or format.after_close.strip() or format.close[0] != "<"):
+                yield from buffer.take_marker(format.close)
+            return True
+        if not (yield from self._read_reasoning(format)):
+            return False
+        self._enter(Phase.START if turn.answer.header else Phase.ANSWER)
+        for char in format.after_close:
+            self._undecided = buffer.at
+            yield from buffer.take(char)
+        self._undecided = buffer.at
+        if not turn.constrained:  # A grammar's text may start with more.
+            yield from buffer.skip("\n")
+            if format.wrapper and (yield from buffer.take_any(format.wrapper[:1])):
+                self._ends.append(format.wrapper[1])
+        return True
 
     def _read_reasoning(self, format: ReasoningFormat) -> Parsing[bool]:
         """Whether it closes."""
         buffer, calls = self._buffer, self._turn.calls
         yield from buffer.skip("\n")
         while True:
-            start = buffer.at
+            start = self._undecided = buffer.at
             yield from buffer.skip()
-            if (yield from buffer.take(format.close)):
+            if (yield from buffer.take_marker(format.close)):
                 return True
-            may_call = calls and calls.ends_thinking and not self._quoting()
-            if calls and may_call and (yield from buffer.take(calls.marker)):
-                buffer.at -= len(calls.marker)
+            may_call, begins = calls and calls.ends_thinking and not self._quoting(), buffer.at
+            if calls and may_call and (yield from buffer.take_marker(calls.marker)):
+                buffer.at = begins
                 return True
             if not (text := (yield from self._pass(start))):
                 return False
             self.reasoning += text
 
-    def _read_answer(self) -> Parsing[None]:
+    def _read_header(self) -> Parsing[None]:
+        """Passes the answer's header, or the calls that come in its place."""
+        for header in self._turn.answer.headers:
+            if (yield from self._take_opening(header)):
+                return
+        if self.calls:
+            yield from self.calls.read(spelled=True)
+
+    def _read_answer(self) -> Parsing[bool]:
+        """Whether another header follows it."""
         buffer, turn, first = self._buffer, self._turn, self._buffer.at
         while True:
-            start = buffer.at
-            if self._wrapper_end and (yield from buffer.take(self._wrapper_end)):
-                yield from buffer.skip()
-                if not (yield from buffer.peek()):
-                    return
-                buffer.at = start
+            start = self._undecided = buffer.at
+            if (yield from self._read_end()):
+                self._gap = "\n\n" if start > first else self._gap
+                return self.phase is not Phase.CALLS and bool((yield from buffer.peek()))
             if self.calls:
                 yield from buffer.skip()
             if not self._quoting():
-                may_call = start == first or not turn.constrained
-                expected = start == first and not turn.constrained
-                if self.calls and may_call and (yield from self.calls.read(expected)):
+                is_first = start == first and not turn.answer.header
+                may_call = is_first or (self._calls_anywhere and not turn.constrained)
+                if (
+                    self.calls
+                    and may_call
+                    and (
+                        yield from self.calls.read(
+                            expected=is_first and not turn.constrained, spelled=turn.constrained
+                        )
+                    )
+                ):
                     yield from buffer.skip()
                     first = buffer.at
                     continue
                 for stop in turn.hard_stops:
                     if (yield from buffer.take(stop)):
                         self.stopped_by = stop
-                        return
+                        return False
             if not (text := (yield from self._pass(start))):
-                return
+                return False
             if not (self.calls and self.calls.begun):  # Only a call cut short can follow a call.
-                self._answer += text
+                self._answer, self._gap = self._answer + self._gap + text, ""
+
+    def _read_end(self) -> Parsing[bool]:
+        """Passes the end of the answer's text, if only calls, a header or nothing follows it."""
+        buffer, turn, start = self._buffer, self._turn, self._buffer.at
+        headers = [] if turn.constrained else turn.answer.headers
+        headers += [turn.reasoning.open] if headers and turn.reasoning else []
+        for end in self._ends:
+            if (yield from buffer.take_marker(end)):
+                yield from buffer.skip()
+                after = buffer.at
+                if not (yield from buffer.peek()):
+                    return True
+                for header in headers:
+                    if (yield from self._take_opening(header)):
+                        buffer.at = after
+                        return True
+                may_call = not turn.constrained
+                if self.calls and may_call and (yield from self.calls.read(expected=False)):
+                    return True
+                buffer.at = start
+        return False
 
     def _quoting(self) -> bool:
         return self.fenced or self._buffer.text.endswith("`", 0, self._buffer.at)
@@ -163,7 +229,7 @@ class Splitter:
             if not buffer.text.endswith("`", 0, begins):
                 self.fenced = not self.fenced and (yield from self._opens_fence(begins))
             buffer.at = ticks_end
-        buffer.run(_PLAIN_TEXT)
+        buffer.run(self._plain_text)
         return buffer.text[start : buffer.at]
 
     def _opens_fence(self, begins: int) -> Parsing[bool]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Generator, Iterable
 from typing import TypeVar
 
-from tokenmill.text.formats import WILDCARD
+from tokenmill.text.formats import SLOTS, split_at_slots
 
 T = TypeVar("T")
 Parsing = Generator[None, None, T]
@@ -18,7 +18,8 @@ WHITESPACE = " \t\r\n"
 class StreamBuffer:
     """The text so far, and a parser's position in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, controls: Iterable[str] = ()) -> None:
+        self._controls = tuple(controls)  # The markers that are control tokens.
         self.text, self.at, self.ended = "", 0, False
         self.marks: set[int] = set()  # Where markers start that came as their own tokens.
 
@@ -52,19 +53,46 @@ class StreamBuffer:
         self.at += len(literal)
         return True
 
+    def take_marker(self, marker: str, *, spelled: bool = False) -> Parsing[bool]:
+        """Passes a marker, and any whitespace before it. Unless it may be `spelled`, each control
+        token in it must have come as that token."""
+        start = self.at
+        yield from self.skip()
+        for piece in split_at_slots(marker.lstrip()):
+            if not (yield from (self._take_slot(piece) if piece in SLOTS else self.take(piece))):
+                break
+        else:
+            if spelled or not self.has_spelled_control(start):
+                return True
+        self.at = start
+        return False
+
+    def has_spelled_control(self, start: int) -> bool:
+        """Whether the text passed since `start` spells a control token in ordinary tokens."""
+        return any(
+            found.start() + start not in self.marks
+            for control in self._controls
+            for found in re.finditer(re.escape(control), self.text[start : self.at])
+        )
+
     def take_any(self, spellings: Iterable[str]) -> Parsing[bool]:
         """Passes the first that comes next, however it is spaced."""
         start = self.at
         for spelling in spellings:
-            for wanted in "".join(spelling.split()):
+            for char in "".join(spelling.split()):
                 yield from self.skip()
-                char = yield from self.next()
-                if char != wanted and not (wanted == WILDCARD and char.isalnum()):
+                if not (yield from (self._take_slot(char) if char in SLOTS else self.take(char))):
                     self.at = start
                     break
             else:
                 return True
         return False
+
+    def _take_slot(self, slot: str) -> Parsing[bool]:
+        start = self.at
+        while (yield from self.peek()) and SLOTS[slot].fullmatch(self.text, start, self.at + 1):
+            self.at += 1
+        return self.at > start
 
     def until(self, literal: str) -> Parsing[str | None]:
         """The text before the literal, which is passed too. None if it never comes."""

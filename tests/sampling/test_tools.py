@@ -86,7 +86,8 @@ def test_another_marker_opens_the_same_grammar(scripted):
 def test_tool_choice_is_enforced(scripted, name):
     chat, named = scripted(name).chat, {"type": "function", "function": {"name": "now"}}
     assert calls(chat("Hello!", tools=TOOLS, tool_choice=named)) == [("now", {})]
-    thought = chat("<think>\nHm.\n</think>\n\nHello!", tools=TOOLS[1:], tool_choice="required")
+    one = {"tool_choice": "required", "parallel_tool_calls": False}
+    thought = chat("<think>\nHm.\n</think>\n\nHello!", tools=TOOLS[1:], **one)
     assert (thought.reasoning, thought.text, calls(thought)) == ("Hm.", "", [("now", {})])
     assert calls(chat(SAMPLES[name], tools=TOOLS, parallel_tool_calls=False)) == CALLS[:1]
 
@@ -306,7 +307,7 @@ def test_a_random_model_writes_valid_calls(tiny, name):
         "c": {"type": ["null", "integer"], "minimum": 0, "maximum": 9},
     }
     schema = {"properties": values, "required": ["b"], "additionalProperties": False}
-    [result] = LLM(tiny, **options_for(name)).chat(
+    [result] = LLM(tiny, reasoning_parser="none", **options_for(name)).chat(
         [{"role": "user", "content": "Hi"}],
         SamplingParams(n=16, seed=0, max_tokens=None),
         tools=tool(schema),

@@ -88,8 +88,9 @@ class ScriptedModel:
             rest = self.script(said)
         else:
             rest = self.script[len(said) :] if self.script.startswith(said) else ""
-        if not rest and said.count("<parameter") > said.count("</parameter>"):
-            rest = "</parameter>".removeprefix(said[said.rfind("<") :])
+        for tag in "parameter", "|DSML|parameter", "arg_value":
+            if not rest and said.count(f"<{tag}") > said.count(f"</{tag}>"):
+                rest = f"</{tag}>".removeprefix(said[said.rfind("<") :])
         wanted = self._encode(rest[:40])[:1] + self._encode(rest[:1])
         finishing = [id for text in FINISHING for id in self._encode(text)]
         logits = torch.zeros(self._tokenizer.size)

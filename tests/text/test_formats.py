@@ -1,6 +1,6 @@
 """Formats are inferred from templates: what a template writes is allowed, and parses back.
 
-With `CHAT_TEMPLATES=FOLDER`, the tests named `written` try that folder's .jinja files, not ours.
+With `CHAT_TEMPLATES=FOLDER`, the first four tests try that folder's .jinja files, not ours.
 """
 
 import json
@@ -8,6 +8,7 @@ import os
 import random
 from pathlib import Path
 
+import jsonschema
 import pytest
 from support.call_templates import (
     TEMPLATES,
@@ -40,6 +41,16 @@ TOOLS = [
     {"function": {"name": "fs.edit", "parameters": {"type": "object", "properties": PROPERTIES}}},
     {"function": {"name": "now"}},
 ]
+FLAGS = {"type": "object", "properties": {"x y": {"type": "boolean"}, "z:": {"enum": ["é", 1]}}}
+BOUNDED = {
+    "properties": {
+        "a": {"type": "string", "maxLength": 3},
+        "b": {"type": ["null", "integer"], "minimum": 0, "maximum": 9},
+        "c": {"type": "array", "items": FLAGS, "maxItems": 2},
+    },
+    "required": ["a"],
+    "additionalProperties": False,
+}
 EDIT, NOW = ("fs.edit", {"text": "Köln"}), ("now", {})
 ROWS = [1, "a]", {"b": [False, None], "c d": {}}]
 CASES = {
@@ -90,11 +101,24 @@ class Exchange:
         ends = (at for at, token in enumerate(tokens) if token in self._spec.end_tokens and at)
         return tokens[: next(ends, None)]
 
+    def _state(self):
+        limits, tokenizer = self._limits, self.tokenizer
+        return SamplingState(self._params, self._prompt, 0, 0, limits, tokenizer, self._spec)
+
+    def drawn(self, rng):
+        """A reply of random tokens, among those that are allowed."""
+        state, tokens = self._state(), []
+        while True:
+            draw = state.draw()
+            token = rng.choice([id for id in range(self.tokenizer.size) if allows(draw, id)])
+            if finish := state.advance(token):
+                assert finish.reason == "stop", self.tokenizer.decode(tokens)
+                return tokens
+            tokens.append(token)
+
     def refused(self, tokens):
         """The text up to the first token that may not come. None if the reply is allowed."""
-        state = SamplingState(
-            self._params, self._prompt, 0, 0, self._limits, self.tokenizer, self._spec
-        )
+        state = self._state()
         for at, token in enumerate(tokens):
             if not allows(state.draw(), token) or state.advance(token):
                 return self.tokenizer.decode(tokens[: at + 1])
@@ -168,6 +192,23 @@ def test_a_written_call_passes_the_grammar(name, choice):
     exchange, cases = exchange_for(name, choice)
     for case, calls in cases.items():
         assert exchange.refused(exchange.written(calls, thought="Hm.")) is None, case
+
+
+@pytest.mark.parametrize("spelled", [False, True])
+@pytest.mark.parametrize("name", sorted(SOURCES))
+def test_any_call_that_the_grammar_allows_is_read(name, spelled):
+    chat_format = exchange_for(name)[0].chat_format
+    if spelled and not chat_format.harmony:
+        tokenizer = byte_tokenizer(["<eos>"])
+        chat_format = ChatFormat(tokenizer, ChatTemplate(SOURCES[name], tokenizer))
+    tools = [{"function": {"name": "f", "parameters": BOUNDED, "strict": True}}]
+    exchange = Exchange(chat_format, "required", tools, reasoning_effort="none")
+    for seed in range(5):
+        tokens = exchange.drawn(random.Random(seed))
+        _, answer, calls = exchange.read(tokens)
+        assert calls and not answer, exchange.tokenizer.decode(tokens)
+        for _, arguments in values(calls):
+            jsonschema.validate(arguments, BOUNDED)
 
 
 @pytest.mark.parametrize("name", sorted(SOURCES))
@@ -299,6 +340,12 @@ def test_prose_that_starts_like_a_call_is_text():
 def test_a_close_with_no_opening_is_dropped():
     exchange = own("glm")
     assert exchange.read(exchange.tokenizer.encode("</think>Yes.")) == ("", "Yes.", [])
+
+
+def test_a_control_token_that_opens_a_call_ends_the_reasoning():
+    exchange = own("gemma4")
+    tokens = exchange.tokenizer.encode("<think>Hm.<|tool_call>call:now{}<tool_call|>")
+    assert exchange.read(tokens) == ("Hm.", "", [("now", "{}")]) and not exchange.refused(tokens)
 
 
 def test_a_known_spelling_gets_its_named_format():

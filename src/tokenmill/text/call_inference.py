@@ -165,12 +165,16 @@ def _lenient(
         left = markup.before(format.marker, RECIPIENT)
         reserved = re.match(rf"{re.escape(left)}(\w+)", reasoning.open)
         return replace(format, reserved=reserved[1] if reserved else "")
-    # Reasoning may quote JSON after a tag. These it does not quote, so they are calls.
+    # A model may draft a call in plain JSON while it thinks. In these it means the call.
     is_control = any(control in format.marker for control in controls)
     is_xml = format.arguments.kind == "xml"
     ends_thinking = is_control or is_xml or bool(format.arguments.quote)
-    format = replace(format, ends_thinking=bool(format.marker) and ends_thinking)
-    if is_xml and format.marker and format.head[0].startswith("<") and not is_control:
+    role_follows = reasoning and reasoning.after_close.strip()  # A call cannot skip that.
+    format = replace(
+        format, ends_thinking=bool(format.marker and ends_thinking and not role_follows)
+    )
+    head_follows = format.marker and not format.open.strip() and format.head[0].startswith("<")
+    if is_xml and head_follows and not is_control:  # Models often leave out such a marker.
         unmarked = [one.replace(format.marker + format.open, "") for one in format.between]
         between = tuple(dict.fromkeys([*format.between, *unmarked, "\n"])) if unmarked else ()
         return replace(format, unique_head=True, between=between)

@@ -39,6 +39,12 @@ class Phase(enum.Enum):
     CALLS = enum.auto()  # From the first call on.
 
 
+def _mid_text_openings(turn: ReplyFormat) -> list[str]:
+    """What may open a call within an answer. Where answers have a header, only markup may."""
+    openings = [one.lstrip() for one in turn.calls.openings()] if turn.calls else []
+    return [one for one in openings if not turn.answer.header or one.startswith(("<", "["))]
+
+
 class Splitter:
     """The streaming parser of one reply's reasoning, answer and tool calls."""
 
@@ -58,9 +64,7 @@ class Splitter:
         self._ends = list(turn.answer.ends)
         self._undecided = 0  # Where the text starts that may yet be markup.
         self._gap = ""  # What joins the next message's text to the last one's.
-        openings = [one.lstrip() for one in turn.calls.openings()] if turn.calls else []
-        if turn.answer.header:  # Words are then a call's only in the place of a header.
-            openings = [one for one in openings if one.startswith(("<", "["))]
+        openings = _mid_text_openings(turn)
         self._calls_anywhere = any(openings)
         reasoning = [turn.reasoning.close] if turn.reasoning else []
         firsts = {one[:1] for one in [*reasoning, *self._ends, *openings, *turn.hard_stops]}
@@ -122,7 +126,7 @@ class Splitter:
             self._enter(Phase.THINKING)
         if self.phase is not Phase.THINKING:
             # Some models say that they will not think by closing what they never opened.
-            if not (turn.constrained or format.after_close.strip() or format.close[0] != "<"):
+            if format.close[0] == "<" and not format.after_close.strip() and not turn.constrained:
                 yield from buffer.take_marker(format.close)
             return True
         if not (yield from self._read_reasoning(format)):
@@ -174,16 +178,8 @@ class Splitter:
             if self.calls:
                 yield from buffer.skip()
             if not self._quoting():
-                is_first = start == first and not turn.answer.header
-                may_call = is_first or (self._calls_anywhere and not turn.constrained)
                 if (
-                    self.calls
-                    and may_call
-                    and (
-                        yield from self.calls.read(
-                            expected=is_first and not turn.constrained, spelled=turn.constrained
-                        )
-                    )
+                    yield from self._read_calls(at_start=start == first and not turn.answer.header)
                 ):
                     yield from buffer.skip()
                     first = buffer.at
@@ -196,6 +192,13 @@ class Splitter:
                 return False
             if not (self.calls and self.calls.begun):  # Only a call cut short can follow a call.
                 self._answer, self._gap = self._answer + self._gap + text, ""
+
+    def _read_calls(self, *, at_start: bool) -> Parsing[bool]:
+        """Passes the calls that come next in the answer, if any may and do."""
+        held = self._turn.constrained
+        if not self.calls or not (at_start or (self._calls_anywhere and not held)):
+            return False
+        return (yield from self.calls.read(expected=at_start and not held, spelled=held))
 
     def _read_end(self) -> Parsing[bool]:
         """Passes the end of the answer's text, if only calls, a header or nothing follows it."""

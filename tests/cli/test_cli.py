@@ -149,6 +149,7 @@ def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
         ("llama-3.1-8b", 8_030_261_248),
         ("gemma-3-1b", 999_885_952),
         ("qwen3.5-0.8b", 752_393_024),
+        ("gemma-4-e4b", 7_463_013_418),
         ("qwen3-4b", 4_022_468_096),
         ("qwen3.5-4b", 4_205_751_296),
     ],

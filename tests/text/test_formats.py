@@ -18,7 +18,7 @@ from support.call_templates import (
     with_control_tokens,
 )
 
-from tokenmill import SamplingParams
+from tokenmill import SamplingParams, SetupError
 from tokenmill.frontend.constraint_builder import ConstraintBuilder
 from tokenmill.options import Options
 from tokenmill.sampling.finish import Limits
@@ -400,3 +400,14 @@ def test_a_template_may_change_only_its_own_lists():
     source = "{% set ns = namespace(all=messages) %}{{ ns.all.pop().role }}{{ messages | length }}"
     assert inferred(source).template.probe([QUESTION]) == "user1"
     assert not inferred("{{ messages.pop() }}").template.probe([QUESTION])
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "minimax_m2", "mistral", "mistral_json"])
+def test_vllms_name_for_an_inferred_format_is_held_against_the_template(name):
+    def named(source):
+        tokenizer = byte_tokenizer(["<eos>"])
+        return ChatFormat(tokenizer, ChatTemplate(source, tokenizer), tool_call_parser=name)
+
+    assert named(TEMPLATES[name]).calls == inferred(TEMPLATES[name]).calls
+    with pytest.raises(SetupError, match=f"{name}, which the chat template does not write"):
+        named(TEMPLATES["hermes"])

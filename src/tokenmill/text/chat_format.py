@@ -32,6 +32,15 @@ T = TypeVar("T")
 # vLLM's names for the same formats.
 _ALIASES = {"deepseek_r1": "think", "qwen3": "think"}
 _ALIASES |= {"openai": "harmony", "openai_gptoss": "harmony"}
+# Its names for some that are inferred, and a marker by which each is known.
+_INFERRED_NAMES = {
+    "qwen3_coder": "<function=",
+    "qwen3_xml": "<function=",
+    "minimax_m2": "<minimax:tool_call>",
+    "mistral": "[TOOL_CALLS]",
+    "mistral_json": "[TOOL_CALLS]",
+    "seed_oss": "<seed:think>",
+}
 _REASONING = REASONING_FORMATS | {"harmony": harmony.REASONING}
 _CALLS = CALL_FORMATS | {"harmony": harmony.CALLS}
 _INFERRED = "the template's own"
@@ -100,14 +109,14 @@ class ChatFormat:
         names = {_ALIASES.get(name, name) for name in (reasoning_parser, tool_call_parser)}
         if "harmony" in names or (harmony.FINAL in source and harmony.BODY in added):
             found, self.answer, calls = harmony.REASONING, harmony.ANSWERS, harmony.CALLS
-        calls = _named("tool_call_parser", tool_call_parser, _CALLS) or calls
+        calls = _named("tool_call_parser", tool_call_parser, _CALLS, calls)
         # A model whose format we do not know is told of one that we can read.
         self.support = support if calls else ToolSupport()
         self.calls = calls or CALL_FORMATS["hermes"]
 
         self.reasoning = None
         if reasoning_parser != "none":
-            self.reasoning = _named("reasoning_parser", reasoning_parser, _REASONING) or found
+            self.reasoning = _named("reasoning_parser", reasoning_parser, _REASONING, found)
         self.harmony = self.reasoning is harmony.REASONING
         if self.harmony != (self.calls is harmony.CALLS):
             raise SetupError(
@@ -207,10 +216,17 @@ class ChatFormat:
         return sum(kind.value for kind, pattern in _KINDS.items() if pattern.search(text))
 
 
-def _named(option: str, name: str, formats: Mapping[str, T]) -> T | None:
-    if name != "auto" and _ALIASES.get(name, name) not in formats:
+def _named(option: str, name: str, formats: Mapping[str, T], inferred: T | None) -> T | None:
+    if named := formats.get(_ALIASES.get(name, name)):
+        return named
+    if name == "auto" or (name in _INFERRED_NAMES and _INFERRED_NAMES[name] in repr(inferred)):
+        return inferred
+    if name in _INFERRED_NAMES:
         raise SetupError(
-            f"{option} must be one of auto, {', '.join(formats)}, not {name!r}; "
-            "leave it out, and any other format is inferred from the chat template"
+            f"{option} is {name}, which the chat template does not write; "
+            "leave it out, or give a template that does with --chat-template"
         )
-    return formats.get(_ALIASES.get(name, name))
+    raise SetupError(
+        f"{option} must be one of auto, {', '.join(formats)}, not {name!r}; "
+        "leave it out, and any other format is inferred from the chat template"
+    )

@@ -1,47 +1,17 @@
 """Each architecture as a GGUF file, against its safetensors."""
 
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import ids, packers, run, save_tiny
-from support.families import CASES, longrope
+from support.gguf_cases import FAMILIES
+from support.gguf_converter import convert, converter_folder, publish
 from support.gguf_files import IN_BF16, logprobs, save_gguf, weights_of
 
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.weights.gguf.config import read_architecture, read_config
 from tokenmill.weights.gguf.header import read_header
-
-# Sizes that blocks of 32 divide, with heads that fill the stream. There are three value heads to
-# a key head, for with two a wrong order of them can be its own inverse.
-SHAPE = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 32}
-EXPERTS = {"moe_intermediate_size": 64}
-DELTA = {"linear_num_value_heads": 6, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
-SHARED = EXPERTS | {"shared_expert_intermediate_size": 96}
-GEMMA = {"query_pre_attn_scalar": 32}
-FAMILIES = {
-    name: SHAPE | CASES[name] | changes
-    for name, changes in {
-        "mistral, window": {},
-        "mixtral": {},
-        "qwen2_moe": SHARED,
-        "qwen3_moe": EXPERTS,
-        "qwen3_next": DELTA | SHARED,
-        "qwen3_5": DELTA,
-        "qwen3_5_moe": DELTA | SHARED,
-        "gemma2": GEMMA,
-        "gemma3": GEMMA | {"num_hidden_layers": 7, "layer_types": None},
-        "gpt_oss": {},
-        "gpt2": {"num_key_value_heads": 4, "n_ctx": 1024},
-        "granite": {},
-        "phi3, window": {},
-        "phi4, longrope": SHAPE | longrope(12, partial_rotary_factor=0.75),
-    }.items()
-}
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +24,16 @@ def folders(tmp_path_factory):
     return Folders()
 
 
-def assert_same_model(file, folder):
-    """A_log comes back through a logarithm, and so may differ in its last bits."""
+def assert_same_model(file, folder, allowed=0):
+    """On a prompt that passes every window and budget.
+
+    A_log comes back through a logarithm, and so may differ in its last bits.
+    """
     (ours, _), (theirs, _) = weights_of(file), weights_of(folder)
     if rates := [name for name in ours if name.endswith("A_log")]:
         assert all(np.allclose(ours[name], theirs[name], 0, 1e-6) for name in rates)
-    assert np.abs(logprobs(file, IN_BF16) - logprobs(folder)).mean() <= (1e-3 if rates else 0)
+    difference = logprobs(file, IN_BF16, 140) - logprobs(folder, count=140)
+    assert np.abs(difference).mean() <= max(allowed, 1e-3 if rates else 0)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -73,40 +47,29 @@ def test_a_file_gives_the_outputs_of_its_safetensors(name, folders, tmp_path):
     assert_same_model(file, folders[name])
 
 
-# The converter knows tokenizers by their hashes, and the tiny one is not among them.
-CONVERT = """
-import json, transformers
-import convert_hf_to_gguf as converter, conversion
-model = conversion.get_model_class(json.load(open("config.json"))["architectures"][0])
-model.get_vocab_base_pre = lambda *_: "gpt-2"
-model.set_vocab = model._set_vocab_gpt2
-model.no_mtp = True
-transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
-converter.main()
-"""
-
-
-def convert(folder, kind="bf16"):
-    if not (source := os.environ.get("TOKENMILL_TEST_LLAMA_CPP")):
-        pytest.skip("TOKENMILL_TEST_LLAMA_CPP names no folder")
-    command = [sys.executable, "-c", CONVERT, ".", "--outfile=model.gguf", f"--outtype={kind}"]
-    path = {"PYTHONPATH": str(Path(source).resolve())}
-    subprocess.run(command, cwd=folder, env=os.environ | path, check=True)
-    return folder / "model.gguf"
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """For each case, the file that llama.cpp's converter makes, and the folder that it is of."""
+    converter_folder()
+    root = tmp_path_factory.mktemp("converted")
+    folders = {name: save_tiny(root / f"{i}", **FAMILIES[name]) for i, name in enumerate(FAMILIES)}
+    copies = {name: publish(one, one.with_suffix(".copy")) for name, one in folders.items()}
+    convert(copies.values())
+    return {name: (copies[name] / "model.gguf", folders[name]) for name in FAMILIES}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "mistral, window"])
-def test_a_file_from_the_real_converter(name, tmp_path):
-    """It drops a Mistral's window, and Gemma 3's rows that have no token."""
-    save_tiny(tmp_path, **FAMILIES[name] | ({"vocab_size": 258} if name == "gemma3" else {}))
-    assert_same_model(convert(tmp_path), tmp_path)
+def test_a_file_from_the_real_converter(name, converted):
+    """It drops a Mistral's window. It has DeepSeek V4's experts in MXFP4, which rounds inputs."""
+    assert_same_model(*converted[name], allowed=0.05 if name == "deepseek_v4" else 0)
 
 
 @pytest.mark.slow
 def test_nvfp4_and_fp8_from_the_real_converter(tmp_path):
     packers.as_modelopt(save_tiny(tmp_path, **FAMILIES["qwen3_moe"]))
-    (_, expected), (_, coded) = weights_of(tmp_path), weights_of(file := convert(tmp_path, "auto"))
+    convert([tmp_path], "auto")
+    (_, expected), (_, coded) = weights_of(tmp_path), weights_of(file := tmp_path / "model.gguf")
     assert {"NVFP4", "F8_E4M3"} <= {one.kind for one in read_header(file).tensors.values()}
     assert all(np.array_equal(coded[name], expected[name]) for name in coded)
 

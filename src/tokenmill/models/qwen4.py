@@ -170,8 +170,9 @@ def _ngrams(parts: Parts, layer: int, index: int) -> NGramEmbedding:
     )
     seed = config.size("seed", 1234, least=0, most=2**63)
     ngrams = NGramHash(
-        tuple(config.items("ngram_multipliers")) or multipliers(vocabulary, length, seed, index),
-        tuple(config.items("ngram_head_sizes")) or head_sizes(least, heads, index),
+        _listed(config, "ngram_multipliers", length, (2**63 - 1) // vocabulary)
+        or multipliers(vocabulary, length, seed, index),
+        _listed(config, "ngram_head_sizes", heads, 2**31) or head_sizes(least, heads, index),
         Config({"eos_token_id": [*config.items("eos_token_id"), None][0]}).size(
             "eos_token_id", least=0
         ),
@@ -189,3 +190,10 @@ def _ngrams(parts: Parts, layer: int, index: int) -> NGramEmbedding:
         tuple(parts.norm(f"{name}.norm_{x}", wide) for x in ("key", "query", "conv")),
         Convolution(f"{name}.conv1d", wide, taps, silu=True, dilation=length),
     )
+
+
+def _listed(config: Config, name: str, count: int, most: int) -> tuple[int, ...]:
+    numbers = tuple(Config({name: one}).size(name, most=most) for one in config.items(name))
+    if len(numbers) not in (0, count):
+        raise unsupported(f"{name} with {len(numbers)} entries, and not {count}")
+    return numbers

@@ -107,10 +107,40 @@ _LATENT = Architecture(
     partial_rotary=True,
     spare="attn_kv_b",
 )
+_GRANITE4 = Architecture(
+    "granitemoehybrid",
+    {"expert_shared_feed_forward_length": "shared_intermediate_size"},
+    _MULTIPLIERS,
+    implied={"num_local_experts": 0},
+    rules=(rules.granite_scores, rules.granite_mamba),
+    words={"shared_mlp.input_linear": "ffn_gate_up", "shared_mlp.output_linear": "ffn_down"},
+    interleaved=True,
+)
+_NEMOTRON = Architecture(
+    "nemotron_h",
+    _DENSE,
+    rules=(rules.layer_norms, rules.nemotron_layers),
+    epsilon="layer_norm_epsilon",
+    partial_rotary=True,
+    interleaved=True,
+)
+_LFM = Architecture(
+    "lfm2",
+    _DENSE | {"shortconv.l_cache": "conv_L_cache"},
+    implied={"block_auto_adjust_ff_dim": False},
+    rules=(rules.short_convolutions,),
+    epsilon="norm_eps",
+)
 
-MIXTRAL = replace(_LLAMA, model_type="mixtral", sizes=_DENSE | _ROUTED)  # A llama with experts.
 ARCHITECTURES = {
     "llama": _LLAMA,
+    "llama4": Architecture(
+        "llama4_text",
+        {"feed_forward_length": "intermediate_size_mlp"},
+        _ROUTED | {"expert_feed_forward_length": "intermediate_size"},
+        rules=(rules.llama4_layers,),
+    ),
+    "mistral3": replace(_LLAMA, model_type="ministral3", rules=(rules.ministral_rope,)),
     "qwen2": Architecture("qwen2", _DENSE),
     "qwen2moe": Architecture("qwen2_moe", _SHARED),
     "qwen3": Architecture("qwen3", _DENSE),
@@ -143,6 +173,13 @@ ARCHITECTURES = {
     ),
     "deepseek2": _LATENT,
     "deepseek32": replace(_LATENT, model_type="deepseek_v32", sizes=_DENSE | _EXPERTS | _INDEXER),
+    "glm4moe": Architecture(
+        "glm4_moe",
+        _DENSE | _EXPERTS,
+        rules=(rules.routing, rules.head_norms, rules.image_axes),
+        partial_rotary=True,
+        words=_POST_NORM,
+    ),
     "glm-dsa": replace(
         _LATENT,
         model_type="glm_moe_dsa",
@@ -156,6 +193,7 @@ ARCHITECTURES = {
         _STREAMS_EPSILON,
         rules=(rules.compressed_attention, rules.routing, rules.limited_gates),
         partial_rotary=True,
+        words={"mlp.gate.bias": "exp_probs_b.bias"},
         spare="exp_probs_b(_vl)?",  # Of layers that route by a table, and for images.
     ),
     "glm5-next": replace(
@@ -184,8 +222,58 @@ ARCHITECTURES = {
         rules=(rules.granite_scores, rules.granite_rope),
         interleaved=True,
     ),
+    "granitehybrid": _GRANITE4,
+    "lfm2": _LFM,
+    "lfm2moe": replace(
+        _LFM,
+        model_type="lfm2_moe",
+        sizes={**_LFM.sizes, **_EXPERTS},
+        rules=(*_LFM.rules, rules.sigmoid_routing),
+    ),
+    "lfm3": replace(
+        _LFM,
+        model_type="lfm3",
+        rules=(*_LFM.rules, rules.lfm3_parts, proportional_rope),
+        window_period=4,
+        words={"model.embedding_norm": "output_norm"},
+    ),
+    "minimax-m2": Architecture(
+        "minimax_m2",
+        _ROUTED | {"expert_feed_forward_length": "intermediate_size"},
+        rules=(rules.sigmoid_routing,),
+        partial_rotary=True,
+    ),
+    "muse-glimmer": Architecture(
+        "muse_glimmer_text",
+        _DENSE,
+        rules=(rules.muse_scales,),
+        window_period=4,
+        words=_POST_NORM,
+        interleaved=True,
+        plus_one="(attn|ffn|post_attention|post_ffw)_norm",
+        spare="attn_[qk]_norm",
+    ),
+    "nemotron_h": _NEMOTRON,
+    "nemotron_h_moe": replace(
+        _NEMOTRON,
+        sizes=_EXPERTS | {"expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size"},
+        numbers={"moe_latent_size": "moe_latent_size"},
+        rules=(*_NEMOTRON.rules, rules.routing),
+    ),
     "phi3": Architecture("phi3", _DENSE, window_period=0, partial_rotary=True),
     "smollm3": Architecture(
         "smollm3", _DENSE, rules=(rules.layers_without_rope,), interleaved=True
+    ),
+}
+# What some of them are instead, if the file has experts.
+WITH_EXPERTS = {
+    "llama": replace(_LLAMA, model_type="mixtral", sizes=_DENSE | _ROUTED),
+    "granitehybrid": replace(
+        _GRANITE4,
+        sizes={**_GRANITE4.sizes, **_DENSE, **_ROUTED},
+        words={
+            "shared_mlp.input_linear": "ffn_gate_up_shexp",
+            "shared_mlp.output_linear": "ffn_down_shexp",
+        },
     ),
 }

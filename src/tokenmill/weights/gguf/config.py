@@ -2,7 +2,7 @@
 
 import reprlib
 
-from tokenmill.weights.gguf.architectures import ARCHITECTURES, MIXTRAL, Architecture
+from tokenmill.weights.gguf.architectures import ARCHITECTURES, WITH_EXPERTS, Architecture
 from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.gguf.metadata import Metadata, Settings
 from tokenmill.weights.gguf.rope import read_rope
@@ -45,8 +45,8 @@ def read_architecture(header: GgufHeader) -> Architecture:
     if (kind := header.need("general.architecture", str)) not in ARCHITECTURES:
         choices = ", ".join(ARCHITECTURES)
         raise header.unsupported(f"the architecture {reprlib.repr(kind)}", f"use one of {choices}")
-    if kind == "llama" and header.values.get("llama.expert_count"):
-        return MIXTRAL
+    if kind in WITH_EXPERTS and header.values.get(f"{kind}.expert_count"):
+        return WITH_EXPERTS[kind]
     return ARCHITECTURES[kind]
 
 

@@ -27,7 +27,11 @@ _JOINED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
 # And those that it holds apart.
-_APART = {"indexer.qk_proj": ("indexer.q_proj", "indexer.k_proj")}
+_APART = {
+    "ffn_gate_up": ("ffn_gate", "ffn_up"),
+    "ffn_gate_up_shexp": ("ffn_gate_shexp", "ffn_up_shexp"),
+    "indexer.qk_proj": ("indexer.q_proj", "indexer.k_proj"),
+}
 # Of activations and KV, which we round ourselves.
 _IDLE_SCALES = "input_scale", "k_scale", "v_scale"
 _Named = Iterator[tuple[str, GgufTensor]]

@@ -1,25 +1,41 @@
 """From the names that a model asks for to those in a GGUF file."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+# Other names for the same parts, which `_SPELLINGS` then need not list.
+_ALIASES = {
+    r"^(feed_forward|block_sparse_moe|ffn)\.": "mlp.",
+    r"^mixer\.(?=[qkvo]_proj)": "self_attn.",
+    r"^mixer\.(?=up_|down_|gate|experts|shared_|fc)": "mlp.",
+    r"^mixer\.": "mamba.",
+    r"^experts\.": "mlp.experts.",
+    r"shared_experts": "shared_expert",
+    r"\.w1$": ".gate_proj",
+    r"\.w3$": ".up_proj",
+    r"\.w2$": ".down_proj",
+}
 # GGUF's words, and Hugging Face's. Those in a layer leave out its prefix and an expert's number.
-# Both leave out .weight and .bias, unless that is where they differ.
+# Both leave out .weight and .bias, but for where only GGUF's name has one.
 _SPELLINGS = {
     "token_embd": "model.embed_tokens transformer.wte",
     "position_embd": "transformer.wpe",
-    "output_norm": "model.norm transformer.ln_f",
+    "output_norm": "model.norm model.norm_f transformer.ln_f",
+    "token_embd_norm": "model.embedding_norm",
     "output": "lm_head",
     # Attention.
-    "attn_norm": "input_layernorm ln_1 attn_norm",
+    "attn_norm": "input_layernorm ln_1 attn_norm operator_norm norm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
     "attn_v": "self_attn.v_proj",
     "attn_qkv": "self_attn.qkv_proj attn.c_attn linear_attn.in_proj_qkv",
-    "attn_output": "self_attn.o_proj attn.c_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj self_attn.out_proj attn.c_proj",
+    "attn_q_norm": "self_attn.q_norm self_attn.q_layernorm",
+    "attn_k_norm": "self_attn.k_norm self_attn.k_layernorm",
+    "attn_gate": "self_attn.gate_proj self_attn.g_proj linear_attn.in_proj_z",
+    "post_attention_norm": "post_operator_norm",
     "attn_sinks.weight": "self_attn.sinks attn.attn_sink",
     # Latent and compressed attention.
     "attn_q_a": "self_attn.q_a_proj attn.wq_a",
@@ -51,38 +67,37 @@ _SPELLINGS = {
         "attn.indexer.compressor.ape self_attn.indexer.index_kpool_compress_ape"
     ),
     "indexer_compressor_norm": "attn.indexer.compressor.norm",
-    # Recurrences.
-    "attn_gate": "linear_attn.in_proj_z",
+    # Recurrences and convolutions.
+    "ssm_in": "mamba.in_proj",
+    "ssm_d": "mamba.D",
     "ssm_beta": "linear_attn.in_proj_b self_attn.b_proj",
     "ssm_alpha": "linear_attn.in_proj_a",
-    "ssm_conv1d": "linear_attn.conv1d",
-    "ssm_a": "linear_attn.A_log self_attn.A_log",
-    "ssm_dt.bias": "linear_attn.dt_bias self_attn.dt_bias",
-    "ssm_norm": "linear_attn.norm self_attn.o_norm",
-    "ssm_out": "linear_attn.out_proj",
+    "ssm_conv1d": "linear_attn.conv1d mamba.conv1d",
+    "ssm_a": "linear_attn.A_log self_attn.A_log mamba.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias self_attn.dt_bias mamba.dt_bias",
+    "ssm_norm": "linear_attn.norm self_attn.o_norm mamba.norm",
+    "ssm_out": "linear_attn.out_proj mamba.out_proj",
+    **{f"shortconv.{x}": f"conv.{x}" for x in ("in_proj", "conv", "out_proj")},
     **{f"ssm_conv1d_{x}": f"self_attn.{x}_conv1d" for x in "qkv"},
     **{f"ssm_{x}": f"self_attn.{x}_proj" for x in ("f_a", "f_b", "g_a", "g_b")},
     # MLPs and experts.
     "ffn_norm": "post_attention_layernorm pre_feedforward_layernorm ln_2 ffn_norm",
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
-    **{f"post_ffw_norm{x}": f"post_feedforward_layernorm{x}" for x in ("", "_1", "_2")},
+    "post_ffw_norm": "post_feedforward_layernorm post_ffn_norm",
+    **{f"post_ffw_norm_{x}": f"post_feedforward_layernorm_{x}" for x in "12"},
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj mlp.gate_up_proj mlp.c_fc",
     "ffn_down": "mlp.down_proj mlp.c_proj",
-    "ffn_gate_inp": "mlp.gate mlp.router block_sparse_moe.gate router.proj ffn.gate",
+    **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in ("gate", "up", "down")},
+    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate mlp.router router.proj",
     "ffn_gate_inp.scale": "router.scale",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    "ffn_gate_tid2eid": "ffn.gate.tid2eid",
+    "ffn_gate_tid2eid": "mlp.gate.tid2eid",
     "ffn_down_exps.scale": "router.per_expert_scale",
-    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias ffn.gate.bias",
-    **{
-        f"ffn_{x}_{kind}": " ".join(module.format(x=f"{x}_proj", w=w) for module in modules.split())
-        for x, w in {"gate": "w1", "up": "w3", "down": "w2"}.items()
-        for kind, modules in {
-            "exps": "mlp.experts.{x} experts.{x} block_sparse_moe.experts.{w} ffn.experts.{w}",
-            "shexp": "mlp.shared_expert.{x} mlp.shared_experts.{x} ffn.shared_experts.{w}",
-        }.items()
-    },
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias mlp.e_score_correction_bias mlp.expert_bias",
+    "ffn_latent_down": "mlp.fc1_latent_proj",
+    "ffn_latent_up": "mlp.fc2_latent_proj",
     # Several residual streams.
     **{
         f"{theirs}_{word}": f"{ours}.{part}"
@@ -99,13 +114,13 @@ _SPELLINGS = {
         }.items()
     },
     **{
-        f"{theirs}_{part}.weight": f"{ours}_{part} {ours}_{part}.weight"
+        f"{theirs}_{word}": f"{ours}_{word.removesuffix('.weight')}"
         for theirs, ours in {
             "hc_attn": "hc_attn",
             "hc_ffn": "hc_ffn",
             "output_hc": "model.hc_head",
         }.items()
-        for part in ("fn", "base", "scale")
+        for word in ("fn", "base.weight", "scale.weight")
     },
     # Embeddings for layers.
     "per_layer_token_embd": "model.embed_tokens_per_layer ple.ple_embedding.ngram_embedding",
@@ -146,10 +161,18 @@ class Name(NamedTuple):
 
 def stored_name(ours: str, own_words: Mapping[str, str]) -> str:
     layer, start, expert, end, suffix = _groups(_OURS, ours)
-    if (module := start + end) + suffix in _WORDS:
+    module = _usual(start + end)
+    if module + suffix in own_words:
         module, suffix = module + suffix, ""
     word = own_words.get(module) or _WORDS[module]
     return (f"blk.{layer}." if layer and word != TABLE else "") + word + expert + suffix
+
+
+@functools.cache
+def _usual(module: str) -> str:
+    for alias, usual in _ALIASES.items():
+        module = re.sub(alias, usual, module)
+    return module
 
 
 def _groups(pattern: re.Pattern[str], name: str) -> tuple[str, ...]:

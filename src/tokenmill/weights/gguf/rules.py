@@ -2,18 +2,25 @@
 
 import itertools
 
+import numpy as np
+
 from tokenmill import numerics
 from tokenmill.weights.gguf.metadata import Metadata, Settings
 from tokenmill.weights.gguf.rope import rope_parameters
 
-_FULL, _LINEAR = "full_attention", "linear_attention"
+_FULL, _LINEAR, _SLIDING = "full_attention", "linear_attention", "sliding_attention"
 _KV_HEADS = "attention.head_count_kv"
 _SCORING = {1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
+_WINDOWS = "attention.sliding_window_pattern"
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 
 
 def layer_norms(meta: Metadata) -> Settings:
     return {"layer_norm_epsilon": meta.need("attention.layer_norm_epsilon", float)}
+
+
+def head_norms(meta: Metadata) -> Settings:
+    return {"use_qk_norm": meta.has_tensor("attn_q_norm.weight")}
 
 
 def layers_without_rope(meta: Metadata) -> Settings:
@@ -39,13 +46,11 @@ def gemma_scores(meta: Metadata) -> Settings:
 
 
 def gemma4_attention(meta: Metadata) -> Settings:
-    slides = meta.each("attention.sliding_window_pattern", int)
-    dims, kv_heads = (
-        [meta.head_dim, meta.size("attention.key_length_swa")],
-        meta.each(_KV_HEADS, int),
-    )
+    slides = meta.each(_WINDOWS, int)
+    local_dim, kv_heads = meta.size("attention.key_length_swa"), meta.each(_KV_HEADS, int)
+    dims = [local_dim if one else meta.head_dim for one in slides]
     for key in "attention.value_length_swa", "rope.dimension_count_swa":
-        meta.require(key, dims[True])
+        meta.require(key, local_dim)
     own_values = (
         f"blk.{layer}.attn_{word}.weight"
         for layer in range(meta.layers)
@@ -53,10 +58,10 @@ def gemma4_attention(meta: Metadata) -> Settings:
         if not slides[layer]
     )
     return {
-        "head_dim": dims[True],
+        "head_dim": local_dim,
         "num_key_value_heads": kv_heads[0],
         "per_layer_config": {
-            str(layer): {"head_dim": dims[bool(slides[layer])], "num_key_value_heads": heads}
+            str(layer): {"head_dim": dims[layer], "num_key_value_heads": heads}
             for layer, heads in enumerate(kv_heads)
         },
         "attention_k_eq_v": not meta.has_tensor(*own_values),
@@ -138,6 +143,16 @@ def routing(meta: Metadata) -> Settings:
     }
 
 
+def sigmoid_routing(meta: Metadata) -> Settings:
+    """MiniMax's and LFM2's, which always normalises the chosen experts' weights."""
+    meta.require("expert_gating_func", 2)
+    return {
+        "routed_scaling_factor": meta.get("expert_weights_scale", float) or 1.0,
+        "num_dense_layers": meta.size("leading_dense_block_count", 0, least=0),
+        "use_expert_bias": meta.has_tensor("exp_probs_b.bias"),
+    }
+
+
 def limited_gates(meta: Metadata) -> Settings:
     limit = meta.uniform("swiglu_clamp_exp", float)
     if meta.peek(key := "swiglu_clamp_shexp") and meta.uniform(key, float) != limit:
@@ -186,4 +201,90 @@ def kimi_delta_attention(meta: Metadata) -> Settings:
         "layer_types": [_FULL if heads else _LINEAR for heads in meta.each(_KV_HEADS, int)],
         "linear_num_heads": meta.heads,
         "linear_lower_bound": meta.get("kda.gate_lower_bound", float),
+    }
+
+
+def granite_mamba(meta: Metadata) -> Settings:
+    rotates = meta.get("rope.scaling.finetuned", bool) is not False
+    return _mamba(meta) | {
+        "layer_types": [_FULL if heads else _LINEAR for heads in meta.each(_KV_HEADS, int)],
+        "position_embedding_type": "rope" if rotates else "nope",
+    }
+
+
+def nemotron_layers(meta: Metadata) -> Settings:
+    """A layer is what it has a size for, or else Mamba-2. None of them has a rotary."""
+    mlp, mamba = "moe" if meta.peek("expert_count") else "mlp", _mamba(meta)
+    sizes = zip(meta.each(_KV_HEADS, int), meta.each("feed_forward_length", int), strict=True)
+    return mamba | {
+        "layers_block_type": [_FULL if kv else mlp if inner else _LINEAR for kv, inner in sizes],
+        "mamba_num_heads": mamba["mamba_n_heads"],
+        "mamba_head_dim": mamba["mamba_d_head"],
+        "ssm_state_size": mamba["mamba_d_state"],
+        "use_bias": mamba["mamba_proj_bias"],
+        "partial_rotary_factor": 1,
+    }
+
+
+def _mamba(meta: Metadata) -> Settings:
+    heads = meta.size("ssm.time_step_rank")
+    return {
+        "mamba_n_heads": heads,
+        "mamba_d_head": meta.size("ssm.inner_size") // heads,
+        "mamba_d_state": meta.size("ssm.state_size"),
+        "mamba_n_groups": meta.size("ssm.group_count"),
+        "mamba_d_conv": meta.size("ssm.conv_kernel"),
+        "mamba_conv_bias": meta.has_tensor("ssm_conv1d.bias"),
+        "mamba_proj_bias": meta.has_tensor("ssm_in.bias"),
+    }
+
+
+def short_convolutions(meta: Metadata) -> Settings:
+    slides = meta.each(_WINDOWS, int) if meta.kind == "lfm3" else [False] * meta.layers
+    layers = zip(meta.each(_KV_HEADS, int), slides, strict=True)
+    return {
+        "layer_types": [(_SLIDING if local else _FULL) if kv else "conv" for kv, local in layers],
+        "conv_bias": meta.has_tensor("shortconv.conv.bias"),
+    }
+
+
+def lfm3_parts(meta: Metadata) -> Settings:
+    return {
+        "use_attention_gate": meta.has_tensor("attn_gate.weight"),
+        "use_sandwich_norm": meta.has_tensor("post_ffw_norm.weight"),
+    }
+
+
+def ministral_rope(meta: Metadata) -> Settings:
+    rope = rope_parameters(meta)
+    if multiplier := meta.get("rope.scaling.yarn_log_multiplier", float):
+        rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
+    if growth := meta.get("attention.temperature_scale", float):
+        rope["llama_4_scaling_beta"] = growth
+    return {"rope_parameters": rope}
+
+
+def llama4_layers(meta: Metadata) -> Settings:
+    """A window is a chunk here. Of the published models, only Maverick has no QK norms."""
+    chunk = meta.size("attention.sliding_window", 8192, least=0)
+    step = meta.size("interleave_moe_layer_step", least=0)
+    return {
+        "attention_chunk_size": chunk or None,
+        "no_rope_layers": meta.pattern("attention.rope_pattern", _WINDOWS, 4 if chunk else 0),
+        "moe_layers": list(range(step - 1, meta.layers, step)) if step else [],
+        "use_qk_norm": meta.peek("expert_count") != 128,
+    }
+
+
+def muse_scales(meta: Metadata) -> Settings:
+    """The converter writes the queries' factor as the weights of a norm, in every layer."""
+    queries, keys = (meta.vector(f"blk.0.attn_{x}_norm.weight", meta.head_dim) for x in "qk")
+    if len(set(queries)) > 1 or set(keys) != {1}:
+        raise meta.header.unsupported("QK norms with trained weights")
+    theta, slides = rope_parameters(meta)["rope_theta"], meta.pattern(_WINDOWS, _WINDOWS, 4)
+    return {
+        "qk_scale_factor": float(str(np.float32(queries[0]))),
+        "layer_rope_theta": [theta if one else 0 for one in slides],
+        "output_multiplier": meta.need("logit_scale", float),
+        "final_logit_softcapping": meta.need("final_logit_softcapping", float),
     }

@@ -18,6 +18,7 @@ from support.draft_heads import (
     save_eagle3,
     save_mtp,
 )
+from support.families import CASES
 from support.published import edit_weights
 from support.same_bits import bits
 from support.speculation import core, each_feature
@@ -68,7 +69,9 @@ def drawn(monkeypatch):
 
 @pytest.fixture(scope="module")
 def with_mtp(family, tmp_path_factory):
-    return functools.cache(lambda case: save_mtp(tmp_path_factory.mktemp("mtp"), family(case), case))
+    return functools.cache(
+        lambda case: save_mtp(tmp_path_factory.mktemp("mtp"), family(case), CASES[case])
+    )
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +155,11 @@ def test_an_assistant_with_clusters_has_the_same_logits_within_them(family, draw
 
 EAGLES = {
     "authors'": (False, {}, [2, 4, 5]),
-    "outputs": (False, {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 6]}}, [1, 4, 7]),
+    "outputs": (
+        False,
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 6]}},
+        [1, 4, 7],
+    ),
     "speculators": (
         True,
         {"norm_before_residual": True, "eagle_aux_hidden_state_layer_ids": [0, 3, 6]},
@@ -267,7 +274,9 @@ def test_a_head_borrows_the_embedding_and_the_output_head(with_mtp, quantization
     for node in head._graph.borrowed:
         [layout] = head._weights.plan[node]
         assert head._weights.panels[layout] is target._weights.panels[layout]
-    own = {layout for node in head._graph.owned.nodes for layout in head._weights.plan.get(node, [])}
+    own = {
+        layout for node in head._graph.owned.nodes for layout in head._weights.plan.get(node, [])
+    }
     assert head._weights.words.size == sum(layout.words for layout in own)
     assert "packing" in caplog.text
     caplog.clear()
@@ -342,7 +351,9 @@ def test_a_head_for_another_model_is_refused(deep, tmp_path, changes, named):
 
 
 def test_a_bad_table_of_ids_and_a_foreign_assistant_are_refused(deep, tmp_path):
-    edit_weights(head := save_eagle3(tmp_path / "eagle", True), lambda t: t | {"d2t": t["d2t"] + 99})
+    edit_weights(
+        head := save_eagle3(tmp_path / "eagle", True), lambda t: t | {"d2t": t["d2t"] + 99}
+    )
     with pytest.raises(SetupError, match="d2t that maps its 200 ids to the model's 301"):
         LLM(deep, speculative=head)
     with pytest.raises(SetupError, match="window of 37, which the model lacks"):

@@ -71,10 +71,10 @@ def _inputs_of(modules, run):
     return [seen[module] for module in modules], result
 
 
-def save_mtp(folder, original, case, **changes):
-    """A copy of a case's checkpoint, with an MTP layer. `block` has that as a model of its own."""
-    settings = CASES[case].get("text_config", CASES[case]) | changes
-    kind, layers = CASES[case]["kind"], settings.get("num_hidden_layers", 2)
+def save_mtp(folder, original, case):
+    """A copy of `save_tiny(**case)`, with an MTP layer. `block` has that as a model of its own."""
+    settings = case.get("text_config", case)
+    kind, layers = case["kind"], settings.get("num_hidden_layers", 2)
     one = settings | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
     one |= {name: value for name, value in _ONE_LAYER.items() if name in settings}
     if "layer_types" in settings:
@@ -85,10 +85,15 @@ def save_mtp(folder, original, case, **changes):
         one = settings | {"layers_block_type": ["full_attention", "moe"]}
         one.pop("hybrid_override_pattern", None)
     shutil.copytree(original, folder, dirs_exist_ok=True)
-    one = CASES[case] | {"text_config": one} if "text_config" in CASES[case] else one
+    sizes = one.get("hidden_size", HIDDEN), one.get("hc_count", 4)
+    one = case | {"text_config": one} if "text_config" in case else one
     block = load_file(save_tiny(folder / "block", **one) / "model.safetensors")
-    own = _mtp_tensors(kind, layers, block, one.get("hidden_size", HIDDEN), one.get("hc_count", 4))
+    own = _mtp_tensors(kind, layers, block, *sizes)
     save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    count = "mtp_num_hidden_layers" if kind.startswith("qwen") else "num_nextn_predict_layers"
+    config.get("text_config", config)[count] = 1
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -143,7 +148,10 @@ def _mtp_model(folder, target):
     for name in "layer_types", "mlp_layer_types":
         setattr(config, f"mtp_{name}", getattr(block, name, None))
     target._keys_to_ignore_on_load_unexpected = [r"^mtp\.", rf"layers\.{config.num_hidden_layers}"]
-    model = MtpModel.from_pretrained(target)
+    decoder = target.get_decoder()
+    layers = decoder.layers  # It takes the last one's classes, so that must have attention.
+    decoder.layers = torch.nn.ModuleList(one for one in layers if hasattr(one, "self_attn"))
+    model, decoder.layers = MtpModel.from_pretrained(target), layers
     reader = getattr(model.layers[0], "hyper_connection_mixer", target.lm_head)
 
     def step(tokens, states):

@@ -20,11 +20,11 @@ import convert_hf_to_gguf as converter, conversion, conversion.base
 conversion.base.AutoConfig = None
 transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-kind, *folders = sys.argv[1:]
+kind, mtp, *folders = sys.argv[1:]
 for folder in folders:
     name = json.load(open(f"{folder}/config.json"))["architectures"][0]
     model = conversion.get_model_class(name)
-    model.set_vocab, model.no_mtp = model._set_vocab_gpt2, True
+    model.set_vocab, model.no_mtp = model._set_vocab_gpt2, mtp == "False"
     sys.argv[1:] = folder, f"--outfile={folder}/model.gguf", f"--outtype={kind}"
     try:
         converter.main()
@@ -105,7 +105,10 @@ def converter_folder():
     return Path(source).resolve()
 
 
-def convert(folders, kind="bf16"):
+def convert(folders, kind="bf16", mtp=False):
     """Writes model.gguf in each. One process does all, since its imports take seconds."""
-    command, path = [sys.executable, "-c", _SCRIPT, kind, *folders], str(converter_folder())
+    command, path = (
+        [sys.executable, "-c", _SCRIPT, kind, str(mtp), *folders],
+        str(converter_folder()),
+    )
     subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)

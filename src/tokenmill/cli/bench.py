@@ -21,7 +21,7 @@ from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
 from tokenmill.errors import SetupError
 from tokenmill.estimate.probe import open_probe
 from tokenmill.estimate.workloads import FIGURES, default_names
-from tokenmill.options import Options
+from tokenmill.options import Options, format_size
 from tokenmill.startup.devices import choose_device
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,9 @@ def report(
 ) -> None:
     """With a `url`, the options only say which limit to compare with. `peer` is a URL too."""
     if unknown := [name for name in names if name not in FIGURES]:
-        known = ", ".join([*FIGURES, *TEXT_WORKLOADS, *FEATURE_WORKLOADS, *FLEET_WORKLOADS])
+        known = ", ".join(
+            [*FIGURES, *TEXT_WORKLOADS, *FEATURE_WORKLOADS, *FLEET_WORKLOADS, "draft-head"]
+        )
         raise SetupError(f"there is no workload {unknown[0]!r}; use one of {known}")
     device, threads = choose_device(options), options.threads or host.usable_cores()
     names = names or default_names(device)
@@ -139,6 +141,32 @@ def report_speculation(
         )
     print(f"{options.model}, against --speculative off")
     Console(width=140).print(table)
+
+
+def report_draft_head(options: Options, *, as_json: bool) -> None:
+    from tokenmill.bench.draft_heads import measure_head
+
+    title, options = options.model, replace(options, device=choose_device(options))
+    if title in SHAPES:
+        options = replace(options, model=str(SHAPES[title]), load_format="dummy")
+    cost = measure_head(options)
+    gains = {rate: cost.estimate(rate) for rate in (0.6, 0.7, 0.8, 0.85, 0.9)}
+    if as_json:
+        print(json.dumps({"model": title} | asdict(cost) | {"estimates": gains}, indent=2))
+        return
+    step, *longer = cost.step_ms
+    print(
+        f"{title}: a decode step takes {step:.1f} ms. The head has {format_size(cost.head_bytes)}."
+    )
+    print(f"a draft token: {cost.draft_token_ms / step:.3f} steps")
+    print(
+        f"a step with 1, 2, ... of them: {', '.join(f'{one / step:.2f}' for one in longer)} steps"
+    )
+    print(f"reading a prompt: {cost.head_prefill_ms / cost.prefill_ms:.1%} of its prefill")
+    table = Table("acceptance rate", "estimated gain", "draft tokens", box=box.SIMPLE_HEAD)
+    for rate, (gain, length) in gains.items():
+        table.add_row(f"{rate:.0%}", f"{gain:.2f}", f"{length}")
+    Console().print(table)
 
 
 def report_feature(options: Options, name: str, peers: Peers, runs: int, *, as_json: bool) -> None:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -160,6 +161,14 @@ def bench(
             raise SetupError(
                 "--peer takes no --accuracy, --grammars, --speculative, --lora or --onnx"
             )
+    if "draft-head" in names:
+        given = url, peer, accuracy, grammars, lora, onnx, in_process, transformers
+        if any(given) or runs > 1 or len(names) > 1 or len(speculative or ()) > 1:
+            raise SetupError(
+                "--workload draft-head takes only the engine's flags, one --speculative and --json"
+            )
+        options = replace(options, speculative=speculative[0] if speculative else "auto")
+        return display.report_draft_head(options, as_json=json)
     if chosen := FLEET_WORKLOADS.keys() & set(names):
         others = url, accuracy, grammars, speculative, lora, onnx, in_process, transformers
         if any(others) or runs > 1 or len(names) > 1:

@@ -187,30 +187,41 @@ def open_drafters(
     drafters: list[Drafter] = [NgramDrafter()] if options.speculative in ("auto", "ngram") else []
     if not model:
         return drafters
-    factory, cache = model.place.factory, model.place.cache
+    backend = open_backend(model, target, blocks, tensors, usable_ids, calibration)
+    factory, features = model.place.factory, model.graph.features
+    rows, cache = factory.max_rows, model.place.cache.manager(blocks)
+    if features and model.has_own_cache:
+        drafters.append(HeadDrafter(backend, target, rows, features.width, cache, model.context))
+    elif features:
+        drafters.append(AssistantDrafter(backend, target, rows, features.width))
+    elif model.has_own_cache:
+        drafters.append(ModelDrafter(backend, rows, cache, model.context))
+    else:
+        drafters.append(SelfDrafter(backend, rows))
+    logger.info(f"{model.name} drafts, in {format_size(factory.weight_bytes)}")
+    return drafters
+
+
+def open_backend(
+    model: DraftModel,
+    target: Backend,
+    blocks: int,
+    tensors: Tensors,
+    usable_ids: int,
+    calibration: list[int],
+) -> Backend:
+    """With a cache of so many blocks, or with the target's."""
+    factory = model.place.factory
     if model.head:
         ids = token_ids(tensors, model.graph.vocab_size, model.head.vocabulary)
         backend = factory.open_head(tensors, model.context, usable_ids, target, ids)
     else:
         backend = factory.open(tensors, model.context, usable_ids, calibration)
-    rows, features = factory.max_rows, model.graph.features
     if model.has_own_cache:
-        backend.allocate(cache.counts(blocks))
-        own = cache.manager(blocks), model.context
-        drafters.append(
-            HeadDrafter(backend, target, rows, features.width, *own)
-            if features
-            else ModelDrafter(backend, rows, *own)
-        )
+        backend.allocate(model.place.cache.counts(blocks))
     else:
         backend.share_cache(target)
-        drafters.append(
-            AssistantDrafter(backend, target, rows, features.width)
-            if features
-            else SelfDrafter(backend, rows)
-        )
-    logger.info(f"{model.name} drafts, in {format_size(factory.weight_bytes)}")
-    return drafters
+    return backend
 
 
 def _in_small_steps(options: Options, target: Target) -> Options:

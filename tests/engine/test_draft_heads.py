@@ -307,7 +307,7 @@ def test_auto_takes_an_mtp_layer_that_is_there_and_whole(with_mtp, family, tmp_p
     edit_weights(folder, lambda tensors: {n: t for n, t in tensors.items() if n != "mtp.fc.weight"})
     assert drafters(folder) == ["NgramDrafter"]
     assert "its MTP layer cannot draft" in caplog.text
-    with pytest.raises(SetupError, match="lack the tensor model.eh_proj.weight"):
+    with pytest.raises(SetupError, match=r"lack the tensor model\.eh_proj"):
         LLM(folder, speculative="mtp")
 
     caplog.clear()

@@ -23,7 +23,7 @@ from tokenmill.backends.ops import Model, Ops
 from tokenmill.errors import SetupError
 from tokenmill.weights.peft import Adaptable
 
-_LAYER = r"\w+\.(?:layers|h)\.({})\."  # Starts the names of a layer's tensors.
+_LAYER = r"(?:\w+\.)+(?:layers|h)\.({})\."  # Starts the names of a layer's tensors.
 
 
 class Graph:

@@ -190,8 +190,9 @@ def open_drafters(
     backend = open_backend(model, target, blocks, tensors, usable_ids, calibration)
     factory, features = model.place.factory, model.graph.features
     rows, cache = factory.max_rows, model.place.cache.manager(blocks)
-    if features and model.has_own_cache:
-        drafters.append(HeadDrafter(backend, target, rows, features.width, cache, model.context))
+    if model.head and features and model.has_own_cache:
+        context = model.head.context
+        drafters.append(HeadDrafter(backend, target, rows, features.width, cache, context))
     elif features:
         drafters.append(AssistantDrafter(backend, target, rows, features.width))
     elif model.has_own_cache:

@@ -129,16 +129,16 @@ class HeadDrafter(AssistantDrafter):
     def observe(self, computed: dict[Sequence, range]) -> None:
         self._idle_steps += any(sequence.uncomputed == 1 for sequence in computed)
         if self._idle_steps > _PATIENCE:
-            return super().observe(computed)
-        most = min(_PROMPT_ROWS, self._context) + 1
-        ends = {s: rows[::-1][: max(most - s.uncomputed, 0)][::-1] for s, rows in computed.items()}
+            super().observe(computed)
+            return
+        most = min(_PROMPT_ROWS, self._context // 2) + 1
+        ends = {s: rows[max(len(rows) + s.uncomputed - most, 0) :] for s, rows in computed.items()}
         for sequence, states in self._hidden(ends).items():
             if (earlier := self._unread.get(sequence)) and earlier.end == states.position:
                 states = _States(earlier.position, np.concatenate([earlier.rows, states.rows]))
             if len(states.rows) > min(_MOST_UNREAD, self._max_rows):
                 states = self._catch_up(sequence, states)
             self._unread[sequence] = _States(states.position, states.rows.copy())
-        return None
 
     def propose(self, drafts: list[Draft]) -> list[list[DraftToken]]:
         self._idle_steps = 0

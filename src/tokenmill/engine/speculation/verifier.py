@@ -12,6 +12,7 @@ from tokenmill.engine.scheduler import SchedulerOutput
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.drafter import agreeing
 from tokenmill.engine.speculation.planner import DraftPlanner
+from tokenmill.params import SamplingParams
 
 Drafts = dict[Sequence, list[int]]
 
@@ -34,7 +35,7 @@ class Verifier:
         return {
             sequence: rows[: sequence.computed - self._positions[sequence]]
             for sequence, rows in self._kept_rows.items()
-            if (state := self._state_of.get(sequence)) and not state.request.params.use_beam_search
+            if (state := self._state_of.get(sequence)) and _may_draft(state.request.params)
         }
 
     def propose(self, scheduled: SchedulerOutput, planner: DraftPlanner) -> Drafts:
@@ -69,3 +70,7 @@ class Verifier:
                 if right == sequence.uncomputed:
                     drafts[sequence] = draft[right:]
         return dict(sorted(rows.items(), key=lambda item: item[1].start))
+
+
+def _may_draft(params: SamplingParams) -> bool:
+    return not params.use_beam_search and params.max_tokens not in (0, 1)

@@ -1,4 +1,4 @@
-"""Settings for `save_tiny` that a GGUF file can hold: those of `CASES`, in sizes that 32 divides."""
+"""Settings for `save_tiny` that GGUF can hold: those of `CASES`, in sizes that 32 divides."""
 
 from support.families import CASES, GLM5, LLAMA4, longrope
 

@@ -13,23 +13,26 @@ import torch
 from safetensors.torch import load_file, save_file
 
 # It knows tokenizers by their hashes, and the tiny one is not among them. transformers would turn
-# a config back into its own form.
+# a config back into its own form. One conversion changes the tables that the next would read.
 _SCRIPT = """
-import json, sys, traceback, transformers
+import json, multiprocessing, sys, transformers
 import convert_hf_to_gguf as converter, conversion, conversion.base
 conversion.base.AutoConfig = None
 transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-kind, *folders = sys.argv[1:]
-for folder in folders:
+conversion.load_all_models()
+
+def convert(kind, folder):
     name = json.load(open(f"{folder}/config.json"))["architectures"][0]
     model = conversion.get_model_class(name)
     model.set_vocab, model.no_mtp = model._set_vocab_gpt2, True
     sys.argv[1:] = folder, f"--outfile={folder}/model.gguf", f"--outtype={kind}"
-    try:
-        converter.main()
-    except Exception:
-        traceback.print_exc()
+    converter.main()
+
+for folder in sys.argv[2:]:
+    child = multiprocessing.get_context("fork").Process(target=convert, args=(sys.argv[1], folder))
+    child.start()
+    child.join()
 """
 _CLASSES = {"Qwen4MoeForCausalLM": "Qwen4ExpForCausalLM"}  # It knows only the second.
 _CLASSES["Gemma4UnifiedForCausalLM"] = "Gemma4UnifiedForConditionalGeneration"
@@ -106,6 +109,6 @@ def converter_folder():
 
 
 def convert(folders, kind="bf16"):
-    """Writes model.gguf in each. One process does all, since its imports take seconds."""
+    """Writes model.gguf in each. All share its imports, which take seconds."""
     command, path = [sys.executable, "-c", _SCRIPT, kind, *folders], str(converter_folder())
     subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)

@@ -54,7 +54,7 @@ def weights_of(model):
         for name, t in tensors.items()
         if t.coding
     }
-    tables = {f"{node.op.table.name}.weight" for node in graph.lookups}
+    tables = {f"{node.lookup.table.name}.weight" for node in graph.lookups}
     return {
         name: tensor.gather(np.arange(tensor.shape[0])) if name in tables else all_floats(tensor)
         for name, tensor in tensors.items()
@@ -83,12 +83,23 @@ def random_blocks(kind, shape, deviation=1.0, seed=0):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def save_gguf(folder, file, types="F32", *, values=None, extra=None, joined=None, tensors_a_part=0):
+def save_gguf(
+    folder,
+    file,
+    types="F32",
+    *,
+    values=None,
+    extra=None,
+    joined=None,
+    tensors_a_part=0,
+    whole_latents=False,
+):
     """Converts a folder from `save_tiny`. Gives the decoded weights, by Hugging Face's names.
 
     `types` is the matrices' type, or a function from such a name to one. A matrix whose type the
     package cannot quantise to is replaced by random blocks of the same deviation. `values` changes
     metadata, where None removes a key. `extra` adds tensors, and `joined` makes one of several.
+    With `whole_latents`, `kv_b_proj` is not split, as in older files.
     """
     config, originals = published_config(folder), published_tensors(folder)
     kind = kind_of(config)
@@ -101,7 +112,7 @@ def save_gguf(folder, file, types="F32", *, values=None, extra=None, joined=None
             items = gguf.GGUFValueType.UINT64 if key.endswith("multipliers") else None
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
 
-    tensors, origins = converted(kind, config, originals)
+    tensors, origins = converted(kind, config | {"whole_latents": whole_latents}, originals)
     decoded = {}
     for whole, parts in (joined or {}).items():
         for name in [name for name in tensors if f".{parts[0]}." in name]:

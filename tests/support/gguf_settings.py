@@ -167,7 +167,10 @@ def _layers(kind, config):
     elif "sliding_attention" in layers and kind != "deepseek4":
         settings["attention.sliding_window_pattern"] = ["sliding" in one for one in layers]
     if kind.startswith(("glm5", "granitehybrid", "lfm", "nemotron")):
-        stateful, heads = {"linear_attention", "conv", "mamba", *"M-E"}, config["num_key_value_heads"]
+        stateful, heads = (
+            {"linear_attention", "conv", "mamba", *"M-E"},
+            config["num_key_value_heads"],
+        )
         settings["attention.head_count_kv"] = [heads * (one not in stateful) for one in layers]
     if kind.startswith("nemotron"):
         sizes = {"-": config["intermediate_size"], "E": config["moe_intermediate_size"]}
@@ -202,7 +205,9 @@ _OWN = {
     "deepseek4": lambda _: {"expert_gating_func": 4},
     "gemma4": _gemma4,
     "gpt2": lambda own: {"feed_forward_length": 4 * own["n_embd"], "attention.key_length": None},
-    "granitehybrid": lambda own: {"rope.scaling.finetuned": own["position_embedding_type"] == "rope"},
+    "granitehybrid": lambda own: {
+        "rope.scaling.finetuned": own["position_embedding_type"] == "rope"
+    },
     "lfm2": _lfm2,
     "llama4": lambda own: {"attention.rope_pattern": list(map(bool, own["no_rope_layers"]))},
     "phi3": lambda own: _found(own, {key: SCALING[key] for key in SCALING if "original" in key}),

@@ -50,7 +50,8 @@ _NEWER = {
 # What the converter does to a name before it looks for it.
 _RESPELT = {
     r"language_model\.": "",
-    r"(sinks|attn_sink|layer_scalar|hc_\w+_(fn|base|scale)|ape|compress_gate|tid2eid)$": r"\1.weight",
+    r"(sinks|attn_sink|layer_scalar|tid2eid)$": r"\1.weight",
+    r"(hc_\w+_(fn|base|scale)|ape|compress_gate)$": r"\1.weight",
     "dt_bias$": "dt_proj.bias",
     r"(correction_bias|(?<=ffn\.gate\.)bias)$": "correction.bias",
     r"gate\.correction": "gate.e_score_correction",
@@ -108,8 +109,7 @@ def _stored_name(kind, name):
         if match := re.fullmatch(pattern, module):
             return (f"blk.{layer}." if layer else "") + match.expand(word) + suffix
     known = (_names(one).get_name(name, [suffix]) for one in _RELATIVES.get(kind, [kind]))
-    assert (stored := next(filter(None, known), None)), name
-    return stored
+    return next(filter(None, known))
 
 
 def _made_up(kind, config):
@@ -146,7 +146,7 @@ def _laid_out(kind, config, name, x):
     if "index_qk_proj" in name:
         parts = np.split(x, [-config["indexer_head_dim"]])
         return {name.replace("index_qk", y): own for y, own in zip("qk", parts, strict=True)}
-    if "kv_b_proj" in name:
+    if "kv_b_proj" in name and not config["whole_latents"]:
         heads = x.reshape(config["num_attention_heads"], -1, x.shape[1])
         keys, values = np.split(heads, [config["qk_nope_head_dim"]], 1)
         return {name.replace("kv_b", "k_b"): keys.mT, name.replace("kv_b", "v_b"): values}

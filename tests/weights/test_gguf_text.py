@@ -11,6 +11,7 @@ import pytest
 import tokenizers
 import transformers
 from support import BOS, EOS, SMOL
+from support.gguf_converter import converter_folder
 from support.gguf_files import save_gguf, vocabulary_of
 from support.sentencepiece_files import save_sentencepiece
 
@@ -20,7 +21,7 @@ from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.gguf.header import GgufHeader
+from tokenmill.weights.gguf.header import GgufHeader, read_header
 from tokenmill.weights.gguf.vocabulary import GgufVocabulary
 from tokenmill.weights.source import open_source
 from tokenmill.weights.tensor import to_floats
@@ -100,6 +101,59 @@ def test_a_sentencepiece_tokenizer(tmp_path):
     assert_same(ours, original)
 
 
+def test_gemma_4s_tokenizer():
+    """Its files have the markers of calls as text, and the first ones asked for no BOS."""
+    controls, merges = (
+        ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|tool_call>"],
+        ["▁ t", "h e", "▁t he", "▁ ▁", "\n \n"],
+    )
+    pieces = [*"▁thea\n", *(merge.replace(" ", "") for merge in merges)]
+    tokens = [*controls, *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    original = transformers.GemmaTokenizer(
+        vocab={token: id for id, token in enumerate(tokens)},
+        merges=[tuple(merge.split(" ")) for merge in merges],
+        extra_special_tokens=["<|tool_call>"],
+        add_bos_token=True,
+    ).backend_tokenizer
+    ours = rebuilt(
+        {
+            "tokenizer.ggml.model": "gemma4",
+            "tokenizer.ggml.tokens": tokens,
+            "tokenizer.ggml.merges": merges,
+            "tokenizer.ggml.token_type": [3] * 5 + [4] + [6] * 256 + [1] * len(pieces),
+            "tokenizer.ggml.bos_token_id": 2,
+            "tokenizer.ggml.add_bos_token": False,
+        }
+    )
+    assert_same(ours, original)
+    assert ours.decode(ours.encode("a<|tool_call> the").ids) == "a the"
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("deepseek-v3", ["I", "'ll", " ", "123", "4", "世界の", "camelCase", ".py", " ?/\n"]),
+        ("kimi-k2", ["I'll", " ", "123", "4", "世界", "のcamel", "Case", ".py", " ?/\n"]),
+        ("glm4", ["I", "'ll", " ", "123", "4", "世界のcamelCase", ".py", " ?/\n"]),
+        ("llama4", ["I'll", " ", "123", "4", "世界のcamel", "Case", ".py", " ?/\n"]),
+    ],
+)
+def test_where_a_style_cuts_text(pre, words, tiny):
+    text = "".join(words)
+    cut = rebuilt(vocabulary_of(tiny, 301, pre)).pre_tokenizer.pre_tokenize_str(text)
+    assert [text[start:end] for _, (start, end) in cut] == words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35"])
+def test_a_real_vocabulary_gives_the_ids_that_llama_cpp_has_on_record(name):
+    file = converter_folder() / f"models/ggml-vocab-{name}.gguf"
+    tokenizer = rebuilt(read_header(file).values)
+    texts, ids = (Path(f"{file}.{end}").read_bytes().decode() for end in ("inp", "out"))
+    for text, line in zip(texts.split("\n__ggml_vocab_test__\n"), ids.split("\n"), strict=True):
+        assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split()))
+
+
 def test_only_control_tokens_are_shielded(tiny, tmp_path):
     values = vocabulary_of(tiny, 301)
     values["tokenizer.ggml.tokens"][258:260] = "<think>", "<|eot_id|>"
@@ -127,6 +181,7 @@ def with_controls(tiny, *texts):
     [
         (["<|user|>", "<|end|>"], [259]),
         (["<start_of_turn>", "<end_of_turn>"], [259]),
+        (["<|turn>", "<turn|>", "<|tool_response>"], [259, 260]),
         (["<|return|>", "<|end|>", "<|call|>"], [258, 260]),
     ],
 )

@@ -69,6 +69,13 @@ def test_the_kernels_hold_the_packages_weights(matrix, machines):
         assert np.array_equal(held_by_the_kernels(tensor, machine), expected)
 
 
+def test_single_rows_are_gathered_from_a_file_that_has_gone(matrix):
+    (tensor, expected), rows = matrix, np.arange(1, OUTPUTS, 3)
+    assert np.array_equal(tensor.gather(rows[:1]), expected[rows[:1]])
+    tensor.file.unlink()
+    assert np.array_equal(tensor.gather(rows), expected[rows])
+
+
 @pytest.mark.parametrize("runs", [None, np.array([2, 0, 3, 1])], ids=["in order", "in runs"])
 def test_a_product_errs_only_by_rounding_its_inputs(matrix, machines, runs):
     """It has the same bits on every instruction set, and among any number of rows."""

@@ -256,7 +256,8 @@ ARCHITECTURES = {
     "nemotron_h": _NEMOTRON,
     "nemotron_h_moe": replace(
         _NEMOTRON,
-        sizes=_EXPERTS | {"expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size"},
+        sizes=_EXPERTS
+        | {"expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size"},
         numbers={"moe_latent_size": "moe_latent_size"},
         rules=(*_NEMOTRON.rules, rules.routing),
     ),

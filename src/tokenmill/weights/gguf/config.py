@@ -113,9 +113,9 @@ def _refuse_the_rest(meta: Metadata, architecture: Architecture, config: Setting
         meta.require(key, plain[key])
     if not architecture.partial_rotary:
         meta.require("rope.dimension_count", meta.head_dim)
-    if (key := "attention.sliding_window") not in meta.honoured:
-        if 0 < meta.size(key, 0, least=0) < config["max_position_embeddings"]:
-            raise meta.unsupported(key)
+    key, context = "attention.sliding_window", config["max_position_embeddings"]
+    if key not in meta.honoured and 0 < meta.size(key, 0, least=0) < context:
+        raise meta.unsupported(key)
     if (key := "attention.rope_pattern") not in meta.honoured:
         meta.require(key, [True] * meta.blocks)
     if _ROTATED_WEIGHTS in meta.header.values:

@@ -95,7 +95,9 @@ _SPELLINGS = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "ffn_gate_tid2eid": "mlp.gate.tid2eid",
     "ffn_down_exps.scale": "router.per_expert_scale",
-    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias mlp.e_score_correction_bias mlp.expert_bias",
+    "exp_probs_b.bias": (
+        "mlp.gate.e_score_correction_bias mlp.e_score_correction_bias mlp.expert_bias"
+    ),
     "ffn_latent_down": "mlp.fc1_latent_proj",
     "ffn_latent_up": "mlp.fc2_latent_proj",
     # Several residual streams.

@@ -134,7 +134,9 @@ class GgufVocabulary:
     def _merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         merges, key = [], "tokenizer.ggml.merges"
         only_bytes = len(self._of_type(_NORMAL)) <= 256  # Writers leave out an empty list.
-        for merge in [] if only_bytes else self._header.items(key, str):
+        for merge in (
+            [] if only_bytes and key not in self._header.values else self._header.items(key, str)
+        ):
             left, _, right = merge.partition(" ")
             if left not in ids or right not in ids or left + right not in ids:
                 raise self._header.damaged(f"the merge {reprlib.repr(merge)} lacks its tokens")

@@ -1,6 +1,8 @@
 // A program built from Python. Every size and index is checked on the way in.
 #pragma once
 
+#include <span>
+
 #include "bound_mixers.h"
 
 namespace tokenmill {
@@ -28,10 +30,26 @@ struct BoundAdapter : Keeper {
   }
 };
 
+std::vector<Pattern> find_patterns(std::span<const int> indices, size_t group) {
+  std::vector<Pattern> found;
+  for (size_t first = 0; first < indices.size(); first += group) {
+    auto own = indices.subspan(first, std::min(group, indices.size() - first));
+    auto steps_by = [&](int step) {
+      return std::ranges::adjacent_find(own, [=](int64_t a, int64_t b) { return b != a + step; }) ==
+             own.end();
+    };
+    found.push_back(own[0] >= 0 && steps_by(1) ? Pattern::rising
+                    : steps_by(0)              ? Pattern::repeated
+                                               : Pattern::scattered);
+  }
+  return found;
+}
+
 struct BoundProgram : BoundMixers {
   using BoundMixers::BoundMixers;
   std::vector<std::pair<size_t, Shape>> linears;  // Their numbers and shapes.
   std::vector<std::vector<Instruction>> passes;
+  std::vector<std::vector<Pattern>> patterns;
 
   Weights weights(const ReadPacked& packed, nb::handle argument, size_t depth) {
     Coding coding = read_coding(argument, depth, *this);
@@ -143,6 +161,8 @@ struct BoundProgram : BoundMixers {
       if (indices) {
         require(indices->size() == size_t(size), "a row pass has the wrong shape");
         one.indices = keep(*indices);
+        one.patterns =
+            patterns.emplace_back(find_patterns({one.indices, size_t(size)}, group)).data();
         end = first + size_t(std::max(0, *std::max_element(one.indices, one.indices + size))) + 1;
       }
       require(end <= width, "a column is outside the inputs");

@@ -121,14 +121,18 @@ static inline size_t page_words(int padded_dim, int bits) {
 }
 
 // backends/row_ops.py describes these.
-#define TOKENMILL_FUNCTIONS(F)                                                                 \
-  F(load)                                                                                      \
-  F(constant)                                                                                  \
-  F(add) F(multiply) F(divide) F(maximum) F(sigmoid) F(silu) F(softplus) F(exp) F(log) F(sqrt) \
-      F(floor) F(cos) F(sin) F(mean) F(largest) F(normalise) F(top) F(balance)
+#define TOKENMILL_FUNCTIONS(F)                                                                   \
+  F(load)                                                                                        \
+  F(constant)                                                                                    \
+  F(add)                                                                                         \
+  F(multiply) F(divide) F(maximum) F(sigmoid) F(silu) F(softplus) F(exp) F(log) F(sqrt) F(floor) \
+      F(cos) F(sin) F(mean) F(largest) F(normalise) F(top) F(balance)
 #define NAME(name) name,
 enum class Function { TOKENMILL_FUNCTIONS(NAME) };
 #undef NAME
+
+// How the indices of one group go.
+enum class Pattern : char { scattered, rising, repeated };
 
 struct Instruction {
   Function function;
@@ -136,6 +140,7 @@ struct Instruction {
   float number;
   Columns source;      // Of a load.
   const int* indices;  // [size] into the source, or -1 for a zero. Null to read it in order.
+  const Pattern* patterns = nullptr;  // For each group, if they are known.
 };
 
 // Row ops, fused: each run of `group` columns goes through all the instructions in turn.
@@ -273,7 +278,8 @@ struct Kernels {
 
   void (*embed)(const Embed&, int row, int entry);
   void (*normalise)(const Normalise&, int row);
-  void (*row_pass)(const RowPass&, int row, float* scratch);  // [count][group, padded]
+  // `scratch` is [count][group, padded], and `results` has a place for each instruction.
+  void (*row_pass)(const RowPass&, int row, float* scratch, const float** results);
   void (*prepare)(const Linear&, int row, int rows, int input_row);
   void (*shrink)(const Linear& in_16_bits, const Adapted&);
   int (*linear_groups)(const Linear&);  // Groups of columns; a call of `linear` does one.

@@ -212,8 +212,11 @@ void Program::embed_from_disk(const Embed& op, const std::vector<int>& ids) {
 void Program::row_pass(const RowPass& op, int rows) {
   machine_.pool.run(rows, [&](int row) {
     thread_local std::vector<float> scratch;
-    scratch.resize(std::max(scratch.size(), size_t(op.count) * (op.group + kPanel)));
-    machine_.kernels.row_pass(op, row, scratch.data());
+    thread_local std::vector<const float*> results;
+    scratch.resize(std::max(scratch.size(), size_t(op.count + 1) * (op.group + kPanel)));
+    results.resize(std::max(results.size(), size_t(op.count)));
+    float* aligned = scratch.data() + -uintptr_t(scratch.data()) % kLineBytes / sizeof(float);
+    machine_.kernels.row_pass(op, row, aligned, results.data());
   });
 }
 

@@ -54,25 +54,36 @@ elementary::Turn turn(float angle) {
   return elementary::turn(__builtin_fabsf(angle) < 1e15f ? angle : 0);
 }
 
-// Works on `count` columns from `first` on. Each instruction's results have `stride` floats.
-void execute(const Instruction& in, int row, int first, int count, float* results, int stride,
-             float* out) {
-  float *a = results + in.first * stride, *b = results + in.second * stride;
+// Gives `count` columns from `first` on. Where it can, that is without a copy into `out`.
+const float* load_columns(const Instruction& in, int row, int group, int first, int count,
+                          float* out) {
+  const float* x = row_of(in.source, row);
+  const Pattern pattern = !in.indices   ? Pattern::rising
+                          : in.patterns ? in.patterns[group]
+                                        : Pattern::scattered;
+  const int index = in.indices ? in.indices[first] : first;
+  if (pattern == Pattern::rising && count % kPanel == 0) return x + index;
+  if (pattern == Pattern::repeated) {
+    for (int i = 0; i < count; i += kLanes) store(out + i, splat(index >= 0 ? x[index] : 0));
+  } else if (pattern == Pattern::rising) {
+    std::memcpy(out, x + index, count * sizeof *out);
+  } else {
+    gather(x, in.indices + first, count, out);
+  }
+  return out;
+}
+
+// Its operands are padded with zeros.
+void execute(const Instruction& in, const float* a, const float* b, int count, float* out) {
   auto write = [&](auto value) {
     for (int i = 0; i < count; i += kLanes) store(out + i, value(i));
   };
   auto one_by_one = [&](auto function) {
     for (int i = 0; i < count; i++) out[i] = function(a[i]);
   };
-  if (in.function == Function::mean || in.function == Function::normalise) {
-    for (int i = count; i < stride; i++) a[i] = 0;
-  }
   switch (in.function) {
-    case Function::load: {
-      const float* x = row_of(in.source, row);
-      return in.indices ? gather(x, in.indices + first, count, out)
-                        : copy_padded(out, x + first, count, stride);
-    }
+    case Function::load:
+      return;
     case Function::constant:
       return write([&](int) { return splat(in.number); });
     case Function::add:
@@ -119,15 +130,24 @@ void execute(const Instruction& in, int row, int first, int count, float* result
   }
 }
 
-void row_pass(const RowPass& op, int row, float* results) {
+void row_pass(const RowPass& op, int row, float* scratch, const float** results) {
   const int stride = (op.group + kPanel - 1) / kPanel * kPanel;
   float* out = op.output + size_t(row) * op.width;
-  for (int first = 0; first < op.size; first += op.group) {
-    int count = min(op.group, op.size - first);
+  for (int first = 0, group = 0; first < op.size; first += op.group, group++) {
+    const int count = min(op.group, op.size - first);
     for (int i = 0; i < op.count; i++) {
-      execute(op.instructions[i], row, first, count, results, stride, results + i * stride);
+      const Instruction& in = op.instructions[i];
+      float* own = i + 1 == op.count && count % kPanel == 0 ? out + first : scratch + i * stride;
+      if (in.function == Function::load) {
+        results[i] = load_columns(in, row, group, first, count, own);
+      } else {
+        execute(in, results[in.first], results[in.second], count, own), results[i] = own;
+      }
+      for (int at = count; at % kPanel; at++) own[at] = 0;
     }
-    std::memcpy(out + first, results + (op.count - 1) * stride, count * sizeof *out);
+    if (const float* last = results[op.count - 1]; last != out + first) {
+      std::memcpy(out + first, last, count * sizeof *out);
+    }
   }
   for (int i = op.size; i < op.width; i++) out[i] = 0;  // An earlier step may have left NaN there.
 }

@@ -56,6 +56,7 @@ def pytest_ignore_collect(collection_path, config):
         "architectures",
         "beams",
         "devices",
+        "draft_heads",
         "families",
         "grammars",
         "images",

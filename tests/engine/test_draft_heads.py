@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from conftest import BACKENDS
+from conftest import INSTRUCTION_SETS
 from support import edit_json, ids, run, save_tiny
 from support.adapters import save_adapter
 from support.draft_heads import (
@@ -28,7 +28,11 @@ from tokenmill.engine.speculation import heads
 from tokenmill.engine.speculation.costs import StepCosts
 
 pytestmark = pytest.mark.usefixtures("cheap_drafts")
-NATIVE, TORCH, CUDA = BACKENDS[0], "torch", pytest.mark.gpu
+NATIVE, TORCH, GPU = (
+    INSTRUCTION_SETS[-1] if INSTRUCTION_SETS else "portable",
+    "torch",
+    pytest.mark.gpu,
+)
 GEMMA = "gemma4, shared KV"
 PROMPT = ids(110)  # It passes every window and index budget.
 NOISY = {"temperature": 4, "seed": 0, "max_tokens": 40, "ignore_eos": True}  # Many are accepted.
@@ -37,7 +41,7 @@ EXACT = {"speculative_quantization": "none", "max_num_batched_tokens": 48}
 
 def on(targets, *cases, marks=()):
     return [
-        pytest.param(target, case, marks=[*marks, *[CUDA] * (target == "cuda")])
+        pytest.param(target, case, marks=[*marks, *[GPU] * (target == "cuda")])
         for target in targets
         for case in cases
     ]
@@ -118,12 +122,13 @@ def by_row(reference):
 
 @pytest.mark.parametrize(
     ("target", "case"),
-    on(EVERYWHERE, "qwen3_5", "qwen4_moe, n-grams")
-    + on([NATIVE], "deepseek_v32", "deepseek_v4", "glm5_next", "nemotron_h")
+    on(EVERYWHERE, "qwen3_5")
+    + on([NATIVE, "cuda"], "qwen4_moe, n-grams", "deepseek_v32")
+    + on([NATIVE], "deepseek_v4", "glm5_next", "nemotron_h")
     + on([NATIVE], "qwen3_next", "qwen3_5_moe", "qwen3_5, tied, mrope", "qwen4", marks=SLOW)
     + on([NATIVE], "deepseek_v3", "glm4_moe, QK norms", "glm4_moe_lite", marks=SLOW)
     + on([NATIVE], "glm_moe_dsa, a shared indexer", marks=SLOW)
-    + on([TORCH], "deepseek_v32", "deepseek_v4", marks=SLOW),
+    + on([TORCH], "qwen4_moe, n-grams", "deepseek_v32", "deepseek_v4", marks=SLOW),
     indirect=["target"],
 )
 def test_an_mtp_layer_matches_its_reference(engine, with_mtp, case, drawn):
@@ -189,7 +194,8 @@ def test_eagle3_matches_a_reference_from_llamas_parts(engine, deep, case, drawn,
 
 @pytest.mark.parametrize(
     ("target", "case"),
-    on([NATIVE], "qwen4_moe, n-grams", "deepseek_v4", GEMMA, "eagle3")
+    on([NATIVE], "qwen4_moe, n-grams", GEMMA)
+    + on([NATIVE], "deepseek_v4", "eagle3", marks=SLOW)
     + on(EVERYWHERE[1:], "qwen3_5", GEMMA, "eagle3", marks=SLOW),
     indirect=["target"],
 )

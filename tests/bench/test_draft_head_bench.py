@@ -38,4 +38,4 @@ def test_the_shape_of_an_assistant_has_its_78_million_weights():
     shape = SHAPES["gemma-4-e4b"]
     config = Config(json.loads((shape / "assistant/config.json").read_text()))
     shapes = separate_head(config, read_graph(str(shape))).graph.owned.tensor_shapes()
-    assert sum(map(math.prod, shapes.values())) // 10**6 == 78
+    assert round(sum(map(math.prod, shapes.values())) / 1e6) == 78

@@ -14,7 +14,7 @@ from support.families import CASES
 from support.pooled import arrays
 from support.published import edit_weights
 
-from tokenmill import LLM, LoRARequest
+from tokenmill import LLM, LoRARequest, RequestError
 from tokenmill.backends.native import rounding
 
 Scorer = functools.partial(LLM, max_logprobs=VOCABULARY, speculative="off")
@@ -35,6 +35,11 @@ def typical(got, exact):
         ("phi3, window", "all-linear"),
         ("qwen3_5", "all-linear"),
         ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "o_proj"]),
+        ("gemma4, shared KV", "all-linear"),
+        ("qwen4", "all-linear"),
+        ("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
+        ("nemotron_h", ["in_proj", "q_proj", "v_proj"]),
+        ("lfm3", "all-linear"),
     ],
 )
 def test_adapters_match_peft(family, case, modules, tmp_path):
@@ -43,6 +48,20 @@ def test_adapters_match_peft(family, case, modules, tmp_path):
     llm, exact = Scorer(family(case)), theirs(torch.float32)
     allowed = 2 * typical(theirs(torch.bfloat16), exact)
     assert typical(logprobs(llm, lora), exact) <= allowed < typical(logprobs(llm, None), exact)
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "tensor"),
+    [
+        ("deepseek_v3", {"target_modules": ["kv_b_proj"]}, "kv_b_proj"),
+        ("deepseek_v4", {"target_modules": ["q_a_proj"]}, "q_a_proj"),
+        ("gemma4, shared KV", {"modules_to_save": ["embed_tokens_per_layer"]}, "tokens_per_layer"),
+    ],
+)
+def test_an_adapter_that_cannot_be_applied_is_refused(family, case, settings, tensor, tmp_path):
+    lora = LoRARequest("one", 1, save_adapter(family(case), tmp_path, **settings))
+    with pytest.raises(RequestError, match=f"{tensor}.* is for no tensor that an adapter can"):
+        logprobs(Scorer(family(case)), lora)
 
 
 @pytest.mark.parametrize("target", BACKENDS[:2], indirect=True)

@@ -71,7 +71,17 @@ def save_tiny(folder, kind="llama", dtype=torch.bfloat16, shard="1GB", **setting
     config = transformers.AutoConfig.for_model(kind, **settings)
     model = auto_class(config).from_config(config)
     for name, weight in model.named_parameters():
-        if "norm" in name or re.search(r"ln_.\.weight", name):
+        if kind.startswith("gemma4") and "k_norm" in name:  # Nothing else scales its scores down.
+            weight.data.uniform_(0.1, 0.3)
+        elif name.endswith(("_hc.base", "position_bias")):  # Far from an even mix.
+            weight.data.normal_(0, 3)
+        elif name.endswith("compressor.kv_norm.weight"):  # Its few entries must stand out.
+            weight.data.uniform_(1.5, 2.5)
+        elif name.endswith("forget_gate.A_log"):
+            weight.data.uniform_(-0.5, 0.5)
+        elif name.endswith("forget_gate.dt_bias"):  # In KDA, this is what makes a state last.
+            weight.data.uniform_(-8, -1)
+        elif "norm" in name or re.search(r"ln_.\.weight", name):
             weight.data.uniform_(0.5, 1.5)
         elif name.endswith("A_log"):  # States that last from a few tokens to hundreds.
             weight.data.uniform_(-5, 0)

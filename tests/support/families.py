@@ -15,6 +15,11 @@ def longrope(half, **settings):
     return {"rope_parameters": {"rope_type": "longrope", "rope_theta": 5000.0} | factors | settings}
 
 
+def ministral_rope(beta):
+    scales = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": beta}
+    return rope("yarn", factor=16.0, original_max_position_embeddings=64, **scales)
+
+
 ORIGINAL = {"original_max_position_embeddings": 256}
 WINDOW = {"sliding_window": 37}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 44, "num_experts": 5}
@@ -100,7 +105,7 @@ GLM5 = (
     | INDEXER
     | {
         "num_hidden_layers": 3,
-        "layer_types": ["indexed_attention", "linear_attention", "indexed_attention"],
+        "layer_types": ["linear_attention", "linear_attention", "indexed_attention"],
         "mlp_layer_types": ["dense", "sparse", "sparse"],
         "qk_rope_head_dim": 0,
         "linear_num_heads": 3,
@@ -302,6 +307,13 @@ CASES = {
     },
     "deepseek_v4": {"kind": "deepseek_v4", **DEEPSEEK_V4, **rope("yarn", **ORIGINAL)},
     "glm5_next": {"kind": "glm5_next", "text_config": GLM5, "vision_config": TINY_VISION},
+    "glm5_next, no bound on decay, a shared indexer": {
+        "kind": "glm5_next",
+        "text_config": GLM5
+        | {"layer_types": ["linear_attention", "indexed_attention", "indexed_attention"]}
+        | {"linear_lower_bound": None, "index_topk_pattern": "FFS", "index_kpool": 4},
+        "vision_config": TINY_VISION,
+    },
     "nemotron_h": {
         "kind": "nemotron_h",
         "hybrid_override_pattern": "M-*ME",
@@ -326,17 +338,7 @@ CASES = {
         "position_embedding_type": "rope",
         **GRANITE4,
     },
-    "ministral3": {
-        "kind": "ministral3",
-        **rope(
-            "yarn",
-            mscale=1.0,
-            mscale_all_dim=1.0,
-            llama_4_scaling_beta=0.3,
-            factor=16.0,
-            original_max_position_embeddings=64,
-        ),
-    },
+    "ministral3": {"kind": "ministral3", **ministral_rope(beta=0.3)},
     "glm4_moe, biases": {"kind": "glm4_moe", "attention_bias": True, **ROUTED},
     "glm4_moe, QK norms": {
         "kind": "glm4_moe",

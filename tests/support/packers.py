@@ -106,16 +106,21 @@ def compressed_fp4(folder, preset):
     return decoded
 
 
-def modelopt(folder, recipe):
-    """Calibrates and exports with ModelOpt."""
+def export_with_modelopt(folder, recipe):
     import modelopt.torch.quantization as mtq
     import transformers
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     mtq.quantize(model, getattr(mtq, recipe), lambda model: model(torch.arange(64)[None]))
     export_hf_checkpoint(model, export_dir=folder)
+
+
+def modelopt(folder, recipe):
+    """Calibrates and exports with ModelOpt."""
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    export_with_modelopt(folder, recipe)
     stored, decoded = load_file(folder / "model.safetensors"), {}
     for name in [name.removesuffix("_scale") for name in stored if name.endswith("weight_scale")]:
         codes, scale = stored[name], stored[f"{name}_scale"]

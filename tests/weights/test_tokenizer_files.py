@@ -191,6 +191,18 @@ def test_a_tiktoken_model(tmp_path):
     assert tokenizer.encode(f"a{word.decode()}<sep>") == [97, len(lines) - 1, len(lines) + 2]
 
 
+def test_kimis_tiktoken_model_cuts_words_its_own_way(tmp_path):
+    """Han characters make words apart, and so does a capital after a small letter."""
+    merged = [text.encode() for text in ("aB", "中", "a中")]
+    tokens = [*(bytes([byte]) for byte in range(256)), merged[1][:2], *merged]
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    for kind, expected in (None, [[257], [259]]), ("TikTokenTokenizer", [[97, 66], [97, 258]]):
+        write(tmp_path, tokenizer_config={"tokenizer_class": kind})
+        tokenizer = Tokenizer(open_source(str(tmp_path)))
+        assert [tokenizer.encode(text) for text in ("aB", "a中")] == expected
+
+
 def test_a_model_runs_the_same_without_tokenizer_json(folder, tiny_llm):
     tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
     (folder / "tokenizer.json").unlink()

@@ -87,7 +87,8 @@ class Graph:
         plain = (n for n in self.nodes if isinstance(n, LinearNode) and n.groups == 1)
         *linears, head = (f"{matrix.name}.weight" for node in plain for matrix in node.matrices)
         tables = [f"{node.table.name}.weight" for node in self.nodes if isinstance(node, EmbedNode)]
-        return Adaptable(self.tensor_shapes(), set(linears), tables, tables[0], head)
+        in_memory = self.only([node for node in self.nodes if not isinstance(node, LookupNode)])
+        return Adaptable(in_memory.tensor_shapes(), set(linears), tables, tables[0], head)
 
     def cache_layout(self, scratch: bool = False) -> CacheLayout:
         sources: dict[Hashable, Hashable] = {n: n.cache_of for n in self.mixers if n.cache_of}

@@ -105,6 +105,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "muse_glimmer": _text_half("muse_glimmer_text"),
     "muse_glimmer_text": muse_glimmer,
     "nemotron_h": nemotron_h,
+    "nemotron_h_omni": _text_half("nemotron_h"),
     "olmo2": olmo2,
     "phi3": phi3,
     "smollm3": smollm3,
@@ -145,6 +146,7 @@ def _kind(config: Config, *endings: str) -> str:
         raise SetupError(f"the model_type {kind!r} is not supported; use one of {', '.join(kinds)}")
     # As in transformers, the model_type decides: a renamed fine-tune may keep a relative's class.
     classes = {_letters(one + ending) for one in kinds for ending in endings}
+    classes.add(_letters("NemotronH_Omni_Reasoning_V3"))
     for name in config.items("architectures"):
         if _letters(str(name)) not in classes:
             known = " or ".join(endings)

@@ -69,7 +69,8 @@ def glm5_next(config: Config) -> Decoder:
         rms_norm_eps=1e-5,
     )
     config.require("qk_rope_head_dim", 0)
-    config.require("index_kpool_always_select_tail", True)
+    for name in "mhc", "index_kpool_compress", "index_kpool_always_select_tail":
+        config.require(name, True)
     parts = latent_parts(config)
     parts.limit_gates(config.number("swiglu_limit", 10))
     stages: list[Stage] = [Streams(config.size("hc_mult", 4))]

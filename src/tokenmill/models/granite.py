@@ -71,10 +71,8 @@ def _attention(parts: Parts, layer: int, rotates: bool = True) -> SelfAttention:
 
 
 def _feed_forward(parts: Parts, layer: int, scale: float) -> Layer:
-    name, inner = (
-        parts.name(layer, "shared_mlp"),
-        parts.config.size("shared_intermediate_size", 1024),
-    )
+    name = parts.name(layer, "shared_mlp")
+    inner = parts.config.size("shared_intermediate_size", 1024)
     both = Matrix(f"{name}.input_linear", 2 * inner, parts.hidden)
     shared = Mlp((both,), parts.gate, Matrix(f"{name}.output_linear", parts.hidden, inner))
     if not parts.config.get("num_local_experts"):
@@ -85,8 +83,5 @@ def _feed_forward(parts: Parts, layer: int, scale: float) -> Layer:
 
 
 def _scaled(model: Decoder, config: Config) -> Decoder:
-    embedding, divisor = (
-        config.number("embedding_multiplier", 1),
-        config.number("logits_scaling", 1),
-    )
+    embedding, *_, divisor = (config.number(name, 1) for name in _MULTIPLIERS)
     return replace(model, embedding_scale=embedding, logit_scale=1 / divisor)

@@ -53,9 +53,14 @@ def lfm3(config: Config) -> Decoder:
 
 
 def _parts(config: Config, kind: str) -> Parts:
-    """With the rotary of that kind of layer."""
-    rope = config.part("rope_parameters").get(kind, _ROPES[kind])
-    return Parts(Config(config.values | {"rope_parameters": rope}))
+    """With the rotary of that kind of layer.
+
+    The first released configs call a proportional one `default`. llama.cpp reads them so too.
+    """
+    rope = config.part("rope_parameters").with_defaults(**_ROPES).part(kind)
+    if rope.get("rope_type", "default") == "default":
+        rope = Config(rope.values | {"rope_type": "proportional"})
+    return Parts(Config(config.values | {"rope_parameters": rope.values}))
 
 
 def _attention(parts: Parts, layer: int, slides: bool) -> Layer:

@@ -1,17 +1,17 @@
 """Mamba-2's mixer, which Nemotron-H and Granite 4 put between their few layers of attention."""
 
-import math
 from dataclasses import dataclass
 
 from tokenmill.backends.layers import Convolution, Matrix, Norm, Recurrence
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, parameter
+from tokenmill.host import ceil_div
 from tokenmill.models.config import unsupported
 from tokenmill.models.parts import FULL, LINEAR, Parts
 from tokenmill.models.rows import normed
 
 IS_MAMBA = {LINEAR: True, "mamba": True, FULL: False, "attention": False}  # By a layer's type.
-_MOST_STATE = 256 * 96  # The numbers in a head's state that the kernels have room for.
+_MOST_TILES = 96  # Of 16 by 16 numbers. The kernels have room for no more in a head's state.
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,15 @@ def mamba2(parts: Parts, name: str) -> Mamba2:
     config, bias = parts.config, bool(parts.config.get("mamba_proj_bias"))
     heads, groups = config.size("mamba_n_heads"), config.size("mamba_n_groups")
     state, dim = config.size("mamba_d_state", most=256), config.size("mamba_d_head", most=256)
-    if heads % groups or state * dim > _MOST_STATE:
+    if heads % groups or ceil_div(state, 16) * ceil_div(dim, 16) > _MOST_TILES:
         raise unsupported(f"{heads} Mamba heads of {state} by {dim}, in {groups} groups")
-    limits = config.get("time_step_limit", [0, math.inf])
-    if limits not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
-        raise unsupported(f"time_step_limit={limits}")
+    match config.get("time_step_limit"):
+        case None | [0, {"__float__": "Infinity"}]:  # As transformers writes an infinity.
+            pass
+        case [0, float(most)] if most > 1e30:
+            pass
+        case limits:
+            raise unsupported(f"time_step_limit={limits}")
     op = Recurrence(groups, heads, state, dim)
     channels, values = sum(op.widths), heads * dim
     taps, has_bias = config.size("mamba_d_conv", 4, most=16), config.get("mamba_conv_bias", True)

@@ -17,7 +17,7 @@ from tokenmill.models.parts import FULL, INDEXED, LINEAR, Parts
 from tokenmill.models.qwen import mixture
 from tokenmill.models.qwen_hybrid import delta_net, hybrid_parts
 from tokenmill.models.rows import Rotation, normed
-from tokenmill.weights.ngrams import head_sizes, multipliers
+from tokenmill.weights.ngrams import DEFAULTS, head_sizes, multipliers
 
 
 @dataclass(frozen=True)
@@ -147,6 +147,7 @@ def _streams(parts: Parts, name: str, body: Layer | None) -> GatedStreams:
 def _attention(parts: Parts, layer: int) -> SparseAttention:
     config, name = parts.config, parts.name(layer, "self_attn.indexer")
     config.require("indexer_kv_heads", 1)
+    config.size("head_dim", most=512)  # The limit of attention over entries.
     heads = config.size("indexer_n_heads", 4, most=64)
     dim = config.size("indexer_head_dim", 256, least=2 * len(parts.rotary.frequencies), most=512)
     run = config.size("indexer_compress_ratio", 4, most=1024)
@@ -162,13 +163,11 @@ def _attention(parts: Parts, layer: int) -> SparseAttention:
 def _ngrams(parts: Parts, layer: int, index: int) -> NGramEmbedding:
     """A GGUF file gives the hash's numbers. Otherwise they follow from the config."""
     config, name, hidden = parts.config, parts.name(layer, "ple"), parts.hidden
-    length = config.size("ngram_size", 3, least=2, most=MAX_PRECEDING + 1)
-    heads = (length - 1) * config.size("heads_per_ngram", 8, most=64)
-    least, vocabulary = (
-        config.size("ngram_vocab_size_base", 20_000_000, most=2**31),
-        config.size("vocab_size"),
-    )
-    seed = config.size("seed", 1234, least=0, most=2**63)
+    length = config.size("ngram_size", DEFAULTS["ngram_size"], least=2, most=MAX_PRECEDING + 1)
+    heads = (length - 1) * config.size("heads_per_ngram", DEFAULTS["heads_per_ngram"], most=64)
+    least = config.size("ngram_vocab_size_base", DEFAULTS["ngram_vocab_size_base"], most=2**31)
+    seed = config.size("seed", DEFAULTS["seed"], least=0, most=2**63)
+    vocabulary = config.size("vocab_size")
     ngrams = NGramHash(
         tuple(config.items("ngram_multipliers")) or multipliers(vocabulary, length, seed, index),
         tuple(config.items("ngram_head_sizes")) or head_sizes(least, heads, index),

@@ -73,7 +73,8 @@ def read_router(
 ) -> Router:
     config, groups = parts.config, parts.config.size("n_group", 1, most=matrix.outputs)
     chosen_groups = config.size("topk_group", 1, most=min(groups, 64))
-    if matrix.outputs % groups or experts.chosen > chosen_groups * matrix.outputs // groups:
+    size, uneven = divmod(matrix.outputs, groups)
+    if uneven or experts.chosen > chosen_groups * size or (size == 1 and chosen_groups < groups):
         raise unsupported(f"{experts.chosen} of {matrix.outputs} experts, in n_group={groups}")
     config.require("topk_method", "noaux_tc")
     return Router(

@@ -1,35 +1,29 @@
 """A folder's weights, under the names and in the shapes that a model asks for."""
 
-import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Coding
+from tokenmill.weights.experts import unstack_experts
 from tokenmill.weights.latents import as_stored, split_latents
 from tokenmill.weights.mlx import undo_mlx
-from tokenmill.weights.names import Names, is_spare, module_of
+from tokenmill.weights.names import Names, module_of
 from tokenmill.weights.quantised.config import read_folder_config, read_scheme
 from tokenmill.weights.quantised.formats import take_quantised
 from tokenmill.weights.safetensors import INTEGERS, Header, PlainTensor, not_floats
 from tokenmill.weights.shards import read_weights, weight_files
-from tokenmill.weights.tables import ShardedTable, Table
+from tokenmill.weights.spares import spare_tensors
+from tokenmill.weights.stored_tables import open_tables, take_sharded
 from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes, Tensor, Tensors, check_shapes
 
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
-_FUSED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv"}
-_GRANITE = {
-    "_moe.input_linear.weight": "_moe.experts.gate_up_proj",
-    "_moe.output_linear.weight": "_moe.experts.down_proj",
-}
-_TRANSPOSED = "gpt_oss", "llama4", "llama4_text"  # Their stacked experts are [inputs, outputs].
 _EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
-_CONV1D = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
+_CONV1D = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")  # GPT-2's are [inputs, outputs].
 
 
 def open_checkpoint(folder: Path, shapes: Shapes, files: list[Path] | None = None) -> Tensors:
@@ -39,6 +33,7 @@ def open_checkpoint(folder: Path, shapes: Shapes, files: list[Path] | None = Non
     tensors = _matched(stored, config, shapes, folder)
     if config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
         _check_tied(stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight"))
+    open_tables(tensors, stored, config)
     return tensors
 
 
@@ -50,31 +45,25 @@ def check_headers(headers: Iterable[Header], folder: Path, shapes: Shapes) -> No
 
 def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Path) -> Tensors:
     scheme, asked, shapes = read_scheme(config), shapes, as_stored(shapes)
-    tensors: dict[str, Tensor] = dict(take_quantised(stored, shapes, scheme)) if scheme else {}
-    quantised = set(map(module_of, tensors))
+    tensors: dict[str, Tensor] = take_sharded(stored, shapes, scheme)
+    tensors |= take_quantised(stored, shapes, scheme) if scheme else {}
+    quantised, spare = set(map(module_of, tensors)), spare_tensors(config)
     for name, tensor in stored.items():
         if name in tensors:
             raise _twice(name)
         if name in shapes:
             if tensor.dtype not in (INTEGERS if name.endswith("tid2eid.weight") else ITEM_BYTES):
                 raise not_floats(name, tensor.dtype)
-        elif is_spare(name) or (module_of(name) in quantised and _is_idle_bias(name, tensor)):
+        elif spare.fullmatch(name) or (
+            module_of(name) in quantised and _is_idle_bias(name, tensor)
+        ):
             continue
         if len(shape := tensor.shape) > 2:  # A convolution has a row for each output.
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))
         tensors[name] = tensor
-    _join_shards(tensors)
     check_shapes(tensors, shapes, folder, MISMATCH)
     split_latents(tensors, asked)
     return tensors
-
-
-def _join_shards(tensors: dict[str, Tensor]) -> None:
-    for first in [name for name in tensors if name.endswith(".shard_0.weight")]:
-        table = first.removesuffix(".shard_0.weight")
-        names = (f"{table}.shard_{index}.weight" for index in itertools.count())
-        shards = [tensors.pop(name) for name in itertools.takewhile(tensors.__contains__, names)]
-        tensors[f"{table}.weight"] = ShardedTable(cast(list[Table], shards))
 
 
 def read_codings(
@@ -88,13 +77,13 @@ def read_codings(
 
 
 def _renamed(headers: Iterable[Header], config: dict[str, Any], shapes: Shapes) -> Header:
-    names, stored = Names(as_stored(shapes), str(config.get("model_type"))), {}
-    for header in undo_mlx(headers):
-        for whole in header.items():
-            for theirs, tensor in _views(*whole, str(config.get("model_type"))):
-                if (name := names.ours(theirs)) in stored:
-                    raise _twice(name)
-                stored[name] = tensor
+    kind = str(config.get("model_type"))
+    names = Names(as_stored(shapes), kind)
+    theirs = _unique(one for header in undo_mlx(headers) for one in header.items())
+    stored = _unique(
+        (names.ours(name), one.transposed() if kind == "gpt2" and _CONV1D.fullmatch(name) else one)
+        for name, one in unstack_experts(theirs, kind)
+    )
     if "lm_head.weight" in stored and "lm_head.weight" not in shapes:
         # Of two tied tensors, safetensors' `save_model` keeps only the one whose name sorts first.
         modules = set(map(module_of, stored))
@@ -115,6 +104,15 @@ def _check_tied(head: PlainTensor | None, table: PlainTensor | None) -> None:
         )
 
 
+def _unique(tensors: Iterable[tuple[str, PlainTensor]]) -> Header:
+    header: Header = {}
+    for name, tensor in tensors:
+        if name in header:
+            raise _twice(name)
+        header[name] = tensor
+    return header
+
+
 def _twice(name: str) -> SetupError:
     return SetupError(f"the weights hold {name} twice; remove one")
 
@@ -122,31 +120,3 @@ def _twice(name: str) -> SetupError:
 def _is_idle_bias(name: str, tensor: PlainTensor) -> bool:
     """AutoGPTQ gives every matrix a bias. One that is yet to be downloaded is checked later."""
     return name.endswith(".bias") and not (tensor.file.exists() and tensor.read().any())
-
-
-def _views(name: str, tensor: PlainTensor, kind: str) -> Iterator[tuple[str, PlainTensor]]:
-    """Experts one by one, and matrices as [outputs, inputs].
-
-    Shapes can be square, so the layout goes by the model's `kind`.
-    """
-    for theirs, ours in _GRANITE.items():
-        name = name.replace(theirs, ours)
-    if (fused := _FUSED.fullmatch(name)) and len(tensor.shape) > 1 and all(tensor.shape):
-        experts, matrix, suffix = fused.groups()
-        if kind == "gpt_oss" and suffix == "_scale_inv":
-            raise SetupError(f"{name} is of FP8 experts, which gpt-oss cannot have; use MXFP4")
-        part = _FUSED_PARTS.get(suffix, suffix[1:])
-        for index in range(tensor.shape[0]):
-            one = (
-                tensor[index].transposed() if kind in _TRANSPOSED and not suffix else tensor[index]
-            )
-            if matrix != "gate_up":
-                views = {matrix: one}
-            elif kind == "gpt_oss":
-                views = {"gate": one[::2], "up": one[1::2]}
-            else:
-                views = {"gate": one[: one.shape[0] // 2], "up": one[one.shape[0] // 2 :]}
-            for role, view in views.items():
-                yield f"{experts}.{index}.{role}_proj.{part}", view
-    else:
-        yield name, tensor.transposed() if kind == "gpt2" and _CONV1D.fullmatch(name) else tensor

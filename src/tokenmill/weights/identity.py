@@ -14,7 +14,7 @@ import platformdirs
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tokenmill import host
-from tokenmill.weights.tensor import Tensors
+from tokenmill.weights.tensor import Tensors, files_of
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class WeightsHash:
     """
 
     def __init__(self, tensors: Tensors) -> None:
-        files = {tensor.file for tensor in tensors.values() if tensor.file}
+        files = {file for tensor in tensors.values() for file in files_of(tensor)}
         self._stamps = {file: _stamp(file) for file in sorted(files)}
         self._digests: list[str] = []
         self._error: Exception | None = None

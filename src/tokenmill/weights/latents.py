@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.weights.coding import Bytes, Codes, Floats
-from tokenmill.weights.tensor import ITEM_BYTES, Shapes, Tensor
+from tokenmill.weights.tensor import ITEM_BYTES, Shapes, Tensor, files_of
 
 _KEYS, _VALUES, _BOTH = (f"{x}_b_proj.weight" for x in ("k", "v", "kv"))
 
@@ -36,6 +36,10 @@ class HeadsPart:
     @property
     def file(self) -> Path | None:
         return self.whole.file
+
+    @property
+    def files(self) -> frozenset[Path]:
+        return files_of(self.whole)
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         items = np.concatenate([rows for _, rows in self.whole.slices()])

@@ -36,9 +36,11 @@ def refuse_mlx_quantisation(config: dict[str, Any]) -> None:
 def undo_mlx(headers: Iterable[Header]) -> list[Header]:
     """The tensors as transformers has them. Those of any other checkpoint stay as they are."""
     headers = list(headers)
-    # A hybrid's norms get their 1 when its convolutions turn from [channels, 1, taps].
+    # A Qwen hybrid's norms get their 1 when its convolutions turn from [channels, 1, taps].
     shifted = any(
-        name.endswith("conv1d.weight") and tensor.shape[2:] == (1,) and tensor.shape[1] > 1
+        name.endswith("linear_attn.conv1d.weight")
+        and tensor.shape[2:] == (1,)
+        and tensor.shape[1] > 1
         for header in headers
         for name, tensor in header.items()
     )
@@ -49,6 +51,8 @@ def undo_mlx(headers: Iterable[Header]) -> list[Header]:
 
 
 def _views(name: str, tensor: PlainTensor, shifted: bool) -> Iterator[tuple[str, PlainTensor]]:
+    if shifted and "hyper_connection" in name:  # Converters differ in which norms get a 1.
+        raise SetupError(f"Qwen4 is laid out for MLX, which is not supported; {_REMEDY}")
     if name == _PATCHES and tensor.shape[3:] == (3,):
         raise SetupError(
             f"the image encoder is laid out for MLX, which is not supported; {_REMEDY}"

@@ -13,30 +13,23 @@ _MIXTRAL = {
 }
 # Other spellings, for the model types that start so.
 _SPELLINGS = {
-    "": {r"(hc_\w+_fn|index_kpool_compress_gate|tid2eid)$": r"\1.weight"},  # These are matrices.
+    "": {
+        r"(hc_\w+_fn|index_kpool_compress_gate|tid2eid)$": r"\1.weight",  # These are matrices.
+        r"^(language_model\.)?backbone\.": "model.",  # Nemotron's, which its adapters have too.
+    },
     "deepseek_v4": {
         r"^head\.": "lm_head.",
         r"^embed\.": "embed_tokens.",
         r"hc_head\.hc_(fn|base|scale)$": r"hc_head_\1",
         r"\.attn\.norm\.": ".attn.kv_norm.",
+        r"\.scale$": ".weight_scale",
     },
     "granitemoe": {r"\.router\.layer\.": ".router."},
+    "kimi_k25": {r"model\.blocks\.": "model.layers."},  # As transformers saves it again.
     "lfm3": {r"\.self_attn\.gate_proj\.": ".self_attn.g_proj."},
-    "nemotron_h": {r"\bbackbone\.": "model.", r"\.embeddings?\.": ".embed_tokens."},
+    "nemotron_h": {r"(backbone|model)\.embeddings?\.": r"\1.embed_tokens."},
 }
-_SPARE = re.compile(
-    r"""(.*\.)?(
-        (lm_head|v_head|value_head|medusa_head|cls|pooler|mtp)\..*  # Heads.
-        | (vision_(tower|model|adapter|projection|embedder)|visual|audio_tower)\..*  # Other media.
-        | (multi_modal_projector|mm_projector|embed_(vision|audio))\..*
-        | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
-        | ple_embedding\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes))  # And these.
-        | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.
-        | input_global_scale | k_proj\.k_bias | v_proj\.v_bias  # Of activations and KV, in FP4.
-        | h\.\d+\.attn\.(masked_)?bias  # GPT-2's causal mask.
-    )""",
-    re.VERBOSE,
-)
+_SHARD = re.compile(r"\.shard_\d+$")
 
 
 class Names:
@@ -48,6 +41,9 @@ class Names:
             (re.compile(theirs), ours) for one in own for theirs, ours in one.items()
         ]
         self._modules = set(map(module_of, shapes))
+        self._modules |= {
+            module_of(one) for one in self._modules if one.endswith("ngram_embedding")
+        }
 
     def ours(self, stored: str) -> str:
         """A name that the model has no place for stays as it is.
@@ -57,7 +53,7 @@ class Names:
         name = stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
         for pattern, spelling in self._spellings:
             name = pattern.sub(spelling, name)
-        if module_of(name) in self._modules:
+        if self._has_place(name):
             return name
         name = mixtral = _TEXT_HALF.sub("", name)
         for theirs, ours in _MIXTRAL.items():
@@ -66,13 +62,11 @@ class Names:
             prefix + form for form in (name, mixtral) for prefix in ("", "model.", "transformer.")
         ]
         forms.append(name.removeprefix("bert.").removeprefix("roberta."))
-        return next((form for form in forms if module_of(form) in self._modules), stored)
+        return next((form for form in forms if self._has_place(form)), stored)
+
+    def _has_place(self, name: str) -> bool:
+        return _SHARD.sub("", module_of(name)) in self._modules
 
 
 def module_of(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def is_spare(name: str) -> bool:
-    """Whether it is saved beside a model, and not always used."""
-    return bool(_SPARE.fullmatch(name))

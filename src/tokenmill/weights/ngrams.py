@@ -2,6 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Mapping
+from typing import Any
+
+DEFAULTS = {
+    "ngram_size": 3,
+    "heads_per_ngram": 8,
+    "ngram_vocab_size_base": 20_000_000,
+    "seed": 1234,
+}
 
 
 def multipliers(vocabulary: int, count: int, seed: int, index: int) -> tuple[int, ...]:
@@ -20,3 +29,16 @@ def head_sizes(least: int, heads: int, index: int) -> tuple[int, ...]:
     numbers = itertools.count(max(least, 2))
     primes = (n for n in numbers if all(n % d for d in range(2, math.isqrt(n) + 1)))
     return tuple(itertools.islice(primes, index * heads, (index + 1) * heads))
+
+
+def hash_buffers(config: Mapping[str, Any], index: int) -> dict[str, list[int]]:
+    """What transformers saves beside a table, for a config that the model has accepted."""
+    length, heads, least, seed = (
+        default if config.get(name) is None else config[name] for name, default in DEFAULTS.items()
+    )
+    sizes = head_sizes(least, (length - 1) * heads, index)
+    return {
+        "layer_multipliers": [*multipliers(config["vocab_size"], length, seed, index)],
+        "ngram_heads_vocab_sizes": [*sizes],
+        "ngram_heads_offsets": [*itertools.accumulate(sizes[:-1], initial=0)],
+    }

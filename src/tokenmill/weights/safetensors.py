@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Bytes, Codes, Floats
 from tokenmill.weights.files import check_not_pointer, damaged, reading
-from tokenmill.weights.tables import Indices, RowReader
+from tokenmill.weights.tables import Indices, RowReader, Rows
 from tokenmill.weights.tensor import to_floats
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -82,12 +82,24 @@ class PlainTensor:
         for first in range(0, self.shape[0], step):
             yield first, self[first : first + step].read().view(np.uint8)
 
+    def rows(self, some: Rows) -> NDArray[Any]:
+        """The bits of some of a matrix's rows. To read single ones, it keeps the file open."""
+        if isinstance(some, slice):
+            return self[some].read()
+        item = STORED_BYTES[self.dtype]
+        if self.shape[1] > 1 and self.strides[1] != item:
+            raise SetupError(
+                f"{self.file} has a table of the shape {self.shape} whose rows are not contiguous; "
+                "save it as safetensors"
+            )
+        stored = self._reader.read(self.offset + some * self.strides[0], self.shape[1] * item)
+        return stored.view(f"<u{item}")
+
     def gather(self, indices: Indices) -> Floats:
-        size = self.shape[1] * STORED_BYTES[self.dtype]
-        rows = self._reader.read(self.offset + indices * self.strides[0], size)
+        rows = self.rows(indices)
         if self.dtype in INTEGERS:
-            return rows.view(f"<i{STORED_BYTES[self.dtype]}").astype(np.float32)
-        return to_floats(rows, self.dtype)
+            return rows.view(f"<i{rows.itemsize}").astype(np.float32)
+        return to_floats(rows.view(np.uint8), self.dtype)
 
     @functools.cached_property
     def _reader(self) -> RowReader:

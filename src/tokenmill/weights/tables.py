@@ -1,6 +1,6 @@
 """Reads single rows of a table that stays in its files."""
 
-import itertools
+import functools
 import os
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from tokenmill.weights.coding import Bytes, Codes, Floats
 from tokenmill.weights.files import damaged, reading
-from tokenmill.weights.tensor import Tensor
+from tokenmill.weights.tensor import Tensor, files_of
 
 Indices = NDArray[np.int64]
+Rows = slice | Indices  # A run of a matrix's rows, or single ones.
 
 
 class Table(Tensor, Protocol):
@@ -69,8 +70,16 @@ class ShardedTable:
     def file(self) -> Path | None:
         return self.shards[0].file
 
+    @property
+    def files(self) -> frozenset[Path]:
+        return frozenset(file for shard in self.shards for file in files_of(shard))
+
+    @functools.cached_property
+    def _starts(self) -> Indices:
+        return np.cumsum([0, *(shard.shape[0] for shard in self.shards)])
+
     def gather(self, indices: Indices) -> Floats:
-        starts = np.array([0, *itertools.accumulate(shard.shape[0] for shard in self.shards)])
+        starts = self._starts
         owners = np.searchsorted(starts, indices, "right") - 1
         some = ((at, indices[owners == at] - starts[at]) for at in np.unique(owners))
         return np.concatenate([self.shards[at].gather(own) for at, own in some])

@@ -46,6 +46,11 @@ Tensors = Mapping[str, Tensor]  # Under Hugging Face's names.
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+def files_of(tensor: Tensor) -> frozenset[Path]:
+    """All that it is read from. A tensor that has parts or shards lists them as its `files`."""
+    return getattr(tensor, "files", frozenset(filter(None, [tensor.file])))
+
+
 def to_floats(stored: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)

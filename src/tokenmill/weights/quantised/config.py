@@ -71,8 +71,12 @@ class _Settings:
 
 
 def read_folder_config(folder: Path) -> dict[str, Any]:
-    """Its config.json, with the settings that ModelOpt may have put only in a file of its own."""
+    """Its config.json, with any settings that only its text half or ModelOpt's own file has."""
     config = read_json(folder / "config.json")
+    if not config.get("quantization_config") and isinstance(
+        text := config.get("text_config"), dict
+    ):
+        config |= {key: text[key] for key in text.keys() & {"quantization_config"}}
     if config.get("quantization_config") or not (folder / MODELOPT_FILE).exists():
         return config
     settings = {"quant_method": "modelopt"} | read_json(folder / MODELOPT_FILE)
@@ -124,8 +128,8 @@ def _groups(settings: _Settings) -> tuple[Block, ...]:
 
 
 def _fp8(settings: _Settings) -> Scheme:
-    settings.one_of("fmt", "e4m3")
-    settings.one_of("expert_dtype", "fp8")
+    settings.one_of("fmt", "e4m3", "float8_e4m3fn")
+    settings.one_of("expert_dtype", "fp8", "fp4")
     return Scheme("fp8", tuple(settings.blocks("weight_block_size")))
 
 

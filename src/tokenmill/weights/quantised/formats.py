@@ -17,12 +17,13 @@ from tokenmill.weights.coding import (
     constant_scales,
 )
 from tokenmill.weights.quantised.config import Scheme
-from tokenmill.weights.quantised.parts import StoredParts
+from tokenmill.weights.quantised.parts import EXPONENTS, Grid, StoredParts
 from tokenmill.weights.quantised.tensor import Levels, QuantisedTensor
 from tokenmill.weights.safetensors import PlainTensor
+from tokenmill.weights.tables import Rows
 from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes
 
-_WORDS = ["I32"]
+_WORDS, _PAIRS = ["I32"], ["U8", "I8"]  # A byte of the latter holds two FP4 values.
 _AWQ_PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # Of eight outputs, in their word.
 
 
@@ -32,7 +33,8 @@ def take_quantised(
     """The matrices that are quantised. Their parts leave `stored`."""
     read = _FORMATS[scheme.method]
     matrices = (name for name, shape in shapes.items() if len(shape) == 2)
-    found = {name: read(StoredParts(stored, name, shapes[name], scheme)) for name in matrices}
+    each = (StoredParts(stored, name, shapes[name], scheme) for name in matrices)
+    found = {parts.name: read(parts) or _fp8(parts) for parts in each}  # Any method may mix in FP8.
     return {name: tensor for name, tensor in found.items() if tensor}
 
 
@@ -44,7 +46,7 @@ def _awq(parts: StoredParts) -> QuantisedTensor | None:
     scales = parts.grid("scales", transposed=True)
     zeros = parts.take("qzeros", _WORDS, (scales.tensor.shape[1], words)).transposed()
 
-    def read(rows: slice) -> Levels:
+    def read(rows: Rows) -> Levels:
         levels, zero = (_down(one, rows, _AWQ_PLACES) for one in (codes, zeros))
         return Levels(levels, scales.read(rows), zero, parts.groups(scales))
 
@@ -63,7 +65,7 @@ def _gptq(parts: StoredParts) -> QuantisedTensor | None:
     # The ones were taken from whole words, so a zero of 0 borrowed from its neighbour.
     ones = 0xFFFF_FFFF // (2**bits - 1) if parts.scheme.zeros_less_one else 0
 
-    def read(rows: slice) -> Levels:
+    def read(rows: Rows) -> Levels:
         levels = _across(codes, rows, bits)[:, : parts.inputs]
         zero = _down(zeros, rows, range(32 // bits), ones)
         return Levels(levels, scales.read(rows), zero, parts.groups(scales, order))
@@ -76,12 +78,11 @@ def _fp8(parts: StoredParts) -> QuantisedTensor | None:
     if parts.dtype("weight") != "F8_E4M3":
         return None
     values = parts.take("weight", ["F8_E4M3"], (parts.outputs, parts.inputs))
-    name = "weight_scale" if parts.dtype("weight_scale") else "weight_scale_inv"  # Both multiply.
-    scales = parts.grid(name, [*ITEM_BYTES, "F8_E8M0", "U8"])
+    scales = parts.grid(_scales_name(parts), [*ITEM_BYTES, *EXPONENTS])
     parts.drop("weight_zero_point")
 
-    def read(rows: slice) -> Levels:
-        return Levels(values[rows].read(), scales.read(rows), None, parts.groups(scales))
+    def read(rows: Rows) -> Levels:
+        return Levels(values.rows(rows), scales.read(rows), None, parts.groups(scales))
 
     return parts.matrix(read, parts.coding(Coding(8, e4m3=True), scales), scales.tensor)
 
@@ -99,7 +100,7 @@ def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
     elif parts.dtype("weight") == "I8":
         codes, bits = parts.take("weight", ["I8"], (outputs, inputs)), 8
     else:
-        return _fp8(parts)
+        return None
     scales, half = parts.grid("weight_scale"), 2 ** (bits - 1)
     signed = packed = order = None
     if parts.dtype(name := "weight_zero_point") == "I8":
@@ -109,7 +110,7 @@ def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
     if parts.dtype("weight_g_idx"):
         order = parts.take("weight_g_idx", _WORDS, (inputs,))
 
-    def read(rows: slice) -> Levels:
+    def read(rows: Rows) -> Levels:
         levels = _across(codes, rows, bits)[:, :inputs]
         if codes.dtype == "I8":
             levels = levels ^ np.uint8(half)
@@ -128,37 +129,56 @@ def _mxfp4(parts: StoredParts) -> QuantisedTensor | None:
     blocks = parts.take("blocks", ["U8"], (parts.outputs, _words(parts.inputs, 1), 16))
     scales = parts.take("scales", ["U8"], blocks.shape[:2])
 
-    def read(rows: slice) -> Codes:
-        stored = blocks[rows].read()
+    def read(rows: Rows) -> Codes:
+        stored = blocks[_run(rows)].read()
         codes = _nibbles(stored.reshape(len(stored), -1))[:, : parts.inputs]
         ones = constant_scales(MXFP4, codes.shape)
-        return Codes(codes, ones, scale_steps=scales[rows].read())
+        return Codes(codes, ones, scale_steps=scales.rows(rows))
 
     return parts.matrix(read, MXFP4, scales)
 
 
-def _modelopt(parts: StoredParts) -> QuantisedTensor | None:
-    is_fp4 = parts.dtype("weight") == "U8"
+def _floats(parts: StoredParts) -> QuantisedTensor | None:
+    """FP8 or FP4, as ModelOpt and DeepSeek store them. One model may have both."""
+    is_fp4 = parts.dtype("weight") in _PAIRS
     return _fp4(parts, "weight", "weight_scale_2", divides=False) if is_fp4 else _fp8(parts)
 
 
 def _fp4(parts: StoredParts, name: str, scale_name: str, *, divides: bool) -> QuantisedTensor:
     """NVFP4, which has a scale for the whole matrix, or MXFP4 if the steps are bare exponents."""
-    coding = MXFP4 if parts.dtype("weight_scale") == "U8" else NVFP4
-    pairs = parts.take(name, ["U8"], (parts.outputs, ceil_div(parts.inputs, 2)))
+    coding = MXFP4 if parts.dtype(_scales_name(parts)) in EXPONENTS else NVFP4
+    pairs = parts.take(name, _PAIRS, (parts.outputs, ceil_div(parts.inputs, 2)))
     groups = ceil_div(parts.inputs, coding.group)
-    steps = parts.take("weight_scale", ["F8_E4M3", "U8"], (parts.outputs, groups))
-    whole = parts.take(scale_name, ITEM_BYTES, (), (1,)) if coding is NVFP4 else None
+    steps = parts.take(_scales_name(parts), ["F8_E4M3", *EXPONENTS], (parts.outputs, groups))
+    whole = None
+    if coding is NVFP4:
+        scale = parts.take(scale_name, ITEM_BYTES, (), (1,))
+        whole = Grid(scale.reshaped(1, 1), (parts.outputs, parts.inputs))
 
-    def read(rows: slice) -> Codes:
-        codes, fields = _nibbles(pairs[rows].read())[:, : parts.inputs], steps[rows].read()
-        scale = whole.floats() if whole else np.ones(1, np.float32)
+    def read(rows: Rows) -> Codes:
+        codes, fields = _nibbles(pairs.rows(rows))[:, : parts.inputs], steps.rows(rows)
+        scale = whole.read(rows) if whole else np.ones(1, np.float32)
         if (fields >> coding.scale_steps.bits).any() or (divides and not scale.all()):
             raise SetupError(f"{parts.name} has a scale that is not positive; {MISMATCH}")
         scales = constant_scales(coding, codes.shape, np.reciprocal(scale) if divides else scale)
         return Codes(codes, scales, scale_steps=fields)
 
     return parts.matrix(read, coding, steps)
+
+
+def _scales_name(parts: StoredParts) -> str:
+    """Despite the name, `weight_scale_inv` multiplies too."""
+    return "weight_scale_inv" if parts.dtype("weight_scale_inv") else "weight_scale"
+
+
+def _run(rows: Rows) -> slice:
+    """For a format whose rows do not lie apart."""
+    if not isinstance(rows, slice):
+        raise SetupError(
+            "a table of embeddings is quantised in a way that packs several rows together; "
+            "use a copy of the model that has it in bf16, FP8 or FP4"
+        )
+    return rows
 
 
 def _with_zeros(bits: int) -> Coding:
@@ -169,9 +189,9 @@ def _words(count: int, bits: int) -> int:
     return ceil_div(count * bits, 32)
 
 
-def _across(words: PlainTensor, rows: slice, bits: int) -> Bytes:
+def _across(words: PlainTensor, rows: Rows, bits: int) -> Bytes:
     """Unpacks words that each hold part of a row, from the low bits up."""
-    stored = words[rows].read().view(np.uint8)
+    stored = words.rows(rows).view(np.uint8)
     return stored if bits == 8 else _nibbles(stored)
 
 
@@ -181,9 +201,9 @@ def _nibbles(stored: Bytes) -> Bytes:
     return np.asarray((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
 
 
-def _down(words: PlainTensor, rows: slice, places: Sequence[int], add: int = 0) -> Bytes:
+def _down(words: PlainTensor, rows: Rows, places: Sequence[int], add: int = 0) -> Bytes:
     """Unpacks words that each hold part of a column. `rows` starts where a word does."""
-    bits = 32 // len(places)
+    rows, bits = _run(rows), 32 // len(places)
     stored = words[rows.start // len(places) : _words(rows.stop, bits)].read() + np.uint32(add)
     shifts = bits * np.array(places, np.uint32)[:, None]
     levels: Bytes = (stored[:, None] >> shifts).astype(np.uint8)
@@ -193,8 +213,8 @@ def _down(words: PlainTensor, rows: slice, places: Sequence[int], add: int = 0) 
 _FORMATS: dict[str, Callable[[StoredParts], QuantisedTensor | None]] = {
     "awq": _awq,
     "gptq": _gptq,
-    "fp8": _fp8,
+    "fp8": _floats,
     "compressed-tensors": _compressed_tensors,
     "mxfp4": _mxfp4,
-    "modelopt": _modelopt,
+    "modelopt": _floats,
 }

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +15,12 @@ from tokenmill.weights.names import module_of
 from tokenmill.weights.quantised.config import Block, Scheme
 from tokenmill.weights.quantised.tensor import QuantisedTensor, Reader
 from tokenmill.weights.safetensors import PlainTensor
-from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH
+from tokenmill.weights.tables import Rows
+from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, to_floats
 
 # The kernels round activations by a coding's groups, so a longer one would cost accuracy.
 _GROUP, _LEAST_GROUP, _LONGEST_SPAN = 32, 16, 256
+EXPONENTS = "U8", "F8_E8M0"  # A scale of these types is a bare exponent.
 
 
 @dataclass(frozen=True)
@@ -27,17 +30,22 @@ class Grid:
     tensor: PlainTensor
     block: Block
 
-    def read(self, rows: slice) -> Floats:
+    def read(self, rows: Rows) -> Floats:
         """[rows, groups]"""
-        own = np.arange(rows.start, rows.stop) // self.block[0]
-        some = self.tensor[own[0] : own[-1] + 1]
-        if some.dtype == "I8":
-            values = some.read().view(np.int8).astype(np.float32)
-        elif some.dtype in ("U8", "F8_E8M0"):  # A bare exponent.
-            values = (some.read().astype(np.uint32) << 23).view(np.float32)
+        dtype, height = self.tensor.dtype, self.block[0]
+        if isinstance(rows, slice):
+            own = np.arange(rows.start, rows.stop) // height
+            bits, places = self.tensor.rows(slice(own[0], own[-1] + 1)), own - own[0]
         else:
-            values = some.floats().reshape(some.shape)
-        return np.asarray(values[own - own[0]])
+            distinct, places = np.unique(rows // height, return_inverse=True)
+            bits = self.tensor.rows(distinct)
+        if dtype == "I8":
+            values = bits.view(np.int8).astype(np.float32)
+        elif dtype in EXPONENTS:
+            values = (bits.astype(np.uint32) << 23).view(np.float32)
+        else:
+            values = to_floats(bits.view(np.uint8), dtype)
+        return np.asarray(values[places])
 
 
 class StoredParts:
@@ -48,7 +56,7 @@ class StoredParts:
     ) -> None:
         self._stored, self.name, self._module = stored, name, module_of(name)
         self.outputs, self.inputs = shape
-        self.scheme = scheme
+        self.scheme, self._files = scheme, set[Path]()
 
     def dtype(self, part: str) -> str | None:
         tensor = self._stored.get(f"{self._module}.{part}")
@@ -65,6 +73,7 @@ class StoredParts:
             raise SetupError(f"{name} is stored as {tensor.dtype}, not {known}; {MISMATCH}")
         if tensor.shape not in shapes:
             raise SetupError(f"{name} has the shape {tensor.shape}, not {shapes[0]}; {MISMATCH}")
+        self._files.add(tensor.file)
         return tensor
 
     def grid(
@@ -102,5 +111,5 @@ class StoredParts:
         return replace(kind, group=group, span=span, dtype=dtype, ordered=ordered)
 
     def matrix(self, read: Reader, coding: Coding, scales: PlainTensor) -> QuantisedTensor:
-        shape = self.outputs, self.inputs
-        return QuantisedTensor(self.name, shape, coding, scales.file, self.scheme, read)
+        shape, files = (self.outputs, self.inputs), frozenset(self._files)
+        return QuantisedTensor(self.name, shape, coding, scales.file, files, self.scheme, read)

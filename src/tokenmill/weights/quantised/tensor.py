@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import E4M3, Bytes, Codes, Coding, Floats
 from tokenmill.weights.quantised.config import Scheme
+from tokenmill.weights.tables import Indices, Rows
 from tokenmill.weights.tensor import MISMATCH
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
@@ -31,7 +32,7 @@ class Levels(NamedTuple):
         return values * self.scales.take(self.groups, 1)
 
 
-Reader = Callable[[slice], Levels | Codes]
+Reader = Callable[[Rows], Levels | Codes]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class QuantisedTensor:
     shape: tuple[int, ...]
     form: Coding  # Its `group` is 0 if the kernels have none for it.
     file: Path
+    files: frozenset[Path]  # Of all its parts.
     scheme: Scheme
     read: Reader
     dtype = "F32"
@@ -57,12 +59,8 @@ class QuantisedTensor:
     def floats(self) -> Floats:
         return np.concatenate([rows.floats(self.form).ravel() for _, rows in self._stored()])
 
-    def gather(self, indices: NDArray[np.int64]) -> Floats:
-        rows = []
-        for first, place in (divmod(index, _ROWS_IN_A_WORD) for index in indices.tolist()):
-            some = slice(first * _ROWS_IN_A_WORD, min((first + 1) * _ROWS_IN_A_WORD, self.shape[0]))
-            rows.append(self.read(some).floats(self.form)[place])
-        return np.stack(rows)
+    def gather(self, indices: Indices) -> Floats:
+        return self.read(indices).floats(self.form)
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         for first, rows in self._stored():

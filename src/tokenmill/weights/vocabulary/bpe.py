@@ -26,6 +26,7 @@ _WITH_SUFFIX = "|".join(f"{word}(?i:{_SUFFIX})?" for word in _BY_CASE.split("|")
 _MARKED = r"\p{L}\p{M}"
 
 GPT2 = _SUFFIX + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+KIMI = _words(r"\p{Han}+|" + _WITH_SUFFIX.replace(r"\p{M}]", r"\p{M}&&\P{Han}]"), r"\p{N}{1,3}")
 LLAMA3 = _words(_ANY_CASE, r"\p{N}{1,3}")
 O200K = _words(_WITH_SUFFIX, r"\p{N}{1,3}", r"\r\n/")
 QWEN2 = _words(_ANY_CASE, r"\p{N}")

@@ -104,13 +104,14 @@ def _tekken(file: Path, settings: TokenizerSettings) -> Tokenizer:
 
 
 def _model_file(file: Path, settings: TokenizerSettings) -> Tokenizer:
-    """SentencePiece's format or, as in Llama 3, tiktoken's lines of base64 and rank."""
+    """SentencePiece's format or, as in Llama 3 and Kimi, tiktoken's lines of base64 and rank."""
     if not re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", data := file.read_bytes()):
         from tokenmill.weights.vocabulary.sentencepiece import read_sentencepiece
 
         return read_sentencepiece(data, settings)
     lines = sorted(map(bytes.split, data.strip().splitlines()), key=lambda line: int(line[1]))
-    tokenizer = bpe.from_ranks([base64.b64decode(token) for token, _ in lines], bpe.LLAMA3)
+    pattern = bpe.KIMI if settings.kind == "TikToken" else bpe.LLAMA3
+    tokenizer = bpe.from_ranks([base64.b64decode(token) for token, _ in lines], pattern)
     listed = settings.listed_tokens()
     if (last := max(listed, default=0)) > 1 << 24:
         raise ValueError(f"an added token has the id {last:,}")

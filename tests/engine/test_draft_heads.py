@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from conftest import INSTRUCTION_SETS
+from safetensors.torch import load_file
 from support import edit_json, ids, run, save_tiny
 from support.adapters import save_adapter
 from support.draft_heads import (
@@ -19,6 +20,7 @@ from support.draft_heads import (
     save_mtp,
 )
 from support.families import CASES
+from support.packers import as_modelopt
 from support.published import edit_weights
 from support.same_bits import bits
 from support.speculation import core, each_feature
@@ -322,6 +324,18 @@ def test_auto_takes_an_mtp_layer_that_is_there_and_whole(with_mtp, family, tmp_p
     for case in "deepseek_v3", "llama":
         with pytest.raises(SetupError, match="has no MTP layer"):
             LLM(family(case), speculative="mtp")
+
+
+def test_an_mtp_layer_in_nvfp4_and_fp8_drafts(tmp_path):
+    case = CASES["qwen3_5"] | {"hidden_size": 96, "intermediate_size": 128, "head_dim": 32}
+    as_modelopt(folder := save_mtp(tmp_path / "mtp", save_tiny(tmp_path / "plain", **case), case))
+    assert any(
+        name.startswith("mtp.") and "scale" in name
+        for name in load_file(folder / "model.safetensors")
+    )
+    drafted, plain = (run(LLM(folder, speculative=x), PROMPT, **NOISY) for x in ("mtp", "off"))
+    assert drafted.outputs == plain.outputs
+    assert drafted.metrics.accepted_tokens > 4
 
 
 def test_auto_takes_an_assistant_only_once_it_is_downloaded(family, online, tmp_path, caplog):

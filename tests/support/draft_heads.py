@@ -133,7 +133,8 @@ def mtp_reference(folder, dtype):
     decoder, kind = target.get_decoder(), target.config.model_type
     has_parts_only = kind in ("deepseek_v4", "glm5_next", "nemotron_h")
     step = _mtp_from_parts(folder, target) if has_parts_only else _mtp_model(folder, target)
-    reader = getattr(decoder, "hyper_connection_mixer", getattr(decoder, "hc_head", target.lm_head))
+    mixer = "hc_head" if kind == "deepseek_v4" else "hyper_connection_mixer"
+    reader = getattr(decoder, mixer, target.lm_head)
 
     def reference(tokens, drafted):
         [states], _ = _inputs_of([reader], lambda: target(torch.tensor([tokens[:-1]])))
@@ -152,6 +153,8 @@ def _mtp_model(folder, target):
     layers = decoder.layers  # It takes the last one's classes, so that must have attention.
     decoder.layers = torch.nn.ModuleList(one for one in layers if hasattr(one, "self_attn"))
     model, decoder.layers = MtpModel.from_pretrained(target), layers
+    if config.model_type == "glm_moe_dsa":  # Its layer also gives the indexer's choice.
+        model.layers[0].mtp_block.register_forward_hook(lambda _, inputs, results: results[0])
     reader = getattr(model.layers[0], "hyper_connection_mixer", target.lm_head)
 
     def step(tokens, states):

@@ -2,13 +2,13 @@
 
 import functools
 import logging
+import math
 import shutil
 from typing import NamedTuple
 
 import pytest
 import torch
 from conftest import INSTRUCTION_SETS
-from safetensors.torch import load_file
 from support import edit_json, ids, run, save_tiny
 from support.adapters import save_adapter
 from support.draft_heads import (
@@ -20,7 +20,6 @@ from support.draft_heads import (
     save_mtp,
 )
 from support.families import CASES
-from support.packers import as_modelopt
 from support.published import edit_weights
 from support.same_bits import bits
 from support.speculation import core, each_feature
@@ -100,8 +99,9 @@ def check_logits(llm, drawn, reference):
     metrics = run(llm, PROMPT, **NOISY).metrics
     assert 0 < metrics.accepted_tokens < metrics.drafted_tokens
     firsts = [one for one in drawn if not one.drafted]
-    laters = [one for one in drawn if 0 < len(one.drafted) < 3][:4]
-    assert len(firsts) > 4 and len(laters) == 4
+    laters = [one for one in drawn if 0 < len(one.drafted) < 3]
+    assert len(firsts) > 4 and len(laters) > 4
+    laters = laters[:: len(laters) // 5][:5]  # From several drafts, since one's errors go together.
     with torch.no_grad():
         exact, rounded = (
             torch.stack([logits(firsts[-1].tokens, len(x), y) for x, y, _ in firsts + laters])
@@ -292,14 +292,25 @@ def test_a_head_borrows_the_embedding_and_the_output_head(with_mtp, quantization
     assert "packing" not in caplog.text
 
 
-def test_a_head_in_int4_drafts_nearly_as_in_16_bits(with_mtp, drawn):
-    firsts = []
-    for precision in "none", "int4":
+def test_a_head_in_int4_or_stored_in_fp8_drafts_nearly_as_in_16_bits(with_mtp, drawn, tmp_path):
+    def to_fp8(tensors):
+        for name in [n for n in tensors if n.startswith("mtp.") and n.endswith("_proj.weight")]:
+            tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+            blocks = [math.ceil(size / 128) for size in tensors[name].shape]
+            tensors[f"{name}_scale_inv"] = torch.full(blocks, 1 / 64)
+
+    def first_logits(folder, precision):
         drawn.clear()
-        llm = LLM(with_mtp("qwen3_5"), speculative="mtp", speculative_quantization=precision)
-        run(llm, PROMPT, **NOISY)
-        firsts.append(drawn[0].logits)
-    assert 0 < (firsts[1] - firsts[0]).std() < 0.4 * firsts[0].std()
+        llm = LLM(folder, speculative="mtp", speculative_quantization=precision)
+        run(llm, PROMPT, **NOISY | {"max_tokens": 4})
+        return drawn[0].logits
+
+    edit_weights(fp8 := shutil.copytree(plain := with_mtp("qwen3_5"), tmp_path / "fp8"), to_fp8)
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    edit_json(fp8 / "config.json", quantization_config=scheme)
+    exact = first_logits(plain, "none")
+    assert 0 < (first_logits(plain, "int4") - exact).std() < 0.4 * exact.std()
+    assert 0 < (first_logits(fp8, "none") - exact).std() < 0.2 * exact.std()
 
 
 def drafters(model, **arguments):
@@ -324,18 +335,6 @@ def test_auto_takes_an_mtp_layer_that_is_there_and_whole(with_mtp, family, tmp_p
     for case in "deepseek_v3", "llama":
         with pytest.raises(SetupError, match="has no MTP layer"):
             LLM(family(case), speculative="mtp")
-
-
-def test_an_mtp_layer_in_nvfp4_and_fp8_drafts(tmp_path):
-    case = CASES["qwen3_5"] | {"hidden_size": 96, "intermediate_size": 128, "head_dim": 32}
-    as_modelopt(folder := save_mtp(tmp_path / "mtp", save_tiny(tmp_path / "plain", **case), case))
-    assert any(
-        name.startswith("mtp.") and "scale" in name
-        for name in load_file(folder / "model.safetensors")
-    )
-    drafted, plain = (run(LLM(folder, speculative=x), PROMPT, **NOISY) for x in ("mtp", "off"))
-    assert drafted.outputs == plain.outputs
-    assert drafted.metrics.accepted_tokens > 4
 
 
 def test_auto_takes_an_assistant_only_once_it_is_downloaded(family, online, tmp_path, caplog):

@@ -80,16 +80,17 @@ def measure_head(options: Options) -> HeadCost:
     options = replace(options, kv_cache_tokens=_CACHE_TOKENS, max_num_batched_tokens=_PROMPT)
     plan = GeneratorPlan(options, source := find_model(options))
     plan.fit()
-    graph, context, tokenizer = plan.graph, min(plan.context, _CACHE_TOKENS), Tokenizer(None)
-    model = choose_draft_model(options, Target(source, graph, plan.place, context), tokenizer)
+    graph, context = plan.graph, min(plan.context, _CACHE_TOKENS)
+    model = choose_draft_model(options, Target(source, graph, plan.place, context), Tokenizer(None))
     if not (model and model.head):
         raise SetupError("--workload draft-head needs a draft head; name one with --speculative")
     place = share_memory(options, plan.place, graph, plan.codings, model)
     assert place
     tensors, size = plan.tensors(), graph.vocab_size
-    if source.has_tokenizer():  # As a server calibrates, since they share the weights on disk.
-        tokenizer = Tokenizer(source)
-    backend = place.open(tensors, context, size, calibration_tokens(tokenizer, size))
+    # Real weights are calibrated as a server's are, since the two share them on disk.
+    is_random = options.load_format == "dummy"
+    calibration = [] if is_random else calibration_tokens(Tokenizer(source), size)
+    backend = place.open(tensors, context, size, calibration)
     own = draft_tensors(options, model, graph, tensors)
     head = open_backend(model, backend, place.blocks, own, size, [])
     head_cache = (model.place if model.has_own_cache else place).cache.manager(place.blocks)

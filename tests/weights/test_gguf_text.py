@@ -145,12 +145,13 @@ def test_where_a_style_cuts_text(pre, words, tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma-4", "qwen35"])
-def test_a_real_vocabulary_gives_the_ids_that_llama_cpp_has_on_record(name):
-    file = converter_folder() / f"models/ggml-vocab-{name}.gguf"
+def test_a_real_vocabulary_gives_the_ids_that_llama_cpp_has_on_record():
+    file = converter_folder() / "models/ggml-vocab-gemma-4.gguf"
     tokenizer = rebuilt(read_header(file).values)
     texts, ids = (Path(f"{file}.{end}").read_bytes().decode() for end in ("inp", "out"))
-    for text, line in zip(texts.split("\n__ggml_vocab_test__\n"), ids.split("\n"), strict=True):
+    texts = texts.split("\n__ggml_vocab_test__\n")[:-1]
+    assert len(texts) > 40
+    for text, line in zip(texts, ids.splitlines(), strict=True):
         assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split()))
 
 

@@ -123,7 +123,9 @@ def save_gguf(
         if weights.dtype == np.int32:
             writer.add_tensor(name, weights)
             continue
-        plain = weights.ndim == 1 or re.search(r"exps\.bias|conv(1d|\.conv)|gate_inp|_[ad]$|_norm", name)
+        plain = weights.ndim == 1 or re.search(
+            r"exps\.bias|conv(1d|\.conv)|gate_inp|_[ad]$|_norm", name
+        )
         type = Type["F32" if plain else types(origin) if callable(types) else types]
         try:
             stored = gguf.quantize(np.ascontiguousarray(weights), type)

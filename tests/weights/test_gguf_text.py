@@ -149,7 +149,7 @@ def test_a_real_vocabulary_gives_the_ids_that_llama_cpp_has_on_record():
     file = converter_folder() / "models/ggml-vocab-gemma-4.gguf"
     tokenizer = rebuilt(read_header(file).values)
     texts, ids = (Path(f"{file}.{end}").read_bytes().decode() for end in ("inp", "out"))
-    texts = texts.split("\n__ggml_vocab_test__\n")[:-1]
+    texts = texts.split("\n__ggml_vocab_test__\n")
     assert len(texts) > 40
     for text, line in zip(texts, ids.splitlines(), strict=True):
         assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split()))

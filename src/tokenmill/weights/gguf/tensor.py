@@ -177,6 +177,10 @@ class Concatenated:
     def file(self) -> Path:
         return self.parts[0].file
 
+    @property
+    def files(self) -> frozenset[Path]:
+        return frozenset(part.file for part in self.parts)
+
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         for start, part in self._placed():
             for first, rows in part.slices():

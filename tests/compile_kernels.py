@@ -17,17 +17,22 @@ from triton.runtime.jit import JITFunction
 
 from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.backends.cache_groups import CacheLayout
+from tokenmill.backends.entries import Entries, EntryAttention, Indexer, Pooling
 from tokenmill.backends.interface import Batch, SampleRequest, Span
-from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts
+from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts, Recurrence
 from tokenmill.backends.torch import backend, kernels
+from tokenmill.backends.torch.caches import Stored
 from tokenmill.backends.torch.kernels import launch
 from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
     ConvolutionWeights,
+    EntryAttentionWeights,
     ExpertsWeights,
+    IndexerWeights,
     NormWeight,
+    PoolingWeights,
     RecurrenceWeights,
     Weight,
 )
@@ -48,6 +53,10 @@ MODELS = {
     "cohere, QK norms, biases": {},
     "lfm2, biases, longer taps": {},
     "olmo2": {},
+    "qwen4_moe, n-grams": {},
+    "gemma4, shared KV": {},
+    "deepseek_v4": {"quantization": "int4"},
+    "glm5_next": {},
 }
 
 
@@ -97,9 +106,9 @@ def step_of(rows, *ops):
     groups = CacheLayout({op: op.cache for op in ops}, {}).groups
     writer, batch = (
         StepWriter(ops, groups, 1, torch.device("cpu")),
-        Batch([0], [Span(0, 1, [0], [{0: 0}])], []),
+        Batch([0], [Span(0, 1, [0], [{0: 0}] * len(groups))], []),
     )
-    return writer.write(batch, rows, [1, 1], torch.empty(0))
+    return writer.write(batch, rows, [1] * len(groups), torch.empty(0))
 
 
 def sizes():
@@ -122,10 +131,16 @@ def sizes():
     for function, extra in (
         ({"activation": "gelu"}, None),
         ({"activation": "gelu_tanh"}, None),
+        ({"activation": "relu2"}, None),
+        ({"gate": "limited_swiglu", "cap": 10.0}, None),
         ({"gate": "geglu"}, change),
         ({"scale": 0.5, "cap": 30.0}, None),
     ):
         kernels.matmul(empty(128, 64), Weight(empty(28672, 64), **function), torch.bfloat16, extra)
+
+    for rows, bits in (1, 16), (128, 8):
+        weight = replace(some_weight(128 * 512, 128, bits, biased=False), groups=128)
+        kernels.matmul(empty(rows, 128 * 128), weight, torch.bfloat16)
 
     gain = floats(384)
     kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain))
@@ -136,6 +151,7 @@ def sizes():
         (Attention(32, 8, 128, None), 128),
         (Attention(32, 8, 256, None, window=128, cap=50.0, sinks="sinks"), 64),
         (Attention(32, 8, 32, None, causal=False), 32),
+        (Attention(32, 8, 512, None, window=8192, chunked=True), 128),
     ):
         sinks = floats(32) if shape.sinks else None
         layer, dim = AttentionWeights(shape, floats(1, turned), norm, norm, sinks), shape.head_dim
@@ -148,6 +164,7 @@ def sizes():
     for rows, count, weighting, bits, gate in (
         (1, 128, "all", 16, "swiglu"),
         (1, 128, "all", 4, "swiglu"),
+        (1, 256, "given", 16, "swiglu"),
         (512, 32, "chosen", 8, "clamped_swiglu"),
         (8192, 1, "sigmoid", 16, "swiglu"),
     ):
@@ -155,17 +172,51 @@ def sizes():
         shape = Experts((None,) * count, min(count, 4), weighting)
         layer = ExpertsWeights(shape, replace(weights[0], gate=gate), weights[1])
         routes = empty(rows, 4, dtype=torch.int32) if count > 1 else None
-        kernels.experts(empty(rows, 512), floats(rows, count), layer, step_of(rows), routes)
+        scores = floats(rows, count)
+        given = scores if weighting == "given" else None
+        kernels.experts(empty(rows, 512), scores, layer, step_of(rows), routes, given)
 
-    convolution, rule = Convolution("", 8192, 4), DeltaRule("", 16, 32, 128, 128)
-    layer, step = ConvolutionWeights(convolution, floats(4, 8192)), step_of(1, rule)
+    convolution, rule = Convolution("", 8192, 4), DeltaRule(16, 32, 128, 128, name="")
+    layer, step = ConvolutionWeights(convolution, floats(4, 8192), floats(8192)), step_of(1, rule)
     kernels.convolution(layer, floats(1, 16, 8192), step, empty(1, 8192))
     parts = {"query": floats(1, 2048), "key": floats(1, 2048), "value": floats(1, 4096)}
     parts |= {"beta": empty(1, 32), "decay": empty(1, 32)}
-    kernels.delta_rule(
+    kernels.recurrence(
         RecurrenceWeights(rule, floats(32), floats(32)), floats(1, 1 << 20), step, **parts
     )
+    for op, beta in (Recurrence(8, 32, 256, 64), None), (Recurrence(16, 16, 128, 128, True), True):
+        parts |= {"beta": beta and floats(1, 32), "decay": floats(1, 2048)}
+        given = {name: part for name, part in parts.items() if part is not None}
+        kernels.recurrence(RecurrenceWeights(op), floats(1, 1 << 20), step, **given)
+    entry_sizes()
     gpu_probe._read[(1,)](empty(gpu_probe._CHUNK), floats(1), gpu_probe._CHUNK)
+
+
+def entry_sizes():
+    def stored(width, every=1, window=None, run=0):
+        return Stored(Entries(width, every, window), empty(1, 16, width), run)
+
+    # DeepSeek V3.2's, V4's and Qwen4's.
+    for op, sources in (
+        (EntryAttention(128, 1, 576, 512, 0, 0.1), [stored(576, run=1)]),
+        (
+            EntryAttention(64, 1, 512, 512, 0, 0.1, "sinks"),
+            [stored(512, window=128), stored(512, 4, run=1)],
+        ),
+        (EntryAttention(24, 2, 256, 256, 512, 0.1), [stored(1024, run=4)]),
+    ):
+        step = step_of(1, *(one.entries for one in sources))
+        layer = EntryAttentionWeights(op, floats(op.heads) if op.sinks else None)
+        kernels.store(*sources[-1][:2], step, floats(1, sources[-1].entries.width))
+        kernels.attend_entries(
+            layer, sources, step, empty(1, op.heads * op.key_dim), floats(1, 512)
+        )
+    for op, weights in (Indexer(64, 128, 2048), floats(1, 64)), (Indexer(4, 256, 512), None):
+        keys, query = stored(op.head_dim), empty(1, op.heads * op.head_dim)
+        kernels.choose(IndexerWeights(op, 1 << 20), keys, step_of(1, keys.entries), query, weights)
+    gated = stored(2048, window=8)
+    layer = PoolingWeights(Pooling(512, 4, "bias", overlaps=True), floats(4, 1024))
+    kernels.pool(layer, gated, step_of(1, gated.entries))
 
 
 def models():

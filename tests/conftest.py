@@ -56,6 +56,7 @@ def pytest_ignore_collect(collection_path, config):
         "architectures",
         "beams",
         "devices",
+        "entry_kernels",
         "families",
         "grammars",
         "images",

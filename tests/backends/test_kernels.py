@@ -17,7 +17,7 @@ from support.poolers import save_encoder
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cache_groups import CacheLayout
 from tokenmill.backends.interface import BLOCK_SIZE, Batch, Draw, SampleRequest, Span
-from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts
+from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts, Recurrence
 from tokenmill.backends.torch import backend, reference
 from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.step import StepWriter
@@ -67,8 +67,9 @@ def test_matmul(device, randn, rows, gated, bits):
 @pytest.mark.parametrize(
     "function",
     [
-        *({"activation": name} for name in ("gelu", "gelu_tanh")),
+        *({"activation": name} for name in ("gelu", "gelu_tanh", "relu2")),
         *({"gate": name} for name in ("swiglu", "geglu", "clamped_swiglu")),
+        {"gate": "limited_swiglu", "cap": 2},
         {"scale": 0.6, "cap": 3.0},
     ],
     ids=str,
@@ -79,6 +80,17 @@ def test_matmul_with_a_change_and_a_function(device, randn, function):
     change = 4 * randn(19, 102).float().contiguous()  # Past where a gate clamps.
     got, want = kernels.matmul(*arguments, change), reference.matmul(*arguments, change)
     assert torch.allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "bits"), [(1, 16), (70, 8)])
+def test_a_grouped_matmul(device, randn, rows, bits):
+    """Tiles are wider and deeper than a group."""
+    x, weight = randn(rows, 3 * 80), some_weight(randn, 3 * 48, 80, bits, False, biased=False)
+    arguments = x, replace(weight, groups=3), x.dtype
+    matrices = reference.decoded(weight)[:, :80].float().view(3, 48, 80)
+    want = torch.einsum("rgi,goi->rgo", x.float().view(rows, 3, 80), matrices).flatten(1)
+    assert_close(kernels.matmul(*arguments), want, device)
+    assert_close(reference.matmul(*arguments), want, device)
 
 
 def test_matmul_by_slot(device, randn):
@@ -215,6 +227,7 @@ def test_attend(device, randn, shape):
     [
         {"window": 37, "scale": 0.3, "cap": 2.0, "turned": 0.25, "norms": True},
         {"window": 300, "sinks": "sinks", "gated": True, "turned": 0.75},
+        {"window": 290, "chunked": True},
     ],
     ids="-".join,
 )
@@ -227,6 +240,21 @@ def test_attention_with_every_setting(device, randn, settings):
     layer.check_attend(device, step, layer.check_rotate_and_store(device, step, *parts), gate)
 
 
+def test_heads_of_512(device, randn):
+    layer = Layer(randn, 6, 1, 512)
+    step = layer.step([Span(300, 1, list(range(19))), Span(10, 7, [20, 21])])
+    *parts, _ = layer.parts(8)
+    layer.check_attend(device, step, layer.check_rotate_and_store(device, step, *parts))
+
+
+def test_a_chunk_starts_afresh(device, randn):
+    layer = Layer(randn, 1, 1, 16, window=20, chunked=True)
+    step, query = layer.step([Span(38, 4, [5, 6, 7])]), randn(4, 16)
+    for ops in kernels, reference:
+        own_value = layer.cache[7, 0, 1, 40 % BLOCK_SIZE]
+        assert ops.attend(layer.weights, layer.cache, step, query)[2].equal(own_value)
+
+
 def test_attend_in_both_directions(device, randn):
     layer = Layer(randn, 2, 2, 32, causal=False)
     step = layer.step([Span(0, 270, list(range(17))), Span(0, 1, [20]), Span(0, 5, [21])])
@@ -235,7 +263,9 @@ def test_attend_in_both_directions(device, randn):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize("shape", [(32, 8, 128), (32, 8, 64), (15, 5, 64), (8, 4, 256)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(32, 8, 128), (32, 8, 64), (15, 5, 64), (8, 4, 256), (16, 2, 512)], ids=str
+)
 @pytest.mark.parametrize(
     "settings", [{}, {"window": 1000, "cap": 5.0, "sinks": "sinks", "gated": True}], ids="-".join
 )
@@ -288,11 +318,11 @@ def some_experts(randn, count, chosen, weighting, bits, width=72, inner=44):
     return ExpertsWeights(Experts((None,) * count, chosen, weighting), up, down)
 
 
-def mix(ops, x, scores, layer, padding=0):
+def mix(ops, x, scores, layer, padding=0, given=None):
     """The results and routes of the rows that are not padding."""
     rows, routes = len(x) - padding, scores.new_empty(len(x), 2, layer.shape.chosen).int()[:, 1]
     step = plain_step(x.device, [Span(0, rows, [0] * rows)], padding)
-    return ops.experts(x, scores, layer, step, routes)[:rows], routes[:rows]
+    return ops.experts(x, scores, layer, step, routes, given)[:rows], routes[:rows]
 
 
 @pytest.mark.parametrize(
@@ -307,6 +337,20 @@ def test_experts(device, randn, count, chosen, weighting, bits, rows):
     (got, routes), (want, best) = (mix(ops, x, scores, layer) for ops in (kernels, reference))
     assert routes.equal(best)
     assert routes[0].tolist() == list(range(chosen))
+    assert_close(got, want, device)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [{"gate": None, "activation": "relu2"}, {"gate": "limited_swiglu", "cap": 0.5}],
+    ids=str,
+)
+def test_experts_with_given_weights(device, randn, function):
+    layer = some_experts(randn, 5, 2, "given", 16)
+    values = layer.up.values[: None if function["gate"] else 5 * 44]
+    layer = replace(layer, up=replace(layer.up, values=values, **function))
+    arguments, given = (randn(3, 72), randn(3, 5).float(), layer), randn(3, 5).float()
+    (got, _), (want, _) = (mix(ops, *arguments, given=given) for ops in (kernels, reference))
     assert_close(got, want, device)
 
 
@@ -333,21 +377,25 @@ def test_other_rows_change_no_bit_of_a_mixture(device, randn, bits):
 
 
 class StateLayer:
-    """One convolution or delta rule, with the inputs of one sequence."""
+    """One convolution or recurrence, with the inputs of one sequence."""
 
     def __init__(self, randn, op, rows):
         if isinstance(op, Convolution):
             self.name, widths = "convolution", {"x": op.channels}
-            self.weights = ConvolutionWeights(op, randn(op.taps, op.channels).float().contiguous())
+            taps, bias = randn(op.taps, op.channels).float(), randn(1, op.channels)[0].float()
+            self.weights = ConvolutionWeights(op, taps.contiguous(), bias if op.bias else None)
         else:
-            rates, biases = randn(2, op.value_heads).float()
-            self.name, self.weights = (
-                "delta_rule",
-                RecurrenceWeights(op, (rates - 2).exp(), biases * 4),
-            )
-            names = "query", "key", "value", "beta", "decay"
-            widths = dict(zip(names, [*op.widths, op.value_heads, op.value_heads], strict=True))
+            self.name, self.weights = "recurrence", RecurrenceWeights(op)
+            widths = dict(zip(("query", "key", "value"), op.widths, strict=True))
+            widths["decay"] = op.value_heads * (op.key_dim if op.by_channel else 1)
+            if op.by_channel or isinstance(op, DeltaRule):
+                widths["beta"] = op.value_heads
         self.op, self.widths, self.inputs = op, widths, randn(rows, sum(widths.values()))
+        if isinstance(op, DeltaRule):
+            rates, biases = randn(2, op.value_heads).float()
+            self.weights = RecurrenceWeights(op, (rates - 2).exp(), biases * 4)
+        elif isinstance(op, Recurrence):
+            self.inputs *= 0.3  # Or the state would grow without bound.
 
     def cache(self, blocks):
         """Full of NaN, which shows wherever an unwritten part is read."""
@@ -365,7 +413,16 @@ class StateLayer:
         return getattr(ops, self.name)(self.weights, cache, step, **parts)[: len(rows)]
 
 
-@pytest.mark.parametrize("op", [DeltaRule("", 2, 4, 20, 6), Convolution("", 530, 3)], ids=str)
+@pytest.mark.parametrize(
+    "op",
+    [
+        DeltaRule(2, 4, 20, 6, name=""),
+        Recurrence(1, 2, 256, 6),
+        Recurrence(2, 2, 20, 6, by_channel=True),
+        Convolution("", 530, 3),
+    ],
+    ids=str,
+)
 def test_a_layer_with_a_state(device, randn, op):
     layer = StateLayer(randn, op, rows=4)
     ours, theirs, runs = layer.cache(2), layer.cache(2), [(0, 4, {0: 1}), (0, 1, {})]
@@ -374,10 +431,16 @@ def test_a_layer_with_a_state(device, randn, op):
     torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
-@pytest.mark.parametrize("kind", ["delta rule", "convolution"])
+@pytest.mark.parametrize("kind", ["delta rule", "no beta", "by channel", "convolution", "dilated"])
 def test_chunks_and_rejected_drafts_change_no_bit_of_a_state(device, randn, kind):
     sizes = (16, 32, 128, 128) if device == "cuda" else (1, 1, 6, 10)
-    op = Convolution("", 10, 4, silu=True) if kind == "convolution" else DeltaRule("", *sizes)
+    op = {
+        "delta rule": DeltaRule(*sizes, name=""),
+        "no beta": Recurrence(*sizes),
+        "by channel": Recurrence(*sizes, by_channel=True),
+        "convolution": Convolution("", 10, 4, silu=True),
+        "dilated": Convolution("", 10, 4, bias=True, dilation=5),
+    }[kind]
     layer, table = StateLayer(randn, op, rows=19), {0: 2, 1: 0}
     cache = layer.cache(3)
     whole = layer.run(kernels, cache, (0, 19, table))
@@ -428,7 +491,7 @@ def test_a_pick_fails_alone(device, randn):
         pytest.param("gpt_oss", "int4", marks=pytest.mark.slow),
         *(
             pytest.param(case, "none", marks=pytest.mark.slow)
-            for case in ("qwen3_next", "gemma2", "gpt2", "phi4, longrope")
+            for case in ("qwen3_next", "gemma2", "gpt2", "phi4, longrope", "deepseek_v3")
         ),
     ],
 )
@@ -467,6 +530,7 @@ def test_every_kernel_compiles(capability):
     compiled = {line.split()[0] for line in done.stdout.splitlines()}
     assert compiled == {
         "_add_norm",
+        "_attend_entries",
         "_attention",
         "_combine",
         "_convolve",
@@ -474,9 +538,14 @@ def test_every_kernel_compiles(capability):
         "_matmul",
         "_matmul_by_expert",
         "_matmul_by_slot",
+        "_merge",
+        "_pool",
         "_read",
         "_recur",
         "_rotate_and_store",
         "_route",
         "_sample",
+        "_score",
+        "_select",
+        "_store",
     }

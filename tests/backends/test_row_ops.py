@@ -10,7 +10,7 @@ from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import EncoderBatch, Span
 from tokenmill.backends.layers import Experts, Matrix, Norm
 from tokenmill.backends.nodes import RowNode
-from tokenmill.backends.row_ops import Value, join, parameter
+from tokenmill.backends.row_ops import Value, constants, join, parameter
 from tokenmill.backends.torch import backend
 from tokenmill.options import Options
 from tokenmill.startup.placement import EncoderPlacement
@@ -32,11 +32,45 @@ def normalised(x, group):
     return x / np.sqrt(means(x * x, group) + 0.1)
 
 
+def softmax(x, group):
+    return np.exp(x) / (means(np.exp(x), group) * group)
+
+
+def top(x, group, count):
+    order = np.argsort(-x.reshape(len(x), -1, group), kind="stable")
+    return (order.argsort() < count).reshape(x.shape)
+
+
+def balanced(x):
+    squares = x.reshape(len(x), 3, 3)
+    return (squares / (squares.sum(1, keepdims=True) + 0.1)).swapaxes(1, 2).reshape(x.shape)
+
+
 # Ours, and then numpy's.
 EXPRESSIONS = {
     "arithmetic": (
         lambda x: (x.sigmoid() + 2) * x - x.silu() * 0.5,
         lambda x: (sigmoid(x) + 2) * x - x * sigmoid(x) * 0.5,
+    ),
+    "functions": (
+        lambda x: (x.abs() + 1).apply("log") / x.apply("softplus").apply("sqrt") + x.apply("exp"),
+        lambda x: np.log(abs(x) + 1) / np.sqrt(np.logaddexp(x, 0)) + np.exp(x),
+    ),
+    "large angles, and a floor of a quotient": (
+        lambda x: (x * 2**18).apply("cos") - x.apply("sin") + (x * 32 / 7).apply("floor"),
+        lambda x: np.cos(x * 2**18) - np.sin(x) + np.floor(x * 32 / 7),
+    ),
+    "a router, with ties": (
+        lambda x: (x * 30).softmax(37) + x.at_least(2.5).top(37, 5),
+        lambda x: softmax(x * 30, 37) + top(np.maximum(x, 2.5), 37, 5),
+    ),
+    "Sinkhorn's": (
+        lambda x: x.take(range(9)).sigmoid().balanced(0.1).balanced(0.1).balanced(0.1),
+        lambda x: balanced(balanced(balanced(sigmoid(x[:, :9])))),
+    ),
+    "constants and an offset": (
+        lambda x: x * constants(range(30)).spread(37) + parameter("weight", 37, offset=1).tile(30),
+        lambda x: x * np.arange(30).repeat(37) + np.tile(WEIGHT["weight"].floats() + 1, 30),
     ),
     "a layer norm of each head": (
         lambda x: (x - x.mean(37)).normalised(37, 0.1) * parameter("weight", 37).tile(30),

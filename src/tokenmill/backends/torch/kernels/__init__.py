@@ -2,7 +2,10 @@
 
 from tokenmill.backends.torch.kernels.attention import attend
 from tokenmill.backends.torch.kernels.convolution import convolution
+from tokenmill.backends.torch.kernels.entries import pool, store
+from tokenmill.backends.torch.kernels.entry_attention import attend_entries
 from tokenmill.backends.torch.kernels.experts import experts
+from tokenmill.backends.torch.kernels.indexer import choose
 from tokenmill.backends.torch.kernels.low_rank import matmul_by_slot
 from tokenmill.backends.torch.kernels.matmul import matmul
 from tokenmill.backends.torch.kernels.norm import add_norm
@@ -14,12 +17,16 @@ from tokenmill.backends.torch.kernels.sampler import sample
 __all__ = [
     "add_norm",
     "attend",
+    "attend_entries",
+    "choose",
     "convolution",
     "experts",
     "matmul",
     "matmul_by_slot",
+    "pool",
     "recurrence",
     "rotate_and_store",
     "row_pass",
     "sample",
+    "store",
 ]

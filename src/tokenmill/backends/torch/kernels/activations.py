@@ -16,20 +16,40 @@ def capped(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
-    """An `Activation`, or a `Gate` of columns that take turns with its `up`, or None."""
-    if FUNCTION == "gelu":
+def softplus(x: tl.tensor) -> tl.tensor:
+    """Where 1 + t would round much of t away, the logarithm is its series."""
+    t = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(t < 2.0**-8, t - 0.5 * t * t, tl.log(1 + t))
+
+
+@triton.jit
+def activate(x: tl.tensor, FUNCTION: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
+    """An `Activation`, or a `Gate` of columns that take turns with its `up`, or only any cap."""
+    if FUNCTION is None:
+        if CAP is not None:
+            x = capped(x, CAP)
+    elif FUNCTION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
     elif FUNCTION == "gelu_tanh":
         x = _gelu_tanh(x)
-    elif FUNCTION is not None:
+    elif FUNCTION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    else:
         gate, up = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
         if FUNCTION == "clamped_swiglu":
-            gate = tl.minimum(gate, 7.0, tl.PropagateNan.ALL)
-            x = gate * tl.sigmoid(1.702 * gate) * (tl.clamp(up, -7.0, 7.0, tl.PropagateNan.ALL) + 1)
+            gate, up = _limited(gate, up, 7.0)
+            x = gate * tl.sigmoid(1.702 * gate) * (up + 1)
         else:
-            x = (silu(gate) if FUNCTION == "swiglu" else _gelu_tanh(gate)) * up
+            if FUNCTION == "limited_swiglu":
+                gate, up = _limited(gate, up, CAP * 1.0)
+            x = (_gelu_tanh(gate) if FUNCTION == "geglu" else silu(gate)) * up
     return x
+
+
+@triton.jit
+def _limited(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+    return gate, tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -16,12 +16,11 @@ from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.activations import capped
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.tasks import SEGMENT, TASK_FIELDS, TILE_ROWS
+from tokenmill.backends.torch.tasks import SEGMENT, TASK_FIELDS, tile_rows
 from tokenmill.backends.torch.weights import AttentionWeights, empty_rows
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _SEGMENT = tl.constexpr(SEGMENT)
-_KEYS = tl.constexpr(64)  # Are read at a time. Like the segment, this is part of the bits.
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 LOWEST = tl.constexpr(-1e30)  # The maximum of no scores. Minus infinity would give NaNs.
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -34,11 +33,11 @@ def attend(
     query: torch.Tensor,
     gate: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    shape, rows = layer.shape, query.shape[0]
+    shape, rows, tile = layer.shape, query.shape[0], tile_rows(layer.shape)
     group, dims = shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.head_dim))
     out = empty_rows(rows, shape.heads * shape.head_dim, query.dtype, query.device)
     # A graph's grid is fixed, so a program takes as many tasks as it must.
-    programs = max(32, min(rows, 128), rows * group // TILE_ROWS + 8)
+    programs = max(32, min(rows, 128), rows * group // tile + 8)
     launch(
         _attention,
         query.device,
@@ -59,11 +58,13 @@ def attend(
         GROUP=group,
         HEAD_DIM=shape.head_dim,
         DIMS=dims,
-        ROWS=TILE_ROWS,
+        ROWS=tile,
+        KEYS=64 if dims <= 256 else 32,  # Are read at a time. This is part of the bits.
         CAUSAL=shape.causal,
         WINDOW=shape.window,
+        CHUNKED=shape.chunked,
         CAP=shape.cap,
-        num_warps=TILE_ROWS // 16,  # One warp sums a whole row.
+        num_warps=4 if dims <= 256 else 8,
         num_stages=3 if dims <= 128 else 1,
     )
     return out
@@ -88,8 +89,10 @@ def _attention(
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     CAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -112,9 +115,9 @@ def _attention(
         top, total, output = nothing(ROWS, DIMS)
         for segment in range(start // _SEGMENT * _SEGMENT, end, _SEGMENT):
             t, s, o = nothing(ROWS, DIMS)
-            oldest = tl.maximum(segment, start // _KEYS * _KEYS)
-            for first in range(oldest, tl.minimum(segment + _SEGMENT, end), _KEYS):
-                at = first + tl.arange(0, _KEYS)
+            oldest = tl.maximum(segment, start // KEYS * KEYS)
+            for first in range(oldest, tl.minimum(segment + _SEGMENT, end), KEYS):
+                at = first + tl.arange(0, KEYS)
                 held = at < end if WINDOW is None else (start <= at) & (at < end)
                 blocks = tl.load(table + at // _BLOCK, held, 0).to(tl.int64)
                 slots = blocks * (KV_HEADS * 2 * _BLOCK) + at % _BLOCK
@@ -125,7 +128,9 @@ def _attention(
                     scores = capped(scores, CAP / scale)
                 seen = at[None, :] <= last_seen
                 if WINDOW is not None:
-                    seen &= at[None, :] > last_seen - WINDOW
+                    seen &= at[None, :] >= last_seen - (
+                        last_seen % WINDOW if CHUNKED else WINDOW - 1
+                    )
                 scores = tl.where(seen, scores, float("-inf"))
                 values = tl.load(keys + _BLOCK * HEAD_DIM, cached, 0.0)
                 t, s, o = absorb(t, s, o, scores, scale * LOG2_E, values)
@@ -146,10 +151,10 @@ def _attention(
             tl.debug_barrier()
             counter = arrivals + partial * KV_HEADS + kv_head
             last = position // _SEGMENT - first_segment
-            if tl.atomic_add(counter, 1) == last:
+            if tl.atomic_add(counter, 1) == last:  # The last program to finish folds them all.
                 tl.store(counter, 0)
                 first_head = partial * KV_HEADS * GROUP + kv_head * GROUP
-                _gather(
+                fold_partials(
                     partials + first_head * (HEAD_DIM + 4),
                     last + 1,
                     None if sinks is None else sinks + kv_head * GROUP,
@@ -165,7 +170,7 @@ def _attention(
 
 
 @triton.jit
-def _gather(
+def fold_partials(
     partials: tl.tensor,
     segments: tl.tensor,
     sinks: tl.tensor,
@@ -176,7 +181,7 @@ def _gather(
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """The last program to finish a row's segments folds them all."""
+    """Folds all of a row's segments, for the heads of one KV head, and writes their results."""
     HEADS: tl.constexpr = triton.next_power_of_2(GROUP)
     heads, dims = tl.arange(0, HEADS), tl.arange(0, DIMS)[None, :]
     top, total, output = nothing(HEADS, DIMS)

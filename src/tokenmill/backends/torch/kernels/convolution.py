@@ -23,8 +23,9 @@ def convolution(
     out = empty_rows(rows, channels, torch.float32, x.device)
     tables = step.positions, step.owners, step.work(op).tasks
     grid, sizes = (rows, triton.cdiv(channels, _LANES.value)), (x.stride(0), out.stride(0))
-    constants = channels, op.taps, op.silu
-    launch(_convolve, x.device, grid, x, layer.taps, *tables, cache, out, *sizes, *constants)
+    constants = channels, op.taps, op.dilation, op.silu
+    inputs = x, layer.taps, layer.bias
+    launch(_convolve, x.device, grid, *inputs, *tables, cache, out, *sizes, *constants)
     return out
 
 
@@ -32,6 +33,7 @@ def convolution(
 def _convolve(
     inputs: tl.tensor,
     taps: tl.tensor,
+    bias: tl.tensor,
     positions: tl.tensor,
     owners: tl.tensor,
     tasks: tl.tensor,
@@ -41,6 +43,7 @@ def _convolve(
     out_stride: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
     SILU: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -55,15 +58,17 @@ def _convolve(
     start, table = tl.load(task + 2), tasks + tl.load(task + 3)
     y = tl.zeros((_LANES,), tl.float32)
     for tap in tl.static_range(TAPS):  # The last is the row's own, and leaves its `x` and `block`.
-        at = position + tap + 1 - TAPS
+        at = position + (tap + 1 - TAPS) * DILATION
         block = tl.load(table + at // _BLOCK, at >= 0, 0).to(tl.int64)
         cached = cache + (block * _BLOCK + at % _BLOCK) * CHANNELS + channels
         if at >= start:
-            x = tl.load(inputs + (row + tap + 1 - TAPS) * stride + channels, inside, 0.0)
+            x = tl.load(inputs + (row + at - position) * stride + channels, inside, 0.0)
             x = x.to(tl.float32)
         else:
             x = tl.load(cached, channels < tl.where(at >= 0, CHANNELS, 0), 0.0)
         y += x * tl.load(taps + tap * CHANNELS + channels, inside, 0.0)
+    if bias is not None:
+        y += tl.load(bias + channels, inside, 0.0)
     if SILU:
         y = silu(y)
     tl.store(out + row * out_stride + channels, y, inside)

@@ -16,6 +16,7 @@ from tokenmill.backends.layers import Experts
 from tokenmill.backends.torch.kernels.activations import activate
 from tokenmill.backends.torch.kernels.launch import chip, launch, take_turn
 from tokenmill.backends.torch.kernels.matmul import choose_tile, load_weights
+from tokenmill.backends.torch.kernels.ranking import top_ranks
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import ExpertsWeights, Weight, empty_rows
 from tokenmill.host import ceil_div
@@ -35,13 +36,20 @@ def experts(
     layer: ExpertsWeights,
     step: Step,
     routes: torch.Tensor | None,
+    given: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    routing = route(scores, layer.shape, step, routes)
+    routing = route(scores, layer.shape, step, routes, given)
     inner = _product(x, layer.up, routing)
     return _weighted_sum(_product(inner, layer.down, routing), routing)
 
 
-def route(scores: torch.Tensor, shape: Experts, step: Step, routes: torch.Tensor | None) -> Routing:
+def route(
+    scores: torch.Tensor,
+    shape: Experts,
+    step: Step,
+    routes: torch.Tensor | None,
+    given: torch.Tensor | None = None,
+) -> Routing:
     rows, count = scores.shape
     routing = Routing(
         scores.new_empty(rows, shape.chosen),
@@ -53,10 +61,12 @@ def route(scores: torch.Tensor, shape: Experts, step: Step, routes: torch.Tensor
         scores.device,
         (rows,),
         scores,
+        given,
         step.owners,
         *routing,
         routes,
         scores.stride(0),
+        0 if given is None else given.stride(0),
         0 if routes is None else routes.stride(0),
         EXPERTS=count,
         CHOSEN=shape.chosen,
@@ -104,7 +114,9 @@ def _product(x: torch.Tensor, weight: Weight, routing: Routing) -> torch.Tensor:
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
         BITS=weight.bits,
-        GATE=weight.gate,
+        WIDTH=out.shape[1],
+        FUNCTION=weight.gate or weight.activation,
+        CAP=weight.cap,
         num_warps=tile.warps,
         num_stages=stages,
     )
@@ -131,7 +143,9 @@ def _matmul_by_expert(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
-    GATE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    CAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     take_turn(EARLY)
@@ -157,21 +171,22 @@ def _matmul_by_expert(
         total = tl.dot(a, b.to(a.dtype).T, total)
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
-    result = activate(total, GATE)
+    result = activate(total, FUNCTION, CAP)
     own = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    inside = own < (OUTPUTS if GATE is None else OUTPUTS // 2)
-    tl.store(out + uses * out_stride + own, result, listed & inside)
+    tl.store(out + uses * out_stride + own, result, listed & (own < WIDTH))
 
 
 @triton.jit
 def _route(
     scores: tl.tensor,
+    given: tl.tensor,
     owners: tl.tensor,
     shares: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
     routes: tl.tensor,
     scores_stride: tl.tensor,
+    given_stride: tl.tensor,
     routes_stride: tl.tensor,
     EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
@@ -184,17 +199,14 @@ def _route(
     if tl.load(owners + row) < 0:
         return
     score = tl.load(scores + row * scores_stride + lanes, lanes < EXPERTS, float("-inf"))
-    key = tl.where(score == score, score, float("inf"))
-    ranks = tl.full(lanes.shape, CHOSEN, tl.int32)
-    for rank in range(CHOSEN):
-        free = ranks == CHOSEN
-        best = free & (key == tl.max(tl.where(free, key, float("-inf"))))
-        ranks = tl.where(lanes == tl.min(tl.where(best, lanes, EXPERTS)), rank, ranks)
+    ranks = top_ranks(score, CHOSEN)
     chosen, uses = ranks < CHOSEN, row * CHOSEN + ranks
-    if WEIGHTING == "sigmoid":
+    if WEIGHTING == "given":
+        share = tl.load(given + row * given_stride + lanes, chosen)
+    elif WEIGHTING == "sigmoid":
         share = tl.sigmoid(score)
     else:
-        terms = tl.exp(score - tl.max(key))
+        terms = tl.exp(score - tl.max(tl.where(score == score, score, float("inf"))))
         share = terms / tl.sum(terms if WEIGHTING == "all" else tl.where(chosen, terms, 0.0))
     tl.store(shares + uses, share, chosen)
     places = tl.atomic_add(counts + lanes, 1, chosen, sem="relaxed")

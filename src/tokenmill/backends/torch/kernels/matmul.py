@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tokenmill.backends.torch.kernels.activations import activate, capped
+from tokenmill.backends.torch.kernels.activations import activate
 from tokenmill.backends.torch.kernels.launch import Chip, chip, launch, take_turn
 from tokenmill.backends.torch.weights import GROUP, Weight, empty_rows
 from tokenmill.host import ceil_div
@@ -63,24 +63,26 @@ def choose_tile(rows: int, outputs: int, bits: int, gpu: Chip, *, lean: bool) ->
 def matmul(
     x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
 ) -> torch.Tensor:
-    (rows, inputs), outputs = x.shape, weight.values.shape[0]
+    rows, outputs, groups = len(x), len(weight.values), weight.groups
     lean = dtype.itemsize == 2 and change is None
     tile, stages = choose_tile(rows, outputs, weight.bits, chip(x.device), lean=lean)
     out = empty_rows(rows, outputs >> weight.gated, dtype, x.device)
-    described = TensorDescriptor.from_tensor
     launch(
         _matmul,
         x.device,
-        (ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns),),
-        described(x, [tile.rows, tile.depth]),
-        described(weight.values, [tile.columns, tile.depth >> (weight.bits == 4)]),
+        (ceil_div(rows, tile.rows) * ceil_div(outputs // groups, tile.columns), groups),
+        _described(x, groups, tile.rows, tile.depth),
+        TensorDescriptor.from_tensor(
+            weight.values, [tile.columns, tile.depth >> (weight.bits == 4)]
+        ),
         weight.scales,
         weight.bias,
         change,
-        described(out, [tile.rows, tile.columns >> weight.gated]),
+        _described(out, groups, tile.rows, tile.columns >> weight.gated),
         rows,
         outputs,
-        inputs,
+        x.shape[1] // groups,
+        GROUPED=groups > 1,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
@@ -94,6 +96,13 @@ def matmul(
     return out
 
 
+def _described(x: torch.Tensor, groups: int, *block: int) -> TensorDescriptor:
+    """Groups get an axis of their own, so that a tile ends where its group does."""
+    if groups == 1:
+        return TensorDescriptor.from_tensor(x, list(block))
+    return TensorDescriptor.from_tensor(x.unflatten(1, (groups, -1)).transpose(0, 1), [1, *block])
+
+
 @triton.jit(do_not_specialize=["rows", "outputs", "inputs"])
 def _matmul(
     x: tl.tensor,
@@ -105,6 +114,7 @@ def _matmul(
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    GROUPED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -114,16 +124,20 @@ def _matmul(
     FUNCTION: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    band_tiles = _BAND * tl.cdiv(outputs, COLUMNS)
+    group, share = tl.program_id(1), outputs // tl.num_programs(1)
+    band_tiles = _BAND * tl.cdiv(share, COLUMNS)
     band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
     height = tl.minimum(tl.cdiv(rows, ROWS) - band * _BAND, _BAND)
-    row, column = (band * _BAND + place % height) * ROWS, place // height * COLUMNS
+    row, column = (band * _BAND + place % height) * ROWS, group * share + place // height * COLUMNS
     columns = tl.minimum(column + tl.arange(0, COLUMNS), outputs - 1)
     take_turn(EARLY)
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(inputs, DEPTH)):
-        a = x.load([row, step * DEPTH])
+        if GROUPED:
+            a = x.load([group, row, step * DEPTH]).reshape(ROWS, DEPTH)
+        else:
+            a = x.load([row, step * DEPTH])
         b = load_weights(weights, scales, column, columns, step, outputs, inputs, DEPTH, BITS)
         total = tl.dot(a, b.to(a.dtype).T, total)
     if bias is not None:
@@ -132,8 +146,11 @@ def _matmul(
         own = tl.minimum(row + tl.arange(0, ROWS), rows - 1).to(tl.int64)
         total += tl.load(change + own[:, None] * outputs + columns[None, :])
     total *= SCALE
-    result = activate(total, FUNCTION) if CAP is None else capped(total, CAP)
-    out.store([row, place // height * result.shape[1]], result.to(out.dtype))
+    result = activate(total, FUNCTION, CAP).to(out.dtype)
+    if GROUPED:
+        out.store([group, row, place // height * COLUMNS], result.reshape(1, ROWS, COLUMNS))
+    else:
+        out.store([row, place // height * result.shape[1]], result)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The delta rule. One loop takes every update, whether it is new or replayed from the cache."""
+"""A recurrence. One loop takes every update, whether it is new or replayed from the cache."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.caches import recurrence_views
+from tokenmill.backends.torch.kernels.activations import softplus
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import TASK_FIELDS
@@ -18,21 +19,21 @@ _COLUMNS = tl.constexpr(8)
 _MOST_SPANS = 64  # Run side by side. A graph's grid is fixed, so a program may take several.
 
 
-def delta_rule(
+def recurrence(
     layer: RecurrenceWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
 ) -> torch.Tensor:
     op, work = layer.shape, step.work(layer.shape)
     states, cached = recurrence_views(op, cache)
     rows, heads, dim = len(step.owners), op.value_heads, op.value_dim
     updates, out = cache.new_empty(rows, cached.shape[2]), cache.new_empty(rows, heads * dim)
-    inputs = [parts[name] for name in ("query", "key", "value", "beta", "decay")]
-    sizes = op.key_heads, heads, op.key_dim, dim
+    inputs = [parts.get(name) for name in ("query", "key", "value", "beta", "decay")]
+    sizes = op.key_heads, heads, op.key_dim, dim, op.key_dim if op.by_channel else 1
     launch(
         _update,
         cache.device,
         (rows, 2 * op.key_heads + heads),
         *inputs,
-        *(x.stride(0) for x in inputs),
+        *(0 if x is None else x.stride(0) for x in inputs),
         layer.rates,
         layer.biases,
         work.slots,
@@ -44,7 +45,7 @@ def delta_rule(
     )
     grid = triton.cdiv(dim, _COLUMNS.value), heads, min(rows, _MOST_SPANS)
     arguments = updates, work.tasks, states, cached, out, cache.stride(0)
-    launch(_recur, cache.device, grid, *arguments, *sizes, num_warps=1)
+    launch(_recur, cache.device, grid, *arguments, *sizes, CORRECTS="beta" in parts, num_warps=1)
     return out
 
 
@@ -70,44 +71,59 @@ def _update(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     DIM: tl.constexpr,
+    DECAYS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program takes one query, one key, or one value with its beta and decay."""
+    """A program takes one query, one key, or one value with its beta and decays.
+
+    With `rates`, it prepares them as a `DeltaRule` does.
+    """
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
+    WIDTH: tl.constexpr = CHANNELS + HEADS * (1 + DECAYS)
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head, lanes = part - 2 * KEY_HEADS, tl.arange(0, triton.next_power_of_2(max(KEY_DIM, DIM)))
     inside = lanes < tl.where(head < 0, KEY_DIM, DIM)
     take_turn(EARLY)
     slot = tl.load(slots + row).to(tl.int64)
-    updates += row * (CHANNELS + 2 * HEADS)
-    cached += slot // _BLOCK * block_stride + slot % _BLOCK * (CHANNELS + 2 * HEADS)
+    updates += row * WIDTH
+    cached += slot // _BLOCK * block_stride + slot % _BLOCK * WIDTH
     if head < 0:
         columns = part % KEY_HEADS * KEY_DIM + lanes
         if part < KEY_HEADS:
             x = tl.load(query + row * query_stride + columns, inside, 0.0).to(tl.float32)
         else:
             x = tl.load(key + row * key_stride + columns, inside, 0.0).to(tl.float32)
-        x *= tl.rsqrt((tl.sum(x * x) + 1e-6) * tl.where(part < KEY_HEADS, KEY_DIM, 1))
+        if rates is not None:
+            x *= tl.rsqrt((tl.sum(x * x) + 1e-6) * tl.where(part < KEY_HEADS, KEY_DIM, 1))
     else:
         x = tl.load(value + row * value_stride + head * DIM + lanes, inside, 0.0).to(tl.float32)
-        step = tl.load(decay + row * decay_stride + head).to(tl.float32) + tl.load(biases + head)
-        share = tl.sigmoid(tl.load(beta + row * beta_stride + head).to(tl.float32))
-        pair = tl.arange(0, 2)
-        both = tl.where(pair == 0, share, tl.exp(-tl.load(rates + head) * _softplus(step)))
-        tl.store(updates + CHANNELS + pair * HEADS + head, both)
-        if slot >= 0:
-            tl.store(cached + CHANNELS + pair * HEADS + head, both)
+        share = tl.full((), 1.0, tl.float32)
+        if beta is not None:
+            share = tl.load(beta + row * beta_stride + head).to(tl.float32)
+        own = head * DECAYS + lanes
+        kept = tl.load(decay + row * decay_stride + own, lanes < DECAYS, 0.0).to(tl.float32)
+        if rates is not None:
+            share = tl.sigmoid(share)
+            kept = tl.exp(-tl.load(rates + head) * softplus(kept + tl.load(biases + head)))
+        _keep(updates, cached, slot, CHANNELS + head + lanes, share, lanes == 0)
+        _keep(updates, cached, slot, CHANNELS + HEADS + own, kept, lanes < DECAYS)
     places = part * KEY_DIM + tl.maximum(head, 0) * (DIM - KEY_DIM) + lanes
-    tl.store(updates + places, x, inside)
-    if slot >= 0:
-        tl.store(cached + places, x, inside)
+    _keep(updates, cached, slot, places, x, inside)
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """Where 1 + t would round much of t away, the logarithm is its series."""
-    t = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.where(t < 2.0**-8, t - 0.5 * t * t, tl.log(1 + t))
+def _keep(
+    updates: tl.tensor,
+    cached: tl.tensor,
+    slot: tl.tensor,
+    places: tl.tensor,
+    x: tl.tensor,
+    inside: tl.tensor,
+) -> None:
+    """For this step and, if the row has a slot, for later ones."""
+    tl.store(updates + places, x, inside)
+    if slot >= 0:
+        tl.store(cached + places, x, inside)
 
 
 @triton.jit
@@ -122,11 +138,13 @@ def _recur(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     DIM: tl.constexpr,
+    DECAYS: tl.constexpr,
+    CORRECTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * DIM
-    WIDTH: tl.constexpr = CHANNELS + 2 * HEADS
+    WIDTH: tl.constexpr = CHANNELS + HEADS * (1 + DECAYS)
     head, dims = tl.program_id(1), tl.arange(0, triton.next_power_of_2(KEY_DIM))[None, :]
     columns = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[:, None]
     queries, values = head // (HEADS // KEY_HEADS) * KEY_DIM + dims, head * DIM + columns
@@ -151,12 +169,15 @@ def _recur(
             query = tl.load(update + queries, dims < KEY_DIM, 0.0)
             key = tl.load(update + KEYS + queries, dims < KEY_DIM, 0.0)
             value = tl.load(update + 2 * KEYS + values, columns < DIM, 0.0)
-            beta, decay = (
-                tl.load(update + CHANNELS + head),
-                tl.load(update + CHANNELS + HEADS + head),
-            )
-            state *= decay
-            state = tl.fma(key, beta * (value - tl.sum(key * state, 1, keep_dims=True)), state)
+            decays = update + CHANNELS + HEADS + head * DECAYS
+            if DECAYS == 1:
+                state *= tl.load(decays)
+            else:
+                state *= tl.load(decays + dims, dims < KEY_DIM, 0.0)
+            if CORRECTS:
+                value -= tl.sum(key * state, 1, keep_dims=True)
+                value *= tl.load(update + CHANNELS + head)
+            state = tl.fma(key, value, state)
             if new:
                 answer = tl.sum(query * state, 1, keep_dims=True)
                 tl.store(out + row * (HEADS * DIM) + values, answer, columns < DIM)

@@ -33,11 +33,12 @@ def all_stages(shape, rehearse):
     pytest = [sys.executable, "-m", "pytest", *["-p", "rehearsal"] * rehearse, "--gpu", "--verbose"]
     pytest += ["--tb=short", "--no-summary", "--continue-on-collection-errors"]
     pytest += ["--numprocesses=auto", "--maxprocesses=8"]
+    kernels = [f"tests/backends/test_{name}.py" for name in ("kernels", "entry_kernels")]
     return [
         Stage("ceilings", 45, [*bench, "ceilings"]),
-        Stage("kernels", 150, [*pytest, "tests/backends/test_kernels.py"]),
+        Stage("kernels", 150, [*pytest, *kernels]),
         *(Stage(name, 90, [*bench, name]) for name in ("decode", "prefill", "batch_128")),
-        Stage("tests", 450, [*pytest, "--ignore=tests/backends/test_kernels.py"]),
+        Stage("tests", 450, [*pytest, *(f"--ignore={file}" for file in kernels)]),
     ]
 
 

@@ -8,12 +8,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import ids, refusal, run
+from conftest import CUDA
+from support import ids, refusal, run, save_tiny
+from support.families import CASES
+from support.kv_transfer import HAND_OVER, PARAMS, PROMPT, go_on, lent
 
 from tokenmill import LLM, SamplingParams, SetupError, host
-from tokenmill.backends.interface import Batch, Span
-from tokenmill.backends.torch import backend, gpu, reference
+from tokenmill.backends.entries import Entries
+from tokenmill.backends.interface import Batch, SampleRequest, Span
+from tokenmill.backends.layers import Matrix
+from tokenmill.backends.lookups import Lookup
+from tokenmill.backends.torch import backend, gpu, graphs, reference
 from tokenmill.backends.torch.loading import DeviceWeights
+from tokenmill.backends.torch.step import StepWriter
 from tokenmill.bench.runner import SHAPES, read_graph
 from tokenmill.options import Options
 from tokenmill.startup.devices import backend_factory
@@ -121,7 +128,9 @@ def test_nor_does_a_bad_table_of_a_sliding_group(family, case, table, named, nam
         dummy_backend(family(case), name).forward(Batch([1], [Span(40, 1, [0, 1, 2], [table])], []))
 
 
-@pytest.mark.parametrize("case", ["mistral, window", "qwen3_next", "lfm2"])
+@pytest.mark.parametrize(
+    "case", ["mistral, window", "qwen3_next", "lfm2", "qwen4_moe, n-grams", "deepseek_v4"]
+)
 def test_an_embedder_keeps_no_state(family, case):
     def embed(backend):
         llm = LLM(family(case), backend=backend, runner="pooling")
@@ -158,6 +167,84 @@ def test_a_step_starts_before_the_last_ones_token_is_read(tiny, monkeypatch):
     monkeypatch.setattr(backend.TorchBackend, "forward", watched)
     run(llm, [5, 6], n=2, max_tokens=3, ignore_eos=True)
     assert batches == [[5, 6], [~0, ~1], [~0, ~1]]
+
+
+def test_a_lookup_waits_for_its_tokens(family):
+    model = dummy_backend(family("gemma4, shared KV"))
+    span = Span(0, 1, [0], [{0: 0}])
+    model.forward(Batch([1], [span], []))
+    model.sample([SampleRequest(0, 1, 0)])()
+    assert not model.runs_ahead
+    with pytest.raises(ValueError, match="real tokens"):
+        model.forward(Batch([~0], [span], []))
+
+
+def test_looked_up_rows_reach_a_graph():
+    """A graph goes on reading what its own step's views show."""
+    lookup = Lookup(Matrix("table", 9, 5))
+    tensors, op = random_checkpoint(lookup.table.shapes()), Entries(1)
+    writer = StepWriter([op], [op.cache.group], 9, torch.device("cpu"), [lookup])
+    batches = [
+        Batch([1, 2, 3, 4], [Span(0, 4, [0])], []),
+        Batch([8, 0, 7], [Span(40, 2, [0, 1, 2]), Span(3, 1, [3])], []),
+    ]
+    captured, _ = (writer.write(batch, 4, [4], torch.empty(0), tensors) for batch in batches)
+    rows = lookup.read(tensors, batches[1].tokens, batches[1].spans)
+    assert captured.looked_up[lookup].tolist() == [*rows.tolist(), [0] * 5]
+
+
+class Replays(graphs.Graphs):
+    """Graphs on the CPU. A replay repeats the captured calls, on what their buffers hold now."""
+
+    def forget(self):
+        self._graphs = {}
+
+    def _capture(self, work):
+        return SimpleNamespace(replay=work)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("qwen4_moe, n-grams", {"indexer_budget": 4}),
+        ("deepseek_v32", {"index_topk": 4}),
+        ("deepseek_v4", {"index_topk": 1, "hc_sinkhorn_iters": 2}),
+    ],
+    ids=str,
+)
+def test_a_sparse_model_replays_in_the_interpreter(case, changes, tmp_path, monkeypatch):
+    def logprobs(kernels, **options):
+        monkeypatch.setattr(backend, "kernels_for", lambda device: (kernels, torch.float16))
+        llm = LLM(tmp_path, backend="torch", max_num_batched_tokens=4, **options)
+        rows = run(llm, ids(11), max_tokens=0, prompt_logprobs=0).prompt_logprobs[1:]
+        return [one.logprob for row in rows for one in row.values()]
+
+    save_tiny(tmp_path, **CASES[case] | changes)
+    kernels = pytest.importorskip("tokenmill.backends.torch.kernels")
+    monkeypatch.setattr(backend, "graphs_for", lambda device, max_rows: Replays(max_rows))
+    assert logprobs(kernels) == pytest.approx(logprobs(reference, enforce_eager=True), abs=0.02)
+
+
+@pytest.mark.parametrize("target", ["torch", CUDA], indirect=True)
+@pytest.mark.parametrize(
+    ("case", "quantization"),
+    [
+        ("deepseek_v4", "int4"),
+        pytest.param("qwen4_moe, n-grams", "none", marks=pytest.mark.slow),
+        pytest.param("glm5_next", "int8", marks=pytest.mark.slow),
+    ],
+)
+def test_entries_keep_their_bits_in_chunks_forks_and_transfers(engine, family, case, quantization):
+    first = engine(family(case), quantization=quantization, speculative="off")
+    second = engine(family(case), quantization=quantization, max_num_batched_tokens=21)
+    prefilled = run(first, PROMPT, **PARAMS, **HAND_OVER)
+    with lent(first, prefilled) as source:
+        logprobs, cached = go_on(second, prefilled, source)
+    assert (logprobs, cached) == (run(first, PROMPT, **PARAMS).outputs[0].logprobs, 288)
+    params = {"n": 2, "seed": 0, "max_tokens": 4, "logprobs": 1, "ignore_eos": True}
+    whole, chunked = (run(llm, ids(133, seed=9), **params) for llm in (first, second))
+    assert whole.outputs == chunked.outputs
 
 
 @pytest.mark.gpu
@@ -277,7 +364,9 @@ def test_a_variable_enforces_eager_too(tiny, hopper, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["qwen3", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize(
+    "case", ["qwen3", "gpt_oss", "qwen3_next", "qwen4_moe, n-grams", "deepseek_v4"]
+)
 def test_graphs_and_early_launch_change_no_bit(family, case):
     def outputs(eager):
         llm = LLM(family(case), device="cuda", memory="1GB", enforce_eager=eager)

@@ -30,6 +30,7 @@ from tokenmill.host import ceil_div
 _KEYS = tl.constexpr(32)  # Are read at a time.
 _SHORTEST = tl.constexpr(128)  # Of a segment that is not the last.
 _MOST_SEGMENTS = tl.constexpr(32)
+_WIDE_TILE_BYTES = 128 << 10  # The shared memory that a tile of 32 heads may need.
 
 
 def attend_entries(
@@ -41,11 +42,12 @@ def attend_entries(
 ) -> torch.Tensor:
     op, rows, device = layer.shape, len(query), query.device
     first, last, group = sources[0], sources[-1], op.heads // op.kv_heads
-    tile, dims = 16 if group <= 16 else 32, _lanes(op.value_dim)
+    gpu, dims = chip(device), _lanes(op.value_dim)
+    tile = 32 if group > 16 and gpu.shared_bytes >= _WIDE_TILE_BYTES else 16
     tiles = op.kv_heads * ceil_div(group, tile)
     # A key is read in two parts, so that 576 columns do not take 1,024 lanes.
     low = max(16, 1 << op.key_dim.bit_length() - 1)
-    is_split = rows * tiles < chip(device).processors // 2
+    is_split = rows * tiles < gpu.processors // 2
     programs = _MOST_SEGMENTS.value if is_split else 1
     out = empty_rows(rows, op.heads * op.value_dim, last.cache.dtype, device)
     size = rows * is_split, programs, op.heads, op.value_dim + 4

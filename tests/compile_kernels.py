@@ -1,6 +1,6 @@
 """Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand.
 
-Usage: compile_kernels.py CAPABILITY [sizes] [models]
+Usage: compile_kernels.py CAPABILITY [sizes] [entries] [models]
 """
 
 import itertools
@@ -188,11 +188,12 @@ def sizes():
         parts |= {"beta": beta and floats(1, 32), "decay": floats(1, 2048)}
         given = {name: part for name, part in parts.items() if part is not None}
         kernels.recurrence(RecurrenceWeights(op), floats(1, 1 << 20), step, **given)
-    entry_sizes()
     gpu_probe._read[(1,)](empty(gpu_probe._CHUNK), floats(1), gpu_probe._CHUNK)
 
 
-def entry_sizes():
+def entries():
+    """The kernels on entries, at the sizes of real models."""
+
     def stored(width, every=1, window=None, run=0):
         return Stored(Entries(width, every, window), empty(1, 16, width), run)
 
@@ -256,6 +257,6 @@ if __name__ == "__main__":
     JITFunction.run = compile_only
     launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
     for part in sys.argv[2:] or ["sizes"]:
-        {"sizes": sizes, "models": models}[part]()
+        {"sizes": sizes, "entries": entries, "models": models}[part]()
     for name, variants in sorted(COMPILED.items()):
         print(f"{name} in {len(variants)} variants, by Triton {triton.__version__}")

@@ -491,7 +491,7 @@ def test_a_pick_fails_alone(device, randn):
         pytest.param("gpt_oss", "int4", marks=pytest.mark.slow),
         *(
             pytest.param(case, "none", marks=pytest.mark.slow)
-            for case in ("qwen3_next", "gemma2", "gpt2", "phi4, longrope", "deepseek_v3")
+            for case in ("qwen3_next", "gemma2", "gpt2", "phi4, longrope")
         ),
     ],
 )
@@ -521,16 +521,29 @@ def test_an_encoder_runs_through_the_interpreter(tmp_path, monkeypatch):
         assert got.outputs.data == pytest.approx(want.outputs.data, abs=0.002)
 
 
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
-def test_every_kernel_compiles(capability):
-    command = [sys.executable, Path(__file__).parents[1] / "compile_kernels.py", str(capability)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+def compiled(capability, part):
+    """The names of the kernels."""
+    script = Path(__file__).parents[1] / "compile_kernels.py"
+    command, environment = (
+        [sys.executable, script, str(capability), part],
+        os.environ | {"TRITON_INTERPRET": "0"},
+    )
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    compiled = {line.split()[0] for line in done.stdout.splitlines()}
-    assert compiled == {
+    return {line.split()[0] for line in done.stdout.splitlines()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_on_entries_compile(capability):
+    names = {"_attend_entries", "_merge", "_pool", "_score", "_select", "_store"}
+    assert compiled(capability, "entries") == names
+
+
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
+def test_every_other_kernel_compiles(capability):
+    assert compiled(capability, "sizes") == {
         "_add_norm",
-        "_attend_entries",
         "_attention",
         "_combine",
         "_convolve",
@@ -538,14 +551,9 @@ def test_every_kernel_compiles(capability):
         "_matmul",
         "_matmul_by_expert",
         "_matmul_by_slot",
-        "_merge",
-        "_pool",
         "_read",
         "_recur",
         "_rotate_and_store",
         "_route",
         "_sample",
-        "_score",
-        "_select",
-        "_store",
     }

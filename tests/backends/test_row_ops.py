@@ -32,18 +32,8 @@ def normalised(x, group):
     return x / np.sqrt(means(x * x, group) + 0.1)
 
 
-def softmax(x, group):
-    return np.exp(x) / (means(np.exp(x), group) * group)
-
-
-def top(x, group, count):
-    order = np.argsort(-x.reshape(len(x), -1, group), kind="stable")
-    return (order.argsort() < count).reshape(x.shape)
-
-
-def balanced(x):
-    squares = x.reshape(len(x), 3, 3)
-    return (squares / (squares.sum(1, keepdims=True) + 0.1)).swapaxes(1, 2).reshape(x.shape)
+def balanced(x, epsilon):
+    return (x / (x.sum(1, keepdims=True) + epsilon)).swapaxes(1, 2)
 
 
 # Ours, and then numpy's.
@@ -51,26 +41,6 @@ EXPRESSIONS = {
     "arithmetic": (
         lambda x: (x.sigmoid() + 2) * x - x.silu() * 0.5,
         lambda x: (sigmoid(x) + 2) * x - x * sigmoid(x) * 0.5,
-    ),
-    "functions": (
-        lambda x: (x.abs() + 1).apply("log") / x.apply("softplus").apply("sqrt") + x.apply("exp"),
-        lambda x: np.log(abs(x) + 1) / np.sqrt(np.logaddexp(x, 0)) + np.exp(x),
-    ),
-    "large angles, and a floor of a quotient": (
-        lambda x: (x * 2**18).apply("cos") - x.apply("sin") + (x * 32 / 7).apply("floor"),
-        lambda x: np.cos(x * 2**18) - np.sin(x) + np.floor(x * 32 / 7),
-    ),
-    "a router, with ties": (
-        lambda x: (x * 30).softmax(37) + x.at_least(2.5).top(37, 5),
-        lambda x: softmax(x * 30, 37) + top(np.maximum(x, 2.5), 37, 5),
-    ),
-    "Sinkhorn's": (
-        lambda x: x.take(range(9)).sigmoid().balanced(0.1).balanced(0.1).balanced(0.1),
-        lambda x: balanced(balanced(balanced(sigmoid(x[:, :9])))),
-    ),
-    "constants and an offset": (
-        lambda x: x * constants(range(30)).spread(37) + parameter("weight", 37, offset=1).tile(30),
-        lambda x: x * np.arange(30).repeat(37) + np.tile(WEIGHT["weight"].floats() + 1, 30),
     ),
     "a layer norm of each head": (
         lambda x: (x - x.mean(37)).normalised(37, 0.1) * parameter("weight", 37).tile(30),
@@ -91,6 +61,42 @@ EXPRESSIONS = {
     "arithmetic on a parameter alone": (
         lambda x: x * (parameter("weight", 37) + 1).tile(30),
         lambda x: x * np.tile(WEIGHT["weight"].floats() + 1, 30),
+    ),
+    "quotients, bounds and roots": (
+        lambda x: (x / (x.abs() + 1).apply("sqrt")).at_least(-0.5) + (x * 3).apply("floor"),
+        lambda x: np.maximum(x / np.sqrt(abs(x) + 1), -0.5) + np.floor(3 * x),
+    ),
+    "exponentials and logarithms": (
+        lambda x: (x * 9).apply("softplus") + (x.apply("exp") + 1).apply("log"),
+        lambda x: np.logaddexp(9 * x, 0) + np.logaddexp(x, 0),
+    ),
+    "large angles": (
+        lambda x: (
+            (x * 2**17).apply("cos") * constants(range(WIDTH)) / WIDTH + (x * 64).apply("sin")
+        ),
+        lambda x: np.cos(x * 2**17) * np.arange(WIDTH) / WIDTH + np.sin(x * 64),
+    ),
+    "a softmax of large scores": (
+        lambda x: (x * 40).softmax(37) * parameter("weight", 37, offset=2).tile(30),
+        lambda x: (
+            np.exp(40 * x)
+            / (37 * means(np.exp(40 * x), 37))
+            * np.tile(WEIGHT["weight"].floats() + 2, 30)
+        ),
+    ),
+    "the top of each group, with ties": (
+        lambda x: x.apply("floor").top(37, 5),
+        lambda x: (
+            (-np.floor(x)).reshape(5, -1, 37).argsort(stable=True).argsort().reshape(5, -1) < 5
+        ),
+    ),
+    "a round of Sinkhorn's": (
+        lambda x: x.take(range(9)).sigmoid().balanced(0.1).balanced(0.2),
+        lambda x: balanced(balanced(sigmoid(x[:, :9]).reshape(-1, 3, 3), 0.1), 0.2).reshape(-1, 9),
+    ),
+    "a join within heads, and columns spread": (
+        lambda x: join(x.take(range(4)), x.take([7]).spread(40), heads=2),
+        lambda x: x[:, [0, 1, *[7] * 20, 2, 3, *[7] * 20]],
     ),
     "a join of a join": (
         lambda x: join(join(x.take([3]), x.take([1, 2])).take([2, 0]), x.take(range(1100, 1110))),

@@ -27,6 +27,7 @@ _SPELLINGS = {
 _SPARE = re.compile(
     r"""(.*\.)?(
         (lm_head|v_head|value_head|medusa_head|cls|pooler|mtp)\..*  # Heads.
+        | head\.weight  # DeepSeek V4's, which an embedder does not read.
         | (vision_(tower|model|adapter|projection|embedder)|visual|audio_tower)\..*  # Other media.
         | (multi_modal_projector|mm_projector|embed_(vision|audio))\..*
         | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.

@@ -135,10 +135,9 @@ class TorchProgram:
     def _read(self, node: ReaderNode, parts: Parts, step: Step, cache: TorchCache) -> torch.Tensor:
         kernels, layer = self._kernels, self.weights.of[node]
         sources = [cache.stored(source) for source in node.sources]
-        result: torch.Tensor
         match node.op:
             case Pooling():
-                result = kernels.pool(layer, sources[0], step)
+                result: torch.Tensor = kernels.pool(layer, sources[0], step)
             case Indexer():
                 result = kernels.choose(layer, sources[0], step, **parts)
             case _:

@@ -198,7 +198,7 @@ def _row_op(instruction: Instruction, x: torch.Tensor, *others: torch.Tensor) ->
             best = x.sort(dim=2, descending=True, stable=True).indices[..., : int(number)]
             return x.new_zeros(x.shape).scatter(2, best, 1)
         case "balance":
-            columns = x.unflatten(2, (math.isqrt(x.shape[2]), -1)).mT
+            columns = x.reshape(*x.shape[:2], math.isqrt(x.shape[2]), -1).mT
             return (columns / (columns.cumsum(3)[..., -1:] + number)).flatten(2)
         case "mean":
             return by_row(lambda row: row.mean(1, keepdim=True))

@@ -57,6 +57,8 @@ MODELS = {
     "gemma4, shared KV": {},
     "deepseek_v4": {"quantization": "int4"},
     "glm5_next": {},
+    "nemotron_h, latent experts": {},
+    "llama4": {},
 }
 
 

@@ -57,6 +57,7 @@ def pytest_ignore_collect(collection_path, config):
         "beams",
         "devices",
         "draft_heads",
+        "entry_kernels",
         "families",
         "grammars",
         "images",

@@ -15,6 +15,8 @@ from support.published import edit_weights
 
 from tokenmill import LLM
 
+GLM5_SHARED = "glm5_next, no bound on decay, a shared indexer"
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_errs_at_most_twice_what_transformers_does_in_bf16(case, engine, family):
@@ -69,7 +71,7 @@ def test_quantised_weights_err_as_their_bits_allow(engine, family):
         ("deepseek_v4", {"sliding_window": 38}),
         ("deepseek_v4", {"hc_sinkhorn_iters": 1}),
         ("deepseek_v4", {"swiglu_limit": 2.0}),
-        ("glm5_next", {"index_topk": 112}),
+        (GLM5_SHARED, {"index_topk": 80}),
         ("glm5_next", {"linear_lower_bound": None}),
         ("glm5_next", {"hc_sinkhorn_iters": 1}),
         ("glm5_next", {"swiglu_limit": 2.0}),
@@ -122,7 +124,7 @@ def test_a_wrong_setting_would_fail(case, changes, family, tmp_path):
         ("deepseek_v4", "1.attn.compressor.ape", 0),
         ("deepseek_v4", "2.attn.compressor.norm.weight", 0),
         ("glm5_next", "1.self_attn.dt_bias", 0),
-        ("glm5_next", "2.self_attn.indexer.index_kpool_compress_ape", 0),
+        (GLM5_SHARED, "1.self_attn.indexer.index_kpool_compress_ape", 0),
         ("nemotron_h", "3.mixer.conv1d.bias", 0),
         ("nemotron_h", "3.mixer.dt_bias", 0),
         ("granitemoehybrid", "0.mamba.D", 0),

@@ -215,6 +215,8 @@ def test_a_setting_that_is_not_honoured_is_refused(name, change, message):
         ("qwen4_moe", CASES["qwen4_moe, n-grams"], TINY_VISION),
         ("mistral3", CASES["ministral3"], TOWER),
         ("llama4", CASES["llama4"], TOWER | {"vision_output_dim": 16, "projector_input_dim": 16}),
+        ("lfm2_vl", CASES["lfm2"], TOWER),
+        ("nemotron_h_omni", CASES["nemotron_h"], TOWER | {"video_temporal_patch_size": 2}),
         ("lfm3_vl", CASES["lfm3"], TOWER | {"num_key_value_heads": 2}),
         ("glm4v_moe", CASES["glm4_moe, biases"] | GLM4V, TINY_VISION),
     ],

@@ -97,7 +97,7 @@ def test_a_cut_off_weight_file(folder, keep):
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"hidden_size": -1}, "hidden_size"),
         ({"num_key_value_heads": 4}, "KV heads"),
-        ({"head_dim": 512}, "head_dim"),
+        ({"head_dim": 1024}, "head_dim"),
         ({"num_hidden_layers": 3}, "lack the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "no use for the tensor model.layers.1"),
         ({"intermediate_size": 171}, "gate_proj.weight has the shape"),

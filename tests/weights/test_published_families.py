@@ -2,14 +2,15 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import edit_json, ids, packers, run, save_tiny
-from support.families import CASES, DEEPSEEK_V4, LATENT, LLAMA4
-from support.logprobs import error_but_ties, ours
+from support.families import CASES, DEEPSEEK_V4, LATENT
+from support.logprobs import ours
 from support.published import assert_serves, edit_weights, one_by_one
 
 from tokenmill import LLM, SetupError
@@ -21,6 +22,11 @@ from tokenmill.weights.tensor import all_floats
 E4M3 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 NGRAMS, TABLE = "qwen4_moe, n-grams", "model.layers.0.ple.ple_embedding.ngram_embedding"
+OTHER_FAMILIES = [
+    *("gemma4, shared KV", "gemma4, experts, K as V", "glm4_moe_lite", "glm5_next"),
+    *("nemotron_h, latent experts", "granitemoehybrid", "ministral3", "glm4_moe, biases"),
+    *("minimax_m2", "lfm2_moe", "lfm3", "muse_glimmer", "llama4"),
+]
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 32]}
 
 
@@ -47,7 +53,8 @@ def nvfp4(*shape):
 def assert_near_its_decoded_form(folder, plain):
     """The kernels round activations for coded matrices, which may change a few choices."""
     expected = ours(plain)
-    assert 0 < error_but_ties(ours(folder), expected) < 0.05 * expected.std()
+    errors = (ours(folder) - expected).square().mean(1).sqrt()
+    assert 0 < errors.median() < 0.05 * expected.std()
 
 
 @pytest.mark.parametrize(
@@ -137,6 +144,41 @@ def test_a_quantised_kv_b_proj(tmp_path, form):
     assert_near_its_decoded_form(folder, plain)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        "nemotron_h",
+        "qwen4_moe, n-grams",
+        *(pytest.param(case, marks=pytest.mark.slow) for case in OTHER_FAMILIES),
+    ],
+)
+def test_a_family_in_fp8_with_nvfp4_mlps(tmp_path, case):
+    """As NVIDIA publishes them. Matrices that are multiplied together may differ in type."""
+    sizes = {"hidden_size": 96, "intermediate_size": 48, "moe_intermediate_size": 48}
+    settings = CASES[case] | sizes
+    if "text_config" in settings:
+        settings = CASES[case] | {"text_config": CASES[case]["text_config"] | sizes}
+    plain = save_tiny(tmp_path / "plain", **settings)
+    folder, parts, decoded = shutil.copytree(plain, tmp_path / "model"), {}, {}
+    for name, weight in load_file(plain / "model.safetensors").items():
+        is_product = re.search(r"(_proj\w*|\.w[123]|_linear)\.weight$", name)
+        if not is_product or weight.ndim != 2 or weight.shape[1] % 16:
+            continue
+        if re.search("mlp|expert|feed_forward", name):
+            codes, steps, values = nvfp4(*weight.shape)
+            scale = weight.float().std() / values.std()
+            parts |= {name: codes, f"{name}_scale": steps, f"{name}_scale_2": scale}
+        else:
+            values, scale = (weight * 64).to(E4M3), torch.tensor(1 / 64)
+            parts |= {name: values, f"{name}_scale": scale}
+        decoded[name] = values.float() * scale
+    edit_weights(folder, lambda stored: stored | parts)
+    edit_weights(plain, lambda stored: stored | decoded)
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    edit_json(folder / "config.json", quantization_config=settings)
+    assert_near_its_decoded_form(folder, plain)
+
+
 def test_a_text_half_may_hold_the_quantisation_settings(copy):
     """As Kimi K2.5's does."""
     folder = copy("muse_glimmer")
@@ -183,14 +225,15 @@ def test_modelopts_stacked_experts(tmp_path, kind, form, scales):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["NVFP4_DEFAULT_CFG", "FP8_DEFAULT_CFG"])
-def test_llama4_as_modelopt_exports_it(tmp_path, recipe):
-    """Its experts are stacked. Each must be as near its original as the format allows."""
+@pytest.mark.parametrize("case", ["llama4", "gpt_oss"])
+def test_stacked_experts_as_modelopt_exports_them(tmp_path, case, recipe):
+    """Each must be as near its original as the format allows."""
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 16}
-    original = tensors_of(save_tiny(tmp_path / "plain", "llama4_text", **LLAMA4 | sizes))
-    packers.export_with_modelopt(
-        folder := shutil.copytree(tmp_path / "plain", tmp_path / "q"), recipe
-    )
-    experts = {name: one for name, one in tensors_of(folder).items() if ".experts." in name}
+    original = tensors_of(plain := save_tiny(tmp_path / "plain", **CASES[case] | sizes))
+    packers.export_with_modelopt(folder := shutil.copytree(plain, tmp_path / "model"), recipe)
+    experts = {
+        name: one for name, one in tensors_of(folder).items() if re.search("experts.*weight", name)
+    }
     assert len(experts) == 36
     for name, tensor in experts.items():
         got, exact = all_floats(tensor), all_floats(original[name])

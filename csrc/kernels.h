@@ -121,12 +121,12 @@ static inline size_t page_words(int padded_dim, int bits) {
 }
 
 // backends/row_ops.py describes these.
-#define TOKENMILL_FUNCTIONS(F)                                                                   \
-  F(load)                                                                                        \
-  F(constant)                                                                                    \
-  F(add)                                                                                         \
-  F(multiply) F(divide) F(maximum) F(sigmoid) F(silu) F(softplus) F(exp) F(log) F(sqrt) F(floor) \
-      F(cos) F(sin) F(mean) F(largest) F(normalise) F(top) F(balance)
+// clang-format off
+#define TOKENMILL_FUNCTIONS(F)                                                       \
+  F(load) F(constant) F(add) F(multiply) F(divide) F(maximum)                        \
+  F(sigmoid) F(silu) F(softplus) F(exp) F(log) F(sqrt) F(floor) F(cos) F(sin)        \
+  F(mean) F(largest) F(normalise) F(top) F(balance)
+// clang-format on
 #define NAME(name) name,
 enum class Function { TOKENMILL_FUNCTIONS(NAME) };
 #undef NAME

@@ -149,7 +149,7 @@ class Trial {
     program_.use(entries, 2);
     program_.add(StoreEntries{from(3), entries});
     float* chosen = output();
-    program_.add(Indexer{from(1), from(2), entries, 2, kDim, 5, chosen, kWidth});
+    program_.add(Indexer{from(0), from(2), entries, 2, kDim, 5, chosen, kWidth});
     EntryAttention op{};
     op.query = from(0), op.chosen = {chosen, kWidth}, op.budget = 5, op.run = 1;
     op.sources[0] = entries, op.source_count = 1, op.scale = 1;

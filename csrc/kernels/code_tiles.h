@@ -41,6 +41,12 @@ template <int Bits, int Stored, bool IsAffine, int R, int P, int Group>
       sums[r][v] = kFromZero ? Ints{} : first_sum(r);
     }
     const char *turn = group(0).codes(0), *end = turn + turns * kRows * kPanel;
+    if constexpr (kHolds && !kSoon && Group > 0) {  // A step's rows may not fit the second cache.
+      constexpr int kBytes = ReadGroup::bytes(kRows, Group);
+      UNROLL for (int at = 0; at < kBytes; at += kLineBytes) {
+        __builtin_prefetch(a[R / kRows] + at);
+      }
+    }
     auto add_turn = [&](bool is_first) __attribute__((always_inline)) {
       auto row = [&](int r) { return turn + r % kRows * kPanel + r / kRows * a.stride; };
       auto codes = [&](int quad, int v) {

@@ -110,8 +110,10 @@ void recur(const DeltaRule& op, float* state, int column, DeltaToken* tokens, in
       Floats key = splat(own_key[i]), query = splat(token.query[i]);
       Floats next = probe(next_key, next_decay, i);
       if (ByChannel) decay = splat(own_decay[i]);
+      // They may lie a multiple of 4 KB apart, and then a load would wait for the other's store.
+      const Floats before[] = {load(columns[0] + i * kPanel), load(columns[1] + i * kPanel)};
       UNROLL for (int v = 0; v < 2; v++) {
-        Floats s = fma(key, change[v], load(columns[v] + i * kPanel) * decay);
+        Floats s = fma(key, change[v], before[v] * decay);
         store(columns[v] + i * kPanel, s);
         if (Corrects) recalled[v] = fma(next, s, recalled[v]);
         out[v] = fma(query, s, out[v]);

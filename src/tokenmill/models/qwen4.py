@@ -36,14 +36,14 @@ class GatedStreams:
     def forward(self, ops: Ops, stream: Value) -> Value:
         hidden, share = stream.width // self.count, 1 / self.count
         x = ops.computed(normed(stream, self.norm, hidden))
-        gates = ops.linear(ops.linear(x, self.down, scale=share).silu(), self.up)
+        low = ops.linear(x, self.down, *self.body[1:] if self.body else (), scale=share)
+        gates = ops.linear(low.take(range(self.down.outputs)).silu(), self.up)
         each = zip(*(one.split(*[hidden] * self.count) for one in (gates, x)), strict=True)
         mean = ops.computed(total(gate.sigmoid() * own for gate, own in each) * share)
         if not self.body:
             return mean
-        body, inject = self.body
-        shares = ops.computed(ops.linear(x, inject, scale=share).sigmoid() * 2)
-        result = body.forward(ops, mean, None)
+        shares = ops.computed(low.take(range(self.down.outputs, low.width)).sigmoid() * 2)
+        result = self.body[0].forward(ops, mean, None)
         return ops.computed(stream + result.tile(self.count) * shares.spread(hidden))
 
 
@@ -140,7 +140,7 @@ def _streams(parts: Parts, name: str, body: Layer | None) -> GatedStreams:
         parts.norm(f"{name}.hc_norm", width),
         Matrix(f"{name}.input_mix_weight_down", rank, width),
         Matrix(f"{name}.input_mix_weight_up", width, rank),
-        (body, Matrix(f"{name}.block_inject_weight", count, width, precise=True)) if body else None,
+        (body, Matrix(f"{name}.block_inject_weight", count, width)) if body else None,
     )
 
 

@@ -14,14 +14,18 @@ from support.logprobs import TOKENS, error, ours
 from support.same_bits import bits, one_by_one, scoring_equals_generating, together
 from support.speculation import core, each_feature
 
-from tokenmill import LLM, BeamSearchParams, RequestError, SamplingParams
+from tokenmill import LLM, BeamSearchParams, RequestError, SamplingParams, SetupError
 from tokenmill.backends.cache_groups import CacheGroup
 from tokenmill.bench.runner import read_graph
 from tokenmill.kv_cache.sizes import CHECKPOINT_BLOCKS
 from tokenmill.models import ARCHITECTURES
 
 # Between them, these have each kind of layer and cache.
-KINDS = ["mistral, window", "gpt_oss", "qwen3_next", "mixed"]
+KINDS = ["mistral, window", "gpt_oss", "qwen4_moe, n-grams", "mixed"]
+KINDS += [
+    pytest.param(case, marks=pytest.mark.slow)
+    for case in ("deepseek_v4", "glm5_next", "gemma4, shared KV", "nemotron_h", "llama4")
+]
 each_kind = pytest.mark.parametrize("case", KINDS)
 native = pytest.mark.parametrize("target", INSTRUCTION_SETS[-1:], indirect=True)
 ALONE = {}
@@ -100,6 +104,10 @@ def test_the_same_on_the_other_targets(engine, family, case, alone):
 @each_kind
 @pytest.mark.parametrize(("weights", "cache"), [("int8", "int8"), ("int4", "auto")])
 def test_in_lower_precisions(engine, family, case, weights, cache):
+    if cache == "int8" and read_graph(str(family(case))).entry_readers:
+        with pytest.raises(SetupError, match="16 bits; leave --kv-cache-dtype out"):
+            engine(family(case), kv_cache_dtype=cache)
+        cache = "auto"
     engine = functools.partial(engine, quantization=weights, kv_cache_dtype=cache)
     check_crowds(functools.partial(engine, family(case)), one_by_one(engine, family(case)))
 
@@ -128,7 +136,7 @@ def test_with_drafts_that_are_accepted_and_rejected(engine, family, case, drafte
 @pytest.mark.parametrize("caching", [True, False])
 def test_when_a_loop_is_taken_back(family, case, caching):
     llm = LLM(family(case), speculative="off", enable_prefix_caching=caching)
-    params = {"loop_guard": "retry", "logit_bias": {32: 14}, "max_tokens": 200, "logprobs": 1}
+    params = {"loop_guard": "retry", "logit_bias": {33: 14}, "max_tokens": 200, "logprobs": 1}
     made = run(llm, ids(30), seed=0, **params)
     [choice] = made.outputs
     assert made.metrics.steps > len(choice.token_ids) + 70

@@ -24,7 +24,7 @@ from support.published import edit_weights
 from support.same_bits import bits
 from support.speculation import core, each_feature
 
-from tokenmill import LLM, LoRARequest, SamplingParams, SetupError
+from tokenmill import LLM, LoRARequest, SamplingParams, SetupError, host
 from tokenmill.engine.speculation import heads
 from tokenmill.engine.speculation.costs import StepCosts
 
@@ -377,3 +377,19 @@ def test_a_bad_table_of_ids_and_a_foreign_assistant_are_refused(deep, tmp_path):
         LLM(deep, speculative=head)
     with pytest.raises(SetupError, match="window of 37, which the model lacks"):
         LLM(deep, speculative=save_assistant(tmp_path / "assistant", GEMMA))
+
+
+def test_auto_takes_a_head_where_the_context_is_longer_than_the_cache(
+    with_mtp, tmp_path, monkeypatch, caplog
+):
+    shutil.copytree(with_mtp("qwen3_5"), tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", max_position_embeddings=2**24)
+    monkeypatch.setattr(host, "free_memory", lambda: 1 << 30)
+    caplog.set_level("INFO", "tokenmill")
+    LLM(tmp_path, speculative="off")
+    [shrinks] = (line for line in caplog.messages if "context shrinks" in line)
+    caplog.clear()
+    LLM(tmp_path)
+    assert "its MTP layer drafts" in caplog.text and shrinks in caplog.messages
+    LLM(tmp_path, memory="200MB")
+    assert "its MTP layer would leave too little memory" in caplog.text

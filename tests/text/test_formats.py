@@ -246,6 +246,22 @@ def test_a_control_token_that_is_spelled_out_opens_nothing(name):
         assert exchange.refused(tokens) is None
 
 
+@pytest.mark.parametrize("name", ["gemma4", "glm", "kimi_k2", "mistral"])
+@pytest.mark.parametrize("text", ["I run `ls`", "A lone `", "```sh\nls"])
+def test_a_control_token_opens_a_call_even_in_code(name, text):
+    exchange = own(name)
+    tokens = exchange.written(answer=text, thought="Hm.")
+    tokens += exchange.chat_format.encode(exchange.chat_format.calls.write([EDIT]))
+    _, answer, calls = exchange.read(tokens)
+    assert (answer.strip(), values(calls)) == (text, [EDIT])
+
+
+def test_a_bare_key_may_hold_colons():
+    exchange = own("gemma4")
+    call = "fs.edit", {"rows": [{"a:b": 1, "http://c": "d", "e": None, "f": [-1.5, True]}]}
+    assert values(exchange.read(exchange.written([call], thought="Hm."))[2]) == [call]
+
+
 def test_a_spelled_close_does_not_end_the_reasoning():
     exchange, thought = own("muse"), "It ends at <|eom|>."
     before, after = map(

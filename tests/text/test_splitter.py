@@ -92,9 +92,18 @@ def test_json_that_only_names_a_tool():
     assert split([text], "llama3_json") == split([text], "pythonic") == ("", text, [])
 
 
-@pytest.mark.parametrize(("text", "calls"), [("Use ``` marks.\n", 2), ("So: ```xml\n", 0)])
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [("Use ``` marks.\n", 2), ("So: ```xml\n", 0), ("I run `ls`", 2), ("```\nls\n```", 2)],
+)
 def test_backticks_in_mid_line(text, calls):
     assert len(split([text + SAMPLES["hermes"]])[2]) == calls
+
+
+def test_a_marker_in_inline_code_is_text():
+    for start in "Write `", "Not `a` but `", "Write ``":
+        text = start + FORMATS["hermes"].write(CALLS[:1])
+        assert split([text]) == ("", text, [])
 
 
 def test_a_call_ends_the_thinking_in_some_formats():

@@ -12,10 +12,26 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
 Unary = Literal["sigmoid", "silu", "softplus", "exp", "log", "sqrt", "floor", "cos", "sin"]
 Reduction = Literal["mean", "largest", "normalise", "top", "balance"]
 Function = Literal["load", "constant", "add", "multiply", "divide", "maximum", Unary, Reduction]
 ZERO = -1  # In place of a column's index, it gives 0.
+
+
+class Listed(tuple[int, ...]):
+    """Columns' indices. They may be tens of thousands, so they print as a digest."""
+
+    def __repr__(self) -> str:
+        return f"Listed({xxh3_64_hexdigest(np.array(self, '<i4').tobytes())})"
+
+
+@functools.lru_cache(256)
+def _shared(columns: Listed) -> Listed:
+    """Each layer takes the same ones, which would add up to hundreds of megabytes."""
+    return columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +105,9 @@ class Value:
         if isinstance(self, Columns):
             return self.source.take([ZERO if i == ZERO else self.columns[i] for i in columns])
         run = range(max(columns[0], 0), columns[0] + len(columns))
-        return Columns(len(columns), self, run if list(run) == list(columns) else tuple(columns))
+        return Columns(
+            len(columns), self, run if list(run) == list(columns) else _shared(Listed(columns))
+        )
 
     def split(self, *widths: int) -> list["Value"]:
         edges = itertools.accumulate(widths, initial=0)

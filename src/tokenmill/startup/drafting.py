@@ -146,7 +146,11 @@ def share_memory(
             raise
         return None
     cramped = place.blocks < target.blocks and place.blocks * BLOCK_SIZE < model.context
-    return None if (cramped or place.disk_bytes) and options.speculative == "auto" else place
+    if options.speculative != "auto" or not (cramped or place.disk_bytes):
+        return place
+    if model.head:
+        logger.info(f"{model.name} would leave too little memory, so drafts only if it is named")
+    return None
 
 
 def copy_is_ready(copy: DraftModel, tensors: Tensors, calibration: list[int]) -> bool:

@@ -2,7 +2,7 @@
 
 import bisect
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -120,13 +120,14 @@ class Placement:
         weights = self.factory.weight_bytes + others.weight_bytes + others.encoder_bytes
         needed = (options.kv_cache_tokens or _LEAST_CACHE_TOKENS) // BLOCK_SIZE
 
-        def most_blocks(room: int) -> int:
+        def most_blocks(room: int, size: Callable[[int], int] = cache) -> int:
             if options.kv_cache_tokens:
                 return needed
-            return max(needed, bisect.bisect(range(_MOST_BLOCKS + 1), room, key=cache) - 1)
+            return max(needed, bisect.bisect(range(_MOST_BLOCKS + 1), room, key=size) - 1)
 
-        room = budget - weights if options.memory is not None else min(budget - weights, default)
-        whole = most_blocks(room) if weights + cache(needed) <= budget else 0
+        whole = most_blocks(budget - weights) if weights + cache(needed) <= budget else 0
+        if options.memory is None:  # A drafter's cache comes on top, and so costs no context.
+            whole = min(whole, most_blocks(default, self.cache.bytes))
         useful = options.kv_cache_tokens or options.max_model_len or USEFUL_CACHE_TOKENS
         cramped = not whole or weights + cache(useful // BLOCK_SIZE) > budget
         paged = ""

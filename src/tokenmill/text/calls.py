@@ -12,6 +12,7 @@ from tokenmill.text.stream_buffer import Parsing, StreamBuffer
 from tokenmill.text.tools import MAX_NAME_LENGTH, NAME, Tool
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_VALUE_STARTS = *"{[\"'-0123456789", *_PYTHON_WORDS, *_PYTHON_WORDS.values()
 _PYTHON_PIECE = re.compile(r"""\w+|"(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?""")
 _WORD_CHARACTER = re.compile(r"[\w.+-]")
 # In a string, these neither end it nor need escapes.
@@ -195,9 +196,14 @@ class ToolCallParser:
         yield from buffer.skip()
         if (yield from buffer.peek()) in "}<\"'":
             return True
-        if (key := (yield from buffer.until(":"))) is not None:
-            self._emit(f'"{_escaped(key)}":')
-        return key is not None
+        start = buffer.at
+        while (yield from buffer.until(":")) is not None:  # A key may hold one too.
+            end = buffer.at
+            if (yield from buffer.take_any([self._format.arguments.quote, *_VALUE_STARTS])):
+                buffer.at = end
+                self._emit(f'"{_escaped(buffer.text[start : end - 1])}":')
+                return True
+        return False
 
     def _quoted(self, quote: str) -> Parsing[bool]:
         buffer = self._buffer

@@ -151,7 +151,8 @@ class Splitter:
             yield from buffer.skip()
             if (yield from buffer.take_marker(format.close)):
                 return True
-            may_call, begins = calls and calls.ends_thinking and not self._quoting(), buffer.at
+            may_call = calls and calls.ends_thinking and not (yield from self._quoting())
+            begins = buffer.at
             if calls and may_call and (yield from buffer.take_marker(calls.marker)):
                 buffer.at = begins
                 return True
@@ -177,7 +178,7 @@ class Splitter:
                 return self.phase is not Phase.CALLS and bool((yield from buffer.peek()))
             if self.calls:
                 yield from buffer.skip()
-            if not self._quoting():
+            if not (yield from self._quoting()):
                 if (
                     yield from self._read_calls(at_start=start == first and not turn.answer.header)
                 ):
@@ -221,8 +222,20 @@ class Splitter:
                 buffer.at = start
         return False
 
-    def _quoting(self) -> bool:
-        return self.fenced or self._buffer.text.endswith("`", 0, self._buffer.at)
+    def _quoting(self) -> Parsing[bool]:
+        """Whether what comes next is in a code fence, or starts inline code.
+
+        A control token never is, since a model that quotes one spells it out.
+        """
+        buffer = self._buffer
+        yield from buffer.peek()
+        text, at = buffer.text, buffer.at
+        if at in buffer.marks and text.startswith(self._turn.controls, at):
+            return False
+        if self.fenced or not text.endswith("`", 0, at) or text.endswith(FENCE, 0, at):
+            return self.fenced
+        line_start = max(self._phase_start, text.rfind("\n", 0, at))
+        return text.endswith("``", 0, at) or text.count("`", line_start, at) % 2 == 1
 
     def _pass(self, start: int) -> Parsing[str]:
         """Passes a character, and any that cannot start a marker. Gives all from `start`."""

@@ -33,8 +33,8 @@ def multiply_and_add(isa, a, b, c):
     program, width = _kernels.Program(_kernels.Machine(isa, _kernels.Pool(1)), 2), len(a)
     out, states = np.zeros((2, width), np.float32), np.zeros((1, 1, 16 * width), np.float32)
     taps = np.stack([np.ones_like(b), b])
-    program.convolution({"x": (np.stack([c, a]), 0)}, width, taps, False, states, 0, 0, out)
-    program.run(2, [], [(0, 2, [0], [], False)])
+    program.convolution({"x": (np.stack([c, a]), 0)}, width, taps, None, False, states, 0, 0, out)
+    program.run(2, [], [(0, 2, [0], [], False, ())])
     return out[1].tolist()
 
 
@@ -51,10 +51,10 @@ def test_a_library_that_flushes_subnormals_changes_nothing():
     tiny, zeros = np.full(16, 2**-70, np.float32), np.zeros(16, np.float32)
     program = _kernels.Program(machine.open_machine(1), 1)
     out, states = zeros[None].copy(), np.zeros((1, 1, 256), np.float32)
-    program.convolution({"x": (tiny[None], 0)}, 16, tiny[None], False, states, 0, 0, out)
+    program.convolution({"x": (tiny[None], 0)}, 16, tiny[None], None, False, states, 0, 0, out)
     assert torch.set_flush_denormal(True)
     try:
-        program.run(1, [], [(0, 1, [0], [], False)])
+        program.run(1, [], [(0, 1, [0], [], False, ())])
     finally:
         torch.set_flush_denormal(False)
     assert out.tolist() == [[2**-140] * 16]

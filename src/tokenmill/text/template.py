@@ -127,7 +127,7 @@ class ChatTemplate:
         self, messages: list[Message], variables: dict[str, Any], parts: bool, needs_tools: bool
     ) -> str:
         if parts:
-            messages = [one | {"content": as_parts(one["content"])} for one in messages]
+            messages = [one | {"content": as_parts(one["content"] or "")} for one in messages]
         defaults: dict[str, Any] = self._tokenizer.named_tokens | {"tools": None, "documents": None}
         if needs_tools:  # The last two are Firefunction's.
             defaults |= {"tools": [], "functions": "", "datetime": f"{now():%b %d %Y}"}

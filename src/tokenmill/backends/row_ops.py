@@ -8,11 +8,11 @@ import functools
 import itertools
 import math
 import operator
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 Unary = Literal["sigmoid", "silu", "softplus", "exp", "log", "sqrt", "floor", "cos", "sin"]
@@ -25,7 +25,7 @@ class Listed(tuple[int, ...]):
     """Columns' indices. They may be tens of thousands, so they print as a digest."""
 
     def __repr__(self) -> str:
-        return f"Listed({xxh3_64_hexdigest(np.array(self, '<i4').tobytes())})"
+        return f"Listed({xxh3_64_hexdigest(array('i', self))})"
 
 
 @functools.lru_cache(256)

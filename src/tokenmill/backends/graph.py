@@ -46,6 +46,11 @@ class Graph:
         return self.only([node for node in self.nodes if node not in self.borrowed])
 
     @property
+    def in_memory(self) -> "Graph":
+        """Without the lookups, whose tables stay on disk."""
+        return self.only([node for node in self.nodes if not isinstance(node, LookupNode)])
+
+    @property
     def layers(self) -> int:
         matches = map(re.compile(_LAYER.format(r"\d+")).match, self.tensor_shapes())
         return len({match[1] for match in matches if match})
@@ -108,8 +113,7 @@ class Graph:
         plain = (n for n in self.nodes if isinstance(n, LinearNode) and n.groups == 1)
         *linears, head = (f"{matrix.name}.weight" for node in plain for matrix in node.matrices)
         tables = [f"{node.table.name}.weight" for node in self.nodes if isinstance(node, EmbedNode)]
-        in_memory = self.only([node for node in self.nodes if not isinstance(node, LookupNode)])
-        return Adaptable(in_memory.tensor_shapes(), set(linears), tables, tables[0], head)
+        return Adaptable(self.in_memory.tensor_shapes(), set(linears), tables, tables[0], head)
 
     def cache_layout(self, scratch: bool = False) -> CacheLayout:
         sources: dict[Hashable, Hashable] = {n: n.cache_of for n in self.mixers if n.cache_of}

@@ -109,7 +109,7 @@ class MixerNode(Node):
         return self.op.shapes()
 
 
-class Source(NamedTuple):
+class EntrySource(NamedTuple):
     """A cache of entries that an op reads."""
 
     stored: MixerNode
@@ -127,7 +127,7 @@ class ReaderNode(Node):
 
     op: ReadingOp
     parts: dict[str, slice]  # As a `MixerNode` has.
-    sources: tuple[Source, ...] = field(repr=False)
+    sources: tuple[EntrySource, ...] = field(repr=False)
 
     def shapes(self) -> Shapes:
         return self.op.shapes()

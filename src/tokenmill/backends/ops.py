@@ -20,6 +20,7 @@ from tokenmill.backends.layers import (
 from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.nodes import (
     EmbedNode,
+    EntrySource,
     ExpertsNode,
     FeaturesNode,
     Instruction,
@@ -31,7 +32,6 @@ from tokenmill.backends.nodes import (
     PositionsNode,
     ReaderNode,
     RowNode,
-    Source,
 )
 from tokenmill.backends.row_ops import Columns, Constants, Expression, Parameter, Value
 
@@ -223,7 +223,7 @@ class Ops:
         return self._add(MixerNode(width, inputs, op, columns, cache_of))
 
     def _read(
-        self, op: ReadingOp, width: int, sources: list[Source], **parts: Value | None
+        self, op: ReadingOp, width: int, sources: list[EntrySource], **parts: Value | None
     ) -> Node:
         inputs, columns = self._parts(parts)
         return self._add(ReaderNode(width, inputs, op, columns, tuple(sources)))
@@ -254,11 +254,11 @@ class Ops:
         return node
 
 
-def _source(stored: Value, chosen: Value | None = None) -> Source:
+def _source(stored: Value, chosen: Value | None = None) -> EntrySource:
     assert isinstance(stored, MixerNode)
     if not isinstance(chosen, ReaderNode):
-        return Source(stored)
-    return Source(stored, chosen.sources[0].entries.every // Source(stored).entries.every)
+        return EntrySource(stored)
+    return EntrySource(stored, chosen.sources[0].entries.every // EntrySource(stored).entries.every)
 
 
 class Model(Protocol):

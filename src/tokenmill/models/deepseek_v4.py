@@ -15,7 +15,7 @@ from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Stage, Streams
 from tokenmill.models.hyper_connections import hyper_connection
 from tokenmill.models.parts import PARTIAL, SLIDING, Parts
-from tokenmill.models.rope import read_rope
+from tokenmill.models.rope import read_rope, rope_settings
 from tokenmill.models.routing import RoutedMoE, Router, read_router
 from tokenmill.models.rows import Rotation, normed
 
@@ -118,7 +118,7 @@ def deepseek_v4(config: Config) -> Decoder:
 
 def _with_rope(config: Config, compresses: bool) -> Config:
     """Only the layers that compress have the scaling, and they have a base of their own."""
-    given = config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    given = rope_settings(config)
     if given.get("main"):
         rope = given.part("compress" if compresses else "main").values
     elif compresses:

@@ -7,7 +7,7 @@ from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, Layer, SelfAttention
 from tokenmill.models.parts import Parts
-from tokenmill.models.rope import ORIGINAL
+from tokenmill.models.rope import ORIGINAL, rope_settings
 from tokenmill.models.rows import QueryScale
 
 _BETA = "llama_4_scaling_beta"
@@ -31,7 +31,7 @@ def ministral3(config: Config) -> Decoder:
     config = config.with_defaults(
         num_key_value_heads=8, head_dim=128, max_position_embeddings=262_144, rms_norm_eps=1e-5
     )
-    given = config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    given = rope_settings(config)
     rope = Config(given.values or _ROPE)
     rest = {k: v for k, v in rope.values.items() if k not in (_BETA, "max_position_embeddings")}
     parts = Parts(Config(config.values | {"rope_scaling": None, "rope_parameters": rest}))

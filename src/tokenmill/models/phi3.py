@@ -7,13 +7,13 @@ from tokenmill.backends.layers import Matrix
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, Mlp, SelfAttention
 from tokenmill.models.parts import PARTIAL, Parts
-from tokenmill.models.rope import ORIGINAL
+from tokenmill.models.rope import ORIGINAL, rope_settings
 
 Body = TypeVar("Body", SelfAttention, Mlp)
 
 
 def phi3(config: Config) -> Decoder:
-    rope = config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = rope_settings(config)
     config = config.with_defaults(
         max_position_embeddings=4096, rms_norm_eps=1e-5, **{ORIGINAL: rope.get(ORIGINAL, 4096)}
     )

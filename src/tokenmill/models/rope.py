@@ -28,6 +28,11 @@ _KEYS = {
 }
 
 
+def rope_settings(config: Config) -> Config:
+    """The config's rope parameters, under their older name or their newer."""
+    return config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
 def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
     """The rotary, and the context that it reaches."""
     given = config.get("rope_scaling") or config.get("rope_parameters", {})
@@ -88,7 +93,7 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
 
 def latent_scale(config: Config) -> float:
     """What YaRN multiplies the scores of latent attention by, beside its rotary's own scale."""
-    rope = config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = rope_settings(config)
     if rope.get("rope_type", rope.get("type", "default")) == "default" or not rope.get(
         "mscale_all_dim"
     ):

@@ -148,10 +148,8 @@ class NativeFactory:
             return PackedWeights(self._plan, tensors, words, self._dtype), None
         whole = xxh3_128(digest + recipe.encode())
         packed = {f"{matrix.name}.weight" for layout in used for matrix in layout.matrices}
-        tables = self._graph.only([*self._graph.lookups]).tensor_shapes()
-        for name in self._graph.owned.tensor_shapes():
-            if name in tables:  # Too large to read here. The fingerprint has their files' hashes.
-                continue
+        # Tables on disk are too large to read here. The fingerprint has their files' hashes.
+        for name in self._graph.owned.in_memory.tensor_shapes():
             if name not in packed:
                 whole.update(all_floats(tensors[name]).data)
         return PackedWeights(self._plan, tensors, words, self._dtype), whole.hexdigest()

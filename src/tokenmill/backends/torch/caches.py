@@ -9,12 +9,12 @@ from tokenmill.backends.cache_groups import CacheLayout, CacheSpec
 from tokenmill.backends.entries import Entries
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.layers import Recurrence
-from tokenmill.backends.nodes import MixerNode, Source
+from tokenmill.backends.nodes import EntrySource, MixerNode
 from tokenmill.host import ceil_div
 
 
 class Stored(NamedTuple):
-    """A `Source` on the device."""
+    """A `EntrySource` on the device."""
 
     entries: Entries
     cache: torch.Tensor  # [blocks, a block's entries, width]
@@ -40,7 +40,7 @@ class TorchCache:
     def of(self, node: MixerNode) -> torch.Tensor:
         return self.tensors[node.op.cache][self.layout.index[node.cache_of or node]]
 
-    def stored(self, source: Source) -> Stored:
+    def stored(self, source: EntrySource) -> Stored:
         return Stored(source.entries, self.of(source.stored), source.run)
 
     def by_block(self, group: int) -> Iterator[torch.Tensor]:

@@ -56,6 +56,7 @@ def pytest_ignore_collect(collection_path, config):
         "architectures",
         "beams",
         "devices",
+        "disk_cache",
         "draft_heads",
         "entry_kernels",
         "families",
@@ -87,6 +88,7 @@ def pytest_report_header():
 def own_cache(tmp_path_factory):
     os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    os.environ["TOKENMILL_DISK_CACHE"] = "off"  # Or an engine would skip what another computed.
     for name in "TOKENMILL_API_KEY", "TOKENMILL_CLUSTER_SECRET":
         os.environ.pop(name, None)
 

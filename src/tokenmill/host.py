@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import platformdirs
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -128,6 +129,12 @@ def user_folder(given: str | Path | None, default: Callable[[str], str]) -> Path
         return Path(given or default("tokenmill")).expanduser().absolute()
     except RuntimeError:
         return None
+
+
+def cache_folder(part: str) -> Path | None:
+    """A folder in our cache. None if that needs a home, and there is none."""
+    folder = user_folder(os.environ.get("TOKENMILL_CACHE"), platformdirs.user_cache_dir)
+    return folder and folder / part
 
 
 def can_write(folder: Path) -> bool:

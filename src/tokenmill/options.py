@@ -115,6 +115,14 @@ class Options:
         20, "The most alternatives that a token may list.", bounds=(0, INT_MAX)
     )
     enable_prefix_caching: bool = _option(True, "Reuse earlier prompts' KV blocks.")
+    disk_cache: int | str | None = _option(
+        None,
+        "The most KV to keep on disk, such as 20GB, or off. Default: a tenth of the free disk.",
+        metavar="SIZE",
+    )
+    disk_cache_dir: str | None = _option(
+        None, "Where to keep it. Default: kv in our cache folder.", metavar="FOLDER"
+    )
     seed: int | None = _option(
         None, "Seeds the requests that have no seed.", bounds=(-(2**63), 2**64 - 1)
     )
@@ -147,6 +155,7 @@ class Options:
                 raise SetupError(f"{name} must be one of {', '.join(spec.choices)}, not {value!r}")
         if not (isinstance(self.speculative, str | os.PathLike) and self.speculative):
             raise SetupError("speculative must be auto, off, ngram, self, mtp or a draft model")
+        self.disk_cache_bytes()
         hosts = self.allowed_media_hosts
         if not (isinstance(hosts, list | tuple) and all(isinstance(one, str) for one in hosts)):
             raise SetupError("allowed_media_hosts must be a list of host names")
@@ -160,6 +169,15 @@ class Options:
         """The KV cache's width. `auto` is int8 for quantised weights on the native backend."""
         is_native = self.backend != "torch" and not self.device.startswith("cuda")
         return CACHE_BITS.get(self.kv_cache_dtype, 8 if is_native and weight_bits < 16 else 16)
+
+    def disk_cache_bytes(self) -> int | None:
+        """0 if the disk cache is off, and None for a tenth of the free disk."""
+        size = (
+            os.environ.get("TOKENMILL_DISK_CACHE") if self.disk_cache is None else self.disk_cache
+        )
+        if size == "off" or size is False or not self.enable_prefix_caching:
+            return 0
+        return None if size in (None, "", "auto") else parse_size(size or 0, "disk_cache")
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], arguments: dict[str, Any]) -> "Options":

@@ -134,6 +134,9 @@ class Backend(Protocol):
     def logits(self, rows: list[int]) -> Rows:
         """For measuring accuracy: those of up to 60 rising rows, valid until the next call."""
 
+    def wait(self) -> None:
+        """For another thread: returns once the steps so far have written their blocks."""
+
     def read_blocks(self, group: int, blocks: list[int]) -> Pages:
         """Another thread may call this and the next, on blocks that no step writes."""
 

@@ -25,6 +25,8 @@ _FLAGS = (
     "kv_cache_dtype",
     "load_format",
     "speculative",
+    "disk_cache",
+    "disk_cache_dir",
 )
 
 
@@ -82,7 +84,8 @@ def fleet(options: Options, own_flags: list[str], *shared_flags: str) -> Iterato
 
 
 def serve_arguments(options: Options, *more: str) -> list[str]:
-    flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in _FLAGS]
+    given = {name: value for name in _FLAGS if (value := getattr(options, name)) is not None}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     return [*flags, *more, "--", options.model]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import tempfile
 from dataclasses import asdict, replace
 
 from rich import box
@@ -66,7 +67,7 @@ def report(
     if transformers:
         theirs = transformers_speeds(options, names)
 
-    async def ours() -> list[Figure]:
+    async def ours(options: Options) -> list[Figure]:
         if url:
             engine = engines.at_url(url)
         else:
@@ -77,7 +78,8 @@ def report(
             bits = read_precision(options, graph)
             return await measure(complete, probe, graph, bits, names, runs, peer_complete)
 
-    figures = asyncio.run(ours())
+    with tempfile.TemporaryDirectory() as folder:  # Random prompts must not push real ones out.
+        figures = asyncio.run(ours(replace(options, disk_cache_dir=folder)))
     if as_json:
         header = {"model": title, "device": device, "instruction_set": probe.kind, "peer": peer}
         rows = [asdict(figure) | {"transformers": theirs.get(figure.name)} for figure in figures]

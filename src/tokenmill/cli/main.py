@@ -21,7 +21,7 @@ from tokenmill.options import Options
 
 # The fields of `Options` that all of this file's commands take, and those that all but bench do.
 _HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
-_COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory"
+_COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory", "disk_cache"
 
 app = typer.Typer(
     help="A fast, light LLM inference and serving engine.",
@@ -99,7 +99,7 @@ def generate(
 
 
 @app.command()
-@flags.takes(engine=flags.engine_flags(*_HARDWARE, "load_format"))
+@flags.takes(engine=flags.engine_flags(*_HARDWARE, "load_format", "disk_cache"))
 def bench(
     model: flags.OptionalModel = None,
     *,
@@ -148,7 +148,9 @@ def bench(
     if url:
         load_format = engine.get("load_format")
         _refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
-    options = Options((model or "") if url else _required(model), speculative="off", **engine)
+    disk_cache = engine.pop("disk_cache", "auto")  # Workloads with fixed prompts go without.
+    model = (model or "") if url else _required(model)
+    options = Options(model, speculative="off", disk_cache="off", **engine)
     if options.quantization == "auto":
         raise SetupError("bench measures one precision; give --quantization none, int8 or int4")
     if scenario and names != ["isolation"]:
@@ -201,7 +203,7 @@ def bench(
             raise SetupError("--accuracy takes no --url, --transformers or --runs; leave them out")
         return display.report_accuracy(options, names, as_json=json)
     display.report(
-        options,
+        replace(options, disk_cache=disk_cache),
         url,
         names,
         runs,

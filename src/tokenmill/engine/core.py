@@ -4,9 +4,11 @@ import contextlib
 import copy
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 from tokenmill.backends.interface import Backend, SampleRequest
 from tokenmill.engine.batching import EncoderCache, assemble
+from tokenmill.engine.disk_cache.cache import DiskCache
 from tokenmill.engine.interface import Request, Sink, Stats
 from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.engine.overlap import StepInFlight
@@ -17,6 +19,7 @@ from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.engine.speculation.verifier import Drafts, Verifier
 from tokenmill.engine.stats import StatsCollector
 from tokenmill.engine.trace import Trace
+from tokenmill.kv_cache.files import BlockFiles
 from tokenmill.options import Options
 from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.text.tokenizer import Tokenizer
@@ -36,6 +39,7 @@ class Core:
         planner: DraftPlanner | None,
         images: EncoderCache | None,
         identity: str,
+        files: BlockFiles | None,
     ) -> None:
         self._backend, self._scheduler, self._trace = backend, scheduler, trace
         self.limits, self._planner, self._images = limits, planner, images
@@ -47,7 +51,8 @@ class Core:
         self._state_of = self._tracker.state_of
         self._in_flight = StepInFlight(self._tracker)
         self._verifier = Verifier(self._state_of, collector.totals)
-        self._last_seconds = 0.0
+        self._disk = DiskCache(files, scheduler, backend, self._state_of) if files else None
+        scheduler.second_level, self._last_seconds = self._disk, 0.0
 
     @property
     def busy(self) -> bool:
@@ -66,7 +71,18 @@ class Core:
     def end(self, request_ids: list[str] | None, finish: Finish) -> None:
         self._tracker.end(request_ids, finish)
 
+    def reset_prefix_cache(self, done: Future[None]) -> None:
+        for pool in self._scheduler.cache.pools:
+            pool.clear()
+        if self._disk:
+            self._disk.clear(done)
+        else:
+            done.set_result(None)
+
     def close(self) -> None:
+        if self._disk:
+            self._disk.close()
+            self._scheduler.second_level = None  # A cycle would keep the weights in memory.
         self._tracker.readiness.close()
         self.transfers.close()
         self._scheduler.cache.full.event_log.reset()
@@ -74,6 +90,8 @@ class Core:
             self._trace.close()
 
     def idle_work(self) -> Iterator[None]:
+        if self._disk:
+            self._disk.idle()
         return self._backend.touch_blocks(self._scheduler.cache.full.first_unused)
 
     def step(self) -> bool:
@@ -142,3 +160,5 @@ class Core:
             self._tracker.search(state)
         self._last_seconds = time.perf_counter() - started
         self._scheduler.charge(scheduled, self._last_seconds)
+        if self._disk:
+            self._disk.stepped(scheduled, self._last_seconds)

@@ -147,6 +147,7 @@ class Stats:
     # Totals since the start.
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    disk_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
     drafts: int = 0

@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Generic, Protocol
 
 from tokenmill.backends.interface import DeviceFault
@@ -43,6 +44,8 @@ class Stepper(Protocol[RequestT]):
 
     def idle_work(self) -> Iterator[None]:
         """What makes the next request quicker, in short pieces. It may be dropped after any."""
+
+    def reset_prefix_cache(self, done: Future[None]) -> None: ...
 
     def stats(self) -> Stats: ...
 
@@ -92,10 +95,14 @@ class LocalEngine(Generic[RequestT]):
             if self._fault:
                 self._core.end(None, Finish("error", detail=self._fault))
 
-        with self._closing:
-            if self._closed or not self._thread.is_alive():
-                raise RuntimeError("the engine has been shut down")
-            self._inbox.put(add)
+        self._send(add)
+
+    def reset_prefix_cache(self) -> Future[None]:
+        """Once that is done, nothing cached so far is hit, in memory or on disk."""
+        done = Future[None]()
+        done.set_running_or_notify_cancel()
+        self._send(lambda: self._core.reset_prefix_cache(done))
+        return done
 
     def abort(self, request_ids: list[str] | None = None) -> None:
         self._inbox.put(lambda: self._core.end(request_ids, Finish("abort")))
@@ -118,6 +125,12 @@ class LocalEngine(Generic[RequestT]):
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:  # The collector can run on any thread.
             self._thread.join()
+
+    def _send(self, command: Callable[[], None]) -> None:
+        with self._closing:
+            if self._closed or not self._thread.is_alive():
+                raise RuntimeError("the engine has been shut down")
+            self._inbox.put(command)
 
     def _run(self) -> None:
         self._serve()

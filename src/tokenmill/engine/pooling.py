@@ -8,6 +8,7 @@ import itertools
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +67,9 @@ class PoolingCore:
         for request_id in list(self._sequences) if request_ids is None else request_ids:
             if sequence := self._sequences.get(request_id):
                 self._send(sequence, finish, None)
+
+    def reset_prefix_cache(self, done: Future[None]) -> None:
+        done.set_result(None)
 
     def close(self) -> None:
         pass

@@ -11,6 +11,7 @@ import bisect
 import sys
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Protocol
 
 from tokenmill.backends.interface import BLOCK_SIZE, BlockCopy
 from tokenmill.engine.sequence import Sequence
@@ -32,6 +33,17 @@ class SchedulerOutput:
     admitted: list[Sequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
     leader: str | None = None  # The tenant that pays for the step.
+    loaded: dict[Sequence, int] = field(default_factory=dict)  # Tokens that came from disk.
+
+
+class SecondLevel(Protocol):
+    """A cache behind the prefix cache, which may fill the blocks of sequences that run."""
+
+    def admitted(self, scheduled: SchedulerOutput) -> None:
+        """In each step, before the budget is shared out."""
+
+    def released(self, sequence: Sequence, computed: int) -> None:
+        """It has just given up its blocks."""
 
 
 class Scheduler:
@@ -48,6 +60,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # Both by tenant, and then in order of rank.
         self.waiting: list[Sequence] = []
         self._shares = FairShare()
+        self.second_level: SecondLevel | None = None
 
     def add(self, sequence: Sequence) -> None:
         self._shares.join(sequence.tenant, self._tenants())
@@ -72,13 +85,16 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         queue = self.running if sequence.blocks else self.waiting
         del queue[bisect.bisect_left(queue, _ORDER(sequence), key=_ORDER)]
+        computed = sequence.computed
         sequence.release(self.cache)
+        if self.second_level:
+            self.second_level.released(sequence, computed)
 
     def schedule(self) -> SchedulerOutput:
         scheduled = SchedulerOutput()
         if self.cache.short_context:
             self._restart_for_long_rope()
-        while min(self._spare_sliding(), default=0) < 0:
+        while min(self.spare_sliding(), default=0) < 0:
             self._preempt(self._most_held()[-1], scheduled)
         for sequence in self.running.copy():
             if sequence.blocks:  # Or it has just been preempted.
@@ -89,6 +105,8 @@ class Scheduler:
             if (stuck := self._admit(waiting[tenant], scheduled, most)) and most is None:
                 # The others may take only what would leave it room, once their sequences end.
                 most = (self.cache.full.size - stuck.blocks_needed) // len(self._tenants())
+        if self.second_level:
+            self.second_level.admitted(scheduled)
         self._share_budget(scheduled)
         if self.cache.sliding:
             for sequence, count in scheduled.counts.items():
@@ -99,6 +117,14 @@ class Scheduler:
         """Records how long a step took."""
         if scheduled.leader is not None:
             self._shares.charge(scheduled.leader, seconds, _by_tenant(self.running, 0))
+
+    def spare_sliding(self) -> list[int]:
+        """Each sliding group's free blocks, less those that running sequences will take."""
+        return [
+            pool.free
+            - sum(pool.growth(s.sliding[i], s.computed, len(s.tokens)) for s in self.running)
+            for i, pool in enumerate(self.cache.sliding)
+        ]
 
     def _tenants(self) -> set[str]:
         return {*_by_tenant(self.running, 0), *_by_tenant(self.waiting, 0)}
@@ -203,20 +229,12 @@ class Scheduler:
         in_use = sum(self.cache.full.holders(block) > 0 for block in hits)
         if sequence.blocks_needed - in_use > self.cache.full.free:
             return False
-        spares = self._spare_sliding()
+        spares = self.spare_sliding()
         for pool, table, spare in zip(self.cache.sliding, tables, spares, strict=True):
             idle = sum(not pool.holders(block) for block in table.values())
             if idle + pool.growth(table, len(hits) * BLOCK_SIZE, len(sequence.tokens)) > spare:
                 return False
         return True
-
-    def _spare_sliding(self) -> list[int]:
-        """Each sliding group's free blocks, less those that running sequences will take."""
-        return [
-            pool.free
-            - sum(pool.growth(s.sliding[i], s.computed, len(s.tokens)) for s in self.running)
-            for i, pool in enumerate(self.cache.sliding)
-        ]
 
     def _grow_sliding(self, sequence: Sequence, count: int, scheduled: SchedulerOutput) -> None:
         """Gives the sequence blocks of its own in each sliding group, for one step's tokens."""
@@ -232,7 +250,8 @@ class Scheduler:
     def _share_budget(self, scheduled: SchedulerOutput) -> None:
         """One token each, and then the rest to prompts: the leader's first."""
         # A beam may be waiting for the others, and so have nothing to compute.
-        ready = _by_tenant([s for s in self.running if s.uncomputed and not s.paused])
+        awake = (s for s in self.running if not (s.paused or s.is_loading))
+        ready = _by_tenant([s for s in awake if s.uncomputed])
         if not ready:
             return
         scheduled.leader, *others = sorted(ready, key=self._shares.of)

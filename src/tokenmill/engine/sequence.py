@@ -40,6 +40,7 @@ class Sequence:
     choices: int = 1  # So many sequences will it be, once it has forked at its prompt's end.
     displaced_at: tuple[int, ...] = ()  # Its lengths when other tenants took its blocks.
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
+    is_loading: bool = False  # Likewise, while its blocks are filled from disk.
 
     @property
     def uncomputed(self) -> int:

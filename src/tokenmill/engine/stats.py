@@ -28,6 +28,8 @@ class StatsCollector:
         for sequence in scheduled.admitted:
             if state_of[sequence].metrics.queue_wait is None:
                 self._admitted(state_of[sequence], sequence)
+        for sequence, tokens in scheduled.loaded.items():
+            self._loaded(state_of[sequence], tokens)
 
     def ran(
         self, sequences: Collection[Sequence], state_of: Mapping[Sequence, RequestState]
@@ -44,6 +46,13 @@ class StatsCollector:
         # A new counter, since other threads read the old one.
         self.totals.transfers = self.totals.transfers + Counter([(state, code)])
         self.mark(track, state, **details | ({"code": code} if code else {}))
+
+    def _loaded(self, state: RequestState, tokens: int) -> None:
+        self.totals.disk_tokens += tokens
+        self.mark(state.number, "loaded", tokens=tokens)
+        if not state.metrics.preemptions:  # Or it may have computed them itself.
+            state.cached_tokens += tokens
+            self.totals.cached_tokens += tokens
 
     def _admitted(self, state: RequestState, sequence: Sequence) -> None:
         state.metrics.queue_wait = time.time() - state.metrics.arrival_time

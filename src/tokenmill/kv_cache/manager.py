@@ -16,6 +16,7 @@ class KVCacheManager:
         self, full: BlockPool, sliding: Sequence[SlidingPool] = (), short_context: int = 0
     ) -> None:
         self.full, self.sliding, self.short_context = full, sliding, short_context
+        self.pools = [full, *sliding]  # By group.
 
     def find(self, keys: list[bytes]) -> tuple[list[int], list[SlidingTable]]:
         """The block tables of the longest prefix that a sequence can go on from in every group."""

@@ -1,9 +1,10 @@
 """Reference-counted blocks, and the index that finds full ones again."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from tokenmill.kv_cache.events import KVEventLog, Removed
+from tokenmill.backends.interface import Pages
+from tokenmill.kv_cache.events import Cleared, KVEventLog, Removed
 
 
 class BlockPool:
@@ -20,6 +21,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._copying: bytes | None = None  # The key that `copy` reads, until it is evicted.
         self.event_log.reset(self._block_of)
 
     @property
@@ -38,6 +40,8 @@ class BlockPool:
         else:
             block, _ = self._idle.popitem(last=False)
             del self._block_of[key := self._key_of.pop(block)]
+            if key == self._copying:
+                self._copying = None
             self.event_log.tell(Removed(key))
         self._holders[block] = 1
         return block
@@ -77,3 +81,19 @@ class BlockPool:
         self.hold([first])
         self.release([block])
         return first
+
+    def copy(self, key: bytes, read: Callable[[int], Pages]) -> Pages | None:
+        """For one other thread: reads a key's block without a hold. None if it was evicted."""
+        self._copying = key
+        if (block := self._block_of.get(key)) is None:
+            return None
+        pages = read(block)
+        return pages if self._copying else None
+
+    def clear(self) -> None:
+        """Empties the index. Sequences keep the blocks that they hold."""
+        self._empty += self._idle
+        for table in self._idle, self._block_of, self._key_of:
+            table.clear()
+        self._copying = None
+        self.event_log.tell(Cleared())

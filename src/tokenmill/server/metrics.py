@@ -47,6 +47,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "generation_tokens": ("Tokens generated.", lambda s: s.generated_tokens),
     "prefix_cache_queries": ("Prompt tokens looked up.", lambda s: s.prompt_tokens),
     "prefix_cache_hits": ("Prompt tokens found cached.", lambda s: s.cached_tokens),
+    "external_prefix_cache_hits": ("Tokens loaded from disk.", lambda s: s.disk_tokens),
     "num_preemptions": ("Sequences that lost their blocks.", lambda s: s.preemptions),
     "spec_decode_num_drafts": ("Drafts that a step checked.", lambda s: s.drafts),
     "spec_decode_num_draft_tokens": ("Their tokens.", lambda s: s.drafted_tokens),

@@ -5,8 +5,10 @@ import functools
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from tokenmill import host
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE, Backend
 from tokenmill.engine.core import Core
@@ -18,6 +20,7 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.model_info import OPTIONS, ModelInfo
 from tokenmill.frontend.service import Service, WeightsIdentity
 from tokenmill.kv_cache.events import KVEventLog
+from tokenmill.kv_cache.files import BlockFiles
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models import build_model, has_no_head
@@ -228,9 +231,13 @@ class GeneratorPlan:
         if drafters and not make_planner:
             make_planner = functools.partial(DraftPlanner, drafters)
         planner = make_planner(backend, scheduler.cache, factory.max_rows) if make_planner else None
-        identity = self._fingerprint(files.result(), digest, chat_format, defaults, limits)
+        hashes = files.result()
+        identity = self._fingerprint(hashes, digest, chat_format, defaults, limits)
+        on_disk = self._block_files(hashes, digest)
         weights = WeightsIdentity(digest, identity)
-        core = Core(backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity)
+        core = Core(
+            backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity, on_disk
+        )
         logger.info(
             f"{options.model}: {format_size(factory.weight_bytes)} of {'random ' * dummy}weights"
             f"{f' with the digest {digest}' if digest else ''}, "
@@ -274,6 +281,20 @@ class GeneratorPlan:
                 [limits.vocabulary, sorted(limits.end_tokens)],
             ],
         )
+
+    def _block_files(self, files: list[str], digest: str | None) -> BlockFiles | None:
+        """The disk cache, under a fingerprint of just what turns tokens into KV."""
+        options, factory, vision = self.options, self.place.factory, self._vision_encoder
+        size, given = options.disk_cache_bytes(), options.disk_cache_dir
+        folder = Path(given).expanduser().absolute() if given else host.cache_folder("kv")
+        if size == 0 or not folder:
+            return None
+        identity = fingerprint(
+            arithmetic=[VERSION, factory.kernels],
+            weights=[files, self._source.config(), vision and vision.processor_spec.settings],
+            options=[options.quantization, options.dtype, digest, factory.block_bytes],
+        )
+        return BlockFiles(folder, identity, factory.block_bytes, size)
 
     def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> LoRAAdapter:
         """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""

@@ -54,7 +54,9 @@ class Replayer:
     """A model that is loaded to verify replies."""
 
     def __init__(self, options: Options, lora: str | None = None) -> None:
-        options = replace(options, speculative="off", trust_request_chat_template=True)
+        options = replace(
+            options, speculative="off", disk_cache="off", trust_request_chat_template=True
+        )
         plan = plan_model(options, find_model(options))
         if not isinstance(plan, GeneratorPlan):
             raise SetupError(f"{options.model} does not generate text; name the reply's model")

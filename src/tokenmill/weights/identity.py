@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tokenmill import host
@@ -92,8 +91,8 @@ def _stamp(file: Path) -> _Stamp:
 
 
 def _digest(file: Path, stamp: _Stamp) -> str:
-    folder = host.user_folder(os.environ.get("TOKENMILL_CACHE"), platformdirs.user_cache_dir)
-    note = folder and folder / "digests" / xxh3_128_hexdigest(os.fsencode(file.resolve()))
+    folder = host.cache_folder("digests")
+    note = folder and folder / xxh3_128_hexdigest(os.fsencode(file.resolve()))
     with contextlib.suppress(OSError, ValueError):  # It is missing, or was cut short.
         match note and json.loads(note.read_bytes()):
             case [*noted, str(digest)] if tuple(noted) == stamp:

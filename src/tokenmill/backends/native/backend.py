@@ -176,6 +176,9 @@ class NativeBackend:
         self._places = {row: place for place, row in enumerate(rows)}
         return self._logits[: len(rows), : self._vocabulary[0]]
 
+    def wait(self) -> None:
+        pass
+
     def read_blocks(self, group: int, blocks: list[int]) -> Pages:
         pages = np.empty((len(blocks), self.block_bytes[group]), np.uint8)
         for view, place in self._cache.views_in(group, blocks, pages):

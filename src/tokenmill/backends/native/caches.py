@@ -1,4 +1,7 @@
-"""The memory of the KV cache. csrc/kernels.h describes its pages."""
+"""The memory of the KV cache. csrc/kernels.h describes its pages.
+
+Pages are saved as they lie, so a new layout needs a new `VERSION` in kv_cache/files.py.
+"""
 
 import math
 import mmap

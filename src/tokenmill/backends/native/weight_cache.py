@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import platformdirs
 from xxhash import xxh3_128, xxh3_128_digest
 
 from tokenmill import host
@@ -47,8 +46,7 @@ class NotCached(Exception):
 
 
 def cache_folder() -> Path | None:
-    folder = host.user_folder(os.environ.get("TOKENMILL_CACHE"), platformdirs.user_cache_dir)
-    return folder and folder / "weights"
+    return host.cache_folder("weights")
 
 
 def cached(

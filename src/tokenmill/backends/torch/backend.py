@@ -232,6 +232,12 @@ class TorchBackend:
         with self._on_stream():
             return self._logits(rows).cpu().numpy()
 
+    def wait(self) -> None:
+        if self._stream:
+            with self._queueing:
+                done = self._stream.record_event()
+            done.synchronize()
+
     def read_blocks(self, group: int, blocks: list[int]) -> Pages:
         """On the default stream, so that it does not wait for the step in flight."""
         parts = [one[blocks].view(torch.uint8).flatten(1) for one in self._cache.by_block(group)]

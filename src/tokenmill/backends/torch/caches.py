@@ -1,4 +1,4 @@
-"""The memory of the KV cache."""
+"""The memory of the KV cache. A new layout needs a new `VERSION` in kv_cache/files.py."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

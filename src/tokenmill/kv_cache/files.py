@@ -46,20 +46,26 @@ class BlockFiles:
         return False
 
     def touch(self, run: Run, secrets: list[bytes], used_ns: int) -> None:
-        """Marks its use. A prefix's later runs count as older, so that they leave first."""
-        used_ns -= 1000 * run.blocks.stop
-        os.utime(self._locate(run, secrets)[0], ns=(used_ns, used_ns))
+        stamp = _stamp(run, used_ns)
+        os.utime(self._locate(run, secrets)[0], ns=(stamp, stamp))
+
+    def make_room(self, run: Run, used_ns: int, rest: Callable[[], None]) -> bool:
+        """For a run that is about to be written, but not at the cost of those that it follows."""
+        if (size := self._size(run)) > self._room:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._room = self._evict(size, range(_stamp(run, used_ns), used_ns), rest)
+        if fits := size <= self._room:
+            self._room -= size
+        return fits
 
     def write(
         self, run: Run, secrets: list[bytes], blocks: Iterable[Pages], rest: Callable[[], None]
-    ) -> bool:
-        """False if it does not fit. `rest` is called between frames."""
+    ) -> None:
+        """`rest` is called between frames."""
         from nacl.bindings import crypto_aead_aegis256_encrypt as encrypt
 
         path, key = self._locate(run, secrets)
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not self._take_room(self._size(run), rest):
-            return False
         handle, draft = tempfile.mkstemp(prefix=path.name, dir=self._folder)  # Its mode is 600.
         try:
             with os.fdopen(handle, "wb") as file:
@@ -72,7 +78,6 @@ class BlockFiles:
             Path(draft).replace(path)
         finally:
             Path(draft).unlink(missing_ok=True)
-        return True
 
     def read(
         self, run: Run, secrets: list[bytes], on_frame: Callable[[int], None]
@@ -110,15 +115,7 @@ class BlockFiles:
         size = self.block_bytes[run.group]
         return _NONCE_BYTES + len(run.blocks) * (size + _TAG_BYTES * ceil_div(size, _FRAME_BYTES))
 
-    def _take_room(self, size: int, rest: Callable[[], None]) -> bool:
-        if size > self._room:
-            self._room = self._evict(size, rest)
-        if size > self._room:
-            return False
-        self._room -= size
-        return True
-
-    def _evict(self, size: int, rest: Callable[[], None]) -> int:
+    def _evict(self, size: int, kept: range, rest: Callable[[], None]) -> int:
         """Deletes the least recently used files, to make room for a while. Gives that room."""
         files = []
         for entry in (entry for folder in self.root.iterdir() for entry in _files(folder)):
@@ -129,7 +126,7 @@ class BlockFiles:
         space = shutil.disk_usage(self.root).free + held
         limit = space // 10 if self._limit is None else min(self._limit, space * 9 // 10)
         wanted = max(limit // _SCANS, size * (size <= limit))
-        for _, freed, path in sorted(files):
+        for _, freed, path in sorted(file for file in files if file[0] not in kept):
             if held + wanted <= limit:
                 break
             with contextlib.suppress(OSError):
@@ -137,6 +134,11 @@ class BlockFiles:
                 held -= freed
             rest()
         return min(wanted, limit - held)
+
+
+def _stamp(run: Run, used_ns: int) -> int:
+    """Its file's time. A prefix's later runs count as older, so that they leave first."""
+    return used_ns - 1000 * run.blocks.stop
 
 
 def _frames(pages: Pages) -> list[memoryview]:

@@ -36,7 +36,7 @@ class RunLayout:
             for group, retention in enumerate(self._retentions, 1):
                 if has_state or retention.checkpoint_interval == 1:
                     runs.append(self._run(group, at))
-        return runs
+        return [run for run in runs if run.blocks]  # A window of one token reads none.
 
     def to_resume(self, start: int, end: int) -> list[Run]:
         """What takes a sequence from `start` blocks to `end`. Group 0's runs come last."""
@@ -59,7 +59,8 @@ class RunLayout:
 
     def _sliding(self, end: int) -> list[Run]:
         groups = range(1, len(self._retentions) + 1)
-        return [self._run(g, at) for g in groups for at in _ends(self.needed(g, end).start, end)]
+        runs = [self._run(g, at) for g in groups for at in _ends(self.needed(g, end).start, end)]
+        return [run for run in runs if run.blocks]
 
     def _run(self, group: int, end: int) -> Run:
         first = (end - 1) // RUN_BLOCKS * RUN_BLOCKS

@@ -28,12 +28,13 @@ def http_client(url: str, key: str) -> httpx2.AsyncClient:
 def monitored_server(
     arguments: Sequence[str], keys: Sequence[str], log: Callable[[str], None] = lambda line: None
 ) -> Iterator[tuple[str, "ProcessMonitor"]]:
-    """Runs `tokenmill serve` with these keys, a temporary store and the usual limit on files."""
+    """Runs `tokenmill serve` with these keys, temporary folders and the usual limit on files."""
     allow_connections()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(tempfile.TemporaryDirectory())
-        flags = "--host=127.0.0.1", f"--state-dir={state}", *(f"--api-key={key}" for key in keys)
+        flags = ["--host=127.0.0.1", f"--state-dir={state}", f"--disk-cache-dir={state}"]
+        flags += (f"--api-key={key}" for key in keys)
         end = arguments.index("--") if "--" in arguments else len(arguments)  # The last flag wins.
         server = launched("serve", *arguments[:end], *flags, *arguments[end:], log=log)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft % 2**64, _USUAL_FILES), hard))

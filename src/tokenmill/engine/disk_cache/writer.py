@@ -76,8 +76,9 @@ class DiskWriter:
             if not files.exists(run, secrets):
                 if len(self._pools[run.group].lookup(keys)) < len(keys):
                     return False
-                if not files.write(run, secrets, self._copies(run.group, keys), self._rest):
+                if not files.make_room(run, prefix.used_ns, self._rest):
                     return False
+                files.write(run, secrets, self._copies(run.group, keys), self._rest)
             files.touch(run, secrets, prefix.used_ns)
         except (_Evicted, FileNotFoundError):  # Or its file was, by another process.
             return False

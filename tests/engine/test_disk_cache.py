@@ -156,7 +156,8 @@ def test_another_image_is_a_miss(tmp_path):
 def test_long_ropes_two_kinds_of_kv_stay_apart(tmp_path):
     phi = save_tiny(tmp_path, **CASES["phi4, longrope"] | {"original_max_position_embeddings": 400})
     short = once(LLM(phi), PROMPT[:300])
-    assert (long := once(LLM(phi))).num_cached_tokens == 0
+    long = once(LLM(phi))
+    assert long.num_cached_tokens == 0
     assert (again(long, LLM(phi)), again(short, LLM(phi), PROMPT[:300])) == (CACHED, 288)
 
 
@@ -171,7 +172,8 @@ def test_files_are_private_and_show_neither_tokens_nor_kv_nor_keys(tiny, folder)
     index = dict(core(llm)._scheduler.cache.full._block_of)
     pages = core(llm)._backend.read_blocks(0, list(index.values()))
     llm.shutdown()
-    assert len(paths := saved(folder)) == 3
+    paths = saved(folder)
+    assert len(paths) == 3
     assert {path.stat().st_mode & 0o777 for path in paths} == {0o600}
     assert paths[0].parent.stat().st_mode & 0o777 == 0o700
     data, names = b"".join(map(Path.read_bytes, paths)), " ".join(map(str, paths))

@@ -157,6 +157,7 @@ class ModelOffer(msgspec.Struct, frozen=True):
     context: int | None = None
     adapters: tuple[str, ...] = ()
     model_info: str | None = None  # The digest of a generator's.
+    aliases: tuple[str, ...] = ()
 
 
 class Hello(_Message, tag="Hello"):

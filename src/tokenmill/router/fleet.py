@@ -155,7 +155,7 @@ class Fleet:
         for worker in self.healthy:
             for offer in worker.offers:
                 workers_of[offer].append(worker)
-                for name in None, offer.name, *offer.adapters:
+                for name in None, offer.name, *offer.aliases, *offer.adapters:
                     self.offers.setdefault(name, []).append((worker, offer))
 
         for offer, (service, engine) in list(self._replicas.items()):
@@ -183,4 +183,4 @@ def _one_for_each_name(workers_of: dict[ModelOffer, list[Worker]]) -> list[Model
 
 def _entry(offer: ModelOffer) -> ModelEntry:
     adapters = {name: LoRARequest(name, id, "") for id, name in enumerate(offer.adapters, 1)}
-    return ModelEntry(offer.name, offer.task or "generate", offer.context, adapters)
+    return ModelEntry(offer.name, offer.task or "generate", offer.context, adapters, offer.aliases)

@@ -169,7 +169,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
             "object": "model",
             "created": int(started.timestamp()),
             "owned_by": "tokenmill",
-            "parent": None if name == model.name else model.name,
+            "parent": model.name if name in model.adapters else None,
             "task": model.task,
             "loaded": service is not None,
             "max_model_len": service.engine.limits.context if service else model.context,

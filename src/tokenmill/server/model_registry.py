@@ -26,15 +26,16 @@ AnyService = Service | PoolingService
 
 @dataclass(eq=False)
 class ModelEntry:
-    """A model as /v1/models lists it, with its adapters."""
+    """A model as /v1/models lists it, with its aliases and adapters."""
 
     name: str
     task: str  # generate, embed or classify.
     context: int | None
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()
 
     def names(self) -> tuple[str, ...]:
-        return self.name, *self.adapters
+        return self.name, *self.aliases, *self.adapters
 
 
 @dataclass(eq=False, kw_only=True)
@@ -77,9 +78,19 @@ class ModelRegistry(Generic[Model]):
 
 
 def list_models(
-    options: Options, models: Mapping[str, str], loras: Mapping[str, str]
+    options: Options,
+    models: Mapping[str, str],
+    loras: Mapping[str, str],
+    aliases: Mapping[str, str] | None = None,
 ) -> ModelRegistry[LocalModel]:
-    """Plans the named models and adapters, and refuses what it can without their weights."""
+    """Plans the named models and adapters, and refuses what it can without their weights.
+
+    `aliases` leads from each further name to a key of `models`.
+    """
+    aliases = aliases or {}
+    for alias, name in aliases.items():
+        if name not in models or alias in models or alias in loras:
+            raise SetupError(f"the alias {alias} needs a name of its own, and a served model")
     options, several = replace(options, device=choose_device(options)), len(models) > 1
     each = {name: replace(options, model=model) for name, model in models.items()}
     sources = {name: find_model(one) for name, one in each.items()}
@@ -98,6 +109,8 @@ def list_models(
     listed = {
         name: _local_model(name, plan, step_lock, sizes[name]) for name, plan in plans.items()
     }
+    for alias, name in aliases.items():
+        listed[name].aliases += (alias,)
     bases = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}
     for number, (name, path) in enumerate(loras.items(), 1):
         if name in listed or not bases:

@@ -94,7 +94,7 @@ def serve(
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with open_ports(settings) as ports:
-        registry = list_models(options, models, loras)
+        registry = list_models(options, models, loras, settings.aliases)
         if settings.kv_events:
             from tokenmill.cluster.publisher import Publisher
 

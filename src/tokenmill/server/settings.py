@@ -1,7 +1,7 @@
 """How the server is set up, beside its engine."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from tokenmill.errors import SetupError
@@ -31,6 +31,7 @@ class Settings:
     kv_events: str | None = None
     kv_events_replay: str | None = None
     kv_events_name: str | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)  # From each to a served name.
 
     def __post_init__(self) -> None:
         for key in self.api_keys:

@@ -82,6 +82,7 @@ def deployed(
         ),
     )
     own = Settings(
+        aliases=settings.aliases,
         max_open_requests=host.ceil_div(settings.max_open_requests, replicas),
         max_body_bytes=settings.max_body_bytes,
         max_open_bytes=settings.max_open_bytes,

@@ -38,7 +38,7 @@ class Replica:
         logger = logging.getLogger("tokenmill")
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)
-        self._manager = ModelManager(list_models(options, models, loras))
+        self._manager = ModelManager(list_models(options, models, loras, settings.aliases))
         self._app = create_app(self._manager, settings, Store(None, settings.state_days))
         self._handler = request_handler.RequestHandler(self._app.state.serving, None)
         self._capacity = settings.max_open_requests

@@ -51,7 +51,8 @@ def serve(
     os.environ |= _ALWAYS
     if not address:
         options = _sharing_memory(options, replicas)
-        list_models(options, models, loras)  # It refuses in one line what a replica here would.
+        # It refuses in one line what a replica here would.
+        list_models(options, models, loras, settings.aliases)
         os.environ |= LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex()}
     from ray.serve import delete
 

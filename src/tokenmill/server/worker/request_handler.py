@@ -41,7 +41,8 @@ def offer(model: LocalModel) -> wire.ModelOffer | None:
     except (SetupError, RequestError) as error:
         logger.error(f"routers are not offered {model.name}: {error}")
         return None
-    return wire.ModelOffer(model.name, model.task, model.context, tuple(model.adapters), digest)
+    adapters = tuple(model.adapters)
+    return wire.ModelOffer(model.name, model.task, model.context, adapters, digest, model.aliases)
 
 
 async def model_info(manager: ModelManager, model: str) -> bytes:

@@ -1,6 +1,8 @@
 """A model as the Python API, the server and the commands all use it."""
 
 import contextlib
+import copy
+import functools
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +21,8 @@ from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.content_parts import take_images
-from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
+from tokenmill.text.fim import FimFormat, Infill, cannot_fill_in
+from tokenmill.text.prompt import Prompt, assistant_mask, encode_infill, encode_prompt
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import LoRAAdapter
 
@@ -114,10 +117,9 @@ class Service(Streams[Request, RequestOutput]):
         prompt = self._without_media(prompt)
         with self._chat_format_for(prompt) as chat_format:
             text, tokens, placeholders = self._encode(prompt, chat_format)
-        if ends := chat_format.turn_end_ids - self._chat_format.turn_end_ids - limits.end_tokens:
-            # The request's own template ends a turn with a token that the model does not list.
-            ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
-            params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
+        if not params.ignore_eos and (ends := self._unlisted_ends(prompt, chat_format)):
+            params = copy.copy(params)  # Its other lists stay shared among a request's prompts.
+            params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
         tokens = checked_prompt(prompt, tokens, params, limits)
         reply_format, constraint_spec = self._constraint_builder.plan(prompt, tokens, params)
         predicted = self._predicted(params.prediction) if params.prediction else []
@@ -138,6 +140,18 @@ class Service(Streams[Request, RequestOutput]):
         )
         fingerprint = self.weights.fingerprint
         return OutputProcessor(request, text, self.tokenizer, reply_format, lora, fingerprint)
+
+    @functools.cached_property
+    def fim(self) -> FimFormat | None:
+        """None if the model has no fill-in-the-middle tokens."""
+        return FimFormat.find(self.tokenizer)
+
+    def _unlisted_ends(self, prompt: Prompt, chat_format: ChatFormat) -> list[int]:
+        """The tokens beside the model's own that end a middle, or a request's template's turn."""
+        limits, ends = self.engine.limits, chat_format.turn_end_ids - self._chat_format.turn_end_ids
+        if isinstance(prompt.content, Infill) and self.fim:
+            ends = self.fim.end_ids
+        return sorted(id for id in ends - limits.end_tokens if id < limits.vocabulary)
 
     def _chat_format_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
         """The model's chat format, unless the request brings a chat template."""
@@ -161,6 +175,10 @@ class Service(Streams[Request, RequestOutput]):
         self, prompt: Prompt, chat_format: ChatFormat, *, counting: bool = False
     ) -> tuple[str | None, list[int], list["ImagePlaceholder"]]:
         context = self.engine.limits.context
+        if isinstance(prompt.content, Infill):
+            if not self.fim:
+                raise cannot_fill_in(prompt.content)
+            return None, encode_infill(prompt, self.fim, context), []
         text, tokens = encode_prompt(prompt, chat_format, context, counting=counting)
         if not prompt.images:
             return text, tokens, []

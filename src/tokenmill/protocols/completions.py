@@ -9,6 +9,7 @@ from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
 from tokenmill.params import MAX_CHOICES
 from tokenmill.protocols.fields import Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
+from tokenmill.text.fim import Infill
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -17,6 +18,7 @@ MAX_SEQUENCES = 4096  # Prompts times `n`.
 
 class CompletionBody(GenerationBody):
     prompt: str | list[Any]
+    suffix: str = ""
     logprobs: bool | int | None = None  # True lists no alternatives, as in chat.
     add_special_tokens: bool = True
     tools: Any = None
@@ -33,6 +35,8 @@ class CompletionBody(GenerationBody):
             raise RequestError(f"the prompts times n must be at most {MAX_SEQUENCES}", "prompt")
         if not all(isinstance(content, str | list) for content in contents):
             raise RequestError("prompt must be a string, token ids, or a list of either", "prompt")
+        if self.fills_in:
+            contents = list(map(self._infill, contents))
         prompts = [Prompt(each, self.add_special_tokens, self.cache_salt) for each in contents]
         logprobs = self.logprobs
         if isinstance(logprobs, bool):
@@ -41,6 +45,17 @@ class CompletionBody(GenerationBody):
         if self.echo and self.prompt_logprobs is None:
             own["prompt_logprobs"] = logprobs
         return self._generation(prompts, defaults, **own)
+
+    @property
+    def fills_in(self) -> bool:
+        return bool(self.suffix)
+
+    def _infill(self, prefix: object) -> Infill:
+        if not isinstance(prefix, str):
+            raise RequestError("suffix needs a prompt of text, not of token ids", "suffix")
+        if self.echo:
+            raise RequestError("echo cannot be used with suffix; leave it out", "echo")
+        return Infill(prefix, self.suffix)
 
 
 class CompletionWriter(Writer[CompletionBody]):

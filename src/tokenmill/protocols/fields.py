@@ -46,7 +46,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "return_prompt_text": ("use return_token_ids",),
     "routed_experts": ("use the Python API",),
     "structural_tag": ("use tools, or structured_outputs.grammar",),
-    "suffix": ("write the model's fill-in-the-middle tokens into the prompt",),
+    "suffix": ("use /v1/completions",),
     "truncate_prompt_tokens": ("shorten the prompt; /tokenize counts it",),
     "use_beam_search": ("use chat or completions",),
     "vllm_xargs": ("leave it out",),

@@ -19,6 +19,7 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.server.serving import ANY_TASK
+from tokenmill.text.fim import Infill
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -91,6 +92,8 @@ def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:
     content: Any = prompt.content
     if isinstance(content, Chat):
         content = [[tool.declaration() for tool in content.toolbox.declared], content.messages]
+    elif isinstance(content, Infill):
+        content = content.texts()
     text, size = json.dumps(content).encode(), BLOCK_SIZE * _BYTES_A_TOKEN
     hash = xxh3_64_intdigest(ascii((model, prompt.cache_salt)).encode())
     for start in range(0, min(len(text) // size, _MOST_BLOCKS) * size, size):

@@ -8,6 +8,7 @@ from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text import limits
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.content_parts import ImageInput, media_kind
+from tokenmill.text.fim import FimFormat, Infill
 from tokenmill.text.jinja import TooManySteps, counting_steps
 from tokenmill.text.renderer import MARK
 from tokenmill.text.template import Chat
@@ -20,9 +21,9 @@ _CUT_TOKENS = 64
 
 @dataclass(frozen=True)
 class Prompt:
-    """A request's input, as text, token ids or a chat, before it is tokenised."""
+    """A request's input, as text, token ids, a chat or a gap to fill in, before it is tokenised."""
 
-    content: str | Sequence[int] | Chat
+    content: str | Sequence[int] | Chat | Infill
     add_special_tokens: bool = True
     cache_salt: str | None = None
     grammar_field: str = "structured_outputs"  # The one to blame for a bad grammar.
@@ -61,6 +62,7 @@ def encode_prompt(
         _check_chat(content, tokenizer, context, field)
         content = _render(content, chat_format, field)
     if not isinstance(content, str):
+        assert not isinstance(content, Infill)
         return None, list(content)
     _check_characters(len(content), limits.most_characters(context), context, field)
     if counting:
@@ -72,6 +74,18 @@ def encode_prompt(
     if counting:
         limits.check_counted(len(tokens), context, field)
     return content.replace(SHIELD, ""), tokens
+
+
+def encode_infill(prompt: Prompt, fim: FimFormat, context: int) -> list[int]:
+    """The tokens of a prompt that is an `Infill`."""
+    infill, field = prompt.content, prompt.field
+    assert isinstance(infill, Infill)
+    text = "".join(infill.texts())
+    _check_characters(len(text), limits.most_characters(context), context, field)
+    _check_controls(text, fim.tokenizer, "a prompt", field)
+    if not infill.trims and (least := _least_tokens(text, fim.tokenizer, context)) > context:
+        raise PromptTooLong(field, least, context, at_least=True)
+    return fim.encode(infill, context, prompt.add_special_tokens)
 
 
 def check_countable(text: str, tokenizer: Tokenizer, context: int, field: str) -> None:
@@ -106,9 +120,13 @@ def _check_chat(chat: Chat, tokenizer: Tokenizer, context: int, field: str) -> N
     # Twice a prompt's limit, since templates drop the reasoning of earlier turns.
     characters = sum(map(len, texts))
     _check_characters(characters, 2 * limits.most_characters(context), context, field)
+    _check_controls("".join(texts), tokenizer, "a chat", field)
+
+
+def _check_controls(text: str, tokenizer: Tokenizer, subject: str, field: str) -> None:
     most = limits.MAX_QUOTED_CONTROLS
-    if characters > most and tokenizer.count_controls("".join(texts), most + 1) > most:
-        raise RequestError(f"a chat may have the text of {most:,} control tokens", field)
+    if len(text) > most and tokenizer.count_controls(text, most + 1) > most:
+        raise RequestError(f"{subject} may have the text of {most:,} control tokens", field)
 
 
 def _render(chat: Chat, chat_format: ChatFormat, field: str) -> str:

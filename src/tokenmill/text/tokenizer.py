@@ -1,10 +1,12 @@
 """A model's tokenizer, with a way to keep a control token's text as text."""
 
 import codecs
+import copy
 import functools
 import itertools
 import re
 import secrets
+from collections.abc import Collection
 from typing import Any, Protocol
 
 import tokenizers
@@ -16,6 +18,7 @@ from tokenmill.weights.vocabulary.settings import CHAT_START, token_text
 # Put inside a control token's text, this stops it matching; the normaliser then takes it out.
 # Random, so that no request holds it. Digits, so that no template filter changes it.
 SHIELD = str(10**29 + secrets.randbelow(9 * 10**29))
+_LEAD = "\x02"  # No token joins this character to the next.
 
 
 class TokenizerSource(Protocol):
@@ -76,7 +79,19 @@ class Tokenizer:
 
     def named_id(self, name: str) -> int | None:
         text = self.named_tokens.get(name)
-        return self._inner.token_to_id(text) if text else None
+        return self.token_id(text) if text else None
+
+    def token_id(self, spelling: str) -> int | None:
+        id: int | None = self._inner.token_to_id(spelling)
+        return id
+
+    def with_controls(self, ids: Collection[int]) -> "Tokenizer":
+        """A view in which these are control tokens too, so that `shield` keeps them out of text."""
+        view = copy.copy(self)
+        view.control_ids = self.control_ids.union(ids)
+        texts = [self._content(id).removeprefix("▁") for id in view.control_ids]
+        view._control_start = _first_character(texts)
+        return view
 
     def start_chat(self, text: str) -> str:
         """A rendered chat, with BOS before it if the model needs one that the template left out."""
@@ -94,6 +109,12 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self._encode(text, add_special_tokens, with_places=False)[0]
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """As `encode`, but without the space that SentencePiece puts before a text."""
+        if self._byte_level:
+            return self.encode(text)
+        return self.encode(_LEAD + text)[len(self.encode(_LEAD)) :]
+
     def places(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, int]]:
         """Where each of `encode`'s tokens starts and ends in the text."""
         return self._encode(text, add_special_tokens, with_places=True)[1]
@@ -109,7 +130,7 @@ class Tokenizer:
         # A control token that is matched after normalisation gets past the shield.
         for index, (start, end) in reversed(list(enumerate(places))):
             if ids[index] in self.control_ids and SHIELD in text[start:end]:
-                spelled = self._spell_control(self._added[ids[index]].content)
+                spelled = self._spell_control(ids[index])
                 ids[index : index + 1] = spelled
                 places[index : index + 1] = [(start, end)] * len(spelled)
         bos = self.named_id("bos_token")
@@ -119,7 +140,7 @@ class Tokenizer:
 
     def spell(self, text: str) -> list[int]:
         """Tokens of exactly this text, which `encode` may normalise or put a space before."""
-        for lead in "", "\x02":  # No token joins that character to the next.
+        for lead in "", _LEAD:
             ids = self.encode(self.shield(lead + text))[len(self.encode(lead)) :]
             if b"".join(map(self.token_bytes, ids)) == text.encode():
                 return ids
@@ -129,8 +150,15 @@ class Tokenizer:
     def _byte_ids(self) -> dict[int, int]:
         return {piece[0]: id for id, piece in enumerate(self.vocabulary()) if len(piece) == 1}
 
-    def _spell_control(self, text: str) -> list[int]:
-        characters = self._inner.normalizer.normalize_str(text)
+    def _content(self, id: int) -> str:
+        return str(self._added[id].content) if id in self._added else self.spelling(id)
+
+    def _spell_control(self, id: int) -> list[int]:
+        characters = self._content(id)
+        if id in self._added and self._added[id].normalized:
+            characters = self._inner.normalizer.normalize_str(characters)
+        if self._byte_level:
+            return [self._byte_ids[byte] for byte in characters.encode() if byte in self._byte_ids]
         return [token.id for one in characters for token in self._inner.model.tokenize(one)]
 
     def decode(self, ids: list[int]) -> str:

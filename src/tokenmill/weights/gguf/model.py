@@ -51,7 +51,7 @@ class GgufModel:
 
     def tokenizer_config(self) -> dict[str, Any]:
         """llama.cpp adds BOS to a chat too, so some exporters take it out of the template."""
-        named = self._vocabulary.named_tokens()
+        named = self._vocabulary.named_tokens() | self._vocabulary.fim_tokens()
         return named | ({CHAT_START: named["bos_token"]} if self._vocabulary.adds("bos") else {})
 
     def chat_template(self) -> str | None:

@@ -13,6 +13,7 @@ from tokenmill.weights.vocabulary import bpe
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # The types of token.
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_FIM_KEYS = "fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep"
 # A file gives one id for each kind of end, and drops the others that its model lists.
 _USUAL_ENDS = {
     "[EOS]",
@@ -88,6 +89,11 @@ class GgufVocabulary:
     def named_tokens(self) -> dict[str, str]:
         ids = {name: self._id(key) for key, name in _NAMES.items()}
         return {name: self._tokens[id] for name, id in ids.items() if id is not None}
+
+    def fim_tokens(self) -> dict[str, str]:
+        """The older keys, such as `prefix_token_id`, are not read: many files have wrong ones."""
+        ids = {key: self._id(key) for key in _FIM_KEYS}
+        return {f"{key}_token": self._tokens[id] for key, id in ids.items() if id is not None}
 
     def end_ids(self) -> list[int]:
         named = (id for key in ("eos", "eot", "eom") if (id := self._id(key)) is not None)

@@ -1,5 +1,6 @@
 """The engine's options, each declared once. They are `LLM`'s arguments and the commands' flags."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -39,6 +40,8 @@ _ONLY = {
 }
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 CACHE_BITS = {"bfloat16": 16, "int8": 8}
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_FOR_EVER = 1e9  # Seconds. Timers and dates overflow somewhere beyond.
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,17 @@ def parse_size(size: int | str, name: str = "memory") -> int:
     number, prefix, binary = match.groups()
     steps = " kmgt".index(prefix or " ")
     return int(float(number) * (1024**steps if binary else 1000**steps))
+
+
+def parse_duration(duration: float | str, name: str) -> float:
+    """Seconds, from a count or from text such as 90s, 5m or 1h30m. A negative one is for ever."""
+    text, number = str(duration).strip(), r"(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d{1,3})?"
+    part = rf"({number})({'|'.join(_SECONDS)})"
+    if len(text) > 64 or not re.fullmatch(rf"[-+]?(?:{number}|(?:{part})+)", text):
+        raise SetupError(f"{name} must be seconds, or a duration such as 5m or 1h30m")
+    parts = re.findall(part, text) or [(text.lstrip("+-"), "s")]
+    seconds = sum(float(count) * _SECONDS[unit] for count, unit in parts)
+    return math.inf if seconds > _FOR_EVER or (seconds and text[0] == "-") else seconds
 
 
 def format_size(size: float) -> str:

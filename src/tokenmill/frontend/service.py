@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import uuid
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -44,7 +45,23 @@ class WeightsIdentity(NamedTuple):
     fingerprint: str = ""  # A router has none. Its events bring their workers'.
 
 
+class ModelTraits(NamedTuple):
+    """What a client may want to know of a generator before it sends a request."""
+
+    template: str | None
+    defaults: dict[str, Any]
+    reads_images: bool
+    reasons: bool
+    fills_in: bool
+
+    @classmethod
+    def of(cls, chat: ChatFormat, defaults: dict[str, Any], reads_images: bool) -> "ModelTraits":
+        template, fim = chat.template and chat.template.source, FimFormat.find(chat.tokenizer)
+        return cls(template, defaults, reads_images, bool(chat.reasoning), bool(fim))
+
+
 _ANYONE = Caller()
+_ADAPTERS = 64  # Stay in memory. One that has left is read again.
 _CHARACTERS_A_TOKEN = 8  # More than ordinary text has.
 
 
@@ -67,7 +84,9 @@ class Service(Streams[Request, RequestOutput]):
     ) -> None:
         super().__init__(engine)
         self.tokenizer, self.defaults, self.transfers = chat_format.tokenizer, defaults, transfers
-        self._chat_format, self._adapters, self.weights = chat_format, adapters, weights
+        self._chat_format, self.weights = chat_format, weights
+        self._read_adapter, self._adapters = adapters, functools.lru_cache(_ADAPTERS)(adapters)
+        self._pinned = weakref.WeakKeyDictionary[LoRARequest, LoRAAdapter]()
         self._trusts_templates = options.trust_request_chat_template
         self._constraint_builder = ConstraintBuilder(chat_format, engine.limits, options)
         self._expander = None
@@ -76,6 +95,14 @@ class Service(Streams[Request, RequestOutput]):
 
             hosts = options.allowed_media_hosts
             self._expander = PlaceholderExpander(processor.build(), self.tokenizer, hosts)
+
+    def pin_adapter(self, lora: LoRARequest) -> None:
+        """Reads an adapter now, and keeps it in memory for just as long as `lora` lives."""
+        self._pinned[lora] = self._read_adapter(lora)
+
+    @functools.cached_property
+    def traits(self) -> ModelTraits:
+        return ModelTraits.of(self._chat_format, self.defaults, bool(self._expander))
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The prompt's tokens, which may exceed the context."""
@@ -132,7 +159,7 @@ class Service(Streams[Request, RequestOutput]):
             constraint_spec,
             caller.label,
             predicted,
-            adapter=self._adapters(lora) if lora else None,
+            adapter=(self._pinned.get(lora) or self._adapters(lora)) if lora else None,
             images=tuple(placeholder.decode() for placeholder in placeholders),
             tenant=caller.tenant,
             chat=prompt.chat,

@@ -14,7 +14,7 @@ MAX_VALUES = 2_000_000  # Token ids make up most of a real body that has many.
 MAX_OBJECTS = 400_000  # Objects, arrays and strings.
 MAX_CHARACTERS = 8_000_000  # Of its strings, apart from files in base64.
 
-_FILE_KEYS = "data", "file_data", "result"
+_FILE_KEYS = "data", "file_data", "images", "result"
 _PIECE_BYTES = 1 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _VALUE_BYTES, _OBJECT_BYTES = 50, 200  # Once parsed and validated.
@@ -97,5 +97,5 @@ def _characters(value: Any, key: str = "") -> int:
     if isinstance(value, dict):
         return sum(len(key) + _characters(item, key) for key, item in value.items())
     if isinstance(value, list):
-        return sum(_characters(item) for item in value if isinstance(item, (str, list, dict)))
+        return sum(_characters(item, key) for item in value if isinstance(item, (str, list, dict)))
     return 0

@@ -10,6 +10,7 @@ from tokenmill.outputs import CompletionOutput, RequestOutput, ToolCall
 from tokenmill.protocols.fields import Json, well_formed
 
 CLIENTS_FAULT = "invalid_prompt"  # The code that Responses has for it.
+SSE, NDJSON = "text/event-stream; charset=utf-8", "application/x-ndjson"
 
 
 def draft_counts(outputs: Iterable[RequestOutput]) -> Json:
@@ -32,6 +33,7 @@ def call_arguments(text: str) -> Json | None:
 class Dialect(ABC):
     """Writes one reply, whole or as events. An output comes with the index of its prompt."""
 
+    media_type = SSE
     closing_frame = b""
 
     @abstractmethod

@@ -120,6 +120,9 @@ class Fleet:
         (ready := asyncio.Future[AnyService]()).set_result(replicas.service)
         return ready
 
+    async def refresh(self, name: str | None = None) -> None:
+        """Workers tell of their changes unasked."""
+
     def admit(
         self, service: Service, until: contextlib.ExitStack, is_below_share: IsBelowShare
     ) -> None:
@@ -165,7 +168,7 @@ class Fleet:
                 del self._replicas[offer]
         offers = _one_for_each_name(workers_of)
         self.registry = ModelRegistry(list(map(_entry, offers)))
-        generators = [one for one in offers if one.model_info and workers_of[one]]
+        generators = [one for one in offers if one in self._replicas and workers_of[one]]
         self._chosen = {one.name: self._replicas[one] for one in generators}
 
 

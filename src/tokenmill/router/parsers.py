@@ -10,7 +10,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.protocols import bodies, pooling
+from tokenmill.protocols import bodies, ollama, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody
@@ -75,6 +75,10 @@ _PARSERS = {
     "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
     "/tokenize": RequestParser(TokenizeBody, ANY_TASK, skips_reply=True),
     "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
+    "/api/chat": RequestParser(ollama.OllamaChatBody, skips_reply=True),
+    "/api/generate": RequestParser(ollama.OllamaGenerateBody, skips_reply=True),
+    "/api/embed": RequestParser(ollama.OllamaEmbedBody, ("embed",), skips_reply=True),
+    "/api/embeddings": RequestParser(ollama.OllamaEmbeddingBody, ("embed",), skips_reply=True),
     **{path: RequestParser(body, body.tasks) for path, body in pooling.ROUTES.items()},
 }
 

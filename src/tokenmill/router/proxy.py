@@ -33,6 +33,7 @@ _CLUSTER = b"x-tokenmill-"  # Between a router and its workers alone.
 _KEYS = b"authorization", b"x-api-key"
 _NOT_RETURNED = b"date", b"server", b"access-control-", _CLUSTER
 _BUSY = 429, 503
+_STREAMS = "text/event-stream", "application/x-ndjson"
 
 
 @dataclass
@@ -80,7 +81,7 @@ class ProxiedReply:
         async with contextlib.aclosing(reply):
             if self.claimed and reply.status_code in _BUSY and not is_last:
                 return False
-            events = reply.headers.get("content-type", "").startswith("text/event-stream")
+            events = reply.headers.get("content-type", "").startswith(_STREAMS)
             if self.claimed and not events:  # Until it is whole, another worker can still answer.
                 whole = b"".join([part async for part in reply.aiter_raw()])
                 if self.reader:

@@ -258,6 +258,8 @@ class Worker:
         for offer in hello.offers:
             if offer.model_info:
                 await self._fleet.add_model(self, offer)
+        if self.healthy:  # It greets again whenever its models or adapters have changed.
+            self._fleet.changed()
 
     def _on_message(
         self, message: wire.Token | wire.RequestFailed | wire.Blocks | wire.Status

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -30,7 +31,11 @@ from tokenmill.server.middleware import AccessLog, Ctx, GuardMiddleware
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
 from tokenmill.server.responses import JsonResponse, json_response, while_connected
+from tokenmill.server.routes.adapters import add_adapter_routes
 from tokenmill.server.routes.conversations import add_conversation_routes
+from tokenmill.server.routes.downloads import add_download_routes
+from tokenmill.server.routes.ollama import add_ollama_routes
+from tokenmill.server.routes.ollama_listings import add_ollama_listings
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
@@ -42,12 +47,16 @@ from tokenmill.server.worker.link import RouterLinks, add_lease_routes
 
 logger = logging.getLogger(__name__)
 
+_KEEP_DOWNLOADS_SECONDS = 300  # As in Ollama. Models that the operator has named stay.
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 def create_worker(registry: ModelRegistry[LocalModel], settings: Settings, store: Store) -> FastAPI:
     """The app over models of its own, which routers can link to."""
-    app = create_app(manager := ModelManager(registry), settings, store)
+    keep_alive = settings.keep_alive
+    if keep_alive is None:
+        keep_alive = _KEEP_DOWNLOADS_SECONDS if registry.scan else math.inf
+    app = create_app(manager := ModelManager(registry, keep_alive), settings, store)
     app.state.links = RouterLinks(app, app.state.serving, manager, settings)
     add_lease_routes(app, manager)
     return app
@@ -76,6 +85,10 @@ def create_app(
     add_token_routes(app, serving)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)
+    add_ollama_routes(app, serving)
+    add_ollama_listings(app, serving)
+    add_download_routes(app, serving, settings.allow_model_management)
+    add_adapter_routes(app, serving, settings.allow_runtime_lora_updating)
     _add_status_routes(app, serving)
     add_page_routes(app)
 
@@ -122,22 +135,22 @@ def _routes_at(app: FastAPI, *paths: str) -> list[BaseRoute]:
 def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/v1/completions")
     async def completions(ctx: Ctx, body: CompletionBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         return await model.answer(body, CompletionWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(ctx: Ctx, body: ChatBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         return await model.answer(body, ChatWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(serving.any_name(body.model), ctx)
+        model = await serving.generation_handler(await serving.any_name(body.model), ctx, body.stream)
         return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(serving.any_name(body.model), ctx)
+        model = await serving.generation_handler(await serving.any_name(body.model), ctx)
         serving.enter(ctx)
         tokens = await while_connected(ctx.receive, exchange.tokenize(model.service, body.prompt))
         return JsonResponse({"input_tokens": len(tokens)})
@@ -183,7 +196,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        listed = serving.models.registry.models
+        listed = await serving.listed()
         entries = [describe(one, name) for one in listed for name in one.names()]
         link = {wire.HEADER: wire.LINK, wire.VERSION_HEADER: wire.VERSION}
         return JsonResponse(
@@ -192,7 +205,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        model = serving.models.registry.find(name, ANY_TASK)
+        model = await serving.find(name, ANY_TASK)
         return JsonResponse(describe(model, name or model.name))
 
     @app.head("/health")

@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from tokenmill.errors import PromptTooLong, RequestError
-from tokenmill.protocols import messages_reply, writer
-from tokenmill.protocols.fields import invalid_body
+from tokenmill.protocols import messages_reply, ollama, writer
+from tokenmill.protocols.fields import Json, invalid_body
 
 _STATUSES = {
     "invalid_api_key": 401,
@@ -45,7 +45,9 @@ def status_of(error: RequestError) -> int:
 def refusal(path: str, error: RequestError, status: int | None = None) -> Response:
     status = status or status_of(error)
     message = str(error).encode(errors="backslashreplace").decode()
-    if not path.startswith("/v1/messages"):
+    if path.startswith(ollama.PREFIX):
+        body: Json = {"error": message}
+    elif not path.startswith("/v1/messages"):
         body = writer.error_body(message, status, error.param, error.code)
     else:
         if isinstance(error, PromptTooLong):  # By these words, agents know to compact.

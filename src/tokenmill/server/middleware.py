@@ -20,9 +20,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.cluster import auth
 from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Caller
+from tokenmill.protocols import ollama
 from tokenmill.server import logs
 from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
+from tokenmill.server.responses import EarlyStream
 from tokenmill.server.settings import Settings
 from tokenmill.server.uploads import Uploads, replaying
 
@@ -44,6 +46,7 @@ class RequestContext:
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     arrived: float = field(default_factory=time.monotonic)
     failure: tuple[int, str] | None = None  # Its status, and its cause in words fit for the log.
+    early: EarlyStream | None = None  # A router's request has none.
 
     def fail(self, error: RequestError, status: int | None = None) -> None:
         self.failure = status or status_of(error), logs.cause(error)
@@ -93,8 +96,9 @@ class AccessLog:
                 whole = not message.get("more_body")
             await send(message)
 
+        ctx.early = early = EarlyStream(labelled, scope["path"])
         try:
-            await self._app(scope, receive, labelled)
+            await self._app(scope, receive, early.send)
         except Exception as error:  # uvicorn logs its traceback.
             ctx.failure = 500, f"internal error ({type(error).__name__})"
             raise
@@ -138,6 +142,9 @@ class GuardMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await self._link(scope, receive, send)
+        # Ollama's manual sends JSON with curl's default type. A web page's form has an origin.
+        if scope["path"].startswith(ollama.PREFIX) and "origin" not in Headers(scope=scope):
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
         request, ctx = Request(scope, receive), scope["ctx"]
         nonce = request.headers.get(auth.CHALLENGE)
         proof = nonce and self._keys.proof(nonce, scope["server"])

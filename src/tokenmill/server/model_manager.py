@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
@@ -39,6 +40,10 @@ class _ModelState:
     leaving: bool = False  # New requests then wait, or else it might never be idle.
     checked: bool = False  # Its files have passed, since it last loaded.
     no_evictions_until: float = 0.0  # Till then, no other model leaves for it.
+    keep_alive: float | None = None  # The idle seconds that a request has asked for, this stay.
+    timer: asyncio.TimerHandle | None = None  # It runs while the model is idle.
+    expires: float = math.inf  # When it will fire, on the clock of `time.time`.
+    expired: bool = False
 
     def refuse(self, why: str) -> None:
         for waiter in self.waiters:
@@ -52,10 +57,14 @@ class _ModelState:
 
 
 class ModelManager:
-    """Loads and unloads models within the budget, on the event loop. A lone one loads at once."""
+    """Loads and unloads models within the budget, on the event loop. A lone one loads at once.
 
-    def __init__(self, registry: ModelRegistry[LocalModel]) -> None:
+    A model also leaves once it has been idle for `keep_alive` seconds.
+    """
+
+    def __init__(self, registry: ModelRegistry[LocalModel], keep_alive: float = math.inf) -> None:
         self.registry, lone = registry, len(registry.models) == 1
+        self._keep_alive, self._scanning = keep_alive, asyncio.Lock()
         self._states = {
             one: _ModelState(one, one.load() if lone else None, Stats(0)) for one in registry.models
         }
@@ -85,10 +94,31 @@ class ModelManager:
             self._admit(state)
         else:
             admitted.add_done_callback(lambda _: self._changed.set())
-            self._changed.set()
-            if not self._task or self._task.done():
-                self._task = asyncio.create_task(self._manage())
+            self._wake()
         return admitted
+
+    async def refresh(self, name: str | None = None) -> None:
+        """Brings the registry up to date: for a request that names a model, or else in full."""
+        if not (scan := self.registry.scan) or any(name in one.names() for one in self.loaded()):
+            return
+        async with self._scanning:
+            models = await asyncio.to_thread(scan, name)
+        for model in set(self.registry.models) - set(models):
+            self.keep(model, 0)
+        for model in models:
+            self._states.setdefault(model, _ModelState(model, None, Stats(0)))
+        self.registry = replace(self.registry, models=models)
+
+    def keep(self, model: LocalModel, seconds: float) -> None:
+        """Until the model next leaves, this is how long it may be idle."""
+        if (state := self._states[model]).service:
+            state.keep_alive = seconds
+            self._restart_timer(state)
+
+    def expires(self, model: LocalModel) -> float:
+        """When a loaded model will leave, if it is idle from now on."""
+        state = self._states[model]
+        return state.expires if state.timer else time.time() + self._idle_seconds(state)
 
     def stop(self) -> None:
         """Ends every request that runs or waits."""
@@ -98,9 +128,32 @@ class ModelManager:
             if state.service:
                 state.service.engine.abort()
 
+    def _wake(self) -> None:
+        self._changed.set()
+        if not self._task or self._task.done():
+            self._task = asyncio.create_task(self._manage())
+
+    def _idle_seconds(self, state: _ModelState) -> float:
+        return self._keep_alive if state.keep_alive is None else state.keep_alive
+
+    def _restart_timer(self, state: _ModelState) -> None:
+        """It only stops, for a model that is in use or has left."""
+
+        def expire() -> None:
+            state.expired = True
+            self._wake()
+
+        if state.timer:
+            state.timer.cancel()
+        state.timer, state.expired, seconds = None, False, self._idle_seconds(state)
+        if state.service and not state.users and seconds < math.inf:
+            state.timer = asyncio.get_running_loop().call_later(seconds, expire)
+            state.expires = time.time() + seconds
+
     def _admit(self, state: _ModelState) -> None:
         def release() -> None:
             state.users, state.last_used = state.users - 1, time.monotonic()
+            self._restart_timer(state)
             self._changed.set()
 
         assert state.service
@@ -109,18 +162,23 @@ class ModelManager:
                 state.users += 1
                 until.callback(release)
                 admitted.set_result(state.service)
+        if state.waiters or not state.timer:
+            self._restart_timer(state)
         state.waiters = []
 
     async def _manage(self) -> None:
         """Makes room for the model that has waited longest. One that takes none of it may pass."""
         while True:
             self._changed.clear()
-            states = self._states.values()
+            states = list(self._states.values())
             for state in states:
                 state.waiters = [waiter for waiter in state.waiters if not waiter.admitted.done()]
             queue = [state for state in states if state.waiters and not state.service]
             queue.sort(key=lambda state: state.waiters[0].since)
             present = [state for state in states if state.service]
+            if expired := [state for state in present if state.expired and not state.waiters]:
+                await self._unload(expired[0], "since it was idle")
+                continue
             if queue and not queue[0].checked and not self._fit(*present, queue[0]):
                 await self._check(queue[0])
                 continue
@@ -138,7 +196,7 @@ class ModelManager:
                 if self._fit(*present, state) and self._fit(*{*staying, queue[0], state})
             ]
             if idle:
-                await self._unload(idle[0])
+                await self._unload(idle[0], "to make room")
             elif fitting:
                 await self._load(fitting[0])
             else:
@@ -176,12 +234,14 @@ class ModelManager:
         state.leaving = False
         self._admit(state)
 
-    async def _unload(self, state: _ModelState) -> None:
+    async def _unload(self, state: _ModelState, why: str) -> None:
         def close() -> None:
             last.pop().engine.close()
             gc.collect()
 
         assert state.service
         state.past_stats, last, state.service = self.stats(state.model), [state.service], None
+        state.keep_alive = None
+        self._restart_timer(state)
         await asyncio.wrap_future(self._loader.submit(close))
-        logger.info(f"{state.model.name} has left, to make room")
+        logger.info(f"{state.model.name} has left, {why}")

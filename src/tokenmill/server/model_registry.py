@@ -1,8 +1,10 @@
 """The models that the operator listed, and how the memory is shared out among them."""
 
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Generic, TypeVar
 
 from tokenmill.backends.interface import BLOCK_SIZE
@@ -10,7 +12,7 @@ from tokenmill.engine.local import FairLock
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.model_info import ModelInfo
 from tokenmill.frontend.pooling import PoolingService
-from tokenmill.frontend.service import Service
+from tokenmill.frontend.service import ModelTraits, Service
 from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.options import Options
@@ -20,8 +22,36 @@ from tokenmill.startup.loader import GeneratorPlan, find_model, plan_model, pool
 from tokenmill.startup.placement import USEFUL_CACHE_TOKENS, available_memory
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.adapter import base_name, find_adapter
+from tokenmill.weights.gguf.model import GgufModel
+from tokenmill.weights.ollama_names import ollama_advice
+from tokenmill.weights.source import Source
 
 AnyService = Service | PoolingService
+AnyPlan = GeneratorPlan | PoolerPlan
+
+
+@dataclass(frozen=True)
+class ModelDetails:
+    """What Ollama's listings say of a model. A router knows none of it."""
+
+    origin: str = ""  # Its id or path.
+    format: str = ""
+    family: str = ""
+    parameters: int = 0
+    weight_bytes: int = 0  # In memory.
+    is_on_gpu: bool = False
+    modified: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, plan: AnyPlan, source: Source, weight_bytes: int) -> "ModelDetails":
+        return cls(
+            plan.options.model,
+            "gguf" if isinstance(source, GgufModel) else "safetensors",
+            str(source.config().get("model_type")),
+            sum(map(math.prod, plan.shapes.values())),
+            weight_bytes,
+            plan.options.device != "cpu",
+        )
 
 
 @dataclass(eq=False)
@@ -33,6 +63,7 @@ class ModelEntry:
     context: int | None
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
     aliases: tuple[str, ...] = ()
+    details: ModelDetails = field(default_factory=ModelDetails)
 
     def names(self) -> tuple[str, ...]:
         return self.name, *self.aliases, *self.adapters
@@ -45,6 +76,7 @@ class LocalModel(ModelEntry):
     load: Callable[[], AnyService]
     check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
     size: int = 0  # The most memory that it takes.
+    traits: Callable[[], ModelTraits] | None = None  # A generator's. It reads no weights.
     # What routers need of a generator.
     model_info: Callable[[], ModelInfo] | None = None
     event_log: KVEventLog | None = None
@@ -59,6 +91,9 @@ class ModelRegistry(Generic[Model]):
 
     models: list[Model]
     budget: int = 0
+    download_dir: str | None = None
+    # Lists them afresh, if they can change. Given a name, it need not look at others that are new.
+    scan: Callable[[str | None], list[Model]] | None = None
 
     def lists(self, name: str | None) -> bool:
         return any(name in one.names() for one in self.models)
@@ -67,14 +102,21 @@ class ModelRegistry(Generic[Model]):
         """The model or adapter's base of that name. With no name, the first that can do a task."""
         named = [one for one in self.models if not name or name in one.names()]
         if not named:
-            known = ", ".join(repr(n) for one in self.models for n in one.names())
-            message = f"the model {str(name)[:200]!r} does not exist; this server has {known}"
-            raise RequestError(message, "model", "model_not_found")
+            raise RequestError(self._absence(name or ""), "model", "model_not_found")
         if able := [one for task in tasks for one in named if one.task == task]:
             return able[0]
         raise RequestError(
             f"the model {named[0].name!r} cannot {tasks[0]}; its task is {named[0].task}", "model"
         )
+
+    def _absence(self, name: str) -> str:
+        known = ", ".join(repr(n) for one in self.models for n in one.names()) or "none"
+        text = f"the model {name[:200]!r} does not exist; this server has {known}"
+        if advice := ollama_advice(name):
+            text += f". {advice}, or give a model that name with --alias"
+        if self.scan:
+            text += ". `tokenmill pull` adds a model, and `tokenmill list` shows any that cannot run"
+        return text
 
 
 def list_models(
@@ -107,7 +149,8 @@ def list_models(
             for name, plan in plans.items()
         }
     listed = {
-        name: _local_model(name, plan, step_lock, sizes[name]) for name, plan in plans.items()
+        name: _local_model(name, plan, sources[name], step_lock, sizes[name])
+        for name, plan in plans.items()
     }
     for alias, name in aliases.items():
         listed[name].aliases += (alias,)
@@ -119,24 +162,24 @@ def list_models(
         base = next((one for one in bases if stated in (one, models[one])), next(iter(bases)))
         listed[base].adapters[name] = lora = LoRARequest(name, number, path)
         bases[base].read_adapter(lora)
-    return ModelRegistry(list(listed.values()), budget)
+    return ModelRegistry(list(listed.values()), budget, options.download_dir)
 
 
 def _local_model(
-    name: str, plan: GeneratorPlan | PoolerPlan, step_lock: FairLock | None, size: int
+    name: str, plan: AnyPlan, source: Source, step_lock: FairLock | None, size: int
 ) -> LocalModel:
     load = partial(plan.open, step_lock)
     model = LocalModel(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
+    model.details = ModelDetails.of(plan, source, plan.bytes)
     if isinstance(plan, GeneratorPlan):
         model.event_log = event_log = KVEventLog(name)
         model.load = partial(plan.open, step_lock, event_log)
-        model.model_info = partial(plan.model_info, model.adapters.values())
+        model.traits = cache(plan.traits)
+        model.model_info = lambda: plan.model_info(list(model.adapters.values()))
     return model
 
 
-def _sizes(
-    plans: Mapping[str, GeneratorPlan | PoolerPlan], options: Options, budget: int
-) -> dict[str, int]:
+def _sizes(plans: Mapping[str, AnyPlan], options: Options, budget: int) -> dict[str, int]:
     """Caches share what the weights leave of --memory, or half of what they leave free."""
     sizes = {name: plan.bytes for name, plan in plans.items()}
     generators = {name: plan for name, plan in plans.items() if isinstance(plan, GeneratorPlan)}

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tokenmill.frontend import preparation
+from tokenmill.protocols.dialect import NDJSON, SSE
 
 T = TypeVar("T")
 
@@ -74,12 +75,58 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
     return results.pop()
 
 
-class EventStream(Response):
-    """Server-sent events, with an `idle` frame whenever the stream has been quiet."""
+def _stream_start(media_type: str) -> Message:
+    headers = [
+        (b"content-type", media_type.encode()),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+    ]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
-    def __init__(self, frames: AsyncGenerator[bytes], idle: Callable[[], bytes]) -> None:
+
+class EarlyStream:
+    """A request's `send`, which can start a stream while its model is still loading.
+
+    The route's own reply then continues that stream, and a refusal becomes its last event.
+    """
+
+    def __init__(self, send: Send, path: str) -> None:
+        self.media_type, self.idle_frame = SSE, b": waiting\n\n"
+        self._send, self._has_started, self._is_refusal = send, False, False
+        self._names_errors = path.startswith("/v1/messages")
+
+    async def keep_alive(self) -> None:
+        """Runs until it is cancelled. After a shorter wait, a refusal still has its own status."""
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if not self._has_started:
+                await self._send(_stream_start(self.media_type))
+                self._has_started = True
+            body = {"body": self.idle_frame, "more_body": True}
+            await self._send({"type": "http.response.body", **body})
+
+    async def send(self, message: Message) -> None:
+        if self._has_started and message["type"] == "http.response.start":
+            self._is_refusal = message["status"] != 200
+        elif self._is_refusal:
+            await self._send({**message, "body": self._error_frame(message["body"])})
+        else:
+            await self._send(message)
+
+    def _error_frame(self, error: bytes) -> bytes:
+        if self.media_type == NDJSON:
+            return error + b"\n"
+        return b"%bdata: %b\n\n" % (b"event: error\n" if self._names_errors else b"", error)
+
+
+class EventStream(Response):
+    """Server-sent events or lines of JSON, with an `idle` frame whenever it has been quiet."""
+
+    def __init__(
+        self, frames: AsyncGenerator[bytes], idle: Callable[[], bytes], media_type: str = SSE
+    ) -> None:
         super().__init__()
-        self._frames, self._idle = frames, idle
+        self._frames, self._idle, self._media_type = frames, idle, media_type
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         since, writing = time.monotonic(), False
@@ -104,10 +151,5 @@ class EventStream(Response):
                     await write(frame)
             await write(b"", more=False)
 
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send(_stream_start(self._media_type))
         await until_hang_up(receive, relay(), keep_alive())

@@ -90,11 +90,16 @@ class DrainingServer(uvicorn.Server):
 def serve(
     options: Options, models: Mapping[str, str], loras: Mapping[str, str], settings: Settings
 ) -> None:
-    """`models` and `loras` go by the names that clients use."""
+    """`models` and `loras` go by the names that clients use. No models means all downloads."""
     store = Store(settings.state_dir, settings.state_days)
     # The port comes first: a clash shows at once, and early clients wait instead of failing.
     with open_ports(settings) as ports:
-        registry = list_models(options, models, loras, settings.aliases)
+        if models:
+            registry = list_models(options, models, loras, settings.aliases)
+        else:
+            from tokenmill.server.downloaded_models import list_downloads
+
+            registry = list_downloads(options, settings.aliases)
         if settings.kv_events:
             from tokenmill.cluster.publisher import Publisher
 
@@ -103,7 +108,7 @@ def serve(
             for event_log in filter(None, (model.event_log for model in registry.models)):
                 event_log.follow(publisher)
         app = create_worker(registry, settings, store)
-        run(app, ports, settings, ", ".join([*models, *loras]))
+        run(app, ports, settings, ", ".join([*models, *loras]) or "all downloaded models")
 
 
 def run(

@@ -48,6 +48,9 @@ class ModelProvider(Protocol[Model]):
 
     def hold(self, model: Model, until: contextlib.ExitStack) -> asyncio.Future[AnyService]: ...
 
+    async def refresh(self, name: str | None = None) -> None:
+        """Brings the registry up to date: for a request that names a model, or else in full."""
+
     def stop(self) -> None:
         """Ends every request that runs or waits."""
 
@@ -57,6 +60,7 @@ class GenerationHandler:
     """Generates for one request. Its model or adapter stays in memory until that ends."""
 
     name: str
+    entry: ModelEntry
     service: Service
     lora: LoRARequest | None
     ctx: RequestContext
@@ -117,7 +121,8 @@ class GenerationHandler:
         prepared = await self.admit(body)
         deltas = self.outputs(prepared)
         if body.stream:
-            return EventStream(exchange.frames(writer, deltas, self.ctx.fail), writer.idle_frame)
+            frames = exchange.frames(writer, deltas, self.ctx.fail)
+            return EventStream(frames, writer.idle_frame, writer.media_type)
         reply = await while_connected(self.ctx.receive, exchange.whole(writer, prepared, deltas))
         return await json_response(reply)
 
@@ -151,26 +156,42 @@ class Serving:
         if size > _FREE_BYTES:
             self.memory.take(ctx.caller.tenant, size, ctx.held, needs=0)
 
+    async def listed(self) -> list[ModelEntry]:
+        await self.models.refresh()
+        return self.models.registry.models
+
+    async def find(self, name: str | None, tasks: Sequence[str]) -> ModelEntry:
+        await self.models.refresh(name)
+        model: ModelEntry = self.models.registry.find(name, tasks)
+        return model
+
     async def hold(
-        self, name: str | None, tasks: Sequence[str], ctx: RequestContext
+        self, name: str | None, tasks: Sequence[str], ctx: RequestContext, stream: bool = False
     ) -> tuple[ModelEntry, AnyService]:
-        model = self.models.registry.find(name, tasks)
+        """If the reply will be a `stream`, a long wait for the model starts it early."""
+        model = await self.find(name, tasks)
         if not (admitted := self.models.hold(model, ctx.held)).done():
             with contextlib.ExitStack() as waiting:
                 waiting.callback(admitted.cancel)
                 self.slots.take(ctx.caller.tenant, 1, waiting)
-                await until_hang_up(ctx.receive, admitted)
+                keep_alive = [ctx.early.keep_alive()] if stream and ctx.early else []
+                await until_hang_up(ctx.receive, admitted, *keep_alive)
         if admitted.cancelled():
             raise ClientDisconnect
         return model, admitted.result()
 
-    async def generation_handler(self, name: str | None, ctx: RequestContext) -> GenerationHandler:
-        model, service = await self.hold(name, ["generate"], ctx)
+    async def generation_handler(
+        self, name: str | None, ctx: RequestContext, stream: bool = False
+    ) -> GenerationHandler:
+        model, service = await self.hold(name, ["generate"], ctx, stream)
         assert isinstance(service, Service)
+        if name and name not in model.names():  # An adapter was unloaded during the wait.
+            raise RequestError(f"the model {name!r} has been removed", "model", "model_not_found")
         lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)
-        return GenerationHandler(name or model.name, service, lora, ctx, self, meters)
+        return GenerationHandler(name or model.name, model, service, lora, ctx, self, meters)
 
-    def any_name(self, name: str | None) -> str | None:
+    async def any_name(self, name: str | None) -> str | None:
         """Agents make side calls under other models' names. With one chat model, any reaches it."""
+        await self.models.refresh(name)
         generators = sum(one.task == "generate" for one in self.models.registry.models)
         return name if self.models.registry.lists(name) or generators > 1 else None

@@ -32,6 +32,9 @@ class Settings:
     kv_events_replay: str | None = None
     kv_events_name: str | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)  # From each to a served name.
+    keep_alive: float | None = None
+    allow_model_management: bool = False
+    allow_runtime_lora_updating: bool = False
 
     def __post_init__(self) -> None:
         for key in self.api_keys:

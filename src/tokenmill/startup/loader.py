@@ -16,7 +16,7 @@ from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.engine.trace import Trace
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.model_info import OPTIONS, ModelInfo
-from tokenmill.frontend.service import Service, WeightsIdentity
+from tokenmill.frontend.service import ModelTraits, Service, WeightsIdentity
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sizes import CacheSizes
@@ -53,7 +53,6 @@ from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 
-_ADAPTERS = 64  # Stay in memory. One that has left is read again.
 _FINGERPRINTED = (  # The options that can change a reply.
     *("quantization", "dtype", "max_output_tokens"),
     *("reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"),
@@ -159,6 +158,10 @@ class GeneratorPlan:
     def chat_format(self) -> ChatFormat:
         return self._text(transient=True)[0]
 
+    def traits(self) -> ModelTraits:
+        chat_format, defaults, _ = self._text(transient=True)
+        return ModelTraits.of(chat_format, defaults, bool(self._vision_encoder))
+
     def model_info(self, loras: Iterable[LoRARequest]) -> ModelInfo:
         chat_format, defaults, limits = self._text(transient=True)
         tokenizer, template = chat_format.tokenizer, chat_format.template
@@ -243,9 +246,7 @@ class GeneratorPlan:
             LocalEngine(core, turns),
             vision_encoder.processor_spec if vision_encoder else None,
         )
-        adapters = functools.lru_cache(_ADAPTERS)(
-            functools.partial(self.read_adapter, base=tensors)
-        )
+        adapters = functools.partial(self.read_adapter, base=tensors)
         return Service(
             engine, chat_format, options, defaults, weights, adapters, processor, core.transfers
         )

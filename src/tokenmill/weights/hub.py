@@ -4,8 +4,10 @@ import contextlib
 import glob
 import io
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PosixPath
@@ -14,11 +16,15 @@ from urllib.parse import quote
 
 from tokenmill.errors import SetupError
 from tokenmill.host import can_write
+from tokenmill.weights.ollama_names import search_advice
 
 _DOWNLOADS = 8  # At once.
 _WAIT_SECONDS = 20
 _RANGE_BYTES = 1 << 20
 _MOVE_CACHE = "set HF_HOME to a folder that this user can write to"
+
+Watcher = Callable[[str, int, int], None]  # Is told a file's name, its bytes so far, and its size.
+watcher = ContextVar[Watcher | None]("watcher", default=None)  # It may raise, to end a download.
 
 
 class HubError(SetupError):
@@ -66,6 +72,45 @@ class _RemoteFile(io.RawIOBase):
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+
+def cache_folder(given: str | None) -> Path:
+    from huggingface_hub import constants
+
+    try:
+        return Path(given or constants.HF_HUB_CACHE).expanduser()
+    except RuntimeError as error:
+        raise SetupError(f"this user has no home for downloads; {_MOVE_CACHE}") from error
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Any]:
+    """The hub's class of bar, which also tells the `watcher`.
+
+    Once the block is left, as by Ctrl-C, its updates end the downloads on other threads.
+    """
+    from huggingface_hub.utils.tqdm import tqdm
+
+    watch, is_over = watcher.get(), threading.Event()
+
+    class Bar(tqdm):
+        def __init__(self, **settings: Any) -> None:
+            super().__init__(**settings)  # type: ignore[no-untyped-call]
+            # A bar that is hidden keeps neither.
+            self._label, self._done = settings.get("desc", ""), settings.get("initial", 0)
+
+        def update(self, n: float | None = 1) -> bool | None:
+            if is_over.is_set():
+                raise CancelledError
+            self._done += int(n or 0)
+            if watch:
+                watch(self._label, self._done, int(self.total or 0))
+            return super().update(n)
+
+    try:
+        yield Bar
+    finally:
+        is_over.set()
 
 
 def _absence(folder: Path, name: str) -> Path:
@@ -174,21 +219,18 @@ class Repository:
 
         if not can_write(folder := self._folder()):
             raise SetupError(f"cannot download {self.name} into {folder}; {_MOVE_CACHE}")
-        with self.explained(), ThreadPoolExecutor(_DOWNLOADS) as pool:
+        with self.explained(), ThreadPoolExecutor(_DOWNLOADS) as pool, _progress_bar() as bar:
             commit = HfApi().resolve_revision(
                 self.name, revision=self.revision, cache_dir=self.cache
             )
-            fetch = partial(hf_hub_download, self.name, revision=commit, cache_dir=self.cache)
+            fetch = partial(
+                hf_hub_download, self.name, revision=commit, cache_dir=self.cache, tqdm_class=bar
+            )
             first, *_ = pool.map(fetch, names)
         return Path(first).parents[names[0].count("/")]
 
     def _folder(self) -> Path:
-        from huggingface_hub import constants
-
-        try:
-            return Path(self.cache or constants.HF_HUB_CACHE).expanduser()
-        except RuntimeError as error:
-            raise SetupError(f"this user has no home for downloads; {_MOVE_CACHE}") from error
+        return cache_folder(self.cache)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
@@ -204,9 +246,10 @@ class Repository:
                 "then run `hf auth login` or set HF_TOKEN"
             ) from error
         except errors.RepositoryNotFoundError as error:
+            other = "set HF_TOKEN if it is private" if "/" in model else search_advice(model)
             raise HubError(
                 f"{model} is neither a folder nor a model on Hugging Face; check the spelling, "
-                "or set HF_TOKEN if it is private"
+                f"or {other}"
             ) from error
         except errors.RevisionNotFoundError as error:
             raise HubError(f"{model} has no revision {self.revision}; name another") from error

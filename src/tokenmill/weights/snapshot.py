@@ -41,7 +41,7 @@ _SMALL_FILES = [
 
 def complete_snapshot(repository: Repository) -> Path | None:
     """The cache's folder, if it has the weights. Small files that it lacks are fetched."""
-    if not ((folder := repository.cached([])) and _can_start(folder)):
+    if not ((folder := repository.cached([])) and can_start(folder)):
         return None
     missing = [name for name in _SMALL_FILES if not (folder / name).exists()]
     pinned = replace(repository, revision=folder.name)  # That is the commit.
@@ -96,7 +96,7 @@ def not_a_model(model: str, names: Collection[str]) -> SetupError:
     )
 
 
-def _can_start(folder: Path) -> bool:
+def can_start(folder: Path) -> bool:
     names = list_files(folder)
     try:
         return "config.json" in names and bool(tokenizer_files(names) and weight_files(folder))

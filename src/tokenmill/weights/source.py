@@ -6,12 +6,14 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import HeadKind
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.gguf.download import GgufFile, cached_ggufs, fetch_gguf, list_ggufs
 from tokenmill.weights.gguf.model import GgufModel
 from tokenmill.weights.hub import HubError, Repository
+from tokenmill.weights.ollama_names import ollama_advice
 from tokenmill.weights.snapshot import complete_snapshot, has_only_gguf
 from tokenmill.weights.tensor import Shapes, Tensors
 
@@ -65,6 +67,8 @@ def open_source(
         return ModelFolder(path)
     if path.exists() or (path.suffix == ".gguf" and not colon):
         return GgufModel(path)
+    if advice := ollama_advice(model):
+        raise SetupError(advice)
     repository = Repository(name, revision, cache)
     if colon:
         return open_gguf(repository, tag)

@@ -6,6 +6,7 @@ lock, and then renamed. Each process that maps it holds a shared lock, which sto
 
 import contextlib
 import fcntl
+import json
 import logging
 import mmap
 import os
@@ -72,7 +73,10 @@ def cached(
     path = (folder := cache_folder()) and folder / f"{name}-{variant}"
     if folder:
         _drop_stale_drafts(folder)
-    if path and (found := _open(path, key, size)):
+    found = path and _open(path, key, size)
+    if folder and (found or build):
+        _note_sources(folder, name, sources)
+    if found:
         return found
     if build is None:
         raise NotCached
@@ -91,6 +95,29 @@ def cached(
     logger.warning(f"{problem}, so each start packs the weights; set TOKENMILL_CACHE to a folder")
     build(words := zeros((size // 4,), np.uint32))
     return words, xxh3_128_digest(words.data)
+
+
+def packed_files() -> dict[Path, set[Path]]:
+    """Each file in the cache, with the files that it was packed from, if those are noted."""
+    if not ((folder := cache_folder()) and os.access(folder, os.R_OK)):
+        return {}
+    sources = {path: set[Path]() for path in _files(folder)}
+    for path in sources:
+        with contextlib.suppress(OSError, ValueError):
+            note = _note(folder, path.name.partition("-")[0])
+            sources[path].update(map(Path, json.loads(note.read_bytes())))
+    return sources
+
+
+def _note(folder: Path, name: str) -> Path:
+    return folder.with_name("sources") / name
+
+
+def _note_sources(folder: Path, name: str, sources: list[Path]) -> None:
+    """By this note, `tokenmill list` and `rm` know whose the packed weights are."""
+    with contextlib.suppress(OSError):
+        (note := _note(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps(list(map(str, sources))))
 
 
 def _open(path: Path, key: bytes, size: int) -> tuple[Words, bytes] | None:

@@ -38,6 +38,7 @@ def add_page_routes(app: FastAPI) -> None:
         body, kind = contents[name]
         return Response(body, headers=_HEADERS, media_type=kind)
 
+    @app.head("/", include_in_schema=False)  # Ollama's command asks so whether a server is there.
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
         return await page_file("index.html")

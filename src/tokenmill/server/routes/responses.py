@@ -68,7 +68,7 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
     @app.post("/v1/responses")
     async def create(ctx: Ctx, body: ResponsesBody) -> Response:
         await preparation.run(body.check)
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         run = await preparation.run(ResponseRun, body, model.name, store, ctx.caller.tenant)
         writer = run.writer
         previous = body.previous_response_id

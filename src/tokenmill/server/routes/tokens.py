@@ -71,7 +71,7 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.post("/inference/v1/generate")
     async def generate(ctx: Ctx, body: GenerateBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         return await model.answer(body, GenerateWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/tokenize")

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import functools
 import logging
 from typing import Annotated
 
@@ -20,11 +19,15 @@ from tokenmill.kv_cache.events import Change
 from tokenmill.kv_cache.keys import shorts
 from tokenmill.kv_cache.leases import Lease
 from tokenmill.server.model_manager import ModelManager
+from tokenmill.server.model_registry import LocalModel
 from tokenmill.server.serving import Serving
 from tokenmill.server.settings import Settings
 from tokenmill.server.worker import request_handler
 
 logger = logging.getLogger(__name__)
+
+_CHANGE_SECONDS = 1  # Between looks for new models and adapters.
+_Version = tuple[LocalModel, tuple[int, ...]]  # A model, and the ids of its adapters.
 
 
 class RouterLinks:
@@ -36,7 +39,7 @@ class RouterLinks:
         self.settings = settings
         self.serving, self.manager, self.draining = serving, manager, False
         self._open: set[_Link] = set()
-        self._offer = functools.cache(request_handler.offer)
+        self._offers: dict[_Version, wire.ModelOffer | None] = {}
         app.websocket(wire.LINK)(self._link)
         app.get(wire.MODEL_INFO, include_in_schema=False)(self._model_info)
 
@@ -50,6 +53,19 @@ class RouterLinks:
         for link in self._open:
             link.report()
 
+    def versions(self) -> list[_Version]:
+        return [
+            (model, tuple(lora.lora_int_id for lora in model.adapters.values()))
+            for model in self.manager.registry.models
+        ]
+
+    async def hello(self, versions: list[_Version]) -> wire.Hello:
+        known = {one: self._offers[one] for one in versions if one in self._offers}
+        for version in set(versions) - known.keys():
+            known[version] = await asyncio.to_thread(request_handler.offer, version[0])
+        self._offers, offers = known, list(filter(None, map(known.get, versions)))
+        return wire.Hello(offers, self.settings.role, bool(self.settings.cluster_secret))
+
     async def _model_info(self, model: str) -> Response:
         body = await request_handler.model_info(self.manager, model)
         return Response(body, media_type="application/json")
@@ -60,11 +76,9 @@ class RouterLinks:
             logger.warning(f"a router's link was refused: {problem}")
             await socket.send_bytes(wire.encode([wire.Status(0, 0, False, problem, {})]))
             return await socket.close()
-        offers = await asyncio.to_thread(list, map(self._offer, self.manager.registry.models))
-        role, transfers = self.settings.role, bool(self.settings.cluster_secret)
         self._open.add(link := _Link(self, socket))
         try:
-            await link.run(wire.Hello(list(filter(None, offers)), role, transfers))
+            await link.run()
         except* WebSocketDisconnect:
             pass
         except* (msgspec.DecodeError, KeyError) as errors:
@@ -83,20 +97,18 @@ class _Link:
         self._outbox = collections.deque[wire.ToRouter]()
         self._has_output = asyncio.Event()
         self._shared_params = request_handler.LazySharedParams("")
+        self._offered: list[_Version] = []
+        self._followed: set[LocalModel] = set()
 
-    async def run(self, hello: wire.Hello) -> None:
+    async def run(self) -> None:
         """When it ends, so do its requests."""
-        first: list[wire.ToRouter] = [hello]
         with contextlib.ExitStack() as following:
-            for model in self._links.manager.registry.models:
-                if event_log := model.event_log:
-                    following.callback(event_log.unfollow, self._on_kv_event)
-                    hashes = list(shorts(event_log.follow(self._on_kv_event)))
-                    first.append(wire.Blocks(model.name, "stored", hashes))
-            await self._socket.send_bytes(wire.encode(first))
+            await self._links.manager.refresh()
+            await self._greet(following)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write())
                 tasks.create_task(self._heartbeat())
+                tasks.create_task(self._greet_on_change(following))
                 while True:
                     for message in wire.decode_to_worker(await self._socket.receive_bytes()):
                         self._handle(message, tasks)
@@ -109,6 +121,25 @@ class _Link:
             capacity = max(capacity, slots.size // 2 - self._handler.tiles.taken)
         models = request_handler.model_statuses(manager)
         self._post(wire.Status(capacity, others, self._links.draining, manager.problem(), models))
+
+    async def _greet(self, following: contextlib.ExitStack) -> None:
+        """Offers the models, with the cached blocks of those that are new to this router."""
+        self._offered = self._links.versions()
+        messages: list[wire.ToRouter] = [await self._links.hello(self._offered)]
+        for model, _ in self._offered:
+            if (event_log := model.event_log) and model not in self._followed:
+                self._followed.add(model)
+                following.callback(event_log.unfollow, self._on_kv_event)
+                hashes = list(shorts(event_log.follow(self._on_kv_event)))
+                messages.append(wire.Blocks(model.name, "stored", hashes))
+        await self._socket.send_bytes(wire.encode(messages))
+
+    async def _greet_on_change(self, following: contextlib.ExitStack) -> None:
+        while True:
+            await asyncio.sleep(_CHANGE_SECONDS)
+            await self._links.manager.refresh()
+            if self._links.versions() != self._offered:
+                await self._greet(following)
 
     def _handle(self, message: wire.ToWorker, tasks: asyncio.TaskGroup) -> None:
         if isinstance(message, wire.GenerateRequest):

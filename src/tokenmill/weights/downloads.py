@@ -1,0 +1,104 @@
+"""The models in the Hugging Face cache, whichever program put them there. This uses no network."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.folder import ModelFolder
+from tokenmill.weights.gguf.download import gguf_tags
+from tokenmill.weights.gguf.header import split_names
+from tokenmill.weights.gguf.model import GgufModel
+from tokenmill.weights.hub import cache_folder
+from tokenmill.weights.shards import has_weights
+from tokenmill.weights.snapshot import can_start
+from tokenmill.weights.source import Source
+
+
+@dataclass(frozen=True)
+class Download:
+    """One model in the cache: a repository, or one precision of a GGUF repository."""
+
+    name: str  # As `serve` takes it.
+    root: Path  # The repository's folder.
+    path: Path | None  # Its snapshot or first GGUF file in the main revision, if that is whole.
+    files: frozenset[Path]  # Those of every revision, and what a killed download has left.
+    size: int
+    modified: float
+
+    def source(self) -> Source:
+        if not self.path:
+            raise SetupError(f"{self.name} is incomplete; run `tokenmill pull {self.name}`")
+        return ModelFolder(self.path) if self.path.is_dir() else GgufModel(self.path)
+
+    def delete(self) -> None:
+        """Nothing outside the cache goes, even if a link leads there, nor another tag's blob."""
+        from huggingface_hub import DeleteCacheStrategy
+
+        none, others = frozenset[Path](), _files(self.root) - self.files
+        blobs = set(map(_target, self.files)) - set(map(_target, others))
+        DeleteCacheStrategy(
+            expected_freed_size=self.size,
+            blobs=frozenset(blobs.intersection(self.root.glob("blobs/*")) - self.files),
+            refs=none,
+            repos=none if others else frozenset([self.root]),
+            snapshots=none,
+            files=self.files,
+            cache_dir=self.root.parent,  # For the blobs that repositories share.
+        ).execute()
+
+
+def find_downloads(cache: str | None = None) -> list[Download]:
+    """The newest first."""
+    found = list[Download]()
+    for root in cache_folder(cache).absolute().glob("models--*"):
+        with contextlib.suppress(OSError):  # It is another user's, or is being deleted.
+            found += _in_repository(root)
+    return sorted(found, key=lambda one: (-one.modified, one.name))
+
+
+def _in_repository(root: Path) -> Iterator[Download]:
+    def inner_name(file: Path) -> str:
+        return "/".join(file.relative_to(root).parts[2:])
+
+    repository = root.name.removeprefix("models--").replace("--", "/")
+    main, rest = _main_snapshot(root), _files(root)
+    tags = gguf_tags(set(map(inner_name, rest)))
+    for tag, first in tags.items():
+        parts = split_names(first)
+        files = {file for file in rest if inner_name(file) in parts}
+        path = main / first if main and all((main / part).exists() for part in parts) else None
+        yield _measured(f"{repository}:{tag}", root, path, files)
+        rest -= files
+    is_interrupted = any(file.suffix == ".incomplete" for file in rest)
+    if not tags or is_interrupted or has_weights(set(map(inner_name, rest))):
+        yield _measured(repository, root, main if main and can_start(main) else None, rest)
+
+
+def _main_snapshot(root: Path) -> Path | None:
+    try:
+        folder = root / "snapshots" / (root / "refs/main").read_text().strip()
+    except (OSError, ValueError):
+        return None
+    return folder if folder.parent == root / "snapshots" and folder.is_dir() else None
+
+
+def _files(root: Path) -> set[Path]:
+    """Broken links count too. The walk follows no link to a folder."""
+    walk = os.walk(root / "snapshots")
+    files = {Path(folder, name) for folder, _, names in walk for name in names}
+    return files.union(root.glob("blobs/*.incomplete"))
+
+
+def _target(file: Path) -> Path:
+    """One step along a link. A blob may itself be a link to one that repositories share."""
+    return Path(os.path.normpath(file.parent / file.readlink())) if file.is_symlink() else file
+
+
+def _measured(name: str, root: Path, path: Path | None, files: Iterable[Path]) -> Download:
+    files = frozenset(files)
+    stats = [blob.stat() for blob in set(map(_target, files)) if blob.exists()]
+    modified = max((stat.st_mtime for stat in stats), default=root.stat().st_mtime)
+    return Download(name, root, path, files, sum(stat.st_size for stat in stats), modified)

@@ -9,34 +9,8 @@ from typing import Any
 from tokenmill.errors import SetupError, range_problem
 from tokenmill.params import INT_MAX, LOOP_GUARDS
 
-# vLLM's arguments that change nothing here.
-_NO_EFFECT = {
-    "block_size",
-    "cpu_offload_gb",
-    "disable_custom_all_reduce",
-    "disable_log_stats",
-    "distributed_executor_backend",
-    "enable_auto_tool_choice",
-    "enable_chunked_prefill",
-    "enable_lora",
-    "max_cpu_loras",
-    "max_lora_rank",
-    "max_loras",
-    "max_seq_len_to_capture",
-    "scheduling_policy",
-    "swap_space",
-    "trust_remote_code",
-    "use_tqdm_on_load",
-}
-# vLLM's arguments that are taken only at the value that describes this engine.
-_ONLY = {
-    "data_parallel_size": 1,
-    "generation_config": "auto",
-    "pipeline_parallel_size": 1,
-    "skip_tokenizer_init": False,
-    "tensor_parallel_size": 1,
-    "tokenizer_mode": "auto",
-}
+# The fields that count tokens, and so may be written as 4k (4,000) or 4K (4,096).
+TOKEN_COUNTS = "kv_cache_tokens", "max_model_len", "max_output_tokens", "max_num_batched_tokens"
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 CACHE_BITS = {"bfloat16": 16, "int8": 8}
 
@@ -100,7 +74,9 @@ class Options:
     )
     kv_cache_tokens: int | None = _option(None, "Fixes the KV cache's size.", bounds=(16, INT_MAX))
     max_model_len: int | None = _option(
-        None, "The context, in tokens. Default: the model's.", bounds=(2, INT_MAX)
+        None,
+        "The context, in tokens, such as 4096 or 4K. Default: the model's.",
+        bounds=(2, INT_MAX),
     )
     max_output_tokens: int | None = _option(
         None, "Caps every request's output.", bounds=(1, INT_MAX)
@@ -137,6 +113,10 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", _normalised_dtype(self.dtype))
+        if self.max_model_len in (-1, "-1", "auto"):
+            object.__setattr__(self, "max_model_len", None)
+        for name in TOKEN_COUNTS:
+            object.__setattr__(self, name, _normalised_count(getattr(self, name)))
         for name, spec in SPECS.items():
             value = getattr(self, name)
             if value is None and getattr(Options, name) is None:
@@ -161,19 +141,6 @@ class Options:
         is_native = self.backend != "torch" and not self.device.startswith("cuda")
         return CACHE_BITS.get(self.kv_cache_dtype, 8 if is_native and weight_bits < 16 else 16)
 
-    @classmethod
-    def from_arguments(cls, model: str | os.PathLike[str], arguments: dict[str, Any]) -> "Options":
-        """Takes our own arguments and vLLM's. None means absent."""
-        ours = {one.name for one in fields(cls)}
-        given = {name: value for name, value in arguments.items() if value is not None}
-        only = _ONLY | {"tokenizer": model}
-        for name in given.keys() - ours - _NO_EFFECT:
-            if name not in only:
-                raise SetupError(f"the argument {name} is not supported; leave it out")
-            if given[name] != only[name]:
-                raise SetupError(f"{name}={given[name]!r} is not supported; use {only[name]!r}")
-        return cls(os.fspath(model), **{name: given[name] for name in given.keys() & ours})
-
 
 SPECS: dict[str, OptionSpec] = {f.name: f.metadata["spec"] for f in fields(Options) if f.metadata}
 
@@ -187,6 +154,16 @@ def _normalised_dtype(dtype: object) -> str:
             "use auto, bfloat16 or float16"
         )
     return "float16" if name == "half" else name
+
+
+def _normalised_count(count: object) -> object:
+    """As in vLLM, k and m are powers of 1,000, and K and M of 1,024."""
+    pattern = r"(\d{1,18})|(\d{1,18}(?:\.\d+)?)([kKmM])"
+    if not (isinstance(count, str) and (match := re.fullmatch(pattern, count))):
+        return count
+    plain, number, unit = match.groups()
+    units = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    return int(plain) if plain else round(float(number) * units[unit])
 
 
 def parse_size(size: int | str, name: str = "memory") -> int:

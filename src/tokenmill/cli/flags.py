@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from tokenmill.options import SPECS, Options, parse_size
+from tokenmill.options import SPECS, TOKEN_COUNTS, Options, parse_size
 from tokenmill.server.settings import Settings
 
 Command = Callable[..., None]
@@ -71,9 +71,12 @@ def _engine_flag(name: str) -> tuple[Any, Any]:
         sentences.append(f"Default: {default}.")
     elif str in get_args(kind):  # typer takes no union, such as that of a size.
         kind = str
+    metavar = spec.metavar
+    if name in TOKEN_COUNTS:
+        kind, metavar = str, "TOKENS"
     # Too many threads or too few are a usage error, as a bad port is.
     low, high = spec.bounds if spec.bounds and name == "threads" else (None, None)
-    option = Option(flag, help=" ".join(sentences), metavar=spec.metavar, min=low, max=high)
+    option = Option(flag, help=" ".join(sentences), metavar=metavar, min=low, max=high)
     return kind | None, option
 
 
@@ -106,6 +109,13 @@ SERVER_FLAGS = {
     "api_keys": _repeatable("--api-key", "Clients must send one.", envvar="TOKENMILL_API_KEY"),
     "allowed_hosts": _repeatable("--allowed-host", "A name for a keyless server on loopback."),
     "allowed_origins": _repeatable("--allowed-origin", "A web origin that may call it, or *."),
+    "ssl_certfile": _text("Serve HTTPS with this certificate, in PEM.", metavar="FILE"),
+    "ssl_keyfile": _text("Its private key, unless that file has it too.", metavar="FILE"),
+    "ssl_ca_certs": _text("The authorities that sign clients' certificates.", metavar="FILE"),
+    "ssl_cert_reqs": _count(
+        "--ssl-cert-reqs", "A client's certificate: 0 unasked, 1 optional, 2 required.", 0, 2
+    ),
+    "ssl_ciphers": _text("Those of TLS 1.2, as OpenSSL lists them."),
     "max_body_bytes": _size("--max-body-size", "A larger request gets 413."),
     "max_open_requests": _count("--max-open-requests", "With so many open, more get 429.", 1),
     "max_open_bytes": _size(

@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import tokenmill
 from tokenmill.cli import flags
 from tokenmill.cli.info import info
 from tokenmill.cli.route import pick, route
-from tokenmill.cli.serve import serve
+from tokenmill.cli.serve import ServeCommand, serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
 from tokenmill.cli.verify import verify
 from tokenmill.errors import RequestError, SetupError
@@ -26,14 +27,30 @@ _COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory"
 app = typer.Typer(
     help="A fast, light LLM inference and serving engine.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(tokenmill.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        Option("--version", "-v", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(info)
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(route)
 app.command()(pick)
 app.command()(verify)

@@ -1,8 +1,9 @@
 """The flags of `tokenmill serve`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from tokenmill.cli import flags
 from tokenmill.errors import SetupError
@@ -11,6 +12,17 @@ from tokenmill.server.settings import Settings
 
 _PYTHON_ONLY = {"jump_forward"}
 _FOR_ONE_MODEL = {"revision", "chat_template", "trace", "runner"}
+
+
+class ServeCommand(TyperCommand):
+    """A command that also takes vLLM's flags, which its help leaves out, and a --config file."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        from tokenmill.cli.serve_args import Rewriter
+
+        if not ctx.resilient_parsing:  # As it is while a shell completes a word.
+            args = Rewriter(self.get_params(ctx)).rewrite(args)
+        return super().parse_args(ctx, args)
 
 
 @flags.takes(
@@ -25,9 +37,13 @@ def serve(
         ),
     ],
     *,
+    config: Annotated[  # `ServeCommand` has put its flags in its place.
+        str | None, Option(metavar="FILE", help="Flags in YAML. The command line wins.")
+    ] = None,
     server: flags.Values,
     served_model_name: Annotated[
-        list[str] | None, Option(help="One for each MODEL. Default: MODEL.")
+        list[str] | None,
+        Option(help="One for each MODEL, or several for a lone one. Default: MODEL."),
     ] = None,
     lora: Annotated[
         list[str] | None, Option(metavar="NAME=PATH", help="A PEFT adapter to serve. Repeatable.")
@@ -46,6 +62,9 @@ def serve(
     if ray_address is not None and not (replicas and ray_address):
         raise SetupError("--ray-address needs a HOST:PORT, and --replicas")
     names = served_model_name or models
+    if len(models) == 1:
+        server["aliases"] = dict.fromkeys(names[1:], names[0])
+        names = names[:1]
     if len({*names}) != len(names) or len(names) != len(models):
         raise SetupError("each MODEL needs a --served-model-name of its own, or none")
     if len(models) > 1 and (refused := engine.keys() & _FOR_ONE_MODEL):

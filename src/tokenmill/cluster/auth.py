@@ -34,8 +34,8 @@ def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def socket_url(host: str, port: int) -> str:
-    return f"http://{host_port(host, port)}"
+def socket_url(host: str, port: int, scheme: str = "http") -> str:
+    return f"{scheme}://{host_port(host, port)}"
 
 
 def lease_key(secret: str, lease: str) -> str:

@@ -74,6 +74,11 @@ class Service(Streams[Request, RequestOutput]):
             hosts = options.allowed_media_hosts
             self._expander = PlaceholderExpander(processor.build(), self.tokenizer, hosts)
 
+    @property
+    def chat_template(self) -> str | None:
+        template = self._chat_format.template
+        return template.source if template else None
+
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The prompt's tokens, which may exceed the context."""
         with self._chat_format_for(prompt) as chat_format:

@@ -1,8 +1,9 @@
-"""What `LLM` and `AsyncLLM` share: a model that is open, to generate or to pool."""
+"""What `LLM`, `AsyncLLM` and `LLMEngine` share: a model that is open, to generate or to pool."""
 
 import os
-from typing import Any
+from typing import Any, Self
 
+from tokenmill.compat.arguments import read_options
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
@@ -15,9 +16,13 @@ class BaseLLM:
     """A loaded model, and the methods that need no request."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        options = Options.from_arguments(model, arguments)
+        options = read_options(model, arguments)
         self._source = find_model(options)
         self._loaded = plan_model(options, self._source).open()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Options) -> Self:
+        return cls(**vars(engine_args))
 
     @property
     def _service(self) -> Service:

@@ -21,13 +21,6 @@ from tokenmill.params import LoRARequest, PoolingParams, SamplingParams
 from tokenmill.sampling.finish import Finish
 
 
-class AsyncEngineArgs:
-    """The arguments of `AsyncLLM`, for `AsyncLLM.from_engine_args`."""
-
-    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        vars(self).update(arguments, model=model)
-
-
 @dataclass
 class _RunningRequest:
     id: str | None = None  # The engine's, once the request is prepared.
@@ -40,10 +33,6 @@ class AsyncLLM(BaseLLM):
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         super().__init__(model, **arguments)
         self._open: dict[str, _RunningRequest] = {}  # By the caller's ids.
-
-    @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
-        return cls(**vars(engine_args))
 
     async def generate(
         self,

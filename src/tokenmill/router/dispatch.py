@@ -33,6 +33,10 @@ class Dispatcher:
         request, path = Request(scope, receive), scope["path"]
         if parsers.claims_path(request.method, path):
             return await self._claimed(request, receive, send)
+        if path == "/tokenizer_info":  # It goes where that model's /tokenize would.
+            model = request.query_params.get("model")
+            if workers := self._proxy_targets(parsers.TOKENIZE, model):
+                return await self._proxy(scope, receive, send, workers)
         stored = stored_id(path)
         if stored and (worker := self._fleet.affinity.find(scope["ctx"].caller.tenant, stored)):
             return await self._proxy(scope, receive, send, [worker])

@@ -63,6 +63,7 @@ class RequestParser:
         return body, RoutingRequest(blocks, len(blocks) * BLOCK_SIZE, choices)
 
 
+TOKENIZE = RequestParser(TokenizeBody, ANY_TASK, skips_reply=True)
 _PARSERS = {
     "/v1/completions": RequestParser(CompletionBody),
     "/v1/chat/completions": RequestParser(ChatBody),
@@ -72,7 +73,7 @@ _PARSERS = {
     "/v1/completions/render": RequestParser(CompletionBody, skips_reply=True),
     "/v1/chat/completions/render": RequestParser(ChatBody, skips_reply=True),
     "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
-    "/tokenize": RequestParser(TokenizeBody, ANY_TASK, skips_reply=True),
+    "/tokenize": TOKENIZE,
     "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
     **{path: RequestParser(body, body.tasks) for path, body in pooling.ROUTES.items()},
 }

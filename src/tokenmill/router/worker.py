@@ -187,8 +187,8 @@ class Worker:
                 self.address, self.credentials, self.proven = url, _bearer(key), True
                 return peer
         raise WorkerLost(
-            "its proof of the secret is wrong; check --cluster-secret, and behind a proxy or a "
-            f"mapped port give it --advertised-url {self.url}"
+            "its proof of the secret is wrong; check --cluster-secret, and behind a proxy, a "
+            f"mapped port or an HTTPS name give it --advertised-url {self.url}"
         )
 
     async def _check(self) -> None:

@@ -39,6 +39,7 @@ from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.uploads import JsonRoute, Uploads
 from tokenmill.server.worker.link import RouterLinks, add_lease_routes
+from tokenmill.weights.identity import VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -194,6 +195,10 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
     async def one_model(name: str) -> Response:
         model = serving.models.registry.find(name, ANY_TASK)
         return JsonResponse(describe(model, name or model.name))
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JsonResponse({"version": VERSION})
 
     @app.head("/health")
     @app.get("/health")

@@ -18,11 +18,12 @@ class Keys:
         self._keys, self._secret = list(map(_digest, settings.api_keys)), settings.cluster_secret
         self._prover = auth.Prover(self._secret) if self._secret else None
         self._urls = [origin("--advertised-url", url) for url in settings.advertised_urls]
+        self._scheme = settings.scheme
         self.required = bool(self._keys)
 
     def proof(self, nonce: str, address: tuple[str, int]) -> str | None:
         """The answer to a router's challenge. `address` is our own end of its connection."""
-        urls = auth.socket_url(*address), *self._urls
+        urls = auth.socket_url(*address, self._scheme), *self._urls
         return self._prover.proof(nonce, urls) if self._prover else None
 
     def has_secret(self, headers: Headers) -> bool:

@@ -8,6 +8,7 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from tokenmill.cluster.wire import MAX_FRAME_BYTES
 from tokenmill.errors import SetupError
 from tokenmill.host import return_freed_memory
 from tokenmill.options import Options
-from tokenmill.server import connections
+from tokenmill.server import connections, tls
 from tokenmill.server.app import MetricsPortMiddleware, create_worker
 from tokenmill.server.middleware import is_loopback
 from tokenmill.server.model_registry import list_models
@@ -36,14 +37,21 @@ _GRACE_SECONDS = 10  # After the deadline, for the step in flight and the closin
 class Ports(NamedTuple):
     api: socket.socket
     metrics: socket.socket | None
+    tls: ssl.SSLContext | None  # Of the first alone: a probe has no certificate to show.
 
 
 class DrainingServer(uvicorn.Server):
     """uvicorn's server, which gives open requests `deadline` seconds as it shuts down."""
 
     def __init__(
-        self, app: FastAPI, deadline: int, start: Hook | None = None, stop: Hook | None = None
+        self,
+        app: FastAPI,
+        deadline: int,
+        start: Hook | None = None,
+        stop: Hook | None = None,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
+        self._tls = tls
         self._state, self._deadline, self._start, self._stop = app.state, deadline, start, stop
         most_connections = connections.raise_file_limit()
         # One key's open requests must leave connections for other keys and for /health.
@@ -65,7 +73,12 @@ class DrainingServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         if self._start:
             await self._start()
-        await super().startup(sockets)
+        servers = []
+        for place, listener in enumerate(sockets or ()):  # uvicorn has one context for them all.
+            self.config.ssl = self._tls if place == 0 else None
+            await super().startup([listener])
+            servers += self.servers
+        self.servers = servers
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         loop, serving, links = asyncio.get_running_loop(), self._state.serving, self._state.links
@@ -123,12 +136,13 @@ def run(
         logger.warning(f"anyone who can reach {settings.host} can use this server; pass --api-key")
     if problem := app.state.store.problem():
         logger.warning(problem)
-    url = f"http://{_address(settings, ports.api)}"
+    url = f"{settings.scheme}://{_address(settings, ports.api)}"
     logger.info(f"serving {what} at {url}/v1; chat and watch at {url}/")
     if ports.metrics:
         app.add_middleware(MetricsPortMiddleware, app, ports.metrics.getsockname()[1])
         logger.info(f"metrics at http://{_address(settings, ports.metrics)}/metrics")
-    DrainingServer(app, settings.drain_seconds, start, stop).run(list(filter(None, ports)))
+    server = DrainingServer(app, settings.drain_seconds, start, stop, ports.tls)
+    server.run(list(filter(None, [ports.api, ports.metrics])))
 
 
 def _address(settings: Settings, listener: socket.socket) -> str:
@@ -137,12 +151,13 @@ def _address(settings: Settings, listener: socket.socket) -> str:
 
 @contextlib.contextmanager
 def open_ports(settings: Settings) -> Iterator[Ports]:
+    context = tls.server_context(settings)
     with listen(settings.host, settings.port) as api:
         if settings.metrics_port is None:
-            yield Ports(api, None)
+            yield Ports(api, None, context)
         else:
             with listen(settings.host, settings.metrics_port, "--metrics-port") as metrics:
-                yield Ports(api, metrics)
+                yield Ports(api, metrics, context)
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:

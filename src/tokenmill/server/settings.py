@@ -20,6 +20,11 @@ class Settings:
     api_keys: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    ssl_ciphers: str | None = None
     max_body_bytes: int = 32_000_000
     max_open_requests: int = 1024
     max_open_bytes: int = 400_000_000
@@ -48,6 +53,15 @@ class Settings:
             raise SetupError(f"--role {self.role} needs --cluster-secret, which guards transfers")
         if not self.kv_events and (self.kv_events_replay or self.kv_events_name):
             raise SetupError("--kv-events-replay and --kv-events-name need --kv-events")
+        others = self.ssl_keyfile, self.ssl_ca_certs, self.ssl_ciphers
+        if not self.ssl_certfile and {self.ssl_certfile, *others} != {None}:
+            raise SetupError("the --ssl flags need a file for --ssl-certfile")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise SetupError("--ssl-cert-reqs needs --ssl-ca-certs")
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
 
 
 def origin(flag: str, url: str) -> str:

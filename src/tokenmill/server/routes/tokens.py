@@ -10,6 +10,7 @@ from tokenmill import exchange
 from tokenmill.frontend import preparation
 from tokenmill.frontend.checks import token_ids
 from tokenmill.frontend.output_processor import OutputProcessor
+from tokenmill.frontend.service import Service
 from tokenmill.protocols import reply_size
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
@@ -26,6 +27,7 @@ from tokenmill.server.middleware import Ctx
 from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.serving import ANY_TASK, GenerationHandler, Serving
 from tokenmill.text.limits import check_counted
+from tokenmill.weights.vocabulary.settings import CHAT_START
 
 
 class ChatRenderBody(ChatBody):
@@ -100,3 +102,12 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
             return JsonResponse({"prompt": service.tokenizer.decode(ids)})
 
         return await preparation.run(work)
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(ctx: Ctx, model: str | None = None) -> Response:
+        _, service = await serving.hold(model, ANY_TASK, ctx)
+        named = service.tokenizer.named_tokens
+        info: Json = dict.fromkeys(["bos_token", "eos_token", "pad_token", "unk_token"])
+        info |= {name: text for name, text in named.items() if name != CHAT_START}
+        info["chat_template"] = service.chat_template if isinstance(service, Service) else None
+        return JsonResponse(info | {"model_max_length": service.engine.limits.context})

@@ -1,0 +1,1 @@
+"""What lets vLLM's commands and scripts run: its arguments, its modules and their helpers."""

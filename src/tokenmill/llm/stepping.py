@@ -1,0 +1,63 @@
+"""`LLMEngine`: requests that a script adds, and outputs that it collects in a loop of its own."""
+
+import os
+import queue
+from collections.abc import Iterable
+from typing import Any
+
+from tokenmill.engine.interface import Event
+from tokenmill.errors import RequestError
+from tokenmill.frontend.output_processor import OutputProcessor
+from tokenmill.llm.base import BaseLLM
+from tokenmill.llm.prompts import PromptType, read_lora, read_prompt
+from tokenmill.outputs import RequestOutput
+from tokenmill.params import LoRARequest, SamplingParams
+
+
+class LLMEngine(BaseLLM):
+    """For one thread. The engine runs on between calls, so `step` collects and does not drive."""
+
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        super().__init__(model, **arguments)
+        self._events = queue.SimpleQueue[tuple[str, Event]]()
+        self._open: dict[str, OutputProcessor] = {}  # By the caller's ids.
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+    ) -> None:
+        if request_id in self._open:
+            raise RequestError(f"request_id {request_id!r} is already running", "request_id")
+        lora, events = read_lora(lora_request), self._events
+        reply = self._service.prepare(read_prompt(prompt), params, priority, lora=lora)
+        self._service.engine.submit([reply.request], lambda event: events.put((request_id, event)))
+        self._open[request_id] = reply
+
+    def step(self) -> list[RequestOutput]:
+        """Waits for a token if any request is open, and gives the outputs since the last call."""
+        outputs = []
+        for _ in range(max(self._events.qsize(), 1) if self._open else 0):
+            name, event = self._events.get()
+            if output := self._open[name].take(event):
+                output.request_id = name
+                outputs.append(output)
+                if output.finished:
+                    del self._open[name]
+        return outputs
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Their last outputs have the `finish_reason` "abort"."""
+        names = [request_ids] if isinstance(request_ids, str) else request_ids
+        replies = filter(None, map(self._open.get, names))
+        self._service.engine.abort([reply.request.id for reply in replies])
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._open)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._open)

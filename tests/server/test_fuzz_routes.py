@@ -80,8 +80,20 @@ RESPONSE = SAMPLING | {
     "reasoning": {"effort": "low"},
     "metadata": {"a": "b"},
 }
+OLLAMA = {"options": {"seed": 1, "stop": ["x"]}, "think": True, "keep_alive": "1h", "stream": False}
 # A sound body for each route that takes one, by the end of its path.
 BODIES = {
+    "api/chat": OLLAMA
+    | {
+        "messages": [
+            {"role": "user", "content": "Hi", "images": [SOURCE["data"]]},
+            {"role": "assistant", "thinking": "Hm", "tool_calls": [CALL]},
+            {"role": "tool", "tool_name": "edit", "content": "Done"},
+        ],
+        "tools": CHAT["tools"],
+    },
+    "api/generate": OLLAMA | {"prompt": "Hi", "system": "Be brief", "context": [5], "format": EDIT},
+    "api/(embed|embeddings|show)": {"input": "a", "prompt": "a", "name": ""},
     "chat/completions(/render)?|/tokenize": CHAT,
     "completions(/render)?": COMPLETION,
     "messages(/count_tokens)?": MESSAGES,

@@ -61,6 +61,16 @@ def serve_scripted(folder, linked=False, **fields):
         registry.models.append(
             replace(registry.models[0], name="linked", model_info=real.model_info)
         )
+    with serve_registry(registry, settings) as served:
+        served.model = scripted
+        try:
+            yield served
+        finally:
+            scripted.go.set()
+
+
+@contextlib.contextmanager
+def serve_registry(registry, settings):
     app = create_worker(registry, settings, Store(settings.state_dir, 30))
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -69,7 +79,6 @@ def serve_scripted(folder, linked=False, **fields):
     thread.start()
     try:
         yield SimpleNamespace(
-            model=scripted,
             app=app,
             address=listener.getsockname(),
             http=httpx2.Client(base_url=url, timeout=60),
@@ -77,6 +86,5 @@ def serve_scripted(folder, linked=False, **fields):
             anthropic=anthropic.Anthropic(base_url=url, api_key="a", max_retries=0, timeout=60),
         )
     finally:
-        scripted.go.set()
         runner.should_exit = True
         thread.join()

@@ -5,8 +5,11 @@ import contextlib
 import hashlib
 import http.server
 import json
+import os
 import re
+import shutil
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 COMMIT = "c" * 40
@@ -48,3 +51,17 @@ def hub_with(folder):
             yield f"http://127.0.0.1:{server.server_port}", sent
         finally:
             server.shutdown()
+
+
+def put_repository(cache, name, folder, commit=COMMIT):
+    """Caches a folder as huggingface_hub does, with links to blobs. Gives its snapshot."""
+    root = cache / f"models--{name.replace('/', '--')}"
+    for file in filter(Path.is_file, folder.rglob("*")):
+        blob = root / "blobs" / hashlib.sha1(file.read_bytes()).hexdigest()
+        link = root / "snapshots" / commit / file.relative_to(folder)
+        for path in blob, link, root / "refs/main":
+            path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, blob)
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    (root / "refs/main").write_text(commit)
+    return root / "snapshots" / commit

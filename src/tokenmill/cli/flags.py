@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from tokenmill.options import SPECS, TOKEN_COUNTS, Options, parse_size
+from tokenmill.options import SPECS, TOKEN_COUNTS, Options, parse_duration, parse_size
 from tokenmill.server.settings import Settings
 
 Command = Callable[..., None]
@@ -84,6 +84,17 @@ def _size(flag: str, help: str) -> tuple[Any, Any]:
     return str, Option(flag, help=help, callback=lambda size: parse_size(size, flag))
 
 
+def _duration(flag: str, help: str) -> tuple[Any, Any]:
+    def parse(text: str | None) -> float | None:
+        return None if text is None else parse_duration(text, flag)
+
+    return str | None, Option(flag, help=help, metavar="DURATION", callback=parse)
+
+
+def _switch(flag: str, help: str, **more: Any) -> tuple[Any, Any]:
+    return bool | None, Option(flag, help=help, **more)
+
+
 def _repeatable(flag: str, help: str, **more: Any) -> tuple[Any, Any]:
     return list[str] | None, Option(flag, help=f"{help} Repeatable.", **more)
 
@@ -129,6 +140,17 @@ SERVER_FLAGS = {
 }
 # And of those that only a worker has.
 WORKER_FLAGS = {
+    "keep_alive": _duration(
+        "--keep-alive", "A model leaves when idle for so long. Default: 5m with no MODEL, else -1."
+    ),
+    "allow_model_management": _switch(
+        "--allow-model-management", "Let clients pull and delete models."
+    ),
+    "allow_runtime_lora_updating": _switch(
+        "--allow-runtime-lora-updating",
+        "Let clients load adapters from any path or id, and unload them.",
+        envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    ),
     "advertised_urls": _repeatable(
         "--advertised-url", "Its URL to a router, behind a proxy or a mapped port.", metavar="URL"
     ),

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import tokenmill
-from tokenmill.cli import flags
+from tokenmill.cli import flags, models
 from tokenmill.cli.info import info
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import ServeCommand, serve
@@ -51,6 +51,10 @@ def _before_any_command(
 
 app.command()(info)
 app.command(cls=ServeCommand)(serve)
+app.command()(models.pull)
+app.command("list")(models.list_models)
+app.command()(models.rm)
+app.command()(models.ps)
 app.command()(route)
 app.command()(pick)
 app.command()(verify)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tokenmill.cli import flags
-from tokenmill.errors import SetupError
 from tokenmill.options import Options, format_size
 
 if TYPE_CHECKING:
@@ -88,8 +87,7 @@ def ps(
     """List the models that a server has in memory."""
     from tokenmill.protocols.client import running_models
 
-    if (models := running_models(url)) is None:
-        raise SetupError(f"{url} does not list its running models; check the URL")
+    models = running_models(url)
     if as_json:
         return print(json.dumps(models, indent=2))
     _show(

@@ -12,6 +12,7 @@ from tokenmill.server.settings import Settings
 
 _PYTHON_ONLY = {"jump_forward"}
 _FOR_ONE_MODEL = {"revision", "chat_template", "trace", "runner"}
+_NOT_FOR_REPLICAS = {"keep_alive", "allow_runtime_lora_updating"}
 
 
 class ServeCommand(TyperCommand):
@@ -31,11 +32,13 @@ class ServeCommand(TyperCommand):
 )
 def serve(
     models: Annotated[
-        list[str],
+        list[str] | None,
         Argument(
-            metavar="MODEL...", help="Hugging Face ids, folders or GGUF files.", show_default=False
+            metavar="[MODEL]...",
+            help="Hugging Face ids, folders or GGUF files. Default: all that are downloaded.",
+            show_default=False,
         ),
-    ],
+    ] = None,
     *,
     config: Annotated[  # `ServeCommand` has put its flags in its place.
         str | None, Option(metavar="FILE", help="Flags in YAML. The command line wins.")
@@ -44,6 +47,10 @@ def serve(
     served_model_name: Annotated[
         list[str] | None,
         Option(help="One for each MODEL, or several for a lone one. Default: MODEL."),
+    ] = None,
+    alias: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=MODEL", help="Another name for a served model. Repeatable."),
     ] = None,
     lora: Annotated[
         list[str] | None, Option(metavar="NAME=PATH", help="A PEFT adapter to serve. Repeatable.")
@@ -56,23 +63,31 @@ def serve(
         str | None, Option(metavar="HOST:PORT", help="Their cluster. Default: a local one.")
     ] = None,
 ) -> None:
-    """Serve each MODEL over OpenAI's and Anthropic's HTTP APIs."""
+    """Serve each MODEL over OpenAI's, Anthropic's and Ollama's HTTP APIs."""
     from tokenmill.server import run
 
     if ray_address is not None and not (replicas and ray_address):
         raise SetupError("--ray-address needs a HOST:PORT, and --replicas")
+    models = models or []
+    aliases, loras = _pairs("--alias", "MODEL", alias), _pairs("--lora", "PATH", lora)
+    changing = sorted(name for name in _NOT_FOR_REPLICAS if server.get(name, False) is not False)
+    if replicas and changing:
+        raise SetupError(f"--replicas takes no {flags.spelling(changing[0])}")
+    if models and server.get("allow_model_management"):
+        raise SetupError("--allow-model-management is for all downloaded models; name no MODEL")
+    own = {"lora": lora, "replicas": replicas, "kv_events": server.get("kv_events")}
+    if not models and (given := flags.given(**own)):
+        raise SetupError(f"{flags.spelling(min(given))} needs a MODEL")
     names = served_model_name or models
     if len(models) == 1:
-        server["aliases"] = dict.fromkeys(names[1:], names[0])
+        aliases |= dict.fromkeys(names[1:], names[0])
         names = names[:1]
     if len({*names}) != len(names) or len(names) != len(models):
         raise SetupError("each MODEL needs a --served-model-name of its own, or none")
-    if len(models) > 1 and (refused := engine.keys() & _FOR_ONE_MODEL):
+    if len(models) != 1 and (refused := engine.keys() & _FOR_ONE_MODEL):
         raise SetupError(f"{flags.spelling(min(refused))} is for one MODEL; leave it out")
-    loras = dict(one.partition("=")[::2] for one in lora or ())
-    if len(loras) != len(lora or ()) or not all([*loras, *loras.values()]):
-        raise SetupError("each --lora must be NAME=PATH, with a name of its own")
-    options, settings = Options(models[0], **engine), Settings(**server)
+    options = Options(models[0] if models else "", **engine)
+    settings = Settings(**server, aliases=aliases)
     if not options.enable_prefix_caching and (settings.kv_events or settings.role != "both"):
         raise SetupError("--no-enable-prefix-caching takes no --kv-events or --role")
     named = dict(zip(names, models, strict=True))
@@ -81,3 +96,10 @@ def serve(
 
         return serve_on_ray(options, named, loras, settings, replicas, ray_address)
     run.serve(options, named, loras, settings)
+
+
+def _pairs(flag: str, value: str, given: list[str] | None) -> dict[str, str]:
+    pairs = dict(one.partition("=")[::2] for one in given or ())
+    if len(pairs) != len(given or ()) or not all([*pairs, *pairs.values()]):
+        raise SetupError(f"each {flag} must be NAME={value}, with a name of its own")
+    return pairs

@@ -56,7 +56,8 @@ class ModelTraits(NamedTuple):
 
     @classmethod
     def of(cls, chat: ChatFormat, defaults: dict[str, Any], reads_images: bool) -> "ModelTraits":
-        template, fim = chat.template and chat.template.source, FimFormat.find(chat.tokenizer)
+        template = chat.template.source if chat.template else None
+        fim = FimFormat.find(chat.tokenizer)
         return cls(template, defaults, reads_images, bool(chat.reasoning), bool(fim))
 
 

@@ -76,3 +76,17 @@ def first_model(url: str) -> str:
             return await client.model()
 
     return asyncio.run(ask())
+
+
+def running_models(url: str) -> list[dict[str, Any]]:
+    """The entries of Ollama's /api/ps."""
+
+    async def ask() -> bytes:
+        client = Client(url)
+        async with contextlib.aclosing(client), client._request("GET", "/api/ps", None) as reply:
+            return await reply.aread()
+
+    try:
+        return list(msgspec.json.decode(asyncio.run(ask()))["models"])
+    except (msgspec.DecodeError, LookupError, TypeError) as error:
+        raise SetupError(f"{url} does not list its running models; check the URL") from error

@@ -78,7 +78,7 @@ class _Scanner:
 
     def _try_model(self, download: Download) -> LocalModel | None:
         try:
-            return self._model(download)
+            return self._model(download) if download.path else None  # It may be on its way.
         except Exception as error:  # Whatever its files hold, the others are served.
             is_ours = isinstance(error, SetupError)
             logger.warning(f"{download.name} is not served: {error}", exc_info=not is_ours)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PosixPath
 from typing import Any, BinaryIO, ClassVar, cast
 from urllib.parse import quote
@@ -83,34 +82,25 @@ def cache_folder(given: str | None) -> Path:
         raise SetupError(f"this user has no home for downloads; {_MOVE_CACHE}") from error
 
 
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Any]:
-    """The hub's class of bar, which also tells the `watcher`.
-
-    Once the block is left, as by Ctrl-C, its updates end the downloads on other threads.
-    """
+def _progress_bar(name: str, watch: Watcher | None, is_over: threading.Event) -> Any:
+    """The hub's class of bar, for one file. An update ends the download once that `is_over`."""
     from huggingface_hub.utils.tqdm import tqdm
 
-    watch, is_over = watcher.get(), threading.Event()
-
     class Bar(tqdm):
-        def __init__(self, **settings: Any) -> None:
-            super().__init__(**settings)  # type: ignore[no-untyped-call]
-            # A bar that is hidden keeps neither.
-            self._label, self._done = settings.get("desc", ""), settings.get("initial", 0)
+        _done = 0  # A bar that is hidden keeps no count.
 
-        def update(self, n: float | None = 1) -> bool | None:
+        def update(self, n: float = 1) -> bool | None:
             if is_over.is_set():
                 raise CancelledError
-            self._done += int(n or 0)
+            self._done += int(n)
             if watch:
-                watch(self._label, self._done, int(self.total or 0))
+                watch(name, self._done, int(self.total or 0))
             return super().update(n)
 
-    try:
-        yield Bar
-    finally:
-        is_over.set()
+        def update_transfer(self, n: float = 1) -> None:
+            """With this method, a download through Xet has one bar and not two."""
+
+    return Bar
 
 
 def _absence(folder: Path, name: str) -> Path:
@@ -219,14 +209,23 @@ class Repository:
 
         if not can_write(folder := self._folder()):
             raise SetupError(f"cannot download {self.name} into {folder}; {_MOVE_CACHE}")
-        with self.explained(), ThreadPoolExecutor(_DOWNLOADS) as pool, _progress_bar() as bar:
+        watch, is_over = watcher.get(), threading.Event()
+
+        def fetch(name: str) -> str:
+            bar = _progress_bar(name, watch, is_over)
+            return hf_hub_download(
+                self.name, name, revision=commit, cache_dir=self.cache, tqdm_class=bar
+            )
+
+        with self.explained(), ThreadPoolExecutor(_DOWNLOADS) as pool:
             commit = HfApi().resolve_revision(
                 self.name, revision=self.revision, cache_dir=self.cache
             )
-            fetch = partial(
-                hf_hub_download, self.name, revision=commit, cache_dir=self.cache, tqdm_class=bar
-            )
-            first, *_ = pool.map(fetch, names)
+            try:
+                first, *_ = pool.map(fetch, names)
+            except KeyboardInterrupt:  # Or the pool would wait for gigabytes.
+                is_over.set()
+                raise
         return Path(first).parents[names[0].count("/")]
 
     def _folder(self) -> Path:

@@ -77,7 +77,7 @@ def test_a_pull_that_is_refused_or_stopped(tiny, online, command, listed, tmp_pa
     (context := copy_context()).run(hub.watcher.set, stop_at_the_weights)
     with online(tiny), pytest.raises(CancelledError):
         context.run(command, "pull", "some/model")
-    assert "incomplete; run `tokenmill pull some/model`" in command("list")
+    assert "some/model: it is incomplete" in command("list")
     command("rm", "some/model")
 
     edit_json(shutil.copytree(tiny, tmp_path / "odd") / "config.json", model_type="odd")

@@ -30,7 +30,7 @@ class Download:
 
     def source(self) -> Source:
         if not self.path:
-            raise SetupError(f"{self.name} is incomplete; run `tokenmill pull {self.name}`")
+            raise SetupError(f"it is incomplete, or no model; `tokenmill pull {self.name}` completes a model")
         return ModelFolder(self.path) if self.path.is_dir() else GgufModel(self.path)
 
     def delete(self) -> None:
@@ -72,6 +72,8 @@ def _in_repository(root: Path) -> Iterator[Download]:
         path = main / first if main and all((main / part).exists() for part in parts) else None
         yield _measured(f"{repository}:{tag}", root, path, files)
         rest -= files
+    if tags:  # An image encoder or a drafter stays until the last tag has gone.
+        rest = {file for file in rest if file.suffix != ".gguf"}
     is_interrupted = any(file.suffix == ".incomplete" for file in rest)
     if not tags or is_interrupted or has_weights(set(map(inner_name, rest))):
         yield _measured(repository, root, main if main and can_start(main) else None, rest)

@@ -29,7 +29,7 @@ from tokenmill.text.tools import Tool, Toolbox
 HEADER, LINK, MODEL_INFO = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
 # Each end refuses any other version. Raise it in a release that changes a message, or anything that
 # one carries: `ModelInfo`, `SamplingParams` or `Chat`. An end that names none has version 1.
-VERSION_HEADER, VERSION = "x-tokenmill-link-version", "2"
+VERSION_HEADER, VERSION = "x-tokenmill-link-version", "3"
 HEARTBEAT_SECONDS = 0.25
 MAX_FRAME_BYTES = 1 << 30
 

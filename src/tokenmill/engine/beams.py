@@ -47,16 +47,16 @@ class BeamSearch:
         )
         self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(request.prompt), limits)
+        self._suppressed, self._suppressed_first = limits.suppressed, limits.suppressed_first
         self._beams = {first: _Beam(first, [], 0.0)}
         self._numbers = itertools.count(1)  # Ranks must differ.
         self._length = 0
         self.finished: list[Finished] = []  # The best first.
 
     def sample_request(self, row: int) -> SampleRequest:
-        """Enough tokens to fill the width, even if every ending is among them."""
-        return SampleRequest(
-            row, 0, max(self._params.n + len(self._endings), self._params.logprobs or 0)
-        )
+        """Enough tokens to fill the width, even if every ending and suppressed one is there."""
+        spare = len(self._endings) + len(self._suppressed) + len(self._suppressed_first)
+        return SampleRequest(row, 0, max(self._params.n + spare, self._params.logprobs or 0))
 
     def take(self, sequence: Sequence, sampled: SampledToken) -> None:
         self._beams[sequence].next_tokens = sampled.top
@@ -86,7 +86,8 @@ class BeamSearch:
     def _choose(self, beams: list[_Beam]) -> list[tuple[float, _Beam, SampledToken]]:
         """The best that go on. An ending counts only if it is among the very best."""
         params, going = self._params, list[tuple[float, _Beam, SampledToken]]()
-        banned = self._endings if self._length <= params.min_tokens else {}
+        banned = {*self._suppressed, *(self._suppressed_first if self._length == 1 else ())}
+        banned.update(self._endings if self._length <= params.min_tokens else ())
         candidates = [
             (beam.logprob + logprob, beam, rank, token, logprob)
             for beam in beams

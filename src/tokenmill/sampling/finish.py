@@ -31,6 +31,8 @@ class Limits:
     end_tokens: frozenset[int]
     has_experts: bool = False
     short_context: int = 0  # With LongRoPE, longer prompts have other prefix keys.
+    suppressed: tuple[int, ...] = ()  # Tokens that are never drawn.
+    suppressed_first: tuple[int, ...] = ()  # And those that do not begin a reply.
 
 
 def ending_tokens(

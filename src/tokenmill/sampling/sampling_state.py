@@ -56,6 +56,9 @@ class SamplingState:
         self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(prompt), limits)
         self._bias = cast(dict[int, float], params.logit_bias or {})  # Checked, and so a dict.
+        if limits.suppressed:
+            self._bias = self._bias | dict.fromkeys(limits.suppressed, _BAN)
+        self._suppressed_first = limits.suppressed_first
         self._prompt_seen = dict.fromkeys(prompt, 0.0) if params.repetition_penalty != 1 else {}
         self._penalised = (
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
@@ -176,6 +179,8 @@ class SamplingState:
 
     def _draw(self, length: int, seen: dict[int, float]) -> Draw:
         params, bias = self._params, self._bias
+        if not length and self._suppressed_first:
+            bias = bias | dict.fromkeys(self._suppressed_first, _BAN)
         if length < params.min_tokens:
             bias = bias | dict.fromkeys(self._endings, _BAN)
         counter = struct.pack("<3Q", *self._stream, len(self._prompt) + length)

@@ -25,7 +25,7 @@ from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.pooling_config import has_pooling_config
 from tokenmill.options import Options, format_size
-from tokenmill.params import LoRARequest, SamplingParams
+from tokenmill.params import LoRARequest
 from tokenmill.sampling.finish import Limits
 from tokenmill.startup.best_fit import Footprint, choose_gguf, choose_precision, useful_cache_bytes
 from tokenmill.startup.devices import backend_factory, choose_device
@@ -37,6 +37,12 @@ from tokenmill.startup.drafting import (
     open_drafters,
     own_head,
     share_memory,
+)
+from tokenmill.startup.generation_config import (
+    end_tokens,
+    not_honoured,
+    sampling_defaults,
+    suppressed_tokens,
 )
 from tokenmill.startup.placement import Companions, Placement
 from tokenmill.startup.pooler import PoolerPlan
@@ -239,6 +245,9 @@ class GeneratorPlan:
         )
         for line in filter(None, [chat_format.template and chat_format.describe(), factory.hint()]):
             logger.info(line)
+        if ignored := not_honoured(Config(self._source.generation_config()), self.context):
+            what = f"its generation config sets {', '.join(ignored)}"
+            logger.warning(f"{options.model}: {what}, which tokenmill ignores")
         engine, processor = (
             LocalEngine(core, turns),
             vision_encoder.processor_spec if vision_encoder else None,
@@ -272,6 +281,7 @@ class GeneratorPlan:
                 self.place.factory.block_bytes,  # For the KV cache's type, which auto may choose.
                 [digest, template and template.source, defaults],
                 [limits.vocabulary, sorted(limits.end_tokens)],
+                [limits.suppressed, limits.suppressed_first],
             ],
         )
 
@@ -299,16 +309,19 @@ class GeneratorPlan:
             tokenizer, template, options.reasoning_parser, options.tool_call_parser
         )
         generation = Config(source.generation_config())
+        suppressed, suppressed_first = suppressed_tokens(generation, size)
         limits = Limits(
             self.context,
             options.max_output_tokens,
             size,
             options.max_logprobs,
-            _end_tokens(generation, self._config, chat_format, size),
+            end_tokens(generation, self._config, chat_format, size),
             bool(self.graph.routed),
             short_context=self.graph.short_context,
+            suppressed=suppressed,
+            suppressed_first=suppressed_first,
         )
-        return chat_format, _sampling_defaults(generation), limits
+        return chat_format, sampling_defaults(generation), limits
 
 
 def _context(options: Options, model: Decoder) -> int:
@@ -318,28 +331,3 @@ def _context(options: Options, model: Decoder) -> int:
             f"--max-model-len is {wanted}, but the model's context is {model.context}; lower it"
         )
     return wanted
-
-
-def _sampling_defaults(generation: Config) -> dict[str, Any]:
-    names = {
-        name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    }
-    names |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
-    defaults = {ours: v for name, ours in names.items() if (v := generation.get(name)) is not None}
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise SetupError(f"in the model's generation config, {error}; mend it") from error
-    return defaults
-
-
-def _end_tokens(
-    generation: Config, config: Config, chat_format: ChatFormat, vocabulary: int
-) -> frozenset[int]:
-    """Those of the model's files, and its template's: a fine-tune often keeps the base's files."""
-    ends = generation.items("eos_token_id") or config.items("eos_token_id")
-    ends = ends or config.part("text_config").items("eos_token_id")
-    ends = [*ends, chat_format.tokenizer.named_id("eos_token"), *chat_format.turn_end_ids]
-    return frozenset(id for id in ends if isinstance(id, int) and 0 <= id < vocabulary)

@@ -38,6 +38,8 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    # These are not honoured, which start-up says.
+    **{name: name for name in ("mirostat", "penalty_last_n", "xtc_probability")},
 }
 
 
@@ -73,6 +75,7 @@ def read_config(header: GgufHeader, architecture: Architecture) -> Settings:
 
 def read_sampling(header: GgufHeader) -> Settings:
     values = {name: header.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    values["suppress_tokens"] = header.values.get("tokenizer.ggml.suppress_tokens")
     return {name: value for name, value in values.items() if value is not None}
 
 

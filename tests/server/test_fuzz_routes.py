@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 import httpx2
 import pytest
+import tokenizers
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
@@ -38,6 +39,7 @@ CHAT = SAMPLING | {
 }
 COMPLETION = SAMPLING | {"prompt": ["Hi", [5, 6]], "logprobs": 1, "echo": True, "n": 2}
 COMPLETION |= {"response_format": {"type": "json_schema", "json_schema": FORMAT}}
+INFILL = {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": "c"}], "n_indent": 1}
 SOURCE = {"type": "base64", "media_type": "image/png", "data": IMAGE.partition(",")[2]}
 USE = {"type": "tool_use", "id": "a", "name": "edit", "input": {}}
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [TEXT], "is_error": True}
@@ -83,6 +85,8 @@ RESPONSE = SAMPLING | {
 # A sound body for each route that takes one, by the end of its path.
 BODIES = {
     "chat/completions(/render)?|/tokenize": CHAT,
+    "fim/completions": SAMPLING | {"prompt": "a", "suffix": "b"},
+    "infill": SAMPLING | INFILL,
     "completions(/render)?": COMPLETION,
     "messages(/count_tokens)?": MESSAGES,
     "responses": RESPONSE,
@@ -114,6 +118,9 @@ def words():
 def http(tmp_path_factory):
     folder = tmp_path_factory.mktemp
     models = save_vlm(folder("vlm")), save_encoder(folder("embedder"))
+    tokenizer = tokenizers.Tokenizer.from_file(file := str(models[0] / "tokenizer.json"))
+    tokenizer.add_special_tokens(["[PREFIX]", "[SUFFIX]"])
+    tokenizer.save(file)
     models += (save_encoder(folder("ranker"), head="ForSequenceClassification", num_labels=1),)
     flags = "--max-output-tokens=6", "--reasoning-parser=think", f"--state-dir={folder('state')}"
     with (

@@ -60,7 +60,7 @@ class ScriptedModel:
 
     def forward(self, batch):
         assert self.go.wait(60)
-        for source, target in batch.copies:
+        for _, source, target in batch.copies:
             self._slots[target] = self._slots[source].copy()
         tokens, self._histories = iter(batch.tokens), []
         for position, length, blocks, *_ in batch.spans:

@@ -14,6 +14,7 @@ from tokenmill.protocols import pooling
 from tokenmill.protocols.chat import ChatBody, ChatWriter
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
 from tokenmill.protocols.fields import Json, SamplingBody
+from tokenmill.protocols.fim import FimBody, FimWriter
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
 from tokenmill.protocols.responses import ResponsesBody
@@ -24,6 +25,7 @@ AnyService = Service | PoolingService
 _ROUTES: dict[str, tuple[type[SamplingBody], Any]] = {
     "/v1/chat/completions": (ChatBody, ChatWriter),
     "/v1/completions": (CompletionBody, CompletionWriter),
+    "/v1/fim/completions": (FimBody, FimWriter),
     "/v1/responses": (ResponsesBody, lambda body, model, _: ResponsesWriter(body, model)),
     "/v1/messages": (MessagesBody, lambda body, model, _: MessagesWriter(body, model)),
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Event, Request
+from tokenmill.frontend.line_limits import LineLimits
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from tokenmill.params import LoRARequest, RequestOutputKind
 from tokenmill.text.detokenizer import Detokenizer
@@ -26,6 +27,7 @@ class OutputProcessor:
         reply_format: ReplyFormat | None,
         lora: LoRARequest | None = None,
         fingerprint: str = "",
+        line_limits: LineLimits | None = None,
     ) -> None:
         self.request, self._reply_format, self._lora = request, reply_format, lora
         self._prompt_text, self._tokenizer, self._fingerprint = prompt_text, tokenizer, fingerprint
@@ -36,16 +38,20 @@ class OutputProcessor:
         self._choices = [self._empty(index) for index in range(params.n)]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._routed: list[list[SampledToken]] = [[] for _ in range(params.n)]
-        self._unfinished = params.n
+        self._unfinished, self._line_limits = params.n, line_limits
 
     def take(self, event: Event) -> RequestOutput | None:
         """The output that this event gives, under the request's `output_kind`."""
+        if self._choices[event.choice].finished():  # By a line limit. The engine went on.
+            return None
         wanted = self.request.params.prompt_logprobs is not None
         if wanted and event.prompt_scores is not None and self._prompt_logprobs is None:
             self._prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
         delta = self._delta(event)
         _fold(self._choices[event.choice], delta)
         self._unfinished -= delta.finished()
+        if self._line_limits and not self._unfinished:
+            self._line_limits.abort()
 
         kind = self.request.params.output_kind
         if kind is RequestOutputKind.FINAL_ONLY and self._unfinished:
@@ -107,6 +113,8 @@ class OutputProcessor:
             self._add_parts(delta, stream.splitter)
         if not params.detokenize:
             delta.text = delta.reasoning = ""
+        if self._line_limits:
+            self._line_limits.apply(delta)
         return delta
 
     def _add_routes(self, delta: CompletionOutput, event: Event) -> None:

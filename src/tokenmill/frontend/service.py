@@ -13,6 +13,7 @@ from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import checked_params, checked_prompt
 from tokenmill.frontend.constraint_builder import ConstraintBuilder
+from tokenmill.frontend.line_limits import LineLimits
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.streams import Streams
 from tokenmill.multimodal import ProcessorSpec
@@ -138,8 +139,12 @@ class Service(Streams[Request, RequestOutput]):
             chat=prompt.chat,
             hands_over=bool(params.extra_args),
         )
-        fingerprint = self.weights.fingerprint
-        return OutputProcessor(request, text, self.tokenizer, reply_format, lora, fingerprint)
+        line_limits = None
+        if isinstance(infill := prompt.content, Infill) and infill.limits_lines:
+            line_limits = LineLimits(infill, functools.partial(self.engine.abort, [request.id]))
+        return OutputProcessor(
+            request, text, self.tokenizer, reply_format, lora, self.weights.fingerprint, line_limits
+        )
 
     @functools.cached_property
     def fim(self) -> FimFormat | None:

@@ -14,6 +14,8 @@ from tokenmill.protocols import bodies, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody
+from tokenmill.protocols.fim import FimBody
+from tokenmill.protocols.infill import SWITCHED_OFF, InfillBody
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
@@ -53,6 +55,7 @@ class RequestParser:
         fields = bodies.parse(data)
         if isinstance(fields, dict):
             foreign = UNSUPPORTED.keys() - self.body.model_fields.keys() - _NEVER_PASSED
+            foreign |= SWITCHED_OFF.keys() if self.body is InfillBody else set()
             fields = {name: value for name, value in fields.items() if name not in foreign}
         body = self.body.read(fields)
         stored = isinstance(body, ResponsesBody) and body.needs_store()
@@ -67,6 +70,8 @@ class RequestParser:
 _PARSERS = {
     "/v1/completions": RequestParser(CompletionBody),
     "/v1/chat/completions": RequestParser(ChatBody),
+    "/v1/fim/completions": RequestParser(FimBody),
+    "/infill": RequestParser(InfillBody),
     "/v1/messages": RequestParser(MessagesBody),
     "/v1/responses": RequestParser(ResponsesBody),
     "/inference/v1/generate": RequestParser(GenerateBody),

@@ -31,6 +31,7 @@ from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
 from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import add_conversation_routes
+from tokenmill.server.routes.infill import add_infill_routes
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
@@ -73,6 +74,7 @@ def create_app(
     _add_generation_routes(app, serving)
     add_response_routes(app, serving, store)
     add_conversation_routes(app, serving, store)
+    add_infill_routes(app, serving)
     add_token_routes(app, serving)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)

@@ -23,7 +23,13 @@ class Infill:
     suffix: str
     snippets: Sequence[Snippet] = ()  # The oldest first.
     trims: bool = False  # What does not fit the context is left out, and not refused.
+    min_indent: int = 0  # The reply ends at a new line with fewer spaces and tabs.
+    max_seconds: float = 0  # If positive, it ends at the first newline so long after it began.
     field: str = "suffix"  # The one to blame if the model cannot fill in.
+
+    @property
+    def limits_lines(self) -> bool:
+        return self.min_indent > 0 or self.max_seconds > 0
 
     def texts(self) -> list[str]:
         return [*(text for snippet in self.snippets for text in snippet), self.prefix, self.suffix]

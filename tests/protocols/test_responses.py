@@ -6,7 +6,13 @@ import openai
 import pydantic
 import pytest
 from openai.types.conversations import Conversation, ConversationDeletedResource, ConversationItem
-from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
+from openai.types.responses import (
+    CompactedResponse,
+    InputTokenCountResponse,
+    Response,
+    ResponseItem,
+    ResponseStreamEvent,
+)
 from support.app_fixture import THOUGHT, WEATHER, call, check, wait_for
 from support.patches import PATCH
 
@@ -294,6 +300,61 @@ def test_a_compaction_takes_the_place_of_earlier_replies(scripted_app, stream):
         True,
         False,
     )
+
+
+def test_input_tokens_are_those_of_the_response(scripted_app):
+    count = scripted_app.openai.responses.input_tokens.count
+    earlier = create(scripted_app, "Hello.")
+    fields = {"instructions": "Be brief.", "tools": [TOOL], "previous_response_id": earlier.id}
+    counted = check(InputTokenCountResponse, count(model="m", input="Hi", **fields))
+    assert counted.input_tokens == create(scripted_app, "Ok", **fields).usage.input_tokens
+    assert count(input="1" * 5000).input_tokens > 5000  # Past the context.
+
+
+def compact(scripted_app, script, **fields):
+    scripted_app.model.script = script
+    return scripted_app.openai.responses.compact(model="m", **fields)
+
+
+def plain(compacted):
+    return compacted.to_dict(warnings=False)["output"]
+
+
+def test_a_compacted_history_comes_back(scripted_app):
+    earlier = create(scripted_app, "Wordy.")
+    made = compact(scripted_app, f"{THOUGHT}In short.", previous_response_id=earlier.id)
+    assert "Wordy." in scripted_app.model.prompt
+    question, summary = made.output
+    assert (question.role, question.content[0].text) == ("user", "Hi")
+    # The SDK's type has no user's message, though its description allows one.
+    check(CompactedResponse, made.model_copy(update={"output": [summary]}))
+
+    create(scripted_app, "Ok", [*HI, *earlier.output, summary, *HI])
+    expected = scripted_app.model.prompt
+    create(scripted_app, "Ok", [*plain(made), *HI])
+    assert scripted_app.model.prompt == expected
+    assert "In short." in expected and "Wordy." not in expected
+
+    again = compact(scripted_app, "Shorter.", input=plain(made))
+    assert "In short." in scripted_app.model.prompt
+    for history in plain(again), [*plain(made), again.output[-1]]:
+        create(scripted_app, "Ok", history)
+        assert "Shorter." in scripted_app.model.prompt
+        assert "In short." not in scripted_app.model.prompt
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({}, "give input"),
+        ({"input": "Hi", "extra_body": {"stream": True}}, "stream is not supported"),
+        ({"input": "Hi", "extra_body": {"max_output_tokens": 2}}, "cut short after 2 tokens"),
+        ({"input": "1" * 5000}, "maximum context length"),
+    ],
+)
+def test_what_cannot_be_compacted(scripted_app, fields, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        compact(scripted_app, "One, two, three.", **fields)
 
 
 def test_half_a_surrogate_pair_is_mended_where_it_is_stored_and_echoed(scripted_app):

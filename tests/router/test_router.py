@@ -71,6 +71,12 @@ SAME = [
     ),
     ("/v1/messages/count_tokens", {"model": "chat", "messages": HI}),
     ("/v1/responses", {"input": "Hi", "max_output_tokens": 9, "seed": 1}),
+    ("/v1/responses/input_tokens", {"input": "Hi"}),
+    (
+        "/v1/responses/compact",
+        {"input": "Hi", "structured_outputs": {"regex": "[a-c]{5}"}, "seed": 1},
+    ),
+    ("/v1/messages", {"model": "claude-haiku-4-5", "messages": HI} | SHORT),
     ("/v1/chat/completions/render", {"model": "eye", "messages": asking("?", picture())}),
     ("/inference/v1/generate", {"token_ids": [1, 2], "sampling_params": SHORT}),
     ("/tokenize", {"messages": HI}),

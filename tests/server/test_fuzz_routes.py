@@ -85,7 +85,7 @@ BODIES = {
     "chat/completions(/render)?|/tokenize": CHAT,
     "completions(/render)?": COMPLETION,
     "messages(/count_tokens)?": MESSAGES,
-    "responses": RESPONSE,
+    "responses(/input_tokens|/compact)?": RESPONSE,
     "conversations.*": {"items": ITEMS, "metadata": {"a": "b"}},
     "generate": {
         "token_ids": [5, 6],

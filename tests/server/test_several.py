@@ -195,6 +195,12 @@ def test_the_name_chooses_the_adapter(app):
     assert len(texts) == 2
 
 
+def test_claudes_names_reach_the_first_chat_model(app):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    assert app.anthropic.messages.create(model="claude-x", **body).model == "chat"
+    assert app.http.post("/v1/messages", json=body | {"model": "chta"}).status_code == 404
+
+
 def test_images_in_every_dialect(app, web):
     first, second = picture(), picture((30, 90), 1)
     [want] = LLM(app.folders["eye"]).chat(asking("Hi", first, second), SamplingParams(**GREEDY))

@@ -22,7 +22,7 @@ CHATML = (
 )
 
 
-def save_model(folder, markers=()):
+def save_model(folder, markers=(), context=4096):
     """SmolLM2's vocabulary, in which a marker takes several tokens unless it is listed here."""
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(open_source(SMOL).folder)
     tokenizer.add_tokens(list(markers), special_tokens=True)
@@ -30,7 +30,9 @@ def save_model(folder, markers=()):
     tokenizer.save_pretrained(folder)
     config = SHAPE | {"vocab_size": len(tokenizer), "eos_token_id": 2, "bos_token_id": 1}
     config |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
-    Path(folder, "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
+    Path(folder, "config.json").write_text(
+        json.dumps(config | {"max_position_embeddings": context})
+    )
     return folder
 
 
@@ -69,12 +71,13 @@ class ScriptedModel:
                 page = self._slots.setdefault(blocks[at // BLOCK_SIZE], [0] * BLOCK_SIZE)
                 page[at % BLOCK_SIZE] = token if token >= 0 else self._drawn[~token]
             whole = [token for block in blocks for token in self._slots.get(block, ())]
-            self._histories += [whole[: at + 1] for at in range(position, position + length)]
+            self._histories += [(whole, at + 1) for at in range(position, position + length)]
 
     def sample(self, requests):
         results = []
         for request in requests:
-            logits = self._logits(self._histories[request.row])
+            whole, length = self._histories[request.row]
+            logits = self._logits(whole[:length])
             [[token, logprob, rank, _]] = reference.sample(
                 logits[None], len(logits), [0], [request]
             )

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from tokenmill.cli import flags
 from tokenmill.cli.info import info
+from tokenmill.cli.launch import launch
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
@@ -34,6 +35,7 @@ app = typer.Typer(
 
 app.command()(info)
 app.command()(serve)
+app.command(context_settings=PASS_THROUGH)(launch)
 app.command()(route)
 app.command()(pick)
 app.command()(verify)

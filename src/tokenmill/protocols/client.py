@@ -1,4 +1,4 @@
-"""A small client for any OpenAI-compatible server, used by `chat --url` and `bench`."""
+"""A small client for any OpenAI-compatible server, used by `chat --url`, `launch` and `bench`."""
 
 import asyncio
 import contextlib
@@ -16,25 +16,37 @@ class Client:
     """Streams replies from one server."""
 
     def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
-        keys = os.environ.get("TOKENMILL_API_KEY", "").split()
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.key = next(iter(os.environ.get("TOKENMILL_API_KEY", "").split()), None)
         self._http = httpx2.AsyncClient(
             timeout=httpx2.Timeout(None, connect=10),
             limits=httpx2.Limits(max_keepalive_connections=0),
             trust_env=False,
-            headers={"authorization": f"Bearer {keys[0]}"} if keys else {},
+            headers={"authorization": f"Bearer {self.key}"} if self.key else {},
         )
 
     async def aclose(self) -> None:
         await self._http.aclose()
 
+    async def models(self) -> list[dict[str, Any]]:
+        """The entries of /v1/models that have an `id`."""
+        match await self._json("GET", "/v1/models"):
+            case {"data": list(entries)}:
+                return [one for one in entries if isinstance(one, dict) and "id" in one]
+        raise SetupError(f"{self.url} lists no model; check the URL")
+
     async def model(self) -> str:
         """The name of the server's first model."""
-        async with self._request("GET", "/v1/models", None) as response:
-            try:
-                return str(msgspec.json.decode(await response.aread())["data"][0]["id"])
-            except (msgspec.DecodeError, LookupError, TypeError) as error:
-                raise SetupError(f"{self._url} lists no model; check the URL") from error
+        if not (entries := await self.models()):
+            raise SetupError(f"{self.url} lists no model; check the URL")
+        return str(entries[0]["id"])
+
+    async def context(self, model: str) -> int:
+        """The model's context length. Asking for it loads the model."""
+        match await self._json("POST", "/tokenize", {"model": model, "prompt": "Hi"}):
+            case {"max_model_len": int(tokens)}:
+                return tokens
+        raise SetupError(f"{self.url} does not give the context length of {model}")
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -43,20 +55,29 @@ class Client:
                 if data != "[DONE]":
                     chunk = msgspec.json.decode(data)
                     if "error" in chunk:
-                        raise RequestError(f"{self._url} failed: {chunk['error']}")
+                        raise RequestError(f"{self.url} failed: {chunk['error']}")
                     yield chunk
+
+    async def _json(self, method: str, path: str, body: Any = None) -> Any:
+        """None if the reply is not JSON."""
+        async with self._request(method, path, body) as response:
+            with contextlib.suppress(msgspec.DecodeError):
+                return msgspec.json.decode(await response.aread())
 
     @contextlib.asynccontextmanager
     async def _request(self, method: str, path: str, body: Any) -> AsyncIterator[httpx2.Response]:
         try:
-            async with self._http.stream(method, self._url + path, json=body) as response:
+            async with self._http.stream(method, self.url + path, json=body) as response:
                 if response.is_error:
                     text = " ".join((await response.aread()).decode(errors="replace").split())
-                    raise RequestError(f"{response.url} gave {response.status_code}: {text[:400]}")
+                    raise RequestError(
+                        f"{response.url} gave {response.status_code}: {text[:400]}",
+                        code="invalid_api_key" if response.status_code == 401 else None,
+                    )
                 yield response
         except (httpx2.TransportError, httpx2.InvalidURL) as error:
             raise SetupError(
-                f"cannot talk to {self._url} ({error!r}); check the URL and the server"
+                f"cannot talk to {self.url} ({error!r}); check the URL and the server"
             ) from error
 
 

@@ -1,20 +1,17 @@
 """Anthropic's /v1/messages: the request."""
 
 import functools
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import INT_MAX
 from tokenmill.protocols.fields import Generation, Json, SamplingBody, flat_format
-from tokenmill.protocols.items import tool_name
-from tokenmill.protocols.messages_history import as_messages, content_blocks, read_blocks
-from tokenmill.protocols.typed_tools import anthropic_functions, refuse_hosted
-from tokenmill.schemas import bounded_copy
+from tokenmill.protocols.messages_history import as_messages, read_blocks
+from tokenmill.protocols.messages_tools import MessagesTools
+from tokenmill.protocols.typed_tools import refuse_hosted
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
-from tokenmill.text.tools import Toolbox
 
 _BILLING = "x-anthropic-billing-header:"  # It changes with each call, and would spoil the cache.
 
@@ -39,8 +36,9 @@ class MessagesBody(SamplingBody):
             raise RequestError("thread is not supported; send the whole history", "thread")
         if self.compaction is not None:
             raise RequestError("compaction is not supported; ask for a summary", "compaction")
-        types = [tool.get("type") for tool in self._tools] + ["mcp_servers"] * len(self.mcp_servers)
-        if types and not self.own_tools and self.tool_choice.get("type") != "none":
+        tools = self.active_tools
+        types = [tool.get("type") for tool in tools.all] + ["mcp_servers"] * len(self.mcp_servers)
+        if types and not tools.own and self.tool_choice.get("type") != "none":
             raise refuse_hosted(types)
         if (budget := self.thinking.get("budget_tokens")) is not None:
             check_range("thinking.budget_tokens", budget, -1, INT_MAX)
@@ -59,7 +57,8 @@ class MessagesBody(SamplingBody):
         if system and str(system[0].get("text")).startswith(_BILLING):
             rest = system[0]["text"].partition("\n")[2].lstrip()
             system = read_blocks(rest, "system") + system[1:]
-        if not (messages := as_messages(self.messages)):
+        toolbox = self.active_tools.toolbox(self.tool_choice)
+        if not (messages := as_messages(self.messages, self.active_tools.late.notices(toolbox))):
             raise RequestError("messages must not be empty", "messages")
         if system:
             messages.insert(0, {"role": "system", "content": system})
@@ -79,63 +78,11 @@ class MessagesBody(SamplingBody):
             messages,
             continue_final_message=continued,
             template_kwargs=variables | self.chat_template_kwargs,
-            toolbox=self._toolbox(),
+            toolbox=toolbox,
             reasoning_effort=None if kind == "disabled" else effort,
         )
         return Prompt(chat, False, self.cache_salt, "output_config.format")
 
     @functools.cached_property
-    def _tools(self) -> list[Json]:
-        """Those of `tools`, with the additions and removals of the history."""
-        defined, removed = {_key(tool): tool for tool in self.tools}, set()
-        if len(defined) < len(self.tools):
-            twice = next(_key(one) for one in self.tools if defined[_key(one)] is not one)
-            raise RequestError(f"tools declares {twice[:128]} twice", "tools")
-        for change in _tool_changes(self.messages):
-            match change:
-                case {"type": "tool_addition", "tool": {"definition": dict(tool)}}:
-                    defined[_key(tool)] = tool
-                    removed.discard(_key(tool))
-                case {"type": "tool_addition", "tool": {"type": "tool_reference"} as reference}:
-                    removed.discard(_key(reference))
-                case {"type": "tool_removal", "tool": {"type": "tool_reference"} as reference}:
-                    removed.add(_key(reference))
-        return [tool for key, tool in defined.items() if key not in removed]
-
-    @functools.cached_property
-    def own_tools(self) -> dict[str, Json]:
-        """The functions that the client runs, by the name that the model knows."""
-        functions = (function for tool in self._tools for function in _functions(tool))
-        return {str(tool_name(one)): one | {"name": tool_name(one)} for one in functions}
-
-    def _toolbox(self) -> Toolbox:
-        tools = [{"function": function} for function in self.own_tools.values()]
-        choice: Any = self.tool_choice.get("type")
-        if choice not in ("auto", "any", "tool", "none"):
-            raise RequestError("tool_choice.type must be auto, any, tool or none", "tool_choice")
-        named = {"type": "function", "function": self.tool_choice}
-        choice = {"any": "required", "tool": named}.get(choice, choice)
-        return Toolbox.read(tools, choice, not self.tool_choice.get("disable_parallel_tool_use"))
-
-
-def _key(tool: Json) -> str:
-    """A toolset has no name."""
-    return str(tool.get("name") or tool.get("mcp_server_name") or tool.get("type"))
-
-
-def _tool_changes(messages: list[Json]) -> Iterator[Any]:
-    for blocks in content_blocks(messages):
-        for block in blocks:
-            compacted = block.get("tool_changes")
-            yield from compacted if isinstance(compacted, list) else [block]
-
-
-def _functions(tool: Json) -> list[Json]:
-    """None for a hosted tool."""
-    if tool.get("type") not in (None, "custom"):
-        return anthropic_functions(tool)
-    function = tool | {"parameters": tool.get("input_schema")}
-    if examples := bounded_copy(tool.get("input_examples"), "tools"):
-        shown = f"Examples of its input: {json.dumps(examples, ensure_ascii=False)}"
-        function["description"] = f"{tool.get('description') or ''}\n{shown}".lstrip()
-    return [function]
+    def active_tools(self) -> MessagesTools:
+        return MessagesTools(self.tools, self.messages)

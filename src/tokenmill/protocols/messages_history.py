@@ -1,13 +1,14 @@
 """The chat that the messages of Anthropic's dialect make."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.errors import RequestError
 from tokenmill.protocols import opaque
 from tokenmill.protocols.fields import Json, as_text, is_media
 from tokenmill.protocols.items import tool_name
+from tokenmill.protocols.late_tools import add_notice
 from tokenmill.protocols.responses_history import SUMMARY
 
 _CALLS = "tool_use", "server_tool_use", "mcp_tool_use"
@@ -30,8 +31,11 @@ def content_blocks(messages: list[Json]) -> Iterator[list[Json]]:
         yield read_blocks(content, f"messages[{index}].content")
 
 
-def as_messages(messages: list[Json]) -> list[Json]:
-    """In chat's form. A compaction's summary takes the place of the turns before it."""
+def as_messages(messages: list[Json], notices: Mapping[int, str]) -> list[Json]:
+    """In chat's form. A compaction's summary takes the place of the turns before it.
+
+    `notices` define late tools, each after the message of its index.
+    """
     chat: list[Json] = []
     last_user = max((at for at, one in enumerate(messages) if one.get("role") == "user"), default=0)
     for index, blocks in enumerate(content_blocks(messages)):
@@ -39,8 +43,8 @@ def as_messages(messages: list[Json]) -> list[Json]:
             problem = f"messages[{index}].role must be user, assistant or system"
             raise RequestError(problem, "messages")
         if messages[index].get("clear_at") == "next_user_message" and index < last_user:
-            continue
-        summaries = [at for at, block in enumerate(blocks) if _is_summary(block)]
+            blocks, role = [], "system"
+        summaries = [at for at, block in enumerate(blocks) if is_summary(block)]
         if summaries:
             summary, *blocks = blocks[summaries[-1] :]
             chat = [one for one in chat if one["role"] == "system"]
@@ -49,10 +53,12 @@ def as_messages(messages: list[Json]) -> list[Json]:
         if not (turn or summaries or role == "system"):
             turn = [_empty(role)]
         chat += turn
+        if index in notices:
+            add_notice(chat, notices[index])
     return chat
 
 
-def _is_summary(block: Json) -> bool:
+def is_summary(block: Json) -> bool:
     return block.get("type") == "compaction" and bool(block.get("content"))
 
 

@@ -50,7 +50,7 @@ class MessagesWriter(BlockDialect):
         empty: Json = {"type": "text", "text": ""}
         if isinstance(block, ToolCall):
             empty = {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
-            if toolset := self._body.own_tools.get(block.name, {}).get("namespace"):
+            if toolset := self._body.active_tools.own.get(block.name, {}).get("namespace"):
                 empty |= {"name": block.name.removeprefix(f"{toolset}."), "toolset_name": toolset}
         elif block == "reasoning":
             empty = {"type": "thinking", "thinking": "", "signature": ""}

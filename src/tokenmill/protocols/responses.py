@@ -81,26 +81,28 @@ class ResponsesBody(SamplingBody):
             check_range("max_output_tokens", self.max_output_tokens, *MAX_TOKENS_RANGE)
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
-        messages = as_messages(self.items)
-        if not messages:
-            raise RequestError("input must not be empty", "input")
-        if self.instructions:
-            messages.insert(0, {"role": "system", "content": self.instructions})
-        choice, format = self.tool_choice, self._setting("text", "format")
-        if asks_for_compaction(self.items):
-            choice, format = "none", None
-        chat = Chat(
-            messages,
-            template_kwargs=self.chat_template_kwargs,
-            toolbox=self.active_tools.toolbox(choice, self.parallel_tool_calls),
-            reasoning_effort=self._setting("reasoning", "effort"),
-        )
+        format = None if asks_for_compaction(self.items) else self._setting("text", "format")
         return self._generation(
-            [Prompt(chat, False, self.cache_salt, "text.format", chat_field="input")],
+            [self.as_prompt()],
             {"max_tokens": None, **defaults},
             max_tokens=self.max_output_tokens,
             structured_outputs=flat_format(format, "text.format"),
         )
+
+    def as_prompt(self) -> Prompt:
+        choice = "none" if asks_for_compaction(self.items) else self.tool_choice
+        toolbox = self.active_tools.toolbox(choice, self.parallel_tool_calls)
+        if not (messages := as_messages(self.items, self.active_tools.late.notices(toolbox))):
+            raise RequestError("input must not be empty", "input")
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
+        chat = Chat(
+            messages,
+            template_kwargs=self.chat_template_kwargs,
+            toolbox=toolbox,
+            reasoning_effort=self._setting("reasoning", "effort"),
+        )
+        return Prompt(chat, False, self.cache_salt, "text.format", chat_field="input")
 
     @functools.cached_property
     def active_tools(self) -> ActiveTools:

@@ -1,13 +1,16 @@
 """The chat that the items of a Responses request make."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.protocols import opaque
 from tokenmill.protocols.fields import Json, as_text, result_parts
 from tokenmill.protocols.items import is_tool_item, tool_name
+from tokenmill.protocols.late_tools import add_notice
 from tokenmill.protocols.typed_tools import CALL_ITEMS
 
+KEPT_ROLES = "system", "developer", "user"  # Their messages outlast a compaction.
 SUMMARY = "A summary of the conversation so far:\n"
 _SUMMARISE = (
     "Summarise the conversation so far for someone who must carry on the work without it: "
@@ -32,10 +35,13 @@ def asks_for_compaction(items: list[Json]) -> bool:
     return bool(items) and items[-1]["type"] == "compaction_trigger"
 
 
-def as_messages(items: list[Json]) -> list[Json]:
+def as_messages(items: list[Json], notices: Mapping[int, str]) -> list[Json]:
+    """`notices` define late tools, each after the item of its index."""
     history = _History()
-    for item in items:
+    for index, item in enumerate(items):
         history.add(item)
+        if index in notices:
+            add_notice(history.messages, notices[index])
     if asks_for_compaction(items):
         history.say("user", _SUMMARISE)
     return history.messages
@@ -47,6 +53,7 @@ class _History:
     def __init__(self) -> None:
         self.messages: list[Json] = []
         self._unanswered: dict[str, Any] = {}  # The tool of each call in the last turn, by its id.
+        self._summary: Json | None = None  # The latest. The next one covers it.
 
     def say(self, role: str, content: Any) -> None:
         self.messages.append({"role": role, "content": content})
@@ -66,9 +73,10 @@ class _History:
             case "function_call_output" | "custom_tool_call_output":
                 self._result(item.get("call_id"), item["output"], tool_name(item))
             case "compaction" if text := opaque.unpack(item["encrypted_content"]):
-                asked = ("system", "developer", "user")
-                self.messages = [one for one in self.messages if one["role"] in asked]
+                kept = (one for one in self.messages if one["role"] in KEPT_ROLES)
+                self.messages = [one for one in kept if one is not self._summary]
                 self.say("user", SUMMARY + text)
+                self._summary = self.messages[-1]
             case "compaction":
                 self.say("user", _UNREADABLE_SUMMARY)
             case "current_time_reminder":
@@ -131,6 +139,8 @@ def _output(item: Json) -> Any:
             return screenshot | {"type": "input_image"}
         case {"type": "video_read_call_output", "output": dict()}:
             return {"type": "input_video"}
+        case {"type": "tool_search_output", "tools": list(tools)}:  # They are defined elsewhere.
+            fields["tools"] = [tool.get("name") or tool["type"] for tool in tools]
         case {"outputs": list(parts)}:
             return parts
         case {"output": str(text)} if len(fields) == 1 and item["status"] != "failed":

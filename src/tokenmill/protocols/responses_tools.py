@@ -1,12 +1,14 @@
 """The tools of a Responses request: those of `tools`, as the items of its history change them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenmill.errors import RequestError
+from tokenmill.protocols import opaque
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.items import tool_name
+from tokenmill.protocols.late_tools import LateTools
 from tokenmill.protocols.typed_tools import openai_function, refuse_hosted
 from tokenmill.text.tools import GRAMMAR_KEYWORD, Toolbox
 
@@ -24,15 +26,21 @@ class ActiveTools:
             if name in self._defined[namespace] and tool["type"] in ("function", "custom"):
                 raise RequestError(f"tools declares {name[:128]} twice", "tools")
             self._define([tool])
-        for item in items:
+        self._unloaded = {namespace: dict(some) for namespace, some in self._defined.items()}
+        searches = any(one["type"] == "tool_search" and not _function(one) for one in tools)
+        self.late = LateTools(_own(_members(tools)), hosted_search=searches)
+        for place, item in enumerate(items):
             match item:
                 case {"type": "additional_tools" | "tool_search_output", "tools": more}:
                     self._define(more)
+                    self.late.load(_own(_members(more)), place)
                 case {"type": "configuration_update", "tools": dict(update)}:
-                    self._update(update)
+                    self.late.load(_own(self._update(update)), place)
+                case {"type": "compaction"} if opaque.unpack(item["encrypted_content"]):
+                    self.late.compact(place)
         self._all = [tool for some in self._active.values() for tool in some.values()]
         # Those that the client runs, by the name that the model knows.
-        self.own = {str(one["name"]): one for one in map(_function, self._all) if one}
+        self.own = {str(one["name"]): one for one in _own(self._all)}
 
     def toolbox(self, choice: str | Json, parallel: bool) -> Toolbox:
         if self._all and not self.own and choice != "none":
@@ -47,14 +55,17 @@ class ActiveTools:
                 kind = str(choice.get("type"))[:40]
                 problem = f"tool_choice of type {kind} names no tool that the client runs"
                 raise RequestError(problem, "tool_choice")
-        return Toolbox.read([{"function": one} for one in self.own.values()], read, parallel)
+        tools = [{"function": one} for one in self.own.values()]
+        return self.late.mark(Toolbox.read(tools, read, parallel))
 
     def _define(self, tools: Any) -> None:
         for tool in _members(tools):
             namespace, name = _key(tool)
             self._defined[namespace][name] = self._active[namespace][name] = tool
 
-    def _update(self, update: Json) -> None:
+    def _update(self, update: Json) -> list[Json]:
+        """Applies it, and gives the tools that it loads."""
+        loaded: list[Json] = []
         if update.get("replace") is not None:
             self._active.clear()
         for reference in _objects(update.get("remove") or []):
@@ -67,14 +78,18 @@ class ActiveTools:
             match entry:
                 case {"reference": {"type": "namespace", "name": str(namespace)}}:
                     self._active[namespace] |= self._defined[namespace]
+                    loaded += self._unloaded.pop(namespace, {}).values()
                 case {"reference": dict(reference)}:
                     namespace, name = _key(reference)
                     if name not in self._defined[namespace]:
                         problem = f"refers to the tool {name[:128]}, which nothing defines"
                         raise RequestError(f"a configuration_update {problem}", "input")
                     self._active[namespace][name] = self._defined[namespace][name]
+                    loaded.append(self._defined[namespace][name])
                 case _:
                     self._define([entry.get("definition")])
+                    loaded += _members([entry["definition"]])
+        return loaded
 
 
 def _objects(given: Any) -> list[Json]:
@@ -111,6 +126,11 @@ def _reference(tool: Any) -> Json | None:
         case _:
             return None
     return {"type": "function", "function": {"name": name}}
+
+
+def _own(tools: Iterable[Json]) -> Iterator[Json]:
+    """The functions of those that the client runs."""
+    return filter(None, map(_function, tools))
 
 
 def _function(tool: Json) -> Json | None:

@@ -16,6 +16,7 @@ from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.responses_compaction import CompactBody
 from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.server.serving import ANY_TASK
@@ -68,10 +69,12 @@ _PARSERS = {
     "/v1/chat/completions": RequestParser(ChatBody),
     "/v1/messages": RequestParser(MessagesBody),
     "/v1/responses": RequestParser(ResponsesBody),
+    "/v1/responses/compact": RequestParser(CompactBody),
     "/inference/v1/generate": RequestParser(GenerateBody),
     "/v1/completions/render": RequestParser(CompletionBody, skips_reply=True),
     "/v1/chat/completions/render": RequestParser(ChatBody, skips_reply=True),
     "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
+    "/v1/responses/input_tokens": RequestParser(ResponsesBody, skips_reply=True),
     "/tokenize": RequestParser(TokenizeBody, ANY_TASK, skips_reply=True),
     "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
     **{path: RequestParser(body, body.tasks) for path, body in pooling.ROUTES.items()},
@@ -90,7 +93,7 @@ def claim(path: str, content_type: str) -> RequestParser | None:
 def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:
     content: Any = prompt.content
     if isinstance(content, Chat):
-        content = [[tool.declaration() for tool in content.toolbox.declared], content.messages]
+        content = [[tool.declaration() for tool in content.toolbox.listed], content.messages]
     text, size = json.dumps(content).encode(), BLOCK_SIZE * _BYTES_A_TOKEN
     hash = xxh3_64_intdigest(ascii((model, prompt.cache_salt)).encode())
     for start in range(0, min(len(text) // size, _MOST_BLOCKS) * size, size):

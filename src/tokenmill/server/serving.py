@@ -171,6 +171,10 @@ class Serving:
         return GenerationHandler(name or model.name, service, lora, ctx, self, meters)
 
     def any_name(self, name: str | None) -> str | None:
-        """Agents make side calls under other models' names. With one chat model, any reaches it."""
+        """Claude Code asks for Claude's models, so their names reach the first chat model.
+
+        With only one chat model, any name does.
+        """
         generators = sum(one.task == "generate" for one in self.models.registry.models)
-        return name if self.models.registry.lists(name) or generators > 1 else None
+        stands_in = generators <= 1 or (name or "").startswith("claude-")
+        return None if stands_in and not self.models.registry.lists(name) else name

@@ -59,7 +59,7 @@ class Renderer:
 
     def _read(self, chat: Chat) -> tuple[Conversation, dict[str, Any]]:
         """What is given to the template, unless it falls short on this very conversation."""
-        tools = [tool.declaration() for tool in chat.toolbox.declared if chat.toolbox.callable]
+        tools = [tool.declaration() for tool in chat.toolbox.listed]
         messages, tools, documents, variables = self._shield(
             [read_history(chat.messages), tools, chat.documents or [], chat.variables()]
         )

@@ -52,6 +52,13 @@ class Toolbox:
     callable: tuple[Tool, ...] = ()
     required: bool = False
     parallel: bool = True
+    late: frozenset[str] = frozenset()  # The names of those that the messages define, if at all.
+
+    @property
+    def listed(self) -> tuple[Tool, ...]:
+        """Those that the template is given. It must have some, to say how a call is written."""
+        early = tuple(tool for tool in self.declared if tool.name not in self.late)
+        return (early or self.declared) if self.callable else ()
 
     @property
     def any_name(self) -> bool:

@@ -14,12 +14,13 @@ from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.frontend import preparation
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.responses_compaction import CompactBody, compacted
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server.middleware import Ctx
 from tokenmill.server.response_run import POLL_SECONDS, BackgroundRun, ResponseRun
 from tokenmill.server.responses import EventStream, JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import Page
-from tokenmill.server.serving import Serving
+from tokenmill.server.serving import GenerationHandler, Serving
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store
 
@@ -65,16 +66,36 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
             largest = max(sizes, key=sizes.__getitem__)
             del sizes[largest], background[largest]
 
-    @app.post("/v1/responses")
-    async def create(ctx: Ctx, body: ResponsesBody) -> Response:
+    async def open_run(ctx: Ctx, body: ResponsesBody) -> tuple[GenerationHandler, ResponseRun]:
+        """Checks the request, finds its model and loads its history."""
         await preparation.run(body.check)
         model = await serving.generation_handler(body.model, ctx)
         run = await preparation.run(ResponseRun, body, model.name, store, ctx.caller.tenant)
-        writer = run.writer
         previous = body.previous_response_id
         if previous and (await stored(ctx, previous))["status"] == "in_progress":
             raise RequestError("the previous response has not finished", "previous_response_id")
         await run.load_history(partial(serving.reserve, ctx))
+        return model, run
+
+    @app.post("/v1/responses/input_tokens")
+    async def input_tokens(ctx: Ctx, body: ResponsesBody) -> Response:
+        model, _ = await open_run(ctx, body)
+        serving.enter(ctx)
+        ids = await while_connected(ctx.receive, exchange.tokenize(model.service, body.as_prompt))
+        return JsonResponse({"object": "response.input_tokens", "input_tokens": len(ids)})
+
+    @app.post("/v1/responses/compact")
+    async def compact(ctx: Ctx, body: CompactBody) -> Response:
+        model, run = await open_run(ctx, body)
+        replies = await model.admit(body)
+        summarising = exchange.whole(run.writer, replies, model.outputs(replies))
+        response = await while_connected(ctx.receive, summarising)
+        return await json_response(compacted(body.items, response))
+
+    @app.post("/v1/responses")
+    async def create(ctx: Ctx, body: ResponsesBody) -> Response:
+        model, run = await open_run(ctx, body)
+        writer = run.writer
         try:
             replies = await model.admit(body)
         except PromptTooLong as error:

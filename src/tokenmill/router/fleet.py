@@ -120,6 +120,9 @@ class Fleet:
         (ready := asyncio.Future[AnyService]()).set_result(replicas.service)
         return ready
 
+    async def refresh(self, name: str | None = None) -> None:
+        """Workers tell of their changes unasked."""
+
     def admit(
         self, service: Service, until: contextlib.ExitStack, is_below_share: IsBelowShare
     ) -> None:
@@ -155,7 +158,7 @@ class Fleet:
         for worker in self.healthy:
             for offer in worker.offers:
                 workers_of[offer].append(worker)
-                for name in None, offer.name, *offer.adapters:
+                for name in None, offer.name, *offer.aliases, *offer.adapters:
                     self.offers.setdefault(name, []).append((worker, offer))
 
         for offer, (service, engine) in list(self._replicas.items()):
@@ -165,7 +168,7 @@ class Fleet:
                 del self._replicas[offer]
         offers = _one_for_each_name(workers_of)
         self.registry = ModelRegistry(list(map(_entry, offers)))
-        generators = [one for one in offers if one.model_info and workers_of[one]]
+        generators = [one for one in offers if one in self._replicas and workers_of[one]]
         self._chosen = {one.name: self._replicas[one] for one in generators}
 
 
@@ -183,4 +186,4 @@ def _one_for_each_name(workers_of: dict[ModelOffer, list[Worker]]) -> list[Model
 
 def _entry(offer: ModelOffer) -> ModelEntry:
     adapters = {name: LoRARequest(name, id, "") for id, name in enumerate(offer.adapters, 1)}
-    return ModelEntry(offer.name, offer.task or "generate", offer.context, adapters)
+    return ModelEntry(offer.name, offer.task or "generate", offer.context, adapters, offer.aliases)

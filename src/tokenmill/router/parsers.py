@@ -10,7 +10,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.protocols import bodies, pooling
+from tokenmill.protocols import bodies, ollama, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody
@@ -20,6 +20,7 @@ from tokenmill.protocols.responses_compaction import CompactBody
 from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.server.serving import ANY_TASK
+from tokenmill.text.fim import Infill
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -64,6 +65,7 @@ class RequestParser:
         return body, RoutingRequest(blocks, len(blocks) * BLOCK_SIZE, choices)
 
 
+TOKENIZE = RequestParser(TokenizeBody, ANY_TASK, skips_reply=True)
 _PARSERS = {
     "/v1/completions": RequestParser(CompletionBody),
     "/v1/chat/completions": RequestParser(ChatBody),
@@ -75,8 +77,12 @@ _PARSERS = {
     "/v1/chat/completions/render": RequestParser(ChatBody, skips_reply=True),
     "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
     "/v1/responses/input_tokens": RequestParser(ResponsesBody, skips_reply=True),
-    "/tokenize": RequestParser(TokenizeBody, ANY_TASK, skips_reply=True),
+    "/tokenize": TOKENIZE,
     "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
+    "/api/chat": RequestParser(ollama.OllamaChatBody, skips_reply=True),
+    "/api/generate": RequestParser(ollama.OllamaGenerateBody, skips_reply=True),
+    "/api/embed": RequestParser(ollama.OllamaEmbedBody, ("embed",), skips_reply=True),
+    "/api/embeddings": RequestParser(ollama.OllamaEmbeddingBody, ("embed",), skips_reply=True),
     **{path: RequestParser(body, body.tasks) for path, body in pooling.ROUTES.items()},
 }
 
@@ -94,6 +100,8 @@ def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:
     content: Any = prompt.content
     if isinstance(content, Chat):
         content = [[tool.declaration() for tool in content.toolbox.listed], content.messages]
+    elif isinstance(content, Infill):
+        content = content.texts()
     text, size = json.dumps(content).encode(), BLOCK_SIZE * _BYTES_A_TOKEN
     hash = xxh3_64_intdigest(ascii((model, prompt.cache_salt)).encode())
     for start in range(0, min(len(text) // size, _MOST_BLOCKS) * size, size):

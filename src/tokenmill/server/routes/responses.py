@@ -69,7 +69,7 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
     async def open_run(ctx: Ctx, body: ResponsesBody) -> tuple[GenerationHandler, ResponseRun]:
         """Checks the request, finds its model and loads its history."""
         await preparation.run(body.check)
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         run = await preparation.run(ResponseRun, body, model.name, store, ctx.caller.tenant)
         previous = body.previous_response_id
         if previous and (await stored(ctx, previous))["status"] == "in_progress":

@@ -69,7 +69,9 @@ class OllamaWriter(Dialect):
         [choice] = output.outputs
         self._tokens += choice.token_ids
         for call in choice.tool_calls:
-            self._calls.setdefault(call.index, replace(call, arguments="")).arguments += call.arguments
+            self._calls.setdefault(
+                call.index, replace(call, arguments="")
+            ).arguments += call.arguments
         if choice.finished():
             self._ending = self._end(output)
         calls = list(self._whole_calls()) if choice.finished() else []

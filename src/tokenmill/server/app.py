@@ -146,7 +146,9 @@ def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(await serving.any_name(body.model), ctx, body.stream)
+        model = await serving.generation_handler(
+            await serving.any_name(body.model), ctx, body.stream
+        )
         return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")
@@ -183,6 +185,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
             "object": "model",
             "created": int(started.timestamp()),
             "owned_by": "tokenmill",
+            "root": model.name,
             "parent": model.name if name in model.adapters else None,
             "task": model.task,
             "loaded": service is not None,

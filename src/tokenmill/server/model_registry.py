@@ -115,7 +115,9 @@ class ModelRegistry(Generic[Model]):
         if advice := ollama_advice(name):
             text += f". {advice}, or give a model that name with --alias"
         if self.scan:
-            text += ". `tokenmill pull` adds a model, and `tokenmill list` shows any that cannot run"
+            text += (
+                ". `tokenmill pull` adds a model, and `tokenmill list` shows any that cannot run"
+            )
         return text
 
 

@@ -101,7 +101,7 @@ BODIES = {
     "infill": SAMPLING | INFILL,
     "completions(/render)?": COMPLETION,
     "messages(/count_tokens)?": MESSAGES,
-    "responses": RESPONSE,
+    "responses(/input_tokens|/compact)?": RESPONSE,
     "conversations.*": {"items": ITEMS, "metadata": {"a": "b"}},
     "generate": {
         "token_ids": [5, 6],

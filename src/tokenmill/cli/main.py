@@ -13,6 +13,7 @@ from typer import Argument, Option
 import tokenmill
 from tokenmill.cli import flags, models
 from tokenmill.cli.info import info
+from tokenmill.cli.launch import launch
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import ServeCommand, serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
@@ -55,6 +56,7 @@ app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command()(models.rm)
 app.command()(models.ps)
+app.command(context_settings=PASS_THROUGH)(launch)
 app.command()(route)
 app.command()(pick)
 app.command()(verify)

@@ -18,6 +18,7 @@ from tokenmill.protocols.fim import FimBody
 from tokenmill.protocols.infill import SWITCHED_OFF, InfillBody
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.responses_compaction import CompactBody
 from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.server.serving import ANY_TASK
@@ -75,10 +76,12 @@ _PARSERS = {
     "/infill": RequestParser(InfillBody),
     "/v1/messages": RequestParser(MessagesBody),
     "/v1/responses": RequestParser(ResponsesBody),
+    "/v1/responses/compact": RequestParser(CompactBody),
     "/inference/v1/generate": RequestParser(GenerateBody),
     "/v1/completions/render": RequestParser(CompletionBody, skips_reply=True),
     "/v1/chat/completions/render": RequestParser(ChatBody, skips_reply=True),
     "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
+    "/v1/responses/input_tokens": RequestParser(ResponsesBody, skips_reply=True),
     "/tokenize": TOKENIZE,
     "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
     "/api/chat": RequestParser(ollama.OllamaChatBody, skips_reply=True),
@@ -101,7 +104,7 @@ def claim(path: str, content_type: str) -> RequestParser | None:
 def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:
     content: Any = prompt.content
     if isinstance(content, Chat):
-        content = [[tool.declaration() for tool in content.toolbox.declared], content.messages]
+        content = [[tool.declaration() for tool in content.toolbox.listed], content.messages]
     elif isinstance(content, Infill):
         content = content.texts()
     text, size = json.dumps(content).encode(), BLOCK_SIZE * _BYTES_A_TOKEN

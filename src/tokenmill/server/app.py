@@ -187,6 +187,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
             "object": "model",
             "created": int(started.timestamp()),
             "owned_by": "tokenmill",
+            "root": model.name,
             "parent": model.name if name in model.adapters else None,
             "task": model.task,
             "loaded": service is not None,

@@ -12,10 +12,10 @@ from tokenmill.server.serving import Serving
 def add_infill_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/infill")
     async def infill(ctx: Ctx, body: InfillBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         return await model.answer(body, InfillWriter(body, model.name))
 
     @app.post("/v1/fim/completions")
     async def fim_completions(ctx: Ctx, body: FimBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         return await model.answer(body, FimWriter(body, model.name, model.service.tokenizer))

@@ -16,8 +16,8 @@ from support.logprobs import excess
 import tokenmill
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.cli.main import app
+from tokenmill.compat.arguments import read_options
 from tokenmill.models import ARCHITECTURES
-from tokenmill.options import Options
 
 ROOT = Path(__file__).parents[1]
 MOVING = (ROOT / "docs/from-vllm.md").read_text()
@@ -59,7 +59,7 @@ def test_vllms_python_names():
 
     class Stand(LLM):
         def __init__(self, **arguments):
-            Options.from_arguments("model", arguments)
+            read_options("model", arguments)
 
     assert set(re.findall(r"`([A-Z]\w+)`", section("Python"))) <= set(tokenmill.__all__)
     for theirs, instead in rows(section("Python")):

@@ -12,6 +12,7 @@ from support.hubs import hub_with
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.cli import flags
 from tokenmill.cli.main import app
+from tokenmill.compat.arguments import read_options
 from tokenmill.options import SPECS, Options
 from tokenmill.server.settings import Settings
 
@@ -84,7 +85,7 @@ def test_each_flag_reaches_its_option(command, monkeypatch):
 
 def test_dtype_has_vllms_spellings():
     given = None, "auto", "bfloat16", torch.bfloat16, "float16", "half", torch.half
-    taken = [Options.from_arguments("m", {"dtype": one}).dtype for one in given]
+    taken = [read_options("m", {"dtype": one}).dtype for one in given]
     assert taken == ["auto"] * 2 + ["bfloat16"] * 2 + ["float16"] * 3
 
 

@@ -136,7 +136,7 @@ def started(command):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
-            while not (url := re.search(r"http://127\.0\.0\.1:\d+", log)):
+            while not (url := re.search(r"https?://127\.0\.0\.1:\d+", log)):
                 line = process.stderr.readline()
                 assert line, log
                 log += line

@@ -50,6 +50,7 @@ _LISTS = {
 }
 # And these do once the model is named. Before that, the next word may be MODEL.
 _LISTS_AFTER_MODEL = {"served_model_name", "api_key"}
+_NULLS = "null", "~"  # Not an empty value, so that an API key that was left blank is refused.
 
 
 class Rewriter:
@@ -151,7 +152,9 @@ class Rewriter:
             name = key.replace("-", "_")
             if name in ("config", "help") or not (self._knows(name) or self._opposite(name)):
                 raise SetupError(f"--config {path} has {key}, which is no flag of serve")
-            if value not in ("", "~", "null", []):
+            if isinstance(value, dict):
+                value = {inner: one for inner, one in value.items() if one not in _NULLS}
+            if value not in (*_NULLS, []):
                 values = [
                     one if isinstance(one, str) else json.dumps(one) for one in _listed(value)
                 ]

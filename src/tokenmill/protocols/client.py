@@ -22,6 +22,7 @@ class Client:
             timeout=httpx2.Timeout(None, connect=10),
             limits=httpx2.Limits(max_keepalive_connections=0),
             trust_env=False,
+            verify=httpx2.create_ssl_context(),  # It still heeds SSL_CERT_FILE.
             headers={"authorization": f"Bearer {keys[0]}"} if keys else {},
         )
 

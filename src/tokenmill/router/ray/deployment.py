@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
 import httpx2
 import msgspec
@@ -92,10 +91,9 @@ class _Transport(httpx2.AsyncBaseTransport):
         self._handle = handle
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        path = unquote(request.extensions["target"].partition(b"?")[0])
         headers = [(name.lower(), value) for name, value in request.headers.raw]
         headers = [pair for pair in headers if pair[0] != b"host"]
-        arguments = request.method, path, headers, request.content
+        arguments = request.method, request.extensions["target"], headers, request.content
         try:
             with _calling(self._handle.http, RoutingRequest(), *arguments) as (reply, _):
                 status, headers, body = await reply

@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 from collections.abc import AsyncIterator, Mapping
+from urllib.parse import unquote
 
 from ray.serve._private import replica as ray_replica
 from starlette.types import Message
@@ -78,7 +79,7 @@ class Replica:
             work.cancel()
 
     async def http(
-        self, call: None, method: str, path: str, headers: Headers, body: bytes
+        self, call: None, method: str, target: bytes, headers: Headers, body: bytes
     ) -> tuple[int, Headers, bytes]:
         """For embeddings and scores, whose replies are never streamed."""
         sent, incoming = list[Message](), asyncio.Queue[Message]()
@@ -87,6 +88,7 @@ class Replica:
         async def send(message: Message) -> None:
             sent.append(message)
 
-        scope = {"type": "http", "method": method, "path": path, "query_string": b""}
+        path, _, query = target.partition(b"?")
+        scope = {"type": "http", "method": method, "path": unquote(path), "query_string": query}
         await self._app(scope | {"headers": headers}, incoming.get, send)
         return sent[0]["status"], sent[0]["headers"], b"".join(one["body"] for one in sent[1:])

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import shlex
+from types import SimpleNamespace
 
 import pytest
 
@@ -231,3 +233,23 @@ def smol():
     from tokenmill import LLM
 
     return LLM(SMOL)
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """What the arguments of `serve` would start the server with."""
+    import typer
+
+    from tokenmill.cli.main import app
+
+    calls = []
+    monkeypatch.delenv("TOKENMILL_API_KEY", raising=False)
+    monkeypatch.setattr("tokenmill.server.run.serve", lambda *given: calls.append(given))
+    command = typer.main.get_command(app)
+
+    def parse(line):
+        command.main(["serve", *shlex.split(line)], standalone_mode=False)
+        options, models, loras, settings = calls.pop()
+        return SimpleNamespace(options=options, models=models, loras=loras, settings=settings)
+
+    return parse

@@ -1,5 +1,6 @@
 """The manual's code runs, and its lists and links are true."""
 
+import importlib
 import os
 import re
 import runpy
@@ -41,16 +42,30 @@ def test_the_worked_example_of_a_new_model(monkeypatch, tmp_path):
     assert excess(case, folder := save_tiny(tmp_path, **settings), folder) <= 1
 
 
-def test_vllms_flags():
-    def flags(text):
-        return set(re.findall(r"`(--[a-z-]+)", text))
+def test_vllms_flags(parsed):
+    def lines(text):
+        found = re.findall(r"`(-.*?)`", text)
+        assert found
+        return found
 
+    _, same, translated, no_effect, refused = section("Flags of `serve`").split("### ")
     ours = {f for one in typer.main.get_command(app).commands["serve"].params for f in one.opts}
-    kept, refused = section("Flags of `serve`").split("is refused by name")
-    theirs, instead = map("".join, zip(*rows(refused), strict=True))
-    assert flags(kept + instead) <= ours
-    assert flags(theirs)
-    assert not flags(theirs) & ours
+    assert set(lines(same)) <= ours
+    for theirs, means in rows(translated)[2:]:
+        assert parsed(f"m {lines(theirs)[0]}") == parsed(f"m {lines(means)[0]}")
+    for line in lines(no_effect):
+        assert parsed(f"m {line}") == parsed("m")
+    theirs, instead = map("".join, zip(*rows(refused)[2:], strict=True))
+    assert set(lines(instead)) <= ours
+    for line in lines(theirs):
+        with pytest.raises(SetupError, match="is not supported: "):
+            parsed(f"m {line}")
+
+
+def test_the_config_file(parsed, tmp_path):
+    [text] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.DOTALL)
+    (tmp_path / "serve.yaml").write_text(text)
+    assert parsed(f"--config {tmp_path}/serve.yaml").options.max_model_len == 4096
 
 
 def test_vllms_python_names():
@@ -62,6 +77,7 @@ def test_vllms_python_names():
             read_options("model", arguments)
 
     assert set(re.findall(r"`([A-Z]\w+)`", section("Python"))) <= set(tokenmill.__all__)
+    assert all(map(importlib.import_module, re.findall(r"`(tokenmill[\w.]*)`", section("Python"))))
     for theirs, instead in rows(section("Python")):
         for code in re.findall(r"`(.*?)`", theirs):
             with pytest.raises(

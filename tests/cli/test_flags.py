@@ -40,7 +40,10 @@ def engine_flags(command):
 def test_every_field_is_declared_and_serve_takes_it():
     assert {one.name for one in fields(Options)} == {"model", *SPECS}
     assert SPECS.keys() - engine_flags("serve").keys() == {"jump_forward"}
-    assert {one.name for one in fields(Settings)} == {*flags.SERVER_FLAGS, *flags.WORKER_FLAGS}
+    assert {one.name for one in fields(Settings)} - {"aliases"} == {
+        *flags.SERVER_FLAGS,
+        *flags.WORKER_FLAGS,
+    }
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -2,12 +2,9 @@
 
 import importlib.metadata
 import logging
-import shlex
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from tokenmill import EngineArgs, SetupError
@@ -16,22 +13,6 @@ from tokenmill.compat.argument_table import DETECTED
 from tokenmill.compat.arguments import NAMES
 from tokenmill.options import Options
 from tokenmill.text import chat_format
-
-
-@pytest.fixture
-def parsed(monkeypatch):
-    """What a command line would start the server with."""
-    calls = []
-    monkeypatch.delenv("TOKENMILL_API_KEY", raising=False)
-    monkeypatch.setattr("tokenmill.server.run.serve", lambda *given: calls.append(given))
-    command = typer.main.get_command(app)
-
-    def parse(line):
-        command.main(["serve", *shlex.split(line)], standalone_mode=False)
-        options, models, loras, settings = calls.pop()
-        return SimpleNamespace(options=options, models=models, loras=loras, settings=settings)
-
-    return parse
 
 
 @pytest.mark.parametrize(

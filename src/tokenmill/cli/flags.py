@@ -130,7 +130,9 @@ SERVER_FLAGS = {
 # And of those that only a worker has.
 WORKER_FLAGS = {
     "advertised_urls": _repeatable(
-        "--advertised-url", "Its URL to a router, behind a proxy or a mapped port.", metavar="URL"
+        "--advertised-url",
+        "Its URL to a router, behind a proxy, a mapped port or an HTTPS name.",
+        metavar="URL",
     ),
     "role": _text("prefill, decode or both: its part in a router's long prompts."),
     "kv_events": _text("Publish cached blocks over ZeroMQ, with no key.", metavar="[HOST:]PORT"),

@@ -85,7 +85,10 @@ REFUSALS = [
     Refusal("device_ids", "use --device cuda:N"),
     Refusal("numa_bind_*", "threads are pinned to nodes for you; choose cores with taskset"),
     Refusal("kv_cache_memory_bytes num_gpu_blocks_override", "use --kv-cache-tokens or --memory"),
-    Refusal("kv_offloading_*", "finished prefixes go to the KV cache on disk, with no flag"),
+    Refusal(
+        "kv_offloading_*",
+        "finished prefixes go to disk, and not to another memory; see --disk-cache",
+    ),
     Refusal(
         "kv_transfer_config max_num_inflight_kv_loads max_async_kv_loads_per_step",
         "there are no KV connectors; to split prefill from decode, use --role and tokenmill route",
@@ -136,7 +139,11 @@ REFUSALS = [
     Refusal("enable_return_routed_experts", "ask for routed_experts in each request"),
     Refusal("return_tokens_as_token_ids", "send return_tokens_as_token_ids in each request"),
     Refusal("enable_force_include_usage", "send stream_options.include_usage in each request"),
-    Refusal("default_chat_template_kwargs cohere_*", "send chat_template_kwargs in each request"),
+    Refusal(
+        "default_chat_template_kwargs cohere_*",
+        "a server has no defaults for a template's variables; "
+        "send chat_template_kwargs in each request",
+    ),
     Refusal(
         "reasoning_config reasoning_effort_map anthropic_disabled_thinking_effort",
         "reasoning's markers are inferred; send reasoning_effort or thinking_token_budget "

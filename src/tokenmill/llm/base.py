@@ -1,9 +1,11 @@
 """What `LLM`, `AsyncLLM` and `LLMEngine` share: a model that is open, to generate or to pool."""
 
 import os
+from concurrent.futures import Future
 from typing import Any, Self
 
 from tokenmill.compat.arguments import read_options
+from tokenmill.engine.local import LocalEngine
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
@@ -37,6 +39,10 @@ class BaseLLM:
                 'this model generates; to embed with it, pass runner="pooling"', "model"
             )
         return self._loaded
+
+    def _reset_prefix_cache(self) -> Future[None]:
+        assert isinstance(self._loaded.engine, LocalEngine)
+        return self._loaded.engine.reset_prefix_cache()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own. A call that gives none uses these."""

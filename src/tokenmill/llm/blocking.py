@@ -176,6 +176,13 @@ class LLM(BaseLLM):
             for one in self._pool(self._pooler.prepare_scores(*texts, params), use_tqdm)
         ]
 
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forgets every cached block, on disk too. Open requests go on, whatever the arguments."""
+        self._reset_prefix_cache().result()
+        return True
+
     def _pool(self, work: PoolingJob, show: bool) -> list[Pooled]:
         stream = self._pooler.stream(work.replies)
         results = work.results(_in_order(stream, len(work.replies), show))

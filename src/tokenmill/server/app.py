@@ -32,6 +32,7 @@ from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistr
 from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import add_conversation_routes
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
+from tokenmill.server.routes.prefix_cache import add_prefix_cache_route
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
 from tokenmill.server.serving import ANY_TASK, ModelProvider, Serving
@@ -75,6 +76,7 @@ def create_app(
     add_response_routes(app, serving, store)
     add_conversation_routes(app, serving, store)
     add_token_routes(app, serving)
+    add_prefix_cache_route(app, serving, settings)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)
     _add_status_routes(app, serving)

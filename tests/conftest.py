@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import shlex
+from types import SimpleNamespace
 
 import pytest
 
@@ -56,6 +58,7 @@ def pytest_ignore_collect(collection_path, config):
         "architectures",
         "beams",
         "devices",
+        "disk_cache",
         "draft_heads",
         "entry_kernels",
         "families",
@@ -87,6 +90,7 @@ def pytest_report_header():
 def own_cache(tmp_path_factory):
     os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    os.environ["TOKENMILL_DISK_CACHE"] = "off"  # Or an engine would skip what another computed.
     for name in "TOKENMILL_API_KEY", "TOKENMILL_CLUSTER_SECRET":
         os.environ.pop(name, None)
 
@@ -229,3 +233,23 @@ def smol():
     from tokenmill import LLM
 
     return LLM(SMOL)
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """What the arguments of `serve` would start the server with."""
+    import typer
+
+    from tokenmill.cli.main import app
+
+    calls = []
+    monkeypatch.delenv("TOKENMILL_API_KEY", raising=False)
+    monkeypatch.setattr("tokenmill.server.run.serve", lambda *given: calls.append(given))
+    command = typer.main.get_command(app)
+
+    def parse(line):
+        command.main(["serve", *shlex.split(line)], standalone_mode=False)
+        options, models, loras, settings = calls.pop()
+        return SimpleNamespace(options=options, models=models, loras=loras, settings=settings)
+
+    return parse

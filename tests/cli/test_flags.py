@@ -12,6 +12,7 @@ from support.hubs import hub_with
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.cli import flags
 from tokenmill.cli.main import app
+from tokenmill.compat.arguments import read_options
 from tokenmill.options import SPECS, Options
 from tokenmill.server.settings import Settings
 
@@ -39,7 +40,10 @@ def engine_flags(command):
 def test_every_field_is_declared_and_serve_takes_it():
     assert {one.name for one in fields(Options)} == {"model", *SPECS}
     assert SPECS.keys() - engine_flags("serve").keys() == {"jump_forward"}
-    assert {one.name for one in fields(Settings)} == {*flags.SERVER_FLAGS, *flags.WORKER_FLAGS}
+    assert {one.name for one in fields(Settings)} - {"aliases"} == {
+        *flags.SERVER_FLAGS,
+        *flags.WORKER_FLAGS,
+    }
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -84,7 +88,7 @@ def test_each_flag_reaches_its_option(command, monkeypatch):
 
 def test_dtype_has_vllms_spellings():
     given = None, "auto", "bfloat16", torch.bfloat16, "float16", "half", torch.half
-    taken = [Options.from_arguments("m", {"dtype": one}).dtype for one in given]
+    taken = [read_options("m", {"dtype": one}).dtype for one in given]
     assert taken == ["auto"] * 2 + ["bfloat16"] * 2 + ["float16"] * 3
 
 

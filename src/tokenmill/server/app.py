@@ -38,6 +38,7 @@ from tokenmill.server.routes.infill import add_infill_routes
 from tokenmill.server.routes.ollama import add_ollama_routes
 from tokenmill.server.routes.ollama_listings import add_ollama_listings
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
+from tokenmill.server.routes.prefix_cache import add_prefix_cache_route
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
 from tokenmill.server.serving import ANY_TASK, ModelProvider, Serving
@@ -86,6 +87,7 @@ def create_app(
     add_conversation_routes(app, serving, store)
     add_infill_routes(app, serving)
     add_token_routes(app, serving)
+    add_prefix_cache_route(app, serving, settings)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)
     add_ollama_routes(app, serving)

@@ -42,6 +42,13 @@ class Client:
             raise SetupError(f"{self.url} lists no model; check the URL")
         return str(entries[0]["id"])
 
+    async def running(self) -> list[dict[str, Any]]:
+        """The entries of Ollama's /api/ps."""
+        match await self._json("GET", "/api/ps"):
+            case {"models": list(entries)}:
+                return entries
+        raise SetupError(f"{self.url} does not list its running models; check the URL")
+
     async def context(self, model: str) -> int:
         """The model's context length. Asking for it loads the model."""
         match await self._json("POST", "/tokenize", {"model": model, "prompt": "Hi"}):
@@ -101,14 +108,8 @@ def first_model(url: str) -> str:
 
 
 def running_models(url: str) -> list[dict[str, Any]]:
-    """The entries of Ollama's /api/ps."""
+    async def ask() -> list[dict[str, Any]]:
+        async with contextlib.aclosing(Client(url)) as client:
+            return await client.running()
 
-    async def ask() -> bytes:
-        client = Client(url)
-        async with contextlib.aclosing(client), client._request("GET", "/api/ps", None) as reply:
-            return await reply.aread()
-
-    try:
-        return list(msgspec.json.decode(asyncio.run(ask()))["models"])
-    except (msgspec.DecodeError, LookupError, TypeError) as error:
-        raise SetupError(f"{url} does not list its running models; check the URL") from error
+    return asyncio.run(ask())

@@ -30,7 +30,9 @@ class Download:
 
     def source(self) -> Source:
         if not self.path:
-            raise SetupError(f"it is incomplete, or no model; `tokenmill pull {self.name}` completes a model")
+            raise SetupError(
+                f"it is incomplete, or no model; `tokenmill pull {self.name}` completes a model"
+            )
         return ModelFolder(self.path) if self.path.is_dir() else GgufModel(self.path)
 
     def delete(self) -> None:

@@ -138,3 +138,19 @@ def test_an_ollama_name_is_told_what_to_type(command, name, advice):
         with pytest.raises(SetupError) as refusal:
             command(*arguments)
         assert advice in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--lora=a=b"], "--lora needs a MODEL"),
+        (["--revision=a"], "--revision is for one MODEL"),
+        (["--alias=a"], "each --alias must be NAME=MODEL"),
+        (["--keep-alive=soon"], "--keep-alive must be seconds"),
+        (["a/b", "--allow-model-management"], "name no MODEL"),
+        (["a/b", "--replicas=2", "--keep-alive=0"], "--replicas takes no --keep-alive"),
+    ],
+)
+def test_flags_of_serve_that_do_not_go_together(command, arguments, message):
+    with pytest.raises(SetupError, match=message):
+        command("serve", *arguments)

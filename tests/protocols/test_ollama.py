@@ -5,12 +5,16 @@ import math
 
 import pydantic
 import pytest
-from support import routing, serving
-from support.app_fixture import THOUGHT, WEATHER, call, serve_scripted
+from support import routing, serving, wait_for
+from support.app_fixture import THOUGHT, WEATHER, call, serve_registry, serve_scripted
+from support.scripted_model import save_model
 
 from tokenmill.errors import SetupError
-from tokenmill.options import parse_duration
+from tokenmill.options import Options, parse_duration
+from tokenmill.protocols.ollama import OllamaChatBody
 from tokenmill.protocols.ollama_reply import line
+from tokenmill.server.model_registry import list_models
+from tokenmill.server.settings import Settings
 
 ollama = pytest.importorskip("ollama")
 
@@ -72,6 +76,31 @@ def test_calls_and_their_results_in_another_order(app):
     app.ollama.chat("m", [*HI, whole, *results], tools=TOOLS)
     places = [app.model.prompt.rindex(text) for text in ("Rome", "Oslo", "sunsun", "rainrain")]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    ("think", "variables"),
+    [
+        (None, {}),
+        (False, {"enable_thinking": False}),
+        ("low", {"enable_thinking": True, "reasoning_effort": "low"}),
+    ],
+)
+def test_think_reaches_the_template(think, variables):
+    body = OllamaChatBody.read({"messages": HI, "think": think})
+    assert body.as_prompt().chat.variables() == variables
+
+
+def test_a_suffix_as_in_completions_before_and_after_a_lone_model_is_unloaded(tmp_path):
+    folder = save_model(tmp_path, ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"])
+    registry = list_models(Options("", load_format="dummy"), {"m": str(folder)}, {})
+    with serve_registry(registry, Settings(state_dir=tmp_path / "state")) as app:
+        client, gap = ollama.Client(str(app.http.base_url)), {"prompt": "a =", "suffix": "\nb"}
+        want = app.openai.completions.create(model="m", max_tokens=4, seed=1, logprobs=0, **gap)
+        client.generate("m", keep_alive=0)
+        wait_for(lambda: not client.ps().models)
+        got = client.generate("m", options={"num_predict": 4, "seed": 1}, logprobs=True, **gap)
+    assert [one.logprob for one in got.logprobs] == want.choices[0].logprobs.token_logprobs
 
 
 def test_formats_and_options(app):

@@ -61,7 +61,9 @@ def test_pull_fetches_just_what_an_offline_start_needs(tiny, online, command, li
     assert listed()["some/model"]["size"] == repository.size_on_disk
 
 
-def test_pull_of_a_tag(ggufs, online, command, listed):
+def test_pull_of_a_tag(ggufs, online, cache, command, listed, tmp_path):
+    (tmp_path / "disk").mkdir()
+    cache.symlink_to(tmp_path / "disk")
     with online(ggufs) as sent:
         assert command("pull", "some/model:f16").startswith("some/model:F16 is downloaded")
     assert not sent["m-Q8_0.gguf"]
@@ -110,7 +112,9 @@ def test_rm_takes_packed_copies_and_nothing_that_was_not_named(tiny, cache, comm
     assert kv.exists()
 
 
-def test_rm_of_a_tag_leaves_other_tags_and_the_users_own_files(ggufs, cache, command, tmp_path):
+def test_rm_of_a_tag_leaves_other_tags_and_the_users_own_files(
+    ggufs, cache, command, tmp_path, caplog
+):
     snapshot = put_repository(cache, "a/b", ggufs)
     own = Path(shutil.copy(ggufs / "m-F16.gguf", tmp_path))
     (snapshot / "m-Q4_0.gguf").symlink_to(own)
@@ -121,6 +125,7 @@ def test_rm_of_a_tag_leaves_other_tags_and_the_users_own_files(ggufs, cache, com
     assert text("a/b:Q8_0") == text(own)
     command("rm", "a/b:Q8_0")
     assert not any(cache.iterdir())
+    assert "delete" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ def pull(models: Names, *, engine: flags.Values) -> None:
     from tokenmill.startup import downloads
 
     for model in models:
-        download = downloads.pull(Options(model, **engine))
-        print(f"{download.name} is downloaded ({format_size(download.size)})")
+        name, size = downloads.pull(Options(model, **engine))
+        print(f"{name} is downloaded ({format_size(size)} of weights)")
 
 
 @flags.takes(engine=flags.engine_flags("download_dir"))

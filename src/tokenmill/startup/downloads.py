@@ -15,14 +15,19 @@ from tokenmill.weights.source import Source
 from tokenmill.weights.tensor import files_of
 
 
-def pull(options: Options) -> Download:
-    """Fetches what a start would. A model that cannot run is refused before its weights."""
+def pull(options: Options) -> tuple[str, int]:
+    """Fetches what a start would, and gives the model's name in the cache and its weights' bytes.
+
+    A model that cannot run is refused before its weights.
+    """
     path = os.path.expanduser(options.model)  # noqa: PTH111 (Path's raises for an unknown user)
     if os.path.lexists(path) or (path.endswith(".gguf") and ":" not in path):
         raise SetupError(f"{options.model} is a path; pull takes a Hugging Face id")
     tensors = outline_model(options, find_model(options)).tensors()
-    file = next(file for tensor in tensors.values() for file in files_of(tensor)).absolute()
-    return next(one for one in find_downloads(options.download_dir) if file in one.files)
+    files = {file for tensor in tensors.values() for file in files_of(tensor)}
+    links = {file.parent.resolve() / file.name for file in files}
+    names = (one.name for one in find_downloads(options.download_dir) if links & one.files)
+    return next(names, options.model), sum(file.stat().st_size for file in files)
 
 
 def outline_download(

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenmill.errors import SetupError
@@ -41,21 +41,18 @@ class Download:
 
         none, others = frozenset[Path](), _files(self.root) - self.files
         blobs = set(map(_target, self.files)) - set(map(_target, others))
-        DeleteCacheStrategy(
-            expected_freed_size=self.size,
-            blobs=frozenset(blobs.intersection(self.root.glob("blobs/*")) - self.files),
-            refs=none,
-            repos=none if others else frozenset([self.root]),
-            snapshots=none,
-            files=self.files,
-            cache_dir=self.root.parent,  # For the blobs that repositories share.
-        ).execute()
+        blobs = blobs.intersection(self.root.glob("blobs/*")) - self.files
+        # With `cache_dir`, it also frees the blobs that repositories share, once none uses them.
+        nothing = DeleteCacheStrategy(0, none, none, none, none, cache_dir=self.root.parent)
+        replace(nothing, files=self.files, blobs=frozenset(blobs)).execute()
+        if not others:
+            replace(nothing, repos=frozenset([self.root])).execute()
 
 
 def find_downloads(cache: str | None = None) -> list[Download]:
     """The newest first."""
     found = list[Download]()
-    for root in cache_folder(cache).absolute().glob("models--*"):
+    for root in cache_folder(cache).resolve().glob("models--*"):
         with contextlib.suppress(OSError):  # It is another user's, or is being deleted.
             found += _in_repository(root)
     return sorted(found, key=lambda one: (-one.modified, one.name))

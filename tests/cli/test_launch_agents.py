@@ -89,7 +89,7 @@ def served(request, tmp_path_factory):
         yield SimpleNamespace(name=name, context=context, model=app.model, url=url)
 
 
-def launch(served, folder, *more):
+def launch(served, folder):
     """What the agent prints for a task in this folder. Its config files must stay as they are."""
     home, arguments = folder.with_name(f"{folder.name}-home"), USES[served.name][0]
     for path, text in CONFIGS.items():
@@ -97,7 +97,7 @@ def launch(served, folder, *more):
         (home / path).write_text(text)
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "TOKENMILL_API_KEY": KEY}
     done = subprocess.run(
-        [*COMMAND, "launch", served.name, f"--url={served.url}", *arguments, *more, "Read them."],
+        [*COMMAND, "launch", served.name, f"--url={served.url}", *arguments, "Read them."],
         cwd=folder,
         env=environment | NO_TELEMETRY,
         stdin=subprocess.DEVNULL,
@@ -141,12 +141,8 @@ def test_it_recovers_from_a_full_context(served, tmp_path):
     line = "1 2 3 4 5 6 7 8 9 0\n"
     texts = [line * (served.context // 450), line * (served.context // 30), "Last."]
     reader, before = reading(served, tmp_path, texts), refusals(served)
-    printed = launch(served, tmp_path)
+    assert "Finished 3 files." in launch(served, tmp_path)
     assert refusals(served) > before
-    if served.name == "codex":  # It ends the turn with the error, and compacts before the next.
-        assert "Finished" not in printed
-        printed = launch(served, tmp_path, "resume", "--last")
-    assert "Finished 3 files." in printed
     assert reader.summaries
 
 

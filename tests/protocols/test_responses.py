@@ -311,6 +311,25 @@ def test_input_tokens_are_those_of_the_response(scripted_app):
     assert count(input="1" * 5000).input_tokens > 5000  # Past the context.
 
 
+def test_a_client_that_reserves_tokens_is_told_to_compact_by_usage(scripted_app):
+    def last_event(history, **fields):
+        fields["extra_headers"] = {"x-tokenmill-reserved-tokens": "1000"}
+        *_, last = create(scripted_app, "Ok", history, stream=True, **fields)
+        return last.response
+
+    long, reply = (
+        {"role": "user", "content": "1" * 3500},
+        {"role": "assistant", "content": "Hello."},
+    )
+    full = last_event([*HI, reply, long], tools=[TOOL])
+    assert (full.status, full.output, full.end_turn) == ("completed", [], False)
+    assert 3500 < check(Response, full).usage.total_tokens < 4096
+    assert last_event([*HI, reply, *HI], tools=[TOOL]).output_text == "Ok"
+    # Its request for a summary, and a history that one would not shorten.
+    for hopeless in last_event([*HI, reply, long]), last_event([long], tools=[TOOL]):
+        assert hopeless.error.code == "context_length_exceeded"
+
+
 def compact(scripted_app, script, **fields):
     scripted_app.model.script = script
     return scripted_app.openai.responses.compact(model="m", **fields)

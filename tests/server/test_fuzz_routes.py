@@ -101,7 +101,9 @@ BODIES = {
     "infill": SAMPLING | INFILL,
     "completions(/render)?": COMPLETION,
     "messages(/count_tokens)?": MESSAGES,
-    "responses(/input_tokens|/compact)?": RESPONSE,
+    "responses(/input_tokens)?": RESPONSE,
+    "compact": RESPONSE
+    | {"structured_outputs": {"choice": ["a"]}, "reasoning": {"effort": "none"}},
     "conversations.*": {"items": ITEMS, "metadata": {"a": "b"}},
     "generate": {
         "token_ids": [5, 6],

@@ -70,6 +70,9 @@ def _codex(target: Target) -> Invocation:
         "model_providers.tokenmill.base_url": f"{target.url}/v1",
         "model_providers.tokenmill.wire_api": "responses",
         "model_providers.tokenmill.env_key": KEY_VARIABLE,
+        "model_providers.tokenmill.http_headers.x-tokenmill-reserved-tokens": str(
+            target.reply_tokens
+        ),
         "model_context_window": target.context,
         "model_auto_compact_token_limit": (
             target.context - target.reply_tokens - target.result_tokens

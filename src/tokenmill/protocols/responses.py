@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import MAX_TOKENS_RANGE
 from tokenmill.protocols.fields import Generation, Json, SamplingBody, flat_format
-from tokenmill.protocols.items import checked_metadata, read_items
+from tokenmill.protocols.items import checked_metadata, is_tool_item, read_items
 from tokenmill.protocols.responses_history import as_messages, asks_for_compaction
 from tokenmill.protocols.responses_tools import ActiveTools
 from tokenmill.text.prompt import Prompt
@@ -55,6 +55,13 @@ class ResponsesBody(SamplingBody):
     def needs_store(self) -> bool:
         references = any(item["type"] == "item_reference" for item in self.items)
         return bool(references or self.previous_response_id or self.conversation)
+
+    def can_be_compacted(self) -> bool:
+        """Whether it has replies for a summary to replace. A request for one has no tools."""
+        replies = (
+            one.get("role") == "assistant" or is_tool_item(one["type"]) for one in self.items
+        )
+        return bool(self.active_tools.own) and any(replies)
 
     def check(self) -> None:
         checked_metadata(self.metadata)

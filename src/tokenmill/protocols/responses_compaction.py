@@ -37,7 +37,7 @@ def compacted(items: list[Json], response: Json) -> Json:
             "context_length_exceeded",
         )
     if not (summary := [item for item in response["output"] if item["type"] == "compaction"]):
-        raise RequestError("the model wrote no summary; try again", code="server_error")
+        raise RequestError("the model wrote no summary of this input; try again", "input")
     output = [*filter(None, map(_kept, items)), *summary]
     shared = {name: response[name] for name in ("id", "created_at", "usage")}
     return shared | {"object": "response.compaction", "output": output}

@@ -132,6 +132,14 @@ class ResponsesWriter(BlockDialect):
     def failure(self, message: str, code: str = "server_error") -> Json:
         return self.ending(failed(self.in_progress(), message, code))
 
+    def without_reply(self, input_tokens: int) -> Json:
+        """Ends a response whose prompt is too long with no output, and leaves the turn open.
+
+        Codex compacts only when `usage` says so. After a failure it sends the same prompt for good.
+        """
+        end = {"status": "completed", "end_turn": False, "usage": _usage(input_tokens)}
+        return self.ending(self.in_progress() | end)
+
     def idle_frame(self) -> bytes:
         """Agents' idle timers take no notice of a comment."""
         return self.frame({"type": "response.in_progress", "response": self.in_progress()})
@@ -147,15 +155,9 @@ class ResponsesWriter(BlockDialect):
     def reply(self) -> Json:
         assert self.output
         [choice], read = self.output.outputs, len(self.output.prompt_token_ids)
-        cached = {"cached_tokens": self.output.num_cached_tokens, "cache_write_tokens": 0}
-        usage = {
-            "input_tokens": read,
-            "input_tokens_details": cached,
-            "output_tokens": self.tokens,
-            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens}
-            | draft_counts([self.output]),
-            "total_tokens": read + self.tokens,
-        }
+        cached = self.output.num_cached_tokens
+        usage = _usage(read, cached, self.tokens, choice.reasoning_tokens)
+        usage["output_tokens_details"] |= draft_counts([self.output])
         end: Json = {"status": "completed", "completed_at": int(time.time())}
         if choice.finish_reason == "length":
             end = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
@@ -173,6 +175,16 @@ class ResponsesWriter(BlockDialect):
         if "item" not in fields:
             event |= {"item_id": item["id"]} | ({"content_index": 0} if "content" in item else {})
         return event | {"logprobs": []} if name.startswith("output_text") else event
+
+
+def _usage(read: int, cached: int = 0, written: int = 0, reasoning: int = 0) -> Json:
+    return {
+        "input_tokens": read,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": written,
+        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "total_tokens": read + written,
+    }
 
 
 def _custom_input(text: str) -> str:

@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
 from typing import Annotated
 
-from fastapi import FastAPI, Query
+from fastapi import FastAPI, Header, Query
 from starlette.responses import Response
 
 from tokenmill import exchange
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.frontend import preparation
+from tokenmill.params import INT_MAX
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_compaction import CompactBody, compacted
@@ -27,6 +28,9 @@ from tokenmill.server.store import Store
 _FOLLOW_SECONDS = 300  # After its end, a response in the background can be streamed for so long.
 _FOLLOW_BYTES = 64_000_000  # Of the events of all ended ones. The largest go first.
 _CANCEL_SECONDS = 30  # A cancel waits so long for the end, since the other server may be suspended.
+
+# Of the context, for the reply. A client that sends it compacts its history by `usage`.
+ReservedTokens = Annotated[int, Header(alias="x-tokenmill-reserved-tokens", ge=0, le=INT_MAX)]
 
 
 def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
@@ -93,16 +97,23 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
         return await json_response(compacted(body.items, response))
 
     @app.post("/v1/responses")
-    async def create(ctx: Ctx, body: ResponsesBody) -> Response:
+    async def create(ctx: Ctx, body: ResponsesBody, reserved: ReservedTokens = 0) -> Response:
         model, run = await open_run(ctx, body)
         writer = run.writer
         try:
             replies = await model.admit(body)
+            tokens, context = len(replies[0].request.prompt), model.service.engine.limits.context
+            if reserved and tokens + reserved > context:
+                raise PromptTooLong("input", tokens, max(context - reserved, 0))
         except PromptTooLong as error:
             if not body.stream:
                 raise
             ctx.fail(error)
-            return EventStream(_too_long(writer, error), writer.idle_frame)
+            if reserved and body.can_be_compacted():
+                last = writer.without_reply(error.tokens)
+            else:  # Agents take notice of this event, and not of a status.
+                last = writer.failure(str(error), "context_length_exceeded")
+            return EventStream(_frames(writer, [*writer.first_chunks(), last]), writer.idle_frame)
         deltas = model.outputs(replies, can_be_cancelled=body.background)
 
         if body.background:
@@ -164,7 +175,6 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
         return await json_response(items)
 
 
-async def _too_long(writer: ResponsesWriter, error: PromptTooLong) -> AsyncGenerator[bytes]:
-    """Agents compact their history on this event, and not on a status."""
-    for event in *writer.first_chunks(), writer.failure(str(error), "context_length_exceeded"):
+async def _frames(writer: ResponsesWriter, events: Iterable[Json]) -> AsyncGenerator[bytes]:
+    for event in events:
         yield writer.frame(event)

@@ -119,6 +119,12 @@ def test_idle_models_leave(tiny, cache, serve, capsys):
     wait_for(lambda: not app.loaded())
 
 
+def test_a_traced_model_stays(tiny, serve, tmp_path):
+    app = serve(list_models(Options("", trace=str(tmp_path / "trace")), {"m": str(tiny)}, {}))
+    app.ollama.chat("m", HI, options=BRIEF, keep_alive=0)
+    assert [one.expires_at.year for one in app.ollama.ps().models] == [9999]
+
+
 def test_ollamas_images_and_embeddings_are_openais(cache, serve, tmp_path):
     put_repository(cache, "a/eye", save_vlm(tmp_path / "eye"))
     put_repository(cache, "a/embedder", save_encoder(tmp_path / "embedder"))

@@ -134,6 +134,8 @@ class ModelManager:
             self._task = asyncio.create_task(self._manage())
 
     def _idle_seconds(self, state: _ModelState) -> float:
+        if state.model.stays:
+            return math.inf
         return self._keep_alive if state.keep_alive is None else state.keep_alive
 
     def _restart_timer(self, state: _ModelState) -> None:

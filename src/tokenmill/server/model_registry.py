@@ -76,6 +76,7 @@ class LocalModel(ModelEntry):
     load: Callable[[], AnyService]
     check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
     size: int = 0  # The most memory that it takes.
+    stays: bool = False  # It never leaves for being idle.
     traits: Callable[[], ModelTraits] | None = None  # A generator's. It reads no weights.
     # What routers need of a generator.
     model_info: Callable[[], ModelInfo] | None = None
@@ -173,6 +174,7 @@ def _local_model(
     load = partial(plan.open, step_lock)
     model = LocalModel(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)
     model.details = ModelDetails.of(plan, source, plan.bytes)
+    model.stays = bool(plan.options.trace)  # Another load would overwrite the trace.
     if isinstance(plan, GeneratorPlan):
         model.event_log = event_log = KVEventLog(name)
         model.load = partial(plan.open, step_lock, event_log)

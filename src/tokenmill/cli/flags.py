@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from tokenmill.options import SPECS, Options, parse_size
+from tokenmill.options import SPECS, TOKEN_COUNTS, Options, parse_duration, parse_size
 from tokenmill.server.settings import Settings
 
 Command = Callable[..., None]
@@ -71,14 +71,28 @@ def _engine_flag(name: str) -> tuple[Any, Any]:
         sentences.append(f"Default: {default}.")
     elif str in get_args(kind):  # typer takes no union, such as that of a size.
         kind = str
+    metavar = spec.metavar
+    if name in TOKEN_COUNTS:
+        kind, metavar = str, "TOKENS"
     # Too many threads or too few are a usage error, as a bad port is.
     low, high = spec.bounds if spec.bounds and name == "threads" else (None, None)
-    option = Option(flag, help=" ".join(sentences), metavar=spec.metavar, min=low, max=high)
+    option = Option(flag, help=" ".join(sentences), metavar=metavar, min=low, max=high)
     return kind | None, option
 
 
 def _size(flag: str, help: str) -> tuple[Any, Any]:
     return str, Option(flag, help=help, callback=lambda size: parse_size(size, flag))
+
+
+def _duration(flag: str, help: str) -> tuple[Any, Any]:
+    def parse(text: str | None) -> float | None:
+        return None if text is None else parse_duration(text, flag)
+
+    return str | None, Option(flag, help=help, metavar="DURATION", callback=parse)
+
+
+def _switch(flag: str, help: str, **more: Any) -> tuple[Any, Any]:
+    return bool | None, Option(flag, help=help, **more)
 
 
 def _repeatable(flag: str, help: str, **more: Any) -> tuple[Any, Any]:
@@ -106,6 +120,13 @@ SERVER_FLAGS = {
     "api_keys": _repeatable("--api-key", "Clients must send one.", envvar="TOKENMILL_API_KEY"),
     "allowed_hosts": _repeatable("--allowed-host", "A name for a keyless server on loopback."),
     "allowed_origins": _repeatable("--allowed-origin", "A web origin that may call it, or *."),
+    "ssl_certfile": _text("Serve HTTPS with this certificate, in PEM.", metavar="FILE"),
+    "ssl_keyfile": _text("Its private key, unless that file has it too.", metavar="FILE"),
+    "ssl_ca_certs": _text("The authorities that sign clients' certificates.", metavar="FILE"),
+    "ssl_cert_reqs": _count(
+        "--ssl-cert-reqs", "A client's certificate: 0 unasked, 1 optional, 2 required.", 0, 2
+    ),
+    "ssl_ciphers": _text("Those of TLS 1.2, as OpenSSL lists them."),
     "max_body_bytes": _size("--max-body-size", "A larger request gets 413."),
     "max_open_requests": _count("--max-open-requests", "With so many open, more get 429.", 1),
     "max_open_bytes": _size(
@@ -119,8 +140,21 @@ SERVER_FLAGS = {
 }
 # And of those that only a worker has.
 WORKER_FLAGS = {
+    "keep_alive": _duration(
+        "--keep-alive", "A model leaves when idle for so long. Default: 5m with no MODEL, else -1."
+    ),
+    "allow_model_management": _switch(
+        "--allow-model-management", "Let clients pull and delete models."
+    ),
+    "allow_runtime_lora_updating": _switch(
+        "--allow-runtime-lora-updating",
+        "Let clients load adapters from any path or id, and unload them.",
+        envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    ),
     "advertised_urls": _repeatable(
-        "--advertised-url", "Its URL to a router, behind a proxy or a mapped port.", metavar="URL"
+        "--advertised-url",
+        "Its URL to a router, behind a proxy, a mapped port or an HTTPS name.",
+        metavar="URL",
     ),
     "role": _text("prefill, decode or both: its part in a router's long prompts."),
     "kv_events": _text("Publish cached blocks over ZeroMQ, with no key.", metavar="[HOST:]PORT"),

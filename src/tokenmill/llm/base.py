@@ -1,8 +1,11 @@
-"""What `LLM` and `AsyncLLM` share: a model that is open, to generate or to pool."""
+"""What `LLM`, `AsyncLLM` and `LLMEngine` share: a model that is open, to generate or to pool."""
 
 import os
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, Self
 
+from tokenmill.compat.arguments import read_options
+from tokenmill.engine.local import LocalEngine
 from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
@@ -15,9 +18,13 @@ class BaseLLM:
     """A loaded model, and the methods that need no request."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        options = Options.from_arguments(model, arguments)
+        options = read_options(model, arguments)
         self._source = find_model(options)
         self._loaded = plan_model(options, self._source).open()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Options) -> Self:
+        return cls(**vars(engine_args))
 
     @property
     def _service(self) -> Service:
@@ -32,6 +39,10 @@ class BaseLLM:
                 'this model generates; to embed with it, pass runner="pooling"', "model"
             )
         return self._loaded
+
+    def _reset_prefix_cache(self) -> Future[None]:
+        assert isinstance(self._loaded.engine, LocalEngine)
+        return self._loaded.engine.reset_prefix_cache()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own. A call that gives none uses these."""

@@ -21,13 +21,6 @@ from tokenmill.params import LoRARequest, PoolingParams, SamplingParams
 from tokenmill.sampling.finish import Finish
 
 
-class AsyncEngineArgs:
-    """The arguments of `AsyncLLM`, for `AsyncLLM.from_engine_args`."""
-
-    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        vars(self).update(arguments, model=model)
-
-
 @dataclass
 class _RunningRequest:
     id: str | None = None  # The engine's, once the request is prepared.
@@ -40,10 +33,6 @@ class AsyncLLM(BaseLLM):
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         super().__init__(model, **arguments)
         self._open: dict[str, _RunningRequest] = {}  # By the caller's ids.
-
-    @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
-        return cls(**vars(engine_args))
 
     async def generate(
         self,
@@ -91,6 +80,13 @@ class AsyncLLM(BaseLLM):
         async with contextlib.aclosing(self._pooler.stream_async(replies)) as stream:
             async for _, output in stream:
                 yield replace(output, request_id=request_id or output.request_id)
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forgets every cached block, on disk too. Open requests go on, whatever the arguments."""
+        await asyncio.wrap_future(self._reset_prefix_cache())
+        return True
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the `finish_reason` "abort"."""

@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.errors import RequestError, check_range
 from tokenmill.params import MAX_TOKENS_RANGE
 from tokenmill.protocols.fields import Generation, Json, SamplingBody, flat_format
-from tokenmill.protocols.items import checked_metadata, read_items
+from tokenmill.protocols.items import checked_metadata, is_tool_item, read_items
 from tokenmill.protocols.responses_history import as_messages, asks_for_compaction
 from tokenmill.protocols.responses_tools import ActiveTools
 from tokenmill.text.prompt import Prompt
@@ -56,6 +56,13 @@ class ResponsesBody(SamplingBody):
         references = any(item["type"] == "item_reference" for item in self.items)
         return bool(references or self.previous_response_id or self.conversation)
 
+    def can_be_compacted(self) -> bool:
+        """Whether it has replies for a summary to replace. A request for one has no tools."""
+        replies = (
+            one.get("role") == "assistant" or is_tool_item(one["type"]) for one in self.items
+        )
+        return bool(self.active_tools.own) and any(replies)
+
     def check(self) -> None:
         checked_metadata(self.metadata)
         for name, instead in (
@@ -81,26 +88,28 @@ class ResponsesBody(SamplingBody):
             check_range("max_output_tokens", self.max_output_tokens, *MAX_TOKENS_RANGE)
 
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
-        messages = as_messages(self.items)
-        if not messages:
-            raise RequestError("input must not be empty", "input")
-        if self.instructions:
-            messages.insert(0, {"role": "system", "content": self.instructions})
-        choice, format = self.tool_choice, self._setting("text", "format")
-        if asks_for_compaction(self.items):
-            choice, format = "none", None
-        chat = Chat(
-            messages,
-            template_kwargs=self.chat_template_kwargs,
-            toolbox=self.active_tools.toolbox(choice, self.parallel_tool_calls),
-            reasoning_effort=self._setting("reasoning", "effort"),
-        )
+        format = None if asks_for_compaction(self.items) else self._setting("text", "format")
         return self._generation(
-            [Prompt(chat, False, self.cache_salt, "text.format", chat_field="input")],
+            [self.as_prompt()],
             {"max_tokens": None, **defaults},
             max_tokens=self.max_output_tokens,
             structured_outputs=flat_format(format, "text.format"),
         )
+
+    def as_prompt(self) -> Prompt:
+        choice = "none" if asks_for_compaction(self.items) else self.tool_choice
+        toolbox = self.active_tools.toolbox(choice, self.parallel_tool_calls)
+        if not (messages := as_messages(self.items, self.active_tools.late.notices(toolbox))):
+            raise RequestError("input must not be empty", "input")
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
+        chat = Chat(
+            messages,
+            template_kwargs=self.chat_template_kwargs,
+            toolbox=toolbox,
+            reasoning_effort=self._setting("reasoning", "effort"),
+        )
+        return Prompt(chat, False, self.cache_salt, "text.format", chat_field="input")
 
     @functools.cached_property
     def active_tools(self) -> ActiveTools:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -30,8 +31,14 @@ from tokenmill.server.middleware import AccessLog, Ctx, GuardMiddleware
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
 from tokenmill.server.responses import JsonResponse, json_response, while_connected
+from tokenmill.server.routes.adapters import add_adapter_routes
 from tokenmill.server.routes.conversations import add_conversation_routes
+from tokenmill.server.routes.downloads import add_download_routes
+from tokenmill.server.routes.infill import add_infill_routes
+from tokenmill.server.routes.ollama import add_ollama_routes
+from tokenmill.server.routes.ollama_listings import add_ollama_listings
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
+from tokenmill.server.routes.prefix_cache import add_prefix_cache_route
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
 from tokenmill.server.serving import ANY_TASK, ModelProvider, Serving
@@ -39,15 +46,20 @@ from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
 from tokenmill.server.uploads import JsonRoute, Uploads
 from tokenmill.server.worker.link import RouterLinks, add_lease_routes
+from tokenmill.weights.identity import VERSION
 
 logger = logging.getLogger(__name__)
 
+_KEEP_DOWNLOADS_SECONDS = 300  # As in Ollama. Models that the operator has named stay.
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 def create_worker(registry: ModelRegistry[LocalModel], settings: Settings, store: Store) -> FastAPI:
     """The app over models of its own, which routers can link to."""
-    app = create_app(manager := ModelManager(registry), settings, store)
+    keep_alive = settings.keep_alive
+    if keep_alive is None:
+        keep_alive = _KEEP_DOWNLOADS_SECONDS if registry.scan else math.inf
+    app = create_app(manager := ModelManager(registry, keep_alive), settings, store)
     app.state.links = RouterLinks(app, app.state.serving, manager, settings)
     add_lease_routes(app, manager)
     return app
@@ -73,9 +85,15 @@ def create_app(
     _add_generation_routes(app, serving)
     add_response_routes(app, serving, store)
     add_conversation_routes(app, serving, store)
+    add_infill_routes(app, serving)
     add_token_routes(app, serving)
+    add_prefix_cache_route(app, serving, settings)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)
+    add_ollama_routes(app, serving)
+    add_ollama_listings(app, serving)
+    add_download_routes(app, serving, settings.allow_model_management)
+    add_adapter_routes(app, serving, settings.allow_runtime_lora_updating)
     _add_status_routes(app, serving)
     add_page_routes(app)
 
@@ -122,22 +140,24 @@ def _routes_at(app: FastAPI, *paths: str) -> list[BaseRoute]:
 def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/v1/completions")
     async def completions(ctx: Ctx, body: CompletionBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         return await model.answer(body, CompletionWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(ctx: Ctx, body: ChatBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         return await model.answer(body, ChatWriter(body, model.name, model.service.tokenizer))
 
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(serving.any_name(body.model), ctx)
+        model = await serving.generation_handler(
+            await serving.any_name(body.model), ctx, body.stream
+        )
         return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(serving.any_name(body.model), ctx)
+        model = await serving.generation_handler(await serving.any_name(body.model), ctx)
         serving.enter(ctx)
         tokens = await while_connected(ctx.receive, exchange.tokenize(model.service, body.prompt))
         return JsonResponse({"input_tokens": len(tokens)})
@@ -169,7 +189,8 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
             "object": "model",
             "created": int(started.timestamp()),
             "owned_by": "tokenmill",
-            "parent": None if name == model.name else model.name,
+            "root": model.name,
+            "parent": model.name if name in model.adapters else None,
             "task": model.task,
             "loaded": service is not None,
             "max_model_len": service.engine.limits.context if service else model.context,
@@ -183,7 +204,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        listed = serving.models.registry.models
+        listed = await serving.listed()
         entries = [describe(one, name) for one in listed for name in one.names()]
         link = {wire.HEADER: wire.LINK, wire.VERSION_HEADER: wire.VERSION}
         return JsonResponse(
@@ -192,8 +213,12 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        model = serving.models.registry.find(name, ANY_TASK)
+        model = await serving.find(name, ANY_TASK)
         return JsonResponse(describe(model, name or model.name))
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JsonResponse({"version": VERSION})
 
     @app.head("/health")
     @app.get("/health")

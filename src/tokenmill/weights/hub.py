@@ -4,21 +4,26 @@ import contextlib
 import glob
 import io
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PosixPath
 from typing import Any, BinaryIO, ClassVar, cast
 from urllib.parse import quote
 
 from tokenmill.errors import SetupError
 from tokenmill.host import can_write
+from tokenmill.weights.ollama_names import search_advice
 
 _DOWNLOADS = 8  # At once.
 _WAIT_SECONDS = 20
 _RANGE_BYTES = 1 << 20
 _MOVE_CACHE = "set HF_HOME to a folder that this user can write to"
+
+Watcher = Callable[[str, int, int], None]  # Is told a file's name, its bytes so far, and its size.
+watcher = ContextVar[Watcher | None]("watcher", default=None)  # It may raise, to end a download.
 
 
 class HubError(SetupError):
@@ -66,6 +71,36 @@ class _RemoteFile(io.RawIOBase):
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+
+def cache_folder(given: str | None) -> Path:
+    from huggingface_hub import constants
+
+    try:
+        return Path(given or constants.HF_HUB_CACHE).expanduser()
+    except RuntimeError as error:
+        raise SetupError(f"this user has no home for downloads; {_MOVE_CACHE}") from error
+
+
+def _progress_bar(name: str, watch: Watcher | None, is_over: threading.Event) -> Any:
+    """The hub's class of bar, for one file. An update ends the download once that `is_over`."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        _done = 0  # A bar that is hidden keeps no count.
+
+        def update(self, n: float = 1) -> bool | None:
+            if is_over.is_set():
+                raise CancelledError
+            self._done += int(n)
+            if watch:
+                watch(name, self._done, int(self.total or 0))
+            return super().update(n)
+
+        def update_transfer(self, n: float = 1) -> None:
+            """With this method, a download through Xet has one bar and not two."""
+
+    return Bar
 
 
 def _absence(folder: Path, name: str) -> Path:
@@ -174,21 +209,27 @@ class Repository:
 
         if not can_write(folder := self._folder()):
             raise SetupError(f"cannot download {self.name} into {folder}; {_MOVE_CACHE}")
+        watch, is_over = watcher.get(), threading.Event()
+
+        def fetch(name: str) -> str:
+            bar = _progress_bar(name, watch, is_over)
+            return hf_hub_download(
+                self.name, name, revision=commit, cache_dir=self.cache, tqdm_class=bar
+            )
+
         with self.explained(), ThreadPoolExecutor(_DOWNLOADS) as pool:
             commit = HfApi().resolve_revision(
                 self.name, revision=self.revision, cache_dir=self.cache
             )
-            fetch = partial(hf_hub_download, self.name, revision=commit, cache_dir=self.cache)
-            first, *_ = pool.map(fetch, names)
+            try:
+                first, *_ = pool.map(fetch, names)
+            except KeyboardInterrupt:  # Or the pool would wait for gigabytes.
+                is_over.set()
+                raise
         return Path(first).parents[names[0].count("/")]
 
     def _folder(self) -> Path:
-        from huggingface_hub import constants
-
-        try:
-            return Path(self.cache or constants.HF_HUB_CACHE).expanduser()
-        except RuntimeError as error:
-            raise SetupError(f"this user has no home for downloads; {_MOVE_CACHE}") from error
+        return cache_folder(self.cache)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
@@ -204,9 +245,10 @@ class Repository:
                 "then run `hf auth login` or set HF_TOKEN"
             ) from error
         except errors.RepositoryNotFoundError as error:
+            other = "set HF_TOKEN if it is private" if "/" in model else search_advice(model)
             raise HubError(
                 f"{model} is neither a folder nor a model on Hugging Face; check the spelling, "
-                "or set HF_TOKEN if it is private"
+                f"or {other}"
             ) from error
         except errors.RevisionNotFoundError as error:
             raise HubError(f"{model} has no revision {self.revision}; name another") from error

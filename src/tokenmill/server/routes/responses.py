@@ -2,30 +2,35 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
 from typing import Annotated
 
-from fastapi import FastAPI, Query
+from fastapi import FastAPI, Header, Query
 from starlette.responses import Response
 
 from tokenmill import exchange
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.frontend import preparation
+from tokenmill.params import INT_MAX
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.responses_compaction import CompactBody, compacted
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server.middleware import Ctx
 from tokenmill.server.response_run import POLL_SECONDS, BackgroundRun, ResponseRun
 from tokenmill.server.responses import EventStream, JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import Page
-from tokenmill.server.serving import Serving
+from tokenmill.server.serving import GenerationHandler, Serving
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store
 
 _FOLLOW_SECONDS = 300  # After its end, a response in the background can be streamed for so long.
 _FOLLOW_BYTES = 64_000_000  # Of the events of all ended ones. The largest go first.
 _CANCEL_SECONDS = 30  # A cancel waits so long for the end, since the other server may be suspended.
+
+# Of the context, for the reply. A client that sends it compacts its history by `usage`.
+ReservedTokens = Annotated[int, Header(alias="x-tokenmill-reserved-tokens", ge=0, le=INT_MAX)]
 
 
 def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
@@ -65,23 +70,50 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
             largest = max(sizes, key=sizes.__getitem__)
             del sizes[largest], background[largest]
 
-    @app.post("/v1/responses")
-    async def create(ctx: Ctx, body: ResponsesBody) -> Response:
+    async def open_run(ctx: Ctx, body: ResponsesBody) -> tuple[GenerationHandler, ResponseRun]:
+        """Checks the request, finds its model and loads its history."""
         await preparation.run(body.check)
-        model = await serving.generation_handler(body.model, ctx)
+        model = await serving.generation_handler(body.model, ctx, body.stream)
         run = await preparation.run(ResponseRun, body, model.name, store, ctx.caller.tenant)
-        writer = run.writer
         previous = body.previous_response_id
         if previous and (await stored(ctx, previous))["status"] == "in_progress":
             raise RequestError("the previous response has not finished", "previous_response_id")
         await run.load_history(partial(serving.reserve, ctx))
+        return model, run
+
+    @app.post("/v1/responses/input_tokens")
+    async def input_tokens(ctx: Ctx, body: ResponsesBody) -> Response:
+        model, _ = await open_run(ctx, body)
+        serving.enter(ctx)
+        ids = await while_connected(ctx.receive, exchange.tokenize(model.service, body.as_prompt))
+        return JsonResponse({"object": "response.input_tokens", "input_tokens": len(ids)})
+
+    @app.post("/v1/responses/compact")
+    async def compact(ctx: Ctx, body: CompactBody) -> Response:
+        model, run = await open_run(ctx, body)
+        replies = await model.admit(body)
+        summarising = exchange.whole(run.writer, replies, model.outputs(replies))
+        response = await while_connected(ctx.receive, summarising)
+        return await json_response(compacted(body.items, response))
+
+    @app.post("/v1/responses")
+    async def create(ctx: Ctx, body: ResponsesBody, reserved: ReservedTokens = 0) -> Response:
+        model, run = await open_run(ctx, body)
+        writer = run.writer
         try:
             replies = await model.admit(body)
+            tokens, context = len(replies[0].request.prompt), model.service.engine.limits.context
+            if reserved and tokens + reserved > context:
+                raise PromptTooLong("input", tokens, max(context - reserved, 0))
         except PromptTooLong as error:
             if not body.stream:
                 raise
             ctx.fail(error)
-            return EventStream(_too_long(writer, error), writer.idle_frame)
+            if reserved and body.can_be_compacted():
+                last = writer.without_reply(error.tokens)
+            else:  # Agents take notice of this event, and not of a status.
+                last = writer.failure(str(error), "context_length_exceeded")
+            return EventStream(_frames(writer, [*writer.first_chunks(), last]), writer.idle_frame)
         deltas = model.outputs(replies, can_be_cancelled=body.background)
 
         if body.background:
@@ -143,7 +175,6 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
         return await json_response(items)
 
 
-async def _too_long(writer: ResponsesWriter, error: PromptTooLong) -> AsyncGenerator[bytes]:
-    """Agents compact their history on this event, and not on a status."""
-    for event in *writer.first_chunks(), writer.failure(str(error), "context_length_exceeded"):
+async def _frames(writer: ResponsesWriter, events: Iterable[Json]) -> AsyncGenerator[bytes]:
+    for event in events:
         yield writer.frame(event)

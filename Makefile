@@ -39,7 +39,7 @@ test-slow: .venv/has-dev test-agents
 # scripted model's tokenizer is downloaded first.
 test-agents: .venv/has-dev
 	npm install --prefix build/agents --no-audit --no-fund $(AGENTS)
-	cd tests && ../$(BIN)/python -c \
+	PYTHONPATH=tests $(BIN)/python -c \
 		'import support, tokenmill.weights.source as s; s.open_source(support.SMOL)'
 	PATH="$(CURDIR)/build/agents/node_modules/.bin:$$PATH" HF_HUB_OFFLINE=1 unshare -rn sh -c \
 		'ip link set lo up && $(BIN)/pytest -m slow tests/cli/test_launch_agents.py'

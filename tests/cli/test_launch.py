@@ -19,7 +19,7 @@ KEY = "secret-key"
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = save_model(tmp_path_factory.mktemp("model"), context=20_000)
+    folder = save_model(tmp_path_factory.mktemp("model"), context=30_000)
     with serve_scripted(folder, api_keys=[KEY], state_dir=tmp_path_factory.mktemp("state")) as one:
         yield one
 
@@ -47,7 +47,7 @@ def test_the_agent_gets_the_model_the_key_and_the_other_arguments(launch):
     started = launch("codex", "exec", "-c", "a=1", "--json", "--", "--model", "Fix it")
     assert started.arguments[-6:] == ["exec", "-c", "a=1", "--json", "--model", "Fix it"]
     config = tomllib.loads("\n".join(one.partition("=")[2] for one in started.arguments[:-6]))
-    assert (config["model"], config["model_context_window"]) == ("m", 20_000)
+    assert (config["model"], config["model_context_window"]) == ("m", 30_000)
     assert started.environment[config["model_providers"]["tokenmill"]["env_key"]] == KEY
 
 
@@ -67,7 +67,7 @@ def test_any_name_stays_text():
     [
         (["aider"], "one of claude, codex, opencode"),
         (["opencode"], "npm install -g opencode-ai"),
-        (["claude"], "Claude Code needs a context of 40,960 tokens, and m has 20,000"),
+        (["claude"], "Claude Code needs a context of 40,960 tokens, and m has 30,000"),
         (["codex", "--model=n"], "no chat model 'n'; it has m"),
     ],
 )
@@ -90,7 +90,7 @@ def test_the_context_is_that_of_the_loaded_model(launch, monkeypatch):
         return [{"id": "m", "max_model_len": 99_000, "loaded": False}]
 
     monkeypatch.setattr(Client, "models", before_loading)
-    assert "--config=model_context_window=20000" in launch("codex").arguments
+    assert "--config=model_context_window=30000" in launch("codex").arguments
 
 
 def test_the_choice_among_several_models():

@@ -103,6 +103,6 @@ def _opencode(target: Target) -> Invocation:
 
 AGENTS = {
     "claude": Agent("Claude Code", "@anthropic-ai/claude-code", 40_960, _claude),
-    "codex": Agent("Codex", "@openai/codex", 16_384, _codex),
+    "codex": Agent("Codex", "@openai/codex", 24_576, _codex),
     "opencode": Agent("OpenCode", "opencode-ai", 16_384, _opencode),
 }

@@ -84,7 +84,7 @@ def test_a_local_cluster_keeps_conversations_and_replaces_a_replica(tiny, tmp_pa
             return reply.status_code, reply.json().get("data")
 
         assert embed(url, "Hi") == embed(alone, "Hi") and embed(url, [])[0] == 400
-        info = httpx2.get(f"{url}/tokenizer_info", params={"model": models[1]})
+        info = httpx2.get(f"{url}/tokenizer_info?model=e")
         assert info.json()["chat_template"] is None  # The embedder's, so the query reached it.
 
         with httpx2.stream("POST", url + LONGER[0][0], json=LONGER[0][1], timeout=60) as left:

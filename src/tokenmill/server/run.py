@@ -20,12 +20,13 @@ from tokenmill.cluster.wire import MAX_FRAME_BYTES
 from tokenmill.errors import SetupError
 from tokenmill.host import return_freed_memory
 from tokenmill.options import Options
-from tokenmill.server import connections, tls
+from tokenmill.server import connections
 from tokenmill.server.app import MetricsPortMiddleware, create_worker
 from tokenmill.server.middleware import is_loopback
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
+from tokenmill.server.tls import server_context
 
 logger = logging.getLogger(__name__)
 
@@ -151,7 +152,7 @@ def _address(settings: Settings, listener: socket.socket) -> str:
 
 @contextlib.contextmanager
 def open_ports(settings: Settings) -> Iterator[Ports]:
-    context = tls.server_context(settings)
+    context = server_context(settings)
     with listen(settings.host, settings.port) as api:
         if settings.metrics_port is None:
             yield Ports(api, None, context)

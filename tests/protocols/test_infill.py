@@ -1,5 +1,6 @@
 """`suffix`, /infill and /v1/fim/completions, alone and behind a router."""
 
+import asyncio
 import itertools
 import json
 from types import SimpleNamespace
@@ -11,9 +12,12 @@ from support import routing, wait_for
 from support.app_fixture import metric, serve_scripted
 from support.scripted_model import save_model
 
+from tokenmill.batch import runner
+from tokenmill.batch.ledger import Ledger
 from tokenmill.frontend import line_limits
 
 MARKERS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|file_sep|>"]
+PATHS = "/v1/completions", "/v1/fim/completions", "/infill"
 PREFIX, SUFFIX = "def f(x):\n    y", "\n    return y\n"
 BLOCK = " = x\n    if x:\n        y += 1\n"
 MIDDLE = BLOCK + "print(f(1))\n"
@@ -160,11 +164,23 @@ def test_refusals_name_the_field(coder, path, body, field):
 
 def test_a_model_without_the_tokens(scripted_app):
     body = INFILL | {"suffix": SUFFIX}
-    for path in "/v1/completions", "/v1/fim/completions", "/infill":
+    for path in PATHS:
         reply = scripted_app.http.post(path, json=INFILL if path == "/infill" else body)
         assert reply.status_code == 400
         assert "suffix needs a model with fill-in-the-middle tokens" in reply.text
     assert post(scripted_app.http, "/v1/completions", {"prompt": "a", "suffix": ""})["choices"]
+
+
+def test_in_a_batch_file(coder, tmp_path):
+    body = {"prompt": PREFIX, "suffix": SUFFIX, "max_tokens": 50}
+    lines = [{"custom_id": url, "url": url, "body": body} for url in PATHS[:2]]
+    (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    results = tmp_path / "out.jsonl"
+    ledger = Ledger("m", file, results)
+    asyncio.run(runner.run(coder.model.llm._service, "m", ledger, 1, lambda: None))
+    replies = [json.loads(line)["response"]["body"] for line in results.read_text().splitlines()]
+    [completion], [fim] = (reply["choices"] for reply in replies)
+    assert completion["text"] == fim["message"]["content"] == MIDDLE
 
 
 def test_behind_a_router(coder):

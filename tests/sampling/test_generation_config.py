@@ -70,9 +70,7 @@ def test_a_bias_does_not_lift_the_bar_but_a_grammar_with_no_other_way_does(barre
     letters = llm._service.tokenizer.encode("ab")
     llm = LLM(with_settings(tiny, tmp_path / "model", suppress_tokens=letters))
     for regex, text in ("[abc]{6}", "cccccc"), ("[ab]{3}", "aaa"):
-        assert (
-            run(llm, "Hi", **GREEDY, structured_outputs={"regex": regex}).outputs[0].text == text
-        )
+        assert run(llm, "Hi", **GREEDY, structured_outputs={"regex": regex}).outputs[0].text == text
 
 
 def test_drafts_and_a_router_keep_the_bits(barred, tiny, cheap_drafts):

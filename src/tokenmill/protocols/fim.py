@@ -1,19 +1,22 @@
 """Mistral's /v1/fim/completions: a completion's request, and a chat's reply."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pydantic import AliasChoices, Field
 
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.protocols.completions import CompletionBody
-from tokenmill.protocols.fields import Json
+from tokenmill.protocols.fields import Generation, Json
 from tokenmill.protocols.writer import Writer
 
 
 class FimBody(CompletionBody):
     prompt: str
-    max_tokens: int | None = -1
     seed: int | None = Field(None, validation_alias=AliasChoices("random_seed", "seed"))
+
+    def generation(self, defaults: Mapping[str, Any]) -> Generation:
+        return super().generation({"max_tokens": None, **defaults})
 
     @property
     def fills_in(self) -> bool:

@@ -55,7 +55,8 @@ class RequestParser:
         fields = bodies.parse(data)
         if isinstance(fields, dict):
             foreign = UNSUPPORTED.keys() - self.body.model_fields.keys() - _NEVER_PASSED
-            foreign |= SWITCHED_OFF.keys() if self.body is InfillBody else set()
+            if self.body is InfillBody:
+                foreign |= SWITCHED_OFF.keys()
             fields = {name: value for name, value in fields.items() if name not in foreign}
         body = self.body.read(fields)
         stored = isinstance(body, ResponsesBody) and body.needs_store()

@@ -96,7 +96,9 @@ class FimFormat:
             tokenizer.named_tokens.get(f"fim_{part}_token") for part in ("pre", "suf", "mid")
         )
         families = list(_FAMILIES)
-        if prefix and suffix and middle and prefix not in (one.prefix for one in families):
+        # A file does not give their order, so a family with the suffix first keeps its own layout.
+        has_own_order = any(one.prefix == prefix and one.suffix_first for one in families)
+        if prefix and suffix and middle and not has_own_order:
             families.insert(0, _Markers(prefix, suffix, middle))
         for markers in families:
             if all(tokenizer.token_id(text) is not None for text in markers[:3] if text):

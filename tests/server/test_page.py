@@ -10,12 +10,12 @@ import subprocess
 
 import httpx2
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 from support import routing, serving
 from support.app_fixture import THOUGHT, call, metric, serve_scripted, wait_for
 from support.pictures import file, picture, save_vlm, url
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=12_000)
 
 KEY = {"x-api-key": "k"}
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
@@ -44,7 +44,7 @@ def browser():
 def tab(browser):
     """One for all tests, since a new window costs more than most of them."""
     clipboard = ["clipboard-read", "clipboard-write"]
-    return browser.new_page(permissions=clipboard, reduced_motion="reduce")
+    return browser.new_context(permissions=clipboard, reduced_motion="reduce").new_page()
 
 
 @contextlib.contextmanager
@@ -62,12 +62,20 @@ def visit(page, origin):
             page.on(event, listener)
             stack.callback(page.remove_listener, event, listener)
         stack.callback(page.unroute_all)
-        stack.callback(page.goto, "about:blank")
+        stack.callback(leave, page, origin)
         page.goto(origin)
         yield page
     assert not faults
     own = re.escape(origin) + r"/(|page/[\w.]+|metrics|v1/models|v1/chat/completions)"
     assert [one.url for one in requests if not re.fullmatch(own, one.url)] == []
+
+
+def leave(page, origin):
+    """Leaves nothing in the browser for the next test."""
+    page.evaluate("Storage.prototype.setItem = () => {}; sessionStorage.clear()")
+    page.goto("about:blank")
+    stores = {"origin": origin, "storageTypes": "local_storage,indexeddb"}
+    page.context.new_cdp_session(page).send("Storage.clearDataForOrigin", stores)
 
 
 def origin(scripted_app):
@@ -112,6 +120,45 @@ def attach(page, image):
 
 def tile(page, name):
     return page.get_by_role("region", name=name)
+
+
+def history(page):
+    return [one["content"] for one in page.bodies()[-1]["messages"]]
+
+
+def reload(page):
+    page.reload()
+    expect(page.get_by_label("Model")).to_have_value("m")
+
+
+def saved_turns(page):
+    script = """async () => {
+        const { loadTurns } = await import("./page/database.js");
+        return (await loadTurns(location.hash.slice(1))).length;
+    }"""
+    return page.evaluate(script)
+
+
+@pytest.fixture
+def stream(page):
+    """Replies come from the test, a chunk for each call, and never end."""
+    page.evaluate("""() => {
+        const real = fetch;
+        window.fetch = async (url, options) => {
+            if (options.method !== "POST") return real(url, options);
+            const start = (body) => {
+                window.feed = (text) => body.enqueue(new TextEncoder().encode(text));
+                options.signal.onabort = () => body.error();
+            };
+            return new Response(new ReadableStream({ start }));
+        };
+    }""")
+
+    def feed(content):
+        chunk = json.dumps({"choices": [{"delta": {"content": content}}]})
+        page.evaluate("(text) => feed(text)", f": keep-alive\n\ndata: {chunk}\n\n")
+
+    return feed
 
 
 def test_a_chat(scripted_app, page):
@@ -172,7 +219,7 @@ def test_an_error_is_shown_and_the_message_comes_back(scripted_app, page):
         send(page, "Precious")
         expect(page.get_by_role("alert")).to_contain_text(cause)
         expect(page.locator("#message")).to_have_value("Precious")
-        expect(page.locator(".turn")).to_have_count(0)
+        expect(page.locator("#log > *")).to_have_count(0)
 
     page.get_by_label("Temperature").fill("-1")
     refused("temperature")
@@ -182,11 +229,15 @@ def test_an_error_is_shown_and_the_message_comes_back(scripted_app, page):
     refused("JSON schema:")
     page.get_by_label("JSON schema").clear()
     attach(page, picture())
+    expect(page.get_by_text("This model cannot read images")).to_be_visible()
     refused("image")
     assert page.bodies()[-1]["messages"][0]["content"][0]["image_url"] == {"url": url(picture())}
     button(page, "Remove image").click()
-    page.route("**/completions", lambda route: route.abort(), times=1)
+    expect(page.get_by_text("This model cannot read images")).to_be_hidden()
+    page.route(re.compile("completions|metrics"), lambda route: route.abort())
     refused("cannot be reached")
+    page.unroute_all()
+    expect(page.get_by_role("alert")).to_have_count(0)  # The server is back.
 
     scripted_app.model.script = lambda said: 1 / 0 if said else "Half"
     expect(ask(page).get_by_role("alert")).to_be_visible()
@@ -206,6 +257,9 @@ def test_the_key_is_asked_for_and_stays_out_of_curl(tab, scripted_folder, tmp_pa
         expect(prompt).to_contain_text("needs a key")
         page.keyboard.press("Escape")
         expect(page.locator("#state")).to_have_text("needs a key")
+        button(page, "Enter the API key").click()
+        expect(prompt).to_be_visible()
+        page.keyboard.press("Escape")
         nasty = 'it\'s $(touch x) `touch x` \\ "$HOME" !! \x9b\nBODY\ntouch x'
         send(page, nasty)
         for key in "wrong", "s3cret":
@@ -224,8 +278,8 @@ def test_the_key_is_asked_for_and_stays_out_of_curl(tab, scripted_folder, tmp_pa
         assert b"Welcome" in output and nasty in scripted_app.model.prompt
         assert not list(folder.iterdir())
 
-        page.reload()
-        expect(page.get_by_label("Model")).to_have_value("m")
+        reload(page)
+        expect(button(page, "Enter the API key")).to_be_hidden()
 
 
 def test_a_reply_is_never_markup(scripted_app, page):
@@ -289,7 +343,20 @@ MARKDOWN = {
     "</thead><tbody><tr><td>c | d</td><td>e</td></tr></tbody></table></div>",
     "(http://localhost/a_b_c). [*d*](http://localhost/e_(f))": "<p>"
     "(<a>http://localhost/a_b_c</a>). <a><em>d</em></a></p>",
+    "(*a*), **1) b:** **`c`**/**d**. 是**重**点 __e f__": "<p>(<em>a</em>), <strong>1) b:</strong> "
+    "<strong><code>c</code></strong>/<strong>d</strong>. 是<strong>重</strong>点 "
+    "<strong>e f</strong></p>",
+    "f(a, *b) is *c*, **2 * d**": "<p>f(a, *b) is <em>c</em>, <strong>2 * d</strong></p>",
+    "a\n\n    *b*\n\n\t# c\nd": "<p>a</p><figure><figcaption><button>Copy</button></figcaption>"
+    "<pre><code>*b*\n\n# c</code></pre></figure><p>d</p>",
 }
+AS_WRITTEN = [
+    *("2*(3+4)*5", "(a+b)*c*(d)", "a[i]*b[j]*c", "2**3 + 4**2", "x**y**z", "é*b*c", "(*p)*(*q)"),
+    *("COUNT(*) and COUNT(*)", "f(*args, **kwargs)", "f(a, **b) or g(**c)", "char **a, **b"),
+    *("__name__", "__init__.py and __main__.py", "_(a) or _(b)", "for _, a in b: _ = a"),
+    *("*.py,*.js", "src/**/a/**/*.c", "/*a*/", "a.*b.*", '"*" or "*"', "handlers[name](event)"),
+    *(r"C:\a\*.txt", r"\\host\a", r"\d+\.\d", r"\(x\)", "def f():\n    return *a* + `b`"),
+]
 
 
 def test_markdown(page):
@@ -301,9 +368,286 @@ def test_markdown(page):
         return [re.sub(r"<(\w+) [^>]*>", r"<\1>", html) for html in page.evaluate(script, texts)]
 
     assert render(list(MARKDOWN)) == list(MARKDOWN.values())
+    assert render(AS_WRITTEN) == [f"<p>{text}</p>" for text in AS_WRITTEN]
+    assert render([">>> a"]) == ["<p>&gt;&gt;&gt; a</p>"]
     # Every prefix renders, as does a model that repeats one mark.
     assert all(render([text[:end] for text in MARKDOWN for end in range(1, len(text))]))
     assert all(render([mark * 5000 + "a" for mark in ("> ", "- ", "*a ", "[", "`", "**_", "|-\n")]))
+
+
+def test_a_reload_keeps_chats_settings_and_drafts(scripted_app, page):
+    scripted_app.model.script = THOUGHT + "One."
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Colour tokens").check()
+    ask(page, "First")
+    button(page, "New chat").click()
+    page.get_by_label("Colour tokens").uncheck()
+    page.get_by_label("Seed").fill("7")
+    page.get_by_text("Tools", exact=True).click()
+    page.get_by_label("Tools").fill("[")
+    expect(button(page, "Use an example")).to_be_hidden()
+    page.get_by_label("Tools").clear()
+    page.locator("#message").press_sequentially("Draft")
+    attach(page, picture())
+    button(page, "Why is the sky blue?").click()
+    expect(page.locator("footer")).to_be_visible()
+    shown, command = page.locator("#log").inner_text(), copied(page, page.locator(".reply"))
+    assert saved_turns(page) == 2
+
+    reload(page)
+    expect(page.locator("#log")).to_have_text(shown, use_inner_text=True)
+    assert copied(page, page.locator(".reply")) == command
+    expect(page.locator("#message")).to_have_value("Draft")
+    expect(page.locator("#attachments img")).to_have_attribute("src", url(picture()))
+    button(page, "Remove image").click()
+    expect(page.locator("#chat-list a")).to_have_text(["Why is the sky blue?", "First"])
+    page.get_by_role("link", name="First").click()
+    expect(page.locator(".tokens")).to_contain_text("One.")
+    ask(page, "More")
+    assert history(page) == ["Be brief.", "First", "One.", "More"]
+    assert page.bodies()[-1]["seed"] == 7
+
+    address = page.url
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete First").click()
+    expect(page.locator("#chat-list a")).to_have_text(["Why is the sky blue?"])
+    expect(page.locator("#welcome")).to_be_visible()
+    page.evaluate("(address) => history.replaceState(null, '', address)", address)
+    assert saved_turns(page) == 0
+
+
+def test_a_reload_in_a_reply_keeps_its_text_and_the_picture(scripted_app, page, stream):
+    page.evaluate("window.setInterval = () => {}")  # Only leaving the page can save the text.
+    attach(page, picture())
+    send(page, "Look")
+    stream("So far")
+    expect(page.locator(".reply")).to_have_text("So far", use_inner_text=True)
+    assert saved_turns(page) == 2
+    reload(page)
+    expect(page.locator(".reply")).to_contain_text(re.compile("So far.*unfinished"))
+    expect(page.get_by_alt_text("Your image")).to_have_attribute("src", url(picture()))
+    expect(page.locator("#attachments img")).to_have_count(0)
+    scripted_app.model.script = "Fine."
+    ask(page, "Go on")
+    assert history(page)[1:] == ["So far", "Go on"]
+
+
+def test_edit_and_retry_keep_every_version(scripted_app, page):
+    turns = page.locator(".user, .reply > div > .prose")
+    scripted_app.model.script = "A."
+    ask(page, "One")
+    ask(page, "Two")
+    scripted_app.model.script = "B."
+    button(page, "Retry").last.click()
+    expect(page.locator("footer").last).to_contain_text("2/2")
+    expect(turns).to_have_text(["One", "A.", "Two", "B."])
+    assert page.bodies()[-1] == page.bodies()[-2]
+
+    # An edit outlives a reload and a refusal.
+    button(page, "Edit").first.click()
+    page.get_by_label("Edited message").fill("Uno")
+    reload(page)
+    page.get_by_label("Temperature").fill("-1")
+    page.get_by_label("Edited message").press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("temperature")
+    expect(turns).to_have_text(["A.", "Two", "B."])
+    page.get_by_label("Temperature").clear()
+    page.get_by_label("Edited message").press("Enter")
+    expect(page.locator("footer")).to_have_count(1)
+    expect(turns).to_have_text(["Uno", "B."])
+    assert history(page) == ["Uno"]
+
+    button(page, "Previous version").click()
+    button(page, "Previous version").last.click()
+    assert saved_turns(page) == 7
+    reload(page)
+    expect(turns).to_have_text(["One", "A.", "Two", "A."])
+
+
+def test_two_tabs_keep_each_other_s_work(scripted_app, page):
+    scripted_app.model.script = "Yes."
+    page.get_by_label("System prompt").fill("Mine")
+    ask(page, "Shared")
+    with page.context.new_page() as other:
+        other.add_init_script("BroadcastChannel.prototype.addEventListener = () => {}")  # Asleep.
+        other.goto(page.url)
+        expect(other.locator("footer")).to_be_visible()
+        expect(other.get_by_label("System prompt")).to_have_value("Mine")
+        other.get_by_label("System prompt").fill("Theirs")
+        ask(page, "Left")
+        ask(other, "Right")
+        expect(page.locator(".prompt").last).to_contain_text("Left‹1/2›")
+        reload(page)
+        expect(page.get_by_label("System prompt")).to_have_value("Mine")
+        button(page, "Next version").click()
+        expect(page.locator(".user")).to_have_text(["Shared", "Right"])
+
+        # A chat that one tab deletes and the other goes on with comes back whole.
+        page.once("dialog", lambda dialog: dialog.accept())
+        button(page, "Delete Shared").click()
+        expect(page.locator("#chat-list a")).to_have_count(0)
+        ask(other, "Still here")
+        page.get_by_role("link", name="Shared").click()
+        expect(page.locator(".user")).to_have_text(["Shared", "Right", "Still here"])
+
+
+def test_with_storage_blocked_chats_last_until_a_reload(tab, scripted_app):
+    scripted_app.model.script = "Yes."
+    with tab.context.new_page() as page:
+        page.add_init_script("""for (const name of ["localStorage", "sessionStorage", "indexedDB"])
+            Object.defineProperty(window, name, { get() { throw new DOMException("Denied"); } });""")
+        page.goto(origin(scripted_app))
+        page.get_by_label("Seed").fill("1")
+        ask(page, "First")
+        expect(page.get_by_text("This chat is not saved")).to_be_visible()
+        button(page, "New chat").click()
+        page.get_by_role("link", name="First").click()
+        expect(page.locator(".reply")).to_contain_text("Yes.")
+        assert page.page_errors() == []
+
+
+def test_a_full_store_is_reported_and_caught_up_with(scripted_app, page):
+    scripted_app.model.script = "Yes."
+    page.evaluate("""() => {
+        window.put = IDBObjectStore.prototype.put;
+        // An add of the same key aborts the transaction later, as a lack of room does.
+        IDBObjectStore.prototype.put = function (record) { this.add(record); this.add(record); };
+    }""")
+    ask(page, "First")
+    expect(page.get_by_text("This chat is not saved")).to_be_visible()
+    page.evaluate("() => { IDBObjectStore.prototype.put = put; }")
+    ask(page, "Second")
+    expect(page.get_by_text("This chat is not saved")).to_be_hidden()
+    reload(page)
+    expect(page.locator(".user")).to_have_text(["First", "Second"])
+
+
+def test_clicks_while_a_reply_streams(page, stream):
+    page.locator("#message").fill("Hi")
+    button(page, "Send").dblclick()
+    stream("```py\na = 1")
+    button(page, "Copy").hover()
+    page.mouse.down()
+    stream("\nb = 2" * 60)
+    expect(page.locator("pre")).to_contain_text("b = 2")
+    page.mouse.up()
+    expect(button(page, "Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == "a = 1" + "\nb = 2" * 60
+
+    # The reply goes on while another chat is shown.
+    button(page, "New chat").click()
+    stream("\n```\nLater")
+    page.go_back()
+    expect(page.locator(".reply[aria-busy=true]")).to_contain_text("Later")
+
+
+def test_an_empty_reply_is_explained_and_stays_out_of_the_history(scripted_app, page):
+    scripted_app.model.script = ""
+    expect(ask(page, "One")).to_contain_text("The model ended its reply before any answer.")
+    scripted_app.model.script = THOUGHT
+    page.get_by_label("Max tokens").fill("5")
+    expect(ask(page, "Two")).to_contain_text("Raise Max tokens")
+    assert history(page) == ["One", "Two"]
+
+
+def test_a_token_s_rivals_are_beside_it(scripted_app, page):
+    def check_beside():
+        expect(page.locator(".rivals")).to_be_visible()
+        token, rivals, view = (
+            page.locator(name).bounding_box() for name in (".chosen", ".rivals", "#scroller")
+        )
+        for box in token, rivals:
+            assert view["y"] <= box["y"] <= view["y"] + view["height"] - box["height"]
+        assert abs(token["y"] - rivals["y"]) < max(token["height"], rivals["height"]) + 10
+
+    scripted_app.model.script = "a\n" * 30
+    page.get_by_label("Colour tokens").check()
+    tokens = ask(page).get_by_role("group", name="Tokens")
+    assert tokens.bounding_box()["height"] > page.viewport_size["height"]
+    for key in "ArrowRight", "End", "Home":
+        tokens.press(key)
+        check_beside()
+    tokens.locator("span").nth(8).hover()
+    expect(tokens.locator("span").nth(8)).to_have_class("chosen")
+    check_beside()
+
+
+def test_text_is_pasted_before_a_picture_of_it(page):
+    script = """async ([text, source]) => {
+        const picture = new Blob([Uint8Array.from(source)], { type: "image/png" });
+        const item = { "image/png": picture, ...(text && { "text/plain": text }) };
+        await navigator.clipboard.write([new ClipboardItem(item)]);
+    }"""
+    for text in "a\tb", "":
+        page.evaluate(script, [text, list(file(picture()))])
+        page.locator("#message").press("ControlOrMeta+v")
+        expect(page.locator("#message")).to_have_value("a\tb")
+    expect(button(page, "Remove image")).to_have_count(1)
+
+
+def test_a_schema_is_taken_out_of_its_wrapper(page):
+    def response_format(given):
+        script = """async (text) => {
+            document.querySelector("[name=schema]").value = text;
+            const { chatSettings } = await import("./page/settings.js");
+            return JSON.stringify(chatSettings().response_format);
+        }"""
+        return json.loads(page.evaluate(script, json.dumps(given)))
+
+    schema = {"type": "object", "properties": {"schema": {"type": "string"}}}
+    named = {"name": "a", "strict": True, "schema": schema}
+    whole, flat = {"type": "json_schema", "json_schema": named}, {"type": "json_schema", **named}
+    for given in named, whole, flat, {"response_format": whole}, {"format": flat}:
+        assert response_format(given) == whole
+    assert response_format(schema)["json_schema"] == {"name": "reply", "schema": schema}
+    assert response_format({"type": "json_object"}) == {"type": "json_object"}
+    with pytest.raises(Error, match="would allow any reply"):
+        response_format({"name": "Ada", "age": 36})
+
+
+def test_two_calls_of_one_tool(scripted_app, page):
+    page.get_by_text("Tools", exact=True).click()
+    button(page, "Use an example").click()
+    scripted_app.model.script = "\n".join(call("get_weather", city=city) for city in ("Oslo", "Rome"))
+    ask(page)
+    scripted_app.model.script = "Go south."
+    page.get_by_label(re.compile("1. Result of get_weather.*Oslo")).fill("Rain\nWind")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label(re.compile("2. Result of get_weather.*Rome"))).to_be_focused()
+    reload(page)
+    page.get_by_label("Rome").fill("Sun")
+    page.keyboard.press("Enter")
+    expect(page.locator(".reply[aria-busy=false]").nth(1)).to_contain_text("Go south.")
+    _, asked, *results = page.bodies()[-1]["messages"]
+    assert [one["content"] for one in results] == ["Rain\nWind", "Sun"]
+    assert [one["tool_call_id"] for one in results] == [one["id"] for one in asked["tool_calls"]]
+
+
+def test_no_model_and_many_on_a_phone(browser, scripted_app):
+    names = [f"an-organisation/A-Long-Name-30B-A3B-Instruct-GGUF:Q{bits}" for bits in range(30)]
+    listed = []
+    with browser.new_page(**PHONE) as page:
+        page.route("**/v1/models", lambda route: route.fulfill(json={"data": listed}))
+        page.route("**/completions", lambda route: None)  # The model loads for ever.
+        page.goto(origin(scripted_app))
+        expect(page.get_by_text("tokenmill pull")).to_be_visible()
+
+        listed += [{"id": name, "task": "generate", "loaded": name == names[5]} for name in names]
+        page.reload()
+        expect(page.get_by_label("Model")).to_have_value(names[5])
+        page.get_by_label("Model").select_option(names[8])
+        page.reload()
+        shown = page.locator("#model-name")
+        expect(shown).to_have_text(names[8])
+        assert shown.evaluate("name => name.scrollWidth == name.clientWidth")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        button(page, "Why is the sky blue?").tap()
+        expect(page.locator(".reply")).to_contain_text(f"Loading {names[8]}")
+        button(page, "Stop").click()
+        expect(page.locator(".reply")).to_contain_text("stopped before any answer")
+        button(page, "History").tap()
+        page.get_by_role("link", name="Why is the sky blue?").tap()
+        expect(page.locator(".reply")).to_be_visible()
 
 
 @pytest.mark.slow

@@ -10,19 +10,21 @@ async function request(path, options = {}, mayAsk = true) {
   const headers = { "content-type": "application/json" };
   if (currentKey()) headers.authorization = `Bearer ${currentKey()}`;
   const response = await fetch(address(path), { ...options, headers }).catch((cause) => {
-    throw new Error("The server cannot be reached.", { cause });
+    throw Object.assign(new Error("The server cannot be reached.", { cause }), { passing: true });
   });
   if (response.ok) return response;
   const { status } = response;
   if (status === 401 && mayAsk && (await askForKey())) return request(path, options);
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `The server answered with ${status}.`;
-  throw Object.assign(new Error(message), { status });
+  // An answer that is not in the API's form is a proxy's, given while the server is away.
+  const passing = status === 401 || (status >= 502 && !body?.error);
+  throw Object.assign(new Error(message), { status, passing });
 }
 
 export async function chatModels() {
   const { data } = await (await request("v1/models")).json();
-  return data.filter((model) => model.task === "generate").map((model) => model.id);
+  return data.filter((model) => model.task === "generate");
 }
 
 export async function metricsText() {

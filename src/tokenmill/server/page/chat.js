@@ -1,105 +1,105 @@
-// The conversation: its history, and the one request that may be open.
+// The conversation that is shown, and what its reader can do with it.
 
-import { chatChunks } from "./api.js";
-import { byId, element } from "./dom.js";
+import { Conversation } from "./conversation.js";
+import { byId, element, isTouch, patch, quietButton } from "./dom.js";
+import { resultsEditor } from "./editor.js";
+import { clearProblem, report } from "./problem.js";
+import { Prompt } from "./prompt.js";
 import { Reply } from "./reply.js";
-import { chatRequest } from "./settings.js";
+import { follow } from "./scroll.js";
+import { chatSettings } from "./settings.js";
+import { isReply, wholeCalls } from "./turns.js";
 
-const [log, scroller] = [byId("log"), byId("scroller")];
+const log = byId("log");
+const views = new WeakMap(); // By turn. A view that is kept keeps its focus, folds and selection.
 
-let history = [];
-let open = null; // The request's AbortController.
+export let current = new Conversation();
 
-export const isBusy = () => open !== null;
-export const stop = () => open?.abort();
-export const report = (problem) => (byId("problem").textContent = problem);
+export const say = (prompt) => send(current.leaf, prompt);
 
-export function clear() {
-  stop();
-  history = [];
-  log.replaceChildren();
-  report("");
+export function show(conversation) {
+  current.removeEventListener("change", draw);
+  current.removeEventListener("chunk", drawChunk);
+  current = conversation;
+  current.addEventListener("change", draw);
+  current.addEventListener("chunk", drawChunk);
+  follow();
+  draw();
 }
 
-/** Resolves to false if the message got no reply, and so has not joined the history. */
-export function say(text, images) {
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  if (text) parts.push({ type: "text", text });
-  const pictures = images.map((src) => element("img", { src, alt: "Your image" }));
-  const bubble = element("article.user", {}, [...pictures, text && element("p", {}, text)]);
-  return exchange([{ role: "user", content: images.length ? parts : text }], bubble);
-}
-
-async function exchange(messages, bubble) {
-  const own = history; // A new chat may begin meanwhile.
-  let request, error;
+/** Resolves to false if there was no reply, and so nothing has joined the conversation. */
+async function send(parent, prompt) {
+  const conversation = current;
+  if (conversation.streaming) return false;
+  clearProblem();
+  follow();
+  if (!isTouch()) byId("message").focus();
   try {
-    request = chatRequest([...own, ...messages]);
-  } catch (unreadable) {
-    report(unreadable.message);
+    const mayUndo = () => conversation === current;
+    await conversation.send({ parent, prompt, settings: chatSettings(), mayUndo });
+    return true;
+  } catch (error) {
+    report(error);
     return false;
   }
-  const [reply, controller] = [new Reply(request), new AbortController()];
-  const turn = element("div.turn", {}, [bubble, reply.node]);
-  report("");
-  log.append(turn);
-  following = true;
-  setOpen(controller);
-  try {
-    for await (const chunk of chatChunks(request, controller.signal)) reply.add(chunk);
-  } catch (failure) {
-    if (!controller.signal.aborted) error = failure;
-  }
-  setOpen(null);
-  if (error && reply.isEmpty) {
-    turn.remove();
-    report(error.message);
-    return false;
-  }
-  const { message } = reply;
-  own.push(...messages, message);
-  reply.end({ stopped: controller.signal.aborted, error });
-  turn.previousSibling?.querySelector(".results")?.remove();
-  if (message.tool_calls) turn.append(resultsForm(message.tool_calls));
-  return true;
 }
 
-function setOpen(controller) {
-  open = controller;
-  byId("send").hidden = isBusy();
-  byId("stop").hidden = !isBusy();
+function viewOf(turn) {
+  if (!views.has(turn)) {
+    const resend = (prompt) => send(current.parent(turn), prompt);
+    const request = () => current.request(turn);
+    views.set(turn, isReply(turn) ? new Reply(turn, request, resend) : new Prompt(turn, resend));
+  }
+  return views.get(turn);
 }
 
-/** The page runs no tool. Its reader says what each one returned. */
-function resultsForm(calls) {
-  const inputs = calls.map(() => element("input"));
-  const label = (call, at) => element("label", {}, [`Result of ${call.function.name}`, inputs[at]]);
-  const form = element("form.results", {}, [
-    ...calls.map(label),
-    element("button", {}, "Send results"),
-  ]);
-  form.onsubmit = (event) => {
-    event.preventDefault();
-    if (isBusy()) return;
-    const results = calls.map(({ id }, at) => ({
-      role: "tool",
-      tool_call_id: id,
-      content: inputs[at].value,
-    }));
-    const shown = results.map(({ content }) => element("p", {}, element("code", {}, content)));
-    byId("message").focus();
-    exchange(results, element("article.user", {}, shown));
+function draw() {
+  const { leaf, streaming, saveFailed } = current;
+  const nodes = current.path().map((turn) => {
+    const view = viewOf(turn);
+    if (isReply(turn)) view.draw(turn === streaming);
+    patch(view.versions, versions(turn));
+    return view.node;
+  });
+  const calls = leaf && !streaming && wholeCalls(leaf);
+  if (calls) nodes.push((viewOf(leaf).results ??= resultsForm(leaf, calls)));
+
+  for (const node of [...log.children]) if (!nodes.includes(node)) node.remove();
+  nodes.forEach((node, at) => node.parentNode || log.insertBefore(node, log.children[at]));
+  for (const button of log.querySelectorAll(".sends")) button.disabled = Boolean(streaming);
+  byId("send").hidden = Boolean(streaming);
+  byId("stop").hidden = !streaming;
+  byId("unsaved").hidden = !saveFailed;
+}
+
+let frame = 0;
+function drawChunk() {
+  frame ||= requestAnimationFrame(() => {
+    frame = 0;
+    if (current.streaming) viewOf(current.streaming).draw(true);
+  });
+}
+
+function resultsForm(reply, calls) {
+  const results = calls.map(({ id, function: call }) => ({ id, call, content: "" }));
+  return resultsEditor({ name: reply.id, results, send: (prompt) => send(reply, prompt) });
+}
+
+/** The arrows that step through a turn's edits or retries. */
+function versions(turn) {
+  const siblings = () => current.children(turn.parent);
+  if (siblings().length < 2) return [];
+  const arrow = (mark, ariaLabel, step) => {
+    const choose = () => {
+      const other = siblings().at((siblings().indexOf(turn) + step) % siblings().length);
+      current.select(other);
+      viewOf(other).versions.querySelector(`[aria-label="${ariaLabel}"]`).focus();
+    };
+    return quietButton(mark, choose, { ariaLabel });
   };
-  return form;
+  return [
+    arrow("‹", "Previous version", -1),
+    element("span", {}, `${siblings().indexOf(turn) + 1}/${siblings().length}`),
+    arrow("›", "Next version", 1),
+  ];
 }
-
-// The view follows the end of the log, unless the reader has scrolled up from it.
-let following = true;
-let lastTop = 0;
-scroller.onscroll = () => {
-  const { scrollTop, scrollHeight, clientHeight } = scroller;
-  if (scrollHeight - scrollTop - clientHeight < 8) following = true;
-  else if (scrollTop < lastTop) following = false;
-  lastTop = scrollTop;
-};
-new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight)).observe(log);

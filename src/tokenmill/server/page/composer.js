@@ -1,29 +1,39 @@
 // The message being written, and its images.
 
-import { isBusy, report, say, stop } from "./chat.js";
-import { byId, element } from "./dom.js";
+import { current, say } from "./chat.js";
+import { byId, isSendKey, thumbnail } from "./dom.js";
+import { report } from "./problem.js";
+import { tabStorage } from "./storage.js";
 
 const [form, message, files, attachments] = ["composer", "message", "files", "attachments"].map(
   byId,
 );
 
+const attached = () => [...attachments.querySelectorAll("img")].map((image) => image.src);
+
+function write(text) {
+  message.value = text;
+  tabStorage.set("draft", text);
+}
+
+function saveImages() {
+  byId("images-unsaved").hidden = tabStorage.set("draft images", attached());
+}
+
 function attach(src) {
-  const button = element(
-    "button",
-    { type: "button", ariaLabel: "Remove image" },
-    element("img", { src, alt: "" }),
-  );
-  button.onclick = () => {
-    button.remove();
+  const onRemoved = () => {
+    saveImages();
     message.focus();
   };
-  attachments.append(button);
+  attachments.append(thumbnail(src, onRemoved));
+  saveImages();
 }
 
 async function attachFiles(chosen) {
   for (const file of [...chosen]) {
-    if (!file.type.startsWith("image/")) report(`${file.name} is not an image.`);
-    else await dataUrl(file).then(attach, () => report(`${file.name} cannot be read.`));
+    if (!file.type.startsWith("image/")) report({ message: `${file.name} is not an image.` });
+    else
+      await dataUrl(file).then(attach, () => report({ message: `${file.name} cannot be read.` }));
   }
 }
 
@@ -37,8 +47,15 @@ function dataUrl(file) {
   });
 }
 
-function takeFiles(event) {
-  const { files } = event.clipboardData ?? event.dataTransfer;
+/** A spreadsheet copies a picture of its cells beside their text, and the text is what is meant. */
+function paste(event) {
+  const { files } = event.clipboardData;
+  const lines = event.clipboardData.getData("text/plain").split(/[\r\n]+/);
+  const namesFile = (line) => [...files].some((file) => line.endsWith(file.name));
+  if (lines.every((line) => !line.trim() || namesFile(line))) takeFiles(event, files);
+}
+
+function takeFiles(event, files) {
   if (!files.length) return;
   event.preventDefault();
   attachFiles(files);
@@ -46,29 +63,30 @@ function takeFiles(event) {
 
 async function submit(event) {
   event.preventDefault();
-  const text = message.value.trim();
-  const images = [...attachments.querySelectorAll("img")].map((image) => image.src);
-  if (isBusy() || !(text || images.length)) return;
-  message.value = "";
+  const [text, images] = [message.value.trimEnd(), attached()];
+  if (current.streaming || !(text || images.length)) return;
+  write("");
   attachments.replaceChildren();
-  message.focus();
-  if (await say(text, images)) return;
-  message.value = `${text}\n${message.value}`.trim();
+  saveImages();
+  if (await say({ text, images })) return;
+  write(`${text}\n${message.value}`.trimEnd());
   images.forEach(attach);
 }
 
 export function startComposer() {
+  message.value ||= tabStorage.get("draft") ?? "";
+  tabStorage.get("draft images")?.forEach(attach);
+  message.oninput = () => tabStorage.set("draft", message.value);
   form.onsubmit = submit;
   message.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    if (!matchMedia("(pointer: coarse)").matches) submit(event); // A phone has no Shift+Enter.
+    if (isSendKey(event)) submit(event);
   };
   byId("stop").onclick = () => {
-    stop();
+    current.stop();
     message.focus();
   };
   document.onkeydown = (event) => {
-    if (event.key === "Escape" && !event.target.closest("dialog")) stop();
+    if (event.key === "Escape" && !event.target.closest("dialog")) current.stop();
   };
 
   byId("attach").onclick = () => files.click();
@@ -76,13 +94,11 @@ export function startComposer() {
     attachFiles(files.files);
     files.value = "";
   };
-  message.onpaste = byId("chat").ondrop = takeFiles;
+  message.onpaste = paste;
+  byId("chat").ondrop = (event) => takeFiles(event, event.dataTransfer.files);
   byId("chat").ondragover = (event) => event.preventDefault();
 
   for (const starter of byId("starters").children) {
-    starter.onclick = () => {
-      message.value = starter.textContent;
-      form.requestSubmit();
-    };
+    starter.onclick = () => say({ text: starter.textContent, images: [] });
   }
 }

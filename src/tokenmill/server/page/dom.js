@@ -11,12 +11,42 @@ export function element(name, properties = {}, children = []) {
   return node;
 }
 
-/** Keeps the children that have not changed, and so a selection or the focus within them. */
+export function quietButton(label, onclick, properties = {}) {
+  return element("button.quiet", { type: "button", onclick, ...properties }, label);
+}
+
+/** An image that goes when it is pressed. */
+export function thumbnail(src, onRemoved) {
+  const image = element("img", { src, alt: "" });
+  const button = element("button", { type: "button", ariaLabel: "Remove image" }, image);
+  button.onclick = () => {
+    button.remove();
+    onRemoved();
+  };
+  return button;
+}
+
+export const isTouch = () => matchMedia("(pointer: coarse)").matches;
+
+/** Enter, except on a phone, which has no Shift+Enter to start a line. */
+export const isSendKey = (event) =>
+  event.key === "Enter" && !event.shiftKey && !event.isComposing && !isTouch();
+
+/** Changes as few nodes as it can, so that a click, a selection or the focus outlives the change. */
 export function patch(parent, children) {
-  const old = [...parent.children];
-  children.forEach((child, at) => {
-    if (!old[at]) parent.append(child);
-    else if (!old[at].isEqualNode(child)) old[at].replaceWith(child);
-  });
+  const old = [...parent.childNodes];
+  children.forEach((child, at) => (old[at] ? update(old[at], child) : parent.append(child)));
   old.slice(children.length).forEach((child) => child.remove());
+}
+
+function update(old, node) {
+  if (old.isEqualNode(node)) return;
+  if (old instanceof Text && node instanceof Text && node.data.startsWith(old.data)) {
+    old.appendData(node.data.slice(old.length));
+  } else if (!old.cloneNode().isEqualNode(node.cloneNode())) {
+    old.replaceWith(node);
+  } else if (old.localName !== "button") {
+    // A button's label is its own, such as "Copied".
+    patch(old, [...node.childNodes]);
+  }
 }

@@ -4,10 +4,26 @@ import { element } from "./dom.js";
 
 const SCHEMES = ["http:", "https:", "mailto:"];
 
-// Spans have a longest length, so that marks which never close cannot take quadratic time.
-const stars = (marks) => String.raw`${marks}(?=[^\s*])(.{1,999}?)(?<![\s\\])${marks}(?!\*)`;
+// Marks are stricter than CommonMark's, since models write arithmetic, globs and code in plain text.
+// A mark that is shown by mistake does less harm than one that vanishes.
+const WORD = String.raw`\w\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}`; // Scripts that put spaces around words.
+
+/** Spans have a longest length, so that marks which never close cannot take quadratic time. */
+function stars(count) {
+  const run = String.raw`\*{${count}}`;
+  const parts = [
+    String.raw`(?<![${WORD})\]}.*]|\w[([])`, // Not after an operand: 2*x, a.*, f(*args).
+    String.raw`(?!(?<=["'])\*+["'])`, // Not quoted: "*".
+    count === 1 ? String.raw`(?<!/)\*(?![\s*.,;/)=])` : String.raw`${run}(?![\s*,)])`, // Not /*a, *.py.
+    String.raw`((?:(?!(?<!\*)${run}(?!\*)).){1,999}?)`, // No other such run lies between.
+    String.raw`(?<![\s\\(/${count === 1 ? "*" : ""}])${run}`,
+    String.raw`(?![${WORD}(*]|\.\w)`, // Nor before an operand: *5, *(a).
+  ];
+  return new RegExp(parts.join(""), "u");
+}
+
 const RULES = [
-  [/\\([!-/:-@[-`{-~])/, (mark) => mark],
+  [/\\([*_`|~#$])(?!\.\w)/, (mark) => mark], // Other backslashes are paths, patterns or maths.
   [/(?<!`)``(?!`) ?(.{1,999}?) ?``/, (code) => element("code", {}, code)],
   [/`([^`\n]{1,999})`/, (code) => element("code", {}, code)],
   [
@@ -16,16 +32,14 @@ const RULES = [
   ],
   [/<(https?:\/\/[^\s<>]{1,2000})>/, (url) => link(url, url)],
   [/\b(https?:\/\/[^\s<>]{0,2000}[^\s<>.,;:!?'")\]*])/, (url) => link(url, url)],
-  [stars("\\*{3}"), (text) => element("strong", {}, element("em", {}, inline(text)))],
-  [stars("\\*{2}"), (text) => element("strong", {}, inline(text))],
-  [
-    /(?<![\w*])\*(?=[^\s*])(.{1,999}?)(?<![\s\\*])\*(?!\*)/,
-    (text) => element("em", {}, inline(text)),
-  ],
-  [/\b__(?=\S)([^_\n]{1,999})__\b/, (text) => element("strong", {}, inline(text))],
-  [/\b_(?=\S)([^_\n]{1,999})_\b/, (text) => element("em", {}, inline(text))],
+  [stars(3), (text) => element("strong", {}, element("em", {}, inline(text)))],
+  [stars(2), (text) => element("strong", {}, inline(text))],
+  [stars(1), (text) => element("em", {}, inline(text))],
+  // One word between double underscores is a name, such as __init__.
+  [/\b__([^\s_]{1,99} [^_\n]{1,999})(?<!\s)__\b/, (text) => element("strong", {}, inline(text))],
+  [/\b_(?![\s,.()])([^_\n]{1,999})(?<![\s(])_\b/, (text) => element("em", {}, inline(text))],
   [/~~([^~\n]{1,999})~~/, (text) => element("del", {}, inline(text))],
-].map(([pattern, make]) => [new RegExp(pattern, "y"), make]);
+].map(([pattern, make]) => [new RegExp(pattern, `${pattern.flags}y`), make]);
 
 export function inline(text) {
   const nodes = [];
@@ -36,7 +50,7 @@ export function inline(text) {
       pattern.lastIndex = start.index;
       const found = pattern.exec(text);
       if (!found) continue;
-      nodes.push(text.slice(done, start.index), make(...found.slice(1)));
+      nodes.push(text.slice(done, start.index), make(...found.slice(1)) ?? found[0]);
       done = starts.lastIndex = start.index + found[0].length;
       break;
     }
@@ -49,9 +63,8 @@ function labelled(isImage, label, url) {
   return link(url, isImage ? `Image: ${label || url}` : inline(label || url));
 }
 
+/** Gives null for what may not be a link, such as `handlers[name](event)`, which stays as written. */
 function link(href, label) {
-  if (!URL.canParse(href) || !SCHEMES.includes(new URL(href).protocol)) {
-    return element("span", {}, label);
-  }
+  if (!URL.canParse(href) || !SCHEMES.includes(new URL(href).protocol)) return null;
   return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
 }

@@ -1,15 +1,9 @@
 // The API key: asked for when the server wants one, and kept until the tab closes.
 
 import { byId } from "./dom.js";
+import { tabStorage } from "./storage.js";
 
-const NAME = `key for ${location.pathname}`;
-
-let key = "";
-try {
-  key = sessionStorage.getItem(NAME) ?? "";
-} catch {
-  // With storage blocked, the key lasts until a reload.
-}
+let key = tabStorage.get("API key") ?? "";
 
 export const currentKey = () => key;
 
@@ -22,10 +16,6 @@ export async function askForKey() {
   await new Promise((closed) => dialog.addEventListener("close", closed, { once: true }));
   if (!dialog.returnValue) return false;
   key = byId("key").value.trim();
-  try {
-    sessionStorage.setItem(NAME, key);
-  } catch {
-    // As above.
-  }
+  tabStorage.set("API key", key);
   return true;
 }

@@ -4,20 +4,23 @@ import { metricsText } from "./api.js";
 import { byId, element, patch } from "./dom.js";
 import { count } from "./format.js";
 import { Reading } from "./metrics.js";
+import { serverAnswered } from "./problem.js";
 import { TILES, WINDOW_SECONDS } from "./tiles.js";
 
 const TOKENS = "vllm:prompt_tokens_total";
 
 let readings = [];
 
-/** `onModels` is called when the server's models have changed. */
+/** `onModels` is called when the server's models may have changed. */
 export async function startLive(onModels) {
   const models = (reading) =>
     String(reading?.each("vllm:cache_config_info").map((one) => one.model_name));
   const trails = TILES.map(() => []);
+  onfocus = () => readings.length && onModels(); // One may have been downloaded meanwhile.
   for (;;) {
     const last = readings.at(-1);
     if (!document.hidden && (await read())) {
+      serverAnswered();
       if (models(readings.at(-1)) !== models(last)) onModels();
       patch(
         byId("tiles"),
@@ -43,6 +46,7 @@ async function read() {
   }
   if (byId("live").dataset.state !== state)
     byId("live").dataset.state = byId("state").textContent = state;
+  byId("enter-key").hidden = state !== "needs a key";
   return readings.length > 0;
 }
 

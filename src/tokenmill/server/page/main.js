@@ -1,10 +1,13 @@
 // Starts the page, and runs its header.
 
-import { address, chatModels } from "./api.js";
-import { clear, report } from "./chat.js";
+import { address } from "./api.js";
+import { newChat, startChats } from "./chats.js";
 import { startComposer } from "./composer.js";
 import { byId } from "./dom.js";
+import { askForKey } from "./key.js";
 import { startLive } from "./live.js";
+import { listModels } from "./models.js";
+import { clearProblem } from "./problem.js";
 
 const views = document.querySelectorAll("nav button"); // Only a narrow screen shows them.
 
@@ -13,26 +16,36 @@ function show(view) {
   for (const button of views) button.ariaPressed = button.value === view;
 }
 
-async function listModels() {
-  const select = byId("model");
-  try {
-    const names = await chatModels();
-    const option = (name) => new Option(name, name, false, name === select.value);
-    select.replaceChildren(
-      ...(names.length ? names.map(option) : [new Option("No chat model", "")]),
-    );
-  } catch (error) {
-    report(error.message);
+// The second click of a double click must not press what the first put there, as Stop after Send.
+let firstPressed;
+function ignoreStrayClick(event) {
+  const control = event.target.closest("button, a, summary");
+  const name = control?.ariaLabel ?? control?.textContent;
+  if (event.detail < 2) firstPressed = name;
+  else if (name !== firstPressed) {
+    event.preventDefault();
+    event.stopPropagation();
   }
 }
 
+addEventListener("click", ignoreStrayClick, { capture: true });
 for (const button of views) button.onclick = () => show(button.value);
 byId("new-chat").onclick = () => {
-  clear();
+  newChat();
   show("chat");
   byId("message").focus();
 };
+byId("chat-list").onclick = ({ target }) => {
+  if (target.closest("a")) show("chat");
+};
+byId("enter-key").onclick = async () => {
+  if (!(await askForKey())) return;
+  clearProblem();
+  byId("message").focus();
+  listModels();
+};
 byId("address").textContent = address("v1");
+startChats();
 startComposer();
 await listModels(); // It asks for the key, which the live view never does.
 startLive(listModels);

@@ -9,7 +9,8 @@ const MAX_DEPTH = 12; // Of lists and quotes. What lies deeper is plain text.
 const FENCE = /^( *)(`{3,}|~{3,})([^`]*)$/;
 const HEADING = /^(#{1,6}) (.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
+const QUOTE = /^ {0,3}>(?!>> ) ?/; // Three are Python's prompt.
+const INDENTED = /^(?: {4}|\t)/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
 const DIVIDER = /^(?=.*\|)(?=.*-)[ :|-]+$/;
 
@@ -20,7 +21,8 @@ function blocks(lines, depth) {
   if (depth > MAX_DEPTH) return [element("p", {}, lines.reverse().join("\n"))];
   const nodes = [];
   while (lines.length) {
-    if (lines.at(-1).trim()) nodes.push((reader(lines) ?? paragraph)(lines, depth));
+    const plain = INDENTED.test(lines.at(-1)) ? indented : paragraph;
+    if (lines.at(-1).trim()) nodes.push((reader(lines) ?? plain)(lines, depth));
     else lines.pop();
   }
   return nodes;
@@ -45,14 +47,36 @@ function popWhile(lines, test) {
 const indent = (line) => line.match(/^ */)[0].length;
 const outdent = (line, most) => line.slice(Math.min(most, indent(line)));
 
+/** Its indented lines are taken for code, as under a `def` that has no fence. */
 function paragraph(lines) {
   const own = popWhile(lines, (line) => line.trim() && !reader(lines));
-  return element("p", {}, inline(own.join("\n").trim()));
+  const pieces = own
+    .join("\n")
+    .trim()
+    .split(/^((?: {4}|\t).*)/m);
+  return element(
+    "p",
+    {},
+    pieces.flatMap((piece, at) => (at % 2 ? piece : inline(piece))),
+  );
 }
 
 export function codeBlock(code, language) {
-  const caption = element("figcaption", {}, [language, copyButton("Copy", () => code)]);
+  // The block may have grown since its button was made.
+  const shown = (button) => button.closest("figure").querySelector("code").textContent;
+  const caption = element("figcaption", {}, [language, copyButton("Copy", shown)]);
   return element("figure", {}, [caption, element("pre", {}, element("code", {}, code))]);
+}
+
+function indented(lines) {
+  const own = popWhile(lines, (line) => !line.trim() || INDENTED.test(line));
+  return codeBlock(
+    own
+      .map((line) => line.replace(INDENTED, ""))
+      .join("\n")
+      .trimEnd(),
+    "",
+  );
 }
 
 function fenced(lines) {

@@ -1,23 +1,24 @@
-// One reply: it folds the stream's chunks into a message, and shows that as it grows.
+// The view of one reply, as it grows and once it has ended.
 
 import { copyButton } from "./copy.js";
 import { curl } from "./curl.js";
-import { element, patch } from "./dom.js";
+import { element, patch, quietButton } from "./dom.js";
 import { count, duration } from "./format.js";
 import { codeBlock, markdown } from "./markdown.js";
+import { modelNamed } from "./models.js";
 import { Tokens } from "./tokens.js";
 
-const ENDINGS = { length: "reached the token limit", abort: "cut short by the server" };
+const ENDINGS = {
+  length: "reached the token limit",
+  abort: "cut short by the server",
+  stopped: "stopped",
+};
 
 export class Reply {
+  #turn;
   #request;
-  #content = "";
-  #reasoning = "";
-  #calls = [];
-  #finish;
-  #usage;
-  #times = { sent: performance.now() };
-  #frame = 0;
+  #retry;
+  #footer = null;
 
   #tokens = new Tokens();
   #summary = element("summary");
@@ -25,87 +26,57 @@ export class Reply {
   #fold = element("details.reasoning", { hidden: true }, [this.#summary, this.#thoughts]);
   #prose = element("div.prose");
   #cards = element("div.calls");
+  #note = element("p.note");
   #text = element("div", {}, [this.#fold, this.#prose]);
-  node = element("article.reply", { ariaBusy: true }, [this.#text, this.#tokens.node, this.#cards]);
+  versions = element("span.versions");
+  node = element("article.reply", {}, [this.#text, this.#tokens.node, this.#cards, this.#note]);
 
-  constructor(request) {
-    this.#request = request;
-    this.#prose.classList.toggle("json", Boolean(request.response_format));
-    this.#showTokens(Boolean(request.logprobs));
+  /** `request` gives the request that it answers, and `retry` asks for another reply. */
+  constructor(turn, request, retry) {
+    [this.#turn, this.#request, this.#retry] = [turn, request, retry];
+    this.#prose.classList.toggle("json", Boolean(turn.settings.response_format));
+    this.#showTokens(Boolean(turn.settings.logprobs));
   }
 
-  get isEmpty() {
-    return !(this.#content || this.#reasoning || this.#calls.length);
-  }
-
-  /** For the history. Calls that were cut off may not be JSON, so they are left out. */
-  get message() {
-    return {
-      role: "assistant",
-      content: this.#content,
-      reasoning: this.#reasoning || undefined,
-      tool_calls: this.#finish === "tool_calls" ? this.#calls : undefined,
-    };
-  }
-
-  add({ choices: [choice], usage }) {
-    this.#usage = usage ?? this.#usage;
-    if (!choice) return;
-    const { content, reasoning, reasoning_content, tool_calls } = choice.delta;
-    this.#times.last = performance.now();
-    this.#times.first ??= this.#times.last;
-    this.#content += content ?? "";
-    this.#reasoning += reasoning ?? reasoning_content ?? "";
-    this.#finish ??= choice.finish_reason;
-    for (const { index, id, function: part } of tool_calls ?? []) {
-      this.#calls[index] ??= { id, type: "function", function: { name: part.name, arguments: "" } };
-      this.#calls[index].function.arguments += part.arguments ?? "";
-    }
-    for (const score of choice.logprobs?.content ?? []) this.#tokens.add(score);
-    this.#frame ||= requestAnimationFrame(() => this.#draw());
-  }
-
-  end({ stopped, error }) {
-    this.node.ariaBusy = false;
-    this.#draw();
-    if (error) this.node.append(element("p.problem", { role: "alert" }, error.message));
-    const facts = [...this.#figures(), stopped ? "stopped" : ENDINGS[this.#finish]];
-    const note = element("span", {}, facts.filter(Boolean).join(" · "));
-    const actions = element("div", {}, [
-      this.#request.logprobs && this.#tokensButton(),
-      this.#content && copyButton("Copy", () => this.#content),
-      copyButton("Copy as curl", () => curl(this.#request)),
-    ]);
-    this.node.append(element("footer", {}, [note, actions]));
-  }
-
-  #draw() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    const thinking = this.node.ariaBusy === "true" && !this.#content && !this.#calls.length;
-    this.#summary.textContent = thinking ? "Thinking…" : "Reasoning";
-    this.#fold.hidden = !this.#reasoning;
-    patch(this.#thoughts, markdown(this.#reasoning));
-    const isJson = this.#request.response_format && this.#content;
-    patch(this.#prose, isJson ? [codeBlock(this.#content, "json")] : markdown(this.#content));
+  draw(isStreaming) {
+    if (this.#footer) return;
+    const { content, reasoning, calls, scores, settings } = this.#turn;
+    this.node.ariaBusy = isStreaming;
+    this.#summary.textContent =
+      isStreaming && !content && !calls.length ? "Thinking…" : "Reasoning";
+    this.#fold.hidden = !reasoning;
+    patch(this.#thoughts, markdown(reasoning));
+    const isJson = settings.response_format && content;
+    patch(this.#prose, isJson ? [codeBlock(content, "json")] : markdown(content));
     const card = ({ function: call }) => codeBlock(call.arguments, `Tool call: ${call.name}`);
-    patch(this.#cards, this.#calls.map(card));
+    patch(this.#cards, calls.map(card));
+    this.#tokens.draw(scores);
+    this.#note.textContent = isStreaming ? whyWaiting(this.#turn) : whyNoAnswer(this.#turn);
+    if (!isStreaming) this.#end();
   }
 
-  #figures() {
-    if (!this.#usage) return [];
-    const { sent, first, last } = this.#times;
-    const tokens = this.#usage.completion_tokens;
-    return [
-      `${count(tokens)} ${tokens === 1 ? "token" : "tokens"}`,
-      tokens > 1 && last > first && `${count((1000 * (tokens - 1)) / (last - first))} tokens/s`,
-      `first in ${duration((first - sent) / 1000)}`,
-    ];
+  #end() {
+    const { content, error, finish, unfinished, scores, settings } = this.#turn;
+    if (error) this.node.append(element("p.problem", { role: "alert" }, error));
+    const ending = unfinished ? "unfinished" : ENDINGS[finish];
+    const facts = [...figures(this.#turn), ending, settings.model].filter(Boolean);
+    const retry = quietButton("Retry", () => this.#retry());
+    retry.classList.add("sends");
+    const actions = element("div.actions", {}, [
+      this.versions,
+      retry,
+      scores.length > 0 && this.#tokensButton(),
+      content && copyButton("Copy", () => content),
+      copyButton("Copy as curl", () => curl(this.#request())),
+    ]);
+    if (!scores.length) this.#showTokens(false);
+    this.#footer = element("footer", {}, [element("span", {}, facts.join(" · ")), actions]);
+    this.node.append(this.#footer);
   }
 
   #tokensButton() {
-    const button = element("button.quiet", { type: "button", ariaPressed: true }, "Tokens");
-    button.onclick = () => this.#showTokens((button.ariaPressed = !this.#text.hidden));
+    const toggle = () => this.#showTokens((button.ariaPressed = !this.#text.hidden));
+    const button = quietButton("Tokens", toggle, { ariaPressed: true });
     return button;
   }
 
@@ -113,4 +84,28 @@ export class Reply {
     this.#text.hidden = show;
     this.#tokens.node.hidden = !show;
   }
+}
+
+function figures({ usage, times: { sent, first, last } }) {
+  if (!usage) return [];
+  const tokens = usage.completion_tokens;
+  return [
+    `${count(tokens)} ${tokens === 1 ? "token" : "tokens"}`,
+    tokens > 1 && last > first && `${count((1000 * (tokens - 1)) / (last - first))} tokens/s`,
+    `first in ${duration((first - sent) / 1000)}`,
+  ];
+}
+
+function whyWaiting({ times, settings: { model } }) {
+  return !times.first && modelNamed(model)?.loaded === false ? `Loading ${model}…` : "";
+}
+
+function whyNoAnswer({ content, calls, error, finish, unfinished, settings }) {
+  if (content.trim() || calls.length || error) return "";
+  if (unfinished)
+    return "No answer had come when the page was left, or another tab still waits for it.";
+  if (finish === "length")
+    return "The token limit came before any answer. Raise Max tokens, or start a new chat.";
+  if (finish !== "stop") return "The reply was stopped before any answer.";
+  return `The model ended its reply${settings.stop ? ", or wrote the “Stop at” text," : ""} before any answer.`;
 }

@@ -1,32 +1,43 @@
 // A reply's tokens, coloured by probability. A pointer or the arrow keys show one's rivals.
 
-import { element } from "./dom.js";
+import { byId, element } from "./dom.js";
 import { percent } from "./format.js";
 
-const STEPS = { ArrowLeft: "previousSibling", ArrowRight: "nextSibling" };
+const GAP = 4; // Pixels between a token and its rivals.
 
 export class Tokens {
   #decoder = new TextDecoder(); // A token may end inside a character.
   #scores = new Map();
   #chosen = null;
   #text = element("div.tokens", { tabIndex: 0, role: "group", ariaLabel: "Tokens" });
-  #rivals = element(
-    "p.rivals",
-    { role: "status" },
-    "Redder is less likely. Pick a token to see its rivals.",
-  );
-  node = element("div", {}, [this.#text, this.#rivals]);
+  #rivals = element("p.rivals", { role: "status" });
+  #hint = element("p.note", {}, "Redder is less likely. Pick a token to see its rivals.");
+  node = element("div.scored", {}, [this.#text, this.#rivals, this.#hint]);
 
   constructor() {
-    this.#text.onpointerover = (event) => this.#choose(event.target);
+    // Not pointerover, which also fires when the keys scroll another token under a still pointer.
+    this.#text.onpointermove = this.#text.onclick = (event) => this.#choose(event.target);
     this.#text.onkeydown = (event) => {
-      if (!(event.key in STEPS)) return;
+      const { firstChild, lastChild } = this.#text;
+      const span = {
+        ArrowLeft: this.#chosen?.previousSibling ?? firstChild,
+        ArrowRight: this.#chosen ? this.#chosen.nextSibling : firstChild,
+        Home: firstChild,
+        End: lastChild,
+      }[event.key];
+      if (!span) return;
       event.preventDefault();
-      this.#choose(this.#chosen ? this.#chosen[STEPS[event.key]] : this.#text.firstChild);
+      span.scrollIntoView({ block: "nearest" });
+      this.#choose(span);
     };
   }
 
-  add(score) {
+  /** Adds those of a reply's scores that are new. */
+  draw(scores) {
+    for (const score of scores.slice(this.#scores.size)) this.#add(score);
+  }
+
+  #add(score) {
     const bytes = score.bytes && Uint8Array.from(score.bytes);
     const span = element(
       "span",
@@ -50,5 +61,17 @@ export class Tokens {
         ` ${percent(Math.exp(logprob))}`,
       ]);
     this.#rivals.replaceChildren(...[score, ...rivals].map(chip));
+    this.#place(span);
+  }
+
+  /** Puts the rivals under the token, or over it where the window ends. */
+  #place(span) {
+    const [token, frame, view] = [span, this.node, byId("scroller")].map((node) =>
+      node.getBoundingClientRect(),
+    );
+    const { offsetWidth: width, offsetHeight: height, style } = this.#rivals;
+    const fitsUnder = token.bottom + GAP + height <= view.bottom;
+    style.top = `${(fitsUnder ? token.bottom + GAP : token.top - GAP - height) - frame.top}px`;
+    style.left = `${Math.min(token.left - frame.left, frame.width - width)}px`;
   }
 }

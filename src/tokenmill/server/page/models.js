@@ -1,0 +1,54 @@
+// The choice of a model.
+
+import { chatModels } from "./api.js";
+import { byId, element, patch } from "./dom.js";
+import { report } from "./problem.js";
+import { loadSetting, saveSetting } from "./storage.js";
+
+const select = byId("model");
+
+let models = [];
+let wanted = loadSetting("model", ""); // It is chosen whenever the server lists it.
+
+export const modelNamed = (name) => models.find((model) => model.id === name);
+
+export async function listModels() {
+  try {
+    models = await chatModels();
+  } catch (error) {
+    return report(error);
+  }
+  const chosen =
+    modelNamed(wanted) ?? modelNamed(select.value) ?? models.find(isLoaded) ?? models[0];
+  patch(select, options());
+  select.value = chosen?.id ?? "";
+  byId("no-model").hidden = models.length > 0;
+  byId("starters").hidden = !models.length;
+  showChoice();
+}
+
+const isLoaded = (model) => model.loaded !== false;
+
+function options() {
+  const option = ({ id }) => new Option(id, id);
+  if (!models.length) return [new Option("No chat model", "")];
+  if (models.every(isLoaded)) return models.map(option);
+  return [
+    element("optgroup", { label: "Loaded" }, models.filter(isLoaded).map(option)),
+    element(
+      "optgroup",
+      { label: "Loads on first use" },
+      models.filter((one) => !isLoaded(one)).map(option),
+    ),
+  ].filter((group) => group.children.length);
+}
+
+function showChoice() {
+  byId("model-name").textContent = select.selectedOptions[0].text;
+  byId("text-only").hidden = modelNamed(select.value)?.reads_images !== false;
+}
+
+select.onchange = () => {
+  saveSetting("model", (wanted = select.value));
+  showChoice();
+};

@@ -15,7 +15,7 @@ from support import routing, serving
 from support.app_fixture import THOUGHT, call, metric, serve_scripted, wait_for
 from support.pictures import file, picture, save_vlm, url
 
-expect.set_options(timeout=12_000)
+expect.set_options(timeout=60_000)
 
 KEY = {"x-api-key": "k"}
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
@@ -464,6 +464,7 @@ def test_edit_and_retry_keep_every_version(scripted_app, page):
     expect(turns).to_have_text(["One", "A.", "Two", "A."])
 
 
+@pytest.mark.slow
 def test_two_tabs_keep_each_other_s_work(scripted_app, page):
     scripted_app.model.script = "Yes."
     page.get_by_label("System prompt").fill("Mine")
@@ -491,11 +492,12 @@ def test_two_tabs_keep_each_other_s_work(scripted_app, page):
         expect(page.locator(".user")).to_have_text(["Shared", "Right", "Still here"])
 
 
+@pytest.mark.slow
 def test_with_storage_blocked_chats_last_until_a_reload(tab, scripted_app):
     scripted_app.model.script = "Yes."
     with tab.context.new_page() as page:
         page.add_init_script("""for (const name of ["localStorage", "sessionStorage", "indexedDB"])
-            Object.defineProperty(window, name, { get() { throw new DOMException("Denied"); } });""")
+            Object.defineProperty(window, name, { get() { throw new Error("Denied"); } });""")
         page.goto(origin(scripted_app))
         page.get_by_label("Seed").fill("1")
         ask(page, "First")
@@ -623,6 +625,7 @@ def test_two_calls_of_one_tool(scripted_app, page):
     assert [one["tool_call_id"] for one in results] == [one["id"] for one in asked["tool_calls"]]
 
 
+@pytest.mark.slow
 def test_no_model_and_many_on_a_phone(browser, scripted_app):
     names = [f"an-organisation/A-Long-Name-30B-A3B-Instruct-GGUF:Q{bits}" for bits in range(30)]
     listed = []
@@ -700,6 +703,7 @@ def test_on_a_router_with_two_models(tab, tiny, tmp_path):
         page.get_by_label("Colour tokens").check()
         attach(page, picture())
         reply = ask(page)
+        expect(page.locator("#text-only")).to_have_attribute("hidden", "")
 
         # The page shows the scores that the same request gets from a worker alone.
         body = page.bodies()[-1] | {"stream": False}

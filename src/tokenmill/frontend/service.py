@@ -67,7 +67,7 @@ class Service(Streams[Request, RequestOutput]):
         self._chat_format, self._adapters, self.weights = chat_format, adapters, weights
         self._trusts_templates = options.trust_request_chat_template
         self._constraint_builder = ConstraintBuilder(chat_format, engine.limits, options)
-        self.reads_images, self._expander = processor is not None, None
+        self._expander = None
         if processor:  # Only a model that reads images imports Pillow.
             from tokenmill.multimodal.images import PlaceholderExpander
 

@@ -174,7 +174,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
             "loaded": service is not None,
             "max_model_len": service.engine.limits.context if service else model.context,
             "digest": service.weights.digest if isinstance(service, Service) else None,
-            "reads_images": service.reads_images if isinstance(service, Service) else None,
+            "reads_images": service.traits.reads_images if isinstance(service, Service) else None,
             # Anthropic's fields.
             "type": "model",
             "display_name": name,

@@ -27,9 +27,9 @@ export class Conversation extends EventTarget {
   }
 
   get summary() {
-    const turns = [...this.#turns.values()].sort(byTime);
-    const title = turns.find((turn) => turn.text)?.text.slice(0, TITLE_LENGTH) ?? "Image";
-    return { id: this.id, title, time: turns.at(-1)?.time };
+    const named = this.path().find((turn) => turn.text);
+    const title = named?.text.slice(0, TITLE_LENGTH) ?? "Image";
+    return { id: this.id, title, time: this.#newest()?.time };
   }
 
   parent(turn) {
@@ -71,7 +71,7 @@ export class Conversation extends EventTarget {
       this.#turns.set(stashed.id, stashed);
       this.#saveProgress(stashed);
     }
-    this.select(this.#turns.get(leafId) ?? [...this.#turns.values()].sort(byTime).at(-1));
+    this.select(this.#turns.get(leafId) ?? this.#newest());
   }
 
   /**
@@ -110,6 +110,10 @@ export class Conversation extends EventTarget {
     this.saveFailed = false;
     await database.deleteConversation(this.id).catch(() => {});
     this.#tell("change");
+  }
+
+  #newest() {
+    return [...this.#turns.values()].sort(byTime).at(-1);
   }
 
   #add(fields, parent) {

@@ -6,20 +6,21 @@ const SCHEMES = ["http:", "https:", "mailto:"];
 
 // Marks are stricter than CommonMark's, since models write arithmetic, globs and code in plain text.
 // A mark that is shown by mistake does less harm than one that vanishes.
-const WORD = String.raw`\w\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}`; // Scripts that put spaces around words.
+const WORD = String.raw`\w\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}`; // Unlike CJK, they have spaces.
+
+// What may come just before an opening mark, and just after a closing one, is never an operand.
+const OUTSIDE_OPENER = String.raw`(?<![${WORD})\]}.*]|\w[([])(?!(?<=["'])\*+["'])`; // 2*x, f(*a), "*"
+const OUTSIDE_CLOSER = String.raw`(?![${WORD}*]|\.\w)`; // *5, *.js
 
 /** Spans have a longest length, so that marks which never close cannot take quadratic time. */
 function stars(count) {
   const run = String.raw`\*{${count}}`;
-  const parts = [
-    String.raw`(?<![${WORD})\]}.*]|\w[([])`, // Not after an operand: 2*x, a.*, f(*args).
-    String.raw`(?!(?<=["'])\*+["'])`, // Not quoted: "*".
-    count === 1 ? String.raw`(?<!/)\*(?![\s*.,;/)=])` : String.raw`${run}(?![\s*,)])`, // Not /*a, *.py.
-    String.raw`((?:(?!(?<!\*)${run}(?!\*)).){1,999}?)`, // No other such run lies between.
-    String.raw`(?<![\s\\(/${count === 1 ? "*" : ""}])${run}`,
-    String.raw`(?![${WORD}(*]|\.\w)`, // Nor before an operand: *5, *(a).
-  ];
-  return new RegExp(parts.join(""), "u");
+  const text = String.raw`((?:(?!(?<!\*)${run}(?!\*)).){1,999}?)`; // It has no other such run.
+  const span =
+    count === 1
+      ? String.raw`(?<!/)\*(?![\s*.,;/)=])${text}(?<![\s\\(/*])\*(?!\()` // Not /*a*/, *.py or a*(b).
+      : String.raw`${run}(?![\s*,)])${text}(?<![\s\\(/])${run}`;
+  return new RegExp(OUTSIDE_OPENER + span + OUTSIDE_CLOSER, "u");
 }
 
 const RULES = [

@@ -3,7 +3,7 @@
 import { chatModels } from "./api.js";
 import { byId, element, patch } from "./dom.js";
 import { report } from "./problem.js";
-import { loadSetting, saveSetting } from "./storage.js";
+import { loadSetting, saveSetting, tabStorage } from "./storage.js";
 
 const select = byId("model");
 
@@ -11,6 +11,9 @@ let models = [];
 let wanted = loadSetting("model", ""); // It is chosen whenever the server lists it.
 
 export const modelNamed = (name) => models.find((model) => model.id === name);
+
+/** Listing dozens of models takes a server a while, and a message may be sent before that. */
+export const chosenModel = () => (select.length ? select.value : wanted);
 
 export async function listModels() {
   try {
@@ -22,6 +25,7 @@ export async function listModels() {
     modelNamed(wanted) ?? modelNamed(select.value) ?? models.find(isLoaded) ?? models[0];
   patch(select, options());
   select.value = chosen?.id ?? "";
+  tabStorage.set("model", (wanted ||= select.value)); // A reload keeps the default too.
   byId("no-model").hidden = models.length > 0;
   byId("starters").hidden = !models.length;
   showChoice();
@@ -44,7 +48,8 @@ function options() {
 }
 
 function showChoice() {
-  byId("model-name").textContent = select.selectedOptions[0].text;
+  const parts = select.selectedOptions[0].text.split(/(?<=[/:])/);
+  byId("model-name").replaceChildren(...parts.flatMap((part) => [part, element("wbr")]));
   byId("text-only").hidden = modelNamed(select.value)?.reads_images !== false;
 }
 

@@ -59,7 +59,9 @@ export class Reply {
     const { content, error, finish, unfinished, scores, settings } = this.#turn;
     if (error) this.node.append(element("p.problem", { role: "alert" }, error));
     const ending = unfinished ? "unfinished" : ENDINGS[finish];
-    const facts = [...figures(this.#turn), ending, settings.model].filter(Boolean);
+    const facts = [...figures(this.#turn), ending, settings.model?.split("/").at(-1)].filter(
+      Boolean,
+    );
     const retry = quietButton("Retry", () => this.#retry());
     retry.classList.add("sends");
     const actions = element("div.actions", {}, [
@@ -107,5 +109,6 @@ function whyNoAnswer({ content, calls, error, finish, unfinished, settings }) {
   if (finish === "length")
     return "The token limit came before any answer. Raise Max tokens, or start a new chat.";
   if (finish !== "stop") return "The reply was stopped before any answer.";
-  return `The model ended its reply${settings.stop ? ", or wrote the “Stop at” text," : ""} before any answer.`;
+  const orStop = settings.stop ? ", or wrote the “Stop at” text," : "";
+  return `The model ended its reply${orStop} before any answer.`;
 }

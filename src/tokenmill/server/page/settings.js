@@ -1,6 +1,7 @@
 // From the settings form to a request. A field that is left empty is not sent.
 
 import { byId } from "./dom.js";
+import { chosenModel } from "./models.js";
 import { loadSetting, saveSetting } from "./storage.js";
 
 const RIVALS = 5;
@@ -51,7 +52,7 @@ for (const button of form.querySelectorAll("button")) {
 export function chatSettings() {
   const [system, schema] = [fields.system.value.trim(), json(fields.schema)];
   return {
-    model: byId("model").value || undefined,
+    model: chosenModel() || undefined,
     messages: system ? [{ role: "system", content: system }] : [],
     ...Object.fromEntries([...form.querySelectorAll("[type=number]")].map(number)),
     stop: fields.stop.value || undefined,

@@ -1,7 +1,10 @@
 """A model as the Python API, the server and the commands all use it."""
 
 import contextlib
+import copy
+import functools
 import uuid
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +22,8 @@ from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.content_parts import take_images
-from tokenmill.text.prompt import Prompt, assistant_mask, encode_prompt
+from tokenmill.text.fim import FimFormat, Infill, cannot_fill_in
+from tokenmill.text.prompt import Prompt, assistant_mask, encode_infill, encode_prompt
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import LoRAAdapter
 
@@ -41,7 +45,23 @@ class WeightsIdentity(NamedTuple):
     fingerprint: str = ""  # A router has none. Its events bring their workers'.
 
 
+class ModelTraits(NamedTuple):
+    """What a client may want to know of a generator before it sends a request."""
+
+    template: str | None
+    defaults: dict[str, Any]
+    reads_images: bool
+    reasons: bool
+    fills_in: bool
+
+    @classmethod
+    def of(cls, chat: ChatFormat, defaults: dict[str, Any], reads_images: bool) -> "ModelTraits":
+        template, fim = chat.template and chat.template.source, FimFormat.find(chat.tokenizer)
+        return cls(template, defaults, reads_images, bool(chat.reasoning), bool(fim))
+
+
 _ANYONE = Caller()
+_ADAPTERS = 64  # Stay in memory. One that has left is read again.
 _CHARACTERS_A_TOKEN = 8  # More than ordinary text has.
 
 
@@ -64,7 +84,9 @@ class Service(Streams[Request, RequestOutput]):
     ) -> None:
         super().__init__(engine)
         self.tokenizer, self.defaults, self.transfers = chat_format.tokenizer, defaults, transfers
-        self._chat_format, self._adapters, self.weights = chat_format, adapters, weights
+        self._chat_format, self.weights = chat_format, weights
+        self._read_adapter, self._adapters = adapters, functools.lru_cache(_ADAPTERS)(adapters)
+        self._pinned = weakref.WeakKeyDictionary[LoRARequest, LoRAAdapter]()
         self._trusts_templates = options.trust_request_chat_template
         self._constraint_builder = ConstraintBuilder(chat_format, engine.limits, options)
         self._expander = None
@@ -73,6 +95,14 @@ class Service(Streams[Request, RequestOutput]):
 
             hosts = options.allowed_media_hosts
             self._expander = PlaceholderExpander(processor.build(), self.tokenizer, hosts)
+
+    def pin_adapter(self, lora: LoRARequest) -> None:
+        """Reads an adapter now, and keeps it in memory for just as long as `lora` lives."""
+        self._pinned[lora] = self._read_adapter(lora)
+
+    @functools.cached_property
+    def traits(self) -> ModelTraits:
+        return ModelTraits.of(self._chat_format, self.defaults, bool(self._expander))
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The prompt's tokens, which may exceed the context."""
@@ -114,10 +144,9 @@ class Service(Streams[Request, RequestOutput]):
         prompt = self._without_media(prompt)
         with self._chat_format_for(prompt) as chat_format:
             text, tokens, placeholders = self._encode(prompt, chat_format)
-        if ends := chat_format.turn_end_ids - self._chat_format.turn_end_ids - limits.end_tokens:
-            # The request's own template ends a turn with a token that the model does not list.
-            ends = frozenset(id for id in ends if id < limits.vocabulary and not params.ignore_eos)
-            params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
+        if not params.ignore_eos and (ends := self._unlisted_ends(prompt, chat_format)):
+            params = copy.copy(params)  # Its other lists stay shared among a request's prompts.
+            params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
         tokens = checked_prompt(prompt, tokens, params, limits)
         reply_format, constraint_spec = self._constraint_builder.plan(prompt, tokens, params)
         predicted = self._predicted(params.prediction) if params.prediction else []
@@ -130,7 +159,7 @@ class Service(Streams[Request, RequestOutput]):
             constraint_spec,
             caller.label,
             predicted,
-            adapter=self._adapters(lora) if lora else None,
+            adapter=(self._pinned.get(lora) or self._adapters(lora)) if lora else None,
             images=tuple(placeholder.decode() for placeholder in placeholders),
             tenant=caller.tenant,
             chat=prompt.chat,
@@ -138,6 +167,18 @@ class Service(Streams[Request, RequestOutput]):
         )
         fingerprint = self.weights.fingerprint
         return OutputProcessor(request, text, self.tokenizer, reply_format, lora, fingerprint)
+
+    @functools.cached_property
+    def fim(self) -> FimFormat | None:
+        """None if the model has no fill-in-the-middle tokens."""
+        return FimFormat.find(self.tokenizer)
+
+    def _unlisted_ends(self, prompt: Prompt, chat_format: ChatFormat) -> list[int]:
+        """The tokens beside the model's own that end a middle, or a request's template's turn."""
+        limits, ends = self.engine.limits, chat_format.turn_end_ids - self._chat_format.turn_end_ids
+        if isinstance(prompt.content, Infill) and self.fim:
+            ends = self.fim.end_ids
+        return sorted(id for id in ends - limits.end_tokens if id < limits.vocabulary)
 
     def _chat_format_for(self, prompt: Prompt) -> contextlib.AbstractContextManager[ChatFormat]:
         """The model's chat format, unless the request brings a chat template."""
@@ -161,6 +202,10 @@ class Service(Streams[Request, RequestOutput]):
         self, prompt: Prompt, chat_format: ChatFormat, *, counting: bool = False
     ) -> tuple[str | None, list[int], list["ImagePlaceholder"]]:
         context = self.engine.limits.context
+        if isinstance(prompt.content, Infill):
+            if not self.fim:
+                raise cannot_fill_in(prompt.content)
+            return None, encode_infill(prompt, self.fim, context), []
         text, tokens = encode_prompt(prompt, chat_format, context, counting=counting)
         if not prompt.images:
             return text, tokens, []

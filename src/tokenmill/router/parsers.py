@@ -10,7 +10,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.backends.interface import BLOCK_SIZE
-from tokenmill.protocols import bodies, pooling
+from tokenmill.protocols import bodies, ollama, pooling
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import UNSUPPORTED, Body, Json, SamplingBody
@@ -19,6 +19,7 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tokens import DetokenizeBody, GenerateBody, TokenizeBody
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.server.serving import ANY_TASK
+from tokenmill.text.fim import Infill
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -74,6 +75,10 @@ _PARSERS = {
     "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
     "/tokenize": RequestParser(TokenizeBody, ANY_TASK, skips_reply=True),
     "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
+    "/api/chat": RequestParser(ollama.OllamaChatBody, skips_reply=True),
+    "/api/generate": RequestParser(ollama.OllamaGenerateBody, skips_reply=True),
+    "/api/embed": RequestParser(ollama.OllamaEmbedBody, ("embed",), skips_reply=True),
+    "/api/embeddings": RequestParser(ollama.OllamaEmbeddingBody, ("embed",), skips_reply=True),
     **{path: RequestParser(body, body.tasks) for path, body in pooling.ROUTES.items()},
 }
 
@@ -91,6 +96,8 @@ def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:
     content: Any = prompt.content
     if isinstance(content, Chat):
         content = [[tool.declaration() for tool in content.toolbox.declared], content.messages]
+    elif isinstance(content, Infill):
+        content = content.texts()
     text, size = json.dumps(content).encode(), BLOCK_SIZE * _BYTES_A_TOKEN
     hash = xxh3_64_intdigest(ascii((model, prompt.cache_salt)).encode())
     for start in range(0, min(len(text) // size, _MOST_BLOCKS) * size, size):

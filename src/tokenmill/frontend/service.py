@@ -104,6 +104,11 @@ class Service(Streams[Request, RequestOutput]):
     def traits(self) -> ModelTraits:
         return ModelTraits.of(self._chat_format, self.defaults, bool(self._expander))
 
+    @property
+    def chat_template(self) -> str | None:
+        template = self._chat_format.template
+        return template.source if template else None
+
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The prompt's tokens, which may exceed the context."""
         with self._chat_format_for(prompt) as chat_format:

@@ -64,6 +64,7 @@ class RequestParser:
         return body, RoutingRequest(blocks, len(blocks) * BLOCK_SIZE, choices)
 
 
+TOKENIZE = RequestParser(TokenizeBody, ANY_TASK, skips_reply=True)
 _PARSERS = {
     "/v1/completions": RequestParser(CompletionBody),
     "/v1/chat/completions": RequestParser(ChatBody),
@@ -73,7 +74,7 @@ _PARSERS = {
     "/v1/completions/render": RequestParser(CompletionBody, skips_reply=True),
     "/v1/chat/completions/render": RequestParser(ChatBody, skips_reply=True),
     "/v1/messages/count_tokens": RequestParser(MessagesBody, skips_reply=True),
-    "/tokenize": RequestParser(TokenizeBody, ANY_TASK, skips_reply=True),
+    "/tokenize": TOKENIZE,
     "/detokenize": RequestParser(DetokenizeBody, ANY_TASK, skips_reply=True),
     "/api/chat": RequestParser(ollama.OllamaChatBody, skips_reply=True),
     "/api/generate": RequestParser(ollama.OllamaGenerateBody, skips_reply=True),

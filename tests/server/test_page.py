@@ -610,7 +610,9 @@ def test_a_schema_is_taken_out_of_its_wrapper(page):
 def test_two_calls_of_one_tool(scripted_app, page):
     page.get_by_text("Tools", exact=True).click()
     button(page, "Use an example").click()
-    scripted_app.model.script = "\n".join(call("get_weather", city=city) for city in ("Oslo", "Rome"))
+    scripted_app.model.script = "\n".join(
+        call("get_weather", city=city) for city in ("Oslo", "Rome")
+    )
     ask(page)
     scripted_app.model.script = "Go south."
     page.get_by_label(re.compile("1. Result of get_weather.*Oslo")).fill("Rain\nWind")

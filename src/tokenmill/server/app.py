@@ -146,7 +146,9 @@ def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(await serving.any_name(body.model), ctx, body.stream)
+        model = await serving.generation_handler(
+            await serving.any_name(body.model), ctx, body.stream
+        )
         return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")

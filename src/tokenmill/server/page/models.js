@@ -36,14 +36,12 @@ const isLoaded = (model) => model.loaded !== false;
 function options() {
   const option = ({ id }) => new Option(id, id);
   if (!models.length) return [new Option("No chat model", "")];
-  if (models.every(isLoaded)) return models.map(option);
+  const sorted = models.toSorted((one, other) => one.id.localeCompare(other.id));
+  if (models.every(isLoaded)) return sorted.map(option);
+  const unloaded = sorted.filter((model) => !isLoaded(model));
   return [
-    element("optgroup", { label: "Loaded" }, models.filter(isLoaded).map(option)),
-    element(
-      "optgroup",
-      { label: "Loads on first use" },
-      models.filter((one) => !isLoaded(one)).map(option),
-    ),
+    element("optgroup", { label: "Loaded" }, sorted.filter(isLoaded).map(option)),
+    element("optgroup", { label: "Loads on first use" }, unloaded.map(option)),
   ].filter((group) => group.children.length);
 }
 

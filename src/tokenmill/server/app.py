@@ -34,6 +34,7 @@ from tokenmill.server.responses import JsonResponse, json_response, while_connec
 from tokenmill.server.routes.adapters import add_adapter_routes
 from tokenmill.server.routes.conversations import add_conversation_routes
 from tokenmill.server.routes.downloads import add_download_routes
+from tokenmill.server.routes.infill import add_infill_routes
 from tokenmill.server.routes.ollama import add_ollama_routes
 from tokenmill.server.routes.ollama_listings import add_ollama_listings
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
@@ -83,6 +84,7 @@ def create_app(
     _add_generation_routes(app, serving)
     add_response_routes(app, serving, store)
     add_conversation_routes(app, serving, store)
+    add_infill_routes(app, serving)
     add_token_routes(app, serving)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)

@@ -219,7 +219,7 @@ def test_an_error_is_shown_and_the_message_comes_back(scripted_app, page):
         send(page, "Precious")
         expect(page.get_by_role("alert")).to_contain_text(cause)
         expect(page.locator("#message")).to_have_value("Precious")
-        expect(page.locator("#log > *")).to_have_count(0)
+        expect(page.locator("#log > *, #chat-list a")).to_have_count(0)
 
     page.get_by_label("Temperature").fill("-1")
     refused("temperature")
@@ -477,7 +477,7 @@ def test_two_tabs_keep_each_other_s_work(scripted_app, page):
         other.get_by_label("System prompt").fill("Theirs")
         ask(page, "Left")
         ask(other, "Right")
-        expect(page.locator(".prompt").last).to_contain_text("Left‹1/2›")
+        expect(page.locator(".prompt").last).to_contain_text(re.compile("Left.1/2"))
         reload(page)
         expect(page.get_by_label("System prompt")).to_have_value("Mine")
         button(page, "Next version").click()

@@ -8,6 +8,7 @@ import { clearProblem } from "./problem.js";
 
 const list = byId("chat-list");
 const opened = new Map(); // By id. One that is not shown may still stream, or be saved nowhere.
+let awaited; // The last one asked for. It is shown once it has loaded.
 
 function conversation(id) {
   if (opened.has(id)) return opened.get(id);
@@ -26,9 +27,11 @@ function writeAddress() {
 async function readAddress() {
   const { hash } = location;
   const named = conversation(hash.slice(1) || undefined);
+  awaited = named;
   if (hash) await named.load(history.state ?? undefined);
-  if (location.hash !== hash) return;
+  if (awaited !== named) return;
   show(named);
+  writeAddress();
   drawList();
 }
 

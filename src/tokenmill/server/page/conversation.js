@@ -150,11 +150,12 @@ export class Conversation extends EventTarget {
     }
   }
 
-  #undo(turns, leaf) {
+  async #undo(turns, leaf) {
     for (const turn of turns) this.#turns.delete(turn.id);
     this.leaf = leaf;
-    if (this.#turns.size) database.deleteTurns(turns).catch(() => {});
-    else this.delete();
+    this.saveFailed &&= this.#turns.size > 0;
+    this.#tell("change");
+    await database.deleteTurns(this.id, turns).catch(() => {});
     this.#tell("change");
   }
 

@@ -63,10 +63,12 @@ export function savePath(summary, path) {
   });
 }
 
-export function deleteTurns(doomed) {
-  return publish((_, turns) =>
-    doomed.forEach((turn) => turns.delete([turn.conversation, turn.id])),
-  );
+/** The conversation goes too, if that leaves it with no turn from any tab. */
+export function deleteTurns(id, doomed) {
+  return publish((summaries, turns) => {
+    for (const turn of doomed) turns.delete([id, turn.id]);
+    turns.count(turnsOf(id)).onsuccess = ({ target }) => target.result || summaries.delete(id);
+  });
 }
 
 export function deleteConversation(id) {

@@ -14,18 +14,7 @@ const EXAMPLES = {
   ],
 };
 // A schema with none of these allows any reply.
-const KEYWORDS = [
-  "type",
-  "properties",
-  "required",
-  "items",
-  "enum",
-  "const",
-  "anyOf",
-  "oneOf",
-  "allOf",
-  "$ref",
-];
+const KEYWORDS = "type properties required items enum const anyOf oneOf allOf $ref".split(" ");
 
 const form = byId("fields");
 const fields = form.elements;

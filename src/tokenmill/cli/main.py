@@ -13,6 +13,7 @@ from typer import Argument, Option
 import tokenmill
 from tokenmill.cli import flags, models
 from tokenmill.cli.info import info
+from tokenmill.cli.launch import launch
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import ServeCommand, serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
@@ -22,7 +23,7 @@ from tokenmill.options import Options
 
 # The fields of `Options` that all of this file's commands take, and those that all but bench do.
 _HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
-_COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory"
+_COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory", "disk_cache"
 
 app = typer.Typer(
     help="A fast, light LLM inference and serving engine.",
@@ -55,6 +56,7 @@ app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command()(models.rm)
 app.command()(models.ps)
+app.command(context_settings=PASS_THROUGH)(launch)
 app.command()(route)
 app.command()(pick)
 app.command()(verify)
@@ -120,7 +122,7 @@ def generate(
 
 
 @app.command()
-@flags.takes(engine=flags.engine_flags(*_HARDWARE, "load_format"))
+@flags.takes(engine=flags.engine_flags(*_HARDWARE, "load_format", "disk_cache"))
 def bench(
     model: flags.OptionalModel = None,
     *,
@@ -169,7 +171,9 @@ def bench(
     if url:
         load_format = engine.get("load_format")
         _refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
-    options = Options((model or "") if url else _required(model), speculative="off", **engine)
+    disk_cache = engine.pop("disk_cache", "auto")  # Workloads with fixed prompts go without.
+    model = (model or "") if url else _required(model)
+    options = Options(model, speculative="off", disk_cache="off", **engine)
     if options.quantization == "auto":
         raise SetupError("bench measures one precision; give --quantization none, int8 or int4")
     if scenario and names != ["isolation"]:
@@ -222,7 +226,7 @@ def bench(
             raise SetupError("--accuracy takes no --url, --transformers or --runs; leave them out")
         return display.report_accuracy(options, names, as_json=json)
     display.report(
-        options,
+        replace(options, disk_cache=disk_cache),
         url,
         names,
         runs,

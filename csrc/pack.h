@@ -1,8 +1,10 @@
 // From a checkpoint's rows to panels of 16-bit floats.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
+#include <type_traits>
 
 #include "bf16.h"
 #include "kernels.h"
@@ -26,30 +28,31 @@ inline uint16_t to_f16(float x) {
   return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
-// Writes `depth` values into one column of a panel. Gives whether all are finite there.
+// Writes `depth` values into one column of a panel. Gives whether all are finite there. A run is
+// converted side by side before it is spread out, so that the compiler can use vectors.
 template <class Source, Dtype Held, class Convert>
 bool pack_values(const uint8_t* bytes, int depth, Pair* panel, int column, Convert convert) {
-  constexpr Pair kExponent = Held == Dtype::F16 ? 0x7c00 : 0x7f80;
-  bool finite = true;
-  auto value = [&](int i) {
-    Source x;
-    std::memcpy(&x, bytes + i * sizeof x, sizeof x);
-    uint16_t held = convert(x);
-    finite &= (held & kExponent) != kExponent;
-    return held;
-  };
-  if constexpr (Held == Dtype::F16) {
-    for (int i = 0; i < depth; i++) {
-      uint16_t held = value(i);
-      std::memcpy(reinterpret_cast<char*>(panel) + 2 * (i * kPanel + column), &held, 2);
+  constexpr int kRun = 256;
+  constexpr int16_t kExponent = Held == Dtype::F16 ? 0x7c00 : 0x7f80;
+  using Unit = std::conditional_t<Held == Dtype::F16, uint16_t, Pair>;  // What a line has of it.
+  constexpr int kPerUnit = sizeof(Unit) / 2;
+  char* to = reinterpret_cast<char*>(panel) + column * sizeof(Unit);
+  int16_t largest = 0;
+  for (int first = 0; first < depth; first += kRun) {
+    uint16_t held[kRun + 1];
+    int count = std::min(kRun, depth - first);
+    for (int i = 0; i < count; i++) {
+      Source x;
+      std::memcpy(&x, bytes + size_t(first + i) * sizeof x, sizeof x);
+      held[i] = convert(x);
+      largest = std::max(largest, int16_t(held[i] & kExponent));
     }
-  } else {
-    Pair* to = panel + column;
-    for (int i = 0; i < depth / 2; i++)
-      to[i * kPanel] = value(2 * i) | Pair{value(2 * i + 1)} << 16;
-    if (depth % 2) to[depth / 2 * kPanel] = value(depth - 1);
+    held[count] = 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < count; i += kPerUnit, to += kPanel * sizeof(Unit))
+      std::memcpy(to, held + i, sizeof(Unit));
   }
-  return finite;
+  return largest != kExponent;
 }
 
 inline bool pack_column(const uint8_t* bytes, Dtype dtype, int depth, Pair* panel, int column,
@@ -66,7 +69,8 @@ inline bool pack_column(const uint8_t* bytes, Dtype dtype, int depth, Pair* pane
   if (dtype == Dtype::F16)
     return pack_values<uint16_t, Dtype::F16>(bytes, depth, panel, column, [](auto x) { return x; });
   return pack_values<uint16_t, Dtype::BF16>(bytes, depth, panel, column, [](uint16_t x) {
-    return (x & 0x7fff) < std::bit_cast<uint32_t>(kLeastBf16) >> 16 ? x & 0x8000 : x;
+    constexpr int16_t kLeast = std::bit_cast<uint32_t>(kLeastBf16) >> 16;
+    return uint16_t(int16_t(x & 0x7fff) < kLeast ? x & 0x8000 : x);
   });
 }
 

@@ -20,7 +20,7 @@ COMMANDS = typer.main.get_command(app).commands
 # These share an option's name, but are the command's own: a request's seed, and a list of drafters.
 OWN = {("chat", "seed"), ("generate", "seed"), ("soak", "seed"), ("bench", "speculative")}
 # A value other than the default, for each option that has no choices and is no switch or number.
-SAMPLES = {"device": "cpu", "memory": "1GB", "gpu_memory_utilization": 0.5}
+SAMPLES = {"device": "cpu", "memory": "1GB", "disk_cache": "1GB", "gpu_memory_utilization": 0.5}
 # Each command's other arguments, and the function that it gives its `Options` to.
 RUNS = {
     "serve": (["m"], "tokenmill.server.run.serve"),

@@ -48,8 +48,6 @@ _LISTS = {
     *("lora_modules", "allowed_media_domains", "cudagraph_capture_sizes", "ignore_patterns"),
     *("cpu_offload_params", "offload_params"),
 }
-# And these do once the model is named. Before that, the next word may be MODEL.
-_LISTS_AFTER_MODEL = {"served_model_name", "api_key"}
 _NULLS = "null", "~"  # Not an empty value, so that an API key that was left blank is refused.
 
 
@@ -99,10 +97,13 @@ class Rewriter:
             flag, equals, value = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
             name, key = _name(flag), flag.partition(".")[2]
             values = [value] if equals else self._first_value(name, words)
+            # In vLLM, --served-model-name and --api-key take lists too. Here a MODEL may follow.
             has_model = "model" in given or {"model", "config"} & set(names)
-            is_alone = names.count(name) == 1
-            if name in _LISTS or (name in _LISTS_AFTER_MODEL and has_model and is_alone):
-                values += _more_values(name, words)
+            may_be_list = has_model and names.count(name) == 1
+            if name in _LISTS or (name == "served_model_name" and may_be_list):
+                values += _more_values(words)
+            elif name == "api_key" and may_be_list:
+                words.extendleft(reversed([_not_a_key(word) for word in _more_values(words)]))
             if key:  # As in --speculative-config.method ngram.
                 values = [json.dumps({key: read_value(values[0])})]
             self._add(given, name, values)
@@ -179,14 +180,19 @@ def _name(flag: str) -> str:
     return name if flag.startswith("--") else _SHORT.get(name, name)
 
 
-def _more_values(name: str, words: deque[str]) -> Iterator[str]:
+def _more_values(words: deque[str]) -> Iterator[str]:
     while words and not _is_flag(words[0]):
-        if name == "api_key" and ("/" in words[0] or Path(words[0]).exists()):
-            raise SetupError(
-                "a word after --api-key could be a key or a MODEL; "
-                "name each MODEL first, and repeat --api-key for each key"
-            )
         yield words.popleft()
+
+
+def _not_a_key(word: str) -> str:
+    """A model's name must not open the server, nor a key be looked up on the hub."""
+    if not (re.fullmatch(r"[\w.-]+/[\w.:-]+", word) or Path(word).exists()):
+        raise SetupError(
+            "a word after --api-key could be a key or a MODEL; "
+            "name each MODEL first, and repeat --api-key for each key"
+        )
+    return word
 
 
 def _truth(name: str, text: str) -> bool:

@@ -11,7 +11,7 @@ from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.gguf.header import split_names
 from tokenmill.weights.gguf.model import GgufModel
-from tokenmill.weights.hub import cache_folder
+from tokenmill.weights.hub import cache_folder, snapshot_in
 from tokenmill.weights.shards import has_weights
 from tokenmill.weights.snapshot import can_start
 from tokenmill.weights.source import Source
@@ -63,7 +63,7 @@ def _in_repository(root: Path) -> Iterator[Download]:
         return "/".join(file.relative_to(root).parts[2:])
 
     repository = root.name.removeprefix("models--").replace("--", "/")
-    main, rest = _main_snapshot(root), _files(root)
+    main, rest = snapshot_in(root), _files(root)
     tags = gguf_tags(set(map(inner_name, rest)))
     for tag, first in tags.items():
         parts = split_names(first)
@@ -76,14 +76,6 @@ def _in_repository(root: Path) -> Iterator[Download]:
     is_interrupted = any(file.suffix == ".incomplete" for file in rest)
     if not tags or is_interrupted or has_weights(set(map(inner_name, rest))):
         yield _measured(repository, root, main if main and can_start(main) else None, rest)
-
-
-def _main_snapshot(root: Path) -> Path | None:
-    try:
-        folder = root / "snapshots" / (root / "refs/main").read_text().strip()
-    except (OSError, ValueError):
-        return None
-    return folder if folder.parent == root / "snapshots" and folder.is_dir() else None
 
 
 def _files(root: Path) -> set[Path]:

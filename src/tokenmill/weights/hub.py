@@ -82,6 +82,15 @@ def cache_folder(given: str | None) -> Path:
         raise SetupError(f"this user has no home for downloads; {_MOVE_CACHE}") from error
 
 
+def snapshot_in(root: Path, revision: str | None = None) -> Path | None:
+    """A branch, tag or commit's folder, in a repository's folder of the cache."""
+    commit = revision or "main"
+    with contextlib.suppress(OSError, ValueError):
+        commit = (root / "refs" / commit).read_text().strip()
+    folder = root / "snapshots" / commit
+    return folder if commit.isalnum() and os.path.isdir(folder) else None  # noqa: PTH112
+
+
 def _progress_bar(name: str, watch: Watcher | None, is_over: threading.Event) -> Any:
     """The hub's class of bar, for one file. An update ends the download once that `is_over`."""
     from huggingface_hub.utils.tqdm import tqdm
@@ -117,6 +126,12 @@ class Repository:
     def __post_init__(self) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+    def snapshot(self) -> Path | None:
+        """The cache's folder, however little it has. Importing the hub's client takes 0.1 s."""
+        return snapshot_in(
+            self._folder() / f"models--{self.name.replace('/', '--')}", self.revision
+        )
+
     def cached(self, names: list[str]) -> Path | None:
         """The cache's folder, unless it is known to lack one of `names`. This uses no network."""
         from huggingface_hub import errors, snapshot_download
@@ -141,6 +156,8 @@ class Repository:
 
     def known_to_offer(self, folder: Path, names: list[str]) -> dict[str, bool | None]:
         """Whether the commit in `folder` has each file, or None if the cache does not tell."""
+        if all(_absence(folder, name).exists() for name in names):
+            return dict.fromkeys(names, False)
         from huggingface_hub import errors, get_cached_repo_tree
 
         try:  # `hf download` leaves a listing.

@@ -41,7 +41,7 @@ _SMALL_FILES = [
 
 def complete_snapshot(repository: Repository) -> Path | None:
     """The cache's folder, if it has the weights. Small files that it lacks are fetched."""
-    if not ((folder := repository.cached([])) and can_start(folder)):
+    if not ((folder := repository.snapshot() or repository.cached([])) and can_start(folder)):
         return None
     missing = [name for name in _SMALL_FILES if not (folder / name).exists()]
     pinned = replace(repository, revision=folder.name)  # That is the commit.
@@ -50,7 +50,7 @@ def complete_snapshot(repository: Repository) -> Path | None:
         if None in offered.values():
             names = pinned.files()
             offered = {name: name in names for name in missing}
-            pinned.note_absent(folder, [name for name in missing if name not in names])
+        pinned.note_absent(folder, [name for name in missing if not offered[name]])
         if wanted := [name for name in missing if offered[name]]:
             pinned.download(wanted)
     except SetupError as error:

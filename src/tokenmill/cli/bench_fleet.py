@@ -103,6 +103,24 @@ def report_split(options: Options, *, as_json: bool) -> None:
     Console().print(_table(rows))
 
 
+def report_restart(options: Options, *, as_json: bool) -> None:
+    from tokenmill.bench.restart import PROMPT, measure_restart
+    from tokenmill.bench.runner import SHAPES
+
+    running = replace(options, threads=options.threads or host.usable_cores())
+    if options.model in SHAPES:
+        running = replace(running, model=str(SHAPES[options.model]), load_format="dummy")
+    result = asyncio.run(measure_restart(running))
+    if as_json:
+        return _print_json(options, result=result)
+    print(
+        f"{options.model}: the first token after {PROMPT:,} takes {result.cold_seconds:.2f} s, and "
+        f"after a kill {result.restarted_seconds:.2f} s, which is "
+        f"{result.cold_seconds / result.restarted_seconds:.0f} times sooner; "
+        f"the replies {'are equal' if result.same_tokens else 'DIFFER'}"
+    )
+
+
 def report_load(options: Options, *, as_json: bool) -> None:
     import psutil
 
@@ -217,6 +235,7 @@ def _verdict(result: "IsolationResult") -> str:
 FLEET_WORKLOADS = {
     "routing": report_routing,
     "split": report_split,
+    "restart": report_restart,
     "simulation": report_simulation,
     "load": report_load,
     "isolation": report_isolation,

@@ -74,7 +74,8 @@ class PlainTensor:
         if 0 in self.shape:
             return np.empty(self.shape, item)
         last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        extent = np.memmap(self.file, np.uint8, "r", self.offset, last + item.itemsize)
+        # Given a `Path`, numpy would resolve its links, which takes longer than the mapping.
+        extent = np.memmap(str(self.file), np.uint8, "r", self.offset, last + item.itemsize)
         return np.ascontiguousarray(np.ndarray(self.shape, item, extent, 0, self.strides))
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:

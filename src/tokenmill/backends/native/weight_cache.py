@@ -63,7 +63,7 @@ def cached(
     It is built again if it is damaged, or if the sources or the recipe have changed. If no file
     can be written the words are in memory, unless `must_map`.
     """
-    sources = sorted({source.resolve() for source in sources})
+    sources = sorted({source.resolve() for source in set(sources)})
     # Fine-tunes have one size, and some archives give all files one mtime. None can set a ctime.
     stamps = [(stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
     key = xxh3_128_digest(repr((VERSION, stamps, recipe)).encode())

@@ -18,7 +18,7 @@ from tokenmill.kv_cache.runs import Run
 
 logger = logging.getLogger(__name__)
 
-_BUSY_SHARE = 0.01  # Of one core, while the engine steps.
+_BUSY_SHARE = 0.015  # Of one core, while the engine steps.
 _SLICE_SECONDS = 0.001  # Of work, between two rests.
 _BACKLOG = 4096
 CLOSE_SECONDS = 1.0  # A model that leaves waits so long for its backlog.

@@ -1,6 +1,7 @@
 """The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -173,6 +174,9 @@ class BackendFactory(Protocol):
 
     def hint(self) -> str | None:
         """How the model could run faster."""
+
+    def expecting(self) -> AbstractContextManager[None]:
+        """Says that `open` is about to be called within, so that idle cores may prepare for it."""
 
     def is_packed(self, tensors: Tensors, calibration: list[int]) -> bool | None:
         """Whether its quantised weights are on disk already. None if they are never kept."""

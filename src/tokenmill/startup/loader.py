@@ -62,6 +62,8 @@ from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 
+PlannerFactory = Callable[[Backend, KVCacheManager, int], DraftPlanner]
+
 _FINGERPRINTED = (  # The options that can change a reply.
     *("quantization", "dtype", "max_output_tokens"),
     *("reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"),
@@ -194,9 +196,18 @@ class GeneratorPlan:
         self,
         turns: FairLock | None = None,
         event_log: KVEventLog | None = None,
-        make_planner: Callable[[Backend, KVCacheManager, int], DraftPlanner] | None = None,
+        make_planner: PlannerFactory | None = None,
     ) -> Service:
         """`make_planner` brings draft tokens in place of the options' drafters."""
+        with self.place.factory.expecting():
+            return self._open(turns, event_log, make_planner)
+
+    def _open(
+        self,
+        turns: FairLock | None,
+        event_log: KVEventLog | None,
+        make_planner: PlannerFactory | None,
+    ) -> Service:
         options, graph, place = self.options, self.graph, self.place
         dummy, context, vision_encoder = (
             options.load_format == "dummy",

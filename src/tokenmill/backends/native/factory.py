@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from xxhash import xxh3_128
 
@@ -21,7 +21,7 @@ from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.encoder import NativeEncoder
 from tokenmill.backends.native.layout import layouts, plan_weights, weight_bytes
-from tokenmill.backends.native.machine import instruction_set, open_machine
+from tokenmill.backends.native.machine import EarlyZeros, instruction_set, open_machine
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import NotCached, cached
@@ -51,6 +51,7 @@ class NativeFactory:
         self._narrowest, self._dtype = min(used, key=lambda c: c.bits, default=BF16), options.dtype
         self._cache_bits = options.cache_bits(self._narrowest.bits)
         self._loaded: tuple[PackedWeights, str | None] | None = None
+        self._early: EarlyZeros | None = None
         self.kernels = f"cpu{ARITHMETIC_VERSION}"
         self.name = f"{instruction_set()} on {self._threads} threads"
         self.weight_bytes = weight_bytes(self._plan)
@@ -74,6 +75,19 @@ class NativeFactory:
             f"--quantization int8 would hold the weights in {format_size(smaller)}, and run "
             f"one stream up to {self.weight_bytes / smaller:.1f} times as fast"
         )
+
+    @contextlib.contextmanager
+    def expecting(self) -> Iterator[None]:
+        # Drafters are placed meanwhile, so it must take too little to change what fits.
+        is_small = 8 * self.weight_bytes < host.free_memory()
+        if is_small and self._narrowest.bits == 16 and self._resident is None:
+            self._early = EarlyZeros(self.weight_bytes)
+        try:
+            yield
+        finally:
+            if self._early:
+                self._early.take()
+            self._early = None
 
     def is_packed(self, tensors: Tensors, calibration: list[int]) -> bool | None:
         if not any(tensor.file for tensor in tensors.values()):
@@ -132,7 +146,9 @@ class NativeFactory:
         files, used = [one.file for one in tensors.values() if one.file], layouts(self._plan)
         is_paged, is_plain = self._resident is not None, self._narrowest.bits == 16
         if not is_paged and (is_plain or not files):
-            return self._build(tensors, calibration), None
+            return self._build(
+                tensors, calibration, self._early.take() if self._early else None
+            ), None
         # Calibration runs the model, so all of its settings count, and the arithmetic.
         variant = (
             f"int{self._narrowest.bits}-{self.kernels}" if self._narrowest.rotated else "stored"

@@ -6,6 +6,7 @@ import logging
 import math
 import mmap
 import os
+import threading
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from tokenmill.options import format_size
 
 logger = logging.getLogger(__name__)
 Scalar = TypeVar("Scalar", bound=np.generic)
+_EARLY_WORDS = 16 << 20  # At a time. Between two pieces, the thread waits for the GIL.
 
 
 def instruction_set() -> str:
@@ -72,3 +74,25 @@ def zeros(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:
     whole = np.frombuffer(memory, np.uint8)
     start = -whole.ctypes.data % numa.HUGE_PAGE
     return whole[start : start + size].view(dtype).reshape(shape)
+
+
+class EarlyZeros:
+    """`zeros` whose pages a thread maps until they are taken.
+
+    On a virtual machine, mapping takes longer than packing weights into them.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._words, self._is_taken = zeros((size // 4,), np.uint32), False
+        self._thread = threading.Thread(target=self._touch, name="tokenmill-map", daemon=True)
+        self._thread.start()
+
+    def take(self) -> NDArray[np.uint32]:
+        self._is_taken = True
+        self._thread.join()
+        return self._words
+
+    def _touch(self) -> None:
+        for at in range(0, len(self._words), _EARLY_WORDS):
+            if not self._is_taken:
+                self._words[at : at + _EARLY_WORDS : mmap.PAGESIZE // 4] = 0

@@ -1,5 +1,7 @@
 """Opens models on the torch backend."""
 
+import contextlib
+
 from tokenmill.backends.entries import EntryAttention
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Encoder, Pageable
@@ -43,6 +45,9 @@ class TorchFactory:
 
     def hint(self) -> None:
         return None
+
+    def expecting(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
     def is_packed(self, tensors: Tensors, calibration: list[int]) -> None:
         return None

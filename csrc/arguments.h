@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -36,7 +37,8 @@ using Product = std::tuple<Scales, Indices, ReadPacked, nb::handle, std::optiona
 using InstructionArgument =
     std::tuple<Function, uint16_t, uint16_t, double, std::optional<Buffer>, uint32_t, Indices>;
 using SpanArgument =
-    std::tuple<int, int, std::vector<int>, std::vector<std::map<size_t, int>>, bool, nb::handle>;
+    std::tuple<int, int, std::vector<int>, std::vector<std::map<size_t, int>>, bool, nb::handle,
+               std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>, int>;
 // An `Entries` of backends/entries.py, its array, its cache group, and its layer in the array.
 using Source = std::tuple<nb::handle, Array<Pair, -1, -1, kSlab, -1>, int, size_t>;
 

@@ -14,9 +14,10 @@ class AttentionPlan {
   AttentionPlan(const Attention& op, const std::vector<Span>& spans, int threads)
       : op_(op),
         token_floats_(size_t(op.heads / op.kv_heads) * (op.padded_dim + kPanel)),
-        stores_(cut(spans, kBlock, kBlock)) {
+        stores_(cut(spans, kBlock, kBlock, false)) {
+    if (!op.query.first) return;
     int longest = std::max(1, kTileQueries / (op.heads / op.kv_heads));
-    std::vector<Tokens> tiles = cut(spans, kSegment, longest);
+    std::vector<Tokens> tiles = cut(spans, kSegment, longest, op.both_ways);
     bool few = int(tiles.size()) * op.kv_heads < threads;
 
     // Head by head, so that a thread meets the same pages again while its cache holds them.
@@ -37,7 +38,8 @@ class AttentionPlan {
   bool fits(const Attention& op) const {
     return op.heads == op_.heads && op.kv_heads == op_.kv_heads && op.head_dim == op_.head_dim &&
            op.causal == op_.causal && op.window == op_.window && op.chunked == op_.chunked &&
-           op.group == op_.group;
+           op.group == op_.group && op.both_ways == op_.both_ways && !op.bias == !op_.bias &&
+           !op.query.first == !op_.query.first;
   }
 
   void run(Machine machine, const Attention& op) const {
@@ -54,15 +56,26 @@ class AttentionPlan {
   static constexpr int kTileQueries = 30;  // Whole tiles of 2, 5 or 6 rows.
   static_assert(kTileQueries * kMaxHeadDim <= kMaxQueryFloats);
 
-  // Runs of at most `longest` tokens that cross no multiple of `boundary`.
-  std::vector<Tokens> cut(const std::vector<Span>& spans, int boundary, int longest) const {
+  // Runs of at most `longest` tokens that cross no multiple of `boundary`, nor with `both_ways` a
+  // change of mask.
+  std::vector<Tokens> cut(const std::vector<Span>& spans, int boundary, int longest,
+                          bool both_ways) const {
     std::vector<Tokens> runs;
     int row = 0;
     for (const Span& span : spans) {
       const int* table = span.tables[op_.group].data();
       for (int at = span.position, end = at + span.count; at < end;) {
         int count = std::min({end - at, boundary - at % boundary, longest});
-        runs.push_back({row, at, count, table, end});
+        int open_end = op_.cross ? span.source_length : op_.causal ? 0 : end;
+        for (auto [start, stop] : span.both_ways) {
+          if (!both_ways || stop <= at) continue;
+          count = std::min(count, (start <= at ? stop : start) - at);
+          if (start <= at) open_end = stop;
+          require(open_end <= end || !op_.key.first,
+                  "a step ends within a run that attends both ways");
+          break;
+        }
+        runs.push_back({row, at, count, table, open_end});
         row += count;
         at += count;
       }
@@ -73,13 +86,14 @@ class AttentionPlan {
   int first_segment(const Tokens& tile) const { return oldest(tile, 0, op_) / kSegment; }
 
   int segments(const Tokens& tile) const {
-    return (horizon(tile, 0, op_.causal) - 1) / kSegment + 1 - first_segment(tile);
+    return (horizon(tile, tile.count - 1, op_) - 1) / kSegment + 1 - first_segment(tile);
   }
 
   // How many segments, before their own, two lone tokens read from the same blocks.
   int shared(const Tokens& a, const Tokens& b) const {
-    if (a.count > 1 || b.count > 1 || op_.window) return 0;
-    const int* end = a.blocks + std::min(a.position, b.position) / kBlock;
+    if (a.count > 1 || b.count > 1 || op_.window || op_.bias) return 0;
+    int seen = op_.cross ? std::min(a.open_end, b.open_end) : std::min(a.position, b.position);
+    const int* end = a.blocks + seen / kBlock;
     return int(std::mismatch(a.blocks, end, b.blocks).first - a.blocks) * kBlock / kSegment;
   }
 
@@ -95,7 +109,7 @@ class AttentionPlan {
     size_t stride = count * token_floats_;
     float* partials = partials_.emplace_back(most * stride).data();
     for (int s = 0; s < common; s++) {
-      Tokens all{first.row, first.position, count, first.blocks, first.sequence_end};
+      Tokens all{first.row, first.position, count, first.blocks, first.open_end};
       tasks_.push_back({all, head, s, 1, partials + s * stride, 0});
     }
     for (const Tokens& tile : tiles) {

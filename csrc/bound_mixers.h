@@ -11,8 +11,9 @@ struct BoundMixers : CheckedProgram {
 
   // `from` is a `layers.Attention`.
   void attention(const Parts& parts, nb::handle from, const NormArgument& query_norm,
-                 const NormArgument& key_norm, const std::optional<Vector>& sinks, int bits,
-                 const Cache& cache, int group, size_t layer, const Buffer& output) {
+                 const NormArgument& key_norm, const std::optional<Vector>& sinks,
+                 const std::optional<Buffer>& bias, int bits, const Cache& cache, int group,
+                 size_t layer, const Buffer& output) {
     int heads = field(from, "heads"), head_dim = field<int>(from, "head_dim"),
         window = field<int>(from, "window");
     int kv_heads = int(cache.shape(2)), padded_dim = int(padded(head_dim));
@@ -21,6 +22,11 @@ struct BoundMixers : CheckedProgram {
     if (nb::object given = from.attr("rotary"); !given.is_none()) {
       rotary = {nb::cast<std::vector<float>>(given.attr("frequencies")),
                 nb::cast<float>(given.attr("scale"))};
+      rotary.axes = nb::cast<std::vector<int>>(given.attr("axes"));
+      require(rotary.axes.empty() ||
+                  (rotary.axes.size() == rotary.frequencies.size() &&
+                   std::ranges::all_of(rotary.axes, [](unsigned axis) { return axis < 3; })),
+              "the rotary has the wrong axes");
       if (nb::hasattr(given, "long_frequencies")) {
         rotary.long_frequencies = nb::cast<std::vector<float>>(given.attr("long_frequencies"));
         rotary.short_context = nb::cast<int>(given.attr("short_context"));
@@ -33,14 +39,18 @@ struct BoundMixers : CheckedProgram {
                 heads / kv_heads <= std::min(kMaxQueryRows, kMaxQueryFloats / padded_dim) &&
                 (!sinks || sinks->size() == size_t(heads)),
             "unusable head counts");
-    require(window == 0 || (window > 0 && causal), "unusable window");
+    bool chunked = field<bool>(from, "chunked"), cross = field<bool>(from, "cross");
+    require(window >= 0 && (causal || !chunked) && !(cross && (causal || window)), "unusable mask");
+    require(!bias || (bias->shape(0) == size_t(heads) && bias->shape(1) % 2),
+            "a bias has the wrong size");
     size_t page = page_words(padded_dim, bits);
     require((bits == 8 || bits == 16) && layer < cache.shape(1) && cache.shape(5) == page,
             "the cache has the wrong shape");
     require(rotary.frequencies.size() * 2 <= size_t(head_dim), "the rotary has the wrong size");
     bool writes = parts.contains("key");
-    int width = int(padded(heads * head_dim));
-    add(Attention{columns(parts, "query", heads * head_dim),
+    int width = parts.contains("query") ? int(padded(heads * head_dim)) : 0;
+    require(!cross || writes == !width, "cross-attention either writes or reads");
+    add(Attention{columns(parts, "query", heads * head_dim, writes),
                   columns(parts, "key", kv_heads * head_dim, !writes),
                   columns(parts, "value", kv_heads * head_dim, !writes),
                   columns(parts, "gate", heads * head_dim, true),
@@ -54,7 +64,7 @@ struct BoundMixers : CheckedProgram {
                   keep(cache) + layer * cache.stride(1),
                   size_t(cache.stride(0)),
                   bits,
-                  rows(output, width),
+                  width ? rows(output, width) : nullptr,
                   width,
                   causal,
                   0,
@@ -63,7 +73,11 @@ struct BoundMixers : CheckedProgram {
                   field<float>(from, "scale"),
                   field<float>(from, "cap"),
                   sinks ? keep(*sinks) : nullptr,
-                  field<bool>(from, "chunked")},
+                  chunked,
+                  causal && field<bool>(from, "both_ways"),
+                  cross,
+                  bias ? keep(*bias) : nullptr,
+                  bias ? int(bias->shape(1) / 2) : 0},
         rotary, int(cache.shape(0)) * kSlab);
   }
 

@@ -177,11 +177,14 @@ struct BoundProgram : BoundMixers {
                 std::vector<int> types,
                 const std::vector<std::tuple<int, int, BoundAdapter*>>& adapted) {
     Step step{count, std::move(tokens), {}, std::move(types)};
-    for (auto& [at, n, blocks, sliding, is_long, preceding] : spans) {
-      auto& tables = step.spans.emplace_back(Span{at, n, {}, is_long}).tables;
+    for (auto& [at, n, blocks, sliding, is_long, preceding, both_ways, coordinates, source] :
+         spans) {
+      Span span{at, n, {}, is_long, std::move(both_ways), std::move(coordinates), source};
+      auto& tables = step.spans.emplace_back(std::move(span)).tables;
       tables.push_back(std::move(blocks));
       for (auto& held : sliding) {
-        auto& table = tables.emplace_back(tables[0].size(), -1);
+        auto& table = tables.emplace_back(
+            std::max(tables[0].size(), size_t(ceil_div(std::max(source, 0), kBlock))), -1);
         for (auto [index, block] : held) table.at(index) = block;
       }
     }

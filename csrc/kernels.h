@@ -152,7 +152,7 @@ struct RowPass {
 };
 
 struct Attention {
-  Columns query, key, value;  // A layer that reads another's cache has no keys and values.
+  Columns query, key, value;  // Without keys and values it only reads, and without queries writes.
   Columns gate;               // If there is one, its sigmoid scales the result.
   int heads, kv_heads, head_dim;
   int padded_dim;
@@ -170,18 +170,24 @@ struct Attention {
   float scale = 0, cap = 0;      // Of the scores. 0 for the usual scale, and for no cap.
   const float* sinks = nullptr;  // [heads]
   bool chunked = false;          // A window starts at the last multiple of its length.
+  bool both_ways = false;        // It heeds those runs of a span.
+  bool cross = false;            // Its queries see a span's source.
+  const float* bias = nullptr;   // [heads][2 * reach + 1], by a key's position less the query's.
+  int reach = 0;
 };
 
 // Neighbouring tokens of one sequence.
 struct Tokens {
   int row, position, count;
   const int* blocks;
-  int sequence_end;  // Without `causal`, each of them sees all positions before this.
+  int open_end;  // Positions before this are not hidden for being later. 0 if all later ones are.
 };
 
 // One past the last position that token `index` of them sees.
-static inline int horizon(const Tokens& tokens, int index, bool causal) {
-  return causal ? tokens.position + index + 1 : tokens.sequence_end;
+static inline int horizon(const Tokens& tokens, int index, const Attention& op) {
+  int own = tokens.position + index, end = tokens.open_end;
+  if (op.causal) return own < end ? end : own + 1;
+  return op.window && end - own > op.window ? own + op.window : end;
 }
 
 // The first position that it sees.

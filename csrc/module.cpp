@@ -310,7 +310,7 @@ NB_MODULE(_kernels, m) {
            "epilogue"_a, "output"_a.noconvert(), "first_column"_a, "operands"_a.noconvert(),
            "number"_a, "scale"_a = 1, "cap"_a = 0, "has_gates"_a = false, "groups"_a = 1)
       .def("attention", &BoundProgram::attention, "parts"_a.noconvert(), "attention"_a,
-           "query_norm"_a.none(), "key_norm"_a.none(), "sinks"_a.none(), "bits"_a,
+           "query_norm"_a.none(), "key_norm"_a.none(), "sinks"_a.none(), "bias"_a.none(), "bits"_a,
            "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
       .def("row_pass", &BoundProgram::row_pass, "instructions"_a.noconvert(), "size"_a, "group"_a,
            "output"_a.noconvert())

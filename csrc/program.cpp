@@ -52,7 +52,8 @@ void Program::add(Attention op, const Rotary& rotary, int cache_blocks) {
     }
     op.rotation = found->table.data();
   }
-  use(op.group, {cache_blocks, op.window ? op.window - 1 : INT_MAX, false});
+  use(op.group,
+      {cache_blocks, op.window ? op.window - 1 : INT_MAX, false, op.cross && op.query.first});
   ops_.push_back(op);
 }
 
@@ -72,21 +73,29 @@ void Program::use(const Entries& entries, int cache_blocks) {
 
 void Program::use(int number, Group group) {
   Group& known = groups_.try_emplace(number, group).first->second;
-  require(known.lookback == group.lookback && known.is_state == group.is_state,
+  require(known.lookback == group.lookback && known.is_state == group.is_state &&
+              known.is_source == group.is_source,
           "the layers of a cache group differ");
   known.blocks = std::min(known.blocks, group.blocks);
 }
 
 void Program::check(const Span& span) const {
   require(span.position >= 0 && span.count > 0, "a span is empty or starts below 0");
+  require(span.coordinates.empty() || int(span.coordinates.size()) == span.count,
+          "each row needs its coordinates");
+  int64_t last = int64_t{span.position} + span.count;
+  for (auto [start, end] : span.both_ways) {
+    if (start < span.position + int64_t{span.count}) last = std::max<int64_t>(last, end);
+  }
   for (auto [number, group] : groups_) {
     require(size_t(number) < span.tables.size(), "a span lacks a block table");
     const std::vector<int>& table = span.tables[number];
-    require(int64_t{span.position} + span.count <= int64_t(table.size()) * kBlock,
+    int64_t length = group.is_source ? span.source_length : last;
+    require(length > 0 && length <= int64_t(table.size()) * kBlock,
             "a span is longer than its blocks");
     for (int block : table) require(block < group.blocks, "a block is outside the cache");
     int first = std::max(0, span.position - group.lookback) / kBlock;
-    int end = ceil_div(span.position + (group.is_state ? 0 : span.count), kBlock);
+    int end = ceil_div(group.is_state ? span.position : int(length), kBlock);
     for (int i = first; i < end; i++) require(table[i] >= 0, "a span lacks a block");
   }
 }
@@ -167,8 +176,10 @@ void Program::rotate(const std::vector<Span>& spans) {
       bool is_long = !rotary.long_frequencies.empty() &&
                      (span.is_long || span.position + span.count > rotary.short_context);
       const auto& frequencies = is_long ? rotary.long_frequencies : rotary.frequencies;
-      for (int at = span.position; at < span.position + span.count; at++, row += 2 * half) {
+      bool has_axes = !rotary.axes.empty() && !span.coordinates.empty();
+      for (int token = 0; token < span.count; token++, row += 2 * half) {
         for (size_t i = 0; i < half; i++) {
+          int at = has_axes ? span.coordinates[token][rotary.axes[i]] : span.position + token;
           float angle = float(at) * frequencies[i];  // Rounded, as it was in training.
           auto [cos, sin] = elementary::turn(angle);
           row[i] = cos * rotary.scale, row[half + i] = sin * rotary.scale;

@@ -19,6 +19,7 @@ struct Rotary {
   // LongRoPE: a span that is long, or that ends past `short_context`, turns by other frequencies.
   std::vector<float> long_frequencies = {};
   int short_context = INT_MAX;
+  std::vector<int> axes = {};  // Which of a row's coordinates each frequency turns by, if any does.
   bool operator==(const Rotary&) const = default;
 };
 
@@ -66,6 +67,7 @@ class Program {
     int blocks;
     int lookback;  // How many tokens before its first a span reads.
     bool is_state;
+    bool is_source = false;  // A span reads its source's positions there, and not its own.
   };
 
   void use(int number, Group group);

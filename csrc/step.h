@@ -1,6 +1,7 @@
 // What a program is given for one run.
 #pragma once
 
+#include <array>
 #include <climits>
 #include <vector>
 
@@ -8,11 +9,14 @@
 
 namespace tokenmill {
 
-// One sequence's rows in a step.
+// One sequence's rows in a step. backends/interface.py describes the fields.
 struct Span {
   int position, count;
   std::vector<std::vector<int>> tables;  // Its blocks in each cache group, with -1 for a gap.
   bool is_long = false;  // Whether its sequence has outgrown a rotary's short context.
+  std::vector<std::pair<int, int>> both_ways = {};   // Starts and ends, in order.
+  std::vector<std::array<int, 3>> coordinates = {};  // For each row, or none.
+  int source_length = 0;
 };
 
 // In place of a token: the caller has written the row's embedding already.

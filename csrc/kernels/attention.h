@@ -55,7 +55,7 @@ struct Pages {
 
   Pages(const Attention& op, const Queries& queries, int segment) {
     first = max(segment * kSegmentBlocks, oldest(queries.tokens, 0, op) / kBlock);
-    int last = (horizon(queries.tokens, queries.tokens.count - 1, op.causal) - 1) / kBlock;
+    int last = (horizon(queries.tokens, queries.tokens.count - 1, op) - 1) / kBlock;
     count = min(last + 1, (segment + 1) * kSegmentBlocks) - first;
     for (int p = 0; p < count; p++) {
       keys[p] = key_page(op, queries.head, queries.tokens.blocks[first + p]);
@@ -91,8 +91,9 @@ struct QueryOperands {
 
 // While the keys are multiplied the values are prefetched, and then the keys of `next`.
 template <int Bits>
-void attend_segment(const Attention& op, const Tokens& tokens, const QueryOperands<Bits>& queries,
-                    const Pages& pages, const Pages& next, Rows<float> partials) {
+void attend_segment(const Attention& op, const Tokens& tokens, int head,
+                    const QueryOperands<Bits>& queries, const Pages& pages, const Pages& next,
+                    Rows<float> partials) {
   const int group = op.heads / op.kv_heads, rows = tokens.count * group, dim = op.padded_dim;
   const int panels = dim / kPanel, width = pages.count * kBlock;
   constexpr int kValuePanel = kBlock / 2 * kPairWords<Bits>;
@@ -130,8 +131,12 @@ void attend_segment(const Attention& op, const Tokens& tokens, const QueryOperan
     for (int i = 0; Bits == 8 && i < width; i += kLanes) {
       store(scores[q] + i, load(scores[q] + i) * load(key_scales + i) * queries.scales[q]);
     }
-    int first = oldest(tokens, q / group, op) - pages.first * kBlock;
-    int end = horizon(tokens, q / group, op.causal) - pages.first * kBlock;
+    int start = pages.first * kBlock, first = oldest(tokens, q / group, op) - start;
+    int end = max(horizon(tokens, q / group, op) - start, 0);
+    if (op.bias) {
+      const float* own = op.bias + (head * group + q % group) * size_t(2 * op.reach + 1);
+      add_bias(scores[q], width, own + op.reach, op.reach, start - tokens.position - q / group);
+    }
     partials[q][dim] = mask({scores[q], first, end, width}, op.cap * kLog2E);
   }
   float largest[kMaxQueryRows];
@@ -168,7 +173,7 @@ void attend_segments(const Attention& op, const Queries& task, const Queries& ne
     int segment = task.first_segment + s;
     Pages following =
         s + 1 < task.segments ? Pages(op, task, segment + 1) : Pages(op, next, next.first_segment);
-    attend_segment(op, task.tokens, queries, Pages(op, task, segment), following,
+    attend_segment(op, task.tokens, task.head, queries, Pages(op, task, segment), following,
                    s == 0 ? totals : parts);
     for (int q = 0; s > 0 && q < rows; q++) merge_partial(op.padded_dim, totals[q], parts[q]);
   }

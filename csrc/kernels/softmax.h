@@ -15,6 +15,14 @@ struct Scores {
   int first, end, width;
 };
 
+// The first score's key is `distance` from its query. `bias` has those within `reach` either way.
+inline void add_bias(float* scores, int width, const float* bias, int reach, int distance) {
+  int near = min(max(-reach - distance, 0), width), far = min(max(reach - distance, 0), width);
+  for (int i = 0; i < near; i++) scores[i] += bias[-reach] * kLog2E;
+  for (int i = near; i < far; i++) scores[i] += bias[distance + i] * kLog2E;
+  for (int i = far; i < width; i++) scores[i] += bias[reach] * kLog2E;
+}
+
 // Caps them, hides those that are not seen, and returns the largest.
 inline float mask(const Scores& scores, float cap) {
   auto [x, first, end, width] = scores;

@@ -28,6 +28,18 @@ class Span(NamedTuple):
     sliding: Sequence[Mapping[int, int]] = ()  # Those in the other groups, which have gaps.
     is_long: bool = False  # Whether its sequence has outgrown the short context of a `LongRope`.
     preceding: Sequence[int] = ()  # Up to `MAX_PRECEDING` of the tokens just before it.
+    # The starts and ends of its runs of positions that see each other, as an image's may, in order.
+    # A span that reaches into one must go on to its end.
+    both_ways: Sequence[tuple[int, int]] = ()
+    # For each row, what a `Rotary` with axes turns by. With none, every axis has its position.
+    coordinates: Sequence[tuple[int, int, int]] = ()
+    source_length: int = 0  # The positions that cross-attention sees.
+
+    def places(self, axes: int) -> Sequence[tuple[int, ...]]:
+        """The rows of a `PositionsNode` of that width."""
+        if axes > 1 and self.coordinates:
+            return self.coordinates
+        return [(at,) * axes for at in range(self.position, self.position + self.length)]
 
 
 class BlockCopy(NamedTuple):
@@ -45,7 +57,8 @@ class Batch:
     copies: list[BlockCopy]  # Are made first, in order.
     has_drafts: bool = False  # If so, calls of `sample` may go on to ask for any row.
     adapted: list[tuple[range, LoRAAdapter]] = field(default_factory=list)  # In order of row.
-    embeddings: list[tuple[int, Rows]] = field(default_factory=list)  # In place of tokens' own.
+    # In place of tokens' own. Any further columns are the rows of a `MediaNode`.
+    embeddings: list[tuple[int, Rows]] = field(default_factory=list)
     features: Rows | None = None  # For a draft head: a hidden state beside each token.
 
 

@@ -49,6 +49,7 @@ class Rotary:
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    axes: tuple[int, ...] = ()  # If so, frequency `i` takes a row's coordinate `axes[i]` instead.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,19 @@ class LongRope(Rotary):
 
 
 @dataclass(frozen=True)
+class RelativeBias:
+    """Is added to scores. The tensor `name` has a row for each bucket, and a column for each head.
+
+    `buckets` goes by a key's position less the query's, with 0 in the middle. Its two ends serve
+    all that are further away.
+    """
+
+    name: str
+    count: int  # Of the tensor's rows.
+    buckets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Attention:
     """Paged attention. Queries and keys are normalised and rotated on their way in."""
 
@@ -74,11 +88,15 @@ class Attention:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     causal: bool = True
-    window: int | None = None  # A token sees this many, itself included.
+    window: int | None = None  # A token sees this many, itself included. If not causal, each way.
     scale: float | None = None  # Of the scores, in place of 1 / sqrt(head_dim).
     cap: float | None = None  # Scores become cap * tanh(score / cap).
     sinks: str | None = None  # A tensor with one more score for each head, which has no value.
     chunked: bool = False  # A token's window starts at the last multiple of its length.
+    both_ways: bool = False  # It heeds those runs of a span. A window still hides what is behind.
+    bias: RelativeBias | None = None  # After the scale, and before the cap.
+    # Its keys are those of a span's source. One node writes them, and another has the queries.
+    cross: bool = False
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -92,6 +110,8 @@ class Attention:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {self.sinks: (self.heads,)} if self.sinks else {}
+        if self.bias:
+            shapes[self.bias.name] = self.bias.count, self.heads
         for norm in filter(None, (self.query_norm, self.key_norm)):
             shapes |= norm.shapes()
         return shapes

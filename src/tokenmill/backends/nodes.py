@@ -34,7 +34,12 @@ class FeaturesNode(Node):
 
 @dataclass(frozen=True, eq=False)
 class PositionsNode(Node):
-    """Each token's position, in float32."""
+    """Each token's position in float32, or with a width of 3 its coordinates."""
+
+
+@dataclass(frozen=True, eq=False)
+class MediaNode(Node):
+    """What an encoder has given a row beside its embedding. Rows of text have zeros."""
 
 
 @dataclass(frozen=True, eq=False)

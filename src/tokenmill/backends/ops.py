@@ -26,6 +26,7 @@ from tokenmill.backends.nodes import (
     Instruction,
     LinearNode,
     LookupNode,
+    MediaNode,
     MixerNode,
     Node,
     NormNode,
@@ -51,9 +52,15 @@ class Ops:
         return self._add(FeaturesNode(width, ()))
 
     def positions(self) -> Value:
-        if PositionsNode not in self.shared:
-            self.shared[PositionsNode] = self._add_early(PositionsNode(1, ()))
-        return self.shared[PositionsNode]
+        return self._once(PositionsNode, 1)
+
+    def coordinates(self) -> Value:
+        """Three for each row, as a `Rotary` with axes takes them."""
+        return self._once(PositionsNode, 3)
+
+    def media(self, width: int) -> Value:
+        """The columns of `Batch.embeddings` past the embedding's own. Every call has one width."""
+        return self._once(MediaNode, width)
 
     def lookup(self, lookup: Lookup) -> Value:
         return self._add_early(LookupNode(lookup.width, (), lookup))
@@ -243,6 +250,10 @@ class Ops:
 
     def _inputs(self, *values: Value | None) -> tuple[Node, ...]:
         return tuple(self.computed(value) for value in values if value)
+
+    def _once(self, kind: type[Node], width: int) -> Value:
+        found = (node for node in self.nodes if type(node) is kind and node.width == width)
+        return next(found, None) or self._add_early(kind(width, ()))
 
     def _add(self, node: Node) -> Node:
         self.nodes.append(node)

@@ -57,7 +57,8 @@ def spans_of(spans: list[Span], rows: list[int]) -> list[Span]:
     done = 0
     for (owner, _), run in itertools.groupby(places):
         span, length = spans[owner], len(list(run))
-        position = span.position + rows[done] - starts[owner]
-        found.append(span._replace(position=position, length=length))
+        first = rows[done] - starts[owner]
+        own = span.coordinates[first : first + length]
+        found.append(span._replace(position=span.position + first, length=length, coordinates=own))
         done += length
     return found

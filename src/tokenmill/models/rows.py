@@ -48,7 +48,10 @@ class Rotation:
 
     def __call__(self, ops: Ops, x: Value, backwards: bool = False) -> Value:
         if self not in ops.shared:  # Layers share a step's angles.
-            angles = (ops.positions() - self.lag).tile(len(self.rotary.frequencies))
+            if self.rotary.axes:
+                angles = (ops.coordinates() - self.lag).take(self.rotary.axes)
+            else:
+                angles = (ops.positions() - self.lag).tile(len(self.rotary.frequencies))
             ops.shared[self] = ops.computed(angles * constants(self.rotary.frequencies))
             ops.shared[self, "cos"], ops.shared[self, "sin"] = self._factors(ops.shared[self])
         heads, partners = x.width // self.head_dim, [ZERO] * self.head_dim

@@ -206,6 +206,7 @@ class Program:
         query_norm: _Norm,
         key_norm: _Norm,
         sinks: _Floats | None,
+        bias: _Floats | None,
         bits: int,
         cache: _Pairs,
         group: int,

@@ -209,6 +209,9 @@ class NativeBackend:
             if (table := adapter.embedding)
         ]
         for row, values in own + batch.embeddings:
+            values, more = np.split(values, [node.width], 1)
+            if body.media is not None:
+                body.media[row : row + len(more), : more.shape[1]] = more
             padding = (0, 0), (0, body.embedded[node].shape[1] - values.shape[1])
             body.embedded[node][row : row + len(values)] = np.pad(values, padding)
             tokens[row : row + len(values)] = [GIVEN] * len(values)

@@ -30,7 +30,12 @@ class NativeEncoder:
         rows = sum(span.length for span in step.spans)
         for node, buffer in self._program.inputs.items():
             buffer[:rows, : node.width] = step.features
-        spans = [self._layout.scratch_span(span.length, span.blocks) for span in step.spans]
+        spans = [
+            self._layout.scratch_span(span.length, span.blocks)._replace(
+                coordinates=span.coordinates
+            )
+            for span in step.spans
+        ]
         self._program.prepare(step.tokens, spans)
         self._program.run(rows, step.tokens, spans, step.types)
         return self._program.buffers[self._last][:rows, : self._last.width]

@@ -28,7 +28,12 @@ def add_mixer(
         case Attention():
             norms = weights.norm(op.query_norm), weights.norm(op.key_norm)
             sinks = weights.floats(op.sinks) if op.sinks else None
-            program.attention(parts, op, *norms, sinks, cache.bits, array, group, layer, output)
+            by_distance = None
+            if op.bias:
+                by_distance = weights.floats(op.bias.name)[list(op.bias.buckets)].T.copy()
+            program.attention(
+                parts, op, *norms, sinks, by_distance, cache.bits, array, group, layer, output
+            )
         case Entries():
             program.store(parts, (op, array, group, layer))
         case Convolution():

@@ -28,6 +28,7 @@ from tokenmill.backends.nodes import (
     ExpertsNode,
     LinearNode,
     LookupNode,
+    MediaNode,
     MixerNode,
     Node,
     NormNode,
@@ -82,8 +83,11 @@ class NativeProgram:
         self._free: dict[int, list[Buffer]] = defaultdict(list)
         self.inputs = {node: self._buffer(node) for node in dict.fromkeys(inputs)}
         self._hosted = {
-            x: self._buffer(x) for x in nodes if isinstance(x, PositionsNode | LookupNode)
+            x: self._buffer(x)
+            for x in nodes
+            if isinstance(x, PositionsNode | LookupNode | MediaNode)
         }
+        self.media = next((b for x, b in self._hosted.items() if isinstance(x, MediaNode)), None)
         self.buffers = self.inputs | self._hosted
         self._indices = functools.cache(lambda columns: np.array(columns, np.int32))
         self.embedded: dict[Node, Buffer] = {}  # A row that is `GIVEN` is written here first.
@@ -115,12 +119,14 @@ class NativeProgram:
             if isinstance(node, LookupNode):
                 rows = node.lookup.read(self._weights.tensors, tokens, spans)
                 buffer[: len(rows), : node.width] = rows
+            elif isinstance(node, MediaNode):
+                buffer[: len(tokens)] = 0
             else:
-                at = [
-                    i for span in spans for i in range(span.position, span.position + span.length)
-                ]
-                buffer[: len(at), 0] = at
-            buffer[: len(tokens), node.width :] = 0  # A later node may have left NaN there.
+                at = [row for span in spans for row in span.places(node.width)]
+                buffer[: len(at), : node.width] = at
+            buffer[: sum(span.length for span in spans), node.width :] = (
+                0  # A later node may have left NaN there.
+            )
 
     def take(self, other: "NativeProgram", rows: range) -> None:
         """Puts the results of a program of the same nodes, or its own, in these rows."""

@@ -161,6 +161,12 @@ def test_long_ropes_two_kinds_of_kv_stay_apart(tmp_path):
     assert (again(long, LLM(phi)), again(short, LLM(phi), PROMPT[:300])) == (CACHED, 288)
 
 
+def test_a_reply_that_outgrows_the_short_context_counts_its_prompt_once(tmp_path):
+    phi = save_tiny(tmp_path, **CASES["phi4, longrope"] | {"original_max_position_embeddings": 400})
+    first, second = (once(LLM(phi), PROMPT[:390], max_tokens=20) for _ in range(2))
+    assert second.outputs == first.outputs and second.num_cached_tokens == 384
+
+
 def test_a_scored_prompt_is_computed(tiny):
     first = once(LLM(tiny), prompt_logprobs=1)
     assert once(LLM(tiny), prompt_logprobs=1).prompt_logprobs == first.prompt_logprobs

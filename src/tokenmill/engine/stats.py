@@ -29,7 +29,7 @@ class StatsCollector:
             if state_of[sequence].metrics.queue_wait is None:
                 self._admitted(state_of[sequence], sequence)
         for sequence, tokens in scheduled.loaded.items():
-            self._loaded(state_of[sequence], tokens)
+            self._loaded(state_of[sequence], sequence, tokens)
 
     def ran(
         self, sequences: Collection[Sequence], state_of: Mapping[Sequence, RequestState]
@@ -47,10 +47,11 @@ class StatsCollector:
         self.totals.transfers = self.totals.transfers + Counter([(state, code)])
         self.mark(track, state, **details | ({"code": code} if code else {}))
 
-    def _loaded(self, state: RequestState, tokens: int) -> None:
+    def _loaded(self, state: RequestState, sequence: Sequence, tokens: int) -> None:
         self.totals.disk_tokens += tokens
         self.mark(state.number, "loaded", tokens=tokens)
-        if not state.metrics.preemptions:  # Or it may have computed them itself.
+        # A sequence that starts over has been through its prompt once already.
+        if not state.metrics.preemptions and len(sequence.tokens) == sequence.prompt:
             state.cached_tokens += tokens
             self.totals.cached_tokens += tokens
 

@@ -160,7 +160,8 @@ def test_a_config_file_and_the_command_line_that_wins(parsed, tmp_path, encoding
         ("- port", "must have lines such as"),
         ("prot: 1", "has prot, which is no flag"),
         ("config: other.yaml", "has config"),
-        ("api-key:", "API key must be .* not empty"),
+        ("api-key:", "has no value for api-key"),
+        ("host:\nport: 1", "has no value for host"),  # An empty host is every interface.
     ],
 )
 def test_a_bad_config_file(parsed, tmp_path, text, message):

@@ -48,7 +48,7 @@ _LISTS = {
     *("lora_modules", "allowed_media_domains", "cudagraph_capture_sizes", "ignore_patterns"),
     *("cpu_offload_params", "offload_params"),
 }
-_NULLS = "null", "~"  # Not an empty value, so that an API key that was left blank is refused.
+_NULLS = "null", "~"
 
 
 class Rewriter:
@@ -153,6 +153,8 @@ class Rewriter:
             name = key.replace("-", "_")
             if name in ("config", "help") or not (self._knows(name) or self._opposite(name)):
                 raise SetupError(f"--config {path} has {key}, which is no flag of serve")
+            if value == "":  # Unset, an API key would open the server. As text, a host would.
+                raise SetupError(f"--config {path} has no value for {key}; give one, or null")
             if isinstance(value, dict):
                 value = {inner: one for inner, one in value.items() if one not in _NULLS}
             if value not in (*_NULLS, []):

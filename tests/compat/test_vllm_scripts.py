@@ -93,6 +93,18 @@ def test_a_stepped_request_can_be_aborted(tiny):
     assert {one.finish_reason for one in outputs[-1].outputs} == {"abort"}
 
 
+def test_a_stepped_request_that_the_engine_cannot_take_raises(tiny, monkeypatch):
+    def add(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("tokenmill.engine.core.Core.add", add)
+    engine = LLMEngine(tiny)
+    engine.add_request("a", "Hi", SamplingParams())
+    with pytest.raises(RequestError, match=r"memory|MemoryError"):
+        engine.step()
+    assert not engine.has_unfinished_requests()
+
+
 def test_a_long_embedding_is_printed_in_short(capsys):
     print_embeddings([0.5] * 384)
     assert capsys.readouterr().out == f"Embeddings: [{'0.5, ' * 6}...], 384 in all\n"

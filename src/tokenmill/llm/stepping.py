@@ -40,9 +40,15 @@ class LLMEngine(BaseLLM):
 
     def step(self) -> list[RequestOutput]:
         """Waits for a token if any request is open, and gives the outputs since the last call."""
-        outputs = []
+        outputs: list[RequestOutput] = []
         for _ in range(max(self._events.qsize(), 1) if self._open else 0):
             name, event = self._events.get()
+            if event.error:
+                if outputs:  # They go first. The request has no other events to overtake.
+                    self._events.put((name, event))
+                    continue
+                del self._open[name]
+                raise event.error
             if output := self._open[name].take(event):
                 output.request_id = name
                 outputs.append(output)

@@ -57,7 +57,7 @@ def test_pull_fetches_just_what_an_offline_start_needs(tiny, online, command, li
         assert command("pull", "some/model").startswith("some/model is downloaded")
     assert set(sent) - {""} == {file.name for file in tiny.iterdir()}
     assert text("some/model") == text(tiny)
-    [repository] = huggingface_hub.scan_cache_dir().repos
+    [repository] = huggingface_hub.scan_cache_dir(tmp_path / "cache").repos
     assert listed()["some/model"]["size"] == repository.size_on_disk
 
 
@@ -128,12 +128,27 @@ def test_rm_of_a_tag_leaves_other_tags_and_the_users_own_files(
     assert "delete" not in caplog.text
 
 
+def test_rm_says_when_the_bytes_stay(tiny, cache, command, monkeypatch):
+    def refuse(path, *_, **__):
+        raise PermissionError(13, "Permission denied", path)
+
+    put_repository(cache, "a/b", tiny)
+    with monkeypatch.context() as patch:  # The hub's client only logs these.
+        patch.setattr(os, "remove", refuse)
+        patch.setattr(shutil, "rmtree", refuse)
+        with pytest.raises(SetupError, match=r"cannot remove .*blobs.*check who owns it"):
+            command("rm", "a/b")
+    command("rm", "a/b")
+    assert not any(cache.iterdir())
+
+
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
         ("llama3.2:3b", "type bartowski/Llama-3.2-3B-Instruct-GGUF:Q4_K_M in"),
         ("qwen3", "type unsloth/Qwen3-8B-GGUF:Q4_K_M in"),
         ("qwen3:30b-a3b-q8_0", "type unsloth/Qwen3-30B-A3B-GGUF:Q4_K_M in"),
+        ("qwen2.5-coder:1.5b-base", "models?search=qwen2.5-coder and"),
         ("hf.co/owner/repo:Q4_K_M", "type owner/repo:Q4_K_M in"),
         ("unheard:7b", "models?search=unheard and type its OWNER/NAME"),
     ],

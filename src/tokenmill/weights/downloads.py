@@ -1,6 +1,7 @@
 """The models in the Hugging Face cache, whichever program put them there. This uses no network."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -45,6 +46,9 @@ class Download:
         # With `cache_dir`, it also frees the blobs that repositories share, once none uses them.
         nothing = DeleteCacheStrategy(0, none, none, none, none, cache_dir=self.root.parent)
         replace(nothing, files=self.files, blobs=frozenset(blobs)).execute()
+        for blob in blobs:  # The hub's client only logs one that it may not delete.
+            if os.path.lexists(blob):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(blob))
         if not others:
             replace(nothing, repos=frozenset([self.root])).execute()
 

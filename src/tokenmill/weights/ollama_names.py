@@ -28,7 +28,8 @@ def ollama_advice(name: str) -> str | None:
         return None
     family, tag = match[1].lower(), (match[2] or "latest").lower()
     start = f"{name} is a name in Ollama's library, and models come from Hugging Face"
-    if family in _FAMILIES:
+    is_base = {"base", "text"} & set(tag.split("-"))  # The table has only tuned models.
+    if family in _FAMILIES and not is_base:
         pattern, sizes = _FAMILIES[family]
         for size in sizes.split(" "):
             if tag == "latest" or tag.partition("-")[0] == size.lower().partition("-")[0]:

@@ -1,5 +1,6 @@
 """The cores, memory, GPUs and folders that this process may use, under its masks and limits."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -87,6 +88,13 @@ def free_memory() -> int:
                 )
                 limits.append(max(0, int(limit) - int(used) + files))
     return min(limits)
+
+
+def freeze_objects() -> None:
+    """Hides all that exists from the collector, whose pass over torch would stall every stream."""
+    gc.freeze()
+    atexit.unregister(gc.unfreeze)
+    atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
 
 
 def return_freed_memory() -> None:

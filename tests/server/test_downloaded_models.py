@@ -1,9 +1,12 @@
 """A server with no MODEL, and models and adapters that come and go while it runs."""
 
+import asyncio
 import contextlib
 import gc
+import math
 import shutil
 import threading
+import weakref
 from datetime import UTC, datetime
 
 import anthropic
@@ -117,6 +120,53 @@ def test_idle_models_leave(tiny, cache, serve, capsys):
     app = serve(keep_alive=0)  # A model never leaves under a request.
     assert app.ollama.chat("a/b", HI, options=BRIEF).message == first.message
     wait_for(lambda: not app.loaded())
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_model_that_leaves_is_freed_at_once(tiny, cache, serve, request, is_named):
+    put_repository(cache, "a/b", tiny)
+    app = serve(list_models(Options(""), {"a/b": "a/b"}, {}) if is_named else None)
+    models = app.app.state.serving.models
+    request.addfinalizer(gc.enable)
+    request.addfinalizer(gc.unfreeze)
+    gc.disable()  # An idle server may not collect again for hours.
+    gc.freeze()  # As `serve` does, once a lone model has loaded.
+    for _ in range(2):
+        app.ollama.chat("a/b", HI, options=BRIEF, format="json")
+        [service] = models.loaded().values()
+        backend, service.cycle = weakref.ref(service.engine._core._backend), service
+        del service  # Requests can leave it in such a cycle.
+        app.ollama.chat("a/b", keep_alive=0)
+        wait_for(lambda: not app.loaded())
+        assert models._loader.submit(backend).result() is None  # That thread unloads.
+
+
+def test_a_model_that_is_pulled_again_is_served_while_its_old_copy_is_busy(tiny, cache, serve):
+    async def hold():
+        [model] = models.loaded()
+        await models.hold(model, request)
+
+    snapshot, request = put_repository(cache, "a/b", tiny), contextlib.ExitStack()
+    app = serve(keep_alive=math.inf)
+    models = app.app.state.serving.models
+    first = app.ollama.chat("a/b", HI, options=BRIEF)
+    asyncio.run(hold())
+    shutil.rmtree(snapshot.parents[1])
+    assert not app.names()
+    put_repository(cache, "a/b", tiny)
+    assert app.ollama.chat("a/b", HI, options=BRIEF).message == first.message
+
+
+def test_a_model_with_no_chat_template_takes_only_a_raw_prompt(tiny, cache, serve, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "base")
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    put_repository(cache, "a/b", folder)
+    app = serve()
+    want = run(LLM(folder), "Hi", max_tokens=4, temperature=0).outputs[0].text
+    assert app.ollama.generate("a/b", "Hi", options=BRIEF).response == want
+    with pytest.raises(ollama.ResponseError, match="chat template"):
+        app.ollama.generate("a/b", "Hi", system="Be brief.")
 
 
 def test_a_traced_model_stays(tiny, serve, tmp_path):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tokenmill.engine.interface import Stats
 from tokenmill.errors import RequestError, SetupError
+from tokenmill.host import freeze_objects
 from tokenmill.server.model_registry import AnyService, LocalModel, ModelRegistry
 
 logger = logging.getLogger(__name__)
@@ -63,10 +64,11 @@ class ModelManager:
     """
 
     def __init__(self, registry: ModelRegistry[LocalModel], keep_alive: float = math.inf) -> None:
-        self.registry, lone = registry, len(registry.models) == 1
+        self.registry, self._is_lone = registry, len(registry.models) == 1
         self._keep_alive, self._scanning = keep_alive, asyncio.Lock()
         self._states = {
-            one: _ModelState(one, one.load() if lone else None, Stats(0)) for one in registry.models
+            one: _ModelState(one, one.load() if self._is_lone else None, Stats(0))
+            for one in registry.models
         }
         self._changed, self._stopped = asyncio.Event(), False
         self._task: asyncio.Task[None] | None = None
@@ -99,7 +101,8 @@ class ModelManager:
 
     async def refresh(self, name: str | None = None) -> None:
         """Brings the registry up to date: for a request that names a model, or else in full."""
-        if not (scan := self.registry.scan) or any(name in one.names() for one in self.loaded()):
+        loaded = self.loaded().keys() & self.registry.models  # One may have been removed.
+        if not (scan := self.registry.scan) or any(name in one.names() for one in loaded):
             return
         async with self._scanning:
             models = await asyncio.to_thread(scan, name)
@@ -239,7 +242,13 @@ class ModelManager:
     async def _unload(self, state: _ModelState, why: str) -> None:
         def close() -> None:
             last.pop().engine.close()
+            is_frozen = self._is_lone and gc.get_freeze_count()  # It loaded before the freeze.
+            if is_frozen:
+                gc.unfreeze()
+            gc.collect()  # The service's finalizer holds the engine through this one.
             gc.collect()
+            if is_frozen:
+                freeze_objects()
 
         assert state.service
         state.past_stats, last, state.service = self.stats(state.model), [state.service], None

@@ -1,10 +1,8 @@
 """The server's life: bind, load, serve, drain."""
 
 import asyncio
-import atexit
 import contextlib
 import errno
-import gc
 import logging
 import signal
 import socket
@@ -18,7 +16,7 @@ from fastapi import FastAPI
 from tokenmill.cluster.auth import host_port
 from tokenmill.cluster.wire import MAX_FRAME_BYTES
 from tokenmill.errors import SetupError
-from tokenmill.host import return_freed_memory
+from tokenmill.host import freeze_objects, return_freed_memory
 from tokenmill.options import Options
 from tokenmill.server import connections
 from tokenmill.server.app import MetricsPortMiddleware, create_worker
@@ -134,8 +132,7 @@ def run(
     stop: Hook | None = None,
 ) -> None:
     return_freed_memory()
-    gc.freeze()  # A full collection over torch's objects would stall every stream.
-    atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
+    freeze_objects()
     # Once it has drained, uvicorn raises the signal again. Ignoring that makes a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: None)
     if not (settings.api_keys or is_loopback(settings.host)):

@@ -75,7 +75,8 @@ def add_ollama_routes(app: FastAPI, serving: Serving) -> None:
         if body.is_empty:
             return await load_or_unload(ctx, body)
         model = await handler(ctx, body)
-        if not (body.suffix or model.service.chat_template):
+        is_bare = not (body.suffix or body.system or body.images or body.context)
+        if is_bare and not model.service.chat_template:
             body.raw = True
         if body.context:
             work = exchange.tokenize(model.service, body.as_prompt)

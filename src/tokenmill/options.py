@@ -119,7 +119,7 @@ class Options:
     )
     truncate_inputs: bool = _option(False, "Cut an embedder's overlong inputs to its context.")
     allowed_media_hosts: Sequence[str] = _option(
-        (), "A host that images may be fetched from.", flag="--allowed-media-host"
+        (), "A host that media may be fetched from.", flag="--allowed-media-host"
     )
 
     def __post_init__(self) -> None:

@@ -1,6 +1,8 @@
 """Images, against transformers."""
 
 import io
+import re
+import shutil
 
 import msgspec
 import numpy as np
@@ -9,13 +11,19 @@ import torch
 import transformers
 from conftest import BACKENDS
 from PIL import ExifTags, Image, ImageCms
+from safetensors.torch import load_file, save_file
+from support import edit_json
 from support.pictures import TEMPLATE, VLM, asking, file, picture, save_vlm
 
 from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.bench.features import open_processor
-from tokenmill.engine import batching
-from tokenmill.multimodal import ProcessorSpec
+from tokenmill.frontend.service import Caller
+from tokenmill.multimodal import ProcessorSpec, reader
 from tokenmill.multimodal.decode import open_image, upright_rgb, upright_size
+from tokenmill.multimodal.processor import Header
+from tokenmill.startup import media
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.template import Chat
 
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
 SHORT = SamplingParams(max_tokens=6, seed=1, logprobs=2, ignore_eos=True)
@@ -90,26 +98,26 @@ def test_same_bits_in_chunks_in_a_batch_and_with_a_full_encoder_cache(engine, vl
     chats = [asking("Hi", picture()), asking("Hi", picture(seed=1), picture((9, 30))), asking("Hi")]
     plain = engine(vlm, enable_prefix_caching=False, speculative="off", threads=1)
     alone = [chat(plain, one).outputs for one in chats]
-    monkeypatch.setattr(batching, "TILE_CACHE_BYTES", 5000)
+    monkeypatch.setattr(media, "_ENCODED_CACHE_BYTES", 0)
     llm = engine(vlm, max_num_batched_tokens=23, kv_cache_tokens=320, speculative="self", threads=3)
     assert [one.outputs for one in llm.chat(chats * 2, SHORT, use_tqdm=False)] == alone * 2
-    assert len(llm._service.engine._core._images._cache) == 1
+    assert len(llm._service.engine._core._media._cache._entries) == 2
 
 
 def test_a_processor_is_rebuilt_from_json(vlm_llm):
-    processor = vlm_llm._service._expander.processor
-    sent = msgspec.json.encode(ProcessorSpec("idefics3", vars(processor)))
-    rebuilt, image = msgspec.json.decode(sent, type=ProcessorSpec).build(), picture()
-    grid = rebuilt.grid(image.size, False)
-    assert grid == processor.grid(image.size, False)
-    for ours, theirs in zip(rebuilt.tiles(image, grid), processor.tiles(image, grid), strict=True):
-        assert np.array_equal(rebuilt.normalise(ours), processor.normalise(theirs))
+    spec, image = vlm_llm._service._processor, np.asarray(picture())
+    rebuilt = msgspec.json.decode(msgspec.json.encode(spec), type=ProcessorSpec)
+    ours, theirs = (
+        [one.normalise("image", tile) for tile in one.inputs(Header("image", (90, 60)), [image])]
+        for one in (rebuilt.build(), spec.build())
+    )
+    assert np.array_equal(ours, theirs)
 
 
 def test_only_the_same_image_hits_the_caches(vlm):
     llm, encoded = LLM(vlm), []
-    tiles = llm._service.engine._core._images
-    tiles._encode = lambda tile, encode=tiles._encode: encoded.append(1) or encode(tile)
+    tiles = llm._service.engine._core._media
+    tiles._encode = lambda *given, encode=tiles._encode: encoded.append(1) or encode(*given)
     first = chat(llm, asking("What?", picture()))
     again = chat(llm, asking("Why is that?", file(picture(), "BMP")))
     assert (again.num_cached_tokens, len(encoded)) == (128, 7)
@@ -119,6 +127,38 @@ def test_only_the_same_image_hits_the_caches(vlm):
     assert (other.num_cached_tokens, len(encoded)) == (0, 14)
     assert other.prompt_token_ids == first.prompt_token_ids
     assert other.outputs != first.outputs
+
+
+def test_an_image_sent_again_is_decoded_again_only_for_another_key_or_salt(vlm, monkeypatch):
+    service, decoded = LLM(vlm)._service, []
+    monkeypatch.setattr(reader, "upright_rgb", lambda one: decoded.append(1) or upright_rgb(one))
+    first = asking("Hi", picture())
+    later = [*first, {"role": "assistant", "content": "Hm."}, *asking("Go on.")]
+    for messages, tenant, salt, count in (
+        (first, "a", None, 1),
+        (later, "a", None, 1),
+        (later, "b", None, 2),
+        (first, "a", "pepper", 3),
+    ):
+        service.prepare(Prompt(Chat(messages), cache_salt=salt), SHORT, caller=Caller(tenant))
+        assert len(decoded) == count
+
+
+@pytest.mark.parametrize("lack", ["preprocessor_config.json", "tensor", "num_channels", "memory"])
+def test_without_its_tower_a_model_serves_text_and_says_why(vlm, vlm_llm, tmp_path, caplog, lack):
+    folder = shutil.copytree(vlm, tmp_path / "model")
+    if lack == "tensor":
+        tensors = load_file(weights := folder / "model.safetensors")
+        save_file({k: v.clone() for k, v in tensors.items() if "vision_model" not in k}, weights)
+    elif lack == "num_channels":
+        edit_json(folder / "config.json", vision_config={"num_channels": 1})
+    elif lack != "memory":
+        (folder / lack).unlink()
+    llm = LLM(folder, memory="50MB" if lack == "memory" else None)
+    assert re.search(f"reads only text: .*{lack}", caplog.text)
+    assert chat(llm, asking("Hi")).outputs == chat(vlm_llm, asking("Hi")).outputs
+    with pytest.raises(RequestError, match="image, which this model cannot read"):
+        chat(llm, asking("Hi", picture()))
 
 
 def test_each_way_to_give_an_image(vlm_llm):

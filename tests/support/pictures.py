@@ -44,7 +44,7 @@ def asking(text, *images, **more):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 
 
-def save_vlm(folder):
+def save_vlm(folder, family="Idefics3"):
     """A tile of 32 pixels has 64 patches and 16 tokens."""
     save_tokenizer(folder)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
@@ -63,8 +63,8 @@ def save_vlm(folder):
     vision = {"hidden_size": 40, "intermediate_size": 90, "num_attention_heads": 2}
     vision |= {"num_hidden_layers": 2, "image_size": 32, "patch_size": 4}
     text = SHAPE | {"model_type": "llama", "max_position_embeddings": 2048}
-    config = transformers.Idefics3Config(
+    config = getattr(transformers, f"{family}Config")(
         vision_config=vision, text_config=text, scale_factor=2, image_token_id=258, pad_token_id=0
     )
-    spread(transformers.Idefics3ForConditionalGeneration(config)).save_pretrained(folder)
+    spread(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     return folder

@@ -20,7 +20,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.sampling.constraints import Retries
 from tokenmill.sampling.finish import Finish
 from tokenmill.sampling.sampling_state import Progress
-from tokenmill.text.content_parts import ImageInput
+from tokenmill.text.content_parts import MediaInput, MediaKind
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Tool, Toolbox
@@ -29,7 +29,7 @@ from tokenmill.text.tools import Tool, Toolbox
 HEADER, LINK, MODEL_INFO = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
 # Each end refuses any other version. Raise it in a release that changes a message, or anything that
 # one carries: `ModelInfo`, `SamplingParams` or `Chat`. An end that names none has version 1.
-VERSION_HEADER, VERSION = "x-tokenmill-link-version", "3"
+VERSION_HEADER, VERSION = "x-tokenmill-link-version", "4"
 HEARTBEAT_SECONDS = 0.25
 MAX_FRAME_BYTES = 1 << 30
 
@@ -68,7 +68,8 @@ class GenerateRequest(_Message, tag="Generate"):
     tenant: str = ""
     label: str | None = None
     prediction: list[int] = []
-    pictures: list[tuple[bytes, bool, int, int]] = []  # File, coarse, the place's start and stop.
+    # Each item's kind, file, `low_detail`, and the start and stop of its place.
+    media: list[tuple[MediaKind, bytes, bool, int, int]] = []
     resume_from: dict[int, Progress] = {}
     hands_over: bool = False
     lease: LeaseInfo | None = None
@@ -87,7 +88,7 @@ class GenerateRequest(_Message, tag="Generate"):
             request.tenant,
             request.label,
             request.prediction,
-            [(*image.picture, image.place.start, image.place.stop) for image in request.images],
+            [(*item.file, item.place.start, item.place.stop) for item in request.media],
         )
 
     def read(self, shared_params: "SharedParams") -> tuple[Prompt, SamplingParams]:
@@ -99,8 +100,8 @@ class GenerateRequest(_Message, tag="Generate"):
             self.tokens,
             cache_salt=shared_params.salt,
             rendered_from=shared_params.chat,
-            images=[ImageInput(file, coarse) for file, coarse, _, _ in self.pictures],
-            image_spans=[range(start, stop) for _, _, start, stop in self.pictures],
+            media=[MediaInput(kind, file, low) for kind, file, low, _, _ in self.media],
+            media_spans=[range(start, stop) for *_, start, stop in self.media],
         )
         return prompt, params
 

@@ -1,55 +1,60 @@
-"""From the scheduler's output to the batch that a backend runs, with its adapters and images."""
+"""From the scheduler's output to the batch that a backend runs, with its adapters and media."""
 
+import bisect
 import collections
+import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.interface import Batch, Rows
-from tokenmill.engine.interface import Request
+from tokenmill.engine.interface import Piece, Request
+from tokenmill.engine.lru import LRUCache
 from tokenmill.engine.request_state import RequestState
 from tokenmill.engine.scheduler import SchedulerOutput
 from tokenmill.engine.sequence import Sequence
+from tokenmill.text.content_parts import MediaKind
 from tokenmill.weights.adapter import LoRAAdapter
-
-TILE_CACHE_BYTES = 64 << 20
 
 
 class EncoderCache:
-    """The embeddings of recent images' tiles.
+    """The embeddings of recent pieces of media.
 
-    The first step that reaches a tile encodes it, so other requests go on between tiles.
+    The first step that reaches a piece encodes it, so other requests go on between pieces, and one
+    whose blocks are cached is not encoded at all.
     """
 
-    def __init__(self, encode: Callable[[NDArray[np.uint8]], Rows], tokens: int) -> None:
-        self._encode, self._tokens = encode, tokens
-        self._cache = collections.OrderedDict[tuple[str | None, str, int], Rows]()
+    def __init__(self, encode: Callable[[MediaKind, NDArray[Any]], Rows], capacity: int) -> None:
+        self._encode, self._cache = encode, LRUCache[Rows](capacity)
 
     def within(self, request: Request, span: range) -> Iterator[tuple[int, Rows]]:
         """The embeddings among these positions, in runs, each with its place among them."""
-        for image in request.images:
-            for start, pixels in image.tiles.items():
-                first, end = max(start, span.start), min(start + self._tokens, span.stop)
-                if first < end:
-                    key = request.salt, image.digest, start - image.place.start
-                    yield first - span.start, self._rows(key, pixels)[first - start : end - start]
+        for item in request.media:
+            for piece in item.pieces if span.start < item.place.stop else ():
+                for run in _runs(piece.places, span):
+                    rows = self._rows(request.salt, item.file.kind, piece)
+                    yield piece.places[run.start] - span.start, rows[run]
 
-    def _rows(self, key: tuple[str | None, str, int], pixels: NDArray[np.uint8]) -> Rows:
-        if key not in self._cache:
-            self._cache[key] = self._encode(pixels)
-        self._cache.move_to_end(key)
-        rows = self._cache[key]
-        if len(self._cache) * rows.nbytes > TILE_CACHE_BYTES:
-            self._cache.popitem(last=False)
+    def _rows(self, salt: str | None, kind: MediaKind, piece: Piece) -> Rows:
+        if (rows := self._cache.get(key := (salt, piece.digest))) is None:
+            rows = self._encode(kind, piece.inputs)
+            self._cache.put(key, rows, rows.nbytes)
         return rows
+
+
+def _runs(places: list[int], span: range) -> list[slice]:
+    """The slices of the rising `places` that lie within `span` and have no gap."""
+    first, end = bisect.bisect_left(places, span.start), bisect.bisect_left(places, span.stop)
+    starts = [at for at in range(first, end) if at == first or places[at] != places[at - 1] + 1]
+    return list(itertools.starmap(slice, itertools.pairwise([*starts, end])))
 
 
 def assemble(
     scheduled: SchedulerOutput,
     drafts: dict[Sequence, list[int]],
     states: Mapping[Sequence, RequestState],
-    tiles: EncoderCache | None,
+    media: EncoderCache | None,
 ) -> tuple[Batch, dict[Sequence, range]]:
     """Also gives each sequence's rows, less its draft tokens. An adapter's rows stay together."""
     batch, rows = Batch([], [], scheduled.copies, bool(drafts)), dict[Sequence, range]()
@@ -65,8 +70,8 @@ def assemble(
             batch.tokens += sequence.tokens[start : start + count]
             batch.tokens += drafts.get(sequence, ())
             batch.spans.append(sequence.span(start, len(batch.tokens) - row))
-            if tiles:
-                seen = tiles.within(states[sequence].request, range(start, start + count))
+            if media:
+                seen = media.within(states[sequence].request, range(start, start + count))
                 batch.embeddings += ((row + at, values) for at, values in seen)
         if adapter:
             batch.adapted.append((range(first_row, len(batch.tokens)), adapter))

@@ -37,12 +37,12 @@ class Core:
         options: Options,
         trace: Trace | None,
         planner: DraftPlanner | None,
-        images: EncoderCache | None,
+        media: EncoderCache | None,
         identity: str,
         files: BlockFiles | None,
     ) -> None:
         self._backend, self._scheduler, self._trace = backend, scheduler, trace
-        self.limits, self._planner, self._images = limits, planner, images
+        self.limits, self._planner, self._media = limits, planner, media
         self._collector = collector = StatsCollector(scheduler.cache.full.size, trace)
         self.transfers = KVTransfers(scheduler.cache, backend, collector, identity)
         self._tracker = RequestTracker(
@@ -124,7 +124,7 @@ class Core:
 
     def _run(self, scheduled: SchedulerOutput, drafts: Drafts) -> None:
         was_ahead, is_decode = bool(self._in_flight), set(scheduled.counts.values()) == {1}
-        batch, rows = assemble(scheduled, drafts, self._state_of, self._images)
+        batch, rows = assemble(scheduled, drafts, self._state_of, self._media)
         started = time.perf_counter()
         if rows:
             self._backend.forward(batch)

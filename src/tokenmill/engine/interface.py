@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,19 +17,32 @@ from tokenmill.params import SamplingParams
 from tokenmill.sampling.constraints import ConstraintSpec, Retries
 from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.sampling.sampling_state import Progress
-from tokenmill.text.content_parts import ImageInput
+from tokenmill.text.content_parts import MediaInput
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import LoRAAdapter
 
 
 @dataclass(frozen=True)
-class Image:
-    """An image of a prompt, cut into its encoder's inputs."""
+class Piece:
+    """The part of an item that its tower encodes in one pass, such as a tile or a frame."""
 
-    digest: str  # Of its pixels.
-    place: range  # In the prompt.
-    tiles: dict[int, NDArray[np.uint8]]  # By the position of each one's first token.
-    picture: ImageInput
+    digest: str  # Of its inputs.
+    places: list[int]  # In the prompt: the tokens whose embeddings it replaces. They may have gaps.
+    inputs: NDArray[Any]
+    both_ways: bool = False  # Whether its tokens attend to one another with no causal mask.
+    # [tokens, 3]: time, row and column, as offsets from the position of its first token. The text
+    # after it goes on from the largest of them plus one. With None, it counts as text does.
+    positions: NDArray[np.int32] | None = None
+
+
+@dataclass(frozen=True)
+class MediaItem:
+    """An image, a video or a recording in a prompt."""
+
+    file: MediaInput
+    digest: str  # Of its pieces.
+    place: range  # Of its placeholder.
+    pieces: list[Piece]
 
 
 class PullFailed(Exception):
@@ -65,7 +78,7 @@ class Request:
     label: str | None = None  # Its name in the trace.
     prediction: list[int] = field(default_factory=list)  # What the output may resemble.
     adapter: LoRAAdapter | None = None
-    images: tuple[Image, ...] = ()
+    media: tuple[MediaItem, ...] = ()
     tenant: str = ""
     chat: Chat | None = None  # What its constraints were made from.
     # From a router, which can move it to another engine: each open choice's output so far, or
@@ -81,6 +94,10 @@ class Request:
         return list(self.resume_from or range(self.params.n))
 
     @property
+    def pieces(self) -> list[Piece]:
+        return [piece for item in self.media for piece in item.pieces]
+
+    @property
     def salt(self) -> str | None:
         return repr((self.tenant, self.cache_salt)) if self.tenant else self.cache_salt
 
@@ -93,7 +110,7 @@ class Request:
         return root_key(model, self.salt, self.adapter.digest if self.adapter else None)
 
     def extra_keys(self) -> ExtraKeys:
-        media = [(image.place, image.digest) for image in self.images]
+        media = [(item.place, item.digest) for item in self.media]
         return ExtraKeys(self.adapter.name if self.adapter else None, self.cache_salt, media)
 
 

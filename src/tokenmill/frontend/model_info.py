@@ -40,7 +40,7 @@ class ModelInfo:
     options: dict[str, Any]
     defaults: dict[str, Any]
     limits: Limits
-    processor: ProcessorSpec | None  # If the model reads images.
+    processor: ProcessorSpec | None  # If the model reads media.
     adapters: dict[str, str]  # Each one's digest, by name.
 
     def open(self, engine: Engine[Request], media_hosts: Sequence[str]) -> Service:
@@ -49,9 +49,8 @@ class ModelInfo:
 
         options = Options("", allowed_media_hosts=media_hosts, **self.options)
         tokenizer = Tokenizer(self if self.vocabulary else None)
-        multimodal = self.processor is not None
         parsers = options.reasoning_parser, options.tool_call_parser
-        template = ChatTemplate(self.template, tokenizer, multimodal) if self.template else None
+        template = ChatTemplate(self.template, tokenizer) if self.template else None
         chat_format = ChatFormat(tokenizer, template, *parsers)
         return Service(
             engine, chat_format, options, self.defaults, WeightsIdentity(), adapter, self.processor

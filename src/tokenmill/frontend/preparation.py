@@ -21,7 +21,7 @@ LaneKind = Literal["small", "large", "media"]
 
 THREADS = 32
 LARGE_BYTES = 16_384
-# Large bodies take the most memory. Images may wait for a download.
+# Large bodies take the most memory. Media may wait for a download.
 _LANE_THREADS: dict[LaneKind, int] = {"small": 4, "large": 2, "media": 4}
 # The engine's thread waits this long for the GIL, several times a step, if another thread has it.
 _SWITCH_SECONDS, _USUAL_SWITCH_SECONDS = 0.0002, sys.getswitchinterval()

@@ -11,25 +11,28 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.engine.interface import Engine, Request
 from tokenmill.engine.kv_transfer import KVTransfers
+from tokenmill.engine.lru import LRUCache
 from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import checked_params, checked_prompt
 from tokenmill.frontend.constraint_builder import ConstraintBuilder
 from tokenmill.frontend.line_limits import LineLimits
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.streams import Streams
-from tokenmill.multimodal import ProcessorSpec
+from tokenmill.multimodal import DECODED_CACHE_BYTES, ProcessorSpec
 from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.content_parts import take_images
+from tokenmill.text.content_parts import MediaInput, MediaKind, take_media
 from tokenmill.text.fim import FimFormat, Infill, cannot_fill_in
+from tokenmill.text.limits import tenant as preparing_tenant
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_infill, encode_prompt
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import LoRAAdapter
 
 if TYPE_CHECKING:
-    from tokenmill.multimodal.images import ImagePlaceholder
+    from tokenmill.multimodal.placeholders import Placeholders
+    from tokenmill.multimodal.reader import MediaReader, SharedReading
 
 
 class Caller(NamedTuple):
@@ -51,15 +54,18 @@ class ModelTraits(NamedTuple):
 
     template: str | None
     defaults: dict[str, Any]
-    reads_images: bool
+    media: tuple[MediaKind, ...]  # The kinds that it reads.
     reasons: bool
     fills_in: bool
 
     @classmethod
-    def of(cls, chat: ChatFormat, defaults: dict[str, Any], reads_images: bool) -> "ModelTraits":
+    def of(
+        cls, chat: ChatFormat, defaults: dict[str, Any], processor: ProcessorSpec | None
+    ) -> "ModelTraits":
         template = chat.template.source if chat.template else None
         fim = FimFormat.find(chat.tokenizer)
-        return cls(template, defaults, reads_images, bool(chat.reasoning), bool(fim))
+        media = processor.kinds if processor else ()
+        return cls(template, defaults, media, bool(chat.reasoning), bool(fim))
 
 
 _ANYONE = Caller()
@@ -91,12 +97,8 @@ class Service(Streams[Request, RequestOutput]):
         self._pinned = weakref.WeakKeyDictionary[LoRARequest, LoRAAdapter]()
         self._trusts_templates = options.trust_request_chat_template
         self._constraint_builder = ConstraintBuilder(chat_format, engine.limits, options)
-        self._expander = None
-        if processor:  # Only a model that reads images imports Pillow.
-            from tokenmill.multimodal.images import PlaceholderExpander
-
-            hosts = options.allowed_media_hosts
-            self._expander = PlaceholderExpander(processor.build(), self.tokenizer, hosts)
+        self._processor, self._media_hosts = processor, options.allowed_media_hosts
+        self._media_kinds = processor.kinds if processor else ()
 
     def pin_adapter(self, lora: LoRARequest) -> None:
         """Reads an adapter now, and keeps it in memory for just as long as `lora` lives."""
@@ -104,7 +106,7 @@ class Service(Streams[Request, RequestOutput]):
 
     @functools.cached_property
     def traits(self) -> ModelTraits:
-        return ModelTraits.of(self._chat_format, self.defaults, bool(self._expander))
+        return ModelTraits.of(self._chat_format, self.defaults, self._processor)
 
     @property
     def chat_template(self) -> str | None:
@@ -113,12 +115,14 @@ class Service(Streams[Request, RequestOutput]):
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The prompt's tokens, which may exceed the context."""
+        tenant = preparing_tenant.get()
         with self._chat_format_for(prompt) as chat_format:
-            return self._encode(self._without_media(prompt), chat_format, counting=True)[1]
+            prompt = self._without_media(prompt, tenant, counting=True)
+            return self._encode(prompt, chat_format, tenant, counting=True)[1]
 
     def assistant_mask(self, chat: Chat, add_special_tokens: bool) -> list[int] | None:
-        prompt = self._without_media(Prompt(chat))
-        if prompt.images or not prompt.chat:
+        prompt = self._without_media(Prompt(chat), preparing_tenant.get(), counting=True)
+        if prompt.media or not prompt.chat:
             return None
         with self._chat_format_for(prompt) as chat_format:
             return assistant_mask(prompt.chat, chat_format, add_special_tokens)
@@ -148,9 +152,9 @@ class Service(Streams[Request, RequestOutput]):
     ) -> OutputProcessor:
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
-        prompt = self._without_media(prompt)
+        prompt = self._without_media(prompt, caller.tenant)
         with self._chat_format_for(prompt) as chat_format:
-            text, tokens, placeholders = self._encode(prompt, chat_format)
+            text, tokens, placeholders = self._encode(prompt, chat_format, caller.tenant)
         if not params.ignore_eos and (ends := self._unlisted_ends(prompt, chat_format)):
             params = copy.copy(params)  # Its other lists stay shared among a request's prompts.
             params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
@@ -167,7 +171,7 @@ class Service(Streams[Request, RequestOutput]):
             caller.label,
             predicted,
             adapter=(self._pinned.get(lora) or self._adapters(lora)) if lora else None,
-            images=tuple(placeholder.decode() for placeholder in placeholders),
+            media=tuple(placeholders.decode(tokens)) if placeholders else (),
             tenant=caller.tenant,
             chat=prompt.chat,
             hands_over=bool(params.extra_args),
@@ -198,31 +202,54 @@ class Service(Streams[Request, RequestOutput]):
         if not (prompt.trusted or self._trusts_templates):
             message = "chat_template needs a server started with --trust-request-chat-template"
             raise RequestError(message, "chat_template")
-        return self._chat_format.with_template(
-            chat.template, multimodal=bool(self._expander), trusted=prompt.trusted
-        )
+        return self._chat_format.with_template(chat.template, trusted=prompt.trusted)
 
-    def _without_media(self, prompt: Prompt) -> Prompt:
+    @functools.cached_property
+    def _reading(self) -> "SharedReading":
+        """It is made for the first request with media, since it imports Pillow."""
+        from tokenmill.multimodal.reader import SharedReading
+
+        assert self._processor
+        processor, hosts = self._processor.build(), self._media_hosts
+        return SharedReading(processor, self.tokenizer, hosts, LRUCache(DECODED_CACHE_BYTES))
+
+    def _reader(self, prompt: Prompt, tenant: str, counting: bool) -> "MediaReader":
+        from tokenmill.multimodal.reader import MediaReader
+
+        context = None if counting else self.engine.limits.context
+        return MediaReader(self._reading, prompt.field, repr((tenant, prompt.cache_salt)), context)
+
+    def _without_media(self, prompt: Prompt, tenant: str, *, counting: bool = False) -> Prompt:
+        """Moves a chat's media from its messages to the prompt's own list."""
         if not isinstance(chat := prompt.content, Chat):
             return prompt
-        read = self._expander.reader(prompt.field).screen if self._expander else None
-        messages, images = take_images(chat.messages, bool(self._expander), prompt.field, read)
-        return replace(prompt, content=replace(chat, messages=messages), images=images)
+        reader = functools.cache(lambda: self._reader(prompt, tenant, counting))
+
+        def screen(item: MediaInput, newest: bool) -> MediaInput | None:
+            return reader().screen(item, newest)
+
+        messages, media = take_media(chat.messages, self._media_kinds, prompt.field, screen)
+        return replace(prompt, content=replace(chat, messages=messages), media=media)
 
     def _encode(
-        self, prompt: Prompt, chat_format: ChatFormat, *, counting: bool = False
-    ) -> tuple[str | None, list[int], list["ImagePlaceholder"]]:
+        self, prompt: Prompt, chat_format: ChatFormat, tenant: str, *, counting: bool = False
+    ) -> tuple[str | None, list[int], "Placeholders | None"]:
         context = self.engine.limits.context
         if isinstance(prompt.content, Infill):
             if not self.fim:
                 raise cannot_fill_in(prompt.content)
-            return None, encode_infill(prompt, self.fim, context), []
-        text, tokens = encode_prompt(prompt, chat_format, context, counting=counting)
-        if not prompt.images:
-            return text, tokens, []
-        if not self._expander:
-            raise RequestError("this model cannot read images", prompt.field)
-        return text, *self._expander.expand(prompt, tokens, None if counting else context)
+            return None, encode_infill(prompt, self.fim, context), None
+        if not prompt.media:
+            return *encode_prompt(prompt, chat_format, context, counting=counting), None
+        if unread := {item.kind for item in prompt.media} - set(self._media_kinds):
+            raise RequestError(f"this model cannot read {min(unread)}s", prompt.field)
+        from tokenmill.multimodal.placeholders import Placeholders
+
+        placeholders = Placeholders(prompt, self._reader(prompt, tenant, counting))
+        text, tokens = encode_prompt(
+            prompt, chat_format, context, counting=counting, expand=placeholders.expand_text
+        )
+        return text, placeholders.locate(tokens), placeholders
 
     def _predicted(self, text: str) -> list[int]:
         """A prediction's tokens, but no more than an output could match."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenmill.backends.interface import BLOCK_SIZE
 
-Media = Sequence[tuple[range, str]]  # Each image's place in the prompt, and its hash.
+Media = Sequence[tuple[range, str]]  # Each item's place in the prompt, and its hash.
 
 
 class ExtraKeys(NamedTuple):
@@ -37,7 +37,7 @@ def extend_keys(
     key, first, size = keys[-1] if keys else root, len(keys), 4 * BLOCK_SIZE
     words = array("I", tokens[first * BLOCK_SIZE : known - known % BLOCK_SIZE]).tobytes()
     blocks = [words[start : start + size] for start in range(0, len(words), size)]
-    for place, hash in media:  # An image counts in the block where it starts.
+    for place, hash in media:  # An item counts in the block where it starts.
         if 0 <= (index := place.start // BLOCK_SIZE - first) < len(blocks):
             blocks[index] += ascii(("media", place.start, hash)).encode()
     keys += [key := hashlib.sha256(b"block" + key + block).digest() for block in blocks]

@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from tokenmill.errors import RequestError
 from tokenmill.params import LoRARequest
-from tokenmill.text.content_parts import ImageInput
+from tokenmill.text.content_parts import KINDS, MediaInput
 from tokenmill.text.prompt import Prompt
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def read_prompt(prompt: Any) -> Prompt:
                 first = min(map(str, unknown))
                 raise RequestError(f"the prompt's key {first} is not supported", "prompt")
             salt, media = cast(str | None, rest.get("cache_salt")), rest.get("multi_modal_data")
-            return Prompt(content, cache_salt=salt, images=_pictures(media or {}))
+            return Prompt(content, cache_salt=salt, media=_media(media or {}))
     raise RequestError(
         'a prompt is a string, {"prompt": ...} or {"prompt_token_ids": ...}', "prompt"
     )
@@ -63,8 +63,8 @@ def read_prompts(prompts: PromptType | Iterable[PromptType]) -> list[Prompt]:
 
 def read_input(prompt: Prompt) -> str | list[int]:
     """For an embedder or a classifier."""
-    if prompt.images:
-        raise RequestError("this model cannot read images", "prompt")
+    if prompt.media:
+        raise RequestError(f"this model cannot read {prompt.media[0].kind}s", "prompt")
     return prompt.content if isinstance(prompt.content, str) else list(cast(Any, prompt.content))
 
 
@@ -81,8 +81,15 @@ def read_lora(lora: Any) -> LoRARequest | None:
     raise RequestError("lora_request must be a LoRARequest", "lora_request")
 
 
-def _pictures(media: Any) -> list[ImageInput]:
-    if not isinstance(media, Mapping) or media.keys() - {"image"}:
-        raise RequestError('multi_modal_data must be {"image": one or a list}', "prompt")
-    images = media.get("image", [])
-    return list(map(ImageInput, images if isinstance(images, list | tuple) else [images]))
+def _media(data: Any) -> list[MediaInput]:
+    if not isinstance(data, Mapping) or data.keys() - set(KINDS):
+        message = "multi_modal_data must have one or a list under image, video or audio"
+        raise RequestError(message, "prompt")
+    return [MediaInput(kind, one) for kind in KINDS for one in _listed(data.get(kind, []))]
+
+
+def _listed(given: Any) -> Iterable[Any]:
+    match given:
+        case (_, int() | float()):  # A recording's samples and their rate.
+            return [given]
+    return given if isinstance(given, list | tuple) else [given]

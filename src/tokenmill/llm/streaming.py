@@ -47,7 +47,7 @@ class AsyncLLM(BaseLLM):
         params = sampling_params or self.get_default_sampling_params()
         given, lora = read_prompt(prompt), read_lora(lora_request)
         prepare = functools.partial(self._service.prepare, given, params, priority, lora=lora)
-        slow = params.structured_outputs or given.images or lora
+        slow = params.structured_outputs or given.media or lora
         name = uuid.uuid4().hex if request_id is None else request_id
         if name in self._open:
             raise RequestError(f"request_id {name!r} is already running", "request_id")

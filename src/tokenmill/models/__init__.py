@@ -110,6 +110,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "phi3": phi3,
     "smollm3": smollm3,
     "idefics3": idefics3,
+    "smolvlm": idefics3,
 }
 ENCODERS: dict[str, Callable[[Config], Bert]] = {
     "bert": bert,
@@ -135,8 +136,6 @@ def build_pooler(config: Config) -> Bert | Decoder:
     if str(config.get("model_type")) in ENCODERS:
         return ENCODERS[_kind(config, "Model", "ForSequenceClassification", "ForMaskedLM")](config)
     model = ARCHITECTURES[_kind(config, "Model", *_GENERATING)](config)
-    if model.vision:
-        raise SetupError("a model that reads images cannot embed; use it to generate")
     return replace(model, head=None)
 
 

@@ -1,13 +1,14 @@
 """A decoder, and the layers that many architectures share. Others live in their model's file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from tokenmill.backends.layers import Activation, Attention, Experts, Gate, Matrix, Norm
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.vision import Vision
+from tokenmill.models.tower import Tower
+from tokenmill.text.content_parts import MediaKind
 
 
 class Layer(Protocol):
@@ -100,7 +101,8 @@ class Decoder:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    vision: Vision | None = None
+    # A function, so that a tower that is not supported leaves the model its text.
+    towers: Callable[[], Mapping[MediaKind, Tower]] | None = None
 
     def forward(self, ops: Ops) -> Value:
         x = ops.embed(self.embedding, scale=self.embedding_scale)

@@ -1,6 +1,9 @@
-"""Idefics3, the architecture of SmolVLM: a Llama that reads images."""
+"""Idefics3, the architecture of SmolVLM and SmolVLM2: a Llama that reads images and frames."""
 
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from tokenmill.backends.layers import Matrix, Norm
 from tokenmill.backends.ops import Ops
@@ -9,7 +12,9 @@ from tokenmill.models.block import encoder_layers, layer_norm
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Layer
 from tokenmill.models.llama import llama
-from tokenmill.models.vision import Vision
+from tokenmill.models.tower import Floats, RunStage, Stage, Tower
+from tokenmill.text.content_parts import MediaKind
+from tokenmill.weights.tensor import Shapes
 
 _TOWER = "model.vision_model"
 _PARTS = (
@@ -28,9 +33,30 @@ _VISION_DEFAULTS = {
 }
 
 
+class Geometry(NamedTuple):
+    """The sizes of a tile."""
+
+    patch_side: int  # In pixels.
+    tile_side: int  # In patches.
+    token_side: int  # In patches.
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        vision = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
+        pixels, patch = vision.size("image_size", most=2048), vision.size("patch_size")
+        token_side = config.size("scale_factor", 2)
+        if pixels % (patch * token_side):
+            raise unsupported(f"an image_size of {pixels} in {token_side} patches of {patch}")
+        return cls(patch, pixels // patch, token_side)
+
+    @property
+    def tile_tokens(self) -> int:
+        return (self.tile_side // self.token_side) ** 2
+
+
 @dataclass(frozen=True)
-class Tower:
-    """SigLIP: from a square tile's patches, row by row, to their states."""
+class SigLIP:
+    """From a square tile's patches, row by row, to their states."""
 
     patches: Matrix
     positions: Matrix
@@ -53,26 +79,48 @@ class Connector:
         return ops.linear(ops.features(self.projection.inputs), self.projection)
 
 
+@dataclass(frozen=True)
+class TileTower:
+    """The `Tower` of a square tile. A token has the states of a square of patches, side by side."""
+
+    geometry: Geometry
+    stages: Mapping[str, Stage]
+    width: int
+    tables: Shapes = field(default_factory=dict)
+
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+        patch, side, token_side = self.geometry
+        patches = inputs.reshape(side, patch, side, patch, -1).transpose(0, 2, 4, 1, 3)
+        states = run("siglip", patches.reshape(side**2, -1))
+        squares = states.reshape(side // token_side, token_side, side // token_side, -1)
+        return run("connector", squares.swapaxes(1, 2).reshape(self.geometry.tile_tokens, -1))
+
+
+def image_token(config: Config) -> int:
+    vocabulary = config.part("text_config").size("vocab_size", 32_000)
+    return config.size("image_token_id", 128_257, most=vocabulary - 1)
+
+
 def idefics3(config: Config) -> Decoder:
     text = config.part("text_config").with_defaults(num_attention_heads=32)
     text.require("model_type", "llama")
     text = Config(text.values | {"tie_word_embeddings": config.get("tie_word_embeddings")})
     model = llama(text, "model.text_model")
+    return replace(model, towers=functools.partial(_towers, config, model.embedding.inputs))
 
-    eye = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
-    eye.require("num_channels", 3)
-    hidden, patch = eye.size("hidden_size"), eye.size("patch_size")
-    pixels, token_side = eye.size("image_size", most=2048), config.size("scale_factor", 2)
-    if pixels % (patch * token_side):
-        raise unsupported(f"an image_size of {pixels} in {token_side} patches of {patch}")
-    tower = Tower(
+
+def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
+    vision = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
+    vision.require("num_channels", 3)
+    hidden, geometry = vision.size("hidden_size"), Geometry.of(config)
+    patch, side, token_side = geometry
+    siglip = SigLIP(
         patches=Matrix(f"{_TOWER}.embeddings.patch_embedding", hidden, 3 * patch**2, bias=True),
-        positions=Matrix(f"{_TOWER}.embeddings.position_embedding", (pixels // patch) ** 2, hidden),
-        layers=encoder_layers(eye, f"{_TOWER}.encoder.layers", _PARTS),
-        norm=layer_norm(eye, f"{_TOWER}.post_layernorm"),
+        positions=Matrix(f"{_TOWER}.embeddings.position_embedding", side**2, hidden),
+        layers=encoder_layers(vision, f"{_TOWER}.encoder.layers", _PARTS),
+        norm=layer_norm(vision, f"{_TOWER}.post_layernorm"),
     )
-    sizes = model.embedding.inputs, hidden * token_side**2
-    connector = Connector(Matrix("model.connector.modality_projection.proj", *sizes))
-    token = config.size("image_token_id", 128_257, most=model.embedding.outputs - 1)
-    vision = Vision(tower, connector, patch, pixels // patch, token_side, token)
-    return replace(model, vision=vision)
+    projection = Matrix("model.connector.modality_projection.proj", width, hidden * token_side**2)
+    stages = {"siglip": Stage(siglip, token_side**2), "connector": Stage(Connector(projection), 1)}
+    tower = TileTower(geometry, stages, width)
+    return {"image": tower, "video": tower}

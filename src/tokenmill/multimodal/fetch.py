@@ -1,4 +1,4 @@
-"""The bytes behind an image's URL."""
+"""The bytes behind the URL of an image, a video or a recording."""
 
 import base64
 import contextlib
@@ -33,8 +33,8 @@ class Fetcher:
         scheme, _, rest = url.strip().partition(":")
         if scheme.lower() != "data":
             raise ValueError("its URL must be a data URL, or http(s)")
-        kind, _, data = rest.partition(",")
-        if not kind.endswith(";base64"):
+        _, found, data = rest.partition(";base64,")  # A recording's type may have a comma.
+        if not found:
             raise ValueError("its data URL must be in base64")
         return base64.urlsafe_b64decode(unquote_to_bytes(data) + b"==")
 

@@ -1,43 +1,91 @@
-"""The protocol that each family of image models implements."""
+"""The protocol that each family of multimodal models implements, and its records."""
 
-from typing import TYPE_CHECKING, Protocol, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.models.config import Config
-from tokenmill.models.vision import Vision
+from tokenmill.text.content_parts import MediaKind
 from tokenmill.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:  # Only a model that reads images may import Pillow.
-    from PIL.Image import Image
-
 Size = tuple[int, int]  # Width and height.
-Tile = NDArray[np.uint8]  # [height, width, RGB]: what the encoder reads in one pass.
+
+
+class ProcessorConfigs(NamedTuple):
+    """A checkpoint's settings, from whichever files transformers saved them in."""
+
+    model: Config  # config.json.
+    processor: Config  # The top level of processor_config.json.
+    image: Config
+    video: Config
+    audio: Config
+
+
+class Modality(NamedTuple):
+    """How a model takes one kind of media."""
+
+    marker: int | str  # The token or the text that stands for an item in a prompt.
+    most_tokens: int  # In one piece. This sizes the tower's buffers.
+    most_seconds: float = 3600
+    sample_rate: int = 16_000  # Of audio.
+
+
+class Header(NamedTuple):
+    """What is known of an item before it is decoded for the model."""
+
+    kind: MediaKind
+    size: Size = (0, 0)  # Upright.
+    length: int = 1  # A video's frames, or a recording's samples at the model's rate.
+    rate: float = 1  # Of those, in a second. Frame i of a video is what it shows at i / rate.
+    low_detail: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.length / self.rate
+
+
+class PieceLayout(NamedTuple):
+    """The tokens that the tower encodes in one pass: a tile, a whole image, or a few frames."""
+
+    tokens: int
+    both_ways: bool = False  # These two are described in the engine's `Piece`.
+    positions: NDArray[np.int32] | None = None
+
+
+class Layout(NamedTuple):
+    """An item's placeholder."""
+
+    text: str  # It replaces the marker, and is tokenised with the text around it.
+    token: int  # The pieces take its copies in `text` in order, whatever stands between them.
+    pieces: Sequence[PieceLayout]
+    frames: Sequence[int] = ()  # Those of a video that are needed, in order. They may repeat.
 
 
 class MediaProcessor(Protocol):
-    """Turns an image into placeholder tokens for the prompt, and tiles for the encoder.
+    """Turns an item of media into a placeholder for the prompt, and inputs for a tower.
 
-    An implementation is a dataclass of JSON values, so that it fits in a `ProcessorSpec`.
+    An implementation is a dataclass of JSON values, so that it fits in a `ProcessorSpec`. It
+    refuses an item by raising `ValueError` with the cause.
     """
 
-    @property
-    def token(self) -> int:
-        """The token that a chat template writes for an image."""
-
     @classmethod
-    def from_config(cls, config: Config, vision: Vision) -> Self:
-        """Reads preprocessor_config.json, and refuses what it does not support."""
+    def from_configs(cls, configs: ProcessorConfigs) -> Self:
+        """Raises `SetupError` for what it does not support. The model then reads only text."""
 
-    def grid(self, size: Size, low_detail: bool) -> Size:
-        """Chooses an image's layout from its size, so that a long prompt is refused undecoded."""
+    @property
+    def modalities(self) -> Mapping[MediaKind, Modality]: ...
 
-    def placeholder(self, grid: Size, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-        """The tokens that replace `token`, and where each tile's embeddings start among them."""
+    def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
+        """It has only the header, so that a prompt that is too long is refused undecoded."""
 
-    def tiles(self, image: "Image", grid: Size) -> list[Tile]:
-        """Resizes and cuts an upright RGB image, in the order of the placeholder's tiles."""
+    def inputs(self, header: Header, decoded: Iterable[NDArray[Any]]) -> Iterable[NDArray[Any]]:
+        """An array for each piece. These are hashed and kept, so pixels should stay 8-bit.
 
-    def normalise(self, tile: Tile) -> NDArray[np.float32]:
-        """The pixel values that the encoder takes."""
+        `decoded` has an image, or the layout's frames, as upright [height, width, RGB]. For a
+        recording it has one array of all its mono float32 samples.
+        """
+
+    def normalise(self, kind: MediaKind, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        """A piece's inputs as the tower takes them. This runs on the engine's thread."""

@@ -1,5 +1,6 @@
 """Ollama's API: the requests, and the replies of its embeddings."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,7 @@ OPTION_NAMES = {
     "repeat_penalty": "repetition_penalty",
 }
 _USUAL_LAST_N = 64  # Ollama's default, which clients send for a setting that was left alone.
+_WAV = re.compile("UklGR.{6}XQVZF")  # "RIFF", a length and "WAVE", in base64.
 
 
 def _seconds(duration: Any) -> float | None:
@@ -122,7 +124,7 @@ class _Message(BaseModel):
     tool_call_id: str | None = None
 
     def as_openai(self) -> Json:
-        images = [{"type": "image_url", "image_url": _data_url(one)} for one in self.images or ()]
+        images = list(map(_media_part, self.images or ()))
         return {
             "role": self.role.lower(),
             "content": [*images, self.content or ""] if images else self.content or "",
@@ -132,8 +134,12 @@ class _Message(BaseModel):
         }
 
 
-def _data_url(image: str) -> str:
-    return image if image.startswith("data:") else f"data:;base64,{image}"
+def _media_part(file: str) -> Json:
+    """Ollama's clients send a WAV file among the images. Others can name a type in a data URL."""
+    kind = "audio" if _WAV.match(file) else "image"
+    if file.startswith(("data:video/", "data:audio/")):
+        kind = file[5:10]
+    return {"type": kind, "url": file if file.startswith("data:") else f"data:;base64,{file}"}
 
 
 class OllamaChatBody(OllamaBody):

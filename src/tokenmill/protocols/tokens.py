@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, StrictInt, model_validator
 
@@ -13,7 +13,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.protocols.chat import ChatBody, TemplateFields
 from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
 from tokenmill.protocols.writer import Writer
-from tokenmill.text.content_parts import ImageInput
+from tokenmill.text.content_parts import KINDS, MediaInput, MediaKind
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -47,28 +47,40 @@ class _Placeholder(BaseModel):
     length: NonNegativeInt
 
 
-class _ImageData(BaseModel):
+class _MediaData(BaseModel):
     url: str
     detail: str = "auto"
 
 
 class _Features(Body):
-    """`mm_hashes` is not read: a hash that a client chose could name another's cached image."""
+    """`mm_hashes` is not read: a hash that a client chose could name another's cached media."""
 
-    mm_placeholders: dict[Literal["image"], list[_Placeholder]] = {}
-    mm_data: dict[Literal["image"], list[_ImageData]] = {}
+    mm_placeholders: dict[MediaKind, list[_Placeholder]] = {}
+    mm_data: dict[MediaKind, list[_MediaData]] = {}
+
+    def in_order(self) -> list[tuple[range, MediaInput]]:
+        """Each item's place and file."""
+        items = []
+        for kind in KINDS:
+            places, data = self.mm_placeholders.get(kind, []), self.mm_data.get(kind, [])
+            if len(data) != len(places):
+                raise RequestError("features needs mm_data for each placeholder", "features")
+            for place, one in zip(places, data, strict=True):
+                span = range(place.offset, place.offset + place.length)
+                items.append((span, MediaInput(kind, one.url, one.detail == "low")))
+        return sorted(items, key=lambda item: item[0].start)
 
 
-def features(images: Sequence[tuple[str, range, ImageInput]]) -> Json:
-    """From each image's hash, place and file."""
-    hashes, places, data = [], [], []
-    for digest, place, (file, low_detail) in images:
+def features(media: Sequence[tuple[str, range, MediaInput]]) -> Json:
+    """From each item's hash, place and file."""
+    lists: Json = {"mm_hashes": {}, "mm_placeholders": {}, "mm_data": {}}
+    for digest, place, (kind, file, low_detail) in media:
+        hashes, places, data = (by_kind.setdefault(kind, []) for by_kind in lists.values())
         hashes.append(digest)
         places.append({"offset": place.start, "length": len(place)})
         url = f"data:;base64,{base64.b64encode(file).decode()}"
         data.append({"url": url, "detail": "low" if low_detail else "auto"})
-    lists = {"mm_hashes": hashes, "mm_placeholders": places, "mm_data": data}
-    return {name: {"image": some} for name, some in lists.items()}
+    return lists
 
 
 def rendered(body: GenerationBody, model: str, params: SamplingParams) -> Json:
@@ -104,16 +116,9 @@ class GenerateBody(GenerationBody):
     def generation(self, defaults: Mapping[str, Any]) -> Generation:
         turn = self.chat.chat(self.chat.messages) if self.chat else None
         prompt = Prompt(self.token_ids, cache_salt=self.cache_salt, rendered_from=turn)
-        if self.features:
-            data = self.features.mm_data.get("image", [])
-            places = self.features.mm_placeholders.get("image", [])
-            if len(data) != len(places):
-                raise RequestError("features needs mm_data for each placeholder", "features")
-            prompt = replace(
-                prompt,
-                images=[ImageInput(one.url, one.detail == "low") for one in data],
-                image_spans=[range(one.offset, one.offset + one.length) for one in places],
-            )
+        if self.features and (items := self.features.in_order()):
+            spans, media = zip(*items, strict=True)
+            prompt = replace(prompt, media=media, media_spans=spans)
         return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=self.logprobs)
 
 

@@ -184,6 +184,7 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
 
     def describe(model: ModelEntry, name: str) -> Json:
         service = serving.models.loaded().get(model)
+        inputs = ["text", *service.traits.media] if isinstance(service, Service) else None
         return {
             "id": name,
             "object": "model",
@@ -195,7 +196,8 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
             "loaded": service is not None,
             "max_model_len": service.engine.limits.context if service else model.context,
             "digest": service.weights.digest if isinstance(service, Service) else None,
-            "reads_images": service.traits.reads_images if isinstance(service, Service) else None,
+            "input_modalities": inputs,
+            "reads_images": inputs and "image" in inputs,
             # Anthropic's fields.
             "type": "model",
             "display_name": name,

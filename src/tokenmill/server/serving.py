@@ -76,13 +76,13 @@ class GenerationHandler:
         )
 
     async def admit(self, body: SamplingBody) -> list[OutputProcessor]:
-        """Each prompt and each image's tile takes a slot. One free slot admits them all."""
+        """Each prompt and each piece of media takes a slot. One free slot admits them all."""
         slots, tenant, held = self.serving.slots, self.ctx.caller.tenant, self.ctx.held
         if self.serving.admit:
             self.serving.admit(self.service, held, functools.partial(slots.is_below_share, tenant))
         prepared = await self.prepare(body)
-        tiles = sum(len(image.tiles) for reply in prepared for image in reply.request.images)
-        if more := len(prepared) + tiles - 1:  # `prepare` has taken one.
+        pieces = sum(len(reply.request.pieces) for reply in prepared)
+        if more := len(prepared) + pieces - 1:  # `prepare` has taken one.
             slots.take(tenant, more, held, needs=0)
         return prepared
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenmill import host
 from tokenmill.backends.graph import Graph
@@ -27,6 +27,7 @@ from tokenmill.models import build_model, has_no_head
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.pooling_config import has_pooling_config
+from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options, format_size
 from tokenmill.params import LoRARequest
 from tokenmill.sampling.finish import Limits
@@ -47,7 +48,7 @@ from tokenmill.startup.generation_config import (
     sampling_defaults,
     suppressed_tokens,
 )
-from tokenmill.startup.placement import Companions, Placement
+from tokenmill.startup.placement import USEFUL_CACHE_TOKENS, Companions, Placement
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.text.calibration import calibration_tokens
 from tokenmill.text.chat_format import ChatFormat
@@ -58,7 +59,10 @@ from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.gguf.download import GgufFile
 from tokenmill.weights.identity import VERSION, WeightsHash, fingerprint
 from tokenmill.weights.source import Source, open_source
-from tokenmill.weights.tensor import Tensors
+from tokenmill.weights.tensor import Shapes, Tensors
+
+if TYPE_CHECKING:
+    from tokenmill.startup.media import MediaPlan
 
 logger = logging.getLogger(__name__)
 
@@ -141,37 +145,63 @@ class GeneratorPlan:
         self.options, self._source, self._config = options, source, Config(source.config())
         model = build_model(self._config)
         self.graph, self.context = Graph(model), _context(options, model)
-        self.shapes, self._vision_encoder = self.graph.tensor_shapes(), None
-        if model.vision:
-            from tokenmill.startup.vision import VisionEncoder
+        self._media: MediaPlan | None = None
+        self._unread: list[str] = []  # Why it does not read all that its family can.
+        if model.towers:
+            from tokenmill.startup import media
 
-            self._vision_encoder = VisionEncoder(options, source, model.vision)
-            self.shapes |= self._vision_encoder.shapes
+            try:
+                self._media = media.MediaPlan(options, source, model.towers())
+                self._unread = self._media.unread
+            except SetupError as error:
+                self._unread = [f"only text: {error}"]
         self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.graph.tensor_shapes() | (self._media.shapes if self._media else {})
+
+    @property
+    def _processor(self) -> ProcessorSpec | None:
+        return self._media.processor_spec if self._media else None
 
     def footprint(self) -> Footprint:
         factory = backend_factory(self.options, self.graph, self.codings)
         sizes = CacheSizes.of(self.graph, factory.block_bytes, factory.max_rows)
         cache = useful_cache_bytes(self.options, sizes, self.context)
-        encoder = self._vision_encoder.bytes if self._vision_encoder else 0
+        encoder = self._media.bytes if self._media else 0
         return Footprint(factory.weight_bytes, cache + encoder)
 
     def fit(self) -> None:
-        """Finds it a place in the memory that is free now, or refuses."""
-        companions = Companions(
-            encoder_bytes=self._vision_encoder.bytes if self._vision_encoder else 0
-        )
-        self.place = Placement(self.options, self.graph, self.codings, companions)
-        self.bytes = (
-            self.place.factory.weight_bytes + companions.encoder_bytes
-        )  # Without its cache.
+        """Finds it a place in the memory that is free now, or refuses. Towers give way to text."""
+        if not (place := self._place_with_towers()):
+            place = Placement(self.options, self.graph, self.codings)
+            if self._media:
+                size = format_size(self._media.bytes)
+                reason = f"its encoders need {size} more memory; free some, or raise --memory"
+                self._media, self._unread = None, [f"only text: {reason}"]
+        self.place = place
+        # Without its cache.
+        self.bytes = place.factory.weight_bytes + place.companions.encoder_bytes
+
+    def _place_with_towers(self) -> Placement | None:
+        """None if they do not fit, or would take the room of a useful cache."""
+        if not self._media:
+            return None
+        placed = functools.partial(Placement, self.options, self.graph, self.codings)
+        try:
+            place = placed(Companions(encoder_bytes=self._media.bytes))
+        except SetupError:
+            return None
+        is_useful = place.blocks * BLOCK_SIZE >= min(self.context, USEFUL_CACHE_TOKENS)
+        return place if is_useful or place.blocks >= placed().blocks else None
 
     def chat_format(self) -> ChatFormat:
         return self._text(transient=True)[0]
 
     def traits(self) -> ModelTraits:
         chat_format, defaults, _ = self._text(transient=True)
-        return ModelTraits.of(chat_format, defaults, bool(self._vision_encoder))
+        return ModelTraits.of(chat_format, defaults, self._processor)
 
     def model_info(self, loras: Iterable[LoRARequest]) -> ModelInfo:
         chat_format, defaults, limits = self._text(transient=True)
@@ -183,7 +213,7 @@ class GeneratorPlan:
             {name: getattr(self.options, name) for name in OPTIONS},
             defaults,
             limits,
-            self._vision_encoder.processor_spec if self._vision_encoder else None,
+            self._processor,
             {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
         )
 
@@ -209,11 +239,7 @@ class GeneratorPlan:
         make_planner: PlannerFactory | None,
     ) -> Service:
         options, graph, place = self.options, self.graph, self.place
-        dummy, context, vision_encoder = (
-            options.load_format == "dummy",
-            self.context,
-            self._vision_encoder,
-        )
+        dummy, context = options.load_format == "dummy", self.context
         chat_format, defaults, limits = self._text(transient=bool(turns))
         tokenizer, vocabulary = chat_format.tokenizer, limits.vocabulary
         target = Target(self._source, graph, place, context)
@@ -223,7 +249,7 @@ class GeneratorPlan:
         trace = Trace(options.trace) if options.trace else None
         tensors = self.tensors()
         files = WeightsHash(tensors)
-        tiles = vision_encoder.open(tensors) if vision_encoder else None
+        media = self._media.open(tensors) if self._media else None
         calibration = calibration_tokens(tokenizer, graph.vocab_size)
         if options.speculative == "auto":
             head = own_head(options, target)
@@ -256,7 +282,7 @@ class GeneratorPlan:
         on_disk = self._block_files(hashes, digest)
         weights = WeightsIdentity(digest, identity)
         core = Core(
-            backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity, on_disk
+            backend, scheduler, tokenizer, limits, options, trace, planner, media, identity, on_disk
         )
         logger.info(
             f"{options.model}: {format_size(factory.weight_bytes)} of {'random ' * dummy}weights"
@@ -269,10 +295,9 @@ class GeneratorPlan:
         if ignored := not_honoured(Config(self._source.generation_config()), self.context):
             what = f"its generation config sets {', '.join(ignored)}"
             logger.warning(f"{options.model}: {what}, which tokenmill ignores")
-        engine, processor = (
-            LocalEngine(core, turns),
-            vision_encoder.processor_spec if vision_encoder else None,
-        )
+        for reason in self._unread:
+            logger.warning(f"{options.model} reads {reason}")
+        engine, processor = LocalEngine(core, turns), self._processor
         adapters = functools.partial(self.read_adapter, base=tensors)
         return Service(
             engine, chat_format, options, defaults, weights, adapters, processor, core.transfers
@@ -288,11 +313,11 @@ class GeneratorPlan:
     ) -> str:
         """Of all that turns a request into a reply, but the context, which memory can shrink."""
         template, tokenizer = chat_format.template, chat_format.tokenizer
-        vision = self._vision_encoder
+        processor = self._processor
         return fingerprint(
             arithmetic=[VERSION, self.place.factory.kernels],
             weights=[
-                [files, self._source.config(), vision and vision.processor_spec.settings],
+                [files, self._source.config(), processor and processor.settings],
                 [self._source.tokenizer_digest(), tokenizer.added_ids, tokenizer.named_tokens],
             ],
             options=[
@@ -306,14 +331,14 @@ class GeneratorPlan:
 
     def _block_files(self, files: list[str], digest: str | None) -> BlockFiles | None:
         """The disk cache, under a fingerprint of just what turns tokens into KV."""
-        options, factory, vision = self.options, self.place.factory, self._vision_encoder
+        options, factory, processor = self.options, self.place.factory, self._processor
         size, given = options.disk_cache_bytes(), options.disk_cache_dir
         folder = Path(given).expanduser().absolute() if given else host.cache_folder("kv")
         if size == 0 or not folder:
             return None
         identity = fingerprint(
             arithmetic=[VERSION, factory.kernels],
-            weights=[files, self._source.config(), vision and vision.processor_spec.settings],
+            weights=[files, self._source.config(), processor and processor.settings],
             options=[options.quantization, options.dtype, digest, factory.block_bytes],
         )
         return BlockFiles(folder, identity, factory.block_bytes, size)
@@ -334,9 +359,7 @@ class GeneratorPlan:
             raise SetupError(
                 "the tokenizer is neither byte-level nor SentencePiece; use another model"
             )
-        template = ChatTemplate.find(
-            source, tokenizer, options.chat_template, bool(self._vision_encoder)
-        )
+        template = ChatTemplate.find(source, tokenizer, options.chat_template)
         size = min(tokenizer.size or size, size)
         chat_format = ChatFormat(
             tokenizer, template, options.reasoning_parser, options.tool_call_parser

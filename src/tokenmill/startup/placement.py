@@ -29,7 +29,7 @@ _PAGED_CACHE_SHARE = 8
 
 
 class Companions(NamedTuple):
-    """What a drafter and an image encoder take from the same budget."""
+    """What a drafter and the encoders of media take from the same budget."""
 
     weight_bytes: int = 0
     cache: CacheSizes = CacheSizes()

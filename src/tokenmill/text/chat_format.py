@@ -157,9 +157,7 @@ class ChatFormat:
         return renderer.render(chat, marked=marked)
 
     @contextlib.contextmanager
-    def with_template(
-        self, source: str, *, multimodal: bool, trusted: bool
-    ) -> Iterator["ChatFormat"]:
+    def with_template(self, source: str, *, trusted: bool) -> Iterator["ChatFormat"]:
         """A copy with a request's own template. Replies keep the model's formats."""
         with contextlib.ExitStack() as stack:
             try:
@@ -170,7 +168,7 @@ class ChatFormat:
             except ValueError as error:
                 raise RequestError(f"chat_template: {error}", "chat_template") from error
             own = copy.copy(self)
-            own.template = ChatTemplate(source, self.tokenizer, multimodal, compiled)
+            own.template = ChatTemplate(source, self.tokenizer, compiled)
             probe = own._probe()
             found = _find_formats(probe, self.tokenizer, source)
             own.support = (

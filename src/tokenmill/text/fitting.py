@@ -17,7 +17,7 @@ from typing import Any
 from tokenmill import schemas
 from tokenmill.errors import RequestError
 from tokenmill.schemas import Schema
-from tokenmill.text.content_parts import IMAGE
+from tokenmill.text.content_parts import STAND_IN
 from tokenmill.text.history import SYSTEM_ROLES, Message
 from tokenmill.text.rewrites import REWRITES, Conversation, Rewrite
 from tokenmill.text.tokenizer import SHIELD
@@ -78,7 +78,7 @@ class _Outline:
 
     def __init__(self, chat: Conversation, *, parameters: bool = True) -> None:
         self._markers = 0
-        self._with_images: list[str] = []  # The markers of messages with images, which go by order.
+        self._with_media: list[str] = []  # The markers of messages with media, which go by order.
         self._outline = replace(
             chat,
             messages=list(map(self._message, chat.messages)),
@@ -95,7 +95,7 @@ class _Outline:
         text = _tried(render, outline)
         if text is None or len(set(_MARKER.findall(text))) < self._markers:
             return False
-        in_order = self._with_images == sorted(self._with_images, key=text.find)
+        in_order = self._with_media == sorted(self._with_media, key=text.find)
         if not in_order or _mistakes_greeting(outline, text, render):
             return False
         self._last_shown = outline
@@ -115,8 +115,8 @@ class _Outline:
     def _message(self, message: Message) -> Message:
         """Reasoning is not marked: templates drop that of earlier turns by design."""
         outline = message | {"content": self._marked(message["content"])}
-        if IMAGE in message["content"]:
-            self._with_images.append(outline["content"])
+        if STAND_IN.search(message["content"]):
+            self._with_media.append(outline["content"])
         if calls := message.get("tool_calls"):
             outline["tool_calls"] = [
                 call | {"function": {k: self._marked(v) for k, v in call["function"].items()}}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.text.content_parts import IMAGE
+from tokenmill.text.content_parts import STAND_INS
 
 Message = dict[str, Any]
 
@@ -139,5 +139,5 @@ def _text(content: Any, where: str) -> str:
                 )
             case _:
                 raise RequestError(f"{where} must be a string or a list of text parts", "messages")
-    runs = itertools.groupby(texts, IMAGE.__eq__)
-    return "".join(("" if images else "\n").join(run) for images, run in runs)
+    runs = itertools.groupby(texts, lambda text: text in STAND_INS.values())
+    return "".join(("" if is_media else "\n").join(run) for is_media, run in runs)

@@ -1,13 +1,13 @@
 """A prompt in any of its forms, and its tokens."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text import limits
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.content_parts import ImageInput, media_kind
+from tokenmill.text.content_parts import MediaInput, media_kind
 from tokenmill.text.fim import FimFormat, Infill
 from tokenmill.text.jinja import TooManySteps, counting_steps
 from tokenmill.text.renderer import MARK
@@ -28,8 +28,8 @@ class Prompt:
     cache_salt: str | None = None
     grammar_field: str = "structured_outputs"  # The one to blame for a bad grammar.
     rendered_from: Chat | None = None  # For token ids: the chat that they came from.
-    images: Sequence[ImageInput] = ()  # One for each image token.
-    image_spans: Sequence[range] | None = None  # If the tokens have their placeholders already.
+    media: Sequence[MediaInput] = ()  # Those of each kind are in the order of their markers.
+    media_spans: Sequence[range] | None = None  # If the tokens have their placeholders already.
     chat_field: str = "messages"
     trusted: bool = False  # It comes from the program itself, and not from a client.
 
@@ -37,7 +37,7 @@ class Prompt:
     def has_media(self) -> bool:
         messages = self.content.messages if isinstance(self.content, Chat) else ()
         lists = (parts for one in messages if isinstance(parts := one.get("content"), list))
-        return bool(self.images) or any(media_kind(part) for parts in lists for part in parts)
+        return bool(self.media) or any(media_kind(part) for parts in lists for part in parts)
 
     @property
     def chat(self) -> Chat | None:
@@ -49,9 +49,17 @@ class Prompt:
 
 
 def encode_prompt(
-    prompt: Prompt, chat_format: ChatFormat, context: int | None, *, counting: bool = False
+    prompt: Prompt,
+    chat_format: ChatFormat,
+    context: int | None,
+    *,
+    counting: bool = False,
+    expand: Callable[[str], tuple[str, str]] | None = None,
 ) -> tuple[str | None, list[int]]:
-    """The prompt's text, if it has one, and its tokens. Only `counting` may pass the context."""
+    """The prompt's text, if it has one, and its tokens. Only `counting` may pass the context.
+
+    `expand` puts in the placeholders of media. It gives the text to return, and that to tokenise.
+    """
     counting, context = counting or not context, context or 1
     content, tokenizer, field = prompt.content, chat_format.tokenizer, prompt.field
     if not tokenizer.size and isinstance(content, str | Chat):
@@ -64,6 +72,7 @@ def encode_prompt(
     if not isinstance(content, str):
         assert not isinstance(content, Infill)
         return None, list(content)
+    shown, content = expand(content) if expand else (None, content)
     _check_characters(len(content), limits.most_characters(context), context, field)
     if counting:
         check_countable(content, tokenizer, context, field)
@@ -73,7 +82,7 @@ def encode_prompt(
     tokens = tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens)
     if counting:
         limits.check_counted(len(tokens), context, field)
-    return content.replace(SHIELD, ""), tokens
+    return (well_formed(shown) if shown else content).replace(SHIELD, ""), tokens
 
 
 def encode_infill(prompt: Prompt, fim: FimFormat, context: int) -> list[int]:

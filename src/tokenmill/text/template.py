@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.text.content_parts import as_parts
+from tokenmill.text.content_parts import KINDS, STAND_IN, STAND_INS, MediaKind, as_parts
 from tokenmill.text.history import Message, read_message
 from tokenmill.text.jinja import Template, compile_template, now
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
@@ -52,20 +52,19 @@ class Chat:
 
 
 class ChatTemplate:
-    """A compiled chat template. A `multimodal` model's takes content as a list of parts."""
+    """A compiled chat template. A message with media is given to it as a list of parts."""
 
     def __init__(
         self,
         source: str,
         tokenizer: Tokenizer,
-        multimodal: bool = False,
         compiled: Template | None = None,
     ) -> None:
         try:
             self._template = compiled or compile_template(source)
         except ValueError as error:
             raise SetupError(f"the chat template cannot be used: {error}; mend it") from error
-        self.source, self._tokenizer, self.multimodal = source, tokenizer, multimodal
+        self.source, self._tokenizer = source, tokenizer
         self.marks_generation = bool(re.search(r"{%[-+]?\s*generation\b", source))
 
     @classmethod
@@ -74,7 +73,6 @@ class ChatTemplate:
         source: Source,
         tokenizer: Tokenizer,
         given: str | os.PathLike[str] | None,
-        multimodal: bool = False,
     ) -> "ChatTemplate | None":
         """The template that is `given`, as its text or its file, or else the model's own."""
         text, name = source.chat_template() if given is None else given, "the chat template"
@@ -86,7 +84,7 @@ class ChatTemplate:
             raise SetupError(
                 f"{name} never uses `messages`; give a Jinja chat template with --chat-template"
             )
-        return cls(text, tokenizer, multimodal)
+        return cls(text, tokenizer)
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """The template's text for these messages, just as they are."""
@@ -117,17 +115,37 @@ class ChatTemplate:
     @functools.cached_property
     def _convention(self) -> tuple[bool, bool]:
         """Whether it needs content as parts, and whether it needs tools where there are none."""
-        for convention in itertools.product([self.multimodal, True], [False, True]):
+        for convention in itertools.product([False, True], [False, True]):
             with contextlib.suppress(RequestError):
                 if QUESTION["content"] in self._render([QUESTION], {}, *convention):
                     return convention
-        return self.multimodal, False
+        return False, False
+
+    @functools.cached_property
+    def _marked_kinds(self) -> list[MediaKind]:
+        """The media for which it writes a control token. SmolVLM2's writes nothing for a video."""
+
+        def controls(*kinds: MediaKind) -> int:
+            content = as_parts("".join(STAND_INS[kind] for kind in kinds) + "Hi", kinds)
+            try:
+                text = self._fill([{"role": "user", "content": content}], {}, self._convention[1])
+            except RequestError:
+                return 0
+            return self._tokenizer.count_controls(text, len(text))
+
+        return [kind for kind in KINDS if controls(kind) > controls()]
 
     def _render(
         self, messages: list[Message], variables: dict[str, Any], parts: bool, needs_tools: bool
     ) -> str:
-        if parts:
-            messages = [one | {"content": as_parts(one["content"] or "")} for one in messages]
+        def shaped(message: Message) -> Message:
+            text = message.get("content") or ""
+            kinds = self._marked_kinds if isinstance(text, str) and STAND_IN.search(text) else []
+            return message | {"content": as_parts(text, kinds)} if parts or kinds else message
+
+        return self._fill(list(map(shaped, messages)), variables, needs_tools)
+
+    def _fill(self, messages: list[Message], variables: dict[str, Any], needs_tools: bool) -> str:
         defaults: dict[str, Any] = self._tokenizer.named_tokens | {"tools": None, "documents": None}
         if needs_tools:  # The last two are Firefunction's.
             defaults |= {"tools": [], "functions": "", "datetime": f"{now():%b %d %Y}"}

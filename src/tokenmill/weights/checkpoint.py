@@ -44,6 +44,13 @@ def check_headers(headers: Iterable[Header], folder: Path, shapes: Shapes) -> No
     _matched(_renamed(headers, config, shapes), config, shapes, folder)
 
 
+def check_part(headers: Iterable[Header], folder: Path, shapes: Shapes) -> None:
+    """As `check_headers`, for only the modules that `shapes` name."""
+    config, modules = read_folder_config(folder), set(map(module_of, shapes))
+    stored = _renamed(headers, config, shapes).items()
+    _matched({k: v for k, v in stored if module_of(k) in modules}, config, shapes, folder)
+
+
 def open_head(header: Header, folder: Path, shapes: Shapes) -> Tensors:
     """A draft head's tensors, from its `head_header`."""
     config, offsets = read_folder_config(folder), take_offsets(header)

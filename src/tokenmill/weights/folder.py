@@ -1,5 +1,6 @@
 """A model's folder, as transformers saves it, as a `Source`."""
 
+import contextlib
 import importlib
 import json
 from collections.abc import Collection, Iterator
@@ -11,12 +12,18 @@ import tokenizers
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.weights import shards, snapshot
-from tokenmill.weights.checkpoint import check_headers, open_checkpoint, open_head, read_codings
+from tokenmill.weights.checkpoint import (
+    check_headers,
+    check_part,
+    open_checkpoint,
+    open_head,
+    read_codings,
+)
 from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import HeadKind, head_header
 from tokenmill.weights.files import list_files, parse_json, read_json, read_text
 from tokenmill.weights.gguf.download import gguf_tags
-from tokenmill.weights.hub import Repository
+from tokenmill.weights.hub import HubError, Repository
 from tokenmill.weights.quantised.config import read_folder_config, read_scheme
 from tokenmill.weights.safetensors import Header, absent_tensors
 from tokenmill.weights.tensor import Shapes, Tensors
@@ -96,6 +103,10 @@ class ModelFolder:
         if self.origin and not shards.has_weights(self.offered):
             raise shards.no_weights(self.origin.name, self.offered)
         return read_codings(self._headers(), self.config(), shapes)
+
+    def check_part(self, shapes: Shapes) -> None:
+        with contextlib.suppress(HubError):  # It says nothing of them, and `tensors` checks again.
+            check_part(self._headers(), self.folder, shapes)
 
     def tensors(self, shapes: Shapes) -> Tensors:
         files = self._weight_files() if self.origin else None

@@ -32,6 +32,8 @@ _SMALL_FILES = [
     "chat_template.json",
     TOOL_TEMPLATE,
     "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",

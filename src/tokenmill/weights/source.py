@@ -45,6 +45,9 @@ class Source(Protocol):
     def codings(self, shapes: Shapes) -> dict[str, Coding]:
         """Those of the quantised tensors. This downloads no weights."""
 
+    def check_part(self, shapes: Shapes) -> None:
+        """Refuses if it lacks these tensors, whatever else it has. It goes by headers."""
+
     def tensors(self, shapes: Shapes) -> Tensors:
         """The model's tensors, which must be those in `shapes`."""
 

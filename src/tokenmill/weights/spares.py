@@ -6,7 +6,7 @@ from typing import Any
 _ALWAYS = r"""
     ((lm_)?head|v_head|value_head|medusa_head|cls|pooler|mtp)\..*  # Heads.
     | ((vision|audio|sound)_\w+|visual|embed_(vision|audio))\..*  # Encoders of other media,
-    | (multi_modal_projector|mm_projector|mlp1)\..*  # and what joins them to the text half.
+    | (multi_modal_projector|mm_projector|mlp1|connector)\..*  # and what joins them to the text.
     | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
     | ple_embedding\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes))  # And these.
     | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.

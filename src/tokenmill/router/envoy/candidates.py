@@ -20,7 +20,7 @@ from tokenmill.router.response_affinity import stored_id
 from tokenmill.router.split import decoders
 from tokenmill.router.worker import Worker
 from tokenmill.server.admission import AdmissionLimiter
-from tokenmill.text.content_parts import take_images
+from tokenmill.text.content_parts import KINDS, take_media
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -105,10 +105,10 @@ def _read(parser: RequestParser, data: bytes) -> tuple[Body, RoutingRequest]:
 def _hashed(
     model: str, service: Service, body: SamplingBody, caller: Caller, lora: LoRARequest | None
 ) -> RoutingRequest:
-    """Images stay unread, so the blocks from the first one on match no worker's."""
-    prompt = replace(body.generation(service.defaults).prompts[0], images=(), image_spans=None)
+    """Media stay unread, so the blocks from the first one on match no worker's."""
+    prompt = replace(body.generation(service.defaults).prompts[0], media=(), media_spans=None)
     if isinstance(chat := prompt.content, Chat):
-        messages, _ = take_images(chat.messages, True, prompt.field)
+        messages, _ = take_media(chat.messages, KINDS, prompt.field)
         prompt = replace(prompt, content=replace(chat, messages=messages))
     if len(str(prompt.content)) > _CHARACTERS_A_TOKEN * service.engine.limits.context:
         return RoutingRequest()

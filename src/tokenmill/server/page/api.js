@@ -7,7 +7,7 @@ export const CHAT = "v1/chat/completions";
 export const address = (path) => new URL(path, location.origin + location.pathname).href;
 
 async function request(path, options = {}, mayAsk = true) {
-  const headers = { "content-type": "application/json" };
+  const headers = options.body instanceof FormData ? {} : { "content-type": "application/json" };
   if (currentKey()) headers.authorization = `Bearer ${currentKey()}`;
   const response = await fetch(address(path), { ...options, headers }).catch((cause) => {
     throw Object.assign(new Error("The server cannot be reached.", { cause }), { passing: true });
@@ -22,9 +22,15 @@ async function request(path, options = {}, mayAsk = true) {
   throw Object.assign(new Error(message), { status, passing });
 }
 
-export async function chatModels() {
-  const { data } = await (await request("v1/models")).json();
-  return data.filter((model) => model.task === "generate");
+export async function servedModels() {
+  return (await (await request("v1/models")).json()).data;
+}
+
+export async function transcribe(model, file) {
+  const body = new FormData();
+  body.set("model", model);
+  body.set("file", file);
+  return (await (await request("v1/audio/transcriptions", { method: "POST", body })).json()).text;
 }
 
 export async function metricsText() {

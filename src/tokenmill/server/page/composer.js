@@ -1,7 +1,9 @@
-// The message being written, and its images.
+// The message being written, and its attachments.
 
+import { transcribe } from "./api.js";
 import { current, say } from "./chat.js";
 import { byId, isSendKey, thumbnail } from "./dom.js";
+import { checkAttachments, transcriber } from "./models.js";
 import { report } from "./problem.js";
 import { tabStorage } from "./storage.js";
 
@@ -9,7 +11,7 @@ const [form, message, files, attachments] = ["composer", "message", "files", "at
   byId,
 );
 
-const attached = () => [...attachments.querySelectorAll("img")].map((image) => image.src);
+const attached = () => [...attachments.querySelectorAll("[src]")].map((image) => image.src);
 
 function write(text) {
   message.value = text;
@@ -18,6 +20,7 @@ function write(text) {
 
 function saveImages() {
   byId("images-unsaved").hidden = tabStorage.set("draft images", attached());
+  checkAttachments();
 }
 
 function attach(src) {
@@ -31,10 +34,34 @@ function attach(src) {
 
 async function attachFiles(chosen) {
   for (const file of [...chosen]) {
-    if (!file.type.startsWith("image/")) report({ message: `${file.name} is not an image.` });
+    if (!/^(image|video|audio)\//.test(file.type))
+      report({ message: `${file.name} is not an image, a video or a recording.` });
+    else if (file.type.startsWith("audio/") && transcriber())
+      await transcribe(transcriber(), file).then(dictate, report);
     else
       await dataUrl(file).then(attach, () => report({ message: `${file.name} cannot be read.` }));
   }
+}
+
+const dictate = (text) => write(`${message.value} ${text.trim()}`.trimStart());
+
+/** Records from the microphone until the button is pressed again. */
+async function record() {
+  const button = byId("record");
+  button.onclick = null; // The browser may first ask for permission.
+  try {
+    const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+    const recorder = new MediaRecorder(stream);
+    const recorded = new Promise((resolve) => (recorder.ondataavailable = resolve));
+    recorder.start();
+    Object.assign(button, { textContent: "Stop recording", onclick: () => recorder.stop() });
+    const { data } = await recorded;
+    for (const track of stream.getTracks()) track.stop();
+    attachFiles([new File([data], "recording", { type: data.type })]);
+  } catch (error) {
+    report({ message: `The microphone cannot be used: ${error.message}` });
+  }
+  Object.assign(button, { textContent: "Record", onclick: record });
 }
 
 function dataUrl(file) {
@@ -90,6 +117,7 @@ export function startComposer() {
   };
 
   byId("attach").onclick = () => files.click();
+  byId("record").onclick = record;
   files.onchange = () => {
     attachFiles(files.files);
     files.value = "";

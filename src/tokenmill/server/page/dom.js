@@ -15,10 +15,17 @@ export function quietButton(label, onclick, properties = {}) {
   return element("button.quiet", { type: "button", onclick, ...properties }, label);
 }
 
-/** An image that goes when it is pressed. */
+/** Of an attachment's data URL: "image", "video" or "audio". */
+export const kindOf = (src) => src.slice("data:".length, src.indexOf("/"));
+
+export function preview(src, properties) {
+  return element(kindOf(src) === "image" ? "img" : kindOf(src), { src, ...properties });
+}
+
+/** An attachment that goes when it is pressed. */
 export function thumbnail(src, onRemoved) {
-  const image = element("img", { src, alt: "" });
-  const button = element("button", { type: "button", ariaLabel: "Remove image" }, image);
+  const shown = [preview(src, { alt: "" }), kindOf(src) === "audio" && "Recording"];
+  const button = element("button", { type: "button", ariaLabel: `Remove ${kindOf(src)}` }, shown);
   button.onclick = () => {
     button.remove();
     onRemoved();

@@ -12,7 +12,7 @@ export function messageEditor({ text, images, ...options }) {
   const pictures = element("div.attachments");
   pictures.append(...images.map((src) => thumbnail(src, () => field.focus())));
   const read = () => {
-    const kept = [...pictures.querySelectorAll("img")].map((image) => image.src);
+    const kept = [...pictures.querySelectorAll("[src]")].map((image) => image.src);
     return (field.value.trim() || kept.length) && { text: field.value.trimEnd(), images: kept };
   };
   return editor({ ...options, label: "Send edit", children: [pictures, field], read });

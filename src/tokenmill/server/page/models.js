@@ -1,13 +1,14 @@
 // The choice of a model.
 
-import { chatModels } from "./api.js";
-import { byId, element, patch } from "./dom.js";
+import { servedModels } from "./api.js";
+import { byId, element, kindOf, patch } from "./dom.js";
 import { report } from "./problem.js";
 import { loadSetting, saveSetting, tabStorage } from "./storage.js";
 
 const select = byId("model");
 
 let models = [];
+let speechModel;
 let wanted = loadSetting("model", ""); // It is chosen whenever the server lists it.
 
 export const modelNamed = (name) => models.find((model) => model.id === name);
@@ -15,9 +16,26 @@ export const modelNamed = (name) => models.find((model) => model.id === name);
 /** Listing dozens of models takes a server a while, and a message may be sent before that. */
 export const chosenModel = () => (select.length ? select.value : wanted);
 
+const hears = () => modelNamed(select.value)?.input_modalities?.includes("audio");
+
+/** The model that writes a recording down, if the chosen one cannot hear it. */
+export const transcriber = () => (hears() ? undefined : speechModel);
+
+/** Warns of an attachment that the chosen model is known not to read. */
+export function checkAttachments() {
+  const inputs = modelNamed(select.value)?.input_modalities;
+  const kinds = [...byId("attachments").querySelectorAll("[src]")].map(({ src }) => kindOf(src));
+  const unread = inputs && kinds.find((kind) => !inputs.includes(kind));
+  const name = { image: "images", video: "videos", audio: "recordings" }[unread];
+  const textContent = `This model cannot read ${name}. Remove them, or choose another model.`;
+  Object.assign(byId("text-only"), { hidden: !unread, textContent });
+}
+
 export async function listModels() {
   try {
-    models = await chatModels();
+    const served = await servedModels();
+    models = served.filter((model) => model.task === "generate");
+    speechModel = served.find((model) => model.task === "transcribe")?.id;
   } catch (error) {
     return report(error);
   }
@@ -48,7 +66,8 @@ function options() {
 function showChoice() {
   const parts = select.selectedOptions[0].text.split(/(?<=[/:])/);
   byId("model-name").replaceChildren(...parts.flatMap((part) => [part, element("wbr")]));
-  byId("text-only").hidden = modelNamed(select.value)?.reads_images !== false;
+  byId("record").hidden = !(navigator.mediaDevices && (hears() || speechModel));
+  checkAttachments();
 }
 
 select.onchange = () => {

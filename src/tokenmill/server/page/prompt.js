@@ -1,6 +1,6 @@
 // The view of a user's turn: a bubble, or the editor that takes its place.
 
-import { element, quietButton } from "./dom.js";
+import { element, preview, quietButton } from "./dom.js";
 import { hasDraft, messageEditor, resultsEditor } from "./editor.js";
 
 export class Prompt {
@@ -31,7 +31,7 @@ export class Prompt {
     const { text, images = [], results = [] } = this.#turn;
     const hadFocus = this.node.contains(document.activeElement);
     const bubble = element("article.user", {}, [
-      ...images.map((src) => element("img", { src, alt: "Your image" })),
+      ...images.map((src) => preview(src, { alt: "Your image", controls: true })),
       ...results.map(({ content }) => element("p", {}, element("code", {}, content || "(empty)"))),
       text && element("p", {}, text),
     ]);

@@ -1,6 +1,8 @@
 // The two kinds of turn, as plain records. A prompt has the user's text and images, or tools'
 // results. A reply has its request's settings, and all that the stream has brought.
 
+import { kindOf } from "./dom.js";
+
 export const newReply = (settings) => ({
   settings,
   content: "",
@@ -43,7 +45,10 @@ export function asMessages(turn) {
   const { text, images, results } = turn;
   if (results)
     return results.map(({ id, content }) => ({ role: "tool", tool_call_id: id, content }));
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const parts = images.map((url) => {
+    const type = `${kindOf(url)}_url`; // Videos and recordings are kept among the images.
+    return { type, [type]: { url } };
+  });
   if (text) parts.push({ type: "text", text });
   return [{ role: "user", content: images.length ? parts : text }];
 }

@@ -108,7 +108,8 @@ def _shown(model: ModelEntry, traits: ModelTraits | None, context: int | None) -
         capabilities |= {
             "tools": bool(traits.template),  # A template that shows no tools is told of them.
             "insert": traits.fills_in,
-            "vision": traits.reads_images,
+            "vision": "image" in traits.media,
+            "audio": "audio" in traits.media,
             "thinking": traits.reasons,
         }
     return {

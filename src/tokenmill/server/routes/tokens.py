@@ -42,9 +42,9 @@ def _rendered(
     reply_size.check_repeated(size := len(msgspec.json.encode(shared)) * len(replies), "prompt")
     bodies = []
     for request in (reply.request for reply in replies):
-        images = [(image.digest, image.place, image.picture) for image in request.images]
+        media = [(item.digest, item.place, item.file) for item in request.media]
         own = {"request_id": uuid.uuid4().hex, "token_ids": request.prompt}
-        bodies.append(own | shared | {"features": features(images) if images else None})
+        bodies.append(own | shared | {"features": features(media) if media else None})
     return bodies, size
 
 

@@ -115,10 +115,10 @@ class _Link:
 
     def report(self) -> None:
         manager, slots = self._links.manager, self._serving.slots
-        others = max(slots.taken - len(self.requests) - self._handler.tiles.taken, 0)
-        capacity = slots.size - others - self._handler.tiles.taken
+        others = max(slots.taken - len(self.requests) - self._handler.pieces.taken, 0)
+        capacity = slots.size - others - self._handler.pieces.taken
         if others and any(slots.held):  # Keys that come another way cannot shut out this router's.
-            capacity = max(capacity, slots.size // 2 - self._handler.tiles.taken)
+            capacity = max(capacity, slots.size // 2 - self._handler.pieces.taken)
         models = request_handler.model_statuses(manager)
         self._post(wire.Status(capacity, others, self._links.draining, manager.problem(), models))
 

@@ -67,7 +67,7 @@ class RequestHandler:
 
     def __init__(self, serving: Serving, secret: str | None) -> None:
         self._serving, self._secret = serving, secret
-        self.tiles = AdmissionLimiter(0)  # Its requests' tiles take slots, but are no streams.
+        self.pieces = AdmissionLimiter(0)  # Pieces of media take slots, but are no streams.
 
     async def serve(
         self,
@@ -86,9 +86,9 @@ class RequestHandler:
                 if (lease := message.lease) and self._secret:
                     peer = Peer(lease.url, lease.id, len(lease.blocks), self._secret)
                     request = replace(request, source=peer)
-                tiles = sum(len(one.tiles) for one in request.images)
-                slots.take(tenant, tiles, ctx.held, needs=None)
-                self.tiles.take(tenant, tiles, ctx.held, needs=None)
+                pieces = len(request.pieces)
+                slots.take(tenant, pieces, ctx.held, needs=None)
+                self.pieces.take(tenant, pieces, ctx.held, needs=None)
                 numerics = model.service.weights.fingerprint
                 forwarder = _EventForwarder(request, message.id, numerics, post)
                 async with contextlib.aclosing(model.outputs([forwarder])) as outputs:
@@ -139,7 +139,7 @@ async def _prepare(
         service.prepare_checked, prompt, params, message.priority, model.ctx.caller, model.lora
     )
     # Any chat may need a grammar, as Harmony's headers do, and the first builds the vocabulary.
-    slow = params.structured_outputs or prompt.chat or prompt.images or model.lora
+    slow = params.structured_outputs or prompt.chat or prompt.media or model.lora
     reply = await preparation.run(prepare, media=prompt.has_media) if slow else prepare()
     request = replace(
         reply.request,

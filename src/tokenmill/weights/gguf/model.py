@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import HeadKind
 from tokenmill.weights.gguf.config import read_architecture, read_config, read_sampling
@@ -66,6 +67,9 @@ class GgufModel:
 
     def codings(self, shapes: Shapes) -> dict[str, Coding]:
         return {name: t.coding for name, t in self._views.tensors(shapes).items() if t.coding}
+
+    def check_part(self, shapes: Shapes) -> None:
+        raise SetupError("a GGUF file holds only a model's text half")
 
     def tensors(self, shapes: Shapes) -> Tensors:
         if self._download:

@@ -1,0 +1,112 @@
+"""Loads a model's towers, and the settings of its media processor."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import BLOCK_SIZE, EncoderBatch, Rows, Span
+from tokenmill.engine.batching import EncoderCache
+from tokenmill.errors import SetupError
+from tokenmill.host import ceil_div
+from tokenmill.models.config import Config
+from tokenmill.models.tower import Tower
+from tokenmill.multimodal import DECODED_CACHE_BYTES, PROCESSORS, ProcessorSpec
+from tokenmill.multimodal.processor import ProcessorConfigs
+from tokenmill.options import Options
+from tokenmill.startup.placement import EncoderPlacement
+from tokenmill.text.content_parts import MediaKind
+from tokenmill.weights.source import Source
+from tokenmill.weights.tensor import Tensors, all_floats
+
+_ENCODED_CACHE_BYTES = 64 << 20
+# The cache also holds so many of the largest pieces, or prompts that take turns in chunks would
+# have theirs encoded again for each chunk.
+_PIECES_IN_USE = 2
+
+
+class TowerPlan:
+    """Plans a tower for pieces of up to `most_tokens`."""
+
+    def __init__(self, options: Options, tower: Tower, most_tokens: int) -> None:
+        self._tower, self._places, self.shapes = tower, {}, dict(tower.tables)
+        self.piece_bytes = 4 * most_tokens * tower.width
+        self.bytes = 4 * sum(map(math.prod, tower.tables.values()))
+        for name, (model, rows_per_token) in tower.stages.items():
+            rows = most_tokens * rows_per_token
+            self._places[name] = place = EncoderPlacement(options, Graph(model), rows, rows)
+            self.shapes |= place.graph.tensor_shapes()
+            self.bytes += place.bytes
+
+    def open(self, tensors: Tensors) -> Callable[[Rows], Rows]:
+        encoders = {name: place.open(tensors) for name, place in self._places.items()}
+        tables = {name: all_floats(tensors[name]) for name in self._tower.tables}
+
+        def run(stage: str, features: Rows) -> Rows:
+            span = Span(0, len(features), list(range(ceil_div(len(features), BLOCK_SIZE))))
+            return encoders[stage].encode(EncoderBatch([span], features=features)).copy()
+
+        return lambda inputs: self._tower.encode(inputs, run, tables)
+
+
+class MediaPlan:
+    """Plans a model's towers from its config. No weights are read until `open`.
+
+    It raises `SetupError` if the model can read no media at all.
+    """
+
+    def __init__(self, options: Options, source: Source, towers: Mapping[MediaKind, Tower]) -> None:
+        family = source.config()["model_type"]
+        self._processor = processor = PROCESSORS[family].from_configs(read_configs(source))
+        self._plans: dict[TowerPlan, list[MediaKind]] = {}
+        self.unread: list[str] = []  # Why it lacks a tower that its config has.
+        for tower in {id(tower): tower for tower in towers.values()}.values():
+            if not (kinds := [kind for kind in processor.modalities if towers.get(kind) is tower]):
+                continue
+            try:
+                most_tokens = max(processor.modalities[kind].most_tokens for kind in kinds)
+                plan = TowerPlan(options, tower, most_tokens)
+                if options.load_format != "dummy":
+                    source.check_part(plan.shapes)
+                self._plans[plan] = kinds
+            except SetupError as error:
+                self.unread.append(f"no {' or '.join(kinds)}: {error}")
+        if not (plans := self._plans):
+            raise SetupError("; ".join(self.unread) or "its config has no encoder")
+        readable = tuple(kind for kinds in plans.values() for kind in kinds)
+        self.processor_spec = ProcessorSpec(family, vars(processor), readable)
+        self.shapes = {name: shape for plan in plans for name, shape in plan.shapes.items()}
+        self._cache_bytes = _ENCODED_CACHE_BYTES + _PIECES_IN_USE * max(
+            p.piece_bytes for p in plans
+        )
+        self.bytes = sum(plan.bytes for plan in plans) + self._cache_bytes + DECODED_CACHE_BYTES
+
+    def open(self, tensors: Tensors) -> EncoderCache:
+        encoders, processor = dict[MediaKind, Callable[[Rows], Rows]](), self._processor
+        for plan, kinds in self._plans.items():
+            encoders |= dict.fromkeys(kinds, plan.open(tensors))
+
+        def encode(kind: MediaKind, inputs: NDArray[Any]) -> Rows:
+            return encoders[kind](processor.normalise(kind, inputs))
+
+        return EncoderCache(encode, self._cache_bytes)
+
+
+def read_configs(source: Source) -> ProcessorConfigs:
+    """Since version 5, transformers saves them all in processor_config.json."""
+
+    def read(name: str) -> Config:
+        return Config({name: source.settings(name)}).part(name)
+
+    whole, shared = read("processor_config.json"), read("preprocessor_config.json")
+    own_files = {
+        "image_processor": shared.values,
+        "video_processor": read("video_preprocessor_config.json").values or shared.values,
+        "feature_extractor": shared.values,
+    }
+    parts = [Config(whole.part(name).values or own) for name, own in own_files.items()]
+    if not any(part.values for part in parts):
+        raise SetupError("it has no preprocessor_config.json, nor those settings elsewhere")
+    return ProcessorConfigs(Config(source.config()), whole, *parts)

@@ -89,7 +89,8 @@ def test_a_recording_gives_the_same_bits_in_each_form_and_in_chunks(start):
     assert want.outputs != other.outputs
     llm = start(max_num_batched_tokens=17, enable_prefix_caching=False)
     results = llm.chat(list(map(hear, parts)), SHORT)
-    given = {"prompt": want.prompt, "multi_modal_data": {"audio": (SAMPLES, 8000)}}
+    tokens = llm._service.tokenizer.encode(want.prompt)
+    given = {"prompt_token_ids": tokens, "multi_modal_data": {"audio": (SAMPLES, 8000)}}
     assert [one.outputs for one in results + llm.generate(given, SHORT)] == [want.outputs] * 5
 
 

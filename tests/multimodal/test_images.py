@@ -298,7 +298,7 @@ def test_too_many_images(vlm_llm):
     with pytest.raises(RequestError, match="maximum context length"):
         chat(vlm_llm, asking("Hi", *[picture()] * 20))
     with pytest.raises(RequestError, match="may have 100 images"):
-        chat(vlm_llm, asking("Hi", *[picture()] * 101))
+        chat(vlm_llm, asking("Hi", *[picture()] * 101, detail="low"))
 
 
 def test_what_cannot_be_read_is_refused_only_in_the_last_user_message(vlm_llm, tiny_llm):

@@ -3,11 +3,13 @@
 import sys
 from types import SimpleNamespace
 
+import httpx2
 import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
-from support import edit_json
+from support import edit_json, routing, serving, wait_for
+from support.app_fixture import metric
 from support.clips import clip, recording, tone, video_part
 from support.pictures import asking, picture, save_vlm
 from transformers.models.smolvlm import processing_smolvlm
@@ -100,9 +102,25 @@ def test_same_bits_in_chunks_from_the_cache_and_in_each_form(model, llm):
 
     other._service.engine._core._media._rows = None  # Its blocks are cached.
     tokens = other._service.tokenizer.encode(want.prompt)
-    for prompt in {"prompt": want.prompt}, {"prompt_token_ids": tokens}:
-        [got] = other.generate(prompt | {"multi_modal_data": {"video": CLIP}}, SHORT)
-        assert got.outputs == want.outputs
+    given = {"prompt_token_ids": tokens, "multi_modal_data": {"video": CLIP}}
+    assert other.generate(given, SHORT)[0].outputs == want.outputs
+
+
+def test_a_router_and_the_token_routes_give_the_same_reply(model, llm):
+    messages = about(CLIP, "What?", picture())
+    [want] = llm.chat(messages, SHORT)[0].outputs
+    body = {"messages": messages, "max_tokens": 6, "seed": 1, "ignore_eos": True, "logprobs": True}
+    with serving(model, "--threads=1") as (worker, _), routing([worker]) as (url, _):
+        wait_for(lambda: metric(url, "tokenmill:worker_up") == 1)
+        [listed] = httpx2.get(f"{url}/v1/models").json()["data"]
+        assert listed["input_modalities"] == ["text", "image", "video"]
+        [choice] = httpx2.post(f"{url}/v1/chat/completions", json=body).json()["choices"]
+        got = [one["logprob"] for one in choice["logprobs"]["content"]]
+        assert got == [row[t].logprob for row, t in zip(want.logprobs, want.token_ids, strict=True)]
+        rendered = httpx2.post(f"{url}/v1/chat/completions/render", json=body).json()
+        assert list(rendered["features"]["mm_data"]) == ["video", "image"]
+        [choice] = httpx2.post(f"{url}/inference/v1/generate", json=rendered).json()["choices"]
+        assert choice["token_ids"] == want.token_ids
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The page at /, in headless Chromium."""
 
+import base64
 import contextlib
 import json
 import math
@@ -13,7 +14,10 @@ import pytest
 from playwright.sync_api import Error, expect, sync_playwright
 from support import routing, serving
 from support.app_fixture import THOUGHT, call, metric, serve_scripted, wait_for
+from support.clips import clip
 from support.pictures import file, picture, save_vlm, url
+
+from tokenmill.multimodal.audio import decode_audio
 
 expect.set_options(timeout=60_000)
 
@@ -36,8 +40,9 @@ def browser():
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         give_up = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
         give_up("the page's tests need Chromium: put it on PATH, or its path in CHROMIUM")
+    flags = "--disable-gpu", "--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +71,7 @@ def visit(page, origin):
         page.goto(origin)
         yield page
     assert not faults
-    own = re.escape(origin) + r"/(|page/[\w.]+|metrics|v1/models|v1/chat/completions)"
+    own = re.escape(origin) + r"/(|page/[\w.]+|metrics|v1/models|v1/chat/completions|v1/audio/\w+)"
     assert [one.url for one in requests if not re.fullmatch(own, one.url)] == []
 
 
@@ -737,3 +742,41 @@ def test_on_a_router_with_two_models(tab, tiny, tmp_path):
         expect(page.locator("#workers li", has_text=first.removeprefix("http://"))).to_contain_text(
             "down"
         )
+
+
+def with_models(page, *inputs):
+    chat = {"id": "m", "task": "generate", "input_modalities": ["text", *inputs]}
+    models = {"data": [chat, {"id": "ear", "task": "transcribe"}]}
+    page.route("**/v1/models", lambda route: route.fulfill(json=models))
+    page.reload()
+
+
+def record(page):
+    button(page, "Record").click()
+    button(page, "Stop recording").click(delay=400)
+
+
+def test_a_video_and_a_recording_go_to_a_model_that_reads_them(page):
+    with_models(page, "video", "audio")
+    data = clip([picture()] * 2, format="webm", codec="libvpx")
+    chosen = {"name": "a.webm", "mimeType": "video/webm", "buffer": data}
+    page.locator("#files").set_input_files(chosen)
+    expect(button(page, "Remove video")).to_be_visible()
+    record(page)
+    expect(button(page, "Remove audio")).to_be_visible()
+    with page.expect_request("**/completions"):
+        send(page)
+    video, audio, _ = page.bodies()[-1]["messages"][0]["content"]
+    assert video["video_url"]["url"] == f"data:video/webm;base64,{base64.b64encode(data).decode()}"
+    recorded = base64.b64decode(audio["audio_url"]["url"].partition(";base64,")[2])
+    assert sum(map(len, decode_audio(recorded, 16_000))) > 0
+
+
+def test_a_recording_is_transcribed_for_a_model_that_cannot_hear(page):
+    with_models(page)
+    page.route("**/transcriptions", lambda route: route.fulfill(json={"text": " there."}))
+    page.locator("#message").fill("Hi")
+    with page.expect_request("**/v1/audio/transcriptions") as sent:
+        record(page)
+    assert sent.value.headers["content-type"].startswith("multipart/form-data")
+    expect(page.locator("#message")).to_have_value("Hi there.")

@@ -13,6 +13,9 @@ class _Pipe(io.RawIOBase):
 
     data = b""
 
+    def writable(self):
+        return True
+
     def write(self, data):
         self.data += bytes(data)
         return len(data)

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 POOLING = "1_Pooling/config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_PROCESSOR_FILES = "processor_config.json", "video_preprocessor_config.json"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -32,8 +33,7 @@ _SMALL_FILES = [
     "chat_template.json",
     TOOL_TEMPLATE,
     "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
+    *_PROCESSOR_FILES,
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -46,6 +46,8 @@ def complete_snapshot(repository: Repository) -> Path | None:
     if not ((folder := repository.snapshot() or repository.cached([])) and can_start(folder)):
         return None
     missing = [name for name in _SMALL_FILES if not (folder / name).exists()]
+    if not read_json(folder / "config.json").keys() & {"vision_config", "audio_config"}:
+        missing = [name for name in missing if name not in _PROCESSOR_FILES]
     pinned = replace(repository, revision=folder.name)  # That is the commit.
     offered = pinned.known_to_offer(folder, missing)
     try:
@@ -111,6 +113,7 @@ def _check_offline(
 ) -> None:
     """With no hub, a model starts from its cached files, unless there is a sign of missing ones."""
     lacked = [name for name, is_offered in offered.items() if is_offered]
+    lacked = [name for name in lacked if name not in _PROCESSOR_FILES]  # Its text needs neither.
     if "tokenizer.json" in lacked and len(lacked) == 1:  # Another of its files serves.
         return
     headless = str(read_json(folder / "config.json").get("architectures")).endswith("Model']")

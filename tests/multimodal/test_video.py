@@ -24,7 +24,7 @@ CLIP = clip([picture((50, 34), seed) for seed in range(13)])
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = save_vlm(tmp_path_factory.mktemp("smolvlm"), "SmolVLM")
+    folder = save_vlm(tmp_path_factory.mktemp("smolvlm"), "SmolVLM", side=34)
     edit_json(folder / "preprocessor_config.json", video_sampling={"fps": 1, "max_frames": 24})
     return folder
 

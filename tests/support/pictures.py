@@ -44,14 +44,14 @@ def asking(text, *images, **more):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 
 
-def save_vlm(folder, family="Idefics3"):
-    """A tile of 32 pixels has 64 patches and 16 tokens."""
+def save_vlm(folder, family="Idefics3", side=32):
+    """A tile of 32 to 35 pixels has 64 patches and 16 tokens."""
     save_tokenizer(folder)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     cells = [f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7)]
     marks = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
     tokenizer.add_tokens(marks + cells, special_tokens=True)
-    sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
+    sizes = {"size": {"longest_edge": 3 * side}, "max_image_size": {"longest_edge": side}}
     images = transformers.Idefics3ImageProcessorPil(
         **sizes, image_mean=[0.4, 0.5, 0.6], image_std=[0.3, 0.2, 0.25]
     )
@@ -61,7 +61,7 @@ def save_vlm(folder, family="Idefics3"):
 
     torch.manual_seed(0)
     vision = {"hidden_size": 40, "intermediate_size": 90, "num_attention_heads": 2}
-    vision |= {"num_hidden_layers": 2, "image_size": 32, "patch_size": 4}
+    vision |= {"num_hidden_layers": 2, "image_size": side, "patch_size": 4}
     text = SHAPE | {"model_type": "llama", "max_position_embeddings": 2048}
     config = getattr(transformers, f"{family}Config")(
         vision_config=vision, text_config=text, scale_factor=2, image_token_id=258, pad_token_id=0

@@ -39,15 +39,16 @@ class Geometry(NamedTuple):
     patch_side: int  # In pixels.
     tile_side: int  # In patches.
     token_side: int  # In patches.
+    pixels: int  # A tile's side. The tower leaves out an edge that is less than a patch.
 
     @classmethod
     def of(cls, config: Config) -> Self:
         vision = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
         pixels, patch = vision.size("image_size", most=2048), vision.size("patch_size")
         token_side = config.size("scale_factor", 2)
-        if pixels % (patch * token_side):
+        if pixels < patch or pixels // patch % token_side:
             raise unsupported(f"an image_size of {pixels} in {token_side} patches of {patch}")
-        return cls(patch, pixels // patch, token_side)
+        return cls(patch, pixels // patch, token_side, pixels)
 
     @property
     def tile_tokens(self) -> int:
@@ -89,7 +90,8 @@ class TileTower:
     tables: Shapes = field(default_factory=dict)
 
     def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
-        patch, side, token_side = self.geometry
+        patch, side, token_side, _ = self.geometry
+        inputs = inputs[: side * patch, : side * patch]
         patches = inputs.reshape(side, patch, side, patch, -1).transpose(0, 2, 4, 1, 3)
         states = run("siglip", patches.reshape(side**2, -1))
         squares = states.reshape(side // token_side, token_side, side // token_side, -1)
@@ -113,7 +115,7 @@ def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
     vision = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
     vision.require("num_channels", 3)
     hidden, geometry = vision.size("hidden_size"), Geometry.of(config)
-    patch, side, token_side = geometry
+    patch, side, token_side, _ = geometry
     siglip = SigLIP(
         patches=Matrix(f"{_TOWER}.embeddings.patch_embedding", hidden, 3 * patch**2, bias=True),
         positions=Matrix(f"{_TOWER}.embeddings.position_embedding", side**2, hidden),

@@ -42,7 +42,7 @@ class Idefics3Processor:
     @classmethod
     def from_configs(cls, configs: ProcessorConfigs) -> Self:
         config, geometry = configs.image, Geometry.of(configs.model)
-        side = geometry.tile_side * geometry.patch_side
+        side = geometry.pixels
         for step in "do_resize", "do_rescale", "do_normalize":
             config.require(step, True)
         config.part("max_image_size").require("longest_edge", side)

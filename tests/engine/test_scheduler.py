@@ -20,11 +20,11 @@ from tokenmill.kv_cache.sliding import Retention
 
 
 class World:
-    def __init__(self, blocks=64, budget=64, max_running=8, sliding=()):
-        sizes = CacheSizes([0] + [1] * len(sliding), [Retention(*one, budget) for one in sliding])
+    def __init__(self, blocks=64, budget=64, max_running=8, sliding=(), longest_run=0):
+        self.budget = rows = budget + longest_run
+        sizes = CacheSizes([0] + [1] * len(sliding), [Retention(*one, rows) for one in sliding])
         self.cache = sizes.manager(blocks)
-        self.scheduler = Scheduler(self.cache, budget, max_running)
-        self.budget = budget
+        self.scheduler = Scheduler(self.cache, budget, max_running, longest_run)
         self.slots = {}
         self.goals = {}  # The open sequences, with the length at which each ends.
         self.forks = {}
@@ -33,11 +33,12 @@ class World:
         self.clock = 0
         self.draft_tokens = 0  # For each sequence that draws. They are all wrong.
 
-    def add(self, tokens, output=1, priority=0, n=1, salt=None, tenant=""):
+    def add(self, tokens, output=1, priority=0, n=1, salt=None, tenant="", runs=()):
         room = self.cache.full.size * BLOCK_SIZE
         rank = Rank(priority, next(self.arrivals))
         sequence = Sequence(rank, list(tokens)[: room - 1], root_key("model", salt), tenant=tenant)
         sequence.prompt = len(sequence.tokens)
+        sequence.both_ways = tuple(run for run in runs if run[1] <= sequence.prompt)
         self.goals[sequence] = min(len(sequence.tokens) + output, room)
         self.forks[sequence] = sequence.choices = n
         self.scheduler.add(sequence)
@@ -77,6 +78,7 @@ class World:
                 self.slots[group, target, slot] = self.slots.get((group, source, slot))
         for sequence, count in scheduled.counts.items():
             assert 0 < count <= sequence.uncomputed
+            assert not any(a < sequence.computed + count < b for a, b in sequence.both_ways)
             self.slots.update(fingerprints(sequence, count, sequence.computed))
             if count == sequence.uncomputed:
                 self.draft(sequence)
@@ -156,6 +158,7 @@ ARRIVAL = st.fixed_dictionaries(
         "n": st.integers(1, 4),
         "tenant": st.sampled_from(["", "", "a", "b"]),
         "salt": st.sampled_from([None, "a"]),
+        "runs": st.sampled_from([(), (), ((0, 30),), ((3, 20), (20, 22), (25, 55))]),
     }
 )
 EVENTS = ["step", "step", "step", "abort", "draft", "take back", "lease", "release"]
@@ -171,7 +174,7 @@ ACTION = st.one_of(ARRIVAL, st.tuples(st.sampled_from(EVENTS), st.integers(1, 20
     st.lists(ACTION, min_size=4, max_size=25),
 )
 def test_no_block_leaks_and_no_request_starves(blocks, budget, max_running, sliding, actions):
-    world = World(blocks, budget, max_running, sliding)
+    world = World(blocks, budget, max_running, sliding, longest_run=30)
     for action in actions:
         sequences = list(world.goals)
         match action:
@@ -234,6 +237,16 @@ def test_a_long_prompt_stalls_neither_a_stream_nor_a_new_request():
         world.add([token] * 800)
     short = world.add([6] * 6)
     assert world.step().counts[short] == 6
+
+
+def test_runs_that_attend_both_ways_go_whole_by_rank_and_stall_no_stream():
+    world = World(budget=8, longest_run=40)
+    streams = dict.fromkeys((world.add([token], output=50) for token in range(6)), 1)
+    world.step()
+    first, second = (world.add([token] * 42, runs=[(1, 41)]) for token in (7, 8))
+    assert world.step().counts == streams | {first: 1, second: 1}
+    assert world.step().counts == streams | {first: 40}
+    assert world.step().counts == streams | {first: 1, second: 40}
 
 
 def test_an_urgent_request_does_not_wait_for_a_patient_twin():

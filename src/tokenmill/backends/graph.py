@@ -29,8 +29,9 @@ _LAYER = r"(?:\w+\.)+(?:layers|h)\.({})\."  # Starts the names of a layer's tens
 class Graph:
     """A model's nodes, in the order in which they run."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, longest_run: int = 0) -> None:
         ops = Ops()
+        self.longest_run = longest_run  # That attends both ways. A step has so many spare rows.
         self.vocab_size = ops.computed(model.forward(ops)).width
         self.nodes, self._streams = ops.nodes, set(ops.streams)
         self.taps: list[Node] = []  # The hidden states that a backend gives out, for a draft head.

@@ -45,6 +45,7 @@ class Lookup:
 
     table: Matrix
     ngrams: NGramHash | None = None
+    aliases: tuple[tuple[int, int], ...] = ()  # Tokens, each with another whose row it takes.
 
     @property
     def width(self) -> int:
@@ -53,6 +54,8 @@ class Lookup:
     def read(self, tensors: Tensors, tokens: list[int], spans: list[Span]) -> Rows:
         """For a step. `tokens` has no placeholders."""
         indices, row = [], 0
+        if aliases := dict(self.aliases):
+            tokens = [aliases.get(token, token) for token in tokens]
         for span in spans:
             own, row = tokens[row : row + span.length], row + span.length
             indices.append(self.ngrams.rows(span.preceding, own) if self.ngrams else np.array(own))

@@ -29,7 +29,7 @@ class Piece:
     digest: str  # Of its inputs.
     places: list[int]  # In the prompt: the tokens whose embeddings it replaces. They may have gaps.
     inputs: NDArray[Any]
-    both_ways: bool = False  # Whether its tokens attend to one another with no causal mask.
+    both_ways: bool = False  # Whether its tokens, with no gaps then, all attend to one another.
     # [tokens, 3]: time, row and column, as offsets from the position of its first token. The text
     # after it goes on from the largest of them plus one. With None, it counts as text does.
     positions: NDArray[np.int32] | None = None

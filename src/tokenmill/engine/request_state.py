@@ -61,6 +61,7 @@ class RequestState:
             extra_keys=request.extra_keys(),
             prompt=len(request.prompt),
             tenant=request.tenant,
+            both_ways=tuple((p.places[0], p.places[-1] + 1) for p in request.pieces if p.both_ways),
             choices=1 if request.resume_from else request.params.n,
         )
 

@@ -52,10 +52,14 @@ class Scheduler:
     In cache group 0, a running sequence holds blocks for all of its known tokens. In sliding groups
     it takes them a step at a time, so enough stay free to grow into. A waiting one holds none.
     Any one sequence must fit the pool. Then the lowest rank always advances, and none starves.
+
+    A step may exceed its budget by `longest_run` tokens, to finish runs that attend both ways.
     """
 
-    def __init__(self, cache: KVCacheManager, token_budget: int, max_running: int) -> None:
-        self.cache = cache
+    def __init__(
+        self, cache: KVCacheManager, token_budget: int, max_running: int, longest_run: int = 0
+    ) -> None:
+        self.cache, self._longest_run = cache, longest_run
         self._budget, self._max_running = token_budget, max_running
         self.running: list[Sequence] = []  # Both by tenant, and then in order of rank.
         self.waiting: list[Sequence] = []
@@ -264,6 +268,9 @@ class Scheduler:
             left = min(left, self._budget // 4)  # A stream, or another tenant, waits for the step.
         left -= _spread(left, own, counts)
         _spread(min(left, max(len(counts), cheap)), guests, counts)
+        if self._longest_run:
+            _keep_runs_whole(self._longest_run, own, counts)
+            _keep_runs_whole(0, guests, counts)
 
 
 def _spread(tokens: int, sequences: list[Sequence], counts: dict[Sequence, int]) -> int:
@@ -275,6 +282,24 @@ def _spread(tokens: int, sequences: list[Sequence], counts: dict[Sequence, int])
             counts[sequence] += more
             left -= more
     return tokens - left
+
+
+def _keep_runs_whole(spare: int, sequences: list[Sequence], counts: dict[Sequence, int]) -> None:
+    """A share that ends within a run grows to its end, by rank, or else stops before it.
+
+    It may start within one, since a cached block was computed with the whole run in view.
+    """
+    for sequence in sequences:
+        end = sequence.computed + counts[sequence]
+        if not (run := sequence.run_cut_at(end)):
+            continue
+        start, stop = run
+        if stop - end <= spare:
+            counts[sequence], spare = stop - sequence.computed, spare - (stop - end)
+        elif start > sequence.computed:
+            counts[sequence] = start - sequence.computed
+        else:
+            del counts[sequence]
 
 
 def _by_tenant(queue: list[Sequence], most: int = sys.maxsize) -> dict[str, list[Sequence]]:

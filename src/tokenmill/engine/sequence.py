@@ -41,6 +41,7 @@ class Sequence:
     displaced_at: tuple[int, ...] = ()  # Its lengths when other tenants took its blocks.
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
     is_loading: bool = False  # Likewise, while its blocks are filled from disk.
+    both_ways: tuple[tuple[int, int], ...] = ()  # As in a `Span`.
 
     @property
     def uncomputed(self) -> int:
@@ -66,8 +67,14 @@ class Sequence:
     def span(self, position: int, length: int, drafted: Iterable[int] = ()) -> Span:
         """`drafted` has any draft tokens that come between its own tokens and the span."""
         preceding = [*self.tokens[max(0, position - MAX_PRECEDING) : position], *drafted]
-        blocks = self.blocks, self.sliding
-        return Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:])
+        blocks, runs = (self.blocks, self.sliding), self.both_ways
+        if runs:
+            runs = tuple(run for run in runs if run[0] < position + length and position < run[1])
+        return Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:], runs)
+
+    def run_cut_at(self, end: int) -> tuple[int, int] | None:
+        """The run that attends both ways, and that a step would split by ending there."""
+        return next((run for run in self.both_ways if run[0] < end < run[1]), None)
 
     def has_stale_factors(self, cache: KVCacheManager) -> bool:
         """Whether its length has crossed the end of LongRoPE's short context, either way."""
@@ -162,4 +169,5 @@ class Sequence:
             self.prompt,
             self.is_long,
             self.tenant,
+            both_ways=self.both_ways,
         )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from tokenmill.errors import SetupError
 from tokenmill.models.bert import Bert, bert, roberta
@@ -12,7 +13,9 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.models.deepseek import deepseek_v3, deepseek_v32, glm4_moe_lite, glm_moe_dsa
 from tokenmill.models.deepseek_v4 import deepseek_v4
 from tokenmill.models.gemma import gemma2, gemma3
+from tokenmill.models.gemma3_tower import gemma3_with_towers
 from tokenmill.models.gemma4 import gemma4, gemma4_unified
+from tokenmill.models.gemma4_towers import gemma4_with_towers
 from tokenmill.models.glm4_moe import glm4_moe, glm4v_moe
 from tokenmill.models.glm5 import glm5_next
 from tokenmill.models.gpt2 import gpt2
@@ -25,6 +28,7 @@ from tokenmill.models.llama import llama, mistral, mixtral
 from tokenmill.models.llama4 import llama4
 from tokenmill.models.minimax_m2 import minimax_m2
 from tokenmill.models.ministral3 import ministral3
+from tokenmill.models.mistral3 import mistral3_with_towers
 from tokenmill.models.muse_glimmer import muse_glimmer
 from tokenmill.models.nemotron_h import nemotron_h
 from tokenmill.models.olmo2 import olmo2
@@ -55,7 +59,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "ministral": mistral,
     "ministral3": ministral3,
     # transformers saves it as tied even when it is not.
-    "mistral3": _text_half("mistral", "ministral3", inherits_tying=False),
+    "mistral3": partial(mistral3_with_towers, _text_half("mistral", "ministral3", inherits_tying=False)),
     "mixtral": mixtral,
     "qwen2": qwen2,
     "qwen2_moe": qwen2_moe,
@@ -73,11 +77,11 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "qwen4_exp": _text_half("qwen4_exp_text"),
     "qwen4_exp_text": qwen4_moe,
     "gemma2": gemma2,
-    "gemma3": _text_half("gemma3_text"),
+    "gemma3": partial(gemma3_with_towers, _text_half("gemma3_text")),
     "gemma3_text": gemma3,
-    "gemma4": _text_half("gemma4_text"),
+    "gemma4": partial(gemma4_with_towers, _text_half("gemma4_text")),
     "gemma4_text": gemma4,
-    "gemma4_unified": _text_half("gemma4_unified_text"),
+    "gemma4_unified": partial(gemma4_with_towers, _text_half("gemma4_unified_text")),
     "gemma4_unified_text": gemma4_unified,
     "deepseek_v3": deepseek_v3,
     "kimi_k2": deepseek_v3,

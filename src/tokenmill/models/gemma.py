@@ -29,7 +29,7 @@ def gemma2(config: Config) -> Decoder:
         max_position_embeddings=8192, attn_logit_softcapping=50, final_logit_softcapping=30
     )
     parts = _parts(config)
-    return _gemma(parts, parts.rotary, period=2, qk_norm=False)
+    return _gemma(parts, parts.rotary, period=2, is_gemma3=False)
 
 
 def gemma3(config: Config) -> Decoder:
@@ -46,7 +46,7 @@ def gemma3(config: Config) -> Decoder:
         "rope_parameters": ropes.get(SLIDING),
     }
     rotary, _ = read_rope(Config(local), parts.head_dim)
-    return _gemma(parts, rotary, config.size("sliding_window_pattern", 6), qk_norm=True)
+    return _gemma(parts, rotary, config.size("sliding_window_pattern", 6), is_gemma3=True)
 
 
 def _parts(config: Config) -> Parts:
@@ -55,15 +55,16 @@ def _parts(config: Config) -> Parts:
     return Parts(Config(_DEFAULTS | config.values | activation), norm_offset=1, honours=caps)
 
 
-def _gemma(parts: Parts, local_rotary: Rotary, period: int, qk_norm: bool) -> Decoder:
+def _gemma(parts: Parts, local_rotary: Rotary, period: int, is_gemma3: bool) -> Decoder:
     config, branches = parts.config, list[Branch]()
     for layer in parts.layers:
         local = parts.is_of_kind(layer, SLIDING, (layer + 1) % period > 0)
         bias, window = bool(config.get("attention_bias")), parts.window(layer, local)
-        mixer = parts.attention(layer, bias=bias, qk_norm=qk_norm, window=window).changed(
+        mixer = parts.attention(layer, bias=bias, qk_norm=is_gemma3, window=window).changed(
             rotary=local_rotary if local else parts.rotary,
             scale=numerics.power(config.number("query_pre_attn_scalar"), -0.5),
             cap=config.optional("attn_logit_softcapping"),
+            both_ways=is_gemma3,
         )
         first, second, third, fourth = (
             parts.norm(parts.name(layer, f"{name}_layernorm"))

@@ -15,6 +15,7 @@ from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention, Stage
 from tokenmill.models.parts import FULL, SLIDING, Parts
 from tokenmill.models.rows import normed
 
+MEDIA_TOKENS = "media_token_ids"  # A setting of ours. For each layer, they embed as padding does.
 _DEFAULTS = {
     "vocab_size": 262_144,
     "num_attention_heads": 8,
@@ -78,12 +79,12 @@ class MlpAndExperts:
 class LayerEmbeddings:
     """A `Stage` that leaves each layer its input: a token's own, and a view of its embedding."""
 
-    table: Matrix
+    table: Lookup
     projection: Matrix
     norm: Norm
 
     def forward(self, ops: Ops, stream: Value) -> Value:
-        own = ops.lookup(Lookup(self.table)) * math.sqrt(self.norm.size)
+        own = ops.lookup(self.table) * math.sqrt(self.norm.size)
         projected = ops.linear(stream, self.projection, scale=1 / math.sqrt(stream.width))
         both = (normed(projected, self.norm) + own) * math.sqrt(0.5)
         ops.shared[LayerEmbeddings] = ops.computed(both)
@@ -131,7 +132,9 @@ def _gemma4(config: Config) -> Decoder:
         raise unsupported("num_kv_shared_layers with no earlier layer of the same type")
     if size := config.size("hidden_size_per_layer_input", 0, least=0):
         rows = config.size("vocab_size_per_layer_input", 262_144, least=config.size("vocab_size"))
-        table = Matrix("model.embed_tokens_per_layer", rows, count * size)
+        padding = config.size("pad_token_id", 0, least=0, most=rows - 1)
+        aliases = tuple((token, padding) for token in config.items(MEDIA_TOKENS))
+        table = Lookup(Matrix("model.embed_tokens_per_layer", rows, count * size), aliases=aliases)
         projection = Matrix("model.per_layer_model_projection", count * size, hidden)
         stages.append(
             LayerEmbeddings(table, projection, parts.norm("model.per_layer_projection_norm", size))
@@ -174,7 +177,9 @@ def _layer(parts: Parts, layer: int, kind: str, shares: bool) -> list[Stage]:
         layer, bias=bool(config.get("attention_bias")), qk_norm=True, window=window
     )
     matrices = 1 if shares else 2 if kind == FULL and config.get("attention_k_eq_v") else 3
-    plain = plain.changed(scale=1.0, key_norm=None if shares else plain.op.key_norm)
+    # Only the sliding layers heed an image that attends both ways.
+    key_norm, both_ways = None if shares else plain.op.key_norm, kind == SLIDING
+    plain = plain.changed(scale=1.0, key_norm=key_norm, both_ways=both_ways)
     attention = NormedAttention(replace(plain, inputs=plain.inputs[:matrices]), kind)
     stages: list[Stage] = [
         Branch(norm("input_layernorm"), attention, norm("post_attention_layernorm")),

@@ -12,6 +12,7 @@ from tokenmill.models.block import encoder_layers, layer_norm
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Layer
 from tokenmill.models.llama import llama
+from tokenmill.models.patches import patches
 from tokenmill.models.tower import Floats, RunStage, Stage, Tower
 from tokenmill.text.content_parts import MediaKind
 from tokenmill.weights.tensor import Shapes
@@ -91,11 +92,8 @@ class TileTower:
 
     def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
         patch, side, token_side, _ = self.geometry
-        inputs = inputs[: side * patch, : side * patch]
-        patches = inputs.reshape(side, patch, side, patch, -1).transpose(0, 2, 4, 1, 3)
-        states = run("siglip", patches.reshape(side**2, -1))
-        squares = states.reshape(side // token_side, token_side, side // token_side, -1)
-        return run("connector", squares.swapaxes(1, 2).reshape(self.geometry.tile_tokens, -1))
+        states = run("siglip", patches(inputs, patch, channels_first=True)).reshape(side, side, -1)
+        return run("connector", patches(states, token_side, channels_first=False))
 
 
 def image_token(config: Config) -> int:
@@ -111,18 +109,22 @@ def idefics3(config: Config) -> Decoder:
     return replace(model, towers=functools.partial(_towers, config, model.embedding.inputs))
 
 
+def siglip(vision: Config, name: str, geometry: Geometry) -> SigLIP:
+    vision.require("num_channels", 3)
+    hidden, (patch, side, *_) = vision.size("hidden_size"), geometry
+    return SigLIP(
+        patches=Matrix(f"{name}.embeddings.patch_embedding", hidden, 3 * patch**2, bias=True),
+        positions=Matrix(f"{name}.embeddings.position_embedding", side**2, hidden),
+        layers=encoder_layers(vision, f"{name}.encoder.layers", _PARTS),
+        norm=layer_norm(vision, f"{name}.post_layernorm"),
+    )
+
+
 def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
     vision = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
-    vision.require("num_channels", 3)
     hidden, geometry = vision.size("hidden_size"), Geometry.of(config)
-    patch, side, token_side, _ = geometry
-    siglip = SigLIP(
-        patches=Matrix(f"{_TOWER}.embeddings.patch_embedding", hidden, 3 * patch**2, bias=True),
-        positions=Matrix(f"{_TOWER}.embeddings.position_embedding", side**2, hidden),
-        layers=encoder_layers(vision, f"{_TOWER}.encoder.layers", _PARTS),
-        norm=layer_norm(vision, f"{_TOWER}.post_layernorm"),
-    )
+    encoder, token_side = siglip(vision, _TOWER, geometry), geometry.token_side
     projection = Matrix("model.connector.modality_projection.proj", width, hidden * token_side**2)
-    stages = {"siglip": Stage(siglip, token_side**2), "connector": Stage(Connector(projection), 1)}
+    stages = {"siglip": Stage(encoder, token_side**2), "connector": Stage(Connector(projection), 1)}
     tower = TileTower(geometry, stages, width)
     return {"image": tower, "video": tower}

@@ -4,13 +4,27 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.backends.ops import Model
 from tokenmill.weights.tensor import Shapes
 
 Floats = NDArray[np.float32]
-RunStage = Callable[[str, Floats], Floats]  # From a stage's name and features to its last states.
+
+
+class RunStage(Protocol):
+    def __call__(
+        self, stage: str, features: Floats, coordinates: NDArray[np.int32] | None = None
+    ) -> Floats:
+        """Its last states. A `Rotary` with axes needs three `coordinates` for each row."""
+
+
+class Derived(NamedTuple):
+    """A tensor that is computed at the start, from one that the checkpoint has."""
+
+    source: str
+    shape: tuple[int, ...]  # Of the source.
+    compute: Callable[[Floats], ArrayLike]
 
 
 class Stage(NamedTuple):
@@ -18,6 +32,7 @@ class Stage(NamedTuple):
 
     model: Model  # It reads `ops.features`, where the host may put columns beside the patches.
     rows_per_token: int  # At most. With the processor's `most_tokens`, this sizes its buffers.
+    derived: Mapping[str, Derived] = {}  # By the names that the model asks for.
 
 
 class Tower(Protocol):

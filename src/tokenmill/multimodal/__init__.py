@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tokenmill.multimodal.gemma3 import Gemma3Processor
+from tokenmill.multimodal.gemma4 import Gemma4Processor, Gemma4UnifiedProcessor
 from tokenmill.multimodal.idefics3 import Idefics3Processor
+from tokenmill.multimodal.mistral3 import Mistral3Processor
 from tokenmill.multimodal.processor import MediaProcessor
 from tokenmill.multimodal.smolvlm import SmolVLMProcessor
 from tokenmill.text.content_parts import MediaKind
@@ -11,7 +14,11 @@ from tokenmill.text.content_parts import MediaKind
 DECODED_CACHE_BYTES = 128 << 20
 # By the `model_type` of config.json.
 PROCESSORS: dict[str, type[MediaProcessor]] = {
+    "gemma3": Gemma3Processor,
+    "gemma4": Gemma4Processor,
+    "gemma4_unified": Gemma4UnifiedProcessor,
     "idefics3": Idefics3Processor,
+    "mistral3": Mistral3Processor,
     "smolvlm": SmolVLMProcessor,
 }
 

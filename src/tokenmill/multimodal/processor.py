@@ -30,6 +30,7 @@ class Modality(NamedTuple):
     most_tokens: int  # In one piece. This sizes the tower's buffers.
     most_seconds: float = 3600
     sample_rate: int = 16_000  # Of audio.
+    both_ways: bool = False  # Whether its pieces may attend both ways, and so need room in a step.
 
 
 class Header(NamedTuple):

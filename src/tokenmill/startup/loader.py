@@ -144,7 +144,7 @@ class GeneratorPlan:
     def __init__(self, options: Options, source: Source) -> None:
         self.options, self._source, self._config = options, source, Config(source.config())
         model = build_model(self._config)
-        self.graph, self.context = Graph(model), _context(options, model)
+        self.context = _context(options, model)
         self._media: MediaPlan | None = None
         self._unread: list[str] = []  # Why it does not read all that its family can.
         if model.towers:
@@ -155,6 +155,7 @@ class GeneratorPlan:
                 self._unread = self._media.unread
             except SetupError as error:
                 self._unread = [f"only text: {error}"]
+        self.graph = Graph(model, self._media.longest_run if self._media else 0)
         self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
 
     @property
@@ -271,12 +272,11 @@ class GeneratorPlan:
         if (cached := blocks * BLOCK_SIZE) < context:
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
             limits = replace(limits, context=(context := cached))
-        scheduler = Scheduler(
-            place.cache.manager(blocks, event_log), factory.max_rows, options.max_num_seqs
-        )
+        cache, budget = place.cache.manager(blocks, event_log), factory.max_rows - graph.longest_run
+        scheduler = Scheduler(cache, budget, options.max_num_seqs, graph.longest_run)
         if drafters and not make_planner:
             make_planner = functools.partial(DraftPlanner, drafters)
-        planner = make_planner(backend, scheduler.cache, factory.max_rows) if make_planner else None
+        planner = make_planner(backend, cache, budget) if make_planner else None
         hashes = files.result()
         identity = self._fingerprint(hashes, digest, chat_format, defaults, limits)
         on_disk = self._block_files(hashes, digest)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.graph import Graph
@@ -18,6 +19,7 @@ from tokenmill.multimodal.processor import ProcessorConfigs
 from tokenmill.options import Options
 from tokenmill.startup.placement import EncoderPlacement
 from tokenmill.text.content_parts import MediaKind
+from tokenmill.weights.edits import HeldTensor
 from tokenmill.weights.source import Source
 from tokenmill.weights.tensor import Tensors, all_floats
 
@@ -34,18 +36,28 @@ class TowerPlan:
         self._tower, self._places, self.shapes = tower, {}, dict(tower.tables)
         self.piece_bytes = 4 * most_tokens * tower.width
         self.bytes = 4 * sum(map(math.prod, tower.tables.values()))
-        for name, (model, rows_per_token) in tower.stages.items():
-            rows = most_tokens * rows_per_token
-            self._places[name] = place = EncoderPlacement(options, Graph(model), rows, rows)
+        self._derived = {k: v for stage in tower.stages.values() for k, v in stage.derived.items()}
+        for name, stage in tower.stages.items():
+            rows = most_tokens * stage.rows_per_token
+            self._places[name] = place = EncoderPlacement(options, Graph(stage.model), rows, rows)
             self.shapes |= place.graph.tensor_shapes()
             self.bytes += place.bytes
+        for name, derived in self._derived.items():
+            del self.shapes[name]
+            self.shapes[derived.source] = derived.shape
 
     def open(self, tensors: Tensors) -> Callable[[Rows], Rows]:
+        tensors = dict(tensors)
+        for name, (source, _, compute) in self._derived.items():
+            values = compute(all_floats(tensors[source]))
+            tensors[name] = HeldTensor(np.ascontiguousarray(values, np.float32))
         encoders = {name: place.open(tensors) for name, place in self._places.items()}
         tables = {name: all_floats(tensors[name]) for name in self._tower.tables}
 
-        def run(stage: str, features: Rows) -> Rows:
+        def run(stage: str, features: Rows, coordinates: NDArray[np.int32] | None = None) -> Rows:
             span = Span(0, len(features), list(range(ceil_div(len(features), BLOCK_SIZE))))
+            if coordinates is not None:
+                span = span._replace(coordinates=list(map(tuple, coordinates.tolist())))
             return encoders[stage].encode(EncoderBatch([span], features=features)).copy()
 
         return lambda inputs: self._tower.encode(inputs, run, tables)
@@ -77,6 +89,8 @@ class MediaPlan:
             raise SetupError("; ".join(self.unread) or "its config has no encoder")
         readable = tuple(kind for kinds in plans.values() for kind in kinds)
         self.processor_spec = ProcessorSpec(family, vars(processor), readable)
+        modalities = [processor.modalities[kind] for kind in readable]
+        self.longest_run = max((one.most_tokens for one in modalities if one.both_ways), default=0)
         self.shapes = {name: shape for plan in plans for name, shape in plan.shapes.items()}
         self._cache_bytes = _ENCODED_CACHE_BYTES + _PIECES_IN_USE * max(
             p.piece_bytes for p in plans

@@ -17,7 +17,7 @@ _SLICE_ITEMS = 1 << 22
 
 @dataclass(frozen=True, eq=False)
 class HeldTensor:
-    """A tensor in memory: a matrix as the bits of 16-bit floats, or a vector of float32."""
+    """A tensor in memory: the bits of 16-bit floats, or float32."""
 
     values: NDArray[np.uint16] | Floats
     dtype: str = "F32"

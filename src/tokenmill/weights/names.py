@@ -24,6 +24,11 @@ _SPELLINGS = {
         r"\.attn\.norm\.": ".attn.kv_norm.",
         r"\.scale$": ".weight_scale",
     },
+    "gemma3": {r"vision_tower\.vision_model\.": "vision_tower."},
+    "gemma4_unified": {
+        r"embed_vision\.(?=patch_|pos_)": "vision_embedder.",
+        r"\.multimodal_embedder\.": ".",
+    },
     "granitemoe": {r"\.router\.layer\.": ".router."},
     "kimi_k25": {r"model\.blocks\.": "model.layers."},  # As transformers saves it again.
     "lfm3": {r"\.self_attn\.gate_proj\.": ".self_attn.g_proj."},

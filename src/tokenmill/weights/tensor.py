@@ -64,8 +64,8 @@ def to_bf16(values: Floats) -> NDArray[np.uint16]:
 
 
 def all_floats(tensor: Tensor) -> Floats:
-    """Of a vector or a small matrix."""
-    if len(tensor.shape) == 1:
+    """Of a number, a vector or a small matrix."""
+    if len(tensor.shape) < 2:
         return tensor.floats()
     return np.concatenate([to_floats(rows, tensor.dtype) for _, rows in tensor.slices()])
 

@@ -58,6 +58,7 @@ class NativeFactory:
         self.block_bytes = block_bytes(graph.cache_layout(), self._cache_bits)
         # Each expert sees only some of a step's rows, and needs enough to pay for its reading.
         self.max_rows = options.max_num_batched_tokens or (512 if graph.mixtures else 256)
+        self.max_rows += graph.longest_run
         # Random weights have no file to stay in.
         is_random = options.load_format == "dummy"
         self.pageable = None if is_random else paging.pageable(graph, self._plan, self.max_rows)

@@ -42,6 +42,7 @@ class TorchFactory:
         self.weight_bytes = loading.weight_bytes(graph.owned, self._bits)
         self.block_bytes = caches.block_bytes(graph.cache_layout())
         self.max_rows = options.max_num_batched_tokens or (256 if device == "cpu" else 8192)
+        self.max_rows += graph.longest_run
 
     def hint(self) -> None:
         return None

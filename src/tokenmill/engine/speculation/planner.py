@@ -124,7 +124,8 @@ class DraftPlanner:
         self, sequences: int, rows: int, chances: Iterable[list[float]], spent: float
     ) -> tuple[float, int]:
         """The most tokens a second that are in sight, and how many draft tokens give that."""
-        likeliest = sorted(itertools.chain(*chances), reverse=True)[: self._max_rows - rows]
+        room = max(self._max_rows - rows, 0)  # A run that attends both ways may exceed the budget.
+        likeliest = sorted(itertools.chain(*chances), reverse=True)[:room]
         # A token saves a share of an ordinary step, however many known tokens this one has.
         usual, plain = spent + self.costs.of(sequences), self.costs.of(rows)
         best = _MARGIN * sequences / usual, 0

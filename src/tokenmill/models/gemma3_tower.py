@@ -1,0 +1,86 @@
+"""Gemma 3 with its image encoder: SigLIP, whose states are averaged in squares."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tokenmill.backends.layers import Matrix, Norm
+from tokenmill.backends.ops import Ops
+from tokenmill.backends.row_ops import Value
+from tokenmill.models.config import Config, unsupported
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.idefics3 import Geometry, siglip
+from tokenmill.models.patches import averaged, patches
+from tokenmill.models.tower import Derived, Floats, RunStage, Stage, Tower
+from tokenmill.text.content_parts import MediaKind
+from tokenmill.weights.tensor import Shapes
+
+_PROJECTOR = "model.multi_modal_projector"
+_VISION_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+
+
+@dataclass(frozen=True)
+class Projector:
+    norm: Norm
+    projection: Matrix
+
+    def forward(self, ops: Ops) -> Value:
+        return ops.linear(ops.norm(ops.features(self.norm.size), self.norm), self.projection)
+
+
+@dataclass(frozen=True)
+class AveragingTower:
+    """The `Tower` of a square image. A token is the mean of a square of patches."""
+
+    geometry: Geometry
+    stages: Mapping[str, Stage]
+    width: int
+    tables: Shapes = field(default_factory=dict)
+
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+        patch, side, token_side, _ = self.geometry
+        states = run("siglip", patches(inputs, patch, channels_first=True))
+        return run("projector", averaged(states.reshape(side, side, -1), token_side))
+
+
+def geometry(config: Config) -> Geometry:
+    vision, tokens = _vision(config), config.size("mm_tokens_per_image", 256)
+    pixels, patch = vision.size("image_size", most=2048), vision.size("patch_size")
+    side, across = pixels // patch, math.isqrt(tokens)
+    if not side or across**2 != tokens or side % across:
+        raise unsupported(f"{tokens} tokens for an image_size of {pixels} in patches of {patch}")
+    return Geometry(patch, side, side // across, pixels)
+
+
+def gemma3_with_towers(text_half: Callable[[Config], Decoder], config: Config) -> Decoder:
+    text = text_half(config)
+    return replace(text, towers=functools.partial(_towers, config, text.embedding.inputs))
+
+
+def _vision(config: Config) -> Config:
+    return config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
+
+
+def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
+    vision, sizes = _vision(config), geometry(config)
+    hidden, epsilon = vision.size("hidden_size"), vision.number("layer_norm_eps")
+    name = f"{_PROJECTOR}.mm_input_projection"
+    norm = Norm(f"{_PROJECTOR}.mm_soft_emb_norm", hidden, epsilon, offset=1)
+    transposed = {f"{name}.weight": Derived(f"{name}_weight", (hidden, width), np.transpose)}
+    stages = {
+        "siglip": Stage(siglip(vision, "model.vision_tower", sizes), sizes.token_side**2),
+        "projector": Stage(Projector(norm, Matrix(name, width, hidden)), 1, transposed),
+    }
+    return {"image": AveragingTower(sizes, stages, width)}

@@ -95,7 +95,7 @@ sanitize-%: .venv/has-dev
 	build/$*/test_kernels
 
 test-old-triton: build/triton-$(OLD_TRITON) .venv/has-dev
-	$(WITH_OLD_TRITON) tests/compile_kernels.py 90 sizes entries models
+	$(WITH_OLD_TRITON) tests/compile_kernels.py 90 sizes masks entries models
 
 # Installs and downloads nothing: it runs the source tree on the packages that PYTHON has.
 test-gpu:

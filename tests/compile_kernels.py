@@ -1,6 +1,6 @@
 """Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand.
 
-Usage: compile_kernels.py CAPABILITY [sizes] [entries] [models]
+Usage: compile_kernels.py CAPABILITY [sizes] [masks] [entries] [models]
 """
 
 import itertools
@@ -19,7 +19,7 @@ from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.backends.cache_groups import CacheLayout
 from tokenmill.backends.entries import Entries, EntryAttention, Indexer, Pooling
 from tokenmill.backends.interface import Batch, SampleRequest, Span
-from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts, Recurrence
+from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts, Recurrence, Rotary
 from tokenmill.backends.torch import backend, kernels
 from tokenmill.backends.torch.caches import Stored
 from tokenmill.backends.torch.kernels import launch
@@ -107,8 +107,8 @@ def some_weight(outputs, inputs, bits, biased):
 def step_of(rows, *ops):
     groups = CacheLayout({op: op.cache for op in ops}, {}).groups
     writer, batch = (
-        StepWriter(ops, groups, 1, torch.device("cpu")),
-        Batch([0], [Span(0, 1, [0], [{0: 0}] * len(groups))], []),
+        StepWriter(ops, groups, 1, torch.device("cpu"), extent=1),
+        Batch([0], [Span(0, 1, [0], [{0: 0}] * len(groups), source_length=1)], []),
     )
     return writer.write(batch, rows, [1] * len(groups), torch.empty(0))
 
@@ -193,6 +193,24 @@ def sizes():
     gpu_probe._read[(1,)](empty(gpu_probe._CHUNK), floats(1), gpu_probe._CHUNK)
 
 
+def masks():
+    """Attention as Gemma 3, Qwen3-VL's encoder, ModernBERT, T5 and Whisper have it."""
+    axes = empty(36, dtype=torch.int32)
+    for shape, more in (
+        (Attention(8, 4, 256, None, window=1024, both_ways=True), {}),
+        (Attention(16, 16, 72, Rotary((), axes=(1,)), causal=False), {"axes": axes}),
+        (Attention(12, 12, 64, None, causal=False, window=65), {}),
+        (Attention(32, 32, 128, None), {"bias": floats(32, 257)}),
+        (Attention(20, 20, 64, None, causal=False, cross=True), {}),
+    ):
+        turns = floats(1, shape.head_dim) if shape.rotary else None
+        layer = AttentionWeights(shape, turns, None, None, **more)
+        arguments = layer, empty(1, shape.kv_heads, 2, 16, shape.head_dim), step_of(1, shape)
+        query, key, value = (empty(1, width) for width in shape.widths)
+        kernels.rotate_and_store(*arguments, None if shape.cross else query, key, value)
+        kernels.attend(*arguments, query)
+
+
 def entries():
     """The kernels on entries, at the sizes of real models."""
 
@@ -259,6 +277,6 @@ if __name__ == "__main__":
     JITFunction.run = compile_only
     launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
     for part in sys.argv[2:] or ["sizes"]:
-        {"sizes": sizes, "entries": entries, "models": models}[part]()
+        {"sizes": sizes, "masks": masks, "entries": entries, "models": models}[part]()
     for name, variants in sorted(COMPILED.items()):
         print(f"{name} in {len(variants)} variants, by Triton {triton.__version__}")

@@ -67,6 +67,7 @@ def pytest_ignore_collect(collection_path, config):
         "kernels",
         "longrope",
         "loops",
+        "masks",
         "pooling",
         "row_ops",
         "same_bits",

@@ -140,7 +140,7 @@ def in_sliding_group(span, window):
     """Without the blocks that are behind the window."""
     first = max(0, span.position + 1 - window) // BLOCK_SIZE
     table = dict(enumerate(span.blocks[first:], first))
-    return Span(span.position, span.length, [0] * len(span.blocks), [table])
+    return span._replace(blocks=[0] * len(span.blocks), sliding=[table])
 
 
 def writer_for(op, device):
@@ -228,13 +228,18 @@ def test_attend(device, randn, shape):
         {"window": 37, "scale": 0.3, "cap": 2.0, "turned": 0.25, "norms": True},
         {"window": 300, "sinks": "sinks", "gated": True, "turned": 0.75},
         {"window": 290, "chunked": True},
+        {"window": 310, "both_ways": True},
+        {"window": 9, "causal": False},
     ],
     ids="-".join,
 )
 def test_attention_with_every_setting(device, randn, settings):
     """The lone row is split by segment if its window is long. The other span starts in a block."""
     layer = Layer(randn, 3, 1, 24, **settings)
-    spans = [Span(600, 1, list(range(38))), Span(280, 23, list(range(40, 59)))]
+    spans = [
+        Span(600, 1, list(range(38))),
+        Span(280, 23, list(range(40, 59)), both_ways=[(283, 299)]),
+    ]
     step, (*parts, gate) = layer.step(spans), layer.parts(24)
     layer.cache[0] = math.nan  # Nothing behind the window is read.
     layer.check_attend(device, step, layer.check_rotate_and_store(device, step, *parts), gate)

@@ -25,6 +25,7 @@ from tokenmill.backends.interface import (
     SampleRequest,
     Span,
 )
+from tokenmill.backends.nodes import EmbedNode
 from tokenmill.backends.passes import Adapted, among, part, passes
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
@@ -112,6 +113,7 @@ class TorchBackend:
         self._vocabulary: int = target._vocabulary if target else graph.vocab_size
         self._graph, self._context, self._usable = graph, context, usable_ids
         self._layout, self._max_rows = graph.cache_layout(), max_rows
+        self._embedding_width = next(n.width for n in graph.nodes if isinstance(n, EmbedNode))
         self._device = where = runtime.device
         self._kernels, self._stream = runtime.kernels, runtime.stream
         self._on_stream = runtime.on_stream
@@ -132,16 +134,16 @@ class TorchBackend:
             self._program: TorchProgram = TorchProgram(self._body, weights, self._kernels)
             self._head = weights.of[head]
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
-            ops = [node.op for node in graph.mixers]
-            lookups = [node.lookup for node in graph.lookups]
-            self._writer = StepWriter(ops, self._layout.groups, self._vocabulary, where, lookups)
+            self._writer = StepWriter.of(
+                graph, self._layout.groups, self._vocabulary, context, where
+            )
             self._hidden = empty_rows(max_rows, head.inputs[0].width, runtime.dtype, where)
             chosen = max((node.experts.chosen for node in graph.routed), default=0)
             size = max_rows, len(graph.routed), chosen
             self._routes = torch.empty(size, dtype=torch.int32, device=where)
             self._routes_of = {node: self._routes[:, i] for i, node in enumerate(graph.routed)}
             self._drawn = torch.empty(0, device=where)
-        if lookups:  # The host reads their rows, so it must know the step's tokens.
+        if graph.lookups:  # The host reads their rows, so it must know the step's tokens.
             self.runs_ahead = False
         self._all_logits: torch.Tensor | None = None
         self._adapted: Adapted = []  # In the last step.
@@ -158,7 +160,8 @@ class TorchBackend:
         with self._starting():
             torch.cuda.empty_cache()
             held = torch.cuda.memory_reserved(self._device)
-            self.forward(Batch([0] * rows, [Span(0, n, blocks, sliding) for n in lengths], []))
+            spans = [Span(0, n, blocks, sliding, source_length=1) for n in lengths]
+            self.forward(Batch([0] * rows, spans, []))
             sampled = (index * rows // _SLICE_REQUESTS for index in range(_SLICE_REQUESTS))
             self.sample([SampleRequest(row, 0, 1) for row in sampled])()
             working = torch.cuda.memory_reserved(self._device) - held
@@ -279,8 +282,10 @@ class TorchBackend:
             program = TorchProgram(self._body, self._adapters.held[own].weights, self._kernels)
         tensors = program.weights.tensors
         step = self._writer.write(batch, len(rows), self._cache.counts, self._drawn, tensors)
+        width = self._embedding_width
         extras = Extras(
-            embeddings=[(row, torch.tensor(some)) for row, some in batch.embeddings],
+            embeddings=[(row, torch.tensor(some[:, :width])) for row, some in batch.embeddings],
+            media=[(row, torch.tensor(some[:, width:])) for row, some in batch.embeddings],
             adapters=self._adapters if batch.adapted else None,
             rows=place,
             routes=self._routes_of,

@@ -24,12 +24,11 @@ class TorchEncoder:
         self._runtime, device, layout = runtime, runtime.device, graph.cache_layout(scratch=True)
         tables = (node for node in graph.nodes if isinstance(node, EmbedNode))
         self._sizes = {node.by: node.table.outputs - node.offset for node in tables}
-        ops, vocabulary = [node.op for node in graph.mixers], self._sizes.get("token", 1)
+        vocabulary = self._sizes.get("token", 1)
         with runtime.on_stream():
             weights = runtime.load(graph, tensors, context)
             self._program = TorchProgram(graph, weights, runtime.kernels)
-            lookups = [node.lookup for node in graph.lookups]
-            self._writer = StepWriter(ops, layout.groups, vocabulary, device, lookups)
+            self._writer = StepWriter.of(graph, layout.groups, vocabulary, context, device)
             self._cache = TorchCache(layout, layout.scratch_counts(blocks), runtime.dtype, device)
 
     def encode(self, step: EncoderBatch) -> Rows:
@@ -39,7 +38,10 @@ class TorchEncoder:
             raise ValueError("a position is outside the model")
         if not all(0 <= kind < self._sizes.get("type", 1) for kind in set(step.types)):
             raise ValueError("a token type is outside the model")
-        spans = [self._cache.layout.scratch_span(one.length, one.blocks) for one in step.spans]
+        scratch = self._cache.layout.scratch_span
+        spans = [
+            scratch(s.length, s.blocks)._replace(coordinates=s.coordinates) for s in step.spans
+        ]
         with self._runtime.on_stream():
             if step.types:
                 types = upload(array("i", step.types), self._runtime.device)

@@ -166,12 +166,17 @@ class DeviceWeights:
     def _attention(self, shape: Attention) -> AttentionWeights:
         if shape.rotary and shape.rotary not in self._turns_of:
             self._turns_of[shape.rotary] = self._turns(shape.rotary)
+        bias = None
+        if shape.bias:
+            bias = self._floats(shape.bias.name)[list(shape.bias.buckets)].T.contiguous()
         return AttentionWeights(
             shape,
             self._turns_of[shape.rotary] if shape.rotary else None,
             self._norm(shape.query_norm) if shape.query_norm else None,
             self._norm(shape.key_norm) if shape.key_norm else None,
             self._floats(shape.sinks) if shape.sinks else None,
+            self._indices(shape.rotary.axes) if shape.rotary and shape.rotary.axes else None,
+            bias,
         )
 
     def _linear(self, node: LinearNode, bits: int) -> Weight:
@@ -256,5 +261,7 @@ class DeviceWeights:
 
         if not isinstance(rotary, LongRope):
             return lines(rotary.frequencies, self._context)
+        if rotary.axes:
+            raise NotImplementedError("no torch kernel for LongRoPE with axes")
         short = lines(rotary.frequencies, rotary.short_context)
         return torch.cat([short, lines(rotary.long_frequencies, self._context)])

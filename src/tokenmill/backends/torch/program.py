@@ -15,6 +15,7 @@ from tokenmill.backends.nodes import (
     FeaturesNode,
     LinearNode,
     LookupNode,
+    MediaNode,
     MixerNode,
     Node,
     NormNode,
@@ -38,6 +39,7 @@ class Extras:
     types: torch.Tensor | None = None
     features: torch.Tensor | None = None
     embeddings: Sequence[tuple[int, torch.Tensor]] = ()
+    media: Sequence[tuple[int, torch.Tensor]] = ()  # The columns past the embedding's own.
     adapters: Adapters | None = None
     rows: slice = field(default_factory=lambda: slice(None))  # This pass's, among the step's.
     routes: Mapping[ExpertsNode, torch.Tensor] = field(default_factory=dict)  # Where to list them.
@@ -95,8 +97,14 @@ class TorchProgram:
                 result = extras.features
             case EmbedNode():
                 result = self._embed(node, step, extras)
+            case PositionsNode() if node.width > 1 and step.coordinates is not None:
+                result = step.coordinates.float()
             case PositionsNode():
                 result = step.positions[:, None].float()
+            case MediaNode():
+                result = torch.zeros(len(step.owners), node.width, device=step.owners.device)
+                for row, given in extras.media:
+                    result[row : row + len(given), : given.shape[1]] = given
             case LookupNode():
                 result = step.looked_up[node.lookup]
             case LinearNode():
@@ -126,8 +134,9 @@ class TorchProgram:
         match node.op:
             case Attention():
                 gate = parts.pop("gate", None)
-                query = kernels.rotate_and_store(*arguments, **parts)
-                result = kernels.attend(*arguments, query, gate)
+                result = kernels.rotate_and_store(*arguments, **parts)
+                if "query" in parts:
+                    result = kernels.attend(*arguments, result, gate)
             case Entries():
                 kernels.store(node.op, cache, step, **parts)
                 result = cache.new_empty(len(step.owners), 0)

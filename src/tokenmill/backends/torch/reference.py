@@ -21,7 +21,7 @@ from tokenmill.backends.torch.reference_entries import choose as choose
 from tokenmill.backends.torch.reference_entries import pool as pool
 from tokenmill.backends.torch.reference_entries import store as store
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.tasks import oldest_seen
+from tokenmill.backends.torch.tasks import horizon, mask_runs, oldest_seen, source_of
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
@@ -211,18 +211,23 @@ def rotate_and_store(
     layer: AttentionWeights,
     cache: torch.Tensor,
     step: Step,
-    query: torch.Tensor,
+    query: torch.Tensor | None = None,
     key: torch.Tensor | None = None,
     value: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Gives the queries, normalised and rotated. Any keys and values go into the cache."""
+    """Gives any queries, normalised and rotated. Any keys and values go into the cache."""
     heads = -1, layer.shape.head_dim
 
     def rotated(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
         x = x.unflatten(1, heads).float()
         x = _normalise(x, norm) if norm else x
         if layer.turns is not None:
-            cos, sin = layer.turns[step.turn_lines(layer.shape), None].chunk(2, 2)
+            lines = step.turn_lines(layer.shape)
+            if layer.axes is None:
+                turns = layer.turns[lines]
+            else:
+                turns = layer.turns.gather(0, lines[:, layer.axes.repeat(2)].long())
+            cos, sin = turns[:, None].chunk(2, 2)
             low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
             x = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2)
         return x.to(cache.dtype)
@@ -231,6 +236,8 @@ def rotate_and_store(
         both = rotated(key, layer.key_norm), value.unflatten(1, heads).to(cache.dtype)
         slots = step.work(layer.shape).slots[real := step.owners >= 0]
         cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = torch.stack(both, 2)[real]
+    if query is None:
+        return cache.new_empty(len(step.owners), 0)
     return rotated(query, layer.query_norm).flatten(1)
 
 
@@ -244,22 +251,31 @@ def attend(
     """Paged attention. `cache` is [blocks, KV heads, K and V, positions, head_dim]."""
     shape, results = layer.shape, torch.zeros_like(query)
     for row, span, table in step.tables(shape.cache):
-        required, stop = shape.cache.group.required(span), span.position + span.length
+        required = shape.cache.group.required(source_of(span) if shape.cross else span)
         kv = cache[[table[index] for index in required]].permute(2, 1, 0, 3, 4).flatten(2, 3)
         shift = required.start * BLOCK_SIZE
-        for own, at in enumerate(range(span.position, stop), row):
-            start, end = oldest_seen(shape, at), at + 1 if shape.causal else stop
-            result = _attend(query[own], kv[:, :, start - shift : end - shift], layer)
+        runs = mask_runs(shape, span)
+        open_ends = [open_end for first, last, open_end in runs for _ in range(first, last)]
+        for index, open_end in enumerate(open_ends):
+            own, at = row + index, span.position + index
+            start, end = oldest_seen(shape, at), horizon(shape, at, open_end)
+            result = _attend(query[own], kv[:, :, start - shift : end - shift], layer, start - at)
             if gate is not None:
                 result *= gate[own].view(result.shape).float().sigmoid()
             results[own] = result.flatten()
     return results
 
 
-def _attend(query: torch.Tensor, kv: torch.Tensor, layer: AttentionWeights) -> torch.Tensor:
+def _attend(
+    query: torch.Tensor, kv: torch.Tensor, layer: AttentionWeights, distance: int
+) -> torch.Tensor:
+    """For one row. `distance` is the first key's position less the row's."""
     shape, (k, v) = layer.shape, kv.to(torch.float32, memory_format=torch.contiguous_format)
     scores = query.float().view(shape.kv_heads, -1, shape.head_dim) @ k.mT
     scores *= shape.scale or shape.head_dim**-0.5
+    if layer.bias is not None:
+        reach, distances = layer.bias.shape[1] // 2, torch.arange(distance, distance + k.shape[1])
+        scores += layer.bias[:, distances.clamp(-reach, reach) + reach].view(scores.shape)
     if shape.cap:
         scores = shape.cap * (scores / shape.cap).tanh()
     if layer.sinks is not None:

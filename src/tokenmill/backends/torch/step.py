@@ -10,14 +10,17 @@ import torch
 from numpy.typing import NDArray
 
 from tokenmill.backends.cache_groups import CacheGroup, CacheSpec
+from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE, Batch, Span
 from tokenmill.backends.layers import Attention, LongRope, MixingOp
 from tokenmill.backends.lookups import Lookup
+from tokenmill.backends.nodes import PositionsNode
 from tokenmill.backends.torch import tasks
 from tokenmill.host import ceil_div
 from tokenmill.weights.tensor import Tensors
 
 _FIRST_CAPACITY = 1 << 20
+AXES = 3
 _ALIGN = 4  # Numbers. Triton compiles afresh for a pointer that is not aligned.
 
 # Torch reuses a pinned buffer once it is freed and its copy has run. But to free one after a fault
@@ -57,10 +60,13 @@ class Step:
     looked_up: dict[Lookup, torch.Tensor]  # The rows that the host has read, in float32.
     partials: torch.Tensor  # For each segment and head: its output, maximum and sum.
     arrivals: torch.Tensor  # Counts a row's finished segments. Zero between kernels.
+    coordinates: torch.Tensor | None = None  # [rows, AXES], if the model reads any.
     long_positions: torch.Tensor | None = None  # With LongRoPE: each row's line in its `turns`.
 
     def turn_lines(self, attention: Attention) -> torch.Tensor:
-        """For each row, its line in the layer's `turns`."""
+        """For each row, its line in the layer's `turns`, or with axes its line for each."""
+        if self.coordinates is not None and attention.rotary and attention.rotary.axes:
+            return self.coordinates
         if self.long_positions is not None and isinstance(attention.rotary, LongRope):
             return self.long_positions
         return self.positions
@@ -78,8 +84,13 @@ class Step:
 
 def _work_key(op: MixingOp) -> Hashable:
     if isinstance(op, Attention):
-        return op.window, op.chunked, op.heads // op.kv_heads, tasks.tile_rows(op), op.causal
+        mask = op.causal, op.window, op.chunked, op.both_ways, op.cross
+        return mask, op.heads // op.kv_heads, tasks.tile_rows(op)
     return op.cache.group
+
+
+def _is_cross(op: MixingOp) -> bool:
+    return isinstance(op, Attention) and op.cross
 
 
 class StepWriter:
@@ -92,8 +103,14 @@ class StepWriter:
         vocabulary: int,
         device: torch.device,
         lookups: Sequence[Lookup] = (),
+        extent: int = 0,
+        writes_sources: bool = False,
     ) -> None:
-        self._lookups = lookups
+        """With an `extent`, steps have coordinates, which must be less than it.
+
+        With `writes_sources`, the spans are sources, whose keys and values cross-attention stores.
+        """
+        self._lookups, self._extent, self._writes_sources = lookups, extent, writes_sources
         self._groups, self._vocabulary, self._device = groups, vocabulary, device
         self._ops = {_work_key(op): op for op in ops}
         attentions = [op for op in ops if isinstance(op, Attention)]
@@ -104,6 +121,29 @@ class StepWriter:
         self._partials = torch.empty(tasks.PARTIALS * floats, device=device)
         kv_heads = max((op.kv_heads for op in attentions), default=0)
         self._arrivals = self._numbers.new_zeros(tasks.PARTIALS * kv_heads)
+
+    @classmethod
+    def of(
+        cls,
+        graph: Graph,
+        groups: list[CacheGroup],
+        vocabulary: int,
+        context: int,
+        device: torch.device,
+    ) -> "StepWriter":
+        """For the steps of these nodes."""
+        has_axes = any(op.rotary and op.rotary.axes for op in graph.attentions) or any(
+            isinstance(node, PositionsNode) and node.width == AXES for node in graph.nodes
+        )
+        return cls(
+            [node.op for node in graph.mixers],
+            groups,
+            vocabulary,
+            device,
+            [node.lookup for node in graph.lookups],
+            extent=context if has_axes else 0,
+            writes_sources=any(_is_cross(n.op) and "key" in n.parts for n in graph.mixers),
+        )
 
     def write(
         self,
@@ -128,12 +168,15 @@ class StepWriter:
         positions = row + ([span.position for span in spans] + lengths - lengths.cumsum())[owners]
 
         # Sources, positions, owners, each work's slots, and with LongRoPE the long positions.
-        # Then the head of each work's tasks, each lookup's rows, and the tasks themselves.
+        # Then the head of each work's tasks, any coordinates, each lookup's rows, and the tasks.
         works = len(self._ops)
         padding = [[0], [0], [-1]] + [[-1]] * works + [[0]] * bool(self._long_rope)
         by_row = np.full((len(padding), ceil_div(rows, _ALIGN) * _ALIGN), padding, np.int32)
         real, headers = by_row[:, : len(tokens)], np.zeros((works, _ALIGN), np.int32)
         parts, size = [by_row.ravel(), headers.ravel()], by_row.size + headers.size
+        if self._extent:
+            parts.append(self._coordinates(spans, positions, by_row.shape[1]).ravel())
+            size += len(parts[-1])
         starts = {}
         for lookup in self._lookups:
             found = np.zeros((by_row.shape[1], lookup.width), np.float32)
@@ -142,8 +185,9 @@ class StepWriter:
             starts[lookup], size = size, size + found.size
         for index, op in enumerate(self._ops.values()):
             tables, work = self._tasks(op, spans, counts)
-            pages = tables.pages[np.array(tables.starts)[owners] + positions // BLOCK_SIZE]
-            real[3 + index] = pages * BLOCK_SIZE + positions % BLOCK_SIZE
+            if self._writes_sources or not _is_cross(op):
+                pages = tables.pages[np.array(tables.starts)[owners] + positions // BLOCK_SIZE]
+                real[3 + index] = pages * BLOCK_SIZE + positions % BLOCK_SIZE
             headers[index, :2] = len(work), size - by_row.size - index * _ALIGN
             parts.append(tasks.pack(work, tables))
             size += len(parts[-1])
@@ -164,6 +208,9 @@ class StepWriter:
             lookup: whole[start:][: rows * lookup.width].view(torch.float32).view(rows, -1)
             for lookup, start in starts.items()
         }
+        coordinates = None
+        if self._extent:
+            coordinates = whole[by_row.size + headers.size :][: rows * AXES].view(rows, AXES)
         views = whole, sources, places, owned
         return Step(
             spans,
@@ -173,16 +220,36 @@ class StepWriter:
             looked_up,
             self._partials,
             self._arrivals,
+            coordinates,
             *rest[works:],
         )
+
+    def _coordinates(
+        self, spans: list[Span], positions: NDArray[np.int64], rows: int
+    ) -> NDArray[np.int32]:
+        found, row = np.zeros((rows, AXES), np.int32), 0
+        found[: len(positions)] = positions[:, None]
+        for span in spans:
+            if span.coordinates:
+                if len(span.coordinates) != span.length:
+                    raise ValueError("each row needs its coordinates")
+                found[row : row + span.length] = span.coordinates
+            row += span.length
+        if not 0 <= found.min() <= found.max() < self._extent:
+            raise ValueError("a coordinate is outside the model's context")
+        return found
 
     def _tasks(
         self, op: MixingOp, spans: list[Span], counts: list[int]
     ) -> tuple[tasks.Tables, list[tasks.Task]]:
+        reads_source = _is_cross(op) and not self._writes_sources
+        cached = list(map(tasks.source_of, spans)) if reads_source else spans
         if number := self._groups.index(group := op.cache.group):
-            tables = tasks.sliding_tables(spans, counts[number], number, group)
+            tables = tasks.sliding_tables(cached, counts[number], number, group)
         else:
-            tables = tasks.full_tables(spans, counts[0])
+            tables = tasks.full_tables(cached, counts[0])
+        if _is_cross(op) and self._writes_sources:
+            return tables, []
         if isinstance(op, Attention):
             return tables, tasks.attention_tasks(spans, tables, op)
         return tables, tasks.span_tasks(spans, tables)

@@ -1,11 +1,11 @@
 """A step's work on one cache group, as block tables and tasks for the kernels.
 
 A task is its first row, its number of rows, the first row's position, and the place of its table.
-Attention's go on with the start and end of the keys to read and, if the row's segments have a task
-each, the row's first partial and its first segment. Otherwise that partial is -1.
+Attention's go on with the start and end of the keys to read, the row's first partial if its
+segments have a task each or else -1, and the rows' open end: no key before that is hidden from them
+for being later.
 """
 
-import functools
 from array import array
 from typing import NamedTuple
 
@@ -79,6 +79,37 @@ def oldest_seen(shape: Attention, position: int) -> int:
     )
 
 
+def horizon(shape: Attention, position: int, open_end: int) -> int:
+    """The end of the keys that a position sees."""
+    if shape.causal:
+        return max(position + 1, open_end)
+    return min(position + shape.window, open_end) if shape.window else open_end
+
+
+def mask_runs(shape: Attention, span: Span) -> list[tuple[int, int, int]]:
+    """Cuts a span where its mask changes. Gives each run's start, end and open end."""
+    at, end = span.position, span.position + span.length
+    if not shape.causal:
+        return [(at, end, span.source_length if shape.cross else end)]
+    runs = []
+    for start, stop in span.both_ways if shape.both_ways else ():
+        if start < end < stop:
+            raise ValueError("a step ends within a run that attends both ways")
+        if at < stop <= end:
+            if at < start:
+                runs.append((at, start, 0))
+            runs.append((max(at, start), stop, stop))
+            at = stop
+    return [*runs, (at, end, 0)] if at < end else runs
+
+
+def source_of(span: Span) -> Span:
+    """The positions that its cross-attention reads, as a span."""
+    if span.source_length < 1:
+        raise ValueError("a span lacks a source")
+    return span._replace(position=0, length=span.source_length)
+
+
 def tile_rows(shape: Attention) -> int:
     """A tile has at least one token."""
     fits = TILE_ROWS * shape.head_dim <= TILE_FLOATS
@@ -87,24 +118,27 @@ def tile_rows(shape: Attention) -> int:
 
 def attention_tasks(spans: list[Span], tables: Tables, shape: Attention) -> list[Task]:
     """The longest first. A lone row with a long context is split by segment."""
-
-    oldest = functools.partial(oldest_seen, shape)
     tasks, row, partial, most = [], 0, 0, tile_rows(shape) // (shape.heads // shape.kv_heads)
-    fair_share = max(SEGMENT, sum(s.position - oldest(s.position) for s in spans) // _BUSY_TASKS)
-    for (position, length, *_), table in zip(spans, tables.starts, strict=True):
-        start, end = oldest(position), position + length
-        segments = range(start // SEGMENT, ceil_div(end, SEGMENT))
-        if length == 1 and end - start > fair_share and partial + len(segments) <= PARTIALS:
-            for segment in segments:
-                keys = max(segment * SEGMENT, start), min((segment + 1) * SEGMENT, end)
-                tasks.append([row, 1, position, table, *keys, partial, segments.start])
-            partial += len(segments)
-        else:
-            for at in range(position, end, most):
-                stop = min(at + most, end)
-                keys = oldest(at), stop if shape.causal else end
-                tasks.append([row + at - position, stop - at, at, table, *keys, -1, 0])
-        row += length
+    contexts = (
+        span.source_length if shape.cross else span.position - oldest_seen(shape, span.position)
+        for span in spans
+    )
+    fair_share = max(SEGMENT, sum(contexts) // _BUSY_TASKS)
+    for span, table in zip(spans, tables.starts, strict=True):
+        for first, last, open_end in mask_runs(shape, span):
+            for at in range(first, last, most):
+                count = min(most, last - at)
+                start, end = oldest_seen(shape, at), horizon(shape, at + count - 1, open_end)
+                segments = range(start // SEGMENT * SEGMENT, end, SEGMENT)
+                is_long = span.length == 1 and end - start > fair_share
+                if is_long and partial + len(segments) <= PARTIALS:
+                    for segment in segments:
+                        keys = max(segment, start), min(segment + SEGMENT, end)
+                        tasks.append([row, 1, at, table, *keys, partial, open_end])
+                    partial += len(segments)
+                else:
+                    tasks.append([row, count, at, table, start, end, -1, open_end])
+                row += count
     return sorted(tasks, key=lambda task: task[4] - task[5])
 
 

@@ -62,6 +62,8 @@ class AttentionWeights:
     query_norm: NormWeight | None
     key_norm: NormWeight | None
     sinks: torch.Tensor | None = None
+    axes: torch.Tensor | None = None  # The rotary's.
+    bias: torch.Tensor | None = None  # [heads, distances], as the `buckets` of a `RelativeBias` go.
 
 
 @dataclass(frozen=True)

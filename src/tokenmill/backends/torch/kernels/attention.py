@@ -46,6 +46,7 @@ def attend(
         gate,
         cache,
         layer.sinks,
+        layer.bias,
         step.work(shape).tasks,
         step.partials,
         step.arrivals,
@@ -61,8 +62,10 @@ def attend(
         ROWS=tile,
         KEYS=64 if dims <= 256 else 32,  # Are read at a time. This is part of the bits.
         CAUSAL=shape.causal,
+        BOTH_WAYS=shape.both_ways,
         WINDOW=shape.window,
         CHUNKED=shape.chunked,
+        REACH=0 if layer.bias is None else layer.bias.shape[1] // 2,
         CAP=shape.cap,
         num_warps=4 if dims <= 256 else 8,
         num_stages=3 if dims <= 128 else 1,
@@ -76,6 +79,7 @@ def _attention(
     gates: tl.tensor,
     cache: tl.tensor,
     sinks: tl.tensor,
+    bias: tl.tensor,
     tasks: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
@@ -91,8 +95,10 @@ def _attention(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     CAUSAL: tl.constexpr,
+    BOTH_WAYS: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
+    REACH: tl.constexpr,
     CAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -106,11 +112,13 @@ def _attention(
         task = tasks + index * _TASK_FIELDS
         row, length, position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
         table, start, end = tasks + tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
-        partial, first_segment = tl.load(task + 6), tl.load(task + 7)
+        partial, open_end = tl.load(task + 6), tl.load(task + 7)
         inside = (query < length)[:, None] & (dims < HEAD_DIM)
         rows, columns = (row + query)[:, None], head[:, None] * HEAD_DIM + dims
         q = tl.load(queries + rows * query_stride + columns, inside, 0.0)
-        last_seen = (position + query)[:, None] if CAUSAL else end - 1
+        positions = (position + query)[:, None]
+        first_seen = _oldest_seen(positions, WINDOW, CHUNKED)
+        unseen = _horizon(positions, open_end, CAUSAL, BOTH_WAYS, WINDOW)
 
         top, total, output = nothing(ROWS, DIMS)
         for segment in range(start // _SEGMENT * _SEGMENT, end, _SEGMENT):
@@ -124,13 +132,15 @@ def _attention(
                 keys = cache + slots[:, None] * HEAD_DIM + dims
                 cached = held[:, None] & (dims < HEAD_DIM)
                 scores = tl.dot(q, tl.load(keys, cached, 0.0).T)
+                if bias is not None:
+                    distance = tl.minimum(tl.maximum(at[None, :] - positions, -REACH), REACH)
+                    by_distance = bias + head[:, None] * (2 * REACH + 1) + REACH
+                    scores = tl.fma(tl.load(by_distance + distance), 1 / scale, scores)
                 if CAP is not None:
                     scores = capped(scores, CAP / scale)
-                seen = at[None, :] <= last_seen
+                seen = at[None, :] < unseen
                 if WINDOW is not None:
-                    seen &= at[None, :] >= last_seen - (
-                        last_seen % WINDOW if CHUNKED else WINDOW - 1
-                    )
+                    seen &= at[None, :] >= first_seen
                 scores = tl.where(seen, scores, float("-inf"))
                 values = tl.load(keys + _BLOCK * HEAD_DIM, cached, 0.0)
                 t, s, o = absorb(t, s, o, scores, scale * LOG2_E, values)
@@ -143,6 +153,7 @@ def _attention(
                 result *= tl.sigmoid(gate.to(tl.float32))
             tl.store(out + rows * out_stride + columns, result, inside)
         else:
+            first_segment = _oldest_seen(position, WINDOW, CHUNKED) // _SEGMENT
             record = (partial + start // _SEGMENT - first_segment) * KV_HEADS * GROUP + head
             own = partials + record * (HEAD_DIM + 4)
             tl.store(own[:, None] + dims, output, inside)
@@ -150,7 +161,8 @@ def _attention(
             tl.store(own + HEAD_DIM + 1, total, query == 0)
             tl.debug_barrier()
             counter = arrivals + partial * KV_HEADS + kv_head
-            last = position // _SEGMENT - first_segment
+            horizon = _horizon(position, open_end, CAUSAL, BOTH_WAYS, WINDOW)
+            last = (horizon - 1) // _SEGMENT - first_segment
             if tl.atomic_add(counter, 1) == last:  # The last program to finish folds them all.
                 tl.store(counter, 0)
                 first_head = partial * KV_HEADS * GROUP + kv_head * GROUP
@@ -167,6 +179,31 @@ def _attention(
                     HEAD_DIM,
                     DIMS,
                 )
+
+
+@triton.jit
+def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    """As in `tasks`."""
+    start = tl.zeros_like(position)
+    if WINDOW is not None:
+        start = position - (position % WINDOW if CHUNKED else tl.minimum(position, WINDOW - 1))
+    return start
+
+
+@triton.jit
+def _horizon(
+    position: tl.tensor,
+    open_end: tl.tensor,
+    CAUSAL: tl.constexpr,
+    BOTH_WAYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> tl.tensor:
+    """As in `tasks`."""
+    if CAUSAL:
+        end = tl.maximum(position + 1, open_end) if BOTH_WAYS else position + 1
+    else:
+        end = open_end if WINDOW is None else tl.minimum(position + WINDOW, open_end)
+    return end
 
 
 @triton.jit

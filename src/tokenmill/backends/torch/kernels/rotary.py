@@ -6,9 +6,10 @@ import triton.language as tl
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
-from tokenmill.backends.torch.step import Step
+from tokenmill.backends.torch.step import AXES, Step
 from tokenmill.backends.torch.weights import AttentionWeights, NormWeight, empty_rows
 
+_AXES = tl.constexpr(AXES)
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 
 
@@ -16,23 +17,25 @@ def rotate_and_store(
     layer: AttentionWeights,
     cache: torch.Tensor,
     step: Step,
-    query: torch.Tensor,
+    query: torch.Tensor | None = None,
     key: torch.Tensor | None = None,
     value: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    shape, out = layer.shape, empty_rows(len(query), query.shape[1], cache.dtype, cache.device)
+    shape, size = layer.shape, (len(step.owners), 0) if query is None else query.shape
+    out = empty_rows(size[0], size[1], cache.dtype, cache.device)
     launch(
         _rotate_and_store,
         out.device,
-        (len(out), 1 if key is None else 2),
+        (len(out), 1 if query is None or key is None else 2),
         query,
         key,
         value,
-        out,
+        None if query is None else out,
         *(0 if x is None else x.stride(0) for x in (query, key, value, out)),
         step.turn_lines(shape),
         step.work(shape).slots,
         layer.turns,
+        layer.axes,
         *_gain_and_epsilon(layer.query_norm),
         *_gain_and_epsilon(layer.key_norm),
         cache,
@@ -58,9 +61,10 @@ def _rotate_and_store(
     key_stride: tl.tensor,
     value_stride: tl.tensor,
     out_stride: tl.tensor,
-    positions: tl.tensor,
+    lines: tl.tensor,
     slots: tl.tensor,
     turns: tl.tensor,
+    axes: tl.tensor,
     query_gain: tl.tensor,
     query_epsilon: tl.tensor,
     key_gain: tl.tensor,
@@ -72,7 +76,7 @@ def _rotate_and_store(
     TURNED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Each row has one program for Q, and one for K and V.
+    """Each row has one program for any Q, and one for any K and V.
 
     A lane has two of a head's dimensions. The first `TURNED` lanes have those that turn together.
     """
@@ -83,11 +87,15 @@ def _rotate_and_store(
     low, high = lanes + tl.where(turned, 0, TURNED), lanes + tl.where(turned, TURNED, HALF)
     cos, sin = 1.0, 0.0
     if turns is not None:
-        turns += tl.load(positions + row).to(tl.int64) * 2 * TURNED + lanes
+        if axes is None:
+            line = tl.load(lines + row)
+        else:
+            line = tl.load(lines + row * _AXES + tl.load(axes + lanes, turned, 0))
+        turns += line.to(tl.int64) * 2 * TURNED + lanes
         cos, sin = tl.load(turns, turned, 1.0), tl.load(turns + TURNED, turned, 0.0)
     take_turn(EARLY)
 
-    if tl.program_id(1) == 0:
+    if query is not None and tl.program_id(1) == 0:
         heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
         q, used = query + row * query_stride + heads * 2 * HALF, (heads < HEADS) & (lanes < HALF)
         q_low, q_high = _rotate(q, used, low, high, cos, sin, query_gain, query_epsilon, HALF)

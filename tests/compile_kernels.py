@@ -84,7 +84,7 @@ def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **constants):
         assert len(widths) == 1, (widths, constants)
     COMPILED.setdefault(compiled.name, set()).add(compiled.hash)
     for name, value in zip(kernel.arg_names, arguments, strict=False):
-        if name in ("out", "results"):  # Finite, so that a model goes on to its next step.
+        if name in ("out", "results") and value is not None:  # Finite, so that a model goes on.
             getattr(value, "base", value).fill_(1)
 
 

@@ -103,8 +103,8 @@ class TorchProgram:
                 result = step.positions[:, None].float()
             case MediaNode():
                 result = torch.zeros(len(step.owners), node.width, device=step.owners.device)
-                for row, given in extras.media:
-                    result[row : row + len(given), : given.shape[1]] = given
+                for row, some in extras.media:
+                    result[row : row + len(some), : some.shape[1]] = some
             case LookupNode():
                 result = step.looked_up[node.lookup]
             case LinearNode():

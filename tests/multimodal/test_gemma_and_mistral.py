@@ -54,7 +54,9 @@ def test_it_errs_at_most_twice_what_transformers_does_in_bf16(engine, saved, cas
     [result] = llm.chat(about(*media), params)
     tokens, inputs = their_inputs(saved(case), result.prompt, *media)
     assert result.prompt_token_ids == tokens
-    ours = torch.tensor([r[t].logprob for r, t in zip(result.prompt_logprobs[1:], tokens[1:], strict=True)])
+    ours = torch.tensor(
+        [r[t].logprob for r, t in zip(result.prompt_logprobs[1:], tokens[1:], strict=True)]
+    )
     exact, rough = (
         their_logprobs(saved(case), dtype, tokens, inputs)[range(len(ours)), tokens[1:]]
         for dtype in (torch.float32, torch.bfloat16)
@@ -94,7 +96,9 @@ def test_the_conformer_alone_errs_at_most_twice_as_much(saved, started, length):
     given = transformers.Gemma4AudioFeatureExtractor()([samples], return_tensors="pt")
 
     def theirs(dtype):
-        model = transformers.Gemma4ForConditionalGeneration.from_pretrained(saved(HEARING), dtype=dtype)
+        model = transformers.Gemma4ForConditionalGeneration.from_pretrained(
+            saved(HEARING), dtype=dtype
+        )
         with torch.no_grad():
             result = model.model.get_audio_features(**given)
         return result.pooler_output[result.attention_mask].float().numpy()
@@ -121,7 +125,9 @@ def test_a_model_with_no_audio_tower_refuses_a_recording(started):
 
 
 @each_backend
-@pytest.mark.parametrize("case", ["gemma3", HEARING, "gemma4, both ways, shared KV", "gemma4_unified", "mistral3"])
+@pytest.mark.parametrize(
+    "case", ["gemma3", HEARING, "gemma4, both ways, shared KV", "gemma4_unified", "mistral3"]
+)
 def test_same_bits_in_small_steps_in_a_crowd_with_drafts_and_cached(engine, saved, case):
     chats = [about(text="Hi"), about(*media_of(case)), about(IMAGES[::-1]), about(IMAGES[:1])]
     plain = engine(saved(case), enable_prefix_caching=False, speculative="off", threads=1)

@@ -118,7 +118,9 @@ def save_towers(folder, case):
 
 def _save_processor(folder, config):
     if config.model_type == "gemma3":
-        transformers.Gemma3ImageProcessorPil(size={"height": 56, "width": 56}).save_pretrained(folder)
+        transformers.Gemma3ImageProcessorPil(size={"height": 56, "width": 56}).save_pretrained(
+            folder
+        )
     elif config.model_type == "mistral3":
         transformers.PixtralImageProcessorPil(size={"longest_edge": 72}).save_pretrained(folder)
     else:
@@ -214,7 +216,10 @@ def their_logprobs(folder, dtype, tokens, inputs):
         inputs = inputs | {"token_type_ids": is_image}
     elif config.model_type != "mistral3":
         # The masks of `generate`. The unified model's `forward` opens global layers both ways too.
-        types, embeddings = is_image + 2 * (ids == config.video_token_id), torch.zeros(*ids.shape, 1)
+        types, embeddings = (
+            is_image + 2 * (ids == config.video_token_id),
+            torch.zeros(*ids.shape, 1),
+        )
         masks = model.create_masks_for_generate(
             config, embeddings.to(dtype), None, None, None, mm_token_type_ids=types
         )

@@ -59,7 +59,9 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "ministral": mistral,
     "ministral3": ministral3,
     # transformers saves it as tied even when it is not.
-    "mistral3": partial(mistral3_with_towers, _text_half("mistral", "ministral3", inherits_tying=False)),
+    "mistral3": partial(
+        mistral3_with_towers, _text_half("mistral", "ministral3", inherits_tying=False)
+    ),
     "mixtral": mixtral,
     "qwen2": qwen2,
     "qwen2_moe": qwen2_moe,

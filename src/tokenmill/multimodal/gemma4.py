@@ -86,8 +86,7 @@ class Gemma4Processor:
             resample={k: one.size("resample", 3, least=0, most=5) for k, one in visual.items()},
             levels={kind: read_levels(config) for kind, config in visual.items()},
             side=math.prod(sides(model.part("vision_config"))),
-            both_ways=model.part("text_config").get("use_bidirectional_attention")
-            == "vision",
+            both_ways=model.part("text_config").get("use_bidirectional_attention") == "vision",
             most_frames=configs.video.size("num_frames", 32, most=4096),
             audio_width=cls._audio_width(configs),
         )

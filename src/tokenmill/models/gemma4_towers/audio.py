@@ -110,7 +110,9 @@ class ConformerLayer:
         by_distance = (query.tile(window) * vectors).sum(dim)
         cells = list(itertools.product(range(heads), range(window), range(window)))
         terms = by_distance.take([distance * hidden + head * dim for head, _, distance in cells])
-        applies = phase.take([(keys_phase + distance) % window for _, keys_phase, distance in cells])
+        applies = phase.take(
+            [(keys_phase + distance) % window for _, keys_phase, distance in cells]
+        )
         return (terms * applies).sum(window).take(range(0, len(cells), window))
 
     def _linear(self, ops: Ops, x: Value, name: str, outputs: int) -> Value:

@@ -11,7 +11,10 @@ from tokenmill.errors import SetupError, range_problem
 from tokenmill.params import INT_MAX, LOOP_GUARDS
 
 # The fields that count tokens, and so may be written as 4k (4,000) or 4K (4,096).
-TOKEN_COUNTS = "kv_cache_tokens", "max_model_len", "max_output_tokens", "max_num_batched_tokens"
+TOKEN_COUNTS = (
+    *("kv_cache_tokens", "max_model_len", "max_output_tokens", "max_num_batched_tokens"),
+    *("max_image_tokens", "max_video_tokens"),
+)
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 CACHE_BITS = {"bfloat16": 16, "int8": 8}
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -121,6 +124,10 @@ class Options:
     allowed_media_hosts: Sequence[str] = _option(
         (), "A host that media may be fetched from.", flag="--allowed-media-host"
     )
+    max_image_tokens: int = _option(
+        2048, "Qwen scales a larger image down. With 0, no model reads images.", bounds=(0, 16384)
+    )
+    max_video_tokens: int = _option(8192, "Likewise for all of a video.", bounds=(0, INT_MAX))
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", _normalised_dtype(self.dtype))

@@ -167,7 +167,7 @@ REFUSALS = [
     Refusal("allowed_local_media_path", "a client cannot name local files; send data: URLs"),
     Refusal(
         "mm_processor_kwargs media_io_kwargs trust_request_mm_kwargs video_*",
-        "media follow the settings of the model's own processor",
+        "media follow the model's own processor, within --max-image-tokens and --max-video-tokens",
     ),
     Refusal(
         "default_mm_loras enable_tower_connector_lora lora_target_modules max_lora_cls_labels "

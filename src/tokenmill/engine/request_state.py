@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
 from tokenmill.backends.interface import SampledToken, SampleRequest
+from tokenmill.engine.coordinates import Coordinates
 from tokenmill.engine.interface import Event, Request, Sink
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.leases import Lease
@@ -62,6 +63,7 @@ class RequestState:
             prompt=len(request.prompt),
             tenant=request.tenant,
             choices=1 if request.resume_from else request.params.n,
+            coordinates=Coordinates.of(request.pieces),
         )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.interface import BLOCK_SIZE, MAX_PRECEDING, Span
+from tokenmill.engine.coordinates import Coordinates
 from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import Stored
 from tokenmill.kv_cache.keys import ExtraKeys, extend_keys, long_root
@@ -41,6 +42,7 @@ class Sequence:
     displaced_at: tuple[int, ...] = ()  # Its lengths when other tenants took its blocks.
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
     is_loading: bool = False  # Likewise, while its blocks are filled from disk.
+    coordinates: Coordinates | None = None  # If its media have positions of their own.
 
     @property
     def uncomputed(self) -> int:
@@ -67,7 +69,14 @@ class Sequence:
         """`drafted` has any draft tokens that come between its own tokens and the span."""
         preceding = [*self.tokens[max(0, position - MAX_PRECEDING) : position], *drafted]
         blocks = self.blocks, self.sliding
-        return Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:])
+        span = Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:])
+        return self.with_coordinates(span, position)
+
+    def with_coordinates(self, span: Span, position: int) -> Span:
+        """The span, with the coordinates of this sequence's tokens from `position` on."""
+        if not self.coordinates:
+            return span
+        return span._replace(coordinates=self.coordinates.rows(position, span.length))
 
     def has_stale_factors(self, cache: KVCacheManager) -> bool:
         """Whether its length has crossed the end of LongRoPE's short context, either way."""
@@ -162,4 +171,5 @@ class Sequence:
             self.prompt,
             self.is_long,
             self.tenant,
+            coordinates=self.coordinates,
         )

@@ -29,9 +29,10 @@ from tokenmill.models.muse_glimmer import muse_glimmer
 from tokenmill.models.nemotron_h import nemotron_h
 from tokenmill.models.olmo2 import olmo2
 from tokenmill.models.phi3 import phi3
-from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
+from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe, qwen3_vl, qwen3_vl_moe
 from tokenmill.models.qwen4 import qwen4, qwen4_moe
 from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
+from tokenmill.models.qwen_vl import with_vision
 from tokenmill.models.smollm3 import smollm3
 
 
@@ -61,16 +62,20 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "qwen2_moe": qwen2_moe,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
+    "qwen3_vl": with_vision(_text_half("qwen3_vl_text"), deep_stack=True),
+    "qwen3_vl_text": qwen3_vl,
+    "qwen3_vl_moe": with_vision(_text_half("qwen3_vl_moe_text"), deep_stack=True),
+    "qwen3_vl_moe_text": qwen3_vl_moe,
     "qwen3_next": qwen3_next,
-    "qwen3_5": _text_half("qwen3_5_text"),
+    "qwen3_5": with_vision(_text_half("qwen3_5_text")),
     "qwen3_5_text": qwen3_5,
-    "qwen3_5_moe": _text_half("qwen3_5_moe_text"),
+    "qwen3_5_moe": with_vision(_text_half("qwen3_5_moe_text")),
     "qwen3_5_moe_text": qwen3_5_moe,
-    "qwen4": _text_half("qwen4_text"),
+    "qwen4": with_vision(_text_half("qwen4_text")),
     "qwen4_text": qwen4,
-    "qwen4_moe": _text_half("qwen4_moe_text"),
+    "qwen4_moe": with_vision(_text_half("qwen4_moe_text")),
     "qwen4_moe_text": qwen4_moe,
-    "qwen4_exp": _text_half("qwen4_exp_text"),
+    "qwen4_exp": with_vision(_text_half("qwen4_exp_text")),
     "qwen4_exp_text": qwen4_moe,
     "gemma2": gemma2,
     "gemma3": _text_half("gemma3_text"),

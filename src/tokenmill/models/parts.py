@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from tokenmill.backends.layers import Attention, Expert, Experts, Gate, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Layer, Mlp, SelfAttention, Stage
-from tokenmill.models.rope import ORIGINAL, read_rope
+from tokenmill.models.rope import ORIGINAL, read_rope, with_axes
 
 T = TypeVar("T")
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -56,6 +56,8 @@ class Parts:
             if name not in self.honours:
                 config.require(name, off)
         self.rotary, self.context = read_rope(config, self.head_dim)
+        if config.get("rotary_sections"):  # No file has it. An architecture with images sets it.
+            self.rotary = with_axes(self.rotary, config.items("rotary_sections"))
         if (chunks := config.part("dual_chunk_attention_config")).values:
             # Within its first chunk, dual chunk attention is plain attention.
             size = chunks.size("chunk_size")

@@ -5,6 +5,8 @@ from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, Mlp, MoE, SelfAttention
 from tokenmill.models.parts import Parts
 
+_VL_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
+
 
 def qwen2(config: Config) -> Decoder:
     parts, first = _parts(config), config.size("max_window_layers", 28, least=0)
@@ -28,6 +30,15 @@ def qwen3(config: Config) -> Decoder:
 def qwen3_moe(config: Config) -> Decoder:
     parts = _parts(config)
     return parts.decoder(lambda i: _normed(parts, i, True), lambda i: mixture(parts, i))
+
+
+def qwen3_vl(config: Config) -> Decoder:
+    return qwen3(config.with_defaults(**_VL_DEFAULTS))
+
+
+def qwen3_vl_moe(config: Config) -> Decoder:
+    config = Config(config.values | {"norm_topk_prob": True})  # It has no such switch.
+    return qwen3_moe(config.with_defaults(**_VL_DEFAULTS))
 
 
 def mixture(parts: Parts, layer: int, shared: bool = False) -> MoE | Mlp:

@@ -8,7 +8,7 @@ from tokenmill.backends.interface import MAX_PRECEDING
 from tokenmill.backends.layers import Convolution, Matrix, Norm
 from tokenmill.backends.lookups import Lookup, NGramHash
 from tokenmill.backends.ops import Ops
-from tokenmill.backends.row_ops import Value, join, total
+from tokenmill.backends.row_ops import Value, constants, join, total
 from tokenmill.errors import SetupError, range_problem
 from tokenmill.host import ceil_div
 from tokenmill.models.config import Config, unsupported
@@ -99,8 +99,28 @@ class SparseAttention:
         dim, (query_norm, key_norm) = self.indexer.head_dim, self.index_norms
         query, key = x.split(x.width - dim, dim)
         key = normed(ops.pool(Pooling(dim, self.run), key), key_norm)
-        stored = ops.store(replace(rotation, lag=self.run - 1)(ops, key), every=self.run)
+        firsts = _first_coordinates(ops, self.run) if rotation.rotary.axes else None
+        key = replace(rotation, lag=self.run - 1, coordinates=firsts)(ops, key)
+        stored = ops.store(key, every=self.run)
         return ops.choose(self.indexer, rotation(ops, normed(query, query_norm)), stored)
+
+
+def _first_coordinates(ops: Ops, run: int) -> Value:
+    """Gives the last token of each run the first one's, which an earlier step may have computed.
+
+    So they pass through a cache, as a mean with zeros for the other tokens. An entry has 8
+    significant bits, so each is split into three bytes.
+    """
+    if (key := (_first_coordinates, run)) not in ops.shared:
+        units = constants([256.0**byte for byte in range(3) for _ in range(3)])
+        shifted = (ops.coordinates().tile(3) / units).apply("floor")
+        digits = shifted - (shifted / 256).apply("floor") * 256
+        run_start = ((ops.positions() + 0.5) / run).apply("floor") * run
+        is_first = ops.computed((run_start - ops.positions() + 1).at_least(0))
+        means = ops.pool(Pooling(digits.width, run), digits * is_first)
+        parts = ops.computed((means * run + 0.5).apply("floor") * units)
+        ops.shared[key] = ops.computed(total(parts.split(3, 3, 3)))
+    return ops.shared[key]
 
 
 def qwen4(config: Config) -> Decoder:

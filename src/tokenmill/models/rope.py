@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,6 +90,14 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
         return LongRope(short, scale, long_frequencies=long, short_context=short_context), context
     frequencies *= 1 - stretched + stretched / factor
     return Rotary(tuple(frequencies.tolist()), scale), context
+
+
+def with_axes(rotary: Rotary, sections: list[int]) -> Rotary:
+    """Qwen's interleaved M-RoPE. Time, row and column take turns, and time takes what is left."""
+    if len(sections) < 3 or any(range_problem("", one, 0, 4096) for one in sections):
+        raise unsupported("an mrope_section that is not three counts")
+    axes = (i % 3 if i // 3 < sections[i % 3] else 0 for i in range(len(rotary.frequencies)))
+    return replace(rotary, axes=tuple(axes))
 
 
 def latent_scale(config: Config) -> float:

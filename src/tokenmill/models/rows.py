@@ -45,11 +45,12 @@ class Rotation:
     first: int = 0
     interleaved: bool = False  # Neighbouring columns are a pair, and not those of the two halves.
     lag: int = 0
+    coordinates: Value | None = None  # For a rotary with axes, in place of the tokens' own.
 
     def __call__(self, ops: Ops, x: Value, backwards: bool = False) -> Value:
         if self not in ops.shared:  # Layers share a step's angles.
             if self.rotary.axes:
-                angles = (ops.coordinates() - self.lag).take(self.rotary.axes)
+                angles = (self.coordinates or ops.coordinates() - self.lag).take(self.rotary.axes)
             else:
                 angles = (ops.positions() - self.lag).tile(len(self.rotary.frequencies))
             ops.shared[self] = ops.computed(angles * constants(self.rotary.frequencies))

@@ -1,6 +1,6 @@
 """The protocol of a model's encoder of images, video or audio."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +10,13 @@ from tokenmill.backends.ops import Model
 from tokenmill.weights.tensor import Shapes
 
 Floats = NDArray[np.float32]
-RunStage = Callable[[str, Floats], Floats]  # From a stage's name and features to its last states.
+
+
+class RunStage(Protocol):
+    def __call__(
+        self, stage: str, features: Floats, coordinates: Sequence[tuple[int, int, int]] = ()
+    ) -> Floats:
+        """A stage's last states. `coordinates` are for a `Rotary` with axes."""
 
 
 class Stage(NamedTuple):

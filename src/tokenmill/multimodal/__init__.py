@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.multimodal.idefics3 import Idefics3Processor
 from tokenmill.multimodal.processor import MediaProcessor
+from tokenmill.multimodal.qwen_vl import QwenVLProcessor
 from tokenmill.multimodal.smolvlm import SmolVLMProcessor
 from tokenmill.text.content_parts import MediaKind
 
@@ -13,6 +14,8 @@ DECODED_CACHE_BYTES = 128 << 20
 PROCESSORS: dict[str, type[MediaProcessor]] = {
     "idefics3": Idefics3Processor,
     "smolvlm": SmolVLMProcessor,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), QwenVLProcessor),
+    **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), QwenVLProcessor),
 }
 
 

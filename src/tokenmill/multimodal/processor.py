@@ -21,6 +21,7 @@ class ProcessorConfigs(NamedTuple):
     image: Config
     video: Config
     audio: Config
+    most_tokens: Mapping[str, int]  # The operator's bounds on an image and a video of free size.
 
 
 class Modality(NamedTuple):

@@ -1,7 +1,7 @@
 """Loads a model's towers, and the settings of its media processor."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -44,8 +44,11 @@ class TowerPlan:
         encoders = {name: place.open(tensors) for name, place in self._places.items()}
         tables = {name: all_floats(tensors[name]) for name in self._tower.tables}
 
-        def run(stage: str, features: Rows) -> Rows:
-            span = Span(0, len(features), list(range(ceil_div(len(features), BLOCK_SIZE))))
+        def run(
+            stage: str, features: Rows, coordinates: Sequence[tuple[int, int, int]] = ()
+        ) -> Rows:
+            blocks = list(range(ceil_div(len(features), BLOCK_SIZE)))
+            span = Span(0, len(features), blocks, coordinates=coordinates)
             return encoders[stage].encode(EncoderBatch([span], features=features)).copy()
 
         return lambda inputs: self._tower.encode(inputs, run, tables)
@@ -59,7 +62,10 @@ class MediaPlan:
 
     def __init__(self, options: Options, source: Source, towers: Mapping[MediaKind, Tower]) -> None:
         family = source.config()["model_type"]
-        self._processor = processor = PROCESSORS[family].from_configs(read_configs(source))
+        bounds = {"image": options.max_image_tokens, "video": options.max_video_tokens}
+        if not (towers := {kind: one for kind, one in towers.items() if bounds.get(kind) != 0}):
+            raise SetupError("--max-image-tokens and --max-video-tokens leave it no media")
+        self._processor = processor = PROCESSORS[family].from_configs(read_configs(source, bounds))
         self._plans: dict[TowerPlan, list[MediaKind]] = {}
         self.unread: list[str] = []  # Why it lacks a tower that its config has.
         for tower in {id(tower): tower for tower in towers.values()}.values():
@@ -94,7 +100,7 @@ class MediaPlan:
         return EncoderCache(encode, self._cache_bytes)
 
 
-def read_configs(source: Source) -> ProcessorConfigs:
+def read_configs(source: Source, most_tokens: Mapping[str, int]) -> ProcessorConfigs:
     """Since version 5, transformers saves them all in processor_config.json."""
 
     def read(name: str) -> Config:
@@ -109,4 +115,5 @@ def read_configs(source: Source) -> ProcessorConfigs:
     parts = [Config(whole.part(name).values or own) for name, own in own_files.items()]
     if not any(part.values for part in parts):
         raise SetupError("it has no preprocessor_config.json, nor those settings elsewhere")
-    return ProcessorConfigs(Config(source.config()), whole, *parts)
+    image, video, audio = parts
+    return ProcessorConfigs(Config(source.config()), whole, image, video, audio, most_tokens)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.folder import ModelFolder
-from tokenmill.weights.gguf.download import gguf_tags
+from tokenmill.weights.gguf.download import gguf_tags, is_projector
 from tokenmill.weights.gguf.header import split_names
 from tokenmill.weights.gguf.model import GgufModel
 from tokenmill.weights.hub import cache_folder, snapshot_in
@@ -72,10 +72,12 @@ def _in_repository(root: Path) -> Iterator[Download]:
     for tag, first in tags.items():
         parts = split_names(first)
         files = {file for file in rest if inner_name(file) in parts}
+        if len(tags) == 1:  # Tags share their projectors, which go with the last.
+            files |= {file for file in rest if is_projector(inner_name(file))}
         path = main / first if main and all((main / part).exists() for part in parts) else None
         yield _measured(f"{repository}:{tag}", root, path, files)
         rest -= files
-    if tags:  # An image encoder or a drafter stays until the last tag has gone.
+    if tags:  # A drafter stays until the last tag has gone.
         rest = {file for file in rest if file.suffix != ".gguf"}
     is_interrupted = any(file.suffix == ".incomplete" for file in rest)
     if not tags or is_interrupted or has_weights(set(map(inner_name, rest))):

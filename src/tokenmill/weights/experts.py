@@ -23,6 +23,7 @@ _TRANSPOSED = "gpt_oss", "llama4", "llama4_text"
 
 def unstack_experts(stored: Header, kind: str) -> Iterator[tuple[str, PlainTensor]]:
     """All of the tensors, with experts one by one, and as [outputs, inputs]."""
+    is_transposed = kind in _TRANSPOSED or (kind == "qwen3_vl_moe" and _looks_transposed(stored))
     for name, tensor in stored.items():
         for theirs, ours in _GRANITE.items():
             name = name.replace(theirs, ours)
@@ -30,7 +31,7 @@ def unstack_experts(stored: Header, kind: str) -> Iterator[tuple[str, PlainTenso
             yield name, tensor
             continue
         part = _PARTS.get(match["part"], match["part"])
-        if kind in _TRANSPOSED and part == "weight_scale_inv":
+        if is_transposed and part == "weight_scale_inv":
             raise SetupError(f"{name} has FP8 blocks, which {kind} cannot have; use another copy")
         is_scale = part in ("weight_scale", "weight_scale_2")
         if is_scale and math.prod(tensor.shape) == 1 and (codes := stored.get(match["stack"])):
@@ -41,10 +42,20 @@ def unstack_experts(stored: Header, kind: str) -> Iterator[tuple[str, PlainTenso
             yield name, tensor
             continue
         for index, one in enumerate(each):
-            if kind in _TRANSPOSED and part.startswith("weight"):
+            if is_transposed and part.startswith("weight"):
                 one = one.transposed()
             for role, view in _roles(match["matrix"], one, kind).items():
                 yield f"{match['experts']}.{index}.{role}_proj.{part}", view
+
+
+def _looks_transposed(stored: Header) -> bool:
+    """Qwen3-VL's are published so, but transformers saves them the usual way."""
+    return any(
+        tensor.shape[2:] != down.shape[1:2]
+        for name, tensor in stored.items()
+        if name.endswith("experts.gate_up_proj")
+        and (down := stored.get(name.replace("gate_up", "down")))
+    )
 
 
 def _roles(matrix: str, tensor: PlainTensor, kind: str) -> dict[str, PlainTensor]:

@@ -156,7 +156,7 @@ class Repository:
 
     def known_to_offer(self, folder: Path, names: list[str]) -> dict[str, bool | None]:
         """Whether the commit in `folder` has each file, or None if the cache does not tell."""
-        if all(_absence(folder, name).exists() for name in names):
+        if all(self.is_noted_absent(folder, name) for name in names):
             return dict.fromkeys(names, False)
         from huggingface_hub import errors, get_cached_repo_tree
 
@@ -166,6 +166,9 @@ class Repository:
             return {name: False if _absence(folder, name).exists() else None for name in names}
         listed = {file.path for file in tree}
         return {name: name in listed for name in names}
+
+    def is_noted_absent(self, folder: Path, name: str) -> bool:
+        return _absence(folder, name).exists()
 
     def note_absent(self, folder: Path, names: list[str]) -> None:
         """Records that the commit in `folder` has no such files, as huggingface_hub would."""

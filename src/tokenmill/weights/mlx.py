@@ -57,6 +57,8 @@ def _views(name: str, tensor: PlainTensor, shifted: bool) -> Iterator[tuple[str,
         raise SetupError(
             f"the image encoder is laid out for MLX, which is not supported; {_REMEDY}"
         )
+    if name.endswith("patch_embed.proj.weight") and tensor.shape[4:] == (3,):
+        return  # Qwen's, with its channels last. A model that lacks it still serves text.
     if shifted and _HYBRID_NORM.fullmatch(name):
         yield name, _NormPlusOne(**vars(tensor))
     elif (stacked := _STACKED.fullmatch(name)) and len(tensor.shape) > 1 and all(tensor.shape):

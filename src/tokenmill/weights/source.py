@@ -89,4 +89,4 @@ def open_source(
 def open_gguf(repository: Repository, tag: str) -> Source:
     file = fetch_gguf(repository, tag, download=False)
     cached = file.is_absolute()  # A path on the hub is not.
-    return GgufModel(file, None if cached else lambda: fetch_gguf(repository, tag))
+    return GgufModel(file, None if cached else lambda: fetch_gguf(repository, tag), repository)

@@ -172,7 +172,8 @@ class HeadDrafter(AssistantDrafter):
             self.forget(sequence)
             return None
         self._reading.append(shadow)
-        return _Input(shadow.span(start, len(tokens)), tokens, self._features(states.rows))
+        span = sequence.with_coordinates(shadow.span(start, len(tokens)), states.position)
+        return _Input(span, tokens, self._features(states.rows))
 
     def _resume(self, sequence: Sequence, position: int) -> Sequence:
         """A shadow with as much as is cached before that position. It lacks the first token."""
@@ -191,7 +192,8 @@ class HeadDrafter(AssistantDrafter):
         shadow, count = self._shadows[draft.sequence], len(draft.proposed)
         if shadow.computed + count > self._context or not shadow.reserve(count, self._cache):
             return None
-        return shadow.span(shadow.computed + count - 1, 1)
+        span = shadow.span(shadow.computed + count - 1, 1)
+        return draft.sequence.with_coordinates(span, len(draft.sequence.tokens) + count - 2)
 
     def _forward(self, inputs: list[_Input]) -> None:
         shadows, self._reading = self._reading, []

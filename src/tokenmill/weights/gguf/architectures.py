@@ -145,6 +145,8 @@ ARCHITECTURES = {
     "qwen2moe": Architecture("qwen2_moe", _SHARED),
     "qwen3": Architecture("qwen3", _DENSE),
     "qwen3moe": Architecture("qwen3_moe", _EXPERTS, implied={"norm_topk_prob": True}),
+    "qwen3vl": Architecture("qwen3_vl_text", _DENSE, rules=(rules.image_axes,)),
+    "qwen3vlmoe": Architecture("qwen3_vl_moe_text", _EXPERTS, rules=(rules.image_axes,)),
     "qwen3next": _HYBRID,  # Once its inputs are parted by kind, it is a Qwen3.5.
     "qwen35": replace(_HYBRID, model_type="qwen3_5_text", sizes=_DELTA | _DENSE, tiled=True),
     "qwen35moe": replace(_HYBRID, tiled=True),

@@ -13,7 +13,7 @@ _DRAFTERS = "mtp|draft|drafter|dflash|dspark|eagle3?"
 # An importance matrix or a drafter, by the name that llama.cpp's tools give it.
 _COMPANION = re.compile(rf"(^|/)({_DRAFTERS}|imatrix)[-._/]|\.imatrix\.gguf$", re.IGNORECASE)
 _DRAFTER_WORD = re.compile(rf"(?<![a-z])({_DRAFTERS})(?![a-z])", re.IGNORECASE)
-_PRECISION = re.compile(
+PRECISION = re.compile(
     r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(FP?8|(MX|NV)FP4)\w*)(?=[-./])", re.IGNORECASE
 )
 
@@ -33,7 +33,7 @@ def list_ggufs(repository: Repository, names: Collection[str]) -> list[GgufFile]
     cached = cached_ggufs(repository)
     names = {*names, *cached}
     tags = {tag: name for tag, name in gguf_tags(names).items() if not _lacking(name, names)}
-    if len(set(map(_stem, tags.values()))) != 1:
+    if len(set(map(stem, tags.values()))) != 1:
         return []
     parts = [part for name in tags.values() for part in split_names(name)]
     sizes = cached | repository.sizes([part for part in parts if part not in cached])
@@ -78,9 +78,13 @@ def gguf_tags(names: Collection[str]) -> dict[str, str]:
     """The models among these files, each under a tag that names it alone."""
     tags = {}
     for model in _models(names):
-        precisions = [match[0] for match in _PRECISION.finditer(model)][::-1]
+        precisions = [match[0] for match in PRECISION.finditer(model)][::-1]
         tags[next((tag for tag in precisions if _tagged(names, tag) == [model]), model)] = model
     return tags
+
+
+def is_projector(name: str) -> bool:
+    return name.endswith(".gguf") and "mmproj" in name.lower()
 
 
 def _lacking(model: str, names: Collection[str]) -> str | None:
@@ -88,17 +92,17 @@ def _lacking(model: str, names: Collection[str]) -> str | None:
     return next((part for part in split_names(model) if part not in names), None)
 
 
-def _stem(name: str) -> str:
+def stem(name: str) -> str:
     """What the names of one model's files share."""
-    plain = _PRECISION.sub("", SPLIT.sub("", name.rpartition("/")[2]))
+    plain = PRECISION.sub("", SPLIT.sub("", name.rpartition("/")[2]))
     return re.sub(r"imat(rix)?|[-._]", "", plain.lower())
 
 
 def _models(names: Iterable[str]) -> list[str]:
     """Each one's first file. One that is there both whole and split counts once, as whole."""
-    files = {split_names(n)[0] for n in names if n.endswith(".gguf") and "mmproj" not in n.lower()}
+    files = {split_names(n)[0] for n in names if n.endswith(".gguf") and not is_projector(n)}
     files = {n for n in files if not _COMPANION.search(n)} or files  # A model may be named Eagle.
-    files = {n for n in files if "imatrix" not in n.lower() or _PRECISION.search(n)}
+    files = {n for n in files if "imatrix" not in n.lower() or PRECISION.search(n)}
     # A model's own name may have a word such as MTP. Its drafter's name then has one more.
     words = {name: len(_DRAFTER_WORD.findall(name.rpartition("/")[2])) for name in files}
     files = {name for name in files if words[name] == min(words.values())}

@@ -162,7 +162,7 @@ class Name(NamedTuple):
 
 
 def stored_name(ours: str, own_words: Mapping[str, str]) -> str:
-    layer, start, expert, end, suffix = _groups(_OURS, ours)
+    layer, start, expert, end, suffix = _groups(_OURS, ours.replace(".text_model.", "."))
     module = _usual(start + end)
     if module + suffix in own_words:
         module, suffix = module + suffix, ""

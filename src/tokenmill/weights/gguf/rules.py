@@ -90,9 +90,10 @@ def delta_nets(meta: Metadata) -> Settings:
 
 
 def image_axes(meta: Metadata) -> Settings:
-    """In text, all axes of the rotary agree."""
-    meta.get("rope.dimension_sections", list)
-    return {}
+    """They count only beside a projector. In text, all axes of the rotary agree."""
+    if not (sections := meta.get("rope.dimension_sections", list)):
+        return {}
+    return {"rope_parameters": rope_parameters(meta) | {"mrope_section": sections[:3]}}
 
 
 def indexed_runs(meta: Metadata) -> Settings:

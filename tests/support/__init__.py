@@ -61,7 +61,7 @@ def auto_class(config):
     )
 
 
-def save_tiny(folder, kind="llama", dtype=torch.bfloat16, shard="1GB", **settings):
+def save_tiny(folder, kind="llama", dtype=torch.bfloat16, shard="1GB", auto=None, **settings):
     """Its weights are large enough that every part of the model moves the logits."""
     torch.manual_seed(0)
     if "text_config" in settings:
@@ -69,7 +69,7 @@ def save_tiny(folder, kind="llama", dtype=torch.bfloat16, shard="1GB", **setting
     else:
         settings = SHAPE | settings
     config = transformers.AutoConfig.for_model(kind, **settings)
-    model = auto_class(config).from_config(config)
+    model = (auto or auto_class(config)).from_config(config)
     for name, weight in model.named_parameters():
         if kind.startswith("gemma4") and "k_norm" in name:  # Nothing else scales its scores down.
             weight.data.uniform_(0.1, 0.3)

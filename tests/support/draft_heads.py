@@ -88,6 +88,8 @@ def save_mtp(folder, original, case):
     sizes = one.get("hidden_size", HIDDEN), one.get("hc_count", 4)
     one = case | {"text_config": one} if "text_config" in case else one
     block = load_file(save_tiny(folder / "block", **one) / "model.safetensors")
+    if kind.startswith("qwen"):
+        block = {name.replace("language_model.", ""): one for name, one in block.items()}
     own = _mtp_tensors(kind, layers, block, *sizes)
     save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())

@@ -23,11 +23,16 @@ conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 conversion.load_all_models()
 
 def convert(kind, folder):
-    name = json.load(open(f"{folder}/config.json"))["architectures"][0]
+    config = json.load(open(f"{folder}/config.json"))
+    name = conversion.base.get_model_architecture(config, conversion.base.ModelType.TEXT)
     model = conversion.get_model_class(name)
     model.set_vocab, model.no_mtp = model._set_vocab_gpt2, "MTP" not in os.environ
     sys.argv[1:] = folder, f"--outfile={folder}/model.gguf", f"--outtype={kind}"
     converter.main()
+    if "MMPROJ" in os.environ:
+        sys.argv[2] = f"--outfile={folder}/mmproj.gguf"
+        sys.argv.append("--mmproj")
+        converter.main()
 
 for folder in sys.argv[2:]:
     child = multiprocessing.get_context("fork").Process(target=convert, args=(sys.argv[1], folder))
@@ -108,9 +113,8 @@ def converter_folder():
     return Path(source).resolve()
 
 
-def convert(folders, kind="bf16", mtp=False):
-    """Writes model.gguf in each. All share its imports, which take seconds."""
+def convert(folders, kind="bf16", mtp=False, mmproj=False):
+    """Writes model.gguf in each, and mmproj.gguf. All share its imports, which take seconds."""
     command, path = [sys.executable, "-c", _SCRIPT, kind, *folders], str(converter_folder())
-    subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": path} | ({"MTP": "1"} if mtp else {}), check=True
-    )
+    switches = {name: "1" for name, is_on in {"MTP": mtp, "MMPROJ": mmproj}.items() if is_on}
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": path} | switches, check=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
 from tokenmill.backends.interface import SampledToken, SampleRequest
+from tokenmill.engine.coordinates import Coordinates
 from tokenmill.engine.interface import Event, Request, Sink
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.leases import Lease
@@ -63,6 +64,7 @@ class RequestState:
             tenant=request.tenant,
             both_ways=tuple((p.places[0], p.places[-1] + 1) for p in request.pieces if p.both_ways),
             choices=1 if request.resume_from else request.params.n,
+            coordinates=Coordinates.of(request.pieces),
         )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.backends.interface import BLOCK_SIZE, MAX_PRECEDING, Span
+from tokenmill.engine.coordinates import Coordinates
 from tokenmill.host import ceil_div
 from tokenmill.kv_cache.events import Stored
 from tokenmill.kv_cache.keys import ExtraKeys, extend_keys, long_root
@@ -42,6 +43,7 @@ class Sequence:
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
     is_loading: bool = False  # Likewise, while its blocks are filled from disk.
     both_ways: tuple[tuple[int, int], ...] = ()  # As in a `Span`.
+    coordinates: Coordinates | None = None  # If its media have positions of their own.
 
     @property
     def uncomputed(self) -> int:
@@ -70,11 +72,18 @@ class Sequence:
         blocks, runs = (self.blocks, self.sliding), self.both_ways
         if runs:
             runs = tuple(run for run in runs if run[0] < position + length and position < run[1])
-        return Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:], runs)
+        span = Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:], runs)
+        return self.with_coordinates(span, position)
 
     def run_cut_at(self, end: int) -> tuple[int, int] | None:
         """The run that attends both ways, and that a step would split by ending there."""
         return next((run for run in self.both_ways if run[0] < end < run[1]), None)
+
+    def with_coordinates(self, span: Span, position: int) -> Span:
+        """The span, with the coordinates of this sequence's tokens from `position` on."""
+        if not self.coordinates:
+            return span
+        return span._replace(coordinates=self.coordinates.rows(position, span.length))
 
     def has_stale_factors(self, cache: KVCacheManager) -> bool:
         """Whether its length has crossed the end of LongRoPE's short context, either way."""
@@ -170,4 +179,5 @@ class Sequence:
             self.is_long,
             self.tenant,
             both_ways=self.both_ways,
+            coordinates=self.coordinates,
         )

@@ -1,7 +1,6 @@
 """The host's work on an image's grid of pixels or states, which is [rows, columns, channels]."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill import numerics
 from tokenmill.models.tower import Floats
@@ -21,6 +20,11 @@ def averaged(grid: Floats, side: int) -> Floats:
     return numerics.mean(squares, 1).astype(np.float32)
 
 
-def coordinates(rows: int, columns: int) -> NDArray[np.int32]:
+def coordinates(rows: int, columns: int) -> list[tuple[int, int, int]]:
     """Each cell's time, row and column, in reading order."""
-    return np.indices((1, rows, columns), np.int32).reshape(3, -1).T
+    return [(0, row, column) for row in range(rows) for column in range(columns)]
+
+
+def positions(by_row: Floats, by_column: Floats) -> Floats:
+    """Each cell's position embedding, as the sum of its row's and its column's."""
+    return np.reshape(by_row[:, None] + by_column, (-1, by_row.shape[1]))

@@ -1,6 +1,6 @@
 """The protocol of a model's encoder of images, video or audio."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,9 +14,9 @@ Floats = NDArray[np.float32]
 
 class RunStage(Protocol):
     def __call__(
-        self, stage: str, features: Floats, coordinates: NDArray[np.int32] | None = None
+        self, stage: str, features: Floats, coordinates: Sequence[tuple[int, int, int]] = ()
     ) -> Floats:
-        """Its last states. A `Rotary` with axes needs three `coordinates` for each row."""
+        """A stage's last states. `coordinates` are for a `Rotary` with axes."""
 
 
 class Derived(NamedTuple):

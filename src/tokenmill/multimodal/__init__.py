@@ -8,6 +8,7 @@ from tokenmill.multimodal.gemma4 import Gemma4Processor, Gemma4UnifiedProcessor
 from tokenmill.multimodal.idefics3 import Idefics3Processor
 from tokenmill.multimodal.mistral3 import Mistral3Processor
 from tokenmill.multimodal.processor import MediaProcessor
+from tokenmill.multimodal.qwen_vl import QwenVLProcessor
 from tokenmill.multimodal.smolvlm import SmolVLMProcessor
 from tokenmill.text.content_parts import MediaKind
 
@@ -20,6 +21,8 @@ PROCESSORS: dict[str, type[MediaProcessor]] = {
     "idefics3": Idefics3Processor,
     "mistral3": Mistral3Processor,
     "smolvlm": SmolVLMProcessor,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), QwenVLProcessor),
+    **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), QwenVLProcessor),
 }
 
 

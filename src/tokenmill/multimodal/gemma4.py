@@ -77,7 +77,12 @@ class Gemma4Processor:
         for config in visual.values():
             config.require("do_resize", True)
         configs.audio.require("sampling_rate", _RATE)
-        budgets = {k: one.size("max_soft_tokens", most=_MOST_TOKENS) for k, one in visual.items()}
+        bounds = configs.most_tokens  # With 0, that kind has no tower.
+        budgets = {
+            kind: min(config.size("max_soft_tokens", most=_MOST_TOKENS), bounds[kind] or 1)
+            for kind, config in visual.items()
+        }
+        frames = configs.video.size("num_frames", 32, most=4096)
         if max(budgets.values()) > (longest := cls._longest_side(model.part("vision_config"))):
             raise unsupported(f"more max_soft_tokens than the {longest} that have positions")
         return cls(
@@ -87,7 +92,7 @@ class Gemma4Processor:
             levels={kind: read_levels(config) for kind, config in visual.items()},
             side=math.prod(sides(model.part("vision_config"))),
             both_ways=model.part("text_config").get("use_bidirectional_attention") == "vision",
-            most_frames=configs.video.size("num_frames", 32, most=4096),
+            most_frames=min(frames, bounds["video"] // budgets["video"]),
             audio_width=cls._audio_width(configs),
         )
 

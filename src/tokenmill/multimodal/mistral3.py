@@ -38,6 +38,7 @@ class Mistral3Processor:
     end: str
     side: int  # Of a token, in pixels.
     longest: int
+    most_tokens: int
     resample: int
     levels: Levels
 
@@ -46,19 +47,22 @@ class Mistral3Processor:
         config, (patch_side, token_side) = configs.image, sides(configs.model)
         config.require("do_resize", True)
         config.require("do_center_crop", False)
+        side = patch_side * token_side
+        longest = config.part("size").size("longest_edge", 1024, most=4096)
         return cls(
             token=configs.model.size("image_token_index", 10),
             row_end=str(configs.processor.get("image_break_token", "[IMG_BREAK]")),
             end=str(configs.processor.get("image_end_token", "[IMG_END]")),
-            side=patch_side * token_side,
-            longest=config.part("size").size("longest_edge", 1024, most=4096),
+            side=side,
+            longest=longest,
+            most_tokens=min(ceil_div(longest, side) ** 2, configs.most_tokens["image"]),
             resample=config.size("resample", 3, least=0, most=5),
             levels=read_levels(config.with_defaults(**_CLIP_LEVELS)),
         )
 
     @property
     def modalities(self) -> dict[MediaKind, Modality]:
-        return {"image": Modality(self.token, ceil_div(self.longest, self.side) ** 2)}
+        return {"image": Modality(self.token, self.most_tokens)}
 
     def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
         columns, rows = self._grid(header)
@@ -76,6 +80,9 @@ class Mistral3Processor:
     def _grid(self, header: Header) -> Size:
         """Columns and rows of tokens."""
         longest = min(self.longest, _LOW_DETAIL_PIXELS) if header.low_detail else self.longest
-        ratio = max(1, max(header.size) / longest)
-        columns, rows = (ceil_div(int(side / ratio), self.side) or 1 for side in header.size)
-        return columns, rows
+        while True:
+            ratio = max(1, max(header.size) / longest)
+            columns, rows = (ceil_div(int(side / ratio), self.side) or 1 for side in header.size)
+            if columns * rows <= self.most_tokens:
+                return columns, rows
+            longest = (max(columns, rows) - 1) * self.side

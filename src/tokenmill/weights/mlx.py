@@ -14,6 +14,9 @@ _STACKED = re.compile(r"(.*)\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj\.(?
 _HYBRID_NORM = re.compile(r".*(_layernorm|\.[qk]_norm|model\.norm)\.weight")
 _GPT2 = re.compile(r"model\.((?:h\.\d+|wte|wpe|ln_f)\..*)")
 _PATCHES = "vision_model.embeddings.patch_embedding.weight"
+_TOWER_KERNEL = re.compile(  # These are square.
+    r".*(patch_embed\.proj|vision_tower\..*patch_(embedding|conv)|projection\.layer\d\.conv)\.weight"
+)
 _REMEDY = "use the model that it was converted from"
 
 
@@ -57,6 +60,8 @@ def _views(name: str, tensor: PlainTensor, shifted: bool) -> Iterator[tuple[str,
         raise SetupError(
             f"the image encoder is laid out for MLX, which is not supported; {_REMEDY}"
         )
+    if len(shape := tensor.shape) > 3 and shape[-1] != shape[-2] and _TOWER_KERNEL.fullmatch(name):
+        return  # It has its channels last. A model that lacks it still serves text.
     if shifted and _HYBRID_NORM.fullmatch(name):
         yield name, _NormPlusOne(**vars(tensor))
     elif (stacked := _STACKED.fullmatch(name)) and len(tensor.shape) > 1 and all(tensor.shape):

@@ -10,7 +10,7 @@ from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config
 from tokenmill.models.gemma4_towers.layers import Embedder, sides
-from tokenmill.models.patches import coordinates, patches
+from tokenmill.models.patches import patches, positions
 from tokenmill.models.tower import Floats, RunStage, Stage, Tower
 from tokenmill.weights.tensor import Shapes
 
@@ -43,11 +43,10 @@ class PixelTower:
     width: int
 
     def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
-        places = coordinates(inputs.shape[0] // self.side, inputs.shape[1] // self.side)
+        rows, columns = (pixels // self.side for pixels in inputs.shape[:2])
         by_column, by_row = np.hsplit(tables[_POSITIONS], 2)
-        positions = by_column[places[:, 2]] + by_row[places[:, 1]]
         pixels = patches(inputs, self.side, channels_first=False)
-        return run("embedder", np.hstack([pixels, positions]))
+        return run("embedder", np.hstack([pixels, positions(by_row[:rows], by_column[:columns])]))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch
 from tokenmill.models.gemma4_towers.layers import EPSILON, Embedder, Linear, sides
-from tokenmill.models.patches import averaged, coordinates, patches
+from tokenmill.models.patches import averaged, coordinates, patches, positions
 from tokenmill.models.rows import normed
 from tokenmill.models.tower import Floats, RunStage, Stage, Tower
 from tokenmill.weights.tensor import Shapes
@@ -110,11 +110,10 @@ class VisionTower:
 
     def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
         rows, columns = (pixels // self.patch_side for pixels in inputs.shape[:2])
-        places = coordinates(rows, columns)
         by_column, by_row = tables[_POSITIONS].reshape(2, -1, self.hidden)
-        positions = by_column[places[:, 2]] + by_row[places[:, 1]]
-        features = np.hstack([patches(inputs, self.patch_side, channels_first=False), positions])
-        states = run("encoder", features, places).reshape(rows, columns, -1)
+        pixels = patches(inputs, self.patch_side, channels_first=False)
+        features = np.hstack([pixels, positions(by_row[:rows], by_column[:columns])])
+        states = run("encoder", features, coordinates(rows, columns)).reshape(rows, columns, -1)
         return run("projector", averaged(states, self.token_side))
 
 

@@ -38,6 +38,7 @@ _ALWAYS_CONTROL = {"<start_of_turn>", "<end_of_turn>", '<|"|>'} | {
     for name in ("channel", "tool_call", "tool_response")
     for marker in (f"<|{name}>", f"<{name}|>")
 }
+_ALWAYS_CONTROL |= {"<start_of_image>", "<image_soft_token>", "<end_of_image>"}
 _PHI3_KEEPS_SPACE = {"<unk>", "<s>", "<|endoftext|>"}  # Its other added tokens take what follows.
 
 

@@ -1,16 +1,26 @@
 """The towers and processors of Gemma 3, Gemma 4 and Mistral 3, against transformers."""
 
 import functools
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from conftest import BACKENDS
+from safetensors.torch import load_file, save_file
 from support.clips import clip, tone, video_part
+from support.gguf_converter import convert, converter_folder
 from support.pictures import asking, picture
 from support.speculation import core
-from support.towers import CASES, save_towers, their_inputs, their_logprobs
+from support.towers import (
+    CASES,
+    FRAMES,
+    save_as_published,
+    save_towers,
+    their_inputs,
+    their_logprobs,
+)
 
 from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.engine.disk_cache import reader, writer
@@ -18,7 +28,11 @@ from tokenmill.multimodal.processor import Header
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
-each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
+each_backend = pytest.mark.parametrize(
+    "target",
+    [pytest.param(x, marks=pytest.mark.slow) if x == "torch" else x for x in BACKENDS],
+    indirect=True,
+)
 SHORT = SamplingParams(max_tokens=6, seed=1, logprobs=2, ignore_eos=True)
 IMAGES = [picture((91, 50)), picture((23, 70), 1)]
 VIDEO = clip([picture((50, 34), seed) for seed in range(11)], rate=2)
@@ -43,6 +57,14 @@ def about(images=(), video=None, recordings=(), text="What is this?"):
     others = [{"type": "audio", "audio": (one, 16_000)} for one in recordings]
     others += [video_part(video)] if video else []
     return [message | {"content": others + message["content"]}]
+
+
+def embeddings(llm, chat):
+    media, encode = (
+        llm._service.prepare(Prompt(Chat(chat)), SHORT).request.media,
+        core(llm)._media._encode,
+    )
+    return [encode(item.file.kind, piece.inputs) for item in media for piece in item.pieces]
 
 
 @each_backend
@@ -91,8 +113,7 @@ def test_a_recording_has_transformers_spectrogram(started, length):
 @pytest.mark.parametrize("length", [161, 24_001, 480_500])
 def test_the_conformer_alone_errs_at_most_twice_as_much(saved, started, length):
     llm, samples = started(HEARING), np.resize(RECORDINGS[0], length)
-    request = llm._service.prepare(Prompt(Chat(about(recordings=[samples]))), SHORT).request
-    ours = core(llm)._media._encode("audio", request.pieces[0].inputs)
+    [ours] = embeddings(llm, about(recordings=[samples]))
     given = transformers.Gemma4AudioFeatureExtractor()([samples], return_tensors="pt")
 
     def theirs(dtype):
@@ -161,6 +182,39 @@ def test_a_prompt_goes_on_from_a_cached_block_within_an_image(
     tokens, cached = again.prompt_token_ids, again.num_cached_tokens
     assert tokens[cached - 1] == tokens[cached] == tokens[330] != tokens[300]
     assert again.outputs == first.outputs
+
+
+@pytest.mark.parametrize("case", ["gemma4, both ways", "mistral3"])
+def test_an_image_is_scaled_down_to_the_operators_bound(saved, case):
+    llm = LLM(saved(case), max_image_tokens=30)
+    assert len(embeddings(llm, about(IMAGES[:1]))[0]) == 28
+
+
+def test_patches_that_mlx_has_turned_leave_it_its_text(saved, tmp_path, caplog):
+    file = shutil.copytree(saved("mistral3"), tmp_path / "mlx") / "model.safetensors"
+    tensors = load_file(file).items()
+    save_file({k: v.movedim(1, 3).contiguous() if v.ndim == 4 else v for k, v in tensors}, file)
+    assert not LLM(file.parent)._service._processor
+    assert "reads only text" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("type", "allowed"), [("bf16", 0.04), ("q8_0", 0.1)])
+def test_the_real_converters_projectors(tmp_path, type, allowed):
+    def results(model, case):
+        """Each piece's embeddings, and the prompt's log-probabilities."""
+        llm, chat = LLM(model, max_video_tokens=70 * FRAMES), about(*media_of(case))
+        [result] = llm.chat(chat, SamplingParams(max_tokens=0, prompt_logprobs=0))
+        rows = zip(result.prompt_logprobs[1:], result.prompt_token_ids[1:], strict=True)
+        return [*embeddings(llm, chat), np.array([row[token].logprob for row, token in rows])]
+
+    converter_folder()
+    cases = [case for case in CASES if "shared KV" not in case]  # No file can state its sizes.
+    folders = [save_as_published(tmp_path / str(i), case) for i, case in enumerate(cases)]
+    convert(folders, type, mmproj=True)
+    for case, folder in zip(cases, folders, strict=True):
+        pairs = zip(results(folder / "model.gguf", case), results(folder, case), strict=True)
+        assert max(abs(ours - theirs).mean() for ours, theirs in pairs) < allowed, case
 
 
 def test_text_keeps_its_budget(started):

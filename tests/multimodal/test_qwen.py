@@ -46,7 +46,9 @@ def their_logprobs(folder, text, answer):
     """The prompt's tokens, and all log-probabilities in float32 and in bf16."""
     images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
     inputs = dict(images(list(IMAGES), return_tensors="pt"))
-    video, inputs["pixel_values_videos"], inputs["video_grid_thw"] = qwen_vl.their_video(folder, CLIP)
+    video, inputs["pixel_values_videos"], inputs["video_grid_thw"] = qwen_vl.their_video(
+        folder, CLIP
+    )
     counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
     text = text.replace(IMAGE, "{}").format(*(IMAGE * count for count in counts))
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)

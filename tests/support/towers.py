@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
 from transformers.models.gemma4_unified.processing_gemma4_unified import Gemma4UnifiedProcessor
 from transformers.models.pixtral import image_processing_pil_pixtral
 from transformers.video_utils import VideoMetadata, default_sample_indices_fn
 
-from support import SHAPE, save_tokenizer
+from support import SHAPE, VOCABULARY, save_tokenizer
 from support.families import GEMMA3, GEMMA4, K_AS_V
 from support.poolers import spread
 from tokenmill.multimodal.video import video_frames, video_header
@@ -29,9 +30,9 @@ GEMMA4_TOKENS |= {"boa": "<|audio>", "eoa": "<audio|>", "audio": "<|audio|>"}
 MISTRAL_TOKENS = {"image": "[IMG]", "image_break": "[IMG_BREAK]", "image_end": "[IMG_END]"}
 
 _VISION = {"hidden_size": 40, "intermediate_size": 90, "num_attention_heads": 2, "patch_size": 4}
-_VISION |= {"num_hidden_layers": 2}
+_VISION |= {"num_hidden_layers": 3}  # llama.cpp's converter needs so many for Pixtral.
 _GEMMA4_VISION = _VISION | {"num_key_value_heads": 2, "head_dim": 20}
-_GEMMA4_VISION |= {"position_embedding_size": 512}
+_GEMMA4_VISION |= {"position_embedding_size": 840}
 _AUDIO = {"hidden_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
 _AUDIO |= {"subsampling_conv_channels": [128, 6], "output_proj_dims": 50}
 _BOTH_WAYS = GEMMA4 | {"use_bidirectional_attention": "vision", "pad_token_id": 7}
@@ -40,7 +41,7 @@ CASES = {
     "gemma3": {
         "model_type": "gemma3",
         "text_config": GEMMA3,
-        "vision_config": _VISION | {"image_size": 56, "vision_use_head": False},
+        "vision_config": _VISION | {"image_size": 112, "vision_use_head": False},
         "mm_tokens_per_image": 49,
     },
     "gemma4, clipped, with audio": {
@@ -79,7 +80,8 @@ CASES = {
 }
 
 
-def save_towers(folder, case):
+def save_towers(folder, case, image_tokens=140, **text):
+    """`image_tokens` is Gemma 4's budget, and `text` changes the text half's settings."""
     settings = CASES[case].copy()
     kind = settings.pop("model_type")
     names = {"gemma3": GEMMA3_TOKENS, "mistral3": MISTRAL_TOKENS}.get(kind, GEMMA4_TOKENS)
@@ -89,7 +91,7 @@ def save_towers(folder, case):
         folder, extra_special_tokens={f"{name}_token": text for name, text in names.items()}
     )
     tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
+        "{{ bos_token }}{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
         f"{{{{ {markers}.get(part.type, part.text) }}}}"
         "{% endfor %}{{ eos_token }}{% endfor %}assistant: "
     )
@@ -99,7 +101,7 @@ def save_towers(folder, case):
         settings[f"{name}_token_{ending}"] = tokenizer.convert_tokens_to_ids(names[name])
 
     torch.manual_seed(0)
-    settings["text_config"] = SHAPE | settings["text_config"]
+    settings["text_config"] = SHAPE | settings["text_config"] | text
     config = transformers.AutoConfig.for_model(kind, **settings)
     model = spread(transformers.AutoModelForImageTextToText.from_config(config))
     for name, values in model.state_dict().items():
@@ -112,20 +114,36 @@ def save_towers(folder, case):
         elif re.search("std_bias|position_embedding_table|pos_embedding", name):
             values.normal_(0, 0.5)
     model.save_pretrained(folder)
-    _save_processor(folder, config)
+    if kind == "gemma3":  # As it is published.
+        tensors = load_file(file := folder / "model.safetensors").items()
+        save_file({k.replace("tower.", "tower.vision_model."): v for k, v in tensors}, file)
+    _save_processor(folder, config, image_tokens)
     return folder
 
 
-def _save_processor(folder, config):
+def save_as_published(folder, case):
+    """With the settings that llama.cpp's converter takes for granted."""
+    text = {}
+    if case.startswith("gemma"):  # The converter drops rows that have no token.
+        text["vocab_size"] = VOCABULARY + len(GEMMA3_TOKENS if case == "gemma3" else GEMMA4_TOKENS)
+        text["pad_token_id"] = 0
+    if case == "gemma3":
+        text |= {"num_hidden_layers": 7, "layer_types": None, "query_pre_attn_scalar": 24}
+    elif CASES[case]["text_config"].get("hidden_size_per_layer_input"):
+        text["vocab_size_per_layer_input"] = text["vocab_size"]
+    return save_towers(folder, case, 280, **text)
+
+
+def _save_processor(folder, config, image_tokens):
     if config.model_type == "gemma3":
-        transformers.Gemma3ImageProcessorPil(size={"height": 56, "width": 56}).save_pretrained(
-            folder
-        )
+        transformers.Gemma3ImageProcessorPil(
+            size={"height": 112, "width": 112}, image_seq_length=49
+        ).save_pretrained(folder)
     elif config.model_type == "mistral3":
         transformers.PixtralImageProcessorPil(size={"longest_edge": 72}).save_pretrained(folder)
     else:
         parts = {
-            "image_processor": _gemma4_images(config.vision_config, 140).to_dict(),
+            "image_processor": _gemma4_images(config.vision_config, image_tokens).to_dict(),
             "video_processor": {"num_frames": FRAMES},
             "feature_extractor": _gemma4_audio(config).to_dict(),
         }

@@ -58,7 +58,9 @@ def save_projector(folder, file, values=None, is_early=False):
     """Of a Qwen3.5. Early converters swapped the names of an MLP's matrices."""
     writer, settings = gguf.GGUFWriter(file, "clip"), _SIZES | LEVELS | {"spatial_merge_size": 2}
     metadata = {f"clip.vision.{key}": value for key, value in settings.items()}
-    for key, value in (metadata | {"clip.projector_type": "qwen3vl_merger"} | (values or {})).items():
+    for key, value in (
+        metadata | {"clip.projector_type": "qwen3vl_merger"} | (values or {})
+    ).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in load_file(folder / "model.safetensors").items():
         if is_early:
@@ -85,7 +87,9 @@ def original(tmp_path_factory):
     text = {n.replace("language_model.", ""): t for n, t in tensors if "visual" not in n}
     save_file(text, half / "model.safetensors")
     values = vocabulary_of(folder, 301) | {"tokenizer.chat_template": TEMPLATE}
-    save_gguf(half, folder / "text.gguf", values=values | {"qwen35.rope.dimension_sections": [3, 2, 1, 0]})
+    save_gguf(
+        half, folder / "text.gguf", values=values | {"qwen35.rope.dimension_sections": [3, 2, 1, 0]}
+    )
     return folder
 
 

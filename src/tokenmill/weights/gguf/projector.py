@@ -15,6 +15,7 @@ from tokenmill.weights.gguf.blocks import QUANTISED
 from tokenmill.weights.gguf.header import GgufHeader, read_header
 from tokenmill.weights.gguf.metadata import Settings
 from tokenmill.weights.gguf.projector_files import ProjectorFile, projector_files
+from tokenmill.weights.gguf.projector_gemma import GEMMA_TYPES
 from tokenmill.weights.gguf.projector_types import PROJECTOR_TYPES, ProjectorType, tapped_blocks
 from tokenmill.weights.gguf.tensor import GgufTensor
 from tokenmill.weights.hub import Repository
@@ -43,8 +44,9 @@ class Projector:
             )
         self._type = types[kind]
         self.files = self._type.files(header, model)
-        whole = {"model_type": self._type.model_types[text["model_type"]], "text_config": text}
-        self.files["config.json"] = text | whole | self.files["config.json"]
+        own = self.files["config.json"]
+        whole = text | {"model_type": self._type.model_types[text["model_type"]]} | own
+        self.files["config.json"] = whole | {"text_config": text | own.get("text_config", {})}
 
     def part(self, shapes: Shapes) -> Shapes:
         """Those that are the towers'."""
@@ -64,9 +66,10 @@ class Projector:
 
     def _views(self, header: GgufHeader, shapes: Shapes) -> dict[str, Tensor]:
         stored, found = _mended(header), dict[str, Tensor]()
+        conversions = self._type.conversions(header)
         for ours, shape in shapes.items():
             name = self._stored_name(ours)
-            if conversion := self._type.conversions.get(name):
+            if conversion := conversions.get(name):
                 parts = [stored[part] for part in conversion.parts if part in stored]
                 count = sum(math.prod(part.shape) for part in parts)
                 if count == math.prod(shape) and len({part.shape for part in parts}) == 1:
@@ -97,7 +100,7 @@ def find_projector(
 def _types_for(model: GgufHeader, text: Settings) -> dict[str, ProjectorType]:
     return {
         kind: one
-        for kind, one in PROJECTOR_TYPES.items()
+        for kind, one in (PROJECTOR_TYPES | GEMMA_TYPES).items()
         if text["model_type"] in one.model_types
         and one.token in (model.get("tokenizer.ggml.tokens", list) or ())
     }

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,9 @@ class Conversion(NamedTuple):
     undo: Callable[..., Floats]
 
 
+Conversions = Mapping[str, Conversion]  # By the file's names.
+
+
 @dataclass(frozen=True)
 class ProjectorType:
     model_types: Mapping[str, str]  # From the text half's to the whole model's.
@@ -30,7 +33,19 @@ class ProjectorType:
     # From patterns for the starts of Hugging Face's names to the file's. All that match apply, in
     # turn, and a tensor that none matches is the model's own.
     names: Mapping[str, str]
-    conversions: Mapping[str, Conversion] = field(default_factory=dict)  # By the file's names.
+    conversions: Callable[[GgufHeader], Conversions] = lambda _: {}
+
+
+def conversions_by_name(
+    undo: Mapping[str, Callable[[Floats], Floats]],
+) -> Callable[[GgufHeader], Conversions]:
+    """Each is of one tensor, whose whole name matches the pattern."""
+    return lambda header: {
+        name: Conversion((name,), function)
+        for pattern, function in undo.items()
+        for name in header.tensors
+        if re.fullmatch(pattern, name)
+    }
 
 
 def vision_sizes(header: GgufHeader, **keys: str) -> Settings:
@@ -87,6 +102,31 @@ def _qwen(header: GgufHeader, model: GgufHeader) -> Files:
     }
 
 
+def _pixtral(header: GgufHeader, model: GgufHeader) -> Files:
+    vision = vision_sizes(header)
+    vision["hidden_act"] = "silu" if header.get("clip.use_silu", bool) else "gelu"
+    if not (merged := header.get("clip.vision.spatial_merge_size", int)):
+        raise header.unsupported("the first Pixtral's projector")
+    config = {
+        "vision_config": vision,
+        "spatial_merge_size": merged,
+        "multimodal_projector_bias": "mm.1.bias" in header.tensors,
+        "image_token_index": model.need("tokenizer.ggml.tokens", list).index("[IMG]"),
+    }
+    images = image_levels(header) | {"size": {"longest_edge": vision["image_size"]}}
+    return {"config.json": config, "preprocessor_config.json": images}
+
+
+def _pixtral_conversions(header: GgufHeader) -> Conversions:
+    """A file has the rows of each rotary pair next to each other."""
+    heads = header.need("clip.vision.attention.head_count", int)
+
+    def in_halves(rows: Floats) -> Floats:
+        return rows.reshape(heads, -1, 2, rows.shape[1]).swapaxes(1, 2)
+
+    return conversions_by_name({r".*\.attn_[qk]\.weight": in_halves})(header)
+
+
 def tapped_blocks(header: GgufHeader) -> list[int]:
     """Those that feed a deep stack."""
     flags = header.get("clip.vision.is_deepstack_layers", list) or []
@@ -118,6 +158,20 @@ _QWEN_NAMES = {
     r"v\.merger\.linear_fc2": "mm.2",
     r"v\.deepstack_merger_list\.(\d+)\.(linear_)?": r"v.deepstack.\1.",
 }
+_PIXTRAL_NAMES = {
+    r"model\.vision_tower": "v",
+    r"v\.patch_conv": "v.patch_embd",
+    r"v\.ln_pre": "v.pre_ln",
+    r"v\.transformer\.layers": "v.blk",
+    r"(v\.blk\.\d+)\.attention\.([qkv])_proj": r"\1.attn_\2",
+    r"(v\.blk\.\d+)\.attention\.o_proj": r"\1.attn_out",
+    r"(v\.blk\.\d+)\.attention_norm": r"\1.ln1",
+    r"(v\.blk\.\d+)\.ffn_norm": r"\1.ln2",
+    r"(v\.blk\.\d+)\.feed_forward\.(\w+)_proj": r"\1.ffn_\2",
+    r"model\.multi_modal_projector\.(linear_)?": "mm.",
+    r"mm\.norm": "mm.input_norm",
+    r"mm\.patch_merger\.merging_layer": "mm.patch_merger",
+}
 _PATCHES = "v.patch_embd.weight"
 
 PROJECTOR_TYPES = {
@@ -131,6 +185,13 @@ PROJECTOR_TYPES = {
             **SIGLIP_NAMES,
         },
     ),
+    "pixtral": ProjectorType(
+        dict.fromkeys(["llama", "mistral", "ministral3"], "mistral3"),
+        "[IMG]",
+        _pixtral,
+        _PIXTRAL_NAMES,
+        _pixtral_conversions,
+    ),
     "qwen3vl_merger": ProjectorType(
         {
             f"{kind}_text": kind
@@ -140,6 +201,8 @@ PROJECTOR_TYPES = {
         _qwen,
         _QWEN_NAMES,
         # Each frame's share is a tensor of its own.
-        {_PATCHES: Conversion((_PATCHES, f"{_PATCHES}.1"), lambda *frames: np.stack(frames, 2))},
+        lambda _: {
+            _PATCHES: Conversion((_PATCHES, f"{_PATCHES}.1"), lambda *frames: np.stack(frames, 2))
+        },
     ),
 }

@@ -46,7 +46,9 @@ def their_logprobs(folder, text, answer):
     """The prompt's tokens, and all log-probabilities in float32 and in bf16."""
     images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
     inputs = dict(images(list(IMAGES), return_tensors="pt"))
-    video, inputs["pixel_values_videos"], inputs["video_grid_thw"] = qwen_vl.their_video(folder, CLIP)
+    video, inputs["pixel_values_videos"], inputs["video_grid_thw"] = qwen_vl.their_video(
+        folder, CLIP
+    )
     counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
     text = text.replace(IMAGE, "{}").format(*(IMAGE * count for count in counts))
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
@@ -170,14 +172,10 @@ def test_text_has_the_bits_of_a_model_without_vision(qwen, tmp_path):
 
 @pytest.mark.slow
 def test_a_reply_about_a_video_outlives_its_worker(qwen):
-    body = {"messages": CHAT, "max_tokens": 300, "seed": 1, "ignore_eos": True, "logprobs": True}
-    asked = [("/v1/chat/completions", body | {"n": 2})]
+    body = {"messages": CHAT, "max_tokens": 500, "seed": 1, "ignore_eos": True, "logprobs": True}
+    asked = [("/v1/chat/completions", body | {"cache_salt": salt, "stream": True}) for salt in "abcd"]
     with fleet(qwen("qwen3_5"), ["--threads=1"], ["--threads=1"]) as (url, _, workers):
-
-        def kill_the_busy_one():
-            max(workers, key=lambda one: metric(one[0], "vllm:num_requests_running"))[1].kill()
-
-        disturbed = run_all(url, asked, kill_the_busy_one)
+        disturbed = run_all(url, asked, workers[0][1].kill)
         assert disturbed == run_all(url, asked)
         assert metric(url, "tokenmill:failovers_total")
 

@@ -14,10 +14,13 @@ from support.gguf_converter import convert, converter_folder
 from support.gguf_files import save_gguf, vocabulary_of
 from support.pictures import asking, picture, save_vlm
 from support.qwen_vl import LEVELS, TEMPLATE, case, save_qwen
+from support.speculation import core
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.options import Options
 from tokenmill.startup.downloads import pull, remove
+from tokenmill.text.prompt import Prompt
+from tokenmill.text.template import Chat
 from tokenmill.weights.downloads import find_downloads
 from tokenmill.weights.gguf.model import GgufModel
 
@@ -42,10 +45,27 @@ _SIZES = {"projection_dim": 72, "image_size": 28, "patch_size": 4, "embedding_le
 _SIZES |= {"feed_forward_length": 90, "block_count": 3, "attention.head_count": 2}
 
 
-def scores(model, *chats):
-    results = LLM(model, max_image_tokens=100).chat(list(chats), SCORES)
+def scores(llm, *chats):
+    results = llm.chat(list(chats), SCORES)
     rows = (zip(one.prompt_logprobs[1:], one.prompt_token_ids[1:], strict=True) for one in results)
     return np.array([row[token].logprob for each in rows for row, token in each])
+
+
+def reading(model):
+    """Its tower's results, its rotary's axes, and its scores."""
+    llm = LLM(model, max_image_tokens=100)
+    encode, graph = core(llm)._media._encode, core(llm)._backend._graph
+    [piece, *_] = llm._service.prepare(Prompt(Chat(VIDEO)), SCORES).request.pieces
+    axes = [one.rotary.axes for one in graph.attentions]
+    return encode("video", piece.inputs), axes, scores(llm, IMAGES, VIDEO)
+
+
+def assert_reads_alike(file, original, tolerance=0.01):
+    """The towers differ only by rounding, which a tiny random decoder then magnifies."""
+    (rows, axes, got), (true_rows, true_axes, want) = reading(file), original
+    assert np.linalg.norm(rows - true_rows) < tolerance * np.linalg.norm(true_rows), file
+    assert axes == true_axes
+    assert abs(got - want).mean() < 10 * tolerance, file
 
 
 def with_published_bounds(folder):
@@ -58,7 +78,9 @@ def save_projector(folder, file, values=None, is_early=False):
     """Of a Qwen3.5. Early converters swapped the names of an MLP's matrices."""
     writer, settings = gguf.GGUFWriter(file, "clip"), _SIZES | LEVELS | {"spatial_merge_size": 2}
     metadata = {f"clip.vision.{key}": value for key, value in settings.items()}
-    for key, value in (metadata | {"clip.projector_type": "qwen3vl_merger"} | (values or {})).items():
+    for key, value in (
+        metadata | {"clip.projector_type": "qwen3vl_merger"} | (values or {})
+    ).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in load_file(folder / "model.safetensors").items():
         if is_early:
@@ -85,7 +107,9 @@ def original(tmp_path_factory):
     text = {n.replace("language_model.", ""): t for n, t in tensors if "visual" not in n}
     save_file(text, half / "model.safetensors")
     values = vocabulary_of(folder, 301) | {"tokenizer.chat_template": TEMPLATE}
-    save_gguf(half, folder / "text.gguf", values=values | {"qwen35.rope.dimension_sections": [3, 2, 1, 0]})
+    save_gguf(
+        half, folder / "text.gguf", values=values | {"qwen35.rope.dimension_sections": [3, 2, 1, 0]}
+    )
     return folder
 
 
@@ -108,7 +132,7 @@ def place(original, tmp_path):
 @pytest.mark.parametrize("is_early", [False, True])
 def test_a_file_reads_media_as_its_checkpoint_does(original, place, is_early):
     file = place("m-Q8_0.gguf", "mmproj-F32.gguf", is_early=is_early)
-    assert abs(scores(file, IMAGES, VIDEO) - scores(original, IMAGES, VIDEO)).mean() < 0.02
+    assert_reads_alike(file, reading(original))
 
 
 @pytest.mark.parametrize(
@@ -137,10 +161,10 @@ def test_the_second_name_is_the_firsts_projector(place, names):
 )
 def test_a_foreign_projector_leaves_it_its_text(place, caplog, others, values, reason):
     chat = asking("Some text.")
-    want = scores(place("m-Q4_0.gguf"), chat)
+    want = scores(LLM(place("m-Q4_0.gguf")), chat)
     assert not caplog.text
     file = place("m-Q4_0.gguf", "mmproj-F16.gguf", *others, values=values)
-    assert (scores(file, chat) == want).all()
+    assert (scores(LLM(file), chat) == want).all()
     assert re.search(f"reads only text: .*{reason}", caplog.text)
 
 
@@ -179,15 +203,15 @@ def test_a_cached_model_asks_for_a_projector_until_the_hub_has_answered(place, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("type", "allowed"), [("bf16", 0.02), ("q8_0", 0.1)])
-def test_the_real_converters_projectors(tmp_path, type, allowed):
+@pytest.mark.parametrize(("type", "tolerance"), [("bf16", 0.01), ("q8_0", 0.03)])
+def test_the_real_converters_projectors(tmp_path, type, tolerance):
     converter_folder()
     kinds = "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"
     folders = [with_published_bounds(save_qwen(tmp_path / kind, kind)) for kind in kinds]
     folders.append(save_vlm(tmp_path / "SmolVLM2", "SmolVLM"))
     template = folders[-1] / "chat_template.jinja"
     template.write_text("{{ bos_token }}" + template.read_text())
-    wanted = [scores(folder, IMAGES, VIDEO) for folder in folders]
+    wanted = list(map(reading, folders))
     for folder in folders:  # As they are published.
         config = json.loads((folder / "config.json").read_text().replace("indexed_", "full_"))
         if "Smol" in folder.name:
@@ -195,4 +219,4 @@ def test_the_real_converters_projectors(tmp_path, type, allowed):
         (folder / "config.json").write_text(json.dumps(config))
     convert(folders, type, mmproj=True)
     for folder, want in zip(folders, wanted, strict=True):
-        assert abs(scores(folder / "model.gguf", IMAGES, VIDEO) - want).mean() < allowed, folder
+        assert_reads_alike(folder / "model.gguf", want, tolerance)

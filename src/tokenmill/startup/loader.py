@@ -250,6 +250,9 @@ class GeneratorPlan:
         tensors = self.tensors()
         files = WeightsHash(tensors)
         media = self._media.open(tensors) if self._media else None
+        if self._media:  # The decoder's packed copy must not depend on a GGUF's projector.
+            towers = self._media.shapes.keys() - graph.tensor_shapes().keys()
+            tensors = {name: one for name, one in tensors.items() if name not in towers}
         calibration = calibration_tokens(tokenizer, graph.vocab_size)
         if options.speculative == "auto":
             head = own_head(options, target)

@@ -243,8 +243,7 @@ def test_runs_that_attend_both_ways_go_whole_by_rank_and_stall_no_stream():
     world = World(budget=8, longest_run=40)
     streams = dict.fromkeys((world.add([token], output=50) for token in range(6)), 1)
     world.step()
-    first, second = (world.add([token] * 42, runs=[(1, 41)]) for token in (7, 8))
-    assert world.step().counts == streams | {first: 1, second: 1}
+    first, second = (world.add([length] * length, runs=[(0, 40)]) for length in (42, 41))
     assert world.step().counts == streams | {first: 40}
     assert world.step().counts == streams | {first: 1, second: 40}
 

@@ -3,6 +3,7 @@
 import functools
 import shutil
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -24,6 +25,7 @@ from support.towers import (
 
 from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.engine.disk_cache import reader, writer
+from tokenmill.multimodal import ProcessorSpec
 from tokenmill.multimodal.processor import Header
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
@@ -215,6 +217,15 @@ def test_the_real_converters_projectors(tmp_path, type, allowed):
     for case, folder in zip(cases, folders, strict=True):
         pairs = zip(results(folder / "model.gguf", case), results(folder, case), strict=True)
         assert max(abs(ours - theirs).mean() for ours, theirs in pairs) < allowed, case
+
+
+@pytest.mark.parametrize("case", ["gemma3", HEARING, "gemma4_unified", "mistral3"])
+def test_a_router_rebuilds_the_processor_from_json(started, case):
+    spec = started(case)._service._processor
+    rebuilt = msgspec.json.decode(msgspec.json.encode(spec), type=ProcessorSpec).build()
+    header, tokenizer = Header("image", (90, 60)), started(case)._service.tokenizer
+    assert rebuilt.modalities == spec.build().modalities
+    assert rebuilt.layout(header, tokenizer) == spec.build().layout(header, tokenizer)
 
 
 def test_text_keeps_its_budget(started):

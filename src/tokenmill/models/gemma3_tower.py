@@ -75,6 +75,7 @@ def _vision(config: Config) -> Config:
 
 def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
     vision, sizes = _vision(config), geometry(config)
+    vision.require("num_channels", 3)
     hidden, epsilon = vision.size("hidden_size"), vision.number("layer_norm_eps")
     name = f"{_PROJECTOR}.mm_input_projection"
     norm = Norm(f"{_PROJECTOR}.mm_soft_emb_norm", hidden, epsilon, offset=1)

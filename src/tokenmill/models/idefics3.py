@@ -110,7 +110,6 @@ def idefics3(config: Config) -> Decoder:
 
 
 def siglip(vision: Config, name: str, geometry: Geometry) -> SigLIP:
-    vision.require("num_channels", 3)
     hidden, (patch, side, *_) = vision.size("hidden_size"), geometry
     return SigLIP(
         patches=Matrix(f"{name}.embeddings.patch_embedding", hidden, 3 * patch**2, bias=True),
@@ -122,6 +121,7 @@ def siglip(vision: Config, name: str, geometry: Geometry) -> SigLIP:
 
 def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
     vision = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
+    vision.require("num_channels", 3)
     hidden, geometry = vision.size("hidden_size"), Geometry.of(config)
     encoder, token_side = siglip(vision, _TOWER, geometry), geometry.token_side
     projection = Matrix("model.connector.modality_projection.proj", width, hidden * token_side**2)

@@ -67,17 +67,8 @@ class Gemma4Processor:
         model, own = configs.model, media_tokens(configs.model)
         boi, eoi = model.size("boi_token_id", 255_999), model.size("eoi_token_id", 258_882)
         boa, eoa = model.size("boa_token_id", 256_000), model.size("eoa_token_index", 258_883)
-        plain = {"image_mean": 0, "image_std": 1}
-        visual = {
-            "image": configs.image.with_defaults(**plain, max_soft_tokens=280, do_normalize=False),
-            "video": configs.video.with_defaults(**plain, max_soft_tokens=_FEWEST_TOKENS),
-        }
-        if configs.video == configs.image:  # It has no settings of its own.
-            visual["video"] = Config(visual["video"].values | {"max_soft_tokens": _FEWEST_TOKENS})
-        for config in visual.values():
-            config.require("do_resize", True)
         configs.audio.require("sampling_rate", _RATE)
-        bounds = configs.most_tokens  # With 0, that kind has no tower.
+        visual, bounds = _visual_settings(configs), configs.most_tokens  # A bound may be 0.
         budgets = {
             kind: min(config.size("max_soft_tokens", most=_MOST_TOKENS), bounds[kind] or 1)
             for kind, config in visual.items()
@@ -180,6 +171,17 @@ class Gemma4UnifiedProcessor(Gemma4Processor):
 
     def _audio_rows(self, samples: Floats) -> Floats:
         return np.pad(samples, (0, -len(samples) % self.audio_width)).reshape(-1, self.audio_width)
+
+
+def _visual_settings(configs: ProcessorConfigs) -> dict[str, Config]:
+    plain = {"image_mean": 0, "image_std": 1}
+    image = configs.image.with_defaults(**plain, max_soft_tokens=280, do_normalize=False)
+    video = configs.video.with_defaults(**plain, max_soft_tokens=_FEWEST_TOKENS)
+    if configs.video == configs.image:  # Video has no settings of its own.
+        video = Config(video.values | {"max_soft_tokens": _FEWEST_TOKENS})
+    for config in image, video:
+        config.require("do_resize", True)
+    return {"image": image, "video": video}
 
 
 @functools.cache

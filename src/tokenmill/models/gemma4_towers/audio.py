@@ -47,7 +47,8 @@ class Subsampling:
 
     def forward(self, ops: Ops) -> Value:
         x = ops.linear(ops.features(self.kernel.inputs), self.kernel)
-        return normed(x - x.mean(x.width), self.norm).at_least(0)
+        centred = x - x.mean(x.width)  # Same bits: it is a row op.
+        return normed(centred, self.norm).at_least(0)
 
 
 @dataclass(frozen=True)
@@ -107,13 +108,14 @@ class ConformerLayer:
         """For each head and phase, the relative term of the score of the last key in that phase."""
         window, hidden, dim = phase.width, query.width, query.width // heads
         vectors = parameter(f"{self.name}.self_attn.relative_keys", window * hidden)
-        by_distance = (query.tile(window) * vectors).sum(dim)
+        by_distance = (query.tile(window) * vectors).sum(dim)  # Same bits: it is a row op.
         cells = list(itertools.product(range(heads), range(window), range(window)))
         terms = by_distance.take([distance * hidden + head * dim for head, _, distance in cells])
         applies = phase.take(
             [(keys_phase + distance) % window for _, keys_phase, distance in cells]
         )
-        return (terms * applies).sum(window).take(range(0, len(cells), window))
+        by_phase = (terms * applies).sum(window)  # Same bits: it is a row op.
+        return by_phase.take(range(0, len(cells), window))
 
     def _linear(self, ops: Ops, x: Value, name: str, outputs: int) -> Value:
         is_clipped = bool(self.config.get("use_clipped_linears"))

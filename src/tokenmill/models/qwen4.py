@@ -112,7 +112,7 @@ def _first_coordinates(ops: Ops, run: int) -> Value:
     significant bits, so each is split into three bytes.
     """
     if (key := (_first_coordinates, run)) not in ops.shared:
-        units = constants([256.0**byte for byte in range(3) for _ in range(3)])
+        units = constants([unit for unit in (1.0, 256.0, 65_536.0) for _ in range(3)])
         shifted = (ops.coordinates().tile(3) / units).apply("floor")
         digits = shifted - (shifted / 256).apply("floor") * 256
         run_start = ((ops.positions() + 0.5) / run).apply("floor") * run

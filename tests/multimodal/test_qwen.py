@@ -173,7 +173,9 @@ def test_text_has_the_bits_of_a_model_without_vision(qwen, tmp_path):
 @pytest.mark.slow
 def test_a_reply_about_a_video_outlives_its_worker(qwen):
     body = {"messages": CHAT, "max_tokens": 500, "seed": 1, "ignore_eos": True, "logprobs": True}
-    asked = [("/v1/chat/completions", body | {"cache_salt": salt, "stream": True}) for salt in "abcd"]
+    asked = [
+        ("/v1/chat/completions", body | {"cache_salt": salt, "stream": True}) for salt in "abcd"
+    ]
     with fleet(qwen("qwen3_5"), ["--threads=1"], ["--threads=1"]) as (url, _, workers):
         disturbed = run_all(url, asked, workers[0][1].kill)
         assert disturbed == run_all(url, asked)
@@ -230,6 +232,11 @@ def test_no_item_passes_the_bounds(published, options, image, video):
     assert layout(llm, "image", (4000, 3000)).pieces[0].tokens > image * 0.5
     with pytest.raises(RequestError, match="image 1 cannot be read: one side is more than 200"):
         llm.chat(asking("?", picture((402, 2))), PARAMS)
+
+
+def test_a_model_with_a_deep_stack_embeds_text(qwen):
+    one, other = LLM(qwen("qwen3_vl"), runner="pooling").embed(["A cat.", "A dog."])
+    assert one.outputs.embedding != other.outputs.embedding
 
 
 def test_a_bound_of_zero_turns_a_kind_off(qwen):

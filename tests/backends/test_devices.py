@@ -35,7 +35,7 @@ from tokenmill.weights.dummy import random_checkpoint
         ("--device=cuda --backend=native", "only on the CPU"),
         ("--backend=jax", "native, torch"),
         ("--backend=torch --kv-cache-dtype=int8", "only on the native backend"),
-        ("--load-format=pt", "auto, dummy"),
+        ("--load-format=other", "auto, dummy"),
     ],
 )
 def test_flags_that_cannot_be_honoured(tiny, flags, named):

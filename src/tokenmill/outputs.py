@@ -84,6 +84,9 @@ class RequestOutput:
     lora_request: LoRARequest | None = None
     kv_transfer_params: dict[str, Any] | None = None  # Its lease, if it was handed over.
     system_fingerprint: str | None = None  # Of the arithmetic, the weights and the options.
+    # An encoder-decoder's source. `prompt` and its ids are then the decoder's.
+    encoder_prompt: str | None = None
+    encoder_prompt_token_ids: list[int] | None = None
 
 
 @dataclass(slots=True)

@@ -132,7 +132,7 @@ def test_weights_round_to_bf16_as_in_torch(dtype):
 def test_an_idle_engine_maps_the_next_slabs_and_spares_those_in_use(tiny):
     llm, params = LLM(tiny), {"max_tokens": 3, "logprobs": 1, "seed": 1}
     first = run(llm, ids(300), **params)  # It uses one slab and a part of the second.
-    [slabs] = llm._service.engine._core._backend._cache.arrays.values()
+    [slabs] = llm._service.engine._core._backend.cache.arrays.values()
     slabs[2:7] = 1
     llm._service.engine.abort([])  # Any command ends in a new rest.
     wait_for(lambda: not slabs[5].all())

@@ -9,6 +9,8 @@ group, with one pool of blocks, and one block table for each sequence. A model m
   state at its end. A span starts from the block before its first, and replays its own block's
   earlier updates, so a rejected draft token leaves nothing to undo. Blocks that it only passes
   through may be absent.
+- Cross-attention has the last group. Its blocks are those of a span's source, which an encoder
+  writes and the decoder only reads.
 """
 
 from collections.abc import Hashable, Mapping
@@ -23,6 +25,7 @@ class CacheGroup(NamedTuple):
 
     window: int | None = None
     is_state: bool = False
+    is_source: bool = False
 
     @property
     def lookback(self) -> int | None:
@@ -33,6 +36,8 @@ class CacheGroup(NamedTuple):
 
     def required(self, span: Span) -> range:
         """The places in its block table that a span must have a block for."""
+        if self.is_source:
+            return range(ceil_div(span.source_length, BLOCK_SIZE))
         start = 0 if self.lookback is None else max(0, span.position - self.lookback)
         end = span.position if self.is_state else span.position + span.length
         return range(start // BLOCK_SIZE, ceil_div(end, BLOCK_SIZE))
@@ -64,7 +69,7 @@ class CacheLayout:
         owners: dict[CacheSpec, dict[Hashable, int]] = {spec: {} for spec in specs.values()}
         for layer, spec in specs.items():
             owner = sources.get(layer, layer)
-            if scratch and owner not in sources.values():
+            if scratch and owner not in sources.values() and not spec.group.is_source:
                 owner = None
             self.index[layer] = owners[spec].setdefault(owner, len(owners[spec]))
         self.layers = {spec: len(own) for spec, own in owners.items()}
@@ -77,8 +82,11 @@ class CacheLayout:
         return [spec for spec in self.layers if spec.group == self.groups[group]]
 
     def scratch_counts(self, blocks: int) -> list[int]:
-        """Each group's blocks. A whole sequence starts from no state, and need not keep one."""
-        return [0 if group.is_state else blocks for group in self.groups]
+        """Each group's blocks. A whole sequence starts from no state, and need not keep one.
+
+        A source's KV goes into the decoder's blocks.
+        """
+        return [0 if group.is_state or group.is_source else blocks for group in self.groups]
 
     def scratch_span(self, length: int, blocks: list[int]) -> Span:
         """A whole sequence, on blocks of the same numbers in each group that has any."""

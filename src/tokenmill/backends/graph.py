@@ -23,7 +23,7 @@ from tokenmill.backends.ops import Model, Ops
 from tokenmill.errors import SetupError
 from tokenmill.weights.peft import Adaptable
 
-_LAYER = r"(?:\w+\.)+(?:layers|h)\.({})\."  # Starts the names of a layer's tensors.
+_LAYER = r"(?:\w+\.)+(?:layers|h|block)\.({})\."  # Starts the names of a layer's tensors.
 
 
 class Graph:
@@ -32,7 +32,7 @@ class Graph:
     def __init__(self, model: Model) -> None:
         ops = Ops()
         self.vocab_size = ops.computed(model.forward(ops)).width
-        self.nodes, self._streams = ops.nodes, set(ops.streams)
+        self.nodes, self._streams, self.pauses = ops.nodes, set(ops.streams), ops.pauses
         self.taps: list[Node] = []  # The hidden states that a backend gives out, for a draft head.
         self.borrowed: dict[Node, Node] = {}  # In a head: whose weights among the target's to use.
 
@@ -87,6 +87,11 @@ class Graph:
         """With LongRoPE, the length past which a sequence has other KV. Otherwise 0."""
         rotaries = (attention.rotary for attention in self.attentions)
         return next((one.short_context for one in rotaries if isinstance(one, LongRope)), 0)
+
+    @property
+    def longest_source(self) -> int:
+        """In an encoder-decoder, the most positions that cross-attention sees. Otherwise 0."""
+        return max((attention.longest_source for attention in self.attentions), default=0)
 
     @property
     def mixtures(self) -> list[ExpertsNode]:

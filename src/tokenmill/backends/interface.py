@@ -1,6 +1,6 @@
 """The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -163,6 +163,9 @@ class Encoder(Protocol):
     def encode(self, step: EncoderBatch) -> Rows:
         """The last states, valid until the next call."""
 
+    def encode_in_pieces(self, step: EncoderBatch) -> Generator[None, None, Rows]:
+        """As `encode`, but it may yield at its model's pauses. A later call abandons it."""
+
 
 @dataclass
 class Pageable:
@@ -204,5 +207,10 @@ class BackendFactory(Protocol):
     ) -> Backend:
         """A draft head, which borrows weights from its `target`. Its logits are those of `ids`."""
 
-    def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
-        """A step has up to `blocks`, and a sequence up to `context` rows."""
+    def open_encoder(
+        self, tensors: Tensors, context: int, blocks: int, decoder: Backend | None = None
+    ) -> Encoder:
+        """A step has up to `blocks`, and a sequence up to `context` rows.
+
+        It writes sources into the cache of `decoder`, at the blocks in each span's `sliding`.
+        """

@@ -97,6 +97,7 @@ class Attention:
     bias: RelativeBias | None = None  # After the scale, and before the cap.
     # Its keys are those of a span's source. One node writes them, and another has the queries.
     cross: bool = False
+    longest_source: int = 0
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -106,7 +107,8 @@ class Attention:
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec("kv", (self.kv_heads, self.head_dim), CacheGroup(self.window))
+        group = CacheGroup(self.window, is_source=self.cross)
+        return CacheSpec("kv", (self.kv_heads, self.head_dim), group)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {self.sinks: (self.heads,)} if self.sinks else {}

@@ -44,6 +44,7 @@ class Ops:
         self.nodes: list[Node] = []
         self.shared: dict[Hashable, Value] = {}  # For a model: what a layer leaves for later ones.
         self.streams: list[Value] = []  # A model lists its residual stream here, for draft heads.
+        self.pauses: set[Node] = set()
         self._computed: dict[Value, Node] = {}
         self._fused: set[Value] = set()  # The expressions that are part of some pass.
 
@@ -140,6 +141,18 @@ class Ops:
         if not (isinstance(earlier, MixerNode) and earlier.op.cache == op.cache):
             raise ValueError("layers that share a cache need the same KV heads and window")
         return self._mix(op, query.width, earlier.cache_of or earlier, query=query)
+
+    def cross_attention(self, op: Attention, query: Value) -> Value:
+        """Attends to the source. The nth call reads what the encoder's nth `write_source` wrote."""
+        return self._mix(op, query.width, query=query)
+
+    def write_source(self, op: Attention, key: Value, value: Value) -> Value:
+        """In an encoder: caches keys and values in its decoder's blocks. It gives no columns."""
+        return self._mix(op, 0, key=key, value=value)
+
+    def pause(self) -> None:
+        """In an encoder: other work may run at this point of `Encoder.encode_in_pieces`."""
+        self.pauses.add(self.nodes[-1])
 
     def convolution(self, op: Convolution, x: Value) -> Value:
         return self._mix(op, x.width, x=x)

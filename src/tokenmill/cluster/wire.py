@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 
-from tokenmill.backends.interface import SampledToken
-from tokenmill.engine.interface import Request
+from tokenmill.backends.interface import Rows, SampledToken
+from tokenmill.engine.interface import EncoderInput, Request
 from tokenmill.kv_cache.events import Change, Cleared, Stored
 from tokenmill.kv_cache.keys import short
 from tokenmill.outputs import RequestMetrics
@@ -29,7 +30,7 @@ from tokenmill.text.tools import Tool, Toolbox
 HEADER, LINK, MODEL_INFO = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
 # Each end refuses any other version. Raise it in a release that changes a message, or anything that
 # one carries: `ModelInfo`, `SamplingParams` or `Chat`. An end that names none has version 1.
-VERSION_HEADER, VERSION = "x-tokenmill-link-version", "3"
+VERSION_HEADER, VERSION = "x-tokenmill-link-version", "4"
 HEARTBEAT_SECONDS = 0.25
 MAX_FRAME_BYTES = 1 << 30
 
@@ -54,6 +55,25 @@ class LeaseInfo(msgspec.Struct, array_like=True):
     url: str = ""  # The router fills it in. A worker connects to no other address.
 
 
+class SourceInfo(msgspec.Struct, array_like=True):
+    """An encoder-decoder's source: tokens, or rows of so many `columns` of float32."""
+
+    tokens: list[int]
+    features: bytes = b""
+    columns: int = 0
+
+    @classmethod
+    def of(cls, source: EncoderInput) -> "SourceInfo":
+        if source.features is None:
+            return cls(source.tokens)
+        return cls([], source.features.tobytes(), source.features.shape[1])
+
+    def read(self) -> list[int] | Rows:
+        if not self.features:
+            return self.tokens
+        return np.frombuffer(self.features, np.float32).reshape(-1, self.columns)
+
+
 class GenerateRequest(_Message, tag="Generate"):
     """A request, to start or to go on from `resume_from`."""
 
@@ -72,6 +92,7 @@ class GenerateRequest(_Message, tag="Generate"):
     resume_from: dict[int, Progress] = {}
     hands_over: bool = False
     lease: LeaseInfo | None = None
+    source: SourceInfo | None = None
 
     @classmethod
     def of(cls, model: str, request: Request, shared: str, context: int) -> "GenerateRequest":
@@ -88,6 +109,7 @@ class GenerateRequest(_Message, tag="Generate"):
             request.label,
             request.prediction,
             [(*image.picture, image.place.start, image.place.stop) for image in request.images],
+            source=SourceInfo.of(request.encoder_input) if request.encoder_input else None,
         )
 
     def read(self, shared_params: "SharedParams") -> tuple[Prompt, SamplingParams]:
@@ -101,6 +123,7 @@ class GenerateRequest(_Message, tag="Generate"):
             rendered_from=shared_params.chat,
             images=[ImageInput(file, coarse) for file, coarse, _, _ in self.pictures],
             image_spans=[range(start, stop) for _, _, start, stop in self.pictures],
+            encoder_input=self.source.read() if self.source else None,
         )
         return prompt, params
 

@@ -10,7 +10,7 @@ from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
-from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
+from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit, output_rules
 
 
 @dataclass(eq=False)
@@ -19,6 +19,7 @@ class _Beam:
     path: list[SampledToken]
     logprob: float
     next_tokens: list[tuple[int, float]] | None = None  # The likeliest, once its step has run.
+    forced: SampledToken | None = None  # The next token, if the model's rules leave no choice.
     scheduled: bool = True
 
 
@@ -48,18 +49,34 @@ class BeamSearch:
         self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(request.prompt), limits)
         self._suppressed, self._suppressed_first = limits.suppressed, limits.suppressed_first
+        self._rules, self._end_tokens = output_rules(params, limits), limits.end_tokens
+        self._prompt = request.prompt
         self._beams = {first: _Beam(first, [], 0.0)}
         self._numbers = itertools.count(1)  # Ranks must differ.
         self._length = 0
         self.finished: list[Finished] = []  # The best first.
 
-    def sample_request(self, row: int) -> SampleRequest:
+    def sample_request(self, sequence: Sequence, row: int) -> SampleRequest:
         """Enough tokens to fill the width, even if every ending and suppressed one is there."""
         spare = len(self._endings) + len(self._suppressed) + len(self._suppressed_first)
-        return SampleRequest(row, 0, max(self._params.n + spare, self._params.logprobs or 0))
+        spare += len(self._ruled_out(self._beams[sequence]))
+        top = max(self._params.n + spare, self._params.logprobs or 0)
+        return SampleRequest(row, self._forced(self._length + 1) or 0, top)
 
     def take(self, sequence: Sequence, sampled: SampledToken) -> None:
         self._beams[sequence].next_tokens = sampled.top
+        if self._forced(self._length + 1) is not None:
+            self._beams[sequence].forced = sampled._replace(
+                top=sampled.top[: self._params.logprobs or 0]
+            )
+
+    def _forced(self, length: int) -> int | None:
+        """The token that brings the output to this length, if the model's rules force one."""
+        return self._rules.forced(len(self._prompt) + length - 1, length >= self._most)
+
+    def _ruled_out(self, beam: _Beam) -> list[int]:
+        output = beam.sequence.tokens[len(self._prompt) :]
+        return self._rules.banned(self._prompt, output, self._end_tokens)
 
     def advance(self) -> bool:
         """Moves on by a token, if every beam has had its step. True once the search is over."""
@@ -71,7 +88,7 @@ class BeamSearch:
             self._drop([b for b in beams if b not in late and (crowded or b.sequence.uncomputed)])
             return False
         self._length += 1
-        going = self._choose(beams)
+        going = self._force(beams) if beams[0].forced else self._choose(beams)
         over = not going or self._cannot_improve(going[0][0])
         self._beams = {}
         for logprob, parent, sampled in () if over else going:
@@ -83,16 +100,27 @@ class BeamSearch:
     def close(self) -> None:
         self._drop(list(self._beams.values()))
 
+    def _force(self, beams: list[_Beam]) -> list[tuple[float, _Beam, SampledToken]]:
+        """A forced token costs a beam nothing."""
+        going = [(beam.logprob, beam, beam.forced) for beam in beams if beam.forced]
+        if self._length < self._most:
+            return going
+        for total, beam, sampled in going:
+            self.finished.append(Finished(self._score(total), [*beam.path, sampled], self._at_limit))
+        self.finished = sorted(self.finished, key=lambda one: -one.score)[: self._params.n]
+        return []
+
     def _choose(self, beams: list[_Beam]) -> list[tuple[float, _Beam, SampledToken]]:
         """The best that go on. An ending counts only if it is among the very best."""
         params, going = self._params, list[tuple[float, _Beam, SampledToken]]()
         banned = {*self._suppressed, *(self._suppressed_first if self._length == 1 else ())}
         banned.update(self._endings if self._length <= params.min_tokens else ())
+        ruled_out = {beam: self._ruled_out(beam) for beam in beams}
         candidates = [
             (beam.logprob + logprob, beam, rank, token, logprob)
             for beam in beams
             for rank, (token, logprob) in enumerate(beam.next_tokens or (), 1)
-            if token not in banned
+            if token not in banned and token not in ruled_out[beam]
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         at_limit = self._at_limit if self._length >= self._most else None
@@ -113,7 +141,9 @@ class BeamSearch:
         return logprob / numerics.power(self._length, self._params.length_penalty)
 
     def _cannot_improve(self, best: float) -> bool:
-        return len(self.finished) == self._params.n and self._score(best) <= self.finished[-1].score
+        if len(self.finished) < self._params.n:
+            return False
+        return self._rules.early_stopping or self._score(best) <= self.finished[-1].score
 
     def _fork(self, parent: _Beam, token: int) -> Sequence:
         child = self._scheduler.fork(parent.sequence, next(self._numbers))

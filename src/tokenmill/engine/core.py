@@ -15,6 +15,7 @@ from tokenmill.engine.overlap import StepInFlight
 from tokenmill.engine.request_tracker import RequestTracker
 from tokenmill.engine.scheduler import Scheduler, SchedulerOutput
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.sources import SourceRunner
 from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.engine.speculation.verifier import Drafts, Verifier
 from tokenmill.engine.stats import StatsCollector
@@ -40,7 +41,9 @@ class Core:
         images: EncoderCache | None,
         identity: str,
         files: BlockFiles | None,
+        sources: SourceRunner | None = None,
     ) -> None:
+        self._sources = sources
         self._backend, self._scheduler, self._trace = backend, scheduler, trace
         self.limits, self._planner, self._images = limits, planner, images
         self._collector = collector = StatsCollector(scheduler.cache.full.size, trace)
@@ -70,10 +73,14 @@ class Core:
 
     def end(self, request_ids: list[str] | None, finish: Finish) -> None:
         self._tracker.end(request_ids, finish)
+        if self._sources:
+            self._sources.drop_abandoned()
 
     def reset_prefix_cache(self, done: Future[None]) -> None:
         for pool in self._scheduler.cache.pools:
             pool.clear()
+        if sources := self._scheduler.cache.sources:
+            sources.clear()
         if self._disk:
             self._disk.clear(done)
         else:
@@ -107,6 +114,8 @@ class Core:
         with traced or contextlib.nullcontext():
             self._run(scheduled, self._verifier.propose(scheduled, planner) if planner else {})
         self._postprocess(scheduled, started, drafted=bool(planner))
+        if self._sources and self._sources.take_turn(self._state_of, self._last_seconds):
+            return True
         return bool(scheduled.counts) or not self.busy or self._tracker.readiness.is_over_allowance
 
     def _schedule(self) -> SchedulerOutput:

@@ -1,5 +1,8 @@
 """The engine as its callers see it: tokens and parameters in, token events out."""
 
+import functools
+import hashlib
+from array import array
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.interface import Pages, Rows, SampledToken
 from tokenmill.errors import RequestError
-from tokenmill.kv_cache.keys import ExtraKeys, root_key
+from tokenmill.kv_cache.keys import ExtraKeys, root_key, source_root
 from tokenmill.kv_cache.leases import Lease
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
@@ -30,6 +33,21 @@ class Image:
     place: range  # In the prompt.
     tiles: dict[int, NDArray[np.uint8]]  # By the position of each one's first token.
     picture: ImageInput
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderInput:
+    """An encoder-decoder's source: tokens, or for Whisper a window of log-mel features."""
+
+    length: int  # The positions that the encoder makes of it.
+    tokens: list[int] = field(default_factory=list)
+    features: Rows | None = None
+    text: str | None = None
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        content = array("i", self.tokens) if self.features is None else self.features
+        return hashlib.sha256(content.tobytes()).digest()
 
 
 class PullFailed(Exception):
@@ -74,6 +92,7 @@ class Request:
     context: int | None = None  # The router's, which all its workers must keep to.
     hands_over: bool = False  # It ends after its first token, with a lease of its prompt's blocks.
     source: RemoteBlocks | None = None  # Where those blocks are, once it has been handed over.
+    encoder_input: EncoderInput | None = None  # With one, `prompt` is the decoder's.
 
     @property
     def choices(self) -> list[int]:
@@ -90,7 +109,8 @@ class Request:
         return replace(limits, context=min(self.context, limits.context))
 
     def root(self, model: str) -> bytes:
-        return root_key(model, self.salt, self.adapter.digest if self.adapter else None)
+        root = root_key(model, self.salt, self.adapter.digest if self.adapter else None)
+        return source_root(root, self.encoder_input.digest) if self.encoder_input else root
 
     def extra_keys(self) -> ExtraKeys:
         media = [(image.place, image.digest) for image in self.images]

@@ -8,6 +8,7 @@ from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.interface import Event, Request, Sink
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.leases import Lease
+from tokenmill.kv_cache.sources import SourceKey
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.constraints import Retries
 from tokenmill.sampling.finish import Finish, Limits
@@ -52,16 +53,22 @@ class RequestState:
 
     def sequence(self, model: str | None, choice: int, output: list[int]) -> Sequence:
         """`model` starts its keys. Without one, it stays out of the prefix cache."""
-        request = self.request
+        request, source_key = self.request, None
+        root = None if model is None else request.root(model)
+        if given := request.encoder_input:
+            source_key = SourceKey(root or b"%d" % self.number, given.length)
+            if given.features is not None:  # Or a long recording would leave blocks for each window.
+                root = None
         return Sequence(
             Rank(request.priority, self.number, choice),
             request.prompt + output,
-            None if model is None else request.root(model),
+            root,
             needs_logits_from=0 if request.params.scores_prompt else None,
             extra_keys=request.extra_keys(),
             prompt=len(request.prompt),
             tenant=request.tenant,
             choices=1 if request.resume_from else request.params.n,
+            source_key=source_key,
         )
 
     def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:

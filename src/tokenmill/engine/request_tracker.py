@@ -156,7 +156,7 @@ class RequestTracker:
             sequence.needs_logits_from = None if is_last_chunk else first + len(scores)
         if search := self.searches.get(state):
             if is_last_chunk:
-                samples.append(search.sample_request(rows[-1]))
+                samples.append(search.sample_request(sequence, rows[-1]))
             return PendingSample(state, sequence, len(scores), None, [0] if is_last_chunk else [])
 
         draws = self._draws(state, sequence, rows[-1]) if is_last_chunk and not ends else {}

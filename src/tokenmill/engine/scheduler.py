@@ -70,6 +70,7 @@ class Scheduler:
         """A twin of a sequence. They share blocks until one of them writes."""
         child, parent.choices = parent.fork(choice), 1
         self.cache.hold(child.blocks, child.sliding)
+        child.share_source(parent, self.cache)
         bisect.insort(self.running if child.blocks else self.waiting, child, key=_ORDER)
         return child
 
@@ -78,6 +79,7 @@ class Scheduler:
         twin = sequence.fork(sequence.rank.choice)
         twin.truncate(length)
         self.cache.full.hold(twin.blocks)
+        twin.share_source(sequence, self.cache)
         self.remove(sequence)
         bisect.insort(self.running if twin.blocks else self.waiting, twin, key=_ORDER)
         return twin
@@ -105,6 +107,7 @@ class Scheduler:
             if (stuck := self._admit(waiting[tenant], scheduled, most)) and most is None:
                 # The others may take only what would leave it room, once their sequences end.
                 most = (self.cache.full.size - stuck.blocks_needed) // len(self._tenants())
+                most *= self._source_fits(stuck)
         if self.second_level:
             self.second_level.admitted(scheduled)
         self._share_budget(scheduled)
@@ -117,6 +120,11 @@ class Scheduler:
         """Records how long a step took."""
         if scheduled.leader is not None:
             self._shares.charge(scheduled.leader, seconds, _by_tenant(self.running, 0))
+
+    def unencoded(self) -> list[Sequence]:
+        """The sequences that wait for their sources, in the order in which to serve them."""
+        waiting = (sequence for sequence in self.running if sequence.awaits_encoder)
+        return sorted(waiting, key=lambda one: (self._shares.of(one.tenant), one.rank))
 
     def spare_sliding(self) -> list[int]:
         """Each sliding group's free blocks, less those that running sequences will take."""
@@ -187,6 +195,8 @@ class Scheduler:
                     return sequence if has_slot else None
             self.remove(sequence)
             sequence.resume(hits, tables, self.cache)
+            if self.cache.sources and sequence.source_key:
+                sequence.source = self.cache.sources.take(sequence.source_key)
             bisect.insort(self.running, sequence, key=_ORDER)
             self._grow(sequence, scheduled)
             scheduled.admitted.append(sequence)
@@ -234,7 +244,11 @@ class Scheduler:
             idle = sum(not pool.holders(block) for block in table.values())
             if idle + pool.growth(table, len(hits) * BLOCK_SIZE, len(sequence.tokens)) > spare:
                 return False
-        return True
+        return self._source_fits(sequence)
+
+    def _source_fits(self, sequence: Sequence) -> bool:
+        pool, key = self.cache.sources, sequence.source_key
+        return not (pool and key) or pool.fits(key)
 
     def _grow_sliding(self, sequence: Sequence, count: int, scheduled: SchedulerOutput) -> None:
         """Gives the sequence blocks of its own in each sliding group, for one step's tokens."""
@@ -250,7 +264,7 @@ class Scheduler:
     def _share_budget(self, scheduled: SchedulerOutput) -> None:
         """One token each, and then the rest to prompts: the leader's first."""
         # A beam may be waiting for the others, and so have nothing to compute.
-        awake = (s for s in self.running if not (s.paused or s.is_loading))
+        awake = (s for s in self.running if not (s.paused or s.is_loading or s.awaits_encoder))
         ready = _by_tenant([s for s in awake if s.uncomputed])
         if not ready:
             return

@@ -11,6 +11,7 @@ from tokenmill.kv_cache.events import Stored
 from tokenmill.kv_cache.keys import ExtraKeys, extend_keys, long_root
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sliding import SlidingTable
+from tokenmill.kv_cache.sources import SourceBlocks, SourceKey
 
 
 class Rank(NamedTuple):
@@ -41,10 +42,16 @@ class Sequence:
     displaced_at: tuple[int, ...] = ()  # Its lengths when other tenants took its blocks.
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
     is_loading: bool = False  # Likewise, while its blocks are filled from disk.
+    source_key: SourceKey | None = None  # In an encoder-decoder.
+    source: SourceBlocks | None = None  # While it runs.
 
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def awaits_encoder(self) -> bool:
+        return self.source is not None and not self.source.is_encoded
 
     @property
     def blocks_needed(self) -> int:
@@ -66,6 +73,9 @@ class Sequence:
     def span(self, position: int, length: int, drafted: Iterable[int] = ()) -> Span:
         """`drafted` has any draft tokens that come between its own tokens and the span."""
         preceding = [*self.tokens[max(0, position - MAX_PRECEDING) : position], *drafted]
+        if source := self.source:
+            tables = [*self.sliding, source.table]
+            return Span(position, length, self.blocks, tables, source_length=source.key.length)
         blocks = self.blocks, self.sliding
         return Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:])
 
@@ -97,7 +107,14 @@ class Sequence:
             full = min(len(self.keys()), self.computed // BLOCK_SIZE)
             table |= {i: pool.publish(table[i], self._keys[i]) for i in table if i < full}
         cache.release(self.blocks, self.sliding)
-        self.blocks, self.sliding, self.computed = [], [], 0
+        if cache.sources and self.source:
+            cache.sources.release(self.source)
+        self.blocks, self.sliding, self.computed, self.source = [], [], 0, None
+
+    def share_source(self, other: "Sequence", cache: KVCacheManager) -> None:
+        """Holds the source of the sequence that it has forked from, if it is to run."""
+        if cache.sources and other.source and self.blocks:
+            self.source = cache.sources.hold(other.source)
 
     def advance(self, count: int, cache: KVCacheManager) -> None:
         """Records that a step computed `count` more tokens."""
@@ -162,4 +179,5 @@ class Sequence:
             self.prompt,
             self.is_long,
             self.tenant,
+            source_key=self.source_key,
         )

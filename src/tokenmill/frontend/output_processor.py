@@ -39,6 +39,9 @@ class OutputProcessor:
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._routed: list[list[SampledToken]] = [[] for _ in range(params.n)]
         self._unfinished, self._line_limits = params.n, line_limits
+        # SentencePiece puts a space before a text's first word, and here the output is the text.
+        begins_text = request.encoder_input and tokenizer.control_ids.issuperset(request.prompt)
+        self._unbegun = set(range(params.n) if begins_text and not tokenizer.byte_level else ())
 
     def take(self, event: Event) -> RequestOutput | None:
         """The output that this event gives, under the request's `output_kind`."""
@@ -70,6 +73,8 @@ class OutputProcessor:
         if own := event.fingerprint or self._fingerprint:
             adapter = self.request.adapter
             output.system_fingerprint = with_adapter(own, adapter.digest) if adapter else own
+        if source := self.request.encoder_input:
+            output.encoder_prompt, output.encoder_prompt_token_ids = source.text, source.tokens
         if lease := event.lease:
             output.kv_transfer_params = {"lease_id": lease.id, "block_ids": lease.blocks.copy()}
         return output if kind is RequestOutputKind.DELTA else self.folded(output)
@@ -106,6 +111,9 @@ class OutputProcessor:
             delta.text += stream.flush(cut_short=finish.reason != "stop")
             delta.finish_reason, delta.stop_reason = finish.reason, finish.stop
             delta.finish_detail = finish.detail
+        if delta.text and event.choice in self._unbegun:
+            self._unbegun.remove(event.choice)
+            delta.text = delta.text.removeprefix(" ")
         if params.routed_experts:
             self._add_routes(delta, event)
         delta.thinking, delta.reasoning_tokens = stream.thinking, stream.reasoning_tokens

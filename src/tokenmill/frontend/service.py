@@ -16,6 +16,7 @@ from tokenmill.frontend.checks import checked_params, checked_prompt
 from tokenmill.frontend.constraint_builder import ConstraintBuilder
 from tokenmill.frontend.line_limits import LineLimits
 from tokenmill.frontend.output_processor import OutputProcessor
+from tokenmill.frontend.sources import split_prompt
 from tokenmill.frontend.streams import Streams
 from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options
@@ -149,8 +150,14 @@ class Service(Streams[Request, RequestOutput]):
         limits = self.engine.limits
         check_range("priority", priority, -(2**63), 2**63 - 1)
         prompt = self._without_media(prompt)
+        source, placeholders = None, list["ImagePlaceholder"]()
         with self._chat_format_for(prompt) as chat_format:
-            text, tokens, placeholders = self._encode(prompt, chat_format)
+            if limits.source:
+                source, text, tokens = split_prompt(prompt, params, chat_format, limits)
+            elif prompt.encoder_input is not None:
+                raise RequestError("encoder_prompt needs an encoder-decoder model", prompt.field)
+            else:
+                text, tokens, placeholders = self._encode(prompt, chat_format)
         if not params.ignore_eos and (ends := self._unlisted_ends(prompt, chat_format)):
             params = copy.copy(params)  # Its other lists stay shared among a request's prompts.
             params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
@@ -171,6 +178,7 @@ class Service(Streams[Request, RequestOutput]):
             tenant=caller.tenant,
             chat=prompt.chat,
             hands_over=bool(params.extra_args),
+            encoder_input=source,
         )
         line_limits = None
         if isinstance(infill := prompt.content, Infill) and infill.limits_lines:

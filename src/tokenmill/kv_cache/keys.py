@@ -25,6 +25,11 @@ def root_key(model: str, salt: str | None, adapter: str | None = None) -> bytes:
     return hashlib.sha256(ascii(fields).encode()).digest()
 
 
+def source_root(root: bytes, source: bytes) -> bytes:
+    """The root of a decoder's sequence, whose KV depends on the source with this digest."""
+    return hashlib.sha256(b"source" + root + source).digest()
+
+
 def long_root(root: bytes) -> bytes:
     """The root of a sequence that has outgrown LongRoPE's short context, and so has other KV."""
     return hashlib.sha256(b"long" + root).digest()

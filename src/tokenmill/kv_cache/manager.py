@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.kv_cache.sliding import SlidingPool, SlidingTable
+from tokenmill.kv_cache.sources import SourcePool
 
 
 class KVCacheManager:
@@ -13,10 +14,15 @@ class KVCacheManager:
     """
 
     def __init__(
-        self, full: BlockPool, sliding: Sequence[SlidingPool] = (), short_context: int = 0
+        self,
+        full: BlockPool,
+        sliding: Sequence[SlidingPool] = (),
+        short_context: int = 0,
+        sources: SourcePool | None = None,
     ) -> None:
         self.full, self.sliding, self.short_context = full, sliding, short_context
         self.pools = [full, *sliding]  # By group.
+        self.sources = sources  # An encoder-decoder's last group, which never leaves the engine.
 
     def find(self, keys: list[bytes]) -> tuple[list[int], list[SlidingTable]]:
         """The block tables of the longest prefix that a sequence can go on from in every group."""

@@ -1,6 +1,7 @@
 """The Python API's arguments, in vLLM's forms."""
 
 from collections.abc import Collection, Iterable, Mapping, Sized
+from dataclasses import replace
 from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from tokenmill.errors import RequestError
@@ -23,7 +24,12 @@ class TokensPrompt(TypedDict):
     multi_modal_data: NotRequired[dict[str, Any]]
 
 
-PromptType = str | TextPrompt | TokensPrompt
+class ExplicitEncoderDecoderPrompt(TypedDict):
+    encoder_prompt: str | TextPrompt | TokensPrompt
+    decoder_prompt: NotRequired[str | TextPrompt | TokensPrompt | None]
+
+
+PromptType = str | TextPrompt | TokensPrompt | ExplicitEncoderDecoderPrompt
 
 
 def refuse(arguments: dict[str, Any]) -> None:
@@ -36,6 +42,9 @@ def read_prompt(prompt: Any) -> Prompt:
     match prompt:
         case str():
             return Prompt(prompt)
+        case {"encoder_prompt": source, **rest} if rest.keys() <= {"decoder_prompt"}:
+            own = rest.get("decoder_prompt")
+            return _pair(read_prompt(source), Prompt([]) if own is None else read_prompt(own))
         case {"prompt_token_ids": ids} if isinstance(ids, str) or not isinstance(ids, Collection):
             raise RequestError("prompt_token_ids must be a list of token ids", "prompt")
         case {"prompt_token_ids": content, **rest} | {"prompt": str(content), **rest}:
@@ -65,6 +74,8 @@ def read_input(prompt: Prompt) -> str | list[int]:
     """For an embedder or a classifier."""
     if prompt.images:
         raise RequestError("this model cannot read images", "prompt")
+    if prompt.encoder_input is not None:
+        raise RequestError("encoder_prompt needs an encoder-decoder model", "prompt")
     return prompt.content if isinstance(prompt.content, str) else list(cast(Any, prompt.content))
 
 
@@ -79,6 +90,13 @@ def read_lora(lora: Any) -> LoRARequest | None:
     if lora is None or isinstance(lora, LoRARequest):
         return lora
     raise RequestError("lora_request must be a LoRARequest", "lora_request")
+
+
+def _pair(source: Prompt, decoder: Prompt) -> Prompt:
+    if source.encoder_input is not None or decoder.encoder_input is not None:
+        raise RequestError("encoder_prompt and decoder_prompt must be plain prompts", "prompt")
+    salt = decoder.cache_salt if source.cache_salt is None else source.cache_salt
+    return replace(decoder, encoder_input=read_input(source), cache_salt=salt)
 
 
 def _pictures(media: Any) -> list[ImageInput]:

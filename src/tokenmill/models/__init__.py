@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tokenmill.errors import SetupError
+from tokenmill.models.bart import bart
 from tokenmill.models.bert import Bert, bert, roberta
 from tokenmill.models.cohere import cohere
 from tokenmill.models.config import Config
@@ -33,6 +34,8 @@ from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
 from tokenmill.models.qwen4 import qwen4, qwen4_moe
 from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.smollm3 import smollm3
+from tokenmill.models.t5 import t5
+from tokenmill.models.whisper import whisper
 
 
 def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], Decoder]:
@@ -47,7 +50,9 @@ def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], D
     return build
 
 
+ENCODER_DECODERS = {"bart": bart, "t5": t5, "whisper": whisper}
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
+    **ENCODER_DECODERS,
     "llama": llama,
     "llama4": _text_half("llama4_text"),
     "llama4_text": llama4,
@@ -132,6 +137,8 @@ def build_model(config: Config) -> Decoder:
 
 
 def build_pooler(config: Config) -> Bert | Decoder:
+    if (kind := str(config.get("model_type"))) in ENCODER_DECODERS:
+        raise SetupError(f"a {kind} model cannot embed; use one with a head, to generate")
     if str(config.get("model_type")) in ENCODERS:
         return ENCODERS[_kind(config, "Model", "ForSequenceClassification", "ForMaskedLM")](config)
     model = ARCHITECTURES[_kind(config, "Model", *_GENERATING)](config)

@@ -1,10 +1,11 @@
 """How a choice ends, and the limits that can end it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenmill.outputs import FinishReason
 from tokenmill.params import SamplingParams
+from tokenmill.sampling.output_rules import OutputRules
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,15 @@ class Finish:
 
 
 @dataclass(frozen=True)
+class SourceLimits:
+    """What an encoder-decoder's encoder takes."""
+
+    length: int  # The most positions.
+    decoder_start: int  # The token that the decoder's prompt begins with.
+    features: tuple[int, int] | None = None  # Their shape, if it takes those in place of tokens.
+
+
+@dataclass(frozen=True)
 class Limits:
     """What a loaded model and its options allow any request."""
 
@@ -33,6 +43,8 @@ class Limits:
     short_context: int = 0  # With LongRoPE, longer prompts have other prefix keys.
     suppressed: tuple[int, ...] = ()  # Tokens that are never drawn.
     suppressed_first: tuple[int, ...] = ()  # And those that do not begin a reply.
+    source: SourceLimits | None = None
+    rules: OutputRules = OutputRules()
 
 
 def ending_tokens(
@@ -42,6 +54,14 @@ def ending_tokens(
     ends = list(turn_ends) or (() if params.ignore_eos else limits.end_tokens)
     stops = {token: Finish("stop", token) for token in params.stop_token_ids or ()}
     return stops | {id: Finish("stop", None if id in limits.end_tokens else id) for id in ends}
+
+
+def output_rules(params: SamplingParams, limits: Limits) -> OutputRules:
+    """The model's rules, less those that the request overrides."""
+    if params.structured_outputs or params.allowed_token_ids:
+        return OutputRules()
+    rules = replace(limits.rules, min_length=0) if params.min_tokens else limits.rules
+    return replace(rules, forced_last=None) if params.ignore_eos else rules
 
 
 def length_limit(params: SamplingParams, prompt_length: int, limits: Limits) -> tuple[int, Finish]:

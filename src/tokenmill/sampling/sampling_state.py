@@ -17,7 +17,7 @@ from tokenmill.sampling.constraints import (
     Rollback,
     open_constraints,
 )
-from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit
+from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit, output_rules
 from tokenmill.sampling.grammar_matcher import GrammarMatcher
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
@@ -59,6 +59,7 @@ class SamplingState:
         if limits.suppressed:
             self._bias = self._bias | dict.fromkeys(limits.suppressed, _BAN)
         self._suppressed_first = limits.suppressed_first
+        self._rules, self._end_tokens = output_rules(params, limits), limits.end_tokens
         self._prompt_seen = dict.fromkeys(prompt, 0.0) if params.repetition_penalty != 1 else {}
         self._penalised = (
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
@@ -158,11 +159,19 @@ class SamplingState:
         mask = constraint.mask() if (constraint := self._matcher) else None
         if (token := self.forced()) is not None:
             return token
+        if (token := self._ruled()) is not None:
+            return token
         draw = self._draw(len(self._tokens), self._seen)
+        if ruled_out := self._rules.banned(self._prompt, self._tokens, self._end_tokens):
+            draw.bias = draw.bias | dict.fromkeys(ruled_out, _BAN)
         if self._constraints and (banned := self._constraints.banned()):
             draw.bias = draw.bias | dict.fromkeys(banned, _BAN)
         draw.mask = mask
         return draw
+
+    def _ruled(self) -> int | None:
+        """The next token, if the model's generation config forces one."""
+        return self._rules.forced(len(self._prompt) + len(self._tokens), self.on_last_token)
 
     def draw_after(self, draft_tokens: list[int]) -> Draw | int:
         """For a drafter: what `draw` will be if these tokens come, ignoring constraints.
@@ -201,7 +210,10 @@ class SamplingState:
 
     def advance(self, token: int, *, may_retry: bool = True) -> Finish | Rollback | None:
         may_retry = may_retry and not self.on_last_token
+        is_cut_off = self.on_last_token and token == self._rules.forced_last
         self._tokens.append(token)
+        if is_cut_off:
+            return self._at_limit
         if self._penalised:
             self._counts[token] += 1
             self._seen[token] = self._penalty(self._counts[token])

@@ -6,6 +6,7 @@ from typing import Any
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.models.config import Config
 from tokenmill.params import SamplingParams
+from tokenmill.sampling.output_rules import OutputRules
 from tokenmill.text.chat_format import ChatFormat
 
 # Settings that change a reply in transformers or llama.cpp and not here, each with its off value.
@@ -37,14 +38,44 @@ _NOT_HONOURED: dict[str, Any] = {
     "watermarking_config": None,
     "xtc_probability": 0,
 }
+# Those of them that an encoder-decoder honours.
+_RULES = "forced_bos_token_id", "forced_eos_token_id", "min_length", "no_repeat_ngram_size"
 
 
-def sampling_defaults(generation: Config) -> dict[str, Any]:
+def with_decoder_settings(generation: Config, config: Config) -> Config:
+    """An encoder-decoder's generation config. Older models keep it in config.json."""
+    start = {"decoder_start_token_id": config.get("decoder_start_token_id")}
+    values = start | (generation.values or config.values)
+    longest = values.pop("max_length", None)
+    # Whisper's is its context. The others' counts the start token.
+    if isinstance(longest, int) and longest != config.get("max_target_positions"):
+        values["max_new_tokens"] = values.get("max_new_tokens") or longest - 1
+    return Config(values)
+
+
+def decoder_rules(generation: Config, vocabulary: int) -> OutputRules:
+    def token(name: str) -> int | None:
+        is_set = generation.get(name) is not None
+        return generation.size(name, least=0, most=vocabulary - 1) if is_set else None
+
+    return OutputRules(
+        token("forced_bos_token_id"),
+        token("forced_eos_token_id"),
+        generation.size("min_length", 0, least=0),
+        generation.size("no_repeat_ngram_size", 0, least=0),
+        generation.get("early_stopping") is True,
+    )
+
+
+def sampling_defaults(generation: Config, is_encoder_decoder: bool = False) -> dict[str, Any]:
     """Fields of `SamplingParams`, which a request may override."""
     names = {
         name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     }
     names |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+    if is_encoder_decoder:  # Their configs count on transformers' default, which is not to sample.
+        generation = Config({"do_sample": False} | generation.values)
+        names["length_penalty"] = "length_penalty"
     defaults = {ours: v for name, ours in names.items() if (v := generation.get(name)) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
@@ -84,9 +115,11 @@ def suppressed_tokens(
     return tuple(sorted(always)), tuple(sorted(first - always))
 
 
-def not_honoured(generation: Config, context: int) -> list[str]:
+def not_honoured(generation: Config, context: int, is_encoder_decoder: bool = False) -> list[str]:
     """The settings that would change a reply, and have no effect here."""
     names = [name for name, off in _NOT_HONOURED.items() if generation.get(name, off) != off]
+    if is_encoder_decoder:
+        names = [name for name in names if name not in _RULES]
     longest = generation.get("max_length")
     if isinstance(longest, int) and longest < context and not generation.get("max_new_tokens"):
         names.append("max_length")

@@ -26,6 +26,7 @@ from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models import build_model, has_no_head
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.encoder_decoder import EncoderDecoder
 from tokenmill.models.pooling_config import has_pooling_config
 from tokenmill.options import Options, format_size
 from tokenmill.params import LoRARequest
@@ -42,13 +43,16 @@ from tokenmill.startup.drafting import (
     share_memory,
 )
 from tokenmill.startup.generation_config import (
+    decoder_rules,
     end_tokens,
     not_honoured,
     sampling_defaults,
     suppressed_tokens,
+    with_decoder_settings,
 )
 from tokenmill.startup.placement import Companions, Placement
 from tokenmill.startup.pooler import PoolerPlan
+from tokenmill.startup.source_encoder import SourceEncoderPlan
 from tokenmill.text.calibration import calibration_tokens
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import ChatTemplate
@@ -147,20 +151,25 @@ class GeneratorPlan:
 
             self._vision_encoder = VisionEncoder(options, source, model.vision)
             self.shapes |= self._vision_encoder.shapes
+        self.encoder = None
+        if isinstance(model, EncoderDecoder):
+            self.encoder = SourceEncoderPlan(options, model.encoder)
+            self.shapes |= self.encoder.shapes
         self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
 
     def footprint(self) -> Footprint:
         factory = backend_factory(self.options, self.graph, self.codings)
         sizes = CacheSizes.of(self.graph, factory.block_bytes, factory.max_rows)
         cache = useful_cache_bytes(self.options, sizes, self.context)
-        encoder = self._vision_encoder.bytes if self._vision_encoder else 0
-        return Footprint(factory.weight_bytes, cache + encoder)
+        return Footprint(factory.weight_bytes, cache + self._encoder_bytes)
+
+    @property
+    def _encoder_bytes(self) -> int:
+        return sum(one.bytes for one in (self._vision_encoder, self.encoder) if one)
 
     def fit(self) -> None:
         """Finds it a place in the memory that is free now, or refuses."""
-        companions = Companions(
-            encoder_bytes=self._vision_encoder.bytes if self._vision_encoder else 0
-        )
+        companions = Companions(encoder_bytes=self._encoder_bytes)
         self.place = Placement(self.options, self.graph, self.codings, companions)
         self.bytes = (
             self.place.factory.weight_bytes + companions.encoder_bytes
@@ -217,15 +226,16 @@ class GeneratorPlan:
         chat_format, defaults, limits = self._text(transient=bool(turns))
         tokenizer, vocabulary = chat_format.tokenizer, limits.vocabulary
         target = Target(self._source, graph, place, context)
-        draft = choose_draft_model(options, target, tokenizer)
+        draft = None if self.encoder else choose_draft_model(options, target, tokenizer)
         shared = draft and share_memory(options, place, graph, self.codings, draft)
 
         trace = Trace(options.trace) if options.trace else None
         tensors = self.tensors()
         files = WeightsHash(tensors)
         tiles = vision_encoder.open(tensors) if vision_encoder else None
-        calibration = calibration_tokens(tokenizer, graph.vocab_size)
-        if options.speculative == "auto":
+        # Text alone cannot calibrate a decoder that attends to a source.
+        calibration = [] if self.encoder else calibration_tokens(tokenizer, graph.vocab_size)
+        if options.speculative == "auto" and not self.encoder:
             head = own_head(options, target)
             if beside := head and share_memory(options, place, graph, self.codings, head):
                 draft, shared = head, beside
@@ -255,9 +265,9 @@ class GeneratorPlan:
         identity = self._fingerprint(hashes, digest, chat_format, defaults, limits)
         on_disk = self._block_files(hashes, digest)
         weights = WeightsIdentity(digest, identity)
-        core = Core(
-            backend, scheduler, tokenizer, limits, options, trace, planner, tiles, identity, on_disk
-        )
+        sources = self.encoder.open(tensors, backend, scheduler) if self.encoder else None
+        parts = trace, planner, tiles, identity, on_disk, sources
+        core = Core(backend, scheduler, tokenizer, limits, options, *parts)
         logger.info(
             f"{options.model}: {format_size(factory.weight_bytes)} of {'random ' * dummy}weights"
             f"{f' with the digest {digest}' if digest else ''}, "
@@ -266,7 +276,7 @@ class GeneratorPlan:
         )
         for line in filter(None, [chat_format.template and chat_format.describe(), factory.hint()]):
             logger.info(line)
-        if ignored := not_honoured(Config(self._source.generation_config()), self.context):
+        if ignored := not_honoured(self._generation(), self.context, bool(self.encoder)):
             what = f"its generation config sets {', '.join(ignored)}"
             logger.warning(f"{options.model}: {what}, which tokenmill ignores")
         engine, processor = (
@@ -301,6 +311,7 @@ class GeneratorPlan:
                 [digest, template and template.source, defaults],
                 [limits.vocabulary, sorted(limits.end_tokens)],
                 [limits.suppressed, limits.suppressed_first],
+                *([repr((limits.rules, limits.source.decoder_start))] if limits.source else []),
             ],
         )
 
@@ -309,7 +320,7 @@ class GeneratorPlan:
         options, factory, vision = self.options, self.place.factory, self._vision_encoder
         size, given = options.disk_cache_bytes(), options.disk_cache_dir
         folder = Path(given).expanduser().absolute() if given else host.cache_folder("kv")
-        if size == 0 or not folder:
+        if size == 0 or not folder or self.encoder:  # Its source would have to be encoded anyway.
             return None
         identity = fingerprint(
             arithmetic=[VERSION, factory.kernels],
@@ -320,11 +331,17 @@ class GeneratorPlan:
 
     def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> LoRAAdapter:
         """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""
+        if self.encoder:
+            raise RequestError("an encoder-decoder takes no adapter; merge it in", "lora_request")
         try:
             folder = find_adapter(lora.lora_path, self.options.download_dir)
             return replace(read_adapter(folder, self.graph.adaptable, base), name=lora.lora_name)
         except SetupError as error:
             raise RequestError(str(error), "lora_request") from error
+
+    def _generation(self) -> Config:
+        generation = Config(self._source.generation_config())
+        return with_decoder_settings(generation, self._config) if self.encoder else generation
 
     def _text(self, transient: bool) -> tuple[ChatFormat, dict[str, Any], Limits]:
         options, source, size = self.options, self._source, self.graph.vocab_size
@@ -341,7 +358,7 @@ class GeneratorPlan:
         chat_format = ChatFormat(
             tokenizer, template, options.reasoning_parser, options.tool_call_parser
         )
-        generation = Config(source.generation_config())
+        generation = self._generation()
         suppressed, suppressed_first = suppressed_tokens(generation, size)
         limits = Limits(
             self.context,
@@ -354,7 +371,10 @@ class GeneratorPlan:
             suppressed=suppressed,
             suppressed_first=suppressed_first,
         )
-        return chat_format, sampling_defaults(generation), limits
+        if self.encoder:
+            rules = decoder_rules(generation, size)
+            limits = replace(limits, source=self.encoder.limits(generation, size), rules=rules)
+        return chat_format, sampling_defaults(generation, bool(self.encoder)), limits
 
 
 def _context(options: Options, model: Decoder) -> int:

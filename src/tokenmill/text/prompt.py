@@ -4,6 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenmill.errors import PromptTooLong, RequestError
 from tokenmill.text import limits
 from tokenmill.text.chat_format import ChatFormat
@@ -32,6 +35,8 @@ class Prompt:
     image_spans: Sequence[range] | None = None  # If the tokens have their placeholders already.
     chat_field: str = "messages"
     trusted: bool = False  # It comes from the program itself, and not from a client.
+    # An encoder-decoder's source, as text, ids or features. With one, `content` is the decoder's.
+    encoder_input: str | Sequence[int] | NDArray[np.float32] | None = None
 
     @property
     def has_media(self) -> bool:

@@ -24,6 +24,8 @@ from tokenmill.weights.stored_tables import open_tables, take_sharded
 from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes, Tensor, Tensors, check_shapes
 
 _EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
+# The names of an encoder-decoder's embedding. A file may keep any of them.
+_SHARED = re.compile(r"(model\.)?(shared|(en|de)coder\.embed_tokens)\.weight|lm_head\.weight")
 _CONV1D = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")  # GPT-2's are [inputs, outputs].
 
 
@@ -65,6 +67,8 @@ def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Pat
             module_of(name) in quantised and _is_idle_bias(name, tensor)
         ):
             continue
+        elif name == "final_logits_bias" and _is_zero(tensor):  # BART never trains it.
+            continue
         if len(shape := tensor.shape) > 2:  # A convolution has a row for each output.
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))
         tensors[name] = tensor
@@ -97,6 +101,11 @@ def _renamed(headers: Iterable[Header], config: dict[str, Any], shapes: Shapes) 
         for table in shapes.keys() & _EMBEDDINGS:
             if module_of(table) not in modules and config.get("tie_word_embeddings", True):
                 stored[table] = stored["lm_head.weight"]
+    if kind in ("bart", "t5") and (copies := sorted(filter(_SHARED.fullmatch, stored))):
+        table = stored[min(copies, key=lambda name: name == "lm_head.weight")]
+        for name in filter(_SHARED.fullmatch, shapes):
+            if name != "lm_head.weight" or config.get("tie_word_embeddings", True):
+                stored.setdefault(name, table)
     return stored
 
 
@@ -125,5 +134,10 @@ def _twice(name: str) -> SetupError:
 
 
 def _is_idle_bias(name: str, tensor: PlainTensor) -> bool:
-    """AutoGPTQ gives every matrix a bias. One that is yet to be downloaded is checked later."""
-    return name.endswith(".bias") and not (tensor.file.exists() and tensor.read().any())
+    """AutoGPTQ gives every matrix a bias."""
+    return name.endswith(".bias") and _is_zero(tensor)
+
+
+def _is_zero(tensor: PlainTensor) -> bool:
+    """One that is yet to be downloaded is checked later."""
+    return not (tensor.file.exists() and tensor.read().any())

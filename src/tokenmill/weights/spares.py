@@ -12,6 +12,8 @@ _ALWAYS = r"""
     | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.
     | input_global_scale | k_proj\.k_bias | v_proj\.v_bias  # Of activations and KV, in FP4.
     | h\.\d+\.attn\.(masked_)?bias  # GPT-2's causal mask.
+    | (en|de)coder\.embed_tokens\.weight | proj_out\.weight  # Copies of a shared embedding.
+    | EncDecAttention\.relative_attention_bias\.weight  # The first T5s have it, and never read it.
 """
 _MTP_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 _SHARE_INDEXERS = "glm_moe_dsa", "glm5_next"

@@ -86,10 +86,10 @@ class NativeBackend:
 
     def share_cache(self, other: Backend) -> None:
         assert isinstance(other, NativeBackend)
-        self._lower_onto(other._cache)
+        self._lower_onto(other.cache)
 
     def _lower_onto(self, cache: NativeCache) -> None:
-        tail, taps, self._cache = self._graph.tail, self._graph.taps, cache
+        tail, taps, self.cache = self._graph.tail, self._graph.taps, cache
         self._features = [node] if (node := self._graph.features) else []
         body = [node for node in self._graph.nodes[: -len(tail)] if node not in self._features]
         wanted = [*(x for node in tail for x in reads(node)), *taps]
@@ -111,11 +111,11 @@ class NativeBackend:
             self._to_taps = program(*nodes, weights=self._weights, rows=_SLICE_ROWS)
 
     def touch_blocks(self, first: int) -> Iterator[None]:
-        return self._cache.touch(first)
+        return self.cache.touch(first)
 
     def forward(self, batch: Batch) -> None:
         for group, source, target in batch.copies:
-            views = self._cache.views(group, source), self._cache.views(group, target)
+            views = self.cache.views(group, source), self.cache.views(group, target)
             for original, copy in zip(*views, strict=True):
                 copy[:] = original
         self._places, self._adapted, rows = {}, batch.adapted, len(batch.tokens)
@@ -181,12 +181,12 @@ class NativeBackend:
 
     def read_blocks(self, group: int, blocks: list[int]) -> Pages:
         pages = np.empty((len(blocks), self.block_bytes[group]), np.uint8)
-        for view, place in self._cache.views_in(group, blocks, pages):
+        for view, place in self.cache.views_in(group, blocks, pages):
             place[:] = view
         return pages
 
     def write_blocks(self, group: int, blocks: list[int], pages: Pages) -> None:
-        for view, place in self._cache.views_in(group, blocks, pages):
+        for view, place in self.cache.views_in(group, blocks, pages):
             view[:] = place
 
     def _run_tail(self, tail: NativeProgram, rows: list[int], adapted: Adapted) -> None:

@@ -1,5 +1,7 @@
 """Runs an encoder's steps on the CPU."""
 
+from collections.abc import Generator
+
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE, EncoderBatch, Rows
 from tokenmill.backends.native._kernels import Machine
@@ -10,10 +12,20 @@ from tokenmill.backends.nodes import FeaturesNode
 
 
 class NativeEncoder:
-    """The `Encoder` of the C++ kernels."""
+    """The `Encoder` of the C++ kernels. With a decoder's cache, its own KV has the same width."""
 
-    def __init__(self, graph: Graph, weights: PackedWeights, machine: Machine, blocks: int) -> None:
-        self._layout = graph.cache_layout(scratch=True)
+    def __init__(
+        self,
+        graph: Graph,
+        weights: PackedWeights,
+        machine: Machine,
+        blocks: int,
+        decoder: NativeCache | None = None,
+    ) -> None:
+        self._layout = layout = graph.cache_layout(scratch=True)
+        cache = NativeCache(layout, layout.scratch_counts(blocks), decoder.bits if decoder else 16)
+        if decoder:
+            cache.arrays |= {s: array for s, array in decoder.arrays.items() if s.group.is_source}
         given = [node for node in graph.nodes if isinstance(node, FeaturesNode)]
         self._last = last = graph.nodes[-1]
         self._program = NativeProgram(
@@ -22,11 +34,17 @@ class NativeEncoder:
             [*given, last],
             machine=machine,
             weights=weights,
-            cache=NativeCache(self._layout, self._layout.scratch_counts(blocks)),
+            cache=cache,
             rows=blocks * BLOCK_SIZE,
+            pauses=graph.pauses,
         )
 
     def encode(self, step: EncoderBatch) -> Rows:
+        for _ in self.encode_in_pieces(step):
+            pass
+        return self._states(step)
+
+    def encode_in_pieces(self, step: EncoderBatch) -> Generator[None, None, Rows]:
         rows = sum(span.length for span in step.spans)
         for node, buffer in self._program.inputs.items():
             buffer[:rows, : node.width] = step.features
@@ -36,6 +54,15 @@ class NativeEncoder:
             )
             for span in step.spans
         ]
+        if self._layout.groups[-1].is_source:
+            spans = step.spans
         self._program.prepare(step.tokens, spans)
-        self._program.run(rows, step.tokens, spans, step.types)
+        for index, piece in enumerate(self._program.pieces):
+            if index:
+                yield
+            piece.run(rows, step.tokens, spans, step.types)
+        return self._states(step)
+
+    def _states(self, step: EncoderBatch) -> Rows:
+        rows = sum(span.length for span in step.spans)
         return self._program.buffers[self._last][:rows, : self._last.width]

@@ -121,9 +121,12 @@ class NativeFactory:
         head.serve(target, ids)
         return head
 
-    def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
+    def open_encoder(
+        self, tensors: Tensors, context: int, blocks: int, decoder: Backend | None = None
+    ) -> Encoder:
         weights = self._build(tensors, [])
-        return NativeEncoder(self._graph, weights, open_machine(self._threads), blocks)
+        shared = decoder.cache if isinstance(decoder, NativeBackend) else None
+        return NativeEncoder(self._graph, weights, open_machine(self._threads), blocks, shared)
 
     def _build(
         self, tensors: Tensors, calibration: list[int], words: Words | None = None

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,7 +60,10 @@ def with_kernels(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
 
 
 class NativeProgram:
-    """Runs `nodes` on the buffers of `inputs`, and leaves `outputs` in theirs."""
+    """Runs `nodes` on the buffers of `inputs`, and leaves `outputs` in theirs.
+
+    With `pauses`, it is cut after each of those nodes, and its caller runs the `pieces` in turn.
+    """
 
     def __init__(
         self,
@@ -72,11 +75,12 @@ class NativeProgram:
         weights: PackedWeights,
         cache: NativeCache,
         rows: int,
+        pauses: Collection[Node] = (),
     ) -> None:
         self._native = _kernels.Program(machine, rows)
         if weights.pager:
             self._native.page(weights.pager)
-        self.run = self._native.run
+        self.run, self.pieces = self._native.run, [self._native]
         self._weights, self._cache, self._rows = weights, cache, rows
         self._outputs = outputs
         # Buffers are reused only at the same width, so that their padding stays zero.
@@ -112,6 +116,9 @@ class NativeProgram:
             self._emit(node)
             for x in spent:
                 self._free[x.width].append(self.buffers.pop(x))
+            if node in pauses and node is not nodes[-1]:
+                self._native = _kernels.Program(machine, rows)
+                self.pieces.append(self._native)
 
     def prepare(self, tokens: list[int], spans: list[Span]) -> None:
         """Before `run`: writes the rows that the host works out."""

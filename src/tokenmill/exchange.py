@@ -56,7 +56,8 @@ async def prepare(
             if body.stream:
                 reply.keep_no_logprobs()
             prepared.append(reply)
-            tokens += len(reply.request.prompt) + len(reply.request.prediction)
+            own = reply.request
+            tokens += len(own.prompt) + len(own.encoder_tokens) + len(own.prediction)
             limits.check_request(tokens, prompt.field)
         lengths = [len(reply.request.prompt) for reply in prepared]
         return prepared, _TOKEN_BYTES * tokens + reply_size.for_prompts(body, generation, lengths)

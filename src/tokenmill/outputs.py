@@ -88,6 +88,11 @@ class RequestOutput:
     encoder_prompt: str | None = None
     encoder_prompt_token_ids: list[int] | None = None
 
+    @property
+    def num_prompt_tokens(self) -> int:
+        """As `usage` counts them: the encoder's too."""
+        return len(self.prompt_token_ids) + len(self.encoder_prompt_token_ids or ())
+
 
 @dataclass(slots=True)
 class BeamSearchSequence:

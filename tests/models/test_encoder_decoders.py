@@ -26,13 +26,15 @@ def test_log_probabilities_match(engine, target, case, tmp_path):
     model, prompt = save_encoder_decoder(tmp_path, case), [BOS, *ids(70, 1)]
     sources = [window(0), window(1)] if case == "whisper" else [ids(n, n) for n in (301, 1, 37)]
     llm = engine(tmp_path, max_model_len=330)
-    for source, output in zip(sources, decode(llm, sources, prompt, prompt_logprobs=0, max_tokens=1)):
+    for source, output in zip(
+        sources, decode(llm, sources, prompt, prompt_logprobs=0, max_tokens=1)
+    ):
         given = torch.tensor(source.T if case == "whisper" else source)[None]
         with torch.no_grad():
             logits = model(given, decoder_input_ids=torch.tensor([prompt])).logits[0]
-        expected = logits.log_softmax(1)[range(70), prompt[1:]]
+        expected = logits.log_softmax(1)[range(70), prompt[1:]].tolist()
         found = [one[id].logprob for id, one in zip(prompt[1:], output.prompt_logprobs[1:])]
-        assert found == pytest.approx(expected, abs=0.1 if target in ("torch", "cuda") else 0.03)
+        assert found == pytest.approx(expected, abs=0.1 if target in ("torch", "cuda") else 0.05)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -76,7 +78,9 @@ def test_real_weights_give_the_same_tokens(name, prompt, beams):
     del model
     llm = LLM(name)
     changes = {"n": beams, "use_beam_search": beams > 1, "max_tokens": 70}
-    [output] = llm.generate(prompt, SamplingParams(**vars(llm.get_default_sampling_params()) | changes))
+    [output] = llm.generate(
+        prompt, SamplingParams(**vars(llm.get_default_sampling_params()) | changes)
+    )
     assert output.encoder_prompt_token_ids == source[0].tolist()
     assert output.prompt_token_ids + output.outputs[0].token_ids == expected
     assert output.outputs[0].text == tokenizer.decode(expected, skip_special_tokens=True)

@@ -36,8 +36,6 @@ class CacheGroup(NamedTuple):
 
     def required(self, span: Span) -> range:
         """The places in its block table that a span must have a block for."""
-        if self.is_source:
-            return range(ceil_div(span.source_length, BLOCK_SIZE))
         start = 0 if self.lookback is None else max(0, span.position - self.lookback)
         end = span.position if self.is_state else span.position + span.length
         return range(start // BLOCK_SIZE, ceil_div(end, BLOCK_SIZE))

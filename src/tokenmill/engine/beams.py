@@ -106,7 +106,9 @@ class BeamSearch:
         if self._length < self._most:
             return going
         for total, beam, sampled in going:
-            self.finished.append(Finished(self._score(total), [*beam.path, sampled], self._at_limit))
+            self.finished.append(
+                Finished(self._score(total), [*beam.path, sampled], self._at_limit)
+            )
         self.finished = sorted(self.finished, key=lambda one: -one.score)[: self._params.n]
         return []
 

@@ -100,6 +100,10 @@ class Request:
         return list(self.resume_from or range(self.params.n))
 
     @property
+    def encoder_tokens(self) -> list[int]:
+        return self.encoder_input.tokens if self.encoder_input else []
+
+    @property
     def salt(self) -> str | None:
         return repr((self.tenant, self.cache_salt)) if self.tenant else self.cache_salt
 

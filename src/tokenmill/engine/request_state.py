@@ -57,7 +57,9 @@ class RequestState:
         root = None if model is None else request.root(model)
         if given := request.encoder_input:
             source_key = SourceKey(root or b"%d" % self.number, given.length)
-            if given.features is not None:  # Or a long recording would leave blocks for each window.
+            if (
+                given.features is not None
+            ):  # Or a long recording would leave blocks for each window.
                 root = None
         return Sequence(
             Rank(request.priority, self.number, choice),

@@ -57,7 +57,7 @@ class StatsCollector:
     def _admitted(self, state: RequestState, sequence: Sequence) -> None:
         state.metrics.queue_wait = time.time() - state.metrics.arrival_time
         state.cached_tokens = cached = sequence.computed
-        self.totals.prompt_tokens += len(sequence.tokens)
+        self.totals.prompt_tokens += len(sequence.tokens) + len(state.request.encoder_tokens)
         self.totals.cached_tokens += cached
         if self.trace:
             self.trace.span(state.number, "queued", state.metrics.arrival_time, cached=cached)

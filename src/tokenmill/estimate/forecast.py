@@ -113,6 +113,8 @@ def _fit(plan: GeneratorPlan | PoolerPlan, options: Options, rates: Rates) -> Fi
     for name in names:
         workload, measure = FIGURES[name]
         seconds = least_seconds(plan.graph, rates, workload, measure, precision)
+        if isinstance(plan, GeneratorPlan) and plan.encoder and measure == "prefill":
+            seconds = least_seconds(plan.encoder.graph, rates, workload, measure, precision)
         if on_disk and isinstance(plan, GeneratorPlan):
             reads = expert_reads(plan.graph, workload, measure, plan.place.factory.max_rows)
             seconds += reads * on_disk.experts / on_disk.per_second

@@ -70,7 +70,9 @@ def t5(config: Config) -> EncoderDecoder:
         for name in (f"{side}.block.{index}.layer" for index in range(count)):
             own: list[Layer] = [attention(f"{name}.0.SelfAttention", op)]
             if causal:
-                own.append(CrossAttention.like(attention(f"{name}.1.EncDecAttention", op), _CONTEXT))
+                own.append(
+                    CrossAttention.like(attention(f"{name}.1.EncDecAttention", op), _CONTEXT)
+                )
             own.append(mlp(f"{name}.{len(own)}.DenseReluDense"))
             found += ((norm(f"{name}.{at}.layer_norm"), layer) for at, layer in enumerate(own))
         return found
@@ -88,5 +90,7 @@ def t5(config: Config) -> EncoderDecoder:
         table if is_tied else Matrix("lm_head", table.outputs, hidden),
         _CONTEXT,
         logit_scale=1 / math.sqrt(hidden) if is_tied else 1.0,
-        encoder=SourceEncoder(table, [*encoder, Normalise(norm(f"encoder.{last}"))], readers(decoder)),
+        encoder=SourceEncoder(
+            table, [*encoder, Normalise(norm(f"encoder.{last}"))], readers(decoder)
+        ),
     )

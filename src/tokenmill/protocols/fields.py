@@ -212,7 +212,8 @@ class GenerationBody(SamplingBody):
         )
         values["prediction"] = _predicted_text(self.prediction)
         if self.use_beam_search:  # The model's own way to sample is not the client's request.
-            defaults = {name: value for name, value in defaults.items() if name == "max_tokens"}
+            kept = "max_tokens", "length_penalty"
+            defaults = {name: value for name, value in defaults.items() if name in kept}
         if self.max_completion_tokens is not None:
             check_range("max_completion_tokens", self.max_completion_tokens, *MAX_TOKENS_RANGE)
             if self.max_completion_tokens >= 0 or self.max_tokens is None:

@@ -169,7 +169,7 @@ class InfillWriter(Dialect):
             "tokens": tokens,
             "stop": False,
             "tokens_predicted": self._predicted[choice.index],
-            "tokens_evaluated": len(output.prompt_token_ids),
+            "tokens_evaluated": output.num_prompt_tokens,
         }
 
     def _last(
@@ -196,7 +196,7 @@ class InfillWriter(Dialect):
         prefill = output.metrics.time_to_first_token or elapsed
         timings: Json = {"cache_n": cached}
         for phase, tokens, seconds in (
-            ("prompt", len(output.prompt_token_ids) - cached, prefill),
+            ("prompt", output.num_prompt_tokens - cached, prefill),
             ("predicted", self._predicted[choice.index], max(elapsed - prefill, 0.0)),
         ):
             timings |= {

@@ -111,7 +111,7 @@ class MessagesWriter(BlockDialect):
         assert self.output
         cached, [choice] = self.output.num_cached_tokens, self.output.outputs
         return {
-            "input_tokens": len(self.output.prompt_token_ids) - cached,
+            "input_tokens": self.output.num_prompt_tokens - cached,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": cached,
             "output_tokens": self.tokens,

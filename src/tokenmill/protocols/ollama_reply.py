@@ -108,7 +108,7 @@ class OllamaWriter(Dialect):
             "done_reason": output.outputs[0].finish_reason,
             "total_duration": nanoseconds(self._waited + worked),
             "load_duration": nanoseconds(self._waited),
-            "prompt_eval_count": len(output.prompt_token_ids),
+            "prompt_eval_count": output.num_prompt_tokens,
             "prompt_eval_duration": nanoseconds(prefill),
             "eval_count": len(self._tokens),
             "eval_duration": nanoseconds(time.time() - output.metrics.arrival_time - prefill),

@@ -154,7 +154,7 @@ class ResponsesWriter(BlockDialect):
 
     def reply(self) -> Json:
         assert self.output
-        [choice], read = self.output.outputs, len(self.output.prompt_token_ids)
+        [choice], read = self.output.outputs, self.output.num_prompt_tokens
         cached = self.output.num_cached_tokens
         usage = _usage(read, cached, self.tokens, choice.reasoning_tokens)
         usage["output_tokens_details"] |= draft_counts([self.output])

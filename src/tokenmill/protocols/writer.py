@@ -157,7 +157,7 @@ class Writer(Dialect, Generic[BodyType]):
             yield common | last
 
     def _usage(self) -> Json:
-        prompt_tokens = sum(len(output.prompt_token_ids) for output in self._prompts.values())
+        prompt_tokens = sum(output.num_prompt_tokens for output in self._prompts.values())
         cached_tokens = sum(output.num_cached_tokens for output in self._prompts.values())
         return {
             "prompt_tokens": prompt_tokens,

@@ -60,7 +60,7 @@ class InflightRequest:
         now, earlier = token.metrics, self._earlier
         if self.numerics is None:
             self._cached, self._scores = token.cached_tokens, token.prompt_scores
-            self._totals.prompt_tokens += len(self.request.prompt)
+            self._totals.prompt_tokens += len(self.request.prompt + self.request.encoder_tokens)
             self._totals.cached_tokens += token.cached_tokens
             first = time.time() - earlier.arrival_time
             self._earlier = earlier = RequestMetrics(earlier.arrival_time, now.queue_wait, first)

@@ -158,7 +158,7 @@ class RequestObserver:
             self._observe("request_inference_time_seconds", elapsed - times.queue_wait)
             self._observe("request_prefill_time_seconds", first - times.queue_wait)
             self._observe("request_decode_time_seconds", elapsed - first)
-            self._observe("request_prompt_tokens", len(delta.prompt_token_ids))
+            self._observe("request_prompt_tokens", delta.num_prompt_tokens)
             longest = max(self._tokens.values(), default=0)
             self._observe("request_max_num_generation_tokens", longest)
 

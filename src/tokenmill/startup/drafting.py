@@ -18,6 +18,7 @@ from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.models.draft_heads.head import DraftHead
 from tokenmill.models.draft_heads.mtp import mtp_head
+from tokenmill.models.encoder_decoder import EncoderDecoder
 from tokenmill.options import Options, format_size
 from tokenmill.startup.devices import backend_factory
 from tokenmill.startup.head_files import find_assistant, local_head, separate_head
@@ -94,6 +95,8 @@ def choose_draft_model(options: Options, target: Target, tokenizer: Tokenizer) -
         raise SetupError(
             f"--speculative is not auto, off, ngram, self or mtp, and as a draft model: {error}"
         ) from error
+    if isinstance(model, EncoderDecoder):
+        raise SetupError(f"the draft model {name} is an encoder-decoder; use a decoder")
     own, dummy = Graph(model), options.load_format == "dummy"
     vocabulary = Tokenizer(None if dummy and not source.has_tokenizer() else source)
     usable = min(tokenizer.size or graph.vocab_size, graph.vocab_size)

@@ -65,9 +65,7 @@ def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Pat
                 raise not_floats(name, tensor.dtype)
         elif spare.fullmatch(name) or (
             module_of(name) in quantised and _is_idle_bias(name, tensor)
-        ):
-            continue
-        elif name == "final_logits_bias" and _is_zero(tensor):  # BART never trains it.
+        ) or (name == "final_logits_bias" and _is_zero(tensor)):
             continue
         if len(shape := tensor.shape) > 2:  # A convolution has a row for each output.
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))

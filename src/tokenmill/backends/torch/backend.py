@@ -169,13 +169,13 @@ class TorchBackend:
 
     def allocate(self, counts: list[int]) -> None:
         with self._starting(), self._on_stream():
-            self._cache = TorchCache(self._layout, counts, self._hidden.dtype, self._device)
+            self.cache = TorchCache(self._layout, counts, self._hidden.dtype, self._device)
             if self._graphs:
                 self._graphs.forget()
 
     def share_cache(self, other: Backend) -> None:
         assert isinstance(other, TorchBackend)
-        self._cache = other._cache
+        self.cache = other.cache
 
     def touch_blocks(self, first: int) -> Iterator[None]:
         return iter(())
@@ -183,7 +183,7 @@ class TorchBackend:
     def forward(self, batch: Batch) -> None:
         with self._queueing, self._on_stream():
             for group, source, target in batch.copies:
-                for blocks in self._cache.by_block(group):
+                for blocks in self.cache.by_block(group):
                     blocks[target] = blocks[source]
             count, self._adapted = len(batch.tokens), batch.adapted
             each = passes(batch.adapted, count, lambda adapter: adapter.replaced)
@@ -243,13 +243,13 @@ class TorchBackend:
 
     def read_blocks(self, group: int, blocks: list[int]) -> Pages:
         """On the default stream, so that it does not wait for the step in flight."""
-        parts = [one[blocks].view(torch.uint8).flatten(1) for one in self._cache.by_block(group)]
+        parts = [one[blocks].view(torch.uint8).flatten(1) for one in self.cache.by_block(group)]
         return torch.cat(parts, 1).cpu().numpy() if parts else np.empty((len(blocks), 0), np.uint8)
 
     def write_blocks(self, group: int, blocks: list[int], pages: Pages) -> None:
         """In turn with the steps, since one in flight may have a block's last owner in it."""
         index, start = torch.tensor(blocks, device=self._device), 0
-        for cache in self._cache.by_block(group):
+        for cache in self.cache.by_block(group):
             end = start + cache[0].nbytes
             values, start = torch.from_numpy(pages[:, start:end]), end
             values = values.contiguous().view(cache.dtype).view(len(blocks), *cache.shape[1:])
@@ -281,7 +281,7 @@ class TorchBackend:
         if own:
             program = TorchProgram(self._body, self._adapters.held[own].weights, self._kernels)
         tensors = program.weights.tensors
-        step = self._writer.write(batch, len(rows), self._cache.counts, self._drawn, tensors)
+        step = self._writer.write(batch, len(rows), self.cache.counts, self._drawn, tensors)
         width = self._embedding_width
         extras = Extras(
             embeddings=[(row, torch.tensor(some[:, :width])) for row, some in batch.embeddings],
@@ -294,7 +294,7 @@ class TorchBackend:
         )
 
         def run() -> None:
-            self._hidden[place] = program.run(step, self._cache, extras)
+            self._hidden[place] = program.run(step, self.cache, extras)
 
         if graphs:
             graphs.run(run, len(rows), step.numbers, bool(batch.adapted))

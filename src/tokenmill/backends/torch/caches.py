@@ -37,6 +37,11 @@ class TorchCache:
             for spec, layers in layout.layers.items()
         }
 
+    def borrow_sources(self, decoder: "TorchCache") -> None:
+        """In an encoder: its last group becomes the decoder's."""
+        self.tensors |= {spec: one for spec, one in decoder.tensors.items() if spec.group.is_source}
+        self.counts = [*self.counts[:-1], decoder.counts[-1]]
+
     def of(self, node: MixerNode) -> torch.Tensor:
         return self.tensors[node.op.cache][self.layout.index[node.cache_of or node]]
 

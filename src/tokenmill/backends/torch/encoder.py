@@ -1,13 +1,14 @@
 """Runs an encoder's steps with torch."""
 
 from array import array
+from collections.abc import Generator
 
 import torch
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Batch, EncoderBatch, Rows
 from tokenmill.backends.nodes import EmbedNode
-from tokenmill.backends.torch.backend import Runtime
+from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.program import Extras, TorchProgram
 from tokenmill.backends.torch.step import StepWriter, pinned, upload
@@ -19,7 +20,13 @@ class TorchEncoder:
     """The `Encoder` of the Triton kernels and their reference."""
 
     def __init__(
-        self, runtime: Runtime, graph: Graph, tensors: Tensors, context: int, blocks: int
+        self,
+        runtime: Runtime,
+        graph: Graph,
+        tensors: Tensors,
+        context: int,
+        blocks: int,
+        decoder: TorchBackend | None = None,
     ) -> None:
         self._runtime, device, layout = runtime, runtime.device, graph.cache_layout(scratch=True)
         tables = (node for node in graph.nodes if isinstance(node, EmbedNode))
@@ -30,6 +37,14 @@ class TorchEncoder:
             self._program = TorchProgram(graph, weights, runtime.kernels)
             self._writer = StepWriter.of(graph, layout.groups, vocabulary, context, device)
             self._cache = TorchCache(layout, layout.scratch_counts(blocks), runtime.dtype, device)
+        self._decoder = decoder
+        if decoder:
+            self._cache.borrow_sources(decoder.cache)
+
+    def encode_in_pieces(self, step: EncoderBatch) -> Generator[None, None, Rows]:
+        """In one piece, since a GPU takes about as long over it as over a prompt's step."""
+        yield from ()
+        return self.encode(step)
 
     def encode(self, step: EncoderBatch) -> Rows:
         lengths, types, features = [span.length for span in step.spans], None, None
@@ -42,6 +57,9 @@ class TorchEncoder:
         spans = [
             scratch(s.length, s.blocks)._replace(coordinates=s.coordinates) for s in step.spans
         ]
+        if self._decoder:
+            self._decoder.wait()  # Its step in flight may read these blocks' last source.
+            spans = step.spans
         with self._runtime.on_stream():
             if step.types:
                 types = upload(array("i", step.types), self._runtime.device)
@@ -54,5 +72,7 @@ class TorchEncoder:
             written = self._writer.write(batch, sum(lengths), counts, torch.empty(0), tensors)
             extras = Extras(types, features)
             states = self._program.run(written, self._cache, extras).cpu().float().numpy()
+            if self._decoder and self._runtime.stream:  # There are no states to wait for.
+                self._runtime.stream.synchronize()
         pinned.clear()
         return states

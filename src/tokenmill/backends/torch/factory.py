@@ -65,6 +65,9 @@ class TorchFactory:
         runtime, sizes = Runtime(self._device, self._bits, self._eager), (self.max_rows, usable_ids)
         return TorchBackend(runtime, self._graph, tensors, context, *sizes, target, ids)
 
-    def open_encoder(self, tensors: Tensors, context: int, blocks: int) -> Encoder:
+    def open_encoder(
+        self, tensors: Tensors, context: int, blocks: int, decoder: Backend | None = None
+    ) -> Encoder:
+        assert decoder is None or isinstance(decoder, TorchBackend)
         runtime = Runtime(self._device, self._bits, self._eager)
-        return TorchEncoder(runtime, self._graph, tensors, context, blocks)
+        return TorchEncoder(runtime, self._graph, tensors, context, blocks, decoder)

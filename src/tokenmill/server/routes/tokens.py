@@ -43,7 +43,10 @@ def _rendered(
     bodies = []
     for request in (reply.request for reply in replies):
         images = [(image.digest, image.place, image.picture) for image in request.images]
-        own = {"request_id": uuid.uuid4().hex, "token_ids": request.prompt}
+        own = {
+            "request_id": uuid.uuid4().hex,
+            "token_ids": request.encoder_tokens or request.prompt,
+        }
         bodies.append(own | shared | {"features": features(images) if images else None})
     return bodies, size
 

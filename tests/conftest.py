@@ -60,6 +60,7 @@ def pytest_ignore_collect(collection_path, config):
         "devices",
         "disk_cache",
         "draft_heads",
+        "encoder_decoders",
         "entry_kernels",
         "families",
         "grammars",

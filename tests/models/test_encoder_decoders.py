@@ -26,14 +26,15 @@ def test_log_probabilities_match(engine, target, case, tmp_path):
     model, prompt = save_encoder_decoder(tmp_path, case), [BOS, *ids(70, 1)]
     sources = [window(0), window(1)] if case == "whisper" else [ids(n, n) for n in (301, 1, 37)]
     llm = engine(tmp_path, max_model_len=330)
-    for source, output in zip(
-        sources, decode(llm, sources, prompt, prompt_logprobs=0, max_tokens=1)
-    ):
+    outputs = decode(llm, sources, prompt, prompt_logprobs=0, max_tokens=1)
+    for source, output in zip(sources, outputs, strict=True):
         given = torch.tensor(source.T if case == "whisper" else source)[None]
         with torch.no_grad():
             logits = model(given, decoder_input_ids=torch.tensor([prompt])).logits[0]
         expected = logits.log_softmax(1)[range(70), prompt[1:]].tolist()
-        found = [one[id].logprob for id, one in zip(prompt[1:], output.prompt_logprobs[1:])]
+        found = [
+            one[id].logprob for id, one in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
+        ]
         assert found == pytest.approx(expected, abs=0.1 if target in ("torch", "cuda") else 0.05)
 
 
@@ -55,7 +56,7 @@ def test_the_generation_config_gives_the_same_tokens(tmp_path, beams, early_stop
     llm = LLM(tmp_path)
     params = vars(llm.get_default_sampling_params()) | {"n": beams, "use_beam_search": beams > 1}
     sources = [ids(9, seed) for seed in range(4)]
-    for source, output in zip(sources, decode(llm, sources, **params)):
+    for source, output in zip(sources, decode(llm, sources, **params), strict=True):
         [expected] = model.generate(torch.tensor([source]), num_beams=beams).tolist()
         assert output.prompt_token_ids + output.outputs[0].token_ids == expected
         assert output.outputs[0].finish_reason == ("length" if len(expected) == 14 else "stop")

@@ -107,7 +107,8 @@ class Scheduler:
             if (stuck := self._admit(waiting[tenant], scheduled, most)) and most is None:
                 # The others may take only what would leave it room, once their sequences end.
                 most = (self.cache.full.size - stuck.blocks_needed) // len(self._tenants())
-                most *= self._source_fits(stuck)
+                if not self._source_fits(stuck):  # Or their shorter sources could starve it.
+                    most = 0
         if self.second_level:
             self.second_level.admitted(scheduled)
         self._share_budget(scheduled)

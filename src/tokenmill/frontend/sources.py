@@ -41,6 +41,8 @@ def split_prompt(
         # Whisper's prompts may have earlier text before the start token.
         return EncoderInput(limits.source.length, features=given), text, tokens or start
 
+    if isinstance(given, np.ndarray):
+        raise RequestError("this model reads text, not audio", prompt.field)
     source = prompt if given is None else replace(prompt, content=given)
     tokens = tokens if tokens[:1] == start else start + tokens
     first = limits.rules.forced_first

@@ -1,7 +1,7 @@
 """How a choice ends, and the limits that can end it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tokenmill.outputs import FinishReason
 from tokenmill.params import SamplingParams
@@ -44,7 +44,7 @@ class Limits:
     suppressed: tuple[int, ...] = ()  # Tokens that are never drawn.
     suppressed_first: tuple[int, ...] = ()  # And those that do not begin a reply.
     source: SourceLimits | None = None
-    rules: OutputRules = OutputRules()
+    rules: OutputRules = field(default_factory=OutputRules)
 
 
 def ending_tokens(

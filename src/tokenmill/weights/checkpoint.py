@@ -63,9 +63,11 @@ def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Pat
         if name in shapes:
             if tensor.dtype not in (INTEGERS if name.endswith("tid2eid.weight") else ITEM_BYTES):
                 raise not_floats(name, tensor.dtype)
-        elif spare.fullmatch(name) or (
-            module_of(name) in quantised and _is_idle_bias(name, tensor)
-        ) or (name == "final_logits_bias" and _is_zero(tensor)):
+        elif (
+            spare.fullmatch(name)
+            or (module_of(name) in quantised and _is_idle_bias(name, tensor))
+            or (name == "final_logits_bias" and _is_zero(tensor))
+        ):
             continue
         if len(shape := tensor.shape) > 2:  # A convolution has a row for each output.
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))
@@ -100,10 +102,10 @@ def _renamed(headers: Iterable[Header], config: dict[str, Any], shapes: Shapes) 
             if module_of(table) not in modules and config.get("tie_word_embeddings", True):
                 stored[table] = stored["lm_head.weight"]
     if kind in ("bart", "t5") and (copies := sorted(filter(_SHARED.fullmatch, stored))):
-        table = stored[min(copies, key=lambda name: name == "lm_head.weight")]
+        shared = stored[min(copies, key=lambda name: name == "lm_head.weight")]
         for name in filter(_SHARED.fullmatch, shapes):
             if name != "lm_head.weight" or config.get("tie_word_embeddings", True):
-                stored.setdefault(name, table)
+                stored.setdefault(name, shared)
     return stored
 
 

@@ -24,8 +24,8 @@ def split_prompt(
     assert limits.source
     if isinstance(prompt.content, Infill):
         raise cannot_fill_in(prompt.content)
-    if prompt.images:
-        raise RequestError("this model cannot read images", prompt.field)
+    if prompt.media:
+        raise RequestError(f"this model takes no {prompt.media[0].kind} in a prompt", prompt.field)
     given, text, tokens = prompt.encoder_input, None, list[int]()
     if given is not None:
         own = replace(prompt, add_special_tokens=False)

@@ -34,9 +34,10 @@ def distance_buckets(count: int, reach: int, causal: bool) -> tuple[int, ...]:
     exact, wide = one_way // 2, one_way - one_way // 2
 
     def bucket(distance: int) -> int:
-        # Bucket exact + k starts at exact * (reach / exact) ** (k / wide). Integers keep it exact.
-        passed = (distance**wide * exact**k >= reach**k * exact**wide for k in range(1, wide))
-        return min(distance, exact) + sum(passed)
+        # Bucket exact + k starts at exact * (reach / exact) ** (k / wide).
+        own = distance**wide  # Same bits: integers.
+        starts = (reach**k * exact ** (wide - k) for k in range(1, wide))  # Same bits: integers.
+        return min(distance, exact) + sum(own >= start for start in starts)
 
     behind = [bucket(distance) for distance in range(1, reach + 1)]
     return *reversed(behind), 0, *(0 if causal else one_way + one for one in behind)

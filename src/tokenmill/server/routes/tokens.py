@@ -42,12 +42,10 @@ def _rendered(
     reply_size.check_repeated(size := len(msgspec.json.encode(shared)) * len(replies), "prompt")
     bodies = []
     for request in (reply.request for reply in replies):
-        images = [(image.digest, image.place, image.picture) for image in request.images]
-        own = {
-            "request_id": uuid.uuid4().hex,
-            "token_ids": request.encoder_tokens or request.prompt,
-        }
-        bodies.append(own | shared | {"features": features(images) if images else None})
+        media = [(item.digest, item.place, item.file) for item in request.media]
+        tokens = request.encoder_tokens or request.prompt
+        own = {"request_id": uuid.uuid4().hex, "token_ids": tokens}
+        bodies.append(own | shared | {"features": features(media) if media else None})
     return bodies, size
 
 

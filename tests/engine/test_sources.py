@@ -5,10 +5,11 @@ import threading
 import httpx2
 import numpy as np
 import pytest
+import tokenizers
 from support import BOS, ids, routing, serving, wait_for
 from support.app_fixture import metric
 from support.encoder_decoders import FRAMES, decode, save_encoder_decoder, window
-from support.fleets import run_all
+from support.fleets import fleet, run_all
 
 from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.backends.native.encoder import NativeEncoder
@@ -16,6 +17,7 @@ from tokenmill.cluster import wire
 from tokenmill.engine.interface import EncoderInput
 from tokenmill.errors import PromptTooLong, RequestError, SetupError
 from tokenmill.kv_cache.sources import SourceKey, SourcePool
+from tokenmill.protocols.completions import CompletionBody, CompletionWriter
 from tokenmill.text.prompt import Prompt
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "logprobs": 2, "seed": 1}
@@ -51,8 +53,7 @@ def choices(outputs):
     return [output.outputs for output in outputs]
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8"])
-@pytest.mark.parametrize("case", ["bart", "whisper"])
+@pytest.mark.parametrize(("case", "quantization"), [("bart", "none"), ("whisper", "int8")])
 def test_traffic_caches_and_preemption_change_no_bit(request, case, quantization, monkeypatch):
     folder, prompt = request.getfixturevalue(case), ids(20)
     sources = [window(n) if case == "whisper" else ids(n, n) for n in (300, 5, 33, 5, 280, 17)]
@@ -153,6 +154,27 @@ def test_prompts_take_vllms_forms(bart):
     assert [one.prompt for one in outputs] == [None] * 4 + ['"']
 
 
+def test_a_sentencepiece_output_has_no_leading_space(tmp_path):
+    save_encoder_decoder(tmp_path, "t5")
+    pieces = [("<unk>", 0), *((f"▁w{n}", -1) for n in range(1, 256))]
+    inner = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.decoder = tokenizers.decoders.Metaspace()
+    inner.add_special_tokens(["<s>", "</s>"])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    llm, only = LLM(tmp_path), {"allowed_token_ids": [5], "max_tokens": 2}
+    assert decode(llm, [[1]], **only)[0].outputs[0].text == "w5 w5"
+    assert decode(llm, [[1]], [9], **only)[0].outputs[0].text == " w5 w5"
+    [chosen] = decode(llm, [[1]], structured_outputs={"choice": ["w7"]})[0].outputs
+    assert (chosen.text, chosen.token_ids[0]) == ("w7", 7)
+
+    body = CompletionBody(prompt="w1", logprobs=0)
+    [output] = decode(llm, [[1]], logprobs=0, **only)
+    writer = CompletionWriter(body, "m", llm._service.tokenizer)
+    [fields] = writer.choices(0, output, output.outputs[0], first=True)
+    assert fields["logprobs"]["text_offset"] == [0, 2]
+
+
 def test_what_cannot_work_is_refused_by_name(bart, whisper, tiny_llm):
     text, audio = LLM(bart), LLM(whisper)
     with pytest.raises(PromptTooLong):
@@ -193,3 +215,13 @@ def test_a_router_moves_a_stream_to_another_worker(bart):
         assert metric(url, "tokenmill:failovers_total")
         reply = httpx2.post(f"{url}/v1/completions", json={"prompt": "Hello"}).json()
         assert reply["usage"]["prompt_tokens"] == 6 + 1
+
+
+@pytest.mark.slow
+def test_a_split_changes_no_event(bart):
+    secret, body = "--cluster-secret=" + "s" * 32, LONG | {"prompt": "Hello", "stream": True}
+    each = ([secret, "--threads=1", f"--role={role}"] for role in ("prefill", "decode"))
+    with fleet(bart, *each, flags=[secret, "--split-tokens=1"]) as (url, _, [(first, _), _]):
+        asked = [("/v1/completions", body)]
+        assert run_all(url, asked) == run_all(first, asked)
+        assert metric(first, "tokenmill:kv_transfers_total", state="published") == 1

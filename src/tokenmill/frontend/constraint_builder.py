@@ -31,6 +31,7 @@ class ConstraintBuilder:
 
     def __init__(self, chat_format: ChatFormat, limits: Limits, options: Options) -> None:
         self._chat_format, self._options, self._ends = chat_format, options, limits.end_tokens
+        self._has_source = bool(limits.source)
         if chat_format.harmony:  # Some checkpoints leave out a call's end, or list a message's.
             ids, ends = chat_format.tokenizer.added_ids, self._ends - chat_format.marker_ids
             self._ends = ends | {ids[harmony.CALL], ids[harmony.RETURN]}
@@ -60,6 +61,13 @@ class ConstraintBuilder:
             raise RequestError("tools cannot be used in a beam search; leave them out", "tools")
         answer = None
         if isinstance(wanted := params.structured_outputs, StructuredOutputsParams):
+            if (
+                self._has_source
+                and wanted.choice
+                and chat_format.tokenizer.adds_space_after(tokens)
+            ):
+                # As the model spells them. The output drops the space.
+                wanted = replace(wanted, choice=[f" {one}" for one in wanted.choice])
             answer = self._answer(wanted, prompt.grammar_field)
         calls = self._calls(toolbox) if toolbox.callable else None
         if params.allowed_token_ids and (answer or calls):

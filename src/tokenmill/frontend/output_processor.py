@@ -39,9 +39,9 @@ class OutputProcessor:
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._routed: list[list[SampledToken]] = [[] for _ in range(params.n)]
         self._unfinished, self._line_limits = params.n, line_limits
-        # SentencePiece puts a space before a text's first word, and here the output is the text.
-        begins_text = request.encoder_input and tokenizer.control_ids.issuperset(request.prompt)
-        self._unbegun = set(range(params.n) if begins_text and not tokenizer.byte_level else ())
+        # An encoder-decoder's output is a whole text, which does not show that space.
+        drops_space = request.encoder_input and tokenizer.adds_space_after(request.prompt)
+        self._unbegun = set(range(params.n) if drops_space else ())
 
     def take(self, event: Event) -> RequestOutput | None:
         """The output that this event gives, under the request's `output_kind`."""

@@ -65,6 +65,7 @@ class CompletionWriter(Writer[CompletionBody]):
     def __init__(self, body: CompletionBody, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, model, tokenizer)
         self._offsets: dict[int, int] = defaultdict(int)
+        self._drops_space = set[int]()  # Choices whose text will lack its first token's space.
 
     def opening_fields(self, output: RequestOutput) -> Json:
         return {}  # Each choice has its own prompt's.
@@ -74,6 +75,8 @@ class CompletionWriter(Writer[CompletionBody]):
     ) -> Iterator[Json]:
         echoed, ids = "", output.prompt_token_ids
         scored: list[tuple[int, dict[int, Logprob] | None]] = []
+        if first and output.encoder_prompt_token_ids and self.tokenizer.adds_space_after(ids):
+            self._drops_space.add(index)
         if first and self.body.echo:
             echoed = self.tokenizer.whole_text(ids) if output.prompt is None else output.prompt
             scored += zip(ids, output.prompt_logprobs or (), strict=False)
@@ -96,6 +99,9 @@ class CompletionWriter(Writer[CompletionBody]):
         start, piece = self._offsets[index], self.tokenizer.token_bytes(id)
         if id not in self.tokenizer.control_ids:
             shown = True
+            if index in self._drops_space:
+                self._drops_space.remove(index)
+                piece = piece.removeprefix(b" ")
         elif start < len(echoed):
             shown = echoed.startswith(piece.decode(), start)
         else:

@@ -55,8 +55,8 @@ class Tokenizer:
         inner.normalizer = (
             normalizers.Sequence([unshield, inner.normalizer]) if inner.normalizer else unshield
         )
-        self.byte_level = "ByteLevel" in repr(inner.decoder)
-        self.can_write = not source or self.byte_level or "▁" in repr(inner.decoder)
+        self._byte_level = "ByteLevel" in repr(inner.decoder)
+        self.can_write = not source or self._byte_level or "▁" in repr(inner.decoder)
         self.named_tokens = {
             name: text
             for name, value in config.items()
@@ -111,9 +111,13 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """As `encode`, but without the space that SentencePiece puts before a text."""
-        if self.byte_level:
+        if self._byte_level:
             return self.encode(text)
         return self.encode(_LEAD + text)[len(self.encode(_LEAD)) :]
+
+    def adds_space_after(self, ids: Collection[int]) -> bool:
+        """Whether a text would start after these, with the space that SentencePiece puts first."""
+        return not self._byte_level and self.control_ids.issuperset(ids)
 
     def places(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, int]]:
         """Where each of `encode`'s tokens starts and ends in the text."""
@@ -157,7 +161,7 @@ class Tokenizer:
         characters = self._content(id)
         if id in self._added and self._added[id].normalized:
             characters = self._inner.normalizer.normalize_str(characters)
-        if self.byte_level:
+        if self._byte_level:
             return [self._byte_ids[byte] for byte in characters.encode() if byte in self._byte_ids]
         return [token.id for one in characters for token in self._inner.model.tokenize(one)]
 
@@ -178,7 +182,7 @@ class Tokenizer:
         if id in self._added:
             return str(self._added[id].content).encode()
         token = self.spelling(id)
-        if self.byte_level:
+        if self._byte_level:
             spells_bytes = BYTE_OF.keys() >= set(token)
             return bytes(map(BYTE_OF.__getitem__, token)) if spells_bytes else token.encode()
         if re.fullmatch("<0x[0-9A-F]{2}>", token):

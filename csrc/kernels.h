@@ -68,6 +68,7 @@ enum class Epilogue {
   // From here on, half of the panels are gate and half up.
   swiglu,
   geglu,
+  exact_geglu,
   clamped_swiglu,
   limited_swiglu,  // By the cap.
 };

@@ -242,6 +242,7 @@ NB_MODULE(_kernels, m) {
       .value("limited_swiglu", Epilogue::limited_swiglu)
       .value("swiglu", Epilogue::swiglu)
       .value("geglu", Epilogue::geglu)
+      .value("exact_geglu", Epilogue::exact_geglu)
       .value("clamped_swiglu", Epilogue::clamped_swiglu);
   nb::enum_<Weighting>(m, "Weighting")
       .value("all", Weighting::all)

@@ -136,6 +136,7 @@ def sizes():
         ({"activation": "relu2"}, None),
         ({"gate": "limited_swiglu", "cap": 10.0}, None),
         ({"gate": "geglu"}, change),
+        ({"gate": "exact_geglu"}, change),
         ({"scale": 0.5, "cap": 30.0}, None),
     ):
         kernels.matmul(empty(128, 64), Weight(empty(28672, 64), **function), torch.bfloat16, extra)

@@ -48,6 +48,11 @@ def test_ends_of_the_ranges():
     assert np.allclose(numerics.tanh(30 * X), np.tanh(30 * X), 0, 1e-15)
 
 
+def test_gelu():
+    exact = [x * math.erfc(-x / math.sqrt(2)) / 2 for x in 12 * X]
+    assert np.allclose(numerics.gelu(12 * X), exact, 0, 1e-13)
+
+
 def test_power():
     assert [numerics.power(*pair) for pair in [(7, 1), (64, -0.5), (3, 0)]] == [7, 0.125, 1]
     np.testing.assert_array_max_ulp([numerics.power(5e5, x) for x in X[:50]], 5e5 ** X[:50], 2)

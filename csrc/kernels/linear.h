@@ -187,6 +187,9 @@ void linear(const Linear& op, int first_row, int rows, int group) {
       case Epilogue::geglu:
         write_gated([](Floats gate, Floats up) { return gelu_tanh(gate) * up; });
         break;
+      case Epilogue::exact_geglu:
+        write_gated([](Floats gate, Floats up) { return gelu(gate) * up; });
+        break;
       case Epilogue::clamped_swiglu:
         write_gated([](Floats gate, Floats up) { return clamped_swiglu(gate, up); });
         break;

@@ -21,6 +21,7 @@ _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 _EXP = [1 / math.factorial(n) for n in range(14)]
 _ATANH = [1 / n for n in range(1, 23, 2)]
 _SIN = [(2 - n % 4) / math.factorial(n) for n in range(1, 23, 2)]
+_NORMAL = [1 / math.prod(range(1, n + 1, 2)) for n in range(1, 241, 2)]
 
 
 def exp(x: ArrayLike) -> Doubles:
@@ -56,6 +57,13 @@ def sigmoid(x: ArrayLike) -> Doubles:
 def tanh(x: ArrayLike) -> Doubles:
     """Its error is relative to 1, even where the result is far smaller."""
     return 2 * sigmoid(np.multiply(x, 2, dtype=np.float64)) - 1
+
+
+def gelu(x: ArrayLike) -> Doubles:
+    """x times the normal distribution function of x. Its error is relative to x."""
+    near = np.asarray(x, np.float64).clip(-8.5, 8.5)  # Beyond these the function is 0 or 1.
+    density = exp(-near * near / 2) / math.sqrt(2 * math.pi)
+    return np.multiply(x, 0.5 + density * near * _polynomial(_NORMAL, near * near))
 
 
 @functools.lru_cache(1024)

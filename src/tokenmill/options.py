@@ -117,6 +117,14 @@ class Options:
     runner: str = _option(
         "auto", "pooling makes a chat model embed.", ("auto", "generate", "pooling")
     )
+    convert: str = _option(
+        "auto",
+        "classify makes a chat model rerank by its next token.",
+        ("auto", "none", "embed", "classify"),
+    )
+    classifier_from_token: str | None = _option(
+        None, "The tokens by which it does. Default: no,yes.", metavar="NO,YES"
+    )
     truncate_inputs: bool = _option(False, "Cut an embedder's overlong inputs to its context.")
     allowed_media_hosts: Sequence[str] = _option(
         (), "A host that images may be fetched from.", flag="--allowed-media-host"
@@ -139,6 +147,8 @@ class Options:
         if not (isinstance(self.speculative, str | os.PathLike) and self.speculative):
             raise SetupError("speculative must be auto, off, ngram, self, mtp or a draft model")
         self.disk_cache_bytes()
+        if not isinstance(self.classifier_from_token, str | None):
+            raise SetupError("classifier_from_token must be a text such as no,yes")
         hosts = self.allowed_media_hosts
         if not (isinstance(hosts, list | tuple) and all(isinstance(one, str) for one in hosts)):
             raise SetupError("allowed_media_hosts must be a list of host names")

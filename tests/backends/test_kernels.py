@@ -68,7 +68,7 @@ def test_matmul(device, randn, rows, gated, bits):
     "function",
     [
         *({"activation": name} for name in ("gelu", "gelu_tanh", "relu2")),
-        *({"gate": name} for name in ("swiglu", "geglu", "clamped_swiglu")),
+        *({"gate": name} for name in ("swiglu", "geglu", "exact_geglu", "clamped_swiglu")),
         {"gate": "limited_swiglu", "cap": 2},
         {"scale": 0.6, "cap": 3.0},
     ],

@@ -79,16 +79,16 @@ def test_inputs_are_packed_whole_and_callers_take_turns(bert):
                 queries.append(asyncio.create_task(anext(llm.encode("query"))))
         return await queries[0]
 
-    def watched(step):
+    def watched(step, rows):
         steps.append([span.length for span in step.spans])
         assert len(step.tokens) == sum(steps[-1])
         while len(steps) == 2 and 7 not in steps[1] and llm._pooler.engine._inbox.empty():
             time.sleep(0.001)
-        return encode(step)
+        return encode(step, rows)
 
     steps, queries, llm = [], [], AsyncLLM(bert)
-    encoder = llm._pooler.engine._core._encoder
-    encode, encoder.encode = encoder.encode, watched
+    core = llm._pooler.engine._core
+    encode, core._encode = core._encode, watched
     assert len(asyncio.run(main()).prompt_token_ids) == 7
     assert steps[0] == [100] * 4
     assert any(7 in step for step in steps[:3])
@@ -218,8 +218,8 @@ def test_the_wrong_task(bert, tiny_llm):
 
 
 def test_what_cannot_be_honoured_is_refused_at_the_start(tmp_path):
-    save_recipe(save_encoder(tmp_path), {}, ("Transformer", "Pooling", "Dense"))
-    with pytest.raises(SetupError, match="Dense module"):
+    save_recipe(save_encoder(tmp_path), {}, ("Transformer", "Pooling", "LSTM"))
+    with pytest.raises(SetupError, match="LSTM in modules"):
         LLM(tmp_path)
     edit_json(tmp_path / "config.json", position_embedding_type="relative_key")
     with pytest.raises(SetupError, match="relative_key"):

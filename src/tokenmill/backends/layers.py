@@ -7,9 +7,10 @@ from tokenmill.backends.cache_groups import CacheGroup, CacheSpec
 from tokenmill.backends.entries import Entries
 
 Activation = Literal["gelu", "gelu_tanh", "relu2"]
-# Of a gate `g` and its `up`: silu(g) * up, gelu_tanh(g) * up, and g * sigmoid(1.702 g) * (up + 1)
-# after g is held below 7 and up within 7 of zero. The last is the first, within a limit of its own.
-Gate = Literal["swiglu", "geglu", "clamped_swiglu", "limited_swiglu"]
+# Of a gate `g` and its `up`: silu(g) * up, gelu_tanh(g) * up, gelu(g) * up, and
+# g * sigmoid(1.702 g) * (up + 1) after g is held below 7 and up within 7 of zero. The last is the
+# first, within a limit of its own.
+Gate = Literal["swiglu", "geglu", "exact_geglu", "clamped_swiglu", "limited_swiglu"]
 Index = Literal["token", "position", "type"]
 
 
@@ -30,16 +31,17 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm. If `centred`, a layer norm, which subtracts the mean and has a bias."""
+    """An RMS norm. If `centred`, a layer norm, which subtracts the mean and may have a bias."""
 
     name: str
     size: int
     epsilon: float
     centred: bool = False
     offset: float = 0.0  # Is added to the stored weights.
+    bias: bool = True  # Only if it is centred.
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        parts = ("weight", "bias") if self.centred else ("weight",)
+        parts = ("weight", "bias") if self.centred and self.bias else ("weight",)
         return {f"{self.name}.{part}": (self.size,) for part in parts}
 
 

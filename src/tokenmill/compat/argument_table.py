@@ -178,7 +178,7 @@ REFUSALS = [
         "pooler_config override_pooler_config",
         "pooling follows the model's files; send dimensions or normalize in each request",
     ),
-    Refusal("task convert", "use --runner generate or --runner pooling", ("auto", "none")),
+    Refusal("task", "use --runner generate or --runner pooling", ("auto", "none")),
     Refusal(
         "enable_sleep_mode sleep_* enable_nccl_comm_suspend checkpoint_prepare_on_startup",
         "there is no sleep mode",

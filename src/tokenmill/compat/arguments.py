@@ -41,8 +41,12 @@ def translate(name: str, value: Any, model: object, spelling: str) -> dict[str, 
             return {"allowed_media_hosts": value}
         case "task", "generate":
             return {"runner": "generate"}
-        case "task" | "convert", "embed" | "embedding" | "classify" | "score":
+        case "task", "embed" | "embedding" | "score":
             return {"runner": "pooling"}
+        case "task", "classify":
+            return {"convert": "classify"}
+        case "hf_overrides", {"classifier_from_token": [*tokens], **rest} if _reranks(tokens, rest):
+            return {"classifier_from_token": ",".join(map(str, tokens))}
         case "tokenizer", _ if str(value) == str(model):
             return {}
     for refusal in REFUSALS:
@@ -74,6 +78,14 @@ def read_value(text: str) -> Any:
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, one) if "*" in one else name == one for one in patterns)
+
+
+def _reranks(tokens: list[Any], overrides: Mapping[str, Any]) -> bool:
+    """Whether vLLM would make a classifier of one label from these tokens, and change no more."""
+    methods = {1: "no_post_processing", 2: "from_2_way_softmax"}
+    method = overrides.get("method", methods[2])
+    known = {"architectures", "is_original_qwen3_reranker", "method"}
+    return overrides.keys() <= known and method == methods.get(len(tokens))
 
 
 def _drafter(config: Any, spelling: str) -> str:

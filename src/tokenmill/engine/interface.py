@@ -104,7 +104,8 @@ class PoolingRequest:
     id: str
     prompt: list[int]
     types: list[int]
-    reduce: Callable[[Rows], Rows]  # From its states to a result that shares no memory with them.
+    rows: range  # The positions whose states it needs.
+    reduce: Callable[[Rows], Rows]  # From those states to its result.
     priority: int = 0
     tenant: str = ""
 

@@ -1,26 +1,27 @@
-"""The step of an embedder or a classifier: whole inputs, packed with no padding.
+"""The step of an embedder or a classifier: inputs packed with no padding.
 
-The scheduler's pool is one step's worth of blocks and its budget is endless, so it never cuts one.
+A decoder's inputs are cut into chunks, like any prompt. An encoder's scheduler has one step's worth
+of blocks and an endless budget, so it never cuts one.
 """
 
 import copy
 import itertools
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.backends.interface import Encoder, EncoderBatch, Rows, Span
+from tokenmill.backends.interface import EncoderBatch, Rows
 from tokenmill.engine.interface import Event, PoolingRequest, Sink, Stats
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
-from tokenmill.kv_cache.manager import KVCacheManager
-from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits
+
+# Runs a step, and gives the last states of some rising rows, in memory of their own.
+Encode = Callable[[EncoderBatch, list[int]], Rows]
 
 _DONE = Finish("stop")
 _NOT_FINITE = Finish("error", detail="the model's output is not finite")
@@ -30,18 +31,18 @@ class _Open(NamedTuple):
     request: PoolingRequest
     sink: Sink
     metrics: RequestMetrics
+    states: list[Rows]  # Those that it needs, of its chunks so far.
 
 
 class PoolingCore:
     """An embedder's or a classifier's engine, one step at a time."""
 
-    def __init__(self, encoder: Encoder, blocks: int, max_running: int, limits: Limits) -> None:
-        self._encoder, self.limits = encoder, limits
-        self._scheduler = Scheduler(KVCacheManager(BlockPool(blocks)), sys.maxsize, max_running)
+    def __init__(self, encode: Encode, scheduler: Scheduler, limits: Limits) -> None:
+        self._encode, self._scheduler, self.limits = encode, scheduler, limits
         self._sequences: dict[str, Sequence] = {}
         self._open: dict[Sequence, _Open] = {}
-        self._totals, self._numbers = Stats(blocks=blocks), itertools.count()
-        self._served = 0  # The first turn that has not run.
+        self._totals, self._numbers = Stats(blocks=scheduler.cache.full.size), itertools.count()
+        self._served = 0  # The first turn that has not finished.
         self._latest: tuple[Sink | None, int] = None, 0  # Who came last, and its input's turn.
 
     @property
@@ -60,7 +61,7 @@ class PoolingCore:
         rank = Rank(request.priority, turn, next(self._numbers))
         sequence = Sequence(rank, request.prompt, None, tenant=request.tenant)
         self._sequences[request.id] = sequence
-        self._open[sequence] = _Open(request, sink, RequestMetrics(arrival_time))
+        self._open[sequence] = _Open(request, sink, RequestMetrics(arrival_time), [])
         self._scheduler.add(sequence)
 
     def end(self, request_ids: list[str] | None, finish: Finish) -> None:
@@ -79,26 +80,39 @@ class PoolingCore:
 
     def step(self) -> bool:
         started, scheduled = time.perf_counter(), self._scheduler.schedule()
-        sequences, step, now = list(scheduled.counts), EncoderBatch([]), time.time()
-        for sequence in sequences:
-            request, _, metrics = self._open[sequence]
-            step.spans.append(Span(0, len(request.prompt), sequence.blocks))
-            step.tokens += request.prompt
-            step.types += request.types
-            metrics.queue_wait, metrics.steps = now - metrics.arrival_time, 1
-            metrics.batch_size = len(sequences)
-        self._served = max(sequence.rank.arrival for sequence in sequences) + 1
+        step, now = EncoderBatch([]), time.time()
+        wanted = [self._lay_out(sequence, n, step) for sequence, n in scheduled.counts.items()]
         self._totals.prompt_tokens += len(step.tokens)
-        states, row = self._encoder.encode(step), 0
-        for sequence, span in zip(sequences, step.spans, strict=True):
-            result = self._open[sequence].request.reduce(states[row : row + span.length])
-            self._send(sequence, _DONE if np.isfinite(result).all() else _NOT_FINITE, result)
-            row += span.length
+        states, row = self._encode(step, [row for rows in wanted for row in rows]), 0
+        for (sequence, count), rows in zip(scheduled.counts.items(), wanted, strict=True):
+            request, _, metrics, own = self._open[sequence]
+            if not metrics.steps:
+                metrics.queue_wait = now - metrics.arrival_time
+            metrics.steps, metrics.batch_size = metrics.steps + 1, len(wanted)
+            if not sequence.computed:  # It may have been preempted.
+                own.clear()
+            if rows:
+                own.append(states[row : row + len(rows)])
+                row += len(rows)
+            sequence.advance(count, self._scheduler.cache)
+            if not sequence.uncomputed:
+                self._served = max(self._served, sequence.rank.arrival + 1)
+                result = request.reduce(np.concatenate(own))
+                self._send(sequence, _DONE if np.isfinite(result).all() else _NOT_FINITE, result)
         self._scheduler.charge(scheduled, time.perf_counter() - started)
         return True
 
+    def _lay_out(self, sequence: Sequence, count: int, step: EncoderBatch) -> range:
+        """Adds a chunk to the step, and gives the step's rows whose states the request needs."""
+        request, start = self._open[sequence].request, sequence.computed
+        shift, end = len(step.tokens) - start, start + count
+        step.spans.append(sequence.span(start, count))
+        step.tokens += request.prompt[start:end]
+        step.types += request.types[start:end]
+        return range(max(start, request.rows.start) + shift, min(end, request.rows.stop) + shift)
+
     def _send(self, sequence: Sequence, finish: Finish, result: Rows | None) -> None:
-        request, sink, metrics = self._open[sequence]
+        request, sink, metrics, _ = self._open[sequence]
         sink(Event(request.id, 0, None, finish, None, 0, metrics, result))
         del self._open[sequence], self._sequences[request.id]
         self._scheduler.remove(sequence)

@@ -37,9 +37,9 @@ _DEFAULT_OPTIONS = ReadOptions()
 
 @dataclass(frozen=True)
 class ClassifierHead:
-    """The layers that turn an encoder's states into a score for each label."""
+    """How a classifier's logits are made and read."""
 
-    logits: Callable[[Rows], Rows]
+    rows: Callable[[list[int]], range]  # For an input's tokens, the positions that it averages.
     labels: list[str]
     activation: str
 
@@ -79,14 +79,18 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         reader: PassageReader,
         config: PoolingConfig,
         sizes: tuple[int, int],
+        project: Callable[[Rows], Rows],
         head: ClassifierHead | None,
         truncate_inputs: bool = False,
     ) -> None:
-        """`sizes` are the width of a token's state, and the number of token types."""
+        """`sizes` are the width of a token's state, and the number of token types.
+
+        `project` turns a pooled state into the embedding, or with a `head` into the logits.
+        """
         super().__init__(engine)
         self.tokenizer, self.head, self._reader, self._config = tokenizer, head, reader, config
         self.width, self._types = sizes
-        self._truncate_inputs = truncate_inputs
+        self._project, self._truncate_inputs = project, truncate_inputs
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The prompt's tokens, which may exceed the context."""
@@ -134,9 +138,9 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
                 raise RequestError(f"{field} must not be empty", field)
             tokens = token_ids(field, passage.tokens, self.engine.limits)
             types = passage.types if self._types > 1 else [0] * len(tokens)
-            reduce = reducer(passage.prompt_tokens)
+            reduce, rows = reducer(passage.prompt_tokens), self._rows(params, tokens)
             request = PoolingRequest(
-                uuid.uuid4().hex, tokens, types, reduce, priority, options.tenant
+                uuid.uuid4().hex, tokens, types, rows, reduce, priority, options.tenant
             )
             replies.append(PoolingReply(request, passage.truncated))
         return replies
@@ -180,19 +184,23 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
             name = next(filter(prompts.get, _PROMPT_NAMES.get(input_type, [input_type])), None)
         return prompts.get(name or self._config.default_prompt or "", "")
 
+    def _rows(self, params: PoolingParams, tokens: list[int]) -> range:
+        if params.task == "token_embed":
+            return range(len(tokens))
+        return self.head.rows(tokens) if self.head else self._config.rows(len(tokens))
+
     def _reducer(self, params: PoolingParams, prompt_tokens: int) -> Callable[[Rows], Rows]:
-        head, config = self.head, self._config
+        head, config, project = self.head, self._config, self._project
         tasks = ("classify", "token_embed") if head else ("embed", "token_embed")
         if (task := params.task or tasks[0]) not in tasks:
             raise RequestError(f"this model cannot {task}; its task is {tasks[0]}", "model")
         if head and task == "classify":
             if params.dimensions is not None:
                 raise RequestError("dimensions is only for embeddings", "dimensions")
-            if params.use_activation is False:
-                return head.logits
-            return lambda states: _ACTIVATIONS[head.activation](head.logits(states))
+            activate = _ACTIVATIONS["identity" if params.use_activation is False else head.activation]
+            return lambda states: activate(project(numerics.mean(states, 0).astype(np.float32)))
 
-        width = self.width * (len(config.modes) if task == "embed" else 1)
+        width = config.width if task == "embed" else self.width
         size = config.dimensions if params.dimensions is None else params.dimensions
         if params.dimensions is not None:
             check_range("dimensions", size, 1, width)
@@ -201,7 +209,7 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
             normalise = config.normalises or bool(size)
         finish = _unit if normalise else np.copy
         if task == "embed":
-            return lambda states: finish(config.pool(states, prompt_tokens)[:size])
+            return lambda states: finish(project(config.pool(states, prompt_tokens))[:size])
         return lambda states: finish(states[:, :size])
 
 

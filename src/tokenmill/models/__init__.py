@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 
 from tokenmill.errors import SetupError
-from tokenmill.models.bert import Bert, bert, roberta
+from tokenmill.models.bert import Bert, bert, distilbert, mpnet, roberta
+from tokenmill.models.classifier import Classifier, classifies, decoder_classifier
 from tokenmill.models.cohere import cohere
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.deepseek import deepseek_v3, deepseek_v32, glm4_moe_lite, glm_moe_dsa
 from tokenmill.models.deepseek_v4 import deepseek_v4
+from tokenmill.models.embedding_gemma import embedding_gemma
 from tokenmill.models.gemma import gemma2, gemma3
 from tokenmill.models.gemma4 import gemma4, gemma4_unified
 from tokenmill.models.glm4_moe import glm4_moe, glm4v_moe
@@ -25,8 +26,10 @@ from tokenmill.models.llama import llama, mistral, mixtral
 from tokenmill.models.llama4 import llama4
 from tokenmill.models.minimax_m2 import minimax_m2
 from tokenmill.models.ministral3 import ministral3
+from tokenmill.models.modernbert import ModernBert, modernbert
 from tokenmill.models.muse_glimmer import muse_glimmer
 from tokenmill.models.nemotron_h import nemotron_h
+from tokenmill.models.nomic_bert import nomic_bert
 from tokenmill.models.olmo2 import olmo2
 from tokenmill.models.phi3 import phi3
 from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
@@ -111,10 +114,15 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "smollm3": smollm3,
     "idefics3": idefics3,
 }
-ENCODERS: dict[str, Callable[[Config], Bert]] = {
+# Each also gives the head that it has if it is saved as a classifier.
+ENCODERS: dict[str, Callable[[Config], tuple[Bert | ModernBert, Classifier]]] = {
     "bert": bert,
     "roberta": roberta,
     "xlm-roberta": roberta,
+    "distilbert": distilbert,
+    "mpnet": mpnet,
+    "nomic_bert": nomic_bert,
+    "modernbert": modernbert,
 }
 _GENERATING = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 
@@ -122,7 +130,7 @@ _GENERATING = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 def has_no_head(config: Config) -> bool:
     """Whether the checkpoint cannot generate."""
     bare = any(re.search("(?<!LMHead)Model$", str(name)) for name in config.items("architectures"))
-    return bare or str(config.get("model_type")) in ENCODERS
+    return bare or classifies(config) or str(config.get("model_type")) in ENCODERS
 
 
 def build_model(config: Config) -> Decoder:
@@ -131,13 +139,18 @@ def build_model(config: Config) -> Decoder:
     return ARCHITECTURES[_kind(config, *_GENERATING)](config)
 
 
-def build_pooler(config: Config) -> Bert | Decoder:
+def build_pooler(config: Config) -> tuple[Bert | ModernBert | Decoder, Classifier | None]:
+    """A decoder still has its language model's head, which the checkpoint may lack."""
+    endings = "Model", "ForSequenceClassification"
     if str(config.get("model_type")) in ENCODERS:
-        return ENCODERS[_kind(config, "Model", "ForSequenceClassification", "ForMaskedLM")](config)
-    model = ARCHITECTURES[_kind(config, "Model", *_GENERATING)](config)
+        encoder, classifier = ENCODERS[_kind(config, *endings, "ForMaskedLM")](config)
+        return encoder, classifier if classifies(config) else None
+    kind = _kind(config, *endings, *_GENERATING)
+    is_encoder = kind == "gemma3_text" and config.get("use_bidirectional_attention")
+    model = embedding_gemma(config) if is_encoder else ARCHITECTURES[kind](config)
     if model.vision:
         raise SetupError("a model that reads images cannot embed; use it to generate")
-    return replace(model, head=None)
+    return model, decoder_classifier(config, model) if classifies(config) else None
 
 
 def _kind(config: Config, *endings: str) -> str:

@@ -18,22 +18,26 @@ def layer_norm(config: Config, name: str) -> Norm:
     return Norm(name, config.size("hidden_size"), config.number("layer_norm_eps"), centred=True)
 
 
+def full_attention(config: Config) -> Attention:
+    """With heads that share the hidden size out, and no rotary."""
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    if hidden % (2 * heads):
+        raise unsupported(f"{heads} heads in a hidden_size of {hidden}")
+    return Attention(heads, heads, hidden // heads, rotary=None, causal=False)
+
+
 def encoder_layers(config: Config, prefix: str, parts: tuple[str, ...]) -> list[tuple[Layer, Norm]]:
     """Attention and MLPs in turn, each with its norm.
 
     `parts` names Q, K, V, the output, its norm, up, down, and their norm.
     """
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
-    heads = config.size("num_attention_heads")
-    if hidden % (2 * heads):
-        raise unsupported(f"{heads} heads in a hidden_size of {hidden}")
-
     found = list[tuple[Layer, Norm]]()
     for index in range(config.size("num_hidden_layers", most=1024)):
         *qkv, output, first, up, down, second = (f"{prefix}.{index}.{part}" for part in parts)
         attention = SelfAttention(
             tuple(Matrix(name, hidden, hidden, bias=True) for name in qkv),
-            Attention(heads, heads, hidden // heads, rotary=None, causal=False),
+            full_attention(config),
             Matrix(output, hidden, hidden, bias=True),
         )
         mlp = Mlp(

@@ -1,29 +1,60 @@
-"""A classifier's head. It is tiny, so it runs in numpy, a sequence at a time."""
+"""A classifier's head, and what its config says of the labels."""
 
-import numpy as np
+from dataclasses import dataclass
+from typing import Literal
 
-from tokenmill import numerics
-from tokenmill.backends.interface import Rows
 from tokenmill.backends.layers import Matrix
 from tokenmill.models.config import Config, unsupported
-from tokenmill.weights.tensor import Tensors, all_floats
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.projection import Dense, TokenScore
 
 
+@dataclass(frozen=True)
 class Classifier:
-    def __init__(self, matrices: tuple[Matrix, ...], tensors: Tensors) -> None:
-        def read(matrix: Matrix) -> tuple[Rows, Rows]:
-            weight, bias = tensors[f"{matrix.name}.weight"], tensors[f"{matrix.name}.bias"]
-            return all_floats(weight), bias.floats()
+    """The layers that turn one pooled state into a logit for each label."""
 
-        self._hidden, self._last = map(read, matrices)
+    layers: tuple[Dense | TokenScore, ...]
+    pooling: Literal["first", "mean", "last"] = "first"
+    padding: int | None = None  # As in transformers, this token does not count as the last.
 
-    def logits(self, states: Rows) -> Rows:
-        hidden = numerics.tanh(_affine(states[0], *self._hidden)).astype(np.float32)
-        return _affine(hidden, *self._last)
+    @property
+    def labels(self) -> int:
+        return self.layers[-1].outputs
+
+    def rows(self, tokens: list[int]) -> range:
+        """The positions whose mean state it reads."""
+        if self.pooling != "last":
+            return range(len(tokens) if self.pooling == "mean" else 1)
+        last = next((at for at in reversed(range(len(tokens))) if tokens[at] != self.padding), 0)
+        return range(last, last + 1)
 
 
-def _affine(x: Rows, weight: Rows, bias: Rows) -> Rows:
-    return (numerics.total(weight * x) + bias).astype(np.float32)
+def classifies(config: Config) -> bool:
+    names = map(str, config.items("architectures"))
+    return any(name.endswith("ForSequenceClassification") for name in names)
+
+
+def label_matrix(config: Config, name: str, inputs: int, bias: bool = True) -> Matrix:
+    """A classifier's last."""
+    labels = len(config.part("id2label").values) or config.size("num_labels", 2)
+    return Matrix(name, labels, inputs, bias)
+
+
+def decoder_classifier(config: Config, model: Decoder) -> Classifier:
+    """That of a decoder saved `ForSequenceClassification`."""
+    score = label_matrix(config, "score", model.embedding.inputs, bias=False)
+    if config.get("scores_yes_and_no"):  # A GGUF reranker keeps those two rows of its head.
+        return Classifier((TokenScore(Matrix("score", 2, score.inputs), (0, 1)),), "last")
+    padding = config.part("text_config").get("pad_token_id", config.get("pad_token_id"))
+    return Classifier((Dense(score),), "last", padding)
+
+
+def token_classifier(model: Decoder, ids: tuple[int, ...]) -> Classifier:
+    """Scores by how much likelier the first of `ids` is to come next than any second."""
+    assert model.head
+    if max(ids) >= model.head.outputs:
+        raise unsupported(f"the score of the token {max(ids)}, which is outside the vocabulary")
+    return Classifier((TokenScore(model.head, ids, model.logit_scale, model.logit_cap),), "last")
 
 
 def read_labels(config: Config, count: int) -> list[str]:

@@ -193,10 +193,11 @@ class ScoreBody(PoolerBody):
     max_tokens_per_query: NonNegativeInt = 0
     max_tokens_per_doc: NonNegativeInt = 0
     rank_fields: list[str] = Field(["text"], max_length=100)  # Of a document that is an object.
+    instruction: str | None = Field(None, max_length=10_000)
 
     def read_options(self) -> ReadOptions:
         limits = self.max_tokens_per_query, self.max_tokens_per_doc
-        return replace(super().read_options(), max_text_tokens=limits)
+        return replace(super().read_options(), max_text_tokens=limits, instruction=self.instruction)
 
     def texts(self) -> tuple[list[str], list[str]]:
         queries = _texts(self.queries, "queries")

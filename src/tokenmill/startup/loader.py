@@ -83,6 +83,8 @@ def pools(options: Options, source: Source) -> bool:
     """Whether it is to embed or classify, and not to generate."""
     if options.runner != "auto":
         return options.runner == "pooling"
+    if options.convert in ("embed", "classify") or options.classifier_from_token:
+        return True
     return has_no_head(Config(source.config())) or has_pooling_config(source)
 
 

@@ -151,19 +151,32 @@ class Placement:
         )
 
 
+def without_int4(options: Options) -> Options:
+    return replace(options, quantization="none" if options.quantization == "none" else "int8")
+
+
+def activation_bytes(graph: Graph, rows: int) -> int:
+    """Of a step: one float buffer of each width, and two of the widest."""
+    widths = {node.width for node in graph.nodes}
+    return 4 * rows * (sum(widths) + 2 * max(widths))
+
+
 class EncoderPlacement:
     """An encoder's backend, for steps of up to `rows` and sequences of up to `context`."""
 
-    def __init__(self, options: Options, graph: Graph, rows: int, context: int) -> None:
+    def __init__(
+        self,
+        options: Options,
+        graph: Graph,
+        rows: int,
+        context: int,
+        codings: Mapping[str, Coding] | None = None,
+    ) -> None:
         self.graph, self.rows, self._context = graph, rows, context
         self.blocks = host.ceil_div(rows, BLOCK_SIZE)
-        # Its weights have at least 8 bits, and its KV lasts only a step.
-        quantization = "none" if options.quantization == "none" else "int8"
-        options = replace(options, quantization=quantization, kv_cache_dtype="bfloat16")
-        self.factory = backend_factory(options, graph, {})
-        # With a full step's activations: one float buffer of each width, and two of the widest.
-        widths = {node.width for node in graph.nodes}
-        self.bytes = self.factory.weight_bytes + 4 * rows * (sum(widths) + 2 * max(widths))
+        options = replace(without_int4(options), kv_cache_dtype="bfloat16")  # It lasts only a step.
+        self.factory = backend_factory(options, graph, codings or {})
+        self.bytes = self.factory.weight_bytes + activation_bytes(graph, rows)
 
     def open(self, tensors: Tensors) -> Encoder:
         return self.factory.open_encoder(tensors, self._context, self.blocks)

@@ -1,21 +1,31 @@
 """From options to a running embedder or classifier."""
 
 import logging
+from dataclasses import replace
 
 from tokenmill.backends.graph import Graph
+from tokenmill.backends.nodes import EmbedNode
 from tokenmill.engine.local import FairLock, LocalEngine
 from tokenmill.engine.pooling import PoolingCore
 from tokenmill.errors import SetupError
 from tokenmill.frontend.pooling import ClassifierHead, PoolingService
-from tokenmill.models import build_pooler
-from tokenmill.models.bert import Bert
-from tokenmill.models.classifier import Classifier, read_activation, read_labels
+from tokenmill.models import build_pooler, has_no_head
+from tokenmill.models.classifier import (
+    Classifier,
+    read_activation,
+    read_labels,
+    token_classifier,
+)
 from tokenmill.models.config import Config
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.pooling_config import read_pooling_config
+from tokenmill.models.projection import TokenScore, load_layers
 from tokenmill.options import Options, format_size
 from tokenmill.sampling.finish import Limits
 from tokenmill.startup.best_fit import Footprint
-from tokenmill.startup.placement import EncoderPlacement, available_memory
+from tokenmill.startup.placement import available_memory
+from tokenmill.startup.pooler_placement import ChunkedInputs, WholeInputs
+from tokenmill.text.pair_template import PairTemplate
 from tokenmill.text.passages import PassageReader
 from tokenmill.text.tokenizer import Tokenizer, open_tokenizer
 from tokenmill.weights.dummy import random_checkpoint
@@ -24,8 +34,7 @@ from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
 
-_MAX_ROWS = 32_768
-_DECODER_CONTEXT = 8192  # By default, since an input is one step and holds up all others.
+_DECODER_CONTEXT = 8192  # By default, since the KV cache is sized for the context.
 
 
 class PoolerPlan:
@@ -33,32 +42,56 @@ class PoolerPlan:
 
     def __init__(self, options: Options, source: Source) -> None:
         self.options, self._source, self._config = options, source, Config(source.config())
-        model = build_pooler(self._config)
-        if isinstance(model, Bert):
-            self._head, self._types, most = model.classifier, model.types.outputs, model.context
-            self._recipe = read_pooling_config(source, most, "mean")
-        else:
-            self._head, self._types = (), 1
-            most = min(model.context, _MAX_ROWS)
-            self._recipe = read_pooling_config(source, min(most, _DECODER_CONTEXT), "lasttoken")
+        model, classifier = build_pooler(self._config)
+        self.graph = Graph(replace(model, head=None) if isinstance(model, Decoder) else model)
+        is_causal = all(attention.causal for attention in self.graph.attentions)
+        decoder = model if isinstance(model, Decoder) and is_causal else None
+
+        usual = min(model.context, _DECODER_CONTEXT) if decoder else model.context
+        mode, hidden = "lasttoken" if decoder else "mean", self.graph.nodes[-1].width
+        self._recipe = read_pooling_config(source, usual, mode, hidden)
         self.context = options.max_model_len or self._recipe.context
-        if self.context > most:
+        if self.context > model.context:
             raise SetupError(
-                f"--max-model-len is {self.context}, but the model takes {most}; lower it"
+                f"--max-model-len is {self.context}, but the model takes {model.context}; lower it"
             )
-        self.task = "classify" if self._head else "embed"
-        self._vocabulary = model.embedding.outputs
-        if self._head:
-            labels = self._head[-1].outputs
-            self._activation = read_activation(self._config, labels, self._recipe.activation)
-        step = options.max_num_batched_tokens or (512 if options.device == "cpu" else 8192)
-        self.graph = Graph(model)
-        self.shapes = self.graph.tensor_shapes()
-        for matrix in self._head:
-            self.shapes |= matrix.shapes()
-        if options.load_format != "dummy":
-            source.codings(self.shapes)  # It refuses weights in a form that cannot be read.
-        self._place = EncoderPlacement(options, self.graph, max(step, self.context), self.context)
+
+        self._classifier = classifier = classifier or self._token_classifier(decoder)
+        self.task = "classify" if classifier else "embed"
+        if classifier:
+            stated = None if options.classifier_from_token else self._recipe.activation
+            self._activation = read_activation(self._config, classifier.labels, stated)
+        self._layers = classifier.layers if classifier else self._recipe.dense
+        self.shapes, self._vocabulary = self.graph.tensor_shapes(), model.embedding.outputs
+        for layer in self._layers:
+            self.shapes |= layer.shapes()
+
+        codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
+        self._place = (
+            ChunkedInputs(options, decoder, codings, self.context)
+            if decoder
+            else WholeInputs(options, self.graph, codings, self.context)
+        )
+
+    def _token_classifier(self, decoder: Decoder | None) -> Classifier | None:
+        """That of a language model that reranks by its next token, if options or files say so."""
+        names, ids = self.options.classifier_from_token, self._recipe.score_ids
+        if not (names or ids or self.options.convert == "classify"):
+            return None
+        if not decoder or has_no_head(self._config):
+            raise SetupError(
+                f"{self.options.model} has no head to classify with; "
+                "leave --convert and --classifier-from-token out to embed with it"
+            )
+        if names or not ids:
+            tokenizer, spellings = self._source.tokenizer(), (names or "no,yes").split(",")
+            ids = tuple(map(tokenizer.token_to_id, reversed(spellings)))
+            if len(ids) > 2 or None in ids:
+                raise SetupError(
+                    f"{names or 'no,yes'} is not one or two of the model's tokens; give the one "
+                    "for no and the one for yes, as in --classifier-from-token 0,1"
+                )
+        return token_classifier(decoder, ids)
 
     def footprint(self) -> Footprint:
         weights = self._place.factory.weight_bytes
@@ -79,21 +112,44 @@ class PoolerPlan:
         return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
 
     def open(self, turns: FairLock | None = None) -> PoolingService:
-        options, source, place = self.options, self._source, self._place
-        reader = PassageReader(open_tokenizer(source, bool(turns)), self._recipe.lower_case)
-        tokenizer = Tokenizer(source)
-        tensors, head, dummy = self.tensors(), None, options.load_format == "dummy"
-        if self._head:
-            labels = read_labels(self._config, self._head[-1].outputs)
-            head = ClassifierHead(Classifier(self._head, tensors).logits, labels, self._activation)
+        options, source, classifier = self.options, self._source, self._classifier
+        tokenizer, dummy = Tokenizer(source), options.load_format == "dummy"
+        reader = PassageReader(
+            open_tokenizer(source, bool(turns)), self._recipe.lower_case, self._template(tokenizer)
+        )
+        tensors, head = self.tensors(), None
+        if classifier:
+            labels = read_labels(self._config, classifier.labels)
+            head = ClassifierHead(classifier.rows, labels, self._activation)
         limits = Limits(self.context, None, self._vocabulary, 0, frozenset())
-        core = PoolingCore(place.open(tensors), place.blocks, options.max_num_seqs, limits)
-        size = format_size(place.factory.weight_bytes)
+        core = PoolingCore(*self._place.open(tensors), limits)
+        size = format_size(self._place.factory.weight_bytes)
         logger.info(
             f"{options.model}: {size} of {'random ' * dummy}weights, "
             f"to {self.task} inputs of up to {self.context:,} tokens"
         )
-        engine, sizes = LocalEngine(core, turns), (self.graph.nodes[-1].width, self._types)
+        tables = (node for node in self.graph.nodes if isinstance(node, EmbedNode))
+        types = next((node.table.outputs for node in tables if node.by == "type"), 1)
         return PoolingService(
-            engine, tokenizer, reader, self._recipe, sizes, head, options.truncate_inputs
+            LocalEngine(core, turns),
+            tokenizer,
+            reader,
+            self._recipe,
+            (self.graph.nodes[-1].width, types),
+            load_layers(self._layers, tensors),
+            head,
+            options.truncate_inputs,
         )
+
+    def _template(self, tokenizer: Tokenizer) -> PairTemplate | None:
+        """A reranker's prompt."""
+        if not self._classifier or self._classifier.labels > 1:
+            return None
+        given, variables = self.options.chat_template, self._recipe.template_variables
+        template = PairTemplate.find(self._source, tokenizer, given, variables)
+        if not template and isinstance(self._layers[-1], TokenScore):
+            logger.warning(
+                f"{self.options.model} has no template for a query and a document, so clients "
+                "must write its prompt around them; give one with --chat-template"
+            )
+        return template

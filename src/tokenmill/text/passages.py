@@ -10,6 +10,7 @@ import tokenizers
 
 from tokenmill.errors import RequestError
 from tokenmill.text import limits
+from tokenmill.text.pair_template import PairTemplate
 from tokenmill.text.prompt import well_formed
 
 CHARACTERS_A_TOKEN = 100  # No more of a text is read than this, for each token that may stay.
@@ -29,6 +30,7 @@ class ReadOptions:
     keep_end: bool = False  # A cut takes a text's start.
     max_text_tokens: tuple[int, int] = (0, 0)  # For each text of a pair. 0 is no limit.
     input_type: str | None = None  # Such as "query". It picks a prompt, if the model has one.
+    instruction: str | None = None  # For a reranker's template, in place of the model's prompt.
     own_ids_only: bool = False  # Refuse token ids that seem to be another tokenizer's.
     tenant: str = ""  # Whose share of the engine they use.
     limited: bool = False  # They come from a client, so their total size has a limit.
@@ -44,38 +46,63 @@ class Passage(NamedTuple):
 class PassageReader:
     """Tokenises and truncates the inputs of an embedder or a classifier."""
 
-    def __init__(self, inner: tokenizers.Tokenizer, lower_case: bool) -> None:
+    def __init__(
+        self, inner: tokenizers.Tokenizer, lower_case: bool, template: PairTemplate | None
+    ) -> None:
         inner.no_padding()
         inner.no_truncation()
-        self._inner, self._lower_case = inner, lower_case
+        self._inner, self._lower_case, self._template = inner, lower_case, template
 
     def read(
         self, texts: Sequence[Text], prompt: str, most: int, options: ReadOptions, field: str
     ) -> list[Passage]:
         """Each text after the prompt, in at most `most` tokens. A cut spares the special ones."""
-        special = options.add_special_tokens
-        prompt = self._normalised(prompt)
-        mask = self._inner.encode(prompt, add_special_tokens=special).special_tokens_mask
-        prompt_tokens = len(mask) - sum(mask[-1:]) if prompt else 0
-        passages, total = [], 0
+        passages, total = list[Passage](), 0
         for some in _batches(texts):
             limits.stop_if_abandoned()
-            clipped = [_clipped(text, most, options, field) for text in some]
-            each = (tuple(map(self._normalised, text)) for text in clipped)
-            inputs = [(prompt + one, *other) if other else prompt + one for one, *other in each]
-            encodings = self._inner.encode_batch_fast(inputs, add_special_tokens=special)
-            for text, read, one in zip(some, clipped, encodings, strict=True):
-                tokens, types = one.ids, one.type_ids
-                if len(one) > most or any(options.max_text_tokens):
-                    owners = [None] * prompt_tokens + one.sequence_ids[prompt_tokens:]
-                    kept = _kept_places(owners, most, options, field)
-                    tokens, types = [tokens[at] for at in kept], [types[at] for at in kept]
-                truncated = len(tokens) < len(one) or read != text
-                passages.append(Passage(tokens, types, prompt_tokens, truncated))
-                total += len(tokens)
+            read = self._templated if self._template and len(some[0]) == 2 else self._plain
+            for passage in read(some, self._normalised(prompt), most, options, field):
+                passages.append(passage)
+                total += len(passage.tokens)
             if options.limited:
                 limits.check_request(total, field)
         return passages
+
+    def _plain(
+        self, texts: list[Text], prompt: str, most: int, options: ReadOptions, field: str
+    ) -> Iterator[Passage]:
+        special = options.add_special_tokens
+        mask = self._inner.encode(prompt, add_special_tokens=special).special_tokens_mask
+        prompt_tokens = len(mask) - sum(mask[-1:]) if prompt else 0
+        clipped = [_clipped(text, most, options, field) for text in texts]
+        each = (tuple(map(self._normalised, text)) for text in clipped)
+        inputs = [(prompt + one, *other) if other else prompt + one for one, *other in each]
+        encodings = self._inner.encode_batch_fast(inputs, add_special_tokens=special)
+        for text, read, one in zip(texts, clipped, encodings, strict=True):
+            tokens, types = one.ids, one.type_ids
+            if len(one) > most or any(options.max_text_tokens):
+                owners = [None] * prompt_tokens + one.sequence_ids[prompt_tokens:]
+                kept = _kept_places(owners, most, options, field)
+                tokens, types = [tokens[at] for at in kept], [types[at] for at in kept]
+            yield Passage(tokens, types, prompt_tokens, len(tokens) < len(one) or read != text)
+
+    def _templated(
+        self, pairs: list[Text], prompt: str, most: int, options: ReadOptions, field: str
+    ) -> Iterator[Passage]:
+        """A cut spares the template's own text."""
+        template = self._template
+        assert template
+        if options.instruction:
+            template.check_instruction()
+            prompt = self._normalised(options.instruction)
+        for pair in pairs:
+            query, document = map(self._normalised, read := _clipped(pair, most, options, field))
+            written = template.write(query, document, prompt)
+            tokens = whole = template.tokens(written)
+            if len(whole) > most or any(options.max_text_tokens):
+                kept = _kept_places(template.owners(written), most, options, field)
+                tokens = [whole[at] for at in kept]
+            yield Passage(tokens, [0] * len(tokens), truncated=tokens != whole or read != pair)
 
     def read_ids(self, ids: list[int], most: int, options: ReadOptions, field: str) -> Passage:
         """Token ids are taken as they are, with no prompt. A cut spares their frame."""

@@ -98,6 +98,20 @@ class ModelFolder:
         return read_codings(self._headers(), self.config(), shapes)
 
     def tensors(self, shapes: Shapes) -> Tensors:
+        """A name such as 2_Dense/linear.weight is that of a tensor in a module's folder."""
+        by_folder: dict[str, dict[str, tuple[int, ...]]] = {}
+        for name, shape in shapes.items():
+            path, _, own = name.rpartition("/")
+            by_folder.setdefault(path, {})[own] = shape
+        outer = by_folder.pop("", {})
+        inner = {
+            f"{path}/{name}": tensor
+            for path, own in by_folder.items()
+            for name, tensor in open_checkpoint(self.folder / path, own).items()
+        }
+        return {**self._own_tensors(outer), **inner}
+
+    def _own_tensors(self, shapes: Shapes) -> Tensors:
         files = self._weight_files() if self.origin else None
         if self.origin and files:
             read_scheme(self.config())  # It may refuse.

@@ -5,6 +5,7 @@ import re
 from tokenmill.weights.tensor import Shapes
 
 _TEXT_HALF = re.compile(r"^(model\.)?language_model\.(model\.|(?=lm_head\.))?")
+_ENCODER = re.compile(r"^(bert|distilbert|mpnet|nomic_bert|roberta)\.")
 _MIXTRAL = {
     ".mlp.": ".block_sparse_moe.",
     ".gate_proj.": ".w1.",
@@ -61,7 +62,7 @@ class Names:
         forms = [
             prefix + form for form in (name, mixtral) for prefix in ("", "model.", "transformer.")
         ]
-        forms.append(name.removeprefix("bert.").removeprefix("roberta."))
+        forms.append(_ENCODER.sub("", name))
         return next((form for form in forms if self._has_place(form)), stored)
 
     def _has_place(self, name: str) -> bool:

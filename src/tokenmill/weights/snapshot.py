@@ -5,22 +5,22 @@ so the hub is asked once which files the model has, and the answer is kept in th
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.files import list_files, read_json
+from tokenmill.weights.files import list_files, parse_json, read_json
 from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.hub import Repository
+from tokenmill.weights.modules import MODULES, POOLING, Module, read_modules
 from tokenmill.weights.quantised.config import MODELOPT_FILE
-from tokenmill.weights.shards import has_weights, index_files, no_weights, weight_files
+from tokenmill.weights.shards import PYTORCH, SAFETENSORS, has_weights, index_files, no_weights, weight_files
 from tokenmill.weights.vocabulary import settings
 from tokenmill.weights.vocabulary.formats import tokenizer_files
 
 logger = logging.getLogger(__name__)
 
-POOLING = "1_Pooling/config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SMALL_FILES = [
     "config.json",
@@ -32,18 +32,27 @@ _SMALL_FILES = [
     "chat_template.json",
     TOOL_TEMPLATE,
     "preprocessor_config.json",
-    "modules.json",
+    MODULES,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     POOLING,
 ]
+_WEIGHTS = SAFETENSORS, PYTORCH
 
 
 def complete_snapshot(repository: Repository) -> Path | None:
     """The cache's folder, if it has the weights. Small files that it lacks are fetched."""
     if not ((folder := repository.snapshot() or repository.cached([])) and can_start(folder)):
         return None
-    missing = [name for name in _SMALL_FILES if not (folder / name).exists()]
+    if _complete(repository, folder, _SMALL_FILES):
+        for names in _module_files(folder):
+            _complete(repository, folder, names)
+    return folder
+
+
+def _complete(repository: Repository, folder: Path, wanted: list[str]) -> bool:
+    """Fetches those that the model has and the cache lacks. False if the hub is out of reach."""
+    missing = [name for name in wanted if not (folder / name).exists()]
     pinned = replace(repository, revision=folder.name)  # That is the commit.
     offered = pinned.known_to_offer(folder, missing)
     try:
@@ -51,11 +60,12 @@ def complete_snapshot(repository: Repository) -> Path | None:
             names = pinned.files()
             offered = {name: name in names for name in missing}
         pinned.note_absent(folder, [name for name in missing if not offered[name]])
-        if wanted := [name for name in missing if offered[name]]:
-            pinned.download(wanted)
+        if fetched := [name for name in missing if offered[name]]:
+            pinned.download(fetched)
     except SetupError as error:
         _check_offline(repository, folder, offered, error)
-    return folder
+        return False
+    return True
 
 
 def has_only_gguf(names: Collection[str]) -> bool:
@@ -70,7 +80,23 @@ def download_small_files(repository: Repository, offered: list[str]) -> Path:
     small += [name for name in tokenizer_files(offered) if name not in small]
     folder = repository.download(small + index_files(offered))
     repository.note_absent(folder, [name for name in _SMALL_FILES if name not in offered])
+    for names in _module_files(folder):
+        if wanted := [name for name in names if name in offered]:
+            replace(repository, revision=folder.name).download(wanted)
     return folder
+
+
+def _module_files(folder: Path) -> Iterator[list[str]]:
+    """The files of sentence-transformers' modules. Each list goes by the files that came before."""
+    modules = read_modules(parse_json(folder / MODULES) if (folder / MODULES).exists() else None)
+    dense = [one for one in modules if one.kind == "Dense"]
+    configs = [one.file("config.json") for one in modules if one.kind in ("Dense", "LogitScore")]
+
+    def lacking() -> list[Module]:
+        return [one for one in dense if not any((folder / one.file(x)).exists() for x in _WEIGHTS)]
+
+    yield configs + [one.file(SAFETENSORS) for one in lacking()]
+    yield [one.file(PYTORCH) for one in lacking()]
 
 
 def not_a_model(model: str, names: Collection[str]) -> SetupError:
@@ -113,7 +139,7 @@ def _check_offline(
         return
     headless = str(read_json(folder / "config.json").get("architectures")).endswith("Model']")
     # transformers notes the absent files that it looked for, and never looks for modules.json.
-    unknown = offered.get("modules.json", False) is None
+    unknown = offered.get(MODULES, False) is None
     if not lacked and headless and unknown and False in offered.values():
         lacked = ["its pooling files, if it has any"]
     if lacked:

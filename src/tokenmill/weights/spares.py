@@ -5,6 +5,7 @@ from typing import Any
 
 _ALWAYS = r"""
     ((lm_)?head|v_head|value_head|medusa_head|cls|pooler|mtp)\..*  # Heads.
+    | vocab_(transform|layer_norm|projector)\..* | decoder\.(weight|bias)  # For masked tokens.
     | ((vision|audio|sound)_\w+|visual|embed_(vision|audio))\..*  # Encoders of other media,
     | (multi_modal_projector|mm_projector|mlp1)\..*  # and what joins them to the text half.
     | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.

@@ -50,8 +50,9 @@ class Epilogue(enum.Enum):
     relu2 = 5
     swiglu = 6
     geglu = 7
-    clamped_swiglu = 8
-    limited_swiglu = 9
+    exact_geglu = 8
+    clamped_swiglu = 9
+    limited_swiglu = 10
 
 class Weighting(enum.Enum):
     all = 0

@@ -113,6 +113,14 @@ class PackedWeights:
             return None
         return self.vector(f"{norm.name}.weight", norm.offset), norm.size, norm.epsilon
 
+    def bias(self, norm: Norm) -> NDArray[np.float32] | None:
+        """The kernel centres a norm that has one, so a layer norm with none gets zeros."""
+        if not norm.centred:
+            return None
+        if not norm.bias:
+            return np.zeros(padded(norm.size), np.float32)
+        return self.vector(f"{norm.name}.bias")
+
     def floats(self, name: str) -> NDArray[np.float32]:
         return np.array(all_floats(self.tensors[name]))
 

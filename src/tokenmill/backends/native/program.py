@@ -153,9 +153,8 @@ class NativeProgram:
                 )
                 self.embedded[node] = output
             case NormNode(norm=norm):
-                bias = weights.vector(f"{norm.name}.bias") if norm.centred else None
                 self._native.normalise(
-                    inputs[0], weights.norm(norm), bias, output, bool(node.residual)
+                    inputs[0], weights.norm(norm), weights.bias(norm), output, bool(node.residual)
                 )
             case LinearNode():
                 self._linear(node, inputs[0], output)

@@ -245,8 +245,10 @@ class DeviceWeights:
         return torch.tensor(all_floats(self.tensors[name]), device=self.device)
 
     def _norm(self, norm: Norm) -> NormWeight:
-        bias = self._floats(f"{norm.name}.bias") if norm.centred else None
-        return NormWeight(self._floats(f"{norm.name}.weight") + norm.offset, norm.epsilon, bias)
+        weight, bias = self._floats(f"{norm.name}.weight") + norm.offset, None
+        if norm.centred:
+            bias = self._floats(f"{norm.name}.bias") if norm.bias else torch.zeros_like(weight)
+        return NormWeight(weight, norm.epsilon, bias)
 
     def _turns(self, rotary: Rotary) -> torch.Tensor:
         def lines(frequencies: tuple[float, ...], count: int) -> torch.Tensor:

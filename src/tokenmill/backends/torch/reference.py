@@ -91,6 +91,8 @@ def _activate(y: torch.Tensor, weight: Weight) -> torch.Tensor:
             return silu(y[::2]) * y[1::2]
         case "geglu":
             return gelu(y[::2], approximate="tanh") * y[1::2]
+        case "exact_geglu":
+            return gelu(y[::2]) * y[1::2]
         case "clamped_swiglu":
             gate = y[::2].clamp(max=7)
             return gate * (1.702 * gate).sigmoid() * (y[1::2].clamp(-7, 7) + 1)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenmill.weights.gguf import rules
+from tokenmill.weights.gguf import pooling, rules
 from tokenmill.weights.gguf.metadata import Metadata, Settings
 from tokenmill.weights.gguf.rope import proportional_rope
 
@@ -131,6 +131,19 @@ _LFM = Architecture(
     rules=(rules.short_convolutions,),
     epsilon="norm_eps",
 )
+_GEMMA3 = replace(
+    _GEMMA,
+    model_type="gemma3_text",
+    numbers=_CAP | {"rope.freq_base_swa": "rope_local_base_freq"},
+    window_period=6,
+)
+_BERT = Architecture(
+    "bert",
+    _DENSE,
+    {"attention.layer_norm_epsilon": "layer_norm_eps"},
+    rules=(pooling.encoder, pooling.bert),
+    epsilon="layer_norm_eps",
+)
 
 ARCHITECTURES = {
     "llama": _LLAMA,
@@ -157,11 +170,9 @@ ARCHITECTURES = {
         tiled=True,
     ),
     "gemma2": _GEMMA,
-    "gemma3": replace(
-        _GEMMA,
-        model_type="gemma3_text",
-        numbers=_CAP | {"rope.freq_base_swa": "rope_local_base_freq"},
-        window_period=6,
+    "gemma3": _GEMMA3,
+    "gemma-embedding": replace(
+        _GEMMA3, rules=(*_GEMMA.rules, pooling.encoder, pooling.embedding_gemma)
     ),
     "gemma4": Architecture(
         "gemma4_text",
@@ -264,6 +275,22 @@ ARCHITECTURES = {
     "phi3": Architecture("phi3", _DENSE, window_period=0, partial_rotary=True),
     "smollm3": Architecture(
         "smollm3", _DENSE, rules=(rules.layers_without_rope,), interleaved=True
+    ),
+    "bert": _BERT,
+    "nomic-bert": replace(_BERT, model_type="nomic_bert"),
+    "modern-bert": Architecture(
+        "modernbert",
+        _DENSE | {"attention.sliding_window": "local_attention"},
+        {
+            "attention.layer_norm_epsilon": "norm_eps",
+            "attention.sliding_window_pattern": "global_attn_every_n_layers",
+            "classifier.activation": "classifier_activation",
+            "hidden_activation": "hidden_activation",
+            "rope.freq_base_swa": "local_rope_theta",
+        },
+        rules=(pooling.encoder, pooling.modernbert),
+        epsilon="norm_eps",
+        spare=r"cls(\.norm)?|output",  # The head for masked tokens.
     ),
 }
 # What some of them are instead, if the file has experts.

@@ -5,6 +5,7 @@ import reprlib
 from tokenmill.weights.gguf.architectures import ARCHITECTURES, WITH_EXPERTS, Architecture
 from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.gguf.metadata import Metadata, Settings
+from tokenmill.weights.gguf.pooling import classifier
 from tokenmill.weights.gguf.rope import read_rope
 
 # Features, each with the value that leaves it off. An architecture may honour some.
@@ -23,7 +24,6 @@ _OFF = {
     "final_logit_softcapping": 0,
     "hidden_activation": "silu",
     "logit_scale": 0,
-    "pooling_type": 0,
     "residual_scale": 0,
     "rope.dimension_sections": [],
     "rope.scaling.alpha": 0,
@@ -65,6 +65,7 @@ def read_config(header: GgufHeader, architecture: Architecture) -> Settings:
     }
     for rule in architecture.rules:
         config |= rule(meta)
+    config |= classifier(meta, config["model_type"])
     if "num_key_value_heads" not in config:
         config["num_key_value_heads"] = meta.size("attention.head_count_kv", meta.heads)
     if architecture.epsilon not in config:

@@ -13,6 +13,7 @@ from tokenmill.weights.draft_heads import HeadKind
 from tokenmill.weights.gguf.config import read_architecture, read_config, read_sampling
 from tokenmill.weights.gguf.draft_heads import mtp_tensors
 from tokenmill.weights.gguf.header import read_header
+from tokenmill.weights.gguf.pooling import pooling_files, rerank_template
 from tokenmill.weights.gguf.views import Views
 from tokenmill.weights.gguf.vocabulary import GgufVocabulary
 from tokenmill.weights.tensor import Shapes, Tensors
@@ -26,6 +27,7 @@ class GgufModel:
         architecture = read_architecture(self._header)
         self._config = read_config(self._header, architecture)
         self._views = Views(self._header, architecture, self._config)
+        self._files = pooling_files(self._header)
 
     @functools.cached_property
     def _vocabulary(self) -> GgufVocabulary:
@@ -37,8 +39,8 @@ class GgufModel:
     def generation_config(self) -> dict[str, Any]:
         return read_sampling(self._header) | {"eos_token_id": self._vocabulary.end_ids()}
 
-    def settings(self, name: str) -> None:
-        return None
+    def settings(self, name: str) -> Any:
+        return self._files.get(name)
 
     def has_tokenizer(self) -> bool:
         return True
@@ -55,7 +57,7 @@ class GgufModel:
         return named | ({CHAT_START: named["bos_token"]} if self._vocabulary.adds("bos") else {})
 
     def chat_template(self) -> str | None:
-        return self._header.get("tokenizer.chat_template", str)
+        return rerank_template(self._header) or self._header.get("tokenizer.chat_template", str)
 
     def transformers_tokenizer(self) -> Any:
         return importlib.import_module("transformers").PreTrainedTokenizerFast(

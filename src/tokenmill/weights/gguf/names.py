@@ -136,7 +136,35 @@ _SPELLINGS = {
     "ple_value": "ple.value_proj",
     **{f"ple_{x}": f"ple.{x}" for x in ("norm_key", "norm_query", "norm_conv", "conv1d")},
 }
-_WORDS = {ours: theirs for theirs, words in _SPELLINGS.items() for ours in words.split()}
+# The same for text encoders, and for what follows the pooling.
+_ENCODER_SPELLINGS = {
+    "token_embd": "embeddings.word_embeddings model.embeddings.tok_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "position_embd": "embeddings.position_embeddings",
+    "token_embd_norm": "embeddings.LayerNorm emb_ln model.embeddings.norm",
+    "output_norm": "model.final_norm",
+    "attn_q": "attention.self.query attention.q_lin",
+    "attn_k": "attention.self.key attention.k_lin",
+    "attn_v": "attention.self.value attention.v_lin",
+    "attn_qkv": "attn.Wqkv",
+    "attn_output": "attention.output.dense attention.out_lin attn.out_proj attn.Wo",
+    "attn_output_norm": "attention.output.LayerNorm sa_layer_norm norm1",
+    "ffn_norm": "mlp_norm",
+    "ffn_gate": "mlp.fc12",
+    "ffn_up": "intermediate.dense mlp.lin1 mlp.fc11 mlp.Wi",
+    "ffn_down": "output.dense mlp.lin2 mlp.fc2 mlp.Wo",
+    "layer_output_norm": "output.LayerNorm output_layer_norm norm2",
+    "cls": "pooler.dense pre_classifier head.dense",
+    "cls.norm": "head.norm",
+    "cls.output": "classifier score",
+    **{f"dense_{number}": f"{number}_Dense/linear" for number in "23"},
+}
+_WORDS = {
+    ours: theirs
+    for spellings in (_SPELLINGS, _ENCODER_SPELLINGS)
+    for theirs, words in spellings.items()
+    for ours in words.split()
+}
 TABLE = "per_layer_token_embd"  # A file has one, which belongs to no layer.
 _OURS = re.compile(r"(?:\w+\.\w+\.(\d+)\.)?(.*?)(?:(\.\d+)(\.\w+))?(\.weight|\.bias)?")
 _THEIRS = re.compile(r"(blk\.\d+\.)?(.*?)(\.\d+)?(\.weight|\.bias|\.scale)?")

@@ -41,7 +41,7 @@ def granite_rope(meta: Metadata) -> Settings:
 
 def gemma_scores(meta: Metadata) -> Settings:
     """A file does not say how they are scaled, and the 27B models differ."""
-    is_large = meta.layers == _GEMMA_27B_LAYERS[meta.kind]
+    is_large = meta.layers == _GEMMA_27B_LAYERS.get(meta.kind)
     return {"query_pre_attn_scalar": meta.hidden / meta.heads if is_large else meta.head_dim}
 
 

@@ -9,7 +9,7 @@ from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
 from tokenmill.weights.gguf.header import GgufHeader
-from tokenmill.weights.vocabulary import bpe
+from tokenmill.weights.vocabulary import bpe, encoders
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # The types of token.
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -38,6 +38,7 @@ _ALWAYS_CONTROL = {"<start_of_turn>", "<end_of_turn>", '<|"|>'} | {
     for name in ("channel", "tool_call", "tool_response")
     for marker in (f"<|{name}>", f"<{name}|>")
 }
+_ENCODERS = "bert", "modern-bert", "nomic-bert"
 _PHI3_KEEPS_SPACE = {"<unk>", "<s>", "<|endoftext|>"}  # Its other added tokens take what follows.
 
 
@@ -53,7 +54,8 @@ class _Style(NamedTuple):
 _STYLES = {
     name: style
     for names, style in {
-        "gpt-2 granite-docling": _Style((bpe.GPT2,)),
+        "gpt-2 granite-docling roberta-bpe": _Style((bpe.GPT2,)),
+        "modern-bert": _Style((bpe.GPT2,), composed=True),
         "smollm starcoder refact": _Style((r"\p{N}", bpe.GPT2)),
         "llama-bpe llama3 llama-v3 lfm2": _Style((bpe.LLAMA3,), whole_words=True, bos=True),
         "smaug-bpe glm4 glm5": _Style((bpe.LLAMA3,), whole_words=True),
@@ -73,6 +75,13 @@ _STYLES = {
 }
 
 
+def _word_piece(token: str, type: int) -> str:
+    """A file marks the pieces that start a word, where WordPiece marks the others."""
+    if type in (_CONTROL, _UNKNOWN):
+        return token
+    return token[1:] if token.startswith("▁") and token != "▁" else f"##{token}"
+
+
 class GgufVocabulary:
     def __init__(self, header: GgufHeader, rows: int) -> None:
         """`rows` is the size of the embedding."""
@@ -85,6 +94,8 @@ class GgufVocabulary:
         self._types = [
             _CONTROL if tokens[id] in _ALWAYS_CONTROL else types[id] for id in range(rows)
         ]
+        if header.get("tokenizer.ggml.model", str) == "bert":
+            self._tokens = list(map(_word_piece, self._tokens, self._types))
 
     def named_tokens(self) -> dict[str, str]:
         ids = {name: self._id(key) for key, name in _NAMES.items()}
@@ -108,10 +119,12 @@ class GgufVocabulary:
             raise self._header.damaged(f"the token {reprlib.repr(token)} comes twice")
         kind = self._header.need("tokenizer.ggml.model", str)
         models = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
+        models |= {"bert": self._word_pieces, "t5": self._unigram}
         if kind not in models:
             raise self._header.unsupported(f"the tokenizer {reprlib.repr(kind)}")
         tokenizer = models[kind](ids)
-        tokenizer.post_processor = self._frame()
+        is_encoder = self._header.get("general.architecture", str) in _ENCODERS
+        tokenizer.post_processor = self._encoder_frame(ids) if is_encoder else self._frame()
         phi3 = kind == "llama" and self._header.get("general.architecture", str) == "phi3"
         added = [
             AddedToken(
@@ -155,12 +168,37 @@ class GgufVocabulary:
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
         """Any two neighbours that spell a piece merge, those with the highest score first."""
-        scores = self._header.items("tokenizer.ggml.scores", float)
-        if len(scores) < len(ids):
-            raise self._header.damaged("tokenizer.ggml.scores has fewer entries than the tokens")
+        scores = self._scores()
         pieces = sorted(self._of_type(_NORMAL).values(), key=lambda piece: -scores[ids[piece]])
         spaces = int(self._header.get("tokenizer.ggml.add_space_prefix", bool) is not False)
         return self._with_byte_fallback(ids, bpe.implied_merges(pieces, ids), spaces)
+
+    def _word_pieces(self, ids: dict[str, int]) -> Tokenizer:
+        """Older files do not say whether text is put in lower case, but their pieces show it."""
+        lowercase = self._header.get("tokenizer.ggml.normalizer.lowercase", bool)
+        return encoders.word_pieces(
+            ids,
+            self._tokens[self._special(ids, "[UNK]", "unknown")],
+            "A" not in ids if lowercase is None else lowercase,
+            self._header.get("tokenizer.ggml.normalizer.strip_accents", bool),
+        )
+
+    def _unigram(self, ids: dict[str, int]) -> Tokenizer:
+        header, key = self._header, "tokenizer.ggml.precompiled_charsmap"
+        character_map = bytes(x & 255 for x in header.items(key, int)) if key in header.values else b""
+        scored = list(zip(self._tokens, self._scores(), strict=False))
+        unknown = self._special(ids, "<unk>", "unknown")
+        adds_space = header.get("tokenizer.ggml.add_space_prefix", bool) is not False
+        try:
+            return encoders.unigram(scored, unknown, character_map, adds_space)
+        except Exception as error:  # The library raises nothing narrower.
+            raise header.damaged(f"{key} cannot be read") from error
+
+    def _scores(self) -> list[float]:
+        scores = self._header.items("tokenizer.ggml.scores", float)
+        if len(scores) < len(self._tokens):
+            raise self._header.damaged("tokenizer.ggml.scores has fewer entries than the tokens")
+        return scores
 
     def _with_byte_fallback(
         self, ids: dict[str, int], merges: list[tuple[str, str]], spaces: int
@@ -192,6 +230,19 @@ class GgufVocabulary:
             else:
                 parts.remove(key)
         return TemplateProcessing(single=parts, special_tokens=added)
+
+    def _encoder_frame(self, ids: dict[str, int]) -> TemplateProcessing:
+        """RoBERTa's has two separators between a pair, and BERT's gives the second a type."""
+        own = {"cls": self._special(ids, "[CLS]", "bos"), "sep": self._special(ids, "[SEP]", "eos")}
+        second = "sep $B sep" if self._tokens[own["cls"]] == "<s>" else "$B:1 sep:1"
+        added = [{"id": key, "ids": [id], "tokens": [self._tokens[id]]} for key, id in own.items()]
+        return TemplateProcessing("cls $A sep", f"cls $A sep {second}", added)
+
+    def _special(self, ids: dict[str, int], usual: str, key: str) -> int:
+        """The id of a token that the tokenizer needs: by its usual text, or else by its key."""
+        if (id := ids.get(usual, self._id(key))) is None:
+            raise self._header.damaged(f"it lacks tokenizer.ggml.{key}_token_id")
+        return id
 
     def _of_type(self, type: int) -> dict[int, str]:
         return {id: self._tokens[id] for id, its in enumerate(self._types) if its == type}

@@ -6,11 +6,12 @@ from collections.abc import Callable, Container
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
-from tokenizers.models import BPE, WordPiece
+from tokenizers.models import BPE
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.files import check_not_pointer, list_files, read_json, read_text
 from tokenmill.weights.vocabulary import bpe
+from tokenmill.weights.vocabulary.encoders import word_pieces
 from tokenmill.weights.vocabulary.settings import TokenizerSettings
 
 # The first control tokens of a tekken.json that is too old to list them.
@@ -82,11 +83,7 @@ def _word_pieces(file: Path, settings: TokenizerSettings) -> Tokenizer:
     ids = {line.rstrip(): id for id, line in enumerate(lines)}
     if (unknown := str(settings.token("unk"))) not in ids:
         raise ValueError(f"it lacks {unknown}")
-    tokenizer = Tokenizer(WordPiece(ids, unk_token=unknown))
-    tokenizer.normalizer = normalizers.BertNormalizer()
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tokenizer.decoder = decoders.WordPiece()
-    return tokenizer
+    return word_pieces(ids, unknown)
 
 
 def _tekken(file: Path, settings: TokenizerSettings) -> Tokenizer:

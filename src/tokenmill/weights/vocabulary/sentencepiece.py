@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE, Unigram
 
 from tokenmill.weights.vocabulary.bpe import implied_merges
+from tokenmill.weights.vocabulary.encoders import unigram
 from tokenmill.weights.vocabulary.settings import TokenizerSettings
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # The types of piece.
@@ -88,15 +89,8 @@ def _xlm_roberta(model: _Model, settings: TokenizerSettings) -> Tokenizer:
     """fairseq put four tokens of its own in place of the first three pieces, and one at the end."""
     *first, mask = ((str(settings.token(n)), 0.0) for n in ("bos", "pad", "eos", "unk", "mask"))
     scored = [(piece.text, piece.score) for piece in model.pieces[3:]]
-    tokenizer = Tokenizer(Unigram([*first, *scored, mask], 3, False))
-    if model.character_map:
-        tokenizer.normalizer = normalizers.Precompiled(model.character_map)
-    scheme = "always" if settings.stated.get("add_prefix_space", True) else "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
-    )
-    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
-    return tokenizer
+    adds_space = bool(settings.stated.get("add_prefix_space", True))
+    return unigram([*first, *scored, mask], 3, model.character_map, adds_space)
 
 
 def _texts(model: _Model, type: int) -> list[str]:

@@ -35,6 +35,7 @@ _CLASSES = {
     "qwen": "Qwen2",
     "gemma": "Gemma",
     "bert": "Bert",
+    "distilbert": "Bert",
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
 }
@@ -59,7 +60,7 @@ class TokenizerSettings:
         model_type = str(config.get("model_type"))
         usual = next((kind for start, kind in _CLASSES.items() if model_type.startswith(start)), "")
         kind = str(stated.get("tokenizer_class") or config.get("tokenizer_class") or usual)
-        kind = kind.removesuffix("Fast").removesuffix("Tokenizer")
+        kind = kind.removesuffix("Fast").removesuffix("Tokenizer").replace("DistilBert", "Bert")
         if usual == "Qwen3_5" and kind == "Qwen2":  # Its published files name the older class.
             kind = usual
         return cls(folder, model_type, kind, stated)

@@ -29,7 +29,7 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr, CAP: tl.constexpr) -> tl.tens
         if CAP is not None:
             x = capped(x, CAP)
     elif FUNCTION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
+        x = _gelu(x)
     elif FUNCTION == "gelu_tanh":
         x = _gelu_tanh(x)
     elif FUNCTION == "relu2":
@@ -39,6 +39,8 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr, CAP: tl.constexpr) -> tl.tens
         if FUNCTION == "clamped_swiglu":
             gate, up = _limited(gate, up, 7.0)
             x = gate * tl.sigmoid(1.702 * gate) * (up + 1)
+        elif FUNCTION == "exact_geglu":
+            x = _gelu(gate) * up
         else:
             if FUNCTION == "limited_swiglu":
                 gate, up = _limited(gate, up, CAP * 1.0)
@@ -50,6 +52,11 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr, CAP: tl.constexpr) -> tl.tens
 def _limited(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
     return gate, tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    return x * (0.5 + 0.5 * tl.erf(x * 0.7071067812))
 
 
 @triton.jit

@@ -1,0 +1,21 @@
+"""EmbeddingGemma: Gemma 3, with attention that sees both ways."""
+
+from dataclasses import replace
+
+from tokenmill.models.config import Config
+from tokenmill.models.decoder import Branch, Decoder, SelfAttention, Stage
+from tokenmill.models.gemma import gemma3
+
+
+def embedding_gemma(config: Config) -> Decoder:
+    """Its config's window is the sum of both ways."""
+    window = config.size("sliding_window", 4096) // 2 + 1
+    causal = {"use_bidirectional_attention": False, "sliding_window": window}
+    model = gemma3(Config(config.values | causal))
+    return replace(model, stages=list(map(_both_ways, model.stages)))
+
+
+def _both_ways(stage: Stage) -> Stage:
+    if isinstance(stage, Branch) and isinstance(stage.body, SelfAttention):
+        return replace(stage, body=stage.body.changed(causal=False))
+    return stage

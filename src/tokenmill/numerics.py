@@ -63,7 +63,7 @@ def gelu(x: ArrayLike) -> Doubles:
     """x times the normal distribution function of x. Its error is relative to x."""
     near = np.asarray(x, np.float64).clip(-8.5, 8.5)  # Beyond these the function is 0 or 1.
     density = exp(-near * near / 2) / math.sqrt(2 * math.pi)
-    return np.multiply(x, 0.5 + density * near * _polynomial(_NORMAL, near * near))
+    return np.asarray(np.multiply(x, 0.5 + density * near * _polynomial(_NORMAL, near * near)))
 
 
 @functools.lru_cache(1024)

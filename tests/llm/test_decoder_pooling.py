@@ -88,7 +88,9 @@ def test_a_score_is_the_chance_of_yes_against_no(llm, reranker):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(reranker)
     for document, got in zip(DOCUMENTS, llm.score(QUERY, DOCUMENTS, **QUIET), strict=True):
         tokens = tokenizer.encode(prompt(QUERY, document), add_special_tokens=False)
-        logits = model(torch.tensor([tokens])).logits[0, -1, tokenizer.convert_tokens_to_ids([*"yn"])]
+        logits = model(torch.tensor([tokens])).logits[
+            0, -1, tokenizer.convert_tokens_to_ids([*"yn"])
+        ]
         assert got.prompt_token_ids == tokens
         assert got.outputs.score == pytest.approx(logits.softmax(0)[0].item(), abs=0.01)
         assert [got.outputs.score] == scores(llm, documents=[document])
@@ -97,18 +99,20 @@ def test_a_score_is_the_chance_of_yes_against_no(llm, reranker):
 def test_the_converted_classifier_scores_as_the_original_does(llm, reranker, tmp_path):
     head = transformers.AutoModelForCausalLM.from_pretrained(reranker).lm_head.weight.float()
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(reranker)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(reranker, num_labels=1)
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(reranker, num_labels=1)
     yes, no = head[tokenizer.convert_tokens_to_ids([*"yn"])]
     model.float().score.weight.data = (yes - no)[None]
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    assert scores(LLM(tmp_path)) == pytest.approx(scores(llm), abs=1e-5)
+    assert scores(LLM(tmp_path, dtype="bfloat16")) == pytest.approx(scores(llm), abs=1e-5)
 
 
 def test_a_cross_encoder_of_sentence_transformers_needs_no_flags(reranker, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     modules = library.cross_encoder.modules
     body = modules.Transformer(str(reranker), transformer_task="text-generation")
+    body.tokenizer.pad_token = "</s>"
     prompts = {"prompts": {"web": "Search the web"}, "default_prompt_name": "web"}
     theirs = library.CrossEncoder(modules=[body, modules.LogitScore(70, 9)], **prompts)
     theirs.save_pretrained(str(tmp_path))

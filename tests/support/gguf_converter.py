@@ -25,8 +25,11 @@ conversion.load_all_models()
 def convert(kind, folder):
     name = json.load(open(f"{folder}/config.json"))["architectures"][0]
     model = conversion.get_model_class(name)
-    model.set_vocab, model.no_mtp = model._set_vocab_gpt2, "MTP" not in os.environ
-    sys.argv[1:] = folder, f"--outfile={folder}/model.gguf", f"--outtype={kind}"
+    model.no_mtp = "MTP" not in os.environ
+    if not issubclass(model, conversion.bert.BertModel):
+        model.set_vocab = model._set_vocab_gpt2
+    dense = "--sentence-transformers-dense-modules"
+    sys.argv[1:] = folder, f"--outfile={folder}/model.gguf", f"--outtype={kind}", dense
     converter.main()
 
 for folder in sys.argv[2:]:

@@ -25,7 +25,7 @@ _OWN = {
     "modernbert": _FRAME | {"num_hidden_layers": 4, "local_attention": 22},
     "gemma3_text": {
         "use_bidirectional_attention": True,
-        "layer_types": ["sliding_attention", "full_attention"],
+        "num_hidden_layers": 6,  # The last is global.
         "sliding_window": 22,
         "num_key_value_heads": 1,
         "head_dim": 24,
@@ -108,7 +108,7 @@ def save_dense(folder, inputs, outputs, activation="Identity", bias=False):
 
 
 def save_embedding_gemma(folder):
-    save_encoder(folder, "gemma3_text")
+    save_encoder(folder, "gemma3_text", vocab_size=266)
     modules = "Transformer", "Pooling", "Dense", "Dense", "Normalize"
     save_recipe(folder, {"pooling_mode_mean_tokens": True}, modules)
     save_dense(folder / "2_Dense", 72, 90)

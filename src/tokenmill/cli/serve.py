@@ -12,7 +12,14 @@ from tokenmill.options import SPECS, Options
 from tokenmill.server.settings import Settings
 
 _PYTHON_ONLY = {"jump_forward"}
-_FOR_ONE_MODEL = {"revision", "chat_template", "trace", "runner", "convert", "classifier_from_token"}
+_FOR_ONE_MODEL = {
+    "revision",
+    "chat_template",
+    "trace",
+    "runner",
+    "convert",
+    "classifier_from_token",
+}
 _NOT_FOR_REPLICAS = {"keep_alive", "allow_runtime_lora_updating"}
 
 

@@ -80,7 +80,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, one) if "*" in one else name == one for one in patterns)
 
 
-def _reranks(tokens: list[Any], overrides: Mapping[str, Any]) -> bool:
+def _reranks(tokens: list[Any], overrides: Mapping[Any, Any]) -> bool:
     """Whether vLLM would make a classifier of one label from these tokens, and change no more."""
     methods = {1: "no_post_processing", 2: "from_2_way_softmax"}
     method = overrides.get("method", methods[2])

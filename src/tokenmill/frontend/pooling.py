@@ -197,7 +197,9 @@ class PoolingService(Streams[PoolingRequest, Pooled]):
         if head and task == "classify":
             if params.dimensions is not None:
                 raise RequestError("dimensions is only for embeddings", "dimensions")
-            activate = _ACTIVATIONS["identity" if params.use_activation is False else head.activation]
+            activate = _ACTIVATIONS[
+                "identity" if params.use_activation is False else head.activation
+            ]
             return lambda states: activate(project(numerics.mean(states, 0).astype(np.float32)))
 
         width = config.width if task == "embed" else self.width

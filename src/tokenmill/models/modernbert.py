@@ -1,4 +1,4 @@
-"""ModernBERT: pre-norm, with a gated MLP, and local and global layers that have their own rotary."""
+"""ModernBERT: pre-norm, with a gated MLP, and local and global layers with a rotary each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

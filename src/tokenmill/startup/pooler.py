@@ -84,14 +84,18 @@ class PoolerPlan:
                 "leave --convert and --classifier-from-token out to embed with it"
             )
         if names or not ids:
-            tokenizer, spellings = self._source.tokenizer(), (names or "no,yes").split(",")
-            ids = tuple(map(tokenizer.token_to_id, reversed(spellings)))
-            if len(ids) > 2 or None in ids:
-                raise SetupError(
-                    f"{names or 'no,yes'} is not one or two of the model's tokens; give the one "
-                    "for no and the one for yes, as in --classifier-from-token 0,1"
-                )
+            ids = self._token_ids(names or "no,yes")
         return token_classifier(decoder, ids)
+
+    def _token_ids(self, names: str) -> tuple[int, ...]:
+        """With the one for yes first."""
+        found = list(map(self._source.tokenizer().token_to_id, reversed(names.split(","))))
+        if len(found) > 2 or None in found:
+            raise SetupError(
+                f"{names} is not one or two of the model's tokens; give the one for no and "
+                "the one for yes, as in --classifier-from-token 0,1"
+            )
+        return tuple(id for id in found if id is not None)
 
     def footprint(self) -> Footprint:
         weights = self._place.factory.weight_bytes

@@ -88,4 +88,4 @@ class PairTemplate:
         texts |= {"query": query, "document": document}
         messages = [{"role": role, "content": text} for role, text in texts.items()]
         variables = {**self._variables, **({"instruction": instruction} if instruction else {})}
-        return self._tokenizer.start_chat(self._template.render(messages, variables))
+        return self._template.render(messages, variables)

@@ -15,7 +15,14 @@ from tokenmill.weights.gguf.download import gguf_tags
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.modules import MODULES, POOLING, Module, read_modules
 from tokenmill.weights.quantised.config import MODELOPT_FILE
-from tokenmill.weights.shards import PYTORCH, SAFETENSORS, has_weights, index_files, no_weights, weight_files
+from tokenmill.weights.shards import (
+    PYTORCH,
+    SAFETENSORS,
+    has_weights,
+    index_files,
+    no_weights,
+    weight_files,
+)
 from tokenmill.weights.vocabulary import settings
 from tokenmill.weights.vocabulary.formats import tokenizer_files
 

@@ -290,7 +290,7 @@ ARCHITECTURES = {
         },
         rules=(pooling.encoder, pooling.modernbert),
         epsilon="norm_eps",
-        spare=r"cls(\.norm)?|output",  # The head for masked tokens.
+        spare=r"cls(\.norm)?",  # The head for masked tokens.
     ),
 }
 # What some of them are instead, if the file has experts.

@@ -26,7 +26,8 @@ class Views:
     def tensors(self, shapes: Shapes) -> dict[str, Tensor]:
         names = {ours: stored_name(ours, self._architecture.words) for ours in shapes}
         wanted = {names[ours]: shape for ours, shape in shapes.items()}
-        tensors = Matcher(self._header, self._config, self._architecture.spare, wanted).tensors()
+        spare = f"output|{self._architecture.spare}"  # An embedder has no use for the head.
+        tensors = Matcher(self._header, self._config, spare, wanted).tensors()
         for name, tensor in tensors.items():
             if isinstance(tensor, GgufTensor):
                 tensors[name] = self._restored(name, tensor)

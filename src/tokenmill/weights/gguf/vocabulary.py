@@ -185,7 +185,9 @@ class GgufVocabulary:
 
     def _unigram(self, ids: dict[str, int]) -> Tokenizer:
         header, key = self._header, "tokenizer.ggml.precompiled_charsmap"
-        character_map = bytes(x & 255 for x in header.items(key, int)) if key in header.values else b""
+        character_map = (
+            bytes(x & 255 for x in header.items(key, int)) if key in header.values else b""
+        )
         scored = list(zip(self._tokens, self._scores(), strict=False))
         unknown = self._special(ids, "<unk>", "unknown")
         adds_space = header.get("tokenizer.ggml.add_space_prefix", bool) is not False

@@ -113,6 +113,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "phi3": phi3,
     "smollm3": smollm3,
     "idefics3": idefics3,
+    "smolvlm": idefics3,
 }
 # Each also gives the head that it has if it is saved as a classifier.
 ENCODERS: dict[str, Callable[[Config], tuple[Bert | ModernBert, Classifier]]] = {
@@ -148,8 +149,6 @@ def build_pooler(config: Config) -> tuple[Bert | ModernBert | Decoder, Classifie
     kind = _kind(config, *endings, *_GENERATING)
     is_encoder = kind == "gemma3_text" and config.get("use_bidirectional_attention")
     model = embedding_gemma(config) if is_encoder else ARCHITECTURES[kind](config)
-    if model.vision:
-        raise SetupError("a model that reads images cannot embed; use it to generate")
     return model, decoder_classifier(config, model) if classifies(config) else None
 
 

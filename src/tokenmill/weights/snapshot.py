@@ -29,6 +29,7 @@ from tokenmill.weights.vocabulary.formats import tokenizer_files
 logger = logging.getLogger(__name__)
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_PROCESSOR_FILES = "processor_config.json", "video_preprocessor_config.json"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -39,6 +40,7 @@ _SMALL_FILES = [
     "chat_template.json",
     TOOL_TEMPLATE,
     "preprocessor_config.json",
+    *_PROCESSOR_FILES,
     MODULES,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -51,7 +53,9 @@ def complete_snapshot(repository: Repository) -> Path | None:
     """The cache's folder, if it has the weights. Small files that it lacks are fetched."""
     if not ((folder := repository.snapshot() or repository.cached([])) and can_start(folder)):
         return None
-    if _complete(repository, folder, _SMALL_FILES):
+    has_media = read_json(folder / "config.json").keys() & {"vision_config", "audio_config"}
+    small = [name for name in _SMALL_FILES if has_media or name not in _PROCESSOR_FILES]
+    if _complete(repository, folder, small):
         for names in _module_files(folder):
             _complete(repository, folder, names)
     return folder
@@ -142,6 +146,7 @@ def _check_offline(
 ) -> None:
     """With no hub, a model starts from its cached files, unless there is a sign of missing ones."""
     lacked = [name for name, is_offered in offered.items() if is_offered]
+    lacked = [name for name in lacked if name not in _PROCESSOR_FILES]  # Its text needs neither.
     if "tokenizer.json" in lacked and len(lacked) == 1:  # Another of its files serves.
         return
     headless = str(read_json(folder / "config.json").get("architectures")).endswith("Model']")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from tokenmill.errors import SetupError
+from tokenmill.models.bart import bart
 from tokenmill.models.bert import Bert, bert, distilbert, mpnet, roberta
 from tokenmill.models.classifier import Classifier, classifies, decoder_classifier
 from tokenmill.models.cohere import cohere
@@ -36,6 +37,8 @@ from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
 from tokenmill.models.qwen4 import qwen4, qwen4_moe
 from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.smollm3 import smollm3
+from tokenmill.models.t5 import t5
+from tokenmill.models.whisper import whisper
 
 
 def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], Decoder]:
@@ -50,7 +53,9 @@ def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], D
     return build
 
 
+ENCODER_DECODERS = {"bart": bart, "t5": t5, "whisper": whisper}
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
+    **ENCODER_DECODERS,
     "llama": llama,
     "llama4": _text_half("llama4_text"),
     "llama4_text": llama4,
@@ -142,8 +147,10 @@ def build_model(config: Config) -> Decoder:
 
 def build_pooler(config: Config) -> tuple[Bert | ModernBert | Decoder, Classifier | None]:
     """A decoder still has its language model's head, which the checkpoint may lack."""
+    if (kind := str(config.get("model_type"))) in ENCODER_DECODERS:
+        raise SetupError(f"a {kind} model cannot embed; use one with a head, to generate")
     endings = "Model", "ForSequenceClassification"
-    if str(config.get("model_type")) in ENCODERS:
+    if kind in ENCODERS:
         encoder, classifier = ENCODERS[_kind(config, *endings, "ForMaskedLM")](config)
         return encoder, classifier if classifies(config) else None
     kind = _kind(config, *endings, *_GENERATING)

@@ -43,7 +43,8 @@ def _rendered(
     bodies = []
     for request in (reply.request for reply in replies):
         media = [(item.digest, item.place, item.file) for item in request.media]
-        own = {"request_id": uuid.uuid4().hex, "token_ids": request.prompt}
+        tokens = request.encoder_tokens or request.prompt
+        own = {"request_id": uuid.uuid4().hex, "token_ids": tokens}
         bodies.append(own | shared | {"features": features(media) if media else None})
     return bodies, size
 

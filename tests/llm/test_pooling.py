@@ -94,6 +94,12 @@ def test_inputs_are_packed_whole_and_callers_take_turns(bert):
     assert any(7 in step for step in steps[:3])
 
 
+def test_a_long_context_does_not_make_steps_long(bert):
+    prompts = [{"prompt_token_ids": TOKENS[:count]} for count in (30, 30, 30, 300, 30)]
+    results = LLM(bert, max_num_batched_tokens=64).embed(prompts, **QUIET)
+    assert [one.metrics.batch_size for one in results] == [2, 2, 1, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("pooling", "modules"),
     [

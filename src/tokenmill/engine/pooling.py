@@ -1,11 +1,8 @@
-"""The step of an embedder or a classifier: inputs packed with no padding.
-
-A decoder's inputs are cut into chunks, like any prompt. An encoder's scheduler has one step's worth
-of blocks and an endless budget, so it never cuts one.
-"""
+"""The step of an embedder or a classifier: inputs or chunks of them, packed with no padding."""
 
 import copy
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -13,10 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.backends.interface import EncoderBatch, Rows
+from tokenmill.backends.interface import BLOCK_SIZE, EncoderBatch, Rows
 from tokenmill.engine.interface import Event, PoolingRequest, Sink, Stats
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.kv_cache.manager import KVCacheManager
+from tokenmill.kv_cache.pool import BlockPool
+from tokenmill.kv_cache.sliding import SlidingTable
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish, Limits
 
@@ -25,6 +25,18 @@ Encode = Callable[[EncoderBatch, list[int]], Rows]
 
 _DONE = Finish("stop")
 _NOT_FINITE = Finish("error", detail="the model's output is not finite")
+
+
+class WholeInputScheduler(Scheduler):
+    """Never cuts an input, since its budget is endless. One of more than `rows` runs alone."""
+
+    def __init__(self, blocks: int, rows: int, max_running: int) -> None:
+        super().__init__(KVCacheManager(BlockPool(blocks)), sys.maxsize, max_running)
+        self._rows = rows
+
+    def _fits(self, sequence: Sequence, hits: list[int], tables: list[SlidingTable]) -> bool:
+        blocks = sum(one.blocks_needed for one in (*self.running, sequence))
+        return not self.running or blocks * BLOCK_SIZE <= self._rows
 
 
 class _Open(NamedTuple):

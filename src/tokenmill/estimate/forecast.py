@@ -109,7 +109,7 @@ def _fit(plan: GeneratorPlan | PoolerPlan, options: Options, rates: Rates) -> Fi
     if isinstance(plan, GeneratorPlan):
         fit.bytes = plan.bytes - plan.place.disk_bytes
         fit.cache_tokens, names = plan.place.blocks * BLOCK_SIZE, ["prefill", "decode", "batch"]
-    precision = Precision.of(options, plan.codings if isinstance(plan, GeneratorPlan) else {})
+    precision = Precision.of(options, plan.codings)
     for name in names:
         workload, measure = FIGURES[name]
         seconds = least_seconds(plan.graph, rates, workload, measure, precision)

@@ -10,6 +10,7 @@ from tokenmill.models.classifier import Classifier, label_matrix
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Layer, SelfAttention
 from tokenmill.models.projection import Dense
+from tokenmill.models.t5 import distance_buckets
 
 _PARTS = (
     *("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -81,7 +82,7 @@ def mpnet(config: Config) -> tuple[Bert, Classifier]:
     bias = RelativeBias(
         "encoder.relative_attention_bias.weight",
         config.size("relative_attention_num_buckets", 32, least=32),
-        tuple(map(_mpnet_bucket, range(-128, 129))),
+        distance_buckets(32, 128, causal=False),
     )
     layers = [
         (layer.changed(bias=bias) if isinstance(layer, SelfAttention) else layer, norm)
@@ -89,13 +90,6 @@ def mpnet(config: Config) -> tuple[Bert, Classifier]:
     ]
     classifier = pooled(config, "classifier.dense", "classifier.out_proj")
     return replace(model, layers=layers, context=model.context - 2), classifier
-
-
-def _mpnet_bucket(offset: int) -> int:
-    """Each way has 16: one for each distance below 8, and then two for each doubling."""
-    distance = abs(offset)
-    far = min((distance**2).bit_length() + 1, 15)
-    return (distance if distance < 8 else far) + 16 * (offset > 0)
 
 
 def table(config: Config, name: str, rows: int) -> Matrix:

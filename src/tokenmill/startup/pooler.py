@@ -66,11 +66,11 @@ class PoolerPlan:
         for layer in self._layers:
             self.shapes |= layer.shapes()
 
-        codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
+        self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
         self._place = (
-            ChunkedInputs(options, decoder, codings, self.context)
+            ChunkedInputs(options, decoder, self.codings, self.context)
             if decoder
-            else WholeInputs(options, self.graph, codings, self.context)
+            else WholeInputs(options, self.graph, self.codings, self.context)
         )
 
     def _token_classifier(self, decoder: Decoder | None) -> Classifier | None:

@@ -1,6 +1,5 @@
 """The backend and the scheduler of an embedder or a classifier: for whole inputs, or for chunks."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,11 +7,9 @@ import numpy as np
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE, Batch, EncoderBatch, Rows
-from tokenmill.engine.pooling import Encode
+from tokenmill.engine.pooling import Encode, WholeInputScheduler
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.host import ceil_div
-from tokenmill.kv_cache.manager import KVCacheManager
-from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models.decoder import Decoder
 from tokenmill.options import Options
@@ -32,13 +29,13 @@ class WholeInputs:
     def __init__(
         self, options: Options, graph: Graph, codings: Mapping[str, Coding], context: int
     ) -> None:
-        rows = max(_step_rows(options), context)
-        self._place = place = EncoderPlacement(options, graph, rows, context, codings)
-        self.factory, self.bytes, self._running = place.factory, place.bytes, options.max_num_seqs
+        self._rows, self._running = _step_rows(options), options.max_num_seqs
+        self._place = EncoderPlacement(options, graph, max(self._rows, context), context, codings)
+        self.factory, self.bytes = self._place.factory, self._place.bytes
 
     def open(self, tensors: Tensors) -> tuple[Encode, Scheduler]:
-        encoder, cache = self._place.open(tensors), KVCacheManager(BlockPool(self._place.blocks))
-        scheduler = Scheduler(cache, sys.maxsize, self._running)
+        encoder = self._place.open(tensors)
+        scheduler = WholeInputScheduler(self._place.blocks, self._rows, self._running)
         return lambda step, rows: encoder.encode(step)[rows], scheduler
 
 

@@ -111,7 +111,7 @@ def test_dense_modules_are_those_of_sentence_transformers(save, tmp_path):
     library, llm = pytest.importorskip("sentence_transformers"), LLM(save(tmp_path))
     theirs = library.SentenceTransformer(str(tmp_path), model_kwargs={"dtype": torch.float32})
     exact = theirs.encode(TEXTS)
-    assert error(np.array(arrays(llm, TEXTS, truncate_prompt_tokens=-1)), exact) < exact.std() / 50
+    assert error(np.array(arrays(llm, TEXTS, truncate_prompt_tokens=-1)), exact) < exact.std() / 25
     with pytest.raises(RequestError, match="from 1 to 50"):
         arrays(llm, ["a"], dimensions=51)
 

@@ -132,7 +132,7 @@ def test_any_damaged_byte_loads_or_is_refused(file):
         ({"llama.rope.dimension_count": 12}, "dimension_count=12"),
         ({"llama.rope.scaling.type": "longrope"}, "lacks the tensor rope_factors_long"),
         ({"general.sampling.temp": -1.0}, "temperature"),
-        ({"tokenizer.ggml.model": "bert"}, "tokenizer 'bert'"),
+        ({"tokenizer.ggml.model": "rwkv"}, "tokenizer 'rwkv'"),
         ({"tokenizer.ggml.pre": "viking"}, "pre-tokenizer 'viking'"),
         ({"tokenizer.ggml.pre": None}, "pre-tokenizer 'default'"),
         ({"tokenizer.ggml.tokens": ["a", "b"]}, "tokens has 2 entries, not 301"),

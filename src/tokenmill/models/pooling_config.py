@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -97,10 +97,14 @@ def read_pooling_config(
     if other := [mode for mode in modes + flagged if mode not in _POOLS]:
         raise unsupported(f"the pooling_mode {other[0]!r}")
 
-    width, dense = hidden * (len(modes) or 1), []
+    width, dense = hidden * (len(modes) or 1), list[Dense]()
     for module, config in of_kind("Dense"):
-        dense.append(_dense(module, config, width))
-        width = dense[-1].outputs
+        layer = _dense(module, config, width)
+        # The product of EmbeddingGemma's two is an eighth of their size.
+        if dense and dense[-1] == Dense(dense[-1].matrix) and not dense[-1].matrix.bias:
+            layer = replace(layer, first=dense.pop().matrix)
+        dense.append(layer)
+        width = layer.outputs
     score_ids = tuple(
         config.size(name, least=0)
         for _, config in of_kind("LogitScore")

@@ -30,17 +30,24 @@ class Dense:
     matrix: Matrix
     activation: str = "identity"
     norm: Norm | None = None
+    first: Matrix | None = None  # One with no bias before it. The two are loaded as their product.
 
     @property
     def outputs(self) -> int:
         return self.matrix.outputs
 
     def shapes(self) -> Shapes:
-        return self.matrix.shapes() | (self.norm.shapes() if self.norm else {})
+        parts = [part for part in (self.first, self.matrix, self.norm) if part]
+        return {name: shape for part in parts for name, shape in part.shapes().items()}
 
     def load(self, tensors: Tensors) -> Function:
         own = {name: all_floats(tensors[name]) for name in self.shapes()}
-        columns = own.pop(f"{self.matrix.name}.weight").T.copy()  # Their sum is faster this way.
+        weight = own.pop(f"{self.matrix.name}.weight")
+        if self.first:
+            weight = numerics.matmul(weight, own.pop(f"{self.first.name}.weight")).astype(
+                np.float32
+            )
+        columns = weight.T.copy()  # Their sum is faster this way.
 
         def apply(x: Rows) -> Rows:
             sums = numerics.total(columns * x[:, None], 0) + own.get(f"{self.matrix.name}.bias", 0)

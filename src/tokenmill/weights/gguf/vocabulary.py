@@ -131,6 +131,7 @@ class GgufVocabulary:
                 text,
                 special=type != _USER_DEFINED,
                 normalized=False,
+                lstrip=is_encoder and text in ("[MASK]", "<mask>"),
                 rstrip=phi3 and text not in _PHI3_KEEPS_SPACE,
             )
             for type in (_UNKNOWN, _CONTROL, _USER_DEFINED)

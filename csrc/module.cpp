@@ -133,6 +133,7 @@ Draw read_draw(nb::handle from, int usable) {
     require(bytes.size() >= 4 * draw.mask.size(), "a mask is shorter than the vocabulary");
     std::memcpy(draw.mask.data(), bytes.c_str(), 4 * draw.mask.size());
   }
+  draw.timestamps_from = token_id(from.attr("timestamps_from"));
   return draw;
 }
 

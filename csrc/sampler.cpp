@@ -34,6 +34,13 @@ const float* apply_rules(const float* logits, int count, const Draw& draw,
   return edited.data();
 }
 
+// Whether the tokens from `first` on are together likelier than any one before them.
+bool outweigh(const Kernels& kernels, const float* x, int first, int count) {
+  float best = kernels.maximum(x, first);
+  if (kernels.maximum(x + first, count - first) > best) return true;
+  return std::isfinite(best) && kernels.sum_exp(x + first, count - first, best, 1, nullptr) > 1;
+}
+
 // In units of 2^-40. Integers have one sum, in whatever order a library's nth_element leaves them.
 int64_t mass_of(auto first, auto last) {
   return std::accumulate(first, last, int64_t{0},
@@ -102,6 +109,11 @@ int race(const std::vector<float>& weights, float least, uint64_t key) {
 int draw_token(const Kernels& kernels, const float* logits, int count, const Draw& draw) {
   thread_local std::vector<float> edited, weights;
   const float* x = apply_rules(logits, count, draw, edited);
+  if (int first = draw.timestamps_from; first && outweigh(kernels, x, first, count)) {
+    if (x == logits) edited.assign(logits, logits + count);
+    std::fill_n(edited.begin(), first, -INFINITY);
+    x = edited.data();
+  }
   float top = kernels.maximum(x, count);
   if (!std::isfinite(top)) return -1;
   if (draw.temperature == 0) return int(std::find(x, x + count, top) - x);

@@ -22,6 +22,7 @@ struct Draw {
   float repetition_penalty;
   TokenValues seen;
   std::vector<uint32_t> mask;  // Empty for none.
+  int timestamps_from = 0;
 };
 
 struct SampleRequest {

@@ -86,6 +86,9 @@ class Draw:
     top_p: float
     key: int  # With a token's id, this gives its Gumbel noise.
     mask: bytes | None = None  # Narrows `allowed`: a bit for each token, in words of 32, low first.
+    # Before the temperature: if the tokens from this one on are together likelier than any one
+    # before them, only they can be drawn.
+    timestamps_from: int = 0
 
 
 @dataclass(slots=True)

@@ -372,6 +372,8 @@ def _draw(x: torch.Tensor, draw: Draw) -> int | None:
     seen, penalty = x[list(draw.seen)], draw.repetition_penalty
     scaled = torch.where(seen > 0, seen / penalty, seen * penalty)
     x[list(draw.seen)] = scaled - torch.tensor(list(draw.seen.values()))
+    if (first := draw.timestamps_from) and x[first:].logsumexp(0) > x[:first].max():
+        x[:first] = -math.inf
     if not x.max().isfinite():
         return None
     if draw.temperature == 0:

@@ -12,8 +12,9 @@ from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.step import upload
 
 # Row, known token or -1, top_k, where its lists start, and the lengths of allowed (or -1), bias and
-# seen; repetition penalty, temperature, min_p and top_p; where its mask starts, or -1; the key.
-_RECORD = struct.Struct("<7i4fiQ")
+# seen; repetition penalty, temperature, min_p and top_p; where its mask starts, or -1; the key;
+# the first timestamp, and padding that keeps the next key aligned.
+_RECORD = struct.Struct("<7i4fiQi4x")
 _FIELDS = tl.constexpr(_RECORD.size // 4)
 _CHUNK = tl.constexpr(8192)
 _NO_DRAW = Draw(None, {}, 1, {}, 0, 0, 0, 1, 0)
@@ -32,6 +33,7 @@ def sample(
             *(row, token, draw.top_k, len(requests) * _FIELDS.value + len(lists)),
             *(-1 if draw.allowed is None else len(draw.allowed), len(draw.bias), len(draw.seen)),
             *(draw.repetition_penalty, draw.temperature, draw.min_p, draw.top_p, mask, draw.key),
+            draw.timestamps_from,
         )
         lists.extend(draw.allowed or ())
         for values in filter(None, (draw.bias, draw.seen)):
@@ -106,6 +108,9 @@ def _draw(
             )
         tl.debug_barrier()
         x = scratch
+    if tl.load(request + 14) > 0:
+        _prefer_timestamps(x, size, tl.load(request + 14), scratch)
+        x = scratch
     top, token = _largest(x, size)
     temperature = _float(tl.load(request + 8))
     if not tl.abs(top) < float("inf"):
@@ -156,6 +161,22 @@ def _apply_rules(
     lists += tl.maximum(allowed, 0)
     _adjust(out, lists, biased, 1.0, 1.0)
     _adjust(out, lists + 2 * biased, seen, repetition_penalty, -1.0)
+
+
+@triton.jit
+def _prefer_timestamps(x: tl.tensor, size: tl.tensor, first: tl.tensor, out: tl.tensor) -> None:
+    """Copies `x`, but not its text if timestamps are together likelier than any token of that."""
+    best, _ = _largest(x, first)
+    sums = tl.zeros((_CHUNK,), tl.float32)
+    for start in range(first, size, _CHUNK):
+        value = _chunk(x, start, size)
+        sums += tl.where(value > float("-inf"), tl.exp(value - best), 0.0)
+    kept_from = tl.where(tl.sum(sums) > 1, first, 0)
+    for start in range(0, size, _CHUNK):
+        at = start + tl.arange(0, _CHUNK)
+        value = tl.where(at >= kept_from, _chunk(x, start, size), float("-inf"))
+        tl.store(out + at, value, at < size)
+    tl.debug_barrier()
 
 
 @triton.jit

@@ -22,6 +22,8 @@ from tokenmill.outputs import (
     ScoringOutput,
     ScoringRequestOutput,
     ToolCall,
+    Transcription,
+    TranscriptionSegment,
 )
 from tokenmill.params import (
     BeamSearchParams,
@@ -70,6 +72,8 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "ToolCall",
+    "Transcription",
+    "TranscriptionSegment",
 ]
 
 sys.meta_path.append(AliasImporter())

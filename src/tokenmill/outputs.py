@@ -104,6 +104,31 @@ class BeamSearchOutput:
 
 
 @dataclass(slots=True)
+class TranscriptionSegment:
+    """A stretch of speech. Its last four fields are those of its whole window."""
+
+    seek: int  # Where that window starts, in hundredths of a second.
+    start: float
+    end: float
+    text: str  # With the space, if any, that joins it to the one before.
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+@dataclass(slots=True)
+class Transcription:
+    """What was said in a recording."""
+
+    text: str
+    language: str | None  # The code of the spoken one. None if it was neither given nor heard.
+    duration: float
+    segments: list[TranscriptionSegment]
+
+
+@dataclass(slots=True)
 class PoolingOutput:
     data: "NDArray[np.float32]"
 

@@ -249,6 +249,24 @@ class PoolingParams:
     prompt_name: str | None = None
 
 
+@dataclass(kw_only=True)
+class TranscriptionParams:
+    """How to transcribe a recording. docs/speech.md describes each."""
+
+    language: str | None = None
+    prompt: str = ""
+    temperature: float = 0.0
+    seed: int = 0
+    translate: bool = False
+
+    def __post_init__(self) -> None:
+        check_range("temperature", self.temperature, 0.0, 2)
+        check_range("seed", self.seed, *_OPTIONAL_RANGES["seed"])
+        for name, text in ("language", self.language or ""), ("prompt", self.prompt):
+            if not isinstance(text, str):
+                raise RequestError(f"{name} must be a string", name)
+
+
 @dataclass(frozen=True)
 class LoRARequest:
     """An adapter that PEFT saved: a folder, or a Hugging Face id."""

@@ -461,6 +461,8 @@ RULES = [
     {"seen": dict.fromkeys(range(8800), 1.0), "repetition_penalty": 3.0},
     {"allowed": [1, 5, 6, 30, 8999], "top_k": 4},
     {"mask": bytes([0, 0x81, 0, 0x90] * 282), "bias": {8: 9.0, 9: 50.0}},
+    {"timestamps_from": 300, "temperature": 0},
+    {"timestamps_from": 8990, "bias": {8991: 3.0}},
 ]
 
 

@@ -1,4 +1,4 @@
-"""Embeddings, images and adapters, in this process. Contenders take turns in each round."""
+"""Embeddings, images, speech and adapters, in this process. Contenders take turns in a round."""
 
 import importlib
 import logging
@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ import numpy as np
 
 from tokenmill.errors import SetupError
 from tokenmill.llm import LLM
+from tokenmill.multimodal.audio import decode_audio
+from tokenmill.multimodal.container import require_pyav
+from tokenmill.multimodal.whisper import RATE
 from tokenmill.options import Options
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.startup.devices import choose_device
@@ -33,6 +37,8 @@ class Peers(NamedTuple):
     transformers: bool
     onnx: str | None
     loras: list[str]
+    audio: str | None = None
+    faster_whisper: str | None = None  # The folder of the model as CTranslate2 converts it.
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,50 @@ def _image(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conten
     return "answers/min", 60, contenders
 
 
+def _speech(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
+    """All start from samples, detect the language, and decode greedily with timestamps."""
+    require_pyav()
+    try:
+        samples = np.concatenate(list(decode_audio(Path(peers.audio or "").read_bytes(), RATE)))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"the workload speech needs a recording as --audio ({error})") from error
+    llm = LLM(**asdict(options))
+
+    def on_samples(name: str, work: Callable[[Any], str]) -> dict[str, Contender]:
+        def run(brief: bool) -> None:
+            text = work(samples[: 5 * RATE] if brief else samples)
+            logger.info(f"{name} wrote {len(text.split())} words")
+
+        return {name: run}
+
+    contenders = on_samples("tokenmill", lambda some: llm.transcribe((some, RATE)).text)
+    if peers.faster_whisper:
+        peer = _package("faster_whisper").WhisperModel(
+            peers.faster_whisper, options.device, compute_type="int8", cpu_threads=options.threads
+        )
+
+        def faster(some: Any) -> str:
+            greedy = {"beam_size": 1, "best_of": 1, "condition_on_previous_text": False}
+            return "".join(segment.text for segment in peer.transcribe(some, **greedy)[0])
+
+        contenders |= on_samples("faster-whisper, int8", faster)
+    if peers.transformers:
+        _package("torch").set_num_threads(options.threads)
+        transformers = _package("transformers")
+        processor = transformers.WhisperProcessor.from_pretrained(options.model)
+        model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(options.model)
+        model.to(options.device)
+
+        def theirs(some: Any) -> str:
+            whole = {"truncation": False, "return_attention_mask": True, "return_tensors": "pt"}
+            inputs = processor(some, sampling_rate=RATE, **whole).to(options.device, model.dtype)
+            tokens = model.generate(**inputs, return_timestamps=True, num_beams=1)
+            return str(processor.decode(tokens[0], skip_special_tokens=True))
+
+        contenders |= on_samples(f"transformers, {model.dtype}", theirs)
+    return "audio seconds/s", len(samples) / RATE, contenders
+
+
 def _adapters(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
     if not peers.loras:
         raise SetupError("the workload adapters needs one or more of --lora PATH")
@@ -173,7 +223,7 @@ def _adapters(options: Options, peers: Peers) -> tuple[str, float, dict[str, Con
     return "tokens/s", STREAMS * TOKENS, {"adapters": batch(loras), "base": batch([None])}
 
 
-FEATURE_WORKLOADS = {"embed": _embed, "image": _image, "adapters": _adapters}
+FEATURE_WORKLOADS = {"embed": _embed, "image": _image, "speech": _speech, "adapters": _adapters}
 
 
 def measure_feature(

@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
+from tokenmill.errors import SetupError
 from tokenmill.options import SPECS, TOKEN_COUNTS, Options, parse_duration, parse_size
 from tokenmill.server.settings import Settings
 
@@ -49,6 +50,11 @@ def given(**values: Any) -> Values:
 
 def spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def refuse_for_a_server(given: Values) -> None:
+    if given:
+        raise SetupError(f"{spelling(min(given))} cannot reach a server; leave it out")
 
 
 def engine_flags(*names: str) -> list[Parameter]:
@@ -128,6 +134,8 @@ SERVER_FLAGS = {
     ),
     "ssl_ciphers": _text("Those of TLS 1.2, as OpenSSL lists them."),
     "max_body_bytes": _size("--max-body-size", "A larger request gets 413."),
+    "max_audio_bytes": _size("--max-audio-size", "A larger recording to transcribe gets 413."),
+    "max_audio_seconds": _count("--max-audio-seconds", "A longer one gets 400.", 1),
     "max_open_requests": _count("--max-open-requests", "With so many open, more get 429.", 1),
     "max_open_bytes": _size(
         "--max-open-bytes", "With so much memory in open requests, large ones get 429."
@@ -166,7 +174,8 @@ WORKER_FLAGS = {
 def server_flags(*names: str, **defaults: Any) -> list[Parameter]:
     """The flags for these fields of `Settings`, with its defaults unless others are given."""
     usual = {name: value or None for name, value in asdict(Settings()).items()}
-    defaults = usual | {"max_body_bytes": "32MB", "max_open_bytes": "400MB"} | defaults
+    sizes = {"max_body_bytes": "32MB", "max_audio_bytes": "2GB", "max_open_bytes": "400MB"}
+    defaults = usual | sizes | defaults
     flags = SERVER_FLAGS | WORKER_FLAGS
     return [_parameter(name, *flags[name], default=defaults[name]) for name in names]
 

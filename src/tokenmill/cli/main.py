@@ -17,6 +17,7 @@ from tokenmill.cli.launch import launch
 from tokenmill.cli.route import pick, route
 from tokenmill.cli.serve import ServeCommand, serve
 from tokenmill.cli.soak import PASS_THROUGH, soak
+from tokenmill.cli.transcribe import transcribe
 from tokenmill.cli.verify import verify
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
@@ -59,6 +60,7 @@ app.command()(models.ps)
 app.command(context_settings=PASS_THROUGH)(launch)
 app.command()(route)
 app.command()(pick)
+app.command()(transcribe)
 app.command()(verify)
 app.command(context_settings=PASS_THROUGH)(soak)
 
@@ -95,7 +97,7 @@ def chat(
 
     sampling = flags.given(temperature=temperature, max_tokens=max_tokens, seed=seed)
     if url:
-        _refuse_for_a_server(engine)
+        flags.refuse_for_a_server(engine)
         talk.converse(talk.remote(url, model, sampling), system)
     else:
         talk.converse(talk.local(Options(_required(model), **engine), sampling), system)
@@ -147,6 +149,10 @@ def bench(
     onnx: Annotated[
         str | None, Option(help="For the workload embed: also time ONNX Runtime on this file.")
     ] = None,
+    audio: Annotated[str | None, Option(help="For the workload speech: a recording.")] = None,
+    faster_whisper: Annotated[
+        str | None, Option(help="For the workload speech: also time that package on this model.")
+    ] = None,
     scenario: Annotated[
         list[str] | None, Option(help="For the workload isolation: run only this one. Repeatable.")
     ] = None,
@@ -170,7 +176,7 @@ def bench(
     names = workload or []
     if url:
         load_format = engine.get("load_format")
-        _refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
+        flags.refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
     disk_cache = engine.pop("disk_cache", "auto")  # Workloads with fixed prompts go without.
     model = (model or "") if url else _required(model)
     options = Options(model, speculative="off", disk_cache="off", **engine)
@@ -178,6 +184,8 @@ def bench(
         raise SetupError("bench measures one precision; give --quantization none, int8 or int4")
     if scenario and names != ["isolation"]:
         raise SetupError("--scenario needs --workload isolation")
+    if (audio or faster_whisper) and names != ["speech"]:
+        raise SetupError("--audio and --faster-whisper need --workload speech")
     if peer:
         kinds = FLEET_WORKLOADS, FEATURE_WORKLOADS, TEXT_WORKLOADS
         if special := [name for name in names if any(name in each for each in kinds)]:
@@ -207,7 +215,7 @@ def bench(
                 f"name one --workload of {', '.join(FEATURE_WORKLOADS)}, and leave out --url, "
                 "--accuracy, --grammars and --speculative"
             )
-        peers = Peers(transformers, onnx, lora or [])
+        peers = Peers(transformers, onnx, lora or [], audio, faster_whisper)
         return display.report_feature(options, names[0], peers, runs, as_json=json)
     if speculative or (not accuracy and set(names) & set(TEXT_WORKLOADS)):
         if url or transformers or accuracy or grammars or in_process:
@@ -235,11 +243,6 @@ def bench(
         as_json=json,
         peer=peer,
     )
-
-
-def _refuse_for_a_server(given: flags.Values) -> None:
-    if given:
-        raise SetupError(f"{flags.spelling(min(given))} cannot reach a server; leave it out")
 
 
 def _required(model: str | None) -> str:

@@ -1,8 +1,10 @@
 """What `LLM`, `AsyncLLM` and `LLMEngine` share: a model that is open, to generate or to pool."""
 
+import contextlib
 import os
 from concurrent.futures import Future
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from tokenmill.compat.arguments import read_options
 from tokenmill.engine.local import LocalEngine
@@ -10,8 +12,14 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.options import Options
-from tokenmill.params import SamplingParams
+from tokenmill.params import SamplingParams, TranscriptionParams
 from tokenmill.startup.loader import find_model, plan_model
+
+if TYPE_CHECKING:
+    from tokenmill.frontend.transcription import Transcriber
+
+# A path, a file or its bytes, or mono samples and their rate.
+Audio = str | os.PathLike[str] | BinaryIO | bytes | tuple[Any, float]
 
 
 class BaseLLM:
@@ -39,6 +47,22 @@ class BaseLLM:
                 'this model generates; to embed with it, pass runner="pooling"', "model"
             )
         return self._loaded
+
+    def _transcriber(
+        self, audio: Audio, params: dict[str, Any], until: contextlib.ExitStack
+    ) -> "Transcriber":
+        from tokenmill.frontend.transcription import Transcriber
+        from tokenmill.multimodal.audio import as_wav
+
+        if isinstance(audio, str | os.PathLike):
+            audio = until.enter_context(Path(audio).open("rb"))
+        elif isinstance(audio, tuple):
+            try:
+                audio = as_wav(*audio)
+            except ValueError as error:
+                raise RequestError(f"cannot read 'audio': {error}", "file") from error
+        name = str(getattr(audio, "name", "audio"))
+        return Transcriber(self._service, audio, name, TranscriptionParams(**params))
 
     def _reset_prefix_cache(self) -> Future[None]:
         assert isinstance(self._loaded.engine, LocalEngine)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tokenmill.errors import check_range
 from tokenmill.frontend.pooling import Pooled, PoolingJob
-from tokenmill.llm.base import BaseLLM
+from tokenmill.llm.base import Audio, BaseLLM
 from tokenmill.llm.prompts import (
     PromptType,
     per_prompt,
@@ -29,6 +29,7 @@ from tokenmill.outputs import (
     RequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
+    Transcription,
 )
 from tokenmill.params import (
     MAX_BEAMS,
@@ -175,6 +176,12 @@ class LLM(BaseLLM):
             _as(ScoringRequestOutput, one, ScoringOutput(one.outputs.data.item()))
             for one in self._pool(self._pooler.prepare_scores(*texts, params), use_tqdm)
         ]
+
+    def transcribe(self, audio: Audio, **params: Any) -> Transcription:
+        """With Whisper. The keywords are language, prompt, temperature, seed and translate."""
+        with contextlib.ExitStack() as files:
+            transcriber = self._transcriber(audio, params, files)
+            return transcriber.result(transcriber.segments())
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False

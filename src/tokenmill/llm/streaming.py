@@ -14,9 +14,9 @@ from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import Pooled
-from tokenmill.llm.base import BaseLLM
+from tokenmill.llm.base import Audio, BaseLLM
 from tokenmill.llm.prompts import PromptType, read_input, read_lora, read_prompt
-from tokenmill.outputs import RequestMetrics, RequestOutput
+from tokenmill.outputs import RequestMetrics, RequestOutput, Transcription
 from tokenmill.params import LoRARequest, PoolingParams, SamplingParams
 from tokenmill.sampling.finish import Finish
 
@@ -80,6 +80,13 @@ class AsyncLLM(BaseLLM):
         async with contextlib.aclosing(self._pooler.stream_async(replies)) as stream:
             async for _, output in stream:
                 yield replace(output, request_id=request_id or output.request_id)
+
+    async def transcribe(self, audio: Audio, **params: Any) -> Transcription:
+        """As `LLM.transcribe`. Cancelling it stops the work."""
+        with contextlib.ExitStack() as files:
+            transcriber = await asyncio.to_thread(self._transcriber, audio, params, files)
+            segments = transcriber.segments_async(self._service.stream_async)
+            return transcriber.result([segment async for segment in segments])
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False

@@ -1,10 +1,10 @@
-"""A small client for any OpenAI-compatible server, used by `chat --url`, `launch` and `bench`."""
+"""A small client for any OpenAI-compatible server, used by the commands that take `--url`."""
 
 import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import httpx2
 import msgspec
@@ -58,7 +58,7 @@ class Client:
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        async with self._request("POST", path, body) as response:
+        async with self._request("POST", path, json=body) as response:
             async for data in event_data(response):
                 if data != "[DONE]":
                     chunk = msgspec.json.decode(data)
@@ -66,16 +66,21 @@ class Client:
                         raise RequestError(f"{self.url} failed: {chunk['error']}")
                     yield chunk
 
+    async def upload(self, path: str, file: BinaryIO, fields: dict[str, Any]) -> str:
+        """Posts a form, and gives the reply's text."""
+        async with self._request("POST", path, files={"file": file}, data=fields) as response:
+            return (await response.aread()).decode(errors="replace")
+
     async def _json(self, method: str, path: str, body: Any = None) -> Any:
         """None if the reply is not JSON."""
-        async with self._request(method, path, body) as response:
+        async with self._request(method, path, json=body) as response:
             with contextlib.suppress(msgspec.DecodeError):
                 return msgspec.json.decode(await response.aread())
 
     @contextlib.asynccontextmanager
-    async def _request(self, method: str, path: str, body: Any) -> AsyncIterator[httpx2.Response]:
+    async def _request(self, method: str, path: str, **body: Any) -> AsyncIterator[httpx2.Response]:
         try:
-            async with self._http.stream(method, self.url + path, json=body) as response:
+            async with self._http.stream(method, self.url + path, **body) as response:
                 if response.is_error:
                     text = " ".join((await response.aread()).decode(errors="replace").split())
                     raise RequestError(

@@ -18,7 +18,7 @@ from tokenmill.router.proxy import ProxiedReply
 from tokenmill.router.response_affinity import stored_id
 from tokenmill.router.worker import Worker
 from tokenmill.server.responses import until_hang_up, while_connected
-from tokenmill.server.uploads import on_body, replaying
+from tokenmill.server.uploads import has_recording, on_body, replaying
 
 _NO_CONVERSATIONS = "conversation needs tokenmill's own workers"
 
@@ -33,6 +33,8 @@ class Dispatcher:
         request, path = Request(scope, receive), scope["path"]
         if parsers.claims_path(request.method, path):
             return await self._claimed(request, receive, send)
+        if has_recording(request):
+            return await self._recording(request, receive, send)
         if path == "/tokenizer_info":  # It goes where that model's /tokenize would.
             model = request.query_params.get("model")
             if workers := self._proxy_targets(parsers.TOKENIZE, model):
@@ -56,6 +58,14 @@ class Dispatcher:
         if workers:
             return await self._proxy(scope, replaying(data, receive), send, workers, parser)
         await self._inner(scope, replaying(data, receive), send)
+
+    async def _recording(self, request: Request, receive: Receive, send: Send) -> None:
+        """The app transcribes, with a request for each window, unless only other servers might."""
+        others, ctx = [one for one in self._healthy() if not one.ours], request.scope["ctx"]
+        if not others or any(one.task == "transcribe" for one in self._fleet.registry.models):
+            return await self._inner(request.scope, receive, send)
+        data = await self._app.state.uploads.read(request, ctx.caller.tenant, ctx.held)
+        await self._proxy(request.scope, replaying(data, receive), send, others)
 
     def _proxy_targets(self, parser: parsers.RequestParser, model: str | None) -> list[Worker]:
         """Empty if the app is to answer: for our workers' generators, or to refuse."""

@@ -32,6 +32,7 @@ from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
 from tokenmill.server.responses import JsonResponse, json_response, while_connected
 from tokenmill.server.routes.adapters import add_adapter_routes
+from tokenmill.server.routes.audio import add_audio_routes
 from tokenmill.server.routes.conversations import add_conversation_routes
 from tokenmill.server.routes.downloads import add_download_routes
 from tokenmill.server.routes.infill import add_infill_routes
@@ -81,12 +82,14 @@ def create_app(
     app.router.route_class = JsonRoute
     serving = Serving(models, settings)
     app.state.serving, app.state.store, app.state.links = serving, store, None
+    app.state.uploads = uploads = Uploads(settings, serving.memory, serving.connections)
     add_error_handlers(app)
     _add_generation_routes(app, serving)
     add_response_routes(app, serving, store)
     add_conversation_routes(app, serving, store)
     add_infill_routes(app, serving)
     add_token_routes(app, serving)
+    add_audio_routes(app, serving, uploads, settings.max_audio_seconds)
     add_prefix_cache_route(app, serving, settings)
     for path, kind in ROUTES.items():
         _add_pooling_route(app, serving, path, kind)
@@ -100,7 +103,6 @@ def create_app(
     keyless = _routes_at(app, "/health", *PAGE_PATHS)
     if dispatcher:
         app.add_middleware(dispatcher, app)
-    uploads = Uploads(settings.max_body_bytes, serving.memory, serving.connections)
     app.add_middleware(GuardMiddleware, settings=settings, open_routes=keyless, uploads=uploads)
     app.add_middleware(AccessLog, requests=serving.metrics.requests)
     if settings.allowed_origins:

@@ -26,7 +26,7 @@ from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
 from tokenmill.server.responses import EarlyStream
 from tokenmill.server.settings import Settings
-from tokenmill.server.uploads import Uploads, replaying
+from tokenmill.server.uploads import Uploads, has_recording, replaying
 
 logger = logging.getLogger(__name__)
 
@@ -162,11 +162,13 @@ class GuardMiddleware:
             elif not keyless:
                 ctx.caller = Caller(self._tenant(request.headers), ctx.caller.label)
             with ctx.held:
-                # Those routes take no body, and a stranger's could fill the memory.
-                tenant = ctx.caller.tenant
-                replay = replaying(
-                    b"" if keyless else await self._uploads.read(request, tenant, ctx.held), receive
-                )
+                if keyless:  # Those routes take no body, and a stranger's could fill the memory.
+                    replay = replaying(b"", receive)
+                elif has_recording(request):  # Its route spools it to disk.
+                    replay = receive
+                else:
+                    body = self._uploads.read(request, ctx.caller.tenant, ctx.held)
+                    replay = replaying(await body, receive)
                 await self._app(scope, replay, proving if proof else send)
         except RequestError as error:
             ctx.fail(error)

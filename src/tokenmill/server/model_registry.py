@@ -59,7 +59,7 @@ class ModelEntry:
     """A model as /v1/models lists it, with its aliases and adapters."""
 
     name: str
-    task: str  # generate, embed or classify.
+    task: str  # generate, transcribe, embed or classify.
     context: int | None
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
     aliases: tuple[str, ...] = ()

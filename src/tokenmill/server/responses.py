@@ -21,12 +21,7 @@ UNREAD_SECONDS = 120.0
 _PIECE_BYTES = 1 << 18
 
 
-class JsonResponse(Response):
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return msgspec.json.encode(content)
-
+class TextResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """In pieces, so that a request keeps its slot until its client has read the reply."""
         body, start = self.body, {"status": self.status_code, "headers": self.raw_headers}
@@ -36,6 +31,13 @@ class JsonResponse(Response):
                 piece, more = body[at : at + _PIECE_BYTES], at + _PIECE_BYTES < len(body)
                 async with asyncio.timeout(UNREAD_SECONDS):
                     await send({"type": "http.response.body", "body": piece, "more_body": more})
+
+
+class JsonResponse(TextResponse):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
 
 
 async def json_response(content: Any) -> JsonResponse:

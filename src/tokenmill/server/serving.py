@@ -30,7 +30,8 @@ from tokenmill.server.settings import Settings
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
 _FREE_BYTES = 1 << 20  # An ordinary request needs less, and is not charged for it.
-ANY_TASK = "generate", "embed", "classify"
+DECODER_TASKS = "generate", "transcribe"
+ANY_TASK = *DECODER_TASKS, "embed", "classify"
 _CUT_SHORT = 503, "the server is stopping, or the client reads too slowly"
 
 
@@ -75,11 +76,16 @@ class GenerationHandler:
             ctx.receive, exchange.prepare(self.service, body, ctx.caller, self.lora, reserve)
         )
 
+    def check_room(self) -> None:
+        """A router refuses the request if its workers are full."""
+        if self.serving.admit:
+            is_below = functools.partial(self.serving.slots.is_below_share, self.ctx.caller.tenant)
+            self.serving.admit(self.service, self.ctx.held, is_below)
+
     async def admit(self, body: SamplingBody) -> list[OutputProcessor]:
         """Each prompt and each piece of media takes a slot. One free slot admits them all."""
         slots, tenant, held = self.serving.slots, self.ctx.caller.tenant, self.ctx.held
-        if self.serving.admit:
-            self.serving.admit(self.service, held, functools.partial(slots.is_below_share, tenant))
+        self.check_room()
         prepared = await self.prepare(body)
         pieces = sum(len(reply.request.pieces) for reply in prepared)
         if more := len(prepared) + pieces - 1:  # `prepare` has taken one.
@@ -181,9 +187,9 @@ class Serving:
         return model, admitted.result()
 
     async def generation_handler(
-        self, name: str | None, ctx: RequestContext, stream: bool = False
+        self, name: str | None, ctx: RequestContext, stream: bool = False, tasks: Sequence[str] = ("generate",)
     ) -> GenerationHandler:
-        model, service = await self.hold(name, ["generate"], ctx, stream)
+        model, service = await self.hold(name, tasks, ctx, stream)
         assert isinstance(service, Service)
         if name and name not in model.names():  # An adapter was unloaded during the wait.
             raise RequestError(f"the model {name!r} has been removed", "model", "model_not_found")

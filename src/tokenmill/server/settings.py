@@ -26,6 +26,8 @@ class Settings:
     ssl_cert_reqs: int = 0
     ssl_ciphers: str | None = None
     max_body_bytes: int = 32_000_000
+    max_audio_bytes: int = 2_000_000_000  # An hour of stereo at 48 kHz in float32 has 1.4 GB.
+    max_audio_seconds: int = 4 * 3600
     max_open_requests: int = 1024
     max_open_bytes: int = 400_000_000
     state_dir: str | None = None

@@ -32,7 +32,7 @@ def add_audio_routes(app: FastAPI, serving: Serving, uploads: Uploads, most_seco
         params, name = form.params(translate=request.scope["path"] == TRANSLATIONS), form.model
         if name == protocol.ANY_MODEL and not serving.models.registry.lists(name):
             name = None
-        model = await serving.generation_handler(name, ctx, form.stream, "transcribe")
+        model = await serving.generation_handler(name, ctx, form.stream, ["transcribe"])
         model.check_room()
         serving.enter(ctx)
         given = model.service, file.file, file.filename or "file", params, ctx.caller, most_seconds

@@ -23,7 +23,7 @@ from tokenmill.server.admission import AdmissionLimiter
 from tokenmill.server.middleware import RequestContext
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel
-from tokenmill.server.serving import GenerationHandler, Serving
+from tokenmill.server.serving import DECODER_TASKS, GenerationHandler, Serving
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def offer(model: LocalModel) -> wire.ModelOffer | None:
 
 
 async def model_info(manager: ModelManager, model: str) -> bytes:
-    found = manager.registry.find(model, ["generate"])
+    found = manager.registry.find(model, DECODER_TASKS)
     assert found.model_info
     return msgspec.json.encode(await asyncio.to_thread(found.model_info))
 
@@ -80,7 +80,7 @@ class RequestHandler:
         preparation.charge_to(tenant, shared_params.size)
         try:
             with ctx.held:
-                model = await self._serving.generation_handler(message.model, ctx)
+                model = await self._serving.generation_handler(message.model, ctx, tasks=DECODER_TASKS)
                 slots.take(tenant, 1, ctx.held, needs=None)  # The router has admitted it.
                 request = await _prepare(model, message, await shared_params.read(model.service))
                 if (lease := message.lease) and self._secret:

@@ -115,6 +115,10 @@ class Tokenizer:
             return self.encode(text)
         return self.encode(_LEAD + text)[len(self.encode(_LEAD)) :]
 
+    def adds_space_after(self, ids: Collection[int]) -> bool:
+        """Whether a text would start after these, with the space that SentencePiece puts first."""
+        return not self._byte_level and self.control_ids.issuperset(ids)
+
     def places(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, int]]:
         """Where each of `encode`'s tokens starts and ends in the text."""
         return self._encode(text, add_special_tokens, with_places=True)[1]

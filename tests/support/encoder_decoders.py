@@ -34,10 +34,12 @@ CASES = {
 }
 
 
-def save_encoder_decoder(folder, case, **generation):
+def save_encoder_decoder(folder, case, settings=None, **generation):
     """Gives the reference. Its weights are large enough that every part moves the logits."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(case.removeprefix("flan-"), **CASES[case])
+    config = transformers.AutoConfig.for_model(
+        case.removeprefix("flan-"), **CASES[case] | (settings or {})
+    )
     auto = "AutoModelForSpeechSeq2Seq" if case == "whisper" else "AutoModelForSeq2SeqLM"
     model = getattr(transformers, auto).from_config(config).eval()
     if case == "flan-t5":

@@ -176,7 +176,9 @@ def bench(
     names = workload or []
     if url:
         load_format = engine.get("load_format")
-        flags.refuse_for_a_server(flags.given(in_process=in_process or None, load_format=load_format))
+        flags.refuse_for_a_server(
+            flags.given(in_process=in_process or None, load_format=load_format)
+        )
     disk_cache = engine.pop("disk_cache", "auto")  # Workloads with fixed prompts go without.
     model = (model or "") if url else _required(model)
     options = Options(model, speculative="off", disk_cache="off", **engine)

@@ -5,7 +5,7 @@ import math
 import zlib
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from tokenmill import numerics
 from tokenmill.errors import RequestError
@@ -58,13 +58,13 @@ class _Reading:
 class Transcriber:
     """One recording's transcription. Making it checks the parameters, and decodes a window.
 
-    `audio` is a file's bytes or a seekable file, and errors call it by its `name`.
+    The file must be seekable. Errors call it by `name`.
     """
 
     def __init__(
         self,
         service: Service,
-        audio: object,
+        file: BinaryIO,
         name: str,
         params: TranscriptionParams,
         caller: Caller | None = None,
@@ -81,7 +81,7 @@ class Transcriber:
         given = params.language or (None if tokens.is_multilingual else "en")
         self._language = tokens.language(given) if given else None
         self._context = tokens.context(params.prompt, limits.context // 2)
-        self._name, self._recording = name, Recording(audio, limits.source.features, most_seconds)
+        self._name, self._recording = name, Recording(file, limits.source.features, most_seconds)
         self._fill()
 
     def segments(self) -> Iterator[TranscriptionSegment]:

@@ -1,6 +1,7 @@
 """What `LLM`, `AsyncLLM` and `LLMEngine` share: a model that is open, to generate or to pool."""
 
 import contextlib
+import io
 import os
 from concurrent.futures import Future
 from pathlib import Path
@@ -48,21 +49,11 @@ class BaseLLM:
             )
         return self._loaded
 
-    def _transcriber(
-        self, audio: Audio, params: dict[str, Any], until: contextlib.ExitStack
-    ) -> "Transcriber":
+    def _transcriber(self, file: BinaryIO, params: dict[str, Any]) -> "Transcriber":
         from tokenmill.frontend.transcription import Transcriber
-        from tokenmill.multimodal.audio import as_wav
 
-        if isinstance(audio, str | os.PathLike):
-            audio = until.enter_context(Path(audio).open("rb"))
-        elif isinstance(audio, tuple):
-            try:
-                audio = as_wav(*audio)
-            except ValueError as error:
-                raise RequestError(f"cannot read 'audio': {error}", "file") from error
-        name = str(getattr(audio, "name", "audio"))
-        return Transcriber(self._service, audio, name, TranscriptionParams(**params))
+        name = str(getattr(file, "name", "audio"))
+        return Transcriber(self._service, file, name, TranscriptionParams(**params))
 
     def _reset_prefix_cache(self) -> Future[None]:
         assert isinstance(self._loaded.engine, LocalEngine)
@@ -79,3 +70,16 @@ class BaseLLM:
     def shutdown(self) -> None:
         """Aborts open requests and stops the engine. Dropping the last reference does the same."""
         self._loaded.engine.close()
+
+
+def open_audio(audio: Audio) -> contextlib.AbstractContextManager[BinaryIO]:
+    """It closes only a file that it has opened."""
+    from tokenmill.multimodal.audio import as_wav
+
+    if isinstance(audio, str | os.PathLike):
+        return Path(audio).open("rb")
+    try:
+        audio = as_wav(*audio) if isinstance(audio, tuple) else audio
+    except ValueError as error:
+        raise RequestError(f"cannot read 'audio': {error}", "file") from error
+    return io.BytesIO(audio) if isinstance(audio, bytes) else contextlib.nullcontext(audio)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tokenmill.errors import check_range
 from tokenmill.frontend.pooling import Pooled, PoolingJob
-from tokenmill.llm.base import Audio, BaseLLM
+from tokenmill.llm.base import Audio, BaseLLM, open_audio
 from tokenmill.llm.prompts import (
     PromptType,
     per_prompt,
@@ -179,8 +179,8 @@ class LLM(BaseLLM):
 
     def transcribe(self, audio: Audio, **params: Any) -> Transcription:
         """With Whisper. The keywords are language, prompt, temperature, seed and translate."""
-        with contextlib.ExitStack() as files:
-            transcriber = self._transcriber(audio, params, files)
+        with open_audio(audio) as file:
+            transcriber = self._transcriber(file, params)
             return transcriber.result(transcriber.segments())
 
     def reset_prefix_cache(

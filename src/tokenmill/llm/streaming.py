@@ -14,7 +14,7 @@ from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import Pooled
-from tokenmill.llm.base import Audio, BaseLLM
+from tokenmill.llm.base import Audio, BaseLLM, open_audio
 from tokenmill.llm.prompts import PromptType, read_input, read_lora, read_prompt
 from tokenmill.outputs import RequestMetrics, RequestOutput, Transcription
 from tokenmill.params import LoRARequest, PoolingParams, SamplingParams
@@ -83,8 +83,8 @@ class AsyncLLM(BaseLLM):
 
     async def transcribe(self, audio: Audio, **params: Any) -> Transcription:
         """As `LLM.transcribe`. Cancelling it stops the work."""
-        with contextlib.ExitStack() as files:
-            transcriber = await asyncio.to_thread(self._transcriber, audio, params, files)
+        with open_audio(audio) as file:
+            transcriber = await asyncio.to_thread(self._transcriber, file, params)
             segments = transcriber.segments_async(self._service.stream_async)
             return transcriber.result([segment async for segment in segments])
 

@@ -167,6 +167,8 @@ class SamplingState:
         if self._constraints and (banned := self._constraints.banned()):
             draw.bias = draw.bias | dict.fromkeys(banned, _BAN)
         draw.mask = mask
+        if (times := self._rules.timestamps) and self._prompt[-1] != times.first - 1:
+            draw.mask, draw.timestamps_from = times.mask(self._tokens), times.first
         return draw
 
     def _ruled(self) -> int | None:

@@ -187,7 +187,11 @@ class Serving:
         return model, admitted.result()
 
     async def generation_handler(
-        self, name: str | None, ctx: RequestContext, stream: bool = False, tasks: Sequence[str] = ("generate",)
+        self,
+        name: str | None,
+        ctx: RequestContext,
+        stream: bool = False,
+        tasks: Sequence[str] = ("generate",),
     ) -> GenerationHandler:
         model, service = await self.hold(name, tasks, ctx, stream)
         assert isinstance(service, Service)

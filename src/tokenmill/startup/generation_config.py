@@ -6,8 +6,9 @@ from typing import Any
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.models.config import Config
 from tokenmill.params import SamplingParams
-from tokenmill.sampling.output_rules import OutputRules
+from tokenmill.sampling.output_rules import OutputRules, TimestampRules
 from tokenmill.text.chat_format import ChatFormat
+from tokenmill.text.tokenizer import Tokenizer
 
 # Settings that change a reply in transformers or llama.cpp and not here, each with its off value.
 _NOT_HONOURED: dict[str, Any] = {
@@ -53,7 +54,7 @@ def with_decoder_settings(generation: Config, config: Config) -> Config:
     return Config(values)
 
 
-def decoder_rules(generation: Config, vocabulary: int) -> OutputRules:
+def decoder_rules(generation: Config, tokenizer: Tokenizer, vocabulary: int) -> OutputRules:
     def token(name: str) -> int | None:
         is_set = generation.get(name) is not None
         return generation.size(name, least=0, most=vocabulary - 1) if is_set else None
@@ -64,7 +65,18 @@ def decoder_rules(generation: Config, vocabulary: int) -> OutputRules:
         generation.size("min_length", 0, least=0),
         generation.size("no_repeat_ngram_size", 0, least=0),
         generation.get("early_stopping") is True,
+        _timestamp_rules(generation, tokenizer, vocabulary),
     )
+
+
+def _timestamp_rules(
+    generation: Config, tokenizer: Tokenizer, vocabulary: int
+) -> TimestampRules | None:
+    without, end = map(tokenizer.token_id, ("<|notimestamps|>", "<|endoftext|>"))
+    if without is None or end is None or not end < without < vocabulary - 1:
+        return None
+    latest = generation.size("max_initial_timestamp_index", 50, least=0)
+    return TimestampRules(without + 1, end, vocabulary, latest)
 
 
 def sampling_defaults(generation: Config, is_encoder_decoder: bool = False) -> dict[str, Any]:

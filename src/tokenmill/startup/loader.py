@@ -143,8 +143,6 @@ def load(options: Options) -> Service:
 class GeneratorPlan:
     """Plans a generator from its config. No weights are read until `open`."""
 
-    task = "generate"
-
     def __init__(self, options: Options, source: Source) -> None:
         self.options, self._source, self._config = options, source, Config(source.config())
         model = build_model(self._config)
@@ -162,6 +160,7 @@ class GeneratorPlan:
         self.encoder = None
         if isinstance(model, EncoderDecoder):
             self.encoder = SourceEncoderPlan(options, model.encoder)
+        self.task = "transcribe" if self.encoder and self.encoder.features else "generate"
         self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
 
     @property
@@ -377,7 +376,8 @@ class GeneratorPlan:
                 "the tokenizer is neither byte-level nor SentencePiece; use another model"
             )
         template = ChatTemplate.find(source, tokenizer, options.chat_template)
-        size = min(tokenizer.size or size, size)
+        if self.task == "generate":  # Many of Whisper's tokenizers leave its timestamps out.
+            size = min(tokenizer.size or size, size)
         chat_format = ChatFormat(
             tokenizer, template, options.reasoning_parser, options.tool_call_parser
         )
@@ -395,7 +395,7 @@ class GeneratorPlan:
             suppressed_first=suppressed_first,
         )
         if self.encoder:
-            rules = decoder_rules(generation, size)
+            rules = decoder_rules(generation, tokenizer, size)
             limits = replace(limits, source=self.encoder.limits(generation, size), rules=rules)
         return chat_format, sampling_defaults(generation, bool(self.encoder)), limits
 

@@ -22,17 +22,17 @@ class SourceEncoderPlan:
                 "an encoder-decoder drafts only by n-grams; use --speculative auto, ngram or off"
             )
         self.graph = graph = Graph(encoder)
-        self._features = encoder.input if isinstance(encoder.input, Features) else None
+        self.features = encoder.input if isinstance(encoder.input, Features) else None
         longest = graph.longest_source
-        self.length = longest if self._features else min(options.max_model_len or longest, longest)
+        self.length = longest if self.features else min(options.max_model_len or longest, longest)
         self._place = EncoderPlacement(options, graph, self.length, self.length)
         self.bytes, self.shapes = self._place.bytes, graph.tensor_shapes()
 
     def limits(self, generation: Config, vocabulary: int) -> SourceLimits:
         start = generation.size("decoder_start_token_id", least=0, most=vocabulary - 1)
-        return SourceLimits(self.length, start, self._features.shape if self._features else None)
+        return SourceLimits(self.length, start, self.features.shape if self.features else None)
 
     def open(self, tensors: Tensors, decoder: Backend, scheduler: Scheduler) -> SourceRunner:
-        place, to_rows = self._place, self._features.rows if self._features else None
+        place, to_rows = self._place, self.features.rows if self.features else None
         encoder = place.factory.open_encoder(tensors, self.length, place.blocks, decoder)
         return SourceRunner(encoder, place.blocks, to_rows, scheduler)

@@ -80,7 +80,9 @@ class RequestHandler:
         preparation.charge_to(tenant, shared_params.size)
         try:
             with ctx.held:
-                model = await self._serving.generation_handler(message.model, ctx, tasks=DECODER_TASKS)
+                model = await self._serving.generation_handler(
+                    message.model, ctx, tasks=DECODER_TASKS
+                )
                 slots.take(tenant, 1, ctx.held, needs=None)  # The router has admitted it.
                 request = await _prepare(model, message, await shared_params.read(model.service))
                 if (lease := message.lease) and self._secret:

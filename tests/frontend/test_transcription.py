@@ -179,7 +179,8 @@ STORY = """The morning train left the station ten minutes late. Most of the peop
 news or looking out of the window. A young woman asked if there was a place to buy coffee. The man
 next to her said that he did not know. After an hour they reached the river, and the sun came out.
 The children at the back started to sing. Everyone was happy to arrive in the city before lunch.
-In the evening they all went home again, and told their friends about the day."""
+In the evening they all went home again, and told their friends about the day. The next morning it
+was raining, so they stayed in the house and played games together."""
 
 
 @pytest.mark.slow
@@ -201,4 +202,5 @@ def test_real_weights_give_transformers_text(size, tmp_path):
         ours = llm.transcribe((samples, RATE), translate=task == "translate", temperature=GREEDY)
         assert ours.text == processor.decode(tokens, skip_special_tokens=True).strip()
         assert ours.language == language
-    assert llm.transcribe((np.concatenate([noise(4, 0), noise(4, 0.003)]), RATE)).text == ""
+    click = np.concatenate([noise(1, 0.0005), noise(0.01, 0.3), noise(4, 0.0005)])
+    assert llm.transcribe((click, RATE)).text == ""

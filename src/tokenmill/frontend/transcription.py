@@ -22,7 +22,9 @@ from tokenmill.text.whisper import WhisperTokens
 # The schedule and the thresholds are those of Whisper's paper.
 _TEMPERATURES = 0.0, 0.2, 0.4, 0.6, 0.8, 1.0
 _MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
-_INVENTED_TOKENS = 8  # What Whisper makes of a noise is short, such as "Thanks for watching!"
+# It can be sure of what it makes of a noise, which is a loop or as short as "Thanks for watching!"
+# Real phrases of that length reach a probability of 0.6 for "no speech", so they get more room.
+_SHORT_TOKENS, _MOST_NO_SPEECH_IF_SURE = 8, 0.8
 _LISTED_TOKENS = 20  # If "no speech" is not among the likeliest so many, it counts as impossible.
 
 Run = Callable[[Sequence[OutputProcessor]], AsyncGenerator[tuple[int, RequestOutput]]]
@@ -51,8 +53,10 @@ class _Reading:
 
     @property
     def is_invented(self) -> bool:
-        is_suspect = self.is_unsure or self.repeats or self.word_tokens <= _INVENTED_TOKENS
-        return is_suspect and self.no_speech_prob > _MOST_NO_SPEECH
+        if self.is_unsure:
+            return self.no_speech_prob > _MOST_NO_SPEECH
+        is_suspect = self.repeats or self.word_tokens <= _SHORT_TOKENS
+        return is_suspect and self.no_speech_prob > _MOST_NO_SPEECH_IF_SURE
 
 
 class Transcriber:

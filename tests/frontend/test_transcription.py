@@ -27,9 +27,12 @@ from support.speech import (
 )
 
 from tokenmill import LLM, AsyncLLM, RequestError
+from tokenmill.backends.native.encoder import NativeEncoder
+from tokenmill.bench.features import Peers, measure_feature
 from tokenmill.frontend import transcription
 from tokenmill.multimodal.audio import as_wav
 from tokenmill.multimodal.whisper import Recording
+from tokenmill.options import Options
 from tokenmill.text.whisper import WhisperTokens
 
 GREEDY = 1e-9  # As 0, but with no fallbacks.
@@ -157,6 +160,17 @@ def test_memory_does_not_grow_with_the_recording(whisper):
     tracemalloc.stop()
     assert (result.text, result.language, result.duration) == ("", None, 150)
     assert peak < len(file) / 2
+
+
+def test_the_benchmark_encodes_afresh_in_each_round(whisper, tmp_path, monkeypatch):
+    (path := tmp_path / "a.wav").write_bytes(as_wav(bursts(0.6), RATE))
+    passes, encode = [], NativeEncoder.encode_in_pieces
+    monkeypatch.setattr(
+        NativeEncoder, "encode_in_pieces", lambda *given: passes.append(1) or encode(*given)
+    )
+    peers = Peers(False, None, [], str(path))
+    _, [result] = measure_feature(Options(str(whisper.folder)), "speech", peers, 2)
+    assert result.speed > 0 and len(passes) == 3
 
 
 def test_refusals_name_their_cause(whisper, tiny_llm, monkeypatch):

@@ -133,7 +133,9 @@ def test_what_only_we_lack_is_the_workers_to_judge(proxy):
     assert chat(proxy, guided_json={}, model="any").is_success
 
 
-@pytest.mark.parametrize("path", ["/v1/audio/../a%2Fb?x=%20&y", "/v1/chat/completions"])
+@pytest.mark.parametrize(
+    "path", ["/v1/audio/../a%2Fb?x=%20&y", "/v1/audio/transcriptions", "/v1/chat/completions"]
+)
 def test_an_unclaimed_path_or_protocol_passes_untouched_and_by_load(proxy, path):
     body = b"[" * 999 + random.Random(0).randbytes(9999)
     for _ in range(2):

@@ -123,6 +123,18 @@ def test_the_task_is_listed_and_kept_to(server):
         server.openai.completions.create(model="w", prompt="Hi")
 
 
+def test_a_stream_ends_with_a_fault_that_comes_to_light_late(server, monkeypatch):
+    def damaged(*arguments):
+        yield bursts(6)
+        raise ValueError("it is damaged")
+
+    monkeypatch.setattr("tokenmill.multimodal.whisper.decode_audio", damaged)
+    events = server.openai.audio.transcriptions.create(file=WAV, stream=True, **QUICK)
+    assert next(events).delta
+    with pytest.raises(openai.APIError, match=r"'a\.wav': it is damaged"):
+        list(events)
+
+
 def test_a_hang_up_stops_the_work(server):
     file = "long.wav", as_wav(bursts(40), 1000)  # So it lasts for 640 s.
     request = server.http.build_request("POST", PATH, files={"file": file})
@@ -136,6 +148,7 @@ def test_a_hang_up_stops_the_work(server):
     assert metric(url, "vllm:request_success_total") < before + 640 / 5.5
 
 
+@pytest.mark.slow
 def test_the_command_prints_what_the_server_sends(server, folder, tmp_path):
     (path := tmp_path / "a.wav").write_bytes(WAV[1])
     command = [*COMMAND, "transcribe", path, "--format=srt", "--temperature=0.5", "--translate"]

@@ -174,7 +174,11 @@ def _speech(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conte
 
         return {name: run}
 
-    contenders = on_samples("tokenmill", lambda some: llm.transcribe((some, RATE)).text)
+    def ours(some: Any) -> str:
+        llm.reset_prefix_cache()  # It would still hold the last round's encoded windows.
+        return llm.transcribe((some, RATE)).text
+
+    contenders = on_samples("tokenmill", ours)
     if peers.faster_whisper:
         peer = _package("faster_whisper").WhisperModel(
             peers.faster_whisper, options.device, compute_type="int8", cpu_threads=options.threads

@@ -133,6 +133,7 @@ Draw read_draw(nb::handle from, int usable) {
     require(bytes.size() >= 4 * draw.mask.size(), "a mask is shorter than the vocabulary");
     std::memcpy(draw.mask.data(), bytes.c_str(), 4 * draw.mask.size());
   }
+  draw.timestamps_from = token_id(from.attr("timestamps_from"));
   return draw;
 }
 
@@ -242,6 +243,7 @@ NB_MODULE(_kernels, m) {
       .value("limited_swiglu", Epilogue::limited_swiglu)
       .value("swiglu", Epilogue::swiglu)
       .value("geglu", Epilogue::geglu)
+      .value("exact_geglu", Epilogue::exact_geglu)
       .value("clamped_swiglu", Epilogue::clamped_swiglu);
   nb::enum_<Weighting>(m, "Weighting")
       .value("all", Weighting::all)

@@ -84,6 +84,14 @@ class RequestOutput:
     lora_request: LoRARequest | None = None
     kv_transfer_params: dict[str, Any] | None = None  # Its lease, if it was handed over.
     system_fingerprint: str | None = None  # Of the arithmetic, the weights and the options.
+    # An encoder-decoder's source. `prompt` and its ids are then the decoder's.
+    encoder_prompt: str | None = None
+    encoder_prompt_token_ids: list[int] | None = None
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """As `usage` counts them: the encoder's too."""
+        return len(self.prompt_token_ids) + len(self.encoder_prompt_token_ids or ())
 
 
 @dataclass(slots=True)
@@ -101,6 +109,31 @@ class BeamSearchSequence:
 @dataclass(slots=True)
 class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # The best first.
+
+
+@dataclass(slots=True)
+class TranscriptionSegment:
+    """A stretch of speech. Its last four fields are those of its whole window."""
+
+    seek: int  # Where that window starts, in hundredths of a second.
+    start: float
+    end: float
+    text: str  # With the space, if any, that joins it to the one before.
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+@dataclass(slots=True)
+class Transcription:
+    """What was said in a recording."""
+
+    text: str
+    language: str | None  # The code of the spoken one. None if it was neither given nor heard.
+    duration: float
+    segments: list[TranscriptionSegment]
 
 
 @dataclass(slots=True)

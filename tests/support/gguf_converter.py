@@ -26,8 +26,11 @@ def convert(kind, folder):
     config = json.load(open(f"{folder}/config.json"))
     name = conversion.base.get_model_architecture(config, conversion.base.ModelType.TEXT)
     model = conversion.get_model_class(name)
-    model.set_vocab, model.no_mtp = model._set_vocab_gpt2, "MTP" not in os.environ
-    sys.argv[1:] = folder, f"--outfile={folder}/model.gguf", f"--outtype={kind}"
+    model.no_mtp = "MTP" not in os.environ
+    if not issubclass(model, conversion.bert.BertModel):
+        model.set_vocab = model._set_vocab_gpt2
+    dense = "--sentence-transformers-dense-modules"
+    sys.argv[1:] = folder, f"--outfile={folder}/model.gguf", f"--outtype={kind}", dense
     converter.main()
     if "MMPROJ" in os.environ:
         sys.argv[2] = f"--outfile={folder}/mmproj.gguf"

@@ -7,9 +7,10 @@ from tokenmill.backends.cache_groups import CacheGroup, CacheSpec
 from tokenmill.backends.entries import Entries
 
 Activation = Literal["gelu", "gelu_tanh", "relu2"]
-# Of a gate `g` and its `up`: silu(g) * up, gelu_tanh(g) * up, and g * sigmoid(1.702 g) * (up + 1)
-# after g is held below 7 and up within 7 of zero. The last is the first, within a limit of its own.
-Gate = Literal["swiglu", "geglu", "clamped_swiglu", "limited_swiglu"]
+# Of a gate `g` and its `up`: silu(g) * up, gelu_tanh(g) * up, gelu(g) * up, and
+# g * sigmoid(1.702 g) * (up + 1) after g is held below 7 and up within 7 of zero. The last is the
+# first, within a limit of its own.
+Gate = Literal["swiglu", "geglu", "exact_geglu", "clamped_swiglu", "limited_swiglu"]
 Index = Literal["token", "position", "type"]
 
 
@@ -30,16 +31,17 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm. If `centred`, a layer norm, which subtracts the mean and has a bias."""
+    """An RMS norm. If `centred`, a layer norm, which subtracts the mean and may have a bias."""
 
     name: str
     size: int
     epsilon: float
     centred: bool = False
     offset: float = 0.0  # Is added to the stored weights.
+    bias: bool = True  # Only if it is centred.
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        parts = ("weight", "bias") if self.centred else ("weight",)
+        parts = ("weight", "bias") if self.centred and self.bias else ("weight",)
         return {f"{self.name}.{part}": (self.size,) for part in parts}
 
 
@@ -97,6 +99,7 @@ class Attention:
     bias: RelativeBias | None = None  # After the scale, and before the cap.
     # Its keys are those of a span's source. One node writes them, and another has the queries.
     cross: bool = False
+    longest_source: int = 0
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -106,7 +109,8 @@ class Attention:
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec("kv", (self.kv_heads, self.head_dim), CacheGroup(self.window))
+        group = CacheGroup(self.window, is_source=self.cross)
+        return CacheSpec("kv", (self.kv_heads, self.head_dim), group)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {self.sinks: (self.heads,)} if self.sinks else {}

@@ -109,10 +109,12 @@ def _fit(plan: GeneratorPlan | PoolerPlan, options: Options, rates: Rates) -> Fi
     if isinstance(plan, GeneratorPlan):
         fit.bytes = plan.bytes - plan.place.disk_bytes
         fit.cache_tokens, names = plan.place.blocks * BLOCK_SIZE, ["prefill", "decode", "batch"]
-    precision = Precision.of(options, plan.codings if isinstance(plan, GeneratorPlan) else {})
+    precision = Precision.of(options, plan.codings)
     for name in names:
         workload, measure = FIGURES[name]
         seconds = least_seconds(plan.graph, rates, workload, measure, precision)
+        if isinstance(plan, GeneratorPlan) and plan.encoder and measure == "prefill":
+            seconds = least_seconds(plan.encoder.graph, rates, workload, measure, precision)
         if on_disk and isinstance(plan, GeneratorPlan):
             reads = expert_reads(plan.graph, workload, measure, plan.place.factory.max_rows)
             seconds += reads * on_disk.experts / on_disk.per_second

@@ -1,8 +1,11 @@
 """What `LLM`, `AsyncLLM` and `LLMEngine` share: a model that is open, to generate or to pool."""
 
+import contextlib
+import io
 import os
 from concurrent.futures import Future
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from tokenmill.compat.arguments import read_options
 from tokenmill.engine.local import LocalEngine
@@ -10,8 +13,14 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.options import Options
-from tokenmill.params import SamplingParams
+from tokenmill.params import SamplingParams, TranscriptionParams
 from tokenmill.startup.loader import find_model, plan_model
+
+if TYPE_CHECKING:
+    from tokenmill.frontend.transcription import Transcriber
+
+# A path, a file or its bytes, or mono samples and their rate.
+Audio = str | os.PathLike[str] | BinaryIO | bytes | tuple[Any, float]
 
 
 class BaseLLM:
@@ -40,6 +49,12 @@ class BaseLLM:
             )
         return self._loaded
 
+    def _transcriber(self, file: BinaryIO, params: dict[str, Any]) -> "Transcriber":
+        from tokenmill.frontend.transcription import Transcriber
+
+        name = str(getattr(file, "name", "audio"))
+        return Transcriber(self._service, file, name, TranscriptionParams(**params))
+
     def _reset_prefix_cache(self) -> Future[None]:
         assert isinstance(self._loaded.engine, LocalEngine)
         return self._loaded.engine.reset_prefix_cache()
@@ -55,3 +70,16 @@ class BaseLLM:
     def shutdown(self) -> None:
         """Aborts open requests and stops the engine. Dropping the last reference does the same."""
         self._loaded.engine.close()
+
+
+def open_audio(audio: Audio) -> contextlib.AbstractContextManager[BinaryIO]:
+    """It closes only a file that it has opened."""
+    from tokenmill.multimodal.audio import as_wav
+
+    if isinstance(audio, str | os.PathLike):
+        return Path(audio).open("rb")
+    try:
+        audio = as_wav(*audio) if isinstance(audio, tuple) else audio
+    except ValueError as error:
+        raise RequestError(f"cannot read 'audio': {error}", "file") from error
+    return io.BytesIO(audio) if isinstance(audio, bytes) else contextlib.nullcontext(audio)

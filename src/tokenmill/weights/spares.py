@@ -5,6 +5,7 @@ from typing import Any
 
 _ALWAYS = r"""
     ((lm_)?head|v_head|value_head|medusa_head|cls|pooler|mtp)\..*  # Heads.
+    | vocab_(transform|layer_norm|projector)\..* | decoder\.(weight|bias)  # For masked tokens.
     | ((vision|audio|sound)_\w+|visual|embed_(vision|audio))\..*  # Encoders of other media,
     | (multi_modal_projector|mm_projector|mlp1|connector)\..*  # and what joins them to the text.
     | rotary_emb\.inv_freq | position_ids | token_type_ids  # The config implies these.
@@ -12,6 +13,8 @@ _ALWAYS = r"""
     | input_zero_point | (.*_)?(input|output|activation|[qkv]|kv|prob)_scale  # Of activations.
     | input_global_scale | k_proj\.k_bias | v_proj\.v_bias  # Of activations and KV, in FP4.
     | h\.\d+\.attn\.(masked_)?bias  # GPT-2's causal mask.
+    | (en|de)coder\.embed_tokens\.weight | proj_out\.weight  # Copies of a shared embedding.
+    | EncDecAttention\.relative_attention_bias\.weight  # The first T5s have it, and never read it.
 """
 _MTP_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 _SHARE_INDEXERS = "glm_moe_dsa", "glm5_next"

@@ -91,6 +91,8 @@ def _activate(y: torch.Tensor, weight: Weight) -> torch.Tensor:
             return silu(y[::2]) * y[1::2]
         case "geglu":
             return gelu(y[::2], approximate="tanh") * y[1::2]
+        case "exact_geglu":
+            return gelu(y[::2]) * y[1::2]
         case "clamped_swiglu":
             gate = y[::2].clamp(max=7)
             return gate * (1.702 * gate).sigmoid() * (y[1::2].clamp(-7, 7) + 1)
@@ -388,6 +390,8 @@ def _draw(x: torch.Tensor, draw: Draw) -> int | None:
     seen, penalty = x[list(draw.seen)], draw.repetition_penalty
     scaled = torch.where(seen > 0, seen / penalty, seen * penalty)
     x[list(draw.seen)] = scaled - torch.tensor(list(draw.seen.values()))
+    if (first := draw.timestamps_from) and x[first:].logsumexp(0) > x[:first].max():
+        x[:first] = -math.inf
     if not x.max().isfinite():
         return None
     if draw.temperature == 0:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tokenmill.backends.layers import Activation, Attention, Matrix, Norm
+from tokenmill.backends.layers import Activation, Attention, Gate, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Layer, Mlp, SelfAttention
 
@@ -12,6 +12,7 @@ ACTIVATIONS: Mapping[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+GATES: Mapping[str, Gate] = {"gelu": "exact_geglu", "gelu_pytorch_tanh": "geglu", "silu": "swiglu"}
 
 
 def layer_norm(config: Config, name: str) -> Norm:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tokenmill import numerics
-from tokenmill.backends.layers import Activation, Attention, Matrix, Norm, Rotary
+from tokenmill.backends.layers import Attention, Matrix, Norm, Rotary
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import ACTIVATIONS
+from tokenmill.models.block import ACTIVATIONS, GATES
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder, Layer, Mlp, SelfAttention
+from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
 from tokenmill.models.patches import coordinates, patches
 from tokenmill.models.tower import Floats, RunStage, Stage, Tower
 from tokenmill.text.content_parts import MediaKind
@@ -25,20 +25,6 @@ _VISION_DEFAULTS = {
     "num_attention_heads": 16,
     "patch_size": 16,
 }
-
-
-@dataclass(frozen=True)
-class GeluMlp:
-    """A gated MLP with any GELU. A `Gate` has only the approximate one."""
-
-    gate: Matrix
-    up: Matrix
-    activation: Activation
-    down: Matrix
-
-    def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
-        x = ops.expand(x, (self.gate,), self.activation) * ops.linear(x, self.up)
-        return ops.linear(x, self.down, residual=residual)
 
 
 @dataclass(frozen=True)
@@ -135,9 +121,7 @@ def _layer(vision: Config, name: str) -> tuple[Branch, Branch]:
     op = Attention(heads, heads, hidden // heads, _rotary(vision, hidden // heads), causal=False)
     gate, up = (Matrix(f"{name}.feed_forward.{x}_proj", inner, hidden) for x in ("gate", "up"))
     down = Matrix(f"{name}.feed_forward.down_proj", hidden, inner)
-    mlp: Layer = Mlp((gate, up), "swiglu", down)
-    if vision.get("hidden_act") != "silu":
-        mlp = GeluMlp(gate, up, vision.choice("hidden_act", "gelu", ACTIVATIONS), down)
+    mlp = Mlp((gate, up), vision.choice("hidden_act", "gelu", GATES), down)
     first, second = (Norm(f"{name}.{x}_norm", hidden, _EPSILON) for x in ("attention", "ffn"))
     return Branch(first, SelfAttention(tuple(qkv), op, output)), Branch(second, mlp)
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tokenmill.backends.layers import Gate, Matrix, Norm, Rotary
+from tokenmill.backends.layers import Matrix, Norm, Rotary
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import full_attention
+from tokenmill.models.block import GATES, full_attention
 from tokenmill.models.classifier import Classifier, label_matrix
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Mlp, SelfAttention
@@ -15,7 +15,6 @@ from tokenmill.models.parts import FULL, SLIDING
 from tokenmill.models.projection import ACTIVATIONS, Dense
 from tokenmill.models.rope import read_rope
 
-_GATES: Mapping[str, Gate] = {"gelu": "exact_geglu", "gelu_pytorch_tanh": "geglu", "silu": "swiglu"}
 _POOLINGS: Mapping[str, Literal["first", "mean"]] = {"cls": "first", "mean": "mean"}
 
 
@@ -65,7 +64,7 @@ def _branches(config: Config) -> list[Branch]:
         )
         mlp = Mlp(
             (Matrix(f"{name}.mlp.Wi", 2 * inner, hidden, mlp_bias),),
-            config.choice("hidden_activation", "gelu", _GATES),
+            config.choice("hidden_activation", "gelu", GATES),
             Matrix(f"{name}.mlp.Wo", hidden, inner, mlp_bias),
         )
         first = _norm(config, f"{name}.attn_norm") if index else None

@@ -36,6 +36,7 @@ def test_the_worked_example_of_a_new_model(monkeypatch, tmp_path):
     page, names = (ROOT / "docs/adding-a-model.md").read_text(), {}
     module, listed, cases = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(module, names)
+    names["_lazy"] = lambda name: names[name.partition(":")[2]]  # It has no file here.
     monkeypatch.setitem(ARCHITECTURES, *eval(listed, names).popitem())
     case, settings = eval(cases).popitem()
     monkeypatch.setitem(CASES, case, settings)

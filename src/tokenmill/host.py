@@ -90,6 +90,17 @@ def free_memory() -> int:
     return min(limits)
 
 
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """For imports, which make many objects and next to no garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        freeze_objects()
+        gc.enable()
+
+
 def freeze_objects() -> None:
     """Hides all that exists from the collector, whose pass over torch would stall every stream."""
     gc.freeze()

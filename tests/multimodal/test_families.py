@@ -69,7 +69,7 @@ def start(tmp_path_factory):
     folder = save_vlm(tmp_path_factory.mktemp("hearing"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(ARCHITECTURES, "idefics3", hearing)
-        patch.setitem(PROCESSORS, "idefics3", Processor)
+        patch.setitem(PROCESSORS, "idefics3", f"{__name__}:Processor")
         yield lambda **options: LLM(folder, load_format="dummy", **options)
 
 

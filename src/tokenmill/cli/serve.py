@@ -1,6 +1,5 @@
 """The flags of `tokenmill serve`."""
 
-import gc
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -72,11 +71,11 @@ def serve(
     ] = None,
 ) -> None:
     """Serve each MODEL over OpenAI's, Anthropic's and Ollama's HTTP APIs."""
-    gc.disable()  # Imports make many objects and next to no garbage.
-    from tokenmill.server import run
+    from tokenmill.host import no_collections
 
-    gc.freeze()
-    gc.enable()
+    with no_collections():
+        from tokenmill.server import run
+
     if ray_address is not None and not (replicas and ray_address):
         raise SetupError("--ray-address needs a HOST:PORT, and --replicas")
     models = models or []

@@ -1,6 +1,5 @@
 """`tokenmill transcribe`: a recording's text, from a model in this process or from a server."""
 
-import asyncio
 import contextlib
 from dataclasses import asdict
 from pathlib import Path
@@ -37,6 +36,8 @@ def transcribe(
     engine: flags.Values,
 ) -> None:
     """Print what is said in FILE."""
+    import asyncio
+
     params = TranscriptionParams(
         language=language, prompt=prompt, temperature=temperature, translate=translate
     )

@@ -1,49 +1,24 @@
 """The architectures. Each is one function from a config to a model."""
 
+import pkgutil
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import SetupError
-from tokenmill.models.bart import bart
-from tokenmill.models.bert import Bert, bert, distilbert, mpnet, roberta
 from tokenmill.models.classifier import Classifier, classifies, decoder_classifier
-from tokenmill.models.cohere import cohere
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.deepseek import deepseek_v3, deepseek_v32, glm4_moe_lite, glm_moe_dsa
-from tokenmill.models.deepseek_v4 import deepseek_v4
-from tokenmill.models.embedding_gemma import embedding_gemma
-from tokenmill.models.gemma import gemma2, gemma3
-from tokenmill.models.gemma3_tower import gemma3_with_towers
-from tokenmill.models.gemma4 import gemma4, gemma4_unified
-from tokenmill.models.gemma4_towers import gemma4_with_towers
-from tokenmill.models.glm4_moe import glm4_moe, glm4v_moe
-from tokenmill.models.glm5 import glm5_next
-from tokenmill.models.gpt2 import gpt2
-from tokenmill.models.gpt_oss import gpt_oss
-from tokenmill.models.granite import granite, granite_hybrid
-from tokenmill.models.idefics3 import idefics3
-from tokenmill.models.lfm2 import lfm2, lfm2_moe
-from tokenmill.models.lfm3 import lfm3
-from tokenmill.models.llama import llama, mistral, mixtral
-from tokenmill.models.llama4 import llama4
-from tokenmill.models.minimax_m2 import minimax_m2
-from tokenmill.models.ministral3 import ministral3
-from tokenmill.models.mistral3 import mistral3_with_towers
-from tokenmill.models.modernbert import ModernBert, modernbert
-from tokenmill.models.muse_glimmer import muse_glimmer
-from tokenmill.models.nemotron_h import nemotron_h
-from tokenmill.models.nomic_bert import nomic_bert
-from tokenmill.models.olmo2 import olmo2
-from tokenmill.models.phi3 import phi3
-from tokenmill.models.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe, qwen3_vl, qwen3_vl_moe
-from tokenmill.models.qwen4 import qwen4, qwen4_moe
-from tokenmill.models.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
-from tokenmill.models.qwen_vl import with_vision
-from tokenmill.models.smollm3 import smollm3
-from tokenmill.models.t5 import t5
-from tokenmill.models.whisper import whisper
+
+if TYPE_CHECKING:
+    from tokenmill.models.bert import Bert
+    from tokenmill.models.modernbert import ModernBert
+
+
+def _lazy(name: str) -> Callable[..., Any]:
+    """The function FILE:NAME of this package. Importing every file would slow each start."""
+    return lambda *given, **named: pkgutil.resolve_name(f"{__name__}.{name}")(*given, **named)
 
 
 def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], Decoder]:
@@ -58,88 +33,100 @@ def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], D
     return build
 
 
-ENCODER_DECODERS = {"bart": bart, "t5": t5, "whisper": whisper}
+def _qwen_vl(text: str, *, deep_stack: bool = False) -> Callable[[Config], Decoder]:
+    with_vision = _lazy("qwen_vl:with_vision")
+    return lambda config: with_vision(_text_half(text), deep_stack=deep_stack)(config)
+
+
+ENCODER_DECODERS = {
+    "bart": _lazy("bart:bart"),
+    "t5": _lazy("t5:t5"),
+    "whisper": _lazy("whisper:whisper"),
+}
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     **ENCODER_DECODERS,
-    "llama": llama,
+    "llama": _lazy("llama:llama"),
     "llama4": _text_half("llama4_text"),
-    "llama4_text": llama4,
-    "mistral": mistral,
-    "ministral": mistral,
-    "ministral3": ministral3,
+    "llama4_text": _lazy("llama4:llama4"),
+    "mistral": _lazy("llama:mistral"),
+    "ministral": _lazy("llama:mistral"),
+    "ministral3": _lazy("ministral3:ministral3"),
     # transformers saves it as tied even when it is not.
     "mistral3": partial(
-        mistral3_with_towers, _text_half("mistral", "ministral3", "llama", inherits_tying=False)
+        _lazy("mistral3:mistral3_with_towers"),
+        _text_half("mistral", "ministral3", "llama", inherits_tying=False),
     ),
-    "mixtral": mixtral,
-    "qwen2": qwen2,
-    "qwen2_moe": qwen2_moe,
-    "qwen3": qwen3,
-    "qwen3_moe": qwen3_moe,
-    "qwen3_vl": with_vision(_text_half("qwen3_vl_text"), deep_stack=True),
-    "qwen3_vl_text": qwen3_vl,
-    "qwen3_vl_moe": with_vision(_text_half("qwen3_vl_moe_text"), deep_stack=True),
-    "qwen3_vl_moe_text": qwen3_vl_moe,
-    "qwen3_next": qwen3_next,
-    "qwen3_5": with_vision(_text_half("qwen3_5_text")),
-    "qwen3_5_text": qwen3_5,
-    "qwen3_5_moe": with_vision(_text_half("qwen3_5_moe_text")),
-    "qwen3_5_moe_text": qwen3_5_moe,
-    "qwen4": with_vision(_text_half("qwen4_text")),
-    "qwen4_text": qwen4,
-    "qwen4_moe": with_vision(_text_half("qwen4_moe_text")),
-    "qwen4_moe_text": qwen4_moe,
-    "qwen4_exp": with_vision(_text_half("qwen4_exp_text")),
-    "qwen4_exp_text": qwen4_moe,
-    "gemma2": gemma2,
-    "gemma3": partial(gemma3_with_towers, _text_half("gemma3_text")),
-    "gemma3_text": gemma3,
-    "gemma4": partial(gemma4_with_towers, _text_half("gemma4_text")),
-    "gemma4_text": gemma4,
-    "gemma4_unified": partial(gemma4_with_towers, _text_half("gemma4_unified_text")),
-    "gemma4_unified_text": gemma4_unified,
-    "deepseek_v3": deepseek_v3,
-    "kimi_k2": deepseek_v3,
+    "mixtral": _lazy("llama:mixtral"),
+    "qwen2": _lazy("qwen:qwen2"),
+    "qwen2_moe": _lazy("qwen:qwen2_moe"),
+    "qwen3": _lazy("qwen:qwen3"),
+    "qwen3_moe": _lazy("qwen:qwen3_moe"),
+    "qwen3_vl": _qwen_vl("qwen3_vl_text", deep_stack=True),
+    "qwen3_vl_text": _lazy("qwen:qwen3_vl"),
+    "qwen3_vl_moe": _qwen_vl("qwen3_vl_moe_text", deep_stack=True),
+    "qwen3_vl_moe_text": _lazy("qwen:qwen3_vl_moe"),
+    "qwen3_next": _lazy("qwen_hybrid:qwen3_next"),
+    "qwen3_5": _qwen_vl("qwen3_5_text"),
+    "qwen3_5_text": _lazy("qwen_hybrid:qwen3_5"),
+    "qwen3_5_moe": _qwen_vl("qwen3_5_moe_text"),
+    "qwen3_5_moe_text": _lazy("qwen_hybrid:qwen3_5_moe"),
+    "qwen4": _qwen_vl("qwen4_text"),
+    "qwen4_text": _lazy("qwen4:qwen4"),
+    "qwen4_moe": _qwen_vl("qwen4_moe_text"),
+    "qwen4_moe_text": _lazy("qwen4:qwen4_moe"),
+    "qwen4_exp": _qwen_vl("qwen4_exp_text"),
+    "qwen4_exp_text": _lazy("qwen4:qwen4_moe"),
+    "gemma2": _lazy("gemma:gemma2"),
+    "gemma3": partial(_lazy("gemma3_tower:gemma3_with_towers"), _text_half("gemma3_text")),
+    "gemma3_text": _lazy("gemma:gemma3"),
+    "gemma4": partial(_lazy("gemma4_towers:gemma4_with_towers"), _text_half("gemma4_text")),
+    "gemma4_text": _lazy("gemma4:gemma4"),
+    "gemma4_unified": partial(
+        _lazy("gemma4_towers:gemma4_with_towers"), _text_half("gemma4_unified_text")
+    ),
+    "gemma4_unified_text": _lazy("gemma4:gemma4_unified"),
+    "deepseek_v3": _lazy("deepseek:deepseek_v3"),
+    "kimi_k2": _lazy("deepseek:deepseek_v3"),
     "kimi_k25": _text_half("deepseek_v3", "kimi_k2", inherits_tying=False),
-    "deepseek_v32": deepseek_v32,
-    "deepseek_v4": deepseek_v4,
-    "glm4_moe": glm4_moe,
+    "deepseek_v32": _lazy("deepseek:deepseek_v32"),
+    "deepseek_v4": _lazy("deepseek_v4:deepseek_v4"),
+    "glm4_moe": _lazy("glm4_moe:glm4_moe"),
     "glm4v_moe": _text_half("glm4v_moe_text"),
-    "glm4v_moe_text": glm4v_moe,
-    "glm4_moe_lite": glm4_moe_lite,
-    "glm_moe_dsa": glm_moe_dsa,
+    "glm4v_moe_text": _lazy("glm4_moe:glm4v_moe"),
+    "glm4_moe_lite": _lazy("deepseek:glm4_moe_lite"),
+    "glm_moe_dsa": _lazy("deepseek:glm_moe_dsa"),
     "glm5_next": _text_half("glm5_next_text"),
-    "glm5_next_text": glm5_next,
-    "cohere": cohere,
-    "gpt2": gpt2,
-    "gpt_oss": gpt_oss,
-    "granite": granite,
-    "granitemoehybrid": granite_hybrid,
-    "lfm2": lfm2,
-    "lfm2_moe": lfm2_moe,
+    "glm5_next_text": _lazy("glm5:glm5_next"),
+    "cohere": _lazy("cohere:cohere"),
+    "gpt2": _lazy("gpt2:gpt2"),
+    "gpt_oss": _lazy("gpt_oss:gpt_oss"),
+    "granite": _lazy("granite:granite"),
+    "granitemoehybrid": _lazy("granite:granite_hybrid"),
+    "lfm2": _lazy("lfm2:lfm2"),
+    "lfm2_moe": _lazy("lfm2:lfm2_moe"),
     "lfm2_vl": _text_half("lfm2"),
-    "lfm3": lfm3,
+    "lfm3": _lazy("lfm3:lfm3"),
     "lfm3_vl": _text_half("lfm3"),
-    "minimax_m2": minimax_m2,
+    "minimax_m2": _lazy("minimax_m2:minimax_m2"),
     "muse_glimmer": _text_half("muse_glimmer_text"),
-    "muse_glimmer_text": muse_glimmer,
-    "nemotron_h": nemotron_h,
+    "muse_glimmer_text": _lazy("muse_glimmer:muse_glimmer"),
+    "nemotron_h": _lazy("nemotron_h:nemotron_h"),
     "nemotron_h_omni": _text_half("nemotron_h"),
-    "olmo2": olmo2,
-    "phi3": phi3,
-    "smollm3": smollm3,
-    "idefics3": idefics3,
-    "smolvlm": idefics3,
+    "olmo2": _lazy("olmo2:olmo2"),
+    "phi3": _lazy("phi3:phi3"),
+    "smollm3": _lazy("smollm3:smollm3"),
+    "idefics3": _lazy("idefics3:idefics3"),
+    "smolvlm": _lazy("idefics3:idefics3"),
 }
 # Each also gives the head that it has if it is saved as a classifier.
-ENCODERS: dict[str, Callable[[Config], tuple[Bert | ModernBert, Classifier]]] = {
-    "bert": bert,
-    "roberta": roberta,
-    "xlm-roberta": roberta,
-    "distilbert": distilbert,
-    "mpnet": mpnet,
-    "nomic_bert": nomic_bert,
-    "modernbert": modernbert,
+ENCODERS: dict[str, Callable[[Config], tuple["Bert | ModernBert", Classifier]]] = {
+    "bert": _lazy("bert:bert"),
+    "roberta": _lazy("bert:roberta"),
+    "xlm-roberta": _lazy("bert:roberta"),
+    "distilbert": _lazy("bert:distilbert"),
+    "mpnet": _lazy("bert:mpnet"),
+    "nomic_bert": _lazy("nomic_bert:nomic_bert"),
+    "modernbert": _lazy("modernbert:modernbert"),
 }
 _GENERATING = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 
@@ -156,7 +143,7 @@ def build_model(config: Config) -> Decoder:
     return ARCHITECTURES[_kind(config, *_GENERATING)](config)
 
 
-def build_pooler(config: Config) -> tuple[Bert | ModernBert | Decoder, Classifier | None]:
+def build_pooler(config: Config) -> tuple["Bert | ModernBert | Decoder", Classifier | None]:
     """A decoder still has its language model's head, which the checkpoint may lack."""
     if (kind := str(config.get("model_type"))) in ENCODER_DECODERS:
         raise SetupError(f"a {kind} model cannot embed; use one with a head, to generate")
@@ -166,7 +153,9 @@ def build_pooler(config: Config) -> tuple[Bert | ModernBert | Decoder, Classifie
         return encoder, classifier if classifies(config) else None
     kind = _kind(config, *endings, *_GENERATING)
     is_encoder = kind == "gemma3_text" and config.get("use_bidirectional_attention")
-    model = embedding_gemma(config) if is_encoder else ARCHITECTURES[kind](config)
+    model = (_lazy("embedding_gemma:embedding_gemma") if is_encoder else ARCHITECTURES[kind])(
+        config
+    )
     return model, decoder_classifier(config, model) if classifies(config) else None
 
 

@@ -19,7 +19,7 @@ from tokenmill.errors import RequestError
 from tokenmill.router.picker import Picker, RoutingRequest
 from tokenmill.router.settings import RouterSettings
 from tokenmill.server.logs import one_line
-from tokenmill.server.middleware import is_loopback
+from tokenmill.server.settings import is_loopback
 
 logger = logging.getLogger(__name__)
 

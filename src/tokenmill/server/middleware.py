@@ -1,7 +1,6 @@
 """What every request passes first: the access log, then the checks of its host, key and size."""
 
 import contextlib
-import ipaddress
 import logging
 import re
 import time
@@ -25,7 +24,7 @@ from tokenmill.server import logs
 from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
 from tokenmill.server.responses import EarlyStream
-from tokenmill.server.settings import Settings
+from tokenmill.server.settings import Settings, is_loopback
 from tokenmill.server.uploads import Uploads, has_recording, replaying
 
 logger = logging.getLogger(__name__)
@@ -119,13 +118,6 @@ class AccessLog:
         outcome = status if sent in (None, status) else f"{sent} then {status}"
         line = f"{ctx.caller.label} {what} {outcome}, {ctx.summary()}"
         logger.log(logging.WARNING if status >= 500 else logging.INFO, line)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
 
 
 class GuardMiddleware:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Generic, TypeVar
@@ -22,7 +23,7 @@ from tokenmill.startup.loader import GeneratorPlan, find_model, plan_model, pool
 from tokenmill.startup.placement import USEFUL_CACHE_TOKENS, available_memory
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.adapter import base_name, find_adapter
-from tokenmill.weights.gguf.model import GgufModel
+from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.ollama_names import ollama_advice
 from tokenmill.weights.source import Source
 
@@ -46,7 +47,7 @@ class ModelDetails:
     def of(cls, plan: AnyPlan, source: Source, weight_bytes: int) -> "ModelDetails":
         return cls(
             plan.options.model,
-            "gguf" if isinstance(source, GgufModel) else "safetensors",
+            "safetensors" if isinstance(source, ModelFolder) else "gguf",
             str(source.config().get("model_type")),
             sum(map(math.prod, plan.shapes.values())),
             weight_bytes,
@@ -75,6 +76,7 @@ class LocalModel(ModelEntry):
 
     load: Callable[[], AnyService]
     check: Callable[[], object] = object  # Raises what `load` would for damaged weights.
+    expecting: Callable[[], AbstractContextManager[None]] = nullcontext  # As a backend's factory.
     size: int = 0  # The most memory that it takes.
     stays: bool = False  # It never leaves for being idle.
     traits: Callable[[], ModelTraits] | None = None  # A generator's. It reads no weights.
@@ -176,6 +178,7 @@ def _local_model(
     model.details = ModelDetails.of(plan, source, plan.bytes)
     model.stays = bool(plan.options.trace)  # Another load would overwrite the trace.
     if isinstance(plan, GeneratorPlan):
+        model.expecting = plan.place.factory.expecting
         model.event_log = event_log = KVEventLog(name)
         model.load = partial(plan.open, step_lock, event_log)
         model.traits = cache(plan.traits)

@@ -8,23 +8,23 @@ import signal
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import uvicorn
-from fastapi import FastAPI
 
 from tokenmill.cluster.auth import host_port
 from tokenmill.cluster.wire import MAX_FRAME_BYTES
 from tokenmill.errors import SetupError
-from tokenmill.host import freeze_objects, return_freed_memory
+from tokenmill.host import freeze_objects, no_collections, return_freed_memory
 from tokenmill.options import Options
 from tokenmill.server import connections
-from tokenmill.server.app import MetricsPortMiddleware, create_worker
-from tokenmill.server.middleware import is_loopback
 from tokenmill.server.model_registry import list_models
-from tokenmill.server.settings import Settings
+from tokenmill.server.settings import Settings, is_loopback
 from tokenmill.server.store import Store
 from tokenmill.server.tls import server_context
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class DrainingServer(uvicorn.Server):
 
     def __init__(
         self,
-        app: FastAPI,
+        app: "FastAPI",
         deadline: int,
         start: Hook | None = None,
         stop: Hook | None = None,
@@ -119,18 +119,24 @@ def serve(
             publisher = Publisher(settings.kv_events, settings.kv_events_replay, name)
             for event_log in filter(None, (model.event_log for model in registry.models)):
                 event_log.follow(publisher)
-        app = create_worker(registry, settings, store)
+        # A lone model's memory is mapped on another core, while the app is imported.
+        with registry.models[0].expecting() if len(models) == 1 else contextlib.nullcontext():
+            with no_collections():
+                from tokenmill.server.app import create_worker
+            app = create_worker(registry, settings, store)
         run(app, ports, settings, ", ".join([*models, *loras]) or "all downloaded models")
 
 
 def run(
-    app: FastAPI,
+    app: "FastAPI",
     ports: Ports,
     settings: Settings,
     what: str,
     start: Hook | None = None,
     stop: Hook | None = None,
 ) -> None:
+    from tokenmill.server.app import MetricsPortMiddleware
+
     return_freed_memory()
     freeze_objects()
     # Once it has drained, uvicorn raises the signal again. Ignoring that makes a clean exit.

@@ -1,5 +1,6 @@
 """How the server is set up, beside its engine."""
 
+import ipaddress
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -79,6 +80,13 @@ def origin(flag: str, url: str) -> str:
     if not plain or parts.path.rstrip("/") not in ("", "/v1") or set(url) & set("@?# "):
         raise SetupError(f"each {flag} must be a URL such as http://HOST:PORT, and nothing more")
     return f"{parts.scheme}://{parts.netloc}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
 
 
 def check_secret(name: str, secret: str) -> None:

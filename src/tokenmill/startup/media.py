@@ -14,7 +14,7 @@ from tokenmill.errors import SetupError
 from tokenmill.host import ceil_div
 from tokenmill.models.config import Config
 from tokenmill.models.tower import Tower
-from tokenmill.multimodal import DECODED_CACHE_BYTES, PROCESSORS, ProcessorSpec
+from tokenmill.multimodal import DECODED_CACHE_BYTES, ProcessorSpec, processor_class
 from tokenmill.multimodal.processor import ProcessorConfigs
 from tokenmill.options import Options
 from tokenmill.startup.placement import EncoderPlacement
@@ -75,7 +75,9 @@ class MediaPlan:
         bounds = {"image": options.max_image_tokens, "video": options.max_video_tokens}
         if not (towers := {kind: one for kind, one in towers.items() if bounds.get(kind) != 0}):
             raise SetupError("--max-image-tokens and --max-video-tokens leave it no media")
-        self._processor = processor = PROCESSORS[family].from_configs(read_configs(source, bounds))
+        self._processor = processor = processor_class(family).from_configs(
+            read_configs(source, bounds)
+        )
         self._plans: dict[TowerPlan, list[MediaKind]] = {}
         self.unread: list[str] = []  # Why it lacks a tower that its config has.
         for tower in {id(tower): tower for tower in towers.values()}.values():

@@ -11,7 +11,6 @@ from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import HeadKind
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.gguf.download import GgufFile, cached_ggufs, fetch_gguf, list_ggufs
-from tokenmill.weights.gguf.model import GgufModel
 from tokenmill.weights.hub import HubError, Repository
 from tokenmill.weights.ollama_names import ollama_advice
 from tokenmill.weights.snapshot import complete_snapshot, has_only_gguf
@@ -69,6 +68,8 @@ def open_source(
     if path.is_dir():
         return ModelFolder(path)
     if path.exists() or (path.suffix == ".gguf" and not colon):
+        from tokenmill.weights.gguf.model import GgufModel  # Its tables would slow every start.
+
         return GgufModel(path)
     if advice := ollama_advice(model):
         raise SetupError(advice)
@@ -87,6 +88,8 @@ def open_source(
 
 
 def open_gguf(repository: Repository, tag: str) -> Source:
+    from tokenmill.weights.gguf.model import GgufModel
+
     file = fetch_gguf(repository, tag, download=False)
     cached = file.is_absolute()  # A path on the hub is not.
     return GgufModel(file, None if cached else lambda: fetch_gguf(repository, tag), repository)

@@ -82,7 +82,7 @@ class NativeFactory:
         # Drafters are placed meanwhile, so it must take too little to change what fits.
         is_small = 8 * self.weight_bytes < host.free_memory()
         if is_small and self._narrowest.bits == 16 and self._resident is None:
-            self._early = EarlyZeros(self.weight_bytes)
+            self._early = self._early or EarlyZeros(self.weight_bytes)
         try:
             yield
         finally:

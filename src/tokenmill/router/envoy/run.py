@@ -26,9 +26,8 @@ from tokenmill.router.envoy.stream import GatewayStream
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.settings import RouterSettings
 from tokenmill.server.keys import Keys
-from tokenmill.server.middleware import is_loopback
 from tokenmill.server.run import listen
-from tokenmill.server.settings import Settings
+from tokenmill.server.settings import Settings, is_loopback
 
 logger = logging.getLogger(__name__)
 

@@ -125,8 +125,36 @@ CONFIGS = {
         },
         "image_token_id": 256,
     },
+    "axes": {
+        "model_type": "qwen3_vl",
+        "text_config": SHAPE | {"rope_parameters": {"mrope_section": [4, 4, 4]}},
+        "vision_config": {
+            "hidden_size": 40,
+            "intermediate_size": 90,
+            "num_heads": 2,
+            "depth": 1,
+            "out_hidden_size": 72,
+            "num_position_embeddings": 25,
+            "deepstack_visual_indexes": [0],
+        },
+        "image_token_id": 256,
+        "video_token_id": 257,
+        "vision_start_token_id": 258,
+        "vision_end_token_id": 259,
+    },
+    "source": {
+        "model_type": "t5",
+        "d_model": 72,
+        "d_kv": 10,
+        "d_ff": 90,
+        "num_heads": 5,
+        "num_layers": 1,
+        "decoder_start_token_id": 0,
+    },
+    "two-way windows": _BERT | {"model_type": "modernbert", "local_attention": 18},
 }
 _FILES = {
+    "axes": {"preprocessor_config.json": {"size": {"shortest_edge": 1024, "longest_edge": 16384}}},
     "embedder": {
         "1_Pooling/config.json": {
             "pooling_mode": ["cls", "max", "mean", "mean_sqrt_len", "weightedmean"]
@@ -187,7 +215,9 @@ def save_model(folder, name):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     cells = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
-    tokenizer.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *cells])
+    idefics = ["<image>", "<fake_token_around_image>", "<global-img>", *cells]
+    qwen = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    tokenizer.add_special_tokens(qwen if name == "axes" else idefics)
     tokenizer.save(str(folder / "tokenizer.json"))
     _save_tensors(folder / "model.safetensors", random_tensors(as_stored(shapes_of(folder))))
     return folder

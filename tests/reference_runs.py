@@ -30,6 +30,7 @@ from tokenmill.backends.native.quantising import quantise
 from tokenmill.models import build_model
 from tokenmill.models.config import Config
 from tokenmill.multimodal.decode import open_image, upright_rgb
+from tokenmill.multimodal.mel import MelSpectrogram
 from tokenmill.multimodal.resize import resize
 from tokenmill.weights.source import open_source
 
@@ -105,10 +106,11 @@ def search(folder):
     return [x for beam in result.sequences for x in (*beam.tokens, beam.cum_logprob)]
 
 
-def describe_image(folder, **options):
+def describe_image(folder, name="image", **options):
     Image.fromarray(random_bytes("image", 83, 141, 3)).save(file := io.BytesIO(), "PNG")
-    prompt = {"prompt": "<image>What is it?", "multi_modal_data": {"image": file.getvalue()}}
-    with running(save_model(folder, "image"), **options) as llm:
+    marker = "<|vision_start|><|image_pad|><|vision_end|>" if name == "axes" else "<image>"
+    prompt = {"prompt": f"{marker}What is it?", "multi_modal_data": {"image": file.getvalue()}}
+    with running(save_model(folder, name), **options) as llm:
         return replies(llm, [(prompt, GREEDY), (prompt, FILTERED)])
 
 
@@ -132,6 +134,11 @@ def resize_by_each_filter(_):
     pixels = random_bytes("image", 60, 90, 3)
     sizes = (37, 131), (120, 25)
     return np.concatenate([resize(pixels, s, kind) for s in sizes for kind in range(6)], None)
+
+
+def filter_sound(_):
+    frames = (random_bytes("sound", 5, 400).astype(np.float32) - 127) / 128
+    return MelSpectrogram(16_000, 400, 80, "slaney", squared=True).energies(frames)
 
 
 def decode_avif(_):
@@ -172,6 +179,10 @@ def _runs():
     yield "dense, float16", run(generate, name="dense", dtype="float16")
     yield "adapter, bf16", generate_adapted
     yield "adapter, int8", run(generate_adapted, quantization="int8")
+    yield "axes, bf16", run(describe_image, name="axes")
+    yield "source, int8", run(generate, name="source", quantization="int8")
+    yield "two-way windows", run(pool, name="two-way windows", scores=False)
+    yield "mel", filter_sound
     yield "AVIF", decode_avif
     yield "beams", search
     yield "classifier", run(pool, name="classifier", scores=False)

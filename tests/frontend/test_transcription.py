@@ -80,6 +80,19 @@ def test_silence_and_steady_noise_make_no_window():
     assert 3940 <= window.start <= 3950
 
 
+@pytest.mark.parametrize(
+    ("pause", "seconds", "places"),
+    [
+        (25, 4, [(0, 2750), (2750, 450)]),
+        (25, 1, [(0, 2900)]),
+        (9, 20, [(0, 3000), (3000, 200)]),
+    ],
+)
+def test_speech_that_resumes_near_a_windows_end_is_left_to_the_next(pause, seconds, places):
+    samples = np.concatenate([bursts(3), noise(pause, 0.001), bursts(seconds)])
+    assert [(one.start, one.length) for one in windows(samples)] == places
+
+
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_timestamps_follow_transformers_rules(whisper, backend, monkeypatch):
     llm = LLM(whisper.folder, backend=backend)
@@ -104,6 +117,7 @@ def test_timestamps_follow_transformers_rules(whisper, backend, monkeypatch):
     ("reply", "segments", "frames"),
     [
         ([ZERO, 7, ZERO + 9, ZERO + 10, 8, ZERO + 20, END], [(0, 18), (20, 40)], 100),
+        ([ZERO, 7, ZERO + 9, ZERO + 10, 8, ZERO + 20], [(0, 18), (20, 40)], 40),
         ([ZERO, 7, ZERO + 9, ZERO + 10, 8], [(0, 18)], 18),
         ([ZERO, 7, ZERO + 9, ZERO + 9, END], [(0, 18)], 18),
         ([ZERO + 2, 7, 8, END], [(4, 100)], 100),

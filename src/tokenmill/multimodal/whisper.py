@@ -1,6 +1,7 @@
 """A recording as Whisper reads it: a window of log-mel frames at a time."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,12 +61,15 @@ class Recording:
         """The one that has been filled. If it begins with a pause, that is skipped instead."""
         samples = self._samples[: self._shape[0] * HOP]
         length, levels = ceil_div(len(samples), HOP), _levels(samples, *self._shape)
-        sound = _first_sound(levels[: len(samples) // HOP])
-        if sound is not None and sound <= _LONGEST_PAUSE:
-            features = (np.maximum(levels, levels.max() - _RANGE) + 4) / 4
-            return Window(self._start, length, features.astype(np.float32))
-        self.advance(length if sound is None else sound - _KEPT_PAUSE)
-        return None
+        sounds = _sounds(levels[: len(samples) // HOP])
+        if not sounds or sounds[0] > _LONGEST_PAUSE:
+            self.advance(sounds[0] - _KEPT_PAUSE if sounds else length)
+            return None
+        if length == self._shape[0] and (late := _late_start(sounds, length)):
+            length = late - _KEPT_PAUSE
+            levels = _levels(samples[: length * HOP], *self._shape)
+        features = (np.maximum(levels, levels.max() - _RANGE) + 4) / 4
+        return Window(self._start, length, features.astype(np.float32))
 
     def advance(self, frames: int) -> None:
         self._samples = self._samples[frames * HOP :]
@@ -88,13 +92,23 @@ def _levels(samples: Floats, frames: int, mels: int) -> Doubles:
     return levels
 
 
-def _first_sound(levels: Doubles) -> int | None:
-    """The frame at which something first stands out from silence or steady noise."""
+def _sounds(levels: Doubles) -> list[int]:
+    """The first frame of each cell in which something stands out from silence or steady noise."""
     count, width = len(levels) // _CELL_FRAMES, levels.shape[1] // _BANDS
     if not count:
-        return None
+        return []
     audible = levels[: count * _CELL_FRAMES, : _BANDS * width].clip(_INAUDIBLE)
     cells = numerics.mean(numerics.mean(audible.reshape(count, _CELL_FRAMES, _BANDS, width), 1))
     background = np.sort(cells, axis=0)[count // 4]
     [loud] = np.nonzero((cells > background + _PROMINENCE).any(axis=1))
-    return int(loud[0]) * _CELL_FRAMES if len(loud) else None
+    return [int(cell) * _CELL_FRAMES for cell in loud]
+
+
+def _late_start(sounds: list[int], length: int) -> int | None:
+    """Where sound resumes after a pause in a window's last third, if it goes on to the end.
+
+    Whisper tends to leave such words out and call the window done, so the next one takes them.
+    """
+    starts = [b for a, b in itertools.pairwise(sounds) if b - a > _LONGEST_PAUSE]
+    is_late = starts and starts[-1] > 2 * length // 3 and length - sounds[-1] <= _LONGEST_PAUSE
+    return starts[-1] if is_late else None

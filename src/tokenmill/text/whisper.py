@@ -74,7 +74,9 @@ class WhisperTokens:
         tokens = [token for token in reply if token != self._end]
         is_time = [token >= self._first_timestamp for token in tokens]
         cuts = [at for at in range(1, len(tokens)) if is_time[at - 1] and is_time[at]]
-        is_whole = not cuts or is_time[-2:] == [False, True]
+        is_closed = is_time[-2:] == [False, True]
+        is_whole = is_closed or not cuts
+        has_more = not is_whole or (is_closed and self._end not in reply)  # It ran out of tokens.
 
         def frame(at: int, default: int) -> int:
             own = (tokens[at] - self._first_timestamp) * _FRAMES_A_TIMESTAMP
@@ -85,4 +87,4 @@ class WhisperTokens:
             for first, stop in itertools.pairwise([0, *cuts, *[len(tokens)] * is_whole])
             if stop > first
         ]
-        return segments, length if is_whole else segments[-1].end
+        return segments, segments[-1].end if has_more else length

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 from support import BOS, ids, routing, serving, wait_for
-from support.app_fixture import metric
+from support.app_fixture import metric, serve_registry
 from support.encoder_decoders import FRAMES, decode, save_encoder_decoder, window
 from support.fleets import fleet, run_all
 
@@ -17,7 +17,10 @@ from tokenmill.cluster import wire
 from tokenmill.engine.interface import EncoderInput
 from tokenmill.errors import PromptTooLong, RequestError, SetupError
 from tokenmill.kv_cache.sources import SourceKey, SourcePool
+from tokenmill.options import Options
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
+from tokenmill.server.model_registry import list_models
+from tokenmill.server.settings import Settings
 from tokenmill.text.prompt import Prompt
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "logprobs": 2, "seed": 1}
@@ -193,6 +196,15 @@ def test_what_cannot_work_is_refused_by_name(bart, whisper, tiny_llm):
             call()
     with pytest.raises(SetupError, match="only by n-grams"):
         LLM(bart, speculative="self")
+
+
+def test_the_log_counts_the_source_as_usage_does(bart, tmp_path, caplog):
+    caplog.set_level("INFO", "tokenmill.server.middleware")
+    models = list_models(Options(""), {"m": str(bart)}, {})
+    with serve_registry(models, Settings(state_dir=str(tmp_path))) as server:
+        server.http.post("/v1/completions", json={"prompt": "Hello", "max_tokens": 1})
+        wait_for(lambda: "POST /v1/completions" in caplog.text)
+    assert ", 7 in, " in caplog.text
 
 
 def test_features_cross_the_link_whole():

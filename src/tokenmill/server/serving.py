@@ -101,7 +101,8 @@ class GenerationHandler:
         age, tokens = self.ctx.age, self.ctx.tokens
         requests = [reply.request for reply in prepared]
         observers = [RequestObserver(self.meters, len(one.choices), age) for one in requests]
-        tokens.update({"in": sum(len(one.prompt) for one in requests), "cached": 0, "out": 0})
+        read = sum(len(one.prompt) + len(one.encoder_tokens) for one in requests)
+        tokens.update({"in": read, "cached": 0, "out": 0})
         reason = "abort"
         try:
             deltas = self.service.stream_async(prepared, BACKLOG_TOKENS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 from support.clips import tone
-from support.pictures import save_vlm
+from support.pictures import encoded, save_vlm
 
 from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.backends.layers import Matrix
@@ -95,12 +95,13 @@ def test_a_recording_gives_the_same_bits_in_each_form_and_in_chunks(start):
 
 
 def test_a_piece_reaches_the_engine_with_its_places_and_positions(start):
-    service = start()._service
+    service = (llm := start())._service
     request = service.prepare(Prompt(Chat(hear(_media_part(WAV)))), SHORT).request
     [piece] = request.pieces
     assert piece.places == [at for at, token in enumerate(request.prompt) if token == 258]
     assert (piece.both_ways, piece.positions.shape) == (True, (25, 3))
-    whole = service.engine._core._media._encode("audio", piece.inputs)
+    whole = encoded(llm, "audio", piece.inputs)
+    list(service.engine._core._media.fill(request, range(999)))
     runs = list(service.engine._core._media.within(request, range(piece.places[3], 999)))
     assert [at for at, _ in runs] == [0, 3, 9, 15, 21]
     assert np.array_equal(np.concatenate([rows for _, rows in runs]), whole[3:])

@@ -12,7 +12,7 @@ from conftest import BACKENDS
 from safetensors.torch import load_file, save_file
 from support.clips import clip, tone, video_part
 from support.gguf_converter import convert, converter_folder
-from support.pictures import asking, picture
+from support.pictures import asking, encoded, picture
 from support.speculation import core
 from support.towers import (
     CASES,
@@ -24,6 +24,7 @@ from support.towers import (
 )
 
 from tokenmill import LLM, RequestError, SamplingParams
+from tokenmill.backends.ops import Ops
 from tokenmill.engine.disk_cache import reader, writer
 from tokenmill.multimodal import ProcessorSpec
 from tokenmill.multimodal.processor import Header
@@ -62,11 +63,18 @@ def about(images=(), video=None, recordings=(), text="What is this?"):
 
 
 def embeddings(llm, chat):
-    media, encode = (
-        llm._service.prepare(Prompt(Chat(chat)), SHORT).request.media,
-        core(llm)._media._encode,
-    )
-    return [encode(item.file.kind, piece.inputs) for item in media for piece in item.pieces]
+    media = llm._service.prepare(Prompt(Chat(chat)), SHORT).request.media
+    return [encoded(llm, item.file.kind, piece.inputs) for item in media for piece in item.pieces]
+
+
+@pytest.mark.parametrize("case", ["gemma3", HEARING, "mistral3"])
+def test_a_tower_pauses_and_that_changes_no_bits(saved, started, monkeypatch, case):
+    llm, chat = started(case), about(*media_of(case))
+    for item in llm._service.prepare(Prompt(Chat(chat)), SHORT).request.media:
+        assert list(core(llm)._media._encode(item.file.kind, item.pieces[0].inputs))
+    monkeypatch.setattr(Ops, "pause", lambda ops: None)
+    whole = embeddings(LLM(saved(case)), chat)
+    assert [one.tobytes() for one in embeddings(llm, chat)] == [one.tobytes() for one in whole]
 
 
 @each_backend

@@ -3,6 +3,7 @@
 import io
 import re
 import shutil
+import threading
 
 import msgspec
 import numpy as np
@@ -16,6 +17,7 @@ from support import edit_json
 from support.pictures import TEMPLATE, VLM, asking, file, picture, save_vlm
 
 from tokenmill import LLM, RequestError, SamplingParams
+from tokenmill.backends.native.encoder import NativeEncoder
 from tokenmill.bench.features import open_processor
 from tokenmill.frontend.service import Caller
 from tokenmill.multimodal import ProcessorSpec, reader
@@ -102,6 +104,24 @@ def test_same_bits_in_chunks_in_a_batch_and_with_a_full_encoder_cache(engine, vl
     llm = engine(vlm, max_num_batched_tokens=23, kv_cache_tokens=320, speculative="self", threads=3)
     assert [one.outputs for one in llm.chat(chats * 2, SHORT, use_tqdm=False)] == alone * 2
     assert len(llm._service.engine._core._media._cache._entries) == 2
+
+
+def test_streams_go_on_while_an_image_is_encoded_and_an_abort_ends_that(vlm, vlm_llm, monkeypatch):
+    llm, begun, image = LLM(vlm), threading.Event(), asking("Hi", picture())
+
+    def endless(encoder, step):
+        while True:
+            yield begun.set()
+
+    monkeypatch.setattr("tokenmill.engine.sources.TURN_SECONDS", 0)
+    engine, stuck = llm._service.engine, llm._service.prepare(Prompt(Chat(image)), SHORT).request
+    with monkeypatch.context() as patch:
+        patch.setattr(NativeEncoder, "encode_in_pieces", endless)
+        engine.submit([stuck], lambda event: None)
+        assert begun.wait(60)
+        assert chat(llm, asking("Hi")).outputs == chat(vlm_llm, asking("Hi")).outputs
+    engine.abort([stuck.id])
+    assert chat(llm, image).outputs == chat(vlm_llm, image).outputs
 
 
 def test_a_processor_is_rebuilt_from_json(vlm_llm):

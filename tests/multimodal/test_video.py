@@ -100,7 +100,7 @@ def test_same_bits_in_chunks_from_the_cache_and_in_each_form(model, llm):
     assert same.outputs == want.outputs != different.outputs
     assert different.prompt_token_ids == want.prompt_token_ids
 
-    other._service.engine._core._media._rows = None  # Its blocks are cached.
+    other._service.engine._core._media._encode = None  # Its blocks are cached.
     tokens = other._service.tokenizer.encode(want.prompt)
     given = {"prompt_token_ids": tokens, "multi_modal_data": {"video": CLIP}}
     assert other.generate(given, SHORT)[0].outputs == want.outputs

@@ -68,3 +68,13 @@ def save_vlm(folder, family="Idefics3", side=32):
     )
     spread(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     return folder
+
+
+def encoded(llm, kind, inputs):
+    """What its tower makes of a piece."""
+    work = llm._service.engine._core._media._encode(kind, inputs)
+    try:
+        while True:
+            next(work)
+    except StopIteration as stop:
+        return stop.value

@@ -12,7 +12,7 @@ from support import edit_json, save_tiny
 from support.clips import clip, video_part
 from support.gguf_converter import convert, converter_folder
 from support.gguf_files import save_gguf, vocabulary_of
-from support.pictures import asking, picture, save_vlm
+from support.pictures import asking, encoded, picture, save_vlm
 from support.qwen_vl import LEVELS, TEMPLATE, case, save_qwen
 from support.speculation import core
 
@@ -54,10 +54,10 @@ def scores(llm, *chats):
 def reading(model):
     """Its tower's results, its rotary's axes, and its scores."""
     llm = LLM(model, max_image_tokens=100)
-    encode, graph = core(llm)._media._encode, core(llm)._backend._graph
+    graph = core(llm)._backend._graph
     [piece, *_] = llm._service.prepare(Prompt(Chat(VIDEO)), SCORES).request.pieces
     axes = [one.rotary.axes for one in graph.attentions]
-    return encode("video", piece.inputs), axes, scores(llm, IMAGES, VIDEO)
+    return encoded(llm, "video", piece.inputs), axes, scores(llm, IMAGES, VIDEO)
 
 
 def assert_reads_alike(file, original, tolerance=0.01):

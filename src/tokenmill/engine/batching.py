@@ -3,7 +3,7 @@
 import bisect
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,26 +21,50 @@ from tokenmill.weights.adapter import LoRAAdapter
 class EncoderCache:
     """The embeddings of recent pieces of media.
 
-    The first step that reaches a piece encodes it, so other requests go on between pieces, and one
-    whose blocks are cached is not encoded at all.
+    A piece is encoded once a step would reach it, so one whose blocks are cached never is.
+    `capacity` must hold two of the largest.
     """
 
-    def __init__(self, encode: Callable[[MediaKind, NDArray[Any]], Rows], capacity: int) -> None:
+    def __init__(
+        self,
+        encode: Callable[[MediaKind, NDArray[Any]], Generator[None, None, Rows]],
+        capacity: int,
+    ) -> None:
         self._encode, self._cache = encode, LRUCache[Rows](capacity)
+
+    def encoded(self, request: Request, span: range) -> int:
+        """How many of these positions come before the first piece that it lacks."""
+        for _, piece in _pieces(request, span):
+            if self._cache.get((request.salt, piece.digest)) is None:
+                return max(piece.places[0] - span.start, 0)
+        return len(span)
+
+    def fill(self, request: Request, span: range) -> Iterator[None]:
+        """Encodes the pieces among these positions, with pauses, until one could evict another."""
+        room = self._cache.capacity // 2
+        for kind, piece in _pieces(request, span):
+            if (rows := self._cache.get(key := (request.salt, piece.digest))) is None:
+                yield
+                rows = yield from self._encode(kind, piece.inputs)
+                self._cache.put(key, rows, rows.nbytes)
+            if (room := room - rows.nbytes) < 0:
+                break
 
     def within(self, request: Request, span: range) -> Iterator[tuple[int, Rows]]:
         """The embeddings among these positions, in runs, each with its place among them."""
-        for item in request.media:
-            for piece in item.pieces if span.start < item.place.stop else ():
-                for run in _runs(piece.places, span):
-                    rows = self._rows(request.salt, item.file.kind, piece)
-                    yield piece.places[run.start] - span.start, rows[run]
+        for _, piece in _pieces(request, span):
+            rows = self._cache.get((request.salt, piece.digest))
+            assert rows is not None, "a step stops before a piece that is not encoded"
+            for run in _runs(piece.places, span):
+                yield piece.places[run.start] - span.start, rows[run]
 
-    def _rows(self, salt: str | None, kind: MediaKind, piece: Piece) -> Rows:
-        if (rows := self._cache.get(key := (salt, piece.digest))) is None:
-            rows = self._encode(kind, piece.inputs)
-            self._cache.put(key, rows, rows.nbytes)
-        return rows
+
+def _pieces(request: Request, span: range) -> Iterator[tuple[MediaKind, Piece]]:
+    """Those that reach into the span."""
+    for item in request.media:
+        for piece in item.pieces if span.start < item.place.stop else ():
+            if piece.places[0] < span.stop and span.start <= piece.places[-1]:
+                yield item.file.kind, piece
 
 
 def _runs(places: list[int], span: range) -> list[slice]:

@@ -19,6 +19,7 @@ from tokenmill.engine.sources import SourceRunner
 from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.engine.speculation.verifier import Drafts, Verifier
 from tokenmill.engine.stats import StatsCollector
+from tokenmill.engine.towers import TowerRunner
 from tokenmill.engine.trace import Trace
 from tokenmill.kv_cache.files import BlockFiles
 from tokenmill.options import Options
@@ -43,7 +44,7 @@ class Core:
         files: BlockFiles | None,
         sources: SourceRunner | None = None,
     ) -> None:
-        self._sources = sources
+        self._encoder = TowerRunner(media, scheduler) if media else sources
         self._backend, self._scheduler, self._trace = backend, scheduler, trace
         self.limits, self._planner, self._media = limits, planner, media
         self._collector = collector = StatsCollector(scheduler.cache.full.size, trace)
@@ -51,7 +52,9 @@ class Core:
         self._tracker = RequestTracker(
             scheduler, tokenizer, limits, options, collector, self.transfers, planner
         )
-        self._state_of = self._tracker.state_of
+        self._state_of = state_of = self._tracker.state_of
+        if media:
+            scheduler.encoded = lambda one, span: media.encoded(state_of[one].request, span)
         self._in_flight = StepInFlight(self._tracker)
         self._verifier = Verifier(self._state_of, collector.totals)
         self._disk = DiskCache(files, scheduler, backend, self._state_of) if files else None
@@ -73,8 +76,8 @@ class Core:
 
     def end(self, request_ids: list[str] | None, finish: Finish) -> None:
         self._tracker.end(request_ids, finish)
-        if self._sources:
-            self._sources.drop_abandoned()
+        if self._encoder:
+            self._encoder.drop_abandoned()
 
     def reset_prefix_cache(self, done: Future[None]) -> None:
         for pool in self._scheduler.cache.pools:
@@ -114,7 +117,7 @@ class Core:
         with traced or contextlib.nullcontext():
             self._run(scheduled, self._verifier.propose(scheduled, planner) if planner else {})
         self._postprocess(scheduled, started, drafted=bool(planner))
-        if self._sources and self._sources.take_turn(self._state_of, self._last_seconds):
+        if self._encoder and self._encoder.take_turn(self._state_of, self._last_seconds):
             return True
         return bool(scheduled.counts) or not self.busy or self._tracker.readiness.is_over_allowance
 

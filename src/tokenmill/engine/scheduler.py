@@ -9,6 +9,7 @@ as if it were alone, and pays for the step. The others join in as far as that co
 
 import bisect
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
@@ -65,6 +66,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self._shares = FairShare()
         self.second_level: SecondLevel | None = None
+        # With towers: how many of these positions come before any media that are not encoded yet.
+        self.encoded: Callable[[Sequence, range], int] | None = None
 
     def add(self, sequence: Sequence) -> None:
         self._shares.join(sequence.tenant, self._tenants())
@@ -116,6 +119,8 @@ class Scheduler:
         if self.second_level:
             self.second_level.admitted(scheduled)
         self._share_budget(scheduled)
+        if self.encoded:
+            _stop_before_unencoded(self.encoded, scheduled.counts)
         if self.cache.sliding:
             for sequence, count in scheduled.counts.items():
                 self._grow_sliding(sequence, count, scheduled)
@@ -127,7 +132,7 @@ class Scheduler:
             self._shares.charge(scheduled.leader, seconds, _by_tenant(self.running, 0))
 
     def unencoded(self) -> list[Sequence]:
-        """The sequences that wait for their sources, in the order in which to serve them."""
+        """The sequences that wait for an encoder, in the order in which to serve them."""
         waiting = (sequence for sequence in self.running if sequence.awaits_encoder)
         return sorted(waiting, key=lambda one: (self._shares.of(one.tenant), one.rank))
 
@@ -314,6 +319,18 @@ def _keep_runs_whole(spare: int, sequences: list[Sequence], counts: dict[Sequenc
         elif start > sequence.computed:
             counts[sequence] = start - sequence.computed
         else:
+            del counts[sequence]
+
+
+def _stop_before_unencoded(
+    encoded: Callable[[Sequence, range], int], counts: dict[Sequence, int]
+) -> None:
+    """A share ends before media that are not encoded. If nothing is left, its sequence waits."""
+    for sequence, count in list(counts.items()):
+        span = range(sequence.computed, sequence.computed + count)
+        counts[sequence] = encoded(sequence, span)
+        if not counts[sequence]:
+            sequence.awaited_media = span
             del counts[sequence]
 
 

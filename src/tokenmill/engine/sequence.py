@@ -45,6 +45,7 @@ class Sequence:
     is_loading: bool = False  # Likewise, while its blocks are filled from disk.
     both_ways: tuple[tuple[int, int], ...] = ()  # As in a `Span`.
     coordinates: Coordinates | None = None  # If its media have positions of their own.
+    awaited_media: range = range(0)  # It sits steps out until the media here have been encoded.
     source_key: SourceKey | None = None  # In an encoder-decoder.
     source: SourceBlocks | None = None  # While it runs.
 
@@ -54,7 +55,7 @@ class Sequence:
 
     @property
     def awaits_encoder(self) -> bool:
-        return self.source is not None and not self.source.is_encoded
+        return not self.source.is_encoded if self.source else bool(self.awaited_media)
 
     @property
     def blocks_needed(self) -> int:
@@ -126,6 +127,7 @@ class Sequence:
         if cache.sources and self.source:
             cache.sources.release(self.source)
         self.blocks, self.sliding, self.computed, self.source = [], [], 0, None
+        self.awaited_media = range(0)
 
     def share_source(self, other: "Sequence", cache: KVCacheManager) -> None:
         """Holds the source of the sequence that it has forked from, if it is to run."""

@@ -17,6 +17,14 @@ from tokenmill.kv_cache.sources import SourceBlocks
 TURN_SECONDS = 0.02
 
 
+def run_turn(work: Iterator[None], scheduler: Scheduler, tenant: str, step_seconds: float) -> bool:
+    """Gives an encoder a turn, which the tenant pays for. True if its work is done."""
+    started, seconds = time.perf_counter(), max(TURN_SECONDS, step_seconds)
+    is_done = all(time.perf_counter() - started < seconds for _ in work)
+    scheduler.charge(SchedulerOutput(leader=tenant), time.perf_counter() - started)
+    return is_done
+
+
 @dataclass
 class _Pass:
     """One run of the encoder. It holds its sources, since their sequences may end meanwhile."""
@@ -46,16 +54,10 @@ class SourceRunner:
         self.drop_abandoned()
         if not (current := self._pass or self._begin(state_of)):
             return False
-        started = time.perf_counter()
-        for _ in current.pieces:
-            if time.perf_counter() - started >= max(TURN_SECONDS, step_seconds):
-                break
-        else:
+        if run_turn(current.pieces, self._scheduler, current.tenant, step_seconds):
             for source in current.sources:
                 source.is_encoded = True
             self._end(current)
-        seconds = time.perf_counter() - started
-        self._scheduler.charge(SchedulerOutput(leader=current.tenant), seconds)
         return True
 
     def drop_abandoned(self) -> None:

@@ -14,7 +14,7 @@ from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.idefics3 import Geometry, siglip
 from tokenmill.models.patches import averaged, patches
-from tokenmill.models.tower import Derived, Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Derived, Encoding, Floats, RunStage, Stage, Tower
 from tokenmill.text.content_parts import MediaKind
 from tokenmill.weights.tensor import Shapes
 
@@ -49,10 +49,10 @@ class AveragingTower:
     width: int
     tables: Shapes = field(default_factory=dict)
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         patch, side, token_side, _ = self.geometry
-        states = run("siglip", patches(inputs, patch, channels_first=True))
-        return run("projector", averaged(states.reshape(side, side, -1), token_side))
+        states = yield from run("siglip", patches(inputs, patch, channels_first=True))
+        return (yield from run("projector", averaged(states.reshape(side, side, -1), token_side)))
 
 
 def geometry(config: Config) -> Geometry:

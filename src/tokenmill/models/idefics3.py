@@ -13,7 +13,7 @@ from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Layer
 from tokenmill.models.llama import llama
 from tokenmill.models.patches import patches
-from tokenmill.models.tower import Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
 from tokenmill.text.content_parts import MediaKind
 from tokenmill.weights.tensor import Shapes
 
@@ -70,6 +70,7 @@ class SigLIP:
         x = ops.embed(self.positions, "position", residual=x)
         for layer, norm in self.layers:
             x = layer.forward(ops, ops.norm(x, norm), x)
+            ops.pause()
         return ops.norm(x, self.norm)
 
 
@@ -90,10 +91,11 @@ class TileTower:
     width: int
     tables: Shapes = field(default_factory=dict)
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         patch, side, token_side, _ = self.geometry
-        states = run("siglip", patches(inputs, patch, channels_first=True)).reshape(side, side, -1)
-        return run("connector", patches(states, token_side, channels_first=False))
+        states = yield from run("siglip", patches(inputs, patch, channels_first=True))
+        states = states.reshape(side, side, -1)
+        return (yield from run("connector", patches(states, token_side, channels_first=False)))
 
 
 def image_token(config: Config) -> int:

@@ -12,7 +12,7 @@ from tokenmill.models.block import ACTIVATIONS, GATES
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
 from tokenmill.models.patches import coordinates, patches
-from tokenmill.models.tower import Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
 from tokenmill.text.content_parts import MediaKind
 from tokenmill.weights.tensor import Shapes
 
@@ -40,6 +40,7 @@ class Pixtral:
         x = ops.norm(ops.linear(ops.features(self.patches.inputs), self.patches), self.first_norm)
         for branch in self.branches:
             x = branch.forward(ops, x)
+            ops.pause()
         return ops.norm(x, self.last_norm)
 
 
@@ -63,11 +64,12 @@ class PixtralTower:
     width: int
     tables: Shapes = field(default_factory=dict)
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         rows, columns = (pixels // self.patch_side for pixels in inputs.shape[:2])
         features = patches(inputs, self.patch_side, channels_first=True)
-        states = run("pixtral", features, coordinates(rows, columns)).reshape(rows, columns, -1)
-        return run("projector", patches(states, self.token_side, channels_first=True))
+        states = yield from run("pixtral", features, coordinates(rows, columns))
+        states = states.reshape(rows, columns, -1)
+        return (yield from run("projector", patches(states, self.token_side, channels_first=True)))
 
 
 def sides(config: Config) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from tokenmill.models.block import ACTIVATIONS
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
 from tokenmill.models.rope import rope_settings
-from tokenmill.models.tower import Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
 from tokenmill.text.content_parts import MediaKind
 from tokenmill.weights.tensor import Shapes
 
@@ -61,8 +61,10 @@ class VisionTransformer:
         widths = self.patches.inputs, self.patches.outputs
         pixels, positions = ops.features(sum(widths)).split(*widths)
         x, tapped = ops.linear(pixels, self.patches, residual=positions), []
-        for index, (attention, mlp) in enumerate(self.blocks):
-            x = mlp.forward(ops, attention.forward(ops, x))
+        for index, block in enumerate(self.blocks):
+            for branch in block:
+                x = branch.forward(ops, x)
+                ops.pause()
             if index in self.taps:
                 tapped.append(x)
         return functools.reduce(join, tapped, ops.norm(x, self.norm))
@@ -89,7 +91,7 @@ class QwenTower:
     tables: Shapes
     width: int
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         (patch, side, frames), (transformer, *mergers) = self.geometry, self.stages
         rows, columns = inputs.shape[1] // patch, inputs.shape[2] // patch
         inputs = np.broadcast_to(inputs, (frames, *inputs.shape[1:]))
@@ -101,9 +103,10 @@ class QwenTower:
         at = np.divmod(grid.swapaxes(1, 2).ravel(), columns)
         features = np.hstack([patches[at].reshape(grid.size, -1), positions[at]])
         coordinates = [(0, row, column) for row, column in np.transpose(at).tolist()]
-        states = np.hsplit(run(transformer, features, coordinates), len(mergers))
-        each = zip(mergers, states, strict=True)
-        return np.hstack([run(name, x.reshape(grid.size // side**2, -1)) for name, x in each])
+        states, merged = (yield from run(transformer, features, coordinates)), []
+        for name, x in zip(mergers, np.hsplit(states, len(mergers)), strict=True):
+            merged.append((yield from run(name, x.reshape(grid.size // side**2, -1))))
+        return np.hstack(merged)
 
 
 def _resampled(table: Floats, rows: int, columns: int) -> Floats:

@@ -1,6 +1,6 @@
 """The protocol of a model's encoder of images, video or audio."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,12 +10,13 @@ from tokenmill.backends.ops import Model
 from tokenmill.weights.tensor import Shapes
 
 Floats = NDArray[np.float32]
+Encoding = Generator[None, None, Floats]  # It yields at pauses, and returns its rows.
 
 
 class RunStage(Protocol):
     def __call__(
         self, stage: str, features: Floats, coordinates: Sequence[tuple[int, int, int]] = ()
-    ) -> Floats:
+    ) -> Encoding:
         """A stage's last states. `coordinates` are for a `Rotary` with axes."""
 
 
@@ -49,5 +50,5 @@ class Tower(Protocol):
     def width(self) -> int:
         """Of its results: the decoder's embedding, and then any columns for deeper layers."""
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         """From the processor's normalised inputs to a row for each of the piece's tokens."""

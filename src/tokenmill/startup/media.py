@@ -13,7 +13,7 @@ from tokenmill.engine.batching import EncoderCache
 from tokenmill.errors import SetupError
 from tokenmill.host import ceil_div
 from tokenmill.models.config import Config
-from tokenmill.models.tower import Tower
+from tokenmill.models.tower import Encoding, Tower
 from tokenmill.multimodal import DECODED_CACHE_BYTES, ProcessorSpec, processor_class
 from tokenmill.multimodal.processor import ProcessorConfigs
 from tokenmill.options import Options
@@ -46,7 +46,7 @@ class TowerPlan:
             del self.shapes[name]
             self.shapes[derived.source] = derived.shape
 
-    def open(self, tensors: Tensors) -> Callable[[Rows], Rows]:
+    def open(self, tensors: Tensors) -> Callable[[Rows], Encoding]:
         tensors = dict(tensors)
         for name, (source, _, compute) in self._derived.items():
             values = compute(all_floats(tensors[source]))
@@ -56,10 +56,11 @@ class TowerPlan:
 
         def run(
             stage: str, features: Rows, coordinates: Sequence[tuple[int, int, int]] = ()
-        ) -> Rows:
+        ) -> Encoding:
             blocks = list(range(ceil_div(len(features), BLOCK_SIZE)))
             span = Span(0, len(features), blocks, coordinates=coordinates)
-            return encoders[stage].encode(EncoderBatch([span], features=features)).copy()
+            batch = EncoderBatch([span], features=features)
+            return (yield from encoders[stage].encode_in_pieces(batch)).copy()
 
         return lambda inputs: self._tower.encode(inputs, run, tables)
 
@@ -104,11 +105,11 @@ class MediaPlan:
         self.bytes = sum(plan.bytes for plan in plans) + self._cache_bytes + DECODED_CACHE_BYTES
 
     def open(self, tensors: Tensors) -> EncoderCache:
-        encoders, processor = dict[MediaKind, Callable[[Rows], Rows]](), self._processor
+        encoders, processor = dict[MediaKind, Callable[[Rows], Encoding]](), self._processor
         for plan, kinds in self._plans.items():
             encoders |= dict.fromkeys(kinds, plan.open(tensors))
 
-        def encode(kind: MediaKind, inputs: NDArray[Any]) -> Rows:
+        def encode(kind: MediaKind, inputs: NDArray[Any]) -> Encoding:
             return encoders[kind](processor.normalise(kind, inputs))
 
         return EncoderCache(encode, self._cache_bytes)

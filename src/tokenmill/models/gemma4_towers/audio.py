@@ -17,7 +17,7 @@ from tokenmill.host import ceil_div
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.gemma4_towers.layers import EPSILON, Embedder, Linear
 from tokenmill.models.rows import normed
-from tokenmill.models.tower import Derived, Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Derived, Encoding, Floats, RunStage, Stage, Tower
 from tokenmill.weights.tensor import Shapes
 
 FRAMES_PER_TOKEN = 4
@@ -141,6 +141,7 @@ class Conformer:
         x = ops.linear(x, self.input)
         for layer in self.layers:
             x = layer.forward(ops, x, phase)
+            ops.pause()
         return self.embedder(ops, ops.linear(x, self.output))
 
 
@@ -153,15 +154,17 @@ class ConformerTower:
     width: int
     tables: Shapes = field(default_factory=dict)
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         x = inputs[..., None]  # [time, band, channel]
         for stage in "layer0", "layer1":
             padded = np.pad(x, ((1, 1), (1, 1), (0, 0)))
             windows = sliding_window_view(padded, (3, 3), (0, 1))[::2, ::2]
-            bands = windows.swapaxes(0, 1)  # One at a time, or the buffers would be huge.
-            x = np.stack([run(stage, band.reshape(len(band), -1)) for band in bands], 1)
+            bands = []
+            for band in windows.swapaxes(0, 1):  # One at a time, or the buffers would be huge.
+                bands.append((yield from run(stage, band.reshape(len(band), -1))))
+            x = np.stack(bands, 1)
         phases = np.eye(self.window, dtype=np.float32)[np.arange(len(x)) % self.window]
-        return run("conformer", np.hstack([x.reshape(len(x), -1), phases]))
+        return (yield from run("conformer", np.hstack([x.reshape(len(x), -1), phases])))
 
 
 def mels(config: Config) -> int:

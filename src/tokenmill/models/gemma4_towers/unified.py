@@ -11,7 +11,7 @@ from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config
 from tokenmill.models.gemma4_towers.layers import Embedder, sides
 from tokenmill.models.patches import patches, positions
-from tokenmill.models.tower import Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
 from tokenmill.weights.tensor import Shapes
 
 _TOWER = "model.vision_embedder"
@@ -42,11 +42,12 @@ class PixelTower:
     tables: Shapes
     width: int
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         rows, columns = (pixels // self.side for pixels in inputs.shape[:2])
         by_column, by_row = np.hsplit(tables[_POSITIONS], 2)
         pixels = patches(inputs, self.side, channels_first=False)
-        return run("embedder", np.hstack([pixels, positions(by_row[:rows], by_column[:columns])]))
+        features = np.hstack([pixels, positions(by_row[:rows], by_column[:columns])])
+        return (yield from run("embedder", features))
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class WaveformTower:
     width: int
     tables: Shapes = field(default_factory=dict)
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
-        return run("embedder", inputs)
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
+        return (yield from run("embedder", inputs))
 
 
 def samples_per_token(config: Config) -> int:

@@ -15,7 +15,7 @@ from tokenmill.models.decoder import Branch
 from tokenmill.models.gemma4_towers.layers import EPSILON, Embedder, Linear, sides
 from tokenmill.models.patches import averaged, coordinates, patches, positions
 from tokenmill.models.rows import normed
-from tokenmill.models.tower import Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
 from tokenmill.weights.tensor import Shapes
 
 _TOWER = "model.vision_tower"
@@ -80,6 +80,7 @@ class Encoder:
         x = ops.linear(pixels * 2 - 1, self.patches, residual=positions)
         for branch in self.branches:
             x = branch.forward(ops, x)
+            ops.pause()
         return x
 
 
@@ -108,13 +109,14 @@ class VisionTower:
     tables: Shapes
     width: int
 
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Floats:
+    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         rows, columns = (pixels // self.patch_side for pixels in inputs.shape[:2])
         by_column, by_row = tables[_POSITIONS].reshape(2, -1, self.hidden)
         pixels = patches(inputs, self.patch_side, channels_first=False)
         features = np.hstack([pixels, positions(by_row[:rows], by_column[:columns])])
-        states = run("encoder", features, coordinates(rows, columns)).reshape(rows, columns, -1)
-        return run("projector", averaged(states, self.token_side))
+        states = yield from run("encoder", features, coordinates(rows, columns))
+        states = states.reshape(rows, columns, -1)
+        return (yield from run("projector", averaged(states, self.token_side)))
 
 
 def vision_tower(config: Config, width: int) -> Tower:

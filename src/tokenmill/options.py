@@ -132,10 +132,15 @@ class Options:
     allowed_media_hosts: Sequence[str] = _option(
         (), "A host that media may be fetched from.", flag="--allowed-media-host"
     )
-    max_image_tokens: int = _option(
-        2048, "A larger image of free size is scaled down. With 0, none is read.", bounds=(0, 16384)
+    max_image_tokens: int | None = _option(
+        None,
+        "A larger image of free size is scaled down. With 0, none is read. Default: 2048.",
+        bounds=(0, 16384),
     )
-    max_video_tokens: int = _option(8192, "Likewise for all of a video.", bounds=(0, INT_MAX))
+    max_video_tokens: int | None = _option(
+        None, "Likewise for all of a video. Default: 8192.", bounds=(0, INT_MAX)
+    )
+    language_model_only: bool = _option(False, "Leave out the encoders of images, video and audio.")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", _normalised_dtype(self.dtype))
@@ -164,6 +169,18 @@ class Options:
             raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.backend == "native" and self.device.startswith("cuda"):
             raise SetupError("the native backend runs only on the CPU; leave --backend out")
+
+    def media_bounds(self) -> dict[str, int]:
+        """The most tokens in an item of each kind."""
+        image, video = self.max_image_tokens, self.max_video_tokens
+        return {
+            "image": 2048 if image is None else image,
+            "video": 8192 if video is None else video,
+        }
+
+    def asks_for_media(self) -> bool:
+        """Otherwise a model's towers get only the memory that its text can spare."""
+        return bool(self.max_image_tokens or self.max_video_tokens)
 
     def cache_bits(self, weight_bits: int) -> int:
         """The KV cache's width. `auto` is int8 for quantised weights on the native backend."""

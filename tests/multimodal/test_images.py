@@ -23,7 +23,8 @@ from tokenmill.frontend.service import Caller
 from tokenmill.multimodal import ProcessorSpec, reader
 from tokenmill.multimodal.decode import open_image, upright_rgb, upright_size
 from tokenmill.multimodal.processor import Header
-from tokenmill.startup import media
+from tokenmill.options import Options
+from tokenmill.startup import loader, media
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -179,6 +180,24 @@ def test_without_its_tower_a_model_serves_text_and_says_why(vlm, vlm_llm, tmp_pa
     assert chat(llm, asking("Hi")).outputs == chat(vlm_llm, asking("Hi")).outputs
     with pytest.raises(RequestError, match="image, which this model cannot read"):
         chat(llm, asking("Hi", picture()))
+
+
+def test_text_comes_first_unless_a_flag_asks_for_media(vlm, monkeypatch):
+    def plan(**given):
+        options = Options(str(vlm), **given)
+        return loader.plan_model(options, loader.find_model(options))
+
+    text, both = plan(language_model_only=True), plan()
+    assert (text._processor, bool(both._processor)) == (None, True)
+    assert both.footprint().total == text.footprint().total
+    assert plan(max_image_tokens=2048).footprint().total > text.footprint().total
+
+    monkeypatch.setattr(loader, "USEFUL_CACHE_TOKENS", 16)
+    blocks = text.context // 16 // 2
+    memory = both.bytes + both.place.cache.bytes(blocks)
+    unasked, asked = plan(memory=memory), plan(memory=memory, max_image_tokens=2048)
+    assert (unasked._processor, unasked.place.blocks >= 2 * blocks) == (None, True)
+    assert (bool(asked._processor), asked.place.blocks) == (True, blocks)
 
 
 def test_each_way_to_give_an_image(vlm_llm):

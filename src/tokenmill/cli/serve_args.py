@@ -74,7 +74,7 @@ class Rewriter:
                 continue
             value = values[-1] if name in self._own else _merged(values)
             if fields := translate(name, value, models and models[0], spelling(name)):
-                ours |= {field: [one] for field, one in fields.items()}
+                ours |= {field: [str(one)] for field, one in fields.items()}
             elif name not in self._own:
                 no_effect.append(spelling(name))
         if no_effect:

@@ -13,7 +13,7 @@ NO_EFFECT_SWITCHES = """
     disable_hybrid_kv_cache_manager enable_extensible_kv_cache kv_sharing_fast_prefill
     enable_mamba_shared_prefix_checkpoint swa_bounded_replay use_replayssm use_fp64_gumbel
     enable_flashinfer_autotune enable_flash_late_interaction monokernel enable_cumem_allocator
-    enable_shm_tensor_arena numa_bind language_model_only skip_mm_profiling
+    enable_shm_tensor_arena numa_bind skip_mm_profiling
     disable_chunked_mm_input mm_device_do_normalize allow_deprecated_quantization
     use_tqdm_on_load release_weight_page_cache shuffle_safetensors_files
     disable_log_stats disable_log_requests enable_log_requests enable_log_deltas log_error_stack
@@ -32,7 +32,7 @@ NO_EFFECT_VALUES = """
     kernel_config attention_config attention_backend mamba_backend mamba_ssu_algorithm moe_backend
     linear_backend *_prefill_backend *_decode_backend sparse_indexer_topk_backend
     guided_decoding_backend distributed_executor_backend api_server_count renderer_num_workers
-    limit_mm_per_prompt encoder_cache_size mm_processor_cache_* mm_processor_device mm_shm_cache_*
+    encoder_cache_size mm_processor_cache_* mm_processor_device mm_shm_cache_*
     mm_hasher_algorithm mm_encoder_tp_mode mm_encoder_attn_backend mm_tensor_ipc mm_ipc_*
     code_revision ignore_patterns safetensors_* pt_load_map_location max_parallel_loading_workers
     uvicorn_log_level log_level max_log_len disable_access_log_for_endpoints jit_monitor_mode

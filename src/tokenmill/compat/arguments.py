@@ -16,7 +16,7 @@ from tokenmill.errors import SetupError
 from tokenmill.options import SPECS, Options
 
 NAMES = [
-    *("speculative_config", "allowed_media_domains"),
+    *("speculative_config", "allowed_media_domains", "limit_mm_per_prompt"),
     *NO_EFFECT_SWITCHES,
     *NO_EFFECT_VALUES,
     *(name for refusal in REFUSALS for name in refusal.names.split()),
@@ -39,6 +39,8 @@ def translate(name: str, value: Any, model: object, spelling: str) -> dict[str, 
             return {"speculative": _drafter(value, spelling)} if value else {}
         case "allowed_media_domains", _:
             return {"allowed_media_hosts": value}
+        case "limit_mm_per_prompt", _:
+            return _without_media(value) if isinstance(value, Mapping) else {}
         case "task", "generate":
             return {"runner": "generate"}
         case "task", "embed" | "embedding" | "score":
@@ -86,6 +88,15 @@ def _reranks(tokens: list[Any], overrides: Mapping[Any, Any]) -> bool:
     method = overrides.get("method", methods[2])
     known = {"architectures", "is_original_qwen3_reranker", "method"}
     return overrides.keys() <= known and method == methods.get(len(tokens))
+
+
+def _without_media(limits: Mapping[str, Any]) -> dict[str, Any]:
+    """Only zeros count, since nothing is reserved for each item. From a file, they are text."""
+    counts = {k: one.get("count") if isinstance(one, Mapping) else one for k, one in limits.items()}
+    off = {kind for kind, count in counts.items() if count in (0, "0")}
+    if off >= {"image", "video", "audio"}:
+        return {"language_model_only": True}
+    return {f"max_{kind}_tokens": 0 for kind in ("image", "video") if kind in off}
 
 
 def _drafter(config: Any, spelling: str) -> str:

@@ -94,6 +94,10 @@ class _Scanner:
         share = self._budget // _CACHE_SHARE if has_share else 0
         size = min(needs.weights + max(needs.rest, share), self._budget)
         options = replace(outline.options, memory=size, quantization=quantization)
+        if needs.optional and size + needs.optional <= self._budget:  # Its towers come on top.
+            size, bounds = size + needs.optional, options.media_bounds()
+            image, video = bounds["image"], bounds["video"]
+            options = replace(options, memory=size, max_image_tokens=image, max_video_tokens=video)
         event_log = KVEventLog(name) if generates else None
 
         def check() -> None:

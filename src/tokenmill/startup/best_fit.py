@@ -26,7 +26,8 @@ class Footprint(NamedTuple):
     """The bytes that a model needs to run wholly from memory."""
 
     weights: int
-    rest: int  # A useful KV cache, an image encoder, or an embedder's activations.
+    rest: int  # A useful KV cache, an encoder, or an embedder's activations.
+    optional: int = 0  # Towers that no flag has asked for. They are not in the total.
 
     @property
     def total(self) -> int:

@@ -72,6 +72,7 @@ logger = logging.getLogger(__name__)
 
 PlannerFactory = Callable[[Backend, KVCacheManager, int], DraftPlanner]
 
+_NEARLY_ALL = 0.95  # Of a cache. Free memory moves between one placement and the next.
 _FINGERPRINTED = (  # The options that can change a reply.
     *("quantization", "dtype", "max_output_tokens"),
     *("reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"),
@@ -151,7 +152,7 @@ class GeneratorPlan:
         self.context = _context(options, model)
         self._media: MediaPlan | None = None
         self._unread: list[str] = []  # Why it does not read all that its family can.
-        if model.towers:
+        if model.towers and not options.language_model_only:
             from tokenmill.startup import media
 
             try:
@@ -179,6 +180,8 @@ class GeneratorPlan:
         factory = backend_factory(self.options, self.graph, self.codings)
         sizes = CacheSizes.of(self.graph, factory.block_bytes, factory.max_rows)
         cache = useful_cache_bytes(self.options, sizes, self.context)
+        if self._media and not self.options.asks_for_media():
+            return Footprint(factory.weight_bytes, cache, self._media.bytes)
         encoder = sum(one.bytes for one in (self._media, self.encoder) if one)
         return Footprint(factory.weight_bytes, cache + encoder)
 
@@ -190,13 +193,15 @@ class GeneratorPlan:
             if self._media:
                 size = format_size(self._media.bytes)
                 reason = f"its encoders need {size} more memory; free some, or raise --memory"
+                if not self.options.asks_for_media():
+                    reason += ", or put media before precision and context with --max-image-tokens"
                 self._media, self._unread = None, [f"only text: {reason}"]
         self.place = place
         # Without its cache.
         self.bytes = place.factory.weight_bytes + place.companions.encoder_bytes
 
     def _place_with_towers(self) -> Placement | None:
-        """None if they do not fit, or would take the room of a useful cache."""
+        """None if they do not fit, or would take room that the text needs."""
         if not self._media:
             return None
         placed = functools.partial(Placement, self.options, self.graph, self.codings)
@@ -204,8 +209,13 @@ class GeneratorPlan:
             place = placed(Companions(encoder_bytes=self._media.bytes))
         except SetupError:
             return None
-        is_useful = place.blocks * BLOCK_SIZE >= min(self.context, USEFUL_CACHE_TOKENS)
-        return place if is_useful or place.blocks >= placed().blocks else None
+        alone, wanted = placed(), self.context
+        if self.options.asks_for_media():
+            wanted = min(wanted, USEFUL_CACHE_TOKENS)
+        elif place.disk_bytes and not alone.disk_bytes:
+            return None
+        is_enough = place.blocks * BLOCK_SIZE >= wanted
+        return place if is_enough or place.blocks >= _NEARLY_ALL * alone.blocks else None
 
     def chat_format(self) -> ChatFormat:
         return self._text(transient=True)[0]

@@ -73,7 +73,7 @@ class MediaPlan:
 
     def __init__(self, options: Options, source: Source, towers: Mapping[MediaKind, Tower]) -> None:
         family = source.config()["model_type"]
-        bounds = {"image": options.max_image_tokens, "video": options.max_video_tokens}
+        bounds = options.media_bounds()
         if not (towers := {kind: one for kind, one in towers.items() if bounds.get(kind) != 0}):
             raise SetupError("--max-image-tokens and --max-video-tokens leave it no media")
         self._processor = processor = processor_class(family).from_configs(

@@ -3,6 +3,7 @@
 import io
 import re
 import shutil
+import threading
 
 import msgspec
 import numpy as np
@@ -16,12 +17,14 @@ from support import edit_json
 from support.pictures import TEMPLATE, VLM, asking, file, picture, save_vlm
 
 from tokenmill import LLM, RequestError, SamplingParams
+from tokenmill.backends.native.encoder import NativeEncoder
 from tokenmill.bench.features import open_processor
 from tokenmill.frontend.service import Caller
 from tokenmill.multimodal import ProcessorSpec, reader
 from tokenmill.multimodal.decode import open_image, upright_rgb, upright_size
 from tokenmill.multimodal.processor import Header
-from tokenmill.startup import media
+from tokenmill.options import Options
+from tokenmill.startup import loader, media
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -104,6 +107,24 @@ def test_same_bits_in_chunks_in_a_batch_and_with_a_full_encoder_cache(engine, vl
     assert len(llm._service.engine._core._media._cache._entries) == 2
 
 
+def test_streams_go_on_while_an_image_is_encoded_and_an_abort_ends_that(vlm, vlm_llm, monkeypatch):
+    llm, begun, image = LLM(vlm), threading.Event(), asking("Hi", picture())
+
+    def endless(encoder, step):
+        while True:
+            yield begun.set()
+
+    monkeypatch.setattr("tokenmill.engine.sources.TURN_SECONDS", 0)
+    engine, stuck = llm._service.engine, llm._service.prepare(Prompt(Chat(image)), SHORT).request
+    with monkeypatch.context() as patch:
+        patch.setattr(NativeEncoder, "encode_in_pieces", endless)
+        engine.submit([stuck], lambda event: None)
+        assert begun.wait(60)
+        assert chat(llm, asking("Hi")).outputs == chat(vlm_llm, asking("Hi")).outputs
+    engine.abort([stuck.id])
+    assert chat(llm, image).outputs == chat(vlm_llm, image).outputs
+
+
 def test_a_processor_is_rebuilt_from_json(vlm_llm):
     spec, image = vlm_llm._service._processor, np.asarray(picture())
     rebuilt = msgspec.json.decode(msgspec.json.encode(spec), type=ProcessorSpec)
@@ -159,6 +180,24 @@ def test_without_its_tower_a_model_serves_text_and_says_why(vlm, vlm_llm, tmp_pa
     assert chat(llm, asking("Hi")).outputs == chat(vlm_llm, asking("Hi")).outputs
     with pytest.raises(RequestError, match="image, which this model cannot read"):
         chat(llm, asking("Hi", picture()))
+
+
+def test_text_comes_first_unless_a_flag_asks_for_media(vlm, monkeypatch):
+    def plan(**given):
+        options = Options(str(vlm), **given)
+        return loader.plan_model(options, loader.find_model(options))
+
+    text, both = plan(language_model_only=True), plan()
+    assert (text._processor, bool(both._processor)) == (None, True)
+    assert both.footprint().total == text.footprint().total
+    assert plan(max_image_tokens=2048).footprint().total > text.footprint().total
+
+    monkeypatch.setattr(loader, "USEFUL_CACHE_TOKENS", 16)
+    blocks = text.context // 16 // 2
+    memory = both.bytes + both.place.cache.bytes(blocks)
+    unasked, asked = plan(memory=memory), plan(memory=memory, max_image_tokens=2048)
+    assert (unasked._processor, unasked.place.blocks >= 2 * blocks) == (None, True)
+    assert (bool(asked._processor), asked.place.blocks) == (True, blocks)
 
 
 def test_each_way_to_give_an_image(vlm_llm):

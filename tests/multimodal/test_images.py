@@ -187,6 +187,9 @@ def test_text_comes_first_unless_a_flag_asks_for_media(vlm, monkeypatch):
         options = Options(str(vlm), **given)
         return loader.plan_model(options, loader.find_model(options))
 
+    tight = plan().bytes + plan().place.cache.bytes(32)
+    assert plan(memory=tight)._processor  # SmolVLM itself is downloaded to see.
+    monkeypatch.setattr(loader, "_VISION_FIRST", ())
     text, both = plan(language_model_only=True), plan()
     assert (text._processor, bool(both._processor)) == (None, True)
     assert both.footprint().total == text.footprint().total

@@ -72,6 +72,8 @@ logger = logging.getLogger(__name__)
 
 PlannerFactory = Callable[[Backend, KVCacheManager, int], DraftPlanner]
 
+# These are downloaded to see, so their towers come before precision and context.
+_VISION_FIRST = "idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe"
 _NEARLY_ALL = 0.95  # Of a cache. Free memory moves between one placement and the next.
 _FINGERPRINTED = (  # The options that can change a reply.
     *("quantization", "dtype", "max_output_tokens"),
@@ -151,6 +153,7 @@ class GeneratorPlan:
         model = build_model(self._config)
         self.context = _context(options, model)
         self._media: MediaPlan | None = None
+        self._is_vision_first = self._config.get("model_type") in _VISION_FIRST
         self._unread: list[str] = []  # Why it does not read all that its family can.
         if model.towers and not options.language_model_only:
             from tokenmill.startup import media
@@ -180,7 +183,7 @@ class GeneratorPlan:
         factory = backend_factory(self.options, self.graph, self.codings)
         sizes = CacheSizes.of(self.graph, factory.block_bytes, factory.max_rows)
         cache = useful_cache_bytes(self.options, sizes, self.context)
-        if self._media and not self.options.asks_for_media():
+        if self._media and not (self._is_vision_first or self.options.asks_for_media()):
             return Footprint(factory.weight_bytes, cache, self._media.bytes)
         encoder = sum(one.bytes for one in (self._media, self.encoder) if one)
         return Footprint(factory.weight_bytes, cache + encoder)
@@ -193,7 +196,7 @@ class GeneratorPlan:
             if self._media:
                 size = format_size(self._media.bytes)
                 reason = f"its encoders need {size} more memory; free some, or raise --memory"
-                if not self.options.asks_for_media():
+                if not (self._is_vision_first or self.options.asks_for_media()):
                     reason += ", or put media before precision and context with --max-image-tokens"
                 self._media, self._unread = None, [f"only text: {reason}"]
         self.place = place
@@ -209,6 +212,8 @@ class GeneratorPlan:
             place = placed(Companions(encoder_bytes=self._media.bytes))
         except SetupError:
             return None
+        if self._is_vision_first:
+            return place
         alone, wanted = placed(), self.context
         if self.options.asks_for_media():
             wanted = min(wanted, USEFUL_CACHE_TOKENS)

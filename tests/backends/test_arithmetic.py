@@ -7,6 +7,7 @@ from conftest import INSTRUCTION_SETS
 from support import ids, run
 
 from tokenmill import LLM
+from tokenmill.backends.interface import Span
 from tokenmill.backends.native import _kernels, machine
 from tokenmill.bench.runner import read_precision
 from tokenmill.options import Options
@@ -34,7 +35,7 @@ def multiply_and_add(isa, a, b, c):
     out, states = np.zeros((2, width), np.float32), np.zeros((1, 1, 16 * width), np.float32)
     taps = np.stack([np.ones_like(b), b])
     program.convolution({"x": (np.stack([c, a]), 0)}, width, taps, None, False, states, 0, 0, out)
-    program.run(2, [], [(0, 2, [0], [], False, ())])
+    program.run(2, [], [Span(0, 2, [0])])
     return out[1].tolist()
 
 
@@ -54,7 +55,7 @@ def test_a_library_that_flushes_subnormals_changes_nothing():
     program.convolution({"x": (tiny[None], 0)}, 16, tiny[None], None, False, states, 0, 0, out)
     assert torch.set_flush_denormal(True)
     try:
-        program.run(1, [], [(0, 1, [0], [], False, ())])
+        program.run(1, [], [Span(0, 1, [0])])
     finally:
         torch.set_flush_denormal(False)
     assert out.tolist() == [[2**-140] * 16]

@@ -135,7 +135,7 @@ def test_vllms_arguments(tiny):
     [
         ({"prompt_token_ids": "12"}, {}, "prompt_token_ids"),
         ({"prompt_token_ids": [1.0]}, {}, "token id"),
-        ({"prompt": "Hi", "multi_modal_data": {"audio": b""}}, {}, "multi_modal_data"),
+        ({"prompt": "Hi", "multi_modal_data": {"audio": b""}}, {}, "cannot read audio$"),
         ("Hi", {"sampling_params": []}, "0 entries for 1 prompts"),
         ("Hi", {"lora_request": "mine"}, "lora_request"),
     ],

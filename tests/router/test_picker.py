@@ -7,7 +7,7 @@ import pytest
 from tokenmill import RequestError, SamplingParams
 from tokenmill.bench.simulation import POLICIES, Simulation
 from tokenmill.cluster.wire import Blocks
-from tokenmill.engine.interface import Image, Request
+from tokenmill.engine.interface import MediaItem, Request
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.kv_cache.keys import short
@@ -64,7 +64,7 @@ def test_the_longest_prefix_wins_and_a_hole_ends_one():
 
 
 def image(digest):
-    return (Image(digest, range(40, 60), {}, None),)
+    return (MediaItem(None, digest, range(40, 60), []),)
 
 
 @pytest.mark.parametrize(
@@ -75,12 +75,12 @@ def image(digest):
         ({"cache_salt": "b"}, 640),
         ({"tenant": "b"}, 640),
         ({"adapter": LoRAAdapter({}, "b")}, 640),
-        ({"images": image("b")}, 608),
+        ({"media": image("b")}, 608),
     ],
 )
 def test_what_keeps_equal_tokens_apart(other, uncached):
     picker, loads = with_loads(1)
-    own = {"cache_salt": "a", "tenant": "a", "adapter": LoRAAdapter({}, "a"), "images": image("a")}
+    own = {"cache_salt": "a", "tenant": "a", "adapter": LoRAAdapter({}, "a"), "media": image("a")}
     picker.stored(loads[0], "m", routing_request(**own).blocks)
     assert served(picker, routing_request(**own | other), loads) == (0, uncached)
 

@@ -86,7 +86,7 @@ def test_a_cut_off_weight_file(folder, keep):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -24,7 +24,7 @@ from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
 from tokenmill.text.chat_format import ChatFormat
-from tokenmill.text.content_parts import MediaInput, MediaKind, take_media
+from tokenmill.text.content_parts import MediaInput, MediaKind, plural, take_media
 from tokenmill.text.fim import FimFormat, Infill, cannot_fill_in
 from tokenmill.text.limits import tenant as preparing_tenant
 from tokenmill.text.prompt import Prompt, assistant_mask, encode_infill, encode_prompt
@@ -250,7 +250,7 @@ class Service(Streams[Request, RequestOutput]):
         if not prompt.media:
             return *encode_prompt(prompt, chat_format, context, counting=counting), None
         if unread := {item.kind for item in prompt.media} - set(self._media_kinds):
-            raise RequestError(f"this model cannot read {min(unread)}s", prompt.field)
+            raise RequestError(f"this model cannot read {plural(min(unread))}", prompt.field)
         from tokenmill.multimodal.placeholders import Placeholders
 
         placeholders = Placeholders(prompt, self._reader(prompt, tenant, counting))

@@ -6,7 +6,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from tokenmill.errors import RequestError
 from tokenmill.params import LoRARequest
-from tokenmill.text.content_parts import KINDS, MediaInput
+from tokenmill.text.content_parts import KINDS, MediaInput, plural
 from tokenmill.text.prompt import Prompt
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ def read_prompts(prompts: PromptType | Iterable[PromptType]) -> list[Prompt]:
 def read_input(prompt: Prompt) -> str | list[int]:
     """For an embedder or a classifier."""
     if prompt.media:
-        raise RequestError(f"this model cannot read {prompt.media[0].kind}s", "prompt")
+        raise RequestError(f"this model cannot read {plural(prompt.media[0].kind)}", "prompt")
     if prompt.encoder_input is not None:
         raise RequestError("encoder_prompt needs an encoder-decoder model", "prompt")
     return prompt.content if isinstance(prompt.content, str) else list(cast(Any, prompt.content))

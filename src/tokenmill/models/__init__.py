@@ -44,7 +44,6 @@ ENCODER_DECODERS = {
     "whisper": _lazy("whisper:whisper"),
 }
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
-    **ENCODER_DECODERS,
     "llama": _lazy("llama:llama"),
     "llama4": _text_half("llama4_text"),
     "llama4_text": _lazy("llama4:llama4"),
@@ -117,6 +116,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "smollm3": _lazy("smollm3:smollm3"),
     "idefics3": _lazy("idefics3:idefics3"),
     "smolvlm": _lazy("idefics3:idefics3"),
+    **ENCODER_DECODERS,
 }
 # Each also gives the head that it has if it is saved as a classifier.
 ENCODERS: dict[str, Callable[[Config], tuple["Bert | ModernBert", Classifier]]] = {

@@ -30,6 +30,10 @@ class MediaInput(NamedTuple):
     low_detail: bool = False  # OpenAI's `detail: low`.
 
 
+def plural(kind: MediaKind) -> str:
+    return kind if kind == "audio" else f"{kind}s"
+
+
 def media_kind(part: Any) -> str | None:
     return _MEDIA.get(str(part.get("type"))) if isinstance(part, Mapping) else None
 

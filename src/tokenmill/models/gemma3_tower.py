@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,11 +12,10 @@ from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.idefics3 import Geometry, siglip
-from tokenmill.models.patches import averaged, patches
-from tokenmill.models.tower import Derived, Encoding, Floats, RunStage, Stage, Tower
+from tokenmill.models.idefics3 import Geometry, TileTower, siglip
+from tokenmill.models.patches import averaged
+from tokenmill.models.tower import Derived, Stage, Tower
 from tokenmill.text.content_parts import MediaKind
-from tokenmill.weights.tensor import Shapes
 
 _PROJECTOR = "model.multi_modal_projector"
 _VISION_DEFAULTS = {
@@ -38,21 +37,6 @@ class Projector:
 
     def forward(self, ops: Ops) -> Value:
         return ops.linear(ops.norm(ops.features(self.norm.size), self.norm), self.projection)
-
-
-@dataclass(frozen=True)
-class AveragingTower:
-    """The `Tower` of a square image. A token is the mean of a square of patches."""
-
-    geometry: Geometry
-    stages: Mapping[str, Stage]
-    width: int
-    tables: Shapes = field(default_factory=dict)
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        patch, side, token_side, _ = self.geometry
-        states = yield from run("siglip", patches(inputs, patch, channels_first=True))
-        return (yield from run("projector", averaged(states.reshape(side, side, -1), token_side)))
 
 
 def geometry(config: Config) -> Geometry:
@@ -84,4 +68,4 @@ def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
         "siglip": Stage(siglip(vision, "model.vision_tower", sizes), sizes.token_side**2),
         "projector": Stage(Projector(norm, Matrix(name, width, hidden)), 1, transposed),
     }
-    return {"image": AveragingTower(sizes, stages, width)}
+    return {"image": TileTower(sizes, averaged, stages, width)}

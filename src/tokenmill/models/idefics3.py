@@ -1,7 +1,7 @@
 """Idefics3, the architecture of SmolVLM and SmolVLM2: a Llama that reads images and frames."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -84,9 +84,10 @@ class Connector:
 
 @dataclass(frozen=True)
 class TileTower:
-    """The `Tower` of a square tile. A token has the states of a square of patches, side by side."""
+    """The `Tower` of a square tile. SigLIP reads it, and each square of patches is a token."""
 
     geometry: Geometry
+    merge: Callable[[Floats, int], Floats]  # From a grid of states and a square's side, to rows.
     stages: Mapping[str, Stage]
     width: int
     tables: Shapes = field(default_factory=dict)
@@ -94,8 +95,8 @@ class TileTower:
     def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
         patch, side, token_side, _ = self.geometry
         states = yield from run("siglip", patches(inputs, patch, channels_first=True))
-        states = states.reshape(side, side, -1)
-        return (yield from run("connector", patches(states, token_side, channels_first=False)))
+        merged = self.merge(states.reshape(side, side, -1), token_side)
+        return (yield from run("projector", merged))
 
 
 def image_token(config: Config) -> int:
@@ -127,6 +128,7 @@ def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
     hidden, geometry = vision.size("hidden_size"), Geometry.of(config)
     encoder, token_side = siglip(vision, _TOWER, geometry), geometry.token_side
     projection = Matrix("model.connector.modality_projection.proj", width, hidden * token_side**2)
-    stages = {"siglip": Stage(encoder, token_side**2), "connector": Stage(Connector(projection), 1)}
-    tower = TileTower(geometry, stages, width)
+    stages = {"siglip": Stage(encoder, token_side**2), "projector": Stage(Connector(projection), 1)}
+    side_by_side = functools.partial(patches, channels_first=False)
+    tower = TileTower(geometry, side_by_side, stages, width)
     return {"image": tower, "video": tower}

@@ -15,6 +15,7 @@ from tokenmill.server.settings import Settings
 Command = Callable[..., None]
 Values = dict[str, Any]  # Of a group of flags, by field. A flag with no value is left out.
 
+DEFAULT_URL = f"http://{Settings.host}:{Settings.port}"
 _MODEL = Argument(help="A Hugging Face id, a folder or a GGUF file.", show_default=False)
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]

@@ -9,17 +9,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from tokenmill.cli import flags
 from tokenmill.cli.agents import AGENTS, KEY_VARIABLE, Agent, Target
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.server.settings import Settings
-
-_DEFAULT_URL = f"http://{Settings.host}:{Settings.port}"
 
 
 def launch(
     context: Context,
     name: Annotated[str, Argument(metavar="AGENT", help="claude, codex or opencode.")],
-    url: Annotated[str, Option(help="The server.")] = _DEFAULT_URL,
+    url: Annotated[str, Option(help="The server.")] = flags.DEFAULT_URL,
     model: Annotated[
         str | None, Option(help="Default: the only one that suits, or else the one that is loaded.")
     ] = None,

@@ -81,7 +81,7 @@ def rm(models: Names, *, engine: flags.Values) -> None:
 
 
 def ps(
-    url: Annotated[str, Option(help="The server.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, Option(help="The server.")] = flags.DEFAULT_URL,
     as_json: AsJson = False,
 ) -> None:
     """List the models that a server has in memory."""

@@ -12,16 +12,14 @@ from tokenmill.backends.graph import Graph
 from tokenmill.errors import SetupError
 from tokenmill.estimate.limit import chosen_share
 from tokenmill.estimate.workloads import Measure, Workload
-from tokenmill.host import ceil_div
+from tokenmill.host import cache_folder, ceil_div
 
 _PIECE_BYTES, _PIECES = 4 << 20, 16
 
 
 def read_rate() -> float:
     """Of the weight cache's disk, in bytes a second."""
-    from tokenmill.backends.native.weight_cache import cache_folder
-
-    if not (folder := cache_folder()):
+    if not (folder := cache_folder("weights")):
         raise SetupError("its weights must stay on disk, so set TOKENMILL_CACHE to a folder")
     return _read_rate(folder)
 

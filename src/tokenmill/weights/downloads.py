@@ -12,7 +12,7 @@ from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.gguf.download import gguf_tags, is_projector
 from tokenmill.weights.gguf.header import split_names
 from tokenmill.weights.gguf.model import GgufModel
-from tokenmill.weights.hub import cache_folder, snapshot_in
+from tokenmill.weights.hub import download_folder, snapshot_in
 from tokenmill.weights.shards import has_weights
 from tokenmill.weights.snapshot import can_start
 from tokenmill.weights.source import Source
@@ -56,7 +56,7 @@ class Download:
 def find_downloads(cache: str | None = None) -> list[Download]:
     """The newest first."""
     found = list[Download]()
-    for root in cache_folder(cache).resolve().glob("models--*"):
+    for root in download_folder(cache).resolve().glob("models--*"):
         with contextlib.suppress(OSError):  # It is another user's, or is being deleted.
             found += _in_repository(root)
     return sorted(found, key=lambda one: (-one.modified, one.name))

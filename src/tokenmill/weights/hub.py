@@ -73,7 +73,7 @@ class _RemoteFile(io.RawIOBase):
         return len(data)
 
 
-def cache_folder(given: str | None) -> Path:
+def download_folder(given: str | None) -> Path:
     from huggingface_hub import constants
 
     try:
@@ -126,14 +126,11 @@ class Repository:
     def __post_init__(self) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-    def snapshot(self) -> Path | None:
-        """The cache's folder, however little it has. Importing the hub's client takes 0.1 s."""
-        return snapshot_in(
-            self._folder() / f"models--{self.name.replace('/', '--')}", self.revision
-        )
-
     def cached(self, names: list[str]) -> Path | None:
         """The cache's folder, unless it is known to lack one of `names`. This uses no network."""
+        root = self._folder() / f"models--{self.name.replace('/', '--')}"
+        if not names and (found := snapshot_in(root, self.revision)):
+            return found  # Importing the hub's client would take 0.1 s.
         from huggingface_hub import errors, snapshot_download
 
         try:
@@ -249,7 +246,7 @@ class Repository:
         return Path(first).parents[names[0].count("/")]
 
     def _folder(self) -> Path:
-        return cache_folder(self.cache)
+        return download_folder(self.cache)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:

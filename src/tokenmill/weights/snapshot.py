@@ -51,7 +51,7 @@ _WEIGHTS = SAFETENSORS, PYTORCH
 
 def complete_snapshot(repository: Repository) -> Path | None:
     """The cache's folder, if it has the weights. Small files that it lacks are fetched."""
-    if not ((folder := repository.snapshot() or repository.cached([])) and can_start(folder)):
+    if not ((folder := repository.cached([])) and can_start(folder)):
         return None
     has_media = read_json(folder / "config.json").keys() & {"vision_config", "audio_config"}
     small = [name for name in _SMALL_FILES if has_media or name not in _PROCESSOR_FILES]

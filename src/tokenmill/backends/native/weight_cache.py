@@ -46,10 +46,6 @@ class NotCached(Exception):
     """The weights are not on disk, and were not to be built."""
 
 
-def cache_folder() -> Path | None:
-    return host.cache_folder("weights")
-
-
 def cached(
     sources: list[Path],
     variant: str,
@@ -68,7 +64,7 @@ def cached(
     stamps = [(stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
     key = xxh3_128_digest(repr((VERSION, stamps, recipe)).encode())
     name = xxh3_128_digest(repr(sources).encode()).hex()[:16]
-    path = (folder := cache_folder()) and folder / f"{name}-{variant}"
+    path = (folder := host.cache_folder("weights")) and folder / f"{name}-{variant}"
     if folder:
         _drop_stale_drafts(folder)
     found = path and _open(path, key, size)
@@ -97,7 +93,7 @@ def cached(
 
 def packed_files() -> dict[Path, set[Path]]:
     """Each file in the cache, with the files that it was packed from, if those are noted."""
-    if not ((folder := cache_folder()) and os.access(folder, os.R_OK)):
+    if not ((folder := host.cache_folder("weights")) and os.access(folder, os.R_OK)):
         return {}
     sources = {path: set[Path]() for path in _files(folder)}
     for path in sources:

@@ -29,7 +29,7 @@ def projector_files(model: Path, repository: Repository | None) -> Iterator[Proj
         yield from _on_hub(model, repository, repository.files())
     elif beside := _beside(model):
         yield from beside
-    elif repository and (folder := repository.snapshot()):
+    elif repository and (folder := repository.cached([])):
         pinned = replace(repository, revision=folder.name)  # That is the commit.
         if pinned.is_noted_absent(folder, _ANY):
             return

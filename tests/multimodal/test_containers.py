@@ -109,3 +109,20 @@ def test_a_long_recording_is_decoded_in_constant_memory(tmp_path):
 def test_a_bad_recording_has_its_cause(data, cause):
     with pytest.raises(ValueError, match=cause):
         list(decode_audio(data, 16_000))
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("wav", "pcm_s16le"), ("flac", "flac"), ("webm", "libopus")]
+)
+def test_a_recording_that_is_cut_short_is_refused(format, codec):
+    data = recording(tone(10, 48_000), 48_000, format, codec)
+    assert sum(map(len, decode_audio(data, 16_000))) >= 159_000
+    with pytest.raises(ValueError, match="damaged: it ends after"):
+        list(decode_audio(data[: len(data) // 2], 16_000))
+
+
+@pytest.mark.parametrize("stated", [0, 0x7FFFF024, 0xFFFFFFFF])
+def test_a_wav_that_was_written_to_a_pipe_is_whole(stated):
+    data = as_wav(tone(1, 16_000), 16_000)
+    piped = data[:4] + stated.to_bytes(4, "little") + data[8:]
+    assert sum(map(len, decode_audio(piped, 16_000))) == 16_000

@@ -4,12 +4,17 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.multimodal.container import check_seconds, open_container, stated_seconds
+from tokenmill.multimodal.container import (
+    check_seconds,
+    check_whole,
+    open_container,
+    stated_seconds,
+)
 from tokenmill.text.limits import stop_if_abandoned
 
 if TYPE_CHECKING:
@@ -55,11 +60,15 @@ def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
 
     if not container.streams.audio or not container.streams.audio[0].codec_context:
         raise ValueError("it has no audio track in a known codec")
-    good = bad = 0
-    for packet in container.demux(container.streams.audio[0]):
+    good, bad, end = 0, 0, 0.0
+    for packet in container.demux():  # A video's sound may end before its pictures.
         stop_if_abandoned()
+        if packet.pts is not None and packet.time_base:
+            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index != container.streams.audio[0].index:
+            continue
         try:
-            frames = packet.decode()
+            frames = cast(list["AudioFrame"], packet.decode())
         except av.InvalidDataError:
             if (bad := bad + 1) > _MOST_BAD_PACKETS:
                 raise
@@ -68,6 +77,7 @@ def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
         yield from frames
     if bad > good:
         raise ValueError("it is damaged")
+    check_whole(container, end)
 
 
 def _resampled(frames: Iterator["AudioFrame"], rate: int) -> Iterator["AudioFrame"]:

@@ -15,6 +15,9 @@ DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}  # Frames may outgrow th
 # None of these formats names other files, as a playlist does, and none could open one anyway.
 _FORMATS = "mov,matroska,avi,ogg,wav,w64,mp3,aac,flac,aiff,caf,amr"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_STATING_FORMATS = "mov", "matroska", "flac"  # For others, FFmpeg may only guess a duration.
+_WAV_SLACK_BYTES = 64  # Some writers miscount the header.
+_UNKNOWN_WAV_BYTES = 0x7FFF_0000  # One that writes to a pipe states a size from here up.
 _NAMES = "MP4, MOV, M4A, WebM, MKV, AVI, Ogg, WAV, MP3, AAC, FLAC, AIFF, CAF, AMR"
 
 
@@ -38,6 +41,7 @@ def open_container(source: object) -> Iterator["InputContainer"]:
     file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else source  # type: ignore[assignment]
     if not hasattr(file, "seek"):
         raise ValueError("it must be a URL or a file's bytes")
+    _check_wav_size(file)
     file.seek(0)
     try:
         container = av.open(file, "r", options=_OPTIONS | DECODER_OPTIONS, metadata_errors="ignore")
@@ -48,6 +52,22 @@ def open_container(source: object) -> Iterator["InputContainer"]:
             yield container
     except av.FFmpegError as error:
         raise ValueError(f"it is damaged ({error.strerror})") from error
+
+
+def check_whole(container: "InputContainer", end_seconds: float) -> None:
+    """Refuses a file whose last packet ends well before its header says."""
+    is_stated = container.format.name.partition(",")[0] in _STATING_FORMATS
+    if is_stated and end_seconds < 0.95 * (seconds := stated_seconds(container)) - 1:
+        raise ValueError(f"it is damaged: it ends after {end_seconds:.0f} of {seconds:.0f} seconds")
+
+
+def _check_wav_size(file: BinaryIO) -> None:
+    """FFmpeg would shorten its duration to what is there."""
+    file.seek(0)
+    head, size = file.read(8), file.seek(0, io.SEEK_END)
+    stated = int.from_bytes(head[4:], "little")
+    if head[:4] == b"RIFF" and size + _WAV_SLACK_BYTES < stated < _UNKNOWN_WAV_BYTES:
+        raise ValueError(f"it is damaged: it ends after {size:,} of {stated + 8:,} bytes")
 
 
 def stated_seconds(container: "InputContainer") -> float:

@@ -17,6 +17,7 @@ TOKEN_COUNTS = (
 )
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 CACHE_BITS = {"bfloat16": 16, "int8": 8}
+LOGPROBS_MODES = "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _FOR_EVER = 1e9  # Seconds. Timers and dates overflow somewhere beyond.
 
@@ -52,6 +53,15 @@ class Options:
     )
     device: str = _option("auto", "auto, cpu, cuda or cuda:N. auto is the CPU.")
     backend: str = _option("auto", "auto is the device's own.", ("auto", "native", "torch"))
+    tensor_parallel_size: int = _option(
+        1, "The ranks that share each layer. Any number gives the bits of one.", bounds=(1, 64)
+    )
+    pipeline_parallel_size: int = _option(
+        1, "The stages that share the layers, each with that many ranks.", bounds=(1, 64)
+    )
+    distributed_executor_backend: str = _option(
+        "mp", "Where ranks run: mp on this machine, or ray in a Ray cluster.", ("mp", "ray")
+    )
     quantization: str = _option(
         "none", "The weights' precision. auto takes the best that fits.", ["auto", *WEIGHT_BITS]
     )
@@ -95,6 +105,9 @@ class Options:
     )
     max_logprobs: int = _option(
         20, "The most alternatives that a token may list.", bounds=(0, INT_MAX)
+    )
+    logprobs_mode: str = _option(
+        "raw_logprobs", "processed is after penalties, temperature and masks.", LOGPROBS_MODES
     )
     enable_prefix_caching: bool = _option(True, "Reuse earlier prompts' KV blocks.")
     disk_cache: int | str | None = _option(

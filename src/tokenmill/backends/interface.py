@@ -127,6 +127,7 @@ class Backend(Protocol):
     runs_ahead: bool
     block_bytes: list[int]  # For each cache group.
     digest: str | None  # Of the packed weights, if they are cached on disk.
+    fault: str | None  # Why it will run no more steps, if it has found that out between them.
 
     def trial_step(self) -> int:
         """How much of a GPU's memory it needs beside its cache."""
@@ -189,6 +190,7 @@ class BackendFactory(Protocol):
     weight_bytes: int
     pageable: Pageable | None
     block_bytes: list[int]  # For each cache group.
+    cache_bits: int
     max_rows: int  # In a generator's step.
 
     def hint(self) -> str | None:

@@ -217,3 +217,4 @@ class Experts:
     weighting: Literal["all", "chosen", "sigmoid", "given"]
     gate: Gate | Activation = "swiglu"
     limit: float | None = None  # Of a `limited_swiglu`.
+    first: int = 0  # On a shard, `each` has only some of those that are scored, from this one on.

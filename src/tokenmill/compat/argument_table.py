@@ -31,7 +31,7 @@ NO_EFFECT_VALUES = """
     cudagraph_capture_sizes max_cudagraph_capture_size max_seq_len_to_capture ir_op_priority
     kernel_config attention_config attention_backend mamba_backend mamba_ssu_algorithm moe_backend
     linear_backend *_prefill_backend *_decode_backend sparse_indexer_topk_backend
-    guided_decoding_backend distributed_executor_backend api_server_count renderer_num_workers
+    guided_decoding_backend api_server_count renderer_num_workers
     encoder_cache_size mm_processor_cache_* mm_processor_device mm_shm_cache_*
     mm_hasher_algorithm mm_encoder_tp_mode mm_encoder_attn_backend mm_tensor_ipc mm_ipc_*
     code_revision ignore_patterns safetensors_* pt_load_map_location max_parallel_loading_workers
@@ -52,10 +52,6 @@ _ONE_DEVICE = "so a model must fit one device"
 
 # The first that matches counts.
 REFUSALS = [
-    Refusal("tensor_parallel_size", f"there is no tensor parallelism, {_ONE_DEVICE}", (1,)),
-    Refusal(
-        "pipeline_parallel_size pp_*", f"there is no pipeline parallelism, {_ONE_DEVICE}", (1,)
-    ),
     Refusal(
         "prefill_context_parallel_size decode_context_parallel_size dcp_* cp_* enable_hc_sp",
         f"there is no context or sequence parallelism, {_ONE_DEVICE}",
@@ -125,7 +121,6 @@ REFUSALS = [
         "the defaults are always the model's own; give sampling parameters in each request",
         ("auto",),
     ),
-    Refusal("logprobs_mode", "log-probabilities are always the model's own", ("raw_logprobs",)),
     Refusal(
         "logits_processors logits_processor_pattern masked_token_ids",
         "there are no logits processors; use logit_bias, allowed_token_ids or a grammar",

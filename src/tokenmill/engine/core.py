@@ -64,6 +64,10 @@ class Core:
     def busy(self) -> bool:
         return bool(self._tracker.states) or self.transfers.busy
 
+    @property
+    def fault(self) -> str | None:
+        return self._backend.fault
+
     def stats(self) -> Stats:
         stats, scheduler = copy.copy(self._collector.totals), self._scheduler
         stats.used_blocks = scheduler.cache.full.size - scheduler.cache.full.free

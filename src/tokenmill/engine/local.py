@@ -35,6 +35,10 @@ class Stepper(Protocol[RequestT]):
     @property
     def busy(self) -> bool: ...
 
+    @property
+    def fault(self) -> str | None:
+        """Why its backend will run no more steps. Any thread may ask."""
+
     def add(self, request: RequestT, sink: Sink, arrival_time: float) -> None: ...
 
     def end(self, request_ids: list[str] | None, finish: Finish) -> None: ...
@@ -116,7 +120,7 @@ class LocalEngine(Generic[RequestT]):
         started = self._step_started
         if started is not None and time.monotonic() - started > STALL_SECONDS:
             return f"the engine has been in one step for over {STALL_SECONDS} s"
-        return self._fault
+        return self._fault or self._core.fault
 
     def close(self) -> None:
         with self._closing:

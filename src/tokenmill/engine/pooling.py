@@ -49,6 +49,8 @@ class _Open(NamedTuple):
 class PoolingCore:
     """An embedder's or a classifier's engine, one step at a time."""
 
+    fault: str | None = None
+
     def __init__(self, encode: Encode, scheduler: Scheduler, limits: Limits) -> None:
         self._encode, self._scheduler, self.limits = encode, scheduler, limits
         self._sequences: dict[str, Sequence] = {}

@@ -5,10 +5,8 @@ import functools
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenmill import host
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE, Backend
 from tokenmill.engine.core import Core
@@ -20,7 +18,6 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend.model_info import OPTIONS, ModelInfo
 from tokenmill.frontend.service import ModelTraits, Service, WeightsIdentity
 from tokenmill.kv_cache.events import KVEventLog
-from tokenmill.kv_cache.files import BlockFiles
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models import build_model, has_no_head
@@ -43,6 +40,7 @@ from tokenmill.startup.drafting import (
     own_head,
     share_memory,
 )
+from tokenmill.startup.fingerprints import Fingerprints
 from tokenmill.startup.generation_config import (
     decoder_rules,
     end_tokens,
@@ -61,7 +59,7 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import LoRAAdapter, find_adapter, read_adapter
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.gguf.download import GgufFile
-from tokenmill.weights.identity import VERSION, WeightsHash, fingerprint
+from tokenmill.weights.identity import WeightsHash
 from tokenmill.weights.source import Source, open_source
 from tokenmill.weights.tensor import Shapes, Tensors
 
@@ -75,10 +73,6 @@ PlannerFactory = Callable[[Backend, KVCacheManager, int], DraftPlanner]
 # These are downloaded to see, so their towers come before precision and context.
 _VISION_FIRST = "idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe"
 _NEARLY_ALL = 0.95  # Of a cache. Free memory moves between one placement and the next.
-_FINGERPRINTED = (  # The options that can change a reply.
-    *("quantization", "dtype", "max_output_tokens"),
-    *("reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"),
-)
 
 
 def find_model(options: Options) -> Source:
@@ -306,12 +300,12 @@ class GeneratorPlan:
         if drafters and not make_planner:
             make_planner = functools.partial(DraftPlanner, drafters)
         planner = make_planner(backend, cache, budget) if make_planner else None
-        hashes = files.result()
-        identity = self._fingerprint(hashes, digest, chat_format, defaults, limits)
-        on_disk = self._block_files(hashes, digest)
-        weights = WeightsIdentity(digest, identity)
+        prints = Fingerprints(options, self._source, factory, self._processor, files.result())
+        weights = WeightsIdentity(digest, prints.of_replies(chat_format, defaults, limits))
+        # A source would have to be encoded anyway.
+        on_disk = None if self.encoder else prints.block_files(digest)
         sources = self.encoder.open(tensors, backend, scheduler) if self.encoder else None
-        parts = trace, planner, media, identity, on_disk, sources
+        parts = trace, planner, media, prints.of_blocks(digest), on_disk, sources
         core = Core(backend, scheduler, tokenizer, limits, options, *parts)
         logger.info(
             f"{options.model}: {format_size(factory.weight_bytes)} of {'random ' * dummy}weights"
@@ -331,47 +325,6 @@ class GeneratorPlan:
         return Service(
             engine, chat_format, options, defaults, weights, adapters, processor, core.transfers
         )
-
-    def _fingerprint(
-        self,
-        files: list[str],
-        digest: str | None,
-        chat_format: ChatFormat,
-        defaults: dict[str, Any],
-        limits: Limits,
-    ) -> str:
-        """Of all that turns a request into a reply, but the context, which memory can shrink."""
-        template, tokenizer = chat_format.template, chat_format.tokenizer
-        processor = self._processor
-        return fingerprint(
-            arithmetic=[VERSION, self.place.factory.kernels],
-            weights=[
-                [files, self._source.config(), processor and processor.settings],
-                [self._source.tokenizer_digest(), tokenizer.added_ids, tokenizer.named_tokens],
-            ],
-            options=[
-                [getattr(self.options, name) for name in _FINGERPRINTED],
-                self.place.factory.block_bytes,  # For the KV cache's type, which auto may choose.
-                [digest, template and template.source, defaults],
-                [limits.vocabulary, sorted(limits.end_tokens)],
-                [limits.suppressed, limits.suppressed_first],
-                *([repr((limits.rules, limits.source.decoder_start))] if limits.source else []),
-            ],
-        )
-
-    def _block_files(self, files: list[str], digest: str | None) -> BlockFiles | None:
-        """The disk cache, under a fingerprint of just what turns tokens into KV."""
-        options, factory, processor = self.options, self.place.factory, self._processor
-        size, given = options.disk_cache_bytes(), options.disk_cache_dir
-        folder = Path(given).expanduser().absolute() if given else host.cache_folder("kv")
-        if size == 0 or not folder or self.encoder:  # Its source would have to be encoded anyway.
-            return None
-        identity = fingerprint(
-            arithmetic=[VERSION, factory.kernels],
-            weights=[files, self._source.config(), processor and processor.settings],
-            options=[options.quantization, options.dtype, digest, factory.block_bytes],
-        )
-        return BlockFiles(folder, identity, factory.block_bytes, size)
 
     def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> LoRAAdapter:
         """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""

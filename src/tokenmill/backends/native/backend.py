@@ -50,6 +50,7 @@ class NativeBackend:
     """
 
     runs_ahead = False
+    fault: str | None = None
 
     def __init__(
         self,

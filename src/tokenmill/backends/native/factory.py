@@ -49,13 +49,13 @@ class NativeFactory:
         self._plan = plan_weights(graph.owned, WEIGHT_BITS[options.quantization], codings)
         used = (layout.coding for layout in layouts(self._plan))
         self._narrowest, self._dtype = min(used, key=lambda c: c.bits, default=BF16), options.dtype
-        self._cache_bits = options.cache_bits(self._narrowest.bits)
+        self.cache_bits = options.cache_bits(self._narrowest.bits)
         self._loaded: tuple[PackedWeights, str | None] | None = None
         self._early: EarlyZeros | None = None
         self.kernels = f"cpu{ARITHMETIC_VERSION}"
         self.name = f"{instruction_set()} on {self._threads} threads"
         self.weight_bytes = weight_bytes(self._plan)
-        self.block_bytes = block_bytes(graph.cache_layout(), self._cache_bits)
+        self.block_bytes = block_bytes(graph.cache_layout(), self.cache_bits)
         # Each expert sees only some of a step's rows, and needs enough to pay for its reading.
         self.max_rows = options.max_num_batched_tokens or (512 if graph.mixtures else 256)
         self.max_rows += graph.longest_run
@@ -112,7 +112,7 @@ class NativeFactory:
                     numa.place(matrix, machine.task_panels, nodes)
             except RuntimeError as error:
                 logger.warning(f"the weights cannot move to their threads' NUMA nodes: {error}")
-        sizes = self.max_rows, usable_ids, self._cache_bits
+        sizes = self.max_rows, usable_ids, self.cache_bits
         return NativeBackend(self._graph, weights, digest, machine, *sizes)
 
     def open_head(

@@ -97,6 +97,7 @@ class TorchBackend:
 
     runs_ahead = True
     digest: str | None = None
+    fault: str | None = None
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ class TorchFactory:
     """The `BackendFactory` of the Triton kernels, and on the CPU of their plain reference."""
 
     pageable: Pageable | None = None
+    cache_bits = 16
 
     def __init__(self, options: Options, graph: Graph, device: str) -> None:
         if options.kv_cache_dtype == "int8":

@@ -27,6 +27,7 @@ from tokenmill.backends.torch.weights import (
     AttentionWeights,
     ConvolutionWeights,
     ExpertsWeights,
+    Merge,
     NormWeight,
     RecurrenceWeights,
     RowWeights,
@@ -124,6 +125,7 @@ def experts(
     step: Step,
     routes: torch.Tensor | None,
     given: torch.Tensor | None = None,
+    merge: Merge | None = None,
 ) -> torch.Tensor:
     """The weighted sum of each row's experts, from the best down. `routes` gets their numbers."""
     shape = layer.shape
@@ -133,12 +135,15 @@ def experts(
     else:
         shares = given.gather(1, best)
     results = x.new_zeros(*best.shape, x.shape[1])
-    for expert in best[step.owners >= 0].unique().tolist():
-        rows, ranks = (best == expert).nonzero(as_tuple=True)
+    used = set((best[step.owners >= 0] - shape.first).flatten().tolist())
+    for expert in used.intersection(range(len(shape.each))):
+        rows, ranks = (best == shape.first + expert).nonzero(as_tuple=True)
         up, down = (_expert(weight, expert, len(shape.each)) for weight in (layer.up, layer.down))
         results[rows, ranks] = matmul(matmul(x[rows], up, x.dtype), down, x.dtype)
     if routes is not None:
         routes[: len(x)] = best
+    if merge:
+        results = merge(results.flatten(0, 1)).reshape(results.shape)
     return (results * shares[..., None]).cumsum(1)[:, -1].to(x.dtype)
 
 

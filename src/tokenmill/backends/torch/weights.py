@@ -1,6 +1,6 @@
 """How weights are laid out for the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from tokenmill.backends.nodes import RowNode
 from tokenmill.host import ceil_div
 
 GROUP = 64  # Quantised weights share a scale and an offset in runs of this many inputs.
+# On a shard: fills in the results of the experts that other shards have, in a row for each use.
+Merge = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tokenmill.backends.torch.kernels.launch import chip, launch, take_turn
 from tokenmill.backends.torch.kernels.matmul import choose_tile, load_weights
 from tokenmill.backends.torch.kernels.ranking import top_ranks
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.weights import ExpertsWeights, Weight, empty_rows
+from tokenmill.backends.torch.weights import ExpertsWeights, Merge, Weight, empty_rows
 from tokenmill.host import ceil_div
 
 _COLUMNS = tl.constexpr(512)  # Of a program of `_combine`.
@@ -37,10 +37,13 @@ def experts(
     step: Step,
     routes: torch.Tensor | None,
     given: torch.Tensor | None = None,
+    merge: Merge | None = None,
 ) -> torch.Tensor:
     routing = route(scores, layer.shape, step, routes, given)
-    inner = _product(x, layer.up, routing)
-    return _weighted_sum(_product(inner, layer.down, routing), routing)
+    held = slice(layer.shape.first, layer.shape.first + len(layer.shape.each))
+    own = routing._replace(counts=routing.counts[held], lists=routing.lists[held])
+    results = _product(_product(x, layer.up, own), layer.down, own)
+    return _weighted_sum(merge(results) if merge else results, routing)
 
 
 def route(

@@ -11,7 +11,7 @@ from tokenmill.backends.graph import Graph
 from tokenmill.backends.nodes import LinearNode, Node
 from tokenmill.backends.passes import Adapted
 from tokenmill.backends.torch.loading import DeviceWeights
-from tokenmill.backends.torch.step import upload
+from tokenmill.backends.torch.staging import upload
 from tokenmill.backends.torch.weights import Weight, places
 from tokenmill.weights.adapter import LoRAAdapter
 

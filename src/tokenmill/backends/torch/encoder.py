@@ -11,7 +11,8 @@ from tokenmill.backends.nodes import EmbedNode
 from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.program import Extras, TorchProgram
-from tokenmill.backends.torch.step import StepWriter, pinned, upload
+from tokenmill.backends.torch.staging import upload
+from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import empty_rows
 from tokenmill.weights.tensor import Tensors
 
@@ -74,5 +75,4 @@ class TorchEncoder:
             states = self._program.run(written, self._cache, extras).cpu().float().numpy()
             if self._decoder and self._runtime.stream:  # There are no states to wait for.
                 self._runtime.stream.synchronize()
-        pinned.clear()
         return states

@@ -14,44 +14,51 @@ _current: ContextVar["Staging"] = ContextVar("staging")
 
 
 class Staging:
-    """One model's pinned buffers, each held until its step is seen to end well.
+    """One stream's pinned buffers, each held until its copy is seen to have ended well.
 
     To free one records an event on the stream. After a fault that aborts the process, and during
-    another thread's capture it spoils the graph.
+    another thread's capture it spoils the graph. So only a thread that has the stream frees them.
     """
 
-    def __init__(self) -> None:
-        self._held = deque[torch.Tensor]()
-        self.count = 0  # Of all that it has ever held.
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._new: list[torch.Tensor] = []
+        self._in_flight = deque[tuple[torch.cuda.Event, list[torch.Tensor]]]()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Within, it holds what this thread stages."""
+        """It holds the buffers that this thread makes within."""
+        while self._in_flight and self._in_flight[0][0].query():
+            self._in_flight.popleft()
         token = _current.set(self)
         try:
             yield
         finally:
             _current.reset(token)
+        if self._new:
+            self._in_flight.append((self._stream.record_event(), self._new))
+            self._new = []
 
     def hold(self, buffer: torch.Tensor) -> None:
-        self._held.append(buffer)
-        self.count += 1
-
-    def release(self, count: int) -> None:
-        """Frees those that it held when its count was this."""
-        while len(self._held) > self.count - count:
-            self._held.popleft()
+        self._new.append(buffer)
 
 
 def staged(numbers: "array[int] | NDArray[np.int32]", device: torch.device) -> torch.Tensor:
     """A tensor on the host that can be copied to the device without a wait."""
     host = torch.frombuffer(numbers, dtype=torch.int32)
-    if device.type == "cuda":
-        host = host.pin_memory()
-        if staging := _current.get(None):  # A kernel's benchmark has none.
-            staging.hold(host)
-    return host
+    return _held(host.pin_memory()) if device.type == "cuda" else host
 
 
 def upload(numbers: "array[int] | NDArray[np.int32]", device: torch.device) -> torch.Tensor:
     return staged(numbers, device).to(device, non_blocking=True)
+
+
+def download(values: torch.Tensor) -> torch.Tensor:
+    """A copy on the host, which can be read once the stream has come this far."""
+    return _held(values.to("cpu", non_blocking=True))
+
+
+def _held(buffer: torch.Tensor) -> torch.Tensor:
+    if staging := _current.get(None):
+        staging.hold(buffer)
+    return buffer

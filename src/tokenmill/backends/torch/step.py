@@ -16,27 +16,14 @@ from tokenmill.backends.layers import Attention, LongRope, MixingOp
 from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.nodes import PositionsNode
 from tokenmill.backends.torch import tasks
+from tokenmill.backends.torch.staging import staged
+from tokenmill.backends.torch.staging import upload as upload
 from tokenmill.host import ceil_div
 from tokenmill.weights.tensor import Tensors
 
 _FIRST_CAPACITY = 1 << 20
 AXES = 3
 _ALIGN = 4  # Numbers. Triton compiles afresh for a pointer that is not aligned.
-
-# Torch reuses a pinned buffer once it is freed and its copy has run. But to free one after a fault
-# aborts the process, so they are held here until a step is seen to end well.
-pinned: list[torch.Tensor] = []
-
-
-def upload(numbers: "array[int]", device: torch.device) -> torch.Tensor:
-    return _staged(numbers, device).to(device, non_blocking=True)
-
-
-def _staged(numbers: "array[int] | NDArray[np.int32]", device: torch.device) -> torch.Tensor:
-    host = torch.frombuffer(numbers, dtype=torch.int32)
-    if device.type == "cuda":
-        pinned.append(host := host.pin_memory())
-    return host
 
 
 class Work(NamedTuple):
@@ -258,7 +245,7 @@ class StepWriter:
         size = len(numbers)
         if size + len(drawn) > len(self._numbers):
             self._numbers = self._numbers.new_empty(2 * (size + len(drawn)))
-        self._numbers[:size].copy_(_staged(numbers, self._device), non_blocking=True)
+        self._numbers[:size].copy_(staged(numbers, self._device), non_blocking=True)
         if ahead:
             self._numbers[size : size + len(drawn)] = drawn
         return self._numbers

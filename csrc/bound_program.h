@@ -115,19 +115,26 @@ struct BoundProgram : BoundMixers {
 
   void experts(const Buffer& input, const Buffer& scores, Weighting weighting, Epilogue gate,
                const std::vector<std::vector<Product>>& each, const Array<int, -1, -1>& routes,
-               const Buffer& output, const std::optional<Buffer>& weights, float limit, bool adds) {
+               const Buffer& output, const std::optional<Buffer>& weights, float limit, bool adds,
+               const std::optional<std::tuple<uint16_t, uint16_t, Buffer, Exchange>>& shard) {
     size_t width = input.shape(1), chosen = routes.shape(1);
-    require(routes.shape(0) >= size_t(max_rows()) && chosen > 0 && chosen <= each.size(),
-            "the routes have the wrong shape");
+    size_t scored = shard ? std::get<1>(*shard) : each.size();
+    require(
+        routes.shape(0) >= size_t(max_rows()) && chosen > 0 && chosen <= scored && !each.empty(),
+        "the routes have the wrong shape");
     Experts op{rows(input, width),
-               rows(scores, padded(each.size())),
+               rows(scores, padded(scored)),
                rows(output, width),
                keep(routes),
                int(chosen),
                weighting,
                {},
-               weighting == Weighting::given ? rows(weights.value(), padded(each.size())) : nullptr,
+               weighting == Weighting::given ? rows(weights.value(), padded(scored)) : nullptr,
                adds};
+    if (shard) {
+      auto& [first, count, results, exchange] = *shard;
+      op.shard = {first, count, rows(results, chosen * width), exchange};
+    }
     for (auto& products : each) {
       require(products.size() == each[0].size() && (products.size() == 2 || products.size() == 3),
               "an expert has the wrong shape");
@@ -144,6 +151,8 @@ struct BoundProgram : BoundMixers {
     }
     add(std::move(op));
   }
+
+  void exchange(Exchange op) { add(std::move(op)); }
 
   // A load's source is a buffer, or a tensor of one row. It reads from `first` on, or by `indices`.
   void row_pass(const std::vector<InstructionArgument>& arguments, int size, int group,

@@ -24,20 +24,32 @@ void Dispatch::run(Machine machine, const Experts& op, int rows, Pager* pager) {
   for (int stage = 0; stage < int(op.each[0].size()); stage++) multiply(machine, op, stage, slots);
   if (pager) pager->settle();
   size_t width = op.each[0][0].depth;
+  if (op.shard) {
+    machine.pool.run(uses_.size(), [&](int i) {
+      if (uses_[i].band < 0) return;
+      std::copy_n(result(uses_[i], width), width, op.shard->results + i * width);
+    });
+    op.shard->exchange(rows);
+  }
   machine.pool.run(rows, [&](int row) {
     float* out = op.output + row * width;
     if (!op.adds) std::fill_n(out, width, 0.f);
-    for (int k = 0; k < op.chosen; k++) {
-      auto [band, place, weight] = uses_[row * op.chosen + k];
-      const float* result = &results_[1][(bands_[band].slot + place) * width];
-      for (size_t i = 0; i < width; i++) out[i] += weight * result[i];
+    for (int use = row * op.chosen; use < (row + 1) * op.chosen; use++) {
+      const float* values = op.shard ? op.shard->results + use * width : result(uses_[use], width);
+      float weight = uses_[use].weight;
+      for (size_t i = 0; i < width; i++) out[i] += weight * values[i];
     }
   });
 }
 
+const float* Dispatch::result(const Use& use, size_t width) const {
+  return &results_[1][(bands_[use.band].slot + use.place) * width];
+}
+
 // Scores that are not finite give some routes, and weights that are not finite either.
 void Dispatch::route(const Experts& op, int row) {
-  int count = int(op.each.size()), *best = op.routes + row * op.chosen;
+  int count = op.shard ? op.shard->scored : int(op.each.size());
+  int* best = op.routes + row * op.chosen;
   const float* scores = op.scores + size_t(row) * ceil_div(count, kPanel) * kPanel;
   for (int expert = 0; expert < count; expert++) {
     int k = std::min(expert, op.chosen);
@@ -67,7 +79,13 @@ void Dispatch::route(const Experts& op, int row) {
 // Gives each use its place, and returns the count of slots.
 int Dispatch::group(const Experts& op, int tile_rows) {
   std::vector<int> counts(op.each.size()), open(op.each.size());
-  for (size_t i = 0; i < uses_.size(); i++) counts[op.routes[i]]++;
+  // Among those of `each`. Another shard's is past their end.
+  auto expert_of = [&](size_t use) {
+    return size_t(op.routes[use] - (op.shard ? op.shard->first : 0));
+  };
+  for (size_t i = 0; i < uses_.size(); i++) {
+    if (expert_of(i) < counts.size()) counts[expert_of(i)]++;
+  }
   bands_.clear();
   int slots = 0;
   for (int expert = 0; expert < int(counts.size()); expert++) {
@@ -78,7 +96,9 @@ int Dispatch::group(const Experts& op, int tile_rows) {
     }
   }
   for (size_t i = 0; i < uses_.size(); i++) {
-    int& band = open[op.routes[i]];
+    uses_[i].band = -1;
+    if (expert_of(i) >= counts.size()) continue;
+    int& band = open[expert_of(i)];
     if (bands_[band].count == kMaxLinearRows) band++;
     uses_[i].band = band, uses_[i].place = bands_[band].count++;
   }
@@ -99,6 +119,7 @@ void Dispatch::multiply(Machine machine, const Experts& op, int stage, int slots
   };
   const Kernels& kernels = machine.kernels;
   machine.pool.run(uses_.size(), [&](int i) {
+    if (uses_[i].band < 0) return;
     const Band& band = bands_[uses_[i].band];
     int place = uses_[i].place;
     kernels.prepare(linear(band), place, band.count, is_down ? band.slot + place : i / op.chosen);

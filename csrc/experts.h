@@ -4,6 +4,8 @@
 // scores. An expert that no row chose is not read.
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <vector>
 
 #include "machine.h"
@@ -12,6 +14,16 @@
 namespace tokenmill {
 
 enum class Weighting { all, chosen, sigmoid, given };
+
+// Trades a step's first so many rows with other ranks, through buffers that it knows.
+using Exchange = std::function<void(int rows)>;
+
+// A shard has only some of the experts that are scored.
+struct ExpertShard {
+  int first, scored;
+  float* results;     // [rows][chosen][width]: receives those of its own experts.
+  Exchange exchange;  // Fills in the others.
+};
 
 struct Experts {
   const float* input;   // [rows][width], as is the output. With `adds`, that holds the residual.
@@ -24,6 +36,7 @@ struct Experts {
   std::vector<std::vector<Linear>> each;
   const float* weights = nullptr;  // As the scores, if they are given.
   bool adds = true;
+  std::optional<ExpertShard> shard = {};
 };
 
 // The space that mixtures run in, one at a time.
@@ -38,10 +51,11 @@ class Dispatch {
   };
   // One row's use of one expert.
   struct Use {
-    int band, place;
+    int band, place;  // It has no band, -1, if another shard has its expert.
     float weight;
   };
 
+  const float* result(const Use& use, size_t width) const;
   void route(const Experts& op, int row);
   int group(const Experts& op, int tile_rows);
   void multiply(Machine machine, const Experts& op, int stage, int slots);

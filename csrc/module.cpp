@@ -323,7 +323,9 @@ NB_MODULE(_kernels, m) {
            "biases"_a.none(), "cache"_a.noconvert(), "group"_a, "layer"_a, "output"_a.noconvert())
       .def("experts", &BoundProgram::experts, "input"_a.noconvert(), "scores"_a.noconvert(),
            "weighting"_a, "gate"_a, "each"_a, "routes"_a.noconvert(), "output"_a.noconvert(),
-           "weights"_a.noconvert() = nb::none(), "limit"_a = 0, "adds"_a = true)
+           "weights"_a.noconvert() = nb::none(), "limit"_a = 0, "adds"_a = true,
+           "shard"_a.noconvert() = nb::none())
+      .def("exchange", &BoundProgram::exchange)
       .def("store", &BoundProgram::store, "parts"_a.noconvert(), "source"_a.noconvert())
       .def("pool", &BoundProgram::pool, "op"_a, "source"_a.noconvert(), "bias"_a.none(),
            "output"_a.noconvert())

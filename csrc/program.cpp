@@ -155,6 +155,8 @@ void Program::run(const Step& step) {
       dispatch_.run(machine_, *experts, step.rows, pager_);
     } else if (auto* norm = std::get_if<Normalise>(&op)) {
       machine_.pool.run(step.rows, [&](int row) { machine_.kernels.normalise(*norm, row); });
+    } else if (auto* exchange = std::get_if<Exchange>(&op)) {
+      (*exchange)(step.rows);
     } else {
       embed(std::get<Embed>(op), step);
     }

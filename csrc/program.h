@@ -46,6 +46,7 @@ class Program {
   void use(const Entries& entries, int cache_blocks);
   void add(const RowPass& op) { ops_.push_back(op); }
   void add(Experts op) { ops_.push_back(std::move(op)); }
+  void add(Exchange op) { ops_.push_back(std::move(op)); }
 
   // For weights that stay on disk.
   void page(Pager& pager) { pager_ = &pager; }
@@ -84,8 +85,9 @@ class Program {
   Machine machine_;
   int max_rows_;
   std::map<int, Group> groups_;
-  std::vector<std::variant<Embed, Normalise, NumberedLinear, RowPass, Attention, Convolution,
-                           DeltaRule, Experts, StoreEntries, Pooling, Indexer, EntryAttention>>
+  std::vector<
+      std::variant<Embed, Normalise, NumberedLinear, RowPass, Attention, Convolution, DeltaRule,
+                   Experts, StoreEntries, Pooling, Indexer, EntryAttention, Exchange>>
       ops_;
   std::vector<Rotation> rotations_;
   std::vector<Adapted> adapted_;  // Of the Linear that is running.

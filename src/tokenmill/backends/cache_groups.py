@@ -13,7 +13,7 @@ group, with one pool of blocks, and one block table for each sequence. A model m
   writes and the decoder only reads.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from tokenmill.backends.interface import BLOCK_SIZE, Span
@@ -53,7 +53,8 @@ class CacheLayout:
     """Gives each layer its place. `sources` has, for one that shares another's cache, that layer.
 
     With `scratch`, sequences are whole, so layers that share nothing take turns in one place. A
-    layer whose cache other ops read is its own source.
+    layer whose cache other ops read is its own source. A pipeline's stage has all the `groups` of
+    its model, even those in which it has no layer.
     """
 
     def __init__(
@@ -61,8 +62,10 @@ class CacheLayout:
         specs: Mapping[Hashable, CacheSpec],
         sources: Mapping[Hashable, Hashable],
         scratch: bool = False,
+        groups: Iterable[CacheGroup] = (),
     ) -> None:
-        self.groups = list(dict.fromkeys([CacheGroup(), *(spec.group for spec in specs.values())]))
+        own = (spec.group for spec in specs.values())
+        self.groups = list(dict.fromkeys([CacheGroup(), *groups, *own]))
         self.index: dict[Hashable, int] = {}  # Of each layer, in its spec's array.
         owners: dict[CacheSpec, dict[Hashable, int]] = {spec: {} for spec in specs.values()}
         for layer, spec in specs.items():

@@ -11,6 +11,7 @@ from tokenmill.backends.nodes import (
     EmbedNode,
     ExpertsNode,
     FeaturesNode,
+    GatherNode,
     LinearNode,
     LookupNode,
     MixerNode,
@@ -20,8 +21,10 @@ from tokenmill.backends.nodes import (
     Shapes,
 )
 from tokenmill.backends.ops import Model, Ops
+from tokenmill.backends.shards.ranks import Rank
 from tokenmill.errors import SetupError
 from tokenmill.weights.peft import Adaptable
+from tokenmill.weights.tables import Indices
 
 _LAYER = r"(?:\w+\.)+(?:layers|h|block)\.({})\."  # Starts the names of a layer's tensors.
 
@@ -33,9 +36,18 @@ class Graph:
         ops = Ops()
         self.longest_run = longest_run  # That attends both ways. A step has so many spare rows.
         self.vocab_size = ops.computed(model.forward(ops)).width
-        self.nodes, self._streams, self.pauses = ops.nodes, set(ops.streams), ops.pauses
+        self.nodes, self.streams, self.pauses = ops.nodes, set(ops.streams), ops.pauses
         self.taps: list[Node] = []  # The hidden states that a backend gives out, for a draft head.
         self.borrowed: dict[Node, Node] = {}  # In a head: whose weights among the target's to use.
+        # In one rank's part of a model: that model, and the rows that it has of some tensors.
+        self.whole: Graph | None = None
+        self.rank, self.rows = Rank(), dict[str, Indices]()
+
+    @property
+    def head(self) -> Node:
+        """The node that gives the logits, or a shard's share of them."""
+        last = self.nodes[-1]
+        return last.inputs[0] if isinstance(last, GatherNode) else last
 
     @property
     def features(self) -> FeaturesNode | None:
@@ -76,6 +88,8 @@ class Graph:
     @property
     def tail(self) -> list[Node]:
         """The nodes after the last that writes a cache. Only sampled rows need them."""
+        if not self.rank.is_last:
+            return []
         last = ([node for node in self.mixers if not node.cache_of] or self.mixers)[-1]
         return self.nodes[self.nodes.index(last) + 1 :]
 
@@ -124,7 +138,8 @@ class Graph:
     def cache_layout(self, scratch: bool = False) -> CacheLayout:
         sources: dict[Hashable, Hashable] = {n: n.cache_of for n in self.mixers if n.cache_of}
         sources |= {one.stored: one.stored for n in self.entry_readers for one in n.sources}
-        return CacheLayout({node: node.op.cache for node in self.mixers}, sources, scratch)
+        groups = [node.op.cache.group for node in (self.whole or self).mixers]
+        return CacheLayout({node: node.op.cache for node in self.mixers}, sources, scratch, groups)
 
     def check_heads(self, most_dim: int, most_per_kv_head: int, most_floats: int = 1 << 30) -> None:
         """Refuses attention that is past a backend's limits."""
@@ -151,7 +166,7 @@ class Graph:
         """The residual stream before any tensor is read whose name starts with this pattern."""
         starts = re.compile(tensors).match
         before = itertools.takewhile(lambda node: not any(map(starts, node.shapes())), self.nodes)
-        return [node for node in before if node in self._streams][-1]
+        return [node for node in before if node in self.streams][-1]
 
     def layer_input(self, layer: int) -> Node:
         """One past the last layer, it is that layer's output."""

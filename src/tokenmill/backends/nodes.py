@@ -1,12 +1,14 @@
 """The record of a model's ops. A backend has a kernel for each kind of node."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from tokenmill.backends.entries import Entries, ReadingOp
 from tokenmill.backends.layers import Activation, Experts, Gate, Index, Matrix, MixingOp, Norm
 from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.row_ops import Constants, Function, Parameter, Value
+from tokenmill.backends.shards.ranks import Peers, Shares
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -56,6 +58,7 @@ class EmbedNode(Node):
     by: Index
     offset: int
     scale: float
+    shares: Shares | None = field(default=None, repr=False)  # On a shard, of the tokens.
 
     def shapes(self) -> Shapes:
         return self.table.shapes()
@@ -91,6 +94,7 @@ class ExpertsNode(Node):
     """A mixture of experts. Its inputs are the rows, their scores, and any weights and residual."""
 
     experts: Experts
+    shares: Shares | None = field(default=None, repr=False)  # On a shard, of the experts.
 
     @property
     def routing(self) -> tuple[Node, ...]:
@@ -158,3 +162,34 @@ class RowNode(Node):
     def shapes(self) -> Shapes:
         sources = (instruction.source for instruction in self.instructions)
         return {one.name: one.shape for one in sources if isinstance(one, Parameter)}
+
+
+@dataclass(frozen=True, eq=False)
+class GatherNode(Node):
+    """On a shard: all the columns of a result, of which its input has this shard's."""
+
+    shares: Shares = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class SendNode(Node):
+    """Gives its input to the next stage. It has no result."""
+
+    peers: Peers = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class ReceiveNode(Node):
+    """What the stage before has sent, in float32."""
+
+    peers: Peers = field(repr=False)
+
+
+def rewired(node: Node, others: Mapping[Node, Any]) -> Node:
+    """Reading the caches of the `others` that stand for the nodes whose caches it reads."""
+    if isinstance(node, MixerNode) and node.cache_of:
+        return replace(node, cache_of=others[node.cache_of])
+    if isinstance(node, ReaderNode):
+        sources = (source._replace(stored=others[source.stored]) for source in node.sources)
+        return replace(node, sources=tuple(sources))
+    return node

@@ -34,6 +34,12 @@ def _shared(columns: Listed) -> Listed:
     return columns
 
 
+def compact(columns: Sequence[int]) -> range | Listed:
+    """As a range, if they are one."""
+    run = range(max(columns[0], 0), columns[0] + len(columns))
+    return run if list(run) == list(columns) else _shared(Listed(columns))
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """`width` numbers for each token of a step."""
@@ -104,10 +110,7 @@ class Value:
             raise ValueError(f"a column is outside a row of {self.width}")
         if isinstance(self, Columns):
             return self.source.take([ZERO if i == ZERO else self.columns[i] for i in columns])
-        run = range(max(columns[0], 0), columns[0] + len(columns))
-        return Columns(
-            len(columns), self, run if list(run) == list(columns) else _shared(Listed(columns))
-        )
+        return Columns(len(columns), self, compact(columns))
 
     def split(self, *widths: int) -> list["Value"]:
         edges = itertools.accumulate(widths, initial=0)

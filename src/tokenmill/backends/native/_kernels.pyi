@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -186,7 +186,9 @@ class Program:
         weights: _Floats | None = None,
         limit: float = 0,
         adds: bool = True,
+        shard: tuple[int, int, _Floats, Callable[[int], None]] | None = None,
     ) -> None: ...
+    def exchange(self, call: Callable[[int], None], /) -> None: ...
     def store(self, parts: _Parts, source: _Source) -> None: ...
     def pool(self, op: Pooling, source: _Source, bias: _Floats | None, output: _Floats) -> None: ...
     def choose(self, parts: _Parts, op: Indexer, source: _Source, output: _Floats) -> None: ...

@@ -92,7 +92,8 @@ class NativeBackend:
     def _lower_onto(self, cache: NativeCache) -> None:
         tail, taps, self.cache = self._graph.tail, self._graph.taps, cache
         self._features = [node] if (node := self._graph.features) else []
-        body = [node for node in self._graph.nodes[: -len(tail)] if node not in self._features]
+        apart = {*tail, *self._features}
+        body = [node for node in self._graph.nodes if node not in apart]
         wanted = [*(x for node in tail for x in reads(node)), *taps]
         self._carried = list(dict.fromkeys(x for x in wanted if x in body))
         self._tail_attends = any(isinstance(node, MixerNode | ReaderNode) for node in tail)
@@ -102,7 +103,8 @@ class NativeBackend:
         self._new_tail = partial(program, tail, self._carried, outputs, rows=_SLICE_ROWS)
         self._body = self._new_body(weights=self._weights)
         self._tail = self._new_tail(weights=self._weights)
-        self._logits = self._tail.buffers[self._head]
+        if tail:  # A pipeline's earlier stages have none.
+            self._logits = self._tail.buffers[self._head]
         if self._ids is not None:
             shape = _SLICE_ROWS, padded(self._vocabulary[0])
             self._logits = np.full(shape, ABSENT_LOGIT, np.float32)
@@ -134,7 +136,8 @@ class NativeBackend:
             body.prepare(own.tokens, own.spans)
             body.run(len(some), self._embed(body, own), own.spans, (), self._pairs(own.adapted))
             self._body.take(body, some)
-        if batch.has_drafts and rows <= _SLICE_ROWS:  # Then the head's weights are read once.
+        # Then the head's weights are read once.
+        if batch.has_drafts and rows <= _SLICE_ROWS and self._graph.rank.is_last:
             self.logits(list(range(rows)))
 
     def sample(self, requests: list[SampleRequest]) -> Results:
@@ -203,12 +206,15 @@ class NativeBackend:
     def _embed(self, body: NativeProgram, batch: Batch) -> list[int]:
         """Writes the rows of images and of adapters' own embeddings. Gives the tokens to run."""
         node, tokens = self._graph.nodes[0], batch.tokens.copy()
-        assert isinstance(node, EmbedNode)
+        if not isinstance(node, EmbedNode):  # It is a pipeline's later stage.
+            return []
         own = [
             (some.start, table.rows(tokens[some.start : some.stop]) * np.float32(node.scale))
             for some, adapter in batch.adapted
             if (table := adapter.embedding)
         ]
+        if node.shares:
+            tokens = node.shares.places[tokens].tolist()
         for row, values in own + batch.embeddings:
             values, more = np.split(values, [node.width], 1)
             if body.media is not None:
@@ -231,8 +237,8 @@ class NativeBackend:
             weights = weights.replacing(repacked, adapter.replaced, self._machine)
             body = self._new_body(weights=weights)
         if adapter.head:  # Only after the body is built, whose embedding may be tied to it.
-            head = {graph.adaptable.head: adapter.head}
-            weights = weights.replacing(graph.only([self._head]), head, self._machine)
+            head = {(graph.whole or graph).adaptable.head: adapter.head}
+            weights = weights.replacing(graph.only([graph.head]), head, self._machine)
         if weights is not self._weights:
             tail = self._new_tail(weights=weights)
         pairs = pack_adapter(adapter, weights.plan, self._machine)

@@ -30,6 +30,7 @@ from tokenmill.options import WEIGHT_BITS, Options, format_size
 from tokenmill.weights.coding import BF16, Coding
 from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.quantised.tensor import QuantisedTensor
+from tokenmill.weights.rows import whole_of
 from tokenmill.weights.tensor import Tensors, all_floats
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,9 @@ class NativeFactory:
             )
         self._graph, self._threads = graph, options.threads or host.usable_cores()
         self._plan = plan_weights(graph.owned, WEIGHT_BITS[options.quantization], codings)
-        used = (layout.coding for layout in layouts(self._plan))
+        # A rank takes its settings from the whole model, so that all ranks have the same.
+        self._whole = NativeFactory(options, graph.whole, codings) if graph.whole else None
+        used = (layout.coding for layout in layouts((self._whole or self)._plan))
         self._narrowest, self._dtype = min(used, key=lambda c: c.bits, default=BF16), options.dtype
         self.cache_bits = options.cache_bits(self._narrowest.bits)
         self._loaded: tuple[PackedWeights, str | None] | None = None
@@ -57,7 +60,8 @@ class NativeFactory:
         self.weight_bytes = weight_bytes(self._plan)
         self.block_bytes = block_bytes(graph.cache_layout(), self.cache_bits)
         # Each expert sees only some of a step's rows, and needs enough to pay for its reading.
-        self.max_rows = options.max_num_batched_tokens or (512 if graph.mixtures else 256)
+        has_experts = bool((graph.whole or graph).mixtures)
+        self.max_rows = options.max_num_batched_tokens or (512 if has_experts else 256)
         self.max_rows += graph.longest_run
         # Random weights have no file to stay in.
         is_random = options.load_format == "dummy"
@@ -134,7 +138,12 @@ class NativeFactory:
     ) -> PackedWeights:
         weights = PackedWeights(self._plan, tensors, words, self._dtype)
         machine = open_machine(self._threads)
-        if self._narrowest.rotated:
+        if self._whole and any(layout.calibrated for layout in layouts(self._whole._plan)):
+            # Calibration runs the whole model. One rank of a machine does that for all of them.
+            originals = {name: whole_of(tensor) for name, tensor in tensors.items()}
+            whole, _ = self._whole._load(originals, calibration, may_build=True)
+            weights.copy_part(whole, self._graph.rows)
+        elif self._narrowest.rotated:
             quantise(self._graph, weights, machine, calibration)
         else:
             weights.pack(machine)
@@ -158,7 +167,10 @@ class NativeFactory:
             f"int{self._narrowest.bits}-{self.kernels}" if self._narrowest.rotated else "stored"
         )
         variant += "-head" * bool(self._graph.features)  # It may share the target's files.
-        schemes = {one.scheme for one in tensors.values() if isinstance(one, QuantisedTensor)}
+        if self._whole:
+            variant += "-shard{}of{}-stage{}of{}".format(*self._graph.rank)
+        stored = map(whole_of, tensors.values())
+        schemes = {one.scheme for one in stored if isinstance(one, QuantisedTensor)}
         recipe = repr(
             (used, self._dtype, self._graph.nodes, calibration, sorted(map(repr, schemes)))
         )

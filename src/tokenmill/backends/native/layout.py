@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,11 @@ class Layout:
     matrices: tuple[Matrix, ...]
     gated: bool
     coding: Coding
+
+    @property
+    def key(self) -> Hashable:
+        """What it has in common with a shard's part of it."""
+        return tuple(matrix.name for matrix in self.matrices), self.coding
 
     @property
     def depth(self) -> int:
@@ -82,7 +87,7 @@ def plan_weights(
         if bits == 16 or node in precise:
             return _as_stored(matrices, gated, kept if bits == 16 else {})
         is_grouped = isinstance(node, LinearNode) and node.groups > 1
-        wide = isinstance(node, EmbedNode) or node is graph.nodes[-1] or is_grouped
+        wide = isinstance(node, EmbedNode) or node is graph.head or is_grouped
         return [Layout(matrices, gated, _rotated(8 if wide else bits, matrices[0]))]
 
     plan: WeightPlan = {}

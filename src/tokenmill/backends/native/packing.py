@@ -17,6 +17,7 @@ from tokenmill.backends.native.panels import write_codes
 from tokenmill.backends.nodes import Node
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import BF16, F16, Coding
+from tokenmill.weights.tables import Indices
 from tokenmill.weights.tensor import Tensors, all_floats
 
 
@@ -74,6 +75,19 @@ class PackedWeights:
                         f"{matrix.name}.weight is not finite, or too large for float16; "
                         "pass --dtype bfloat16, or use another checkpoint"
                     )
+
+    def copy_part(self, whole: "PackedWeights", rows: Mapping[str, Indices]) -> None:
+        """Fills a rank's weights from those of its model. Its `rows` make up whole panels."""
+        sources = {layout.key: layout for layout in whole.panels}
+        for layout, panels in self.panels.items():
+            source = sources[layout.key]
+            columns = [
+                source.columns(index)[rows.get(f"{matrix.name}.weight", slice(None))]
+                for index, matrix in enumerate(source.matrices)
+            ]
+            panels[:] = whole.panels[source][np.unique(np.concatenate(columns) // PANEL)]
+            if layout.calibrated:
+                self.input_scales[layout][:] = whole.input_scales[source]
 
     def replacing(
         self, part: Graph, tensors: Tensors, machine: _kernels.Machine

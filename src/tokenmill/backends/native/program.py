@@ -2,14 +2,14 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.interface import Span
 from tokenmill.backends.layers import Norm
-from tokenmill.backends.native import _kernels
+from tokenmill.backends.native import _kernels, exchanges
 from tokenmill.backends.native._kernels import (
     MAX_GROUP,
     PANEL,
@@ -26,6 +26,7 @@ from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.nodes import (
     EmbedNode,
     ExpertsNode,
+    GatherNode,
     LinearNode,
     LookupNode,
     MediaNode,
@@ -34,7 +35,9 @@ from tokenmill.backends.nodes import (
     NormNode,
     PositionsNode,
     ReaderNode,
+    ReceiveNode,
     RowNode,
+    SendNode,
 )
 from tokenmill.backends.row_ops import Constants, Parameter
 
@@ -96,6 +99,8 @@ class NativeProgram:
         self._indices = functools.cache(lambda columns: np.array(columns, np.int32))
         self.embedded: dict[Node, Buffer] = {}  # A row that is `GIVEN` is written here first.
         self.routes: dict[Node, NDArray[np.int32]] = {}  # [rows, chosen]
+        self._tokens = np.zeros((rows, 1), np.int32)  # For a shard of the embedding.
+        self._results = functools.cache(lambda width: zeros((rows, width), np.float32))  # Experts'.
         self._numbers = {one: number for number, one in enumerate(linear_layouts(weights.plan))}
 
         nodes = [node for node in with_kernels(nodes, outputs) if node not in self._hosted]
@@ -122,6 +127,7 @@ class NativeProgram:
 
     def prepare(self, tokens: list[int], spans: list[Span]) -> None:
         """Before `run`: writes the rows that the host works out."""
+        self._tokens[: len(tokens), 0] = tokens
         for node, buffer in self._hosted.items():
             if isinstance(node, LookupNode):
                 rows = node.lookup.read(self._weights.tensors, tokens, spans)
@@ -159,6 +165,8 @@ class NativeProgram:
                     weights.panels[layout], weights.coding(layout), node.width, output, *how
                 )
                 self.embedded[node] = output
+                if node.shares:
+                    self._exchange(exchanges.gather_rows, node.shares, self._tokens, output)
             case NormNode(norm=norm):
                 self._native.normalise(
                     inputs[0], weights.norm(norm), weights.bias(norm), output, bool(node.residual)
@@ -173,8 +181,17 @@ class NativeProgram:
                 add_reader(self._native, node, weights, self._cache, inputs, output)
             case ExpertsNode():
                 self._experts(node, inputs, output)
+            case GatherNode():
+                self._exchange(exchanges.gather_columns, node.shares, inputs[0], output)
+            case SendNode():
+                self._exchange(exchanges.send, node.peers, inputs[0])
+            case ReceiveNode():
+                self._exchange(exchanges.receive, node.peers, output)
             case _:
                 raise NotImplementedError(f"no native kernel for {type(node).__name__}")
+
+    def _exchange(self, function: Callable[..., None], *arguments: object) -> None:
+        self._native.exchange(functools.partial(function, *arguments))
 
     def _linear(self, node: LinearNode, x: Buffer, output: Buffer) -> None:
         plain = "add" if node.residual else "capped" if node.cap else "store"
@@ -202,6 +219,13 @@ class NativeProgram:
         experts, products = node.experts, [*map(self._weights.product, self._weights.plan[node])]
         count = len(products) // len(experts.each)
         self.routes[node] = np.zeros((self._rows, experts.chosen), np.int32)
+        shard = None
+        if node.shares:
+            results = self._results(experts.chosen * output.shape[1])
+            gather = functools.partial(
+                exchanges.gather_rows, node.shares, self.routes[node], results
+            )
+            shard = experts.first, node.inputs[1].width, results, gather
         self._native.experts(
             inputs[0],
             inputs[1],
@@ -213,6 +237,7 @@ class NativeProgram:
             weights=inputs[2] if experts.weighting == "given" else None,
             limit=experts.limit or 0,
             adds=node.adds,
+            shard=shard,
         )
 
     def _row_pass(self, node: RowNode, inputs: list[Buffer], output: Buffer) -> None:

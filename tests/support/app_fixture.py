@@ -1,5 +1,6 @@
 """A scripted model behind the real app, on a thread, with both official SDKs."""
 
+import asyncio
 import contextlib
 import json
 import socket
@@ -69,13 +70,23 @@ def serve_scripted(folder, linked=False, **fields):
             scripted.go.set()
 
 
-@contextlib.contextmanager
 def serve_registry(registry, settings):
-    app = create_worker(registry, settings, Store(settings.state_dir, 30))
+    return serve_app(create_worker(registry, settings, Store(settings.state_dir, 30)))
+
+
+@contextlib.contextmanager
+def serve_app(app, start=None):
+    """`start` is awaited first, on the server's loop."""
+
+    async def serve():
+        if start:
+            await start()
+        await runner.serve([listener])
+
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     runner = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-    thread = threading.Thread(target=runner.run, args=([listener],))
+    thread = threading.Thread(target=asyncio.run, args=[serve()])
     thread.start()
     try:
         yield SimpleNamespace(

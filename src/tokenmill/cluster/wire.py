@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenmill.backends.interface import Rows, SampledToken
 from tokenmill.engine.interface import EncoderInput, Request
+from tokenmill.errors import RequestError
 from tokenmill.kv_cache.events import Change, Cleared, Stored
 from tokenmill.kv_cache.keys import short
 from tokenmill.outputs import RequestMetrics
@@ -30,9 +31,11 @@ from tokenmill.text.tools import Tool, Toolbox
 HEADER, LINK, MODEL_INFO = "x-tokenmill-link", "/cluster/v1/link", "/cluster/v1/card"
 # Each end refuses any other version. Raise it in a release that changes a message, or anything that
 # one carries: `ModelInfo`, `SamplingParams` or `Chat`. An end that names none has version 1.
-VERSION_HEADER, VERSION = "x-tokenmill-link-version", "4"
+VERSION_HEADER, VERSION = "x-tokenmill-link-version", "5"
 HEARTBEAT_SECONDS = 0.25
 MAX_FRAME_BYTES = 1 << 30
+
+Adapters = tuple[tuple[str, str], ...]  # Each one's name and digest.
 
 
 def mismatch(router: str, worker: str) -> str | None:
@@ -41,6 +44,12 @@ def mismatch(router: str, worker: str) -> str | None:
         return None
     versions = f"the router's link has version {router[:9]!r} and the worker's has {worker[:9]!r}"
     return f"{versions}; run the same release of tokenmill on both"
+
+
+def adapter_changed(name: str) -> RequestError:
+    """The refusal of a request whose adapter's weights are no longer there."""
+    why = f"the adapter {name!r} has been replaced or unloaded since this request was prepared"
+    return RequestError(f"{why}; send it again", "model", "unavailable")
 
 
 class _Message(msgspec.Struct, array_like=True):
@@ -94,6 +103,7 @@ class GenerateRequest(_Message, tag="Generate"):
     hands_over: bool = False
     lease: LeaseInfo | None = None
     source: SourceInfo | None = None
+    adapter_digest: str | None = None  # The worker runs it on no other weights.
 
     @classmethod
     def of(cls, model: str, request: Request, shared: str, context: int) -> "GenerateRequest":
@@ -111,6 +121,7 @@ class GenerateRequest(_Message, tag="Generate"):
             request.prediction,
             [(*item.file, item.place.start, item.place.stop) for item in request.media],
             source=SourceInfo.of(request.encoder_input) if request.encoder_input else None,
+            adapter_digest=request.adapter.digest if request.adapter else None,
         )
 
     def read(self, shared_params: "SharedParams") -> tuple[Prompt, SamplingParams]:
@@ -179,7 +190,7 @@ class ModelOffer(msgspec.Struct, frozen=True):
     name: str
     task: str | None = None  # Another kind of server does not say.
     context: int | None = None
-    adapters: tuple[str, ...] = ()
+    adapters: Adapters = ()
     model_info: str | None = None  # The digest of a generator's.
     aliases: tuple[str, ...] = ()
 

@@ -41,11 +41,12 @@ class ModelInfo:
     defaults: dict[str, Any]
     limits: Limits
     processor: ProcessorSpec | None  # If the model reads media.
-    adapters: dict[str, str]  # Each one's digest, by name.
 
     def open(self, engine: Engine[Request], media_hosts: Sequence[str]) -> Service:
+        """The service reads no adapter: it takes each one's `lora_path` for its digest."""
+
         def adapter(lora: LoRARequest) -> LoRAAdapter:
-            return LoRAAdapter({}, self.adapters[lora.lora_name], lora.lora_name)
+            return LoRAAdapter({}, lora.lora_path, lora.lora_name)
 
         options = Options("", allowed_media_hosts=media_hosts, **self.options)
         tokenizer = Tokenizer(self if self.vocabulary else None)

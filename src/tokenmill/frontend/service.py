@@ -101,9 +101,10 @@ class Service(Streams[Request, RequestOutput]):
         self._processor, self._media_hosts = processor, options.allowed_media_hosts
         self._media_kinds = processor.kinds if processor else ()
 
-    def pin_adapter(self, lora: LoRARequest) -> None:
+    def pin_adapter(self, lora: LoRARequest) -> LoRAAdapter:
         """Reads an adapter now, and keeps it in memory for just as long as `lora` lives."""
-        self._pinned[lora] = self._read_adapter(lora)
+        self._pinned[lora] = adapter = self._read_adapter(lora)
+        return adapter
 
     @functools.cached_property
     def traits(self) -> ModelTraits:

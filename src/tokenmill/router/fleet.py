@@ -1,6 +1,7 @@
 """The workers, and their models as the server's routes use them."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
@@ -30,6 +31,7 @@ from tokenmill.server.model_registry import AnyService, ModelEntry, ModelRegistr
 logger = logging.getLogger(__name__)
 
 _FIRST_CHECK_SECONDS = 5  # A worker that is still loading does not hold up the start for longer.
+_Offers = dict[Worker, ModelOffer]
 
 
 class _Replicas(NamedTuple):
@@ -45,7 +47,7 @@ class Fleet:
     def __init__(self, routing: RouterSettings) -> None:
         self.routing, self.picker = routing, Picker()
         tls = httpx2.create_ssl_context()
-        self._handle = FleetHandle(routing, self.picker, tls, self._add_model, self._refresh)
+        self._handle = FleetHandle(routing, self.picker, tls, self._add_models, self._refresh)
         self.workers = [Worker(url, self._handle) for url in routing.urls]
         self.affinity = ResponseAffinity(self.workers)
         self.metrics = FleetMetrics(self.workers)
@@ -53,7 +55,7 @@ class Fleet:
         self.healthy: list[Worker] = []
         # The healthy workers' offers, by a model's or an adapter's name. None has them all.
         self.offers: dict[str | None, list[tuple[Worker, ModelOffer]]] = {}
-        self._replicas: dict[ModelOffer, _Replicas] = {}
+        self._replicas: dict[ModelOffer, _Replicas] = {}  # By kind.
         self._chosen: dict[str, _Replicas] = {}
         self._watches: dict[Worker, asyncio.Task[None]] = {}
         self._adding, self._stopped = asyncio.Lock(), False
@@ -134,56 +136,73 @@ class Fleet:
         for replicas in self._replicas.values():
             replicas.engine.abort()
 
-    async def _add_model(self, worker: Worker, offer: ModelOffer) -> None:
+    async def _add_models(self, worker: Worker, offers: list[ModelOffer]) -> None:
         async with self._adding:
-            if offer in self._replicas:
-                return
-            model_info = msgspec.json.decode(await worker.model_info(offer.name), type=ModelInfo)
-            engine = RemoteEngine(offer.name, model_info.limits, self._handle, self.metrics)
-            opening = self._reader.submit(model_info.open, engine, self.routing.allowed_media_hosts)
-            service = await asyncio.wrap_future(opening)
-            if offer.name in self._chosen:
-                logger.warning(
-                    f"{worker.url} differs from other workers in the tokenizer, template, limits "
-                    f"or adapters of {offer.name}; requests go to the kind that most workers have"
-                )
-            self._replicas[offer] = _Replicas(service, engine)
+            for offer in offers:
+                if offer.model_info and _kind(offer) not in self._replicas:
+                    self._replicas[_kind(offer)] = await self._open(worker, offer.name)
+
+    async def _open(self, worker: Worker, model: str) -> _Replicas:
+        model_info = msgspec.json.decode(await worker.model_info(model), type=ModelInfo)
+        engine = RemoteEngine(model, model_info.limits, self._handle, self.metrics)
+        opening = self._reader.submit(model_info.open, engine, self.routing.allowed_media_hosts)
+        service = await asyncio.wrap_future(opening)
+        if model in self._chosen:
+            logger.warning(
+                f"{worker.url} differs from other workers in the tokenizer, template or limits "
+                f"of {model}; requests go to the kind that most workers have"
+            )
+        return _Replicas(service, engine)
 
     def _refresh(self) -> None:
         """After any change in a worker's health or models."""
         self.healthy = [worker for worker in self.workers if worker.healthy]
         # A worker that is down still lists its models, so that they give 503 and not 404.
-        workers_of = {offer: list[Worker]() for worker in self.workers for offer in worker.offers}
+        kinds: dict[ModelOffer, _Offers] = {}
         self.offers = {}
-        for worker in self.healthy:
+        for worker in self.workers:
             for offer in worker.offers:
-                workers_of[offer].append(worker)
-                for name in None, offer.name, *offer.aliases, *offer.adapters:
-                    self.offers.setdefault(name, []).append((worker, offer))
+                kinds.setdefault(_kind(offer), {})[worker] = offer
+                if worker.healthy:
+                    for name in None, offer.name, *offer.aliases, *dict(offer.adapters):
+                        self.offers.setdefault(name, []).append((worker, offer))
 
-        for offer, (service, engine) in list(self._replicas.items()):
-            engine.set_workers(workers_of.get(offer, []))
+        for kind, (service, engine) in list(self._replicas.items()):
+            engine.set_workers(list(kinds.get(kind, ())))
             service.weights = WeightsIdentity(engine.digest())
-            if offer not in workers_of and not engine.admitted:
-                del self._replicas[offer]
-        offers = _one_for_each_name(workers_of)
-        self.registry = ModelRegistry(list(map(_entry, offers)))
-        generators = [one for one in offers if one in self._replicas and workers_of[one]]
-        self._chosen = {one.name: self._replicas[one] for one in generators}
+            # A worker's offers count only once all are open, so none is dropped until then.
+            if kind not in kinds and not engine.admitted and not self._adding.locked():
+                del self._replicas[kind]
+        chosen = _one_for_each_name(kinds)
+        self.registry = ModelRegistry([_entry(kind, kinds[kind]) for kind in chosen])
+        generators = {one.name: self._replicas[one] for one in chosen if one.model_info}
+        self._chosen = {name: one for name, one in generators.items() if one.engine.workers}
 
 
-def _one_for_each_name(workers_of: dict[ModelOffer, list[Worker]]) -> list[ModelOffer]:
+def _kind(offer: ModelOffer) -> ModelOffer:
+    """What replicas have in common. Adapters come and go while requests run."""
+    return msgspec.structs.replace(offer, adapters=())
+
+
+def _one_for_each_name(kinds: dict[ModelOffer, _Offers]) -> list[ModelOffer]:
     """One that is healthy, then one of our own workers', then the one that most of them have."""
 
-    def rank(offer: ModelOffer) -> tuple[bool, bool, int]:
-        return not workers_of[offer], not offer.task, -len(workers_of[offer])
+    def rank(kind: ModelOffer) -> tuple[bool, bool, int]:
+        healthy = sum(worker.healthy for worker in kinds[kind])
+        return not healthy, not kind.task, -healthy
 
     best: dict[str, ModelOffer] = {}
-    for offer in sorted(workers_of, key=rank):
-        best.setdefault(offer.name, offer)
-    return [offer for offer in workers_of if best[offer.name] == offer]
+    for kind in sorted(kinds, key=rank):
+        best.setdefault(kind.name, kind)
+    return [kind for kind in kinds if best[kind.name] == kind]
 
 
-def _entry(offer: ModelOffer) -> ModelEntry:
-    adapters = {name: LoRARequest(name, id, "") for id, name in enumerate(offer.adapters, 1)}
-    return ModelEntry(offer.name, offer.task or "generate", offer.context, adapters, offer.aliases)
+def _entry(kind: ModelOffer, offers: _Offers) -> ModelEntry:
+    """It has every replica's adapters, each with the weights that most healthy ones give it."""
+    votes = collections.Counter[tuple[str, str]]()
+    for worker, offer in offers.items():
+        votes.update(dict.fromkeys(offer.adapters, int(worker.healthy)))
+    adapters: dict[str, LoRARequest] = {}
+    for (name, digest), _ in votes.most_common():
+        adapters.setdefault(name, LoRARequest(name, len(adapters) + 1, digest))
+    return ModelEntry(kind.name, kind.task or "generate", kind.context, adapters, kind.aliases)

@@ -20,6 +20,7 @@ from tokenmill.sampling.finish import Limits
 from tokenmill.sampling.grammar_matcher import GRAMMAR_FAILED
 from tokenmill.server import logs
 from tokenmill.server.admission import IsBelowShare
+from tokenmill.weights.adapter import LoRAAdapter
 
 logger = logging.getLogger(__name__)
 
@@ -33,14 +34,16 @@ class RemoteEngine:
         self.limits = self._stated = limits
         self._model, self._picker, self._routing = model, fleet.picker, fleet.routing
         self._metrics = metrics
-        self.workers: list[Worker] = []
+        self._replicas: list[Worker] = []
+        self.workers: list[Worker] = []  # The healthy ones among them.
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._decoding = 0  # Requests that hold a reservation on a decoder.
         self.admitted, self._changed = 0, asyncio.Event()
 
     def set_workers(self, workers: list[Worker]) -> None:
-        """Those that are healthy now. A small cache can shrink a worker's context."""
-        self.workers = workers
+        """All that offer the model, or did until they went down."""
+        self._replicas, self.workers = workers, [one for one in workers if one.healthy]
+        # A small cache can shrink a worker's context.
         context = min((one.context for one in self._statuses()), default=self._stated.context)
         self.limits = replace(self._stated, context=context)
         self._changed.set()
@@ -106,8 +109,8 @@ class RemoteEngine:
         refusals: list[RequestError] = []
         moved = False
         while inflight.open:
-            await self._wait_for_a_worker()
-            if not (workers := attempts.candidates(self.workers)):
+            able = await self._wait_for_workers(inflight.request.adapter)
+            if not (workers := attempts.candidates(able)):
                 raise refusals[0]
             workers = self._prefer_same_bits(inflight, workers)
             request = hashed._replace(choices=len(inflight.open))
@@ -135,15 +138,26 @@ class RemoteEngine:
                 self._decoding -= not hands_over
                 attempts.release()
 
-    async def _wait_for_a_worker(self) -> None:
-        """With no worker at all, a request waits for one to restart."""
+    async def _wait_for_workers(self, adapter: LoRAAdapter | None) -> list[Worker]:
+        """The healthy ones with the request's weights. It waits only for one that is down."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._routing.stall_seconds):
-                while not self.workers:
+                while replicas := self._replicas_with(adapter):
+                    if healthy := [one for one in replicas if one.healthy]:
+                        return healthy
                     self._changed.clear()
                     await self._changed.wait()
-        if not self.workers:
-            raise RequestError("its worker was lost, and no other is healthy", code="unavailable")
+                if adapter and self._replicas:
+                    raise wire.adapter_changed(adapter.name)
+                why = f"{self._model} has been replaced or removed on every worker"
+                raise RequestError(f"{why}; send the request again", code="unavailable")
+        raise RequestError("its worker was lost, and no other is healthy", code="unavailable")
+
+    def _replicas_with(self, adapter: LoRAAdapter | None) -> list[Worker]:
+        if not adapter:
+            return self._replicas
+        wanted = self._model, adapter.name, adapter.digest
+        return [one for one in self._replicas if one.has_adapter(*wanted)]
 
     def _prefer_same_bits(self, inflight: InflightRequest, workers: list[Worker]) -> list[Worker]:
         def is_same(worker: Worker) -> bool:

@@ -56,8 +56,8 @@ class FleetHandle:
     routing: RouterSettings
     picker: Picker
     tls: ssl.SSLContext
-    # Called for each generator that a worker offers, before it is used.
-    add_model: Callable[["Worker", wire.ModelOffer], Awaitable[None]]
+    # Called with a worker's offers, before any of them is used.
+    add_models: Callable[["Worker", list[wire.ModelOffer]], Awaitable[None]]
     changed: Callable[[], None]
 
 
@@ -88,6 +88,9 @@ class Worker:
     @property
     def ours(self) -> bool:
         return self.load.reports
+
+    def has_adapter(self, model: str, name: str, digest: str) -> bool:
+        return any(one.name == model and (name, digest) in one.adapters for one in self.offers)
 
     async def watch(self) -> None:
         while True:
@@ -253,13 +256,10 @@ class Worker:
                 await socket.send(await self._outbox.get())
 
     async def _on_hello(self, hello: wire.Hello) -> None:
+        await self._fleet.add_models(self, hello.offers)
         self.offers, self.role = hello.offers, hello.role
         self.transfers = hello.transfers and self.proven  # Others put its blocks in their caches.
-        for offer in hello.offers:
-            if offer.model_info:
-                await self._fleet.add_model(self, offer)
-        if self.healthy:  # It greets again whenever its models or adapters have changed.
-            self._fleet.changed()
+        self._fleet.changed()  # It greets again whenever its models or adapters have changed.
 
     def _on_message(
         self, message: wire.Token | wire.RequestFailed | wire.Blocks | wire.Status

@@ -133,5 +133,5 @@ class _Scanner:
         )
         if generates:
             model.traits = cache(lambda: generator().traits())
-            model.model_info = lambda: generator().model_info(list(model.adapters.values()))
+            model.model_info = lambda: generator().model_info()
         return model

@@ -65,6 +65,7 @@ class ModelEntry:
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
     aliases: tuple[str, ...] = ()
     details: ModelDetails = field(default_factory=ModelDetails)
+    adapter_digests: dict[str, str] = field(default_factory=dict)  # For routers, by name.
 
     def names(self) -> tuple[str, ...]:
         return self.name, *self.aliases, *self.adapters
@@ -166,7 +167,7 @@ def list_models(
         stated = base_name(find_adapter(path, options.download_dir))
         base = next((one for one in bases if stated in (one, models[one])), next(iter(bases)))
         listed[base].adapters[name] = lora = LoRARequest(name, number, path)
-        bases[base].read_adapter(lora)
+        listed[base].adapter_digests[name] = bases[base].read_adapter(lora).digest
     return ModelRegistry(list(listed.values()), budget, options.download_dir)
 
 
@@ -182,7 +183,7 @@ def _local_model(
         model.event_log = event_log = KVEventLog(name)
         model.load = partial(plan.open, step_lock, event_log)
         model.traits = cache(plan.traits)
-        model.model_info = lambda: plan.model_info(list(model.adapters.values()))
+        model.model_info = plan.model_info
     return model
 
 

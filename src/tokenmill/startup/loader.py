@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -223,7 +223,7 @@ class GeneratorPlan:
         chat_format, defaults, _ = self._text(transient=True)
         return ModelTraits.of(chat_format, defaults, self._processor)
 
-    def model_info(self, loras: Iterable[LoRARequest]) -> ModelInfo:
+    def model_info(self) -> ModelInfo:
         chat_format, defaults, limits = self._text(transient=True)
         tokenizer, template = chat_format.tokenizer, chat_format.template
         return ModelInfo(
@@ -234,7 +234,6 @@ class GeneratorPlan:
             defaults,
             limits,
             self._processor,
-            {lora.lora_name: self.read_adapter(lora).digest for lora in loras},
         )
 
     def tensors(self) -> Tensors:

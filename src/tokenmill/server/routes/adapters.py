@@ -58,12 +58,12 @@ def add_adapter_routes(app: FastAPI, serving: Serving, is_allowed: bool) -> None
             assert isinstance(service, Service)
             lora = LoRARequest(name, next(ids), str(folder))
             try:
-                await asyncio.to_thread(service.pin_adapter, lora)
+                adapter = await asyncio.to_thread(service.pin_adapter, lora)
             except RequestError as error:
                 raise RequestError(str(error), "lora_path") from error
             if owner:
-                del owner.adapters[name]
-            base.adapters[name] = lora
+                del owner.adapters[name], owner.adapter_digests[name]
+            base.adapters[name], base.adapter_digests[name] = lora, adapter.digest
         return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
 
     @app.post("/v1/unload_lora_adapter", include_in_schema=is_allowed)
@@ -71,8 +71,10 @@ def add_adapter_routes(app: FastAPI, serving: Serving, is_allowed: bool) -> None
         admit(ctx)
         name = body.lora_name
         async with changing:
-            if not any(one.adapters.pop(name, None) for one in serving.models.registry.models):
+            listed = serving.models.registry.models
+            if not (owner := next((one for one in listed if name in one.adapters), None)):
                 raise RequestError(f"no adapter is named {name!r}", "lora_name", "model_not_found")
+            del owner.adapters[name], owner.adapter_digests[name]
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
 

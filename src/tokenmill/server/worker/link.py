@@ -27,7 +27,7 @@ from tokenmill.server.worker import request_handler
 logger = logging.getLogger(__name__)
 
 _CHANGE_SECONDS = 1  # Between looks for new models and adapters.
-_Version = tuple[LocalModel, tuple[int, ...]]  # A model, and the ids of its adapters.
+_Version = tuple[LocalModel, wire.Adapters]
 
 
 class RouterLinks:
@@ -54,15 +54,12 @@ class RouterLinks:
             link.report()
 
     def versions(self) -> list[_Version]:
-        return [
-            (model, tuple(lora.lora_int_id for lora in model.adapters.values()))
-            for model in self.manager.registry.models
-        ]
+        return [(one, tuple(one.adapter_digests.items())) for one in self.manager.registry.models]
 
     async def hello(self, versions: list[_Version]) -> wire.Hello:
         known = {one: self._offers[one] for one in versions if one in self._offers}
         for version in set(versions) - known.keys():
-            known[version] = await asyncio.to_thread(request_handler.offer, version[0])
+            known[version] = await asyncio.to_thread(request_handler.offer, *version)
         self._offers, offers = known, list(filter(None, map(known.get, versions)))
         return wire.Hello(offers, self.settings.role, bool(self.settings.cluster_secret))
 

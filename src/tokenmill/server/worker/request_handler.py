@@ -35,13 +35,14 @@ def _digest(model_info: ModelInfo) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(model_info, order="deterministic")).hexdigest()
 
 
-def offer(model: LocalModel) -> wire.ModelOffer | None:
+def offer(model: LocalModel, adapters: wire.Adapters | None = None) -> wire.ModelOffer | None:
     try:
         digest = _digest(model.model_info()) if model.model_info else None
     except (SetupError, RequestError) as error:
         logger.error(f"routers are not offered {model.name}: {error}")
         return None
-    adapters = tuple(model.adapters)
+    if adapters is None:
+        adapters = tuple(model.adapter_digests.items())
     return wire.ModelOffer(model.name, model.task, model.context, adapters, digest, model.aliases)
 
 
@@ -150,6 +151,11 @@ async def _prepare(
         context=message.context,
         hands_over=message.hands_over,
     )
+    if adapter := request.adapter:
+        if model.entry.adapters.get(adapter.name) is model.lora:  # Its files may have changed.
+            model.entry.adapter_digests[adapter.name] = adapter.digest
+        if adapter.digest != message.adapter_digest:
+            raise wire.adapter_changed(adapter.name)
     check_record(request, request.within(service.engine.limits))
     return request
 

@@ -34,6 +34,7 @@ from tokenmill.backends.nodes import (
     RowNode,
 )
 from tokenmill.backends.row_ops import Constants, Parameter
+from tokenmill.backends.torch.reference_math import each
 from tokenmill.backends.torch.weights import (
     GROUP,
     AttentionWeights,
@@ -151,7 +152,7 @@ class DeviceWeights:
                     bias = self._floats(f"{op.name}.bias") if op.bias else None
                     self.of[node] = ConvolutionWeights(op, taps, bias)
                 case MixerNode(op=DeltaRule() as op):
-                    rates = self._floats(f"{op.name}.A_log").exp()
+                    rates = each(torch.exp, self._floats(f"{op.name}.A_log"))
                     self.of[node] = RecurrenceWeights(op, rates, self._floats(f"{op.name}.dt_bias"))
                 case MixerNode(op=Recurrence() as op):
                     self.of[node] = RecurrenceWeights(op)

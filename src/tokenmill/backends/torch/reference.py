@@ -1,9 +1,11 @@
 """The kernels in plain torch: slow, and what the Triton ones are tested against.
 
-Torch chooses its order of summation by a tensor's shape, so whatever sums or takes a transcendental
-function goes a row at a time.
+Sums and transcendental functions go through `reference_math`, so that a result does not depend on
+the rows, columns or heads beside it. Torch's softmax along the last axis already takes a line at a
+time.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +22,7 @@ from tokenmill.backends.torch.reference_entries import attend_entries as attend_
 from tokenmill.backends.torch.reference_entries import choose as choose
 from tokenmill.backends.torch.reference_entries import pool as pool
 from tokenmill.backends.torch.reference_entries import store as store
+from tokenmill.backends.torch.reference_math import dots, each, mean, normalised, product, total
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import horizon, mask_runs, oldest_seen, source_of
 from tokenmill.backends.torch.weights import (
@@ -45,59 +48,57 @@ _UNARY: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "cos": torch.cos,
     "sin": torch.sin,
 }
+_gelu_tanh = functools.partial(gelu, approximate="tanh")
 
 
 def add_norm(
     x: torch.Tensor, residual: torch.Tensor | None, norm: NormWeight
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The residual sum in float32, and its norm in the type of x."""
-    total = x.float() + (0 if residual is None else residual)
-    return total, _normalise(total, norm).to(x.dtype)
+    added = x.float() + (0 if residual is None else residual)
+    return added, _normalise(added, norm).to(x.dtype)
 
 
 def _normalise(x: torch.Tensor, norm: NormWeight) -> torch.Tensor:
     weight, epsilon, bias = norm
     if bias is None:
-        return torch.stack([torch.rms_norm(row, weight.shape, weight, epsilon) for row in x])
-    return torch.stack([torch.layer_norm(row, weight.shape, weight, bias, epsilon) for row in x])
+        return normalised(x, epsilon) * weight
+    return normalised(x - mean(x), epsilon) * weight + bias
 
 
 def matmul(
     x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
 ) -> torch.Tensor:
     """x times the weight, plus its bias and the change, times its scale. Then its function."""
-    shares = decoded(weight)[:, : x.shape[1] // weight.groups].to(x.dtype).float()
-
-    def one(row: int) -> torch.Tensor:
-        pairs = zip(shares.chunk(weight.groups), x[row].float().chunk(weight.groups), strict=True)
-        y = torch.cat([share @ run for share, run in pairs])
-        y += 0 if weight.bias is None else weight.bias
-        y += 0 if change is None else change[row]
-        return _activate(y * weight.scale, weight)
-
-    return torch.stack(list(map(one, range(len(x))))).to(dtype)
+    runs = x.unflatten(1, (weight.groups, -1)).transpose(0, 1)
+    shares = decoded(weight)[:, : runs.shape[2]].to(x.dtype).unflatten(0, (weight.groups, -1))
+    y = product(runs, shares).transpose(0, 1).flatten(1)
+    y += 0 if weight.bias is None else weight.bias
+    y += 0 if change is None else change
+    return _activate(y * weight.scale, weight).to(dtype)
 
 
 def _activate(y: torch.Tensor, weight: Weight) -> torch.Tensor:
+    gate, up = y[:, ::2], y[:, 1::2]
     match weight.gate or weight.activation:
         case "gelu":
-            return gelu(y)
+            return each(gelu, y)
         case "gelu_tanh":
-            return gelu(y, approximate="tanh")
+            return each(_gelu_tanh, y)
         case "relu2":
             return y.relu().square()
         case "limited_swiglu" if limit := weight.cap:
-            return silu(y[::2].clamp(max=limit)) * y[1::2].clamp(-limit, limit)
+            return each(silu, gate.clamp(max=limit)) * up.clamp(-limit, limit)
         case "swiglu":
-            return silu(y[::2]) * y[1::2]
+            return each(silu, gate) * up
         case "geglu":
-            return gelu(y[::2], approximate="tanh") * y[1::2]
+            return each(_gelu_tanh, gate) * up
         case "exact_geglu":
-            return gelu(y[::2]) * y[1::2]
+            return each(gelu, gate) * up
         case "clamped_swiglu":
-            gate = y[::2].clamp(max=7)
-            return gate * (1.702 * gate).sigmoid() * (y[1::2].clamp(-7, 7) + 1)
-    return weight.cap * (y / weight.cap).tanh() if weight.cap else y
+            gate = gate.clamp(max=7)
+            return gate * each(torch.sigmoid, 1.702 * gate) * (up.clamp(-7, 7) + 1)
+    return weight.cap * each(torch.tanh, y / weight.cap) if weight.cap else y
 
 
 def matmul_by_slot(
@@ -105,7 +106,7 @@ def matmul_by_slot(
 ) -> torch.Tensor:
     """Each row times its slot's matrix, or zeros for slot -1. Padding with zeros changes no bit."""
     terms = (stack[slot].double() * row * (slot >= 0) for row, slot in zip(x, slots, strict=True))
-    return torch.stack([some.cumsum(1)[:, -1] for some in terms]).to(dtype)
+    return torch.stack([total(some) for some in terms]).to(dtype)
 
 
 def decoded(weight: Weight) -> torch.Tensor:
@@ -130,10 +131,7 @@ def experts(
     """The weighted sum of each row's experts, from the best down. `routes` gets their numbers."""
     shape = layer.shape
     best = scores.sort(dim=1, descending=True, stable=True).indices[:, : shape.chosen]
-    if given is None:
-        shares = torch.stack([_shares(*row, shape) for row in zip(scores, best, strict=True)])
-    else:
-        shares = given.gather(1, best)
+    shares = _shares(scores, best, shape) if given is None else given.gather(1, best)
     results = x.new_zeros(*best.shape, x.shape[1])
     used = set((best[step.owners >= 0] - shape.first).flatten().tolist())
     for expert in used.intersection(range(len(shape.each))):
@@ -144,13 +142,14 @@ def experts(
         routes[: len(x)] = best
     if merge:
         results = merge(results.flatten(0, 1)).reshape(results.shape)
-    return (results * shares[..., None]).cumsum(1)[:, -1].to(x.dtype)
+    return total(results * shares[..., None], 1).to(x.dtype)
 
 
 def _shares(scores: torch.Tensor, best: torch.Tensor, shape: Experts) -> torch.Tensor:
     if shape.weighting == "all":
-        return scores.softmax(0)[best]
-    return scores[best].softmax(0) if shape.weighting == "chosen" else scores[best].sigmoid()
+        return scores.softmax(1).gather(1, best)
+    chosen = scores.gather(1, best)
+    return chosen.softmax(1) if shape.weighting == "chosen" else each(torch.sigmoid, chosen)
 
 
 def _expert(weight: Weight, index: int, count: int) -> Weight:
@@ -186,10 +185,6 @@ def row_pass(
 def _row_op(instruction: Instruction, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
     """On [rows, groups, a group's columns]."""
     function, number = instruction.function, instruction.number
-
-    def by_row(compute: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        return torch.stack([compute(row) for row in x.contiguous()]).expand(x.shape)
-
     match function:
         case "add":
             return x + others[0]
@@ -206,12 +201,12 @@ def _row_op(instruction: Instruction, x: torch.Tensor, *others: torch.Tensor) ->
             return x.new_zeros(x.shape).scatter(2, best, 1)
         case "balance":
             columns = x.reshape(*x.shape[:2], math.isqrt(x.shape[2]), -1).mT
-            return (columns / (columns.cumsum(3)[..., -1:] + number)).flatten(2)
+            return (columns / (total(columns)[..., None] + number)).flatten(2)
         case "mean":
-            return by_row(lambda row: row.mean(1, keepdim=True))
+            return mean(x).expand(x.shape)
         case "normalise":
-            return by_row(lambda row: torch.rms_norm(row, row.shape[1:], None, number))
-    return by_row(_UNARY[function])
+            return normalised(x, number)
+    return each(_UNARY[function], x)
 
 
 def rotate_and_store(
@@ -268,7 +263,7 @@ def attend(
             start, end = oldest_seen(shape, at), horizon(shape, at, open_end)
             result = _attend(query[own], kv[:, :, start - shift : end - shift], layer, start - at)
             if gate is not None:
-                result *= gate[own].view(result.shape).float().sigmoid()
+                result *= each(torch.sigmoid, gate[own].view(result.shape).float())
             results[own] = result.flatten()
     return results
 
@@ -278,16 +273,16 @@ def _attend(
 ) -> torch.Tensor:
     """For one row. `distance` is the first key's position less the row's."""
     shape, (k, v) = layer.shape, kv.to(torch.float32, memory_format=torch.contiguous_format)
-    scores = query.float().view(shape.kv_heads, -1, shape.head_dim) @ k.mT
+    scores = dots(query.float().view(shape.kv_heads, -1, shape.head_dim), k)
     scores *= shape.scale or shape.head_dim**-0.5
     if layer.bias is not None:
         reach, distances = layer.bias.shape[1] // 2, torch.arange(distance, distance + k.shape[1])
         scores += layer.bias[:, distances.clamp(-reach, reach) + reach].view(scores.shape)
     if shape.cap:
-        scores = shape.cap * (scores / shape.cap).tanh()
+        scores = shape.cap * each(torch.tanh, scores / shape.cap)
     if layer.sinks is not None:
         scores = torch.cat([scores, layer.sinks.view(shape.kv_heads, -1, 1)], 2)
-    return torch.bmm(scores.softmax(2)[..., : k.shape[1]], v).flatten(0, 1)
+    return dots(scores.softmax(2)[..., : k.shape[1]], v.mT).flatten(0, 1)
 
 
 def convolution(
@@ -304,9 +299,9 @@ def convolution(
             history.append(cache[table[at // BLOCK_SIZE], at % BLOCK_SIZE])
         for own, at in enumerate(range(span.position, span.position + span.length), row):
             history.append(x[own].float())
-            y = (torch.stack(history[-op.reach :: op.dilation]) * taps).sum(0)
+            y = total(torch.stack(history[-op.reach :: op.dilation]) * taps, 0)
             y += 0 if layer.bias is None else layer.bias
-            results[own] = silu(y) if op.silu else y
+            results[own] = each(silu, y) if op.silu else y
             if (block := table.get(at // BLOCK_SIZE, -1)) >= 0:
                 cache[block, at % BLOCK_SIZE] = history[-1]
     return results
@@ -347,9 +342,10 @@ def _update(
     if beta is None:
         beta = value.new_ones(layer.shape.value_heads)
     if layer.rates is not None and layer.biases is not None:
-        both *= (both.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+        both *= (total(both * both)[..., None] + 1e-6).rsqrt()
         both[0] *= layer.shape.key_dim**-0.5
-        beta, decay = beta.sigmoid(), (-layer.rates * softplus(decay + layer.biases)).exp()
+        beta = each(torch.sigmoid, beta)
+        decay = each(torch.exp, -layer.rates * each(softplus, decay + layer.biases))
     return torch.cat([both.flatten(), value, beta, decay])
 
 
@@ -363,9 +359,9 @@ def _advance(
     query, key = both.repeat_interleave(heads // op.key_heads, 1)
     state, change = state * decay.view(heads, 1, -1), value.view(heads, -1, 1)
     if corrects:
-        change = beta.view(heads, 1, 1) * (change - (key * state).sum(2, keepdim=True))
+        change = beta.view(heads, 1, 1) * (change - total(key * state)[..., None])
     state += key * change
-    return state, (query * state).sum(2).flatten()
+    return state, total(query * state).flatten()
 
 
 def sample(
@@ -377,12 +373,16 @@ def sample(
     """
     results = []
     for row, request in zip(rows, requests, strict=True):
-        x, normaliser = logits[row, :usable], logits[row].clone().logsumexp(0)
+        x, normaliser = logits[row, :usable], _log_sum_exp(logits[row])
         asked = request.token
         token = _draw(x.clone(), asked) if isinstance(asked, Draw) else asked
         logit = math.nan if token is None else x[token]
         results.append([token or 0, logit - normaliser, 1 + (x > logit).sum(), normaliser])
     return torch.tensor(results, device=logits.device)
+
+
+def _log_sum_exp(x: torch.Tensor) -> torch.Tensor:
+    return x.max() + total(each(torch.exp, x - x.max())).log()
 
 
 def _draw(x: torch.Tensor, draw: Draw) -> int | None:
@@ -395,20 +395,20 @@ def _draw(x: torch.Tensor, draw: Draw) -> int | None:
     seen, penalty = x[list(draw.seen)], draw.repetition_penalty
     scaled = torch.where(seen > 0, seen / penalty, seen * penalty)
     x[list(draw.seen)] = scaled - torch.tensor(list(draw.seen.values()))
-    if (first := draw.timestamps_from) and x[first:].logsumexp(0) > x[:first].max():
+    if (first := draw.timestamps_from) and _log_sum_exp(x[first:]) > x[:first].max():
         x[:first] = -math.inf
     if not x.max().isfinite():
         return None
     if draw.temperature == 0:
         return int(x.argmax())
 
-    weights = ((x - x.max()) / draw.temperature).exp().double()
+    weights = each(torch.exp, (x - x.max()) / draw.temperature).double()
     kept = weights[weights >= draw.min_p].sort(descending=True).values
     if 0 < draw.top_k < len(kept):
         kept = kept[kept >= kept[draw.top_k - 1]]
     if draw.top_p < 1:
-        kept = kept[kept.cumsum(0) - kept < draw.top_p * kept.sum()]
-    speeds = weights / -torch.log1p(-_noise(draw.key, len(x)))
+        kept = kept[kept.cumsum(0) - kept < draw.top_p * total(kept)]
+    speeds = weights / -each(torch.log1p, -_noise(draw.key, len(x)))
     return int(speeds.where(weights >= kept[-1], -1).argmax())
 
 

@@ -7,6 +7,7 @@ import torch
 from tokenmill.backends.entries import Entries
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.caches import Stored
+from tokenmill.backends.torch.reference_math import dots, total
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import EntryAttentionWeights, IndexerWeights, PoolingWeights
 
@@ -34,7 +35,7 @@ def pool(layer: PoolingWeights, stored: Stored, step: Step) -> torch.Tensor:
         if layer.bias is not None:
             bias = layer.bias.view(op.size, -1, op.width)
             gates = both[:, 1] + bias[[at % op.size for at in positions], halves]
-        results[row] = (gates.softmax(0) * both[:, 0]).sum(0)
+        results[row] = total(gates.T.softmax(1) * both[:, 0].T)
     return results
 
 
@@ -51,12 +52,11 @@ def choose(
     for row, end, table in _rows(step, stored.entries):
         if (seen := end // stored.entries.every) <= op.budget:
             continue
-        heads = query[row].to(stored.cache.dtype).float().view(op.heads, 1, -1)
-        # Not a matmul, in which equal entries might not get equal scores.
-        scores = (heads * _read(stored, table, range(seen))).sum(2).relu()
+        heads = query[row].to(stored.cache.dtype).float().view(op.heads, -1)
+        scores = dots(heads, _read(stored, table, range(seen))).relu()
         if weights is not None:
             scores *= weights[row, :, None]
-        best = scores.cumsum(0)[-1].sort(descending=True, stable=True).indices[: op.budget]
+        best = total(scores, 0).sort(descending=True, stable=True).indices[: op.budget]
         results[row] = best.sort().values
     return results
 
@@ -81,10 +81,10 @@ def attend_entries(
             part.unflatten(1, (op.kv_heads, -1)).transpose(0, 1).contiguous()
             for part in torch.cat(parts).split([keys, values], 1)
         )
-        scores = query[row].to(dtype).float().view(op.kv_heads, -1, op.key_dim) @ k.mT * op.scale
+        scores = dots(query[row].to(dtype).float().view(op.kv_heads, -1, op.key_dim), k) * op.scale
         if layer.sinks is not None:
             scores = torch.cat([scores, layer.sinks.view(op.kv_heads, -1, 1)], 2)
-        results[row] = torch.bmm(scores.softmax(2)[..., : k.shape[1]], v).flatten()
+        results[row] = dots(scores.softmax(2)[..., : k.shape[1]], v.mT).flatten()
     return results
 
 

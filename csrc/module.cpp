@@ -145,6 +145,8 @@ auto sample_rows(Machine& machine, const Buffer& logits, int size, int usable,
   std::vector<SampleRequest> requests;
   for (nb::handle from : objects) {
     SampleRequest request{rows[requests.size()], nb::cast<int>(from.attr("top")), {}, 0};
+    request.processed = nb::cast<bool>(from.attr("processed"));
+    request.logits = nb::cast<bool>(from.attr("logits"));
     if (nb::object how = from.attr("token"); nb::isinstance<nb::int_>(how)) {
       request.token = nb::cast<int>(how);
     } else {

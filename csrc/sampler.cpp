@@ -106,7 +106,16 @@ int race(const std::vector<float>& weights, float least, uint64_t key) {
   return winner;
 }
 
-int draw_token(const Kernels& kernels, const float* logits, int count, const Draw& draw) {
+// A token, and what it was drawn from. The pointers last until the thread's next draw.
+struct Drawn {
+  int token = -1;
+  const float* logits = nullptr;  // After the rules.
+  float top = 0;
+  const float* weights = nullptr;  // None at a temperature of 0.
+  float least = 0;
+};
+
+Drawn draw_token(const Kernels& kernels, const float* logits, int count, const Draw& draw) {
   thread_local std::vector<float> edited, weights;
   const float* x = apply_rules(logits, count, draw, edited);
   if (int first = draw.timestamps_from; first && outweigh(kernels, x, first, count)) {
@@ -115,12 +124,26 @@ int draw_token(const Kernels& kernels, const float* logits, int count, const Dra
     x = edited.data();
   }
   float top = kernels.maximum(x, count);
-  if (!std::isfinite(top)) return -1;
-  if (draw.temperature == 0) return int(std::find(x, x + count, top) - x);
+  if (!std::isfinite(top)) return {};
+  if (draw.temperature == 0) return {int(std::find(x, x + count, top) - x), x, top};
   weights.resize(count + kPanel);
-  if (std::isnan(kernels.sum_exp(x, count, top, 1 / draw.temperature, weights.data()))) return -1;
+  if (std::isnan(kernels.sum_exp(x, count, top, 1 / draw.temperature, weights.data()))) return {};
   weights.resize(count);
-  return race(weights, least_weight(weights, draw), draw.key);
+  float least = least_weight(weights, draw);
+  return {race(weights, least, draw.key), x, top, weights.data(), least};
+}
+
+// The logits after the temperature too, with minus infinity for tokens that could not be drawn.
+// Taking `shift` away first keeps their differences exact at a low temperature.
+const float* processed_logits(const Drawn& drawn, int count, float temperature, float shift) {
+  if (!drawn.weights) return drawn.logits;
+  thread_local std::vector<float> scaled;
+  scaled.resize(count);
+  for (int token = 0; token < count; token++) {
+    float value = (drawn.logits[token] - shift) / temperature;
+    scaled[token] = drawn.weights[token] < drawn.least ? -INFINITY : value;
+  }
+  return scaled.data();
 }
 
 // The `n` largest logits, largest first; the lower id wins a tie.
@@ -141,19 +164,41 @@ TokenValues largest(const float* logits, int count, int n) {
   return heap;
 }
 
+// The log of a row's sum of exponentials, in two parts.
+struct Normaliser {
+  float top = 0, log_sum = 0;
+};
+
+Normaliser normaliser_of(const Kernels& kernels, const float* logits, int count) {
+  float top = kernels.maximum(logits, count);
+  return {top, float(elementary::log(kernels.sum_exp(logits, count, top, 1, nullptr)))};
+}
+
 }  // namespace
 
 SampledToken sample(const Kernels& kernels, const float* logits, int size, int usable,
                     const SampleRequest& request) {
-  float top = kernels.maximum(logits, size);
-  float log_sum = elementary::log(kernels.sum_exp(logits, size, top, 1, nullptr));
-  if (!std::isfinite(log_sum)) return {};
-  int token = request.draw ? draw_token(kernels, logits, usable, *request.draw) : request.token;
-  if (token < 0 || !std::isfinite(logits[token])) return {};
+  Normaliser normaliser = normaliser_of(kernels, logits, size);
+  if (!std::isfinite(normaliser.log_sum)) return {};
+  const auto& draw = request.draw;
+  Drawn drawn = draw ? draw_token(kernels, logits, usable, *draw) : Drawn{request.token};
+  int token = drawn.token;
+  if (token < 0) return {};
+  if (request.processed && draw) {
+    logits = processed_logits(drawn, usable, draw->temperature, request.logits ? 0 : drawn.top);
+    if (!request.logits) normaliser = normaliser_of(kernels, logits, usable);
+  }
+  if (!std::isfinite(logits[token])) return {};
+  if (request.processed && !draw) {
+    float score = request.logits ? logits[token] : 0;
+    return {token, score, 1, TokenValues(request.top > 0, {token, score})};
+  }
 
+  auto [top, log_sum] = request.logits ? Normaliser{} : normaliser;
   SampledToken sampled{token, logits[token] - top - log_sum,
                        1 + kernels.count_above(logits, usable, logits[token]),
                        largest(logits, usable, std::min(request.top, usable))};
+  std::erase_if(sampled.top, [](auto listed) { return listed.second == -INFINITY; });
   for (auto& [_, value] : sampled.top) value = value - top - log_sum;
   return sampled;
 }

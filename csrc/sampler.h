@@ -30,6 +30,7 @@ struct SampleRequest {
   int top;
   std::optional<Draw> draw;
   int token;  // The token to score, if there is no draw.
+  bool processed = false, logits = false;
 };
 
 struct SampledToken {
@@ -39,7 +40,7 @@ struct SampledToken {
   TokenValues top;
 };
 
-// Log-probabilities are over all `size` logits. Only the first `usable` are drawn or listed.
+// Raw log-probabilities are over all `size` logits. Only the first `usable` are drawn or listed.
 SampledToken sample(const Kernels& kernels, const float* logits, int size, int usable,
                     const SampleRequest& request);
 

@@ -149,7 +149,7 @@ def sizes():
     kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain))
     norm = NormWeight(floats(4096), 1e-5)
     kernels.add_norm(empty(1, 4096), floats(1, 4096), norm)
-    kernels.sample(floats(1, 128256), 128256, [0], [SampleRequest(0, 0, 0)])
+    kernels.sample(floats(1, 128256), 128256, [0], [SampleRequest(0, 0, 0)], floats(1, 128256))
     for shape, turned in (
         (Attention(32, 8, 128, None), 128),
         (Attention(32, 8, 256, None, window=128, cap=50.0, sinks="sinks"), 64),

@@ -66,6 +66,7 @@ def pytest_ignore_collect(collection_path, config):
         "grammars",
         "images",
         "kernels",
+        "logprobs_mode",
         "longrope",
         "loops",
         "masks",

@@ -16,7 +16,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(slots=True)
 class Logprob:
-    """The model's own log-probability of a token, before penalties, temperature and masks."""
+    """A token's log-probability: the model's own, unless `logprobs_mode` says otherwise."""
 
     logprob: float
     rank: int

@@ -560,6 +560,7 @@ def test_every_other_kernel_compiles(capability):
         "_matmul_by_slot",
         "_read",
         "_recur",
+        "_rescore",
         "_rotate_and_store",
         "_route",
         "_sample",

@@ -67,7 +67,7 @@ def test_further_names_are_a_lone_models_aliases(parsed):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m -tp 2", "--tensor-parallel-size is not supported: there is no tensor parallelism"),
+        ("m --nnodes 2", "--nnodes is not supported: to span machines, use"),
         ("m --data_parallel_size=2", "--data-parallel-size .* use --replicas"),
         ("--enable-sleep-mode m", "no sleep mode"),
         ("m --hf-overrides.rope_theta 5", "--hf-overrides .* edit config.json"),
@@ -124,7 +124,7 @@ model: m
 port: 8123
 api-key: [0123, "b"]
 max_model_len: 2K
-tensor-parallel-size: 2
+data-parallel-size: 2
 enable-prefix-caching: false
 trust-remote-code: True
 revision: null
@@ -138,14 +138,14 @@ speculative-config:
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_and_the_command_line_that_wins(parsed, tmp_path, encoding):
     (path := tmp_path / "serve.yaml").write_text(CONFIG, encoding, newline="\r\n")
-    with pytest.raises(SetupError, match="tensor parallelism"):
+    with pytest.raises(SetupError, match="data parallelism"):
         parsed(f"--config {path}")
-    plain = parsed(f"--config {path} -tp 1")
+    plain = parsed(f"--config {path} -dp 1")
     assert plain == parsed(
         "m --port=8123 --api-key=0123 --api-key=b --max-model-len=2048 --loop-guard=off "
         "--no-enable-prefix-caching --speculative=mtp"
     )
-    flags = "-tp 1 --api-key c --enable-prefix-caching --speculative off"
+    flags = "-dp 1 --api-key c --enable-prefix-caching --speculative off"
     other = parsed(f"n {flags} --config={path}")
     assert other.settings == replace(plain.settings, api_keys=["c"])
     changed = {"model": "n", "enable_prefix_caching": True, "speculative": "off"}

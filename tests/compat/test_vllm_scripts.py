@@ -52,8 +52,8 @@ def test_a_script_with_the_engines_flags(tiny, tiny_llm):
     assert EngineArgs.from_cli_args(args) == expected
     assert vars(args).pop("top_k") == 3
     assert run(LLM(**vars(args)), "Hi", seed=1).outputs == run(tiny_llm, "Hi", seed=1).outputs
-    with pytest.raises(SetupError, match="no tensor parallelism"):
-        EngineArgs.from_cli_args(parser.parse_args(["--tensor-parallel-size=2"]))
+    with pytest.raises(SetupError, match="for data parallelism"):
+        EngineArgs.from_cli_args(parser.parse_args(["--data-parallel-size=2"]))
     assert "--swap-space" not in parser.format_help()
 
 

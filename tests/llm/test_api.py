@@ -125,7 +125,7 @@ def test_vllms_arguments(tiny):
         return run(llm, "Hi").outputs
 
     assert unseeded(1) == unseeded(1) != unseeded(2)
-    for name, value in ("tensor_parallel_size", 2), ("quantization", "fp4"), ("threads", 0):
+    for name, value in ("data_parallel_size", 2), ("quantization", "fp4"), ("threads", 0):
         with pytest.raises(SetupError, match=name):
             LLM(tiny, **{name: value})
 

@@ -99,6 +99,10 @@ class SampleRequest:
     token: int | Draw  # A known token to score, or how to choose one.
     top: int  # How many of the likeliest tokens to list.
     routes: bool = False  # Whether to list the experts that the row went to.
+    # Whether to score by the logits that the token is drawn from: those after the draw's rules and
+    # temperature. Only tokens that could be drawn are then listed, and a known token has no rival.
+    processed: bool = False
+    logits: bool = False  # Whether to give logits in place of log-probabilities.
 
 
 class SampledToken(NamedTuple):

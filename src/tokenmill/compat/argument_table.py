@@ -18,7 +18,7 @@ NO_EFFECT_SWITCHES = """
     use_tqdm_on_load release_weight_page_cache shuffle_safetensors_files
     disable_log_stats disable_log_requests enable_log_requests enable_log_deltas log_error_stack
     aggregate_engine_logging disable_uvicorn_access_log disable_fastapi_docs jit_monitor_verbose
-    fail_on_environ_validation
+    fail_on_environ_validation enable_expert_parallel
 """.split()  # noqa: SIM905
 NO_EFFECT_VALUES = """
     block_size swap_space cpu_offload_gb cpu_offload_params offload_* scheduling_policy watermark
@@ -48,19 +48,17 @@ class Refusal(NamedTuple):
     usual: tuple[object, ...] = ()
 
 
-_ONE_DEVICE = "so a model must fit one device"
-
 # The first that matches counts.
 REFUSALS = [
     Refusal(
         "prefill_context_parallel_size decode_context_parallel_size dcp_* cp_* enable_hc_sp",
-        f"there is no context or sequence parallelism, {_ONE_DEVICE}",
+        "there is no context or sequence parallelism; use --tensor-parallel-size",
         (1,),
     ),
     Refusal(
-        "enable_expert_parallel enable_eplb eplb_config expert_placement_strategy all2all_* "
+        "enable_eplb eplb_config expert_placement_strategy all2all_* "
         "enable_elastic_ep elastic_ep_* enable_ep_weight_filter enable_dbo dbo_* ubatch_size",
-        f"there is no expert parallelism, {_ONE_DEVICE}",
+        "tensor shards split the experts evenly, and never move them",
     ),
     Refusal(
         "data_parallel_size data_parallel_size_local",
@@ -73,12 +71,19 @@ REFUSALS = [
         "for several workers, use --replicas or tokenmill route",
     ),
     Refusal(
-        "nnodes master_addr master_port *distributed_timeout_seconds",
-        f"a model cannot span machines, {_ONE_DEVICE}",
+        "nnodes master_addr master_port",
+        "to span machines, use --distributed-executor-backend ray",
         (1,),
     ),
-    Refusal("node_rank", "a model cannot span machines"),
-    Refusal("device_ids", "use --device cuda:N"),
+    Refusal("node_rank", "to span machines, use --distributed-executor-backend ray"),
+    Refusal(
+        "*distributed_timeout_seconds",
+        "a rank that is silent for 5 s has hung, however long a step takes",
+    ),
+    Refusal(
+        "device_ids",
+        "use --device cuda:N, from which ranks take the GPUs in turn, or CUDA_VISIBLE_DEVICES",
+    ),
     Refusal("numa_bind_*", "threads are pinned to nodes for you; choose cores with taskset"),
     Refusal("kv_cache_memory_bytes num_gpu_blocks_override", "use --kv-cache-tokens or --memory"),
     Refusal(

@@ -44,6 +44,7 @@ class RequestState:
     seed: int
     number: int  # In order of arrival.
     open: dict[int, Sequence | None]  # Choices that have not ended; None if not in the scheduler.
+    limits: Limits
     choices: dict[int, ChoiceState] = field(default_factory=dict)  # From the prompt's end on.
     prompt_scores: list[SampledToken] = field(default_factory=list)
     cached_tokens: int = 0
@@ -76,9 +77,9 @@ class RequestState:
             source_key=source_key,
         )
 
-    def begin(self, limits: Limits, tokenizer: Tokenizer) -> None:
+    def begin(self, tokenizer: Tokenizer) -> None:
         """Gives each open choice its `SamplingState`."""
-        request, limits = self.request, self.request.within(limits)
+        request, limits = self.request, self.request.within(self.limits)
         choices = {}  # An exception must not leave it with only some of them.
         first = SamplingState(
             request.params, request.prompt, self.seed, 0, limits, tokenizer, request.constraint_spec
@@ -106,15 +107,18 @@ class RequestState:
         start, params = sequence.computed, self.request.params
         end = min(start + count, len(sequence.tokens) - 1)
         top = (params.logprobs if self.choices else params.prompt_logprobs) or 0
+        is_processed = self.limits.processed_scores and bool(self.choices)  # A prompt is not.
+        wanted = top, params.routed_experts, is_processed, self.limits.logit_scores
         return [
-            SampleRequest(row + at - start, sequence.tokens[at + 1], top, params.routed_experts)
+            SampleRequest(row + at - start, sequence.tokens[at + 1], *wanted)
             for at in range(sequence.needs_logits_from, end)
         ]
 
     def draws(self, indices: list[int], row: int) -> dict[int, SampleRequest]:
         """A request for each of these choices that has a token still to draw."""
-        params, choices = self.request.params, self.choices
-        wanted = params.logprobs or 0, params.routed_experts
+        params, choices, limits = self.request.params, self.choices, self.limits
+        mode = limits.processed_scores, limits.logit_scores
+        wanted = params.logprobs or 0, params.routed_experts, *mode
         return {
             i: SampleRequest(row, choices[i].sampling.draw(), *wanted)
             for i in indices

@@ -77,13 +77,13 @@ class RequestTracker:
         # As in vLLM, a seed of -1 is no seed.
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
         metrics, choices = RequestMetrics(arrival_time), dict.fromkeys(request.choices)
-        state = RequestState(request, sink, metrics, seed, number, choices)
+        state = RequestState(request, sink, metrics, seed, number, choices, self._limits)
         self.states[request.id] = state
         try:
             if self._collector.trace:
                 self._collector.trace.name(number, request.label or request.id)
             if request.resume_from:  # Its choices have parted, and share through the prefix cache.
-                state.begin(self._limits, self._tokenizer)
+                state.begin(self._tokenizer)
             if request.source:
                 self._transfers.pull(state, state.sequence(self._model, 0, []), request.source)
             else:
@@ -175,7 +175,7 @@ class RequestTracker:
         """A request for each choice that takes its next token from this sequence's last row."""
         if state.choices:
             return state.draws([sequence.rank.choice], row)
-        state.begin(self._limits, self._tokenizer)
+        state.begin(self._tokenizer)
         return state.draws(list(state.open), row)
 
     def finish(self, pending: PendingSample, results: Iterator[SampledToken | None]) -> None:

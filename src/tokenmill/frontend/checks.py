@@ -35,6 +35,11 @@ def checked_params(params: SamplingParams, limits: Limits) -> SamplingParams:
         raise RequestError(
             "routed_experts needs a model with experts; leave it out", "routed_experts"
         )
+    if params.use_beam_search and limits.logit_scores:
+        raise RequestError(
+            "a beam search ranks by log-probabilities, but --logprobs-mode gives logits",
+            "use_beam_search",
+        )
     endings = ending_tokens(params, limits)
     candidates = params.allowed_token_ids or range(limits.vocabulary)
     if params.min_tokens and all(token in endings for token in candidates):

@@ -45,6 +45,9 @@ class Limits:
     suppressed_first: tuple[int, ...] = ()  # And those that do not begin a reply.
     source: SourceLimits | None = None
     rules: OutputRules = field(default_factory=OutputRules)
+    # The two halves of --logprobs-mode.
+    processed_scores: bool = False
+    logit_scores: bool = False
 
 
 def ending_tokens(

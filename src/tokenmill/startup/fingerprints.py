@@ -14,7 +14,7 @@ from tokenmill.weights.identity import VERSION, fingerprint
 from tokenmill.weights.source import Source
 
 _FINGERPRINTED = (  # The options that can change a reply.
-    *("quantization", "dtype", "max_output_tokens"),
+    *("quantization", "dtype", "max_output_tokens", "logprobs_mode"),
     *("reasoning_parser", "tool_call_parser", "loop_guard", "stop_at_tool_response"),
 )
 

@@ -162,6 +162,8 @@ class GeneratorPlan:
         if isinstance(model, EncoderDecoder):
             self.encoder = SourceEncoderPlan(options, model.encoder)
         self.task = "transcribe" if self.encoder and self.encoder.features else "generate"
+        if self.task == "transcribe" and options.logprobs_mode != Options.logprobs_mode:
+            raise SetupError("transcription reads raw log-probabilities; leave --logprobs-mode out")
         self.codings = {} if options.load_format == "dummy" else source.codings(self.shapes)
 
     @property
@@ -365,6 +367,8 @@ class GeneratorPlan:
             short_context=self.graph.short_context,
             suppressed=suppressed,
             suppressed_first=suppressed_first,
+            processed_scores=options.logprobs_mode.startswith("processed"),
+            logit_scores=options.logprobs_mode.endswith("logits"),
         )
         if self.encoder:
             rules = decoder_rules(generation, tokenizer, size)

@@ -32,7 +32,7 @@ _REMEDIES = {
     "arithmetic": "use the server's release of tokenmill, --backend and --device",
     "weights": "name the model and --revision that the server had",
     "options": "pass the server's --quantization, --dtype, --kv-cache-dtype, --chat-template, "
-    "--max-output-tokens, and parser and guard flags",
+    "--max-output-tokens, --logprobs-mode, and parser and guard flags",
     "adapter": "pass --lora with the reply's adapter, or leave it out if there was none",
 }
 

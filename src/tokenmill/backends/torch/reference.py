@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch.nn.functional import gelu, pad, silu, softplus
 
-from tokenmill.backends.interface import BLOCK_SIZE, Draw, SampleRequest
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.layers import Experts, Recurrence
 from tokenmill.backends.nodes import Instruction
 from tokenmill.backends.torch.caches import recurrence_views
@@ -23,6 +22,7 @@ from tokenmill.backends.torch.reference_entries import choose as choose
 from tokenmill.backends.torch.reference_entries import pool as pool
 from tokenmill.backends.torch.reference_entries import store as store
 from tokenmill.backends.torch.reference_math import dots, each, mean, normalised, product, total
+from tokenmill.backends.torch.reference_sampler import sample as sample
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import horizon, mask_runs, oldest_seen, source_of
 from tokenmill.backends.torch.weights import (
@@ -362,59 +362,3 @@ def _advance(
         change = beta.view(heads, 1, 1) * (change - total(key * state)[..., None])
     state += key * change
     return state, total(query * state).flatten()
-
-
-def sample(
-    logits: torch.Tensor, usable: int, rows: list[int], requests: list[SampleRequest]
-) -> torch.Tensor:
-    """For each pick: its token, log-probability and rank, and the log of its row's sum.
-
-    A pick that fails has a log-probability that is not finite, and still a token that exists.
-    """
-    results = []
-    for row, request in zip(rows, requests, strict=True):
-        x, normaliser = logits[row, :usable], _log_sum_exp(logits[row])
-        asked = request.token
-        token = _draw(x.clone(), asked) if isinstance(asked, Draw) else asked
-        logit = math.nan if token is None else x[token]
-        results.append([token or 0, logit - normaliser, 1 + (x > logit).sum(), normaliser])
-    return torch.tensor(results, device=logits.device)
-
-
-def _log_sum_exp(x: torch.Tensor) -> torch.Tensor:
-    return x.max() + total(each(torch.exp, x - x.max())).log()
-
-
-def _draw(x: torch.Tensor, draw: Draw) -> int | None:
-    if draw.allowed is not None:
-        x[torch.isin(torch.arange(len(x)), torch.tensor(draw.allowed), invert=True)] = -math.inf
-    if draw.mask is not None:
-        bits = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(x), bitorder="little")
-        x[torch.from_numpy(bits == 0)] = -math.inf
-    x[list(draw.bias)] += torch.tensor(list(draw.bias.values()))
-    seen, penalty = x[list(draw.seen)], draw.repetition_penalty
-    scaled = torch.where(seen > 0, seen / penalty, seen * penalty)
-    x[list(draw.seen)] = scaled - torch.tensor(list(draw.seen.values()))
-    if (first := draw.timestamps_from) and _log_sum_exp(x[first:]) > x[:first].max():
-        x[:first] = -math.inf
-    if not x.max().isfinite():
-        return None
-    if draw.temperature == 0:
-        return int(x.argmax())
-
-    weights = each(torch.exp, (x - x.max()) / draw.temperature).double()
-    kept = weights[weights >= draw.min_p].sort(descending=True).values
-    if 0 < draw.top_k < len(kept):
-        kept = kept[kept >= kept[draw.top_k - 1]]
-    if draw.top_p < 1:
-        kept = kept[kept.cumsum(0) - kept < draw.top_p * total(kept)]
-    speeds = weights / -each(torch.log1p, -_noise(draw.key, len(x)))
-    return int(speeds.where(weights >= kept[-1], -1).argmax())
-
-
-def _noise(key: int, count: int) -> torch.Tensor:
-    """SplitMix64's stream, as numbers between 0 and 1."""
-    bits = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
-    return torch.from_numpy((((bits ^ bits >> 31) >> 12) + 0.5) * 2.0**-52)

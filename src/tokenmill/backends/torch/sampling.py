@@ -53,9 +53,13 @@ class Sampler:
         if logits is None:
             place = {row: index for index, row in enumerate(dict.fromkeys(places))}
             logits, places = self._head.logits(list(place)), [place[row] for row in places]
-        table: torch.Tensor = self._kernels.sample(logits, self._usable, places, requests)
+        is_raw = not any(request.processed or request.logits for request in requests)
+        scores = None if is_raw else logits.new_empty(len(requests), self._usable)
+        table: torch.Tensor = self._kernels.sample(logits, self._usable, places, requests, scores)
         if not top:
             return table
+        if scores is not None:
+            logits, places = scores, list(range(len(requests)))
         ids = _likeliest(logits[:, : self._usable], top)
         index = upload(array("i", places), self._device)
         logprobs = logits.gather(1, ids)[index] - table[:, 3:]
@@ -76,4 +80,6 @@ def _sampled(
     if not math.isfinite(logprob):
         return None
     top = [(int(numbers[at]), numbers[at + 1]) for at in range(4, len(numbers), 2)[: request.top]]
+    while top and top[-1][1] == -math.inf:
+        top.pop()
     return SampledToken(int(token), logprob, int(rank), top, routes)

@@ -70,8 +70,8 @@ def _draw(x: torch.Tensor, draw: Draw, shifted: bool) -> tuple[int | None, torch
     if 0 < draw.top_k < len(kept):
         kept = kept[kept >= kept[draw.top_k - 1]]
     if draw.top_p < 1:
-        kept = kept[kept.cumsum(0) - kept < draw.top_p * kept.sum()]
-    speeds = weights / -torch.log1p(-_noise(draw.key, len(x)))
+        kept = kept[kept.cumsum(0) - kept < draw.top_p * total(kept)]
+    speeds = weights / -each(torch.log1p, -_noise(draw.key, len(x)))
     is_kept = weights >= kept[-1]
     return int(speeds.where(is_kept, -1).argmax()), processed.where(is_kept, -math.inf)
 

@@ -146,9 +146,9 @@ def sizes():
         kernels.matmul(empty(rows, 128 * 128), weight, torch.bfloat16)
 
     gain = floats(384)
-    kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain))
+    kernels.add_norm(empty(1, 384), None, NormWeight(gain, 1e-12, gain), torch.float32)
     norm = NormWeight(floats(4096), 1e-5)
-    kernels.add_norm(empty(1, 4096), floats(1, 4096), norm)
+    kernels.add_norm(empty(1, 4096), floats(1, 4096), norm, torch.bfloat16)
     kernels.sample(floats(1, 128256), 128256, [0], [SampleRequest(0, 0, 0)], floats(1, 128256))
     for shape, turned in (
         (Attention(32, 8, 128, None), 128),

@@ -131,7 +131,8 @@ def test_add_norm(device, randn, width, added, centred):
     weight, bias = randn(2, width).float()
     norm = NormWeight(weight.clone(), 0.3, bias.clone() if centred else None)
     arguments = randn(3, width).add_(1), residual, norm
-    (total, got), (exact, want) = kernels.add_norm(*arguments), reference.add_norm(*arguments)
+    total, got = kernels.add_norm(*arguments, arguments[0].dtype)
+    exact, want = reference.add_norm(*arguments, arguments[0].dtype)
     assert total.equal(exact)
     assert_close(got, want, device)
 

@@ -50,6 +50,11 @@ class Graph:
         return last.inputs[0] if isinstance(last, GatherNode) else last
 
     @property
+    def body(self) -> "Graph":
+        """Without the head. A pipeline's earlier stages have none."""
+        return self.only(self.nodes[: self.nodes.index(self.head)]) if self.rank.is_last else self
+
+    @property
     def features(self) -> FeaturesNode | None:
         return next((node for node in self.nodes if isinstance(node, FeaturesNode)), None)
 

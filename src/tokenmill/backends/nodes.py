@@ -166,7 +166,7 @@ class RowNode(Node):
 
 @dataclass(frozen=True, eq=False)
 class GatherNode(Node):
-    """On a shard: all the columns of a result, of which its input has this shard's."""
+    """On a shard: all the columns of a result, of which its first input has this shard's."""
 
     shares: Shares = field(repr=False)
 

@@ -7,13 +7,16 @@ from tokenmill.backends.interface import Rows
 from tokenmill.backends.shards.ranks import Peers, Shares
 
 
-def gather_columns(shares: Shares, part: Rows, whole: Rows, rows: int) -> None:
+def gather_columns(shares: Shares, part: Rows, whole: Rows, adds: bool, rows: int) -> None:
     own, width = np.zeros((rows, shares.most), np.float32), shares.held.shape[1]
     own[:, : part.shape[1]] = part[:rows, : shares.most]
     every = _gathered(shares, own)
     runs = [every[shard, :, places] for shard, places in shares.runs]
-    np.concatenate(runs, 1, out=whole[:rows, :width])
-    whole[:rows, width:] = 0
+    if adds:
+        whole[:rows, :width] += np.concatenate(runs, 1)
+    else:
+        np.concatenate(runs, 1, out=whole[:rows, :width])
+        whole[:rows, width:] = 0
 
 
 def gather_rows(shares: Shares, items: NDArray[np.int32], values: Rows, rows: int) -> None:

@@ -182,7 +182,7 @@ class NativeProgram:
             case ExpertsNode():
                 self._experts(node, inputs, output)
             case GatherNode():
-                self._exchange(exchanges.gather_columns, node.shares, inputs[0], output)
+                self._exchange(exchanges.gather_columns, node.shares, inputs[0], output, node.adds)
             case SendNode():
                 self._exchange(exchanges.send, node.peers, inputs[0])
             case ReceiveNode():

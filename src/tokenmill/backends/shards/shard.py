@@ -42,10 +42,14 @@ class Shard:
         held, gathered = plan_columns(stage.nodes, stage.precise, rank.shards)
         for node in stage.nodes:
             columns = held[node][rank.shard]
-            own = rewritten[node] = self._add(rewired(self._rewrite(node, held[node]), rewritten))
+            own = rewired(self._rewrite(node, held[node]), rewritten)
             if node in gathered:
-                own = self._add(GatherNode(node.width, (own,), self._shares(held[node])))
-                columns = np.ones_like(columns)
+                residual = (own.residual,) if own.residual else ()
+                inputs = own.inputs[:-1] if residual else own.inputs
+                part = rewritten[node] = self._add(replace(own, inputs=inputs, adds=False))
+                shares, columns = self._shares(held[node]), np.ones_like(columns)
+                own = GatherNode(node.width, (part, *residual), shares, adds=node.adds)
+            rewritten.setdefault(node, self._add(own))
             self._own[node], self._places[node] = own, columns.cumsum() - 1
 
     def _rewrite(self, node: Node, held: Held) -> Node:

@@ -81,7 +81,7 @@ def plan_columns(
         held[node] = np.ones_like(wanted[node]) if own is None else own
         for x, columns in zip(node.inputs, needs(node, held[node]), strict=True):
             wanted[x] |= columns
-    return held, {node for node in nodes if (wanted[node] & ~held[node]).any()}
+    return held, {node for node in nodes if ((wanted[node] | node.adds) & ~held[node]).any()}
 
 
 def needs(node: Node, held: Held) -> Iterator[Held]:
@@ -91,9 +91,7 @@ def needs(node: Node, held: Held) -> Iterator[Held]:
     for index, x in enumerate(node.inputs):
         read = np.zeros((shards, x.width), bool)
         match node:
-            case LinearNode() if index:  # The residual.
-                read = held
-            case LinearNode():
+            case LinearNode() if not index:  # Any residual is added after a gather.
                 groups = held.reshape(shards, node.groups, -1).any(2)
                 read = groups.repeat(x.width // node.groups, 1)
             case RowNode():

@@ -113,7 +113,8 @@ class TorchBackend:
         self._vocabulary: int = target._vocabulary if target else graph.vocab_size
         self._runtime, self._graph, self._context = runtime, graph, context
         self._layout, self._max_rows = graph.cache_layout(), max_rows
-        self._embedding_width = next(n.width for n in graph.nodes if isinstance(n, EmbedNode))
+        nodes = (graph.whole or graph).nodes
+        self._embedding_width = next(node.width for node in nodes if isinstance(node, EmbedNode))
         self._device = where = runtime.device
         self._kernels, self._stream = runtime.kernels, runtime.stream
         self._on_stream = runtime.on_stream
@@ -129,14 +130,14 @@ class TorchBackend:
             self._taps = {
                 n: empty_rows(max_rows, n.width, runtime.dtype, where) for n in graph.taps
             }
-            self._body = graph.only(graph.nodes[:-1])
+            self._body = graph.body
             self._program: TorchProgram = TorchProgram(self._body, weights, self._kernels)
             self._adapters = Adapters(graph, weights, self._kernels, max_rows)
             self._writer = StepWriter.of(
                 graph, self._layout.groups, self._vocabulary, context, where
             )
             sizes = max_rows, self._vocabulary, ids
-            self._head = OutputHead(graph.nodes[-1], weights, self._kernels, self._adapters, *sizes)
+            self._head = OutputHead(graph, weights, self._kernels, self._adapters, *sizes)
             chosen = max((node.experts.chosen for node in graph.routed), default=0)
             size = max_rows, len(graph.routed), chosen
             routes = torch.empty(size, dtype=torch.int32, device=where)
@@ -158,7 +159,8 @@ class TorchBackend:
             held = torch.cuda.memory_reserved(self._device)
             spans = [Span(0, n, blocks, sliding, source_length=1) for n in lengths]
             self.forward(Batch([0] * rows, spans, []))
-            sampled = (index * rows // SLICE_REQUESTS for index in range(SLICE_REQUESTS))
+            count = SLICE_REQUESTS if self._graph.rank.is_last else 0
+            sampled = (index * rows // count for index in range(count))
             self.sample([SampleRequest(row, 0, 1) for row in sampled])()
             working = torch.cuda.memory_reserved(self._device) - held
         return held - self._others + 2 * working  # Graphs keep their working memory apart.
@@ -192,7 +194,7 @@ class TorchBackend:
                 self._features[:count] = torch.from_numpy(batch.features)
             for some, adapter in each:
                 self._run(part(batch, some), range(rows) if graphs else some, adapter, graphs)
-            self._sampler.begin_step(count, batch.has_drafts)
+            self._sampler.begin_step(count, batch.has_drafts and self._graph.rank.is_last)
 
     def sample(self, requests: list[SampleRequest]) -> Results:
         with self._on_stream():

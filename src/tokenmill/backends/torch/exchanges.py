@@ -6,13 +6,17 @@ import torch
 
 from tokenmill.backends.nodes import ReceiveNode, SendNode
 from tokenmill.backends.shards.ranks import Shares
+from tokenmill.backends.torch.weights import empty_rows
 
 _tables = weakref.WeakKeyDictionary[Shares, torch.Tensor]()
 
 
 def gather_columns(shares: Shares, part: torch.Tensor) -> torch.Tensor:
-    every = _gathered(shares, torch.nn.functional.pad(part, (0, shares.most - part.shape[1])))
-    return torch.cat([every[shard, :, places] for shard, places in shares.runs], 1)
+    if part.shape[1] < shares.most:
+        part = torch.nn.functional.pad(part, (0, shares.most - part.shape[1]))
+    every = _gathered(shares, part)
+    whole = empty_rows(len(part), shares.held.shape[1], part.dtype, part.device)
+    return torch.cat([every[shard, :, places] for shard, places in shares.runs], 1, out=whole)
 
 
 def gather_rows(shares: Shares, items: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -34,7 +38,7 @@ def send(node: SendNode, values: torch.Tensor) -> torch.Tensor:
 
 def receive(node: ReceiveNode, rows: int, device: torch.device) -> torch.Tensor:
     node.peers.receive(values := torch.empty(rows, node.width, device=device))
-    return values
+    return empty_rows(rows, node.width, values.dtype, device).copy_(values)
 
 
 def _gathered(shares: Shares, own: torch.Tensor) -> torch.Tensor:

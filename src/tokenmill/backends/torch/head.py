@@ -6,7 +6,9 @@ from types import ModuleType
 import torch
 
 from tokenmill.backends.interface import ABSENT_LOGIT
-from tokenmill.backends.nodes import Node
+from tokenmill.backends.graph import Graph
+from tokenmill.backends.nodes import GatherNode
+from tokenmill.backends.torch.exchanges import gather_columns
 from tokenmill.backends.passes import Adapted, among, passes
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.loading import DeviceWeights
@@ -16,11 +18,14 @@ from tokenmill.weights.draft_heads import TokenIds
 
 
 class OutputHead:
-    """Turns the last step's `hidden` states into logits. A draft head has only those of `ids`."""
+    """Turns the last step's `hidden` states into logits. A draft head has only those of `ids`.
+
+    On a pipeline's earlier stages, `hidden` has no columns, and there are no logits.
+    """
 
     def __init__(
         self,
-        node: Node,
+        graph: Graph,
         weights: DeviceWeights,
         kernels: ModuleType,
         adapters: Adapters,
@@ -28,10 +33,11 @@ class OutputHead:
         vocabulary: int,
         ids: TokenIds | None,
     ) -> None:
-        self._node, self._weight, self._kernels = node, weights.of[node], kernels
+        self._node, self._weights, self._kernels = graph.head, weights, kernels
+        self._shares = last.shares if isinstance(last := graph.nodes[-1], GatherNode) else None
         self._adapters, self._vocabulary, self._device = adapters, vocabulary, weights.device
         self._ids = None if ids is None else torch.tensor(ids, device=weights.device)
-        self.hidden = empty_rows(max_rows, node.inputs[0].width, weights.dtype, weights.device)
+        self.hidden = empty_rows(max_rows, graph.body.nodes[-1].width, weights.dtype, weights.device)
         self.adapted: Adapted = []
 
     def logits(self, rows: list[int]) -> torch.Tensor:
@@ -47,11 +53,13 @@ class OutputHead:
             change = self._adapters.change(self._node, hidden, slots)
         parts: list[torch.Tensor] = []
         for some, adapter in passes(adapted, len(rows), lambda one: one.head):
-            weight = self._adapters.held[adapter].head if adapter else self._weight
+            weight = self._adapters.held[adapter].head if adapter else self._weights.of[self._node]
             place = slice(some.start, some.stop)
             own = None if change is None else change[place]
             parts.append(self._kernels.matmul(hidden[place], weight, torch.float32, own))
         logits = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if self._shares:
+            logits = gather_columns(self._shares, logits)
         if self._ids is None:
             return logits
         absent = logits.new_full((len(rows), self._vocabulary), ABSENT_LOGIT)

@@ -52,6 +52,7 @@ from tokenmill.backends.torch.weights import (
     quantise,
 )
 from tokenmill.weights.dummy import RandomTensor
+from tokenmill.weights.rows import SomeRows
 from tokenmill.weights.tensor import Tensor, Tensors, all_floats
 
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -61,7 +62,7 @@ _SLICE_WEIGHTS = 1 << 24  # Are quantised at a time, which bounds the memory for
 def linear_bits(graph: Graph, bits: int) -> dict[LinearNode, int]:
     """The output head and grouped products keep at least 8, and what is `precise` keeps 16."""
     linears = [node for node in graph.nodes if isinstance(node, LinearNode)]
-    least: dict[Node, int] = {n: 8 for n in linears if n.groups > 1 or n is graph.nodes[-1]}
+    least: dict[Node, int] = {n: 8 for n in linears if n.groups > 1 or n is graph.head}
     least |= dict.fromkeys(graph.precise, 16)
     return {node: max(bits, least.get(node, 0)) for node in linears}
 
@@ -123,6 +124,8 @@ class DeviceWeights:
 
     def matrix(self, tensor: Tensor) -> torch.Tensor:
         values = empty_rows(tensor.shape[0], tensor.shape[1], self.dtype, self.device)
+        if isinstance(tensor, SomeRows) and isinstance(tensor.whole, RandomTensor):
+            return values.copy_(self.matrix(tensor.whole)[tensor.rows])
         if isinstance(tensor, RandomTensor):  # The host would take a minute over a large model.
             generator = torch.Generator(self.device).manual_seed(tensor.seed)
             return values.normal_(0, tensor.deviation, generator=generator)

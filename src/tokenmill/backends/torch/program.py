@@ -1,5 +1,6 @@
 """Runs a model's recorded nodes on a set of kernels."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -13,6 +14,7 @@ from tokenmill.backends.nodes import (
     EmbedNode,
     ExpertsNode,
     FeaturesNode,
+    GatherNode,
     LinearNode,
     LookupNode,
     MediaNode,
@@ -21,8 +23,11 @@ from tokenmill.backends.nodes import (
     NormNode,
     PositionsNode,
     ReaderNode,
+    ReceiveNode,
     RowNode,
+    SendNode,
 )
+from tokenmill.backends.torch import exchanges
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.loading import DeviceWeights
@@ -53,7 +58,7 @@ class TorchProgram:
         nodes, self._precise = graph.nodes, graph.precise
         self._nodes, self.weights, self._kernels = nodes, weights, kernels
         self._last_reader = {x: node for node in nodes for x in node.inputs}
-        # A row pass rounds its result to 16 bits only if all of its readers would.
+        # A row pass or a norm rounds its result to 16 bits only if all of its readers would.
         self._exact = {nodes[-1]}
         for node in nodes:
             rounds_first = isinstance(node, LinearNode | ExpertsNode | ReaderNode)
@@ -70,7 +75,7 @@ class TorchProgram:
             if isinstance(node, NormNode):
                 x, norm = node.inputs[0], self.weights.of[node]
                 values[x], values[node] = self._kernels.add_norm(
-                    values[x], residuals.pop(x, None), norm
+                    values[x], residuals.pop(x, None), norm, self._dtype(node)
                 )
             else:
                 inputs = [values[x] for x in node.inputs]
@@ -114,18 +119,40 @@ class TorchProgram:
                 dtype = torch.float32 if node in self._precise else dtype
                 result = kernels.matmul(x, layer, dtype, change)
             case ExpertsNode():
-                routes = extras.routes[node][extras.rows] if node in extras.routes else None
-                x, scores, *given = inputs[: 1 + len(node.routing)]
-                result = kernels.experts(self._narrowed(x), scores, layer, step, routes, *given)
+                result = self._experts(node, inputs, step, extras)
             case RowNode():
-                dtype = torch.float32 if node in self._exact else dtype
-                result = kernels.row_pass(layer, step, inputs, dtype)
+                # A mere copy stays narrow, so that a shard's kernels read the types of one rank's.
+                is_copy = len(node.instructions) == 1 and [x.dtype for x in inputs] == [dtype]
+                result = kernels.row_pass(layer, step, inputs, dtype if is_copy else self._dtype(node))
             case MixerNode():
                 result = self._mix(node, _parts(node, inputs), step, cache.of(node))
             case ReaderNode():
                 result = self._read(node, _parts(node, inputs), step, cache)
+            case GatherNode():
+                result = exchanges.gather_columns(node.shares, inputs[0])
+            case SendNode():
+                result = exchanges.send(node, inputs[0])
+            case ReceiveNode():
+                result = exchanges.receive(node, len(step.owners), step.owners.device)
             case _:
                 raise NotImplementedError(f"no torch kernel for {type(node).__name__}")
+        return result
+
+    def _dtype(self, node: NormNode | RowNode) -> torch.dtype:
+        return torch.float32 if node in self._exact else self.weights.dtype
+
+    def _experts(
+        self, node: ExpertsNode, inputs: list[torch.Tensor], step: Step, extras: Extras
+    ) -> torch.Tensor:
+        routes = extras.routes[node][extras.rows] if node in extras.routes else None
+        x, scores, *given = inputs[: 1 + len(node.routing)]
+        merge = None
+        if node.shares:
+            if routes is None:
+                routes = step.owners.new_empty(len(x), node.experts.chosen)
+            merge = functools.partial(exchanges.gather_rows, node.shares, routes[: len(x)])
+        arguments = self._narrowed(x), scores, self.weights.of[node], step, routes, *given
+        result: torch.Tensor = self._kernels.experts(*arguments, merge=merge)
         return result
 
     def _mix(self, node: MixerNode, parts: Parts, step: Step, cache: torch.Tensor) -> torch.Tensor:
@@ -163,7 +190,8 @@ class TorchProgram:
         if node.by == "token":
             ids = step.numbers.index_select(0, step.sources)
         assert ids is not None
-        rows = self.weights.tables[node.table][node.offset :].index_select(0, ids)
+        table = self.weights.tables[node.table][node.offset :]
+        rows = exchanges.embed(node.shares, table, ids) if node.shares else table.index_select(0, ids)
         if extras.adapters and node.by == "token":
             rows = extras.adapters.embed(rows, ids, extras.adapters.slots[extras.rows])
         if node.scale != 1:

@@ -52,11 +52,11 @@ _gelu_tanh = functools.partial(gelu, approximate="tanh")
 
 
 def add_norm(
-    x: torch.Tensor, residual: torch.Tensor | None, norm: NormWeight
+    x: torch.Tensor, residual: torch.Tensor | None, norm: NormWeight, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The residual sum in float32, and its norm in the type of x."""
+    """The residual sum in float32, and its norm."""
     added = x.float() + (0 if residual is None else residual)
-    return added, _normalise(added, norm).to(x.dtype)
+    return added, _normalise(added, norm).to(dtype)
 
 
 def _normalise(x: torch.Tensor, norm: NormWeight) -> torch.Tensor:

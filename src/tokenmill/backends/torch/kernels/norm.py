@@ -9,11 +9,11 @@ from tokenmill.backends.torch.weights import NormWeight, empty_rows
 
 
 def add_norm(
-    x: torch.Tensor, residual: torch.Tensor | None, norm: NormWeight
+    x: torch.Tensor, residual: torch.Tensor | None, norm: NormWeight, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows, width = x.shape
     total = x.new_empty(rows, width, dtype=torch.float32)
-    out = empty_rows(rows, width, x.dtype, x.device)
+    out = empty_rows(rows, width, dtype, x.device)
     lanes = triton.next_power_of_2(width)
     launch(
         _add_norm,

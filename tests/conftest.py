@@ -74,6 +74,7 @@ def pytest_ignore_collect(collection_path, config):
         "row_ops",
         "same_bits",
         "sampling",
+        "shard_bits",
         "speculation",
         "kv_transfer",
     }

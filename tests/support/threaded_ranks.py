@@ -6,6 +6,8 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
 from tokenmill.backends.shards.factory import RankFactory
 from tokenmill.backends.shards.ranks import Rank
 from tokenmill.startup import placement
@@ -15,27 +17,32 @@ _PATIENCE = 60  # Seconds. Where one rank has failed, the others wait in vain.
 
 class Peers:
     def __init__(self, rank, meetings, parts, pipes):
-        self._rank, self._meeting, self._parts, self._pipes = (
-            rank,
-            meetings[rank.stage],
-            parts,
-            pipes,
-        )
+        self._rank, self._meeting = rank, meetings[rank.stage]
+        self._parts, self._pipes = parts, pipes
 
     def gather(self, own, every):
         shard, shards, stage, _ = self._rank
-        self._parts[stage, shard] = own
+        self._parts[stage, shard] = _done(own)
         self._meeting.wait()
         for other in range(shards):
             every[other] = self._parts[stage, other]
+        _done(every)
         self._meeting.wait()
 
     def send(self, values):
         copy = values.clone() if hasattr(values, "clone") else values.copy()
-        self._pipes[self._rank.stage + 1, self._rank.shard].put(copy)
+        self._pipes[self._rank.stage + 1, self._rank.shard].put(_done(copy))
 
     def receive(self, values):
         values[:] = self._pipes[self._rank.stage, self._rank.shard].get(timeout=_PATIENCE)
+        _done(values)
+
+
+def _done(values):
+    """On a GPU, each rank has a stream of its own."""
+    if getattr(values, "is_cuda", False):
+        torch.cuda.current_stream().synchronize()
+    return values
 
 
 class Together:
@@ -72,9 +79,10 @@ class Together:
 def use_threaded_ranks(monkeypatch, shards, stages=1):
     """Engines that start from now on have these ranks. Gives a list of their factories."""
     plain, made = placement.backend_factory, []
-    plain = getattr(plain, "plain", plain)
 
     def backend_factory(options, graph, codings):
+        if not graph.streams:  # It is a tower.
+            return plain(options, graph, codings)
         places = list(itertools.product(range(stages), range(shards)))
         meetings = defaultdict(lambda: threading.Barrier(shards, timeout=_PATIENCE))
         shared = meetings, {}, {place: queue.SimpleQueue() for place in places}
@@ -86,6 +94,5 @@ def use_threaded_ranks(monkeypatch, shards, stages=1):
         factory.shards = shards
         return factory
 
-    backend_factory.plain = plain
     monkeypatch.setattr(placement, "backend_factory", backend_factory)
     return made

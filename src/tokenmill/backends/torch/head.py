@@ -5,12 +5,12 @@ from types import ModuleType
 
 import torch
 
-from tokenmill.backends.interface import ABSENT_LOGIT
 from tokenmill.backends.graph import Graph
+from tokenmill.backends.interface import ABSENT_LOGIT
 from tokenmill.backends.nodes import GatherNode
-from tokenmill.backends.torch.exchanges import gather_columns
 from tokenmill.backends.passes import Adapted, among, passes
 from tokenmill.backends.torch.adapters import Adapters
+from tokenmill.backends.torch.exchanges import gather_columns
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.staging import upload
 from tokenmill.backends.torch.weights import empty_rows
@@ -37,7 +37,9 @@ class OutputHead:
         self._shares = last.shares if isinstance(last := graph.nodes[-1], GatherNode) else None
         self._adapters, self._vocabulary, self._device = adapters, vocabulary, weights.device
         self._ids = None if ids is None else torch.tensor(ids, device=weights.device)
-        self.hidden = empty_rows(max_rows, graph.body.nodes[-1].width, weights.dtype, weights.device)
+        self.hidden = empty_rows(
+            max_rows, graph.body.nodes[-1].width, weights.dtype, weights.device
+        )
         self.adapted: Adapted = []
 
     def logits(self, rows: list[int]) -> torch.Tensor:

@@ -123,7 +123,9 @@ class TorchProgram:
             case RowNode():
                 # A mere copy stays narrow, so that a shard's kernels read the types of one rank's.
                 is_copy = len(node.instructions) == 1 and [x.dtype for x in inputs] == [dtype]
-                result = kernels.row_pass(layer, step, inputs, dtype if is_copy else self._dtype(node))
+                result = kernels.row_pass(
+                    layer, step, inputs, dtype if is_copy else self._dtype(node)
+                )
             case MixerNode():
                 result = self._mix(node, _parts(node, inputs), step, cache.of(node))
             case ReaderNode():
@@ -191,7 +193,9 @@ class TorchProgram:
             ids = step.numbers.index_select(0, step.sources)
         assert ids is not None
         table = self.weights.tables[node.table][node.offset :]
-        rows = exchanges.embed(node.shares, table, ids) if node.shares else table.index_select(0, ids)
+        rows = (
+            exchanges.embed(node.shares, table, ids) if node.shares else table.index_select(0, ids)
+        )
         if extras.adapters and node.by == "token":
             rows = extras.adapters.embed(rows, ids, extras.adapters.slots[extras.rows])
         if node.scale != 1:

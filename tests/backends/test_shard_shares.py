@@ -7,7 +7,7 @@ import pytest
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.nodes import GatherNode
-from tokenmill.backends.shards.factory import RankFactory, rank_graph
+from tokenmill.backends.shards.factory import rank_graph
 from tokenmill.backends.shards.ranks import Rank
 from tokenmill.bench.runner import SHAPES
 from tokenmill.errors import SetupError
@@ -16,14 +16,14 @@ from tokenmill.models.config import Config
 from tokenmill.options import Options
 from tokenmill.startup.devices import backend_factory
 
-# DeepSeek-V2-Lite's sizes, with V3's routing.
+# DeepSeek-V2-Lite's widths, with V3's routing.
 LATENT = {
     "model_type": "deepseek_v3",
     "vocab_size": 102400,
     "hidden_size": 2048,
     "intermediate_size": 10944,
     "moe_intermediate_size": 1408,
-    "num_hidden_layers": 27,
+    "num_hidden_layers": 8,
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
     "n_routed_experts": 64,
@@ -41,20 +41,22 @@ def graph_of(shape, **changes):
     return Graph(build_model(Config(values | changes)))
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", "qwen3-30b-a3b-quarter", "latent", "qwen3.5-4b"])
-def test_each_rank_has_about_its_share(backend, shape):
-    def factory_for(graph):
-        return backend_factory(Options(model="", backend=backend, device="cpu"), graph, {})
-
-    graph = graph_of(shape)
-    whole = factory_for(graph)
-    for shards, stages in (2, 1), (3, 1), (4, 1), (1, 2):
-        places = itertools.product(range(shards), [shards], range(stages), [stages])
-        each = [RankFactory(graph, Rank(*place), factory_for) for place in places]
-        weights = max(one.weight_bytes for one in each) / whole.weight_bytes * len(each)
-        cache = max(sum(one.block_bytes) for one in each) / sum(whole.block_bytes) * len(each)
-        print(backend, shape, shards, stages, round(weights, 3), round(cache, 3))
+@pytest.mark.parametrize(("shards", "stages"), [(2, 1), (3, 1), (4, 1), (1, 2)])
+def test_each_rank_has_about_its_share(shape, shards, stages):
+    graph, ranks = graph_of(shape), shards * stages
+    places = itertools.product(range(shards), [shards], range(stages), [stages])
+    parts = [rank_graph(graph, Rank(*place), None) for place in places]
+    most_weights = 1.16 if stages > 1 else 1.04  # Both ends hold a tied embedding.
+    most_cache = 1.5 if shards == 3 else 1.04  # Three shards cannot share four KV heads evenly.
+    if shape == "latent" and shards > 1:
+        most_cache = shards  # All heads read the same latent.
+    for backend in "native", "torch":
+        options = Options(model="", backend=backend, device="cpu")
+        whole, *each = (backend_factory(options, one, {}) for one in (graph, *parts))
+        assert max(one.weight_bytes for one in each) <= most_weights * whole.weight_bytes / ranks
+        cache = max(sum(one.block_bytes) for one in each)
+        assert cache <= most_cache * sum(whole.block_bytes) / ranks
 
 
 def test_a_dense_layer_takes_four_gathers():

@@ -82,6 +82,8 @@ def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **constants):
         widths = WIDTHS.setdefault(constants["BITS"], set())
         widths.update(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"]) or ["2"])
         assert len(widths) == 1, (widths, constants)
+    if compiled.name in ("_add_norm", "_row_pass"):  # So it does here, and no type may widen it.
+        assert not re.search(r"sizePerThread = \[(8|16)\]", compiled.asm["ttgir"]), constants
     COMPILED.setdefault(compiled.name, set()).add(compiled.hash)
     for name, value in zip(kernel.arg_names, arguments, strict=False):
         if name in ("out", "results") and value is not None:  # Finite, so that a model goes on.

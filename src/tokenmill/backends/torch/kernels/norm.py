@@ -36,6 +36,15 @@ def add_norm(
 
 
 @triton.jit
+def row_lanes(LANES: tl.constexpr) -> tl.tensor:
+    """Same bits: a thread sums four neighbours, whatever types are loaded and stored.
+
+    Otherwise the narrowest type sets that number, and a pipeline's stage may read a wider one.
+    """
+    return tl.max_contiguous(tl.arange(0, LANES), min(LANES, 4))
+
+
+@triton.jit
 def _add_norm(
     x: tl.tensor,
     residual: tl.tensor,
@@ -50,7 +59,7 @@ def _add_norm(
     LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    row, lanes = tl.program_id(0), tl.arange(0, LANES)
+    row, lanes = tl.program_id(0), row_lanes(LANES)
     inside = lanes < WIDTH
     gain = tl.load(weight + lanes, inside)
     take_turn(EARLY)

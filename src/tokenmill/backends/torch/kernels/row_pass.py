@@ -12,6 +12,7 @@ import triton.language as tl
 
 from tokenmill.backends.torch.kernels.activations import softplus
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.kernels.norm import row_lanes
 from tokenmill.backends.torch.kernels.ranking import top_ranks
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import RowWeights, empty_rows
@@ -37,7 +38,7 @@ _EXPRESSIONS = {
 _KERNEL = """
 def _row_pass({parameters}, out, stride,
               WIDTH: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, EARLY: tl.constexpr):
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    row, lanes = tl.program_id(0).to(tl.int64), row_lanes(LANES)
     columns = tl.program_id(1) * GROUP + lanes
     inside = (lanes < GROUP) & (columns < WIDTH)
     take_turn(EARLY)
@@ -84,7 +85,7 @@ def _kernel(text: str) -> Any:
         "take_turn": take_turn,
         "softplus": softplus,
     }
-    scope |= {"_load": _load, "_top": _top, "_balance": _balance}
+    scope |= {"row_lanes": row_lanes, "_load": _load, "_top": _top, "_balance": _balance}
     exec(compile(text, name, "exec"), scope)
     return triton.jit(scope["_row_pass"])
 

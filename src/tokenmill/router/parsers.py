@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +25,8 @@ from tokenmill.text.fim import Infill
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
-_BYTES_A_TOKEN = 4  # Without the worker's tokenizer, text stands in for tokens.
-_MOST_BLOCKS = 8192  # An image's file is text too.
+BYTES_A_TOKEN = 4  # Without the worker's tokenizer, text stands in for tokens.
+MOST_HASHED_TOKENS = 2**17  # An image's file is text too.
 _NEVER_PASSED = {"kv_transfer_params"}  # It names a host for the worker to connect to.
 
 
@@ -64,7 +63,7 @@ class RequestParser:
         if stored or self.skips_reply or not isinstance(body, SamplingBody):
             return body, RoutingRequest()
         generation = body.generation({})
-        blocks = list(_blocks(body.model, generation.prompts[0]))
+        blocks = _blocks(body.model, generation.prompts[0])
         choices = len(generation.prompts) * generation.params.n
         return body, RoutingRequest(blocks, len(blocks) * BLOCK_SIZE, choices)
 
@@ -102,16 +101,22 @@ def claim(path: str, content_type: str) -> RequestParser | None:
     return _PARSERS.get(path) if re.fullmatch(r"application/(.+\+)?json", media_type) else None
 
 
-def _blocks(model: str | None, prompt: Prompt) -> Iterator[int]:
+def estimated_blocks(prompt: bytes, *scope: str | None) -> list[int]:
+    """The chained hashes of its full blocks, for workers that do not report their own."""
+    blocks, hash = [], xxh3_64_intdigest(ascii(scope).encode())
+    size, length = BLOCK_SIZE * BYTES_A_TOKEN, min(len(prompt), MOST_HASHED_TOKENS * BYTES_A_TOKEN)
+    for stop in range(size, length + 1, size):
+        blocks.append(hash := xxh3_64_intdigest(prompt[stop - size : stop], hash))
+    return blocks
+
+
+def _blocks(model: str | None, prompt: Prompt) -> list[int]:
     content: Any = prompt.content
     if isinstance(content, Chat):
         content = [[tool.declaration() for tool in content.toolbox.listed], content.messages]
     elif isinstance(content, Infill):
         content = content.texts()
-    text, size = json.dumps(content).encode(), BLOCK_SIZE * _BYTES_A_TOKEN
-    hash = xxh3_64_intdigest(ascii((model, prompt.cache_salt)).encode())
-    for start in range(0, min(len(text) // size, _MOST_BLOCKS) * size, size):
-        yield (hash := xxh3_64_intdigest(text[start : start + size], hash))
+    return estimated_blocks(json.dumps(content).encode(), model, prompt.cache_salt)
 
 
 class _Part(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""What a request asks of a worker, and which workers may have it. It knows nothing of gRPC."""
+"""What a request asks of a worker, and which workers may have it. It knows nothing of `ext_proc`."""
 
 import contextlib
 import re
@@ -13,6 +13,8 @@ from tokenmill.protocols.bodies import check_shape
 from tokenmill.protocols.fields import Body, SamplingBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router.envoy.discovery import endpoint
+from tokenmill.router.envoy.grpc_wire import Deframer
+from tokenmill.router.envoy.vllm_grpc import Method
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import RequestParser
 from tokenmill.router.picker import RoutingRequest
@@ -82,6 +84,14 @@ class CandidateFinder:
             with contextlib.suppress(RequestError):  # That too is the worker's to refuse.
                 hashed = await self._as_tokens(body, tenant)
         return Candidates(hashed._replace(choices=request.choices), ours, stores)
+
+    async def claimed_call(
+        self, method: Method, deframer: Deframer, data: bytes, tenant: str
+    ) -> Candidates:
+        """A gRPC call names no model, so any worker may have it."""
+        preparation.charge_to(tenant, deframer.most_bytes_from(data))
+        request = await preparation.run(lambda: method.read_request(deframer.only_message(data)))
+        return Candidates(request, self.fleet.healthy)
 
     async def _as_tokens(self, body: SamplingBody, tenant: str) -> RoutingRequest:
         # On /v1/messages, a worker with one generator answers to any name.

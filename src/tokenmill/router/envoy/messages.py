@@ -9,6 +9,10 @@ from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingResponse
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
+from tokenmill.errors import RequestError
+from tokenmill.router.envoy import grpc_wire
+from tokenmill.server.errors import status_of
+
 Message: TypeAlias = Any  # The generated classes have no types.
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -74,6 +78,17 @@ def immediate(reply: Response) -> Message:
     return ProcessingResponse(
         immediate_response={"status": status, "headers": changes, "body": reply.body}
     )
+
+
+def immediate_grpc(error: RequestError) -> Message:
+    """For a gRPC client. The gateway sends it trailers alone, with the body as their message."""
+    reply = {
+        "status": {"code": status_of(error)},
+        "grpc_status": {"status": grpc_wire.status_of(error)},
+        "headers": {"set_headers": _set(grpc_wire.ACCEPTED_ENCODINGS)},
+        "body": str(error).encode(errors="backslashreplace"),
+    }
+    return ProcessingResponse(immediate_response=reply)
 
 
 def _metadata(message: Message, space: str, key: str) -> Message | None:

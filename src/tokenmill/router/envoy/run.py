@@ -23,6 +23,7 @@ from tokenmill.router.envoy.candidates import CandidateFinder
 from tokenmill.router.envoy.discovery import DnsDiscovery
 from tokenmill.router.envoy.messages import Message
 from tokenmill.router.envoy.stream import GatewayStream
+from tokenmill.router.envoy.usage import UsageMetrics
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.settings import RouterSettings
 from tokenmill.server.keys import Keys
@@ -38,10 +39,12 @@ class Processor:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._finder, self._most_bytes = CandidateFinder(fleet), settings.max_body_bytes
         # A prompt's blocks depend on its tenant, so this must be the workers' own rule.
-        self._keys = Keys(settings)
+        self._keys, self._usage = Keys(settings), UsageMetrics(fleet.workers)
+        fleet.metrics.registry.register(self._usage)
 
     async def Process(self, incoming: AsyncIterator[Message], call: Any) -> None:
-        await GatewayStream(self._finder, self._keys, self._most_bytes, call.write).run(incoming)
+        stream = GatewayStream(self._finder, self._keys, self._usage, self._most_bytes, call.write)
+        await stream.run(incoming)
 
 
 def credentials(cert: str | None, key: str | None) -> object | None:

@@ -4,25 +4,29 @@ import contextlib
 import functools
 import logging
 import re
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from urllib.parse import unquote
 
+from starlette.datastructures import Headers
+
 from tokenmill.errors import RequestError
 from tokenmill.router import parsers
-from tokenmill.router.envoy import messages
+from tokenmill.router.envoy import grpc_wire, messages, vllm_grpc
 from tokenmill.router.envoy.candidates import CandidateFinder, Candidates
 from tokenmill.router.envoy.discovery import endpoint
 from tokenmill.router.envoy.messages import Message
+from tokenmill.router.envoy.usage import GrpcReply, JsonReply, UsageMetrics
 from tokenmill.router.proxy import ROUTING_HEADERS
 from tokenmill.server import logs
-from tokenmill.server.errors import refusal
+from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
 
 logger = logging.getLogger(__name__)
 
 Send = Callable[[Message], Awaitable[None]]
 
-_PREAMBLE = 3  # A stream may send so many chunks before its prompt is computed.
+_PREAMBLE = 3  # A stream of events may send so many chunks before its prompt is computed.
 
 
 class GatewayStream:
@@ -31,29 +35,39 @@ class GatewayStream:
     A claimed request waits for its whole body. Any other goes at once: it may never end.
     """
 
-    def __init__(self, finder: CandidateFinder, keys: Keys, most_bytes: int, send: Send) -> None:
+    def __init__(
+        self, finder: CandidateFinder, keys: Keys, usage: UsageMetrics, most_bytes: int, send: Send
+    ) -> None:
         self._finder, self._fleet, self._send = finder, finder.fleet, send
-        self._keys, self._most_bytes = keys, most_bytes
-        self._expected, self._method, self._path = {"request_headers"}, "", ""
-        self._parser: parsers.RequestParser | None = None  # Until the request has a worker.
+        self._keys, self._usage, self._most_bytes = keys, usage, most_bytes
+        self._expected, self._headers = {"request_headers"}, Headers()
+        self._method = self._path = ""
+        self._parser: parsers.RequestParser | vllm_grpc.Method | None = None
+        self._body: bytearray | None = None  # While a claimed request has no worker.
         self._attempts, self._held = self._fleet.new_attempts(), contextlib.ExitStack()
-        self._body, self._reply = bytearray(), bytearray()
-        self._reader, self._reply_chunks = parsers.ReplyReader(), 0
+        self._reply: JsonReply | GrpcReply | None = None
+        self._reply_chunks = 0
 
     async def run(self, incoming: AsyncIterator[Message]) -> None:
         try:
             async for message in incoming:
                 await self._on_message(message)
         except RequestError as error:
-            reply, what = refusal(self._path, error), logs.target(self._method, self._path)
-            logger.info(f"{what} {reply.status_code}: {logs.cause(error)}")
-            await self._send(messages.immediate(reply))
+            what = logs.target(self._method, self._path)
+            logger.info(f"{what} {status_of(error)}: {logs.cause(error)}")
+            await self._refuse(error)
         except Exception:  # If the call failed, a gateway might pass the request on unchecked.
             logger.exception("a request failed")
             bug = RequestError("internal error; see the picker's log", code="server_error")
-            await self._send(messages.immediate(refusal(self._path, bug)))
+            await self._refuse(bug)
         finally:
             self._held.close()
+
+    async def _refuse(self, error: RequestError) -> None:
+        if grpc_wire.is_grpc(self._headers):
+            await self._send(messages.immediate_grpc(error))
+        else:
+            await self._send(messages.immediate(refusal(self._path, error)))
 
     async def _on_message(self, message: Message) -> None:
         kind = message.WhichOneof("request") or "an empty message"
@@ -73,13 +87,14 @@ class GatewayStream:
             self._on_response_headers(message)
         if side == "response":
             self._on_response_body(data, ended)
-        elif self._parser:
-            self._buffer(data)
+        elif self._body is not None:
+            self._body += data
+            if len(self._body) > self._most_bytes:
+                raise grpc_wire.too_large("the body", self._most_bytes)
             if not ended:
                 return
-            parser, data = self._parser, bytes(self._body)
-            self._parser, self._body = None, bytearray()
-            await self._route(await self._finder.claimed(parser, data, self._tenant))
+            data, self._body = bytes(self._body), None
+            await self._route(await self._candidates_for(data))
 
         if data or section == "body":
             for chunk in messages.chunks(f"{side}_body", data, ended and section == "body"):
@@ -98,14 +113,19 @@ class GatewayStream:
         self._tenant = "" if keyless else self._keys.tenant(headers)
         if parsers.claims_path(self._method, path):  # Some servers read an untyped body as JSON.
             self._parser = parsers.claim(path, headers.get("content-type") or "application/json")
-        if not self._parser:
+        else:  # And some read a call as protobuf whatever its type.
+            self._parser = vllm_grpc.METHODS.get(path)
+        if self._parser:
+            self._body = bytearray()
+        else:
             await self._route(self._finder.unclaimed(path, self._tenant))
 
-    def _buffer(self, data: bytes) -> None:
-        self._body += data
-        if len(self._body) > self._most_bytes:
-            message = f"the body is over {self._most_bytes:,} bytes, the picker's --max-body-size"
-            raise RequestError(message, code="request_too_large")
+    async def _candidates_for(self, body: bytes) -> Candidates:
+        if isinstance(self._parser, vllm_grpc.Method):
+            deframer = grpc_wire.Deframer(self._headers, self._most_bytes)
+            return await self._finder.claimed_call(self._parser, deframer, body, self._tenant)
+        assert self._parser
+        return await self._finder.claimed(self._parser, body, self._tenant)
 
     async def _route(self, candidates: Candidates) -> None:
         self._candidates, workers = candidates, candidates.eligible(self._subset)
@@ -138,24 +158,31 @@ class GatewayStream:
         return {} if self._keys.has_secret(self._headers) else None
 
     def _on_response_headers(self, message: Message) -> None:
-        kind = messages.headers(message.response_headers).get("content-type", "")
-        self._events, served = kind.startswith("text/event-stream"), messages.served(message)
+        served = messages.served(message)
         actual = [one for one in self._fleet.workers if endpoint(one) == served]
         if actual and self._attempts.worker not in actual:  # The gateway fell back on another.
             self._attempts.begin(self._candidates.request, actual)
+        self._reply = reply = self._new_reply(messages.headers(message.response_headers))
+        if reply:  # Also if the client hangs up.
+            self._held.callback(lambda: self._usage.add(self._attempts.worker, reply.tokens()))
+
+    def _new_reply(self, headers: Headers) -> JsonReply | GrpcReply | None:
+        if isinstance(self._parser, vllm_grpc.Method):
+            return GrpcReply(self._parser, headers, self._most_bytes)
+        if self._candidates.stores:  # Its id is needed, whatever its size.
+            return JsonReply(headers, sys.maxsize)
+        if self._parser and not self._parser.skips_reply:
+            return JsonReply(headers, self._most_bytes)
+        return None
 
     def _on_response_body(self, data: bytes, ended: bool) -> None:
         """Before the client has the data, so that its next request finds the stored response."""
-        if self._candidates.stores and not self._reader.id:
-            if self._events:
-                self._reader.read_events(data)
-            else:
-                self._reply += data
-                if ended:
-                    self._reader.read(bytes(self._reply))
-            self._fleet.affinity.remember(self._tenant, self._reader.id, self._attempts.worker)
+        if reply := self._reply:
+            reply.feed(data, ended)
+        if isinstance(reply, JsonReply) and self._candidates.stores:
+            self._fleet.affinity.remember(self._tenant, reply.id, self._attempts.worker)
         self._reply_chunks += bool(data)
         if ended:
             self._held.close()
-        elif self._reply_chunks > _PREAMBLE:
+        elif self._reply_chunks > (0 if isinstance(reply, GrpcReply) else _PREAMBLE):
             self._attempts.prefilled()

@@ -4,7 +4,7 @@ import re
 import struct
 from typing import Any, NamedTuple
 
-from google.protobuf import empty_pb2, unknown_fields  # type: ignore[import-untyped]
+from google.protobuf import empty_pb2, unknown_fields
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE, Unigram
 

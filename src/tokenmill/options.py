@@ -18,6 +18,7 @@ TOKEN_COUNTS = (
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 CACHE_BITS = {"bfloat16": 16, "int8": 8}
 LOGPROBS_MODES = "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
+ONE_RANK = "leave --tensor-parallel-size and --pipeline-parallel-size out"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _FOR_EVER = 1e9  # Seconds. Timers and dates overflow somewhere beyond.
 
@@ -82,9 +83,13 @@ class Options:
         "int4", "A draft model's or head's precision.", [*WEIGHT_BITS]
     )
     threads: int | None = _option(
-        None, "Default: one for each usable physical core.", bounds=(1, 1024)
+        None,
+        "For each rank. Default: one for each usable physical core, shared out.",
+        bounds=(1, 1024),
     )
-    memory: int | str | None = _option(None, "One budget for weights and caches, such as 4GB.")
+    memory: int | str | None = _option(
+        None, "One budget for weights and caches, such as 4GB. Each rank has its own."
+    )
     gpu_memory_utilization: float = _option(
         0.9, "The share of a GPU's memory to take.", bounds=(0.0, 1)
     )
@@ -182,6 +187,11 @@ class Options:
             raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.backend == "native" and self.device.startswith("cuda"):
             raise SetupError("the native backend runs only on the CPU; leave --backend out")
+
+    @property
+    def ranks(self) -> int:
+        """The processes that share the model. With one, it runs in the engine's own."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def media_bounds(self) -> dict[str, int]:
         """The most tokens in an item of each kind."""

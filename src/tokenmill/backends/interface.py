@@ -131,7 +131,10 @@ class Backend(Protocol):
     runs_ahead: bool
     block_bytes: list[int]  # For each cache group.
     digest: str | None  # Of the packed weights, if they are cached on disk.
-    fault: str | None  # Why it will run no more steps, if it has found that out between them.
+
+    @property
+    def fault(self) -> str | None:
+        """Why it will run no more steps, if it has found that out between them."""
 
     def trial_step(self) -> int:
         """How much of a GPU's memory it needs beside its cache."""

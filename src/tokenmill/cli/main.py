@@ -24,7 +24,10 @@ from tokenmill.options import Options
 
 # The fields of `Options` that all of this file's commands take, and those that all but bench do.
 _HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
-_COMMON = *_HARDWARE, "chat_template", "speculative", "max_model_len", "memory", "disk_cache"
+_COMMON = (
+    *(*_HARDWARE, "chat_template", "speculative", "max_model_len", "memory", "disk_cache"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend"),
+)
 
 app = typer.Typer(
     help="A fast, light LLM inference and serving engine.",

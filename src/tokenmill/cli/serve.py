@@ -1,5 +1,6 @@
 """The flags of `tokenmill serve`."""
 
+import os
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -7,7 +8,7 @@ from typer.core import TyperCommand
 
 from tokenmill.cli import flags
 from tokenmill.errors import SetupError
-from tokenmill.options import SPECS, Options
+from tokenmill.options import ONE_RANK, SPECS, Options
 from tokenmill.server.settings import Settings
 
 _PYTHON_ONLY = {"jump_forward"}
@@ -67,7 +68,7 @@ def serve(
         int | None, Option(min=1, max=4096, help="Run so many copies on Ray Serve.")
     ] = None,
     ray_address: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Their cluster. Default: a local one.")
+        str | None, Option(metavar="HOST:PORT", help="The cluster of replicas or ranks.")
     ] = None,
 ) -> None:
     """Serve each MODEL over OpenAI's, Anthropic's and Ollama's HTTP APIs."""
@@ -76,8 +77,11 @@ def serve(
     with no_collections():
         from tokenmill.server import run
 
-    if ray_address is not None and not (replicas and ray_address):
-        raise SetupError("--ray-address needs a HOST:PORT, and --replicas")
+    uses_ray = replicas or engine.get("distributed_executor_backend") == "ray"
+    if ray_address is not None and not (uses_ray and ray_address):
+        raise SetupError(
+            "--ray-address needs a HOST:PORT, and --replicas or --distributed-executor-backend ray"
+        )
     models = models or []
     aliases, loras = _pairs("--alias", "MODEL", alias), _pairs("--lora", "PATH", lora)
     changing = sorted(name for name in _NOT_FOR_REPLICAS if server.get(name, False) is not False)
@@ -97,6 +101,8 @@ def serve(
     if len(models) != 1 and (refused := engine.keys() & _FOR_ONE_MODEL):
         raise SetupError(f"{flags.spelling(min(refused))} is for one MODEL; leave it out")
     options = Options(models[0] if models else "", **engine)
+    if options.ranks > 1 and (replicas or len(models) != 1):
+        raise SetupError(f"ranks serve one MODEL, with no --replicas; {ONE_RANK}")
     settings = Settings(**server, aliases=aliases)
     if not options.enable_prefix_caching and (settings.kv_events or settings.role != "both"):
         raise SetupError("--no-enable-prefix-caching takes no --kv-events or --role")
@@ -105,6 +111,8 @@ def serve(
         from tokenmill.router.ray.run import serve as serve_on_ray
 
         return serve_on_ray(options, named, loras, settings, replicas, ray_address)
+    if ray_address:
+        os.environ["RAY_ADDRESS"] = ray_address
     run.serve(options, named, loras, settings)
 
 

@@ -97,6 +97,7 @@ class Service(Streams[Request, RequestOutput]):
         self._read_adapter, self._adapters = adapters, functools.lru_cache(_ADAPTERS)(adapters)
         self._pinned = weakref.WeakKeyDictionary[LoRARequest, LoRAAdapter]()
         self._trusts_templates = options.trust_request_chat_template
+        self._has_stages = options.pipeline_parallel_size > 1
         self._constraint_builder = ConstraintBuilder(chat_format, engine.limits, options)
         self._processor, self._media_hosts = processor, options.allowed_media_hosts
         self._media_kinds = processor.kinds if processor else ()
@@ -142,6 +143,11 @@ class Service(Streams[Request, RequestOutput]):
 
     def checked(self, params: SamplingParams) -> SamplingParams:
         """A checked copy of the parameters, which many prompts can share."""
+        if params.routed_experts and self._has_stages:  # Only the last stage answers.
+            raise RequestError(
+                "routed_experts needs the model in one pipeline stage; leave it out",
+                "routed_experts",
+            )
         return checked_params(params, self.engine.limits)
 
     def prepare_checked(

@@ -68,8 +68,10 @@ def choose_draft_model(options: Options, target: Target, tokenizer: Tokenizer) -
     graph, context = target.graph, target.context
     if name in ("off", "ngram"):
         return None
-    if name == "auto" and target.place.disk_bytes:
+    if name == "auto" and (target.place.disk_bytes or options.ranks > 1):
         return None
+    if name == "self" and options.ranks > 1:
+        raise _not_with_ranks("--speculative self")
     if name in ("auto", "self"):
         copy = replace(small, quantization="int4")
         size = backend_factory(copy, graph, {}).weight_bytes
@@ -115,7 +117,7 @@ def own_head(options: Options, target: Target) -> DraftModel | None:
 
     It downloads nothing, and a head that cannot be used does not stop the start.
     """
-    if options.load_format == "dummy" or target.place.disk_bytes:
+    if options.load_format == "dummy" or target.place.disk_bytes or options.ranks > 1:
         return None
     name, source, config = "its MTP layer", target.source, Config(target.source.config())
     try:
@@ -233,12 +235,16 @@ def open_backend(
 
 
 def _in_small_steps(options: Options, target: Target) -> Options:
+    """A drafter runs in the engine's own process, whatever ranks its target has."""
+    options = replace(options, tensor_parallel_size=1, pipeline_parallel_size=1)
     return replace(options, max_num_batched_tokens=min(target.place.factory.max_rows, _MAX_ROWS))
 
 
 def _placed(
     options: Options, target: Target, name: str, source: Source, head: DraftHead
 ) -> DraftModel:
+    if options.ranks > 1:
+        raise _not_with_ranks("a draft head")
     own = replace(_in_small_steps(options, target), quantization=options.speculative_quantization)
     place = Placement(own, head.graph, {})
     return DraftModel(name, place, head.graph, min(target.context, head.context), source, head)
@@ -246,6 +252,12 @@ def _placed(
 
 def _head_tensors(source: Source, head: DraftHead, target: Graph) -> Tensors:
     return source.head_tensors(head.kind, head.graph.owned.tensor_shapes(), target.layers)
+
+
+def _not_with_ranks(what: str) -> SetupError:
+    return SetupError(
+        f"{what} needs the model on one rank; use --speculative ngram or a draft model"
+    )
 
 
 def _no_mtp(options: Options) -> SetupError:

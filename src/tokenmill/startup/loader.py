@@ -30,7 +30,7 @@ from tokenmill.options import Options, format_size
 from tokenmill.params import LoRARequest
 from tokenmill.sampling.finish import Limits
 from tokenmill.startup.best_fit import Footprint, choose_gguf, choose_precision, useful_cache_bytes
-from tokenmill.startup.devices import backend_factory, choose_device
+from tokenmill.startup.devices import choose_device
 from tokenmill.startup.drafting import (
     Target,
     choose_draft_model,
@@ -49,7 +49,12 @@ from tokenmill.startup.generation_config import (
     suppressed_tokens,
     with_decoder_settings,
 )
-from tokenmill.startup.placement import USEFUL_CACHE_TOKENS, Companions, Placement
+from tokenmill.startup.placement import (
+    USEFUL_CACHE_TOKENS,
+    Companions,
+    Placement,
+    generator_factory,
+)
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.startup.source_encoder import SourceEncoderPlan
 from tokenmill.text.calibration import calibration_tokens
@@ -176,7 +181,7 @@ class GeneratorPlan:
         return self._media.processor_spec if self._media else None
 
     def footprint(self) -> Footprint:
-        factory = backend_factory(self.options, self.graph, self.codings)
+        factory = generator_factory(self.options, self.graph, self.codings)
         sizes = CacheSizes.of(self.graph, factory.block_bytes, factory.max_rows)
         cache = useful_cache_bytes(self.options, sizes, self.context)
         if self._media and not (self._is_vision_first or self.options.asks_for_media()):

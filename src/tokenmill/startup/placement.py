@@ -1,20 +1,26 @@
-"""Shares a device's memory out between weights and KV cache."""
+"""Shares each device's memory out between weights and KV cache."""
 
 import bisect
 import logging
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tokenmill import host
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import BLOCK_SIZE, Backend, Encoder
+from tokenmill.backends.interface import BLOCK_SIZE, Backend, BackendFactory, Encoder
 from tokenmill.errors import SetupError
 from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.options import Options, format_size, parse_size
-from tokenmill.startup.devices import backend_factory, choose_device
+from tokenmill.startup.devices import backend_factory, choose_device, rank_launcher, sharded_factory
 from tokenmill.weights.coding import Coding
 from tokenmill.weights.tensor import Tensors
+
+if TYPE_CHECKING:
+    from tokenmill.ranks.backend import ShardedBackend
+    from tokenmill.ranks.factory import ShardedFactory
+    from tokenmill.ranks.launcher import Site
 
 logger = logging.getLogger(__name__)
 
@@ -39,25 +45,56 @@ class Companions(NamedTuple):
 _ALONE = Companions()
 
 
+class _Device(NamedTuple):
+    """A GPU, or a machine's own memory, with the ranks that share it."""
+
+    name: str  # A GPU's, and then where it is if that is another machine.
+    free: int
+    ranks: list[int]
+
+
 def available_memory(options: Options) -> int:
-    """For weights and caches, now."""
-    device = choose_device(options)
-    free = host.free_memory() - _HOST_RESERVE if device == "cpu" else _gpu_memory(options)
-    return free if options.memory is None else min(free, parse_size(options.memory))
+    """For the weights and caches of all ranks, now."""
+    on_cpu = choose_device(options) == "cpu"
+    devices = _devices(options, rank_launcher(options).survey() if options.ranks > 1 else ())
+    free = sum(device.free - _HOST_RESERVE * on_cpu for device in devices)
+    return free if options.memory is None else min(free, options.ranks * parse_size(options.memory))
 
 
-def _gpu_memory(options: Options) -> int:
-    from tokenmill.backends.torch import gpu
+def generator_factory(
+    options: Options, graph: Graph, codings: Mapping[str, Coding]
+) -> BackendFactory:
+    return (sharded_factory if options.ranks > 1 else backend_factory)(options, graph, codings)
 
-    free, total = gpu.memory(options.device)
-    return min(free - _GPU_RESERVE, int(options.gpu_memory_utilization * total))
+
+def _devices(options: Options, sites: Sequence["Site"] = ()) -> list[_Device]:
+    """Those of the ranks at these sites, or else the engine's own."""
+
+    def usable(free: int, total: int) -> int:
+        return min(free - _GPU_RESERVE, int(options.gpu_memory_utilization * total))
+
+    if not sites and options.device.startswith("cuda"):
+        from tokenmill.backends.torch import gpu
+
+        return [_Device(options.device, usable(*gpu.memory(options.device)), [0])]
+    if not sites:
+        return [_Device("", host.free_memory(), [0])]
+    devices: dict[object, _Device] = {}
+    for rank, site in enumerate(sites):
+        where = f" on {site.address}" if site.machine else ""
+        if site.device == "cpu":
+            devices.setdefault(site.machine, _Device(where, site.free, [])).ranks.append(rank)
+        else:
+            devices[rank] = _Device(site.device + where, usable(site.free, site.total), [rank])
+    return list(devices.values())
 
 
 class Placement:
     """A generator's backend and the size of its cache.
 
     If it does not fit beside a useful cache, what can stay on disk does. If it does not fit beside
-    the smallest one either way, it is refused.
+    the smallest one either way, it is refused. All ranks get the blocks that the fullest device
+    has room for, and the first device has the companions.
     """
 
     def __init__(
@@ -68,11 +105,13 @@ class Placement:
         companions: Companions = _ALONE,
     ) -> None:
         self._options, self.companions = options, companions
-        self.factory = factory = backend_factory(options, graph, codings)
+        self.factory = factory = generator_factory(options, graph, codings)
         self.cache = CacheSizes.of(graph, factory.block_bytes, factory.max_rows)
         self._on_gpu = options.device.startswith("cuda")
-        self._free = _gpu_memory(options) if self._on_gpu else host.free_memory()
-        self.blocks = self._fit(working=0)  # In cache group 0.
+        sharded = cast("ShardedFactory", factory) if options.ranks > 1 else None
+        self._parts = sharded.parts if sharded else [factory]  # Each rank's sizes.
+        self._devices = _devices(options, sharded.launcher.survey() if sharded else ())
+        self.blocks = self._fit()  # In cache group 0.
 
     @property
     def disk_bytes(self) -> int:
@@ -92,32 +131,52 @@ class Placement:
                 "read from disk as they are needed; `tokenmill info` estimates the speed"
             )
         backend = self.factory.open(tensors, context, usable_ids, calibration)
-        if self._on_gpu:
-            self.blocks = self._fit(backend.trial_step() - self.factory.weight_bytes)
+        if self._options.ranks > 1:  # Only now is it sure where they run.
+            sharded = cast("ShardedBackend", backend)
+            self._devices = _devices(self._options, sharded.sites)
+            self.blocks = self._fit(sharded.trial_steps() if self._on_gpu else ())
+        elif self._on_gpu:
+            self.blocks = self._fit([backend.trial_step()])
         backend.allocate(self.cache.counts(self.blocks))
         return backend
 
-    def _fit(self, working: int) -> int:
+    def _fit(self, trials: Sequence[int] = ()) -> int:
+        """`trials` has the memory that each rank needs beside its cache, once that is known."""
+        return min(self._fit_on(device, trials) for device in self._devices)
+
+    def _fit_on(self, device: _Device, trials: Sequence[int]) -> int:
         """Unless an option says more, the cache takes a GPU's rest or a quarter of the host's."""
-        options, others = self._options, self.companions
+        options, others = self._options, _ALONE if device.ranks[0] else self.companions
+        parts = [self._parts[rank] for rank in device.ranks]
+        own_weights = sum(part.weight_bytes for part in parts)
+        block_bytes = list(map(sum, zip(*(part.block_bytes for part in parts), strict=True)))
         if self._on_gpu:
-            default = budget = max(0, self._free - working)
-            limit = f"{format_size(budget)} of {options.device} can be used"
+            working = trials[device.ranks[0]] - own_weights if trials else 0
+            default = budget = max(0, device.free - working)
+            limit = f"{format_size(budget)} of {device.name} can be used"
             remedy = "free some, raise --gpu-memory-utilization, or try --device cpu"
         else:
-            default, budget = self._free // 4, self._free - _HOST_RESERVE
-            limit, remedy = f"{format_size(self._free)} is free", "free some"
-        if options.memory is not None and (given := parse_size(options.memory)) < budget:
-            budget, limit, remedy = given, f"--memory is {format_size(given)}", "raise --memory"
+            default, budget = device.free // 4, device.free - _HOST_RESERVE
+            limit, remedy = f"{format_size(device.free)} is free{device.name}", "free some"
+        if (
+            options.memory is not None
+            and (each := parse_size(options.memory)) * len(parts) < budget
+        ):
+            budget, remedy = each * len(parts), "raise --memory"
+            limit = f"--memory is {format_size(each)}"
+            limit += f" for each of {len(parts)} ranks" if len(parts) > 1 else ""
         if others.weight_bytes:
             remedy = f"leave --speculative out, or {remedy}"
         if options.kv_cache_tokens:
             remedy = f"lower --kv-cache-tokens, or {remedy}"
 
-        def cache(blocks: int) -> int:
-            return self.cache.bytes(blocks) + others.cache.bytes(blocks)
+        def own_cache(blocks: int) -> int:
+            return sum(map(operator.mul, self.cache.counts(blocks), block_bytes))
 
-        weights = self.factory.weight_bytes + others.weight_bytes + others.encoder_bytes
+        def cache(blocks: int) -> int:
+            return own_cache(blocks) + others.cache.bytes(blocks)
+
+        weights = own_weights + others.weight_bytes + others.encoder_bytes
         needed = (options.kv_cache_tokens or _LEAST_CACHE_TOKENS) // BLOCK_SIZE
 
         def most_blocks(room: int, size: Callable[[int], int] = cache) -> int:
@@ -127,12 +186,12 @@ class Placement:
 
         whole = most_blocks(budget - weights) if weights + cache(needed) <= budget else 0
         if options.memory is None:  # A drafter's cache comes on top, and so costs no context.
-            whole = min(whole, most_blocks(default, self.cache.bytes))
+            whole = min(whole, most_blocks(default, own_cache))
         useful = options.kv_cache_tokens or options.max_model_len or USEFUL_CACHE_TOKENS
         cramped = not whole or weights + cache(useful // BLOCK_SIZE) > budget
         paged = ""
         if cramped and (pageable := self.factory.pageable):
-            beside = weights - self.factory.weight_bytes + _PROCESS_BYTES
+            beside = weights - own_weights + _PROCESS_BYTES
             least, room = (
                 beside + max(pageable.fixed, pageable.packing),
                 budget - beside - pageable.fixed,

@@ -20,7 +20,7 @@ from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.pooling_config import read_pooling_config
 from tokenmill.models.projection import TokenScore, load_layers
-from tokenmill.options import Options, format_size
+from tokenmill.options import ONE_RANK, Options, format_size
 from tokenmill.sampling.finish import Limits
 from tokenmill.startup.best_fit import Footprint
 from tokenmill.startup.placement import available_memory
@@ -41,6 +41,8 @@ class PoolerPlan:
     """Plans an embedder or a classifier from its config. No weights are read until `open`."""
 
     def __init__(self, options: Options, source: Source) -> None:
+        if options.ranks > 1:
+            raise SetupError(f"an embedder or a classifier runs on one rank; {ONE_RANK}")
         self.options, self._source, self._config = options, source, Config(source.config())
         model, classifier = build_pooler(self._config)
         self.graph = Graph(replace(model, head=None) if isinstance(model, Decoder) else model)

@@ -37,6 +37,10 @@ class RowReader:
             key = file.stat().st_dev, file.stat().st_ino
             return _READERS.get(key) or _READERS.setdefault(key, cls(file))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process opens the file for itself."""
+        return RowReader.of, (self._file,)
+
     def read(self, offsets: Indices, size: int) -> Bytes:
         """[offsets, size]. All are asked for first, so that the disk seeks them together."""
         starts = offsets.tolist()

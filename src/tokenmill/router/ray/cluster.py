@@ -2,12 +2,10 @@
 
 import contextlib
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import grpc
 import ray
 from ray import serve
 from ray._private.node import Node
@@ -16,13 +14,13 @@ from ray.serve.config import RequestRouterConfig
 from tokenmill import host
 from tokenmill.errors import SetupError
 from tokenmill.options import Options
+from tokenmill.ranks.ray_cluster import connect
 from tokenmill.router.ray.picking import PickingRouter
 from tokenmill.router.ray.replica import Replica
 from tokenmill.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_SECONDS = 5
 _OBJECT_STORE_BYTES = 256 << 20  # Only large bodies pass through it.
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -32,7 +30,7 @@ def joined(address: str | None, options: Options, replicas: int) -> Iterator[Non
     """Without an address, a cluster of one node, which ends with this process."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     if address:
-        _connect(address)
+        connect(address)
     else:
         # Even with no dashboard and no usage reports, that server asks clouds' metadata addresses.
         Node.start_api_server = lambda *_, **__: None
@@ -101,25 +99,6 @@ def _run(application: Any, name: str) -> Any:
         status = serve.status().applications[name].deployments[Replica.__name__]
         *_, cause = status.message.strip().splitlines() or [str(error)]
         raise SetupError(f"a replica did not start: {cause.split('SetupError: ')[-1]}") from None
-
-
-def _connect(address: str) -> None:
-    """Ray itself would try for many minutes."""
-    if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address):
-        raise SetupError("--ray-address must be the head node's HOST:PORT")
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        try:
-            channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", _ANSWER_SECONDS)
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.UNAUTHENTICATED:
-                raise SetupError(
-                    f"no Ray cluster answers at {address}; check --ray-address"
-                ) from None
-    try:
-        ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
-        cause = " ".join(str(error.__cause__ or error).split())
-        raise SetupError(f"cannot join the Ray cluster at {address}: {cause}") from None
 
 
 def _total(resource: str) -> int:

@@ -1,0 +1,1 @@
+"""The processes of a sharded model's ranks, and the backend that drives them all."""

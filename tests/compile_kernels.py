@@ -34,6 +34,7 @@ from tokenmill.backends.torch.weights import (
     NormWeight,
     PoolingWeights,
     RecurrenceWeights,
+    RowAdapters,
     Weight,
 )
 from tokenmill.estimate import gpu_probe
@@ -129,9 +130,9 @@ def sizes():
             weight = replace(weight, gate="swiglu" if bits == 4 else None)
             kernels.matmul(empty(rows, 64), weight, dtype)
 
-    slots = empty(128, dtype=torch.int32)
-    kernels.matmul_by_slot(empty(128, 4096), empty(2, 48, 4096), slots, torch.bfloat16)
-    change = kernels.matmul_by_slot(empty(128, 48), empty(2, 28672, 48), slots, torch.float32)
+    adapters = RowAdapters(empty(128, dtype=torch.int64), {})
+    inner = kernels.matmul_by_adapter(empty(128, 4096), adapters, 0, 512, torch.bfloat16)
+    change = kernels.matmul_by_adapter(inner, adapters, 1, 28672, torch.float32)
     for function, extra in (
         ({"activation": "gelu"}, None),
         ({"activation": "gelu_tanh"}, None),

@@ -77,6 +77,7 @@ def pytest_ignore_collect(collection_path, config):
         "shard_bits",
         "speculation",
         "kv_transfer",
+        "warm_up",
     }
     if config.getoption("gpu") and collection_path.stem.removeprefix("test_") not in files:
         return collection_path.suffix == ".py" or None

@@ -28,6 +28,7 @@ from tokenmill.backends.torch import backend, gpu, graphs, kernels
 
 NEED_HARDWARE = {
     "test_a_real_fault",
+    "test_a_real_gpu_compiles_and_captures_nothing_late",
     "test_at_full_size",
     "test_the_cache_fills_its_share_of_the_gpu",
     "test_the_distribution_over_seeds",
@@ -37,6 +38,7 @@ NEED_HARDWARE = {
 def on_the_cpu(runtime, device, *settings, make=backend.Runtime.__init__):
     """Whatever `device` is asked for, a model gets the CPU."""
     make(runtime, "cpu", *settings)
+    runtime.warms_up = runtime.kernels is kernels and not runtime.eager
 
 
 @np.errstate(all="ignore")  # Rows of padding hold anything.

@@ -134,6 +134,7 @@ class Options:
     )
     jump_forward: bool = _option(True, "A grammar's forced tokens share a step.")
     enforce_eager: bool = _option(False, "On a GPU, use no CUDA graphs and no early launch.")
+    enable_lora: bool = _option(False, "On a GPU, prepare for adapters at start-up.")
     trace: str | None = _option(None, "Write requests' events, for Perfetto.", metavar="FILE")
     runner: str = _option(
         "auto", "pooling makes a chat model embed.", ("auto", "generate", "pooling")

@@ -25,8 +25,10 @@ from tokenmill.backends.torch.weights import (
     AttentionWeights,
     ConvolutionWeights,
     ExpertsWeights,
+    LowRanks,
     NormWeight,
     RecurrenceWeights,
+    RowAdapters,
     Weight,
     empty_rows,
     quantise,
@@ -93,12 +95,18 @@ def test_a_grouped_matmul(device, randn, rows, bits):
     assert_close(reference.matmul(*arguments), want, device)
 
 
-def test_matmul_by_slot(device, randn):
-    x, stack = randn(37, 150), randn(3 * 70, 150).contiguous().view(3, 70, 150)
-    slots = torch.tensor([2, 0, -1, 0] * 4 + [-1] * 16 + [1] * 5, dtype=torch.int32, device=device)
-    got = kernels.matmul_by_slot(x, stack, slots, torch.float32)
-    assert torch.allclose(got, reference.matmul_by_slot(x, stack, slots, torch.float32), atol=1e-3)
-    assert kernels.matmul_by_slot(x[3:4], stack, slots[3:4].clone(), torch.float32).equal(got[3:4])
+def test_matmul_by_adapter(device, randn):
+    x, shapes = randn(37, 150), [(70, 160), (5, 32), None]
+    each = [LowRanks.of([None, one and randn(*one).contiguous()], device) for one in shapes]
+    first, second, blank = (one.address for one in each)
+    addresses = torch.tensor([blank, first, 0, second] * 4 + [0] * 16 + [first] * 5, device=device)
+    adapters = RowAdapters(addresses, {one.address: one for one in each})
+    got = kernels.matmul_by_adapter(x, adapters, 1, 140, torch.float32)
+    want = reference.matmul_by_adapter(x, adapters, 1, 140, torch.float32)
+    assert torch.allclose(got, want, atol=1e-3)
+    assert got[:4].count_nonzero(1).tolist() == [0, 70, 0, 5]
+    alone = adapters._replace(addresses=addresses[3:4])
+    assert kernels.matmul_by_adapter(x[3:4], alone, 1, 140, torch.float32).equal(got[3:4])
 
 
 @pytest.mark.gpu
@@ -558,7 +566,7 @@ def test_every_other_kernel_compiles(capability):
         "_update",
         "_matmul",
         "_matmul_by_expert",
-        "_matmul_by_slot",
+        "_matmul_by_adapter",
         "_read",
         "_recur",
         "_rescore",

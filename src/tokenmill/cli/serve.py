@@ -100,6 +100,8 @@ def serve(
         raise SetupError("each MODEL needs a --served-model-name of its own, or none")
     if len(models) != 1 and (refused := engine.keys() & _FOR_ONE_MODEL):
         raise SetupError(f"{flags.spelling(min(refused))} is for one MODEL; leave it out")
+    if loras or server.get("allow_runtime_lora_updating"):
+        engine["enable_lora"] = True
     options = Options(models[0] if models else "", **engine)
     if options.ranks > 1 and (replicas or len(models) != 1):
         raise SetupError(f"ranks serve one MODEL, with no --replicas; {ONE_RANK}")

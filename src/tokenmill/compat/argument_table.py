@@ -7,7 +7,7 @@ from typing import NamedTuple
 NO_EFFECT_SWITCHES = """
     trust_remote_code enable_auto_tool_choice enable_chunked_prefill enable_prompt_tokens_details
     enable_request_id_headers enable_tokenizer_info_endpoint enable_prompt_token_ids
-    enable_scale_out enable_lora enable_lora_embedding_modules fully_sharded_loras
+    enable_scale_out enable_lora_embedding_modules fully_sharded_loras
     specialize_active_lora async_scheduling scheduler_reserve_full_isl enable_prefill_hold
     long_prefill_token_threshold_adaptive disable_custom_all_reduce disable_cascade_attn
     disable_hybrid_kv_cache_manager enable_extensible_kv_cache kv_sharing_fast_prefill

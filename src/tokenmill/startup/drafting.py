@@ -237,7 +237,8 @@ def open_backend(
 def _in_small_steps(options: Options, target: Target) -> Options:
     """A drafter runs in the engine's own process, whatever ranks its target has."""
     options = replace(options, tensor_parallel_size=1, pipeline_parallel_size=1)
-    return replace(options, max_num_batched_tokens=min(target.place.factory.max_rows, _MAX_ROWS))
+    rows = min(target.place.factory.max_rows, _MAX_ROWS)
+    return replace(options, max_num_batched_tokens=rows, enable_lora=False)
 
 
 def _placed(

@@ -1,4 +1,4 @@
-"""The adapters on the device. Each has a slot, and each linear node a stack of their pairs."""
+"""The adapters on the device. Kernels find a row's by its address, so no graph holds any."""
 
 from array import array
 from dataclasses import replace
@@ -6,21 +6,25 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.nodes import LinearNode, Node
-from tokenmill.backends.passes import Adapted
+from tokenmill.backends.passes import Adapted, among
+from tokenmill.backends.torch.graphs import uncaptured
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.staging import upload
-from tokenmill.backends.torch.weights import Weight, places
+from tokenmill.backends.torch.weights import LowRanks, RowAdapters, Weight, places
 from tokenmill.weights.adapter import LoRAAdapter
+from tokenmill.weights.peft import MAX_RANK
 
-_SLOTS = 8  # Unless one step needs more.
+_MOST_HELD = 8  # Unless one step needs more.
 
 
 class Held(NamedTuple):
-    """An adapter's whole tensors. Where it has none, `weights` and `head` are the base's."""
+    """An adapter's tensors. Where it has no whole ones, `weights` and `head` are the base's."""
 
+    low_ranks: LowRanks  # For each linear node, down and then up.
     embedding: torch.Tensor | None
     weights: DeviceWeights
     head: Weight
@@ -32,67 +36,71 @@ class Adapters:
     def __init__(
         self, graph: Graph, base: DeviceWeights, kernels: ModuleType, max_rows: int
     ) -> None:
-        self._graph, self._base, self._kernels, self._dtype = graph, base, kernels, base.dtype
-        self._nodes = [node for node in graph.nodes if isinstance(node, LinearNode)]
-        self.held: dict[LoRAAdapter, Held] = {}  # In order of slot.
-        self._stacks: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}  # Down, and up.
-        self.slots = torch.empty(max_rows, dtype=torch.int32, device=base.device)  # For each row.
+        self._graph, self._base, self._kernels = graph, base, kernels
+        linears = (n for n in graph.nodes if isinstance(n, LinearNode) and n.groups == 1)
+        self._numbers = {node: 2 * index for index, node in enumerate(linears)}  # Of their downs.
+        self.held: dict[LoRAAdapter, Held] = {}  # The least recently used first.
+        self._by_address: dict[int, LowRanks] = {}
+        self._addresses = torch.zeros(max_rows, dtype=torch.int64, device=base.device)
+        self._adapted: Adapted = []
 
-    def assign(self, adapted: Adapted, rows: int) -> bool:
-        """Fills `slots` for a step. True if the adapters' tensors have moved."""
+    def assign(self, adapted: Adapted, rows: int) -> None:
+        """Gives each of a step's rows its adapter, and loads those that are not held."""
         needed = dict.fromkeys(adapter for _, adapter in adapted)
-        if moved := not needed.keys() <= self.held.keys():
-            order = list(needed | dict.fromkeys(self.held))[: max(_SLOTS, len(needed))]
-            held = {adapter: self.held.get(adapter) or self._load(adapter) for adapter in order}
-            self._stacks = {n: pair for n in self._nodes if (pair := self._stack(n, order))}
-            self.held = held  # Only now, since the device may have run out of memory.
-        slots, order = array("i", [-1]) * rows, list(self.held)
+        spare = [adapter for adapter in self.held if adapter not in needed]
+        for adapter in spare[: max(0, len(spare) + len(needed) - _MOST_HELD)]:
+            del self._by_address[self.held.pop(adapter).low_ranks.address]
+        for adapter in needed:
+            held = self.held.pop(adapter) if adapter in self.held else self._load(adapter)
+            self.held[adapter] = held
+            self._by_address[held.low_ranks.address] = held.low_ranks
+        addresses, self._adapted = array("q", [0]) * rows, adapted
         for some, adapter in adapted:
-            slots[some.start : some.stop] = array("i", [order.index(adapter)]) * len(some)
-        self.slots[:rows] = upload(slots, self.slots.device)
-        return moved
+            address = self.held[adapter].low_ranks.address
+            addresses[some.start : some.stop] = array("q", [address]) * len(some)
+        self._addresses[:rows] = upload(addresses, self._base.device).view(torch.int64)
 
-    def changes(self, node: Node) -> bool:
-        return node in self._stacks
-
-    def change(self, node: Node, x: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        """What the rows' LoRA pairs add to the sums of a node that they change."""
-        down, up = self._stacks[node]
-        low = self._kernels.matmul_by_slot(x, down, slots, self._dtype)
-        change: torch.Tensor = self._kernels.matmul_by_slot(low, up, slots, torch.float32)
+    def change(
+        self, node: Node, x: torch.Tensor, rows: slice | torch.Tensor
+    ) -> torch.Tensor | None:
+        """What they add to the node's sums, for these rows of the step."""
+        if not isinstance(node, LinearNode) or node not in self._numbers:
+            return None
+        product, number = self._kernels.matmul_by_adapter, self._numbers[node]
+        adapters = RowAdapters(self._addresses[rows], self._by_address)
+        inner = product(x, adapters, number, MAX_RANK * len(node.matrices), x.dtype)
+        outputs = node.width << node.gated
+        change: torch.Tensor = product(inner, adapters, number + 1, outputs, torch.float32)
         return change
 
-    def embed(self, rows: torch.Tensor, ids: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        """The base's rows, but for those whose adapter has an embedding of its own."""
-        for slot, held in enumerate(self.held.values()):
-            if held.embedding is not None:
-                own = held.embedding.index_select(0, ids)
-                rows = torch.where(slots[:, None] == slot, own, rows)
-        return rows
+    def embed(self, embedded: torch.Tensor, ids: torch.Tensor, rows: slice) -> None:
+        """Overwrites those of a pass's rows whose adapter has an embedding of its own."""
+
+        def overwrite() -> None:
+            for some, adapter in among(self._adapted, range(rows.start, rows.stop)):
+                if (table := self.held[adapter].embedding) is not None:
+                    place = slice(some.start, some.stop)
+                    embedded[place] = table.index_select(0, ids[place])
+
+        uncaptured(overwrite)
 
     def _load(self, adapter: LoRAAdapter) -> Held:
-        base, head = self._base, self._base.of[self._nodes[-1]]
+        base, head = self._base, self._base.of[list(self._numbers)[-1]]
         if adapter.head:
             head = replace(head, values=base.matrix(adapter.head), bits=16, scales=None)
+        matrices = [one for node in self._numbers for one in self._pair(node, adapter)]
         return Held(
+            LowRanks.of(matrices, base.device),
             base.matrix(adapter.embedding) if adapter.embedding else None,
             base.replacing(self._graph, adapter.replaced) if adapter.replaced else base,
             head,
         )
 
-    def _stack(
-        self, node: LinearNode, adapters: list[LoRAAdapter]
-    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def _pair(self, node: LinearNode, adapter: LoRAAdapter) -> list[torch.Tensor | None]:
         """In the order of the node's `Weight`."""
-        parts, outputs = places(node.matrices, node.gated), node.width << node.gated
+        parts, base = places(node.matrices, node.gated), self._base
         columns = {matrix.name: part for matrix, part in zip(node.matrices, parts, strict=True)}
-        pairs = [adapter.joined(columns, outputs) for adapter in adapters]
-        if not (ranks := max((len(pair[0]) for pair in pairs if pair), default=0)):
-            return None
-        ranks += -ranks % 16
-        down = self.slots.new_zeros(len(pairs), ranks, node.inputs[0].width, dtype=self._dtype)
-        up = down.new_zeros(len(pairs), outputs, ranks)
-        for slot, pair in enumerate(pairs):
-            if pair:
-                down[slot, : len(pair[0])], up[slot, :, : len(pair[0])] = map(torch.tensor, pair)
-        return down, up
+        if not (pair := adapter.joined(columns, node.width << node.gated)):
+            return [None, None]
+        rounded = (torch.tensor(one, device=base.device).to(base.dtype) for one in pair)
+        return [pad(one, (0, -one.shape[1] % 16)).contiguous() for one in rounded]

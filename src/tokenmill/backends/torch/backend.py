@@ -1,6 +1,7 @@
 """Runs steps with torch. Calls only queue work, so the engine prepares a step while one runs."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -27,8 +28,9 @@ from tokenmill.backends.passes import part, passes
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.caches import TorchCache, block_bytes
+from tokenmill.backends.torch.dry_run import dry_run
 from tokenmill.backends.torch.eager import eager_mode, is_eager
-from tokenmill.backends.torch.graphs import Graphs
+from tokenmill.backends.torch.graphs import Graphs, empty_cache, step_sizes
 from tokenmill.backends.torch.head import OutputHead
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.program import Extras, TorchProgram
@@ -43,6 +45,7 @@ from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.tensor import Tensors
 
 PATIENCE_SECONDS = 100.0  # A GPU that takes longer over a step has hung.
+_BLANK_ADAPTER = LoRAAdapter({}, "")  # Its steps take the kernels and graphs of any other.
 
 
 def kernels_for(device: torch.device) -> tuple[ModuleType, torch.dtype]:
@@ -57,15 +60,25 @@ def graphs_for(device: torch.device, max_rows: int) -> Graphs | None:
     return Graphs(max_rows) if device.type == "cuda" else None
 
 
+@functools.cache
+def _lock_of(stream: torch.cuda.Stream) -> threading.Lock:
+    """Torch hands out 32 streams in turn, so two models may have the same one."""
+    return threading.Lock()
+
+
 class Runtime:
     """What one model runs on: a device, its kernels and their precision, and a GPU's stream."""
 
-    def __init__(self, device: str, bits: int, eager: bool) -> None:
+    def __init__(self, device: str, bits: int, eager: bool, expects_adapters: bool = False) -> None:
         self.device, self._bits, self.eager = torch.device(device), bits, is_eager() or eager
         self.kernels, self.dtype = kernels_for(self.device)
         self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self.warms_up, self.expects_adapters = (
+            bool(self.stream) and not self.eager,
+            expects_adapters,
+        )
         self._staging = self.stream and Staging(self.stream)
-        self._queueing = threading.Lock()
+        self._queueing = _lock_of(self.stream) if self.stream else threading.Lock()
 
     def load(self, graph: Graph, tensors: Tensors, context: int) -> DeviceWeights:
         return DeviceWeights(graph, tensors, self._bits, context, self.dtype, self.device)
@@ -119,7 +132,7 @@ class TorchBackend:
         self._kernels, self._stream = runtime.kernels, runtime.stream
         self._on_stream = runtime.on_stream
         self._graphs = None if runtime.eager else graphs_for(where, max_rows)
-        torch.cuda.empty_cache()  # A model may just have left.
+        empty_cache()  # A model may just have left.
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
         with self._starting(), self._on_stream():
             weights = runtime.load(graph.owned, tensors, context)
@@ -149,31 +162,22 @@ class TorchBackend:
 
     def trial_step(self) -> int:
         """Runs the largest step on one block of each group."""
-        rows, context = self._max_rows, self._context
-        lengths = [min(context, rows - first) for first in range(0, rows, context)]
-        blocks = [0] * ceil_div(lengths[0], BLOCK_SIZE)
-        sliding = [dict(enumerate(blocks)) for _ in self._layout.groups[1:]]
-        self.allocate([1] * len(self._layout.groups))
+        self._new_cache([1] * len(self._layout.groups))
         with self._starting():
-            torch.cuda.empty_cache()
+            empty_cache()
             held = torch.cuda.memory_reserved(self._device)
-            spans = [Span(0, n, blocks, sliding, source_length=1) for n in lengths]
-            self.forward(Batch([0] * rows, spans, []))
-            count = SLICE_REQUESTS if self._graph.rank.is_last else 0
-            sampled = (index * rows // count for index in range(count))
-            self.sample([SampleRequest(row, 0, 1) for row in sampled])()
+            self._filler_step(self._max_rows, self._runtime.expects_adapters)()
             working = torch.cuda.memory_reserved(self._device) - held
         return held - self._others + 2 * working  # Graphs keep their working memory apart.
 
     def allocate(self, counts: list[int]) -> None:
-        with self._starting(), self._on_stream():
-            self.cache = TorchCache(self._layout, counts, self._runtime.dtype, self._device)
-            if self._graphs:
-                self._graphs.forget()
+        self._new_cache(counts)
+        self._warm_up()
 
     def share_cache(self, other: Backend) -> None:
         assert isinstance(other, TorchBackend)
-        self.cache = other.cache
+        self._use_cache(other.cache)
+        self._warm_up()
 
     def touch_blocks(self, first: int) -> Iterator[None]:
         return iter(())
@@ -185,15 +189,16 @@ class TorchBackend:
                     blocks[target] = blocks[source]
             count, self._head.adapted = len(batch.tokens), batch.adapted
             each = passes(batch.adapted, count, lambda adapter: adapter.replaced)
-            plain = not batch.embeddings and not any(adapter for _, adapter in each)
-            graphs = self._graphs if plain else None
-            rows = graphs.padded(count) if graphs else count
-            if batch.adapted and self._adapters.assign(batch.adapted, rows) and self._graphs:
-                self._graphs.forget()
+            is_whole = not any(adapter for _, adapter in each)
+            graphs = self._graphs if is_whole and not batch.embeddings else None
+            # Padding also keeps a step with media to the kernels that are compiled.
+            rows = self._graphs.padded(count) if self._graphs and is_whole else count
+            if batch.adapted:
+                self._adapters.assign(batch.adapted, rows)
             if batch.features is not None:
                 self._features[:count] = torch.from_numpy(batch.features)
             for some, adapter in each:
-                self._run(part(batch, some), range(rows) if graphs else some, adapter, graphs)
+                self._run(part(batch, some), range(rows) if is_whole else some, adapter, graphs)
             self._sampler.begin_step(count, batch.has_drafts and self._graph.rank.is_last)
 
     def sample(self, requests: list[SampleRequest]) -> Results:
@@ -256,6 +261,44 @@ class TorchBackend:
             ) from error
         except DeviceFault as error:
             raise SetupError(f"{self._device} has failed ({error}); check `nvidia-smi`") from error
+
+    def _new_cache(self, counts: list[int]) -> None:
+        with self._starting(), self._on_stream():
+            cache = TorchCache(self._layout, counts, self._runtime.dtype, self._device)
+        self._use_cache(cache)
+
+    def _use_cache(self, cache: TorchCache) -> None:
+        with self._on_stream():
+            self.cache: TorchCache = cache
+            if self._graphs:
+                self._graphs.forget()
+
+    def _warm_up(self) -> None:
+        """Compiles and captures what steps will need. No kernel runs, so the cache is untouched.
+
+        Its steps follow from the options alone, so every rank takes the same ones.
+        """
+        if not self._runtime.warms_up:
+            return
+        with self._starting(), dry_run():
+            for rows in step_sizes(self._max_rows):  # The smaller reuse the memory of the larger.
+                self._filler_step(rows, is_adapted=False)
+                if self._runtime.expects_adapters:
+                    self._filler_step(rows, is_adapted=True)
+            if self._graph.rank.is_last:  # The sampler's kernel for other modes of logprobs.
+                self.sample([SampleRequest(0, 0, 1, logits=True)])
+            self.wait()
+
+    def _filler_step(self, rows: int, is_adapted: bool) -> Results:
+        """A step of sequences that are all on block 0 of each group."""
+        lengths = [min(self._context, rows - first) for first in range(0, rows, self._context)]
+        blocks = [0] * ceil_div(lengths[0], BLOCK_SIZE)
+        sliding = [dict(enumerate(blocks)) for _ in self._layout.groups[1:]]
+        spans = [Span(0, length, blocks, sliding, source_length=1) for length in lengths]
+        adapted = [(range(rows), _BLANK_ADAPTER)] * is_adapted
+        self.forward(Batch([0] * rows, spans, [], adapted=adapted))
+        count = min(rows, SLICE_REQUESTS) if self._graph.rank.is_last else 0
+        return self.sample([SampleRequest(at * rows // count, 0, 1) for at in range(count)])
 
     def _run(
         self, batch: Batch, rows: range, own: LoRAAdapter | None, graphs: Graphs | None

@@ -12,9 +12,9 @@ def is_dry_run() -> bool:
 
 
 @contextlib.contextmanager
-def dry_run() -> Iterator[None]:
+def dry_run(is_dry: bool = True) -> Iterator[None]:
     """Torch's own ops still run, so none of them may take an index from a kernel's result."""
-    token = _dry.set(True)
+    token = _dry.set(is_dry)
     try:
         yield
     finally:

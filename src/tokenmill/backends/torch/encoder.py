@@ -6,10 +6,12 @@ from collections.abc import Generator
 import torch
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import Batch, EncoderBatch, Rows
+from tokenmill.backends.interface import BLOCK_SIZE, Batch, EncoderBatch, Rows
 from tokenmill.backends.nodes import EmbedNode
 from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.caches import TorchCache
+from tokenmill.backends.torch.dry_run import dry_run
+from tokenmill.backends.torch.graphs import step_sizes
 from tokenmill.backends.torch.program import Extras, TorchProgram
 from tokenmill.backends.torch.staging import upload
 from tokenmill.backends.torch.step import StepWriter
@@ -41,6 +43,8 @@ class TorchEncoder:
         self._decoder = decoder
         if decoder:
             self._cache.borrow_sources(decoder.cache)
+        if runtime.warms_up:
+            self._warm_up(blocks * BLOCK_SIZE, graph.features.width if graph.features else 0)
 
     def encode_in_pieces(self, step: EncoderBatch) -> Generator[None, None, Rows]:
         """In one piece, since a GPU takes about as long over it as over a prompt's step."""
@@ -76,3 +80,14 @@ class TorchEncoder:
             if self._decoder and self._runtime.stream:  # There are no states to wait for.
                 self._runtime.stream.synchronize()
         return states
+
+    def _warm_up(self, max_rows: int, width: int) -> None:
+        """Compiles what steps will need, on one token and padding. No kernel runs."""
+        runtime, tensors = self._runtime, self._program.weights.tensors
+        batch = Batch([0], [self._cache.layout.scratch_span(1, [0])], [])
+        for rows in step_sizes(max_rows):
+            with runtime.on_stream(), dry_run():
+                step = self._writer.write(batch, rows, self._cache.counts, torch.empty(0), tensors)
+                types = torch.zeros_like(step.positions)
+                features = empty_rows(rows, width, runtime.dtype, runtime.device)
+                self._program.run(step, self._cache, Extras(types, features))

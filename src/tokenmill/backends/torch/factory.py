@@ -37,6 +37,7 @@ class TorchFactory:
                     f"dimensions and its values {MAX_HEAD_DIM}; use another model"
                 )
         self._graph, self._device, self._eager = graph, device, options.enforce_eager
+        self._expects_adapters = options.enable_lora
         self._bits = WEIGHT_BITS[options.quantization]
         self.kernels = "torch's reference ops on the CPU" if device == "cpu" else gpu.check(device)
         self.name = self.kernels if device == "cpu" else f"{self.kernels} as {device}"
@@ -57,7 +58,7 @@ class TorchFactory:
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> Backend:
-        runtime = Runtime(self._device, self._bits, self._eager)
+        runtime = Runtime(self._device, self._bits, self._eager, self._expects_adapters)
         return TorchBackend(runtime, self._graph, tensors, context, self.max_rows, usable_ids)
 
     def open_head(

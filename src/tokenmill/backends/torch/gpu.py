@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tokenmill.backends.torch.graphs import empty_cache
 from tokenmill.errors import SetupError
 
 
@@ -36,5 +37,5 @@ def check(device: str) -> str:
 
 def memory(device: str) -> tuple[int, int]:
     """Free and total bytes."""
-    torch.cuda.empty_cache()
+    empty_cache()
     return torch.cuda.mem_get_info(device)

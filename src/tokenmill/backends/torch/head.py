@@ -50,9 +50,9 @@ class OutputHead:
             hidden = empty_rows(len(rows), chosen.shape[1], chosen.dtype, self._device)
             hidden.copy_(chosen)
         adapted, change = among(self.adapted, rows), None
-        if adapted and self._adapters.changes(self._node):
-            slots = self._adapters.slots[upload(array("i", rows), self._device)]
-            change = self._adapters.change(self._node, hidden, slots)
+        if adapted:
+            index = upload(array("i", rows), self._device)
+            change = self._adapters.change(self._node, hidden, index)
         parts: list[torch.Tensor] = []
         for some, adapter in passes(adapted, len(rows), lambda one: one.head):
             weight = self._adapters.held[adapter].head if adapter else self._weights.of[self._node]

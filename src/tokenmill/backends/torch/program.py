@@ -114,8 +114,8 @@ class TorchProgram:
                 result = step.looked_up[node.lookup]
             case LinearNode():
                 x, change = self._narrowed(inputs[0]), None
-                if extras.adapters and extras.adapters.changes(node):
-                    change = extras.adapters.change(node, x, extras.adapters.slots[extras.rows])
+                if extras.adapters:
+                    change = extras.adapters.change(node, x, extras.rows)
                 dtype = torch.float32 if node in self._precise else dtype
                 result = kernels.matmul(x, layer, dtype, change)
             case ExpertsNode():
@@ -197,7 +197,7 @@ class TorchProgram:
             exchanges.embed(node.shares, table, ids) if node.shares else table.index_select(0, ids)
         )
         if extras.adapters and node.by == "token":
-            rows = extras.adapters.embed(rows, ids, extras.adapters.slots[extras.rows])
+            extras.adapters.embed(rows, ids, extras.rows)
         if node.scale != 1:
             rows *= node.scale
         for row, given in extras.embeddings if node.by == "token" else ():

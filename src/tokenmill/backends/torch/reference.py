@@ -33,6 +33,7 @@ from tokenmill.backends.torch.weights import (
     Merge,
     NormWeight,
     RecurrenceWeights,
+    RowAdapters,
     RowWeights,
     Weight,
 )
@@ -101,12 +102,16 @@ def _activate(y: torch.Tensor, weight: Weight) -> torch.Tensor:
     return weight.cap * each(torch.tanh, y / weight.cap) if weight.cap else y
 
 
-def matmul_by_slot(
-    x: torch.Tensor, stack: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype
+def matmul_by_adapter(
+    x: torch.Tensor, adapters: RowAdapters, number: int, width: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Each row times its slot's matrix, or zeros for slot -1. Padding with zeros changes no bit."""
-    terms = (stack[slot].double() * row * (slot >= 0) for row, slot in zip(x, slots, strict=True))
-    return torch.stack([total(some) for some in terms]).to(dtype)
+    """Each row times its adapter's matrix of that number, if it has one, and then zeros."""
+    out = x.new_zeros(len(x), width, dtype=dtype)
+    for row, address in enumerate(adapters.addresses.tolist()):
+        if address and (matrix := adapters.by_address[address].matrices[number]) is not None:
+            terms = matrix[:, : x.shape[1]].double() * x[row, : matrix.shape[1]]
+            out[row, : len(matrix)] = total(terms)
+    return out
 
 
 def decoded(weight: Weight) -> torch.Tensor:

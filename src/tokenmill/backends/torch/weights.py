@@ -1,6 +1,6 @@
 """How weights are laid out for the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,6 +116,27 @@ class ExpertsWeights:
     shape: Experts
     up: Weight
     down: Weight
+
+
+class LowRanks(NamedTuple):
+    """One adapter's matrices. Each is contiguous, with zeros up to a multiple of 16 inputs."""
+
+    matrices: list[torch.Tensor | None]
+    table: torch.Tensor  # For each, its address, outputs and inputs, or zeros.
+
+    @classmethod
+    def of(cls, matrices: list[torch.Tensor | None], device: torch.device) -> "LowRanks":
+        entries = [(0, 0, 0) if one is None else (one.data_ptr(), *one.shape) for one in matrices]
+        return cls(matrices, torch.tensor(entries, device=device))
+
+    @property
+    def address(self) -> int:
+        return self.table.data_ptr()
+
+
+class RowAdapters(NamedTuple):
+    addresses: torch.Tensor  # For each row, that of its adapter's `LowRanks`, or 0.
+    by_address: Mapping[int, LowRanks]
 
 
 def places(matrices: Sequence[Matrix], gated: bool) -> list[NDArray[np.int64]]:

@@ -1,4 +1,4 @@
-"""What a request asks of a worker, and which workers may have it. It knows nothing of `ext_proc`."""
+"""What a request asks of a worker, and which workers may have it. It knows no `ext_proc`."""
 
 import contextlib
 import re

@@ -6,7 +6,7 @@ from tokenmill.backends.torch.kernels.entries import pool, store
 from tokenmill.backends.torch.kernels.entry_attention import attend_entries
 from tokenmill.backends.torch.kernels.experts import experts
 from tokenmill.backends.torch.kernels.indexer import choose
-from tokenmill.backends.torch.kernels.low_rank import matmul_by_slot
+from tokenmill.backends.torch.kernels.low_rank import matmul_by_adapter
 from tokenmill.backends.torch.kernels.matmul import matmul
 from tokenmill.backends.torch.kernels.norm import add_norm
 from tokenmill.backends.torch.kernels.recurrence import recurrence
@@ -22,7 +22,7 @@ __all__ = [
     "convolution",
     "experts",
     "matmul",
-    "matmul_by_slot",
+    "matmul_by_adapter",
     "pool",
     "recurrence",
     "rotate_and_store",

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tokenmill.backends.torch.dry_run import is_dry_run
 from tokenmill.backends.torch.eager import is_eager
 
 
@@ -37,6 +38,7 @@ def launch(
     No argument may be a tuple: Triton 3.6 fails to compile most uses of one that holds None.
     """
     early = chip(device).capability >= 90 and not is_eager()
+    grid = (0,) if is_dry_run() else grid
     kernel[grid](*arguments, **constants, EARLY=early, launch_pdl=early, enable_fp_fusion=False)
 
 

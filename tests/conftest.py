@@ -78,6 +78,7 @@ def pytest_ignore_collect(collection_path, config):
         "speculation",
         "kv_transfer",
         "warm_up",
+        "weight_updates",
     }
     if config.getoption("gpu") and collection_path.stem.removeprefix("test_") not in files:
         return collection_path.suffix == ".py" or None

@@ -24,6 +24,7 @@ from tokenmill.outputs import (
     ToolCall,
     Transcription,
     TranscriptionSegment,
+    WeightVersionSpan,
 )
 from tokenmill.params import (
     BeamSearchParams,
@@ -74,6 +75,7 @@ __all__ = [
     "ToolCall",
     "Transcription",
     "TranscriptionSegment",
+    "WeightVersionSpan",
 ]
 
 sys.meta_path.append(AliasImporter())

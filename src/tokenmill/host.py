@@ -108,6 +108,17 @@ def freeze_objects() -> None:
     atexit.register(gc.unfreeze)  # Or nanobind reports them as leaks.
 
 
+def release_garbage() -> None:
+    """Collects all of it, frozen or not, and gives glibc's free pages back."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        freeze_objects()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def return_freed_memory() -> None:
     """Makes a server give memory back: large blocks at once, and the rest when it falls idle.
 

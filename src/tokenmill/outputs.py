@@ -45,6 +45,15 @@ class ToolCall:
     arguments: str  # JSON, which is cut short if the reply was.
 
 
+@dataclass(frozen=True, slots=True)
+class WeightVersionSpan:
+    """The weights of this version wrote a choice's tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
+
+
 @dataclass(slots=True)
 class CompletionOutput:
     """One choice. In a delta, its texts and lists hold only what is new."""
@@ -64,6 +73,7 @@ class CompletionOutput:
     tool_calls: list[ToolCall] = field(default_factory=list)
     # At its end: [tokens, layers, top_k], for the prompt and each token but the last.
     routed_experts: "NDArray[np.int32] | None" = field(default=None, compare=False)
+    weight_versions: list[WeightVersionSpan] = field(default_factory=list, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

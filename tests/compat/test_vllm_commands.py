@@ -69,7 +69,7 @@ def test_further_names_are_a_lone_models_aliases(parsed):
     [
         ("m --nnodes 2", "--nnodes is not supported: to span machines, use"),
         ("m --data_parallel_size=2", "--data-parallel-size .* use --replicas"),
-        ("--enable-sleep-mode m", "no sleep mode"),
+        ("--enable-nccl-comm-suspend 1 m", "sleep frees all"),
         ("m --hf-overrides.rope_theta 5", "--hf-overrides .* edit config.json"),
         ("m --tokenizer other", "--tokenizer is not supported"),
         ("m --generation-config vllm", "in each request"),

@@ -15,6 +15,7 @@ from support.kv_transfer import HAND_OVER, PARAMS, PROMPT, go_on, lent, stats
 from support.rank_processes import ranks_of
 from support.same_bits import bits, one_by_one, together
 from support.speculation import core, each_feature
+from support.training import trained
 
 from tokenmill import LLM, LoRARequest, RequestError, SamplingParams, SetupError
 from tokenmill.engine import local
@@ -178,3 +179,19 @@ def test_what_ranks_cannot_do_is_refused_before_any_starts(tiny, family, tmp_pat
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(SetupError, match=r"torch is missing.*\[shards\]"):
         LLM(tiny, **SHARDS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+def test_shards_take_an_update_and_sleep(tiny, tmp_path, quantization):
+    llm = LLM(tiny, quantization=quantization, **SHARDS)
+    cache = set(Path(os.environ["TOKENMILL_CACHE"]).rglob("*-int*"))
+    llm.update_weights(trained(tiny, tmp_path, "layers.1."))
+    assert len(ranks_of()) == 2
+    assert set(Path(os.environ["TOKENMILL_CACHE"]).rglob("*-int*")) == cache
+    expected = run(LLM(tmp_path, quantization=quantization), PROMPT, **PARAMS).outputs
+    assert run(llm, PROMPT, **PARAMS).outputs == expected
+    llm.sleep()
+    assert not ranks_of()
+    llm.wake_up()
+    assert run(llm, PROMPT, **PARAMS).outputs == expected

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.backends.interface import Rows, SampledToken
-from tokenmill.engine.interface import EncoderInput, Request
+from tokenmill.engine.interface import DEFAULT_VERSION, EncoderInput, Request
 from tokenmill.errors import RequestError
 from tokenmill.kv_cache.events import Change, Cleared, Stored
 from tokenmill.kv_cache.keys import short
@@ -253,9 +253,10 @@ class Token(_Message, tag="Token"):
     cached_tokens: int
     metrics: RequestMetrics
     # Only a request's first has these.
-    numerics: str | None = None
+    numerics: str | None = None  # It comes again if an update changes it.
     prompt_scores: list[SampledToken] | None = None
     lease: LeaseInfo | None = None  # With this, the choice has ended only on this worker.
+    weight_version: str = DEFAULT_VERSION
 
 
 class RequestFailed(_Message, tag="Failed"):

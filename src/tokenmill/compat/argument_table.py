@@ -18,7 +18,7 @@ NO_EFFECT_SWITCHES = """
     use_tqdm_on_load release_weight_page_cache shuffle_safetensors_files
     disable_log_stats disable_log_requests enable_log_requests enable_log_deltas log_error_stack
     aggregate_engine_logging disable_uvicorn_access_log disable_fastapi_docs jit_monitor_verbose
-    fail_on_environ_validation enable_expert_parallel
+    fail_on_environ_validation enable_sleep_mode enable_expert_parallel
 """.split()  # noqa: SIM905
 NO_EFFECT_VALUES = """
     block_size swap_space cpu_offload_gb cpu_offload_params offload_* scheduling_policy watermark
@@ -180,11 +180,12 @@ REFUSALS = [
     ),
     Refusal("task", "use --runner generate or --runner pooling", ("auto", "none")),
     Refusal(
-        "enable_sleep_mode sleep_* enable_nccl_comm_suspend checkpoint_prepare_on_startup",
-        "there is no sleep mode",
+        "sleep_* enable_nccl_comm_suspend checkpoint_prepare_on_startup",
+        "sleep frees all of a model, and waking loads it again from its files",
     ),
     Refusal(
-        "weight_transfer_config model_share_config", "weights cannot be sent to a running engine"
+        "weight_transfer_config model_share_config",
+        "give LLM.update_weights the tensors, or a folder",
     ),
     Refusal(
         "*_plugin endpoint_plugin_* middleware scheduler_cls worker_cls worker_extension_cls "

@@ -5,11 +5,12 @@ import copy
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from tokenmill.backends.interface import Backend, SampleRequest
 from tokenmill.engine.batching import EncoderCache, assemble
 from tokenmill.engine.disk_cache.cache import DiskCache
-from tokenmill.engine.interface import Request, Sink, Stats
+from tokenmill.engine.interface import Request, Sink, Stats, WeightsLabel
 from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.engine.overlap import StepInFlight
 from tokenmill.engine.request_tracker import RequestTracker
@@ -27,46 +28,96 @@ from tokenmill.sampling.finish import Finish, Limits
 from tokenmill.text.tokenizer import Tokenizer
 
 
+class LoadedModel(NamedTuple):
+    """All of an engine that holds weights, or what was computed with them."""
+
+    backend: Backend
+    planner: DraftPlanner | None
+    media: EncoderCache | None
+    sources: SourceRunner | None
+    identity: str  # The fingerprint of its blocks.
+    files: BlockFiles | None
+
+
 class Core:
-    """A generator's engine, one step at a time. `LocalEngine` gives it its only thread."""
+    """A generator's engine, one step at a time. `LocalEngine` gives it its only thread.
+
+    It steps only between `load` and `unload`. Its requests outlive those.
+    """
+
+    _backend: Backend
 
     def __init__(
         self,
-        backend: Backend,
         scheduler: Scheduler,
         tokenizer: Tokenizer,
         limits: Limits,
         options: Options,
         trace: Trace | None,
-        planner: DraftPlanner | None,
-        media: EncoderCache | None,
-        identity: str,
-        files: BlockFiles | None,
-        sources: SourceRunner | None = None,
     ) -> None:
-        self._encoder = TowerRunner(media, scheduler) if media else sources
-        self._backend, self._scheduler, self._trace = backend, scheduler, trace
-        self.limits, self._planner, self._media = limits, planner, media
+        self._scheduler, self.limits, self._trace = scheduler, limits, trace
         self._collector = collector = StatsCollector(scheduler.cache.full.size, trace)
-        self.transfers = KVTransfers(scheduler.cache, backend, collector, identity)
+        self.transfers = KVTransfers(scheduler.cache, collector)
         self._tracker = RequestTracker(
-            scheduler, tokenizer, limits, options, collector, self.transfers, planner
+            scheduler, tokenizer, limits, options, collector, self.transfers
         )
-        self._state_of = state_of = self._tracker.state_of
-        if media:
-            scheduler.encoded = lambda one, span: media.encoded(state_of[one].request, span)
+        self._state_of = self._tracker.state_of
         self._in_flight = StepInFlight(self._tracker)
         self._verifier = Verifier(self._state_of, collector.totals)
-        self._disk = DiskCache(files, scheduler, backend, self._state_of) if files else None
-        scheduler.second_level, self._last_seconds = self._disk, 0.0
+        self._planner: DraftPlanner | None = None
+        self._media: EncoderCache | None = None
+        self._encoder: TowerRunner | SourceRunner | None = None
+        self._disk: DiskCache | None = None
+        self._last_seconds = 0.0
+
+    def load(self, model: LoadedModel, label: WeightsLabel) -> None:
+        backend, planner, media, sources, self.transfers.identity, files = model
+        scheduler, state_of = self._scheduler, self._state_of
+        self._backend = self.transfers.backend = backend
+        self._planner = self._tracker.planner = planner
+        self._media, self._encoder = media, TowerRunner(media, scheduler) if media else sources
+        if media:
+            scheduler.encoded = lambda one, span: media.encoded(state_of[one].request, span)
+        self._disk = DiskCache(files, scheduler, backend, state_of) if files else None
+        scheduler.second_level = self._disk
+        self.relabel(label)
+
+    def unload(self) -> None:
+        """Drops the model, and every block in memory. Open requests will compute theirs again."""
+        self._give_up_blocks()
+        if self._disk:
+            self._disk.close()
+        self._clear_pools()
+        if self._disk:
+            self._disk.join()
+        self._disk = self._scheduler.second_level = self._scheduler.encoded = None
+        self._planner = self._tracker.planner = self._media = self._encoder = None
+        self.transfers.backend, self.transfers.identity = None, ""
+        del self._backend
+
+    def relabel(self, label: WeightsLabel) -> None:
+        self._tracker.relabel(label)
+
+    def finish_step(self) -> None:
+        """Waits for the tokens that a GPU is still drawing."""
+        self._in_flight.finish()
+
+    def empty_cache(self) -> None:
+        """In memory. Open requests will compute their blocks again."""
+        self._give_up_blocks()
+        self._clear_pools()
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._tracker.states)
 
     @property
     def busy(self) -> bool:
-        return bool(self._tracker.states) or self.transfers.busy
+        return self.has_requests or self.transfers.busy
 
     @property
     def fault(self) -> str | None:
-        return self._backend.fault
+        return backend.fault if (backend := self.transfers.backend) else None
 
     def stats(self) -> Stats:
         stats, scheduler = copy.copy(self._collector.totals), self._scheduler
@@ -84,10 +135,7 @@ class Core:
             self._encoder.drop_abandoned()
 
     def reset_prefix_cache(self, done: Future[None]) -> None:
-        for pool in self._scheduler.cache.pools:
-            pool.clear()
-        if sources := self._scheduler.cache.sources:
-            sources.clear()
+        self._clear_pools()
         if self._disk:
             self._disk.clear(done)
         else:
@@ -104,6 +152,8 @@ class Core:
             self._trace.close()
 
     def idle_work(self) -> Iterator[None]:
+        if not self.transfers.backend:
+            return iter(())
         if self._disk:
             self._disk.idle()
         return self._backend.touch_blocks(self._scheduler.cache.full.first_unused)
@@ -124,6 +174,21 @@ class Core:
         if self._encoder and self._encoder.take_turn(self._state_of, self._last_seconds):
             return True
         return bool(scheduled.counts) or not self.busy or self._tracker.readiness.is_over_allowance
+
+    def _give_up_blocks(self) -> None:
+        self._in_flight.finish()
+        for state in self.transfers.finish():
+            self._tracker.enqueue(state)
+        self._tracker.give_up_blocks()
+        self._verifier.begin({})
+        if self._encoder:
+            self._encoder.drop_abandoned()
+
+    def _clear_pools(self) -> None:
+        for pool in self._scheduler.cache.pools:
+            pool.clear()
+        if sources := self._scheduler.cache.sources:
+            sources.clear()
 
     def _schedule(self) -> SchedulerOutput:
         tracker = self._tracker

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ from tokenmill.sampling.sampling_state import Progress
 from tokenmill.text.content_parts import MediaInput
 from tokenmill.text.template import Chat
 from tokenmill.weights.adapter import LoRAAdapter
+
+DEFAULT_VERSION = "default"  # Of the weights that an engine starts on, as in vLLM.
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,13 @@ class PoolingRequest:
     tenant: str = ""
 
 
+class WeightsLabel(NamedTuple):
+    """What replies say of the weights that wrote them."""
+
+    version: str = DEFAULT_VERSION  # A trainer's name for them.
+    fingerprint: str | None = None
+
+
 @dataclass(slots=True)
 class Event:
     """A token of one choice, its end, or both. Every choice ends exactly once."""
@@ -166,7 +175,8 @@ class Event:
     retries: Retries | None = None  # The choice's, as they stood after this token.
     error: RequestError | None = None  # A remote engine could not serve the request at all.
     lease: Lease | None = None  # On the ends of a request that is handed over.
-    fingerprint: str | None = None  # From a remote engine: that of the workers so far.
+    fingerprint: str | None = None  # Of the weights, or the workers, that it has had so far.
+    weight_version: str = DEFAULT_VERSION  # Of those that gave this token.
 
 
 def failure(error: BaseException) -> Finish:

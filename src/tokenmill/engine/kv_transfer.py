@@ -8,7 +8,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from tokenmill.backends.interface import BLOCK_SIZE, Backend, Pages
@@ -39,11 +39,10 @@ class _Pull:
 class KVTransfers:
     """An engine's leases and pulls. Those with one `identity` have the same bytes for one key."""
 
-    def __init__(
-        self, cache: KVCacheManager, backend: Backend, collector: StatsCollector, identity: str
-    ):
-        self._cache, self._backend, self._collector = cache, backend, collector
-        self.identity, self.leases = identity, Leases(cache)
+    def __init__(self, cache: KVCacheManager, collector: StatsCollector) -> None:
+        self._cache, self._collector, self.leases = cache, collector, Leases(cache)
+        self.backend: Backend | None = None  # Neither is set while the model is not loaded.
+        self.identity = ""
         self.pulls: dict[Future[None], _Pull] = {}
         self._threads = ThreadPoolExecutor(_PULLS, "tokenmill-pulls")
 
@@ -59,13 +58,15 @@ class KVTransfers:
 
     def read(self, lease: Lease, first: int) -> Iterator[tuple[list[bytes], Pages]]:
         """On any thread: keys and pages from that block on. It stops short if the lease ends."""
+        if not (backend := self.backend):
+            return
         wanted = dict(enumerate(lease.blocks[first:], first))
         for group, table in enumerate([wanted, *lease.sliding]):
             keys, blocks = [lease.keys[index] for index in table], list(table.values())
-            count = ceil_div(_RUN_BYTES, max(self._backend.block_bytes[group], 1))
+            count = ceil_div(_RUN_BYTES, max(backend.block_bytes[group], 1))
             for start in range(0, len(blocks), count):
                 lease.renew()
-                pages = self._backend.read_blocks(group, blocks[start : start + count])
+                pages = backend.read_blocks(group, blocks[start : start + count])
                 if lease.id not in self.leases.open:
                     return
                 yield keys[start : start + count], pages
@@ -91,11 +92,19 @@ class KVTransfers:
         ended = [self._land(future) for future in list(self.pulls) if future.done()]
         return [state for state in ended if state.open]
 
+    def finish(self) -> list[RequestState]:
+        """Ends the leases, and waits for the pulls. Then as `poll`."""
+        for lease in self.leases.open.values():
+            lease.released = True
+        wait(self.pulls)
+        return self.poll()
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _fill(self, pull: _Pull, source: RemoteBlocks, keys: list[bytes], room: bool) -> None:
-        backend, first = self._backend, pull.prompt.computed // BLOCK_SIZE
+        backend, first = self.backend, pull.prompt.computed // BLOCK_SIZE
+        assert backend
         groups, places = [0] * len(keys), pull.prompt.blocks.copy()
         for group, table in enumerate(pull.sliding, 1):
             keys = keys + [keys[index] for index in table]

@@ -1,6 +1,7 @@
 """An engine in this process: the core, stepping on a thread of its own."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -10,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Generic, Protocol
+from typing import Generic, Protocol, TypeVar
 
 from tokenmill.backends.interface import DeviceFault
 from tokenmill.engine.interface import Event, RequestT, Sink, Stats, failure
@@ -25,6 +26,9 @@ STALL_SECONDS = 120
 _POLL_SECONDS = 0.002
 _IDLE_SECONDS = 0.05  # By then the last reply is on its way.
 _RECOVERY_TRIES = 3
+PAUSE_MODES = "abort", "wait", "keep"  # What becomes of the open requests.
+
+T = TypeVar("T")
 
 
 class Stepper(Protocol[RequestT]):
@@ -84,6 +88,8 @@ class LocalEngine(Generic[RequestT]):
         self._closed = False
         self._fault: str | None = None
         self._step_started: float | None = None
+        self._held: dict[str, Callable[[], object]] | None = None  # In a pause, to add them later.
+        self._may_step, self._is_asleep = True, False
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
@@ -92,14 +98,51 @@ class LocalEngine(Generic[RequestT]):
 
         def add() -> None:
             for request in requests:
-                try:
-                    self._core.add(request, sink, now)
-                except BaseException as error:  # The core cannot end what it has not taken.
-                    return sink(_not_taken(request.id, error))
-            if self._fault:
-                self._core.end(None, Finish("error", detail=self._fault))
+                if self._is_asleep:
+                    asleep = RequestError("the model is asleep; wake it up", code="unavailable")
+                    return sink(_refusal(request.id, asleep))
+                if self._held is not None:
+                    self._held[request.id] = functools.partial(self._add, request, sink, now)
+                elif not self._add(request, sink, now):
+                    return
 
         self._send(add)
+
+    def pause(self, mode: str, is_asleep: bool = False) -> None:
+        """New requests wait for `resume`, or are refused if it is asleep.
+
+        With the mode `wait`, the open ones go on.
+        """
+
+        def pause() -> None:
+            if mode == "abort":
+                self._core.end(None, Finish("abort"))
+            self._held = self._held or {}
+            self._may_step, self._is_asleep = mode == "wait", is_asleep
+
+        self.call(pause)
+
+    def resume(self) -> None:
+        def resume() -> None:
+            held, self._held, self._may_step, self._is_asleep = self._held or {}, None, True, False
+            for add in held.values():
+                add()
+
+        self.call(resume)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs it on the engine's thread, between two steps, and waits for that."""
+        done = Future[T]()
+
+        def run() -> None:
+            try:
+                done.set_result(function())
+            except BaseException as error:
+                done.set_exception(error)
+                raise
+
+        self._send(run)
+        return done.result()
 
     def reset_prefix_cache(self) -> Future[None]:
         """Once that is done, nothing cached so far is hit, in memory or on disk."""
@@ -109,10 +152,23 @@ class LocalEngine(Generic[RequestT]):
         return done
 
     def abort(self, request_ids: list[str] | None = None) -> None:
-        self._inbox.put(lambda: self._core.end(request_ids, Finish("abort")))
+        def abort() -> None:
+            held = self._held or {}
+            for id in list(held) if request_ids is None else held.keys() & request_ids:
+                held.pop(id)()
+            self._core.end(request_ids, Finish("abort"))
+
+        self._inbox.put(abort)
 
     def stats(self) -> Stats:
-        return self._core.stats()
+        stats = self._core.stats()
+        stats.waiting += len(self._held or ())
+        return stats
+
+    @property
+    def fault(self) -> str | None:
+        """Why only a new process can serve again."""
+        return self._fault or self._core.fault
 
     def problem(self) -> str | None:
         if not self._thread.is_alive():
@@ -120,7 +176,7 @@ class LocalEngine(Generic[RequestT]):
         started = self._step_started
         if started is not None and time.monotonic() - started > STALL_SECONDS:
             return f"the engine has been in one step for over {STALL_SECONDS} s"
-        return self._fault or self._core.fault
+        return self.fault
 
     def close(self) -> None:
         with self._closing:
@@ -129,6 +185,18 @@ class LocalEngine(Generic[RequestT]):
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:  # The collector can run on any thread.
             self._thread.join()
+
+    def _add(self, request: RequestT, sink: Sink, arrival_time: float) -> bool:
+        try:
+            self._core.add(request, sink, arrival_time)
+        except BaseException as error:  # The core cannot end what it has not taken.
+            logger.error("a request could not be added", exc_info=error)
+            refusal = RequestError(str(failure(error).detail), code="server_error")
+            sink(_refusal(request.id, refusal))
+            return False
+        if self._fault:
+            self._core.end(None, Finish("error", detail=self._fault))
+        return True
 
     def _send(self, command: Callable[[], None]) -> None:
         with self._closing:
@@ -143,10 +211,11 @@ class LocalEngine(Generic[RequestT]):
     def _serve(self) -> None:
         while True:
             try:
-                while not (self._core.busy and self._inbox.empty()):
+                while not (self._may_step and self._core.busy and self._inbox.empty()):
                     if (command := self._next_command()) is None:
                         return
                     command()
+                    del command  # It may hold a model.
                 with self._turn():
                     self._step_started = time.monotonic()
                     moved = self._core.step()
@@ -183,8 +252,6 @@ class LocalEngine(Generic[RequestT]):
             logger.error(self._fault or "a step failed, and so did its requests", exc_info=error)
 
 
-def _not_taken(request_id: str, error: BaseException) -> Event:
+def _refusal(request_id: str, error: RequestError) -> Event:
     """Its caller raises the error, and aborts the requests that came with this one."""
-    logger.error("a request could not be added", exc_info=error)
-    refusal = RequestError(str(failure(error).detail), code="server_error")
-    return Event(request_id, 0, None, None, None, 0, RequestMetrics(time.time()), error=refusal)
+    return Event(request_id, 0, None, None, None, 0, RequestMetrics(time.time()), error=error)

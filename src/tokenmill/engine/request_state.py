@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.coordinates import Coordinates
-from tokenmill.engine.interface import Event, Request, Sink
+from tokenmill.engine.interface import Event, Request, Sink, WeightsLabel
 from tokenmill.engine.sequence import Rank, Sequence
 from tokenmill.kv_cache.leases import Lease
 from tokenmill.kv_cache.sources import SourceKey
@@ -17,7 +17,7 @@ from tokenmill.sampling.sampling_state import SamplingState
 from tokenmill.text.tokenizer import Tokenizer
 
 _METRICS = attrgetter(*(one.name for one in fields(RequestMetrics)))
-_Held = tuple[SampledToken, Retries | None]
+_Held = tuple[SampledToken, Retries | None, str]  # With its weights' version.
 
 
 @dataclass(slots=True)
@@ -45,6 +45,7 @@ class RequestState:
     number: int  # In order of arrival.
     open: dict[int, Sequence | None]  # Choices that have not ended; None if not in the scheduler.
     limits: Limits
+    weights: WeightsLabel
     choices: dict[int, ChoiceState] = field(default_factory=dict)  # From the prompt's end on.
     prompt_scores: list[SampledToken] = field(default_factory=list)
     cached_tokens: int = 0
@@ -131,7 +132,7 @@ class RequestState:
             return self._send(index, finish, sampled)
         choice = self.choices[index]
         if sampled:
-            choice.held.append((sampled, choice.sampling.retries))
+            choice.held.append((sampled, choice.sampling.retries, self.weights.version))
             choice.scored += 1
         elif self.request.resume_from is not None:
             choice.held.clear()
@@ -152,6 +153,7 @@ class RequestState:
         finish: Finish | None,
         sampled: SampledToken | None = None,
         retries: Retries | None = None,
+        version: str | None = None,
     ) -> None:
         request = self.request
         whole = request.params.scores_prompt and len(self.prompt_scores) == len(request.prompt) - 1
@@ -159,4 +161,6 @@ class RequestState:
         metrics = RequestMetrics(*_METRICS(self.metrics))  # `copy.copy` is too slow for each token.
         event = Event(request.id, index, sampled, finish, scores, self.cached_tokens, metrics)
         event.retries, event.lease, self.has_sent = retries, self.lease, True
+        event.fingerprint = self.weights.fingerprint
+        event.weight_version = version or self.weights.version
         self.sink(event)

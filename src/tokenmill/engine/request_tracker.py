@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.beams import BeamSearch
-from tokenmill.engine.interface import Request, Sink, failure
+from tokenmill.engine.interface import Request, Sink, WeightsLabel, failure
 from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.engine.readiness import Readiness
 from tokenmill.engine.request_state import RequestState
@@ -27,6 +27,7 @@ from tokenmill.sampling.constraints import Rollback
 from tokenmill.sampling.finish import Finish, Limits, length_limit
 from tokenmill.sampling.sampling_state import Progress
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.weights.identity import MIXED
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +59,11 @@ class RequestTracker:
         options: Options,
         collector: StatsCollector,
         transfers: KVTransfers,
-        planner: DraftPlanner | None,
     ) -> None:
         self._scheduler, self._tokenizer, self._limits = scheduler, tokenizer, limits
-        self._collector, self._transfers, self._planner = collector, transfers, planner
+        self._collector, self._transfers = collector, transfers
+        self.planner: DraftPlanner | None = None
+        self._weights = WeightsLabel()
         model = scheduler.cache.full.event_log.model
         self._model = model if options.enable_prefix_caching else None
         self._jumps, self._seeds = options.jump_forward, random.Random(options.seed)
@@ -77,14 +79,15 @@ class RequestTracker:
         # As in vLLM, a seed of -1 is no seed.
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
         metrics, choices = RequestMetrics(arrival_time), dict.fromkeys(request.choices)
-        state = RequestState(request, sink, metrics, seed, number, choices, self._limits)
+        shared = self._limits, self._weights
+        state = RequestState(request, sink, metrics, seed, number, choices, *shared)
         self.states[request.id] = state
         try:
             if self._collector.trace:
                 self._collector.trace.name(number, request.label or request.id)
             if request.resume_from:  # Its choices have parted, and share through the prefix cache.
                 state.begin(self._tokenizer)
-            if request.source:
+            if request.source and self._transfers.backend:
                 self._transfers.pull(state, state.sequence(self._model, 0, []), request.source)
             else:
                 self.enqueue(state)
@@ -115,6 +118,24 @@ class RequestTracker:
                     search.close()
                 for choice in list(state.open):
                     self._emit(state, choice, None, finish)
+
+    def relabel(self, weights: WeightsLabel) -> None:
+        """The tokens from now on are of these weights."""
+        self._weights = weights
+        for state in self.states.values():
+            is_mixed = state.choices and state.weights.fingerprint != weights.fingerprint
+            state.weights = weights._replace(fingerprint=MIXED) if is_mixed else weights
+
+    def give_up_blocks(self) -> None:
+        """Preempts every sequence. A request that has drawn no token starts over."""
+        for state in [state for state in self.states.values() if not state.choices]:
+            if search := self.searches.pop(state, None):
+                search.close()
+            self._release(state, 0)
+            state.prompt_scores = []
+            self.enqueue(state)
+        for sequence in self._scheduler.preempt_all():
+            self.forget(sequence)
 
     def request_samples(
         self, sequence: Sequence, rows: range, samples: list[SampleRequest]
@@ -308,8 +329,8 @@ class RequestTracker:
         self.forget(sequence)
 
     def forget(self, sequence: Sequence) -> None:
-        if self._planner:
-            self._planner.forget(sequence)
+        if self.planner:
+            self.planner.forget(sequence)
 
     def _emit(
         self, state: RequestState, choice: int, sampled: SampledToken | None, finish: Finish | None

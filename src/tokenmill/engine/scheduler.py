@@ -126,6 +126,9 @@ class Scheduler:
                 self._grow_sliding(sequence, count, scheduled)
         return scheduled
 
+    def preempt_all(self) -> list[Sequence]:
+        return [self._preempt(sequence, SchedulerOutput()) for sequence in self.running.copy()]
+
     def charge(self, scheduled: SchedulerOutput, seconds: float) -> None:
         """Records how long a step took."""
         if scheduled.leader is not None:

@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill.backends.interface import SampledToken
 from tokenmill.engine.interface import Event, Request
 from tokenmill.frontend.line_limits import LineLimits
-from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall, WeightVersionSpan
 from tokenmill.params import LoRARequest, RequestOutputKind
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.splitter import ReplyFormat, Splitter
@@ -102,6 +102,8 @@ class OutputProcessor:
         delta.cumulative_logprob = self._choices[event.choice].cumulative_logprob
         if sampled:
             delta.token_ids.append(sampled.token)
+            at = len(self._choices[event.choice].token_ids)
+            delta.weight_versions.append(WeightVersionSpan(event.weight_version, at, at + 1))
             delta.cumulative_logprob += sampled.logprob
             if delta.logprobs is not None:
                 delta.logprobs.append(self._logprobs(sampled))
@@ -168,6 +170,10 @@ def _fold(total: CompletionOutput, delta: CompletionOutput) -> CompletionOutput:
             total.tool_calls.append(ToolCall(piece.index, piece.id, piece.name, ""))
         total.tool_calls[piece.index].arguments += piece.arguments
     total.token_ids += delta.token_ids
+    for span in delta.weight_versions:
+        if (spans := total.weight_versions) and spans[-1].version == span.version:
+            span = WeightVersionSpan(span.version, spans.pop().start, span.end)
+        spans.append(span)
     total.routed_experts = delta.routed_experts
     if total.logprobs is not None:
         total.logprobs += delta.logprobs or ()

@@ -5,7 +5,7 @@ import io
 import os
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
 
 from tokenmill.compat.arguments import read_options
 from tokenmill.engine.local import LocalEngine
@@ -15,6 +15,7 @@ from tokenmill.frontend.service import Service
 from tokenmill.options import Options
 from tokenmill.params import SamplingParams, TranscriptionParams
 from tokenmill.startup.loader import find_model, plan_model
+from tokenmill.startup.local_service import LocalService
 
 if TYPE_CHECKING:
     from tokenmill.frontend.transcription import Transcriber
@@ -48,6 +49,10 @@ class BaseLLM:
                 'this model generates; to embed with it, pass runner="pooling"', "model"
             )
         return self._loaded
+
+    @property
+    def _local(self) -> LocalService:
+        return cast(LocalService, self._service)
 
     def _transcriber(self, file: BinaryIO, params: dict[str, Any]) -> "Transcriber":
         from tokenmill.frontend.transcription import Transcriber

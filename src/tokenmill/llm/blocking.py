@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tokenmill.errors import check_range
 from tokenmill.frontend.pooling import Pooled, PoolingJob
-from tokenmill.llm.base import Audio, BaseLLM, open_audio
+from tokenmill.llm.base import Audio, open_audio
 from tokenmill.llm.prompts import (
     PromptType,
     per_prompt,
@@ -19,6 +19,7 @@ from tokenmill.llm.prompts import (
     read_texts,
     refuse,
 )
+from tokenmill.llm.training import TrainerMethods
 from tokenmill.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -50,7 +51,7 @@ Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Prompts = PromptType | Iterable[PromptType]
 
 
-class LLM(BaseLLM):
+class LLM(TrainerMethods):
     """Runs batches of prompts. Several threads may call it at once."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:

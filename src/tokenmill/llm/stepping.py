@@ -8,13 +8,13 @@ from typing import Any
 from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
 from tokenmill.frontend.output_processor import OutputProcessor
-from tokenmill.llm.base import BaseLLM
 from tokenmill.llm.prompts import PromptType, read_lora, read_prompt
+from tokenmill.llm.training import TrainerMethods
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest, SamplingParams
 
 
-class LLMEngine(BaseLLM):
+class LLMEngine(TrainerMethods):
     """For one thread. The engine runs on between calls, so `step` collects and does not drive."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
@@ -39,9 +39,10 @@ class LLMEngine(BaseLLM):
         self._open[request_id] = reply
 
     def step(self) -> list[RequestOutput]:
-        """Waits for a token if any request is open, and gives the outputs since the last call."""
+        """Waits for a token if any request can run, and gives the outputs since the last call."""
         outputs: list[RequestOutput] = []
-        for _ in range(max(self._events.qsize(), 1) if self._open else 0):
+        will_come = self._open and not (self.is_paused() or self.is_sleeping())
+        for _ in range(max(self._events.qsize(), 1 if will_come else 0) if self._open else 0):
             name, event = self._events.get()
             if event.error:
                 if outputs:  # They go first. The request has no other events to overtake.

@@ -14,8 +14,9 @@ from tokenmill.engine.interface import Event
 from tokenmill.errors import RequestError
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.pooling import Pooled
-from tokenmill.llm.base import Audio, BaseLLM, open_audio
+from tokenmill.llm.base import Audio, open_audio
 from tokenmill.llm.prompts import PromptType, read_input, read_lora, read_prompt
+from tokenmill.llm.training import AsyncTrainerMethods
 from tokenmill.outputs import RequestMetrics, RequestOutput, Transcription
 from tokenmill.params import LoRARequest, PoolingParams, SamplingParams
 from tokenmill.sampling.finish import Finish
@@ -27,7 +28,7 @@ class _RunningRequest:
     aborted: bool = False
 
 
-class AsyncLLM(BaseLLM):
+class AsyncLLM(AsyncTrainerMethods):
     """Streams outputs. Concurrent calls share the engine's steps."""
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:

@@ -193,6 +193,7 @@ class GenerationBody(SamplingBody):
 
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_weight_versions: bool = False
     return_tokens_as_token_ids: bool = False
     echo: bool = False
     n: int = 1

@@ -103,6 +103,7 @@ class GenerateBody(GenerationBody):
     chat: _ChatFields | None = None
     features: _Features | None = None
     return_tokens_as_token_ids: bool = True
+    return_weight_versions: bool = True
 
     @model_validator(mode="before")
     @classmethod

@@ -154,6 +154,8 @@ class Writer(Dialect, Generic[BodyType]):
                     common["cumulative_logprob"] = choice.cumulative_logprob
             if self.body.return_token_ids:
                 common["token_ids"] = choice.token_ids
+            if self.body.return_weight_versions:
+                common["weight_versions"] = choice.weight_versions
             yield common | last
 
     def _usage(self) -> Json:

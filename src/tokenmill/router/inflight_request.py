@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenmill.backends.interface import SampledToken
 from tokenmill.cluster import wire
-from tokenmill.engine.interface import Event, Request, Sink, Stats
+from tokenmill.engine.interface import DEFAULT_VERSION, Event, Request, Sink, Stats
 from tokenmill.errors import RequestError
 from tokenmill.outputs import RequestMetrics
 from tokenmill.sampling.finish import Finish
@@ -25,6 +25,7 @@ class InflightRequest:
         self.lease: wire.LeaseInfo | None = None  # From its hand-over until its next token.
         self._message = message
         self._fingerprint: str | None = None
+        self._version = DEFAULT_VERSION
         self._metrics = self._earlier = RequestMetrics(time.time())
         self._cached = 0
         self._scores: list[SampledToken] | None = None  # The prompt's.
@@ -76,6 +77,7 @@ class InflightRequest:
             progress.tokens.append(token.sampled.token)
             progress.retries = token.retries
             self._totals.generated_tokens += 1
+        self._version = token.weight_version
         self._send(token.choice, token.sampled, token.finish)
 
     def _send(self, choice: int, sampled: SampledToken | None, finish: Finish | None) -> None:
@@ -83,5 +85,5 @@ class InflightRequest:
             del self.open[choice]
         id, scores = self.request.id, self._scores
         event = Event(id, choice, sampled, finish, scores, self._cached, self._metrics)
-        event.fingerprint = self._fingerprint
+        event.fingerprint, event.weight_version = self._fingerprint, self._version
         self._sink(event)

@@ -198,4 +198,5 @@ class RemoteEngine:
                     attempts.prefilled()
                     if moved:
                         self._metrics.failovers[inflight.numerics in (None, token.numerics)].inc()
+                    moved = False
                 inflight.take(token, attempts.worker.url)

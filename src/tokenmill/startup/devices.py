@@ -77,6 +77,15 @@ def sharded_factory(
     return ShardedFactory(options, graph, partial(backend_factory, codings=codings), launcher)
 
 
+def release_memory(options: Options) -> None:
+    """Gives the system what a model that has just been dropped still holds."""
+    host.release_garbage()
+    if options.device != "cpu" and options.ranks == 1:
+        import torch
+
+        torch.cuda.empty_cache()
+
+
 def _require(extra: str, *packages: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:

@@ -26,6 +26,7 @@ class Fingerprints(NamedTuple):
     source: Source
     factory: BackendFactory
     processor: ProcessorSpec | None
+    config: dict[str, Any]
     files: list[str]
 
     def of_replies(self, chat_format: ChatFormat, defaults: dict[str, Any], limits: Limits) -> str:
@@ -65,4 +66,4 @@ class Fingerprints(NamedTuple):
         return BlockFiles(folder, self.of_blocks(digest), self.factory.block_bytes, size)
 
     def _weights(self) -> list[Any]:
-        return [self.files, self.source.config(), self.processor and self.processor.settings]
+        return [self.files, self.config, self.processor and self.processor.settings]

@@ -1,24 +1,20 @@
 """From options to a running model. All that can be refused is, before the weights download."""
 
-import contextlib
 import functools
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import BLOCK_SIZE, Backend
+from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.engine.core import Core
-from tokenmill.engine.local import FairLock, LocalEngine
-from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.speculation.planner import DraftPlanner
+from tokenmill.engine.interface import DEFAULT_VERSION, WeightsLabel
+from tokenmill.engine.local import FairLock
 from tokenmill.engine.trace import Trace
-from tokenmill.errors import RequestError, SetupError
+from tokenmill.errors import SetupError
 from tokenmill.frontend.model_info import OPTIONS, ModelInfo
-from tokenmill.frontend.service import ModelTraits, Service, WeightsIdentity
+from tokenmill.frontend.service import ModelTraits, Service
 from tokenmill.kv_cache.events import KVEventLog
-from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sizes import CacheSizes
 from tokenmill.models import build_model, has_no_head
 from tokenmill.models.config import Config
@@ -29,18 +25,10 @@ from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options, format_size
 from tokenmill.params import LoRARequest
 from tokenmill.sampling.finish import Limits
+from tokenmill.startup.adapters import AdapterReader
 from tokenmill.startup.best_fit import Footprint, choose_gguf, choose_precision, useful_cache_bytes
+from tokenmill.startup.checkpoints import Checkpoint, stamps_of
 from tokenmill.startup.devices import choose_device
-from tokenmill.startup.drafting import (
-    Target,
-    choose_draft_model,
-    copy_is_ready,
-    draft_tensors,
-    open_drafters,
-    own_head,
-    share_memory,
-)
-from tokenmill.startup.fingerprints import Fingerprints
 from tokenmill.startup.generation_config import (
     decoder_rules,
     end_tokens,
@@ -49,6 +37,8 @@ from tokenmill.startup.generation_config import (
     suppressed_tokens,
     with_decoder_settings,
 )
+from tokenmill.startup.local_service import LocalService
+from tokenmill.startup.opening import ModelOpener, PlannerFactory
 from tokenmill.startup.placement import (
     USEFUL_CACHE_TOKENS,
     Companions,
@@ -57,14 +47,12 @@ from tokenmill.startup.placement import (
 )
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.startup.source_encoder import SourceEncoderPlan
-from tokenmill.text.calibration import calibration_tokens
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.adapter import LoRAAdapter, find_adapter, read_adapter
+from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.gguf.download import GgufFile
-from tokenmill.weights.identity import WeightsHash
 from tokenmill.weights.source import Source, open_source
 from tokenmill.weights.tensor import Shapes, Tensors
 
@@ -72,8 +60,6 @@ if TYPE_CHECKING:
     from tokenmill.startup.media import MediaPlan
 
 logger = logging.getLogger(__name__)
-
-PlannerFactory = Callable[[Backend, KVCacheManager, int], DraftPlanner]
 
 # These are downloaded to see, so their towers come before precision and context.
 _VISION_FIRST = "idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe"
@@ -148,21 +134,21 @@ class GeneratorPlan:
     """Plans a generator from its config. No weights are read until `open`."""
 
     def __init__(self, options: Options, source: Source) -> None:
-        self.options, self._source, self._config = options, source, Config(source.config())
+        self.options, self.source, self._config = options, source, Config(source.config())
         model = build_model(self._config)
         self.context = _context(options, model)
-        self._media: MediaPlan | None = None
+        self.media: MediaPlan | None = None
         self._is_vision_first = self._config.get("model_type") in _VISION_FIRST
         self._unread: list[str] = []  # Why it does not read all that its family can.
         if model.towers and not options.language_model_only:
             from tokenmill.startup import media
 
             try:
-                self._media = media.MediaPlan(options, source, model.towers())
-                self._unread = self._media.unread
+                self.media = media.MediaPlan(options, source, model.towers())
+                self._unread = self.media.unread
             except SetupError as error:
                 self._unread = [f"only text: {error}"]
-        self.graph = Graph(model, self._media.longest_run if self._media else 0)
+        self.graph = Graph(model, self.media.longest_run if self.media else 0)
         self.encoder = None
         if isinstance(model, EncoderDecoder):
             self.encoder = SourceEncoderPlan(options, model.encoder)
@@ -173,20 +159,20 @@ class GeneratorPlan:
 
     @property
     def shapes(self) -> Shapes:
-        beside = self._media or self.encoder
+        beside = self.media or self.encoder
         return self.graph.tensor_shapes() | (beside.shapes if beside else {})
 
     @property
-    def _processor(self) -> ProcessorSpec | None:
-        return self._media.processor_spec if self._media else None
+    def processor(self) -> ProcessorSpec | None:
+        return self.media.processor_spec if self.media else None
 
     def footprint(self) -> Footprint:
         factory = generator_factory(self.options, self.graph, self.codings)
         sizes = CacheSizes.of(self.graph, factory.block_bytes, factory.max_rows)
         cache = useful_cache_bytes(self.options, sizes, self.context)
-        if self._media and not (self._is_vision_first or self.options.asks_for_media()):
-            return Footprint(factory.weight_bytes, cache, self._media.bytes)
-        encoder = sum(one.bytes for one in (self._media, self.encoder) if one)
+        if self.media and not (self._is_vision_first or self.options.asks_for_media()):
+            return Footprint(factory.weight_bytes, cache, self.media.bytes)
+        encoder = sum(one.bytes for one in (self.media, self.encoder) if one)
         return Footprint(factory.weight_bytes, cache + encoder)
 
     def fit(self) -> None:
@@ -194,23 +180,23 @@ class GeneratorPlan:
         if not (place := self._place_with_towers()):
             companions = Companions(encoder_bytes=self.encoder.bytes if self.encoder else 0)
             place = Placement(self.options, self.graph, self.codings, companions)
-            if self._media:
-                size = format_size(self._media.bytes)
+            if self.media:
+                size = format_size(self.media.bytes)
                 reason = f"its encoders need {size} more memory; free some, or raise --memory"
                 if not (self._is_vision_first or self.options.asks_for_media()):
                     reason += ", or put media before precision and context with --max-image-tokens"
-                self._media, self._unread = None, [f"only text: {reason}"]
+                self.media, self._unread = None, [f"only text: {reason}"]
         self.place = place
         # Without its cache.
         self.bytes = place.factory.weight_bytes + place.companions.encoder_bytes
 
     def _place_with_towers(self) -> Placement | None:
         """None if they do not fit, or would take room that the text needs."""
-        if not self._media:
+        if not self.media:
             return None
         placed = functools.partial(Placement, self.options, self.graph, self.codings)
         try:
-            place = placed(Companions(encoder_bytes=self._media.bytes))
+            place = placed(Companions(encoder_bytes=self.media.bytes))
         except SetupError:
             return None
         if self._is_vision_first:
@@ -228,32 +214,32 @@ class GeneratorPlan:
 
     def traits(self) -> ModelTraits:
         chat_format, defaults, _ = self._text(transient=True)
-        return ModelTraits.of(chat_format, defaults, self._processor)
+        return ModelTraits.of(chat_format, defaults, self.processor)
 
     def model_info(self) -> ModelInfo:
         chat_format, defaults, limits = self._text(transient=True)
         tokenizer, template = chat_format.tokenizer, chat_format.template
         return ModelInfo(
-            self._source.tokenizer().to_str() if tokenizer.size else "",
+            self.source.tokenizer().to_str() if tokenizer.size else "",
             tokenizer.named_tokens,
             template.source if template else None,
             {name: getattr(self.options, name) for name in OPTIONS},
             defaults,
             limits,
-            self._processor,
+            self.processor,
         )
 
     def tensors(self) -> Tensors:
         """Downloads the weights and checks their headers. That takes next to no memory."""
         dummy = self.options.load_format == "dummy"
-        return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
+        return random_checkpoint(self.shapes) if dummy else self.source.tensors(self.shapes)
 
     def open(
         self,
         turns: FairLock | None = None,
         event_log: KVEventLog | None = None,
         make_planner: PlannerFactory | None = None,
-    ) -> Service:
+    ) -> LocalService:
         """`make_planner` brings draft tokens in place of the options' drafters."""
         with self.place.factory.expecting():
             return self._open(turns, event_log, make_planner)
@@ -263,61 +249,27 @@ class GeneratorPlan:
         turns: FairLock | None,
         event_log: KVEventLog | None,
         make_planner: PlannerFactory | None,
-    ) -> Service:
-        options, graph, place = self.options, self.graph, self.place
-        dummy, context = options.load_format == "dummy", self.context
-        chat_format, defaults, limits = self._text(transient=bool(turns))
-        tokenizer, vocabulary = chat_format.tokenizer, limits.vocabulary
-        target = Target(self._source, graph, place, context)
-        draft = None if self.encoder else choose_draft_model(options, target, tokenizer)
-        shared = draft and share_memory(options, place, graph, self.codings, draft)
-
+    ) -> LocalService:
+        options, dummy = self.options, self.options.load_format == "dummy"
+        chat_format, _, limits = text = self._text(transient=bool(turns))
+        opener = ModelOpener(self, text, turns, event_log, make_planner)
         trace = Trace(options.trace) if options.trace else None
-        tensors = self.tensors()
-        files = WeightsHash(tensors)
-        media = self._media.open(tensors) if self._media else None
-        if self._media:  # The decoder's packed copy must not depend on a GGUF's projector.
-            towers = self._media.shapes.keys() - graph.tensor_shapes().keys()
-            tensors = {name: one for name, one in tensors.items() if name not in towers}
-        # Text alone cannot calibrate a decoder that attends to a source.
-        calibration = [] if self.encoder else calibration_tokens(tokenizer, graph.vocab_size)
-        if options.speculative == "auto" and not self.encoder:
-            head = own_head(options, target)
-            if beside := head and share_memory(options, place, graph, self.codings, head):
-                draft, shared = head, beside
-            elif not (draft and shared and copy_is_ready(draft, tensors, calibration)):
-                draft = shared = None
-        place, drafting = (
-            shared or place,
-            draft_tensors(options, draft, graph, tensors) if draft else {},
-        )
-        # A GPU's trial step measures the whole device, so no other model may step meanwhile.
-        with turns.take() if turns and options.device != "cpu" else contextlib.nullcontext():
-            backend = place.open(tensors, context, vocabulary, calibration)
-            factory, blocks, digest = place.factory, place.blocks, backend.digest
-            drafters = open_drafters(
-                options, draft, backend, blocks, drafting, vocabulary, calibration
-            )
-        if (cached := blocks * BLOCK_SIZE) < context:
+        tensors, config = self.tensors(), self.source.config()
+        planned = self.source, self.shapes, self.codings
+        checkpoint = Checkpoint(tensors, config, stamps_of(tensors), *planned)
+        model, weights = opener.open(checkpoint)
+        place, factory, digest = opener.place, opener.place.factory, weights.digest
+        if (cached := place.blocks * BLOCK_SIZE) < (context := self.context):
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
             limits = replace(limits, context=(context := cached))
-        cache, budget = place.cache.manager(blocks, event_log), factory.max_rows - graph.longest_run
-        scheduler = Scheduler(cache, budget, options.max_num_seqs, graph.longest_run)
-        if drafters and not make_planner:
-            make_planner = functools.partial(DraftPlanner, drafters)
-        planner = make_planner(backend, cache, budget) if make_planner else None
-        prints = Fingerprints(options, self._source, factory, self._processor, files.result())
-        weights = WeightsIdentity(digest, prints.of_replies(chat_format, defaults, limits))
-        # A source would have to be encoded anyway.
-        on_disk = None if self.encoder else prints.block_files(digest)
-        sources = self.encoder.open(tensors, backend, scheduler) if self.encoder else None
-        parts = trace, planner, media, prints.of_blocks(digest), on_disk, sources
-        core = Core(backend, scheduler, tokenizer, limits, options, *parts)
+        assert opener.scheduler
+        core = Core(opener.scheduler, chat_format.tokenizer, limits, options, trace)
+        core.load(model, WeightsLabel(DEFAULT_VERSION, weights.fingerprint))
         logger.info(
             f"{options.model}: {format_size(factory.weight_bytes)} of {'random ' * dummy}weights"
             f"{f' with the digest {digest}' if digest else ''}, "
             f"{factory.name}, a context of {context:,} tokens, a cache of up to {cached:,} "
-            f"({format_size(place.cache.bytes(blocks))})"
+            f"({format_size(place.cache.bytes(place.blocks))})"
         )
         for line in filter(None, [chat_format.template and chat_format.describe(), factory.hint()]):
             logger.info(line)
@@ -326,28 +278,18 @@ class GeneratorPlan:
             logger.warning(f"{options.model}: {what}, which tokenmill ignores")
         for reason in self._unread:
             logger.warning(f"{options.model} reads {reason}")
-        engine, processor = LocalEngine(core, turns), self._processor
-        adapters = functools.partial(self.read_adapter, base=tensors)
-        return Service(
-            engine, chat_format, options, defaults, weights, adapters, processor, core.transfers
-        )
+        return LocalService(core, turns, opener, checkpoint, weights)
 
-    def read_adapter(self, lora: LoRARequest, base: Tensors | None = None) -> LoRAAdapter:
-        """Without the `base`'s tensors, the adapter is only checked and named, and cannot run."""
-        if self.encoder:
-            raise RequestError("an encoder-decoder takes no adapter; merge it in", "lora_request")
-        try:
-            folder = find_adapter(lora.lora_path, self.options.download_dir)
-            return replace(read_adapter(folder, self.graph.adaptable, base), name=lora.lora_name)
-        except SetupError as error:
-            raise RequestError(str(error), "lora_request") from error
+    def read_adapter(self, lora: LoRARequest) -> LoRAAdapter:
+        """It is only checked and named, and cannot run."""
+        return AdapterReader(self.graph, self.options.download_dir)(lora)
 
     def _generation(self) -> Config:
-        generation = Config(self._source.generation_config())
+        generation = Config(self.source.generation_config())
         return with_decoder_settings(generation, self._config) if self.encoder else generation
 
     def _text(self, transient: bool) -> tuple[ChatFormat, dict[str, Any], Limits]:
-        options, source, size = self.options, self._source, self.graph.vocab_size
+        options, source, size = self.options, self.source, self.graph.vocab_size
         absent = options.load_format == "dummy" and not source.has_tokenizer()
         tokenizer = Tokenizer(None if absent else source, transient)
         if not tokenizer.can_write:

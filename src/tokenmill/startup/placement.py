@@ -122,9 +122,14 @@ class Placement:
         return pageable.tables + pageable.experts - pageable.resident
 
     def open(
-        self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
+        self,
+        tensors: Tensors,
+        context: int,
+        usable_ids: int,
+        calibration: list[int],
+        blocks: int | None = None,
     ) -> Backend:
-        """On a GPU, `blocks` then shrinks by what a step turns out to need."""
+        """On a GPU, `blocks` then shrinks by what a step turns out to need, unless it is given."""
         if self.disk_bytes:
             logger.warning(
                 f"{format_size(self.disk_bytes)} of the weights do not fit in memory, and will be "
@@ -137,6 +142,7 @@ class Placement:
             self.blocks = self._fit(sharded.trial_steps() if self._on_gpu else ())
         elif self._on_gpu:
             self.blocks = self._fit([backend.trial_step()])
+        self.blocks = blocks or self.blocks
         backend.allocate(self.cache.counts(self.blocks))
         return backend
 

@@ -14,7 +14,7 @@ from tokenmill.weights.peft import CONFIG, HEAD, WEIGHTS, Adaptable, PeftReader
 from tokenmill.weights.tensor import Tensors
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class LoRAAdapter:
     """A loaded LoRA adapter.
 
@@ -28,6 +28,7 @@ class LoRAAdapter:
     embedding: HeldTensor | None = None
     head: HeldTensor | None = None
     replaced: Tensors = field(default_factory=dict)  # Any others, by name.
+    edits_base: bool = False  # Whether those three depend on the base's weights.
 
     def joined(self, columns: Mapping[str, NDArray[np.int64]], width: int) -> Pair | None:
         """One pair for matrices that are packed side by side, with outputs in these columns."""
@@ -70,4 +71,4 @@ def read_adapter(folder: Path, model: Adaptable, base: Tensors | None = None) ->
         if (tensor := edit.apply(base[model.head if name == HEAD else name]))
     }
     embedding, head = held.pop(model.embedding, None), held.pop(HEAD, None)
-    return LoRAAdapter(reader.pairs, digest, embedding=embedding, head=head, replaced=held)
+    return LoRAAdapter(reader.pairs, digest, "", embedding, head, held, bool(reader.edits))

@@ -12,7 +12,7 @@ from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import take_offsets
 from tokenmill.weights.experts import unstack_experts
-from tokenmill.weights.latents import as_stored, split_latents
+from tokenmill.weights.latents import as_stored, split_latents, stored_name
 from tokenmill.weights.mlx import undo_mlx
 from tokenmill.weights.names import Names, module_of
 from tokenmill.weights.quantised.config import read_folder_config, read_scheme
@@ -40,6 +40,22 @@ def open_checkpoint(folder: Path, shapes: Shapes, files: list[Path] | None = Non
     return tensors
 
 
+def open_update(header: Header, config: dict[str, Any], shapes: Shapes, old: Tensors) -> Tensors:
+    """The tensors that are to replace some of the `old`. Their names are as in a checkpoint."""
+    stored = _renamed([header], config, shapes)
+    modules = {module_of(name) for name in stored if ".shard_" in name}
+    names = {*stored, *(f"{module_of(module)}.weight" for module in modules)}
+    given = {name: shape for name, shape in shapes.items() if stored_name(name) in names}
+    tensors = _matched(stored, config, given, Path("the update"), "the update is refused")
+    if not tensors:
+        unused = f"no use for {min(header)}" if header else "no tensors in the update"
+        raise SetupError(f"the model has {unused}; the update is refused")
+    if config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
+        _check_tied(stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight"))
+    open_tables({**old, **tensors}, stored, config)
+    return tensors
+
+
 def check_headers(headers: Iterable[Header], folder: Path, shapes: Shapes) -> None:
     """Refuses a missing, extra or misshapen tensor. The files need not be here."""
     config = read_folder_config(folder)
@@ -59,7 +75,9 @@ def open_head(header: Header, folder: Path, shapes: Shapes) -> Tensors:
     return {**_matched(_renamed([header], config, shapes), config, shapes, folder), **offsets}
 
 
-def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Path) -> Tensors:
+def _matched(
+    stored: Header, config: dict[str, Any], shapes: Shapes, folder: Path, remedy: str = MISMATCH
+) -> Tensors:
     scheme, asked, shapes = read_scheme(config), shapes, as_stored(shapes)
     tensors: dict[str, Tensor] = take_sharded(stored, shapes, scheme)
     tensors |= take_quantised(stored, shapes, scheme) if scheme else {}
@@ -79,7 +97,7 @@ def _matched(stored: Header, config: dict[str, Any], shapes: Shapes, folder: Pat
         if len(shape := tensor.shape) > 2:  # A convolution has a row for each output.
             tensor = tensor.reshaped(shape[0], math.prod(shape[1:]))
         tensors[name] = tensor
-    check_shapes(tensors, shapes, folder, MISMATCH)
+    check_shapes(tensors, shapes, folder, remedy)
     split_latents(tensors, asked)
     return tensors
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from tokenmill import host
 from tokenmill.weights.tensor import Tensors, files_of
+from tokenmill.weights.updates import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def _stamp(file: Path) -> _Stamp:
 
 
 def _digest(file: Path, stamp: _Stamp) -> str:
-    folder = host.cache_folder("digests")
+    folder = cache_folder("digests", [file])
     note = folder and folder / xxh3_128_hexdigest(os.fsencode(file.resolve()))
     with contextlib.suppress(OSError, ValueError):  # It is missing, or was cut short.
         match note and json.loads(note.read_bytes()):

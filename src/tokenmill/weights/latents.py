@@ -1,5 +1,6 @@
 """Latent attention's `kv_b_proj`, as the two matrices that are multiplied head by head."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +66,10 @@ def as_stored(shapes: Shapes) -> Shapes:
         rows, latent = stored.pop(name + _VALUES)
         stored[name + _BOTH] = heads * key_dim + rows, latent
     return stored
+
+
+def stored_name(name: str) -> str:
+    return re.sub(r"(?<=\.)[kv]_b_proj\.weight$", _BOTH, name)
 
 
 def split_latents(tensors: dict[str, Tensor], shapes: Shapes) -> None:

@@ -43,9 +43,9 @@ def open_tables(tensors: Mapping[str, Tensor], stored: Header, config: dict[str,
         if name.endswith(_TABLES):
             for shard in table.shards if isinstance(table, ShardedTable) else [table]:
                 cast(Table, shard).gather(np.zeros(1, np.int64))
-        if name.endswith(_EXPERT_NUMBERS):
+        if name.endswith(_EXPERT_NUMBERS) and isinstance(table, PlainTensor):
             experts = tensors[name.replace(_EXPERT_NUMBERS, "weight")].shape[0]
-            if cast(PlainTensor, table).read().max() >= experts:  # Negative ones read as large.
+            if table.read().max() >= experts:  # Negative ones read as large.
                 raise SetupError(f"{name} names an expert beyond the {experts}; {MISMATCH}")
     by_layer = sorted((len(name), name) for name in tensors if name.endswith(_NGRAMS))
     for index, (_, name) in enumerate(by_layer):

@@ -106,6 +106,7 @@ class NativeFactory:
     ) -> NativeBackend:
         machine = open_machine(self._threads)
         weights, digest = self._loaded or self._load(tensors, calibration, may_build=True)
+        self._loaded = None  # The next `open` may have other tensors.
         if self._resident is None:
             paging.fault_in(weights.words)
         else:

@@ -27,6 +27,7 @@ from tokenmill.backends.native.machine import zeros
 from tokenmill.backends.native.packing import Words
 from tokenmill.errors import SetupError
 from tokenmill.options import format_size, parse_size
+from tokenmill.weights.updates import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def cached(
     stamps = [(stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
     key = xxh3_128_digest(repr((VERSION, stamps, recipe)).encode())
     name = xxh3_128_digest(repr(sources).encode()).hex()[:16]
-    path = (folder := host.cache_folder("weights")) and folder / f"{name}-{variant}"
+    path = (folder := cache_folder("weights", sources)) and folder / f"{name}-{variant}"
     if folder:
         _drop_stale_drafts(folder)
     found = path and _open(path, key, size)

@@ -84,6 +84,10 @@ class DiskCache:
     def close(self) -> None:
         self._writer.close()
 
+    def join(self) -> None:
+        """After `close`: waits for the run that is being saved, whose keys may soon mean others."""
+        self._writer.join()
+
     def _is_quicker(self) -> bool:
         """Whether reading blocks can beat computing them."""
         reading = self._files.block_bytes[0] / _BEST_READ_RATE

@@ -57,6 +57,9 @@ class DiskWriter:
         self._thread.join(CLOSE_SECONDS)
         self.drop_backlog()
 
+    def join(self) -> None:
+        self._thread.join()
+
     def _run(self) -> None:
         while True:
             with self._changed:

@@ -92,8 +92,7 @@ class RequestHandler:
                 pieces = len(request.pieces)
                 slots.take(tenant, pieces, ctx.held, needs=None)
                 self.pieces.take(tenant, pieces, ctx.held, needs=None)
-                numerics = model.service.weights.fingerprint
-                forwarder = _EventForwarder(request, message.id, numerics, post)
+                forwarder = _EventForwarder(request, message.id, post)
                 async with contextlib.aclosing(model.outputs([forwarder])) as outputs:
                     async for _, output in outputs:
                         if output.outputs[0].finish_reason == "error":
@@ -163,21 +162,20 @@ async def _prepare(
 class _EventForwarder:
     """Stands in for an `OutputProcessor`: it sends events on, and returns what the metrics need."""
 
-    def __init__(
-        self, request: Request, id: int, numerics: str, post: Callable[[wire.Token], None]
-    ) -> None:
+    def __init__(self, request: Request, id: int, post: Callable[[wire.Token], None]) -> None:
         self.request, self._id, self._post = request, id, post
         self._open = len(request.choices)
-        self._numerics: str | None = numerics
+        self._numerics: str | None = None
 
     def take(self, event: Event) -> RequestOutput:
         sampled, finish, cached = event.sampled, event.finish, event.cached_tokens
         token = wire.Token(
             self._id, event.choice, sampled, finish, event.retries, cached, event.metrics
         )
-        if self._numerics is not None:
-            token.numerics, token.prompt_scores = self._numerics, event.prompt_scores
-            self._numerics = None
+        token.weight_version = event.weight_version
+        if event.fingerprint != self._numerics:
+            token.numerics = self._numerics = event.fingerprint
+            token.prompt_scores = event.prompt_scores
         if event.lease:
             token.lease = wire.LeaseInfo(event.lease.id, event.lease.blocks)
         self._post(token)

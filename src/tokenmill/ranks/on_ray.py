@@ -7,6 +7,7 @@ import os
 import secrets
 import select
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 5
 _WAIT_SECONDS = 300  # For room in the cluster, which may have to grow, and for a task to start.
+_CUT_OFF_SECONDS = 10
 _POLL_SECONDS = 0.1
 _TOKEN_BYTES = 32
 
@@ -165,8 +167,11 @@ def _supervise(engine: tuple[str, int], tokens: list[bytes]) -> None:
         sockets = Sockets(*(until.enter_context(_tuned(one)) for one in connections))
         for connection, token in zip(sockets, tokens, strict=True):
             connection.sendall(token)
+        if sys.platform == "linux":  # A rank that is cut off would keep its memory for 15 minutes.
+            option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
+            sockets.heartbeats.setsockopt(*option, 1000 * _CUT_OFF_SECONDS)
         process = start_process(sockets, until)
-        # The engine sends no heartbeats, so there is something to read only once it has closed.
+        # The engine sends no heartbeats, so there is something to read only once it is gone.
         while process.poll() is None:
             if select.select([sockets.heartbeats], [], [], _POLL_SECONDS)[0]:
                 return

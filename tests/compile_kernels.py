@@ -1,8 +1,11 @@
 """Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand.
 
-Usage: compile_kernels.py CAPABILITY [sizes] [masks] [entries] [models]
+Usage: compile_kernels.py CAPABILITY [sizes] [codings] [masks] [entries] [models]
+
+With no part named it runs them all, and fails if that leaves out any kernel.
 """
 
+import importlib
 import itertools
 import re
 import sys
@@ -12,9 +15,11 @@ from pathlib import Path
 
 import torch
 import triton
+from support.codes import CODINGS
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+import tokenmill
 from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.backends.cache_groups import CacheLayout
 from tokenmill.backends.entries import Entries, EntryAttention, Indexer, Pooling
@@ -23,15 +28,17 @@ from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts
 from tokenmill.backends.torch import backend, kernels
 from tokenmill.backends.torch.caches import Stored
 from tokenmill.backends.torch.kernels import launch
+from tokenmill.backends.torch.kernels.tiles import DECODE_SHARED_BYTES
+from tokenmill.backends.torch.packing import packing_of, rounded_coding
 from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
-    GROUP,
     AttentionWeights,
     ConvolutionWeights,
     EntryAttentionWeights,
     ExpertsWeights,
     IndexerWeights,
     NormWeight,
+    Part,
     PoolingWeights,
     RecurrenceWeights,
     RowAdapters,
@@ -40,9 +47,9 @@ from tokenmill.backends.torch.weights import (
 from tokenmill.estimate import gpu_probe
 
 CAPABILITY = int(sys.argv[1])
-# An H100's, and the least of any later GPU that runs code for sm_80.
-SHARED_BYTES = {80: 101_376, 90: 232_448}[CAPABILITY]
-WIDTHS, COMPILED = {}, {}
+# The least of any GPU that runs code for sm_80, an H100's and a B200's.
+SHARED_BYTES = {80: 101_376, 90: 232_448, 100: 232_448}[CAPABILITY]
+COMPILED, REACHED = {}, set()
 # Cases of `families`, and their options.
 MODELS = {
     "qwen3": {},
@@ -79,16 +86,30 @@ def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **constants):
     compiled = run(kernel, *arguments, warmup=True, **constants)
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= SHARED_BYTES, (compiled.metadata.shared, constants)
-    if "BITS" in constants:  # How many neighbouring inputs a thread holds decides a sum's order.
-        widths = WIDTHS.setdefault(constants["BITS"], set())
-        widths.update(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"]) or ["2"])
-        assert len(widths) == 1, (widths, constants)
+    if "PACKING" in constants:  # How many neighbouring inputs a thread holds decides a sum's order.
+        assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) <= {"2"}, constants
+    if constants.get("PREFETCH"):  # A decode tile.
+        assert compiled.metadata.shared <= DECODE_SHARED_BYTES, (
+            compiled.metadata.shared,
+            constants,
+        )
+        before_turn = compiled.asm["ptx"].partition("griddepcontrol.wait")[0]
+        assert ("prefetch.global" in before_turn) == constants["EARLY"], constants
     if compiled.name in ("_add_norm", "_row_pass"):  # So it does here, and no type may widen it.
         assert not re.search(r"sizePerThread = \[(8|16)\]", compiled.asm["ttgir"]), constants
     COMPILED.setdefault(compiled.name, set()).add(compiled.hash)
+    reach(kernel)
     for name, value in zip(kernel.arg_names, arguments, strict=False):
         if name in ("out", "results") and value is not None:  # Finite, so that a model goes on.
             getattr(value, "base", value).fill_(1)
+
+
+def reach(function):
+    """Notes a Triton function, and those that it calls."""
+    if isinstance(function, JITFunction) and function.fn not in REACHED:
+        REACHED.add(function.fn)
+        for name in function.fn.__code__.co_names:
+            reach(function.fn.__globals__.get(name))
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -99,12 +120,16 @@ def floats(*shape):
     return empty(*shape, dtype=torch.float32)
 
 
+def some_part(outputs, inputs, coding):
+    if not coding:
+        return Part(empty(outputs, inputs))
+    packing = packing_of(coding, inputs)
+    return Part(empty(outputs, packing.words, dtype=torch.int32), packing)
+
+
 def some_weight(outputs, inputs, bits, biased):
-    values, scales = empty(outputs, inputs), None
-    if bits < 16:
-        values = empty(outputs, inputs * bits // 8, dtype=torch.uint8)
-        scales = empty(inputs // GROUP, outputs, dtype=torch.int32)
-    return Weight(values, bits, scales, floats(outputs) if biased else None)
+    part = some_part(outputs, inputs, rounded_coding(bits) if bits < 16 else None)
+    return Weight((part,), floats(outputs) if biased else None)
 
 
 def step_of(rows, *ops):
@@ -142,7 +167,9 @@ def sizes():
         ({"gate": "exact_geglu"}, change),
         ({"scale": 0.5, "cap": 30.0}, None),
     ):
-        kernels.matmul(empty(128, 64), Weight(empty(28672, 64), **function), torch.bfloat16, extra)
+        kernels.matmul(
+            empty(128, 64), Weight((Part(empty(28672, 64)),), **function), torch.bfloat16, extra
+        )
 
     for rows, bits in (1, 16), (128, 8):
         weight = replace(some_weight(128 * 512, 128, bits, biased=False), groups=128)
@@ -195,6 +222,23 @@ def sizes():
         given = {name: part for name, part in parts.items() if part is not None}
         kernels.recurrence(RecurrenceWeights(op), floats(1, 1 << 20), step, **given)
     gpu_probe._read[(1,)](empty(gpu_probe._CHUNK), floats(1), gpu_probe._CHUNK)
+
+
+def codings():
+    """Every coding in a decode step, the main ones in the largest tiles, and weights in parts."""
+    for name, coding in CODINGS.items():
+        part = some_part(28672, 4096, coding)
+        for rows in (1, 64, 2048) if name in ("GPTQ", "FP8", "Q5_K", "NVFP4") else [1]:
+            kernels.matmul(empty(rows, 4096), Weight((part,)), torch.bfloat16)
+    kernels.look_up(
+        some_part(8, 4096, CODINGS["Q6_K"]), empty(1, dtype=torch.int32), torch.bfloat16
+    )
+    part = some_part(28672, 512, CODINGS["GPTQ"])._replace(order=torch.zeros(56, 512).int())
+    up, shape = Weight((part, part), floats(2 * 28672), "swiglu"), Experts((None,) * 56, 4, "all")
+    for rows in 1, 1024:
+        kernels.matmul(empty(rows, 512), up, torch.bfloat16, floats(rows, 2 * 28672))
+        layer = ExpertsWeights(shape, up, Weight((some_part(28672, 512, CODINGS["MXFP4"]),)))
+        kernels.experts(empty(rows, 512), floats(rows, 56), layer, step_of(rows), None)
 
 
 def masks():
@@ -276,11 +320,25 @@ def models():
         finished(llm.chat(asking("Hi", picture(), detail="low"), params, use_tqdm=False))
 
 
+def never_compiled():
+    """The package's Triton functions that were neither launched nor named by one that was."""
+    package, functions = Path(tokenmill.__file__).parent, set()
+    for file in package.rglob("*.py"):
+        if "@triton.jit" in file.read_text():
+            name = ".".join(file.relative_to(package.parent).with_suffix("").parts)
+            every = vars(importlib.import_module(name)).values()
+            functions |= {one.fn for one in every if isinstance(one, JITFunction)}
+    return sorted(f"{one.__module__}.{one.__name__}" for one in functions - REACHED)
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = compile_only
     launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
-    for part in sys.argv[2:] or ["sizes"]:
-        {"sizes": sizes, "masks": masks, "entries": entries, "models": models}[part]()
+    parts = {part.__name__: part for part in (sizes, codings, masks, entries, models)}
+    for part in sys.argv[2:] or parts:
+        parts[part]()
     for name, variants in sorted(COMPILED.items()):
-        print(f"{name} in {len(variants)} variants, by Triton {triton.__version__}")
+        print(f"{name}: {len(variants)} variants for sm_{CAPABILITY}, Triton {triton.__version__}")
+    if not sys.argv[2:] and (missed := never_compiled()):
+        sys.exit(f"never compiled: {', '.join(missed)}")

@@ -70,6 +70,7 @@ def pytest_ignore_collect(collection_path, config):
         "longrope",
         "loops",
         "masks",
+        "packing",
         "pooling",
         "row_ops",
         "same_bits",

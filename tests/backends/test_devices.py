@@ -148,11 +148,11 @@ def test_experts_are_quantised_and_their_routers_are_not(family, bits, noise):
         DeviceWeights(graph, tensors, bits=size, context=1, dtype=torch.bfloat16, device="cpu")
         for size in (16, bits)
     )
-    assert small.of[node.inputs[1]].values.equal(plain.of[node.inputs[1]].values)
+    assert small.of[node.inputs[1]].parts[0].values.equal(plain.of[node.inputs[1]].parts[0].values)
     for part in "up", "down":
         exact, coded = (getattr(one.of[node], part) for one in (plain, small))
-        errors = reference.decoded(coded)[:, : exact.values.shape[1]] - exact.values
-        assert noise / 2 < errors.norm() / exact.values.float().norm() < 1.5 * noise
+        got, want = (reference.decoded(*one.parts).float() for one in (coded, exact))
+        assert noise / 2 < (got - want).norm() / want.norm() < 1.5 * noise
         assert coded.bias.equal(exact.bias)
 
 

@@ -20,6 +20,7 @@ from tokenmill.backends.interface import BLOCK_SIZE, Batch, Draw, SampleRequest,
 from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts, Recurrence
 from tokenmill.backends.torch import backend, reference
 from tokenmill.backends.torch.caches import TorchCache
+from tokenmill.backends.torch.packing import packing_of, quantise, rounded_coding
 from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
     AttentionWeights,
@@ -27,11 +28,11 @@ from tokenmill.backends.torch.weights import (
     ExpertsWeights,
     LowRanks,
     NormWeight,
+    Part,
     RecurrenceWeights,
     RowAdapters,
     Weight,
     empty_rows,
-    quantise,
 )
 
 kernels = pytest.importorskip("tokenmill.backends.torch.kernels")
@@ -51,11 +52,15 @@ def assert_close(got, want, device):
     assert errors.max() < torch.finfo(DTYPES[device]).eps
 
 
+def rounded(values, bits):
+    return Part(quantise(values, bits), packing_of(rounded_coding(bits), values.shape[1]))
+
+
 def some_weight(randn, outputs, inputs, bits, gated, biased):
     values = randn(outputs, inputs).div_(inputs**0.5)
     bias = randn(1, outputs)[0].float() if biased else None
-    values, scales = quantise(values, bits) if bits < 16 else (values, None)
-    return Weight(values, bits, scales, bias, "swiglu" if gated else None)
+    part = rounded(values, bits) if bits < 16 else Part(values)
+    return Weight((part,), bias, "swiglu" if gated else None)
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
@@ -89,7 +94,7 @@ def test_a_grouped_matmul(device, randn, rows, bits):
     """Tiles are wider and deeper than a group."""
     x, weight = randn(rows, 3 * 80), some_weight(randn, 3 * 48, 80, bits, False, biased=False)
     arguments = x, replace(weight, groups=3), x.dtype
-    matrices = reference.decoded(weight)[:, :80].float().view(3, 48, 80)
+    matrices = reference.decoded(*weight.parts).float().view(3, 48, 80)
     want = torch.einsum("rgi,goi->rgo", x.float().view(rows, 3, 80), matrices).flatten(1)
     assert_close(kernels.matmul(*arguments), want, device)
     assert_close(reference.matmul(*arguments), want, device)
@@ -126,9 +131,8 @@ def test_the_number_of_rows_changes_no_bit_of_a_matmul(device, randn, outputs, g
 def test_quantising_errs_by_about_half_a_step(bits):
     values = torch.randn(7, 128, generator=torch.Generator().manual_seed(0))
     values[3] = 0
-    codes, scales = quantise(values, bits)
     low, high = values.view(7, 2, 64).aminmax(dim=2)
-    errors = (reference.decoded(Weight(codes, bits, scales)) - values).abs().view(7, 2, 64)
+    errors = (reference.decoded(rounded(values, bits)) - values).abs().view(7, 2, 64)
     assert (errors.amax(2) <= (high - low) * (0.5 / (2**bits - 1) + 2**-8)).all()
 
 
@@ -361,8 +365,8 @@ def test_experts(device, randn, count, chosen, weighting, bits, rows):
 )
 def test_experts_with_given_weights(device, randn, function):
     layer = some_experts(randn, 5, 2, "given", 16)
-    values = layer.up.values[: None if function["gate"] else 5 * 44]
-    layer = replace(layer, up=replace(layer.up, values=values, **function))
+    values = layer.up.parts[0].values[: None if function["gate"] else 5 * 44]
+    layer = replace(layer, up=replace(layer.up, parts=(Part(values),), **function))
     arguments, given = (randn(3, 72), randn(3, 5).float(), layer), randn(3, 5).float()
     (got, _), (want, _) = (mix(ops, *arguments, given=given) for ops in (kernels, reference))
     assert_close(got, want, device)
@@ -546,7 +550,7 @@ def compiled(capability, part):
     )
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return {line.split()[0] for line in done.stdout.splitlines()}
+    return {line.partition(":")[0] for line in done.stdout.splitlines()}
 
 
 @pytest.mark.slow

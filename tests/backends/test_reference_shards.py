@@ -15,6 +15,7 @@ from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
     AttentionWeights,
     ConvolutionWeights,
+    Part,
     RecurrenceWeights,
     Weight,
 )
@@ -57,7 +58,8 @@ def test_columns_of_a_matmul(function):
     x, values = torch.randn(ROWS, 3000).bfloat16(), (torch.randn(101, 2, 3000) / 50).bfloat16()
 
     def compute(some):
-        return reference.matmul(x, Weight(values[some].flatten(0, 1), **function), torch.float32)
+        weight = Weight((Part(values[some].flatten(0, 1)),), **function)
+        return reference.matmul(x, weight, torch.float32)
 
     assert_shards_match(compute, 101)
 

@@ -1,10 +1,19 @@
 """Checkpoints in the forms in which they are published."""
 
+import functools
+
 import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from support.gguf_files import logprobs
+from tokenmill import LLM
+from tokenmill.backends.torch.loading import DeviceWeights
+from tokenmill.backends.torch.weights import ExpertsWeights, Weight
+from tokenmill.bench.runner import read_graph
+from tokenmill.options import Options
+from tokenmill.startup.devices import backend_factory
 from tokenmill.weights.source import open_source
 from tokenmill.weights.tensor import to_floats
 
@@ -71,3 +80,27 @@ def one_by_one(weights, oss=False):
             end = "bias" if part.endswith("bias") else "weight"
             parted |= {f"{experts}.{index}.{role}_proj.{end}": w for role, w in roles.items()}
     return parted
+
+
+def assert_held_on_torch(model, plain, slack):
+    """The torch backend holds what it planned, which is within `slack` of the native backend's
+    bytes. Unless the inputs have an order of their own, it gives the bits of the `plain` model."""
+    graph, source = read_graph(str(model)), open_source(str(model))
+    tensors, codings = source.tensors(shapes := graph.tensor_shapes()), source.codings(shapes)
+    weights = DeviceWeights(graph, tensors, 16, 1, torch.bfloat16, torch.device("cpu"))
+    layers = [*weights.of.values()]
+    layers += [w for one in layers if isinstance(one, ExpertsWeights) for w in (one.up, one.down)]
+    parts = [part for one in layers if isinstance(one, Weight) for part in one.parts]
+    held = {t for p in [*parts, *weights.tables.values()] for t in (p.values, p.order)} - {None}
+    own, native = (
+        backend_factory(Options("", backend=name), graph, codings).weight_bytes
+        for name in ("torch", "native")
+    )
+    size = sum(tensor.untyped_storage().nbytes() for tensor in held)
+    assert size == own <= slack * native, (size, own, native)
+    on_torch = functools.partial(LLM, backend="torch", speculative="off")
+    got, expected = (logprobs(one, on_torch, count=6) for one in (model, plain))
+    if any(coding.ordered for coding in codings.values()):
+        assert abs(got - expected).max() < 0.02 * expected.std()
+    else:
+        assert np.array_equal(got, expected)

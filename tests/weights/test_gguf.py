@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from support import BOS, EOS, run, save_tiny, serving
 from support.families import CASES, ORIGINAL, rope
 from support.gguf_files import HALVES, IN_BF16, WIDE, logprobs, save_gguf, weights_of
+from support.published import assert_held_on_torch
 
 from tokenmill import LLM, SamplingParams, SetupError
 from tokenmill.bench.runner import read_graph
@@ -72,6 +73,7 @@ def test_many_types_in_one_model(tmp_path):
     save_file(decoded, folder / "model.safetensors")
     expected = logprobs(folder)
     assert np.abs(logprobs(file) - expected).mean() < 0.05 * expected.std()
+    assert_held_on_torch(file, folder, slack=1.2)
 
 
 @pytest.fixture(scope="module")

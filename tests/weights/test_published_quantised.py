@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from support import SMOL, edit_json, ids, packers, run, save_tiny
 from support.gguf_files import logprobs
 from support.panels import held_by_the_kernels
-from support.published import assert_serves, edit_weights, shapes_of
+from support.published import assert_held_on_torch, assert_serves, edit_weights, shapes_of
 from support.same_bits import bits
 
 from tokenmill import LLM, SamplingParams, SetupError
@@ -203,6 +203,7 @@ def assert_runs(folder, plain, pack, width):
     expected, got = logprobs(plain), logprobs(folder)
     assert np.median(abs(got - expected)) < 0.03 * expected.std()  # A near tie may swap experts.
     assert np.array_equal(got, expected) == (width is None)
+    assert_held_on_torch(folder, plain, slack=1.2)
 
     prompts = [{"prompt_token_ids": ids(count, count)} for count in (3, 17, 70)]
     params = SamplingParams(max_tokens=6, logprobs=3, seed=0, ignore_eos=True)
@@ -212,15 +213,13 @@ def assert_runs(folder, plain, pack, width):
     assert bits(batched.generate(prompts, params, use_tqdm=False)) == bits(alone)
 
 
-@pytest.mark.parametrize(
-    "options", [{"backend": "torch", "device": "cpu"}, {"quantization": "int8"}], ids=str
-)
-def test_other_precisions_start_from_the_decoded_weights(folder, tmp_path, options):
+def test_another_precision_starts_from_the_decoded_weights(folder, tmp_path):
     plain = shutil.copytree(folder, tmp_path / "plain")
     weights, _ = packed(folder, partial(packers.in_words, method="awq"))
     edit_weights(plain, lambda _: weights)
     got, expected = (
-        run(LLM(f, **options), ids(5), max_tokens=2, logprobs=3, seed=0) for f in (folder, plain)
+        run(LLM(f, quantization="int8"), ids(5), max_tokens=2, logprobs=3, seed=0)
+        for f in (folder, plain)
     )
     assert got.outputs == expected.outputs
 

@@ -48,7 +48,7 @@ def backend_factory(
     _require("gpu", "torch")
     from tokenmill.backends.torch.factory import TorchFactory
 
-    return TorchFactory(options, graph, device)
+    return TorchFactory(options, graph, codings, device)
 
 
 def rank_launcher(options: Options) -> "Launcher":

@@ -14,7 +14,7 @@ from tokenmill.backends.passes import Adapted, among
 from tokenmill.backends.torch.graphs import uncaptured
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.staging import upload
-from tokenmill.backends.torch.weights import LowRanks, RowAdapters, Weight, places
+from tokenmill.backends.torch.weights import LowRanks, Part, RowAdapters, Weight, places
 from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.peft import MAX_RANK
 
@@ -87,7 +87,7 @@ class Adapters:
     def _load(self, adapter: LoRAAdapter) -> Held:
         base, head = self._base, self._base.of[list(self._numbers)[-1]]
         if adapter.head:
-            head = replace(head, values=base.matrix(adapter.head), bits=16, scales=None)
+            head = replace(head, parts=(Part(base.matrix(adapter.head)),))
         matrices = [one for node in self._numbers for one in self._pair(node, adapter)]
         return Held(
             LowRanks.of(matrices, base.device),

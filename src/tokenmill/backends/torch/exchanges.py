@@ -27,8 +27,9 @@ def gather_rows(shares: Shares, items: torch.Tensor, values: torch.Tensor) -> to
     return _gathered(shares, values)[owners, rows]
 
 
-def embed(shares: Shares, table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    return gather_rows(shares, ids, table.index_select(0, _table(shares, ids)[1, ids]))
+def own_rows(shares: Shares, ids: torch.Tensor) -> torch.Tensor:
+    """Where these tokens are in their owners' parts of a table."""
+    return _table(shares, ids)[1, ids]
 
 
 def send(node: SendNode, values: torch.Tensor) -> torch.Tensor:

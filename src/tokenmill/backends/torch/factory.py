@@ -1,16 +1,18 @@
 """Opens models on the torch backend."""
 
 import contextlib
+from collections.abc import Mapping
 
 from tokenmill.backends.entries import EntryAttention
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Backend, Encoder, Pageable
-from tokenmill.backends.torch import caches, gpu, loading
+from tokenmill.backends.torch import caches, gpu, layout
 from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.encoder import TorchEncoder
 from tokenmill.backends.torch.tasks import MAX_ENTRY_KEY_DIM, MAX_HEAD_DIM, TILE_FLOATS, TILE_ROWS
 from tokenmill.errors import SetupError
 from tokenmill.options import WEIGHT_BITS, Options
+from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.tensor import Tensors
 
@@ -21,7 +23,9 @@ class TorchFactory:
     pageable: Pageable | None = None
     cache_bits = 16
 
-    def __init__(self, options: Options, graph: Graph, device: str) -> None:
+    def __init__(
+        self, options: Options, graph: Graph, codings: Mapping[str, Coding], device: str
+    ) -> None:
         if options.kv_cache_dtype == "int8":
             raise SetupError("kv_cache_dtype=int8 runs only on the native backend; leave it out")
         if options.dtype == "float16":
@@ -41,7 +45,7 @@ class TorchFactory:
         self._bits = WEIGHT_BITS[options.quantization]
         self.kernels = "torch's reference ops on the CPU" if device == "cpu" else gpu.check(device)
         self.name = self.kernels if device == "cpu" else f"{self.kernels} as {device}"
-        self.weight_bytes = loading.weight_bytes(graph.owned, self._bits)
+        self.weight_bytes = layout.weight_bytes(graph.owned, self._bits, codings)
         self.block_bytes = caches.block_bytes(graph.cache_layout())
         self.max_rows = options.max_num_batched_tokens or (256 if device == "cpu" else 8192)
         self.max_rows += graph.longest_run

@@ -2,10 +2,11 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, cast, get_args
 
+import numpy as np
 import torch
 
 from tokenmill.backends.entries import EntryAttention, Indexer, Pooling
@@ -34,49 +35,33 @@ from tokenmill.backends.nodes import (
     RowNode,
 )
 from tokenmill.backends.row_ops import Constants, Parameter
+from tokenmill.backends.torch.layout import Layout, Sets, plan_weights
+from tokenmill.backends.torch.packing import FLOATS, pack, packing_of, quantise
 from tokenmill.backends.torch.reference_math import each
 from tokenmill.backends.torch.weights import (
-    GROUP,
     AttentionWeights,
     ConvolutionWeights,
     EntryAttentionWeights,
     ExpertsWeights,
     IndexerWeights,
     NormWeight,
+    Part,
     PoolingWeights,
     RecurrenceWeights,
     RowWeights,
     Weight,
     empty_rows,
     places,
-    quantise,
 )
 from tokenmill.weights.dummy import RandomTensor
 from tokenmill.weights.rows import SomeRows
 from tokenmill.weights.tensor import Tensor, Tensors, all_floats
 
-_STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SLICE_WEIGHTS = 1 << 24  # Are quantised at a time, which bounds the memory for it.
 
 
-def linear_bits(graph: Graph, bits: int) -> dict[LinearNode, int]:
-    """The output head and grouped products keep at least 8, and what is `precise` keeps 16."""
-    linears = [node for node in graph.nodes if isinstance(node, LinearNode)]
-    least: dict[Node, int] = {n: 8 for n in linears if n.groups > 1 or n is graph.head}
-    least |= dict.fromkeys(graph.precise, 16)
-    return {node: max(bits, least.get(node, 0)) for node in linears}
-
-
-def weight_bytes(graph: Graph, bits: int) -> int:
-    held = {(m, b) for node, b in linear_bits(graph, bits).items() for m in node.matrices}
-    held |= {(node.table, 16) for node in graph.nodes if isinstance(node, EmbedNode)}
-    experts = (expert for node in graph.mixtures for expert in node.experts.each)
-    held |= {(m, bits) for expert in experts for m in expert.matrices}
-    return sum(m.outputs * m.inputs * (b * GROUP + 32 * (b < 16)) // (8 * GROUP) for m, b in held)
-
-
 class DeviceWeights:
-    """What each node of the graph reads. A tied head at 16 bits is the embedding itself."""
+    """What each node of the graph reads. A tied head is the embedding itself, unless rounded."""
 
     def __init__(
         self,
@@ -92,7 +77,7 @@ class DeviceWeights:
         self._indices = functools.cache(  # Layers repeat them.
             lambda columns: torch.tensor(columns, dtype=torch.int32, device=device)
         )
-        self.tables: dict[Matrix, torch.Tensor] = {}
+        self.tables: dict[Matrix, Part] = {}
         self.of: dict[Node, Any] = {}  # As the node's kernel takes them.
         self._load(graph, bits)
 
@@ -105,7 +90,7 @@ class DeviceWeights:
                 self.of[own] = other.of[theirs]
 
     def replacing(self, graph: Graph, tensors: Tensors) -> "DeviceWeights":
-        """A view with other tensors. The nodes that read them are loaded anew, in 16 bits."""
+        """A view with other tensors. The nodes that read them are loaded anew, and not rounded."""
         view = copy.copy(self)
         view.tensors = {**self.tensors, **tensors}
         view.tables, view.of = self.tables.copy(), self.of.copy()
@@ -130,22 +115,25 @@ class DeviceWeights:
             generator = torch.Generator(self.device).manual_seed(tensor.seed)
             return values.normal_(0, tensor.deviation, generator=generator)
         for first, rows in tensor.slices():
-            stored = torch.tensor(rows, device=self.device).view(_STORED[tensor.dtype])
+            stored = torch.tensor(rows, device=self.device).view(FLOATS[tensor.dtype])
             values[first : first + len(rows)] = stored
         return values
 
     def _load(self, graph: Graph, bits: int) -> None:
-        linears = linear_bits(graph, bits)
+        codings = {name: one.coding for name, one in self.tensors.items() if one.coding}
+        plan, part = plan_weights(graph, bits, codings), functools.cache(self._part)
         for node in graph.nodes:
             match node:
                 case EmbedNode():
-                    self.tables[node.table] = self._matrix(node.table)
+                    self.tables[node.table] = part(plan[node][0], False)
                 case LinearNode():
-                    self.of[node] = self._linear(node, linears[node])
+                    takes_turns = node.gated and len(plan[node]) == 1
+                    parts = tuple(part(layout, takes_turns) for layout in plan[node])
+                    self.of[node] = self._linear(node, parts)
                 case NormNode():
                     self.of[node] = self._norm(node.norm)
                 case ExpertsNode():
-                    self.of[node] = self._experts(node.experts, bits)
+                    self.of[node] = self._experts(node.experts, plan[node])
                 case RowNode():
                     self.of[node] = self._row_pass(node)
                 case MixerNode(op=Attention() as op):
@@ -183,19 +171,21 @@ class DeviceWeights:
             bias,
         )
 
-    def _linear(self, node: LinearNode, bits: int) -> Weight:
-        weight = self._stack([node.matrices], bits, node.gate)
-        return replace(
-            weight, activation=node.activation, scale=node.scale, cap=node.cap, groups=node.groups
-        )
+    def _linear(self, node: LinearNode, parts: tuple[Part, ...]) -> Weight:
+        bias = self._bias([node.matrices], node.gate)
+        return Weight(parts, bias, node.gate, node.activation, node.scale, node.cap, node.groups)
 
-    def _experts(self, experts: Experts, bits: int) -> ExpertsWeights:
-        inputs = [one.inputs for one in experts.each]
-        if experts.gate in get_args(Gate):
-            up = replace(self._stack(inputs, bits, cast(Gate, experts.gate)), cap=experts.limit)
+    def _experts(self, experts: Experts, layouts: list[Layout]) -> ExpertsWeights:
+        *ups, down = layouts
+        gate = cast(Gate, experts.gate) if experts.gate in get_args(Gate) else None
+        parts = tuple(self._part(layout, bool(gate) and len(ups) == 1) for layout in ups)
+        bias = self._bias([one.inputs for one in experts.each], gate)
+        if gate:
+            up = Weight(parts, bias, gate, cap=experts.limit)
         else:
-            up = replace(self._stack(inputs, bits), activation=cast(Activation, experts.gate))
-        return ExpertsWeights(experts, up, self._stack([(one.down,) for one in experts.each], bits))
+            up = Weight(parts, bias, activation=cast(Activation, experts.gate))
+        lower = Weight((self._part(down, False),), self._bias(down.sets, None))
+        return ExpertsWeights(experts, up, lower)
 
     def _row_pass(self, node: RowNode) -> RowWeights:
         weights = RowWeights(node, {}, {})
@@ -209,35 +199,38 @@ class DeviceWeights:
                 weights.indices[line] = self._indices(columns)
         return weights
 
-    def _stack(
-        self, sets: Sequence[tuple[Matrix, ...]], bits: int, gate: Gate | None = None
-    ) -> Weight:
-        """One set of matrices after another. Only one at a time is held in 16 bits as well."""
-        first, bias = sets[0], self._bias(sets, gate)
-        rows = [torch.tensor(some, device=self.device) for some in places(first, bool(gate))]
-        size = sum(matrix.outputs for matrix in first), first[0].inputs
-
-        def joined(matrices: tuple[Matrix, ...]) -> torch.Tensor:
-            if len(matrices) == 1 and not gate:
-                return self.tables[m] if (m := matrices[0]) in self.tables else self._matrix(m)
-            values = empty_rows(*size, self.dtype, self.device)
+    def _part(self, layout: Layout, takes_turns: bool) -> Part:
+        """No more than one matrix at a time is held a second time."""
+        (sets, coding, _), (outputs, inputs) = layout, layout.shape
+        if not coding and not takes_turns and len(sets) == len(sets[0]) == 1:
+            return Part(self.matrix(self._tensor(sets[0][0])))
+        if packing := packing_of(coding, inputs) if coding else None:
+            values = torch.empty(outputs, packing.words, dtype=torch.int32, device=self.device)
+        else:
+            values = empty_rows(outputs, inputs, self.dtype, self.device)
+        rows = [torch.tensor(some, device=self.device) for some in places(sets[0], takes_turns)]
+        for matrices, share in zip(sets, values.chunk(len(sets)), strict=True):
             for matrix, own in zip(matrices, rows, strict=True):
-                values[own] = self._matrix(matrix)
-            return values
+                for first, some in self._runs(self._tensor(matrix), layout):
+                    share[own[first : first + len(some)]] = some
+        if not (coding and coding.ordered):
+            return Part(values, packing)
+        orders = np.stack([np.asarray(next(self._tensor(m).codes())[1].order) for (m,) in sets])
+        return Part(values, packing, torch.tensor(orders, dtype=torch.int32, device=self.device))
 
-        if bits < 16:
-            most = max(1, _SLICE_WEIGHTS // size[1])
-            slices = (some for matrices in sets for some in joined(matrices).split(most))
-            codes, scales = zip(*(quantise(some, bits) for some in slices), strict=True)
-            return Weight(torch.cat(codes), bits, torch.cat(scales, 1), bias, gate)
-        if len(sets) == 1:
-            return Weight(joined(first), bits, None, bias, gate)
-        values = empty_rows(len(sets) * size[0], size[1], self.dtype, self.device)
-        for matrices, part in zip(sets, values.split(size[0]), strict=True):
-            part.copy_(joined(matrices))
-        return Weight(values, bits, None, bias, gate)
+    def _runs(self, tensor: Tensor, layout: Layout) -> Iterator[tuple[int, torch.Tensor]]:
+        """A matrix as runs of a `Part`'s rows, each with its first row's index."""
+        if not layout.coding:
+            yield 0, self.matrix(tensor)
+        elif layout.rounded:
+            most = max(1, _SLICE_WEIGHTS // tensor.shape[1])
+            for index, some in enumerate(self.matrix(tensor).split(most)):
+                yield index * most, quantise(some, layout.coding.bits)
+        else:
+            for first, codes in tensor.codes():
+                yield first, pack(codes, layout.coding, tensor.shape[1], self.device)
 
-    def _bias(self, sets: Sequence[tuple[Matrix, ...]], gate: Gate | None) -> torch.Tensor | None:
+    def _bias(self, sets: Sets, gate: Gate | None) -> torch.Tensor | None:
         if not any(matrix.bias for matrix in sets[0]):
             return None
         rows = [torch.tensor(some, device=self.device) for some in places(sets[0], bool(gate))]
@@ -247,8 +240,8 @@ class DeviceWeights:
                 part[own] = self._floats(f"{matrix.name}.bias") if matrix.bias else 0
         return bias.flatten()
 
-    def _matrix(self, matrix: Matrix) -> torch.Tensor:
-        return self.matrix(self.tensors[f"{matrix.name}.weight"])
+    def _tensor(self, matrix: Matrix) -> Tensor:
+        return self.tensors[f"{matrix.name}.weight"]
 
     def _floats(self, name: str) -> torch.Tensor:
         return torch.tensor(all_floats(self.tensors[name]), device=self.device)

@@ -192,10 +192,12 @@ class TorchProgram:
         if node.by == "token":
             ids = step.numbers.index_select(0, step.sources)
         assert ids is not None
-        table = self.weights.tables[node.table][node.offset :]
-        rows = (
-            exchanges.embed(node.shares, table, ids) if node.shares else table.index_select(0, ids)
-        )
+        table = self.weights.tables[node.table]
+        table = table._replace(values=table.values[node.offset :])
+        own = exchanges.own_rows(node.shares, ids) if node.shares else ids
+        rows: torch.Tensor = self._kernels.look_up(table, own, self.weights.dtype)
+        if node.shares:
+            rows = exchanges.gather_rows(node.shares, ids, rows)
         if extras.adapters and node.by == "token":
             extras.adapters.embed(rows, ids, extras.rows)
         if node.scale != 1:

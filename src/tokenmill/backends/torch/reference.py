@@ -17,6 +17,7 @@ from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.layers import Experts, Recurrence
 from tokenmill.backends.nodes import Instruction
 from tokenmill.backends.torch.caches import recurrence_views
+from tokenmill.backends.torch.packing import unpack
 from tokenmill.backends.torch.reference_entries import attend_entries as attend_entries
 from tokenmill.backends.torch.reference_entries import choose as choose
 from tokenmill.backends.torch.reference_entries import pool as pool
@@ -26,12 +27,12 @@ from tokenmill.backends.torch.reference_sampler import sample as sample
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import horizon, mask_runs, oldest_seen, source_of
 from tokenmill.backends.torch.weights import (
-    GROUP,
     AttentionWeights,
     ConvolutionWeights,
     ExpertsWeights,
     Merge,
     NormWeight,
+    Part,
     RecurrenceWeights,
     RowAdapters,
     RowWeights,
@@ -71,12 +72,19 @@ def matmul(
     x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
 ) -> torch.Tensor:
     """x times the weight, plus its bias and the change, times its scale. Then its function."""
-    runs = x.unflatten(1, (weight.groups, -1)).transpose(0, 1)
-    shares = decoded(weight)[:, : runs.shape[2]].to(x.dtype).unflatten(0, (weight.groups, -1))
-    y = product(runs, shares).transpose(0, 1).flatten(1)
+    sums = [_sums(x, part, weight.groups) for part in weight.parts]
+    y = torch.stack(sums, 2).flatten(1) if weight.gated else torch.cat(sums, 1)
     y += 0 if weight.bias is None else weight.bias
     y += 0 if change is None else change
     return _activate(y * weight.scale, weight).to(dtype)
+
+
+def _sums(x: torch.Tensor, part: Part, groups: int) -> torch.Tensor:
+    runs = x if part.order is None else x[:, part.order[0]]
+    shares = decoded(part).to(x.dtype).unflatten(0, (groups, -1))
+    return (
+        product(runs.unflatten(1, (groups, -1)).transpose(0, 1), shares).transpose(0, 1).flatten(1)
+    )
 
 
 def _activate(y: torch.Tensor, weight: Weight) -> torch.Tensor:
@@ -114,14 +122,13 @@ def matmul_by_adapter(
     return out
 
 
-def decoded(weight: Weight) -> torch.Tensor:
-    codes = weight.values
-    if weight.scales is None:
-        return codes
-    if weight.bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-    scale, offset = weight.scales.T.flatten().view(torch.bfloat16).view(-1, 2).float().split(1, 1)
-    return torch.addcmul(offset, codes.view(-1, GROUP).float(), scale).view(codes.shape)
+def decoded(part: Part) -> torch.Tensor:
+    return unpack(part.values, part.packing) if part.packing else part.values
+
+
+def look_up(table: Part, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """These rows of a table, decoded."""
+    return decoded(table._replace(values=table.values.index_select(0, ids))).to(dtype)
 
 
 def experts(
@@ -158,12 +165,11 @@ def _shares(scores: torch.Tensor, best: torch.Tensor, shape: Experts) -> torch.T
 
 
 def _expert(weight: Weight, index: int, count: int) -> Weight:
-    return replace(
-        weight,
-        values=weight.values.chunk(count)[index],
-        scales=None if weight.scales is None else weight.scales.chunk(count, 1)[index],
-        bias=None if weight.bias is None else weight.bias.chunk(count)[index],
-    )
+    def own(every: torch.Tensor | None) -> torch.Tensor | None:
+        return None if every is None else every.chunk(count)[index]
+
+    parts = (Part(p.values.chunk(count)[index], p.packing, own(p.order)) for p in weight.parts)
+    return replace(weight, parts=tuple(parts), bias=own(weight.bias))
 
 
 def row_pass(

@@ -19,24 +19,30 @@ from tokenmill.backends.layers import (
     Recurrence,
 )
 from tokenmill.backends.nodes import RowNode
+from tokenmill.backends.torch.packing import Packing
 from tokenmill.host import ceil_div
 
-GROUP = 64  # Quantised weights share a scale and an offset in runs of this many inputs.
 # On a shard: fills in the results of the experts that other shards have, in a row for each use.
 Merge = Callable[[torch.Tensor], torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Weight:
-    """Matrices as one: side by side, or with the rows of gate and up taking turns.
-
-    Quantised `values` are unsigned codes, two to a byte at 4 bits with the first in the low half.
-    Then `scales` is [groups, outputs] of int32: a bf16 scale in the low half, and an offset.
-    """
+class Part(NamedTuple):
+    """Rows of weights that are held in one way: in 16 bits, or as the words of a `packing`."""
 
     values: torch.Tensor
-    bits: int = 16
-    scales: torch.Tensor | None = None
+    packing: Packing | None = None
+    order: torch.Tensor | None = None  # The input that each column is, in a line for each expert.
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Matrices as one: side by side, or with the outputs of gate and up taking turns.
+
+    It has several `parts` where a file codes its matrices in different ways. If it is gated, they
+    are then the gate and up, though their biases and results still take turns.
+    """
+
+    parts: tuple[Part, ...]
     bias: torch.Tensor | None = None
     gate: Gate | None = None
     activation: Activation | None = None
@@ -47,6 +53,10 @@ class Weight:
     @property
     def gated(self) -> bool:
         return self.gate is not None
+
+    @property
+    def outputs(self) -> int:
+        return sum(len(part.values) for part in self.parts)
 
 
 class NormWeight(NamedTuple):
@@ -150,15 +160,3 @@ def empty_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) 
     """Each row starts on a multiple of 16 elements, as wide loads and the copy engine need."""
     stride = ceil_div(width, 16) * 16
     return torch.empty_strided((rows, width), (stride, 1), dtype=dtype, device=device)
-
-
-def quantise(values: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The `values` and `scales` of a `Weight`: the nearest of even steps over a group's range."""
-    padded = torch.nn.functional.pad(values.float(), (0, -values.shape[1] % GROUP))
-    groups, steps = padded.unflatten(1, (-1, GROUP)), 2**bits - 1
-    offset = groups.amin(2, keepdim=True).bfloat16()
-    scale = ((groups.amax(2, keepdim=True) - offset) / steps).bfloat16()
-    codes = ((groups - offset) / scale).nan_to_num().round().clamp(0, steps).byte().flatten(1)
-    if bits == 4:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
-    return codes, torch.cat([scale, offset], 2).view(torch.int32)[..., 0].T.contiguous()

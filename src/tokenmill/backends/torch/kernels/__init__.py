@@ -2,6 +2,7 @@
 
 from tokenmill.backends.torch.kernels.attention import attend
 from tokenmill.backends.torch.kernels.convolution import convolution
+from tokenmill.backends.torch.kernels.decoding import look_up
 from tokenmill.backends.torch.kernels.entries import pool, store
 from tokenmill.backends.torch.kernels.entry_attention import attend_entries
 from tokenmill.backends.torch.kernels.experts import experts
@@ -21,6 +22,7 @@ __all__ = [
     "choose",
     "convolution",
     "experts",
+    "look_up",
     "matmul",
     "matmul_by_adapter",
     "pool",

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tokenmill.backends.layers import Experts
 from tokenmill.backends.torch.kernels.activations import activate
-from tokenmill.backends.torch.kernels.launch import chip, launch, take_turn
-from tokenmill.backends.torch.kernels.matmul import choose_tile, load_weights
+from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.kernels.matmul import load_weights, readable
 from tokenmill.backends.torch.kernels.ranking import top_ranks
+from tokenmill.backends.torch.kernels.tiles import choose_tile
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import ExpertsWeights, Merge, Weight, empty_rows
 from tokenmill.host import ceil_div
@@ -87,21 +87,26 @@ def _weighted_sum(results: torch.Tensor, routing: Routing) -> torch.Tensor:
     return out
 
 
-def _product(x: torch.Tensor, weight: Weight, routing: Routing) -> torch.Tensor:
+def _product(
+    x: torch.Tensor, weight: Weight, routing: Routing, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """It has a row for each use. `x` has one for each use, or for each row of the step."""
+    part, gates = weight.parts[-1], None
+    if len(weight.parts) > 1:
+        gates = _product(x, Weight(weight.parts[:1]), routing, torch.float32)
     count, uses = len(routing.counts), routing.shares.numel()
-    outputs, busy = len(weight.values) // count, min(count, uses)
-    gpu = chip(x.device)
-    tile, stages = choose_tile(ceil_div(uses, count), busy * outputs, weight.bits, gpu, lean=False)
-    out = empty_rows(uses, outputs >> weight.gated, x.dtype, x.device)
-    block = [tile.columns, tile.depth >> (weight.bits == 4)]
+    outputs, busy = len(part.values) // count, min(count, uses)
+    shape = busy * outputs, x.shape[1]
+    tile = choose_tile("experts", ceil_div(uses, count), shape, part.packing, x.device, lean=False)
+    out = empty_rows(uses, weight.outputs // count >> weight.gated, dtype or x.dtype, x.device)
     launch(
         _matmul_by_expert,
         x.device,
         (ceil_div(outputs, tile.columns), busy + (uses - busy) // tile.rows),
         x,
-        TensorDescriptor.from_tensor(weight.values, block),
-        weight.scales,
+        readable(part, tile),
+        part.order,
+        gates,
         weight.bias,
         routing.counts,
         routing.lists,
@@ -116,12 +121,12 @@ def _product(x: torch.Tensor, weight: Weight, routing: Routing) -> torch.Tensor:
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
-        BITS=weight.bits,
+        PACKING=part.packing,
         WIDTH=out.shape[1],
         FUNCTION=weight.gate or weight.activation,
         CAP=weight.cap,
         num_warps=tile.warps,
-        num_stages=stages,
+        num_stages=tile.stages,
     )
     return out
 
@@ -130,7 +135,8 @@ def _product(x: torch.Tensor, weight: Weight, routing: Routing) -> torch.Tensor:
 def _matmul_by_expert(
     x: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,
+    order: tl.tensor,
+    gates: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
@@ -145,7 +151,7 @@ def _matmul_by_expert(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
+    PACKING: tl.constexpr,
     WIDTH: tl.constexpr,
     FUNCTION: tl.constexpr,
     CAP: tl.constexpr,
@@ -167,11 +173,16 @@ def _matmul_by_expert(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(INPUTS, DEPTH)):
         depth = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        a = tl.load(x + uses // USES_PER_ROW * x_stride + depth, listed & (depth < INPUTS), 0.0)
-        b = load_weights(
-            weights, scales, first, columns, step, EXPERTS * OUTPUTS, INPUTS, DEPTH, BITS
-        )
+        inside = depth < INPUTS
+        if order is not None:
+            depth = tl.load(order + expert * INPUTS + depth, inside, 0)
+        a = tl.load(x + uses // USES_PER_ROW * x_stride + depth, listed & inside, 0.0)
+        b = load_weights(weights, first, columns, step, PACKING, DEPTH)
         total = tl.dot(a, b.to(a.dtype).T, total)
+    if gates is not None:  # Their rows are as far apart as those of `out`.
+        sums = gates + uses * out_stride + (columns - expert * OUTPUTS)[None, :] % OUTPUTS
+        total = tl.interleave(tl.load(sums, listed), total)
+        columns = tl.interleave(2 * columns, 2 * columns + 1)
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
     result = activate(total, FUNCTION, CAP)

@@ -4,8 +4,7 @@ An output is one chain of tensor-core steps along the whole reduced axis, which 
 So neither the tile nor the number of rows changes its bits, and tiles are chosen for speed alone.
 """
 
-import math
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 import triton
@@ -13,87 +12,86 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tokenmill.backends.torch.kernels.activations import activate
-from tokenmill.backends.torch.kernels.launch import Chip, chip, launch, take_turn
-from tokenmill.backends.torch.weights import GROUP, Weight, empty_rows
+from tokenmill.backends.torch.kernels.decoding import decode
+from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.kernels.tiles import Tile, choose_tile
+from tokenmill.backends.torch.weights import Part, Weight, empty_rows
 from tokenmill.host import ceil_div
 
-_GROUP = tl.constexpr(GROUP)
 _BAND = tl.constexpr(16)  # Tiles of rows that pass over the weights together, for the L2 cache.
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-
-
-# For up to so many rows, from the largest tile down.
-TILES = {
-    16: [Tile(16, 64, 256, 4), Tile(16, 32, 256, 4), Tile(16, 16, 256, 2)],
-    64: [Tile(64, 128, 128, 4), Tile(64, 64, 128, 4), Tile(64, 32, 128, 4)],
-    math.inf: [
-        Tile(128, 256, 64, 8),
-        Tile(128, 128, 64, 8),
-        Tile(128, 64, 128, 4),
-        Tile(64, 64, 128, 4),
-    ],
-}
-
-
-def choose_tile(rows: int, outputs: int, bits: int, gpu: Chip, *, lean: bool) -> tuple[Tile, int]:
-    """The largest tile that gives most processors one, and how many of its loads are in flight.
-
-    The widest need a `lean` kernel: decoded weights and a float32 result each take shared memory.
-    """
-    # Triton shuffles the inputs of weights decoded in registers, and not of those in shared memory,
-    # where Hopper's tiles of 64 rows have them. For the same bits, all must be in one place.
-    if bits < 16 and gpu.capability >= 90:
-        rows = max(rows, 64)
-    widest = 256 if lean and bits == 16 else 128
-    for tile in next(tiles for most, tiles in TILES.items() if rows <= most):
-        count = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns)
-        if tile.columns <= widest and count >= 0.7 * gpu.processors:
-            break
-    room = gpu.shared_bytes - 1024 - (bits < 16) * 2 * tile.columns * tile.depth
-    stage = tile.depth * (2 * tile.rows + tile.columns * bits // 8 + tile.columns // 16)
-    return tile, min(room // stage, 5)
+_LINE_BYTES = tl.constexpr(128)
 
 
 def matmul(
     x: torch.Tensor, weight: Weight, dtype: torch.dtype, change: torch.Tensor | None = None
 ) -> torch.Tensor:
-    rows, outputs, groups = len(x), len(weight.values), weight.groups
-    lean = dtype.itemsize == 2 and change is None
-    tile, stages = choose_tile(rows, outputs, weight.bits, chip(x.device), lean=lean)
-    out = empty_rows(rows, outputs >> weight.gated, dtype, x.device)
+    out = empty_rows(len(x), weight.outputs >> weight.gated, dtype, x.device)
+    if len(weight.parts) == 1:
+        _multiply(x, weight, weight.parts[0], out, weight.bias, change)
+    elif weight.gated:
+        gates = matmul(x, Weight(weight.parts[:1]), torch.float32)
+        _multiply(x, weight, weight.parts[1], out, weight.bias, change, gates)
+    else:
+        first = 0
+        for part in weight.parts:
+            own = slice(first, first := first + len(part.values))
+            bias, added = (one if one is None else one[..., own] for one in (weight.bias, change))
+            if own.start % 16:  # The copy engine cannot write there.
+                out[:, own] = matmul(x, replace(weight, parts=(part,), bias=bias), dtype, added)
+            else:
+                _multiply(x, weight, part, out[:, own], bias, added)
+    return out
+
+
+def _multiply(
+    x: torch.Tensor,
+    weight: Weight,
+    part: Part,
+    out: torch.Tensor,
+    bias: torch.Tensor | None,
+    change: torch.Tensor | None,
+    gates: torch.Tensor | None = None,
+) -> None:
+    """With `gates`, the sums of the gate, `part` is only up."""
+    rows, outputs, groups = len(x), len(part.values), weight.groups
+    inputs, lean = x.shape[1] // groups, out.itemsize == 2 and change is None and gates is None
+    tile = choose_tile("matmul", rows, (outputs, inputs), part.packing, x.device, lean=lean)
+    if part.order is not None:
+        x = empty_rows(rows, inputs, x.dtype, x.device).copy_(x.index_select(1, part.order[0]))
     launch(
         _matmul,
         x.device,
         (ceil_div(rows, tile.rows) * ceil_div(outputs // groups, tile.columns), groups),
         _described(x, groups, tile.rows, tile.depth),
-        TensorDescriptor.from_tensor(
-            weight.values, [tile.columns, tile.depth >> (weight.bits == 4)]
-        ),
-        weight.scales,
-        weight.bias,
+        readable(part, tile),
+        part.values,
+        bias,
         change,
-        _described(out, groups, tile.rows, tile.columns >> weight.gated),
+        gates,
+        _described(out, groups, tile.rows, tile.columns * out.shape[1] // outputs),
         rows,
         outputs,
-        x.shape[1] // groups,
+        inputs,
+        part.values.stride(0),
+        0 if change is None else change.stride(0),
+        0 if gates is None else gates.stride(0),
         GROUPED=groups > 1,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
-        BITS=weight.bits,
+        PREFETCH=tile.prefetch,
+        PACKING=part.packing,
         SCALE=weight.scale,
         CAP=weight.cap,
         FUNCTION=weight.gate or weight.activation,
         num_warps=tile.warps,
-        num_stages=stages,
+        num_stages=tile.stages,
     )
-    return out
+
+
+def readable(part: Part, tile: Tile) -> torch.Tensor | TensorDescriptor:
+    """As `load_weights` takes it."""
+    return part.values if part.packing else _described(part.values, 1, tile.columns, tile.depth)
 
 
 def _described(x: torch.Tensor, groups: int, *block: int) -> TensorDescriptor:
@@ -103,22 +101,27 @@ def _described(x: torch.Tensor, groups: int, *block: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(x.unflatten(1, (groups, -1)).transpose(0, 1), [1, *block])
 
 
-@triton.jit(do_not_specialize=["rows", "outputs", "inputs"])
+@triton.jit(do_not_specialize=["rows", "outputs", "inputs", "stride", "change_stride"])
 def _matmul(
     x: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,
+    values: tl.tensor,
     bias: tl.tensor,
     change: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    stride: tl.tensor,
+    change_stride: tl.tensor,
+    gates_stride: tl.tensor,
     GROUPED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PACKING: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -130,6 +133,8 @@ def _matmul(
     height = tl.minimum(tl.cdiv(rows, ROWS) - band * _BAND, _BAND)
     row, column = (band * _BAND + place % height) * ROWS, group * share + place // height * COLUMNS
     columns = tl.minimum(column + tl.arange(0, COLUMNS), outputs - 1)
+    if EARLY and PREFETCH:
+        _prefetch(values, columns, stride, PREFETCH // COLUMNS)
     take_turn(EARLY)
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -138,13 +143,16 @@ def _matmul(
             a = x.load([group, row, step * DEPTH]).reshape(ROWS, DEPTH)
         else:
             a = x.load([row, step * DEPTH])
-        b = load_weights(weights, scales, column, columns, step, outputs, inputs, DEPTH, BITS)
+        b = load_weights(weights, column, columns, step, PACKING, DEPTH)
         total = tl.dot(a, b.to(a.dtype).T, total)
+    own = tl.minimum(row + tl.arange(0, ROWS), rows - 1).to(tl.int64)[:, None]
+    if gates is not None:
+        total = tl.interleave(tl.load(gates + own * gates_stride + columns[None, :]), total)
+        columns = tl.interleave(2 * columns, 2 * columns + 1)
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
     if change is not None:
-        own = tl.minimum(row + tl.arange(0, ROWS), rows - 1).to(tl.int64)
-        total += tl.load(change + own[:, None] * outputs + columns[None, :])
+        total += tl.load(change + own * change_stride + columns[None, :])
     total *= SCALE
     result = activate(total, FUNCTION, CAP).to(out.dtype)
     if GROUPED:
@@ -154,41 +162,28 @@ def _matmul(
 
 
 @triton.jit
-def load_weights(
-    weights: tl.tensor,
-    scales: tl.tensor,
-    first: tl.tensor,
-    columns: tl.tensor,
-    step: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
-) -> tl.tensor:
-    """One step of a tile, decoded. `columns` go up from `first`, but stay below `outputs`."""
-    values = weights.load([first, step * (DEPTH // 2 if BITS == 4 else DEPTH)])
-    if BITS < 16:
-        groups = step * (DEPTH // _GROUP) + tl.arange(0, DEPTH // _GROUP)
-        groups = tl.minimum(groups, (inputs - 1) // _GROUP)
-        pairs = tl.load(scales + groups[None, :] * outputs + columns[:, None])
-        values = _decode(values, pairs, values.shape[0], DEPTH, BITS)
-    return values
+def _prefetch(values: tl.tensor, rows: tl.tensor, stride: tl.tensor, LINES: tl.constexpr) -> None:
+    """Asks the L2 cache for the start of each row, while the kernel before this one still runs."""
+    LINE: tl.constexpr = 8 * _LINE_BYTES // values.dtype.element_ty.primitive_bitwidth
+    starts = tl.minimum(tl.arange(0, LINES) * LINE, stride - 1)
+    lines = values + rows.to(tl.int64)[:, None] * stride + starts[None, :]
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1
+    )
 
 
 @triton.jit
-def _decode(
-    codes: tl.tensor,
-    pairs: tl.tensor,
-    COLUMNS: tl.constexpr,
+def load_weights(
+    weights: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    step: tl.tensor,
+    PACKING: tl.constexpr,
     DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
 ) -> tl.tensor:
-    """code * scale + offset. A code goes into the mantissa of 2**23: quicker than a conversion."""
-    codes = codes.to(tl.int32)
-    if BITS == 4:
-        codes = tl.join(codes & 15, codes >> 4)
-    codes = codes.reshape(COLUMNS, DEPTH // _GROUP, _GROUP)
-    values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
-    scale = (pairs << 16).to(tl.float32, bitcast=True)[:, :, None]
-    offset = (pairs & -65536).to(tl.float32, bitcast=True)[:, :, None]
-    return tl.fma(values, scale, offset).reshape(COLUMNS, DEPTH)
+    """One step of a tile, decoded. `columns` go up from `first`, but stay within the weights."""
+    if PACKING is None:
+        values = weights.load([first, step * DEPTH])
+    else:
+        values = decode(weights, columns, step, PACKING, DEPTH)
+    return values

@@ -13,6 +13,7 @@ AGENTS := @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4 opencode-ai@1.
 # The lowest that pyproject.toml allows, in a folder of its own.
 OLD_TRITON := 3.6.0
 WITH_OLD_TRITON := PYTHONPATH=$(CURDIR)/build/triton-$(OLD_TRITON) $(BIN)/python
+CAPABILITIES := 80 90 100
 # The newest processor that qemu has, one with a dot product, and one without.
 ARM_CPUS := max neoverse-n1 cortex-a72
 ARM_ROOT := $(CURDIR)/build/arm-root
@@ -22,7 +23,7 @@ FOR_ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 
 .PHONY: serve test test-slow test-agents test-lowest test-arm test-sanitizers lint
-.PHONY: test-old-triton test-gpu rehearse-gpu arm-kernels arm-package digests
+.PHONY: test-old-triton test-compile test-gpu rehearse-gpu arm-kernels arm-package digests
 
 serve: .venv/has-tokenmill
 	$(BIN)/tokenmill serve $(MODEL) --port $(PORT)
@@ -94,8 +95,14 @@ sanitize-%: .venv/has-dev
 	$(BIN)/cmake --build build/$*
 	build/$*/test_kernels
 
-test-old-triton: build/triton-$(OLD_TRITON) .venv/has-dev
-	$(WITH_OLD_TRITON) tests/compile_kernels.py 90 sizes masks entries models
+test-old-triton: compile-old-90
+
+# The newest Triton is the one in .venv.
+test-compile: $(foreach triton,old new,$(CAPABILITIES:%=compile-$(triton)-%))
+compile-old-%: build/triton-$(OLD_TRITON) .venv/has-dev
+	$(WITH_OLD_TRITON) tests/compile_kernels.py $*
+compile-new-%: .venv/has-dev
+	$(BIN)/python tests/compile_kernels.py $*
 
 # Installs and downloads nothing: it runs the source tree on the packages that PYTHON has.
 test-gpu:

@@ -1,6 +1,6 @@
 """Compiles what the backend would launch on a GPU of the given capability, with no GPU at hand.
 
-Usage: compile_kernels.py CAPABILITY [sizes] [codings] [masks] [entries] [models]
+Usage: compile_kernels.py CAPABILITY [sizes] [codings] [variants] [masks] [entries] [models]
 
 With no part named it runs them all, and fails if that leaves out any kernel.
 """
@@ -29,6 +29,7 @@ from tokenmill.backends.torch import backend, kernels
 from tokenmill.backends.torch.caches import Stored
 from tokenmill.backends.torch.kernels import launch
 from tokenmill.backends.torch.kernels.tiles import DECODE_SHARED_BYTES
+from tokenmill.backends.torch.kernels.tuning import choosing
 from tokenmill.backends.torch.packing import packing_of, rounded_coding
 from tokenmill.backends.torch.step import StepWriter
 from tokenmill.backends.torch.weights import (
@@ -241,6 +242,19 @@ def codings():
         kernels.experts(empty(rows, 512), floats(rows, 56), layer, step_of(rows), None)
 
 
+def variants():
+    """All that the tuner may try in place of some default tiles."""
+
+    def choose(case, each):
+        return untried.setdefault(case, list(each)).pop()
+
+    for rows, coding in itertools.product([1, 32, 2048], [None, CODINGS["GPTQ"]]):
+        untried, weight = {}, Weight((some_part(4096, 4096, coding),))
+        while all(untried.values()):
+            with choosing(choose):
+                kernels.matmul(empty(rows, 4096), weight, torch.bfloat16)
+
+
 def masks():
     """Attention as Gemma 3, Qwen3-VL's encoder, ModernBERT, T5 and Whisper have it."""
     axes = empty(36, dtype=torch.int32)
@@ -335,10 +349,10 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = compile_only
     launch.INTERPRETER = launch.Chip(CAPABILITY, 132, SHARED_BYTES)
-    parts = {part.__name__: part for part in (sizes, codings, masks, entries, models)}
+    parts = {part.__name__: part for part in (sizes, codings, variants, masks, entries, models)}
     for part in sys.argv[2:] or parts:
         parts[part]()
-    for name, variants in sorted(COMPILED.items()):
-        print(f"{name}: {len(variants)} variants for sm_{CAPABILITY}, Triton {triton.__version__}")
+    for name, hashes in sorted(COMPILED.items()):
+        print(f"{name}: {len(hashes)} variants for sm_{CAPABILITY}, Triton {triton.__version__}")
     if not sys.argv[2:] and (missed := never_compiled()):
         sys.exit(f"never compiled: {', '.join(missed)}")

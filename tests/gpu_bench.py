@@ -1,4 +1,4 @@
-"""One benchmark stage of `gpu_driver.py`: the GPU's ceilings, or a workload of `tokenmill bench`.
+"""A stage of `gpu_driver.py`: the GPU's ceilings, a workload of `tokenmill bench`, or the tuner.
 
 It goes around the command line, since Typer needs pydantic and a GPU's machine may lack that.
 """
@@ -7,6 +7,8 @@ import argparse
 import json
 import logging
 import platform
+import tempfile
+from pathlib import Path
 
 
 def ceilings():
@@ -33,10 +35,23 @@ def workload(name, **settings):
     report(options, None, [name], runs=3, in_process=True, transformers=False, as_json=True)
 
 
+def tune(rehearse, **settings):
+    import gpu_tuner
+    import torch
+
+    with tempfile.TemporaryDirectory() as folder:
+        if rehearse:
+            gpu_tuner.STREAMS, gpu_tuner.CONTEXT, gpu_tuner.PROMPTS = [1, 2], 3, [20]
+            gpu_tuner.REPLAYS, gpu_tuner.tuning.TABLE = 1, Path(folder, "tuned.json")
+            gpu_tuner.tuning.TABLE.write_text("{}")
+        gpu_tuner.tune_model(torch.device("cpu" if rehearse else "cuda"), **settings)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape")
     parser.add_argument("stage")
+    parser.add_argument("--quantization", default="none")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     settings = {"model": options.shape}
@@ -46,8 +61,11 @@ def main():
         import rehearsal
 
         settings = rehearsal.shrink_benchmark()
+    settings["quantization"] = options.quantization
     if options.stage == "ceilings":
         ceilings()
+    elif options.stage == "tune":
+        tune(options.rehearse, **settings)
     else:
         workload(options.stage, **settings)
 

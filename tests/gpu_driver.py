@@ -27,18 +27,20 @@ class Stage(NamedTuple):
     command: list[str]
 
 
-def all_stages(shape, rehearse):
+def all_stages(shape, quantization, rehearse):
     """The most important first: a run that is short of time loses the last ones."""
-    bench = [sys.executable, "tests/gpu_bench.py", shape, *["--rehearse"] * rehearse]
+    bench = [sys.executable, "tests/gpu_bench.py", shape, f"--quantization={quantization}"]
+    bench += ["--rehearse"] * rehearse
     pytest = [sys.executable, "-m", "pytest", *["-p", "rehearsal"] * rehearse, "--gpu", "--verbose"]
     pytest += ["--tb=short", "--no-summary", "--continue-on-collection-errors"]
     pytest += ["--numprocesses=auto", "--maxprocesses=8"]
-    kernels = [f"tests/backends/test_{name}.py" for name in ("kernels", "entry_kernels")]
+    kernels = [f"tests/backends/test_{name}.py" for name in ("kernels", "entry_kernels", "packing")]
     return [
         Stage("ceilings", 45, [*bench, "ceilings"]),
         Stage("kernels", 150, [*pytest, *kernels]),
         *(Stage(name, 90, [*bench, name]) for name in ("decode", "prefill", "batch_128")),
         Stage("tests", 450, [*pytest, *(f"--ignore={file}" for file in kernels)]),
+        Stage("tune", SECONDS, [*bench, "tune"]),
     ]
 
 
@@ -115,14 +117,17 @@ def main():
     parser.add_argument("--results", type=Path, default=ROOT / "build/gpu-results.txt")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="for the whole run")
     parser.add_argument("--shape", default="llama-3.1-8b", help="the benchmarks' model")
+    parser.add_argument("--quantization", default="none", help="of that model")
     parser.add_argument("--rehearse", action="store_true", help="use no GPU, and a tiny shape")
     options = parser.parse_args()
-    known = {stage.name: stage for stage in all_stages(options.shape, options.rehearse)}
+    every = all_stages(options.shape, options.quantization, options.rehearse)
+    known = {stage.name: stage for stage in every}
     if unknown := [name for name in options.stages if name not in known]:
         parser.error(f"there is no stage {unknown[0]!r}; use one of {', '.join(known)}")
     # A longer run gives each stage longer too.
     stretch = max(1, options.seconds / SECONDS)
-    stages = [known[name] for name in options.stages or known]
+    usual = [name for name in known if name != "tune" or options.rehearse]  # It edits the source.
+    stages = [known[name] for name in options.stages or usual]
     stages = [stage._replace(seconds=stage.seconds * stretch) for stage in stages]
     options.results.parent.mkdir(parents=True, exist_ok=True)
     # Either signal ends the running stage too. A background job starts with SIGINT ignored, and a

@@ -76,7 +76,7 @@ def start_node(address, *flags, within=()):
 def test_ranks_in_network_namespaces_serve_through_ray(tiny, request, monkeypatch):
     """It runs itself again in namespaces that lead nowhere, whose processes all end with it."""
     if os.getpid() != 1:
-        apart = "unshare --map-root-user --net --pid --mount-proc --kill-child".split()
+        apart = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
         again = sys.executable, "-m", "pytest", "-q", "-m", "slow", request.node.nodeid
         ours = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "t", "RAY_USAGE_STATS_ENABLED": "0"}
         subprocess.run([*apart, *again], env=os.environ | ours, check=True, timeout=600)

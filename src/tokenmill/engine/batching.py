@@ -87,18 +87,21 @@ def assemble(
         by_adapter[states[sequence].request.adapter].append(sequence)
     # Adapters that run apart come last, so that they do not cut the others' pass in two.
     for adapter in sorted(by_adapter, key=_runs_apart):
-        first_row = len(batch.tokens)
+        first_row = row = len(batch.tokens)
         for sequence in by_adapter[adapter]:
-            row, start, count = len(batch.tokens), sequence.computed, scheduled.counts[sequence]
+            start, count = sequence.computed, scheduled.counts[sequence]
             rows[sequence] = range(row, row + count)
             batch.tokens += sequence.tokens[start : start + count]
-            batch.tokens += drafts.get(sequence, ())
-            batch.spans.append(sequence.span(start, len(batch.tokens) - row))
             if media:
                 seen = media.within(states[sequence].request, range(start, start + count))
                 batch.embeddings += ((row + at, values) for at, values in seen)
+            if sequence in drafts:
+                batch.tokens += drafts[sequence]
+                count += len(drafts[sequence])
+            batch.spans.append(sequence.span(start, count))
+            row += count
         if adapter:
-            batch.adapted.append((range(first_row, len(batch.tokens)), adapter))
+            batch.adapted.append((range(first_row, row), adapter))
     return batch, rows
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from tokenmill.backends.interface import Backend, SampleRequest
+from tokenmill.backends.interface import Backend
 from tokenmill.engine.batching import EncoderCache, assemble
 from tokenmill.engine.disk_cache.cache import DiskCache
 from tokenmill.engine.interface import Request, Sink, Stats, WeightsLabel
@@ -215,7 +215,8 @@ class Core:
         # The step before may just have ended some.
         rows = {sequence: own for sequence, own in rows.items() if sequence in self._state_of}
         self._collector.ran(rows, self._state_of)
-        self._verifier.begin(rows)
+        if self._planner:
+            self._verifier.begin(rows)
         self._sample(rows)
         if not self._backend.runs_ahead or drafts or self._tracker.searches:
             self._in_flight.finish()
@@ -229,8 +230,7 @@ class Core:
 
     def _sample(self, rows: dict[Sequence, range]) -> None:
         if rows:
-            requests = list[SampleRequest]()
-            pending = [self._tracker.request_samples(*one, requests) for one in rows.items()]
+            pending, requests = self._tracker.request_samples(rows)
             self._in_flight.start(pending, self._backend.sample(requests))
 
     def _postprocess(self, scheduled: SchedulerOutput, started: float, drafted: bool) -> None:

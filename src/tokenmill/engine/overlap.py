@@ -5,7 +5,7 @@ step's tokens read. The next `sample` comes after that, since penalties and gram
 """
 
 from tokenmill.backends.interface import Results
-from tokenmill.engine.request_tracker import PendingSample, RequestTracker
+from tokenmill.engine.request_tracker import Pending, RequestTracker
 
 
 class StepInFlight:
@@ -13,18 +13,16 @@ class StepInFlight:
 
     def __init__(self, tracker: RequestTracker) -> None:
         self._tracker = tracker
-        self._open: tuple[list[PendingSample | None], Results] | None = None
+        self._open: tuple[list[Pending], Results] | None = None
 
     def __bool__(self) -> bool:
         return self._open is not None
 
-    def start(self, pending: list[PendingSample | None], results: Results) -> None:
+    def start(self, pending: list[Pending], results: Results) -> None:
         self._open = pending, results
 
     def finish(self) -> None:
         """Waits for the results, and gives each sequence its own."""
         if self._open:
             (pending, wait), self._open = self._open, None
-            results = iter(wait())
-            for one in filter(None, pending):
-                self._tracker.finish(one, results)
+            self._tracker.finish(pending, iter(wait()))

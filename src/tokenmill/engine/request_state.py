@@ -28,6 +28,7 @@ class ChoiceState:
     held: collections.deque[_Held] = field(default_factory=collections.deque)  # Not yet sent.
     scored: int = 0  # Tokens sent or held. Forced ones are in the sequence before they are scored.
     end: tuple[int, Finish] | None = None  # How many there will be, if a forced one ends it.
+    sample: SampleRequest | None = None  # For its last draw. While it decodes, the next reuse it.
 
     def next_finish(self) -> Finish | None:
         """That of the next forced token to be scored."""
@@ -86,7 +87,7 @@ class RequestState:
             request.params, request.prompt, self.seed, 0, limits, tokenizer, request.constraint_spec
         )
         for index in self.open:
-            choices[index] = choice = ChoiceState(first.for_choice(index))
+            choices[index] = choice = ChoiceState(first.for_choice(index) if index else first)
             if request.resume_from:
                 choice.sampling.resume(request.resume_from[index])
                 choice.scored = len(request.resume_from[index].tokens)
@@ -117,14 +118,13 @@ class RequestState:
 
     def draws(self, indices: list[int], row: int) -> dict[int, SampleRequest]:
         """A request for each of these choices that has a token still to draw."""
-        params, choices, limits = self.request.params, self.choices, self.limits
+        params, limits, draws = self.request.params, self.limits, {}
         mode = limits.processed_scores, limits.logit_scores
         wanted = params.logprobs or 0, params.routed_experts, *mode
-        return {
-            i: SampleRequest(row, choices[i].sampling.draw(), *wanted)
-            for i in indices
-            if not choices[i].end
-        }
+        for index in indices:
+            if not (choice := self.choices[index]).end:
+                draws[index] = choice.sample = SampleRequest(row, choice.sampling.draw(), *wanted)
+        return draws
 
     def emit(self, index: int, sampled: SampledToken | None, finish: Finish | None) -> None:
         """Sends what can no longer be taken back."""
@@ -132,8 +132,10 @@ class RequestState:
             return self._send(index, finish, sampled)
         choice = self.choices[index]
         if sampled:
-            choice.held.append((sampled, choice.sampling.retries, self.weights.version))
             choice.scored += 1
+            if not choice.sampling.held:
+                return self._send(index, finish, sampled, choice.sampling.retries)
+            choice.held.append((sampled, choice.sampling.retries, self.weights.version))
         elif self.request.resume_from is not None:
             choice.held.clear()
         while len(choice.held) > (1 if finish else choice.sampling.held):
@@ -156,7 +158,7 @@ class RequestState:
         version: str | None = None,
     ) -> None:
         request = self.request
-        whole = request.params.scores_prompt and len(self.prompt_scores) == len(request.prompt) - 1
+        whole = len(self.prompt_scores) == len(request.prompt) - 1 and request.params.scores_prompt
         scores = self.prompt_scores if whole else None
         metrics = RequestMetrics(*_METRICS(self.metrics))  # `copy.copy` is too slow for each token.
         event = Event(request.id, index, sampled, finish, scores, self.cached_tokens, metrics)

@@ -48,6 +48,10 @@ class PendingSample:
     ends_request: bool = False  # It has read its prompt, and asks for no tokens.
 
 
+# Most sequences only decode: one row gives one draw. The request and the choice then say it all.
+Pending = PendingSample | tuple[RequestState, int]
+
+
 class RequestTracker:
     """The engine's open requests. It turns their rows into samples, and samples into events."""
 
@@ -138,35 +142,52 @@ class RequestTracker:
             self.forget(sequence)
 
     def request_samples(
-        self, sequence: Sequence, rows: range, samples: list[SampleRequest]
-    ) -> PendingSample | None:
-        """Adds to `samples`, and moves the sequence on as far as is known without their results.
-
-        None if its request has failed, or if it sits the step out with nothing to score.
-        """
-        if not (state := self.state_of.get(sequence)):
-            return None
-        before = len(samples)
-        try:
-            return self._request_samples(state, sequence, rows, samples)
-        except BaseException as error:
-            del samples[before:]
-            self._fail(state, error)
-            return None
+        self, rows: dict[Sequence, range]
+    ) -> tuple[list[Pending], list[SampleRequest]]:
+        """Also moves the sequences on as far as is known without the results."""
+        pending, samples, cache = list[Pending](), list[SampleRequest](), self._scheduler.cache
+        for sequence, own in rows.items():
+            if not (state := self.state_of.get(sequence)):
+                continue
+            before, choice = len(samples), state.choices.get(index := sequence.rank.choice)
+            try:
+                if not (
+                    choice
+                    and (sample := choice.sample)
+                    and sequence.needs_logits_from is None
+                    and sequence.computed + 1 == len(sequence.tokens)
+                    and not (choice.sampling.on_last_token or state.request.hands_over)
+                ):
+                    if one := self._request_samples(state, sequence, own, samples):
+                        pending.append(one)
+                elif choice.sampling.is_plain or self._may_draw(state, sequence):
+                    sequence.advance(1, cache)
+                    sequence.tokens.append(~before)
+                    sample.row, sample.token = own.start, choice.sampling.redraw(sample.token)
+                    samples.append(sample)
+                    pending.append((state, index))
+            except BaseException as error:
+                del samples[before:]
+                self._fail(state, error)
+        return pending, samples
 
     def _fail(self, state: RequestState, error: BaseException) -> None:
         """Ends just the request whose own sampling raised. A panic in Rust is no `Exception`."""
         logger.error("a request failed, and ends with an error", exc_info=error)
         self.end([state.request.id], failure(error))
 
+    def _may_draw(self, state: RequestState, sequence: Sequence) -> bool:
+        if may_draw := self.readiness.may_draw(sequence, state):
+            self._awaiting_forced.pop(sequence, None)
+        return may_draw
+
     def _request_samples(
         self, state: RequestState, sequence: Sequence, rows: range, samples: list[SampleRequest]
     ) -> PendingSample | None:
-        if len(rows) == sequence.uncomputed:
-            if self.readiness.may_draw(sequence, state):
-                self._awaiting_forced.pop(sequence, None)
-            elif not (rows := rows[:-1]):
-                return None
+        """Adds to `samples`. None if the sequence sits the step out, with nothing to score."""
+        sits_out = len(rows) == sequence.uncomputed and not self._may_draw(state, sequence)
+        if sits_out and not (rows := rows[:-1]):
+            return None
         scored_choice = sequence.rank.choice if state.choices else None
         scores = state.scores(sequence, len(rows), rows.start)
         samples += scores
@@ -199,24 +220,26 @@ class RequestTracker:
         state.begin(self._tokenizer)
         return state.draws(list(state.open), row)
 
-    def finish(self, pending: PendingSample, results: Iterator[SampledToken | None]) -> None:
-        """Takes the results of a sequence's samples."""
+    def finish(self, pending: list[Pending], results: Iterator[SampledToken | None]) -> None:
+        """Gives each sequence its own results. A request may have ended while the step ran."""
+        for one in pending:
+            try:
+                if isinstance(one, tuple):
+                    (state, index), sampled = one, next(results)
+                    if state.open:
+                        self._take(state, index, sampled)
+                else:
+                    state = one.state
+                    self._finish(one, results)
+            except BaseException as error:
+                self._fail(state, error)
+
+    def _finish(self, pending: PendingSample, results: Iterator[SampledToken | None]) -> None:
         scored = list(itertools.islice(results, pending.scores))
         drawn = {choice: next(results) for choice in pending.choices}
-        if not pending.state.open:  # It was aborted while the step ran.
-            return
-        try:
-            self._finish(pending, scored, drawn)
-        except BaseException as error:
-            self._fail(pending.state, error)
-
-    def _finish(
-        self,
-        pending: PendingSample,
-        scored: list[SampledToken | None],
-        drawn: dict[int, SampledToken | None],
-    ) -> None:
         state, request = pending.state, pending.state.request
+        if not state.open:
+            return
         if None in scored:
             return self.end([request.id], _NOT_FINITE)
         if pending.scored_choice is None:
@@ -233,14 +256,12 @@ class RequestTracker:
         for index, sampled in drawn.items():
             if sampled and state.metrics.time_to_first_token is None:
                 state.metrics.time_to_first_token = time.time() - state.metrics.arrival_time
-            if state in self.searches and sampled:
-                self.searches[state].take(pending.sequence, sampled)
-            elif state in self.searches:
-                self.end([request.id], _NOT_FINITE)
-            elif sampled:
+            if state not in self.searches:
                 self._take(state, index, sampled)
+            elif sampled:
+                self.searches[state].take(pending.sequence, sampled)
             else:
-                self._emit(state, index, None, _NOT_FINITE)
+                self.end([request.id], _NOT_FINITE)
         if request.hands_over and state.has_sent:
             self._hand_over(state)
 
@@ -250,23 +271,28 @@ class RequestTracker:
             state.lease = self._transfers.publish(state, state.sequence(self._model, 0, []))
             self.end([state.request.id], _HANDED_OVER)
 
-    def _take(self, state: RequestState, index: int, sampled: SampledToken) -> None:
+    def _take(self, state: RequestState, index: int, sampled: SampledToken | None) -> None:
         """Moves a choice on by a drawn token."""
+        if not sampled:
+            return self._emit(state, index, None, _NOT_FINITE)
         choice, sequence = state.choices[index], state.open[index]
         outcome = choice.sampling.advance(sampled.token)
         if sequence:
             sequence.tokens[-1] = sampled.token
-        if isinstance(outcome, Rollback):
+        if not outcome:
+            self._collector.totals.generated_tokens += 1
+            state.emit(index, sampled, None)
+            if sequence and state.request.constraint_spec:
+                self._awaiting_forced[sequence] = state
+        elif isinstance(outcome, Rollback):
             assert sequence, "a choice's last token is not retried"
             state.take_back(index, outcome.length)
             shorter = self._scheduler.truncate(sequence, len(state.request.prompt) + outcome.length)
             state.open[index], self.state_of[shorter] = shorter, self.state_of.pop(sequence)
             self.forget(sequence)
             self.readiness.forget(sequence)
-            return
-        self._emit(state, index, sampled, outcome)
-        if sequence and not outcome and state.request.constraint_spec:
-            self._awaiting_forced[sequence] = state
+        else:
+            self._emit(state, index, sampled, outcome)
 
     def advance_grammars(self, *, masks: bool) -> None:
         """Starts the grammars' work on the tokens just drawn, and adds the tokens that they force.
@@ -335,7 +361,6 @@ class RequestTracker:
     def _emit(
         self, state: RequestState, choice: int, sampled: SampledToken | None, finish: Finish | None
     ) -> None:
-        request = state.request
         if finish:
             self._release(state, choice)
         self._collector.totals.generated_tokens += sampled is not None
@@ -343,5 +368,5 @@ class RequestTracker:
         if finish:  # Only now, so that a choice whose end could not be sent is ended again.
             del state.open[choice]
             if not state.open:
-                del self.states[request.id]
+                del self.states[state.request.id]
             self._collector.mark(state.number, "finished", choice=choice, reason=finish.reason)

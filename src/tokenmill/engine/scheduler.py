@@ -105,7 +105,7 @@ class Scheduler:
             self._restart_for_long_rope()
         while min(self.spare_sliding(), default=0) < 0:
             self._preempt(self._most_held()[-1], scheduled)
-        for sequence in self.running.copy():
+        for sequence in self._cramped():
             if sequence.blocks:  # Or it has just been preempted.
                 self._grow(sequence, scheduled)
         waiting = _by_tenant(self.waiting, self._max_running)
@@ -168,6 +168,16 @@ class Scheduler:
         bisect.insort(self.waiting, victim, key=_ORDER)
         scheduled.preempted.append(victim)
         return victim
+
+    def _cramped(self) -> list[Sequence]:
+        """The running sequences that lack a block, or share the one that they write next."""
+        holders = self.cache.full.holders
+        return [
+            s
+            for s in self.running
+            if (room := len(s.blocks) * BLOCK_SIZE) < len(s.tokens)
+            or (s.computed < room and holders(s.blocks[s.computed // BLOCK_SIZE]) > 1)
+        ]
 
     def _grow(self, sequence: Sequence, scheduled: SchedulerOutput) -> None:
         """Gives the sequence blocks of its own to write its uncomputed tokens into."""
@@ -277,8 +287,7 @@ class Scheduler:
     def _share_budget(self, scheduled: SchedulerOutput) -> None:
         """One token each, and then the rest to prompts: the leader's first."""
         # A beam may be waiting for the others, and so have nothing to compute.
-        awake = (s for s in self.running if not (s.paused or s.is_loading or s.awaits_encoder))
-        ready = _by_tenant([s for s in awake if s.uncomputed])
+        ready = _by_tenant([sequence for sequence in self.running if sequence.is_ready])
         if not ready:
             return
         scheduled.leader, *others = sorted(ready, key=self._shares.of)
@@ -298,7 +307,7 @@ class Scheduler:
 
 def _spread(tokens: int, sequences: list[Sequence], counts: dict[Sequence, int]) -> int:
     """Gives out half of the tokens to the shortest, and half by rank. Returns how many went."""
-    left = tokens
+    left, sequences = tokens, [s for s in sequences if len(s.tokens) > s.computed + 1]
     for order, kept in (sorted(sequences, key=_need), left // 2), (sequences, 0):
         for sequence in order:
             more = min(sequence.uncomputed - counts[sequence], left - kept)

@@ -58,6 +58,13 @@ class Sequence:
         return not self.source.is_encoded if self.source else bool(self.awaited_media)
 
     @property
+    def is_ready(self) -> bool:
+        """Whether a step can compute any of its tokens."""
+        if self.paused or self.is_loading or self.computed == len(self.tokens):
+            return False
+        return not (self.source or self.awaited_media) or not self.awaits_encoder
+
+    @property
     def blocks_needed(self) -> int:
         return ceil_div(len(self.tokens), BLOCK_SIZE)
 
@@ -76,15 +83,17 @@ class Sequence:
 
     def span(self, position: int, length: int, drafted: Iterable[int] = ()) -> Span:
         """`drafted` has any draft tokens that come between its own tokens and the span."""
-        preceding = [*self.tokens[max(0, position - MAX_PRECEDING) : position], *drafted]
         if source := self.source:
             tables = [*self.sliding, source.table]
             return Span(position, length, self.blocks, tables, source_length=source.key.length)
-        blocks, runs = (self.blocks, self.sliding), self.both_ways
+        first = position - MAX_PRECEDING if position > MAX_PRECEDING else 0
+        preceding, runs = self.tokens[first:position], self.both_ways
+        if drafted:
+            preceding = [*preceding, *drafted][-MAX_PRECEDING:]
         if runs:
             runs = tuple(run for run in runs if run[0] < position + length and position < run[1])
-        span = Span(position, length, *blocks, self.is_long, preceding[-MAX_PRECEDING:], runs)
-        return self.with_coordinates(span, position)
+        span = Span(position, length, self.blocks, self.sliding, self.is_long, preceding, runs)
+        return self.with_coordinates(span, position) if self.coordinates else span
 
     def run_cut_at(self, end: int) -> tuple[int, int] | None:
         """The run that attends both ways, and that a step would split by ending there."""
@@ -136,8 +145,11 @@ class Sequence:
 
     def advance(self, count: int, cache: KVCacheManager) -> None:
         """Records that a step computed `count` more tokens."""
-        first, keys, pool = self.computed // BLOCK_SIZE, self.keys(), cache.full
+        first = self.computed // BLOCK_SIZE
         self.computed += count
+        if first == self.computed // BLOCK_SIZE and not self.sliding:
+            return
+        keys, pool = self.keys(), cache.full
         for index, key in enumerate(keys[first : self.computed // BLOCK_SIZE], first):
             own, self.blocks[index] = self.blocks[index], pool.publish(self.blocks[index], key)
             if own == self.blocks[index] and pool.event_log.followers:

@@ -34,9 +34,12 @@ class StatsCollector:
     def ran(
         self, sequences: Collection[Sequence], state_of: Mapping[Sequence, RequestState]
     ) -> None:
+        size = len(sequences)
         for state in {state_of[sequence] for sequence in sequences}:
-            state.metrics.steps += 1
-            state.metrics.batch_size = max(state.metrics.batch_size, len(sequences))
+            metrics = state.metrics
+            metrics.steps += 1
+            if size > metrics.batch_size:
+                metrics.batch_size = size
 
     def mark(self, track: int, name: str, **details: Any) -> None:
         if self.trace:

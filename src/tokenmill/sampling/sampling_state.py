@@ -19,6 +19,7 @@ from tokenmill.sampling.constraints import (
 )
 from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limit, output_rules
 from tokenmill.sampling.grammar_matcher import GrammarMatcher
+from tokenmill.sampling.output_rules import OutputRules
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -64,6 +65,9 @@ class SamplingState:
         self._penalised = (
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
+        lists = self._bias, self._suppressed_first, params.allowed_token_ids, params.min_tokens
+        # Whether its draws differ only in their keys. They need no mask, and list no tokens.
+        self.is_plain = not (spec or self._penalised or any(lists)) and self._rules == OutputRules()
         self._retries = Retries()
         self._to_replay: list[int] = []
         self.retries: Retries | None = None  # As of the last rollback. It is never edited.
@@ -94,6 +98,7 @@ class SamplingState:
 
     def _reset(self) -> None:
         params, spec = self._params, self._spec
+        self._hash = hashlib.blake2b(struct.pack("<2Q", *self._stream), digest_size=8)
         self._tokens: list[int] = []
         self._to_replay = []
         self._counts: Counter[int] = Counter()
@@ -111,7 +116,7 @@ class SamplingState:
 
     @property
     def on_last_token(self) -> bool:
-        return self.tokens_left <= 1
+        return len(self._to_replay or self._tokens) + 1 >= self._most
 
     @property
     def listed(self) -> int:
@@ -171,6 +176,13 @@ class SamplingState:
             draw.mask, draw.timestamps_from = times.mask(self._tokens), times.first
         return draw
 
+    def redraw(self, last: Draw | int) -> Draw | int:
+        """As `draw`, but it may reuse an earlier draw that is done with."""
+        if not self.is_plain or isinstance(last, int):
+            return self.draw()
+        last.key = self._key(len(self._tokens))
+        return last
+
     def _ruled(self) -> int | None:
         """The next token, if the model's generation config forces one."""
         return self._rules.forced(len(self._prompt) + len(self._tokens), self.on_last_token)
@@ -194,7 +206,6 @@ class SamplingState:
             bias = bias | dict.fromkeys(self._suppressed_first, _BAN)
         if length < params.min_tokens:
             bias = bias | dict.fromkeys(self._endings, _BAN)
-        counter = struct.pack("<3Q", *self._stream, len(self._prompt) + length)
         return Draw(
             allowed=params.allowed_token_ids,
             bias=bias,
@@ -204,15 +215,22 @@ class SamplingState:
             min_p=params.min_p,
             top_k=params.top_k,
             top_p=params.top_p,
-            key=int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little"),
+            key=self._key(length),
         )
+
+    def _key(self, length: int) -> int:
+        """A hash of the seed, the choice and the position."""
+        key = self._hash.copy()
+        key.update((len(self._prompt) + length).to_bytes(8, "little"))
+        return int.from_bytes(key.digest(), "little")
 
     def _penalty(self, count: int) -> float:
         return self._params.presence_penalty + self._params.frequency_penalty * count
 
     def advance(self, token: int, *, may_retry: bool = True) -> Finish | Rollback | None:
-        may_retry = may_retry and not self.on_last_token
-        is_cut_off = self.on_last_token and token == self._rules.forced_last
+        constraints = self._constraints
+        may_retry = may_retry and constraints is not None and not self.on_last_token
+        is_cut_off = token == self._rules.forced_last and self.on_last_token
         self._tokens.append(token)
         if is_cut_off:
             return self._at_limit
@@ -220,16 +238,17 @@ class SamplingState:
             self._counts[token] += 1
             self._seen[token] = self._penalty(self._counts[token])
         if token in self._endings:
-            constraint = self._constraints and self._constraints.constraint
+            constraint = constraints and constraints.constraint
             failure = constraint and constraint.failure()
             return Finish("error", detail=failure) if failure else self._endings[token]
         if self._text:
             self._text.push(token)
             if self._text.stopped_by:
                 return Finish("stop", self._text.stopped_by)
-        constraints = self._constraints
         outcome = constraints.advance(token, may_retry=may_retry) if constraints else None
         if isinstance(outcome, Rollback):
             self.resume(Progress(self._tokens[: outcome.length], self._retries))
+        if len(self._tokens) < self._most:
+            return outcome
         stopped = isinstance(outcome, Finish) and outcome.reason == "stop"
-        return outcome if stopped or len(self._tokens) < self._most else self._at_limit
+        return outcome if stopped else self._at_limit

@@ -57,7 +57,9 @@ class DiskCache:
         if (tokens := sum(scheduled.counts.values())) >= _TIMED_TOKENS:
             self._token_seconds = (seconds / tokens + (self._token_seconds or seconds / tokens)) / 2
         for sequence in scheduled.counts:
-            if prefix := self._prefixes.get(sequence):
+            prefix = self._prefixes.get(sequence)
+            if prefix and prefix.computed != sequence.computed // BLOCK_SIZE:
+                prefix.computed = sequence.computed // BLOCK_SIZE
                 self._save(sequence, prefix, sequence.computed, has_ended=False)
 
     def released(self, sequence: Sequence, computed: int) -> None:

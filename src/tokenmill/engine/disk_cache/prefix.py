@@ -20,6 +20,7 @@ class Prefix:
     keys: list[bytes]
     secrets: list[bytes] = field(default_factory=list)
     used_ns: int = field(default_factory=time.time_ns)
+    computed: int = -1  # Its full blocks when it was last looked at, after a step.
     offered: int = 0  # So many blocks have been given to the writer.
     has_gap: bool = False  # A run could not be saved, so later ones would never be found.
 

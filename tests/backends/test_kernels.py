@@ -18,7 +18,7 @@ from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cache_groups import CacheLayout
 from tokenmill.backends.interface import BLOCK_SIZE, Batch, Draw, SampleRequest, Span
 from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Experts, Recurrence
-from tokenmill.backends.torch import backend, reference
+from tokenmill.backends.torch import backend, reference, tasks
 from tokenmill.backends.torch.caches import TorchCache
 from tokenmill.backends.torch.packing import packing_of, quantise, rounded_coding
 from tokenmill.backends.torch.step import StepWriter
@@ -312,6 +312,26 @@ def test_chunks_and_splits_change_no_bit_of_attention(device, randn, shape, sett
     for count in crowds:
         crowd = [Span(at, 1, blocks) for at in range(length - count, length)]
         assert attend(slice(-count, None), *crowd).equal(whole[-count:])
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"window": 270, "sinks": "sinks", "gated": True}], ids="-".join
+)
+def test_splitting_a_short_span_changes_no_bit(device, randn, settings, monkeypatch):
+    """Its two tiles see different segments, and so do the rows of the first."""
+    layer = Layer(randn, 12, 2, 24, **settings)
+    span, (query, *_, gate) = Span(508, 13, list(range(33))), layer.parts(13)
+
+    def attend():
+        step = layer.step([span])
+        result = kernels.attend(layer.weights, layer.cache, step, query, gate)
+        return step.work(layer.weights.shape).tasks[0].item(), result
+
+    split_tasks, split = attend()
+    monkeypatch.setattr(tasks, "_SHORT_SPAN", 1)
+    whole_tasks, whole = attend()
+    assert (split_tasks, whole_tasks) == (6, 2)
+    assert split.equal(whole)
 
 
 def test_a_value_that_is_not_finite_spares_the_rows_before_it(device, randn):

@@ -1,5 +1,6 @@
 """Draws and scores a step's tokens on the device, and brings only the results to the host."""
 
+import itertools
 import math
 from array import array
 from types import ModuleType
@@ -33,7 +34,7 @@ class Sampler:
     def sample(self, requests: list[SampleRequest]) -> Results:
         """Queues the work. The results may be read only once the stream has done it."""
         starts = range(0, len(requests), SLICE_REQUESTS)
-        most = min(max((request.top for request in requests), default=0), self._usable)
+        most = min(max([request.top for request in requests], default=0), self._usable)
         parts = [self._table(requests[at : at + SLICE_REQUESTS], most) for at in starts]
         table = parts[0] if len(parts) == 1 else torch.cat(parts or [self.drawn.new_empty(0, 4)])
         self.drawn, numbers, routes = table[:, 0], download(table), None
@@ -41,6 +42,10 @@ class Sampler:
             routes = download(self._routes[upload(rows, self._device)])
 
         def results() -> list[SampledToken | None]:
+            tokens, logprobs, ranks = numbers.numpy().T[:3].tolist()
+            if not most and routes is None and all(map(math.isfinite, logprobs)):
+                tops: list[list[tuple[int, float]]] = [[] for _ in tokens]
+                return list(map(SampledToken, map(int, tokens), logprobs, map(int, ranks), tops))
             listed = iter(() if routes is None else routes.tolist())
             each = [next(listed) if request.routes else None for request in requests]
             return list(map(_sampled, requests, numbers.tolist(), each))
@@ -51,7 +56,7 @@ class Sampler:
         """The kernel's four columns, then the likeliest ids, each with its log-probability."""
         logits, places = self._all_logits, [request.row for request in requests]
         if logits is None:
-            place = {row: index for index, row in enumerate(dict.fromkeys(places))}
+            place = dict(zip(dict.fromkeys(places), itertools.count()))
             logits, places = self._head.logits(list(place)), [place[row] for row in places]
         is_raw = not any(request.processed or request.logits for request in requests)
         scores = None if is_raw else logits.new_empty(len(requests), self._usable)

@@ -1,8 +1,13 @@
-"""A batch as the kernels read it: one array of int32, which goes to the device in one copy."""
+"""A batch as the kernels read it: one array of int32, which goes to the device in one copy.
+
+The device's buffer starts with the block tables, which stay. Then come the step's sources,
+positions, owners, each work's slots, and with LongRoPE the long positions; the head of each work's
+tasks; any coordinates; and each lookup's rows. Only the number of rows moves those. Last are the
+tasks, the tables' changes, the tokens, and those that the last step drew.
+"""
 
 from array import array
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +21,13 @@ from tokenmill.backends.layers import Attention, LongRope, MixingOp
 from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.nodes import PositionsNode
 from tokenmill.backends.torch import tasks
+from tokenmill.backends.torch.block_tables import BlockTables
 from tokenmill.backends.torch.staging import staged
 from tokenmill.backends.torch.staging import upload as upload
 from tokenmill.host import ceil_div
 from tokenmill.weights.tensor import Tensors
 
-_FIRST_CAPACITY = 1 << 20
+_FIRST_CAPACITY = 1 << 21  # Ample, since graphs end when the buffer moves.
 AXES = 3
 _ALIGN = 4  # Numbers. Triton compiles afresh for a pointer that is not aligned.
 
@@ -33,8 +39,7 @@ class Work(NamedTuple):
     tasks: torch.Tensor  # Their number, and how far on from here they start.
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """A batch on the device, as views of `numbers`. For a graph's sake, only the rows move them."""
 
     spans: list[Span]
@@ -80,6 +85,10 @@ def _is_cross(op: MixingOp) -> bool:
     return isinstance(op, Attention) and op.cross
 
 
+def _aligned(rows: int) -> int:
+    return ceil_div(rows, _ALIGN) * _ALIGN
+
+
 class StepWriter:
     """Turns batches into `Step`s. They share one buffer, which moves only when one outgrows it."""
 
@@ -99,11 +108,16 @@ class StepWriter:
         """
         self._lookups, self._extent, self._writes_sources = lookups, extent, writes_sources
         self._groups, self._vocabulary, self._device = groups, vocabulary, device
-        self._ops = {_work_key(op): op for op in ops}
+        self._ops = list({_work_key(op): op for op in ops}.values())
+        self._group_numbers = [groups.index(op.cache.group) for op in self._ops]  # Of each op.
         attentions = [op for op in ops if isinstance(op, Attention)]
         rotaries = (op.rotary for op in attentions)
         self._long_rope = next((one for one in rotaries if isinstance(one, LongRope)), None)
-        self._numbers = torch.empty(_FIRST_CAPACITY, dtype=torch.int32, device=device)
+        padding = [[0], [0], [-1]] + [[-1]] * len(self._ops) + [[0]] * bool(self._long_rope)
+        self._padding, self._tables = np.array(padding, np.int32), BlockTables(groups)
+        self._last: Step | None = None
+        self._pages = self._numbers = torch.empty(0, dtype=torch.int32, device=device)
+        self._make_room(0)
         floats = max((op.heads * (op.head_dim + 4) for op in attentions), default=0)
         self._partials = torch.empty(tasks.PARTIALS * floats, device=device)
         kv_heads = max((op.kv_heads for op in attentions), default=0)
@@ -145,70 +159,98 @@ class StepWriter:
         `counts` are the cache's. A bad index would take the device down, and every request with it.
         `tensors` has the tables of any lookups.
         """
-        spans, tokens = batch.spans, np.asarray(array("i", batch.tokens))
-        if not -len(drawn) <= (least := tokens.min()) <= tokens.max() < self._vocabulary:
+        tokens = np.asarray(array("i", batch.tokens))
+        if not -drawn.shape[0] <= (least := tokens.min()) <= tokens.max() < self._vocabulary:
             raise ValueError("a token is outside the vocabulary")
         if least < 0 and self._lookups:
             raise ValueError("a lookup needs real tokens, not placeholders")
-        row, lengths = np.arange(len(tokens)), np.array([span.length for span in spans])
-        owners = np.repeat(np.arange(len(spans)), lengths)
-        positions = row + ([span.position for span in spans] + lengths - lengths.cumsum())[owners]
+        try:
+            self._write(batch, tokens, rows, counts, drawn if least < 0 else None, tensors or {})
+        except BaseException:
+            self._tables.forget()
+            raise
+        if not self._last or self._last.owners.shape[0] != rows:
+            self._last = self._views(rows)
+        return self._last._replace(spans=batch.spans)
 
-        # Sources, positions, owners, each work's slots, and with LongRoPE the long positions.
-        # Then the head of each work's tasks, any coordinates, each lookup's rows, and the tasks.
-        works = len(self._ops)
-        padding = [[0], [0], [-1]] + [[-1]] * works + [[0]] * bool(self._long_rope)
-        by_row = np.full((len(padding), ceil_div(rows, _ALIGN) * _ALIGN), padding, np.int32)
-        real, headers = by_row[:, : len(tokens)], np.zeros((works, _ALIGN), np.int32)
-        parts, size = [by_row.ravel(), headers.ravel()], by_row.size + headers.size
+    def _write(
+        self,
+        batch: Batch,
+        tokens: NDArray[np.int32],
+        rows: int,
+        counts: list[int],
+        drawn: torch.Tensor | None,
+        tensors: Tensors,
+    ) -> None:
+        spans = tasks.Spans.of(batch.spans)
+        owners, offsets = tasks.spread(spans.lengths)
+        positions = spans.positions[owners] + offsets
+        works = list(zip(self._ops, self._group_numbers, strict=True))
+        cached = {number: self._cached(op, spans) for op, number in works}
+        tables, changed = self._tables.update(cached, counts)
+        pages = self._tables.pages
+
+        by_row = self._padding.repeat(_aligned(rows), 1)
+        real, headers = by_row[:, : len(tokens)], np.zeros((len(self._ops), _ALIGN), np.int32)
+        parts: list[NDArray[np.integer]] = [by_row.ravel(), headers.ravel()]
         if self._extent:
-            parts.append(self._coordinates(spans, positions, by_row.shape[1]).ravel())
-            size += len(parts[-1])
-        starts = {}
+            parts.append(self._coordinates(batch.spans, positions, _aligned(rows)).ravel())
         for lookup in self._lookups:
-            found = np.zeros((by_row.shape[1], lookup.width), np.float32)
-            found[: len(tokens)] = lookup.read(tensors or {}, batch.tokens, spans)
+            found = np.zeros((_aligned(rows), lookup.width), np.float32)
+            found[: len(tokens)] = lookup.read(tensors, batch.tokens, batch.spans)
             parts.append(found.view(np.int32).ravel())
-            starts[lookup], size = size, size + found.size
-        for index, op in enumerate(self._ops.values()):
-            tables, work = self._tasks(op, spans, counts)
+        size = sum(map(len, parts))
+        for index, (op, number) in enumerate(works):
+            starts = tables[number]
             if self._writes_sources or not _is_cross(op):
-                pages = tables.pages[np.array(tables.starts)[owners] + positions // BLOCK_SIZE]
-                real[3 + index] = pages * BLOCK_SIZE + positions % BLOCK_SIZE
+                blocks = pages[starts[owners] + positions // BLOCK_SIZE]
+                real[3 + index] = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+            work = self._tasks(op, spans, starts - (len(pages) + size))  # From the first task.
             headers[index, :2] = len(work), size - by_row.size - index * _ALIGN
-            parts.append(tasks.pack(work, tables))
-            size += len(parts[-1])
-        real[:3] = size + np.where(tokens < 0, len(tokens) + ~tokens, row), positions, owners
+            parts.append(work.ravel())
+            size += work.size
+        first_token = len(pages) + size + 3 * len(changed)
+        real[0] = first_token + np.where(tokens < 0, len(tokens) + ~tokens, np.arange(len(tokens)))
+        real[1], real[2] = positions, owners
         by_row[0, len(tokens) :] = by_row[0, 0]  # Padding repeats a token that is sure to exist.
         if self._long_rope:
             short = self._long_rope.short_context
-            is_long = np.array([s.is_long or s.position + s.length > short for s in spans])
+            is_long = np.array([s.is_long or s.position + s.length > short for s in batch.spans])
             real[-1] = positions + short * is_long[owners]
 
-        whole = self._send(np.concatenate([*parts, tokens]), drawn, least < 0)
-        sources, places, owned, *rest = whole[: by_row.size].view(by_row.shape)[:, :rows]
-        each = {
-            key: Work(rest[index], whole[by_row.size + index * _ALIGN :])
-            for index, key in enumerate(self._ops)
+        parts += changed.view(np.int32), pages[changed], tokens
+        self._send(np.concatenate(parts, dtype=np.int32), drawn)
+        if len(changed):
+            middle = len(pages) + size + 2 * len(changed)
+            places = self._numbers[len(pages) + size : middle].view(torch.int64)
+            self._pages.index_copy_(0, places, self._numbers[middle:first_token])
+
+    def _views(self, rows: int) -> Step:
+        """A step of so many rows, without its spans."""
+        rest, padded = self._numbers[len(self._pages) :], _aligned(rows)
+        by_row, rest = rest.tensor_split([len(self._padding) * padded])
+        sources, positions, owners, *others = by_row.view(-1, padded)[:, :rows]
+        works = {
+            _work_key(op): Work(others.pop(0), rest[index * _ALIGN :])
+            for index, op in enumerate(self._ops)
         }
-        looked_up = {
-            lookup: whole[start:][: rows * lookup.width].view(torch.float32).view(rows, -1)
-            for lookup, start in starts.items()
-        }
-        coordinates = None
+        rest, coordinates, looked_up = rest[len(works) * _ALIGN :], None, {}
         if self._extent:
-            coordinates = whole[by_row.size + headers.size :][: rows * AXES].view(rows, AXES)
-        views = whole, sources, places, owned
+            coordinates, rest = rest[: rows * AXES].view(rows, AXES), rest[padded * AXES :]
+        for lookup in self._lookups:
+            looked_up[lookup] = rest[: rows * lookup.width].view(torch.float32).view(rows, -1)
+            rest = rest[padded * lookup.width :]
+        views, scratch = (sources, positions, owners), (self._partials, self._arrivals)
         return Step(
-            spans,
+            [],
+            self._numbers,
             *views,
             self._groups,
-            each,
+            works,
             looked_up,
-            self._partials,
-            self._arrivals,
+            *scratch,
             coordinates,
-            *rest[works:],
+            *others,
         )
 
     def _coordinates(
@@ -226,26 +268,31 @@ class StepWriter:
             raise ValueError("a coordinate is outside the model's context")
         return found
 
-    def _tasks(
-        self, op: MixingOp, spans: list[Span], counts: list[int]
-    ) -> tuple[tasks.Tables, list[tasks.Task]]:
+    def _cached(self, op: MixingOp, spans: tasks.Spans) -> list[Span]:
+        """The spans whose positions its cache must have."""
         reads_source = _is_cross(op) and not self._writes_sources
-        cached = list(map(tasks.source_of, spans)) if reads_source else spans
-        if number := self._groups.index(group := op.cache.group):
-            tables = tasks.sliding_tables(cached, counts[number], number, group)
-        else:
-            tables = tasks.full_tables(cached, counts[0])
-        if _is_cross(op) and self._writes_sources:
-            return tables, []
-        if isinstance(op, Attention):
-            return tables, tasks.attention_tasks(spans, tables, op)
-        return tables, tasks.span_tasks(spans, tables)
+        return list(map(tasks.source_of, spans.each)) if reads_source else spans.each
 
-    def _send(self, numbers: NDArray[np.int32], drawn: torch.Tensor, ahead: bool) -> torch.Tensor:
-        size = len(numbers)
-        if size + len(drawn) > len(self._numbers):
-            self._numbers = self._numbers.new_empty(2 * (size + len(drawn)))
-        self._numbers[:size].copy_(staged(numbers, self._device), non_blocking=True)
-        if ahead:
-            self._numbers[size : size + len(drawn)] = drawn
-        return self._numbers
+    def _tasks(self, op: MixingOp, spans: tasks.Spans, tables: tasks.Numbers) -> tasks.Numbers:
+        if _is_cross(op) and self._writes_sources:
+            return np.empty((0, tasks.TASK_FIELDS), np.int64)
+        if isinstance(op, Attention):
+            return tasks.attention_tasks(spans, tables, op)
+        return tasks.span_tasks(spans, tables)
+
+    def _send(self, numbers: NDArray[np.int32], drawn: torch.Tensor | None) -> None:
+        more = 0 if drawn is None else drawn.shape[0]
+        self._make_room(len(numbers) + more)
+        start = len(self._tables.pages)
+        end = start + len(numbers)
+        self._numbers[start:end].copy_(staged(numbers, self._device), non_blocking=True)
+        if drawn is not None:
+            self._numbers[end : end + more] = drawn
+
+    def _make_room(self, size: int) -> None:
+        """For the tables, and a step of that size."""
+        pages = len(self._tables.pages)
+        if pages != self._pages.shape[0] or pages + size > self._numbers.shape[0]:
+            self._numbers = self._numbers.new_empty(pages + max(2 * size, _FIRST_CAPACITY))
+            self._numbers[: len(self._pages)] = self._pages
+            self._pages, self._last = self._numbers[:pages], None

@@ -1,21 +1,18 @@
-"""A step's work on one cache group, as block tables and tasks for the kernels.
+"""A step's work on one cache group, as tasks for the kernels.
 
 A task is its first row, its number of rows, the first row's position, and the place of its table.
-Attention's go on with the start and end of the keys to read, the row's first partial if its
+Attention's go on with the start and end of the keys to read, the rows' first partial if their
 segments have a task each or else -1, and the rows' open end: no key before that is hidden from them
 for being later.
 """
 
-from array import array
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.cache_groups import CacheGroup
-from tokenmill.backends.interface import BLOCK_SIZE, Span
+from tokenmill.backends.interface import Span
 from tokenmill.backends.layers import Attention
-from tokenmill.host import ceil_div
 
 SEGMENT = 256
 TILE_ROWS = 64  # Of attention: query heads times tokens.
@@ -23,67 +20,56 @@ TILE_FLOATS = TILE_ROWS * 256  # Of its result, so wider heads get fewer rows.
 MAX_HEAD_DIM = 512
 MAX_ENTRY_KEY_DIM = 640
 TASK_FIELDS = 8
-PARTIALS = 2048  # The most segments in a step that have a task to themselves.
-_BUSY_TASKS = 128  # This many of even length fill a GPU without being split.
+PARTIALS = 4096  # The most results in a step of one row over one segment.
+_BUSY_TASKS = 96  # This many of even length fill a GPU without being split.
+_SHORT_SPAN = 32  # A longer one has tiles enough, and would write more partials than it reads.
 
-Task = list[int]
-
-
-class Tables(NamedTuple):
-    """The spans' block tables, end to end."""
-
-    pages: NDArray[np.int32]
-    starts: list[int]  # For each span, where its block 0 is or would be.
+Numbers = NDArray[np.int64]
 
 
-def full_tables(spans: list[Span], size: int) -> Tables:
-    pages, starts = array("i"), []
-    for span in spans:
-        starts.append(len(pages))
-        pages.fromlist(span.blocks)
-    if not 0 <= (used := np.asarray(pages)).min() <= used.max() < size:
-        raise ValueError("a block is outside the cache")
-    return Tables(used, starts)
+class Spans(NamedTuple):
+    """A step's spans, and their sizes as arrays."""
+
+    each: list[Span]
+    lengths: Numbers
+    positions: Numbers
+
+    @classmethod
+    def of(cls, spans: list[Span]) -> "Spans":
+        lengths = np.array([span.length for span in spans], np.int64)
+        positions = np.array([span.position for span in spans], np.int64)
+        if np.minimum(lengths - 1, positions).min() < 0:
+            raise ValueError("a span is empty, or starts before its sequence")
+        return cls(spans, lengths, positions)
 
 
-def sliding_tables(spans: list[Span], size: int, number: int, group: CacheGroup) -> Tables:
-    """Of the group with that number. A block that need not be there may be -1."""
-    pages, starts = array("i"), []
-    for span in spans:
-        table, required = span.sliding[number - 1], group.required(span)
-        end = ceil_div(span.position + span.length, BLOCK_SIZE)
-        own = [table.get(index, -1) for index in range(required.start, end)]
-        if min(own[: len(required)], default=0) < 0:
-            raise ValueError("a span lacks a block")
-        starts.append(len(pages) - required.start)
-        pages.fromlist(own)
-    if (used := np.asarray(pages)).max() >= size:
-        raise ValueError("a block is outside the cache")
-    return Tables(used, starts)
+def spread(counts: Numbers) -> tuple[Numbers, Numbers]:
+    """For so many pieces of each item: every piece's item, and its place among that item's."""
+    items = np.arange(len(counts)).repeat(counts)
+    return items, np.arange(len(items)) - (counts.cumsum() - counts)[items]
 
 
-def span_tasks(spans: list[Span], tables: Tables) -> list[Task]:
+def span_tasks(spans: Spans, tables: Numbers) -> Numbers:
     """One for each span, in order."""
-    tasks, row = [], 0
-    for span, table in zip(spans, tables.starts, strict=True):
-        tasks.append([row, span.length, span.position, table, 0, 0, 0, 0])
-        row += span.length
+    tasks = np.zeros((len(tables), TASK_FIELDS), np.int64)
+    tasks.T[:4] = spans.lengths.cumsum() - spans.lengths, spans.lengths, spans.positions, tables
     return tasks
 
 
-def oldest_seen(shape: Attention, position: int) -> int:
+def oldest_seen(shape: Attention, position: Any) -> Any:
+    """The first key that a position sees. Like `horizon`, it takes a number or an array."""
     if not shape.window:
-        return 0
-    return position - (
-        position % shape.window if shape.chunked else min(position, shape.window - 1)
-    )
+        return position * 0
+    if shape.chunked:
+        return position - position % shape.window
+    return np.maximum(position + 1 - shape.window, 0)
 
 
-def horizon(shape: Attention, position: int, open_end: int) -> int:
+def horizon(shape: Attention, position: Any, open_end: Any) -> Any:
     """The end of the keys that a position sees."""
     if shape.causal:
-        return max(position + 1, open_end)
-    return min(position + shape.window, open_end) if shape.window else open_end
+        return np.maximum(position + 1, open_end)
+    return np.minimum(position + shape.window, open_end) if shape.window else open_end
 
 
 def mask_runs(shape: Attention, span: Span) -> list[tuple[int, int, int]]:
@@ -116,36 +102,46 @@ def tile_rows(shape: Attention) -> int:
     return TILE_ROWS if fits or shape.heads > TILE_ROWS // 2 * shape.kv_heads else TILE_ROWS // 2
 
 
-def attention_tasks(spans: list[Span], tables: Tables, shape: Attention) -> list[Task]:
-    """The longest first. A lone row with a long context is split by segment."""
-    tasks, row, partial, most = [], 0, 0, tile_rows(shape) // (shape.heads // shape.kv_heads)
-    contexts = (
-        span.source_length if shape.cross else span.position - oldest_seen(shape, span.position)
-        for span in spans
-    )
-    fair_share = max(SEGMENT, sum(contexts) // _BUSY_TASKS)
-    for span, table in zip(spans, tables.starts, strict=True):
-        for first, last, open_end in mask_runs(shape, span):
-            for at in range(first, last, most):
-                count = min(most, last - at)
-                start, end = oldest_seen(shape, at), horizon(shape, at + count - 1, open_end)
-                segments = range(start // SEGMENT * SEGMENT, end, SEGMENT)
-                is_long = span.length == 1 and end - start > fair_share
-                if is_long and partial + len(segments) <= PARTIALS:
-                    for segment in segments:
-                        keys = max(segment, start), min(segment + SEGMENT, end)
-                        tasks.append([row, 1, at, table, *keys, partial, open_end])
-                    partial += len(segments)
-                else:
-                    tasks.append([row, count, at, table, start, end, -1, open_end])
-                row += count
-    return sorted(tasks, key=lambda task: task[4] - task[5])
+def attention_tasks(spans: Spans, tables: Numbers, shape: Attention) -> Numbers:
+    """One for each tile of rows, the longest first. A short span's long ones go by segment."""
+    owners, positions, ends, open_ends = _runs(spans, shape)
+    most = tile_rows(shape) // (shape.heads // shape.kv_heads)
+    counts = ends - positions
+    if counts.max() > most:
+        runs, tiles = spread((counts + most - 1) // most)
+        owners, positions, open_ends = owners[runs], positions[runs] + tiles * most, open_ends[runs]
+        counts = np.minimum(ends[runs] - positions, most)
+    starts, ends = oldest_seen(shape, positions), horizon(shape, positions + counts - 1, open_ends)
+    rows, whole = counts.cumsum() - counts, np.full(len(counts), -1)
+    fields = rows, counts, positions, tables[owners], starts, ends, whole, open_ends
+    tasks: Numbers = np.array(fields)
+    keys = ends - starts
+    if keys.max() > (fair_share := max(SEGMENT, keys.sum() // _BUSY_TASKS)):
+        tasks = _split(tasks, (keys > fair_share) & (spans.lengths[owners] <= _SHORT_SPAN))
+    longest_first: Numbers = (tasks[4] - tasks[5]).argsort()
+    return tasks.T[longest_first]
 
 
-def pack(tasks: list[Task], tables: Tables) -> NDArray[np.int32]:
-    """The tasks and then the tables, whose places now count from the first task."""
-    numbers = array("i")
-    for task in tasks:
-        task[3] += len(tasks) * TASK_FIELDS
-        numbers.fromlist(task)
-    return np.concatenate([numbers, tables.pages])
+def _runs(spans: Spans, shape: Attention) -> tuple[Numbers, ...]:
+    """The owners of all `mask_runs`, and their starts, ends and open ends."""
+    if shape.causal and not (shape.both_ways and any(span.both_ways for span in spans.each)):
+        owners = np.arange(len(spans.each))
+        return owners, spans.positions, spans.positions + spans.lengths, owners * 0
+    runs = [(i, *run) for i, span in enumerate(spans.each) for run in mask_runs(shape, span)]
+    return tuple(np.array(runs).T)
+
+
+def _split(tasks: Numbers, wanted: NDArray[np.bool_]) -> Numbers:
+    """Cuts the wanted tasks by segment, as far as the partials last. A task is a column."""
+    firsts = tasks[4] // SEGMENT
+    segments = (tasks[5] - 1) // SEGMENT + 1 - firsts
+    partials = segments * tasks[1]
+    partials *= wanted & (partials <= PARTIALS)
+    ends = partials.cumsum()
+    is_split = (partials > 0) & (ends <= PARTIALS)
+    tasks[6] = np.where(is_split, ends - partials, -1)
+    parents, places = spread(np.where(is_split, segments, 1))
+    tasks, segment = tasks[:, parents], (firsts[parents] + places) * SEGMENT
+    np.maximum(tasks[4], segment, out=tasks[4])
+    np.minimum(tasks[5], segment + SEGMENT, out=tasks[5], where=is_split[parents])
+    return tasks

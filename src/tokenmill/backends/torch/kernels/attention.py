@@ -102,6 +102,9 @@ def _attention(
     CAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    RECORD: tl.constexpr = HEAD_DIM + 4
+    FOLDED: tl.constexpr = min(16, 2048 // DIMS)  # Heads of rows, at a time.
     kv_head, count = tl.program_id(0), tl.load(tasks)
     tasks += tl.load(tasks + 1)
     take_turn(EARLY)
@@ -120,65 +123,83 @@ def _attention(
         first_seen = _oldest_seen(positions, WINDOW, CHUNKED)
         unseen = _horizon(positions, open_end, CAUSAL, BOTH_WAYS, WINDOW)
 
+        # One loop over all segments, so that its loads run ahead across their ends.
         top, total, output = nothing(ROWS, DIMS)
-        for segment in range(start // _SEGMENT * _SEGMENT, end, _SEGMENT):
-            t, s, o = nothing(ROWS, DIMS)
-            oldest = tl.maximum(segment, start // KEYS * KEYS)
-            for first in range(oldest, tl.minimum(segment + _SEGMENT, end), KEYS):
-                at = first + tl.arange(0, KEYS)
-                held = at < end if WINDOW is None else (start <= at) & (at < end)
-                blocks = tl.load(table + at // _BLOCK, held, 0).to(tl.int64)
-                slots = blocks * (KV_HEADS * 2 * _BLOCK) + at % _BLOCK
-                keys = cache + slots[:, None] * HEAD_DIM + dims
-                cached = held[:, None] & (dims < HEAD_DIM)
-                scores = tl.dot(q, tl.load(keys, cached, 0.0).T)
-                if bias is not None:
-                    distance = tl.minimum(tl.maximum(at[None, :] - positions, -REACH), REACH)
-                    by_distance = bias + head[:, None] * (2 * REACH + 1) + REACH
-                    scores = tl.fma(tl.load(by_distance + distance), 1 / scale, scores)
-                if CAP is not None:
-                    scores = capped(scores, CAP / scale)
-                seen = at[None, :] < unseen
-                if WINDOW is not None:
-                    seen &= at[None, :] >= first_seen
-                scores = tl.where(seen, scores, float("-inf"))
-                values = tl.load(keys + _BLOCK * HEAD_DIM, cached, 0.0)
-                t, s, o = absorb(t, s, o, scores, scale * LOG2_E, values)
-            top, total, output = fold(top, total, output, t, s, o)
+        t, s, o = nothing(ROWS, DIMS)
+        for first in range(start // KEYS * KEYS, end, KEYS):
+            # Not at the loop's end, where Triton reads `o` before the tensor cores have written it.
+            if first == first // _SEGMENT * _SEGMENT:
+                top, total, output = fold(top, total, output, t, s, o)
+                t = tl.full((ROWS,), LOWEST, tl.float32)  # Which gives `s` and `o` a weight of 0.
+            at = first + tl.arange(0, KEYS)
+            held = at < end if WINDOW is None else (start <= at) & (at < end)
+            blocks = tl.load(table + at // _BLOCK, held, 0).to(tl.int64)
+            slots = blocks * (KV_HEADS * 2 * _BLOCK) + at % _BLOCK
+            keys = cache + slots[:, None] * HEAD_DIM + dims
+            cached = held[:, None] & (dims < HEAD_DIM)
+            scores = tl.dot(q, tl.load(keys, cached, 0.0).T)
+            if bias is not None:
+                distance = tl.minimum(tl.maximum(at[None, :] - positions, -REACH), REACH)
+                by_distance = bias + head[:, None] * (2 * REACH + 1) + REACH
+                scores = tl.fma(tl.load(by_distance + distance), 1 / scale, scores)
+            if CAP is not None:
+                scores = capped(scores, CAP / scale)
+            seen = at[None, :] < unseen
+            if WINDOW is not None:
+                seen &= at[None, :] >= first_seen
+            scores = tl.where(seen, scores, float("-inf"))
+            values = tl.load(keys + _BLOCK * HEAD_DIM, cached, 0.0)
+            t, s, o = absorb(t, s, o, scores, scale * LOG2_E, values)
+        top, total, output = fold(top, total, output, t, s, o)
 
         if partial < 0:
             result = finish(top, total, output, sinks, head, query < length)
-            if gates is not None:
-                gate = tl.load(gates + rows * gate_stride + columns, inside, 0.0)
-                result *= tl.sigmoid(gate.to(tl.float32))
-            tl.store(out + rows * out_stride + columns, result, inside)
+            _write(out + rows * out_stride, gates, rows * gate_stride, columns, result, inside)
         else:
+            # The records of a segment's rows lie side by side, each with all heads.
             first_segment = _oldest_seen(position, WINDOW, CHUNKED) // _SEGMENT
-            record = (partial + start // _SEGMENT - first_segment) * KV_HEADS * GROUP + head
-            own = partials + record * (HEAD_DIM + 4)
+            records, stride = partials + partial * (HEADS * RECORD), length * (HEADS * RECORD)
+            own = records + (start // _SEGMENT - first_segment) * stride
+            own += (query * HEADS + head) * RECORD
             tl.store(own[:, None] + dims, output, inside)
-            tl.store(own + HEAD_DIM, top, query == 0)
-            tl.store(own + HEAD_DIM + 1, total, query == 0)
+            tl.store(own + HEAD_DIM, top, query < length)
+            tl.store(own + HEAD_DIM + 1, total, query < length)
             tl.debug_barrier()
             counter = arrivals + partial * KV_HEADS + kv_head
-            horizon = _horizon(position, open_end, CAUSAL, BOTH_WAYS, WINDOW)
+            horizon = _horizon(position + length - 1, open_end, CAUSAL, BOTH_WAYS, WINDOW)
             last = (horizon - 1) // _SEGMENT - first_segment
             if tl.atomic_add(counter, 1) == last:  # The last program to finish folds them all.
                 tl.store(counter, 0)
-                first_head = partial * KV_HEADS * GROUP + kv_head * GROUP
-                fold_partials(
-                    partials + first_head * (HEAD_DIM + 4),
-                    last + 1,
-                    None if sinks is None else sinks + kv_head * GROUP,
-                    None
-                    if gates is None
-                    else gates + row * gate_stride + kv_head * GROUP * HEAD_DIM,
-                    out + row * out_stride + kv_head * GROUP * HEAD_DIM,
-                    KV_HEADS,
-                    GROUP,
-                    HEAD_DIM,
-                    DIMS,
-                )
+                for lane in range(0, length * GROUP, FOLDED):
+                    some = lane + tl.arange(0, FOLDED)
+                    at_row, at_head = some // GROUP, kv_head * GROUP + some % GROUP
+                    real, pieces = at_row < length, records + (at_row * HEADS + at_head) * RECORD
+                    folded = fold_partials(
+                        pieces, stride, last + 1, sinks, at_head, real, HEAD_DIM, DIMS
+                    )
+                    lines = (row + at_row)[:, None]
+                    _write(
+                        out + lines * out_stride,
+                        gates,
+                        lines * gate_stride,
+                        at_head[:, None] * HEAD_DIM + dims,
+                        folded,
+                        real[:, None] & (dims < HEAD_DIM),
+                    )
+
+
+@triton.jit
+def _write(
+    out: tl.tensor,
+    gates: tl.tensor,
+    gate_rows: tl.tensor,
+    columns: tl.tensor,
+    result: tl.tensor,
+    inside: tl.tensor,
+) -> None:
+    if gates is not None:
+        result *= tl.sigmoid(tl.load(gates + gate_rows + columns, inside, 0.0).to(tl.float32))
+    tl.store(out + columns, result, inside)
 
 
 @triton.jit
@@ -208,24 +229,21 @@ def _horizon(
 
 @triton.jit
 def fold_partials(
-    partials: tl.tensor,
+    records: tl.tensor,
+    stride: tl.tensor,
     segments: tl.tensor,
     sinks: tl.tensor,
-    gates: tl.tensor,
-    out: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    heads: tl.tensor,
+    real: tl.tensor,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
-) -> None:
-    """Folds all of a row's segments, for the heads of one KV head, and writes their results."""
-    HEADS: tl.constexpr = triton.next_power_of_2(GROUP)
-    heads, dims = tl.arange(0, HEADS), tl.arange(0, DIMS)[None, :]
-    top, total, output = nothing(HEADS, DIMS)
+) -> tl.tensor:
+    """The results of some heads, from their first segments' `records` and those that follow."""
+    dims, counts = tl.arange(0, DIMS)[None, :], tl.where(real, segments, 0)
+    top, total, output = nothing(records.shape[0], DIMS)
     for first in range(0, segments, 8):
         for offset in tl.static_range(8):  # Unrolled, so that the loads overlap.
-            own = partials + ((first + offset) * KV_HEADS * GROUP + heads) * (HEAD_DIM + 4)
-            there = heads < tl.where(first + offset < segments, GROUP, 0)
+            own, there = records + (first + offset) * stride, counts > first + offset
             inside = there[:, None] & (dims < HEAD_DIM)
             top, total, output = fold(
                 top,
@@ -235,12 +253,7 @@ def fold_partials(
                 tl.load(own + HEAD_DIM + 1, there, 0.0, cache_modifier=".cg"),
                 tl.load(own[:, None] + dims, inside, 0.0, cache_modifier=".cg"),
             )
-    inside = (heads < GROUP)[:, None] & (dims < HEAD_DIM)
-    result = finish(top, total, output, sinks, heads, heads < GROUP)
-    if gates is not None:
-        gate = tl.load(gates + heads[:, None] * HEAD_DIM + dims, inside, 0.0)
-        result *= tl.sigmoid(gate.to(tl.float32))
-    tl.store(out + heads[:, None] * HEAD_DIM + dims, result, inside)
+    return finish(top, total, output, sinks, heads, real)
 
 
 # The online softmax, in base 2: for each row its maximum, sum and output.

@@ -262,17 +262,11 @@ def _merge(
     DIMS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    row, head = tl.program_id(0), tl.program_id(1)
+    row, head, dims = tl.program_id(0), tl.program_id(1) + tl.arange(0, 1), tl.arange(0, DIMS)
     take_turn(EARLY)
     if tl.load(owners + row) >= 0:
-        fold_partials(
-            partials + (row * _MOST_SEGMENTS * HEADS + head) * (VALUE_DIM + 4),
-            tl.load(segments + row),
-            None if sinks is None else sinks + head,
-            None,
-            out + row * stride + head * VALUE_DIM,
-            HEADS,
-            1,
-            VALUE_DIM,
-            DIMS,
-        )
+        records = partials + (row * _MOST_SEGMENTS * HEADS + head) * (VALUE_DIM + 4)
+        apart, count = HEADS * (VALUE_DIM + 4), tl.load(segments + row)
+        result = fold_partials(records, apart, count, sinks, head, head < HEADS, VALUE_DIM, DIMS)
+        columns = head[:, None] * VALUE_DIM + dims[None, :]
+        tl.store(out + row * stride + columns, result, dims[None, :] < VALUE_DIM)

@@ -27,31 +27,50 @@ def sample(
     requests: list[SampleRequest],
     scores: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    records, lists = bytearray(), array("i")
-    for row, request in zip(rows, requests, strict=True):
-        asked = request.token
-        token, draw = (-1, asked) if isinstance(asked, Draw) else (asked, _NO_DRAW)
-        mask = -1 if draw.mask is None else len(requests) * _FIELDS.value + len(lists)
-        lists.frombytes(draw.mask or b"")
-        records += _RECORD.pack(
-            *(row, token, draw.top_k, len(requests) * _FIELDS.value + len(lists)),
-            *(-1 if draw.allowed is None else len(draw.allowed), len(draw.bias), len(draw.seen)),
-            *(draw.repetition_penalty, draw.temperature, draw.min_p, draw.top_p, mask, draw.key),
-            *(draw.timestamps_from, request.processed, request.logits),
-        )
-        lists.extend(draw.allowed or ())
-        for values in filter(None, (draw.bias, draw.seen)):
-            lists.extend(values)
-            lists.frombytes(array("f", values.values()).tobytes())
     results = logits.new_empty(len(requests), 4)
     scratch = logits.new_empty(len(requests), logits.stride(0))
-    packed = upload(array("i", records) + lists, logits.device)
+    packed = upload(_pack(rows, requests), logits.device)
     grid, stride = (len(requests),), logits.stride(0)
     shared = logits, packed, scratch, results, stride
     launch(_sample, logits.device, grid, *shared, logits.shape[1], usable, num_warps=32)
     if scores is not None:
         launch(_rescore, logits.device, grid, *shared, scores, usable, num_warps=32)
     return results
+
+
+def _pack(rows: list[int], requests: list[SampleRequest]) -> "array[int]":
+    """The records, and then their masks and lists."""
+    records, lists, end = bytearray(), array("i"), len(requests) * _FIELDS.value
+    for row, request in zip(rows, requests, strict=True):
+        asked, mask = request.token, -1
+        token, draw = (-1, asked) if isinstance(asked, Draw) else (asked, _NO_DRAW)
+        if draw.mask is not None:
+            mask = end + len(lists)
+            lists.frombytes(draw.mask)
+        records += _RECORD.pack(
+            row,
+            token,
+            draw.top_k,
+            end + len(lists),
+            -1 if draw.allowed is None else len(draw.allowed),
+            len(draw.bias),
+            len(draw.seen),
+            draw.repetition_penalty,
+            draw.temperature,
+            draw.min_p,
+            draw.top_p,
+            mask,
+            draw.key,
+            draw.timestamps_from,
+            request.processed,
+            request.logits,
+        )
+        if draw.allowed or draw.bias or draw.seen:
+            lists.extend(draw.allowed or ())
+            for values in draw.bias, draw.seen:
+                lists.extend(values)
+                lists.frombytes(array("f", values.values()).tobytes())
+    return array("i", records) + lists
 
 
 @triton.jit

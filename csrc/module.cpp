@@ -335,6 +335,8 @@ NB_MODULE(_kernels, m) {
            "output"_a.noconvert())
       .def("entry_attention", &BoundProgram::entry_attention, "parts"_a.noconvert(), "op"_a,
            "sources"_a.noconvert(), "budget"_a, "run"_a, "sinks"_a.none(), "output"_a.noconvert())
+      .def("run_experts", &BoundProgram::run_experts, "number"_a, "rows"_a,
+           nb::call_guard<StandardFloats, nb::gil_scoped_release>())
       .def("run", &BoundProgram::run_step, "rows"_a, "tokens"_a, "spans"_a, "types"_a = nb::tuple(),
            "adapted"_a = nb::tuple(), Standard());
 }

@@ -100,6 +100,11 @@ void Program::check(const Span& span) const {
   }
 }
 
+void Program::run_experts(int number, int rows) {
+  require(0 < rows && rows <= max_rows_, "a step has too few or too many rows");
+  dispatch_.run(machine_, std::get<Experts>(ops_.at(number)), rows, pager_);
+}
+
 void Program::run(const Step& step) {
   const auto& spans = step.spans;
   require(step.rows > 0 && step.rows <= max_rows_, "the row count is outside the buffers");

@@ -52,6 +52,8 @@ class Program {
   void page(Pager& pager) { pager_ = &pager; }
 
   void run(const Step& step);
+  // Only the op of that number, which is a mixture.
+  void run_experts(int number, int rows);
 
  private:
   struct Rotation {

@@ -93,6 +93,11 @@ class Options:
     gpu_memory_utilization: float = _option(
         0.9, "The share of a GPU's memory to take.", bounds=(0.0, 1)
     )
+    n_cpu_moe: int | None = _option(
+        None,
+        "With a GPU, the layers whose experts run on the CPU. Default: those that do not fit.",
+        bounds=(0, INT_MAX),
+    )
     kv_cache_tokens: int | None = _option(None, "Fixes the KV cache's size.", bounds=(16, INT_MAX))
     max_model_len: int | None = _option(
         None,

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -95,7 +96,9 @@ def test_ranks_in_network_namespaces_serve_through_ray(tiny, request, monkeypatc
 
         def kill():
             ranks = ranks_of()
-            networks = {os.readlink(f"/proc/{pid}/ns/net") for pid in (1, *(r.pid for r in ranks))}
+            networks = {
+                Path(f"/proc/{pid}/ns/net").readlink() for pid in (1, *(r.pid for r in ranks))
+            }
             assert len(networks) == 3
             ranks[1].kill()
 

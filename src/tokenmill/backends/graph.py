@@ -39,6 +39,7 @@ class Graph:
         self.nodes, self.streams, self.pauses = ops.nodes, set(ops.streams), ops.pauses
         self.taps: list[Node] = []  # The hidden states that a backend gives out, for a draft head.
         self.borrowed: dict[Node, Node] = {}  # In a head: whose weights among the target's to use.
+        self.on_cpu: list[ExpertsNode] = []  # For the torch backend: those on the native kernels.
         # In one rank's part of a model: that model, and the rows that it has of some tensors.
         self.whole: Graph | None = None
         self.rank, self.rows = Rank(), dict[str, Indices]()
@@ -60,8 +61,13 @@ class Graph:
 
     @property
     def owned(self) -> "Graph":
-        """Without the nodes whose weights are borrowed."""
-        return self.only([node for node in self.nodes if node not in self.borrowed])
+        """Without the nodes whose weights are borrowed, or on the CPU."""
+        others = {*self.borrowed, *self.on_cpu}
+        return self.only([node for node in self.nodes if node not in others])
+
+    @property
+    def cpu_part(self) -> "Graph":
+        return self.only([*self.on_cpu]).with_cpu_experts(0)
 
     @property
     def in_memory(self) -> "Graph":
@@ -120,7 +126,7 @@ class Graph:
     @property
     def precise(self) -> set[Node]:
         """Matmuls of `precise` matrices, and routers with any row passes after them."""
-        found = {x for node in self.mixtures for x in node.routing}
+        found = {x for node in self.mixtures + self.on_cpu for x in node.routing}
         for node in reversed(self.nodes):
             if node in found and isinstance(node, RowNode):
                 found.update(node.inputs)
@@ -165,6 +171,12 @@ class Graph:
     def tapped(self, taps: list[Node]) -> "Graph":
         graph = copy.copy(self)
         graph.taps = taps
+        return graph
+
+    def with_cpu_experts(self, layers: int) -> "Graph":
+        """Those of the first so many layers that route. Shared experts stay on the device."""
+        graph = copy.copy(self)
+        graph.on_cpu = self.routed[:layers]
         return graph
 
     def stream_before(self, tensors: str) -> Node:

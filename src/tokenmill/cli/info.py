@@ -70,13 +70,15 @@ def _show_model(model: "Forecast") -> None:
     )
     print()
     if fitting := [fit for fit in model.fits if not fit.problem]:
-        print(_row("quantization", _cells(fitting[0]).keys()))
+        print(_row("quantization", max(map(_cells, fitting), key=len).keys()))
     for fit in model.fits:
         cells = [f"  {fit.problem}"] if fit.problem else _cells(fit).values()
         print(_row(fit.quantization, cells))
     for fit in fitting:
         if fit.on_disk:
             print(f"\nWith {fit.quantization}, {_disk_line(fit.on_disk)}")
+        if fit.n_cpu_moe:
+            print(f"\nWith {fit.quantization}, {fit.n_cpu_moe} layers' experts run on the CPU.")
     if model.auto:
         print(f"\n--quantization auto takes {model.auto}.")
     if fitting:

@@ -26,7 +26,12 @@ from tokenmill.options import Options
 _HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
 _COMMON = (
     *(*_HARDWARE, "chat_template", "speculative", "max_model_len", "memory", "disk_cache"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend"),
+    *(
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+        "distributed_executor_backend",
+        "n_cpu_moe",
+    ),
 )
 
 app = typer.Typer(

@@ -50,6 +50,7 @@ class Fit:
     bytes: int | None = None  # Without the cache.
     on_disk: OnDisk | None = None  # Not counted in `bytes`.
     cache_tokens: int | None = None
+    n_cpu_moe: int = 0  # Layers whose experts leave the GPU. With any, no speed is estimated.
     estimated_tokens_per_second: dict[str, float] = field(default_factory=dict)
 
 
@@ -109,6 +110,8 @@ def _fit(plan: GeneratorPlan | PoolerPlan, options: Options, rates: Rates) -> Fi
     if isinstance(plan, GeneratorPlan):
         fit.bytes = plan.bytes - plan.place.disk_bytes
         fit.cache_tokens, names = plan.place.blocks * BLOCK_SIZE, ["prefill", "decode", "batch"]
+        if plan.graph.on_cpu:
+            return replace(fit, n_cpu_moe=len(plan.graph.on_cpu))
     precision = Precision.of(options, plan.codings)
     for name in names:
         workload, measure = FIGURES[name]

@@ -25,6 +25,7 @@ from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options, format_size
 from tokenmill.params import LoRARequest
 from tokenmill.sampling.finish import Limits
+from tokenmill.startup import cpu_experts
 from tokenmill.startup.adapters import AdapterReader
 from tokenmill.startup.best_fit import Footprint, choose_gguf, choose_precision, useful_cache_bytes
 from tokenmill.startup.checkpoints import Checkpoint, stamps_of
@@ -148,7 +149,8 @@ class GeneratorPlan:
                 self._unread = self.media.unread
             except SetupError as error:
                 self._unread = [f"only text: {error}"]
-        self.graph = Graph(model, self.media.longest_run if self.media else 0)
+        graph = Graph(model, self.media.longest_run if self.media else 0)
+        self.graph = cpu_experts.as_given(options, graph)
         self.encoder = None
         if isinstance(model, EncoderDecoder):
             self.encoder = SourceEncoderPlan(options, model.encoder)
@@ -177,6 +179,9 @@ class GeneratorPlan:
 
     def fit(self) -> None:
         """Finds it a place in the memory that is free now, or refuses. Towers give way to text."""
+        if self.graph.routed:
+            rest = self.footprint().rest
+            self.graph = cpu_experts.as_fits(self.options, self.graph, self.codings, rest)
         if not (place := self._place_with_towers()):
             companions = Companions(encoder_bytes=self.encoder.bytes if self.encoder else 0)
             place = Placement(self.options, self.graph, self.codings, companions)

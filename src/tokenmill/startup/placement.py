@@ -104,7 +104,7 @@ class Placement:
         codings: Mapping[str, Coding],
         companions: Companions = _ALONE,
     ) -> None:
-        self._options, self.companions = options, companions
+        self._options, self.companions, self.cpu_layers = options, companions, len(graph.on_cpu)
         self.factory = factory = generator_factory(options, graph, codings)
         self.cache = CacheSizes.of(graph, factory.block_bytes, factory.max_rows)
         self._on_gpu = options.device.startswith("cuda")
@@ -134,6 +134,11 @@ class Placement:
             logger.warning(
                 f"{format_size(self.disk_bytes)} of the weights do not fit in memory, and will be "
                 "read from disk as they are needed; `tokenmill info` estimates the speed"
+            )
+        if (moved := self.cpu_layers) and self._options.n_cpu_moe is None:
+            logger.warning(
+                f"the experts of {moved} layers do not fit on the GPU, and will run on the CPU; "
+                f"--n-cpu-moe {moved} keeps this split, and so the same bits, in other runs"
             )
         backend = self.factory.open(tensors, context, usable_ids, calibration)
         if self._options.ranks > 1:  # Only now is it sure where they run.

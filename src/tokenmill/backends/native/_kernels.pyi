@@ -242,6 +242,7 @@ class Program:
         layer: int,
         output: _Floats,
     ) -> None: ...
+    def run_experts(self, number: int, rows: int) -> None: ...
     def run(
         self,
         rows: int,

@@ -20,6 +20,7 @@ from tokenmill.backends.native._kernels import (
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.encoder import NativeEncoder
+from tokenmill.backends.native.experts import NativeExperts
 from tokenmill.backends.native.layout import layouts, plan_weights, weight_bytes
 from tokenmill.backends.native.machine import EarlyZeros, instruction_set, open_machine
 from tokenmill.backends.native.packing import PackedWeights, Words
@@ -134,6 +135,14 @@ class NativeFactory:
         shared = decoder.cache if isinstance(decoder, NativeBackend) else None
         return NativeEncoder(self._graph, weights, open_machine(self._threads), blocks, shared)
 
+    def open_experts(self, tensors: Tensors) -> NativeExperts:
+        """For a graph of mixtures alone, which text cannot calibrate."""
+        own = {name: tensors[name] for name in self._graph.tensor_shapes()}
+        weights, _ = self._load(own, [], may_build=True)
+        paging.fault_in(weights.words)
+        machine = open_machine(self._threads)
+        return NativeExperts(self._graph.mixtures, weights, machine, self.max_rows)
+
     def _build(
         self, tensors: Tensors, calibration: list[int], words: Words | None = None
     ) -> PackedWeights:
@@ -168,6 +177,7 @@ class NativeFactory:
             f"int{self._narrowest.bits}-{self.kernels}" if self._narrowest.rotated else "stored"
         )
         variant += "-head" * bool(self._graph.features)  # It may share the target's files.
+        variant += "-experts" * (not self._graph.products)
         if self._whole:
             variant += "-shard{}of{}-stage{}of{}".format(*self._graph.rank)
         stored = map(whole_of, tensors.values())

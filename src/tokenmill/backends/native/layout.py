@@ -86,8 +86,8 @@ def plan_weights(
     def place(node: Node, matrices: tuple[Matrix, ...], gated: bool = False) -> list[Layout]:
         if bits == 16 or node in precise:
             return _as_stored(matrices, gated, kept if bits == 16 else {})
-        is_grouped = isinstance(node, LinearNode) and node.groups > 1
-        wide = isinstance(node, EmbedNode) or node is graph.head or is_grouped
+        wide = isinstance(node, LinearNode) and (node.groups > 1 or node is graph.head)
+        wide |= isinstance(node, EmbedNode)
         return [Layout(matrices, gated, _rotated(8 if wide else bits, matrices[0]))]
 
     plan: WeightPlan = {}

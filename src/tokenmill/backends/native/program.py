@@ -16,9 +16,9 @@ from tokenmill.backends.native._kernels import (
     Epilogue,
     Function,
     Index,
-    Weighting,
 )
 from tokenmill.backends.native.caches import NativeCache
+from tokenmill.backends.native.experts import add_experts
 from tokenmill.backends.native.layout import linear_layouts
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.native.mixers import add_mixer, add_reader
@@ -216,29 +216,13 @@ class NativeProgram:
             column += 0 if apart else layout.shape[0] * PANEL
 
     def _experts(self, node: ExpertsNode, inputs: list[Buffer], output: Buffer) -> None:
-        experts, products = node.experts, [*map(self._weights.product, self._weights.plan[node])]
-        count = len(products) // len(experts.each)
-        self.routes[node] = np.zeros((self._rows, experts.chosen), np.int32)
-        shard = None
+        experts, shard = node.experts, None
+        routes = self.routes[node] = np.zeros((self._rows, experts.chosen), np.int32)
         if node.shares:
             results = self._results(experts.chosen * output.shape[1])
-            gather = functools.partial(
-                exchanges.gather_rows, node.shares, self.routes[node], results
-            )
+            gather = functools.partial(exchanges.gather_rows, node.shares, routes, results)
             shard = experts.first, node.inputs[1].width, results, gather
-        self._native.experts(
-            inputs[0],
-            inputs[1],
-            Weighting[experts.weighting],
-            Epilogue[experts.gate],
-            [products[at : at + count] for at in range(0, len(products), count)],
-            self.routes[node],
-            output,
-            weights=inputs[2] if experts.weighting == "given" else None,
-            limit=experts.limit or 0,
-            adds=node.adds,
-            shard=shard,
-        )
+        add_experts(self._native, node, self._weights, inputs, routes, output, node.adds, shard)
 
     def _row_pass(self, node: RowNode, inputs: list[Buffer], output: Buffer) -> None:
         lines = []

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from tokenmill.backends.passes import part, passes
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.caches import TorchCache, block_bytes
+from tokenmill.backends.torch.cpu_experts import CpuExperts
 from tokenmill.backends.torch.dry_run import dry_run
 from tokenmill.backends.torch.eager import eager_mode, is_eager
 from tokenmill.backends.torch.graphs import Graphs, empty_cache, step_sizes
@@ -43,6 +45,9 @@ from tokenmill.host import ceil_div
 from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.tensor import Tensors
+
+if TYPE_CHECKING:
+    from tokenmill.backends.native.experts import NativeExperts
 
 PATIENCE_SECONDS = 100.0  # A GPU that takes longer over a step has hung.
 _BLANK_ADAPTER = LoRAAdapter({}, "")  # Its steps take the kernels and graphs of any other.
@@ -73,10 +78,8 @@ class Runtime:
         self.device, self._bits, self.eager = torch.device(device), bits, is_eager() or eager
         self.kernels, self.dtype = kernels_for(self.device)
         self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self.warms_up, self.expects_adapters = (
-            bool(self.stream) and not self.eager,
-            expects_adapters,
-        )
+        self.warms_up = bool(self.stream) and not self.eager
+        self.expects_adapters = expects_adapters
         self._staging = self.stream and Staging(self.stream)
         self._queueing = _lock_of(self.stream) if self.stream else threading.Lock()
 
@@ -121,6 +124,7 @@ class TorchBackend:
         usable_ids: int,
         target: "TorchBackend | None" = None,
         ids: TokenIds | None = None,
+        cpu_experts: "NativeExperts | None" = None,
     ) -> None:
         """With a `target` it is a draft head, whose logits may be those of only some `ids`."""
         self._vocabulary: int = target._vocabulary if target else graph.vocab_size
@@ -138,6 +142,9 @@ class TorchBackend:
             weights = runtime.load(graph.owned, tensors, context)
             if target:
                 weights.borrow(graph.borrowed, target._program.weights)
+            if cpu_experts:
+                layer = CpuExperts(graph.on_cpu, cpu_experts, max_rows, where)
+                weights.of |= dict.fromkeys(graph.on_cpu, layer)
             width = graph.features.width if graph.features else 0
             self._features = torch.zeros(max_rows, width, device=where)
             self._taps = {
@@ -156,7 +163,8 @@ class TorchBackend:
             routes = torch.empty(size, dtype=torch.int32, device=where)
             self._routes = {node: routes[:, i] for i, node in enumerate(graph.routed)}
             self._sampler = Sampler(self._head, self._kernels, usable_ids, routes)
-        if graph.lookups:  # The host reads their rows, so it must know the step's tokens.
+        # The host must know a step's tokens to read a lookup's rows, and works in its experts.
+        if graph.lookups or cpu_experts:
             self.runs_ahead = False
         self.block_bytes = block_bytes(self._layout)
 

@@ -11,7 +11,7 @@ from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.encoder import TorchEncoder
 from tokenmill.backends.torch.tasks import MAX_ENTRY_KEY_DIM, MAX_HEAD_DIM, TILE_FLOATS, TILE_ROWS
 from tokenmill.errors import SetupError
-from tokenmill.options import WEIGHT_BITS, Options
+from tokenmill.options import WEIGHT_BITS, Options, format_size
 from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.tensor import Tensors
@@ -49,6 +49,15 @@ class TorchFactory:
         self.block_bytes = caches.block_bytes(graph.cache_layout())
         self.max_rows = options.max_num_batched_tokens or (256 if device == "cpu" else 8192)
         self.max_rows += graph.longest_run
+        self._native = None
+        if graph.on_cpu:
+            from tokenmill.backends.native.factory import NativeFactory
+
+            # They take most of a step's time, so steps are as short as on the CPU.
+            self._native = native = NativeFactory(options, graph.cpu_part, codings)
+            self.max_rows, layers = native.max_rows, f"the experts of {len(graph.on_cpu)} layers"
+            self.kernels += f", {layers} on {native.kernels}"
+            self.name += f", and {format_size(native.weight_bytes)} for {layers} on {native.name}"
 
     def hint(self) -> None:
         return None
@@ -63,7 +72,9 @@ class TorchFactory:
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> Backend:
         runtime = Runtime(self._device, self._bits, self._eager, self._expects_adapters)
-        return TorchBackend(runtime, self._graph, tensors, context, self.max_rows, usable_ids)
+        experts = self._native.open_experts(tensors) if self._native else None
+        sizes = context, self.max_rows, usable_ids
+        return TorchBackend(runtime, self._graph, tensors, *sizes, cpu_experts=experts)
 
     def open_head(
         self, tensors: Tensors, context: int, usable_ids: int, target: Backend, ids: TokenIds | None

@@ -30,6 +30,7 @@ from tokenmill.backends.nodes import (
 from tokenmill.backends.torch import exchanges
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.caches import TorchCache
+from tokenmill.backends.torch.cpu_experts import CpuExperts
 from tokenmill.backends.torch.loading import DeviceWeights
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import empty_rows
@@ -148,12 +149,14 @@ class TorchProgram:
     ) -> torch.Tensor:
         routes = extras.routes[node][extras.rows] if node in extras.routes else None
         x, scores, *given = inputs[: 1 + len(node.routing)]
+        if isinstance(layer := self.weights.of[node], CpuExperts):
+            return layer.run(node, [self._narrowed(x), scores, *given], step.owners, routes)
         merge = None
         if node.shares:
             if routes is None:
                 routes = step.owners.new_empty(len(x), node.experts.chosen)
             merge = functools.partial(exchanges.gather_rows, node.shares, routes[: len(x)])
-        arguments = self._narrowed(x), scores, self.weights.of[node], step, routes, *given
+        arguments = self._narrowed(x), scores, layer, step, routes, *given
         result: torch.Tensor = self._kernels.experts(*arguments, merge=merge)
         return result
 

@@ -112,7 +112,8 @@ def test_a_bad_recording_has_its_cause(data, cause):
 
 
 @pytest.mark.parametrize(
-    ("format", "codec"), [("wav", "pcm_s16le"), ("flac", "flac"), ("webm", "libopus")]
+    ("format", "codec"),
+    [("wav", "pcm_s16le"), ("flac", "flac"), ("webm", "libopus"), ("mp3", "libmp3lame")],
 )
 def test_a_recording_that_is_cut_short_is_refused(format, codec):
     data = recording(tone(10, 48_000), 48_000, format, codec)

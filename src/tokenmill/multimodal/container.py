@@ -57,6 +57,8 @@ def open_container(source: object) -> Iterator["InputContainer"]:
 def check_whole(container: "InputContainer", end_seconds: float) -> None:
     """Refuses a file whose last packet ends well before its header says."""
     is_stated = container.format.name.partition(",")[0] in _STATING_FORMATS
+    # Only an MP3 whose first frame counts the others also says how much to skip at its start.
+    is_stated |= container.format.name == "mp3" and bool(container.start_time)
     if is_stated and end_seconds < 0.95 * (seconds := stated_seconds(container)) - 1:
         raise ValueError(f"it is damaged: it ends after {end_seconds:.0f} of {seconds:.0f} seconds")
 

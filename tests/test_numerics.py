@@ -14,7 +14,7 @@ RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(-1, 1, 2000)
 
 SOURCE = Path(numerics.__file__).parent
-# Their floats are timings and forecasts, or belong to a backend with an arithmetic of its own.
+# Their sums count columns or are timings and forecasts, or they have an arithmetic of their own.
 EXEMPT = "backends/shards/", "backends/torch/", "bench/", "cli/", "engine/speculation/", "estimate/"
 FUNCTIONS = r"(log|exp)(2|10|1p|m1|addexp2?)?|(a|arc)?(sin|cos|tan)[hc2]?|(float_)?pow(er)?|cbrt"
 FUNCTIONS += r"|erfc?|l?gamma|hypot|dist|(log|geom)space|interp|poly\w*|fft|linalg"

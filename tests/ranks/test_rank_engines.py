@@ -82,6 +82,19 @@ def test_two_stages_on_torch_give_the_bits_of_one_and_outlive_a_bad_step(family,
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("case", ["qwen3", "qwen3_moe", "deepseek_v3", "qwen3_next"])
+def test_each_kind_of_model_in_each_layout(family, case, backend):
+    def outputs(**ranks):
+        return run(LLM(family(case), backend=backend, **ranks), ids(45), **PARAMS, n=2).outputs
+
+    plain = outputs()
+    for ranks in *({"tensor_parallel_size": count} for count in (2, 3, 4)), STAGES:
+        assert outputs(**ranks) == plain, ranks
+        gc.collect()
+
+
+@pytest.mark.slow
 def test_a_crowd_in_a_small_cache_has_the_bits_of_one_rank(family):
     llm = LLM(family("mixed"), kv_cache_tokens=1024, max_num_batched_tokens=100, **SHARDS)
     assert bits(together(llm)) == one_by_one(LLM, family("mixed"))

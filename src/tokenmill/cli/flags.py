@@ -160,6 +160,10 @@ WORKER_FLAGS = {
         "Let clients load adapters from any path or id, and unload them.",
         envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     ),
+    "allow_weight_updates": _switch(
+        "--allow-weight-updates",
+        "Let a trainer pause the model, and replace its weights from any path or address.",
+    ),
     "advertised_urls": _repeatable(
         "--advertised-url",
         "Its URL to a router, behind a proxy, a mapped port or an HTTPS name.",

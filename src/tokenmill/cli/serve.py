@@ -20,7 +20,7 @@ _FOR_ONE_MODEL = {
     "convert",
     "classifier_from_token",
 }
-_NOT_FOR_REPLICAS = {"keep_alive", "allow_runtime_lora_updating"}
+_NOT_FOR_REPLICAS = {"keep_alive", "allow_runtime_lora_updating", "allow_weight_updates"}
 
 
 class ServeCommand(TyperCommand):
@@ -89,6 +89,8 @@ def serve(
         raise SetupError(f"--replicas takes no {flags.spelling(changing[0])}")
     if models and server.get("allow_model_management"):
         raise SetupError("--allow-model-management is for all downloaded models; name no MODEL")
+    if len(models) != 1 and server.get("allow_weight_updates"):
+        raise SetupError("--allow-weight-updates is for one MODEL")
     own = {"lora": lora, "replicas": replicas, "kv_events": server.get("kv_events")}
     if not models and (given := flags.given(**own)):
         raise SetupError(f"{flags.spelling(min(given))} needs a MODEL")

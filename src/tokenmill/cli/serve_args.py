@@ -73,7 +73,9 @@ class Rewriter:
                 ours[name] = values
                 continue
             value = values[-1] if name in self._own else _merged(values)
-            if fields := translate(name, value, models and models[0], spelling(name)):
+            if name == "weight_transfer_config" and value == {"backend": "nccl"}:
+                ours["allow_weight_updates"] = ["true"]
+            elif fields := translate(name, value, models and models[0], spelling(name)):
                 ours |= {field: [str(one)] for field, one in fields.items()}
             elif name not in self._own:
                 no_effect.append(spelling(name))

@@ -185,7 +185,7 @@ REFUSALS = [
     ),
     Refusal(
         "weight_transfer_config model_share_config",
-        "give LLM.update_weights the tensors, or a folder",
+        "use LLM.update_weights, or --allow-weight-updates, whose one backend is nccl",
     ),
     Refusal(
         "*_plugin endpoint_plugin_* middleware scheduler_cls worker_cls worker_extension_cls "

@@ -134,4 +134,6 @@ class GenerateWriter(Writer[GenerateBody]):
     def choices(
         self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool
     ) -> Iterator[Json]:
-        yield {"token_ids": choice.token_ids} | self.scored(choice, self.body.logprobs or 0)
+        yield {"token_ids": choice.token_ids} | self.scored(
+            choice, self.body.logprobs or 0, with_ids=True
+        )

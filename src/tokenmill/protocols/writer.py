@@ -33,6 +33,10 @@ class _Scored(msgspec.Struct, gc=False):
     bytes: tuple[int, ...]
 
 
+class _ScoredId(_Scored, gc=False):
+    token_id: int
+
+
 class Writer(Dialect, Generic[BodyType]):
     """Writes a reply as OpenAI's list of choices, whole or in chunks."""
 
@@ -95,7 +99,7 @@ class Writer(Dialect, Generic[BodyType]):
     def idle_frame(self) -> bytes:
         return b": waiting\n\n"
 
-    def scored(self, choice: CompletionOutput, top: int) -> Json:
+    def scored(self, choice: CompletionOutput, top: int, *, with_ids: bool = False) -> Json:
         """Its log-probabilities, as chat writes them."""
         if choice.logprobs is None:
             return {}
@@ -106,7 +110,8 @@ class Writer(Dialect, Generic[BodyType]):
 
         def entry(id: int, scores: dict[int, Logprob]) -> _Scored:
             name, piece = spelled(id)
-            return _Scored(name, scores[id].logprob, piece)
+            fields = name, scores[id].logprob, piece
+            return _ScoredId(*fields, id) if with_ids else _Scored(*fields)
 
         def with_others(token: int, scores: dict[int, Logprob]) -> Json:
             likeliest = sorted(scores, key=lambda id: scores[id].rank)[:top]

@@ -42,6 +42,7 @@ from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
 from tokenmill.server.routes.prefix_cache import add_prefix_cache_route
 from tokenmill.server.routes.responses import add_response_routes
 from tokenmill.server.routes.tokens import add_token_routes
+from tokenmill.server.routes.training import add_training_routes
 from tokenmill.server.serving import ANY_TASK, ModelProvider, Serving
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
@@ -57,6 +58,8 @@ _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_c
 
 def create_worker(registry: ModelRegistry[LocalModel], settings: Settings, store: Store) -> FastAPI:
     """The app over models of its own, which routers can link to."""
+    for model in registry.models:  # One that left would come back with its old weights.
+        model.stays |= settings.allow_weight_updates
     keep_alive = settings.keep_alive
     if keep_alive is None:
         keep_alive = _KEEP_DOWNLOADS_SECONDS if registry.scan else math.inf
@@ -97,6 +100,7 @@ def create_app(
     add_ollama_listings(app, serving)
     add_download_routes(app, serving, settings.allow_model_management)
     add_adapter_routes(app, serving, settings.allow_runtime_lora_updating)
+    add_training_routes(app, serving, settings)
     _add_status_routes(app, serving)
     add_page_routes(app)
 

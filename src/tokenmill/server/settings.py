@@ -43,6 +43,7 @@ class Settings:
     keep_alive: float | None = None
     allow_model_management: bool = False
     allow_runtime_lora_updating: bool = False
+    allow_weight_updates: bool = False
 
     def __post_init__(self) -> None:
         for key in self.api_keys:
@@ -59,6 +60,8 @@ class Settings:
             raise SetupError(f"--role {self.role} needs --cluster-secret, which guards transfers")
         if not self.kv_events and (self.kv_events_replay or self.kv_events_name):
             raise SetupError("--kv-events-replay and --kv-events-name need --kv-events")
+        if self.allow_weight_updates and self.keep_alive is not None:
+            raise SetupError("--allow-weight-updates takes no --keep-alive; use /sleep")
         others = self.ssl_keyfile, self.ssl_ca_certs, self.ssl_ciphers
         if not self.ssl_certfile and {self.ssl_certfile, *others} != {None}:
             raise SetupError("the --ssl flags need a file for --ssl-certfile")

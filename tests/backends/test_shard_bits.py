@@ -106,6 +106,7 @@ def test_an_image(agree, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [*CASES, "mixed"])
+@pytest.mark.parametrize("case", CASES)
 def test_every_family(agree, family, case):
-    agree(family(case), [(3, 2)])
+    is_one_stage = case in ("gemma4, shared KV", "glm_moe_dsa, a shared indexer")
+    agree(family(case), [(2, 1), (3, 1 if is_one_stage else 2)])

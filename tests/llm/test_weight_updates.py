@@ -1,6 +1,7 @@
 """Updates of weights. Each must give the bits of a fresh start on them."""
 
 import gc
+import json
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ import pytest
 import torch
 import transformers
 from conftest import BACKENDS
+from safetensors.torch import load_file, save_file
 from support import auto_class, edit_json, ids, pictures, run, save_tiny
 from support.adapters import save_adapter
 from support.draft_heads import save_mtp
@@ -111,6 +113,8 @@ def test_adapters_apply_to_the_new_weights(engine, tiny, tmp_path):
 
     save_adapter(tiny, tmp_path / "plain")
     save_adapter(tiny, tmp_path / "table", target_modules=["embed_tokens", "q_proj"])
+    saved = load_file(file := tmp_path / "table/adapter_model.safetensors")
+    save_file({name: one for name, one in saved.items() if "lora_" in name}, file)
     loras = [LoRARequest(name, 1, str(tmp_path / name)) for name in ("plain", "table")]
     llm = engine(tiny)
     before = adapted(llm)
@@ -133,7 +137,9 @@ def test_drafters_go_on_drafting(family, tiny, tmp_path, cheap_drafts, speculati
     llm = LLM(model, speculative=tiny if speculative == "model" else speculative)
     each_feature(llm)
     drafted, cache = stats(llm).drafted_tokens, files_in(os.environ["TOKENMILL_CACHE"])
+    drafters = len(core(llm)._planner._drafters)
     llm.update_weights(trained(model, tmp_path / "new"))
+    assert len(core(llm)._planner._drafters) == drafters - (speculative == "auto")
     updated = each_feature(llm)
     assert stats(llm).drafted_tokens > drafted > 0
     assert files_in(os.environ["TOKENMILL_CACHE"]) == cache
@@ -164,6 +170,10 @@ def test_no_stale_block_comes_from_memory_disk_or_a_lease(tiny, tmp_path, monkey
     llm.update_weights(tiny)  # The disk still has the blocks of these.
     assert reply(llm, PROMPT).outputs == before.outputs
     assert stats(llm).disk_tokens == 288
+    llm.sleep()
+    llm.reset_prefix_cache()
+    llm.wake_up()
+    assert reply(llm, PROMPT).num_cached_tokens == 0
 
 
 def test_the_fingerprint_goes_by_the_tensors_and_not_by_their_history(tiny, tmp_path, temporary):
@@ -190,6 +200,11 @@ def test_images_are_encoded_again(engine, tmp_path):
     before = seen(llm)
     llm.update_weights(trained(model, tmp_path / "new", "vision_model"))
     assert seen(llm) == seen(engine(tmp_path / "new")) != before
+
+    tower = json.loads((config := tmp_path / "new/config.json").read_text())["vision_config"]
+    edit_json(config, vision_config=tower | {"layer_norm_eps": 0.1})
+    with pytest.raises(SetupError, match="its config differs in vision_config"):
+        llm.update_weights(config.parent)
 
 
 def test_sources_are_encoded_again(tmp_path):

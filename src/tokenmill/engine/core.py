@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenmill.backends.interface import Backend
 from tokenmill.engine.batching import EncoderCache, assemble
-from tokenmill.engine.disk_cache.cache import DiskCache
+from tokenmill.engine.disk_cache.cache import DiskCache, clear_files
 from tokenmill.engine.interface import Request, Sink, Stats, WeightsLabel
 from tokenmill.engine.kv_transfer import KVTransfers
 from tokenmill.engine.overlap import StepInFlight
@@ -68,6 +68,7 @@ class Core:
         self._media: EncoderCache | None = None
         self._encoder: TowerRunner | SourceRunner | None = None
         self._disk: DiskCache | None = None
+        self._files: BlockFiles | None = None
         self._last_seconds = 0.0
 
     def load(self, model: LoadedModel, label: WeightsLabel) -> None:
@@ -79,7 +80,7 @@ class Core:
         if media:
             scheduler.encoded = lambda one, span: media.encoded(state_of[one].request, span)
         self._disk = DiskCache(files, scheduler, backend, state_of) if files else None
-        scheduler.second_level = self._disk
+        scheduler.second_level, self._files = self._disk, files
         self.relabel(label)
 
     def unload(self) -> None:
@@ -138,6 +139,8 @@ class Core:
         self._clear_pools()
         if self._disk:
             self._disk.clear(done)
+        elif self._files:  # The model is not loaded.
+            clear_files(self._files, done)
         else:
             done.set_result(None)
 

@@ -1,5 +1,6 @@
 """The weights that a generator runs on: those of its start, with any updates over them."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -90,8 +91,11 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 def _architecture(config: dict[str, Any]) -> str:
     """What it computes. A trainer saves the same model's config in other words."""
     model = build_model(Config(config))
-    encoders = [model.encoder] if isinstance(model, EncoderDecoder) else []
-    return repr([Graph(model).nodes, *(Graph(one).nodes for one in encoders)])
+    graphs = [Graph(model), *([Graph(model.encoder)] if isinstance(model, EncoderDecoder) else [])]
+    with contextlib.suppress(SetupError):  # Then it reads only text.
+        for tower in model.towers().values() if model.towers else ():
+            graphs += (Graph(stage.model) for stage in tower.stages.values())
+    return repr([graph.nodes for graph in graphs])
 
 
 def _has_other_tokens(new: Source, old: Source) -> bool:

@@ -6,6 +6,7 @@ the weights and not on the order in which they came, and none holds what has bee
 
 import itertools
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -40,7 +41,7 @@ class UpdateFolder:
     def __init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
         self._numbers = itertools.count()
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        weakref.finalize(self, _delete, self._folder, os.getpid())
 
     def write(self, name: str, tensor: Any) -> Header:
         """Saves a numpy array, or a torch tensor on any device."""
@@ -70,6 +71,11 @@ class UpdateFolder:
 
     def drop_derived(self) -> None:
         shutil.rmtree(self._folder / _DERIVED, ignore_errors=True)
+
+
+def _delete(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A trainer may fork.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _as_bytes(name: str, tensor: Any) -> tuple[str, memoryview]:

@@ -71,17 +71,8 @@ class DiskCache:
         self._writer.engine_is_idle.set()
 
     def clear(self, done: Future[None]) -> None:
-        """Deletes this model's files, on a thread."""
-
-        def delete() -> None:
-            try:
-                self._files.clear()
-                done.set_result(None)
-            except OSError as error:
-                done.set_exception(error)
-
         self._writer.drop_backlog()
-        threading.Thread(target=delete, name="tokenmill-kv-clear", daemon=True).start()
+        clear_files(self._files, done)
 
     def close(self) -> None:
         self._writer.close()
@@ -110,3 +101,16 @@ class DiskCache:
             prefix.offered = min(prefix.offered, blocks - 1)  # It may have passed with no stop.
             offer(blocks, is_stop=True)
         offer(blocks - blocks % RUN_BLOCKS, is_stop=False)
+
+
+def clear_files(files: BlockFiles, done: Future[None]) -> None:
+    """Deletes a model's files, on a thread."""
+
+    def delete() -> None:
+        try:
+            files.clear()
+            done.set_result(None)
+        except OSError as error:
+            done.set_exception(error)
+
+    threading.Thread(target=delete, name="tokenmill-kv-clear", daemon=True).start()

@@ -38,7 +38,9 @@ CASES = {
 }
 ENDS = [3, 4, 45, 239, 240, 530, 531, 532, TOKENS]
 TENSORS = {
-    "bias": SimpleNamespace(shape=(9, 4), dtype="F32", slices=lambda: [(0, TABLE.view("u1"))])
+    "bias": SimpleNamespace(
+        shape=(9, 4), dtype="F32", coding=None, slices=lambda: [(0, TABLE.view("u1"))]
+    )
 }
 
 

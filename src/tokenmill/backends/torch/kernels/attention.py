@@ -7,6 +7,7 @@ A key that a row does not see changes none of its bits, so a tile reads all that
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,7 +15,8 @@ import triton.language as tl
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.activations import capped
-from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.kernels.launch import Chip, chip, launch, take_turn
+from tokenmill.backends.torch.kernels.tuning import choose_variant
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import SEGMENT, TASK_FIELDS, tile_rows
 from tokenmill.backends.torch.weights import AttentionWeights, empty_rows
@@ -24,6 +26,24 @@ _SEGMENT = tl.constexpr(SEGMENT)
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 LOWEST = tl.constexpr(-1e30)  # The maximum of no scores. Minus infinity would give NaNs.
 LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class Variant(NamedTuple):
+    """What the tuner may choose, since it changes no bit."""
+
+    stages: int  # A load of keys waits for one of the table, so it takes 5 to run a turn ahead.
+    programs: int  # For each KV head. A graph's grid is fixed, so each may take several tasks.
+
+
+def _variants(layer: AttentionWeights, rows: int, dims: int, keys: int, gpu: Chip) -> list[Variant]:
+    """Those that fit in shared memory, with the default first."""
+    shape, tile = layer.shape, tile_rows(layer.shape)
+    turn_bytes = 4 * keys * (dims + (0 if layer.bias is None else tile))
+    free_bytes = gpu.shared_bytes - 2 * tile * (dims + keys) - 1024  # Less queries and weights.
+    in_use = gpu.capability >= 90 and tile >= 64  # Those tensor cores read a turn where it lies.
+    depths = [n for n in (5, 3, 7) if (n // 2 + in_use) * turn_bytes <= free_bytes] or [1]
+    usual = max(32, min(rows, 128), rows * shape.heads // shape.kv_heads // tile + 8)
+    return [Variant(stages, count) for stages in depths for count in (usual, usual // 2, 2 * usual)]
 
 
 def attend(
@@ -36,8 +56,15 @@ def attend(
     shape, rows, tile = layer.shape, query.shape[0], tile_rows(layer.shape)
     group, dims = shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.head_dim))
     out = empty_rows(rows, shape.heads * shape.head_dim, query.dtype, query.device)
-    # A graph's grid is fixed, so a program takes as many tasks as it must.
-    programs = max(32, min(rows, 128), rows * group // tile + 8)
+    # These are part of the bits. Wide heads take more warps, so that their sums stay in registers.
+    keys, warps = (64, 4) if dims <= 128 else (32, 8)
+    most = triton.next_power_of_2(rows)
+    heads = f"{shape.kv_heads} x {group} heads of {shape.head_dim}"
+    stages, programs = choose_variant(
+        f"attention, {heads}, window {shape.window}, up to {most} rows",
+        _variants(layer, most, dims, keys, chip(query.device)),
+        query.device,
+    )
     launch(
         _attention,
         query.device,
@@ -60,15 +87,15 @@ def attend(
         HEAD_DIM=shape.head_dim,
         DIMS=dims,
         ROWS=tile,
-        KEYS=64 if dims <= 256 else 32,  # Are read at a time. This is part of the bits.
+        KEYS=keys,
         CAUSAL=shape.causal,
         BOTH_WAYS=shape.both_ways,
         WINDOW=shape.window,
         CHUNKED=shape.chunked,
         REACH=0 if layer.bias is None else layer.bias.shape[1] // 2,
         CAP=shape.cap,
-        num_warps=4 if dims <= 256 else 8,
-        num_stages=3 if dims <= 128 else 1,
+        num_warps=warps,
+        num_stages=stages,
     )
     return out
 
@@ -111,14 +138,14 @@ def _attention(
     lanes, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     query, head = lanes // GROUP, kv_head * GROUP + lanes % GROUP
     cache += kv_head * 2 * _BLOCK * HEAD_DIM
-    for index in range(tl.program_id(1), count, tl.num_programs(1)):
+    # Addresses that were hoisted out of this loop would spill from the registers.
+    for index in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
         task = tasks + index * _TASK_FIELDS
         row, length, position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
         table, start, end = tasks + tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
         partial, open_end = tl.load(task + 6), tl.load(task + 7)
         inside = (query < length)[:, None] & (dims < HEAD_DIM)
-        rows, columns = (row + query)[:, None], head[:, None] * HEAD_DIM + dims
-        q = tl.load(queries + rows * query_stride + columns, inside, 0.0)
+        q = tl.load(_heads(queries, query_stride, row + query, head, HEAD_DIM) + dims, inside, 0.0)
         positions = (position + query)[:, None]
         first_seen = _oldest_seen(positions, WINDOW, CHUNKED)
         unseen = _horizon(positions, open_end, CAUSAL, BOTH_WAYS, WINDOW)
@@ -154,7 +181,7 @@ def _attention(
 
         if partial < 0:
             result = finish(top, total, output, sinks, head, query < length)
-            _write(out + rows * out_stride, gates, rows * gate_stride, columns, result, inside)
+            _write(out, out_stride, gates, gate_stride, row + query, head, result, inside, HEAD_DIM)
         else:
             # The records of a segment's rows lie side by side, each with all heads.
             first_segment = _oldest_seen(position, WINDOW, CHUNKED) // _SEGMENT
@@ -177,29 +204,37 @@ def _attention(
                     folded = fold_partials(
                         pieces, stride, last + 1, sinks, at_head, real, HEAD_DIM, DIMS
                     )
-                    lines = (row + at_row)[:, None]
+                    kept, at_row = real[:, None] & (dims < HEAD_DIM), row + at_row
                     _write(
-                        out + lines * out_stride,
-                        gates,
-                        lines * gate_stride,
-                        at_head[:, None] * HEAD_DIM + dims,
-                        folded,
-                        real[:, None] & (dims < HEAD_DIM),
+                        out, out_stride, gates, gate_stride, at_row, at_head, folded, kept, HEAD_DIM
                     )
+
+
+@triton.jit
+def _heads(
+    x: tl.tensor, stride: tl.tensor, rows: tl.tensor, heads: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """Where these heads of these rows start, as a column."""
+    return (x + (rows * stride + heads * HEAD_DIM))[:, None]
 
 
 @triton.jit
 def _write(
     out: tl.tensor,
+    out_stride: tl.tensor,
     gates: tl.tensor,
-    gate_rows: tl.tensor,
-    columns: tl.tensor,
+    gate_stride: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
     result: tl.tensor,
     inside: tl.tensor,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
+    dims = tl.arange(0, result.shape[1])[None, :]
     if gates is not None:
-        result *= tl.sigmoid(tl.load(gates + gate_rows + columns, inside, 0.0).to(tl.float32))
-    tl.store(out + columns, result, inside)
+        gate = tl.load(_heads(gates, gate_stride, rows, heads, HEAD_DIM) + dims, inside, 0.0)
+        result *= tl.sigmoid(gate.to(tl.float32))
+    tl.store(_heads(out, out_stride, rows, heads, HEAD_DIM) + dims, result, inside)
 
 
 @triton.jit

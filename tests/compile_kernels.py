@@ -98,6 +98,13 @@ def compile_only(kernel, *arguments, warmup, run=JITFunction.run, **constants):
         assert ("prefetch.global" in before_turn) == constants["EARLY"], constants
     if compiled.name in ("_add_norm", "_row_pass"):  # So it does here, and no type may widen it.
         assert not re.search(r"sizePerThread = \[(8|16)\]", compiled.asm["ttgir"]), constants
+    if compiled.name in ("_rotate_and_store", "_update", "_recur"):  # No layout orders their sums.
+        summed = re.findall(r"}\) : \(tensor<(?:\d+x)*(\d+)xf32", compiled.asm["ttgir"])
+        assert set(summed) <= {"2"} and (summed or compiled.name != "_recur"), constants
+    if compiled.name == "_attention" and CAPABILITY == 90 and constants["num_stages"] == 5:
+        spills = re.search(r"\bSTL\b", compiled.asm["sass"])
+        assert not spills or constants["REACH"], constants  # T5's bias may cost a few registers.
+        assert re.search(r"async_wait.*num = [2-9]", compiled.asm["ttgir"]), "no loads run ahead"
     COMPILED.setdefault(compiled.name, set()).add(compiled.hash)
     reach(kernel)
     for name, value in zip(kernel.arg_names, arguments, strict=False):
@@ -253,6 +260,11 @@ def variants():
         while all(untried.values()):
             with choosing(choose):
                 kernels.matmul(empty(rows, 4096), weight, torch.bfloat16)
+    untried, shape = {}, Attention(32, 8, 128, None)
+    arguments = AttentionWeights(shape, None, None, None), empty(1, 8, 2, 16, 128)
+    while all(untried.values()):
+        with choosing(choose):
+            kernels.attend(*arguments, step_of(1, shape), empty(1, 4096))
 
 
 def masks():

@@ -37,6 +37,7 @@ from tokenmill.backends.torch.weights import (
 
 kernels = pytest.importorskip("tokenmill.backends.torch.kernels")
 route = pytest.importorskip("tokenmill.backends.torch.kernels.experts").route
+choosing = pytest.importorskip("tokenmill.backends.torch.kernels.tuning").choosing
 DTYPES = {"cpu": torch.float16, "cuda": torch.bfloat16}
 
 
@@ -332,6 +333,35 @@ def test_splitting_a_short_span_changes_no_bit(device, randn, settings, monkeypa
     whole_tasks, whole = attend()
     assert (split_tasks, whole_tasks) == (6, 2)
     assert split.equal(whole)
+
+
+def test_no_variant_of_attention_changes_a_bit(device, randn):
+    """There are more tasks than the smallest grid has programs."""
+    layer, offered = Layer(randn, 2, 1, 16), []
+    spans = [Span(300, 2, list(range(19))), *(Span(at, 1, [20 + at]) for at in range(16))]
+    arguments = layer.weights, layer.cache, layer.step(spans), randn(18, 32)
+    with choosing(lambda _, variants: offered.extend(variants) or variants[0]):
+        want = kernels.attend(*arguments)
+    assert len(offered) > 1
+    for variant in offered if device == "cuda" else offered[1:2]:  # An interpreter has no stages.
+        with choosing(lambda *_, variant=variant: variant):
+            assert kernels.attend(*arguments).equal(want)
+
+
+def test_a_shard_of_the_heads_has_their_bits(device, randn):
+    heads = 3 if device == "cuda" else 4  # The interpreter's BLAS minds a row's place in a tile.
+    whole, shard = Layer(randn, 8, 2, 64, norms=True), Layer(randn, heads, 1, 64)
+    shard.weights = replace(whole.weights, shape=shard.weights.shape)
+    shard.cache.copy_(whole.cache[:, :1])
+    spans, parts = [Span(300, 2, list(range(19))), Span(3, 18, [20, 21])], whole.parts(20)
+
+    def run(layer):
+        arguments = layer.weights, layer.cache, layer.step(spans)
+        own = (x[:, :width] for x, width in zip(parts, layer.weights.shape.widths, strict=False))
+        return kernels.attend(*arguments, kernels.rotate_and_store(*arguments, *own))
+
+    assert run(shard).equal(run(whole)[:, : heads * 64])
+    assert shard.cache.equal(whole.cache[:, :1])
 
 
 def test_a_value_that_is_not_finite_spares_the_rows_before_it(device, randn):

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import re
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from tokenmill.backends.cache_groups import CacheLayout
 from tokenmill.backends.layers import Attention, LongRope, Matrix
@@ -152,10 +152,10 @@ class Graph:
         groups = [node.op.cache.group for node in (self.whole or self).mixers]
         return CacheLayout({node: node.op.cache for node in self.mixers}, sources, scratch, groups)
 
-    def check_heads(self, most_dim: int, most_per_kv_head: int, most_floats: int = 1 << 30) -> None:
+    def check_heads(self, most_dim: int, most_per_kv_head: Callable[[Attention], int]) -> None:
         """Refuses attention that is past a backend's limits."""
         for one in self.attentions:
-            most = min(most_per_kv_head, most_floats // one.head_dim)
+            most = most_per_kv_head(one)
             if one.head_dim > most_dim or one.heads > most * one.kv_heads:
                 raise SetupError(
                     f"head_dim is at most {most_dim} and a KV head serves at most "

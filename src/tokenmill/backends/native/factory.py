@@ -41,7 +41,9 @@ class NativeFactory:
     """The `BackendFactory` of the C++ kernels. Tensors with `codings` keep their integers."""
 
     def __init__(self, options: Options, graph: Graph, codings: Mapping[str, Coding]) -> None:
-        graph.check_heads(MAX_HEAD_DIM, MAX_QUERY_ROWS, MAX_QUERY_FLOATS)
+        graph.check_heads(
+            MAX_HEAD_DIM, lambda op: min(MAX_QUERY_ROWS, MAX_QUERY_FLOATS // op.head_dim)
+        )
         if options.kv_cache_dtype == "int8" and graph.entry_readers:
             raise SetupError(
                 "latent and sparse attention keep their cache in 16 bits; "

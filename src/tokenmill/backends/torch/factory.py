@@ -9,7 +9,7 @@ from tokenmill.backends.interface import Backend, Encoder, Pageable
 from tokenmill.backends.torch import caches, gpu, layout
 from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.encoder import TorchEncoder
-from tokenmill.backends.torch.tasks import MAX_ENTRY_KEY_DIM, MAX_HEAD_DIM, TILE_FLOATS, TILE_ROWS
+from tokenmill.backends.torch.tasks import MAX_ENTRY_KEY_DIM, MAX_HEAD_DIM, tile_rows
 from tokenmill.errors import SetupError
 from tokenmill.options import WEIGHT_BITS, Options, format_size
 from tokenmill.weights.coding import Coding
@@ -33,7 +33,7 @@ class TorchFactory:
                 "dtype=float16 runs only on the native backend, since the torch backend computes "
                 "in bfloat16; use auto or bfloat16"
             )
-        graph.check_heads(MAX_HEAD_DIM, TILE_ROWS, TILE_FLOATS)
+        graph.check_heads(MAX_HEAD_DIM, tile_rows)
         for op in (node.op for node in graph.entry_readers if isinstance(node.op, EntryAttention)):
             if op.key_dim > MAX_ENTRY_KEY_DIM or op.value_dim > MAX_HEAD_DIM:
                 raise SetupError(

@@ -15,8 +15,7 @@ from tokenmill.backends.interface import Span
 from tokenmill.backends.layers import Attention
 
 SEGMENT = 256
-TILE_ROWS = 64  # Of attention: query heads times tokens.
-TILE_FLOATS = TILE_ROWS * 256  # Of its result, so wider heads get fewer rows.
+TILE_ROWS = 64  # Of attention: query heads times tokens. The widest heads get half.
 MAX_HEAD_DIM = 512
 MAX_ENTRY_KEY_DIM = 640
 TASK_FIELDS = 8
@@ -97,9 +96,8 @@ def source_of(span: Span) -> Span:
 
 
 def tile_rows(shape: Attention) -> int:
-    """A tile has at least one token."""
-    fits = TILE_ROWS * shape.head_dim <= TILE_FLOATS
-    return TILE_ROWS if fits or shape.heads > TILE_ROWS // 2 * shape.kv_heads else TILE_ROWS // 2
+    """It orders a row's sums, so it may not depend on how many heads a shard has."""
+    return TILE_ROWS if shape.head_dim <= 256 else TILE_ROWS // 2
 
 
 def attention_tasks(spans: Spans, tables: Numbers, shape: Attention) -> Numbers:

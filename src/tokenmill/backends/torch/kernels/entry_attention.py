@@ -43,7 +43,8 @@ def attend_entries(
     op, rows, device = layer.shape, len(query), query.device
     first, last, group = sources[0], sources[-1], op.heads // op.kv_heads
     gpu, dims = chip(device), _lanes(op.value_dim)
-    tile = 32 if group > 16 and gpu.shared_bytes >= _WIDE_TILE_BYTES else 16
+    # The tile orders a row's sum, so it may not depend on how many heads a shard has.
+    tile = 32 if op.key_dim > 256 and gpu.shared_bytes >= _WIDE_TILE_BYTES else 16
     tiles = op.kv_heads * ceil_div(group, tile)
     # A key is read in two parts, so that 576 columns do not take 1,024 lanes.
     low = max(16, 1 << op.key_dim.bit_length() - 1)

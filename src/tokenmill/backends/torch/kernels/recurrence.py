@@ -8,6 +8,7 @@ from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.caches import recurrence_views
 from tokenmill.backends.torch.kernels.activations import softplus
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.kernels.sums import pairwise_sum
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.tasks import TASK_FIELDS
 from tokenmill.backends.torch.weights import RecurrenceWeights
@@ -94,7 +95,8 @@ def _update(
         else:
             x = tl.load(key + row * key_stride + columns, inside, 0.0).to(tl.float32)
         if rates is not None:
-            x *= tl.rsqrt((tl.sum(x * x) + 1e-6) * tl.where(part < KEY_HEADS, KEY_DIM, 1))
+            squares = pairwise_sum((x * x)[None, :]).reshape(1)
+            x *= tl.rsqrt((squares + 1e-6) * tl.where(part < KEY_HEADS, KEY_DIM, 1))
     else:
         x = tl.load(value + row * value_stride + head * DIM + lanes, inside, 0.0).to(tl.float32)
         share = tl.full((), 1.0, tl.float32)
@@ -175,11 +177,11 @@ def _recur(
             else:
                 state *= tl.load(decays + dims, dims < KEY_DIM, 0.0)
             if CORRECTS:
-                value -= tl.sum(key * state, 1, keep_dims=True)
+                value -= pairwise_sum(key * state)
                 value *= tl.load(update + CHANNELS + head)
             state = tl.fma(key, value, state)
             if new:
-                answer = tl.sum(query * state, 1, keep_dims=True)
+                answer = pairwise_sum(query * state)
                 tl.store(out + row * (HEADS * DIM) + values, answer, columns < DIM)
             if at % _BLOCK == _BLOCK - 1:
                 own = tl.load(table + at // _BLOCK).to(tl.int64)

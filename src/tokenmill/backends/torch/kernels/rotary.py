@@ -6,6 +6,7 @@ import triton.language as tl
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.kernels.sums import pairwise_sum
 from tokenmill.backends.torch.step import AXES, Step
 from tokenmill.backends.torch.weights import AttentionWeights, NormWeight, empty_rows
 
@@ -136,7 +137,7 @@ def _rotate(
     x = tl.load(heads + low, inside, 0.0).to(tl.float32)
     y = tl.load(heads + high, inside, 0.0).to(tl.float32)
     if gain is not None:
-        scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + epsilon)
+        scale = tl.rsqrt(pairwise_sum(x * x + y * y) / (2 * HALF) + epsilon)
         x *= scale * tl.load(gain + low, high < 2 * HALF)
         y *= scale * tl.load(gain + high, high < 2 * HALF)
     return x * cos - y * sin, y * cos + x * sin

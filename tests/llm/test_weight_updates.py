@@ -88,7 +88,7 @@ def test_the_state_of_a_transformers_model(family, case):
     model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
     llm = LLM(folder, load_format="dummy", dtype="bfloat16")  # Some routers come as float32.
     llm.update_weights(model.state_dict())
-    assert reply(llm).outputs == reply(LLM(folder)).outputs
+    assert reply(llm).outputs == reply(LLM(folder, dtype="bfloat16")).outputs
 
 
 @each_backend

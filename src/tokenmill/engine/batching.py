@@ -82,21 +82,21 @@ def assemble(
 ) -> tuple[Batch, dict[Sequence, range]]:
     """Also gives each sequence's rows, less its draft tokens. An adapter's rows stay together."""
     batch, rows = Batch([], [], scheduled.copies, bool(drafts)), dict[Sequence, range]()
-    by_adapter = collections.defaultdict(list)
+    tokens, by_adapter = batch.tokens, collections.defaultdict(list)
     for sequence in scheduled.counts:
         by_adapter[states[sequence].request.adapter].append(sequence)
     # Adapters that run apart come last, so that they do not cut the others' pass in two.
     for adapter in sorted(by_adapter, key=_runs_apart):
-        first_row = row = len(batch.tokens)
+        first_row = row = len(tokens)
         for sequence in by_adapter[adapter]:
             start, count = sequence.computed, scheduled.counts[sequence]
             rows[sequence] = range(row, row + count)
-            batch.tokens += sequence.tokens[start : start + count]
+            tokens += sequence.tokens[start : start + count]
             if media:
                 seen = media.within(states[sequence].request, range(start, start + count))
                 batch.embeddings += ((row + at, values) for at, values in seen)
             if sequence in drafts:
-                batch.tokens += drafts[sequence]
+                tokens += drafts[sequence]
                 count += len(drafts[sequence])
             batch.spans.append(sequence.span(start, count))
             row += count

@@ -215,8 +215,8 @@ class Core:
         self._in_flight.finish()
         self._tracker.advance_grammars(masks=True)
 
-        # The step before may just have ended some.
-        rows = {sequence: own for sequence, own in rows.items() if sequence in self._state_of}
+        if not rows.keys() <= self._state_of.keys():  # The step before has just ended some.
+            rows = {sequence: own for sequence, own in rows.items() if sequence in self._state_of}
         self._collector.ran(rows, self._state_of)
         if self._planner:
             self._verifier.begin(rows)

@@ -58,7 +58,7 @@ class Sampler:
         if logits is None:
             place = dict(zip(dict.fromkeys(places), itertools.count()))
             logits, places = self._head.logits(list(place)), [place[row] for row in places]
-        is_raw = not any(request.processed or request.logits for request in requests)
+        is_raw = not [request for request in requests if request.processed or request.logits]
         scores = None if is_raw else logits.new_empty(len(requests), self._usable)
         table: torch.Tensor = self._kernels.sample(logits, self._usable, places, requests, scores)
         if not top:

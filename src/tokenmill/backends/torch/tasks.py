@@ -45,6 +45,8 @@ class Spans(NamedTuple):
 def spread(counts: Numbers) -> tuple[Numbers, Numbers]:
     """For so many pieces of each item: every piece's item, and its place among that item's."""
     items = np.arange(len(counts)).repeat(counts)
+    if len(items) == len(counts):  # As when all decode. No count is 0.
+        return items, np.zeros(len(items), np.int64)
     return items, np.arange(len(items)) - (counts.cumsum() - counts)[items]
 
 

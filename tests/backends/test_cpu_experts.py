@@ -7,6 +7,7 @@ from support.same_bits import bits
 from support.stand_in_gpu import use_graphs, use_stand_in
 
 from tokenmill import LLM, SamplingParams, SetupError, host
+from tokenmill.backends.torch import gpu
 from tokenmill.backends.torch.backend import TorchBackend
 from tokenmill.options import Options
 from tokenmill.startup.loader import find_model, plan_model
@@ -65,10 +66,12 @@ def test_the_fewest_layers_leave_a_gpu_that_is_too_small(family, monkeypatch):
     whole = plan().footprint().total
     assert [len(plan(memory=size).graph.on_cpu) for size in (whole, whole - 1)] == [0, 1]
     assert len(plan(memory=plan(n_cpu_moe=1).footprint().total - 1).graph.on_cpu) == 2
-    with pytest.raises(SetupError, match="too little memory: the weights need"):
+    with pytest.raises(SetupError, match=r"too little memory: .* set --n-cpu-moe above 0"):
         plan(memory=whole - 1, n_cpu_moe=0)
     with pytest.raises(SetupError, match="--n-cpu-moe needs the model on one rank"):
         plan(n_cpu_moe=1, tensor_parallel_size=2)
+    monkeypatch.setattr(gpu, "memory", lambda _: (80 << 30, whole))
+    assert len(plan(gpu_memory_utilization=1).graph.on_cpu) == 1  # A step needs room too.
     monkeypatch.setattr(host, "free_memory", lambda: 1000)
     with pytest.raises(SetupError, match=r"the experts of 1 layers need .* on the CPU"):
         plan(memory=whole - 1)

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tokenmill import host
 from tokenmill.backends.graph import Graph
@@ -24,12 +25,12 @@ def as_given(options: Options, graph: Graph) -> Graph:
 def as_fits(options: Options, graph: Graph, codings: Mapping[str, Coding], rest: int) -> Graph:
     """Unless a split is given: the fewest layers that leave a GPU room for `rest` bytes more."""
     if options.n_cpu_moe is None and options.device != "cpu" and options.ranks == 1:
-        room = available_memory(options) - rest
+        budget, free = available_memory(options), available_memory(replace(options, memory=None))
 
         def fits(layers: int) -> bool:
             factory = backend_factory(options, graph.with_cpu_experts(layers), codings)
-            step = activation_bytes(graph, factory.max_rows) if layers else 0
-            return factory.weight_bytes + step <= room
+            room = min(budget, free - _step_bytes(graph, factory.max_rows))
+            return factory.weight_bytes + rest <= room
 
         counts = range(1, len(graph.routed))
         moved = 0 if fits(0) else 1 + bisect.bisect_left(counts, True, key=fits)
@@ -45,3 +46,11 @@ def as_fits(options: Options, graph: Graph, codings: Mapping[str, Coding], rest:
                 "or use narrower weights"
             )
     return graph
+
+
+def _step_bytes(graph: Graph, rows: int) -> int:
+    """About what the trial step will ask for, beside `--memory`. Graphs have a second copy."""
+    from tokenmill.backends.torch.sampling import SLICE_REQUESTS
+
+    logits = 4 * min(rows, SLICE_REQUESTS) * graph.vocab_size
+    return 2 * (activation_bytes(graph.body, rows) + logits)

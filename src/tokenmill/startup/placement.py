@@ -108,6 +108,7 @@ class Placement:
         self.factory = factory = generator_factory(options, graph, codings)
         self.cache = CacheSizes.of(graph, factory.block_bytes, factory.max_rows)
         self._on_gpu = options.device.startswith("cuda")
+        self._can_move_experts = options.ranks == 1 and self.cpu_layers < len(graph.routed)
         sharded = cast("ShardedFactory", factory) if options.ranks > 1 else None
         self._parts = sharded.parts if sharded else [factory]  # Each rank's sizes.
         self._devices = _devices(options, sharded.launcher.survey() if sharded else ())
@@ -176,6 +177,8 @@ class Placement:
             budget, remedy = each * len(parts), "raise --memory"
             limit = f"--memory is {format_size(each)}"
             limit += f" for each of {len(parts)} ranks" if len(parts) > 1 else ""
+        if self._on_gpu and self._can_move_experts:
+            remedy = f"set --n-cpu-moe above {self.cpu_layers}, or {remedy}"
         if others.weight_bytes:
             remedy = f"leave --speculative out, or {remedy}"
         if options.kv_cache_tokens:

@@ -13,9 +13,12 @@ from support.poolers import save_encoder
 from support.stand_in_gpu import use_graphs, use_stand_in
 from support.threaded_ranks import use_threaded_ranks
 
-from tokenmill import LLM, LoRARequest, SamplingParams
-from tokenmill.backends.torch import graphs
+from tokenmill import LLM, LoRARequest, SamplingParams, host
+from tokenmill.backends.torch import backend, graphs
 from tokenmill.backends.torch.backend import TorchBackend
+from tokenmill.backends.torch.eager import eager_mode, is_eager
+from tokenmill.options import Options
+from tokenmill.startup.devices import release_memory
 
 triton = pytest.importorskip("triton", reason="Triton has no build for this system")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -162,13 +165,25 @@ def test_graphs_from_the_start_serve_any_adapter(tiny, loras, monkeypatch):
     assert replayed[0] != replayed[1] and 0 < count == len(captured)
 
 
-def test_memory_is_not_given_back_during_a_capture(monkeypatch):
+def test_graphs_touch_no_gpu_but_the_models(prepared, tiny, monkeypatch):
+    """Outside `on_stream`, the current stream is the first GPU's, and to use it takes memory."""
+    streams, stream = [], torch.cuda.current_stream()
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams.append(is_eager()) or stream)
+    monkeypatch.setattr(backend, "eager_mode", lambda _: eager_mode(True))  # It marks `on_stream`.
+    LLM(tiny, device="cuda", max_num_batched_tokens=1)
+    assert set(streams) == {True}
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_memory_is_given_back_but_not_during_a_capture(monkeypatch, shards):
     def work():
         other.start()
         other.join(0.05)
         events.append("captured")
 
-    events, other = [], threading.Thread(target=graphs.empty_cache)
+    options = Options("", device="cuda", tensor_parallel_size=shards)
+    events, other = [], threading.Thread(target=release_memory, args=[options])
+    monkeypatch.setattr(host, "release_garbage", lambda: None)
     use_graphs(monkeypatch)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("given back"))
     graphs.Recording(work, None)

@@ -78,8 +78,10 @@ class RayLauncher:
         strategy = functools.partial(PlacementGroupSchedulingStrategy, group)
         each = {"num_cpus": threads, "num_gpus": gpus, "max_retries": 0}
         places = [each | {"scheduling_strategy": strategy(n // together)} for n in range(count)]
+        # A worker that has used a GPU must end, or it would keep that one, and memory on it.
+        probe = ray.remote(max_calls=gpus)(_probe)
         with _starting():
-            probes = [ray.remote(_probe).options(**one).remote(self.device) for one in places]
+            probes = [probe.options(**one).remote(self.device) for one in places]
             found = ray.get(probes, timeout=_WAIT_SECONDS)
         here = ray.get_runtime_context().get_node_id()
         sites = [

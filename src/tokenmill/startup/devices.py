@@ -80,10 +80,10 @@ def sharded_factory(
 def release_memory(options: Options) -> None:
     """Gives the system what a model that has just been dropped still holds."""
     host.release_garbage()
-    if options.device != "cpu" and options.ranks == 1:
-        import torch
+    if options.device != "cpu":  # Even with ranks, a draft model and towers were in this process.
+        from tokenmill.backends.torch.graphs import empty_cache
 
-        torch.cuda.empty_cache()
+        empty_cache()
 
 
 def _require(extra: str, *packages: str) -> None:

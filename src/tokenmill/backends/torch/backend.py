@@ -135,10 +135,10 @@ class TorchBackend:
         self._device = where = runtime.device
         self._kernels, self._stream = runtime.kernels, runtime.stream
         self._on_stream = runtime.on_stream
-        self._graphs = None if runtime.eager else graphs_for(where, max_rows)
         empty_cache()  # A model may just have left.
         self._others = torch.cuda.memory_reserved(where) if self._stream else 0
         with self._starting(), self._on_stream():
+            self._graphs = None if runtime.eager else graphs_for(where, max_rows)
             weights = runtime.load(graph.owned, tensors, context)
             if target:
                 weights.borrow(graph.borrowed, target._program.weights)

@@ -58,7 +58,7 @@ class Options:
         1, "The ranks that share each layer. Any number gives the bits of one.", bounds=(1, 64)
     )
     pipeline_parallel_size: int = _option(
-        1, "The stages that share the layers, each with that many ranks.", bounds=(1, 64)
+        1, "The stages that the layers are cut into, which take turns.", bounds=(1, 64)
     )
     distributed_executor_backend: str = _option(
         "mp", "Where ranks run: mp on this machine, or ray in a Ray cluster.", ("mp", "ray")

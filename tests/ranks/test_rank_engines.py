@@ -4,10 +4,11 @@ import gc
 import importlib.util
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
-from support import ids, mixed_model, pictures, refusal, run, save_tiny, wait_for
+from support import COMMAND, ids, mixed_model, pictures, refusal, run, save_tiny, wait_for
 from support.adapters import save_adapter
 from support.encoder_decoders import save_encoder_decoder
 from support.gguf_files import WIDE, save_gguf
@@ -188,6 +189,8 @@ def test_what_ranks_cannot_do_is_refused_before_any_starts(tiny, family, tmp_pat
         with pytest.raises(SetupError, match=message):
             LLM(model, **SHARDS, **arguments)
     assert "ranks serve one MODEL" in refusal(tiny, "-tp=2", "--replicas=2")
+    line = [*COMMAND, "generate", tiny, "Hi", "-tp", "2", "-pp", "3"]
+    assert "at most 2 stages" in subprocess.run(line, capture_output=True, text=True).stderr
 
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(SetupError, match=r"torch is missing.*\[shards\]"):

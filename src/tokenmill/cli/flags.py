@@ -16,6 +16,7 @@ Command = Callable[..., None]
 Values = dict[str, Any]  # Of a group of flags, by field. A flag with no value is left out.
 
 DEFAULT_URL = f"http://{Settings.host}:{Settings.port}"
+_SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 _MODEL = Argument(help="A Hugging Face id, a folder or a GGUF file.", show_default=False)
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
@@ -83,7 +84,8 @@ def _engine_flag(name: str) -> tuple[Any, Any]:
         kind, metavar = str, "TOKENS"
     # Too many threads or too few are a usage error, as a bad port is.
     low, high = spec.bounds if spec.bounds and name == "threads" else (None, None)
-    option = Option(flag, help=" ".join(sentences), metavar=metavar, min=low, max=high)
+    flags = flag, *_SHORT.get(name, ())
+    option = Option(*flags, help=" ".join(sentences), metavar=metavar, min=low, max=high)
     return kind | None, option
 
 

@@ -11,8 +11,10 @@ from support import wait_for
 from support.rank_processes import ranks_of
 
 from tokenmill.backends.interface import DeviceFault, Span
+from tokenmill.errors import SetupError
 from tokenmill.options import Options
 from tokenmill.ranks import heartbeats
+from tokenmill.ranks.backend import ShardedBackend
 from tokenmill.ranks.group import RankGroup, encode
 from tokenmill.ranks.local import LocalLauncher
 from tokenmill.ranks.tables import TableReceiver, TableSender
@@ -45,6 +47,21 @@ def test_a_rank_that_dies_in_a_step_ends_it_and_the_others(group):
     with pytest.raises(DeviceFault, match="rank 1 has died"):
         group.step({0: running("time.sleep(600)"), 1: running("os._exit(1)")})
     wait_for(lambda: not ranks_of())
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("os._exit(1)", "has died"),
+        ("from tokenmill.ranks.channel import PeerLost\nraise PeerLost('no route')", "no route"),
+    ],
+    ids=["dead", "out of reach"],
+)
+def test_the_loss_of_a_rank_in_the_warm_up_refuses_the_start(group, code, cause):
+    backend = ShardedBackend(group, 2, [[1], [1]], False, None)
+    with pytest.raises(SetupError, match=rf"the model did not load, since rank \d .*{cause}"):
+        backend.allocate([Running(code)])
+    assert not ranks_of()
 
 
 def test_a_rank_that_stops_while_idle_is_found(group, monkeypatch):

@@ -57,10 +57,12 @@ class ShardedBackend:
 
     def trial_steps(self) -> list[int]:
         """Each rank's."""
-        return self._group.call(self._group.everyone(encode("trial_step")))
+        with self._group.starting():
+            return self._group.call(self._group.everyone(encode("trial_step")))
 
     def allocate(self, counts: list[int]) -> None:
-        self._group.call(self._group.everyone(encode("allocate", counts)))
+        with self._group.starting():
+            self._group.call(self._group.everyone(encode("allocate", counts)))
 
     def share_cache(self, other: Backend) -> None:
         raise NotImplementedError("no other backend can work on the ranks' caches")

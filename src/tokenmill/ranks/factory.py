@@ -8,7 +8,7 @@ from collections.abc import Callable
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import Backend, BackendFactory, DeviceFault, Encoder, Pageable
+from tokenmill.backends.interface import Backend, BackendFactory, Encoder, Pageable
 from tokenmill.backends.shards.factory import RankFactory
 from tokenmill.backends.shards.ranks import Rank
 from tokenmill.errors import SetupError
@@ -51,8 +51,7 @@ class ShardedFactory:
         self.weight_bytes = sum(part.weight_bytes for part in self.parts)
         self.block_bytes = list(map(sum, zip(*(p.block_bytes for p in self.parts), strict=True)))
         counts = {"tensor shards": shards, "stages": stages}
-        split = " in each of ".join(f"{n} {what}" for what, n in counts.items() if n > 1)
-        self.name = split
+        self.name = " in each of ".join(f"{n} {what}" for what, n in counts.items() if n > 1)
 
     def hint(self) -> str | None:
         return self._whole.hint()
@@ -67,15 +66,10 @@ class ShardedFactory:
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> ShardedBackend:
         group = RankGroup(self.launcher)
-        try:
+        with group.starting():
             self._join(group)
             self._plan(group, tensors)
             opened = group.call(group.everyone(encode("open", context, usable_ids, calibration)))
-        except BaseException as error:
-            group.close()
-            if isinstance(error, DeviceFault):
-                raise SetupError(f"the model did not load, since {error}") from error
-            raise
         ahead, digests = zip(*opened, strict=True)
         digest = xxh3_128_hexdigest(repr(digests).encode()) if any(digests) else None
         sizes = [part.block_bytes for part in self.parts]

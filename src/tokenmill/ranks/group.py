@@ -9,12 +9,13 @@ import select
 import socket
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tokenmill.backends.interface import DeviceFault
+from tokenmill.errors import SetupError
 from tokenmill.ranks.channel import Channel, PeerLost
 from tokenmill.ranks.heartbeats import LOOK_SECONDS, HeartbeatMonitor
 from tokenmill.ranks.launcher import Launcher
@@ -64,6 +65,17 @@ class RankGroup:
 
     def everyone(self, call: bytes) -> dict[int, bytes]:
         return dict.fromkeys(range(len(self.sites)), call)
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Any error within ends the ranks. The loss of one refuses the start."""
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, DeviceFault | PeerLost):
+                raise SetupError(f"the model did not load, since {self.fault}") from error
+            raise
 
     def connect(self) -> None:
         """Connects the ranks to each other."""

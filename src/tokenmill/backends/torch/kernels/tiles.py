@@ -1,7 +1,6 @@
 """The tiles that a matmul may use. They differ in speed alone."""
 
 import functools
-import itertools
 from typing import NamedTuple
 
 import torch
@@ -29,10 +28,14 @@ class Tile(NamedTuple):
 # For up to so many rows, from the largest tile down.
 _TILES = {
     16: [Tile(16, 64, 128, 4), Tile(16, 32, 256, 4), Tile(16, 16, 256, 2)],
-    64: [Tile(64, 128, 64, 4), Tile(64, 64, 128, 4), Tile(64, 32, 128, 4)],
-    128: [Tile(128, 256, 64, 8), Tile(128, 128, 64, 8), Tile(128, 64, 128, 4)],
+    64: [Tile(64, 128, 64, 4), Tile(64, 64, 64, 4, 6), Tile(64, 32, 128, 4)],
+    128: [
+        Tile(128, 256, 64, 8),
+        Tile(128, 128, 64, 8),
+        Tile(128, 64, 128, 4),
+        Tile(64, 64, 128, 4),
+    ],
 }
-_TILES[128].append(Tile(64, 64, 128, 4))
 
 
 def choose_tile(
@@ -62,17 +65,19 @@ def _variants(
         count = ceil_div(rows, default.rows) * ceil_div(outputs, default.columns)
         if count >= 0.7 * gpu.processors:
             break
-    most, lines = gpu.shared_bytes, 0
-    if rows <= DECODE_ROWS:
-        most, lines = min(most, DECODE_SHARED_BYTES), _PREFETCH_LINES
     others = [default._replace(depth=default.depth // 2, stages=8), default._replace(stages=3)]
     if 16 < rows <= 32:
         others += [tile._replace(rows=32) for tile in _TILES[16]]
-    each = (_fitted(tile, packing, most) for tile in itertools.chain([default], tiles, others))
-    variants = dict.fromkeys(tile._replace(prefetch=lines) for tile in each)
+    variants = []
+    for tile in default, *tiles, *others:
+        room = gpu.shared_bytes
+        if rows <= DECODE_ROWS:  # Triton 3.6 keeps a float32 result beside the stages.
+            room = min(room, DECODE_SHARED_BYTES - (not lean) * 4 * tile.rows * tile.columns)
+            tile = tile._replace(prefetch=_PREFETCH_LINES)
+        variants.append(_fitted(tile, packing, room))
     bits = round(32 * packing.words / inputs, 2) if packing else 16
     case = f"{kernel} of {1 << (rows - 1).bit_length()} rows, {outputs} x {inputs} in {bits} bits"
-    return case + ", lean" * lean, list(variants)
+    return case + ", lean" * lean, list(dict.fromkeys(variants))
 
 
 def _fitted(tile: Tile, packing: Packing | None, shared_bytes: int) -> Tile:

@@ -198,6 +198,12 @@ def cheap_drafts(monkeypatch):
     monkeypatch.setattr(StepCosts, "of", lambda self, rows, drafter=None: 0.001 if drafter else 1.0)
 
 
+@pytest.fixture
+def no_collections(monkeypatch):
+    """Each update or sleep collects garbage, which takes long in a process as large as this."""
+    monkeypatch.setattr("tokenmill.host.release_garbage", lambda: None)
+
+
 @pytest.fixture(scope="module")
 def scripted_app(scripted_folder, tmp_path_factory):
     """A scripted model behind a server."""

@@ -187,6 +187,9 @@ def test_what_only_a_model_can_judge_is_left_to_its_worker(picker, body, status)
         (RESPONSES, {"input": "Hi", "previous_response_id": "a"}, 404, "previous_response_id"),
         ("/v1/conversations", b"{}", 400, "conversations are not"),
         ("/%63luster/card", None, 404, "for routers"),
+        ("/sleep?level=1", b"", 403, "for trainers"),
+        ("/update_weights_from_disk", {"model_path": "a"}, 403, "for trainers"),
+        ("/init_weight_transfer_engine", b"{}", 403, "for trainers"),
     ],
     ids=lambda value: str(value)[:20],
 )

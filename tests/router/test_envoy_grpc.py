@@ -259,6 +259,7 @@ def compressed(data):
         (framed(bytes(1_100_000)), {}, EXHAUSTED, "--max-body-size"),
         (framed(bytes(1_100_000), "gzip"), GZIP, EXHAUSTED, "decompressed"),
         (framed(HI + field(6, field(2, 1))), {}, INVALID, "kv_transfer_params is"),
+        (framed(HI + field(6, field(2, 1)) + field(6, b"")), {}, INVALID, "kv_transfer_params is"),
         (framed(HI + field(8, b"{}"), "gzip"), GZIP, INVALID, "kv_transfer_params_json"),
         (framed(HI + field(7, field(2, SHM))), {}, INVALID, "inline"),
         (framed(HI + field(7, TENSORS)), {}, INVALID, "inline"),

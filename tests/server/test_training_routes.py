@@ -25,6 +25,8 @@ from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
 from tokenmill.weights.source import open_source
 
+pytestmark = pytest.mark.usefixtures("no_collections")
+
 GROUP = {"rank_offset": 1, "world_size": 2}
 BY_ID = GROUP | {"nccl_unique_id_b64": base64.b64encode(UNIQUE_ID).decode()}
 NORM = "model.norm.weight"
@@ -188,6 +190,10 @@ def test_a_router_passes_versions_on_and_a_stopped_server_leaves_no_files(
         post(worker, "/update_weights_from_disk", model_path=str(new))
         wait_for(lambda: router.get("/health").is_success)
         assert complete(router) == fresh(new, "1")
+        paths = worker.get("/openapi.json").json()["paths"]
+        own = paths.keys() - router.get("/openapi.json").json()["paths"]
+        posts = {path for path in own if "post" in paths[path]} - {"/reset_encoder_cache"}
+        assert {router.post(path).status_code for path in posts} == {403}
         assert router.get("/server_info").status_code == 403
         assert list(tmp_path.glob("tokenmill-updates-*"))
         process.terminate()

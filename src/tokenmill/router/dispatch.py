@@ -14,7 +14,7 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.router import parsers
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.picker import RoutingRequest
-from tokenmill.router.proxy import ProxiedReply
+from tokenmill.router.proxy import ProxiedReply, open_to
 from tokenmill.router.response_affinity import stored_id
 from tokenmill.router.worker import Worker
 from tokenmill.server.responses import until_hang_up, while_connected
@@ -45,7 +45,7 @@ class Dispatcher:
         # A stored item's other routes, and the workers' own for routers, are never passed on.
         if stored or re.search("^/+(cluster|v1/conversations)/", path) or self._match(scope):
             return await self._inner(scope, receive, send)
-        await self._proxy(scope, receive, send, self._healthy())
+        await self._proxy(scope, receive, send, open_to(path, self._healthy()))
 
     async def _claimed(self, request: Request, receive: Receive, send: Send) -> None:
         scope = request.scope

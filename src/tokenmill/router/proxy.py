@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,19 @@ _KEYS = b"authorization", b"x-api-key"
 _NOT_RETURNED = b"date", b"server", b"access-control-", _CLUSTER
 _BUSY = 429, 503
 _STREAMS = "text/event-stream", "application/x-ndjson"
+_FOR_TRAINERS = re.compile(r"/+(pause|resume|sleep|wake_up|(\w+_)?weights?(_\w+)?)\W*")
+
+
+def open_to(path: str, workers: list[Worker]) -> list[Worker]:
+    """Those that may be passed an unclaimed request.
+
+    Ours would take a trainer's call for the router's own, whichever key it came with.
+    """
+    if not (workers and _FOR_TRAINERS.fullmatch(path)):
+        return workers
+    if others := [one for one in workers if not one.ours]:
+        return others
+    raise RequestError("routes for trainers are not passed on; ask each worker", code="forbidden")
 
 
 @dataclass

@@ -18,6 +18,7 @@ from tokenmill.router.envoy.vllm_grpc import Method
 from tokenmill.router.fleet import Fleet
 from tokenmill.router.parsers import RequestParser
 from tokenmill.router.picker import RoutingRequest
+from tokenmill.router.proxy import open_to
 from tokenmill.router.response_affinity import stored_id
 from tokenmill.router.split import decoders
 from tokenmill.router.worker import Worker
@@ -61,7 +62,7 @@ class CandidateFinder:
             raise RequestError(_NO_CONVERSATIONS)
         if id := stored_id(path):
             return Candidates(RoutingRequest(), [self.fleet.affinity.require(tenant, id)])
-        return Candidates(RoutingRequest(), self.fleet.healthy)
+        return Candidates(RoutingRequest(), open_to(path, self.fleet.healthy))
 
     async def claimed(self, parser: RequestParser, data: bytes, tenant: str) -> Candidates:
         preparation.charge_to(tenant, len(data))

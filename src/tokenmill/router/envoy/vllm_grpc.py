@@ -22,9 +22,9 @@ _SCHEMA = {
         2: "TokenizedInput tokenized",
         3: "bytes text",
         4: "SamplingParams sampling_params",
-        6: "bytes kv_transfer_params",
+        6: "repeated bytes kv_transfer_params",  # A message. The worker merges all its copies.
         7: "MultimodalInputs mm_inputs",
-        8: "bytes kv_transfer_params_json",
+        8: "repeated bytes kv_transfer_params_json",
     },
     "TokenizedInput": {2: "repeated uint32 input_ids"},
     "SamplingParams": {15: "uint32 n"},
@@ -131,7 +131,7 @@ METHODS = {
 def _check_references(request: Message) -> None:
     """A client may not name a host for the worker to connect to, or a file for it to open."""
     for name in "kv_transfer_params", "kv_transfer_params_json":
-        if getattr(request, name):
+        if any(getattr(request, name)):
             why = f"{name} is not supported; send the whole request to one server"
             raise RequestError(why, name)
     media = request.mm_inputs

@@ -49,7 +49,9 @@ def finish(engine):
 
 
 @pytest.mark.parametrize("case", ["llama", "mixed"])
-def test_requests_that_sleep_through_keep_their_bits(family, case, monkeypatch, cheap_drafts):
+def test_requests_that_sleep_through_keep_their_bits(
+    family, case, monkeypatch, cheap_drafts, no_collections
+):
     def start(engine):
         engine.pause_generation()
         for name, params in FEATURES.items():
@@ -76,7 +78,7 @@ def test_requests_that_sleep_through_keep_their_bits(family, case, monkeypatch, 
     assert {one.system_fingerprint for one in results} == {expected[0].system_fingerprint}
 
 
-def test_open_requests_go_on_with_the_new_weights(tiny, tmp_path):
+def test_open_requests_go_on_with_the_new_weights(tiny, tmp_path, no_collections):
     engine = LLMEngine(tiny, speculative="off")
     engine.pause_generation()
     add(engine, "a stream", **LONG)
@@ -166,7 +168,7 @@ assert used() < awake - 45e6, (awake, used())
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_the_async_engine(tiny, tmp_path):
+def test_the_async_engine(tiny, tmp_path, no_collections):
     async def last(llm):
         outputs = llm.generate({"prompt_token_ids": ids(20)}, SamplingParams(**PARAMS))
         return [one async for one in outputs][-1].outputs

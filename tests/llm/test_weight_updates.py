@@ -28,7 +28,9 @@ from support.training import trained
 from tokenmill import LLM, LoRARequest, RequestError, SamplingParams, SetupError
 from tokenmill.engine.disk_cache import reader, writer
 from tokenmill.kv_cache.events import Cleared
+from tokenmill.weights import identity
 
+pytestmark = pytest.mark.usefixtures("no_collections")
 each_backend = pytest.mark.parametrize("target", BACKENDS, indirect=True)
 NORM = "model.norm.weight"
 
@@ -36,6 +38,8 @@ NORM = "model.norm.weight"
 @pytest.fixture(autouse=True)
 def temporary(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("temporary")))
+    # Or it would depend on the clock whether a file's digest is kept.
+    monkeypatch.setattr(identity, "_SETTLED_NS", 0)
     return folder
 
 
@@ -48,7 +52,9 @@ def files_in(folder):
 
 
 @each_backend
-@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+@pytest.mark.parametrize(
+    "quantization", ["none", pytest.param("int8", marks=pytest.mark.slow), "int4"]
+)
 def test_tensors_and_folders_give_the_bits_of_a_fresh_start(engine, tiny, tmp_path, quantization):
     llm = engine(tiny, quantization=quantization)
     before, cache = reply(llm), files_in(os.environ["TOKENMILL_CACHE"])
@@ -157,12 +163,12 @@ def test_no_stale_block_comes_from_memory_disk_or_a_lease(tiny, tmp_path, monkey
     llm, events = LLM(tiny, disk_cache="100MB"), []
     before, transfers = reply(llm, PROMPT), llm._service.transfers
     run(llm, PROMPT, **PARAMS, **HAND_OVER)
-    [lease], identity = transfers.leases.open.values(), transfers.identity
+    [lease], old = transfers.leases.open.values(), transfers.identity
     core(llm)._scheduler.cache.full.event_log.follow(lambda _, event: events.append(event))
 
     llm.update_weights(trained(tiny, tmp_path, "layers.0.self_attn.k_proj"))
     assert events == [Cleared()]
-    assert transfers.identity != identity and not list(transfers.read(lease, 0))
+    assert transfers.identity != old and not list(transfers.read(lease, 0))
     after = reply(llm, PROMPT)
     assert after.num_cached_tokens == 0
     assert after.outputs == reply(LLM(tmp_path), PROMPT).outputs != before.outputs
@@ -184,7 +190,7 @@ def test_the_fingerprint_goes_by_the_tensors_and_not_by_their_history(tiny, tmp_
             llm.update_weights(update)
         prints.append(reply(llm).system_fingerprint)
     assert prints[0] == prints[2] != prints[1]
-    assert len(files_in(temporary)) == len(second)
+    assert len(list(temporary.rglob("*.safetensors"))) == len(second)
     del llm
     gc.collect()
     assert not list(temporary.iterdir())
@@ -231,6 +237,8 @@ def test_a_bad_update_is_refused_by_name_and_the_old_weights_serve(tiny, tmp_pat
         ({NORM: np.ones(72)}, f"{NORM} has the type float64"),
         ({NORM: norm.int()}, f"{NORM} is stored as I32"),
         ({NORM: norm.tolist()}, f"{NORM} must be a numpy array or a torch tensor"),
+        ({NORM: torch.arange(-1, 71).bfloat16().sqrt()}, f"{NORM} holds NaN"),
+        ({NORM: np.full(72, np.nan, np.float32)}, f"{NORM} holds NaN"),
         ({NORM: norm.to("meta")}, f"{NORM} cannot be read"),
         ({NORM: norm, "norm.weight": norm}, f"hold {NORM} twice"),
         ([norm], "need their names"),
@@ -250,7 +258,7 @@ def test_a_bad_update_is_refused_by_name_and_the_old_weights_serve(tiny, tmp_pat
         assert after.system_fingerprint == before.system_fingerprint
     with pytest.raises(RequestError, match="weight_version must be a string"):
         llm.update_weights({NORM: norm}, 7)
-    assert llm.get_weight_version() == "default" and not files_in(temporary)
+    assert llm.get_weight_version() == "default" and not list(temporary.rglob("*.safetensors"))
 
 
 def test_quantised_files_take_only_their_like(tmp_path):

@@ -83,10 +83,12 @@ def _as_bytes(name: str, tensor: Any) -> tuple[str, memoryview]:
         raise SetupError(f"{name} must be a numpy array or a torch tensor, not {type(tensor)}")
     if (kind := str(tensor.dtype).removeprefix("torch.")) not in DTYPES:
         raise SetupError(f"{name} has the type {kind}; use bfloat16, float16 or float32")
-    if not isinstance(tensor, np.ndarray):
-        uint8 = sys.modules["torch"].uint8
-        try:
+    try:
+        if (tensor != tensor).any():  # Infinity may be meant, as a bound.
+            raise SetupError(f"{name} holds NaN; has the training diverged?")
+        if not isinstance(tensor, np.ndarray):
+            uint8 = sys.modules["torch"].uint8
             tensor = tensor.detach().cpu().contiguous().view(-1).view(uint8).numpy()
-        except RuntimeError as error:  # It is sharded, or has no data.
-            raise SetupError(f"{name} cannot be read; give the whole tensor: {error}") from error
+    except RuntimeError as error:  # It is sharded, or has no data.
+        raise SetupError(f"{name} cannot be read; give the whole tensor: {error}") from error
     return DTYPES[kind], np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data

@@ -149,6 +149,8 @@ def test_a_full_server_pauses_updates_from_disk_and_sleeps(tiny, tmp_path):
     trained(tiny, tmp_path)
     with trainable(tiny, max_open_requests=1) as http, ThreadPoolExecutor() as threads:
         assert "needs a GPU" in refused(http, "/init_weight_transfer_engine", init_info=BY_ID)
+        assert "in the query, not a body" in refused(http, "/pause", mode="keep")
+        assert "level and mode in the query, not mod" in refused(http, "/sleep?mod=keep")
         post(http, "/pause?mode=keep&clear_cache=false")
         waiting = threads.submit(complete, http)
         wait_for(lambda: metric(http.base_url, "vllm:num_requests_waiting"))

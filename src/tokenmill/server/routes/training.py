@@ -64,7 +64,17 @@ def add_training_routes(app: FastAPI, serving: Serving, settings: Settings) -> N
 
 
 def _add_pause_routes(routes: APIRouter, model: Callable[[], LocalService]) -> None:
-    @routes.post("/pause")
+    def in_query(*names: str) -> Any:
+        """An argument that went unread would abort requests that were to be kept."""
+
+        async def check(request: Request) -> None:
+            has_body = (await request.body()).strip() not in (b"", b"{}", b"null")
+            if unread := "a body" if has_body else ", ".join(request.query_params.keys() - names):
+                raise RequestError(f"this takes {' and '.join(names)} in the query, not {unread}")
+
+        return Depends(check)
+
+    @routes.post("/pause", dependencies=[in_query("mode", "clear_cache")])
     async def pause(mode: str = "abort", clear_cache: bool = True) -> Json:
         await _run(model().pause, mode, clear_cache)
         return {"status": "paused"}
@@ -78,12 +88,12 @@ def _add_pause_routes(routes: APIRouter, model: Callable[[], LocalService]) -> N
     async def is_paused() -> Json:
         return {"is_paused": model().is_paused}
 
-    @routes.post("/sleep")
+    @routes.post("/sleep", dependencies=[in_query("level", "mode")])
     async def sleep(level: int = 1, mode: str = "abort") -> Json:
         await _run(model().sleep, level, mode)
         return {"status": "sleeping", "level": level}
 
-    @routes.post("/wake_up")
+    @routes.post("/wake_up", dependencies=[in_query("tags")])
     async def wake_up(tags: Annotated[list[str] | None, Query()] = None) -> Json:
         await _run(model().wake_up, tags)
         return {"status": "sleeping" if model().is_sleeping else "awake", "tags": tags}

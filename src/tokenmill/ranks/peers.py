@@ -1,6 +1,8 @@
 """A rank's connections to the others, on torch.distributed: gloo on the CPU, and NCCL on GPUs."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 
 import psutil
@@ -15,6 +17,20 @@ from tokenmill.ranks.launcher import LOOPBACK, Rendezvous
 # A rank waits for the longest step or load of another. The engine finds out if one has hung.
 _FOR_EVER = timedelta(days=7)
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed in 2.13.
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that start meanwhile will not displace a running one when they wake.
+
+    Gloo's would, and then spin for a millisecond on a lock that the displaced thread holds.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has this policy.
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            undo.callback(os.sched_setscheduler, 0, *before)
+        yield
 
 
 class TorchPeers:
@@ -43,6 +59,7 @@ class TorchPeers:
         )
         return host, port
 
+    @_starting_patient_threads()
     def connect(self, rendezvous: Rendezvous) -> None:
         """All ranks call it at once."""
         self.disconnect()
@@ -74,7 +91,10 @@ class TorchPeers:
 
     def gather(self, own: Array, every: Array) -> None:
         try:
-            _all_gather(_bytes(every), _bytes(own), self._stage)
+            if self._device.type == "cpu":
+                self._trade(_bytes(own), _bytes(every).view(self._rank.shards, -1))
+            else:
+                _all_gather(_bytes(every), _bytes(own), self._stage)
         except RuntimeError as error:
             raise PeerLost(error) from None
 
@@ -89,6 +109,16 @@ class TorchPeers:
             dist.recv(_bytes(values), self._number - self._rank.shards)
         except RuntimeError as error:
             raise PeerLost(error) from None
+
+    def _trade(self, own: torch.Tensor, every: torch.Tensor) -> None:
+        """With each other shard. Gloo's own gather would wake another thread, and take longer."""
+        assert self._stage
+        others = [shard for shard in range(self._rank.shards) if shard != self._rank.shard]
+        works = [self._stage.recv([every[shard]], shard, 0) for shard in others]
+        works += [self._stage.send([own], shard, 0) for shard in others]
+        every[self._rank.shard] = own
+        for work in works:
+            work.wait()
 
 
 def _bytes(values: Array) -> torch.Tensor:

@@ -29,14 +29,14 @@ def check_a_loss(model, flags, lose, cause):
     with (
         serving(model, *FLAGS, *flags) as (sharded, process),
         serving(model, *FLAGS) as (plain, _),
-        routing([sharded, plain]) as (url, _),
     ):
         undisturbed = run_all(plain, LONGER)
         short = [(path, body | {"max_tokens": 30}) for path, body in LONGER]
         assert run_all(sharded, short) == run_all(plain, short)
-        wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
-        assert run_all(url, LONGER, lose) == undisturbed
-        assert metric(url, "tokenmill:failovers_total", numerics="same") > 0
+        with routing([sharded, plain]) as (url, _):  # Only now, or it would count those as load.
+            wait_for(lambda: metric(url, "tokenmill:worker_up") == 2)
+            assert run_all(url, LONGER, lose) == undisturbed
+            assert metric(url, "tokenmill:failovers_total", numerics="same") > 0
         assert httpx2.get(f"{sharded}/health").status_code == 503
         assert any(cause in line for line in process.log)
         wait_for(lambda: not ranks_of())

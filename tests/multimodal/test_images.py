@@ -188,10 +188,10 @@ def test_text_comes_first_unless_a_flag_asks_for_media(vlm, monkeypatch):
         return loader.plan_model(options, loader.find_model(options))
 
     tight = plan().bytes + plan().place.cache.bytes(32)
-    assert plan(memory=tight)._processor  # SmolVLM itself is downloaded to see.
+    assert plan(memory=tight).processor  # SmolVLM itself is downloaded to see.
     monkeypatch.setattr(loader, "_VISION_FIRST", ())
     text, both = plan(language_model_only=True), plan()
-    assert (text._processor, bool(both._processor)) == (None, True)
+    assert (text.processor, bool(both.processor)) == (None, True)
     assert both.footprint().total == text.footprint().total
     assert plan(max_image_tokens=2048).footprint().total > text.footprint().total
 
@@ -199,8 +199,8 @@ def test_text_comes_first_unless_a_flag_asks_for_media(vlm, monkeypatch):
     blocks = text.context // 16 // 2
     memory = both.bytes + both.place.cache.bytes(blocks)
     unasked, asked = plan(memory=memory), plan(memory=memory, max_image_tokens=2048)
-    assert (unasked._processor, unasked.place.blocks >= 2 * blocks) == (None, True)
-    assert (bool(asked._processor), asked.place.blocks) == (True, blocks)
+    assert (unasked.processor, unasked.place.blocks >= 2 * blocks) == (None, True)
+    assert (bool(asked.processor), asked.place.blocks) == (True, blocks)
 
 
 def test_each_way_to_give_an_image(vlm_llm):

@@ -127,6 +127,8 @@ class NativeProgram:
 
     def prepare(self, tokens: list[int], spans: list[Span]) -> None:
         """Before `run`: writes the rows that the host works out."""
+        if len(tokens) > self._rows:
+            raise ValueError("the row count is outside the buffers")
         self._tokens[: len(tokens), 0] = tokens
         for node, buffer in self._hosted.items():
             if isinstance(node, LookupNode):

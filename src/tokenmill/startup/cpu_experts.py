@@ -1,13 +1,14 @@
 """Chooses the layers whose experts run on the CPU, while the rest of a model runs on a GPU."""
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from tokenmill import host
 from tokenmill.backends.graph import Graph
 from tokenmill.errors import SetupError
 from tokenmill.options import ONE_RANK, Options, format_size
+from tokenmill.startup.best_fit import Footprint
 from tokenmill.startup.devices import backend_factory
 from tokenmill.startup.placement import activation_bytes, available_memory
 from tokenmill.weights.coding import Coding
@@ -22,10 +23,16 @@ def as_given(options: Options, graph: Graph) -> Graph:
     return graph.with_cpu_experts(options.n_cpu_moe)
 
 
-def as_fits(options: Options, graph: Graph, codings: Mapping[str, Coding], rest: int) -> Graph:
-    """Unless a split is given: the fewest layers that leave a GPU room for `rest` bytes more."""
+def as_fits(
+    options: Options,
+    graph: Graph,
+    codings: Mapping[str, Coding],
+    footprint: Callable[[], Footprint],
+) -> Graph:
+    """Unless a split is given: the fewest layers that leave a GPU room for the cache and towers."""
     if options.n_cpu_moe is None and options.device != "cpu" and options.ranks == 1:
         budget, free = available_memory(options), available_memory(replace(options, memory=None))
+        rest = footprint().rest
 
         def fits(layers: int) -> bool:
             factory = backend_factory(options, graph.with_cpu_experts(layers), codings)

@@ -180,8 +180,7 @@ class GeneratorPlan:
     def fit(self) -> None:
         """Finds it a place in the memory that is free now, or refuses. Towers give way to text."""
         if self.graph.routed:
-            rest = self.footprint().rest
-            self.graph = cpu_experts.as_fits(self.options, self.graph, self.codings, rest)
+            self.graph = cpu_experts.as_fits(self.options, self.graph, self.codings, self.footprint)
         if not (place := self._place_with_towers()):
             companions = Companions(encoder_bytes=self.encoder.bytes if self.encoder else 0)
             place = Placement(self.options, self.graph, self.codings, companions)

@@ -25,13 +25,10 @@ from tokenmill.options import Options
 # The fields of `Options` that all of this file's commands take, and those that all but bench do.
 _HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
 _COMMON = (
-    *(*_HARDWARE, "chat_template", "speculative", "max_model_len", "memory", "disk_cache"),
-    *(
-        "tensor_parallel_size",
-        "pipeline_parallel_size",
-        "distributed_executor_backend",
-        "n_cpu_moe",
-    ),
+    *_HARDWARE,
+    *("chat_template", "speculative", "max_model_len", "memory", "disk_cache"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend"),
+    "n_cpu_moe",
 )
 
 app = typer.Typer(

@@ -23,7 +23,6 @@ from tokenmill.backends.nodes import PositionsNode
 from tokenmill.backends.torch import tasks
 from tokenmill.backends.torch.block_tables import BlockTables
 from tokenmill.backends.torch.staging import staged
-from tokenmill.backends.torch.staging import upload as upload
 from tokenmill.host import ceil_div
 from tokenmill.weights.tensor import Tensors
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tokenmill.backends.interface import Draw, SampleRequest
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
-from tokenmill.backends.torch.step import upload
+from tokenmill.backends.torch.staging import upload
 
 # Row, known token or -1, top_k, where its lists start, and the lengths of allowed (or -1), bias and
 # seen; repetition penalty, temperature, min_p and top_p; where its mask starts, or -1; the key;

@@ -113,13 +113,24 @@ def test_a_bad_recording_has_its_cause(data, cause):
 
 @pytest.mark.parametrize(
     ("format", "codec"),
-    [("wav", "pcm_s16le"), ("flac", "flac"), ("webm", "libopus"), ("mp3", "libmp3lame")],
+    [
+        ("wav", "pcm_s16le"),
+        ("flac", "flac"),
+        ("webm", "libopus"),
+        ("mp3", "libmp3lame"),
+        ("ogg", "libopus"),
+    ],
 )
 def test_a_recording_that_is_cut_short_is_refused(format, codec):
     data = recording(tone(10, 48_000), 48_000, format, codec)
     assert sum(map(len, decode_audio(data, 16_000))) >= 159_000
     with pytest.raises(ValueError, match="damaged: it ends after"):
         list(decode_audio(data[: len(data) // 2], 16_000))
+
+
+def test_an_ogg_that_stops_between_pages_is_a_live_recording():
+    data = recording(tone(10, 48_000), 48_000, "ogg", "libopus")
+    assert sum(map(len, decode_audio(data[: data.rfind(b"OggS")], 16_000))) >= 128_000
 
 
 @pytest.mark.parametrize("stated", [0, 0x7FFFF024, 0xFFFFFFFF])

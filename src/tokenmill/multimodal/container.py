@@ -17,6 +17,7 @@ _FORMATS = "mov,matroska,avi,ogg,wav,w64,mp3,aac,flac,aiff,caf,amr"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 _STATING_FORMATS = "mov", "matroska", "flac"  # For others, FFmpeg may only guess a duration.
 _WAV_SLACK_BYTES = 64  # Some writers miscount the header.
+_OGG_PAGE, _OGG_HEADER_BYTES, _MOST_OGG_PAGE_BYTES = b"OggS\0", 27, 65_307
 _UNKNOWN_WAV_BYTES = 0x7FFF_0000  # One that writes to a pipe states a size from here up.
 _NAMES = "MP4, MOV, M4A, WebM, MKV, AVI, Ogg, WAV, MP3, AAC, FLAC, AIFF, CAF, AMR"
 
@@ -42,6 +43,7 @@ def open_container(source: object) -> Iterator["InputContainer"]:
     if not hasattr(file, "seek"):
         raise ValueError("it must be a URL or a file's bytes")
     _check_wav_size(file)
+    _check_ogg_end(file)
     file.seek(0)
     try:
         container = av.open(file, "r", options=_OPTIONS | DECODER_OPTIONS, metadata_errors="ignore")
@@ -70,6 +72,21 @@ def _check_wav_size(file: BinaryIO) -> None:
     stated = int.from_bytes(head[4:], "little")
     if head[:4] == b"RIFF" and size + _WAV_SLACK_BYTES < stated < _UNKNOWN_WAV_BYTES:
         raise ValueError(f"it is damaged: it ends after {size:,} of {stated + 8:,} bytes")
+
+
+def _check_ogg_end(file: BinaryIO) -> None:
+    """Ogg states no duration, but even a live recording ends with a whole page."""
+    file.seek(0)
+    if file.read(len(_OGG_PAGE)) != _OGG_PAGE:
+        return
+    file.seek(max(0, file.seek(0, io.SEEK_END) - _MOST_OGG_PAGE_BYTES))
+    if (start := (tail := file.read()).rfind(_OGG_PAGE)) < 0:
+        return
+    # A header's last byte counts the bytes that follow it, which add up to the body's size.
+    sizes = start + _OGG_HEADER_BYTES
+    body = sizes + sum(tail[sizes - 1 : sizes])
+    if body + sum(tail[sizes:body]) > len(tail):
+        raise ValueError("it is damaged: it ends after part of a page")
 
 
 def stated_seconds(container: "InputContainer") -> float:

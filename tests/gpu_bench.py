@@ -28,7 +28,7 @@ def ceilings():
 
 
 def workload(name, **settings):
-    from tokenmill.cli.bench import report
+    from tokenmill.cli.bench_reports import report
     from tokenmill.options import Options
 
     options = Options(device="cuda", speculative="off", **settings)

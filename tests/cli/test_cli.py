@@ -91,7 +91,7 @@ def test_bench_refuses_a_peer_that_it_would_not_time(tiny, flag):
     asked = [*COMMAND, "bench", tiny, "--peer=unused", flag]
     done = subprocess.run(asked, capture_output=True, text=True)
     assert done.returncode == 1
-    assert "--peer" in done.stderr
+    assert "takes no --peer" in done.stderr
 
 
 @pytest.mark.slow
@@ -133,7 +133,7 @@ def test_bench_in_process_beside_transformers_with_no_http_stack(tmp_path):
         import sys
         missing = "fastapi pydantic uvicorn msgspec"
         sys.modules |= dict.fromkeys(missing.split())
-        from tokenmill.cli.bench import Options, report
+        from tokenmill.cli.bench_reports import Options, report
         options = Options(sys.argv[1], backend="torch", load_format="dummy")
         report(options, None, ["decode"], 1, in_process=True, transformers=True, as_json=True)
     """

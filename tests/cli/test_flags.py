@@ -27,7 +27,7 @@ RUNS = {
     "batch": (["m", "-i=in", "-o=out"], "tokenmill.cli.batch.run_batch"),
     "chat": (["m"], "tokenmill.cli.talk.local"),
     "generate": (["m", "Hi"], "tokenmill.cli.talk.local"),
-    "bench": (["m"], "tokenmill.cli.bench.report"),
+    "bench": (["m"], "tokenmill.cli.bench_reports.report"),
     "info": (["m"], "tokenmill.cli.info.Options"),
 }
 
@@ -109,6 +109,23 @@ def test_a_dtype_that_cannot_be_honoured_is_refused(tiny, arguments, message):
 def test_bench_needs_a_named_precision():
     with pytest.raises(SetupError, match="bench measures one precision"):
         app(["bench", "m", "--quantization=auto"], standalone_mode=False)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--scenario=many_prompts", "standard benchmark takes no --scenario"),
+        ("--workload=embed --lora=a", "embed benchmark takes no --lora"),
+        ("--workload=split --runs=2", "split benchmark takes no --runs"),
+        ("--workload=edit --in-process", "speculation benchmark takes no --in-process"),
+        ("--accuracy --grammars", "accuracy benchmark takes no --grammars"),
+        ("--grammars --workload=decode", "grammars benchmark takes no --workload"),
+        ("--workload=image --workload=decode", "--workload image runs alone"),
+    ],
+)
+def test_bench_refuses_a_flag_that_it_would_not_use(line, message):
+    with pytest.raises(SetupError, match=message):
+        app(["bench", "m", *line.split()], standalone_mode=False)
 
 
 def test_serve_heeds_seed_max_logprobs_and_prefix_caching(tiny):

@@ -1,6 +1,5 @@
 """Embeddings, images, speech and adapters, in this process. Contenders take turns in a round."""
 
-import importlib
 import logging
 import random
 import statistics
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.bench.peer import peer_package
 from tokenmill.errors import SetupError
 from tokenmill.llm import LLM
 from tokenmill.multimodal.audio import decode_audio
@@ -56,13 +56,6 @@ def passages(count: int) -> list[str]:
     return [" ".join(words[at : at + round(5 * 40 ** rng.random())]) for at in starts]
 
 
-def _package(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise SetupError(f"that peer needs the package {error.name}; install it") from error
-
-
 def _embed(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
     llm, texts = LLM(**asdict(options)), passages(PASSAGES)
 
@@ -75,8 +68,8 @@ def _embed(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conten
 
     contenders = {"tokenmill": on_texts(ours)}
     if peers.transformers:
-        _package("torch").set_num_threads(options.threads)
-        model = _package("sentence_transformers").SentenceTransformer(
+        peer_package("torch").set_num_threads(options.threads)
+        model = peer_package("sentence_transformers").SentenceTransformer(
             options.model, device=options.device
         )
         contenders["sentence-transformers"] = on_texts(model.encode)
@@ -88,7 +81,7 @@ def _embed(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conten
 
 def _onnx(options: Options, file: str, context: int) -> Callable[[list[str]], Any]:
     """Mean pooling, on batches of inputs that are sorted by their tokens, to pad least."""
-    runtime, tokenizer = _package("onnxruntime"), open_source(options.model).tokenizer()
+    runtime, tokenizer = peer_package("onnxruntime"), open_source(options.model).tokenizer()
     runtime.disable_telemetry_events()
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = options.threads
@@ -115,7 +108,7 @@ def _onnx(options: Options, file: str, context: int) -> Callable[[list[str]], An
 
 def open_processor(model: str) -> Any:
     """That of transformers, on Pillow, so that it needs no torchvision."""
-    transformers = _package("transformers")
+    transformers = peer_package("transformers")
     config = transformers.AutoConfig.from_pretrained(model)
     side = config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor
     images = transformers.Idefics3ImageProcessorPil.from_pretrained(model)
@@ -139,12 +132,12 @@ def _image(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conten
 
     contenders: dict[str, Contender] = {"tokenmill": ours}
     if peers.transformers:
-        torch, prompt = _package("torch"), ours(True)
+        torch, prompt = peer_package("torch"), ours(True)
         torch.set_num_threads(options.threads)
         # Without BF16 instructions, float32 is several times faster.
         quick = options.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
         dtype, processor = torch.bfloat16 if quick else torch.float32, open_processor(options.model)
-        kind = _package("transformers").AutoModelForImageTextToText
+        kind = peer_package("transformers").AutoModelForImageTextToText
         model = kind.from_pretrained(options.model, dtype=dtype).to(options.device)
 
         def theirs(brief: bool) -> None:
@@ -180,7 +173,7 @@ def _speech(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conte
 
     contenders = on_samples("tokenmill", ours)
     if peers.faster_whisper:
-        peer = _package("faster_whisper").WhisperModel(
+        peer = peer_package("faster_whisper").WhisperModel(
             peers.faster_whisper, options.device, compute_type="int8", cpu_threads=options.threads
         )
 
@@ -190,8 +183,8 @@ def _speech(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conte
 
         contenders |= on_samples("faster-whisper, int8", faster)
     if peers.transformers:
-        _package("torch").set_num_threads(options.threads)
-        transformers = _package("transformers")
+        peer_package("torch").set_num_threads(options.threads)
+        transformers = peer_package("transformers")
         processor = transformers.WhisperProcessor.from_pretrained(options.model)
         model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(options.model)
         model.to(options.device)
@@ -233,9 +226,6 @@ FEATURE_WORKLOADS = {"embed": _embed, "image": _image, "speech": _speech, "adapt
 def measure_feature(
     options: Options, name: str, peers: Peers, runs: int
 ) -> tuple[str, list[FeatureResult]]:
-    misplaced = (peers.onnx and name != "embed") or (peers.loras and name != "adapters")
-    if misplaced or name not in FEATURE_WORKLOADS:
-        raise SetupError("--onnx is for --workload embed, and --lora for --workload adapters")
     options = replace(options, device=choose_device(options))
     unit, work, contenders = FEATURE_WORKLOADS[name](options, peers)
     names, outputs = list(contenders), {}

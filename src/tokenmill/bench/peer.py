@@ -18,6 +18,13 @@ from tokenmill.weights.source import open_source
 logger = logging.getLogger(__name__)
 
 
+def peer_package(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise SetupError(f"that peer needs the package {error.name}; install it") from error
+
+
 class _Clock:
     """A streamer. `generate` hands it the prompt, and then each step's tokens."""
 
@@ -33,10 +40,7 @@ class _Clock:
 
 def transformers_speeds(options: Options, names: list[str]) -> dict[str, float]:
     """Tokens/s from one run, after a short one of the same shape."""
-    try:
-        torch, transformers = map(importlib.import_module, ("torch", "transformers"))
-    except ImportError as error:
-        raise SetupError(f"--transformers needs the package {error.name}; install it") from error
+    torch, transformers = peer_package("torch"), peer_package("transformers")
     config = transformers.AutoConfig.for_model(**open_source(options.model).config())
     torch.set_num_threads(options.threads)
     with torch.device(options.device):

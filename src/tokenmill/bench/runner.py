@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +60,13 @@ class _Round:
     theirs: Timing | None
     ours: Timing
     rates: Rates
+
+
+def with_shape(options: Options) -> Options:
+    """If the model is a shape's name, options for that shape with random weights."""
+    if options.model in SHAPES:
+        return replace(options, model=str(SHAPES[options.model]), load_format="dummy")
+    return options
 
 
 def read_graph(model: str) -> Graph:

@@ -1,220 +1,131 @@
-"""The display of `tokenmill bench`."""
+"""The flags of `tokenmill bench`, and the choice of what it measures."""
 
-import asyncio
-import contextlib
-import json
-import logging
-import tempfile
-from dataclasses import asdict, replace
+from dataclasses import replace
+from typing import Annotated
 
-from rich import box
-from rich.console import Console
-from rich.markup import escape
-from rich.table import Table
+from typer import Context, Option
 
-from tokenmill import host
-from tokenmill.bench import engines
-from tokenmill.bench.features import FEATURE_WORKLOADS, Peers, measure_feature
-from tokenmill.bench.peer import transformers_speeds
-from tokenmill.bench.runner import SHAPES, Figure, PeerFigure, measure, read_graph, read_precision
-from tokenmill.bench.speculation import TEXT_WORKLOADS, measure_speculation
-from tokenmill.cli.bench_fleet import FLEET_WORKLOADS
+from tokenmill.cli import flags
 from tokenmill.errors import SetupError
-from tokenmill.estimate.probe import open_probe
-from tokenmill.estimate.workloads import FIGURES, default_names
-from tokenmill.options import Options, format_size
-from tokenmill.startup.devices import choose_device
+from tokenmill.options import Options
 
-logger = logging.getLogger(__name__)
+_FEATURE = "workload", "runs", "in_process", "transformers"
+# The flags that each kind of benchmark takes, beside the engine's and --json.
+_TAKES = {
+    "standard": (*_FEATURE, "url", "peer"),
+    "accuracy": ("accuracy", "workload", "in_process"),
+    "grammars": ("grammars", "runs", "in_process"),
+    "speculation": ("speculative", "workload", "runs"),
+    "draft-head": ("speculative", "workload"),
+    "embed": (*_FEATURE, "onnx"),
+    "image": _FEATURE,
+    "speech": (*_FEATURE, "audio", "faster_whisper"),
+    "adapters": (*_FEATURE, "lora"),
+    "isolation": ("workload", "scenario"),
+}
 
 
-def report(
-    options: Options,
-    url: str | None,
-    names: list[str],
-    runs: int,
+@flags.takes(engine=flags.engine_flags(*flags.HARDWARE, "load_format", "disk_cache"))
+def bench(
+    context: Context,
+    model: flags.OptionalModel = None,
     *,
-    in_process: bool,
-    transformers: bool,
-    as_json: bool,
-    peer: str | None = None,
+    url: flags.Url = None,
+    peer: Annotated[
+        str | None, Option(metavar="URL", help="Take turns with this server, and give the ratio.")
+    ] = None,
+    workload: Annotated[list[str] | None, Option(help="Run only this one. Repeatable.")] = None,
+    runs: Annotated[int, Option(min=1, max=100, help="Report the median of this many.")] = 1,
+    accuracy: Annotated[
+        bool, Option("--accuracy", help="Compare outputs with the 16-bit model's, not speed.")
+    ] = False,
+    grammars: Annotated[
+        bool, Option("--grammars", help="Time what a JSON schema costs, and what it saves.")
+    ] = False,
+    speculative: Annotated[
+        list[str] | None, Option(help="Time this drafter against off, on real text. Repeatable.")
+    ] = None,
+    lora: Annotated[
+        list[str] | None, Option(help="For the workload adapters: one's path. Repeatable.")
+    ] = None,
+    onnx: Annotated[
+        str | None, Option(help="For the workload embed: also time ONNX Runtime on this file.")
+    ] = None,
+    audio: Annotated[str | None, Option(help="For the workload speech: a recording.")] = None,
+    faster_whisper: Annotated[
+        str | None, Option(help="For the workload speech: also time that package on this model.")
+    ] = None,
+    scenario: Annotated[
+        list[str] | None, Option(help="For the workload isolation: run only this one. Repeatable.")
+    ] = None,
+    in_process: Annotated[bool, Option("--in-process", help="Call the engine, not HTTP.")] = False,
+    transformers: Annotated[
+        bool, Option("--transformers", help="Also time that package, or sentence-transformers.")
+    ] = False,
+    engine: flags.Values,
+    json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """With a `url`, the options only say which limit to compare with. `peer` is a URL too."""
-    if unknown := [name for name in names if name not in FIGURES]:
-        known = ", ".join(
-            [*FIGURES, *TEXT_WORKLOADS, *FEATURE_WORKLOADS, *FLEET_WORKLOADS, "draft-head"]
-        )
-        raise SetupError(f"there is no workload {unknown[0]!r}; use one of {known}")
-    device, threads = choose_device(options), options.threads or host.usable_cores()
-    names = names or default_names(device)
-    title = options.model
-    if url:
-        from tokenmill.protocols.client import first_model
+    """Measure MODEL, or a server, against this machine's limit.
 
-        title = first_model(url)
-    options = replace(options, model=options.model or title, device=device, threads=threads)
-    if options.model in SHAPES:
-        options = replace(options, model=str(SHAPES[options.model]), load_format="dummy")
-    try:
-        graph = read_graph(options.model)
-    except SetupError:
-        if transformers or not url or options.model != title:
-            raise
-        graph = None
-        logger.info(f"the limit needs the shape of {title}; name its MODEL beside --url")
+    MODEL may also be a shape with random weights: llama-3.2-1b, llama-3.1-8b, gemma-3-1b,
+    gemma-4-e4b, qwen3-4b, qwen3.5-0.8b, qwen3.5-4b, qwen3-30b-a3b-quarter or qwen4-35b-a3b.
+    """
+    from tokenmill import host
+    from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
+    from tokenmill.bench.speculation import TEXT_WORKLOADS
+    from tokenmill.cli import bench_reports as reports
+    from tokenmill.cli.bench_fleet import FLEET_WORKLOADS, report_isolation
 
-    probe, theirs = open_probe(device, threads), {}
-    if transformers:
-        theirs = transformers_speeds(options, names)
-
-    async def ours(options: Options) -> list[Figure]:
-        if url:
-            engine = engines.at_url(url)
-        else:
-            engine = engines.in_process(options) if in_process else engines.own_server(options)
-        # The peer is first, so that a wrong URL shows before a model has loaded.
-        other = engines.at_url(peer) if peer else contextlib.nullcontext()
-        async with other as peer_complete, engine as complete:
-            bits = read_precision(options, graph)
-            return await measure(complete, probe, graph, bits, names, runs, peer_complete)
-
-    with tempfile.TemporaryDirectory() as folder:  # Random prompts must not push real ones out.
-        figures = asyncio.run(ours(replace(options, disk_cache_dir=folder)))
-    if as_json:
-        header = {"model": title, "device": device, "instruction_set": probe.kind, "peer": peer}
-        rows = [asdict(figure) | {"transformers": theirs.get(figure.name)} for figure in figures]
-        print(json.dumps(header | {"threads": threads, "runs": runs, "workloads": rows}, indent=2))
+    names = workload or []
+    if alone := {*FEATURE_WORKLOADS, *FLEET_WORKLOADS, "draft-head"}.intersection(names):
+        kind = min(alone)
+        if len(names) > 1:
+            raise SetupError(f"--workload {kind} runs alone; leave the others out")
+    elif accuracy or grammars:
+        kind = "accuracy" if accuracy else "grammars"
     else:
-        print(f"{title}, against the limit of {probe.name}")
-        if peer:
-            print(f"in turns with {peer}; a ratio is our speed over the peer's")
-        Console(width=180).print(_table(figures, theirs))
-
-
-def report_accuracy(options: Options, names: list[str], *, as_json: bool) -> None:
-    from tokenmill.bench.accuracy import measure_accuracy
-
-    results = measure_accuracy(options, names)
-    if as_json:
-        print(json.dumps({"model": options.model, "texts": list(map(asdict, results))}, indent=2))
-        return
-    table = Table("text", "tokens", "mean KL", "same top token", box=box.SIMPLE_HEAD)
-    for each in results:
-        table.add_row(each.name, f"{each.tokens}", f"{each.kl:.5f}", f"{each.same_top_token:.1%}")
-    print(f"{options.model}, against its 16-bit form")
-    Console().print(table)
-
-
-def report_grammars(options: Options, pairs: int, *, as_json: bool) -> None:
-    from tokenmill.bench.grammars import measure_grammars
-
-    result = measure_grammars(options, pairs)
-    if as_json:
-        print(json.dumps({"model": options.model, "pairs": pairs} | asdict(result), indent=2))
-        return
-    print(f"{options.model}, medians of {pairs} interleaved pairs")
-    print(f"throughput of 32 streams with a schema: {result.throughput:.1%} of that without")
-    print(f"a schema of mostly fixed keys: {result.jump_gain:.2f} times as fast with jump-forward")
-
-
-def report_speculation(
-    options: Options, drafters: list[str], names: list[str], runs: int, *, as_json: bool
-) -> None:
-    if unknown := [name for name in names if name not in TEXT_WORKLOADS]:
-        known = ", ".join(TEXT_WORKLOADS)
-        raise SetupError(f"drafters are timed on {known}; leave {unknown[0]!r} out")
-    options = replace(options, threads=options.threads or host.usable_cores())
-    gains = asyncio.run(measure_speculation(options, drafters, names, runs))
-    if as_json:
-        print(json.dumps({"model": options.model, "workloads": list(map(asdict, gains))}, indent=2))
-        return
-    headings = "tokens/s", "with off", "gain", "median gain", "after the first token", "accepted"
-    table = Table("workload", "drafter", *headings, box=box.SIMPLE_HEAD)
-    for each in gains:
-        table.add_row(
-            each.name,
-            escape(each.drafter),
-            f"{each.tokens_per_second:.1f}",
-            f"{each.tokens_per_second_off:.1f}",
-            f"{each.tokens_per_second / each.tokens_per_second_off:.2f}",
-            f"{each.median_gain:.2f}",
-            f"{each.decode_gain:.2f}",
-            f"{each.accepted} of {each.drafted}",
+        kind = "speculation" if speculative or set(names) & set(TEXT_WORKLOADS) else "standard"
+    given = {name for name, value in (context.params | {"runs": runs > 1}).items() if value}
+    if others := given - {"model", "json", *engine, *_TAKES.get(kind, ["workload"])}:
+        raise SetupError(f"the {kind} benchmark takes no {flags.spelling(min(others))}")
+    if url:
+        load_format = engine.get("load_format")
+        flags.refuse_for_a_server(
+            flags.given(in_process=in_process or None, load_format=load_format)
         )
-    print(f"{options.model}, against --speculative off")
-    Console(width=140).print(table)
 
+    disk_cache = engine.pop("disk_cache", "auto")  # Workloads with fixed prompts go without.
+    engine.setdefault("threads", 1 if kind == "load" else host.usable_cores())
+    model = (model or "") if url else flags.required(model)
+    options = Options(model, speculative="off", disk_cache="off", **engine)
+    if options.quantization == "auto":
+        raise SetupError("bench measures one precision; give --quantization none, int8 or int4")
 
-def report_draft_head(options: Options, *, as_json: bool) -> None:
-    from tokenmill.bench.draft_heads import measure_head
-
-    title, options = options.model, replace(options, device=choose_device(options))
-    if title in SHAPES:
-        options = replace(options, model=str(SHAPES[title]), load_format="dummy")
-    cost = measure_head(options)
-    gains = {rate: cost.estimate(rate) for rate in (0.6, 0.7, 0.8, 0.85, 0.9)}
-    if as_json:
-        print(json.dumps({"model": title} | asdict(cost) | {"estimates": gains}, indent=2))
-        return
-    step, *longer = cost.step_ms
-    print(
-        f"{title}: a decode step takes {step:.1f} ms. The head has {format_size(cost.head_bytes)}."
-    )
-    print(f"a draft token: {cost.draft_token_ms / step:.3f} steps")
-    print(
-        f"a step with 1, 2, ... of them: {', '.join(f'{one / step:.2f}' for one in longer)} steps"
-    )
-    print(f"reading a prompt: {cost.head_prefill_ms / cost.prefill_ms:.1%} of its prefill")
-    table = Table("acceptance rate", "estimated gain", "draft tokens", box=box.SIMPLE_HEAD)
-    for rate, (gain, length) in gains.items():
-        table.add_row(f"{rate:.0%}", f"{gain:.2f}", f"{length}")
-    Console().print(table)
-
-
-def report_feature(options: Options, name: str, peers: Peers, runs: int, *, as_json: bool) -> None:
-    options = replace(options, threads=options.threads or host.usable_cores())
-    unit, results = measure_feature(options, name, peers, runs)
-    if as_json:
-        rows = list(map(asdict, results))
-        print(json.dumps({"model": options.model, "unit": unit, "results": rows}, indent=2))
-        return
-    table = Table("", unit, "first against this", "least cosine", box=box.SIMPLE_HEAD)
-    for each in results:
-        cosine = "" if each.least_cosine is None else f"{each.least_cosine:.5f}"
-        table.add_row(each.name, f"{each.speed:.4g}", f"{each.first_against_this:.2f}", cosine)
-    print(f"{options.model}, {name}: medians of {runs} rounds")
-    Console(width=140).print(table)
-
-
-def _table(figures: list[Figure], theirs: dict[str, float]) -> Table:
-    def percentiles(milliseconds: dict[str, float]) -> str:
-        return " / ".join(f"{value:.0f}" for value in milliseconds.values())
-
-    def against(peer: PeerFigure) -> list[str]:
-        spread = f"{peer.min_ratio:.2f} to {peer.max_ratio:.2f}"
-        return [f"{peer.tokens_per_second:.1f}", f"{peer.ratio:.2f}", spread]
-
-    table = Table("workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    latencies = "first token, ms\np50 / p90 / p99", "next token, ms\np50 / p90 / p99"
-    headings = ["tokens/s", "limit", "share", *latencies, "GB/s", "GFLOP/s", "GOP/s\nint8 / int4"]
-    if figures[0].peer:
-        headings += ["peer's\ntokens/s", "ratio", "range"]
-    if theirs:
-        headings.append("transformers")
-    for heading in headings:
-        table.add_column(heading, justify="right")
-    for figure in figures:
-        table.add_row(
-            figure.name,
-            f"{figure.tokens_per_second:.1f}",
-            f"{figure.limit:.1f}" if figure.limit else "",
-            f"{figure.share_of_limit:.0%}" if figure.share_of_limit else "",
-            percentiles(figure.first_token_ms),
-            percentiles(figure.between_tokens_ms),
-            f"{figure.read_gb_per_second:.1f}",
-            f"{figure.gflop_per_second:.0f}",
-            f"{figure.quantised_gop_per_second:.0f} / {figure.int4_gop_per_second:.0f}",
-            *(against(figure.peer) if figure.peer else []),
-            *([f"{theirs[figure.name]:.1f}"] if theirs else []),
+    if scenario:
+        report_isolation(options, scenario, as_json=json)
+    elif kind in FLEET_WORKLOADS:
+        FLEET_WORKLOADS[kind](options, as_json=json)
+    elif kind in FEATURE_WORKLOADS:
+        peers = Peers(transformers, onnx, lora or [], audio, faster_whisper)
+        reports.report_feature(options, kind, peers, runs, as_json=json)
+    elif kind == "draft-head":
+        reports.report_draft_head(options, speculative or ["auto"], as_json=json)
+    elif kind == "speculation":
+        names, drafters = names or ["edit", "chat"], speculative or ["auto"]
+        reports.report_speculation(options, drafters, names, runs, as_json=json)
+    elif kind == "grammars":
+        reports.report_grammars(options, runs, as_json=json)
+    elif kind == "accuracy":
+        reports.report_accuracy(options, names, as_json=json)
+    else:
+        options = replace(options, disk_cache=disk_cache)
+        reports.report(
+            options,
+            url,
+            names,
+            runs,
+            in_process=in_process,
+            transformers=transformers,
+            as_json=json,
+            peer=peer,
         )
-    return table

@@ -6,14 +6,13 @@ import logging
 import math
 import signal
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tokenmill import host
 from tokenmill.errors import SetupError
 from tokenmill.options import Options, format_size
 
@@ -32,18 +31,17 @@ def _table(rows: list[Row], **style: Any) -> Table:
     return table
 
 
-def _print_json(options: Options, **results: object) -> None:
+def print_json(options: Options, **results: object) -> None:
     print(json.dumps({"model": options.model} | results, indent=2, default=asdict))
 
 
 def report_routing(options: Options, *, as_json: bool) -> None:
     from tokenmill.bench.routing import measure_overhead, measure_policies
 
-    options = replace(options, threads=options.threads or host.usable_cores())
     policies = asyncio.run(measure_policies(options))
     overhead = asyncio.run(measure_overhead(options))
     if as_json:
-        return _print_json(options, policies=policies, overhead=overhead)
+        return print_json(options, policies=policies, overhead=overhead)
     table = Table("", "tokens/s", "hit rate", "tokens/s from cold", box=box.SIMPLE_HEAD)
     for each in policies:
         speeds = f"{each.tokens_per_second:.1f}", f"{each.tokens_per_second_from_cold:.1f}"
@@ -62,7 +60,7 @@ def report_simulation(options: Options, *, as_json: bool) -> None:
     costs = asyncio.run(measure_steps(options))
     outcomes = list(simulate(costs))
     if as_json:
-        return _print_json(options, step_seconds=costs, simulated=outcomes)
+        return print_json(options, step_seconds=costs, simulated=outcomes)
     headings = "hit rate", "tokens/s", "first token, s", "a pick, ms\np50 / p99"
     table = Table("workers", "policy", *headings, box=box.SIMPLE_HEAD)
     for each in outcomes:
@@ -83,10 +81,9 @@ def report_simulation(options: Options, *, as_json: bool) -> None:
 def report_split(options: Options, *, as_json: bool) -> None:
     from tokenmill.bench.split import measure_split
 
-    options = replace(options, threads=options.threads or host.usable_cores())
     results = asyncio.run(measure_split(options))
     if as_json:
-        return _print_json(options, results=results)
+        return print_json(options, results=results)
     rows = [
         {
             "": each.name,
@@ -105,14 +102,11 @@ def report_split(options: Options, *, as_json: bool) -> None:
 
 def report_restart(options: Options, *, as_json: bool) -> None:
     from tokenmill.bench.restart import PROMPT, measure_restart
-    from tokenmill.bench.runner import SHAPES
+    from tokenmill.bench.runner import with_shape
 
-    running = replace(options, threads=options.threads or host.usable_cores())
-    if options.model in SHAPES:
-        running = replace(running, model=str(SHAPES[options.model]), load_format="dummy")
-    result = asyncio.run(measure_restart(running))
+    result = asyncio.run(measure_restart(with_shape(options)))
     if as_json:
-        return _print_json(options, result=result)
+        return print_json(options, result=result)
     print(
         f"{options.model}: the first token after {PROMPT:,} takes {result.cold_seconds:.2f} s, and "
         f"after a kill {result.restarted_seconds:.2f} s, which is "
@@ -139,7 +133,7 @@ def report_load(options: Options, *, as_json: bool) -> None:
             crowd = asyncio.run(streams.measure_streams(url, server))
         growth = asyncio.run(measure_growth(small))
     if as_json:
-        return _print_json(options, crowd=crowd, growth=growth, refusals=refusals)
+        return print_json(options, crowd=crowd, growth=growth, refusals=refusals)
 
     print(f"{options.model}'s tokenizer and template, on a tiny network")
     print(f"streams by status: {crowd.streams}; the excess: {crowd.excess}")
@@ -170,7 +164,6 @@ def report_isolation(options: Options, names: list[str] | None = None, *, as_jso
     if unknown := [name for name in names or () if name not in SCENARIOS]:
         raise SetupError(f"there is no scenario {unknown[0]!r}; use one of {', '.join(SCENARIOS)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or a server would outlive it.
-    options = replace(options, threads=options.threads or host.usable_cores())
     cap, results = memory_cap(options), []
     for result in measure_isolation(options, names or [*SCENARIOS], cap):
         logger.info(f"{result.scenario}: {_verdict(result)}")

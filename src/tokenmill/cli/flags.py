@@ -16,6 +16,7 @@ Command = Callable[..., None]
 Values = dict[str, Any]  # Of a group of flags, by field. A flag with no value is left out.
 
 DEFAULT_URL = f"http://{Settings.host}:{Settings.port}"
+HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
 _SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 _MODEL = Argument(help="A Hugging Face id, a folder or a GGUF file.", show_default=False)
 Model = Annotated[str, _MODEL]
@@ -52,6 +53,12 @@ def given(**values: Any) -> Values:
 
 def spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def required(model: str | None) -> str:
+    if model is None:
+        raise SetupError("name a MODEL, or a server with --url")
+    return model
 
 
 def refuse_for_a_server(given: Values) -> None:

@@ -3,7 +3,6 @@
 import gc
 import logging
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +11,7 @@ from typer import Argument, Option
 
 import tokenmill
 from tokenmill.cli import flags, models
+from tokenmill.cli.bench import bench
 from tokenmill.cli.info import info
 from tokenmill.cli.launch import launch
 from tokenmill.cli.route import pick, route
@@ -22,10 +22,9 @@ from tokenmill.cli.verify import verify
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
 
-# The fields of `Options` that all of this file's commands take, and those that all but bench do.
-_HARDWARE = "device", "backend", "quantization", "dtype", "kv_cache_dtype", "threads"
+# The fields of `Options` that this file's commands take.
 _COMMON = (
-    *_HARDWARE,
+    *flags.HARDWARE,
     *("chat_template", "speculative", "max_model_len", "memory", "disk_cache"),
     *("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend"),
     "n_cpu_moe",
@@ -67,6 +66,7 @@ app.command()(route)
 app.command()(pick)
 app.command()(transcribe)
 app.command()(verify)
+app.command()(bench)
 app.command(context_settings=PASS_THROUGH)(soak)
 
 
@@ -105,7 +105,7 @@ def chat(
         flags.refuse_for_a_server(engine)
         talk.converse(talk.remote(url, model, sampling), system)
     else:
-        talk.converse(talk.local(Options(_required(model), **engine), sampling), system)
+        talk.converse(talk.local(Options(flags.required(model), **engine), sampling), system)
 
 
 @app.command()
@@ -126,136 +126,6 @@ def generate(
     sampling = flags.given(temperature=temperature, max_tokens=max_tokens, seed=seed)
     answer = talk.local(Options(model, **engine), sampling)
     talk.show(answer([{"role": "user", "content": prompt}] if chat else prompt))
-
-
-@app.command()
-@flags.takes(engine=flags.engine_flags(*_HARDWARE, "load_format", "disk_cache"))
-def bench(
-    model: flags.OptionalModel = None,
-    *,
-    url: flags.Url = None,
-    peer: Annotated[
-        str | None, Option(metavar="URL", help="Take turns with this server, and give the ratio.")
-    ] = None,
-    workload: Annotated[list[str] | None, Option(help="Run only this one. Repeatable.")] = None,
-    runs: Annotated[int, Option(min=1, max=100, help="Report the median of this many.")] = 1,
-    accuracy: Annotated[
-        bool, Option("--accuracy", help="Compare outputs with the 16-bit model's, not speed.")
-    ] = False,
-    grammars: Annotated[
-        bool, Option("--grammars", help="Time what a JSON schema costs, and what it saves.")
-    ] = False,
-    speculative: Annotated[
-        list[str] | None, Option(help="Time this drafter against off, on real text. Repeatable.")
-    ] = None,
-    lora: Annotated[
-        list[str] | None, Option(help="For the workload adapters: one's path. Repeatable.")
-    ] = None,
-    onnx: Annotated[
-        str | None, Option(help="For the workload embed: also time ONNX Runtime on this file.")
-    ] = None,
-    audio: Annotated[str | None, Option(help="For the workload speech: a recording.")] = None,
-    faster_whisper: Annotated[
-        str | None, Option(help="For the workload speech: also time that package on this model.")
-    ] = None,
-    scenario: Annotated[
-        list[str] | None, Option(help="For the workload isolation: run only this one. Repeatable.")
-    ] = None,
-    in_process: Annotated[bool, Option("--in-process", help="Call the engine, not HTTP.")] = False,
-    transformers: Annotated[
-        bool, Option("--transformers", help="Also time that package, or sentence-transformers.")
-    ] = False,
-    engine: flags.Values,
-    json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
-) -> None:
-    """Measure MODEL, or a server, against this machine's limit.
-
-    MODEL may also be a shape with random weights: llama-3.2-1b, llama-3.1-8b, gemma-3-1b,
-    gemma-4-e4b, qwen3-4b, qwen3.5-0.8b, qwen3.5-4b, qwen3-30b-a3b-quarter or qwen4-35b-a3b.
-    """
-    from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
-    from tokenmill.bench.speculation import TEXT_WORKLOADS
-    from tokenmill.cli import bench as display
-    from tokenmill.cli.bench_fleet import FLEET_WORKLOADS, report_isolation
-
-    names = workload or []
-    if url:
-        load_format = engine.get("load_format")
-        flags.refuse_for_a_server(
-            flags.given(in_process=in_process or None, load_format=load_format)
-        )
-    disk_cache = engine.pop("disk_cache", "auto")  # Workloads with fixed prompts go without.
-    model = (model or "") if url else _required(model)
-    options = Options(model, speculative="off", disk_cache="off", **engine)
-    if options.quantization == "auto":
-        raise SetupError("bench measures one precision; give --quantization none, int8 or int4")
-    if scenario and names != ["isolation"]:
-        raise SetupError("--scenario needs --workload isolation")
-    if (audio or faster_whisper) and names != ["speech"]:
-        raise SetupError("--audio and --faster-whisper need --workload speech")
-    if peer:
-        kinds = FLEET_WORKLOADS, FEATURE_WORKLOADS, TEXT_WORKLOADS
-        if special := [name for name in names if any(name in each for each in kinds)]:
-            raise SetupError(f"--workload {special[0]} takes no --peer")
-        if accuracy or grammars or speculative or lora or onnx:
-            raise SetupError(
-                "--peer takes no --accuracy, --grammars, --speculative, --lora or --onnx"
-            )
-    if "draft-head" in names:
-        given = url, peer, accuracy, grammars, lora, onnx, in_process, transformers
-        if any(given) or runs > 1 or len(names) > 1 or len(speculative or ()) > 1:
-            raise SetupError(
-                "--workload draft-head takes only the engine's flags, one --speculative and --json"
-            )
-        options = replace(options, speculative=speculative[0] if speculative else "auto")
-        return display.report_draft_head(options, as_json=json)
-    if chosen := FLEET_WORKLOADS.keys() & set(names):
-        others = url, accuracy, grammars, speculative, lora, onnx, in_process, transformers
-        if any(others) or runs > 1 or len(names) > 1:
-            raise SetupError(f"--workload {min(chosen)} takes only the engine's flags and --json")
-        if scenario:
-            return report_isolation(options, scenario, as_json=json)
-        return FLEET_WORKLOADS[min(chosen)](options, as_json=json)
-    if lora or onnx or set(names) & set(FEATURE_WORKLOADS):
-        if url or accuracy or grammars or speculative or len(names) != 1:
-            raise SetupError(
-                f"name one --workload of {', '.join(FEATURE_WORKLOADS)}, and leave out --url, "
-                "--accuracy, --grammars and --speculative"
-            )
-        peers = Peers(transformers, onnx, lora or [], audio, faster_whisper)
-        return display.report_feature(options, names[0], peers, runs, as_json=json)
-    if speculative or (not accuracy and set(names) & set(TEXT_WORKLOADS)):
-        if url or transformers or accuracy or grammars or in_process:
-            raise SetupError(
-                "drafters are timed on servers of their own; leave out --url, --transformers, "
-                "--accuracy, --grammars and --in-process"
-            )
-        names, drafters = names or ["edit", "chat"], speculative or ["auto"]
-        return display.report_speculation(options, drafters, names, runs, as_json=json)
-    if grammars:
-        if url or transformers or accuracy or names:
-            raise SetupError("--grammars takes no --url, --transformers, --accuracy or --workload")
-        return display.report_grammars(options, runs, as_json=json)
-    if accuracy:
-        if url or transformers or runs > 1:
-            raise SetupError("--accuracy takes no --url, --transformers or --runs; leave them out")
-        return display.report_accuracy(options, names, as_json=json)
-    display.report(
-        replace(options, disk_cache=disk_cache),
-        url,
-        names,
-        runs,
-        in_process=in_process,
-        transformers=transformers,
-        as_json=json,
-        peer=peer,
-    )
-
-
-def _required(model: str | None) -> str:
-    if model is None:
-        raise SetupError("name a MODEL, or a server with --url")
-    return model
 
 
 def main() -> None:

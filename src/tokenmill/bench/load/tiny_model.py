@@ -39,7 +39,7 @@ def tiny_model(options: Options) -> Iterator[Options]:
         Path(folder, "tokenizer_config.json").write_text(json.dumps(source.tokenizer_config()))
         Path(folder, "chat_template.jinja").write_text(template)
         Path(folder, "config.json").write_text(json.dumps(_SHAPE | own))
-        yield replace(options, model=folder, load_format="dummy", threads=options.threads or 1)
+        yield replace(options, model=folder, load_format="dummy")
 
 
 def text(characters: int) -> str:

@@ -72,11 +72,11 @@ def test_what_is_resident_stays_within_the_budget(mixture, cache):
     dense = plan.factory.weight_bytes - pageable.experts - pageable.tables
     assert abs(resident(cache) - dense) < MB
     # Packing left huge pages, of which a fault maps more than it needs, and an eviction drops more.
-    run(llm, ids(200), max_tokens=8)
+    run(llm, ids(200), max_tokens=8, seed=0)
     assert resident(cache) < dense + pageable.resident + MB
     with file.open("rb") as stream:
         os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    run(llm, ids(200, seed=1), max_tokens=8)
+    run(llm, ids(900, seed=1), max_tokens=8, seed=0)  # Long enough to use each resident again.
     assert abs(resident(cache) - dense - pageable.resident) < MB
 
 

@@ -210,6 +210,7 @@ def test_ctrl_c_aborts_the_batch_and_leaves_the_model_usable(llm, backend_class,
         forward(backend, batch)
 
     monkeypatch.setattr(backend_class, "forward", interrupting)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a", "b"] * 20, ENDLESS)
     assert run(llm, "Hi").metrics.batch_size == 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import shlex
 from types import SimpleNamespace
@@ -9,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# With torch and transformers imported, the collector's defaults take a third of the time.
+gc.set_threshold(50_000)
 
 INSTRUCTION_SETS = []
 with contextlib.suppress(ImportError):  # The GPU's tests need no build of the C++.
@@ -87,6 +90,12 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("gpu")) == config.option.gpu]
+
+
+def pytest_collection_finish():
+    from tokenmill.host import freeze_objects
+
+    freeze_objects()
 
 
 def pytest_report_header():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import SMOL, edit_json, ids, packers, run, save_tiny
 from support.gguf_files import logprobs
 from support.panels import held_by_the_kernels
@@ -211,6 +211,18 @@ def assert_runs(folder, plain, pack, width):
     alone = [one.generate(prompt, params, use_tqdm=False)[0] for prompt in prompts]
     batched = LLM(folder, threads=2, max_num_batched_tokens=23)
     assert bits(batched.generate(prompts, params, use_tqdm=False)) == bits(alone)
+
+
+def test_a_shard_with_only_codes_is_packed_again_when_it_changes(folder):
+    packers.in_words(folder, method="awq")
+    rest = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    codes, shard = rest.pop(name := f"{DOWN}.qweight"), folder / "model-2-of-2.safetensors"
+    (folder / "model.safetensors").unlink()
+    save_file(rest, folder / "model-1-of-2.safetensors")
+    save_file({name: codes}, shard)
+    before = logprobs(folder)
+    save_file({name: ~codes}, shard)
+    assert not np.array_equal(logprobs(folder), before)
 
 
 def test_another_precision_starts_from_the_decoded_weights(folder, tmp_path):

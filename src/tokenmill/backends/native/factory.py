@@ -32,7 +32,7 @@ from tokenmill.weights.coding import BF16, Coding
 from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.quantised.tensor import QuantisedTensor
 from tokenmill.weights.rows import whole_of
-from tokenmill.weights.tensor import Tensors, all_floats
+from tokenmill.weights.tensor import Tensors, all_floats, files_of
 
 logger = logging.getLogger(__name__)
 
@@ -168,7 +168,8 @@ class NativeFactory:
 
         Only quantised ones have a digest, so that paging does not change the fingerprint.
         """
-        files, used = [one.file for one in tensors.values() if one.file], layouts(self._plan)
+        files = [file for one in tensors.values() for file in files_of(one)]
+        used = layouts(self._plan)
         is_paged, is_plain = self._resident is not None, self._narrowest.bits == 16
         if not is_paged and (is_plain or not files):
             return self._build(

@@ -24,7 +24,7 @@ from tokenmill.backends.ops import Model, Ops
 from tokenmill.backends.shards.ranks import Rank
 from tokenmill.errors import SetupError
 from tokenmill.weights.peft import Adaptable
-from tokenmill.weights.tables import Indices
+from tokenmill.weights.tensor import Indices
 
 _LAYER = r"(?:\w+\.)+(?:layers|h|block)\.({})\."  # Starts the names of a layer's tensors.
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.interface import MAX_PRECEDING, Rows, Span
 from tokenmill.backends.layers import Matrix
-from tokenmill.weights.tables import Table
 from tokenmill.weights.tensor import Tensors
 
 
@@ -60,5 +58,5 @@ class Lookup:
             own, row = tokens[row : row + span.length], row + span.length
             indices.append(self.ngrams.rows(span.preceding, own) if self.ngrams else np.array(own))
         distinct, places = np.unique(np.concatenate(indices), return_inverse=True)
-        table = cast(Table, tensors[f"{self.table.name}.weight"])
+        table = tensors[f"{self.table.name}.weight"]
         return table.gather(distinct)[places].reshape(len(tokens), -1)

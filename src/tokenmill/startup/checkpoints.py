@@ -80,8 +80,7 @@ class Checkpoint:
 
 
 def stamps_of(tensors: Tensors) -> Stamps:
-    files = {file for tensor in tensors.values() for file in files_of(tensor)}
-    return {file: _stamp(file) for file in files}
+    return {file: _stamp(file) for file in files_of(tensors.values())}
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:

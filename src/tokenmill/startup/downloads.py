@@ -24,7 +24,7 @@ def pull(options: Options) -> tuple[str, int]:
     if os.path.lexists(path) or (path.endswith(".gguf") and ":" not in path):
         raise SetupError(f"{options.model} is a path; pull takes a Hugging Face id")
     tensors = outline_model(options, find_model(options)).tensors()
-    files = {file for tensor in tensors.values() for file in files_of(tensor)}
+    files = files_of(tensors.values())
     links = {file.parent.resolve() / file.name for file in files}
     names = (one.name for one in find_downloads(options.download_dir) if links & one.files)
     return next(names, options.model), sum(file.stat().st_size for file in files)

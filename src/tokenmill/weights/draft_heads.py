@@ -61,7 +61,7 @@ def token_ids(tensors: Tensors, count: int, vocabulary: int) -> TokenIds | None:
     if count == vocabulary:
         return None
     ids, table = np.arange(count, dtype=np.int64), tensors.get(_OFFSETS)
-    if not any(tensor.file for tensor in tensors.values()):  # Random weights.
+    if not any(tensor.files for tensor in tensors.values()):  # Random weights.
         return ids
     if isinstance(table, PlainTensor) and table.dtype in INTEGERS and table.shape == (count,):
         ids += table.read().view(f"<i{STORED_BYTES[table.dtype]}")

@@ -2,14 +2,13 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.weights.coding import Bytes, Codes, Floats
-from tokenmill.weights.tables import Indices
-from tokenmill.weights.tensor import Tensors, to_bf16
+from tokenmill.weights.coding import Bytes, Floats
+from tokenmill.weights.tensor import Indices, Shapes, Tensor, Tensors, to_bf16
 
 _SLICE_WEIGHTS = 4 << 20
 # A weight is a sum of four random bytes, which is nearly normal. numpy's own distributions call
@@ -18,14 +17,12 @@ _SUM_MEAN, _SUM_DEVIATION = 510, math.sqrt(4 * (256 * 256 - 1) / 12)
 
 
 @dataclass(frozen=True)
-class RandomTensor:
+class RandomTensor(Tensor):
     """A tensor of random weights, which are the same on every machine."""
 
     seed: int
     shape: tuple[int, ...]
     dtype = "BF16"
-    coding = None
-    file = None
 
     @property
     def deviation(self) -> float:
@@ -39,18 +36,13 @@ class RandomTensor:
             count = min(step, rows - first) * width
             a, b, c, d = _random_bytes(generator, 4 * count).reshape(4, -1, width)
             values = (a.astype(np.int16) + b + c + d - _SUM_MEAN).astype(np.float32)
-            yield (
-                first,
-                to_bf16(values * np.float32(self.deviation / _SUM_DEVIATION)).view(np.uint8),
-            )
+            values *= np.float32(self.deviation / _SUM_DEVIATION)
+            yield first, to_bf16(values).view(np.uint8)
 
     def gather(self, indices: Indices) -> Floats:
         """Other values than `slices` has, since a table may be too large to draw whole."""
         rows = (RandomTensor(self.seed + index, self.shape[1:]) for index in indices.tolist())
         return np.stack([row.floats() - np.float32(1) for row in rows])
-
-    def codes(self) -> Iterator[tuple[int, Codes]]:
-        raise TypeError("only a quantised tensor has codes")
 
     def floats(self) -> Floats:
         words = _random_bytes(np.random.PCG64(self.seed), 2 * math.prod(self.shape)).view("<u2")
@@ -61,5 +53,5 @@ def _random_bytes(generator: "np.random.PCG64", count: int) -> Bytes:
     return generator.random_raw(count // 8 + 1).view(np.uint8)[:count]
 
 
-def random_checkpoint(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+def random_checkpoint(shapes: Shapes) -> Tensors:
     return {name: RandomTensor(zlib.crc32(name.encode()), shape) for name, shape in shapes.items()}

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill import numerics
-from tokenmill.weights.coding import Bytes, Codes, Floats
+from tokenmill.weights.coding import Bytes, Floats
 from tokenmill.weights.tensor import Tensor, to_bf16, to_floats
 
 Pair = tuple[Floats, Floats]  # [rank, inputs] and [outputs, rank].
@@ -15,17 +15,11 @@ Pair = tuple[Floats, Floats]  # [rank, inputs] and [outputs, rank].
 _SLICE_ITEMS = 1 << 22
 
 
-@dataclass(frozen=True, eq=False)
-class HeldTensor:
+class HeldTensor(Tensor):
     """A tensor in memory: the bits of 16-bit floats, or float32."""
 
-    values: NDArray[np.uint16] | Floats
-    dtype: str = "F32"
-    coding = file = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+    def __init__(self, values: NDArray[np.uint16] | Floats, dtype: str = "F32") -> None:
+        self.values, self.shape, self.dtype = values, values.shape, dtype
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         step = max(1, _SLICE_ITEMS // self.shape[1])
@@ -34,9 +28,6 @@ class HeldTensor:
 
     def floats(self) -> Floats:
         return to_floats(self.values.view(np.uint8), self.dtype)
-
-    def codes(self) -> Iterator[tuple[int, Codes]]:
-        raise TypeError("only a quantised tensor has codes")
 
     def rows(self, indices: list[int]) -> Floats:
         return HeldTensor(self.values[indices], self.dtype).floats()

@@ -58,8 +58,7 @@ class WeightsHash:
     """
 
     def __init__(self, tensors: Tensors) -> None:
-        files = {file for tensor in tensors.values() for file in files_of(tensor)}
-        self._stamps = {file: _stamp(file) for file in sorted(files)}
+        self._stamps = {file: _stamp(file) for file in sorted(files_of(tensors.values()))}
         self._digests: list[str] = []
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="tokenmill-hash", daemon=True)

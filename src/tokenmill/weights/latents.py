@@ -2,60 +2,31 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from tokenmill.weights.coding import Bytes, Codes, Floats
-from tokenmill.weights.tensor import ITEM_BYTES, Shapes, Tensor, files_of
+from tokenmill.weights.coding import Bytes
+from tokenmill.weights.tensor import ITEM_BYTES, Shapes, Tensor
 
 _KEYS, _VALUES, _BOTH = (f"{x}_b_proj.weight" for x in ("k", "v", "kv"))
 
 
-@dataclass(frozen=True)
-class HeadsPart:
+class HeadsPart(Tensor):
     """The rows of each head's keys, transposed, or those of its values."""
 
-    whole: Tensor
-    heads: int
-    key_dim: int
-    is_keys: bool
-    coding = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        rows, latent = self.whole.shape
-        if self.is_keys:
-            return self.heads * latent, self.key_dim
-        return rows - self.heads * self.key_dim, latent
-
-    @property
-    def dtype(self) -> str:
-        return self.whole.dtype
-
-    @property
-    def file(self) -> Path | None:
-        return self.whole.file
-
-    @property
-    def files(self) -> frozenset[Path]:
-        return files_of(self.whole)
+    def __init__(self, whole: Tensor, heads: int, key_dim: int, is_keys: bool) -> None:
+        self._whole, self._heads, self._key_dim, self._is_keys = whole, heads, key_dim, is_keys
+        rows, latent = whole.shape
+        self.shape = (heads * latent, key_dim) if is_keys else (rows - heads * key_dim, latent)
+        self.dtype, self.files = whole.dtype, whole.files
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
-        items = np.concatenate([rows for _, rows in self.whole.slices()])
-        items = items.view(f"u{ITEM_BYTES[self.dtype]}").reshape(
-            self.heads, -1, self.whole.shape[1]
-        )
-        keys, values = np.split(items, [self.key_dim], 1)
-        part = keys.swapaxes(1, 2) if self.is_keys else values
+        stored = np.concatenate([rows for _, rows in self._whole.slices()])
+        items = stored.view(f"u{ITEM_BYTES[self.dtype]}")
+        by_head = items.reshape(self._heads, -1, items.shape[1])
+        keys, values = np.split(by_head, [self._key_dim], 1)
+        part = keys.swapaxes(1, 2) if self._is_keys else values
         yield 0, np.ascontiguousarray(part).reshape(self.shape).view(np.uint8)
-
-    def floats(self) -> Floats:
-        raise TypeError("only a vector has these")
-
-    def codes(self) -> Iterator[tuple[int, Codes]]:
-        raise TypeError("only a quantised tensor has codes")
 
 
 def as_stored(shapes: Shapes) -> Shapes:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ def _views(name: str, tensor: PlainTensor, shifted: bool) -> Iterator[tuple[str,
     if len(shape := tensor.shape) > 3 and shape[-1] != shape[-2] and _TOWER_KERNEL.fullmatch(name):
         return  # It has its channels last. A model that lacks it still serves text.
     if shifted and _HYBRID_NORM.fullmatch(name):
-        yield name, _NormPlusOne(**vars(tensor))
+        yield name, _NormPlusOne(*astuple(tensor))
     elif (stacked := _STACKED.fullmatch(name)) and len(tensor.shape) > 1 and all(tensor.shape):
         for index in range(tensor.shape[0]):
             yield f"{stacked[1]}.experts.{index}.{stacked[2]}", tensor[index]

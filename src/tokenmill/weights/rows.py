@@ -1,40 +1,21 @@
-"""A view of some of a tensor's rows, which is all that a shard keeps of it."""
+"""Views that take some of a tensor's rows, or join those of several."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import itertools
+from collections.abc import Iterator, Sequence
 
-from tokenmill.weights.coding import Bytes, Codes, Coding, Floats
-from tokenmill.weights.tables import Indices
-from tokenmill.weights.tensor import Tensor, files_of
+import numpy as np
+
+from tokenmill.weights.coding import Bytes, Codes, Floats
+from tokenmill.weights.tensor import Indices, Tensor, files_of, to_floats
 
 
-@dataclass(frozen=True, eq=False)
-class SomeRows:
-    """A `Tensor` of the rising `rows` of another. A vector's rows are its values."""
+class SomeRows(Tensor):
+    """The rising `rows` of a tensor, such as a shard keeps. A vector's rows are its values."""
 
-    whole: Tensor
-    rows: Indices
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.rows), *self.whole.shape[1:]
-
-    @property
-    def dtype(self) -> str:
-        return self.whole.dtype
-
-    @property
-    def coding(self) -> Coding | None:
-        return self.whole.coding
-
-    @property
-    def file(self) -> Path | None:
-        return self.whole.file
-
-    @property
-    def files(self) -> frozenset[Path]:
-        return files_of(self.whole)
+    def __init__(self, whole: Tensor, rows: Indices) -> None:
+        self.whole, self.rows = whole, rows
+        self.shape = len(rows), *whole.shape[1:]
+        self.dtype, self.coding, self.files = whole.dtype, whole.coding, whole.files
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         for first, stored in self.whole.slices():
@@ -60,3 +41,35 @@ class SomeRows:
 
 def whole_of(tensor: Tensor) -> Tensor:
     return tensor.whole if isinstance(tensor, SomeRows) else tensor
+
+
+class Concatenated(Tensor):
+    """A matrix that is stored as several, each with the next rows.
+
+    It is decoded unless they have one type.
+    """
+
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        self.parts, self.files = parts, files_of(parts)
+        *starts, rows = itertools.accumulate((part.shape[0] for part in parts), initial=0)
+        self._starts, self.shape = np.array(starts), (rows, *parts[0].shape[1:])
+        self.dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "F32"
+        self.coding = parts[0].coding if len({part.coding for part in parts}) == 1 else None
+
+    def slices(self) -> Iterator[tuple[int, Bytes]]:
+        for start, part in zip(self._starts.tolist(), self.parts, strict=True):
+            for first, rows in part.slices():
+                is_same = part.dtype == self.dtype
+                yield start + first, rows if is_same else to_floats(rows, part.dtype).view(np.uint8)
+
+    def floats(self) -> Floats:
+        return np.concatenate([part.floats() for part in self.parts])
+
+    def codes(self) -> Iterator[tuple[int, Codes]]:
+        for start, part in zip(self._starts.tolist(), self.parts, strict=True):
+            yield from ((start + first, codes) for first, codes in part.codes())
+
+    def gather(self, indices: Indices) -> Floats:
+        owners = self._starts.searchsorted(indices, "right") - 1
+        some = ((at, indices[owners == at] - self._starts[at]) for at in np.unique(owners))
+        return np.concatenate([self.parts[at].gather(own) for at, own in some])

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.coding import Bytes, Codes, Floats
+from tokenmill.weights.coding import Bytes, Floats
 from tokenmill.weights.files import check_not_pointer, damaged, reading
-from tokenmill.weights.tables import Indices, RowReader, Rows
-from tokenmill.weights.tensor import to_floats
+from tokenmill.weights.tables import RowReader, Rows
+from tokenmill.weights.tensor import Indices, Tensor, to_floats
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLICE_BYTES = 16 << 20
@@ -31,8 +31,8 @@ STORED_BYTES = {
 }
 
 
-@dataclass(frozen=True)
-class PlainTensor:
+@dataclass(eq=False)
+class PlainTensor(Tensor):
     """A stored tensor, or a view of one. Making a view reads nothing."""
 
     file: Path
@@ -40,7 +40,9 @@ class PlainTensor:
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In bytes.
-    coding = None
+
+    def __post_init__(self) -> None:
+        self.files = (self.file,)
 
     @classmethod
     def dense(cls, file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> "PlainTensor":
@@ -105,9 +107,6 @@ class PlainTensor:
     @functools.cached_property
     def _reader(self) -> RowReader:
         return RowReader.of(self.file)
-
-    def codes(self) -> Iterator[tuple[int, Codes]]:
-        raise TypeError("only a quantised tensor has codes")
 
     def floats(self) -> Floats:
         return to_floats(self.read().ravel().view(np.uint8), self.dtype)

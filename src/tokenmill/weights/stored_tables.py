@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from tokenmill.errors import SetupError
 from tokenmill.weights import ngrams
 from tokenmill.weights.quantised.config import Scheme
 from tokenmill.weights.quantised.formats import take_quantised
+from tokenmill.weights.rows import Concatenated
 from tokenmill.weights.safetensors import Header, PlainTensor, not_floats
-from tokenmill.weights.tables import ShardedTable, Table
 from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes, Tensor
 
 _NGRAMS, _EXPERT_NUMBERS = "ngram_embedding.weight", "tid2eid.weight"
@@ -33,7 +33,7 @@ def take_sharded(stored: Header, shapes: Shapes, scheme: Scheme | None) -> dict[
         # A table may be in FP8 whatever the rest of the model is in.
         coded = take_quantised(stored, own, scheme or Scheme("fp8"))
         shards = [coded.get(shard) or _plain(stored, shard, own[shard]) for shard in own]
-        tables[name] = ShardedTable(shards)
+        tables[name] = Concatenated(shards)
     return tables
 
 
@@ -41,8 +41,8 @@ def open_tables(tensors: Mapping[str, Tensor], stored: Header, config: dict[str,
     """Opens their files, and refuses a table whose rows cannot be read or would be misread."""
     for name, table in tensors.items():
         if name.endswith(_TABLES):
-            for shard in table.shards if isinstance(table, ShardedTable) else [table]:
-                cast(Table, shard).gather(np.zeros(1, np.int64))
+            for shard in table.parts if isinstance(table, Concatenated) else [table]:
+                shard.gather(np.zeros(1, np.int64))
         if name.endswith(_EXPERT_NUMBERS) and isinstance(table, PlainTensor):
             experts = tensors[name.replace(_EXPERT_NUMBERS, "weight")].shape[0]
             if table.read().max() >= experts:  # Negative ones read as large.

@@ -1,8 +1,7 @@
 """What a backend reads of a tensor, whatever it is stored in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,42 +12,43 @@ from tokenmill.weights.coding import Bytes, Codes, Coding, Floats
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 MISMATCH = "check that config.json belongs to these weights"
 
+Indices = NDArray[np.int64]
 
-class Tensor(Protocol):
-    """A vector or a matrix of weights, which is read a few rows at a time."""
 
-    @property
-    def shape(self) -> tuple[int, ...]: ...
+class Tensor:
+    """A vector or a matrix of weights, which is read a few rows at a time.
 
-    @property
-    def dtype(self) -> str:
-        """What `slices` yields: BF16, F16 or F32. A quantised tensor is decoded to F32."""
+    Each kind of tensor has those of the four ways to read it that its uses need.
+    """
 
-    @property
-    def coding(self) -> Coding | None:
-        """None unless it is quantised."""
-
-    @property
-    def file(self) -> Path | None:
-        """None for random weights."""
+    shape: tuple[int, ...]
+    dtype: str  # What `slices` yields: BF16, F16 or F32. A quantised tensor is decoded to F32.
+    coding: Coding | None = None  # If it is quantised.
+    files: Collection[Path] = ()  # All that it is read from. Random weights have none.
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         """A matrix as runs of rows: the first row's index, and [rows, bytes]."""
+        raise NotImplementedError
 
     def floats(self) -> Floats:
         """A vector's values."""
+        raise TypeError("only a vector has these")
 
     def codes(self) -> Iterator[tuple[int, Codes]]:
         """A matrix that has a `coding`, as runs of rows, each with its first row's index."""
+        raise TypeError("only a quantised tensor has codes")
+
+    def gather(self, indices: Indices) -> Floats:
+        """These rows of a table. The indices rise."""
+        raise TypeError("only a table is read by single rows")
 
 
 Tensors = Mapping[str, Tensor]  # Under Hugging Face's names.
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def files_of(tensor: Tensor) -> frozenset[Path]:
-    """All that it is read from. A tensor that has parts or shards lists them as its `files`."""
-    return getattr(tensor, "files", frozenset(filter(None, [tensor.file])))
+def files_of(tensors: Iterable[Tensor]) -> set[Path]:
+    return {file for tensor in tensors for file in tensor.files}
 
 
 def to_floats(stored: Bytes, dtype: str) -> Floats:

@@ -98,7 +98,7 @@ class NativeFactory:
             self._early = None
 
     def is_packed(self, tensors: Tensors, calibration: list[int]) -> bool | None:
-        if not any(tensor.file for tensor in tensors.values()):
+        if not any(tensor.files for tensor in tensors.values()):
             return None
         with contextlib.suppress(NotCached):
             self._loaded = self._load(tensors, calibration, may_build=False)
@@ -168,8 +168,7 @@ class NativeFactory:
 
         Only quantised ones have a digest, so that paging does not change the fingerprint.
         """
-        files = [file for one in tensors.values() for file in files_of(one)]
-        used = layouts(self._plan)
+        files, used = [*files_of(tensors.values())], layouts(self._plan)
         is_paged, is_plain = self._resident is not None, self._narrowest.bits == 16
         if not is_paged and (is_plain or not files):
             return self._build(

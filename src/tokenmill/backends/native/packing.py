@@ -17,8 +17,7 @@ from tokenmill.backends.native.panels import write_codes
 from tokenmill.backends.nodes import Node
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import BF16, F16, Coding
-from tokenmill.weights.tables import Indices
-from tokenmill.weights.tensor import Tensors, all_floats
+from tokenmill.weights.tensor import Indices, Tensors, all_floats
 
 
 class PackedWeights:

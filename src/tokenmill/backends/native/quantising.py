@@ -66,7 +66,7 @@ class _Calibration:
         self._graph, self._machine, self._progress = graph, machine, Progress(weights)
         self._weights = copy.copy(weights)  # It has the scales that `Progress` holds back.
         self._weights.input_scales = dict(weights.input_scales)
-        is_real = any(tensor.file for tensor in weights.tensors.values())
+        is_real = any(tensor.files for tensor in weights.tensors.values())
         self._feedback = is_real and graph.nodes[0].width > _TOY_WIDTH
         count = min(TOKENS_A_COLUMN * graph.nodes[0].width, MOST_TOKENS)
         self._sequences = _sequences(graph, tokens[: count if self._feedback else _TOY_TOKENS])

@@ -24,7 +24,7 @@ from tokenmill.backends.nodes import (
 from tokenmill.backends.row_ops import ZERO, compact
 from tokenmill.backends.shards.ranks import Held, Peers, Rank, Shares
 from tokenmill.backends.shards.shares import Heads, even_rows, evenly, needs, plan_columns
-from tokenmill.weights.tables import Indices
+from tokenmill.weights.tensor import Indices
 
 Mask = NDArray[np.bool_]
 

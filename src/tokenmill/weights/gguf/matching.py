@@ -12,8 +12,9 @@ from tokenmill.weights.gguf.header import GgufHeader
 from tokenmill.weights.gguf.metadata import Settings
 from tokenmill.weights.gguf.names import TABLE, Name
 from tokenmill.weights.gguf.rope import ROPE_TENSORS
-from tokenmill.weights.gguf.tensor import Concatenated, GgufTensor, transposed
+from tokenmill.weights.gguf.tensor import GgufTensor, transposed
 from tokenmill.weights.latents import HeadsPart
+from tokenmill.weights.rows import Concatenated
 from tokenmill.weights.tensor import Shapes, Tensor, check_shapes
 
 # Matrices that a file may hold as one, in the order of their rows.

@@ -4,13 +4,12 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.coding import Bytes, Codes, Floats
+from tokenmill.weights.coding import Bytes, Floats
 from tokenmill.weights.gguf.blocks import QUANTISED
 from tokenmill.weights.gguf.header import GgufHeader, read_header
 from tokenmill.weights.gguf.metadata import Settings
@@ -19,7 +18,7 @@ from tokenmill.weights.gguf.projector_gemma import GEMMA_TYPES
 from tokenmill.weights.gguf.projector_types import PROJECTOR_TYPES, ProjectorType, tapped_blocks
 from tokenmill.weights.gguf.tensor import GgufTensor
 from tokenmill.weights.hub import Repository
-from tokenmill.weights.tensor import Shapes, Tensor, all_floats, check_shapes
+from tokenmill.weights.tensor import Shapes, Tensor, all_floats, check_shapes, files_of
 
 logger = logging.getLogger(__name__)
 
@@ -128,26 +127,18 @@ def _as_matrix(tensor: GgufTensor) -> GgufTensor:
     return replace(tensor, stored=(shape[0], math.prod(shape[1:])))
 
 
-@dataclass(frozen=True)
-class _Converted:
+class _Converted(Tensor):
     """A small tensor that is worked out from stored ones when it is read."""
 
-    parts: list[GgufTensor]
-    undo: Callable[..., Floats]
-    shape: tuple[int, ...]
-    dtype = "F32"
-    coding = None
-
-    @property
-    def file(self) -> Path:
-        return self.parts[0].file
+    def __init__(
+        self, parts: list[GgufTensor], undo: Callable[..., Floats], shape: tuple[int, ...]
+    ) -> None:
+        self._parts, self._undo = parts, undo
+        self.shape, self.dtype, self.files = shape, "F32", files_of(parts)
 
     def floats(self) -> Floats:
-        parts = (all_floats(_as_matrix(part)).reshape(part.shape) for part in self.parts)
-        return np.ascontiguousarray(self.undo(*parts).reshape(self.shape))
+        parts = (all_floats(_as_matrix(part)).reshape(part.shape) for part in self._parts)
+        return np.ascontiguousarray(self._undo(*parts).reshape(self.shape))
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         yield 0, self.floats().view(np.uint8)
-
-    def codes(self) -> Iterator[tuple[int, Codes]]:
-        raise TypeError("only a quantised tensor has codes")

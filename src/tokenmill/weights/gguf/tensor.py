@@ -1,9 +1,8 @@
 """A tensor in a GGUF file, read a few rows at a time."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,15 +11,17 @@ import numpy as np
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Bytes, Codes, Coding, Floats, constant_scales
 from tokenmill.weights.gguf.blocks import QUANTISED
-from tokenmill.weights.tables import Indices, RowReader
-from tokenmill.weights.tensor import ITEM_BYTES, to_floats
+from tokenmill.weights.tables import RowReader
+from tokenmill.weights.tensor import ITEM_BYTES, Indices, Tensor, to_floats
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
 INTEGERS = "I32"  # Only a table of experts has them.
 
 
-@dataclass(frozen=True, eq=False)
-class GgufTensor:
+@dataclass(eq=False)
+class GgufTensor(Tensor):
+    """A tensor in a GGUF file, or a view of one with its rows or columns in another order."""
+
     file: Path
     offset: int
     kind: str  # GGUF's name for the type.
@@ -30,21 +31,13 @@ class GgufTensor:
     change: Callable[[Floats], Floats] | None = None  # For a vector's values.
     factor: "GgufTensor | None" = None  # Multiplies it: one value, or one for each stored row.
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored if self.rows is None else (len(self.rows), *self.stored[1:])
-
-    @property
-    def dtype(self) -> str:
-        return "F32" if self.kind in QUANTISED else self.kind
-
-    @property
-    def coding(self) -> Coding | None:
-        if not (quantised := QUANTISED.get(self.kind)):
-            return None
-        if quantised.coding.e4m3 and self.runs is not None:
-            return None  # Only the integer kernels take their inputs in another order.
-        return self._coding
+    def __post_init__(self) -> None:
+        self.shape = self.stored if self.rows is None else (len(self.rows), *self.stored[1:])
+        self.dtype = "F32" if self.kind in QUANTISED else self.kind
+        self.files = (self.file,)
+        # Only the integer kernels take their inputs in another order.
+        if self.kind in QUANTISED and (self.runs is None or not self._coding.e4m3):
+            self.coding = self._coding
 
     @property
     def _coding(self) -> Coding:
@@ -150,53 +143,6 @@ class GgufTensor:
             raise SetupError(f"{self.file} was cut off while it was being read; get it again")
         stored = stored.reshape(count, self.row_bytes)
         return stored if self.rows is None else stored[rows - low]
-
-
-@dataclass(frozen=True)
-class Concatenated:
-    """A matrix that is stored as several, each with the next rows.
-
-    It is decoded unless they have one type.
-    """
-
-    parts: Sequence[GgufTensor]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]
-
-    @property
-    def dtype(self) -> str:
-        return self.parts[0].dtype if len({part.dtype for part in self.parts}) == 1 else "F32"
-
-    @property
-    def coding(self) -> Coding | None:
-        return self.parts[0].coding if len({part.coding for part in self.parts}) == 1 else None
-
-    @property
-    def file(self) -> Path:
-        return self.parts[0].file
-
-    @property
-    def files(self) -> frozenset[Path]:
-        return frozenset(part.file for part in self.parts)
-
-    def slices(self) -> Iterator[tuple[int, Bytes]]:
-        for start, part in self._placed():
-            for first, rows in part.slices():
-                is_same = part.dtype == self.dtype
-                yield start + first, rows if is_same else to_floats(rows, part.dtype).view(np.uint8)
-
-    def codes(self) -> Iterator[tuple[int, Codes]]:
-        for start, part in self._placed():
-            yield from ((start + first, codes) for first, codes in part.codes())
-
-    def floats(self) -> Floats:
-        return np.concatenate([part.floats() for part in self.parts])
-
-    def _placed(self) -> Iterator[tuple[int, GgufTensor]]:
-        starts = itertools.accumulate((part.shape[0] for part in self.parts), initial=0)
-        return zip(starts, self.parts, strict=False)
 
 
 def transposed(count: int, outer: int, inner: int) -> Indices:

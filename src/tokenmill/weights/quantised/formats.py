@@ -50,7 +50,7 @@ def _awq(parts: StoredParts) -> QuantisedTensor | None:
         levels, zero = (_down(one, rows, _AWQ_PLACES) for one in (codes, zeros))
         return Levels(levels, scales.read(rows), zero, parts.groups(scales))
 
-    return parts.matrix(read, parts.coding(_with_zeros(4), scales), scales.tensor)
+    return parts.matrix(read, parts.coding(_with_zeros(4), scales))
 
 
 def _gptq(parts: StoredParts) -> QuantisedTensor | None:
@@ -71,7 +71,7 @@ def _gptq(parts: StoredParts) -> QuantisedTensor | None:
         return Levels(levels, scales.read(rows), zero, parts.groups(scales, order))
 
     coding = parts.coding(_with_zeros(bits), scales, act_order=parts.scheme.act_order)
-    return parts.matrix(read, coding, scales.tensor)
+    return parts.matrix(read, coding)
 
 
 def _fp8(parts: StoredParts) -> QuantisedTensor | None:
@@ -84,7 +84,7 @@ def _fp8(parts: StoredParts) -> QuantisedTensor | None:
     def read(rows: Rows) -> Levels:
         return Levels(values.rows(rows), scales.read(rows), None, parts.groups(scales))
 
-    return parts.matrix(read, parts.coding(Coding(8, e4m3=True), scales), scales.tensor)
+    return parts.matrix(read, parts.coding(Coding(8, e4m3=True), scales))
 
 
 def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
@@ -120,7 +120,7 @@ def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
         return Levels(levels, scales.read(rows), zeros, parts.groups(scales, order))
 
     kind = _with_zeros(bits) if signed or packed else Coding(bits, zero=half)
-    return parts.matrix(read, parts.coding(kind, scales, act_order=bool(order)), scales.tensor)
+    return parts.matrix(read, parts.coding(kind, scales, act_order=bool(order)))
 
 
 def _mxfp4(parts: StoredParts) -> QuantisedTensor | None:
@@ -135,7 +135,7 @@ def _mxfp4(parts: StoredParts) -> QuantisedTensor | None:
         ones = constant_scales(MXFP4, codes.shape)
         return Codes(codes, ones, scale_steps=scales.rows(rows))
 
-    return parts.matrix(read, MXFP4, scales)
+    return parts.matrix(read, MXFP4)
 
 
 def _floats(parts: StoredParts) -> QuantisedTensor | None:
@@ -163,7 +163,7 @@ def _fp4(parts: StoredParts, name: str, scale_name: str, *, divides: bool) -> Qu
         scales = constant_scales(coding, codes.shape, np.reciprocal(scale) if divides else scale)
         return Codes(codes, scales, scale_steps=fields)
 
-    return parts.matrix(read, coding, steps)
+    return parts.matrix(read, coding)
 
 
 def _scales_name(parts: StoredParts) -> str:

@@ -110,6 +110,6 @@ class StoredParts:
         group = group if group >= _LEAST_GROUP else 0
         return replace(kind, group=group, span=span, dtype=dtype, ordered=ordered)
 
-    def matrix(self, read: Reader, coding: Coding, scales: PlainTensor) -> QuantisedTensor:
+    def matrix(self, read: Reader, coding: Coding) -> QuantisedTensor:
         shape, files = (self.outputs, self.inputs), frozenset(self._files)
-        return QuantisedTensor(self.name, shape, coding, scales.file, files, self.scheme, read)
+        return QuantisedTensor(self.name, shape, coding, self.scheme, read, files)

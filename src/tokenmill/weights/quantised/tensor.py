@@ -1,6 +1,6 @@
 """A matrix that is stored in several parts, decoded a few rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import E4M3, Bytes, Codes, Coding, Floats
 from tokenmill.weights.quantised.config import Scheme
-from tokenmill.weights.tables import Indices, Rows
-from tokenmill.weights.tensor import MISMATCH
+from tokenmill.weights.tables import Rows
+from tokenmill.weights.tensor import MISMATCH, Indices, Tensor
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
 _ROWS_IN_A_WORD = 8  # At most. Some formats pack along the outputs.
@@ -35,22 +35,20 @@ class Levels(NamedTuple):
 Reader = Callable[[Rows], Levels | Codes]
 
 
-@dataclass(frozen=True)
-class QuantisedTensor:
-    """`read` gives `Codes` where the format has a coding's own shape, and otherwise `Levels`."""
+@dataclass(eq=False)
+class QuantisedTensor(Tensor):
+    """A matrix that is stored as several tensors: its codes, its scales and perhaps more."""
 
     name: str
     shape: tuple[int, ...]
     form: Coding  # Its `group` is 0 if the kernels have none for it.
-    file: Path
-    files: frozenset[Path]  # Of all its parts.
     scheme: Scheme
-    read: Reader
+    read: Reader  # It gives `Codes` where the format has a coding's own shape.
+    files: Collection[Path]
     dtype = "F32"
 
-    @property
-    def coding(self) -> Coding | None:
-        return self.form if self.form.group else None
+    def __post_init__(self) -> None:
+        self.coding = self.form if self.form.group else None
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         for first, rows in self._stored():

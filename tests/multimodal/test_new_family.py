@@ -12,7 +12,7 @@ from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.backends.layers import Matrix
 from tokenmill.models import ARCHITECTURES
 from tokenmill.models.idefics3 import Connector, idefics3
-from tokenmill.models.tower import Stage
+from tokenmill.models.tower import TowerStage
 from tokenmill.multimodal import PROCESSORS
 from tokenmill.multimodal.audio import as_wav
 from tokenmill.multimodal.processor import Layout, Modality, PieceLayout
@@ -54,7 +54,7 @@ class Processor:
 class Tower:
     def __init__(self, width):
         self.width, self.tables = width, {"gain": (160,)}
-        self.stages = {"only": Stage(Connector(Matrix("ear", width, 160)), 1)}
+        self.stages = {"only": TowerStage(Connector(Matrix("ear", width, 160)), 1)}
 
     def encode(self, inputs, run, tables):
         return run("only", inputs * tables["gain"])

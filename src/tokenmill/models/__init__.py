@@ -34,8 +34,7 @@ def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], D
 
 
 def _qwen_vl(text: str, *, deep_stack: bool = False) -> Callable[[Config], Decoder]:
-    with_vision = _lazy("qwen_vl:with_vision")
-    return lambda config: with_vision(_text_half(text), deep_stack=deep_stack)(config)
+    return partial(_lazy("qwen_vl:qwen_with_towers"), _text_half(text), deep_stack=deep_stack)
 
 
 ENCODER_DECODERS = {
@@ -153,9 +152,8 @@ def build_pooler(config: Config) -> tuple["Bert | ModernBert | Decoder", Classif
         return encoder, classifier if classifies(config) else None
     kind = _kind(config, *endings, *_GENERATING)
     is_encoder = kind == "gemma3_text" and config.get("use_bidirectional_attention")
-    model = (_lazy("embedding_gemma:embedding_gemma") if is_encoder else ARCHITECTURES[kind])(
-        config
-    )
+    build = _lazy("embedding_gemma:embedding_gemma") if is_encoder else ARCHITECTURES[kind]
+    model = build(config)
     return model, decoder_classifier(config, model) if classifies(config) else None
 
 

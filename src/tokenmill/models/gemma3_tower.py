@@ -12,9 +12,9 @@ from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.idefics3 import Geometry, TileTower, siglip
+from tokenmill.models.idefics3 import TileGeometry, siglip, tile_tower
 from tokenmill.models.patches import averaged
-from tokenmill.models.tower import Derived, Stage, Tower
+from tokenmill.models.tower import Derived, Tower, TowerStage
 from tokenmill.text.content_parts import MediaKind
 
 _PROJECTOR = "model.multi_modal_projector"
@@ -39,13 +39,13 @@ class Projector:
         return ops.linear(ops.norm(ops.features(self.norm.size), self.norm), self.projection)
 
 
-def geometry(config: Config) -> Geometry:
+def geometry(config: Config) -> TileGeometry:
     vision, tokens = _vision(config), config.size("mm_tokens_per_image", 256)
     pixels, patch = vision.size("image_size", most=2048), vision.size("patch_size")
     side, across = pixels // patch, math.isqrt(tokens)
     if not side or across**2 != tokens or side % across:
         raise unsupported(f"{tokens} tokens for an image_size of {pixels} in patches of {patch}")
-    return Geometry(patch, side, side // across, pixels)
+    return TileGeometry(patch, side, side // across, pixels)
 
 
 def gemma3_with_towers(text_half: Callable[[Config], Decoder], config: Config) -> Decoder:
@@ -64,8 +64,6 @@ def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
     name = f"{_PROJECTOR}.mm_input_projection"
     norm = Norm(f"{_PROJECTOR}.mm_soft_emb_norm", hidden, epsilon, offset=1)
     transposed = {f"{name}.weight": Derived(f"{name}_weight", (hidden, width), np.transpose)}
-    stages = {
-        "siglip": Stage(siglip(vision, "model.vision_tower", sizes), sizes.token_side**2),
-        "projector": Stage(Projector(norm, Matrix(name, width, hidden)), 1, transposed),
-    }
-    return {"image": TileTower(sizes, averaged, stages, width)}
+    projector = TowerStage(Projector(norm, Matrix(name, width, hidden)), 1, transposed)
+    encoder = siglip(vision, "model.vision_tower", sizes)
+    return {"image": tile_tower(encoder, sizes, averaged, projector, width)}

@@ -1,8 +1,8 @@
 """Idefics3, the architecture of SmolVLM and SmolVLM2: a Llama that reads images and frames."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from tokenmill.backends.layers import Matrix, Norm
@@ -13,9 +13,8 @@ from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Layer
 from tokenmill.models.llama import llama
 from tokenmill.models.patches import patches
-from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Encoding, Floats, RunStage, Tables, Tower, TowerStage
 from tokenmill.text.content_parts import MediaKind
-from tokenmill.weights.tensor import Shapes
 
 _TOWER = "model.vision_model"
 _PARTS = (
@@ -34,7 +33,7 @@ _VISION_DEFAULTS = {
 }
 
 
-class Geometry(NamedTuple):
+class TileGeometry(NamedTuple):
     """The sizes of a tile."""
 
     patch_side: int  # In pixels.
@@ -82,21 +81,22 @@ class Connector:
         return ops.linear(ops.features(self.projection.inputs), self.projection)
 
 
-@dataclass(frozen=True)
-class TileTower:
-    """The `Tower` of a square tile. SigLIP reads it, and each square of patches is a token."""
+def tile_tower(
+    encoder: SigLIP,
+    geometry: TileGeometry,
+    merge: Callable[[Floats, int], Floats],
+    projector: TowerStage,
+    width: int,
+) -> Tower:
+    """Of a square tile. `merge` turns each square of patches' states into one token's row."""
+    patch, side, token_side, _ = geometry
 
-    geometry: Geometry
-    merge: Callable[[Floats, int], Floats]  # From a grid of states and a square's side, to rows.
-    stages: Mapping[str, Stage]
-    width: int
-    tables: Shapes = field(default_factory=dict)
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        patch, side, token_side, _ = self.geometry
+    def encode(inputs: Floats, run: RunStage, tables: Tables) -> Encoding:
         states = yield from run("siglip", patches(inputs, patch, channels_first=True))
-        merged = self.merge(states.reshape(side, side, -1), token_side)
-        return (yield from run("projector", merged))
+        return (yield from run("projector", merge(states.reshape(side, side, -1), token_side)))
+
+    stages = {"siglip": TowerStage(encoder, token_side**2), "projector": projector}
+    return Tower(stages, width, encode)
 
 
 def image_token(config: Config) -> int:
@@ -112,7 +112,7 @@ def idefics3(config: Config) -> Decoder:
     return replace(model, towers=functools.partial(_towers, config, model.embedding.inputs))
 
 
-def siglip(vision: Config, name: str, geometry: Geometry) -> SigLIP:
+def siglip(vision: Config, name: str, geometry: TileGeometry) -> SigLIP:
     hidden, (patch, side, *_) = vision.size("hidden_size"), geometry
     return SigLIP(
         patches=Matrix(f"{name}.embeddings.patch_embedding", hidden, 3 * patch**2, bias=True),
@@ -125,10 +125,9 @@ def siglip(vision: Config, name: str, geometry: Geometry) -> SigLIP:
 def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
     vision = config.part("vision_config").with_defaults(**_VISION_DEFAULTS)
     vision.require("num_channels", 3)
-    hidden, geometry = vision.size("hidden_size"), Geometry.of(config)
+    hidden, geometry = vision.size("hidden_size"), TileGeometry.of(config)
     encoder, token_side = siglip(vision, _TOWER, geometry), geometry.token_side
     projection = Matrix("model.connector.modality_projection.proj", width, hidden * token_side**2)
-    stages = {"siglip": Stage(encoder, token_side**2), "projector": Stage(Connector(projection), 1)}
     side_by_side = functools.partial(patches, channels_first=False)
-    tower = TileTower(geometry, side_by_side, stages, width)
+    tower = tile_tower(encoder, geometry, side_by_side, TowerStage(Connector(projection), 1), width)
     return {"image": tower, "video": tower}

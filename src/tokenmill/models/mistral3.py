@@ -1,8 +1,8 @@
 """Mistral 3 with its image encoder: Pixtral, at an image's own size."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from tokenmill import numerics
 from tokenmill.backends.layers import Attention, Matrix, Norm, Rotary
@@ -12,9 +12,8 @@ from tokenmill.models.block import ACTIVATIONS, GATES
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
 from tokenmill.models.patches import coordinates, patches
-from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Encoding, Floats, RunStage, Tables, Tower, TowerStage
 from tokenmill.text.content_parts import MediaKind
-from tokenmill.weights.tensor import Shapes
 
 _TOWER, _PROJECTOR = "model.vision_tower", "model.multi_modal_projector"
 _EPSILON = 1e-5  # Of the tower's norms. No config has it.
@@ -54,24 +53,6 @@ class Projector:
         return self.mlp.forward(ops, merged, None)
 
 
-@dataclass(frozen=True)
-class PixtralTower:
-    """The `Tower` of a whole image. A token merges a square of patches."""
-
-    patch_side: int  # In pixels.
-    token_side: int  # In patches.
-    stages: Mapping[str, Stage]
-    width: int
-    tables: Shapes = field(default_factory=dict)
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        rows, columns = (pixels // self.patch_side for pixels in inputs.shape[:2])
-        features = patches(inputs, self.patch_side, channels_first=True)
-        states = yield from run("pixtral", features, coordinates(rows, columns))
-        states = states.reshape(rows, columns, -1)
-        return (yield from run("projector", patches(states, self.token_side, channels_first=True)))
-
-
 def sides(config: Config) -> tuple[int, int]:
     """A patch's in pixels, and a token's in patches."""
     patch_side = _vision(config).size("patch_size", most=256)
@@ -108,10 +89,19 @@ def _towers(config: Config, text: Decoder) -> dict[MediaKind, Tower]:
     )
     merger = Matrix(f"{_PROJECTOR}.patch_merger.merging_layer", hidden, hidden * token_side**2)
     stages = {
-        "pixtral": Stage(pixtral, token_side**2),
-        "projector": Stage(Projector(merger, mlp), 1),
+        "pixtral": TowerStage(pixtral, token_side**2),
+        "projector": TowerStage(Projector(merger, mlp), 1),
     }
-    return {"image": PixtralTower(patch_side, token_side, stages, width)}
+
+    def encode(inputs: Floats, run: RunStage, tables: Tables) -> Encoding:
+        """Of a whole image. A token merges a square of patches."""
+        rows, columns = (pixels // patch_side for pixels in inputs.shape[:2])
+        features = patches(inputs, patch_side, channels_first=True)
+        states = yield from run("pixtral", features, coordinates(rows, columns))
+        squares = patches(states.reshape(rows, columns, -1), token_side, channels_first=True)
+        return (yield from run("projector", squares))
+
+    return {"image": Tower(stages, width, encode)}
 
 
 def _layer(vision: Config, name: str) -> tuple[Branch, Branch]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -16,9 +16,8 @@ from tokenmill.models.block import ACTIVATIONS
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
 from tokenmill.models.rope import rope_settings
-from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
+from tokenmill.models.tower import Encoding, Floats, RunStage, Tables, Tower, TowerStage
 from tokenmill.text.content_parts import MediaKind
-from tokenmill.weights.tensor import Shapes
 
 _TOWER = "model.visual"
 _POSITIONS = f"{_TOWER}.pos_embed.weight"
@@ -35,7 +34,7 @@ _VISION_DEFAULTS = {
 }
 
 
-class Geometry(NamedTuple):
+class PatchGeometry(NamedTuple):
     """The sizes of a patch and a token."""
 
     patch_side: int  # In pixels.
@@ -82,31 +81,25 @@ class Merger:
         return self.mlp.forward(ops, ops.norm(x, self.norm) if self.norm else x, None)
 
 
-@dataclass(frozen=True)
-class QwenTower:
-    """The `Tower` of an image or a pair of frames, as [frames, height, width, RGB]."""
+def _encode(
+    geometry: PatchGeometry, mergers: list[str], inputs: Floats, run: RunStage, tables: Tables
+) -> Encoding:
+    """Of an image or a pair of frames, as [frames, height, width, RGB]."""
+    patch, side, frames = geometry
+    rows, columns = inputs.shape[1] // patch, inputs.shape[2] // patch
+    inputs = np.broadcast_to(inputs, (frames, *inputs.shape[1:]))
+    patches = inputs.reshape(frames, rows, patch, columns, patch, 3).transpose(1, 3, 5, 0, 2, 4)
+    positions = _resampled(tables[_POSITIONS], rows, columns)
 
-    geometry: Geometry
-    stages: Mapping[str, Stage]  # The transformer, and then a merger for each of its results.
-    tables: Shapes
-    width: int
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        (patch, side, frames), (transformer, *mergers) = self.geometry, self.stages
-        rows, columns = inputs.shape[1] // patch, inputs.shape[2] // patch
-        inputs = np.broadcast_to(inputs, (frames, *inputs.shape[1:]))
-        patches = inputs.reshape(frames, rows, patch, columns, patch, 3).transpose(1, 3, 5, 0, 2, 4)
-        positions = _resampled(tables[_POSITIONS], rows, columns)
-
-        # The patches of each token go together.
-        grid = np.arange(rows * columns).reshape(rows // side, side, columns // side, side)
-        at = np.divmod(grid.swapaxes(1, 2).ravel(), columns)
-        features = np.hstack([patches[at].reshape(grid.size, -1), positions[at]])
-        coordinates = [(0, row, column) for row, column in np.transpose(at).tolist()]
-        states, merged = (yield from run(transformer, features, coordinates)), []
-        for name, x in zip(mergers, np.hsplit(states, len(mergers)), strict=True):
-            merged.append((yield from run(name, x.reshape(grid.size // side**2, -1))))
-        return np.hstack(merged)
+    # The patches of each token go together.
+    grid = np.arange(rows * columns).reshape(rows // side, side, columns // side, side)
+    at = np.divmod(grid.swapaxes(1, 2).ravel(), columns)
+    features = np.hstack([patches[at].reshape(grid.size, -1), positions[at]])
+    coordinates = [(0, row, column) for row, column in np.transpose(at).tolist()]
+    states, merged = (yield from run("transformer", features, coordinates)), []
+    for name, x in zip(mergers, np.hsplit(states, len(mergers)), strict=True):
+        merged.append((yield from run(name, x.reshape(grid.size // side**2, -1))))
+    return np.hstack(merged)
 
 
 def _resampled(table: Floats, rows: int, columns: int) -> Floats:
@@ -133,23 +126,19 @@ class DeepStack:
         return ops.computed(stream + each[self.level])
 
 
-def with_vision(
-    text_half: Callable[[Config], Decoder], deep_stack: bool = False
-) -> Callable[[Config], Decoder]:
-    """The architecture of a whole checkpoint. Only Qwen3-VL has a deep stack."""
-
-    def build(config: Config) -> Decoder:
-        text = config.part("text_config")
-        usual = [24, 20, 20] if deep_stack else [11, 11, 10]
-        sections = {"rotary_sections": rope_settings(text).get("mrope_section", usual)}
-        model = text_half(Config(config.values | {"text_config": text.values | sections}))
-        taps, stages = _taps(config) if deep_stack else {}, list(model.stages)
-        for level in reversed(range(min(len(taps), len(stages) // 2))):  # A layer has two stages.
-            stages.insert(2 * (level + 1), DeepStack(level, len(taps)))
-        towers = functools.partial(_towers, config, taps, model.embedding.inputs)
-        return replace(model, stages=stages, towers=towers)
-
-    return build
+def qwen_with_towers(
+    text_half: Callable[[Config], Decoder], config: Config, deep_stack: bool = False
+) -> Decoder:
+    """Only Qwen3-VL has a deep stack."""
+    text = config.part("text_config")
+    usual = [24, 20, 20] if deep_stack else [11, 11, 10]
+    sections = {"rotary_sections": rope_settings(text).get("mrope_section", usual)}
+    model = text_half(Config(config.values | {"text_config": text.values | sections}))
+    taps, stages = _taps(config) if deep_stack else {}, list(model.stages)
+    for level in reversed(range(min(len(taps), len(stages) // 2))):  # A layer has two stages.
+        stages.insert(2 * (level + 1), DeepStack(level, len(taps)))
+    towers = functools.partial(_towers, config, taps, model.embedding.inputs)
+    return replace(model, stages=stages, towers=towers)
 
 
 def _vision(config: Config) -> Config:
@@ -164,7 +153,7 @@ def _taps(config: Config) -> dict[int, int]:
 
 
 def _towers(config: Config, taps: dict[int, int], width: int) -> dict[MediaKind, Tower]:
-    vision, geometry = _vision(config), Geometry.of(config)
+    vision, geometry = _vision(config), PatchGeometry.of(config)
     vision.require("in_channels", 3)
     vision.require("out_hidden_size", width)
     hidden, (patch, side, frames) = vision.size("hidden_size"), geometry
@@ -175,13 +164,16 @@ def _towers(config: Config, taps: dict[int, int], width: int) -> dict[MediaKind,
         list(taps),
         _norm(f"{_TOWER}.merger.norm", hidden),
     )
-    stages = {"transformer": Stage(transformer, side**2)}
-    for name in "merger", *(f"deepstack_merger_list.{number}" for number in taps.values()):
+    stages = {"transformer": TowerStage(transformer, side**2)}
+    mergers = ["merger", *(f"deepstack_merger_list.{number}" for number in taps.values())]
+    for name in mergers:  # One for each of the transformer's results.
         up, down = _matrices(f"{_TOWER}.{name}", merged, merged, width)
         norm = None if name == "merger" else _norm(f"{_TOWER}.{name}.norm", merged)
-        stages[name] = Stage(Merger(norm, Mlp((up,), "gelu", down)), 1)
+        stages[name] = TowerStage(Merger(norm, Mlp((up,), "gelu", down)), 1)
     tables = {_POSITIONS: (vision.size("num_position_embeddings"), hidden)}
-    tower = QwenTower(geometry, stages, tables, width * (1 + len(taps)))
+    tower = Tower(
+        stages, width * len(mergers), functools.partial(_encode, geometry, mergers), tables
+    )
     return {"image": tower, "video": tower}
 
 

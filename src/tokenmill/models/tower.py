@@ -1,6 +1,7 @@
-"""The protocol of a model's encoder of images, video or audio."""
+"""A model's encoder of images, video or audio."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from tokenmill.backends.ops import Model
 from tokenmill.weights.tensor import Shapes
 
 Floats = NDArray[np.float32]
+Tables = Mapping[str, Floats]  # The values of a tower's `tables`.
 Encoding = Generator[None, None, Floats]  # It yields at pauses, and returns its rows.
 
 
@@ -28,7 +30,7 @@ class Derived(NamedTuple):
     compute: Callable[[Floats], ArrayLike]
 
 
-class Stage(NamedTuple):
+class TowerStage(NamedTuple):
     """A part of a tower that the backend runs. Its rows are one sequence, with no causal mask."""
 
     model: Model  # It reads `ops.features`, where the host may put columns beside the patches.
@@ -36,19 +38,13 @@ class Stage(NamedTuple):
     derived: Mapping[str, Derived] = {}  # By the names that the model asks for.
 
 
-class Tower(Protocol):
+@dataclass(frozen=True, eq=False)
+class Tower:
     """Encodes one piece of media, in stages with the host's work between them."""
 
-    @property
-    def stages(self) -> Mapping[str, Stage]: ...
-
-    @property
-    def tables(self) -> Shapes:
-        """The tensors that the host reads, such as position embeddings to interpolate."""
-
-    @property
-    def width(self) -> int:
-        """Of its results: the decoder's embedding, and then any columns for deeper layers."""
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        """From the processor's normalised inputs to a row for each of the piece's tokens."""
+    stages: Mapping[str, TowerStage]
+    width: int  # Of its results: the decoder's embedding, and then any columns for deeper layers.
+    # From the processor's normalised inputs to a row for each of the piece's tokens.
+    encode: Callable[[Floats, RunStage, Tables], Encoding]
+    # The tensors that the host reads, such as position embeddings to interpolate.
+    tables: Shapes = field(default_factory=dict)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.host import ceil_div
-from tokenmill.models.idefics3 import Geometry, image_token
+from tokenmill.models.idefics3 import TileGeometry, image_token
 from tokenmill.multimodal.levels import Levels, normalised, read_levels
 from tokenmill.multimodal.processor import (
     Header,
@@ -41,7 +41,7 @@ class Idefics3Processor:
 
     @classmethod
     def from_configs(cls, configs: ProcessorConfigs) -> Self:
-        config, geometry = configs.image, Geometry.of(configs.model)
+        config, geometry = configs.image, TileGeometry.of(configs.model)
         side = geometry.pixels
         for step in "do_resize", "do_rescale", "do_normalize":
             config.require(step, True)

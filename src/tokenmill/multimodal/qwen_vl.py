@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokenmill.host import ceil_div
 from tokenmill.models.config import Config
-from tokenmill.models.qwen_vl import Geometry
+from tokenmill.models.qwen_vl import PatchGeometry
 from tokenmill.multimodal.levels import Levels, normalised, read_levels
 from tokenmill.multimodal.processor import (
     Header,
@@ -51,7 +51,7 @@ class QwenVLProcessor:
 
     @classmethod
     def from_configs(cls, configs: ProcessorConfigs) -> Self:
-        patch, token_side, frames = Geometry.of(configs.model)
+        patch, token_side, frames = PatchGeometry.of(configs.model)
         side, video, bounds = patch * token_side, configs.video, configs.most_tokens
         each = {"image": configs.image, "video": video}
         for config in each.values():

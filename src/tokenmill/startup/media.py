@@ -81,7 +81,7 @@ class MediaPlan:
         )
         self._plans: dict[TowerPlan, list[MediaKind]] = {}
         self.unread: list[str] = []  # Why it lacks a tower that its config has.
-        for tower in {id(tower): tower for tower in towers.values()}.values():
+        for tower in dict.fromkeys(towers.values()):
             if not (kinds := [kind for kind in processor.modalities if towers.get(kind) is tower]):
                 continue
             try:

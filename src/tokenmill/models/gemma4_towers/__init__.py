@@ -29,9 +29,9 @@ def gemma4_with_towers(text_half: Callable[[Config], Decoder], config: Config) -
 def _towers(config: Config, width: int) -> dict[MediaKind, Tower]:
     is_unified, towers = config.get("model_type") == "gemma4_unified", dict[MediaKind, Tower]()
     if config.get("vision_config") is not None:
-        seeing = pixel_tower if is_unified else vision_tower
-        towers["image"] = towers["video"] = seeing(config.part("vision_config"), width)
+        build = pixel_tower if is_unified else vision_tower
+        towers["image"] = towers["video"] = build(config.part("vision_config"), width)
     if config.get("audio_config") is not None:
-        hearing = waveform_tower if is_unified else conformer_tower
-        towers["audio"] = hearing(config.part("audio_config"), width)
+        build = waveform_tower if is_unified else conformer_tower
+        towers["audio"] = build(config.part("audio_config"), width)
     return towers

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,8 +17,7 @@ from tokenmill.host import ceil_div
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.gemma4_towers.layers import EPSILON, Embedder, Linear
 from tokenmill.models.rows import normed
-from tokenmill.models.tower import Derived, Encoding, Floats, RunStage, Stage, Tower
-from tokenmill.weights.tensor import Shapes
+from tokenmill.models.tower import Derived, Encoding, Floats, RunStage, Tables, Tower, TowerStage
 
 FRAMES_PER_TOKEN = 4
 _TOWER = "model.audio_tower"
@@ -145,26 +144,18 @@ class Conformer:
         return self.embedder(ops, ops.linear(x, self.output))
 
 
-@dataclass(frozen=True)
-class ConformerTower:
-    """The `Tower` of a recording's log-mel frames."""
-
-    window: int
-    stages: Mapping[str, Stage]
-    width: int
-    tables: Shapes = field(default_factory=dict)
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        x = inputs[..., None]  # [time, band, channel]
-        for stage in "layer0", "layer1":
-            padded = np.pad(x, ((1, 1), (1, 1), (0, 0)))
-            windows = sliding_window_view(padded, (3, 3), (0, 1))[::2, ::2]
-            bands = []
-            for band in windows.swapaxes(0, 1):  # One at a time, or the buffers would be huge.
-                bands.append((yield from run(stage, band.reshape(len(band), -1))))
-            x = np.stack(bands, 1)
-        phases = np.eye(self.window, dtype=np.float32)[np.arange(len(x)) % self.window]
-        return (yield from run("conformer", np.hstack([x.reshape(len(x), -1), phases])))
+def _encode(window: int, inputs: Floats, run: RunStage, tables: Tables) -> Encoding:
+    """Of a recording's log-mel frames."""
+    x = inputs[..., None]  # [time, band, channel]
+    for stage in "layer0", "layer1":
+        padded = np.pad(x, ((1, 1), (1, 1), (0, 0)))
+        windows = sliding_window_view(padded, (3, 3), (0, 1))[::2, ::2]
+        bands = []
+        for band in windows.swapaxes(0, 1):  # One at a time, or the buffers would be huge.
+            bands.append((yield from run(stage, band.reshape(len(band), -1))))
+        x = np.stack(bands, 1)
+    phases = np.eye(window, dtype=np.float32)[np.arange(len(x)) % window]
+    return (yield from run("conformer", np.hstack([x.reshape(len(x), -1), phases])))
 
 
 def mels(config: Config) -> int:
@@ -205,11 +196,11 @@ def conformer_tower(config: Config, width: int) -> Tower:
         for name in names
     }
     stages = {
-        "layer0": Stage(subsampling("layer0", first, 1), FRAMES_PER_TOKEN // 2),
-        "layer1": Stage(subsampling("layer1", second, first), 1),
-        "conformer": Stage(conformer, 1, derived),
+        "layer0": TowerStage(subsampling("layer0", first, 1), FRAMES_PER_TOKEN // 2),
+        "layer1": TowerStage(subsampling("layer1", second, first), 1),
+        "conformer": TowerStage(conformer, 1, derived),
     }
-    return ConformerTower(window, stages, width)
+    return Tower(stages, width, functools.partial(_encode, window))
 
 
 def _channels(config: Config) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """The unified Gemma 4 has no encoders. It embeds squares of pixels, and runs of samples."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config
 from tokenmill.models.gemma4_towers.layers import Embedder, sides
 from tokenmill.models.patches import patches, positions
-from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
-from tokenmill.weights.tensor import Shapes
+from tokenmill.models.tower import Encoding, Floats, RunStage, Tables, Tower, TowerStage
 
 _TOWER = "model.vision_embedder"
 _POSITIONS = f"{_TOWER}.pos_embedding"
@@ -35,33 +33,6 @@ class PixelEmbedder:
         return self.embedder(ops, norm(x + positions, "pos_norm"))
 
 
-@dataclass(frozen=True)
-class PixelTower:
-    side: int  # Of a token, in pixels.
-    stages: Mapping[str, Stage]
-    tables: Shapes
-    width: int
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        rows, columns = (pixels // self.side for pixels in inputs.shape[:2])
-        by_column, by_row = np.hsplit(tables[_POSITIONS], 2)
-        pixels = patches(inputs, self.side, channels_first=False)
-        features = np.hstack([pixels, positions(by_row[:rows], by_column[:columns])])
-        return (yield from run("embedder", features))
-
-
-@dataclass(frozen=True)
-class WaveformTower:
-    """Its inputs have a row of samples for each token."""
-
-    stages: Mapping[str, Stage]
-    width: int
-    tables: Shapes = field(default_factory=dict)
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        return (yield from run("embedder", inputs))
-
-
 def samples_per_token(config: Config) -> int:
     return config.size("audio_embed_dim", 640)
 
@@ -70,11 +41,19 @@ def pixel_tower(config: Config, width: int) -> Tower:
     patch_side, token_side = sides(config)
     side, hidden = patch_side * token_side, config.size("mm_embed_dim", 3840)
     dense = Matrix(f"{_TOWER}.patch_dense", hidden, 3 * side**2, bias=True)
-    stage = Stage(PixelEmbedder(dense, Embedder.of(config, "vision", width, hidden)), 1)
+    stage = TowerStage(PixelEmbedder(dense, Embedder.of(config, "vision", width, hidden)), 1)
+
+    def encode(inputs: Floats, run: RunStage, tables: Tables) -> Encoding:
+        rows, columns = (pixels // side for pixels in inputs.shape[:2])
+        by_column, by_row = np.hsplit(tables[_POSITIONS], 2)
+        pixels = patches(inputs, side, channels_first=False)
+        return run("embedder", np.hstack([pixels, positions(by_row[:rows], by_column[:columns])]))
+
     tables = {_POSITIONS: (config.size("mm_posemb_size", 1120), 2 * hidden)}
-    return PixelTower(side, {"embedder": stage}, tables, width)
+    return Tower({"embedder": stage}, width, encode, tables)
 
 
 def waveform_tower(config: Config, width: int) -> Tower:
-    embedder = Embedder.of(config, "audio", width, samples_per_token(config))
-    return WaveformTower({"embedder": Stage(embedder, 1)}, width)
+    """Its inputs have a row of samples for each token."""
+    stage = TowerStage(Embedder.of(config, "audio", width, samples_per_token(config)), 1)
+    return Tower({"embedder": stage}, width, lambda inputs, run, _: run("embedder", inputs))

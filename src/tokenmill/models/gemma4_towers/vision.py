@@ -1,7 +1,7 @@
 """Gemma 4's encoder of images and frames, which keeps their shape."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +15,7 @@ from tokenmill.models.decoder import Branch
 from tokenmill.models.gemma4_towers.layers import EPSILON, Embedder, Linear, sides
 from tokenmill.models.patches import averaged, coordinates, patches, positions
 from tokenmill.models.rows import normed
-from tokenmill.models.tower import Encoding, Floats, RunStage, Stage, Tower
-from tokenmill.weights.tensor import Shapes
+from tokenmill.models.tower import Encoding, Floats, RunStage, Tables, Tower, TowerStage
 
 _TOWER = "model.vision_tower"
 _POSITIONS = f"{_TOWER}.patch_embedder.position_embedding_table"
@@ -68,7 +67,7 @@ class GatedMlp:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class VisionEncoder:
     """From patches, with their position embeddings beside them, to their states."""
 
     patches: Matrix
@@ -98,43 +97,33 @@ class Projector:
         return self.embedder(ops, x)
 
 
-@dataclass(frozen=True)
-class VisionTower:
-    """The `Tower` of a whole image or frame. A token is the mean of a square of patches."""
-
-    patch_side: int
-    token_side: int
-    hidden: int
-    stages: Mapping[str, Stage]
-    tables: Shapes
-    width: int
-
-    def encode(self, inputs: Floats, run: RunStage, tables: Mapping[str, Floats]) -> Encoding:
-        rows, columns = (pixels // self.patch_side for pixels in inputs.shape[:2])
-        by_column, by_row = tables[_POSITIONS].reshape(2, -1, self.hidden)
-        pixels = patches(inputs, self.patch_side, channels_first=False)
-        features = np.hstack([pixels, positions(by_row[:rows], by_column[:columns])])
-        states = yield from run("encoder", features, coordinates(rows, columns))
-        states = states.reshape(rows, columns, -1)
-        return (yield from run("projector", averaged(states, self.token_side)))
-
-
 def vision_tower(config: Config, width: int) -> Tower:
     config = config.with_defaults(**_DEFAULTS)
     config.require("hidden_activation", "gelu_pytorch_tanh")
     hidden, (patch_side, token_side) = config.size("hidden_size"), sides(config)
     layers = range(config.size("num_hidden_layers", most=1024))
-    encoder = Encoder(
+    encoder = VisionEncoder(
         Matrix(f"{_TOWER}.patch_embedder.input_proj", hidden, 3 * patch_side**2),
         [one for i in layers for one in _layer(config, f"{_TOWER}.encoder.layers.{i}")],
     )
     embedder = Embedder.of(config, "vision", width, hidden)
     stages = {
-        "encoder": Stage(encoder, token_side**2),
-        "projector": Stage(Projector(bool(config.get("standardize")), embedder), 1),
+        "encoder": TowerStage(encoder, token_side**2),
+        "projector": TowerStage(Projector(bool(config.get("standardize")), embedder), 1),
     }
+
+    def encode(inputs: Floats, run: RunStage, tables: Tables) -> Encoding:
+        """Of a whole image or frame. A token is the mean of a square of patches."""
+        rows, columns = (pixels // patch_side for pixels in inputs.shape[:2])
+        by_column, by_row = tables[_POSITIONS].reshape(2, -1, hidden)
+        pixels = patches(inputs, patch_side, channels_first=False)
+        features = np.hstack([pixels, positions(by_row[:rows], by_column[:columns])])
+        states = yield from run("encoder", features, coordinates(rows, columns))
+        means = averaged(states.reshape(rows, columns, -1), token_side)
+        return (yield from run("projector", means))
+
     tables = {_POSITIONS: (2, config.size("position_embedding_size") * hidden)}
-    return VisionTower(patch_side, token_side, hidden, stages, tables, width)
+    return Tower(stages, width, encode, tables)
 
 
 def _layer(config: Config, name: str) -> tuple[Branch, Branch]:

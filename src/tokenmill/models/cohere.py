@@ -54,7 +54,7 @@ def cohere(config: Config) -> Decoder:
         key_norm = norm("self_attn.k_norm", parts.kv_heads, parts.head_dim)
         return ParallelBlock(
             norm("input_layernorm", parts.hidden),
-            parts.attention(layer, bias=bool(config.get("attention_bias"))),
+            parts.attention(layer),
             (query_norm, key_norm) if config.get("use_qk_norm") else None,
             parts.mlp(layer),
         )

@@ -7,16 +7,16 @@ import math
 from dataclasses import dataclass, replace
 
 from tokenmill.backends.entries import EntryAttention, Indexer, Pooling, Reading
-from tokenmill.backends.layers import Expert, Matrix, Norm
+from tokenmill.backends.layers import Matrix, Norm
 from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, constants, total
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Stage, Streams
 from tokenmill.models.hyper_connections import hyper_connection
-from tokenmill.models.parts import PARTIAL, SLIDING, Parts
+from tokenmill.models.parts import EXPERT_SIZE, NUMBERED, PARTIAL, SLIDING, Parts
 from tokenmill.models.rope import read_rope, rope_settings
-from tokenmill.models.routing import RoutedMoE, Router, read_router
+from tokenmill.models.routing import RoutedMoE, Router, routed_moe
 from tokenmill.models.rows import Rotation, normed
 
 SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -111,7 +111,7 @@ def deepseek_v4(config: Config) -> Decoder:
             ("attn", _attention(parts, config, layer)),
             ("ffn", _mixture(parts, layer)),
         ):
-            norm = parts.norm(parts.name(layer, f"{name}_norm"))
+            norm = parts.norm_in(layer, f"{name}_norm")
             stages.append(hyper_connection(parts, parts.name(layer, f"hc_{name}"), (norm, body)))
     return parts.around([*stages, hyper_connection(parts, "model.hc_head", None)])
 
@@ -142,10 +142,8 @@ def _attention(parts: Parts, config: Config, layer: int) -> CompressedAttention:
         return Rotation(rotary, size, first=size - rotated, interleaved=True)
 
     def compressor(name: str, size: int) -> Compressor:
-        run, overlaps = (
-            config.part("compress_rates").size(kind, _RUNS[kind], most=1024),
-            kind == SPARSE,
-        )
+        run = config.part("compress_rates").size(kind, _RUNS[kind], most=1024)
+        overlaps = kind == SPARSE
         return Compressor(
             tuple(Matrix(f"{name}.{x}", (1 + overlaps) * size, hidden) for x in ("wkv", "wgate")),
             Pooling(size, run, f"{name}.ape", overlaps),
@@ -188,14 +186,10 @@ def _mixture(parts: Parts, layer: int) -> RoutedMoE:
     config, name = parts.config, parts.name(layer, "ffn")
     config.require("n_shared_experts", 1)
     config.require("norm_topk_prob", True)
-
-    def expert(part: str) -> Expert:
-        return parts.expert(f"{name}.{part}", "moe_intermediate_size", names=("w1", "w3", "w2"))
-
-    matrix, experts = parts.routed(f"{name}.gate", lambda i: expert(f"experts.{i}"), "given")
-    router = read_router(parts, matrix, experts, f"{name}.gate.bias")
+    routed = routed_moe(parts, name, "gate.bias", size=EXPERT_SIZE, names=NUMBERED)
     hashes = layer < config.size("num_hash_layers", 3, least=0)
     if parts.kind(layer, "mlp_layer_types", {"hash_moe": True, "moe": False}, hashes):
-        table = Matrix(f"{name}.gate.tid2eid", config.size("vocab_size"), experts.chosen)
-        router = HashRouter(**vars(router), table=table)
-    return RoutedMoE(router, experts, parts.dense(expert("shared_experts")))
+        table = Matrix(f"{name}.gate.tid2eid", config.size("vocab_size"), routed.experts.chosen)
+        routed = replace(routed, router=HashRouter(**vars(routed.router), table=table))
+    shared = parts.named_mlp(f"{name}.shared_experts", size=EXPERT_SIZE, names=NUMBERED)
+    return replace(routed, shared=shared)

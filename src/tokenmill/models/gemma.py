@@ -59,15 +59,15 @@ def _gemma(parts: Parts, local_rotary: Rotary, period: int, is_gemma3: bool) -> 
     config, branches = parts.config, list[Branch]()
     for layer in parts.layers:
         local = parts.is_of_kind(layer, SLIDING, (layer + 1) % period > 0)
-        bias, window = bool(config.get("attention_bias")), parts.window(layer, local)
-        mixer = parts.attention(layer, bias=bias, qk_norm=is_gemma3, window=window).changed(
+        window = parts.window(layer, local)
+        mixer = parts.attention(layer, qk_norm=is_gemma3, window=window).changed(
             rotary=local_rotary if local else parts.rotary,
             scale=numerics.power(config.number("query_pre_attn_scalar"), -0.5),
             cap=config.optional("attn_logit_softcapping"),
             both_ways=is_gemma3,
         )
         first, second, third, fourth = (
-            parts.norm(parts.name(layer, f"{name}_layernorm"))
+            parts.norm_in(layer, f"{name}_layernorm")
             for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
         branches += Branch(first, mixer, second), Branch(third, parts.mlp(layer), fourth)

@@ -12,7 +12,7 @@ from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention, Stage
-from tokenmill.models.parts import FULL, SLIDING, Parts
+from tokenmill.models.parts import EXPERT_SIZE, FULL, SLIDING, Parts
 from tokenmill.models.rows import normed
 
 MEDIA_TOKENS = "media_token_ids"  # A setting of ours. For each layer, they embed as padding does.
@@ -63,14 +63,12 @@ class MlpAndExperts:
         before, mlp, after = self.mlp
         residual = ops.norm(mlp.forward(ops, ops.norm(x, before), None), after, residual=residual)
         (before, experts, after), count = self.experts, self.router.outputs
-        scaled = x.normalised(x.width, before.epsilon) * parameter(
-            f"{self.router_name}.scale", x.width
-        )
+        gains = parameter(f"{self.router_name}.scale", x.width)
+        scaled = x.normalised(x.width, before.epsilon) * gains
         scores = ops.linear(scaled, self.router, scale=1 / math.sqrt(x.width))
         terms = (scores - scores.largest(count)).apply("exp") * scores.top(count, experts.chosen)
-        weights = (
-            terms / terms.sum(count) * parameter(f"{self.router_name}.per_expert_scale", count)
-        )
+        per_expert = parameter(f"{self.router_name}.per_expert_scale", count)
+        weights = terms / terms.sum(count) * per_expert
         x = ops.experts(ops.norm(x, before), scores, experts, weights)
         return ops.norm(x, after, residual=residual)
 
@@ -136,9 +134,8 @@ def _gemma4(config: Config) -> Decoder:
         aliases = tuple((token, padding) for token in config.items(MEDIA_TOKENS))
         table = Lookup(Matrix("model.embed_tokens_per_layer", rows, count * size), aliases=aliases)
         projection = Matrix("model.per_layer_model_projection", count * size, hidden)
-        stages.append(
-            LayerEmbeddings(table, projection, parts.norm("model.per_layer_projection_norm", size))
-        )
+        norm = parts.norm("model.per_layer_projection_norm", size)
+        stages.append(LayerEmbeddings(table, projection, norm))
     for layer, kind in enumerate(kinds):
         stages += _layer(_parts(config, kind, layer), layer, kind, layer >= first_shared)
     cap = config.optional("final_logit_softcapping")
@@ -171,11 +168,9 @@ def _parts(config: Config, kind: str, layer: int | None = None) -> Parts:
 
 
 def _layer(parts: Parts, layer: int, kind: str, shares: bool) -> list[Stage]:
-    config, hidden, norm = parts.config, parts.hidden, partial(parts.layer_norm, layer)
+    config, hidden, norm = parts.config, parts.hidden, partial(parts.norm_in, layer)
     window = parts.window(layer) if kind == SLIDING else None
-    plain = parts.attention(
-        layer, bias=bool(config.get("attention_bias")), qk_norm=True, window=window
-    )
+    plain = parts.attention(layer, qk_norm=True, window=window)
     matrices = 1 if shares else 2 if kind == FULL and config.get("attention_k_eq_v") else 3
     # Only the sliding layers heed an image that attends both ways.
     key_norm, both_ways = None if shares else plain.op.key_norm, kind == SLIDING
@@ -198,16 +193,13 @@ def _layer(parts: Parts, layer: int, kind: str, shares: bool) -> list[Stage]:
 def _feed_forward(parts: Parts, layer: int, is_double: bool) -> Branch:
     config, name = parts.config, partial(parts.name, layer)
     before, after, after_mlp, before_experts, after_experts = (
-        parts.layer_norm(layer, f"{side}_feedforward_layernorm{end}")
+        parts.norm_in(layer, f"{side}_feedforward_layernorm{end}")
         for side, end in [("pre", ""), ("post", ""), ("post", "_1"), ("pre", "_2"), ("post", "_2")]
     )
-    mlp = parts.dense(parts.expert(name("mlp"), (1 + is_double) * config.size("intermediate_size")))
+    mlp = parts.named_mlp(name("mlp"), size=(1 + is_double) * config.size("intermediate_size"))
     if not config.get("enable_moe_block"):
         return Branch(before, mlp, after)
-    router, experts = parts.routed(
-        name("router.proj"),
-        lambda index: parts.expert(name(f"experts.{index}"), "moe_intermediate_size"),
-        "given",
-    )
+    module = f"{parts.prefix}.layers.{layer}"  # The layer itself holds the experts.
+    router, experts = parts.routed(module, "router.proj", "given", size=EXPERT_SIZE)
     sides = (before, mlp, after_mlp), (before_experts, experts, after_experts)
     return Branch(None, MlpAndExperts(*sides, name("router"), router), after)

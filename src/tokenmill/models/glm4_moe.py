@@ -15,9 +15,9 @@ def glm4_moe(config: Config) -> Decoder:
         rms_norm_eps=1e-5,
     )
     parts = Parts(config, honours=[PARTIAL])
-    bias, qk_norm = bool(config.get("attention_bias")), bool(config.get("use_qk_norm"))
+    qk_norm = bool(config.get("use_qk_norm"))
     return parts.decoder(
-        lambda layer: parts.attention(layer, bias=bias, output_bias=False, qk_norm=qk_norm),
+        lambda layer: parts.attention(layer, output_bias=False, qk_norm=qk_norm),
         lambda layer: mixture(parts, layer),
     )
 

@@ -88,7 +88,7 @@ def glm5_next(config: Config) -> Decoder:
             ("attn", "input", mixer),
             ("ffn", "post_attention", mixture(parts, layer)),
         ):
-            before = parts.norm(parts.name(layer, f"{norm}_layernorm"))
+            before = parts.norm_in(layer, f"{norm}_layernorm")
             stages.append(hyper_connection(parts, parts.name(layer, f"hc_{name}"), (before, body)))
     return parts.around([*stages, MeanOfStreams(parts.hidden)])
 

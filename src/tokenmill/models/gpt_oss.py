@@ -16,15 +16,11 @@ def gpt_oss(config: Config) -> Decoder:
     parts = Parts(config)
 
     def attention(layer: int) -> SelfAttention:
-        bias, window = bool(config.get("attention_bias")), parts.window(layer, layer % 2 == 0)
-        mixer = parts.attention(layer, bias=bias, window=window)
+        mixer = parts.attention(layer, window=parts.window(layer, layer % 2 == 0))
         return mixer.changed(sinks=parts.name(layer, "self_attn.sinks"))
 
     def mixture(layer: int) -> MoE:
-        name = parts.name(layer, "mlp")
-        router, experts = parts.routed(
-            f"{name}.router", lambda index: parts.expert(f"{name}.experts.{index}", bias=True)
-        )
+        router, experts = parts.routed(parts.name(layer, "mlp"), "router", bias=True)
         return MoE([(replace(router, bias=True), replace(experts, gate="clamped_swiglu"))])
 
     return parts.decoder(attention, mixture)

@@ -65,7 +65,7 @@ def granite_hybrid(config: Config) -> Decoder:
 
 def _attention(parts: Parts, layer: int, rotates: bool = True) -> SelfAttention:
     config = parts.config
-    mixer = parts.attention(layer, bias=bool(config.get("attention_bias")), rotates=rotates)
+    mixer = parts.attention(layer, rotates=rotates)
     mixer = mixer.changed(scale=config.number("attention_multiplier", 1))
     return replace(mixer, scale=config.number("residual_multiplier", 1))
 
@@ -77,8 +77,7 @@ def _feed_forward(parts: Parts, layer: int, scale: float) -> Layer:
     shared = Mlp((both,), parts.gate, Matrix(f"{name}.output_linear", parts.hidden, inner))
     if not parts.config.get("num_local_experts"):
         return replace(shared, scale=scale)
-    name = parts.name(layer, "block_sparse_moe")
-    routed = parts.routed(f"{name}.router", lambda index: parts.expert(f"{name}.experts.{index}"))
+    routed = parts.routed(parts.name(layer, "block_sparse_moe"), "router")
     return ScaledSum((shared, MoE([routed])), scale)
 
 

@@ -9,10 +9,8 @@ from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.host import ceil_div
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Branch, Decoder, Layer
-from tokenmill.models.parts import Parts
-from tokenmill.models.routing import RoutedMoE, read_router
-
-_NAMES = "w1", "w3", "w2"
+from tokenmill.models.parts import EXPERT_SIZE, NUMBERED, Parts
+from tokenmill.models.routing import RoutedMoE, routed_moe
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def lfm_config(config: Config) -> Config:
 
 
 def mlp(parts: Parts, layer: int) -> Layer:
-    return parts.dense(parts.expert(parts.name(layer, "feed_forward"), names=_NAMES))
+    return parts.named_mlp(parts.name(layer, "feed_forward"), names=NUMBERED)
 
 
 def short_convolution(parts: Parts, layer: int) -> ShortConvolution:
@@ -72,21 +70,16 @@ def _decoder(parts: Parts, feed_forward: Callable[[int], Layer]) -> Decoder:
     branches = list[Branch]()
     for layer in parts.layers:
         branches += (
-            Branch(parts.layer_norm(layer, "operator_norm"), _mixer(parts, layer)),
-            Branch(parts.layer_norm(layer, "ffn_norm"), feed_forward(layer)),
+            Branch(parts.norm_in(layer, "operator_norm"), _mixer(parts, layer)),
+            Branch(parts.norm_in(layer, "ffn_norm"), feed_forward(layer)),
         )
     return replace(parts.around(branches), norm=parts.norm("model.embedding_norm"))
 
 
 def _mixture(parts: Parts, layer: int) -> RoutedMoE:
     name = parts.name(layer, "feed_forward")
-    matrix, experts = parts.routed(
-        f"{name}.gate",
-        lambda i: parts.expert(f"{name}.experts.{i}", "moe_intermediate_size", names=_NAMES),
-        "given",
-    )
-    bias = f"{name}.expert_bias" if parts.config.get("use_expert_bias", True) else None
-    return RoutedMoE(read_router(parts, matrix, experts, bias, epsilon=1e-6), experts, None)
+    bias = "expert_bias" if parts.config.get("use_expert_bias", True) else None
+    return routed_moe(parts, name, bias, epsilon=1e-6, size=EXPERT_SIZE, names=NUMBERED)
 
 
 def _mixer(parts: Parts, layer: int) -> Layer:
@@ -95,7 +88,7 @@ def _mixer(parts: Parts, layer: int) -> Layer:
     if parts.is_of_kind(layer, "conv", not attends):
         return short_convolution(parts, layer)
     name = parts.name(layer, "self_attn")
-    attention = parts.attention(layer).changed(
+    attention = parts.attention(layer, bias=False).changed(
         query_norm=parts.norm(f"{name}.q_layernorm", parts.head_dim),
         key_norm=parts.norm(f"{name}.k_layernorm", parts.head_dim),
     )

@@ -47,8 +47,8 @@ def lfm3(config: Config) -> Decoder:
         else:
             mixer = _attention(of_kind[kind], layer, slides=kind == SLIDING)
         for name, body in ("operator", mixer), ("ffn", mlp(parts, layer)):
-            after = parts.layer_norm(layer, f"post_{name}_norm") if is_sandwich else None
-            branches.append(Branch(parts.layer_norm(layer, f"{name}_norm"), body, after))
+            after = parts.norm_in(layer, f"post_{name}_norm") if is_sandwich else None
+            branches.append(Branch(parts.norm_in(layer, f"{name}_norm"), body, after))
     return replace(parts.around(branches), norm=parts.norm("model.embedding_norm"))
 
 
@@ -64,9 +64,8 @@ def _parts(config: Config, kind: str) -> Parts:
 
 
 def _attention(parts: Parts, layer: int, slides: bool) -> Layer:
-    bias = bool(parts.config.get("attention_bias"))
     window = parts.window(layer) if slides else None
-    plain = parts.attention(layer, bias=bias, qk_norm=True, window=window)
+    plain = parts.attention(layer, qk_norm=True, window=window)
     if not parts.config.get("use_attention_gate", True):
         return plain
     gates = Matrix(parts.name(layer, "self_attn.g_proj"), parts.heads, parts.hidden)

@@ -26,9 +26,8 @@ class Llama4Attention:
             query, key = (one.normalised(op.head_dim, self.epsilon) for one in (query, key))
         if self.query_scale:
             query = self.query_scale(ops, query)
-        return ops.linear(
-            ops.attention(op, query, key, value), self.plain.output, residual=residual
-        )
+        x = ops.attention(op, query, key, value)
+        return ops.linear(x, self.plain.output, residual=residual)
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def _attention(parts: Parts, layer: int) -> Llama4Attention:
     rotates = (layer + 1) % config.size("no_rope_layer_interval", 4) > 0
     # Despite the name, 1 marks a layer that rotates.
     rotates = parts.kind(layer, "no_rope_layers", {1: True, 0: False}, rotates)
-    plain = parts.attention(layer, bias=bool(config.get("attention_bias")), rotates=rotates)
+    plain = parts.attention(layer, rotates=rotates)
     chunk = config.size("attention_chunk_size", parts.context)
     if parts.is_of_kind(layer, "chunked_attention", rotates) and chunk < parts.context:
         plain = plain.changed(window=chunk, chunked=True)
@@ -85,6 +84,5 @@ def _feed_forward(parts: Parts, layer: int) -> Layer:
     step = config.size("interleave_moe_layer_step", 1)
     is_listed = config.get("moe_layers") is not None
     if not (layer in config.items("moe_layers") if is_listed else (layer + 1) % step == 0):
-        return parts.dense(parts.expert(name, "intermediate_size_mlp"))
-    routed = parts.routed(f"{name}.router", lambda index: parts.expert(f"{name}.experts.{index}"))
-    return InputScaledMoE(*routed, parts.dense(parts.expert(f"{name}.shared_expert")))
+        return parts.named_mlp(name, size="intermediate_size_mlp")
+    return InputScaledMoE(*parts.routed(name, "router"), parts.named_mlp(f"{name}.shared_expert"))

@@ -1,11 +1,10 @@
 """MiniMax M2: norms over all heads of Q and of K, and experts chosen by a biased sigmoid."""
 
-from tokenmill.backends.layers import Expert
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.olmo2 import normed_attention
-from tokenmill.models.parts import PARTIAL, Parts
-from tokenmill.models.routing import RoutedMoE, read_router
+from tokenmill.models.parts import NUMBERED, PARTIAL, Parts
+from tokenmill.models.routing import RoutedMoE, routed_moe
 
 
 def minimax_m2(config: Config) -> Decoder:
@@ -22,12 +21,6 @@ def minimax_m2(config: Config) -> Decoder:
 
     def mixture(layer: int) -> RoutedMoE:
         name = parts.name(layer, "block_sparse_moe")
-
-        def expert(index: int) -> Expert:
-            return parts.expert(f"{name}.experts.{index}", names=("w1", "w3", "w2"))
-
-        matrix, experts = parts.routed(f"{name}.gate", expert, "given")
-        router = read_router(parts, matrix, experts, f"{name}.e_score_correction_bias")
-        return RoutedMoE(router, experts, None)
+        return routed_moe(parts, name, "e_score_correction_bias", names=NUMBERED)
 
     return parts.decoder(lambda layer: normed_attention(parts, layer), mixture)

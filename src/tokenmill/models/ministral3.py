@@ -37,7 +37,7 @@ def ministral3(config: Config) -> Decoder:
     parts = Parts(Config(config.values | {"rope_scaling": None, "rope_parameters": rest}))
 
     def attention(layer: int) -> Layer:
-        plain = parts.attention(layer, window=parts.window(layer))
+        plain = parts.attention(layer, bias=False, window=parts.window(layer))
         if not rope.get(_BETA):
             return plain
         return ScaledAttention(plain, QueryScale(rope.number(_BETA), rope.size(ORIGINAL)))

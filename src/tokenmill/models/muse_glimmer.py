@@ -54,7 +54,7 @@ def muse_glimmer(config: Config) -> Decoder:
             ("input", _attention(parts, layer), "post_attention"),
             ("pre_feedforward", parts.mlp(layer), "post_feedforward"),
         ):
-            first, last = (parts.layer_norm(layer, f"{x}_layernorm") for x in (before, after))
+            first, last = (parts.norm_in(layer, f"{x}_layernorm") for x in (before, after))
             last = replace(last, epsilon=config.number("post_norm_eps", 1e-8))
             stages.append(Branch(first, body, last))
     return replace(
@@ -69,8 +69,7 @@ def _attention(parts: Parts, layer: int) -> GatedAttention:
     config, is_local = parts.config, (len(parts.layers) - 1 - layer) % 4 > 0
     theta = config.part("rope_parameters").number("rope_theta", config.get("rope_theta", 10_000))
     rotates = parts.kind(layer, "layer_rope_theta", {0: False, theta: True}, is_local)
-    bias, window = bool(config.get("attention_bias")), parts.window(layer, is_local)
-    plain = parts.attention(layer, bias=bias, rotates=rotates, window=window)
+    plain = parts.attention(layer, rotates=rotates, window=parts.window(layer, is_local))
     return GatedAttention(
         plain.changed(scale=config.number("qk_scale_factor", 3.87) / math.sqrt(parts.head_dim)),
         Matrix(parts.name(layer, "self_attn.gate_proj"), plain.op.widths[0], parts.hidden),

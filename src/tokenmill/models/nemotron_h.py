@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tokenmill.backends.layers import Expert, Matrix
+from tokenmill.backends.layers import Matrix
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Branch, Decoder, Layer, Mlp
 from tokenmill.models.mamba import mamba2
-from tokenmill.models.parts import FULL, LINEAR, Parts
-from tokenmill.models.routing import RoutedMoE, read_router
+from tokenmill.models.parts import EXPERT_SIZE, FULL, LINEAR, Parts
+from tokenmill.models.routing import CORRECTION_BIAS, RoutedMoE, routed_moe
+
+_UNGATED = "up_proj", "down_proj"
 
 
 @dataclass(frozen=True)
@@ -54,37 +56,26 @@ def nemotron_h(config: Config) -> Decoder:
     for layer in parts.layers:
         build = parts.kind(layer, "layers_block_type", _MIXERS, _mlp)
         mixer = build(parts, parts.name(layer, "mixer"))
-        branches.append(Branch(parts.layer_norm(layer, "norm"), mixer))
+        branches.append(Branch(parts.norm_in(layer, "norm"), mixer))
     return replace(parts.around(branches), norm=parts.norm("model.norm_f"))
 
 
 def _attention(parts: Parts, name: str) -> Layer:
-    return parts.named_attention(name, bias=bool(parts.config.get("attention_bias")), rotates=False)
-
-
-def _expert(name: str, width: int, inner: int, bias: bool = False) -> Expert:
-    up = Matrix(f"{name}.up_proj", inner, width, bias)
-    return Expert((up,), Matrix(f"{name}.down_proj", width, inner, bias))
+    return parts.named_attention(name, rotates=False)
 
 
 def _mlp(parts: Parts, name: str, size: str = "intermediate_size") -> Mlp:
-    config = parts.config
-    inputs, down = _expert(name, parts.hidden, config.size(size), bool(config.get("mlp_bias")))
-    return Mlp(inputs, "relu2", down)
+    bias = bool(parts.config.get("mlp_bias"))
+    return replace(parts.named_mlp(name, size=size, bias=bias, names=_UNGATED), function="relu2")
 
 
 def _mixture(parts: Parts, name: str) -> Layer:
     config, hidden, bias = parts.config, parts.hidden, bool(parts.config.get("mlp_bias"))
     config.require("n_shared_experts", 1)
-    width, inner = config.size("moe_latent_size", hidden), config.size("moe_intermediate_size")
-    matrix, experts = parts.routed(
-        f"{name}.gate", lambda index: _expert(f"{name}.experts.{index}", width, inner), "given"
-    )
-    mixture = RoutedMoE(
-        read_router(parts, matrix, experts, f"{name}.gate.e_score_correction_bias"),
-        replace(experts, gate="relu2"),
-        _mlp(parts, f"{name}.shared_experts", "moe_shared_expert_intermediate_size"),
-    )
+    width, inner = config.size("moe_latent_size", hidden), config.size(EXPERT_SIZE)
+    routed = routed_moe(parts, name, CORRECTION_BIAS, size=inner, names=_UNGATED, width=width)
+    shared = _mlp(parts, f"{name}.shared_experts", "moe_shared_expert_intermediate_size")
+    mixture = RoutedMoE(routed.router, replace(routed.experts, gate="relu2"), shared)
     if config.get("moe_latent_size") is None:
         return mixture
     return LatentMoE(

@@ -29,16 +29,15 @@ def olmo2(config: Config) -> Decoder:
     for layer in parts.layers:
         attention = normed_attention(parts, layer)
         for name, body in ("attention", attention), ("feedforward", parts.mlp(layer)):
-            norm = parts.norm(parts.name(layer, f"post_{name}_layernorm"))
-            branches.append(Branch(None, body, norm))
+            branches.append(Branch(None, body, parts.norm_in(layer, f"post_{name}_layernorm")))
     return parts.around(branches)
 
 
 def normed_attention(parts: Parts, layer: int) -> NormedAttention:
-    plain = parts.attention(layer, bias=bool(parts.config.get("attention_bias")))
+    plain = parts.attention(layer)
     queries, keys, _ = plain.op.widths
     return NormedAttention(
         plain,
-        parts.norm(parts.name(layer, "self_attn.q_norm"), queries),
-        parts.norm(parts.name(layer, "self_attn.k_norm"), keys),
+        parts.norm_in(layer, "self_attn.q_norm", queries),
+        parts.norm_in(layer, "self_attn.k_norm", keys),
     )

@@ -13,6 +13,8 @@ T = TypeVar("T")
 FULL, SLIDING = "full_attention", "sliding_attention"
 LINEAR, INDEXED = "linear_attention", "indexed_attention"
 PARTIAL = "partial_rotary_factor"
+EXPERT_SIZE = "moe_intermediate_size"  # In a config that has one apart from the dense MLPs'.
+NUMBERED = "w1", "w3", "w2"  # Mixtral's names for an expert's gate, up and down.
 _GATES: Mapping[str, Gate] = {
     **dict.fromkeys(("silu", "swish"), "swiglu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "geglu"),
@@ -80,8 +82,8 @@ class Parts:
         epsilon = self.config.number("rms_norm_eps", 1e-6)
         return Norm(name, size or self.hidden, epsilon, offset=self.norm_offset)
 
-    def layer_norm(self, layer: int, part: str) -> Norm:
-        return self.norm(self.name(layer, part))
+    def norm_in(self, layer: int, part: str, size: int | None = None) -> Norm:
+        return self.norm(self.name(layer, part), size)
 
     def kind(self, layer: int, name: str, meanings: Mapping[Any, T], otherwise: T) -> T:
         """What the layer's entry means in the config's list or string of that name, if any."""
@@ -112,13 +114,15 @@ class Parts:
         self,
         name: str,
         *,
-        bias: bool = False,
+        bias: bool | None = None,
         output_bias: bool | None = None,
         qk_norm: bool = False,
         rotates: bool = True,
         window: int | None = None,
     ) -> SelfAttention:
+        """By default it has biases if the config's `attention_bias` says so."""
         hidden, dim = self.hidden, self.head_dim
+        bias = bool(self.config.get("attention_bias")) if bias is None else bias
         attention = Attention(
             self.heads,
             self.kv_heads,
@@ -134,40 +138,47 @@ class Parts:
         output = Matrix(f"{name}.o_proj", hidden, self.heads * dim, bias)
         return SelfAttention(inputs, attention, output)
 
+    def mlp(self, layer: int, bias: bool = False) -> Mlp:
+        return self.named_mlp(self.name(layer, "mlp"), bias=bias)
+
+    def named_mlp(self, name: str, **settings: Any) -> Mlp:
+        """The settings are those of `expert`."""
+        inputs, down = self.expert(name, **settings)
+        return Mlp(inputs, self.gate, down, limit=self.limit)
+
     def expert(
         self,
         name: str,
+        *,
         size: str | int = "intermediate_size",
         bias: bool = False,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+        width: int | None = None,
     ) -> Expert:
+        """The matrices of an MLP, on rows of the hidden size unless they have another `width`."""
         inner = self.config.size(size) if isinstance(size, str) else size
-        gate, up = (Matrix(f"{name}.{part}", inner, self.hidden, bias) for part in names[:2])
-        return Expert((gate, up), Matrix(f"{name}.{names[2]}", self.hidden, inner, bias))
-
-    def mlp(self, layer: int, bias: bool = False) -> Mlp:
-        return self.dense(self.expert(self.name(layer, "mlp"), bias=bias))
-
-    def dense(self, expert: Expert) -> Mlp:
-        return Mlp(expert.inputs, self.gate, expert.down, limit=self.limit)
+        width = width or self.hidden
+        inputs = tuple(Matrix(f"{name}.{part}", inner, width, bias) for part in names[:-1])
+        return Expert(inputs, Matrix(f"{name}.{names[-1]}", width, inner, bias))
 
     def routed(
         self,
-        router: str,
-        expert: Callable[[int], Expert],
+        name: str,
+        router: str = "gate",
         weighting: Literal["all", "chosen", "given"] = "chosen",
+        **settings: Any,
     ) -> tuple[Matrix, Experts]:
+        """The router and the `experts` within a module. The settings are those of `expert`."""
         spelt = self.config.get("num_experts", self.config.get("n_routed_experts"))
         count = self.config.size("num_local_experts", spelt, most=1024)
         chosen = self.config.size("num_experts_per_tok", most=min(count, 32))
-        experts = Experts(
-            tuple(map(expert, range(count))), chosen, weighting, self.gate, self.limit
-        )
-        return Matrix(router, count, self.hidden), experts
+        each = tuple(self.expert(f"{name}.experts.{index}", **settings) for index in range(count))
+        experts = Experts(each, chosen, weighting, self.gate, self.limit)
+        return Matrix(f"{name}.{router}", count, self.hidden), experts
 
     def decoder(self, mixer: Callable[[int], Layer], mlp: Callable[[int], Layer]) -> Decoder:
         branches = [
-            Branch(self.norm(self.name(layer, norm)), body(layer))
+            Branch(self.norm_in(layer, norm), body(layer))
             for layer in self.layers
             for norm, body in (("input_layernorm", mixer), ("post_attention_layernorm", mlp))
         ]

@@ -25,7 +25,8 @@ def phi3(config: Config) -> Decoder:
         outputs = sum(matrix.outputs for matrix in body.inputs)
         return replace(body, inputs=(Matrix(parts.name(layer, part), outputs, parts.hidden),))
 
-    return parts.decoder(
-        lambda i: joined(parts.attention(i, window=parts.window(i)), i, "self_attn.qkv_proj"),
-        lambda i: joined(parts.mlp(i), i, "mlp.gate_up_proj"),
-    )
+    def attention(layer: int) -> SelfAttention:
+        plain = parts.attention(layer, bias=False, window=parts.window(layer))
+        return joined(plain, layer, "self_attn.qkv_proj")
+
+    return parts.decoder(attention, lambda i: joined(parts.mlp(i), i, "mlp.gate_up_proj"))

@@ -3,7 +3,7 @@
 from tokenmill.backends.layers import Experts, Matrix
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, Mlp, MoE, SelfAttention
-from tokenmill.models.parts import Parts
+from tokenmill.models.parts import EXPERT_SIZE, Parts
 
 _VL_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
 
@@ -46,14 +46,11 @@ def mixture(parts: Parts, layer: int, shared: bool = False) -> MoE | Mlp:
     step = config.size("decoder_sparse_step", 1)
     if layer in config.items("mlp_only_layers") or (layer + 1) % step:
         return parts.mlp(layer)
-    routed = parts.routed(
-        f"{name}.gate",
-        lambda index: parts.expert(f"{name}.experts.{index}", "moe_intermediate_size"),
-        "chosen" if config.get("norm_topk_prob") else "all",
-    )
+    is_normed = config.get("norm_topk_prob")
+    routed = parts.routed(name, "gate", "chosen" if is_normed else "all", size=EXPERT_SIZE)
     if not shared:
         return MoE([routed])
-    expert = parts.expert(f"{name}.shared_expert", "shared_expert_intermediate_size")
+    expert = parts.expert(f"{name}.shared_expert", size="shared_expert_intermediate_size")
     router = Matrix(f"{name}.shared_expert_gate", 1, parts.hidden)
     return MoE([routed, (router, Experts((expert,), 1, "sigmoid", parts.gate))])
 
@@ -70,5 +67,4 @@ def _biased(parts: Parts, layer: int, slides: bool) -> SelfAttention:
 
 
 def _normed(parts: Parts, layer: int, slides: bool) -> SelfAttention:
-    bias = bool(parts.config.get("attention_bias"))
-    return parts.attention(layer, bias=bias, qk_norm=True, window=parts.window(layer, slides))
+    return parts.attention(layer, qk_norm=True, window=parts.window(layer, slides))

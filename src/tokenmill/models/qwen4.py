@@ -172,7 +172,7 @@ def _attention(parts: Parts, layer: int) -> SparseAttention:
     dim = config.size("indexer_head_dim", 256, least=2 * len(parts.rotary.frequencies), most=512)
     run = config.size("indexer_compress_ratio", 4, most=1024)
     return SparseAttention(
-        parts.attention(layer, bias=bool(config.get("attention_bias")), qk_norm=True),
+        parts.attention(layer, qk_norm=True),
         Matrix(f"{name}.index_qk_proj", (heads + 1) * dim, parts.hidden),
         tuple(parts.norm(f"{name}.{x}_layernorm", dim) for x in "qk"),
         Indexer(heads, dim, config.size("indexer_budget", 2048, least=run, most=32_768) // run),

@@ -95,8 +95,7 @@ def _mixer(parts: Parts, layer: int, grouped: bool = False) -> Layer:
     between = (layer + 1) % parts.config.size("full_attention_interval", 4) > 0
     if parts.is_of_kind(layer, LINEAR, between):
         return delta_net(parts, layer, grouped)
-    bias = bool(parts.config.get("attention_bias"))
-    return GatedAttention(parts.attention(layer, bias=bias, qk_norm=True))
+    return GatedAttention(parts.attention(layer, qk_norm=True))
 
 
 def delta_net(parts: Parts, layer: int, grouped: bool = False) -> GatedDeltaNet:

@@ -4,14 +4,15 @@ Each expert gets an affinity of its own. A bias then steers which are chosen, bu
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tokenmill.backends.layers import Experts, Matrix
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.models.config import unsupported
 from tokenmill.models.decoder import Layer
-from tokenmill.models.parts import Parts
+from tokenmill.models.parts import EXPERT_SIZE, Parts
 
 _AFFINITIES: Mapping[str, Callable[[Value], Value]] = {
     "sigmoid": Value.sigmoid,
@@ -19,10 +20,13 @@ _AFFINITIES: Mapping[str, Callable[[Value], Value]] = {
     "sqrtsoftplus": lambda logits: logits.apply("softplus").apply("sqrt"),
 }
 _SHUT_OUT = 1e30
+CORRECTION_BIAS = "gate.e_score_correction_bias"
 
 
 @dataclass(frozen=True)
 class Router:
+    """Scores a token's experts, and weighs those that the scores choose."""
+
     matrix: Matrix
     affinity: Callable[[Value], Value]
     bias: str | None
@@ -59,7 +63,7 @@ class RoutedMoE:
 
     router: Router
     experts: Experts
-    shared: Layer | None
+    shared: Layer | None = None
 
     def forward(self, ops: Ops, x: Value, residual: Value | None) -> Value:
         scores, weights = self.router.forward(ops, x)
@@ -68,25 +72,28 @@ class RoutedMoE:
         return ops.experts(x, scores, self.experts, weights, residual=residual)
 
 
-def read_router(
-    parts: Parts, matrix: Matrix, experts: Experts, bias: str | None, epsilon: float = 1e-20
-) -> Router:
+def routed_moe(
+    parts: Parts, name: str, bias: str | None, epsilon: float = 1e-20, **settings: Any
+) -> RoutedMoE:
+    """With no shared expert yet. `bias` is within the module, and the settings are an expert's."""
+    matrix, experts = parts.routed(name, "gate", "given", **settings)
     config, groups = parts.config, parts.config.size("n_group", 1, most=matrix.outputs)
     chosen_groups = config.size("topk_group", 1, most=min(groups, 64))
     size, uneven = divmod(matrix.outputs, groups)
     if uneven or experts.chosen > chosen_groups * size or (size == 1 and chosen_groups < groups):
         raise unsupported(f"{experts.chosen} of {matrix.outputs} experts, in n_group={groups}")
     config.require("topk_method", "noaux_tc")
-    return Router(
+    router = Router(
         matrix,
         config.choice("scoring_func", "sigmoid", _AFFINITIES),
-        bias,
+        bias and f"{name}.{bias}",
         experts.chosen,
         groups,
         chosen_groups,
         epsilon if config.get("norm_topk_prob", True) else None,
         config.number("routed_scaling_factor", 1),
     )
+    return RoutedMoE(router, experts)
 
 
 def mixture(parts: Parts, layer: int) -> Layer:
@@ -96,13 +103,8 @@ def mixture(parts: Parts, layer: int) -> Layer:
     config.require("moe_layer_freq", 1)
     if parts.kind(layer, "mlp_layer_types", {"dense": True, "sparse": False}, is_dense):
         return parts.mlp(layer)
-    inner = config.size("moe_intermediate_size")
-    matrix, experts = parts.routed(
-        f"{name}.gate", lambda index: parts.expert(f"{name}.experts.{index}", inner), "given"
-    )
-    shared = config.size("n_shared_experts", 1, least=0) * inner
-    return RoutedMoE(
-        read_router(parts, matrix, experts, f"{name}.gate.e_score_correction_bias"),
-        experts,
-        parts.dense(parts.expert(f"{name}.shared_experts", shared)) if shared else None,
-    )
+    inner = config.size(EXPERT_SIZE)
+    routed = routed_moe(parts, name, CORRECTION_BIAS, size=inner)
+    if not (shared := config.size("n_shared_experts", 1, least=0)):
+        return routed
+    return replace(routed, shared=parts.named_mlp(f"{name}.shared_experts", size=shared * inner))

@@ -16,11 +16,11 @@ def smollm3(config: Config) -> Decoder:
     if rotating and len(rotating) < config.size("num_hidden_layers"):
         raise unsupported("no_rope_layers with fewer entries than layers")
     interval = config.size("no_rope_layer_interval", 4)
-    parts, bias = Parts(config), bool(config.get("attention_bias"))
+    parts = Parts(config)
 
     def attention(layer: int) -> SelfAttention:
         rotates = bool(rotating[layer] if rotating else (layer + 1) % interval)
         window = parts.window(layer, bool(config.get("use_sliding_window")) and not rotates)
-        return parts.attention(layer, bias=bias, rotates=rotates, window=window)
+        return parts.attention(layer, rotates=rotates, window=window)
 
     return parts.decoder(attention, lambda layer: parts.mlp(layer, bool(config.get("mlp_bias"))))

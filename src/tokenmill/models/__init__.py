@@ -28,7 +28,7 @@ def _text_half(*kinds: str, inherits_tying: bool = True) -> Callable[[Config], D
         text, tied = config.part("text_config"), config.get("tie_word_embeddings")
         outer = {"tie_word_embeddings": tied} if inherits_tying and tied is not None else {}
         kind = text.choice("model_type", kinds[0], {kind: kind for kind in kinds})
-        return ARCHITECTURES[kind](Config(text.values | outer))
+        return ARCHITECTURES[kind](text.with_values(**outer))
 
     return build
 

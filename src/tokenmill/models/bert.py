@@ -70,7 +70,7 @@ def roberta(config: Config) -> tuple[Bert, Classifier]:
 
 def distilbert(config: Config) -> tuple[Bert, Classifier]:
     usual = {ours: config.get(own, config.get(ours)) for ours, own in _DISTILBERT_NAMES.items()}
-    config = Config(config.values | usual)
+    config = config.with_values(**usual)
     model = _encoder(config, "transformer.layer", _DISTILBERT_PARTS)
     return model, pooled(config, "pre_classifier", "classifier", "relu")
 

@@ -19,6 +19,16 @@ class Config:
 
     values: dict[str, Any]
 
+    @classmethod
+    def of(cls, name: str, values: object) -> "Config":
+        """From what a file or a setting of that name holds. If that is nothing, it is empty."""
+        if not isinstance(values, dict | None):
+            raise _mend(f"{name} must be an object")
+        return cls(values or {})
+
+    def with_values(self, /, **values: Any) -> "Config":
+        return Config(self.values | values)
+
     def with_defaults(self, **defaults: Any) -> "Config":
         return Config(defaults | self.values)
 
@@ -29,10 +39,10 @@ class Config:
     def size(
         self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**24
     ) -> int:
-        return int(self._within(name, default, least, most))
+        return int(in_range(name, self.get(name, default), least, most))
 
     def number(self, name: str, default: float | None = None) -> float:
-        return float(self._within(name, default, 1e-30, 1e30))
+        return float(in_range(name, self.get(name, default), 1e-30, 1e30))
 
     def optional(self, name: str) -> float | None:
         return None if self.get(name) is None else self.number(name)
@@ -42,11 +52,7 @@ class Config:
         return value if isinstance(value, list) else [value]
 
     def part(self, name: str) -> "Config":
-        if not isinstance(values := self.get(name, {}), dict):
-            raise SetupError(
-                f"in the model's config, {name} must be an object; mend or download it"
-            )
-        return Config(values)
+        return Config.of(name, self.get(name))
 
     def choice(self, name: str, default: str, meanings: Mapping[str, T]) -> T:
         if (value := str(self.get(name, default))) not in meanings:
@@ -58,11 +64,16 @@ class Config:
         if (value := self.get(name, supported)) != supported:
             raise unsupported(f"{name}={reprlib.repr(value)}")
 
-    def _within(self, name: str, default: float | None, low: float, high: float) -> Any:
-        value = self.get(name, default)
-        if problem := range_problem(name, value, low, high):
-            raise SetupError(f"in the model's config, {problem}; mend or download it")
-        return value
+
+def in_range(name: str, value: Any, low: float, high: float) -> Any:
+    """A setting's value, if it is a number within the bounds: a whole one, if `low` is an int."""
+    if problem := range_problem(name, value, low, high):
+        raise _mend(problem)
+    return value
+
+
+def _mend(problem: str) -> SetupError:
+    return SetupError(f"in the model's config, {problem}; mend or download it")
 
 
 def unsupported(feature: str, supported: Iterable[str] = ()) -> SetupError:

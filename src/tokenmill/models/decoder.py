@@ -23,6 +23,8 @@ class Stage(Protocol):
 
 @dataclass(frozen=True)
 class SelfAttention:
+    """The usual attention: Q, K and V from one matrix or three, the op, and a projection."""
+
     inputs: tuple[Matrix, ...]
     op: Attention
     output: Matrix
@@ -39,6 +41,8 @@ class SelfAttention:
 
 @dataclass(frozen=True)
 class Mlp:
+    """A feed-forward layer. With a `Gate`, its inputs are the gate's matrix and then the up one."""
+
     inputs: tuple[Matrix, ...]
     function: Gate | Activation
     output: Matrix

@@ -105,7 +105,7 @@ def latent_parts(config: Config) -> Parts:
     """Their `head_dim` is that of the rotated part of a key."""
     config = config.with_defaults(routed_scaling_factor=2.5, qk_rope_head_dim=64)
     rotated = config.size("qk_rope_head_dim", least=0, most=128)
-    return Parts(Config(config.values | {"head_dim": rotated or 2}))
+    return Parts(config.with_values(head_dim=rotated or 2))
 
 
 def _decoder(parts: Parts, attention: Callable[[int], LatentAttention]) -> Decoder:
@@ -116,10 +116,8 @@ def latent_attention(parts: Parts, layer: int, epsilon: float = _EPSILON) -> Lat
     """`weights/latents.py` makes `k_b_proj` and `v_b_proj` from the stored `kv_b_proj`."""
     config, name, heads = parts.config, parts.name(layer, "self_attn"), parts.heads
     hidden, bias = parts.hidden, bool(config.get("attention_bias"))
-    latent, rotated = (
-        config.size("kv_lora_rank", 512, most=512),
-        config.size("qk_rope_head_dim", least=0),
-    )
+    latent = config.size("kv_lora_rank", 512, most=512)
+    rotated = config.size("qk_rope_head_dim", least=0)
     plain, value = config.size("qk_nope_head_dim", 128), config.size("v_head_dim", 128)
     if any(size % 16 for size in (latent, plain, value)):
         raise unsupported("a kv_lora_rank, qk_nope_head_dim or v_head_dim that 16 does not divide")
@@ -144,9 +142,8 @@ def latent_attention(parts: Parts, layer: int, epsilon: float = _EPSILON) -> Lat
 
 
 def _indexed(parts: Parts, layer: int, interleaved: bool) -> LatentAttention:
-    parts.kind(
-        layer, "layer_types", dict.fromkeys((INDEXED, FULL, "deepseek_sparse_attention")), None
-    )
+    known = dict.fromkeys((INDEXED, FULL, "deepseek_sparse_attention"))
+    parts.kind(layer, "layer_types", known, None)  # It refuses any other.
     indexer = token_indexer(parts, layer)
     if indexer:
         rotation = Rotation(parts.rotary, indexer.op.head_dim, interleaved=interleaved)

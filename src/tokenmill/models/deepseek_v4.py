@@ -127,7 +127,7 @@ def _with_rope(config: Config, compresses: bool) -> Config:
             rope.setdefault("attention_factor", 1.0)
     else:
         rope = {}
-    return Config(config.values | {"rope_scaling": None, "rope_parameters": rope})
+    return config.with_values(rope_scaling=None, rope_parameters=rope)
 
 
 def _attention(parts: Parts, config: Config, layer: int) -> CompressedAttention:

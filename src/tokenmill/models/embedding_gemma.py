@@ -10,8 +10,7 @@ from tokenmill.models.gemma import gemma3
 def embedding_gemma(config: Config) -> Decoder:
     """Its config's window is the sum of both ways."""
     window = config.size("sliding_window", 4096) // 2 + 1
-    causal = {"use_bidirectional_attention": False, "sliding_window": window}
-    model = gemma3(Config(config.values | causal))
+    model = gemma3(config.with_values(use_bidirectional_attention=False, sliding_window=window))
     return replace(model, stages=list(map(_both_ways, model.stages)))
 
 

@@ -40,7 +40,7 @@ def gemma3(config: Config) -> Decoder:
     ropes = config.part("rope_parameters")
     full = ropes.part(FULL) if ropes.get(FULL) else ropes
     scaled = full.values | config.part("rope_scaling").values  # It is for the global layers alone.
-    parts = _parts(Config(config.values | {"rope_parameters": scaled, "rope_scaling": None}))
+    parts = _parts(config.with_values(rope_parameters=scaled, rope_scaling=None))
     local = {
         "rope_theta": config.get("rope_local_base_freq"),
         "rope_parameters": ropes.get(SLIDING),
@@ -50,9 +50,10 @@ def gemma3(config: Config) -> Decoder:
 
 
 def _parts(config: Config) -> Parts:
-    activation = {"hidden_act": config.get("hidden_activation", "gelu_pytorch_tanh")}
+    activation = config.get("hidden_activation", "gelu_pytorch_tanh")
+    config = config.with_defaults(**_DEFAULTS).with_values(hidden_act=activation)
     caps = "attn_logit_softcapping", "final_logit_softcapping"
-    return Parts(Config(_DEFAULTS | config.values | activation), norm_offset=1, honours=caps)
+    return Parts(config, norm_offset=1, honours=caps)
 
 
 def _gemma(parts: Parts, local_rotary: Rotary, period: int, is_gemma3: bool) -> Decoder:

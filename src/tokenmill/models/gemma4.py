@@ -164,7 +164,7 @@ def _parts(config: Config, kind: str, layer: int | None = None) -> Parts:
         own["head_dim"] = config.get("global_head_dim", 512)
         if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             own["num_key_value_heads"] = config.get("num_global_key_value_heads")
-    return Parts(Config(config.values | own), honours=["final_logit_softcapping"])
+    return Parts(config.with_values(**own), honours=["final_logit_softcapping"])
 
 
 def _layer(parts: Parts, layer: int, kind: str, shares: bool) -> list[Stage]:

@@ -7,8 +7,7 @@ from tokenmill.backends.entries import Pooling
 from tokenmill.backends.layers import Convolution, Matrix, Norm, Recurrence
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, parameter, total
-from tokenmill.errors import SetupError, range_problem
-from tokenmill.models.config import Config, unsupported
+from tokenmill.models.config import Config, in_range, unsupported
 from tokenmill.models.decoder import Decoder, Stage, Streams
 from tokenmill.models.deepseek import LatentAttention, latent_attention, latent_parts, token_indexer
 from tokenmill.models.hyper_connections import hyper_connection
@@ -102,8 +101,8 @@ def _delta_attention(parts: Parts, layer: int) -> KimiDeltaAttention:
     bound = own.values.get("gate_lower_bound", config.values.get("linear_lower_bound", -5.0))
     if bound is None and own.values and own.get("safe_gate", True):
         bound = -5.0
-    if bound is not None and (problem := range_problem("gate_lower_bound", bound, -1e3, 0.0)):
-        raise SetupError(f"in the model's config, {problem}; mend or download it")
+    if bound is not None:
+        in_range("gate_lower_bound", bound, -1e3, 0.0)
     op = Recurrence(heads, heads, dim, dim, by_channel=True)
     return KimiDeltaAttention(name, op, taps, bound, parts.norm(f"{name}.o_norm", dim))
 

@@ -51,7 +51,7 @@ def granite_hybrid(config: Config) -> Decoder:
     config.require("normalization_function", "rmsnorm")
     if config.get("mamba_d_head", "auto") == "auto":
         inner = config.size("mamba_expand", 2) * config.size("hidden_size")
-        config = Config(config.values | {"mamba_d_head": inner // config.size("mamba_n_heads")})
+        config = config.with_values(mamba_d_head=inner // config.size("mamba_n_heads"))
     parts, scale = Parts(config, honours=_MULTIPLIERS), config.number("residual_multiplier", 1)
     rotates = config.choice("position_embedding_type", "nope", {"rope": True, "nope": False})
 

@@ -107,7 +107,7 @@ def image_token(config: Config) -> int:
 def idefics3(config: Config) -> Decoder:
     text = config.part("text_config").with_defaults(num_attention_heads=32)
     text.require("model_type", "llama")
-    text = Config(text.values | {"tie_word_embeddings": config.get("tie_word_embeddings")})
+    text = text.with_values(tie_word_embeddings=config.get("tie_word_embeddings"))
     model = llama(text, "model.text_model")
     return replace(model, towers=functools.partial(_towers, config, model.embedding.inputs))
 

@@ -30,7 +30,7 @@ class ShortConvolution:
 
 
 def lfm2(config: Config) -> Decoder:
-    parts = Parts(Config(lfm_config(config).values | {"intermediate_size": _inner_size(config)}))
+    parts = Parts(lfm_config(config).with_values(intermediate_size=_inner_size(config)))
     return _decoder(parts, lambda layer: mlp(parts, layer))
 
 
@@ -44,12 +44,11 @@ def lfm_config(config: Config) -> Config:
     config = config.with_defaults(
         num_key_value_heads=8, max_position_embeddings=128_000, rope_theta=1e6
     )
-    renamed = {
-        "hidden_act": "silu",
-        "rms_norm_eps": config.get("norm_eps", 1e-5),
-        "tie_word_embeddings": config.get("tie_embedding", config.get("tie_word_embeddings", True)),
-    }
-    return Config(config.values | renamed)
+    return config.with_values(
+        hidden_act="silu",
+        rms_norm_eps=config.get("norm_eps", 1e-5),
+        tie_word_embeddings=config.get("tie_embedding", config.get("tie_word_embeddings", True)),
+    )
 
 
 def mlp(parts: Parts, layer: int) -> Layer:

@@ -59,8 +59,8 @@ def _parts(config: Config, kind: str) -> Parts:
     """
     rope = config.part("rope_parameters").with_defaults(**_ROPES).part(kind)
     if rope.get("rope_type", "default") == "default":
-        rope = Config(rope.values | {"rope_type": "proportional"})
-    return Parts(Config(config.values | {"rope_parameters": rope.values}))
+        rope = rope.with_values(rope_type="proportional")
+    return Parts(config.with_values(rope_parameters=rope.values))
 
 
 def _attention(parts: Parts, layer: int, slides: bool) -> Layer:

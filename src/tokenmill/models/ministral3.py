@@ -34,7 +34,7 @@ def ministral3(config: Config) -> Decoder:
     given = rope_settings(config)
     rope = Config(given.values or _ROPE)
     rest = {k: v for k, v in rope.values.items() if k not in (_BETA, "max_position_embeddings")}
-    parts = Parts(Config(config.values | {"rope_scaling": None, "rope_parameters": rest}))
+    parts = Parts(config.with_values(rope_scaling=None, rope_parameters=rest))
 
     def attention(layer: int) -> Layer:
         plain = parts.attention(layer, bias=False, window=parts.window(layer))

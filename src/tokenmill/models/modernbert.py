@@ -34,10 +34,9 @@ class ModernBert:
 
 
 def modernbert(config: Config) -> tuple[ModernBert, Classifier]:
+    vocabulary, hidden = config.size("vocab_size"), config.size("hidden_size")
     model = ModernBert(
-        Matrix(
-            "model.embeddings.tok_embeddings", config.size("vocab_size"), config.size("hidden_size")
-        ),
+        Matrix("model.embeddings.tok_embeddings", vocabulary, hidden),
         _norm(config, "model.embeddings.norm"),
         _branches(config),
         _norm(config, "model.final_norm"),

@@ -46,7 +46,7 @@ def muse_glimmer(config: Config) -> Decoder:
         rms_norm_eps=1e-5,
         sliding_window=2048,
     )
-    config = Config(config.values | {"hidden_act": config.get("hidden_activation")})
+    config = config.with_values(hidden_act=config.get("hidden_activation"))
     parts = Parts(config, norm_offset=1, honours=["final_logit_softcapping"])
     stages: list[Stage] = [Normalising(config.number("rms_norm_eps"))]
     for layer in parts.layers:

@@ -36,7 +36,7 @@ def nomic_bert(config: Config) -> tuple[Bert, Classifier]:
     for name, value in _FIXED.items():
         config.require(name, value)
     usual = {name: config.get(name, config.get(*own)) for name, own in _NAMES.items()}
-    config = Config(config.values | usual)
+    config = config.with_values(**usual)
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
     op = full_attention(config)
     rotary, context = read_rope(config, op.head_dim)

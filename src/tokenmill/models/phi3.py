@@ -7,7 +7,7 @@ from tokenmill.backends.layers import Matrix
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, Mlp, SelfAttention
 from tokenmill.models.parts import PARTIAL, Parts
-from tokenmill.models.rope import ORIGINAL, rope_settings
+from tokenmill.models.rope import ORIGINAL, rope_settings, rope_type
 
 Body = TypeVar("Body", SelfAttention, Mlp)
 
@@ -17,8 +17,8 @@ def phi3(config: Config) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=4096, rms_norm_eps=1e-5, **{ORIGINAL: rope.get(ORIGINAL, 4096)}
     )
-    if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # LongRoPE's earlier names.
-        config = Config(config.values | {"rope_scaling": rope.values | {"rope_type": "longrope"}})
+    if rope_type(rope) in ("su", "yarn"):  # LongRoPE's earlier names.
+        config = config.with_values(rope_scaling=rope.values | {"rope_type": "longrope"})
     parts = Parts(config, honours=[PARTIAL])
 
     def joined(body: Body, layer: int, part: str) -> Body:

@@ -72,7 +72,7 @@ def read_pooling_config(
     source: Source, context: int, default_mode: str, hidden: int
 ) -> PoolingConfig:
     def settings(name: str) -> Config:
-        return Config({name: source.settings(name)}).part(name)
+        return Config.of(name, source.settings(name))
 
     def required(kind: str, name: str) -> Config:
         if source.settings(name) is None:

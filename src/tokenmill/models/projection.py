@@ -1,6 +1,5 @@
 """The layers after pooling. They see one vector for each input, so they run in numpy."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -44,9 +43,8 @@ class Dense:
         own = {name: all_floats(tensors[name]) for name in self.shapes()}
         weight = own.pop(f"{self.matrix.name}.weight")
         if self.first:
-            weight = numerics.matmul(weight, own.pop(f"{self.first.name}.weight")).astype(
-                np.float32
-            )
+            first = own.pop(f"{self.first.name}.weight")
+            weight = numerics.matmul(weight, first).astype(np.float32)
         columns = weight.T.copy()  # Their sum is faster this way.
 
         def apply(x: Rows) -> Rows:
@@ -96,4 +94,10 @@ class TokenScore:
 def load_layers(layers: Sequence[Dense | TokenScore], tensors: Tensors) -> Function:
     """A function that applies them in turn."""
     functions = [layer.load(tensors) for layer in layers]
-    return lambda x: functools.reduce(lambda y, function: function(y), functions, x)
+
+    def apply(x: Rows) -> Rows:
+        for function in functions:
+            x = function(x)
+        return x
+
+    return apply

@@ -37,7 +37,7 @@ def qwen3_vl(config: Config) -> Decoder:
 
 
 def qwen3_vl_moe(config: Config) -> Decoder:
-    config = Config(config.values | {"norm_topk_prob": True})  # It has no such switch.
+    config = config.with_values(norm_topk_prob=True)  # It has no such switch.
     return qwen3_moe(config.with_defaults(**_VL_DEFAULTS))
 
 
@@ -58,7 +58,7 @@ def mixture(parts: Parts, layer: int, shared: bool = False) -> MoE | Mlp:
 def _parts(config: Config) -> Parts:
     config = config.with_defaults(max_position_embeddings=32_768, sliding_window=4096)
     slides = config.get("use_sliding_window")
-    return Parts(config if slides else Config(config.values | {"sliding_window": None}))
+    return Parts(config if slides else config.with_values(sliding_window=None))
 
 
 def _biased(parts: Parts, layer: int, slides: bool) -> SelfAttention:

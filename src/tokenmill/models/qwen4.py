@@ -11,7 +11,7 @@ from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, constants, join, total
 from tokenmill.errors import SetupError, range_problem
 from tokenmill.host import ceil_div
-from tokenmill.models.config import Config, unsupported
+from tokenmill.models.config import Config, in_range, unsupported
 from tokenmill.models.decoder import Decoder, Layer, SelfAttention, Stage, Streams
 from tokenmill.models.parts import FULL, INDEXED, LINEAR, Parts
 from tokenmill.models.qwen import mixture
@@ -188,13 +188,12 @@ def _ngrams(parts: Parts, layer: int, index: int) -> NGramEmbedding:
     least = config.size("ngram_vocab_size_base", DEFAULTS["ngram_vocab_size_base"], most=2**31)
     seed = config.size("seed", DEFAULTS["seed"], least=0, most=2**63)
     vocabulary = config.size("vocab_size")
+    first_end = next(iter(config.items("eos_token_id")), None)
     ngrams = NGramHash(
         _listed(config, "ngram_multipliers", length, (2**63 - 1) // vocabulary)
         or multipliers(vocabulary, length, seed, index),
         _listed(config, "ngram_head_sizes", heads, 2**31) or head_sizes(least, heads, index),
-        Config({"eos_token_id": [*config.items("eos_token_id"), None][0]}).size(
-            "eos_token_id", least=0
-        ),
+        in_range("eos_token_id", first_end, 0, 2**24),
     )
     width, wide = config.size("ple_embed_dim", hidden), config.size("hc_count", 4) * hidden
     if width % heads:
@@ -212,7 +211,7 @@ def _ngrams(parts: Parts, layer: int, index: int) -> NGramEmbedding:
 
 
 def _listed(config: Config, name: str, count: int, most: int) -> tuple[int, ...]:
-    numbers = tuple(Config({name: one}).size(name, most=most) for one in config.items(name))
+    numbers = tuple(in_range(name, one, 1, most) for one in config.items(name))
     if len(numbers) not in (0, count):
         raise unsupported(f"{name} with {len(numbers)} entries, and not {count}")
     return numbers

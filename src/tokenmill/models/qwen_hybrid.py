@@ -75,7 +75,7 @@ def qwen3_5(config: Config) -> Decoder:
 
 
 def qwen3_5_moe(config: Config) -> Decoder:
-    parts = hybrid_parts(Config(config.values | {"norm_topk_prob": True}))  # It has no such switch.
+    parts = hybrid_parts(config.with_values(norm_topk_prob=True))  # It has no such switch.
     return parts.decoder(lambda i: _mixer(parts, i), lambda i: mixture(parts, i, shared=True))
 
 

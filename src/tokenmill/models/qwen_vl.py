@@ -132,8 +132,8 @@ def qwen_with_towers(
     """Only Qwen3-VL has a deep stack."""
     text = config.part("text_config")
     usual = [24, 20, 20] if deep_stack else [11, 11, 10]
-    sections = {"rotary_sections": rope_settings(text).get("mrope_section", usual)}
-    model = text_half(Config(config.values | {"text_config": text.values | sections}))
+    text = text.with_values(rotary_sections=rope_settings(text).get("mrope_section", usual))
+    model = text_half(config.with_values(text_config=text.values))
     taps, stages = _taps(config) if deep_stack else {}, list(model.stages)
     for level in reversed(range(min(len(taps), len(stages) // 2))):  # A layer has two stages.
         stages.insert(2 * (level + 1), DeepStack(level, len(taps)))

@@ -34,13 +34,17 @@ def rope_settings(config: Config) -> Config:
     return config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
+def rope_type(rope: Config) -> str:
+    return str(rope.get("rope_type", rope.get("type", "default")))
+
+
 def read_rope(config: Config, head_dim: int) -> tuple[Rotary, int]:
     """The rotary, and the context that it reaches."""
     given = config.get("rope_scaling") or config.get("rope_parameters", {})
     if not isinstance(given, dict):
         raise unsupported(f"rope_scaling={given!r}")
     rope = Config(given)
-    kind = str(rope.get("rope_type", rope.get("type", "default")))
+    kind = rope_type(rope)
     if kind not in _KEYS:
         raise unsupported(f"the rope type {kind!r}", _KEYS)
     if any(isinstance(value, dict) for value in given.values()):
@@ -103,13 +107,9 @@ def with_axes(rotary: Rotary, sections: list[int]) -> Rotary:
 def latent_scale(config: Config) -> float:
     """What YaRN multiplies the scores of latent attention by, beside its rotary's own scale."""
     rope = rope_settings(config)
-    if rope.get("rope_type", rope.get("type", "default")) == "default" or not rope.get(
-        "mscale_all_dim"
-    ):
+    if rope_type(rope) == "default" or not rope.get("mscale_all_dim"):
         return 1
-    scale = 1 + 0.1 * float(numerics.log(max(rope.number("factor"), 1))) * rope.number(
-        "mscale_all_dim"
-    )
+    scale = 1 + _yarn_growth(rope.number("factor")) * rope.number("mscale_all_dim")
     return scale * scale
 
 
@@ -139,8 +139,12 @@ def _yarn_ramp(rope: Config, head_dim: int, theta: float, original: int) -> NDAr
     return _ramp(np.arange(head_dim // 2, dtype=np.float64), max(low, 0), min(high, head_dim - 1))
 
 
+def _yarn_growth(factor: float) -> float:
+    return 0.1 * float(numerics.log(max(factor, 1)))
+
+
 def _yarn_scale(rope: Config, factor: float) -> float:
-    growth = 0.1 * float(numerics.log(max(factor, 1)))
+    growth = _yarn_growth(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
     return 1 + growth

@@ -71,9 +71,8 @@ def t5(config: Config) -> EncoderDecoder:
         for name in (f"{side}.block.{index}.layer" for index in range(count)):
             own: list[Layer] = [attention(f"{name}.0.SelfAttention", op)]
             if causal:
-                own.append(
-                    CrossAttention.like(attention(f"{name}.1.EncDecAttention", op), _CONTEXT)
-                )
+                cross = attention(f"{name}.1.EncDecAttention", op)
+                own.append(CrossAttention.like(cross, _CONTEXT))
             own.append(mlp(f"{name}.{len(own)}.DenseReluDense"))
             found += ((norm(f"{name}.{at}.layer_norm"), layer) for at, layer in enumerate(own))
         return found

@@ -61,10 +61,8 @@ def whisper(config: Config) -> EncoderDecoder:
     stages += [*(Branch(*one) for one in encoder.layers()), Normalise(encoder.norm("layer_norm"))]
     features = Features((_STRIDE * longest, mels), _REACH * mels, _neighbourhoods)
 
-    layers, table = (
-        decoder.layers(longest),
-        decoder.table("embed_tokens", config.size("vocab_size")),
-    )
+    layers = decoder.layers(longest)
+    table = decoder.table("embed_tokens", config.size("vocab_size"))
     return EncoderDecoder(
         table,
         [Branch(*one) for one in layers],

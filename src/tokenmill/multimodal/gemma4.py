@@ -178,7 +178,7 @@ def _visual_settings(configs: ProcessorConfigs) -> dict[str, Config]:
     image = configs.image.with_defaults(**plain, max_soft_tokens=280, do_normalize=False)
     video = configs.video.with_defaults(**plain, max_soft_tokens=_FEWEST_TOKENS)
     if configs.video == configs.image:  # Video has no settings of its own.
-        video = Config(video.values | {"max_soft_tokens": _FEWEST_TOKENS})
+        video = video.with_values(max_soft_tokens=_FEWEST_TOKENS)
     for config in image, video:
         config.require("do_resize", True)
     return {"image": image, "video": video}

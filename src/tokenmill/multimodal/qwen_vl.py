@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.host import ceil_div
-from tokenmill.models.config import Config
+from tokenmill.models.config import Config, in_range
 from tokenmill.models.qwen_vl import PatchGeometry
 from tokenmill.multimodal.levels import Levels, normalised, read_levels
 from tokenmill.multimodal.processor import (
@@ -158,4 +158,4 @@ def _pixels(config: Config, older: str, name: str) -> int:
     """A bound on the area, though its newer name speaks of an edge."""
     sizes = config.part("size")
     given = config.get(older, sizes.get(name, sizes.get(older)))
-    return Config({name: given}).size(name, most=2**40)
+    return int(in_range(name, given, 1, 2**40))

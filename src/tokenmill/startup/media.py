@@ -119,7 +119,7 @@ def read_configs(source: Source, most_tokens: Mapping[str, int]) -> ProcessorCon
     """Since version 5, transformers saves them all in processor_config.json."""
 
     def read(name: str) -> Config:
-        return Config({name: source.settings(name)}).part(name)
+        return Config.of(name, source.settings(name))
 
     whole, shared = read("processor_config.json"), read("preprocessor_config.json")
     own_files = {

@@ -62,7 +62,7 @@ def gemma4_assistant(config: Config, target: Graph) -> DraftHead:
     text.require("hidden_size_per_layer_input", 0)
     text.require("use_double_wide_mlp", False)
     architecture = config.choice("model_type", "", ASSISTANTS)
-    model = architecture(Config(text.values | {"num_kv_shared_layers": 0}))
+    model = architecture(text.with_values(num_kv_shared_layers=0))
     embed, (vocabulary, hidden) = target.nodes[0], (model.embedding.outputs, model.embedding.inputs)
     assert isinstance(embed, EmbedNode) and isinstance(model.norm, Norm)
     require_equal("hidden size", config.size("backbone_hidden_size", 1536), embed.width)

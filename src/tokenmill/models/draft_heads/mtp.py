@@ -83,7 +83,7 @@ def _one_layer(config: Config) -> Decoder | None:
     if not (settings := next((s for start, s in _SETTINGS.items() if kind.startswith(start)), {})):
         return None
     changes = {"text_config": text | settings} if text else settings
-    return build_model(Config(config.values | changes))
+    return build_model(config.with_values(**changes))
 
 
 def _fusion(model: Decoder, streams: int, is_joined: bool) -> Fusion:

@@ -22,7 +22,7 @@ def media_tokens(config: Config) -> dict[MediaKind, int]:
 
 def gemma4_with_towers(text_half: Callable[[Config], Decoder], config: Config) -> Decoder:
     settings = config.part("text_config").values | {MEDIA_TOKENS: [*media_tokens(config).values()]}
-    text = text_half(Config(config.values | {"text_config": settings}))
+    text = text_half(config.with_values(text_config=settings))
     return replace(text, towers=functools.partial(_towers, config, text.embedding.inputs))
 
 

@@ -14,7 +14,7 @@ from tokenmill.backends.layers import Attention, Convolution, Matrix, Norm
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import ZERO, Value, join, parameter
 from tokenmill.host import ceil_div
-from tokenmill.models.config import Config, unsupported
+from tokenmill.models.config import Config, in_range, unsupported
 from tokenmill.models.gemma4_towers.layers import EPSILON, Embedder, Linear
 from tokenmill.models.rows import normed
 from tokenmill.models.tower import Derived, Encoding, Floats, RunStage, Tables, Tower, TowerStage
@@ -110,10 +110,8 @@ class ConformerLayer:
         by_distance = (query.tile(window) * vectors).sum(dim)  # Same bits: it is a row op.
         cells = list(itertools.product(range(heads), range(window), range(window)))
         terms = by_distance.take([distance * hidden + head * dim for head, _, distance in cells])
-        applies = phase.take(
-            [(keys_phase + distance) % window for _, keys_phase, distance in cells]
-        )
-        by_phase = (terms * applies).sum(window)  # Same bits: it is a row op.
+        queries_phases = [(keys_phase + distance) % window for _, keys_phase, distance in cells]
+        by_phase = (terms * phase.take(queries_phases)).sum(window)  # Same bits: it is a row op.
         return by_phase.take(range(0, len(cells), window))
 
     def _linear(self, ops: Ops, x: Value, name: str, outputs: int) -> Value:
@@ -207,7 +205,7 @@ def _channels(config: Config) -> tuple[int, int]:
     name = "subsampling_conv_channels"
     if len(given := config.items(name)) != 2:
         raise unsupported(f"{len(given)} {name}")
-    first, second = (Config({name: count}).size(name, most=4096) for count in given)
+    first, second = (in_range(name, count, 1, 4096) for count in given)
     return first, second
 
 

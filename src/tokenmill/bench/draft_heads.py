@@ -84,7 +84,7 @@ def measure_head(options: Options) -> HeadCost:
     model = choose_draft_model(options, Target(source, graph, plan.place, context), Tokenizer(None))
     if not (model and model.head):
         raise SetupError("--workload draft-head needs a draft head; name one with --speculative")
-    place = share_memory(options, plan.place, graph, plan.codings, model)
+    place = share_memory(options, plan.place, model)
     assert place
     tensors, size = plan.tensors(), graph.vocab_size
     # Real weights are calibrated as a server's are, since the two share them on disk.

@@ -13,7 +13,10 @@ from tokenmill.weights.tensor import Tensors
 
 
 class AdapterReader:
-    """Without the `base`'s tensors, an adapter is only checked and named, and cannot run."""
+    """Reads the adapter that a request names.
+
+    Without the `base`'s tensors, an adapter is only checked and named, and cannot run.
+    """
 
     def __init__(self, graph: Graph, download_dir: str | None, base: Tensors | None = None) -> None:
         self._graph, self._download_dir, self._base = graph, download_dir, base

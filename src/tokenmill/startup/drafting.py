@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,7 +23,6 @@ from tokenmill.startup.devices import backend_factory
 from tokenmill.startup.head_files import find_assistant, local_head, separate_head
 from tokenmill.startup.placement import Companions, Placement
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.coding import Coding
 from tokenmill.weights.draft_heads import token_ids
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.source import Source, open_source
@@ -132,20 +130,14 @@ def own_head(options: Options, target: Target) -> DraftModel | None:
     return None
 
 
-def share_memory(
-    options: Options,
-    target: Placement,
-    graph: Graph,
-    codings: Mapping[str, Coding],
-    model: DraftModel,
-) -> Placement | None:
+def share_memory(options: Options, target: Placement, model: DraftModel) -> Placement | None:
     """The target's place beside the drafter. None where `auto` would cramp the target."""
     weights = model.place.factory.weight_bytes
     cache = model.place.cache if model.has_own_cache else CacheSizes()
     companions = Companions(weights, cache, target.companions.encoder_bytes)
-    graph = graph.tapped(model.head.target_taps) if model.head else graph
+    graph = target.graph.tapped(model.head.target_taps) if model.head else target.graph
     try:
-        place = Placement(options, graph, codings, companions)
+        place = Placement(options, graph, target.codings, companions)
     except SetupError:
         if options.speculative != "auto":
             raise

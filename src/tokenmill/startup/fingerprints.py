@@ -8,8 +8,7 @@ from tokenmill.backends.interface import BackendFactory
 from tokenmill.kv_cache.files import BlockFiles
 from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options
-from tokenmill.sampling.finish import Limits
-from tokenmill.text.chat_format import ChatFormat
+from tokenmill.startup.generation_config import TextSettings
 from tokenmill.weights.identity import VERSION, fingerprint
 from tokenmill.weights.source import Source
 
@@ -20,17 +19,18 @@ _FINGERPRINTED = (  # The options that can change a reply.
 
 
 class Fingerprints(NamedTuple):
-    """What they are made from. `files` are the hashes of the weights' files."""
+    """All that a running model's two fingerprints are made from."""
 
     options: Options
     source: Source
     factory: BackendFactory
     processor: ProcessorSpec | None
     config: dict[str, Any]
-    files: list[str]
+    files: list[str]  # The hashes of the weights' files.
 
-    def of_replies(self, chat_format: ChatFormat, defaults: dict[str, Any], limits: Limits) -> str:
+    def of_replies(self, text: TextSettings) -> str:
         """Of all that turns a request into a reply, but the context, which memory can shrink."""
+        chat_format, defaults, limits = text
         template, tokenizer = chat_format.template, chat_format.tokenizer
         return fingerprint(
             arithmetic=[VERSION, self.factory.kernels],

@@ -1,11 +1,12 @@
 """What a model's generation_config.json asks of sampling, and what of that is not honoured."""
 
 import reprlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.models.config import Config
 from tokenmill.params import SamplingParams
+from tokenmill.sampling.finish import Limits
 from tokenmill.sampling.output_rules import OutputRules, TimestampRules
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.tokenizer import Tokenizer
@@ -41,6 +42,14 @@ _NOT_HONOURED: dict[str, Any] = {
 }
 # Those of them that an encoder-decoder honours.
 _RULES = "forced_bos_token_id", "forced_eos_token_id", "min_length", "no_repeat_ngram_size"
+
+
+class TextSettings(NamedTuple):
+    """What a generator's frontend and sampling go by, from its files and the options."""
+
+    chat_format: ChatFormat
+    defaults: dict[str, Any]  # Fields of `SamplingParams`.
+    limits: Limits
 
 
 def with_decoder_settings(generation: Config, config: Config) -> Config:
@@ -81,12 +90,11 @@ def _timestamp_rules(
 
 def sampling_defaults(generation: Config, is_encoder_decoder: bool = False) -> dict[str, Any]:
     """Fields of `SamplingParams`, which a request may override."""
-    names = {
-        name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    }
+    alike = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+    names = {name: name for name in alike}
     names |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
     if is_encoder_decoder:  # Their configs count on transformers' default, which is not to sample.
-        generation = Config({"do_sample": False} | generation.values)
+        generation = generation.with_defaults(do_sample=False)
         names["length_penalty"] = "length_penalty"
     defaults = {ours: v for name, ours in names.items() if (v := generation.get(name)) is not None}
     if generation.get("do_sample") is False:
@@ -116,15 +124,15 @@ def suppressed_tokens(
     def listed(name: str) -> set[int]:
         return set(_token_ids(name, generation.items(name)))
 
+    def in_vocabulary(ids: set[int]) -> tuple[int, ...]:
+        return tuple(sorted(id for id in ids if 0 <= id < vocabulary))
+
     words = (_token_ids("bad_words_ids", word) for word in generation.items("bad_words_ids"))
     # As in transformers, a bad word does not bar an end token.
     ends = generation.items("eos_token_id")
     always = listed("suppress_tokens") | {w[0] for w in words if len(w) == 1 and w[0] not in ends}
-    always, first = (
-        {id for id in ids if 0 <= id < vocabulary}
-        for ids in (always, listed("begin_suppress_tokens"))
-    )
-    return tuple(sorted(always)), tuple(sorted(first - always))
+    first = listed("begin_suppress_tokens") - always
+    return in_vocabulary(always), in_vocabulary(first)
 
 
 def not_honoured(generation: Config, context: int, is_encoder_decoder: bool = False) -> list[str]:

@@ -3,7 +3,7 @@
 import functools
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE
@@ -31,6 +31,7 @@ from tokenmill.startup.best_fit import Footprint, choose_gguf, choose_precision,
 from tokenmill.startup.checkpoints import Checkpoint, stamps_of
 from tokenmill.startup.devices import choose_device
 from tokenmill.startup.generation_config import (
+    TextSettings,
     decoder_rules,
     end_tokens,
     not_honoured,
@@ -140,6 +141,7 @@ class GeneratorPlan:
         self.context = _context(options, model)
         self.media: MediaPlan | None = None
         self._is_vision_first = self._config.get("model_type") in _VISION_FIRST
+        self._wants_media = self._is_vision_first or options.asks_for_media()
         self._unread: list[str] = []  # Why it does not read all that its family can.
         if model.towers and not options.language_model_only:
             from tokenmill.startup import media
@@ -172,7 +174,7 @@ class GeneratorPlan:
         factory = generator_factory(self.options, self.graph, self.codings)
         sizes = CacheSizes.of(self.graph, factory.block_bytes, factory.max_rows)
         cache = useful_cache_bytes(self.options, sizes, self.context)
-        if self.media and not (self._is_vision_first or self.options.asks_for_media()):
+        if self.media and not self._wants_media:
             return Footprint(factory.weight_bytes, cache, self.media.bytes)
         encoder = sum(one.bytes for one in (self.media, self.encoder) if one)
         return Footprint(factory.weight_bytes, cache + encoder)
@@ -187,12 +189,11 @@ class GeneratorPlan:
             if self.media:
                 size = format_size(self.media.bytes)
                 reason = f"its encoders need {size} more memory; free some, or raise --memory"
-                if not (self._is_vision_first or self.options.asks_for_media()):
+                if not self._wants_media:
                     reason += ", or put media before precision and context with --max-image-tokens"
                 self.media, self._unread = None, [f"only text: {reason}"]
         self.place = place
-        # Without its cache.
-        self.bytes = place.factory.weight_bytes + place.companions.encoder_bytes
+        self.bytes = place.factory.weight_bytes + place.companions.encoder_bytes  # With no cache.
 
     def _place_with_towers(self) -> Placement | None:
         """None if they do not fit, or would take room that the text needs."""
@@ -214,7 +215,7 @@ class GeneratorPlan:
         return place if is_enough or place.blocks >= _NEARLY_ALL * alone.blocks else None
 
     def chat_format(self) -> ChatFormat:
-        return self._text(transient=True)[0]
+        return self._text(transient=True).chat_format
 
     def traits(self) -> ModelTraits:
         chat_format, defaults, _ = self._text(transient=True)
@@ -240,32 +241,25 @@ class GeneratorPlan:
 
     def open(
         self,
-        turns: FairLock | None = None,
+        step_lock: FairLock | None = None,
         event_log: KVEventLog | None = None,
         make_planner: PlannerFactory | None = None,
     ) -> LocalService:
         """`make_planner` brings draft tokens in place of the options' drafters."""
-        with self.place.factory.expecting():
-            return self._open(turns, event_log, make_planner)
-
-    def _open(
-        self,
-        turns: FairLock | None,
-        event_log: KVEventLog | None,
-        make_planner: PlannerFactory | None,
-    ) -> LocalService:
         options, dummy = self.options, self.options.load_format == "dummy"
-        chat_format, _, limits = text = self._text(transient=bool(turns))
-        opener = ModelOpener(self, text, turns, event_log, make_planner)
-        trace = Trace(options.trace) if options.trace else None
-        tensors, config = self.tensors(), self.source.config()
-        planned = self.source, self.shapes, self.codings
-        checkpoint = Checkpoint(tensors, config, stamps_of(tensors), *planned)
-        model, weights = opener.open(checkpoint)
+        with self.place.factory.expecting():
+            chat_format, _, limits = text = self._text(transient=bool(step_lock))
+            opener = ModelOpener(self, text, step_lock, event_log, make_planner)
+            trace = Trace(options.trace) if options.trace else None
+            tensors, config = self.tensors(), self.source.config()
+            planned = self.source, self.shapes, self.codings
+            checkpoint = Checkpoint(tensors, config, stamps_of(tensors), *planned)
+            model, weights = opener.open(checkpoint)
         place, factory, digest = opener.place, opener.place.factory, weights.digest
-        if (cached := place.blocks * BLOCK_SIZE) < (context := self.context):
+        cached, context = place.blocks * BLOCK_SIZE, self.context
+        if cached < context:
             logger.warning(f"the context shrinks from {context:,} to the {cached:,} cached tokens")
-            limits = replace(limits, context=(context := cached))
+            limits, context = replace(limits, context=cached), cached
         assert opener.scheduler
         core = Core(opener.scheduler, chat_format.tokenizer, limits, options, trace)
         core.load(model, WeightsLabel(DEFAULT_VERSION, weights.fingerprint))
@@ -282,7 +276,7 @@ class GeneratorPlan:
             logger.warning(f"{options.model}: {what}, which tokenmill ignores")
         for reason in self._unread:
             logger.warning(f"{options.model} reads {reason}")
-        return LocalService(core, turns, opener, checkpoint, weights)
+        return LocalService(core, step_lock, opener, checkpoint, weights)
 
     def read_adapter(self, lora: LoRARequest) -> LoRAAdapter:
         """It is only checked and named, and cannot run."""
@@ -292,7 +286,7 @@ class GeneratorPlan:
         generation = Config(self.source.generation_config())
         return with_decoder_settings(generation, self._config) if self.encoder else generation
 
-    def _text(self, transient: bool) -> tuple[ChatFormat, dict[str, Any], Limits]:
+    def _text(self, transient: bool) -> TextSettings:
         options, source, size = self.options, self.source, self.graph.vocab_size
         absent = options.load_format == "dummy" and not source.has_tokenizer()
         tokenizer = Tokenizer(None if absent else source, transient)
@@ -324,7 +318,7 @@ class GeneratorPlan:
         if self.encoder:
             rules = decoder_rules(generation, tokenizer, size)
             limits = replace(limits, source=self.encoder.limits(generation, size), rules=rules)
-        return chat_format, sampling_defaults(generation, bool(self.encoder)), limits
+        return TextSettings(chat_format, sampling_defaults(generation, bool(self.encoder)), limits)
 
 
 def _context(options: Options, model: Decoder) -> int:

@@ -45,7 +45,7 @@ class LocalService(Service):
     def __init__(
         self,
         core: Core,
-        turns: FairLock | None,
+        step_lock: FairLock | None,
         opener: ModelOpener,
         checkpoint: Checkpoint,
         weights: WeightsIdentity,
@@ -54,7 +54,7 @@ class LocalService(Service):
         self.options = options = plan.options
         self._adapter_reader = AdapterReader(plan.graph, options.download_dir, checkpoint.tensors)
         parts = weights, self._adapter_reader, plan.processor, core.transfers
-        super().__init__(LocalEngine(core, turns), chat_format, options, defaults, *parts)
+        super().__init__(LocalEngine(core, step_lock), chat_format, options, defaults, *parts)
         self._core, self._opener, self.checkpoint = core, opener, checkpoint
         self._lock = threading.Lock()
         self._folder: UpdateFolder | None = None

@@ -76,9 +76,8 @@ class MediaPlan:
         bounds = options.media_bounds()
         if not (towers := {kind: one for kind, one in towers.items() if bounds.get(kind) != 0}):
             raise SetupError("--max-image-tokens and --max-video-tokens leave it no media")
-        self._processor = processor = processor_class(family).from_configs(
-            read_configs(source, bounds)
-        )
+        configs = _read_configs(source, bounds)
+        self._processor = processor = processor_class(family).from_configs(configs)
         self._plans: dict[TowerPlan, list[MediaKind]] = {}
         self.unread: list[str] = []  # Why it lacks a tower that its config has.
         for tower in dict.fromkeys(towers.values()):
@@ -99,9 +98,8 @@ class MediaPlan:
         modalities = [processor.modalities[kind] for kind in readable]
         self.longest_run = max((one.most_tokens for one in modalities if one.both_ways), default=0)
         self.shapes = {name: shape for plan in plans for name, shape in plan.shapes.items()}
-        self._cache_bytes = _ENCODED_CACHE_BYTES + _PIECES_IN_USE * max(
-            p.piece_bytes for p in plans
-        )
+        largest_piece = max(plan.piece_bytes for plan in plans)
+        self._cache_bytes = _ENCODED_CACHE_BYTES + _PIECES_IN_USE * largest_piece
         self.bytes = sum(plan.bytes for plan in plans) + self._cache_bytes + DECODED_CACHE_BYTES
 
     def open(self, tensors: Tensors) -> EncoderCache:
@@ -115,7 +113,7 @@ class MediaPlan:
         return EncoderCache(encode, self._cache_bytes)
 
 
-def read_configs(source: Source, most_tokens: Mapping[str, int]) -> ProcessorConfigs:
+def _read_configs(source: Source, most_tokens: Mapping[str, int]) -> ProcessorConfigs:
     """Since version 5, transformers saves them all in processor_config.json."""
 
     def read(name: str) -> Config:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tokenmill.backends.interface import Backend
 from tokenmill.engine.core import LoadedModel
@@ -13,7 +13,6 @@ from tokenmill.engine.speculation.planner import DraftPlanner
 from tokenmill.frontend.service import WeightsIdentity
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.kv_cache.manager import KVCacheManager
-from tokenmill.sampling.finish import Limits
 from tokenmill.startup.checkpoints import Checkpoint
 from tokenmill.startup.drafting import (
     Target,
@@ -25,8 +24,8 @@ from tokenmill.startup.drafting import (
     share_memory,
 )
 from tokenmill.startup.fingerprints import Fingerprints
+from tokenmill.startup.generation_config import TextSettings
 from tokenmill.text.calibration import calibration_tokens
-from tokenmill.text.chat_format import ChatFormat
 from tokenmill.weights.identity import WeightsHash
 from tokenmill.weights.tensor import Tensors
 
@@ -45,24 +44,23 @@ class ModelOpener:
     def __init__(
         self,
         plan: "GeneratorPlan",
-        text: tuple[ChatFormat, dict[str, Any], Limits],
-        turns: FairLock | None,
+        text: TextSettings,
+        step_lock: FairLock | None,
         event_log: KVEventLog | None,
         make_planner: PlannerFactory | None,
     ) -> None:
-        self.plan, self.text, self._turns = plan, text, turns
+        self.plan, self.text, self._step_lock = plan, text, step_lock
         self._event_log, self._make_planner = event_log, make_planner
-        options, graph, self._tokenizer = plan.options, plan.graph, text[0].tokenizer
-        self._target = target = Target(plan.source, graph, plan.place, plan.context)
-        draft = None if plan.encoder else choose_draft_model(options, target, self._tokenizer)
-        self._draft = draft
-        self._shared = draft and share_memory(options, plan.place, graph, plan.codings, draft)
+        options, self._tokenizer = plan.options, text.chat_format.tokenizer
+        self._target = target = Target(plan.source, plan.graph, plan.place, plan.context)
+        self._draft = None if plan.encoder else choose_draft_model(options, target, self._tokenizer)
+        self._shared = self._draft and share_memory(options, plan.place, self._draft)
         self.place = plan.place
         self.scheduler: Scheduler | None = None
 
     def open(self, checkpoint: Checkpoint) -> tuple[LoadedModel, WeightsIdentity]:
         plan, tensors = self.plan, checkpoint.tensors
-        options, graph, vocabulary = plan.options, plan.graph, self.text[2].vocabulary
+        options, graph, vocabulary = plan.options, plan.graph, self.text.limits.vocabulary
         files = WeightsHash(tensors)
         media = plan.media.open(tensors) if plan.media else None
         if plan.media:  # The decoder's packed copy must not depend on a GGUF's projector.
@@ -79,8 +77,8 @@ class ModelOpener:
         drafting = draft_tensors(options, draft, graph, tensors) if draft else {}
 
         # A GPU's trial step measures the whole device, so no other model may step meanwhile.
-        turns = self._turns if options.device != "cpu" else None
-        with turns.take() if turns else contextlib.nullcontext():
+        step_lock = self._step_lock if options.device != "cpu" else None
+        with step_lock.take() if step_lock else contextlib.nullcontext():
             settled = self.scheduler.cache.full.size if self.scheduler else None
             backend = place.open(tensors, plan.context, vocabulary, calibration, settled)
             drafters = open_drafters(
@@ -104,14 +102,14 @@ class ModelOpener:
         # A source would have to be encoded anyway.
         on_disk = None if plan.encoder else prints.block_files(digest)
         model = LoadedModel(backend, planner, media, sources, prints.of_blocks(digest), on_disk)
-        return model, WeightsIdentity(digest, prints.of_replies(*self.text))
+        return model, WeightsIdentity(digest, prints.of_replies(self.text))
 
     def _settle_drafter(self, tensors: Tensors, calibration: list[int]) -> None:
+        """`auto` takes the model's own head if it fits, or else an int4 copy that is on disk."""
         plan, draft, shared = self.plan, self._draft, self._shared
         if plan.options.speculative == "auto" and not plan.encoder:
             head = own_head(plan.options, self._target)
-            share = functools.partial(share_memory, plan.options, plan.place, plan.graph)
-            if beside := head and share(plan.codings, head):
+            if beside := head and share_memory(plan.options, plan.place, head):
                 draft, shared = head, beside
             elif not (draft and shared and copy_is_ready(draft, tensors, calibration)):
                 draft = shared = None

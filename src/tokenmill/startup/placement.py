@@ -104,7 +104,8 @@ class Placement:
         codings: Mapping[str, Coding],
         companions: Companions = _ALONE,
     ) -> None:
-        self._options, self.companions, self.cpu_layers = options, companions, len(graph.on_cpu)
+        self._options, self.graph, self.codings = options, graph, codings
+        self.companions, self.cpu_layers = companions, len(graph.on_cpu)
         self.factory = factory = generator_factory(options, graph, codings)
         self.cache = CacheSizes.of(graph, factory.block_bytes, factory.max_rows)
         self._on_gpu = options.device.startswith("cuda")
@@ -158,8 +159,8 @@ class Placement:
 
     def _fit_on(self, device: _Device, trials: Sequence[int]) -> int:
         """Unless an option says more, the cache takes a GPU's rest or a quarter of the host's."""
-        options, others = self._options, _ALONE if device.ranks[0] else self.companions
-        parts = [self._parts[rank] for rank in device.ranks]
+        options, parts = self._options, [self._parts[rank] for rank in device.ranks]
+        others = self.companions if 0 in device.ranks else _ALONE
         own_weights = sum(part.weight_bytes for part in parts)
         block_bytes = list(map(sum, zip(*(part.block_bytes for part in parts), strict=True)))
         if self._on_gpu:
@@ -170,10 +171,8 @@ class Placement:
         else:
             default, budget = device.free // 4, device.free - _HOST_RESERVE
             limit, remedy = f"{format_size(device.free)} is free{device.name}", "free some"
-        if (
-            options.memory is not None
-            and (each := parse_size(options.memory)) * len(parts) < budget
-        ):
+        each = None if options.memory is None else parse_size(options.memory)
+        if each is not None and each * len(parts) < budget:
             budget, remedy = each * len(parts), "raise --memory"
             limit = f"--memory is {format_size(each)}"
             limit += f" for each of {len(parts)} ranks" if len(parts) > 1 else ""
@@ -206,10 +205,8 @@ class Placement:
         paged = ""
         if cramped and (pageable := self.factory.pageable):
             beside = weights - own_weights + _PROCESS_BYTES
-            least, room = (
-                beside + max(pageable.fixed, pageable.packing),
-                budget - beside - pageable.fixed,
-            )
+            least = beside + max(pageable.fixed, pageable.packing)
+            room = budget - beside - pageable.fixed
             blocks = most_blocks(max(room // _PAGED_CACHE_SHARE, room - pageable.experts))
             if least + cache(needed) <= budget and blocks > whole:
                 pageable.resident = min(room - cache(blocks), pageable.experts)

@@ -51,8 +51,8 @@ class PoolerPlan:
 
         usual = min(model.context, _DECODER_CONTEXT) if decoder else model.context
         mode, hidden = "lasttoken" if decoder else "mean", self.graph.nodes[-1].width
-        self._recipe = read_pooling_config(source, usual, mode, hidden)
-        self.context = options.max_model_len or self._recipe.context
+        self._pooling = read_pooling_config(source, usual, mode, hidden)
+        self.context = options.max_model_len or self._pooling.context
         if self.context > model.context:
             raise SetupError(
                 f"--max-model-len is {self.context}, but the model takes {model.context}; lower it"
@@ -61,9 +61,9 @@ class PoolerPlan:
         self._classifier = classifier = classifier or self._token_classifier(decoder)
         self.task = "classify" if classifier else "embed"
         if classifier:
-            stated = None if options.classifier_from_token else self._recipe.activation
+            stated = None if options.classifier_from_token else self._pooling.activation
             self._activation = read_activation(self._config, classifier.labels, stated)
-        self._layers = classifier.layers if classifier else self._recipe.dense
+        self._layers = classifier.layers if classifier else self._pooling.dense
         self.shapes, self._vocabulary = self.graph.tensor_shapes(), model.embedding.outputs
         for layer in self._layers:
             self.shapes |= layer.shapes()
@@ -77,7 +77,7 @@ class PoolerPlan:
 
     def _token_classifier(self, decoder: Decoder | None) -> Classifier | None:
         """That of a language model that reranks by its next token, if options or files say so."""
-        names, ids = self.options.classifier_from_token, self._recipe.score_ids
+        names, ids = self.options.classifier_from_token, self._pooling.score_ids
         if not (names or ids or self.options.convert == "classify"):
             return None
         if not decoder or has_no_head(self._config):
@@ -117,11 +117,13 @@ class PoolerPlan:
         dummy = self.options.load_format == "dummy"
         return random_checkpoint(self.shapes) if dummy else self._source.tensors(self.shapes)
 
-    def open(self, turns: FairLock | None = None) -> PoolingService:
+    def open(self, step_lock: FairLock | None = None) -> PoolingService:
         options, source, classifier = self.options, self._source, self._classifier
         tokenizer, dummy = Tokenizer(source), options.load_format == "dummy"
         reader = PassageReader(
-            open_tokenizer(source, bool(turns)), self._recipe.lower_case, self._template(tokenizer)
+            open_tokenizer(source, bool(step_lock)),
+            self._pooling.lower_case,
+            self._template(tokenizer),
         )
         tensors, head = self.tensors(), None
         if classifier:
@@ -137,10 +139,10 @@ class PoolerPlan:
         tables = (node for node in self.graph.nodes if isinstance(node, EmbedNode))
         types = next((node.table.outputs for node in tables if node.by == "type"), 1)
         return PoolingService(
-            LocalEngine(core, turns),
+            LocalEngine(core, step_lock),
             tokenizer,
             reader,
-            self._recipe,
+            self._pooling,
             (self.graph.nodes[-1].width, types),
             load_layers(self._layers, tensors),
             head,
@@ -151,7 +153,7 @@ class PoolerPlan:
         """A reranker's prompt."""
         if not self._classifier or self._classifier.labels > 1:
             return None
-        given, variables = self.options.chat_template, self._recipe.template_variables
+        given, variables = self.options.chat_template, self._pooling.template_variables
         template = PairTemplate.find(self._source, tokenizer, given, variables)
         if not template and isinstance(self._layers[-1], TokenScore):
             logger.warning(

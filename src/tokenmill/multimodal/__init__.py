@@ -17,11 +17,8 @@ PROCESSORS: dict[str, str] = {
     "mistral3": "tokenmill.multimodal.mistral3:Mistral3Processor",
     "smolvlm": "tokenmill.multimodal.smolvlm:SmolVLMProcessor",
     **dict.fromkeys(
-        ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+        ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"),
         "tokenmill.multimodal.qwen_vl:QwenVLProcessor",
-    ),
-    **dict.fromkeys(
-        ("qwen4", "qwen4_moe", "qwen4_exp"), "tokenmill.multimodal.qwen_vl:QwenVLProcessor"
     ),
 }
 

@@ -1,6 +1,5 @@
 """The media processor of Idefics3 and the first SmolVLM."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -78,9 +77,8 @@ class Idefics3Processor:
             if rows:
                 pixels = resize(pixels, (columns * side, rows * side), self.resample)
                 cells = pixels.reshape(rows, side, columns, side, 3)
-                yield from (
-                    cells[r, :, c] for r, c in itertools.product(range(rows), range(columns))
-                )
+                for row in cells:
+                    yield from row.swapaxes(0, 1)
             yield resize(pixels, (side, side), self.resample)
 
     def normalise(self, kind: MediaKind, inputs: Pixels) -> NDArray[np.float32]:

@@ -121,9 +121,8 @@ class MediaReader:
         if isinstance(item.source, bytes):
             key = self._scope, item.kind, item.low_detail, hashlib.sha256(item.source).digest()
         cached = self._cache.get(key)
-        header = (
-            cached.header if cached else self._header(item)._replace(low_detail=item.low_detail)
-        )
+        header = cached.header if cached else self._header(item)
+        header = header._replace(low_detail=item.low_detail)
         layout = self.processor.layout(header, self.tokenizer)
         self._spend(name, header, layout)
         return Measured(name, item, header, layout, key)

@@ -34,8 +34,7 @@ def open_checkpoint(folder: Path, shapes: Shapes, files: list[Path] | None = Non
     config = read_folder_config(folder)
     stored = _renamed(map(read_weights, files or weight_files(folder)), config, shapes)
     tensors = _matched(stored, config, shapes, folder)
-    if config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
-        _check_tied(stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight"))
+    _check_tied(stored, config, shapes)
     open_tables(tensors, stored, config)
     return tensors
 
@@ -50,8 +49,7 @@ def open_update(header: Header, config: dict[str, Any], shapes: Shapes, old: Ten
     if not tensors:
         unused = f"no use for {min(header)}" if header else "no tensors in the update"
         raise SetupError(f"the model has {unused}; the update is refused")
-    if config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
-        _check_tied(stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight"))
+    _check_tied(stored, config, shapes)
     open_tables({**old, **tensors}, stored, config)
     return tensors
 
@@ -134,8 +132,11 @@ def _renamed(headers: Iterable[Header], config: dict[str, Any], shapes: Shapes) 
     return stored
 
 
-def _check_tied(head: PlainTensor | None, table: PlainTensor | None) -> None:
+def _check_tied(stored: Header, config: dict[str, Any], shapes: Shapes) -> None:
     """A spare head that differs from the embedding is the one that was trained."""
+    if not config.get("tie_word_embeddings") or "lm_head.weight" in shapes:
+        return
+    head, table = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     if not (head and table and head.shape == table.shape and head.dtype == table.dtype):
         return
     if not np.array_equal(head[:4].read(), table[:4].read()):

@@ -69,9 +69,8 @@ class Coding:
         """What is stored for each weight, without scales."""
         if not self.grid:
             return self.bits + self.high_bits
-        return (self.index_bits + self.shares_high) * self.bits / 16 + (
-            self.high_bits - self.shares_high
-        )
+        shared = (self.index_bits + self.shares_high) * self.bits / 16  # With its neighbours.
+        return shared + (self.high_bits - self.shares_high)
 
     @property
     def levels(self) -> Bytes:

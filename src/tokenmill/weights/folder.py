@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ from tokenmill.weights.vocabulary.settings import TokenizerSettings, token_text
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """The `Source` of a folder on disk, or of a snapshot whose weights are still on the hub."""
+
     folder: Path
     origin: Repository | None = None  # Where the weights are yet to come from.
     offered: Collection[str] = (shards.SAFETENSORS,)  # The files that are there.
@@ -41,7 +43,7 @@ class ModelFolder:
     def download(cls, repository: Repository, offered: list[str]) -> "ModelFolder":
         """Only the small files, so that a model can be refused before its weights."""
         folder = snapshot.download_small_files(repository, offered)
-        return cls(folder, replace(repository, revision=folder.name), offered)  # The commit.
+        return cls(folder, repository.pinned(folder), offered)
 
     def config(self) -> dict[str, Any]:
         names = list_files(self.folder)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PosixPath
 from typing import Any, BinaryIO, ClassVar, cast
 from urllib.parse import quote
@@ -119,12 +119,18 @@ def _absence(folder: Path, name: str) -> Path:
 
 @dataclass(frozen=True)
 class Repository:
+    """A model on Hugging Face at one revision, with the folder of the cache that it goes to."""
+
     name: str
     revision: str | None = None
     cache: str | None = None
 
     def __post_init__(self) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+    def pinned(self, folder: Path) -> "Repository":
+        """At the commit of this snapshot, which is the folder's name."""
+        return replace(self, revision=folder.name)
 
     def cached(self, names: list[str]) -> Path | None:
         """The cache's folder, unless it is known to lack one of `names`. This uses no network."""

@@ -42,14 +42,15 @@ class Names:
     """Maps stored names to a model's. It goes by module, so that quantised parts follow."""
 
     def __init__(self, shapes: Shapes, kind: str = "") -> None:
-        own = (one for start, one in reversed(_SPELLINGS.items()) if kind.startswith(start))
         self._spellings = [
-            (re.compile(theirs), ours) for one in own for theirs, ours in one.items()
+            (re.compile(theirs), ours)
+            for start, spellings in reversed(_SPELLINGS.items())
+            if kind.startswith(start)
+            for theirs, ours in spellings.items()
         ]
-        self._modules = set(map(module_of, shapes))
-        self._modules |= {
-            module_of(one) for one in self._modules if one.endswith("ngram_embedding")
-        }
+        modules = set(map(module_of, shapes))
+        around_tables = {module_of(one) for one in modules if one.endswith("ngram_embedding")}
+        self._modules = modules | around_tables
 
     def ours(self, stored: str) -> str:
         """A name that the model has no place for stays as it is.

@@ -6,7 +6,6 @@ so the hub is asked once which files the model has, and the answer is kept in th
 
 import logging
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.errors import SetupError
@@ -64,7 +63,7 @@ def complete_snapshot(repository: Repository) -> Path | None:
 def _complete(repository: Repository, folder: Path, wanted: list[str]) -> bool:
     """Fetches those that the model has and the cache lacks. False if the hub is out of reach."""
     missing = [name for name in wanted if not (folder / name).exists()]
-    pinned = replace(repository, revision=folder.name)  # That is the commit.
+    pinned = repository.pinned(folder)
     offered = pinned.known_to_offer(folder, missing)
     try:
         if None in offered.values():
@@ -93,7 +92,7 @@ def download_small_files(repository: Repository, offered: list[str]) -> Path:
     repository.note_absent(folder, [name for name in _SMALL_FILES if name not in offered])
     for names in _module_files(folder):
         if wanted := [name for name in names if name in offered]:
-            replace(repository, revision=folder.name).download(wanted)
+            repository.pinned(folder).download(wanted)
     return folder
 
 

@@ -11,6 +11,8 @@ from tokenmill.weights.gguf.rope import proportional_rope
 
 @dataclass(frozen=True)
 class Architecture:
+    """How to turn the metadata and tensors of one kind of file back into a folder's."""
+
     model_type: str
     # Its own metadata, each with its name in config.json.
     sizes: Mapping[str, str] = field(default_factory=dict)

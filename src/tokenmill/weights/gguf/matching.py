@@ -39,7 +39,7 @@ _Named = Iterator[tuple[str, GgufTensor]]
 
 
 class Matcher:
-    """What does not fit stays as it is, for the check of shapes to name."""
+    """Finds the wanted tensors in a file. What does not fit stays as it is, to be refused."""
 
     def __init__(self, header: GgufHeader, config: Settings, spare: str, wanted: Shapes) -> None:
         """`wanted` has GGUF's names. `spare` is a pattern of the words that may be left over."""

@@ -39,7 +39,7 @@ _DROPPED: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
 
 
 class Metadata:
-    """Typed access to it. It notes each key that is read, so that the others can be refused."""
+    """A file's settings. It notes each key that is read, so that the others can be refused."""
 
     def __init__(self, header: GgufHeader) -> None:
         self.header, self.kind = header, header.need("general.architecture", str)

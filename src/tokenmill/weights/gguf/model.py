@@ -24,6 +24,8 @@ from tokenmill.weights.vocabulary.settings import CHAT_START
 
 
 class GgufModel:
+    """The `Source` of a GGUF file. Making one reads only the file's header."""
+
     def __init__(
         self,
         file: Path,

@@ -4,7 +4,6 @@ import functools
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ def projector_files(model: Path, repository: Repository | None) -> Iterator[Proj
     elif beside := _beside(model):
         yield from beside
     elif repository and (folder := repository.cached([])):
-        pinned = replace(repository, revision=folder.name)  # That is the commit.
+        pinned = repository.pinned(folder)
         if pinned.is_noted_absent(folder, _ANY):
             return
         try:

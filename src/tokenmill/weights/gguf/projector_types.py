@@ -26,6 +26,8 @@ Conversions = Mapping[str, Conversion]  # By the file's names.
 
 @dataclass(frozen=True)
 class ProjectorType:
+    """How to turn one kind of `mmproj` file back into a folder's settings and tensors."""
+
     model_types: Mapping[str, str]  # From the text half's to the whole model's.
     token: str  # A model without it was not trained on images, whatever its architecture.
     # From the projector's header and the model's. It raises `SetupError` if they do not fit.

@@ -84,8 +84,9 @@ def _word_piece(token: str, type: int) -> str:
 
 
 class GgufVocabulary:
+    """A file's tokens, for an embedding of so many `rows`, and what it says of them."""
+
     def __init__(self, header: GgufHeader, rows: int) -> None:
-        """`rows` is the size of the embedding."""
         self._header = header
         tokens = header.items("tokenizer.ggml.tokens", str, rows)
         types = header.items("tokenizer.ggml.token_type", int, rows)
@@ -155,9 +156,9 @@ class GgufVocabulary:
     def _merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         merges, key = [], "tokenizer.ggml.merges"
         only_bytes = len(self._of_type(_NORMAL)) <= 256  # Writers leave out an empty list.
-        for merge in (
-            [] if only_bytes and key not in self._header.values else self._header.items(key, str)
-        ):
+        if only_bytes and key not in self._header.values:
+            return []
+        for merge in self._header.items(key, str):
             left, _, right = merge.partition(" ")
             if left not in ids or right not in ids or left + right not in ids:
                 raise self._header.damaged(f"the merge {reprlib.repr(merge)} lacks its tokens")
@@ -187,9 +188,8 @@ class GgufVocabulary:
 
     def _unigram(self, ids: dict[str, int]) -> Tokenizer:
         header, key = self._header, "tokenizer.ggml.precompiled_charsmap"
-        character_map = (
-            bytes(x & 255 for x in header.items(key, int)) if key in header.values else b""
-        )
+        listed = header.items(key, int) if key in header.values else []
+        character_map = bytes(x & 255 for x in listed)
         scored = list(zip(self._tokens, self._scores(), strict=False))
         unknown = self._special(ids, "<unk>", "unknown")
         adds_space = header.get("tokenizer.ggml.add_space_prefix", bool) is not False

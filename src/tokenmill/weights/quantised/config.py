@@ -73,9 +73,8 @@ class _Settings:
 def read_folder_config(folder: Path) -> dict[str, Any]:
     """Its config.json, with any settings that only its text half or ModelOpt's own file has."""
     config = read_json(folder / "config.json")
-    if not config.get("quantization_config") and isinstance(
-        text := config.get("text_config"), dict
-    ):
+    text = config.get("text_config")
+    if isinstance(text, dict) and not config.get("quantization_config"):
         config |= {key: text[key] for key in text.keys() & {"quantization_config"}}
     if config.get("quantization_config") or not (folder / MODELOPT_FILE).exists():
         return config

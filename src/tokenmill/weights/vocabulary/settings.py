@@ -44,6 +44,8 @@ _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 @dataclass(frozen=True)
 class TokenizerSettings:
+    """What a folder states of its tokenizer, and what that tokenizer's class implies."""
+
     folder: Path
     model_type: str
     kind: str  # The class in transformers, such as "Qwen2" for Qwen2TokenizerFast.

@@ -34,7 +34,7 @@ def frames_of(samples: Floats, length: int, hop: int) -> Floats:
 class MelSpectrogram:
     """Frames times a periodic Hann window, their spectra, and triangular filters over those.
 
-    The `slaney` scale's filters have equal areas, and those of `htk` a height of 1.
+    The filters reach half of the rate. Slaney's have equal areas, and HTK's a height of 1.
     """
 
     rate: int
@@ -42,8 +42,6 @@ class MelSpectrogram:
     mels: int
     scale: Literal["slaney", "htk"]
     squared: bool  # Whether it filters powers, and not magnitudes.
-    lowest_hz: float = 0
-    highest_hz: float = 8000
 
     def energies(self, frames: Floats) -> Floats:
         """A row of `mels` for each frame."""
@@ -64,7 +62,7 @@ class MelSpectrogram:
     @functools.cached_property
     def _taps(self) -> list[tuple[NDArray[np.intp], Floats]]:
         """Each filter's first bin and its weight, then each one's second, and so on."""
-        low, high = self._to_mels([self.lowest_hz, self.highest_hz])
+        low, high = self._to_mels([0, self.rate / 2])
         corners = self._to_hz(low + (high - low) * np.arange(self.mels + 2) / (self.mels + 1))
         left, peak, right = corners[:-2, None], corners[1:-1, None], corners[2:, None]
         hz = np.arange(self.fft_length // 2 + 1) * self.rate / self.fft_length

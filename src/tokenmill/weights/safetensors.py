@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import Bytes, Floats
 from tokenmill.weights.files import check_not_pointer, damaged, reading
-from tokenmill.weights.tables import RowReader, Rows
+from tokenmill.weights.tables import RowIndex, RowReader
 from tokenmill.weights.tensor import Indices, Tensor, to_floats
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -85,7 +85,7 @@ class PlainTensor(Tensor):
         for first in range(0, self.shape[0], step):
             yield first, self[first : first + step].read().view(np.uint8)
 
-    def rows(self, some: Rows) -> NDArray[Any]:
+    def rows(self, some: RowIndex) -> NDArray[Any]:
         """The bits of some of a matrix's rows. To read single ones, it keeps the file open."""
         if isinstance(some, slice):
             return self[some].read()

@@ -10,7 +10,7 @@ from tokenmill.weights.coding import Bytes
 from tokenmill.weights.files import damaged, reading
 from tokenmill.weights.tensor import Indices
 
-Rows = slice | Indices  # A run of a matrix's rows, or single ones.
+RowIndex = slice | Indices  # A run of a matrix's rows, or single ones.
 
 
 class RowReader:

@@ -57,9 +57,9 @@ class Metadata:
         self.heads, self.hidden = map(self.size, ("attention.head_count", "embedding_length"))
         self.head_dim = self.size("attention.key_length", self.hidden // self.heads)
 
-    def peek(self, key: str, default: Any = None) -> Any:
+    def peek(self, key: str) -> Any:
         """A value that is not thereby honoured."""
-        return self.header.values.get(f"{self.kind}.{key}", default)
+        return self.header.values.get(f"{self.kind}.{key}")
 
     def get(self, key: str, kind: type[T]) -> T | None:
         return self.header.get(self._key(key), kind)

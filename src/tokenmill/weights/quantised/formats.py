@@ -17,10 +17,10 @@ from tokenmill.weights.coding import (
     constant_scales,
 )
 from tokenmill.weights.quantised.config import Scheme
-from tokenmill.weights.quantised.parts import EXPONENTS, Grid, StoredParts
+from tokenmill.weights.quantised.parts import EXPONENTS, BlockValues, StoredParts
 from tokenmill.weights.quantised.tensor import Levels, QuantisedTensor
 from tokenmill.weights.safetensors import PlainTensor
-from tokenmill.weights.tables import Rows
+from tokenmill.weights.tables import RowIndex
 from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, Shapes
 
 _WORDS, _PAIRS = ["I32"], ["U8", "I8"]  # A byte of the latter holds two FP4 values.
@@ -43,10 +43,10 @@ def _awq(parts: StoredParts) -> QuantisedTensor | None:
         return None
     words = _words(parts.outputs, 4)
     codes = parts.take("qweight", _WORDS, (parts.inputs, words)).transposed()
-    scales = parts.grid("scales", transposed=True)
+    scales = parts.by_block("scales", transposed=True)
     zeros = parts.take("qzeros", _WORDS, (scales.tensor.shape[1], words)).transposed()
 
-    def read(rows: Rows) -> Levels:
+    def read(rows: RowIndex) -> Levels:
         levels, zero = (_down(one, rows, _AWQ_PLACES) for one in (codes, zeros))
         return Levels(levels, scales.read(rows), zero, parts.groups(scales))
 
@@ -58,14 +58,14 @@ def _gptq(parts: StoredParts) -> QuantisedTensor | None:
         return None
     widths = {_words(parts.inputs, bits): bits for bits in (4, 8)}
     codes = parts.take("qweight", _WORDS, *((n, parts.outputs) for n in widths)).transposed()
-    bits, scales = widths[codes.shape[1]], parts.grid("scales", transposed=True)
+    bits, scales = widths[codes.shape[1]], parts.by_block("scales", transposed=True)
     shape = scales.tensor.shape[1], _words(parts.outputs, bits)
     zeros = parts.take("qzeros", _WORDS, shape).transposed()
     order = parts.take("g_idx", _WORDS, (parts.inputs,)) if parts.dtype("g_idx") else None
     # The ones were taken from whole words, so a zero of 0 borrowed from its neighbour.
     ones = 0xFFFF_FFFF // (2**bits - 1) if parts.scheme.zeros_less_one else 0
 
-    def read(rows: Rows) -> Levels:
+    def read(rows: RowIndex) -> Levels:
         levels = _across(codes, rows, bits)[:, : parts.inputs]
         zero = _down(zeros, rows, range(32 // bits), ones)
         return Levels(levels, scales.read(rows), zero, parts.groups(scales, order))
@@ -78,10 +78,10 @@ def _fp8(parts: StoredParts) -> QuantisedTensor | None:
     if parts.dtype("weight") != "F8_E4M3":
         return None
     values = parts.take("weight", ["F8_E4M3"], (parts.outputs, parts.inputs))
-    scales = parts.grid(_scales_name(parts), [*ITEM_BYTES, *EXPONENTS])
+    scales = parts.by_block(_scales_name(parts), [*ITEM_BYTES, *EXPONENTS])
     parts.drop("weight_zero_point")
 
-    def read(rows: Rows) -> Levels:
+    def read(rows: RowIndex) -> Levels:
         return Levels(values.rows(rows), scales.read(rows), None, parts.groups(scales))
 
     return parts.matrix(read, parts.coding(Coding(8, e4m3=True), scales))
@@ -101,16 +101,16 @@ def _compressed_tensors(parts: StoredParts) -> QuantisedTensor | None:
         codes, bits = parts.take("weight", ["I8"], (outputs, inputs)), 8
     else:
         return None
-    scales, half = parts.grid("weight_scale"), 2 ** (bits - 1)
+    scales, half = parts.by_block("weight_scale"), 2 ** (bits - 1)
     signed = packed = order = None
     if parts.dtype(name := "weight_zero_point") == "I8":
-        signed = parts.grid(name, ["I8"])
+        signed = parts.by_block(name, ["I8"])
     elif parts.dtype(name):
         packed = parts.take(name, _WORDS, (_words(outputs, bits), scales.tensor.shape[1]))
     if parts.dtype("weight_g_idx"):
         order = parts.take("weight_g_idx", _WORDS, (inputs,))
 
-    def read(rows: Rows) -> Levels:
+    def read(rows: RowIndex) -> Levels:
         levels = _across(codes, rows, bits)[:, :inputs]
         if codes.dtype == "I8":
             levels = levels ^ np.uint8(half)
@@ -129,7 +129,7 @@ def _mxfp4(parts: StoredParts) -> QuantisedTensor | None:
     blocks = parts.take("blocks", ["U8"], (parts.outputs, _words(parts.inputs, 1), 16))
     scales = parts.take("scales", ["U8"], blocks.shape[:2])
 
-    def read(rows: Rows) -> Codes:
+    def read(rows: RowIndex) -> Codes:
         stored = blocks[_run(rows)].read()
         codes = _nibbles(stored.reshape(len(stored), -1))[:, : parts.inputs]
         ones = constant_scales(MXFP4, codes.shape)
@@ -153,9 +153,9 @@ def _fp4(parts: StoredParts, name: str, scale_name: str, *, divides: bool) -> Qu
     whole = None
     if coding is NVFP4:
         scale = parts.take(scale_name, ITEM_BYTES, (), (1,))
-        whole = Grid(scale.reshaped(1, 1), (parts.outputs, parts.inputs))
+        whole = BlockValues(scale.reshaped(1, 1), (parts.outputs, parts.inputs))
 
-    def read(rows: Rows) -> Codes:
+    def read(rows: RowIndex) -> Codes:
         codes, fields = _nibbles(pairs.rows(rows))[:, : parts.inputs], steps.rows(rows)
         scale = whole.read(rows) if whole else np.ones(1, np.float32)
         if (fields >> coding.scale_steps.bits).any() or (divides and not scale.all()):
@@ -171,7 +171,7 @@ def _scales_name(parts: StoredParts) -> str:
     return "weight_scale_inv" if parts.dtype("weight_scale_inv") else "weight_scale"
 
 
-def _run(rows: Rows) -> slice:
+def _run(rows: RowIndex) -> slice:
     """For a format whose rows do not lie apart."""
     if not isinstance(rows, slice):
         raise SetupError(
@@ -189,7 +189,7 @@ def _words(count: int, bits: int) -> int:
     return ceil_div(count * bits, 32)
 
 
-def _across(words: PlainTensor, rows: Rows, bits: int) -> Bytes:
+def _across(words: PlainTensor, rows: RowIndex, bits: int) -> Bytes:
     """Unpacks words that each hold part of a row, from the low bits up."""
     stored = words.rows(rows).view(np.uint8)
     return stored if bits == 8 else _nibbles(stored)
@@ -201,7 +201,7 @@ def _nibbles(stored: Bytes) -> Bytes:
     return np.asarray((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
 
 
-def _down(words: PlainTensor, rows: Rows, places: Sequence[int], add: int = 0) -> Bytes:
+def _down(words: PlainTensor, rows: RowIndex, places: Sequence[int], add: int = 0) -> Bytes:
     """Unpacks words that each hold part of a column. `rows` starts where a word does."""
     rows, bits = _run(rows), 32 // len(places)
     stored = words[rows.start // len(places) : _words(rows.stop, bits)].read() + np.uint32(add)

@@ -15,7 +15,7 @@ from tokenmill.weights.names import module_of
 from tokenmill.weights.quantised.config import Block, Scheme
 from tokenmill.weights.quantised.tensor import QuantisedTensor, Reader
 from tokenmill.weights.safetensors import PlainTensor
-from tokenmill.weights.tables import Rows
+from tokenmill.weights.tables import RowIndex
 from tokenmill.weights.tensor import ITEM_BYTES, MISMATCH, to_floats
 
 # The kernels round activations by a coding's groups, so a longer one would cost accuracy.
@@ -24,13 +24,13 @@ EXPONENTS = "U8", "F8_E8M0"  # A scale of these types is a bare exponent.
 
 
 @dataclass(frozen=True)
-class Grid:
+class BlockValues:
     """A number for each block of a matrix. The last blocks may be short."""
 
     tensor: PlainTensor
     block: Block
 
-    def read(self, rows: Rows) -> Floats:
+    def read(self, rows: RowIndex) -> Floats:
         """[rows, groups]"""
         dtype, height = self.tensor.dtype, self.block[0]
         if isinstance(rows, slice):
@@ -76,9 +76,9 @@ class StoredParts:
         self._files.add(tensor.file)
         return tensor
 
-    def grid(
+    def by_block(
         self, part: str, dtypes: Collection[str] = ITEM_BYTES, *, transposed: bool = False
-    ) -> Grid:
+    ) -> BlockValues:
         blocks = *self.scheme.blocks, (1, self.inputs), (self.outputs, self.inputs)
         grids = {(ceil_div(self.outputs, b[0]), ceil_div(self.inputs, b[1])): b for b in blocks}
         shapes = [shape[::-1] if transposed else shape for shape in grids]
@@ -90,9 +90,9 @@ class StoredParts:
             tensor = tensor.reshaped(max(tensor.shape, default=1), 1)
         elif transposed:
             tensor = tensor.transposed()
-        return Grid(tensor, grids[tensor.shape[0], tensor.shape[1]])
+        return BlockValues(tensor, grids[tensor.shape[0], tensor.shape[1]])
 
-    def groups(self, scales: Grid, order: PlainTensor | None = None) -> NDArray[np.intp]:
+    def groups(self, scales: BlockValues, order: PlainTensor | None = None) -> NDArray[np.intp]:
         """The group of each input."""
         if not order:
             return np.arange(self.inputs) // scales.block[1]
@@ -100,7 +100,7 @@ class StoredParts:
             raise SetupError(f"the g_idx of {self._module} names a group with no scale; {MISMATCH}")
         return groups.astype(np.intp)
 
-    def coding(self, kind: Coding, scales: Grid, *, act_order: bool = False) -> Coding:
+    def coding(self, kind: Coding, scales: BlockValues, *, act_order: bool = False) -> Coding:
         """`kind`, with the groups that suit these scales."""
         grouped = scales.block[1] < self.inputs
         span = math.gcd(scales.block[1], _LONGEST_SPAN) if grouped else _LONGEST_SPAN

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import SetupError
 from tokenmill.weights.coding import E4M3, Bytes, Codes, Coding, Floats
 from tokenmill.weights.quantised.config import Scheme
-from tokenmill.weights.tables import Rows
+from tokenmill.weights.tables import RowIndex
 from tokenmill.weights.tensor import MISMATCH, Indices, Tensor
 
 _SLICE_WEIGHTS = 1 << 20  # Unpacking makes several passes, which this keeps within the cache.
@@ -32,7 +32,7 @@ class Levels(NamedTuple):
         return values * self.scales.take(self.groups, 1)
 
 
-Reader = Callable[[Rows], Levels | Codes]
+Reader = Callable[[RowIndex], Levels | Codes]
 
 
 @dataclass(eq=False)

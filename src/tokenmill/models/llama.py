@@ -1,7 +1,7 @@
 """Llama, Mistral and Mixtral."""
 
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, MoE
+from tokenmill.models.decoder import Decoder, MoE, SelfAttention
 from tokenmill.models.parts import NUMBERED, Parts
 
 
@@ -19,9 +19,7 @@ def mistral(config: Config) -> Decoder:
         num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
     )
     parts = Parts(config)
-    return parts.decoder(
-        lambda i: parts.attention(i, bias=False, window=parts.window(i)), parts.mlp
-    )
+    return parts.decoder(lambda layer: _mistral_attention(parts, layer), parts.mlp)
 
 
 def mixtral(config: Config) -> Decoder:
@@ -30,6 +28,10 @@ def mixtral(config: Config) -> Decoder:
     )
     parts = Parts(config)
     return parts.decoder(
-        lambda layer: parts.attention(layer, bias=False, window=parts.window(layer)),
+        lambda layer: _mistral_attention(parts, layer),
         lambda layer: MoE([parts.routed(parts.name(layer, "block_sparse_moe"), names=NUMBERED)]),
     )
+
+
+def _mistral_attention(parts: Parts, layer: int) -> SelfAttention:
+    return parts.attention(layer, bias=False, window=parts.window(layer))

@@ -171,9 +171,8 @@ def _towers(config: Config, taps: dict[int, int], width: int) -> dict[MediaKind,
         norm = None if name == "merger" else _norm(f"{_TOWER}.{name}.norm", merged)
         stages[name] = TowerStage(Merger(norm, Mlp((up,), "gelu", down)), 1)
     tables = {_POSITIONS: (vision.size("num_position_embeddings"), hidden)}
-    tower = Tower(
-        stages, width * len(mergers), functools.partial(_encode, geometry, mergers), tables
-    )
+    encode = functools.partial(_encode, geometry, mergers)
+    tower = Tower(stages, width * len(mergers), encode, tables)
     return {"image": tower, "video": tower}
 
 

@@ -61,6 +61,9 @@ class Together:
     def _call(self, each, name, *arguments):
         return list(self._threads.map(lambda one: getattr(one, name)(*arguments), each))
 
+    def is_packed(self, *arguments):
+        return None
+
     def open(self, *arguments):
         backend = Together(self._call(self.each, "open", *arguments))
         backend.last_stage = backend.each[-self.shards :]

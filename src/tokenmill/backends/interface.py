@@ -1,7 +1,7 @@
 """The records that the engine and a backend exchange. A step is `forward`, then `sample`."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -190,24 +190,30 @@ class Pageable:
 
 
 class BackendFactory(Protocol):
-    """Opens one model on one backend. Making it needs no weights, and refuses what it can."""
+    """Opens one model on one backend. Making it needs no weights, and refuses what it can.
+
+    A subclass that neither caches its weights nor pages them can keep the defaults.
+    """
 
     name: str  # For the log.
     kernels: str  # What about it bears on the bits.
     weight_bytes: int
-    pageable: Pageable | None
+    pageable: Pageable | None = None
     block_bytes: list[int]  # For each cache group.
     cache_bits: int
     max_rows: int  # In a generator's step.
 
     def hint(self) -> str | None:
         """How the model could run faster."""
+        return None
 
     def expecting(self) -> AbstractContextManager[None]:
         """Says that `open` is about to be called within, so that idle cores may prepare for it."""
+        return nullcontext()
 
     def is_packed(self, tensors: Tensors, calibration: list[int]) -> bool | None:
         """Whether its quantised weights are on disk already. None if they are never kept."""
+        return None
 
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]

@@ -1,6 +1,5 @@
 """Opens a model on several ranks."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import Backend, BackendFactory, Encoder, Pageable
+from tokenmill.backends.interface import Backend, BackendFactory, Encoder
 from tokenmill.backends.shards.factory import RankFactory
 from tokenmill.backends.shards.ranks import Rank
 from tokenmill.errors import SetupError
@@ -23,13 +22,11 @@ from tokenmill.weights.tensor import Tensors
 logger = logging.getLogger(__name__)
 
 
-class ShardedFactory:
+class ShardedFactory(BackendFactory):
     """The `BackendFactory` of tensor shards and pipeline stages. Each `open` starts new ranks.
 
     `factory_for` makes one device's factory. The ranks call it too, so it must be picklable.
     """
-
-    pageable: Pageable | None = None
 
     def __init__(
         self,
@@ -55,12 +52,6 @@ class ShardedFactory:
 
     def hint(self) -> str | None:
         return self._whole.hint()
-
-    def expecting(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
-
-    def is_packed(self, tensors: Tensors, calibration: list[int]) -> None:
-        return None
 
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]

@@ -88,7 +88,7 @@ class RankWorker:
         options = replace(options, device=self._site.device, threads=self._threads)
         own = functools.partial(factory_for, options)
         self._factory, self._tensors = RankFactory(graph, self._rank, own, self._peers), tensors
-        return self._factory.factory.kernels
+        return str(self._factory.kernels)
 
     def hash_files(self) -> list[str]:
         try:

@@ -9,7 +9,7 @@ from xxhash import xxh3_128
 
 from tokenmill import host
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import Backend, Encoder
+from tokenmill.backends.interface import Backend, BackendFactory, Encoder
 from tokenmill.backends.native import numa, paging
 from tokenmill.backends.native._kernels import (
     ARITHMETIC_VERSION,
@@ -37,7 +37,7 @@ from tokenmill.weights.tensor import Tensors, all_floats, files_of
 logger = logging.getLogger(__name__)
 
 
-class NativeFactory:
+class NativeFactory(BackendFactory):
     """The `BackendFactory` of the C++ kernels. Tensors with `codings` keep their integers."""
 
     def __init__(self, options: Options, graph: Graph, codings: Mapping[str, Coding]) -> None:

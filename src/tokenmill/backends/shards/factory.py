@@ -29,7 +29,7 @@ def rank_graph(graph: Graph, rank: Rank, peers: Peers) -> Graph:
 class RankFactory:
     """Plans and opens one rank of a generator. Without `peers`, it can only plan.
 
-    `factory` has the rank's sizes. It is the one that `factory_for` gives for the rank's graph.
+    Its other attributes are those of the factory that `factory_for` gives for the rank's graph.
     """
 
     def __init__(
@@ -40,19 +40,16 @@ class RankFactory:
         peers: Peers | None = None,
     ) -> None:
         self._graph = rank_graph(graph, rank, cast(Peers, peers))
-        self.factory = factory_for(self._graph)
+        self._factory = factory_for(self._graph)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.factory, name)
-
-    def is_packed(self, tensors: Tensors, calibration: list[int]) -> bool | None:
-        return self.factory.is_packed(_own(self._graph, tensors), calibration)
+        return getattr(self._factory, name)
 
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]
     ) -> Backend:
         """`tensors` are the whole model's. Every rank's backend must get the same steps."""
-        backend = self.factory.open(_own(self._graph, tensors), context, usable_ids, calibration)
+        backend = self._factory.open(_own(self._graph, tensors), context, usable_ids, calibration)
         return cast(Backend, _RankBackend(backend, self._graph))
 
 

@@ -1,11 +1,10 @@
 """Opens models on the torch backend."""
 
-import contextlib
 from collections.abc import Mapping
 
 from tokenmill.backends.entries import EntryAttention
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import Backend, Encoder, Pageable
+from tokenmill.backends.interface import Backend, BackendFactory, Encoder
 from tokenmill.backends.torch import caches, gpu, layout
 from tokenmill.backends.torch.backend import Runtime, TorchBackend
 from tokenmill.backends.torch.encoder import TorchEncoder
@@ -17,10 +16,9 @@ from tokenmill.weights.draft_heads import TokenIds
 from tokenmill.weights.tensor import Tensors
 
 
-class TorchFactory:
+class TorchFactory(BackendFactory):
     """The `BackendFactory` of the Triton kernels, and on the CPU of their plain reference."""
 
-    pageable: Pageable | None = None
     cache_bits = 16
 
     def __init__(
@@ -58,15 +56,6 @@ class TorchFactory:
             self.max_rows, layers = native.max_rows, f"the experts of {len(graph.on_cpu)} layers"
             self.kernels += f", {layers} on {native.kernels}"
             self.name += f", and {format_size(native.weight_bytes)} for {layers} on {native.name}"
-
-    def hint(self) -> None:
-        return None
-
-    def expecting(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
-
-    def is_packed(self, tensors: Tensors, calibration: list[int]) -> None:
-        return None
 
     def open(
         self, tensors: Tensors, context: int, usable_ids: int, calibration: list[int]

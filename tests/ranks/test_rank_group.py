@@ -37,7 +37,7 @@ def running(code):
 @pytest.fixture
 def group():
     group = RankGroup(LocalLauncher(Options("", device="cpu", tensor_parallel_size=2)))
-    group.call(group.everyone(running("")))
+    group.call(running(""))
     yield group
     group.close()
     assert not ranks_of()

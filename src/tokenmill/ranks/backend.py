@@ -58,11 +58,11 @@ class ShardedBackend:
     def trial_steps(self) -> list[int]:
         """Each rank's."""
         with self._group.starting():
-            return self._group.call(self._group.everyone(encode("trial_step")))
+            return self._group.call(encode("trial_step"))
 
     def allocate(self, counts: list[int]) -> None:
         with self._group.starting():
-            self._group.call(self._group.everyone(encode("allocate", counts)))
+            self._group.call(encode("allocate", counts))
 
     def share_cache(self, other: Backend) -> None:
         raise NotImplementedError("no other backend can work on the ranks' caches")
@@ -70,8 +70,8 @@ class ShardedBackend:
     def touch_blocks(self, first: int) -> Iterator[None]:
         if self.fault:
             return
-        self._group.step(self._group.everyone(encode("start_touching", first)))
-        while any(self._group.step(self._group.everyone(encode("touch")))):
+        self._group.step(encode("start_touching", first))
+        while any(self._group.step(encode("touch"))):
             yield
 
     def forward(self, batch: Batch) -> None:
@@ -79,7 +79,7 @@ class ShardedBackend:
         adapted = [(rows, self._adapters[adapter]) for rows, adapter in batch.adapted]
         rest, spans = replace(batch, spans=[], adapted=[]), self._tables.pack(batch.spans)
         try:
-            self._group.step(self._group.everyone(encode("forward", rest, spans, adapted)))
+            self._group.step(encode("forward", rest, spans, adapted))
         except Exception:
             self._tables = TableSender()  # A rank may not have taken these.
             raise
@@ -104,7 +104,7 @@ class ShardedBackend:
         return logits
 
     def wait(self) -> None:
-        self._group.call_beside(self._group.everyone(encode("wait")))
+        self._group.call_beside(encode("wait"))
 
     def read_blocks(self, group: int, blocks: list[int]) -> Pages:
         calls = dict.fromkeys(self._parts[group], encode("read_blocks", group, blocks))
@@ -125,7 +125,7 @@ class ShardedBackend:
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
         for number, adapter in new.items():
             weakref.finalize(adapter, self._dropped.append, number)
-        self._group.step(self._group.everyone(encode_model("update_adapters", new, dropped)))
+        self._group.step(encode_model("update_adapters", new, dropped))
         self._adapters.update((adapter, number) for number, adapter in new.items())
 
 

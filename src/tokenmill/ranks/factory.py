@@ -60,7 +60,7 @@ class ShardedFactory(BackendFactory):
         with group.starting():
             self._join(group)
             self._plan(group, tensors)
-            opened = group.call(group.everyone(encode("open", context, usable_ids, calibration)))
+            opened = group.call(encode("open", context, usable_ids, calibration))
         ahead, digests = zip(*opened, strict=True)
         digest = xxh3_128_hexdigest(repr(digests).encode()) if any(digests) else None
         sizes = [part.block_bytes for part in self.parts]
@@ -91,9 +91,10 @@ class ShardedFactory(BackendFactory):
 
     def _plan(self, group: RankGroup, tensors: Tensors) -> None:
         """The fingerprint names the engine's device and files, so every rank must have the same."""
-        kernels = group.call(group.everyone(encode_model("plan", *self._model, tensors)))
+        kernels = group.call(encode_model("plan", *self._model, tensors))
         _check_alike(group, kernels, self.kernels, "device")
-        elsewhere = {site.machine: n for n, site in enumerate(group.sites) if site.machine}.values()
+        by_machine = {site.machine: n for n, site in enumerate(group.sites) if site.machine}
+        elsewhere = by_machine.values()  # One rank on each other machine.
         if not elsewhere:
             return
         own = WeightsHash(tensors)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import os
 import pickle
@@ -9,7 +10,7 @@ import select
 import socket
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,11 @@ from tokenmill.ranks.launcher import Launcher
 
 logger = logging.getLogger(__name__)
 
+Calls = bytes | Mapping[int, bytes]  # One call for every rank, or some ranks' own by number.
+
 
 def encode(method: str, *arguments: Any) -> bytes:
-    """A call of one of `RankWorker`'s methods."""
+    """A call of a method of `RankWorker`, or of its backend."""
     return pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
 
 
@@ -63,9 +66,6 @@ class RankGroup:
         self._watch = threading.Thread(target=self._run_watch, name="tokenmill-ranks", daemon=True)
         self._watch.start()
 
-    def everyone(self, call: bytes) -> dict[int, bytes]:
-        return dict.fromkeys(range(len(self.sites)), call)
-
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Any error within ends the ranks. The loss of one refuses the start."""
@@ -85,9 +85,9 @@ class RankGroup:
             else:
                 folder = meanwhile.enter_context(tempfile.TemporaryDirectory(prefix="tokenmill-"))
                 rendezvous = f"{folder}/rendezvous"
-            self.call(self.everyone(encode("connect", rendezvous)))
+            self.call(encode("connect", rendezvous))
 
-    def call(self, calls: Mapping[int, bytes]) -> list[Any]:
+    def call(self, calls: Calls) -> list[Any]:
         """Each rank's result. The first error ends them all, since others may wait for that one."""
         results, errors = self._exchange(self._steps, calls, until_error=True)
         if errors:
@@ -96,7 +96,7 @@ class RankGroup:
             raise error
         return results
 
-    def step(self, calls: Mapping[int, bytes]) -> list[Any]:
+    def step(self, calls: Calls) -> list[Any]:
         """As `call`. Over gloo, though, the ranks connect again after an error, and can go on."""
         # A GPU's ranks may rest while Triton compiles, and its backend has a patience of its own.
         self._in_step = self._on_cpu
@@ -112,7 +112,7 @@ class RankGroup:
         finally:
             self._in_step = False
 
-    def call_beside(self, calls: Mapping[int, bytes]) -> list[Any]:
+    def call_beside(self, calls: Calls) -> list[Any]:
         """On the ranks' second threads, while steps go on."""
         with self._beside:
             results, errors = self._exchange(self._blocks, calls, until_error=False)
@@ -129,13 +129,17 @@ class RankGroup:
             self._watch.join()
 
     def _exchange(
-        self, channels: Sequence[Channel], calls: Mapping[int, bytes], until_error: bool
+        self, channels: Sequence[Channel], calls: Calls, until_error: bool
     ) -> tuple[list[Any], list[tuple[int, Exception]]]:
         """Results in order of rank, and errors in the order in which they came."""
         if self.fault:
             raise DeviceFault(self.fault)
-        results, errors, number = dict[int, Any](), list[tuple[int, Exception]](), 0
-        waiting, poll = dict[int, int](), select.poll()
+        if isinstance(calls, bytes):
+            calls = dict.fromkeys(range(len(channels)), calls)
+        results: dict[int, Any] = {}
+        errors: list[tuple[int, Exception]] = []
+        waiting: dict[int, int] = {}  # Ranks' numbers, by descriptor.
+        poll, number = select.poll(), 0
         try:
             for number, call in calls.items():
                 channels[number].send(call)
@@ -148,7 +152,8 @@ class RankGroup:
                     poll.unregister(descriptor)
                     number = waiting.pop(descriptor)
                     results[number], error = pickle.loads(channels[number].receive())
-                    errors += [(number, error)] if error else []
+                    if error:
+                        errors.append((number, error))
         except (OSError, ValueError):  # The second is for a socket that has been closed.
             raise self._fail(number, "has died") from None
         except BaseException as error:  # The replies that are left would answer the next call.
@@ -173,12 +178,7 @@ class RankGroup:
                     logger.error(self._fail(number, problem))
             if not self.fault and monitor.is_stuck(self._in_step):
                 logger.error(self._end("a step has hung: no rank is working on it"))
-        _hang_up(one for sockets in self._sockets for one in sockets)
+        for one in itertools.chain(*self._sockets):
+            with contextlib.suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)  # This wakes any thread that waits on it.
         self._until.close()
-
-
-def _hang_up(sockets: Iterable[socket.socket]) -> None:
-    """This wakes any thread that waits on them."""
-    for one in sockets:
-        with contextlib.suppress(OSError):
-            one.shutdown(socket.SHUT_RDWR)

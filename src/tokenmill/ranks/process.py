@@ -28,7 +28,7 @@ def main() -> NoReturn:
     _serve(worker, Channel(steps), worker.disconnect)
 
 
-def _serve(worker: object, channel: Channel, on_error: Callable[[], None]) -> NoReturn:
+def _serve(worker: RankWorker, channel: Channel, on_error: Callable[[], None]) -> NoReturn:
     """A call is a method's name and its arguments. A reply is its result and its error."""
     try:
         while True:
@@ -40,11 +40,11 @@ def _serve(worker: object, channel: Channel, on_error: Callable[[], None]) -> No
         os._exit(os.EX_SOFTWARE)
 
 
-def _answer(worker: object, call: bytearray, on_error: Callable[[], None]) -> bytes:
+def _answer(worker: RankWorker, call: bytearray, on_error: Callable[[], None]) -> bytes:
     try:
         method, arguments = pickle.loads(call)
         call.clear()  # It may hold weights.
-        return pickle.dumps((getattr(worker, method)(*arguments), None), pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps((worker.call(method, arguments), None), pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         reply = pickle.dumps((None, _portable(error)))
     on_error()  # Only now, since the error's frames kept its connections open.

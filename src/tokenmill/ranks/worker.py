@@ -12,7 +12,6 @@ from tokenmill.backends.interface import (
     Backend,
     BackendFactory,
     Batch,
-    Pages,
     Results,
     Rows,
     SampledToken,
@@ -44,6 +43,11 @@ class RankWorker:
         self._peers: TorchPeers | None = None
         self._adapters: dict[int, LoRAAdapter] = {}
         self._tables = TableReceiver()
+
+    def call(self, method: str, arguments: Sequence[object]) -> object:
+        """A method that it lacks, such as `read_blocks`, is its backend's."""
+        target = self if hasattr(self, method) else self._backend
+        return getattr(target, method)(*arguments)
 
     def join(self, rank: Rank, site: Site, neighbours: Sequence[Rank], log_level: int) -> str:
         """Takes its place, and gives its version of tokenmill."""
@@ -111,12 +115,6 @@ class RankWorker:
         host.freeze_objects()  # All ranks would wait for one's pass over torch.
         return self._backend.runs_ahead, self._backend.digest
 
-    def trial_step(self) -> int:
-        return self._backend.trial_step()
-
-    def allocate(self, counts: list[int]) -> None:
-        self._backend.allocate(counts)
-
     def start_touching(self, first: int) -> None:
         self._touching = self._backend.touch_blocks(first)
 
@@ -148,12 +146,3 @@ class RankWorker:
     def logits(self, rows: list[int]) -> Rows | None:
         logits = self._backend.logits(rows)
         return None if self._rank.shard else logits
-
-    def wait(self) -> None:
-        self._backend.wait()
-
-    def read_blocks(self, group: int, blocks: list[int]) -> Pages:
-        return self._backend.read_blocks(group, blocks)
-
-    def write_blocks(self, group: int, blocks: list[int], pages: Pages) -> None:
-        self._backend.write_blocks(group, blocks, pages)

@@ -4,12 +4,10 @@ import copy
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.native import _kernels
-from tokenmill.backends.native._kernels import PANEL, Epilogue, Weighting
 from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.layout import Layout
 from tokenmill.backends.native.machine import padded, zeros
@@ -107,7 +105,9 @@ class _Calibration:
             self._progress.finish(layout, scales)
 
     def _round_experts(self, node: ExpertsNode) -> None:
-        x, routes = self._values[node.inputs[0]], self._routes(node)
+        x, scores = self._values[node.inputs[0]], self._values[node.inputs[1]]
+        best_first = np.argsort(-scores[:, : len(node.experts.each)], kind="stable")
+        routes = best_first[:, : node.experts.chosen]
         layouts, layer = self._weights.plan[node], observe(self._machine, x).squares
         inner = []
         for index, layout in enumerate(layouts[::2]):
@@ -117,19 +117,6 @@ class _Calibration:
         layer = sum((one.squares * len(one.rows) for one in inner), np.zeros(1)) / routes.size
         for layout, seen in zip(layouts[1::2], inner, strict=True):
             self._round(layout, _with_prior(seen, layer))
-
-    def _routes(self, node: ExpertsNode) -> NDArray[np.int32]:
-        """Each row's experts. The kernel chooses among stand-ins that cost next to nothing."""
-        scores = self._values[node.inputs[1]]
-        rows, program = len(scores), _kernels.Program(self._machine, len(scores))
-        up, down = (np.zeros((count, PANEL // 2, PANEL), np.uint32) for count in (2, 1))
-        expert: list[_kernels._Product] = [(None, None, one, BF16, None) for one in (up, down)]
-        x, output = np.zeros((2, rows, PANEL), np.float32)
-        routes = np.zeros((rows, node.experts.chosen), np.int32)
-        kinds = Weighting.chosen, Epilogue.swiglu
-        program.experts(x, scores, *kinds, [expert] * len(node.experts.each), routes, output)
-        program.run(rows, [], [])
-        return routes
 
     def _gated(self, node: ExpertsNode, layout: Layout, x: Buffer) -> Buffer:
         """What an expert's last matrix reads."""

@@ -93,3 +93,12 @@ class CacheLayout:
         """A whole sequence, on blocks of the same numbers in each group that has any."""
         table = dict(enumerate(blocks))
         return Span(0, length, blocks, [{} if one.is_state else table for one in self.groups[1:]])
+
+    def encoder_spans(self, spans: list[Span]) -> list[Span]:
+        """With their tables. Those of sources come with theirs, in the decoder's cache."""
+        if self.groups[-1].is_source:
+            return spans
+        return [
+            self.scratch_span(span.length, span.blocks)._replace(coordinates=span.coordinates)
+            for span in spans
+        ]

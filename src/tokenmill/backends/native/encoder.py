@@ -48,14 +48,7 @@ class NativeEncoder:
         rows = sum(span.length for span in step.spans)
         for node, buffer in self._program.inputs.items():
             buffer[:rows, : node.width] = step.features
-        spans = [
-            self._layout.scratch_span(span.length, span.blocks)._replace(
-                coordinates=span.coordinates
-            )
-            for span in step.spans
-        ]
-        if self._layout.groups[-1].is_source:
-            spans = step.spans
+        spans = self._layout.encoder_spans(step.spans)
         self._program.prepare(step.tokens, spans)
         for index, piece in enumerate(self._program.pieces):
             if index:

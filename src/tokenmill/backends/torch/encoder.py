@@ -58,13 +58,9 @@ class TorchEncoder:
             raise ValueError("a position is outside the model")
         if not all(0 <= kind < self._sizes.get("type", 1) for kind in set(step.types)):
             raise ValueError("a token type is outside the model")
-        scratch = self._cache.layout.scratch_span
-        spans = [
-            scratch(s.length, s.blocks)._replace(coordinates=s.coordinates) for s in step.spans
-        ]
+        spans = self._cache.layout.encoder_spans(step.spans)
         if self._decoder:
             self._decoder.wait()  # Its step in flight may read these blocks' last source.
-            spans = step.spans
         with self._runtime.on_stream():
             if step.types:
                 types = upload(array("i", step.types), self._runtime.device)

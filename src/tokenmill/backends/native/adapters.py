@@ -5,17 +5,19 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import PANEL
-from tokenmill.backends.native.layout import WeightPlan, linear_layouts
+from tokenmill.backends.native.layout import WeightPlan, layouts
 from tokenmill.backends.native.machine import padded
 from tokenmill.backends.native.packing import Words
+from tokenmill.backends.nodes import LinearNode
 from tokenmill.weights.adapter import LoRAAdapter
 
 
 def pack_adapter(
     adapter: LoRAAdapter, plan: WeightPlan, machine: _kernels.Machine
 ) -> _kernels.Adapter:
-    packed = _kernels.Adapter(len(linear_layouts(plan)))
-    for number, layout in enumerate(linear_layouts(plan)):
+    linears = layouts(plan, LinearNode)
+    packed = _kernels.Adapter(len(linears))
+    for number, layout in enumerate(linears):
         columns = {m.name: layout.columns(index) for index, m in enumerate(layout.matrices)}
         if not (joined := adapter.joined(columns, layout.shape[0] * PANEL)):
             continue

@@ -1,7 +1,6 @@
 """How each node's matrices are held in memory. It needs no weights."""
 
 import functools
-import itertools
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from tokenmill.backends.layers import Matrix
 from tokenmill.backends.native._kernels import PANEL, ROTATION, panel_lines
 from tokenmill.backends.native.machine import padded
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
+from tokenmill.backends.precision import least_bits, shared_runs
 from tokenmill.host import ceil_div
 from tokenmill.weights.coding import BF16, Coding
 
@@ -58,11 +58,11 @@ class Layout:
     def columns(self, index: int) -> NDArray[np.int64]:
         """The packed column of each output of one of the matrices."""
         before = sum(matrix.outputs for matrix in self.matrices[:index])
-        outputs, half = (
-            before + np.arange(self.matrices[index].outputs, dtype=np.int64),
-            self.outputs // 2,
-        )
-        return outputs + (outputs >= half) * (padded(half) - half) if self.gated else outputs
+        columns = before + np.arange(self.matrices[index].outputs, dtype=np.int64)
+        if self.gated:
+            half = self.outputs // 2
+            columns[columns >= half] += padded(half) - half
+        return columns
 
 
 # A node has several layouts where a file stores its matrices in different ways. A mixture has two
@@ -73,22 +73,17 @@ WeightPlan = dict[Node, list[Layout]]
 def plan_weights(
     graph: Graph, bits: int = 16, codings: Mapping[str, Coding] | None = None
 ) -> WeightPlan:
-    """With 16 `bits`, tensors keep their `codings`. Otherwise the embedding and head get 8.
-
-    So do grouped products, which have no calibration. Routers stay as they are: they are small,
-    and their errors change which experts run.
-    """
-    precise = graph.precise
+    """With 16 `bits`, tensors keep their `codings`. An embedding keeps at least 8."""
+    least = least_bits(graph)
     # Only a product can take its inputs in another order, so a table that has one is decoded.
     tables = {f"{node.table.name}.weight" for node in graph.nodes if isinstance(node, EmbedNode)}
     kept = {n: c for n, c in (codings or {}).items() if not (c.ordered and n in tables)}
 
     def place(node: Node, matrices: tuple[Matrix, ...], gated: bool = False) -> list[Layout]:
-        if bits == 16 or node in precise:
+        own = max(bits, least[node], 8 if isinstance(node, EmbedNode) else 0)
+        if own == 16:
             return _as_stored(matrices, gated, kept if bits == 16 else {})
-        wide = isinstance(node, LinearNode) and (node.groups > 1 or node is graph.head)
-        wide |= isinstance(node, EmbedNode)
-        return [Layout(matrices, gated, _rotated(8 if wide else bits, matrices[0]))]
+        return [Layout(matrices, gated, _rotated(own, matrices[0]))]
 
     plan: WeightPlan = {}
     for node in graph.nodes:
@@ -98,9 +93,10 @@ def plan_weights(
             plan[node] = place(node, node.matrices, node.gated)
         elif isinstance(node, ExpertsNode):
             inner = [place(node, one.inputs, len(one.inputs) > 1) for one in node.experts.each]
-            apart, plan[node] = any(len(own) > 1 for own in inner), []
+            is_apart = any(len(own) > 1 for own in inner)  # In any expert, and so in all.
+            plan[node] = []
             for own, (inputs, down) in zip(inner, node.experts.each, strict=True):
-                plan[node] += place(node, inputs[:1]) + place(node, inputs[1:]) if apart else own
+                plan[node] += place(node, inputs[:1]) + place(node, inputs[1:]) if is_apart else own
                 plan[node] += place(node, (down,))
     return plan
 
@@ -119,26 +115,19 @@ def rotated_coding(bits: int, group: int = ROTATION) -> Coding:
 def _as_stored(
     matrices: tuple[Matrix, ...], gated: bool, codings: Mapping[str, Coding]
 ) -> list[Layout]:
-    """Neighbours with one coding share a layout, unless each has its own order of inputs."""
-    parts: list[Layout] = []
-    for matrix in matrices:
-        coding = codings.get(f"{matrix.name}.weight", BF16)
-        joins = parts and parts[-1].coding == coding and not coding.ordered
-        parts.append(Layout((*(parts.pop().matrices if joins else ()), matrix), False, coding))
+    """In the file's codings. If that would cut a panel in two, they are decoded instead."""
+    kinds = [codings.get(f"{matrix.name}.weight", BF16) for matrix in matrices]
+    parts = [Layout(matrices[run], False, kinds[run.start]) for run in shared_runs(kinds)]
     if len(parts) == 1:
         return [Layout(matrices, gated, parts[0].coding)]
     separable = gated or all(part.outputs % PANEL == 0 for part in parts[:-1])
     return parts if separable else [Layout(matrices, gated, BF16)]
 
 
-def layouts(plan: WeightPlan) -> list[Layout]:
-    """In the order of use. A tied head has the embedding's layout, and so is packed once."""
-    return list(dict.fromkeys(itertools.chain(*plan.values())))
-
-
-def linear_layouts(plan: WeightPlan) -> list[Layout]:
-    """Those that an adapter has a place for."""
-    return layouts({node: own for node, own in plan.items() if isinstance(node, LinearNode)})
+def layouts(plan: WeightPlan, kind: type[Node] = Node) -> list[Layout]:
+    """Those of one kind of node, in the order of use. A tied head has the embedding's."""
+    used = (layout for node, own in plan.items() if isinstance(node, kind) for layout in own)
+    return list(dict.fromkeys(used))
 
 
 def weight_bytes(plan: WeightPlan) -> int:

@@ -6,17 +6,11 @@ import mmap
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Pageable
 from tokenmill.backends.native import _kernels
-from tokenmill.backends.native.layout import (
-    Layout,
-    WeightPlan,
-    layouts,
-    linear_layouts,
-    weight_bytes,
-)
+from tokenmill.backends.native.layout import Layout, WeightPlan, layouts, weight_bytes
 from tokenmill.backends.native.numa import HUGE_PAGE
 from tokenmill.backends.native.packing import PackedWeights, Words
 from tokenmill.backends.native.quantising import MOST_TOKENS, TOKENS_A_COLUMN
-from tokenmill.backends.nodes import EmbedNode, ExpertsNode
+from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode
 
 _FAULT_BYTES = 2 * HUGE_PAGE  # What reading some weights may map on either side of them.
 
@@ -66,8 +60,7 @@ def _experts(node: ExpertsNode, plan: WeightPlan) -> list[list[Layout]]:
 
 def _tables(plan: WeightPlan) -> list[Layout]:
     """The large ones that no head multiplies by."""
-    tables = layouts({node: own for node, own in plan.items() if isinstance(node, EmbedNode)})
-    tied = linear_layouts(plan)
+    tables, tied = layouts(plan, EmbedNode), layouts(plan, LinearNode)
     return [table for table in tables if table not in tied and _bytes([table]) > _FAULT_BYTES]
 
 

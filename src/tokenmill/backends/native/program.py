@@ -19,7 +19,7 @@ from tokenmill.backends.native._kernels import (
 )
 from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.experts import add_experts
-from tokenmill.backends.native.layout import linear_layouts
+from tokenmill.backends.native.layout import layouts
 from tokenmill.backends.native.machine import padded, zeros
 from tokenmill.backends.native.mixers import add_mixer, add_reader
 from tokenmill.backends.native.packing import PackedWeights
@@ -101,7 +101,8 @@ class NativeProgram:
         self.routes: dict[Node, NDArray[np.int32]] = {}  # [rows, chosen]
         self._tokens = np.zeros((rows, 1), np.int32)  # For a shard of the embedding.
         self._results = functools.cache(lambda width: zeros((rows, width), np.float32))  # Experts'.
-        self._numbers = {one: number for number, one in enumerate(linear_layouts(weights.plan))}
+        # Each layout's place in an adapter.
+        self._numbers = {one: at for at, one in enumerate(layouts(weights.plan, LinearNode))}
 
         nodes = [node for node in with_kernels(nodes, outputs) if node not in self._hosted]
         linears = (node for node in nodes if isinstance(node, LinearNode))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.layers import Matrix
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode, Node
+from tokenmill.backends.precision import least_bits, shared_runs
 from tokenmill.backends.torch.packing import packing_of, rounded_coding
 from tokenmill.weights.coding import Coding
 
@@ -38,7 +39,7 @@ def plan_weights(
 ) -> dict[Node, list[Layout]]:
     """What is not rounded to `bits` keeps its `codings`. The last of a mixture's is `down`.
 
-    The output head and grouped products keep at least 8. Tables and what is `precise` keep all.
+    Tables are never rounded.
     """
 
     def place(sets: Sets, least: int = 0, gated: bool = False, plain: bool = True) -> list[Layout]:
@@ -52,13 +53,12 @@ def plan_weights(
         return layouts if is_usable else [Layout(tuple(sets), None)]
 
     plan: dict[Node, list[Layout]] = {}
-    precise = graph.precise
+    floors = least_bits(graph)
     for node in graph.nodes:
         if isinstance(node, EmbedNode):
             plan[node] = place([(node.table,)], 16, plain=False)
         elif isinstance(node, LinearNode):
-            least = 16 if node in precise else 8 if node.groups > 1 or node is graph.head else 0
-            plan[node] = place([node.matrices], least, node.gated, node.groups == 1)
+            plan[node] = place([node.matrices], floors[node], node.gated, node.groups == 1)
         elif isinstance(node, ExpertsNode):
             plan[node] = place([one.inputs for one in node.experts.each], gated=True)
             plan[node] += place([(one.down,) for one in node.experts.each])
@@ -66,15 +66,12 @@ def plan_weights(
 
 
 def _as_stored(sets: Sets, codings: Mapping[str, Coding]) -> list[Layout]:
-    """Neighbours with one coding share a layout, unless each has its own order of inputs."""
-    layouts: list[Layout] = []
-    for alike in zip(*sets, strict=True):  # Experts that are coded in different ways are decoded.
-        kinds = {codings.get(f"{matrix.name}.weight") for matrix in alike}
-        coding = kinds.pop() if len(kinds) == 1 else None
-        joins = layouts and layouts[-1].coding == coding and not (coding and coding.ordered)
-        before = layouts.pop().sets if joins else [()] * len(sets)
-        layouts.append(Layout(tuple((*b, m) for b, m in zip(before, alike, strict=True)), coding))
-    return layouts
+    """In the file's codings. Experts that are coded in different ways are decoded."""
+    kinds = []
+    for alike in zip(*sets, strict=True):
+        found = {codings.get(f"{matrix.name}.weight") for matrix in alike}
+        kinds.append(found.pop() if len(found) == 1 else None)
+    return [Layout(tuple(one[run] for one in sets), kinds[run.start]) for run in shared_runs(kinds)]
 
 
 def weight_bytes(graph: Graph, bits: int, codings: Mapping[str, Coding]) -> int:

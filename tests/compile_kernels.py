@@ -160,19 +160,19 @@ def sizes():
         # Between them, these sizes choose every tile.
         for rows, outputs in itertools.product([1, 64, 128], [2048, 4096, 6144, 12288, 28672]):
             weight = some_weight(outputs, 64, bits, biased=bits == 4)
-            weight = replace(weight, gate="swiglu" if bits == 4 else None)
+            weight = replace(weight, function="swiglu" if bits == 4 else None)
             kernels.matmul(empty(rows, 64), weight, dtype)
 
     adapters = RowAdapters(empty(128, dtype=torch.int64), {})
     inner = kernels.matmul_by_adapter(empty(128, 4096), adapters, 0, 512, torch.bfloat16)
     change = kernels.matmul_by_adapter(inner, adapters, 1, 28672, torch.float32)
     for function, extra in (
-        ({"activation": "gelu"}, None),
-        ({"activation": "gelu_tanh"}, None),
-        ({"activation": "relu2"}, None),
-        ({"gate": "limited_swiglu", "cap": 10.0}, None),
-        ({"gate": "geglu"}, change),
-        ({"gate": "exact_geglu"}, change),
+        ({"function": "gelu"}, None),
+        ({"function": "gelu_tanh"}, None),
+        ({"function": "relu2"}, None),
+        ({"function": "limited_swiglu", "cap": 10.0}, None),
+        ({"function": "geglu"}, change),
+        ({"function": "exact_geglu"}, change),
         ({"scale": 0.5, "cap": 30.0}, None),
     ):
         kernels.matmul(
@@ -211,7 +211,7 @@ def sizes():
     ):
         weights = [some_weight(count * size, 512, bits, bits == 8) for size in (1024, 512)]
         shape = Experts((None,) * count, min(count, 4), weighting)
-        layer = ExpertsWeights(shape, replace(weights[0], gate=gate), weights[1])
+        layer = ExpertsWeights(shape, replace(weights[0], function=gate), weights[1])
         routes = empty(rows, 4, dtype=torch.int32) if count > 1 else None
         scores = floats(rows, count)
         given = scores if weighting == "given" else None

@@ -75,9 +75,9 @@ def test_matmul(device, randn, rows, gated, bits):
 @pytest.mark.parametrize(
     "function",
     [
-        *({"activation": name} for name in ("gelu", "gelu_tanh", "relu2")),
-        *({"gate": name} for name in ("swiglu", "geglu", "exact_geglu", "clamped_swiglu")),
-        {"gate": "limited_swiglu", "cap": 2},
+        *({"function": name} for name in ("gelu", "gelu_tanh", "relu2")),
+        *({"function": name} for name in ("swiglu", "geglu", "exact_geglu", "clamped_swiglu")),
+        {"function": "limited_swiglu", "cap": 2},
         {"scale": 0.6, "cap": 3.0},
     ],
     ids=str,
@@ -410,12 +410,12 @@ def test_experts(device, randn, count, chosen, weighting, bits, rows):
 
 @pytest.mark.parametrize(
     "function",
-    [{"gate": None, "activation": "relu2"}, {"gate": "limited_swiglu", "cap": 0.5}],
+    [{"function": "relu2"}, {"function": "limited_swiglu", "cap": 0.5}],
     ids=str,
 )
 def test_experts_with_given_weights(device, randn, function):
     layer = some_experts(randn, 5, 2, "given", 16)
-    values = layer.up.parts[0].values[: None if function["gate"] else 5 * 44]
+    values = layer.up.parts[0].values[: 5 * 44 if function["function"] == "relu2" else None]
     layer = replace(layer, up=replace(layer.up, parts=(Part(values),), **function))
     arguments, given = (randn(3, 72), randn(3, 5).float(), layer), randn(3, 5).float()
     (got, _), (want, _) = (mix(ops, *arguments, given=given) for ops in (kernels, reference))

@@ -51,7 +51,7 @@ def step_and_cache(op):
 
 @pytest.mark.parametrize(
     "function",
-    [{}, {"cap": 2.0}, {"activation": "gelu"}, {"gate": "swiglu"}, {"gate": "geglu"}],
+    [{}, {"cap": 2.0}, {"function": "gelu"}, {"function": "swiglu"}, {"function": "geglu"}],
     ids=str,
 )
 def test_columns_of_a_matmul(function):

@@ -1,7 +1,7 @@
 """What the ops take beside their inputs: the names and shapes of tensors, and settings."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from tokenmill.backends.cache_groups import CacheGroup, CacheSpec
 from tokenmill.backends.entries import Entries
@@ -12,6 +12,7 @@ Activation = Literal["gelu", "gelu_tanh", "relu2"]
 # first, within a limit of its own.
 Gate = Literal["swiglu", "geglu", "exact_geglu", "clamped_swiglu", "limited_swiglu"]
 Index = Literal["token", "position", "type"]
+GATES = frozenset(get_args(Gate))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The ops that models are written against. `row_ops.py` has the arithmetic between them."""
 
 from collections.abc import Hashable
-from typing import Protocol, cast, get_args
+from typing import Protocol, cast
 
 from tokenmill.backends.entries import Entries, EntryAttention, Indexer, Pooling, Reading, ReadingOp
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.layers import (
+    GATES,
     Activation,
     Attention,
     Convolution,
@@ -111,7 +112,7 @@ class Ops:
     ) -> Value:
         """An MLP's first half. With a `Gate`, the products are the gates and then their `up`."""
         inputs, width = self._inputs(x), sum(matrix.outputs for matrix in matrices)
-        if function in get_args(Gate):
+        if function in GATES:
             node = LinearNode(width // 2, inputs, matrices, cast(Gate, function), cap=limit)
         else:
             node = LinearNode(width, inputs, matrices, activation=cast(Activation, function))

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, cast, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +12,11 @@ import torch
 from tokenmill.backends.entries import EntryAttention, Indexer, Pooling
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.layers import (
-    Activation,
+    GATES,
     Attention,
     Convolution,
     DeltaRule,
     Experts,
-    Gate,
     LongRope,
     Matrix,
     Norm,
@@ -99,7 +98,7 @@ class DeviceWeights:
             if isinstance(node, LinearNode) and not any(
                 f"{matrix.name}.weight" in tensors for matrix in node.matrices
             ):
-                bias = view._bias([node.matrices], node.gate)
+                bias = view._bias([node.matrices], node.gated)
                 view.of[node] = replace(self.of[node], bias=bias)
             else:
                 nodes.append(node)
@@ -172,19 +171,16 @@ class DeviceWeights:
         )
 
     def _linear(self, node: LinearNode, parts: tuple[Part, ...]) -> Weight:
-        bias = self._bias([node.matrices], node.gate)
-        return Weight(parts, bias, node.gate, node.activation, node.scale, node.cap, node.groups)
+        bias = self._bias([node.matrices], node.gated)
+        return Weight(parts, bias, node.gate or node.activation, node.scale, node.cap, node.groups)
 
     def _experts(self, experts: Experts, layouts: list[Layout]) -> ExpertsWeights:
         *ups, down = layouts
-        gate = cast(Gate, experts.gate) if experts.gate in get_args(Gate) else None
-        parts = tuple(self._part(layout, bool(gate) and len(ups) == 1) for layout in ups)
-        bias = self._bias([one.inputs for one in experts.each], gate)
-        if gate:
-            up = Weight(parts, bias, gate, cap=experts.limit)
-        else:
-            up = Weight(parts, bias, activation=cast(Activation, experts.gate))
-        lower = Weight((self._part(down, False),), self._bias(down.sets, None))
+        gated = experts.gate in GATES
+        parts = tuple(self._part(layout, gated and len(ups) == 1) for layout in ups)
+        bias = self._bias([one.inputs for one in experts.each], gated)
+        up = Weight(parts, bias, experts.gate, cap=experts.limit)
+        lower = Weight((self._part(down, False),), self._bias(down.sets, False))
         return ExpertsWeights(experts, up, lower)
 
     def _row_pass(self, node: RowNode) -> RowWeights:
@@ -230,10 +226,10 @@ class DeviceWeights:
             for first, codes in tensor.codes():
                 yield first, pack(codes, layout.coding, tensor.shape[1], self.device)
 
-    def _bias(self, sets: Sets, gate: Gate | None) -> torch.Tensor | None:
+    def _bias(self, sets: Sets, gated: bool) -> torch.Tensor | None:
         if not any(matrix.bias for matrix in sets[0]):
             return None
-        rows = [torch.tensor(some, device=self.device) for some in places(sets[0], bool(gate))]
+        rows = [torch.tensor(some, device=self.device) for some in places(sets[0], gated)]
         bias = torch.zeros(len(sets), sum(map(len, rows)), device=self.device)
         for matrices, part in zip(sets, bias, strict=True):
             for matrix, own in zip(matrices, rows, strict=True):

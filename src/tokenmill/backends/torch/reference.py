@@ -89,7 +89,7 @@ def _sums(x: torch.Tensor, part: Part, groups: int) -> torch.Tensor:
 
 def _activate(y: torch.Tensor, weight: Weight) -> torch.Tensor:
     gate, up = y[:, ::2], y[:, 1::2]
-    match weight.gate or weight.activation:
+    match weight.function:
         case "gelu":
             return each(gelu, y)
         case "gelu_tanh":

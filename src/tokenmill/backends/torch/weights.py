@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.entries import EntryAttention, Indexer, Pooling
 from tokenmill.backends.layers import (
+    GATES,
     Activation,
     Attention,
     Convolution,
@@ -44,15 +45,14 @@ class Weight:
 
     parts: tuple[Part, ...]
     bias: torch.Tensor | None = None
-    gate: Gate | None = None
-    activation: Activation | None = None
+    function: Gate | Activation | None = None
     scale: float = 1.0
     cap: float | None = None  # With a `limited_swiglu`, its limit.
     groups: int = 1  # Each share of the outputs reads its own share of the input.
 
     @property
     def gated(self) -> bool:
-        return self.gate is not None
+        return self.function in GATES
 
     @property
     def outputs(self) -> int:

@@ -123,7 +123,7 @@ def _product(
         DEPTH=tile.depth,
         PACKING=part.packing,
         WIDTH=out.shape[1],
-        FUNCTION=weight.gate or weight.activation,
+        FUNCTION=weight.function,
         CAP=weight.cap,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -83,7 +83,7 @@ def _multiply(
         PACKING=part.packing,
         SCALE=weight.scale,
         CAP=weight.cap,
-        FUNCTION=weight.gate or weight.activation,
+        FUNCTION=weight.function,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -142,7 +142,7 @@ def test_attend_entries(device, case):
     caches, layer = attention(device, case)
     positions = [40] if case == "latent" else [0, 162, 163, 301]
     step = caches.step(*((at, 1) for at in positions), padding=1)
-    query = caches.randn(len(step.owners), layer.shape.heads * layer.shape.key_dim)
+    query = caches.randn(len(step.owners), layer.op.heads * layer.op.key_dim)
     arguments = layer, caches.sources, step, query, some_choices(caches, [*positions, 0])
     got, want = (ops.attend_entries(*arguments)[:-1] for ops in (kernels, reference))
     caches.assert_close(got, want)
@@ -155,7 +155,7 @@ def test_a_split_changes_no_bit(device, case, position):
     """A lone row has a program for each segment. With this much padding, it has one in all."""
     caches, layer = attention(device, case)
     rows, budget = 3 if device == "cpu" else 300, 150
-    query = caches.randn(rows, layer.shape.heads * layer.shape.key_dim)
+    query = caches.randn(rows, layer.op.heads * layer.op.key_dim)
     chosen = some_choices(caches, [position] * rows, budget)
 
     def attend(ops, count):

@@ -183,7 +183,7 @@ class Layer:
 
     def parts(self, rows):
         """The queries, keys and values, as columns of one tensor, and then any gates."""
-        widths = self.weights.shape.widths
+        widths = self.weights.op.widths
         gates = self.randn(rows, widths[0]) if self.gated else None
         return *self.randn(rows, sum(widths)).split(widths, 1), gates
 
@@ -201,7 +201,7 @@ class Layer:
 
     def step(self, spans, padding=0):
         rows = sum(span.length for span in spans)
-        if window := self.weights.shape.window:
+        if window := self.weights.op.window:
             spans = [in_sliding_group(span, window) for span in spans]
         batch = Batch([0] * rows, spans, [])
         return self.writer.write(batch, rows + padding, [self.BLOCKS] * 2, torch.empty(0))
@@ -326,7 +326,7 @@ def test_splitting_a_short_span_changes_no_bit(device, randn, settings, monkeypa
     def attend():
         step = layer.step([span])
         result = kernels.attend(layer.weights, layer.cache, step, query, gate)
-        return step.work(layer.weights.shape).tasks[0].item(), result
+        return step.work(layer.weights.op).tasks[0].item(), result
 
     split_tasks, split = attend()
     monkeypatch.setattr(tasks, "_SHORT_SPAN", 1)
@@ -351,13 +351,13 @@ def test_no_variant_of_attention_changes_a_bit(device, randn):
 def test_a_shard_of_the_heads_has_their_bits(device, randn):
     heads = 3 if device == "cuda" else 4  # The interpreter's BLAS minds a row's place in a tile.
     whole, shard = Layer(randn, 8, 2, 64, norms=True), Layer(randn, heads, 1, 64)
-    shard.weights = replace(whole.weights, shape=shard.weights.shape)
+    shard.weights = replace(whole.weights, op=shard.weights.op)
     shard.cache.copy_(whole.cache[:, :1])
     spans, parts = [Span(300, 2, list(range(19))), Span(3, 18, [20, 21])], whole.parts(20)
 
     def run(layer):
         arguments = layer.weights, layer.cache, layer.step(spans)
-        own = (x[:, :width] for x, width in zip(parts, layer.weights.shape.widths, strict=False))
+        own = (x[:, :width] for x, width in zip(parts, layer.weights.op.widths, strict=False))
         return kernels.attend(*arguments, kernels.rotate_and_store(*arguments, *own))
 
     assert run(shard).equal(run(whole)[:, : heads * 64])
@@ -388,7 +388,7 @@ def some_experts(randn, count, chosen, weighting, bits, width=72, inner=44):
 
 def mix(ops, x, scores, layer, padding=0, given=None):
     """The results and routes of the rows that are not padding."""
-    rows, routes = len(x) - padding, scores.new_empty(len(x), 2, layer.shape.chosen).int()[:, 1]
+    rows, routes = len(x) - padding, scores.new_empty(len(x), 2, layer.op.chosen).int()[:, 1]
     step = plain_step(x.device, [Span(0, rows, [0] * rows)], padding)
     return ops.experts(x, scores, layer, step, routes, given)[:rows], routes[:rows]
 
@@ -429,7 +429,7 @@ def test_a_row_with_bad_scores_fails_alone_and_padding_chooses_no_expert(device,
     assert results.isfinite().all(1).tolist() == [False, False, True]
     assert all(len({*row} & {*range(5)}) == 2 for row in routes.tolist())
     step = plain_step(device, [Span(0, 1, [0])], padding=3)
-    assert route(scores, layer.shape, step, None).counts.sum() == 2
+    assert route(scores, layer.op, step, None).counts.sum() == 2
 
 
 @pytest.mark.gpu

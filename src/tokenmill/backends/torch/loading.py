@@ -154,19 +154,19 @@ class DeviceWeights:
                     sinks = self._floats(op.sinks) if op.sinks else None
                     self.of[node] = EntryAttentionWeights(op, sinks)
 
-    def _attention(self, shape: Attention) -> AttentionWeights:
-        if shape.rotary and shape.rotary not in self._turns_of:
-            self._turns_of[shape.rotary] = self._turns(shape.rotary)
+    def _attention(self, op: Attention) -> AttentionWeights:
+        if op.rotary and op.rotary not in self._turns_of:
+            self._turns_of[op.rotary] = self._turns(op.rotary)
         bias = None
-        if shape.bias:
-            bias = self._floats(shape.bias.name)[list(shape.bias.buckets)].T.contiguous()
+        if op.bias:
+            bias = self._floats(op.bias.name)[list(op.bias.buckets)].T.contiguous()
         return AttentionWeights(
-            shape,
-            self._turns_of[shape.rotary] if shape.rotary else None,
-            self._norm(shape.query_norm) if shape.query_norm else None,
-            self._norm(shape.key_norm) if shape.key_norm else None,
-            self._floats(shape.sinks) if shape.sinks else None,
-            self._indices(shape.rotary.axes) if shape.rotary and shape.rotary.axes else None,
+            op,
+            self._turns_of[op.rotary] if op.rotary else None,
+            self._norm(op.query_norm) if op.query_norm else None,
+            self._norm(op.key_norm) if op.key_norm else None,
+            self._floats(op.sinks) if op.sinks else None,
+            self._indices(op.rotary.axes) if op.rotary and op.rotary.axes else None,
             bias,
         )
 

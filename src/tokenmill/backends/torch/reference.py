@@ -141,14 +141,14 @@ def experts(
     merge: Merge | None = None,
 ) -> torch.Tensor:
     """The weighted sum of each row's experts, from the best down. `routes` gets their numbers."""
-    shape = layer.shape
-    best = scores.sort(dim=1, descending=True, stable=True).indices[:, : shape.chosen]
-    shares = _shares(scores, best, shape) if given is None else given.gather(1, best)
+    op = layer.op
+    best = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.chosen]
+    shares = _shares(scores, best, op) if given is None else given.gather(1, best)
     results = x.new_zeros(*best.shape, x.shape[1])
-    used = set((best[step.owners >= 0] - shape.first).flatten().tolist())
-    for expert in used.intersection(range(len(shape.each))):
-        rows, ranks = (best == shape.first + expert).nonzero(as_tuple=True)
-        up, down = (_expert(weight, expert, len(shape.each)) for weight in (layer.up, layer.down))
+    used = set((best[step.owners >= 0] - op.first).flatten().tolist())
+    for expert in used.intersection(range(len(op.each))):
+        rows, ranks = (best == op.first + expert).nonzero(as_tuple=True)
+        up, down = (_expert(weight, expert, len(op.each)) for weight in (layer.up, layer.down))
         results[rows, ranks] = matmul(matmul(x[rows], up, x.dtype), down, x.dtype)
     if routes is not None:
         routes[: len(x)] = best
@@ -157,11 +157,11 @@ def experts(
     return total(results * shares[..., None], 1).to(x.dtype)
 
 
-def _shares(scores: torch.Tensor, best: torch.Tensor, shape: Experts) -> torch.Tensor:
-    if shape.weighting == "all":
+def _shares(scores: torch.Tensor, best: torch.Tensor, op: Experts) -> torch.Tensor:
+    if op.weighting == "all":
         return scores.softmax(1).gather(1, best)
     chosen = scores.gather(1, best)
-    return chosen.softmax(1) if shape.weighting == "chosen" else each(torch.sigmoid, chosen)
+    return chosen.softmax(1) if op.weighting == "chosen" else each(torch.sigmoid, chosen)
 
 
 def _expert(weight: Weight, index: int, count: int) -> Weight:
@@ -229,13 +229,13 @@ def rotate_and_store(
     value: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Gives any queries, normalised and rotated. Any keys and values go into the cache."""
-    heads = -1, layer.shape.head_dim
+    heads = -1, layer.op.head_dim
 
     def rotated(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
         x = x.unflatten(1, heads).float()
         x = _normalise(x, norm) if norm else x
         if layer.turns is not None:
-            lines = step.turn_lines(layer.shape)
+            lines = step.turn_lines(layer.op)
             if layer.axes is None:
                 turns = layer.turns[lines]
             else:
@@ -247,7 +247,7 @@ def rotate_and_store(
 
     if key is not None and value is not None:
         both = rotated(key, layer.key_norm), value.unflatten(1, heads).to(cache.dtype)
-        slots = step.work(layer.shape).slots[real := step.owners >= 0]
+        slots = step.work(layer.op).slots[real := step.owners >= 0]
         cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = torch.stack(both, 2)[real]
     if query is None:
         return cache.new_empty(len(step.owners), 0)
@@ -262,16 +262,16 @@ def attend(
     gate: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Paged attention. `cache` is [blocks, KV heads, K and V, positions, head_dim]."""
-    shape, results = layer.shape, torch.zeros_like(query)
-    for row, span, table in step.tables(shape.cache):
-        required = shape.cache.group.required(source_of(span) if shape.cross else span)
+    op, results = layer.op, torch.zeros_like(query)
+    for row, span, table in step.tables(op.cache):
+        required = op.cache.group.required(source_of(span) if op.cross else span)
         kv = cache[[table[index] for index in required]].permute(2, 1, 0, 3, 4).flatten(2, 3)
         shift = required.start * BLOCK_SIZE
-        runs = mask_runs(shape, span)
+        runs = mask_runs(op, span)
         open_ends = [open_end for first, last, open_end in runs for _ in range(first, last)]
         for index, open_end in enumerate(open_ends):
             own, at = row + index, span.position + index
-            start, end = oldest_seen(shape, at), horizon(shape, at, open_end)
+            start, end = oldest_seen(op, at), horizon(op, at, open_end)
             result = _attend(query[own], kv[:, :, start - shift : end - shift], layer, start - at)
             if gate is not None:
                 result *= each(torch.sigmoid, gate[own].view(result.shape).float())
@@ -283,16 +283,16 @@ def _attend(
     query: torch.Tensor, kv: torch.Tensor, layer: AttentionWeights, distance: int
 ) -> torch.Tensor:
     """For one row. `distance` is the first key's position less the row's."""
-    shape, (k, v) = layer.shape, kv.to(torch.float32, memory_format=torch.contiguous_format)
-    scores = dots(query.float().view(shape.kv_heads, -1, shape.head_dim), k)
-    scores *= shape.scale or shape.head_dim**-0.5
+    op, (k, v) = layer.op, kv.to(torch.float32, memory_format=torch.contiguous_format)
+    scores = dots(query.float().view(op.kv_heads, -1, op.head_dim), k)
+    scores *= op.scale or op.head_dim**-0.5
     if layer.bias is not None:
         reach, distances = layer.bias.shape[1] // 2, torch.arange(distance, distance + k.shape[1])
         scores += layer.bias[:, distances.clamp(-reach, reach) + reach].view(scores.shape)
-    if shape.cap:
-        scores = shape.cap * each(torch.tanh, scores / shape.cap)
+    if op.cap:
+        scores = op.cap * each(torch.tanh, scores / op.cap)
     if layer.sinks is not None:
-        scores = torch.cat([scores, layer.sinks.view(shape.kv_heads, -1, 1)], 2)
+        scores = torch.cat([scores, layer.sinks.view(op.kv_heads, -1, 1)], 2)
     return dots(scores.softmax(2)[..., : k.shape[1]], v.mT).flatten(0, 1)
 
 
@@ -303,8 +303,8 @@ def convolution(
 
     Each span goes on from its blocks, and writes those that it has.
     """
-    results, taps, op = cache.new_zeros(x.shape), layer.taps, layer.shape
-    for row, span, table in step.tables(layer.shape.cache):
+    results, taps, op = cache.new_zeros(x.shape), layer.taps, layer.op
+    for row, span, table in step.tables(layer.op.cache):
         history = list(taps.new_zeros(op.reach, op.channels))
         for at in range(max(0, span.position + 1 - op.reach), span.position):
             history.append(cache[table[at // BLOCK_SIZE], at % BLOCK_SIZE])
@@ -322,7 +322,7 @@ def recurrence(
     layer: RecurrenceWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
 ) -> torch.Tensor:
     """A `Recurrence`, in float32. Spans use their blocks as in `convolution`."""
-    op, (states, updates) = layer.shape, recurrence_views(layer.shape, cache)
+    op, (states, updates) = layer.op, recurrence_views(layer.op, cache)
     results, corrects = cache.new_zeros(parts["value"].shape), "beta" in parts
     for row, span, table in step.tables(op.cache):
         index, replayed = divmod(span.position, BLOCK_SIZE)
@@ -349,12 +349,12 @@ def _update(
     decay: torch.Tensor,
     beta: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    both = torch.stack([query, key]).unflatten(1, (layer.shape.key_heads, -1))
+    both = torch.stack([query, key]).unflatten(1, (layer.op.key_heads, -1))
     if beta is None:
-        beta = value.new_ones(layer.shape.value_heads)
+        beta = value.new_ones(layer.op.value_heads)
     if layer.rates is not None and layer.biases is not None:
         both *= (total(both * both)[..., None] + 1e-6).rsqrt()
-        both[0] *= layer.shape.key_dim**-0.5
+        both[0] *= layer.op.key_dim**-0.5
         beta = each(torch.sigmoid, beta)
         decay = each(torch.exp, -layer.rates * each(softplus, decay + layer.biases))
     return torch.cat([both.flatten(), value, beta, decay])

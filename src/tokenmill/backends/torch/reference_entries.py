@@ -22,7 +22,7 @@ def store(entries: Entries, cache: torch.Tensor, step: Step, x: torch.Tensor) ->
 
 
 def pool(layer: PoolingWeights, stored: Stored, step: Step) -> torch.Tensor:
-    op = layer.shape
+    op = layer.op
     results = stored.cache.new_zeros(len(step.owners), op.width, dtype=torch.float32)
     for row, end, table in _rows(step, stored.entries):
         if end % op.size:
@@ -47,7 +47,7 @@ def choose(
     weights: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The entries' numbers are float32, which is exact for 16 million of them."""
-    op = layer.shape
+    op = layer.op
     results = query.new_zeros(len(query), op.budget, dtype=torch.float32)
     for row, end, table in _rows(step, stored.entries):
         if (seen := end // stored.entries.every) <= op.budget:
@@ -68,7 +68,7 @@ def attend_entries(
     query: torch.Tensor,
     chosen: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    op, dtype = layer.shape, sources[0].cache.dtype
+    op, dtype = layer.op, sources[0].cache.dtype
     keys, values = op.kv_heads * op.key_dim, op.kv_heads * op.value_dim
     results = query.new_zeros(len(query), op.heads * op.value_dim, dtype=dtype)
     for each in zip(*(_rows(step, one.entries) for one in sources), strict=True):

@@ -57,29 +57,29 @@ def span_tasks(spans: Spans, tables: Numbers) -> Numbers:
     return tasks
 
 
-def oldest_seen(shape: Attention, position: Any) -> Any:
+def oldest_seen(op: Attention, position: Any) -> Any:
     """The first key that a position sees. Like `horizon`, it takes a number or an array."""
-    if not shape.window:
+    if not op.window:
         return position * 0
-    if shape.chunked:
-        return position - position % shape.window
-    return np.maximum(position + 1 - shape.window, 0)
+    if op.chunked:
+        return position - position % op.window
+    return np.maximum(position + 1 - op.window, 0)
 
 
-def horizon(shape: Attention, position: Any, open_end: Any) -> Any:
+def horizon(op: Attention, position: Any, open_end: Any) -> Any:
     """The end of the keys that a position sees."""
-    if shape.causal:
+    if op.causal:
         return np.maximum(position + 1, open_end)
-    return np.minimum(position + shape.window, open_end) if shape.window else open_end
+    return np.minimum(position + op.window, open_end) if op.window else open_end
 
 
-def mask_runs(shape: Attention, span: Span) -> list[tuple[int, int, int]]:
+def mask_runs(op: Attention, span: Span) -> list[tuple[int, int, int]]:
     """Cuts a span where its mask changes. Gives each run's start, end and open end."""
     at, end = span.position, span.position + span.length
-    if not shape.causal:
-        return [(at, end, span.source_length if shape.cross else end)]
+    if not op.causal:
+        return [(at, end, span.source_length if op.cross else end)]
     runs = []
-    for start, stop in span.both_ways if shape.both_ways else ():
+    for start, stop in span.both_ways if op.both_ways else ():
         if start < end < stop:
             raise ValueError("a step ends within a run that attends both ways")
         if at < stop <= end:
@@ -97,21 +97,21 @@ def source_of(span: Span) -> Span:
     return span._replace(position=0, length=span.source_length)
 
 
-def tile_rows(shape: Attention) -> int:
+def tile_rows(op: Attention) -> int:
     """It orders a row's sums, so it may not depend on how many heads a shard has."""
-    return TILE_ROWS if shape.head_dim <= 256 else TILE_ROWS // 2
+    return TILE_ROWS if op.head_dim <= 256 else TILE_ROWS // 2
 
 
-def attention_tasks(spans: Spans, tables: Numbers, shape: Attention) -> Numbers:
+def attention_tasks(spans: Spans, tables: Numbers, op: Attention) -> Numbers:
     """One for each tile of rows, the longest first. A short span's long ones go by segment."""
-    owners, positions, ends, open_ends = _runs(spans, shape)
-    most = tile_rows(shape) // (shape.heads // shape.kv_heads)
+    owners, positions, ends, open_ends = _runs(spans, op)
+    most = tile_rows(op) // (op.heads // op.kv_heads)
     counts = ends - positions
     if counts.max() > most:
         runs, tiles = spread((counts + most - 1) // most)
         owners, positions, open_ends = owners[runs], positions[runs] + tiles * most, open_ends[runs]
         counts = np.minimum(ends[runs] - positions, most)
-    starts, ends = oldest_seen(shape, positions), horizon(shape, positions + counts - 1, open_ends)
+    starts, ends = oldest_seen(op, positions), horizon(op, positions + counts - 1, open_ends)
     rows, whole = counts.cumsum() - counts, np.full(len(counts), -1)
     fields = rows, counts, positions, tables[owners], starts, ends, whole, open_ends
     tasks: Numbers = np.array(fields)
@@ -122,12 +122,12 @@ def attention_tasks(spans: Spans, tables: Numbers, shape: Attention) -> Numbers:
     return tasks.T[longest_first]
 
 
-def _runs(spans: Spans, shape: Attention) -> tuple[Numbers, ...]:
+def _runs(spans: Spans, op: Attention) -> tuple[Numbers, ...]:
     """The owners of all `mask_runs`, and their starts, ends and open ends."""
-    if shape.causal and not (shape.both_ways and any(span.both_ways for span in spans.each)):
+    if op.causal and not (op.both_ways and any(span.both_ways for span in spans.each)):
         owners = np.arange(len(spans.each))
         return owners, spans.positions, spans.positions + spans.lengths, owners * 0
-    runs = [(i, *run) for i, span in enumerate(spans.each) for run in mask_runs(shape, span)]
+    runs = [(i, *run) for i, span in enumerate(spans.each) for run in mask_runs(op, span)]
     return tuple(np.array(runs).T)
 
 

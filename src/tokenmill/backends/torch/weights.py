@@ -67,7 +67,7 @@ class NormWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionWeights:
-    shape: Attention
+    op: Attention
     # A line for each position: the cosines, then the sines. LongRoPE has the short context's lines
     # first, and then those of its long frequencies.
     turns: torch.Tensor | None
@@ -80,33 +80,33 @@ class AttentionWeights:
 
 @dataclass(frozen=True)
 class ConvolutionWeights:
-    shape: Convolution
+    op: Convolution
     taps: torch.Tensor  # [taps, channels], the oldest first.
     bias: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class RecurrenceWeights:
-    shape: Recurrence
+    op: Recurrence
     rates: torch.Tensor | None = None  # A `DeltaRule` has these two. This is exp(A_log).
     biases: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class PoolingWeights:
-    shape: Pooling
+    op: Pooling
     bias: torch.Tensor | None
 
 
 @dataclass(frozen=True)
 class IndexerWeights:
-    shape: Indexer
+    op: Indexer
     context: int  # No token's position reaches it.
 
 
 @dataclass(frozen=True)
 class EntryAttentionWeights:
-    shape: EntryAttention
+    op: EntryAttention
     sinks: torch.Tensor | None
 
 
@@ -123,7 +123,7 @@ class RowWeights:
 class ExpertsWeights:
     """Each weight has one expert's outputs after another's."""
 
-    shape: Experts
+    op: Experts
     up: Weight
     down: Weight
 

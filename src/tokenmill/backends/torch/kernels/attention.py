@@ -37,12 +37,12 @@ class Variant(NamedTuple):
 
 def _variants(layer: AttentionWeights, rows: int, dims: int, keys: int, gpu: Chip) -> list[Variant]:
     """Those that fit in shared memory, with the default first."""
-    shape, tile = layer.shape, tile_rows(layer.shape)
+    op, tile = layer.op, tile_rows(layer.op)
     turn_bytes = 4 * keys * (dims + (0 if layer.bias is None else tile))
     free_bytes = gpu.shared_bytes - 2 * tile * (dims + keys) - 1024  # Less queries and weights.
     in_use = gpu.capability >= 90 and tile >= 64  # Those tensor cores read a turn where it lies.
     depths = [n for n in (5, 3, 7) if (n // 2 + in_use) * turn_bytes <= free_bytes] or [1]
-    usual = max(32, min(rows, 128), rows * shape.heads // shape.kv_heads // tile + 8)
+    usual = max(32, min(rows, 128), rows * op.heads // op.kv_heads // tile + 8)
     return [Variant(stages, count) for stages in depths for count in (usual, usual // 2, 2 * usual)]
 
 
@@ -53,47 +53,47 @@ def attend(
     query: torch.Tensor,
     gate: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    shape, rows, tile = layer.shape, query.shape[0], tile_rows(layer.shape)
-    group, dims = shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.head_dim))
-    out = empty_rows(rows, shape.heads * shape.head_dim, query.dtype, query.device)
+    op, rows, tile = layer.op, query.shape[0], tile_rows(layer.op)
+    group, dims = op.heads // op.kv_heads, max(16, triton.next_power_of_2(op.head_dim))
+    out = empty_rows(rows, op.heads * op.head_dim, query.dtype, query.device)
     # These are part of the bits. Wide heads take more warps, so that their sums stay in registers.
     keys, warps = (64, 4) if dims <= 128 else (32, 8)
     most = triton.next_power_of_2(rows)
-    heads = f"{shape.kv_heads} x {group} heads of {shape.head_dim}"
+    heads = f"{op.kv_heads} x {group} heads of {op.head_dim}"
     stages, programs = choose_variant(
-        f"attention, {heads}, window {shape.window}, up to {most} rows",
+        f"attention, {heads}, window {op.window}, up to {most} rows",
         _variants(layer, most, dims, keys, chip(query.device)),
         query.device,
     )
     launch(
         _attention,
         query.device,
-        (shape.kv_heads, programs),
+        (op.kv_heads, programs),
         query,
         gate,
         cache,
         layer.sinks,
         layer.bias,
-        step.work(shape).tasks,
+        step.work(op).tasks,
         step.partials,
         step.arrivals,
         out,
         query.stride(0),
         0 if gate is None else gate.stride(0),
         out.stride(0),
-        shape.scale or shape.head_dim**-0.5,
-        KV_HEADS=shape.kv_heads,
+        op.scale or op.head_dim**-0.5,
+        KV_HEADS=op.kv_heads,
         GROUP=group,
-        HEAD_DIM=shape.head_dim,
+        HEAD_DIM=op.head_dim,
         DIMS=dims,
         ROWS=tile,
         KEYS=keys,
-        CAUSAL=shape.causal,
-        BOTH_WAYS=shape.both_ways,
-        WINDOW=shape.window,
-        CHUNKED=shape.chunked,
+        CAUSAL=op.causal,
+        BOTH_WAYS=op.both_ways,
+        WINDOW=op.window,
+        CHUNKED=op.chunked,
         REACH=0 if layer.bias is None else layer.bias.shape[1] // 2,
-        CAP=shape.cap,
+        CAP=op.cap,
         num_warps=warps,
         num_stages=stages,
     )

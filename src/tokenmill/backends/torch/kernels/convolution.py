@@ -19,7 +19,7 @@ _LANES = tl.constexpr(512)
 def convolution(
     layer: ConvolutionWeights, cache: torch.Tensor, step: Step, x: torch.Tensor
 ) -> torch.Tensor:
-    op, (rows, channels) = layer.shape, x.shape
+    op, (rows, channels) = layer.op, x.shape
     out = empty_rows(rows, channels, torch.float32, x.device)
     tables = step.positions, step.owners, step.work(op).tasks
     grid, sizes = (rows, triton.cdiv(channels, _LANES.value)), (x.stride(0), out.stride(0))

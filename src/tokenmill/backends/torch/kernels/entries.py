@@ -27,7 +27,7 @@ def store(entries: Entries, cache: torch.Tensor, step: Step, x: torch.Tensor) ->
 
 
 def pool(layer: PoolingWeights, stored: Stored, step: Step) -> torch.Tensor:
-    op = layer.shape
+    op = layer.op
     out = empty_rows(len(step.owners), op.width, torch.float32, step.owners.device)
     launch(
         _pool,

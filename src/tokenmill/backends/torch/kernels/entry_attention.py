@@ -40,7 +40,7 @@ def attend_entries(
     query: torch.Tensor,
     chosen: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    op, rows, device = layer.shape, len(query), query.device
+    op, rows, device = layer.op, len(query), query.device
     first, last, group = sources[0], sources[-1], op.heads // op.kv_heads
     gpu, dims = chip(device), _lanes(op.value_dim)
     # The tile orders a row's sum, so it may not depend on how many heads a shard has.

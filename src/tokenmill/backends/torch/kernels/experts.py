@@ -39,8 +39,8 @@ def experts(
     given: torch.Tensor | None = None,
     merge: Merge | None = None,
 ) -> torch.Tensor:
-    routing = route(scores, layer.shape, step, routes, given)
-    held = slice(layer.shape.first, layer.shape.first + len(layer.shape.each))
+    routing = route(scores, layer.op, step, routes, given)
+    held = slice(layer.op.first, layer.op.first + len(layer.op.each))
     own = routing._replace(counts=routing.counts[held], lists=routing.lists[held])
     results = _product(_product(x, layer.up, own), layer.down, own)
     return _weighted_sum(merge(results) if merge else results, routing)
@@ -48,14 +48,14 @@ def experts(
 
 def route(
     scores: torch.Tensor,
-    shape: Experts,
+    op: Experts,
     step: Step,
     routes: torch.Tensor | None,
     given: torch.Tensor | None = None,
 ) -> Routing:
     rows, count = scores.shape
     routing = Routing(
-        scores.new_empty(rows, shape.chosen),
+        scores.new_empty(rows, op.chosen),
         step.owners.new_zeros(count),
         step.owners.new_empty(count, rows),
     )
@@ -72,8 +72,8 @@ def route(
         0 if given is None else given.stride(0),
         0 if routes is None else routes.stride(0),
         EXPERTS=count,
-        CHOSEN=shape.chosen,
-        WEIGHTING=shape.weighting,
+        CHOSEN=op.chosen,
+        WEIGHTING=op.weighting,
         num_warps=1,
     )
     return routing

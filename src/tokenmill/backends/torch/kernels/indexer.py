@@ -28,7 +28,7 @@ def choose(
     query: torch.Tensor,
     weights: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    op, device, rows = layer.shape, query.device, len(query)
+    op, device, rows = layer.op, query.device, len(query)
     out = empty_rows(rows, op.budget, torch.float32, device)
     most = max(1, layer.context // stored.entries.every)
     wave = max(1, _MOST_RANKS // most)

@@ -23,7 +23,7 @@ _MOST_SPANS = 64  # Run side by side. A graph's grid is fixed, so a program may 
 def recurrence(
     layer: RecurrenceWeights, cache: torch.Tensor, step: Step, **parts: torch.Tensor
 ) -> torch.Tensor:
-    op, work = layer.shape, step.work(layer.shape)
+    op, work = layer.op, step.work(layer.op)
     states, cached = recurrence_views(op, cache)
     rows, heads, dim = len(step.owners), op.value_heads, op.value_dim
     updates, out = cache.new_empty(rows, cached.shape[2]), cache.new_empty(rows, heads * dim)

@@ -22,7 +22,7 @@ def rotate_and_store(
     key: torch.Tensor | None = None,
     value: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    shape, size = layer.shape, (len(step.owners), 0) if query is None else query.shape
+    op, size = layer.op, (len(step.owners), 0) if query is None else query.shape
     out = empty_rows(size[0], size[1], cache.dtype, cache.device)
     launch(
         _rotate_and_store,
@@ -33,17 +33,17 @@ def rotate_and_store(
         value,
         None if query is None else out,
         *(0 if x is None else x.stride(0) for x in (query, key, value, out)),
-        step.turn_lines(shape),
-        step.work(shape).slots,
+        step.turn_lines(op),
+        step.work(op).slots,
         layer.turns,
         layer.axes,
         *_gain_and_epsilon(layer.query_norm),
         *_gain_and_epsilon(layer.key_norm),
         cache,
-        HEADS=shape.heads,
-        KV_HEADS=shape.kv_heads,
-        HALF=shape.head_dim // 2,
-        TURNED=shape.head_dim // 2 if layer.turns is None else layer.turns.shape[1] // 2,
+        HEADS=op.heads,
+        KV_HEADS=op.kv_heads,
+        HALF=op.head_dim // 2,
+        TURNED=op.head_dim // 2 if layer.turns is None else layer.turns.shape[1] // 2,
     )
     return out
 

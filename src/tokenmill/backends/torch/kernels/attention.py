@@ -13,17 +13,15 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.activations import capped
 from tokenmill.backends.torch.kernels.launch import Chip, chip, launch, take_turn
+from tokenmill.backends.torch.kernels.tables import BLOCK, TASK_SIZE
 from tokenmill.backends.torch.kernels.tuning import choose_variant
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.tasks import SEGMENT, TASK_FIELDS, tile_rows
+from tokenmill.backends.torch.tasks import SEGMENT, tile_rows
 from tokenmill.backends.torch.weights import AttentionWeights, empty_rows
 
-_BLOCK = tl.constexpr(BLOCK_SIZE)
 _SEGMENT = tl.constexpr(SEGMENT)
-_TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 LOWEST = tl.constexpr(-1e30)  # The maximum of no scores. Minus infinity would give NaNs.
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -137,10 +135,10 @@ def _attention(
     take_turn(EARLY)
     lanes, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     query, head = lanes // GROUP, kv_head * GROUP + lanes % GROUP
-    cache += kv_head * 2 * _BLOCK * HEAD_DIM
+    cache += kv_head * 2 * BLOCK * HEAD_DIM
     # Addresses that were hoisted out of this loop would spill from the registers.
     for index in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
-        task = tasks + index * _TASK_FIELDS
+        task = tasks + index * TASK_SIZE
         row, length, position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
         table, start, end = tasks + tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
         partial, open_end = tl.load(task + 6), tl.load(task + 7)
@@ -160,8 +158,8 @@ def _attention(
                 t = tl.full((ROWS,), LOWEST, tl.float32)  # Which gives `s` and `o` a weight of 0.
             at = first + tl.arange(0, KEYS)
             held = at < end if WINDOW is None else (start <= at) & (at < end)
-            blocks = tl.load(table + at // _BLOCK, held, 0).to(tl.int64)
-            slots = blocks * (KV_HEADS * 2 * _BLOCK) + at % _BLOCK
+            blocks = tl.load(table + at // BLOCK, held, 0).to(tl.int64)
+            slots = blocks * (KV_HEADS * 2 * BLOCK) + at % BLOCK
             keys = cache + slots[:, None] * HEAD_DIM + dims
             cached = held[:, None] & (dims < HEAD_DIM)
             scores = tl.dot(q, tl.load(keys, cached, 0.0).T)
@@ -175,7 +173,7 @@ def _attention(
             if WINDOW is not None:
                 seen &= at[None, :] >= first_seen
             scores = tl.where(seen, scores, float("-inf"))
-            values = tl.load(keys + _BLOCK * HEAD_DIM, cached, 0.0)
+            values = tl.load(keys + BLOCK * HEAD_DIM, cached, 0.0)
             t, s, o = absorb(t, s, o, scores, scale * LOG2_E, values)
         top, total, output = fold(top, total, output, t, s, o)
 

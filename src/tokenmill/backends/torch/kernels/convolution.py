@@ -4,15 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.activations import silu
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
+from tokenmill.backends.torch.kernels.tables import BLOCK, TASK_SIZE
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.tasks import TASK_FIELDS
 from tokenmill.backends.torch.weights import ConvolutionWeights, empty_rows
 
-_BLOCK = tl.constexpr(BLOCK_SIZE)
-_TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 _LANES = tl.constexpr(512)
 
 
@@ -54,13 +51,13 @@ def _convolve(
     if owner < 0:
         return
     tasks += tl.load(tasks + 1)
-    task, position = tasks + owner * _TASK_FIELDS, tl.load(positions + row)
+    task, position = tasks + owner * TASK_SIZE, tl.load(positions + row)
     start, table = tl.load(task + 2), tasks + tl.load(task + 3)
     y = tl.zeros((_LANES,), tl.float32)
     for tap in tl.static_range(TAPS):  # The last is the row's own, and leaves its `x` and `block`.
         at = position + (tap + 1 - TAPS) * DILATION
-        block = tl.load(table + at // _BLOCK, at >= 0, 0).to(tl.int64)
-        cached = cache + (block * _BLOCK + at % _BLOCK) * CHANNELS + channels
+        block = tl.load(table + at // BLOCK, at >= 0, 0).to(tl.int64)
+        cached = cache + (block * BLOCK + at % BLOCK) * CHANNELS + channels
         if at >= start:
             x = tl.load(inputs + (row + at - position) * stride + channels, inside, 0.0)
             x = x.to(tl.float32)

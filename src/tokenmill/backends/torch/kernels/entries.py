@@ -5,16 +5,19 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.entries import Entries
-from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.caches import Stored
 from tokenmill.backends.torch.kernels.attention import LOWEST
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
-from tokenmill.backends.torch.kernels.tables import entry_slot, entry_slots, table_of
+from tokenmill.backends.torch.kernels.tables import (
+    BLOCK,
+    entry_slot,
+    entry_slots,
+    table_of,
+)
 from tokenmill.backends.torch.step import Step
 from tokenmill.backends.torch.weights import PoolingWeights, empty_rows
 from tokenmill.host import ceil_div
 
-_BLOCK = tl.constexpr(BLOCK_SIZE)
 _COLUMNS = tl.constexpr(256)
 
 
@@ -64,7 +67,7 @@ def _store(
     take_turn(EARLY)
     slot, position = tl.load(slots + row), tl.load(positions + row)
     if slot >= 0 and (position + 1) % EVERY == 0:
-        own = cache + entry_slot(slot // _BLOCK, position, EVERY) * WIDTH
+        own = cache + entry_slot(slot // BLOCK, position, EVERY) * WIDTH
         values = tl.load(x + row * stride + columns, columns < WIDTH).to(tl.float32)
         tl.store(own + columns, values, columns < WIDTH)
 
@@ -93,8 +96,8 @@ def _pool(
     if owner >= 0 and end % SIZE == 0:
         table = table_of(tasks, owner)
         top, total = tl.full((_COLUMNS,), LOWEST, tl.float32), tl.zeros((_COLUMNS,), tl.float32)
-        for first in range(tl.maximum(end - HALVES * SIZE, 0), end, _BLOCK):
-            at = first + tl.arange(0, _BLOCK)
+        for first in range(tl.maximum(end - HALVES * SIZE, 0), end, BLOCK):
+            at = first + tl.arange(0, BLOCK)
             inside = (at < end)[:, None] & (columns < WIDTH)[None, :]
             own = tl.where(at >= end - SIZE, (HALVES - 1) * WIDTH, 0)[:, None] + columns[None, :]
             values = cache + entry_slots(table, at, at < end, 1) * ENTRY + own

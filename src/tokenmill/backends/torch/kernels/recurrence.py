@@ -4,17 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.caches import recurrence_views
 from tokenmill.backends.torch.kernels.activations import softplus
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.kernels.sums import pairwise_sum
+from tokenmill.backends.torch.kernels.tables import BLOCK, TASK_SIZE
 from tokenmill.backends.torch.step import Step
-from tokenmill.backends.torch.tasks import TASK_FIELDS
 from tokenmill.backends.torch.weights import RecurrenceWeights
 
-_BLOCK = tl.constexpr(BLOCK_SIZE)
-_TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 # A value's dimensions do not meet. One warp holds the state of this many, and needs no barrier.
 _COLUMNS = tl.constexpr(8)
 _MOST_SPANS = 64  # Run side by side. A graph's grid is fixed, so a program may take several.
@@ -87,7 +84,7 @@ def _update(
     take_turn(EARLY)
     slot = tl.load(slots + row).to(tl.int64)
     updates += row * WIDTH
-    cached += slot // _BLOCK * block_stride + slot % _BLOCK * WIDTH
+    cached += slot // BLOCK * block_stride + slot % BLOCK * WIDTH
     if head < 0:
         columns = part % KEY_HEADS * KEY_DIM + lanes
         if part < KEY_HEADS:
@@ -156,16 +153,16 @@ def _recur(
     count = tl.load(tasks)
     tasks += tl.load(tasks + 1)
     for index in range(tl.program_id(2), count, tl.num_programs(2)):
-        task = tasks + index * _TASK_FIELDS
+        task = tasks + index * TASK_SIZE
         position, table = tl.load(task + 2), tasks + tl.load(task + 3)
-        shift, block = (tl.load(task) - position).to(tl.int64), position // _BLOCK
+        shift, block = (tl.load(task) - position).to(tl.int64), position // BLOCK
         state = tl.zeros(inside.shape, tl.float32)
         if block > 0:
             before = tl.load(table + block - 1).to(tl.int64)
             state = tl.load(states + before * block_stride, inside, 0.0)
         replayed = cached + tl.load(table + block).to(tl.int64) * block_stride
-        for offset in range(position % _BLOCK + tl.load(task + 1)):
-            at = block * _BLOCK + offset
+        for offset in range(position % BLOCK + tl.load(task + 1)):
+            at = block * BLOCK + offset
             row, new = shift + at, at >= position
             update = tl.where(new, updates + row * WIDTH, replayed + offset * WIDTH)
             query = tl.load(update + queries, dims < KEY_DIM, 0.0)
@@ -183,7 +180,7 @@ def _recur(
             if new:
                 answer = pairwise_sum(query * state)
                 tl.store(out + row * (HEADS * DIM) + values, answer, columns < DIM)
-            if at % _BLOCK == _BLOCK - 1:
-                own = tl.load(table + at // _BLOCK).to(tl.int64)
+            if at % BLOCK == BLOCK - 1:
+                own = tl.load(table + at // BLOCK).to(tl.int64)
                 if own >= 0:
                     tl.store(states + own * block_stride, state, inside)

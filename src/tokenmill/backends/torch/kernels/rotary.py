@@ -4,14 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.backends.torch.kernels.launch import launch, take_turn
 from tokenmill.backends.torch.kernels.sums import pairwise_sum
+from tokenmill.backends.torch.kernels.tables import BLOCK
 from tokenmill.backends.torch.step import AXES, Step
 from tokenmill.backends.torch.weights import AttentionWeights, NormWeight, empty_rows
 
 _AXES = tl.constexpr(AXES)
-_BLOCK = tl.constexpr(BLOCK_SIZE)
 
 
 def rotate_and_store(
@@ -113,9 +112,9 @@ def _rotate_and_store(
         v_high = tl.load(v + high, inside).to(tl.float32)
         # Other rows multiply this V by zero, so it stays finite, and spoils its K instead.
         finite = tl.abs(v_low) + tl.abs(v_high) < float("inf")
-        page = (slot // _BLOCK * KV_HEADS + kv_heads) * 2
-        keys = cache + (page * _BLOCK + slot % _BLOCK) * 2 * HALF
-        values = keys + _BLOCK * 2 * HALF
+        page = (slot // BLOCK * KV_HEADS + kv_heads) * 2
+        keys = cache + (page * BLOCK + slot % BLOCK) * 2 * HALF
+        values = keys + BLOCK * 2 * HALF
         tl.store(keys + low, tl.where(finite, k_low, float("nan")), inside)
         tl.store(keys + high, k_high, inside)
         tl.store(values + low, tl.where(finite, v_low, 0.0), inside)

@@ -6,8 +6,7 @@ from numpy.typing import NDArray
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import PANEL
 from tokenmill.backends.native.layout import WeightPlan, layouts
-from tokenmill.backends.native.machine import padded
-from tokenmill.backends.native.packing import Words
+from tokenmill.backends.native.machine import Words, padded
 from tokenmill.backends.nodes import LinearNode
 from tokenmill.weights.adapter import LoRAAdapter
 

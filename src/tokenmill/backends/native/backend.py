@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import (
@@ -15,6 +14,7 @@ from tokenmill.backends.interface import (
     Batch,
     Pages,
     Results,
+    Rows,
     SampledToken,
     SampleRequest,
     Span,
@@ -152,10 +152,10 @@ class NativeBackend:
             for result, own in zip(results, routes, strict=True)
         ]
 
-    def hidden(self, rows: Sequence[int]) -> NDArray[np.float32]:
+    def hidden(self, rows: Sequence[int]) -> Rows:
         """For rows with no logits, the tail runs as far as the taps, and without adapters."""
 
-        def taps(program: NativeProgram, places: Sequence[int]) -> NDArray[np.float32]:
+        def taps(program: NativeProgram, places: Sequence[int]) -> Rows:
             return np.hstack(
                 [program.buffers[tap][places, : tap.width] for tap in self._graph.taps]
             )
@@ -168,7 +168,7 @@ class NativeBackend:
             parts.append(taps(self._to_taps, range(len(some))))
         return np.concatenate(parts)
 
-    def logits(self, rows: list[int]) -> NDArray[np.float32]:
+    def logits(self, rows: list[int]) -> Rows:
         adapted = among(self._adapted, rows)
         for some, adapter in reversed(passes(adapted, len(rows), lambda a: a.head or a.replaced)):
             tail = self._lower(adapter).tail if adapter else self._tail

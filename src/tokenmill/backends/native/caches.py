@@ -12,9 +12,8 @@ import numpy as np
 from tokenmill.backends.cache_groups import CacheLayout, CacheSpec
 from tokenmill.backends.interface import BLOCK_SIZE, Pages
 from tokenmill.backends.native._kernels import SLAB, delta_floats
-from tokenmill.backends.native.machine import padded, zeros
+from tokenmill.backends.native.machine import Words, padded, zeros
 from tokenmill.backends.native.numa import HUGE_PAGE
-from tokenmill.backends.native.packing import Words
 from tokenmill.host import ceil_div
 
 _SLABS_AHEAD, _BYTES_AHEAD = 4, 64 << 20

@@ -22,8 +22,8 @@ from tokenmill.backends.native.caches import block_bytes
 from tokenmill.backends.native.encoder import NativeEncoder
 from tokenmill.backends.native.experts import NativeExperts
 from tokenmill.backends.native.layout import layouts, plan_weights, weight_bytes
-from tokenmill.backends.native.machine import EarlyZeros, instruction_set, open_machine
-from tokenmill.backends.native.packing import PackedWeights, Words
+from tokenmill.backends.native.machine import EarlyZeros, Words, instruction_set, open_machine
+from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.quantising import quantise
 from tokenmill.backends.native.weight_cache import NotCached, cached
 from tokenmill.errors import SetupError

@@ -19,6 +19,7 @@ from tokenmill.options import format_size
 
 logger = logging.getLogger(__name__)
 Scalar = TypeVar("Scalar", bound=np.generic)
+Words = NDArray[np.uint32]
 _EARLY_WORDS = 16 << 20  # At a time. Between two pieces, the thread waits for the GIL.
 
 
@@ -87,7 +88,7 @@ class EarlyZeros:
         self._thread = threading.Thread(target=self._touch, name="tokenmill-map", daemon=True)
         self._thread.start()
 
-    def take(self) -> NDArray[np.uint32]:
+    def take(self) -> Words:
         self._is_taken = True
         self._thread.join()
         return self._words

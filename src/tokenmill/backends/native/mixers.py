@@ -1,7 +1,6 @@
 """Adds the ops that have or read a cache to a native program."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill import numerics
 from tokenmill.backends.entries import Entries, EntryAttention, Indexer, Pooling
@@ -9,7 +8,7 @@ from tokenmill.backends.interface import Rows
 from tokenmill.backends.layers import Attention, Convolution, DeltaRule, Recurrence
 from tokenmill.backends.native._kernels import Program
 from tokenmill.backends.native.caches import NativeCache
-from tokenmill.backends.native.machine import padded
+from tokenmill.backends.native.machine import Words, padded
 from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.nodes import MixerNode, ReaderNode
 
@@ -77,7 +76,7 @@ def _parts(node: MixerNode | ReaderNode, inputs: list[Rows]) -> dict[str, tuple[
     return {name: (buffer, columns.start) for (name, columns), buffer in named}
 
 
-def _place(node: MixerNode, cache: NativeCache) -> tuple[NDArray[np.uint32], int, int]:
+def _place(node: MixerNode, cache: NativeCache) -> tuple[Words, int, int]:
     """Its spec's array, its cache group, and its layer in the array."""
     spec = node.op.cache
     return cache.arrays[spec], cache.layout.number(spec), cache.layout.index[node.cache_of or node]

@@ -11,8 +11,7 @@ from tokenmill.backends.layers import Norm
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import PANEL
 from tokenmill.backends.native.layout import Layout, WeightPlan, layouts, plan_weights, weight_bytes
-from tokenmill.backends.native.machine import padded, zeros
-from tokenmill.backends.native.panels import Words as Words
+from tokenmill.backends.native.machine import Words, padded, zeros
 from tokenmill.backends.native.panels import write_codes
 from tokenmill.backends.nodes import Node
 from tokenmill.errors import SetupError

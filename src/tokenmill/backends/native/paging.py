@@ -7,8 +7,9 @@ from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import Pageable
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.layout import Layout, WeightPlan, layouts, weight_bytes
+from tokenmill.backends.native.machine import Words
 from tokenmill.backends.native.numa import HUGE_PAGE
-from tokenmill.backends.native.packing import PackedWeights, Words
+from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.quantising import MOST_TOKENS, TOKENS_A_COLUMN
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, LinearNode
 

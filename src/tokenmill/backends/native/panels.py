@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.native._kernels import MAX_GROUP, PANEL, UNIT
+from tokenmill.backends.native.machine import Words
 from tokenmill.host import ceil_div
 from tokenmill.weights.coding import Bytes, Codes, Coding
 from tokenmill.weights.tensor import to_bf16
 
-Words = NDArray[np.uint32]
 _Part = NDArray[Any]
 
 

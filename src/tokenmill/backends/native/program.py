@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.interface import Span
+from tokenmill.backends.interface import Rows, Span
 from tokenmill.backends.layers import Norm
 from tokenmill.backends.native import _kernels, exchanges
 from tokenmill.backends.native._kernels import (
@@ -41,7 +41,6 @@ from tokenmill.backends.nodes import (
 )
 from tokenmill.backends.row_ops import Constants, Parameter
 
-Buffer = NDArray[np.float32]
 _PASS_COLUMNS = 1024  # At a time, in a row pass with no reduction. They stay in the nearest cache.
 
 
@@ -87,7 +86,7 @@ class NativeProgram:
         self._weights, self._cache, self._rows = weights, cache, rows
         self._outputs = outputs
         # Buffers are reused only at the same width, so that their padding stays zero.
-        self._free: dict[int, list[Buffer]] = defaultdict(list)
+        self._free: dict[int, list[Rows]] = defaultdict(list)
         self.inputs = {node: self._buffer(node) for node in dict.fromkeys(inputs)}
         self._hosted = {
             x: self._buffer(x)
@@ -97,7 +96,7 @@ class NativeProgram:
         self.media = next((b for x, b in self._hosted.items() if isinstance(x, MediaNode)), None)
         self.buffers = self.inputs | self._hosted
         self._indices = functools.cache(lambda columns: np.array(columns, np.int32))
-        self.embedded: dict[Node, Buffer] = {}  # A row that is `GIVEN` is written here first.
+        self.embedded: dict[Node, Rows] = {}  # A row that is `GIVEN` is written here first.
         self.routes: dict[Node, NDArray[np.int32]] = {}  # [rows, chosen]
         self._tokens = np.zeros((rows, 1), np.int32)  # For a shard of the embedding.
         self._results = functools.cache(lambda width: zeros((rows, width), np.float32))  # Experts'.
@@ -153,7 +152,7 @@ class NativeProgram:
         for node, routes in self.routes.items():
             routes[rows.start : rows.stop] = other.routes[node][: len(rows)]
 
-    def _buffer(self, node: Node) -> Buffer:
+    def _buffer(self, node: Node) -> Rows:
         free = self._free[node.width]
         return free.pop() if free else zeros((self._rows, padded(node.width)), np.float32)
 
@@ -196,7 +195,7 @@ class NativeProgram:
     def _exchange(self, function: Callable[..., None], *arguments: object) -> None:
         self._native.exchange(functools.partial(function, *arguments))
 
-    def _linear(self, node: LinearNode, x: Buffer, output: Buffer) -> None:
+    def _linear(self, node: LinearNode, x: Rows, output: Rows) -> None:
         plain = "add" if node.residual else "capped" if node.cap else "store"
         weights, column = self._weights, 0
         # Where gate and up run apart, the first stores its results, and the second reads them.
@@ -218,7 +217,7 @@ class NativeProgram:
             )
             column += 0 if apart else layout.shape[0] * PANEL
 
-    def _experts(self, node: ExpertsNode, inputs: list[Buffer], output: Buffer) -> None:
+    def _experts(self, node: ExpertsNode, inputs: list[Rows], output: Rows) -> None:
         experts, shard = node.experts, None
         routes = self.routes[node] = np.zeros((self._rows, experts.chosen), np.int32)
         if node.shares:
@@ -227,7 +226,7 @@ class NativeProgram:
             shard = experts.first, node.inputs[1].width, results, gather
         add_experts(self._native, node, self._weights, inputs, routes, output, node.adds, shard)
 
-    def _row_pass(self, node: RowNode, inputs: list[Buffer], output: Buffer) -> None:
+    def _row_pass(self, node: RowNode, inputs: list[Rows], output: Rows) -> None:
         lines = []
         for function, operands, number, source, columns in node.instructions:
             values, start, indices = None, 0, None

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.backends.graph import Graph
-from tokenmill.backends.interface import BLOCK_SIZE
+from tokenmill.backends.interface import BLOCK_SIZE, Rows
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.caches import NativeCache
 from tokenmill.backends.native.layout import Layout
-from tokenmill.backends.native.machine import padded, zeros
-from tokenmill.backends.native.packing import PackedWeights, Words
-from tokenmill.backends.native.program import Buffer, NativeProgram, fused_norm, reads, with_kernels
+from tokenmill.backends.native.machine import Words, padded, zeros
+from tokenmill.backends.native.packing import PackedWeights
+from tokenmill.backends.native.program import NativeProgram, fused_norm, reads, with_kernels
 from tokenmill.backends.native.resuming import Progress
 from tokenmill.backends.native.rounding import Activations, observe, round_matrix
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, Node
@@ -74,7 +74,7 @@ class _Calibration:
         self._is_shared = bool(graph.entry_readers) or any(one.cache_of for one in graph.mixers)
         copies = len(self._sequences) if self._is_shared else 1
         self._cache = NativeCache(layout, layout.scratch_counts(copies * self._blocks))
-        self._values: dict[Node, Buffer] = {}
+        self._values: dict[Node, Rows] = {}
 
     def run(self) -> None:
         nodes = with_kernels(self._graph.nodes, self._graph.nodes[-1:])
@@ -118,7 +118,7 @@ class _Calibration:
         for layout, seen in zip(layouts[1::2], inner, strict=True):
             self._round(layout, _with_prior(seen, layer))
 
-    def _gated(self, node: ExpertsNode, layout: Layout, x: Buffer) -> Buffer:
+    def _gated(self, node: ExpertsNode, layout: Layout, x: Rows) -> Rows:
         """What an expert's last matrix reads."""
         ops, experts = Ops(), node.experts
         source = ops.computed(ops.features(node.width))
@@ -130,7 +130,7 @@ class _Calibration:
         program.run(len(x), [], [])
         return program.buffers[gated].copy()
 
-    def _forward(self, node: Node) -> Buffer:
+    def _forward(self, node: Node) -> Rows:
         layouts, at = self._weights.plan.get(node, []), 0
         program = self._program(node, layouts, len(self._sequences[0]))
         output = zeros((sum(map(len, self._sequences)), padded(node.width)), np.float32)

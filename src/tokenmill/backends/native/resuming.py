@@ -5,9 +5,10 @@ import mmap
 import time
 
 from tokenmill.backends.native.layout import Layout
-from tokenmill.backends.native.packing import PackedWeights, Words
-from tokenmill.backends.native.program import Buffer
+from tokenmill.backends.native.machine import Words
+from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.host import visible_level
+from tokenmill.weights.coding import Floats
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ class Progress:
 
     def __init__(self, weights: PackedWeights) -> None:
         self._words, self._saved = weights.words, weights.input_scales
-        self._pending: dict[Layout, Buffer] = {}
+        self._pending: dict[Layout, Floats] = {}
         self._total = sum(layout.words for layout in self._saved)
         self._done = sum(layout.words for layout in self._saved if self.is_finished(layout))
         self._saved_at = time.monotonic()
@@ -35,7 +36,7 @@ class Progress:
     def is_finished(self, layout: Layout) -> bool:
         return layout in self._pending or bool(self._saved[layout].all())
 
-    def finish(self, layout: Layout, scales: Buffer) -> None:
+    def finish(self, layout: Layout, scales: Floats) -> None:
         self._pending[layout] = scales
         self._done += layout.words
         if time.monotonic() - self._saved_at >= _SAVE_SECONDS:

@@ -8,10 +8,10 @@ from tokenmill import numerics
 from tokenmill.backends.native import _kernels
 from tokenmill.backends.native._kernels import ROTATION
 from tokenmill.backends.native.layout import rotated_coding
-from tokenmill.backends.native.packing import Words
-from tokenmill.backends.native.program import Buffer
+from tokenmill.backends.native.machine import Words
 from tokenmill.host import ceil_div
 from tokenmill.numerics import Doubles
+from tokenmill.weights.coding import Floats
 
 _SAMPLED_PANELS = 32
 _MOST_ROW_ENERGY = 64  # Times the median. A first token's can be 100,000 times the others'.
@@ -24,14 +24,14 @@ _DAMPING = 2
 class Activations(NamedTuple):
     """What a matrix read: each value of `rows`, times the scales of its row and its column."""
 
-    rows: Buffer
-    row_scales: Buffer
-    column_scales: Buffer
+    rows: Floats
+    row_scales: Floats
+    column_scales: Floats
     squares: Doubles  # The mean square of each input.
 
 
 def observe(
-    machine: _kernels.Machine, rows: Buffer, norm: tuple[Buffer, int, float] | None = None
+    machine: _kernels.Machine, rows: Floats, norm: tuple[Floats, int, float] | None = None
 ) -> Activations:
     """`norm` is the RMS norm that comes between the rows and the matrix."""
     energies = np.array(machine.row_squares(rows))
@@ -50,7 +50,7 @@ def observe(
 
 def round_matrix(
     machine: _kernels.Machine, seen: Activations, source: Words, packed: Words, feedback: bool
-) -> Buffer:
+) -> Floats:
     """Fills `packed` from the bf16 panels of `source`, and gives the inputs' scales."""
     some = source[:: ceil_div(len(source), _SAMPLED_PANELS)]
     halves = np.stack([some << 16, some & 0xFFFF0000], 2).view(np.float32)
@@ -65,7 +65,7 @@ def round_matrix(
     return scales
 
 
-def _input_scales(weights: Doubles, activations: Doubles) -> Buffer:
+def _input_scales(weights: Doubles, activations: Doubles) -> Floats:
     """Inputs are multiplied by these, and weights divided, so that large inputs meet small errors.
 
     After the rotation a group's weights share one error, and the output's squared error goes as
@@ -84,7 +84,7 @@ def _round_with_feedback(
     machine: _kernels.Machine,
     seen: Activations,
     weights: Doubles,
-    scales: Buffer,
+    scales: Floats,
     source: Words,
     packed: Words,
 ) -> bool:

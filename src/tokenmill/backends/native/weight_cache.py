@@ -23,8 +23,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
 from tokenmill import host
-from tokenmill.backends.native.machine import zeros
-from tokenmill.backends.native.packing import Words
+from tokenmill.backends.native.machine import Words, zeros
 from tokenmill.errors import SetupError
 from tokenmill.options import format_size, parse_size
 from tokenmill.weights.updates import cache_folder

@@ -18,13 +18,17 @@ def passes(
     adapted: Adapted, rows: int, runs_apart: Callable[[LoRAAdapter], object]
 ) -> list[tuple[range, LoRAAdapter | None]]:
     """The rows of each adapter that runs apart, and with None the rows in between."""
-    found, done = list[tuple[range, LoRAAdapter | None]](), 0
+    found: list[tuple[range, LoRAAdapter | None]] = []
+    done = 0
     for some, adapter in adapted:
         if runs_apart(adapter):
-            found += (range(done, some.start), None), (some, adapter)
+            if done < some.start:
+                found.append((range(done, some.start), None))
+            found.append((some, adapter))
             done = some.stop
-    rest = range(done, rows), None
-    return [one for one in (*found, rest) if one[0]] if found else [rest]
+    if done < rows or not found:
+        found.append((range(done, rows), None))
+    return found
 
 
 def among(adapted: Adapted, rows: range | list[int]) -> Adapted:
@@ -36,7 +40,7 @@ def among(adapted: Adapted, rows: range | list[int]) -> Adapted:
     return [(some, adapter) for some, adapter in places if some]
 
 
-def part(batch: Batch, rows: range) -> Batch:
+def sub_batch(batch: Batch, rows: range) -> Batch:
     """A pass's own batch. The step's copies of blocks must have been made."""
     if len(rows) == len(batch.tokens):
         return batch
@@ -52,9 +56,10 @@ def part(batch: Batch, rows: range) -> Batch:
 
 def spans_of(spans: list[Span], rows: list[int]) -> list[Span]:
     """For only these rising rows of a step, once its caches are written."""
-    starts, found = [0, *itertools.accumulate(span.length for span in spans)], []
+    starts = [0, *itertools.accumulate(span.length for span in spans)]
+    # A run of neighbouring rows of one span has one owner, and one distance from its indices.
     places = [(bisect_right(starts, row) - 1, row - index) for index, row in enumerate(rows)]
-    done = 0
+    found, done = [], 0
     for (owner, _), run in itertools.groupby(places):
         span, length = spans[owner], len(list(run))
         first = rows[done] - starts[owner]

@@ -27,7 +27,7 @@ from tokenmill.backends.native.machine import padded
 from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.program import NativeProgram, reads
 from tokenmill.backends.nodes import EmbedNode, MixerNode, ReaderNode
-from tokenmill.backends.passes import Adapted, among, part, passes, spans_of
+from tokenmill.backends.passes import Adapted, among, passes, spans_of, sub_batch
 from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.draft_heads import TokenIds
 
@@ -73,7 +73,7 @@ class NativeBackend:
         self._spans: list[Span] = []
         self._ids: TokenIds | None = None  # Of a draft head's logits.
 
-    def serve(self, target: Backend, ids: TokenIds | None) -> None:
+    def draft_for(self, target: Backend, ids: TokenIds | None) -> None:
         """Makes it a draft head, before it has a cache."""
         assert isinstance(target, NativeBackend)
         self._weights.borrow(self._graph.borrowed, target._weights)
@@ -90,15 +90,16 @@ class NativeBackend:
         self._lower_onto(other.cache)
 
     def _lower_onto(self, cache: NativeCache) -> None:
-        tail, taps, self.cache = self._graph.tail, self._graph.taps, cache
-        self._features = [node] if (node := self._graph.features) else []
-        apart = {*tail, *self._features}
+        self.cache = cache
+        tail, taps = self._graph.tail, self._graph.taps
+        features = [node] if (node := self._graph.features) else []
+        apart = {*tail, *features}
         body = [node for node in self._graph.nodes if node not in apart]
         wanted = [*(x for node in tail for x in reads(node)), *taps]
         self._carried = list(dict.fromkeys(x for x in wanted if x in body))
         self._tail_attends = any(isinstance(node, MixerNode | ReaderNode) for node in tail)
         program = partial(NativeProgram, machine=self._machine, cache=cache)
-        self._new_body = partial(program, body, self._features, self._carried, rows=self._max_rows)
+        self._new_body = partial(program, body, features, self._carried, rows=self._max_rows)
         outputs = [*taps, self._head]
         self._new_tail = partial(program, tail, self._carried, outputs, rows=_SLICE_ROWS)
         self._body = self._new_body(weights=self._weights)
@@ -121,7 +122,8 @@ class NativeBackend:
             views = self.cache.views(group, source), self.cache.views(group, target)
             for original, copy in zip(*views, strict=True):
                 copy[:] = original
-        self._places, self._adapted, rows = {}, batch.adapted, len(batch.tokens)
+        rows = len(batch.tokens)
+        self._places, self._adapted = {}, batch.adapted
         if self._tail_attends:  # Before sampling, tables lose blocks, but nothing writes to those.
             self._spans = [
                 span._replace(blocks=span.blocks.copy(), sliding=list(map(dict, span.sliding)))
@@ -132,7 +134,8 @@ class NativeBackend:
             buffer[:rows, : node.width], buffer[:rows, node.width :] = batch.features, 0
         # A pass writes its program's first rows, so the last goes first, and moves out of the way.
         for some, adapter in reversed(passes(batch.adapted, rows, lambda one: one.replaced)):
-            body, own = self._lower(adapter).body if adapter else self._body, part(batch, some)
+            body = self._lower(adapter).body if adapter else self._body
+            own = sub_batch(batch, some)
             body.prepare(own.tokens, own.spans)
             body.run(len(some), self._embed(body, own), own.spans, (), self._pairs(own.adapted))
             self._body.take(body, some)
@@ -163,7 +166,8 @@ class NativeBackend:
         if self._places.keys() >= set(rows):
             return taps(self._tail, [self._places[row] for row in rows])
         parts = []
-        for some in (list(rows[at : at + _SLICE_ROWS]) for at in range(0, len(rows), _SLICE_ROWS)):
+        for first in range(0, len(rows), _SLICE_ROWS):
+            some = list(rows[first : first + _SLICE_ROWS])
             self._run_tail(self._to_taps, some, [])
             parts.append(taps(self._to_taps, range(len(some))))
         return np.concatenate(parts)

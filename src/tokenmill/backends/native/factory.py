@@ -54,7 +54,8 @@ class NativeFactory(BackendFactory):
         # A rank takes its settings from the whole model, so that all ranks have the same.
         self._whole = NativeFactory(options, graph.whole, codings) if graph.whole else None
         used = (layout.coding for layout in layouts((self._whole or self)._plan))
-        self._narrowest, self._dtype = min(used, key=lambda c: c.bits, default=BF16), options.dtype
+        self._narrowest = min(used, key=lambda coding: coding.bits, default=BF16)
+        self._dtype = options.dtype
         self.cache_bits = options.cache_bits(self._narrowest.bits)
         self._loaded: tuple[PackedWeights, str | None] | None = None
         self._early: EarlyZeros | None = None
@@ -127,7 +128,7 @@ class NativeFactory(BackendFactory):
         self, tensors: Tensors, context: int, usable_ids: int, target: Backend, ids: TokenIds | None
     ) -> Backend:
         head = self.open(tensors, context, usable_ids, [])  # Text alone cannot calibrate it.
-        head.serve(target, ids)
+        head.draft_for(target, ids)
         return head
 
     def open_encoder(
@@ -168,33 +169,39 @@ class NativeFactory(BackendFactory):
 
         Only quantised ones have a digest, so that paging does not change the fingerprint.
         """
-        files, used = [*files_of(tensors.values())], layouts(self._plan)
+        files = [*files_of(tensors.values())]
         is_paged, is_plain = self._resident is not None, self._narrowest.bits == 16
         if not is_paged and (is_plain or not files):
-            return self._build(
-                tensors, calibration, self._early.take() if self._early else None
-            ), None
-        # Calibration runs the model, so all of its settings count, and the arithmetic.
-        variant = (
-            f"int{self._narrowest.bits}-{self.kernels}" if self._narrowest.rotated else "stored"
-        )
-        variant += "-head" * bool(self._graph.features)  # It may share the target's files.
-        variant += "-experts" * (not self._graph.products)
-        if self._whole:
-            variant += "-shard{}of{}-stage{}of{}".format(*self._graph.rank)
+            words = self._early.take() if self._early else None
+            return self._build(tensors, calibration, words), None
+        # Calibration runs the model, so all of its settings count.
+        used = layouts(self._plan)
         stored = map(whole_of, tensors.values())
         schemes = {one.scheme for one in stored if isinstance(one, QuantisedTensor)}
         recipe = repr(
             (used, self._dtype, self._graph.nodes, calibration, sorted(map(repr, schemes)))
         )
         build = functools.partial(self._build, tensors, calibration) if may_build else None
+        variant = self._variant()
         words, digest = cached(files, variant, recipe, self.weight_bytes, build, is_paged)
+        weights = PackedWeights(self._plan, tensors, words, self._dtype)
         if is_plain:
-            return PackedWeights(self._plan, tensors, words, self._dtype), None
+            return weights, None
         whole = xxh3_128(digest + recipe.encode())
         packed = {f"{matrix.name}.weight" for layout in used for matrix in layout.matrices}
         # Tables on disk are too large to read here. The fingerprint has their files' hashes.
         for name in self._graph.owned.in_memory.tensor_shapes():
             if name not in packed:
                 whole.update(all_floats(tensors[name]).data)
-        return PackedWeights(self._plan, tensors, words, self._dtype), whole.hexdigest()
+        return weights, whole.hexdigest()
+
+    def _variant(self) -> str:
+        """Names its file in the disk cache, among those that are packed from the same sources."""
+        name = f"int{self._narrowest.bits}-{self.kernels}" if self._narrowest.rotated else "stored"
+        if self._graph.features:  # A head may share its target's files.
+            name += "-head"
+        if not self._graph.products:
+            name += "-experts"
+        if self._whole:
+            name += "-shard{}of{}-stage{}of{}".format(*self._graph.rank)
+        return name

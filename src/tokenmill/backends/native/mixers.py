@@ -66,8 +66,9 @@ def add_reader(
         case Indexer():
             program.choose(parts, op, sources[0], output)
         case EntryAttention():
-            sinks, chosen = weights.floats(op.sinks) if op.sinks else None, node.parts.get("chosen")
-            budget, run = chosen.stop - chosen.start if chosen else 0, node.sources[-1].run
+            sinks = weights.floats(op.sinks) if op.sinks else None
+            chosen, run = node.parts.get("chosen"), node.sources[-1].run
+            budget = chosen.stop - chosen.start if chosen else 0
             program.entry_attention(parts, op, sources, budget, run, sinks, output)
 
 

@@ -139,9 +139,8 @@ class NativeProgram:
             else:
                 at = [row for span in spans for row in span.places(node.width)]
                 buffer[: len(at), : node.width] = at
-            buffer[: sum(span.length for span in spans), node.width :] = (
-                0  # A later node may have left NaN there.
-            )
+            # A later node may have left NaN in the padding.
+            buffer[: sum(span.length for span in spans), node.width :] = 0
 
     def take(self, other: "NativeProgram", rows: range) -> None:
         """Puts the results of a program of the same nodes, or its own, in these rows."""
@@ -197,6 +196,7 @@ class NativeProgram:
 
     def _linear(self, node: LinearNode, x: Rows, output: Rows) -> None:
         plain = "add" if node.residual else "capped" if node.cap else "store"
+        epilogue = Epilogue[node.activation or node.gate or plain]
         weights, column = self._weights, 0
         # Where gate and up run apart, the first stores its results, and the second reads them.
         apart = node.gated and len(weights.plan[node]) > 1
@@ -205,7 +205,7 @@ class NativeProgram:
                 x,
                 weights.norm(fused_norm(node)),
                 weights.product(layout),
-                Epilogue["store" if apart and not index else node.activation or node.gate or plain],
+                Epilogue.store if apart and index == 0 else epilogue,
                 output,
                 column,
                 self._operands,

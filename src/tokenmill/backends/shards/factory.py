@@ -71,7 +71,8 @@ class _RankBackend:
 
     def _part(self, adapter: LoRAAdapter) -> LoRAAdapter:
         if adapter not in self._adapters:
-            graph, head = self._graph, adapter.head if self._graph.rank.is_last else None
+            graph = self._graph
+            head = adapter.head if graph.rank.is_last else None
             if head:
                 rows = graph.rows.get((graph.whole or graph).adaptable.head, slice(None))
                 head = HeldTensor(head.values[rows], head.dtype)

@@ -91,20 +91,19 @@ class Shard:
         return replace(node, experts=experts, shares=self._shares(held))
 
     def _mixer(self, node: MixerNode | ReaderNode, columns: Mask) -> Node:
-        op, changes = node.op, dict[str, int]()
+        op = node.op
         if isinstance(op, Convolution):
             self._keep(op.shapes(), columns)
-            changes = {"channels": node.width}
+            op = replace(op, channels=node.width)
         elif heads := Heads.of(node, self._rank.shards):
             shared, own = (some[self._rank.shard] for some in heads)
-            counts = int(shared.sum()), int(own.sum())
             if isinstance(op, Attention | EntryAttention):
                 self._keep(filter(None, [op.sinks]), own)
-                changes = dict(zip(("kv_heads", "heads"), counts, strict=True))
+                op = replace(op, kv_heads=int(shared.sum()), heads=int(own.sum()))
             elif isinstance(op, Recurrence):
                 self._keep(op.shapes(), own)
-                changes = dict(zip(("key_heads", "value_heads"), counts, strict=True))
-        return replace(node, op=replace(op, **changes))  # type: ignore[arg-type]
+                op = replace(op, key_heads=int(shared.sum()), value_heads=int(own.sum()))
+        return replace(node, op=op)  # type: ignore[arg-type]
 
     def _instruction(self, node: Node, line: Instruction, columns: Mask) -> Instruction:
         if line.function != "load":
@@ -134,8 +133,11 @@ class Shard:
         return replace(matrix, outputs=int(rows.sum()))
 
     def _keep(self, names: Iterable[str], rows: Mask) -> None:
-        for name in () if rows.all() else names:
-            kept = self.rows.setdefault(name, own := np.flatnonzero(rows))
+        if rows.all():
+            return
+        own = np.flatnonzero(rows)
+        for name in names:
+            kept = self.rows.setdefault(name, own)
             assert np.array_equal(kept, own), f"two nodes share {name} out in different ways"
 
     def _shares(self, held: Held) -> Shares:

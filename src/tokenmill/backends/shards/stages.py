@@ -30,18 +30,19 @@ def stage_nodes(graph: Graph, rank: Rank, peers: Peers) -> list[Node]:
 
 def _edges(graph: Graph, stages: int) -> list[int]:
     """Where each stage starts among the nodes, and the last ends. They share the weights evenly."""
-    nodes, cuts = graph.nodes, _cuts(graph) if stages > 1 else []
+    cuts = _cuts(graph) if stages > 1 else []
     if stages > len(cuts) + 1:
         raise SetupError(
             f"this model's layers make at most {len(cuts) + 1} stages, since those that share a "
             "cache stay together; lower --pipeline-parallel-size"
         )
-    before, edges = [0, *itertools.accumulate(map(_parameters, nodes))], [0]
+    before = [0, *itertools.accumulate(map(_parameters, graph.nodes))]
+    edges = [0]
     for later in range(stages - 1, 0, -1):
         due = before[edges[-1]] + (before[-1] - before[edges[-1]]) / (later + 1)
         open_cuts = [cut for cut in cuts[: len(cuts) - later + 1] if cut > edges[-1]]
         edges.append(min((abs(before[cut] - due), cut) for cut in open_cuts)[1])
-    return [*edges, len(nodes)]
+    return [*edges, len(graph.nodes)]
 
 
 def _cuts(graph: Graph) -> list[int]:

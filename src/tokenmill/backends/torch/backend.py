@@ -25,7 +25,7 @@ from tokenmill.backends.interface import (
     Span,
 )
 from tokenmill.backends.nodes import EmbedNode
-from tokenmill.backends.passes import part, passes
+from tokenmill.backends.passes import passes, sub_batch
 from tokenmill.backends.torch import reference
 from tokenmill.backends.torch.adapters import Adapters
 from tokenmill.backends.torch.caches import TorchCache, block_bytes
@@ -206,7 +206,8 @@ class TorchBackend:
             if batch.features is not None:
                 self._features[:count] = torch.from_numpy(batch.features)
             for some, adapter in each:
-                self._run(part(batch, some), range(rows) if is_whole else some, adapter, graphs)
+                padded = range(rows) if is_whole else some
+                self._run(sub_batch(batch, some), padded, adapter, graphs)
             self._sampler.begin_step(count, batch.has_drafts and self._graph.rank.is_last)
 
     def sample(self, requests: list[SampleRequest]) -> Results:
@@ -244,8 +245,9 @@ class TorchBackend:
         start = 0
         for cache in self.cache.by_block(group):
             end = start + cache[0].nbytes
-            values, start = torch.from_numpy(pages[:, start:end]), end
-            values = values.contiguous().view(cache.dtype).view(len(blocks), *cache.shape[1:])
+            values = torch.from_numpy(pages[:, start:end]).contiguous()
+            values = values.view(cache.dtype).view(len(blocks), *cache.shape[1:])
+            start = end
             # These copies take the default stream, and so do not wait for that step.
             index, values = torch.tensor(blocks, device=self._device), values.to(self._device)
             with self._on_stream():
@@ -303,7 +305,7 @@ class TorchBackend:
         blocks = [0] * ceil_div(lengths[0], BLOCK_SIZE)
         sliding = [dict(enumerate(blocks)) for _ in self._layout.groups[1:]]
         spans = [Span(0, length, blocks, sliding, source_length=1) for length in lengths]
-        adapted = [(range(rows), _BLANK_ADAPTER)] * is_adapted
+        adapted = [(range(rows), _BLANK_ADAPTER)] if is_adapted else []
         self.forward(Batch([0] * rows, spans, [], adapted=adapted))
         count = min(rows, SLICE_REQUESTS) if self._graph.rank.is_last else 0
         return self.sample([SampleRequest(at * rows // count, 0, 1) for at in range(count)])

@@ -112,8 +112,10 @@ class StepWriter:
         attentions = [op for op in ops if isinstance(op, Attention)]
         rotaries = (op.rotary for op in attentions)
         self._long_rope = next((one for one in rotaries if isinstance(one, LongRope)), None)
-        padding = [[0], [0], [-1]] + [[-1]] * len(self._ops) + [[0]] * bool(self._long_rope)
-        self._padding, self._tables = np.array(padding, np.int32), BlockTables(groups)
+        # A row of padding's source, position and owner, its slots, and any long position.
+        padding = [0, 0, -1, *[-1] * len(self._ops)] + ([0] if self._long_rope else [])
+        self._padding = np.array(padding, np.int32)[:, None]
+        self._tables = BlockTables(groups)
         self._last: Step | None = None
         self._pages = self._numbers = torch.empty(0, dtype=torch.int32, device=device)
         self._make_room(0)
@@ -239,17 +241,19 @@ class StepWriter:
         for lookup in self._lookups:
             looked_up[lookup] = rest[: rows * lookup.width].view(torch.float32).view(rows, -1)
             rest = rest[padded * lookup.width :]
-        views, scratch = (sources, positions, owners), (self._partials, self._arrivals)
         return Step(
-            [],
-            self._numbers,
-            *views,
-            self._groups,
-            works,
-            looked_up,
-            *scratch,
-            coordinates,
-            *others,
+            spans=[],
+            numbers=self._numbers,
+            sources=sources,
+            positions=positions,
+            owners=owners,
+            groups=self._groups,
+            works=works,
+            looked_up=looked_up,
+            partials=self._partials,
+            arrivals=self._arrivals,
+            coordinates=coordinates,
+            long_positions=others.pop() if self._long_rope else None,
         )
 
     def _coordinates(

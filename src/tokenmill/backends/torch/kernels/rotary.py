@@ -21,8 +21,9 @@ def rotate_and_store(
     key: torch.Tensor | None = None,
     value: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    op, size = layer.op, (len(step.owners), 0) if query is None else query.shape
-    out = empty_rows(size[0], size[1], cache.dtype, cache.device)
+    op = layer.op
+    rows, width = (len(step.owners), 0) if query is None else query.shape
+    out = empty_rows(rows, width, cache.dtype, cache.device)
     launch(
         _rotate_and_store,
         out.device,

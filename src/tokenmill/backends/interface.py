@@ -43,6 +43,8 @@ class Span(NamedTuple):
 
 
 class BlockCopy(NamedTuple):
+    """Gives a sequence its own copy of a shared block, before it writes to it."""
+
     group: int
     source: int
     target: int

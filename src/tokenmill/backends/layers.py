@@ -197,6 +197,8 @@ MixingOp = Attention | Convolution | Recurrence | Entries  # Those that have a c
 
 
 class Expert(NamedTuple):
+    """The matrices of one expert's MLP."""
+
     inputs: tuple[Matrix, ...]  # A gate and its up, or with an `Activation` only an up.
     down: Matrix
 

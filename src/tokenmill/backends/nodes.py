@@ -46,6 +46,8 @@ class MediaNode(Node):
 
 @dataclass(frozen=True, eq=False)
 class LookupNode(Node):
+    """Rows of a table that stays on disk, which the host reads before the step."""
+
     lookup: Lookup
 
     def shapes(self) -> Shapes:
@@ -54,6 +56,8 @@ class LookupNode(Node):
 
 @dataclass(frozen=True, eq=False)
 class EmbedNode(Node):
+    """An embedding: for each token, position or type, that row of `table` after `offset`."""
+
     table: Matrix
     by: Index
     offset: int
@@ -74,6 +78,8 @@ class NormNode(Node):
 
 @dataclass(frozen=True, eq=False)
 class LinearNode(Node):
+    """A matmul by matrices side by side, with any activation or gate fused in."""
+
     matrices: tuple[Matrix, ...]
     gate: Gate | None = None
     activation: Activation | None = None

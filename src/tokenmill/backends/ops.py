@@ -287,5 +287,7 @@ def _source(stored: Value, chosen: Value | None = None) -> EntrySource:
 
 
 class Model(Protocol):
+    """An architecture, as `Graph` records it."""
+
     def forward(self, ops: Ops) -> Value:
         """From the step's tokens to their logits, or in an encoder to their states."""

@@ -21,7 +21,7 @@ from tokenmill.weights.peft import MAX_RANK
 _MOST_HELD = 8  # Unless one step needs more.
 
 
-class Held(NamedTuple):
+class DeviceAdapter(NamedTuple):
     """An adapter's tensors. Where it has no whole ones, `weights` and `head` are the base's."""
 
     low_ranks: LowRanks  # For each linear node, down and then up.
@@ -39,7 +39,7 @@ class Adapters:
         self._graph, self._base, self._kernels = graph, base, kernels
         linears = (n for n in graph.nodes if isinstance(n, LinearNode) and n.groups == 1)
         self._numbers = {node: 2 * index for index, node in enumerate(linears)}  # Of their downs.
-        self.held: dict[LoRAAdapter, Held] = {}  # The least recently used first.
+        self.held: dict[LoRAAdapter, DeviceAdapter] = {}  # The least recently used first.
         self._by_address: dict[int, LowRanks] = {}
         self._addresses = torch.zeros(max_rows, dtype=torch.int64, device=base.device)
         self._adapted: Adapted = []
@@ -84,12 +84,12 @@ class Adapters:
 
         uncaptured(overwrite)
 
-    def _load(self, adapter: LoRAAdapter) -> Held:
+    def _load(self, adapter: LoRAAdapter) -> DeviceAdapter:
         base, head = self._base, self._base.of[list(self._numbers)[-1]]
         if adapter.head:
             head = replace(head, parts=(Part(base.matrix(adapter.head)),))
         matrices = [one for node in self._numbers for one in self._pair(node, adapter)]
-        return Held(
+        return DeviceAdapter(
             LowRanks.of(matrices, base.device),
             base.matrix(adapter.embedding) if adapter.embedding else None,
             base.replacing(self._graph, adapter.replaced) if adapter.replaced else base,

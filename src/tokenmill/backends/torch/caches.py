@@ -14,7 +14,7 @@ from tokenmill.host import ceil_div
 
 
 class Stored(NamedTuple):
-    """A `EntrySource` on the device."""
+    """An `EntrySource` on the device."""
 
     entries: Entries
     cache: torch.Tensor  # [blocks, a block's entries, width]

@@ -4,7 +4,6 @@
 // of a shared inline function, and might keep one that this processor cannot run.
 #include "attention.h"
 #include "convolution.h"
-#include "delta_rule.h"
 #include "embed.h"
 #include "entries.h"
 #include "feedback.h"
@@ -12,6 +11,7 @@
 #include "logits.h"
 #include "probes.h"
 #include "quantise.h"
+#include "recurrence.h"
 #include "row_pass.h"
 
 namespace tokenmill {

@@ -104,18 +104,19 @@ struct BoundMixers : CheckedProgram {
         state_shape(key_dim, value_dim, field<bool>(from, "by_channel") ? key_dim : 1);
     require(
         std::min({key_dim, value_dim, key_heads, heads}) > 0 && heads % key_heads == 0 &&
-            std::max(key_dim, value_dim) <= kMaxDeltaDim &&
-            shape.keys * shape.values <= kMaxDeltaState &&
+            std::max(key_dim, value_dim) <= kMaxStateDim &&
+            shape.keys * shape.values <= kMaxStateFloats &&
             (!rates || (rates->size() == size_t(heads) && biases.value().size() == size_t(heads))),
         "a recurrence has the wrong shape");
     int keys = key_heads * key_dim, width = int(padded(heads * value_dim));
-    add(DeltaRule{columns(parts, "query", keys), columns(parts, "key", keys),
-                  columns(parts, "value", heads * value_dim),
-                  columns(parts, "beta", heads, shape.decays == 1),
-                  columns(parts, "decay", heads * shape.decays), key_heads, heads, key_dim,
-                  value_dim, shape, rates ? keep(*rates) : nullptr, rates ? keep(*biases) : nullptr,
-                  states(cache, group, layer, size_t(heads) * delta_floats(shape)),
-                  rows(output, width), width},
+    add(Recurrence{columns(parts, "query", keys), columns(parts, "key", keys),
+                   columns(parts, "value", heads * value_dim),
+                   columns(parts, "beta", heads, shape.decays == 1),
+                   columns(parts, "decay", heads * shape.decays), key_heads, heads, key_dim,
+                   value_dim, shape, rates ? keep(*rates) : nullptr,
+                   rates ? keep(*biases) : nullptr,
+                   states(cache, group, layer, size_t(heads) * delta_floats(shape)),
+                   rows(output, width), width},
         int(cache.shape(0)));
   }
 

@@ -14,7 +14,7 @@ float* at_least(std::vector<float>& buffer, size_t size) {
 
 }  // namespace
 
-void Dispatch::run(Machine machine, const Experts& op, int rows, Pager* pager) {
+void ExpertRunner::run(Machine machine, const Experts& op, int rows, Pager* pager) {
   uses_.resize(size_t(rows) * op.chosen);
   machine.pool.run(rows, [&](int row) { route(op, row); });
   int slots = group(op, machine.kernels.tile_rows);
@@ -42,12 +42,12 @@ void Dispatch::run(Machine machine, const Experts& op, int rows, Pager* pager) {
   });
 }
 
-const float* Dispatch::result(const Use& use, size_t width) const {
+const float* ExpertRunner::result(const Use& use, size_t width) const {
   return &results_[1][(bands_[use.band].slot + use.place) * width];
 }
 
 // Scores that are not finite give some routes, and weights that are not finite either.
-void Dispatch::route(const Experts& op, int row) {
+void ExpertRunner::route(const Experts& op, int row) {
   int count = op.shard ? op.shard->scored : int(op.each.size());
   int* best = op.routes + row * op.chosen;
   const float* scores = op.scores + size_t(row) * ceil_div(count, kPanel) * kPanel;
@@ -77,7 +77,7 @@ void Dispatch::route(const Experts& op, int row) {
 }
 
 // Gives each use its place, and returns the count of slots.
-int Dispatch::group(const Experts& op, int tile_rows) {
+int ExpertRunner::group(const Experts& op, int tile_rows) {
   std::vector<int> counts(op.each.size()), open(op.each.size());
   // Among those of `each`. Another shard's is past their end.
   auto expert_of = [&](size_t use) {
@@ -105,7 +105,7 @@ int Dispatch::group(const Experts& op, int tile_rows) {
   return slots;
 }
 
-void Dispatch::multiply(Machine machine, const Experts& op, int stage, int slots) {
+void ExpertRunner::multiply(Machine machine, const Experts& op, int stage, int slots) {
   const Linear& shape = op.each[0][stage];
   bool is_down = stage + 1 == int(op.each[0].size());
   size_t stride = shape.depth + kMaxGroup, width = shape.width;

@@ -40,7 +40,7 @@ struct Experts {
 };
 
 // The space that mixtures run in, one at a time.
-class Dispatch {
+class ExpertRunner {
  public:
   void run(Machine machine, const Experts& op, int rows, Pager* pager);
 

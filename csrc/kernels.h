@@ -14,7 +14,7 @@ constexpr int kMaxQueryRows = 64;
 constexpr int kMaxHeadDim = 512;
 constexpr int kMaxQueryFloats = kMaxQueryRows * 256;  // So the widest heads have fewer rows.
 constexpr int kMaxAdaptedRows = 30;
-constexpr int kMaxDeltaDim = 256, kMaxDeltaState = 256 * 96;
+constexpr int kMaxStateDim = 256, kMaxStateFloats = 256 * 96;
 constexpr int kMaxTaps = kBlock;
 constexpr int kMaxTop = 64;
 constexpr int kConvolvedChannels = 512;
@@ -239,16 +239,16 @@ struct StateShape {
 };
 
 // A token's update: its key, change and decays.
-static constexpr int delta_row(StateShape shape) {
+static constexpr int update_floats(StateShape shape) {
   return shape.keys + shape.values + (shape.decays > 1 ? shape.keys : kPanel);
 }
 // A head's part of a block: each token's update, and then the state as panels of value columns.
 static constexpr int delta_floats(StateShape shape) {
-  return kBlock * delta_row(shape) + shape.keys * shape.values;
+  return kBlock * update_floats(shape) + shape.keys * shape.values;
 }
 
-// A `Recurrence` of backends/layers.py. With `rates` it is their `DeltaRule`.
-struct DeltaRule {
+// backends/layers.py describes it. With `rates` it is a `DeltaRule`.
+struct Recurrence {
   Columns query, key, value, beta, decay;
   int key_heads, heads, key_dim, value_dim;
   StateShape shape;
@@ -304,7 +304,7 @@ struct Kernels {
   void (*merge_entries)(const EntryAttention&, const EntryTask&);
 
   void (*convolve)(const Convolution&, const Tokens&, int first_channel);
-  void (*delta_rule)(const DeltaRule&, const Tokens&, int head);
+  void (*recurrence)(const Recurrence&, const Tokens&, int head);
 
   float (*maximum)(const float* x, int count);
   int (*count_above)(const float* x, int count, float bound);

@@ -62,7 +62,7 @@ void Program::add(const Convolution& op, int cache_blocks) {
   ops_.push_back(op);
 }
 
-void Program::add(const DeltaRule& op, int cache_blocks) {
+void Program::add(const Recurrence& op, int cache_blocks) {
   use(op.states.group, {cache_blocks, kBlock, true});
   ops_.push_back(op);
 }
@@ -102,7 +102,7 @@ void Program::check(const Span& span) const {
 
 void Program::run_experts(int number, int rows) {
   require(0 < rows && rows <= max_rows_, "a step has too few or too many rows");
-  dispatch_.run(machine_, std::get<Experts>(ops_.at(number)), rows, pager_);
+  expert_runner_.run(machine_, std::get<Experts>(ops_.at(number)), rows, pager_);
 }
 
 void Program::run(const Step& step) {
@@ -143,9 +143,9 @@ void Program::run(const Step& step) {
       for_spans(machine_.pool, spans, convolution->states.group, parts, [&](auto& span, int part) {
         machine_.kernels.convolve(*convolution, span, part * kConvolvedChannels);
       });
-    } else if (auto* rule = std::get_if<DeltaRule>(&op)) {
+    } else if (auto* rule = std::get_if<Recurrence>(&op)) {
       for_spans(machine_.pool, spans, rule->states.group, rule->heads,
-                [&](auto& span, int head) { machine_.kernels.delta_rule(*rule, span, head); });
+                [&](auto& span, int head) { machine_.kernels.recurrence(*rule, span, head); });
     } else if (auto* store = std::get_if<StoreEntries>(&op)) {
       for_tokens(machine_.pool, spans, store->entries.group,
                  [&](auto& span, int token) { machine_.kernels.store_entry(*store, span, token); });
@@ -157,7 +157,7 @@ void Program::run(const Step& step) {
     } else if (auto* over_entries = std::get_if<EntryAttention>(&op)) {
       entry_runner_.run(machine_, *over_entries, spans);
     } else if (auto* experts = std::get_if<Experts>(&op)) {
-      dispatch_.run(machine_, *experts, step.rows, pager_);
+      expert_runner_.run(machine_, *experts, step.rows, pager_);
     } else if (auto* norm = std::get_if<Normalise>(&op)) {
       machine_.pool.run(step.rows, [&](int row) { machine_.kernels.normalise(*norm, row); });
     } else if (auto* exchange = std::get_if<Exchange>(&op)) {

@@ -37,7 +37,7 @@ class Program {
   // `rotary` has no frequencies if the layer does not rotate.
   void add(Attention op, const Rotary& rotary, int cache_blocks);
   void add(const Convolution& op, int cache_blocks);
-  void add(const DeltaRule& op, int cache_blocks);
+  void add(const Recurrence& op, int cache_blocks);
   // The entries of these need a call of `use`.
   void add(const StoreEntries& op) { ops_.push_back(op); }
   void add(const Pooling& op) { ops_.push_back(op); }
@@ -88,13 +88,13 @@ class Program {
   int max_rows_;
   std::map<int, Group> groups_;
   std::vector<
-      std::variant<Embed, Normalise, NumberedLinear, RowPass, Attention, Convolution, DeltaRule,
+      std::variant<Embed, Normalise, NumberedLinear, RowPass, Attention, Convolution, Recurrence,
                    Experts, StoreEntries, Pooling, Indexer, EntryAttention, Exchange>>
       ops_;
   std::vector<Rotation> rotations_;
   std::vector<Adapted> adapted_;  // Of the Linear that is running.
   std::vector<float> low_, plain_operands_;
-  Dispatch dispatch_;
+  ExpertRunner expert_runner_;
   EntryRunner entry_runner_;
   Pager* pager_ = nullptr;
 };

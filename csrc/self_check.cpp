@@ -134,7 +134,7 @@ class Trial {
     program_.add(convolution, 2);
 
     static constexpr float kRate = 0.1f;
-    DeltaRule rule{};
+    Recurrence rule{};
     rule.query = from(0), rule.key = from(1), rule.value = from(2);
     rule.beta = from(3), rule.decay = from(4), rule.rates = rule.decay_biases = &kRate;
     rule.key_heads = rule.heads = 1, rule.key_dim = 8, rule.value_dim = 2 * kPanel;

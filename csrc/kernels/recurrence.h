@@ -11,26 +11,26 @@
 namespace tokenmill {
 namespace {
 
-struct DeltaToken {
-  alignas(64) float query[kMaxDeltaDim], out[kMaxDeltaDim];
+struct RecurrentToken {
+  alignas(64) float query[kMaxStateDim], out[kMaxStateDim];
   float *key, *change, *decay;  // In its row. The change is the value until `recur` has run.
   float beta;
 };
 
 // Gives `x` the length 1 / sqrt(divisor).
-void set_length(const DeltaRule& op, float* x, int divisor) {
+void set_length(const Recurrence& op, float* x, int divisor) {
   float scale = 1 / __builtin_sqrtf((sum_of_squares(x, op.shape.keys) + 1e-6f) * divisor);
   for (int i = 0; i < op.shape.keys; i += kLanes) store(x + i, load(x + i) * scale);
 }
 
-void prefetch_inputs(const DeltaRule& op, int head, int row) {
+void prefetch_inputs(const Recurrence& op, int head, int row) {
   int key_at = head / (op.heads / op.key_heads) * op.key_dim;
   prefetch(row_of(op.query, row) + key_at, op.key_dim);
   prefetch(row_of(op.key, row) + key_at, op.key_dim);
   prefetch(row_of(op.value, row) + head * op.value_dim, op.value_dim);
 }
 
-void gather(const DeltaRule& op, int head, int row, float* update, DeltaToken& token) {
+void gather(const Recurrence& op, int head, int row, float* update, RecurrentToken& token) {
   const auto [keys, values, decays] = op.shape;
   int key_at = head / (op.heads / op.key_heads) * op.key_dim;
   token.key = update, token.change = update + keys, token.decay = token.change + values;
@@ -63,7 +63,7 @@ void replay(StateShape shape, const float* before, const float* rows, int count,
         if (before) __builtin_prefetch(before + at + r * kPanel + 2 * kLead);
       }
       for (int t = 0; t < count; t++) {
-        const float *key = rows + t * delta_row(shape), *change = key + shape.keys;
+        const float *key = rows + t * update_floats(shape), *change = key + shape.keys;
         const float* decay = change + shape.values;
         UNROLL for (int v = 0; v < kVectors; v++) {
           const int row = i + v / kPanelVectors;
@@ -80,7 +80,7 @@ void replay(StateShape shape, const float* before, const float* rows, int count,
 // nearest cache. One pass over them finishes a token, and recalls what they hold for the next key.
 // Only an op with a beta `Corrects` its values by that.
 template <bool Corrects, bool ByChannel>
-void recur(const DeltaRule& op, float* state, int column, DeltaToken* tokens, int count) {
+void recur(const Recurrence& op, float* state, int column, RecurrentToken* tokens, int count) {
   const int rows = op.key_dim;
   float* columns[2];
   Floats recalled[2] = {};
@@ -97,7 +97,7 @@ void recur(const DeltaRule& op, float* state, int column, DeltaToken* tokens, in
           fma(probe(tokens[0].key, tokens[0].decay, i), load(columns[v] + i * kPanel), recalled[v]);
     }
   for (int t = 0; t < count; t++) {
-    DeltaToken &token = tokens[t], &following = tokens[min(t + 1, count - 1)];
+    RecurrentToken &token = tokens[t], &following = tokens[min(t + 1, count - 1)];
     const float *own_key = token.key, *own_decay = token.decay;
     const float *next_key = following.key, *next_decay = following.decay;
     Floats decay = splat(ByChannel ? 1 : *own_decay), change[2], out[2] = {};
@@ -123,7 +123,7 @@ void recur(const DeltaRule& op, float* state, int column, DeltaToken* tokens, in
   }
 }
 
-void delta_rule(const DeltaRule& op, const Tokens& span, int head) {
+void recurrence(const Recurrence& op, const Tokens& span, int head) {
   const StateShape shape = op.shape;
   const bool by_channel = shape.decays > 1;
   const auto advance = by_channel      ? recur<true, true>
@@ -133,10 +133,10 @@ void delta_rule(const DeltaRule& op, const Tokens& span, int head) {
     float* block = block_of(op.states, span, index);
     return block ? block + head * delta_floats(shape) : nullptr;
   };
-  const int stride = delta_row(shape), state_at = kBlock * stride;
-  alignas(64) float state[kMaxDeltaState];
-  alignas(64) float updates[kBlock * 3 * kMaxDeltaDim];
-  DeltaToken tokens[kBlock];
+  const int stride = update_floats(shape), state_at = kBlock * stride;
+  alignas(64) float state[kMaxStateFloats];
+  alignas(64) float updates[kBlock * 3 * kMaxStateDim];
+  RecurrentToken tokens[kBlock];
 
   const float* before = cached(span.position / kBlock - 1);
   (by_channel ? replay<true> : replay<false>)(shape, before ? before + state_at : nullptr,

@@ -44,7 +44,7 @@ class CacheGroup(NamedTuple):
 class CacheSpec(NamedTuple):
     """One layer's cache. A backend keeps the layers with equal specs in one array."""
 
-    kind: Literal["kv", "entries", "convolution", "delta"]
+    kind: Literal["kv", "entries", "convolution", "recurrence"]
     shape: tuple[int, ...]
     group: CacheGroup
 

@@ -173,7 +173,7 @@ class Recurrence:
     def cache(self) -> CacheSpec:
         decays = self.key_dim if self.by_channel else 1
         shape = self.key_heads, self.value_heads, self.key_dim, self.value_dim, decays
-        return CacheSpec("delta", shape, CacheGroup(is_state=True))
+        return CacheSpec("recurrence", shape, CacheGroup(is_state=True))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {}

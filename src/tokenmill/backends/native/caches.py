@@ -79,6 +79,6 @@ def _shape(spec: CacheSpec, layers: int, blocks: int, bits: int) -> tuple[int, .
             return ceil_div(blocks, SLAB), layers, SLAB, slots * padded(width) // 2
         case "convolution", (channels,):
             return blocks, layers, BLOCK_SIZE * padded(channels)
-        case "delta", (_, heads, *sizes):
+        case "recurrence", (_, heads, *sizes):
             return blocks, layers, heads * delta_floats(*sizes)
     raise NotImplementedError(f"no native cache for {spec}")

@@ -78,7 +78,7 @@ def _block_shape(spec: CacheSpec) -> tuple[int, ...]:
             return ceil_div(BLOCK_SIZE, every), width
         case "convolution", (channels,):
             return BLOCK_SIZE, channels
-        case "delta", (key_heads, heads, key_dim, value_dim, decays):
+        case "recurrence", (key_heads, heads, key_dim, value_dim, decays):
             update = 2 * key_heads * key_dim + heads * (value_dim + 1 + decays)
             return (ceil_div(heads * value_dim * key_dim + BLOCK_SIZE * update, 16) * 16,)
     raise NotImplementedError(f"no torch cache for {spec}")

@@ -64,6 +64,11 @@ struct Keeper {
     arrays.emplace_back(array);
     return array.data();
   }
+
+  template <class A>
+  auto* keep(const std::optional<A>& array) {
+    return array ? keep(*array) : nullptr;
+  }
 };
 
 Steps read_steps(nb::handle from) {

@@ -72,11 +72,11 @@ struct BoundMixers : CheckedProgram {
                   group,
                   field<float>(from, "scale"),
                   field<float>(from, "cap"),
-                  sinks ? keep(*sinks) : nullptr,
+                  keep(sinks),
                   chunked,
                   causal && field<bool>(from, "both_ways"),
                   cross,
-                  bias ? keep(*bias) : nullptr,
+                  keep(bias),
                   bias ? int(bias->shape(1) / 2) : 0},
         rotary, int(cache.shape(0)) * kSlab);
   }
@@ -90,7 +90,7 @@ struct BoundMixers : CheckedProgram {
             "a convolution has the wrong shape");
     add(Convolution{columns(parts, "x", channels), channels, keep(taps), count,
                     states(cache, group, layer, size_t(kBlock) * width), rows(output, width), width,
-                    silu, bias ? keep(*bias) : nullptr},
+                    silu, keep(bias)},
         int(cache.shape(0)));
   }
 
@@ -113,8 +113,7 @@ struct BoundMixers : CheckedProgram {
                    columns(parts, "value", heads * value_dim),
                    columns(parts, "beta", heads, shape.decays == 1),
                    columns(parts, "decay", heads * shape.decays), key_heads, heads, key_dim,
-                   value_dim, shape, rates ? keep(*rates) : nullptr,
-                   rates ? keep(*biases) : nullptr,
+                   value_dim, shape, keep(rates), keep(biases),
                    states(cache, group, layer, size_t(heads) * delta_floats(shape)),
                    rows(output, width), width},
         int(cache.shape(0)));
@@ -142,13 +141,8 @@ struct BoundMixers : CheckedProgram {
   void pool(nb::handle from, const Source& source, const std::optional<Buffer>& bias,
             const Buffer& output) {
     int count = field(from, "width"), size = field(from, "size"), width = int(padded(count));
-    Pooling op{entries(source),
-               count,
-               size,
-               field<bool>(from, "overlaps"),
-               bias ? keep(*bias) : nullptr,
-               rows(output, width),
-               width};
+    Pooling op{entries(source),     count, size, field<bool>(from, "overlaps"), keep(bias),
+               rows(output, width), width};
     int halves = 1 + op.overlaps;
     require(size > 0 && op.entries.every == 1 &&
                 op.entries.size == halves * (bias ? 2 : 1) * count &&
@@ -198,7 +192,7 @@ struct BoundMixers : CheckedProgram {
         "the cache has the wrong shape");
     op.query = columns(parts, "query", op.heads * op.key_dim);
     op.chosen = columns(parts, "chosen", budget, !budget);
-    op.sinks = sinks ? keep(*sinks) : nullptr;
+    op.sinks = keep(sinks);
     op.width = int(padded(op.heads * op.value_dim)), op.output = rows(output, op.width);
     add(op);
   }

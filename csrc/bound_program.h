@@ -68,8 +68,8 @@ struct BoundProgram : BoundMixers {
                  const std::optional<Vector>& bias, const Buffer& output, bool adds) {
     size_t width = input.shape(1);
     require(argument && (!bias || (bias->size() == width && !adds)), "a norm has the wrong size");
-    add(Normalise{rows(input, width), norm(argument, width), bias ? keep(*bias) : nullptr,
-                  rows(output, width), int(width), adds});
+    add(Normalise{rows(input, width), norm(argument, width), keep(bias), rows(output, width),
+                  int(width), adds});
   }
 
   // It has no buffers yet, and its width is that of its own results.
@@ -86,8 +86,8 @@ struct BoundProgram : BoundMixers {
                        std::all_of(order->data(), order->data() + depth,
                                    [&](int input) { return size_t(input) < depth; })),
             "an order is outside the inputs");
-    op.input_scales = input_scales ? keep(*input_scales) : nullptr;
-    op.order = order ? keep(*order) : nullptr, op.bias = bias ? keep(*bias) : nullptr;
+    op.input_scales = keep(input_scales);
+    op.order = keep(order), op.bias = keep(bias);
     op.width = int(columns / parts_of(op));
     return op;
   }

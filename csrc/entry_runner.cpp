@@ -59,12 +59,12 @@ void EntryRunner::run(Machine machine, const Indexer& op, const std::vector<Span
 
   // A few tiles at a time, which bounds the memory of their scores.
   const size_t wave = kTasksAThread * machine.pool.threads(), stride = size_t(most) * kSegment;
-  results_.resize(std::max(results_.size(), std::min(wave, tiles_.size()) * longest * stride));
+  float* scores = at_least(results_, std::min(wave, tiles_.size()) * longest * stride);
   for (size_t first = 0; first < tiles_.size(); first += wave) {
     std::span tiles(&tiles_[first], std::min(wave, tiles_.size() - first));
     const int parts = ceil_div(int(wave), int(tiles.size()));
     for (size_t i = 0; i < tiles.size(); i++) {
-      tiles[i].results = &results_[i * longest * stride], tiles[i].stride = stride;
+      tiles[i].results = scores + i * longest * stride, tiles[i].stride = stride;
     }
     machine.pool.run(tiles.size() * parts, [&](int i) {
       EntryTask task = tiles[i / parts];
@@ -116,9 +116,8 @@ void EntryRunner::run(Machine machine, const EntryAttention& op, const std::vect
     tile.stride = size_t(tile.count) * tile.heads * (ceil_div(op.value_dim, kPanel) + 1) * kPanel;
     floats += tile.segments * tile.stride;
   }
-  results_.resize(std::max(results_.size(), floats));
   tasks_.clear();
-  float* free = results_.data();
+  float* free = at_least(results_, floats);
   for (EntryTask& tile : tiles_) {
     tile.results = free;
     for (int s = 0; s < tile.segments; s++, free += tile.stride) {

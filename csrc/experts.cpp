@@ -5,14 +5,6 @@
 #include "elementary.h"
 
 namespace tokenmill {
-namespace {
-
-float* at_least(std::vector<float>& buffer, size_t size) {
-  buffer.resize(std::max(buffer.size(), size));
-  return buffer.data();
-}
-
-}  // namespace
 
 void ExpertRunner::run(Machine machine, const Experts& op, int rows, Pager* pager) {
   uses_.resize(size_t(rows) * op.chosen);
@@ -51,13 +43,7 @@ void ExpertRunner::route(const Experts& op, int row) {
   int count = op.shard ? op.shard->scored : int(op.each.size());
   int* best = op.routes + row * op.chosen;
   const float* scores = op.scores + size_t(row) * ceil_div(count, kPanel) * kPanel;
-  for (int expert = 0; expert < count; expert++) {
-    int k = std::min(expert, op.chosen);
-    for (; k > 0 && scores[expert] > scores[best[k - 1]]; k--) {
-      if (k < op.chosen) best[k] = best[k - 1];
-    }
-    if (k < op.chosen) best[k] = expert;
-  }
+  find_top(scores, count, op.chosen, best);
   if (op.weighting == Weighting::given) {
     for (int k = 0; k < op.chosen; k++) {
       uses_[row * op.chosen + k].weight = op.weights[scores - op.scores + best[k]];

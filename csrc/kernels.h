@@ -132,6 +132,17 @@ static inline size_t page_words(int padded_dim, int bits) {
 enum class Function { TOKENMILL_FUNCTIONS(NAME) };
 #undef NAME
 
+// Lists the places of the `wanted` largest, from the largest down, and of equal ones the first.
+static inline void find_top(const float* x, int count, int wanted, int* best) {
+  for (int i = 0; i < count; i++) {
+    int k = i < wanted ? i : wanted;
+    for (; k > 0 && x[i] > x[best[k - 1]]; k--) {
+      if (k < wanted) best[k] = best[k - 1];
+    }
+    if (k < wanted) best[k] = i;
+  }
+}
+
 // How the indices of one group go.
 enum class Pattern : char { scattered, rising, repeated };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <vector>
 
 #include "kernels.h"
 #include "pool.h"
@@ -19,5 +20,12 @@ inline void require(bool holds, const char* what) {
 }
 
 inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Scratch space that only grows.
+template <class T>
+T* at_least(std::vector<T>& buffer, size_t size) {
+  if (buffer.size() < size) buffer.resize(size);
+  return buffer.data();
+}
 
 }  // namespace tokenmill

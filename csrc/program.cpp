@@ -124,8 +124,8 @@ void Program::run(const Step& step) {
       const Linear* next = linear_after(&op - ops_.data());
       if (as_linear->groups > 1) {
         grouped_linear(*as_linear, step.rows);
-      } else if (step.adapted
-                     .empty()) {  // A copy on this stack would share lines with busy variables.
+      } else if (step.adapted.empty()) {
+        // A copy on this stack would share lines with busy variables.
         linear(*as_linear, step.rows, next);
       } else {
         linear(adapt(*as_linear, step), step.rows, next);
@@ -231,10 +231,9 @@ void Program::row_pass(const RowPass& op, int rows) {
   machine_.pool.run(rows, [&](int row) {
     thread_local std::vector<float> scratch;
     thread_local std::vector<const float*> results;
-    scratch.resize(std::max(scratch.size(), size_t(op.count + 1) * (op.group + kPanel)));
-    results.resize(std::max(results.size(), size_t(op.count)));
-    float* aligned = scratch.data() + -uintptr_t(scratch.data()) % kLineBytes / sizeof(float);
-    machine_.kernels.row_pass(op, row, aligned, results.data());
+    float* first = at_least(scratch, size_t(op.count + 1) * (op.group + kPanel));
+    float* aligned = first + -uintptr_t(first) % kLineBytes / sizeof(float);
+    machine_.kernels.row_pass(op, row, aligned, at_least(results, op.count));
   });
 }
 
@@ -250,8 +249,7 @@ Linear Program::adapt(const NumberedLinear& op, const Step& step) {
   if (adapted_.empty()) return op;
 
   auto rows_of = [&](std::vector<float>& buffer, int depth) {
-    buffer.resize(std::max(buffer.size(), size_t(step.rows) * (depth + kPanel)));
-    return buffer.data();
+    return at_least(buffer, size_t(step.rows) * (depth + kPanel));
   };
   Linear whole = op;
   whole.adapted = adapted_.data(), whole.adapted_end = whole.adapted + adapted_.size();

@@ -26,6 +26,13 @@ void merge_partial(int n, float* total, const float* part) {
   total[n + 1] = total[n + 1] * scales[0] + part[n + 1] * scales[1];
 }
 
+// Merges each row's later segments, which lie `stride` apart, into its first.
+void merge_segments(int n, Rows<float> partials, int rows, int segments, size_t stride) {
+  for (int s = 1; s < segments; s++) {
+    for (int q = 0; q < rows; q++) merge_partial(n, partials[q], partials[q] + s * stride);
+  }
+}
+
 // From the end of a partial that has all segments.
 float total_weight(const float* end, const float* sinks, int head) {
   return sinks ? end[1] + exp2(splat(min(100.f, sinks[head] * kLog2E - end[0])))[0] : end[1];
@@ -187,10 +194,7 @@ void attend(const Attention& op, const Queries& task, const Queries& next) {
 void merge(const Attention& op, const Queries& task) {
   int rows = task.tokens.count * (op.heads / op.kv_heads);
   Rows<float> partials{task.partials, size_t(partial_size(op))};
-  for (int s = 1; s < task.segments; s++) {
-    for (int q = 0; q < rows; q++)
-      merge_partial(op.padded_dim, partials[q], partials[q] + s * task.segment_stride);
-  }
+  merge_segments(op.padded_dim, partials, rows, task.segments, task.segment_stride);
   write_output(op, task, partials);
 }
 

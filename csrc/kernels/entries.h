@@ -19,8 +19,6 @@ struct alignas(64) EntryScratch {
 };
 static_assert(sizeof(EntryScratch) <= kEntryScratchBytes);
 
-int padded(int dim) { return (dim + kPanel - 1) / kPanel * kPanel; }
-
 // Token by token, and head by head.
 void read_queries(const Columns& query, const EntryTask& task, int dim, float scale, Operand* to) {
   for (int q = 0; q < task.count * task.heads; q++) {
@@ -120,10 +118,7 @@ void attend_entries(const EntryAttention& op, const EntryTask& task, void* space
 void merge_entries(const EntryAttention& op, const EntryTask& task) {
   const int dim = padded(op.value_dim);
   Rows<float> partials{task.results, size_t(dim + kPanel)};
-  for (int s = 1; s < task.segments; s++) {
-    for (int q = 0; q < task.count * task.heads; q++)
-      merge_partial(dim, partials[q], partials[q] + s * task.stride);
-  }
+  merge_segments(dim, partials, task.count * task.heads, task.segments, task.stride);
   write_output(op, task, partials);
 }
 

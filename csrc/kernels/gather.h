@@ -9,8 +9,6 @@
 namespace tokenmill {
 namespace {
 
-using Halfwords = uint16_t __attribute__((vector_size(2 * kLanes)));
-
 constexpr uint16_t kSpoilt = 0x7fc0;  // A NaN.
 
 // A tile multiplies the entries past a query's own by zero, so values must stay finite. An entry
@@ -40,7 +38,7 @@ inline T load_some(const uint16_t* from, int count) {
 }
 
 inline Words load_widened(const uint16_t* from, int count) {
-  return __builtin_convertvector(load_some<Halfwords>(from, max(count, 0)), Words);
+  return __builtin_convertvector(load_some<Halves>(from, max(count, 0)), Words);
 }
 
 template <int Distance = kLanes / 2>
@@ -98,7 +96,7 @@ struct Gathered {
     for (int first = 0; first < pages * kBlock; first += 2) {
       const uint16_t *even = entries[first] + column, *odd = entries[first + 1] + column;
       Pair* line = to[first / kBlock] + first % kBlock / 2 * kPanel;
-      for (int at = 0; at < (dim + kPanel - 1) / kPanel * kPanel; at += kLanes) {
+      for (int at = 0; at < padded(dim); at += kLanes) {
         Words pairs = load_widened(even + at, dim - at) | load_widened(odd + at, dim - at) << 16;
         store(line + at / kPanel * kPanel * kBlock / 2 + at % kPanel, pairs);
       }

@@ -30,14 +30,8 @@ void gather(const float* x, const int* indices, int count, float* out) {
 
 void mark_top(const float* x, int count, int wanted, float* out) {
   int best[kMaxTop];
-  for (int i = 0; i < count; i++) {
-    int k = min(i, wanted);
-    for (; k > 0 && x[i] > x[best[k - 1]]; k--) {
-      if (k < wanted) best[k] = best[k - 1];
-    }
-    if (k < wanted) best[k] = i;
-    out[i] = 0;
-  }
+  find_top(x, count, wanted, best);
+  std::memset(out, 0, count * sizeof *out);
   for (int k = 0; k < min(wanted, count); k++) out[best[k]] = 1;
 }
 
@@ -131,7 +125,7 @@ void execute(const Instruction& in, const float* a, const float* b, int count, f
 }
 
 void row_pass(const RowPass& op, int row, float* scratch, const float** results) {
-  const int stride = (op.group + kPanel - 1) / kPanel * kPanel;
+  const int stride = padded(op.group);
   float* out = op.output + size_t(row) * op.width;
   for (int first = 0, group = 0; first < op.size; first += op.group, group++) {
     const int count = min(op.group, op.size - first);

@@ -33,6 +33,8 @@ constexpr int kLanes = 4, kAccumulators = 8, kTileRows = 2, kTaskPanels = 2;
 
 constexpr int kPanelVectors = kPanel / kLanes;
 
+constexpr int padded(int count) { return (count + kPanel - 1) / kPanel * kPanel; }
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -58,9 +60,9 @@ inline void prefetch(const float* x, int count) {
   asm volatile("");  // Or GCC may drop the call, as one with no effect.
 }
 
-inline void copy_padded(float* to, const float* from, int count, int padded) {
+inline void copy_padded(float* to, const float* from, int count, int width) {
   std::memcpy(to, from, count * sizeof *to);
-  for (int i = count; i < padded; i++) to[i] = 0;
+  for (int i = count; i < width; i++) to[i] = 0;
 }
 
 inline Floats splat(float x) { return x - Floats{}; }

@@ -125,7 +125,7 @@ class PackedWeights:
             return None
         return self.vector(f"{norm.name}.weight", norm.offset), norm.size, norm.epsilon
 
-    def bias(self, norm: Norm) -> NDArray[np.float32] | None:
+    def norm_bias(self, norm: Norm) -> NDArray[np.float32] | None:
         """The kernel centres a norm that has one, so a layer norm with none gets zeros."""
         if not norm.centred:
             return None

@@ -170,7 +170,11 @@ class NativeProgram:
                     self._exchange(exchanges.gather_rows, node.shares, self._tokens, output)
             case NormNode(norm=norm):
                 self._native.normalise(
-                    inputs[0], weights.norm(norm), weights.bias(norm), output, bool(node.residual)
+                    inputs[0],
+                    weights.norm(norm),
+                    weights.norm_bias(norm),
+                    output,
+                    bool(node.residual),
                 )
             case LinearNode():
                 self._linear(node, inputs[0], output)

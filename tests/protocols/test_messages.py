@@ -14,7 +14,7 @@ from anthropic.types import (
 )
 from support.app_fixture import THOUGHT, WEATHER, call, check
 
-from tokenmill.server import responses
+from tokenmill.server import replies
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"name": "weather", "description": "Tells it.", "input_schema": WEATHER}]
@@ -309,7 +309,7 @@ def test_errors(scripted_app, fields, named):
 
 
 def test_a_waiting_stream_gets_pings(scripted_app, monkeypatch):
-    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.02)
     scripted_app.model.go.clear()
     with scripted_app.http.stream(
         "POST", "/v1/messages", json={"messages": HI, "stream": True}

@@ -16,7 +16,7 @@ from openai.types.responses import (
 from support.app_fixture import THOUGHT, WEATHER, call, check, wait_for
 from support.patches import PATCH
 
-from tokenmill.server import responses
+from tokenmill.server import replies
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}
@@ -402,7 +402,7 @@ def test_an_overlong_prompt(scripted_app):
 
 
 def test_a_waiting_stream_gets_real_events(scripted_app, monkeypatch):
-    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.02)
     scripted_app.model.go.clear()
     with scripted_app.openai.responses.stream(
         model="m", input="Hi", max_output_tokens=99

@@ -23,7 +23,7 @@ from support.poolers import save_encoder
 from tokenmill import LLM, LoRARequest, SamplingParams, SetupError
 from tokenmill.cli.main import app as command
 from tokenmill.options import Options
-from tokenmill.server import downloaded_models, responses
+from tokenmill.server import downloaded_models, replies
 from tokenmill.server.model_registry import list_models
 from tokenmill.server.settings import Settings
 
@@ -210,7 +210,7 @@ def test_streams_are_kept_alive_while_their_model_loads(tiny, serve, monkeypatch
             raise SetupError("it is damaged")
         return real()
 
-    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.02)
     registry, go = list_models(Options(""), dict.fromkeys("mn", str(tiny)), {}), threading.Event()
     real, registry.models[0].load = registry.models[0].load, load
     app, fields = serve(registry), {"model": "m", "messages": HI, "max_tokens": 4, "stream": True}

@@ -9,7 +9,7 @@ import socket
 import pytest
 from support.app_fixture import serve_scripted, wait_for
 
-from tokenmill.server import responses, serving
+from tokenmill.server import replies, serving
 from tokenmill.server.middleware import RequestContext
 
 A, B = {"authorization": "Bearer a"}, {"x-api-key": "b"}
@@ -185,12 +185,12 @@ def test_a_full_queue(keyed):
 
 @pytest.mark.parametrize(
     "limit",
-    [(serving, "BACKLOG_TOKENS", 20), (responses, "UNREAD_SECONDS", 0)],
+    [(serving, "BACKLOG_TOKENS", 20), (replies, "UNREAD_SECONDS", 0)],
     ids=["backlog", "time"],
 )
 def test_a_client_that_does_not_read_is_cut_off(scripted_app, monkeypatch, limit):
     monkeypatch.setattr(*limit)
-    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.02)
     engine, scripted_app.model.script = scripted_app.model.llm._service.engine, lambda _: " on"
     before = engine.stats().generated_tokens
     # Each event repeats the request's id, so a few fill the socket's buffers.

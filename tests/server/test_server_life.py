@@ -17,7 +17,7 @@ from tokenmill.backends.interface import DeviceFault
 from tokenmill.backends.native.backend import NativeBackend
 from tokenmill.engine import local
 from tokenmill.options import Options
-from tokenmill.server import responses
+from tokenmill.server import replies
 from tokenmill.server.app import create_worker
 from tokenmill.server.settings import Settings
 from tokenmill.server.store import Store
@@ -84,7 +84,7 @@ def test_a_hang_up_in_mid_prefill_stops_the_work_and_keeps_its_blocks(server, st
 
 
 def test_a_waiting_stream_gets_comments_and_a_stall_turns_health_red(server, monkeypatch):
-    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.02)
     server.allowed = 0
     body = {"prompt": "Hi", "stream": True}
     with httpx2.stream("POST", f"{server.url}/v1/completions", json=body) as response:

@@ -17,7 +17,7 @@ from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.proxy import ProxiedReply, open_to
 from tokenmill.router.response_affinity import stored_id
 from tokenmill.router.worker import Worker
-from tokenmill.server.responses import until_hang_up, while_connected
+from tokenmill.server.replies import until_hang_up, while_connected
 from tokenmill.server.uploads import has_recording, on_body, replaying
 
 _NO_CONVERSATIONS = "conversation needs tokenmill's own workers"

@@ -30,7 +30,7 @@ from tokenmill.server.errors import add_error_handlers
 from tokenmill.server.middleware import AccessLog, Ctx, GuardMiddleware
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
-from tokenmill.server.responses import JsonResponse, json_response, while_connected
+from tokenmill.server.replies import JsonResponse, json_response, while_connected
 from tokenmill.server.routes.adapters import add_adapter_routes
 from tokenmill.server.routes.audio import add_audio_routes
 from tokenmill.server.routes.conversations import add_conversation_routes

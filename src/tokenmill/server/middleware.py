@@ -23,7 +23,7 @@ from tokenmill.protocols import ollama
 from tokenmill.server import logs
 from tokenmill.server.errors import refusal, status_of
 from tokenmill.server.keys import Keys
-from tokenmill.server.responses import EarlyStream
+from tokenmill.server.replies import EarlyStream
 from tokenmill.server.settings import Settings, is_loopback
 from tokenmill.server.uploads import Uploads, has_recording, replaying
 

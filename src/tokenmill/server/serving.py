@@ -25,7 +25,7 @@ from tokenmill.server.admission import AdmissionLimiter, IsBelowShare
 from tokenmill.server.metrics import Metrics, ModelMetrics, RequestObserver
 from tokenmill.server.middleware import RequestContext
 from tokenmill.server.model_registry import AnyService, Model, ModelEntry, ModelRegistry
-from tokenmill.server.responses import EventStream, json_response, until_hang_up, while_connected
+from tokenmill.server.replies import EventStream, json_response, until_hang_up, while_connected
 from tokenmill.server.settings import Settings
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.

@@ -18,7 +18,7 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
 from tokenmill.protocols import bodies
 from tokenmill.server.admission import AdmissionLimiter
-from tokenmill.server.responses import while_connected
+from tokenmill.server.replies import while_connected
 from tokenmill.server.settings import Settings
 
 T = TypeVar("T")

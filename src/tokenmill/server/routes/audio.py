@@ -12,7 +12,7 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend import preparation
 from tokenmill.outputs import TranscriptionSegment
 from tokenmill.server.middleware import Ctx
-from tokenmill.server.responses import EventStream, TextResponse, while_connected
+from tokenmill.server.replies import EventStream, TextResponse, while_connected
 from tokenmill.server.serving import Serving
 from tokenmill.server.uploads import TRANSCRIPTIONS, TRANSLATIONS, Uploads
 

@@ -12,7 +12,7 @@ from tokenmill.frontend import preparation
 from tokenmill.protocols.fields import Body, Json
 from tokenmill.protocols.items import checked_metadata, new_id, page, read_items
 from tokenmill.server.middleware import Ctx
-from tokenmill.server.responses import JsonResponse, json_response
+from tokenmill.server.replies import JsonResponse, json_response
 from tokenmill.server.serving import Serving
 from tokenmill.server.state.transaction import Transaction
 from tokenmill.server.store import Store, Work

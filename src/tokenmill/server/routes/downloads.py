@@ -16,7 +16,7 @@ from tokenmill.protocols.fields import Json
 from tokenmill.protocols.ollama import NamedBody
 from tokenmill.protocols.ollama_reply import line
 from tokenmill.server.middleware import Ctx
-from tokenmill.server.responses import EventStream, JsonResponse, while_connected
+from tokenmill.server.replies import EventStream, JsonResponse, while_connected
 from tokenmill.server.serving import Serving
 from tokenmill.weights import hub
 from tokenmill.weights.ollama_names import ollama_advice

@@ -20,7 +20,7 @@ from tokenmill.protocols.ollama_reply import OllamaWriter, chunk, line, nanoseco
 from tokenmill.server.middleware import Ctx
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry
-from tokenmill.server.responses import JsonResponse, json_response, while_connected
+from tokenmill.server.replies import JsonResponse, json_response, while_connected
 from tokenmill.server.serving import ANY_TASK, GenerationHandler, Serving
 
 

@@ -16,7 +16,7 @@ from tokenmill.protocols.ollama import OPTION_NAMES, NamedBody
 from tokenmill.server.middleware import Ctx
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry
-from tokenmill.server.responses import JsonResponse
+from tokenmill.server.replies import JsonResponse
 from tokenmill.server.routes.ollama import listed_name
 from tokenmill.server.serving import ANY_TASK, Serving
 from tokenmill.weights.identity import VERSION

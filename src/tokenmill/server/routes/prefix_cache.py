@@ -10,7 +10,7 @@ from tokenmill.errors import RequestError
 from tokenmill.frontend.service import Service
 from tokenmill.server.keys import Keys
 from tokenmill.server.middleware import Ctx
-from tokenmill.server.responses import JsonResponse
+from tokenmill.server.replies import JsonResponse
 from tokenmill.server.serving import ANY_TASK, Serving
 from tokenmill.server.settings import Settings
 

@@ -18,8 +18,8 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.responses_compaction import CompactBody, compacted
 from tokenmill.protocols.responses_reply import ResponsesWriter, failed
 from tokenmill.server.middleware import Ctx
+from tokenmill.server.replies import EventStream, JsonResponse, json_response, while_connected
 from tokenmill.server.response_run import POLL_SECONDS, BackgroundRun, ResponseRun
-from tokenmill.server.responses import EventStream, JsonResponse, json_response, while_connected
 from tokenmill.server.routes.conversations import Page
 from tokenmill.server.serving import GenerationHandler, Serving
 from tokenmill.server.state.transaction import Transaction

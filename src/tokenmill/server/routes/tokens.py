@@ -24,7 +24,7 @@ from tokenmill.protocols.tokens import (
     rendered,
 )
 from tokenmill.server.middleware import Ctx
-from tokenmill.server.responses import JsonResponse, json_response, while_connected
+from tokenmill.server.replies import JsonResponse, json_response, while_connected
 from tokenmill.server.serving import ANY_TASK, GenerationHandler, Serving
 from tokenmill.text.limits import check_counted
 from tokenmill.weights.vocabulary.settings import CHAT_START

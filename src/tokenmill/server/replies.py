@@ -1,4 +1,4 @@
-"""Responses that take a while, and whose work stops when the client hangs up."""
+"""HTTP replies that take a while, and whose work stops when the client hangs up."""
 
 import asyncio
 import contextlib

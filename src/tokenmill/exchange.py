@@ -14,7 +14,7 @@ from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols import reply_size
 from tokenmill.protocols.chat import ChatBody
-from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect
+from tokenmill.protocols.dialect import CLIENTS_FAULT, ReplyWriter
 from tokenmill.protocols.fields import Generation, Json, SamplingBody
 from tokenmill.protocols.pooling import InputsBody, PoolerBody, ScoreBody
 from tokenmill.sampling.grammar_matcher import GRAMMAR_FAILED
@@ -89,13 +89,13 @@ def _hide_internals(delta: RequestOutput) -> None:
         choice.finish_detail = without_internals(choice.finish_detail)
 
 
-def _check(writer: Dialect, delta: RequestOutput) -> None:
+def _check(writer: ReplyWriter, delta: RequestOutput) -> None:
     if problem := writer.problem(delta.outputs[0]):
         own_fault = problem.startswith(GRAMMAR_FAILED)
         raise RequestError(problem, code=CLIENTS_FAULT if own_fault else "server_error")
 
 
-async def whole(writer: Dialect, prepared: list[OutputProcessor], deltas: Outputs) -> Json:
+async def whole(writer: ReplyWriter, prepared: list[OutputProcessor], deltas: Outputs) -> Json:
     outputs, logprobs = {}, 0
     async with contextlib.aclosing(deltas):
         async for index, delta in deltas:
@@ -108,7 +108,7 @@ async def whole(writer: Dialect, prepared: list[OutputProcessor], deltas: Output
     return await preparation.run(writer.whole, outputs)
 
 
-async def events(writer: Dialect, deltas: Outputs) -> AsyncGenerator[Json]:
+async def events(writer: ReplyWriter, deltas: Outputs) -> AsyncGenerator[Json]:
     """All but the writer's last chunks."""
     async with contextlib.aclosing(deltas):
         for chunk in writer.first_chunks():
@@ -124,7 +124,7 @@ async def events(writer: Dialect, deltas: Outputs) -> AsyncGenerator[Json]:
 
 
 async def frames(
-    writer: Dialect, deltas: Outputs, failed: Callable[[RequestError], None]
+    writer: ReplyWriter, deltas: Outputs, failed: Callable[[RequestError], None]
 ) -> AsyncGenerator[bytes]:
     """The status has been sent, so a failure becomes the last event, and `failed` is told."""
     try:

@@ -36,7 +36,7 @@ LOADED = [HI, SEARCH_CALL, {"type": "tool_search_output", "call_id": "a", "tools
 
 
 def messages(history, tools):
-    return MessagesBody(messages=history, tools=tools).prompt().chat
+    return MessagesBody(messages=history, tools=tools).as_prompt().chat
 
 
 def responses(history, tools):

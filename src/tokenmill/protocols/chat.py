@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.errors import RequestError
 from tokenmill.outputs import CompletionOutput, RequestOutput, ToolCall
 from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
-from tokenmill.protocols.writer import Writer
+from tokenmill.protocols.writer import ChoicesWriter
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tokenizer import Tokenizer
@@ -56,7 +56,7 @@ class ChatBody(GenerationBody, TemplateFields):
         return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=logprobs)
 
 
-class ChatWriter(Writer[ChatBody]):
+class ChatWriter(ChoicesWriter[ChatBody]):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -8,7 +8,7 @@ from tokenmill.errors import RequestError
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
 from tokenmill.params import MAX_CHOICES
 from tokenmill.protocols.fields import Generation, GenerationBody, Json
-from tokenmill.protocols.writer import Writer
+from tokenmill.protocols.writer import ChoicesWriter
 from tokenmill.text.fim import Infill
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ class CompletionBody(GenerationBody):
         return Infill(prefix, self.suffix)
 
 
-class CompletionWriter(Writer[CompletionBody]):
+class CompletionWriter(ChoicesWriter[CompletionBody]):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

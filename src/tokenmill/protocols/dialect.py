@@ -30,7 +30,7 @@ def call_arguments(text: str) -> Json | None:
     return arguments if isinstance(arguments, dict) else None
 
 
-class Dialect(ABC):
+class ReplyWriter(ABC):
     """Writes one reply, whole or as events. An output comes with the index of its prompt."""
 
     media_type = SSE
@@ -66,7 +66,7 @@ class Dialect(ABC):
         return choice.finish_detail if choice.finish_reason == "error" else None
 
 
-class BlockDialect(Dialect):
+class BlockWriter(ReplyWriter):
     """A reply of one choice, as a run of blocks: reasoning, text, and one for each call."""
 
     _open: str | int | None = None  # The kind of block, or the call's index.

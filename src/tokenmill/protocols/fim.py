@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.fields import Generation, Json
-from tokenmill.protocols.writer import Writer
+from tokenmill.protocols.writer import ChoicesWriter
 
 
 class FimBody(CompletionBody):
@@ -23,7 +23,7 @@ class FimBody(CompletionBody):
         return True
 
 
-class FimWriter(Writer[FimBody]):
+class FimWriter(ChoicesWriter[FimBody]):
     id_prefix = "fimcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

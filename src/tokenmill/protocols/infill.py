@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, Field, model_validator
 from tokenmill.errors import RequestError, check_range
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.params import INT_MAX, MAX_CHOICES, MAX_TOKENS_RANGE
-from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect
+from tokenmill.protocols.dialect import CLIENTS_FAULT, ReplyWriter
 from tokenmill.protocols.fields import Generation, Json, SamplingBody
 from tokenmill.protocols.writer import error_body
 from tokenmill.text.fim import Infill, Snippet
@@ -124,7 +124,7 @@ class InfillBody(SamplingBody):
         return kept | ({"min_p": _INFILL_MIN_P} if "infill" in self.samplers else {})
 
 
-class InfillWriter(Dialect):
+class InfillWriter(ReplyWriter):
     """Writes an object for each choice. In a stream, the one that ends a choice has no text."""
 
     def __init__(self, body: InfillBody, model: str) -> None:

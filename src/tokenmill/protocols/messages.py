@@ -44,7 +44,7 @@ class MessagesBody(SamplingBody):
             check_range("thinking.budget_tokens", budget, -1, INT_MAX)
         format = self.output_config.get("format") or self.output_format
         return self._generation(
-            [self.prompt()],
+            [self.as_prompt()],
             {"max_tokens": None, **defaults},
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
@@ -52,7 +52,7 @@ class MessagesBody(SamplingBody):
             structured_outputs=flat_format(format, "output_config.format"),
         )
 
-    def prompt(self) -> Prompt:
+    def as_prompt(self) -> Prompt:
         system = read_blocks(self.system, "system")
         if system and str(system[0].get("text")).startswith(_BILLING):
             rest = system[0]["text"].partition("\n")[2].lstrip()

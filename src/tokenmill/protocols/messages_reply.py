@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tokenmill.outputs import RequestOutput, ToolCall
 from tokenmill.protocols import opaque
-from tokenmill.protocols.dialect import CLIENTS_FAULT, BlockDialect, call_arguments, draft_counts
+from tokenmill.protocols.dialect import CLIENTS_FAULT, BlockWriter, call_arguments, draft_counts
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.items import new_id
 from tokenmill.protocols.messages import MessagesBody
@@ -31,7 +31,7 @@ def error_body(message: str, status: int) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class MessagesWriter(BlockDialect):
+class MessagesWriter(BlockWriter):
     def __init__(self, body: MessagesBody, model: str) -> None:
         self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model}
         self._body = body

@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
-from tokenmill.protocols.dialect import NDJSON, Dialect, call_arguments
+from tokenmill.protocols.dialect import NDJSON, ReplyWriter, call_arguments
 from tokenmill.protocols.fields import Json
 from tokenmill.protocols.ollama import OllamaBody, OllamaChatBody, OllamaGenerateBody
 from tokenmill.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ def chunk(body: OllamaBody, model: str, text: str = "", **parts: object) -> Json
     return head | {"response": text, **parts, "done": False}
 
 
-class OllamaWriter(Dialect):
+class OllamaWriter(ReplyWriter):
     """Writes one reply. Calls come whole, in the last piece that is not `done`."""
 
     media_type = NDJSON

@@ -9,7 +9,7 @@ from tokenmill.params import MAX_TOKENS_RANGE
 from tokenmill.protocols.fields import Generation, Json, SamplingBody, flat_format
 from tokenmill.protocols.items import checked_metadata, is_tool_item, read_items
 from tokenmill.protocols.responses_history import as_messages, asks_for_compaction
-from tokenmill.protocols.responses_tools import ActiveTools
+from tokenmill.protocols.responses_tools import ResponsesTools
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -112,9 +112,9 @@ class ResponsesBody(SamplingBody):
         return Prompt(chat, False, self.cache_salt, "text.format", chat_field="input")
 
     @functools.cached_property
-    def active_tools(self) -> ActiveTools:
+    def active_tools(self) -> ResponsesTools:
         """Read it only once `items` has the whole history."""
-        return ActiveTools(self.tools, self.items)
+        return ResponsesTools(self.tools, self.items)
 
     def _setting(self, field: str, key: str) -> Any:
         """The request's, unless a `configuration_update` in the history has replaced it."""

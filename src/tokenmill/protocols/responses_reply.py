@@ -9,7 +9,7 @@ import pydantic_core
 
 from tokenmill.outputs import ToolCall
 from tokenmill.protocols import opaque
-from tokenmill.protocols.dialect import BlockDialect, call_arguments, draft_counts
+from tokenmill.protocols.dialect import BlockWriter, call_arguments, draft_counts
 from tokenmill.protocols.fields import Json, as_text
 from tokenmill.protocols.items import new_id, new_item, output_text
 from tokenmill.protocols.responses import ECHOED, ResponsesBody
@@ -29,7 +29,7 @@ def failed(response: Json, message: str, code: str = "server_error") -> Json:
     return response | {"status": "failed", "error": {"code": code, "message": message}}
 
 
-class ResponsesWriter(BlockDialect):
+class ResponsesWriter(BlockWriter):
     def __init__(self, body: ResponsesBody, model: str) -> None:
         self.id, conversation = new_id("resp"), body.conversation_id
         self._head = {

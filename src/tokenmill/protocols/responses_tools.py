@@ -15,7 +15,7 @@ from tokenmill.text.tools import GRAMMAR_KEYWORD, Toolbox
 _Namespaces = defaultdict[str, dict[str, Json]]  # Tools by their namespace, and then by name.
 
 
-class ActiveTools:
+class ResponsesTools:
     """The tools that the next reply may call."""
 
     def __init__(self, tools: list[Json], items: list[Json]) -> None:

@@ -12,7 +12,7 @@ from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.params import SamplingParams
 from tokenmill.protocols.chat import ChatBody, TemplateFields
 from tokenmill.protocols.fields import Body, Generation, GenerationBody, Json
-from tokenmill.protocols.writer import Writer
+from tokenmill.protocols.writer import ChoicesWriter
 from tokenmill.text.content_parts import KINDS, MediaInput, MediaKind
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.tokenizer import Tokenizer
@@ -123,7 +123,7 @@ class GenerateBody(GenerationBody):
         return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=self.logprobs)
 
 
-class GenerateWriter(Writer[GenerateBody]):
+class GenerateWriter(ChoicesWriter[GenerateBody]):
     id_prefix = "generate"
     whole_object = chunk_object = "generate"
 

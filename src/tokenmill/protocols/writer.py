@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenmill.protocols.dialect import CLIENTS_FAULT, Dialect, draft_counts
+from tokenmill.protocols.dialect import CLIENTS_FAULT, ReplyWriter, draft_counts
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.identity import MIXED
@@ -37,7 +37,7 @@ class _ScoredId(_Scored, gc=False):
     token_id: int
 
 
-class Writer(Dialect, Generic[BodyType]):
+class ChoicesWriter(ReplyWriter, Generic[BodyType]):
     """Writes a reply as OpenAI's list of choices, whole or in chunks."""
 
     closing_frame = b"data: [DONE]\n\n"

@@ -98,7 +98,7 @@ class Dispatcher:
         ctx, data = scope["ctx"], (await receive())["body"]
         tenant, serving = ctx.caller.tenant, self._app.state.serving
         self._match(scope)
-        serving.enter(ctx)
+        serving.take_slot(ctx)
         proxied = ProxiedReply(self._fleet, scope, data, send, claimed=bool(parser))
         request = RoutingRequest()
         if parser:

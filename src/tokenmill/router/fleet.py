@@ -47,7 +47,7 @@ class Fleet:
     def __init__(self, routing: RouterSettings) -> None:
         self.routing, self.picker = routing, Picker()
         tls = httpx2.create_ssl_context()
-        self._handle = FleetHandle(routing, self.picker, tls, self._add_models, self._refresh)
+        self._handle = FleetHandle(routing, self.picker, tls, self._add_models, self._update_offers)
         self.workers = [Worker(url, self._handle) for url in routing.urls]
         self.affinity = ResponseAffinity(self.workers)
         self.metrics = FleetMetrics(self.workers)
@@ -80,7 +80,7 @@ class Fleet:
             self._watches.pop(worker).cancel()
             self.metrics.forget(worker)
             worker.fail(WorkerLost("it has left the fleet"))
-            self._refresh()
+            self._update_offers()
             await worker.http.aclose()
         for url in sorted(set(urls) - {worker.url for worker in self.workers}):
             self.workers.append(worker := kind(url, self._handle))
@@ -154,7 +154,7 @@ class Fleet:
             )
         return _Replicas(service, engine)
 
-    def _refresh(self) -> None:
+    def _update_offers(self) -> None:
         """After any change in a worker's health or models."""
         self.healthy = [worker for worker in self.workers if worker.healthy]
         # A worker that is down still lists its models, so that they give 503 and not 404.

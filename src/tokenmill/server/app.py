@@ -157,15 +157,17 @@ def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:
         model = await serving.generation_handler(
-            await serving.any_name(body.model), ctx, body.stream
+            await serving.messages_model(body.model), ctx, body.stream
         )
         return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(await serving.any_name(body.model), ctx)
-        serving.enter(ctx)
-        tokens = await while_connected(ctx.receive, exchange.tokenize(model.service, body.prompt))
+        model = await serving.generation_handler(await serving.messages_model(body.model), ctx)
+        serving.take_slot(ctx)
+        tokens = await while_connected(
+            ctx.receive, exchange.tokenize(model.service, body.as_prompt)
+        )
         return JsonResponse({"input_tokens": len(tokens)})
 
 
@@ -173,8 +175,8 @@ def _add_pooling_route(app: FastAPI, serving: Serving, path: str, kind: type[Poo
     async def route(ctx: Ctx, body: PoolerBody) -> Response:
         model, service = await serving.hold(body.model, body.tasks, ctx)
         assert isinstance(service, PoolingService)
-        serving.enter(ctx)
-        reserve = functools.partial(serving.reserve, ctx)
+        serving.take_slot(ctx)
+        reserve = functools.partial(serving.reserve_memory, ctx)
         work = exchange.pooled(service, body, model.name, ctx.caller.tenant, reserve)
         reply = await while_connected(ctx.receive, work)
         ctx.tokens["in"] = reply["usage"]["prompt_tokens"]

@@ -19,7 +19,7 @@ from tokenmill.frontend.service import Service
 from tokenmill.frontend.streams import PreparedRequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
-from tokenmill.protocols.dialect import Dialect
+from tokenmill.protocols.dialect import ReplyWriter
 from tokenmill.protocols.fields import SamplingBody
 from tokenmill.server.admission import AdmissionLimiter, IsBelowShare
 from tokenmill.server.metrics import Metrics, ModelMetrics, RequestObserver
@@ -70,8 +70,8 @@ class GenerationHandler:
 
     async def prepare(self, body: SamplingBody) -> list[OutputProcessor]:
         ctx = self.ctx
-        self.serving.enter(ctx)
-        reserve = functools.partial(self.serving.reserve, ctx)
+        self.serving.take_slot(ctx)
+        reserve = functools.partial(self.serving.reserve_memory, ctx)
         return await while_connected(
             ctx.receive, exchange.prepare(self.service, body, ctx.caller, self.lora, reserve)
         )
@@ -124,7 +124,7 @@ class GenerationHandler:
             for observer in observers:
                 observer.close(reason)
 
-    async def answer(self, body: SamplingBody, writer: Dialect) -> Response:
+    async def answer(self, body: SamplingBody, writer: ReplyWriter) -> Response:
         prepared = await self.admit(body)
         deltas = self.outputs(prepared)
         if body.stream:
@@ -154,11 +154,11 @@ class Serving:
         )
         self.metrics = Metrics(lambda: {m.name: models.stats(m) for m in models.registry.models})
 
-    def enter(self, ctx: RequestContext) -> None:
+    def take_slot(self, ctx: RequestContext) -> None:
         """Takes a slot for a request that is about to do real work."""
         self.slots.take(ctx.caller.tenant, 1, ctx.held)
 
-    def reserve(self, ctx: RequestContext, size: int) -> None:
+    def reserve_memory(self, ctx: RequestContext, size: int) -> None:
         """Counts the memory that a request's tokens or its reply will take."""
         if size > _FREE_BYTES:
             self.memory.take(ctx.caller.tenant, size, ctx.held, needs=0)
@@ -201,7 +201,7 @@ class Serving:
         lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)
         return GenerationHandler(name or model.name, model, service, lora, ctx, self, meters)
 
-    async def any_name(self, name: str | None) -> str | None:
+    async def messages_model(self, name: str | None) -> str | None:
         """Claude Code asks for Claude's models, so their names reach the first chat model.
 
         With only one chat model, any name does.

@@ -40,7 +40,7 @@ def add_adapter_routes(app: FastAPI, serving: Serving, is_allowed: bool) -> None
                 "behind a router, ask each worker",
                 code="forbidden",
             )
-        serving.enter(ctx)
+        serving.take_slot(ctx)
 
     @app.post("/v1/load_lora_adapter", include_in_schema=is_allowed)
     async def load(ctx: Ctx, body: LoadAdapterBody) -> Response:

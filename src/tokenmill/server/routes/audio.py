@@ -34,7 +34,7 @@ def add_audio_routes(app: FastAPI, serving: Serving, uploads: Uploads, most_seco
             name = None
         model = await serving.generation_handler(name, ctx, form.stream, ["transcribe"])
         model.check_room()
-        serving.enter(ctx)
+        serving.take_slot(ctx)
         given = model.service, file.file, file.filename or "file", params, ctx.caller, most_seconds
         transcriber = await while_connected(
             ctx.receive, preparation.run(Transcriber, *given, media=True)

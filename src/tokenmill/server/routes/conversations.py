@@ -37,13 +37,13 @@ Page = Annotated[PageQuery, Query()]
 
 def add_conversation_routes(app: FastAPI, serving: Serving, store: Store) -> None:
     async def read(ctx: Ctx, work: Work[Json]) -> Response:
-        found = await store.read(ctx.caller.tenant, work, partial(serving.reserve, ctx))
+        found = await store.read(ctx.caller.tenant, work, partial(serving.reserve_memory, ctx))
         return await json_response(found)
 
     async def new_items(ctx: Ctx, body: ConversationBody) -> list[Json]:
-        serving.enter(ctx)
+        serving.take_slot(ctx)
         items = await preparation.run(read_items, body.items, "items")
-        reserve = partial(serving.reserve, ctx)
+        reserve = partial(serving.reserve_memory, ctx)
         return await store.read(ctx.caller.tenant, lambda one: one.followed(items), reserve)
 
     @app.post("/v1/conversations")

@@ -33,7 +33,7 @@ def add_download_routes(app: FastAPI, serving: Serving, is_allowed: bool) -> Non
                 f"or run `tokenmill {command} MODEL` on the server's machine",
                 code="forbidden",
             )
-        serving.enter(ctx)
+        serving.take_slot(ctx)
 
     @app.post("/api/pull", include_in_schema=is_allowed)
     async def pull(ctx: Ctx, body: NamedBody) -> Response:

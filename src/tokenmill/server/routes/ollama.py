@@ -91,8 +91,8 @@ def add_ollama_routes(app: FastAPI, serving: Serving) -> None:
         name, waited = body.model or model.name, ctx.age
         if not body.input:
             return JsonResponse(body.reply(name, [], []))
-        serving.enter(ctx)
-        reserve = functools.partial(serving.reserve, ctx)
+        serving.take_slot(ctx)
+        reserve = functools.partial(serving.reserve_memory, ctx)
         work = exchange.pooled(service, body, name, ctx.caller.tenant, reserve)
         reply = await while_connected(ctx.receive, work)
         ctx.tokens["in"] = reply["prompt_eval_count"]

@@ -57,7 +57,7 @@ def add_ollama_listings(app: FastAPI, serving: Serving) -> None:
     async def show(ctx: Ctx, body: NamedBody) -> Response:
         model = await serving.find(await listed_name(serving, body.model or body.name), ANY_TASK)
         service, traits = models.loaded().get(model), None
-        serving.enter(ctx)
+        serving.take_slot(ctx)
         if isinstance(service, Service):
             traits = service.traits
         elif isinstance(model, LocalModel) and model.traits:

@@ -29,7 +29,7 @@ def add_prefix_cache_route(app: FastAPI, serving: Serving, settings: Settings) -
                 "--cluster-secret; a new cache_salt gives you an empty cache of your own",
                 code="forbidden",
             )
-        serving.enter(ctx)
+        serving.take_slot(ctx)
         services = serving.models.loaded()
         if model or len(serving.models.registry.models) == 1:
             services = dict([await serving.hold(model, ANY_TASK, ctx)])

@@ -78,13 +78,13 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
         previous = body.previous_response_id
         if previous and (await stored(ctx, previous))["status"] == "in_progress":
             raise RequestError("the previous response has not finished", "previous_response_id")
-        await run.load_history(partial(serving.reserve, ctx))
+        await run.load_history(partial(serving.reserve_memory, ctx))
         return model, run
 
     @app.post("/v1/responses/input_tokens")
     async def input_tokens(ctx: Ctx, body: ResponsesBody) -> Response:
         model, _ = await open_run(ctx, body)
-        serving.enter(ctx)
+        serving.take_slot(ctx)
         ids = await while_connected(ctx.receive, exchange.tokenize(model.service, body.as_prompt))
         return JsonResponse({"object": "response.input_tokens", "input_tokens": len(ids)})
 
@@ -144,7 +144,7 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
         stream: bool = False,
         starting_after: Annotated[int, Query(ge=-1)] = -1,
     ) -> Response:
-        response = await stored(ctx, id, partial(serving.reserve, ctx))
+        response = await stored(ctx, id, partial(serving.reserve_memory, ctx))
         if not stream:
             return await json_response(response)
         if not (run := background.get(id)):
@@ -171,7 +171,7 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
     @app.get("/v1/responses/{id}/input_items")
     async def input_items(ctx: Ctx, id: str, query: Page) -> Response:
         work = partial(query.read, "response", id)
-        items = await store.read(ctx.caller.tenant, work, partial(serving.reserve, ctx))
+        items = await store.read(ctx.caller.tenant, work, partial(serving.reserve_memory, ctx))
         return await json_response(items)
 
 

@@ -53,7 +53,7 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
     async def render(body: GenerationBody, model: GenerationHandler) -> list[Json]:
         replies = await model.prepare(body)
         bodies, size = await preparation.run(_rendered, body, model.name, replies)
-        serving.reserve(model.ctx, size)
+        serving.reserve_memory(model.ctx, size)
         return bodies
 
     @app.post("/v1/completions/render")
@@ -80,7 +80,7 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/tokenize")
     async def tokenize(ctx: Ctx, body: TokenizeBody) -> Response:
         _, service = await serving.hold(body.model, ANY_TASK, ctx)
-        serving.enter(ctx)
+        serving.take_slot(ctx)
         ids = await while_connected(ctx.receive, exchange.tokenize(service, body.as_prompt))
         context = service.engine.limits.context
 
@@ -95,7 +95,7 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/detokenize")
     async def detokenize(ctx: Ctx, body: DetokenizeBody) -> Response:
         _, service = await serving.hold(body.model, ANY_TASK, ctx)
-        serving.enter(ctx)
+        serving.take_slot(ctx)
         check_counted(len(body.tokens), service.engine.limits.context, "tokens")
 
         def work() -> Response:

@@ -104,7 +104,7 @@ def _add_pause_routes(routes: APIRouter, model: Callable[[], LocalService]) -> N
 
 
 def _add_update_routes(routes: APIRouter, model: Callable[[], LocalService]) -> None:
-    transfer = _Transfer(model)
+    update = _WeightUpdate(model)
 
     @routes.get("/get_world_size")
     async def get_world_size() -> Json:
@@ -113,12 +113,12 @@ def _add_update_routes(routes: APIRouter, model: Callable[[], LocalService]) -> 
 
     @routes.post("/init_weight_transfer_engine")
     async def init_weight_transfer_engine(body: training.InitBody) -> Json:
-        await _run(transfer.join, body.init_info)
+        await _run(update.join, body.init_info)
         return {"message": "Weight transfer initialized"}
 
     @routes.post("/shutdown_weight_transfer_engine")
     async def shutdown_weight_transfer_engine() -> Json:
-        await _run(transfer.leave)
+        await _run(update.leave)
         return {"message": "Weight transfer shut down"}
 
     @routes.post("/start_weight_update")
@@ -126,19 +126,19 @@ def _add_update_routes(routes: APIRouter, model: Callable[[], LocalService]) -> 
         if body and not body.is_checkpoint_format:
             message = "is_checkpoint_format must be true; send the tensors of a checkpoint"
             raise RequestError(message, "is_checkpoint_format")
-        await _run(transfer.start)
+        await _run(update.start)
         return {"message": "Weight update started"}
 
     @routes.post("/update_weights")
     async def update_weights(body: training.UpdateBody) -> Json:
-        await _run(transfer.receive, body.update_info)
+        await _run(update.receive, body.update_info)
         return {"message": "Weights updated"}
 
     @routes.post("/finish_weight_update")
     async def finish_weight_update(body: training.FinishBody | None = None) -> Json:
         if body and body.baseline is not None:
             raise RequestError("baseline is not supported; compare fingerprints", "baseline")
-        await _run(transfer.finish, body.weight_version if body else None)
+        await _run(update.finish, body.weight_version if body else None)
         return {"message": "Weight update finished"}
 
     @routes.post("/update_weights_from_disk")
@@ -161,7 +161,7 @@ def _add_update_routes(routes: APIRouter, model: Callable[[], LocalService]) -> 
         return {"success": True}
 
 
-class _Transfer:
+class _WeightUpdate:
     """An update that comes in parts over NCCL. If one part fails, none is used."""
 
     def __init__(self, model: Callable[[], LocalService]) -> None:

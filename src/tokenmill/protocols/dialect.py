@@ -11,6 +11,20 @@ from tokenmill.protocols.fields import Json, well_formed
 
 CLIENTS_FAULT = "invalid_prompt"  # The code that Responses has for it.
 SSE, NDJSON = "text/event-stream; charset=utf-8", "application/x-ndjson"
+IDLE_FRAME, DONE_FRAME = b": waiting\n\n", b"data: [DONE]\n\n"
+CUT_SHORT = "the server is stopping, or the client reads too slowly"
+
+
+def data_frame(event: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(event)
+
+
+def error_body(
+    message: str, status: int, param: str | None = None, code: str | None = None
+) -> Json:
+    """An error in OpenAI's shape."""
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def draft_counts(outputs: Iterable[RequestOutput]) -> Json:
@@ -31,7 +45,10 @@ def call_arguments(text: str) -> Json | None:
 
 
 class ReplyWriter(ABC):
-    """Writes one reply, whole or as events. An output comes with the index of its prompt."""
+    """Writes one reply in a dialect, whole or as events. Frames and errors default to OpenAI's.
+
+    An output comes with the index of its prompt.
+    """
 
     media_type = SSE
     closing_frame = b""
@@ -45,29 +62,29 @@ class ReplyWriter(ABC):
     @abstractmethod
     def chunks(self, place: int, output: RequestOutput) -> Iterator[Json]: ...
 
-    @abstractmethod
-    def last_chunks(self) -> Iterator[Json]: ...
+    def last_chunks(self) -> Iterator[Json]:
+        yield from ()
 
-    @abstractmethod
-    def failure(self, message: str, code: str = "server_error") -> Json:
-        """The event that ends a stream in their place."""
+    def failure(self, message: str, code: str) -> Json:
+        """The event that ends a stream in place of the last chunks."""
+        return error_body(message, 400 if code == CLIENTS_FAULT else 500)
 
-    @abstractmethod
     def idle_frame(self) -> bytes:
         """For a stream that has been quiet."""
+        return IDLE_FRAME
 
     def frame(self, event: Json) -> bytes:
-        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+        return data_frame(event)
 
     def problem(self, choice: CompletionOutput) -> str | None:
         """Why an end that the dialect cannot put in a reply is a failure."""
         if choice.finish_reason == "abort":
-            return "the server is stopping, or the client reads too slowly"
+            return CUT_SHORT
         return choice.finish_detail if choice.finish_reason == "error" else None
 
 
 class BlockWriter(ReplyWriter):
-    """A reply of one choice, as a run of blocks: reasoning, text, and one for each call."""
+    """Writes a reply of one choice as a run of blocks: reasoning, text, and one for each call."""
 
     _open: str | int | None = None  # The kind of block, or the call's index.
     output: RequestOutput | None = None  # The latest.
@@ -88,6 +105,9 @@ class BlockWriter(ReplyWriter):
     def whole(self, outputs: dict[int, RequestOutput]) -> Json:
         list(self.chunks(0, outputs[0]))
         return self.reply()
+
+    def frame(self, event: Json) -> bytes:
+        return b"event: %b\n%b" % (event["type"].encode(), data_frame(event))
 
     def chunks(self, place: int, output: RequestOutput) -> Iterator[Json]:
         [choice] = output.outputs

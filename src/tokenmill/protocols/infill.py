@@ -5,15 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-import msgspec
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from tokenmill.errors import RequestError, check_range
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.params import INT_MAX, MAX_CHOICES, MAX_TOKENS_RANGE
-from tokenmill.protocols.dialect import CLIENTS_FAULT, ReplyWriter
+from tokenmill.protocols.dialect import ReplyWriter
 from tokenmill.protocols.fields import Generation, Json, SamplingBody
-from tokenmill.protocols.writer import error_body
 from tokenmill.text.fim import Infill, Snippet
 from tokenmill.text.prompt import Prompt
 
@@ -147,18 +145,6 @@ class InfillWriter(ReplyWriter):
             yield self._part(output, choice, choice.text, choice.token_ids) | timings
         if choice.finished() and not self.problem(choice):
             yield self._last(output, choice, "", [])
-
-    def last_chunks(self) -> Iterator[Json]:
-        yield from ()
-
-    def failure(self, message: str, code: str = "server_error") -> Json:
-        return error_body(message, 400 if code == CLIENTS_FAULT else 500)
-
-    def frame(self, event: Json) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(event)
-
-    def idle_frame(self) -> bytes:
-        return b": waiting\n\n"
 
     def _part(
         self, output: RequestOutput, choice: CompletionOutput, text: str, tokens: list[int]

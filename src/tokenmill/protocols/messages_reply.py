@@ -88,7 +88,7 @@ class MessagesWriter(BlockWriter):
     def reply(self) -> Json:
         return self._head | {"content": self._blocks, "usage": self._usage()} | self._stop()
 
-    def failure(self, message: str, code: str = "server_error") -> Json:
+    def failure(self, message: str, code: str) -> Json:
         return error_body(message, 400 if code == CLIENTS_FAULT else 500)
 
     def idle_frame(self) -> bytes:

@@ -56,7 +56,7 @@ class OllamaWriter(ReplyWriter):
     def last_chunks(self) -> Iterator[Json]:
         yield chunk(self._body, self._model) | self._ending
 
-    def failure(self, message: str, code: str = "server_error") -> Json:
+    def failure(self, message: str, code: str) -> Json:
         return {"error": message}
 
     def frame(self, event: Json) -> bytes:

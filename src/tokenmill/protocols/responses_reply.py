@@ -129,7 +129,7 @@ class ResponsesWriter(BlockWriter):
         name = "incomplete" if response["status"] == "cancelled" else response["status"]
         return {"type": f"response.{name}", "response": response}
 
-    def failure(self, message: str, code: str = "server_error") -> Json:
+    def failure(self, message: str, code: str) -> Json:
         return self.ending(failed(self.in_progress(), message, code))
 
     def without_reply(self, input_tokens: int) -> Json:

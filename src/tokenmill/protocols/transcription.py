@@ -13,8 +13,8 @@ from pydantic import BaseModel, ValidationError
 from tokenmill.errors import RequestError
 from tokenmill.outputs import Transcription, TranscriptionSegment
 from tokenmill.params import TranscriptionParams
+from tokenmill.protocols.dialect import DONE_FRAME, data_frame, error_body
 from tokenmill.protocols.fields import Json, invalid_body
-from tokenmill.protocols.writer import error_body
 
 Format = Literal["json", "text", "verbose_json", "srt", "vtt"]
 Segments = Iterable[TranscriptionSegment]
@@ -121,13 +121,9 @@ async def frames(
         async with contextlib.aclosing(segments):
             async for segment in segments:
                 text += (delta := segment.text if text else segment.text.lstrip())
-                yield _frame({"type": "transcript.text.delta", "delta": delta})
+                yield data_frame({"type": "transcript.text.delta", "delta": delta})
         last: Json = {"type": "transcript.text.done", "text": text}
     except RequestError as error:
         failed(error)
         last = error_body(str(error), 500 if error.code else 400, error.param, error.code)
-    yield _frame(last) + b"data: [DONE]\n\n"
-
-
-def _frame(event: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(event)
+    yield data_frame(last) + DONE_FRAME

@@ -10,19 +10,12 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenmill.protocols.dialect import CLIENTS_FAULT, ReplyWriter, draft_counts
+from tokenmill.protocols.dialect import DONE_FRAME, ReplyWriter, draft_counts
 from tokenmill.protocols.fields import GenerationBody, Json
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.identity import MIXED
 
 BodyType = TypeVar("BodyType", bound=GenerationBody)
-
-
-def error_body(
-    message: str, status: int, param: str | None = None, code: str | None = None
-) -> Json:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class _Scored(msgspec.Struct, gc=False):
@@ -40,7 +33,7 @@ class _ScoredId(_Scored, gc=False):
 class ChoicesWriter(ReplyWriter, Generic[BodyType]):
     """Writes a reply as OpenAI's list of choices, whole or in chunks."""
 
-    closing_frame = b"data: [DONE]\n\n"
+    closing_frame = DONE_FRAME
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -87,17 +80,8 @@ class ChoicesWriter(ReplyWriter, Generic[BodyType]):
         if self.body.stream_options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
 
-    def failure(self, message: str, code: str = "server_error") -> Json:
-        return error_body(message, 400 if code == CLIENTS_FAULT else 500)
-
     def problem(self, choice: CompletionOutput) -> str | None:
         return None if choice.finish_reason == "abort" else super().problem(choice)
-
-    def frame(self, event: Json) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(event)
-
-    def idle_frame(self) -> bytes:
-        return b": waiting\n\n"
 
     def scored(self, choice: CompletionOutput, top: int, *, with_ids: bool = False) -> Json:
         """Its log-probabilities, as chat writes them."""

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from tokenmill.errors import PromptTooLong, RequestError
-from tokenmill.protocols import messages_reply, ollama, writer
+from tokenmill.protocols import dialect, messages_reply, ollama
 from tokenmill.protocols.fields import Json, invalid_body
 
 _STATUSES = {
@@ -48,7 +48,7 @@ def refusal(path: str, error: RequestError, status: int | None = None) -> Respon
     if path.startswith(ollama.PREFIX):
         body: Json = {"error": message}
     elif not path.startswith("/v1/messages"):
-        body = writer.error_body(message, status, error.param, error.code)
+        body = dialect.error_body(message, status, error.param, error.code)
     else:
         if isinstance(error, PromptTooLong):  # By these words, agents know to compact.
             message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenmill.frontend import preparation
-from tokenmill.protocols.dialect import NDJSON, SSE
+from tokenmill.protocols.dialect import IDLE_FRAME, NDJSON, SSE
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class EarlyStream:
     """
 
     def __init__(self, send: Send, path: str) -> None:
-        self.media_type, self.idle_frame = SSE, b": waiting\n\n"
+        self.media_type, self.idle_frame = SSE, IDLE_FRAME
         self._send, self._has_started, self._is_refusal = send, False, False
         self._names_errors = path.startswith("/v1/messages")
 

@@ -19,7 +19,7 @@ from tokenmill.frontend.service import Service
 from tokenmill.frontend.streams import PreparedRequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
-from tokenmill.protocols.dialect import ReplyWriter
+from tokenmill.protocols.dialect import CUT_SHORT, ReplyWriter
 from tokenmill.protocols.fields import SamplingBody
 from tokenmill.server.admission import AdmissionLimiter, IsBelowShare
 from tokenmill.server.metrics import Metrics, ModelMetrics, RequestObserver
@@ -32,7 +32,6 @@ BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
 _FREE_BYTES = 1 << 20  # An ordinary request needs less, and is not charged for it.
 DECODER_TASKS = "generate", "transcribe"
 ANY_TASK = *DECODER_TASKS, "embed", "classify"
-_CUT_SHORT = 503, "the server is stopping, or the client reads too slowly"
 
 
 class ModelProvider(Protocol[Model]):
@@ -112,7 +111,7 @@ class GenerationHandler:
                     if delta.finished:
                         tokens["cached"] += delta.num_cached_tokens
                     if delta.outputs[0].finish_reason == "abort" and not can_be_cancelled:
-                        self.ctx.failure = _CUT_SHORT  # Chat's reply calls that no error.
+                        self.ctx.failure = 503, CUT_SHORT  # Chat's reply calls that no error.
                     try:
                         yield index, delta
                     finally:  # Nobody waits for the metrics.

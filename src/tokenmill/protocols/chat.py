@@ -53,7 +53,7 @@ class ChatBody(GenerationBody, TemplateFields):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
         prompt = Prompt(self.chat(self.messages), self.add_special_tokens, self.cache_salt)
-        return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=logprobs)
+        return self._generation([prompt], defaults, logprobs=logprobs)
 
 
 class ChatWriter(ChoicesWriter[ChatBody]):

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenmill.errors import RequestError
 from tokenmill.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenmill.params import MAX_CHOICES
+from tokenmill.params import MAX_CHOICES, SamplingParams
 from tokenmill.protocols.fields import Generation, GenerationBody, Json
 from tokenmill.protocols.writer import ChoicesWriter
 from tokenmill.text.fim import Infill
@@ -17,6 +17,8 @@ MAX_SEQUENCES = 4096  # Prompts times `n`.
 
 
 class CompletionBody(GenerationBody):
+    default_max_tokens: ClassVar[int | None] = SamplingParams.max_tokens
+
     prompt: str | list[Any]
     suffix: str = ""
     logprobs: bool | int | None = None  # True lists no alternatives, as in chat.

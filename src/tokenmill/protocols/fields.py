@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 from pydantic import BaseModel, GetCoreSchemaHandler, StrictInt, ValidationError, model_validator
@@ -143,6 +143,8 @@ class StreamOptions(BaseModel):
 class SamplingBody(Body):
     """The fields of every dialect. Those that `SamplingParams` has go there by name."""
 
+    default_max_tokens: ClassVar[int | None] = None  # Unless the model has its own.
+
     stream: bool = False
     priority: int = 0
     cache_salt: str | None = None
@@ -181,7 +183,7 @@ class SamplingBody(Body):
             raise RequestError(f"give {field} or structured_outputs, not both", field)
         if self.structured_outputs:
             prompts = [replace(prompt, grammar_field="structured_outputs") for prompt in prompts]
-        values = dict(defaults)
+        values = {"max_tokens": self.default_max_tokens, **defaults}
         for some in given, own:
             values |= {name: value for name, value in some.items() if value not in (None, "", {})}
         params = SamplingParams(**values, output_kind=RequestOutputKind.DELTA)

@@ -1,22 +1,20 @@
 """Mistral's /v1/fim/completions: a completion's request, and a chat's reply."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from pydantic import AliasChoices, Field
 
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.protocols.completions import CompletionBody
-from tokenmill.protocols.fields import Generation, Json
+from tokenmill.protocols.fields import Json
 from tokenmill.protocols.writer import ChoicesWriter
 
 
 class FimBody(CompletionBody):
+    default_max_tokens = None
+
     prompt: str
     seed: int | None = Field(None, validation_alias=AliasChoices("random_seed", "seed"))
-
-    def generation(self, defaults: Mapping[str, Any]) -> Generation:
-        return super().generation({"max_tokens": None, **defaults})
 
     @property
     def fills_in(self) -> bool:

@@ -93,7 +93,7 @@ class InfillBody(SamplingBody):
         field, wanted = self._grammar()
         generation = self._generation(
             [Prompt(infill, cache_salt=self.cache_salt, grammar_field=field)],
-            {"max_tokens": None, **self._defaults(defaults)},
+            self._defaults(defaults),
             max_tokens=self.n_predict,
             n=self.n_cmpl,
             structured_outputs=wanted,

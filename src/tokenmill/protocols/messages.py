@@ -45,7 +45,7 @@ class MessagesBody(SamplingBody):
         format = self.output_config.get("format") or self.output_format
         return self._generation(
             [self.as_prompt()],
-            {"max_tokens": None, **defaults},
+            defaults,
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             thinking_token_budget=budget,

@@ -13,7 +13,6 @@ from tokenmill.options import parse_duration
 from tokenmill.protocols.fields import Body, Generation, Json, SamplingBody, response_format
 from tokenmill.protocols.pooling import EmbeddingsBody, Results
 from tokenmill.text.fim import Infill
-from tokenmill.text.passages import ReadOptions
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 from tokenmill.text.tools import Toolbox
@@ -96,7 +95,7 @@ class OllamaBody(SamplingBody):
         format = response_format(self.format and {"type": "json_object", **schema}, "format")
         return self._generation(
             [replace(self.as_prompt(), cache_salt=self.cache_salt, grammar_field="format")],
-            {"max_tokens": None, **defaults},
+            defaults,
             **self.options.params(),
             logprobs=self.top_logprobs if self.logprobs else None,
             structured_outputs=format,
@@ -212,14 +211,12 @@ class OllamaGenerateBody(OllamaBody):
 class OllamaEmbedBody(EmbeddingsBody):
     """/api/embed, which cuts long inputs unless it is told not to."""
 
+    default_truncate = True
+
     input: str | list[str] = ""
     dimensions: Annotated[StrictInt | None, BeforeValidator(lambda size: size or None)] = None
     normalize: bool = True
     keep_alive: KeepAlive = None
-
-    def read_options(self) -> ReadOptions:
-        options = super().read_options()
-        return replace(options, truncate=options.truncate is not False)
 
     def reply(self, model: str, results: Results, labels: Sequence[str]) -> Json:
         return {

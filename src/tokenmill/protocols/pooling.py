@@ -28,6 +28,8 @@ class PoolerBody(Body):
     # The kinds of model that answer it. If it names none, it goes to one of the first kind.
     tasks: ClassVar[tuple[str, ...]]
     id_prefix: ClassVar[str]
+    # For a request that does not say. Cohere's and Ollama's routes cut long inputs.
+    default_truncate: ClassVar[bool | None] = None
 
     priority: int = 0
     truncate_prompt_tokens: StrictInt | None = None
@@ -47,9 +49,10 @@ class PoolerBody(Body):
         return value.lower() if isinstance(value, str) else value
 
     def read_options(self) -> ReadOptions:
+        truncate = self.default_truncate if self.truncate is None else self.truncate
         return ReadOptions(
-            truncate=None if self.truncate is None else self.truncate not in (False, "none"),
-            keep_end=self.truncate in ("start", "left") or self.truncation_side == "left",
+            truncate=None if truncate is None else truncate not in (False, "none"),
+            keep_end=truncate in ("start", "left") or self.truncation_side == "left",
         )
 
     def params(self) -> PoolingParams:
@@ -128,14 +131,15 @@ class EmbeddingsBody(PoolingBody):
 class EmbedBody(EmbeddingsBody):
     """Cohere's /v2/embed."""
 
+    default_truncate = True
+
     input: Any = Field(None, validation_alias=AliasChoices("texts", "inputs"))
     images: list[Any] = []
     embedding_types: list[Literal["float", "base64"]] = []
     max_tokens: NonNegativeInt = 0
 
     def read_options(self) -> ReadOptions:
-        options = _cutting(super().read_options())
-        return replace(options, max_text_tokens=(self.max_tokens, 0))
+        return replace(super().read_options(), max_text_tokens=(self.max_tokens, 0))
 
     def inputs(self) -> list[str | list[int]]:
         if self.images:
@@ -214,13 +218,11 @@ class ScoreBody(PoolerBody):
 
 class RerankBody(ScoreBody):
     id_prefix = "rerank"
+    default_truncate = True
 
     queries: str = Field(validation_alias="query")
     top_n: NonNegativeInt = 0
     return_documents: bool = True
-
-    def read_options(self) -> ReadOptions:
-        return _cutting(super().read_options())
 
     def entries(self, results: Results, labels: Sequence[str]) -> Json:
         given = self.documents if isinstance(self.documents, list) else [self.documents]
@@ -232,11 +234,6 @@ class RerankBody(ScoreBody):
             entries.append(entry | ({"truncated": True} if result.truncated else {}))
         entries.sort(key=lambda entry: -entry["relevance_score"])
         return {"results": entries[: self.top_n or None]}
-
-
-def _cutting(options: ReadOptions) -> ReadOptions:
-    """Cohere's routes cut long inputs unless they are told not to."""
-    return replace(options, truncate=options.truncate is not False)
 
 
 def _written(results: Results, format: str) -> list[Any]:

@@ -91,7 +91,7 @@ class ResponsesBody(SamplingBody):
         format = None if asks_for_compaction(self.items) else self._setting("text", "format")
         return self._generation(
             [self.as_prompt()],
-            {"max_tokens": None, **defaults},
+            defaults,
             max_tokens=self.max_output_tokens,
             structured_outputs=flat_format(format, "text.format"),
         )

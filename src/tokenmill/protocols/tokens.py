@@ -120,7 +120,7 @@ class GenerateBody(GenerationBody):
         if self.features and (items := self.features.in_order()):
             spans, media = zip(*items, strict=True)
             prompt = replace(prompt, media=media, media_spans=spans)
-        return self._generation([prompt], {"max_tokens": None, **defaults}, logprobs=self.logprobs)
+        return self._generation([prompt], defaults, logprobs=self.logprobs)
 
 
 class GenerateWriter(ChoicesWriter[GenerateBody]):

@@ -22,6 +22,8 @@ from tokenmill.frontend.service import Service
 from tokenmill.protocols.chat import ChatBody, ChatWriter
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
 from tokenmill.protocols.fields import Json
+from tokenmill.protocols.fim import FimBody, FimWriter
+from tokenmill.protocols.infill import InfillBody, InfillWriter
 from tokenmill.protocols.items import page
 from tokenmill.protocols.messages import MessagesBody
 from tokenmill.protocols.messages_reply import MessagesWriter
@@ -35,7 +37,6 @@ from tokenmill.server.routes.adapters import add_adapter_routes
 from tokenmill.server.routes.audio import add_audio_routes
 from tokenmill.server.routes.conversations import add_conversation_routes
 from tokenmill.server.routes.downloads import add_download_routes
-from tokenmill.server.routes.infill import add_infill_routes
 from tokenmill.server.routes.ollama import add_ollama_routes
 from tokenmill.server.routes.ollama_listings import add_ollama_listings
 from tokenmill.server.routes.page import PAGE_PATHS, add_page_routes
@@ -90,7 +91,6 @@ def create_app(
     _add_generation_routes(app, serving)
     add_response_routes(app, serving, store)
     add_conversation_routes(app, serving, store)
-    add_infill_routes(app, serving)
     add_token_routes(app, serving)
     add_audio_routes(app, serving, uploads, settings.max_audio_seconds)
     add_prefix_cache_route(app, serving, settings)
@@ -153,6 +153,16 @@ def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
     async def chat_completions(ctx: Ctx, body: ChatBody) -> Response:
         model = await serving.generation_handler(body.model, ctx, body.stream)
         return await model.answer(body, ChatWriter(body, model.name, model.service.tokenizer))
+
+    @app.post("/v1/fim/completions")
+    async def fim_completions(ctx: Ctx, body: FimBody) -> Response:
+        model = await serving.generation_handler(body.model, ctx, body.stream)
+        return await model.answer(body, FimWriter(body, model.name, model.service.tokenizer))
+
+    @app.post("/infill")
+    async def infill(ctx: Ctx, body: InfillBody) -> Response:
+        model = await serving.generation_handler(body.model, ctx, body.stream)
+        return await model.answer(body, InfillWriter(body, model.name))
 
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:

@@ -1,6 +1,5 @@
 """The app, and the routes that need no file of their own."""
 
-import functools
 import logging
 import math
 from collections.abc import Callable
@@ -14,10 +13,8 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill import exchange
 from tokenmill.cluster import wire
 from tokenmill.errors import RequestError
-from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.protocols.chat import ChatBody, ChatWriter
 from tokenmill.protocols.completions import CompletionBody, CompletionWriter
@@ -32,7 +29,7 @@ from tokenmill.server.errors import add_error_handlers
 from tokenmill.server.middleware import AccessLog, Ctx, GuardMiddleware
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_registry import LocalModel, ModelEntry, ModelRegistry
-from tokenmill.server.replies import JsonResponse, json_response, while_connected
+from tokenmill.server.replies import JsonResponse, json_response
 from tokenmill.server.routes.adapters import add_adapter_routes
 from tokenmill.server.routes.audio import add_audio_routes
 from tokenmill.server.routes.conversations import add_conversation_routes
@@ -166,29 +163,21 @@ def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
 
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(
-            await serving.messages_model(body.model), ctx, body.stream
-        )
+        name = await serving.messages_model(body.model)
+        model = await serving.generation_handler(name, ctx, body.stream)
         return await model.answer(body, MessagesWriter(body, model.name))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(ctx: Ctx, body: MessagesBody) -> Response:
         model = await serving.generation_handler(await serving.messages_model(body.model), ctx)
-        serving.take_slot(ctx)
-        tokens = await while_connected(
-            ctx.receive, exchange.tokenize(model.service, body.as_prompt)
-        )
+        tokens = await serving.tokenize(ctx, model.service, body.as_prompt)
         return JsonResponse({"input_tokens": len(tokens)})
 
 
 def _add_pooling_route(app: FastAPI, serving: Serving, path: str, kind: type[PoolerBody]) -> None:
     async def route(ctx: Ctx, body: PoolerBody) -> Response:
         model, service = await serving.hold(body.model, body.tasks, ctx)
-        assert isinstance(service, PoolingService)
-        serving.take_slot(ctx)
-        reserve = functools.partial(serving.reserve_memory, ctx)
-        work = exchange.pooled(service, body, model.name, ctx.caller.tenant, reserve)
-        reply = await while_connected(ctx.receive, work)
+        reply = await serving.pool(ctx, service, body, model.name)
         ctx.tokens["in"] = reply["usage"]["prompt_tokens"]
         return await json_response(reply)
 

@@ -32,6 +32,10 @@ class Keys:
             return False
         return bool(_match(headers, [_digest(self._secret), _digest(self._prover.key)]))
 
+    def speaks_for_all(self, headers: Headers) -> bool:
+        """Whether the request may affect every client. With several keys, that takes the secret."""
+        return len(set(self._keys)) <= 1 or self.has_secret(headers)
+
     def opens_lease(self, path: str, headers: Headers) -> bool:
         if not (self._secret and path.startswith(LEASES)):
             return False

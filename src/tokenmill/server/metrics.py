@@ -67,7 +67,7 @@ class Metrics(Collector):
 
     def __init__(self, read: Callable[[], Mapping[str, Stats]]) -> None:
         """`read` gives those of each model that is listed now."""
-        self._read, self.meters = read, functools.cache(self._meters)
+        self._read, self.of_model = read, functools.cache(self._of_model)
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self._histograms = {
@@ -93,7 +93,7 @@ class Metrics(Collector):
             registry=registry,
         )
 
-    def _meters(self, model: str) -> ModelMetrics:
+    def _of_model(self, model: str) -> ModelMetrics:
         return ModelMetrics(
             {name: histogram.labels(model) for name, histogram in self._histograms.items()},
             {why: self._ended.labels(model, why) for why in ("stop", "length", "abort", "error")},
@@ -101,7 +101,7 @@ class Metrics(Collector):
 
     def render(self) -> bytes:
         for model in self._read():  # One that has had no request shows its zeros.
-            self.meters(model)
+            self.of_model(model)
         return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:

@@ -15,18 +15,21 @@ from tokenmill import exchange
 from tokenmill.engine.interface import Request, Stats
 from tokenmill.errors import RequestError
 from tokenmill.frontend.output_processor import OutputProcessor
+from tokenmill.frontend.pooling import PoolingService
 from tokenmill.frontend.service import Service
 from tokenmill.frontend.streams import PreparedRequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import LoRARequest
 from tokenmill.protocols.dialect import CUT_SHORT, ReplyWriter
-from tokenmill.protocols.fields import SamplingBody
+from tokenmill.protocols.fields import Json, SamplingBody
+from tokenmill.protocols.pooling import PoolerBody
 from tokenmill.server.admission import AdmissionLimiter, IsBelowShare
-from tokenmill.server.metrics import Metrics, ModelMetrics, RequestObserver
+from tokenmill.server.metrics import Metrics, RequestObserver
 from tokenmill.server.middleware import RequestContext
 from tokenmill.server.model_registry import AnyService, Model, ModelEntry, ModelRegistry
 from tokenmill.server.replies import EventStream, json_response, until_hang_up, while_connected
 from tokenmill.server.settings import Settings
+from tokenmill.text.prompt import Prompt
 
 BACKLOG_TOKENS = 32_768  # A reply whose reader is so far behind is aborted.
 _FREE_BYTES = 1 << 20  # An ordinary request needs less, and is not charged for it.
@@ -65,7 +68,6 @@ class GenerationHandler:
     lora: LoRARequest | None
     ctx: RequestContext
     serving: "Serving"
-    meters: ModelMetrics
 
     async def prepare(self, body: SamplingBody) -> list[OutputProcessor]:
         ctx = self.ctx
@@ -99,7 +101,8 @@ class GenerationHandler:
     ) -> exchange.Outputs:
         age, tokens = self.ctx.age, self.ctx.tokens
         requests = [reply.request for reply in prepared]
-        observers = [RequestObserver(self.meters, len(one.choices), age) for one in requests]
+        metrics = self.serving.metrics.of_model(self.entry.name)
+        observers = [RequestObserver(metrics, len(one.choices), age) for one in requests]
         read = sum(len(one.prompt) + len(one.encoder_tokens) for one in requests)
         tokens.update({"in": read, "cached": 0, "out": 0})
         reason = "abort"
@@ -162,6 +165,22 @@ class Serving:
         if size > _FREE_BYTES:
             self.memory.take(ctx.caller.tenant, size, ctx.held, needs=0)
 
+    async def tokenize(
+        self, ctx: RequestContext, service: AnyService, read: Callable[[], Prompt]
+    ) -> list[int]:
+        self.take_slot(ctx)
+        return await while_connected(ctx.receive, exchange.tokenize(service, read))
+
+    async def pool(
+        self, ctx: RequestContext, service: AnyService, body: PoolerBody, model: str
+    ) -> Json:
+        """The reply of an embedder or a classifier."""
+        assert isinstance(service, PoolingService)
+        self.take_slot(ctx)
+        reserve = functools.partial(self.reserve_memory, ctx)
+        work = exchange.pooled(service, body, model, ctx.caller.tenant, reserve)
+        return await while_connected(ctx.receive, work)
+
     async def listed(self) -> list[ModelEntry]:
         await self.models.refresh()
         return self.models.registry.models
@@ -197,8 +216,8 @@ class Serving:
         assert isinstance(service, Service)
         if name and name not in model.names():  # An adapter was unloaded during the wait.
             raise RequestError(f"the model {name!r} has been removed", "model", "model_not_found")
-        lora, meters = model.adapters.get(name or ""), self.metrics.meters(model.name)
-        return GenerationHandler(name or model.name, model, service, lora, ctx, self, meters)
+        lora = model.adapters.get(name or "")
+        return GenerationHandler(name or model.name, model, service, lora, ctx, self)
 
     async def messages_model(self, name: str | None) -> str | None:
         """Claude Code asks for Claude's models, so their names reach the first chat model.

@@ -1,13 +1,10 @@
 """Ollama's routes that run a model."""
 
-import functools
-
 from fastapi import FastAPI
 from starlette.responses import Response
 
 from tokenmill import exchange
 from tokenmill.errors import RequestError
-from tokenmill.frontend.pooling import PoolingService
 from tokenmill.protocols.dialect import NDJSON
 from tokenmill.protocols.ollama import (
     OllamaBody,
@@ -86,15 +83,11 @@ def add_ollama_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/api/embed")
     async def embed(ctx: Ctx, body: OllamaEmbedBody) -> Response:
         model, service = await serving.hold(await listed_name(serving, body.model), body.tasks, ctx)
-        assert isinstance(service, PoolingService)
         keep(model, body.keep_alive)
         name, waited = body.model or model.name, ctx.age
         if not body.input:
             return JsonResponse(body.reply(name, [], []))
-        serving.take_slot(ctx)
-        reserve = functools.partial(serving.reserve_memory, ctx)
-        work = exchange.pooled(service, body, name, ctx.caller.tenant, reserve)
-        reply = await while_connected(ctx.receive, work)
+        reply = await serving.pool(ctx, service, body, name)
         ctx.tokens["in"] = reply["prompt_eval_count"]
         times = {"total_duration": nanoseconds(ctx.age), "load_duration": nanoseconds(waited)}
         return await json_response(reply | times)

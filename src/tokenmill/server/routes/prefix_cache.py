@@ -16,14 +16,14 @@ from tokenmill.server.settings import Settings
 
 
 def add_prefix_cache_route(app: FastAPI, serving: Serving, settings: Settings) -> None:
-    keys, is_shared = Keys(settings), len({*settings.api_keys}) > 1
+    keys = Keys(settings)
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(ctx: Ctx, request: Request, model: str | None = None) -> Response:
         """Of the named model, or else of the only one, or else of those that are loaded."""
         if not app.state.links:
             raise RequestError("a router has no cache; send /reset_prefix_cache to each worker")
-        if is_shared and not keys.has_secret(request.headers):
+        if not keys.speaks_for_all(request.headers):
             raise RequestError(
                 "/reset_prefix_cache empties every key's cache, so with several keys it takes the "
                 "--cluster-secret; a new cache_salt gives you an empty cache of your own",

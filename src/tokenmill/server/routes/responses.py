@@ -84,8 +84,7 @@ def add_response_routes(app: FastAPI, serving: Serving, store: Store) -> None:
     @app.post("/v1/responses/input_tokens")
     async def input_tokens(ctx: Ctx, body: ResponsesBody) -> Response:
         model, _ = await open_run(ctx, body)
-        serving.take_slot(ctx)
-        ids = await while_connected(ctx.receive, exchange.tokenize(model.service, body.as_prompt))
+        ids = await serving.tokenize(ctx, model.service, body.as_prompt)
         return JsonResponse({"object": "response.input_tokens", "input_tokens": len(ids)})
 
     @app.post("/v1/responses/compact")

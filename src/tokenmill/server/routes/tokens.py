@@ -6,7 +6,6 @@ import msgspec
 from fastapi import FastAPI
 from starlette.responses import Response
 
-from tokenmill import exchange
 from tokenmill.frontend import preparation
 from tokenmill.frontend.checks import token_ids
 from tokenmill.frontend.output_processor import OutputProcessor
@@ -24,7 +23,7 @@ from tokenmill.protocols.tokens import (
     rendered,
 )
 from tokenmill.server.middleware import Ctx
-from tokenmill.server.replies import JsonResponse, json_response, while_connected
+from tokenmill.server.replies import JsonResponse, json_response
 from tokenmill.server.serving import ANY_TASK, GenerationHandler, Serving
 from tokenmill.text.limits import check_counted
 from tokenmill.weights.vocabulary.settings import CHAT_START
@@ -80,8 +79,7 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/tokenize")
     async def tokenize(ctx: Ctx, body: TokenizeBody) -> Response:
         _, service = await serving.hold(body.model, ANY_TASK, ctx)
-        serving.take_slot(ctx)
-        ids = await while_connected(ctx.receive, exchange.tokenize(service, body.as_prompt))
+        ids = await serving.tokenize(ctx, service, body.as_prompt)
         context = service.engine.limits.context
 
         def work() -> Response:

@@ -31,14 +31,14 @@ _MOST_ADAPTERS = 1024  # There is no limit, but TRL asks for one.
 
 
 def add_training_routes(app: FastAPI, serving: Serving, settings: Settings) -> None:
-    keys, is_shared = Keys(settings), len({*settings.api_keys}) > 1
+    keys = Keys(settings)
 
     async def admit(request: Request) -> None:
         path = request.scope["path"]
         if not settings.allow_weight_updates:
             why = "`tokenmill serve --allow-weight-updates`; behind a router, ask each worker"
             raise RequestError(f"{path} needs {why}", code="forbidden")
-        if is_shared and not keys.has_secret(request.headers):
+        if not keys.speaks_for_all(request.headers):
             why = "bears on every key's requests, so with several it takes the --cluster-secret"
             raise RequestError(f"{path} {why}", code="forbidden")
 

@@ -26,6 +26,7 @@ from support.pictures import asking, picture, save_vlm
 from tokenmill.router.envoy.candidates import CandidateFinder, Candidates
 from tokenmill.router.envoy.discovery import DnsDiscovery
 from tokenmill.router.fleet import Fleet
+from tokenmill.router.parsers import claim
 from tokenmill.router.picker import RoutingRequest
 from tokenmill.router.settings import RouterSettings
 
@@ -382,6 +383,14 @@ def test_the_workers_follow_their_name(monkeypatch):
         outage, gone = socket.gaierror(socket.EAI_AGAIN, ""), socket.gaierror(socket.EAI_NONAME, "")
         found = asyncio.run(hosts_after(gone, one, two, outage, two[1:], one, gone))
     assert found == [(0, 0), (1, 1), (2, 1), (2, 1), (1, 0), (1, 1), (0, 0)]
+
+
+@pytest.mark.parametrize("route", ["", "/compact", "/input_tokens"])
+def test_only_the_route_that_stores_a_response_has_it_remembered(route):
+    finder = CandidateFinder(Fleet(RouterSettings([])))
+    parser = claim(RESPONSES + route, "application/json")
+    candidates = asyncio.run(finder.claimed(parser, b'{"input": "Hi"}', ""))
+    assert candidates.stores == (not route)
 
 
 def test_a_prefill_worker_is_the_last_resort():

@@ -104,8 +104,8 @@ class Dispatcher:
         if parser:
             body, request = await while_connected(receive, preparation.run(parser.read, data))
             proxied.reader = None if parser.skips_reply else parsers.ReplyReader()
+            proxied.stores = parser.stores(body)
             if isinstance(body, ResponsesBody):  # Another kind of server stores its own.
-                proxied.stores = body.store and scope["path"] == "/v1/responses"
                 workers = self._fleet.affinity.previous(tenant, body, _NO_CONVERSATIONS) or workers
 
         async def run() -> None:

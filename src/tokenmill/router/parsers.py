@@ -41,6 +41,11 @@ class RequestParser:
     body: type[Body]
     tasks: tuple[str, ...] = ("generate",)
     skips_reply: bool = False  # It holds no usage.
+    can_store: bool = False  # Other routes take the same body, and ignore its `store`.
+
+    def stores(self, body: Body) -> bool:
+        """Whether the worker will keep the response, so that later requests must go there."""
+        return self.can_store and isinstance(body, ResponsesBody) and body.store
 
     def model(self, data: bytes) -> str | None:
         """All that it takes to tell whether the router's own app answers."""
@@ -75,7 +80,7 @@ _PARSERS = {
     "/v1/fim/completions": RequestParser(FimBody),
     "/infill": RequestParser(InfillBody),
     "/v1/messages": RequestParser(MessagesBody),
-    "/v1/responses": RequestParser(ResponsesBody),
+    "/v1/responses": RequestParser(ResponsesBody, can_store=True),
     "/v1/responses/compact": RequestParser(CompactBody),
     "/inference/v1/generate": RequestParser(GenerateBody),
     "/v1/completions/render": RequestParser(CompletionBody, skips_reply=True),

@@ -67,7 +67,7 @@ class CandidateFinder:
     async def claimed(self, parser: RequestParser, data: bytes, tenant: str) -> Candidates:
         preparation.charge_to(tenant, len(data))
         body, request = await preparation.run(_read, parser, data)
-        fleet, stores = self.fleet, isinstance(body, ResponsesBody) and body.store
+        fleet, stores = self.fleet, parser.stores(body)
         if isinstance(body, ResponsesBody) and body.needs_store():
             if not (workers := fleet.affinity.previous(tenant, body, _NO_CONVERSATIONS)):
                 message = "behind a gateway, an item_reference needs previous_response_id"

@@ -82,9 +82,9 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             return
         if first:
             yield {"delta": {"role": "assistant", "content": ""}}
-        yield fields | {
-            "delta": parts | ({"content": choice.text} if choice.text or not parts else {})
-        }
+        if choice.text or not parts:
+            parts["content"] = choice.text
+        yield fields | {"delta": parts}
 
     def _call(self, call: ToolCall) -> Json:
         place = {"index": call.index} if self.body.stream else {}

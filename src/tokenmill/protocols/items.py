@@ -100,9 +100,9 @@ def _part(part: Any, role: str, where: str, field: str) -> Json:
         case {"type": "text" | "input_text" | "output_text", "text": str(text)} | {
             "refusal": str(text)
         }:
-            return (
-                output_text(text) if role == "assistant" else {"type": "input_text", "text": text}
-            )
+            if role == "assistant":
+                return output_text(text)
+            return {"type": "input_text", "text": text}
         case {"type": "input_image"}:
             return {"detail": "auto", **part}
         case _ if is_media(part):

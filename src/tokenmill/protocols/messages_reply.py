@@ -41,8 +41,9 @@ class MessagesWriter(BlockWriter):
 
     def chunks(self, place: int, output: RequestOutput) -> Iterator[Json]:
         if self.output is None:  # Only now are the cache reads known.
-            self.output, nothing = output, {"stop_reason": None, "stop_sequence": None}
-            message = self._head | nothing | {"content": [], "usage": self._usage()}
+            self.output = output
+            no_stop = {"stop_reason": None, "stop_sequence": None}
+            message = self._head | no_stop | {"content": [], "usage": self._usage()}
             yield {"type": "message_start", "message": message}
         yield from super().chunks(place, output)
 

@@ -69,12 +69,11 @@ class OllamaWriter(ReplyWriter):
         [choice] = output.outputs
         self._tokens += choice.token_ids
         for call in choice.tool_calls:
-            self._calls.setdefault(
-                call.index, replace(call, arguments="")
-            ).arguments += call.arguments
+            joined = self._calls.setdefault(call.index, replace(call, arguments=""))
+            joined.arguments += call.arguments
+        calls = []
         if choice.finished():
-            self._ending = self._end(output)
-        calls = list(self._whole_calls()) if choice.finished() else []
+            self._ending, calls = self._end(output), list(self._whole_calls())
         piece = chunk(
             self._body, self._model, choice.text, thinking=choice.reasoning, tool_calls=calls
         )

@@ -162,8 +162,8 @@ class EmbedV1Body(EmbedBody):
     def entries(self, results: Results, labels: Sequence[str]) -> Json:
         reply = super().entries(results, labels)
         if not self.embedding_types:
-            reply |= {"response_type": "embeddings_floats"}
-            reply |= {"embeddings": reply["embeddings"]["float"]}
+            reply["response_type"] = "embeddings_floats"
+            reply["embeddings"] = reply["embeddings"]["float"]
         return reply
 
 
@@ -174,18 +174,12 @@ class ClassifyBody(InputsBody):
     task: Literal["classify"] = "classify"
 
     def entries(self, results: Results, labels: Sequence[str]) -> Json:
-        arrays = enumerate(result.outputs.data for result in results)
-        return {
-            "data": [
-                {
-                    "index": i,
-                    "label": labels[int(p.argmax())],
-                    "probs": p.tolist(),
-                    "num_classes": len(p),
-                }
-                for i, p in arrays
-            ]
-        }
+        entries = []
+        for index, result in enumerate(results):
+            probs = result.outputs.data
+            entry = {"index": index, "label": labels[int(probs.argmax())]}
+            entries.append(entry | {"probs": probs.tolist(), "num_classes": len(probs)})
+        return {"data": entries}
 
 
 class ScoreBody(PoolerBody):

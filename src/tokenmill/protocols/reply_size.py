@@ -20,7 +20,8 @@ _REPEATED_TOKEN_BYTES = 8
 def for_prompts(body: SamplingBody, generation: Generation, lengths: Sequence[int]) -> int:
     """About the bytes of what a reply says of prompts of these lengths. It refuses too many."""
     # A completion has its prompt's fields in each choice. Other dialects have them once.
-    copies, size = generation.params.n if isinstance(body, CompletionBody) else 1, 0
+    copies = generation.params.n if isinstance(body, CompletionBody) else 1
+    size = 0
     if (top := generation.params.prompt_logprobs) is not None:
         if (count := sum(lengths) * (top + 1) * copies) > MAX_LOGPROBS:
             raise RequestError(

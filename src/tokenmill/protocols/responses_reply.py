@@ -37,9 +37,7 @@ class ResponsesWriter(BlockWriter):
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-        }
-        self._head |= {name: getattr(body, name) for name in ECHOED}
-        self._head |= {
+            **{name: getattr(body, name) for name in ECHOED},
             "conversation": conversation and {"id": conversation},
             "truncation": "disabled",
         }
@@ -164,10 +162,9 @@ class ResponsesWriter(BlockWriter):
         return self.in_progress() | end | {"usage": usage}
 
     def _part(self) -> Json:
-        thinking = self._items[-1]["type"] == "reasoning"
-        return (
-            {"type": "reasoning_text", "text": self._text} if thinking else output_text(self._text)
-        )
+        if self._items[-1]["type"] == "reasoning":
+            return {"type": "reasoning_text", "text": self._text}
+        return output_text(self._text)
 
     def _event(self, name: str, **fields: object) -> Json:
         item = self._items[-1]

@@ -134,6 +134,5 @@ class GenerateWriter(ChoicesWriter[GenerateBody]):
     def choices(
         self, index: int, output: RequestOutput, choice: CompletionOutput, first: bool
     ) -> Iterator[Json]:
-        yield {"token_ids": choice.token_ids} | self.scored(
-            choice, self.body.logprobs or 0, with_ids=True
-        )
+        scores = self.scored(choice, self.body.logprobs or 0, with_ids=True)
+        yield {"token_ids": choice.token_ids} | scores

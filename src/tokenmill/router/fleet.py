@@ -83,7 +83,8 @@ class Fleet:
             self._update_offers()
             await worker.http.aclose()
         for url in sorted(set(urls) - {worker.url for worker in self.workers}):
-            self.workers.append(worker := kind(url, self._handle))
+            worker = kind(url, self._handle)
+            self.workers.append(worker)
             self.metrics.follow(worker)
             self._watches[worker] = asyncio.create_task(worker.watch())
 
@@ -119,7 +120,8 @@ class Fleet:
         if self._stopped or not (replicas := self._chosen.get(model.name)):
             why = self.problem() or f"no healthy worker has {model.name}"
             raise RequestError(why, code="unavailable")
-        (ready := asyncio.Future[AnyService]()).set_result(replicas.service)
+        ready = asyncio.Future[AnyService]()
+        ready.set_result(replicas.service)
         return ready
 
     async def refresh(self, name: str | None = None) -> None:

@@ -177,7 +177,8 @@ class Picker:
 
     def _depths(self, blocks: Sequence[int]) -> dict[int, int]:
         """How many of the first blocks each worker has, by its number."""
-        depths, left = {}, self._holders.get(blocks[0], 0) if blocks else 0
+        depths = {}
+        left = self._holders.get(blocks[0], 0) if blocks else 0  # A bit for each that is still in.
         for depth, block in enumerate([*blocks, -1]):
             if not left:
                 break
@@ -217,7 +218,9 @@ def _cheapest(tokens: int, depths: dict[int, int], loads: Sequence[WorkerLoad]) 
         if cost > least:  # Most are out before their cache's state is looked at.
             continue
         empty = (load.cache_blocks - len(load.stored) - len(load.promised)) * BLOCK_SIZE
-        evicted, preempted = max(uncached - max(empty, 0), 0), int(tokens * load.kv_use**2)
-        if (cost + evicted + preempted, load.last_miss) < (least, best.last_miss):
-            best, least = load, cost + evicted + preempted
+        evicted = max(uncached - max(empty, 0), 0)
+        preempted = int(tokens * load.kv_use**2)
+        cost += evicted + preempted
+        if (cost, load.last_miss) < (least, best.last_miss):
+            best, least = load, cost
     return best

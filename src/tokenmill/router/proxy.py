@@ -78,7 +78,8 @@ class ProxiedReply:
                 logger.warning(f"{ctx.caller.label} lost {worker.url}: {error!r}")
                 if self._begun:  # The server closes the connection, so the client sees the cut.
                     ctx.failure = 502, f"{worker.url} was lost in mid-reply"
-                    return self.fleet.metrics.given_up.inc()
+                    self.fleet.metrics.given_up.inc()
+                    return
                 if not (unsent or self.claimed):
                     break
             finally:
@@ -146,9 +147,9 @@ class ProxiedReply:
                 self.scope["ctx"].failure = reply.status_code, f"{worker.url} gave that status"
             if location := reply.headers.get("location"):  # The client is to come back here.
                 reply.headers["location"] = location.removeprefix(worker.address)
-            self._begun, headers = True, _passed(reply.headers.raw, _NOT_RETURNED)
+            self._begun = True
             start = {"type": "http.response.start", "status": reply.status_code}
-            await self.send(start | {"headers": headers})
+            await self.send(start | {"headers": _passed(reply.headers.raw, _NOT_RETURNED)})
         await self.send({"type": "http.response.body", "body": part, "more_body": more})
 
 

@@ -6,6 +6,8 @@ from tokenmill.router.worker import Worker
 # A conversation that grew on its decoder is unknown to every prefiller. One takes it only if that
 # does no more than double the work.
 _MOST_WORK = 2
+# By a decoder's role: the roles that may prefill for it, the best first.
+_PREFILLER_ROLES = {"prefill": [], "both": ["prefill"], "decode": ["prefill", "both"]}
 
 
 def decoders(workers: list[Worker]) -> list[Worker]:
@@ -21,7 +23,7 @@ def prefillers(model: str, decoder: Worker, workers: list[Worker]) -> list[Worke
         same = not (ours and theirs) or ours.numerics == theirs.numerics
         return same and worker.transfers and decoder.transfers
 
-    for role in {"prefill": (), "both": ["prefill"], "decode": ["prefill", "both"]}[decoder.role]:
+    for role in _PREFILLER_ROLES[decoder.role]:
         if found := [one for one in workers if one.role == role and fits(one)]:
             return found
     return []

@@ -227,7 +227,8 @@ class Worker:
             )
         except InvalidStatus as error:
             raise self._refused("its link", error.response.status_code) from error
-        self._outbox, self._shared_params, self.draining = asyncio.Queue(), ("", ""), False
+        self._outbox, self._shared_params = asyncio.Queue(), ("", "")
+        self.draining = False
         writer = asyncio.create_task(self._write(socket))
         try:
             while True:

@@ -237,7 +237,8 @@ def _add_status_routes(app: FastAPI, serving: Serving) -> None:
         nonlocal last_problem
         if (problem := serving.models.problem()) != last_problem:
             logger.warning(f"/health gives {f'503: {problem}' if problem else '200 again'}")
-        if last_problem := problem:
+        last_problem = problem
+        if problem:
             raise RequestError("the server is not healthy; see its log", code="unavailable")
         return Response()
 

@@ -150,14 +150,16 @@ class ModelManager:
 
         if state.timer:
             state.timer.cancel()
-        state.timer, state.expired, seconds = None, False, self._idle_seconds(state)
+        state.timer, state.expired = None, False
+        seconds = self._idle_seconds(state)
         if state.service and not state.users and seconds < math.inf:
             state.timer = asyncio.get_running_loop().call_later(seconds, expire)
             state.expires = time.time() + seconds
 
     def _admit(self, state: _ModelState) -> None:
         def release() -> None:
-            state.users, state.last_used = state.users - 1, time.monotonic()
+            state.users -= 1
+            state.last_used = time.monotonic()
             self._restart_timer(state)
             self._changed.set()
 
@@ -251,8 +253,9 @@ class ModelManager:
                 freeze_objects()
 
         assert state.service
-        state.past_stats, last, state.service = self.stats(state.model), [state.service], None
-        state.keep_alive = None
+        state.past_stats = self.stats(state.model)
+        last = [state.service]  # `close` takes it out, so that it can be collected there.
+        state.service = state.keep_alive = None
         self._restart_timer(state)
         await asyncio.wrap_future(self._loader.submit(close))
         logger.info(f"{state.model.name} has left, {why}")

@@ -147,9 +147,10 @@ def list_models(
             each[name] = replace(one, max_model_len=None)
     plans = {name: plan_model(one, sources[name]) for name, one in each.items()}
 
-    budget, step_lock = available_memory(options), FairLock() if several else None
-    sizes = _sizes(plans, options, budget) if several else dict.fromkeys(plans, 0)
+    budget = available_memory(options)
+    step_lock, sizes = None, dict.fromkeys(plans, 0)
     if several:
+        step_lock, sizes = FairLock(), _sizes(plans, options, budget)
         plans = {
             name: plan_model(replace(plan.options, memory=sizes[name]), sources[name])
             for name, plan in plans.items()

@@ -118,11 +118,10 @@ class Replayer:
         choices = [ChoiceComparison(index, reply.choices[index], tokenizer) for index in indices]
         own_outer: Fields = {}
         for place, one in enumerate(prepared):
+            echoed = len(one.request.prompt) if body.echo else 0
             for choice in range(body.n):
                 saved = reply.choices[place * body.n + choice]
-                continuation = self._continuation(
-                    saved, writer, body.echo * len(one.request.prompt)
-                )
+                continuation = self._continuation(saved, writer, echoed)
                 self._continuations[one.request.id, choice] = continuation
             with contextlib.closing(self._service.stream([one])) as deltas:
                 for _, delta in deltas:

@@ -44,7 +44,8 @@ class DnsDiscovery:
     def __init__(self, fleet: Fleet, urls: Sequence[str], *, h2c: bool) -> None:
         if any(url.startswith("https") for url in urls):
             raise SetupError("each --worker must be http://, since a gateway is given addresses")
-        self._fleet, self._kind = fleet, H2cWorker if h2c else Worker
+        self._fleet = fleet
+        self._kind = H2cWorker if h2c else Worker
         self._found: dict[str, set[str] | None] = dict.fromkeys(urls)
 
     async def refresh(self) -> None:

@@ -64,8 +64,9 @@ class Replica:
 
     async def serve(self, call: None, frame: bytes) -> AsyncIterator[bytes]:
         """Tokens that come while a frame is on its way share the next."""
-        [request], outbox = wire.decode_to_worker(frame), asyncio.Queue[wire.ToRouter | None]()
+        [request] = wire.decode_to_worker(frame)
         assert isinstance(request, wire.GenerateRequest)
+        outbox = asyncio.Queue[wire.ToRouter | None]()  # None ends it.
         shared = self._shared_params(request.shared_params)
         work = asyncio.create_task(self._handler.serve(request, shared, outbox.put_nowait))
         work.add_done_callback(lambda _: outbox.put_nowait(None))

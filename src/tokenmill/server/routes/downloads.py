@@ -64,13 +64,15 @@ def add_download_routes(app: FastAPI, serving: Serving, is_allowed: bool) -> Non
         from tokenmill.startup.downloads import named_downloads, remove
 
         admit(ctx, "rm")
-        code, cache = "model_not_found", serving.models.registry.download_dir
+        cache = serving.models.registry.download_dir
         try:
             [download] = await asyncio.to_thread(named_downloads, [body.named], cache)
-            code = "server_error"
+        except SetupError as error:
+            raise RequestError(str(error), "model", "model_not_found") from error
+        try:
             await asyncio.to_thread(remove, download)
         except SetupError as error:
-            raise RequestError(str(error), "model", code) from error
+            raise RequestError(str(error), "model", "server_error") from error
         await serving.models.refresh()
         return Response()
 

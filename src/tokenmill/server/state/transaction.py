@@ -139,7 +139,7 @@ class Transaction:
             content = self._content(item | {"id": None})
             shared = self._value(query, last, content, item["id"])
             last = shared or self._enter(last, None, content, item["id"])
-        self._set(response, last=last, outputs=outputs + len(items) * are_output)
+        self._set(response, last=last, outputs=outputs + len(items) if are_output else outputs)
 
     def append(self, conversation: str, items: list[Json]) -> None:
         """An item whose id the conversation already has gets a new one."""

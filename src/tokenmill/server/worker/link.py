@@ -60,7 +60,8 @@ class RouterLinks:
         known = {one: self._offers[one] for one in versions if one in self._offers}
         for version in set(versions) - known.keys():
             known[version] = await asyncio.to_thread(request_handler.offer, *version)
-        self._offers, offers = known, list(filter(None, map(known.get, versions)))
+        self._offers = known
+        offers = [offer for version in versions if (offer := known[version])]
         return wire.Hello(offers, self.settings.role, bool(self.settings.cluster_secret))
 
     async def _model_info(self, model: str) -> Response:
@@ -88,7 +89,7 @@ class _Link:
     """One router's WebSocket: requests come in, and tokens, KV events and heartbeats go out."""
 
     def __init__(self, links: RouterLinks, socket: WebSocket) -> None:
-        self._links, self._serving, self._socket = links, links.serving, socket
+        self._links, self._socket = links, socket
         self.requests: dict[int, asyncio.Task[None]] = {}
         self._handler = request_handler.RequestHandler(links.serving, links.settings.cluster_secret)
         self._outbox = collections.deque[wire.ToRouter]()
@@ -111,11 +112,12 @@ class _Link:
                         self._handle(message, tasks)
 
     def report(self) -> None:
-        manager, slots = self._links.manager, self._serving.slots
-        others = max(slots.taken - len(self.requests) - self._handler.pieces.taken, 0)
-        capacity = slots.size - others - self._handler.pieces.taken
+        manager, slots = self._links.manager, self._links.serving.slots
+        pieces = self._handler.pieces.taken
+        others = max(slots.taken - len(self.requests) - pieces, 0)
+        capacity = slots.size - others - pieces
         if others and any(slots.held):  # Keys that come another way cannot shut out this router's.
-            capacity = max(capacity, slots.size // 2 - self._handler.pieces.taken)
+            capacity = max(capacity, slots.size // 2 - pieces)
         models = request_handler.model_statuses(manager)
         self._post(wire.Status(capacity, others, self._links.draining, manager.problem(), models))
 

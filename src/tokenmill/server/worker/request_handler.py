@@ -180,7 +180,8 @@ class _EventForwarder:
             token.lease = wire.LeaseInfo(event.lease.id, event.lease.blocks)
         self._post(token)
         self._open -= bool(finish)
-        ids, reason = [sampled.token] if sampled else [], finish.reason if finish else None
+        ids = [sampled.token] if sampled else []
+        reason = finish.reason if finish else None
         choice, request = CompletionOutput(event.choice, "", ids, 0.0, None, reason), self.request
         return RequestOutput(
             request.id, None, request.prompt, None, [choice], not self._open, cached, event.metrics

@@ -196,6 +196,8 @@ class ModelOffer(msgspec.Struct, frozen=True):
 
 
 class Hello(_Message, tag="Hello"):
+    """A worker's first message, which it sends again when its models or adapters change."""
+
     offers: list[ModelOffer]
     role: str = "both"
     transfers: bool = False  # Whether it can lease blocks and pull them.
@@ -229,6 +231,8 @@ class Status(_Message, tag="Status"):
 
 
 class Blocks(_Message, tag="Blocks"):
+    """A change in a worker's prefix cache."""
+
     model: str
     change: Literal["stored", "removed", "cleared"]
     hashes: list[int]

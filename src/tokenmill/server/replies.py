@@ -22,8 +22,9 @@ _PIECE_BYTES = 1 << 18
 
 
 class TextResponse(Response):
+    """A whole reply, sent in pieces so that its request keeps its slot until it has been read."""
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """In pieces, so that a request keeps its slot until its client has read the reply."""
         body, start = self.body, {"status": self.status_code, "headers": self.raw_headers}
         await send({"type": "http.response.start", **start})
         with contextlib.suppress(TimeoutError):

@@ -36,6 +36,8 @@ _HEALTH_NAMES = "liveness", "readiness", "envoy.service.ext_proc.v3.ExternalProc
 
 
 class Processor:
+    """The gRPC service that a gateway calls, once for each HTTP request."""
+
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._finder, self._most_bytes = CandidateFinder(fleet), settings.max_body_bytes
         # A prompt's blocks depend on its tenant, so this must be the workers' own rule.

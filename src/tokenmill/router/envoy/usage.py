@@ -22,7 +22,7 @@ _COUNTERS = {
 
 
 class JsonReply(ReplyReader):
-    """A stream of events, or one document, which is not read if it is over `most_bytes`."""
+    """Reads a stream of events, or one document unless that is over `most_bytes`."""
 
     def __init__(self, headers: Headers, most_bytes: int) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class JsonReply(ReplyReader):
 
 
 class GrpcReply:
-    """A reply is the worker's own affair, so a message that cannot be read only ends the count."""
+    """Counts a gRPC reply's tokens. A message that cannot be read only ends the count."""
 
     def __init__(self, method: Method, headers: Headers, most_bytes: int) -> None:
         self._method, self._usage = method, Usage()

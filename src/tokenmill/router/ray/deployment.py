@@ -34,6 +34,8 @@ def _calling(
 
 
 class Deployment(Worker):
+    """A `Worker` that is reached through a Ray Serve handle, and not over a socket."""
+
     def __init__(self, handle: Any, url: str, fleet: FleetHandle) -> None:
         super().__init__(url, fleet)
         self._handle, self._serve = handle, handle.options(method_name="serve", stream=True)
@@ -87,6 +89,8 @@ def _sum_statuses(statuses: list[wire.Status]) -> wire.Status:
 
 
 class _Transport(httpx2.AsyncBaseTransport):
+    """Carries a proxied request to a replica's `http` method."""
+
     def __init__(self, handle: Any) -> None:
         self._handle = handle
 

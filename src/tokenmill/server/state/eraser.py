@@ -10,7 +10,7 @@ _READERS_MS = 250  # A checkpoint waits so long for other processes.
 
 
 class Eraser:
-    """Finishes what `secure_delete` begins, which is to zero a deleted row.
+    """Erases what SQLite's `secure_delete`, which zeroes a deleted row, leaves in the files.
 
     The write-ahead log still has the row's old pages, until a checkpoint truncates the log.
 

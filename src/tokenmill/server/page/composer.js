@@ -2,7 +2,7 @@
 
 import { transcribe } from "./api.js";
 import { current, say } from "./chat.js";
-import { byId, isSendKey, thumbnail } from "./dom.js";
+import { byId, isSendKey, sourcesIn, thumbnail } from "./dom.js";
 import { checkAttachments, transcriber } from "./models.js";
 import { report } from "./problem.js";
 import { tabStorage } from "./storage.js";
@@ -11,15 +11,13 @@ const [form, message, files, attachments] = ["composer", "message", "files", "at
   byId,
 );
 
-const attached = () => [...attachments.querySelectorAll("[src]")].map((image) => image.src);
-
 function write(text) {
   message.value = text;
   tabStorage.set("draft", text);
 }
 
 function saveImages() {
-  byId("images-unsaved").hidden = tabStorage.set("draft images", attached());
+  byId("images-unsaved").hidden = tabStorage.set("draft images", sourcesIn(attachments));
   checkAttachments();
 }
 
@@ -90,7 +88,7 @@ function takeFiles(event, files) {
 
 async function submit(event) {
   event.preventDefault();
-  const [text, images] = [message.value.trimEnd(), attached()];
+  const [text, images] = [message.value.trimEnd(), sourcesIn(attachments)];
   if (current.streaming || !(text || images.length)) return;
   write("");
   attachments.replaceChildren();

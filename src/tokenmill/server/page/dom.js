@@ -22,6 +22,9 @@ export function preview(src, properties) {
   return element(kindOf(src) === "image" ? "img" : kindOf(src), { src, ...properties });
 }
 
+/** The data URLs of the attachments that a node shows. */
+export const sourcesIn = (node) => [...node.querySelectorAll("[src]")].map(({ src }) => src);
+
 /** An attachment that goes when it is pressed. */
 export function thumbnail(src, onRemoved) {
   const shown = [preview(src, { alt: "" }), kindOf(src) === "audio" && "Recording"];

@@ -1,6 +1,6 @@
 // Forms in the log, for editing a message and for giving tools' results. A reload keeps their text.
 
-import { element, isSendKey, quietButton, thumbnail } from "./dom.js";
+import { element, isSendKey, quietButton, sourcesIn, thumbnail } from "./dom.js";
 import { tabStorage } from "./storage.js";
 
 const draftName = (name) => `draft of ${name}`;
@@ -12,7 +12,7 @@ export function messageEditor({ text, images, ...options }) {
   const pictures = element("div.attachments");
   pictures.append(...images.map((src) => thumbnail(src, () => field.focus())));
   const read = () => {
-    const kept = [...pictures.querySelectorAll("[src]")].map((image) => image.src);
+    const kept = sourcesIn(pictures);
     return (field.value.trim() || kept.length) && { text: field.value.trimEnd(), images: kept };
   };
   return editor({ ...options, label: "Send edit", children: [pictures, field], read });

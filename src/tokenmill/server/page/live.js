@@ -22,10 +22,8 @@ export async function startLive(onModels) {
     if (!document.hidden && (await read())) {
       serverAnswered();
       if (models(readings.at(-1)) !== models(last)) onModels();
-      patch(
-        byId("tiles"),
-        TILES.map((one, at) => tile(one, trails[at])),
-      );
+      const tiles = TILES.map((one, at) => tile(one, trails[at]));
+      patch(byId("tiles"), tiles);
       showWorkers(readings.at(-1));
     }
     await new Promise((wake) => setTimeout(wake, 1000));

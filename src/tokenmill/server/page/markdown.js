@@ -50,15 +50,10 @@ const outdent = (line, most) => line.slice(Math.min(most, indent(line)));
 /** Its indented lines are taken for code, as under a `def` that has no fence. */
 function paragraph(lines) {
   const own = popWhile(lines, (line) => line.trim() && !reader(lines));
-  const pieces = own
-    .join("\n")
-    .trim()
-    .split(/^((?: {4}|\t).*)/m);
-  return element(
-    "p",
-    {},
-    pieces.flatMap((piece, at) => (at % 2 ? piece : inline(piece))),
-  );
+  const text = own.join("\n").trim();
+  const pieces = text.split(/^((?: {4}|\t).*)/m); // Every second one is an indented line.
+  const children = pieces.flatMap((piece, at) => (at % 2 ? piece : inline(piece)));
+  return element("p", {}, children);
 }
 
 export function codeBlock(code, language) {
@@ -70,13 +65,8 @@ export function codeBlock(code, language) {
 
 function indented(lines) {
   const own = popWhile(lines, (line) => !line.trim() || INDENTED.test(line));
-  return codeBlock(
-    own
-      .map((line) => line.replace(INDENTED, ""))
-      .join("\n")
-      .trimEnd(),
-    "",
-  );
+  const code = own.map((line) => line.replace(INDENTED, "")).join("\n");
+  return codeBlock(code.trimEnd(), "");
 }
 
 function fenced(lines) {

@@ -1,7 +1,7 @@
 // The choice of a model.
 
 import { servedModels } from "./api.js";
-import { byId, element, kindOf, patch } from "./dom.js";
+import { byId, element, kindOf, patch, sourcesIn } from "./dom.js";
 import { report } from "./problem.js";
 import { loadSetting, saveSetting, tabStorage } from "./storage.js";
 
@@ -24,7 +24,7 @@ export const transcriber = () => (hears() ? undefined : speechModel);
 /** Warns of an attachment that the chosen model is known not to read. */
 export function checkAttachments() {
   const inputs = modelNamed(select.value)?.input_modalities;
-  const kinds = [...byId("attachments").querySelectorAll("[src]")].map(({ src }) => kindOf(src));
+  const kinds = sourcesIn(byId("attachments")).map(kindOf);
   const unread = inputs && kinds.find((kind) => !inputs.includes(kind));
   const name = { image: "images", video: "videos", audio: "recordings" }[unread];
   const textContent = `This model cannot read ${name}. Remove them, or choose another model.`;

@@ -59,9 +59,8 @@ export class Reply {
     const { content, error, finish, unfinished, scores, settings } = this.#turn;
     if (error) this.node.append(element("p.problem", { role: "alert" }, error));
     const ending = unfinished ? "unfinished" : ENDINGS[finish];
-    const facts = [...figures(this.#turn), ending, settings.model?.split("/").at(-1)].filter(
-      Boolean,
-    );
+    const model = settings.model?.split("/").at(-1);
+    const facts = [...figures(this.#turn), ending, model].filter(Boolean);
     const retry = quietButton("Retry", () => this.#retry());
     retry.classList.add("sends");
     const actions = element("div.actions", {}, [

@@ -24,6 +24,7 @@ scroller.onclick = ({ target }) => {
   if (target.closest(".edit, .versions")) following = false;
 };
 
-new ResizeObserver(() => following && !scroller.matches(":active") && follow()).observe(
-  byId("log"),
-);
+const resizes = new ResizeObserver(() => {
+  if (following && !scroller.matches(":active")) follow();
+});
+resizes.observe(byId("log"));

@@ -39,11 +39,8 @@ export class Tokens {
 
   #add(score) {
     const bytes = score.bytes && Uint8Array.from(score.bytes);
-    const span = element(
-      "span",
-      {},
-      bytes ? this.#decoder.decode(bytes, { stream: true }) : score.token,
-    );
+    const text = bytes ? this.#decoder.decode(bytes, { stream: true }) : score.token;
+    const span = element("span", {}, text);
     span.style.setProperty("--chance", Math.exp(score.logprob).toFixed(3));
     this.#scores.set(span, score);
     this.#text.append(span);

@@ -69,14 +69,17 @@ class Dispatcher:
 
     def _proxy_targets(self, parser: parsers.RequestParser, model: str | None) -> list[Worker]:
         """Empty if the app is to answer: for our workers' generators, or to refuse."""
-        self._healthy()
+        self._check_fleet()
         if "generate" in parser.tasks and self._fleet.generates(model):
             return []
         return self._fleet.able_workers(model, parser.tasks)
 
-    def _healthy(self) -> list[Worker]:
+    def _check_fleet(self) -> None:
         if problem := self._fleet.problem():
             raise RequestError(problem, code="unavailable")
+
+    def _healthy(self) -> list[Worker]:
+        self._check_fleet()
         return self._fleet.healthy
 
     def _match(self, scope: Scope) -> bool:

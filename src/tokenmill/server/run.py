@@ -46,9 +46,9 @@ class DrainingServer(uvicorn.Server):
         self,
         app: "FastAPI",
         deadline: int,
-        start: Hook | None = None,
-        stop: Hook | None = None,
-        tls: ssl.SSLContext | None = None,
+        start: Hook | None,
+        stop: Hook | None,
+        tls: ssl.SSLContext | None,
     ) -> None:
         self._tls = tls
         self._state, self._deadline, self._start, self._stop = app.state, deadline, start, stop

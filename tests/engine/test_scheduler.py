@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import QueueOrder, Sequence
 from tokenmill.kv_cache.keys import root_key
 from tokenmill.kv_cache.leases import Leases
 from tokenmill.kv_cache.sizes import CacheSizes
@@ -35,12 +35,12 @@ class World:
 
     def add(self, tokens, output=1, priority=0, n=1, salt=None, tenant="", runs=()):
         room = self.cache.full.size * BLOCK_SIZE
-        rank = Rank(priority, next(self.arrivals))
-        sequence = Sequence(rank, list(tokens)[: room - 1], root_key("model", salt), tenant=tenant)
-        sequence.prompt = len(sequence.tokens)
-        sequence.both_ways = tuple(run for run in runs if run[1] <= sequence.prompt)
+        order = QueueOrder(priority, next(self.arrivals))
+        sequence = Sequence(order, list(tokens)[: room - 1], root_key("model", salt), tenant=tenant)
+        sequence.prompt_length = len(sequence.tokens)
+        sequence.both_ways = tuple(run for run in runs if run[1] <= sequence.prompt_length)
         self.goals[sequence] = min(len(sequence.tokens) + output, room)
-        self.forks[sequence] = sequence.choices = n
+        self.forks[sequence] = sequence.slots = n
         self.scheduler.add(sequence)
         return sequence
 
@@ -49,8 +49,10 @@ class World:
         del self.goals[sequence]
 
     def take_back(self, sequence):
-        if len(sequence.tokens) > sequence.prompt:
-            twin = self.scheduler.truncate(sequence, (sequence.prompt + len(sequence.tokens)) // 2)
+        if len(sequence.tokens) > sequence.prompt_length:
+            twin = self.scheduler.truncate(
+                sequence, (sequence.prompt_length + len(sequence.tokens)) // 2
+            )
             self.goals[twin] = self.goals.pop(sequence)
 
     def end_leases(self):
@@ -105,7 +107,7 @@ class World:
         twins = [self.scheduler.fork(parent, c) for c in range(1, self.forks.pop(parent, 1))]
         for sequence in parent, *twins:
             self.goals[sequence] = goal
-            sequence.tokens.append(sequence.rank.choice % 2)  # So that some twins stay alike.
+            sequence.tokens.append(sequence.order.choice % 2)  # So that some twins stay alike.
             if len(sequence.tokens) >= goal:
                 self.end(sequence)
 

@@ -13,7 +13,7 @@ from support.kv_transfer import HAND_OVER, PARAMS, going_on, lent
 
 from tokenmill import LLM, BeamSearchParams, SamplingParams
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import QueueOrder, Sequence
 from tokenmill.engine.speculation.costs import StepCosts
 from tokenmill.kv_cache.keys import shorts
 from tokenmill.kv_cache.manager import KVCacheManager
@@ -134,7 +134,7 @@ def test_short_and_long_sequences_share_no_blocks(phi):
 
 def test_a_rollback_into_the_short_context_gives_up_the_long_blocks():
     scheduler = Scheduler(cache := KVCacheManager(BlockPool(16), short_context=SHORT), 64, 1)
-    scheduler.add(sequence := Sequence(Rank(0, 0), TEXT.copy(), b"root"))
+    scheduler.add(sequence := Sequence(QueueOrder(0, 0), TEXT.copy(), b"root"))
     sequence.advance(scheduler.schedule().counts[sequence], cache)
     assert sequence.span(0, 1).is_long
     shorter = scheduler.truncate(sequence, SHORT)

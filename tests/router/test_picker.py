@@ -8,7 +8,7 @@ from tokenmill import RequestError, SamplingParams
 from tokenmill.bench.simulation import POLICIES, Simulation
 from tokenmill.cluster.wire import Blocks
 from tokenmill.engine.interface import MediaItem, Request
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import QueueOrder, Sequence
 from tokenmill.kv_cache.events import KVEventLog
 from tokenmill.kv_cache.keys import short
 from tokenmill.kv_cache.manager import KVCacheManager
@@ -158,7 +158,7 @@ def test_the_view_equals_the_pool_through_gaps_and_restarts(seed):
             picker.stored(load, "m", list(map(short, event_log.follow(follower))))
         prompt = [token for _ in range(rng.randint(1, 6)) for token in [rng.randrange(3)] * 16]
         request = Request("", prompt, SamplingParams())
-        sequence = Sequence(Rank(0, 0), prompt, request.root("m"))
+        sequence = Sequence(QueueOrder(0, 0), prompt, request.root("m"))
         if event_log.followers:
             assert served(picker, routing_request(prompt), [load])[1] == len(prompt) - 16 * len(
                 pool.lookup(sequence.keys())

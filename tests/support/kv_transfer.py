@@ -53,7 +53,7 @@ def going_on(llm, prefilled, source, prompt=PROMPT):
     params = SamplingParams(**PARAMS, output_kind=RequestOutputKind.FINAL_ONLY)
     reply = llm._service.prepare(Prompt(prompt), params)
     resume_from = {0: Progress(prefilled.outputs[0].token_ids.copy())}
-    reply.request = replace(reply.request, resume_from=resume_from, source=source)
+    reply.request = replace(reply.request, resume_from=resume_from, remote_blocks=source)
     return reply
 
 

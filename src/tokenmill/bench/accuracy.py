@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.graph import Graph
 from tokenmill.backends.interface import BLOCK_SIZE, Backend, Batch
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import QueueOrder, Sequence
 from tokenmill.errors import SetupError
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.models import build_model
@@ -76,7 +76,7 @@ def logprobs(opened: tuple[Backend, KVCacheManager], texts: list[list[int]]) -> 
     """After each token, a few rows at a time."""
     backend, cache = opened
     for tokens in texts:
-        sequence = Sequence(Rank(0, 0), tokens, None)
+        sequence = Sequence(QueueOrder(0, 0), tokens, None)
         sequence.resume(*cache.find([]), cache)
         sequence.reserve(0, cache)
         for at in range(0, len(tokens), _ROWS):

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.backends.interface import BLOCK_SIZE, Backend, Batch, Rows, SampleRequest
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import QueueOrder, Sequence
 from tokenmill.errors import SetupError
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.options import Options
@@ -58,7 +58,7 @@ class _Stream:
 
     def __init__(self, backend: Backend, cache: KVCacheManager, vocabulary: int) -> None:
         self.backend, self._vocabulary, self._random = backend, vocabulary, random.Random(0)
-        self._sequence = Sequence(Rank(0, 0), [0] * _PROMPT, None)
+        self._sequence = Sequence(QueueOrder(0, 0), [0] * _PROMPT, None)
         self._sequence.resume(*cache.find([]), cache)
         self._sequence.reserve_sliding(0, _PROMPT, cache)
         self._sequence.reserve(BLOCK_SIZE, cache)

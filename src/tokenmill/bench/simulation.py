@@ -18,7 +18,7 @@ from tokenmill.bench.timing import run
 from tokenmill.cluster.wire import HEARTBEAT_SECONDS, Blocks
 from tokenmill.engine.interface import Request
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import QueueOrder, Sequence
 from tokenmill.estimate.workloads import Workload
 from tokenmill.kv_cache.events import Change, KVEventLog
 from tokenmill.kv_cache.manager import KVCacheManager
@@ -145,7 +145,7 @@ class Simulation:
         self._pick_seconds.append(time.perf_counter() - started)
 
         worker = self._workers[reservation.load.number]
-        sequence = Sequence(Rank(0, number), request.prompt, request.root(""))
+        sequence = Sequence(QueueOrder(0, number), request.prompt, request.root(""))
         left = (turns_left or _TURNS) - 1
         worker.turns[sequence] = _AgentTurn(
             number, self._now, reservation, len(request.prompt), left

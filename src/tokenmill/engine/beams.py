@@ -52,7 +52,7 @@ class BeamSearch:
         self._rules, self._end_tokens = output_rules(params, limits), limits.end_tokens
         self._prompt = request.prompt
         self._beams = {first: _Beam(first, [], 0.0)}
-        self._numbers = itertools.count(1)  # Ranks must differ.
+        self._numbers = itertools.count(1)  # No two sequences may have one place in the queue.
         self._length = 0
         self.finished: list[Finished] = []  # The best first.
 

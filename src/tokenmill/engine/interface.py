@@ -106,7 +106,7 @@ class Request:
     resume_from: dict[int, Progress] | None = None
     context: int | None = None  # The router's, which all its workers must keep to.
     hands_over: bool = False  # It ends after its first token, with a lease of its prompt's blocks.
-    source: RemoteBlocks | None = None  # Where those blocks are, once it has been handed over.
+    remote_blocks: RemoteBlocks | None = None  # That lease, once it has been handed over.
     encoder_input: EncoderInput | None = None  # With one, `prompt` is the decoder's.
 
     @property

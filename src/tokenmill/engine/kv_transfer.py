@@ -71,10 +71,10 @@ class KVTransfers:
                     return
                 yield keys[start : start + count], pages
 
-    def pull(self, state: RequestState, prompt: Sequence, source: RemoteBlocks) -> None:
+    def pull(self, state: RequestState, prompt: Sequence, remote: RemoteBlocks) -> None:
         """`poll` gives the request back, with whatever has arrived in the prefix cache."""
         prompt.choose_factors(self._cache)
-        cache, keys = self._cache, prompt.keys()[: source.blocks]
+        cache, keys = self._cache, prompt.keys()[: remote.blocks]
         state.leased_tokens = len(keys) * BLOCK_SIZE
         is_here = len(cache.find(keys)[0]) == len(keys)
         prompt.resume(cache.full.lookup(keys), [], cache)
@@ -83,7 +83,7 @@ class KVTransfers:
         if room := lacking <= cache.full.free and all(len(wanted[p]) <= p.free for p in wanted):
             prompt.blocks += (cache.full.allocate() for _ in range(lacking))
             pull.sliding = [{index: pool.allocate() for index in wanted[pool]} for pool in wanted]
-        self.pulls[self._threads.submit(self._fill, pull, source, keys, room)] = pull
+        self.pulls[self._threads.submit(self._fill, pull, remote, keys, room)] = pull
 
     def poll(self) -> list[RequestState]:
         """Between steps. Gives the open requests whose pulls have ended."""
@@ -102,7 +102,7 @@ class KVTransfers:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _fill(self, pull: _Pull, source: RemoteBlocks, keys: list[bytes], room: bool) -> None:
+    def _fill(self, pull: _Pull, remote: RemoteBlocks, keys: list[bytes], room: bool) -> None:
         backend, first = self.backend, pull.prompt.computed // BLOCK_SIZE
         assert backend
         groups, places = [0] * len(keys), pull.prompt.blocks.copy()
@@ -116,7 +116,7 @@ class KVTransfers:
                 raise PullFailed("no_room", "running requests hold too much of the cache")
             if first == len(keys):
                 return
-            with contextlib.closing(source.read(self.identity, keys, first, sizes)) as runs:
+            with contextlib.closing(remote.read(self.identity, keys, first, sizes)) as runs:
                 for pages in runs:
                     if not pull.state.open:
                         raise PullFailed("aborted", "the request has ended")
@@ -124,7 +124,7 @@ class KVTransfers:
                     backend.write_blocks(groups[start], places[start : start + len(pages)], pages)
                     pull.filled += len(pages)
         finally:  # The request does not wait for this.
-            self._threads.submit(source.release)
+            self._threads.submit(remote.release)
 
     def _land(self, future: Future[None]) -> RequestState:
         pull = self.pulls.pop(future)

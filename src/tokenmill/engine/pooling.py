@@ -13,7 +13,7 @@ import numpy as np
 from tokenmill.backends.interface import BLOCK_SIZE, EncoderBatch, Rows
 from tokenmill.engine.interface import Event, PoolingRequest, Sink, Stats
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import QueueOrder, Sequence
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.pool import BlockPool
 from tokenmill.kv_cache.sliding import SlidingTable
@@ -72,8 +72,8 @@ class PoolingCore:
         """Callers' inputs take turns, so that a query does not wait for a whole corpus."""
         turn = self._latest[1] + 1 if sink is self._latest[0] else self._served
         self._latest = sink, turn
-        rank = Rank(request.priority, turn, next(self._numbers))
-        sequence = Sequence(rank, request.prompt, None, tenant=request.tenant)
+        order = QueueOrder(request.priority, turn, next(self._numbers))
+        sequence = Sequence(order, request.prompt, None, tenant=request.tenant)
         self._sequences[request.id] = sequence
         self._open[sequence] = _Open(request, sink, RequestMetrics(arrival_time), [])
         self._scheduler.add(sequence)
@@ -110,7 +110,7 @@ class PoolingCore:
                 row += len(rows)
             sequence.advance(count, self._scheduler.cache)
             if not sequence.uncomputed:
-                self._served = max(self._served, sequence.rank.arrival + 1)
+                self._served = max(self._served, sequence.order.arrival + 1)
                 result = request.reduce(np.concatenate(own))
                 self._send(sequence, _DONE if np.isfinite(result).all() else _NOT_FINITE, result)
         self._scheduler.charge(scheduled, time.perf_counter() - started)

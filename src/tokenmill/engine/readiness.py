@@ -60,7 +60,7 @@ class Readiness:
         """Starts the work that their grammars need before they can draw."""
         tasks = []
         for sequence, state in sequences:
-            sampling = state.choices[sequence.rank.choice].sampling
+            sampling = state.choices[sequence.order.choice].sampling
             if sampling.has_work and self.is_idle(sequence) and not self.error(sequence):
                 self._tasks[sequence] = task = MaskTask(state, sampling)
                 tasks.append(task)
@@ -91,7 +91,7 @@ class Readiness:
         """If not, it is paused until it may."""
         if error := self.error(sequence):
             raise error
-        choice = state.choices.get(sequence.rank.choice)
+        choice = state.choices.get(sequence.order.choice)
         ready = not choice or choice.end or (self.is_idle(sequence) and choice.sampling.ready)
         count = state.listed(sequence)
         if ready and self._charge(self._listed, sequence.tenant, count):

@@ -7,7 +7,7 @@ from operator import attrgetter
 from tokenmill.backends.interface import SampledToken, SampleRequest
 from tokenmill.engine.coordinates import Coordinates
 from tokenmill.engine.interface import Event, Request, Sink, WeightsLabel
-from tokenmill.engine.sequence import Rank, Sequence
+from tokenmill.engine.sequence import QueueOrder, Sequence
 from tokenmill.kv_cache.leases import Lease
 from tokenmill.kv_cache.sources import SourceKey
 from tokenmill.outputs import RequestMetrics
@@ -66,15 +66,15 @@ class RequestState:
             ):  # Or a long recording would leave blocks for each window.
                 root = None
         return Sequence(
-            Rank(request.priority, self.number, choice),
+            QueueOrder(request.priority, self.number, choice),
             request.prompt + output,
             root,
             needs_logits_from=0 if request.params.scores_prompt else None,
             extra_keys=request.extra_keys(),
-            prompt=len(request.prompt),
+            prompt_length=len(request.prompt),
             tenant=request.tenant,
             both_ways=tuple((p.places[0], p.places[-1] + 1) for p in request.pieces if p.both_ways),
-            choices=1 if request.resume_from else request.params.n,
+            slots=1 if request.resume_from else request.params.n,
             coordinates=Coordinates.of(request.pieces),
             source_key=source_key,
         )
@@ -96,7 +96,7 @@ class RequestState:
     def listed(self, sequence: Sequence) -> int:
         """About how many tokens are listed in the draws from this sequence's last row."""
         if self.choices:
-            return self.choices[sequence.rank.choice].sampling.listed
+            return self.choices[sequence.order.choice].sampling.listed
         params = self.request.params
         lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
         seen = len(self.request.prompt) * (params.repetition_penalty != 1)

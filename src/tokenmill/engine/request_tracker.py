@@ -91,8 +91,8 @@ class RequestTracker:
                 self._collector.trace.name(number, request.label or request.id)
             if request.resume_from:  # Its choices have parted, and share through the prefix cache.
                 state.begin(self._tokenizer)
-            if request.source and self._transfers.backend:
-                self._transfers.pull(state, state.sequence(self._model, 0, []), request.source)
+            if (remote := request.remote_blocks) and self._transfers.backend:
+                self._transfers.pull(state, state.sequence(self._model, 0, []), remote)
             else:
                 self.enqueue(state)
         except BaseException as error:
@@ -149,7 +149,7 @@ class RequestTracker:
         for sequence, own in rows.items():
             if not (state := self.state_of.get(sequence)):
                 continue
-            before, choice = len(samples), state.choices.get(index := sequence.rank.choice)
+            before, choice = len(samples), state.choices.get(index := sequence.order.choice)
             try:
                 if not (
                     choice
@@ -188,7 +188,7 @@ class RequestTracker:
         sits_out = len(rows) == sequence.uncomputed and not self._may_draw(state, sequence)
         if sits_out and not (rows := rows[:-1]):
             return None
-        scored_choice = sequence.rank.choice if state.choices else None
+        scored_choice = sequence.order.choice if state.choices else None
         scores = state.scores(sequence, len(rows), rows.start)
         samples += scores
         sequence.advance(len(rows), self._scheduler.cache)
@@ -210,13 +210,13 @@ class RequestTracker:
                 twins[choice].tokens.append(~len(samples))  # A placeholder for that result.
             samples.append(sample)
         if is_last_chunk and not twins:
-            self._release(state, sequence.rank.choice)
+            self._release(state, sequence.order.choice)
         return PendingSample(state, sequence, len(scores), scored_choice, list(draws), ends)
 
     def _draws(self, state: RequestState, sequence: Sequence, row: int) -> dict[int, SampleRequest]:
         """A request for each choice that takes its next token from this sequence's last row."""
         if state.choices:
-            return state.draws([sequence.rank.choice], row)
+            return state.draws([sequence.order.choice], row)
         state.begin(self._tokenizer)
         return state.draws(list(state.open), row)
 
@@ -316,7 +316,7 @@ class RequestTracker:
         """Any forced token that is left out is drawn by a later step."""
         if not self._jumps or self.readiness.error(sequence):
             return
-        choice, drawn = state.choices[sequence.rank.choice], len(sequence.tokens) - 1
+        choice, drawn = state.choices[sequence.order.choice], len(sequence.tokens) - 1
         sampling = choice.sampling
         for _ in range(min(sequence.room(self._scheduler.cache), _MOST_JUMPED)):
             if choice.end or not sampling.knows_forced or (token := sampling.forced()) is None:

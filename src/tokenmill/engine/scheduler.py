@@ -20,7 +20,7 @@ from tokenmill.engine.shares import FairShare
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sliding import SlidingTable
 
-_ORDER, _TENANT = attrgetter("tenant", "rank"), attrgetter("tenant")
+_ORDER, _TENANT = attrgetter("tenant", "order"), attrgetter("tenant")
 # A tenant's only sequence gives way to other tenants so many times within so many new tokens.
 _DISPLACEMENTS, _WITHIN_TOKENS = 3, 64
 
@@ -52,7 +52,7 @@ class Scheduler:
 
     In cache group 0, a running sequence holds blocks for all of its known tokens. In sliding groups
     it takes them a step at a time, so enough stay free to grow into. A waiting one holds none.
-    Any one sequence must fit the pool. Then the lowest rank always advances, and none starves.
+    Any one sequence must fit the pool. Then the first in order always advances, and none starves.
 
     A step may exceed its budget by `longest_run` tokens, to finish runs that attend both ways.
     """
@@ -62,7 +62,7 @@ class Scheduler:
     ) -> None:
         self.cache, self._longest_run = cache, longest_run
         self._budget, self._max_running = token_budget, max_running
-        self.running: list[Sequence] = []  # Both by tenant, and then in order of rank.
+        self.running: list[Sequence] = []  # Both by tenant, and then by `order`.
         self.waiting: list[Sequence] = []
         self._shares = FairShare()
         self.second_level: SecondLevel | None = None
@@ -75,7 +75,7 @@ class Scheduler:
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         """A twin of a sequence. They share blocks until one of them writes."""
-        child, parent.choices = parent.fork(choice), 1
+        child, parent.slots = parent.fork(choice), 1
         self.cache.hold(child.blocks, child.sliding)
         child.share_source(parent, self.cache)
         bisect.insort(self.running if child.blocks else self.waiting, child, key=_ORDER)
@@ -83,7 +83,7 @@ class Scheduler:
 
     def truncate(self, sequence: Sequence, length: int) -> Sequence:
         """Puts a shorter twin in its place. The twin computes its last block again, as its own."""
-        twin = sequence.fork(sequence.rank.choice)
+        twin = sequence.fork(sequence.order.choice)
         twin.truncate(length)
         self.cache.full.hold(twin.blocks)
         twin.share_source(sequence, self.cache)
@@ -137,7 +137,7 @@ class Scheduler:
     def unencoded(self) -> list[Sequence]:
         """The sequences that wait for an encoder, in the order in which to serve them."""
         waiting = (sequence for sequence in self.running if sequence.awaits_encoder)
-        return sorted(waiting, key=lambda one: (self._shares.of(one.tenant), one.rank))
+        return sorted(waiting, key=lambda one: (self._shares.of(one.tenant), one.order))
 
     def spare_sliding(self) -> list[int]:
         """Each sliding group's free blocks, less those that running sequences will take."""
@@ -210,7 +210,7 @@ class Scheduler:
             if most is not None and _blocks(own) + sequence.blocks_needed > most:
                 return None
             while not ((has_slot := self._has_slot(own)) and self._fits(sequence, hits, tables)):
-                if own and own[-1].rank.priority > sequence.rank.priority:
+                if own and own[-1].order.priority > sequence.order.priority:
                     self._preempt(own.pop(), scheduled)
                 elif has_slot and (victim := self._of_a_greedier_tenant(sequence, own)):
                     self._preempt(victim, scheduled).displaced_at += (len(victim.tokens),)
@@ -241,9 +241,9 @@ class Scheduler:
         return theirs[-1] if had(theirs[-1].tenant) >= had(sequence.tenant) else None
 
     def _crowded_out(self, sequence: Sequence, hits: list[int], own: list[Sequence]) -> bool:
-        """Whether others would take the whole budget first, by rank and by length alike."""
-        need = sequence.rank.priority, len(sequence.tokens) - len(hits) * BLOCK_SIZE
-        ahead = (s.uncomputed for s in own if s.rank < sequence.rank and _need(s) <= need)
+        """Whether others would take the whole budget first, by order and by length alike."""
+        need = sequence.order.priority, len(sequence.tokens) - len(hits) * BLOCK_SIZE
+        ahead = (s.uncomputed for s in own if s.order < sequence.order and _need(s) <= need)
         return sum(ahead) >= self._budget
 
     def _prefix_is_coming(self, sequence: Sequence, hits: list[int], own: list[Sequence]) -> bool:
@@ -254,7 +254,7 @@ class Scheduler:
         return bool(wanted) and any(
             other.computed // BLOCK_SIZE == index
             and other.keys()[index : index + 1] == wanted
-            and other.rank.priority <= sequence.rank.priority
+            and other.order.priority <= sequence.order.priority
             for other in own
         )
 
@@ -306,7 +306,7 @@ class Scheduler:
 
 
 def _spread(tokens: int, sequences: list[Sequence], counts: dict[Sequence, int]) -> int:
-    """Gives out half of the tokens to the shortest, and half by rank. Returns how many went."""
+    """Gives out half of the tokens to the shortest, and half in order. Returns how many went."""
     left, sequences = tokens, [s for s in sequences if len(s.tokens) > s.computed + 1]
     for order, kept in (sorted(sequences, key=_need), left // 2), (sequences, 0):
         for sequence in order:
@@ -317,7 +317,7 @@ def _spread(tokens: int, sequences: list[Sequence], counts: dict[Sequence, int])
 
 
 def _keep_runs_whole(spare: int, sequences: list[Sequence], counts: dict[Sequence, int]) -> None:
-    """A share that ends within a run grows to its end, by rank, or else stops before it.
+    """A share that ends within a run grows to its end, in order, or else stops before it.
 
     It may start within one, since a cached block was computed with the whole run in view.
     """
@@ -357,7 +357,7 @@ def _by_tenant(queue: list[Sequence], most: int = sys.maxsize) -> dict[str, list
 
 
 def _slots(sequences: list[Sequence]) -> int:
-    return sum(sequence.choices for sequence in sequences)
+    return sum(sequence.slots for sequence in sequences)
 
 
 def _blocks(sequences: list[Sequence]) -> int:
@@ -365,4 +365,4 @@ def _blocks(sequences: list[Sequence]) -> int:
 
 
 def _need(sequence: Sequence) -> tuple[int, int]:
-    return sequence.rank.priority, sequence.uncomputed
+    return sequence.order.priority, sequence.uncomputed

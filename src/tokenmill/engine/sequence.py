@@ -15,8 +15,8 @@ from tokenmill.kv_cache.sliding import SlidingTable
 from tokenmill.kv_cache.sources import SourceBlocks, SourceKey
 
 
-class Rank(NamedTuple):
-    """The lowest rank is served first and preempted last."""
+class QueueOrder(NamedTuple):
+    """Where a sequence stands among its tenant's. The lowest is served first and preempted last."""
 
     priority: int
     arrival: int
@@ -27,7 +27,7 @@ class Rank(NamedTuple):
 class Sequence:
     """One choice's tokens, and its block table in each cache group."""
 
-    rank: Rank
+    order: QueueOrder
     tokens: list[int]  # The last is a placeholder, below zero, while it is being drawn.
     root: bytes | None  # The key that its first block follows. None keeps it out of the index.
     needs_logits_from: int | None = None  # Rows from here on must run, even if they are cached.
@@ -36,10 +36,10 @@ class Sequence:
     extra_keys: ExtraKeys = field(default_factory=ExtraKeys)
     _keys: list[bytes] = field(default_factory=list)
     sliding: list[SlidingTable] = field(default_factory=list)  # In the others, while it runs.
-    prompt: int = 0  # Its prompt's length.
+    prompt_length: int = 0
     is_long: bool = False  # Whether its blocks and keys are those of LongRoPE's long factors.
-    tenant: str = ""  # Ranks order only one tenant's sequences.
-    choices: int = 1  # So many sequences will it be, once it has forked at its prompt's end.
+    tenant: str = ""
+    slots: int = 1  # So many sequences will it be, once it has forked at its prompt's end.
     displaced_at: tuple[int, ...] = ()  # Its lengths when other tenants took its blocks.
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
     is_loading: bool = False  # Likewise, while its blocks are filled from disk.
@@ -157,7 +157,7 @@ class Sequence:
                 tokens = self.tokens[start : start + BLOCK_SIZE]
                 pool.event_log.tell(Stored(key, parent, start, tokens, self.extra_keys))
         for sliding, table in zip(cache.sliding, self.sliding, strict=False):
-            sliding.slide(table, keys, first, self.computed, self.prompt)
+            sliding.slide(table, keys, first, self.computed, self.prompt_length)
 
     def reserve(self, draft_tokens: int, cache: KVCacheManager) -> bool:
         """Takes blocks for its tokens and so many more, if enough are free."""
@@ -197,7 +197,7 @@ class Sequence:
 
     def fork(self, choice: int) -> "Sequence":
         return Sequence(
-            self.rank._replace(choice=choice),
+            self.order._replace(choice=choice),
             self.tokens.copy(),
             self.root,
             self.needs_logits_from,
@@ -206,7 +206,7 @@ class Sequence:
             self.extra_keys,
             self._keys.copy(),
             [table.copy() for table in self.sliding],
-            self.prompt,
+            self.prompt_length,
             self.is_long,
             self.tenant,
             both_ways=self.both_ways,

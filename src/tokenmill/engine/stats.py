@@ -54,7 +54,7 @@ class StatsCollector:
         self.totals.disk_tokens += tokens
         self.mark(state.number, "loaded", tokens=tokens)
         # A sequence that starts over has been through its prompt once already.
-        if not state.metrics.preemptions and len(sequence.tokens) == sequence.prompt:
+        if not state.metrics.preemptions and len(sequence.tokens) == sequence.prompt_length:
             state.cached_tokens += tokens
             self.totals.cached_tokens += tokens
 

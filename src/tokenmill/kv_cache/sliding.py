@@ -67,14 +67,14 @@ class SlidingPool(BlockPool):
         return {i: self._block_of[keys[i]] for i in self.retention.read(len(keys) * BLOCK_SIZE)}
 
     def slide(
-        self, table: SlidingTable, keys: list[bytes], first: int, computed: int, prompt: int
+        self, table: SlidingTable, keys: list[bytes], first: int, computed: int, prompt_length: int
     ) -> None:
         """After a step from block `first`: indexes what is worth keeping, and drops what is behind.
 
-        A later request may well part from this one where its `prompt` ends, so that is kept too.
+        A later request may well part from this one where its prompt ends, so that is kept too.
         """
         retention = self.retention
-        at_prompt_end = range(retention.read(prompt - 1).start, prompt // BLOCK_SIZE)
+        at_prompt_end = range(retention.read(prompt_length - 1).start, prompt_length // BLOCK_SIZE)
         for index in range(first, min(len(keys), computed // BLOCK_SIZE)):
             if index in table and (retention.is_checkpoint(index) or index in at_prompt_end):
                 table[index] = self.publish(table[index], keys[index])

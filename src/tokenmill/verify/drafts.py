@@ -38,11 +38,11 @@ class ReplyPlanner(DraftPlanner):
     def propose(self, states: dict[Sequence, RequestState]) -> dict[Sequence, list[int]]:
         drafts, left = {}, self._max_rows - sum(sequence.uncomputed for sequence in states)
         for sequence, state in states.items():
-            choice = state.choices[sequence.rank.choice]
+            choice = state.choices[sequence.order.choice]
             room = min(left, choice.sampling.tokens_left - 1, sequence.room(self._cache))
             if room > 0 and not choice.end:
-                continuation = self._continuations[state.request.id, sequence.rank.choice]
-                draft = continuation(sequence.tokens[sequence.prompt :], room)
+                continuation = self._continuations[state.request.id, sequence.order.choice]
+                draft = continuation(sequence.tokens[sequence.prompt_length :], room)
                 if draft and sequence.reserve(len(draft), self._cache):
                     drafts[sequence], left = draft, left - len(draft)
         return drafts

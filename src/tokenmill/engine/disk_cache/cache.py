@@ -94,7 +94,7 @@ class DiskCache:
                 prefix.offered = end
 
         blocks = min(computed // BLOCK_SIZE, len(prefix.keys))
-        prompt_end = (sequence.prompt - 1) // BLOCK_SIZE  # The last token always runs.
+        prompt_end = (sequence.prompt_length - 1) // BLOCK_SIZE  # The last token always runs.
         if blocks >= prompt_end:
             offer(prompt_end, is_stop=True)
         if has_ended and not prompt_end <= blocks < prompt_end + _REPLY_BLOCKS:

@@ -179,10 +179,10 @@ class HeadDrafter(AssistantDrafter):
         """A shadow with as much as is cached before that position. It lacks the first token."""
         root = None if sequence.extra_keys.media else sequence.root
         root = root and root + sequence.tokens[0].to_bytes(4)
-        whole = Sequence(sequence.rank, sequence.tokens[1 : position + 2], root)
+        whole = Sequence(sequence.order, sequence.tokens[1 : position + 2], root)
         blocks, sliding = self._cache.find(whole.reusable_keys())
         tokens = whole.tokens[: len(blocks) * BLOCK_SIZE]
-        shadow = Sequence(sequence.rank, tokens, root, prompt=sequence.prompt)
+        shadow = Sequence(sequence.order, tokens, root, prompt_length=sequence.prompt_length)
         shadow.resume(blocks, sliding, self._cache)
         self._shadows[sequence] = shadow
         return shadow

@@ -73,7 +73,9 @@ class ModelDrafter(SelfDrafter):
         if sequence in self._shadows and self._shadows[sequence].has_stale_factors(self._cache):
             self.forget(sequence)
         if not (shadow := self._shadows.get(sequence)):
-            shadow = Sequence(sequence.rank, sequence.tokens, sequence.root, prompt=sequence.prompt)
+            shadow = Sequence(
+                sequence.order, sequence.tokens, sequence.root, prompt_length=sequence.prompt_length
+            )
             self._shadows[sequence], self._read[shadow] = shadow, []
             shadow.choose_factors(self._cache)
             shadow.resume(*self._cache.find(shadow.reusable_keys()), self._cache)

@@ -138,7 +138,7 @@ class DraftPlanner:
         return best
 
     def _begin(self, drafter: Drafter, sequence: Sequence, state: RequestState) -> Draft:
-        choice, history = state.choices[sequence.rank.choice], self._histories[sequence]
+        choice, history = state.choices[sequence.order.choice], self._histories[sequence]
         sampling = choice.sampling
         # Its sampling state may be in use on another thread, or too costly for each draft token.
         barred = choice.end or not sampling.knows_forced or sampling.listed > _MOST_LISTED

@@ -88,7 +88,7 @@ class RequestHandler:
                 request = await _prepare(model, message, await shared_params.read(model.service))
                 if (lease := message.lease) and self._secret:
                     peer = Peer(lease.url, lease.id, len(lease.blocks), self._secret)
-                    request = replace(request, source=peer)
+                    request = replace(request, remote_blocks=peer)
                 pieces = len(request.pieces)
                 slots.take(tenant, pieces, ctx.held, needs=None)
                 self.pieces.take(tenant, pieces, ctx.held, needs=None)

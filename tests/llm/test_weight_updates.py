@@ -27,7 +27,7 @@ from support.training import trained
 
 from tokenmill import LLM, LoRARequest, RequestError, SamplingParams, SetupError
 from tokenmill.engine.disk_cache import reader, writer
-from tokenmill.kv_cache.events import Cleared
+from tokenmill.kv_cache.events import AllBlocksCleared
 from tokenmill.weights import identity
 
 pytestmark = pytest.mark.usefixtures("no_collections")
@@ -167,7 +167,7 @@ def test_no_stale_block_comes_from_memory_disk_or_a_lease(tiny, tmp_path, monkey
     core(llm)._scheduler.cache.full.event_log.follow(lambda _, event: events.append(event))
 
     llm.update_weights(trained(tiny, tmp_path, "layers.0.self_attn.k_proj"))
-    assert events == [Cleared()]
+    assert events == [AllBlocksCleared()]
     assert transfers.identity != old and not list(transfers.read(lease, 0))
     after = reply(llm, PROMPT)
     assert after.num_cached_tokens == 0

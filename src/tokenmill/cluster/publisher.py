@@ -12,7 +12,7 @@ import msgspec
 
 from tokenmill.backends.interface import BLOCK_SIZE
 from tokenmill.errors import SetupError
-from tokenmill.kv_cache.events import Change, Removed, Stored
+from tokenmill.kv_cache.events import BlockRemoved, BlockStored, Change
 from tokenmill.kv_cache.keys import short
 
 try:
@@ -81,9 +81,9 @@ def _open(kind: int, address: str, flag: str) -> "zmq.Socket[bytes]":
 
 
 def _event(change: Change) -> dict[str, Any]:
-    if isinstance(change, Removed):
+    if isinstance(change, BlockRemoved):
         return {"type": "BlockRemoved", "block_hashes": [short(change.key)], "medium": _MEDIUM}
-    if not isinstance(change, Stored):
+    if not isinstance(change, BlockStored):
         return {"type": "AllBlocksCleared"}
     start, (adapter, salt, media) = change.start, change.extra_keys
     extras = [hash for at, hash in media if at.start < start + BLOCK_SIZE and start < at.stop]

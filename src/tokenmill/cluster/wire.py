@@ -15,7 +15,7 @@ import numpy as np
 from tokenmill.backends.interface import Rows, SampledToken
 from tokenmill.engine.interface import DEFAULT_VERSION, EncoderInput, Request
 from tokenmill.errors import RequestError
-from tokenmill.kv_cache.events import Change, Cleared, Stored
+from tokenmill.kv_cache.events import AllBlocksCleared, BlockStored, Change
 from tokenmill.kv_cache.keys import short
 from tokenmill.outputs import RequestMetrics
 from tokenmill.params import SamplingParams
@@ -239,10 +239,10 @@ class Blocks(_Message, tag="Blocks"):
 
     @classmethod
     def of(cls, model: str, change: Change) -> "Blocks":
-        if isinstance(change, Cleared):
+        if isinstance(change, AllBlocksCleared):
             return cls(model, "cleared", [])
         return cls(
-            model, "stored" if isinstance(change, Stored) else "removed", [short(change.key)]
+            model, "stored" if isinstance(change, BlockStored) else "removed", [short(change.key)]
         )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokenmill.backends.interface import BLOCK_SIZE, MAX_PRECEDING, Span
 from tokenmill.engine.coordinates import Coordinates
 from tokenmill.host import ceil_div
-from tokenmill.kv_cache.events import Stored
+from tokenmill.kv_cache.events import BlockStored
 from tokenmill.kv_cache.keys import ExtraKeys, extend_keys, long_root
 from tokenmill.kv_cache.manager import KVCacheManager
 from tokenmill.kv_cache.sliding import SlidingTable
@@ -155,7 +155,7 @@ class Sequence:
             if own == self.blocks[index] and pool.event_log.followers:
                 parent, start = keys[index - 1] if index else None, index * BLOCK_SIZE
                 tokens = self.tokens[start : start + BLOCK_SIZE]
-                pool.event_log.tell(Stored(key, parent, start, tokens, self.extra_keys))
+                pool.event_log.tell(BlockStored(key, parent, start, tokens, self.extra_keys))
         for sliding, table in zip(cache.sliding, self.sliding, strict=False):
             sliding.slide(table, keys, first, self.computed, self.prompt_length)
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from tokenmill.kv_cache.keys import ExtraKeys
 
 
-class Stored(NamedTuple):
+class BlockStored(NamedTuple):
+    """A full block has entered the index."""
+
     key: bytes
     parent: bytes | None
     start: int  # Its first token's position.
@@ -14,15 +16,17 @@ class Stored(NamedTuple):
     extra_keys: ExtraKeys
 
 
-class Removed(NamedTuple):
+class BlockRemoved(NamedTuple):
+    """A block has been evicted."""
+
     key: bytes
 
 
-class Cleared(NamedTuple):
-    pass
+class AllBlocksCleared(NamedTuple):
+    """The index has been emptied."""
 
 
-Change = Stored | Removed | Cleared
+Change = BlockStored | BlockRemoved | AllBlocksCleared
 Follower = Callable[[str, Change], None]  # With the model's name.
 
 
@@ -45,7 +49,7 @@ class KVEventLog:
     def reset(self, index: Collection[bytes] = ()) -> None:
         """`index` is a new pool's, which is empty yet."""
         self._index = index
-        self.tell(Cleared())
+        self.tell(AllBlocksCleared())
 
     def tell(self, change: Change) -> None:
         """Once the index has changed."""

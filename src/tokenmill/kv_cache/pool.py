@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from tokenmill.backends.interface import Pages
-from tokenmill.kv_cache.events import Cleared, KVEventLog, Removed
+from tokenmill.kv_cache.events import AllBlocksCleared, BlockRemoved, KVEventLog
 
 
 class BlockPool:
@@ -42,7 +42,7 @@ class BlockPool:
             del self._block_of[key := self._key_of.pop(block)]
             if key == self._copying:
                 self._copying = None
-            self.event_log.tell(Removed(key))
+            self.event_log.tell(BlockRemoved(key))
         self._holders[block] = 1
         return block
 
@@ -96,4 +96,4 @@ class BlockPool:
         for table in self._idle, self._block_of, self._key_of:
             table.clear()
         self._copying = None
-        self.event_log.tell(Cleared())
+        self.event_log.tell(AllBlocksCleared())

@@ -203,7 +203,7 @@ class Core:
         scheduled = self._scheduler.schedule()
         self._collector.scheduled(scheduled, self._state_of)
         for sequence in scheduled.preempted:
-            tracker.forget(sequence)
+            tracker.forget_drafts(sequence)
         return scheduled
 
     def _run(self, scheduled: SchedulerOutput, drafts: Drafts) -> None:

@@ -29,7 +29,7 @@ class MaskTask:
 
     state: RequestState
     sampling: SamplingState
-    constraint: GrammarMatcher | None = None
+    matcher: GrammarMatcher | None = None
     has_forced: bool = False
     done: bool = False
     seconds: float = 0
@@ -105,11 +105,11 @@ class MaskPool:
     def _work(self, task: MaskTask) -> None:
         try:
             if task.state.open and not task.has_forced:
-                task.constraint = task.sampling.find_forced()
+                task.matcher = task.sampling.find_forced()
                 task.has_forced = True
                 return
-            if task.state.open and task.constraint:
-                task.constraint.find_mask()
+            if task.state.open and task.matcher:
+                task.matcher.find_mask()
         except BaseException as error:  # A panic in Rust is no `Exception`.
             task.error = error
         task.has_forced = task.done = True

@@ -139,7 +139,7 @@ class RequestTracker:
             state.prompt_scores = []
             self.enqueue(state)
         for sequence in self._scheduler.preempt_all():
-            self.forget(sequence)
+            self.forget_drafts(sequence)
 
     def request_samples(
         self, rows: dict[Sequence, range]
@@ -289,7 +289,7 @@ class RequestTracker:
             state.take_back(index, outcome.length)
             shorter = self._scheduler.truncate(sequence, len(state.request.prompt) + outcome.length)
             state.open[index], self.state_of[shorter] = shorter, self.state_of.pop(sequence)
-            self.forget(sequence)
+            self.forget_drafts(sequence)
             self.readiness.forget(sequence)
         else:
             self._emit(state, index, sampled, outcome)
@@ -352,9 +352,9 @@ class RequestTracker:
         del self.state_of[sequence]
         self._awaiting_forced.pop(sequence, None)
         self.readiness.forget(sequence)
-        self.forget(sequence)
+        self.forget_drafts(sequence)
 
-    def forget(self, sequence: Sequence) -> None:
+    def forget_drafts(self, sequence: Sequence) -> None:
         if self.planner:
             self.planner.forget(sequence)
 

@@ -62,7 +62,8 @@ def checked_prompt(
     return token_ids(prompt.field, tokens, limits)
 
 
-def check_record(request: Request, limits: Limits) -> None:
+def check_routed(request: Request, limits: Limits) -> None:
+    """Checks what only a router sends: a prediction's tokens, and the output to resume from."""
     params = request.params
     most, _ = length_limit(params, len(request.prompt), limits)
     token_ids("prediction", request.prediction, limits)

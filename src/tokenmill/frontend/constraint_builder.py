@@ -92,7 +92,7 @@ class ConstraintBuilder:
             stops += (TOOL_RESPONSE,)
         answering = chat_format.harmony and not thinking and self._in_answer(chat, tokens, toolbox)
         framing = self._answer_format(chat, tokens, reasoning, thinking)
-        turn = ReplyFormat(
+        reply = ReplyFormat(
             reasoning,
             thinking,
             chat_format.calls if calls else None,
@@ -109,7 +109,7 @@ class ConstraintBuilder:
         guard = params.loop_guard or self._options.loop_guard
         has_budget = reasoning and budget is not None
         if not (chat or answers or has_budget or guard in ("stop", "retry")):
-            return turn if reasoning else None, None
+            return reply if reasoning else None, None
         opener = headers = None
         if framing.header and (chat or answers) and not params.use_beam_search:
             if reasoning and budget != 0 and not params.allowed_token_ids:
@@ -118,9 +118,9 @@ class ConstraintBuilder:
                 headers = self._one_of(*framing.headers[: 2 if calls and not answer else 1])
         elif answers and reasoning and not thinking:
             opener = self._one_of(reasoning.open)
-        return turn, ConstraintSpec(
+        return reply, ConstraintSpec(
             chat_format,
-            turn,
+            reply,
             self._ends | self._hard_stop_ids if chat else self._ends,
             self._end_token,
             tuple(filter(None, answers)),

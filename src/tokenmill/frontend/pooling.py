@@ -12,7 +12,7 @@ from tokenmill.backends.interface import Rows
 from tokenmill.engine.interface import Engine, Event, PoolingRequest
 from tokenmill.errors import RequestError, check_range
 from tokenmill.frontend.checks import token_ids
-from tokenmill.frontend.streams import Streams
+from tokenmill.frontend.streams import BaseService
 from tokenmill.models.pooling_config import PoolingConfig
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
 from tokenmill.params import INT_MAX, PoolingParams
@@ -69,7 +69,7 @@ class PoolingJob:
     results: Callable[[list[Pooled]], list[Pooled]] = list
 
 
-class PoolingService(Streams[PoolingRequest, Pooled]):
+class PoolingService(BaseService[PoolingRequest, Pooled]):
     """The frontend of an embedder or a classifier, as `Service` is of a generating model."""
 
     def __init__(

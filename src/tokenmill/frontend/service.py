@@ -18,7 +18,7 @@ from tokenmill.frontend.constraint_builder import ConstraintBuilder
 from tokenmill.frontend.line_limits import LineLimits
 from tokenmill.frontend.output_processor import OutputProcessor
 from tokenmill.frontend.sources import split_prompt
-from tokenmill.frontend.streams import Streams
+from tokenmill.frontend.streams import BaseService
 from tokenmill.multimodal import DECODED_CACHE_BYTES, ProcessorSpec
 from tokenmill.options import Options
 from tokenmill.outputs import RequestOutput
@@ -74,7 +74,7 @@ _ADAPTERS = 64  # Stay in memory. One that has left is read again.
 _CHARACTERS_A_TOKEN = 8  # More than ordinary text has.
 
 
-class Service(Streams[Request, RequestOutput]):
+class Service(BaseService[Request, RequestOutput]):
     """A generating model's frontend: it turns prompts into requests, and events into outputs.
 
     `defaults` are the model's own values for fields of `SamplingParams`.

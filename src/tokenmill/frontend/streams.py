@@ -46,7 +46,7 @@ class EventRelay:
             queue.put_nowait(event)
 
 
-class Streams(Generic[RequestType, Output]):
+class BaseService(Generic[RequestType, Output]):
     """The base of both services: it submits requests to an engine and yields their outputs."""
 
     def __init__(self, engine: Engine[RequestType]) -> None:

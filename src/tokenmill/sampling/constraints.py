@@ -22,7 +22,7 @@ class ConstraintSpec:
     """The constraints that a request's choices share, compiled before the engine sees it."""
 
     chat_format: ChatFormat
-    turn: ReplyFormat
+    reply: ReplyFormat
     end_tokens: frozenset[int]  # With the hard stops, in chat.
     end_token: int | None  # The one that follows a completed grammar.
     answers: tuple[Grammar, ...] = ()  # If there are any, the answer follows one of them.
@@ -77,13 +77,13 @@ class Constraints:
         self._phase = self._splitter.phase
         self._answer_due = False  # The reasoning has closed, and only whitespace has followed.
         self._loops, self._section = LoopFinder(chat_format.kind), 0
-        reasoning = spec.turn.reasoning
+        reasoning = spec.reply.reasoning
         self._thinking = reasoning and Thinking(chat_format, reasoning, spec.thinking_budget)
         masks_calls = spec.no_calls and not spec.headers  # Headers leave them out anyway.
         self._call_marker = (
             chat_format.encode(chat_format.calls.marker.strip()) if masks_calls else []
         )
-        self.constraint: GrammarMatcher | None = None
+        self.matcher: GrammarMatcher | None = None
         if self._phase is Phase.THINKING:
             self._close_if_due()
         else:
@@ -94,14 +94,14 @@ class Constraints:
             self._start_grammar(*self._spec.answers, *filter(None, [self._spec.opener]))
 
     @property
-    def deciding(self) -> GrammarMatcher | None:
-        """The constraint, unless queued tokens come before it."""
-        return None if self._queued else self.constraint
+    def active_matcher(self) -> GrammarMatcher | None:
+        """The matcher, unless queued tokens come before it."""
+        return None if self._queued else self.matcher
 
     def forced(self) -> int | None:
         if self._queued:
             return self._queued[0]
-        return self.constraint.forced() if self.constraint else None
+        return self.matcher.forced() if self.matcher else None
 
     def banned(self) -> list[int]:
         place, bans = len(self._tokens), self._retries.bans
@@ -116,7 +116,7 @@ class Constraints:
         return [*banned, *self._no_call()]
 
     def _no_call(self) -> list[int]:
-        if self._call_marker and not self.constraint and completes(self._tokens, self._call_marker):
+        if self._call_marker and not self.matcher and completes(self._tokens, self._call_marker):
             return self._call_marker[-1:]
         return []
 
@@ -130,8 +130,8 @@ class Constraints:
             self._queued.popleft()
         if self._unchecked:
             self._unchecked -= 1
-        elif self.constraint:
-            self.constraint.advance(token)
+        elif self.matcher:
+            self.matcher.advance(token)
         if splitter.stopped_by:
             return Finish("stop", splitter.stopped_by)
 
@@ -152,8 +152,8 @@ class Constraints:
 
     def _start_grammar(self, *grammars: Grammar) -> GrammarMatcher:
         assert self._spec.end_token is not None
-        self.constraint = GrammarMatcher(grammars, self._spec.end_token)
-        return self.constraint
+        self.matcher = GrammarMatcher(grammars, self._spec.end_token)
+        return self.matcher
 
     def _enter(self, was: Phase) -> bool:
         """Starts the new phase's grammar. False if the marker's last token ran on and broke it."""
@@ -161,20 +161,20 @@ class Constraints:
         if Phase.THINKING in (was, self._phase):
             self._new_section()
         if self._phase is Phase.CALLS and spec.calls:
-            if self.constraint and spec.answers == (spec.calls,):
+            if self.matcher and spec.answers == (spec.calls,):
                 return True
-            constraint, text = self._start_grammar(spec.calls), self._splitter.opening + rest
-        elif was is Phase.THINKING and spec.turn.reasoning:
-            gap = spec.turn.reasoning.after_close
+            matcher, text = self._start_grammar(spec.calls), self._splitter.opening + rest
+        elif was is Phase.THINKING and spec.reply.reasoning:
+            gap = spec.reply.reasoning.after_close
             text = "" if gap.startswith(rest) else rest.removeprefix(gap)
             if spec.answers or gap.strip():
                 self._queue_gap(gap, rest)
             if not spec.answers:
                 return True
-            constraint = self._start_grammar(*spec.answers)
+            matcher = self._start_grammar(*spec.answers)
         else:
             return True
-        return self._begins_with(constraint, text)
+        return self._begins_with(matcher, text)
 
     def _queue_gap(self, gap: str, written: str) -> None:
         """Forces the rest of what follows a closing marker."""
@@ -182,12 +182,12 @@ class Constraints:
             self._queued += self._chat_format.encode(gap[len(written) :])
             self._unchecked = len(self._queued)
 
-    def _begins_with(self, constraint: GrammarMatcher, text: str) -> bool:
-        return not self._text.undecoded and constraint.begin_with(self._chat_format.encode(text))
+    def _begins_with(self, matcher: GrammarMatcher, text: str) -> bool:
+        return not self._text.undecoded and matcher.begin_with(self._chat_format.encode(text))
 
     def _new_section(self) -> None:
         self._loops, self._section = LoopFinder(self._chat_format.kind), len(self._tokens) - 1
-        self.constraint = None
+        self.matcher = None
 
     def _cut_token(self) -> Rollback:
         """Puts just its part of the marker in place of the last token."""
@@ -245,17 +245,17 @@ class HeaderConstraints(Constraints):
     def _enter(self, was: Phase) -> bool:
         spec, tokens, rest = self._spec, self._tokens, self._splitter.since_marker()
         if self._phase is Phase.CALLS:  # In the place of a header, its grammar has already begun.
-            return (was is Phase.START and bool(self.constraint)) or super()._enter(was)
+            return (was is Phase.START and bool(self.matcher)) or super()._enter(was)
         if tokens:
             self._new_section()
         if self._phase is Phase.ANSWER:
             if answers := [grammar for grammar in spec.answers if grammar is not spec.calls]:
                 return self._begins_with(self._start_grammar(*answers), rest)
         elif self._phase is Phase.START and (spec.headers or spec.calls):
-            gap = spec.turn.reasoning.after_close if tokens and spec.turn.reasoning else ""
+            gap = spec.reply.reasoning.after_close if tokens and spec.reply.reasoning else ""
             self._queue_gap(gap, rest)
             headers = spec.headers, spec.calls, None if tokens else spec.opener
-            self.constraint = GrammarMatcher(filter(None, headers), self._call_end())
+            self.matcher = GrammarMatcher(filter(None, headers), self._call_end())
             return gap.startswith(rest)
         return True
 
@@ -271,7 +271,7 @@ class HarmonyConstraints(HeaderConstraints):
     def banned(self) -> list[int]:
         if self._phase is Phase.START:
             return super().banned()
-        may_end = () if self.constraint else self._chat_format.encode(harmony.END)
+        may_end = () if self.matcher else self._chat_format.encode(harmony.END)
         return [*super().banned(), *self._chat_format.marker_ids.difference(may_end)]
 
     def _enter(self, was: Phase) -> bool:
@@ -284,6 +284,6 @@ class HarmonyConstraints(HeaderConstraints):
 
 def open_constraints(spec: ConstraintSpec, text: Detokenizer, retries: Retries) -> Constraints:
     """Those of the reply's format."""
-    if spec.turn.reasoning is harmony.REASONING:
+    if spec.reply.reasoning is harmony.REASONING:
         return HarmonyConstraints(spec, text, retries)
-    return (HeaderConstraints if spec.turn.answer.header else Constraints)(spec, text, retries)
+    return (HeaderConstraints if spec.reply.answer.header else Constraints)(spec, text, retries)

@@ -105,7 +105,7 @@ class SamplingState:
         self._seen: dict[int, float] = {}  # The penalties of its own tokens.
         self._text = self._constraints = None
         if spec:
-            self._text = Detokenizer(self._tokenizer, params, self._prompt, spec.turn)
+            self._text = Detokenizer(self._tokenizer, params, self._prompt, spec.reply)
             self._constraints = open_constraints(spec, self._text, self._retries)
         elif params.stop:
             self._text = Detokenizer(self._tokenizer, params, self._prompt)
@@ -127,7 +127,7 @@ class SamplingState:
 
     @property
     def _matcher(self) -> GrammarMatcher | None:
-        return self._constraints.deciding if self._constraints else None
+        return self._constraints.active_matcher if self._constraints else None
 
     @property
     def has_work(self) -> bool:
@@ -150,9 +150,9 @@ class SamplingState:
         That thread can then find the result's mask, even while the forced tokens are being taken.
         """
         self._replay()
-        if constraint := self._matcher:
-            constraint.find_forced()
-        return constraint
+        if matcher := self._matcher:
+            matcher.find_forced()
+        return matcher
 
     def forced(self) -> int | None:
         """The next token, if the model has no say in it."""
@@ -161,7 +161,7 @@ class SamplingState:
 
     def draw(self) -> Draw | int:
         self._replay()
-        mask = constraint.mask() if (constraint := self._matcher) else None
+        mask = matcher.mask() if (matcher := self._matcher) else None
         if (token := self.forced()) is not None:
             return token
         if (token := self._ruled()) is not None:
@@ -238,8 +238,8 @@ class SamplingState:
             self._counts[token] += 1
             self._seen[token] = self._penalty(self._counts[token])
         if token in self._endings:
-            constraint = constraints and constraints.constraint
-            failure = constraint and constraint.failure()
+            matcher = constraints and constraints.matcher
+            failure = matcher and matcher.failure()
             return Finish("error", detail=failure) if failure else self._endings[token]
         if self._text:
             self._text.push(token)

@@ -13,7 +13,7 @@ from tokenmill.text.tokenizer import Tokenizer
 class Detokenizer:
     """Turns one choice's tokens into text as they come, and finds its stop strings.
 
-    With a `turn`, the text is the answer alone, and `splitter` has the other parts.
+    With a `reply`, the text is the answer alone, and `splitter` has the other parts.
     """
 
     def __init__(
@@ -21,16 +21,16 @@ class Detokenizer:
         tokenizer: Tokenizer,
         params: SamplingParams,
         prompt: Sequence[int],
-        turn: ReplyFormat | None = None,
+        reply: ReplyFormat | None = None,
     ) -> None:
         self._tokenizer, self._params = tokenizer, params
         self._stops = params.stop or ()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # A prompt of token ids may end inside a character, which has at most four bytes.
         self._decoder.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
-        self._turn = turn or ReplyFormat()
-        reader = harmony.ChannelSplitter if self._turn.reasoning is harmony.REASONING else Splitter
-        self.splitter = reader(turn) if turn else None
+        self._reply = reply or ReplyFormat()
+        reader = harmony.ChannelSplitter if self._reply.reasoning is harmony.REASONING else Splitter
+        self.splitter = reader(reply) if reply else None
         self._held = ""
         self._stand_ins: dict[str, str] = {}  # By a control token's text.
         self._tokens = self.reasoning_tokens = 0
@@ -50,15 +50,15 @@ class Detokenizer:
         hidden = self._params.skip_special_tokens and token in self._tokenizer.control_ids
         piece = self._tokenizer.token_bytes(token)
         was_thinking = self.thinking
-        marker = piece.decode() if token in self._turn.marker_ids else ""
-        watched = hidden and (self._turn.plain or not marker) and self._may_stop(piece.decode())
+        marker = piece.decode() if token in self._reply.marker_ids else ""
+        watched = hidden and (self._reply.plain or not marker) and self._may_stop(piece.decode())
         if hidden and not marker and not watched:
             text = ""
         else:
             text = self._split(self._decoder.decode(piece), marker=marker)
         if was_thinking or self.thinking:
             self.reasoning_tokens = self._tokens
-        if hidden and not watched and self._turn.plain and not self._turn.constrained:
+        if hidden and not watched and self._reply.plain and not self._reply.constrained:
             return ""
         if watched and text.endswith(control := piece.decode()):
             text = text.removesuffix(control) + self._stand_in(control)
@@ -68,7 +68,8 @@ class Detokenizer:
         """What was held back, now that no more is coming. Half of some markup is dropped."""
         if self.stopped_by:
             return ""
-        dropped = self.splitter and not self._turn.plain and self.splitter.ends_in_markup(cut_short)
+        splitter = self.splitter
+        dropped = splitter and not self._reply.plain and splitter.ends_in_markup(cut_short)
         text = self._split(self._decoder.decode(b"", final=True), last=True)
         return self._until_stop("" if dropped else text) + self._shown(self._held)
 
@@ -76,7 +77,7 @@ class Detokenizer:
         """Whether a stop string has this control token's text, and applies here."""
         stops = self._params.stop or ()
         answering = not self.splitter or self.splitter.phase in (Phase.START, Phase.ANSWER)
-        return (answering or self._turn.plain) and any(control in stop for stop in stops)
+        return (answering or self._reply.plain) and any(control in stop for stop in stops)
 
     def _stand_in(self, control: str) -> str:
         """A private character for a hidden token. Stop strings match it, and it is never sent."""
@@ -97,7 +98,7 @@ class Detokenizer:
         if not self.splitter:
             return text
         answer = self.splitter.feed(text, last=last, marker=marker)
-        return text if self._turn.plain else answer
+        return text if self._reply.plain else answer
 
     def _until_stop(self, new: str) -> str:
         text = self._held + new

@@ -46,7 +46,7 @@ class ChannelSplitter(Splitter):
                 if (header := (yield from buffer.until(BODY))) is None:
                     return
                 self._enter(phase := Phase.THINKING if ANALYSIS in header else Phase.ANSWER)
-            lead, whole = gap, phase is Phase.ANSWER and self._turn.constrained
+            lead, whole = gap, phase is Phase.ANSWER and self._reply.constrained
             while (yield from buffer.peek()) and (whole or buffer.at not in buffer.marks):
                 text = yield from self._pass(buffer.at)
                 self._undecided = buffer.at

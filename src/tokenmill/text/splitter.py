@@ -39,35 +39,35 @@ class Phase(enum.Enum):
     CALLS = enum.auto()  # From the first call on.
 
 
-def _mid_text_openings(turn: ReplyFormat) -> list[str]:
+def _mid_text_openings(reply: ReplyFormat) -> list[str]:
     """What may open a call within an answer. Where answers have a header, only markup may."""
-    openings = [one.lstrip() for one in turn.calls.openings()] if turn.calls else []
-    return [one for one in openings if not turn.answer.header or one.startswith(("<", "["))]
+    openings = [one.lstrip() for one in reply.calls.openings()] if reply.calls else []
+    return [one for one in openings if not reply.answer.header or one.startswith(("<", "["))]
 
 
 class Splitter:
     """The streaming parser of one reply's reasoning, answer and tool calls."""
 
-    def __init__(self, turn: ReplyFormat) -> None:
-        self._turn, self._buffer = turn, StreamBuffer(turn.controls)
-        self.calls = turn.calls and ToolCallParser(
-            self._buffer, turn.calls, turn.tools, turn.any_name, self._open_calls
+    def __init__(self, reply: ReplyFormat) -> None:
+        self._reply, self._buffer = reply, StreamBuffer(reply.controls)
+        self.calls = reply.calls and ToolCallParser(
+            self._buffer, reply.calls, reply.tools, reply.any_name, self._open_calls
         )
-        self.phase = Phase.THINKING if turn.thinking else Phase.START
-        if turn.answering:
+        self.phase = Phase.THINKING if reply.thinking else Phase.START
+        if reply.answering:
             self.phase = Phase.ANSWER
         self.fenced = False
         self.opening = ""  # Of the calls, in its usual spelling.
         self.stopped_by: str | None = None
         self.reasoning = ""  # What is new, for the caller to take.
         self._answer, self._phase_start = "", 0
-        self._ends = list(turn.answer.ends)
+        self._ends = list(reply.answer.ends)
         self._undecided = 0  # Where the text starts that may yet be markup.
         self._gap = ""  # What joins the next message's text to the last one's.
-        openings = _mid_text_openings(turn)
+        openings = _mid_text_openings(reply)
         self._calls_anywhere = any(openings)
-        reasoning = [turn.reasoning.close] if turn.reasoning else []
-        firsts = {one[:1] for one in [*reasoning, *self._ends, *openings, *turn.hard_stops]}
+        reasoning = [reply.reasoning.close] if reply.reasoning else []
+        firsts = {one[:1] for one in [*reasoning, *self._ends, *openings, *reply.hard_stops]}
         # Whitespace just before a marker is dropped.
         self._plain_text = re.compile(rf"(?:\s*[^\s<`{re.escape(''.join(sorted(firsts)))}])*")
         self._parser = self._read()
@@ -87,7 +87,7 @@ class Splitter:
         buffer = self._buffer
         if self.phase is Phase.CALLS or any(mark >= self._undecided for mark in buffer.marks):
             return True
-        if self.phase is Phase.START and self._turn.answer.header:
+        if self.phase is Phase.START and self._reply.answer.header:
             return cut_short
         start = self.calls.reading_from if self.calls else None
         return cut_short and start is not None and len(buffer.text) > start + 1
@@ -106,8 +106,8 @@ class Splitter:
             self.opening = opening
 
     def _read(self) -> Parsing[None]:
-        while not self._turn.reasoning or (yield from self._read_thought(self._turn.reasoning)):
-            if self._turn.answer.header:
+        while not self._reply.reasoning or (yield from self._read_thought(self._reply.reasoning)):
+            if self._reply.answer.header:
                 yield from self._read_header()
             if self.phase is Phase.START:
                 self._enter(Phase.ANSWER)
@@ -116,27 +116,27 @@ class Splitter:
 
     def _take_opening(self, marker: str) -> Parsing[bool]:
         """Where a grammar holds the text, a marker counts however it was cut into tokens."""
-        spelled = self._turn.constrained or bool(self._turn.answer.header)
+        spelled = self._reply.constrained or bool(self._reply.answer.header)
         return self._buffer.take_marker(marker, spelled=spelled)
 
     def _read_thought(self, format: ReasoningFormat) -> Parsing[bool]:
         """Passes any reasoning that comes next. False if the text ends in it."""
-        buffer, turn = self._buffer, self._turn
+        buffer, reply = self._buffer, self._reply
         if (yield from self._take_opening(format.open)):
             self._enter(Phase.THINKING)
         if self.phase is not Phase.THINKING:
             # Some models say that they will not think by closing what they never opened.
-            if format.close[0] == "<" and not format.after_close.strip() and not turn.constrained:
+            if format.close[0] == "<" and not format.after_close.strip() and not reply.constrained:
                 yield from buffer.take_marker(format.close)
             return True
         if not (yield from self._read_reasoning(format)):
             return False
-        self._enter(Phase.START if turn.answer.header else Phase.ANSWER)
+        self._enter(Phase.START if reply.answer.header else Phase.ANSWER)
         for char in format.after_close:
             self._undecided = buffer.at
             yield from buffer.take(char)
         self._undecided = buffer.at
-        if not turn.constrained:  # A grammar's text may start with more.
+        if not reply.constrained:  # A grammar's text may start with more.
             yield from buffer.skip("\n")
             if format.wrapper and (yield from buffer.take_any(format.wrapper[:1])):
                 self._ends.append(format.wrapper[1])
@@ -144,7 +144,7 @@ class Splitter:
 
     def _read_reasoning(self, format: ReasoningFormat) -> Parsing[bool]:
         """Whether it closes."""
-        buffer, calls = self._buffer, self._turn.calls
+        buffer, calls = self._buffer, self._reply.calls
         yield from buffer.skip("\n")
         while True:
             start = self._undecided = buffer.at
@@ -162,7 +162,7 @@ class Splitter:
 
     def _read_header(self) -> Parsing[None]:
         """Passes the answer's header, or the calls that come in its place."""
-        for header in self._turn.answer.headers:
+        for header in self._reply.answer.headers:
             if (yield from self._take_opening(header)):
                 return
         if self.calls:
@@ -170,7 +170,7 @@ class Splitter:
 
     def _read_answer(self) -> Parsing[bool]:
         """Whether another header follows it."""
-        buffer, turn, first = self._buffer, self._turn, self._buffer.at
+        buffer, reply, first = self._buffer, self._reply, self._buffer.at
         while True:
             start = self._undecided = buffer.at
             if (yield from self._read_end()):
@@ -180,12 +180,12 @@ class Splitter:
                 yield from buffer.skip()
             if not (yield from self._quoting()):
                 if (
-                    yield from self._read_calls(at_start=start == first and not turn.answer.header)
+                    yield from self._read_calls(at_start=start == first and not reply.answer.header)
                 ):
                     yield from buffer.skip()
                     first = buffer.at
                     continue
-                for stop in turn.hard_stops:
+                for stop in reply.hard_stops:
                     if (yield from buffer.take(stop)):
                         self.stopped_by = stop
                         return False
@@ -196,16 +196,16 @@ class Splitter:
 
     def _read_calls(self, *, at_start: bool) -> Parsing[bool]:
         """Passes the calls that come next in the answer, if any may and do."""
-        held = self._turn.constrained
+        held = self._reply.constrained
         if not self.calls or not (at_start or (self._calls_anywhere and not held)):
             return False
         return (yield from self.calls.read(expected=at_start and not held, spelled=held))
 
     def _read_end(self) -> Parsing[bool]:
         """Passes the end of the answer's text, if only calls, a header or nothing follows it."""
-        buffer, turn, start = self._buffer, self._turn, self._buffer.at
-        headers = [] if turn.constrained else turn.answer.headers
-        headers += [turn.reasoning.open] if headers and turn.reasoning else []
+        buffer, reply, start = self._buffer, self._reply, self._buffer.at
+        headers = [] if reply.constrained else reply.answer.headers
+        headers += [reply.reasoning.open] if headers and reply.reasoning else []
         for end in self._ends:
             if (yield from buffer.take_marker(end)):
                 yield from buffer.skip()
@@ -216,7 +216,7 @@ class Splitter:
                     if (yield from self._take_opening(header)):
                         buffer.at = after
                         return True
-                may_call = not turn.constrained
+                may_call = not reply.constrained
                 if self.calls and may_call and (yield from self.calls.read(expected=False)):
                     return True
                 buffer.at = start
@@ -230,7 +230,7 @@ class Splitter:
         buffer = self._buffer
         yield from buffer.peek()
         text, at = buffer.text, buffer.at
-        if at in buffer.marks and text.startswith(self._turn.controls, at):
+        if at in buffer.marks and text.startswith(self._reply.controls, at):
             return False
         if self.fenced or not text.endswith("`", 0, at) or text.endswith(FENCE, 0, at):
             return self.fenced

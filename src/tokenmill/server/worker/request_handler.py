@@ -15,7 +15,7 @@ from tokenmill.cluster.transfer import Peer
 from tokenmill.engine.interface import Event, Request
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.frontend import preparation
-from tokenmill.frontend.checks import check_record
+from tokenmill.frontend.checks import check_routed
 from tokenmill.frontend.model_info import ModelInfo
 from tokenmill.frontend.service import Caller, Service
 from tokenmill.outputs import CompletionOutput, RequestOutput
@@ -155,7 +155,7 @@ async def _prepare(
             model.entry.adapter_digests[adapter.name] = adapter.digest
         if adapter.digest != message.adapter_digest:
             raise wire.adapter_changed(adapter.name)
-    check_record(request, request.within(service.engine.limits))
+    check_routed(request, request.within(service.engine.limits))
     return request
 
 

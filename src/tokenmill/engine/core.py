@@ -1,6 +1,5 @@
 """A generator's step: schedule, run, postprocess."""
 
-import contextlib
 import copy
 import time
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from tokenmill.engine.scheduler import Scheduler, SchedulerOutput
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.sources import SourceRunner
 from tokenmill.engine.speculation.planner import DraftPlanner
-from tokenmill.engine.speculation.verifier import Drafts, Verifier
+from tokenmill.engine.speculation.verifier import Verifier
 from tokenmill.engine.stats import StatsCollector
 from tokenmill.engine.towers import TowerRunner
 from tokenmill.engine.trace import Trace
@@ -55,7 +54,7 @@ class Core:
         options: Options,
         trace: Trace | None,
     ) -> None:
-        self._scheduler, self.limits, self._trace = scheduler, limits, trace
+        self._scheduler, self.limits = scheduler, limits
         self._collector = collector = StatsCollector(scheduler.cache.full.size, trace)
         self.transfers = KVTransfers(scheduler.cache, collector)
         self._tracker = RequestTracker(
@@ -63,7 +62,7 @@ class Core:
         )
         self._state_of = self._tracker.state_of
         self._in_flight = StepInFlight(self._tracker)
-        self._verifier = Verifier(self._state_of, collector.totals)
+        self._verifier = Verifier(self._tracker, self._in_flight, collector.totals)
         self._planner: DraftPlanner | None = None
         self._media: EncoderCache | None = None
         self._encoder: TowerRunner | SourceRunner | None = None
@@ -72,15 +71,17 @@ class Core:
         self._last_seconds = 0.0
 
     def load(self, model: LoadedModel, label: WeightsLabel) -> None:
-        backend, planner, media, sources, self.transfers.identity, files = model
         scheduler, state_of = self._scheduler, self._state_of
-        self._backend = self.transfers.backend = backend
-        self._planner = self._tracker.planner = planner
-        self._media, self._encoder = media, TowerRunner(media, scheduler) if media else sources
-        if media:
+        self.transfers.identity = model.identity
+        self._backend = self.transfers.backend = model.backend
+        self._planner = self._tracker.planner = model.planner
+        self._media, self._encoder, self._files = model.media, model.sources, model.files
+        if media := model.media:
+            self._encoder = TowerRunner(media, scheduler)
             scheduler.encoded = lambda one, span: media.encoded(state_of[one].request, span)
-        self._disk = DiskCache(files, scheduler, backend, state_of) if files else None
-        scheduler.second_level, self._files = self._disk, files
+        if model.files:
+            self._disk = DiskCache(model.files, scheduler, model.backend, state_of)
+            scheduler.second_level = self._disk
         self.relabel(label)
 
     def unload(self) -> None:
@@ -151,8 +152,8 @@ class Core:
         self._tracker.readiness.close()
         self.transfers.close()
         self._scheduler.cache.full.event_log.reset()
-        if self._trace:
-            self._trace.close()
+        if trace := self._collector.trace:
+            trace.close()
 
     def idle_work(self) -> Iterator[None]:
         if not self.transfers.backend:
@@ -162,21 +163,75 @@ class Core:
         return self._backend.touch_blocks(self._scheduler.cache.full.first_unused)
 
     def step(self) -> bool:
-        """False if it can only wait for other threads."""
-        planner = self._planner if self._planner and self._planner.due() else None
-        if planner:  # Drafters need the last step's tokens.
-            self._in_flight.finish()
+        """Schedules, runs and postprocesses. False if it can only wait for other threads."""
+        planner = self._due_planner()
         started = time.perf_counter()
-        if planner:
-            planner.observe(self._verifier.computed_rows())
-        scheduled = self._schedule()
-        traced = self._trace and self._trace.step(scheduled, self._state_of)
-        with traced or contextlib.nullcontext():
-            self._run(scheduled, self._verifier.propose(scheduled, planner) if planner else {})
-        self._postprocess(scheduled, started, drafted=bool(planner))
+        scheduled = self._schedule(planner)
+        with self._collector.tracing(scheduled, self._state_of):
+            self._run(scheduled, planner)
+        self._postprocess(scheduled, planner, started)
         if self._encoder and self._encoder.take_turn(self._state_of, self._last_seconds):
             return True
         return bool(scheduled.counts) or not self.busy or self._tracker.readiness.is_over_allowance
+
+    def _due_planner(self) -> DraftPlanner | None:
+        """The planner, if this step is to draft."""
+        if not (self._planner and self._planner.due()):
+            return None
+        self._in_flight.finish()  # Drafters need the last step's tokens.
+        return self._planner
+
+    def _schedule(self, planner: DraftPlanner | None) -> SchedulerOutput:
+        tracker = self._tracker
+        if planner:
+            planner.observe(self._verifier.computed_rows())
+        if self.transfers.busy:
+            for state in self.transfers.poll():
+                tracker.enqueue(state)
+        tracker.readiness.begin_step(tracker.states.values(), self._last_seconds)
+        tracker.advance_grammars(masks=False)
+        scheduled = self._scheduler.schedule()
+        self._collector.scheduled(scheduled, self._state_of)
+        for sequence in scheduled.preempted:
+            tracker.forget_drafts(sequence)
+        return scheduled
+
+    def _run(self, scheduled: SchedulerOutput, planner: DraftPlanner | None) -> None:
+        drafts = self._verifier.propose(scheduled, planner) if planner else {}
+        batch, rows = assemble(scheduled, drafts, self._state_of, self._media)
+        was_ahead, started = bool(self._in_flight), time.perf_counter()
+        if rows:
+            self._backend.forward(batch)
+        self._in_flight.finish()  # The step before, while the device works on this one.
+        self._sample(rows)
+        if drafts:
+            self._verifier.verify(drafts, self._backend)
+        elif self._tracker.searches or not self._backend.runs_ahead:
+            self._in_flight.finish()
+        # Where this step waited for another, and another will wait for it, their times cancel.
+        if self._planner and was_ahead == bool(self._in_flight) and scheduled.is_decode:
+            self._planner.costs.record(len(batch.tokens), time.perf_counter() - started)
+
+    def _sample(self, rows: dict[Sequence, range]) -> None:
+        self._tracker.advance_grammars(masks=True)
+        if not rows.keys() <= self._state_of.keys():  # The step before has just ended some.
+            rows = {sequence: own for sequence, own in rows.items() if sequence in self._state_of}
+        self._collector.ran(rows, self._state_of)
+        if self._planner:
+            self._verifier.begin(rows)
+        self._in_flight.start(rows, self._backend)
+
+    def _postprocess(
+        self, scheduled: SchedulerOutput, planner: DraftPlanner | None, started: float
+    ) -> None:
+        if planner:
+            for sequence in scheduled.counts:
+                sequence.trim(self._scheduler.cache)
+        self._tracker.advance_searches()
+        self._last_seconds = time.perf_counter() - started
+        self._scheduler.charge(scheduled, self._last_seconds)
+        if self._disk:
+            self._disk.stepped(scheduled, self._last_seconds)
 
     def _give_up_blocks(self) -> None:
         self._in_flight.finish()
@@ -192,57 +247,3 @@ class Core:
             pool.clear()
         if sources := self._scheduler.cache.sources:
             sources.clear()
-
-    def _schedule(self) -> SchedulerOutput:
-        tracker = self._tracker
-        if self.transfers.busy:
-            for state in self.transfers.poll():
-                tracker.enqueue(state)
-        tracker.readiness.begin_step(tracker.states.values(), self._last_seconds)
-        tracker.advance_grammars(masks=False)
-        scheduled = self._scheduler.schedule()
-        self._collector.scheduled(scheduled, self._state_of)
-        for sequence in scheduled.preempted:
-            tracker.forget_drafts(sequence)
-        return scheduled
-
-    def _run(self, scheduled: SchedulerOutput, drafts: Drafts) -> None:
-        was_ahead, is_decode = bool(self._in_flight), set(scheduled.counts.values()) == {1}
-        batch, rows = assemble(scheduled, drafts, self._state_of, self._media)
-        started = time.perf_counter()
-        if rows:
-            self._backend.forward(batch)
-        self._in_flight.finish()
-        self._tracker.advance_grammars(masks=True)
-
-        if not rows.keys() <= self._state_of.keys():  # The step before has just ended some.
-            rows = {sequence: own for sequence, own in rows.items() if sequence in self._state_of}
-        self._collector.ran(rows, self._state_of)
-        if self._planner:
-            self._verifier.begin(rows)
-        self._sample(rows)
-        if not self._backend.runs_ahead or drafts or self._tracker.searches:
-            self._in_flight.finish()
-        while drafts:
-            self._tracker.advance_grammars(masks=True)
-            self._sample(self._verifier.accept(drafts))
-            self._in_flight.finish()
-        # Where this step waited for another, and another will wait for it, their times cancel.
-        if self._planner and is_decode and was_ahead == bool(self._in_flight):
-            self._planner.costs.record(len(batch.tokens), time.perf_counter() - started)
-
-    def _sample(self, rows: dict[Sequence, range]) -> None:
-        if rows:
-            pending, requests = self._tracker.request_samples(rows)
-            self._in_flight.start(pending, self._backend.sample(requests))
-
-    def _postprocess(self, scheduled: SchedulerOutput, started: float, drafted: bool) -> None:
-        if drafted:
-            for sequence in scheduled.counts:
-                sequence.trim(self._scheduler.cache)
-        for state in list(self._tracker.searches):
-            self._tracker.search(state)
-        self._last_seconds = time.perf_counter() - started
-        self._scheduler.charge(scheduled, self._last_seconds)
-        if self._disk:
-            self._disk.stepped(scheduled, self._last_seconds)

@@ -4,8 +4,9 @@ A backend that runs ahead starts the next step's `forward` on placeholders. Only
 step's tokens read. The next `sample` comes after that, since penalties and grammars need them.
 """
 
-from tokenmill.backends.interface import Results
+from tokenmill.backends.interface import Backend, Results
 from tokenmill.engine.request_tracker import Pending, RequestTracker
+from tokenmill.engine.sequence import Sequence
 
 
 class StepInFlight:
@@ -18,8 +19,11 @@ class StepInFlight:
     def __bool__(self) -> bool:
         return self._open is not None
 
-    def start(self, pending: list[Pending], results: Results) -> None:
-        self._open = pending, results
+    def start(self, rows: dict[Sequence, range], backend: Backend) -> None:
+        """Asks for the samples of these rows of the last `forward`."""
+        if rows:
+            pending, requests = self._tracker.request_samples(rows)
+            self._open = pending, backend.sample(requests)
 
     def finish(self) -> None:
         """Waits for the results, and gives each sequence its own."""

@@ -151,21 +151,21 @@ class RequestTracker:
                 continue
             before, choice = len(samples), state.choices.get(index := sequence.order.choice)
             try:
-                if not (
+                if (  # It only decodes, so the request of its last draw serves again.
                     choice
                     and (sample := choice.sample)
                     and sequence.needs_logits_from is None
                     and sequence.computed + 1 == len(sequence.tokens)
                     and not (choice.sampling.on_last_token or state.request.hands_over)
                 ):
-                    if one := self._request_samples(state, sequence, own, samples):
-                        pending.append(one)
-                elif choice.sampling.is_plain or self._may_draw(state, sequence):
-                    sequence.advance(1, cache)
-                    sequence.tokens.append(~before)
-                    sample.row, sample.token = own.start, choice.sampling.redraw(sample.token)
-                    samples.append(sample)
-                    pending.append((state, index))
+                    if choice.sampling.is_plain or self._may_draw(state, sequence):
+                        sequence.advance(1, cache)
+                        sequence.tokens.append(~before)  # A placeholder for that result.
+                        sample.row, sample.token = own.start, choice.sampling.redraw(sample.token)
+                        samples.append(sample)
+                        pending.append((state, index))
+                elif one := self._request_samples(state, sequence, own, samples):
+                    pending.append(one)
             except BaseException as error:
                 del samples[before:]
                 self._fail(state, error)
@@ -326,9 +326,11 @@ class RequestTracker:
             if isinstance(finish := sampling.advance(token), Finish):
                 choice.end = len(sequence.tokens) - len(state.request.prompt), finish
 
-    def search(self, state: RequestState) -> None:
-        """Moves a beam search on. Its choices are known only at the end."""
-        if (search := self.searches[state]).advance():
+    def advance_searches(self) -> None:
+        """Moves the beam searches on. Their choices are known only at the end."""
+        for state, search in list(self.searches.items()):
+            if not search.advance():
+                continue
             for index, (_, path, finish) in enumerate(search.finished):
                 for length, sampled in enumerate(path, 1):
                     self._emit(state, index, sampled, finish if length == len(path) else None)

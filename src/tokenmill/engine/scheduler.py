@@ -36,6 +36,11 @@ class SchedulerOutput:
     leader: str | None = None  # The tenant that pays for the step.
     loaded: dict[Sequence, int] = field(default_factory=dict)  # Tokens that came from disk.
 
+    @property
+    def is_decode(self) -> bool:
+        """Whether it has sequences, and computes one token of each."""
+        return set(self.counts.values()) == {1}
+
 
 class SecondLevel(Protocol):
     """A cache behind the prefix cache, which may fill the blocks of sequences that run."""

@@ -1,5 +1,6 @@
 """What an engine counts and traces, beside its work."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -40,6 +41,11 @@ class StatsCollector:
             metrics.steps += 1
             if size > metrics.batch_size:
                 metrics.batch_size = size
+
+    def tracing(
+        self, scheduled: SchedulerOutput, state_of: Mapping[Sequence, RequestState]
+    ) -> contextlib.AbstractContextManager[None]:
+        return self.trace.step(scheduled, state_of) if self.trace else contextlib.nullcontext()
 
     def mark(self, track: int, name: str, **details: Any) -> None:
         if self.trace:

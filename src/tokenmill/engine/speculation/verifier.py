@@ -4,10 +4,10 @@ Draft tokens never join a sequence. They are rows at the end of its span, and an
 step whose `forward` has already run. So sampling sees the same calls with drafts as without.
 """
 
-from collections.abc import Mapping
-
+from tokenmill.backends.interface import Backend
 from tokenmill.engine.interface import Stats
-from tokenmill.engine.request_state import RequestState
+from tokenmill.engine.overlap import StepInFlight
+from tokenmill.engine.request_tracker import RequestTracker
 from tokenmill.engine.scheduler import SchedulerOutput
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.drafter import agreeing
@@ -20,8 +20,9 @@ Drafts = dict[Sequence, list[int]]
 class Verifier:
     """Checks a step's drafts against the sampled tokens, a round at a time."""
 
-    def __init__(self, state_of: Mapping[Sequence, RequestState], totals: Stats) -> None:
-        self._state_of, self._totals = state_of, totals
+    def __init__(self, tracker: RequestTracker, in_flight: StepInFlight, totals: Stats) -> None:
+        self._tracker, self._in_flight = tracker, in_flight
+        self._state_of, self._totals = tracker.state_of, totals
         self._kept_rows: dict[Sequence, range] = {}  # Of the last step, without rejected drafts.
         self._positions: dict[Sequence, int] = {}  # Of each one's first row.
 
@@ -55,7 +56,15 @@ class Verifier:
             self._totals.drafted_tokens += len(tokens)
         return drafts
 
-    def accept(self, drafts: Drafts) -> dict[Sequence, range]:
+    def verify(self, drafts: Drafts, backend: Backend) -> None:
+        """After a step's first samples: draws on, for as long as the draft tokens come true."""
+        self._in_flight.finish()
+        while drafts:
+            self._tracker.advance_grammars(masks=True)
+            self._in_flight.start(self._accept(drafts), backend)
+            self._in_flight.finish()
+
+    def _accept(self, drafts: Drafts) -> dict[Sequence, range]:
         """The rows of the draft tokens that were just drawn. `drafts` keeps those still open."""
         rows = {}
         for sequence in list(drafts):

@@ -76,19 +76,19 @@ def assert_drawn_from(tokens, expected):
 )
 def test_the_distribution_over_seeds(target, settings):
     params, count = SamplingParams(**settings), DRAWS // 8 if target == "torch" else DRAWS
-    draws = [SamplingState(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(count)]
+    draws = [SamplingState(params, PROMPT, seed, LIMITS, None).draw() for seed in range(count)]
     assert_drawn_from(drawn(target, draws), chances(params))
 
 
 def test_the_backends_draw_with_the_same_noise(isa):
     params = SamplingParams(top_p=0.9)
-    draws = [SamplingState(params, PROMPT, seed, 0, LIMITS, None).draw() for seed in range(200)]
+    draws = [SamplingState(params, PROMPT, seed, LIMITS, None).draw() for seed in range(200)]
     assert drawn(isa, draws) == drawn("torch", draws)
 
 
 def test_the_distribution_over_positions():
     params = SamplingParams(max_tokens=None)
-    state, draws = SamplingState(params, PROMPT, 0, 0, LIMITS, None), []
+    state, draws = SamplingState(params, PROMPT, 0, LIMITS, None), []
     for _ in range(DRAWS):
         draws.append(state.draw())
         state.advance(0)

@@ -72,7 +72,7 @@ class Exchange:
             "reasoning_effort": "high",
         } | chat
         prompt = Prompt(Chat([QUESTION], **self._chat), False)
-        self._text, self._prompt = encode_prompt(prompt, chat_format, None)
+        self._text, self._prompt = encode_prompt(prompt, chat_format, 1 << 20)
         added = self.tokenizer.added_ids
         self._ends = frozenset(added[end] for end in ["<eos>", *ends]) | chat_format.turn_end_ids
         self._limits = Limits(10**5, None, self.tokenizer.size, 0, self._ends)
@@ -89,7 +89,7 @@ class Exchange:
         ]
         reply = {"role": "assistant", "content": answer, "reasoning": thought, "tool_calls": listed}
         chat = Chat([QUESTION, reply], add_generation_prompt=False, **self._chat)
-        whole = encode_prompt(Prompt(chat, False), self.chat_format, None)[0]
+        whole = encode_prompt(Prompt(chat, False), self.chat_format, 1 << 20)[0]
         prompt, whole = (text.partition(QUESTION["content"])[2] for text in (self._text, whole))
         text, reasoning = (
             whole.removeprefix(markup.common_prefix(prompt, whole)),
@@ -103,7 +103,7 @@ class Exchange:
 
     def _state(self):
         limits, tokenizer = self._limits, self.tokenizer
-        return SamplingState(self._params, self._prompt, 0, 0, limits, tokenizer, self._spec)
+        return SamplingState(self._params, self._prompt, 0, limits, tokenizer, self._spec)
 
     def drawn(self, rng):
         """A reply of random tokens, among those that are allowed."""

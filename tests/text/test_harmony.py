@@ -222,7 +222,7 @@ def test_the_model_sees_its_history(chat_format):
     ]
     schema = {"properties": {"a": {"enum": [1, 2], "default": 2}}}
     toolbox = Toolbox.read([{"function": {"name": "now", "parameters": schema}}], None, True)
-    text, ids = encode_prompt(Prompt(Chat(messages, toolbox=toolbox), False), chat_format, None)
+    text, ids = encode_prompt(Prompt(Chat(messages, toolbox=toolbox), False), chat_format, 1 << 20)
     call = (
         " to=functions.now<|channel|>commentary json<|message|>{}<|call|><|start|>tool<|message|>"
     )

@@ -73,7 +73,7 @@ def tokenizer():
 
 def prompt_for(chat_format, messages=HISTORY, choice=None):
     chat = Chat(messages, toolbox=Toolbox.read(TOOLS, choice, True))
-    return encode_prompt(Prompt(chat, False), chat_format, None)
+    return encode_prompt(Prompt(chat, False), chat_format, 1 << 20)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_thinking_that_a_template_asks_for(tokenizer, hint, format):
     assert chat_format.describe().startswith(f"reasoning format: {format};")
     for effort in None, "none", "high":
         chat = Chat([says("user", "Go.")], reasoning_effort=effort)
-        text, _ = encode_prompt(Prompt(chat, False), chat_format, None)
+        text, _ = encode_prompt(Prompt(chat, False), chat_format, 1 << 20)
         assert text.startswith(hint[:7]) == (effort == "high")
 
 

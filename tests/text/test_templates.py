@@ -147,7 +147,7 @@ def render(tokenizer):
         if source not in profiles:
             profiles[source] = ChatFormat(tokenizer, ChatTemplate(source, tokenizer))
         chat = Chat(messages, toolbox=Toolbox.read(tools, None, True), **more)
-        return encode_prompt(Prompt(chat, False), profiles[source], None)[0]
+        return encode_prompt(Prompt(chat, False), profiles[source], 1 << 20)[0]
 
     return render
 

@@ -233,7 +233,7 @@ def test_real_files_tokenise_as_the_original(real_files):
     def chat(source):
         tokenizer, prompt = Tokenizer(source), Prompt(Chat(MESSAGES))
         return encode_prompt(
-            prompt, ChatFormat(tokenizer, ChatTemplate.find(source, tokenizer, None)), None
+            prompt, ChatFormat(tokenizer, ChatTemplate.find(source, tokenizer, None)), 1 << 20
         )
 
     for file, model in real_files.items():

@@ -89,11 +89,13 @@ class BeamSearch:
             return False
         self._length += 1
         going = self._force(beams) if beams[0].forced else self._choose(beams)
+        self.finished = sorted(self.finished, key=lambda one: -one.score)[: self._params.n]
         over = not going or self._cannot_improve(going[0][0])
         self._beams = {}
-        for logprob, parent, sampled in () if over else going:
-            child = self._fork(parent, sampled.token)
-            self._beams[child] = _Beam(child, [*parent.path, sampled], logprob)
+        if not over:
+            for logprob, parent, sampled in going:
+                child = self._fork(parent, sampled.token)
+                self._beams[child] = _Beam(child, [*parent.path, sampled], logprob)
         self._drop(beams)
         return over
 
@@ -109,7 +111,6 @@ class BeamSearch:
             self.finished.append(
                 Finished(self._score(total), [*beam.path, sampled], self._at_limit)
             )
-        self.finished = sorted(self.finished, key=lambda one: -one.score)[: self._params.n]
         return []
 
     def _choose(self, beams: list[_Beam]) -> list[tuple[float, _Beam, SampledToken]]:
@@ -136,7 +137,6 @@ class BeamSearch:
                 going.append((total, beam, sampled))
             elif place < params.n:
                 self.finished.append(Finished(self._score(total), [*beam.path, sampled], finish))
-        self.finished = sorted(self.finished, key=lambda one: -one.score)[: params.n]
         return going
 
     def _score(self, logprob: float) -> float:

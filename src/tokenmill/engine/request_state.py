@@ -84,7 +84,7 @@ class RequestState:
         request, limits = self.request, self.request.within(self.limits)
         choices = {}  # An exception must not leave it with only some of them.
         first = SamplingState(
-            request.params, request.prompt, self.seed, 0, limits, tokenizer, request.constraint_spec
+            request.params, request.prompt, self.seed, limits, tokenizer, request.constraint_spec
         )
         for index in self.open:
             choices[index] = choice = ChoiceState(first.for_choice(index) if index else first)

@@ -111,11 +111,6 @@ class Service(BaseService[Request, RequestOutput]):
     def traits(self) -> ModelTraits:
         return ModelTraits.of(self._chat_format, self.defaults, self._processor)
 
-    @property
-    def chat_template(self) -> str | None:
-        template = self._chat_format.template
-        return template.source if template else None
-
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The prompt's tokens, which may exceed the context."""
         tenant = preparing_tenant.get()

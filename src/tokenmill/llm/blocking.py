@@ -184,13 +184,6 @@ class LLM(TrainerMethods):
             transcriber = self._transcriber(file, params)
             return transcriber.result(transcriber.segments())
 
-    def reset_prefix_cache(
-        self, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> bool:
-        """Forgets every cached block, on disk too. Open requests go on, whatever the arguments."""
-        self._reset_prefix_cache().result()
-        return True
-
     def _pool(self, work: PoolingJob, show: bool) -> list[Pooled]:
         stream = self._pooler.stream(work.replies)
         results = work.results(_in_order(stream, len(work.replies), show))

@@ -63,13 +63,6 @@ class LLMEngine(TrainerMethods):
         replies = filter(None, map(self._open.get, names))
         self._service.engine.abort([reply.request.id for reply in replies])
 
-    def reset_prefix_cache(
-        self, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> bool:
-        """Forgets every cached block, on disk too. Open requests go on, whatever the arguments."""
-        self._reset_prefix_cache().result()
-        return True
-
     def has_unfinished_requests(self) -> bool:
         return bool(self._open)
 

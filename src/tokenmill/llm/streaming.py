@@ -89,13 +89,6 @@ class AsyncLLM(AsyncTrainerMethods):
             segments = transcriber.segments_async(self._service.stream_async)
             return transcriber.result([segment async for segment in segments])
 
-    async def reset_prefix_cache(
-        self, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> bool:
-        """Forgets every cached block, on disk too. Open requests go on, whatever the arguments."""
-        await asyncio.wrap_future(self._reset_prefix_cache())
-        return True
-
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the `finish_reason` "abort"."""
         names = [request_id] if isinstance(request_id, str) else request_id

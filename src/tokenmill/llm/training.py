@@ -31,6 +31,13 @@ class TrainerMethods(BaseLLM):
     def resume_generation(self) -> None:
         self._local.resume()
 
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forgets every cached block, on disk too. Open requests go on, whatever the arguments."""
+        self._reset_prefix_cache().result()
+        return True
+
     def is_paused(self) -> bool:
         return self._local.is_paused
 
@@ -63,6 +70,12 @@ class AsyncTrainerMethods(BaseLLM):
 
     async def resume_generation(self) -> None:
         await asyncio.to_thread(self._local.resume)
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        await asyncio.wrap_future(self._reset_prefix_cache())
+        return True
 
     async def is_paused(self) -> bool:
         return self._local.is_paused

@@ -92,10 +92,10 @@ class ArgumentWriter(JsonWriter):
         if (grammar := _own_grammar(branch)) is None:
             return super()._options(branch, ordered)
         if quote := literal(self._style.quote):
-            inner = self._rules.define("own", f"%lark {{\n{grammar}\n}}")
+            inner = self._rules.define("own", _inline_grammar(grammar))
             return [self._rules.define("own", f"{quote} {inner} {quote}")]
         rules = quoted(grammar)
-        whole, parts = (f"%lark {{\n{one}\n}}" for one in (as_terminal(rules), rules))
+        whole, parts = _inline_grammar(as_terminal(rules)), _inline_grammar(rules)
         inner = self._rules.define("own", parts if problem(whole) else whole)
         return [self._rules.define("own", " ".join([literal('"'), inner, literal('"')]))]
 
@@ -114,7 +114,7 @@ class ArgumentWriter(JsonWriter):
         strings, others = list[str](), list[str]()
         for branch in branches:
             if (grammar := _own_grammar(branch)) and "string" in schemas.types(branch):
-                inner = rules.define("own", f"%lark {{\n{grammar}\n}}")
+                inner = rules.define("own", _inline_grammar(grammar))
                 return f"{inner} {literal(style.pad + style.end + style.after)}"
             if "string" in schemas.types(branch):
                 strings += self._bare_strings(branch)
@@ -178,6 +178,10 @@ def _text_without(tags: str) -> str:
     for char in map(re.escape, reversed(tags.split("<")[1])):
         after = f"([^<{char}][^<]*|{char}{after})?" if after else f"([^<{char}][^<]*)?"
     return regex(f"[^<]*(<{after})*")
+
+
+def _inline_grammar(grammar: str) -> str:
+    return f"%lark {{\n{grammar}\n}}"
 
 
 def _own_grammar(branch: Branch) -> str | None:

@@ -46,13 +46,12 @@ class SamplingState:
         params: SamplingParams,
         prompt: Sequence[int],
         seed: int,
-        choice: int,
         limits: Limits,
         tokenizer: Tokenizer,
         spec: ConstraintSpec | None = None,
     ) -> None:
         self._params, self._prompt, self._tokenizer, self._spec = params, prompt, tokenizer, spec
-        self._stream = seed % 2**64, choice
+        self._stream = seed % 2**64, 0  # The choice is 0. `for_choice` makes the others.
         turn_ends = spec.turn_ends(params.ignore_eos) if spec else ()
         self._endings = ending_tokens(params, limits, turn_ends)
         self._most, self._at_limit = length_limit(params, len(prompt), limits)

@@ -49,8 +49,6 @@ class PassageReader:
     def __init__(
         self, inner: tokenizers.Tokenizer, lower_case: bool, template: PairTemplate | None
     ) -> None:
-        inner.no_padding()
-        inner.no_truncation()
         self._inner, self._lower_case, self._template = inner, lower_case, template
 
     def read(

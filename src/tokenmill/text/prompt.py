@@ -56,7 +56,7 @@ class Prompt:
 def encode_prompt(
     prompt: Prompt,
     chat_format: ChatFormat,
-    context: int | None,
+    context: int,
     *,
     counting: bool = False,
     expand: Callable[[str], tuple[str, str]] | None = None,
@@ -65,7 +65,6 @@ def encode_prompt(
 
     `expand` puts in the placeholders of media. It gives the text to return, and that to tokenise.
     """
-    counting, context = counting or not context, context or 1
     content, tokenizer, field = prompt.content, chat_format.tokenizer, prompt.field
     if not tokenizer.size and isinstance(content, str | Chat):
         raise RequestError("this model has no tokenizer; send token ids", field)

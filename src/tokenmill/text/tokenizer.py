@@ -28,8 +28,11 @@ class TokenizerSource(Protocol):
 
 
 def open_tokenizer(source: TokenizerSource, transient: bool) -> tokenizers.Tokenizer:
-    """The library's cache of words outlives its tokenizer, so one that comes and goes has none."""
+    """The library's tokenizer, set never to pad or cut a text."""
     inner = source.tokenizer()
+    inner.no_padding()
+    inner.no_truncation()
+    # Its cache of words outlives it, so one that comes and goes has none.
     if transient and isinstance(inner.model, tokenizers.models.BPE):
         inner.model._resize_cache(0)
     return inner
@@ -49,8 +52,6 @@ class Tokenizer:
         empty = tokenizers.models.BPE()
         inner = open_tokenizer(source, transient) if source else tokenizers.Tokenizer(empty)
         self._inner, config = inner, source.tokenizer_config() if source else {}
-        inner.no_padding()
-        inner.no_truncation()
         unshield = normalizers.Replace(SHIELD, "")
         inner.normalizer = (
             normalizers.Sequence([unshield, inner.normalizer]) if inner.normalizer else unshield

@@ -73,7 +73,7 @@ def add_ollama_routes(app: FastAPI, serving: Serving) -> None:
             return await load_or_unload(ctx, body)
         model = await handler(ctx, body)
         is_bare = not (body.suffix or body.system or body.images or body.context)
-        if is_bare and not model.service.chat_template:
+        if is_bare and not model.service.traits.template:
             body.raw = True
         if body.context:
             work = exchange.tokenize(model.service, body.as_prompt)

@@ -108,5 +108,5 @@ def add_token_routes(app: FastAPI, serving: Serving) -> None:
         named = service.tokenizer.named_tokens
         info: Json = dict.fromkeys(["bos_token", "eos_token", "pad_token", "unk_token"])
         info |= {name: text for name, text in named.items() if name != CHAT_START}
-        info["chat_template"] = service.chat_template if isinstance(service, Service) else None
+        info["chat_template"] = service.traits.template if isinstance(service, Service) else None
         return JsonResponse(info | {"model_max_length": service.engine.limits.context})

@@ -29,7 +29,7 @@ CALLS = CallFormat(
     ),
 )
 
-_IS_PREAMBLE = f"{SHIELD}{SHIELD}3"
+_IS_PREAMBLE = f"{SHIELD}{SHIELD}5"  # The renderer has 0 and 1, and media have 2 to 4.
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 

@@ -18,6 +18,8 @@ class RequestError(ValueError):
 
 
 class PromptTooLong(RequestError):
+    """A prompt does not fit the context."""
+
     def __init__(self, field: str, tokens: int, context: int, *, at_least: bool = False) -> None:
         super().__init__(
             f"this model's maximum context length is {context} tokens, prompt and output together, "

@@ -39,6 +39,8 @@ class RequestMetrics:
 
 @dataclass(slots=True)
 class ToolCall:
+    """A call of a tool. In a delta, `arguments` holds only what is new."""
+
     index: int
     id: str
     name: str
@@ -106,7 +108,7 @@ class RequestOutput:
 
 @dataclass(slots=True)
 class BeamSearchSequence:
-    """As in vLLM, `tokens` and `text` begin with the prompt's."""
+    """One beam. As in vLLM, `tokens` and `text` begin with the prompt's."""
 
     tokens: list[int]
     text: str
@@ -176,6 +178,8 @@ class ScoringOutput:
 
 @dataclass
 class PoolingRequestOutput(Generic[T]):
+    """One input's result, from an embedder or a classifier."""
+
     request_id: str
     outputs: T
     prompt_token_ids: list[int]

@@ -15,6 +15,8 @@ from tokenmill.sampling.finish import Finish, Limits, ending_tokens, length_limi
 
 @dataclass(eq=False)
 class _Beam:
+    """An output that the search still follows."""
+
     sequence: Sequence
     path: list[SampledToken]
     logprob: float
@@ -24,6 +26,8 @@ class _Beam:
 
 
 class Finished(NamedTuple):
+    """An output that has ended, with its score after the length penalty."""
+
     score: float
     path: list[SampledToken]
     finish: Finish

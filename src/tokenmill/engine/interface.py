@@ -66,6 +66,8 @@ class EncoderInput:
 
 
 class PullFailed(Exception):
+    """Another engine's blocks could not be read. `code` names the cause in metrics."""
+
     def __init__(self, code: str, why: str) -> None:
         super().__init__(why)
         self.code = code

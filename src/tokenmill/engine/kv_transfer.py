@@ -29,6 +29,8 @@ _PULLS = 64  # At once. Most of a pull is waiting, and a silent peer must not ho
 
 @dataclass(eq=False)
 class _Pull:
+    """One request's blocks, while they arrive from another engine."""
+
     state: RequestState
     prompt: Sequence  # Its computed blocks were here already, and the rest are being filled.
     sliding: list[SlidingTable]  # Are filled after group 0.

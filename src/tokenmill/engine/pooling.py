@@ -28,7 +28,7 @@ _NOT_FINITE = Finish("error", detail="the model's output is not finite")
 
 
 class WholeInputScheduler(Scheduler):
-    """Never cuts an input, since its budget is endless. One of more than `rows` runs alone."""
+    """A scheduler with an endless budget, which cuts no input. One of over `rows` runs alone."""
 
     def __init__(self, blocks: int, rows: int, max_running: int) -> None:
         super().__init__(KVCacheManager(BlockPool(blocks)), sys.maxsize, max_running)
@@ -40,6 +40,8 @@ class WholeInputScheduler(Scheduler):
 
 
 class _Open(NamedTuple):
+    """An input that has not finished."""
+
     request: PoolingRequest
     sink: Sink
     metrics: RequestMetrics

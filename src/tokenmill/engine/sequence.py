@@ -39,7 +39,7 @@ class Sequence:
     prompt_length: int = 0
     is_long: bool = False  # Whether its blocks and keys are those of LongRoPE's long factors.
     tenant: str = ""
-    slots: int = 1  # So many sequences will it be, once it has forked at its prompt's end.
+    slots: int = 1  # The sequences that it becomes, once it has forked at its prompt's end.
     displaced_at: tuple[int, ...] = ()  # Its lengths when other tenants took its blocks.
     paused: bool = False  # It keeps its blocks and sits steps out, while its mask is being made.
     is_loading: bool = False  # Likewise, while its blocks are filled from disk.

@@ -19,7 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 class Trace:
-    """A request is a track. The format lets the array stay open, so a killed run's file loads."""
+    """A trace file, with a track for each request.
+
+    The format lets the array stay open, so a killed run's file loads.
+    """
 
     def __init__(self, path: str) -> None:
         try:

@@ -15,7 +15,10 @@ from tokenmill.params import LoRARequest, SamplingParams
 
 
 class LLMEngine(TrainerMethods):
-    """For one thread. The engine runs on between calls, so `step` collects and does not drive."""
+    """Takes requests one at a time, and gives their outputs to a loop on one thread.
+
+    The engine runs on between calls, so `step` collects and does not drive.
+    """
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         super().__init__(model, **arguments)

@@ -8,7 +8,7 @@ from tokenmill.startup.local_service import Weights
 
 
 class TrainerMethods(BaseLLM):
-    """Those of `LLM` and `LLMEngine`."""
+    """The methods by which a trainer pauses and updates an `LLM` or an `LLMEngine`."""
 
     def update_weights(self, weights: Weights, weight_version: str | None = None) -> None:
         """Takes a folder's weights, or some or all tensors by name. Open requests go on with them.
@@ -54,7 +54,7 @@ class TrainerMethods(BaseLLM):
 
 
 class AsyncTrainerMethods(BaseLLM):
-    """Those of `AsyncLLM`, which do what `LLM`'s do. Cancelling a call does not stop its work."""
+    """`TrainerMethods` for `AsyncLLM`. Cancelling a call does not stop its work."""
 
     async def update_weights(self, weights: Weights, weight_version: str | None = None) -> None:
         await asyncio.to_thread(self._local.update_weights, weights, weight_version)

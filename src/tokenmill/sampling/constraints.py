@@ -266,7 +266,7 @@ class HeaderConstraints(Constraints):
 
 
 class HarmonyConstraints(HeaderConstraints):
-    """In Harmony, a message holds no marker but its end, and an answer is never empty."""
+    """`Constraints` for Harmony: a message holds no marker but its end, and no answer is empty."""
 
     def banned(self) -> list[int]:
         if self._phase is Phase.START:

@@ -8,7 +8,7 @@ from tokenmill.host import ceil_div
 
 @dataclass(frozen=True)
 class TimestampRules:
-    """Whisper's: each segment of text lies between two timestamps, and time never runs back."""
+    """Whisper's rules: each segment lies between two timestamps, and time never runs back."""
 
     first: int  # Timestamps are the last tokens. The one before them is <|notimestamps|>.
     end: int  # The end token, which is the first after those of text.

@@ -34,7 +34,10 @@ _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hig
 
 
 class ChannelSplitter(Splitter):
-    """Headers are read in `Phase.START`. Only a marker's own token ends a message."""
+    """The `Splitter` of a reply in Harmony.
+
+    Headers are read in `Phase.START`. Only a marker's own token ends a message.
+    """
 
     def _read(self) -> Parsing[None]:
         buffer, phase, gap = self._buffer, self.phase, ""

@@ -37,6 +37,8 @@ class ReadOptions:
 
 
 class Passage(NamedTuple):
+    """One input of an embedder or a classifier, in tokens."""
+
     tokens: list[int]
     types: list[int]
     prompt_tokens: int = 0  # How many of the first tokens are the prompt's, or come before it.

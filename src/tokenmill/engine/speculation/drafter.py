@@ -10,6 +10,8 @@ from tokenmill.sampling.sampling_state import SamplingState
 
 
 class DraftToken(NamedTuple):
+    """A drafter's prediction of one token."""
+
     token: int
     grade: Hashable  # Tokens of one grade are accepted about equally often, which is measured.
     prior: float  # How often, until it is.

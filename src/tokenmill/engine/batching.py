@@ -62,7 +62,9 @@ class EncoderCache:
 def _pieces(request: Request, span: range) -> Iterator[tuple[MediaKind, Piece]]:
     """Those that reach into the span."""
     for item in request.media:
-        for piece in item.pieces if span.start < item.place.stop else ():
+        if item.place.stop <= span.start:
+            continue
+        for piece in item.pieces:
             if piece.places[0] < span.stop and span.start <= piece.places[-1]:
                 yield item.file.kind, piece
 

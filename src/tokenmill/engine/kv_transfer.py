@@ -80,12 +80,14 @@ class KVTransfers:
         state.leased_tokens = len(keys) * BLOCK_SIZE
         is_here = len(cache.find(keys)[0]) == len(keys)
         prompt.resume(cache.full.lookup(keys), [], cache)
-        pull, lacking = _Pull(state, prompt, [], time.monotonic()), len(keys) - len(prompt.blocks)
+        pull = _Pull(state, prompt, [], time.monotonic())
+        lacking = len(keys) - len(prompt.blocks)
         wanted = {p: p.retention.read(state.leased_tokens) for p in cache.sliding if not is_here}
-        if room := lacking <= cache.full.free and all(len(wanted[p]) <= p.free for p in wanted):
+        has_room = lacking <= cache.full.free and all(len(wanted[p]) <= p.free for p in wanted)
+        if has_room:
             prompt.blocks += (cache.full.allocate() for _ in range(lacking))
             pull.sliding = [{index: pool.allocate() for index in wanted[pool]} for pool in wanted]
-        self.pulls[self._threads.submit(self._fill, pull, remote, keys, room)] = pull
+        self.pulls[self._threads.submit(self._fill, pull, remote, keys, has_room)] = pull
 
     def poll(self) -> list[RequestState]:
         """Between steps. Gives the open requests whose pulls have ended."""
@@ -104,7 +106,7 @@ class KVTransfers:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _fill(self, pull: _Pull, remote: RemoteBlocks, keys: list[bytes], room: bool) -> None:
+    def _fill(self, pull: _Pull, remote: RemoteBlocks, keys: list[bytes], has_room: bool) -> None:
         backend, first = self.backend, pull.prompt.computed // BLOCK_SIZE
         assert backend
         groups, places = [0] * len(keys), pull.prompt.blocks.copy()
@@ -114,7 +116,7 @@ class KVTransfers:
             places += table.values()
         sizes = [backend.block_bytes[group] for group in groups]
         try:
-            if not room:
+            if not has_room:
                 raise PullFailed("no_room", "running requests hold too much of the cache")
             if first == len(keys):
                 return

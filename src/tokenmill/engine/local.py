@@ -124,7 +124,8 @@ class LocalEngine(Generic[RequestT]):
 
     def resume(self) -> None:
         def resume() -> None:
-            held, self._held, self._may_step, self._is_asleep = self._held or {}, None, True, False
+            held, self._held = self._held or {}, None
+            self._may_step, self._is_asleep = True, False
             for add in held.values():
                 add()
 

@@ -61,10 +61,8 @@ class RequestState:
         root = None if model is None else request.root(model)
         if given := request.encoder_input:
             source_key = SourceKey(root or b"%d" % self.number, given.length)
-            if (
-                given.features is not None
-            ):  # Or a long recording would leave blocks for each window.
-                root = None
+            if given.features is not None:
+                root = None  # Or a long recording would leave blocks for each window.
         return Sequence(
             QueueOrder(request.priority, self.number, choice),
             request.prompt + output,
@@ -99,7 +97,7 @@ class RequestState:
             return self.choices[sequence.order.choice].sampling.listed
         params = self.request.params
         lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
-        seen = len(self.request.prompt) * (params.repetition_penalty != 1)
+        seen = len(self.request.prompt) if params.repetition_penalty != 1 else 0
         return len(self.open) * (seen + sum(len(one or ()) for one in lists))
 
     def scores(self, sequence: Sequence, count: int, row: int) -> list[SampleRequest]:
@@ -140,8 +138,10 @@ class RequestState:
             choice.held.clear()
         while len(choice.held) > (1 if finish else choice.sampling.held):
             self._send(index, None, *choice.held.popleft())
-        if finish:
-            self._send(index, finish, *choice.held.pop() if choice.held else ())
+        if finish and choice.held:
+            self._send(index, finish, *choice.held.pop())
+        elif finish:
+            self._send(index, finish)
 
     def take_back(self, index: int, length: int) -> None:
         choice = self.choices[index]

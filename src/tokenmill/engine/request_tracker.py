@@ -80,11 +80,13 @@ class RequestTracker:
 
     def add(self, request: Request, sink: Sink, arrival_time: float) -> None:
         params, number = request.params, next(self._arrivals)
-        # As in vLLM, a seed of -1 is no seed.
-        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed or 0)
+        seed = params.seed
+        if seed is None or seed == -1:  # As in vLLM, -1 is no seed.
+            seed = self._seeds.getrandbits(64)
         metrics, choices = RequestMetrics(arrival_time), dict.fromkeys(request.choices)
-        shared = self._limits, self._weights
-        state = RequestState(request, sink, metrics, seed, number, choices, *shared)
+        state = RequestState(
+            request, sink, metrics, int(seed), number, choices, self._limits, self._weights
+        )
         self.states[request.id] = state
         try:
             if self._collector.trace:

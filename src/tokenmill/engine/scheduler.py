@@ -8,6 +8,7 @@ as if it were alone, and pays for the step. The others join in as far as that co
 """
 
 import bisect
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -113,14 +114,8 @@ class Scheduler:
         for sequence in self._cramped():
             if sequence.blocks:  # Or it has just been preempted.
                 self._grow(sequence, scheduled)
-        waiting = _by_tenant(self.waiting, self._max_running)
-        most = None
-        for tenant in sorted(waiting, key=self._shares.of):
-            if (stuck := self._admit(waiting[tenant], scheduled, most)) and most is None:
-                # The others may take only what would leave it room, once their sequences end.
-                most = (self.cache.full.size - stuck.blocks_needed) // len(self._tenants())
-                if not self._source_fits(stuck):  # Or their shorter sources could starve it.
-                    most = 0
+        if self.waiting:
+            self._admit_waiting(scheduled)
         if self.second_level:
             self.second_level.admitted(scheduled)
         self._share_budget(scheduled)
@@ -157,7 +152,8 @@ class Scheduler:
 
     def _restart_for_long_rope(self) -> None:
         """A sequence that has crossed the end of LongRoPE's short context starts over."""
-        for sequence in sum(_by_tenant(self.waiting, self._max_running).values(), self.running[:]):
+        waiting = _by_tenant(self.waiting, self._max_running).values()
+        for sequence in [*self.running, *itertools.chain(*waiting)]:
             if sequence.has_stale_factors(self.cache):
                 self.remove(sequence)
                 sequence.choose_factors(self.cache)
@@ -201,6 +197,17 @@ class Scheduler:
             pool.release([original])
         sequence.reserve(0, self.cache)
 
+    def _admit_waiting(self, scheduled: SchedulerOutput) -> None:
+        """A tenant at a time, from the one that has had the least time."""
+        waiting = _by_tenant(self.waiting, self._max_running)
+        most = None
+        for tenant in sorted(waiting, key=self._shares.of):
+            if (stuck := self._admit(waiting[tenant], scheduled, most)) and most is None:
+                # The others may take only what would leave it room, once their sequences end.
+                most = (self.cache.full.size - stuck.blocks_needed) // len(self._tenants())
+                if not self._source_fits(stuck):  # Or their shorter sources could starve it.
+                    most = 0
+
     def _admit(
         self, waiting: list[Sequence], scheduled: SchedulerOutput, most: int | None
     ) -> Sequence | None:
@@ -218,7 +225,8 @@ class Scheduler:
                 if own and own[-1].order.priority > sequence.order.priority:
                     self._preempt(own.pop(), scheduled)
                 elif has_slot and (victim := self._of_a_greedier_tenant(sequence, own)):
-                    self._preempt(victim, scheduled).displaced_at += (len(victim.tokens),)
+                    self._preempt(victim, scheduled)
+                    victim.displaced_at += (len(victim.tokens),)
                 else:
                     return sequence if has_slot else None
             self.remove(sequence)

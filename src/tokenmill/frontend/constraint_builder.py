@@ -74,7 +74,11 @@ class ConstraintBuilder:
             raise RequestError(
                 "allowed_token_ids cannot be used with tools or a grammar", "allowed_token_ids"
             )
-        answers = (calls,) if toolbox.required else (answer, calls) if answer else ()
+        answers: tuple[Grammar | None, ...] = ()  # If there are any, the reply must follow one.
+        if toolbox.required:
+            answers = (calls,)
+        elif answer:
+            answers = answer, calls
 
         budget = self._budget(chat, params)
         if params.use_beam_search and budget:
@@ -95,9 +99,9 @@ class ConstraintBuilder:
         reply = ReplyFormat(
             reasoning,
             thinking,
-            chat_format.calls if calls else None,
-            toolbox.callable,
-            stops if guarded and not answer else (),
+            calls=chat_format.calls if calls else None,
+            tools=toolbox.callable,
+            hard_stops=stops if guarded and not answer else (),
             constrained=bool(answers),
             plain=not chat,
             marker_ids=chat_format.marker_ids,
@@ -109,7 +113,7 @@ class ConstraintBuilder:
         guard = params.loop_guard or self._options.loop_guard
         has_budget = reasoning and budget is not None
         if not (chat or answers or has_budget or guard in ("stop", "retry")):
-            return reply if reasoning else None, None
+            return (reply if reasoning else None), None
         opener = headers = None
         if framing.header and (chat or answers) and not params.use_beam_search:
             if reasoning and budget != 0 and not params.allowed_token_ids:
@@ -121,15 +125,15 @@ class ConstraintBuilder:
         return reply, ConstraintSpec(
             chat_format,
             reply,
-            self._ends | self._hard_stop_ids if chat else self._ends,
-            self._end_token,
-            tuple(filter(None, answers)),
-            opener,
-            calls,
-            bool(toolbox.declared) and not calls,
-            budget,
-            guard or "reasoning",
-            headers,
+            end_tokens=self._ends | self._hard_stop_ids if chat else self._ends,
+            end_token=self._end_token,
+            answers=tuple(filter(None, answers)),
+            opener=opener,
+            calls=calls,
+            no_calls=bool(toolbox.declared) and not calls,
+            thinking_budget=budget,
+            loop_guard=guard or "reasoning",
+            headers=headers,
         )
 
     def _one_of(self, *texts: str) -> Grammar:
@@ -199,11 +203,11 @@ class ConstraintBuilder:
         if tail.endswith(format.open):
             return format, True
         if self._chat_format.harmony:  # Its answers have headers too, so any chat is read in it.
-            return format if chat or tail.endswith(harmony.ROLE) else None, False
+            return (format if chat or tail.endswith(harmony.ROLE) else None), False
         if chat and chat.continue_final_message and (begun := chat.last_text()):
             unclosed = begun.rfind(format.open) > begun.rfind(format.close)
             return (format, True) if unclosed else (None, False)
         closed = format.close + format.after_close.rstrip()
         if self._chat_format.answer.header:  # The user's message may end just as a thought does.
             closed = format.open + closed
-        return None if tail.endswith(closed) else format, False
+        return (None if tail.endswith(closed) else format), False

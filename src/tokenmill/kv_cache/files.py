@@ -125,7 +125,7 @@ class BlockFiles:
         held = sum(size for _, size, _ in files)
         space = shutil.disk_usage(self.root).free + held
         limit = space // 10 if self._limit is None else min(self._limit, space * 9 // 10)
-        wanted = max(limit // _SCANS, size * (size <= limit))
+        wanted = max(limit // _SCANS, size if size <= limit else 0)
         for _, freed, path in sorted(file for file in files if file[0] not in kept):
             if held + wanted <= limit:
                 break

@@ -43,9 +43,11 @@ class LLMEngine(TrainerMethods):
 
     def step(self) -> list[RequestOutput]:
         """Waits for a token if any request can run, and gives the outputs since the last call."""
+        if not self._open:
+            return []
         outputs: list[RequestOutput] = []
-        will_come = self._open and not (self.is_paused() or self.is_sleeping())
-        for _ in range(max(self._events.qsize(), 1 if will_come else 0) if self._open else 0):
+        least = 0 if self.is_paused() or self.is_sleeping() else 1
+        for _ in range(max(self._events.qsize(), least)):
             name, event = self._events.get()
             if event.error:
                 if outputs:  # They go first. The request has no other events to overtake.

@@ -58,7 +58,10 @@ def call_source(format: CallFormat, toolbox: Toolbox, fallback: Fallback) -> str
         return text and rules.define(kind, text)
 
     openings = [format.marker + format.open]
-    openings += [""] if format.unique_head else [] if format.needs_marker else [format.open]
+    if format.unique_head:
+        openings.append("")
+    elif not format.needs_marker:
+        openings.append(format.open)
     more = f"({lead('NEXT', format.between)} call)*" if toolbox.parallel and format.between else ""
     closes = _closes(format)
     close = rules.define("CLOSE", framing(filter(None, closes))) if any(closes) else ""

@@ -71,8 +71,8 @@ class ToolCallParser:
                 return False
             if not (sure or tool.name in self._tools or (yield from self._arguments_follow())):
                 return False
-            heading = format.open + format.head[0] + tool.name + format.middle[0].rstrip()
-            self._on_open(fill_slots(format.marker * format.needs_marker + heading, tool.name))
+            heading = format.usual_opening + format.head[0] + tool.name + format.middle[0].rstrip()
+            self._on_open(fill_slots(heading, tool.name))
         while tool:
             self._name, self.begun = tool.name, self.begun + 1
             self._emit("")

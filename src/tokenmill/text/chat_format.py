@@ -171,9 +171,8 @@ class ChatFormat:
             own.template = ChatTemplate(source, self.tokenizer, compiled)
             probe = own._probe()
             found = _find_formats(probe, self.tokenizer, source)
-            own.support = (
-                found.support if self.harmony or found.calls == self.calls else ToolSupport()
-            )
+            writes_same_calls = self.harmony or found.calls == self.calls
+            own.support = found.support if writes_same_calls else ToolSupport()
             own.turn_end_ids = own._turn_end_ids(probe)
             yield own
 

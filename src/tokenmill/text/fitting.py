@@ -141,8 +141,8 @@ class _Outline:
         """Names, descriptions, allowed values, references and the branches of unions are marked."""
         schema = copy.deepcopy(schema)
         for part in list(schemas.subschemas(schema)):
-            for name in "$ref", "enum", "const", *["description"] * (part is not schema):
-                if name in part:
+            for name in "$ref", "enum", "const", "description":
+                if name in part and not (name == "description" and part is schema):
                     part[name] = self._marked(part[name])
             for name in "anyOf", "oneOf", "allOf":
                 if branches := schemas.listed(part, name):

@@ -144,6 +144,11 @@ class CallFormat:
     ends_thinking: bool = False  # Whether the marker counts inside reasoning.
     reserved: str = ""  # The recipient that means reasoning, and so never a tool.
 
+    @property
+    def usual_opening(self) -> str:
+        """What stands before the first call's head."""
+        return self.marker + self.open if self.needs_marker else self.open
+
     def framing(self) -> str:
         """A text with all of its markers."""
         sample = self.write([("f", {"a": "b"})] * 2)
@@ -157,7 +162,7 @@ class CallFormat:
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         """Names and arguments, as the model would write them."""
-        first = self.marker * self.needs_marker + self.open
+        first = self.usual_opening
         later = self.between[0] if self.between else f"{self.close}\n{first}"
         text = ""
         for index, (name, values) in enumerate(calls):

@@ -50,7 +50,9 @@ def _pair(calls: list[Message], results: list[Message]) -> list[Message]:
     others = iter(sorted(index for own in places.values() for index in own))
     order = []
     for result, place in zip(results, named, strict=True):
-        if (place := next(others, None) if place is None else place) is not None:
+        if place is None:
+            place = next(others, None)
+        if place is not None:
             result.update(tool_call_id=calls[place]["id"], name=calls[place]["function"]["name"])
             order.append(place)
     return [calls[index] for index in (*order, *others)]

@@ -135,8 +135,11 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        marks = (jinja2.nodes.Output([jinja2.nodes.Name("generation_mark", "load")]) for _ in "ab")
-        return [next(marks), *body, next(marks)]
+        return [_generation_mark(), *body, _generation_mark()]
+
+
+def _generation_mark() -> jinja2.nodes.Node:
+    return jinja2.nodes.Output([jinja2.nodes.Name("generation_mark", "load")])
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

@@ -154,7 +154,10 @@ def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
     after_result = False
     for message in messages:
         is_result = message["role"] == "tool"
-        yield from itertools.islice(waiting, after_result) if is_result else waiting
+        if not is_result:
+            yield from waiting
+        elif after_result:
+            yield from itertools.islice(waiting, 1)
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": calls[:1]}
             waiting = ({"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:])

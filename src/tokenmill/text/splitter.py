@@ -179,9 +179,8 @@ class Splitter:
             if self.calls:
                 yield from buffer.skip()
             if not (yield from self._quoting()):
-                if (
-                    yield from self._read_calls(at_start=start == first and not reply.answer.header)
-                ):
+                at_start = start == first and not reply.answer.header
+                if (yield from self._read_calls(at_start=at_start)):
                     yield from buffer.skip()
                     first = buffer.at
                     continue

@@ -82,9 +82,10 @@ class WhisperTokens:
             own = (tokens[at] - self._first_timestamp) * _FRAMES_A_TIMESTAMP
             return min(own, length) if is_time[at] else default
 
+        edges = [0, *cuts, len(tokens)] if is_whole else [0, *cuts]
         segments = [
             TimedTokens(frame(first, 0), frame(stop - 1, length), tokens[first:stop])
-            for first, stop in itertools.pairwise([0, *cuts, *[len(tokens)] * is_whole])
+            for first, stop in itertools.pairwise(edges)
             if stop > first
         ]
         return segments, segments[-1].end if has_more else length

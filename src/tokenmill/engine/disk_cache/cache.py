@@ -55,7 +55,8 @@ class DiskCache:
 
     def stepped(self, scheduled: SchedulerOutput, seconds: float) -> None:
         if (tokens := sum(scheduled.counts.values())) >= _TIMED_TOKENS:
-            self._token_seconds = (seconds / tokens + (self._token_seconds or seconds / tokens)) / 2
+            latest = seconds / tokens
+            self._token_seconds = (latest + (self._token_seconds or latest)) / 2
         for sequence in scheduled.counts:
             prefix = self._prefixes.get(sequence)
             if prefix and prefix.computed != sequence.computed // BLOCK_SIZE:

@@ -73,7 +73,8 @@ class DraftPlanner:
 
     def pause(self, sequences: int) -> None:
         """After a step with no drafts. Only steps that run ahead show what such steps cost."""
-        self._paused = max(_PAUSE * self._target.runs_ahead, sequences // _IDLE_LOOKS)
+        least = _PAUSE if self._target.runs_ahead else 0
+        self._paused = max(least, sequences // _IDLE_LOOKS)
 
     def observe(self, computed: dict[Sequence, range]) -> None:
         for drafter in self._drafters:

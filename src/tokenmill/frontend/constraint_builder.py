@@ -151,8 +151,7 @@ class ConstraintBuilder:
         format = self._chat_format.answer
         if self._chat_format.harmony or not chat:
             return format if self._chat_format.harmony and reasoning else AnswerFormat()
-        opens_reply = not chat.continue_final_message and chat.add_generation_prompt is not False
-        if thinking or (opens_reply and not self._tail(tokens).endswith(format.header)):
+        if thinking or (chat.opens_reply and not self._tail(tokens).endswith(format.header)):
             return format
         return AnswerFormat(ends=format.ends)
 

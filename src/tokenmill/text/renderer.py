@@ -71,9 +71,7 @@ class Renderer:
             variables.setdefault("thinking", variables["enable_thinking"])
         if (effort := variables.get("reasoning_effort")) in EFFORTS:
             variables["reasoning_effort"] = self.template.nearest_effort(effort)
-        variables["add_generation_prompt"] = (
-            not chat.continue_final_message and chat.add_generation_prompt is not False
-        )
+        variables["add_generation_prompt"] = chat.opens_reply
 
         # The template of gpt-oss refuses a reply that has its reasoning in its text.
         reasoning = None if self.reasoning is harmony.REASONING else self.reasoning

@@ -36,6 +36,11 @@ class Chat:
     reasoning_effort: str | None = None
     template: str | None = None  # The text of one to use in place of the model's.
 
+    @property
+    def opens_reply(self) -> bool:
+        """Whether its prompt ends by opening a new turn for the assistant."""
+        return not self.continue_final_message and self.add_generation_prompt is not False
+
     def variables(self) -> dict[str, Any]:
         """The request's own, for the template."""
         if (effort := self.reasoning_effort) is None:

@@ -44,7 +44,8 @@ def one_model(service, name):
 
 def metric(url, name, headers=None, **labels):
     """The sum of its samples with these labels."""
-    text = httpx2.get(f"{url}/metrics", headers=headers).text
+    # The URL is plain HTTP, and loading the system's certificates would take 25 ms.
+    text = httpx2.get(f"{url}/metrics", headers=headers, verify=False).text
     samples = (one for family in text_string_to_metric_families(text) for one in family.samples)
     return sum(
         one.value for one in samples if one.name == name and labels.items() <= one.labels.items()
@@ -84,6 +85,8 @@ def serve_app(app, start=None):
         await runner.serve([listener])
 
     listener = socket.create_server(("127.0.0.1", 0))
+    # As uvloop does in a real server. Without it, each reply waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     runner = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     thread = threading.Thread(target=asyncio.run, args=[serve()])

@@ -186,7 +186,7 @@ def test_memory_is_given_back_but_not_during_a_capture(monkeypatch, shards):
     monkeypatch.setattr(host, "release_garbage", lambda: None)
     use_graphs(monkeypatch)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("given back"))
-    graphs.Recording(work, None)
+    graphs.CapturedStep(work, None)
     other.join()
     assert events == ["captured", "given back"]
 

@@ -9,7 +9,7 @@ from support.app_fixture import serve_scripted
 from support.scripted_model import save_model
 
 from tokenmill.cli import launch as module
-from tokenmill.cli.agents import AGENTS, Target
+from tokenmill.cli.agents import AGENTS, Endpoint
 from tokenmill.cli.main import app
 from tokenmill.errors import SetupError
 from tokenmill.protocols.client import Client
@@ -53,11 +53,11 @@ def test_the_agent_gets_the_model_the_key_and_the_other_arguments(launch):
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_the_key_is_on_no_command_line(name):
-    assert KEY not in str(AGENTS[name].invocation(Target("http://a", KEY, "m", 50_000)).arguments)
+    assert KEY not in str(AGENTS[name].invocation(Endpoint("http://a", KEY, "m", 50_000)).arguments)
 
 
 def test_any_name_stays_text():
-    target = Target("http://a", KEY, 'a "b" \\ \N{ROCKET}', 50_000)
+    target = Endpoint("http://a", KEY, 'a "b" \\ \N{ROCKET}', 50_000)
     [model, *_], _ = AGENTS["codex"].invocation(target)
     assert tomllib.loads(model.removeprefix("--config=")) == {"model": target.model}
 

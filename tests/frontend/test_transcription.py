@@ -28,7 +28,7 @@ from support.speech import (
 
 from tokenmill import LLM, AsyncLLM, RequestError
 from tokenmill.backends.native.encoder import NativeEncoder
-from tokenmill.bench.features import Peers, measure_feature
+from tokenmill.bench.features import FeatureInputs, measure_feature
 from tokenmill.frontend import transcription
 from tokenmill.multimodal.audio import as_wav
 from tokenmill.multimodal.whisper import Recording
@@ -182,7 +182,7 @@ def test_the_benchmark_encodes_afresh_in_each_round(whisper, tmp_path, monkeypat
     monkeypatch.setattr(
         NativeEncoder, "encode_in_pieces", lambda *given: passes.append(1) or encode(*given)
     )
-    peers = Peers(False, None, [], str(path))
+    peers = FeatureInputs(False, None, [], str(path))
     _, [result] = measure_feature(Options(str(whisper.folder)), "speech", peers, 2)
     assert result.speed > 0 and len(passes) == 3
 

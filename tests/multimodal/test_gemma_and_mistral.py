@@ -27,7 +27,7 @@ from tokenmill import LLM, RequestError, SamplingParams
 from tokenmill.backends.ops import Ops
 from tokenmill.engine.disk_cache import reader, writer
 from tokenmill.multimodal import ProcessorSpec
-from tokenmill.multimodal.processor import Header
+from tokenmill.multimodal.processor import MediaHeader
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
 
@@ -113,7 +113,7 @@ def started(saved):
 @pytest.mark.parametrize("length", [161, 320, 321, 801, 4960])
 def test_a_recording_has_transformers_spectrogram(started, length):
     service, samples = started(HEARING)._service, RECORDINGS[1][:length]
-    processor, header = service._processor.build(), Header("audio", length=length, rate=16_000)
+    processor, header = service._processor.build(), MediaHeader("audio", length=length, rate=16_000)
     theirs = transformers.Gemma4AudioFeatureExtractor()([samples], return_tensors="np")
     [ours], [mask] = processor.inputs(header, [samples]), theirs.input_features_mask
     np.testing.assert_allclose(ours, theirs.input_features[0][mask], atol=1e-3)
@@ -231,7 +231,7 @@ def test_the_real_converters_projectors(tmp_path, type, allowed):
 def test_a_router_rebuilds_the_processor_from_json(started, case):
     spec = started(case)._service._processor
     rebuilt = msgspec.json.decode(msgspec.json.encode(spec), type=ProcessorSpec).build()
-    header, tokenizer = Header("image", (90, 60)), started(case)._service.tokenizer
+    header, tokenizer = MediaHeader("image", (90, 60)), started(case)._service.tokenizer
     assert rebuilt.modalities == spec.build().modalities
     assert rebuilt.layout(header, tokenizer) == spec.build().layout(header, tokenizer)
 

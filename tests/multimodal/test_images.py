@@ -22,7 +22,7 @@ from tokenmill.bench.features import open_processor
 from tokenmill.frontend.service import Caller
 from tokenmill.multimodal import ProcessorSpec, reader
 from tokenmill.multimodal.decode import open_image, upright_rgb, upright_size
-from tokenmill.multimodal.processor import Header
+from tokenmill.multimodal.processor import MediaHeader
 from tokenmill.options import Options
 from tokenmill.startup import loader, media
 from tokenmill.text.prompt import Prompt
@@ -129,7 +129,10 @@ def test_a_processor_is_rebuilt_from_json(vlm_llm):
     spec, image = vlm_llm._service._processor, np.asarray(picture())
     rebuilt = msgspec.json.decode(msgspec.json.encode(spec), type=ProcessorSpec)
     ours, theirs = (
-        [one.normalise("image", tile) for tile in one.inputs(Header("image", (90, 60)), [image])]
+        [
+            one.normalise("image", tile)
+            for tile in one.inputs(MediaHeader("image", (90, 60)), [image])
+        ]
         for one in (rebuilt.build(), spec.build())
     )
     assert np.array_equal(ours, theirs)

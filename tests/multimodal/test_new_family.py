@@ -15,7 +15,7 @@ from tokenmill.models.idefics3 import Connector, idefics3
 from tokenmill.models.tower import TowerStage
 from tokenmill.multimodal import PROCESSORS
 from tokenmill.multimodal.audio import as_wav
-from tokenmill.multimodal.processor import Layout, Modality, PieceLayout
+from tokenmill.multimodal.processor import MediaLayout, Modality, PieceLayout
 from tokenmill.protocols.ollama import _media_part
 from tokenmill.text.prompt import Prompt
 from tokenmill.text.template import Chat
@@ -40,7 +40,7 @@ class Processor:
     def layout(self, header, tokenizer):
         count = header.length // 160
         positions = np.zeros((count, 3), np.int32)
-        return Layout(
+        return MediaLayout(
             f"{'<image>' * 5}," * (count // 5), 258, [PieceLayout(count, True, positions)]
         )
 

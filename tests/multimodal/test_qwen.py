@@ -21,7 +21,7 @@ from support.speculation import core
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tokenmill import LLM, BeamSearchParams, RequestError, SamplingParams
-from tokenmill.multimodal.processor import Header
+from tokenmill.multimodal.processor import MediaHeader
 
 IMAGES = picture((131, 97)), picture((9, 30), 1), picture((61, 83), 2)
 CLIP = clip([picture((70, 46), seed) for seed in range(11)])
@@ -184,7 +184,7 @@ def test_a_reply_about_a_video_outlives_its_worker(qwen):
 
 def layout(llm, *header, **more):
     service = llm._service
-    return service._processor.build().layout(Header(*header, **more), service.tokenizer)
+    return service._processor.build().layout(MediaHeader(*header, **more), service.tokenizer)
 
 
 def test_sizes_and_frames_are_those_of_transformers(qwen, monkeypatch):

@@ -15,7 +15,7 @@ from support.pictures import asking, picture, save_vlm
 from transformers.models.smolvlm import processing_smolvlm
 
 from tokenmill import LLM, RequestError, SamplingParams
-from tokenmill.multimodal.processor import Header
+from tokenmill.multimodal.processor import MediaHeader
 from tokenmill.multimodal.video import video_frames, video_header
 
 SHORT = SamplingParams(max_tokens=6, seed=1, logprobs=2, ignore_eos=True)
@@ -86,7 +86,7 @@ def test_a_video_and_an_image_err_at_most_twice_what_transformers_does_in_bf16(
 def test_frames_are_spread_over_the_video(llm, length, ends, words):
     service = llm._service
     layout = service._processor.build().layout(
-        Header("video", (9, 9), length, 10), service.tokenizer
+        MediaHeader("video", (9, 9), length, 10), service.tokenizer
     )
     assert (layout.frames[0], layout.frames[-1]) == ends
     assert words in layout.text

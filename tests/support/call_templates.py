@@ -8,7 +8,7 @@ import tokenizers
 from tokenmill.text import harmony, markup
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.formats import CALL_FORMATS
-from tokenmill.text.probe import ANSWER, CALL, THOUGHT, Probe
+from tokenmill.text.probe import ANSWER, CALL, THOUGHT, TemplateProbe
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -162,7 +162,7 @@ def byte_tokenizer(controls):
 @functools.cache
 def with_control_tokens(source):
     """The chat format of a model that has a control token for each tag in these replies."""
-    probe = Probe(ChatTemplate(source, byte_tokenizer(["<eos>"])))
+    probe = TemplateProbe(ChatTemplate(source, byte_tokenizer(["<eos>"])))
     turns = [
         probe.turn(*calls, answer=answer, thought=THOUGHT)
         for calls, answer in (([], ANSWER), ([CALL], ANSWER), ([CALL, CALL], ""))

@@ -26,7 +26,7 @@ from tokenmill.sampling.sampling_state import SamplingState
 from tokenmill.text import markup
 from tokenmill.text.chat_format import ChatFormat
 from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.probe import CALL, NAMES, Probe
+from tokenmill.text.probe import CALL, NAMES, TemplateProbe
 from tokenmill.text.prompt import Prompt, encode_prompt
 from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tools import Toolbox
@@ -168,7 +168,7 @@ def exchange_for(name, choice=None):
     chat_format = with_control_tokens(SOURCES[name])
     if FOLDER and not chat_format.support.calls:
         pytest.skip("it writes no calls that we can read")
-    several = NAMES[1] in Probe(chat_format.template).turn(CALL, (NAMES[1], {}))
+    several = NAMES[1] in TemplateProbe(chat_format.template).turn(CALL, (NAMES[1], {}))
     several = several and not chat_format.harmony
     cases = {case: calls for case, calls in CASES.items() if several or len(calls) == 1}
     return Exchange(chat_format, choice), cases

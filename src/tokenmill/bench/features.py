@@ -33,7 +33,7 @@ _ANSWER_TOKENS = 32
 Contender = Callable[[bool], Any]
 
 
-class Peers(NamedTuple):
+class FeatureInputs(NamedTuple):
     transformers: bool
     onnx: str | None
     loras: list[str]
@@ -56,7 +56,7 @@ def passages(count: int) -> list[str]:
     return [" ".join(words[at : at + round(5 * 40 ** rng.random())]) for at in starts]
 
 
-def _embed(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
+def _embed(options: Options, peers: FeatureInputs) -> tuple[str, float, dict[str, Contender]]:
     llm, texts = LLM(**asdict(options)), passages(PASSAGES)
 
     def on_texts(work: Callable[[list[str]], Any]) -> Contender:
@@ -116,7 +116,7 @@ def open_processor(model: str) -> Any:
     return transformers.Idefics3Processor(images, tokenizer, image_seq_len=side**2)
 
 
-def _image(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
+def _image(options: Options, peers: FeatureInputs) -> tuple[str, float, dict[str, Contender]]:
     from PIL import Image
 
     llm, rng = LLM(**asdict(options)), np.random.default_rng(0)
@@ -151,7 +151,7 @@ def _image(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conten
     return "answers/min", 60, contenders
 
 
-def _speech(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
+def _speech(options: Options, peers: FeatureInputs) -> tuple[str, float, dict[str, Contender]]:
     """All start from samples, detect the language, and decode greedily with timestamps."""
     require_pyav()
     try:
@@ -199,7 +199,7 @@ def _speech(options: Options, peers: Peers) -> tuple[str, float, dict[str, Conte
     return "audio seconds/s", len(samples) / RATE, contenders
 
 
-def _adapters(options: Options, peers: Peers) -> tuple[str, float, dict[str, Contender]]:
+def _adapters(options: Options, peers: FeatureInputs) -> tuple[str, float, dict[str, Contender]]:
     if not peers.loras:
         raise SetupError("the workload adapters needs one or more of --lora PATH")
     llm, rng = LLM(**asdict(options)), random.Random(0)
@@ -224,7 +224,7 @@ FEATURE_WORKLOADS = {"embed": _embed, "image": _image, "speech": _speech, "adapt
 
 
 def measure_feature(
-    options: Options, name: str, peers: Peers, runs: int
+    options: Options, name: str, peers: FeatureInputs, runs: int
 ) -> tuple[str, list[FeatureResult]]:
     options = replace(options, device=choose_device(options))
     unit, work, contenders = FEATURE_WORKLOADS[name](options, peers)

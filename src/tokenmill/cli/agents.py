@@ -7,7 +7,7 @@ from typing import NamedTuple
 KEY_VARIABLE = "TOKENMILL_API_KEY"  # Any user can read a command line, so the key goes here.
 
 
-class Target(NamedTuple):
+class Endpoint(NamedTuple):
     """The server and model that an agent is to use."""
 
     url: str  # The server's root.
@@ -39,10 +39,10 @@ class Agent(NamedTuple):
     title: str
     package: str  # On npm.
     min_context: int  # Holds its opening prompt, the room that it keeps free, and some work.
-    invocation: Callable[[Target], Invocation]
+    invocation: Callable[[Endpoint], Invocation]
 
 
-def _claude(target: Target) -> Invocation:
+def _claude(target: Endpoint) -> Invocation:
     tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU"))
     clouds = (f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY"))
     variables = {
@@ -62,7 +62,7 @@ def _claude(target: Target) -> Invocation:
     )
 
 
-def _codex(target: Target) -> Invocation:
+def _codex(target: Endpoint) -> Invocation:
     settings = {
         "model": target.model,
         "model_provider": "tokenmill",
@@ -84,7 +84,7 @@ def _codex(target: Target) -> Invocation:
     return Invocation([f"--config={pair}" for pair in pairs], {})
 
 
-def _opencode(target: Target) -> Invocation:
+def _opencode(target: Endpoint) -> Invocation:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{target.url}/v1", "apiKey": target.key},

@@ -71,7 +71,7 @@ def bench(
     gemma-4-e4b, qwen3-4b, qwen3.5-0.8b, qwen3.5-4b, qwen3-30b-a3b-quarter or qwen4-35b-a3b.
     """
     from tokenmill import host
-    from tokenmill.bench.features import FEATURE_WORKLOADS, Peers
+    from tokenmill.bench.features import FEATURE_WORKLOADS, FeatureInputs
     from tokenmill.bench.speculation import TEXT_WORKLOADS
     from tokenmill.cli import bench_reports as reports
     from tokenmill.cli.bench_fleet import FLEET_WORKLOADS, report_isolation
@@ -106,7 +106,7 @@ def bench(
     elif kind in FLEET_WORKLOADS:
         FLEET_WORKLOADS[kind](options, as_json=json)
     elif kind in FEATURE_WORKLOADS:
-        peers = Peers(transformers, onnx, lora or [], audio, faster_whisper)
+        peers = FeatureInputs(transformers, onnx, lora or [], audio, faster_whisper)
         reports.report_feature(options, kind, peers, runs, as_json=json)
     elif kind == "draft-head":
         reports.report_draft_head(options, speculative or ["auto"], as_json=json)

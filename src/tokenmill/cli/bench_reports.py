@@ -14,7 +14,7 @@ from rich.table import Table
 
 from tokenmill import host
 from tokenmill.bench import engines
-from tokenmill.bench.features import FEATURE_WORKLOADS, Peers, measure_feature
+from tokenmill.bench.features import FEATURE_WORKLOADS, FeatureInputs, measure_feature
 from tokenmill.bench.peer import transformers_speeds
 from tokenmill.bench.runner import (
     Figure,
@@ -173,7 +173,9 @@ def report_draft_head(options: Options, heads: list[str], *, as_json: bool) -> N
     Console().print(table)
 
 
-def report_feature(options: Options, name: str, peers: Peers, runs: int, *, as_json: bool) -> None:
+def report_feature(
+    options: Options, name: str, peers: FeatureInputs, runs: int, *, as_json: bool
+) -> None:
     unit, results = measure_feature(options, name, peers, runs)
     if as_json:
         return print_json(options, unit=unit, results=results)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from tokenmill.cli import flags
-from tokenmill.cli.agents import AGENTS, KEY_VARIABLE, Agent, Target
+from tokenmill.cli.agents import AGENTS, KEY_VARIABLE, Agent, Endpoint
 from tokenmill.errors import RequestError, SetupError
 
 
@@ -43,7 +43,7 @@ def launch(
         raise SetupError(f"cannot run {program}: {error.strerror}; install it again") from error
 
 
-async def _find_target(agent: Agent, url: str, model: str | None) -> Target:
+async def _find_target(agent: Agent, url: str, model: str | None) -> Endpoint:
     from tokenmill.protocols.client import Client
 
     async with contextlib.aclosing(Client(url)) as client:
@@ -62,7 +62,7 @@ async def _find_target(agent: Agent, url: str, model: str | None) -> Target:
             entry = entry | {"max_model_len": await client.context(entry["id"])}
     if not _suits(entry, agent):
         raise _too_short([entry], agent)
-    return Target(client.url, client.key or "none", entry["id"], entry["max_model_len"])
+    return Endpoint(client.url, client.key or "none", entry["id"], entry["max_model_len"])
 
 
 def _suits(entry: dict[str, Any], agent: Agent) -> bool:

@@ -16,7 +16,7 @@ from tokenmill.errors import SetupError
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.projection import ACTIVATIONS, Dense
 from tokenmill.weights.modules import MODULES, POOLING, Module, read_modules
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 
 # Each takes a sequence's states from position `first` on.
 _POOLS: Mapping[str, Callable[[Rows, int], Rows | numerics.Doubles]] = {
@@ -62,14 +62,14 @@ def _weighted_mean(x: Rows, weights: NDArray[np.intp]) -> numerics.Doubles:
     return numerics.total(x * weights[:, None], 0) / numerics.total(weights)
 
 
-def has_pooling_config(source: Source) -> bool:
+def has_pooling_config(source: ModelSource) -> bool:
     """Whether sentence-transformers would pool its states, or score by its logits."""
     kinds = {module.kind for module in read_modules(source.settings(MODULES))}
     return source.settings(POOLING) is not None or bool(kinds & {"Pooling", "LogitScore"})
 
 
 def read_pooling_config(
-    source: Source, context: int, default_mode: str, hidden: int
+    source: ModelSource, context: int, default_mode: str, hidden: int
 ) -> PoolingConfig:
     def settings(name: str) -> Config:
         return Config.of(name, source.settings(name))

@@ -9,7 +9,13 @@ from numpy.typing import NDArray
 
 from tokenmill.models.gemma3_tower import geometry
 from tokenmill.multimodal.levels import Levels, normalised, read_levels
-from tokenmill.multimodal.processor import Header, Layout, Modality, PieceLayout, ProcessorConfigs
+from tokenmill.multimodal.processor import (
+    MediaHeader,
+    MediaLayout,
+    Modality,
+    PieceLayout,
+    ProcessorConfigs,
+)
 from tokenmill.multimodal.resize import Pixels, resize
 from tokenmill.text.content_parts import MediaKind
 from tokenmill.text.tokenizer import Tokenizer
@@ -47,12 +53,12 @@ class Gemma3Processor:
     def modalities(self) -> dict[MediaKind, Modality]:
         return {"image": Modality(self.start, self.tokens, both_ways=True)}
 
-    def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
+    def layout(self, header: MediaHeader, tokenizer: Tokenizer) -> MediaLayout:
         start, token, end = map(tokenizer.spelling, (self.start, self.token, self.end))
         text = f"\n\n{start}{token * self.tokens}{end}\n\n"
-        return Layout(text, self.token, [PieceLayout(self.tokens, both_ways=True)])
+        return MediaLayout(text, self.token, [PieceLayout(self.tokens, both_ways=True)])
 
-    def inputs(self, header: Header, decoded: Iterable[Pixels]) -> list[Pixels]:
+    def inputs(self, header: MediaHeader, decoded: Iterable[Pixels]) -> list[Pixels]:
         return [resize(image, (self.side, self.side), self.resample) for image in decoded]
 
     def normalise(self, kind: MediaKind, inputs: Pixels) -> NDArray[np.float32]:

@@ -20,8 +20,8 @@ from tokenmill.models.tower import Floats
 from tokenmill.multimodal.levels import Levels, normalised, read_levels
 from tokenmill.multimodal.mel import MelSpectrogram, frames_of
 from tokenmill.multimodal.processor import (
-    Header,
-    Layout,
+    MediaHeader,
+    MediaLayout,
     Modality,
     PieceLayout,
     ProcessorConfigs,
@@ -96,7 +96,7 @@ class Gemma4Processor:
             "audio": Modality(audio, self._audio_tokens(_MOST_SAMPLES), _MOST_SECONDS),
         }
 
-    def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
+    def layout(self, header: MediaHeader, tokenizer: Tokenizer) -> MediaLayout:
         if header.kind != "audio":
             piece = PieceLayout(math.prod(self._grid(header)), self.both_ways)
         elif tokens := self._audio_tokens(min(header.length, _MOST_SAMPLES)):
@@ -106,14 +106,16 @@ class Gemma4Processor:
         first, repeated, last = map(tokenizer.spelling, self.tokens[header.kind])
         text, token = first + repeated * piece.tokens + last, self.tokens[header.kind][1]
         if header.kind != "video":
-            return Layout(text, token, [piece])
+            return MediaLayout(text, token, [piece])
         count = min(self.most_frames, header.length)
         frames = [index * header.length // count for index in range(count)]
         times = (divmod(int(frame / header.rate), 60) for frame in frames)
         text = " ".join(f"{minutes:02}:{seconds:02} {text}" for minutes, seconds in times)
-        return Layout(text, token, [piece] * count, frames)
+        return MediaLayout(text, token, [piece] * count, frames)
 
-    def inputs(self, header: Header, decoded: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    def inputs(
+        self, header: MediaHeader, decoded: Iterable[NDArray[Any]]
+    ) -> Iterator[NDArray[Any]]:
         if header.kind == "audio":
             return (self._audio_rows(samples[:_MOST_SAMPLES]) for samples in decoded)
         width, height = (count * self.side for count in self._grid(header))
@@ -122,7 +124,7 @@ class Gemma4Processor:
     def normalise(self, kind: MediaKind, inputs: NDArray[Any]) -> Floats:
         return inputs if kind == "audio" else normalised(inputs, self.levels[kind])
 
-    def _grid(self, header: Header) -> Size:
+    def _grid(self, header: MediaHeader) -> Size:
         """The most columns and rows of tokens that keep its shape, within the budget."""
         budget, (width, height) = self.budgets[header.kind], header.size
         budget = min(budget, _FEWEST_TOKENS) if header.low_detail else budget

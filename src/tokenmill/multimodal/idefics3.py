@@ -11,8 +11,8 @@ from tokenmill.host import ceil_div
 from tokenmill.models.idefics3 import TileGeometry, image_token
 from tokenmill.multimodal.levels import Levels, normalised, read_levels
 from tokenmill.multimodal.processor import (
-    Header,
-    Layout,
+    MediaHeader,
+    MediaLayout,
     Modality,
     PieceLayout,
     ProcessorConfigs,
@@ -59,7 +59,7 @@ class Idefics3Processor:
     def modalities(self) -> dict[MediaKind, Modality]:
         return {"image": Modality(self.token, self.tile_tokens)}
 
-    def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
+    def layout(self, header: MediaHeader, tokenizer: Tokenizer) -> MediaLayout:
         tile, text = tokenizer.spelling(self.token) * self.tile_tokens, ""
         columns, rows = (range(1, 1 + count) for count in self._grid(header))
         for row in rows:
@@ -67,9 +67,9 @@ class Idefics3Processor:
         if rows:
             text += "\n"
         pieces = [PieceLayout(self.tile_tokens)] * (len(rows) * len(columns) + 1)
-        return Layout(f"{text}{_AROUND}{_WHOLE}{tile}{_AROUND}", self.token, pieces)
+        return MediaLayout(f"{text}{_AROUND}{_WHOLE}{tile}{_AROUND}", self.token, pieces)
 
-    def inputs(self, header: Header, decoded: Iterable[Pixels]) -> Iterator[Pixels]:
+    def inputs(self, header: MediaHeader, decoded: Iterable[Pixels]) -> Iterator[Pixels]:
         """An image is resized in the same stages as it was in training."""
         (columns, rows), side = self._grid(header), self.side
         for image in decoded:
@@ -84,7 +84,7 @@ class Idefics3Processor:
     def normalise(self, kind: MediaKind, inputs: Pixels) -> NDArray[np.float32]:
         return normalised(inputs, self.levels)
 
-    def _grid(self, header: Header) -> Size:
+    def _grid(self, header: MediaHeader) -> Size:
         """Columns and rows. The whole image's tile is not among them, and a frame has no other."""
         width, height = self._scaled(header.size)
         along = ceil_div(self.longest, self.side)

@@ -11,8 +11,8 @@ from tokenmill.host import ceil_div
 from tokenmill.models.mistral3 import sides
 from tokenmill.multimodal.levels import Levels, normalised, read_levels
 from tokenmill.multimodal.processor import (
-    Header,
-    Layout,
+    MediaHeader,
+    MediaLayout,
     Modality,
     PieceLayout,
     ProcessorConfigs,
@@ -64,12 +64,12 @@ class Mistral3Processor:
     def modalities(self) -> dict[MediaKind, Modality]:
         return {"image": Modality(self.token, self.most_tokens)}
 
-    def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
+    def layout(self, header: MediaHeader, tokenizer: Tokenizer) -> MediaLayout:
         columns, rows = self._grid(header)
         text = self.row_end.join([tokenizer.spelling(self.token) * columns] * rows) + self.end
-        return Layout(text, self.token, [PieceLayout(rows * columns)])
+        return MediaLayout(text, self.token, [PieceLayout(rows * columns)])
 
-    def inputs(self, header: Header, decoded: Iterable[Pixels]) -> list[Pixels]:
+    def inputs(self, header: MediaHeader, decoded: Iterable[Pixels]) -> list[Pixels]:
         columns, rows = self._grid(header)
         size = columns * self.side, rows * self.side
         return [resize(image, size, self.resample) for image in decoded]
@@ -77,7 +77,7 @@ class Mistral3Processor:
     def normalise(self, kind: MediaKind, inputs: Pixels) -> NDArray[np.float32]:
         return normalised(inputs, self.levels)
 
-    def _grid(self, header: Header) -> Size:
+    def _grid(self, header: MediaHeader) -> Size:
         """Columns and rows of tokens."""
         longest = min(self.longest, _LOW_DETAIL_PIXELS) if header.low_detail else self.longest
         while True:

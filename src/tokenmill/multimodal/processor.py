@@ -34,7 +34,7 @@ class Modality(NamedTuple):
     both_ways: bool = False  # Whether its pieces may attend both ways, and so need room in a step.
 
 
-class Header(NamedTuple):
+class MediaHeader(NamedTuple):
     """What is known of an item before it is decoded for the model."""
 
     kind: MediaKind
@@ -56,7 +56,7 @@ class PieceLayout(NamedTuple):
     positions: NDArray[np.int32] | None = None
 
 
-class Layout(NamedTuple):
+class MediaLayout(NamedTuple):
     """An item's placeholder."""
 
     text: str  # It replaces the marker, and is tokenised with the text around it.
@@ -79,10 +79,12 @@ class MediaProcessor(Protocol):
     @property
     def modalities(self) -> Mapping[MediaKind, Modality]: ...
 
-    def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
+    def layout(self, header: MediaHeader, tokenizer: Tokenizer) -> MediaLayout:
         """It has only the header, so that a prompt that is too long is refused undecoded."""
 
-    def inputs(self, header: Header, decoded: Iterable[NDArray[Any]]) -> Iterable[NDArray[Any]]:
+    def inputs(
+        self, header: MediaHeader, decoded: Iterable[NDArray[Any]]
+    ) -> Iterable[NDArray[Any]]:
         """An array for each piece. These are hashed and kept, so pixels should stay 8-bit.
 
         `decoded` has an image, or the layout's frames, as upright [height, width, RGB]. For a

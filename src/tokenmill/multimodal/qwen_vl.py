@@ -14,8 +14,8 @@ from tokenmill.models.config import Config, in_range
 from tokenmill.models.qwen_vl import PatchGeometry
 from tokenmill.multimodal.levels import Levels, normalised, read_levels
 from tokenmill.multimodal.processor import (
-    Header,
-    Layout,
+    MediaHeader,
+    MediaLayout,
     Modality,
     PieceLayout,
     ProcessorConfigs,
@@ -95,22 +95,22 @@ class QwenVLProcessor:
             "video": Modality(_START + _PADS["video"] + _END, self.most_tokens["video"]),
         }
 
-    def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
+    def layout(self, header: MediaHeader, tokenizer: Tokenizer) -> MediaLayout:
         pad, (columns, rows) = _PADS[header.kind], self._grid(header)
         if (token := tokenizer.token_id(pad)) is None:
             raise ValueError(f"the model's tokenizer lacks {pad}")
         positions = np.indices((1, rows, columns), np.int32).reshape(3, -1).T
         piece, text = PieceLayout(len(positions), positions=positions), pad * len(positions)
         if header.kind == "image":
-            return Layout(text, token, [piece])
+            return MediaLayout(text, token, [piece])
         frames = self._sampled(header)
         frames += frames[-1:] * (-len(frames) % self.frames)
         ends = zip(frames[:: self.frames], frames[self.frames - 1 :: self.frames], strict=True)
         times = [(first / header.rate + last / header.rate) / 2 for first, last in ends]
         text = "".join(f"<{time:.1f} seconds>{_START}{text}{_END}" for time in times)
-        return Layout(text, token, [piece] * len(times), frames)
+        return MediaLayout(text, token, [piece] * len(times), frames)
 
-    def inputs(self, header: Header, decoded: Iterable[Pixels]) -> Iterator[Pixels]:
+    def inputs(self, header: MediaHeader, decoded: Iterable[Pixels]) -> Iterator[Pixels]:
         columns, rows = self._grid(header)
         size, resample = (columns * self.side, rows * self.side), self.resample[header.kind]
         resized = (resize(one, size, resample) for one in decoded)
@@ -120,12 +120,12 @@ class QwenVLProcessor:
     def normalise(self, kind: MediaKind, inputs: Pixels) -> NDArray[np.float32]:
         return normalised(inputs, self.levels[kind])
 
-    def _sampled(self, header: Header) -> list[int]:
+    def _sampled(self, header: MediaHeader) -> list[int]:
         count = max(int(header.seconds * self.fps), self.least_frames)
         count = min(count, self.most_frames, header.length)
         return [round(at) for at in np.linspace(0, header.length - 1, count).tolist()]
 
-    def _grid(self, header: Header) -> Size:
+    def _grid(self, header: MediaHeader) -> Size:
         """A piece's columns and rows of tokens."""
         (width, height), kind, area = header.size, header.kind, self.side**2
         if max(width, height) > _MAX_ASPECT * min(width, height):

@@ -16,7 +16,7 @@ from tokenmill.multimodal.audio import as_wav, decode_audio
 from tokenmill.multimodal.container import require_pyav
 from tokenmill.multimodal.decode import open_image, upright_rgb, upright_size
 from tokenmill.multimodal.fetch import Fetcher, is_remote
-from tokenmill.multimodal.processor import Header, Layout, MediaProcessor
+from tokenmill.multimodal.processor import MediaHeader, MediaLayout, MediaProcessor
 from tokenmill.multimodal.video import video_frames, video_header
 from tokenmill.text.content_parts import MediaInput, MediaKind
 from tokenmill.text.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ _ENTRY_BYTES = 1024  # Of a cached piece, beside its array.
 class Decoded(NamedTuple):
     """An item as its tower takes it."""
 
-    header: Header
+    header: MediaHeader
     inputs: list[NDArray[Any]]  # For each piece.
     digests: list[str]
 
@@ -39,8 +39,8 @@ class Measured(NamedTuple):
 
     name: str  # Such as "video 2".
     file: MediaInput  # With bytes in place of a URL.
-    header: Header
-    layout: Layout
+    header: MediaHeader
+    layout: MediaLayout
     key: Hashable | None  # In the cache. A PIL image has none, since it can change.
 
 
@@ -127,19 +127,19 @@ class MediaReader:
         self._spend(name, header, layout)
         return Measured(name, item, header, layout, key)
 
-    def _header(self, item: MediaInput) -> Header:
+    def _header(self, item: MediaInput) -> MediaHeader:
         modality = self.processor.modalities[item.kind]
         if item.kind == "video":
             return video_header(item.source, modality.most_seconds)
         if item.kind == "audio":  # Its tokens depend on its exact length, which no header has.
             if not (length := sum(map(len, self._samples(item)))):
                 raise ValueError("it has no samples")
-            return Header("audio", length=length, rate=modality.sample_rate)
+            return MediaHeader("audio", length=length, rate=modality.sample_rate)
         if not all(size := upright_size(open_image(item.source))):
             raise ValueError("it has no pixels")
-        return Header("image", size)
+        return MediaHeader("image", size)
 
-    def _spend(self, name: str, header: Header, layout: Layout) -> None:
+    def _spend(self, name: str, header: MediaHeader, layout: MediaLayout) -> None:
         kind, tokens = header.kind, [piece.tokens for piece in layout.pieces]
         if max(tokens) > (most := self.processor.modalities[kind].most_tokens):
             raise ValueError(f"the encoder takes {most:,} tokens at once, and it needs more")

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from tokenmill.multimodal.idefics3 import Idefics3Processor
-from tokenmill.multimodal.processor import Header, Layout, Modality, ProcessorConfigs
+from tokenmill.multimodal.processor import MediaHeader, MediaLayout, Modality, ProcessorConfigs
 from tokenmill.text.content_parts import MediaKind
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ class SmolVLMProcessor(Idefics3Processor):
     def modalities(self) -> dict[MediaKind, Modality]:
         return super().modalities | {"video": Modality("<video>", self.tile_tokens)}
 
-    def layout(self, header: Header, tokenizer: Tokenizer) -> Layout:
+    def layout(self, header: MediaHeader, tokenizer: Tokenizer) -> MediaLayout:
         tiles = super().layout(header, tokenizer)
         if header.kind == "image":
             return tiles
@@ -52,9 +52,9 @@ class SmolVLMProcessor(Idefics3Processor):
         for frame in frames:
             minutes, seconds = divmod(int(frame / header.rate), 60)
             text += f"\nFrame from {minutes:02}:{seconds:02}:{tiles.text}"
-        return Layout(f"{text}\n\n", self.token, [*tiles.pieces] * len(frames), frames)
+        return MediaLayout(f"{text}\n\n", self.token, [*tiles.pieces] * len(frames), frames)
 
-    def _frames(self, header: Header) -> list[int]:
+    def _frames(self, header: MediaHeader) -> list[int]:
         count = max(1, min(round(self.fps * header.seconds), self.most_frames))
         first, last = 0, header.length - 1
         if header.seconds - 2 > self.most_frames * self.fps:  # It loses a second at each end.

@@ -16,7 +16,7 @@ from tokenmill.multimodal.container import (
     open_container,
     stated_seconds,
 )
-from tokenmill.multimodal.processor import Header, Size
+from tokenmill.multimodal.processor import MediaHeader, Size
 from tokenmill.multimodal.resize import Pixels, resize
 from tokenmill.text.limits import stop_if_abandoned
 
@@ -28,7 +28,7 @@ MAX_FRAMES = 216_000  # An hour, at 60 a second.
 _BICUBIC = 3
 
 
-def video_header(source: object, most_seconds: float) -> Header:
+def video_header(source: object, most_seconds: float) -> MediaHeader:
     """It counts packets, since a browser's recording states no length, and decodes one frame."""
     with open_container(source) as container:
         stream = _stream(container)
@@ -41,10 +41,10 @@ def video_header(source: object, most_seconds: float) -> Header:
     with open_container(source) as container:
         first = next(_frames(container))  # Only a frame tells its rotation.
         size = (first.height, first.width) if _turns(first) % 2 else (first.width, first.height)
-    return Header("video", size, length, rate)
+    return MediaHeader("video", size, length, rate)
 
 
-def video_frames(source: object, header: Header, wanted: Sequence[int]) -> Iterator[Pixels]:
+def video_frames(source: object, header: MediaHeader, wanted: Sequence[int]) -> Iterator[Pixels]:
     """Upright RGB, all of the header's size."""
     with open_container(source) as container:
         frames = _frames(container)

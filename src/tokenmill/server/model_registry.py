@@ -25,7 +25,7 @@ from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.adapter import base_name, find_adapter
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.ollama_names import ollama_advice
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 
 AnyService = Service | PoolingService
 AnyPlan = GeneratorPlan | PoolerPlan
@@ -44,7 +44,7 @@ class ModelDetails:
     modified: float = field(default_factory=time.time)
 
     @classmethod
-    def of(cls, plan: AnyPlan, source: Source, weight_bytes: int) -> "ModelDetails":
+    def of(cls, plan: AnyPlan, source: ModelSource, weight_bytes: int) -> "ModelDetails":
         return cls(
             plan.options.model,
             "safetensors" if isinstance(source, ModelFolder) else "gguf",
@@ -173,7 +173,7 @@ def list_models(
 
 
 def _local_model(
-    name: str, plan: AnyPlan, source: Source, step_lock: FairLock | None, size: int
+    name: str, plan: AnyPlan, source: ModelSource, step_lock: FairLock | None, size: int
 ) -> LocalModel:
     load = partial(plan.open, step_lock)
     model = LocalModel(name, plan.task, plan.context, load=load, check=plan.tensors, size=size)

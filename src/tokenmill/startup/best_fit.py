@@ -14,7 +14,7 @@ from tokenmill.options import WEIGHT_BITS, Options, format_size, parse_size
 from tokenmill.startup.placement import USEFUL_CACHE_TOKENS, available_memory
 from tokenmill.weights.gguf.download import GgufFile
 from tokenmill.weights.hub import HubError
-from tokenmill.weights.source import Source, open_gguf
+from tokenmill.weights.source import ModelSource, open_gguf
 
 logger = logging.getLogger(__name__)
 
@@ -63,13 +63,13 @@ def choose_precision(options: Options, outline: Callable[[Options], AnyPlan]) ->
 
 class _Candidate(NamedTuple):
     file: GgufFile
-    source: Source
+    source: ModelSource
     bytes: int
 
 
 def choose_gguf(
-    options: Options, files: list[GgufFile], outline: Callable[[Options, Source], _Measurable]
-) -> Source:
+    options: Options, files: list[GgufFile], outline: Callable[[Options, ModelSource], _Measurable]
+) -> ModelSource:
     """One of a repository's files, which come best first. Only their headers are fetched."""
     if options.quantization == "auto":  # A smaller file beats rounding a larger one again.
         options = replace(options, quantization="none")

@@ -17,7 +17,7 @@ from tokenmill.weights.coding import Coding
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.safetensors import Header
 from tokenmill.weights.shards import weight_files
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 from tokenmill.weights.tensor import Shapes, Tensors, files_of
 from tokenmill.weights.updates import UpdateFolder
 
@@ -31,7 +31,7 @@ class Checkpoint:
     tensors: Tensors
     config: dict[str, Any]
     stamps: Stamps  # Of its files, as they were when their headers were read.
-    source: Source  # That of the start. It has the tokenizer.
+    source: ModelSource  # That of the start. It has the tokenizer.
     shapes: Shapes
     codings: Mapping[str, Coding]
 
@@ -97,7 +97,7 @@ def _architecture(config: dict[str, Any]) -> str:
     return repr([graph.nodes for graph in graphs])
 
 
-def _has_other_tokens(new: Source, old: Source) -> bool:
+def _has_other_tokens(new: ModelSource, old: ModelSource) -> bool:
     if not (new.has_tokenizer() and old.has_tokenizer()):
         return False
     if new.tokenizer_digest() == old.tokenizer_digest():

@@ -11,7 +11,7 @@ from tokenmill.startup.loader import GeneratorPlan, find_model, outline_model
 from tokenmill.startup.pooler import PoolerPlan
 from tokenmill.weights.downloads import Download, find_downloads
 from tokenmill.weights.ollama_names import ollama_advice
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 from tokenmill.weights.tensor import files_of
 
 
@@ -32,7 +32,7 @@ def pull(options: Options) -> tuple[str, int]:
 
 def outline_download(
     download: Download, options: Options
-) -> tuple[GeneratorPlan | PoolerPlan, Source]:
+) -> tuple[GeneratorPlan | PoolerPlan, ModelSource]:
     """Plans it and checks its weights' headers, with no network. `max_model_len` is only a cap."""
     source, cap = download.source(), options.max_model_len
     options = replace(options, model=download.name, max_model_len=None)

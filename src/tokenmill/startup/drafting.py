@@ -25,7 +25,7 @@ from tokenmill.startup.placement import Companions, Placement
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.draft_heads import token_ids
 from tokenmill.weights.dummy import random_checkpoint
-from tokenmill.weights.source import Source, open_source
+from tokenmill.weights.source import ModelSource, open_source
 from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _WORTH_A_COPY = 0.8  # One that is not this much smaller than the weights cannot
 class Target(NamedTuple):
     """The model that is drafted for, as it is placed without a drafter."""
 
-    source: Source
+    source: ModelSource
     graph: Graph
     place: Placement
     context: int
@@ -51,7 +51,7 @@ class DraftModel:
     place: Placement
     graph: Graph
     context: int
-    source: Source | None = None
+    source: ModelSource | None = None
     head: DraftHead | None = None
     tensors: Tensors | None = None  # If they have been read already.
 
@@ -234,7 +234,7 @@ def _in_small_steps(options: Options, target: Target) -> Options:
 
 
 def _placed(
-    options: Options, target: Target, name: str, source: Source, head: DraftHead
+    options: Options, target: Target, name: str, source: ModelSource, head: DraftHead
 ) -> DraftModel:
     if options.ranks > 1:
         raise _not_with_ranks("a draft head")
@@ -243,7 +243,7 @@ def _placed(
     return DraftModel(name, place, head.graph, min(target.context, head.context), source, head)
 
 
-def _head_tensors(source: Source, head: DraftHead, target: Graph) -> Tensors:
+def _head_tensors(source: ModelSource, head: DraftHead, target: Graph) -> Tensors:
     return source.head_tensors(head.kind, head.graph.owned.tensor_shapes(), target.layers)
 
 

@@ -10,7 +10,7 @@ from tokenmill.multimodal import ProcessorSpec
 from tokenmill.options import Options
 from tokenmill.startup.generation_config import TextSettings
 from tokenmill.weights.identity import VERSION, fingerprint
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 
 _FINGERPRINTED = (  # The options that can change a reply.
     *("quantization", "dtype", "max_output_tokens", "logprobs_mode"),
@@ -22,7 +22,7 @@ class Fingerprints(NamedTuple):
     """All that a running model's two fingerprints are made from."""
 
     options: Options
-    source: Source
+    source: ModelSource
     factory: BackendFactory
     processor: ProcessorSpec | None
     config: dict[str, Any]

@@ -15,7 +15,7 @@ from tokenmill.weights.files import list_files
 from tokenmill.weights.folder import ModelFolder
 from tokenmill.weights.hub import Repository
 from tokenmill.weights.shards import has_weights
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def separate_head(config: Config, target: Graph) -> DraftHead | None:
     return eagle3(config, target) if is_eagle3(config) else None
 
 
-def local_head(name: str, options: Options) -> Source | None:
+def local_head(name: str, options: Options) -> ModelSource | None:
     """A head in a folder or in the hub's cache, where it needs no tokenizer. It uses no network."""
     try:
         path = Path(name).expanduser()
@@ -42,7 +42,7 @@ def local_head(name: str, options: Options) -> Source | None:
     return source if _is_assistant(config) or is_eagle3(config) else None
 
 
-def find_assistant(options: Options, config: Config) -> tuple[str, Source] | None:
+def find_assistant(options: Options, config: Config) -> tuple[str, ModelSource] | None:
     """That of a Gemma 4, if it is on this machine: under the model's name, or under Google's."""
     if not str(config.get("model_type")).startswith("gemma4"):
         return None

@@ -55,7 +55,7 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import LoRAAdapter
 from tokenmill.weights.dummy import random_checkpoint
 from tokenmill.weights.gguf.download import GgufFile
-from tokenmill.weights.source import Source, open_source
+from tokenmill.weights.source import ModelSource, open_source
 from tokenmill.weights.tensor import Shapes, Tensors
 
 if TYPE_CHECKING:
@@ -68,16 +68,16 @@ _VISION_FIRST = "idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe"
 _NEARLY_ALL = 0.95  # Of a cache. Free memory moves between one placement and the next.
 
 
-def find_model(options: Options) -> Source:
+def find_model(options: Options) -> ModelSource:
     """Of a GGUF repository with no tag, it takes the best file that fits."""
 
-    def choose(files: list[GgufFile]) -> Source:
+    def choose(files: list[GgufFile]) -> ModelSource:
         return choose_gguf(replace(options, device=choose_device(options)), files, outline_model)
 
     return open_source(options.model, options.revision, options.download_dir, choose)
 
 
-def pools(options: Options, source: Source) -> bool:
+def pools(options: Options, source: ModelSource) -> bool:
     """Whether it is to embed or classify, and not to generate."""
     if options.runner != "auto":
         return options.runner == "pooling"
@@ -86,7 +86,7 @@ def pools(options: Options, source: Source) -> bool:
     return has_no_head(Config(source.config())) or has_pooling_config(source)
 
 
-def outline_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
+def outline_model(options: Options, source: ModelSource) -> "GeneratorPlan | PoolerPlan":
     """A plan that may not fit. Its own options name the precision that `auto` has chosen."""
 
     def outline(options: Options) -> GeneratorPlan | PoolerPlan:
@@ -97,7 +97,7 @@ def outline_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPl
     return choose_precision(options, outline) if is_auto else outline(options)
 
 
-def auto_precision(options: Options, source: Source) -> str | None:
+def auto_precision(options: Options, source: ModelSource) -> str | None:
     """What `--quantization auto` would start the model in, or None if it would be refused."""
     try:
         plan = outline_model(replace(options, quantization="auto"), source)
@@ -107,7 +107,7 @@ def auto_precision(options: Options, source: Source) -> str | None:
     return plan.options.quantization
 
 
-def plan_model(options: Options, source: Source) -> "GeneratorPlan | PoolerPlan":
+def plan_model(options: Options, source: ModelSource) -> "GeneratorPlan | PoolerPlan":
     """A plan that fits in the memory that is free now."""
     plan, is_auto = outline_model(options, source), options.quantization == "auto"
     try:
@@ -135,7 +135,7 @@ def load(options: Options) -> Service:
 class GeneratorPlan:
     """Plans a generator from its config. No weights are read until `open`."""
 
-    def __init__(self, options: Options, source: Source) -> None:
+    def __init__(self, options: Options, source: ModelSource) -> None:
         self.options, self.source, self._config = options, source, Config(source.config())
         model = build_model(self._config)
         self.context = _context(options, model)

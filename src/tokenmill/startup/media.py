@@ -20,7 +20,7 @@ from tokenmill.options import Options
 from tokenmill.startup.placement import EncoderPlacement
 from tokenmill.text.content_parts import MediaKind
 from tokenmill.weights.edits import HeldTensor
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 from tokenmill.weights.tensor import Tensors, all_floats
 
 _ENCODED_CACHE_BYTES = 64 << 20
@@ -71,7 +71,9 @@ class MediaPlan:
     It raises `SetupError` if the model can read no media at all.
     """
 
-    def __init__(self, options: Options, source: Source, towers: Mapping[MediaKind, Tower]) -> None:
+    def __init__(
+        self, options: Options, source: ModelSource, towers: Mapping[MediaKind, Tower]
+    ) -> None:
         family = source.config()["model_type"]
         bounds = options.media_bounds()
         if not (towers := {kind: one for kind, one in towers.items() if bounds.get(kind) != 0}):
@@ -113,7 +115,7 @@ class MediaPlan:
         return EncoderCache(encode, self._cache_bytes)
 
 
-def _read_configs(source: Source, most_tokens: Mapping[str, int]) -> ProcessorConfigs:
+def _read_configs(source: ModelSource, most_tokens: Mapping[str, int]) -> ProcessorConfigs:
     """Since version 5, transformers saves them all in processor_config.json."""
 
     def read(name: str) -> Config:

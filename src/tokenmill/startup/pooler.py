@@ -29,7 +29,7 @@ from tokenmill.text.pair_template import PairTemplate
 from tokenmill.text.passages import PassageReader
 from tokenmill.text.tokenizer import Tokenizer, open_tokenizer
 from tokenmill.weights.dummy import random_checkpoint
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 from tokenmill.weights.tensor import Tensors
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _DECODER_CONTEXT = 8192  # By default, since the KV cache is sized for the conte
 class PoolerPlan:
     """Plans an embedder or a classifier from its config. No weights are read until `open`."""
 
-    def __init__(self, options: Options, source: Source) -> None:
+    def __init__(self, options: Options, source: ModelSource) -> None:
         if options.ranks > 1:
             raise SetupError(f"an embedder or a classifier runs on one rank; {ONE_RANK}")
         self.options, self._source, self._config = options, source, Config(source.config())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tokenmill import schemas
 from tokenmill.text import markup
 from tokenmill.text.formats import JSON_ARGUMENTS, PYTHON_ARGUMENTS, Arguments
-from tokenmill.text.probe import KEYS, NAMES, VALUES, Probe
+from tokenmill.text.probe import KEYS, NAMES, VALUES, TemplateProbe
 
 _OF_EACH_TYPE: list[Any] = [VALUES[0], 12, 1.5, True, None, [True], {"a": True}]
 
@@ -30,7 +30,7 @@ class Found(NamedTuple):
     end: str
 
 
-def infer_arguments(probe: Probe, seen: Surroundings) -> Found | None:
+def infer_arguments(probe: TemplateProbe, seen: Surroundings) -> Found | None:
     return _json(seen) or _raw_strings(seen) or _python(seen) or _xml(probe, seen)
 
 
@@ -59,7 +59,7 @@ def _python(seen: Surroundings) -> Found | None:
     return Found(PYTHON_ARGUMENTS, "", seen.colon[1])
 
 
-def _xml(probe: Probe, seen: Surroundings) -> Found | None:
+def _xml(probe: TemplateProbe, seen: Surroundings) -> Found | None:
     closing = markup.common_prefix(seen.comma, seen.after)
     pad, end, after = markup.split_whitespace(closing)
     opening = markup.common_suffix(seen.before, seen.comma.removeprefix(closing))
@@ -71,20 +71,20 @@ def _xml(probe: Probe, seen: Surroundings) -> Found | None:
     return Found(_with_types(probe, _with_cdata(probe, arguments)), opening, closing)
 
 
-def _written(probe: Probe, style: Arguments, value: Any) -> str:
+def _written(probe: TemplateProbe, style: Arguments, value: Any) -> str:
     """What stands between an argument's key and the end of its value."""
     turn = probe.turn((NAMES[0], {KEYS[0]: value}))
     return markup.before(turn.partition(KEYS[0])[2], style.pad + style.end)
 
 
-def _with_cdata(probe: Probe, style: Arguments) -> Arguments:
+def _with_cdata(probe: TemplateProbe, style: Arguments) -> Arguments:
     value = f"<{VALUES[0]}>"
     text = _written(probe, style, value).removeprefix(style.key[1] + style.pad)
     left, _, right = text.partition(value)
     return replace(style, cdata=(left, right)) if left and right.startswith("]") else style
 
 
-def _with_types(probe: Probe, style: Arguments) -> Arguments:
+def _with_types(probe: TemplateProbe, style: Arguments) -> Arguments:
     """Finds how other values are spelled, and whether a label tells their type."""
     labels, python_values = {}, False
     for value in _OF_EACH_TYPE:

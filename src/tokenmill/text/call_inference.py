@@ -22,7 +22,18 @@ from tokenmill.text.formats import (
     split_at_slots,
 )
 from tokenmill.text.markup import TAG
-from tokenmill.text.probe import ANSWER, CALL, IDS, KEYS, NAMES, THOUGHT, TOOLS, VALUES, Call, Probe
+from tokenmill.text.probe import (
+    ANSWER,
+    CALL,
+    IDS,
+    KEYS,
+    NAMES,
+    THOUGHT,
+    TOOLS,
+    VALUES,
+    Call,
+    TemplateProbe,
+)
 from tokenmill.text.reply_inference import without_thought
 from tokenmill.text.splitter import ReplyFormat, Splitter
 
@@ -33,7 +44,7 @@ _LABELLED_ID = re.compile(rf', "\w+": "{ID}"|{TAG}{ID}')
 
 
 def infer_calls(
-    probe: Probe, reasoning: ReasoningFormat | None, controls: Collection[str]
+    probe: TemplateProbe, reasoning: ReasoningFormat | None, controls: Collection[str]
 ) -> CallFormat | None:
     """The format that the template writes. `controls` are the control tokens' texts.
 
@@ -67,7 +78,7 @@ def _reads_back(format: CallFormat, reply: str) -> bool:
     return call.name == _CHECK[0] and read == wanted
 
 
-def _inferred(probe: Probe, reasoning: ReasoningFormat | None) -> CallFormat | None:
+def _inferred(probe: TemplateProbe, reasoning: ReasoningFormat | None) -> CallFormat | None:
     reply = without_thought(probe.reply(CALL), reasoning)
     if not (parts := markup.around(reply, KEYS[0], VALUES[0], KEYS[1], VALUES[1])):
         return None
@@ -101,7 +112,7 @@ def _slotted(framing: str) -> str:
     return re.sub(rf"({TAG})|\b\d\b", lambda found: found[1] or INDEX, framing)
 
 
-def _own_opening(probe: Probe, reasoning: ReasoningFormat | None, opening: str) -> str:
+def _own_opening(probe: TemplateProbe, reasoning: ReasoningFormat | None, opening: str) -> str:
     """Of the text before a first call's name, the part that is there after an answer too."""
     if not (beside := markup.around(probe.reply(CALL, answer=ANSWER), ANSWER, KEYS[0])):
         return opening
@@ -113,7 +124,7 @@ def _own_opening(probe: Probe, reasoning: ReasoningFormat | None, opening: str) 
     return shared if shared.strip() else opening
 
 
-def _marker(probe: Probe, opening: str) -> str:
+def _marker(probe: TemplateProbe, opening: str) -> str:
     """The shortest start of the opening that ends in a tag, and that no other reply holds.
 
     There is none if calls open with what prose may hold too, such as a word or a bracket.
@@ -127,7 +138,7 @@ def _marker(probe: Probe, opening: str) -> str:
     return opening if opening.lstrip().startswith("<") else ""
 
 
-def _with_repeats(probe: Probe, format: CallFormat, found: Found, after: str) -> CallFormat:
+def _with_repeats(probe: TemplateProbe, format: CallFormat, found: Found, after: str) -> CallFormat:
     """Divides the framing into what each call has, and what stands around and between them."""
     [opening], between = format.head, None
     if pair := markup.around(probe.turn(CALL, _SECOND), VALUES[1], KEYS[0], VALUES[1]):

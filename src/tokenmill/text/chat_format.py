@@ -21,7 +21,7 @@ from tokenmill.text.formats import (
     ReasoningFormat,
 )
 from tokenmill.text.jinja import compile_template, isolated_template
-from tokenmill.text.probe import ANSWER, THOUGHT, Probe, ToolSupport
+from tokenmill.text.probe import ANSWER, THOUGHT, TemplateProbe, ToolSupport
 from tokenmill.text.renderer import Renderer
 from tokenmill.text.reply_inference import infer_answer, infer_reasoning
 from tokenmill.text.template import Chat, ChatTemplate
@@ -75,7 +75,7 @@ class _Found(NamedTuple):
     calls: CallFormat | None = None
 
 
-def _find_formats(probe: Probe | None, tokenizer: Tokenizer, source: str) -> _Found:
+def _find_formats(probe: TemplateProbe | None, tokenizer: Tokenizer, source: str) -> _Found:
     """Where the template writes no reasoning or no calls, a named format's markers tell."""
     known = source + "".join(tokenizer.added_ids)  # Every marker that the model may have met.
     reasoning = next((f for f in REASONING_FORMATS.values() if f.occurs_in(known)), None)
@@ -176,11 +176,11 @@ class ChatFormat:
             own.turn_end_ids = own._turn_end_ids(probe)
             yield own
 
-    def _probe(self) -> Probe | None:
+    def _probe(self) -> TemplateProbe | None:
         eos = self.tokenizer.named_tokens.get("eos_token", "")
-        return Probe(self.template, eos) if self.template else None
+        return TemplateProbe(self.template, eos) if self.template else None
 
-    def _turn_end_ids(self, probe: Probe | None) -> frozenset[int]:
+    def _turn_end_ids(self, probe: TemplateProbe | None) -> frozenset[int]:
         """The token with which the template ends a reply. A fine-tune's files may not list it."""
         if probe is None or self.harmony or not self.tokenizer.size:
             return frozenset()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 
 _QUERY, _DOCUMENT, _INSTRUCTION = "probe_query", "probe_document", "probe_instruction"
 _FRAME = re.compile(f"(.*){_QUERY}(.*){_DOCUMENT}(.*)", re.DOTALL)
@@ -31,7 +31,7 @@ class PairTemplate:
     @classmethod
     def find(
         cls,
-        source: Source,
+        source: ModelSource,
         tokenizer: Tokenizer,
         given: str | os.PathLike[str] | None,
         variables: Mapping[str, Any],

@@ -66,7 +66,7 @@ class ToolSupport:
         return call | {"id": id, "function": function}
 
 
-class Probe:
+class TemplateProbe:
     """Shows what a model would have to write for its template to give a certain reply."""
 
     def __init__(self, template: ChatTemplate, eos: str = "") -> None:

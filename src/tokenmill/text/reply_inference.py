@@ -11,10 +11,10 @@ from tokenmill.text.formats import (
     fill_slots,
 )
 from tokenmill.text.markup import TAG
-from tokenmill.text.probe import ANSWER, CALL, NAMES, THOUGHT, Call, Probe
+from tokenmill.text.probe import ANSWER, CALL, NAMES, THOUGHT, Call, TemplateProbe
 
 
-def infer_reasoning(probe: Probe) -> ReasoningFormat | None:
+def infer_reasoning(probe: TemplateProbe) -> ReasoningFormat | None:
     """None if the template shows no reasoning. Some show it only before a call."""
     answered = markup.around(probe.turn(answer=ANSWER, thought=THOUGHT), THOUGHT, ANSWER)
     called = markup.around(probe.turn(CALL, thought=THOUGHT), THOUGHT, NAMES[0])
@@ -39,7 +39,7 @@ def infer_reasoning(probe: Probe) -> ReasoningFormat | None:
     return ReasoningFormat(opener, close, before_close, after)
 
 
-def _opener(probe: Probe, before_thought: str) -> str:
+def _opener(probe: TemplateProbe, before_thought: str) -> str:
     shared = markup.common_prefix(probe.prompt, before_thought)
     if own := before_thought.removeprefix(shared).lstrip("\n").rstrip():
         return own
@@ -60,7 +60,7 @@ def without_thought(reply: str, reasoning: ReasoningFormat | None) -> str:
     return rest.removeprefix(markup.split_whitespace(reasoning.after_close)[0])
 
 
-def _lead(probe: Probe, reasoning: ReasoningFormat | None, *calls: Call) -> str:
+def _lead(probe: TemplateProbe, reasoning: ReasoningFormat | None, *calls: Call) -> str:
     """What the model writes before its answer, or before the text beside a call."""
     lead, found, _ = probe.reply(*calls, answer=ANSWER).partition(ANSWER)
     if not found or NAMES[0] in lead:
@@ -70,7 +70,7 @@ def _lead(probe: Probe, reasoning: ReasoningFormat | None, *calls: Call) -> str:
 
 
 def infer_answer(
-    probe: Probe, reasoning: ReasoningFormat | None, calls: CallFormat | None
+    probe: TemplateProbe, reasoning: ReasoningFormat | None, calls: CallFormat | None
 ) -> AnswerFormat:
     """`calls` is the format that the template writes. Without one, an answer needs no markup."""
     if calls is None:
@@ -92,7 +92,7 @@ def infer_answer(
     return AnswerFormat(header, "" if preamble == header else preamble, tuple(longest_first))
 
 
-def _follows_prompt(probe: Probe, reasoning: ReasoningFormat | None) -> bool:
+def _follows_prompt(probe: TemplateProbe, reasoning: ReasoningFormat | None) -> bool:
     """Whether an earlier reply starts as the prompt ends, apart from markers of reasoning."""
     rest = probe.prompt.removeprefix(markup.common_prefix(probe.prompt, probe.turn(answer=ANSWER)))
     return not rest.strip() or (reasoning is not None and reasoning.open in rest)

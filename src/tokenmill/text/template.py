@@ -17,7 +17,7 @@ from tokenmill.text.jinja import Template, compile_template, now
 from tokenmill.text.tokenizer import SHIELD, Tokenizer
 from tokenmill.text.tools import Toolbox
 from tokenmill.weights.files import read_text
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 QUESTION = {"role": "user", "content": "probe_question"}
@@ -75,7 +75,7 @@ class ChatTemplate:
     @classmethod
     def find(
         cls,
-        source: Source,
+        source: ModelSource,
         tokenizer: Tokenizer,
         given: str | os.PathLike[str] | None,
     ) -> "ChatTemplate | None":

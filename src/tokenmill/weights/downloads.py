@@ -15,7 +15,7 @@ from tokenmill.weights.gguf.model import GgufModel
 from tokenmill.weights.hub import download_folder, snapshot_in
 from tokenmill.weights.shards import has_weights
 from tokenmill.weights.snapshot import can_start
-from tokenmill.weights.source import Source
+from tokenmill.weights.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Download:
     size: int
     modified: float
 
-    def source(self) -> Source:
+    def source(self) -> ModelSource:
         if not self.path:
             raise SetupError(
                 f"it is incomplete, or no model; `tokenmill pull {self.name}` completes a model"

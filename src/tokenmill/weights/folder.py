@@ -1,4 +1,4 @@
-"""A model's folder, as transformers saves it, as a `Source`."""
+"""A model's folder, as transformers saves it, as a `ModelSource`."""
 
 import contextlib
 import importlib
@@ -33,7 +33,7 @@ from tokenmill.weights.vocabulary.settings import TokenizerSettings, token_text
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """The `Source` of a folder on disk, or of a snapshot whose weights are still on the hub."""
+    """The `ModelSource` of a folder, or of a snapshot whose weights are still on the hub."""
 
     folder: Path
     origin: Repository | None = None  # Where the weights are yet to come from.

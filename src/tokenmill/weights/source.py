@@ -17,7 +17,7 @@ from tokenmill.weights.snapshot import complete_snapshot, has_only_gguf
 from tokenmill.weights.tensor import Shapes, Tensors
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     """A model's files. Settings and tensors have the names of a Hugging Face folder's."""
 
     def config(self) -> dict[str, Any]: ...
@@ -58,8 +58,8 @@ def open_source(
     model: str,
     revision: str | None = None,
     cache: str | None = None,
-    choose: Callable[[list[GgufFile]], Source] | None = None,
-) -> Source:
+    choose: Callable[[list[GgufFile]], ModelSource] | None = None,
+) -> ModelSource:
     """`model` is a folder, a GGUF file, a Hugging Face id, or an id and a GGUF's tag.
 
     A GGUF repository with no tag needs `choose`. Weights are downloaded only by `tensors`.
@@ -87,7 +87,7 @@ def open_source(
     return choose(files) if choose and files else ModelFolder.download(repository, offered)
 
 
-def open_gguf(repository: Repository, tag: str) -> Source:
+def open_gguf(repository: Repository, tag: str) -> ModelSource:
     from tokenmill.weights.gguf.model import GgufModel
 
     file = fetch_gguf(repository, tag, download=False)

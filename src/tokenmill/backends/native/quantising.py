@@ -13,7 +13,7 @@ from tokenmill.backends.native.layout import Layout
 from tokenmill.backends.native.machine import Words, padded, zeros
 from tokenmill.backends.native.packing import PackedWeights
 from tokenmill.backends.native.program import NativeProgram, fused_norm, reads, with_kernels
-from tokenmill.backends.native.resuming import Progress
+from tokenmill.backends.native.resuming import QuantisingProgress
 from tokenmill.backends.native.rounding import Activations, observe, round_matrix
 from tokenmill.backends.nodes import EmbedNode, ExpertsNode, Node
 from tokenmill.backends.ops import Ops
@@ -61,8 +61,8 @@ class _Calibration:
     def __init__(
         self, graph: Graph, weights: PackedWeights, machine: _kernels.Machine, tokens: list[int]
     ) -> None:
-        self._graph, self._machine, self._progress = graph, machine, Progress(weights)
-        self._weights = copy.copy(weights)  # It has the scales that `Progress` holds back.
+        self._graph, self._machine, self._progress = graph, machine, QuantisingProgress(weights)
+        self._weights = copy.copy(weights)  # It has the scales that `_progress` holds back.
         self._weights.input_scales = dict(weights.input_scales)
         is_real = any(tensor.files for tensor in weights.tensors.values())
         self._feedback = is_real and graph.nodes[0].width > _TOY_WIDTH

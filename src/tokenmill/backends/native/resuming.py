@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _SAVE_SECONDS = 10
 
 
-class Progress:
+class QuantisingProgress:
     """The record of which 4-bit matrices are finished, kept in the weights themselves.
 
     A draft starts as zeros, and no input scale is zero. So scales are held back until their

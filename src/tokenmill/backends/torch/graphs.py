@@ -14,7 +14,7 @@ from tokenmill.host import ceil_div
 
 _MOST_ROWS = 2048  # A larger step lasts longer than its launches do.
 _capturing = threading.Lock()  # To give memory back to the driver spoils any thread's capture.
-_current: ContextVar["Recording | None"] = ContextVar("recording", default=None)
+_current: ContextVar["CapturedStep | None"] = ContextVar("recording", default=None)
 
 
 def step_sizes(max_rows: int) -> list[int]:
@@ -47,7 +47,7 @@ def uncaptured(call: Callable[[], None]) -> None:
         call()
 
 
-class Recording:
+class CapturedStep:
     """A captured step: one CUDA graph, or several with `uncaptured` work between them."""
 
     def __init__(self, work: Callable[[], None], pool: Any) -> None:
@@ -86,7 +86,7 @@ class Recording:
 
 
 class Graphs:
-    """A `Recording` for each padded number of rows, with adapters and without."""
+    """A `CapturedStep` for each padded number of rows, with adapters and without."""
 
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
@@ -96,7 +96,7 @@ class Graphs:
     def forget(self) -> None:
         """Graphs hold addresses, so they end when a buffer moves."""
         torch.cuda.current_stream().synchronize()
-        self._graphs: dict[tuple[int, bool], Recording] = {}
+        self._graphs: dict[tuple[int, bool], CapturedStep] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
     def padded(self, rows: int) -> int:
@@ -112,5 +112,5 @@ class Graphs:
         if rows <= _MOST_ROWS:
             self._graphs[rows, adapted] = self._capture(work)
 
-    def _capture(self, work: Callable[[], None]) -> Recording:
-        return Recording(work, self._pool)
+    def _capture(self, work: Callable[[], None]) -> CapturedStep:
+        return CapturedStep(work, self._pool)

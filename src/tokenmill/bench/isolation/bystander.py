@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 import httpx2
 import msgspec
 
-from tokenmill.bench.isolation.scenarios import COMPLETIONS, ENDLESS, Target, token_ids
+from tokenmill.bench.isolation.scenarios import COMPLETIONS, ENDLESS, ServedModel, token_ids
 from tokenmill.protocols.client import event_data
 
 PATIENCE_SECONDS = 10.0
@@ -19,7 +19,7 @@ PATIENCE_SECONDS = 10.0
 class Bystander:
     """Times a polite client's requests. One that fails or takes too long has an infinite wait."""
 
-    def __init__(self, http: httpx2.AsyncClient, target: Target) -> None:
+    def __init__(self, http: httpx2.AsyncClient, target: ServedModel) -> None:
         self._http, self._target, self._numbers = http, target, itertools.count()
         self._tokens, self.stream_failed = 0, False
 

@@ -15,7 +15,7 @@ from tokenmill.bench.isolation.bystander import Bystander
 from tokenmill.bench.isolation.scenarios import (
     COMPLETIONS,
     SCENARIOS,
-    Target,
+    ServedModel,
     Traffic,
     one_stream,
     playing,
@@ -161,10 +161,10 @@ async def _measure(
         return IsolationResult(name, monitor.alive(), monitor.peak, cost, harm, first_tokens)
 
 
-async def _warm_up(http: httpx2.AsyncClient) -> Target:
+async def _warm_up(http: httpx2.AsyncClient) -> ServedModel:
     """Pays what only a first request does: imports, the weights' pages and the grammars' tables."""
     [model] = (await http.get("/v1/models")).json()["data"]
-    target = Target(model["id"], model["max_model_len"])
+    target = ServedModel(model["id"], model["max_model_len"])
     await Bystander(http, target).chat_seconds()
     body = target.body(prompt="a", max_tokens=1, structured_outputs={"regex": "[a-z]+"})
     await http.post(COMPLETIONS, content=body)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import httpx2
 
-from tokenmill.bench.isolation.scenarios import SCENARIOS, Target, playing
+from tokenmill.bench.isolation.scenarios import SCENARIOS, ServedModel, playing
 from tokenmill.bench.isolation.sender import Sender
 from tokenmill.bench.soak import scenarios
 from tokenmill.bench.soak.client import ReplyBits, SoakClient, recording_failures
@@ -28,13 +28,13 @@ class HostileTraffic:
         """Plays each scenario once, on any chat model. `progress` is called after each."""
         listed = (await self._http.get("/v1/models")).raise_for_status().json()["data"]
         chatting = await scenarios.chat_models(self._http, listed)
-        targets = [Target(c["id"], c["max_model_len"]) for c in listed if c["id"] in chatting]
+        targets = [ServedModel(c["id"], c["max_model_len"]) for c in listed if c["id"] in chatting]
         for name in rng.sample([*SCENARIOS], len(SCENARIOS)) if targets else ():
             await self._play(name, rng.choice(targets), rng)
             (await self._http.get("/health")).raise_for_status()
             progress()
 
-    async def _play(self, name: str, target: Target, rng: RandomRequests) -> None:
+    async def _play(self, name: str, target: ServedModel, rng: RandomRequests) -> None:
         """The well-behaved key runs one client before the traffic starts, and again throughout."""
         report, label = self._report, f"beside {name} on {target.name}"
         scenario, seed = rng.choice(_BYSTANDER_SCENARIOS), rng.random()

@@ -1,4 +1,4 @@
-"""A GGUF file, or the parts of a split one, with any projector, as a `Source`."""
+"""A GGUF file, or the parts of a split one, with any projector, as a `ModelSource`."""
 
 import functools
 import importlib
@@ -24,7 +24,7 @@ from tokenmill.weights.vocabulary.settings import CHAT_START
 
 
 class GgufModel:
-    """The `Source` of a GGUF file. Making one reads only the file's header."""
+    """The `ModelSource` of a GGUF file. Making one reads only the file's header."""
 
     def __init__(
         self,

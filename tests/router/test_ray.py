@@ -1,5 +1,7 @@
 """`tokenmill serve --replicas`, on real Ray clusters of one node."""
 
+import asyncio
+import contextlib
 import ipaddress
 import os
 import re
@@ -8,6 +10,7 @@ import socket
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx2
 import openai
@@ -18,9 +21,13 @@ from support.app_fixture import metric, wait_for
 from support.fleets import LONGER, run_all
 from support.poolers import save_encoder
 
-from tokenmill.errors import SetupError
+from tokenmill.errors import RequestError, SetupError
 from tokenmill.options import Options
+from tokenmill.router.fleet import Fleet
+from tokenmill.router.picker import RoutingRequest
+from tokenmill.router.proxy import ProxiedReply
 from tokenmill.router.ray.run import LOCAL, serve
+from tokenmill.router.settings import RouterSettings
 from tokenmill.server.settings import Settings
 
 
@@ -103,6 +110,33 @@ def test_a_local_cluster_keeps_conversations_and_replaces_a_replica(tiny, tmp_pa
         process.terminate()
         assert process.wait(60) == 0
         assert not psutil.wait_procs(everyone, 30)[1]
+
+
+@pytest.mark.parametrize(("claimed", "calls"), [(True, 2), (False, 1)])
+def test_a_proxied_request_outlives_its_replica_if_it_is_safe_to_repeat(claimed, calls):
+    from ray.exceptions import RayError
+
+    from tokenmill.router.ray.deployment import Deployment
+
+    async def lost():
+        raise RayError
+
+    async def answered():
+        return 200, [], b"{}"
+
+    async def run():
+        handle, fleet = mock.Mock(), Fleet(RouterSettings(()))
+        handle.http.remote.side_effect = lambda *_: next(outcomes)()
+        worker = Deployment(handle, "http://ray", fleet._handle)
+        worker.healthy, outcomes, send = True, iter([lost, answered]), mock.AsyncMock()
+        ctx = SimpleNamespace(caller=SimpleNamespace(label="req", tenant=""))
+        scope = {"ctx": ctx, "method": "POST", "raw_path": b"/", "query_string": b"", "headers": []}
+        with contextlib.nullcontext() if claimed else pytest.raises(RequestError):
+            await ProxiedReply(fleet, scope, b"", send, claimed).run(RoutingRequest(), [worker])
+            assert send.call_args.args[0]["body"] == b"{}"
+        assert handle.http.remote.call_count == calls
+
+    asyncio.run(run())
 
 
 HEAD = """

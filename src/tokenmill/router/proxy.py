@@ -84,7 +84,7 @@ class ProxiedReply:
                     break
             finally:
                 attempts.release()
-            if not attempts.retry(elsewhere=True):
+            if not attempts.retry(elsewhere=not worker.has_replicas):
                 break
         self.fleet.metrics.given_up.inc()
         raise RequestError("no worker finished this request", code="unavailable")

@@ -64,6 +64,8 @@ class FleetHandle:
 class Worker:
     """A router's client for one worker, which checks its health and carries its requests."""
 
+    has_replicas = False  # If it has, a request that it lost is worth sending to it again.
+
     def __init__(self, url: str, fleet: FleetHandle) -> None:
         self.url, self.load, self._fleet = url, fleet.picker.new_load(), fleet
         self.offers: list[wire.ModelOffer] = []  # The last that were known.

@@ -36,6 +36,8 @@ def _calling(
 class Deployment(Worker):
     """A `Worker` that is reached through a Ray Serve handle, and not over a socket."""
 
+    has_replicas = True
+
     def __init__(self, handle: Any, url: str, fleet: FleetHandle) -> None:
         super().__init__(url, fleet)
         self._handle, self._serve = handle, handle.options(method_name="serve", stream=True)

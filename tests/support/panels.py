@@ -7,11 +7,12 @@ from tokenmill.backends.native import _kernels
 from tokenmill.backends.native.layout import Layout
 from tokenmill.backends.native.machine import open_machine
 from tokenmill.backends.native.packing import PackedWeights
+from tokenmill.backends.nodes import Node
 
 
 def packed(tensor, machine):
     layout = Layout((Matrix("m", *tensor.shape),), False, tensor.coding)
-    weights = PackedWeights({None: [layout]}, {"m.weight": tensor})
+    weights = PackedWeights({Node(1, ()): [layout]}, {"m.weight": tensor})
     weights.pack(machine)
     return weights, layout
 

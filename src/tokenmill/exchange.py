@@ -50,16 +50,16 @@ async def prepare(
         prepared, tokens = [], 0
         for prompt in generation.prompts:
             limits.stop_if_abandoned()
-            reply = service.prepare_checked(
+            one = service.prepare_checked(
                 prompt, generation.params, generation.priority, caller, lora
             )
             if body.stream:
-                reply.keep_no_logprobs()
-            prepared.append(reply)
-            own = reply.request
+                one.keep_no_logprobs()
+            prepared.append(one)
+            own = one.request
             tokens += len(own.prompt) + len(own.encoder_tokens) + len(own.prediction)
             limits.check_request(tokens, prompt.field)
-        lengths = [len(reply.request.prompt) for reply in prepared]
+        lengths = [len(one.request.prompt) for one in prepared]
         return prepared, _TOKEN_BYTES * tokens + reply_size.for_prompts(body, generation, lengths)
 
     generation = await preparation.run(read)
@@ -108,7 +108,7 @@ async def whole(writer: ReplyWriter, prepared: list[OutputProcessor], deltas: Ou
     return await preparation.run(writer.whole, outputs)
 
 
-async def events(writer: ReplyWriter, deltas: Outputs) -> AsyncGenerator[Json]:
+async def chunks_of(writer: ReplyWriter, deltas: Outputs) -> AsyncGenerator[Json]:
     """All but the writer's last chunks."""
     async with contextlib.aclosing(deltas):
         for chunk in writer.first_chunks():
@@ -128,7 +128,7 @@ async def frames(
 ) -> AsyncGenerator[bytes]:
     """The status has been sent, so a failure becomes the last event, and `failed` is told."""
     try:
-        async with contextlib.aclosing(events(writer, deltas)) as chunks:
+        async with contextlib.aclosing(chunks_of(writer, deltas)) as chunks:
             async for chunk in chunks:
                 yield writer.frame(chunk)
         last = list(writer.last_chunks())
@@ -152,16 +152,16 @@ async def pooled(
         else:
             assert isinstance(body, InputsBody)
             work = PoolingJob(service.prepare(body.inputs(), params, body.priority, options))
-        tokens = sum(len(reply.request.prompt) for reply in work.replies)
+        tokens = sum(len(one.request.prompt) for one in work.prepared)
         size = _TOKEN_BYTES * tokens
         if params.task == "token_embed":
             width = params.dimensions or service.width
             return work, size + reply_size.for_token_states(tokens, width)
-        return work, size + reply_size.NUMBER_BYTES * len(work.replies) * service.width
+        return work, size + reply_size.NUMBER_BYTES * len(work.prepared) * service.width
 
     work, size = await preparation.run(plan)
     reserve(size)
-    async with contextlib.aclosing(service.stream_async(work.replies)) as outputs:
+    async with contextlib.aclosing(service.stream_async(work.prepared)) as outputs:
         try:
             done = {index: output async for index, output in outputs}
         except RequestError as error:

@@ -37,14 +37,14 @@ class SharedAttention:
 
 def mixed(config):
     model = qwen3_5(config)
-    stages = list(model.stages)
+    sublayers = list(model.sublayers)
     for layer, window in WINDOWS.items():
-        branch = stages[2 * layer]
+        branch = sublayers[2 * layer]
         body = replace(branch.body, plain=branch.body.plain.changed(window=window))
-        stages[2 * layer] = replace(branch, body=body)
-    branch = stages[2 * SHARED]
-    stages[2 * SHARED] = replace(branch, body=SharedAttention(branch.body.plain))
-    return replace(model, stages=stages)
+        sublayers[2 * layer] = replace(branch, body=body)
+    branch = sublayers[2 * SHARED]
+    sublayers[2 * SHARED] = replace(branch, body=SharedAttention(branch.body.plain))
+    return replace(model, sublayers=sublayers)
 
 
 def save_original(folder):

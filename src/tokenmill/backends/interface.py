@@ -54,7 +54,7 @@ class BlockCopy(NamedTuple):
 class Batch:
     """A generator's step."""
 
-    tokens: list[int]  # A placeholder, ~i, stands for the last `sample`'s result i.
+    tokens: list[int]  # A pending token, ~i, stands for the last `sample`'s result i.
     spans: list[Span]
     copies: list[BlockCopy]  # Are made first, in order.
     has_drafts: bool = False  # If so, calls of `sample` may go on to ask for any row.
@@ -129,7 +129,7 @@ class Backend(Protocol):
     """A generator's weights and KV cache on a device. It has no cache at first."""
 
     # Whether calls only queue work. If so, a step's `forward` comes before the results of the step
-    # before, and takes placeholders.
+    # before, and takes pending tokens.
     runs_ahead: bool
     block_bytes: list[int]  # For each cache group.
     digest: str | None  # Of the packed weights, if they are cached on disk.

@@ -50,7 +50,7 @@ class Lookup:
         return self.table.inputs * (len(self.ngrams.sizes) if self.ngrams else 1)
 
     def read(self, tensors: Tensors, tokens: list[int], spans: list[Span]) -> Rows:
-        """For a step. `tokens` has no placeholders."""
+        """For a step. None of `tokens` is pending."""
         indices, row = [], 0
         if aliases := dict(self.aliases):
             tokens = [aliases.get(token, token) for token in tokens]

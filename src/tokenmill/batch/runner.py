@@ -98,6 +98,6 @@ async def _answer(service: AnyService, model: str, line: Line, request: Json) ->
         body.check()
         if body.needs_store():
             raise RequestError("a batch cannot refer to stored responses, items or conversations")
-    replies = await exchange.prepare(service, body, Caller(label=request["custom_id"]))
+    prepared = await exchange.prepare(service, body, Caller(label=request["custom_id"]))
     writer = make_writer(body, model, service.tokenizer)
-    return await exchange.whole(writer, replies, service.stream_async(replies))
+    return await exchange.whole(writer, prepared, service.stream_async(prepared))

@@ -1,6 +1,6 @@
 """Overlaps the host's work on one step with the device's work on the step before.
 
-A backend that runs ahead starts the next step's `forward` on placeholders. Only then are the last
+A backend that runs ahead starts the next step's `forward` on pending tokens. Only then are the last
 step's tokens read. The next `sample` comes after that, since penalties and grammars need them.
 """
 

@@ -1,6 +1,6 @@
 """The open requests and their sequences: what each asks of a step, and what its results do to it.
 
-A drawn token enters its sequence as a placeholder, until its result comes. Tokens that a grammar
+A drawn token enters its sequence as pending, until its result comes. Tokens that a grammar
 forces join the sequence as soon as they are known, and the next step scores them all.
 """
 
@@ -162,7 +162,7 @@ class RequestTracker:
                 ):
                     if choice.sampling.is_plain or self._may_draw(state, sequence):
                         sequence.advance(1, cache)
-                        sequence.tokens.append(~before)  # A placeholder for that result.
+                        sequence.tokens.append(~before)  # Pending that result.
                         sample.row, sample.token = own.start, choice.sampling.redraw(sample.token)
                         samples.append(sample)
                         pending.append((state, index))
@@ -209,7 +209,7 @@ class RequestTracker:
         twins = {choice: self._own_sequence(state, sequence, choice) for choice in going_on}
         for choice, sample in draws.items():
             if choice in twins:
-                twins[choice].tokens.append(~len(samples))  # A placeholder for that result.
+                twins[choice].tokens.append(~len(samples))  # Pending that result.
             samples.append(sample)
         if is_last_chunk and not twins:
             self._release(state, sequence.order.choice)

@@ -28,7 +28,7 @@ class Sequence:
     """One choice's tokens, and its block table in each cache group."""
 
     order: QueueOrder
-    tokens: list[int]  # The last is a placeholder, below zero, while it is being drawn.
+    tokens: list[int]  # The last is pending, and below zero, while it is being drawn.
     root: bytes | None  # The key that its first block follows. None keeps it out of the index.
     needs_logits_from: int | None = None  # Rows from here on must run, even if they are cached.
     computed: int = 0  # Tokens whose KV is in `blocks`.

@@ -45,7 +45,7 @@ class ClassifierHead:
 
 
 @dataclass(frozen=True)
-class PoolingReply:
+class PreparedPooling:
     """One input's request, whose single event becomes its output."""
 
     request: PoolingRequest
@@ -65,7 +65,7 @@ class PoolingReply:
 class PoolingJob:
     """The requests of one call, and the function that turns their outputs into its results."""
 
-    replies: list[PoolingReply]
+    prepared: list[PreparedPooling]
     results: Callable[[list[Pooled]], list[Pooled]] = list
 
 
@@ -111,7 +111,7 @@ class PoolingService(BaseService[PoolingRequest, Pooled]):
         options: ReadOptions = _DEFAULT_OPTIONS,
         *,
         field: str = "input",
-    ) -> list[PoolingReply]:
+    ) -> list[PreparedPooling]:
         """Tokenises and checks. Nothing runs until the replies are streamed."""
         most = self.engine.limits.context
         check_range("priority", priority, -(2**63), 2**63 - 1)
@@ -128,7 +128,7 @@ class PoolingService(BaseService[PoolingRequest, Pooled]):
         texts: list[Text] = [
             (one,) if isinstance(one, str) else one for one in inputs if not isinstance(one, list)
         ]
-        passages, replies = iter(self._reader.read(texts, prompt, most, options, field)), []
+        passages, prepared = iter(self._reader.read(texts, prompt, most, options, field)), []
         for one in inputs:
             if isinstance(one, list):
                 passage = self._reader.read_ids(one, most, options, field)
@@ -142,8 +142,8 @@ class PoolingService(BaseService[PoolingRequest, Pooled]):
             request = PoolingRequest(
                 uuid.uuid4().hex, tokens, types, rows, reduce, priority, options.tenant
             )
-            replies.append(PoolingReply(request, passage.truncated))
-        return replies
+            prepared.append(PreparedPooling(request, passage.truncated))
+        return prepared
 
     def prepare_scores(
         self,
@@ -164,7 +164,7 @@ class PoolingService(BaseService[PoolingRequest, Pooled]):
             pairs = list(zip(list(queries) * each, documents, strict=True))
             return PoolingJob(prepare(pairs, replace(params, task="classify"), options=options))
 
-        def embedded(texts: Sequence[str], kind: str, limit: int) -> list[PoolingReply]:
+        def embedded(texts: Sequence[str], kind: str, limit: int) -> list[PreparedPooling]:
             own = replace(options, input_type=kind, max_text_tokens=(limit, 0))
             return prepare(texts, replace(params, task="embed", normalize=True), options=own)
 
@@ -172,8 +172,8 @@ class PoolingService(BaseService[PoolingRequest, Pooled]):
             return list(map(_cosine, outputs[: len(queries)] * each, outputs[len(queries) :]))
 
         query_limit, document_limit = options.max_text_tokens
-        replies = embedded(queries, "query", query_limit)
-        return PoolingJob(replies + embedded(documents, "document", document_limit), cosines)
+        prepared = embedded(queries, "query", query_limit)
+        return PoolingJob(prepared + embedded(documents, "document", document_limit), cosines)
 
     def _prompt(self, name: str | None, input_type: str | None) -> str:
         prompts = self._config.prompts

@@ -55,16 +55,16 @@ class BaseService(Generic[RequestType, Output]):
         weakref.finalize(self, engine.close)  # Also at exit, so that no step outlives Python.
 
     def stream(
-        self, replies: Sequence[PreparedRequest[RequestType, Output]]
+        self, prepared: Sequence[PreparedRequest[RequestType, Output]]
     ) -> Generator[tuple[int, Output]]:
         """Runs the requests, and yields (index, output) pairs. Closing it aborts the rest."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        with self._submitted(replies, events.put) as pending:
+        with self._submitted(prepared, events.put) as pending:
             while pending:
                 yield from _outputs(events.get(), pending)
 
     async def stream_async(
-        self, replies: Sequence[PreparedRequest[RequestType, Output]], backlog: int | None = None
+        self, prepared: Sequence[PreparedRequest[RequestType, Output]], backlog: int | None = None
     ) -> AsyncGenerator[tuple[int, Output]]:
         """The requests are aborted if more than `backlog` of their events wait to be read."""
         loop, relay = asyncio.get_running_loop(), self._relay
@@ -77,18 +77,18 @@ class BaseService(Generic[RequestType, Output]):
                 self.engine.abort([event.request_id])
             relay.send(events, event)
 
-        with self._submitted(replies, sink) as pending:
+        with self._submitted(prepared, sink) as pending:
             while pending:
                 for output in _outputs(await events.get(), pending):
                     yield output
 
     @contextlib.contextmanager
     def _submitted(
-        self, replies: Sequence[PreparedRequest[RequestType, Output]], sink: Sink
+        self, prepared: Sequence[PreparedRequest[RequestType, Output]], sink: Sink
     ) -> Iterator[dict[str, tuple[int, PreparedRequest[RequestType, Output]]]]:
-        pending = {reply.request.id: (place, reply) for place, reply in enumerate(replies)}
+        pending = {one.request.id: (place, one) for place, one in enumerate(prepared)}
         try:
-            self.engine.submit([reply.request for reply in replies], sink)
+            self.engine.submit([one.request for one in prepared], sink)
             yield pending
         finally:
             if pending:
@@ -100,8 +100,8 @@ def _outputs(
 ) -> Iterator[tuple[int, Output]]:
     if event.error:
         raise event.error
-    place, reply = pending[event.request_id]
-    if output := reply.take(event):
+    place, prepared = pending[event.request_id]
+    if output := prepared.take(event):
         if output.finished:
             del pending[event.request_id]
         yield place, output

@@ -137,12 +137,12 @@ class LLM(TrainerMethods):
     ) -> list[Pooled]:
         """For each prompt, an array: by default its embedding, or a classifier's probabilities."""
         refuse(unsupported)
-        inputs, replies = list(map(read_input, read_prompts(prompts))), []
+        inputs, prepared = list(map(read_input, read_prompts(prompts))), []
         each = per_prompt("pooling_params", pooling_params, inputs)
         for params, run in itertools.groupby(zip(each, inputs, strict=True), lambda pair: pair[0]):
             params = _pooling(params, pooling_task, truncate_prompt_tokens)
-            replies += self._pooler.prepare([one for _, one in run], params, field="prompt")
-        return self._pool(PoolingJob(replies), use_tqdm)
+            prepared += self._pooler.prepare([one for _, one in run], params, field="prompt")
+        return self._pool(PoolingJob(prepared), use_tqdm)
 
     def embed(self, prompts: Prompts, **arguments: Any) -> list[EmbeddingRequestOutput]:
         """It takes the keywords of `encode`."""
@@ -185,8 +185,8 @@ class LLM(TrainerMethods):
             return transcriber.result(transcriber.segments())
 
     def _pool(self, work: PoolingJob, show: bool) -> list[Pooled]:
-        stream = self._pooler.stream(work.replies)
-        results = work.results(_in_order(stream, len(work.replies), show))
+        stream = self._pooler.stream(work.prepared)
+        results = work.results(_in_order(stream, len(work.prepared), show))
         return [replace(result, request_id=str(next(self._ids))) for result in results]
 
     def _beams(self, result: RequestOutput) -> BeamSearchOutput:
@@ -222,11 +222,11 @@ class LLM(TrainerMethods):
             map(read_lora, per_prompt("lora_request", loras, prompts)),
             strict=True,
         )
-        replies = []
+        prepared = []
         for prompt, one, rank, lora in each:
             final_only = replace(one, output_kind=RequestOutputKind.FINAL_ONLY)
-            replies.append(self._service.prepare(prompt, final_only, rank, lora=lora))
-        results = _in_order(self._service.stream(replies), len(replies), show)
+            prepared.append(self._service.prepare(prompt, final_only, rank, lora=lora))
+        results = _in_order(self._service.stream(prepared), len(prepared), show)
         return [replace(result, request_id=str(next(self._ids))) for result in results]
 
 

@@ -37,9 +37,11 @@ class LLMEngine(TrainerMethods):
         if request_id in self._open:
             raise RequestError(f"request_id {request_id!r} is already running", "request_id")
         lora, events = read_lora(lora_request), self._events
-        reply = self._service.prepare(read_prompt(prompt), params, priority, lora=lora)
-        self._service.engine.submit([reply.request], lambda event: events.put((request_id, event)))
-        self._open[request_id] = reply
+        prepared = self._service.prepare(read_prompt(prompt), params, priority, lora=lora)
+        self._service.engine.submit(
+            [prepared.request], lambda event: events.put((request_id, event))
+        )
+        self._open[request_id] = prepared
 
     def step(self) -> list[RequestOutput]:
         """Waits for a token if any request can run, and gives the outputs since the last call."""
@@ -65,8 +67,8 @@ class LLMEngine(TrainerMethods):
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Their last outputs have the `finish_reason` "abort"."""
         names = [request_ids] if isinstance(request_ids, str) else request_ids
-        replies = filter(None, map(self._open.get, names))
-        self._service.engine.abort([reply.request.id for reply in replies])
+        prepared = filter(None, map(self._open.get, names))
+        self._service.engine.abort([one.request.id for one in prepared])
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._open)

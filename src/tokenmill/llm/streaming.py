@@ -54,9 +54,12 @@ class AsyncLLM(AsyncTrainerMethods):
             raise RequestError(f"request_id {name!r} is already running", "request_id")
         self._open[name] = state = _RunningRequest()
         try:
-            reply = await asyncio.to_thread(prepare) if slow else prepare()
-            state.id = reply.request.id
-            outputs = _aborted(reply) if state.aborted else self._service.stream_async([reply])
+            prepared = await asyncio.to_thread(prepare) if slow else prepare()
+            state.id = prepared.request.id
+            if state.aborted:
+                outputs = _aborted(prepared)
+            else:
+                outputs = self._service.stream_async([prepared])
             async with contextlib.aclosing(outputs) as stream:
                 async for _, output in stream:
                     output.request_id = name
@@ -77,8 +80,8 @@ class AsyncLLM(AsyncTrainerMethods):
     ) -> AsyncGenerator[Pooled]:
         """Yields one output, that of `LLM.encode`. Cancelling it aborts."""
         inputs, params = [read_input(read_prompt(prompt))], pooling_params or PoolingParams()
-        replies = self._pooler.prepare(inputs, params, priority=priority, field="prompt")
-        async with contextlib.aclosing(self._pooler.stream_async(replies)) as stream:
+        prepared = self._pooler.prepare(inputs, params, priority=priority, field="prompt")
+        async with contextlib.aclosing(self._pooler.stream_async(prepared)) as stream:
             async for _, output in stream:
                 yield replace(output, request_id=request_id or output.request_id)
 
@@ -98,10 +101,10 @@ class AsyncLLM(AsyncTrainerMethods):
                 self._loaded.engine.abort([state.id])
 
 
-async def _aborted(reply: OutputProcessor) -> AsyncGenerator[tuple[int, RequestOutput]]:
+async def _aborted(prepared: OutputProcessor) -> AsyncGenerator[tuple[int, RequestOutput]]:
     """The outputs of a request that was aborted before it reached the engine."""
     metrics = RequestMetrics(time.time())
-    for choice in reply.request.choices:
-        event = Event(reply.request.id, choice, None, Finish("abort"), None, 0, metrics)
-        if output := reply.take(event):
+    for choice in prepared.request.choices:
+        event = Event(prepared.request.id, choice, None, Finish("abort"), None, 0, metrics)
+        if output := prepared.take(event):
             yield 0, output

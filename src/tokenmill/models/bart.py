@@ -4,7 +4,7 @@ import math
 
 from tokenmill.backends.layers import Matrix, Norm
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Branch, Layer, Stage
+from tokenmill.models.decoder import Branch, Layer, Sublayer
 from tokenmill.models.encoder_decoder import (
     EncoderDecoder,
     Half,
@@ -24,16 +24,22 @@ def bart(config: Config) -> EncoderDecoder:
     table = Matrix("model.shared", config.size("vocab_size"), decoder.hidden)
     scale = math.sqrt(decoder.hidden) if config.get("scale_embedding") else 1.0
 
-    def stages(half: Half, layers: list[tuple[Norm, Layer]]) -> list[Stage]:
+    def sublayers(half: Half, layers: list[tuple[Norm, Layer]]) -> list[Sublayer]:
         positions = half.table("embed_positions", _FIRST_POSITION + context)
-        found: list[Stage] = [Positions(positions, _FIRST_POSITION)]
+        found: list[Sublayer] = [Positions(positions, _FIRST_POSITION)]
         found.append(Normalise(half.norm("layernorm_embedding")))
         for norm, layer in layers:
             found += Branch(None, layer), Normalise(norm)
         return found
 
     layers = decoder.layers(context)
-    source = SourceEncoder(table, stages(encoder, encoder.layers()), readers(layers), scale)
+    source = SourceEncoder(table, sublayers(encoder, encoder.layers()), readers(layers), scale)
     return EncoderDecoder(
-        table, stages(decoder, layers), None, table, context, embedding_scale=scale, encoder=source
+        table,
+        sublayers(decoder, layers),
+        None,
+        table,
+        context,
+        embedding_scale=scale,
+        encoder=source,
     )

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from tokenmill.backends.layers import Matrix, Norm, RelativeBias
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import encoder_layers, layer_norm
 from tokenmill.models.classifier import Classifier, label_matrix
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Layer, SelfAttention
+from tokenmill.models.encoder_layers import encoder_layers, layer_norm
 from tokenmill.models.projection import Dense
 from tokenmill.models.t5 import distance_buckets
 

@@ -16,7 +16,7 @@ class Layer(Protocol):
         """Its result for `x`, added to the residual if there is one."""
 
 
-class Stage(Protocol):
+class Sublayer(Protocol):
     def forward(self, ops: Ops, stream: Value) -> Value:
         """Takes the residual stream one step further."""
 
@@ -69,7 +69,7 @@ class MoE:
 
 @dataclass(frozen=True)
 class Branch:
-    """The usual `Stage`: a layer, with a norm before it, after it, or both."""
+    """The usual `Sublayer`: a layer, with a norm before it, after it, or both."""
 
     norm: Norm | None
     body: Layer
@@ -84,7 +84,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Streams:
-    """A `Stage` that makes several residual streams of one. They lie side by side."""
+    """A `Sublayer` that makes several residual streams of one. They lie side by side."""
 
     count: int
 
@@ -94,10 +94,10 @@ class Streams:
 
 @dataclass(frozen=True)
 class Decoder:
-    """A language model: an embedding, stages that add to the residual stream, and a head."""
+    """A language model: an embedding, sublayers that add to the residual stream, and a head."""
 
     embedding: Matrix
-    stages: Sequence[Stage]
+    sublayers: Sequence[Sublayer]
     norm: Norm | Callable[[Value], Value] | None  # The last. It may be made of row ops.
     head: Matrix | None  # An embedder has none.
     context: int
@@ -112,9 +112,9 @@ class Decoder:
         x = ops.embed(self.embedding, scale=self.embedding_scale)
         if self.positions:
             x = ops.embed(self.positions, "position", residual=x)
-        for stage in self.stages:
+        for sublayer in self.sublayers:
             ops.streams.append(x)
-            x = stage.forward(ops, x)
+            x = sublayer.forward(ops, x)
         ops.streams.append(x)
         if self.norm:
             x = ops.norm(x, self.norm) if isinstance(self.norm, Norm) else self.norm(x)

@@ -12,7 +12,7 @@ from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, constants, total
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Decoder, Stage, Streams
+from tokenmill.models.decoder import Decoder, Streams, Sublayer
 from tokenmill.models.hyper_connections import hyper_connection
 from tokenmill.models.parts import EXPERT_SIZE, NUMBERED, PARTIAL, SLIDING, Parts
 from tokenmill.models.rope import read_rope, rope_settings
@@ -105,15 +105,15 @@ def deepseek_v4(config: Config) -> Decoder:
     config = config.with_defaults(**{PARTIAL: config.size("qk_rope_head_dim", dim // 8) / dim})
     parts = Parts(_with_rope(config, compresses=True), honours=[PARTIAL])
     parts.limit_gates(config.number("swiglu_limit", 10))
-    stages: list[Stage] = [Streams(config.size("hc_mult", 4))]
+    sublayers: list[Sublayer] = [Streams(config.size("hc_mult", 4))]
     for layer in parts.layers:
         for name, body in (
             ("attn", _attention(parts, config, layer)),
             ("ffn", _mixture(parts, layer)),
         ):
             norm = parts.norm_in(layer, f"{name}_norm")
-            stages.append(hyper_connection(parts, parts.name(layer, f"hc_{name}"), (norm, body)))
-    return parts.around([*stages, hyper_connection(parts, "model.hc_head", None)])
+            sublayers.append(hyper_connection(parts, parts.name(layer, f"hc_{name}"), (norm, body)))
+    return parts.around([*sublayers, hyper_connection(parts, "model.hc_head", None)])
 
 
 def _with_rope(config: Config, compresses: bool) -> Config:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Branch, Decoder, SelfAttention, Stage
+from tokenmill.models.decoder import Branch, Decoder, SelfAttention, Sublayer
 from tokenmill.models.gemma import gemma3
 
 
@@ -11,10 +11,10 @@ def embedding_gemma(config: Config) -> Decoder:
     """Its config's window is the sum of both ways."""
     window = config.size("sliding_window", 4096) // 2 + 1
     model = gemma3(config.with_values(use_bidirectional_attention=False, sliding_window=window))
-    return replace(model, stages=list(map(_both_ways, model.stages)))
+    return replace(model, sublayers=list(map(_both_ways, model.sublayers)))
 
 
-def _both_ways(stage: Stage) -> Stage:
-    if isinstance(stage, Branch) and isinstance(stage.body, SelfAttention):
-        return replace(stage, body=stage.body.changed(causal=False))
-    return stage
+def _both_ways(sublayer: Sublayer) -> Sublayer:
+    if isinstance(sublayer, Branch) and isinstance(sublayer.body, SelfAttention):
+        return replace(sublayer, body=sublayer.body.changed(causal=False))
+    return sublayer

@@ -7,9 +7,9 @@ from tokenmill.backends.interface import Rows
 from tokenmill.backends.layers import Attention, Matrix, Norm
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import ACTIVATIONS
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Decoder, Layer, Mlp, SelfAttention, Stage
+from tokenmill.models.decoder import Decoder, Layer, Mlp, SelfAttention, Sublayer
+from tokenmill.models.encoder_layers import ACTIVATIONS
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class SourceEncoder:
     """From a source's tokens or features to the KV that each of the `readers` attends to."""
 
     input: Matrix | Features
-    stages: Sequence[Stage]
+    sublayers: Sequence[Sublayer]
     readers: Sequence[CrossAttention]
     embedding_scale: float = 1.0
 
@@ -60,9 +60,9 @@ class SourceEncoder:
             x = ops.features(self.input.width)
         else:
             x = ops.embed(self.input, scale=self.embedding_scale)
-        for stage in self.stages:
+        for sublayer in self.sublayers:
             ops.pause()
-            x = stage.forward(ops, x)
+            x = sublayer.forward(ops, x)
         for reader in self.readers:
             written = reader.write(ops, x)
             ops.pause()
@@ -78,7 +78,7 @@ class EncoderDecoder(Decoder):
 
 @dataclass(frozen=True)
 class Normalise:
-    """A `Stage` that is only a norm."""
+    """A `Sublayer` that is only a norm."""
 
     norm: Norm
 
@@ -88,7 +88,7 @@ class Normalise:
 
 @dataclass(frozen=True)
 class Positions:
-    """A `Stage` that adds learned positions, which start at row `offset` of their table."""
+    """A `Sublayer` that adds learned positions, which start at row `offset` of their table."""
 
     table: Matrix
     offset: int = 0

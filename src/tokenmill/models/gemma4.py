@@ -11,7 +11,7 @@ from tokenmill.backends.lookups import Lookup
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, parameter
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention, Stage
+from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention, Sublayer
 from tokenmill.models.parts import EXPERT_SIZE, FULL, SLIDING, Parts
 from tokenmill.models.rows import normed
 
@@ -75,7 +75,7 @@ class MlpAndExperts:
 
 @dataclass(frozen=True)
 class LayerEmbeddings:
-    """A `Stage` that leaves each layer its input: a token's own, and a view of its embedding."""
+    """A `Sublayer` that leaves each layer its input: a token's own, and a view of its embedding."""
 
     table: Lookup
     projection: Matrix
@@ -122,7 +122,7 @@ def gemma4_unified(config: Config) -> Decoder:
 
 def _gemma4(config: Config) -> Decoder:
     config = config.with_defaults(**_DEFAULTS)
-    parts, stages = _parts(config, SLIDING), list[Stage]()
+    parts, sublayers = _parts(config, SLIDING), list[Sublayer]()
     hidden, count = parts.hidden, len(parts.layers)
     kinds = [_kind(parts, layer) for layer in parts.layers]
     first_shared = count - config.size("num_kv_shared_layers", 0, least=0, most=count - 1)
@@ -135,11 +135,11 @@ def _gemma4(config: Config) -> Decoder:
         table = Lookup(Matrix("model.embed_tokens_per_layer", rows, count * size), aliases=aliases)
         projection = Matrix("model.per_layer_model_projection", count * size, hidden)
         norm = parts.norm("model.per_layer_projection_norm", size)
-        stages.append(LayerEmbeddings(table, projection, norm))
+        sublayers.append(LayerEmbeddings(table, projection, norm))
     for layer, kind in enumerate(kinds):
-        stages += _layer(_parts(config, kind, layer), layer, kind, layer >= first_shared)
+        sublayers += _layer(_parts(config, kind, layer), layer, kind, layer >= first_shared)
     cap = config.optional("final_logit_softcapping")
-    return replace(parts.around(stages), embedding_scale=math.sqrt(hidden), logit_cap=cap)
+    return replace(parts.around(sublayers), embedding_scale=math.sqrt(hidden), logit_cap=cap)
 
 
 def _kind(parts: Parts, layer: int) -> str:
@@ -167,7 +167,7 @@ def _parts(config: Config, kind: str, layer: int | None = None) -> Parts:
     return Parts(config.with_values(**own), honours=["final_logit_softcapping"])
 
 
-def _layer(parts: Parts, layer: int, kind: str, shares: bool) -> list[Stage]:
+def _layer(parts: Parts, layer: int, kind: str, shares: bool) -> list[Sublayer]:
     config, hidden, norm = parts.config, parts.hidden, partial(parts.norm_in, layer)
     window = parts.window(layer) if kind == SLIDING else None
     plain = parts.attention(layer, qk_norm=True, window=window)
@@ -176,7 +176,7 @@ def _layer(parts: Parts, layer: int, kind: str, shares: bool) -> list[Stage]:
     key_norm, both_ways = None if shares else plain.op.key_norm, kind == SLIDING
     plain = plain.changed(scale=1.0, key_norm=key_norm, both_ways=both_ways)
     attention = NormedAttention(replace(plain, inputs=plain.inputs[:matrices]), kind)
-    stages: list[Stage] = [
+    sublayers: list[Sublayer] = [
         Branch(norm("input_layernorm"), attention, norm("post_attention_layernorm")),
         _feed_forward(parts, layer, is_double=shares and bool(config.get("use_double_wide_mlp"))),
     ]
@@ -186,8 +186,8 @@ def _layer(parts: Parts, layer: int, kind: str, shares: bool) -> list[Stage]:
         gate = Matrix(parts.name(layer, "per_layer_input_gate"), size, hidden)
         output = Matrix(parts.name(layer, "per_layer_projection"), hidden, size)
         own = LayerInput(range(layer * size, (layer + 1) * size), gate, output)
-        stages.append(Branch(None, own, norm("post_per_layer_input_norm")))
-    return [*stages, Scaling(parts.name(layer, "layer_scalar"))]
+        sublayers.append(Branch(None, own, norm("post_per_layer_input_norm")))
+    return [*sublayers, Scaling(parts.name(layer, "layer_scalar"))]
 
 
 def _feed_forward(parts: Parts, layer: int, is_double: bool) -> Branch:

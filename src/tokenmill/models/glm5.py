@@ -8,7 +8,7 @@ from tokenmill.backends.layers import Convolution, Matrix, Norm, Recurrence
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, parameter, total
 from tokenmill.models.config import Config, in_range, unsupported
-from tokenmill.models.decoder import Decoder, Stage, Streams
+from tokenmill.models.decoder import Decoder, Streams, Sublayer
 from tokenmill.models.deepseek import LatentAttention, latent_attention, latent_parts, token_indexer
 from tokenmill.models.hyper_connections import hyper_connection
 from tokenmill.models.parts import FULL, INDEXED, LINEAR, Parts
@@ -72,7 +72,7 @@ def glm5_next(config: Config) -> Decoder:
         config.require(name, True)
     parts = latent_parts(config)
     parts.limit_gates(config.number("swiglu_limit", 10))
-    stages: list[Stage] = [Streams(config.size("hc_mult", 4))]
+    sublayers: list[Sublayer] = [Streams(config.size("hc_mult", 4))]
     kinds = {LINEAR: True, INDEXED: False, FULL: False, "deepseek_sparse_attention": False}
     has_chosen = False
     for layer in parts.layers:
@@ -88,8 +88,10 @@ def glm5_next(config: Config) -> Decoder:
             ("ffn", "post_attention", mixture(parts, layer)),
         ):
             before = parts.norm_in(layer, f"{norm}_layernorm")
-            stages.append(hyper_connection(parts, parts.name(layer, f"hc_{name}"), (before, body)))
-    return parts.around([*stages, MeanOfStreams(parts.hidden)])
+            sublayers.append(
+                hyper_connection(parts, parts.name(layer, f"hc_{name}"), (before, body))
+            )
+    return parts.around([*sublayers, MeanOfStreams(parts.hidden)])
 
 
 def _delta_attention(parts: Parts, layer: int) -> KimiDeltaAttention:

@@ -2,9 +2,9 @@
 
 from tokenmill import numerics
 from tokenmill.backends.layers import Attention, Matrix, Norm
-from tokenmill.models.block import ACTIVATIONS
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
+from tokenmill.models.encoder_layers import ACTIVATIONS
 
 
 def gpt2(config: Config) -> Decoder:

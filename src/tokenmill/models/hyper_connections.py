@@ -11,7 +11,7 @@ from tokenmill.models.parts import Parts
 
 @dataclass(frozen=True)
 class HyperConnection:
-    """A `Stage`. Its tensors are `name_fn`, `name_base` and `name_scale`.
+    """A `Sublayer`. Its tensors are `name_fn`, `name_base` and `name_scale`.
 
     With no body, it only gives what a body would read.
     """

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 from tokenmill.backends.layers import Matrix, Norm
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import encoder_layers, layer_norm
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Decoder, Layer
+from tokenmill.models.encoder_layers import encoder_layers, layer_norm
 from tokenmill.models.llama import llama
 from tokenmill.models.patches import patches
 from tokenmill.models.tower import Encoding, Floats, RunStage, Tables, Tower, TowerStage

@@ -8,9 +8,9 @@ from tokenmill import numerics
 from tokenmill.backends.layers import Attention, Matrix, Norm, Rotary
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import ACTIVATIONS, GATES
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
+from tokenmill.models.encoder_layers import ACTIVATIONS, GATES
 from tokenmill.models.patches import coordinates, patches
 from tokenmill.models.tower import Encoding, Floats, RunStage, Tables, Tower, TowerStage
 from tokenmill.text.content_parts import MediaKind

@@ -7,10 +7,10 @@ from typing import Literal
 from tokenmill.backends.layers import Matrix, Norm, Rotary
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
-from tokenmill.models.block import GATES, full_attention
 from tokenmill.models.classifier import Classifier, label_matrix
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Mlp, SelfAttention
+from tokenmill.models.encoder_layers import GATES, full_attention
 from tokenmill.models.parts import FULL, SLIDING
 from tokenmill.models.projection import ACTIVATIONS, Dense
 from tokenmill.models.rope import read_rope

@@ -7,13 +7,13 @@ from tokenmill.backends.layers import Matrix
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Branch, Decoder, SelfAttention, Stage
+from tokenmill.models.decoder import Branch, Decoder, SelfAttention, Sublayer
 from tokenmill.models.parts import Parts
 
 
 @dataclass(frozen=True)
 class Normalising:
-    """A `Stage` that is an RMS norm with no weights."""
+    """A `Sublayer` that is an RMS norm with no weights."""
 
     epsilon: float
 
@@ -48,7 +48,7 @@ def muse_glimmer(config: Config) -> Decoder:
     )
     config = config.with_values(hidden_act=config.get("hidden_activation"))
     parts = Parts(config, norm_offset=1, honours=["final_logit_softcapping"])
-    stages: list[Stage] = [Normalising(config.number("rms_norm_eps"))]
+    sublayers: list[Sublayer] = [Normalising(config.number("rms_norm_eps"))]
     for layer in parts.layers:
         for before, body, after in (
             ("input", _attention(parts, layer), "post_attention"),
@@ -56,9 +56,9 @@ def muse_glimmer(config: Config) -> Decoder:
         ):
             first, last = (parts.norm_in(layer, f"{x}_layernorm") for x in (before, after))
             last = replace(last, epsilon=config.number("post_norm_eps", 1e-8))
-            stages.append(Branch(first, body, last))
+            sublayers.append(Branch(first, body, last))
     return replace(
-        parts.around(stages),
+        parts.around(sublayers),
         norm=replace(parts.norm("model.norm"), offset=0.0),
         logit_scale=config.number("output_multiplier", 1 / math.sqrt(26)),
         logit_cap=config.number("final_logit_softcapping", 20),

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from tokenmill.backends.layers import Matrix, Norm
 from tokenmill.models.bert import Bert, pooled, table, type_table
-from tokenmill.models.block import full_attention, layer_norm
 from tokenmill.models.classifier import Classifier
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Layer, Mlp, SelfAttention
+from tokenmill.models.encoder_layers import full_attention, layer_norm
 from tokenmill.models.rope import read_rope
 
 # transformers' names, each with the one that Nomic's own configs use, and its default.

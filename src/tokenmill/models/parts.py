@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from tokenmill.backends.layers import Attention, Expert, Experts, Gate, Matrix, Norm
 from tokenmill.models.config import Config, unsupported
-from tokenmill.models.decoder import Branch, Decoder, Layer, Mlp, SelfAttention, Stage
+from tokenmill.models.decoder import Branch, Decoder, Layer, Mlp, SelfAttention, Sublayer
 from tokenmill.models.rope import ORIGINAL, read_rope, with_axes
 
 T = TypeVar("T")
@@ -184,9 +184,9 @@ class Parts:
         ]
         return self.around(branches)
 
-    def around(self, stages: Sequence[Stage]) -> Decoder:
-        """The embedding before the stages, and the norm and the head after them."""
+    def around(self, sublayers: Sequence[Sublayer]) -> Decoder:
+        """The embedding before the sublayers, and the norm and the head after them."""
         table = Matrix(f"{self.prefix}.embed_tokens", self.config.size("vocab_size"), self.hidden)
         tied = self.config.get("tie_word_embeddings")
         head = table if tied else Matrix("lm_head", table.outputs, self.hidden)
-        return Decoder(table, stages, self.norm(f"{self.prefix}.norm"), head, self.context)
+        return Decoder(table, sublayers, self.norm(f"{self.prefix}.norm"), head, self.context)

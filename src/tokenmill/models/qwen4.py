@@ -12,7 +12,7 @@ from tokenmill.backends.row_ops import Value, constants, join, total
 from tokenmill.errors import SetupError, range_problem
 from tokenmill.host import ceil_div
 from tokenmill.models.config import Config, in_range, unsupported
-from tokenmill.models.decoder import Decoder, Layer, SelfAttention, Stage, Streams
+from tokenmill.models.decoder import Decoder, Layer, SelfAttention, Streams, Sublayer
 from tokenmill.models.parts import FULL, INDEXED, LINEAR, Parts
 from tokenmill.models.qwen import mixture
 from tokenmill.models.qwen_hybrid import delta_net, hybrid_parts
@@ -22,7 +22,7 @@ from tokenmill.weights.ngrams import DEFAULTS, head_sizes, multipliers
 
 @dataclass(frozen=True)
 class GatedStreams:
-    """A `Stage` that reads a gated mean of the streams, and adds its body's result to each.
+    """A `Sublayer` that reads a gated mean of the streams, and adds its body's result to each.
 
     With no body, it gives that mean.
     """
@@ -49,7 +49,7 @@ class GatedStreams:
 
 @dataclass(frozen=True)
 class NGramEmbedding:
-    """A `Stage` that adds the rows of a token's n-grams to each stream, as far as they match it."""
+    """A `Sublayer` that adds the rows of a token's n-grams to each stream, where they match it."""
 
     lookup: Lookup
     key: Matrix
@@ -133,23 +133,23 @@ def qwen4_moe(config: Config) -> Decoder:
 
 def _qwen4(parts: Parts, has_experts: bool) -> Decoder:
     config = parts.config
-    stages: list[Stage] = [Streams(config.size("hc_count", 4, least=2, most=64))]
+    sublayers: list[Sublayer] = [Streams(config.size("hc_count", 4, least=2, most=64))]
     tables = config.items("ple_layer_ids")
     if any(range_problem("", one, 1, len(parts.layers)) for one in tables):
         raise SetupError("in the model's config, ple_layer_ids must count layers from 1; mend it")
     for layer in parts.layers:
         if layer + 1 in tables:
-            stages.append(_ngrams(parts, layer, sorted(set(tables)).index(layer + 1)))
+            sublayers.append(_ngrams(parts, layer, sorted(set(tables)).index(layer + 1)))
         between = (layer + 1) % config.size("full_attention_interval", 4) > 0
         kinds = {LINEAR: True, INDEXED: False, FULL: False}
         mixer = delta_net if parts.kind(layer, "layer_types", kinds, between) else _attention
         mlp = mixture(parts, layer, shared=True) if has_experts else parts.mlp(layer)
-        stages += (
+        sublayers += (
             _streams(parts, parts.name(layer, "attn_hyper_connection"), mixer(parts, layer)),
             _streams(parts, parts.name(layer, "mlp_hyper_connection"), mlp),
         )
-    stages.append(_streams(parts, "model.hyper_connection_mixer", None))
-    return replace(parts.around(stages), norm=None)
+    sublayers.append(_streams(parts, "model.hyper_connection_mixer", None))
+    return replace(parts.around(sublayers), norm=None)
 
 
 def _streams(parts: Parts, name: str, body: Layer | None) -> GatedStreams:

@@ -12,9 +12,9 @@ from tokenmill import numerics
 from tokenmill.backends.layers import Attention, Matrix, Norm, Rotary
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, join
-from tokenmill.models.block import ACTIVATIONS
 from tokenmill.models.config import Config, unsupported
 from tokenmill.models.decoder import Branch, Decoder, Mlp, SelfAttention
+from tokenmill.models.encoder_layers import ACTIVATIONS
 from tokenmill.models.rope import rope_settings
 from tokenmill.models.tower import Encoding, Floats, RunStage, Tables, Tower, TowerStage
 from tokenmill.text.content_parts import MediaKind
@@ -116,7 +116,7 @@ def _resampled(table: Floats, rows: int, columns: int) -> Floats:
 
 @dataclass(frozen=True)
 class DeepStack:
-    """A decoder's `Stage` that adds the tower's results from one of its earlier blocks."""
+    """A decoder's `Sublayer` that adds the tower's results from one of its earlier blocks."""
 
     level: int
     levels: int
@@ -134,11 +134,11 @@ def qwen_with_towers(
     usual = [24, 20, 20] if deep_stack else [11, 11, 10]
     text = text.with_values(rotary_sections=rope_settings(text).get("mrope_section", usual))
     model = text_half(config.with_values(text_config=text.values))
-    taps, stages = _taps(config) if deep_stack else {}, list(model.stages)
-    for level in reversed(range(min(len(taps), len(stages) // 2))):  # A layer has two stages.
-        stages.insert(2 * (level + 1), DeepStack(level, len(taps)))
+    taps, sublayers = _taps(config) if deep_stack else {}, list(model.sublayers)
+    for level in reversed(range(min(len(taps), len(sublayers) // 2))):  # Two to a layer.
+        sublayers.insert(2 * (level + 1), DeepStack(level, len(taps)))
     towers = functools.partial(_towers, config, taps, model.embedding.inputs)
-    return replace(model, stages=stages, towers=towers)
+    return replace(model, sublayers=sublayers, towers=towers)
 
 
 def _vision(config: Config) -> Config:

@@ -10,7 +10,7 @@ from tokenmill.backends.layers import Matrix
 from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import ZERO, Value, total
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Branch, Stage
+from tokenmill.models.decoder import Branch, Sublayer
 from tokenmill.models.encoder_decoder import (
     EncoderDecoder,
     Features,
@@ -57,8 +57,11 @@ def whisper(config: Config) -> EncoderDecoder:
         replace(encoder.matrix("conv1", hidden, _TAPS * mels), precise=True),
         encoder.matrix("conv2", hidden, _TAPS * hidden),
     )
-    stages: list[Stage] = [convolutions, Positions(encoder.table("embed_positions", longest))]
-    stages += [*(Branch(*one) for one in encoder.layers()), Normalise(encoder.norm("layer_norm"))]
+    sublayers: list[Sublayer] = [convolutions, Positions(encoder.table("embed_positions", longest))]
+    sublayers += [
+        *(Branch(*one) for one in encoder.layers()),
+        Normalise(encoder.norm("layer_norm")),
+    ]
     features = Features((_STRIDE * longest, mels), _REACH * mels, _neighbourhoods)
 
     layers = decoder.layers(longest)
@@ -70,5 +73,5 @@ def whisper(config: Config) -> EncoderDecoder:
         table if config.get("tie_word_embeddings", True) else replace(table, name="proj_out"),
         context,
         decoder.table("embed_positions", context),
-        encoder=SourceEncoder(features, stages, readers(layers)),
+        encoder=SourceEncoder(features, sublayers, readers(layers)),
     )

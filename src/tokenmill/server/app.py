@@ -143,34 +143,36 @@ def _routes_at(app: FastAPI, *paths: str) -> list[BaseRoute]:
 def _add_generation_routes(app: FastAPI, serving: Serving) -> None:
     @app.post("/v1/completions")
     async def completions(ctx: Ctx, body: CompletionBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx, body.stream)
-        return await model.answer(body, CompletionWriter(body, model.name, model.service.tokenizer))
+        handler = await serving.generation_handler(body.model, ctx, body.stream)
+        return await handler.answer(
+            body, CompletionWriter(body, handler.name, handler.service.tokenizer)
+        )
 
     @app.post("/v1/chat/completions")
     async def chat_completions(ctx: Ctx, body: ChatBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx, body.stream)
-        return await model.answer(body, ChatWriter(body, model.name, model.service.tokenizer))
+        handler = await serving.generation_handler(body.model, ctx, body.stream)
+        return await handler.answer(body, ChatWriter(body, handler.name, handler.service.tokenizer))
 
     @app.post("/v1/fim/completions")
     async def fim_completions(ctx: Ctx, body: FimBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx, body.stream)
-        return await model.answer(body, FimWriter(body, model.name, model.service.tokenizer))
+        handler = await serving.generation_handler(body.model, ctx, body.stream)
+        return await handler.answer(body, FimWriter(body, handler.name, handler.service.tokenizer))
 
     @app.post("/infill")
     async def infill(ctx: Ctx, body: InfillBody) -> Response:
-        model = await serving.generation_handler(body.model, ctx, body.stream)
-        return await model.answer(body, InfillWriter(body, model.name))
+        handler = await serving.generation_handler(body.model, ctx, body.stream)
+        return await handler.answer(body, InfillWriter(body, handler.name))
 
     @app.post("/v1/messages")
     async def messages(ctx: Ctx, body: MessagesBody) -> Response:
         name = await serving.messages_model(body.model)
-        model = await serving.generation_handler(name, ctx, body.stream)
-        return await model.answer(body, MessagesWriter(body, model.name))
+        handler = await serving.generation_handler(name, ctx, body.stream)
+        return await handler.answer(body, MessagesWriter(body, handler.name))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(ctx: Ctx, body: MessagesBody) -> Response:
-        model = await serving.generation_handler(await serving.messages_model(body.model), ctx)
-        tokens = await serving.tokenize(ctx, model.service, body.as_prompt)
+        handler = await serving.generation_handler(await serving.messages_model(body.model), ctx)
+        tokens = await serving.tokenize(ctx, handler.service, body.as_prompt)
         return JsonResponse({"input_tokens": len(tokens)})
 
 

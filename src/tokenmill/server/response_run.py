@@ -81,7 +81,7 @@ class ResponseRun:
         """`report` is told of a failure, which the client gets as the last event."""
         writer = self.writer
         try:
-            async with contextlib.aclosing(exchange.events(writer, deltas)) as events:
+            async with contextlib.aclosing(exchange.chunks_of(writer, deltas)) as events:
                 async for event in events:
                     yield writer.frame(event)
             response = writer.reply()

@@ -88,7 +88,7 @@ class GenerationHandler:
         slots, tenant, held = self.serving.slots, self.ctx.caller.tenant, self.ctx.held
         self.check_room()
         prepared = await self.prepare(body)
-        pieces = sum(len(reply.request.pieces) for reply in prepared)
+        pieces = sum(len(one.request.pieces) for one in prepared)
         if more := len(prepared) + pieces - 1:  # `prepare` has taken one.
             slots.take(tenant, more, held, needs=0)
         return prepared
@@ -100,7 +100,7 @@ class GenerationHandler:
         can_be_cancelled: bool = False,
     ) -> exchange.Outputs:
         age, tokens = self.ctx.age, self.ctx.tokens
-        requests = [reply.request for reply in prepared]
+        requests = [one.request for one in prepared]
         metrics = self.serving.metrics.of_model(self.entry.name)
         observers = [RequestObserver(metrics, len(one.choices), age) for one in requests]
         read = sum(len(one.prompt) + len(one.encoder_tokens) for one in requests)

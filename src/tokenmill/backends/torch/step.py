@@ -155,7 +155,7 @@ class StepWriter:
         drawn: torch.Tensor,
         tensors: Tensors | None = None,
     ) -> Step:
-        """Pads the batch to `rows`. Placeholders stand for tokens of `drawn`, on the device.
+        """Pads the batch to `rows`. Pending tokens stand for those of `drawn`, on the device.
 
         `counts` are the cache's. A bad index would take the device down, and every request with it.
         `tensors` has the tables of any lookups.
@@ -164,7 +164,7 @@ class StepWriter:
         if not -drawn.shape[0] <= (least := tokens.min()) <= tokens.max() < self._vocabulary:
             raise ValueError("a token is outside the vocabulary")
         if least < 0 and self._lookups:
-            raise ValueError("a lookup needs real tokens, not placeholders")
+            raise ValueError("a lookup needs real tokens, not pending ones")
         try:
             self._write(batch, tokens, rows, counts, drawn if least < 0 else None, tensors or {})
         except BaseException:

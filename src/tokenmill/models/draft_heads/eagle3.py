@@ -24,7 +24,7 @@ _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 @dataclass(frozen=True)
 class FusedAttention:
-    """The first `Stage`: attention on the embedding and the hidden state, side by side.
+    """The first `Sublayer`: attention on the embedding and the hidden state, side by side.
 
     A row has either the target's states or the head's own, and zeros for the other.
     """
@@ -69,14 +69,14 @@ def eagle3(config: Config, target: Graph) -> DraftHead:
     for tap in taps:
         require_equal("hidden size", config.size("target_hidden_size", hidden), tap.width)
 
-    first, *rest = model.stages
+    first, *rest = model.sublayers
     assert isinstance(first, Branch)
     is_own = hidden != embed.width or bool(config.get("embed_requires_grad"))
     vocabulary = config.size("draft_vocab_size", target.vocab_size, most=target.vocab_size)
     model = replace(
         model,
         embedding=model.embedding if is_own else embed.table,
-        stages=[_fused(config, first, [tap.width for tap in taps]), *rest],
+        sublayers=[_fused(config, first, [tap.width for tap in taps]), *rest],
         head=Matrix("lm_head", vocabulary, hidden),
     )
     graph = head_graph(model, target, embedding=not is_own, output=False)

@@ -12,7 +12,7 @@ from tokenmill.backends.ops import Ops
 from tokenmill.backends.row_ops import Value, join
 from tokenmill.errors import SetupError
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Branch, SelfAttention, Stage
+from tokenmill.models.decoder import Branch, SelfAttention, Sublayer
 from tokenmill.models.draft_heads.head import DraftHead, final_state, head_graph, require_equal
 from tokenmill.models.gemma4 import NormedAttention, gemma4, gemma4_unified
 from tokenmill.models.rows import Rotation, normed
@@ -30,7 +30,7 @@ class PreProjection:
 
 @dataclass(frozen=True)
 class PostProjection:
-    """A `Stage` that works out the next row's hidden state, and leaves the stream as it is."""
+    """A `Sublayer` that works out the next row's hidden state, and leaves the stream as it is."""
 
     norm: Norm
     matrix: Matrix
@@ -68,16 +68,16 @@ def gemma4_assistant(config: Config, target: Graph) -> DraftHead:
     require_equal("hidden size", config.size("backbone_hidden_size", 1536), embed.width)
     require_equal("vocabulary", vocabulary, target.vocab_size)
     post = Matrix("post_projection", embed.width, hidden)
-    stages = [
+    sublayers = [
         PreProjection(Matrix("pre_projection", hidden, 2 * embed.width)),
-        *(_crossed(stage, target) for stage in model.stages),
+        *(_crossed(sublayer, target) for sublayer in model.sublayers),
         PostProjection(model.norm, post),
     ]
     model = replace(
         model,
         embedding=embed.table,
         embedding_scale=embed.scale,
-        stages=stages,
+        sublayers=sublayers,
         head=Matrix("lm_head", vocabulary, hidden),
         logit_cap=None,
     )
@@ -86,14 +86,14 @@ def gemma4_assistant(config: Config, target: Graph) -> DraftHead:
     return DraftHead("assistant", graph, [final_state(target)], target.vocab_size, model.context)
 
 
-def _crossed(stage: Stage, target: Graph) -> Stage:
+def _crossed(sublayer: Sublayer, target: Graph) -> Sublayer:
     """Attention reads the target's last cache of the same shape."""
-    if not (isinstance(stage, Branch) and isinstance(stage.body, NormedAttention)):
-        return stage
-    plain = stage.body.plain
+    if not (isinstance(sublayer, Branch) and isinstance(sublayer.body, NormedAttention)):
+        return sublayer
+    plain = sublayer.body.plain
     if not (sources := [node for node in target.mixers if node.op.cache == plain.op.cache]):
         raise SetupError(
             f"the assistant reads {plain.op.kv_heads} KV heads of {plain.op.head_dim} with a "
             f"window of {plain.op.window}, which the model lacks; use this model's own assistant"
         )
-    return replace(stage, body=CrossAttention(plain, sources[-1]))
+    return replace(sublayer, body=CrossAttention(plain, sources[-1]))

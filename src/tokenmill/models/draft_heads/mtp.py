@@ -41,7 +41,7 @@ _STREAM_MIXERS = r"model\.(hyper_connection_mixer|hc_head)"
 
 @dataclass(frozen=True)
 class Fusion:
-    """A `Stage` that projects the embedding and each stream of the hidden state into one."""
+    """A `Sublayer` that projects the embedding and each stream of the hidden state into one."""
 
     streams: int
     norms: tuple[Norm, Norm]  # Of the embedding and the state.
@@ -63,13 +63,15 @@ def mtp_head(config: Config, target: Graph) -> DraftHead | None:
     """None for an architecture that has none. Only its files tell whether a checkpoint has one."""
     if not (model := _one_layer(config)):
         return None
-    stages, streams = list(model.stages), 1
+    sublayers, streams = list(model.sublayers), 1
     if str(config.get("model_type")).startswith("glm5_next"):  # This layer has a single stream.
-        stages = [Branch(*s.body) for s in stages if isinstance(s, HyperConnection) and s.body]
-    elif isinstance(stages[0], Streams):
-        streams, stages = stages[0].count, stages[1:]
+        sublayers = [
+            Branch(*s.body) for s in sublayers if isinstance(s, HyperConnection) and s.body
+        ]
+    elif isinstance(sublayers[0], Streams):
+        streams, sublayers = sublayers[0].count, sublayers[1:]
     is_joined = streams == 1 or bool(config.get("mtp_joined_projection"))  # As GGUF files have it.
-    model = replace(model, stages=[_fusion(model, streams, is_joined), *stages])
+    model = replace(model, sublayers=[_fusion(model, streams, is_joined), *sublayers])
     graph = head_graph(model, target, embedding=True, output=True)
     own, targets = (
         one.stream_before(_STREAM_MIXERS) if streams > 1 else final_state(one)
@@ -88,7 +90,7 @@ def _one_layer(config: Config) -> Decoder | None:
 
 def _fusion(model: Decoder, streams: int, is_joined: bool) -> Fusion:
     """Its norms are of the same kind and size as the model's last."""
-    last, hidden = model.stages[-1], model.embedding.inputs
+    last, hidden = model.sublayers[-1], model.embedding.inputs
     norm = last.norm if isinstance(last, GatedStreams) else model.norm
     assert isinstance(norm, Norm)
     norms = replace(norm, name="model.enorm", size=hidden), replace(norm, name="model.hnorm")

@@ -34,13 +34,13 @@ class ChatRenderBody(ChatBody):
 
 
 def _rendered(
-    body: GenerationBody, model: str, replies: list[OutputProcessor]
+    body: GenerationBody, model: str, prepared: list[OutputProcessor]
 ) -> tuple[list[Json], int]:
     """Each prompt's body, and the bytes of the settings that all of them repeat."""
-    shared = rendered(body, model, replies[0].request.params)
-    reply_size.check_repeated(size := len(msgspec.json.encode(shared)) * len(replies), "prompt")
+    shared = rendered(body, model, prepared[0].request.params)
+    reply_size.check_repeated(size := len(msgspec.json.encode(shared)) * len(prepared), "prompt")
     bodies = []
-    for request in (reply.request for reply in replies):
+    for request in (one.request for one in prepared):
         media = [(item.digest, item.place, item.file) for item in request.media]
         tokens = request.encoder_tokens or request.prompt
         own = {"request_id": uuid.uuid4().hex, "token_ids": tokens}
@@ -50,8 +50,8 @@ def _rendered(
 
 def add_token_routes(app: FastAPI, serving: Serving) -> None:
     async def render(body: GenerationBody, model: GenerationHandler) -> list[Json]:
-        replies = await model.prepare(body)
-        bodies, size = await preparation.run(_rendered, body, model.name, replies)
+        prepared = await model.prepare(body)
+        bodies, size = await preparation.run(_rendered, body, model.name, prepared)
         serving.reserve_memory(model.ctx, size)
         return bodies
 

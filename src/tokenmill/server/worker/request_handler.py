@@ -142,9 +142,9 @@ async def _prepare(
     )
     # Any chat may need a grammar, as Harmony's headers do, and the first builds the vocabulary.
     slow = params.structured_outputs or prompt.chat or prompt.media or model.lora
-    reply = await preparation.run(prepare, media=prompt.has_media) if slow else prepare()
+    prepared = await preparation.run(prepare, media=prompt.has_media) if slow else prepare()
     request = replace(
-        reply.request,
+        prepared.request,
         prediction=message.prediction,
         resume_from=message.resume_from,
         context=message.context,
